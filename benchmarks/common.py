@@ -1,7 +1,11 @@
-"""What the benchmarks that run real jobs share."""
+"""What the benchmarks share: their options, their sandbox and their results."""
 
+import argparse
 import contextlib
+import datetime
+import json
 import os
+import platform
 import statistics
 import subprocess
 import sys
@@ -11,6 +15,129 @@ from pathlib import Path
 import psutil
 
 from yarn_gpu import discovery
+
+ROOT = Path(__file__).resolve().parents[1]
+# The tests' harness knows how to restart a sandbox's daemons.
+sys.path.append(str(ROOT / "tests"))
+
+
+def options(doc, *, rounds=None, sandbox=False):
+    """A parser with the options that all share. Add your own, then call `parse`."""
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write JSON and a plot here")
+    parser.add_argument("--tiny", action="store_true", help="only enough to show that it works")
+    if rounds:
+        parser.add_argument("--rounds", type=int, default=rounds)
+    if sandbox:
+        parser.add_argument(
+            "--sandbox",
+            type=Path,
+            metavar="HOME",
+            help="use the idle Hadoop sandbox that is up in this YARN_GPU_HOME, and leave it up",
+        )
+    return parser
+
+
+def parse(parser, **tiny):
+    """`tiny` has the defaults under --tiny, where there is one round unless it says otherwise."""
+    if parser.parse_args().tiny:
+        parser.set_defaults(**{"rounds": 1, **tiny})
+    args = parser.parse_args()
+    if getattr(args, "rounds", 1) < 1:
+        parser.error("--rounds must be at least 1")
+    return args
+
+
+class Report:
+    """Samples by measure and contender. With --out, they become NAME.json and NAME.svg."""
+
+    def __init__(self, name, args):
+        self.name, self.out = name, args.out
+        self.samples, self.units, self.targets = {}, {}, {}
+        # Anything else that belongs in the JSON.
+        self.details = {}
+        # Paths would say nothing to another reader.
+        given = {k: v for k, v in vars(args).items() if not isinstance(v, Path)}
+        self._head = {"format": 1, "benchmark": name, "options": given, **_circumstances()}
+        if self.out:
+            self.out.mkdir(parents=True, exist_ok=True)
+
+    def add(self, measure, contender, *values, unit="s"):
+        self.units[measure] = unit
+        self.samples.setdefault(measure, {}).setdefault(contender, []).extend(values)
+
+    def median(self, measure, contender):
+        return statistics.median(self.samples[measure][contender])
+
+    def target(self, name, value, *, at_most=None, at_least=None):
+        bound = {"at_most": at_most} if at_least is None else {"at_least": at_least}
+        met = value <= at_most if at_least is None else value >= at_least
+        self.targets[name] = {"value": value, **bound, "met": bool(met)}
+
+    def save(self):
+        """Call it as often as you like, so that a run that is cut short still counts."""
+        if not self.out:
+            return
+        measures = {
+            measure: {name: {"unit": self.units[measure], **spread(v)} for name, v in by.items()}
+            for measure, by in self.samples.items()
+        }
+        whole = {**self._head, "targets": self.targets, "measures": measures, **self.details}
+        partial = self.out / f".{self.name}.json"
+        partial.write_text(json.dumps(whole, indent=1) + "\n")
+        partial.replace(self.out / f"{self.name}.json")
+
+    def finish(self, *plotted, draw=None):
+        """Print and save. The plot has bars for each measure named, or is what `draw()` returns."""
+        for measure, by_contender in self.samples.items():
+            for contender, values in by_contender.items():
+                show(
+                    f"{measure}: {contender}" if contender else measure, values, self.units[measure]
+                )
+        for name, target in self.targets.items():
+            print(f"{name}: {describe(target)}")
+        self.save()
+        if self.out and (plotted or draw):
+            import plots
+
+            figure = draw() if draw else plots.of_measures(self, plotted)
+            plots.save(figure, self.out / f"{self.name}.svg")
+
+
+def describe(target):
+    kind = "at_most" if "at_most" in target else "at_least"
+    verdict = "met" if target["met"] else "MISSED"
+    return f"{target['value']:.4g} ({kind.replace('_', ' ')} {target[kind]:g}: {verdict})"
+
+
+def spread(values):
+    middle = statistics.median(values)
+    return {"median": middle, "min": min(values), "max": max(values), "samples": list(values)}
+
+
+def show(name, values, unit, scale=1):
+    low, middle, high = (scale * pick(values) for pick in (min, statistics.median, max))
+    print(f"{name:60} {middle:9.2f} {unit}  ({low:.2f} to {high:.2f})", flush=True)
+
+
+def _circumstances():
+    processor, commit = platform.machine(), None
+    with contextlib.suppress(OSError, IndexError):
+        after = Path("/proc/cpuinfo").read_text().split("model name")[1]
+        processor = after.splitlines()[0].strip("\t :")
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "-C", ROOT, "describe", "--always", "--dirty"]
+        commit = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+    hardware = {
+        "processor": processor,
+        "cores": len(os.sched_getaffinity(0)),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "load_before": round(os.getloadavg()[0], 2),
+    }
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return {"started": now, "commit": commit, "hardware": hardware}
 
 
 def yarn_gpu(*args):
@@ -41,13 +168,34 @@ def sandbox(*flags):
         yarn_gpu("sandbox", "down")
 
 
+@contextlib.contextmanager
+def hadoop_sandbox(args):
+    """The one that --sandbox names, or a new one: a `Sandbox` of tests/sandbox_harness.py.
+
+    Inside the block, this process's environment points yarn-gpu and Hadoop's clients at it.
+    """
+    from sandbox_harness import Sandbox
+
+    before = dict(os.environ)
+    with contextlib.ExitStack() as stack:
+        if args.sandbox:
+            cluster = Sandbox(args.sandbox.resolve())
+            if not cluster.layout.summary.exists():
+                sys.exit(f"No sandbox is up in {args.sandbox}. Leave out --sandbox to start one.")
+            # This only attaches to one that is up.
+            cluster.up()
+            stack.callback(cluster.close)
+            stack.callback(cluster.restore)
+        else:
+            cluster = stack.enter_context(Sandbox.started())
+        stack.callback(os.environ.update, before)
+        stack.callback(os.environ.clear)
+        os.environ.update(cluster.hadoop_env)
+        yield cluster
+
+
 def is_ours(process, word):
     """Whether it runs in this benchmark's own sandbox, with `word` among its arguments."""
     with contextlib.suppress(psutil.Error):
         return word in process.cmdline() and Path(process.cwd()).is_relative_to(discovery.home())
     return False
-
-
-def show(name, values, unit, scale=1):
-    low, middle, high = (scale * pick(values) for pick in (min, statistics.median, max))
-    print(f"{name:52} {middle:8.2f} {unit}  ({low:.2f} to {high:.2f})", flush=True)
