@@ -1,0 +1,1 @@
+"""A job's curves: how they are checked, stored, read and drawn."""
