@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.spec import checkpoint_checks, checks, runtime_checks
+from yarn_gpu.spec import checkpoint_checks, checks, result_checks, runtime_checks
 from yarn_gpu.spec.params import ParamError, fill
 from yarn_gpu.spec.shell import bind
 from yarn_gpu.units import parse_duration_s
@@ -135,9 +135,14 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     # Other than the default one, for delegation tokens.
     file_systems: tuple[str, ...] = ()
     checkpoint: CheckpointPolicy | None = None
+    # Regular expressions whose named groups take metrics from the ranks' output.
+    metrics: tuple[str, ...] = ()
+    # A folder of the working folder whose files are kept.
+    output_dir: str | None = None
 
     def __post_init__(self) -> None:
         checks.check_job(self)
+        result_checks.check_results(self)
 
     def ranks_for(self, gpus: int) -> int:
         """Ranks on each worker, given the GPUs that it was really granted."""

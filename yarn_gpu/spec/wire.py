@@ -50,6 +50,8 @@ def to_proto(spec: JobSpec) -> spec_pb2.JobSpec:
         time_slice=_duration(spec.time_slice_s),
         stall_timeout=_duration(spec.stall_timeout_s),
         file_systems=spec.file_systems,
+        metrics=spec.metrics,
+        output_dir=spec.output_dir or "",
         checkpoint=_policy_to_proto(spec.checkpoint) if spec.checkpoint else None,
         runtime=runtime_to_proto(spec.runtime) if spec.runtime else None,
     )
@@ -90,7 +92,7 @@ def from_proto(message: spec_pb2.JobSpec) -> JobSpec:
     values = _present(message)
     shell, argv = values.pop("shell", ""), values.pop("argv", None)
     values["command"] = shell if argv is None else tuple(argv.words)
-    for key in ("templates", "secrets", "avoid_nodes", "file_systems"):
+    for key in ("templates", "secrets", "avoid_nodes", "file_systems", "metrics"):
         values[key] = tuple(values.get(key, ()))
     for key in ("params", "env"):
         values[key] = dict(sorted(values.get(key, {}).items()))  # a map has no order on the wire

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16yarn_gpu/v1/spec.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\"\xf9\x06\n\x07JobSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x05shell\x18\x02 \x01(\tH\x00\x12!\n\x04\x61rgv\x18\x03 \x01(\x0b\x32\x11.yarn_gpu.v1.ArgvH\x00\x12\'\n\x08launcher\x18\x04 \x01(\x0e\x32\x15.yarn_gpu.v1.Launcher\x12\x14\n\x07workers\x18\x05 \x01(\rH\x01\x88\x01\x01\x12/\n\tresources\x18\x06 \x01(\x0b\x32\x1c.yarn_gpu.v1.ResourceRequest\x12\x1d\n\x10ranks_per_worker\x18\x07 \x01(\rH\x02\x88\x01\x01\x12\x30\n\x06params\x18\x08 \x03(\x0b\x32 .yarn_gpu.v1.JobSpec.ParamsEntry\x12\x11\n\ttemplates\x18\t \x03(\t\x12*\n\x03\x65nv\x18\n \x03(\x0b\x32\x1d.yarn_gpu.v1.JobSpec.EnvEntry\x12\x0f\n\x07secrets\x18\x0b \x03(\t\x12\x0f\n\x07workdir\x18\x0c \x01(\t\x12-\n\ntime_limit\x18\r \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07retries\x18\x0e \x01(\r\x12\x10\n\x08priority\x18\x0f \x01(\x11\x12\r\n\x05queue\x18\x10 \x01(\t\x12-\n\ntime_slice\x18\x11 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\ncheckpoint\x18\x12 \x01(\x0b\x32\x1d.yarn_gpu.v1.CheckpointPolicy\x12\x18\n\x0bmin_workers\x18\x13 \x01(\rH\x03\x88\x01\x01\x12\x12\n\nnode_label\x18\x14 \x01(\t\x12\x13\n\x0b\x61void_nodes\x18\x15 \x03(\t\x12\x30\n\rstall_timeout\x18\x16 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0c\x66ile_systems\x18\x17 \x03(\t\x12%\n\x07runtime\x18\x18 \x01(\x0b\x32\x14.yarn_gpu.v1.Runtime\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07\x63ommandB\n\n\x08_workersB\x13\n\x11_ranks_per_workerB\x0e\n\x0c_min_workers\"\xcb\x02\n\x07Runtime\x12\x0c\n\x04venv\x18\x01 \x01(\t\x12\r\n\x05\x63onda\x18\x02 \x01(\t\x12\x14\n\x0crequirements\x18\x03 \x01(\t\x12\x0e\n\x06python\x18\x04 \x01(\t\x12\x11\n\tinstalled\x18\x05 \x01(\t\x12\r\n\x05image\x18\x06 \x01(\t\x12.\n\x05\x66iles\x18\x07 \x03(\x0b\x32\x1f.yarn_gpu.v1.Runtime.FilesEntry\x12\x34\n\x08\x61rchives\x18\x08 \x03(\x0b\x32\".yarn_gpu.v1.Runtime.ArchivesEntry\x12\x16\n\x0e\x65nvironment_id\x18\t \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rArchivesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc0\x01\n\x10\x43heckpointPolicy\x12\r\n\x05\x65very\x18\x01 \x01(\t\x12\x11\n\x04keep\x18\x02 \x01(\rH\x00\x88\x01\x01\x12(\n\x05grace\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06signal\x18\x04 \x01(\t\x12\x0f\n\x07pattern\x18\x05 \x01(\t\x12\x0b\n\x03\x64ir\x18\x06 \x01(\t\x12)\n\x04\x62\x65st\x18\x07 \x01(\x0b\x32\x1b.yarn_gpu.v1.BestCheckpointB\x07\n\x05_keep\"K\n\x0e\x42\x65stCheckpoint\x12\x0e\n\x06metric\x18\x01 \x01(\t\x12)\n\tdirection\x18\x02 \x01(\x0e\x32\x16.yarn_gpu.v1.Direction\"\x15\n\x04\x41rgv\x12\r\n\x05words\x18\x01 \x03(\t\"\xd2\x01\n\x0fResourceRequest\x12\x0c\n\x04gpus\x18\x01 \x01(\r\x12\x15\n\x08min_gpus\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04\x63pus\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x17\n\nmemory_mib\x18\x04 \x01(\x04H\x02\x88\x01\x01\x12\x11\n\tgpu_model\x18\x05 \x01(\t\x12\x1f\n\x12min_gpu_memory_mib\x18\x06 \x01(\x04H\x03\x88\x01\x01\x42\x0b\n\t_min_gpusB\x07\n\x05_cpusB\r\n\x0b_memory_mibB\x15\n\x13_min_gpu_memory_mib*L\n\tDirection\x12\x19\n\x15\x44IRECTION_UNSPECIFIED\x10\x00\x12\x11\n\rDIRECTION_MIN\x10\x01\x12\x11\n\rDIRECTION_MAX\x10\x02*v\n\x08Launcher\x12\x18\n\x14LAUNCHER_UNSPECIFIED\x10\x00\x12\x11\n\rLAUNCHER_NONE\x10\x01\x12\x10\n\x0cLAUNCHER_MPI\x10\x02\x12\x12\n\x0eLAUNCHER_TORCH\x10\x03\x12\x17\n\x13LAUNCHER_TENSORFLOW\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16yarn_gpu/v1/spec.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\"\x9e\x07\n\x07JobSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x05shell\x18\x02 \x01(\tH\x00\x12!\n\x04\x61rgv\x18\x03 \x01(\x0b\x32\x11.yarn_gpu.v1.ArgvH\x00\x12\'\n\x08launcher\x18\x04 \x01(\x0e\x32\x15.yarn_gpu.v1.Launcher\x12\x14\n\x07workers\x18\x05 \x01(\rH\x01\x88\x01\x01\x12/\n\tresources\x18\x06 \x01(\x0b\x32\x1c.yarn_gpu.v1.ResourceRequest\x12\x1d\n\x10ranks_per_worker\x18\x07 \x01(\rH\x02\x88\x01\x01\x12\x30\n\x06params\x18\x08 \x03(\x0b\x32 .yarn_gpu.v1.JobSpec.ParamsEntry\x12\x11\n\ttemplates\x18\t \x03(\t\x12*\n\x03\x65nv\x18\n \x03(\x0b\x32\x1d.yarn_gpu.v1.JobSpec.EnvEntry\x12\x0f\n\x07secrets\x18\x0b \x03(\t\x12\x0f\n\x07workdir\x18\x0c \x01(\t\x12-\n\ntime_limit\x18\r \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07retries\x18\x0e \x01(\r\x12\x10\n\x08priority\x18\x0f \x01(\x11\x12\r\n\x05queue\x18\x10 \x01(\t\x12-\n\ntime_slice\x18\x11 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\ncheckpoint\x18\x12 \x01(\x0b\x32\x1d.yarn_gpu.v1.CheckpointPolicy\x12\x18\n\x0bmin_workers\x18\x13 \x01(\rH\x03\x88\x01\x01\x12\x12\n\nnode_label\x18\x14 \x01(\t\x12\x13\n\x0b\x61void_nodes\x18\x15 \x03(\t\x12\x30\n\rstall_timeout\x18\x16 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0c\x66ile_systems\x18\x17 \x03(\t\x12%\n\x07runtime\x18\x18 \x01(\x0b\x32\x14.yarn_gpu.v1.Runtime\x12\x0f\n\x07metrics\x18\x19 \x03(\t\x12\x12\n\noutput_dir\x18\x1a \x01(\t\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07\x63ommandB\n\n\x08_workersB\x13\n\x11_ranks_per_workerB\x0e\n\x0c_min_workers\"\xcb\x02\n\x07Runtime\x12\x0c\n\x04venv\x18\x01 \x01(\t\x12\r\n\x05\x63onda\x18\x02 \x01(\t\x12\x14\n\x0crequirements\x18\x03 \x01(\t\x12\x0e\n\x06python\x18\x04 \x01(\t\x12\x11\n\tinstalled\x18\x05 \x01(\t\x12\r\n\x05image\x18\x06 \x01(\t\x12.\n\x05\x66iles\x18\x07 \x03(\x0b\x32\x1f.yarn_gpu.v1.Runtime.FilesEntry\x12\x34\n\x08\x61rchives\x18\x08 \x03(\x0b\x32\".yarn_gpu.v1.Runtime.ArchivesEntry\x12\x16\n\x0e\x65nvironment_id\x18\t \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rArchivesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc0\x01\n\x10\x43heckpointPolicy\x12\r\n\x05\x65very\x18\x01 \x01(\t\x12\x11\n\x04keep\x18\x02 \x01(\rH\x00\x88\x01\x01\x12(\n\x05grace\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06signal\x18\x04 \x01(\t\x12\x0f\n\x07pattern\x18\x05 \x01(\t\x12\x0b\n\x03\x64ir\x18\x06 \x01(\t\x12)\n\x04\x62\x65st\x18\x07 \x01(\x0b\x32\x1b.yarn_gpu.v1.BestCheckpointB\x07\n\x05_keep\"K\n\x0e\x42\x65stCheckpoint\x12\x0e\n\x06metric\x18\x01 \x01(\t\x12)\n\tdirection\x18\x02 \x01(\x0e\x32\x16.yarn_gpu.v1.Direction\"\x15\n\x04\x41rgv\x12\r\n\x05words\x18\x01 \x03(\t\"\xd2\x01\n\x0fResourceRequest\x12\x0c\n\x04gpus\x18\x01 \x01(\r\x12\x15\n\x08min_gpus\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04\x63pus\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x17\n\nmemory_mib\x18\x04 \x01(\x04H\x02\x88\x01\x01\x12\x11\n\tgpu_model\x18\x05 \x01(\t\x12\x1f\n\x12min_gpu_memory_mib\x18\x06 \x01(\x04H\x03\x88\x01\x01\x42\x0b\n\t_min_gpusB\x07\n\x05_cpusB\r\n\x0b_memory_mibB\x15\n\x13_min_gpu_memory_mib*L\n\tDirection\x12\x19\n\x15\x44IRECTION_UNSPECIFIED\x10\x00\x12\x11\n\rDIRECTION_MIN\x10\x01\x12\x11\n\rDIRECTION_MAX\x10\x02*v\n\x08Launcher\x12\x18\n\x14LAUNCHER_UNSPECIFIED\x10\x00\x12\x11\n\rLAUNCHER_NONE\x10\x01\x12\x10\n\x0cLAUNCHER_MPI\x10\x02\x12\x12\n\x0eLAUNCHER_TORCH\x10\x03\x12\x17\n\x13LAUNCHER_TENSORFLOW\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,28 +40,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNTIME_FILESENTRY']._serialized_options = b'8\001'
   _globals['_RUNTIME_ARCHIVESENTRY']._loaded_options = None
   _globals['_RUNTIME_ARCHIVESENTRY']._serialized_options = b'8\001'
-  _globals['_DIRECTION']._serialized_start=1805
-  _globals['_DIRECTION']._serialized_end=1881
-  _globals['_LAUNCHER']._serialized_start=1883
-  _globals['_LAUNCHER']._serialized_end=2001
+  _globals['_DIRECTION']._serialized_start=1842
+  _globals['_DIRECTION']._serialized_end=1918
+  _globals['_LAUNCHER']._serialized_start=1920
+  _globals['_LAUNCHER']._serialized_end=2038
   _globals['_JOBSPEC']._serialized_start=72
-  _globals['_JOBSPEC']._serialized_end=961
-  _globals['_JOBSPEC_PARAMSENTRY']._serialized_start=812
-  _globals['_JOBSPEC_PARAMSENTRY']._serialized_end=857
-  _globals['_JOBSPEC_ENVENTRY']._serialized_start=859
-  _globals['_JOBSPEC_ENVENTRY']._serialized_end=901
-  _globals['_RUNTIME']._serialized_start=964
-  _globals['_RUNTIME']._serialized_end=1295
-  _globals['_RUNTIME_FILESENTRY']._serialized_start=1202
-  _globals['_RUNTIME_FILESENTRY']._serialized_end=1246
-  _globals['_RUNTIME_ARCHIVESENTRY']._serialized_start=1248
-  _globals['_RUNTIME_ARCHIVESENTRY']._serialized_end=1295
-  _globals['_CHECKPOINTPOLICY']._serialized_start=1298
-  _globals['_CHECKPOINTPOLICY']._serialized_end=1490
-  _globals['_BESTCHECKPOINT']._serialized_start=1492
-  _globals['_BESTCHECKPOINT']._serialized_end=1567
-  _globals['_ARGV']._serialized_start=1569
-  _globals['_ARGV']._serialized_end=1590
-  _globals['_RESOURCEREQUEST']._serialized_start=1593
-  _globals['_RESOURCEREQUEST']._serialized_end=1803
+  _globals['_JOBSPEC']._serialized_end=998
+  _globals['_JOBSPEC_PARAMSENTRY']._serialized_start=849
+  _globals['_JOBSPEC_PARAMSENTRY']._serialized_end=894
+  _globals['_JOBSPEC_ENVENTRY']._serialized_start=896
+  _globals['_JOBSPEC_ENVENTRY']._serialized_end=938
+  _globals['_RUNTIME']._serialized_start=1001
+  _globals['_RUNTIME']._serialized_end=1332
+  _globals['_RUNTIME_FILESENTRY']._serialized_start=1239
+  _globals['_RUNTIME_FILESENTRY']._serialized_end=1283
+  _globals['_RUNTIME_ARCHIVESENTRY']._serialized_start=1285
+  _globals['_RUNTIME_ARCHIVESENTRY']._serialized_end=1332
+  _globals['_CHECKPOINTPOLICY']._serialized_start=1335
+  _globals['_CHECKPOINTPOLICY']._serialized_end=1527
+  _globals['_BESTCHECKPOINT']._serialized_start=1529
+  _globals['_BESTCHECKPOINT']._serialized_end=1604
+  _globals['_ARGV']._serialized_start=1606
+  _globals['_ARGV']._serialized_end=1627
+  _globals['_RESOURCEREQUEST']._serialized_start=1630
+  _globals['_RESOURCEREQUEST']._serialized_end=1840
 # @@protoc_insertion_point(module_scope)

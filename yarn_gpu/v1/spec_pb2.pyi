@@ -130,6 +130,8 @@ class JobSpec(_message.Message):
     STALL_TIMEOUT_FIELD_NUMBER: _builtins.int
     FILE_SYSTEMS_FIELD_NUMBER: _builtins.int
     RUNTIME_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
+    OUTPUT_DIR_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     shell: _builtins.str
     """A line for the shell."""
@@ -150,6 +152,8 @@ class JobSpec(_message.Message):
     """Start with as few workers as this rather than wait."""
     node_label: _builtins.str
     """Only nodes with this YARN label."""
+    output_dir: _builtins.str
+    """A folder of the working folder that becomes YARN_GPU_OUTPUT_DIR."""
     @_builtins.property
     def argv(self) -> Global___Argv:
         """A program and its arguments, run with no shell."""
@@ -198,6 +202,12 @@ class JobSpec(_message.Message):
     def runtime(self) -> Global___Runtime:
         """Default: what the nodes have."""
 
+    @_builtins.property
+    def metrics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Python's regular expressions, for the ranks' output. The named group `step` sets the step, and
+        each other one is a metric.
+        """
+
     def __init__(
         self,
         *,
@@ -225,10 +235,12 @@ class JobSpec(_message.Message):
         stall_timeout: _duration_pb2.Duration | None = ...,
         file_systems: _abc.Iterable[_builtins.str] | None = ...,
         runtime: Global___Runtime | None = ...,
+        metrics: _abc.Iterable[_builtins.str] | None = ...,
+        output_dir: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "argv", b"argv", "checkpoint", b"checkpoint", "command", b"command", "min_workers", b"min_workers", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "runtime", b"runtime", "shell", b"shell", "stall_timeout", b"stall_timeout", "time_limit", b"time_limit", "time_slice", b"time_slice", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "env", b"env", "file_systems", b"file_systems", "launcher", b"launcher", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "env", b"env", "file_systems", b"file_systems", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_workers: _TypeAlias = _typing.Literal["min_workers"]  # noqa: Y015
     _WhichOneofArgType__min_workers: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers"]  # noqa: Y015

@@ -1,0 +1,45 @@
+"""The rules of a spec's `metrics` and `output_dir`."""
+
+import posixpath
+import re
+from typing import TYPE_CHECKING
+
+from yarn_gpu.spec.checkpoint_checks import check_text
+from yarn_gpu.yamlfile.fields import BadKeyError
+
+if TYPE_CHECKING:
+    from yarn_gpu.spec.model import JobSpec
+
+MAX_PATTERNS = 20
+MAX_PATTERN_CHARS = 500
+# Each takes milliseconds to compile, and the scheduler compiles patterns to check them.
+_MAX_WIDE_RANGES = 8
+_WIDE_RANGE = re.compile(r"-(?:\\?[^\x00-\xff]|\\[uUN])")
+
+
+def check_results(spec: "JobSpec") -> None:
+    if len(spec.metrics) > MAX_PATTERNS:
+        problem = f"has {len(spec.metrics)} patterns, and the limit is {MAX_PATTERNS}"
+        raise BadKeyError("metrics", problem)
+    if sum(len(_WIDE_RANGE.findall(pattern)) for pattern in spec.metrics) > _MAX_WIDE_RANGES:
+        problem = f"has over {_MAX_WIDE_RANGES} ranges of characters beyond Latin-1; use \\w or ."
+        raise BadKeyError("metrics", problem)
+    for index, pattern in enumerate(spec.metrics):
+        _check_pattern(f"metrics[{index}]", pattern)
+    if spec.output_dir is not None:
+        check_text("output_dir", spec.output_dir)
+        path = posixpath.normpath(spec.output_dir)
+        if path == "." or path.startswith(("/", "~")) or ".." in spec.output_dir.split("/"):
+            problem = "must be a folder inside workdir, such as results, without .."
+            raise BadKeyError("output_dir", problem)
+
+
+def _check_pattern(key: str, pattern: str) -> None:
+    if len(pattern) > MAX_PATTERN_CHARS:
+        raise BadKeyError(key, f"is over the limit of {MAX_PATTERN_CHARS} characters")
+    try:
+        groups = re.compile(pattern).groupindex
+    except (re.error, OverflowError, RecursionError, ValueError) as error:
+        raise BadKeyError(key, f"is not one of Python's regular expressions: {error}") from None
+    if not groups:
+        raise BadKeyError(key, r"has no named group; write one such as 'loss = (?P<loss>\S+)'")
