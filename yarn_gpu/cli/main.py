@@ -42,7 +42,7 @@ class _LazyGroup(click.Group):
 def root() -> None:
     """Run distributed GPU training on a Hadoop YARN cluster, or on this machine.
 
-    Start with `yarn-gpu submit job.yaml --follow`.
+    Start with `yarn-gpu init --example`, then `yarn-gpu submit job.yaml --follow`.
     """
 
 
@@ -53,7 +53,12 @@ def main() -> NoReturn:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        code = run(sys.argv[1:])
+        if instruction := os.environ.get("_YARN_GPU_COMPLETE"):
+            from yarn_gpu.cli import completion
+
+            code = completion.answer(root, instruction)
+        else:
+            code = run(sys.argv[1:])
     except BrokenPipeError:
         # Python flushes once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,6 +1,11 @@
 """Arguments and options that several commands share."""
 
+from typing import TYPE_CHECKING
+
 import click
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 
 def text(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str | None:
@@ -10,7 +15,15 @@ def text(_context: click.Context, _parameter: click.Parameter, value: str | None
     return value
 
 
-job = click.argument("job_id", metavar="JOB", callback=text)
+def complete_job(
+    context: click.Context, _parameter: click.Parameter, start: str
+) -> "list[CompletionItem]":
+    from yarn_gpu.cli import completion
+
+    return completion.jobs(start, local=bool(context.params.get("local")))
+
+
+job = click.argument("job_id", metavar="JOB", callback=text, shell_complete=complete_job)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, failures included.")
 follow = click.option(
     "--follow", "-f", is_flag=True, help="Stream the output, and exit as `wait` does."

@@ -1,0 +1,59 @@
+"""Answering a shell's Tab key, which must be quick and quiet and must start nothing."""
+
+import concurrent.futures
+import itertools
+import re
+
+import click
+from click.shell_completion import CompletionItem, get_completion_class, shell_complete
+
+SHELLS = ("bash", "zsh", "fish")
+VARIABLE = "_YARN_GPU_COMPLETE"
+_PATIENCE_S = 1.5
+_NEWEST = 200
+# bash puts what we offer on the line as it is, and an operator is offered everyone's names.
+_PLAIN_WORD = re.compile(r"\w[\w.+-]*")
+
+
+def script(root: click.Command, shell: str) -> str:
+    kind = get_completion_class(shell)
+    assert kind
+    return kind(root, {}, "yarn-gpu", VARIABLE).source()
+
+
+def answer(root: click.Command, instruction: str) -> int:
+    return shell_complete(root, {}, "yarn-gpu", VARIABLE, instruction)
+
+
+def jobs(start: str, *, local: bool) -> list[CompletionItem]:
+    """The ids and names that begin with `start`, or none if they cannot be had at once."""
+    from yarn_gpu.threads import start_thread
+
+    # In a thread, since a name server or a KDC keeps no deadline of ours.
+    asking = start_thread(_words, local)
+    concurrent.futures.wait([asking], _PATIENCE_S)
+    if not asking.done() or asking.exception():
+        return []
+    return [
+        CompletionItem(word, help=about)
+        for word, about in asking.result().items()
+        if word.startswith(start) and _PLAIN_WORD.fullmatch(word)
+    ]
+
+
+def _words(local: bool) -> dict[str, str]:
+    from yarn_gpu import discovery, personal
+    from yarn_gpu.cli.output import printable
+    from yarn_gpu.cli.plain import state_name
+    from yarn_gpu.client import Client
+
+    location = discovery.locate(local=local)
+    endpoint = location.endpoint or personal.running(discovery.personal_folder())
+    if endpoint is None:
+        return {}
+    with Client(endpoint) as client:
+        found = list(itertools.islice(client.list_jobs(page_size=_NEWEST), _NEWEST))
+    words = {job.id: printable(f"{job.spec.name}, {state_name(job.state)}") for job in found}
+    for job in found:
+        words.setdefault(job.spec.name, f"{job.id}, {state_name(job.state)}")
+    return words
