@@ -760,6 +760,8 @@ class StreamLogsRequest(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    TAIL_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     follow: _builtins.bool
     """Keep sending until the job has ended."""
@@ -767,6 +769,12 @@ class StreamLogsRequest(_message.Message):
     attempt: _builtins.int
     cursor: _builtins.str
     """From an earlier response: go on after it, with no line lost or repeated."""
+    tail: _builtins.int
+    """Begin this many lines before the end, at a cost that does not grow with the log.
+    With a `cursor`, that says where to begin.
+    """
+    before: _builtins.str
+    """The `earlier` of a response: take the log to end there. Not with `follow`."""
     def __init__(
         self,
         *,
@@ -775,19 +783,25 @@ class StreamLogsRequest(_message.Message):
         rank: _builtins.int | None = ...,
         attempt: _builtins.int | None = ...,
         cursor: _builtins.str = ...,
+        tail: _builtins.int | None = ...,
+        before: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_rank", b"_rank", "attempt", b"attempt", "rank", b"rank"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_rank", b"_rank", "_tail", b"_tail", "attempt", b"attempt", "rank", b"rank", "tail", b"tail"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_rank", b"_rank", "attempt", b"attempt", "cursor", b"cursor", "follow", b"follow", "job_id", b"job_id", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_rank", b"_rank", "_tail", b"_tail", "attempt", b"attempt", "before", b"before", "cursor", b"cursor", "follow", b"follow", "job_id", b"job_id", "rank", b"rank", "tail", b"tail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
     _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    _WhichOneofReturnType__tail: _TypeAlias = _typing.Literal["tail"]  # noqa: Y015
+    _WhichOneofArgType__tail: _TypeAlias = _typing.Literal["_tail", b"_tail"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt) -> _WhichOneofReturnType__attempt | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tail) -> _WhichOneofReturnType__tail | None: ...
 
 Global___StreamLogsRequest: _TypeAlias = StreamLogsRequest  # noqa: Y015
 
@@ -797,7 +811,10 @@ class StreamLogsResponse(_message.Message):
 
     LINES_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
     cursor: _builtins.str
+    earlier: _builtins.str
+    """In the first response to a `tail`, which has no lines. Empty if nothing comes before the tail."""
     @_builtins.property
     def lines(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogLine]: ...
     def __init__(
@@ -805,10 +822,11 @@ class StreamLogsResponse(_message.Message):
         *,
         lines: _abc.Iterable[Global___LogLine] | None = ...,
         cursor: _builtins.str = ...,
+        earlier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "lines", b"lines"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "earlier", b"earlier", "lines", b"lines"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,15 @@ class Authenticator:
             advice = "Use Kerberos, with no token set, or ask an operator for a token."
         raise YarnGpuError(f"{problem} {advice}", reason="UNAUTHENTICATED")
 
+    async def again(self, caller: Caller) -> Caller:
+        """Someone who proved who they are a while ago, with the rights that they have now."""
+        if caller.proof == "operator-token":
+            return caller
+        token = self.tokens.get(caller.credential) if caller.proof == "token" else None
+        if token and token.state != "ACTIVE":
+            raise ended(token)
+        return caller._replace(is_operator=await self._is_operator(caller.name))
+
     async def _is_operator(self, user: str) -> bool:
         access = self._access
         return user in access.operators or await self._groups.includes(access.operator_groups, user)

@@ -91,6 +91,11 @@ class Guard(grpc.aio.ServerInterceptor):
         if rule is None or (handler := await continuation(handler_call_details)) is None:
             message = f"This scheduler has no call {method[:200]}. It may be older than its caller."
             return self._refusal(method, caller, YarnGpuError(message, reason="UNKNOWN_CALL"))
+        return self.guarded(method, caller, handler)
+
+    def guarded(self, method: str, caller: Caller, handler: Any) -> Any:
+        """`handler` behind the method's rule, for a caller who has proved who they are."""
+        self.used_s, rule = time.monotonic(), RULES[method]
         name, make = _KINDS[handler.request_streaming, handler.response_streaming]
 
         async def serve(request: Any, context: Any) -> Any:

@@ -19,6 +19,7 @@ from yarn_gpu_scheduler.core.settings import UNLIMITED, Settings
 from yarn_gpu_scheduler.core.sizing import Request, size_worker
 from yarn_gpu_scheduler.core.stops import deadline_s
 from yarn_gpu_scheduler.core.timers import Timers
+from yarn_gpu_scheduler.core.waiting import Place
 
 
 class Scheduler:
@@ -121,6 +122,11 @@ class Scheduler:
         for holder in self.cluster.holders.values():
             if not holder.promised:
                 yield holder.job, holder.job.allocations[-1]
+
+    def queued(self) -> list[Place]:
+        """The places of the waiting jobs, in no order."""
+        planner = self._planner
+        return [*planner.waiting.places.values(), *(s.place for s in planner.promises.values())]
 
     def size(self, request: Request) -> tuple[Resources, tuple[str, ...]]:
         """One worker's resources, and warnings. Raises if the job could never run."""
