@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NoReturn
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.job_pb2 import GpuUse
@@ -28,10 +29,15 @@ class Service:
         self.journal = journal
         # Each hears every instruction, once it is durable.
         self.listeners: list[Callable[[ev.Instruction], None]] = []
+        # Each hears of a changed job before that. It may only keep an index in memory.
+        self.indexers: list[Callable[[Job], None]] = []
         # By running job. Readings are not worth a journal entry.
         self.gpu_use: dict[str, Sequence[GpuUse]] = {}
         self._logged: dict[str, dict[str, str]] = {}
         self._watchers: dict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._together = False
+        self._transaction: contextlib.ExitStack | None = None
+        self._untold: list[ev.Instruction] = []
 
     def handle(self, event: ev.Event, also_write: Callable[[], None] | None = None) -> None:
         """`also_write` shares the transaction that records the event's results."""
@@ -41,22 +47,50 @@ class Service:
             saved = [order.job for order in instructions if isinstance(order, ev.SaveJob)]
             drains = [order for order in instructions if isinstance(order, ev.SaveDrain)]
             if saved or drains:
-                with self.journal.transaction():
-                    if also_write:
-                        also_write()
-                    for job in saved:
-                        self.journal.save(job, type(event).__name__, now_s)
-                    for drain in drains:
-                        self.journal.save_drain(drain.node, drain.reason)
+                if not self._transaction:
+                    self._transaction = contextlib.ExitStack()
+                    self._transaction.enter_context(self.journal.transaction())
+                if also_write:
+                    also_write()
+                for job in saved:
+                    self.journal.save(job, type(event).__name__, now_s)
+                    for indexer in self.indexers:
+                        indexer(job)
+                for drain in drains:
+                    self.journal.save_drain(drain.node, drain.reason)
         except Exception as error:
-            # Memory is now ahead of the journal. A restart is safe; going on is not.
-            expected = isinstance(error, sqlite3.OperationalError)
-            _log.critical("Stopping: cannot record an event: %s", error, exc_info=not expected)
-            os._exit(1)
-        for job in saved:
-            self._log_change(job)
-            if job.attempt is None:
-                self.gpu_use.pop(job.id, None)
+            _stop(error)
+        self._untold += instructions
+        if not self._together:
+            self._commit()
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """The events that are handled inside share one commit, even if the block then raises.
+
+        Nothing inside may await, or tell anyone what it sees.
+        """
+        nested, self._together = self._together, True
+        try:
+            yield
+        finally:
+            self._together = nested
+            if not nested:
+                self._commit()
+
+    def _commit(self) -> None:
+        transaction, self._transaction = self._transaction, None
+        instructions, self._untold = self._untold, []
+        if transaction:
+            try:
+                transaction.close()
+            except Exception as error:
+                _stop(error)
+        for order in instructions:
+            if isinstance(order, ev.SaveJob):
+                self._log_change(order.job)
+                if order.job.attempt is None:
+                    self.gpu_use.pop(order.job.id, None)
         for order in instructions:
             for listener in self.listeners:
                 listener(order)
@@ -101,3 +135,10 @@ class Service:
             self._watchers[job_id].remove(changed)
             if not self._watchers[job_id]:
                 del self._watchers[job_id]
+
+
+def _stop(error: Exception) -> NoReturn:
+    """Memory is now ahead of the journal. A restart is safe; going on is not."""
+    expected = isinstance(error, sqlite3.OperationalError)
+    _log.critical("Stopping: cannot record an event: %s", error, exc_info=not expected)
+    os._exit(1)

@@ -8,7 +8,7 @@ from yarn_gpu.threads import in_thread
 from yarn_gpu_scheduler.access.accounts import Groups, is_system_account
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.config import Config, Queue
-from yarn_gpu_scheduler.core import events as ev
+from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.service import Service
 
 
@@ -21,7 +21,7 @@ class Admission:
         self._unfinished: dict[str, set[str]] = defaultdict(set)
         for job in service.core.jobs.values():
             self._unfinished[job.owner].add(job.id)
-        service.listeners.append(self._count)
+        service.indexers.append(self._count)
 
     def unfinished(self, owner: str) -> set[str]:
         return self._unfinished.get(owner, set())
@@ -81,10 +81,8 @@ class Admission:
                 reason="SYSTEM_ACCOUNT",
             )
 
-    def _count(self, instruction: ev.Instruction) -> None:
-        if isinstance(instruction, ev.SaveJob):
-            job = instruction.job
-            if job.state.ended:
-                self._unfinished[job.owner].discard(job.id)
-            else:
-                self._unfinished[job.owner].add(job.id)
+    def _count(self, job: Job) -> None:
+        if job.state.ended:
+            self._unfinished[job.owner].discard(job.id)
+        else:
+            self._unfinished[job.owner].add(job.id)
