@@ -93,6 +93,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """The job folder or the checkpoints' store did not answer when the job needed it."""
     END_REASON_TOKENS_EXPIRING: _EndReason.ValueType  # 20
     """Its Hadoop delegation tokens were near their end. It goes on at once, on the same nodes."""
+    END_REASON_AFTER_UNMET: _EndReason.ValueType  # 40
+    """What its `after` waits for can no longer happen."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper): ...
 
@@ -131,6 +133,8 @@ END_REASON_STORAGE_LOST: EndReason.ValueType  # 19
 """The job folder or the checkpoints' store did not answer when the job needed it."""
 END_REASON_TOKENS_EXPIRING: EndReason.ValueType  # 20
 """Its Hadoop delegation tokens were near their end. It goes on at once, on the same nodes."""
+END_REASON_AFTER_UNMET: EndReason.ValueType  # 40
+"""What its `after` waits for can no longer happen."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 @_typing.final
@@ -160,6 +164,7 @@ class Job(_message.Message):
     GRACE_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     GPU_USE_FIELD_NUMBER: _builtins.int
+    SWEEP_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     owner: _builtins.str
     state: Global___JobState.ValueType
@@ -172,6 +177,8 @@ class Job(_message.Message):
     """The URL of the job folder."""
     workers: _builtins.int
     """Fewer than the spec's if `min_workers` let it start smaller."""
+    sweep_id: _builtins.str
+    """Empty unless it is one of a sweep's jobs."""
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec:
         """As frozen at submit, or at the last resume that changed it."""
@@ -240,10 +247,11 @@ class Job(_message.Message):
         grace: _duration_pb2.Duration | None = ...,
         workers: _builtins.int = ...,
         gpu_use: _abc.Iterable[Global___GpuUse] | None = ...,
+        sweep_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "end_time", b"end_time", "grace", b"grace", "progress", b"progress", "save_time", b"save_time", "spec", b"spec", "submit_time", b"submit_time", "unsaved", b"unsaved", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "attempts", b"attempts", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "submit_time", b"submit_time", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "attempts", b"attempts", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
