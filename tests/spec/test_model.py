@@ -6,6 +6,7 @@ import pytest
 
 from yarn_gpu import BestCheckpoint, CheckpointPolicy, JobSpec, ResourceRequest, Runtime
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.spec import After, Ranking, Sweep
 from yarn_gpu.v1 import spec_pb2
 
 FULL = JobSpec(
@@ -49,6 +50,15 @@ FULL = JobSpec(
         signal="SIGUSR1",
         pattern="*.pt",
     ),
+    sweep=Sweep(
+        grid={"seed": ("1", "2"), "lr": ("0.10", "")},
+        list=({"depth": "18"}, {"depth": "50"}),
+        max_running=2,
+        best=Ranking(metric="val/loss", direction="min"),
+    ),
+    metrics=(r"loss (?P<loss>\S+)",),
+    output_dir="results",
+    after=After(succeeded="prepare", failed=("1", "2"), ended=("last",)),
 )
 
 

@@ -4,13 +4,17 @@ import os
 from collections.abc import Sequence
 
 from yarn_gpu.spec.model import BestCheckpoint, CheckpointPolicy, JobSpec, ResourceRequest, Runtime
+from yarn_gpu.spec.sweeps import After, Ranking, Sweep
 
 __all__ = [
+    "After",
     "BestCheckpoint",
     "CheckpointPolicy",
     "JobSpec",
+    "Ranking",
     "ResourceRequest",
     "Runtime",
+    "Sweep",
     "load_spec",
     "override_spec",
 ]

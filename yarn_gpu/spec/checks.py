@@ -13,6 +13,7 @@ from yarn_gpu.yamlfile.fields import BadKeyError, fields_by_key
 
 if TYPE_CHECKING:
     from yarn_gpu.spec.model import JobSpec, ResourceRequest
+    from yarn_gpu.spec.sweeps import Sweep
 
 MAX_WORKERS = 4096
 MAX_RANKS_PER_WORKER = 1024
@@ -51,7 +52,7 @@ _LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,254}")
 _NODE = re.compile(r"[\w.:-]{1,261}")
 _FILE_SYSTEM = re.compile(r"[a-z][a-z0-9]{0,15}://[A-Za-z0-9_.:-]{1,261}/?")
 _VARIABLE_RULE = "use up to 128 letters, digits and _, not starting with a digit"
-_NAME_RULE = "use up to 128 letters, digits and _ . -, not starting with . or -"
+NAME_RULE = "use up to 128 letters, digits and _ . -, not starting with . or -"
 
 
 def check_resources(resources: "ResourceRequest") -> None:
@@ -71,6 +72,11 @@ def check_resources(resources: "ResourceRequest") -> None:
 def check_job(spec: "JobSpec") -> None:
     check_types(spec)
     _check_numbers(spec)
+    if spec.sweep:
+        # Params may be defined by the sweep alone. Whoever expands it checks its other jobs.
+        spec.with_params(next(spec.sweep.points()))
+        _check_swept_names(spec, spec.sweep)
+        return
     _check_texts(spec)
     _check_names(spec)
     _check_nodes(spec)
@@ -78,6 +84,14 @@ def check_job(spec: "JobSpec") -> None:
     _check_variables(spec)
     _check_templates(spec)
     _check_command(spec)
+
+
+def _check_swept_names(spec: "JobSpec", sweep: "Sweep") -> None:
+    wanted = {name for entry in sweep.list for name in entry} - set(spec.params)
+    for index, entry in enumerate(sweep.list):
+        if missing := wanted - set(entry):
+            problem = f"has no {min(missing)}; add it, or give it a default under 'params'"
+            raise BadKeyError(f"sweep.list[{index}]", problem)
 
 
 def check_types(struct: msgspec.Struct) -> None:
@@ -173,12 +187,12 @@ def _check_names(spec: "JobSpec") -> None:
     if CONTROL.search(spec.name):
         raise BadKeyError("name", f"{spec.name!r} has a control character")
     if not _QUEUE.fullmatch(spec.queue):
-        raise BadKeyError("queue", f"{spec.queue[:200]!r} is not a queue's name; {_NAME_RULE}")
+        raise BadKeyError("queue", f"{spec.queue[:200]!r} is not a queue's name; {NAME_RULE}")
     if not spec.workdir or CONTROL.search(spec.workdir):
         raise BadKeyError("workdir", "must be a path with no control characters")
     for name in spec.params:
         if not params.NAME.fullmatch(name):
-            raise BadKeyError(_entry_key("params", name), f"not a param's name; {_NAME_RULE}")
+            raise BadKeyError(_entry_key("params", name), f"not a param's name; {NAME_RULE}")
 
 
 def _check_nodes(spec: "JobSpec") -> None:

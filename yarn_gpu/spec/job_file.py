@@ -34,7 +34,9 @@ def read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> Job
     root = _resolve_paths(root, written, file.parent)
 
     spec = convert(root, JobSpec)
-    _check_new_params(spec, _params_in_keys(spec) | _params_in_templates(spec, root), written, root)
+    used = _params_in_keys(spec) | _params_in_templates(next(spec.jobs()), root)
+    _check_new_params(spec, used, written, root)
+    _check_swept_params(spec, used, written, root)
     return spec
 
 
@@ -148,3 +150,27 @@ def _check_new_params(spec: JobSpec, used: set[str], written: Node, root: Node) 
             key = f"params.{name}"
             problem = f"the job does not use this param; did you mean 'params.{meant}'?"
             raise located(find(root, key).where, key, problem)
+
+
+def _check_swept_params(spec: JobSpec, used: set[str], written: Node, root: Node) -> None:
+    """Either mistake would spend a whole sweep's GPU time on what nobody asked for."""
+    if not spec.sweep:
+        return
+    for name in spec.sweep.names:
+        grid = name in spec.sweep.grid
+        if name not in used:
+            meant = closest(name, used)
+            fix = f"did you mean {meant!r}?" if meant else f"put ${{params.{name}}} in the command"
+            key = f"sweep.grid.{name}" if grid else "sweep.list"
+            problem = f"the job does not use the param {name!r}; {fix}"
+            raise located(find(root, key).where, key, problem)
+        given, before = (_entry(node, "params", name) for node in (root, written))
+        if given is not before and (grid or all(name in entry for entry in spec.sweep.list)):
+            fix = f"sweep.grid.{name}=[VALUE]" if grid else "sweep.list=[...]"
+            problem = f"the sweep sets this param; use --set '{fix}', or --set sweep=null"
+            raise located((given or root).where, f"params.{name}", problem)
+
+
+def _entry(root: Node, section: str, name: str) -> Node | None:
+    node = root.entries.get(section) if isinstance(root, Entries) else None
+    return node.entries.get(name) if isinstance(node, Entries) else None

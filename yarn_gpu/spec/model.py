@@ -1,5 +1,6 @@
 """The spec itself. A new key is a field here, a rule in `checks` and a field in `spec.proto`."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -8,6 +9,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import checkpoint_checks, checks, result_checks, runtime_checks
 from yarn_gpu.spec.params import ParamError, fill
 from yarn_gpu.spec.shell import bind
+from yarn_gpu.spec.sweeps import After, Sweep
 from yarn_gpu.units import parse_duration_s
 from yarn_gpu.yamlfile import Seconds, SizeMib, to_dict
 
@@ -139,10 +141,21 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     metrics: tuple[str, ...] = ()
     # A folder of the working folder whose files are kept.
     output_dir: str | None = None
+    sweep: Sweep | None = None
+    after: After | None = None
 
     def __post_init__(self) -> None:
         checks.check_job(self)
         result_checks.check_results(self)
+
+    def with_params(self, point: dict[str, str]) -> "JobSpec":
+        """The job of a sweep that has these params."""
+        changes = {"params": self.params | point, "sweep": None}
+        return JobSpec(**msgspec.structs.asdict(self) | changes)
+
+    def jobs(self) -> Iterator["JobSpec"]:
+        """What a submit queues: each job of its sweep, or else itself."""
+        return map(self.with_params, self.sweep.points()) if self.sweep else iter((self,))
 
     def ranks_for(self, gpus: int) -> int:
         """Ranks on each worker, given the GPUs that it was really granted."""

@@ -9,8 +9,10 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
 from yarn_gpu.spec.model import BestCheckpoint, CheckpointPolicy, JobSpec, ResourceRequest, Runtime
+from yarn_gpu.spec.sweeps import After, Ranking, Sweep
 from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.yamlfile import BadKeyError
+from yarn_gpu.yamlfile.fields import join_key
 
 _LAUNCHERS = {
     "none": spec_pb2.LAUNCHER_NONE,
@@ -54,6 +56,8 @@ def to_proto(spec: JobSpec) -> spec_pb2.JobSpec:
         output_dir=spec.output_dir or "",
         checkpoint=_policy_to_proto(spec.checkpoint) if spec.checkpoint else None,
         runtime=runtime_to_proto(spec.runtime) if spec.runtime else None,
+        sweep=_sweep_to_proto(spec.sweep) if spec.sweep else None,
+        after=spec_pb2.After(**msgspec.structs.asdict(spec.after)) if spec.after else None,
     )
     if isinstance(spec.command, str):
         message.shell = spec.command
@@ -79,6 +83,19 @@ def _policy_to_proto(policy: CheckpointPolicy) -> spec_pb2.CheckpointPolicy:
         message.best.metric = policy.best.metric
         message.best.direction = _DIRECTIONS[policy.best.direction]
     return message
+
+
+def _sweep_to_proto(sweep: Sweep) -> spec_pb2.SweepSpec:
+    return spec_pb2.SweepSpec(
+        grid={name: spec_pb2.SweepValues(values=values) for name, values in sweep.grid.items()},
+        list=[spec_pb2.SweepPoint(params=entry) for entry in sweep.list],
+        max_running=sweep.max_running,
+        best=ranking_to_proto(sweep.best) if sweep.best else None,
+    )
+
+
+def ranking_to_proto(best: Ranking) -> spec_pb2.Ranking:
+    return spec_pb2.Ranking(metric=best.metric, direction=_DIRECTIONS[best.direction])
 
 
 def _duration(seconds: float | None) -> Duration | None:
@@ -109,7 +126,29 @@ def from_proto(message: spec_pb2.JobSpec) -> JobSpec:
             values["checkpoint"] = _policy_from_proto(message.checkpoint)
     if "runtime" in values:
         values["runtime"] = runtime_from_proto(message.runtime)
+    if "sweep" in values:
+        with _under("sweep"):
+            values["sweep"] = _sweep_from_proto(message.sweep)
+    if "after" in values:
+        with _under("after"):
+            lists = _present(message.after)
+            values["after"] = After(**{ending: tuple(jobs) for ending, jobs in lists.items()})
     return JobSpec(**values)
+
+
+def _sweep_from_proto(message: spec_pb2.SweepSpec) -> Sweep:
+    return Sweep(
+        grid={name: tuple(message.grid[name].values) for name in sorted(message.grid)},
+        list=tuple(dict(sorted(point.params.items())) for point in message.list),
+        max_running=message.max_running if message.HasField("max_running") else None,
+        best=ranking_from_proto(message.best) if message.HasField("best") else None,
+    )
+
+
+def ranking_from_proto(message: spec_pb2.Ranking) -> Ranking:
+    names: dict[int, Any] = {number: name for name, number in _DIRECTIONS.items()}
+    with _under("best"):
+        return Ranking(metric=message.metric, direction=names.get(message.direction, ""))
 
 
 def runtime_from_proto(message: spec_pb2.Runtime) -> Runtime:
@@ -135,7 +174,7 @@ def _under(key: str) -> Iterator[None]:
     try:
         yield
     except BadKeyError as error:
-        raise BadKeyError(f"{key}.{error.key}", error.problem) from None
+        raise BadKeyError(join_key(key, error.key), error.problem) from None
 
 
 def _present(message: Message) -> dict[str, Any]:
