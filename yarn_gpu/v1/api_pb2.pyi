@@ -208,7 +208,9 @@ class SubmitJobResponse(_message.Message):
 
     JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def job(self) -> _job_pb2.Job: ...
+    def job(self) -> _job_pb2.Job:
+        """Of a sweep, the first. Its `sweep_id` names them all."""
+
     def __init__(
         self,
         *,
@@ -228,7 +230,10 @@ class GetJobRequest(_message.Message):
 
     JOB_ID_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
-    """Here and below, the number before the dash is enough."""
+    """Here and wherever a request names a job: its id; the number before the dash; a name, for the
+    caller's newest job of that name; "last", for the caller's newest; or "SWEEP/best". The last
+    three can come to mean another job, so repeat a call with the id that it returned.
+    """
     def __init__(
         self,
         *,
@@ -351,9 +356,19 @@ class ListJobsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    SWEEP_ID_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """Default 100, at most 1,000. A page may be shorter than asked and still not be the last."""
     page_token: _builtins.str
+    name: _builtins.str
+    """Each must match exactly, unless it is empty. Only an operator may name another owner."""
+    owner: _builtins.str
+    queue: _builtins.str
+    sweep_id: _builtins.str
+    """As in GetSweepRequest."""
     @_builtins.property
     def states(self) -> _containers.RepeatedScalarFieldContainer[_job_pb2.JobState.ValueType]:
         """Empty: all."""
@@ -364,10 +379,14 @@ class ListJobsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         states: _abc.Iterable[_job_pb2.JobState.ValueType] | None = ...,
+        name: _builtins.str = ...,
+        owner: _builtins.str = ...,
+        queue: _builtins.str = ...,
+        sweep_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "states", b"states"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "queue", b"queue", "states", b"states", "sweep_id", b"sweep_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

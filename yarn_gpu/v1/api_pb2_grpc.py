@@ -138,7 +138,7 @@ class SchedulerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SubmitJob(self, request, context):
-        """Queues a job. The job is on disk before this returns.
+        """Queues a job, or all the jobs of a sweep. They are on disk before this returns.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

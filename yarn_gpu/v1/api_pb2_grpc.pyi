@@ -43,7 +43,7 @@ class SchedulerServiceStub:
     or within 10 minutes if the caller is at the limit on uploads.
     """
     SubmitJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.SubmitJobRequest, _api_pb2.SubmitJobResponse]
-    """Queues a job. The job is on disk before this returns."""
+    """Queues a job, or all the jobs of a sweep. They are on disk before this returns."""
     GetJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.GetJobRequest, _api_pb2.GetJobResponse]
     ExplainJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.ExplainJobRequest, _api_pb2.ExplainJobResponse]
     """Why a job waits and when it may start. Given a spec, the same for a job submitted now."""
@@ -84,7 +84,7 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     or within 10 minutes if the caller is at the limit on uploads.
     """
     SubmitJob: _aio.UnaryUnaryMultiCallable[_api_pb2.SubmitJobRequest, _api_pb2.SubmitJobResponse]  # type: ignore[assignment]
-    """Queues a job. The job is on disk before this returns."""
+    """Queues a job, or all the jobs of a sweep. They are on disk before this returns."""
     GetJob: _aio.UnaryUnaryMultiCallable[_api_pb2.GetJobRequest, _api_pb2.GetJobResponse]  # type: ignore[assignment]
     ExplainJob: _aio.UnaryUnaryMultiCallable[_api_pb2.ExplainJobRequest, _api_pb2.ExplainJobResponse]  # type: ignore[assignment]
     """Why a job waits and when it may start. Given a spec, the same for a job submitted now."""
@@ -134,7 +134,7 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _api_pb2.SubmitJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.SubmitJobResponse, _abc.Awaitable[_api_pb2.SubmitJobResponse]]:
-        """Queues a job. The job is on disk before this returns."""
+        """Queues a job, or all the jobs of a sweep. They are on disk before this returns."""
 
     @_abc_1.abstractmethod
     def GetJob(

@@ -130,6 +130,8 @@ class JobSpec(_message.Message):
     STALL_TIMEOUT_FIELD_NUMBER: _builtins.int
     FILE_SYSTEMS_FIELD_NUMBER: _builtins.int
     RUNTIME_FIELD_NUMBER: _builtins.int
+    SWEEP_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
     OUTPUT_DIR_FIELD_NUMBER: _builtins.int
     name: _builtins.str
@@ -203,6 +205,14 @@ class JobSpec(_message.Message):
         """Default: what the nodes have."""
 
     @_builtins.property
+    def sweep(self) -> Global___SweepSpec:
+        """Present: SubmitJob queues a job for each of its points. Those jobs' own specs have none."""
+
+    @_builtins.property
+    def after(self) -> Global___After:
+        """In a job's own spec, these are ids."""
+
+    @_builtins.property
     def metrics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Python's regular expressions, for the ranks' output. The named group `step` sets the step, and
         each other one is a metric.
@@ -235,12 +245,14 @@ class JobSpec(_message.Message):
         stall_timeout: _duration_pb2.Duration | None = ...,
         file_systems: _abc.Iterable[_builtins.str] | None = ...,
         runtime: Global___Runtime | None = ...,
+        sweep: Global___SweepSpec | None = ...,
+        after: Global___After | None = ...,
         metrics: _abc.Iterable[_builtins.str] | None = ...,
         output_dir: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "argv", b"argv", "checkpoint", b"checkpoint", "command", b"command", "min_workers", b"min_workers", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "runtime", b"runtime", "shell", b"shell", "stall_timeout", b"stall_timeout", "time_limit", b"time_limit", "time_slice", b"time_slice", "workers", b"workers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "checkpoint", b"checkpoint", "command", b"command", "min_workers", b"min_workers", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "runtime", b"runtime", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "time_limit", b"time_limit", "time_slice", b"time_slice", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "env", b"env", "file_systems", b"file_systems", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "env", b"env", "file_systems", b"file_systems", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_workers: _TypeAlias = _typing.Literal["min_workers"]  # noqa: Y015
     _WhichOneofArgType__min_workers: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers"]  # noqa: Y015
@@ -357,6 +369,177 @@ class Runtime(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Runtime: _TypeAlias = Runtime  # noqa: Y015
+
+@_typing.final
+class SweepSpec(_message.Message):
+    """One job for each entry of `list` with each combination of `grid`, at most 1,000 in all."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class GridEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___SweepValues: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___SweepValues | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    GRID_FIELD_NUMBER: _builtins.int
+    LIST_FIELD_NUMBER: _builtins.int
+    MAX_RUNNING_FIELD_NUMBER: _builtins.int
+    BEST_FIELD_NUMBER: _builtins.int
+    max_running: _builtins.int
+    """Default: no cap."""
+    @_builtins.property
+    def grid(self) -> _containers.MessageMap[_builtins.str, Global___SweepValues]: ...
+    @_builtins.property
+    def list(self) -> _containers.RepeatedCompositeFieldContainer[Global___SweepPoint]: ...
+    @_builtins.property
+    def best(self) -> Global___Ranking:
+        """Default: as `checkpoint.best`."""
+
+    def __init__(
+        self,
+        *,
+        grid: _abc.Mapping[_builtins.str, Global___SweepValues] | None = ...,
+        list: _abc.Iterable[Global___SweepPoint] | None = ...,
+        max_running: _builtins.int | None = ...,
+        best: Global___Ranking | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_running", b"_max_running", "best", b"best", "max_running", b"max_running"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_running", b"_max_running", "best", b"best", "grid", b"grid", "list", b"list", "max_running", b"max_running"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_running: _TypeAlias = _typing.Literal["max_running"]  # noqa: Y015
+    _WhichOneofArgType__max_running: _TypeAlias = _typing.Literal["_max_running", b"_max_running"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_running) -> _WhichOneofReturnType__max_running | None: ...
+
+Global___SweepSpec: _TypeAlias = SweepSpec  # noqa: Y015
+
+@_typing.final
+class SweepValues(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SweepValues: _TypeAlias = SweepValues  # noqa: Y015
+
+@_typing.final
+class SweepPoint(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ParamsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PARAMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def params(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        params: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["params", b"params"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SweepPoint: _TypeAlias = SweepPoint  # noqa: Y015
+
+@_typing.final
+class Ranking(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    METRIC_FIELD_NUMBER: _builtins.int
+    DIRECTION_FIELD_NUMBER: _builtins.int
+    metric: _builtins.str
+    direction: Global___Direction.ValueType
+    def __init__(
+        self,
+        *,
+        metric: _builtins.str = ...,
+        direction: Global___Direction.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["direction", b"direction", "metric", b"metric"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ranking: _TypeAlias = Ranking  # noqa: Y015
+
+@_typing.final
+class After(_message.Message):
+    """The jobs and sweeps that must all have ended so, before this job joins the queue."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUCCEEDED_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def succeeded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def failed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def ended(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        succeeded: _abc.Iterable[_builtins.str] | None = ...,
+        failed: _abc.Iterable[_builtins.str] | None = ...,
+        ended: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "failed", b"failed", "succeeded", b"succeeded"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___After: _TypeAlias = After  # noqa: Y015
 
 @_typing.final
 class CheckpointPolicy(_message.Message):
