@@ -82,6 +82,16 @@ class JobSubmitted:
 
 
 @dataclass(frozen=True)
+class SweepSubmitted:
+    jobs: tuple[Job, ...]
+
+
+@dataclass(frozen=True)
+class SweepCancelled:
+    sweep_id: str
+
+
+@dataclass(frozen=True)
 class CancelRequested:
     job_id: str
 
@@ -218,6 +228,8 @@ Event = (
     | QueuesChanged
     | DrainChanged
     | JobSubmitted
+    | SweepSubmitted
+    | SweepCancelled
     | JobResumed
     | JobCaughtUp
     | CancelRequested

@@ -1,5 +1,6 @@
 """What keeps a waiting job out of the queue altogether."""
 
+from yarn_gpu_scheduler.core.gates import gate_of
 from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.core.policy import Wait
 from yarn_gpu_scheduler.core.settings import Settings
@@ -17,4 +18,4 @@ def hold_on(job: Job, settings: Settings) -> Wait | None:
             f"Queue {job.queue} has been removed. To move the job, suspend it, then run "
             f"`yarn-gpu resume {job.id} --set queue=NAME`.",
         )
-    return None
+    return gate_of(job) if job.gated else None

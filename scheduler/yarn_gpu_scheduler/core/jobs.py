@@ -45,6 +45,7 @@ class EndReason(StrEnum):
     YARN_PREEMPTED = "YARN_PREEMPTED"
     STORAGE_LOST = "STORAGE_LOST"
     TOKENS_EXPIRING = "TOKENS_EXPIRING"
+    AFTER_UNMET = "AFTER_UNMET"
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +135,26 @@ class Training:
     warnings: tuple[str, ...] = ()
     save_answered: int = 0
     save_error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    """Each of its jobs has this, so a sweep needs no record of its own."""
+
+    id: str
+    size: int
+    max_running: int | None = None
+    # What its jobs are ranked by, if anything.
+    metric: str = ""
+    direction: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    # The id of a job or a sweep.
+    target: str
+    # "succeeded", "failed" or "ended".
+    ending: str
 
 
 @dataclass(slots=True)
@@ -257,6 +278,11 @@ class Job:
     resume_request_id: str = ""
     # This record is from a backup, so the job starts nothing until its folder has been compared.
     restored: bool = False
+    sweep: Sweep | None = None
+    # Those of its `after` that have yet to be met.
+    after: tuple[Condition, ...] = ()
+    # Out of the queue, until `after` is met and its sweep has room.
+    gated: bool = False
     # Only the most recent are kept.
     allocations: list[Allocation] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)

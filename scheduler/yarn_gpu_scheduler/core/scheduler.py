@@ -7,6 +7,7 @@ from yarn_gpu_scheduler.core import aftermath
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.cluster import Cluster
 from yarn_gpu_scheduler.core.estimates import estimate
+from yarn_gpu_scheduler.core.gates import Gates
 from yarn_gpu_scheduler.core.health import Health
 from yarn_gpu_scheduler.core.holds import hold_on
 from yarn_gpu_scheduler.core.jobs import Allocation, EndReason, Job, State
@@ -47,6 +48,7 @@ class Scheduler:
         self._lifecycle = Lifecycle(self.cluster, self._track)
         self._reasons = Reasons(self._planner)
         self._deadlines = Timers()
+        self.gates = Gates(self.jobs, self._lifecycle.save)
         for job in self.jobs.values():
             # There is no clock until the next event, which ranks every job again.
             self._lifecycle.now_s = job.allocation.start_s if job.allocation else job.arrival[0]
@@ -81,12 +83,16 @@ class Scheduler:
             self._take_in_nodes()
         for job_id in planner.timers.due(now_s):
             planner.track(self.jobs[job_id], now_s)
+        self.gates.settle(now_s)
         if not self.blind:
             for order in planner.plan(now_s):
                 if isinstance(order, Admit):
                     lifecycle.admit(order)
                 else:
                     lifecycle.preempt(order)
+        if self.gates.unsettled:
+            # A job ended as it was stopped for another.
+            return self.handle_all((), now_s)
         self._reasons.forget()
         return lifecycle.take_instructions()
 
@@ -167,6 +173,12 @@ class Scheduler:
             case ev.JobSubmitted() | ev.JobCaughtUp():
                 self.jobs[event.job.id] = event.job
                 lifecycle.save(event.job)
+            case ev.SweepSubmitted():
+                for job in event.jobs:
+                    self._apply(ev.JobSubmitted(job), now_s)
+            case ev.SweepCancelled():
+                for job in self.gates.unfinished(event.sweep_id):
+                    lifecycle.stop(job, EndReason.CANCELLED)
             case ev.TimePassed():
                 for job_id in self._deadlines.due(now_s):
                     lifecycle.deadline_passed(self.jobs[job_id], self.jobs[job_id].allocations[-1])
@@ -201,6 +213,7 @@ class Scheduler:
     def _track(self, job: Job) -> None:
         self._planner.track(job, self._lifecycle.now_s)
         self._deadlines.set(job.id, deadline_s(job))
+        self.gates.track(job)
         if job.end_s is not None and job.state.ended:
             del self.jobs[job.id]
             self._planner.policy.learn(job)
