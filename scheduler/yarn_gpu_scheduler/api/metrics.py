@@ -1,0 +1,125 @@
+"""The public API's calls on the curves of jobs."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import grpc
+
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.metrics.curves import Cache, Curves, ReplacedError
+from yarn_gpu.metrics.points import FEWEST_POINTS, MAX_STEP
+from yarn_gpu.threads import in_thread
+from yarn_gpu.v1 import metric_pb2 as api
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.v1.metric_pb2_grpc import MetricServiceServicer, add_MetricServiceServicer_to_server
+from yarn_gpu_scheduler.api.refusals import refusals
+from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.stores import store_for
+
+Result = TypeVar("Result")
+
+_DEFAULT_POINTS = 1000
+_MAX_POINTS = 10_000
+# Below gRPC's default limit on a message.
+_MAX_POINTS_IN_ALL = 100_000
+_TRIES = 5
+# Reading takes the interpreter's time, which the event loop needs too.
+_READS_PER_OWNER = 2
+
+
+class MetricsApi(MetricServiceServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._cache = Cache()
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_READS_PER_OWNER)
+        )
+
+    def add_to(self, server: grpc.aio.Server) -> list[str]:
+        add_MetricServiceServicer_to_server(self, server)
+        return ["yarn_gpu.v1.MetricService"]
+
+    async def GetMetrics(
+        self, request: api.GetMetricsRequest, context: Any
+    ) -> api.GetMetricsResponse:
+        async with refusals(context):
+            return await self.get(request)
+
+    async def ExportMetrics(
+        self, request: api.ExportMetricsRequest, context: Any
+    ) -> AsyncIterator[api.ExportMetricsResponse]:
+        async with refusals(context):
+            task = self._task(request.job_id)
+            pieces = self._export(task, request.names)
+            while piece := await self._in_turn(task, lambda: next(pieces, None)):
+                yield api.ExportMetricsResponse(series=piece)
+
+    async def get(self, request: api.GetMetricsRequest) -> api.GetMetricsResponse:
+        task = self._task(request.job_id)
+        return await self._in_turn(task, lambda: self._get(task, request))
+
+    def _task(self, job_id: str) -> Task:
+        return self._service.journal.task(self._service.job(job_id).id)
+
+    async def _in_turn(self, task: Task, read: Callable[[], Result]) -> Result:
+        turn = self._turns[task.owner]
+        await turn.acquire()
+        # The thread goes on if its caller hangs up, so it keeps the turn.
+        reading = asyncio.ensure_future(in_thread(read))
+        reading.add_done_callback(lambda _: turn.release())
+        return await asyncio.shield(reading)
+
+    def _curves(self, task: Task) -> Curves:
+        return Curves(store_for(task.folder, task.owner), self._cache)
+
+    def _get(self, task: Task, request: api.GetMetricsRequest) -> api.GetMetricsResponse:
+        high = request.max_step if request.HasField("max_step") else MAX_STEP
+        if request.min_step > high:
+            raise BadInputError(f"min_step, {request.min_step}, is above max_step, {high}.")
+        for _ in range(_TRIES):
+            curves = self._curves(task)
+            if curves.version == request.known_version:
+                return api.GetMetricsResponse(version=curves.version, unchanged=True)
+            try:
+                curves.load()
+                names = _chosen(curves, request.names)
+                most = min(request.max_points or _DEFAULT_POINTS, _MAX_POINTS)
+                most = max(FEWEST_POINTS, min(most, _MAX_POINTS_IN_ALL // max(1, len(names))))
+                series = [curves.series(name, most, request.min_step, high) for name in names]
+            except ReplacedError:
+                continue
+            return api.GetMetricsResponse(
+                series=series, names=curves.names, version=curves.version, warnings=curves.warnings
+            )
+        raise _too_busy(task)
+
+    def _export(self, task: Task, wanted: Sequence[str]) -> Iterator[api.Series]:
+        """A running job replaces files under a slow reader, who then goes on where it was."""
+        name, step, tries = "", 0, 0
+        while (tries := tries + 1) <= _TRIES:
+            curves = self._curves(task)
+            try:
+                curves.load()
+                for each in _chosen(curves, wanted):
+                    if each >= name:
+                        for piece in curves.export(each, step if each == name else 0):
+                            name, step, tries = each, piece.steps[-1] + 1, 0
+                            yield piece
+            except ReplacedError:
+                continue
+            if curves.warnings:
+                message = f"Not every point of job {task.job_id} could be read. "
+                raise YarnGpuError(message + " ".join(curves.warnings), reason="METRICS_DAMAGED")
+            return
+        raise _too_busy(task)
+
+
+def _chosen(curves: Curves, wanted: Sequence[str]) -> list[str]:
+    return sorted(set(wanted).intersection(curves.names)) if wanted else curves.names
+
+
+def _too_busy(task: Task) -> YarnGpuError:
+    message = f"Job {task.job_id} stores its metrics faster than they can be read. Ask again."
+    return YarnGpuError(message, reason="STORAGE")
