@@ -30,7 +30,7 @@ class GetMetricsRequest(_message.Message):
     KNOWN_VERSION_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     max_points: _builtins.int
-    """For each series. Default 1,000, at least 4 and at most 10,000; fewer if that would make over
+    """For each series. Default 1,000, at least 5 and at most 10,000; fewer if that would make over
     100,000 in all. A longer series is cut into stretches of steps, of which the lowest and the
     highest point are sent, so spikes stay. So do the first and the last point, and in each stretch
     one value that is not finite.

@@ -173,14 +173,17 @@ Global___OutputFile: _TypeAlias = OutputFile  # noqa: Y015
 
 @_typing.final
 class OutputManifest(_message.Message):
-    """What one worker kept of one attempt. Stored in the job folder as JSON, and in no call."""
+    """Part of what one worker kept of one attempt. Stored in the job folder as JSON, and in no call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     FORMAT_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    FILES_LEFT_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
+    files_left: _builtins.int
+    """How many later manifests have to account for."""
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[_checkpoint_pb2.CheckpointFile]: ...
     @_builtins.property
@@ -190,11 +193,12 @@ class OutputManifest(_message.Message):
         *,
         format: _builtins.int = ...,
         files: _abc.Iterable[_checkpoint_pb2.CheckpointFile] | None = ...,
+        files_left: _builtins.int = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "format", b"format", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "files_left", b"files_left", "format", b"format", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
