@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from yarn_gpu.leases import ATTACH_WAIT_S
 from yarn_gpu.master import events as ev
+from yarn_gpu.master.pace import Pace
+from yarn_gpu.metrics.limits import MAX_METRICS
 from yarn_gpu.save_ids import SaveKey, id_of, key_of
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
@@ -16,7 +18,6 @@ from yarn_gpu.v1.spec_pb2 import JobSpec
 Reports = Sequence[wire.WorkerReport]
 
 _MAX_WARNINGS = 5
-_MAX_METRICS = 100
 # A save that is still going after this long counts toward the default grace at once.
 _SLOW_SAVE_S = 30
 
@@ -60,6 +61,7 @@ class Saves:
         self._failures: dict[SaveKey, ev.Published] = {}
         self._first_step: tuple[float, int] | None = None
         self._step_s = 0.0
+        self._pace = Pace()
 
     @property
     def idle(self) -> bool:
@@ -237,19 +239,26 @@ class Saves:
         self.training.save_time.FromMilliseconds(max(1, round(seconds * 1000)))
 
     def follow_progress(self, reports: Reports, now_s: float) -> None:
-        attached = [report.library.progress for report in reports if report.library.attached]
+        libraries = [report.library for report in reports]
+        attached = [library.progress for library in libraries if library.attached]
+        # A worker's patterns give it progress without the library.
+        known = [each.progress for each in libraries if each.attached or each.HasField("progress")]
+        if not known:
+            return
+        progress = self.training.progress
+        for own in reversed(known):
+            progress.MergeFrom(own)
+        for name in sorted(progress.metrics)[MAX_METRICS:]:
+            del progress.metrics[name]
+        step = min(own.step for own in attached) if attached else max(own.step for own in known)
+        progress.step = step or self.training.checkpoint.step
+        self._pace.follow(step, now_s)
+        self._pace.estimate(progress)
         if not attached:
             return
         self.uses_library = True
-        everyone = max(report.library.world_size for report in reports)
-        self.order.all_attached = sum(report.library.attached for report in reports) >= everyone
-        progress = self.training.progress
-        for own in reversed(attached):
-            progress.MergeFrom(own)
-        for name in sorted(progress.metrics)[_MAX_METRICS:]:
-            del progress.metrics[name]
-        step = min(own.step for own in attached)
-        progress.step = step or self.training.checkpoint.step
+        everyone = max(library.world_size for library in libraries)
+        self.order.all_attached = sum(library.attached for library in libraries) >= everyone
         if step and self._first_step is None:
             self._first_step = (now_s, step)
         elif self._first_step and step > self._first_step[1]:

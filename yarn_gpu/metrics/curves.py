@@ -9,9 +9,9 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from yarn_gpu.metrics import files
 from yarn_gpu.metrics.files import File, Summary
+from yarn_gpu.metrics.limits import MAX_METRICS
 from yarn_gpu.metrics.points import MAX_STEP, POINT_BYTES, Points, thinned
 from yarn_gpu.storage.store import OutageError, Store
-from yarn_gpu.training._limits import MAX_METRICS
 from yarn_gpu.v1.metric_pb2 import Series
 
 Content = TypeVar("Content", Summary, Points)

@@ -15,8 +15,8 @@ from typing import IO, Annotated, Literal, NamedTuple
 
 import msgspec
 
+from yarn_gpu.metrics.limits import MAX_METRICS, MAX_NAME_CHARACTERS
 from yarn_gpu.metrics.points import POINT_BYTES, Points, extremes
-from yarn_gpu.training._limits import MAX_METRICS, MAX_NAME_CHARACTERS
 
 FOLDER = "metrics"
 MAX_FILE_POINTS = 1 << 19

@@ -1,9 +1,10 @@
 """What the core knows of a job. The journal stores these classes, so their fields are a format."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from yarn_gpu.metrics.limits import MAX_METRICS
 from yarn_gpu_scheduler.core.resources import Resources
 
 
@@ -122,6 +123,15 @@ class Progress:
     total_steps: int | None = None
     # None where a value is not finite, which JSON cannot hold.
     metrics: dict[str, float | None] = field(default_factory=dict)
+    time_left_s: int | None = None
+
+    def after(self, earlier: "Progress | None") -> "Progress":
+        """With the latest values that an earlier attempt logged, and this one has not yet."""
+        if earlier is None or earlier.metrics.keys() <= self.metrics.keys():
+            return self
+        old = [item for item in earlier.metrics.items() if item[0] not in self.metrics]
+        room = max(0, MAX_METRICS - len(self.metrics))
+        return replace(self, metrics=dict(old[:room]) | self.metrics)
 
 
 @dataclass(frozen=True, slots=True)

@@ -103,7 +103,8 @@ class Lifecycle:
         before = replace(attempt)
         attempt.resumed_from, attempt.warnings = training.resumed_from, training.warnings
         attempt.save_answered, attempt.save_error = training.save_answered, training.save_error
-        job.progress, job.save_s = training.progress or job.progress, training.save_s or job.save_s
+        job.progress = training.progress.after(job.progress) if training.progress else job.progress
+        job.save_s = training.save_s or job.save_s
         job.checkpoint = checkpoint = training.checkpoint or job.checkpoint
         if checkpoint and checkpoint.attempt == attempt.number and checkpoint.name != attempt.saved:
             attempt.saved, attempt.saved_s = checkpoint.name, self.now_s
