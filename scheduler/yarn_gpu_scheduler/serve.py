@@ -11,6 +11,8 @@ from pathlib import Path
 
 from yarn_gpu.rpc.endpoint import Endpoint, write_endpoint
 from yarn_gpu_scheduler.api.masters import MastersApi
+from yarn_gpu_scheduler.api.metrics import MetricsApi
+from yarn_gpu_scheduler.api.outputs import OutputsApi
 from yarn_gpu_scheduler.api.server import Server
 from yarn_gpu_scheduler.applications import Applications
 from yarn_gpu_scheduler.backends.backend import Backend
@@ -126,7 +128,13 @@ class _Process:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        server = await self._server.build([self._operations.add_to, Runtimes(self._config).add_to])
+        services = [
+            self._operations.add_to,
+            Runtimes(self._config).add_to,
+            MetricsApi(self._service).add_to,
+            OutputsApi(self._service).add_to,
+        ]
+        server = await self._server.build(services)
         self._endpoint: Endpoint = bind(server, self._config, self._identity)
         await self._operations.start()
         await self._applications.poll()

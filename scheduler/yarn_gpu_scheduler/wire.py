@@ -7,6 +7,7 @@ from dataclasses import asdict
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from yarn_gpu.metrics.limits import MAX_METRICS
 from yarn_gpu.v1 import checkpoint_pb2, gang_pb2
 from yarn_gpu.v1 import job_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Task
@@ -30,7 +31,6 @@ _MAX_NAME_CHARACTERS = 255
 _MAX_LAST_LINES = 20
 _MAX_GPUS = 256
 _MAX_WARNINGS = 5
-_MAX_METRICS = 100
 _LATEST_S = 10**10
 
 
@@ -62,6 +62,8 @@ def job_to_proto(job: Job, task: Task, now_s: float) -> pb.Job:
                 step=progress.step, total_steps=progress.total_steps, metrics=metrics
             )
         )
+        if progress.time_left_s is not None and job.attempt:
+            message.progress.time_left.FromSeconds(progress.time_left_s)
     for allocation in job.allocations:
         outcome = allocation.outcome
         message.allocations.add(
@@ -173,7 +175,9 @@ def training_from_proto(message: gang_pb2.Training) -> Training:
     progress = checkpoint = None
     if message.HasField("progress"):
         total = message.progress.total_steps if message.progress.HasField("total_steps") else None
-        progress = Progress(message.progress.step, total, _metrics(message.progress.metrics))
+        left_s = min(max(0, message.progress.time_left.seconds), _LATEST_S) or None
+        metrics = _metrics(message.progress.metrics)
+        progress = Progress(message.progress.step, total, metrics, left_s)
     if (saved := message.checkpoint).name:
         checkpoint = Checkpoint(
             saved.name[:_MAX_NAME_CHARACTERS],
@@ -199,7 +203,7 @@ def training_from_proto(message: gang_pb2.Training) -> Training:
 def _metrics(metrics: Mapping[str, float]) -> dict[str, float | None]:
     return {
         name[:_MAX_NAME_CHARACTERS]: metrics[name] if math.isfinite(metrics[name]) else None
-        for name in sorted(metrics)[:_MAX_METRICS]
+        for name in sorted(metrics)[:MAX_METRICS]
     }
 
 

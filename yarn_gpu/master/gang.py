@@ -36,6 +36,8 @@ ECHO_WAIT_S = 3.0
 EXIT_WAIT_S = 5.0
 # Merging thousands of files on HDFS moves no bytes, but is no stall.
 _PUBLISH_S = 600.0
+# How long past the grace a stopped gang may go on storing its outputs.
+_OUTPUTS_S = 5.0
 _LEAST_RESTART_S = 60.0
 # YARN shows no progress while it fetches a job's runtime, and starts afresh if it is interrupted.
 _DOWNLOAD_S = 1800.0
@@ -181,6 +183,8 @@ class Gang:
             self._skip_damaged(report.damage)
         if report.log_error and not before.log_error:
             self._saves.warn(f"{member.name} lost the end of its log: {report.log_error}.")
+        for loss in report.losses[len(before.losses) :]:
+            self._saves.warn(f"{member.name} {loss}")
         for fault in report.faults:
             self._weigh(member, fault)
         if all(m.report.phase == wire.WORKER_PHASE_SUCCEEDED for m in self._members):
@@ -277,7 +281,8 @@ class Gang:
     def _grace_ran_out(self) -> None:
         self._kill = True
         # A gang that finished first has completed, and its last upload takes as long as it takes.
-        if self._cause is None or self._cause.reason == self._stop:
+        saved = self._captured and self._saves.idle
+        if self._cause is None or (self._cause.reason == self._stop and not saved):
             self._saves.grace_ran_out(self._now_s)
             self._end_stop()
 
@@ -374,6 +379,7 @@ class Gang:
             report.gpu_use.extend(use for member in members for use in member.report.gpu_use)
         if self._cause is not None:
             busy = not self._saves.idle or any(not (m.gone or m.silent) for m in members)
+            busy |= self._awaits_outputs(self._cause)
             patience_s = _PUBLISH_S if self._saves.publishing else 0
             if not (self._started and busy) or self._now_s >= self._cleanup_deadline_s + patience_s:
                 report.outcome.CopyFrom(self._outcome(self._cause))
@@ -381,7 +387,14 @@ class Gang:
             report.ready.extend(ReadyWorker(gpus=m.report.gpus) for m in members)
         return report
 
+    def _awaits_outputs(self, cause: Outcome) -> bool:
+        extra_s = _OUTPUTS_S if self.order.HasField("grace") else leases.CLEANUP_S
+        late = cause.reason == self._stop and self._now_s >= self._grace_end_s + extra_s
+        return not late and any(m.report.storing_outputs and not m.lost for m in self._members)
+
     def _outcome(self, cause: Outcome) -> Outcome:
+        if cut := next((m for m in self._members if m.report.storing_outputs), None):
+            self._saves.warn(f"{cut.name} had no time to store all its outputs.")
         training = self._saves.training if self._started else None
         outcome = Outcome(training=training, attempt=self._attempt, earlier=self._earlier)
         outcome.MergeFrom(cause)

@@ -201,7 +201,7 @@ class Job(_message.Message):
 
     @_builtins.property
     def progress(self) -> _checkpoint_pb2.Progress:
-        """For a job that uses the training library."""
+        """For a job that uses the training library, or has patterns under `metrics`."""
 
     @_builtins.property
     def checkpoint(self) -> _checkpoint_pb2.Checkpoint:
@@ -428,19 +428,25 @@ class GpuUse(_message.Message):
     UUID_FIELD_NUMBER: _builtins.int
     BUSY_PERCENT_FIELD_NUMBER: _builtins.int
     USED_MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    IDLE_FOR_FIELD_NUMBER: _builtins.int
     uuid: _builtins.str
     busy_percent: _builtins.int
     used_memory_mib: _builtins.int
+    @_builtins.property
+    def idle_for(self) -> _duration_pb2.Duration:
+        """Present if it is held but idle: no reading for 2 minutes or more has found it over 2% busy."""
+
     def __init__(
         self,
         *,
         uuid: _builtins.str = ...,
         busy_percent: _builtins.int | None = ...,
         used_memory_mib: _builtins.int | None = ...,
+        idle_for: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_busy_percent", b"_busy_percent", "_used_memory_mib", b"_used_memory_mib", "busy_percent", b"busy_percent", "used_memory_mib", b"used_memory_mib"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_busy_percent", b"_busy_percent", "_used_memory_mib", b"_used_memory_mib", "busy_percent", b"busy_percent", "idle_for", b"idle_for", "used_memory_mib", b"used_memory_mib"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_busy_percent", b"_busy_percent", "_used_memory_mib", b"_used_memory_mib", "busy_percent", b"busy_percent", "used_memory_mib", b"used_memory_mib", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_busy_percent", b"_busy_percent", "_used_memory_mib", b"_used_memory_mib", "busy_percent", b"busy_percent", "idle_for", b"idle_for", "used_memory_mib", b"used_memory_mib", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__busy_percent: _TypeAlias = _typing.Literal["busy_percent"]  # noqa: Y015
     _WhichOneofArgType__busy_percent: _TypeAlias = _typing.Literal["_busy_percent", b"_busy_percent"]  # noqa: Y015

@@ -208,6 +208,8 @@ class WorkerReport(_message.Message):
     GPU_USE_FIELD_NUMBER: _builtins.int
     HOST_ADDRESSES_FIELD_NUMBER: _builtins.int
     LOG_ERROR_FIELD_NUMBER: _builtins.int
+    STORING_OUTPUTS_FIELD_NUMBER: _builtins.int
+    LOSSES_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
     phase: Global___WorkerPhase.ValueType
     address: _builtins.str
@@ -223,6 +225,8 @@ class WorkerReport(_message.Message):
     """As last ordered. All else is about that round."""
     log_error: _builtins.str
     """Why the end of its log could not be stored."""
+    storing_outputs: _builtins.bool
+    """Its output folder is still being stored."""
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Free ports: one for the ranks to meet on, then under TensorFlow one for each rank."""
@@ -249,6 +253,10 @@ class WorkerReport(_message.Message):
     def host_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """This host's IP addresses, so that one which several hosts have can be shunned."""
 
+    @_builtins.property
+    def losses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it could not store of its metrics and outputs, each in a sentence."""
+
     def __init__(
         self,
         *,
@@ -269,10 +277,12 @@ class WorkerReport(_message.Message):
         gpu_use: _abc.Iterable[_job_pb2.GpuUse] | None = ...,
         host_addresses: _abc.Iterable[_builtins.str] | None = ...,
         log_error: _builtins.str = ...,
+        storing_outputs: _builtins.bool = ...,
+        losses: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["library", b"library"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "gpu_use", b"gpu_use", "gpus", b"gpus", "host_addresses", b"host_addresses", "library", b"library", "log_error", b"log_error", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "transferred_bytes", b"transferred_bytes", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "gpu_use", b"gpu_use", "gpus", b"gpus", "host_addresses", b"host_addresses", "library", b"library", "log_error", b"log_error", "losses", b"losses", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storing_outputs", b"storing_outputs", "transferred_bytes", b"transferred_bytes", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
