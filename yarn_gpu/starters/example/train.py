@@ -16,7 +16,7 @@ Weights = list[list[float]]
 def first_weights() -> Weights:
     """A row for each hidden unit: its weights for x and y, its bias, and its weight in the sum."""
     draw = random.Random(0)
-    return [[draw.gauss(0, 1) for _ in range(3)] + [0.0] for _ in range(HIDDEN)]
+    return [[draw.gauss(0, 0.5) for _ in range(4)] for _ in range(HIDDEN)]
 
 
 def train_one_step(weights: Weights, step: int, lr: float) -> tuple[float, float]:
@@ -28,14 +28,14 @@ def train_one_step(weights: Weights, step: int, lr: float) -> tuple[float, float
     for _ in range(BATCH):
         x, y = draw.uniform(-2, 2), draw.uniform(-2, 2)
         inside = math.hypot(x, y) < 1.6
-        hidden = [math.tanh(wx * x + wy * y + bias) for wx, wy, bias, _ in weights]
+        hidden = [max(0.0, wx * x + wy * y + bias) for wx, wy, bias, _ in weights]
         score = sum(weights[unit][3] * hidden[unit] for unit in range(HIDDEN))
         chance = (1 + math.tanh(score / 2)) / 2
         loss -= math.log(max(1e-12, chance if inside else 1 - chance))
         right += (chance > 0.5) == inside
         error = chance - inside
         for unit, value in enumerate(hidden):
-            back = error * weights[unit][3] * (1 - value**2)
+            back = error * weights[unit][3] * (value > 0)
             for index, part in enumerate((back * x, back * y, back, error * value)):
                 gradient[unit][index] += part
     for unit, row in enumerate(gradient):
