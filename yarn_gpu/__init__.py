@@ -1,17 +1,57 @@
 """Distributed GPU training on a stock Hadoop YARN cluster."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from yarn_gpu.spec import BestCheckpoint, CheckpointPolicy, JobSpec, ResourceRequest, Runtime
+    from yarn_gpu.cli.plain import state_name, to_plain
+    from yarn_gpu.client import Client, has_ended
+    from yarn_gpu.client.asynchronous import AsyncClient
+    from yarn_gpu.client.scopes import deadline
+    from yarn_gpu.rpc.endpoint import Endpoint
+    from yarn_gpu.spec import (
+        BestCheckpoint,
+        CheckpointPolicy,
+        JobSpec,
+        ResourceRequest,
+        Runtime,
+        load_spec,
+    )
 
-__all__ = ["BestCheckpoint", "CheckpointPolicy", "JobSpec", "ResourceRequest", "Runtime"]
+__all__ = [
+    "AsyncClient",
+    "BestCheckpoint",
+    "CheckpointPolicy",
+    "Client",
+    "Endpoint",
+    "JobSpec",
+    "ResourceRequest",
+    "Runtime",
+    "deadline",
+    "has_ended",
+    "load_spec",
+    "state_name",
+    "to_plain",
+]
+
+# The other names are the spec's.
+_MODULES = {
+    "AsyncClient": "client.asynchronous",
+    "Client": "client",
+    "Endpoint": "rpc.endpoint",
+    "deadline": "client.scopes",
+    "has_ended": "client",
+    "state_name": "cli.plain",
+    "to_plain": "cli.plain",
+}
 
 
 def __getattr__(name: str) -> object:
     # On demand, because ranks import this package where only the standard library is present.
     if name in __all__:
-        from yarn_gpu import spec
-
-        return getattr(spec, name)
+        return getattr(importlib.import_module(f"yarn_gpu.{_MODULES.get(name, 'spec')}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -27,8 +27,26 @@ class UnreachableError(YarnGpuError):
     reason = "UNREACHABLE"
 
 
-class WaitTimeoutError(YarnGpuError):
-    """The job had not ended when the caller stopped waiting."""
+class NotFoundError(YarnGpuError):
+    """There is no such job, checkpoint, queue or the like."""
+
+
+class AccessError(YarnGpuError):
+    """The scheduler does not know the caller, or does not allow the call."""
+
+
+class JobFailedError(YarnGpuError):
+    """The job failed or was cancelled. `reason` is the job's."""
+
+
+class DeadlineError(YarnGpuError):
+    """The caller's time ran out."""
 
     exit_code = 4
+    reason = "DEADLINE_PASSED"
+
+
+class WaitTimeoutError(DeadlineError):
+    """The job had not ended when the caller stopped waiting."""
+
     reason = "WAIT_TIMED_OUT"

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from cli.fake_scheduler import make_job
 
-from yarn_gpu import client as client_module
-from yarn_gpu.client import Client
+from yarn_gpu.client import Client, transport
 from yarn_gpu.errors import UnreachableError
 from yarn_gpu.rpc.endpoint import Endpoint
 
@@ -35,7 +34,7 @@ def test_reconnecting_is_bounded(scheduler):
 
 
 def test_a_scheduler_that_has_gone_is_revived(scheduler, monkeypatch):
-    monkeypatch.setattr(client_module, "_REVIVE_AFTER_S", 0)
+    monkeypatch.setattr(transport, "_REVIVE_AFTER_S", 0)
     scheduler.put(make_job())
     with Client(scheduler.endpoint, revive=scheduler.start) as client:
         scheduler.stop()
@@ -47,7 +46,7 @@ def test_a_scheduler_that_has_gone_is_revived(scheduler, monkeypatch):
 
 
 def test_a_reopened_stream_repeats_nothing(scheduler, monkeypatch):
-    monkeypatch.setattr(client_module, "_STREAM_DEADLINE_S", 0.2)
+    monkeypatch.setattr(transport, "_STREAM_DEADLINE_S", 0.2)
     scheduler.put(make_job())
     with Client(scheduler.endpoint) as client:
         assert list(client.watch("1", timeout_s=1)) == [make_job()]
@@ -55,7 +54,7 @@ def test_a_reopened_stream_repeats_nothing(scheduler, monkeypatch):
 
 
 def test_a_server_that_never_answers_is_unreachable(monkeypatch):
-    monkeypatch.setattr(client_module, "_GREETING_DEADLINE_S", 0.2)
+    monkeypatch.setattr(transport, "_GREETING_DEADLINE_S", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = Endpoint(f"127.0.0.1:{silent.getsockname()[1]}", "token")
         with Client(endpoint) as client, pytest.raises(UnreachableError, match="did not answer"):

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from yarn_gpu.cli.download import download
+from yarn_gpu.client.download import download
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 

@@ -1,77 +1,29 @@
-"""From a located scheduler to a client, starting the personal scheduler when that is right."""
+"""Clients that tell the terminal what they are doing."""
 
-from yarn_gpu import discovery, personal
-from yarn_gpu.cli import environment, output
-from yarn_gpu.client import RECONNECT_S, Client
-from yarn_gpu.discovery import Kind, Location
-from yarn_gpu.errors import UnreachableError
-from yarn_gpu.files import private_folder
-from yarn_gpu.rpc.endpoint import Endpoint
+from yarn_gpu.cli import output
+from yarn_gpu.cli.progress import Progress
+from yarn_gpu.client import RECONNECT_S, Client, finding
+from yarn_gpu.client.finding import is_new, refuse_on_hadoop_host
+from yarn_gpu.discovery import Location
+
+__all__ = ["connect", "is_new", "open_client", "refuse_on_hadoop_host"]
 
 
 def connect(*, local: bool) -> Client:
-    """Reach the scheduler that holds the caller's jobs. This never makes a new one."""
-    location = discovery.locate(local=local)
-    if is_new(location):
-        raise _no_scheduler(local)
-    return open_client(location)
-
-
-def is_new(location: Location) -> bool:
-    """Whether this is a personal scheduler that has never run."""
-    return location.endpoint is None and not discovery.endpoint_file(Kind.PERSONAL).exists()
-
-
-def refuse_on_hadoop_host(location: Location, *, local: bool) -> None:
-    """On an edge node, a job that quietly ran on the node itself would be a bad surprise."""
-    if location.endpoint is None and not local and (config := discovery.hadoop_config()):
-        raise UnreachableError(
-            f"This host has a Hadoop configuration ({config}), but no scheduler is configured.\n"
-            f"  To reach the cluster's, copy its public-client.yaml to "
-            f"{discovery.endpoint_file(Kind.CLUSTER)}, or set YARN_GPU_ADDRESS.\n"
-            "  To start one for the cluster, run `yarn-gpu serve --config FILE`.\n"
-            "  To run on this machine only, add --local.",
-            reason="NO_SCHEDULER",
-        )
+    """The configured scheduler's. Only a submit makes a new personal one."""
+    return Client(local=local, on_lost=_lost, reporter=Progress())
 
 
 def open_client(location: Location, *, announce: bool = False) -> Client:
+    """Starts the personal scheduler at once, if `location` is that."""
     return Client(
-        location.endpoint or _personal_endpoint(announce),
+        location.endpoint or finding.personal_endpoint(output.note if announce else None),
         advice=location.advice,
-        revive=None if location.endpoint else _revive,
-        on_lost=lambda: output.note(f"Lost the scheduler. Trying again for {RECONNECT_S:g} s."),
+        revive=None if location.endpoint else finding.revive_personal,
+        on_lost=_lost,
+        reporter=Progress(),
     )
 
 
-def _personal_endpoint(announce: bool) -> Endpoint:
-    folder = discovery.personal_folder()
-    if endpoint := personal.running(folder):
-        return endpoint
-    private_folder(discovery.home())
-    endpoint, started = personal.start(folder, environment.for_scheduler())
-    if started and announce:
-        output.note(
-            "Started a personal scheduler in the background. It runs jobs on this machine only, "
-            f"keeps its state in {folder} and exits when idle."
-        )
-    return endpoint
-
-
-def _revive() -> None:
-    # Someone who removed the state does not want it back.
-    if discovery.endpoint_file(Kind.PERSONAL).exists():
-        _personal_endpoint(announce=False)
-
-
-def _no_scheduler(local: bool) -> UnreachableError:
-    files = map(discovery.endpoint_file, (Kind.SANDBOX, Kind.CLUSTER))
-    places = [] if local else ["YARN_GPU_ADDRESS", *files, discovery.SITE_FILE]
-    places.append(discovery.endpoint_file(Kind.PERSONAL))
-    return UnreachableError(
-        "No scheduler was found. Looked at:\n"
-        + "".join(f"  {place}\n" for place in places)
-        + "`yarn-gpu submit FILE` starts a personal one. To reach a cluster's, copy its "
-        f"public-client.yaml to {discovery.endpoint_file(Kind.CLUSTER)}.",
-        reason="NO_SCHEDULER",
-    )
+def _lost() -> None:
+    output.note(f"Lost the scheduler. Trying again for {RECONNECT_S:g} s.")

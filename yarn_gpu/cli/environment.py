@@ -45,7 +45,7 @@ def _pick(names: Iterable[str]) -> dict[str, str]:
 def _search_path() -> str:
     """PATH as if the virtualenv that we were run from had been activated."""
     path = os.environ.get("PATH") or os.defpath
-    program = sys.executable if sys.argv[0].endswith("__main__.py") else sys.argv[0]
+    program = sys.argv[0] if os.path.basename(sys.argv[0]) == "yarn-gpu" else sys.executable
     # Links stay unresolved: pipx links to a private virtualenv that is not the user's own.
     folder = os.path.dirname(os.path.abspath(program))
     on_path = folder in map(os.path.normpath, path.split(os.pathsep))

@@ -11,7 +11,7 @@ from yarn_gpu.errors import BadInputError, UnreachableError, YarnGpuError
 from yarn_gpu.spec import JobSpec
 
 if TYPE_CHECKING:
-    from yarn_gpu.cli.shipping import Shipment
+    from yarn_gpu.client.shipping import Shipment
 
 _PATIENCE_S = 2.0
 _RUNTIME_PATIENCE_S = 10.0

@@ -1,47 +1,25 @@
 """What `submit` and `resume` share: packing a job, and telling of it once it is queued."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 import click
 
-from yarn_gpu import snapshot
 from yarn_gpu.cli import following, output, render
 from yarn_gpu.cli.plain import to_plain
-from yarn_gpu.client import Client
-from yarn_gpu.errors import BadInputError
-from yarn_gpu.spec import JobSpec, Runtime
+from yarn_gpu.cli.progress import Progress
+from yarn_gpu.client import Client, staging
+from yarn_gpu.client.staging import pack, sendable
+from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.job_pb2 import Job
 
 if TYPE_CHECKING:
-    from yarn_gpu.cli.shipping import Shipment
+    from yarn_gpu.client.shipping import Shipment
+
+__all__ = ["finish", "pack", "sendable", "shipment"]
 
 
-def shipment(spec: JobSpec, kept: Runtime | None = None) -> "Shipment | None":
-    if spec.runtime is None:
-        return None
-    from yarn_gpu.cli.shipping import Shipment
-
-    return Shipment(spec, kept)
-
-
-def pack(spec: JobSpec, out: BinaryIO) -> None:
-    runtime = spec.runtime
-    source = runtime.local_source if runtime and not runtime.requirements else None
-    leave_out = [source] if source else []
-    snapshot.pack(Path(spec.workdir), out, must_include=spec.templates, leave_out=leave_out)
-
-
-def sendable(variables: Mapping[str, str]) -> Mapping[str, str]:
-    for name, value in variables.items():
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise BadInputError(
-                f"The value of {name} is not UTF-8, so it cannot be sent."
-            ) from None
-    return variables
+def shipment(spec: JobSpec) -> "Shipment | None":
+    return staging.shipment(spec, Progress())
 
 
 def finish(

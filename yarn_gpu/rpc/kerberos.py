@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.errors import AccessError, YarnGpuError
 
 
 def load_gssapi(needed_by: str) -> Any:
@@ -45,7 +45,7 @@ def negotiate(principal: str) -> str:
     except gssapi.exceptions.GSSError as error:
         names = ("KRB5_CONFIG", "KRB5CCNAME")
         used = ", ".join(f"{name}={os.environ[name]}" for name in names if name in os.environ)
-        raise YarnGpuError(
+        raise AccessError(
             f"Cannot get a Kerberos ticket for the scheduler, {principal}: {cause_of(error)}. "
             f"Log in again with `kinit`{f' (with {used})' if used else ''}, "
             "or set YARN_GPU_TOKEN. Jobs that are already submitted carry on.",

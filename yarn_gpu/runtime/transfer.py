@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import grpc
 
-from yarn_gpu.client import RECONNECT_S, Client
+from yarn_gpu.client import RECONNECT_S, Client, scopes
 from yarn_gpu.errors import UnreachableError, YarnGpuError
 from yarn_gpu.runtime.source import Reporter
 from yarn_gpu.spec import Runtime
@@ -67,7 +67,8 @@ def upload(client: Client, environment_id: str, archive: Path, reporter: Reporte
                 pieces, timeout=_UPLOAD_DEADLINE_S, metadata=metadata
             )
             call.add_done_callback(lambda _: over.set())
-            over.wait()
+            with scopes.cancelling(call.cancel):
+                over.wait()
             if call.done():
                 call.result()
         if size >= _SLOW_TO_STORE_BYTES:

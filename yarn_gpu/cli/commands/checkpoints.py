@@ -10,7 +10,12 @@ from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 
 
 @click.command("checkpoints")
-@click.argument("reference", metavar="JOB[:CHECKPOINT]", callback=options.text)
+@click.argument(
+    "reference",
+    metavar="JOB[:CHECKPOINT]",
+    callback=options.text,
+    shell_complete=options.complete_job,
+)
 @click.option("--save", is_flag=True, help="Have the running job save now, and wait until it has.")
 @click.option(
     "--download",
@@ -36,7 +41,7 @@ def command(reference: str, save: bool, folder: Path | None, local: bool, as_jso
             if not folder:
                 _show(checkpoint, name, as_json)
         if folder:
-            from yarn_gpu.cli.download import download
+            from yarn_gpu.client.download import download
 
             checkpoint, path = download(client, job_id, name, folder)
             _show(checkpoint, str(path), as_json, path=str(path))

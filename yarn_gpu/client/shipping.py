@@ -5,12 +5,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from yarn_gpu.cli import output
-from yarn_gpu.cli.progress import Progress
 from yarn_gpu.client import Client
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.runtime import transfer
-from yarn_gpu.runtime.source import Source
+from yarn_gpu.runtime.source import Reporter, Source
 from yarn_gpu.spec import JobSpec, Runtime
 
 _CHECK_DEADLINE_S = 120.0
@@ -19,15 +17,16 @@ _CHECK_DEADLINE_S = 120.0
 class Shipment:
     """Making one checks what can be checked on this machine."""
 
-    def __init__(self, spec: JobSpec, kept: Runtime | None) -> None:
+    def __init__(self, spec: JobSpec, kept: Runtime | None, reporter: Reporter) -> None:
         """`kept` is the runtime of a job that is resumed with the environment that it has."""
         assert spec.runtime
         self._spec = spec
+        self._reporter = reporter
         self._runtime = spec.runtime if kept else replace(spec.runtime, environment_id=None)
         self._is_new = spec.runtime != kept
         self._source = None
         if self._runtime.local_source and not self._runtime.environment_id:
-            self._source = Source(self._runtime, Path(spec.workdir), Progress())
+            self._source = Source(self._runtime, Path(spec.workdir), reporter)
 
     def check(self, client: Client, timeout_s: float = _CHECK_DEADLINE_S) -> None:
         nodes = transfer.check(client, self._runtime, timeout_s)
@@ -36,7 +35,7 @@ class Shipment:
         self._source.check_platform(nodes.node_platform)
         needed = self._source.python_needed
         if needed and nodes.node_python and needed != nodes.node_python:
-            output.note(
+            self._reporter.say(
                 f"Warning: {self._source.path} needs Python {needed} on the nodes, which are only "
                 f"known to have {nodes.node_python}. A conda environment brings its own."
             )
@@ -54,7 +53,7 @@ class Shipment:
         elif self._source:
             environment_id = self._source.ship(
                 lambda known: transfer.state_of(client, known).complete,
-                lambda new, archive: transfer.upload(client, new, archive, Progress()),
+                lambda new, archive: transfer.upload(client, new, archive, self._reporter),
             )
             runtime = replace(runtime, environment_id=environment_id)
         return replace(self._spec, runtime=runtime)
