@@ -4,7 +4,13 @@ from typing import Any, NoReturn
 
 import grpc
 
-from yarn_gpu.errors import BadInputError, UnreachableError, YarnGpuError
+from yarn_gpu.errors import (
+    AccessError,
+    BadInputError,
+    NotFoundError,
+    UnreachableError,
+    YarnGpuError,
+)
 from yarn_gpu.rpc.endpoint import MAX_MESSAGE_BYTES
 
 _DETAILS_KEY = "grpc-status-details-bin"
@@ -38,6 +44,12 @@ _CODES = {
     "TOO_MANY_UPLOADS": grpc.StatusCode.RESOURCE_EXHAUSTED,
     "UNKNOWN_CALL": grpc.StatusCode.UNIMPLEMENTED,
 }
+_KINDS: dict[grpc.StatusCode, type[YarnGpuError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: BadInputError,
+    grpc.StatusCode.NOT_FOUND: NotFoundError,
+    grpc.StatusCode.PERMISSION_DENIED: AccessError,
+    grpc.StatusCode.UNAUTHENTICATED: AccessError,
+}
 
 
 async def abort(context: Any, error: YarnGpuError) -> NoReturn:
@@ -64,7 +76,7 @@ def error_from(error: grpc.RpcError) -> YarnGpuError:
             "Move long text from the spec or the secrets into files.",
             reason="MESSAGE_TOO_LARGE",
         )
-    kind = BadInputError if code == grpc.StatusCode.INVALID_ARGUMENT else YarnGpuError
+    kind = _KINDS.get(code, YarnGpuError)
     return kind(message, reason=reason_in(error.trailing_metadata()) or code.name)
 
 
