@@ -71,7 +71,7 @@ class Client(BaseClient):
 
             staged = staging.stage(self, staging.resolve(spec, overrides), secrets)
             spec, snapshot_id = staged.spec, staged.snapshot_id
-            secrets, local_env = staged.secrets, staged.local_env
+            secrets, local_env = staged.secrets, {**staged.local_env, **(local_env or {})}
         from_job_id, _, from_checkpoint = origin.partition(":")
         request = api_pb2.SubmitJobRequest(
             from_job_id=from_job_id,
