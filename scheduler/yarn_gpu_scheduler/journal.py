@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from google.protobuf.message import DecodeError
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.references import is_number
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.jobs import Job, State
 from yarn_gpu_scheduler.journal_file import failures_of, open_journal, upgrade
@@ -41,15 +43,21 @@ class Journal:
             yield
 
     def add(self, job: Job, task: Task, request_id: str) -> None:
+        labels = (*_labels(task), job.sweep.id if job.sweep else None)
         self._db.execute(
-            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, NULL)",
-            (job.number, job.id, job.owner, request_id or None, job.state.value, b""),
+            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, x'', NULL, ?, ?, ?)",
+            (job.number, job.id, job.owner, request_id or None, job.state.value, *labels),
         )
         self._db.execute("INSERT INTO tasks VALUES (?, ?)", (job.id, task.SerializeToString()))
 
     def replace_task(self, task: Task) -> None:
         update = "UPDATE tasks SET task = ? WHERE job_id = ?"
         self._db.execute(update, (task.SerializeToString(), task.job_id))
+        self._label(task)
+
+    def _label(self, task: Task) -> None:
+        update = "UPDATE jobs SET name = ?, queue = ? WHERE id = ?"
+        self._db.execute(update, (*_labels(task), task.job_id))
 
     def save(self, job: Job, event: str, now_s: float) -> None:
         self._write(job)
@@ -78,10 +86,15 @@ class Journal:
                 (job.number, attempt.number, job.owner, job.queue, gpus, *span),
             )
 
-    def _derive_all(self) -> None:
-        for (number,) in self._rows("SELECT number FROM jobs"):
-            for job in self._jobs("number = ?", number):
-                self._write(job)
+    def _derive_all(self, old_format: int) -> None:
+        if old_format < 2:
+            for (number,) in self._rows("SELECT number FROM jobs"):
+                for job in self._jobs("number = ?", number):
+                    self._write(job)
+        for (task,) in self._db.execute("SELECT task FROM tasks"):
+            # One damaged task of a job long finished must not keep the scheduler from starting.
+            with contextlib.suppress(DecodeError):
+                self._label(Task.FromString(task))
 
     def save_drain(self, node: str, reason: str) -> None:
         """With no reason, the node is no longer drained."""
@@ -98,9 +111,18 @@ class Journal:
         return max(int(highest), self._mark("last_number"))
 
     def job(self, id_or_number: str) -> Job | None:
-        is_number = id_or_number.isascii() and id_or_number.isdecimal()
-        found = self._jobs(f"{'number' if is_number else 'id'} = ?", id_or_number)
+        found = self._jobs(f"{'number' if is_number(id_or_number) else 'id'} = ?", id_or_number)
         return next(iter(found), None)
+
+    def named(self, owner: str, name: str) -> Job | None:
+        """The newest."""
+        found = self._jobs("owner = ? AND name = ? ORDER BY number DESC LIMIT 1", owner, name)
+        return next(iter(found), None)
+
+    def sweep_jobs(self, sweep_id: str) -> list[str]:
+        """Their ids, oldest first."""
+        rows = self._rows("SELECT id FROM jobs WHERE sweep = ? ORDER BY number", sweep_id)
+        return [job_id for (job_id,) in rows]
 
     def requested(self, owner: str, request_id: str) -> Job | None:
         return next(iter(self._jobs("owner = ? AND request_id = ?", owner, request_id)), None)
@@ -112,20 +134,32 @@ class Journal:
 
     def finished(self, limit: int) -> list[Job]:
         """Those among the newest `limit` jobs."""
-        newest = self.newest((), before=self.last_number() + 1, limit=limit)
+        newest = self.newest((), limit=limit)
         return [job for job in newest if job.state.ended]
 
     def newest(
-        self, states: Collection[str], *, before: int, limit: int, owner: str | None = None
+        self,
+        states: Collection[str],
+        *,
+        limit: int,
+        before: int = 2**63 - 1,
+        owner: str | None = None,
+        name: str = "",
+        queue: str = "",
+        sweep: str = "",
     ) -> list[Job]:
-        """In the given states, or in any if none is given."""
-        whose, owners = ("", ()) if owner is None else ("owner = ? AND ", (owner,))
+        """In the given states, or in any if none is given. An empty filter matches every job."""
+        # The first that is given picks the index, so the most telling comes first.
+        filters = {"sweep": sweep, "name": name, "queue": queue, "owner": owner}
+        given = {column: value for column, value in filters.items() if value}
+        table = f"jobs INDEXED BY jobs_by_{next(iter(given), 'state')}"
+        where = "".join(f"{column} = ? AND " for column in given) + "state = ? AND number < ?"
         # A query for each state, since one for several would sort all that they have.
-        query = f"SELECT number FROM jobs WHERE {whose}state = ? AND number < ? ORDER BY 1 DESC"
+        query = f"SELECT number FROM {table} WHERE {where} ORDER BY 1 DESC LIMIT ?"
         numbers = [
             number
             for state in set(states or State)
-            for (number,) in self._rows(f"{query} LIMIT ?", *owners, str(state), before, limit)
+            for (number,) in self._rows(query, *given.values(), str(state), before, limit)
         ]
         numbers.sort(reverse=True)
         return [job for number in numbers[:limit] for job in self._jobs("number = ?", number)]
@@ -198,3 +232,7 @@ class Journal:
     def _rows(self, query: str, *values: object) -> list[Any]:
         with failures_of(self.path):
             return self._db.execute(query, values).fetchall()
+
+
+def _labels(task: Task) -> tuple[str, str]:
+    return task.spec.name, task.spec.queue

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from yarn_gpu.errors import YarnGpuError
 
-FORMAT = 2
+FORMAT = 3
 
 # Each brings the format before it up by one. A new journal takes them all.
 _UPGRADES = (
@@ -54,6 +54,15 @@ _UPGRADES = (
     CREATE TABLE pruned_folders (job_id TEXT PRIMARY KEY, owner TEXT NOT NULL, url TEXT NOT NULL);
     CREATE TABLE marks (name TEXT PRIMARY KEY, value INTEGER NOT NULL)
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN name TEXT;
+    ALTER TABLE jobs ADD COLUMN queue TEXT;
+    ALTER TABLE jobs ADD COLUMN sweep TEXT;
+    CREATE INDEX jobs_by_own_name ON jobs (owner, name, number);
+    CREATE INDEX jobs_by_name ON jobs (name, state, number, owner, queue);
+    CREATE INDEX jobs_by_queue ON jobs (queue, state, number, owner);
+    CREATE INDEX jobs_by_sweep ON jobs (sweep, number, state, id) WHERE sweep IS NOT NULL
+    """,
 )
 _RESTORE_ADVICE = (
     "Bring back a backup with `yarn-gpu restore`, which keeps the present files, or name an "
@@ -76,14 +85,15 @@ def open_journal(path: Path) -> sqlite3.Connection:
     return db
 
 
-def upgrade(db: sqlite3.Connection, fill: Callable[[], None]) -> None:
-    """All or nothing. `fill` works out what the new tables and columns hold."""
+def upgrade(db: sqlite3.Connection, fill: Callable[[int], None]) -> None:
+    """All or nothing. `fill` works out what the new tables and columns hold, given the
+    format that was found."""
     if (found := _format(db)) < FORMAT:
         db.execute("BEGIN IMMEDIATE")
         with db:
             for statement in ";".join(_UPGRADES[found:]).split(";"):
                 db.execute(statement)
-            fill()
+            fill(found)
             db.execute(f"PRAGMA user_version = {FORMAT}")
 
 

@@ -54,6 +54,7 @@ def job_to_proto(job: Job, task: Task, now_s: float) -> pb.Job:
         unsaved=duration(timing.unsaved_s(job, now_s)) if job.attempt else None,
         save_time=duration(job.save_s) if job.save_s else None,
         grace=duration(timing.grace_s(job)) if job.can_save else None,
+        sweep_id=job.sweep.id if job.sweep else "",
     )
     if progress := job.progress:
         metrics = _metrics_to_proto(progress.metrics)

@@ -34,7 +34,8 @@ BEGIN;
 CREATE TEMP TABLE new AS WITH RECURSIVE counting(n) AS (
     SELECT -98000 UNION ALL SELECT n + 1 FROM counting WHERE n < -1
 ) SELECT n FROM counting;
-INSERT INTO jobs SELECT n, n, owner, n, state, x'', end_s FROM new, jobs WHERE number = 1;
+INSERT INTO jobs SELECT n, n, owner, n, state, x'', end_s, name, queue, sweep
+    FROM new, jobs WHERE number = 1;
 INSERT INTO tasks SELECT n, x'' FROM new;
 INSERT INTO history SELECT n, time, event, state, reason FROM new, history WHERE job = 1;
 INSERT INTO usage SELECT n, 1, owner, queue, gpus, start_s, end_s FROM new, usage WHERE job = 1;

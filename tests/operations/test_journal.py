@@ -5,8 +5,17 @@ import pytest
 from past import long_past, past_job, record
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.core.jobs import State
 from yarn_gpu_scheduler.journal import Journal
+
+TO_SECOND_FORMAT = """
+DROP INDEX jobs_by_own_name; DROP INDEX jobs_by_name; DROP INDEX jobs_by_queue;
+DROP INDEX jobs_by_sweep; ALTER TABLE jobs DROP COLUMN name; ALTER TABLE jobs DROP COLUMN queue;
+ALTER TABLE jobs DROP COLUMN sweep; PRAGMA user_version = 2;
+UPDATE jobs SET record = CAST(json_remove(CAST(record AS TEXT), '$.sweep', '$.after', '$.gated')
+    AS BLOB);
+"""
 
 
 @pytest.fixture
@@ -58,10 +67,27 @@ def test_the_first_format_is_upgraded_with_its_usage(path):
     before = derived()
     alter(
         path,
-        """DROP TABLE usage; DROP TABLE marks; DROP TABLE pruned_folders; DROP TABLE drains;
+        TO_SECOND_FORMAT
+        + """DROP TABLE usage; DROP TABLE marks; DROP TABLE pruned_folders; DROP TABLE drains;
         DROP INDEX jobs_by_owner; DROP INDEX jobs_by_end; DROP INDEX history_by_job;
         ALTER TABLE jobs DROP COLUMN end_s; PRAGMA user_version = 1""",
     )
     Journal(path).close()
     assert len(before) == 402
     assert derived() == before
+
+
+def test_the_second_format_is_upgraded_with_its_names_and_queues(path):
+    with contextlib.closing(Journal(path)) as journal:
+        spec = JobSpec(command="true", name="résnet", queue="night").to_proto()
+        record(journal, [past_job(202), past_job(203), past_job(204, owner="user2")], spec=spec)
+        before = journal.unfinished()
+    alter(path, TO_SECOND_FORMAT + "UPDATE tasks SET task = x'ff' WHERE job_id = '1-bcdfg'")
+    with contextlib.closing(Journal(path)) as journal:
+        assert journal.unfinished() == before
+        assert journal.named("user1", "résnet").number == 203
+        assert journal.named("user1", "job").number == 201
+        assert journal.named("user3", "résnet") is None
+        for keys in ({"name": "résnet"}, {"queue": "night"}, {"name": "résnet", "queue": "night"}):
+            found = journal.newest((), limit=9, owner="user1", **keys)
+            assert [job.number for job in found] == [203, 202]

@@ -8,12 +8,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from yarn_gpu.references import is_sweep_id
 from yarn_gpu_scheduler.core import aftermath
 from yarn_gpu_scheduler.core.jobs import Condition, EndReason, Job, State
 from yarn_gpu_scheduler.core.policy import Wait
 from yarn_gpu_scheduler.core.resources import counted
 
-SWEEP_PREFIX = "sweep-"
 _VERBS = {"succeeded": "succeed", "failed": "fail", "ended": "end"}
 _PAST = {State.SUCCEEDED: "succeeded", State.FAILED: "failed", State.CANCELLED: "was cancelled"}
 _CONDITIONS_NAMED = 5
@@ -39,7 +39,7 @@ def unmet(condition: Condition, job: Job) -> str:
 
 
 def _awaited(condition: Condition) -> str:
-    kind = "" if condition.target.startswith(SWEEP_PREFIX) else "job "
+    kind = "" if is_sweep_id(condition.target) else "job "
     return f"{kind}{condition.target} to {_VERBS[condition.ending]}"
 
 
@@ -87,20 +87,26 @@ class Gates:
     def unsettled(self) -> bool:
         return bool(self._ended or self._free or self._moved)
 
-    def unfinished(self, target: str) -> list[Job]:
-        """Of a sweep, or the one job with that id."""
-        ids = self._sweeps[target].unfinished if target in self._sweeps else (target,)
-        return [self._jobs[job_id] for job_id in ids if job_id in self._jobs]
+    def is_unfinished(self, target: str) -> bool:
+        return target in self._sweeps or target in self._jobs
 
-    def leads_to(self, target: str, job: Job) -> bool:
-        """Whether `target` is the job or its sweep, or waits for either, however indirectly."""
-        own = {job.id, job.sweep.id if job.sweep else job.id}
-        seen, due = {target}, [target]
-        while due and due[-1] not in own:
-            further = {c.target for other in self.unfinished(due.pop()) for c in other.after}
-            due += further - seen
-            seen |= further
-        return bool(due)
+    def unfinished(self, sweep_id: str) -> list[Job]:
+        members = self._sweeps.get(sweep_id)
+        return [self._jobs[job_id] for job_id in members.unfinished] if members else []
+
+    def leads_to(self, targets: Iterable[str], job: Job) -> str | None:
+        """The first that is the job or its sweep, or waits for either, however indirectly."""
+        own, seen = {job.id, job.sweep.id if job.sweep else job.id}, set[str]()
+        for target in targets:
+            due = {target} - seen
+            while due and not due & own:
+                seen |= due
+                jobs = [other for each in due for other in self.unfinished(each)]
+                jobs += [self._jobs[each] for each in due if each in self._jobs]
+                due = {condition.target for other in jobs for condition in other.after} - seen
+            if due:
+                return target
+        return None
 
     def track(self, job: Job) -> None:
         """Call after every change to a job."""

@@ -1,0 +1,121 @@
+"""A sweep as one. The guard has already checked the caller, and put the id in the request."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import grpc
+
+from yarn_gpu.errors import BadInputError
+from yarn_gpu.spec import Ranking
+from yarn_gpu.spec.sweeps import MAX_SWEPT_CHARS, MAX_SWEPT_PARAMS
+from yarn_gpu.spec.wire import ranking_from_proto, ranking_to_proto
+from yarn_gpu.v1 import sweep_pb2 as pb
+from yarn_gpu.v1.job_pb2 import JobState
+from yarn_gpu.v1.sweep_pb2_grpc import SweepServiceServicer, add_SweepServiceServicer_to_server
+from yarn_gpu_scheduler import wire
+from yarn_gpu_scheduler.api.refusals import refusals
+from yarn_gpu_scheduler.core.events import SweepCancelled
+from yarn_gpu_scheduler.core.jobs import Job, State
+from yarn_gpu_scheduler.core.resources import counted
+from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.sweeps import jobs_of, ranked, value_of
+
+# A sweep has the state of the first row that any of its jobs is in.
+_STATES = {
+    State.RUNNING: (State.STARTING, State.RUNNING, State.STOPPING),
+    State.PENDING: (State.PENDING,),
+    State.SUSPENDED: (State.SUSPENDED,),
+    State.FAILED: (State.FAILED,),
+    State.CANCELLED: (State.CANCELLED,),
+    State.SUCCEEDED: (State.SUCCEEDED,),
+}
+# So that any sweep fits in one message.
+_PARAMS_CHARACTERS = 750_000
+
+
+class SweepsApi(SweepServiceServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def add_to(self, server: grpc.aio.Server) -> list[str]:
+        add_SweepServiceServicer_to_server(self, server)
+        return ["yarn_gpu.v1.SweepService"]
+
+    async def GetSweep(self, request: pb.GetSweepRequest, context: Any) -> pb.GetSweepResponse:
+        async with refusals(context):
+            best = ranking_from_proto(request.best) if request.HasField("best") else None
+            return pb.GetSweepResponse(sweep=describe_sweep(self._service, request.sweep_id, best))
+
+    async def CancelSweep(
+        self, request: pb.CancelSweepRequest, context: Any
+    ) -> pb.CancelSweepResponse:
+        async with refusals(context):
+            self._service.handle(SweepCancelled(request.sweep_id))
+            return pb.CancelSweepResponse(sweep=describe_sweep(self._service, request.sweep_id))
+
+
+def describe_sweep(service: Service, sweep_id: str, best: Ranking | None = None) -> pb.Sweep:
+    jobs = jobs_of(service, sweep_id)
+    if not jobs or not (sweep := jobs[0].sweep):
+        raise BadInputError("Give a sweep_id.")
+    if not best and sweep.metric:
+        best = Ranking(metric=sweep.metric, direction="max" if sweep.direction == "max" else "min")
+    specs = [service.journal.task(job.id).spec for job in jobs]
+    varied = dict(zip((job.id for job in jobs), _varied([s.params for s in specs]), strict=True))
+    counts = Counter(job.state for job in jobs)
+    state = next(state for state, among in _STATES.items() if any(counts[each] for each in among))
+    parts = [f"{counts[each]} {each.lower()}" for each in State if counts[each]]
+    parts += [f"{sweep.size - len(jobs)} pruned"] * (sweep.size > len(jobs))
+    metric, now_s = best.metric if best else "", time.time()
+    jobs = ranked(jobs, metric, best.direction if best else "")
+    return pb.Sweep(
+        id=sweep.id,
+        name=specs[0].name,
+        owner=jobs[0].owner,
+        state=JobState.Value(f"JOB_STATE_{state}"),
+        message=f"{counted(sweep.size, 'job')}: {', '.join(parts)}.",
+        max_running=sweep.max_running,
+        best=ranking_to_proto(best) if best else None,
+        best_job_id="" if value_of(jobs[0], metric) is None else jobs[0].id,
+        jobs=[_row(service, job, varied[job.id], metric, now_s) for job in jobs],
+        size=sweep.size,
+    )
+
+
+def _row(
+    service: Service, job: Job, params: dict[str, str], metric: str, now_s: float
+) -> pb.SweepJob:
+    row = pb.SweepJob(
+        id=job.id,
+        state=JobState.Value(f"JOB_STATE_{job.state}"),
+        reason=service.core.waiting_reason(job).reason,
+        params=params,
+        run_time=wire.duration(job.ran_s(now_s)) if job.attempts else None,
+    )
+    if progress := job.progress:
+        row.progress.step = progress.step
+        if progress.total_steps is not None:
+            row.progress.total_steps = progress.total_steps
+        if metric in progress.metrics:
+            value = progress.metrics[metric]
+            row.progress.metrics[metric] = float("nan") if value is None else value
+    return row
+
+
+def _varied(params: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Of each job, the params that not all of them share."""
+    pairs = [set(each.items()) for each in params]
+    differing = set.union(*pairs) - set.intersection(*pairs)
+    names = sorted({name for name, _ in differing})[: 2 * MAX_SWEPT_PARAMS]
+    return [_fit(each, names, _PARAMS_CHARACTERS // len(params)) for each in params]
+
+
+def _fit(params: Mapping[str, str], names: Iterable[str], room: int) -> dict[str, str]:
+    shown = {}
+    for name in names:
+        if name in params and (room := room - len(name) - 4) > 0:
+            shown[name] = params[name][: min(room, MAX_SWEPT_CHARS)]
+            room -= len(shown[name])
+    return shown
