@@ -24,6 +24,8 @@ class MasterTicket:
     scheduler: Endpoint
     keys: KeyPair
     worker_token: str = field(repr=False)
+    # Its job still waits, and the token is good only for waiting with it.
+    early: bool = False
 
 
 def write_tickets(folder: Path, ticket: MasterTicket) -> None:
@@ -34,9 +36,8 @@ def write_tickets(folder: Path, ticket: MasterTicket) -> None:
 
 def read_master_ticket(folder: Path) -> MasterTicket:
     fields = json.loads((folder / MASTER_FILE).read_bytes())
-    return MasterTicket(
-        Endpoint(**fields["scheduler"]), KeyPair(**fields["keys"]), fields["worker_token"]
-    )
+    scheduler, keys = Endpoint(**fields["scheduler"]), KeyPair(**fields["keys"])
+    return MasterTicket(scheduler, keys, fields["worker_token"], fields.get("early", False))
 
 
 def read_worker_ticket(folder: Path, master_address: str) -> Endpoint:

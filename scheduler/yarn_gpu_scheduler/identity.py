@@ -46,15 +46,20 @@ class Identity(msgspec.Struct, kw_only=True):
     def is_client(self, token: str) -> bool:
         return hmac.compare_digest(token.encode(), self.client_token.encode())
 
-    def master_token(self, allocation: AllocationId) -> str:
-        return f"{allocation}.{self._sign(f'master {allocation}')}"
+    def master_token(self, allocation: AllocationId, *, early: bool = False) -> str:
+        """An early master's is good only for waiting to be given the other."""
+        return f"{allocation}.{self._sign(_master(str(allocation), early))}"
 
-    def allocation_of(self, token: str) -> AllocationId | None:
+    def allocation_of(self, token: str, *, early: bool = False) -> AllocationId | None:
         """The one allocation that a master's token speaks for."""
         name, _, signature = token.rpartition(".")
-        if hmac.compare_digest(signature.encode(), self._sign(f"master {name}").encode()):
+        if hmac.compare_digest(signature.encode(), self._sign(_master(name, early)).encode()):
             return AllocationId.parse(name)
         return None
 
     def _sign(self, subject: str) -> str:
         return hmac.digest(self.secret.encode(), subject.encode(), "sha256").hex()
+
+
+def _master(allocation: str, early: bool) -> str:
+    return f"{'early ' * early}master {allocation}"

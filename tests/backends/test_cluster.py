@@ -162,6 +162,19 @@ def test_a_queue_tied_to_a_label_has_that_labels_ceiling(yarn):
     assert cluster.headroom("user1") == {"tied": Resources(4, UNLIMITED, UNLIMITED)}
 
 
+@pytest.mark.parametrize(("used_mib", "holds"), [(1024, True), (1536, False)])
+def test_the_share_for_masters_is_read_from_either_scheduler(yarn, used_mib, holds):
+    limit, used = vector(0, 4, 2048), vector(0, 2, used_mib)
+    queue = {"queueName": "root.default", "amMaxResources": limit, "amUsedResources": used}
+    fairly = {"rootQueue": {"queueName": "root", "childQueues": {"queue": [queue]}}}
+    for scheduler in (capacity(AMResourceLimit=limit, usedAMResource=used), fairly):
+        yarn.show(yarn.node("a"), scheduler=scheduler)
+        cluster = yarn.cluster()
+        cluster.nodes()
+        assert cluster.holds_masters("default", Resources(0, 2, 1024)) == holds
+        assert not cluster.holds_masters("removed", Resources(0, 2, 1024))
+
+
 def fair():
     whole = vector(16, 64, 8192)
     common = {"clusterResources": whole, "maxResources": whole, "usedResources": vector(4, 3, 99)}

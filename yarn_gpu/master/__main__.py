@@ -9,6 +9,7 @@ from pathlib import Path
 import grpc
 
 from yarn_gpu.master.containers import Containers
+from yarn_gpu.master.early import await_allocation
 from yarn_gpu.master.master import run_master
 from yarn_gpu.tickets import read_master_ticket
 from yarn_gpu.v1.job_pb2 import END_REASON_COMPLETED
@@ -27,9 +28,12 @@ def _containers(backend: str) -> Containers:
 async def _main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s master: %(message)s")
     ticket, containers = read_master_ticket(Path()), _containers(sys.argv[1])
-    completed = False
+    failed = True
     try:
-        completed = (await run_master(ticket, containers)).reason == END_REASON_COMPLETED
+        if admitted := await await_allocation(ticket, containers):
+            failed = (await run_master(admitted, containers)).reason != END_REASON_COMPLETED
+        else:
+            failed = False
     except grpc.aio.AioRpcError as error:
         logging.error(
             "No gang from the scheduler at %s: %s", ticket.scheduler.address, error.details()
@@ -37,7 +41,7 @@ async def _main() -> None:
     finally:
         containers.close()
     # gRPC's own shutdown can take seconds, while YARN keeps the master's container.
-    os._exit(0 if completed else 1)
+    os._exit(failed)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,9 @@ from yarn_gpu_scheduler.core.events import AllocationId, NodeReport
 from yarn_gpu_scheduler.core.resources import Resources
 from yarn_gpu_scheduler.core.settings import Settings
 
+# Ends the label of an application that was launched before its allocation was made.
+EARLY = ".early"
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -17,8 +20,13 @@ class Launch:
     task: Task
     # Of one worker.
     size: Resources
+    # Of each worker; or, for an early master, all that its workers may come to be on.
     nodes: tuple[str, ...]
     ticket: MasterTicket
+
+    @property
+    def label(self) -> str:
+        return f"{self.allocation}{EARLY * self.ticket.early}"
 
 
 class Ending(NamedTuple):
@@ -29,7 +37,7 @@ class Ending(NamedTuple):
 
 
 class Backend(Protocol):
-    """Every method may block, may be called from any thread, and raises YarnGpuError or OSError."""
+    """A method may block, may be called from any thread, and raises YarnGpuError or OSError."""
 
     # With the sizes of masters and containers filled in.
     settings: Settings
@@ -39,11 +47,14 @@ class Backend(Protocol):
     def headroom(self) -> dict[str, Resources]:
         """What the cluster would still grant to each of our queues that has a ceiling there."""
 
+    def has_spare_master(self, queue: str) -> bool:
+        """Whether an early master would leave room for another. It does not block."""
+
     def launch(self, launch: Launch) -> str:
         """Start a master, and return its application's id."""
 
     def applications(self) -> dict[str, str]:
-        """This scheduler's unfinished applications: the allocation of each, by id."""
+        """This scheduler's unfinished applications: the label of each, by id."""
 
     def kill(self, application_id: str) -> None: ...
 

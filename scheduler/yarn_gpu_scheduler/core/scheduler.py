@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 
-from yarn_gpu_scheduler.core import aftermath
+from yarn_gpu_scheduler.core import aftermath, upcoming
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.cluster import Cluster
 from yarn_gpu_scheduler.core.estimates import estimate
@@ -133,6 +134,13 @@ class Scheduler:
         """The places of the waiting jobs, in no order."""
         planner = self._planner
         return [*planner.waiting.places.values(), *(s.place for s in planner.promises.values())]
+
+    def upcoming(self, most: int) -> list[Job]:
+        """The jobs that are likeliest to be admitted next."""
+        return list(islice(upcoming.jobs(self._planner, self._lifecycle.now_s), most))
+
+    def likely_nodes(self, job: Job, most: int) -> tuple[str, ...]:
+        return upcoming.nodes(self._planner, job, most, self._lifecycle.now_s)
 
     def size(self, request: Request) -> tuple[Resources, tuple[str, ...]]:
         """One worker's resources, and warnings. Raises if the job could never run."""

@@ -37,6 +37,8 @@ class Settings:
     maximum: Resources = Resources(UNLIMITED, UNLIMITED, UNLIMITED)  # noqa: RUF009
     # How long an application's delegation tokens last, where it has any.
     token_lifetime_s: float | None = None
+    # How many waiting jobs may have their masters started already. Planning ignores them.
+    early_masters: int = 0
     queues: Mapping[str, QueueLimits] = field(default_factory=dict)
 
     def limits(self, queue: str) -> QueueLimits:

@@ -64,6 +64,7 @@ class YarnBackend:
                 minimum=limits.minimum,
                 maximum=limits.maximum,
                 token_lifetime_s=usable_lifetime_s(config.yarn, conf),
+                early_masters=config.yarn.early_masters,
             )
             with self._driver.client():
                 started.pop_all()
@@ -75,6 +76,9 @@ class YarnBackend:
 
     def headroom(self) -> dict[str, Resources]:
         return self._cluster.headroom(login.hadoop_user(self._config.yarn))
+
+    def has_spare_master(self, queue: str) -> bool:
+        return self._cluster.holds_masters(queue, self.settings.master.times(2))
 
     def launch(self, launch: Launch) -> str:
         with tempfile.TemporaryDirectory() as folder:
@@ -135,7 +139,7 @@ class YarnBackend:
         return skein.ApplicationSpec(
             name=f"yarn-gpu {launch.allocation.job_id} {spec.name}",
             queue=queue.yarn_queue,
-            tags={self._tag, f"{_ALLOCATION_TAG}{launch.allocation}"},
+            tags={self._tag, f"{_ALLOCATION_TAG}{launch.label}"},
             services=services,
             master=master,
             user=user,

@@ -35,6 +35,15 @@ def headroom(
     return Resources(*map(min, zip(*rooms, strict=True))) if rooms else None
 
 
+def master_room(scheduler: Json, name: str) -> Resources:
+    """What is left of a queue's share for masters."""
+    if not (queues := lineage(scheduler, name)):
+        return NOTHING
+    fair, queue = is_fair(scheduler), queues[0][1]
+    keys = ("amMaxResources", "amUsedResources") if fair else ("AMResourceLimit", "usedAMResource")
+    return _room(*(resources(queue.get(key)) for key in keys))
+
+
 def _capacity_rooms(queues: list[Json], user: str, container: Resources) -> list[Resources]:
     rooms = [
         _room(resources(queue.get("maxEffectiveCapacity")), resources(queue.get("resourcesUsed")))

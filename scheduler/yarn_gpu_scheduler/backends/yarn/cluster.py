@@ -80,6 +80,18 @@ class YarnCluster:
             rooms[name] = room if exact else room._replace(cpus=UNLIMITED)
         return rooms
 
+    def holds_masters(self, name: str, wanted: Resources) -> bool:
+        """Whether, when last read, a queue's share for masters had so much left."""
+        if not (queue := self._config.queues.get(name)):
+            return False
+        try:
+            room = ceilings.master_room(self._queues, queue.yarn_queue)
+            # See `headroom`.
+            exact = self._counted or is_fair(self._queues)
+        except MISSHAPEN:
+            return False
+        return room.holds(wanted if exact else wanted._replace(cpus=0))
+
     def label_of(self, node: str) -> str:
         return self._nodes[node].label if node in self._nodes else ""
 

@@ -11,6 +11,8 @@ class Yarn(msgspec.Struct, frozen=True, kw_only=True):
     python: str | None = None
     master_memory_mib: SizeMib = 512
     master_heartbeat_s: Seconds = 0.2
+    # How many waiting jobs may have their masters started already.
+    early_masters: int = 4
     principal: str | None = None
     keytab_file: str | None = None
     # Run each job as its owner. By default only under Kerberos, where it cannot be turned off.
@@ -23,6 +25,8 @@ class Yarn(msgspec.Struct, frozen=True, kw_only=True):
     token_lifetime_s: Seconds | None = None
 
     def __post_init__(self) -> None:
+        if not 0 <= self.early_masters <= 100:
+            raise BadKeyError("early_masters", "must be from 0 to 100.")
         if self.principal and not self.keytab_file:
             raise BadKeyError("principal", "needs keytab_file beside it.")
         if self.keytab_file and not self.principal:

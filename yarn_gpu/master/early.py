@@ -1,0 +1,40 @@
+"""A master that is started while its job still waits. It holds nothing until its turn comes."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import grpc
+
+from yarn_gpu.master.containers import Containers
+from yarn_gpu.rpc.asking import keep_asking
+from yarn_gpu.rpc.endpoint import open_async_channel
+from yarn_gpu.tickets import MasterTicket
+from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest
+from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceStub
+
+_log = logging.getLogger(__name__)
+# A scheduler that is away for longer finds it gone.
+_PATIENCE_S = 120
+
+
+async def await_allocation(ticket: MasterTicket, containers: Containers) -> MasterTicket | None:
+    """The ticket to claim the allocation with; or None if this master is no longer wanted."""
+    if not ticket.early:
+        return ticket
+    scheduler: Any = EarlyMasterServiceStub(open_async_channel(ticket.scheduler))
+    request = AwaitAllocationRequest(application_id=containers.application_id, node=containers.node)
+    _log.info("Started early. It asks for no container until the job is admitted.")
+    while True:
+        try:
+            answer = await keep_asking(
+                scheduler.AwaitAllocation, request, ticket.scheduler, _PATIENCE_S
+            )
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNAUTHENTICATED:
+                raise
+            _log.info("No longer wanted. If the job still waits, it gets another master.")
+            return None
+        if answer.token:
+            endpoint = replace(ticket.scheduler, token=answer.token)
+            return replace(ticket, scheduler=endpoint, early=False)
