@@ -14,6 +14,7 @@ from yarn_gpu_scheduler.api.masters import MastersApi
 from yarn_gpu_scheduler.api.metrics import MetricsApi
 from yarn_gpu_scheduler.api.outputs import OutputsApi
 from yarn_gpu_scheduler.api.server import Server
+from yarn_gpu_scheduler.api.sweeps import SweepsApi
 from yarn_gpu_scheduler.applications import Applications
 from yarn_gpu_scheduler.backends.backend import Backend
 from yarn_gpu_scheduler.checkpoints import Checkpoints
@@ -133,6 +134,7 @@ class _Process:
             Runtimes(self._config).add_to,
             MetricsApi(self._service).add_to,
             OutputsApi(self._service).add_to,
+            SweepsApi(self._service).add_to,
         ]
         server = await self._server.build(services)
         self._endpoint: Endpoint = bind(server, self._config, self._identity)

@@ -105,8 +105,15 @@ class Spool:
         path = self._snapshots / snapshot_id
         return path if re.fullmatch(r"[0-9a-f]{64}", snapshot_id) and path.exists() else None
 
-    def add_secrets(self, job_id: str, secrets: Mapping[str, str]) -> None:
+    def add_secrets(
+        self, job_id: str, secrets: Mapping[str, str], also: Collection[str] = ()
+    ) -> None:
         write_private(self._secrets / job_id, json.dumps(dict(secrets)).encode())
+        # Links, since a sweep's thousand files would each wait for the disk.
+        for other in also:
+            os.link(self._secrets / job_id, self._secrets / other)
+        if also:
+            sync_folder(self._secrets)
 
     def secrets(self, job_id: str) -> dict[str, str]:
         return dict(json.loads((self._secrets / job_id).read_bytes()))

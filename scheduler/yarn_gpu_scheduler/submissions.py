@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterable, Callable, Mapping
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from dataclasses import replace
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
@@ -14,6 +14,7 @@ from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler import sweeps
 from yarn_gpu_scheduler.access.admission import Admission
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.checkpoints import Checkpoints
@@ -23,6 +24,7 @@ from yarn_gpu_scheduler.core.explain import smaller_gang, token_warnings
 from yarn_gpu_scheduler.core.jobs import Job, State
 from yarn_gpu_scheduler.core.resources import NOTHING
 from yarn_gpu_scheduler.job_folders import JobFolders
+from yarn_gpu_scheduler.pipelines import Pipelines
 from yarn_gpu_scheduler.runtimes import check_runtime
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.sizes import kept_workers, request_for
@@ -52,6 +54,7 @@ class Submissions:
         self._folders = folders
         self._checkpoints = checkpoints
         self._admission = Admission(config, service)
+        self._pipelines = Pipelines(service)
         self._job_root = (config.job_root or f"{config.state_dir}/jobs").rstrip("/")
         self._last_number = service.journal.last_number()
         service.listeners.append(self._forget_ended)
@@ -71,49 +74,64 @@ class Submissions:
     async def submit(
         self, request: SubmitJobRequest, caller: Caller, origin: Checkpoint | None
     ) -> Job:
+        """Of a sweep, its first job."""
         owner = caller.name
         # A repeat gets its job, even if the rules have changed since.
-        if not self.repeated(request, owner):
-            await self._admission.check(caller, owner, JobSpec.from_proto(request.spec))
+        if first := self.repeated(request, owner):
+            return first
+        whole, spec = await self._admit(request, caller)
         if first := self.repeated(request, owner):
             return first
         self._check_snapshot(request.snapshot_id, caller)
-        number = self._last_number + 1
-        # The random part keeps an id from being reused after a restore.
-        job_id = f"{number}-{''.join(secrets.choice(_ID_LETTERS) for _ in range(5))}"
         _check_variables(request.local_env)
+        number, spec = self._last_number + 1, self._pipelines.pinned(spec, caller)
+        ids = [_new_id(number + index) for index in range(whole.sweep.size if whole.sweep else 1)]
+        self._admission.check_room(owner, ids[0], len(ids))
         task = Task(
-            job_id=job_id,
+            job_id=ids[0],
             owner=owner,
-            spec=request.spec,
-            folder=f"{self._job_root}/{job_id}",
+            folder=f"{self._job_root}/{ids[0]}",
             node_env=request.local_env if self._config.backend == "local" else {},
         )
-        blank = Job(job_id, number, owner, 0, NOTHING, time.time())
-        job = self._apply(blank, task, request, request.secrets)
-        self._last_number = number
+        blank = Job(ids[0], number, owner, 0, NOTHING, time.time())
+        job = self._apply(blank, task, spec, request, request.secrets)
+        jobs, tasks = zip(*sweeps.expand(whole, job, task, ids), strict=True)
+        self._last_number = jobs[-1].number
         if origin:
-            await in_thread(self._checkpoints.copy_origin, task, origin)
+            for task in tasks:
+                await in_thread(self._checkpoints.copy_origin, task, origin)
             if first := self.repeated(request, owner):
                 return first
-            self._admission.check_room(owner, job.id)
-            job.submit_s = time.time()
-        journal = self._service.journal
-        self._enqueue(
-            ev.JobSubmitted(job),
-            task,
-            request.secrets,
-            lambda: journal.add(job, task, request.request_id),
-        )
-        return job
+            self._admission.check_room(owner, ids[0], len(ids))
+            for job in jobs:
+                job.submit_s = time.time()
+        self._pipelines.gate_new(jobs, spec)
 
-    async def rehearse(self, spec: spec_pb2.JobSpec, caller: Caller) -> Job:
-        """The job that a submit would queue now, or its refusal."""
+        def write() -> None:
+            for job, task in zip(jobs, tasks, strict=True):
+                self._service.journal.add(job, task, request.request_id if job is jobs[0] else "")
+
+        event = ev.SweepSubmitted(jobs) if whole.sweep else ev.JobSubmitted(jobs[0])
+        self._enqueue(event, ids, request.secrets, write)
+        return jobs[0]
+
+    async def _admit(self, request: SubmitJobRequest, caller: Caller) -> tuple[JobSpec, JobSpec]:
+        """The spec as it was given, and that of its first job."""
+        whole = JobSpec.from_proto(request.spec)
+        await self._admission.check(caller, caller.name, whole)
+        return whole, await in_thread(sweeps.first_of, whole, request) if whole.sweep else whole
+
+    async def rehearse(self, message: spec_pb2.JobSpec, caller: Caller) -> Job:
+        """The first job that a submit would queue now, or its refusal."""
         owner = caller.name
-        await self._admission.check(caller, owner, JobSpec.from_proto(spec))
+        whole, spec = await self._admit(SubmitJobRequest(spec=message), caller)
+        spec = self._pipelines.pinned(spec, caller)
         blank = Job("new", self._last_number + 1, owner, 0, NOTHING, time.time())
-        task = Task(job_id=blank.id, owner=owner, spec=spec, folder=f"{self._job_root}/{blank.id}")
-        return self._apply(blank, task, SubmitJobRequest(), dict.fromkeys(spec.secrets, ""))
+        self._admission.check_room(owner, blank.id, whole.sweep.size if whole.sweep else 1)
+        task = Task(job_id=blank.id, owner=owner, folder=f"{self._job_root}/{blank.id}")
+        job = self._apply(blank, task, spec, SubmitJobRequest(), dict.fromkeys(spec.secrets, ""))
+        self._pipelines.gate_new([job], spec)
+        return job
 
     async def resume(self, request: ResumeJobRequest, caller: Caller) -> Job:
         journal, admitted = self._service.journal, None
@@ -123,9 +141,10 @@ class Submissions:
             if request.request_id and request.request_id == old.resume_request_id:
                 return old
             task = journal.task(old.id)
-            if admitted == (spec := request.spec if request.HasField("spec") else task.spec):
+            spec = JobSpec.from_proto(request.spec if request.HasField("spec") else task.spec)
+            if admitted == spec:
                 break
-            await self._admission.check(caller, old.owner, JobSpec.from_proto(admitted := spec))
+            await self._admission.check(caller, old.owner, admitted := spec)
         if not (old.state.ended or old.state == State.SUSPENDED):
             raise YarnGpuError(
                 f"Job {old.id} is {old.state}, and only a suspended or ended job can be resumed. "
@@ -135,46 +154,50 @@ class Submissions:
         if request.snapshot_id != task.snapshot_id:
             self._check_snapshot(request.snapshot_id, caller)
         given = self._spool.secrets(old.id) if task.spec.secrets and not old.state.ended else {}
-        before = (JobSpec.from_proto(task.spec), task.snapshot_id)
-        if request.HasField("spec"):
-            task.spec.CopyFrom(request.spec)
-        given = {name: given[name] for name in task.spec.secrets if name in given}
+        before, snapshot_id = JobSpec.from_proto(task.spec), task.snapshot_id
+        if spec.sweep:
+            raise BadInputError("sweep: a resume goes on with one job. To start a sweep, submit.")
+        if spec.after != before.after:
+            spec = self._pipelines.pinned(spec, caller)
+        given = {name: given[name] for name in spec.secrets if name in given}
         given.update(request.secrets)
-        kept = kept_workers(old, before[0], JobSpec.from_proto(task.spec))
         job = replace(old, resume_request_id=request.request_id)
-        job = self._apply(job, task, request, given, kept)
-        task.revision += before != (JobSpec.from_proto(task.spec), task.snapshot_id)
+        job = self._apply(job, task, spec, request, given, kept_workers(old, before, spec))
+        task.revision += (before, snapshot_id) != (spec, task.snapshot_id)
         if job.time_left_s == 0:
             raise YarnGpuError(
                 f"Job {job.id} has used all of its time limit, which counts every attempt. "
                 "Raise it with `--set time_limit=...`.",
                 reason="TIME_LIMIT",
             )
-        self._enqueue(ev.JobResumed(job), task, given, lambda: journal.replace_task(task))
+        self._pipelines.gate_resumed(job, before, spec)
+        self._enqueue(ev.JobResumed(job), [job.id], given, lambda: journal.replace_task(task))
         return job
 
     def _enqueue(
         self,
-        event: ev.JobSubmitted | ev.JobResumed,
-        task: Task,
+        event: ev.JobSubmitted | ev.SweepSubmitted | ev.JobResumed,
+        ids: Sequence[str],
         given: Mapping[str, str],
         write: Callable[[], None],
     ) -> None:
         if given:
-            self._spool.add_secrets(task.job_id, given)
+            self._spool.add_secrets(ids[0], given, also=ids[1:])
         self._service.handle(event, write)
-        self._folders.write_soon(task.job_id)
+        for job_id in ids:
+            self._folders.write_soon(job_id)
 
     def _apply(
         self,
         job: Job,
         task: Task,
+        spec: JobSpec,
         request: SubmitJobRequest | ResumeJobRequest,
         given: Mapping[str, str],
         fixed_workers: int | None = None,
     ) -> Job:
-        """The job as the task's spec makes it, or a refusal. Fills in the rest of the task."""
-        spec = JobSpec.from_proto(task.spec)
+        """The job as `spec` makes it, or a refusal. Fills in the rest of the task."""
+        task.spec.CopyFrom(spec.to_proto())
         queue = self._admission.queue(spec.queue)
         self._admission.check_room(job.owner, job.id)
         self._check(request, spec, task, given)
@@ -182,7 +205,6 @@ class Submissions:
         size, warnings = self._service.core.size(asked)
         if asked.workers < spec.workers:
             warnings += (smaller_gang(asked.workers, spec.workers),)
-        task.spec.CopyFrom(spec.to_proto())
         task.snapshot_id = request.snapshot_id or task.snapshot_id
         task.worker_resources.CopyFrom(resources_to_proto(size))
         task.ranks_per_worker = spec.ranks_for(size.gpus)
@@ -252,6 +274,11 @@ class Submissions:
     def _forget_ended(self, instruction: ev.Instruction) -> None:
         if isinstance(instruction, ev.SaveJob) and instruction.job.state.ended:
             self._spool.forget_secrets(instruction.job.id)
+
+
+def _new_id(number: int) -> str:
+    """The random part keeps an id from being reused after a restore."""
+    return f"{number}-{''.join(secrets.choice(_ID_LETTERS) for _ in range(5))}"
 
 
 def _check_variables(variables: Mapping[str, str]) -> None:

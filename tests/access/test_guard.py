@@ -27,7 +27,7 @@ def test_a_call_that_is_served_but_has_no_rule_is_refused_even_to_the_operator(
 
     async def check():
         server = guarded_server(
-            Guard(authenticator, audit, find_job=None, is_master=None, max_streams=1)
+            Guard(authenticator, audit, references=None, is_master=None, max_streams=1)
         )
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
         address = listen(server, "127.0.0.1:0", None)

@@ -44,12 +44,13 @@ class Admission:
                 reason="PRIORITY_NOT_ALLOWED",
             )
 
-    def check_room(self, owner: str, job_id: str) -> None:
+    def check_room(self, owner: str, job_id: str, count: int = 1) -> None:
         """Nothing may be awaited between this and queueing the job."""
         jobs, most = self.unfinished(owner), self._config.access.max_jobs_per_user
-        if len(jobs) >= most and job_id not in jobs:
+        if len(jobs) + count > most and job_id not in jobs:
+            sweep = f", the sweep has {count}" * (count > 1)
             raise YarnGpuError(
-                f"{owner} has {len(jobs)} unfinished jobs, and the limit is {most} "
+                f"{owner} has {len(jobs)} unfinished jobs{sweep}, and the limit is {most} "
                 "(access.max_jobs_per_user). Wait for some to end, or cancel some.",
                 reason="TOO_MANY_JOBS",
             )

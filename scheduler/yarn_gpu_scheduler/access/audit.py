@@ -19,7 +19,7 @@ FORMAT = 1
 MAX_REFUSALS_A_MINUTE = 120
 _MAX_VALUE_CHARACTERS = 300
 # Nothing else of a call is ever written, so no secret can be.
-_REQUEST_FIELDS = ("job_id", "from_job_id", "node", "reason", "user")
+_REQUEST_FIELDS = ("job_id", "from_job_id", "sweep_id", "node", "reason", "user")
 _RESPONSE_FIELDS = ("job", "token")
 
 _log = logging.getLogger(__name__)

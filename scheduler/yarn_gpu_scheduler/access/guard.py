@@ -18,7 +18,7 @@ from yarn_gpu_scheduler.access.authentication import Authenticator
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.access.rules import JOB_FIELDS, RULES, Rule, Who
 from yarn_gpu_scheduler.access.tokens import Token, ended
-from yarn_gpu_scheduler.core.jobs import Job
+from yarn_gpu_scheduler.references import References
 
 _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
     (False, False): ("unary_unary", grpc.unary_unary_rpc_method_handler),
@@ -59,14 +59,14 @@ class Guard(grpc.aio.ServerInterceptor):
         authenticator: Authenticator,
         audit: Audit,
         *,
-        find_job: Callable[[str], Job],
+        references: References,
         is_master: Callable[[str], bool],
         max_streams: int,
     ) -> None:
         self.used_s = time.monotonic()
         self._authenticator = authenticator
         self._audit = audit
-        self._find_job = find_job
+        self._references = references
         self._is_master = is_master
         self._max_streams = max_streams
         self._streams: Counter[str] = Counter()
@@ -136,18 +136,17 @@ class Guard(grpc.aio.ServerInterceptor):
                 f"Only operators may do this, and {caller.name} is not one. Ask an operator.",
                 reason="NOT_OPERATOR",
             )
+        # Handlers see ids alone, since a name may mean another job by the time that they look.
         for field in JOB_FIELDS:
             if given := getattr(request, field, ""):
-                job = self._find_job(given)
-                if not caller.acts_for(job.owner):
-                    raise YarnGpuError(
-                        f"Job {given} is not {caller.name}'s, and only its owner and operators "
-                        "may see or control it. `yarn-gpu list` shows your jobs.",
-                        reason="NOT_OWNER",
-                    )
+                job = self._references.job(given, caller)
+                setattr(request, field, job.id)
                 call.subject[field] = job.id
                 if field == "job_id":
                     call.subject["owner"] = job.owner
+        if given := getattr(request, "sweep_id", ""):
+            sweep, call.subject["owner"] = self._references.sweep(given, caller)
+            request.sweep_id = call.subject["sweep_id"] = sweep.id
 
     def _token_of(self, caller: Caller) -> Token | None:
         return (

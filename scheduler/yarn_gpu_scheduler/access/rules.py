@@ -1,7 +1,7 @@
 """Who may make each call. A call that is not here is refused to everyone.
 
-Besides, a request that names a job in one of JOB_FIELDS passes only for the job's owner and for
-operators. docs/security.md says the same by command.
+Besides, a request that names a job in one of JOB_FIELDS, or a sweep in `sweep_id`, passes only for
+its owner and for operators. docs/security.md says the same by command.
 """
 
 import enum
@@ -45,6 +45,8 @@ _OURS = {
     "MetricService/ExportMetrics": Rule(Who.USER),
     "OutputService/ListOutputs": Rule(Who.USER),
     "OutputService/DownloadOutputs": Rule(Who.USER),
+    "SweepService/GetSweep": Rule(Who.USER),
+    "SweepService/CancelSweep": Rule(Who.USER, audited=True),
     "RuntimeService/GetEnvironment": Rule(Who.USER),
     "RuntimeService/UploadEnvironment": Rule(Who.USER),
     "RuntimeService/CheckRuntime": Rule(Who.USER),

@@ -1,4 +1,5 @@
-"""The public API. The guard has already checked the caller against any job that is named."""
+"""The public API. The guard has already checked the caller against any job that is named, and
+put that job's id in the request."""
 
 import asyncio
 import contextlib
@@ -138,8 +139,18 @@ class PublicApi(SchedulerServiceServicer):
             states = {names.get(state, "").removeprefix("JOB_STATE_") for state in request.states}
             response, page_bytes = api.ListJobsResponse(), 0
             caller = caller_of(context)
-            owner = None if caller.is_operator else caller.name
-            for job in journal.newest(states, before=before, limit=size + 1, owner=owner):
+            if request.owner and not caller.acts_for(request.owner):
+                problem = f"Only operators may list others' jobs, and {caller.name} is not one."
+                raise YarnGpuError(problem, reason="NOT_OPERATOR")
+            for job in journal.newest(
+                states,
+                before=before,
+                limit=size + 1,
+                owner=request.owner if caller.is_operator else caller.name,
+                name=request.name,
+                queue=request.queue,
+                sweep=request.sweep_id,
+            ):
                 message = self._message(self._service.current(job))
                 page_bytes += message.ByteSize()
                 if len(response.jobs) == size or (response.jobs and page_bytes > _MAX_PAGE_BYTES):

@@ -22,6 +22,7 @@ from yarn_gpu_scheduler.api.tokens import TokensApi
 from yarn_gpu_scheduler.checkpoints import Checkpoints
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.identity import Identity
+from yarn_gpu_scheduler.references import References
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.spool import Spool
 from yarn_gpu_scheduler.submissions import Submissions
@@ -45,7 +46,7 @@ class Server:
         self._guard = Guard(
             authenticator,
             Audit(Path(access.audit_file or state_dir / "audit.log")),
-            find_job=service.job,
+            references=References(service),
             is_master=masters.admits,
             max_streams=access.max_streams_per_user,
         )
