@@ -49,6 +49,8 @@ yarn:
   #master_memory: 512MiB
   # Slower eases the ResourceManager's load, and delays each start by as much.
   #master_heartbeat: 200ms
+  # How many waiting jobs may have their masters started already. 0 turns that off.
+  #early_masters: 4
 
 access:
   # With these, users call with their Kerberos tickets. Without them, only with tokens.

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import logging
 import secrets
 import time
 from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import replace
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.rpc.endpoint import Endpoint
@@ -14,10 +16,12 @@ from yarn_gpu.storage.records import SupersededError
 from yarn_gpu.threads import in_thread
 from yarn_gpu.tickets import MasterTicket
 from yarn_gpu_scheduler import reports
-from yarn_gpu_scheduler.backends.backend import Backend, Ending, Launch
+from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending, Launch
 from yarn_gpu_scheduler.certificates import new_key_pair
 from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import EndReason, Outcome, State
+from yarn_gpu_scheduler.core.jobs import EndReason, Job, Outcome, State
+from yarn_gpu_scheduler.core.resources import NOTHING, Resources
+from yarn_gpu_scheduler.early_masters import EarlyMasters
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.silences import Silences
 from yarn_gpu_scheduler.storage_watch import StorageWatch
@@ -36,7 +40,7 @@ class Applications:
         self,
         service: Service,
         backend: Backend,
-        endpoint_for: Callable[[ev.AllocationId], Endpoint],
+        endpoint_for: Callable[[ev.AllocationId, bool], Endpoint],
         write_folder: Callable[[str], Coroutine[None, None, None]],
         storage: StorageWatch,
     ) -> None:
@@ -45,6 +49,7 @@ class Applications:
         self._endpoint_for = endpoint_for
         self._write_folder = write_folder
         self._storage = storage
+        self.early = EarlyMasters(service, backend, self._describe, self._kill)
         # Not by the wall clock, which jumps when a laptop wakes.
         self._silences = Silences()
         self._cut_off = False
@@ -91,6 +96,7 @@ class Applications:
             if allocation.unfenced:
                 name = ev.AllocationId(job.id, allocation.number)
                 self._spawn("fence", name, self._fence(name))
+        self.early.tend()
 
     async def _look(self) -> None:
         """Applications first: after a restart, what still runs is known before anything starts."""
@@ -99,13 +105,25 @@ class Applications:
             for job, allocation in self._service.core.placed()
             if ("start", name := ev.AllocationId(job.id, allocation.number)) not in self._busy
         ]
+        early = self.early.application_ids()
         running = await in_thread(self._backend.applications)
+        self.early.bury(early - running.keys())
         for name in settled:
             self._check(name, running)
         self._end_stale(running)
-        asked_s = time.time()
-        nodes = await in_thread(self._backend.nodes)
-        self._service.handle(ev.YarnLimitsSeen(await in_thread(self._backend.headroom), asked_s))
+        await self._look_at_nodes()
+
+    async def _look_at_nodes(self) -> None:
+        """What early masters use is shown as free, since they give way to any job that wants it."""
+        asked_s, use = time.time(), self.early.use()
+        nodes = [
+            replace(node, used=node.used.minus(use[node.name])) if node.name in use else node
+            for node in await in_thread(self._backend.nodes)
+        ]
+        total = functools.reduce(Resources.plus, use.values(), NOTHING)
+        rooms = await in_thread(self._backend.headroom)
+        rooms = {queue: room.plus(total) for queue, room in rooms.items()}
+        self._service.handle(ev.YarnLimitsSeen(rooms, asked_s))
         self._service.handle(ev.NodesSeen(tuple(nodes), asked_s, self._storage.problem))
 
     def _check(self, name: ev.AllocationId, running: Mapping[str, str]) -> None:
@@ -114,7 +132,9 @@ class Applications:
         job, allocation = live
         if not allocation.application_id:
             # The scheduler stopped between submitting it and recording that.
-            for application_id in (key for key in running if running[key] == str(name)):
+            # An early master gets nothing before it is recorded, but a backup may lack that record.
+            labels = (str(name), f"{name}{EARLY * job.restored}")
+            for application_id in (key for key in running if running[key] in labels):
                 self._service.handle(ev.ApplicationSubmitted(name, application_id))
         if allocation.application_id not in running:
             self._spawn("mourn", name, self._mourn(name, allocation.application_id))
@@ -129,20 +149,26 @@ class Applications:
 
     def _end_stale(self, running: Mapping[str, str]) -> None:
         now_s = time.monotonic()
-        stale, self.unknown = {}, set()
+        stale, logged, self.unknown = {}, self.unknown, set()
+        early = self.early.application_ids()
         for application_id, label in running.items():
             name = None
             with contextlib.suppress(ValueError):
-                name = ev.AllocationId.parse(label)
-            if name and self._service.core.live(name):
+                name = ev.AllocationId.parse(label.removesuffix(EARLY))
+            live = self._service.core.live(name) if name else None
+            if application_id in early or (live and live[1].application_id in ("", application_id)):
                 continue
             stale[application_id] = self._stale_since_s.get(application_id, now_s)
+            overdue = now_s - stale[application_id] > _STALE_S
             if name and self._service.knows(name):
-                if now_s - stale[application_id] > _STALE_S:
+                if overdue:
                     self._kill(application_id)
                 continue
+            if label.endswith(EARLY) and not overdue:
+                # One that an earlier scheduler left waiting is turned away, and exits.
+                continue
             self.unknown.add(application_id)
-            if application_id not in self._stale_since_s:
+            if application_id not in logged:
                 _log.warning(
                     "%s has our tag but is not in the journal; leaving it (allocation %s)",
                     application_id,
@@ -163,16 +189,23 @@ class Applications:
                 if job.reason in (EndReason.START_FAILED, EndReason.STORAGE_LOST):
                     self._storage.doubt()
 
+    def _describe(
+        self, name: ev.AllocationId, job: Job, nodes: tuple[str, ...], early: bool
+    ) -> Launch:
+        scheduler = self._endpoint_for(name, early)
+        ticket = MasterTicket(scheduler, new_key_pair(), secrets.token_hex(32), early)
+        return Launch(name, self._service.journal.task(job.id), job.size, nodes, ticket)
+
     async def _start(self, name: ev.AllocationId) -> None:
+        application_id = await self.early.take(name)
         if not (live := self._service.core.live(name)):
             return
         job, allocation = live
-        ticket = MasterTicket(self._endpoint_for(name), new_key_pair(), secrets.token_hex(32))
-        task = self._service.journal.task(job.id)
-        launch = Launch(name, task, job.size, allocation.nodes, ticket)
         folder = asyncio.ensure_future(self._write_folder(job.id))
         try:
-            application_id = await in_thread(self._backend.launch, launch)
+            if not application_id:
+                launch = self._describe(name, job, allocation.nodes, early=False)
+                application_id = await in_thread(self._backend.launch, launch)
             self._service.handle(ev.ApplicationSubmitted(name, application_id))
             if not self._service.core.live(name):
                 self._kill(application_id)

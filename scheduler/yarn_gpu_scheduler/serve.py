@@ -122,8 +122,8 @@ class _Process:
         )
         self._operations = Operations(config, config_path, service, backend, self._applications)
 
-    def _endpoint_for(self, allocation: AllocationId) -> Endpoint:
-        return replace(self._endpoint, token=self._identity.master_token(allocation))
+    def _endpoint_for(self, allocation: AllocationId, early: bool) -> Endpoint:
+        return replace(self._endpoint, token=self._identity.master_token(allocation, early=early))
 
     async def run(self, idle_s: float | None, ready: Callable[[], None]) -> None:
         stop = asyncio.Event()

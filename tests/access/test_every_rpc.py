@@ -29,7 +29,7 @@ METHODS = {
     for method in service.methods
 }
 WORKERS = [path for path in METHODS if ".GangService/" in path]
-MASTERS = [path for path in METHODS if ".AllocationService/" in path]
+MASTERS = [path for path in METHODS if ".AllocationService/" in path or ".EarlyMaster" in path]
 # gRPC declares this one, but its Python package does not serve it.
 UNSERVED = ["/grpc.health.v1.Health/List"]
 PUBLIC = [path for path in METHODS if path not in WORKERS + MASTERS + UNSERVED]

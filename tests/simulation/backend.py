@@ -41,9 +41,13 @@ class Backend:
     def headroom(self):
         return {}
 
+    def has_spare_master(self, queue):
+        """Always, as where the limit is one that the real backend cannot see."""
+        return True
+
     def launch(self, launch):
         world = self._world
-        world.promises.launched(launch.allocation)
+        world.promises.launched(launch)
         self._reach(driver=True)
         application_id = self._yarn.submit(launch)
         world.moment("launch", world.clock.process)
@@ -58,7 +62,7 @@ class Backend:
     def applications(self):
         self._reach()
         listed = {
-            key: str(application.launch.allocation)
+            key: application.launch.label
             for key, application in self._yarn.applications.items()
             if not (application.ending or self._yarn.recovering)
         }
@@ -79,7 +83,8 @@ class Backend:
 
     def explain_delay(self, application_id, wanted):
         self._reach()
-        return ""
+        unplaced = not self._yarn.applications[application_id].master.granted
+        return "Masters hold all they may." * (unplaced and self._yarn.masters_are_at_limit())
 
 
 class Containers:
@@ -89,6 +94,7 @@ class Containers:
         self.node = self.host = container.node.name
 
     def request(self, worker, node, env):
+        self._world.promises.requested(self._application, node)
         self._world.clock.block(0.01)
         self._world.yarn.request(self._application, worker, node, env)
 

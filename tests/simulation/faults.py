@@ -8,6 +8,7 @@ from yarn_gpu_scheduler.core.resources import NOTHING
 MOMENTS = (
     "launch",
     "claim",
+    "admit",
     "start",
     "fence",
     "save",

@@ -48,9 +48,24 @@ class Promises:
         for wish in self.world.users.wishes:
             self.require(not wish.id or journal.job(wish.id), "6", f"{wish.id} was lost")
 
-    def launched(self, name):
+    def launched(self, launch):
+        name = launch.allocation
+        if launch.ticket.early:
+            self.world.count("early master launched", launch.label)
+            return
         self.require(name not in self._launched, "6", f"{name} was launched twice")
         self._launched.add(name)
+
+    def requested(self, application, node):
+        """Only the application that the journal has for an allocation may ask for containers."""
+        launch = application.launch
+        job = self._durable(launch.allocation.job_id)
+        recorded = {(each.number, each.application_id) for each in job.allocations}
+        own = (launch.allocation.number, application.id) in recorded
+        self.require(own, "6", f"{application.id} asks for a container of {launch.label}")
+        self.require(node in launch.nodes, "1", f"{launch.label} has no service on {node}")
+        if launch.ticket.early and not application.workers:
+            self.world.count("early master used", launch.label)
 
     def worker_ready(self, container):
         self._ready[container] += 1

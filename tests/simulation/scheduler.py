@@ -63,6 +63,7 @@ class Scheduler:
             start_timeout_s=config.start_timeout_s,
             max_grace_s=config.max_grace_s,
             token_lifetime_s=token_lifetime_s,
+            early_masters=config.yarn.early_masters,
             queues={name: queue.limits for name, queue in config.queues.items()},
         )
         self._identity = Identity(id="simulated", secret="simulated", keys=KEYS)
@@ -110,6 +111,7 @@ class Scheduler:
         """In place of the API server's. Users call the scheduler's parts directly."""
         server = Server(self.world.network, lambda _method, token: self._masters.admits(token))
         add_AllocationServiceServicer_to_server(self._masters, server)
+        self._masters.early.add_to(server)
         return server
 
     def bind(self, server, *_):

@@ -26,12 +26,12 @@ class Wish:
 
 
 class Users:
-    def __init__(self, world, queues):
+    def __init__(self, world, queues, crowded):
         self.world, rng = world, world.rng
         self.wishes, self.scripts = [], {}
         # Calls that have not been answered yet, or not been made.
         self.pending = 0
-        for number in range(rng.choice((1, 2, 2, 3))):
+        for number in range(rng.choice((3, 4) if crowded else (1, 2, 2, 3))):
             wish = Wish(self._draw(f"job{number}", queues), f"user{rng.randint(1, 2)}")
             self.wishes.append(wish)
             self._later(rng.uniform(0, 8) * bool(number), self._submit, wish)

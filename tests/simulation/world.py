@@ -19,10 +19,12 @@ from simulation.scheduler import ADDRESS, Scheduler
 from simulation.stand_ins import NOTHING, standing_in
 from simulation.users import Users
 from simulation.yarn import Node, Yarn
+from yarn_gpu.master.early import await_allocation
 from yarn_gpu.master.master import run_master
 from yarn_gpu.rpc.endpoint import Endpoint
 from yarn_gpu.tickets import MASTER_ADDRESS_VARIABLE
 from yarn_gpu.worker.worker import Worker
+from yarn_gpu_scheduler.backends.yarn.config import Yarn as YarnConfig
 from yarn_gpu_scheduler.config import Config, Queue
 from yarn_gpu_scheduler.core.resources import Resources
 
@@ -72,12 +74,17 @@ class World:
         self.storage = storage.Storage(self)
         self.promises = Promises(self)
         gpus = rng.choice((1, 2, 4))
+        # Jobs queue there, and their masters compete for room.
+        self._crowded = rng.random() < 0.2
+        total = Resources(gpus, rng.choice((3, 16)) if self._crowded else 16, 16384)
         nodes = [
-            Node(name, Resources(gpus, 16, 16384), [f"{name}/{index}" for index in range(gpus)])
-            for name in ("n1", "n2", "n3", "n4")[: rng.randint(2, 4)]
+            Node(name, total, [f"{name}/{index}" for index in range(gpus)])
+            for name in ("n1", "n2", "n3", "n4")[: 2 if self._crowded else rng.randint(2, 4)]
         ]
         gpu_mode = rng.choice(("isolates", "counts", "ignores"))
         self.yarn = Yarn(self, nodes, gpu_mode, expiry_s=rng.choice((12, 600)))
+        if self._crowded and rng.random() < 0.3:
+            self.yarn.most_masters = rng.choice((2, 3))
         self._config = Config(
             state_dir=str(folder),
             listen=ADDRESS,
@@ -86,13 +93,14 @@ class World:
             start_timeout_s=rng.choice((20, 60)),
             max_grace_s=rng.choice((25, 120)),
             queues=rng.choice(_QUEUES),
+            yarn=YarnConfig(early_masters=rng.choice((0, 1, 4, 4, 4))),
         )
         self.note(
             f"{len(nodes)} nodes of {gpus} GPUs, which YARN {gpu_mode}; {self._config.policy}"
         )
 
     def run(self, faults):
-        self.users = Users(self, list(self._config.queues))
+        self.users = Users(self, list(self._config.queues), self._crowded)
         for wish in self.users.wishes:
             script = self.users.scripts[wish.spec.name]
             self.note(f"{wish.spec.name}: {wish.spec.workers} workers, {script}")
@@ -102,9 +110,12 @@ class World:
         try:
             self.clock.run()
         finally:
-            self._over = True
-            self.clock.close()
-            self.scheduler.close()
+            self.close()
+
+    def close(self):
+        self._over = True
+        self.clock.close()
+        self.scheduler.close()
 
     def _look(self):
         self.yarn.heartbeat()
@@ -143,7 +154,10 @@ class World:
         if container.worker is None:
             self.moment("claim", process)
             try:
-                await run_master(ticket, Containers(self, container))
+                containers = Containers(self, container)
+                if ticket := await await_allocation(ticket, containers):
+                    self.moment("admit", process)
+                    await run_master(ticket, containers)
             except grpc.aio.AioRpcError as error:
                 self.note(f"{process.name} got no gang: {error.code()} {error.details()}")
         else:
@@ -161,7 +175,8 @@ class World:
         self.harms.append((self.clock.now_s + seconds, victims))
 
     def harmed(self, application):
-        own = {application, storage.HOST, application.master.node.name, *application.launch.nodes}
+        nodes = (each.node.name for each in (application.master, *application.workers))
+        own = {application, storage.HOST, *nodes}
         return any(
             until_s >= application.submit_s and own.intersection(victims)
             for until_s, victims in self.harms

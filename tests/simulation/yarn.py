@@ -1,5 +1,6 @@
 """A model of YARN: a ResourceManager that knows only what its nodes have been able to tell it."""
 
+import math
 import signal
 from dataclasses import dataclass, field
 
@@ -75,6 +76,7 @@ class Yarn:
         self.launches_to_lose = 0
         # Its nodes report exits, but are slow to obey a kill.
         self.sluggish = False
+        self.most_masters = math.inf
         self._due = False
 
     def submit(self, launch):
@@ -100,6 +102,10 @@ class Yarn:
             if container.node is node and container.granted and not container.finished:
                 used = used.plus(container.size)
         return used._replace(gpus=0) if self.gpu_mode == "ignores" else used
+
+    def masters_are_at_limit(self):
+        masters = (c for c in self.containers if c.worker is None and c.granted and not c.finished)
+        return sum(1 for _ in masters) >= self.most_masters
 
     def end(self, application, words, *, exited):
         if application.ending is None:
@@ -165,6 +171,8 @@ class Yarn:
             self.finish(container, "It exited.", exited=True, reason=container.exit_reason)
 
     def _grant(self, container, now_s):
+        if container.worker is None and self.masters_are_at_limit():
+            return
         nodes = [container.node] if container.node else list(self.nodes.values())
         fits = [
             node
@@ -186,7 +194,7 @@ class Yarn:
             if len(container.gpus) < container.size.gpus:
                 return
         role = "master" if container.worker is None else f"worker {container.worker}"
-        name = f"{role} of {container.application.launch.allocation}"
+        name = f"{role} of {container.application.launch.label}"
         container.process = Process(world.clock, name, node.name)
         container.process.container = container
         container.process.on_exit.append(self.stir)

@@ -12,7 +12,7 @@ class Who(enum.Enum):
     # Anyone who has proved who they are.
     USER = enum.auto()
     OPERATOR = enum.auto()
-    # With the token of a live allocation, and nobody else.
+    # With the token of a live allocation or of an early master, and nobody else.
     MASTER = enum.auto()
 
 
@@ -56,6 +56,7 @@ _OURS = {
     "UsageService/ListUsage": Rule(Who.USER),
     "AllocationService/ClaimAllocation": Rule(Who.MASTER),
     "AllocationService/SyncAllocation": Rule(Who.MASTER),
+    "EarlyMasterService/AwaitAllocation": Rule(Who.MASTER),
 }
 
 RULES = {

@@ -17,6 +17,7 @@ from yarn_gpu.v1 import master_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Output, OutputRequest
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceServicer
 from yarn_gpu_scheduler import reports, wire
+from yarn_gpu_scheduler.api.early_masters import EarlyMastersApi
 from yarn_gpu_scheduler.applications import Applications
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.jobs import Allocation, Job
@@ -52,13 +53,15 @@ class MastersApi(AllocationServiceServicer):
         self._submissions = submissions
         self._folders = folders
         self._applications = applications
+        self.early = EarlyMastersApi(service, identity, applications.early)
         self._links: dict[str, _Link] = {}
         self._request_ids = itertools.count(1)
 
     def admits(self, token: str) -> bool:
         """A token dies with its allocation."""
-        name = self._identity.allocation_of(token)
-        return bool(name and (self._service.core.live(name) or not self._service.knows(name)))
+        if not (name := self._identity.allocation_of(token)):
+            return self.early.admits(token)
+        return bool(self._service.core.live(name) or not self._service.knows(name))
 
     async def _caller(self, context: Any) -> tuple[ev.AllocationId, Job, Allocation]:
         name = self._identity.allocation_of(token_of(context.invocation_metadata()))

@@ -78,6 +78,7 @@ class Server:
         add_TokenServiceServicer_to_server(self._tokens, server)
         add_SchedulerServiceServicer_to_server(self._public, server)
         add_AllocationServiceServicer_to_server(self._masters, server)
+        self._masters.early.add_to(server)
         names = [*_PUBLIC_SERVICES, *(name for add_to in others for name in add_to(server))]
         checker = health.aio.HealthServicer()
         for name in names:

@@ -51,6 +51,9 @@ class LocalBackend:
     def headroom(self) -> dict[str, Resources]:
         return {}
 
+    def has_spare_master(self, queue: str) -> bool:
+        return False
+
     def launch(self, launch: Launch) -> str:
         application_id = f"local-{launch.allocation}"
         folder = private_folder(self._folder / application_id)
