@@ -1,0 +1,99 @@
+"""The simulated world with a script in place of the dice: two nodes of one GPU, and no faults."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+
+from simulation.ranks import Script
+from simulation.scheduler import Scheduler
+from simulation.stand_ins import NOTHING, standing_in
+from simulation.users import Users, Wish
+from simulation.world import World
+from simulation.yarn import Node, Yarn
+from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
+from yarn_gpu_scheduler.backends.yarn.config import Yarn as YarnConfig
+from yarn_gpu_scheduler.config import Queue
+from yarn_gpu_scheduler.core.resources import Resources
+
+
+class _Cast(Users):
+    def __init__(self, world):
+        self.world, self.wishes, self.scripts, self.pending = world, [], {}, 0
+
+
+class Scene(World):
+    def __init__(self, folder, early_masters=4, token_lifetime_s=None):
+        super().__init__(0, folder)
+        nodes = [Node(name, Resources(1, 16, 16384), [f"{name}/0"]) for name in ("n1", "n2")]
+        self.yarn = Yarn(self, nodes, "counts", expiry_s=600)
+        self._config = msgspec.structs.replace(
+            self._config,
+            policy="gpu-fifo",
+            start_timeout_s=60,
+            max_grace_s=120,
+            queues={"default": Queue()},
+            yarn=YarnConfig(early_masters=early_masters),
+        )
+        self.users = _Cast(self)
+        self.faults = SimpleNamespace(moment=NOTHING, active=0, outcomes_to_tear=0)
+        self._token_lifetime_s = token_lifetime_s
+
+    def submit(self, at_s, name, run_s, *, workers=2, gpus=1, cpus=1, saves=False, **keys):
+        self.users.scripts[name] = Script(run_s, 1, saves, None, True, False, False)
+        spec = JobSpec(
+            name=name,
+            command="train",
+            workers=workers,
+            resources=ResourceRequest(gpus=gpus, cpus=cpus, memory_mib=512),
+            checkpoint=CheckpointPolicy() if saves else None,
+            **keys,
+        )
+        self.users.wishes.append(wish := Wish(spec, "user1"))
+        self.users._later(at_s, self.users._submit, wish)
+        return wish
+
+    def at(self, at_s, action):
+        """`action` runs in the scheduler's process, and may be a coroutine function."""
+
+        async def act(*_):
+            if hasattr(result := action(), "__await__"):
+                await result
+            return True
+
+        self.users._later(at_s, act, None)
+
+    def play(self):
+        """Until every job has ended and YARN is empty. The promises are checked throughout."""
+        self.scheduler = Scheduler(self, self._config, self._token_lifetime_s)
+        self._look()
+        self.clock.run()
+        assert not self.failure, "\n".join(self.story)
+
+    def job(self, wish):
+        return self.scheduler.journal.job(wish.id)
+
+    def applications(self, wish):
+        """Each that was launched for the job, as "early" or "usual" and whether it served."""
+        return [
+            ("early" if each.launch.ticket.early else "usual", bool(each.workers))
+            for each in self.yarn.applications.values()
+            if each.launch.allocation.job_id == wish.id
+        ]
+
+    def waiting_masters(self):
+        masters = (each.master for each in self.yarn.applications.values() if not each.workers)
+        return [master for master in masters if master.running]
+
+
+@contextlib.contextmanager
+def staged(**settings):
+    with tempfile.TemporaryDirectory(prefix="yarn-gpu-simulation-") as folder:
+        scene = Scene(Path(folder), **settings)
+        with standing_in(scene):
+            try:
+                yield scene
+            finally:
+                scene.close()

@@ -1,0 +1,153 @@
+"""Early masters save a job its wait, and never cost any job anything."""
+
+import pytest
+
+from simulation.scenes import staged
+from yarn_gpu.v1.api_pb2 import ResumeJobRequest
+from yarn_gpu_scheduler import early_masters
+from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.core import events as ev
+
+USED, UNUSED, USUAL = ("early", True), ("early", False), ("usual", True)
+
+
+@pytest.fixture
+def scene():
+    with staged() as scene:
+        yield scene
+
+
+def paid_nothing(scene, *wishes):
+    for wish in wishes:
+        job = scene.job(wish)
+        assert (job.state, job.setbacks, job.refusals, job.retries_spent) == ("SUCCEEDED", 0, 0, 0)
+        assert len(job.allocations) == len(job.attempts)
+
+
+def test_the_next_jobs_wait_with_their_masters_and_no_more_than_the_setting():
+    with staged(early_masters=2) as scene:
+        scene.submit(0, "first", 90)
+        waiting = [scene.submit(3 + number, f"job{number}", 6) for number in range(4)]
+        seen = []
+
+        def look():
+            jobs = [scene.scheduler.service.job(wish.id) for wish in waiting]
+            seen.append([master.application.launch.label for master in scene.waiting_masters()])
+            seen.append({(job.state, len(job.allocations)) for job in jobs})
+
+        # Longer than the start timeout.
+        scene.at(85, look)
+        scene.play()
+
+        assert seen == [[f"{wish.id}-1.early" for wish in waiting[:2]], {("PENDING", 0)}]
+        assert [scene.applications(wish) for wish in waiting] == [[USED]] * 4
+        paid_nothing(scene, *waiting)
+
+
+def test_a_job_that_preempts_gets_one_and_so_does_a_job_whose_slice_ends(scene):
+    sliced = scene.submit(0, "sliced", 40, saves=True, time_slice_s=20)
+    urgent = scene.submit(60, "low", 30, saves=True), scene.submit(70, "urgent", 2, priority=1)
+    scene.play()
+    assert scene.applications(sliced)[:3] == [USUAL, USED, USED]
+    assert scene.applications(urgent[0]) == [USUAL, USED]
+    assert len(scene.applications(urgent[1])) == 1
+    paid_nothing(scene, sliced, *urgent)
+
+
+def test_one_is_given_up_with_its_job_or_for_a_more_urgent_one():
+    with staged(early_masters=1) as scene:
+        scene.submit(0, "first", 40)
+        cancelled, later = scene.submit(3, "cancelled", 2), scene.submit(4, "later", 6)
+        scene.users._later(10, scene.users._cancel, cancelled)
+        urgent = scene.submit(25, "urgent", 6, priority=1)
+        scene.play()
+        assert scene.applications(cancelled) == [UNUSED]
+        assert scene.applications(urgent) == [USED]
+        assert scene.applications(later) == [UNUSED, USED]
+        paid_nothing(scene, later, urgent)
+
+
+def test_one_made_for_an_older_spec_does_not_serve(scene):
+    scene.submit(0, "first", 20)
+    wish = scene.submit(3, "changed", 2, saves=True)
+
+    async def change():
+        scene.scheduler.service.handle(ev.SuspendRequested(wish.id))
+        request = ResumeJobRequest(job_id=wish.id, spec=wish.spec.to_proto())
+        request.spec.resources.cpus = 2
+        await scene.scheduler.submissions.resume(request, Caller(wish.owner, False))
+
+    scene.at(10, change)
+    scene.play()
+    served = [each for each in scene.yarn.applications.values() if each.workers]
+    assert served[-1].launch.size.cpus == 2
+    assert scene.applications(wish)[0] == UNUSED
+    paid_nothing(scene, wish)
+
+
+def test_one_that_lacks_the_jobs_nodes_does_not_serve(scene, monkeypatch):
+    monkeypatch.setattr(early_masters, "MOST_NODES", 1)
+    scene.submit(0, "first", 10)
+    wish = scene.submit(3, "wide", 2)
+    scene.play()
+    assert scene.applications(wish) == [UNUSED, USUAL]
+    paid_nothing(scene, wish)
+
+
+@pytest.mark.parametrize("harm", ["kill", "freeze"])
+def test_one_that_is_lost_costs_its_job_nothing(scene, harm):
+    scene.submit(0, "first", 15)
+    wish = scene.submit(3, "next", 2)
+
+    def strike():
+        [master] = scene.waiting_masters()
+        master.process.kill() if harm == "kill" else master.process.pause(30)
+
+    scene.at(12, strike)
+    scene.play()
+    assert scene.applications(wish) == [UNUSED, USUAL]
+    paid_nothing(scene, wish)
+
+
+def test_after_a_restart_the_old_ones_exit_and_new_ones_serve(scene):
+    scene.submit(0, "first", 40)
+    wish = scene.submit(3, "next", 2)
+    scene.clock.after(12, lambda: scene.scheduler.kill(3))
+    scene.play()
+    assert scene.applications(wish) == [UNUSED, USED]
+    assert not [line for line in scene.story if "not in the journal" in line]
+    paid_nothing(scene, wish)
+
+
+def test_they_give_way_on_nodes_that_a_gang_fills(scene):
+    """Each node has room for a worker and one master, and four masters are waiting."""
+    scene.submit(0, "first", 20)
+    waiting = [scene.submit(3 + number, f"job{number}", 2, cpus=15) for number in range(4)]
+    scene.play()
+    paid_nothing(scene, *waiting)
+    assert any(UNUSED in scene.applications(wish) for wish in waiting)
+    for wish in waiting:
+        job = scene.job(wish)
+        assert job.attempts[0].start_s - job.allocations[0].start_s < 10
+
+
+def test_they_give_way_where_yarn_allows_few_masters(scene):
+    scene.yarn.most_masters = 2
+    scene.submit(0, "first", 60)
+    waiting = scene.submit(3, "waiting", 2)
+    passing = scene.submit(10, "passing", 2, gpus=0)
+    scene.play()
+    paid_nothing(scene, waiting, passing)
+    job = scene.job(passing)
+    assert job.attempts[0].start_s - job.submit_s < 10
+
+
+def test_one_is_replaced_before_it_has_used_much_of_its_tokens():
+    with staged(token_lifetime_s=3000) as scene:
+        scene.submit(0, "first", 80)
+        wish = scene.submit(3, "next", 2)
+        # It would end just before its tokens, if they were new.
+        tight = scene.submit(4, "tight", 2, time_limit_s=2990)
+        scene.play()
+        assert scene.applications(wish) == [UNUSED, USED]
+        assert scene.applications(tight) == [USUAL]
