@@ -16,7 +16,8 @@ import psutil
 
 from yarn_gpu import discovery
 
-ROOT = Path(__file__).resolve().parents[1]
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent
 # The tests' harness knows how to restart a sandbox's daemons.
 sys.path.append(str(ROOT / "tests"))
 
@@ -176,7 +177,6 @@ def hadoop_sandbox(args):
     """
     from sandbox_harness import Sandbox
 
-    before = dict(os.environ)
     with contextlib.ExitStack() as stack:
         if args.sandbox:
             cluster = Sandbox(args.sandbox.resolve())
@@ -188,10 +188,45 @@ def hadoop_sandbox(args):
             stack.callback(cluster.restore)
         else:
             cluster = stack.enter_context(Sandbox.started())
-        stack.callback(os.environ.update, before)
-        stack.callback(os.environ.clear)
-        os.environ.update(cluster.hadoop_env)
+        with _environment(cluster.hadoop_env):
+            yield cluster
+
+
+@contextlib.contextmanager
+def local_cluster(**config):
+    """The same on the local backend: a `LocalCluster` of tests/harness.py."""
+    from harness import LocalCluster
+
+    with (
+        tempfile.TemporaryDirectory(prefix="yarn-gpu-") as scratch,
+        LocalCluster(Path(scratch, "home"), **config) as cluster,
+        _environment(cluster.env),
+    ):
         yield cluster
+
+
+def either_cluster(args):
+    return local_cluster() if args.no_hadoop else hadoop_sandbox(args)
+
+
+@contextlib.contextmanager
+def _environment(variables):
+    before = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def plain_mpi(parent, workers):
+    """The first words of a plain_mpi.sh command. Its pipes are made under `parent`."""
+    folder = tempfile.mkdtemp(dir=parent)
+    for worker in range(workers):
+        os.mkfifo(f"{folder}/{worker}")
+    return [str(HERE / "plain_mpi.sh"), folder]
 
 
 def is_ours(process, word):

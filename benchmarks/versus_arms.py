@@ -1,0 +1,152 @@
+"""How versus_fifo.py runs a job: as a plain skein application, or through yarn-gpu."""
+
+import contextlib
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from common import HERE, local_cluster, plain_mpi
+
+from yarn_gpu.client import has_ended
+from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
+from yarn_gpu.v1.job_pb2 import JOB_STATE_SUCCEEDED
+
+# For each GPU, in every arm. Only GPUs ever run short.
+CPUS, MEMORY_MIB = 2, 2048
+_SCHEDULER_OPTION = "-Dyarn.resourcemanager.scheduler.class="
+_FIFO_SCHEDULER = "org.apache.hadoop.yarn.server.resourcemanager.scheduler.fifo.FifoScheduler"
+
+
+def rank_command(job, folder):
+    words = (sys.executable, HERE / "versus_rank.py", folder, job.name, job.gpus, job.steps)
+    return tuple(map(str, words))
+
+
+class Ours:
+    def __init__(self, client, *, saves):
+        self._client, self._saves, self._ids = client, saves, {}
+
+    def submit(self, job, folder):
+        gpus = job.worker_gpus
+        spec = JobSpec(
+            name=job.name,
+            command=rank_command(job, folder) + ("saves",) * self._saves,
+            launcher="mpi" if job.gpus > 1 else "none",
+            workers=job.workers,
+            resources=ResourceRequest(gpus=gpus, cpus=CPUS * gpus, memory_mib=MEMORY_MIB * gpus),
+            checkpoint=CheckpointPolicy() if self._saves else None,
+        )
+        self._ids[job] = self._client.submit(spec.to_proto()).id
+
+    def has_ended(self, job):
+        status = self._client.get_job(self._ids[job])
+        if has_ended(status) and status.state != JOB_STATE_SUCCEEDED:
+            raise RuntimeError(f"{job.name} did not succeed: {status.message}")
+        return has_ended(status)
+
+    def break_deadlock(self, job, folder):
+        """Left to the scheduler's own start_timeout."""
+
+
+class Plain:
+    """It gets the warm driver, quick JVM and fast heartbeat that ours has, and may use any node."""
+
+    def __init__(self, yarn, client):
+        import skein
+
+        from yarn_gpu.storage.store import open_store
+        from yarn_gpu_scheduler.backends.yarn.java import QUICK_JVM
+        from yarn_gpu_scheduler.backends.yarn.job_root import publish_heartbeat_jar
+
+        folder = f"{yarn.conf.get('fs.defaultFS')}/benchmark"
+        jar = f"{folder}/{publish_heartbeat_jar(open_store(folder), 0.2)}"
+        self._master = skein.Master(
+            files={"heartbeat.jar": skein.File(jar, visibility="private")},
+            env={"JAVA_TOOL_OPTIONS": " ".join(QUICK_JVM)},
+        )
+        self._yarn, self._client, self._ids = yarn, client, {}
+
+    def submit(self, job, folder):
+        import skein
+
+        script, gpus = shlex.join(rank_command(job, folder)), job.worker_gpus
+        if job.gpus > 1:
+            launch = shlex.join(plain_mpi(folder, job.workers))
+            script = f'{launch} "${{SKEIN_CONTAINER_ID##*_}}" {job.workers} {gpus} {script}'
+        resources = skein.Resources(MEMORY_MIB * gpus, CPUS * gpus, gpus=gpus)
+        services = {"worker": skein.Service(resources, script, instances=job.workers)}
+        spec = skein.ApplicationSpec(services, master=self._master, name=job.name)
+        with self._client() as client:
+            self._ids[job] = client.submit(spec)
+
+    def has_ended(self, job):
+        application = self._yarn.rest(f"apps/{self._ids[job]}")["app"]
+        if application["finalStatus"] not in ("UNDEFINED", "SUCCEEDED"):
+            raise RuntimeError(f"{job.name} did not succeed: {application['diagnostics']}")
+        return application["finalStatus"] == "SUCCEEDED"
+
+    def break_deadlock(self, job, folder):
+        """As its owner would: kill it, and submit it again."""
+        with self._client() as client:
+            client.kill_application(self._ids[job])
+        self.submit(job, folder)
+
+    def kill_all(self):
+        with self._client() as client:
+            for application in self._ids.values():
+                if self._yarn.rest(f"apps/{application}")["app"]["finalStatus"] == "UNDEFINED":
+                    client.kill_application(application)
+
+
+def partial_gangs(yarn, jobs):
+    """Those that hold some of their containers and not all, as the ResourceManager shows it."""
+    applications = (yarn.rest("apps?states=RUNNING")["apps"] or {}).get("app", [])
+    # One container is the master's.
+    held = {app["name"].split()[-1]: app["runningContainers"] - 1 for app in applications}
+    return [job for job in jobs if 0 < held.get(job.name, 0) < job.workers]
+
+
+def use_fifo_scheduler(yarn, wanted):
+    """Restart the ResourceManager, if it has the other scheduler. Nothing else in YARN changes."""
+    command, env = yarn.daemons.launch("resourcemanager")
+    changed = [word for word in command if not word.startswith(_SCHEDULER_OPTION)]
+    changed += [_SCHEDULER_OPTION + _FIFO_SCHEDULER] * wanted
+    if changed != command:
+        yarn.kill("resourcemanager")
+        yarn.daemons.start("resourcemanager", changed, env)
+        yarn.until_serving("resourcemanager")
+    kind = yarn.rest("scheduler")["scheduler"]["schedulerInfo"]["type"]
+    assert kind == ("fifoScheduler" if wanted else "capacityScheduler"), kind
+
+
+@contextlib.contextmanager
+def plain(yarn, *, fifo_scheduler):
+    from yarn_gpu_scheduler.backends.yarn.driver import Driver
+
+    # So that it takes none of the baseline's CPU.
+    yarn.kill("scheduler", containers=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Driver(Path(folder))) as driver,
+    ):
+        use_fifo_scheduler(yarn, fifo_scheduler)
+        arm = Plain(yarn, driver.client)
+        with driver.client():
+            pass
+        try:
+            yield arm
+        finally:
+            arm.kill_all()
+
+
+@contextlib.contextmanager
+def ours(yarn, *, policy, saves):
+    """With no `yarn`, on the local backend."""
+    if yarn:
+        use_fifo_scheduler(yarn, False)
+        yarn.reconfigure(policy=policy)
+        yield Ours(yarn.client, saves=saves)
+    else:
+        with local_cluster(policy=policy) as cluster:
+            yield Ours(cluster.client, saves=saves)
