@@ -6,20 +6,18 @@ Each job is an MPI gang whose result depends on every step of every rank. Each r
 kernel locks on its own place in the job and on its GPUs, so a doubled job or GPU leaves a mark.
 """
 
-import argparse
 import contextlib
 import random
 import sys
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
+import common
 import psutil
 from chaos_rank import mix, share
-
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from harness import ENDED, until
-from sandbox_harness import Sandbox
 
 # How often each is picked.
 VICTIMS = {
@@ -51,28 +49,36 @@ MARKS = {
 GANGS = [(2, 2), (1, 4), (2, 1), (1, 2)]
 UNFINISHED = 3
 STEPS = 100
+BURST = 9
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = common.options(__doc__, sandbox=True)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--victim", choices=VICTIMS, action="append")
-    args = parser.parse_args()
-    with Sandbox.started() as cluster:
-        chaos = Chaos(cluster, random.Random(args.seed), args.victim or list(VICTIMS))
+    args = common.parse(parser, kills=1)
+    report = common.Report("chaos", args)
+    with common.hadoop_sandbox(args) as cluster:
+        victims = args.victim or (["rank"] if args.tiny else list(VICTIMS))
+        chaos = Chaos(cluster, random.Random(args.seed), victims, args.tiny)
         while chaos.kills.total() < args.kills:
             chaos.let_work()
             chaos.strike_burst()
-        if faults := chaos.audit():
+        faults = chaos.audit()
+        report.details |= {"kills": chaos.kills, "jobs": len(chaos.jobs), "faults": faults}
+        report.save()
+        if faults:
             sys.exit("\n".join([*faults, f"The logs are in {cluster.home}"]))
     print("No job was lost or doubled, every result is right, and nothing leaked.")
 
 
 class Chaos:
-    def __init__(self, cluster, chance, victims):
+    def __init__(self, cluster, chance, victims, tiny):
         self.cluster, self.chance, self.victims = cluster, chance, victims
-        self.witness = cluster.home.parent / "witness"
+        self.at_once, self.steps, self.burst = (1, 30, 1) if tiny else (UNFINISHED, STEPS, BURST)
+        self.earlier = {job.id for job in cluster.client.list_jobs()}
+        self.witness = Path(tempfile.mkdtemp(prefix="witness-", dir=cluster.home.parent))
         for name in ("locks", "clashes"):
             (self.witness / name).mkdir(parents=True)
         self.jobs, self.ended, self.kills = {}, set(), Counter()
@@ -81,7 +87,7 @@ class Chaos:
     def submit(self):
         seed, (workers, gpus) = f"seed-{len(self.jobs)}", self.chance.choice(GANGS)
         job = self.cluster.submit(
-            ["python", "chaos_rank.py", str(self.witness), seed, str(STEPS)],
+            ["python", "chaos_rank.py", str(self.witness), seed, str(self.steps)],
             {"chaos_rank.py": Path(__file__).with_name("chaos_rank.py").read_text()},
             launcher="mpi",
             workers=workers,
@@ -96,7 +102,7 @@ class Chaos:
         """Tops the stream up, and gives each job's last checkpoint."""
         statuses = {job: self.cluster.status(job) for job in self.jobs.keys() - self.ended}
         self.ended |= {job for job, status in statuses.items() if status["state"] in ENDED}
-        while len(self.jobs) - len(self.ended) < UNFINISHED:
+        while len(self.jobs) - len(self.ended) < self.at_once:
             self.submit()
         return {(job, s["checkpoint"]["name"]) for job, s in statuses.items() if s["checkpoint"]}
 
@@ -108,7 +114,7 @@ class Chaos:
 
     def strike_burst(self):
         """Several kills within seconds, so that each falls into the recovery from another."""
-        for _ in range(self.chance.randint(1, 9)):
+        for _ in range(self.chance.randint(1, self.burst)):
             self.strike()
             time.sleep(self.chance.uniform(0, 1))
         self.cluster.heal()
@@ -148,9 +154,11 @@ class Chaos:
             ends.update(attempt["end_reason"] for attempt in status["attempts"])
             if status["state"] != "SUCCEEDED":
                 faults.append(f"Job {job} is {status['state']}: {status['message']}")
-            elif b"".join(cluster.client.download_checkpoint(job, "last")[1]) != result(seed):
+            elif b"".join(cluster.client.download_checkpoint(job, "last")[1]) != result(
+                seed, self.steps
+            ):
                 faults.append(f"Job {job} has a wrong result.")
-        if {job.id for job in cluster.client.list_jobs()} != self.jobs.keys():
+        if {job.id for job in cluster.client.list_jobs()} - self.earlier != self.jobs.keys():
             faults.append("The scheduler's jobs are not those that were submitted.")
         faults += [f"Two ranks held {path.name}." for path in (self.witness / "clashes").iterdir()]
         with contextlib.suppress(AssertionError):
@@ -168,8 +176,8 @@ class Chaos:
         return [f"Leaked: {count} of {kind}." for kind, count in left.items() if count]
 
 
-def result(state):
-    for step in range(1, STEPS + 1):
+def result(state, steps):
+    for step in range(1, steps + 1):
         state = mix(share(state, step, rank) for rank in range(2))
     return state.encode() * 2
 

@@ -10,10 +10,10 @@ from yarn_gpu import training
 run = training.attach()
 
 
-def step_done(calls=100_000):
+def step_done(calls):
     for _ in range(9):
         started = time.perf_counter()
-        for step in range(run.step + 1, run.step + 1 + calls):
+        for step in range(run.step + 1, run.step + 1 + int(calls)):
             run.step_done(step)
         print(json.dumps({"call_s": (time.perf_counter() - started) / calls}))
 

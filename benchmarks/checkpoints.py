@@ -5,7 +5,6 @@
 Runs on a sandbox of its own: on YARN with checkpoints on HDFS, or with --no-hadoop on a local path.
 """
 
-import argparse
 import contextlib
 import json
 import random
@@ -14,7 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
-from common import is_ours, sandbox, scratch_home, show, yarn_gpu
+from common import Report, is_ours, options, parse, sandbox, scratch_home, yarn_gpu
 
 from yarn_gpu import discovery
 from yarn_gpu.cli.plain import to_plain
@@ -25,25 +24,26 @@ EVERY_STEPS = 100
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser = options(__doc__, rounds=7)
     parser.add_argument("--gigabytes", type=float, default=2)
     parser.add_argument("--no-hadoop", action="store_true")
-    args = parser.parse_args()
+    args = parse(parser, gigabytes=0.01)
+    report = Report("checkpoints", args)
     with (
         scratch_home() as scratch,
         sandbox(*["--no-hadoop"] * args.no_hadoop),
         Client(discovery.locate().endpoint) as client,
     ):
-        bench = Bench(scratch, client)
-        bench.step_done()
-        bench.stops(args.rounds)
+        bench = Bench(scratch, client, report)
+        bench.step_done(1000 if args.tiny else 100_000)
+        bench.stops(args.rounds, 10 if args.tiny else EVERY_STEPS)
         bench.memory(args.gigabytes)
+    report.finish("A stop", "Steps lost", "Worker's peak memory")
 
 
 class Bench:
-    def __init__(self, scratch, client):
-        self.client = client
+    def __init__(self, scratch, client, report):
+        self.client, self.report = client, report
         self.folder = scratch / "job"
         self.folder.mkdir()
         shutil.copy(Path(__file__).with_name("checkpoint_ranks.py"), self.folder)
@@ -63,14 +63,15 @@ class Bench:
                 return seen
         raise SystemExit(seen["message"])
 
-    def step_done(self):
-        job = self.submit("step_done", checkpoint={})
+    def step_done(self, calls):
+        job = self.submit("step_done", calls, checkpoint={})
         self.until(job, "SUCCEEDED")
-        show("step_done", [line["call_s"] for line in self.printed(job)], "us", 1e6)
+        calls_us = [1e6 * line["call_s"] for line in self.printed(job)]
+        self.report.add("One call", "step_done", *calls_us, unit="us")
 
-    def stops(self, rounds):
+    def stops(self, rounds, every):
         """Each round suspends a gang of 2 workers at a random moment."""
-        policy = {"every": f"{EVERY_STEPS} steps"}
+        policy = {"every": f"{every} steps"}
         job = self.submit("steps", STEP_S, workers=2, resources={"gpus": 4}, checkpoint=policy)
         moments = random.Random(0)
         totals, saves, overheads, lost, lost_if_cut = [], [], [], [], []
@@ -78,7 +79,7 @@ class Bench:
             self.until(job, "RUNNING")
             while not self.printed(job, attempt=attempt):
                 time.sleep(0.1)
-            time.sleep(moments.uniform(0, EVERY_STEPS * STEP_S))
+            time.sleep(moments.uniform(0, every * STEP_S))
             # Just before, so that it is what a kill at this moment would have left.
             stored = self.client.get_job(job).checkpoint.step
             asked_s = time.time()
@@ -95,18 +96,20 @@ class Bench:
             lost_if_cut.append(sum(x["time"] < asked_s and x["step"] > stored for x in lines))
             if attempt < rounds:
                 self.client.resume(job)
-        show("a stop: from the request until the GPUs are free", totals, "s")
-        show("  the save itself, until its manifest is published", saves, "s")
-        show("  beyond that and the step in progress", overheads, "s")
-        show("steps lost to a stop", lost, "steps")
-        show(f"steps lost to a kill, saving every {EVERY_STEPS} steps", lost_if_cut, "steps")
+        add = self.report.add
+        add("A stop", "from the request until the GPUs are free", *totals)
+        add("A stop", "the save, until it is published", *saves)
+        add("A stop", "beyond that and the step in progress", *overheads)
+        add("Steps lost", "to a stop", *lost, unit="steps")
+        add("Steps lost", f"to a kill, saving every {every}", *lost_if_cut, unit="steps")
 
     def memory(self, gigabytes):
         job = self.submit("big", gigabytes, checkpoint={})
         for verb in ("upload", "download"):
             peak_bytes = self.peak_of_worker()
             self.until(job, "SUCCEEDED")
-            show(f"worker's peak memory, {gigabytes:g} GB {verb}", [peak_bytes], "MB", 1e-6)
+            case = f"{gigabytes:g} GB {verb}"
+            self.report.add("Worker's peak memory", case, peak_bytes / 1e6, unit="MB")
             if verb == "upload":
                 self.client.resume(job)
         assert self.printed(job) == [{"restored_bytes": int(gigabytes * 1e9)}]

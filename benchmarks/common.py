@@ -98,10 +98,13 @@ class Report:
         for name, target in self.targets.items():
             print(f"{name}: {describe(target)}")
         self.save()
+        self.plot(*plotted, draw=draw)
+
+    def plot(self, *plotted, draw=None, **style):
         if self.out and (plotted or draw):
             import plots
 
-            figure = draw() if draw else plots.of_measures(self, plotted)
+            figure = draw() if draw else plots.of_measures(self, plotted, **style)
             plots.save(figure, self.out / f"{self.name}.svg")
 
 

@@ -6,11 +6,12 @@ It measures CPU time, without the journal. The seeded workload mixes gang sizes,
 queues, time limits, and jobs that can and cannot save. A job is submitted for each that ends.
 """
 
-import argparse
 import random
 import statistics
 import time
 from collections import defaultdict, deque
+
+import common
 
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.jobs import EndReason, Gpu, Job, Outcome, State
@@ -112,26 +113,28 @@ def measure(policy: str, nodes: int, waiting: int, seconds: int) -> dict[str, li
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = common.options(__doc__)
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--waiting", type=int, nargs="+", default=[1000, 10000])
     parser.add_argument("--policy", choices=POLICIES, action="append")
     parser.add_argument("--seconds", type=int, default=1000, help="simulated; one job ends in each")
     parser.add_argument("--by-event", action="store_true", help="a row for each kind of event too")
-    args = parser.parse_args()
-    print("| Policy | Waiting | Events | Mean, ms | 99th percentile, ms | Worst, ms |")
-    print("| --- " * 6 + "|")
+    args = common.parse(parser, nodes=20, waiting=[30], seconds=10)
+    report = common.Report("event_cost", args)
     for policy in args.policy or POLICIES:
         for waiting in args.waiting:
             by_event = measure(policy, args.nodes, waiting, args.seconds)
-            rows = {f"`{policy}`": [cost for costs in by_event.values() for cost in costs]}
+            rows = {policy: [cost for costs in by_event.values() for cost in costs]}
             for name, costs in (rows | by_event if args.by_event else rows).items():
-                p99 = sorted(costs)[int(0.99 * len(costs))]
-                print(
-                    f"| {name} | {waiting:,} | {len(costs):,} | {statistics.fmean(costs):.2f} "
-                    f"| {p99:.1f} | {max(costs):.0f} |",
-                    flush=True,
+                case = f"{name if name == policy else f'{policy}, {name}'}, {waiting:,} waiting"
+                report.add("Events", case, len(costs), unit="events")
+                report.add("Mean", case, statistics.fmean(costs), unit="ms")
+                report.add(
+                    "99th percentile", case, sorted(costs)[int(0.99 * len(costs))], unit="ms"
                 )
+                report.add("Worst", case, max(costs), unit="ms")
+            report.save()
+    report.finish("Mean", "99th percentile")
 
 
 if __name__ == "__main__":

@@ -7,11 +7,9 @@ the client library, since the command line's own start-up would hide them. The n
 20 finished jobs, so that both lists are as long. The first round is discarded.
 """
 
-import argparse
 import contextlib
 import itertools
 import json
-import statistics
 import subprocess
 import sys
 import time
@@ -19,7 +17,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import psutil
-from common import scratch_home
+from common import Report, options, parse, scratch_home
+from past import long_past, record
 
 from yarn_gpu.client import Client
 from yarn_gpu.rpc.endpoint import read_endpoint
@@ -31,31 +30,30 @@ from yarn_gpu.v1.usage_pb2 import ListUsageRequest
 from yarn_gpu.v1.usage_pb2_grpc import UsageServiceStub
 from yarn_gpu_scheduler.journal import Journal
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from past import long_past, record
-
 CALLS = 15
 LISTED = 20
 SPEC = JobSpec(command="true", resources=ResourceRequest(gpus=1)).to_proto()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = options(__doc__, rounds=5)
     parser.add_argument("--jobs", type=int, default=100_000)
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
+    args = parse(parser, jobs=200)
+    report = Report("history", args)
     with scratch_home() as scratch:
         new, old = Subject(scratch / "new", LISTED), Subject(scratch / "old", args.jobs)
-        for number in range(args.rounds + 1):
+        for number in range(1 if args.tiny else 0, args.rounds + 1):
             for subject in (new, old):
                 subject.measure()
                 if number == 0:
                     subject.samples.clear()
         size_mib = (old.state / "journal.db").stat().st_size >> 20
-    print(f"{'':28} {'new':>8} {f'{args.jobs:,} jobs':>14} {'ratio':>6}")
-    for name in new.samples:
-        few, many = (statistics.median(subject.samples[name]) for subject in (new, old))
-        print(f"{name:28} {few:8.2f} {many:14.2f} {many / few:6.2f}")
+    for contender, subject in (("new", new), (f"{args.jobs:,} jobs", old)):
+        for name, values in subject.samples.items():
+            measure, _, unit = name.partition(", ")
+            report.add(measure.capitalize(), contender, *values, unit=unit)
+    report.details["journal_mib"] = size_mib
+    report.finish(*report.samples)
     print(f"The journal has {size_mib} MiB.")
 
 

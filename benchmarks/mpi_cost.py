@@ -53,7 +53,7 @@ def main():
             report.save()
     judge(report)
     shown = [measure for measure, *_ in KINDS.values()]
-    report.finish(*shown, "End to end", "Memory, resident")
+    report.finish(*shown, "End to end", "CPU")
 
 
 class Gang:
@@ -196,7 +196,7 @@ def judge(report):
         samples = report.samples[measure]
         for name in (OURS, CONTROL):
             pairs = sorted(a / b for a, b in zip(samples[name], samples[BARE], strict=True))
-            outside = max(0, math.floor(len(pairs) / 2 - 0.98 * math.sqrt(len(pairs))))
+            outside = max(0, math.floor(len(pairs) / 2 - 0.98 * math.sqrt(len(pairs))) - 1)
             middle, low, high = statistics.median(pairs), pairs[outside], pairs[-1 - outside]
             ratios.setdefault(measure, {})[name] = {"median": middle, "low": low, "high": high}
             print(f"{measure}: {name} over bare {middle:.4f} ({low:.4f} to {high:.4f})")

@@ -41,8 +41,10 @@ def figure(rows=1, columns=1, height=3.0, **shared):
     return whole, list(whole.subplots(rows, columns, squeeze=False, **shared).flat)
 
 
-def bars(axes, title, samples, unit, ours=lambda name: "gpu" in name):
+def bars(axes, title, samples, unit, ours=None):
     """A bar at the median of each contender's samples, with a whisker over their range."""
+    # Where nothing is compared with yarn-gpu, every bar is its own.
+    ours = ours or (lambda name: "yarn-gpu" in name or not any("yarn-gpu" in n for n in samples))
     for row, (name, values) in enumerate(samples.items()):
         middle = statistics.median(values)
         axes.barh(row, middle, height=0.62, color=OURS if ours(name) else OTHERS)
@@ -57,7 +59,7 @@ def bars(axes, title, samples, unit, ours=lambda name: "gpu" in name):
     axes.grid(axis="x")
 
 
-def of_measures(report, measures):
+def of_measures(report, measures, **style):
     """A panel of bars for each measure of a Report, two to a row."""
     measures = [measure for measure in measures if measure in report.samples]
     columns = min(2, len(measures))
@@ -65,7 +67,7 @@ def of_measures(report, measures):
     most = max(len(report.samples[measure]) for measure in measures)
     whole, panels = figure(rows, columns, height=rows * (0.9 + 0.32 * most))
     for axes, measure in zip(panels, measures, strict=False):
-        bars(axes, measure, report.samples[measure], report.units[measure])
+        bars(axes, measure, report.samples[measure], report.units[measure], **style)
     for axes in panels[len(measures) :]:
         axes.remove()
     return whole

@@ -5,7 +5,6 @@
 A gang of 2 workers saves every few steps. Each round kills one of its processes.
 """
 
-import argparse
 import json
 import os
 import shutil
@@ -14,7 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
-from common import is_ours, sandbox, scratch_home, show, yarn_gpu
+from common import Report, is_ours, options, parse, sandbox, scratch_home, yarn_gpu
 
 from yarn_gpu import discovery
 from yarn_gpu.cli.plain import to_plain
@@ -22,21 +21,26 @@ from yarn_gpu.client import Client
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = options(__doc__, rounds=5)
     parser.add_argument("--no-hadoop", action="store_true")
-    args = parser.parse_args()
+    args = parse(parser)
+    report = Report("recovery", args)
     with (
         scratch_home() as scratch,
         sandbox(*["--no-hadoop"] * args.no_hadoop),
         Client(discovery.locate().endpoint) as client,
     ):
         gang, rounds = Gang(scratch, client), range(args.rounds)
-        totals, own = zip(*(gang.crash() for _ in rounds), strict=True)
-        show("from a rank's crash until all ranks step again", totals, "s")
-        show("  less their own start-up", [a - b for a, b in zip(totals, own, strict=True)], "s")
-        for name, number in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)):
-            show(f"until status shows a {name} worker", [gang.lose(number) for _ in rounds], "s")
+        for total_s, own_s in (gang.crash() for _ in rounds):
+            report.add("From a rank's crash", "until all ranks step again", total_s)
+            report.add("From a rank's crash", "less their own start-up", total_s - own_s)
+        # A frozen worker costs two leases of waiting.
+        losses = {"killed": signal.SIGKILL} | ({} if args.tiny else {"frozen": signal.SIGSTOP})
+        for name, number in losses.items():
+            report.add(
+                "Until status shows it", f"a {name} worker", *(gang.lose(number) for _ in rounds)
+            )
+    report.finish(*report.samples)
 
 
 class Gang:

@@ -1,26 +1,27 @@
 """Runs a range of seeds of the simulation in tests/simulation, and counts the faults injected."""
 
-import argparse
 import signal
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 
-# In place of this folder, where this file would hide the package.
-sys.path[0] = str(Path(__file__).resolve().parents[1] / "tests")
+import common
 
-from simulation.faults import HARMFUL, HARMLESS  # noqa: E402
-from simulation.world import BrokenPromiseError, simulate  # noqa: E402
+# This file would hide the package of the same name.
+sys.path.remove(str(common.HERE))
+
+from simulation.faults import HARMFUL, HARMLESS
+from simulation.world import BrokenPromiseError, simulate
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common.options(__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=10_000, help="with 1, print its story")
     kinds = sorted({*HARMLESS, *HARMFUL})
     parser.add_argument("--fault", action="append", default=[], choices=kinds, help="only these")
-    args = parser.parse_args()
+    args = common.parse(parser, count=2)
+    report = common.Report("simulation", args)
     counts, ran, failed, simulated_s = Counter(), 0, 0, 0
     # Ctrl-C ends a long run after the seed in hand, with the counts so far.
     interrupts = []
@@ -47,6 +48,8 @@ def main():
         f"{ran - failed} of {ran} seeds passed, with {counts.total()} faults and "
         f"actions in {simulated_s / 3600:.1f} simulated hours. CPU: {time.process_time():.0f} s."
     )
+    report.details |= {"seeds": ran, "failed": failed, "faults": counts, "simulated_s": simulated_s}
+    report.save()
     sys.exit(bool(failed))
 
 

@@ -6,16 +6,20 @@ FOLDER holds venus.csv, itp-03.csv, itp-04.csv and thetagpu.csv. docs/policy-res
 they come from.
 """
 
-import argparse
 import statistics
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+import common
+
+from yarn_gpu.errors import BadInputError
 from yarn_gpu_scheduler.policies import POLICIES
 from yarn_gpu_scheduler.simulator.engine import simulate
+from yarn_gpu_scheduler.simulator.report import delay_s
 from yarn_gpu_scheduler.simulator.trace import read_trace
 
+TINY_JOBS = 100
 VENUS = {
     "vcEwI": 9,
     "vcWoR": 5,
@@ -51,35 +55,46 @@ CASES = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main():
+    parser = common.options(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--policy", choices=POLICIES, action="append")
     parser.add_argument("--case", choices=CASES, action="append")
     parser.add_argument("--checkpoint-share", type=float, default=1.0)
-    args = parser.parse_args()
+    args = common.parse(parser)
+    cases = {name: CASES[name] for name in args.case or CASES}
+    try:
+        traces = {case.file: read_trace(args.folder / case.file) for case in cases.values()}
+    except BadInputError as error:
+        parser.error(f"{error} --case picks the traces that you have.")
+    report = common.Report("traces", args)
     print("| Case | Policy | Mean completion | Mean delay | Worst delay | Stops | CPU time |")
     print("| --- " * 7 + "|")
-    for name in args.case or CASES:
-        case = CASES[name]
-        jobs = read_trace(args.folder / case.file)
+    for name, case in cases.items():
         for policy in args.policy or POLICIES:
             before_s = time.process_time()
             results = simulate(
-                jobs,
+                traces[case.file][: TINY_JOBS if args.tiny else None],
                 partitions=case.partitions,
                 policy=policy,
                 lend=case.lend,
                 checkpoint_share=args.checkpoint_share,
             ).jobs
             cpu_s = time.process_time() - before_s
-            completion_s = statistics.fmean(job.end_s - job.submit_s for job in results)
-            delays_s = [job.end_s - job.submit_s - job.duration_s for job in results]
-            print(
-                f"| {name} | `{policy}` | {completion_s:,.0f} | {statistics.fmean(delays_s):,.0f} "
-                f"| {max(delays_s):,.0f} | {sum(job.stops for job in results):,} | {cpu_s:.0f} |",
-                flush=True,
-            )
+            delays_s = [delay_s(job) for job in results]
+            row = {
+                "Mean completion": statistics.fmean(job.end_s - job.submit_s for job in results),
+                "Mean delay": statistics.fmean(delays_s),
+                "Worst delay": max(delays_s),
+                "Stops": sum(job.stops for job in results),
+                "CPU time": cpu_s,
+            }
+            print(f"| {name} | `{policy}` |", *(f"{v:,.0f} |" for v in row.values()), flush=True)
+            for measure, value in row.items():
+                unit = "stops" if measure == "Stops" else "s"
+                report.add(f"{measure}, {name}", policy, value, unit=unit)
+            report.save()
+    report.plot(*(f"Mean delay, {name}" for name in cases), ours=lambda name: name != "fifo")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,73 @@
+"""Runs the benchmarks one after another, and lists each target with its result.
+
+    scripts/benchmark [NAME]... [--traces FOLDER] [--out DIR] [--rounds N] [--tiny]
+
+Each starts a sandbox of its own. One that fails does not stop the rest. A missed target is a
+result, so only a failure makes the exit code 1.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import common
+
+# In order, with whether each takes --rounds, and its other arguments for a full run.
+BENCHMARKS = {
+    "versus_fifo": (True, []),
+    "prediction": (False, []),
+    "start_latency": (True, []),
+    "mpi_cost": (True, []),
+    "traces": (False, []),
+    "service_load": (True, []),
+    "dashboard": (True, []),
+    "checkpoints": (True, []),
+    "recovery": (True, []),
+    "history": (True, []),
+    "event_cost": (False, ["--seconds", "400"]),
+    "simulation": (False, ["--count", "200"]),
+    "chaos": (False, []),
+}
+
+
+def main():
+    parser = common.options(__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+    parser.add_argument("--traces", type=Path, metavar="FOLDER", help="as traces.py describes it")
+    parser.add_argument("--rounds", type=int, help="in place of each benchmark's own number")
+    parser.set_defaults(out=common.HERE / "results")
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in BENCHMARKS]:
+        parser.error(f"there is no benchmark {unknown[0]!r}. Use one of: {', '.join(BENCHMARKS)}")
+    if args.traces and not args.traces.is_dir():
+        parser.error(f"{args.traces} is not a folder")
+    if "traces" in args.names and not args.traces:
+        parser.error("traces needs --traces FOLDER")
+    lines, failed = [], False
+    for name in (name for name in BENCHMARKS if name in args.names or not args.names):
+        if name == "traces" and not args.traces:
+            lines.append("traces: left out, since no --traces FOLDER was given")
+            continue
+        print(f"\n== {name}", flush=True)
+        if code := subprocess.call(command(name, args)):
+            failed = True
+            lines.append(f"{name}: FAILED with exit code {code}")
+            continue
+        targets = json.loads((args.out / f"{name}.json").read_text())["targets"]
+        lines += [f"{name}: {each}: {common.describe(targets[each])}" for each in targets]
+    print("\n== Targets", *lines, f"The results are in {args.out}.", sep="\n")
+    sys.exit(failed)
+
+
+def command(name, args):
+    has_rounds, full = BENCHMARKS[name]
+    words = [sys.executable, common.HERE / f"{name}.py", "--out", args.out.absolute()]
+    words += {"traces": [args.traces], "prediction": [args.out / "versus_fifo.json"]}.get(name, [])
+    if has_rounds and args.rounds is not None:
+        words += ["--rounds", str(args.rounds)]
+    return [*words, *(["--tiny"] if args.tiny else full)]
+
+
+if __name__ == "__main__":
+    main()

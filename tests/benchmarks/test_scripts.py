@@ -1,0 +1,79 @@
+"""Each benchmark that needs no Hadoop. tests/hadoop/test_benchmarks.py has the others."""
+
+import pytest
+from benchmark_runs import FOLDER, medians, result, run, tiny
+from harness import ROOT
+
+from yarn_gpu_scheduler.policies import POLICIES
+
+pytestmark = pytest.mark.slow
+
+
+def test_every_benchmark_is_in_the_suite_and_has_a_test():
+    from suite import BENCHMARKS
+
+    scripts = {path.stem for path in FOLDER.glob("*.py") if "Report(" in path.read_text()}
+    assert scripts <= BENCHMARKS.keys()
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    ran = {name for name in scripts if f'tiny("{name}"' in tests or f'result("{name}"' in tests}
+    assert ran == scripts
+
+
+def test_the_suite_goes_on_after_a_failure_and_says_so(tmp_path):
+    done = run("suite", "--tiny", "--out", tmp_path, "prediction", "event_cost", code=1)
+    assert "prediction: FAILED" in done.stdout
+    assert "is not a result of versus_fifo.py" in done.stderr
+    events = medians(result("event_cost", tmp_path), "Events")
+    assert {case.partition(",")[0] for case in events} == set(POLICIES)
+    assert all(events.values())
+
+
+def test_our_arms_against_fifo_and_their_prediction(tmp_path):
+    found = tiny("versus_fifo", tmp_path, "--no-hadoop", "--arm=c", "--arm=e")
+    arms = {"(c) fifo", "(e) gpu-fifo, no saves"}
+    assert medians(found, "Double-booked GPUs") == dict.fromkeys(arms, 0)
+    predicted = tiny("prediction", tmp_path, tmp_path / "versus_fifo.json")
+    assert medians(predicted, "Mean wait, measured") == pytest.approx(medians(found, "Mean wait"))
+    # Both jobs fit at once, so each is predicted to wait only for its launch.
+    launch_s = pytest.approx(predicted["launch_delay_s"])
+    assert medians(predicted, "Mean wait, predicted") == dict.fromkeys(arms, launch_s)
+
+
+def test_mpi_cost(tmp_path):
+    found = tiny("mpi_cost", tmp_path, "--no-hadoop")
+    assert (found["setting"]["ranks"], found["setting"]["ranks_sharing_memory"]) == (2, 1)
+    assert len(found["ratios"]) == len(found["targets"]) == 4
+    memory = medians(found, "Memory, resident")
+    assert memory.keys() == {"yarn-gpu's worker", "its shims together", "yarn-gpu's master"}
+    assert all(memory.values())
+
+
+def test_traces(tmp_path):
+    # The second job needs the whole cluster, and the third fits beside the first.
+    rows = ["job,submit_s,duration_s,gpus", "a,0,100,8", "b,1,100,176", "c,2,10,1"]
+    (tmp_path / "itp-03.csv").write_text("\n".join(rows))
+    delays_s = medians(tiny("traces", tmp_path, tmp_path, "--case=itp-03"), "Mean delay, itp-03")
+    assert delays_s.keys() == POLICIES.keys()
+    assert (delays_s["fifo"], delays_s["gpu-fifo"]) == (99, 33)
+    assert "venus.csv" in run("traces", tmp_path, code=2).stderr
+
+
+def test_checkpoints(tmp_path):
+    found = tiny("checkpoints", tmp_path, "--no-hadoop")
+    assert medians(found, "Steps lost")["to a stop"] == 0
+    assert len(medians(found, "Worker's peak memory")) == 2
+
+
+def test_recovery(tmp_path):
+    found = tiny("recovery", tmp_path, "--no-hadoop")
+    assert medians(found, "Until status shows it").keys() == {"a killed worker"}
+
+
+def test_history(tmp_path):
+    assert medians(tiny("history", tmp_path), "List by state").keys() == {"new", "200 jobs"}
+
+
+def test_simulation(tmp_path):
+    found = tiny("simulation", tmp_path, plot=False)
+    assert (found["seeds"], found["failed"]) == (2, 0)
+    assert found["faults"]

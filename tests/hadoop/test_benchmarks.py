@@ -1,0 +1,26 @@
+"""The benchmarks that need Hadoop, on the shared sandbox."""
+
+import pytest
+from benchmark_runs import medians, tiny
+
+pytestmark = pytest.mark.hadoop
+
+
+def test_only_yarns_fifo_scheduler_double_books(yarn, tmp_path):
+    found = tiny("versus_fifo", tmp_path, "--sandbox", yarn.home, "--arm=a", "--arm=b", "--arm=d")
+    # It puts all six ranks of the gang on one node of four GPUs.
+    shared = medians(found, "Double-booked GPUs")
+    assert shared.pop("(a) FifoScheduler") >= 2
+    assert shared == {"(b) Capacity, FIFO": 0, "(d) gpu-fifo": 0}
+    assert yarn.rest("scheduler")["scheduler"]["schedulerInfo"]["type"] == "capacityScheduler"
+
+
+def test_chaos(yarn, tmp_path):
+    found = tiny("chaos", tmp_path, "--sandbox", yarn.home, plot=False)
+    assert (found["kills"], found["faults"]) == ({"rank": 1}, [])
+
+
+@pytest.mark.extended
+def test_mpi_cost(yarn, tmp_path):
+    found = tiny("mpi_cost", tmp_path, "--sandbox", yarn.home)
+    assert medians(found, "Memory, resident")["skein's master"] > 0
