@@ -14,6 +14,9 @@ def of_job(why: ExplainJobResponse) -> list[str]:
     if why.position:
         return _waiting(f"Job {why.job_id} is waiting", why)
     state = state_name(why.state)
+    if state == "PENDING":
+        headline = f"Job {why.job_id} is waiting to join the queue ({why.reason})."
+        return [headline, *why.message.splitlines()]
     reason = f" ({why.reason})" if why.reason not in ("", state) else ""
     return [
         f"Job {why.job_id} is not waiting: it is {state}{reason}{_on(why)}.",
@@ -25,6 +28,9 @@ def of_spec(why: ExplainJobResponse) -> list[str]:
     warnings = [f"Warning: {warning}" for warning in why.warnings]
     if why.position:
         return [*_waiting("The job would wait", why), *warnings]
+    if why.reason:
+        fate = "be cancelled" if state_name(why.state) == "CANCELLED" else "wait to join the queue"
+        return [f"The job would {fate} ({why.reason}).", *why.message.splitlines(), *warnings]
     return [f"The job would start now{_on(why)}.", *warnings]
 
 

@@ -50,6 +50,9 @@ def override(spec: JobSpec, overrides: Sequence[str]) -> JobSpec:
         root = _resolve_path(root, key, Path())
     changed = convert(root, JobSpec)
     _check_new_params(changed, _params_in_keys(changed), written, root)
+    # Its templates may be elsewhere, and may use any param.
+    unseen = set(changed.sweep.names if changed.sweep and changed.templates else ())
+    _check_swept_params(changed, _params_in_keys(changed) | unseen, written, root)
     return changed
 
 

@@ -150,8 +150,9 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     def with_params(self, point: dict[str, str]) -> "JobSpec":
         """The job of a sweep that has these params."""
-        changes = {"params": self.params | point, "sweep": None}
-        return JobSpec(**msgspec.structs.asdict(self) | changes)
+        values = msgspec.structs.asdict(self)
+        values.update(params=self.params | point, sweep=None)
+        return JobSpec(**values)
 
     def jobs(self) -> Iterator["JobSpec"]:
         """What a submit queues: each job of its sweep, or else itself."""

@@ -1,9 +1,11 @@
 import click
 
-from yarn_gpu.cli import connection, options, output, render
+from yarn_gpu import sweeps
+from yarn_gpu.cli import connection, options, output, render, sweeping
 from yarn_gpu.cli.plain import state_name, to_plain
 from yarn_gpu.client import has_ended
 from yarn_gpu.v1.job_pb2 import JOB_STATE_CANCELLED
+from yarn_gpu.v1.sweep_pb2 import Sweep
 
 _WAIT_S = 15
 
@@ -13,9 +15,13 @@ _WAIT_S = 15
 @options.local
 @options.as_json
 def command(job_id: str, local: bool, as_json: bool) -> None:
-    """Cancel a job, and wait briefly for it to end."""
+    """Cancel a job or a whole sweep, and wait briefly for it to end."""
     with connection.connect(local=local) as client:
-        job = client.cancel(job_id)
+        found = sweeps.find(client, job_id)
+        if isinstance(found, Sweep):
+            sweeping.cancel(client, found, timeout_s=_WAIT_S, local=local, as_json=as_json)
+            return
+        job = client.cancel(found)
         if not has_ended(job):
             *_, job = client.watch(job.id, timeout_s=_WAIT_S)
     if as_json:

@@ -1,40 +1,130 @@
 import itertools
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import click
 
 from yarn_gpu.cli import connection, options, output, render
 from yarn_gpu.cli.plain import state_name, to_plain
-from yarn_gpu.v1.job_pb2 import JobState
+from yarn_gpu.client import RECONNECT_S
+from yarn_gpu.errors import UnreachableError
+from yarn_gpu.v1.job_pb2 import Job, JobState
 
 _RECENT = 20
 _STATES = {state_name(state): state for state in JobState.values() if state}
+_WATCH_S = 1.0
+_MORE = f"These are the newest {_RECENT}. Add --all for the rest."
+
+
+class _Listing(NamedTuple):
+    jobs: list[Job]
+    more: bool
+
+    def plain(self) -> dict[str, object]:
+        return {"jobs": [to_plain(job) for job in self.jobs], "more": self.more}
+
+    def lines(self) -> list[str]:
+        lines, sweeps = render.job_table(self.jobs), [job.sweep_id for job in self.jobs]
+        return output.table(zip(lines, ["SWEEP", *sweeps], strict=True)) if any(sweeps) else lines
 
 
 @click.command("list")
 @click.option("--all", "-a", "everything", is_flag=True, help=f"Not only the newest {_RECENT}.")
 @click.option(
     "--state",
-    "names",
+    "states",
     multiple=True,
     type=click.Choice(tuple(_STATES), case_sensitive=False),
     help="Only jobs in this state. Repeatable.",
 )
+@click.option("--name", metavar="NAME", callback=options.text, help="Only jobs of this name.")
+@click.option("--user", metavar="USER", callback=options.text, help="Only this user's jobs.")
+@click.option("--queue", metavar="QUEUE", callback=options.text, help="Only jobs in this queue.")
+@click.option("--sweep", metavar="SWEEP", callback=options.text, help="Only this sweep's jobs.")
+@click.option("--watch", "-w", is_flag=True, help="Keep the list up to date, until Ctrl-C.")
 @options.local
 @options.as_json
-def command(everything: bool, names: tuple[str, ...], local: bool, as_json: bool) -> None:
+def command(
+    everything: bool,
+    states: tuple[str, ...],
+    name: str | None,
+    user: str | None,
+    queue: str | None,
+    sweep: str | None,
+    watch: bool,
+    local: bool,
+    as_json: bool,
+) -> None:
     """List jobs, newest first."""
-    states = [_STATES[name] for name in names]
-    with connection.connect(local=local) as client:
-        if everything:
-            jobs, more = list(client.list_jobs(states)), False
-        else:
-            found = client.list_jobs(states, page_size=_RECENT + 1)
-            jobs, more = list(itertools.islice(found, _RECENT)), next(found, None) is not None
+    client = click.get_current_context().with_resource(connection.connect(local=local))
+    if sweep and watch:
+        from yarn_gpu.sweeps import get_sweep
+
+        # A name could come to mean another.
+        sweep = get_sweep(client, sweep).id
+
+    def fetch() -> _Listing:
+        found = client.list_jobs(
+            [_STATES[state] for state in states],
+            name=name or "",
+            owner=user or "",
+            queue=queue or "",
+            sweep_id=sweep or "",
+            page_size=1000 if everything else _RECENT + 1,
+        )
+        jobs = list(itertools.islice(found, None if everything else _RECENT))
+        return _Listing(jobs, next(found, None) is not None)
+
+    nothing = f"No job is {' or '.join(states)}." if states else "There are no jobs yet."
+    if name or user or queue or sweep:
+        nothing = "No job matches."
+    if watch:
+        _watch(fetch, nothing, as_json)
+        return
+    listing = fetch()
     if as_json:
-        output.json_document({"jobs": [to_plain(job) for job in jobs], "more": more})
-    elif jobs:
-        output.show(render.job_table(jobs))
-        if more:
-            output.note(f"These are the newest {_RECENT}. Add --all for the rest.")
+        output.json_document(listing.plain())
+    elif listing.jobs:
+        output.show(listing.lines())
+        if listing.more:
+            output.note(_MORE)
     else:
-        output.note(f"No job is {' or '.join(names)}." if names else "There are no jobs yet.")
+        output.note(nothing)
+
+
+def _watch(fetch: Callable[[], _Listing], nothing: str, as_json: bool) -> None:
+    """A terminal is redrawn. Anything else gets the list again when a job's state changes."""
+    redraw, shown, heard_s = sys.stdout.isatty() and not as_json, None, None
+    while True:
+        start_s, lost = time.monotonic(), ""
+        try:
+            listing, heard_s = fetch(), time.monotonic()
+        except UnreachableError:
+            if heard_s is None or start_s - heard_s > RECONNECT_S:
+                raise
+            lost = f"Lost the scheduler. Trying again for {RECONNECT_S:g} s."
+        lines = listing.lines() + [_MORE] * listing.more if listing.jobs else [nothing]
+        now = lost or [(job.id, job.state, job.reason) for job in listing.jobs]
+        if redraw:
+            _redraw([lost or f"{time.strftime('%H:%M:%S')}  Ctrl-C ends this.", "", *lines])
+        elif now != shown and lost:
+            output.note(lost)
+        elif now != shown and as_json:
+            output.json_line(listing.plain())
+        elif now != shown:
+            output.show([*lines, ""])
+        shown = now
+        # A long list is asked for less often, so that watching it costs the scheduler little.
+        time.sleep(_WATCH_S if lost else max(_WATCH_S, 5 * (time.monotonic() - start_s)))
+
+
+def _redraw(lines: list[str]) -> None:
+    width, height = shutil.get_terminal_size()
+    if len(lines) >= height > 2:
+        lines = [*lines[: height - 2], f"... and {len(lines) - height + 2} more lines"]
+    # Written over the last, since clearing first would flicker.
+    text = "".join(f"\x1b[2K{output.printable(line)[:width]}\n" for line in lines)
+    print(f"\x1b[H{text}\x1b[J", end="", flush=True)

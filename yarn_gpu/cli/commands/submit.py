@@ -1,14 +1,10 @@
 import math
 import os
-import tempfile
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import click
 
-from yarn_gpu import discovery
-from yarn_gpu.cli import connection, environment, options, output, preview, sending
-from yarn_gpu.errors import BadInputError
+from yarn_gpu.cli import connection, options, output, preview, sending
 from yarn_gpu.spec import JobSpec, load_spec
 
 
@@ -20,6 +16,7 @@ from yarn_gpu.spec import JobSpec, load_spec
     "origin",
     metavar="JOB[:CHECKPOINT]",
     callback=options.text,
+    shell_complete=options.complete_job,
     help="Start from a copy of another job's checkpoint: a name, `best`, or by default `last`.",
 )
 @options.follow
@@ -41,44 +38,32 @@ def command(
     local: bool,
     as_json: bool,
 ) -> None:
-    """Queue the job in FILE and print its id."""
+    """Queue the job or the sweep in FILE and print its id."""
     spec = load_spec(file, overrides)
-    shipment = sending.shipment(spec)
     if dry_run:
+        shipment = sending.shipment(spec)
         _rehearse(spec, as_json)
         for line in preview.preview(spec, shipment, local=local):
             output.note(line)
         return
-    secrets = _secrets(spec.secrets)
-    location = discovery.locate(local=local)
-    connection.refuse_on_hadoop_host(location, local=local)
-    local_env = (
-        {} if location.kind is discovery.Kind.CLUSTER else sending.sendable(environment.for_job())
-    )
-    with tempfile.TemporaryFile() as archive:
-        sending.pack(spec, archive)
-        client = click.get_current_context().with_resource(
-            connection.open_client(location, announce=True)
-        )
-        if shipment:
-            spec = shipment.send(client)
-        snapshot_id = client.upload_snapshot(archive)
-    job = client.submit(
-        spec.to_proto(),
-        snapshot_id=snapshot_id,
-        secrets=secrets,
-        request_id=request_id,
-        local_env=local_env,
-        origin=origin or "",
-    )
-    sending.finish(client, job, follow=follow, local=local, as_json=as_json)
+    client = click.get_current_context().with_resource(connection.connect(local=local))
+    job = client.submit(spec, request_id=request_id, origin=origin or "")
+    if job.reason == "AFTER_UNMET":
+        output.note(f"Warning: it is cancelled already. {job.message}")
+    if job.sweep_id:
+        from yarn_gpu.cli import sweeping
+
+        sweeping.submitted(client, job, follow=follow, local=local, as_json=as_json)
+    else:
+        sending.finish(client, job, follow=follow, local=local, as_json=as_json)
 
 
 def _rehearse(spec: JobSpec, as_json: bool) -> None:
+    jobs = list(spec.jobs())
     with open(os.devnull, "wb") as nowhere:
         sending.pack(spec, nowhere)
     # A job file can be checked where its secrets are not, as in CI.
-    if unset := _unset(spec.secrets):
+    if unset := ", ".join(name for name in spec.secrets if name not in os.environ):
         output.note(f"Warning: a real submit needs {unset} in the environment.")
     if as_json:
         output.json_document(spec.to_dict())
@@ -87,16 +72,7 @@ def _rehearse(spec: JobSpec, as_json: bool) -> None:
 
         text = yaml.safe_dump(spec.to_dict(), sort_keys=False, allow_unicode=True, width=math.inf)
         output.show(text.splitlines())
+    if spec.sweep:
+        from yarn_gpu.cli import render_sweeps
 
-
-def _unset(names: Iterable[str]) -> str:
-    return ", ".join(name for name in names if name not in os.environ)
-
-
-def _secrets(names: Iterable[str]) -> Mapping[str, str]:
-    if unset := _unset(names):
-        raise BadInputError(
-            f"secrets: the environment has no {unset}. Export it and submit again.",
-            reason="SECRET_MISSING",
-        )
-    return sending.sendable({name: os.environ[name] for name in names})
+        output.note("\n".join(render_sweeps.expansion(spec.sweep, jobs)))

@@ -2,8 +2,10 @@ import math
 
 import click
 
-from yarn_gpu.cli import connection, following, options, output, render
+from yarn_gpu import sweeps
+from yarn_gpu.cli import connection, following, options, output, render, sweeping
 from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.v1.sweep_pb2 import Sweep
 
 
 def _seconds(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float:
@@ -27,9 +29,12 @@ def _seconds(_context: click.Context, _parameter: click.Parameter, value: float 
 @options.local
 @options.as_json
 def command(job_id: str, timeout_s: float, local: bool, as_json: bool) -> None:
-    """Wait for a job to end. Exit 0 only if it succeeded."""
+    """Wait for a job, or all of a sweep's, to end. Exit 0 only if they succeeded."""
     with connection.connect(local=local) as client:
-        job = client.wait(job_id, timeout_s=timeout_s)
+        found = sweeps.find(client, job_id)
+        if isinstance(found, Sweep):
+            sweeping.wait(client, found, timeout_s=timeout_s, as_json=as_json)
+        job = client.wait(found, timeout_s=timeout_s)
     if as_json:
         output.json_document(to_plain(job))
     else:

@@ -1,0 +1,99 @@
+"""What the commands do when they are given a sweep in place of a job."""
+
+from typing import NoReturn
+
+import click
+
+from yarn_gpu import sweeps
+from yarn_gpu.cli import options, output, render_sweeps
+from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.client import Client
+from yarn_gpu.errors import BadInputError
+from yarn_gpu.v1.job_pb2 import JOB_STATE_PENDING, JOB_STATE_SUCCEEDED, Job
+from yarn_gpu.v1.spec_pb2 import DIRECTION_MAX, DIRECTION_MIN, Ranking
+from yarn_gpu.v1.sweep_pb2 import Sweep
+
+lowest = click.option(
+    "--min", "lowest", metavar="METRIC", callback=options.text, help="Rank a sweep, lowest first."
+)
+highest = click.option(
+    "--max", "highest", metavar="METRIC", callback=options.text, help="Rank a sweep, highest first."
+)
+
+
+def find(client: Client, text: str, lowest: str | None, highest: str | None) -> Job | Sweep:
+    """Given a metric to rank by, a job stands for its sweep."""
+    if lowest and highest:
+        raise BadInputError("A sweep is ranked by one metric. Give only one of --min and --max.")
+    if metric := lowest or highest:
+        direction = DIRECTION_MIN if lowest else DIRECTION_MAX
+        return sweeps.get_sweep(client, text, Ranking(metric=metric, direction=direction))
+    return sweeps.find(client, text)
+
+
+def show(sweep: Sweep, as_json: bool) -> None:
+    if as_json:
+        output.json_document(to_plain(sweep))
+    else:
+        output.show(render_sweeps.status(sweep))
+
+
+def wait(client: Client, sweep: Sweep, *, timeout_s: float, as_json: bool) -> NoReturn:
+    sweep = sweeps.wait_for_sweep(client, sweep.id, timeout_s=timeout_s)
+    show(sweep, as_json)
+    _exit(sweep)
+
+
+def cancel(client: Client, sweep: Sweep, *, timeout_s: float, local: bool, as_json: bool) -> None:
+    sweeps.cancel_sweep(client, sweep.id)
+    *_, sweep = sweeps.watch_sweep(client, sweep.id, timeout_s=timeout_s)
+    if as_json:
+        output.json_document(to_plain(sweep))
+    else:
+        output.show(render_sweeps.headline(sweep))
+    if not sweeps.is_over(sweep):
+        wait = f"yarn-gpu wait {sweep.id}{' --local' * local}"
+        output.note(f"Some jobs are still stopping. `{wait}` returns when they have ended.")
+
+
+def submitted(client: Client, first: Job, *, follow: bool, local: bool, as_json: bool) -> None:
+    # The id must come out even if the scheduler goes away now.
+    if not as_json:
+        output.show([first.sweep_id])
+    for warning in first.warnings:
+        output.note(f"Warning: {warning}")
+    if as_json:
+        output.json_line(to_plain(sweeps.get_sweep(client, first.sweep_id)))
+    if not follow:
+        return
+    try:
+        sweep = _follow(client, first.sweep_id)
+    except KeyboardInterrupt:
+        target = first.sweep_id + " --local" * local
+        output.note(
+            f"\nDetached. Sweep {first.sweep_id} carries on.\n"
+            f"  Watch it:  yarn-gpu list --watch --sweep {target}\n"
+            f"  Cancel it: yarn-gpu cancel {target}"
+        )
+        raise
+    if as_json:
+        output.json_line(to_plain(sweep))
+    output.note("\n".join(["", *render_sweeps.status(sweep)]))
+    _exit(sweep)
+
+
+def _follow(client: Client, sweep_id: str) -> Sweep:
+    """Tells of each job's changes. Their outputs together would be too much to read."""
+    shown: dict[str, int] = {}
+    for sweep in sweeps.watch_sweep(client, sweep_id, every_s=1):
+        if not shown:
+            output.note("\n".join(render_sweeps.headline(sweep)))
+        for job in sweep.jobs:
+            if job.state != shown.get(job.id, JOB_STATE_PENDING):
+                output.note(render_sweeps.change(job))
+            shown[job.id] = job.state
+    return sweep
+
+
+def _exit(sweep: Sweep) -> NoReturn:
+    raise click.exceptions.Exit(0 if sweep.state == JOB_STATE_SUCCEEDED else 1)
