@@ -232,7 +232,8 @@ class GetJobRequest(_message.Message):
     job_id: _builtins.str
     """Here and wherever a request names a job: its id; the number before the dash; a name, for the
     caller's newest job of that name; "last", for the caller's newest; or "SWEEP/best". The last
-    three can come to mean another job, so repeat a call with the id that it returned.
+    three can come to mean another job, so repeat a call with the id that it returned. A name or
+    "last" that finds a sweep is refused with the reason NOT_A_JOB.
     """
     def __init__(
         self,
