@@ -16,10 +16,10 @@ class References:
 
     def job(self, text: str, caller: Caller) -> Job:
         if job := self._find(text, caller):
-            if is_sweep_id(text):
+            if sweep_id := _sweep_meant(text, job):
                 raise YarnGpuError(
                     f"{text} is a sweep, and this takes one job. Name one of those that "
-                    f"`yarn-gpu status {text}` shows, or {text}{BEST}.",
+                    f"`yarn-gpu status {sweep_id}` shows, or {sweep_id}{BEST}.",
                     reason="NOT_A_JOB",
                 )
             return job
@@ -39,10 +39,10 @@ class References:
         return job.sweep, job.owner
 
     def target(self, text: str, caller: Caller) -> str:
-        """The id of a job or a sweep. A name or `last` that finds a sweep's job means the sweep."""
+        """The id of a job or a sweep."""
         if not (job := self._find(text, caller)):
             raise _not_found(text, caller)
-        return job.sweep.id if job.sweep and text != job.id and not is_number(text) else job.id
+        return _sweep_meant(text, job) or job.id
 
     def _find(self, text: str, caller: Caller) -> Job | None:
         service, journal = self._service, self._service.journal
@@ -75,6 +75,13 @@ class References:
                 reason="NO_BEST_JOB",
             )
         return best
+
+
+def _sweep_meant(text: str, job: Job) -> str | None:
+    """A sweep's name finds the newest of its jobs, which is no more likely meant than the rest."""
+    if job.sweep and text in (job.sweep.id, job.sweep.name, LAST):
+        return None if text == job.id or is_number(text) else job.sweep.id
+    return None
 
 
 def _not_found(text: str, caller: Caller) -> YarnGpuError:

@@ -38,7 +38,7 @@ def expand(spec: JobSpec, job: Job, task: Task, ids: Sequence[str]) -> list[tupl
         return [(job, task)]
     best = spec.sweep.best or (spec.checkpoint.best if spec.checkpoint else None)
     ranking = (best.metric, best.direction) if best else ()
-    sweep = Sweep(sweep_id_from(job.id), len(ids), spec.sweep.max_running, *ranking)
+    sweep = Sweep(sweep_id_from(job.id), spec.name, len(ids), spec.sweep.max_running, *ranking)
     job_root, made = task.folder.removesuffix(job.id), []
     for index, (job_id, point) in enumerate(zip(ids, spec.sweep.points(), strict=True)):
         own = Task()

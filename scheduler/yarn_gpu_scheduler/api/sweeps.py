@@ -62,8 +62,8 @@ def describe_sweep(service: Service, sweep_id: str, best: Ranking | None = None)
         raise BadInputError("Give a sweep_id.")
     if not best and sweep.metric:
         best = Ranking(metric=sweep.metric, direction="max" if sweep.direction == "max" else "min")
-    specs = [service.journal.task(job.id).spec for job in jobs]
-    varied = dict(zip((job.id for job in jobs), _varied([s.params for s in specs]), strict=True))
+    params = [dict(service.journal.task(job.id).spec.params) for job in jobs]
+    varied = dict(zip((job.id for job in jobs), _varied(params), strict=True))
     counts = Counter(job.state for job in jobs)
     state = next(state for state, among in _STATES.items() if any(counts[each] for each in among))
     parts = [f"{counts[each]} {each.lower()}" for each in State if counts[each]]
@@ -72,7 +72,7 @@ def describe_sweep(service: Service, sweep_id: str, best: Ranking | None = None)
     jobs = ranked(jobs, metric, best.direction if best else "")
     return pb.Sweep(
         id=sweep.id,
-        name=specs[0].name,
+        name=sweep.name,
         owner=jobs[0].owner,
         state=JobState.Value(f"JOB_STATE_{state}"),
         message=f"{counted(sweep.size, 'job')}: {', '.join(parts)}.",

@@ -152,6 +152,7 @@ class Sweep:
     """Each of its jobs has this, so a sweep needs no record of its own."""
 
     id: str
+    name: str
     size: int
     max_running: int | None = None
     # What its jobs are ranked by, if anything.
