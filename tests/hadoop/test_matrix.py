@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 from unittest import mock
 
+import environments
 import pytest
 import variants
 from harness import need, until
@@ -49,6 +51,8 @@ def checks(traits):
     yield from [a_label_is_read] * ("labels" in traits)
     yield from [models_are_known_before_any_job] * ("plugin" in traits)
     yield a_gang_trains_saves_and_resumes
+    yield from [a_shipped_runtime_runs] * ("kerberos" in traits)
+    yield from [doctor_finds_no_fault] * ("plugin" not in traits)
     yield from [a_queues_limit_is_known] * ("labels" not in traits and "uncounted" not in traits)
 
 
@@ -118,6 +122,30 @@ def fail_over(yarn, job):
     yarn.succeeds(yarn.submit("true", resources={"gpus": 2}))
     assert {node.state for node in yarn.client.list_nodes()} == {NODE_STATE_READY}
     assert (yarn.status(job)["state"], {rank.pid for rank in yarn.ranks(job)}) == ("RUNNING", ranks)
+
+
+def a_shipped_runtime_runs(yarn, _):
+    """Uploaded as its user, and then from an archive in that user's home on HDFS."""
+    venv = environments.venv(yarn.home / "venv")
+    environments.install(venv, environments.wheel(yarn.home))
+    yarn.hadoop_env |= {"KRB5CCNAME": yarn.env["KRB5CCNAME"]}
+    yarn.hdfs("-put", shutil.make_archive(venv, "gztar", venv), "/user/user1/venv.tar.gz")
+    places = (str(venv), "hdfs:///user/user1/venv.tar.gz")
+    for job in [yarn.submit("greet", runtime={"venv": place}) for place in places]:
+        yarn.succeeds(job)
+        [line] = yarn.lines(job)
+        assert line.startswith("greeted from ")
+        assert str(venv) not in line
+
+
+def doctor_finds_no_fault(yarn, traits):
+    config = ("--config", yarn.layout.root / "scheduler.yaml")
+    done = yarn.run("doctor", *config, "--json", env=yarn.hadoop_env, code=None)
+    findings = json.loads(done.stdout)["findings"]
+    print(*(finding for finding in findings if finding["result"] != "OK"), sep="\n")
+    assert "FAILED" not in {finding["result"] for finding in findings}
+    advised = {fix["setting"] for finding in findings for fix in finding["fixes"]}
+    assert ("yarn.scheduler.fair.assignmultiple" in advised) == ("fair" in traits)
 
 
 def a_queues_limit_is_known(yarn, _):

@@ -1,0 +1,53 @@
+"""Restoring and pruning, where applications are YARN's and job folders are on HDFS."""
+
+import asyncio
+import contextlib
+import shutil
+import time
+from unittest import mock
+
+import pytest
+from past import DAY, service_on
+from sandbox_harness import Sandbox
+
+from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.operations import pruning
+from yarn_gpu_scheduler.operations.config import Retention
+
+pytestmark = [pytest.mark.hadoop, pytest.mark.extended]
+
+
+def test_a_lost_state_folder_is_restored_and_old_jobs_are_pruned(tmp_path):
+    """At the backup `steady` and `ends` run and `moves` waits. Then `moves` takes `ends`' place."""
+    with Sandbox.started() as yarn:
+        config, backup = ("--config", yarn.layout.root / "scheduler.yaml"), tmp_path / "backup"
+        steady, ends, moves = jobs = [
+            yarn.gated(tmp_path / name, resources={"gpus": 4}) for name in ("s", "e", "m")
+        ]
+        for job in (steady, ends):
+            yarn.until_printed(job, "up ")
+        yarn.run("backup", *config, backup)
+        (tmp_path / "e").touch()
+        yarn.until_printed(moves, "up ")
+        yarn.kill("scheduler")
+        shutil.rmtree(yarn.state_dir)
+        yarn.run("restore", *config, backup, env=yarn.hadoop_env)
+        yarn.start("scheduler")
+
+        yarn.succeeds(ends)
+        assert yarn.status(steady)["state"] == "RUNNING"
+        (tmp_path / "s").touch()
+        (tmp_path / "m").touch()
+        for job in jobs:
+            assert len(yarn.succeeds(job)["attempts"]) == len(yarn.lines(job)) == 1
+
+        yarn.kill("scheduler")
+        assert all(job in yarn.hdfs("-ls", "/yarn-gpu") for job in jobs)
+        with (
+            contextlib.closing(Journal(yarn.state_dir / "journal.db")) as journal,
+            mock.patch.dict("os.environ", yarn.hadoop_env),
+            mock.patch.object(pruning.time, "time", return_value=time.time() + 2 * DAY),
+        ):
+            asyncio.run(pruning.Pruning(Retention(jobs_s=DAY), service_on(journal), dict).prune())
+        listing = yarn.hdfs("-ls", "/yarn-gpu")
+        assert ("runtimes" in listing, [job for job in jobs if job in listing]) == (True, [])
