@@ -15,6 +15,14 @@ def text(_context: click.Context, _parameter: click.Parameter, value: str | None
     return value
 
 
+def texts(
+    context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+) -> tuple[str, ...]:
+    for value in values:
+        text(context, parameter, value)
+    return values
+
+
 def complete_job(
     context: click.Context, _parameter: click.Parameter, start: str
 ) -> "list[CompletionItem]":
