@@ -1,6 +1,7 @@
 """Reading a job's metrics from its folder. Calls block."""
 
 import hashlib
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +27,7 @@ _THREADS = 4
 _EXPORT_POINTS = 50_000
 
 
-class ReplacedError(Exception):
+class ReplacedError(OSError):
     """A file went while it was being read, because its worker wrote a longer one."""
 
 
@@ -70,10 +71,11 @@ class _Run(NamedTuple):
 class Curves:
     """As they were when this was made, which costs one listing. `load` comes before the rest."""
 
-    def __init__(self, store: Store, cache: Cache) -> None:
+    def __init__(self, store: Store, cache: Cache, before_attempt: float = math.inf) -> None:
         self._store = store
         self._cache = cache
-        self._files = _telling(files.standing_files(store.names(files.FOLDER)))
+        standing = files.standing_files(store.names(files.FOLDER))
+        self._files = _telling([file for file in standing if file.attempt < before_attempt])
         self._runs: dict[str, list[_Run]] = {}
         self.version = hashlib.sha256(repr(self._files).encode()).hexdigest()[:16]
         self.warnings: list[str] = []

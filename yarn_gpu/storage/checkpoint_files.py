@@ -42,18 +42,26 @@ def local_files(folder: Path) -> list[str]:
     return sorted(paths)
 
 
-def check_space(where: object, free_bytes: int | None, needed_bytes: int) -> None:
+def check_space(
+    where: object, free_bytes: int | None, needed_bytes: int, what: str = "the checkpoint"
+) -> None:
     if free_bytes is not None and free_bytes < needed_bytes:
         needed, free = format_size(-(-needed_bytes >> 20)), format_size(free_bytes >> 20)
-        raise OSError(errno.ENOSPC, f"the checkpoint needs {needed}, and {where} has {free} free")
+        raise OSError(errno.ENOSPC, f"{what} needs {needed}, and {where} has {free} free")
 
 
 def upload(
-    folder: Path, paths: Sequence[str], store: Store, prefix: str, on_bytes: OnBytes
+    folder: Path,
+    paths: Sequence[str],
+    store: Store,
+    prefix: str,
+    on_bytes: OnBytes,
+    what: str = "the checkpoint",
 ) -> list[CheckpointFile]:
     stats = {path: (folder / path).stat() for path in paths}
     if paths:
-        check_space(store.url, store.free_bytes(), sum(stat.st_size for stat in stats.values()))
+        size_bytes = sum(stat.st_size for stat in stats.values())
+        check_space(store.url, store.free_bytes(), size_bytes, what)
 
     def upload_one(path: str) -> CheckpointFile:
         with (folder / path).open("rb") as file:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import faulthandler
 import itertools
@@ -11,8 +12,9 @@ import shutil
 import signal
 import socket
 import threading
+from array import array
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict, Tuple
 
 from yarn_gpu.training._slot import Slot
 
@@ -20,6 +22,8 @@ SOCKET_VARIABLE = "YARN_GPU_WORKER_SOCKET"
 # One that no program uses, and that does nothing to a process which has dropped our handler.
 STACK_SIGNAL = signal.SIGURG
 STACK_SUFFIX = ".stack"
+# A step, a time, and what was logged at that step.
+Row = Tuple[int, float, Dict[str, Any]]
 
 
 class WorkerHost:
@@ -41,6 +45,21 @@ class WorkerHost:
     def report(self, total_steps: int | None, metrics: dict[str, float]) -> None:
         with self._lock:
             self._send("report", total_steps=total_steps, metrics=metrics)
+
+    def record(self, rows: list[Row]) -> None:
+        """As the columns that the worker stores, which spares both sides a float's digits."""
+        series: dict[str, tuple[array[int], array[float], array[float]]] = {}
+        for step, time_s, metrics in rows:
+            for name, value in metrics.items():
+                if name not in series:
+                    series[name] = (array("Q"), array("d"), array("d"))
+                steps, values, times = series[name]
+                steps.append(step)
+                values.append(value)
+                times.append(time_s)
+        texts = {name: base64.b64encode(b"".join(each)).decode() for name, each in series.items()}
+        with self._lock:
+            self._send("points", series=texts)
 
     def expect_pause(self, seconds: float | None) -> None:
         """None: any length. 0: the pause is over."""
@@ -99,6 +118,9 @@ class FolderHost:
         return None
 
     def report(self, total_steps: int | None, metrics: dict[str, float]) -> None:
+        pass
+
+    def record(self, rows: list[Row]) -> None:
         pass
 
     def expect_pause(self, seconds: float | None) -> None:

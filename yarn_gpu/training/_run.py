@@ -13,10 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from yarn_gpu.training._hosts import SOCKET_VARIABLE, FolderHost, WorkerHost
+from yarn_gpu.training._hosts import SOCKET_VARIABLE, FolderHost, Row, WorkerHost
 
 # Reading a value on a GPU waits for the GPU, so logged values are read no more often than this.
 _REPORT_EVERY_S = 1.0
+# Or sooner, once so many are waiting.
+_REPORT_POINTS = 4096
+# As in yarn_gpu.metrics.limits.
 MAX_METRICS = 100
 MAX_NAME_CHARACTERS = 128
 _attached: Run | None = None
@@ -66,17 +69,26 @@ class Run:
         self.data_workers: int = max(0, facts["cpus"] // local_size - 1)
         self._every_steps: int | None = facts["every_steps"]
         self._keeps_best: bool = facts["keeps_best"]
-        self._stepped = self._stopping = self._saving = False
+        self._stepped = self._stopping = self._saving = self._all_read = False
         self._last_save = (-1, 0)
         self._names: set[str] = set()
         self._dropped_a_name = False
-        self._unread: dict[str, Any] = {}
+        # What waits for its step, and what has one and waits for the next report.
+        self._unplaced: dict[str, Any] = {}
+        self._rows: list[Row] = []
+        self._points = self._counted = 0
         self._since_save: dict[str, float] = {}
         self._report_at_s = self._pause_until_s = 0.0
         atexit.register(self._report_at_exit)
 
-    def log(self, **metrics: Any) -> None:
-        """Note numbers such as `loss=loss`. A tensor is read, which syncs, once a second."""
+    def log(self, /, step: Any = None, **metrics: Any) -> None:
+        """Note numbers such as `loss=loss`, for `step` or else for the step that is done next.
+
+        Tensors are read, which syncs, together and about once a second.
+        """
+        if step is not None and not 0 <= (step := int(step)) < 2**63:
+            raise ValueError(f"A step is a whole number from 0 up, not {step}.")
+        logged = {}
         for name, value in metrics.items():
             if not hasattr(value, "__float__"):
                 raise TypeError(f"The metric {name} is a {type(value).__name__}, not a number.")
@@ -84,11 +96,32 @@ class Run:
             if name not in self._names and not self._admit(name):
                 continue
             # The copy holds no graph, and does not change when the caller zeroes a running sum.
-            self._unread[name] = (
-                value.detach().clone() if hasattr(value, "detach") else float(value)
-            )
-        if time.monotonic() >= self._report_at_s:
+            logged[name] = value.detach().clone() if hasattr(value, "detach") else float(value)
+        if step is not None:
+            self._add_row(step, logged)
+        else:
+            if not self._stepped and not self._unplaced.keys().isdisjoint(logged):
+                # The script may never say its steps. If it does, its first replaces these.
+                self._counted += 1
+                self._place(self.step + self._counted)
+            self._unplaced.update(logged)
+            self._all_read = False
+        if time.monotonic() >= self._report_at_s or self._points >= _REPORT_POINTS:
             self._report()
+
+    def _add_row(self, step: int, metrics: dict[str, Any]) -> None:
+        if metrics:
+            self._rows.append((step, time.time(), metrics))
+            self._points += len(metrics)
+
+    def _place(self, step: int) -> None:
+        metrics, self._unplaced = self._unplaced, {}
+        self._add_row(step, metrics)
+
+    def _place_last(self) -> None:
+        """No step follows what was logged since the last one, as after a validation."""
+        counting = self._counted and not self._stepped
+        self._place(self.step + self._counted + 1 if counting else self.step)
 
     def _admit(self, name: str) -> bool:
         if len(self._names) < MAX_METRICS:
@@ -115,6 +148,11 @@ class Run:
                 f"Step {step} comes after step {previous}. Steps must rise, from 0 up."
             )
         self.step, self._stepped = step, True
+        if self._unplaced:
+            self._place(step)
+            # With slow steps, the next report would be a whole step late.
+            if self._all_read:
+                self._report()
         stops = self._host.pass_boundary(step)
         if self.total_steps is not None and previous < self.total_steps <= step:
             # A run that finishes first has simply completed.
@@ -138,6 +176,7 @@ class Run:
         self._saving = True
         try:
             yield folder
+            self._place_last()
             self._report()
         except BaseException as error:
             self._host.abort(f"{type(error).__name__}: {error}")
@@ -155,6 +194,8 @@ class Run:
         `timeout_s`, no rank counts as stalled."""
         if timeout_s is not None and not timeout_s > 0:
             raise ValueError(f"timeout_s must be above 0, not {timeout_s}.")
+        if self._rows:
+            self._report()
         outer_s = self._pause_until_s
         own_s = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
         self._pause_until(max(outer_s, own_s))
@@ -169,14 +210,20 @@ class Run:
 
     def _report(self) -> None:
         self._report_at_s = time.monotonic() + _REPORT_EVERY_S
-        unread, self._unread = self._unread, {}
-        metrics = {name: float(value) for name, value in unread.items()}
+        rows, self._rows, self._points, self._all_read = self._rows, [], 0, True
+        metrics: dict[str, float] = {}
+        for logged in (*(row[2] for row in rows), self._unplaced):
+            for name, value in logged.items():
+                metrics[name] = logged[name] = float(value)
         self._since_save.update(metrics)
+        if rows:
+            self._host.record(rows)
         self._host.report(self.total_steps, metrics)
 
     def _report_at_exit(self) -> None:
-        if self._unread and self._pid == os.getpid():
+        if (self._unplaced or self._rows) and self._pid == os.getpid():
             with contextlib.suppress(Exception):
+                self._place_last()
                 self._report()
 
 

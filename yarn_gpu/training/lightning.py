@@ -72,7 +72,7 @@ class _Hooks:
         # While gradients accumulate the step stands still, and a save would drop them.
         self._open, self._step = trainer.global_step != self._step, trainer.global_step
         self._validated = False
-        self._log(trainer)
+        self._log(trainer, ahead=not self._open)
         loop = trainer.fit_loop
         if not _ends_epoch(trainer) and not loop.epoch_loop._should_check_val_fx(
             loop._data_fetcher
@@ -99,10 +99,11 @@ class _Hooks:
             self._save(trainer)
         training_ended(self._run)
 
-    def _log(self, trainer: Any) -> None:
+    def _log(self, trainer: Any, *, ahead: bool = False) -> None:
         """Lightning keeps old values, but an old score must not be credited to newer weights."""
         metrics = dict(trainer.callback_metrics)
-        self._run.log(**{k: v for k, v in metrics.items() if v is not self._logged.get(k)})
+        fresh = {k: v for k, v in metrics.items() if v is not self._logged.get(k)}
+        self._run.log(**{**fresh, "step": trainer.global_step + ahead})
         self._logged = metrics
 
     def _end_step(self, trainer: Any) -> None:

@@ -60,7 +60,8 @@ class YarnGpu(TrainerCallback):  # type: ignore[misc]
         self._validated = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        self._run.log(**{k: v for k, v in logs.items() if isinstance(v, (int, float))})
+        numbers = {k: v for k, v in logs.items() if isinstance(v, (int, float))}
+        self._run.log(**{**numbers, "step": state.global_step})
 
     def _train(
         self, train: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any

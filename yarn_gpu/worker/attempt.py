@@ -1,16 +1,18 @@
-"""One attempt on one worker: its ranks, their log and their saves."""
+"""One attempt on one worker: its ranks, and their log, metrics, saves and outputs."""
 
 import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from yarn_gpu import leases
+from yarn_gpu.metrics.curves import Cache, Curves
 from yarn_gpu.storage.checkpoint_files import OnBytes
 from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.job_folder import JobFolder
+from yarn_gpu.storage.output_files import OutputFiles
 from yarn_gpu.threads import in_thread
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.v1 import worker_pb2 as wire
@@ -18,10 +20,16 @@ from yarn_gpu.worker.gpu_watch import GpuWatch
 from yarn_gpu.worker.library import Library
 from yarn_gpu.worker.log import Log
 from yarn_gpu.worker.network import network_env, under
+from yarn_gpu.worker.outputs import Outputs, may_hold_files
+from yarn_gpu.worker.patterns import Patterns
 from yarn_gpu.worker.preparation import Setting
 from yarn_gpu.worker.ranks import Ranks
+from yarn_gpu.worker.recorder import Recorder
 from yarn_gpu.worker.saves import Saves
 from yarn_gpu.worker.shims import Shims
+
+# For what the ranks logged and printed last to become points.
+_LAST_WORDS_S = 5.0
 
 
 class Attempt:
@@ -30,6 +38,7 @@ class Attempt:
     def __init__(
         self,
         setting: Setting,
+        output_dir: Path,
         start: wire.Start,
         scratch: Path,
         shims: Shims,
@@ -40,12 +49,24 @@ class Attempt:
         task, restored, folder = setting.task, setting.restored, setting.resume_folder
         self.number = start.attempt
         self._setting = setting
+        self._output_dir = output_dir
         self._start = start
         self._shims = shims
         self._report = report
         self._changed = changed
-        files = JobFolder(task.folder).logs(start.attempt, report.worker)
-        self.log = Log(files, task.secrets.values())
+        job_folder, progress = JobFolder(task.folder), report.library.progress
+        self._store = store = job_folder.store
+        self.log = Log(job_folder.logs(start.attempt, report.worker), task.secrets.values())
+        self._recorder = Recorder(store, start.attempt, report.worker, progress)
+        last_steps = self._last_steps if start.attempt > 1 else None
+        self._patterns = Patterns(
+            setting.spec.metrics, self._recorder, progress, self.log.note, last_steps
+        )
+        self.log.on_line = self._patterns.hear
+        self._outputs = Outputs(
+            output_dir, OutputFiles(store), start.attempt, report.worker, on_bytes
+        )
+        self._storing: asyncio.Task[None] | None = None
         self._saves = Saves(Places(task), setting.checkpoint_dir, report, changed, on_bytes)
         facts = {
             "step": restored.step if restored else 0,
@@ -56,7 +77,9 @@ class Attempt:
             "gpus": sum(not gpu.simulated for gpu in start.gpus),
             "cpus": min(task.worker_resources.cpus, os.cpu_count() or 1),
         }
-        self.library = Library(scratch, facts, self._saves, report.library, changed, self.log.mask)
+        self.library = Library(
+            scratch, facts, self._saves, self._recorder, report.library, changed, self.log.mask
+        )
         self._ranks = Ranks(setting, shims, self.log, report, self._ranks_changed)
         shims.on_killed = setting.checkpoint_dir.rank_killed
         self._started = asyncio.Event()
@@ -76,6 +99,7 @@ class Attempt:
             for note in self._start.notes:
                 self.log.note(note)
             env = {**self._setting.checkpoint_env(), SOCKET_VARIABLE: str(self.library.socket)}
+            env["YARN_GPU_OUTPUT_DIR"] = str(self._output_dir)
             self._ranks.start(self._start, env)
         finally:
             # Even after a failed start, the master's saves need an answer.
@@ -106,6 +130,8 @@ class Attempt:
 
     def refresh(self) -> None:
         self.library.refresh()
+        if self._patterns.step and not self._report.library.attached:
+            self._report.library.progress.step = self._patterns.step
         del self._report.gpu_use[:]
         self._report.gpu_use.extend(self._gpus.latest())
 
@@ -127,7 +153,31 @@ class Attempt:
         """Returns once no process is left and the log is stored. Uploads go on."""
         await self._shims.stop()
         self._saves.ranks_ended(well=False)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(leases.CLEANUP_S / 2):
-                await self.log.close()
+        if may_hold_files(self._output_dir):
+            self._report.storing_outputs = True
+            self._storing = asyncio.create_task(self._store_outputs())
+        await _for_at_most(_LAST_WORDS_S, self.library.drain(), self._patterns.close())
+        await _for_at_most(leases.CLEANUP_S / 2, self.log.close(), self._recorder.close())
         self._report.log_error = self.log.error
+        self._report.losses.extend(filter(None, (*self._patterns.losses, self._recorder.loss)))
+
+    async def _store_outputs(self) -> None:
+        try:
+            if loss := await in_thread(self._outputs.store):
+                self._report.losses.append(self.log.mask(loss))
+        finally:
+            self._report.storing_outputs = False
+            self._changed()
+
+    def _last_steps(self) -> dict[str, int]:
+        if not self._setting.restored:
+            return {}
+        curves = Curves(self._store, Cache(), before_attempt=self.number)
+        curves.load()
+        return curves.last_steps()
+
+
+async def _for_at_most(seconds: float, *duties: Awaitable[None]) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await asyncio.gather(*duties, return_exceptions=True)

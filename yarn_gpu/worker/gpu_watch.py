@@ -12,11 +12,15 @@ from yarn_gpu.v1.job_pb2 import Gpu, GpuUse
 READ_EVERY_S = 5.0
 # After so many periods without an answer, the last one no longer stands for the present.
 _STALE_PERIODS = 3
+# Long enough for a start or an ordinary save to pass unremarked.
+IDLE_AFTER_S = 120
+_IDLE_PERCENT = 2
 
 
 class GpuWatch:
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         self._closed = threading.Event()
+        self._idle_since_s: dict[str, float] = {}
         self._gauges = {
             gpu.uuid: (_Gauge(gpu, _busy, self._closed), _Gauge(gpu, _used, self._closed))
             for gpu in gpus
@@ -24,10 +28,17 @@ class GpuWatch:
 
     def latest(self) -> list[GpuUse]:
         """Never blocks."""
-        return [
-            GpuUse(uuid=uuid, busy_percent=busy.value, used_memory_mib=used.value)
-            for uuid, (busy, used) in self._gauges.items()
-        ]
+        return [self._use(uuid, *gauges) for uuid, gauges in self._gauges.items()]
+
+    def _use(self, uuid: str, busy: "_Gauge", used: "_Gauge") -> GpuUse:
+        use = GpuUse(uuid=uuid, busy_percent=busy.value, used_memory_mib=used.value)
+        now_s = time.monotonic()
+        if not use.HasField("busy_percent") or use.busy_percent > _IDLE_PERCENT:
+            self._idle_since_s.pop(uuid, None)
+        elif (idle_s := now_s - self._idle_since_s.setdefault(uuid, now_s)) >= IDLE_AFTER_S:
+            # Whole minutes, or the report would be news every second.
+            use.idle_for.FromSeconds(int(idle_s // 60 * 60))
+        return use
 
     def close(self) -> None:
         self._closed.set()

@@ -1,26 +1,27 @@
 """The worker's end of the training library: attached ranks, their steps and their fences."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from yarn_gpu.metrics.limits import MAX_METRICS
+from yarn_gpu.metrics.points import Points
 from yarn_gpu.save_ids import SaveKey
 from yarn_gpu.training._hosts import STACK_SUFFIX
 from yarn_gpu.training._slot import Slot
 from yarn_gpu.v1 import worker_pb2 as wire
+from yarn_gpu.worker.recorder import Recorder, plain_name
 from yarn_gpu.worker.saves import Saves
 from yarn_gpu.worker.stacks import take_stack
 
-_MAX_METRICS = 100
-_MAX_NAME_CHARACTERS = 128
 _MAX_LINE_BYTES = 1 << 20
 _POLL_S = 0.02
 
@@ -40,7 +41,6 @@ class _Rank:
     paused_until_s: float = 0
     # It expects no step after this one.
     rests_at: int | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Library:
@@ -51,6 +51,7 @@ class Library:
         scratch: Path,
         facts: dict[str, Any],
         saves: Saves,
+        recorder: Recorder,
         report: wire.LibraryReport,
         changed: Callable[[], None],
         mask: Callable[[str], str],
@@ -61,6 +62,7 @@ class Library:
         self._scratch = scratch
         self._facts = facts
         self._saves = saves
+        self._recorder = recorder
         self._report = report
         self._changed = changed
         self._server: asyncio.Server | None = None
@@ -79,6 +81,11 @@ class Library:
             self._server.close()
         for rank in self._ranks:
             rank.slot.close()
+
+    async def drain(self) -> None:
+        """Once the ranks are gone: returns when all that they sent has been read."""
+        while not all(rank.closed for rank in self._ranks):
+            await asyncio.sleep(_POLL_S)
 
     def obey(self, fence: wire.Fence) -> None:
         if fence != self._fence:
@@ -194,7 +201,15 @@ class Library:
             while True:
                 match json.loads(await reader.readuntil()):
                     case {"verb": "report", "total_steps": total, "metrics": metrics}:
-                        self._note(rank, total, _bounded(metrics))
+                        if total is not None:
+                            self._report.progress.total_steps = max(0, total)
+                        for name, value in metrics.items():
+                            self._recorder.show((rank.number, False), name, value)
+                    case {"verb": "points", "series": series}:
+                        for name, columns in series.items():
+                            points = Points.from_bytes(base64.b64decode(columns))
+                            self._recorder.add((rank.number, False), name, points)
+                        await self._recorder.wait_for_room()
                     case {"verb": "pause", "seconds": seconds}:
                         rank.events += 1
                         pause_s = math.inf if seconds is None else seconds
@@ -206,6 +221,8 @@ class Library:
                         reply(folder=str(await self._saves.begin(key, index, rank.number)))
                         rank.events += 1
                     case {"verb": "end", "metrics": metrics, "stops": stops}:
+                        # Or a crash would leave a gap before the step that is resumed from.
+                        self._recorder.store_soon()
                         await self._saves.end(key, index, _bounded(metrics), stops=stops)
                         rank.events += 1
                         reply()
@@ -219,21 +236,6 @@ class Library:
         if all(each.closed for each in self._ranks):
             self.on_all_closed()
 
-    def _note(self, rank: _Rank, total_steps: int | None, metrics: dict[str, float]) -> None:
-        rank.metrics = _bounded(rank.metrics | metrics)
-        progress = self._report.progress
-        if total_steps is not None:
-            progress.total_steps = max(0, total_steps)
-        # Where ranks log the same name, the lowest speaks for all.
-        merged: dict[str, float] = {}
-        for each in sorted(self._ranks, key=lambda each: -each.number)[::-1]:
-            for name, value in each.metrics.items():
-                if len(merged) < _MAX_METRICS:
-                    merged.setdefault(name, value)
-        progress.metrics.clear()
-        progress.metrics.update(merged)
-
 
 def _bounded(metrics: dict[str, float]) -> dict[str, float]:
-    kept = list(metrics.items())[:_MAX_METRICS]
-    return {os.fsencode(k).decode(errors="replace")[:_MAX_NAME_CHARACTERS]: v for k, v in kept}
+    return {plain_name(name): value for name, value in list(metrics.items())[:MAX_METRICS]}

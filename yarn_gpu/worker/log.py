@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from yarn_gpu.storage.log_files import Line, LogFiles, encode_line
 from yarn_gpu.threads import in_thread
@@ -22,6 +22,8 @@ _SHORTEST_SECRET = 4
 
 class Log:
     def __init__(self, files: LogFiles, secrets: Iterable[str]) -> None:
+        # Hears each line of a rank's.
+        self.on_line: Callable[[int, str], None] | None = None
         self._files = files
         pieces = {piece.strip() for secret in secrets for piece in secret.splitlines()}
         self._secrets = sorted(
@@ -53,6 +55,8 @@ class Log:
     def add(self, rank: int | None, stream: str, text: str) -> int:
         """Returns the line's size as it is stored."""
         line = encode_line(Line(round(time.time(), 6), rank, stream, text))
+        if self.on_line and rank is not None:
+            self.on_line(rank, text)
         if len(self._data) >= (_MOST_BYTES if self._store_works else _BACKLOG_BYTES):
             # Training matters more than its output.
             self._dropped += 1

@@ -18,6 +18,7 @@ from yarn_gpu.worker.attempt import Attempt
 from yarn_gpu.worker.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.environment import container_env
 from yarn_gpu.worker.network import interfaces
+from yarn_gpu.worker.outputs import make_output_dir
 from yarn_gpu.worker.ports import reserve_port
 from yarn_gpu.worker.preparation import Setting, prepare
 from yarn_gpu.worker.shims import Shims
@@ -112,6 +113,9 @@ class Round:
 
     async def _work(self) -> None:
         setting = await self._prepare()
+        output_dir = await in_thread(
+            make_output_dir, setting.workdir, setting.spec.output_dir, self.report.round
+        )
         restored = None
         while not self._order.HasField("start"):
             wanted = self._order.restore
@@ -129,6 +133,7 @@ class Round:
         if not self._stop.is_set():
             self.attempt = Attempt(
                 setting,
+                output_dir,
                 self._order.start,
                 self._scratch,
                 self.shims,

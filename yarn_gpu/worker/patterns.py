@@ -1,0 +1,189 @@
+"""Metrics from the ranks' output, by the patterns of the job file."""
+
+import asyncio
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from yarn_gpu.metrics.points import MAX_STEP, Points
+from yarn_gpu.threads import in_thread, start_thread
+from yarn_gpu.v1.checkpoint_pb2 import Progress
+from yarn_gpu.worker import matcher
+from yarn_gpu.worker.recorder import Recorder
+
+MAX_LINE_CHARACTERS = 4096
+_MATCH_EVERY_S = 0.5
+_BATCH_LINES = 500
+_BACKLOG_BYTES = 8 << 20
+# What a line costs in memory beside its text.
+_LINE_BYTES = 150
+
+
+class Patterns:
+    """`last_steps` blocks, and gives each metric's last step in the attempts that this one goes on
+    from. `note` writes to the log."""
+
+    def __init__(
+        self,
+        patterns: Sequence[str],
+        recorder: Recorder,
+        progress: Progress,
+        note: Callable[[str], None],
+        last_steps: Callable[[], dict[str, int]] | None,
+    ) -> None:
+        self._all = tuple(patterns)
+        self._patterns = list(patterns)
+        self._has_steps = any("step" in re.compile(each).groupindex for each in patterns)
+        self._recorder = recorder
+        self._progress = progress
+        self._note = note
+        self._last_steps = last_steps
+        self._resumed = last_steps is not None
+        self._lines: list[tuple[int, float, str]] = []
+        self._backlog_bytes = self._skipped = 0
+        self._steps: dict[int, int] = {}
+        # What a resumed rank printed before its first step, which step 0 would be wrong for.
+        self._early: dict[int, dict[str, float]] = defaultdict(dict)
+        self._counted_before: dict[str, int] = {}
+        self._counts: dict[tuple[int, str], int] = defaultdict(int)
+        self._unreadable: set[str] = set()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closing = asyncio.Event()
+        self._any = asyncio.Event()
+        self._keeper = asyncio.create_task(self._keep_matching())
+        self.losses: list[str] = []
+
+    @property
+    def step(self) -> int:
+        """That of the lowest rank that prints one."""
+        return self._steps[min(self._steps)] if self._steps else 0
+
+    def hear(self, rank: int, text: str) -> None:
+        if not self._patterns or text.startswith("yarn-gpu: "):
+            return
+        if self._backlog_bytes > _BACKLOG_BYTES:
+            self._skipped += 1
+            return
+        self._lines.append((rank, time.time(), text := text[:MAX_LINE_CHARACTERS]))
+        self._backlog_bytes += _LINE_BYTES + len(text)
+        self._any.set()
+
+    async def close(self) -> None:
+        """Returns once every line is matched. It may be cancelled."""
+        self._closing.set()
+        self._any.set()
+        try:
+            await self._keeper
+        finally:
+            self._end_process()
+            if skipped := self._skipped + len(self._lines):
+                self.losses.append(
+                    f"left {skipped:,} lines unmatched: they came faster than the patterns under "
+                    "`metrics` ran. Print less, or simplify the patterns."
+                )
+
+    async def _keep_matching(self) -> None:
+        while self._lines or not self._closing.is_set():
+            await self._any.wait()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_MATCH_EVERY_S):
+                    await self._closing.wait()
+            try:
+                while self._lines:
+                    await self._match(self._lines[:_BATCH_LINES])
+            except (OSError, ValueError):
+                # When the ranks are ended, so is every other process below the worker.
+                self._end_process()
+                await asyncio.sleep(_MATCH_EVERY_S / 5)
+            else:
+                self._any.clear()
+
+    async def _match(self, lines: list[tuple[int, float, str]]) -> None:
+        if self._last_steps and not self._has_steps:
+            self._counted_before, self._last_steps = await in_thread(self._last_steps), None
+        found, slow = await in_thread(self._ask, [text for _, _, text in lines])
+        del self._lines[: len(lines)]
+        self._backlog_bytes -= sum(_LINE_BYTES + len(text) for _, _, text in lines)
+        for pattern in dict.fromkeys(slow):
+            self._patterns = [each for each in self._patterns if each != pattern]
+            loss = (
+                f"gave up metrics[{self._all.index(pattern)}], which took over "
+                f"{matcher.PATIENCE_S:g} s on one line. Avoid nested repeats such as (a+)+."
+            )
+            self.losses.append(loss)
+            self._note(f"The worker {loss}")
+        series: dict[tuple[int, str], Points] = defaultdict(Points)
+        for (rank, time_s, _), groups in zip(lines, found, strict=True):
+            for name, step, value in self._values(rank, groups) if groups else ():
+                points = series[rank, name]
+                points.steps.append(step)
+                points.values.append(value)
+                points.times.append(time_s)
+        for (rank, name), points in series.items():
+            self._recorder.show((rank, True), name, points.values[-1])
+            self._recorder.add((rank, True), name, points)
+
+    def _values(self, rank: int, groups: dict[str, str]) -> list[tuple[str, int, float]]:
+        values: dict[str, float] = {}
+        for name, text in groups.items():
+            try:
+                if name == "step":
+                    self._steps[rank] = _whole(text)
+                elif name == "total_steps":
+                    self._progress.total_steps = _whole(text)
+                else:
+                    values[name] = float(text.rstrip(",;.%)]}"))
+            except ValueError:
+                if name not in self._unreadable:
+                    self._unreadable.add(name)
+                    self._note(f"Under `metrics`, {name} matched {text[:40]!r}, not a number.")
+        if not self._has_steps:
+            return [(name, self._count(rank, name), value) for name, value in values.items()]
+        if rank not in self._steps and self._resumed:
+            self._early[rank] |= values
+            for name, value in values.items():
+                self._recorder.show((rank, True), name, value)
+            return []
+        values = self._early.pop(rank, {}) | values
+        return [(name, self._steps.get(rank, 0), value) for name, value in values.items()]
+
+    def _count(self, rank: int, name: str) -> int:
+        self._counts[rank, name] += 1
+        return min(MAX_STEP, self._counted_before.get(name, 0) + self._counts[rank, name])
+
+    def _ask(self, lines: list[str]) -> tuple[list[dict[str, str]], list[str]]:
+        self._process = process = self._process or subprocess.Popen(
+            [sys.executable, "-I", "-S", "-Wignore", matcher.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        assert process.stdin
+        assert process.stdout
+        process.stdin.write(json.dumps([self._patterns, lines]).encode() + b"\n")
+        process.stdin.flush()
+        found, slow = json.loads(process.stdout.readline())
+        return found, slow
+
+    def _end_process(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            # Not here, since a thread may still be reading from it.
+            start_thread(_reap, process)
+
+
+def _reap(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError), process:
+        pass
+
+
+def _whole(text: str) -> int:
+    number = int(text.rstrip(":;.)]").replace(",", ""))
+    if not 0 <= number <= MAX_STEP:
+        raise ValueError(text)
+    return number
