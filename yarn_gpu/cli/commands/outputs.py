@@ -1,0 +1,56 @@
+from pathlib import Path
+
+import click
+
+from yarn_gpu.cli import connection, options, output
+from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.cli.render_checkpoints import size
+from yarn_gpu.errors import BadInputError
+from yarn_gpu.outputs import download_outputs, list_outputs, no_outputs
+
+
+@click.command("outputs")
+@options.job
+@click.argument("paths", metavar="[PATH]...", nargs=-1, callback=options.texts)
+@click.option(
+    "--download",
+    "folder",
+    metavar="FOLDER",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="Fetch the files into a new folder in FOLDER, and print that folder's path.",
+)
+@click.option(
+    "--attempt", type=click.IntRange(1, 2**31), metavar="N", help="Only what this attempt left."
+)
+@options.local
+@options.as_json
+def command(
+    job_id: str,
+    paths: tuple[str, ...],
+    folder: Path | None,
+    attempt: int | None,
+    local: bool,
+    as_json: bool,
+) -> None:
+    """List or download the files that a job left in its output folder.
+
+    With --download, each PATH is a file or a folder to fetch, as listed.
+    """
+    if paths and not folder:
+        raise BadInputError("A PATH goes with --download. Add that, or leave it out.")
+    with connection.connect(local=local) as client:
+        job_id = client.get_job(job_id).id
+        listing = list_outputs(client, job_id, attempt=attempt)
+        for warning in listing.warnings:
+            output.note(f"Warning: {warning}")
+        path = folder and download_outputs(client, job_id, folder, paths, attempt=attempt)
+    if as_json:
+        found = {"path": str(path)} if path else {"files": list(map(to_plain, listing.files))}
+        output.json_document({**found, "warnings": list(listing.warnings)})
+    elif path:
+        output.show([str(path)])
+    elif listing.files:
+        rows = [(f.path, size(f.size_bytes), str(f.attempt), str(f.worker)) for f in listing.files]
+        output.show(output.table([("PATH", "SIZE", "ATTEMPT", "WORKER"), *rows]))
+    else:
+        output.note(no_outputs(job_id))
