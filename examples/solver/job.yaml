@@ -9,6 +9,10 @@ templates: [solver.prototxt]
 params:
   lr: 0.0001
   max_iter: 3000
+metrics:
+  - '^max_iter: (?P<total_steps>\d+)'
+  - 'Iteration (?P<step>\d+)'
+  - 'Iteration \d+.*, loss = (?P<loss>\S+)'
 time_slice: 1h
 checkpoint:
   signal: SIGINT

@@ -19,6 +19,7 @@ def main():
     pairs = (line.split(":") for line in args.solver.read_text().splitlines() if line.strip())
     solver = {key.strip(): float(value) for key, value in pairs}
 
+    print(f"max_iter: {solver['max_iter']:.0f}")
     done, weights, velocity = 0, [0.0, 0.0], [0.0, 0.0]
     if args.snapshot:
         state = json.loads(args.snapshot.read_text())

@@ -113,12 +113,14 @@ def test_readings_belong_to_the_uuid_that_was_assigned(machine, driver, gate):
     driver.set(2, busy=22, memory="81920 222 500")
     job = submit(machine, GATED, 1, env={"GATE": str(gate)})
     assert machine.until_printed(job, "up") == ["up GPU-2"]
-    wanted = [{"uuid": "GPU-2", "busy_percent": 22, "used_memory_mib": 222}]
+    wanted = [{"uuid": "GPU-2", "busy_percent": 22, "used_memory_mib": 222, "idle_for": None}]
     machine.until(job, lambda status: status["gpu_use"] == wanted)
     status = json.loads(machine.run("status", job, "--json").stdout)
     (gpu,) = status["attempts"][0]["workers"][0]["gpus"]
     assert (gpu["uuid"], gpu["model"], status["gpu_use"]) == ("GPU-2", "H100", wanted)
-    assert "22% busy, at most 222MiB in use" in machine.run("status", job).stdout
+    shown = machine.run("status", job).stdout
+    assert "22% busy, at most 222MiB in use" in shown
+    assert "22%   0.2 of 80.0 GiB" in shown
 
 
 def test_queries_that_fail_or_block_stop_neither_training_nor_heartbeats_nor_exit(
@@ -140,7 +142,7 @@ def test_queries_that_fail_or_block_stop_neither_training_nor_heartbeats_nor_exi
     """
     job = submit(machine, "python train.py", 4, files={"train.py": train}, env={"GATE": str(gate)})
     status = machine.until(job, lambda s: any(use["used_memory_mib"] for use in s["gpu_use"]))
-    assert [list(use.values()) for use in status["gpu_use"]] == [
+    assert [list(use.values())[:3] for use in status["gpu_use"]] == [
         ["GPU-1", None, None],
         ["GPU-2", None, None],
         ["GPU-3", None, None],

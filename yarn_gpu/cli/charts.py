@@ -87,9 +87,9 @@ def _chart(jobs: dict[str, Series], style: _Style, log_scale: bool) -> Iterator[
     # The first job is drawn last, and so on top.
     for label, series in reversed(jobs.items()):
         dots = [
-            None if height is None else (
-                _place(step, first, last, 2 * style.columns), _place(height, low, high, 4 * rows)
-            )
+            None
+            if height is None
+            else (_place(step, first, last, 2 * style.columns), _place(height, low, high, 4 * rows))
             for step, height in zip(series.steps, heights[label], strict=True)
         ]
         for x, y in _joined(dots):

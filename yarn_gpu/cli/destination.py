@@ -1,10 +1,13 @@
 """Files that a command is told to write: checked first, and replaced whole or not at all."""
 
+import importlib.util
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from yarn_gpu.errors import BadInputError
+from yarn_gpu.errors import BadInputError, YarnGpuError
+
+_PICTURES = (".png", ".svg", ".pdf")
 
 
 def check(flag: str, path: Path, taken: Mapping[str, Path | None]) -> None:
@@ -19,6 +22,18 @@ def check(flag: str, path: Path, taken: Mapping[str, Path | None]) -> None:
         raise BadInputError(f"{flag} {path}: there is no folder {real.parent}. Create it first.")
     if not all(os.access(each, os.W_OK) for each in (real.parent, real) if each.exists()):
         raise BadInputError(f"{flag} {path}: you may not write there. Name another place.")
+
+
+def check_picture(flag: str, path: Path, taken: Mapping[str, Path | None]) -> None:
+    if path.suffix.lower() not in _PICTURES:
+        raise BadInputError(f"{flag} {path}: end the name with one of {', '.join(_PICTURES)}.")
+    check(flag, path, taken)
+    if not importlib.util.find_spec("matplotlib"):
+        raise YarnGpuError(
+            f"{flag} needs matplotlib. Run `pip install matplotlib`, or install yarn-gpu with its "
+            "`plot` extra.",
+            reason="NO_MATPLOTLIB",
+        )
 
 
 def write(path: Path, data: bytes) -> None:

@@ -30,7 +30,9 @@ def draw(curves: Curves, labels: Sequence[str], log_scale: bool, file_format: st
     colours = {label: f"C{index}" for index, label in enumerate(labels)}
     for number, (name, jobs) in enumerate(curves.items(), 1):
         axes = figure.add_subplot(rows, columns, number)
-        drawn = [_curve(axes, each, colours[job], log_scale) for job, each in reversed(jobs.items())]
+        drawn = [
+            _curve(axes, each, colours[job], log_scale) for job, each in reversed(jobs.items())
+        ]
         axes.set_title(_short(name), parse_math=False)
         axes.set(xlabel="Step", yscale="log" if log_scale and any(drawn) else "linear")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
@@ -53,7 +55,9 @@ def draw(curves: Curves, labels: Sequence[str], log_scale: bool, file_format: st
 def _curve(axes: Axes, series: Series, colour: str, log_scale: bool) -> bool:
     """False if none of its values can be drawn."""
     steps = list(map(float, series.steps))
-    values = [v if drawable(v, log_scale) and abs(v) < _LARGEST else math.nan for v in series.values]
+    values = [
+        v if drawable(v, log_scale) and abs(v) < _LARGEST else math.nan for v in series.values
+    ]
     marker = "." if len(steps) <= _MARKED_POINTS else ""
     axes.plot(steps, values, color=colour, linewidth=1.2, marker=marker)
     if gaps := [step for step, value in zip(steps, values, strict=True) if math.isnan(value)]:

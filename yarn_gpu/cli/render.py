@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from yarn_gpu.cli import render_checkpoints
+from yarn_gpu.cli import render_checkpoints, render_gpus
 from yarn_gpu.cli.output import table
 from yarn_gpu.cli.plain import end_reason_name, state_name
 from yarn_gpu.units import format_duration, format_size
@@ -26,20 +26,22 @@ def status(job: Job) -> list[str]:
         ("State", _state(job)),
         *_paragraph("", job.message),
         *(row for warning in job.warnings for row in _paragraph("Warning", warning)),
+        ("Warning", render_gpus.idleness(job)),
         ("Progress", render_checkpoints.progress(job)),
+        ("Time left", _time_left(job)),
         ("Checkpoint", render_checkpoints.saving(job)),
         ("Owner", job.owner),
         ("Queue", spec.queue + (f", priority {spec.priority}" if spec.priority else "")),
         *_paragraph("Command", spec.shell or shlex.join(spec.argv.words)),
         ("Params", " ".join(f"{name}={value}" for name, value in sorted(spec.params.items()))),
         ("Workers", f"{gang}, {resources(job.worker_resources)}"),
-        ("GPU use", _gpu_use(job)),
+        ("GPU use", render_gpus.summary(job)),
         ("Submitted", _moment(job.submit_time)),
         ("Ended", _moment(job.end_time)),
         ("Application", job.allocations[-1].application_id if job.allocations else ""),
         ("Folder", job.folder),
     ]
-    lines = table(row for row in rows if row[1])
+    lines = table(row for row in rows if row[1]) + render_gpus.each_gpu(job)
     for attempt in job.attempts:
         lines += ["", *_attempt(attempt, job)]
     served = {attempt.allocation for attempt in job.attempts}
@@ -127,16 +129,15 @@ def _gpus(gpus: Sequence[Gpu]) -> str:
     return _count(len(gpus), noun) + (f" ({models})" if models else "")
 
 
-def _gpu_use(job: Job) -> str:
-    if not job.gpu_use:
+def _time_left(job: Job) -> str:
+    if not job.progress.HasField("time_left"):
         return ""
-    busy = [use.busy_percent for use in job.gpu_use if use.HasField("busy_percent")]
-    memory = [use.used_memory_mib for use in job.gpu_use if use.HasField("used_memory_mib")]
-    parts = [f"{sum(busy) // len(busy)}% busy"] if busy else []
-    parts += [f"at most {format_size(max(memory))} in use on one"] if memory else []
-    if unknown := len(job.gpu_use) - len(busy):
-        parts.append(f"load unavailable for {_count(unknown, 'GPU')}")
-    return ", ".join(parts)
+    left_s = job.progress.time_left.seconds
+    text = f"about {format_duration(left_s if left_s < 600 else round(left_s / 60) * 60)}"
+    allowed_s = job.spec.time_limit.seconds - sum(map(_run_time_s, job.attempts))
+    if job.spec.HasField("time_limit") and allowed_s < left_s:
+        text += f", but its time_limit ends it in {format_duration(max(0, allowed_s))}"
+    return text
 
 
 def _workers(job: Job) -> int:

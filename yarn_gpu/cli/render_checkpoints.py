@@ -21,7 +21,7 @@ def checkpoint_table(listing: ListCheckpointsResponse) -> list[str]:
                 ", ".join(marks),
                 str(each.step) if each.HasField("step") else "-",
                 str(each.attempt or "-"),
-                _size(each.size_bytes),
+                size(each.size_bytes),
                 time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.create_time.seconds)),
                 _metrics(each.metrics) or "-",
                 each.place,
@@ -35,6 +35,8 @@ def progress(job: Job) -> str:
         return ""
     step, total = job.progress.step, job.progress.total_steps
     text = f"step {step} of {total} ({100 * step // total}%)" if total else f"step {step}"
+    # Patterns may find values and no step.
+    text = text if step or total or not job.progress.metrics else ""
     return ", ".join(filter(None, (text, _metrics(job.progress.metrics))))
 
 
@@ -55,6 +57,6 @@ def _metrics(metrics: Mapping[str, float]) -> str:
     return " ".join(f"{name}={metrics[name]:.5g}" for name in sorted(metrics)[:_METRICS_SHOWN])
 
 
-def _size(size_bytes: int) -> str:
+def size(size_bytes: int) -> str:
     power = min(4, max(0, (size_bytes.bit_length() - 1) // 10))
     return f"{size_bytes / 1024**power:.4g}{('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

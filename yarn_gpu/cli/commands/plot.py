@@ -85,7 +85,12 @@ def command(
         curves: charts.Curves = {name: {} for name in names}
         for job_id, label in labels.items():
             found = get_metrics(
-                client, job_id, names, max_points=_DRAWN_POINTS, min_step=min_step, max_step=max_step
+                client,
+                job_id,
+                names,
+                max_points=_DRAWN_POINTS,
+                min_step=min_step,
+                max_step=max_step,
             )
             for warning in found.warnings:
                 output.note(f"Warning: job {job_id}: {warning}")
@@ -116,7 +121,9 @@ def _labels(client: Client, references: Sequence[str]) -> dict[str, str]:
 def _names(client: Client, jobs: list[str], wanted: Sequence[str]) -> list[str]:
     listings = (get_metrics(client, job, max_points=FEWEST_POINTS) for job in jobs)
     known = sorted({name for listing in listings for name in listing.names})
-    subject, it = (f"Job {jobs[0]} has", "It has") if len(jobs) == 1 else ("The jobs have", "They have")
+    subject, it = (
+        (f"Job {jobs[0]} has", "It has") if len(jobs) == 1 else ("The jobs have", "They have")
+    )
     if not known:
         raise YarnGpuError(
             f"{subject} no metrics so far. They come from run.log, or from patterns under "

@@ -1,5 +1,4 @@
 import dataclasses
-import importlib.util
 import math
 import re
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from yarn_gpu.cli import destination, options, output
-from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.errors import BadInputError
 from yarn_gpu.units import format_duration, parse_duration_s
 
 if TYPE_CHECKING:
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
     from yarn_gpu_scheduler.simulator.report import Summary
 
 _MOST_NODES = 100_000
-_PICTURES = (".png", ".svg", ".pdf")
 _LOAD = 0.8
 _FILE = click.Path(path_type=Path, dir_okay=False, readable=False)
 
@@ -198,17 +196,8 @@ def _check_policy(policy: str) -> None:
 def _check_outputs(trace: Path | None, schedule: Path | None, plot: Path | None) -> None:
     if schedule:
         destination.check("--schedule", schedule, {"TRACE": trace})
-    if not plot:
-        return
-    if plot.suffix.lower() not in _PICTURES:
-        raise BadInputError(f"--plot {plot}: end the name with one of {', '.join(_PICTURES)}.")
-    destination.check("--plot", plot, {"TRACE": trace, "--schedule": schedule})
-    if not importlib.util.find_spec("matplotlib"):
-        raise YarnGpuError(
-            "--plot needs matplotlib. Run `pip install matplotlib`, or install yarn-gpu with its "
-            "`plot` extra.",
-            reason="NO_MATPLOTLIB",
-        )
+    if plot:
+        destination.check_picture("--plot", plot, {"TRACE": trace, "--schedule": schedule})
 
 
 def _jobs(
