@@ -84,6 +84,7 @@ def test_two_workers_of_one_node_all_reduce_each_with_its_own_gpus(mpi):
         ("1 / 0", 1, None),
         ("sys.exit(3)", 3, None),
         ("exit(4)", 4, None),
+        ("raise SystemExit(6)", 6, None),
         ("world.Abort(5)", 5, None),
         ("os.kill(os.getpid(), 9)", None, "SIGKILL"),
     ],

@@ -5,9 +5,10 @@ from typing import Any
 
 import grpc
 
+from yarn_gpu.rpc.relay import relay
 from yarn_gpu.rpc.sync import Outbox, converse
 from yarn_gpu.v1 import worker_pb2 as wire
-from yarn_gpu.v1.gang_pb2 import OutputRequest, Task
+from yarn_gpu.v1.gang_pb2 import Errand, OutputRequest, SessionOutput, Task
 from yarn_gpu.v1.worker_pb2_grpc import GangServiceServicer
 
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -19,8 +20,10 @@ class GangService(GangServiceServicer):
         task: Task,
         response_for: Callable[[int], wire.SyncWorkerResponse],
         receive: Callable[[wire.SyncWorkerRequest], None],
+        dial_session: Callable[[], Any],
     ) -> None:
         self._task = task
+        self._dial_session = dial_session
         self._response_for = response_for
         self._receive = receive
         self._outboxes: dict[int, Outbox[wire.SyncWorkerResponse]] = {}
@@ -32,6 +35,16 @@ class GangService(GangServiceServicer):
     def request_output(self, request: OutputRequest) -> None:
         if request.worker in self._outboxes:
             self._outboxes[request.worker].put(wire.SyncWorkerResponse(output_request=request))
+
+    def send_errand(self, errand: Errand) -> None:
+        for worker, outbox in self._outboxes.items():
+            if not errand.HasField("session") or errand.session.worker == worker:
+                outbox.put(wire.SyncWorkerResponse(errand=errand))
+
+    async def JoinSession(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[SessionOutput], context: _Context
+    ) -> None:
+        await relay(context, request_iterator, self._dial_session())
 
     async def GetTask(self, request: wire.GetTaskRequest, context: Any) -> wire.GetTaskResponse:
         return wire.GetTaskResponse(task=self._task)

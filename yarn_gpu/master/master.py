@@ -72,9 +72,16 @@ class _Master:
         self._publisher = Publisher(claim.task, policy or CheckpointPolicy(), self._folder.records)
         self._save_every_s = policy.every_s if policy else None
         self._folder_work: asyncio.Queue[ev.Publish | ev.ReopenFolder] = asyncio.Queue()
-        self._service = GangService(claim.task, self._to_worker, self._from_worker)
+        self._service = GangService(
+            claim.task,
+            self._to_worker,
+            self._from_worker,
+            lambda: scheduler.RelaySession(metadata=ticket.scheduler.metadata),
+        )
         self._outbox = Outbox(
-            lambda: wire.SyncAllocationRequest(report=self._rounds.report, sent_s=time.monotonic())
+            lambda: wire.SyncAllocationRequest(
+                report=self._rounds.report, sent_s=time.monotonic(), takes_errands=True
+            )
         )
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
@@ -160,12 +167,16 @@ class _Master:
     def _from_worker(self, message: SyncWorkerRequest) -> None:
         if message.HasField("output"):
             self._outbox.put(wire.SyncAllocationRequest(output=message.output))
+        elif message.HasField("stacks"):
+            self._outbox.put(wire.SyncAllocationRequest(stacks=message.stacks))
         else:
             self._handle(ev.WorkerReported(message.report, message.sent_s))
 
     def _from_scheduler(self, message: wire.SyncAllocationResponse) -> None:
         if message.HasField("output_request"):
             self._service.request_output(message.output_request)
+        elif message.HasField("errand"):
+            self._service.send_errand(message.errand)
         else:
             self._heard_s = max(self._heard_s, message.lease_from_s)
             self._handle(ev.LeaseRenewed(self._heard_s))

@@ -21,7 +21,7 @@ from yarn_gpu.worker.job_runtime import activate_runtime
 from yarn_gpu.worker.library_path import install_library
 from yarn_gpu.worker.workdir import prepare_workdir
 
-_MPI_PATH = Path(__file__).absolute().with_name("rank_path")
+_RANK_PATH = Path(__file__).absolute().with_name("rank_path")
 
 
 @dataclass
@@ -92,12 +92,11 @@ def prepare(
     spec, workdir = JobSpec.from_proto(task.spec), Path("work").absolute()
     prepare_workdir(workdir, JobFolder(task.folder), task.snapshot_id, spec)
     checkpoint_dir.link()
-    python_path = [Path("python").absolute()]
+    python_path = [Path("python").absolute(), _RANK_PATH]
     install_library(python_path[0])
     env, mpi = job_env(task, spec, address), None
     activate_runtime(task, env, workdir)
     if spec.launcher == "mpi":
-        python_path.append(_MPI_PATH)
         mpi = Mpi(env, workdir, scratch)
         if worker == 0:
             mpi.identify(env)

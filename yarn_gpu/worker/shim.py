@@ -66,9 +66,11 @@ def _keep(
     cwd: str,
     is_rank: bool,
     lease_s: float,
+    stdio: str | list[int] | None = None,
 ) -> int:
+    """`stdio` is a terminal's path or three descriptors. With it, no output is relayed."""
     # The orphans of an MPI daemon are ranks' shims, which must outlive it.
-    if is_rank:
+    if is_rank or stdio:
         adopt_orphans()
     wake, alarm = os.pipe()
     os.set_blocking(alarm, False)
@@ -78,7 +80,7 @@ def _keep(
     (out, child_out), (err, child_err) = os.pipe(), os.pipe()
     child = os.fork()
     if child == 0:
-        _become(argv, env, cwd, child_out, child_err)
+        _become(argv, env, cwd, stdio or [os.open(os.devnull, os.O_RDONLY), child_out, child_err])
     os.close(child_out)
     os.close(child_err)
     pipes = {out: STDOUT, err: STDERR}
@@ -111,13 +113,16 @@ def _keep(
     return _exit_code(status)
 
 
-def _become(argv: list[str], env: dict[str, str | None], cwd: str, out: int, err: int) -> None:
+def _become(argv: list[str], env: dict[str, str | None], cwd: str, stdio: str | list[int]) -> None:
     """In the child. Descriptors that MPI passed down stay open."""
     try:
-        os.setpgid(0, 0)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(out, 1)
-        os.dup2(err, 2)
+        if isinstance(stdio, str):
+            os.login_tty(os.open(stdio, os.O_RDWR))
+        else:
+            os.setpgid(0, 0)
+            for number, descriptor in enumerate(stdio):
+                os.dup2(descriptor, number)
+                os.close(descriptor)
         for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT):
             signal.signal(number, signal.SIG_DFL)
         os.chdir(cwd)

@@ -12,8 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from yarn_gpu.leases import KILL_AFTER_S, WORKER_LEASE_S
+from yarn_gpu.session_terms import PTY_VARIABLE
 from yarn_gpu.worker import processes, shim
+from yarn_gpu.worker.console import Console
 from yarn_gpu.worker.output import ProcessOutput
+
+# Read by rank_path/sitecustomize.py.
+_STACK_VARIABLE = "YARN_GPU_STACK_FILE"
+TERMINAL_WAIT_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -23,9 +29,14 @@ class Program:
     # None unsets a variable.
     env: Mapping[str, str | None]
     cwd: Path
-    output: ProcessOutput
+    # The log, or a user's session.
+    output: ProcessOutput | Console
     # Called once: the exit code, minus a signal's number, or None if the shim itself was killed.
     ended: Callable[[int | None], None]
+
+    @property
+    def rank(self) -> int | None:
+        return None if isinstance(self.output, Console) else self.output.rank
 
 
 @dataclass
@@ -33,6 +44,7 @@ class _Running:
     # Of the shim.
     pid: int
     is_rank: bool
+    has_console: bool
     # Our last signal, and the files that were being written then, with their times.
     sent: int = 0
     writing: Mapping[str, int] = field(default_factory=dict)
@@ -43,6 +55,12 @@ class Shims:
         self.on_agent: Callable[[Sequence[str]], None] = lambda _arguments: None
         # A rank died of a signal: which files it was writing, or None if that is not known.
         self.on_killed: Callable[[Mapping[str, int] | None], None] = lambda _writing: None
+        # By rank: what it runs, and while it does the pid of its shim.
+        self.ranks: dict[int, Program] = {}
+        self.rank_pids: dict[int, int] = {}
+        # For rank 0 of a job that has PTY_VARIABLE.
+        self.terminal: asyncio.Future[Console] = asyncio.get_running_loop().create_future()
+        self.stopping = False
         self._socket = scratch / "worker.sock"
         self._env = env
         self._expected: dict[tuple[str, ...], Program] = {}
@@ -50,7 +68,6 @@ class Shims:
         self._idle = asyncio.Event()
         self._idle.set()
         self._children: list[subprocess.Popen[bytes]] = []
-        self._stopping = False
         self._lease_end_s = time.monotonic() + WORKER_LEASE_S
         self._killing = asyncio.Event()
 
@@ -74,9 +91,10 @@ class Shims:
         return [sys.executable, "-I", "-S", shim.__file__, str(self._socket), role]
 
     def run(self, key: str, program: Program) -> None:
-        if self._stopping:
+        if self.stopping:
             return
-        self._expected[shim.OWN, key] = program
+        self._expect(shim.OWN, key, program)
+        self._children = [child for child in self._children if child.poll() is None]
         # In a session of its own it survives the SIGKILL that YARN sends to the worker's group,
         # and then ends what it keeps.
         self._children.append(
@@ -85,15 +103,24 @@ class Shims:
                 env=self._env,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
+                pass_fds=program.output.pipes if isinstance(program.output, Console) else (),
             )
         )
 
     def expect_mpi_rank(self, rank: int, program: Program) -> None:
-        self._expected[shim.MPI_RANK, str(rank)] = program
+        self._expect(shim.MPI_RANK, str(rank), program)
+
+    def _expect(self, role: str, key: str, program: Program) -> None:
+        self._expected[role, key] = program
+        if program.rank is not None:
+            self.ranks[program.rank] = program
+
+    def stack_file(self, rank: int) -> Path:
+        return self._socket.with_name(f"rank-{rank}.where")
 
     @property
     def expects_ranks(self) -> bool:
-        return bool(self._expected)
+        return any(not isinstance(each.output, Console) for each in self._expected.values())
 
     def ask_to_stop(self, number: int) -> None:
         """Signal each rank's program itself. A wrapping shell would die, and take it along."""
@@ -133,7 +160,7 @@ class Shims:
 
     async def stop(self) -> None:
         """Returns once no process is left."""
-        self._stopping = True
+        self.stopping = True
         idle = asyncio.create_task(self._idle.wait())
         killing = asyncio.create_task(self._killing.wait())
         if not self._killing.is_set():
@@ -152,6 +179,9 @@ class Shims:
             for writer, running in self._running.items():
                 found = list(tree.below(running.pid)) if running.is_rank else []
                 processes.free_mpich_memory(found)
+                if running.has_console and number == signal.SIGTERM:
+                    # An interactive shell ignores SIGTERM.
+                    writer.write(bytes([signal.SIGHUP]))
                 processes.send(found, number)
                 if not found:
                     writer.write(bytes([number]))
@@ -163,22 +193,53 @@ class Shims:
                 self.on_agent(arguments)
                 # MPICH takes the end of its remote shell for the death of the daemon.
                 await reader.read()
-            elif not self._stopping and (program := self._expected.pop((role, *arguments), None)):
-                await self._watch(program, pid, reader, writer)
+            elif not self.stopping and (program := self._expected.pop((role, *arguments), None)):
+                console = program.output if isinstance(program.output, Console) else None
+                waits = program.rank == 0 and bool(program.env.get(PTY_VARIABLE))
+                if waits and not (console := await self._wait_for_terminal(program)):
+                    return
+                await self._watch(program, console, pid, reader, writer)
+
+    async def _wait_for_terminal(self, program: Program) -> Console | None:
+        output = program.output
+        assert isinstance(output, ProcessOutput)
+        await asyncio.wait([self.terminal], timeout=TERMINAL_WAIT_S)
+        if self.stopping:
+            return None
+        if self.terminal.done():
+            await output.write("stderr", b"yarn-gpu: This rank's output goes to a terminal.\n")
+            return self.terminal.result()
+        self.terminal.cancel()
+        said = f"yarn-gpu: No terminal came in {TERMINAL_WAIT_S:g} s. Use `yarn-gpu run --pty`.\n"
+        await output.write("stderr", said.encode())
+        program.ended(1)
+        return None
 
     async def _watch(
-        self, program: Program, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        program: Program,
+        console: Console | None,
+        pid: int,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
-        is_rank = program.output.rank is not None
+        is_rank, env = program.rank is not None, dict(program.env)
+        output = program.output if isinstance(program.output, ProcessOutput) else None
+        if program.rank is not None:
+            self.rank_pids[program.rank] = pid
+            env[_STACK_VARIABLE] = str(self.stack_file(program.rank))
         what = {
             "argv": list(program.argv),
-            "env": dict(program.env),
+            "env": env | (console.env if console else {}),
             "cwd": str(program.cwd),
             "is_rank": is_rank,
             "lease_s": WORKER_LEASE_S + 1,
+            "stdio": console.stdio if console else None,
         }
         writer.write(json.dumps(what).encode() + b"\n" + self._lease())
-        running = self._running[writer] = _Running(pid, is_rank)
+        running = self._running[writer] = _Running(pid, is_rank, console is not None)
+        if console:
+            console.started(lambda number: writer.write(bytes([number])))
         self._idle.clear()
         code = None
         try:
@@ -186,11 +247,14 @@ class Shims:
                 kind, data = await _read_frame(reader)
                 if kind == shim.EXIT:
                     code = int(data)
-                elif is_rank or not self._stopping:
+                elif output and (is_rank or not self.stopping):
                     # A launcher that is being ended has only complaints about that.
-                    await program.output.write("stdout" if kind == shim.STDOUT else "stderr", data)
+                    await output.write("stdout" if kind == shim.STDOUT else "stderr", data)
         finally:
-            program.output.close()
+            if output:
+                output.close()
+            if program.rank is not None:
+                del self.rank_pids[program.rank]
             del self._running[writer]
             if not self._running:
                 self._idle.set()
@@ -200,7 +264,12 @@ class Shims:
                 self.on_killed(running.writing)
             elif is_rank and 0 < number < signal.NSIG and not (running.sent and (code or 0) > 0):
                 self.on_killed(None)
-            if not self._stopping:
+            if console:
+                writer.close()
+                console.ended(code)
+                # The end of a rank can end the attempt, before its last words have arrived.
+                await console.closed.wait()
+            if not self.stopping:
                 program.ended(code)
 
 

@@ -45,16 +45,19 @@ def _read(rank: int, file: Path, start: int) -> tuple[RankStack, list[str]]:
     frames = _FRAME.findall(text.strip().rpartition("\n\n")[2])[:_FRAMES_KEPT]
     lines = [f"{path}:{number} in {name}" for path, number, name in frames]
     if frames:
-        lines[0] = f"{lines[0]}: {_source_line(*frames[0][:2])}".rstrip(": ")
+        code = source_line(Path("work", frames[0][0]), int(frames[0][1]))[:120]
+        lines[0] = f"{lines[0]}: {code}".rstrip(": ")
     waits = bool(lines and _COLLECTIVE.search(lines[0]))
     stack = RankStack(rank=rank, frames=[line[-300:] for line in lines[::-1]], in_collective=waits)
     return stack, [line for line in text.splitlines() if line]
 
 
-def _source_line(path: str, number: str) -> str:
+def source_line(path: Path, number: int) -> str:
     """A call into C has no frame of its own, so only the line shows what it is."""
     try:
-        with (Path("work") / path).open(errors="replace") as source:
-            return next(itertools.islice(source, max(0, int(number) - 1), None), "").strip()[:120]
+        if not (number and path.is_file()):
+            return ""
+        with path.open(errors="replace") as source:
+            return next(itertools.islice(source, number - 1, None), "").strip()
     except OSError:
         return ""

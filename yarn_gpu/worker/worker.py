@@ -14,11 +14,13 @@ from yarn_gpu.rpc.asking import keep_asking
 from yarn_gpu.rpc.endpoint import Endpoint, open_async_channel, stays_on_this_machine
 from yarn_gpu.rpc.sync import Outbox, keep_conversing
 from yarn_gpu.v1 import worker_pb2 as wire
-from yarn_gpu.v1.gang_pb2 import Output, Task
+from yarn_gpu.v1.gang_pb2 import Errand, Output, Task
 from yarn_gpu.v1.job_pb2 import END_REASON_NODE_LOST
 from yarn_gpu.v1.worker_pb2_grpc import GangServiceStub
 from yarn_gpu.worker.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.round import Round
+from yarn_gpu.worker.sessions import serve_session
+from yarn_gpu.worker.whereabouts import whereabouts
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ class Worker:
         self._task = asyncio.ensure_future(self._get_task())
         self._round = self._new_round()
         self._leaving = False
+        self._errands: set[asyncio.Task[None]] = set()
         # The round is settled: the worker is dismissed, or wanted for another.
         self._released = asyncio.Event()
 
@@ -135,11 +138,29 @@ class Worker:
             output = Output(id=asked.id, offset=offset, data=data)
             self._outbox.put(wire.SyncWorkerRequest(output=output))
             return
+        if message.HasField("errand"):
+            self._errands.add(errand := asyncio.create_task(self._run_errand(message.errand)))
+            errand.add_done_callback(self._errands.discard)
+            return
         self._order = order = message.order
         if order.round == current.report.round:
             current.obey(order)
         if order.dismissed or order.round > current.report.round:
             self._released.set()
+
+    async def _run_errand(self, errand: Errand) -> None:
+        current = self._round
+        try:
+            if errand.HasField("session"):
+                call = self._stub.JoinSession(metadata=self._master.metadata)
+                await serve_session(call, errand, current)
+            elif current.attempt and current.attempt.number == errand.attempt:
+                stacks = await whereabouts(current.shims, current.attempt.log.mask)
+                stacks.errand_id, stacks.worker = errand.id, self._index
+                self._outbox.put(wire.SyncWorkerRequest(stacks=stacks))
+        except Exception:
+            # Looking into a job must never end it.
+            _log.exception("An errand failed")
 
     async def _hold_lease(self) -> None:
         while (left_s := self._lease_end_s - time.monotonic()) > 0:

@@ -1,9 +1,11 @@
 """What masters call. They run as users, so nothing they say reaches beyond their own allocation."""
 
 import asyncio
+import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -14,7 +16,7 @@ from yarn_gpu.rpc.server import token_of
 from yarn_gpu.rpc.status import abort
 from yarn_gpu.rpc.sync import Outbox, converse
 from yarn_gpu.v1 import master_pb2 as pb
-from yarn_gpu.v1.gang_pb2 import Output, OutputRequest
+from yarn_gpu.v1.gang_pb2 import Errand, Output, OutputRequest, SessionOutput, WorkerStacks
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceServicer
 from yarn_gpu_scheduler import reports, wire
 from yarn_gpu_scheduler.api.early_masters import EarlyMastersApi
@@ -30,12 +32,23 @@ _OUTPUT_TIMEOUT_S = 2.0
 _MAX_ID_CHARACTERS = 200
 
 
+@dataclass
+class Answers:
+    """Where the answers to one errand go."""
+
+    stacks: Callable[[WorkerStacks], None] = lambda _stacks: None
+    # Given the master's call and its messages. The call lasts until the result is done.
+    session: Callable[[Any, AsyncIterator[SessionOutput]], Awaitable[None]] | None = None
+
+
 class _Link:
     """One master's stream."""
 
     def __init__(self, outbox: Outbox[pb.SyncAllocationResponse]) -> None:
         self.outbox = outbox
         self.asked: dict[int, asyncio.Future[Output]] = {}
+        # Unknown until its first report.
+        self.takes_errands: bool | None = None
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
 
@@ -55,6 +68,7 @@ class MastersApi(AllocationServiceServicer):
         self._applications = applications
         self.early = EarlyMastersApi(service, identity, applications.early)
         self._links: dict[str, _Link] = {}
+        self._errands: dict[tuple[str, str], Answers] = {}
         self._request_ids = itertools.count(1)
 
     def admits(self, token: str) -> bool:
@@ -117,9 +131,14 @@ class MastersApi(AllocationServiceServicer):
             if message.HasField("output"):
                 if asked := link.asked.pop(message.output.id, None):
                     asked.set_result(message.output)
-            elif message.report != last:
-                last = message.report
-                self._reported(name, job, last)
+            elif message.HasField("stacks"):
+                if answers := self._errands.get((job.id, message.stacks.errand_id)):
+                    answers.stacks(message.stacks)
+            else:
+                link.takes_errands = message.takes_errands
+                if message.report != last:
+                    last = message.report
+                    self._reported(name, job, last)
 
         def changed() -> None:
             nonlocal ordered
@@ -139,6 +158,41 @@ class MastersApi(AllocationServiceServicer):
             link.closed.set_result(None)
             if self._links.get(job.id) is link:
                 del self._links[job.id]
+
+    async def RelaySession(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[SessionOutput], context: Any
+    ) -> None:
+        _, job, _ = await self._caller(context)
+        messages = aiter(request_iterator)
+        first = await anext(messages, SessionOutput())
+        if (answers := self._errands.get((job.id, first.errand_id))) and (join := answers.session):
+            answers.session = None
+            await join(context, messages)
+
+    def check_takes_errands(self, job_id: str) -> None:
+        link = self._links.get(job_id)
+        if link is None or link.takes_errands is None:
+            raise YarnGpuError(
+                f"The master of job {job_id} is not in touch just now. Try again in a few seconds.",
+                reason="MASTER_AWAY",
+            )
+        if not link.takes_errands:
+            raise YarnGpuError(
+                f"Job {job_id} was started by an older yarn-gpu, which has no `exec` or `stacks`. "
+                "They work once it starts again, as after `suspend` and `resume`.",
+                reason="MASTER_TOO_OLD",
+            )
+
+    @contextlib.contextmanager
+    def errand(self, job_id: str, errand: Errand, answers: Answers) -> Iterator[None]:
+        """Sends it, and takes answers for as long as the block runs."""
+        self.check_takes_errands(job_id)
+        self._links[job_id].outbox.put(pb.SyncAllocationResponse(errand=errand))
+        self._errands[job_id, errand.id] = answers
+        try:
+            yield
+        finally:
+            del self._errands[job_id, errand.id]
 
     def _reported(self, name: ev.AllocationId, job: Job, report: pb.AllocationReport) -> None:
         if job.attempt and job.attempt.number == report.attempt:

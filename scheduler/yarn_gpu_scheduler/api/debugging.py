@@ -1,0 +1,132 @@
+"""`exec` and `stacks`. The guard has already checked the caller against any job that is named."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.session_terms import PTY_VARIABLE
+from yarn_gpu.v1 import debug_pb2 as api
+from yarn_gpu.v1.debug_pb2_grpc import DebugServiceServicer, add_DebugServiceServicer_to_server
+from yarn_gpu.v1.gang_pb2 import Errand
+from yarn_gpu_scheduler.access.callers import caller_of
+from yarn_gpu_scheduler.api.masters import MastersApi
+from yarn_gpu_scheduler.api.sessions import Session
+from yarn_gpu_scheduler.api.stacks import collect_stacks
+from yarn_gpu_scheduler.core.jobs import Attempt, Job
+from yarn_gpu_scheduler.service import Service
+
+MAX_SESSIONS_PER_JOB = 8
+MAX_SESSIONS_PER_USER = 32
+MAX_SESSIONS = 256
+_MAX_REQUEST_BYTES = 128 << 10
+_LAPSE_S = 30.0
+
+
+class DebugApi(DebugServiceServicer):
+    def __init__(self, service: Service, masters: MastersApi) -> None:
+        self._service = service
+        self._masters = masters
+        self._sessions: dict[str, Session] = {}
+        # By job. Those who ask at the same time share one answer.
+        self._collecting: dict[str, asyncio.Future[api.GetStacksResponse]] = {}
+
+    def add_to(self, server: grpc.aio.Server) -> list[str]:
+        add_DebugServiceServicer_to_server(self, server)
+        return ["yarn_gpu.v1.DebugService"]
+
+    async def OpenSession(
+        self, request: api.OpenSessionRequest, context: Any
+    ) -> api.OpenSessionResponse:
+        job, user = self._service.job(request.job_id), caller_of(context).name
+        context.subject["worker"] = str(request.worker)
+        if user != job.owner:
+            raise YarnGpuError(
+                f"Job {job.id} is {job.owner}'s. A command there would have their rights and "
+                "secrets, so not even operators may run one. `yarn-gpu stacks` shows where it is.",
+                reason="NOT_OWNER",
+            )
+        attempt = self._running(job)
+        self._check(request, job, attempt)
+        self._check_room(job)
+        errand = Errand(id=secrets.token_hex(16), attempt=attempt.number, session=request)
+        session = self._sessions[errand.id] = Session(self._service, self._masters, job, errand)
+        context.subject["session"] = errand.id[:8]
+
+        def lapse() -> None:
+            if not session.attached:
+                del self._sessions[errand.id]
+
+        asyncio.get_running_loop().call_later(_LAPSE_S, lapse)
+        return api.OpenSessionResponse(session_id=errand.id)
+
+    async def AttachSession(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[api.AttachSessionRequest], context: Any
+    ) -> None:
+        requests = aiter(request_iterator)
+        first = await anext(requests, api.AttachSessionRequest())
+        session = self._sessions.get(first.session_id)
+        if not session or session.attached or session.job.owner != caller_of(context).name:
+            raise YarnGpuError(
+                "You have no such session, or it has been used or has lapsed. Open another.",
+                reason="SESSION_NOT_FOUND",
+            )
+        session.attached = True
+        context.subject.update(job_id=session.job.id, session=first.session_id[:8])
+        try:
+            await session.run(first, requests, context)
+        finally:
+            del self._sessions[first.session_id]
+
+    async def GetStacks(self, request: api.GetStacksRequest, context: Any) -> api.GetStacksResponse:
+        job = self._service.job(request.job_id)
+        attempt = self._running(job)
+        if job.id not in self._collecting:
+            task = asyncio.ensure_future(collect_stacks(self._masters, job.id, attempt))
+            self._collecting[job.id] = task
+            task.add_done_callback(lambda _: self._collecting.pop(job.id))
+        return await asyncio.shield(self._collecting[job.id])
+
+    def _running(self, job: Job) -> Attempt:
+        if job.attempt is None:
+            advice = "`yarn-gpu logs` has its output" if job.state.ended else "Try when it runs"
+            raise YarnGpuError(
+                f"Job {job.id} is {job.state}, so it has no ranks. {advice}.", reason="WRONG_STATE"
+            )
+        self._masters.check_takes_errands(job.id)
+        return job.attempt
+
+    def _check(self, request: api.OpenSessionRequest, job: Job, attempt: Attempt) -> None:
+        if request.worker >= len(attempt.nodes):
+            raise BadInputError(
+                f"Job {job.id} has no worker {request.worker}. "
+                f"Its last is {len(attempt.nodes) - 1}.",
+                reason="WORKER_NOT_FOUND",
+            )
+        if request.ByteSize() > _MAX_REQUEST_BYTES:
+            raise BadInputError("The command is over the limit of 128KiB. Send it as input.")
+        if any("\0" in word for word in (*request.argv, request.terminal.kind)):
+            raise BadInputError("A command cannot hold a NUL. Send such data as input.")
+        if request.argv:
+            if not request.argv[0]:
+                raise BadInputError("The command's first word is empty. Name a program.")
+        elif request.worker or not request.HasField("terminal"):
+            raise BadInputError("Give a command.")
+        elif not self._service.journal.task(job.id).spec.env.get(PTY_VARIABLE):
+            raise BadInputError(f"Job {job.id} does not wait for a terminal. Give a command.")
+
+    def _check_room(self, job: Job) -> None:
+        jobs = [session.job for session in self._sessions.values()]
+        for who, count, most in (
+            (f"Job {job.id}", sum(each.id == job.id for each in jobs), MAX_SESSIONS_PER_JOB),
+            (job.owner, sum(each.owner == job.owner for each in jobs), MAX_SESSIONS_PER_USER),
+            ("The scheduler", len(jobs), MAX_SESSIONS),
+        ):
+            if count >= most:
+                raise YarnGpuError(
+                    f"{who} has {most} sessions, which is the limit. End an `exec`, and try again.",
+                    reason="TOO_MANY_STREAMS",
+                )

@@ -1,0 +1,126 @@
+"""One session: a client's stream, joined to one that the job's master opens for it.
+
+Each direction holds one message, so a side that does not read slows its peer and nothing else.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.rpc.relay import BROKEN
+from yarn_gpu.session_terms import PIECE_BYTES, SILENCE_S
+from yarn_gpu.v1.debug_pb2 import AttachSessionRequest
+from yarn_gpu.v1.gang_pb2 import Errand, SessionOutput
+from yarn_gpu_scheduler.api.masters import Answers, MastersApi
+from yarn_gpu_scheduler.core.events import CancelRequested
+from yarn_gpu_scheduler.core.jobs import Job
+from yarn_gpu_scheduler.service import Service
+
+_JOIN_S = 20.0
+_REQUESTS_AHEAD = 16
+# For output that is still on its way when the attempt ends.
+_LINGER_S = 2.0
+
+
+class Session:
+    def __init__(self, service: Service, masters: MastersApi, job: Job, errand: Errand) -> None:
+        self.job = job
+        self.attached = False
+        self._service = service
+        self._masters = masters
+        self._errand = errand
+        self._joined: asyncio.Future[tuple[Any, AsyncIterator[SessionOutput]]] = asyncio.Future()
+        self._over = asyncio.Event()
+        self._room = asyncio.Semaphore(_REQUESTS_AHEAD)
+        # The worker has sent its last word.
+        self._settled = False
+
+    async def run(
+        self, first: AttachSessionRequest, requests: AsyncIterator[Any], client: Any
+    ) -> None:
+        tasks: list[asyncio.Task[None]] = []
+        try:
+            with self._masters.errand(self.job.id, self._errand, Answers(session=self._join)):
+                if not (await asyncio.wait([self._joined], timeout=_JOIN_S))[0]:
+                    raise self._lost("did not answer")
+            master, outputs = self._joined.result()
+            tasks += [
+                asyncio.create_task(self._to_client(outputs, client)),
+                asyncio.create_task(self._to_worker(first, requests, master)),
+                asyncio.create_task(self._watch_attempt()),
+            ]
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            next(task for task in tasks if task.done()).result()
+        finally:
+            for task in tasks:
+                task.cancel()
+                task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            self._over.set()
+            if not (self._errand.session.argv or self._settled) and tasks:
+                # Rank 0 has lost its terminal, and no other can take its place.
+                self._service.handle(CancelRequested(self.job.id))
+
+    async def _join(self, master: Any, outputs: AsyncIterator[SessionOutput]) -> None:
+        self._joined.set_result((master, outputs))
+        await self._over.wait()
+
+    async def _to_client(self, outputs: AsyncIterator[SessionOutput], client: Any) -> None:
+        with contextlib.suppress(*BROKEN):
+            await client.send_initial_metadata(())
+            async for output in outputs:
+                if output.HasField("refusal"):
+                    self._settled = True
+                    raise YarnGpuError(output.refusal, reason="SESSION_REFUSED")
+                if output.taken:
+                    self._room.release()
+                    continue
+                if output.ByteSize() > 2 * PIECE_BYTES:
+                    break
+                await client.write(output.response)
+                if output.response.HasField("exit_code"):
+                    self._settled = True
+                    return
+        raise self._lost("has gone")
+
+    async def _to_worker(
+        self, first: AttachSessionRequest, requests: AsyncIterator[Any], master: Any
+    ) -> None:
+        on_terminal = self._errand.session.HasField("terminal")
+        request: AttachSessionRequest | None = first
+        with contextlib.suppress(*BROKEN):
+            # The worker waits for this before it runs anything.
+            await master.write(AttachSessionRequest())
+            while request is not None:
+                if request.ByteSize() > PIECE_BYTES + 1024:
+                    raise BadInputError("Send at most 64KiB of input in one message.")
+                await self._room.acquire()
+                await master.write(request)
+                try:
+                    async with asyncio.timeout(SILENCE_S if on_terminal else None):
+                        request = await anext(requests, None)
+                except TimeoutError:
+                    message = f"The terminal was silent for {SILENCE_S:g} s, so its session ended."
+                    raise YarnGpuError(message, reason="SESSION_LOST") from None
+            if on_terminal:
+                raise YarnGpuError("The terminal hung up.", reason="SESSION_LOST")
+            await master.write(AttachSessionRequest(end_of_input=True))
+        # The other direction tells how it ends.
+        await self._over.wait()
+
+    async def _watch_attempt(self) -> None:
+        changed = asyncio.Event()
+        with self._service.watching(self.job.id, changed.set):
+            while (attempt := self.job.attempt) and attempt.number == self._errand.attempt:
+                await changed.wait()
+                changed.clear()
+        await asyncio.sleep(_LINGER_S)
+        raise self._lost("has ended its attempt")
+
+    def _lost(self, what: str) -> YarnGpuError:
+        return YarnGpuError(
+            f"Worker {self._errand.session.worker} of job {self.job.id} {what}, so the session is "
+            f"over. See `yarn-gpu status {self.job.id}`.",
+            reason="SESSION_LOST",
+        )

@@ -1,0 +1,41 @@
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import click
+
+from yarn_gpu import debugging
+from yarn_gpu.cli import connection, options, output
+from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.v1.debug_pb2 import StackGroup
+
+
+@click.command("stacks")
+@options.job
+@options.local
+@options.as_json
+def command(job_id: str, local: bool, as_json: bool) -> None:
+    """Show where each rank of a running job is. Ranks at the same place are shown once."""
+    with connection.connect(local=local) as client:
+        found = debugging.stacks(client, job_id)
+    if as_json:
+        output.json_document(to_plain(found))
+    else:
+        output.show([line for group in found.groups for line in ("", *_lines(group))][1:])
+
+
+def _lines(group: StackGroup) -> Iterator[str]:
+    who = f"{'ranks' if len(group.ranks) > 1 else 'rank'} {_ranges(group.ranks)}"
+    yield f"Child processes of {who}:" if group.stack.child else f"{who.capitalize()}:"
+    if group.stack.missing:
+        yield f"  {group.stack.missing}"
+    for frame in group.stack.frames:
+        yield f'  File "{frame.file}", line {frame.line}, in {frame.function}'
+        if frame.source:
+            yield f"    {frame.source}"
+
+
+def _ranges(ranks: Sequence[int]) -> str:
+    """Such as "0-2, 5"."""
+    runs = groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
+    spans = ([rank for _, rank in run] for _, run in runs)
+    return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)

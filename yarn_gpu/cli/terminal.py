@@ -1,0 +1,96 @@
+"""Joining this process's input and output to a session."""
+
+import contextlib
+import os
+import select
+import termios
+import threading
+import time
+import tty
+from collections.abc import Iterator, Sequence
+
+import click
+
+from yarn_gpu import debugging
+from yarn_gpu.client import Client
+from yarn_gpu.errors import BadInputError
+from yarn_gpu.session_terms import PIECE_BYTES, SIGN_OF_LIFE_S
+from yarn_gpu.v1.debug_pb2 import AttachSessionRequest, Terminal, WindowSize
+
+_POLL_S = 0.1
+
+pty_option = click.option(
+    "--pty", is_flag=True, help="Run on a terminal, for a shell or a debugger. Ctrl-C goes there."
+)
+
+
+def check_words(argv: Sequence[str]) -> None:
+    try:
+        "".join(argv).encode()
+    except UnicodeEncodeError:
+        raise BadInputError("The command is not UTF-8, so it cannot be sent.") from None
+
+
+def converse(client: Client, job_id: str, worker: int, argv: Sequence[str], *, pty: bool) -> int:
+    """Run `argv`, or with none be rank 0's terminal. Returns the exit code."""
+    kind = os.environ.get("TERM", "").encode("ascii", "ignore").decode()
+    terminal = Terminal(kind=kind, size=_size()) if pty else None
+    session_id = debugging.open_session(client, job_id, worker, argv, terminal)
+    over = threading.Event()
+    with _raw() if pty and os.isatty(0) else contextlib.nullcontext():
+        try:
+            return debugging.attach(client, session_id, _inputs(terminal, over), _write)
+        finally:
+            over.set()
+
+
+@contextlib.contextmanager
+def _raw() -> Iterator[None]:
+    before = termios.tcgetattr(0)
+    try:
+        # What was typed ahead is kept.
+        tty.setraw(0, termios.TCSADRAIN)
+        yield
+    finally:
+        # The terminal may have hung up.
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSANOW, before)
+
+
+def _size() -> WindowSize:
+    for descriptor in (0, 1, 2):
+        with contextlib.suppress(OSError):
+            columns, rows = os.get_terminal_size(descriptor)
+            return WindowSize(rows=rows, columns=columns)
+    return WindowSize()
+
+
+def _inputs(terminal: Terminal | None, over: threading.Event) -> Iterator[AttachSessionRequest]:
+    """gRPC asks for the next only once the last has left, so the command sets the pace."""
+    size = terminal.size if terminal else None
+    sources, spoke_s = [0], time.monotonic()
+    while not over.is_set():
+        request = AttachSessionRequest()
+        try:
+            if select.select(sources, [], [], _POLL_S)[0] and not over.is_set():
+                request.stdin = os.read(0, PIECE_BYTES)
+                request.end_of_input = not request.stdin
+        except BlockingIOError:
+            pass
+        except OSError:
+            request.end_of_input = True
+        if request.end_of_input:
+            sources = []
+        if size is not None and size != (size := _size()):
+            request.resize.CopyFrom(size)
+        if request.ByteSize() or time.monotonic() - spoke_s >= SIGN_OF_LIFE_S:
+            yield request
+            spoke_s = time.monotonic()
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
