@@ -9,6 +9,7 @@ from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from yarn_gpu.v1 import checkpoint_pb2 as _checkpoint_pb2
+from yarn_gpu.v1 import debug_pb2 as _debug_pb2
 from yarn_gpu.v1 import job_pb2 as _job_pb2
 from yarn_gpu.v1 import spec_pb2 as _spec_pb2
 import builtins as _builtins
@@ -338,3 +339,98 @@ class Output(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Output: _TypeAlias = Output  # noqa: Y015
+
+@_typing.final
+class Errand(_message.Message):
+    """What the scheduler wants of workers on a user's behalf. It is sent once, and may be lost."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Unguessable, and repeated in the answer."""
+    attempt: _builtins.int
+    @_builtins.property
+    def session(self) -> _debug_pb2.OpenSessionRequest:
+        """Present: the worker that it names joins the session. Absent: every worker sends its stacks."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        attempt: _builtins.int = ...,
+        session: _debug_pb2.OpenSessionRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "id", b"id", "session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Errand: _TypeAlias = Errand  # noqa: Y015
+
+@_typing.final
+class SessionOutput(_message.Message):
+    """Towards the client, on a stream that one session has to itself."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ERRAND_ID_FIELD_NUMBER: _builtins.int
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    TAKEN_FIELD_NUMBER: _builtins.int
+    errand_id: _builtins.str
+    """First."""
+    refusal: _builtins.str
+    """Last, in place of an exit code."""
+    taken: _builtins.bool
+    """One more request has been dealt with. The scheduler sends only a few ahead, so that a worker
+    can always read on: a call's end would wait behind any input that is unread.
+    """
+    @_builtins.property
+    def response(self) -> _debug_pb2.AttachSessionResponse: ...
+    def __init__(
+        self,
+        *,
+        errand_id: _builtins.str = ...,
+        response: _debug_pb2.AttachSessionResponse | None = ...,
+        refusal: _builtins.str = ...,
+        taken: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["errand_id", b"errand_id", "message", b"message", "refusal", b"refusal", "response", b"response", "taken", b"taken"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errand_id", b"errand_id", "message", b"message", "refusal", b"refusal", "response", b"response", "taken", b"taken"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["errand_id", "response", "refusal", "taken"]  # noqa: Y015
+    _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
+
+Global___SessionOutput: _TypeAlias = SessionOutput  # noqa: Y015
+
+@_typing.final
+class WorkerStacks(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ERRAND_ID_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    errand_id: _builtins.str
+    worker: _builtins.int
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[_debug_pb2.StackGroup]: ...
+    def __init__(
+        self,
+        *,
+        errand_id: _builtins.str = ...,
+        worker: _builtins.int = ...,
+        groups: _abc.Iterable[_debug_pb2.StackGroup] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errand_id", b"errand_id", "groups", b"groups", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerStacks: _TypeAlias = WorkerStacks  # noqa: Y015

@@ -23,31 +23,32 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
+from yarn_gpu.v1 import debug_pb2 as yarn__gpu_dot_v1_dot_debug__pb2
 from yarn_gpu.v1 import gang_pb2 as yarn__gpu_dot_v1_dot_gang__pb2
 from yarn_gpu.v1 import job_pb2 as yarn__gpu_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18yarn_gpu/v1/master.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16yarn_gpu/v1/gang.proto\x1a\x15yarn_gpu/v1/job.proto\">\n\x16\x43laimAllocationRequest\x12\x16\n\x0e\x61pplication_id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\"l\n\x17\x43laimAllocationResponse\x12\x1f\n\x04task\x18\x01 \x01(\x0b\x32\x11.yarn_gpu.v1.Task\x12\x30\n\rstart_timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x8a\x01\n\x15SyncAllocationRequest\x12/\n\x06report\x18\x01 \x01(\x0b\x32\x1d.yarn_gpu.v1.AllocationReportH\x00\x12%\n\x06output\x18\x02 \x01(\x0b\x32\x13.yarn_gpu.v1.OutputH\x00\x12\x0e\n\x06sent_s\x18\x03 \x01(\x01\x42\t\n\x07message\"\x9e\x01\n\x16SyncAllocationResponse\x12-\n\x05order\x18\x01 \x01(\x0b\x32\x1c.yarn_gpu.v1.AllocationOrderH\x00\x12\x34\n\x0eoutput_request\x18\x02 \x01(\x0b\x32\x1a.yarn_gpu.v1.OutputRequestH\x00\x12\x14\n\x0clease_from_s\x18\x03 \x01(\x01\x42\t\n\x07message\"\xa4\x02\n\x10\x41llocationReport\x12\x0f\n\x07granted\x18\x01 \x03(\r\x12\'\n\x05ready\x18\x02 \x03(\x0b\x32\x18.yarn_gpu.v1.ReadyWorker\x12%\n\x07outcome\x18\x03 \x01(\x0b\x32\x14.yarn_gpu.v1.Outcome\x12\'\n\x08training\x18\x04 \x01(\x0b\x32\x15.yarn_gpu.v1.Training\x12(\n\x08stopping\x18\x05 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12\x0f\n\x07\x61ttempt\x18\x06 \x01(\r\x12%\n\x07\x65\x61rlier\x18\x07 \x01(\x0b\x32\x14.yarn_gpu.v1.Outcome\x12$\n\x07gpu_use\x18\x08 \x03(\x0b\x32\x13.yarn_gpu.v1.GpuUse\"4\n\x0bReadyWorker\x12%\n\x04gpus\x18\x01 \x03(\x0b\x32\x17.yarn_gpu.v1.VisibleGpu\"\xbc\x02\n\x0f\x41llocationOrder\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12$\n\x07workers\x18\x02 \x03(\x0b\x32\x13.yarn_gpu.v1.Worker\x12*\n\x07run_for\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0erun_for_reason\x18\x05 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12$\n\x04stop\x18\x04 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12(\n\x05grace\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0csave_request\x18\x07 \x01(\r\x12\x17\n\x0frestart_crashed\x18\x08 \x01(\x08\x12\x17\n\x0frestart_stalled\x18\t \x01(\x08\x32\xd0\x01\n\x11\x41llocationService\x12\\\n\x0f\x43laimAllocation\x12#.yarn_gpu.v1.ClaimAllocationRequest\x1a$.yarn_gpu.v1.ClaimAllocationResponse\x12]\n\x0eSyncAllocation\x12\".yarn_gpu.v1.SyncAllocationRequest\x1a#.yarn_gpu.v1.SyncAllocationResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18yarn_gpu/v1/master.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17yarn_gpu/v1/debug.proto\x1a\x16yarn_gpu/v1/gang.proto\x1a\x15yarn_gpu/v1/job.proto\">\n\x16\x43laimAllocationRequest\x12\x16\n\x0e\x61pplication_id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\"l\n\x17\x43laimAllocationResponse\x12\x1f\n\x04task\x18\x01 \x01(\x0b\x32\x11.yarn_gpu.v1.Task\x12\x30\n\rstart_timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xce\x01\n\x15SyncAllocationRequest\x12/\n\x06report\x18\x01 \x01(\x0b\x32\x1d.yarn_gpu.v1.AllocationReportH\x00\x12%\n\x06output\x18\x02 \x01(\x0b\x32\x13.yarn_gpu.v1.OutputH\x00\x12+\n\x06stacks\x18\n \x01(\x0b\x32\x19.yarn_gpu.v1.WorkerStacksH\x00\x12\x0e\n\x06sent_s\x18\x03 \x01(\x01\x12\x15\n\rtakes_errands\x18\x0b \x01(\x08\x42\t\n\x07message\"\xc5\x01\n\x16SyncAllocationResponse\x12-\n\x05order\x18\x01 \x01(\x0b\x32\x1c.yarn_gpu.v1.AllocationOrderH\x00\x12\x34\n\x0eoutput_request\x18\x02 \x01(\x0b\x32\x1a.yarn_gpu.v1.OutputRequestH\x00\x12%\n\x06\x65rrand\x18\n \x01(\x0b\x32\x13.yarn_gpu.v1.ErrandH\x00\x12\x14\n\x0clease_from_s\x18\x03 \x01(\x01\x42\t\n\x07message\"\xa4\x02\n\x10\x41llocationReport\x12\x0f\n\x07granted\x18\x01 \x03(\r\x12\'\n\x05ready\x18\x02 \x03(\x0b\x32\x18.yarn_gpu.v1.ReadyWorker\x12%\n\x07outcome\x18\x03 \x01(\x0b\x32\x14.yarn_gpu.v1.Outcome\x12\'\n\x08training\x18\x04 \x01(\x0b\x32\x15.yarn_gpu.v1.Training\x12(\n\x08stopping\x18\x05 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12\x0f\n\x07\x61ttempt\x18\x06 \x01(\r\x12%\n\x07\x65\x61rlier\x18\x07 \x01(\x0b\x32\x14.yarn_gpu.v1.Outcome\x12$\n\x07gpu_use\x18\x08 \x03(\x0b\x32\x13.yarn_gpu.v1.GpuUse\"4\n\x0bReadyWorker\x12%\n\x04gpus\x18\x01 \x03(\x0b\x32\x17.yarn_gpu.v1.VisibleGpu\"\xbc\x02\n\x0f\x41llocationOrder\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12$\n\x07workers\x18\x02 \x03(\x0b\x32\x13.yarn_gpu.v1.Worker\x12*\n\x07run_for\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0erun_for_reason\x18\x05 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12$\n\x04stop\x18\x04 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12(\n\x05grace\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0csave_request\x18\x07 \x01(\r\x12\x17\n\x0frestart_crashed\x18\x08 \x01(\x08\x12\x17\n\x0frestart_stalled\x18\t \x01(\x08\x32\xa3\x02\n\x11\x41llocationService\x12\\\n\x0f\x43laimAllocation\x12#.yarn_gpu.v1.ClaimAllocationRequest\x1a$.yarn_gpu.v1.ClaimAllocationResponse\x12]\n\x0eSyncAllocation\x12\".yarn_gpu.v1.SyncAllocationRequest\x1a#.yarn_gpu.v1.SyncAllocationResponse(\x01\x30\x01\x12Q\n\x0cRelaySession\x12\x1a.yarn_gpu.v1.SessionOutput\x1a!.yarn_gpu.v1.AttachSessionRequest(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'yarn_gpu.v1.master_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CLAIMALLOCATIONREQUEST']._serialized_start=120
-  _globals['_CLAIMALLOCATIONREQUEST']._serialized_end=182
-  _globals['_CLAIMALLOCATIONRESPONSE']._serialized_start=184
-  _globals['_CLAIMALLOCATIONRESPONSE']._serialized_end=292
-  _globals['_SYNCALLOCATIONREQUEST']._serialized_start=295
-  _globals['_SYNCALLOCATIONREQUEST']._serialized_end=433
-  _globals['_SYNCALLOCATIONRESPONSE']._serialized_start=436
-  _globals['_SYNCALLOCATIONRESPONSE']._serialized_end=594
-  _globals['_ALLOCATIONREPORT']._serialized_start=597
-  _globals['_ALLOCATIONREPORT']._serialized_end=889
-  _globals['_READYWORKER']._serialized_start=891
-  _globals['_READYWORKER']._serialized_end=943
-  _globals['_ALLOCATIONORDER']._serialized_start=946
-  _globals['_ALLOCATIONORDER']._serialized_end=1262
-  _globals['_ALLOCATIONSERVICE']._serialized_start=1265
-  _globals['_ALLOCATIONSERVICE']._serialized_end=1473
+  _globals['_CLAIMALLOCATIONREQUEST']._serialized_start=145
+  _globals['_CLAIMALLOCATIONREQUEST']._serialized_end=207
+  _globals['_CLAIMALLOCATIONRESPONSE']._serialized_start=209
+  _globals['_CLAIMALLOCATIONRESPONSE']._serialized_end=317
+  _globals['_SYNCALLOCATIONREQUEST']._serialized_start=320
+  _globals['_SYNCALLOCATIONREQUEST']._serialized_end=526
+  _globals['_SYNCALLOCATIONRESPONSE']._serialized_start=529
+  _globals['_SYNCALLOCATIONRESPONSE']._serialized_end=726
+  _globals['_ALLOCATIONREPORT']._serialized_start=729
+  _globals['_ALLOCATIONREPORT']._serialized_end=1021
+  _globals['_READYWORKER']._serialized_start=1023
+  _globals['_READYWORKER']._serialized_end=1075
+  _globals['_ALLOCATIONORDER']._serialized_start=1078
+  _globals['_ALLOCATIONORDER']._serialized_end=1394
+  _globals['_ALLOCATIONSERVICE']._serialized_start=1397
+  _globals['_ALLOCATIONSERVICE']._serialized_end=1688
 # @@protoc_insertion_point(module_scope)

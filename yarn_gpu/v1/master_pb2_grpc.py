@@ -3,6 +3,8 @@
 import grpc
 import warnings
 
+from yarn_gpu.v1 import debug_pb2 as yarn__gpu_dot_v1_dot_debug__pb2
+from yarn_gpu.v1 import gang_pb2 as yarn__gpu_dot_v1_dot_gang__pb2
 from yarn_gpu.v1 import master_pb2 as yarn__gpu_dot_v1_dot_master__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -45,6 +47,11 @@ class AllocationServiceStub:
                 request_serializer=yarn__gpu_dot_v1_dot_master__pb2.SyncAllocationRequest.SerializeToString,
                 response_deserializer=yarn__gpu_dot_v1_dot_master__pb2.SyncAllocationResponse.FromString,
                 _registered_method=True)
+        self.RelaySession = channel.stream_stream(
+                '/yarn_gpu.v1.AllocationService/RelaySession',
+                request_serializer=yarn__gpu_dot_v1_dot_gang__pb2.SessionOutput.SerializeToString,
+                response_deserializer=yarn__gpu_dot_v1_dot_debug__pb2.AttachSessionRequest.FromString,
+                _registered_method=True)
 
 
 class AllocationServiceServicer:
@@ -66,6 +73,13 @@ class AllocationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RelaySession(self, request_iterator, context):
+        """Answers an Errand. Having a stream of its own, a session holds up no heartbeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AllocationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +92,11 @@ def add_AllocationServiceServicer_to_server(servicer, server):
                     servicer.SyncAllocation,
                     request_deserializer=yarn__gpu_dot_v1_dot_master__pb2.SyncAllocationRequest.FromString,
                     response_serializer=yarn__gpu_dot_v1_dot_master__pb2.SyncAllocationResponse.SerializeToString,
+            ),
+            'RelaySession': grpc.stream_stream_rpc_method_handler(
+                    servicer.RelaySession,
+                    request_deserializer=yarn__gpu_dot_v1_dot_gang__pb2.SessionOutput.FromString,
+                    response_serializer=yarn__gpu_dot_v1_dot_debug__pb2.AttachSessionRequest.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +154,33 @@ class AllocationService:
             '/yarn_gpu.v1.AllocationService/SyncAllocation',
             yarn__gpu_dot_v1_dot_master__pb2.SyncAllocationRequest.SerializeToString,
             yarn__gpu_dot_v1_dot_master__pb2.SyncAllocationResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RelaySession(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/yarn_gpu.v1.AllocationService/RelaySession',
+            yarn__gpu_dot_v1_dot_gang__pb2.SessionOutput.SerializeToString,
+            yarn__gpu_dot_v1_dot_debug__pb2.AttachSessionRequest.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,8 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from yarn_gpu.v1 import debug_pb2 as _debug_pb2
+from yarn_gpu.v1 import gang_pb2 as _gang_pb2
 from yarn_gpu.v1 import master_pb2 as _master_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -39,6 +41,8 @@ class AllocationServiceStub:
     """Each side sends its whole state, on a change and as a heartbeat, so that a lost or repeated
     message does no harm and either side can start again.
     """
+    RelaySession: _grpc.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]
+    """Answers an Errand. Having a stream of its own, a session holds up no heartbeat."""
 
 @_typing.type_check_only
 class AllocationServiceAsyncStub(AllocationServiceStub):
@@ -51,6 +55,8 @@ class AllocationServiceAsyncStub(AllocationServiceStub):
     """Each side sends its whole state, on a change and as a heartbeat, so that a lost or repeated
     message does no harm and either side can start again.
     """
+    RelaySession: _aio.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]  # type: ignore[assignment]
+    """Answers an Errand. Having a stream of its own, a session holds up no heartbeat."""
 
 class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
     """Master to scheduler. Not part of the public API. The caller's token names its allocation."""
@@ -72,5 +78,13 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
         """Each side sends its whole state, on a change and as a heartbeat, so that a lost or repeated
         message does no harm and either side can start again.
         """
+
+    @_abc_1.abstractmethod
+    def RelaySession(
+        self,
+        request_iterator: _MaybeAsyncIterator[_gang_pb2.SessionOutput],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_debug_pb2.AttachSessionRequest], _abc.AsyncIterator[_debug_pb2.AttachSessionRequest]]:
+        """Answers an Errand. Having a stream of its own, a session holds up no heartbeat."""
 
 def add_AllocationServiceServicer_to_server(servicer: AllocationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

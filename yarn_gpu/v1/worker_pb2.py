@@ -23,11 +23,12 @@ _sym_db = _symbol_database.Default()
 
 
 from yarn_gpu.v1 import checkpoint_pb2 as yarn__gpu_dot_v1_dot_checkpoint__pb2
+from yarn_gpu.v1 import debug_pb2 as yarn__gpu_dot_v1_dot_debug__pb2
 from yarn_gpu.v1 import gang_pb2 as yarn__gpu_dot_v1_dot_gang__pb2
 from yarn_gpu.v1 import job_pb2 as yarn__gpu_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18yarn_gpu/v1/worker.proto\x12\x0byarn_gpu.v1\x1a\x1cyarn_gpu/v1/checkpoint.proto\x1a\x16yarn_gpu/v1/gang.proto\x1a\x15yarn_gpu/v1/job.proto\"\x10\n\x0eGetTaskRequest\"2\n\x0fGetTaskResponse\x12\x1f\n\x04task\x18\x01 \x01(\x0b\x32\x11.yarn_gpu.v1.Task\"\x82\x01\n\x11SyncWorkerRequest\x12+\n\x06report\x18\x01 \x01(\x0b\x32\x19.yarn_gpu.v1.WorkerReportH\x00\x12%\n\x06output\x18\x02 \x01(\x0b\x32\x13.yarn_gpu.v1.OutputH\x00\x12\x0e\n\x06sent_s\x18\x03 \x01(\x01\x42\t\n\x07message\"\x96\x01\n\x12SyncWorkerResponse\x12)\n\x05order\x18\x01 \x01(\x0b\x32\x18.yarn_gpu.v1.WorkerOrderH\x00\x12\x34\n\x0eoutput_request\x18\x02 \x01(\x0b\x32\x1a.yarn_gpu.v1.OutputRequestH\x00\x12\x14\n\x0clease_from_s\x18\x03 \x01(\x01\x42\t\n\x07message\"\xdb\x04\n\x0cWorkerReport\x12\x0e\n\x06worker\x18\x01 \x01(\r\x12\'\n\x05phase\x18\x02 \x01(\x0e\x32\x18.yarn_gpu.v1.WorkerPhase\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\r\n\x05ports\x18\x04 \x03(\r\x12%\n\x04gpus\x18\x05 \x03(\x0b\x32\x17.yarn_gpu.v1.VisibleGpu\x12\"\n\x06\x66\x61ults\x18\x06 \x03(\x0b\x32\x12.yarn_gpu.v1.Fault\x12\x46\n\x0f\x64\x61\x65mon_commands\x18\x07 \x03(\x0b\x32-.yarn_gpu.v1.WorkerReport.DaemonCommandsEntry\x12\x19\n\x11transferred_bytes\x18\x08 \x01(\x04\x12\x10\n\x08restored\x18\t \x01(\t\x12\x0e\n\x06\x64\x61mage\x18\n \x01(\t\x12+\n\x07library\x18\x0b \x01(\x0b\x32\x1a.yarn_gpu.v1.LibraryReport\x12$\n\x05saves\x18\x0c \x03(\x0b\x32\x15.yarn_gpu.v1.SavePart\x12\x0f\n\x07stopped\x18\r \x01(\x08\x12\r\n\x05round\x18\x0e \x01(\r\x12$\n\x07gpu_use\x18\x0f \x03(\x0b\x32\x13.yarn_gpu.v1.GpuUse\x12\x16\n\x0ehost_addresses\x18\x10 \x03(\t\x12\x11\n\tlog_error\x18\x11 \x01(\t\x12\x17\n\x0fstoring_outputs\x18\x1e \x01(\x08\x12\x0e\n\x06losses\x18\x1f \x03(\t\x1a\x35\n\x13\x44\x61\x65monCommandsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xfa\x01\n\rLibraryReport\x12\x10\n\x08\x61ttached\x18\x01 \x01(\r\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12\'\n\x08progress\x18\x03 \x01(\x0b\x32\x15.yarn_gpu.v1.Progress\x12\r\n\x05\x66\x65nce\x18\x04 \x01(\r\x12\x14\n\x0chighest_step\x18\x05 \x01(\x04\x12\x0e\n\x06served\x18\x06 \x01(\r\x12&\n\x06pulses\x18\x07 \x03(\x0b\x32\x16.yarn_gpu.v1.RankPulse\x12\x15\n\rin_long_phase\x18\x08 \x01(\x08\x12&\n\x06stacks\x18\t \x03(\x0b\x32\x16.yarn_gpu.v1.RankStack\"E\n\tRankPulse\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0e\n\x06\x65vents\x18\x03 \x01(\x04\x12\x0c\n\x04\x64one\x18\x04 \x01(\x08\"@\n\tRankStack\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06\x66rames\x18\x02 \x03(\t\x12\x15\n\rin_collective\x18\x03 \x01(\x08\"7\n\x06SaveId\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06repeat\x18\x02 \x01(\r\x12\x0f\n\x07\x63\x61pture\x18\x03 \x01(\x08\"\xcb\x02\n\x08SavePart\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.yarn_gpu.v1.SaveId\x12%\n\x05phase\x18\x02 \x01(\x0e\x32\x16.yarn_gpu.v1.SavePhase\x12*\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x1b.yarn_gpu.v1.CheckpointFile\x12\x33\n\x07metrics\x18\x04 \x03(\x0b\x32\".yarn_gpu.v1.SavePart.MetricsEntry\x12\r\n\x05stops\x18\x05 \x01(\x08\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x14\n\x0ckeeps_folder\x18\x07 \x01(\x08\x12\x11\n\tuntouched\x18\x08 \x03(\t\x12\x0f\n\x07\x65ntered\x18\t \x01(\r\x12\x0e\n\x06outage\x18\n \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"y\n\x05\x46\x61ult\x12&\n\x06reason\x18\x01 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12)\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x18.yarn_gpu.v1.RankFailure\x12\x0c\n\x04\x65\x63ho\x18\x04 \x01(\x08\"\xb5\x03\n\x0bWorkerOrder\x12!\n\x05start\x18\x01 \x01(\x0b\x32\x12.yarn_gpu.v1.Start\x12\x16\n\x0e\x64\x61\x65mon_command\x18\x02 \x01(\t\x12\x0c\n\x04stop\x18\x03 \x01(\x08\x12\x11\n\tdismissed\x18\x04 \x01(\x08\x12(\n\x07restore\x18\x05 \x01(\x0b\x32\x17.yarn_gpu.v1.Checkpoint\x12!\n\x05\x66\x65nce\x18\x06 \x01(\x0b\x32\x12.yarn_gpu.v1.Fence\x12\'\n\nopen_saves\x18\x07 \x03(\x0b\x32\x13.yarn_gpu.v1.SaveId\x12,\n\x0fpublished_saves\x18\x08 \x03(\x0b\x32\x13.yarn_gpu.v1.SaveId\x12)\n\x0c\x66\x61iled_saves\x18\t \x03(\x0b\x32\x13.yarn_gpu.v1.SaveId\x12\x0f\n\x07release\x18\n \x01(\x08\x12\x0e\n\x06signal\x18\x0b \x01(\x08\x12\x0c\n\x04kill\x18\x0c \x01(\x08\x12\x12\n\nlone_saver\x18\r \x01(\x08\x12\x14\n\x0c\x61ll_attached\x18\x0e \x01(\x08\x12\r\n\x05round\x18\x0f \x01(\r\x12\x13\n\x0bwant_stacks\x18\x10 \x01(\x08\"N\n\x05\x46\x65nce\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x17\n\nafter_step\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\r\n\x05stops\x18\x03 \x01(\x08\x42\r\n\x0b_after_step\"\x99\x01\n\x05Start\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\x1e\n\x04gpus\x18\x04 \x03(\x0b\x32\x10.yarn_gpu.v1.Gpu\x12\x12\n\nrank_ports\x18\x05 \x03(\r\x12\r\n\x05notes\x18\x06 \x03(\t\x12\x1b\n\x13\x61mbiguous_addresses\x18\x07 \x03(\t*n\n\tSavePhase\x12\x1a\n\x16SAVE_PHASE_UNSPECIFIED\x10\x00\x12\x16\n\x12SAVE_PHASE_WRITING\x10\x01\x12\x18\n\x14SAVE_PHASE_UPLOADING\x10\x02\x12\x13\n\x0fSAVE_PHASE_DONE\x10\x03*\xad\x01\n\x0bWorkerPhase\x12\x1c\n\x18WORKER_PHASE_UNSPECIFIED\x10\x00\x12\x1a\n\x16WORKER_PHASE_PREPARING\x10\x01\x12\x16\n\x12WORKER_PHASE_READY\x10\x02\x12\x18\n\x14WORKER_PHASE_RUNNING\x10\x03\x12\x1a\n\x16WORKER_PHASE_SUCCEEDED\x10\x04\x12\x16\n\x12WORKER_PHASE_CLEAN\x10\x05\x32\xa6\x01\n\x0bGangService\x12\x44\n\x07GetTask\x12\x1b.yarn_gpu.v1.GetTaskRequest\x1a\x1c.yarn_gpu.v1.GetTaskResponse\x12Q\n\nSyncWorker\x12\x1e.yarn_gpu.v1.SyncWorkerRequest\x1a\x1f.yarn_gpu.v1.SyncWorkerResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18yarn_gpu/v1/worker.proto\x12\x0byarn_gpu.v1\x1a\x1cyarn_gpu/v1/checkpoint.proto\x1a\x17yarn_gpu/v1/debug.proto\x1a\x16yarn_gpu/v1/gang.proto\x1a\x15yarn_gpu/v1/job.proto\"\x10\n\x0eGetTaskRequest\"2\n\x0fGetTaskResponse\x12\x1f\n\x04task\x18\x01 \x01(\x0b\x32\x11.yarn_gpu.v1.Task\"\xaf\x01\n\x11SyncWorkerRequest\x12+\n\x06report\x18\x01 \x01(\x0b\x32\x19.yarn_gpu.v1.WorkerReportH\x00\x12%\n\x06output\x18\x02 \x01(\x0b\x32\x13.yarn_gpu.v1.OutputH\x00\x12+\n\x06stacks\x18\n \x01(\x0b\x32\x19.yarn_gpu.v1.WorkerStacksH\x00\x12\x0e\n\x06sent_s\x18\x03 \x01(\x01\x42\t\n\x07message\"\xbd\x01\n\x12SyncWorkerResponse\x12)\n\x05order\x18\x01 \x01(\x0b\x32\x18.yarn_gpu.v1.WorkerOrderH\x00\x12\x34\n\x0eoutput_request\x18\x02 \x01(\x0b\x32\x1a.yarn_gpu.v1.OutputRequestH\x00\x12%\n\x06\x65rrand\x18\n \x01(\x0b\x32\x13.yarn_gpu.v1.ErrandH\x00\x12\x14\n\x0clease_from_s\x18\x03 \x01(\x01\x42\t\n\x07message\"\xdb\x04\n\x0cWorkerReport\x12\x0e\n\x06worker\x18\x01 \x01(\r\x12\'\n\x05phase\x18\x02 \x01(\x0e\x32\x18.yarn_gpu.v1.WorkerPhase\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\r\n\x05ports\x18\x04 \x03(\r\x12%\n\x04gpus\x18\x05 \x03(\x0b\x32\x17.yarn_gpu.v1.VisibleGpu\x12\"\n\x06\x66\x61ults\x18\x06 \x03(\x0b\x32\x12.yarn_gpu.v1.Fault\x12\x46\n\x0f\x64\x61\x65mon_commands\x18\x07 \x03(\x0b\x32-.yarn_gpu.v1.WorkerReport.DaemonCommandsEntry\x12\x19\n\x11transferred_bytes\x18\x08 \x01(\x04\x12\x10\n\x08restored\x18\t \x01(\t\x12\x0e\n\x06\x64\x61mage\x18\n \x01(\t\x12+\n\x07library\x18\x0b \x01(\x0b\x32\x1a.yarn_gpu.v1.LibraryReport\x12$\n\x05saves\x18\x0c \x03(\x0b\x32\x15.yarn_gpu.v1.SavePart\x12\x0f\n\x07stopped\x18\r \x01(\x08\x12\r\n\x05round\x18\x0e \x01(\r\x12$\n\x07gpu_use\x18\x0f \x03(\x0b\x32\x13.yarn_gpu.v1.GpuUse\x12\x16\n\x0ehost_addresses\x18\x10 \x03(\t\x12\x11\n\tlog_error\x18\x11 \x01(\t\x12\x17\n\x0fstoring_outputs\x18\x1e \x01(\x08\x12\x0e\n\x06losses\x18\x1f \x03(\t\x1a\x35\n\x13\x44\x61\x65monCommandsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xfa\x01\n\rLibraryReport\x12\x10\n\x08\x61ttached\x18\x01 \x01(\r\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12\'\n\x08progress\x18\x03 \x01(\x0b\x32\x15.yarn_gpu.v1.Progress\x12\r\n\x05\x66\x65nce\x18\x04 \x01(\r\x12\x14\n\x0chighest_step\x18\x05 \x01(\x04\x12\x0e\n\x06served\x18\x06 \x01(\r\x12&\n\x06pulses\x18\x07 \x03(\x0b\x32\x16.yarn_gpu.v1.RankPulse\x12\x15\n\rin_long_phase\x18\x08 \x01(\x08\x12&\n\x06stacks\x18\t \x03(\x0b\x32\x16.yarn_gpu.v1.RankStack\"E\n\tRankPulse\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0e\n\x06\x65vents\x18\x03 \x01(\x04\x12\x0c\n\x04\x64one\x18\x04 \x01(\x08\"@\n\tRankStack\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06\x66rames\x18\x02 \x03(\t\x12\x15\n\rin_collective\x18\x03 \x01(\x08\"7\n\x06SaveId\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06repeat\x18\x02 \x01(\r\x12\x0f\n\x07\x63\x61pture\x18\x03 \x01(\x08\"\xcb\x02\n\x08SavePart\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.yarn_gpu.v1.SaveId\x12%\n\x05phase\x18\x02 \x01(\x0e\x32\x16.yarn_gpu.v1.SavePhase\x12*\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x1b.yarn_gpu.v1.CheckpointFile\x12\x33\n\x07metrics\x18\x04 \x03(\x0b\x32\".yarn_gpu.v1.SavePart.MetricsEntry\x12\r\n\x05stops\x18\x05 \x01(\x08\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x14\n\x0ckeeps_folder\x18\x07 \x01(\x08\x12\x11\n\tuntouched\x18\x08 \x03(\t\x12\x0f\n\x07\x65ntered\x18\t \x01(\r\x12\x0e\n\x06outage\x18\n \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"y\n\x05\x46\x61ult\x12&\n\x06reason\x18\x01 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12)\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x18.yarn_gpu.v1.RankFailure\x12\x0c\n\x04\x65\x63ho\x18\x04 \x01(\x08\"\xb5\x03\n\x0bWorkerOrder\x12!\n\x05start\x18\x01 \x01(\x0b\x32\x12.yarn_gpu.v1.Start\x12\x16\n\x0e\x64\x61\x65mon_command\x18\x02 \x01(\t\x12\x0c\n\x04stop\x18\x03 \x01(\x08\x12\x11\n\tdismissed\x18\x04 \x01(\x08\x12(\n\x07restore\x18\x05 \x01(\x0b\x32\x17.yarn_gpu.v1.Checkpoint\x12!\n\x05\x66\x65nce\x18\x06 \x01(\x0b\x32\x12.yarn_gpu.v1.Fence\x12\'\n\nopen_saves\x18\x07 \x03(\x0b\x32\x13.yarn_gpu.v1.SaveId\x12,\n\x0fpublished_saves\x18\x08 \x03(\x0b\x32\x13.yarn_gpu.v1.SaveId\x12)\n\x0c\x66\x61iled_saves\x18\t \x03(\x0b\x32\x13.yarn_gpu.v1.SaveId\x12\x0f\n\x07release\x18\n \x01(\x08\x12\x0e\n\x06signal\x18\x0b \x01(\x08\x12\x0c\n\x04kill\x18\x0c \x01(\x08\x12\x12\n\nlone_saver\x18\r \x01(\x08\x12\x14\n\x0c\x61ll_attached\x18\x0e \x01(\x08\x12\r\n\x05round\x18\x0f \x01(\r\x12\x13\n\x0bwant_stacks\x18\x10 \x01(\x08\"N\n\x05\x46\x65nce\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x17\n\nafter_step\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\r\n\x05stops\x18\x03 \x01(\x08\x42\r\n\x0b_after_step\"\x99\x01\n\x05Start\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\x1e\n\x04gpus\x18\x04 \x03(\x0b\x32\x10.yarn_gpu.v1.Gpu\x12\x12\n\nrank_ports\x18\x05 \x03(\r\x12\r\n\x05notes\x18\x06 \x03(\t\x12\x1b\n\x13\x61mbiguous_addresses\x18\x07 \x03(\t*n\n\tSavePhase\x12\x1a\n\x16SAVE_PHASE_UNSPECIFIED\x10\x00\x12\x16\n\x12SAVE_PHASE_WRITING\x10\x01\x12\x18\n\x14SAVE_PHASE_UPLOADING\x10\x02\x12\x13\n\x0fSAVE_PHASE_DONE\x10\x03*\xad\x01\n\x0bWorkerPhase\x12\x1c\n\x18WORKER_PHASE_UNSPECIFIED\x10\x00\x12\x1a\n\x16WORKER_PHASE_PREPARING\x10\x01\x12\x16\n\x12WORKER_PHASE_READY\x10\x02\x12\x18\n\x14WORKER_PHASE_RUNNING\x10\x03\x12\x1a\n\x16WORKER_PHASE_SUCCEEDED\x10\x04\x12\x16\n\x12WORKER_PHASE_CLEAN\x10\x05\x32\xf8\x01\n\x0bGangService\x12\x44\n\x07GetTask\x12\x1b.yarn_gpu.v1.GetTaskRequest\x1a\x1c.yarn_gpu.v1.GetTaskResponse\x12Q\n\nSyncWorker\x12\x1e.yarn_gpu.v1.SyncWorkerRequest\x1a\x1f.yarn_gpu.v1.SyncWorkerResponse(\x01\x30\x01\x12P\n\x0bJoinSession\x12\x1a.yarn_gpu.v1.SessionOutput\x1a!.yarn_gpu.v1.AttachSessionRequest(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,42 +39,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERREPORT_DAEMONCOMMANDSENTRY']._serialized_options = b'8\001'
   _globals['_SAVEPART_METRICSENTRY']._loaded_options = None
   _globals['_SAVEPART_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_SAVEPHASE']._serialized_start=2660
-  _globals['_SAVEPHASE']._serialized_end=2770
-  _globals['_WORKERPHASE']._serialized_start=2773
-  _globals['_WORKERPHASE']._serialized_end=2946
-  _globals['_GETTASKREQUEST']._serialized_start=118
-  _globals['_GETTASKREQUEST']._serialized_end=134
-  _globals['_GETTASKRESPONSE']._serialized_start=136
-  _globals['_GETTASKRESPONSE']._serialized_end=186
-  _globals['_SYNCWORKERREQUEST']._serialized_start=189
-  _globals['_SYNCWORKERREQUEST']._serialized_end=319
-  _globals['_SYNCWORKERRESPONSE']._serialized_start=322
-  _globals['_SYNCWORKERRESPONSE']._serialized_end=472
-  _globals['_WORKERREPORT']._serialized_start=475
-  _globals['_WORKERREPORT']._serialized_end=1078
-  _globals['_WORKERREPORT_DAEMONCOMMANDSENTRY']._serialized_start=1025
-  _globals['_WORKERREPORT_DAEMONCOMMANDSENTRY']._serialized_end=1078
-  _globals['_LIBRARYREPORT']._serialized_start=1081
-  _globals['_LIBRARYREPORT']._serialized_end=1331
-  _globals['_RANKPULSE']._serialized_start=1333
-  _globals['_RANKPULSE']._serialized_end=1402
-  _globals['_RANKSTACK']._serialized_start=1404
-  _globals['_RANKSTACK']._serialized_end=1468
-  _globals['_SAVEID']._serialized_start=1470
-  _globals['_SAVEID']._serialized_end=1525
-  _globals['_SAVEPART']._serialized_start=1528
-  _globals['_SAVEPART']._serialized_end=1859
-  _globals['_SAVEPART_METRICSENTRY']._serialized_start=1813
-  _globals['_SAVEPART_METRICSENTRY']._serialized_end=1859
-  _globals['_FAULT']._serialized_start=1861
-  _globals['_FAULT']._serialized_end=1982
-  _globals['_WORKERORDER']._serialized_start=1985
-  _globals['_WORKERORDER']._serialized_end=2422
-  _globals['_FENCE']._serialized_start=2424
-  _globals['_FENCE']._serialized_end=2502
-  _globals['_START']._serialized_start=2505
-  _globals['_START']._serialized_end=2658
-  _globals['_GANGSERVICE']._serialized_start=2949
-  _globals['_GANGSERVICE']._serialized_end=3115
+  _globals['_SAVEPHASE']._serialized_start=2769
+  _globals['_SAVEPHASE']._serialized_end=2879
+  _globals['_WORKERPHASE']._serialized_start=2882
+  _globals['_WORKERPHASE']._serialized_end=3055
+  _globals['_GETTASKREQUEST']._serialized_start=143
+  _globals['_GETTASKREQUEST']._serialized_end=159
+  _globals['_GETTASKRESPONSE']._serialized_start=161
+  _globals['_GETTASKRESPONSE']._serialized_end=211
+  _globals['_SYNCWORKERREQUEST']._serialized_start=214
+  _globals['_SYNCWORKERREQUEST']._serialized_end=389
+  _globals['_SYNCWORKERRESPONSE']._serialized_start=392
+  _globals['_SYNCWORKERRESPONSE']._serialized_end=581
+  _globals['_WORKERREPORT']._serialized_start=584
+  _globals['_WORKERREPORT']._serialized_end=1187
+  _globals['_WORKERREPORT_DAEMONCOMMANDSENTRY']._serialized_start=1134
+  _globals['_WORKERREPORT_DAEMONCOMMANDSENTRY']._serialized_end=1187
+  _globals['_LIBRARYREPORT']._serialized_start=1190
+  _globals['_LIBRARYREPORT']._serialized_end=1440
+  _globals['_RANKPULSE']._serialized_start=1442
+  _globals['_RANKPULSE']._serialized_end=1511
+  _globals['_RANKSTACK']._serialized_start=1513
+  _globals['_RANKSTACK']._serialized_end=1577
+  _globals['_SAVEID']._serialized_start=1579
+  _globals['_SAVEID']._serialized_end=1634
+  _globals['_SAVEPART']._serialized_start=1637
+  _globals['_SAVEPART']._serialized_end=1968
+  _globals['_SAVEPART_METRICSENTRY']._serialized_start=1922
+  _globals['_SAVEPART_METRICSENTRY']._serialized_end=1968
+  _globals['_FAULT']._serialized_start=1970
+  _globals['_FAULT']._serialized_end=2091
+  _globals['_WORKERORDER']._serialized_start=2094
+  _globals['_WORKERORDER']._serialized_end=2531
+  _globals['_FENCE']._serialized_start=2533
+  _globals['_FENCE']._serialized_end=2611
+  _globals['_START']._serialized_start=2614
+  _globals['_START']._serialized_end=2767
+  _globals['_GANGSERVICE']._serialized_start=3058
+  _globals['_GANGSERVICE']._serialized_end=3306
 # @@protoc_insertion_point(module_scope)

@@ -113,6 +113,7 @@ class SyncWorkerRequest(_message.Message):
 
     REPORT_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
+    STACKS_FIELD_NUMBER: _builtins.int
     SENT_S_FIELD_NUMBER: _builtins.int
     sent_s: _builtins.float
     """By the worker's monotonic clock."""
@@ -120,18 +121,21 @@ class SyncWorkerRequest(_message.Message):
     def report(self) -> Global___WorkerReport: ...
     @_builtins.property
     def output(self) -> _gang_pb2.Output: ...
+    @_builtins.property
+    def stacks(self) -> _gang_pb2.WorkerStacks: ...
     def __init__(
         self,
         *,
         report: Global___WorkerReport | None = ...,
         output: _gang_pb2.Output | None = ...,
+        stacks: _gang_pb2.WorkerStacks | None = ...,
         sent_s: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "output", b"output", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "output", b"output", "report", b"report", "stacks", b"stacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "output", b"output", "report", b"report", "sent_s", b"sent_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "output", b"output", "report", b"report", "sent_s", b"sent_s", "stacks", b"stacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["report", "output"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["report", "output", "stacks"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -143,6 +147,7 @@ class SyncWorkerResponse(_message.Message):
 
     ORDER_FIELD_NUMBER: _builtins.int
     OUTPUT_REQUEST_FIELD_NUMBER: _builtins.int
+    ERRAND_FIELD_NUMBER: _builtins.int
     LEASE_FROM_S_FIELD_NUMBER: _builtins.int
     lease_from_s: _builtins.float
     """The `sent_s` that the worker's lease runs from, so that a late message cannot lengthen it."""
@@ -150,18 +155,21 @@ class SyncWorkerResponse(_message.Message):
     def order(self) -> Global___WorkerOrder: ...
     @_builtins.property
     def output_request(self) -> _gang_pb2.OutputRequest: ...
+    @_builtins.property
+    def errand(self) -> _gang_pb2.Errand: ...
     def __init__(
         self,
         *,
         order: Global___WorkerOrder | None = ...,
         output_request: _gang_pb2.OutputRequest | None = ...,
+        errand: _gang_pb2.Errand | None = ...,
         lease_from_s: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_from_s", b"lease_from_s", "message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "lease_from_s", b"lease_from_s", "message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["order", "output_request"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["order", "output_request", "errand"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 

@@ -3,6 +3,8 @@
 import grpc
 import warnings
 
+from yarn_gpu.v1 import debug_pb2 as yarn__gpu_dot_v1_dot_debug__pb2
+from yarn_gpu.v1 import gang_pb2 as yarn__gpu_dot_v1_dot_gang__pb2
 from yarn_gpu.v1 import worker_pb2 as yarn__gpu_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -45,6 +47,11 @@ class GangServiceStub:
                 request_serializer=yarn__gpu_dot_v1_dot_worker__pb2.SyncWorkerRequest.SerializeToString,
                 response_deserializer=yarn__gpu_dot_v1_dot_worker__pb2.SyncWorkerResponse.FromString,
                 _registered_method=True)
+        self.JoinSession = channel.stream_stream(
+                '/yarn_gpu.v1.GangService/JoinSession',
+                request_serializer=yarn__gpu_dot_v1_dot_gang__pb2.SessionOutput.SerializeToString,
+                response_deserializer=yarn__gpu_dot_v1_dot_debug__pb2.AttachSessionRequest.FromString,
+                _registered_method=True)
 
 
 class GangServiceServicer:
@@ -64,6 +71,13 @@ class GangServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def JoinSession(self, request_iterator, context):
+        """Answers an Errand. The master relays it to the scheduler.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GangServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +90,11 @@ def add_GangServiceServicer_to_server(servicer, server):
                     servicer.SyncWorker,
                     request_deserializer=yarn__gpu_dot_v1_dot_worker__pb2.SyncWorkerRequest.FromString,
                     response_serializer=yarn__gpu_dot_v1_dot_worker__pb2.SyncWorkerResponse.SerializeToString,
+            ),
+            'JoinSession': grpc.stream_stream_rpc_method_handler(
+                    servicer.JoinSession,
+                    request_deserializer=yarn__gpu_dot_v1_dot_gang__pb2.SessionOutput.FromString,
+                    response_serializer=yarn__gpu_dot_v1_dot_debug__pb2.AttachSessionRequest.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -133,6 +152,33 @@ class GangService:
             '/yarn_gpu.v1.GangService/SyncWorker',
             yarn__gpu_dot_v1_dot_worker__pb2.SyncWorkerRequest.SerializeToString,
             yarn__gpu_dot_v1_dot_worker__pb2.SyncWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def JoinSession(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/yarn_gpu.v1.GangService/JoinSession',
+            yarn__gpu_dot_v1_dot_gang__pb2.SessionOutput.SerializeToString,
+            yarn__gpu_dot_v1_dot_debug__pb2.AttachSessionRequest.FromString,
             options,
             channel_credentials,
             insecure,

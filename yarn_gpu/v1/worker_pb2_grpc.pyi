@@ -5,6 +5,8 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from yarn_gpu.v1 import debug_pb2 as _debug_pb2
+from yarn_gpu.v1 import gang_pb2 as _gang_pb2
 from yarn_gpu.v1 import worker_pb2 as _worker_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -36,6 +38,8 @@ class GangServiceStub:
     GetTask: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetTaskRequest, _worker_pb2.GetTaskResponse]
     SyncWorker: _grpc.StreamStreamMultiCallable[_worker_pb2.SyncWorkerRequest, _worker_pb2.SyncWorkerResponse]
     """Each side sends its whole state, on a change and as a heartbeat. A report comes first."""
+    JoinSession: _grpc.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]
+    """Answers an Errand. The master relays it to the scheduler."""
 
 @_typing.type_check_only
 class GangServiceAsyncStub(GangServiceStub):
@@ -45,6 +49,8 @@ class GangServiceAsyncStub(GangServiceStub):
     GetTask: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetTaskRequest, _worker_pb2.GetTaskResponse]  # type: ignore[assignment]
     SyncWorker: _aio.StreamStreamMultiCallable[_worker_pb2.SyncWorkerRequest, _worker_pb2.SyncWorkerResponse]  # type: ignore[assignment]
     """Each side sends its whole state, on a change and as a heartbeat. A report comes first."""
+    JoinSession: _aio.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]  # type: ignore[assignment]
+    """Answers an Errand. The master relays it to the scheduler."""
 
 class GangServiceServicer(metaclass=_abc_1.ABCMeta):
     """Worker to master. Not part of the public API."""
@@ -63,5 +69,13 @@ class GangServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.SyncWorkerResponse], _abc.AsyncIterator[_worker_pb2.SyncWorkerResponse]]:
         """Each side sends its whole state, on a change and as a heartbeat. A report comes first."""
+
+    @_abc_1.abstractmethod
+    def JoinSession(
+        self,
+        request_iterator: _MaybeAsyncIterator[_gang_pb2.SessionOutput],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_debug_pb2.AttachSessionRequest], _abc.AsyncIterator[_debug_pb2.AttachSessionRequest]]:
+        """Answers an Errand. The master relays it to the scheduler."""
 
 def add_GangServiceServicer_to_server(servicer: GangServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
