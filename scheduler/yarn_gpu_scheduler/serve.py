@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from yarn_gpu.rpc.endpoint import Endpoint, write_endpoint
+from yarn_gpu_scheduler.api.debugging import DebugApi
 from yarn_gpu_scheduler.api.masters import MastersApi
 from yarn_gpu_scheduler.api.metrics import MetricsApi
 from yarn_gpu_scheduler.api.outputs import OutputsApi
@@ -132,6 +133,7 @@ class _Process:
         services = [
             self._operations.add_to,
             Runtimes(self._config).add_to,
+            DebugApi(self._service, self._masters).add_to,
             MetricsApi(self._service).add_to,
             OutputsApi(self._service).add_to,
             SweepsApi(self._service).add_to,

@@ -50,12 +50,17 @@ _OURS = {
     "RuntimeService/GetEnvironment": Rule(Who.USER),
     "RuntimeService/UploadEnvironment": Rule(Who.USER),
     "RuntimeService/CheckRuntime": Rule(Who.USER),
+    # The handlers admit only the job's owner, and no operator.
+    "DebugService/OpenSession": Rule(Who.USER, audited=True),
+    "DebugService/AttachSession": Rule(Who.USER, audited=True),
+    "DebugService/GetStacks": Rule(Who.USER),
     "TokenService/CreateToken": Rule(Who.OPERATOR, audited=True),
     "TokenService/ListTokens": Rule(Who.USER),
     "TokenService/RevokeToken": Rule(Who.USER, audited=True),
     "UsageService/ListUsage": Rule(Who.USER),
     "AllocationService/ClaimAllocation": Rule(Who.MASTER),
     "AllocationService/SyncAllocation": Rule(Who.MASTER),
+    "AllocationService/RelaySession": Rule(Who.MASTER),
     "EarlyMasterService/AwaitAllocation": Rule(Who.MASTER),
 }
 
