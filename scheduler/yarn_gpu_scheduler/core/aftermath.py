@@ -73,7 +73,7 @@ def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) ->
 
 def went_well(job: Job, attempt: Attempt, now_s: float) -> bool:
     """It saved something new, or ran long."""
-    return _advanced(job, attempt) or now_s - attempt.start_s >= _HEALTHY_RUN_S
+    return saved_anew(job, attempt) or now_s - attempt.start_s >= _HEALTHY_RUN_S
 
 
 def may_restart(job: Job, reason: EndReason, now_s: float) -> bool:
@@ -107,7 +107,7 @@ def _charge(job: Job, outcome: Outcome) -> str:
     return "It spends no retry"
 
 
-def _advanced(job: Job, attempt: Attempt) -> bool:
+def saved_anew(job: Job, attempt: Attempt) -> bool:
     step = job.checkpoint.step if job.checkpoint else None
     return bool(attempt.saved) and (step is None or step > job.highest_step)
 
@@ -116,7 +116,7 @@ def _take_stock(job: Job, attempt: Attempt | None, now_s: float) -> bool:
     """True if the attempt saved something new."""
     if attempt and went_well(job, attempt, now_s):
         job.setbacks = 0
-    if not attempt or not _advanced(job, attempt):
+    if not attempt or not saved_anew(job, attempt):
         return False
     job.idle_slices = 0
     if job.checkpoint and job.checkpoint.step is not None:

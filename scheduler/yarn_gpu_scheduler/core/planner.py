@@ -51,6 +51,11 @@ class Planner:
         # The jobs that are stopping for others.
         self._returning: dict[str, Place] = {}
 
+    @property
+    def anyone_waits(self) -> bool:
+        """In the queue, or about to be back in it."""
+        return bool(self.waiting.lines or self.promises or self._returning)
+
     def track(self, job: Job, now_s: float) -> None:
         """Call after every change to a job, and when its timer is due."""
         holder, allocation = self.cluster.holders.get(job.id), job.allocation
