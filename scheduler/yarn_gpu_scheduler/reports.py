@@ -64,7 +64,7 @@ def _timed(outcome: gang_pb2.Outcome) -> Outcome:
     return replace(wire.outcome_from_proto(outcome), run_s=run_s)
 
 
-def order_for(job: Job, allocation: Allocation, now_s: float) -> AllocationOrder:
+def order_for(core: Scheduler, job: Job, allocation: Allocation, now_s: float) -> AllocationOrder:
     stop = allocation.outcome.reason if allocation.outcome else job.stop
     order = AllocationOrder(stop=wire.reason_to_proto(stop))
     if (attempt := job.attempt) and attempt.allocation == allocation.number:
@@ -73,6 +73,7 @@ def order_for(job: Job, allocation: Allocation, now_s: float) -> AllocationOrder
         order.save_request = attempt.save_requests
         order.restart_crashed = aftermath.may_restart(job, EndReason.RANK_FAILED, now_s)
         order.restart_stalled = aftermath.may_restart(job, EndReason.STALLED, now_s)
+        order.restart_sliced = core.may_stay(job)
         if attempt.stop_at_s is not None:
             order.run_for.CopyFrom(wire.duration(attempt.stop_at_s - attempt.start_s))
             order.run_for_reason = wire.reason_to_proto(attempt.stop_reason)

@@ -80,3 +80,16 @@ def test_a_script_that_never_steps_is_not_watched_unless_its_job_asks():
         pulse(rig, [0, 0, 0])
         rig.wait(1810)
     assert (unasked.orders[0].stop, asked.orders[0].stop) == (False, True)
+
+
+def test_at_the_end_of_a_slice_the_old_stop_does_not_end_the_next_round():
+    rig = GangRig(workers=2).start()
+    rig.command(stop=job_pb2.END_REASON_TIME_SLICE, restart_sliced=True)
+    rig.clean()
+    rig.round = 1
+    rig.report(rig.workers, "PREPARING")
+    rig.wait(2)
+    assert (rig.gang.report.earlier.reason, rig.reason) == (rig.order.stop, "UNSPECIFIED")
+    assert [(order.round, order.stop) for order in rig.orders] == [(1, False)] * 2
+    rig.command(stop=job_pb2.END_REASON_CANCELLED)
+    assert rig.reason == "CANCELLED"

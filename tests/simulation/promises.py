@@ -95,10 +95,19 @@ class Promises:
         newest = max((int(c["step"]) for c in kept if c["place"] not in self.damaged), default=0)
         behind = not gang.ranks and rank.setting.step < newest
         self.require(not behind, "4", f"{who} resumes from before its checkpoint at {newest}")
+        if not gang.ranks and self._stayed(task, rank.number):
+            self.world.count("containers kept for another slice", who)
         gang.ranks.append(rank)
         rank.gang = gang
         self.running.append(rank)
         self.world.moment("start", container.process)
+
+    def _stayed(self, task, number):
+        before = self._durable(task.job_id).attempts[: number - 1][-1:]
+        return any(
+            (each.allocation, each.outcome.reason) == (task.allocation, "TIME_SLICE")
+            for each in before
+        )
 
     def rank_ended(self, rank):
         self.running.remove(rank)

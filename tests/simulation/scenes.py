@@ -41,12 +41,12 @@ class Scene(World):
         self.faults = SimpleNamespace(moment=NOTHING, active=0, outcomes_to_tear=0)
         self._token_lifetime_s = token_lifetime_s
 
-    def submit(self, at_s, name, run_s, *, workers=2, gpus=1, cpus=1, saves=False, **keys):
-        self.users.scripts[name] = Script(run_s, 1, saves, None, True, False, False)
+    def submit(self, at_s, name, steps, *, step_s=1, gpus=1, cpus=1, saves=False, **keys):
+        self.users.scripts[name] = Script(steps, step_s, saves, None, True, False, False)
         spec = JobSpec(
             name=name,
             command="train",
-            workers=workers,
+            workers=2,
             resources=ResourceRequest(gpus=gpus, cpus=cpus, memory_mib=512),
             checkpoint=CheckpointPolicy() if saves else None,
             **keys,

@@ -44,14 +44,21 @@ def test_the_next_jobs_wait_with_their_masters_and_no_more_than_the_setting():
         paid_nothing(scene, *waiting)
 
 
-def test_a_job_that_preempts_gets_one_and_so_does_a_job_whose_slice_ends(scene):
-    sliced = scene.submit(0, "sliced", 40, saves=True, time_slice_s=20)
-    urgent = scene.submit(60, "low", 30, saves=True), scene.submit(70, "urgent", 2, priority=1)
+def test_jobs_that_take_turns_have_their_masters_ready(scene):
+    first = scene.submit(0, "first", 40, saves=True, time_slice_s=20)
+    second = scene.submit(3, "second", 40, saves=True, time_slice_s=20)
     scene.play()
-    assert scene.applications(sliced)[:3] == [USUAL, USED, USED]
-    assert scene.applications(urgent[0]) == [USUAL, USED]
-    assert len(scene.applications(urgent[1])) == 1
-    paid_nothing(scene, sliced, *urgent)
+    assert scene.applications(first)[:3] == [USUAL, USED, USED]
+    assert scene.applications(second)[:3] == [USED, USED, USED]
+    paid_nothing(scene, first, second)
+
+
+def test_a_job_that_preempts_has_its_master_started_during_the_save(scene):
+    low = scene.submit(0, "low", 4, step_s=10, saves=True)
+    urgent = scene.submit(14, "urgent", 8, priority=1)
+    scene.play()
+    assert (scene.applications(low), scene.applications(urgent)) == ([USUAL, USED], [USED])
+    paid_nothing(scene, low, urgent)
 
 
 def test_one_is_given_up_with_its_job_or_for_a_more_urgent_one():

@@ -72,7 +72,7 @@ class Users:
             queue=rng.choice(queues),
             stall_timeout_s=20 if saves else None,
             time_limit_s=rng.choice((10, 600)) if rng.random() < 0.15 else None,
-            time_slice_s=rng.choice((12, 30)) if saves and rng.random() < 0.2 else None,
+            time_slice_s=rng.choice((6, 12, 30)) if saves and rng.random() < 0.3 else None,
             checkpoint=policy if saves else None,
         )
 

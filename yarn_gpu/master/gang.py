@@ -9,12 +9,14 @@ from yarn_gpu.master import events as ev
 from yarn_gpu.master.members import (
     Member,
     ambiguous_addresses,
+    explain_exit,
     has_downloads,
-    has_own_archives,
     is_downloading,
-    no_python,
+    news_in,
+    rendezvous,
     start_timed_out,
     unreachable_advice,
+    why_unsaved,
 )
 from yarn_gpu.master.saves import Saves
 from yarn_gpu.master.stalls import Stalls
@@ -96,9 +98,11 @@ class Gang:
         wanted = {
             job.END_REASON_RANK_FAILED: order.restart_crashed,
             job.END_REASON_STALLED: order.restart_stalled,
+            job.END_REASON_TIME_SLICE: order.restart_sliced,
         }.get(outcome.reason, False)
+        stopped = self._stop not in (job.END_REASON_UNSPECIFIED, outcome.reason)
         whole = all(m.gone and not m.lost for m in self._members) and self._saves.idle
-        return wanted and whole and self._started and not (self._stop or self._failed)
+        return wanted and whole and self._started and not (stopped or self._failed)
 
     @property
     def _started(self) -> bool:
@@ -152,21 +156,12 @@ class Gang:
         return self._instructions()
 
     def _container_exited(self, member: Member, event: ev.ContainerExited) -> None:
-        expected = member.gone
+        expected, member.exited = member.gone, event.confirmed
         member.granted = member.ended = True
-        member.exited = event.confirmed
         if expected:
             return
-        if event.reason == job.END_REASON_OUT_OF_MEMORY:
-            advice = "used more than its memory, and YARN ended it. Raise resources.memory."
-            self._end(event.reason, f"{member.name} {advice}")
-        elif event.reason == job.END_REASON_YARN_PREEMPTED:
-            self._end(event.reason, f"{member.name} was preempted by YARN, for another queue.")
-        elif member.heard_s is None and event.missing_python:
-            self._end_with(no_python(member, event, self._runtime.image))
-        elif event.bad_archive and has_own_archives(self._runtime):
-            said = f"{member.name} could not unpack an archive of the job's runtime. Pack it again."
-            self._end(job.END_REASON_LAUNCH_FAILED, f"{said} {event.diagnostics}")
+        if outcome := explain_exit(member, event, self._runtime):
+            self._end_with(outcome)
         elif member.heard_s is None:
             said = f"{member.name} exited before its first contact. {event.diagnostics}"
             self._lose(member, said.strip() + unreachable_advice(self._address))
@@ -196,7 +191,7 @@ class Gang:
             self._lose(
                 member, f"{member.name} ended its ranks when it lost contact with the master."
             )
-        return _news(before) != _news(report)
+        return news_in(before) != news_in(report)
 
     def _weigh(self, member: Member, fault: wire.Fault) -> None:
         outcome = Outcome(reason=fault.reason, message=fault.message, worker=member.index)
@@ -224,7 +219,8 @@ class Gang:
     def _scheduler_ordered(self, order: AllocationOrder) -> None:
         if 0 < order.attempt <= (self._earlier.attempt if self._earlier else 0):
             # The scheduler has yet to hear that this attempt is over.
-            order = AllocationOrder(stop=order.stop)
+            sliced = order.stop == job.END_REASON_TIME_SLICE
+            order = AllocationOrder(stop=None if sliced else order.stop)
         self.order = order
         if order.attempt and not self._started and not self._cause and not order.stop:
             self._attempt, self._start_s, self._first_order = order.attempt, self._now_s, order
@@ -287,12 +283,7 @@ class Gang:
             self._end_stop()
 
     def _unready(self) -> list[Member]:
-        return [
-            member
-            for member in self._members
-            if member.report.phase != wire.WORKER_PHASE_READY
-            or member.report.restored != self._restore.name
-        ]
+        return [member for member in self._members if not member.is_ready(self._restore.name)]
 
     def _end_stop(self) -> None:
         self._end(self._stop, "")
@@ -356,17 +347,10 @@ class Gang:
         order.CopyFrom(shared)
         order.daemon_command = leader.daemon_commands.get(member.index, "")
         if self._started and member.report.phase == wire.WORKER_PHASE_READY:
-            order.start.CopyFrom(
-                wire.Start(
-                    attempt=self._attempt,
-                    addresses=[peer.report.address for peer in self._members],
-                    port=leader.ports[0] if leader.ports else 0,
-                    gpus=self._first_order.workers[member.index].gpus,
-                    rank_ports=[port for peer in self._members for port in peer.report.ports[1:]],
-                    notes=self._saves.opening_notes() if member.index == 0 else (),
-                    ambiguous_addresses=self._ambiguous,
-                )
-            )
+            order.start.CopyFrom(rendezvous(self._members, self._ambiguous))
+            order.start.attempt = self._attempt
+            order.start.gpus.extend(self._first_order.workers[member.index].gpus)
+            order.start.notes.extend(self._saves.opening_notes() if member.index == 0 else ())
         return order
 
     def _current_report(self) -> AllocationReport:
@@ -401,32 +385,12 @@ class Gang:
         outcome.run_time.FromMilliseconds(round((self._now_s - self._start_s) * 1000))
         outcome.exits_confirmed = not self._started or all(m.gone for m in self._members)
         if cause.reason == job.END_REASON_COMPLETED and (error := self._saves.final_error()):
-            outcome.reason = self._why_unsaved()
+            outcome.reason = why_unsaved(self._saves, self._members, self._failed)
             outcome.message = f"Every rank exited with code 0. {error}"
         elif not cause.message:
             outcome.message = self._saves.stop_message()
         return outcome
 
-    def _why_unsaved(self) -> job.EndReason.ValueType:
-        """Only a save that failed with all else well is the job's own fault."""
-        if self._saves.last_was_outage:
-            return job.END_REASON_STORAGE_LOST
-        if self._failed:
-            return job.END_REASON_MASTER_LOST
-        if self._saves.lost_worker or any(m.lost or not m.gone for m in self._members):
-            return job.END_REASON_NODE_LOST
-        return job.END_REASON_CHECKPOINT_FAILED if self._saves.idle else job.END_REASON_STORAGE_LOST
-
 
 def _seconds(duration: Duration) -> float:
     return duration.seconds + duration.nanos / 1e9
-
-
-def _news(report: wire.WorkerReport) -> wire.WorkerReport:
-    news = wire.WorkerReport()
-    news.CopyFrom(report)
-    news.ClearField("transferred_bytes")
-    news.ClearField("gpu_use")
-    news.library.ClearField("progress")
-    news.library.ClearField("pulses")
-    return news

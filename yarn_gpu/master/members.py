@@ -1,10 +1,11 @@
-"""What the master knows of each worker, and what it says of one that is late."""
+"""What the master knows of each worker, and what it says of one that is late or lost."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from yarn_gpu.master.events import ContainerExited
+from yarn_gpu.master.saves import Saves
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Outcome
@@ -40,6 +41,9 @@ class Member:
     def lost(self) -> bool:
         return self.ended or self.silent
 
+    def is_ready(self, checkpoint: str) -> bool:
+        return self.report.phase == wire.WORKER_PHASE_READY and self.report.restored == checkpoint
+
 
 def ambiguous_addresses(members: Sequence[Member]) -> list[str]:
     """Such as that of Docker's bridge. Two nodes on one host have all their addresses in common."""
@@ -53,7 +57,7 @@ def has_downloads(runtime: Runtime) -> bool:
     return any((*sources, runtime.files, runtime.archives))
 
 
-def has_own_archives(runtime: Runtime) -> bool:
+def _has_own_archives(runtime: Runtime) -> bool:
     """The scheduler has checked those that were uploaded, so their failure is the node's."""
     return bool(runtime.archives) or "://" in runtime.venv + runtime.conda
 
@@ -63,7 +67,47 @@ def is_downloading(members: Sequence[Member]) -> bool:
     return all(m.granted for m in members) and not all(m.report.ports for m in members)
 
 
-def no_python(member: Member, event: ContainerExited, image: str) -> Outcome:
+def rendezvous(members: Sequence[Member], ambiguous: Sequence[str]) -> wire.Start:
+    """How the ranks find each other."""
+    leader = members[0].report
+    return wire.Start(
+        addresses=[peer.report.address for peer in members],
+        port=leader.ports[0] if leader.ports else 0,
+        rank_ports=[port for peer in members for port in peer.report.ports[1:]],
+        ambiguous_addresses=ambiguous,
+    )
+
+
+def explain_exit(member: Member, event: ContainerExited, runtime: Runtime) -> Outcome | None:
+    """None if all that is known is that the worker was lost."""
+    if event.reason == job.END_REASON_OUT_OF_MEMORY:
+        advice = "used more than its memory, and YARN ended it. Raise resources.memory."
+        return Outcome(reason=event.reason, message=f"{member.name} {advice}")
+    if event.reason == job.END_REASON_YARN_PREEMPTED:
+        message = f"{member.name} was preempted by YARN, for another queue."
+        return Outcome(reason=event.reason, message=message)
+    if member.heard_s is None and event.missing_python:
+        return _no_python(member, event, runtime.image)
+    if event.bad_archive and _has_own_archives(runtime):
+        said = f"{member.name} could not unpack an archive of the job's runtime. Pack it again."
+        return Outcome(reason=job.END_REASON_LAUNCH_FAILED, message=f"{said} {event.diagnostics}")
+    return None
+
+
+def why_unsaved(
+    saves: Saves, members: Sequence[Member], master_failed: bool
+) -> job.EndReason.ValueType:
+    """Only a save that failed with all else well is the job's own fault."""
+    if saves.last_was_outage:
+        return job.END_REASON_STORAGE_LOST
+    if master_failed:
+        return job.END_REASON_MASTER_LOST
+    if saves.lost_worker or any(m.lost or not m.gone for m in members):
+        return job.END_REASON_NODE_LOST
+    return job.END_REASON_CHECKPOINT_FAILED if saves.idle else job.END_REASON_STORAGE_LOST
+
+
+def _no_python(member: Member, event: ContainerExited, image: str) -> Outcome:
     needs = f"no Python {event.missing_python}, which yarn-gpu's own worker needs"
     if image:
         message = f"The image {image} has {needs}. Add it to the image. {event.diagnostics}"
@@ -97,3 +141,14 @@ def unreachable_advice(address: str) -> str:
         f" It has to reach its master at {address}. If it cannot, set yarn.nodemanager.hostname "
         "on the master's node to a name that every node can reach."
     ) * bool(address)
+
+
+def news_in(report: wire.WorkerReport) -> wire.WorkerReport:
+    """Without what only shows progress."""
+    news = wire.WorkerReport()
+    news.CopyFrom(report)
+    news.ClearField("transferred_bytes")
+    news.ClearField("gpu_use")
+    news.library.ClearField("progress")
+    news.library.ClearField("pulses")
+    return news

@@ -117,7 +117,7 @@ class MastersApi(AllocationServiceServicer):
         name, job, allocation = await self._caller(context)
 
         def order() -> pb.AllocationOrder:
-            return reports.order_for(job, allocation, time.time())
+            return reports.order_for(self._service.core, job, allocation, time.time())
 
         from_s = 0.0
         link = _Link(Outbox(lambda: pb.SyncAllocationResponse(order=order(), lease_from_s=from_s)))

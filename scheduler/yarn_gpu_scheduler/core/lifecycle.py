@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from yarn_gpu import leases
 from yarn_gpu.units import format_duration
-from yarn_gpu_scheduler.core import adoption, aftermath, blame, explain, timing
+from yarn_gpu_scheduler.core import adoption, aftermath, blame, explain, slices, timing
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.barrier import Barrier, Refusal
 from yarn_gpu_scheduler.core.cluster import Cluster
@@ -31,9 +31,12 @@ _UNFENCED_S = 20 * 60
 
 
 class Lifecycle:
-    def __init__(self, cluster: Cluster, changed: Callable[[Job], None]) -> None:
+    def __init__(
+        self, cluster: Cluster, changed: Callable[[Job], None], may_stay: Callable[[Job], bool]
+    ) -> None:
         """`changed` hears of every change that has to be saved."""
         self.cluster, self.settings, self._changed = cluster, cluster.settings, changed
+        self._may_stay = may_stay
         # The time of the event in hand.
         self.now_s = -math.inf
         self._records: dict[str, ev.SaveJob | ev.ShowJob] = {}
@@ -246,9 +249,10 @@ class Lifecycle:
         if not (attempt := job.attempt) or attempt.number != outcome.attempt:
             return
         outcome, health = replace(outcome, exits_confirmed=True), self.cluster.health
+        stays = slices.ended_well(job, attempt, outcome, self.now_s) and self._may_stay(job)
         if (
             allocation.outcome
-            or not aftermath.may_restart(job, outcome.reason, self.now_s)
+            or not (stays or aftermath.may_restart(job, outcome.reason, self.now_s))
             or health.is_suspect(blame.blamed_node(allocation, outcome), job)
             or any(health.condition(node).closed for node in allocation.nodes)
         ):
@@ -257,7 +261,7 @@ class Lifecycle:
         self._close_attempt(job, allocation, outcome)
         allocation.ended_attempt = attempt.number
         allocation.deadline_s = self.now_s + self.settings.start_timeout_s
-        aftermath.restart(job, outcome, attempt, self.now_s)
+        (slices.begin_next if stays else aftermath.restart)(job, outcome, attempt, self.now_s)
         self.save(job)
 
     def _allocation_ended(

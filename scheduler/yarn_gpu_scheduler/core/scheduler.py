@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 
-from yarn_gpu_scheduler.core import aftermath, upcoming
+from yarn_gpu_scheduler.core import aftermath, slices, upcoming
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.cluster import Cluster
 from yarn_gpu_scheduler.core.estimates import estimate
@@ -46,7 +46,7 @@ class Scheduler:
         self.settings = settings
         self.cluster = Cluster(settings, health)
         self._planner = Planner(self.cluster, policy)
-        self._lifecycle = Lifecycle(self.cluster, self._track)
+        self._lifecycle = Lifecycle(self.cluster, self._track, self.may_stay)
         self._reasons = Reasons(self._planner)
         self._deadlines = Timers()
         self.gates = Gates(self.jobs, self._lifecycle.save)
@@ -134,6 +134,10 @@ class Scheduler:
         """The places of the waiting jobs, in no order."""
         planner = self._planner
         return [*planner.waiting.places.values(), *(s.place for s in planner.promises.values())]
+
+    def may_stay(self, job: Job) -> bool:
+        """Whether it would keep its containers for another time slice."""
+        return slices.may_stay(self._planner, job, self._lifecycle.now_s)
 
     def upcoming(self, most: int) -> list[Job]:
         """The jobs that are likeliest to be admitted next."""

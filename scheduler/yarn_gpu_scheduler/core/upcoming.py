@@ -24,7 +24,8 @@ def jobs(planner: Planner, now_s: float) -> Iterator[Job]:
     waiting = heapq.merge(*lines, key=lambda place: place.rank)
     for place in itertools.chain((start.place for start in promised), waiting):
         yield place.job
-    for holder in planner.cluster.holders.values():
+    # With nobody waiting, a job keeps its master from one slice to the next.
+    for holder in planner.cluster.holders.values() if planner.anyone_waits else ():
         job, attempt = holder.job, holder.job.attempt
         if (
             attempt
