@@ -170,6 +170,7 @@ class _Process:
     async def _wait_until_idle(self, idle_s: float) -> None:
         while time.monotonic() - self._server.used_s < idle_s:
             await asyncio.sleep(idle_s / 10)
-            if any(job.state != State.SUSPENDED for job in self._service.core.jobs.values()):
+            jobs = self._service.core.jobs.values()
+            if any(job.state != State.SUSPENDED and not job.gated for job in jobs):
                 self._server.used_s = time.monotonic()
         _log.info("Exiting after a long idle spell")

@@ -64,7 +64,10 @@ class Metrics(Collector):
         counts = Counter((job.queue, job.state) for jobs in queues.values() for job in jobs)
         states = {(q, state.value): counts[q, state] for q in queues for state in _UNFINISHED}
         yield _gauge("jobs", "Unfinished jobs.", ["queue", "state"], states)
-        waiting = {q: [j for j in jobs if j.state == State.PENDING] for q, jobs in queues.items()}
+        waiting = {
+            q: [j for j in jobs if j.state == State.PENDING and not j.gated]
+            for q, jobs in queues.items()
+        }
         wanted = {q: sum(job.total().gpus for job in jobs) for q, jobs in waiting.items()}
         yield _by_queue("waiting_gpus", "GPUs that waiting jobs ask for.", wanted)
         longest = {
