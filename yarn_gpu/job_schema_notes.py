@@ -1,6 +1,6 @@
 """What the spec's types cannot tell an editor. A test holds both tables against the model."""
 
-from yarn_gpu.spec import checkpoint_checks, checks
+from yarn_gpu.spec import checkpoint_checks, checks, sweeps
 
 RANGES = {
     "workers": (1, checks.MAX_WORKERS),
@@ -11,6 +11,7 @@ RANGES = {
     "resources.min_gpus": (0, checks.MAX_GPUS),
     "resources.cpus": (1, checks.MAX_CPUS),
     "checkpoint.keep": (1, checkpoint_checks.MAX_KEEP),
+    "sweep.max_running": (1, sweeps.MAX_SWEEP_JOBS),
 }
 
 MEANINGS = {
@@ -61,4 +62,17 @@ MEANINGS = {
     "checkpoint.dir": "An absolute path or a URL to save in. Default: the job folder.",
     "checkpoint.signal": "What tells a command without the library to save. Default: SIGTERM.",
     "checkpoint.pattern": "For a command without the library, the files that make a checkpoint.",
+    "metrics": "Regular expressions whose named groups take metrics from the ranks' output.",
+    "output_dir": "A folder of the working folder whose files are kept.",
+    "sweep": "One submit queues a job for each combination of params.",
+    "sweep.grid": "From a param's name to its values.",
+    "sweep.list": "Sets of params that go together.",
+    "sweep.max_running": "How many of its jobs may run at once. Default: all.",
+    "sweep.best": "What ranks its jobs. Default: as checkpoint.best.",
+    "sweep.best.metric": "A metric's name.",
+    "sweep.best.direction": "Whether the lowest or the highest value is best.",
+    "after": "Jobs or sweeps that must end before this job joins the queue.",
+    "after.succeeded": "Ids or names that must all succeed.",
+    "after.failed": "Ids or names that must all fail.",
+    "after.ended": "Ids or names that must all end, in any way.",
 }

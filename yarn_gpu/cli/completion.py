@@ -53,7 +53,9 @@ def _words(local: bool) -> dict[str, str]:
         return {}
     with Client(endpoint) as client:
         found = list(itertools.islice(client.list_jobs(page_size=_NEWEST), _NEWEST))
-    words = {job.id: printable(f"{job.spec.name}, {state_name(job.state)}") for job in found}
+    words = {job.id: printable(f"{job.spec.name} {state_name(job.state)}") for job in found}
     for job in found:
-        words.setdefault(job.spec.name, f"{job.id}, {state_name(job.state)}")
+        words.setdefault(job.spec.name, f"{job.id} {state_name(job.state)}")
+    if found:
+        words["last"] = "your newest job"
     return words

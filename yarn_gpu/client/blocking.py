@@ -210,6 +210,9 @@ class Client(BaseClient):
         tail: int | None = None,
     ) -> Iterator[Sequence[api_pb2.LogLine]]:
         """As `lines`, in the batches in which they come. No line is lost or repeated."""
+        for name, number in {"rank": rank, "attempt": attempt, "tail": tail}.items():
+            if number is not None and not 0 <= number < 2**32:
+                raise BadInputError(f"{name} must be from 0 to {2**32 - 1}, not {number}.")
         transport, found = self._transport, self._find(job_id, math.inf)
         request = api_pb2.StreamLogsRequest(
             job_id=found.id, follow=follow, rank=rank, attempt=attempt, tail=tail
@@ -322,7 +325,11 @@ class Client(BaseClient):
 
 
 def id_of(job: str | Job) -> str:
-    return job.id if isinstance(job, Job) else str(job)
+    if isinstance(job, Job):
+        return job.id
+    if not (isinstance(job, str | int) and str(job)):
+        raise BadInputError(f"Give a Job, or its id or name, not {job!r:.100}.")
+    return str(job)
 
 
 def _state_name(job: Job) -> str:

@@ -126,6 +126,8 @@ def _secrets(spec: JobSpec, given: Mapping[str, str] | None) -> Mapping[str, str
     """Those of the spec's that have a value, given or in the environment."""
     if unknown := sorted(set(given or ()) - set(spec.secrets)):
         raise BadInputError(f"secrets: the job does not list {', '.join(unknown)}. Add it there.")
+    if wrong := [name for name, value in (given or {}).items() if not isinstance(value, str)]:
+        raise BadInputError(f"secrets: the value of {', '.join(wrong)} must be text.")
     known = {**os.environ, **(given or {})}
     return sendable({name: known[name] for name in spec.secrets if name in known})
 
