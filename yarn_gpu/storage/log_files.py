@@ -8,11 +8,13 @@ name and the shorter one is then removed.
 import contextlib
 import json
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from yarn_gpu.storage.store import OutageError, Store, TooLargeError
 
 _NAME = re.compile(r"(\d+)-(\d+)\.jsonl")
+_Span = tuple[int, int]
 
 
 class Line(NamedTuple):
@@ -42,27 +44,45 @@ class LogFiles:
 
     def read(self, offset: int) -> tuple[int, bytes]:
         """The rest of the first chunk that ends after `offset`, and where that rest starts."""
-        for retries_left in range(5, -1, -1):
-            spans = [
-                (int(match[1]), int(match[2]))
-                for match in map(_NAME.fullmatch, self._store.names(self._folder))
-                if match and int(match[2]) > offset
-            ]
-            if not spans:
-                break
-            start, end = min(spans, key=lambda span: (span[0], -span[1]))
+
+        def first(spans: list[_Span]) -> _Span | None:
+            later = (span for span in spans if span[1] > offset)
+            return min(later, key=lambda span: (span[0], -span[1]), default=None)
+
+        if (found := self._read(first)) is None:
+            return offset, b""
+        (start, end), data = found
+        return (end, b"") if data is None else (max(start, offset), data[max(0, offset - start) :])
+
+    def read_before(self, offset: int | None) -> tuple[int, bytes]:
+        """The last chunk that starts before `offset`, or the last of all, and where it starts."""
+
+        def last(spans: list[_Span]) -> _Span | None:
+            return max((span for span in spans if offset is None or span[0] < offset), default=None)
+
+        (start, _), data = self._read(last) or ((0, 0), None)
+        return start, data or b""
+
+    def _read(
+        self, choose: Callable[[list[_Span]], _Span | None]
+    ) -> tuple[_Span, bytes | None] | None:
+        """No bytes for a chunk that is too large to be one of ours."""
+        retries_left = 5
+        while True:
+            matches = map(_NAME.fullmatch, self._store.names(self._folder))
+            if not (span := choose([(int(m[1]), int(m[2])) for m in matches if m])):
+                return None
             try:
-                data = self._store.read(self._path(start, end))
-                return max(start, offset), data[max(0, offset - start) :]
+                return span, self._store.read(self._path(*span))
             except TooLargeError:
-                return end, b""
+                return span, None
             except OutageError:
                 raise
             except OSError:
                 # A longer chunk may just have replaced it.
                 if not retries_left:
                     raise
-        return offset, b""
+                retries_left -= 1
 
     def _path(self, start: int, end: int) -> str:
         return f"{self._folder}/{start:012}-{end:012}.jsonl"

@@ -2,19 +2,31 @@
 
 import asyncio
 import contextlib
+import functools
 import heapq
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated
 
 import msgspec
 
-from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.log_files import LogFiles
 from yarn_gpu.threads import in_thread
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Output
+from yarn_gpu_scheduler.api.log_tails import (
+    PIECE_BYTES,
+    Ask,
+    Backwards,
+    StoredLine,
+    decode_line,
+    take_last,
+)
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token
+from yarn_gpu_scheduler.core.jobs import Attempt, Job
 from yarn_gpu_scheduler.core.resources import counted
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.stores import folder_of
@@ -37,38 +49,28 @@ class _Cursor(msgspec.Struct, array_like=True):
     offsets: dict[int, _Count] = {}
 
 
-class _Line(msgspec.Struct):
-    """The job's user can write to the job folder, so a stored line is checked."""
-
-    time: Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
-    rank: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)] | None
-    stream: str
-    text: str
-
-
-_DECODER = msgspec.json.Decoder(_Line)
-
-
 class _WorkerLog:
-    def __init__(self, worker: int, files: LogFiles, offset: int) -> None:
+    def __init__(self, worker: int, files: LogFiles, offset: int, end: float) -> None:
         self.worker = worker
-        self.caught_up = False
+        self.caught_up = offset >= end
         # Each with the offset just after it.
-        self.lines: deque[tuple[_Line, int]] = deque()
+        self.lines: deque[tuple[StoredLine, int]] = deque()
         self._files = files
         self._offset = self._taken = offset
+        self._end = end
 
-    async def fill(self, ask: Callable[[int, int], Awaitable[Output | None]] | None) -> None:
+    async def fill(self, ask: Ask | None) -> None:
         while not (self.lines or self.caught_up):
             live = await ask(self.worker, self._offset) if ask else None
             if live is not None and live.offset <= self._offset:
                 offset, data = live.offset, live.data
-                self.caught_up = len(data) < _BATCH_BYTES
+                self.caught_up = len(data) < PIECE_BYTES
             else:
                 offset, data = await in_thread(self._files.read, self._offset)
                 self.caught_up = not data
             if data:
                 self._offset = await in_thread(self._parse, offset, data)
+                self.caught_up |= self._offset >= self._end
 
     def forget(self) -> None:
         """Drop what was read ahead, to read it again later."""
@@ -76,15 +78,17 @@ class _WorkerLog:
             self.lines.clear()
             self._offset, self.caught_up = self._taken, False
 
-    def take(self) -> tuple[_Line, int]:
+    def take(self) -> tuple[StoredLine, int]:
         line, self._taken = self.lines.popleft()
         return line, self._taken
 
     def _parse(self, offset: int, data: bytes) -> int:
         for text in data.splitlines(keepends=True):
             offset += len(text)
-            with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                self.lines.append((_DECODER.decode(text), offset))
+            if offset > self._end:
+                break
+            if line := decode_line(text):
+                self.lines.append((line, offset))
         return offset
 
 
@@ -105,14 +109,24 @@ async def stream_logs(
         made = counted(len(job.attempts), "attempt")
         message = f"Job {job.id} has no attempt {only}: it has made {made}, from 1."
         raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
+    if request.before and request.follow:
+        raise BadInputError("A log that ends at `before` cannot be followed. Leave one out.")
     cursor = decode_token(request.cursor, _Cursor) if request.cursor else _Cursor(only or 1)
+    end = decode_token(request.before, _Cursor) if request.before else None
     folder, changed = folder_of(task), asyncio.Event()
+    if request.HasField("tail") and not request.cursor:
+        cursor, found_end, more = await _tail(job, folder, ask_worker, request, end)
+        # Or lines that are printed meanwhile would make it longer than asked.
+        end = None if request.follow else found_end
+        token = encode_token(cursor)
+        yield api.StreamLogsResponse(cursor=token, earlier=token if more else "")
+    last = min(only or math.inf, end.attempt if end else math.inf)
 
     async def ask(worker: int, offset: int) -> Output | None:
         return await ask_worker(job.id, cursor.attempt, worker, offset)
 
     with service.watching(job.id, changed.set):
-        while only is None or cursor.attempt <= only:
+        while cursor.attempt <= last:
             changed.clear()
             job = service.job(job.id)
             if cursor.attempt <= len(job.attempts):
@@ -120,9 +134,15 @@ async def stream_logs(
                 attempt = job.attempts[cursor.attempt - 1]
                 running = attempt.end_s is None
                 logs = [
-                    _WorkerLog(w, folder.logs(cursor.attempt, w), cursor.offsets.get(w, 0))
-                    for w in range(len(attempt.nodes))
-                    if rank is None or w == rank // attempt.ranks_per_worker
+                    _WorkerLog(
+                        w,
+                        folder.logs(cursor.attempt, w),
+                        cursor.offsets.get(w, 0),
+                        end.offsets.get(w, 0)
+                        if end and end.attempt == cursor.attempt
+                        else math.inf,
+                    )
+                    for w in _workers(attempt, rank)
                 ]
                 async for response in _merge(logs, ask if running else None, cursor, rank):
                     yield response
@@ -138,9 +158,43 @@ async def stream_logs(
                     await changed.wait()
 
 
+def _workers(attempt: Attempt, rank: int | None) -> list[int]:
+    everyone = range(len(attempt.nodes))
+    return [w for w in everyone if rank is None or w == rank // attempt.ranks_per_worker]
+
+
+async def _tail(
+    job: Job,
+    folder: JobFolder,
+    ask_worker: AskWorker,
+    request: api.StreamLogsRequest,
+    before: _Cursor | None,
+) -> tuple[_Cursor, _Cursor, bool]:
+    """Where the tail begins and ends, and whether anything may come before it."""
+    rank = request.rank if request.HasField("rank") else None
+    first = request.attempt or 1
+    last = min(request.attempt or len(job.attempts), len(job.attempts))
+    start, end, lacking = _Cursor(first), None, request.tail
+    for number in range(min(last, before.attempt) if before else last, first - 1, -1):
+        attempt = job.attempts[number - 1]
+        limits = before.offsets if before and before.attempt == number else None
+        logs = [
+            Backwards(w, folder.logs(number, w), None if limits is None else limits.get(w, 0))
+            for w in _workers(attempt, rank)
+        ]
+        ask = functools.partial(ask_worker, job.id, number) if attempt.end_s is None else None
+        await asyncio.gather(*(log.open(ask) for log in logs))
+        end = end or _Cursor(number, {log.worker: log.end for log in logs})
+        lacking = await take_last(logs, lacking, rank)
+        start = _Cursor(number, {log.worker: log.taken for log in logs})
+        if not lacking:
+            return start, end, number > first or any(log.line for log in logs)
+    return start, end or _Cursor(first), False
+
+
 async def _merge(
     logs: list[_WorkerLog],
-    ask: Callable[[int, int], Awaitable[Output | None]] | None,
+    ask: Ask | None,
     cursor: _Cursor,
     rank: int | None,
 ) -> AsyncIterator[api.StreamLogsResponse]:

@@ -12,15 +12,24 @@ _MAX_NUMBER = 2**31 - 1
 @click.option(
     "--attempt", type=click.IntRange(1, _MAX_NUMBER), metavar="N", help="Only this attempt."
 )
+@click.option(
+    "--tail", "-n", type=click.IntRange(0, _MAX_NUMBER), metavar="N", help="Only the last N lines."
+)
 @options.local
 @options.as_json
 def command(
-    job_id: str, follow: bool, rank: int | None, attempt: int | None, local: bool, as_json: bool
+    job_id: str,
+    follow: bool,
+    rank: int | None,
+    attempt: int | None,
+    tail: int | None,
+    local: bool,
+    as_json: bool,
 ) -> None:
     """Print a job's output, tagged by attempt and rank."""
     with connection.connect(local=local) as client:
         job = client.get_job(job_id)
-        batches = client.logs(job.id, follow=follow, rank=rank, attempt=attempt)
+        batches = client.logs(job.id, follow=follow, rank=rank, attempt=attempt, tail=tail)
         if follow:
             with following.detachable(job.id, local=local), following.narrated(client, job.id):
                 following.print_logs(batches, as_json=as_json)
