@@ -69,6 +69,14 @@ access:
   #max_uploads_per_user: 20GiB
   #max_streams_per_user: 256
 
+dashboard:
+  # Where browsers reach the dashboard, with the same certificate as the API. Without this line
+  # it is off, unless `listen` above stays on this machine.
+  listen: 0.0.0.0:7392
+  # What browsers open, if a proxy stands between.
+  #url: https://gpus.example.com
+  #enabled: true
+
 monitoring:
   # Where Prometheus reads /metrics. By default no port is open.
   #listen: 127.0.0.1:7391

@@ -15,6 +15,7 @@ from yarn_gpu_scheduler.access.config import Access
 from yarn_gpu_scheduler.backends.yarn.config import Yarn
 from yarn_gpu_scheduler.core.settings import QueueLimits
 from yarn_gpu_scheduler.operations.config import Monitoring, Retention
+from yarn_gpu_scheduler.web.config import Dashboard
 
 _Section = TypeVar("_Section", bound=msgspec.Struct)
 
@@ -99,6 +100,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     nodes: dict[str, Node] = msgspec.field(default_factory=dict)
     simulated_gpus: bool = False
     access: Access = msgspec.field(default_factory=Access)
+    dashboard: Dashboard = msgspec.field(default_factory=Dashboard)
     monitoring: Monitoring = msgspec.field(default_factory=Monitoring)
     retention: Retention = msgspec.field(default_factory=Retention)
     yarn: Yarn = msgspec.field(default_factory=Yarn)

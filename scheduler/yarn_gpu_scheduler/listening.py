@@ -36,8 +36,14 @@ def bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoin
     return endpoint
 
 
-def _bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoint:
+def keys_for(address: str, config: Config, identity: Identity) -> KeyPair | None:
     """Beyond loopback, or with Kerberos, there is no way to turn TLS off."""
+    if config.tls:
+        return _read_keys(config.tls)
+    return None if stays_on_this_machine(address) and not config.access.principal else identity.keys
+
+
+def _bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoint:
     state_dir = Path(config.state_dir)
     address = config.listen or f"unix:{_socket_path(state_dir)}"
     if address.startswith("unix:"):
@@ -49,9 +55,7 @@ def _bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoi
         listen(server, address, None)
         Path(address.removeprefix("unix:")).chmod(0o600)
         return Endpoint(address, identity.client_token)
-    keys = None if stays_on_this_machine(address) and not config.access.principal else identity.keys
-    if config.tls:
-        keys = _read_keys(config.tls)
+    keys = keys_for(address, config, identity)
     host, port = split_address(address)
     _, bound = split_address(listen(server, join_address(host, port or identity.port), keys))
     if not port and not identity.port:

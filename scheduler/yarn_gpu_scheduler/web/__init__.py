@@ -1,0 +1,1 @@
+"""The web dashboard. Only `site` and `gateway` import aiohttp."""

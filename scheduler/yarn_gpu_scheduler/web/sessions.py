@@ -1,0 +1,101 @@
+"""Login links and the browsers that they signed in. Only in memory, so a restart ends them all.
+
+A session has two secrets. Scripts cannot read the cookie, but browsers send it to every port of
+the host. The key stays with the page's own origin, and so also stops forged requests.
+"""
+
+import hashlib
+import hmac
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu_scheduler.access.callers import Caller
+
+LINK_S = 300
+SESSION_S = 12 * 3600
+# Of links, and of sessions. One more ends that user's oldest.
+MOST_PER_USER = 20
+
+
+@dataclass(eq=False)
+class Pass:
+    caller: Caller
+    end_s: float
+
+
+@dataclass(eq=False)
+class Session(Pass):
+    key: str = field(default_factory=lambda: secrets.token_urlsafe(32), repr=False)
+    # Each is called if it is ended early.
+    watchers: set[Callable[[], None]] = field(default_factory=set)
+
+    def has_key(self, key: str) -> bool:
+        return hmac.compare_digest(_hash(key), _hash(self.key))
+
+
+_Pass = TypeVar("_Pass", bound=Pass)
+
+
+class _Passes(Generic[_Pass]):
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._by_hash: dict[bytes, _Pass] = {}
+
+    def add(self, new: _Pass) -> str:
+        """Returns its secret."""
+        own = [key for key, each in self._by_hash.items() if each.caller.name == new.caller.name]
+        over = [key for key, each in self._by_hash.items() if each.end_s <= self._clock()]
+        for key in (*over, *own[: 1 - MOST_PER_USER]):
+            self._drop(key)
+        secret = secrets.token_urlsafe(32)
+        self._by_hash[_hash(secret)] = new
+        return secret
+
+    def get(self, secret: str) -> _Pass | None:
+        found = self._by_hash.get(_hash(secret))
+        return found if found and self._clock() < found.end_s else None
+
+    def remove(self, secret: str) -> None:
+        self._drop(_hash(secret))
+
+    def _drop(self, key: bytes) -> None:
+        if isinstance(dropped := self._by_hash.pop(key, None), Session):
+            for watcher in list(dropped.watchers):
+                watcher()
+
+
+class Sessions:
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+        self._clock = clock
+        self._links = _Passes[Pass](clock)
+        self._sessions = _Passes[Session](clock)
+
+    def invite(self, caller: Caller) -> str:
+        """The secret of a login link."""
+        return self._links.add(Pass(caller, self._clock() + LINK_S))
+
+    def sign_in(self, code: str) -> tuple[Session, str]:
+        """The session and its cookie."""
+        if (link := self._links.get(code)) is None:
+            raise YarnGpuError(
+                f"This link has been used, or is over {LINK_S // 60} minutes old.",
+                reason="UNAUTHENTICATED",
+            )
+        self._links.remove(code)
+        session = Session(link.caller, self._clock() + SESSION_S)
+        return session, self._sessions.add(session)
+
+    def find(self, cookie: str, key: str) -> Session | None:
+        session = self._sessions.get(cookie)
+        return session if session and session.has_key(key) else None
+
+    def sign_out(self, cookie: str) -> None:
+        self._sessions.remove(cookie)
+
+
+def _hash(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()

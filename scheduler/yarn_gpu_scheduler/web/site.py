@@ -1,0 +1,195 @@
+"""The dashboard's HTTP server: its port, its files, and what every request must satisfy."""
+
+import errno
+import hashlib
+import logging
+import socket
+import ssl
+import tempfile
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.rpc.endpoint import is_loopback, join_address
+from yarn_gpu.rpc.server import KeyPair
+from yarn_gpu.threads import in_thread
+from yarn_gpu_scheduler.api.direct import Direct
+from yarn_gpu_scheduler.config import Config
+from yarn_gpu_scheduler.identity import Identity
+from yarn_gpu_scheduler.listening import keys_for
+from yarn_gpu_scheduler.web import address
+from yarn_gpu_scheduler.web.gateway import Gateway
+from yarn_gpu_scheduler.web.sessions import Sessions
+
+_log = logging.getLogger(__name__)
+_MAX_REQUEST_BYTES = 64 << 10
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Server": "yarn-gpu",
+}
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+@dataclass(frozen=True)
+class Site:
+    url: str
+    # Of a self-signed certificate that browsers will see; or "".
+    fingerprint: str
+    warnings: tuple[str, ...]
+    close: Callable[[], Awaitable[None]]
+
+
+async def open_site(config: Config, identity: Identity, sessions: Sessions, direct: Direct) -> Site:
+    if (listen := address.listen_address(config)) is None:
+        raise YarnGpuError(
+            "This scheduler's dashboard is off. Its operator can turn it on with "
+            "`dashboard: {listen: 0.0.0.0:7392}` in its configuration.",
+            reason="DASHBOARD_OFF",
+        )
+    keys = await in_thread(keys_for, join_address(*listen), config, identity)
+    tls = await in_thread(_tls, keys, config.state_dir) if keys else None
+    files = await in_thread(_read_files)
+    listener, url, warnings = await in_thread(_bind, config, *listen, tls=bool(tls))
+    # Cookies know no ports, and one host may have several schedulers.
+    gateway = Gateway(sessions, direct, f"yarn-gpu-{identity.id}", url.startswith("https:"))
+    app = web.Application(middlewares=[_checks(url)], client_max_size=_MAX_REQUEST_BYTES)
+    app.on_response_prepare.append(_add_headers)
+    app.add_routes(gateway.routes)
+    app.add_routes(web.get(f"/static/{name}", serve) for name, serve in files.items())
+    app.add_routes(web.get(path, files["index.html"]) for path in ("/", "/queue", "/jobs/{job}"))
+    logger = logging.getLogger(f"{__name__}.http")
+    logger.addFilter(_is_our_fault)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        logger=logger,
+        handler_cancellation=True,
+        keepalive_timeout=30,
+        shutdown_timeout=0.1,
+    )
+    await runner.setup()
+    await web.SockSite(runner, listener, ssl_context=tls).start()
+    for warning in warnings:
+        _log.warning("%s", warning)
+    _log.info("The dashboard is at %s. `yarn-gpu dashboard` signs a browser in", url)
+    fingerprint = ""
+    if keys and not config.tls:
+        fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(keys.certificate)).hexdigest()
+    return Site(url, fingerprint, warnings, runner.cleanup)
+
+
+def _bind(
+    config: Config, host: str, port: int, *, tls: bool
+) -> tuple[socket.socket, str, tuple[str, ...]]:
+    """The socket, the URL and warnings. Where the port is left open, last time's comes first."""
+    last, warnings = address.remembered(config), []
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        try:
+            first = port or (last.port if last else 0)
+            both = host == "::" and socket.has_dualstack_ipv6()
+            listener = socket.create_server((host, first), family=family, dualstack_ipv6=both)
+        except OSError as error:
+            if port or not last or error.errno != errno.EADDRINUSE:
+                raise
+            listener = socket.create_server((host, 0), family=family, dualstack_ipv6=both)
+            warnings.append(
+                f"Another program has taken the dashboard's port, {last.port}, so it has moved to "
+                f"{listener.getsockname()[1]}. Older links lead to that program."
+            )
+    except (OSError, UnicodeError) as error:
+        raise YarnGpuError(
+            f"Cannot serve the dashboard on {join_address(host, port)}: {error}. "
+            "Free that port, or change dashboard.listen.",
+            reason="CANNOT_LISTEN",
+        ) from None
+    port = listener.getsockname()[1]
+    now = address.Address(port=port, url=address.public_url(config, host, port, tls=tls))
+    if now != last:
+        address.remember(config, now)
+    return listener, now.url, tuple(warnings)
+
+
+def _tls(keys: KeyPair, state_dir: str) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    # OpenSSL reads keys only from files.
+    with tempfile.NamedTemporaryFile("w", dir=state_dir, prefix=".dashboard-") as file:
+        print(keys.certificate, keys.key, sep="\n", file=file, flush=True)
+        try:
+            context.load_cert_chain(file.name, password="")
+        except ssl.SSLError as error:
+            raise BadInputError(f"The files under `tls` do not make a key pair: {error}") from None
+    return context
+
+
+def _read_files() -> dict[str, _Handler]:
+    """Once, so that an upgrade on disk does not give browsers scripts for a newer scheduler."""
+    folder = Path(__file__).with_name("static")
+    return {path.name: _file(path) for path in folder.iterdir() if path.suffix in _TYPES}
+
+
+def _file(path: Path) -> _Handler:
+    body = path.read_bytes()
+    headers = {"ETag": f'"{hashlib.sha256(body).hexdigest()[:24]}"', "Cache-Control": "no-cache"}
+
+    async def serve(request: web.Request) -> web.Response:
+        if request.headers.get("If-None-Match") == headers["ETag"]:
+            return web.Response(status=304, headers=headers)
+        kind = _TYPES[path.suffix]
+        return web.Response(body=body, content_type=kind, charset="utf-8", headers=headers)
+
+    return serve
+
+
+def _checks(url: str) -> Callable[[web.Request, _Handler], Awaitable[web.StreamResponse]]:
+    own_host, own_origin = urlsplit(url).hostname, url.removesuffix(":443").removesuffix(":80")
+
+    @web.middleware
+    async def check(request: web.Request, handler: _Handler) -> web.StreamResponse:
+        """A name that is not ours may have been pointed here by a page that wants to read us."""
+        named = request.headers.get("Host", "").lower()
+        try:
+            host = urlsplit(f"//{named}").hostname or ""
+        except ValueError:
+            host = ""
+        # Any port of loopback, for `ssh -L` and proxies.
+        if host != own_host and not is_loopback(host):
+            raise web.HTTPMisdirectedRequest(
+                text=f"This dashboard answers at {url}. For another name, set dashboard.url.\n"
+            )
+        origins = (own_origin, f"{request.scheme}://{named}")
+        if request.method not in ("GET", "HEAD") and request.headers.get("Origin") not in origins:
+            raise web.HTTPForbidden(text=f"Only pages of {url} may make this request.\n")
+        return await handler(request)
+
+    return check
+
+
+async def _add_headers(_request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Anyone can send bad HTTP or hang up, and must not fill the log by it."""
+    return not (
+        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | ConnectionError)
+    )

@@ -1,0 +1,84 @@
+"""Lists that the API has only job by job. They hold nothing that it would refuse the caller."""
+
+import asyncio
+import functools
+from operator import attrgetter
+
+from yarn_gpu.threads import in_thread
+from yarn_gpu.v1 import dashboard_pb2 as pb
+from yarn_gpu.v1.api_pb2 import GetJobRequest
+from yarn_gpu.v1.job_pb2 import JobState
+from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.api.direct import Direct
+from yarn_gpu_scheduler.core.jobs import Allocation, Job, State
+from yarn_gpu_scheduler.core.waiting import Place
+from yarn_gpu_scheduler.service import Service
+
+_ROWS = 50
+_HOLDERS_AT_A_TIME = 100
+_NAMES_KEPT = 20_000
+
+
+class Views:
+    def __init__(self, service: Service, direct: Direct) -> None:
+        self._service, self._direct = service, direct
+        self._name = functools.lru_cache(_NAMES_KEPT)(self._read_name)
+
+    async def holders(self, caller: Caller) -> pb.ListHoldersResponse:
+        response = pb.ListHoldersResponse()
+        for index, (job, allocation) in enumerate(list(self._service.core.placed()), 1):
+            if caller.acts_for(job.owner) and allocation.end_s is None:
+                self._fill(response.holders.add(), job, allocation)
+            if index % _HOLDERS_AT_A_TIME == 0:
+                await asyncio.sleep(0)
+        return response
+
+    def _read_name(self, job_id: str, _allocation: int) -> str:
+        """A resume can change it, but not within one allocation."""
+        return self._service.journal.task(job_id).spec.name
+
+    def _fill(self, holder: pb.Holder, job: Job, allocation: Allocation) -> None:
+        holder.id, holder.owner = job.id, job.owner
+        holder.name = self._name(job.id, allocation.number)
+        holder.state = JobState.Value(f"JOB_STATE_{job.state}")
+        holder.gpus_per_worker = job.size.gpus
+        holder.nodes.extend(allocation.nodes)
+        readings = {use.uuid: use for use in self._service.gpu_use.get(job.id, ())}
+        for gpus in job.attempt.gpus if job.attempt and readings else ():
+            for use in (readings.get(gpu.uuid) for gpu in gpus):
+                # A master's word, so of any size.
+                busy = use.busy_percent if use and use.HasField("busy_percent") else -1
+                used = use.used_memory_mib if use and use.HasField("used_memory_mib") else -1
+                holder.busy_percent.append(min(busy, 100))
+                holder.used_memory_mib.append(min(used, 1 << 40))
+
+    async def queue(
+        self, request: pb.ListQueueRequest, caller: Caller, peer: str
+    ) -> pb.ListQueueResponse:
+        core = self._service.core
+        rows = await in_thread(_in_order, core.queued(), list(core.jobs.values()), caller)
+        response = pb.ListQueueResponse(total=len(rows))
+        size = min(request.page_size or _ROWS, _ROWS)
+        for job, position in rows[request.offset : request.offset + size]:
+            found = await self._direct.call(
+                "/yarn_gpu.v1.SchedulerService/GetJob", GetJobRequest(job_id=job.id), caller, peer
+            )
+            response.rows.add(job=found.job, position=position)
+            await asyncio.sleep(0)
+        return response
+
+
+def _in_order(places: list[Place], jobs: list[Job], caller: Caller) -> list[tuple[Job, int | None]]:
+    """Off the event loop, since it touches every waiting job. It reads only single fields."""
+    places.sort(key=attrgetter("rank"))
+    rows: list[tuple[Job, int | None]] = [
+        (place.job, position)
+        for position, place in enumerate(places, 1)
+        if caller.acts_for(place.job.owner)
+    ]
+    placed = {job.id for job, _ in rows}
+    return rows + [
+        (job, None)
+        for job in jobs
+        if job.id not in placed and job.state == State.PENDING and caller.acts_for(job.owner)
+    ]

@@ -1,0 +1,55 @@
+import click
+
+from yarn_gpu import discovery
+from yarn_gpu.cli import connection, options, output
+from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.v1.dashboard_pb2 import CreateLoginRequest
+from yarn_gpu.v1.dashboard_pb2_grpc import DashboardServiceStub
+
+_DEADLINE_S = 30
+
+
+@click.command("dashboard")
+@click.argument(
+    "job_id",
+    metavar="[JOB]",
+    required=False,
+    callback=options.text,
+    shell_complete=options.complete_job,
+)
+@click.option("--open", "open_it", is_flag=True, help="Open the link in a browser too.")
+@options.local
+@options.as_json
+def command(job_id: str | None, open_it: bool, local: bool, as_json: bool) -> None:
+    """Print a link that signs a browser in to the dashboard, at JOB's page if one is given."""
+    location = discovery.locate(local=local)
+    is_new = connection.is_new(location)
+    if is_new:
+        connection.refuse_on_hadoop_host(location, local=local)
+    request = CreateLoginRequest(job_id=job_id)
+    with connection.open_client(location, announce=is_new) as client:
+        login = client.invoke(
+            lambda channel, metadata: DashboardServiceStub(channel).CreateLogin(
+                request, timeout=_DEADLINE_S, metadata=metadata
+            )
+        )
+    if as_json:
+        output.json_document(to_plain(login))
+    else:
+        output.show([login.link])
+        output.note(
+            f"It signs one browser in as you, within {login.valid_s // 60} minutes. "
+            "Do not pass it on."
+        )
+        if login.certificate_sha256:
+            output.note(
+                "The certificate is self-signed, so the browser will warn. Go on only if it shows "
+                f"this SHA-256 fingerprint: {login.certificate_sha256}"
+            )
+        for warning in login.warnings:
+            output.note(f"Warning: {warning}")
+    if open_it:
+        import webbrowser
+
+        if not webbrowser.open(login.link):
+            output.note("No browser was found here. Open the link yourself.")
