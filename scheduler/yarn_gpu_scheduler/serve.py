@@ -41,6 +41,7 @@ from yarn_gpu_scheduler.spool import Spool
 from yarn_gpu_scheduler.state_lock import only_scheduler
 from yarn_gpu_scheduler.storage_watch import StorageWatch
 from yarn_gpu_scheduler.submissions import Submissions
+from yarn_gpu_scheduler.web.dashboard import Dashboard
 
 _log = logging.getLogger(__name__)
 # After a restart. Bounded, so that a long history does not slow it.
@@ -130,7 +131,9 @@ class _Process:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        dashboard = Dashboard(self._config, self._identity, self._service, self._server.direct)
         services = [
+            dashboard.add_to,
             self._operations.add_to,
             Runtimes(self._config).add_to,
             DebugApi(self._service, self._masters).add_to,
@@ -141,6 +144,7 @@ class _Process:
         server = await self._server.build(services)
         self._endpoint: Endpoint = bind(server, self._config, self._identity)
         await self._operations.start()
+        await dashboard.start()
         await self._applications.poll()
         await server.start()
         client_file = Path(self._config.state_dir) / "client.yaml"
@@ -160,6 +164,7 @@ class _Process:
         ]
         tasks = [asyncio.ensure_future(duty) for duty in duties]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await dashboard.stop()
         await server.stop(0.2)
         # gRPC is still ending its open streams, and logs an error for any that we end first.
         if streams := asyncio.all_tasks() - {asyncio.current_task(), *tasks}:

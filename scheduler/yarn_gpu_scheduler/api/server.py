@@ -15,6 +15,7 @@ from yarn_gpu_scheduler.access.audit import Audit
 from yarn_gpu_scheduler.access.authentication import Authenticator
 from yarn_gpu_scheduler.access.guard import Guard
 from yarn_gpu_scheduler.api.checkpoints import CheckpointsApi
+from yarn_gpu_scheduler.api.direct import Direct
 from yarn_gpu_scheduler.api.masters import MastersApi
 from yarn_gpu_scheduler.api.nodes import NodesApi
 from yarn_gpu_scheduler.api.public import PublicApi
@@ -50,6 +51,7 @@ class Server:
             is_master=masters.admits,
             max_streams=access.max_streams_per_user,
         )
+        self.direct = Direct(self._guard, authenticator)
         self._tokens = TokensApi(authenticator.tokens)
         self._masters = masters
         self._public = PublicApi(
@@ -74,7 +76,7 @@ class Server:
     ) -> grpc.aio.Server:
         """Each of `others` adds public services, and returns their names. A call is open only
         once access/rules.py has a row for it."""
-        server = guarded_server(self._guard)
+        server = self.direct.noting(guarded_server(self._guard))
         add_TokenServiceServicer_to_server(self._tokens, server)
         add_SchedulerServiceServicer_to_server(self._public, server)
         add_AllocationServiceServicer_to_server(self._masters, server)
