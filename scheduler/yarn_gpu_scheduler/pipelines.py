@@ -65,7 +65,7 @@ class Pipelines:
 
     def _left(self, conditions: Iterable[Condition]) -> tuple[Condition, ...] | str:
         """Those that have yet to be met, or why one cannot be."""
-        left = {}
+        left: dict[Condition, None] = {}
         for condition in conditions:
             all_ended = not self._service.core.gates.is_unfinished(condition.target)
             verdict = judge(condition, self._ended(condition), all_ended=all_ended)

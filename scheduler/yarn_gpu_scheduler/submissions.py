@@ -95,10 +95,11 @@ class Submissions:
         )
         blank = Job(ids[0], number, owner, 0, NOTHING, time.time())
         job = self._apply(blank, task, spec, request, request.secrets)
-        jobs, tasks = zip(*sweeps.expand(whole, job, task, ids), strict=True)
+        made = sweeps.expand(whole, job, task, ids)
+        jobs = tuple(job for job, _ in made)
         self._last_number = jobs[-1].number
         if origin:
-            for task in tasks:
+            for _, task in made:
                 await in_thread(self._checkpoints.copy_origin, task, origin)
             if first := self.repeated(request, owner):
                 return first
@@ -108,7 +109,7 @@ class Submissions:
         self._pipelines.gate_new(jobs, spec)
 
         def write() -> None:
-            for job, task in zip(jobs, tasks, strict=True):
+            for job, task in made:
                 self._service.journal.add(job, task, request.request_id if job is jobs[0] else "")
 
         event = ev.SweepSubmitted(jobs) if whole.sweep else ev.JobSubmitted(jobs[0])

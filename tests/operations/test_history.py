@@ -55,6 +55,10 @@ def test_work_and_memory_do_not_grow_with_finished_jobs(tmp_path):
             for states in ([], ended):
                 assert next(client.list_jobs(states, page_size=20))
             assert not list(client.list_jobs([job_pb2.JOB_STATE_CANCELLED]))
+            assert next(client.list_jobs(name="job", queue="default", page_size=20))
+            for keys in ({"name": "none"}, {"queue": "none"}):
+                assert not list(client.list_jobs(**keys))
+        assert user.client.get_job("job").id == user.client.get_job("last").id == "1951-bcdfg"
         cluster.run("usage", "--since", "7d")
         memory = psutil.Process(cluster.scheduler.pid).memory_info().rss
         cluster.kill()

@@ -50,6 +50,11 @@ def command(
     job = client.submit(spec, request_id=request_id, origin=origin or "")
     if job.reason == "AFTER_UNMET":
         output.note(f"Warning: it is cancelled already. {job.message}")
+    if (spec.sweep and not job.sweep_id) or (spec.after and not job.spec.HasField("after")):
+        output.note(
+            f"Warning: job {job.id} is queued without the file's `sweep` or `after`. Either the "
+            "scheduler is too old for them, or the request id was used before."
+        )
     if job.sweep_id:
         from yarn_gpu.cli import sweeping
 
