@@ -131,7 +131,7 @@ def platform():
     for number, worker in enumerate(named("yarn_gpu.worker")[-RANKS:]):
         below = worker.children(recursive=True)
         parts["yarn-gpu's worker", number] = [worker]
-        parts["its shims together", number] = [p for p in below if is_shim(p)]
+        parts["yarn-gpu's shims on a worker", number] = [p for p in below if is_shim(p)]
     parts["yarn-gpu's master", 0] = named("yarn_gpu.master")[-1:]
     parts["skein's master", 0] = named("com.anaconda.skein.ApplicationMaster")[-1:]
     return {key: processes for key, processes in parts.items() if processes}

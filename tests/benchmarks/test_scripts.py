@@ -44,7 +44,11 @@ def test_mpi_cost(tmp_path):
     assert (found["setting"]["ranks"], found["setting"]["ranks_sharing_memory"]) == (2, 1)
     assert len(found["ratios"]) == len(found["targets"]) == 4
     memory = medians(found, "Memory, resident")
-    assert memory.keys() == {"yarn-gpu's worker", "its shims together", "yarn-gpu's master"}
+    assert memory.keys() == {
+        "yarn-gpu's worker",
+        "yarn-gpu's shims on a worker",
+        "yarn-gpu's master",
+    }
     assert all(memory.values())
 
 
