@@ -10,23 +10,29 @@ if TYPE_CHECKING:
     from yarn_gpu.client.scopes import deadline
     from yarn_gpu.rpc.endpoint import Endpoint
     from yarn_gpu.spec import (
+        After,
         BestCheckpoint,
         CheckpointPolicy,
         JobSpec,
+        Ranking,
         ResourceRequest,
         Runtime,
+        Sweep,
         load_spec,
     )
 
 __all__ = [
+    "After",
     "AsyncClient",
     "BestCheckpoint",
     "CheckpointPolicy",
     "Client",
     "Endpoint",
     "JobSpec",
+    "Ranking",
     "ResourceRequest",
     "Runtime",
+    "Sweep",
     "deadline",
     "has_ended",
     "load_spec",

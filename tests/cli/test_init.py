@@ -87,7 +87,7 @@ def test_the_schema_accepts_every_example_and_a_resolved_spec():
         ("time_limit: 1-12:00:00\nstall_timeout: 1h 30m", True),
         ("time_limit: '02:00:00'", True),
         ("after: {succeeded: 12, ended: [a, b]}", True),
-        ("params: {a: 0, b: 0}\nsweep: {grid: {a: [1, 2]}, list: [{b: 1}]}", True),
+        ("env: {A: '${params.a}${params.b}'}\nsweep: {grid: {a: [1, 2]}, list: [{b: 1}]}", True),
         ("wokers: 2", False),
         ("workers: two", False),
         ("workers: 2.5", False),
@@ -121,7 +121,7 @@ def test_the_schema_has_the_models_keys_and_ranges(tmp_path):
     for key, (low, high) in RANGES.items():
         for value, good in ((low - 1, False), (low, True), (high, True), (high + 1, False)):
             job = {"command": "a", "resources": {"gpus": 1024}, "sweep": {"grid": {"a": [1]}}}
-            job["params"] = {"a": 0}
+            job["env"] = {"A": "${params.a}"}
             job["workers"] = 4096 if key == "min_workers" else 1
             section, _, name = key.rpartition(".")
             (job.setdefault(section, {}) if section else job)[name] = value

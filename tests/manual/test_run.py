@@ -23,7 +23,8 @@ PAGES = {
     "cli.md": "\ndone\n",
     "coming-from.md": "rank 3 of 4",
     "job-file.md": "-",
-    "python.md": "JOB_NOT_FOUND",
+    "python.md": "best: {'lr': '0.3'}\nlast point: 200 ",
+    "sweeps.md": "SUCCEEDED",
 }
 
 
@@ -103,7 +104,7 @@ def test_the_quick_start_with_nothing_set_up(tmp_path):
         until(lambda: not processes_with("YARN_GPU_HOME", str(laptop.home)))
     assert "Started a personal scheduler" in printed
     assert "resumed after step 200" in printed
-    assert list(tmp_path.glob("hello/*/step-400/weights.json"))
+    assert list(tmp_path.glob("weights/step-400/weights.json"))
 
 
 def test_grpcurl_with_tls_and_a_token(scheduler, tmp_path):

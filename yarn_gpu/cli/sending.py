@@ -8,14 +8,14 @@ from yarn_gpu.cli import following, output, render
 from yarn_gpu.cli.plain import to_plain
 from yarn_gpu.cli.progress import Progress
 from yarn_gpu.client import Client, staging
-from yarn_gpu.client.staging import pack, sendable
+from yarn_gpu.client.staging import pack
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.job_pb2 import Job
 
 if TYPE_CHECKING:
     from yarn_gpu.client.shipping import Shipment
 
-__all__ = ["finish", "pack", "sendable", "shipment"]
+__all__ = ["finish", "pack", "shipment"]
 
 
 def shipment(spec: JobSpec) -> "Shipment | None":

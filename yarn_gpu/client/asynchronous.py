@@ -8,7 +8,8 @@ import itertools
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from yarn_gpu.client.blocking import PAGE_SIZE, Client
+from yarn_gpu.client.blocking import Client
+from yarn_gpu.client.job_calls import PAGE_SIZE
 from yarn_gpu.client.scopes import Scope
 from yarn_gpu.client.transport import RECONNECT_S
 from yarn_gpu.rpc.endpoint import Endpoint
@@ -95,6 +96,12 @@ class AsyncClient:
     list_checkpoints = _awaitable(Client.list_checkpoints)
     save_checkpoint = _awaitable(Client.save_checkpoint)
     fetch_checkpoint = _awaitable(Client.fetch_checkpoint)
+    get_metrics = _awaitable(Client.get_metrics)
+    list_outputs = _awaitable(Client.list_outputs)
+    fetch_outputs = _awaitable(Client.fetch_outputs)
+    get_sweep = _awaitable(Client.get_sweep)
+    wait_for_sweep = _awaitable(Client.wait_for_sweep)
+    cancel_sweep = _awaitable(Client.cancel_sweep)
 
     async def lines(
         self,

@@ -1,51 +1,38 @@
 """The blocking client. `AsyncClient` runs these same methods."""
 
-import functools
 import math
 import os
-import re
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
-
-import grpc
+from typing import TYPE_CHECKING
 
 from yarn_gpu.client import scopes
-from yarn_gpu.client.base import BaseClient
-from yarn_gpu.errors import (
-    BadInputError,
-    DeadlineError,
-    JobFailedError,
-    UnreachableError,
-    WaitTimeoutError,
+from yarn_gpu.client.job_calls import (
+    SUBMIT_DEADLINE_S,
+    TRANSFER_DEADLINE_S,
+    JobCalls,
+    check_count,
+    id_of,
 )
-from yarn_gpu.v1 import api_pb2, job_pb2, spec_pb2
-from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
-from yarn_gpu.v1.job_pb2 import Job, JobState
+from yarn_gpu.errors import DeadlineError, UnreachableError
+from yarn_gpu.v1 import api_pb2, spec_pb2
+from yarn_gpu.v1.job_pb2 import Job
 
 if TYPE_CHECKING:
-    from yarn_gpu.spec import JobSpec
+    from yarn_gpu.spec import JobSpec, Ranking
+    from yarn_gpu.v1.metric_pb2 import Series
+    from yarn_gpu.v1.output_pb2 import ListOutputsResponse
+    from yarn_gpu.v1.sweep_pb2 import Sweep
 
 # {"params.lr": 0.1}, or as `--set` takes them: ["params.lr=0.1"].
 Overrides = Mapping[str, object] | Sequence[str]
 
-PAGE_SIZE = 1000
-_SUBMIT_DEADLINE_S = 600.0
-_TRANSFER_DEADLINE_S = 86400.0
-_PIECE_BYTES = 1 << 20
-_ID = re.compile(r"[0-9]+(-[a-z0-9]+)?")
-_ENDED = (job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_CANCELLED)
 
-
-def has_ended(job: Job) -> bool:
-    return job.state in _ENDED
-
-
-class Client(BaseClient):
+class Client(JobCalls):
     """One connection to a scheduler. Threads may share it.
 
-    A `job_id` is whatever the command line takes for JOB, or a `Job`.
+    A `job_id` is whatever the command line takes for JOB, or a `Job`. A `sweep_id` may also be a
+    sweep's name, or any of its jobs.
     """
 
     def submit(
@@ -59,7 +46,8 @@ class Client(BaseClient):
         snapshot_id: str = "",
         local_env: Mapping[str, str] | None = None,
     ) -> Job:
-        """Queue a `JobSpec` or a job file, with a snapshot of its workdir and its runtime.
+        """Queue a `JobSpec` or a job file, with a snapshot of its workdir and its runtime. Of a
+        sweep, this returns the first job.
 
         `secrets` has values that are not to come from the environment. A repeated `request_id`
         gives the first job. `origin` is JOB[:CHECKPOINT] to start from. A protocol message is sent
@@ -84,7 +72,7 @@ class Client(BaseClient):
             local_env=local_env,
         )
         transport = self._transport
-        timeout_s = _TRANSFER_DEADLINE_S if origin else _SUBMIT_DEADLINE_S
+        timeout_s = TRANSFER_DEADLINE_S if origin else SUBMIT_DEADLINE_S
         try:
             return transport.insist(
                 lambda: self._stub.SubmitJob(
@@ -96,151 +84,6 @@ class Client(BaseClient):
                 f"{error}\nThe job may have been accepted. To be sure of only one, submit it "
                 f"again with the request id {request.request_id}."
             ) from None
-
-    def upload_snapshot(self, archive: BinaryIO) -> str:
-        """Store the whole of `archive`, a file on disk, and return the snapshot's id."""
-        archive.flush()
-        transport = self._transport
-        return transport.insist(
-            lambda: self._stub.UploadSnapshot(
-                _pieces(archive), timeout=_SUBMIT_DEADLINE_S, metadata=transport.metadata
-            )
-        ).snapshot_id
-
-    def get_job(self, job_id: str | Job) -> Job:
-        request = api_pb2.GetJobRequest(job_id=id_of(job_id))
-        return self._transport.call(self._stub.GetJob, request).job
-
-    def list_jobs(
-        self,
-        states: Sequence[JobState.ValueType | str] = (),
-        *,
-        name: str = "",
-        owner: str = "",
-        queue: str = "",
-        sweep_id: str = "",
-        page_size: int = PAGE_SIZE,
-    ) -> Iterator[Job]:
-        """Newest first. A page is fetched only when it is reached."""
-        request = api_pb2.ListJobsRequest(
-            states=map(_state, states),
-            name=name,
-            owner=owner,
-            queue=queue,
-            sweep_id=sweep_id,
-            page_size=page_size,
-        )
-        while True:
-            page = self._transport.call(self._stub.ListJobs, request)
-            yield from page.jobs
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
-
-    def list_nodes(self) -> Iterator[api_pb2.Node]:
-        request = api_pb2.ListNodesRequest(page_size=PAGE_SIZE)
-        while True:
-            page = self._transport.call(self._stub.ListNodes, request)
-            yield from page.nodes
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
-
-    def explain(self, job_id: str | Job) -> api_pb2.ExplainJobResponse:
-        """Why the job waits, and when it may start."""
-        request = api_pb2.ExplainJobRequest(job_id=id_of(job_id))
-        return self._transport.call(self._stub.ExplainJob, request)
-
-    def rehearse(self, spec: spec_pb2.JobSpec, *, timeout_s: float) -> api_pb2.ExplainJobResponse:
-        """What would become of `spec`. One try, so that a scheduler that is away costs little."""
-        request = api_pb2.ExplainJobRequest(spec=spec)
-        return self._transport.call_once(self._stub.ExplainJob, request, timeout_s)
-
-    def watch(self, job_id: str | Job, *, timeout_s: float = math.inf) -> Iterator[Job]:
-        """Yield the job now and after each change, until it has ended or the time is up."""
-        scopes.check_seconds("timeout_s", timeout_s)
-        transport, deadline = self._transport, time.monotonic() + timeout_s
-        job = self._find(job_id, deadline)
-        yield job
-        request = api_pb2.WatchJobRequest(job_id=job.id)
-        while not has_ended(job) and time.monotonic() < deadline:
-            try:
-                for response in transport.open(self._stub.WatchJob, request, deadline):
-                    if response.job != job:
-                        job = response.job
-                        yield job
-            except grpc.RpcError as error:
-                transport.recover(error, deadline)
-            if not has_ended(job):
-                transport.pause()
-
-    def wait(self, job_id: str | Job, *, timeout_s: float = math.inf, check: bool = False) -> Job:
-        """Return the job once it has ended. With `check`, raise unless it succeeded."""
-        for job in self.watch(job_id, timeout_s=timeout_s):
-            if check and has_ended(job) and job.state != job_pb2.JOB_STATE_SUCCEEDED:
-                text = f"Job {job.id} ended as {_state_name(job)}. {job.message}"
-                raise JobFailedError(text.rstrip(), reason=job.reason)
-            if has_ended(job):
-                return job
-        raise WaitTimeoutError(
-            f"Job {job.id} is still {_state_name(job)} after {timeout_s:g} s. "
-            f"{job.message}".rstrip()
-        )
-
-    def lines(
-        self,
-        job_id: str | Job,
-        *,
-        follow: bool = False,
-        rank: int | None = None,
-        attempt: int | None = None,
-        tail: int | None = None,
-    ) -> Iterator[api_pb2.LogLine]:
-        """Yield the job's output, or its last `tail` lines; with `follow`, until it has ended."""
-        for batch in self.logs(job_id, follow=follow, rank=rank, attempt=attempt, tail=tail):
-            yield from batch
-
-    def logs(
-        self,
-        job_id: str | Job,
-        *,
-        follow: bool = False,
-        rank: int | None = None,
-        attempt: int | None = None,
-        tail: int | None = None,
-    ) -> Iterator[Sequence[api_pb2.LogLine]]:
-        """As `lines`, in the batches in which they come. No line is lost or repeated."""
-        for name, number in {"rank": rank, "attempt": attempt, "tail": tail}.items():
-            if number is not None and not 0 <= number < 2**32:
-                raise BadInputError(f"{name} must be from 0 to {2**32 - 1}, not {number}.")
-        transport, found = self._transport, self._find(job_id, math.inf)
-        request = api_pb2.StreamLogsRequest(
-            job_id=found.id, follow=follow, rank=rank, attempt=attempt, tail=tail
-        )
-        while True:
-            try:
-                for response in transport.open(self._stub.StreamLogs, request, math.inf):
-                    request.cursor = response.cursor or request.cursor
-                    yield response.lines
-            except grpc.RpcError as error:
-                transport.recover(error, math.inf)
-            else:
-                return
-            transport.pause()
-
-    def cancel(self, job_id: str | Job, *, wait: bool = False) -> Job:
-        """With `wait`, return only once the job has ended."""
-        request = api_pb2.CancelJobRequest(job_id=self._pinned(job_id))
-        job = self._transport.call(self._stub.CancelJob, request).job
-        return self.wait(job) if wait else job
-
-    def suspend(self, job_id: str | Job, *, wait: bool = False) -> Job:
-        """Have the job save and give up its GPUs. With `wait`, return only once it has."""
-        request = api_pb2.SuspendJobRequest(job_id=self._pinned(job_id))
-        job = self._transport.call(self._stub.SuspendJob, request).job
-        if wait:
-            return next(now for now in self.watch(job) if now.state != job_pb2.JOB_STATE_STOPPING)
-        return job
 
     def resume(
         self,
@@ -272,21 +115,6 @@ class Client(BaseClient):
         )
         return self._transport.call(self._stub.ResumeJob, request).job
 
-    def list_checkpoints(self, job_id: str | Job) -> api_pb2.ListCheckpointsResponse:
-        """Its `checkpoints`, newest first, and the names of the `last` and the `best`."""
-        request = api_pb2.ListCheckpointsRequest(job_id=id_of(job_id), page_size=PAGE_SIZE)
-        listing = self._transport.call(self._stub.ListCheckpoints, request)
-        while listing.next_page_token:
-            request.page_token, listing.next_page_token = listing.next_page_token, ""
-            listing.MergeFrom(self._transport.call(self._stub.ListCheckpoints, request))
-        return listing
-
-    def save_checkpoint(self, job_id: str | Job) -> Checkpoint:
-        """Have the running job save now, and return once it has."""
-        request = api_pb2.SaveCheckpointRequest(job_id=self._pinned(job_id))
-        saved = self._transport.call(self._stub.SaveCheckpoint, request, _TRANSFER_DEADLINE_S)
-        return saved.checkpoint
-
     def fetch_checkpoint(
         self, job_id: str | Job, folder: str | os.PathLike[str], name: str = "last"
     ) -> Path:
@@ -295,59 +123,70 @@ class Client(BaseClient):
 
         return download(self, id_of(job_id), name, Path(folder))[1]
 
-    def download_checkpoint(self, job_id: str, name: str) -> tuple[Checkpoint, Iterator[bytes]]:
-        """The manifest, and then the content of its files in turn."""
-        transport = self._transport
-        request = api_pb2.DownloadCheckpointRequest(job_id=job_id, name=name)
+    def get_metrics(
+        self, job_id: str | Job, names: Sequence[str] = (), *, max_points: int | None = None
+    ) -> "dict[str, Series]":
+        """The job's curves by name, by default all: whole, or thinned to `max_points`."""
+        from yarn_gpu.metrics import calls
 
-        def data(responses: Iterator[api_pb2.DownloadCheckpointResponse]) -> Iterator[bytes]:
-            try:
-                yield from (response.data for response in responses)
-            except grpc.RpcError as error:
-                raise transport.explain(error) from None
+        if max_points is not None:
+            check_count("max_points", max_points)
+            thinned = calls.get_metrics(self, id_of(job_id), _listed(names), max_points=max_points)
+            return {series.name: series for series in thinned.series}
+        curves: dict[str, Series] = {}
+        for piece in calls.export_metrics(self, id_of(job_id), _listed(names)):
+            if (whole := curves.setdefault(piece.name, piece)) is not piece:
+                whole.MergeFrom(piece)
+            whole.total_points = len(whole.steps)
+        return curves
 
-        def start() -> tuple[Checkpoint, Iterator[bytes]]:
-            call = self._stub.DownloadCheckpoint(
-                request, timeout=_TRANSFER_DEADLINE_S, metadata=transport.metadata
-            )
-            return next(call).checkpoint, data(call)
+    def list_outputs(
+        self, job_id: str | Job, *, attempt: int | None = None
+    ) -> "ListOutputsResponse":
+        """The `files` that the job left in its output folder, and `warnings` of any not kept."""
+        from yarn_gpu import outputs
 
-        return transport.retry(start)
+        check_count("attempt", attempt)
+        return outputs.list_outputs(self, self._pinned(job_id), attempt=attempt)
 
-    def _pinned(self, job_id: str | Job) -> str:
-        """By the time of a retry, a name or `last` could mean another job."""
-        text = id_of(job_id)
-        return text if _ID.fullmatch(text) else self.get_job(text).id
+    def fetch_outputs(
+        self,
+        job_id: str | Job,
+        folder: str | os.PathLike[str],
+        paths: Sequence[str] = (),
+        *,
+        attempt: int | None = None,
+    ) -> Path:
+        """Download the job's outputs, or those at `paths`, as a new folder in `folder`."""
+        from yarn_gpu import outputs
 
-    def _find(self, job_id: str | Job, deadline: float) -> Job:
-        request = api_pb2.GetJobRequest(job_id=id_of(job_id))
-        return self._transport.call_patiently(self._stub.GetJob, request, deadline).job
+        check_count("attempt", attempt)
+        return outputs.download_outputs(
+            self, id_of(job_id), Path(folder), _listed(paths), attempt=attempt
+        )
+
+    def get_sweep(self, sweep_id: str | Job, *, best: "Ranking | None" = None) -> "Sweep":
+        """Its jobs come best first, by `best` or else by the sweep's own."""
+        from yarn_gpu import sweeps
+        from yarn_gpu.spec import wire
+
+        return sweeps.get_sweep(
+            self, id_of(sweep_id), wire.ranking_to_proto(best) if best else None
+        )
+
+    def wait_for_sweep(self, sweep_id: str | Job, *, timeout_s: float = math.inf) -> "Sweep":
+        """Return the sweep once all its jobs have ended, however they ended."""
+        from yarn_gpu import sweeps
+
+        scopes.check_seconds("timeout_s", timeout_s)
+        return sweeps.wait_for_sweep(self, id_of(sweep_id), timeout_s=timeout_s)
+
+    def cancel_sweep(self, sweep_id: str | Job) -> "Sweep":
+        from yarn_gpu import sweeps
+
+        return sweeps.cancel_sweep(self, id_of(sweep_id))
 
 
-def id_of(job: str | Job) -> str:
-    if isinstance(job, Job):
-        return job.id
-    if not (isinstance(job, str | int) and str(job)):
-        raise BadInputError(f"Give a Job, or its id or name, not {job!r:.100}.")
-    return str(job)
-
-
-def _state_name(job: Job) -> str:
-    return JobState.Name(job.state).removeprefix("JOB_STATE_")
-
-
-def _state(state: JobState.ValueType | str) -> JobState.ValueType:
-    if not isinstance(state, str):
-        return state
-    names = [name.removeprefix("JOB_STATE_") for name in JobState.keys()[1:]]
-    if state.upper() not in names:
-        raise BadInputError(f"{state!r} is not a state. Give a list of: {', '.join(names)}.")
-    return JobState.Value(f"JOB_STATE_{state.upper()}")
-
-
-def _pieces(archive: BinaryIO) -> Iterator[api_pb2.UploadSnapshotRequest]:
-    # Each try has its own offset, since gRPC may still be reading for the one before.
-    read, offset = functools.partial(os.pread, archive.fileno(), _PIECE_BYTES), 0
-    while data := read(offset):
-        yield api_pb2.UploadSnapshotRequest(data=data)
-        offset += len(data)
+def _listed(texts: Sequence[str]) -> Sequence[str]:
+    """One text is a sequence too, of letters that nobody meant."""
+    return [texts] if isinstance(texts, str) else texts

@@ -56,7 +56,7 @@ def stage(client: "Client", spec: JobSpec, secrets: Mapping[str, str] | None = N
         )
     client.check_may_submit()
     is_here = client.location.kind is not discovery.Kind.CLUSTER
-    local_env = sendable(environment.for_job()) if is_here else {}
+    local_env = _sendable(environment.for_job()) if is_here else {}
     with tempfile.TemporaryFile() as archive:
         pack(spec, archive)
         client.start_scheduler()
@@ -111,7 +111,7 @@ def pack(spec: JobSpec, out: BinaryIO) -> None:
     snapshot.pack(Path(spec.workdir), out, must_include=spec.templates, leave_out=leave_out)
 
 
-def sendable(variables: Mapping[str, str]) -> Mapping[str, str]:
+def _sendable(variables: Mapping[str, str]) -> Mapping[str, str]:
     for name, value in variables.items():
         try:
             value.encode()
@@ -129,7 +129,7 @@ def _secrets(spec: JobSpec, given: Mapping[str, str] | None) -> Mapping[str, str
     if wrong := [name for name, value in (given or {}).items() if not isinstance(value, str)]:
         raise BadInputError(f"secrets: the value of {', '.join(wrong)} must be text.")
     known = {**os.environ, **(given or {})}
-    return sendable({name: known[name] for name in spec.secrets if name in known})
+    return _sendable({name: known[name] for name in spec.secrets if name in known})
 
 
 def _as_flags(overrides: "Overrides") -> Sequence[str]:

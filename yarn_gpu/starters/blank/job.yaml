@@ -25,6 +25,14 @@ params:
 # checkpoint:                 # with this, the job can be stopped and resumed
 #   every: 10m                # or "500 steps"
 #   keep: 3
+# output_dir: results         # its files are kept; see `yarn-gpu outputs`
+# metrics: ['loss (?P<loss>\S+)']   # curves from any program's output; see `yarn-gpu plot`
+
+# sweep:                      # a job for each combination
+#   grid: {lr: [0.1, 0.01]}
+#   max_running: 2
+# after: {succeeded: prepare} # wait for another job, by its id or name
+
 # time_limit: 3d              # for all attempts together
 # retries: 2                  # after failures
 # queue: default
