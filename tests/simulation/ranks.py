@@ -63,7 +63,8 @@ class Setting:
     """In place of `preparation.prepare`."""
 
     def __init__(self, world, task, worker, *_):
-        self.task, self.spec = task, SimpleNamespace(launcher="none")
+        self.task, self.spec = task, SimpleNamespace(launcher="none", output_dir="")
+        self.workdir = None
         self.container = container = world.clock.process.container
         self.restored, self.step, self.state = None, 0, 0
         world.clock.block(world.rng.uniform(0.05, 1))
@@ -144,7 +145,7 @@ class _Saves(Saves):
 class Rank:
     """In place of `attempt.Attempt`."""
 
-    def __init__(self, world, setting, start, scratch, shims, report, changed, on_bytes):
+    def __init__(self, world, setting, _outputs, start, scratch, shims, report, changed, on_bytes):
         self.world, self.number, self.library = world, start.attempt, self
         self.setting, self.container = setting, setting.container
         self.script = world.users.scripts[setting.task.spec.name]

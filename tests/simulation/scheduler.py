@@ -57,6 +57,9 @@ class _Journal(Journal):
 
 
 class Scheduler:
+    # As the API server's, for the dashboard.
+    direct = None
+
     def __init__(self, world, config, token_lifetime_s):
         self.world, self._config = world, config
         self._settings = Settings(

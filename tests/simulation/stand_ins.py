@@ -91,6 +91,7 @@ def _particular(world):
         serve: {
             "Server": lambda *_: world.scheduler,
             "bind": lambda *args: world.scheduler.bind(*args),
+            "Dashboard": NOTHING,
             "Operations": NOTHING,
             "Runtimes": NOTHING,
             "write_endpoint": NOTHING,
@@ -102,6 +103,7 @@ def _particular(world):
             "prepare": functools.partial(ranks.Setting, world),
             "container_env": dict,
             "interfaces": dict,
+            "make_output_dir": NOTHING,
             "reserve_port": lambda: (1, None),
         },
         saves: {
