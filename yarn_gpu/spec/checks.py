@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from yarn_gpu.session_terms import PTY_VARIABLE
 from yarn_gpu.spec import params, shell
 from yarn_gpu.units import format_duration, format_size
 from yarn_gpu.yamlfile.fields import BadKeyError, fields_by_key
@@ -235,7 +236,7 @@ def _check_variable(key: str, name: str) -> None:
     # The message leaves out a bad name, which may be a secret's value in the wrong place.
     if not _VARIABLE.fullmatch(name):
         raise BadKeyError(key, f"not a variable's name; {_VARIABLE_RULE}")
-    if name in RANK_VARIABLES or name.startswith("YARN_GPU_"):
+    if name in RANK_VARIABLES or (name.startswith("YARN_GPU_") and name != PTY_VARIABLE):
         fix = "ask with resources.gpus" if name == "CUDA_VISIBLE_DEVICES" else "remove it"
         raise BadKeyError(key, f"{name} is reserved for what yarn-gpu sets for each rank; {fix}")
 

@@ -244,6 +244,8 @@ class Job:
     grace_s: float | None = None
     retries: int = 0
     constraints: Constraints = ANYWHERE
+    # The UUIDs of the only GPUs that it may use, on the local backend. None: any.
+    devices: tuple[str, ...] | None = None
     # It may start with as few as this. Its first attempt fixes `workers`, and clears this.
     min_workers: int | None = None
     # Where the last worker has fewer than the others. Only traces have such gangs.
