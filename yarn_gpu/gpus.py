@@ -7,10 +7,11 @@ import contextlib
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from yarn_gpu.devices import DEVICES_VARIABLE
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.threads import start_thread
 from yarn_gpu.units import format_duration, format_size
@@ -34,25 +35,32 @@ _UNKNOWN_DISTANCE = 60
 def visible_gpus(node: str, *, may_simulate: bool) -> list[VisibleGpu]:
     count = os.environ.get(SIMULATED_VARIABLE, "")
     if may_simulate and count.isdecimal():
-        return [VisibleGpu(gpu=_simulated(node, index)) for index in range(int(count))]
-    return real_gpus()
+        return [VisibleGpu(gpu=simulated_gpu(node, index)) for index in range(int(count))]
+    only = os.environ.get(DEVICES_VARIABLE)
+    return list(indexed_gpus(None if only is None else only.split(",")).values())
 
 
-def _simulated(node: str, index: int) -> Gpu:
+def simulated_gpu(node: str, index: int) -> Gpu:
     # A real device's form, so that CUDA finds no such device rather than a syntax error.
     name = uuid.uuid5(uuid.NAMESPACE_OID, f"{node}/{index}")
     return Gpu(uuid=f"GPU-{name}", model="Simulated GPU", simulated=True)
 
 
-def real_gpus() -> list[VisibleGpu]:
-    """By UUID, since CUDA and NVML may number the same devices differently."""
+def uuids_by_index(gpus: Mapping[int, VisibleGpu]) -> tuple[str, ...]:
+    """With "" for a GPU that is not among them."""
+    return tuple(gpus.get(i, VisibleGpu()).gpu.uuid for i in range(max(gpus, default=-1) + 1))
+
+
+def indexed_gpus(only: Collection[str] | None = None) -> dict[int, VisibleGpu]:
+    """By NVML's index, which nvidia-smi shows. CUDA may number them differently, so all else,
+    `only` included, goes by UUID."""
     import pynvml
 
     until_s = time.monotonic() + LIST_TIMEOUT_S
     try:
         count = start_thread(_count).result(LIST_TIMEOUT_S)
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-        return []
+        return {}
     except pynvml.NVMLError as error:
         raise _broken(f"failed: {error}") from None
     except TimeoutError:
@@ -61,12 +69,16 @@ def real_gpus() -> list[VisibleGpu]:
     # A device that a cgroup denies, or that has fallen off the bus, is not ours to use.
     queries = _Queries(until_s)
     listed = [queries.ask(_identify, index, otherwise=None) for index in range(count)]
-    devices = [device for answer in listed if (device := answer())]
+    devices = {
+        index: device
+        for index, answer in enumerate(listed)
+        if (device := answer()) and (only is None or device[1] in only)
+    }
 
     queries.until_s = time.monotonic() + DETAILS_TIMEOUT_S
-    handles = [handle for handle, _ in devices]
-    described = [_describe(queries, handle, name, handles) for handle, name in devices]
-    gpus = [answer() for answer in described]
+    handles = [handle for handle, _ in devices.values()]
+    described = [_describe(queries, handle, name, handles) for handle, name in devices.values()]
+    gpus = {index: answer() for index, answer in zip(devices, described, strict=True)}
     # NVML must not be taken away from under a call that may yet return.
     if queries.all_returned:
         queries.ask(pynvml.nvmlShutdown, otherwise=None)()

@@ -42,7 +42,7 @@ def detachable(job_id: str, *, local: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def narrated(client: Client, job_id: str) -> Iterator[None]:
     """Report the job's changes while the block runs, then close the client."""
-    narrator = threading.Thread(target=_narrate, args=(client, job_id), daemon=True)
+    narrator = threading.Thread(target=narrate, args=(client, job_id), daemon=True)
     try:
         narrator.start()
         yield
@@ -52,7 +52,7 @@ def narrated(client: Client, job_id: str) -> Iterator[None]:
             narrator.join(timeout=1)
 
 
-def _narrate(client: Client, job_id: str) -> None:
+def narrate(client: Client, job_id: str) -> None:
     shown: list[str] = []
     # The main thread meets the same failures, and reports them.
     with contextlib.suppress(YarnGpuError, BrokenPipeError):

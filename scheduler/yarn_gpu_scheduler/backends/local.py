@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from yarn_gpu.devices import CUDA_VARIABLE, DEVICES_VARIABLE, visible_devices
 from yarn_gpu.files import last_line, private_folder, write_private
-from yarn_gpu.gpus import SIMULATED_VARIABLE, real_gpus
+from yarn_gpu.gpus import SIMULATED_VARIABLE, indexed_gpus, simulated_gpu, uuids_by_index
 from yarn_gpu.tickets import write_tickets
 from yarn_gpu_scheduler.backends.backend import Ending, Launch
 from yarn_gpu_scheduler.backends.described import described
@@ -40,6 +41,8 @@ class LocalBackend:
         }
         if config.local:
             self._env[SIMULATED_VARIABLE] = str(config.local.gpus)
+        elif CUDA_VARIABLE in os.environ:
+            self._env[DEVICES_VARIABLE] = ",".join(filter(None, nodes[0].devices or ()))
         self._lock = threading.Lock()
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._diagnostics: dict[str, str] = {}
@@ -106,7 +109,12 @@ class LocalBackend:
 
 def _this_machine() -> NodeReport:
     cpus = max(_FEWEST_CPUS, os.cpu_count() or 1)
-    gpus = [visible.gpu for visible in real_gpus()]
+    found = indexed_gpus()
+    uuids = uuids_by_index(found)
+    if CUDA_VARIABLE in os.environ:
+        ours = visible_devices(os.environ[CUDA_VARIABLE], uuids)
+        uuids = tuple(uuid if uuid in ours else "" for uuid in uuids)
+    gpus = [found[index].gpu for index, uuid in enumerate(uuids) if uuid]
     models = {gpu.model for gpu in gpus}
     return NodeReport(
         socket.gethostname(),
@@ -114,12 +122,17 @@ def _this_machine() -> NodeReport:
         # A job may get any of them, so the node promises only what they all have.
         gpu_model=models.pop() if len(models) == 1 else "",
         gpu_memory_mib=min((gpu.memory_mib for gpu in gpus), default=0),
+        devices=uuids,
     )
 
 
 def _simulated_nodes(local: Local) -> list[NodeReport]:
     total = Resources(local.gpus, local.cpus, local.memory_mib)
-    return [NodeReport(f"simulated-{number + 1}", total) for number in range(local.nodes)]
+    names = [f"simulated-{number + 1}" for number in range(local.nodes)]
+    if len(names) > 1:
+        return [NodeReport(name, total) for name in names]
+    uuids = tuple(simulated_gpu(names[0], index).uuid for index in range(local.gpus))
+    return [NodeReport(names[0], total, devices=uuids)]
 
 
 def _adopt(folder: Path) -> psutil.Process | None:

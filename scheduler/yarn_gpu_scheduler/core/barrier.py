@@ -19,7 +19,7 @@ class Refusal(NamedTuple):
 class Barrier:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._owned: set[str] = set()
+        self._owned = cluster.claims.owned
         # When each device was last given up. A worker may have looked while it was still in use.
         self._freed_s: dict[str, float] = {}
 
@@ -48,7 +48,17 @@ class Barrier:
             if (gpu.defect or gpu.occupied) and (problem := self._problem(gpu, allocation))
         }
         counts = [size.gpus for size in job.worker_sizes]
-        chosen = choose_gpus(counts, visible, self._owned | unfit.keys() if unfit else self._owned)
+        claims = self._cluster.claims
+        closed = claims.closed_to(job, (gpu.uuid for seen in visible for gpu in seen))
+        taken = self._owned | closed | unfit.keys() if unfit or closed else self._owned
+        chosen = choose_gpus(counts, visible, taken)
+        if wanted := claims.wanted():
+            spare = choose_gpus(counts, visible, taken | wanted)
+            chosen = spare if list(map(len, spare)) == counts else chosen
+        if job.devices and list(map(len, chosen)) != counts:
+            fit = {gpu.uuid for seen in visible for gpu in seen} - unfit.keys()
+            if fit.issuperset(job.devices):
+                return Refusal(0, "Another job took the GPUs that it may use.", faulty=False)
         refusal = None
         for worker, (node, seen) in enumerate(workers):
             short = counts[worker] - len(chosen[worker])

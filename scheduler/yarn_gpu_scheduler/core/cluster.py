@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from yarn_gpu_scheduler.core.claims import Claims
 from yarn_gpu_scheduler.core.grants import Grants
 from yarn_gpu_scheduler.core.health import Health
 from yarn_gpu_scheduler.core.holders import Holder, Ranked
@@ -24,6 +25,7 @@ class Cluster:
         self.total: dict[str, Resources] = {}
         self.other_use: dict[str, Resources] = {}
         self.grants = Grants()
+        self.claims = Claims()
         self.offers = Offers()
         self.quotas = Quotas(settings, self.nodes, lambda holder: self._note(holder.held))
         # By job id.

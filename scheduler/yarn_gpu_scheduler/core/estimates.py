@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from yarn_gpu_scheduler.core.claims import DEVICES
 from yarn_gpu_scheduler.core.holders import Scope
 from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.core.placement import Offers, demand, place
@@ -30,6 +31,8 @@ def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
     why = Why(1 + len(ahead) + promised * (job.id not in planner.promises), *wait)
     if wait.reason in ("CLUSTER_UNREACHABLE", "NODES_MISSING"):
         return why._replace(no_estimate="Nothing says when the nodes that it needs will be there.")
+    if wait.reason == DEVICES:
+        return why._replace(no_estimate="It waits for particular GPUs.")
     start = planner.promises.get(job.id)
     if not start and job.id not in planner.waiting.places and job.not_before_s <= now_s:
         start = _start_at_once(planner, own, now_s)

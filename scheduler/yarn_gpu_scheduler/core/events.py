@@ -35,6 +35,8 @@ class NodeReport:
     gpu_memory_mib: int = 0
     # Why it can take no containers now, though YARN may still list it.
     problem: str = ""
+    # Only the local backend knows: each GPU's UUID by index, or "" for one that we do not use.
+    devices: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class Reasons:
 
     def _cause(self, job: Job, now_s: float) -> Wait:
         planner = self._planner
+        if wait := self._cluster.claims.wait_of(job):
+            return wait
         if start := planner.promises.get(job.id):
             holders = self._cluster.holders
             ids = [v.job.id for v in start.victims if holders.get(v.job.id) is v]

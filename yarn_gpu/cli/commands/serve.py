@@ -4,7 +4,8 @@ from pathlib import Path
 import click
 
 from yarn_gpu import discovery
-from yarn_gpu.cli import environment, options
+from yarn_gpu.cli import devices, environment, options
+from yarn_gpu.devices import CUDA_VARIABLE, named_devices
 from yarn_gpu.files import private_folder
 
 
@@ -15,11 +16,16 @@ from yarn_gpu.files import private_folder
     metavar="FILE",
     help="The scheduler's configuration. Without it, the personal scheduler runs.",
 )
+@devices.option
 @options.local
-def command(config: Path | None, local: bool) -> None:
+def command(config: Path | None, device: str | None, local: bool) -> None:
     """Run a scheduler in the foreground."""
     if config and local:
         raise click.UsageError("--local runs the personal scheduler, which takes no --config.")
+    if config and device:
+        raise click.UsageError(
+            f"--device is for the personal scheduler. With `backend: local`, set {CUDA_VARIABLE}."
+        )
     from yarn_gpu_scheduler.serve import serve, serve_personal
 
     if config:
@@ -28,6 +34,13 @@ def command(config: Path | None, local: bool) -> None:
     private_folder(discovery.home())
     # Its jobs inherit its environment, and must get the same as when `submit` starts it.
     kept = environment.for_scheduler()
+    if device:
+        from yarn_gpu.gpus import indexed_gpus, uuids_by_index
+
+        kept[CUDA_VARIABLE] = ",".join(named_devices(device, uuids_by_index(indexed_gpus())))
+    elif CUDA_VARIABLE in os.environ:
+        # One that `submit` starts is not limited so, since it goes on to serve other shells.
+        kept[CUDA_VARIABLE] = os.environ[CUDA_VARIABLE]
     os.environ.clear()
     os.environ.update(kept)
     serve_personal(discovery.personal_folder(), exit_when_idle=False)

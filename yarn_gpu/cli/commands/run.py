@@ -1,0 +1,174 @@
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from yarn_gpu.cli import connection, devices, following, options, output, render, terminal
+from yarn_gpu.cli.signals import Ending
+from yarn_gpu.client import Client, has_ended, staging
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.session_terms import PTY_VARIABLE
+from yarn_gpu.spec import JobSpec, override_spec
+from yarn_gpu.v1.api_pb2 import LOG_STREAM_STDOUT, LogLine
+from yarn_gpu.v1.job_pb2 import (
+    JOB_STATE_FAILED,
+    JOB_STATE_RUNNING,
+    JOB_STATE_STOPPING,
+    JOB_STATE_SUCCEEDED,
+    Job,
+)
+
+# Each flag, with its key in a job file.
+_FLAGS = {
+    "gpus": ("resources.gpus", "N", "For each worker. Default: 0."),
+    "cpus": ("resources.cpus", "N", "For each worker."),
+    "memory": ("resources.memory", "SIZE", "For each worker, such as 32GiB."),
+    "workers": ("workers", "N", "Default: 1."),
+    "launcher": ("launcher", "NAME", "none (the default), torch, mpi or tensorflow."),
+    "time-limit": ("time_limit", "TIME", "Such as 2h."),
+    "queue": ("queue", "NAME", "Default: default."),
+    "name": ("name", "NAME", "Default: the program's."),
+}
+
+
+def _flags(function: Callable[..., None]) -> Callable[..., None]:
+    for flag, (_, metavar, text) in reversed(_FLAGS.items()):
+        function = click.option(f"--{flag}", metavar=metavar, help=text)(function)
+    return function
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True)
+@_flags
+@options.overrides
+@devices.option
+@terminal.pty_option
+@options.local
+def command(
+    argv: tuple[str, ...],
+    overrides: tuple[str, ...],
+    device: str | None,
+    pty: bool,
+    local: bool,
+    **flags: Any,
+) -> None:
+    """Run a command as a job, in a snapshot of this folder, and exit as it does.
+
+    Ctrl-C cancels the job. For a shell on a GPU: yarn-gpu run --gpus 1 --pty -- bash
+    """
+    spec = _spec(argv, flags, overrides, pty=pty)
+    with Ending() as ending, contextlib.ExitStack() as stack:
+        client = stack.enter_context(connection.connect(local=local))
+        staged = staging.stage(client, spec)
+        # So that no job is left behind whose id we never learnt.
+        with ending.held():
+            job = client.submit(
+                staged.spec,
+                snapshot_id=staged.snapshot_id,
+                secrets=staged.secrets,
+                local_env={**staged.local_env, **devices.local_env(device)},
+            )
+            cancel = stack.enter_context(contextlib.ExitStack())
+            cancel.callback(_cancel, client, job.id)
+        for warning in job.warnings:
+            output.note(f"Warning: {warning}")
+        job, code = _on_terminal(client, job) if pty else (_follow(client, job), None)
+        cancel.pop_all()
+    # A failed rank's last lines have been shown already, unless only rank 0's were.
+    output.note(
+        "\n".join(render.outcome(job) if pty and _failed_rank(job) else render.headline(job))
+    )
+    raise click.exceptions.Exit(code or _exit_code(job))
+
+
+def _spec(
+    argv: tuple[str, ...], flags: dict[str, Any], overrides: Sequence[str], *, pty: bool
+) -> JobSpec:
+    terminal.check_words(argv)
+    name = "".join(filter(str.isprintable, os.path.basename(argv[0])))[:40].strip() or "run"
+    given = [
+        f"{key}={value}"
+        for flag, (key, _, _) in _FLAGS.items()
+        if (value := flags[flag.replace("-", "_")]) is not None
+    ]
+    spec = override_spec(JobSpec(name=name, command=argv), ["workdir=.", *given, *overrides])
+    if spec.sweep:
+        raise BadInputError("`run` starts one job. Put a sweep in a job file, and submit that.")
+    if not pty:
+        return spec
+    if spec.retries or spec.checkpoint or spec.time_slice_s:
+        raise BadInputError(
+            "A terminal serves one attempt, so --pty takes no retries, checkpoint or time_slice."
+        )
+    return replace(spec, env={**spec.env, PTY_VARIABLE: "1"})
+
+
+def _cancel(client: Client, job_id: str) -> None:
+    try:
+        client.cancel(job_id)
+        said = f"Cancelled job {job_id}."
+    except YarnGpuError as error:
+        said = f"Job {job_id} may still run. Cancel it with `yarn-gpu cancel {job_id}`. {error}"
+    # The terminal may be what has gone.
+    with contextlib.suppress(OSError):
+        output.note(said)
+
+
+def _follow(client: Client, job: Job) -> Job:
+    labelled = job.spec.workers * job.ranks_per_worker > 1
+    threading.Thread(target=following.narrate, args=(client, job.id), daemon=True).start()
+    for lines in client.logs(job.id, follow=True):
+        _print(lines, labelled=labelled)
+    return client.wait(job.id)
+
+
+def _print(lines: Iterable[LogLine], *, labelled: bool) -> None:
+    for is_result, alike in groupby(lines, lambda line: line.stream == LOG_STREAM_STDOUT):
+        texts = [
+            f"[rank {line.rank}] {line.text}" if labelled and line.HasField("rank") else line.text
+            for line in alike
+        ]
+        click.echo("\n".join(texts), err=not is_result, color=True)
+
+
+def _on_terminal(client: Client, job: Job) -> tuple[Job, int | None]:
+    """The job once it has ended, and rank 0's exit code if that came."""
+    shown: list[str] = []
+    for now in client.watch(job.id):
+        if has_ended(now):
+            return now, None
+        if shown != (shown := render.headline(now)):
+            output.note("\n".join(shown))
+        if now.state == JOB_STATE_RUNNING:
+            break
+    try:
+        code = terminal.converse(client, job.id, 0, (), pty=True)
+    except YarnGpuError:
+        if has_ended(now := client.get_job(job.id)):
+            return now, None
+        raise
+    for now in client.watch(job.id):
+        # As after a fault of the cluster. Another attempt would wait for a terminal in vain.
+        if now.state not in (JOB_STATE_RUNNING, JOB_STATE_STOPPING):
+            break
+    return now if has_ended(now) else client.cancel(job.id, wait=True), code
+
+
+def _failed_rank(job: Job) -> int:
+    return job.attempts[-1].failure.rank if job.attempts else 0
+
+
+def _exit_code(job: Job) -> int:
+    if job.state == JOB_STATE_FAILED and job.attempts:
+        failure = job.attempts[-1].failure
+        if failure.signal in signal.Signals.__members__:
+            return 128 + signal.Signals[failure.signal]
+        if 0 < failure.exit_code < 256:
+            return failure.exit_code
+    return int(job.state != JOB_STATE_SUCCEEDED)
