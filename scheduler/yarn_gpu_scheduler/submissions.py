@@ -23,6 +23,7 @@ from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.explain import smaller_gang, token_warnings
 from yarn_gpu_scheduler.core.jobs import Job, State
 from yarn_gpu_scheduler.core.resources import NOTHING
+from yarn_gpu_scheduler.devices import allowed_devices, within_devices, without_devices
 from yarn_gpu_scheduler.job_folders import JobFolders
 from yarn_gpu_scheduler.pipelines import Pipelines
 from yarn_gpu_scheduler.runtimes import check_runtime
@@ -91,9 +92,10 @@ class Submissions:
             job_id=ids[0],
             owner=owner,
             folder=f"{self._job_root}/{ids[0]}",
-            node_env=request.local_env if self._config.backend == "local" else {},
+            node_env=without_devices(request.local_env) if self._config.backend == "local" else {},
         )
         blank = Job(ids[0], number, owner, 0, NOTHING, time.time())
+        blank.devices = allowed_devices(request.local_env, self._service.core)
         job = self._apply(blank, task, spec, request, request.secrets)
         made = sweeps.expand(whole, job, task, ids)
         jobs = tuple(job for job, _ in made)
@@ -202,8 +204,9 @@ class Submissions:
         queue = self._admission.queue(spec.queue)
         self._admission.check_room(job.owner, job.id)
         self._check(request, spec, task, given)
-        asked = request_for(spec, fixed_workers)
+        asked, fewer = within_devices(request_for(spec, fixed_workers), job.devices)
         size, warnings = self._service.core.size(asked)
+        warnings += fewer
         if asked.workers < spec.workers:
             warnings += (smaller_gang(asked.workers, spec.workers),)
         task.snapshot_id = request.snapshot_id or task.snapshot_id

@@ -14,15 +14,15 @@ _FOR_JOBS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV"
 _FOR_SCHEDULER = (
     *_FOR_JOBS,
     *("HOME", "USER", "LOGNAME", "LANG", "TZ", "TMPDIR", "XDG_CACHE_HOME"),
-    *("JAVA_HOME", "CUDA_HOME", "CUDA_VISIBLE_DEVICES"),
+    *("JAVA_HOME", "CUDA_HOME"),
 )
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _FOR_DOWNLOADS = ("MAVEN_OPTS", "MAVEN_ARGS", *_PROXIES, *map(str.upper, _PROXIES))
 
 
 def for_job() -> dict[str, str]:
-    """What a job on this machine needs to find the submitter's programs."""
-    return {"PATH": _search_path(), **_pick(_FOR_JOBS)}
+    """What a job on this machine needs to find the submitter's programs, and keep to their GPUs."""
+    return {"PATH": _search_path(), **_pick((*_FOR_JOBS, "CUDA_VISIBLE_DEVICES"))}
 
 
 def for_scheduler() -> dict[str, str]:

@@ -54,7 +54,8 @@ class Planner:
     @property
     def anyone_waits(self) -> bool:
         """In the queue, or about to be back in it."""
-        return bool(self.waiting.lines or self.promises or self._returning)
+        claims = self.cluster.claims
+        return bool(self.waiting.lines or self.promises or self._returning or claims.anyone_waits)
 
     def track(self, job: Job, now_s: float) -> None:
         """Call after every change to a job, and when its timer is due."""
@@ -63,7 +64,7 @@ class Planner:
             self._release(holder, now_s)
             holder = None
         self._dequeue(job)
-        until_s = math.inf
+        until_s, queued_as = math.inf, None
         if allocation:
             rank, until_s = self.policy.rank(job, now_s)
             self._hold(job, allocation, holder, rank, now_s)
@@ -71,10 +72,12 @@ class Planner:
             until_s = job.not_before_s
         elif job.state == State.PENDING and not hold_on(job, self._settings):
             rank, until_s = self.policy.rank(job, now_s)
-            self.waiting.add(job, rank, now_s)
+            queued_as = rank
             for change_s in (job.stops_nobody_until_s, job.shuns_until_s):
                 if change_s > now_s:
                     until_s = min(until_s, change_s)
+        if self.cluster.claims.track(job, queued_as) and queued_as is not None:
+            self.waiting.add(job, queued_as, now_s)
         self.stale |= not allocation
         self.timers.set(job.id, until_s)
 
@@ -83,6 +86,8 @@ class Planner:
         stops: dict[str, int] = {}
         restless: set[str] = set()
         reranked = False
+        for job in self.cluster.claims.settle():
+            self.track(job, now_s)
         old_promises = set(self.promises)
 
         def may_stop_others(job_id: str) -> bool:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import connection, options, output, preview, sending
+from yarn_gpu.cli import connection, devices, options, output, preview, sending
 from yarn_gpu.spec import JobSpec, load_spec
 
 
@@ -26,6 +26,7 @@ from yarn_gpu.spec import JobSpec, load_spec
     help="Submit nothing. Print the spec, and ask a scheduler where and when it would start.",
 )
 @options.request_id
+@devices.option
 @options.local
 @options.as_json
 def command(
@@ -35,6 +36,7 @@ def command(
     follow: bool,
     dry_run: bool,
     request_id: str | None,
+    device: str | None,
     local: bool,
     as_json: bool,
 ) -> None:
@@ -47,7 +49,8 @@ def command(
             output.note(line)
         return
     client = click.get_current_context().with_resource(connection.connect(local=local))
-    job = client.submit(spec, request_id=request_id, origin=origin or "")
+    local_env = devices.local_env(device)
+    job = client.submit(spec, request_id=request_id, origin=origin or "", local_env=local_env)
     if job.reason == "AFTER_UNMET":
         output.note(f"Warning: it is cancelled already. {job.message}")
     if (spec.sweep and not job.sweep_id) or (spec.after and not job.spec.HasField("after")):
