@@ -76,7 +76,8 @@ class Server:
     ) -> grpc.aio.Server:
         """Each of `others` adds public services, and returns their names. A call is open only
         once access/rules.py has a row for it."""
-        server = self.direct.noting(guarded_server(self._guard))
+        real = guarded_server(self._guard)
+        server = self.direct.noting(real)
         add_TokenServiceServicer_to_server(self._tokens, server)
         add_SchedulerServiceServicer_to_server(self._public, server)
         add_AllocationServiceServicer_to_server(self._masters, server)
@@ -87,5 +88,6 @@ class Server:
             await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(checker, server)
         names += [health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
-        return server
+        # It looks at the class of the server that it is given.
+        reflection.enable_server_reflection(names, real)
+        return real
