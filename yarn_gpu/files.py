@@ -1,7 +1,6 @@
 """Small helpers for local files."""
 
 import os
-import tempfile
 from pathlib import Path
 
 
@@ -14,6 +13,8 @@ def private_folder(path: Path) -> Path:
 
 def write_private(path: Path, data: bytes) -> None:
     """Replace `path` in one step, so that a crash leaves the old content or the new."""
+    import tempfile  # slow to import, and most commands write nothing
+
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:

@@ -31,9 +31,13 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(
-            f"yarn_gpu.cli.commands.{cmd_name}"
-        ).command
+        # Imports make many objects and no garbage, so collecting meanwhile only costs time.
+        gc.disable()
+        try:
+            module = importlib.import_module(f"yarn_gpu.cli.commands.{cmd_name}")
+        finally:
+            gc.enable()
+        command: click.Command = module.command
         return command
 
 
