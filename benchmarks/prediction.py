@@ -3,8 +3,8 @@
     .venv/bin/python benchmarks/prediction.py DIR/versus_fifo.json [--out DIR]
 
 The simulator gets the workload, and one figure from the run: the launch delay, which is what the
-first job waited on the idle cluster. It knows nothing of starts that slow each other, and packs a
-gang onto whole nodes where the real one has two equal workers.
+first job waited on the idle cluster. It knows nothing of starts that slow each other or of masters
+that start early, and it packs a gang onto whole nodes where the real one has two equal workers.
 
 It then simulates other seeds of the workload, at that size and with minutes for seconds, to show
 how much the measured ratio owes to one seed and to jobs as short as their own start.
@@ -31,8 +31,10 @@ RATIO = "Simulated mean wait, (d) over (c)"
 def main():
     parser = common.options(__doc__)
     parser.add_argument("run", type=Path, help="the JSON that versus_fifo.py wrote")
-    parser.add_argument("--seeds", type=int, default=100)
+    parser.add_argument("--seeds", type=int, default=200)
     args = common.parse(parser, seeds=2)
+    if args.seeds < 1:
+        parser.error("--seeds must be at least 1")
     try:
         measured = json.loads(args.run.read_text())
         jobs = [Job(**job) for job in measured["workload"]]
@@ -57,9 +59,12 @@ def main():
         report.add("Makespan, measured", name, max(row["end_s"] for row in rows))
         report.add("Makespan, predicted", name, max(job.end_s for job in results))
     for label, stretch in (("at this size", 1), ("60 times as long", 60)):
-        report.add(RATIO, f"this seed, {label}", ratio(jobs, launch_s, stretch), unit="times")
+        own = ratio(jobs, launch_s, stretch)
         others = [ratio(workload(seed), launch_s, stretch) for seed in range(args.seeds)]
+        report.add(RATIO, f"this seed, {label}", own, unit="times")
         report.add(RATIO, f"{args.seeds} seeds, {label}", *others, unit="times")
+        lower = sum(other < own for other in others)
+        report.add("Seeds with a lower ratio than this one", label, lower, unit="seeds")
     report.finish(draw=lambda: draw(report, points))
 
 
