@@ -1,8 +1,10 @@
 """Callers with tickets from a real KDC, whose configuration is not at the default path."""
 
+import gzip
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import replace
 
@@ -11,6 +13,7 @@ import pytest
 from access.people import SERVICE, Person, audited, refused
 from harness import Cluster, until
 
+from yarn_gpu import deadline
 from yarn_gpu.rpc.endpoint import open_channel, write_endpoint
 from yarn_gpu.rpc.kerberos import negotiate
 from yarn_gpu.v1 import api_pb2, api_pb2_grpc
@@ -61,6 +64,12 @@ def test_only_a_named_principal_with_an_instance_is_a_user(kerberized, realm, mo
         return Person(kerberized, {}).client
 
     assert log_in("owner/cron").submit({"shell": "true"}).owner == "owner"
+    # Within a deadline, calls take another path through gRPC, and are signed there too.
+    client = log_in("owner/cron")
+    with deadline(600), tempfile.TemporaryFile() as empty:
+        assert next(client.watch("last")).owner == "owner"
+        empty.write(gzip.compress(bytes(1024)))
+        assert client.upload_snapshot(empty)
     with refused("UNAUTHENTICATED", "access.principals"):
         log_in("owner/admin").submit({"shell": "true"})
 

@@ -40,7 +40,7 @@ def test_racing_submits_start_one_detached_scheduler(spawn, stand_in, job_file, 
     processes = [spawn("submit", job_file, "--local") for _ in range(3)]
     # This would hang if the scheduler held a pipe.
     stdouts, stderrs = zip(*(process.communicate() for process in processes), strict=True)
-    assert sorted(stdouts) == ["1-abcd\n", "2-abcd\n", "3-abcd\n"]
+    assert sorted(stdouts) == ["1-abcd\n", "2-abcd\n", "3-abcd\n"], stderrs
     assert "".join(stderrs).count("Started a personal scheduler") == 1
     (start,) = starts(home)
     assert start["session"] == start["pid"]

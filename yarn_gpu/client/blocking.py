@@ -1,5 +1,6 @@
 """The blocking client. `AsyncClient` runs these same methods."""
 
+import contextlib
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -53,6 +54,10 @@ class Client(JobCalls):
         gives the first job. `origin` is JOB[:CHECKPOINT] to start from. A protocol message is sent
         as it is, with `snapshot_id` and `local_env`.
         """
+        if isinstance(spec, dict):
+            # A message's fields, as protobuf takes them. Any other dictionary is refused below.
+            with contextlib.suppress(ValueError, TypeError):
+                spec = spec_pb2.JobSpec(**spec)
         if not isinstance(spec, spec_pb2.JobSpec):
             # On demand, here and below: most commands need no spec, and start sooner for it.
             from yarn_gpu.client import staging
