@@ -117,12 +117,13 @@ def _become(argv: list[str], env: dict[str, str | None], cwd: str, stdio: str | 
     """In the child. Descriptors that MPI passed down stay open."""
     try:
         if isinstance(stdio, str):
-            os.login_tty(os.open(stdio, os.O_RDWR))
+            descriptors = [_take_terminal(stdio)] * 3
         else:
+            descriptors = stdio
             os.setpgid(0, 0)
-            for number, descriptor in enumerate(stdio):
-                os.dup2(descriptor, number)
-                os.close(descriptor)
+        for number, descriptor in enumerate(descriptors):
+            os.dup2(descriptor, number)
+            os.set_inheritable(descriptor, False)
         for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT):
             signal.signal(number, signal.SIG_DFL)
         os.chdir(cwd)
@@ -133,6 +134,17 @@ def _become(argv: list[str], env: dict[str, str | None], cwd: str, stdio: str | 
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
     finally:
         os._exit(126)
+
+
+def _take_terminal(path: str) -> int:
+    """As os.login_tty, which some builds of Python lack."""
+    import fcntl
+    import termios
+
+    os.setsid()
+    terminal = os.open(path, os.O_RDWR)
+    fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+    return terminal
 
 
 class _Link:

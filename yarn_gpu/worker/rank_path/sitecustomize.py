@@ -14,7 +14,7 @@ if os.environ.get("YARN_GPU_STACK_FILE"):
         _file = os.open(os.environ["YARN_GPU_STACK_FILE"], _flags, 0o600)
         # For `yarn-gpu stacks`. Reading other threads as they run could crash the process.
         faulthandler.register(signal.SIGWINCH, _file, all_threads=False)
-    except (ImportError, OSError):
+    except (ImportError, OSError, AttributeError, RuntimeError):
         pass
 
 try:
