@@ -74,7 +74,7 @@ def main() -> NoReturn:
 
 def run(args: list[str]) -> int:
     # Not left to the parser, because its own errors must be JSON too.
-    as_json = "--json" in args
+    as_json = "--json" in (args[: args.index("--")] if "--" in args else args)
     try:
         with root.make_context("yarn-gpu", list(args)) as context:
             root.invoke(context)
