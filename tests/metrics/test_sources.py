@@ -155,3 +155,12 @@ def test_tensors_are_read_together_and_not_at_each_step(run, monkeypatch):
         now_s[0] += 0.125
     assert sorted(set(reads)) == [100, 101, 102]
     assert [step for step, _ in run.rows] == list(range(1, 18))
+
+
+def test_points_are_sent_although_the_script_has_stopped_logging(run, monkeypatch):
+    for step, now_s in [(1, 100), (2, 100.1), (3, 100.2), (4, 102)]:
+        monkeypatch.setattr("time.monotonic", lambda now_s=now_s: now_s)
+        if step < 4:
+            run.log(loss=step)
+        run.step_done(step)
+    assert [step for step, _ in run.rows] == [1, 2, 3]

@@ -51,31 +51,28 @@ def check_space(
 
 
 def upload(
-    folder: Path,
-    paths: Sequence[str],
-    store: Store,
-    prefix: str,
-    on_bytes: OnBytes,
-    what: str = "the checkpoint",
+    folder: Path, paths: Sequence[str], store: Store, prefix: str, on_bytes: OnBytes
 ) -> list[CheckpointFile]:
-    stats = {path: (folder / path).stat() for path in paths}
     if paths:
-        size_bytes = sum(stat.st_size for stat in stats.values())
-        check_space(store.url, store.free_bytes(), size_bytes, what)
+        size_bytes = sum((folder / path).stat().st_size for path in paths)
+        check_space(store.url, store.free_bytes(), size_bytes)
 
     def upload_one(path: str) -> CheckpointFile:
-        with (folder / path).open("rb") as file:
-            source = _Measured(file, on_bytes)
-            store.create_from(f"{prefix}/{path}", io.BufferedReader(source))
-        return CheckpointFile(
-            path=path,
-            size_bytes=source.size,
-            sha256=source.digest.hexdigest(),
-            modified_ns=stats[path].st_mtime_ns,
-        )
+        return upload_file(folder, path, store, f"{prefix}/{path}", on_bytes)
 
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(upload_one, paths))
+
+
+def upload_file(
+    folder: Path, path: str, store: Store, target: str, on_bytes: OnBytes
+) -> CheckpointFile:
+    with (folder / path).open("rb") as file:
+        modified_ns, source = os.fstat(file.fileno()).st_mtime_ns, _Measured(file, on_bytes)
+        store.create_from(target, io.BufferedReader(source))
+    return CheckpointFile(
+        path=path, size_bytes=source.size, sha256=source.digest.hexdigest(), modified_ns=modified_ns
+    )
 
 
 def fetch(checkpoint: Checkpoint, folder: Path, on_bytes: OnBytes) -> None:

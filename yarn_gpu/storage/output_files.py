@@ -36,8 +36,10 @@ class OutputFiles:
     def __init__(self, store: Store) -> None:
         self.store = store
 
-    def prefix(self, attempt: int, worker: int) -> str:
-        return f"outputs/attempt-{attempt}/worker-{worker}"
+    def location(self, attempt: int, worker: int, path: str) -> str:
+        # HDFS refuses a colon, and names often have a time in them.
+        escaped = path.replace("%", "%25").replace(":", "%3A")
+        return f"outputs/attempt-{attempt}/worker-{worker}/{escaped}"
 
     def publish(self, attempt: int, worker: int, number: int, manifest: OutputManifest) -> None:
         manifest.format = FORMAT
@@ -85,7 +87,7 @@ class OutputFiles:
         file = kept.file
         stored = CheckpointFile(
             path=file.path,
-            stored_path=f"{self.prefix(file.attempt, file.worker)}/{kept.path}",
+            stored_path=self.location(file.attempt, file.worker, kept.path),
             size_bytes=file.size_bytes,
             sha256=file.sha256,
         )

@@ -27,9 +27,11 @@ def save_is_due(run: Run, step: int, *, validated: bool) -> bool:
 
 def still_working(run: Run) -> None:
     """After each batch of an evaluation, so that a long one is no stall but a hung one is."""
+    run._report_if_due()
     run._pause_until(run._pause_until_s)
 
 
 def training_ended(run: Run) -> None:
     """It may have stopped early, and what follows takes as long as it takes."""
+    run._report()
     run._host.expect_no_steps()

@@ -153,6 +153,7 @@ class Run:
             # With slow steps, the next report would be a whole step late.
             if self._all_read:
                 self._report()
+        self._report_if_due()
         stops = self._host.pass_boundary(step)
         if self.total_steps is not None and previous < self.total_steps <= step:
             # A run that finishes first has simply completed.
@@ -207,6 +208,10 @@ class Run:
     def _pause_until(self, until_s: float) -> None:
         self._pause_until_s = until_s
         self._host.expect_pause(None if until_s == math.inf else max(0, until_s - time.monotonic()))
+
+    def _report_if_due(self) -> None:
+        if self._rows and time.monotonic() >= self._report_at_s:
+            self._report()
 
     def _report(self) -> None:
         self._report_at_s = time.monotonic() + _REPORT_EVERY_S

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.storage.checkpoint_files import MAX_FILES, OnBytes, upload
+from yarn_gpu.storage.checkpoint_files import MAX_FILES, OnBytes, check_space, upload_file
 from yarn_gpu.storage.output_files import OutputFiles, check_path
 from yarn_gpu.storage.store import OutageError
 from yarn_gpu.v1.checkpoint_pb2 import CheckpointFile
@@ -100,13 +100,14 @@ class Outputs:
             pool.shutdown(wait=False)
 
     def _upload(self, path: str) -> CheckpointFile:
-        store, prefix = self._files.store, self._files.prefix(self._attempt, self._worker)
+        store, target = self._files.store, self._files.location(self._attempt, self._worker, path)
+        check_space(store.url, store.free_bytes(), (self._folder / path).stat().st_size, "it")
         try:
-            return upload(self._folder, [path], store, prefix, self._on_bytes, "it")[0]
+            return upload_file(self._folder, path, store, target, self._on_bytes)
         except FileExistsError:
             # From a try whose reply was lost, which left no checksum.
-            store.remove(f"{prefix}/{path}")
-            return upload(self._folder, [path], store, prefix, self._on_bytes, "it")[0]
+            store.remove(target)
+            return upload_file(self._folder, path, store, target, self._on_bytes)
 
     def _publish(self, files_left: int) -> None:
         manifest, self._manifest = self._manifest, OutputManifest()

@@ -17,7 +17,8 @@ from yarn_gpu.worker import matcher
 from yarn_gpu.worker.recorder import Recorder
 
 MAX_LINE_CHARACTERS = 4096
-_MATCH_EVERY_S = 0.5
+_MATCH_EVERY_S = 1.0
+_RETRY_S = 0.1
 _BATCH_LINES = 500
 _BACKLOG_BYTES = 8 << 20
 # What a line costs in memory beside its text.
@@ -99,7 +100,7 @@ class Patterns:
             except (OSError, ValueError):
                 # When the ranks are ended, so is every other process below the worker.
                 self._end_process()
-                await asyncio.sleep(_MATCH_EVERY_S / 5)
+                await asyncio.sleep(_RETRY_S)
             else:
                 self._any.clear()
 

@@ -107,8 +107,12 @@ class Recorder:
         while not self._closing or self._stored < self._count or len(self._replaceable) > 1:
             if not self._closing:
                 await self._any.wait()
+                # A long piece is rewritten less often.
+                every_s = STORE_EVERY_S * (
+                    1 + 2 * (self._stored - self._piece_start) / PIECE_POINTS
+                )
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_OTHERS_EVERY_S if self._worker else STORE_EVERY_S):
+                    async with asyncio.timeout(_OTHERS_EVERY_S if self._worker else every_s):
                         await self._urgent.wait()
                 self._any.clear()
                 self._urgent.clear()
