@@ -23,6 +23,7 @@ BENCHMARKS = {
     "service_load": (True, []),
     "dashboard": (True, []),
     "checkpoints": (True, []),
+    "metrics": (True, []),
     "recovery": (True, []),
     "history": (True, []),
     "event_cost": (False, ["--seconds", "400"]),
