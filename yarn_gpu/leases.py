@@ -1,6 +1,8 @@
 """How long each part trusts the others' silence. The scheduler, master and worker must agree."""
 
 HEARTBEAT_S = 1.0
+# A scheduler with many masters asks them for fewer heartbeats, but for no fewer than this.
+SLOWEST_HEARTBEAT_S = 4.0
 # A master gives up a worker that has been silent this long.
 WORKER_SILENCE_S = 8.0
 # A worker ends its ranks when its master has been silent this long.

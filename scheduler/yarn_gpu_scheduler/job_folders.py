@@ -11,6 +11,8 @@ from yarn_gpu_scheduler.spool import Spool
 from yarn_gpu_scheduler.stores import folder_of
 
 _log = logging.getLogger(__name__)
+# A folder costs several times what its submit does, so a burst of submits goes first.
+_REST_S = 0.05
 
 
 class JobFolders:
@@ -47,3 +49,4 @@ class JobFolders:
                 _log.warning(
                     "Job %s: its folder is left for its launch to write: %s", job_id, error
                 )
+            await asyncio.sleep(_REST_S)

@@ -67,9 +67,13 @@ class Journal:
         )
 
     def _write(self, job: Job) -> None:
+        record = msgspec.json.encode(job)
+        self._db.execute("UPDATE jobs SET record = ? WHERE number = ?", (record, job.number))
+        # SQLite rewrites the indexes of a column that is set, even to the value that it has.
         self._db.execute(
-            "UPDATE jobs SET state = ?, record = ?, end_s = ? WHERE number = ?",
-            (job.state.value, msgspec.json.encode(job), job.end_s, job.number),
+            "UPDATE jobs SET state = :state, end_s = :end_s "
+            "WHERE number = :number AND (state != :state OR end_s IS NOT :end_s)",
+            {"state": job.state.value, "end_s": job.end_s, "number": job.number},
         )
         if not job.attempts:
             return

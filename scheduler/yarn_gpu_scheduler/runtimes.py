@@ -29,11 +29,13 @@ from yarn_gpu_scheduler.stores import check_url, store_for
 
 def check_runtime(config: Config, task: Task) -> None:
     """Refuse a job whose runtime cannot be had, or fill in where it is. It does not block."""
+    task.environment_url = ""
+    if not task.spec.HasField("runtime"):
+        return
     runtime = runtime_from_proto(task.spec.runtime)
     _check_backend(config, runtime)
     for resource in resources_of(runtime):
         check_url(resource.url)
-    task.environment_url = ""
     if runtime.local_source is None:
         return
     if runtime.environment_id is None:

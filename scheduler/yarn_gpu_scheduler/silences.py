@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable
 
 from yarn_gpu import leases
+from yarn_gpu_scheduler import pace
 from yarn_gpu_scheduler.core import events as ev
 
 # The clock is read several times a second. After a longer gap, the scheduler was not running.
 _AWAY_S = 3.0
 # A stream that an outage broke can take this long to be found broken and dialled again.
 _REDIAL_S = 20.0
-_LATELY_S = 3 * leases.HEARTBEAT_S
 
 
 class Silences:
@@ -18,13 +18,14 @@ class Silences:
         self._heard_s: dict[ev.AllocationId, float] = {}
         self._checked_s = -math.inf
         self._excused_until_s = -math.inf
+        self._heartbeat_s = leases.HEARTBEAT_S
 
     def heard_from(self, name: ev.AllocationId, now_s: float) -> None:
         self._heard_s[name] = now_s
 
     def is_quiet(self, name: ev.AllocationId, now_s: float) -> bool:
         """It has missed a few heartbeats. A master that talks is alive, whatever YARN says."""
-        return now_s - self._heard_s.get(name, now_s) > _LATELY_S
+        return now_s - self._heard_s.get(name, now_s) > 3 * self._heartbeat_s
 
     def is_missing(self, name: ev.AllocationId, now_s: float) -> bool:
         """It is quiet, and no outage of the scheduler's own could be the cause."""
@@ -37,6 +38,9 @@ class Silences:
     ) -> list[ev.Event]:
         """`masters` are the live allocations, each with whether it has been claimed."""
         masters = list(masters)
+        # It falls slowly, since a master hears of a quicker pace only after its next heartbeat.
+        fallen_s = self._heartbeat_s - (now_s - self._checked_s) / 10
+        self._heartbeat_s = max(fallen_s, pace.heartbeat_s(len(masters)))
         was_away, self._checked_s = now_s - self._checked_s > _AWAY_S, now_s
         if was_away:
             self._heard_s.clear()

@@ -16,6 +16,7 @@ from yarn_gpu.files import private_folder, sync_folder, write_private
 from yarn_gpu.threads import in_thread
 from yarn_gpu.units import format_size
 
+_SNAPSHOT_ID = re.compile(r"[0-9a-f]{64}")
 _KEEP_SNAPSHOTS_S = 24 * 3600
 # For a user who needs the room: long enough for the submit that follows an upload.
 _KEEP_AT_QUOTA_S = 600
@@ -72,7 +73,9 @@ class Spool:
         return snapshot_id
 
     def has_uploaded(self, user: str, snapshot_id: str) -> bool:
-        return bool(self.snapshot(snapshot_id)) and (self._uploads / user / snapshot_id).exists()
+        # Each submit asks, and pathlib would take five times as long.
+        paths = (f"{self._snapshots}/{snapshot_id}", f"{self._uploads}/{user}/{snapshot_id}")
+        return bool(_SNAPSHOT_ID.fullmatch(snapshot_id)) and all(map(os.path.exists, paths))
 
     def _make_room(self, user: str, quota_mib: int, needed: Callable[[], Collection[str]]) -> None:
         def fits() -> bool:
@@ -103,7 +106,7 @@ class Spool:
 
     def snapshot(self, snapshot_id: str) -> Path | None:
         path = self._snapshots / snapshot_id
-        return path if re.fullmatch(r"[0-9a-f]{64}", snapshot_id) and path.exists() else None
+        return path if _SNAPSHOT_ID.fullmatch(snapshot_id) and path.exists() else None
 
     def add_secrets(
         self, job_id: str, secrets: Mapping[str, str], also: Collection[str] = ()

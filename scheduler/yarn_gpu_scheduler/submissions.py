@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import JobSpec
@@ -24,6 +25,7 @@ from yarn_gpu_scheduler.core.explain import smaller_gang, token_warnings
 from yarn_gpu_scheduler.core.jobs import Job, State
 from yarn_gpu_scheduler.core.resources import NOTHING
 from yarn_gpu_scheduler.devices import allowed_devices, within_devices, without_devices
+from yarn_gpu_scheduler.group_commit import GroupCommit
 from yarn_gpu_scheduler.job_folders import JobFolders
 from yarn_gpu_scheduler.pipelines import Pipelines
 from yarn_gpu_scheduler.runtimes import check_runtime
@@ -38,6 +40,14 @@ _ID_LETTERS = "bcdfghjkmnpqrstvwxz"
 _MAX_REQUEST_ID_CHARACTERS = 256
 _MAX_VARIABLES_BYTES = 1 << 20
 _PRUNE_EVERY_S = 3600
+
+
+class _Made(NamedTuple):
+    """A submit's jobs, not yet queued, and the spec of the first."""
+
+    jobs: tuple[Job, ...]
+    tasks: tuple[Task, ...]
+    spec: JobSpec
 
 
 class Submissions:
@@ -56,6 +66,7 @@ class Submissions:
         self._checkpoints = checkpoints
         self._admission = Admission(config, service)
         self._pipelines = Pipelines(service)
+        self._group = GroupCommit(service)
         self._job_root = (config.job_root or f"{config.state_dir}/jobs").rstrip("/")
         self._last_number = service.journal.last_number()
         service.listeners.append(self._forget_ended)
@@ -81,8 +92,25 @@ class Submissions:
         if first := self.repeated(request, owner):
             return first
         whole, spec = await self._admit(request, caller)
-        if first := self.repeated(request, owner):
-            return first
+
+        def queue(made: _Made | None = None) -> Job:
+            if first := self.repeated(request, owner):
+                return first
+            return self._queue(request, made or self._make(request, caller, whole, spec))
+
+        if not origin:
+            return await self._group.join(queue)
+        made = self._make(request, caller, whole, spec)
+        for task in made.tasks:
+            await in_thread(self._checkpoints.copy_origin, task, origin)
+        for job in made.jobs:
+            job.submit_s = time.time()
+        return queue(made)
+
+    def _make(
+        self, request: SubmitJobRequest, caller: Caller, whole: JobSpec, spec: JobSpec
+    ) -> _Made:
+        owner = caller.name
         self._check_snapshot(request.snapshot_id, caller)
         _check_variables(request.local_env)
         number, spec = self._last_number + 1, self._pipelines.pinned(spec, caller)
@@ -100,21 +128,19 @@ class Submissions:
         made = sweeps.expand(whole, job, task, ids)
         jobs = tuple(job for job, _ in made)
         self._last_number = jobs[-1].number
-        if origin:
-            for _, task in made:
-                await in_thread(self._checkpoints.copy_origin, task, origin)
-            if first := self.repeated(request, owner):
-                return first
-            self._admission.check_room(owner, ids[0], len(ids))
-            for job in jobs:
-                job.submit_s = time.time()
+        return _Made(jobs, tuple(task for _, task in made), spec)
+
+    def _queue(self, request: SubmitJobRequest, made: _Made) -> Job:
+        jobs, tasks, spec = made
+        ids = [job.id for job in jobs]
+        self._admission.check_room(jobs[0].owner, ids[0], len(ids))
         self._pipelines.gate_new(jobs, spec)
 
         def write() -> None:
-            for job, task in made:
+            for job, task in zip(jobs, tasks, strict=True):
                 self._service.journal.add(job, task, request.request_id if job is jobs[0] else "")
 
-        event = ev.SweepSubmitted(jobs) if whole.sweep else ev.JobSubmitted(jobs[0])
+        event = ev.SweepSubmitted(jobs) if jobs[0].sweep else ev.JobSubmitted(jobs[0])
         self._enqueue(event, ids, request.secrets, write)
         return jobs[0]
 

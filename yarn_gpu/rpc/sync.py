@@ -22,9 +22,14 @@ class Outbox(Generic[Sent]):
     """What to say next. A state that is overtaken before it leaves is never sent."""
 
     def __init__(self, state: Callable[[], Sent]) -> None:
+        self.heartbeat_s = HEARTBEAT_S
         self._state = state
         self._side_messages: deque[Sent] = deque(maxlen=_MAX_SIDE_MESSAGES)
         self._wake = asyncio.Event()
+
+    @property
+    def is_due(self) -> bool:
+        return self._wake.is_set()
 
     def changed(self) -> None:
         self._wake.set()
@@ -40,7 +45,7 @@ class Outbox(Generic[Sent]):
             while self._side_messages:
                 await stream.write(self._side_messages.popleft())
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_S):
+                async with asyncio.timeout(self.heartbeat_s):
                     await self._wake.wait()
 
 

@@ -98,8 +98,10 @@ def _check_swept_names(spec: "JobSpec", sweep: "Sweep") -> None:
 def check_types(struct: msgspec.Struct) -> None:
     """Also makes tuples of lists and copies dicts, so that the caller's cannot change a spec."""
     for key, field in fields_by_key(type(struct)).items():
+        if (value := getattr(struct, field.name)) is field.default:
+            continue
         try:
-            value = msgspec.convert(getattr(struct, field.name), field.type)
+            value = msgspec.convert(value, field.type)
         except (msgspec.ValidationError, UnicodeError) as error:
             raise BadKeyError(key, str(error)) from None
         if isinstance(value, dict | tuple) and len(value) > MAX_ENTRIES:

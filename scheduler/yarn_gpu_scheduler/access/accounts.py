@@ -20,7 +20,7 @@ _SYSTEM_NAMES = frozenset(
 )
 # Older distributions number people from 500, and newer ones from 1000.
 _FIRST_PERSON_UID = 500
-_REMEMBER_GROUPS_S = 60.0
+_REMEMBER_S = 60.0
 
 
 def is_name(text: str) -> bool:
@@ -49,8 +49,20 @@ class Groups:
         if user not in self._known or time.monotonic() > self._known[user][0]:
             # A directory server can be slow.
             found = await in_thread(_groups_of, user)
-            self._known[user] = (time.monotonic() + _REMEMBER_GROUPS_S, found)
+            self._known[user] = (time.monotonic() + _REMEMBER_S, found)
         return not wanted.isdisjoint(self._known[user][1])
+
+
+class SystemAccounts:
+    def __init__(self, others: Iterable[str]) -> None:
+        self._others = list(others)
+        self._known: dict[str, tuple[float, bool]] = {}
+
+    async def includes(self, user: str) -> bool:
+        if user not in self._known or time.monotonic() > self._known[user][0]:
+            found = await in_thread(is_system_account, user, self._others)
+            self._known[user] = (time.monotonic() + _REMEMBER_S, found)
+        return self._known[user][1]
 
 
 def _groups_of(user: str) -> frozenset[str]:

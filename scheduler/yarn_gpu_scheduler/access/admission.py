@@ -4,8 +4,7 @@ from collections import defaultdict
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
-from yarn_gpu.threads import in_thread
-from yarn_gpu_scheduler.access.accounts import Groups, is_system_account
+from yarn_gpu_scheduler.access.accounts import Groups, SystemAccounts
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.config import Config, Queue
 from yarn_gpu_scheduler.core.jobs import Job
@@ -18,6 +17,10 @@ class Admission:
     def __init__(self, config: Config, service: Service) -> None:
         self._config = config
         self._groups = Groups()
+        own = (config.yarn.principal, config.access.principal)
+        self._system_accounts = SystemAccounts(
+            [*config.yarn.system_users, *(p.partition("@")[0].partition("/")[0] for p in own if p)]
+        )
         self._unfinished: dict[str, set[str]] = defaultdict(set)
         for job in service.core.jobs.values():
             self._unfinished[job.owner].add(job.id)
@@ -73,9 +76,7 @@ class Admission:
         if caller.proof == "operator-token" and not (yarn.principal or yarn.impersonate):
             # Nobody is impersonated: every job runs as the account that this token stands for.
             return
-        own = (yarn.principal, self._config.access.principal)
-        others = [*yarn.system_users, *(p.partition("@")[0].partition("/")[0] for p in own if p)]
-        if await in_thread(is_system_account, owner, others):
+        if await self._system_accounts.includes(owner):
             raise YarnGpuError(
                 f"{owner} is a system account, and no job runs as one. Submit as an ordinary "
                 "user, with Kerberos or with a token from `yarn-gpu token create USER`.",

@@ -82,8 +82,12 @@ class Audit:
 
     def _append(self, data: bytes) -> None:
         # Opened each time, so that rotating it is only a rename.
-        with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(data)
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+        finally:
+            os.close(descriptor)
 
 
 def subject_of_request(request: Message) -> dict[str, str]:

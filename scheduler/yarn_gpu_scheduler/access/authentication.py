@@ -25,12 +25,12 @@ class Authenticator:
         if scheme == "negotiate" and self._kerberos:
             user, principal = self._kerberos.accept(value)
             return Caller(user, await self._is_operator(user), "kerberos", principal)
-        if scheme == "bearer" and self._identity.is_client(value):
-            return Caller(self._own_account, True, "operator-token")
         if scheme == "bearer" and (token := self.tokens.check(value)):
             if token.state != "ACTIVE":
                 raise ended(token)
             return Caller(token.user, await self._is_operator(token.user), "token", token.id)
+        if scheme == "bearer" and self._identity.is_client(value):
+            return Caller(self._own_account, True, "operator-token")
         problem = {
             "bearer": "The scheduler does not know this token.",
             "negotiate": "This scheduler does not accept Kerberos.",

@@ -1,0 +1,52 @@
+"""Lets calls that come together wait for the disk once."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from yarn_gpu_scheduler.service import Service
+
+Result = TypeVar("Result")
+
+# gRPC takes in one call in several turns of the event loop. Idle turns take microseconds.
+_TURNS = 6
+_PATIENCE_S = 0.001
+# A group holds up the event loop for as long as all its members take.
+_LARGEST = 32
+
+
+class GroupCommit:
+    """A call waits before it changes anything, so nobody sees what is not yet durable."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
+        self._last_size = 0
+
+    async def join(self, work: Callable[[], Result]) -> Result:
+        """What `work` returns or raises, once the events that it handled are durable."""
+        done: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        if not self._waiting:
+            self._gathering = asyncio.create_task(self._gather())
+        self._waiting.append((work, done))
+        return await done
+
+    async def _gather(self) -> None:
+        """For as long as calls keep coming. A caller who was alone last time waits for nobody."""
+        size = 0
+        while size < len(self._waiting) < _LARGEST:
+            size = len(self._waiting)
+            if size < self._last_size:
+                await asyncio.sleep(_PATIENCE_S)
+            for _ in range(_TURNS):
+                await asyncio.sleep(0)
+        group, self._waiting, self._last_size = self._waiting, [], len(self._waiting)
+        # Callers resume in a later turn of the loop, and so after the commit.
+        with self._service.together():
+            for work, done in group:
+                if done.cancelled():
+                    continue
+                try:
+                    done.set_result(work())
+                except Exception as error:
+                    done.set_exception(error)

@@ -1,0 +1,70 @@
+"""Heartbeats slow down on a large cluster, and neither news nor finding a failure does."""
+
+import math
+
+import pytest
+
+from yarn_gpu import leases
+from yarn_gpu.master.pacer import Pacer
+from yarn_gpu.rpc.sync import Outbox
+from yarn_gpu.v1.master_pb2 import AllocationReport
+from yarn_gpu_scheduler import pace
+from yarn_gpu_scheduler.core import events as ev
+from yarn_gpu_scheduler.silences import Silences
+
+MASTERS = [(ev.AllocationId(str(number), 1), True) for number in range(2000)]
+FIRST = MASTERS[0][0]
+
+
+def goes_at_once(heartbeat_s, **changes):
+    pacer = Pacer(outbox := Outbox(lambda: None))
+    pacer.follow(heartbeat_s)
+    running = {"attempt": 1, "training": {"progress": {"step": 1}}}
+    pacer.changed(AllocationReport(**running))
+    outbox._wake.clear()
+    pacer.changed(AllocationReport(**running | changes))
+    return outbox.is_due
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_news"),
+    [
+        ({"training": {"progress": {"step": 2, "metrics": {"loss": 0.5}}}}, False),
+        ({"gpu_use": [{"uuid": "GPU-0", "busy_percent": 90}]}, False),
+        ({"training": {"checkpoint": {"name": "step-2"}}}, True),
+        ({"training": {"save_answered": 1}}, True),
+        ({"stopping": "END_REASON_TIME_SLICE"}, True),
+        ({"outcome": {}}, True),
+    ],
+)
+def test_only_progress_and_readings_wait(changes, is_news):
+    assert goes_at_once(pace.heartbeat_s(2000), **changes) == is_news
+    assert goes_at_once(pace.heartbeat_s(500), **changes)
+
+
+@pytest.mark.parametrize(("asked_s", "kept_s"), [(0, 1), (math.nan, 1), (2.5, 2.5), (3600, 4)])
+def test_a_master_keeps_to_a_pace_that_its_lease_allows(asked_s, kept_s):
+    Pacer(outbox := Outbox(lambda: None)).follow(asked_s)
+    assert outbox.heartbeat_s == kept_s
+
+
+def test_a_slow_heartbeat_is_not_quiet_and_silence_is_found_as_soon():
+    silences, found = Silences(), {}
+    for now_s in range(0, 100, 2):
+        for name, _ in MASTERS[now_s > 60 :] if now_s % 4 == 0 else ():
+            silences.heard_from(name, now_s)
+        for event in silences.check(MASTERS, now_s, cut_off=False):
+            if isinstance(event, ev.MasterFellSilent):
+                found.setdefault(event.allocation, now_s)
+        assert not silences.is_quiet(MASTERS[1][0], now_s + 1.9)
+    assert found == {FIRST: 60 + leases.MASTER_SILENCE_S}
+
+
+def test_a_master_is_given_time_to_hear_of_a_quicker_pace():
+    silences = Silences()
+    silences.check(MASTERS, 0, cut_off=False)
+    for now_s in range(1, 60):
+        silences.check(MASTERS[:1], now_s, cut_off=False)
+        assert now_s > 2 * leases.SLOWEST_HEARTBEAT_S or not silences.is_quiet(FIRST, now_s)
+    silences.heard_from(FIRST, 60)
+    assert silences.is_quiet(FIRST, 63.5)

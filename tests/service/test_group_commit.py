@@ -1,0 +1,88 @@
+"""Calls that share a commit, and what each of them and everyone else can see meanwhile."""
+
+import asyncio
+import contextlib
+import sqlite3
+
+import pytest
+
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.spec import JobSpec
+from yarn_gpu.v1.api_pb2 import SubmitJobRequest
+from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.config import Access
+from yarn_gpu_scheduler.checkpoints import Checkpoints
+from yarn_gpu_scheduler.config import Config
+from yarn_gpu_scheduler.core import events as ev
+from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.core.scheduler import Scheduler
+from yarn_gpu_scheduler.core.settings import Settings
+from yarn_gpu_scheduler.job_folders import JobFolders
+from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.policies import POLICIES
+from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.spool import Spool
+from yarn_gpu_scheduler.submissions import Submissions
+
+
+class Rig:
+    def __init__(self, folder, journal):
+        config = Config(state_dir=str(folder), backend="local", access=Access(max_jobs_per_user=4))
+        self.service = service = Service(Scheduler(Settings(), POLICIES["gpu-fifo"]()), journal)
+        service.handle(ev.NodesSeen((ev.NodeReport("node", Resources(0, 2, 8192)),), 0))
+        spool = Spool(folder)
+        folders = JobFolders(service, spool)
+        self._submissions = Submissions(config, service, spool, folders, Checkpoints(config))
+        self.statements = []
+        journal._db.set_trace_callback(self.statements.append)
+
+    def durable(self):
+        """By another connection, which sees only what has been committed."""
+        with contextlib.closing(sqlite3.connect(self.service.journal.path)) as db:
+            return {job_id for (job_id,) in db.execute("SELECT id FROM jobs")}
+
+    async def submit(self, key, **keys):
+        request = SubmitJobRequest(spec=JobSpec(command="true", **keys).to_proto(), request_id=key)
+        try:
+            job = await self._submissions.submit(request, Caller("ada", False, "token"), None)
+        except YarnGpuError as error:
+            return error.reason
+        assert job.id in self.durable()
+        return job.id
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
+        yield Rig(tmp_path, journal)
+
+
+def test_submits_share_a_commit_and_each_gets_its_own_answer(rig):
+    heard = []
+    rig.service.listeners.append(lambda order: heard.append((type(order), rig.durable())))
+
+    async def run():
+        calls = [rig.submit(key) for key in "aabcde"]
+        answers = asyncio.gather(rig.submit("large", workers=100), *calls)
+        while not answers.done():
+            assert set(rig.service.core.jobs) == rig.durable()
+            await asyncio.sleep(0)
+        return answers.result()
+
+    large, first, repeat, *others, over = asyncio.run(run())
+    assert (large, repeat, over) == ("NEVER_FITS", first, "TOO_MANY_JOBS")
+    assert rig.durable() == {first, *others}
+    assert len(rig.durable()) == 4
+    assert rig.statements.count("COMMIT") == 1
+    assert {kind for kind, _ in heard} == {ev.SaveJob, ev.StartApplication}
+    assert all(durable == rig.durable() for _, durable in heard)
+
+
+def test_a_caller_who_has_gone_leaves_no_job_and_holds_up_nobody(rig):
+    async def run():
+        gone, other = (asyncio.ensure_future(rig.submit(key)) for key in "ab")
+        await asyncio.sleep(0)
+        gone.cancel()
+        return {await other, await rig.submit("c")}
+
+    assert asyncio.run(run()) == rig.durable()
