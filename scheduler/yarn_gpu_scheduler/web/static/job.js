@@ -121,7 +121,7 @@ function summary(job, why) {
   return [
     waits &&
       stat(
-        why.position ? `Number ${count(why.position)} in the queue` : "Held",
+        why.position ? `Number ${count(why.position)} in the queue` : "Not in the queue yet",
         why.start_time ? `Within ${duration(seconds(why.start_time) - seconds())}` : "No estimate",
         note(why.start_time ? `Starts by ${moment(seconds(why.start_time))}` : why.no_estimate),
       ),

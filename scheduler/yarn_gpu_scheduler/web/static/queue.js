@@ -108,7 +108,7 @@ function waiting(parent, common) {
     const last = offset + page.rows.length;
     const jobs = page.rows.map(({ job, position }) => ({ ...job, position }));
     const columns = [
-      ["#", (job) => (job.position ? count(job.position) : "Held"), "number"],
+      ["#", (job) => (job.position ? count(job.position) : "–"), "number"],
       ...common,
       [
         "Queue",
