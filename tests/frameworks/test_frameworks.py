@@ -15,6 +15,7 @@ from harness import BIN, ROOT, need
 from trainers import suspend
 
 from yarn_gpu.launchers.accelerate import wrap_accelerate
+from yarn_gpu.metrics.calls import get_metrics
 
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).with_name("programs")
@@ -98,6 +99,9 @@ def test_an_adapter_stopped_in_mid_epoch_takes_each_step_once_and_keeps_the_best
     progress = cluster.succeeds(job)["progress"]
     assert (progress["step"], progress["total_steps"]) == (30, 30)
     assert {"loss", metric} <= progress["metrics"].keys()
+    curves = {series.name: series for series in get_metrics(cluster.client, job).series}
+    assert (curves[metric].steps, curves[metric].values) == ([10, 20, 30], [10, 0, 10])
+    assert (curves["loss"].steps[-1], set(curves["loss"].attempts)) == (30, {1, 2})
     assert said(cluster, job, "world") == ["2"] * 4
     for rank in range(2):
         steps = [int(line.split()[-1]) for line in said(cluster, job, "batch", rank=rank)]
