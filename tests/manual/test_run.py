@@ -22,6 +22,7 @@ PAGES = {
     "checkpoints.md": "resumed after step",
     "cli.md": "\ndone\n",
     "coming-from.md": "rank 3 of 4",
+    "debugging.md": 'Rank 0:\n  File "train.py"',
     "job-file.md": "-",
     "python.md": "best: {'lr': '0.3'}\nlast point: 200 ",
     "sweeps.md": "SUCCEEDED",
