@@ -15,7 +15,7 @@ from yarn_gpu.rpc.endpoint import Endpoint
 from yarn_gpu.storage.records import SupersededError
 from yarn_gpu.threads import in_thread
 from yarn_gpu.tickets import MasterTicket
-from yarn_gpu_scheduler import reports
+from yarn_gpu_scheduler import pace, reports
 from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending, Launch
 from yarn_gpu_scheduler.certificates import new_key_pair
 from yarn_gpu_scheduler.core import events as ev
@@ -73,7 +73,7 @@ class Applications:
             for event in self._silences.check(masters, time.monotonic(), cut_off=self._cut_off):
                 self._service.handle(event)
             self._service.handle(ev.TimePassed())
-            await asyncio.sleep(_POLL_S / 4)
+            await asyncio.sleep(_POLL_S / 4 * pace.heartbeat_s(len(masters)))
 
     async def keep_polling(self) -> None:
         while True:
@@ -82,6 +82,8 @@ class Applications:
                     await self._poll_now.wait()
             self._poll_now.clear()
             await self.poll()
+            if rest_s := pace.rest_s(len(self._service.core.cluster.holders)):
+                await asyncio.sleep(rest_s)
 
     async def poll(self) -> None:
         try:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from yarn_gpu.rpc.endpoint import Endpoint, write_endpoint
+from yarn_gpu_scheduler import interpreter
 from yarn_gpu_scheduler.api.debugging import DebugApi
 from yarn_gpu_scheduler.api.masters import MastersApi
 from yarn_gpu_scheduler.api.metrics import MetricsApi
@@ -63,6 +64,7 @@ def serve_personal(state_dir: Path, *, exit_when_idle: bool) -> None:
 
 def run(config: Config, config_path: Path | None, idle_s: float | None = None) -> None:
     start_logging(config.monitoring.log_format)
+    interpreter.tune()
     state_dir, systemd = Path(config.state_dir), Systemd()
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_scheduler(state_dir))

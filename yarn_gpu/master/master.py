@@ -12,6 +12,7 @@ from yarn_gpu import leases
 from yarn_gpu.master import events as ev
 from yarn_gpu.master.containers import Containers
 from yarn_gpu.master.gang_service import GangService
+from yarn_gpu.master.pacer import Pacer
 from yarn_gpu.master.publisher import Publisher, UncertainError
 from yarn_gpu.master.rounds import Rounds
 from yarn_gpu.rpc.asking import keep_asking
@@ -83,6 +84,7 @@ class _Master:
                 report=self._rounds.report, sent_s=time.monotonic(), takes_errands=True
             )
         )
+        self._pacer = Pacer(self._outbox)
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> Outcome:
@@ -141,7 +143,7 @@ class _Master:
                 case ev.SendOrder():
                     self._service.send_order(instruction.worker)
                 case ev.SendReport():
-                    self._outbox.changed()
+                    self._pacer.changed(self._rounds.report)
                 case ev.Publish() | ev.ReopenFolder():
                     self._folder_work.put_nowait(instruction)
                 case ev.Finish():
@@ -178,6 +180,7 @@ class _Master:
         elif message.HasField("errand"):
             self._service.send_errand(message.errand)
         else:
+            self._pacer.follow(message.heartbeat_s)
             self._heard_s = max(self._heard_s, message.lease_from_s)
             self._handle(ev.LeaseRenewed(self._heard_s))
             self._handle(ev.SchedulerOrdered(message.order))
@@ -209,7 +212,7 @@ class _Master:
         while True:
             await asyncio.sleep(leases.MASTER_LEASE_S / 10)
             checked_s = time.monotonic()
-            if checked_s - self._heard_s > 3 * leases.HEARTBEAT_S:
+            if checked_s - self._heard_s > 3 * self._outbox.heartbeat_s:
                 try:
                     await in_thread(self._folder.records.check_claim, self._claim.task.allocation)
                     self._handle(ev.LeaseRenewed(checked_s))

@@ -116,8 +116,11 @@ class SyncAllocationResponse(_message.Message):
     OUTPUT_REQUEST_FIELD_NUMBER: _builtins.int
     ERRAND_FIELD_NUMBER: _builtins.int
     LEASE_FROM_S_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_S_FIELD_NUMBER: _builtins.int
     lease_from_s: _builtins.float
     """The `sent_s` that the master's lease runs from, so that a late message cannot lengthen it."""
+    heartbeat_s: _builtins.float
+    """How often to report while there is only progress to tell. 0 means each second."""
     @_builtins.property
     def order(self) -> Global___AllocationOrder: ...
     @_builtins.property
@@ -131,10 +134,11 @@ class SyncAllocationResponse(_message.Message):
         output_request: _gang_pb2.OutputRequest | None = ...,
         errand: _gang_pb2.Errand | None = ...,
         lease_from_s: _builtins.float = ...,
+        heartbeat_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "lease_from_s", b"lease_from_s", "message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "heartbeat_s", b"heartbeat_s", "lease_from_s", b"lease_from_s", "message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["order", "output_request", "errand"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015

@@ -18,7 +18,7 @@ from yarn_gpu.rpc.sync import Outbox, converse
 from yarn_gpu.v1 import master_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Errand, Output, OutputRequest, SessionOutput, WorkerStacks
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceServicer
-from yarn_gpu_scheduler import reports, wire
+from yarn_gpu_scheduler import pace, reports, wire
 from yarn_gpu_scheduler.api.early_masters import EarlyMastersApi
 from yarn_gpu_scheduler.applications import Applications
 from yarn_gpu_scheduler.core import events as ev
@@ -115,19 +115,27 @@ class MastersApi(AllocationServiceServicer):
         self, request_iterator: AsyncIterator[pb.SyncAllocationRequest], context: Any
     ) -> None:
         name, job, allocation = await self._caller(context)
+        last, ordered = pb.AllocationReport(), pb.AllocationOrder()
+        from_s = told_s = 0.0
 
         def order() -> pb.AllocationOrder:
             return reports.order_for(self._service.core, job, allocation, time.time())
 
-        from_s = 0.0
-        link = _Link(Outbox(lambda: pb.SyncAllocationResponse(order=order(), lease_from_s=from_s)))
-        last, ordered = pb.AllocationReport(), pb.AllocationOrder()
+        def state() -> pb.SyncAllocationResponse:
+            nonlocal ordered, told_s
+            ordered, told_s, beat_s = order(), from_s, pace.heartbeat_s(len(self._links))
+            link.outbox.heartbeat_s = pace.unasked_s(beat_s)
+            return pb.SyncAllocationResponse(order=ordered, lease_from_s=from_s, heartbeat_s=beat_s)
+
+        link = _Link(Outbox(state))
 
         def receive(message: pb.SyncAllocationRequest) -> None:
             nonlocal last, from_s
             self._applications.heard_from(name)
             if allocation.outcome is None:
                 from_s = max(from_s, message.sent_s)
+            if from_s - told_s >= pace.RENEW_S:
+                link.outbox.changed()
             if message.HasField("output"):
                 if asked := link.asked.pop(message.output.id, None):
                     asked.set_result(message.output)
@@ -141,9 +149,8 @@ class MastersApi(AllocationServiceServicer):
                     self._reported(name, job, last)
 
         def changed() -> None:
-            nonlocal ordered
             # Most changes are the master's own news, and need no answer.
-            if ordered != (ordered := order()):
+            if not link.outbox.is_due and ordered != order():
                 link.outbox.changed()
             if allocation.end_s is not None:
                 talk.cancel()

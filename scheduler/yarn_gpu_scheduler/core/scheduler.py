@@ -1,5 +1,6 @@
 """The state machine of all unfinished jobs."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
@@ -49,6 +50,8 @@ class Scheduler:
         self._lifecycle = Lifecycle(self.cluster, self._track, self.may_stay)
         self._reasons = Reasons(self._planner)
         self._deadlines = Timers()
+        # Sizing visits every node, and most jobs ask for what another has just asked for.
+        self._size = functools.lru_cache(1024)(self._work_out_size)
         self.gates = Gates(self.jobs, self._lifecycle.save)
         for job in self.jobs.values():
             # There is no clock until the next event, which ranks every job again.
@@ -148,6 +151,9 @@ class Scheduler:
 
     def size(self, request: Request) -> tuple[Resources, tuple[str, ...]]:
         """One worker's resources, and warnings. Raises if the job could never run."""
+        return self._size(request, self.cluster.nodes.version)
+
+    def _work_out_size(self, request: Request, _version: int) -> tuple[Resources, tuple[str, ...]]:
         totals = self.cluster.nodes.totals_when_well(request.constraints, request.queue)
         keepable_gpus = UNLIMITED
         if not request.can_save and not self.settings.limits(request.queue).stop_any:

@@ -1,6 +1,5 @@
 """A blocking client for the ResourceManager's REST API."""
 
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -11,16 +10,16 @@ from urllib.parse import quote, urlencode
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu_scheduler.backends.yarn import pending
 from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
+from yarn_gpu_scheduler.backends.yarn.listings import Listing
 from yarn_gpu_scheduler.backends.yarn.replies import (
     GPU,
     MISSHAPEN,
     UNLIMITED,
     Json,
     is_fair,
-    listed,
     resources,
 )
-from yarn_gpu_scheduler.backends.yarn.web import Web, WebError
+from yarn_gpu_scheduler.backends.yarn.web import Web, WebError, document
 from yarn_gpu_scheduler.core.resources import Resources
 from yarn_gpu_scheduler.core.settings import round_up
 
@@ -35,6 +34,13 @@ _AILING = {
 # YARN lists a node for ever, even one that was scrapped.
 _GONE_FOR_GOOD_S = 24 * 3600
 _NOT_ACTIVE = "the reply is not an active ResourceManager's"
+_NODES = Listing(
+    "nodes",
+    "node",
+    "id state nodeHostName nodeHTTPAddress rack nodeLabels healthReport lastHealthUpdate "
+    "totalResource availableResource usedResource resourceUtilization",
+)
+_APPLICATIONS = Listing("apps", "app", "id state applicationTags queue diagnostics user")
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -120,8 +126,8 @@ class ResourceManager:
                 return bool(node.get("availableResource"))
             return node["state"] in states and time.time() - _checked_s(node) < _GONE_FOR_GOOD_S
 
-        def read(reply: Json) -> list[YarnNode]:
-            found = filter(wanted, listed(reply, "nodes", "node"))
+        def read(body: bytes) -> list[YarnNode]:
+            found = filter(wanted, _NODES.entries(body))
             return sorted((_node(node, with_port) for node in found), key=lambda node: node.name)
 
         return self._get(f"nodes?states={','.join(states)}", read)
@@ -132,11 +138,11 @@ class ResourceManager:
         query = {
             "states": ",".join(_UNFINISHED),
             "applicationTags": tag,
-            "deSelects": "resourceRequests",
+            "deSelects": "resourceRequests,resourceInfo,timeouts",
         }
         found = self._get(
             f"apps?{urlencode(query)}",
-            lambda reply: [_application(app) for app in listed(reply, "apps", "app")],
+            lambda body: [_application(app) for app in _APPLICATIONS.entries(body)],
         )
         return [app for app in found if app.state in _UNFINISHED and tag in app.tags]
 
@@ -144,7 +150,7 @@ class ResourceManager:
         """None only if the ResourceManager says that it knows no such application."""
         return self._get(
             f"apps/{quote(application_id, safe='')}",
-            lambda reply: _application(reply["app"]) if reply else None,
+            lambda body: _application(reply["app"]) if (reply := document(body)) else None,
         )
 
     def explain_pending(self, application_id: str, wanted: Resources) -> str:
@@ -153,7 +159,7 @@ class ResourceManager:
         `wanted` is all the workers together. Ask while the application still waits for them.
         """
         try:
-            application = self._get(f"apps/{quote(application_id, safe='')}", dict)["app"]
+            application = self.get(f"apps/{quote(application_id, safe='')}")["app"]
             if application["state"] not in _UNFINISHED:
                 return ""
             scheduler = self.get("scheduler")
@@ -166,14 +172,14 @@ class ResourceManager:
 
     def get(self, path: str) -> Json:
         """The active ResourceManager's reply for a path under /ws/v1/cluster/."""
-        return self._get(path, dict)
+        return self._get(path, document)
 
-    def _get(self, path: str, read: Callable[[Json], T]) -> T:
+    def _get(self, path: str, read: Callable[[bytes], T]) -> T:
         causes = []
         for url in sorted(self.urls, key=lambda url: url != self.active_url):
             try:
-                reply, source = self._fetch(f"{url}/ws/v1/cluster/", path)
-                result = read(reply)
+                body, source = self._fetch(f"{url}/ws/v1/cluster/", path)
+                result = read(body)
             except WebError as error:
                 causes.append(f"{url} ({_NOT_ACTIVE if error.status == 200 else error})")
             except MISSHAPEN:
@@ -189,13 +195,13 @@ class ResourceManager:
             reason="RESOURCE_MANAGER_UNREACHABLE",
         )
 
-    def _fetch(self, base: str, path: str) -> tuple[Json, str]:
+    def _fetch(self, base: str, path: str) -> tuple[bytes, str]:
         try:
             return self.web.get_from(base + path)
         except WebError as error:
             # Another server's 404 must not pass for news that an application is gone.
             if error.status == 404 and path.startswith("apps/") and b"app with id" in error.body:
-                return {}, base
+                return b"{}", base
             raise
 
 
@@ -245,7 +251,7 @@ def _node(reply: Json, with_port: bool) -> YarnNode:
         id=reply["id"],
         web_address=reply.get("nodeHTTPAddress") or "",
         checked_s=_checked_s(reply),
-        pulse=json.dumps([reply.get("lastHealthUpdate"), reply.get("resourceUtilization")]),
+        pulse=repr([reply.get("lastHealthUpdate"), reply.get("resourceUtilization")]),
     )
 
 

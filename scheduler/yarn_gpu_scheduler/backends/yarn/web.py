@@ -55,17 +55,17 @@ class Web:
         self._cookies: dict[tuple[str, str], str] = {}
 
     def get(self, url: str) -> Json:
-        return self.get_from(url)[0]
+        return document(self.get_from(url)[0])
 
-    def get_from(self, url: str) -> tuple[Json, str]:
-        """The JSON object at `url`, and the URL that gave it after redirects.
+    def get_from(self, url: str) -> tuple[bytes, str]:
+        """The page at `url`, and the URL that gave it after redirects.
 
         Raises WebError, or BadInputError if the site's trust store cannot be read.
         """
         for _ in range(_MAX_REDIRECTS + 1):
             reply = self._authenticated(url)
             if reply.status // 100 != 3 or not reply.headers["Location"]:
-                return _document(reply), url
+                return _body(reply), url
             before, url = url, urljoin(url, reply.headers["Location"])
             if urlsplit(url).scheme not in ("https", urlsplit(before).scheme):
                 raise WebError(f"it redirects to {url}, which is less secure")
@@ -132,17 +132,21 @@ class Web:
             return context
 
 
-def _document(reply: _Reply) -> Json:
+def _body(reply: _Reply) -> bytes:
     if reply.status in (401, 403):
         raise WebError(f"HTTP {reply.status}: it refuses our credentials", reply.status)
     if reply.status == 307:
         raise WebError("it is a standby, and knows of no active one", reply.status)
     if reply.status != 200:
         raise WebError(f"HTTP {reply.status}", reply.status, reply.body)
+    return reply.body
+
+
+def document(body: bytes) -> Json:
     try:
-        return dict(json.loads(reply.body).items())
+        return dict(json.loads(body).items())
     except (AttributeError, ValueError):
-        raise WebError("its reply is not a JSON object", reply.status) from None
+        raise WebError("its reply is not a JSON object", 200) from None
 
 
 def _negotiate(host: str) -> str:

@@ -1,0 +1,45 @@
+"""The ResourceManager's lists, which have megabytes on a large cluster and are read each poll.
+
+Parsing one whole would hold the interpreter, and so the event loop, for a tenth of a second. So
+it is only cut into its entries, and of each only the keys that we read are parsed.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from yarn_gpu_scheduler.backends.yarn.replies import Json
+
+# The event loop gives up the interpreter at each system call, so it needs spells to itself.
+_ENTRIES_AT_ONCE = 40
+_PAUSE_S = 0.001
+
+
+class Listing:
+    """Reads what `replies.listed(reply, wrapper, key)` would."""
+
+    def __init__(self, wrapper: str, key: str, wanted: str) -> None:
+        inner: Any = msgspec.defstruct(
+            "Entries", [("entries", list[msgspec.Raw] | Json | None, None)], rename={"entries": key}
+        )
+        outer = msgspec.defstruct(
+            "Reply", [("inner", inner | None, None)], rename={"inner": wrapper}
+        )
+        entry = msgspec.defstruct("Entry", [(name, Any, msgspec.UNSET) for name in wanted.split()])
+        self._reply: Any = msgspec.json.Decoder(outer)
+        self._entry: Any = msgspec.json.Decoder(entry)
+
+    def entries(self, body: bytes) -> Iterator[Json]:
+        """Raises ValueError for any other shape."""
+        inner = self._reply.decode(body).inner
+        found = (inner and inner.entries) or []
+        if isinstance(found, dict):
+            yield found
+            return
+        for count, raw in enumerate(found, 1):
+            if count % _ENTRIES_AT_ONCE == 0:
+                time.sleep(_PAUSE_S)
+            fields = msgspec.structs.asdict(self._entry.decode(raw))
+            yield {key: value for key, value in fields.items() if value is not msgspec.UNSET}
