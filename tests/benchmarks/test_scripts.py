@@ -1,8 +1,10 @@
 """Each benchmark that needs no Hadoop. tests/hadoop/test_benchmarks.py has the others."""
 
+import shutil
+
 import pytest
 from benchmark_runs import FOLDER, medians, result, run, tiny
-from harness import ROOT
+from harness import ROOT, need
 
 from yarn_gpu_scheduler.policies import POLICIES
 
@@ -81,3 +83,10 @@ def test_simulation(tmp_path):
     found = tiny("simulation", tmp_path, plot=False)
     assert (found["seeds"], found["failed"]) == (2, 0)
     assert found["faults"]
+
+
+def test_dashboard(tmp_path):
+    need(shutil.which("chromium"), "Chromium")
+    found = tiny("dashboard", tmp_path)
+    assert len(medians(found, "Page load")) >= 3
+    assert "Printed line to logs --follow" in found["measures"]

@@ -1,0 +1,12 @@
+"""How often a worker stores a file that keeps growing."""
+
+_SETTLED_EVERY_S = 5.0
+_SETTLED_AFTER_S = 20.0
+
+
+def store_every_s(least_s: float, age_s: float) -> float:
+    """Often while an attempt is young, when most failures come and someone is likely watching.
+
+    Later less often, since on HDFS each store costs the worker and the NameNode six calls.
+    """
+    return max(least_s, _SETTLED_EVERY_S * min(1, age_s / _SETTLED_AFTER_S))
