@@ -1,0 +1,1 @@
+"""The parts of service_load.py."""

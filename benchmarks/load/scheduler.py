@@ -1,0 +1,51 @@
+"""`yarn-gpu serve` with its YARN backend, but for skein: a launch is a call to load.cluster.
+
+python -m load.scheduler CONFIG RESOURCE_MANAGER
+"""
+
+import dataclasses
+import http.client
+import json
+import sys
+from pathlib import Path
+
+from yarn_gpu_scheduler import serve
+from yarn_gpu_scheduler.backends.yarn import backend
+from yarn_gpu_scheduler.backends.yarn.cluster import YarnCluster
+from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
+from yarn_gpu_scheduler.backends.yarn.replies import GPU
+from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
+from yarn_gpu_scheduler.core.resources import Resources
+
+
+class WithoutSkein(backend.YarnBackend):
+    def __init__(self, config, settings, scheduler_id):
+        self._config, self._tag, self._address = config, f"scheduler-{scheduler_id}", sys.argv[2]
+        site = {"yarn.resourcemanager.webapp.address": self._address, "yarn.resource-types": GPU}
+        self._resource_manager = ResourceManager(HadoopConf(Path(config.state_dir), site))
+        self._cluster = YarnCluster(config, self._resource_manager)
+        self.settings = dataclasses.replace(settings, master=Resources(0, 1, 1024))
+
+    def launch(self, launch):
+        tags = f"{self._tag},{backend._ALLOCATION_TAG}{launch.label}"
+        endpoint = dataclasses.asdict(launch.ticket.scheduler)
+        return self._post("launch", tags=tags, node=launch.nodes[0], scheduler=endpoint)
+
+    def kill(self, application_id):
+        self._post("kill", application_id=application_id)
+
+    def _post(self, path, **fields):
+        connection = http.client.HTTPConnection(self._address, timeout=60)
+        try:
+            connection.request("POST", f"/{path}", json.dumps(fields))
+            return json.load(connection.getresponse())
+        finally:
+            connection.close()
+
+    def close(self):
+        self._cluster.close()
+
+
+if __name__ == "__main__":
+    backend.YarnBackend = WithoutSkein
+    serve.serve(Path(sys.argv[1]))
