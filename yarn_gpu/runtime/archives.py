@@ -8,7 +8,6 @@ import functools
 import io
 import lzma
 import os
-import shutil
 import stat
 import tarfile
 import time
@@ -19,11 +18,16 @@ from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.extraction import (
+    HEADER_BYTES,
+    create_file,
+    make_real_folder,
+    parts_inside,
+    tar_entries,
+)
 from yarn_gpu.runtime import limits
 
 START_BYTES = tarfile.BLOCKSIZE
-# tarfile holds a member's headers in memory, however long they claim to be.
-_HEADER_BYTES = 64 * 1024
 _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError),
     *(ValueError, IndexError, OverflowError, RuntimeError),
@@ -69,7 +73,7 @@ def unpack(path: Path, dest: Path, *, read_only: bool = False) -> None:
 
 class _Headers(io.FileIO):
     def read(self, size: int | None = -1, /) -> bytes:
-        if size is None or not 0 <= size <= _HEADER_BYTES:
+        if size is None or not 0 <= size <= HEADER_BYTES:
             raise tarfile.ReadError("it has an oversized header")
         return super().read(size)
 
@@ -102,9 +106,7 @@ def _opened(path: Path) -> Iterator[Iterator[_Member]]:
 
 
 def _tar_members(tar: tarfile.TarFile) -> Iterator[_Member]:
-    while entry := tar.next():
-        tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
-        tar.pax_headers = {}
+    for entry in tar_entries(tar):
         content = functools.partial(tar.extractfile, entry)
         member = _Member(
             entry.name, "other", entry.mode, entry.size, entry.mtime, entry.linkname, content
@@ -161,8 +163,7 @@ def _admitted(members: Iterator[_Member]) -> Iterator[_Member]:
 
 
 def _plain(name: str, member: _Member) -> str:
-    parts = [part for part in name.split("/") if part not in ("", ".")]
-    if name.startswith("/") or ".." in parts:
+    if (parts := parts_inside(name)) is None:
         raise _refused(member, "is outside its folder")
     if len(name) > limits.MAX_NAME_CHARS:
         raise _refused(member, f"has a name of over {limits.MAX_NAME_CHARS} characters")
@@ -174,11 +175,8 @@ def _folder(dest: Path, parts: list[str]) -> Path:
     path = str(dest)
     for part in parts:
         path = f"{path}/{part}"
-        try:
-            if not stat.S_ISDIR(os.lstat(path).st_mode):
-                raise BadInputError(f"it leads through {part!r}, which is no real folder")
-        except FileNotFoundError:
-            os.mkdir(path, 0o755)
+        if not make_real_folder(path):
+            raise BadInputError(f"it leads through {part!r}, which is no real folder")
     return Path(path)
 
 
@@ -192,10 +190,8 @@ def _create(member: _Member, path: Path, dest: Path, widest_mode: int) -> None:
     else:
         content = member.open()
         assert content
-        mode = widest_mode & (0o777 if member.mode & stat.S_IXUSR else 0o666)
-        # O_EXCL also refuses a symlink.
-        with content, open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            shutil.copyfileobj(content, file)
+        with content:
+            create_file(path, content, member.mode, widest_mode)
         # Compiled modules are valid only for their sources' times.
         os.utime(path, (member.mtime_s, member.mtime_s))
 

@@ -1,24 +1,23 @@
-"""Read a snapshot, which may come from anyone.
-
-tarfile only parses here. Its own extraction follows symlinks, and its filters are missing before
-Python 3.11.4.
-"""
+"""Read a snapshot, which may come from anyone."""
 
 import errno
 import gzip
 import os
-import shutil
-import stat
 import tarfile
 import zlib
 from pathlib import Path
 from typing import BinaryIO, cast
 
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.extraction import (
+    HEADER_BYTES,
+    create_file,
+    make_real_folder,
+    parts_inside,
+    tar_entries,
+)
 from yarn_gpu.snapshot import limits
 
-# For one member's headers. tarfile holds them in memory, however long they claim to be.
-_HEADER_BYTES = 64 * 1024
 # The last two come from tarfile, for malformed headers of sparse files.
 _DAMAGE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, IndexError)
 
@@ -31,7 +30,7 @@ def unpack(archive: BinaryIO, dest: Path) -> None:
             stream = _Metered(zipped)
             with tarfile.open(fileobj=cast(BinaryIO, stream), mode="r|") as tar:
                 _Extractor(tar, stream, dest).run()
-            while stream.read(_HEADER_BYTES):  # gzip's checksum is at the very end
+            while stream.read(HEADER_BYTES):  # gzip's checksum is at the very end
                 pass
     except _DAMAGE as error:
         raise BadInputError(f"the snapshot is damaged: {error}") from None
@@ -42,7 +41,7 @@ class _Metered:
 
     def __init__(self, source: gzip.GzipFile) -> None:
         self._source = source
-        self.allowance = _HEADER_BYTES
+        self.allowance = HEADER_BYTES
 
     def read(self, size: int) -> bytes:
         data = self._source.read(size)
@@ -61,22 +60,19 @@ class _Extractor:
         self._bytes = 0
 
     def run(self) -> None:
-        while member := self._tar.next():
-            self._tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
-            self._tar.pax_headers = {}
+        for member in tar_entries(self._tar):
             self._count(size=member.size)
-            self._stream.allowance = member.size + _HEADER_BYTES
+            self._stream.allowance = member.size + HEADER_BYTES
             try:
                 self._extract(member)
             except OSError as error:
                 if error.errno not in (errno.EEXIST, errno.ENAMETOOLONG, errno.ENOENT):
                     raise
                 raise _refused(member, f"cannot be created: {error.strerror}") from None
-            self._stream.allowance = _HEADER_BYTES
+            self._stream.allowance = HEADER_BYTES
 
     def _extract(self, member: tarfile.TarInfo) -> None:
-        parts = [part for part in member.name.split("/") if part not in ("", ".")]
-        if member.name.startswith("/") or ".." in parts:
+        if (parts := parts_inside(member.name)) is None:
             raise _refused(member, "is outside its folder")
         if member.isdir():
             self._folder(parts, member)
@@ -90,22 +86,19 @@ class _Extractor:
             return
         content = self._tar.extractfile(member)
         assert content
-        mode = 0o755 if member.mode & stat.S_IXUSR else 0o644
-        # O_EXCL also refuses a symlink.
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            shutil.copyfileobj(content, file)
+        create_file(path, content, member.mode)
 
     def _folder(self, parts: list[str], member: tarfile.TarInfo) -> Path:
-        path = self._dest
-        for depth, part in enumerate(parts, start=1):
-            path /= part
-            try:
-                if not stat.S_ISDIR(path.lstat().st_mode):
-                    raise _refused(member, f"leads through {part!r}, which is not a real folder")
-            except FileNotFoundError:
-                if depth < len(parts) or not member.isdir():
-                    self._count(size=0)  # a folder with no member of its own
-                path.mkdir(0o755)
+        def count_if_implied() -> None:
+            """A folder that has a member of its own is counted already."""
+            if depth < len(parts) or not member.isdir():
+                self._count(size=0)
+
+        path, depth = self._dest, 0
+        for part in parts:
+            path, depth = path / part, depth + 1
+            if not make_real_folder(path, count_if_implied):
+                raise _refused(member, f"leads through {part!r}, which is not a real folder")
         return path
 
     def _count(self, size: int) -> None:
