@@ -1,4 +1,4 @@
-"""Sizes and durations as people write them."""
+"""Sizes, durations and counts as people write them."""
 
 import re
 
@@ -86,6 +86,10 @@ def format_duration(seconds: float) -> str:
         if count:
             text += f"{count}{unit}"
     return f"{text}{_trim(ms / 1000)}s" if ms or not text else text
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _tidy(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from yarn_gpu.cli.output import table
 from yarn_gpu.cli.plain import state_name
-from yarn_gpu.units import format_duration
+from yarn_gpu.units import counted, format_duration
 from yarn_gpu.v1.spec_pb2 import DIRECTION_MAX
 from yarn_gpu.v1.sweep_pb2 import Sweep, SweepJob
 
@@ -47,8 +47,7 @@ def expansion(sweep: "spec.Sweep", jobs: Sequence["spec.JobSpec"]) -> list[str]:
         (str(number), *(_value(job.params, name) for name in names))
         for number, job in enumerate(jobs, 1)
     ]
-    count = f"{sweep.size} job{'s' * (sweep.size != 1)}"
-    return [f"The sweep has {count}{cap}:", *table([("", *names), *rows])]
+    return [f"The sweep has {counted(sweep.size, 'job')}{cap}:", *table([("", *names), *rows])]
 
 
 def _best(sweep: Sweep) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from yarn_gpu import discovery
 from yarn_gpu.files import private_folder
+from yarn_gpu.locks import locked
 
 _KEEP_S = 30 * 86400
 # Part of every key, so a version that keeps other things there gets other folders.
@@ -22,12 +23,7 @@ def held(key: object, on_wait: Callable[[], None]) -> Iterator[Path]:
     """The folder for `key`, kept from other processes, such as a sweep's other submits."""
     root = private_folder(private_folder(discovery.home()) / "environments")
     folder = root / hashlib.sha256(ascii((_FORMAT, key)).encode()).hexdigest()[:16]
-    with folder.with_suffix(".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            on_wait()
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder.with_suffix(".lock"), on_wait):
         os.utime(private_folder(folder))
         _evict(root)
         yield folder

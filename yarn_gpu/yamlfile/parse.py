@@ -1,6 +1,5 @@
 """Turn a file into nodes. PyYAML parses; it never gets to guess a type."""
 
-import codecs
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ import msgspec
 import yaml
 
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.text import wide_encoding
 from yarn_gpu.yamlfile.fields import join_key
 from yarn_gpu.yamlfile.nodes import Entries, Items, Node, Scalar, located
 
@@ -18,11 +18,6 @@ MAX_DEPTH = 32
 MAX_NODES = 50_000  # with every alias expanded
 MAX_KEY_CHARS = 1024  # as YAML itself has it for a key on one line
 
-# UTF-32 goes first, since its little-endian mark starts with UTF-16's.
-_ENCODINGS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 # YAML 1.1 would turn the last three into line breaks.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff\u2028\u2029]")
 _ODD_SPACE = re.compile(r"^ *+(?:-|[\w.-]+:)? *+([^\S\n\t ]|[\u200b\ufeff])", re.MULTILINE)
@@ -63,7 +58,7 @@ def parse_text(text: str, where: Callable[[int], str]) -> Node:
 
 
 def _decode(data: bytes, name: str) -> str:
-    encoding = next((enc for enc, marks in _ENCODINGS.items() if data.startswith(marks)), "utf-8")
+    encoding = wide_encoding(data) or "utf-8"
     try:
         return data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:

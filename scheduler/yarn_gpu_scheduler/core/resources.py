@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from yarn_gpu.units import counted as counted
 from yarn_gpu.units import format_size
 
 
@@ -43,7 +44,3 @@ def amount(position: int, value: int) -> str:
     if KEYS[position] == "memory":
         return f"{format_size(value)} of memory"
     return counted(value, ("GPU", "CPU")[position])
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

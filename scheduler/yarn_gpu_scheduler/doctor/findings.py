@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from yarn_gpu.errors import YarnGpuError
@@ -74,7 +74,7 @@ def run_check(
         findings.append(failed(str(error)))
     except MISSHAPEN as error:
         findings.append(unknown(f"A reply or a file has a form that is not known: {error!r}."))
-    return [Finding(one.result, one.message, one.fixes, name) for one in findings]
+    return [replace(one, check=name) for one in findings]
 
 
 def within(timeout_s: float, call: Callable[[], T]) -> T:

@@ -36,13 +36,11 @@ def apply_queues(config: Config, jobs: Collection[Job], journal: Journal) -> dic
 
 
 class Reloader:
-    def __init__(self, config: Config, path: Path | None, service: Service) -> None:
+    def __init__(self, config: Config, path: Path, service: Service) -> None:
         self._config, self._path, self._service = config, path, service
         self.failed = False
 
     def reload(self) -> None:
-        if self._path is None:
-            return
         try:
             new = load_config(self._path)
         except (YarnGpuError, OSError) as error:

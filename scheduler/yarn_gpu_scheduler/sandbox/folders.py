@@ -1,10 +1,7 @@
-"""Where a sandbox keeps things, and how its folders are locked and removed."""
+"""Where a sandbox keeps things, and how its folders are removed."""
 
-import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,18 +52,6 @@ class Layout:
     def summary(self) -> Path:
         """Written last, so it marks a start that ran to its end."""
         return self.root / "sandbox.json"
-
-
-@contextmanager
-def locked(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
-    """Hold a lock that the system drops with its holder, so it is never stale."""
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            on_wait()
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
 
 
 def remove_folder(path: Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from xml.etree import ElementTree
 
+from yarn_gpu_scheduler.backends.yarn.java import QUICK_JVM
 from yarn_gpu_scheduler.sandbox.folders import Layout
 from yarn_gpu_scheduler.sandbox.jars import install_jars
 from yarn_gpu_scheduler.sandbox.secure import java_options
@@ -56,9 +57,7 @@ def java_command(layout: Layout, java_home: Path) -> list[str]:
         str(java_home / "bin" / "java"),
         "--add-opens=java.base/java.lang=ALL-UNNAMED",
         "-Xmx512m",
-        "-XX:TieredStopAtLevel=1",
-        "-XX:+UseSerialGC",
-        "-XX:-UsePerfData",
+        *QUICK_JVM,
         "-Djava.net.preferIPv4Stack=true",
         f"-Djava.io.tmpdir={layout.data / 'tmp'}",
         *java_options(layout),

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.sandbox.folders import locked, remove_folder
+from yarn_gpu.locks import locked
+from yarn_gpu_scheduler.sandbox.folders import remove_folder
 
 # Not the shaded client or minicluster jars: skein's master needs the unshaded AmIpFilter.
 _MODULES = (

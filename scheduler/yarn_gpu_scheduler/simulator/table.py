@@ -1,6 +1,5 @@
 """The rows of a CSV file, however a spreadsheet saved it."""
 
-import codecs
 import csv
 import io
 import re
@@ -9,18 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.text import wide_encoding
 from yarn_gpu.yamlfile.suggest import closest
 
 _DELIMITERS = ",;\t|"
 # How far down a title may push the header.
 _HEADER_WITHIN = 50
-# UTF-32's mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_CSV = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
@@ -95,9 +88,8 @@ def _text(path: Path) -> str:
 
 
 def _encodings(data: bytes) -> list[str]:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return [encoding]
+    if encoding := wide_encoding(data):
+        return [encoding]
     if b"\0" in data[:2]:
         return ["utf-16-le" if data[0] else "utf-16-be"]
     # A wrong guess at an old code page only misspells names.

@@ -2,18 +2,12 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import options, output
+from yarn_gpu.cli import options, output, state
 
 
 @click.command("backup")
 @click.argument("file", type=click.Path(path_type=Path, readable=False))
-@click.option(
-    "--config",
-    required=True,
-    type=click.Path(path_type=Path, readable=False),
-    metavar="FILE",
-    help="The scheduler's configuration.",
-)
+@state.config_option
 @options.as_json
 def command(file: Path, config: Path, as_json: bool) -> None:
     """Copy a scheduler's state to a new FILE, while it runs.

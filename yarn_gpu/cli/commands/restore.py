@@ -3,18 +3,12 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import options, output
+from yarn_gpu.cli import options, output, state
 
 
 @click.command("restore")
 @click.argument("file", type=click.Path(path_type=Path, exists=True, dir_okay=False))
-@click.option(
-    "--config",
-    required=True,
-    type=click.Path(path_type=Path, readable=False),
-    metavar="FILE",
-    help="The scheduler's configuration.",
-)
+@state.config_option
 @options.as_json
 def command(file: Path, config: Path, as_json: bool) -> None:
     """Put a backup into the state folder of a scheduler that is stopped.
