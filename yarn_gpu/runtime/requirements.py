@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.text import wide_encoding
 
 _INCLUDE = re.compile(r"(?:-[rc]\s*|--(?:requirement|constraint)[\s=]+)(.+)")
 _EDITABLE = re.compile(r"(?:-e\s*|--editable[\s=]+)(.+)")
@@ -45,7 +46,8 @@ def _inputs(file: Path, base: Path, seen: set[Path]) -> Iterator[bytes]:
         return
     seen.add(file)
     yield (content := file.read_bytes())
-    text = content.decode("utf-16" if b"\0" in content else "utf-8-sig", errors="replace")
+    encoding = wide_encoding(content) or ("utf-16" if b"\0" in content else "utf-8-sig")
+    text = content.decode(encoding, errors="replace")
     for written in text.replace("\\\n", "").splitlines():
         line = re.sub(r"(^|\s)#.*", "", written).strip()
         if (included := _INCLUDE.fullmatch(line)) and "://" not in line:
