@@ -6,10 +6,8 @@ import math
 import statistics
 from dataclasses import dataclass
 
+from yarn_gpu.text import inert
 from yarn_gpu_scheduler.simulator.engine import JobResult, Result
-
-# A spreadsheet would run a cell that starts with one of these.
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True)
@@ -50,14 +48,10 @@ def schedule_csv(result: Result) -> bytes:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(("job", "attempt", "node", "gpus", "start_s", "end_s"))
     writer.writerows(
-        (_inert(job), attempt, _inert(node), gpus, _seconds(start_s), _seconds(end_s))
+        (inert(job), attempt, inert(node), gpus, _seconds(start_s), _seconds(end_s))
         for job, attempt, node, gpus, start_s, end_s in result.schedule
     )
     return text.getvalue().encode()
-
-
-def _inert(text: str) -> str:
-    return f"'{text}" if text.startswith(_FORMULA) else text
 
 
 def _seconds(value: float) -> str:
