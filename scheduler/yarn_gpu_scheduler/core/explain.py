@@ -107,6 +107,7 @@ def token_warnings(job: Job, settings: Settings) -> tuple[str, ...]:
     if job.can_save or lifetime_s is None or (job.time_left_s or math.inf) < lifetime_s:
         return ()
     return (
-        f"Hadoop's delegation tokens end after {format_duration(lifetime_s)}, and then this job "
-        "loses HDFS. With a `checkpoint` it would save and go on with new ones.",
+        f"Hadoop's delegation tokens end after {format_duration(lifetime_s)}, and if this job "
+        "runs longer it loses HDFS. Give it a shorter `time_limit`, or a `checkpoint`, with which "
+        "it saves and goes on with new ones.",
     )
