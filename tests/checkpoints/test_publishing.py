@@ -12,6 +12,7 @@ from yarn_gpu.storage.checkpoint_files import DamagedError, fetch
 from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
+from yarn_gpu.storage.store import OutageError
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId, SavePart
@@ -77,6 +78,48 @@ def test_a_superseded_master_can_neither_publish_nor_prune(tmp_path):
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-1"]
     assert [checkpoint.name for checkpoint in successor.found] == ["step-1"]
     assert successor.save(2, {"a": "2"}).name == "step-2"
+
+
+def save_into_an_outage(master, step, *, moves):
+    """The store fails as the folder is renamed, and answers nothing more until this returns."""
+    store = master.publisher._places.store
+
+    def refuse(*_):
+        raise OutageError("no answer")
+
+    def move(source, target, real=store.move):
+        if moves:
+            real(source, target)
+        patch.setattr(store, "names", refuse)
+        patch.setattr(store, "remove", refuse)
+        refuse()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "move", move)
+        with pytest.raises(OutageError):
+            master.save(step, {"a": "lost"})
+
+
+@pytest.mark.parametrize("then", ["saves", "ends"])
+def test_a_folder_whose_rename_got_no_answer_is_cleared_away(tmp_path, then):
+    master = Master(tmp_path, 1)
+    save_into_an_outage(master, 1, moves=True)
+    assert (tmp_path / "checkpoints/step-1/a").exists()
+    master.save(2, {"a": "2"}) if then == "saves" else master.publisher.tidy()
+    left = [path.name for path in (tmp_path / "checkpoints").glob("step-*")]
+    assert left == ["step-2"] * (then == "saves")
+
+
+@pytest.mark.parametrize("whose", ["another job's", "a successor's"])
+def test_a_rename_in_doubt_costs_nobody_else_their_folder(tmp_path, whose):
+    master = Master(tmp_path, 1)
+    save_into_an_outage(master, 1, moves=False)
+    if whose == "a successor's":
+        Master(tmp_path, 2).save(1, {"a": "theirs"})
+    else:
+        Places(master.task).store.create("step-1/a", b"theirs")
+    master.publisher.tidy()
+    assert (tmp_path / "checkpoints/step-1/a").read_text() == "theirs"
 
 
 def test_no_manifest_is_published_for_files_that_only_their_own_node_can_see(tmp_path):

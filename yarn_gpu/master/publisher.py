@@ -46,6 +46,7 @@ class Publisher:
 
     def tidy(self) -> None:
         try:
+            self._places.remove_unsettled(self._is_superseded)
             self._places.remove_partial()
         except OSError as error:
             _log.warning("Partial checkpoints could not be removed: %s", error)
@@ -58,6 +59,7 @@ class Publisher:
         self._kept = {n: kept for n, kept in self._kept.items() if kept.name not in damaged}
         staging = self._places.staging(save)
         try:
+            self._places.remove_unsettled(self._is_superseded)
             merged = merge(parts)
             checkpoint = self._describe(save, parts, merged, attempt)
             last = next(iter(self._kept.values()), Checkpoint())
@@ -73,7 +75,15 @@ class Publisher:
             self._commit(checkpoint)
             return checkpoint
         finally:
+            self._places.remove_unsettled(self._is_superseded)
             self._places.store.remove(staging)
+
+    def _is_superseded(self) -> bool:
+        try:
+            self._records.check_claim(self._allocation)
+        except SupersededError:
+            return True
+        return False
 
     def _describe(
         self, save: SaveId, parts: Sequence[SavePart], merged: dict[str, Merged], attempt: int

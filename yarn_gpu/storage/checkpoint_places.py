@@ -1,10 +1,11 @@
 """Where one job's checkpoints lie. Other jobs, and unrelated files, may share the folder."""
 
 import contextlib
+import functools
 import itertools
 import math
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from yarn_gpu.spec import BestCheckpoint
 from yarn_gpu.storage.checkpoint_files import DamagedError, checked_path, location
@@ -20,12 +21,24 @@ def versions(name: str, suffix: str = "") -> Iterator[str]:
     yield from (f"{name}-v{number}{suffix}" for number in itertools.count(1))
 
 
-def move_to_free_name(store: Store, staged: str, name: str, taken: Collection[str] = ()) -> str:
+def move_to_free_name(
+    store: Store,
+    staged: str,
+    name: str,
+    taken: Collection[str] = (),
+    on_doubt: Callable[[str], None] = lambda _version: None,
+) -> str:
+    """`on_doubt` hears the name of a move that failed, and may have been made all the same."""
     for version in versions(name):
         if version not in taken:
-            with contextlib.suppress(FileExistsError):
+            try:
                 store.move(staged, version)
                 break
+            except FileExistsError:
+                continue
+            except OSError:
+                on_doubt(version)
+                raise
     return version
 
 
@@ -47,6 +60,8 @@ class Places:
         self._allocation = task.allocation
         # An empty file in each of our places. A folder without it is never removed.
         self._mark = f".yarn-gpu-{task.job_id}"
+        # By staged folder, the name that a failed move may have given it.
+        self._in_doubt: dict[str, str] = {}
 
     def staging(self, save: SaveId) -> str:
         """Where a save's files gather, in a folder for each worker, until it is published."""
@@ -59,8 +74,18 @@ class Places:
     def settle(self, staged: str, name: str, taken: Collection[str] = ()) -> tuple[str, str]:
         """Give a staged folder the first free version of `name`. Returns that and its place."""
         self.store.create(f"{staged}/{self._mark}", b"")
-        version = move_to_free_name(self.store, staged, checked_path(name), taken)
+        on_doubt = functools.partial(self._in_doubt.__setitem__, staged)
+        version = move_to_free_name(self.store, staged, checked_path(name), taken, on_doubt)
         return version, f"{self._root}/{version}"
+
+    def remove_unsettled(self, is_superseded: Callable[[], bool]) -> None:
+        """What a failed `settle` moved after all. Call before its staged folder is removed."""
+        for staged, version in list(self._in_doubt.items()):
+            # In this order: a later master may have cleared the one away, and saved as the other.
+            moved = not self.store.names(staged) and self._mark in self.store.names(version)
+            if moved and not is_superseded():
+                self.store.remove(version)
+            self._in_doubt.pop(staged, None)
 
     def remove_partial(self) -> None:
         """What this allocation and earlier ones left unfinished. A later one's is not ours."""
