@@ -5,9 +5,9 @@ import time
 import pytest
 from past import DAY, past_job, record, service_on
 
-from yarn_gpu.spec import JobSpec
+from yarn_gpu.spec import After, JobSpec
 from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import State
+from yarn_gpu_scheduler.core.jobs import State, Sweep
 from yarn_gpu_scheduler.operations import pruning
 from yarn_gpu_scheduler.operations.config import Retention
 from yarn_gpu_scheduler.operations.usage import usage_between
@@ -57,6 +57,15 @@ def test_only_old_jobs_that_nothing_needs_are_pruned(journal, root, add, left):
     assert left() == ([1, 2, 3, 4, 5], [1, 2, 3, 4, 5])
     assert usage_between(journal.path, 0, time.time()) == usage
     assert (usage[0].jobs, journal.last_number()) == (239, 239)
+
+
+def test_a_sweep_stays_whole_while_an_unfinished_job_names_it(journal, root, add, left):
+    for number in range(1, 5):
+        sweep = Sweep(f"sweep-{1 if number < 3 else 3}-bcdfg", "tuning", 2)
+        record(journal, [past_job(number, end_s=time.time() - 40 * DAY, sweep=sweep)], root)
+    add(5, state=State.SUSPENDED, after=After(succeeded="sweep-1-bcdfg"))
+    assert prune(journal)
+    assert left()[0] == [1, 2, 5]
 
 
 @pytest.mark.parametrize("retention", [Retention(), Retention(jobs_s=DAY, dry_run=True)])

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.references import is_sweep_id
 from yarn_gpu.threads import in_thread
 from yarn_gpu.units import format_duration
 from yarn_gpu_scheduler.core import events as ev
@@ -20,7 +21,7 @@ from yarn_gpu_scheduler.stores import store_for
 _log = logging.getLogger(__name__)
 # The scheduler does nothing else while it forgets so many.
 _BATCH = 100
-_JOB_ID = re.compile(r"(?<![0-9])[0-9]+-[a-z]{5}")
+_JOB_ID = re.compile(r"(?:sweep-)?(?<![0-9])[0-9]+-[a-z]{5}")
 
 
 class Pruning:
@@ -85,13 +86,19 @@ class Pruning:
         return len(removed) == len(folders)
 
     def _mentioned(self) -> set[str]:
-        """A job may read another's folder by its path, or keep its own checkpoints there."""
+        """A job may read another's folder by its path, or keep its own checkpoints there.
+
+        The id of a sweep, as in `after`, stands for all its jobs.
+        """
         for job in self._service.core.jobs.values():
             if job.id not in self._mentions:
                 place = job.checkpoint.place if job.checkpoint else ""
                 text = f"{self._journal.task(job.id).spec} {place}"
                 self._mentions[job.id] = {job.id, *_JOB_ID.findall(text)}
-        return set().union(*self._mentions.values())
+        ids = set[str]().union(*self._mentions.values())
+        sweep_ids = list(filter(is_sweep_id, ids))
+        ids.update(text.removeprefix("sweep-") for text in list(ids))
+        return ids.union(*map(self._journal.sweep_jobs, sweep_ids))
 
     def _hear(self, instruction: ev.Instruction) -> None:
         if isinstance(instruction, ev.SaveJob):
