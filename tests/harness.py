@@ -86,8 +86,9 @@ class Cluster:
         return done
 
     def job_file(self, command, files=None, **keys):
-        self._files += 1
-        folder = self.home.with_name(f"{self.home.name}-job-{self._files}")
+        # A benchmark may share the sandbox from another process.
+        while (folder := self.home.with_name(f"{self.home.name}-job-{self._files + 1}")).exists():
+            self._files += 1
         folder.mkdir()
         for name, text in (files or {}).items():
             (folder / name).write_text(textwrap.dedent(text))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from yarn_gpu.storage.log_files import Line, LogFiles, encode_line
 from yarn_gpu.threads import in_thread
+from yarn_gpu.worker.pacing import store_every_s
 
 _log = logging.getLogger(__name__)
 _STORE_EVERY_S = 2.0
@@ -96,14 +97,14 @@ class Log:
         return self._data.find(b"\n", position) + 1 or len(self._data)
 
     async def _keep_storing(self) -> None:
+        began_s = time.monotonic()
         while not (self._closing and self._stored == len(self._data)):
             if not self._store_works or not (self._closing or len(self._data) >= _CHUNK_BYTES):
                 self._urgent.clear()
                 # A long chunk is rewritten less often, which bounds the bytes written a second.
+                least_s = _STORE_EVERY_S * (1 + 4 * self._stored / _CHUNK_BYTES)
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(
-                        _STORE_EVERY_S * (1 + 4 * self._stored / _CHUNK_BYTES)
-                    ):
+                    async with asyncio.timeout(store_every_s(least_s, time.monotonic() - began_s)):
                         await self._urgent.wait()
             if self._stored < len(self._data):
                 await self._store()

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections import defaultdict
 
 from yarn_gpu.metrics import files
@@ -13,6 +14,7 @@ from yarn_gpu.metrics.points import Points, settled
 from yarn_gpu.storage.store import Store
 from yarn_gpu.threads import in_thread
 from yarn_gpu.v1.checkpoint_pb2 import Progress
+from yarn_gpu.worker.pacing import store_every_s
 
 # A rank, and whether it was a pattern that found the value. Of those with one name, the lowest
 # speaks for all.
@@ -104,6 +106,7 @@ class Recorder:
         return self._sources[name] == source
 
     async def _keep_storing(self) -> None:
+        began_s = time.monotonic()
         while not self._closing or self._stored < self._count or len(self._replaceable) > 1:
             if not self._closing:
                 await self._any.wait()
@@ -111,6 +114,7 @@ class Recorder:
                 every_s = STORE_EVERY_S * (
                     1 + 2 * (self._stored - self._piece_start) / PIECE_POINTS
                 )
+                every_s = store_every_s(every_s, time.monotonic() - began_s)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_OTHERS_EVERY_S if self._worker else every_s):
                         await self._urgent.wait()
