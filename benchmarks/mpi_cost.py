@@ -31,12 +31,13 @@ BARE, OURS, CONTROL = "bare mpiexec", "yarn-gpu", "bare again"
 RANKS = 2
 # The measure, its unit, the turns in a round and their seconds.
 KINDS = {
-    "cpu": ("Step that fills both cores", "ms", 9, 1.0),
+    "cpu": ("Step that fills both cores", "ms", 8, 1.0),
     "gpu": ("Step on a simulated GPU", "ms", 2, 1.0),
     "latency": ("All-reduce of 8 bytes", "us", 6, 0.15),
     "bandwidth": ("All-reduce of 16 MiB", "MB/s", 6, 0.15),
 }
-WATCH_S = 6
+# A multiple of the period at which a worker stores its log.
+WATCH_S = 10
 TIMEOUT_S = 300
 MPI_JOB = {"launcher": "mpi", "workers": RANKS, "resources": {"gpus": 1, "cpus": 1}}
 
