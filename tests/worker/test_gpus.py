@@ -31,7 +31,7 @@ watch = gpu_watch.GpuWatch([Gpu(uuid="GPU-2"), Gpu(uuid="GPU-1", simulated=True)
 for answer, busy in [("0", 0), ("error 4", None), ("70", 70), ("block", None)]:
     pathlib.Path(os.environ["NVML_STUB"], "2.busy").write_text(answer)
     wanted = [["GPU-2", busy, 2000], ["GPU-1", None, None]]
-    while [list(to_plain(use).values()) for use in watch.latest()] != wanted:
+    while [list(to_plain(use).values())[:3] for use in watch.latest()] != wanted:
         time.sleep(0.01)
     print(answer)
 watch.close()
