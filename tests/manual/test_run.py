@@ -24,6 +24,8 @@ PAGES = {
     "coming-from.md": "rank 3 of 4",
     "debugging.md": 'Rank 0:\n  File "train.py"',
     "job-file.md": "-",
+    "metrics.md": " at step 200, min ",
+    "outputs.md": "accuracy 0.97",
     "python.md": "best: {'lr': '0.3'}\nlast point: 200 ",
     "sweeps.md": "SUCCEEDED",
 }
