@@ -2,6 +2,9 @@
 
 import os
 
+# From the scheduler, which knows yarn.http.policy.
+WEB_SCHEME_VARIABLE = "YARN_GPU_WEB_SCHEME"
+
 
 def this_node() -> str:
     """As HOST:PORT. Empty outside YARN."""
@@ -12,3 +15,8 @@ def this_node() -> str:
 def is_node(node: str, name: str) -> bool:
     """Whether HOST:PORT is the node that YARN calls `name`, which may lack the port."""
     return name in (node, node.rpartition(":")[0])
+
+
+def container_log_url(web_address: str, container_id: str) -> str:
+    scheme, user = os.environ.get(WEB_SCHEME_VARIABLE, "http"), os.environ.get("USER", "")
+    return f"{scheme}://{web_address}/node/containerlogs/{container_id}/{user}"
