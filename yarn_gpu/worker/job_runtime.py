@@ -52,7 +52,7 @@ def _prefix(task: Task, runtime: Runtime, env: dict[str, str], workdir: Path) ->
         return Path(runtime.installed)
     resource, kind = localized.environment_of(runtime, task), "conda" if runtime.conda else "venv"
     assert resource
-    prefix, ready = Path("environment").absolute(), Path("environment.ready")
+    prefix, ready = workdir.with_name("environment"), Path("environment.ready")
     if not ready.exists():
         shutil.rmtree(prefix, ignore_errors=True)
         source = layout.find_root(
