@@ -52,11 +52,16 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> object:
+def _load(name: str) -> object:
     # On demand, because ranks import this package where only the standard library is present.
     if name in __all__:
         return getattr(importlib.import_module(f"yarn_gpu.{_MODULES.get(name, 'spec')}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+# A type checker that saw this would accept any misspelt name.
+if not TYPE_CHECKING:
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -17,11 +17,12 @@ from yarn_gpu_scheduler.certificates import new_key_pair
 
 pytestmark = pytest.mark.slow
 
-# Each page, and something that following it prints.
+# Each page, whose commands must all succeed, and something that following it prints.
 PAGES = {
     "checkpoints.md": "resumed after step",
     "cli.md": "\ndone\n",
     "coming-from.md": "rank 3 of 4",
+    "dashboard.md": "step 200 loss",
     "debugging.md": 'Rank 0:\n  File "train.py"',
     "job-file.md": "-",
     "metrics.md": " at step 200, min ",

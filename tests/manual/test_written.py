@@ -62,7 +62,12 @@ def test_the_command_line_accepts_every_command(page, monkeypatch):
 def test_the_reference_has_every_command_and_only_real_flags():
     table = (ROOT / "docs/cli.md").read_text().partition("## Commands")[2].partition("\n## ")[0]
     cells = re.findall(r"^\| (`.*?`) \| ", table, re.MULTILINE)
-    usages = [usage for cell in cells for usage in re.findall(r"`([^`]*)`", cell)]
+    usages = []
+    for cell in cells:
+        spans = re.findall(r"`([^`]*)`", cell)
+        # A flag on its own goes with each command of its row.
+        flags = " ".join(span for span in spans if span.startswith("-"))
+        usages += [f"{span} {flags}" for span in spans if not span.startswith("-")]
     for usage in usages:
         check_flags(usage)
     assert {usage.split()[0] for usage in usages} == set(root.list_commands(None))
