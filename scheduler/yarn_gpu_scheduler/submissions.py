@@ -1,6 +1,7 @@
 """From a request to a queued job."""
 
 import asyncio
+import functools
 import secrets
 import time
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
@@ -27,6 +28,7 @@ from yarn_gpu_scheduler.core.resources import NOTHING
 from yarn_gpu_scheduler.devices import allowed_devices, within_devices, without_devices
 from yarn_gpu_scheduler.group_commit import GroupCommit
 from yarn_gpu_scheduler.job_folders import JobFolders
+from yarn_gpu_scheduler.origins import copied
 from yarn_gpu_scheduler.pipelines import Pipelines
 from yarn_gpu_scheduler.runtimes import check_runtime
 from yarn_gpu_scheduler.service import Service
@@ -101,11 +103,11 @@ class Submissions:
         if not origin:
             return await self._group.join(queue)
         made = self._make(request, caller, whole, spec)
-        for task in made.tasks:
-            await in_thread(self._checkpoints.copy_origin, task, origin)
-        for job in made.jobs:
-            job.submit_s = time.time()
-        return queue(made)
+        is_queued = functools.partial(self._service.journal.job, made.jobs[0].id)
+        async with copied(self._checkpoints, origin, made.tasks, is_queued):
+            for job in made.jobs:
+                job.submit_s = time.time()
+            return queue(made)
 
     def _make(
         self, request: SubmitJobRequest, caller: Caller, whole: JobSpec, spec: JobSpec
