@@ -76,6 +76,15 @@ def _remove(folder: Path) -> None:
         folder.rename(f"{folder}-{uuid.uuid4().hex}")
 
 
+def _container(scratch: Path) -> Path:
+    """By a path with no colon, at which PATH and PYTHONPATH would split."""
+    if ":" not in str(folder := Path.cwd()):
+        return folder
+    (link := scratch / "container").unlink(missing_ok=True)
+    link.symlink_to(folder)
+    return link
+
+
 def prepare(
     task: Task, worker: int, address: str, scratch: Path, checkpoint_dir: CheckpointDir
 ) -> Setting:
@@ -89,10 +98,11 @@ def prepare(
     # Each attempt starts as it would in a new container.
     for name in ("work", "python", "wrappers", "saves"):
         _remove(Path(name))
-    spec, workdir = JobSpec.from_proto(task.spec), Path("work").absolute()
+    container = _container(scratch)
+    spec, workdir = JobSpec.from_proto(task.spec), container / "work"
     prepare_workdir(workdir, JobFolder(task.folder), task.snapshot_id, spec)
     checkpoint_dir.link()
-    python_path = [Path("python").absolute(), _RANK_PATH]
+    python_path = [container / "python", _RANK_PATH]
     install_library(python_path[0])
     env, mpi = job_env(task, spec, address), None
     activate_runtime(task, env, workdir)
@@ -101,5 +111,5 @@ def prepare(
         if worker == 0:
             mpi.identify(env)
     elif spec.launcher == "none":
-        wrap_accelerate(env, workdir, Path("wrappers").absolute())
+        wrap_accelerate(env, workdir, container / "wrappers")
     return Setting(task, spec, gpus, env, python_path, workdir, mpi, checkpoint_dir)
