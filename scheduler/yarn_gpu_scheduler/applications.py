@@ -31,6 +31,8 @@ _log = logging.getLogger(__name__)
 _POLL_S = 1.0
 # A start that takes longer than this is worth asking about.
 _SLOW_START_S = 3.0
+# In one poll. Each takes a thread and calls to the ResourceManager, so more take turns.
+_MOST_EXPLAINED = 16
 # An application ends by itself soon after its allocation. One that does not is killed.
 _STALE_S = 15.0
 
@@ -53,6 +55,7 @@ class Applications:
         # Not by the wall clock, which jumps when a laptop wakes.
         self._silences = Silences()
         self._cut_off = False
+        self._explained = 0
         # The applications that have our tag but are not in the journal.
         self.unknown: set[str] = set()
         self._stale_since_s: dict[str, float] = {}
@@ -110,8 +113,13 @@ class Applications:
         early = self.early.application_ids()
         running = await in_thread(self._backend.applications)
         self.early.bury(early - running.keys())
+        slow: list[ev.AllocationId] = []
         for name in settled:
-            self._check(name, running)
+            self._check(name, running, slow)
+        self._explained = self._explained if self._explained < len(slow) else 0
+        for name in slow[self._explained : self._explained + _MOST_EXPLAINED]:
+            self._spawn("explain", name, self._explain(name))
+        self._explained += _MOST_EXPLAINED
         self._end_stale(running)
         await self._look_at_nodes()
 
@@ -128,7 +136,9 @@ class Applications:
         self._service.handle(ev.YarnLimitsSeen(rooms, asked_s))
         self._service.handle(ev.NodesSeen(tuple(nodes), asked_s, self._storage.problem))
 
-    def _check(self, name: ev.AllocationId, running: Mapping[str, str]) -> None:
+    def _check(
+        self, name: ev.AllocationId, running: Mapping[str, str], slow: list[ev.AllocationId]
+    ) -> None:
         if not (live := self._service.core.live(name)):
             return
         job, allocation = live
@@ -147,7 +157,7 @@ class Applications:
             and len(allocation.granted_s) < job.workers
             and time.time() - allocation.start_s > _SLOW_START_S
         ):
-            self._spawn("explain", name, self._explain(name))
+            slow.append(name)
 
     def _end_stale(self, running: Mapping[str, str]) -> None:
         now_s = time.monotonic()
