@@ -10,6 +10,7 @@ import shlex
 import sys
 import tarfile
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -32,12 +33,14 @@ _MODULES = (
     "yaml",
     "yarn_gpu",
 )
+# A worker runs some of these as scripts, and puts others on a job's path.
+_USED_BY_PATH = ("yarn_gpu/__init__.py", "yarn_gpu/training/", "yarn_gpu/worker/")
 _UNNEEDED_SUFFIXES = (".pyc", ".pyi", ".jar", ".proto")
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _WANTED = f"{_VERSION} on {platform.machine()}"
 # It may meet any Python, so it keeps to what all of them can parse.
 _PROBE = 'import os, sys; print("%d.%d on %s" % (sys.version_info[:2] + (os.uname()[4],)))'
-_MAIN = 'import runpy, sys\nrunpy.run_module(sys.argv.pop(1), run_name="__main__")\n'
+_MAIN = Path(__file__).with_name("runtime_main.py")
 _NO_PYTHON_CODE = 78
 
 
@@ -72,7 +75,7 @@ def explain_exit(diagnostics: str) -> str:
 def publish(store: Store) -> str:
     """The archive's name in `store`. It follows the content, so YARN's cache is never stale."""
     files = sorted(_files())
-    digest = hashlib.sha256(_MAIN.encode())
+    digest = hashlib.sha256(_MAIN.read_bytes())
     for name, path in files:
         digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
     archive_name = f"runtime-{digest.hexdigest()[:32]}.tar"
@@ -100,20 +103,37 @@ def _files() -> Iterator[tuple[str, Path]]:
 
 
 def _pack(files: list[tuple[str, Path]], out: IO[bytes]) -> None:
-    with tarfile.open(fileobj=out, mode="w") as archive, tempfile.TemporaryDirectory() as scratch:
+    """Mostly one zip, since a NodeManager may start a `chmod` for each file that it unpacks."""
+    modules = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w") as archive:
 
         def add(name: str, data: bytes) -> None:
             entry = tarfile.TarInfo(name)
             entry.size, entry.mode = len(data), 0o755
             archive.addfile(entry, io.BytesIO(data))
 
-        add("__main__.py", _MAIN.encode())
-        for name, path in files:
-            add(name, path.read_bytes())
-            if path.suffix == ".py":
-                # YARN's cache is read-only, so Python could not keep what it compiles.
-                compiled = Path(scratch, "module.pyc")
-                unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-                py_compile.compile(str(path), str(compiled), name, True, 0, unchecked)
-                cached = f"__pycache__/{path.stem}.{sys.implementation.cache_tag}.pyc"
-                add((Path(name).parent / cached).as_posix(), compiled.read_bytes())
+        with zipfile.ZipFile(modules, "w") as zipped:
+            # Python finds a namespace package in a zip only by its folder's entry.
+            for folder in sorted(
+                {parent for name, _ in files for parent in Path(name).parents[:-1]}
+            ):
+                zipped.mkdir(folder.as_posix())
+            for name, path in files:
+                on_disk = name.startswith(_USED_BY_PATH) or ".so" in path.suffixes
+                write = add if on_disk else zipped.writestr
+                write(name, path.read_bytes())
+                if path.suffix == ".py":
+                    # YARN's cache is read-only, so Python could not keep what it compiles.
+                    cached = f"__pycache__/{path.stem}.{sys.implementation.cache_tag}.pyc"
+                    beside = (Path(name).parent / cached).as_posix() if on_disk else f"{name}c"
+                    write(beside, _compiled(name, path))
+        add("modules.zip", modules.getvalue())
+        add("__main__.py", _MAIN.read_bytes())
+
+
+def _compiled(name: str, path: Path) -> bytes:
+    with tempfile.TemporaryDirectory() as scratch:
+        compiled = Path(scratch, "module.pyc")
+        unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+        py_compile.compile(str(path), str(compiled), name, True, 0, unchecked)
+        return compiled.read_bytes()

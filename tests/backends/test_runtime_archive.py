@@ -1,0 +1,40 @@
+"""The archive of our own code, from which masters and workers run on YARN."""
+
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from yarn_gpu.storage.store import open_store
+from yarn_gpu_scheduler.backends.yarn import runtime
+
+CHECK = """
+import importlib, os, pkgutil, sys
+import yarn_gpu.master, yarn_gpu.worker
+for package in (yarn_gpu.worker, yarn_gpu.master):
+    for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
+        importlib.import_module(module.name)
+import yarn_gpu.storage.hdfs
+from google.protobuf.internal import api_implementation
+assert api_implementation.Type() == "upb"
+assert pkgutil.get_data("grpc._cython", "_credentials/roots.pem")
+for name, module in sorted(sys.modules.items()):
+    if name.startswith("yarn_gpu"):
+        print(name, os.path.isfile(module.__file__))
+"""
+
+
+@pytest.mark.slow
+def test_it_has_few_files_and_all_that_masters_and_workers_import_or_run(tmp_path):
+    name = runtime.publish(open_store(str(tmp_path)))
+    with tarfile.open(tmp_path / name) as archive:
+        assert len(archive.getnames()) < 150
+        archive.extractall(tmp_path / "runtime", filter="data")
+    (tmp_path / "runtime/check.py").write_text(CHECK)
+    command = [sys.executable, "-I", "-S", "runtime", "check"]
+    lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+    on_disk = dict(map(str.split, lines))
+    assert on_disk["yarn_gpu.master.master"] == "False"
+    assert {on_disk[name] for name in ("yarn_gpu", "yarn_gpu.worker.shim")} == {"True"}
+    assert (tmp_path / "runtime/yarn_gpu/training/__init__.py").is_file()
