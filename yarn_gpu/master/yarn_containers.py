@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import skein
 
 from yarn_gpu.master.events import ContainerExited, ContainerGranted
-from yarn_gpu.nodes import this_node
+from yarn_gpu.nodes import container_log_url, this_node
 from yarn_gpu.v1 import job_pb2 as job
 
 # skein replaces the cause of every exit with a code above 0 by a fixed text that starts so.
@@ -43,8 +43,8 @@ class YarnContainers:
                 events.append(ContainerGranted(worker))
                 continue
             cause = "" if message.startswith(_NO_CAUSE) else _root_cause(message)[:500]
-            log = f"http://{container.yarn_node_http_address}/node/containerlogs"
-            diagnostics = f"{cause} Its log: {log}/{container.yarn_container_id}/{_user()}".strip()
+            log = container_log_url(container.yarn_node_http_address, container.yarn_container_id)
+            diagnostics = f"{cause} Its log: {log}".strip()
             if _OVER_MEMORY.search(message):
                 events.append(ContainerExited(worker, diagnostics, job.END_REASON_OUT_OF_MEMORY))
             elif "preempted" in message.lower():
@@ -70,7 +70,3 @@ def _root_cause(message: str) -> str:
     """A failed download comes as a Java stack trace, which says what matters last."""
     causes = re.findall(r"^Caused by: (.*)", message, re.MULTILINE)
     return f"YARN says: {causes[-1].strip()}" if causes else message.strip()
-
-
-def _user() -> str:
-    return os.environ.get("USER", "")

@@ -9,6 +9,7 @@ from pathlib import Path
 import skein
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.nodes import WEB_SCHEME_VARIABLE
 from yarn_gpu.storage.tokens import FILE_SYSTEMS_VARIABLE
 from yarn_gpu.tickets import MASTER_FILE, WORKER_FILE, write_tickets
 from yarn_gpu_scheduler import stores
@@ -105,6 +106,7 @@ class YarnBackend:
             )
         # A container's environment is no place for secrets: YARN shows it.
         env = {FILE_SYSTEMS_VARIABLE: ",".join(file_systems)}
+        env[WEB_SCHEME_VARIABLE] = self._resource_manager.web.scheme
         # skein fixes a service's nodes at submission, so each node is a service of its own.
         services = {
             f"node{number}": skein.Service(
