@@ -1,135 +1,220 @@
-"""How long from submit until a gang's code runs, beside plain skein on the same cluster.
+"""How long a gang takes to start, and how long GPUs stand idle between gangs, beside plain skein.
 
-    .venv/bin/python benchmarks/start_latency.py [--rounds N] [--no-hadoop]
+    .venv/bin/python benchmarks/start_latency.py [--rounds N] [--out DIR]
 
-Each contender starts two containers of 4 GPUs, one on each node, which note the time as they start.
-The contenders take turns, the cluster is idle before each run, and the first round is discarded.
+A gang is two containers of 4 GPUs, which fill the cluster and note the time as they start and end.
+The contenders take turns on one Hadoop. A turn starts a gang on the idle cluster, queues a second
+behind it, and lets the first end once the second's master is up. In yarn-gpu's turn an urgent gang
+then preempts the second. A first round of starts warms the caches, and is discarded.
 """
 
-import argparse
 import contextlib
+import fcntl
+import itertools
 import json
-import os
+import random
 import shlex
-import statistics
 import sys
+import tempfile
 import time
+from pathlib import Path
 
-from common import sandbox, scratch_home, yarn_gpu
+import common
+import skein
 
 from yarn_gpu.storage.store import open_store
-from yarn_gpu_scheduler.sandbox import environment
+from yarn_gpu_scheduler.backends.yarn.driver import Driver
+from yarn_gpu_scheduler.backends.yarn.java import MASTER_JAR, MASTER_JVM
+from yarn_gpu_scheduler.backends.yarn.job_root import publish_master_jar
+
+OURS, PLAIN, TUNED = "yarn-gpu", "plain skein", "skein with our tuning"
+START, GAP = "Submit to running", "GPUs idle between queued gangs"
+PREEMPTION = "GPUs idle in a preemption"
+PHASES = (
+    "1. Submitting the application",
+    "2. Until its master is launched",
+    "3. Until its containers are launched",
+    "4. Until their code runs",
+)
+# It takes `save_s` to save, and notes when it has.
+SAVER = """
+import os, pathlib, sys, time
+from yarn_gpu import training
+run, rank = training.attach(), os.environ["RANK"]
+for step in range(run.step + 1, 10**9):
+    time.sleep(0.1)
+    if run.step_done(step):
+        with run.checkpoint() as folder:
+            time.sleep(float(sys.argv[1]))
+            pathlib.Path(folder, rank).write_text(str(step))
+            pathlib.Path(sys.argv[2], f"end-{rank}").touch()
+"""
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--no-hadoop", action="store_true", help="only the local backend")
-    args = parser.parse_args()
-    with scratch_home() as scratch:
-        bench = Bench(scratch, args.rounds)
-        seconds = bench.on_local_backend()
-        if not args.no_hadoop:
-            seconds |= bench.on_yarn()
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    for name, times in seconds.items():
-        print(f"{name:32} {medians[name]:6.2f} s  ({min(times):.2f} to {max(times):.2f})")
-    for name in medians:
-        if "skein" in name:
-            print(
-                f"{'yarn-gpu over ' + name:32} {medians['yarn-gpu on YARN'] / medians[name]:6.2f}"
-            )
+    parser = common.options(__doc__, rounds=5, sandbox=True)
+    parser.add_argument("--save-s", type=float, default=5, help="how long a preempted gang saves")
+    args = common.parse(parser)
+    report = common.Report("start_latency", args)
+    with common.hadoop_sandbox(args) as yarn, contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="yarn-gpu-")))
+        # Both baselines get a warm driver with our HDFS settings, and start no command.
+        driver = stack.enter_context(contextlib.closing(Driver(scratch / "driver")))
+        bench = Bench(yarn, scratch, stack.enter_context(driver.client()), args.save_s)
+        contenders = [OURS, PLAIN] if args.tiny else [OURS, PLAIN, TUNED]
+        for name in contenders * (not args.tiny):
+            bench.turn(name, lambda *_: None, queues=False)
+        for number in range(args.rounds):
+            # Each round has another order, so that none always follows the same.
+            shift = number % len(contenders)
+            for name in contenders[shift:] + contenders[:shift]:
+                queues = name == OURS or (name == PLAIN and not args.tiny)
+                bench.turn(name, report.add, queues=queues, preempts=not args.tiny)
+            report.save()
+    ours, plain = report.median(START, OURS), report.median(START, PLAIN)
+    report.target(f"{START}, over plain skein", ours / plain, at_most=1.0)
+    ratio = report.median(GAP, OURS) / plain
+    report.target(f"{GAP}, over plain skein's start", ratio, at_most=0.35)
+    if TUNED in contenders:
+        report.details["over_tuned_skein"] = ours / report.median(START, TUNED)
+        print(f"{START}, over {TUNED}: {report.details['over_tuned_skein']:.2f}")
+    report.finish(START, GAP, *PHASES)
+
+
+class Gang:
+    """Its containers run until `end` is called."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+        self._gate = (folder / "gate").open("w")
+        fcntl.flock(self._gate, fcntl.LOCK_EX)
+        here = shlex.quote(str(folder))
+        self.starting = f"touch {here}/start-$$"
+        self.command = f"{self.starting}; flock -s {here}/gate touch {here}/end-$$"
+
+    def end(self):
+        self._gate.close()
+
+    def when_both(self, mark):
+        """When the later of its two containers started or ended."""
+        until(lambda: len(list(self.folder.glob(f"{mark}-*"))) >= 2, f"a gang's {mark}")
+        return max(path.stat().st_mtime for path in self.folder.glob(f"{mark}-*"))
 
 
 class Bench:
-    def __init__(self, scratch, rounds):
-        self.rounds = rounds
-        self.home = scratch / "home"
-        self.marks = scratch / "marks"
-        self.command = f"mktemp {shlex.quote(str(self.marks))}/XXXXXX"
-        self.job_file = scratch / "job" / "job.yaml"
-        self.job_file.parent.mkdir()
-        self.marks.mkdir()
-        job = {"command": self.command, "workers": 2, "resources": {"gpus": 4}}
-        self.job_file.write_text(json.dumps(job))
+    def __init__(self, yarn, scratch, client, save_s):
+        self._yarn, self._scratch, self._client, self._save_s = yarn, scratch, client, save_s
+        self._numbers = itertools.count()
+        self._nodes = [node.name for node in yarn.resource_manager.nodes()]
+        folder = f"{yarn.conf.get('fs.defaultFS')}/benchmark"
+        self._jar = f"{folder}/{publish_master_jar(open_store(folder), 0.2)}"
 
-    def on_local_backend(self):
-        def status():
-            started = time.perf_counter()
-            yarn_gpu("status", 1)
-            return time.perf_counter() - started
-
-        with sandbox("--no-hadoop"):
-            return self.take_turns(
-                {"yarn-gpu on the local backend": self.submit, "yarn-gpu status": status},
-                settle=lambda: time.sleep(0.5),
-            )
-
-    def on_yarn(self):
-        import skein
-
-        from yarn_gpu_scheduler.backends.yarn.driver import Driver
-        from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
-        from yarn_gpu_scheduler.backends.yarn.java import QUICK_JVM
-        from yarn_gpu_scheduler.backends.yarn.job_root import publish_heartbeat_jar
-        from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
-
-        def settle():
-            while any(node.used.memory_mib for node in manager.nodes()):
-                time.sleep(0.1)
+    def turn(self, name, add, *, queues, preempts=False):
+        preempts &= name == OURS
+        first, second, urgent = (Gang(self._scratch / f"gang{n}") for n in self._take(3))
+        submit_s = self._submit(name, first)
+        running_s = first.when_both("start")
+        add(START, name, running_s - submit_s)
+        moments = [submit_s, *self._moments(first), running_s]
+        for phase, (from_s, to_s) in zip(PHASES, itertools.pairwise(moments), strict=True):
+            add(phase, name, to_s - from_s)
+        if queues:
+            self._submit(name, second, saves=preempts)
+            until(lambda: self._master_waits(second), "a queued gang's master", 0.5)
+            # At no particular point between two of YARN's heartbeats.
+            time.sleep(random.uniform(0.5, 1.5))
+            first.end()
+            running_s, ended_s = second.when_both("start"), first.when_both("end")
+            add(GAP, name, running_s - ended_s)
+            add("Of that, until containers are launched", name, self._moments(second)[2] - ended_s)
+        if preempts:
             time.sleep(1)
+            self._submit(name, urgent, priority=1)
+            add(PREEMPTION, name, urgent.when_both("start") - second.when_both("end"))
+        self._clear(first, second, urgent)
 
-        def plain(master):
-            resources = skein.Resources(30720, 12, gpus=4)
-            services = {
-                f"node{number}": skein.Service(resources, self.command, nodes=[node.name])
-                for number, node in enumerate(manager.nodes())
-            }
-            return self.until_both_run(
-                lambda: client.submit(skein.ApplicationSpec(services, master=master))
-            )
+    def _take(self, count):
+        return itertools.islice(self._numbers, count)
 
-        with sandbox():
-            os.environ.update(environment(self.home / "sandbox"))
-            conf = HadoopConf.load()
-            manager = ResourceManager(conf)
-            folder = f"{conf.get('fs.defaultFS')}/benchmark"
-            jar = f"{folder}/{publish_heartbeat_jar(open_store(folder), 0.2)}"
-            tuned = skein.Master(
-                files={"heartbeat.jar": jar}, env={"JAVA_TOOL_OPTIONS": " ".join(QUICK_JVM)}
-            )
-            # Both get a warm driver with our HDFS settings, and skip the start of a command.
-            driver = Driver(self.home / "driver")
-            with contextlib.closing(driver), driver.client() as client:
-                contenders = {
-                    "yarn-gpu on YARN": self.submit,
-                    "plain skein": lambda: plain(skein.Master()),
-                    "skein with our tuning": lambda: plain(tuned),
-                }
-                return self.take_turns(contenders, settle)
+    def _submit(self, name, gang, *, saves=False, priority=0):
+        """Returns when it began."""
+        if name != OURS:
+            spec = self._skein_spec(gang, tuned=name == TUNED)
+            began_s = time.time()
+            self._client.submit(spec)
+            return began_s
+        job = {"command": gang.command, "workers": 2, "resources": {"gpus": 4}}
+        path = gang.folder / "job" / "job.yaml"
+        path.parent.mkdir()
+        if saves:
+            path.with_name("saver.py").write_text(SAVER)
+            saver = shlex.join([sys.executable, "saver.py", str(self._save_s), str(gang.folder)])
+            job |= {"command": f"{gang.starting}; exec {saver}", "checkpoint": {}}
+        path.write_text(json.dumps(job | {"name": gang.folder.name, "priority": priority}))
+        began_s = time.time()
+        common.yarn_gpu("submit", path)
+        return began_s
 
-    def take_turns(self, contenders, settle):
-        seconds = {name: [] for name in contenders}
-        for _ in range(1 + self.rounds):
-            for name, run in contenders.items():
-                settle()
-                seconds[name].append(run())
-        return {name: times[1:] for name, times in seconds.items()}
+    def _skein_spec(self, gang, *, tuned):
+        resources = skein.Resources(30720, 12, gpus=4)
+        services = {
+            f"node{number}": skein.Service(resources, gang.command, nodes=[node])
+            for number, node in enumerate(self._nodes)
+        }
+        master = skein.Master()
+        if tuned:
+            env = {"JAVA_TOOL_OPTIONS": " ".join(MASTER_JVM)}
+            master = skein.Master(files={MASTER_JAR: self._jar}, env=env)
+        return skein.ApplicationSpec(services, master=master, name=f"skein {gang.folder.name}")
 
-    def submit(self):
-        return self.until_both_run(lambda: yarn_gpu("submit", self.job_file))
+    def _unfinished(self):
+        reply = self._yarn.rest("apps?states=NEW,NEW_SAVING,SUBMITTED,ACCEPTED,RUNNING")
+        return (reply["apps"] or {}).get("app", [])
 
-    def until_both_run(self, submit):
-        started = time.time()
-        submit()
-        while len(marks := list(self.marks.iterdir())) < 2:
-            if time.time() > started + 120:
-                sys.exit("The containers did not start.")
-            time.sleep(0.1)
-        ended = max(mark.stat().st_mtime for mark in marks)
-        for mark in marks:
-            mark.unlink()
-        return ended - started
+    def _application(self, gang):
+        named = (each for each in self._unfinished() if each["name"].endswith(gang.folder.name))
+        return next(named, {})
+
+    def _master_waits(self, gang):
+        application = self._application(gang)
+        if application.get("state") != "RUNNING":
+            return False
+        # Only ours has a script beside skein's Java, and that writes a line once it is up.
+        logs = self._yarn.layout.logs.glob(f"*/{application['id']}/*/application.driver.log")
+        return application["name"].startswith("skein ") or any(log.stat().st_size for log in logs)
+
+    def _moments(self, gang):
+        """When YARN got its application, launched its master, and launched its last container."""
+        application = self._application(gang)
+        # A NodeManager's launch script creates this file first of all, and leaves it empty.
+        files = self._yarn.layout.logs.glob(f"*/{application['id']}/*/prelaunch.err")
+        launches_s = sorted(path.stat().st_mtime for path in files)
+        return application["startedTime"] / 1000, launches_s[0], launches_s[-1]
+
+    def _clear(self, *gangs):
+        """Until the cluster is idle again."""
+        for job in self._yarn.client.list_jobs():
+            if not job.HasField("end_time"):
+                self._yarn.client.cancel(job.id)
+        for application in self._unfinished():
+            if application["name"].startswith("skein "):
+                self._client.kill_application(application["id"])
+        for gang in gangs:
+            gang.end()
+        nodes = self._yarn.resource_manager.nodes
+        until(lambda: not any(node.used.memory_mib for node in nodes()), "an idle cluster", 0.2)
+        # YARN shows a container as gone a little before its process is. Nor may every submit come
+        # at the same point between two heartbeats.
+        time.sleep(random.uniform(1, 2))
+
+
+def until(condition, what, every_s=0.1):
+    deadline_s = time.monotonic() + 120
+    while not condition():
+        if time.monotonic() > deadline_s:
+            sys.exit(f"Gave up waiting for {what}.")
+        time.sleep(every_s)
 
 
 if __name__ == "__main__":

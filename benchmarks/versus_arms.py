@@ -56,14 +56,14 @@ class Plain:
         import skein
 
         from yarn_gpu.storage.store import open_store
-        from yarn_gpu_scheduler.backends.yarn.java import QUICK_JVM
-        from yarn_gpu_scheduler.backends.yarn.job_root import publish_heartbeat_jar
+        from yarn_gpu_scheduler.backends.yarn.java import MASTER_JAR, MASTER_JVM
+        from yarn_gpu_scheduler.backends.yarn.job_root import publish_master_jar
 
         folder = f"{yarn.conf.get('fs.defaultFS')}/benchmark"
-        jar = f"{folder}/{publish_heartbeat_jar(open_store(folder), 0.2)}"
+        jar = f"{folder}/{publish_master_jar(open_store(folder), 0.2)}"
         self._master = skein.Master(
-            files={"heartbeat.jar": skein.File(jar, visibility="private")},
-            env={"JAVA_TOOL_OPTIONS": " ".join(QUICK_JVM)},
+            files={MASTER_JAR: skein.File(jar, visibility="private")},
+            env={"JAVA_TOOL_OPTIONS": " ".join(MASTER_JVM)},
         )
         self._yarn, self._client, self._ids = yarn, client, {}
 

@@ -19,7 +19,7 @@ from yarn_gpu_scheduler.backends.yarn.cluster import YarnCluster
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
 from yarn_gpu_scheduler.backends.yarn.driver_process import new_security
 from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
-from yarn_gpu_scheduler.backends.yarn.java import QUICK_JVM
+from yarn_gpu_scheduler.backends.yarn.java import MASTER_JAR, MASTER_JVM
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
 from yarn_gpu_scheduler.backends.yarn.token_lifetime import usable_lifetime_s
 from yarn_gpu_scheduler.config import Config
@@ -131,10 +131,10 @@ class YarnBackend:
             script=runtime.start_script(python, "yarn_gpu.master", "yarn"),
             files={
                 runtime.FOLDER: self._published.runtime,
-                "heartbeat.jar": self._published.heartbeat_jar,
+                MASTER_JAR: self._published.master_jar,
                 MASTER_FILE: str(tickets / MASTER_FILE),
             },
-            env={**env, "JAVA_TOOL_OPTIONS": " ".join(QUICK_JVM)},
+            env={**env, "JAVA_TOOL_OPTIONS": " ".join(MASTER_JVM)},
             # By default every container would get the driver's own key.
             security=new_security(),
         )

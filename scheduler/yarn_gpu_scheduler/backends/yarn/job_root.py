@@ -12,7 +12,7 @@ import skein
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.storage.hdfs import HdfsStore
 from yarn_gpu.storage.store import Store
-from yarn_gpu_scheduler.backends.yarn import login, runtime
+from yarn_gpu_scheduler.backends.yarn import java, login, runtime
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
 from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.config import Config
@@ -23,7 +23,7 @@ SHARED_MODE = 0o1733
 
 class Published(NamedTuple):
     runtime: skein.File
-    heartbeat_jar: skein.File
+    master_jar: skein.File
     # What Hadoop calls the scheduler.
     account: str
 
@@ -43,7 +43,7 @@ def publish(config: Config, conf: HadoopConf) -> Published:
         store = HdfsStore(url, account if shared else None)
         store.make_folder(0o755)
         archive = runtime.publish(store)
-        jar = publish_heartbeat_jar(store, config.yarn.master_heartbeat_s)
+        jar = publish_master_jar(store, config.yarn.master_heartbeat_s)
     except OSError as error:
         raise YarnGpuError(f"Cannot write to {url}: {error}. Check job_root.") from error
     return Published(
@@ -88,18 +88,20 @@ def _runtime_folder(job_root: str, default_file_system: str, account: str) -> st
     return f"{job_root.rstrip('/')}/runtimes"
 
 
-def publish_heartbeat_jar(store: Store, heartbeat_s: float) -> str:
-    """skein's master learns of grants and exits at its next heartbeat, by default in 5 s.
+def publish_master_jar(store: Store, heartbeat_s: float) -> str:
+    """What makes skein's master quick, together with `java.MASTER_JVM`.
 
-    It beats twice per expiry interval, and only a jar can override that for one application.
+    It learns of grants and exits at its next heartbeat, by default in 5 s. It beats twice per
+    expiry interval, and only a jar can override that for one application.
     """
     expiry_ms = max(2, round(2000 * heartbeat_s))
-    name = f"heartbeat-{expiry_ms}.jar"
+    name = f"master-{expiry_ms}.jar"
     if name not in store.names(""):
         content = io.BytesIO()
         with zipfile.ZipFile(content, "w") as jar:
             settings = {"yarn.am.liveness-monitor.expiry-interval-ms": str(expiry_ms)}
             jar.writestr("hadoop-site.xml", site_xml(settings))
+            jar.writestr(java.TLS_PROBE, b"")
         with contextlib.suppress(FileExistsError):
             store.create(name, content.getvalue())
     return name
