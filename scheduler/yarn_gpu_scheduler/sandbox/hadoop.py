@@ -28,7 +28,6 @@ class Hadoop:
 
     java_home: str
     hdfs_url: str
-    web_url: str
 
     def variables(self, layout: Layout, path: str) -> dict[str, str]:
         """What a client needs, with `path` as its present PATH."""
@@ -88,7 +87,7 @@ def start_hadoop(
     if kerberos:
         secure.make_folders(layout, hdfs_url)
     progress(f"HDFS is up at {hdfs_url}")
-    return Hadoop(str(java_home), hdfs_url, yarn.active_url), plan
+    return Hadoop(str(java_home), hdfs_url), plan
 
 
 def _locations(layout: Layout, java_home: str) -> dict[str, str]:
