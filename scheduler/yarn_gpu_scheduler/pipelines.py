@@ -45,11 +45,17 @@ class Pipelines:
 
     def gate_new(self, jobs: Sequence[Job], spec: JobSpec) -> None:
         """What can no longer be met cancels the jobs, just as it would have a moment later."""
-        left = self._left(_conditions(spec))
+        left: dict[Condition, None] = {}
+        unmet = ""
+        for condition in _conditions(spec):
+            verdict = self._left([condition])
+            if isinstance(verdict, str):
+                unmet, verdict = unmet or verdict, (condition,)
+            left |= dict.fromkeys(verdict)
         for job in jobs:
-            _gate(job, _conditions(spec) if isinstance(left, str) else left)
-            if isinstance(left, str):
-                aftermath.finish(job, State.CANCELLED, EndReason.AFTER_UNMET, left, job.submit_s)
+            _gate(job, tuple(left))
+            if unmet:
+                aftermath.finish(job, State.CANCELLED, EndReason.AFTER_UNMET, unmet, job.submit_s)
 
     def gate_resumed(self, job: Job, before: JobSpec, spec: JobSpec) -> None:
         """What has been met stays met, unless `after` is changed."""

@@ -201,3 +201,14 @@ def test_no_resume_makes_a_job_wait_for_itself(site):
         with refused("AFTER_CYCLE", f"by way of {target}"):
             site.resume(first, after=After(ended=(apart.id, target)))
     assert site.reason(site.resume(first, after=After(ended=apart.id))) == "AFTER"
+
+
+def test_what_was_met_stays_met_for_a_job_that_is_cancelled_at_submit(site):
+    good, bad = site.submit(), site.submit()
+    site.end(good)
+    site.end(bad, EndReason.RANK_FAILED)
+    job = site.submit(after=After(succeeded=(good.id, bad.id)))
+    assert site.reason(job) == "AFTER_UNMET"
+    site.resume(good)
+    site.end(site.resume(bad))
+    assert site.reason(site.resume(job)) == "placed"
