@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import skein
 
 from yarn_gpu.master.events import ContainerExited, ContainerGranted
+from yarn_gpu.master.job_link import JOB_PAGE_VARIABLE, offer_link
 from yarn_gpu.nodes import container_log_url, this_node
 from yarn_gpu.v1 import job_pb2 as job
 
@@ -30,6 +31,7 @@ class YarnContainers:
             for name, service in self._application.get_specification().services.items()
         }
         self._workers: dict[str, int] = {}
+        offer_link(os.environ.get(JOB_PAGE_VARIABLE, ""), self._application.ui.add_page)
 
     def request(self, worker: int, node: str, env: Mapping[str, str]) -> None:
         self._workers[self._application.add_container(self._services[node], dict(env)).id] = worker

@@ -9,6 +9,7 @@ from pathlib import Path
 import skein
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.master.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.nodes import WEB_SCHEME_VARIABLE
 from yarn_gpu.storage.tokens import FILE_SYSTEMS_VARIABLE
 from yarn_gpu.tickets import MASTER_FILE, WORKER_FILE, write_tickets
@@ -27,6 +28,7 @@ from yarn_gpu_scheduler.core.events import NodeReport
 from yarn_gpu_scheduler.core.resources import Resources
 from yarn_gpu_scheduler.core.settings import Settings, round_up
 from yarn_gpu_scheduler.owners.impersonation import Impersonation
+from yarn_gpu_scheduler.web.address import job_page
 
 _ALLOCATION_TAG = "yarn-gpu-allocation-"
 _GIVEN_UP = re.compile(r"exitCode: +-10[0-2]\b|timed out")
@@ -48,6 +50,8 @@ class YarnBackend:
         conf = HadoopConf.load()
         impersonates = login.impersonates(config.yarn, conf)
         login.log_in(config.yarn, conf, Path(config.state_dir) / "kerberos")
+        # Of skein's read-only page, beside the owner. Without Kerberos a browser has no name.
+        self._ui_users = [] if login.is_secure(conf) else ["*"]
         self._resource_manager = ResourceManager(conf)
         self._cluster = YarnCluster(config, self._resource_manager)
         # Fails at once if there is no cluster, where the slow steps below would retry for minutes.
@@ -126,6 +130,7 @@ class YarnBackend:
             )
             for number, node in enumerate(dict.fromkeys(launch.nodes))
         }
+        page = job_page(self._config, launch.allocation.job_id)
         master = skein.Master(
             resources=_resources(self.settings.master),
             script=runtime.start_script(python, "yarn_gpu.master", "yarn"),
@@ -134,19 +139,21 @@ class YarnBackend:
                 MASTER_JAR: self._published.master_jar,
                 MASTER_FILE: str(tickets / MASTER_FILE),
             },
-            env={**env, "JAVA_TOOL_OPTIONS": " ".join(MASTER_JVM)},
+            env={**env, "JAVA_TOOL_OPTIONS": " ".join(MASTER_JVM), JOB_PAGE_VARIABLE: page},
             # By default every container would get the driver's own key.
             security=new_security(),
         )
         return skein.ApplicationSpec(
             name=f"yarn-gpu {launch.allocation.job_id} {spec.name}",
             queue=queue.yarn_queue,
-            tags={self._tag, f"{_ALLOCATION_TAG}{launch.label}"},
+            tags={self._tag, f"{_ALLOCATION_TAG}{launch.label}", *_as_tag(page)},
             services=services,
             master=master,
             user=user,
             file_systems=file_systems,
-            acls=skein.ACLs(enable=True, view_users=[account], modify_users=[account]),
+            acls=skein.ACLs(
+                enable=True, view_users=[account], modify_users=[account], ui_users=self._ui_users
+            ),
         )
 
     def applications(self) -> dict[str, str]:
@@ -186,6 +193,11 @@ class YarnBackend:
         stores.act_for(None)
         if self._owners:
             self._owners.close()
+
+
+def _as_tag(url: str) -> list[str]:
+    """YARN's page shows tags to everyone, even after the end. It refuses one that is too long."""
+    return [url] if url and url.isascii() and len(url) <= 100 else []
 
 
 def _advice(refusal: str, owner: str) -> str:

@@ -21,6 +21,8 @@ MASTER_JVM = (
     "-XX:+IgnoreUnrecognizedVMOptions",
     "-XX:+UnlockDiagnosticVMOptions",
     "-XX:-BytecodeVerificationRemote",
+    # From Java 17 on, its web page fails without this once it has a link to show.
+    "--add-opens=java.base/java.util=ALL-UNNAMED",
 )
 TIMEOUT_S = 90
 
