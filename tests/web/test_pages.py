@@ -141,6 +141,8 @@ def test_the_cluster_and_the_queue_follow_jobs_and_hide_those_of_others(served, 
     expect(region(page, "Sweep")).to_contain_text(swept)
     expect(region(page, "Sweep").locator("[aria-current]")).to_contain_text("lr=25")
     expect(region(page, "Summary")).to_contain_text("Number 27 in the queue")
+    visit(page, f"{first.url}jobs/{swept}")
+    expect(region(page, "Sweep").locator("[aria-current]")).to_contain_text("lr=0")
 
 
 def test_a_job_is_watched_suspended_resumed_and_cancelled_by_keyboard(served, page, tmp_path):

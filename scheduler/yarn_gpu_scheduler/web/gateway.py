@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from google.protobuf import descriptor_pool, json_format, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
@@ -52,7 +53,6 @@ _STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
     grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
 }
-_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class _SignIn(msgspec.Struct):
@@ -210,7 +210,7 @@ async def _encode(message: Message) -> bytes:
     return encode() if message.ByteSize() <= _INLINE_BYTES else await in_thread(encode)
 
 
-def _answering(handler: _Handler) -> _Handler:
+def _answering(handler: Handler) -> Handler:
     """Failures take the form that `--json` gives them."""
 
     async def answer(request: web.Request) -> web.StreamResponse:

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler, Middleware
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.rpc.endpoint import is_loopback, join_address
@@ -45,7 +46,6 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Server": "yarn-gpu",
 }
-_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 @dataclass(frozen=True)
@@ -140,13 +140,13 @@ def _tls(keys: KeyPair, state_dir: str) -> ssl.SSLContext:
     return context
 
 
-def _read_files() -> dict[str, _Handler]:
+def _read_files() -> dict[str, Handler]:
     """Once, so that an upgrade on disk does not give browsers scripts for a newer scheduler."""
     folder = Path(__file__).with_name("static")
     return {path.name: _file(path) for path in folder.iterdir() if path.suffix in _TYPES}
 
 
-def _file(path: Path) -> _Handler:
+def _file(path: Path) -> Handler:
     body = path.read_bytes()
     headers = {"ETag": f'"{hashlib.sha256(body).hexdigest()[:24]}"', "Cache-Control": "no-cache"}
 
@@ -159,11 +159,11 @@ def _file(path: Path) -> _Handler:
     return serve
 
 
-def _checks(url: str) -> Callable[[web.Request, _Handler], Awaitable[web.StreamResponse]]:
+def _checks(url: str) -> Middleware:
     own_host, own_origin = urlsplit(url).hostname, url.removesuffix(":443").removesuffix(":80")
 
     @web.middleware
-    async def check(request: web.Request, handler: _Handler) -> web.StreamResponse:
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         """A name that is not ours may have been pointed here by a page that wants to read us."""
         named = request.headers.get("Host", "").lower()
         try:

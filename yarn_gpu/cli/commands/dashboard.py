@@ -26,7 +26,7 @@ def command(job_id: str | None, open_it: bool, local: bool, as_json: bool) -> No
     is_new = connection.is_new(location)
     if is_new:
         connection.refuse_on_hadoop_host(location, local=local)
-    request = CreateLoginRequest(job_id=job_id)
+    request = CreateLoginRequest(job_id=job_id or "")
     with connection.open_client(location, announce=is_new) as client:
         login = client.invoke(
             lambda channel, metadata: DashboardServiceStub(channel).CreateLogin(

@@ -56,6 +56,7 @@ export function show(main, me) {
     });
     const none = wanted ? "No node matches." : "The scheduler knows of no running node.";
     patch(map, drawn.length ? drawn : empty(none));
+    patch(legend, legendOf(nodes, me, dense));
     detail.hidden = !current;
     patch(detail, current && nodeDetail(current));
   }
@@ -75,7 +76,6 @@ export function show(main, me) {
     const simulated = nodes.some((node) => node.simulated && node.total?.gpus);
     patch(badge, simulated && h("span.tag", "Simulated GPUs"));
     patch(stats, totals(nodes, me));
-    patch(legend, legendOf(nodes, me));
     patch(jobs, jobList(holders, me));
     draw();
   }
@@ -137,10 +137,23 @@ function tile({ kind, id, busy }, labelled) {
 }
 
 const modelOf = (node) =>
-  (node.simulated ? `Simulated ${node.gpu_model || "GPUs"}` : node.gpu_model).replace(
+  (node.simulated ? `Simulated ${node.gpu_model || "GPU"}` : node.gpu_model).replace(
     "Simulated Simulated",
     "Simulated",
   );
+
+/** One background for all of a node's GPUs: thousands of tiles would be slow to draw. */
+function stripes(tiles) {
+  const colours = tiles.map(({ kind, id, busy }) => {
+    if (kind !== "held") return `var(--${kind})`;
+    const strength = busy < 0 ? 72 : 22 + busy / 2;
+    return `color-mix(in srgb, var(--${colourOf(id)}) ${strength}%, var(--card))`;
+  });
+  const stops = colours.flatMap((colour, index) =>
+    colour === colours[index + 1] ? [] : `${colour} 0 ${(100 * (index + 1)) / tiles.length}%`,
+  );
+  return stops.length ? `linear-gradient(to right, ${stops})` : "none";
+}
 
 function nodeButton(node, dense, current) {
   const free = node.tiles.filter(({ kind }) => kind === "free").length;
@@ -153,11 +166,11 @@ function nodeButton(node, dense, current) {
     "aria-label": summary,
     title: dense && summary,
   };
+  if (dense) return h("button.node", { ...attributes, style: `--gpus: ${stripes(node.tiles)}` });
   const tiles = h(
     "span.gpus",
-    node.tiles.slice(0, MOST_TILES).map((each) => tile(each, !dense)),
+    node.tiles.slice(0, MOST_TILES).map((each) => tile(each, true)),
   );
-  if (dense) return h("button.node", attributes, tiles);
   const held = new Map(node.tiles.filter(({ id }) => id).map(({ id, name }) => [id, name]));
   return h(
     "button.node",
@@ -288,11 +301,11 @@ function totals(nodes, me) {
   ];
 }
 
-function legendOf(nodes, me) {
+function legendOf(nodes, me, dense) {
   const kinds = new Set(nodes.flatMap((node) => node.tiles.map(({ kind }) => kind)));
-  const held = `${me.is_operator ? "Held" : "Yours"}: a colour for each job, filled as far as it is busy`;
+  const held = `${me.is_operator ? "Held" : "Yours"}: a colour for each job, ${dense ? "paler where it is idle" : "filled as far as it is busy"}`;
   return [
-    h("li", tile({ kind: "held", id: "0", busy: 60 }), held),
+    h("li", tile({ kind: "held", id: "0", busy: dense ? -1 : 60 }), held),
     Object.entries(UNHELD).map(([kind, text]) => kinds.has(kind) && h("li", tile({ kind }), text)),
   ];
 }

@@ -55,7 +55,7 @@ export async function show(main, _me, named) {
 
   async function refresh() {
     const first = !panels;
-    ({ job } = await call("GetJob", { job_id: job?.id ?? named }));
+    job = job ? (await call("GetJob", { job_id: job.id })).job : await find(named);
     if (!panels) layOut();
     const drawn = draw();
     if (first) loaded = drawn;
@@ -78,6 +78,17 @@ export async function show(main, _me, named) {
   });
   await polling.first;
   await loaded;
+}
+
+/** What names a sweep leads to its best job, whose page lists the others. */
+async function find(named) {
+  try {
+    return (await call("GetJob", { job_id: named })).job;
+  } catch (error) {
+    if (error.reason !== "NOT_A_JOB") throw error;
+    const { sweep: found } = await call("GetSweep", { sweep_id: named });
+    return (await call("GetJob", { job_id: found.jobs[0].id })).job;
+  }
 }
 
 function headline(job, act) {
