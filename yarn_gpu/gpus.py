@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from yarn_gpu.devices import DEVICES_VARIABLE
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.threads import start_thread
-from yarn_gpu.units import format_duration, format_size
+from yarn_gpu.units import counted, format_duration, format_size
 from yarn_gpu.v1.gang_pb2 import VisibleGpu
 from yarn_gpu.v1.job_pb2 import Gpu
 
@@ -188,7 +188,7 @@ def _memory_errors(handle: Any) -> str:
     count = pynvml.nvmlDeviceGetTotalEccErrors(
         handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
     )
-    errors = f"{count} uncorrectable memory error{'s' * (count != 1)}"
+    errors = counted(count, "uncorrectable memory error")
     return f"has {errors} since its last reset" if count else ""
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from yarn_gpu.devices import CUDA_VARIABLE, DEVICES_VARIABLE, named_devices, visible_devices
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu_scheduler.core.resources import counted
+from yarn_gpu.units import counted
 from yarn_gpu_scheduler.core.scheduler import Scheduler
 from yarn_gpu_scheduler.core.sizing import Request
 

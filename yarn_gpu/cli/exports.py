@@ -7,13 +7,12 @@ import re
 from collections.abc import Iterable, Mapping
 
 from yarn_gpu.cli import output
+from yarn_gpu.text import inert
 from yarn_gpu.v1.metric_pb2 import Series
 
 # By job, its series in pieces.
 Jobs = Mapping[str, Iterable[Series]]
 
-# Where the list separator is a semicolon, a cell may begin after one.
-_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@])')
 _PLAIN = re.compile(r"[\w./-]*")
 
 
@@ -59,7 +58,5 @@ def _values(series: Series) -> list[float | str]:
 
 
 def _cell(text: str) -> str:
-    """A spreadsheet would run text that begins like a formula."""
-    text = output.printable(text)
-    text = _FORMULA.sub("'", text)
+    text = inert(output.printable(text))
     return text if _PLAIN.fullmatch(text) else '"' + text.replace('"', '""') + '"'

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -48,4 +49,11 @@ request_id = click.option(
 )
 local = click.option(
     "--local", is_flag=True, help="Use the personal scheduler, whatever else is configured."
+)
+scheduler_config = click.option(
+    "--config",
+    required=True,
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="The scheduler's configuration.",
 )

@@ -9,7 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from yarn_gpu.cli import render_checkpoints, render_gpus
 from yarn_gpu.cli.output import table
 from yarn_gpu.cli.plain import end_reason_name, state_name
-from yarn_gpu.units import format_duration, format_size
+from yarn_gpu.units import counted, format_duration, format_size
 from yarn_gpu.v1.api_pb2 import LogLine
 from yarn_gpu.v1.job_pb2 import JOB_STATE_FAILED, Attempt, Gpu, Job, RankFailure, Resources
 
@@ -19,7 +19,7 @@ _NAME_WIDTH = 40
 def status(job: Job) -> list[str]:
     spec = job.spec
     fewer = f" of the {spec.workers} asked for" if _workers(job) < spec.workers else ""
-    gang = f"{_workers(job)}{fewer}, each with {_count(job.ranks_per_worker, 'rank')}"
+    gang = f"{_workers(job)}{fewer}, each with {counted(job.ranks_per_worker, 'rank')}"
     rows = [
         ("Job", job.id),
         ("Name", spec.name),
@@ -126,7 +126,7 @@ def _gpus(gpus: Sequence[Gpu]) -> str:
         return "no GPUs"
     noun = "simulated GPU" if any(gpu.simulated for gpu in gpus) else "GPU"
     models = ", ".join(sorted({gpu.model for gpu in gpus if gpu.model and not gpu.simulated}))
-    return _count(len(gpus), noun) + (f" ({models})" if models else "")
+    return counted(len(gpus), noun) + (f" ({models})" if models else "")
 
 
 def _time_left(job: Job) -> str:
@@ -150,7 +150,7 @@ def _state(job: Job) -> str:
 
 
 def resources(resources: Resources) -> str:
-    gpus, cpus = _count(resources.gpus, "GPU"), _count(resources.cpus, "CPU")
+    gpus, cpus = counted(resources.gpus, "GPU"), counted(resources.cpus, "CPU")
     return f"{gpus}, {cpus}, {format_size(resources.memory_mib)}"
 
 
@@ -165,10 +165,6 @@ def _moment(moment: Timestamp) -> str:
     if not moment.seconds:
         return ""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment.seconds))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _paragraph(label: str, text: str) -> list[tuple[str, str]]:

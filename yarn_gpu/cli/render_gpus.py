@@ -1,7 +1,7 @@
 """The use of a running job's GPUs as text for people."""
 
 from yarn_gpu.cli.output import table
-from yarn_gpu.units import format_duration, format_size
+from yarn_gpu.units import counted, format_duration, format_size
 from yarn_gpu.v1.job_pb2 import GpuUse, Job
 
 _ROWS = 16
@@ -15,7 +15,7 @@ def summary(job: Job) -> str:
     parts = [f"{sum(busy) // len(busy)}% busy"] if busy else []
     parts += [f"at most {format_size(max(memory))} in use on one"] if memory else []
     if unknown := len(job.gpu_use) - len(busy):
-        parts.append(f"load unavailable for {unknown} GPU{'s' * (unknown != 1)}")
+        parts.append(f"load unavailable for {counted(unknown, 'GPU')}")
     return ", ".join(parts)
 
 

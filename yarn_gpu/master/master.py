@@ -1,7 +1,6 @@
 """Connects the gang's logic to the scheduler, the workers, the containers and the job folder."""
 
 import asyncio
-import contextlib
 import hmac
 import logging
 import time
@@ -126,9 +125,7 @@ class _Master:
             try:
                 async with asyncio.timeout(leases.CLEANUP_S):
                     allocation = self._claim.task.allocation
-                    # An earlier try may have worked all the same.
-                    with contextlib.suppress(FileExistsError):
-                        await in_thread(self._folder.write_outcome, allocation, outcome)
+                    await in_thread(self._folder.write_outcome, allocation, outcome)
                     await in_thread(self._publisher.tidy)
                 return
             except OSError as error:

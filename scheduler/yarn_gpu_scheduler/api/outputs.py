@@ -9,11 +9,11 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.checkpoint_files import DamagedError
 from yarn_gpu.storage.output_files import Kept, OutputFiles
 from yarn_gpu.threads import in_thread
+from yarn_gpu.units import counted
 from yarn_gpu.v1 import output_pb2 as api
 from yarn_gpu.v1.output_pb2_grpc import OutputServiceServicer, add_OutputServiceServicer_to_server
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.api.refusals import refusals
-from yarn_gpu_scheduler.core.resources import counted
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.stores import store_for
 

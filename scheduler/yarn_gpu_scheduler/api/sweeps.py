@@ -11,6 +11,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import Ranking
 from yarn_gpu.spec.sweeps import MAX_SWEPT_CHARS, MAX_SWEPT_PARAMS
 from yarn_gpu.spec.wire import ranking_from_proto, ranking_to_proto
+from yarn_gpu.units import counted
 from yarn_gpu.v1 import sweep_pb2 as pb
 from yarn_gpu.v1.job_pb2 import JobState
 from yarn_gpu.v1.sweep_pb2_grpc import SweepServiceServicer, add_SweepServiceServicer_to_server
@@ -18,7 +19,6 @@ from yarn_gpu_scheduler import wire
 from yarn_gpu_scheduler.api.refusals import refusals
 from yarn_gpu_scheduler.core.events import SweepCancelled
 from yarn_gpu_scheduler.core.jobs import Job, State
-from yarn_gpu_scheduler.core.resources import counted
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.sweeps import jobs_of, ranked, value_of
 

@@ -6,9 +6,9 @@ ones. The claim becomes firm once the job is placed, and the barrier then keeps 
 
 from collections.abc import Iterable
 
+from yarn_gpu.units import counted
 from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.core.policy import Rank, Wait
-from yarn_gpu_scheduler.core.resources import counted
 
 DEVICES = "DEVICES"
 

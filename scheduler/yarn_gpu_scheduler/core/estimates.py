@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from yarn_gpu.units import counted
 from yarn_gpu_scheduler.core.claims import DEVICES
 from yarn_gpu_scheduler.core.holders import Scope
 from yarn_gpu_scheduler.core.jobs import Job
@@ -14,7 +15,7 @@ from yarn_gpu_scheduler.core.placement import Offers, demand, place
 from yarn_gpu_scheduler.core.planner import Planner
 from yarn_gpu_scheduler.core.policy import Wait, Why
 from yarn_gpu_scheduler.core.prospects import Prospect
-from yarn_gpu_scheduler.core.resources import NOTHING, Resources, counted
+from yarn_gpu_scheduler.core.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.rounds import Round, Start
 from yarn_gpu_scheduler.core.waiting import Place
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from yarn_gpu.units import format_duration, format_size
+from yarn_gpu.units import counted, format_duration, format_size
 from yarn_gpu_scheduler.core.cluster import Cluster
 from yarn_gpu_scheduler.core.jobs import Allocation, EndReason, Gpu, Job, Outcome
 from yarn_gpu_scheduler.core.policy import Wait
-from yarn_gpu_scheduler.core.resources import KEYS, amount, counted
+from yarn_gpu_scheduler.core.resources import KEYS, amount
 from yarn_gpu_scheduler.core.settings import Settings
 
 

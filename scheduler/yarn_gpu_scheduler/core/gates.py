@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from yarn_gpu.references import is_sweep_id
+from yarn_gpu.units import counted
 from yarn_gpu_scheduler.core import aftermath
 from yarn_gpu_scheduler.core.jobs import Condition, EndReason, Job, State
 from yarn_gpu_scheduler.core.policy import Wait
-from yarn_gpu_scheduler.core.resources import counted
 
 _VERBS = {"succeeded": "succeed", "failed": "fail", "ended": "end"}
 _PAST = {State.SUCCEEDED: "succeeded", State.FAILED: "failed", State.CANCELLED: "was cancelled"}

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from yarn_gpu.units import format_duration
+from yarn_gpu.units import counted, format_duration
 from yarn_gpu_scheduler.core.events import NodeReport
 from yarn_gpu_scheduler.core.jobs import Job
-from yarn_gpu_scheduler.core.resources import Resources, counted
+from yarn_gpu_scheduler.core.resources import Resources
 
 # So many jobs failing on a node in a row get it avoided.
 STRIKES = 3

@@ -1,11 +1,12 @@
 """Why a job waits, with numbers. Worked out on reading, so that no event rewrites the queue."""
 
+from yarn_gpu.units import counted
 from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.core.placement import room
 from yarn_gpu_scheduler.core.planner import Planner
 from yarn_gpu_scheduler.core.policy import Wait
 from yarn_gpu_scheduler.core.quotas import Cap
-from yarn_gpu_scheduler.core.resources import KEYS, NOTHING, Resources, amount, counted
+from yarn_gpu_scheduler.core.resources import KEYS, NOTHING, Resources, amount
 from yarn_gpu_scheduler.core.sizing import accepted_nodes, never_fits
 from yarn_gpu_scheduler.core.waiting import Place, Shape
 

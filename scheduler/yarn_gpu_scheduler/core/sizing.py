@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.units import format_size
+from yarn_gpu.units import counted, format_size
 from yarn_gpu_scheduler.core.jobs import ANYWHERE, Constraints
 from yarn_gpu_scheduler.core.placement import capacity
-from yarn_gpu_scheduler.core.resources import KEYS, Resources, amount, counted
+from yarn_gpu_scheduler.core.resources import KEYS, Resources, amount
 from yarn_gpu_scheduler.core.settings import UNLIMITED, Settings, round_up
 
 _MEMORY_WITHOUT_GPUS_MIB = 2048

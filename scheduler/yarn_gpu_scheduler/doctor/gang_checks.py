@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from yarn_gpu_scheduler.core.resources import counted
+from yarn_gpu.units import counted
 from yarn_gpu_scheduler.doctor.findings import (
     Finding,
     Fix,

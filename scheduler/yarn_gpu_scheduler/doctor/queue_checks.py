@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from yarn_gpu.units import format_duration
+from yarn_gpu.units import counted, format_duration
 from yarn_gpu_scheduler.backends.yarn.partitions import why_barred
 from yarn_gpu_scheduler.backends.yarn.replies import fair_maximum, resources
 from yarn_gpu_scheduler.config import Queue
-from yarn_gpu_scheduler.core.resources import NOTHING, Resources, counted
+from yarn_gpu_scheduler.core.resources import NOTHING, Resources
 from yarn_gpu_scheduler.doctor import yarn_queues
 from yarn_gpu_scheduler.doctor.findings import (
     Finding,

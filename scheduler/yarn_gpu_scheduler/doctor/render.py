@@ -8,8 +8,7 @@ from typing import Any
 
 from yarn_gpu.cli.output import table
 from yarn_gpu.cli.plain import to_plain
-from yarn_gpu.units import format_size
-from yarn_gpu_scheduler.core.resources import counted
+from yarn_gpu.units import counted, format_size
 from yarn_gpu_scheduler.doctor.examination import Report
 from yarn_gpu_scheduler.doctor.findings import Finding, Result
 from yarn_gpu_scheduler.doctor.gang import NodeReport

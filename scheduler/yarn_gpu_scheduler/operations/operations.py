@@ -9,11 +9,11 @@ from pathlib import Path
 import grpc
 
 from yarn_gpu.threads import in_thread
+from yarn_gpu.units import counted
 from yarn_gpu.v1.usage_pb2_grpc import add_UsageServiceServicer_to_server
 from yarn_gpu_scheduler.applications import Applications
 from yarn_gpu_scheduler.backends.backend import Backend
 from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.core.resources import counted
 from yarn_gpu_scheduler.operations import usage
 from yarn_gpu_scheduler.operations.catch_up import CatchUp
 from yarn_gpu_scheduler.operations.pruning import Pruning

@@ -9,10 +9,9 @@ from collections.abc import Callable, Mapping
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.references import is_sweep_id
 from yarn_gpu.threads import in_thread
-from yarn_gpu.units import format_duration
+from yarn_gpu.units import counted, format_duration
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.jobs import Job
-from yarn_gpu_scheduler.core.resources import counted
 from yarn_gpu_scheduler.journal import PrunedFolder
 from yarn_gpu_scheduler.operations.config import Retention
 from yarn_gpu_scheduler.service import Service

@@ -9,9 +9,9 @@ import msgspec
 from yarn_gpu import yamlfile
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
+from yarn_gpu.units import counted
 from yarn_gpu_scheduler.config import Config, load_config
 from yarn_gpu_scheduler.core.jobs import Job
-from yarn_gpu_scheduler.core.resources import counted
 from yarn_gpu_scheduler.core.settings import QueueLimits
 from yarn_gpu_scheduler.journal import Journal
 from yarn_gpu_scheduler.service import Service

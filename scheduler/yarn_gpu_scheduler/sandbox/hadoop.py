@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.units import counted
 from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
 from yarn_gpu_scheduler.backends.yarn.web import Web, WebError
-from yarn_gpu_scheduler.core.resources import counted
 from yarn_gpu_scheduler.sandbox import secure
 from yarn_gpu_scheduler.sandbox.daemons import START_TIMEOUT_S, Daemons
 from yarn_gpu_scheduler.sandbox.folders import Layout

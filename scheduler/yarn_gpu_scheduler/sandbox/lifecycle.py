@@ -12,7 +12,7 @@ import msgspec
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.files import private_folder, write_private
 from yarn_gpu.locks import locked
-from yarn_gpu_scheduler.core.resources import counted
+from yarn_gpu.units import counted
 from yarn_gpu_scheduler.sandbox.daemons import Daemons
 from yarn_gpu_scheduler.sandbox.folders import Layout, remove_folder
 from yarn_gpu_scheduler.sandbox.hadoop import Hadoop, start_hadoop

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu_scheduler.core.resources import counted
+from yarn_gpu.units import counted
 from yarn_gpu_scheduler.core.settings import QueueLimits, Settings
 from yarn_gpu_scheduler.policies import POLICIES
 from yarn_gpu_scheduler.simulator.pool import Pool, Run, ScheduleRow

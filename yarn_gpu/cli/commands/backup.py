@@ -2,12 +2,12 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import options, output, state
+from yarn_gpu.cli import options, output
 
 
 @click.command("backup")
 @click.argument("file", type=click.Path(path_type=Path, readable=False))
-@state.config_option
+@options.scheduler_config
 @options.as_json
 def command(file: Path, config: Path, as_json: bool) -> None:
     """Copy a scheduler's state to a new FILE, while it runs.

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import options, output, state
+from yarn_gpu.cli import options, output
 
 
 @click.command("restore")
 @click.argument("file", type=click.Path(path_type=Path, exists=True, dir_okay=False))
-@state.config_option
+@options.scheduler_config
 @options.as_json
 def command(file: Path, config: Path, as_json: bool) -> None:
     """Put a backup into the state folder of a scheduler that is stopped.
