@@ -50,6 +50,7 @@ GANGS = [(2, 2), (1, 4), (2, 1), (1, 2)]
 UNFINISHED = 3
 STEPS = 100
 BURST = 9
+CALM_S = 2
 
 
 def main():
@@ -76,7 +77,8 @@ def main():
 class Chaos:
     def __init__(self, cluster, chance, victims, tiny):
         self.cluster, self.chance, self.victims = cluster, chance, victims
-        self.at_once, self.steps, self.burst = (1, 30, 1) if tiny else (UNFINISHED, STEPS, BURST)
+        sizes = (1, 40, 1, 0) if tiny else (UNFINISHED, STEPS, BURST, CALM_S)
+        self.at_once, self.steps, self.burst, self.calm_s = sizes
         self.earlier = {job.id for job in cluster.client.list_jobs()}
         self.witness = Path(tempfile.mkdtemp(prefix="witness-", dir=cluster.home.parent))
         for name in ("locks", "clashes"):
@@ -110,7 +112,7 @@ class Chaos:
         """Until some job has saved again. Others may still be in the middle of recovering."""
         before = self.saves()
         until(lambda: time.sleep(0.3) or self.saves() - before, 600)
-        time.sleep(self.chance.uniform(0, 2))
+        time.sleep(self.chance.uniform(0, self.calm_s))
 
     def strike_burst(self):
         """Several kills within seconds, so that each falls into the recovery from another."""

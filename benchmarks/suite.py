@@ -53,7 +53,7 @@ def main():
         print(f"\n== {name}", flush=True)
         if code := subprocess.call(command(name, args)):
             failed = True
-            lines.append(f"{name}: FAILED with exit code {code}")
+            lines.append(f"{name}: FAILED with exit code {code}. Its JSON may hold a part.")
             continue
         targets = json.loads((args.out / f"{name}.json").read_text())["targets"]
         lines += [f"{name}: {each}: {common.describe(targets[each])}" for each in targets]

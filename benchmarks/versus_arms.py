@@ -146,7 +146,10 @@ def ours(yarn, *, policy, saves):
     if yarn:
         use_fifo_scheduler(yarn, False)
         yarn.reconfigure(policy=policy)
-        yield Ours(yarn.client, saves=saves)
+        try:
+            yield Ours(yarn.client, saves=saves)
+        finally:
+            yarn.cancel_all()
     else:
         with local_cluster(policy=policy) as cluster:
             yield Ours(cluster.client, saves=saves)

@@ -13,6 +13,7 @@ submit.
 
 import contextlib
 import functools
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -21,6 +22,8 @@ import common
 import versus_arms as arms
 from versus_tally import read_notes, tally
 from versus_workload import Job, workload
+
+from yarn_gpu.errors import YarnGpuError
 
 ARMS = {
     "a": ("(a) FifoScheduler", functools.partial(arms.plain, fifo_scheduler=True)),
@@ -49,18 +52,25 @@ def main():
         parser.error("arms a and b are plain YARN, so leave out --no-hadoop")
     jobs = TINY if args.tiny else workload(args.seed)
     report = common.Report("versus_fifo", args)
-    report.details |= {"workload": [job._asdict() for job in jobs], "runs": []}
+    report.details |= {"workload": [job._asdict() for job in jobs], "runs": [], "failures": []}
     with contextlib.ExitStack() as stack:
         yarn = None if args.no_hadoop else stack.enter_context(common.hadoop_sandbox(args))
         if yarn:
             stack.callback(arms.use_fifo_scheduler, yarn, False)
         for number in range(args.rounds):
             for letter in letters[:: -1 if number % 2 else 1]:
-                with ARMS[letter][1](yarn) as arm:
-                    if not args.tiny:
-                        play(arm, WARM_UP, yarn)
-                    record(report, letter, *play(arm, jobs, yarn))
-    report.finish(draw=lambda: draw(report))
+                try:
+                    with ARMS[letter][1](yarn) as arm:
+                        if not args.tiny:
+                            play(arm, WARM_UP, yarn)
+                        record(report, letter, *play(arm, jobs, yarn))
+                except (RuntimeError, YarnGpuError) as error:
+                    # The other arms still count.
+                    print(failure := f"{NAMES[letter]} failed: {error}", flush=True)
+                    report.details["failures"].append(failure)
+                    report.save()
+    report.finish(draw=(lambda: draw(report)) if report.samples else None)
+    sys.exit("\n".join(report.details["failures"]) or 0)
 
 
 def play(arm, jobs, yarn):

@@ -4,9 +4,13 @@ import hashlib
 
 import benchmark_runs  # noqa: F401
 import pytest
+from harness import until
+from versus_arms import Ours
 from versus_fifo import DEADLOCK_S, Stuck
-from versus_tally import overlap_s, tally
+from versus_tally import overlap_s, read_notes, tally
 from versus_workload import Job, workload
+
+from yarn_gpu.client import has_ended
 
 
 def notes(job, pid, gpu, *steps):
@@ -48,3 +52,19 @@ def test_only_several_partial_gangs_that_stay_so_are_a_deadlock():
     seen = [["a"], ["a"], ["a", "b"], ["a", "c"], ["a", "c"], ["a", "c"]]
     victims = [stuck.victim(gangs, DEADLOCK_S * turn) for turn, gangs in enumerate(seen)]
     assert victims == [None, None, None, None, "c", None]
+
+
+@pytest.mark.slow
+def test_a_gang_that_is_stopped_resumes_and_has_the_right_result(cluster, tmp_path):
+    (tmp_path / "gpus").mkdir()
+    (tmp_path / "notes").touch()
+    arm, job = Ours(cluster.client, saves=True), Job("job", 0, 2, 1, 20)
+    arm.submit(job, tmp_path)
+    (name,) = (each.id for each in cluster.client.list_jobs() if not has_ended(each))
+    until(lambda: read_notes(tmp_path))
+    cluster.client.suspend(name)
+    cluster.until_state(name, "SUSPENDED")
+    cluster.client.resume(name)
+    until(lambda: arm.has_ended(job))
+    measures, _ = tally([job], {"job": 0}, read_notes(tmp_path))
+    assert (measures["Stops"][0], measures["Double-booked GPUs"][0]) == (1, 0)
