@@ -137,6 +137,9 @@ class EarlyMasters:
                 continue
             if name not in wanted:
                 self._give_up(early, "the job is no longer among the next to start")
+            elif self._is_on_a_closed_node(early):
+                # YARN could well put the next one there too.
+                self._give_up(early, f"{early.node} is drained or unwell", failed=True)
             elif stuck:
                 self._give_up(early, "another job's start is held up")
             elif now_s - early.launch_s > self._longest_s:
@@ -212,6 +215,10 @@ class EarlyMasters:
         early.answer.set()
         if failed:
             self._retry_s[name.job_id] = time.monotonic() + _RETRY_S
+
+    def _is_on_a_closed_node(self, early: _Early) -> bool:
+        facts = self._core.cluster.nodes.facts.get(early.node)
+        return bool(facts and facts.closed)
 
     def _all(self) -> list[_Early]:
         return [*self._waiting.values(), *self._leaving]

@@ -46,10 +46,9 @@ class Scene(World):
         spec = JobSpec(
             name=name,
             command="train",
-            workers=2,
             resources=ResourceRequest(gpus=gpus, cpus=cpus, memory_mib=512),
             checkpoint=CheckpointPolicy() if saves else None,
-            **keys,
+            **{"workers": 2, **keys},
         )
         self.users.wishes.append(wish := Wish(spec, "user1"))
         self.users._later(at_s, self.users._submit, wish)

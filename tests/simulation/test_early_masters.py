@@ -116,6 +116,21 @@ def test_one_that_is_lost_costs_its_job_nothing(scene, harm):
     paid_nothing(scene, wish)
 
 
+def test_one_leaves_a_node_that_is_drained(scene):
+    scene.submit(0, "first", 30)
+    wish, left = scene.submit(3, "next", 2, workers=1), []
+
+    def drain():
+        [master] = scene.waiting_masters()
+        scene.scheduler.service.handle(ev.DrainChanged(master.node.name, "Repairs."))
+
+    scene.at(10, drain)
+    scene.at(20, lambda: left.extend(scene.waiting_masters()))
+    scene.play()
+    assert (left, scene.applications(wish)) == ([], [UNUSED, USUAL])
+    paid_nothing(scene, wish)
+
+
 def test_after_a_restart_the_old_ones_exit_and_new_ones_serve(scene):
     scene.submit(0, "first", 40)
     wish = scene.submit(3, "next", 2)

@@ -220,7 +220,7 @@ class Gang:
         if 0 < order.attempt <= (self._earlier.attempt if self._earlier else 0):
             # The scheduler has yet to hear that this attempt is over.
             sliced = order.stop == job.END_REASON_TIME_SLICE
-            order = AllocationOrder(stop=None if sliced else order.stop)
+            order = AllocationOrder() if sliced else AllocationOrder(stop=order.stop)
         self.order = order
         if order.attempt and not self._started and not self._cause and not order.stop:
             self._attempt, self._start_s, self._first_order = order.attempt, self._now_s, order
