@@ -64,6 +64,7 @@ def test_curves_and_outputs_go_on_across_a_crash(cluster, gate, tmp_path):
         "last_stage": 30,
         "score": 0.5,
         "=once": -1,
+        "step": 0,
     }
 
     series = series_of(cluster, job)

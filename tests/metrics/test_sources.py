@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+from fractions import Fraction
 
 import pytest
 import yaml
@@ -127,8 +128,49 @@ def test_a_value_belongs_to_the_next_step_or_at_a_save_or_the_end_to_the_last(ru
         (3, {"other": 2}),
         (20, {"score": 7}),
     ]
-    with pytest.raises(ValueError, match="from 0 up"):
-        run.log(step=-1, loss=1)
+
+
+def saved_metrics(run):
+    saved = {}
+    run._host.end = lambda metrics, stops: saved.update(metrics)
+    with run.checkpoint():
+        pass
+    return saved
+
+
+class OnAGpu(float):
+    is_cpu = False
+
+
+@pytest.mark.parametrize("step", [-1, 7.5, math.inf, 1e30, 3, OnAGpu(7)])
+def test_a_step_that_cannot_place_a_point_is_an_ordinary_metric(run, step):
+    run.log(step=5, loss=2)
+    run.step_done(5)
+    run.log(step=step, loss=1)
+    run.step_done(6)
+    assert saved_metrics(run) == {"loss": 1, "step": step}
+    assert run.rows == [(5, {"loss": 2}), (6, {"loss": 1, "step": step})]
+
+
+@pytest.mark.parametrize("step", [7, 7.0, Fraction(7)])
+def test_a_save_knows_the_step_and_the_newest_values(run, step):
+    run.log(loss=2)
+    run.log(step=step, loss=1)
+    assert saved_metrics(run) == {"loss": 1, "step": 7}
+    assert (7, {"loss": 1}) in run.rows
+
+
+def test_a_count_within_an_epoch_replaces_no_point(run, monkeypatch, tmp_path):
+    for batch in (0, 1, 2) * 3:
+        run.log(step=batch, loss=1)
+    run._report_at_exit()
+    assert [step for step, _ in run.rows] == list(range(9))
+    monkeypatch.setenv("YARN_GPU_RESUME_FROM", str(tmp_path / "step-500"))
+    resumed = Run()
+    resumed._host.record = lambda rows: run.rows.extend(rows)
+    resumed.log(step=0, loss=1)
+    resumed.step_done(501)
+    assert run.rows[-1][0] == 501
 
 
 def test_a_script_that_never_says_its_steps_has_its_values_counted(run):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.training._run import Run
@@ -23,6 +24,11 @@ def check_world_size(world_size: int, remedy: str) -> None:
 def save_is_due(run: Run, step: int, *, validated: bool) -> bool:
     """A score can choose the best checkpoint only if the weights that earned it are saved."""
     return run.step_done(step) or (validated and run._keeps_best)
+
+
+def log_at(run: Run, step: int, metrics: dict[str, Any]) -> None:
+    """A metric of the framework's that is named `step` stays a metric."""
+    run._log(metrics, step)
 
 
 def still_working(run: Run) -> None:

@@ -9,7 +9,7 @@ import operator
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from yarn_gpu.training._hosts import SOCKET_VARIABLE, FolderHost, Row, WorkerHos
 _REPORT_EVERY_S = 1.0
 # Or sooner, once so many are waiting.
 _REPORT_POINTS = 4096
+# Up to here a float holds every whole number.
+_MAX_STEP = 2**53
 # As in yarn_gpu.metrics.limits.
 MAX_METRICS = 100
 MAX_NAME_CHARACTERS = 128
@@ -77,6 +79,10 @@ class Run:
         self._unplaced: dict[str, Any] = {}
         self._rows: list[Row] = []
         self._points = self._counted = 0
+        self._first_step = self.step
+        self._last_steps: dict[str, int] = {}
+        # Each name's newest value since the last report.
+        self._latest: dict[str, Any] = {}
         self._since_save: dict[str, float] = {}
         self._report_at_s = self._pause_until_s = 0.0
         atexit.register(self._report_at_exit)
@@ -86,8 +92,31 @@ class Run:
 
         Tensors are read, which syncs, together and about once a second.
         """
-        if step is not None and not 0 <= (step := int(step)) < 2**63:
-            raise ValueError(f"A step is a whole number from 0 up, not {step}.")
+        if step is None:
+            self._log(metrics)
+            return
+        place = self._as_place(step, metrics)
+        if place is None:
+            self._log({**metrics, "step": step})
+        else:
+            # No curve, but `status` and `checkpoint.best` know it as a metric.
+            if "step" in self._names or self._admit("step"):
+                self._latest["step"] = float(place)
+            self._log(metrics, place)
+
+    def _as_place(self, step: Any, names: Iterable[str]) -> int | None:
+        """None for what is an ordinary metric, such as a count within an epoch: as a step, it
+        would replace the points after it."""
+        if not hasattr(step, "__float__") or not getattr(step, "is_cpu", True):
+            return None
+        number = float(step)
+        last = max((self._last_steps.get(name, self._first_step) for name in names), default=0)
+        if number.is_integer() and last <= number <= _MAX_STEP:
+            return int(number)
+        self._counted = max(self._counted, last - self.step)
+        return None
+
+    def _log(self, metrics: dict[str, Any], step: int | None = None) -> None:
         logged = {}
         for name, value in metrics.items():
             if not hasattr(value, "__float__"):
@@ -97,6 +126,7 @@ class Run:
                 continue
             # The copy holds no graph, and does not change when the caller zeroes a running sum.
             logged[name] = value.detach().clone() if hasattr(value, "detach") else float(value)
+        self._latest.update(logged)
         if step is not None:
             self._add_row(step, logged)
         else:
@@ -113,6 +143,7 @@ class Run:
         if metrics:
             self._rows.append((step, time.time(), metrics))
             self._points += len(metrics)
+            self._last_steps.update(dict.fromkeys(metrics, step))
 
     def _place(self, step: int) -> None:
         metrics, self._unplaced = self._unplaced, {}
@@ -216,17 +247,18 @@ class Run:
     def _report(self) -> None:
         self._report_at_s = time.monotonic() + _REPORT_EVERY_S
         rows, self._rows, self._points, self._all_read = self._rows, [], 0, True
-        metrics: dict[str, float] = {}
-        for logged in (*(row[2] for row in rows), self._unplaced):
-            for name, value in logged.items():
-                metrics[name] = logged[name] = float(value)
+        metrics, self._latest = self._latest, {}
+        for logged in (*(row[2] for row in rows), self._unplaced, metrics):
+            # Another thread may be logging.
+            for name, value in list(logged.items()):
+                logged[name] = float(value)
         self._since_save.update(metrics)
         if rows:
             self._host.record(rows)
         self._host.report(self.total_steps, metrics)
 
     def _report_at_exit(self) -> None:
-        if (self._unplaced or self._rows) and self._pid == os.getpid():
+        if (self._unplaced or self._rows or self._latest) and self._pid == os.getpid():
             with contextlib.suppress(Exception):
                 self._place_last()
                 self._report()

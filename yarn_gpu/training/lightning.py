@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from yarn_gpu import training
-from yarn_gpu.training._adapter import check_world_size, save_is_due, still_working, training_ended
+from yarn_gpu.training._adapter import (
+    check_world_size,
+    log_at,
+    save_is_due,
+    still_working,
+    training_ended,
+)
 
 __all__ = ["attach"]
 
@@ -103,7 +109,7 @@ class _Hooks:
         """Lightning keeps old values, but an old score must not be credited to newer weights."""
         metrics = dict(trainer.callback_metrics)
         fresh = {k: v for k, v in metrics.items() if v is not self._logged.get(k)}
-        self._run.log(**{**fresh, "step": trainer.global_step + ahead})
+        log_at(self._run, trainer.global_step + ahead, fresh)
         self._logged = metrics
 
     def _end_step(self, trainer: Any) -> None:

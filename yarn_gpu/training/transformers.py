@@ -10,7 +10,13 @@ from typing import Any
 from transformers import TrainerCallback
 
 from yarn_gpu import training
-from yarn_gpu.training._adapter import check_world_size, save_is_due, still_working, training_ended
+from yarn_gpu.training._adapter import (
+    check_world_size,
+    log_at,
+    save_is_due,
+    still_working,
+    training_ended,
+)
 
 __all__ = ["attach"]
 
@@ -61,7 +67,7 @@ class YarnGpu(TrainerCallback):  # type: ignore[misc]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         numbers = {k: v for k, v in logs.items() if isinstance(v, (int, float))}
-        self._run.log(**{**numbers, "step": state.global_step})
+        log_at(self._run, state.global_step, numbers)
 
     def _train(
         self, train: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
