@@ -20,8 +20,9 @@ from yarn_gpu.training._slot import Slot
 
 SOCKET_VARIABLE = "YARN_GPU_WORKER_SOCKET"
 # One that no program uses, and that does nothing to a process which has dropped our handler.
+# worker/rank_path/sitecustomize.py repeats these two.
 STACK_SIGNAL = signal.SIGURG
-STACK_SUFFIX = ".stack"
+STACK_VARIABLE = "YARN_GPU_STACK_FILE"
 # A step, a time, and what was logged at that step.
 Row = Tuple[int, float, Dict[str, Any]]
 
@@ -34,12 +35,13 @@ class WorkerHost:
         self._socket.connect(path)
         self._replies = self._socket.makefile("rb")
         self._lock = threading.Lock()
-        self.facts = self._call("attach", rank=rank, world_size=world_size, pid=os.getpid())
-        # faulthandler needs no GIL, so it answers inside a collective too. The file stays open.
-        stack_file = os.open(
-            self.facts["slot"] + STACK_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
+        # A command that sets PYTHONPATH loses our sitecustomize, which does the same.
+        if stack_file := os.environ.get(STACK_VARIABLE, ""):
+            descriptor = os.open(stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            faulthandler.register(STACK_SIGNAL, descriptor, all_threads=False)
+        self.facts = self._call(
+            "attach", rank=rank, world_size=world_size, pid=os.getpid(), stack_file=stack_file
         )
-        faulthandler.register(STACK_SIGNAL, stack_file, all_threads=True)
         self.pass_boundary = Slot(self.facts["slot"]).pass_boundary
 
     def report(self, total_steps: int | None, metrics: dict[str, float]) -> None:

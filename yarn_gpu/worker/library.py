@@ -15,12 +15,12 @@ from typing import Any
 from yarn_gpu.metrics.limits import MAX_METRICS
 from yarn_gpu.metrics.points import Points
 from yarn_gpu.save_ids import SaveKey
-from yarn_gpu.training._hosts import STACK_SUFFIX
+from yarn_gpu.threads import in_thread
 from yarn_gpu.training._slot import Slot
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.recorder import Recorder, plain_name
 from yarn_gpu.worker.saves import Saves
-from yarn_gpu.worker.stacks import take_stack
+from yarn_gpu.worker.stacks import stalled_stack
 
 _MAX_LINE_BYTES = 1 << 20
 _POLL_S = 0.02
@@ -116,12 +116,13 @@ class Library:
 
     async def report_stacks(self, log: Callable[[int, str], object]) -> None:
         alive = [rank for rank in self._training_ranks().values() if not rank.closed]
-        taken = await asyncio.gather(*(take_stack(r.number, r.pid, r.stack_file) for r in alive))
+        taken = await asyncio.gather(
+            *(in_thread(stalled_stack, r.number, r.pid, r.stack_file, self._mask) for r in alive)
+        )
         for stack, lines in taken:
             title = "was here when the job stalled:" if lines else "gave no stack."
             for line in (f"yarn-gpu: Rank {stack.rank} {title}", *lines):
-                log(stack.rank, self._mask(line))
-            stack.frames[:] = map(self._mask, list(stack.frames))
+                log(stack.rank, line)
         self._report.stacks.extend(stack for stack, _ in taken)
         self._changed()
 
@@ -187,7 +188,7 @@ class Library:
                 _Rank(
                     hello["rank"],
                     hello["pid"],
-                    Path(f"{path}{STACK_SUFFIX}"),
+                    Path(hello.get("stack_file", "")),
                     Slot(str(path)),
                     self._report.fence,
                 ),

@@ -13,12 +13,11 @@ from pathlib import Path
 
 from yarn_gpu.leases import KILL_AFTER_S, WORKER_LEASE_S
 from yarn_gpu.session_terms import PTY_VARIABLE
+from yarn_gpu.training._hosts import STACK_VARIABLE
 from yarn_gpu.worker import processes, shim
 from yarn_gpu.worker.console import Console
 from yarn_gpu.worker.output import ProcessOutput
 
-# Read by rank_path/sitecustomize.py.
-_STACK_VARIABLE = "YARN_GPU_STACK_FILE"
 TERMINAL_WAIT_S = 60.0
 
 
@@ -227,7 +226,7 @@ class Shims:
         output = program.output if isinstance(program.output, ProcessOutput) else None
         if program.rank is not None:
             self.rank_pids[program.rank] = pid
-            env[_STACK_VARIABLE] = str(self.stack_file(program.rank))
+            env[STACK_VARIABLE] = str(self.stack_file(program.rank))
         what = {
             "argv": list(program.argv),
             "env": env | (console.env if console else {}),

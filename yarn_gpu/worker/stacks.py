@@ -1,20 +1,31 @@
-"""Where a rank is, asked by a signal that Python's faulthandler answers."""
+"""Where a Python process is, asked by a signal that faulthandler answers.
 
-import asyncio
+That needs no GIL, so it works inside a collective too. Only the main thread is read: reading
+others as they run can crash Python. Calls block.
+"""
+
+import contextlib
+import ctypes
+import fcntl
 import itertools
+import os
 import re
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from yarn_gpu.threads import in_thread
 from yarn_gpu.training._hosts import STACK_SIGNAL
+from yarn_gpu.v1.debug_pb2 import Frame
 from yarn_gpu.v1.worker_pb2 import RankStack
 from yarn_gpu.worker.processes import send
 
-_WAIT_S = 2.0
-_POLL_S = 0.1
-_MOST_BYTES = 256 << 10
+# For all the processes of a rank, and for one.
+PATIENCE_S = 4.5
+_EACH_S = 2.0
+_POLL_S = 0.02
+_MOST_BYTES = 128 << 10
 _FRAMES_KEPT = 20
-_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)$', re.MULTILINE)
 # The calls of torch, mpi4py and our own library in which one rank waits for the others.
 _COLLECTIVE = re.compile(
     r"all_?reduce|all_?gather|all_?to_?all|barrier|broadcast|bcast|reduce_scatter|\.(i?recv|gather"
@@ -23,36 +34,72 @@ _COLLECTIVE = re.compile(
 )
 
 
-async def take_stack(rank: int, pid: int, file: Path) -> tuple[RankStack, list[str]]:
-    """Its main thread for the master, and all its threads for the log."""
-    start = size = file.stat().st_size if file.exists() else 0
-    send([pid], STACK_SIGNAL)
-    for _ in range(round(_WAIT_S / _POLL_S)):
-        await asyncio.sleep(_POLL_S)
-        before, size = size, file.stat().st_size if file.exists() else 0
-        if start < size == before:
-            break
+def take_stack(pid: int, file: Path, until_s: float, mask: Callable[[str], str]) -> list[Frame]:
+    """Innermost last. Empty if it did not answer by `until_s`."""
+    return list(_frames(pid, _ask(pid, file, until_s), mask))
+
+
+def stalled_stack(
+    rank: int, pid: int, file: Path, mask: Callable[[str], str]
+) -> tuple[RankStack, list[str]]:
+    """For the master, and as lines for the log."""
+    frames = take_stack(pid, file, time.monotonic() + PATIENCE_S, mask)
+    lines = [f"{frame.file}:{frame.line} in {frame.function}" for frame in frames]
+    if frames and frames[-1].source:
+        lines[-1] += f": {frames[-1].source}"
+    waits = bool(lines and _COLLECTIVE.search(lines[-1]))
+    kept = [line[-300:] for line in lines[-_FRAMES_KEPT:]]
+    return RankStack(rank=rank, frames=kept, in_collective=waits), [f"  {line}" for line in lines]
+
+
+def _ask(pid: int, file: Path, until_s: float) -> str:
+    with contextlib.suppress(OSError), file.open("r+b") as answer:
+        # A rank's processes share one file, so only one is asked at a time.
+        fcntl.flock(answer, fcntl.LOCK_EX)
+        if time.monotonic() >= until_s:
+            return ""
+        answer.truncate()
+        _signal_main_thread(pid)
+        text, until_s = b"", min(until_s, time.monotonic() + _EACH_S)
+        while time.monotonic() < until_s:
+            time.sleep(_POLL_S)
+            before, text = text, os.pread(answer.fileno(), _MOST_BYTES, 0)
+            if text == before and text.endswith(b"\n") and b"Stack (" in text:
+                return text.decode(errors="replace").rpartition("Stack (")[2]
+    return ""
+
+
+def _signal_main_thread(pid: int) -> None:
+    """Any thread may take a signal that is sent to the process, and would answer for itself."""
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+        tgkill(pid, pid, STACK_SIGNAL)
     else:
-        return RankStack(rank=rank), []
-    return await in_thread(_read, rank, file, start)
+        # As on macOS, or before glibc 2.30.
+        send([pid], STACK_SIGNAL)
 
 
-def _read(rank: int, file: Path, start: int) -> tuple[RankStack, list[str]]:
-    with file.open("rb") as source:
-        source.seek(start)
-        text = source.read(_MOST_BYTES).decode(errors="replace")
-    # The oldest thread comes last, with its innermost frame first.
-    frames = _FRAME.findall(text.strip().rpartition("\n\n")[2])[:_FRAMES_KEPT]
-    lines = [f"{path}:{number} in {name}" for path, number, name in frames]
-    if frames:
-        code = source_line(Path("work", frames[0][0]), int(frames[0][1]))[:120]
-        lines[0] = f"{lines[0]}: {code}".rstrip(": ")
-    waits = bool(lines and _COLLECTIVE.search(lines[0]))
-    stack = RankStack(rank=rank, frames=[line[-300:] for line in lines[::-1]], in_collective=waits)
-    return stack, [line for line in text.splitlines() if line]
+def _frames(pid: int, text: str, mask: Callable[[str], str]) -> Iterator[Frame]:
+    cwd = own if (own := Path(f"/proc/{pid}/cwd")).exists() else Path("work")
+    for escaped, number, function in reversed(_FRAME.findall(text)):
+        path, line = _unescaped(escaped), int(number) if number.isdecimal() else 0
+        source = mask(_source_line(cwd / path, line))[:120]
+        # Each container has a folder of its own, which would make equal stacks differ.
+        for folder in (Path("work").absolute(), Path.cwd()):
+            path = path.removeprefix(f"{folder}/")
+        yield Frame(file=mask(path), line=line, function=mask(_unescaped(function)), source=source)
 
 
-def source_line(path: Path, number: int) -> str:
+def _unescaped(text: str) -> str:
+    """faulthandler writes only ASCII."""
+
+    def character(match: re.Match[str]) -> str:
+        code = int(match[0][2:], 16)
+        return chr(code) if code < 0x110000 and chr(code).isprintable() else match[0]
+
+    return re.sub(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}", character, text)
+
+
+def _source_line(path: Path, number: int) -> str:
     """A call into C has no frame of its own, so only the line shows what it is."""
     try:
         if not (number and path.is_file()):

@@ -7,13 +7,14 @@ _here = os.path.dirname(os.path.abspath(__file__))
 
 if os.environ.get("YARN_GPU_STACK_FILE"):
     try:
+        # `signal` would cost every start the import of `enum`.
+        import _signal
         import faulthandler
-        import signal
 
         _flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         _file = os.open(os.environ["YARN_GPU_STACK_FILE"], _flags, 0o600)
-        # For `yarn-gpu stacks`. Reading other threads as they run could crash the process.
-        faulthandler.register(signal.SIGWINCH, _file, all_threads=False)
+        # See worker/stacks.py. With a handler for SIGWINCH, curses would not set its own.
+        faulthandler.register(_signal.SIGURG, _file, all_threads=False)
     except (ImportError, OSError, AttributeError, RuntimeError):
         pass
 
