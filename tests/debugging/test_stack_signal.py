@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from harness import ROOT
 
 from yarn_gpu.worker.stacks import stalled_stack
@@ -53,3 +54,33 @@ def test_sigwinch_is_left_to_the_program(tmp_path):
     program = "import os, signal; os.kill(os.getpid(), signal.SIGWINCH)"
     subprocess.run([sys.executable, "-c", program], env=rank_env(tmp_path), check=True)
     assert (tmp_path / "where").read_text() == ""
+
+
+# As tracing agents do.
+PASSES_ON = """
+import importlib.machinery, importlib.util, os, sys
+print("theirs")
+others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+if found := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
+    found.loader.exec_module(importlib.util.module_from_spec(found))
+"""
+
+
+def printed(program, env):
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
+def test_a_jobs_own_sitecustomize_is_the_one_that_it_imports(tmp_path):
+    (package := tmp_path / "sitecustomize").mkdir()
+    (package / "__init__.py").write_text("from .part import value")
+    (package / "part.py").write_text("value = 7")
+    program = "import sitecustomize; print(sitecustomize.value)"
+    assert printed(program, rank_env(tmp_path, RANK_PATH, tmp_path)) == "7\n"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_that_also_passes_on_runs_once(tmp_path, order):
+    (tmp_path / "sitecustomize.py").write_text(PASSES_ON)
+    assert printed("", rank_env(tmp_path, *(RANK_PATH, tmp_path)[::order])) == "theirs\n"
+    assert (tmp_path / "where").exists()

@@ -8,7 +8,7 @@ _here = os.path.dirname(os.path.abspath(__file__))
 if os.environ.get("YARN_GPU_STACK_FILE"):
     try:
         # `signal` would cost every start the import of `enum`.
-        import _signal
+        import _signal  # type: ignore[import-not-found]
         import faulthandler
 
         _flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -18,16 +18,25 @@ if os.environ.get("YARN_GPU_STACK_FILE"):
     except (ImportError, OSError, AttributeError, RuntimeError):
         pass
 
-try:
+if sys.version_info[0] > 2 and {"PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK"} & set(os.environ):
+    __import__("_yarn_gpu_mpi_exit")
+
+# The one that this hides runs next, as if this had never been on the path. One that came before
+# has run already: it may be what started this.
+_ours = [index for index, entry in enumerate(sys.path) if os.path.abspath(entry) == _here]
+_later = [entry for entry in sys.path[min(_ours or [0]) :] if os.path.abspath(entry) != _here]
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
+if sys.version_info >= (3,):  # noqa: UP036
     import importlib.machinery
-    import importlib.util
-except ImportError:
-    pass
-else:
-    # The one that this hides.
-    _path = [entry for entry in sys.path if os.path.abspath(entry) != _here]
-    _found = importlib.machinery.PathFinder.find_spec("sitecustomize", _path)
+
+    _found = importlib.machinery.PathFinder.find_spec("sitecustomize", _later)
     if _found and _found.loader:
-        _found.loader.exec_module(importlib.util.module_from_spec(_found))
-    if {"PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK"} & set(os.environ):
-        importlib.import_module("_yarn_gpu_mpi_exit")
+        import importlib.util
+
+        sys.modules["sitecustomize"] = importlib.util.module_from_spec(_found)
+        _found.loader.exec_module(sys.modules["sitecustomize"])
+else:
+    import imp
+
+    # Python ignores the ImportError if there is none.
+    imp.load_module("sitecustomize", *imp.find_module("sitecustomize", _later))
