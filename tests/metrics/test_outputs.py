@@ -8,6 +8,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.storage.checkpoint_files import DamagedError
 from yarn_gpu.storage.output_files import OutputFiles
 from yarn_gpu.storage.store import OutageError, open_store
+from yarn_gpu.v1.output_pb2 import OutputManifest
 from yarn_gpu.worker import outputs
 from yarn_gpu.worker.outputs import Outputs, make_output_dir
 
@@ -91,3 +92,15 @@ def test_damage_is_noticed_and_a_manifest_leads_nowhere_else(kept, tmp_path):
         kept.store.create(f"outputs/manifests/2-0-{number}.json", text.encode())
     listed, warnings = kept.listing(2)
     assert (listed, ["cannot be read" in text for text in warnings]) == ([], [True, True])
+
+
+def test_deep_paths_and_large_manifests_use_up_a_listing(kept, monkeypatch):
+    """A path of 1 KiB has 256 KiB in the names of its folders."""
+    monkeypatch.setattr("yarn_gpu.storage.output_files._MAX_LISTED", 1000)
+    deep = [{"path": f"{number}" + "/d" * 500} for number in range(100)]
+    kept.publish(1, 0, 0, OutputManifest(files=deep))
+    kept.store.create("outputs/manifests/2-0-0.json", b" " * (4 << 20))
+    kept.publish(2, 0, 1, OutputManifest(files=[{"path": "late"}]))
+    for attempt, most in ((1, 4), (2, 0)):
+        listed, warnings = kept.listing(attempt)
+        assert (len(listed), "too many files" in warnings[0]) == (most, True)

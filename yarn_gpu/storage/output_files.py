@@ -8,12 +8,11 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from yarn_gpu.storage.checkpoint_files import DamagedError, checked_path, read_file
 from yarn_gpu.storage.documents import FORMAT, encode, from_fields, to_fields
-from yarn_gpu.storage.store import OutageError, Store
+from yarn_gpu.storage.store import MAX_READ_BYTES, OutageError, Store, TooLargeError
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 from yarn_gpu.v1.output_pb2 import OutputFile, OutputManifest
 
@@ -21,6 +20,8 @@ _MANIFESTS = "outputs/manifests"
 _NAME = re.compile(r"(\d{1,9})-(\d{1,9})-(\d{1,9})\.json", re.ASCII)
 # The job's user can write to its folder, so what one call reads is bounded.
 _MAX_LISTED = 100_000
+# Counts as one more file: so much of a manifest, or of the names of the folders above a file.
+_BYTES_PER_FILE = 2000
 _MAX_PATH_CHARACTERS = 1024
 _MAX_WARNINGS = 20
 _MAX_WARNING_CHARACTERS = 2000
@@ -63,11 +64,15 @@ class OutputFiles:
                 for number in parts:
                     if budget <= 0:
                         break
-                    manifest = self._manifest(f"{attempt}-{worker}-{number}.json")
-                    budget -= 10 + len(manifest.files)
+                    manifest, size_bytes = self._manifest(f"{attempt}-{worker}-{number}.json")
+                    budget -= 10 + size_bytes // _BYTES_PER_FILE
                     left = manifest.files_left
                     warnings += [f"{who}: {text}" for text in manifest.warnings[:_MAX_WARNINGS]]
-                    for file in manifest.files[:_MAX_LISTED]:
+                    del warnings[_MAX_WARNINGS:]
+                    for file in manifest.files:
+                        if budget <= 0:
+                            break
+                        budget -= 1 + len(file.path) * file.path.count("/") // _BYTES_PER_FILE
                         own.add_beside(attempt, worker, file)
                 if left:
                     warnings.append(
@@ -93,10 +98,15 @@ class OutputFiles:
         )
         return read_file(Checkpoint(), stored, lambda _place: self.store)
 
-    def _manifest(self, name: str) -> OutputManifest:
+    def _manifest(self, name: str) -> tuple[OutputManifest, int]:
+        """With how many bytes were read for it."""
+        size_bytes = 0
         with contextlib.suppress(ValueError, RecursionError, DamagedError):
             try:
-                fields = json.loads(self.store.read(f"{_MANIFESTS}/{name}"))
+                size_bytes = len(data := self.store.read(f"{_MANIFESTS}/{name}"))
+                fields = json.loads(data)
+            except TooLargeError:
+                fields, size_bytes = None, MAX_READ_BYTES
             except OutageError:
                 raise
             except OSError:
@@ -105,8 +115,9 @@ class OutputFiles:
             if manifest is not None and manifest.format == FORMAT:
                 paths = [checked_path(file.path) for file in manifest.files]
                 if max(map(len, paths), default=0) <= _MAX_PATH_CHARACTERS:
-                    return manifest
-        return OutputManifest(warnings=[f"{_MANIFESTS}/{name} cannot be read, and was skipped."])
+                    return manifest, size_bytes
+        warning = f"{_MANIFESTS}/{name} cannot be read, and was skipped."
+        return OutputManifest(warnings=[warning]), size_bytes
 
 
 def check_path(path: str) -> None:
@@ -125,11 +136,11 @@ class _Tree:
 
     def is_free(self, path: str) -> bool:
         taken = path in self.files or path in self._folders
-        return not (taken or any(folder in self.files for folder in _folders_of(path)))
+        return not (taken or any(folder in self.files for folder in folders_of(path)))
 
     def add(self, kept: Kept) -> None:
         self.files[kept.file.path] = kept
-        self._folders.update(_folders_of(kept.file.path))
+        self._folders.update(folders_of(kept.file.path))
 
     def add_beside(self, attempt: int, worker: int, file: CheckpointFile) -> None:
         """Under another path if a lower worker has other content at its own."""
@@ -150,5 +161,6 @@ class _Tree:
         self.add(Kept(shown, file.path))
 
 
-def _folders_of(path: str) -> list[str]:
-    return [str(folder) for folder in PurePosixPath(path).parents[:-1]]
+def folders_of(path: str) -> Iterator[str]:
+    """Outermost first."""
+    return (path[: slash.start()] for slash in re.finditer("/", path))

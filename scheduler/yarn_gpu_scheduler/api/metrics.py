@@ -1,41 +1,33 @@
 """The public API's calls on the curves of jobs."""
 
-import asyncio
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
 
 import grpc
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.metrics.curves import Cache, Curves, ReplacedError
 from yarn_gpu.metrics.points import FEWEST_POINTS, MAX_STEP
-from yarn_gpu.threads import in_thread
 from yarn_gpu.v1 import metric_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.metric_pb2_grpc import MetricServiceServicer, add_MetricServiceServicer_to_server
 from yarn_gpu_scheduler.api.refusals import refusals
+from yarn_gpu_scheduler.api.turns import Turns
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.stores import store_for
-
-Result = TypeVar("Result")
 
 _DEFAULT_POINTS = 1000
 _MAX_POINTS = 10_000
 # Below gRPC's default limit on a message.
 _MAX_POINTS_IN_ALL = 100_000
 _TRIES = 5
-# Reading takes the interpreter's time, which the event loop needs too.
-_READS_PER_OWNER = 2
 
 
 class MetricsApi(MetricServiceServicer):
     def __init__(self, service: Service) -> None:
         self._service = service
         self._cache = Cache()
-        self._turns: dict[str, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_READS_PER_OWNER)
-        )
+        self._turns = Turns()
 
     def add_to(self, server: grpc.aio.Server) -> list[str]:
         add_MetricServiceServicer_to_server(self, server)
@@ -53,23 +45,15 @@ class MetricsApi(MetricServiceServicer):
         async with refusals(context):
             task = self._task(request.job_id)
             pieces = self._export(task, request.names)
-            while piece := await self._in_turn(task, lambda: next(pieces, None)):
+            while piece := await self._turns.read(task.owner, lambda: next(pieces, None)):
                 yield api.ExportMetricsResponse(series=piece)
 
     async def get(self, request: api.GetMetricsRequest) -> api.GetMetricsResponse:
         task = self._task(request.job_id)
-        return await self._in_turn(task, lambda: self._get(task, request))
+        return await self._turns.read(task.owner, lambda: self._get(task, request))
 
     def _task(self, job_id: str) -> Task:
         return self._service.journal.task(self._service.job(job_id).id)
-
-    async def _in_turn(self, task: Task, read: Callable[[], Result]) -> Result:
-        turn = self._turns[task.owner]
-        await turn.acquire()
-        # The thread goes on if its caller hangs up, so it keeps the turn.
-        reading = asyncio.ensure_future(in_thread(read))
-        reading.add_done_callback(lambda _: turn.release())
-        return await asyncio.shield(reading)
 
     def _curves(self, task: Task) -> Curves:
         return Curves(store_for(task.folder, task.owner), self._cache)

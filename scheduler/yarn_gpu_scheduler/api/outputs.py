@@ -1,5 +1,6 @@
 """The public API's calls on the files that jobs left in their output folders."""
 
+import bisect
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
@@ -7,13 +8,14 @@ import grpc
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.checkpoint_files import DamagedError
-from yarn_gpu.storage.output_files import Kept, OutputFiles
+from yarn_gpu.storage.output_files import Kept, OutputFiles, folders_of
 from yarn_gpu.threads import in_thread
 from yarn_gpu.units import counted
 from yarn_gpu.v1 import output_pb2 as api
 from yarn_gpu.v1.output_pb2_grpc import OutputServiceServicer, add_OutputServiceServicer_to_server
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.api.refusals import refusals
+from yarn_gpu_scheduler.api.turns import Turns
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.stores import store_for
 
@@ -25,6 +27,7 @@ _MAX_PAGE_FILES = 900
 class OutputsApi(OutputServiceServicer):
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._turns = Turns()
 
     def add_to(self, server: grpc.aio.Server) -> list[str]:
         add_OutputServiceServicer_to_server(self, server)
@@ -48,8 +51,9 @@ class OutputsApi(OutputServiceServicer):
     async def list_files(self, request: api.ListOutputsRequest) -> api.ListOutputsResponse:
         after = decode_token(request.page_token, str) if request.page_token else ""
         _, kept, warnings = await self._listing(request)
-        rest = [each.file for each in kept if each.file.path > after]
         size = min(page_size(request.page_size), _MAX_PAGE_FILES)
+        start = bisect.bisect_right(kept, after, key=lambda each: each.file.path)
+        rest = [each.file for each in kept[start : start + size + 1]]
         return api.ListOutputsResponse(
             files=rest[:size],
             next_page_token=encode_token(rest[size - 1].path) if len(rest) > size else "",
@@ -65,7 +69,7 @@ class OutputsApi(OutputServiceServicer):
             raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
         task = self._service.journal.task(job.id)
         files = OutputFiles(await in_thread(store_for, task.folder, task.owner))
-        kept, warnings = await in_thread(files.listing, only)
+        kept, warnings = await self._turns.read(task.owner, lambda: files.listing(only))
         return files, kept, warnings
 
 
@@ -74,8 +78,7 @@ def _parts(
 ) -> Iterator[api.DownloadOutputsResponse]:
     wanted, found, chosen = {path.rstrip("/") for path in paths}, set[str](), []
     for each in kept:
-        words = each.file.path.split("/")
-        named = wanted & {"/".join(words[: count + 1]) for count in range(len(words))}
+        named = wanted.intersection((each.file.path, *folders_of(each.file.path)))
         found |= named
         if named or not wanted:
             chosen.append(each)
