@@ -195,3 +195,17 @@ def test_a_poll_is_unchanged_until_points_come_and_an_export_outlives_a_rewrite(
     api._cache._entries.clear()
     assert [(piece.name, len(piece.steps)) for piece in pieces] == [("a", 1), ("b", 1001)]
     assert [series.total_points for series in api._get(task, request).series] == [1001, 1001]
+
+
+def test_many_short_attempts_are_not_all_held_at_once(store, monkeypatch):
+    for attempt in range(50):
+        steps = range(100 * attempt, 100 * attempt + 101)
+        put(store, {"loss": points(steps, [step == 4321 for step in steps])}, attempt + 1)
+    held = []
+    monkeypatch.setattr(
+        "yarn_gpu.metrics.curves.thinned",
+        lambda given, most: held.append(len(given)) or thinned(given, most),
+    )
+    series = loaded(store).series("loss", 100)
+    assert max(held) < 2000
+    assert (series.total_points, series.steps[list(series.values).index(1)]) == (5001, 4321)

@@ -24,6 +24,8 @@ _SERIES_BYTES = 600
 _MAX_FILES = 20_000
 _MAX_SUMMARY_BYTES = 256 << 20
 _THREADS = 4
+# Of the points to send, how many times as many are gathered before short runs are thinned too.
+_HELD_TIMES = 10
 _EXPORT_POINTS = 50_000
 
 
@@ -119,7 +121,7 @@ class Curves:
             if not run.is_whole or 2 * len(part) < share or few:
                 part = self._points(run, name)
                 count = len(part)
-            if count > most:
+            if count > most or len(points) > _HELD_TIMES * most:
                 # Early, so that memory does not grow with the job. Twice thinned needs some spare.
                 part = part if len(runs) == 1 else thinned(part, max(8, 4 * share))
             points.extend(part)
