@@ -6,7 +6,7 @@ import pytest
 from gang_harness import GangRig
 
 from yarn_gpu.master.events import Published
-from yarn_gpu.v1.job_pb2 import END_REASON_PREEMPTED
+from yarn_gpu.v1.job_pb2 import EndReason
 
 
 def upload_for(rig, most_s, **fields):
@@ -32,10 +32,22 @@ def test_a_gang_that_has_finished_waits_for_its_outputs_and_passes_on_their_loss
     ]
 
 
-@pytest.mark.parametrize(("grace", "allowed_s"), [(timedelta(seconds=60), 65), (None, 30)])
-def test_outputs_do_not_hold_up_a_stop_for_long(grace, allowed_s):
-    rig = GangRig(workers=1, spec={"checkpoint": {"keep": 1}} if grace else {}).start()
-    rig.command(stop=END_REASON_PREEMPTED, grace=grace)
-    upload_for(rig, 100, stopped=True)
-    assert (rig.reason, rig.now_s) == ("PREEMPTED", allowed_s)
+@pytest.mark.parametrize(
+    ("stop", "grace_s", "stopped", "allowed_s"),
+    [
+        ("PREEMPTED", 60, True, 60),
+        ("TIME_SLICE", 60, True, 60),
+        ("PREEMPTED", None, True, 5),
+        ("TIME_LIMIT", 60, True, 65),
+        ("CANCELLED", None, True, 30),
+        # Its ranks finish first. It runs again, since its results would be lost.
+        ("PREEMPTED", 60, False, 60),
+    ],
+)
+def test_outputs_do_not_hold_up_a_stop_for_long(stop, grace_s, stopped, allowed_s):
+    rig = GangRig(workers=1, spec={"checkpoint": {"keep": 1}} if grace_s else {}).start()
+    grace = timedelta(seconds=grace_s) if grace_s else None
+    rig.command(stop=EndReason.Value(f"END_REASON_{stop}"), grace=grace)
+    upload_for(rig, 100, stopped=stopped)
+    assert (rig.reason, rig.now_s) == (stop, allowed_s)
     assert rig.outcome.training.warnings == ["Worker 0 on n0 had no time to store all its outputs."]

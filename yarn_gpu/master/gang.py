@@ -6,6 +6,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from yarn_gpu import leases
 from yarn_gpu.master import events as ev
+from yarn_gpu.master import outputs
 from yarn_gpu.master.members import (
     Member,
     ambiguous_addresses,
@@ -38,8 +39,6 @@ ECHO_WAIT_S = 3.0
 EXIT_WAIT_S = 5.0
 # Merging thousands of files on HDFS moves no bytes, but is no stall.
 _PUBLISH_S = 600.0
-# How long past the grace a stopped gang may go on storing its outputs.
-_OUTPUTS_S = 5.0
 _LEAST_RESTART_S = 60.0
 # YARN shows no progress while it fetches a job's runtime, and starts afresh if it is interrupted.
 _DOWNLOAD_S = 1800.0
@@ -372,13 +371,14 @@ class Gang:
         return report
 
     def _awaits_outputs(self, cause: Outcome) -> bool:
-        extra_s = _OUTPUTS_S if self.order.HasField("grace") else leases.CLEANUP_S
-        late = cause.reason == self._stop and self._now_s >= self._grace_end_s + extra_s
+        extra_s = outputs.time_past_grace_s(cause, self._stop, self.order.HasField("grace"))
+        late = self._now_s >= self._grace_end_s + extra_s
         return not late and any(m.report.storing_outputs and not m.lost for m in self._members)
 
     def _outcome(self, cause: Outcome) -> Outcome:
         if cut := next((m for m in self._members if m.report.storing_outputs), None):
             self._saves.warn(f"{cut.name} had no time to store all its outputs.")
+            cause = outputs.cut_short(cause, self._stop)
         training = self._saves.training if self._started else None
         outcome = Outcome(training=training, attempt=self._attempt, earlier=self._earlier)
         outcome.MergeFrom(cause)
