@@ -24,6 +24,7 @@ class WithoutSkein(backend.YarnBackend):
         site = {"yarn.resourcemanager.webapp.address": self._address, "yarn.resource-types": GPU}
         self._resource_manager = ResourceManager(HadoopConf(Path(config.state_dir), site))
         self._cluster = YarnCluster(config, self._resource_manager)
+        # With no early masters, which are skein's to start.
         self.settings = dataclasses.replace(settings, master=Resources(0, 1, 1024))
 
     def launch(self, launch):

@@ -13,6 +13,7 @@ from yarn_gpu_scheduler.stores import folder_of
 _log = logging.getLogger(__name__)
 # A folder costs several times what its submit does, so a burst of submits goes first.
 _REST_S = 0.05
+_MOST_RESTS = 20
 
 
 class JobFolders:
@@ -49,4 +50,11 @@ class JobFolders:
                 _log.warning(
                     "Job %s: its folder is left for its launch to write: %s", job_id, error
                 )
+            await self._rest()
+
+    async def _rest(self) -> None:
+        for _ in range(_MOST_RESTS):
+            before = self._unwritten.qsize()
             await asyncio.sleep(_REST_S)
+            if self._unwritten.qsize() == before:
+                return

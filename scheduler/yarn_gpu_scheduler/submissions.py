@@ -90,17 +90,20 @@ class Submissions:
     ) -> Job:
         """Of a sweep, its first job."""
         owner = caller.name
-        # A repeat gets its job, even if the rules have changed since.
-        if first := self.repeated(request, owner):
-            return first
-        whole, spec = await self._admit(request, caller)
+        try:
+            whole, spec = await self._admit(request, caller)
+        except YarnGpuError:
+            # A repeat gets its job, even if the rules have changed since.
+            if first := self.repeated(request, owner):
+                return first
+            raise
 
         def queue(made: _Made | None = None) -> Job:
             if first := self.repeated(request, owner):
                 return first
             return self._queue(request, made or self._make(request, caller, whole, spec))
 
-        if not origin:
+        if not origin or self.repeated(request, owner):
             return await self._group.join(queue)
         made = self._make(request, caller, whole, spec)
         is_queued = functools.partial(self._service.journal.job, made.jobs[0].id)

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from simulation.world import simulate
 
 from yarn_gpu import leases
 from yarn_gpu.master.pacer import Pacer
@@ -68,3 +69,12 @@ def test_a_master_is_given_time_to_hear_of_a_quicker_pace():
         assert now_s > 2 * leases.SLOWEST_HEARTBEAT_S or not silences.is_quiet(FIRST, now_s)
     silences.heard_from(FIRST, 60)
     assert silences.is_quiet(FIRST, 63.5)
+
+
+@pytest.mark.slow
+def test_the_promises_hold_at_the_slowest_pace(monkeypatch):
+    monkeypatch.setattr(pace, "_HEARTBEATS_A_SECOND", 0.01)
+    followed, follow = set(), Pacer.follow
+    monkeypatch.setattr(Pacer, "follow", lambda p, s: (followed.add(s), follow(p, s)))
+    assert sum(simulate(seed).counts.total() for seed in range(12)) > 24
+    assert leases.SLOWEST_HEARTBEAT_S in followed

@@ -162,7 +162,7 @@ def _check_texts(spec: "JobSpec") -> None:
     for key, text in _texts(spec):
         if "\0" in text:
             raise BadKeyError(key, "has a NUL character, which no program can be given")
-        if re.search("[\ud800-\udfff]", text):
+        if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise BadKeyError(key, "is not valid UTF-8")
         size = len(text.encode())
         if key.startswith(("env.", "command[")):
