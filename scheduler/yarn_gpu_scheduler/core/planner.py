@@ -19,6 +19,8 @@ from yarn_gpu_scheduler.core.waiting import Line, Place, Waiting, shape_of
 
 # Order, priority and guarantees can form a ring among three jobs that have not even started.
 _MOST_STOPS_AT_ONCE = 4
+# Time alone can change a plan, but not so little.
+_PLAN_LASTS_S = 0.1
 
 
 class Admit(NamedTuple):
@@ -48,6 +50,7 @@ class Planner:
         self.stale = False
         self._prospects: dict[Line, Prospect] = {}
         self.last_round = self._empty_round = Round(cluster, {}, policy.strict, 0)
+        self._planned_s = -math.inf
         # The jobs that are stopping for others.
         self._returning: dict[str, Place] = {}
 
@@ -60,6 +63,7 @@ class Planner:
     def track(self, job: Job, now_s: float) -> None:
         """Call after every change to a job, and when its timer is due."""
         holder, allocation = self.cluster.holders.get(job.id), job.allocation
+        is_new = not holder and job.id not in self.waiting.places
         if holder and not (allocation and not holder.promised):
             self._release(holder, now_s)
             holder = None
@@ -78,7 +82,9 @@ class Planner:
                     until_s = min(until_s, change_s)
         if self.cluster.claims.track(job, queued_as) and queued_as is not None:
             self.waiting.add(job, queued_as, now_s)
-        self.stale |= not allocation
+        # In a burst of submits, most join a line behind a job that has just been passed over.
+        is_idle = is_new and 0 <= now_s - self._planned_s < _PLAN_LASTS_S
+        self.stale |= not allocation and not (is_idle and self.waiting.is_shadowed(job))
         self.timers.set(job.id, until_s)
 
     def plan(self, now_s: float) -> Iterator[Admit | Preempt]:
@@ -101,7 +107,7 @@ class Planner:
                 self.last_round = self._empty_round
                 return
             walk = Round(self.cluster, self._prospects, self.policy.strict, now_s, may_stop_others)
-            self.last_round = walk
+            self.last_round, self._planned_s = walk, now_s
             firsts = [line.places[0] for line in self.waiting.lines.values()]
             for start in walk.starts(firsts, list(self._returning.values())):
                 if not start.victims:

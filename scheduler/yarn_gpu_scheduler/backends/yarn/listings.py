@@ -4,13 +4,14 @@ Parsing one whole would hold the interpreter, and so the event loop, for a tenth
 it is only cut into its entries, and of each only the keys that we read are parsed.
 """
 
+import json
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from yarn_gpu_scheduler.backends.yarn.replies import Json
+from yarn_gpu_scheduler.backends.yarn.replies import Json, listed
 
 # The event loop gives up the interpreter at each system call, so it needs spells to itself.
 _ENTRIES_AT_ONCE = 40
@@ -21,6 +22,7 @@ class Listing:
     """Reads what `replies.listed(reply, wrapper, key)` would."""
 
     def __init__(self, wrapper: str, key: str, wanted: str) -> None:
+        self._path = (wrapper, key)
         inner: Any = msgspec.defstruct(
             "Entries", [("entries", list[msgspec.Raw] | Json | None, None)], rename={"entries": key}
         )
@@ -32,8 +34,13 @@ class Listing:
         self._entry: Any = msgspec.json.Decoder(entry)
 
     def entries(self, body: bytes) -> Iterator[Json]:
-        """Raises ValueError for any other shape."""
-        inner = self._reply.decode(body).inner
+        """Raises one of `MISSHAPEN` for any other shape."""
+        try:
+            inner = self._reply.decode(body).inner
+        except msgspec.DecodeError:
+            # It is stricter than Java's writers: one cut surrogate pair would hide the whole list.
+            yield from listed(json.loads(body), *self._path)
+            return
         found = (inner and inner.entries) or []
         if isinstance(found, dict):
             yield found
