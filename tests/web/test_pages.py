@@ -137,12 +137,14 @@ def test_the_cluster_and_the_queue_follow_jobs_and_hide_those_of_others(served, 
     expect(region(page, "Running")).to_contain_text("hidden-name")
     press(page, "Next page of waiting jobs")
     expect(region(page, "Waiting").locator("tbody td:first-child")).to_have_text(["26", "27"])
-    region(page, "Waiting").get_by_role("link").last.press("Enter")
+    region(page, "Waiting").locator("a.mono").last.press("Enter")
     expect(region(page, "Sweep")).to_contain_text(swept)
     expect(region(page, "Sweep").locator("[aria-current]")).to_contain_text("lr=25")
     expect(region(page, "Summary")).to_contain_text("Number 27 in the queue")
-    visit(page, f"{first.url}jobs/{swept}")
-    expect(region(page, "Sweep").locator("[aria-current]")).to_contain_text("lr=0")
+    for url in (f"{first.url}jobs/{swept}", served.run("dashboard", "last").stdout.strip()):
+        page.goto(url, wait_until="commit")
+        expect(region(page, "Jobs").locator("td.mono")).to_have_text(list(map(str, range(26))))
+        assert page.url == f"{first.url}sweeps/{swept}"
 
 
 def test_a_job_is_watched_suspended_resumed_and_cancelled_by_keyboard(served, page, tmp_path):

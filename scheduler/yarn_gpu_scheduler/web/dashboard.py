@@ -35,7 +35,7 @@ class Dashboard(DashboardServiceServicer):
         self, config: Config, identity: Identity, service: Service, direct: Direct
     ) -> None:
         self._config, self._identity = config, identity
-        self._service, self._direct = service, direct
+        self._direct = direct
         self._views = Views(service, direct)
         self._sessions = Sessions()
         self._opening: asyncio.Task[Site] | None = None
@@ -83,7 +83,10 @@ class Dashboard(DashboardServiceServicer):
         self, request: pb.CreateLoginRequest, context: Any
     ) -> pb.CreateLoginResponse:
         async with refusals(context):
-            path = f"/jobs/{self._service.job(request.job_id).id}" if request.job_id else "/"
+            # The guard has put ids in place of whatever named them.
+            path = f"/jobs/{request.job_id}" if request.job_id else "/"
+            if request.sweep_id:
+                path = f"/sweeps/{request.sweep_id}"
             site = await self._open()
             code = self._sessions.invite(caller_of(context))
             return pb.CreateLoginResponse(

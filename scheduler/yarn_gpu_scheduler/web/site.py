@@ -35,6 +35,7 @@ _TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
+_PAGES = ("/", "/queue", "/jobs/{job}", "/sweeps/{sweep}")
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -74,7 +75,7 @@ async def open_site(config: Config, identity: Identity, sessions: Sessions, dire
     app.on_response_prepare.append(_add_headers)
     app.add_routes(gateway.routes)
     app.add_routes(web.get(f"/static/{name}", serve) for name, serve in files.items())
-    app.add_routes(web.get(path, files["index.html"]) for path in ("/", "/queue", "/jobs/{job}"))
+    app.add_routes(web.get(path, files["index.html"]) for path in _PAGES)
     logger = logging.getLogger(f"{__name__}.http")
     logger.addFilter(_is_our_fault)
     runner = web.AppRunner(

@@ -3,7 +3,9 @@ import click
 from yarn_gpu import discovery
 from yarn_gpu.cli import connection, options, output
 from yarn_gpu.cli.plain import to_plain
-from yarn_gpu.v1.dashboard_pb2 import CreateLoginRequest
+from yarn_gpu.client import Client
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.v1.dashboard_pb2 import CreateLoginRequest, CreateLoginResponse
 from yarn_gpu.v1.dashboard_pb2_grpc import DashboardServiceStub
 
 _DEADLINE_S = 30
@@ -21,18 +23,18 @@ _DEADLINE_S = 30
 @options.local
 @options.as_json
 def command(job_id: str | None, open_it: bool, local: bool, as_json: bool) -> None:
-    """Print a link that signs a browser in to the dashboard, at JOB's page if one is given."""
+    """Print a link that signs a browser in to the dashboard, at a job or a sweep if given."""
     location = discovery.locate(local=local)
     is_new = connection.is_new(location)
     if is_new:
         connection.refuse_on_hadoop_host(location, local=local)
-    request = CreateLoginRequest(job_id=job_id or "")
     with connection.open_client(location, announce=is_new) as client:
-        login = client.invoke(
-            lambda channel, metadata: DashboardServiceStub(channel).CreateLogin(
-                request, timeout=_DEADLINE_S, metadata=metadata
-            )
-        )
+        try:
+            login = _create(client, CreateLoginRequest(job_id=job_id or ""))
+        except YarnGpuError as error:
+            if error.reason != "NOT_A_JOB":
+                raise
+            login = _create(client, CreateLoginRequest(sweep_id=job_id or ""))
     if as_json:
         output.json_document(to_plain(login))
     else:
@@ -53,3 +55,11 @@ def command(job_id: str | None, open_it: bool, local: bool, as_json: bool) -> No
 
         if not webbrowser.open(login.link):
             output.note("No browser was found here. Open the link yourself.")
+
+
+def _create(client: Client, request: CreateLoginRequest) -> CreateLoginResponse:
+    return client.invoke(
+        lambda channel, metadata: DashboardServiceStub(channel).CreateLogin(
+            request, timeout=_DEADLINE_S, metadata=metadata
+        )
+    )

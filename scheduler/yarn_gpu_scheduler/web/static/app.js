@@ -8,7 +8,9 @@ const main = document.getElementById("main");
 const byId = (id) => document.getElementById(id);
 const [, section, named = ""] = location.pathname.split("/");
 const jobId = unescaped(named);
-const page = import({ "": "./cluster.js", queue: "./queue.js", jobs: "./job.js" }[section]);
+const page = import(
+  { "": "./cluster.js", queue: "./queue.js", jobs: "./job.js", sweeps: "./sweep.js" }[section]
+);
 
 function unescaped(text) {
   try {
@@ -23,7 +25,7 @@ function showSignedOut(why) {
   for (const part of document.querySelectorAll(".signed-in, #offline, dialog")) part.hidden = true;
   document.title = "Sign in · yarn-gpu";
   // It is shown to be pasted into a shell, and anyone can write a link.
-  const job = /^\d+(-[a-z]+)?$/.test(jobId) ? ` ${jobId}` : "";
+  const job = /^(sweep-)?\d+(-[a-z]+)?$/.test(jobId) ? ` ${jobId}` : "";
   main.replaceChildren(
     h(
       "section.card.lone",

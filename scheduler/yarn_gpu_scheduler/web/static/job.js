@@ -6,7 +6,17 @@ import { h, patch } from "./dom.js";
 import { ago, count, counted, duration, moment, seconds } from "./format.js";
 import { logs } from "./logs.js";
 import { checkpoints, details, gpuUse, outputs, sweep } from "./panels.js";
-import { button, gpusOf, hasEnded, meter, pill, problem, runTime, stat } from "./parts.js";
+import {
+  button,
+  gpusOf,
+  hasEnded,
+  meter,
+  pill,
+  problem,
+  runTime,
+  stat,
+  sweepUrl,
+} from "./parts.js";
 import { timeline } from "./timeline.js";
 
 export async function show(main, _me, named) {
@@ -55,7 +65,7 @@ export async function show(main, _me, named) {
 
   async function refresh() {
     const first = !panels;
-    job = job ? (await call("GetJob", { job_id: job.id })).job : await find(named);
+    ({ job } = await call("GetJob", { job_id: job?.id ?? named }));
     if (!panels) layOut();
     const drawn = draw();
     if (first) loaded = drawn;
@@ -73,22 +83,12 @@ export async function show(main, _me, named) {
 
   let loaded;
   const polling = poll(1000, refresh, (error) => {
-    if (["NOT_OWNER", "JOB_NOT_FOUND"].includes(error.reason)) failed(error);
+    if (error.reason === "NOT_A_JOB") location.replace(sweepUrl(named));
+    else if (["NOT_OWNER", "JOB_NOT_FOUND"].includes(error.reason)) failed(error);
     else patch(job ? head : main, problem(error.message));
   });
   await polling.first;
   await loaded;
-}
-
-/** What names a sweep leads to its best job, whose page lists the others. */
-async function find(named) {
-  try {
-    return (await call("GetJob", { job_id: named })).job;
-  } catch (error) {
-    if (error.reason !== "NOT_A_JOB") throw error;
-    const { sweep: found } = await call("GetSweep", { sweep_id: named });
-    return (await call("GetJob", { job_id: found.jobs[0].id })).job;
-  }
 }
 
 function headline(job, act) {

@@ -3,7 +3,7 @@
 import { call, download, poll } from "./api.js";
 import { h, memo, patch } from "./dom.js";
 import { ago, bytes, count, counted, duration, mib, number } from "./format.js";
-import { button, empty, facts, heading, jobLink, meter, pill, problem } from "./parts.js";
+import { button, empty, facts, heading, jobLink, meter, pill, problem, sweepUrl } from "./parts.js";
 
 const ROWS = 8;
 const MOST_GPUS = 16;
@@ -236,7 +236,7 @@ export function sweep({ id, sweep_id }) {
         );
       };
       return [
-        heading("Sweep", h("span.mono.muted.small.clip", sweep_id)),
+        heading("Sweep", h("a.mono", { href: sweepUrl(sweep_id) }, sweep_id)),
         h(
           "p.muted.small",
           message,

@@ -12,6 +12,7 @@ export const runTime = (job) =>
 /** The class that gives a job its colour, the same on every page. */
 export const colourOf = (id) => `colour-${(parseInt(id) || 0) % COLOURS}`;
 export const jobUrl = (id) => `/jobs/${encodeURIComponent(id)}`;
+export const sweepUrl = (id) => `/sweeps/${encodeURIComponent(id)}`;
 export const jobLink = (id) => h("a.mono", { href: jobUrl(id) }, id);
 export const pill = (state) => h("span.pill", { class: state?.toLowerCase() }, words(state));
 export const empty = (...text) => h("p.empty", ...text);

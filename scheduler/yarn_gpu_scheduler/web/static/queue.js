@@ -13,6 +13,7 @@ import {
   pill,
   problem,
   runTime,
+  sweepUrl,
   table,
 } from "./parts.js";
 
@@ -54,7 +55,7 @@ export function show(main, me) {
 }
 
 function name(job) {
-  const sweep = job.sweep_id && h("span.muted.small.clip", job.sweep_id);
+  const sweep = job.sweep_id && h("a.small.clip", { href: sweepUrl(job.sweep_id) }, job.sweep_id);
   return [h("span.clip", { title: job.spec.name }, job.spec.name), sweep];
 }
 
