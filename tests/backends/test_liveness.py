@@ -110,3 +110,13 @@ def test_nodes_with_no_readings_are_judged_by_probes_alone():
     assert not world.run(30)
     world.die(["n500"])
     assert world.run(15) == {"n500"}
+
+
+def test_slow_polls_do_not_make_beating_nodes_look_still():
+    watch, probes = Liveness(), 0
+    for now_s in range(55):
+        if now_s % 6 == 0:
+            watch.see(dict.fromkeys("abcdef", now_s), now_s)
+        probes += len(due := watch.due(now_s))
+        watch.record(dict.fromkeys(due, Answer.YES), now_s)
+    assert probes == 6

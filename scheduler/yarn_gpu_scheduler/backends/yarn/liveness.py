@@ -76,7 +76,7 @@ class Liveness:
         ranked = sorted(
             (not _is_suspect(node), node.probed_s, name)
             for name, node in nodes.items()
-            if now_s - node.probed_s >= _interval_s(node, now_s)
+            if now_s - node.probed_s >= _interval_s(node, self._seen_s)
         )
         due = [name for _, _, name in ranked[: ROUND - _WITNESSES]]
         if not due:
@@ -115,11 +115,12 @@ def _is_suspect(node: _Node) -> bool:
     return node.last is not Answer.YES and not node.hidden and node.misses < STRIKES
 
 
-def _interval_s(node: _Node, now_s: float) -> float:
+def _interval_s(node: _Node, seen_s: float) -> float:
     if node.hidden:
         return _OTHERWISE_S
     if _is_suspect(node):
         return 0
     # A node whose pulse beats needs no probe, so a busy cluster costs almost nothing.
-    still = now_s - node.changed_s > _WHEN_STILL_S + 1
+    # It is still only if we have seen it so. Polls of a large cluster are seconds apart.
+    still = seen_s - node.changed_s > _WHEN_STILL_S + 1
     return _WHEN_STILL_S if still or node.last is not Answer.YES else _OTHERWISE_S
