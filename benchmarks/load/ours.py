@@ -65,11 +65,16 @@ class Ours:
             manager.request("POST", "/control", json.dumps(changes))
             return json.load(manager.getresponse())
 
+    def _running(self):
+        if self.scheduler.poll() is not None:
+            sys.exit("The scheduler has exited.")
+        return self.control()
+
     def start_jobs(self, job, count, at_once=40):
         for started in range(0, count, at_once):
             wanted = self.control() + (more := min(at_once, count - started))
             self.submit([job], more, clients=min(more, USERS))
-            until(lambda wanted=wanted: self.control() >= wanted, "masters to start")
+            until(lambda wanted=wanted: self._running() >= wanted, "masters to start")
 
     @contextlib.asynccontextmanager
     async def _connections(self, count):
