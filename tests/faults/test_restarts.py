@@ -50,7 +50,8 @@ def test_a_restart_gets_a_fresh_working_folder_and_leaves_no_process_of_the_last
 
 def test_a_rank_that_stops_stepping_is_named_and_the_gang_restarts_without_a_retry(cluster):
     job = cluster.submit(
-        "python train.py",
+        # The rank that hangs has the library, but not our sitecustomize.
+        "[ $RANK = 2 ] && PYTHONPATH=${PYTHONPATH%%:*}; python train.py",
         {"train.py": IN_LOCKSTEP},
         launcher="mpi",
         workers=2,
