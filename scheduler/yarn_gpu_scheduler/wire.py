@@ -144,6 +144,16 @@ def duration(seconds: float) -> Duration:
     return Duration(seconds=int(seconds), nanos=int(seconds % 1 * 1e9))
 
 
+def bounded_use(reported: pb.GpuUse) -> pb.GpuUse:
+    """It is passed on in lists of everyone's jobs, so it must be small and fit into JSON."""
+    use = pb.GpuUse()
+    use.CopyFrom(reported)
+    use.DiscardUnknownFields()
+    if use.HasField("idle_for"):
+        use.idle_for.CopyFrom(duration(min(use.idle_for.seconds, _LATEST_S)))
+    return use
+
+
 def resources_to_proto(resources: Resources) -> pb.Resources:
     return pb.Resources(**resources._asdict())
 

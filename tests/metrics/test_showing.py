@@ -6,13 +6,15 @@ import math
 import sys
 
 import pytest
+from google.protobuf.json_format import MessageToDict
 
 from yarn_gpu.cli import charts, exports, render
 from yarn_gpu.master.pace import Pace
 from yarn_gpu.v1.checkpoint_pb2 import Progress
-from yarn_gpu.v1.job_pb2 import Gpu, Job
+from yarn_gpu.v1.job_pb2 import Gpu, GpuUse, Job
 from yarn_gpu.v1.metric_pb2 import Series
 from yarn_gpu.worker import gpu_watch
+from yarn_gpu_scheduler import wire
 from yarn_gpu_scheduler.core import jobs
 
 AWKWARD = [[], [1], [2, 2], [math.nan], [0, -1, math.inf], [sys.float_info.max, -1e308, 5e-324]]
@@ -88,3 +90,11 @@ def test_status_flags_a_gpu_that_has_long_been_idle_but_not_one_that_is_unknown(
     assert "0 gpu7 0 0% 2.0 of 80.0 GiB" in shown
     assert any(line.startswith("Warning 1 of its 3 GPUs has been held but idle") for line in shown)
     assert "Time left about 2h, but its time_limit ends it in 1h" in shown
+
+
+def test_a_masters_reading_cannot_spoil_a_list_of_jobs():
+    use = GpuUse(uuid="GPU-1", busy_percent=0, idle_for={"seconds": 2**62, "nanos": -1})
+    unknown_field = b"\x7a\x7f" + bytes(127)
+    bounded = wire.bounded_use(GpuUse.FromString(use.SerializeToString() + unknown_field))
+    assert MessageToDict(bounded) == {"uuid": "GPU-1", "busyPercent": 0, "idleFor": "10000000000s"}
+    assert bounded.ByteSize() < 127

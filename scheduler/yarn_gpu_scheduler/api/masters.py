@@ -205,7 +205,7 @@ class MastersApi(AllocationServiceServicer):
         if job.attempt and job.attempt.number == report.attempt:
             own = {gpu.uuid for gpus in job.attempt.gpus for gpu in gpus}
             readings = {use.uuid: use for use in report.gpu_use if use.uuid in own}
-            self._service.gpu_use[job.id] = list(readings.values())
+            self._service.gpu_use[job.id] = list(map(wire.bounded_use, readings.values()))
         for event in reports.events_of_report(self._service.core, name, report):
             self._service.handle(event)
 
