@@ -24,3 +24,10 @@ def test_chaos(yarn, tmp_path):
 def test_mpi_cost(yarn, tmp_path):
     found = tiny("mpi_cost", tmp_path, "--sandbox", yarn.home)
     assert medians(found, "Memory, resident")["skein's master"] > 0
+
+
+def test_start_latency(yarn, tmp_path):
+    found = tiny("start_latency", tmp_path, "--sandbox", yarn.home)
+    assert medians(found, "Submit to running").keys() == {"yarn-gpu", "plain skein"}
+    assert medians(found, "GPUs idle between queued gangs").keys() == {"yarn-gpu"}
+    assert len(found["targets"]) == 2
