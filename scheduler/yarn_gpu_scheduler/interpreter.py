@@ -13,9 +13,10 @@ def tune() -> None:
     # The event loop gives up the interpreter at each system call, dozens of times in one RPC.
     # By default a busy thread, such as a poll of YARN, would keep it for 5 ms each time.
     sys.setswitchinterval(0.001)
-    # A full collection stops everything for as long as it takes to visit every job.
+    # With thousands of streams even a young collection takes 20 ms, and each poll of YARN makes
+    # enough passing objects to start one. A full one visits every job.
     gc.freeze()
-    gc.set_threshold(5000, 5, 100)
+    gc.set_threshold(50_000, 10, 10)
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         # Or each thread would keep what it has freed for itself.

@@ -12,8 +12,9 @@ from yarn_gpu_scheduler.stores import folder_of
 
 _log = logging.getLogger(__name__)
 # A folder costs several times what its submit does, so a burst of submits goes first.
-_REST_S = 0.05
-_MOST_RESTS = 20
+_BURST = 32
+_REST_S = 0.2
+_MOST_RESTS = 5
 
 
 class JobFolders:
@@ -50,7 +51,8 @@ class JobFolders:
                 _log.warning(
                     "Job %s: its folder is left for its launch to write: %s", job_id, error
                 )
-            await self._rest()
+            if self._unwritten.qsize() >= _BURST:
+                await self._rest()
 
     async def _rest(self) -> None:
         for _ in range(_MOST_RESTS):

@@ -48,6 +48,9 @@ class Silences:
             self._excused_until_s = now_s + leases.MASTER_SILENCE_S + _REDIAL_S
         self._heard_s = {name: self._heard_s.get(name, now_s) for name, _ in masters}
         events: list[ev.Event] = []
+        oldest_s = min(self._heard_s.values(), default=now_s)
+        if not (was_away or cut_off) and now_s < oldest_s + leases.MASTER_SILENCE_S:
+            return events
         for name, claimed in masters:
             if was_away or (cut_off and self.is_quiet(name, now_s)):
                 events.append(ev.MasterOutOfReach(name))

@@ -120,3 +120,13 @@ def test_slow_polls_do_not_make_beating_nodes_look_still():
         probes += len(due := watch.due(now_s))
         watch.record(dict.fromkeys(due, Answer.YES), now_s)
     assert probes == 6
+
+
+def test_routine_probes_of_many_nodes_are_spread_out():
+    watch, rounds = Liveness(), []
+    for now_s in range(120):
+        watch.see(dict.fromkeys(map(str, range(600)), now_s), now_s)
+        rounds.append(due := watch.due(now_s))
+        watch.record(dict.fromkeys(due, Answer.YES), now_s)
+    assert max(map(len, rounds[10:])) < 30
+    assert len(set().union(*rounds[10:])) == 600

@@ -15,6 +15,7 @@ STRIKES = 3
 # The most probes in one round.
 ROUND = 200
 _WITNESSES = 3
+_FEWEST_ROUTINE = 10
 _WHEN_STILL_S = 3.0
 _OTHERWISE_S = 60.0
 # After a longer gap in the ResourceManager's replies, a still pulse says nothing.
@@ -79,6 +80,10 @@ class Liveness:
             if now_s - node.probed_s >= _interval_s(node, self._seen_s)
         )
         due = [name for _, _, name in ranked[: ROUND - _WITNESSES]]
+        # Spread over the minute, since hundreds at once would hold up the scheduler's calls.
+        routine = [name for name in due if _is_routine(nodes[name], self._seen_s)]
+        later = set(routine[_FEWEST_ROUTINE + int(len(nodes) / _OTHERWISE_S) :])
+        due = [name for name in due if name not in later]
         if not due:
             return []
         well = (name for name, node in nodes.items() if node.answered_s == node.probed_s)
@@ -113,6 +118,12 @@ class Liveness:
 def _is_suspect(node: _Node) -> bool:
     """It has just begun to miss probes, so its case is still open."""
     return node.last is not Answer.YES and not node.hidden and node.misses < STRIKES
+
+
+def _is_routine(node: _Node, seen_s: float) -> bool:
+    return (
+        node.answered_s == node.probed_s > -math.inf and _interval_s(node, seen_s) == _OTHERWISE_S
+    )
 
 
 def _interval_s(node: _Node, seen_s: float) -> float:
