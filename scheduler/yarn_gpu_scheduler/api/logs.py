@@ -15,6 +15,7 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.log_files import LogFiles
 from yarn_gpu.threads import in_thread
+from yarn_gpu.units import counted
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Output
 from yarn_gpu_scheduler.api.log_tails import (
@@ -27,7 +28,6 @@ from yarn_gpu_scheduler.api.log_tails import (
 )
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token
 from yarn_gpu_scheduler.core.jobs import Attempt, Job
-from yarn_gpu_scheduler.core.resources import counted
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.stores import folder_of
 from yarn_gpu_scheduler.wire import timestamp

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from yarn_gpu.units import counted as counted
-from yarn_gpu.units import format_size
+from yarn_gpu.units import counted, format_size
 
 
 class Resources(NamedTuple):
