@@ -6,6 +6,7 @@ from benchmark_runs import medians, tiny
 pytestmark = pytest.mark.hadoop
 
 
+@pytest.mark.extended
 def test_only_yarns_fifo_scheduler_double_books(yarn, tmp_path):
     found = tiny("versus_fifo", tmp_path, "--sandbox", yarn.home, "--arm=a", "--arm=b", "--arm=d")
     # It puts all six ranks of the gang on one node of four GPUs.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Any, Generic, TypeVar
@@ -13,6 +14,7 @@ from yarn_gpu.leases import HEARTBEAT_S
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
 
+_log = logging.getLogger(__name__)
 _REDIAL_S = 0.2
 # Side messages are requests that time out, so a peer that stops reading costs no memory.
 _MAX_SIDE_MESSAGES = 4096
@@ -41,7 +43,13 @@ class Outbox(Generic[Sent]):
     async def write_to(self, stream: Any) -> None:
         while True:
             self._wake.clear()
-            await stream.write(self._state())
+            try:
+                state = self._state()
+            except Exception:
+                # `converse` drops a writer's error, and the other side would see only silence.
+                _log.exception("Cannot say our state, so this stream falls silent")
+                raise
+            await stream.write(state)
             while self._side_messages:
                 await stream.write(self._side_messages.popleft())
             with contextlib.suppress(TimeoutError):

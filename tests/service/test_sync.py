@@ -1,0 +1,20 @@
+import asyncio
+
+from yarn_gpu.rpc.sync import Outbox, converse
+
+
+def test_a_state_that_cannot_be_built_is_logged(caplog):
+    async def talk():
+        asked = asyncio.Event()
+
+        def state():
+            asked.set()
+            raise AttributeError("no such field")
+
+        async def incoming():
+            yield await asked.wait()
+
+        await converse(None, incoming(), Outbox(state), lambda _: None)
+
+    asyncio.run(talk())
+    assert "AttributeError: no such field" in caplog.text
