@@ -67,6 +67,7 @@ class DebugServiceServicer:
     def AttachSession(self, request_iterator, context):
         """Runs a session's command, once, for whoever opened it. The command and its descendants end
         with the call. On a terminal, a caller that sends nothing for a minute counts as gone.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -40,6 +40,7 @@ class DebugServiceStub:
     AttachSession: _grpc.StreamStreamMultiCallable[_debug_pb2.AttachSessionRequest, _debug_pb2.AttachSessionResponse]
     """Runs a session's command, once, for whoever opened it. The command and its descendants end
     with the call. On a terminal, a caller that sends nothing for a minute counts as gone.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     GetStacks: _grpc.UnaryUnaryMultiCallable[_debug_pb2.GetStacksRequest, _debug_pb2.GetStacksResponse]
     """Where each rank is. The ranks go on running."""
@@ -56,6 +57,7 @@ class DebugServiceAsyncStub(DebugServiceStub):
     AttachSession: _aio.StreamStreamMultiCallable[_debug_pb2.AttachSessionRequest, _debug_pb2.AttachSessionResponse]  # type: ignore[assignment]
     """Runs a session's command, once, for whoever opened it. The command and its descendants end
     with the call. On a terminal, a caller that sends nothing for a minute counts as gone.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     GetStacks: _aio.UnaryUnaryMultiCallable[_debug_pb2.GetStacksRequest, _debug_pb2.GetStacksResponse]  # type: ignore[assignment]
     """Where each rank is. The ranks go on running."""
@@ -81,6 +83,7 @@ class DebugServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_debug_pb2.AttachSessionResponse], _abc.AsyncIterator[_debug_pb2.AttachSessionResponse]]:
         """Runs a session's command, once, for whoever opened it. The command and its descendants end
         with the call. On a terminal, a caller that sends nothing for a minute counts as gone.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
 
     @_abc_1.abstractmethod

@@ -75,6 +75,10 @@ class AllocationServiceServicer:
 
     def RelaySession(self, request_iterator, context):
         """Answers an Errand. Having a stream of its own, a session holds up no heartbeat.
+        Each hop passes the same messages on, so they have no names of their own here.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

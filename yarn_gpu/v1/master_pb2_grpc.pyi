@@ -42,7 +42,12 @@ class AllocationServiceStub:
     message does no harm and either side can start again.
     """
     RelaySession: _grpc.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]
-    """Answers an Errand. Having a stream of its own, a session holds up no heartbeat."""
+    """Answers an Errand. Having a stream of its own, a session holds up no heartbeat.
+    Each hop passes the same messages on, so they have no names of their own here.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
 
 @_typing.type_check_only
 class AllocationServiceAsyncStub(AllocationServiceStub):
@@ -56,7 +61,12 @@ class AllocationServiceAsyncStub(AllocationServiceStub):
     message does no harm and either side can start again.
     """
     RelaySession: _aio.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]  # type: ignore[assignment]
-    """Answers an Errand. Having a stream of its own, a session holds up no heartbeat."""
+    """Answers an Errand. Having a stream of its own, a session holds up no heartbeat.
+    Each hop passes the same messages on, so they have no names of their own here.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
 
 class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
     """Master to scheduler. Not part of the public API. The caller's token names its allocation."""
@@ -85,6 +95,11 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_gang_pb2.SessionOutput],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_debug_pb2.AttachSessionRequest], _abc.AsyncIterator[_debug_pb2.AttachSessionRequest]]:
-        """Answers an Errand. Having a stream of its own, a session holds up no heartbeat."""
+        """Answers an Errand. Having a stream of its own, a session holds up no heartbeat.
+        Each hop passes the same messages on, so they have no names of their own here.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
 
 def add_AllocationServiceServicer_to_server(servicer: AllocationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

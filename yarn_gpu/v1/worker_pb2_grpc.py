@@ -73,6 +73,10 @@ class GangServiceServicer:
 
     def JoinSession(self, request_iterator, context):
         """Answers an Errand. The master relays it to the scheduler.
+        Each hop passes the same messages on, so they have no names of their own here.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,7 +39,12 @@ class GangServiceStub:
     SyncWorker: _grpc.StreamStreamMultiCallable[_worker_pb2.SyncWorkerRequest, _worker_pb2.SyncWorkerResponse]
     """Each side sends its whole state, on a change and as a heartbeat. A report comes first."""
     JoinSession: _grpc.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]
-    """Answers an Errand. The master relays it to the scheduler."""
+    """Answers an Errand. The master relays it to the scheduler.
+    Each hop passes the same messages on, so they have no names of their own here.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
 
 @_typing.type_check_only
 class GangServiceAsyncStub(GangServiceStub):
@@ -50,7 +55,12 @@ class GangServiceAsyncStub(GangServiceStub):
     SyncWorker: _aio.StreamStreamMultiCallable[_worker_pb2.SyncWorkerRequest, _worker_pb2.SyncWorkerResponse]  # type: ignore[assignment]
     """Each side sends its whole state, on a change and as a heartbeat. A report comes first."""
     JoinSession: _aio.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]  # type: ignore[assignment]
-    """Answers an Errand. The master relays it to the scheduler."""
+    """Answers an Errand. The master relays it to the scheduler.
+    Each hop passes the same messages on, so they have no names of their own here.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
 
 class GangServiceServicer(metaclass=_abc_1.ABCMeta):
     """Worker to master. Not part of the public API."""
@@ -76,6 +86,11 @@ class GangServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_gang_pb2.SessionOutput],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_debug_pb2.AttachSessionRequest], _abc.AsyncIterator[_debug_pb2.AttachSessionRequest]]:
-        """Answers an Errand. The master relays it to the scheduler."""
+        """Answers an Errand. The master relays it to the scheduler.
+        Each hop passes the same messages on, so they have no names of their own here.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
 
 def add_GangServiceServicer_to_server(servicer: GangServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
