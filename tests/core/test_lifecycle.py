@@ -60,6 +60,20 @@ def test_a_master_that_takes_the_memory_of_a_gang_is_named():
     assert other.state == State.STARTING
 
 
+def test_what_could_be_a_master_of_ours_is_not_blamed_on_other_applications_alone():
+    master = Resources(0, 1, 512)
+    rig = Rig(nodes=1, master=master)
+    gang = rig.submit(1, cpus=NODE.cpus - 1)
+    rig.see(n1=master)
+    rig.handle(ev.DelayExplained(rig.name(gang), ""))
+    cause = "YARN applications, or masters that are starting or exiting, use 1 CPU"
+    assert f"Node n1 is now 1 CPU short: other {cause} there." in gang.message
+    assert f"Other {cause}." in rig.submit(1).message
+    rig.see(n1=Resources(4, 0, 0))
+    rig.handle(ev.DelayExplained(rig.name(gang), ""))
+    assert "other YARN applications use 4 GPUs there." in gang.message
+
+
 def test_a_master_that_never_comes_is_timed_out_and_killed():
     rig = Rig(start_timeout_s=60)
     job = rig.submit(1)

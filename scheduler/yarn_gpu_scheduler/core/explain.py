@@ -56,6 +56,12 @@ def application_gone(allocation: Allocation, diagnostics: str) -> Outcome:
     return Outcome(reason, f"{message} {diagnostics}".strip())
 
 
+def other_users(position: int, settings: Settings) -> str:
+    """A master of ours that has yet to call, or is slow to exit, looks like any other tenant."""
+    masters = ", or masters that are starting or exiting," * bool(settings.master[position])
+    return f"YARN applications{masters}"
+
+
 def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
     """Why a node that had room when the gang was placed has none now; or ""."""
     missing = {
@@ -68,8 +74,9 @@ def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
         for position in range(len(KEYS)):
             short = cluster.reserved(node)[position] + others[position] - total[position]
             if short > 0 and job.size[position]:
+                who = other_users(position, cluster.settings)
                 taker = (
-                    f"other YARN applications use {amount(position, others[position])} there"
+                    f"other {who} use {amount(position, others[position])} there"
                     if others[position]
                     else "masters landed there"
                 )

@@ -1,6 +1,7 @@
 """Why a job waits, with numbers. Worked out on reading, so that no event rewrites the queue."""
 
 from yarn_gpu.units import counted
+from yarn_gpu_scheduler.core.explain import other_users
 from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.core.placement import room
 from yarn_gpu_scheduler.core.planner import Planner
@@ -97,13 +98,14 @@ class Reasons:
             spare = sum(max(0, o.free[position] - master[position]) * len(o.names) for o in offers)
             if spare < needed:
                 others = sum(cluster.other_use[name][position] for name in names)
+                who = other_users(position, self._settings)
                 reason, message = (
                     key.upper(),
                     (
                         f"It needs {amount(position, needed)}, and "
                         + (f"the nodes with {terms} have" if terms else "the cluster has")
                         + f" {amount(position, spare)} free."
-                        + f" Other YARN applications use {amount(position, others)}." * bool(others)
+                        + f" Other {who} use {amount(position, others)}." * bool(others)
                     ),
                 )
                 break
