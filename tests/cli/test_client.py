@@ -2,12 +2,15 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 from cli.fake_scheduler import make_job
 
 from yarn_gpu.client import Client, transport
 from yarn_gpu.errors import UnreachableError
 from yarn_gpu.rpc.endpoint import Endpoint
+from yarn_gpu.v1.api_pb2 import GetJobRequest
+from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 
 
 def test_wait_lasts_through_a_restart(scheduler):
@@ -59,3 +62,15 @@ def test_a_server_that_never_answers_is_unreachable(monkeypatch):
         endpoint = Endpoint(f"127.0.0.1:{silent.getsockname()[1]}", "token")
         with Client(endpoint) as client, pytest.raises(UnreachableError, match="did not answer"):
             client.get_job("1")
+
+
+def test_invoke_gives_a_channel_that_does_what_grpcs_own_does(scheduler):
+    def ask(channel, metadata):
+        grpc.channel_ready_future(channel).result(30)
+        stub = SchedulerServiceStub(channel)
+        return stub.GetJob.with_call(GetJobRequest(job_id="1"), metadata=metadata)
+
+    scheduler.put(make_job())
+    with Client(scheduler.endpoint) as client:
+        response, call = client.invoke(ask)
+    assert (response.job, call.code()) == (make_job(), grpc.StatusCode.OK)

@@ -14,11 +14,14 @@ def scoped(channel: grpc.Channel) -> grpc.Channel:
 
 class _Channel:
     def __init__(self, channel: grpc.Channel) -> None:
-        self.close = channel.close
+        self._channel = channel
         self.unary_unary = _wrapping(channel.unary_unary, _OneReply)
         self.stream_unary = _wrapping(channel.stream_unary, _OneReply)
         self.unary_stream = _wrapping(channel.unary_stream, _ManyReplies)
         self.stream_stream = _wrapping(channel.stream_stream, _ManyReplies)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._channel, name)
 
 
 def _wrapping(make: Callable[..., Any], wrap: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -34,6 +37,10 @@ class _OneReply:
         if not scopes.any_open():
             return self._method(*args, **kwargs)
         return self.future(*args, **kwargs).result()
+
+    def with_call(self, *args: Any, **kwargs: Any) -> tuple[Any, "_Call"]:
+        call = self.future(*args, **kwargs)
+        return call.result(), call
 
     def future(self, *args: Any, **kwargs: Any) -> "_Call":
         scopes.check()
