@@ -9,6 +9,7 @@ import pytest
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
+from yarn_gpu_scheduler import job_folders
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.access.config import Access
 from yarn_gpu_scheduler.checkpoints import Checkpoints
@@ -31,7 +32,7 @@ class Rig:
         self.service = service = Service(Scheduler(Settings(), POLICIES["gpu-fifo"]()), journal)
         service.handle(ev.NodesSeen((ev.NodeReport("node", Resources(0, 2, 8192)),), 0))
         spool = Spool(folder)
-        folders = JobFolders(service, spool)
+        self.folders = folders = JobFolders(service, spool)
         self._submissions = Submissions(config, service, spool, folders, Checkpoints(config))
         self.statements = []
         journal._db.set_trace_callback(self.statements.append)
@@ -86,3 +87,26 @@ def test_a_caller_who_has_gone_leaves_no_job_and_holds_up_nobody(rig):
         return {await other, await rig.submit("c")}
 
     assert asyncio.run(run()) == rig.durable()
+
+
+@pytest.mark.parametrize(("burst", "rest_s", "unasked"), [(4, 3600, 4), (3, 3600, 1), (1, 0, 4)])
+def test_folders_wait_only_behind_a_burst_and_never_for_a_launch(
+    rig, tmp_path, monkeypatch, burst, rest_s, unasked
+):
+    monkeypatch.setattr(job_folders, "_BURST", burst)
+    monkeypatch.setattr(job_folders, "_REST_S", rest_s)
+
+    def written():
+        return {path.parent.name for path in tmp_path.glob("jobs/*/job.json")}
+
+    async def scene():
+        ids = [await rig.submit(key) for key in "abcd"]
+        writer = asyncio.create_task(rig.folders.keep_writing())
+        async with asyncio.timeout(60):
+            while len(written()) < unasked:
+                await asyncio.sleep(0.01)
+            await rig.folders.write(ids[-1])
+        writer.cancel()
+        assert written() == {*ids[:unasked], ids[-1]}
+
+    asyncio.run(scene())
