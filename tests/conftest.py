@@ -32,6 +32,7 @@ def cluster(_shared_cluster):
     """An idle scheduler on the local backend, with 2 nodes of 4 simulated GPUs."""
     yield _shared_cluster
     _shared_cluster.cancel_all()
+    _shared_cluster.forget_failures()
 
 
 @pytest.fixture

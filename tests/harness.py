@@ -15,6 +15,8 @@ import pytest
 from yarn_gpu.cli.plain import to_plain
 from yarn_gpu.client import Client
 from yarn_gpu.rpc.endpoint import read_endpoint
+from yarn_gpu.v1.api_pb2 import UndrainNodeRequest
+from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -139,6 +141,16 @@ class Cluster:
             self.client.cancel(job)
         for job in jobs:
             self.client.wait(job, timeout_s=180)
+
+    def forget_failures(self):
+        """A node where another job failed is suspect, and gets no restart in place."""
+        for node in self.client.list_nodes():
+            request = UndrainNodeRequest(node=node.name)
+            self.client.invoke(
+                lambda channel, metadata, request=request: SchedulerServiceStub(
+                    channel
+                ).UndrainNode(request, timeout=60, metadata=metadata)
+            )
 
     def close(self):
         if self._client:

@@ -158,6 +158,7 @@ class Sandbox(Cluster):
     def restore(self):
         self.heal()
         self.cancel_all()
+        self.forget_failures()
         if self._reconfigured:
             self.reconfigure()
         until(lambda: not any(self.gpus_in_use()))
