@@ -42,6 +42,9 @@ def job_file(tmp_path):
 def spawn(tmp_path):
     """Start the real command in the background."""
     processes = []
+    # A test run in the background would hand down a SIGINT that is ignored. `preexec_fn` would mend
+    # that too, but it forks, and gRPC's fork handlers would then run in the child.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def start(*args):
         process = subprocess.Popen(
@@ -50,13 +53,12 @@ def spawn(tmp_path):
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            # A test run in the background would hand down a SIGINT that is ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         processes.append(process)
         return process
 
     yield start
+    signal.signal(signal.SIGINT, before)
     for process in processes:
         with process:
             process.kill()
