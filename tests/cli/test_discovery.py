@@ -5,8 +5,7 @@ import time
 import pytest
 from cli.fake_scheduler import make_job
 
-from yarn_gpu import discovery
-from yarn_gpu.cli import environment
+from yarn_gpu import discovery, environment
 from yarn_gpu.discovery import Kind
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.rpc.endpoint import Endpoint, write_endpoint

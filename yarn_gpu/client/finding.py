@@ -36,8 +36,7 @@ def existing_endpoint(location: Location, *, local: bool) -> Endpoint:
 
 def personal_endpoint(say: Callable[[str], object] | None = None) -> Endpoint:
     # On demand, since a cluster's users need nothing that starts a process.
-    from yarn_gpu import personal
-    from yarn_gpu.cli import environment
+    from yarn_gpu import environment, personal
 
     folder = discovery.personal_folder()
     if endpoint := personal.running(folder):

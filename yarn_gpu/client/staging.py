@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from yarn_gpu import discovery, snapshot
-from yarn_gpu.cli import environment
+from yarn_gpu import discovery, environment, snapshot
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import JobSpec, Runtime, load_spec, override_spec
 from yarn_gpu.v1 import job_pb2, spec_pb2

@@ -3,8 +3,8 @@ import shlex
 
 import click
 
-from yarn_gpu import discovery
-from yarn_gpu.cli import environment, options, output
+from yarn_gpu import discovery, environment
+from yarn_gpu.cli import options, output
 from yarn_gpu.files import private_folder
 from yarn_gpu.rpc.endpoint import read_endpoint
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu import discovery
-from yarn_gpu.cli import devices, environment, options
+from yarn_gpu import discovery, environment
+from yarn_gpu.cli import devices, options
 from yarn_gpu.devices import CUDA_VARIABLE, named_devices
 from yarn_gpu.files import private_folder
 
