@@ -34,6 +34,7 @@ _ANSWER_S = 2.0
 # A gang that has just been handed its master gets YARN to itself for so long.
 _LULL_S = 3.0
 _RETRY_S = 600.0
+_CHANGED = "the job, its queue or its nodes have changed"
 
 
 @dataclass(eq=False)
@@ -111,13 +112,24 @@ class EarlyMasters:
         elif not {*live[1].nodes} <= {*early.launch.nodes}:
             self._give_up(early, "the job was placed on other nodes")
         elif early.basis != self._basis(live[0], early.launch.nodes):
-            self._give_up(early, "the job, its queue or its nodes have changed")
+            self._give_up(early, _CHANGED)
         if self._waiting.get(name) is not early:
             return ""
         del self._waiting[name]
         early.answer.set()
         self._lull_end_s = time.monotonic() + _LULL_S
         return early.application_id
+
+    def handover_s(self, nodes: Collection[str]) -> float:
+        """How long the containers of a gang that has just ended on `nodes` should stay.
+
+        A node reports an exit at once, and YARN then grants what has been asked for. A request that
+        comes just too late waits for the node's next heartbeat.
+        """
+        ready = (name for name, early in self._waiting.items() if early.heard_s is not None)
+        admitted = filter(None, map(self._core.live, ready))
+        follows = any(node in nodes for _, allocation in admitted for node in allocation.nodes)
+        return self._core.settings.handover_s * follows
 
     def bury(self, application_ids: Collection[str]) -> None:
         """The backend no longer lists these."""
@@ -140,6 +152,8 @@ class EarlyMasters:
             elif self._is_on_a_closed_node(early):
                 # YARN could well put the next one there too.
                 self._give_up(early, f"{early.node} is drained or unwell", failed=True)
+            elif early.basis != self._basis(wanted[name], early.launch.nodes):
+                self._give_up(early, _CHANGED)
             elif stuck:
                 self._give_up(early, "another job's start is held up")
             elif now_s - early.launch_s > self._longest_s:
@@ -249,7 +263,7 @@ class EarlyMasters:
 
 
 def _next_allocation(job: Job) -> AllocationId:
-    return AllocationId(job.id, job.allocations[-1].number + 1 if job.allocations else 1)
+    return AllocationId(job.id, job.last_allocation_number + 1)
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> bool:

@@ -2,11 +2,14 @@
 
 import pytest
 
+from simulation.clock import EPOCH_S
 from simulation.scenes import staged
+from simulation.scheduler import HANDOVER_S
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest
 from yarn_gpu_scheduler import early_masters
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.core import events as ev
+from yarn_gpu_scheduler.core.settings import QueueLimits
 
 USED, UNUSED, USUAL = ("early", True), ("early", False), ("usual", True)
 
@@ -42,6 +45,24 @@ def test_the_next_jobs_wait_with_their_masters_and_no_more_than_the_setting():
         assert seen == [[f"{wish.id}-1.early" for wish in waiting[:2]], {("PENDING", 0)}]
         assert [scene.applications(wish) for wish in waiting] == [[USED]] * 4
         paid_nothing(scene, *waiting)
+
+
+def test_containers_stay_only_until_the_next_gang_has_asked_for_their_room(scene):
+    first, last = scene.submit(0, "first", 20), scene.submit(3, "last", 2)
+    asked_s, exits_s, request, launch = [], [], scene.yarn.request, scene.yarn._launch
+
+    def noting_launch(container):
+        launch(container)
+        if container.worker is not None:
+            container.process.on_exit.append(lambda: exits_s.append(scene.clock.now_s))
+
+    scene.yarn.request = lambda *args: (asked_s.append(scene.clock.now_s), request(*args))
+    scene.yarn._launch = noting_launch
+    scene.play()
+    ends_s = [scene.job(wish).end_s - EPOCH_S for wish in (first, last)]
+    assert ends_s[0] < max(asked_s) < exits_s[0] <= exits_s[1] < ends_s[0] + 1
+    assert exits_s[3] < ends_s[1] + HANDOVER_S / 2
+    paid_nothing(scene, first, last)
 
 
 def test_jobs_that_take_turns_have_their_masters_ready(scene):
@@ -89,6 +110,15 @@ def test_one_made_for_an_older_spec_does_not_serve(scene):
     served = [each for each in scene.yarn.applications.values() if each.workers]
     assert served[-1].launch.size.cpus == 2
     assert scene.applications(wish)[0] == UNUSED
+    paid_nothing(scene, wish)
+
+
+def test_one_is_replaced_after_a_reload(scene):
+    scene.submit(0, "first", 30)
+    wish, queues = scene.submit(3, "next", 2), {"default": QueueLimits()}
+    scene.at(12, lambda: scene.scheduler.service.change_queues(queues))
+    scene.play()
+    assert scene.applications(wish) == [UNUSED, USED]
     paid_nothing(scene, wish)
 
 

@@ -1,5 +1,6 @@
 """The master's gRPC server, which its workers call."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -27,6 +28,8 @@ class GangService(GangServiceServicer):
         self._response_for = response_for
         self._receive = receive
         self._outboxes: dict[int, Outbox[wire.SyncWorkerResponse]] = {}
+        self.someone_is_away = asyncio.Event()
+        self.someone_is_away.set()
 
     def send_order(self, worker: int) -> None:
         if worker in self._outboxes:
@@ -58,5 +61,12 @@ class GangService(GangServiceServicer):
         worker = first.report.worker
         outbox = Outbox(lambda: self._response_for(worker))
         self._outboxes[worker] = outbox
-        self._receive(first)
-        await converse(context, request_iterator, outbox, self._receive)
+        if len(self._outboxes) == len(self._task.nodes):
+            self.someone_is_away.clear()
+        try:
+            self._receive(first)
+            await converse(context, request_iterator, outbox, self._receive)
+        finally:
+            if self._outboxes.get(worker) is outbox:
+                del self._outboxes[worker]
+                self.someone_is_away.set()

@@ -1,6 +1,7 @@
 """Connects the gang's logic to the scheduler, the workers, the containers and the job folder."""
 
 import asyncio
+import contextlib
 import hmac
 import logging
 import time
@@ -39,6 +40,8 @@ from yarn_gpu.v1.worker_pb2_grpc import add_GangServiceServicer_to_server
 _log = logging.getLogger(__name__)
 _CLAIM_TIMEOUT_S = 120
 _TICK_S = 0.25
+# While every worker is connected, YARN seldom has news of their containers.
+_QUIET_POLL_S = 2.5
 # With both the scheduler and the job folder away, a master waits this long to tell either.
 _OUTCOME_PATIENCE_S = 3600
 
@@ -84,6 +87,7 @@ class _Master:
             )
         )
         self._pacer = Pacer(self._outbox)
+        self._may_dismiss = False
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> Outcome:
@@ -111,13 +115,19 @@ class _Master:
         ]
         outcome = await self._outcome
         _log.info("%s: %s", job.EndReason.Name(outcome.reason), outcome.message)
-        await self._store(outcome, told=duties[1])
-        # The scheduler hangs up once it has the outcome, and each worker once it is dismissed.
-        await asyncio.wait([duties[1]], timeout=leases.HEARTBEAT_S)
+        await asyncio.gather(self._store(outcome, told=duties[1]), self._dismiss(told=duties[1]))
+        # Each worker hangs up once it is dismissed.
         await server.stop(leases.HEARTBEAT_S)
         for duty in duties:
             duty.cancel()
         return outcome
+
+    async def _dismiss(self, told: asyncio.Task[None]) -> None:
+        """The scheduler has the outcome, and hangs up once the next gang has asked for our room."""
+        await asyncio.wait([told], timeout=leases.HEARTBEAT_S)
+        self._may_dismiss = True
+        for worker in range(len(self._claim.task.nodes)):
+            self._service.send_order(worker)
 
     async def _store(self, outcome: Outcome, told: asyncio.Task[None]) -> None:
         give_up_s = time.monotonic() + _OUTCOME_PATIENCE_S
@@ -161,7 +171,9 @@ class _Master:
 
     def _to_worker(self, worker: int) -> SyncWorkerResponse:
         from_s = self._rounds.gang.lease_from_s(worker)
-        return SyncWorkerResponse(order=self._rounds.order_for(worker), lease_from_s=from_s)
+        response = SyncWorkerResponse(order=self._rounds.order_for(worker), lease_from_s=from_s)
+        response.order.dismissed &= self._may_dismiss
+        return response
 
     def _from_worker(self, message: SyncWorkerRequest) -> None:
         if message.HasField("output"):
@@ -202,6 +214,9 @@ class _Master:
                     known.add(event)
                     self._handle(event)
             await asyncio.sleep(2 * _TICK_S)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_QUIET_POLL_S):
+                    await self._service.someone_is_away.wait()
 
     async def _hold_lease(self) -> None:
         """The job folder vouches for the master while the scheduler is away."""

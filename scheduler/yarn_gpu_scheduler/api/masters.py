@@ -116,7 +116,7 @@ class MastersApi(AllocationServiceServicer):
     ) -> None:
         name, job, allocation = await self._caller(context)
         last, ordered = pb.AllocationReport(), pb.AllocationOrder()
-        from_s = told_s = 0.0
+        from_s = told_s = handover_s = 0.0
 
         def order() -> pb.AllocationOrder:
             return reports.order_for(self._service.core, job, allocation, time.time())
@@ -149,10 +149,12 @@ class MastersApi(AllocationServiceServicer):
                     self._reported(name, job, last)
 
         def changed() -> None:
+            nonlocal handover_s
             # Most changes are the master's own news, and need no answer.
             if not link.outbox.is_due and ordered != order():
                 link.outbox.changed()
             if allocation.end_s is not None:
+                handover_s = self._applications.early.handover_s(allocation.nodes)
                 talk.cancel()
 
         talk = asyncio.ensure_future(converse(context, request_iterator, link.outbox, receive))
@@ -165,6 +167,10 @@ class MastersApi(AllocationServiceServicer):
             link.closed.set_result(None)
             if self._links.get(job.id) is link:
                 del self._links[job.id]
+        if allocation.end_s is not None:
+            # The master keeps its containers until it is turned away.
+            await asyncio.sleep(handover_s)
+            await self._caller(context)
 
     async def RelaySession(  # type: ignore[override]
         self, request_iterator: AsyncIterator[SessionOutput], context: Any

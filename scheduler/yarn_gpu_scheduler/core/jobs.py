@@ -313,6 +313,10 @@ class Job:
         return None
 
     @property
+    def last_allocation_number(self) -> int:
+        return self.allocations[-1].number if self.allocations else 0
+
+    @property
     def attempt(self) -> Attempt | None:
         """The one whose ranks may be running now."""
         if self.attempts and self.attempts[-1].end_s is None:

@@ -32,6 +32,8 @@ from yarn_gpu_scheduler.web.address import job_page
 
 _ALLOCATION_TAG = "yarn-gpu-allocation-"
 _GIVEN_UP = re.compile(r"exitCode: +-10[0-2]\b|timed out")
+# For an early master to claim its gang and ask skein for the containers.
+_CLAIM_S = 0.1
 # YARN's default. The node fills in the variables.
 _CLASSPATH = (
     "$HADOOP_CONF_DIR",
@@ -70,6 +72,7 @@ class YarnBackend:
                 maximum=limits.maximum,
                 token_lifetime_s=usable_lifetime_s(config.yarn, conf),
                 early_masters=config.yarn.early_masters,
+                handover_s=_CLAIM_S + config.yarn.master_heartbeat_s,
             )
             with self._driver.client():
                 started.pop_all()
