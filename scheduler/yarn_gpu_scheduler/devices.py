@@ -12,8 +12,8 @@ from yarn_gpu_scheduler.core.sizing import Request
 
 def allowed_devices(local_env: Mapping[str, str], core: Scheduler) -> tuple[str, ...] | None:
     """None: any."""
-    nodes = list(core.cluster.health.reports.values())
-    uuids = nodes[0].devices if len(nodes) == 1 else None
+    nodes = core.cluster.health.reports.values()
+    uuids = next(iter(nodes)).devices if len(nodes) == 1 else None
     if DEVICES_VARIABLE in local_env:
         if uuids is None:
             raise BadInputError(

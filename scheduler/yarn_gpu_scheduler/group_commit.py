@@ -27,9 +27,16 @@ class GroupCommit:
         """What `work` returns or raises, once the events that it handled are durable."""
         done: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         if not self._waiting:
-            self._gathering = asyncio.create_task(self._gather())
+            self._gathering = asyncio.create_task(self._keep_committing())
         self._waiting.append((work, done))
         return await done
+
+    async def _keep_committing(self) -> None:
+        await self._gather()
+        self._commit()
+        while self._waiting:
+            await asyncio.sleep(0)
+            self._commit()
 
     async def _gather(self) -> None:
         """For as long as calls keep coming. A caller who was alone last time waits for nobody."""
@@ -40,7 +47,10 @@ class GroupCommit:
                 await asyncio.sleep(_PATIENCE_S)
             for _ in range(_TURNS):
                 await asyncio.sleep(0)
-        group, self._waiting, self._last_size = self._waiting, [], len(self._waiting)
+
+    def _commit(self) -> None:
+        group, self._waiting = self._waiting[:_LARGEST], self._waiting[_LARGEST:]
+        self._last_size = len(group)
         # Callers resume in a later turn of the loop, and so after the commit.
         with self._service.together():
             for work, done in group:

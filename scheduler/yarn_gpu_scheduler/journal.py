@@ -128,6 +128,10 @@ class Journal:
         rows = self._rows("SELECT id FROM jobs WHERE sweep = ? ORDER BY number", sweep_id)
         return [job_id for (job_id,) in rows]
 
+    def sweep_ended_before(self, sweep_id: str, end_s: float) -> bool:
+        query = "SELECT 1 FROM jobs WHERE sweep = ? AND (end_s IS NULL OR +end_s >= ?) LIMIT 1"
+        return not self._rows(query, sweep_id, end_s)
+
     def requested(self, owner: str, request_id: str) -> Job | None:
         return next(iter(self._jobs("owner = ? AND request_id = ?", owner, request_id)), None)
 

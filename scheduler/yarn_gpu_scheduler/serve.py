@@ -121,9 +121,7 @@ class _Process:
             service, backend, self._endpoint_for, folders.write, self._storage
         )
         self._masters = MastersApi(service, identity, submissions, folders, self._applications)
-        self._server = Server(
-            config, identity, service, submissions, spool, checkpoints, self._masters
-        )
+        self._server = Server(config, identity, service, submissions, checkpoints, self._masters)
         self._operations = Operations(config, config_path, service, backend, self._applications)
 
     def _endpoint_for(self, allocation: AllocationId, early: bool) -> Endpoint:

@@ -194,7 +194,15 @@ class Submissions:
         if spec.after != before.after:
             spec = self._pipelines.pinned(spec, caller)
         given = {name: given[name] for name in spec.secrets if name in given}
-        given.update(request.secrets)
+        # An operator's client sends whatever their own shell has under these names.
+        if caller.name == old.owner:
+            given.update(request.secrets)
+        elif missing := sorted(set(spec.secrets) - set(given)):
+            raise YarnGpuError(
+                f"secrets: job {old.id} needs {', '.join(missing)} again, which only its owner "
+                f"can give. Ask {old.owner} to resume it.",
+                reason="NOT_OWNER",
+            )
         job = replace(old, resume_request_id=request.request_id)
         job = self._apply(job, task, spec, request, given, kept_workers(old, before, spec))
         task.revision += (before, snapshot_id) != (spec, task.snapshot_id)

@@ -1,5 +1,6 @@
 import contextlib
 import sqlite3
+import tarfile
 
 import pytest
 from past import long_past, past_job, record
@@ -7,7 +8,9 @@ from past import long_past, past_job, record
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.core.jobs import State
+from yarn_gpu_scheduler.identity import Identity
 from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.operations.backup import back_up
 
 TO_SECOND_FORMAT = """
 DROP INDEX jobs_by_own_name; DROP INDEX jobs_by_name; DROP INDEX jobs_by_queue;
@@ -75,6 +78,18 @@ def test_the_first_format_is_upgraded_with_its_usage(path):
     Journal(path).close()
     assert len(before) == 402
     assert derived() == before
+
+
+def test_a_backup_keeps_the_format_that_it_found(path, tmp_path):
+    alter(path, TO_SECOND_FORMAT)
+    Identity.load(tmp_path / "identity.json")
+    back_up(tmp_path, tmp_path / "backup")
+    with tarfile.open(tmp_path / "backup") as tar:
+        (tmp_path / "copy").write_bytes(tar.extractfile("journal.db").read())
+    with contextlib.closing(sqlite3.connect(tmp_path / "copy")) as db:
+        assert db.execute(
+            "SELECT * FROM pragma_user_version, (SELECT count(*) FROM jobs)"
+        ).fetchone() == (2, 201)
 
 
 def test_the_second_format_is_upgraded_with_its_names_and_queues(path):

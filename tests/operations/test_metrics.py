@@ -13,6 +13,7 @@ from past import service_on
 from yarn_gpu.v1.api_pb2 import NodeState
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import GpuUse
+from yarn_gpu_scheduler.core import aftermath
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.jobs import (
     Checkpoint,
@@ -21,6 +22,7 @@ from yarn_gpu_scheduler.core.jobs import (
     Job,
     Outcome,
     Progress,
+    State,
     Training,
 )
 from yarn_gpu_scheduler.core.resources import Resources
@@ -91,6 +93,13 @@ def test_a_gpu_with_no_reading_is_not_called_idle(rig):
     rig.service.gpu_use[job.id][1].busy_percent = 0
     seen = rig.scrape()
     assert (seen("measured_gpus"), seen("busy_gpus"), seen("free_gpus")) == (2, 0.8, 1)
+
+
+def test_a_job_that_ends_as_it_is_submitted_is_counted(rig):
+    job = Job("1-bcdfg", 1, "user1", 1, Resources(1, 1, 1024), rig.now_s)
+    aftermath.finish(job, State.CANCELLED, EndReason.AFTER_UNMET, "", job.submit_s)
+    rig.service.handle(ev.JobSubmitted(job), lambda: rig.service.journal.add(job, Task(), ""))
+    assert rig.scrape()("jobs_ended_total", queue="default", state="CANCELLED") == 1
 
 
 def test_only_time_since_the_last_save_is_lost_and_only_time_in_the_queue_is_waited(rig):

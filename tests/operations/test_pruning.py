@@ -68,6 +68,16 @@ def test_a_sweep_stays_whole_while_an_unfinished_job_names_it(journal, root, add
     assert left()[0] == [1, 2, 5]
 
 
+@pytest.mark.parametrize("last", [{"end_s": time.time()}, {"state": State.SUSPENDED}])
+def test_a_sweep_is_as_old_as_its_last_job(journal, root, last):
+    sweep = Sweep("sweep-1-bcdfg", "tuning", 2)
+    old = {"end_s": time.time() - 40 * DAY}
+    jobs = [past_job(1, sweep=sweep, **old), past_job(2, sweep=sweep, **last), past_job(3, **old)]
+    record(journal, jobs, root)
+    assert prune(journal)
+    assert [job.number for job in journal.newest((), limit=9)] == [2, 1]
+
+
 @pytest.mark.parametrize("retention", [Retention(), Retention(jobs_s=DAY, dry_run=True)])
 def test_nothing_goes_by_default_or_in_a_dry_run(journal, root, add, left, caplog, retention):
     add(1)

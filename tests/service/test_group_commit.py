@@ -9,7 +9,7 @@ import pytest
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
-from yarn_gpu_scheduler import job_folders
+from yarn_gpu_scheduler import group_commit, job_folders
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.access.config import Access
 from yarn_gpu_scheduler.checkpoints import Checkpoints
@@ -77,6 +77,16 @@ def test_submits_share_a_commit_and_each_gets_its_own_answer(rig):
     assert rig.statements.count("COMMIT") == 1
     assert {kind for kind, _ in heard} == {ev.SaveJob, ev.StartApplication}
     assert all(durable == rig.durable() for _, durable in heard)
+
+
+def test_a_crowd_is_committed_in_groups_of_bounded_size(rig, monkeypatch):
+    monkeypatch.setattr(group_commit, "_LARGEST", 3)
+
+    async def run():
+        return await asyncio.gather(*map(rig.submit, "abcd"))
+
+    assert set(asyncio.run(run())) == rig.durable()
+    assert rig.statements.count("COMMIT") == 2
 
 
 def test_a_caller_who_has_gone_leaves_no_job_and_holds_up_nobody(rig):

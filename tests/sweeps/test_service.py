@@ -92,6 +92,17 @@ def test_a_sweep_is_queued_once_and_each_job_has_its_own_params_and_secrets(site
         assert not task.spec.HasField("sweep")
 
 
+def test_an_operators_own_secrets_never_reach_a_job_that_they_resume(site):
+    job = site.submit(secrets=("KEY",), values={"KEY": "the owner's"})
+    request = ResumeJobRequest(job_id=job.id, secrets={"KEY": "the operator's"})
+    site.service.handle(ev.SuspendRequested(job.id))
+    asyncio.run(site.submissions.resume(request, ADMIN))
+    assert site.submissions.task(job.id).secrets == {"KEY": "the owner's"}
+    site.end(job)
+    with refused("NOT_OWNER", "needs KEY again, which only its owner can give"):
+        asyncio.run(site.submissions.resume(request, ADMIN))
+
+
 def test_a_sweep_that_is_refused_leaves_nothing(site):
     site.submit()
     with refused("TOO_MANY_JOBS", "has 1 unfinished jobs, the sweep has 1000, and the limit"):

@@ -25,7 +25,6 @@ from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.identity import Identity
 from yarn_gpu_scheduler.references import References
 from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.spool import Spool
 from yarn_gpu_scheduler.submissions import Submissions
 
 _PUBLIC_SERVICES = ("yarn_gpu.v1.SchedulerService", "yarn_gpu.v1.TokenService")
@@ -38,7 +37,6 @@ class Server:
         identity: Identity,
         service: Service,
         submissions: Submissions,
-        spool: Spool,
         checkpoints: Checkpoints,
         masters: MastersApi,
     ) -> None:

@@ -29,6 +29,10 @@ class Launch:
         return f"{self.allocation}{EARLY * self.ticket.early}"
 
 
+def job_id_in(label: str) -> str:
+    return label.rpartition("-")[0]
+
+
 class Ending(NamedTuple):
     # What is known of why an application ended; or "".
     diagnostics: str

@@ -122,9 +122,8 @@ class Lifecycle:
         if len(nodes) < job.workers:
             job.warnings += (explain.smaller_gang(len(nodes), job.workers),)
             job.asked_workers, job.workers = job.workers, len(nodes)
-        previous = job.allocations[-1] if job.allocations else None
         allocation = Allocation(
-            number=previous.number + 1 if previous else 1,
+            number=job.last_allocation_number + 1,
             nodes=nodes,
             start_s=self.now_s,
             deadline_s=self.now_s + self.settings.start_timeout_s,

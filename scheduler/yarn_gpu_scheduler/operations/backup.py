@@ -70,9 +70,10 @@ def _fill(tar: tarfile.TarFile, state_dir: Path, copy: Path) -> None:
             raise YarnGpuError(f"Cannot write to {copy.parent.parent}: {error}. {advice}") from None
     secrets |= _secrets(state_dir)
     check_whole(copy, str(state_dir / JOURNAL))
+    # Before opening it upgrades it, or the release that wrote it could not restore it.
+    _add_file(tar, JOURNAL, copy)
     with contextlib.closing(Journal(copy)) as journal:
         tasks = [journal.task(job.id) for job in journal.unfinished()]
-    _add_file(tar, JOURNAL, copy)
     _add_file(tar, IDENTITY, state_dir / IDENTITY)
     for job_id in sorted(secrets.keys() & {task.job_id for task in tasks}):
         _add_bytes(tar, f"{SECRETS}/{job_id}", secrets[job_id])

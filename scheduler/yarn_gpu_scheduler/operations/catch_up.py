@@ -14,13 +14,13 @@ from yarn_gpu.storage.store import open_store
 from yarn_gpu.threads import in_thread
 from yarn_gpu.units import format_duration
 from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler.backends.backend import job_id_in
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.holds import RESTORED
 from yarn_gpu_scheduler.core.jobs import Job, State
 from yarn_gpu_scheduler.journal import Journal
 from yarn_gpu_scheduler.operations.missed import (
     Traces,
-    last_allocation,
     read_traces,
     replay,
     surely_over,
@@ -85,7 +85,7 @@ class CatchUp:
             for job_id in idle:
                 self._explain(job_id, f"The cluster cannot be asked what the job did: {error}")
             return
-        running = {label.rpartition("-")[0]: name for name, label in labels.items()}
+        running = {job_id_in(label): name for name, label in labels.items()}
         for job_id in idle:
             if job_id in running:
                 self._explain(
@@ -106,7 +106,7 @@ class CatchUp:
     async def _check(self, job_id: str) -> None:
         job, task = self._service.job(job_id), self._service.journal.task(job_id)
         if job_id not in self._fenced:
-            known = (last_allocation(job), len(job.attempts))
+            known = (job.last_allocation_number, len(job.attempts))
             traces = await in_thread(lambda: read_traces(folder_of(task), *known))
             wait_s = 0 if surely_over(job, traces) else _LEASES_S
             if wait_s:

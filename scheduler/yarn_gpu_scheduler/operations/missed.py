@@ -28,10 +28,6 @@ class Traces:
     outcomes: dict[int, gang_pb2.Outcome]
 
 
-def last_allocation(job: Job) -> int:
-    return job.allocations[-1].number if job.allocations else 0
-
-
 def read_traces(folder: JobFolder, allocation: int, attempt: int) -> Traces:
     """Given the journal's last numbers. Blocks."""
     known, store = allocation, folder.store
@@ -68,7 +64,7 @@ def surely_over(job: Job, traces: Traces) -> bool:
 
 def replay(job: Job, traces: Traces, now_s: float) -> None:
     """Takes the job through what it missed, so that no number is used twice."""
-    before, known = replace(job), last_allocation(job)
+    before, known = replace(job), job.last_allocation_number
     if known:
         # The journal may have its last allocation, yet lack attempts that were made in it.
         attempt, told = _add_attempts(job, known, traces, now_s), job.allocations[-1].outcome

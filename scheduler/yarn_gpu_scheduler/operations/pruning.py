@@ -10,6 +10,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.references import is_sweep_id
 from yarn_gpu.threads import in_thread
 from yarn_gpu.units import counted, format_duration
+from yarn_gpu_scheduler.backends.backend import job_id_in
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.journal import PrunedFolder
@@ -39,7 +40,7 @@ class Pruning:
             return True
         try:
             labels = (await in_thread(self._applications)).values()
-            running = {label.rpartition("-")[0] for label in labels}
+            running = set(map(job_id_in, labels))
             whole = self._retention.dry_run or await self._remove_leftovers()
             count, after, before_s = 0, (0.0, 0), time.time() - kept_s
             while page := self._journal.ended_before(before_s, after=after, limit=_BATCH):
@@ -47,6 +48,7 @@ class Pruning:
                 # Nothing awaits between this choice and the commit.
                 needed = running | self._mentioned()
                 jobs = [self._service.job(job_id) for *_, job_id in page if job_id not in needed]
+                jobs = self._without_later_sweeps(jobs, before_s)
                 whole &= await self._forget(jobs)
                 count += len(jobs)
                 await asyncio.sleep(0.001)
@@ -58,6 +60,12 @@ class Pruning:
             age = format_duration(kept_s)
             _log.info("%s %s that ended over %s ago", done, counted(count, "job"), age)
         return whole
+
+    def _without_later_sweeps(self, jobs: list[Job], end_s: float) -> list[Job]:
+        """A sweep is as old as its last job. With some gone, its best job would be another."""
+        ids = {job.sweep.id for job in jobs if job.sweep}
+        over = {each for each in ids if self._journal.sweep_ended_before(each, end_s)}
+        return [job for job in jobs if not job.sweep or job.sweep.id in over]
 
     async def _forget(self, jobs: list[Job]) -> bool:
         folders = [PrunedFolder(j.id, j.owner, self._journal.task(j.id).folder) for j in jobs]

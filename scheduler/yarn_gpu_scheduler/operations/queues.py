@@ -8,7 +8,6 @@ import msgspec
 
 from yarn_gpu import yamlfile
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.spec import JobSpec
 from yarn_gpu.units import counted
 from yarn_gpu_scheduler.config import Config, load_config
 from yarn_gpu_scheduler.core.jobs import Job
@@ -30,7 +29,7 @@ def apply_queues(config: Config, jobs: Collection[Job], journal: Journal) -> dic
         queue = config.queues.get(job.queue)
         # One that cannot save keeps the limit that it was told of when it was submitted.
         if queue and job.can_save and (queue.time_slice_s or job.time_slice_s):
-            own_s = JobSpec.from_proto(journal.task(job.id).spec).time_slice_s
+            own_s = journal.task(job.id).spec.time_slice.ToMilliseconds() / 1000
             job.time_slice_s = min(filter(None, (own_s, queue.time_slice_s)), default=None)
     return limits
 

@@ -20,8 +20,7 @@ class _Seen(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "_Seen":
-        allocations = job.allocations[-1].number if job.allocations else 0
-        attempts = len(job.attempts)
+        attempts, allocations = len(job.attempts), job.last_allocation_number
         return cls(attempts, attempts - bool(job.attempt), allocations - bool(job.allocation))
 
 
@@ -64,10 +63,11 @@ class Tallies:
         before = self._seen.pop(job.id, None)
         if not job.state.ended:
             self._seen[job.id] = now
+        # One whose `after` can never be met ends as it is submitted.
+        if job.state.ended and (before or job.end_s == job.submit_s):
+            self._ended.labels(job.queue, job.state.value).inc()
         if before is None:
             return
-        if job.state.ended:
-            self._ended.labels(job.queue, job.state.value).inc()
         if now.started > before.started and (attempt := job.attempt):
             earlier = job.attempts[-2] if attempt.number > 1 else None
             if not earlier or earlier.allocation != attempt.allocation:

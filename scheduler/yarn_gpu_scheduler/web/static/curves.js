@@ -19,7 +19,7 @@ export function curves(job_id) {
     grid,
   );
   const charts = new Map();
-  let polling, latest, state, asked;
+  let polling, latest, state, attempts, asked;
   let [range, logarithmic, all] = [null, false, false];
 
   function zoom(steps) {
@@ -82,8 +82,8 @@ export function curves(job_id) {
     const request = { job_id, max_points: POINTS, min_step: range?.[0], max_step: range?.[1] };
     const same = asked?.range === range;
     // An ended job logs no more.
-    if (same && asked.state === state && hasEnded({ state })) return;
-    const asking = { range, state };
+    if (same && asked.state === state && asked.attempts === attempts && hasEnded({ state })) return;
+    const asking = { range, state, attempts };
     const answer = await call("GetMetrics", {
       ...request,
       known_version: same ? latest.version : "",
@@ -95,7 +95,7 @@ export function curves(job_id) {
   }
 
   function update(job) {
-    state = job.state;
+    [state, attempts] = [job.state, job.attempts.length];
     polling ??= poll(2000, refresh, (error) => patch(notes, problem(error.message)));
     return polling.first;
   }
