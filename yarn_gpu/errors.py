@@ -1,5 +1,8 @@
 """Expected failures. Each message names the cause and the next step; bugs keep their traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class YarnGpuError(Exception):
     """Something was refused or failed. `reason` is stable, so nobody has to parse prose."""
@@ -50,3 +53,16 @@ class WaitTimeoutError(DeadlineError):
     """The job had not ended when the caller stopped waiting."""
 
     reason = "WAIT_TIMED_OUT"
+
+
+def from_os(error: OSError) -> YarnGpuError:
+    """A full disk or a folder that cannot be written is not a bug of ours."""
+    return YarnGpuError(str(error), reason="OS_ERROR")
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise from_os(error) from error

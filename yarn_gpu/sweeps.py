@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator
 
 from yarn_gpu.client import Client
-from yarn_gpu.errors import UnreachableError, WaitTimeoutError, YarnGpuError
+from yarn_gpu.client.job_calls import ENDED
+from yarn_gpu.errors import WaitTimeoutError, YarnGpuError
 from yarn_gpu.references import is_sweep_id
 from yarn_gpu.v1 import job_pb2, sweep_pb2
 from yarn_gpu.v1.spec_pb2 import Ranking
@@ -14,11 +15,10 @@ from yarn_gpu.v1.sweep_pb2_grpc import SweepServiceStub
 
 _DEADLINE_S = 30.0
 _LOOK_S = 2.0
-_ENDED = (job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_CANCELLED)
 
 
 def is_over(sweep: Sweep | SweepJob) -> bool:
-    return sweep.state in _ENDED
+    return sweep.state in ENDED
 
 
 def find(client: Client, text: str) -> job_pb2.Job | Sweep:
@@ -57,20 +57,19 @@ def watch_sweep(
     client: Client, text: str, *, timeout_s: float = math.inf, every_s: float = _LOOK_S
 ) -> Iterator[Sweep]:
     """Yield the sweep now and about `every_s`, until its jobs have ended or the time is up."""
-    deadline, sweep = time.monotonic() + timeout_s, get_sweep(client, text)
-    yield sweep
+    deadline = time.monotonic() + timeout_s
+
+    def look(text: str) -> Sweep:
+        request = sweep_pb2.GetSweepRequest(sweep_id=text)
+        return client.ask_patiently(lambda c: SweepServiceStub(c).GetSweep, request, deadline).sweep
+
+    yield (sweep := look(text))
     while not is_over(sweep) and (left_s := deadline - time.monotonic()) > 0:
         # One job is watched, the likeliest to end last, and the others are looked at in between.
         job_id = max((job.id for job in sweep.jobs if not is_over(job)), key=_number)
         for _ in client.watch(job_id, timeout_s=min(left_s, every_s)):
             pass
-        try:
-            sweep = get_sweep(client, sweep.id)
-        except UnreachableError:
-            # Wait out a restart, for as long as any watch does.
-            next(client.watch(job_id, timeout_s=max(0, deadline - time.monotonic())))
-        else:
-            yield sweep
+        yield (sweep := look(sweep.id))
 
 
 def wait_for_sweep(client: Client, text: str, *, timeout_s: float = math.inf) -> Sweep:

@@ -18,6 +18,7 @@ from harness import ROOT, until
 import yarn_gpu
 from yarn_gpu import AsyncClient, Client, Endpoint, JobSpec, deadline, errors
 from yarn_gpu.client import transport
+from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 
 
 class Observed(FakeScheduler):
@@ -101,6 +102,21 @@ def test_secrets_may_be_given_and_bad_input_sends_nothing(scheduler, tmp_path):
         assert not scheduler.snapshots
         client.submit(spec, secrets={"NOT_EXPORTED": "given"})
     assert scheduler.submits[0].secrets == {"NOT_EXPORTED": "given"}
+
+
+def test_a_job_stands_for_its_id_in_a_submit(scheduler, job_file):
+    with Client() as client:
+        job = client.submit(job_file)
+        client.submit(job_file, origin=job, overrides={"after.ended": [job], "after.failed": job})
+    sent = scheduler.submits[1]
+    assert (sent.from_job_id, *sent.spec.after.ended, *sent.spec.after.failed) == (job.id,) * 3
+
+
+def test_a_folder_that_cannot_be_written_is_an_error_of_ours(scheduler, job_file, monkeypatch):
+    with Client() as client:
+        monkeypatch.setattr(client, "download_checkpoint", lambda *_: (Checkpoint(), iter(())))
+        with pytest.raises(errors.YarnGpuError, match="Not a directory"):
+            client.fetch_checkpoint("1", job_file / "weights")
 
 
 def test_a_lost_reply_makes_no_second_job(scheduler, job_file):

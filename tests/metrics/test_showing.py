@@ -8,8 +8,9 @@ import sys
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from yarn_gpu.cli import charts, exports, render
+from yarn_gpu.cli import charts, exports, render, render_checkpoints
 from yarn_gpu.master.pace import Pace
+from yarn_gpu.v1.api_pb2 import ListCheckpointsResponse
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.v1.job_pb2 import Gpu, GpuUse, Job
 from yarn_gpu.v1.metric_pb2 import Series
@@ -45,6 +46,15 @@ def test_any_values_and_any_names_can_be_drawn(log_scale):
     curves = {f"$\\x\x07{n}$": {label: series(values)} for n, values in enumerate(AWKWARD)}
     assert all(line.isprintable() for line in charts.draw(curves, [label], log_scale))
     assert "_job $\\frac$ \\x1b[2J" in pictures.draw(curves, [label], log_scale, "svg").decode()
+
+
+def test_status_has_every_metric_and_a_checkpoints_row_has_the_losses():
+    metrics = dict.fromkeys([*"abcdefg", "loss"], 1)
+    assert render_checkpoints.progress(Job(progress=Progress(metrics=metrics))).count("=1") == 8
+    listing = ListCheckpointsResponse(checkpoints=[{"name": "step-1", "metrics": metrics}])
+    assert (
+        "loss=1 a=1 b=1 c=1 d=1 e=1 and 2 more" in render_checkpoints.checkpoint_table(listing)[1]
+    )
 
 
 def test_no_name_is_a_formula_in_csv(capsys):

@@ -79,6 +79,8 @@ def test_set_overrides_any_key(load):
     assert spec.params == {"lr": "3.10", "batch_size": "064"}
     assert spec.resources == ResourceRequest(gpus=1, memory_mib=32768)
     assert (spec.time_limit_s, spec.secrets) == (None, ())
+    spec = load(JOB, "node_label=a100", "node_label=null", "name=null", "params.lr=null")
+    assert (spec.node_label, spec.name, spec.params["lr"]) == (None, "null", "null")
 
 
 @pytest.mark.parametrize(

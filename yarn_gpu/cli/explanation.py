@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 
+from yarn_gpu.cli.output import local_time
 from yarn_gpu.cli.plain import state_name
 from yarn_gpu.units import format_duration
 from yarn_gpu.v1.api_pb2 import ExplainJobResponse
@@ -47,7 +48,7 @@ def _estimate(why: ExplainJobResponse) -> str:
         return f"Estimated start: now{_on(why)}."
     # Seconds would claim more than an estimate knows.
     rounded_s = left_s if left_s < 120 else round(left_s / 60) * 60
-    moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(why.start_time.seconds))
+    moment = local_time(why.start_time.seconds)
     return f"Estimated start: {moment}, in {format_duration(rounded_s)}{_on(why)}."
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from yarn_gpu.cli import output
-from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.errors import BadInputError, YarnGpuError, from_os
 
 _COMMANDS = sorted(
     name.removesuffix(".py")
@@ -90,8 +90,7 @@ def run(args: list[str]) -> int:
     except BrokenPipeError:
         raise
     except OSError as error:
-        # A full disk or a folder that cannot be written is not a bug of ours.
-        return _fail(YarnGpuError(str(error), reason="OS_ERROR"), as_json)
+        return _fail(from_os(error), as_json)
     except KeyboardInterrupt:
         if as_json:
             _fail(YarnGpuError("Interrupted.", reason="INTERRUPTED"), as_json)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from yarn_gpu.cli import render_checkpoints, render_gpus
-from yarn_gpu.cli.output import table
+from yarn_gpu.cli.output import local_time, table
 from yarn_gpu.cli.plain import end_reason_name, state_name
 from yarn_gpu.units import counted, format_duration, format_size
 from yarn_gpu.v1.api_pb2 import LogLine
@@ -164,7 +164,7 @@ def _run_time_s(attempt: Attempt) -> int:
 def _moment(moment: Timestamp) -> str:
     if not moment.seconds:
         return ""
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment.seconds))
+    return local_time(moment.seconds)
 
 
 def _paragraph(label: str, text: str) -> list[tuple[str, str]]:

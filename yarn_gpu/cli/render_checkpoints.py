@@ -1,14 +1,13 @@
 """Checkpoints and progress as text for people."""
 
-import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from yarn_gpu.cli.output import table
+from yarn_gpu.cli.output import local_time, table
 from yarn_gpu.units import format_duration
 from yarn_gpu.v1.api_pb2 import ListCheckpointsResponse
 from yarn_gpu.v1.job_pb2 import Job
 
-_METRICS_SHOWN = 6
+_METRICS_IN_A_ROW = 6
 
 
 def checkpoint_table(listing: ListCheckpointsResponse) -> list[str]:
@@ -22,8 +21,8 @@ def checkpoint_table(listing: ListCheckpointsResponse) -> list[str]:
                 str(each.step) if each.HasField("step") else "-",
                 str(each.attempt or "-"),
                 size(each.size_bytes),
-                time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.create_time.seconds)),
-                _metrics(each.metrics) or "-",
+                local_time(each.create_time.seconds),
+                _metrics(each.metrics, _METRICS_IN_A_ROW) or "-",
                 each.place,
             )
         )
@@ -53,8 +52,16 @@ def saving(job: Job) -> str:
     return ", ".join(facts)
 
 
-def _metrics(metrics: Mapping[str, float]) -> str:
-    return " ".join(f"{name}={metrics[name]:.5g}" for name in sorted(metrics)[:_METRICS_SHOWN])
+def _metrics(metrics: Mapping[str, float], most: int | None = None) -> str:
+    names = sorted(metrics) if len(metrics) <= (most or len(metrics)) else losses_first(metrics)
+    shown = [f"{name}={metrics[name]:.5g}" for name in names[:most]]
+    more = len(names) - len(shown)
+    return " ".join(shown) + f" and {more} more" * bool(more)
+
+
+def losses_first(names: Iterable[str]) -> list[str]:
+    """For where not all can be shown."""
+    return sorted(names, key=lambda name: ("loss" not in name.lower(), name))
 
 
 def size(size_bytes: int) -> str:

@@ -96,4 +96,6 @@ def _follow(client: Client, sweep_id: str) -> Sweep:
 
 
 def _exit(sweep: Sweep) -> NoReturn:
-    raise click.exceptions.Exit(0 if sweep.state == JOB_STATE_SUCCEEDED else 1)
+    # Nobody knows how a job ended that has been pruned.
+    whole = len(sweep.jobs) == sweep.size
+    raise click.exceptions.Exit(0 if sweep.state == JOB_STATE_SUCCEEDED and whole else 1)

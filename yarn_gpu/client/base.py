@@ -69,6 +69,16 @@ class BaseClient:
         transport = self._transport
         return transport.retry(lambda: call(transport.channel, transport.metadata))
 
+    def ask_patiently(
+        self,
+        method_on: Callable[[grpc.Channel], Callable[..., Response]],
+        request: object,
+        deadline: float,
+    ) -> Response:
+        """For a call within a wait. Once connected, it outlasts a restart as a stream does."""
+        transport = self._transport
+        return transport.call_patiently(method_on(transport.channel), request, deadline)
+
     def check_may_submit(self) -> None:
         finding.refuse_on_hadoop_host(self.location, local=self._local)
 

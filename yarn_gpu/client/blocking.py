@@ -15,7 +15,7 @@ from yarn_gpu.client.job_calls import (
     check_count,
     id_of,
 )
-from yarn_gpu.errors import DeadlineError, UnreachableError
+from yarn_gpu.errors import DeadlineError, UnreachableError, own_errors
 from yarn_gpu.v1 import api_pb2, spec_pb2
 from yarn_gpu.v1.job_pb2 import Job
 
@@ -43,7 +43,7 @@ class Client(JobCalls):
         overrides: Overrides = (),
         secrets: Mapping[str, str] | None = None,
         request_id: str | None = None,
-        origin: str = "",
+        origin: str | Job = "",
         snapshot_id: str = "",
         local_env: Mapping[str, str] | None = None,
     ) -> Job:
@@ -65,7 +65,7 @@ class Client(JobCalls):
             staged = staging.stage(self, staging.resolve(spec, overrides), secrets)
             spec, snapshot_id = staged.spec, staged.snapshot_id
             secrets, local_env = staged.secrets, {**staged.local_env, **(local_env or {})}
-        from_job_id, _, from_checkpoint = origin.partition(":")
+        from_job_id, _, from_checkpoint = (id_of(origin) if origin else "").partition(":")
         request = api_pb2.SubmitJobRequest(
             from_job_id=from_job_id,
             from_checkpoint=from_checkpoint,
@@ -126,7 +126,8 @@ class Client(JobCalls):
         """Download a checkpoint, or `best` or `last`, as a new folder in `folder`."""
         from yarn_gpu.client.download import download
 
-        return download(self, id_of(job_id), name, Path(folder))[1]
+        with own_errors():
+            return download(self, id_of(job_id), name, Path(folder))[1]
 
     def get_metrics(
         self, job_id: str | Job, names: Sequence[str] = (), *, max_points: int | None = None
@@ -137,6 +138,8 @@ class Client(JobCalls):
         if max_points is not None:
             check_count("max_points", max_points)
             thinned = calls.get_metrics(self, id_of(job_id), _listed(names), max_points=max_points)
+            for warning in thinned.warnings:
+                self.reporter.say(warning)
             return {series.name: series for series in thinned.series}
         curves: dict[str, Series] = {}
         for piece in calls.export_metrics(self, id_of(job_id), _listed(names)):
@@ -165,10 +168,13 @@ class Client(JobCalls):
         """Download the job's outputs, or those at `paths`, as a new folder in `folder`."""
         from yarn_gpu import outputs
 
-        check_count("attempt", attempt)
-        return outputs.download_outputs(
-            self, id_of(job_id), Path(folder), _listed(paths), attempt=attempt
-        )
+        job_id = self._pinned(job_id)
+        for warning in self.list_outputs(job_id, attempt=attempt).warnings:
+            self.reporter.say(warning)
+        with own_errors():
+            return outputs.download_outputs(
+                self, job_id, Path(folder), _listed(paths), attempt=attempt
+            )
 
     def get_sweep(self, sweep_id: str | Job, *, best: "Ranking | None" = None) -> "Sweep":
         """Its jobs come best first, by `best` or else by the sweep's own."""

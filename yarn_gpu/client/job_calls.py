@@ -25,11 +25,11 @@ PAGE_SIZE = 1000
 SUBMIT_DEADLINE_S = 600.0
 TRANSFER_DEADLINE_S = 86400.0
 _PIECE_BYTES = 1 << 20
-_ENDED = (job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_CANCELLED)
+ENDED = (job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_CANCELLED)
 
 
 def has_ended(job: Job) -> bool:
-    return job.state in _ENDED
+    return job.state in ENDED
 
 
 class JobCalls(BaseClient):
@@ -54,7 +54,7 @@ class JobCalls(BaseClient):
         name: str = "",
         owner: str = "",
         queue: str = "",
-        sweep_id: str = "",
+        sweep_id: str | Job = "",
         page_size: int = PAGE_SIZE,
     ) -> Iterator[Job]:
         """Newest first. A page is fetched only when it is reached."""
@@ -63,7 +63,7 @@ class JobCalls(BaseClient):
             name=name,
             owner=owner,
             queue=queue,
-            sweep_id=sweep_id,
+            sweep_id=id_of(sweep_id) if sweep_id else "",
             page_size=page_size,
         )
         while True:

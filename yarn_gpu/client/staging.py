@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from yarn_gpu import discovery, environment, snapshot
+from yarn_gpu.client import scopes
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import JobSpec, Runtime, load_spec, override_spec
 from yarn_gpu.v1 import job_pb2, spec_pb2
@@ -107,7 +108,13 @@ def pack(spec: JobSpec, out: BinaryIO) -> None:
     runtime = spec.runtime
     source = runtime.local_source if runtime and not runtime.requirements else None
     leave_out = [source] if source else []
-    snapshot.pack(Path(spec.workdir), out, must_include=spec.templates, leave_out=leave_out)
+    snapshot.pack(
+        Path(spec.workdir),
+        out,
+        must_include=spec.templates,
+        leave_out=leave_out,
+        on_entry=scopes.check,
+    )
 
 
 def _sendable(variables: Mapping[str, str]) -> Mapping[str, str]:
@@ -142,5 +149,5 @@ def _as_flags(overrides: "Overrides") -> Sequence[str]:
 
 def _as_text(value: object) -> str:
     if value is None or isinstance(value, bool | list | tuple | dict):
-        return json.dumps(value, default=str, ensure_ascii=False)
-    return str(value)
+        return json.dumps(value, default=_as_text, ensure_ascii=False)
+    return value.id if isinstance(value, job_pb2.Job) else str(value)

@@ -4,7 +4,7 @@ import gzip
 import os
 import stat
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,7 +14,12 @@ from yarn_gpu.snapshot.listing import Entry, check_size, list_entries
 
 
 def pack(
-    workdir: Path, out: BinaryIO, *, must_include: Sequence[str] = (), leave_out: Sequence[str] = ()
+    workdir: Path,
+    out: BinaryIO,
+    *,
+    must_include: Sequence[str] = (),
+    leave_out: Sequence[str] = (),
+    on_entry: Callable[[], None] = lambda: None,
 ) -> None:
     """Write `workdir` to `out`. Equal content gives equal bytes, whatever its times and owners.
 
@@ -36,6 +41,7 @@ def pack(
         tarfile.open(fileobj=zipped, mode="w", format=tarfile.PAX_FORMAT) as tar,
     ):
         for index, entry in enumerate(entries):
+            on_entry()
             size = _add(tar, workdir / entry.name, entry)
             entries[index] = entry._replace(size=size)
             total += size

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+import string
 import subprocess
 import sys
 import time
@@ -138,7 +139,7 @@ class Patterns:
                 elif name == "total_steps":
                     self._progress.total_steps = _whole(text)
                 else:
-                    values[name] = float(text.rstrip(",;.%)]}"))
+                    values[name] = float(text.rstrip(string.punctuation))
             except ValueError:
                 if name not in self._unreadable:
                     self._unreadable.add(name)
@@ -184,7 +185,7 @@ def _reap(process: subprocess.Popen[bytes]) -> None:
 
 
 def _whole(text: str) -> int:
-    number = int(text.rstrip(":;.)]").replace(",", ""))
+    number = int(text.rstrip(string.punctuation).replace(",", ""))
     if not 0 <= number <= MAX_STEP:
         raise ValueError(text)
     return number

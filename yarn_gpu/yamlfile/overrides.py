@@ -64,7 +64,8 @@ def _value(text: str, shape: Shape, where: str) -> Node:
             pass
     elif shape.sequence and text.startswith("["):
         return parse_text(text, lambda _: where)
-    return Scalar(where, text, quoted=shape.scalar is str)
+    clears = shape.optional and text == "null"
+    return Scalar(where, text, quoted=shape.scalar is str and not clears)
 
 
 def _put(node: Node | None, path: list[str], value: Node) -> Node:

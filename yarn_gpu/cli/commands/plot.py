@@ -1,5 +1,6 @@
 import bisect
 import fnmatch
+import glob
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import click
 
 from yarn_gpu import sweeps
 from yarn_gpu.cli import charts, connection, destination, exports, options, output
+from yarn_gpu.cli.render_checkpoints import losses_first
 from yarn_gpu.client import Client
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.metrics.calls import export_metrics, get_metrics
@@ -132,13 +134,13 @@ def _names(client: Client, jobs: list[str], wanted: Sequence[str]) -> list[str]:
         )
     chosen: list[str] = []
     for each in wanted:
-        matches = [each] if each in known else [n for n in known if fnmatch.fnmatchcase(n, each)]
+        pattern = "*".join(map(glob.escape, each.split("*")))
+        matches = [each] if each in known else [n for n in known if fnmatch.fnmatchcase(n, pattern)]
         if not matches:
             message = f"{subject} no metric {each!r}. {it} {', '.join(known)}."
             raise YarnGpuError(message, reason="METRIC_NOT_FOUND")
         chosen += matches
-    # Losses first, in case not all are drawn.
-    return list(dict.fromkeys(chosen)) or sorted(known, key=lambda name: "loss" not in name.lower())
+    return list(dict.fromkeys(chosen)) or losses_first(known)
 
 
 def _every_point(

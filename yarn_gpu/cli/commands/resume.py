@@ -24,11 +24,13 @@ def command(
     client = click.get_current_context().with_resource(connection.connect(local=local))
     before = client.get_job(job_id)
     job = client.resume(before, overrides=overrides, update_code=update_code, request_id=request_id)
+    # With a repeated request id, the attempt that it asked for may be running already.
+    running = bool(before.attempts) and not before.attempts[-1].HasField("end_time")
     sending.finish(
         client,
         job,
         follow=follow,
         local=local,
         as_json=as_json,
-        first_attempt=len(before.attempts) + 1,
+        first_attempt=len(before.attempts) + (not running),
     )

@@ -1,10 +1,10 @@
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from yarn_gpu.cli import connection, options, output
+from yarn_gpu.cli.output import local_time
 from yarn_gpu.cli.plain import enum_name, to_plain
 from yarn_gpu.client import Client
 from yarn_gpu.errors import BadInputError
@@ -100,4 +100,4 @@ def _state(token: pb.Token) -> str:
 
 
 def _end(token: pb.Token) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(token.end_time.seconds))
+    return local_time(token.end_time.seconds)
