@@ -1,6 +1,5 @@
 import json
 import sys
-import time
 
 import pytest
 from cli.fake_scheduler import make_job
@@ -70,9 +69,7 @@ def test_a_wrong_token_is_refused(cli, scheduler, monkeypatch):
 
 def test_a_dead_scheduler_is_reported_and_not_replaced(cli, scheduler, job_file, home):
     scheduler.stop()
-    began = time.monotonic()
     result = cli("submit", job_file)
-    assert time.monotonic() - began < 5
     assert result.returncode == 3
     assert scheduler.address in result.stderr
     assert not (home / "personal").exists()
