@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -60,6 +61,7 @@ class Report:
         # Paths would say nothing to another reader.
         given = {k: v for k, v in vars(args).items() if not isinstance(v, Path)}
         self._head = {"format": 1, "benchmark": name, "options": given, **_circumstances()}
+        self._began = (time.monotonic(), stolen_s())
         if self.out:
             self.out.mkdir(parents=True, exist_ok=True)
 
@@ -83,6 +85,7 @@ class Report:
             measure: {name: {"unit": self.units[measure], **spread(v)} for name, v in by.items()}
             for measure, by in self.samples.items()
         }
+        self._head["hardware"]["stolen_percent"] = round(stolen_percent(*self._began), 1)
         whole = {**self._head, "targets": self.targets, "measures": measures, **self.details}
         partial = self.out / f".{self.name}.json"
         partial.write_text(json.dumps(whole, indent=1) + "\n")
@@ -122,6 +125,16 @@ def spread(values):
 def show(name, values, unit, scale=1):
     low, middle, high = (scale * pick(values) for pick in (min, statistics.median, max))
     print(f"{name:60} {middle:9.2f} {unit}  ({low:.2f} to {high:.2f})", flush=True)
+
+
+def stolen_s():
+    """For how long a virtual machine's cores have wanted to run while its host ran others."""
+    return getattr(psutil.cpu_times(), "steal", 0)
+
+
+def stolen_percent(since_s, stolen_before_s):
+    """Of one core."""
+    return 100 * (stolen_s() - stolen_before_s) / (time.monotonic() - since_s)
 
 
 def _circumstances():

@@ -112,13 +112,14 @@ def scale(report, args, folder, nodes):
     name = f"yarn-gpu, {nodes:,} nodes"
 
     def statuses(service, name):
-        before_s = cpu_s(service.scheduler)
+        before_s, began = cpu_s(service.scheduler), (time.monotonic(), common.stolen_s())
         latencies_s = service.status_latencies_s(args.seconds, STATUS_CALLS_A_SECOND)
         used = 100 * (cpu_s(service.scheduler) - before_s) / args.seconds
         report.add(STATUS, name, 1000 * p99(latencies_s), unit="ms")
         report.add("Status call, median", name, 1000 * statistics.median(latencies_s), unit="ms")
         report.add("Status call, slowest", name, 1000 * max(latencies_s), unit="ms")
         report.add("Scheduler's CPU meanwhile", name, used, unit="% of a core")
+        report.add("Taken by the host", name, common.stolen_percent(*began), unit="% of a core")
         return latencies_s
 
     with ours.started(folder, nodes) as service:

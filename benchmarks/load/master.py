@@ -4,8 +4,6 @@ import asyncio
 import random
 import time
 
-import grpc
-
 from yarn_gpu.master.pacer import Pacer
 from yarn_gpu.rpc import endpoint
 from yarn_gpu.rpc.asking import keep_asking
@@ -30,10 +28,10 @@ class Master:
         self._ticker = None
 
     async def run(self):
-        credentials, options = endpoint._settings(self._scheduler)
         # Or all masters of this process would share one connection.
-        options.append(("grpc.use_local_subchannel_pool", 1))
-        channel = grpc.aio.secure_channel(self._scheduler.address, credentials, options)
+        channel = endpoint.open_async_channel(
+            self._scheduler, ("grpc.use_local_subchannel_pool", 1)
+        )
         stub, metadata = AllocationServiceStub(channel), self._scheduler.metadata
         try:
             claim = master_pb2.ClaimAllocationRequest(application_id=self._id, node=self._node)

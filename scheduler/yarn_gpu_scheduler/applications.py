@@ -7,8 +7,9 @@ import functools
 import logging
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.rpc.endpoint import Endpoint
@@ -27,6 +28,8 @@ from yarn_gpu_scheduler.silences import Silences
 from yarn_gpu_scheduler.storage_watch import StorageWatch
 from yarn_gpu_scheduler.stores import folder_of
 
+Item = TypeVar("Item")
+
 _log = logging.getLogger(__name__)
 _POLL_S = 1.0
 # A start that takes longer than this is worth asking about.
@@ -35,6 +38,7 @@ _SLOW_START_S = 3.0
 _MOST_EXPLAINED = 16
 # An application ends by itself soon after its allocation. One that does not is killed.
 _STALE_S = 15.0
+_ITEMS_IN_A_TURN = 200
 
 
 class Applications:
@@ -70,7 +74,7 @@ class Applications:
         while True:
             masters = [
                 (ev.AllocationId(job.id, allocation.number), allocation.claim_s is not None)
-                for job, allocation in self._service.core.placed()
+                async for job, allocation in _in_turns(self._service.core.placed())
                 if allocation.outcome is None
             ]
             for event in self._silences.check(masters, time.monotonic(), cut_off=self._cut_off):
@@ -97,7 +101,7 @@ class Applications:
                 _log.warning("Nothing can start: %s", error)
             self._cut_off = True
             self._service.handle(ev.ClusterUnreachable(str(error)))
-        for job, allocation in list(self._service.core.placed()):
+        async for job, allocation in _in_turns(self._service.core.placed()):
             if allocation.unfenced:
                 name = ev.AllocationId(job.id, allocation.number)
                 self._spawn("fence", name, self._fence(name))
@@ -107,20 +111,20 @@ class Applications:
         """Applications first: after a restart, what still runs is known before anything starts."""
         settled = [
             name
-            for job, allocation in self._service.core.placed()
+            async for job, allocation in _in_turns(self._service.core.placed())
             if ("start", name := ev.AllocationId(job.id, allocation.number)) not in self._busy
         ]
         early = self.early.application_ids()
         running = await in_thread(self._backend.applications)
         self.early.bury(early - running.keys())
         slow: list[ev.AllocationId] = []
-        for name in settled:
+        async for name in _in_turns(settled):
             self._check(name, running, slow)
         self._explained = self._explained if self._explained < len(slow) else 0
         for name in slow[self._explained : self._explained + _MOST_EXPLAINED]:
             self._spawn("explain", name, self._explain(name))
         self._explained += _MOST_EXPLAINED
-        self._end_stale(running)
+        await self._end_stale(running)
         await self._look_at_nodes()
 
     async def _look_at_nodes(self) -> None:
@@ -159,11 +163,11 @@ class Applications:
         ):
             slow.append(name)
 
-    def _end_stale(self, running: Mapping[str, str]) -> None:
+    async def _end_stale(self, running: Mapping[str, str]) -> None:
         now_s = time.monotonic()
-        stale, logged, self.unknown = {}, self.unknown, set()
+        stale, unknown = {}, set()
         early = self.early.application_ids()
-        for application_id, label in running.items():
+        async for application_id, label in _in_turns(running.items()):
             name = None
             with contextlib.suppress(ValueError):
                 name = ev.AllocationId.parse(label.removesuffix(EARLY))
@@ -179,14 +183,14 @@ class Applications:
             if label.endswith(EARLY) and not overdue:
                 # One that an earlier scheduler left waiting is turned away, and exits.
                 continue
-            self.unknown.add(application_id)
-            if application_id not in logged:
+            unknown.add(application_id)
+            if application_id not in self.unknown:
                 _log.warning(
                     "%s has our tag but is not in the journal; leaving it (allocation %s)",
                     application_id,
                     label,
                 )
-        self._stale_since_s = stale
+        self._stale_since_s, self.unknown = stale, unknown
 
     def _obey(self, instruction: ev.Instruction) -> None:
         match instruction:
@@ -288,6 +292,14 @@ class Applications:
 
         self._busy[verb, subject] = asyncio.create_task(work)
         self._busy[verb, subject].add_done_callback(done)
+
+
+async def _in_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
+    """A pass over thousands of allocations lets calls be answered meanwhile."""
+    for count, item in enumerate(items, 1):
+        yield item
+        if count % _ITEMS_IN_A_TURN == 0:
+            await asyncio.sleep(0.001)
 
 
 def _launch_failure(error: Exception) -> str:

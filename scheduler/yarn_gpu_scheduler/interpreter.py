@@ -1,26 +1,41 @@
 """Python's own settings, for a process that holds many objects and must answer promptly."""
 
+import asyncio
 import ctypes
 import gc
 import platform
 import sys
 
 # From glibc's malloc.h.
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+_M_ARENA_MAX = -8
+_SWEEP_S = 0.1
+_SWEEPS_A_CENSUS = 100
+_GROWTH = 1.25
 
 
 def tune() -> None:
     # The event loop gives up the interpreter at each system call, dozens of times in one RPC.
     # By default a busy thread, such as a poll of YARN, would keep it for 5 ms each time.
-    sys.setswitchinterval(0.001)
-    # With thousands of streams even a young collection takes 20 ms, and each poll of YARN makes
-    # enough passing objects to start one. A full one visits every job.
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
+    sys.setswitchinterval(0.0002)
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
         # Or each thread would keep what it has freed for itself.
-        mallopt(_M_ARENA_MAX, 1)
-        # Each TLS connection has buffers of 16 KiB, and uses a page of each. Mapped by themselves,
-        # the other pages cost nothing.
-        mallopt(_M_MMAP_THRESHOLD, 16_000)
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+async def keep_collecting() -> None:
+    """Finds garbage by the clock, a little at a time.
+
+    Python goes by how many objects there are, which thousands of streams keep level while they
+    replace theirs. So it collects seldom and for long, and then takes that turnover for growth.
+    """
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 2**30)
+    blocks = sys.getallocatedblocks()
+    while True:
+        for _ in range(_SWEEPS_A_CENSUS):
+            await asyncio.sleep(_SWEEP_S)
+            gc.collect(1)
+        # This one visits every job.
+        if sys.getallocatedblocks() > _GROWTH * blocks:
+            gc.collect()
+            blocks = sys.getallocatedblocks()

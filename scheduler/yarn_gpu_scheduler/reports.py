@@ -17,7 +17,8 @@ def events_of_report(
     core: Scheduler, name: ev.AllocationId, report: AllocationReport
 ) -> Iterator[ev.Event]:
     """Each is to be handled before the next is taken."""
-    yield ev.WorkersGranted(name, tuple(report.granted))
+    if (live := core.live(name)) and len(live[1].granted_s) < live[0].workers:
+        yield ev.WorkersGranted(name, tuple(report.granted))
     if report.HasField("outcome"):
         yield from events_of_outcome(name, report.outcome)
         return

@@ -154,6 +154,7 @@ class _Process:
         ready()
         duties = [
             stop.wait(),
+            interpreter.keep_collecting(),
             self._applications.keep_time(),
             self._applications.keep_polling(),
             self._storage.keep_watching(),

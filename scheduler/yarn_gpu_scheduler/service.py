@@ -34,7 +34,7 @@ class Service:
         # By running job. Readings are not worth a journal entry.
         self.gpu_use: dict[str, Sequence[GpuUse]] = {}
         self._logged: dict[str, dict[str, str]] = {}
-        self._watchers: dict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._watchers: dict[str, list[tuple[Callable[[], None], bool]]] = defaultdict(list)
         self._together = False
         self._transaction: contextlib.ExitStack | None = None
         self._untold: list[ev.Instruction] = []
@@ -95,8 +95,9 @@ class Service:
             for listener in self.listeners:
                 listener(order)
             if isinstance(order, ev.SaveJob | ev.ShowJob):
-                for watcher in self._watchers.get(order.job.id, ()):
-                    watcher()
+                for watcher, progress in self._watchers.get(order.job.id, ()):
+                    if progress or isinstance(order, ev.SaveJob):
+                        watcher()
 
     def _log_change(self, job: Job) -> None:
         fields = {"job": job.id, "state": job.state.value, "reason": job.reason}
@@ -127,12 +128,14 @@ class Service:
         return self.core.jobs.get(job.id, job)
 
     @contextlib.contextmanager
-    def watching(self, job_id: str, changed: Callable[[], None]) -> Iterator[None]:
-        self._watchers[job_id].append(changed)
+    def watching(
+        self, job_id: str, changed: Callable[[], None], *, progress: bool = True
+    ) -> Iterator[None]:
+        self._watchers[job_id].append((changed, progress))
         try:
             yield
         finally:
-            self._watchers[job_id].remove(changed)
+            self._watchers[job_id].remove((changed, progress))
             if not self._watchers[job_id]:
                 del self._watchers[job_id]
 

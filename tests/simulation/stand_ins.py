@@ -1,5 +1,6 @@
 """Where the product meets the outside world, and what takes its place in a simulation."""
 
+import asyncio
 import contextlib
 import functools
 import logging
@@ -91,6 +92,7 @@ def _particular(world):
         serve: {
             "Server": lambda *_: world.scheduler,
             "bind": lambda *args: world.scheduler.bind(*args),
+            "interpreter": SimpleNamespace(keep_collecting=lambda: asyncio.Event().wait()),
             "Dashboard": NOTHING,
             "Operations": NOTHING,
             "Runtimes": NOTHING,

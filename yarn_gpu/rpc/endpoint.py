@@ -15,6 +15,8 @@ MESSAGE_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
 )
+# To size its window gRPC would ping after each message, which adds half to a heartbeat's cost.
+FIXED_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 << 20))
 # The name in certificates that we make ourselves. Callers pin the certificate, so it holds for
 # whichever host the server lands on.
 PINNED_NAME = "yarn-gpu.invalid"
@@ -82,8 +84,10 @@ def open_channel(endpoint: Endpoint) -> grpc.Channel:
     return grpc.intercept_channel(channel, Negotiator(endpoint.principal))
 
 
-def open_async_channel(endpoint: Endpoint) -> grpc.aio.Channel:
+def open_async_channel(endpoint: Endpoint, *more: tuple[str, int]) -> grpc.aio.Channel:
+    """For masters and workers."""
     credentials, options = _settings(endpoint)
+    options += [*FIXED_WINDOW, *more]
     if credentials is None:
         return grpc.aio.insecure_channel(endpoint.address, options)
     return grpc.aio.secure_channel(endpoint.address, credentials, options)

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.rpc.endpoint import MESSAGE_OPTIONS, join_address, split_address
+from yarn_gpu.rpc.endpoint import FIXED_WINDOW, MESSAGE_OPTIONS, join_address, split_address
 from yarn_gpu.rpc.status import abort
 
 # Given a method's full name and a token: may this caller make this call?
@@ -15,6 +15,7 @@ Gate = Callable[[str, str], bool]
 
 _OPTIONS = (
     *MESSAGE_OPTIONS,
+    *FIXED_WINDOW,
     # Otherwise a second server could bind our port and take half of the calls.
     ("grpc.so_reuseport", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),

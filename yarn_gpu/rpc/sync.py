@@ -1,7 +1,6 @@
 """Two-way streams on which each side sends its whole state, on a change and as a heartbeat."""
 
 import asyncio
-import contextlib
 import logging
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
@@ -52,9 +51,12 @@ class Outbox(Generic[Sent]):
             await stream.write(state)
             while self._side_messages:
                 await stream.write(self._side_messages.popleft())
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self.heartbeat_s):
-                    await self._wake.wait()
+            # A timeout would cost an exception, and garbage, for each heartbeat.
+            timer = asyncio.get_running_loop().call_later(self.heartbeat_s, self._wake.set)
+            try:
+                await self._wake.wait()
+            finally:
+                timer.cancel()
 
 
 async def converse(

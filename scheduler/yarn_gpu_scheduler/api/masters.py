@@ -132,9 +132,10 @@ class MastersApi(AllocationServiceServicer):
         def receive(message: pb.SyncAllocationRequest) -> None:
             nonlocal last, from_s
             self._applications.heard_from(name)
+            gap_s = message.sent_s - from_s
             if allocation.outcome is None:
                 from_s = max(from_s, message.sent_s)
-            if from_s - told_s >= pace.RENEW_S:
+            if pace.is_owed_answer(from_s - told_s, gap_s):
                 link.outbox.changed()
             if message.HasField("output"):
                 if asked := link.asked.pop(message.output.id, None):
@@ -160,7 +161,7 @@ class MastersApi(AllocationServiceServicer):
         talk = asyncio.ensure_future(converse(context, request_iterator, link.outbox, receive))
         self._links[job.id] = link
         try:
-            with self._service.watching(job.id, changed):
+            with self._service.watching(job.id, changed, progress=False):
                 await asyncio.wait([talk])
         finally:
             talk.cancel()

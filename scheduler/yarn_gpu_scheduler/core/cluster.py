@@ -1,6 +1,6 @@
 """What each node has, what we hold on it and what other applications use."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from yarn_gpu_scheduler.core.claims import Claims
@@ -33,6 +33,8 @@ class Cluster:
         self.on_node: dict[str, list[Holder]] = defaultdict(list)
         self.leaving: dict[str, Holder] = {}
         self.ranked = Ranked()
+        # How many holders have each.
+        self.priorities: Counter[int] = Counter()
         self._reserved: dict[str, Resources] = defaultdict(Resources)
         # The nodes that changed, oldest first, so that a search can redo only those.
         self._changes: list[str] = []
@@ -60,6 +62,7 @@ class Cluster:
 
     def hold(self, holder: Holder) -> None:
         self.holders[holder.job.id] = holder
+        self.priorities[holder.job.priority] += 1
         self.ranked.add(holder)
         if holder.leaving:
             self.leaving[holder.job.id] = holder
@@ -72,6 +75,7 @@ class Cluster:
 
     def release(self, holder: Holder) -> None:
         del self.holders[holder.job.id]
+        self.priorities -= Counter([holder.job.priority])
         self.ranked.remove(holder)
         self.leaving.pop(holder.job.id, None)
         for node, held in holder.held.items():
@@ -107,8 +111,8 @@ class Cluster:
         Use that is not surely ours counts as other applications'. So a container of ours that we
         have not heard of yet counts twice for a moment, which errs on the safe side.
         """
-        ours, self.health.changed = self.grants.by_node, False
-        if reshaped := self.nodes.see(self.health):
+        ours, doubtful, self.health.changed = self.grants.by_node, self.health.changed, False
+        if reshaped := doubtful and self.nodes.see(self.health):
             self.total = {name: node.total for name, node in self.nodes.facts.items()}
             self.other_use, self.offers = {}, Offers()
         changed = []

@@ -59,8 +59,14 @@ class Health:
 
     def see(self, reports: Iterable[NodeReport], now_s: float) -> None:
         before, self.reports = self.reports, {report.name: report for report in reports}
+        self.changed |= not self.reports.keys() <= before.keys()
         for name, last in before.items():
             report = self.reports.get(name)
+            if report is last and name not in self._gone:
+                continue
+            self.changed |= (
+                name in self._gone or not report or replace(report, used=last.used) != last
+            )
             if report is None:
                 if name not in self._gone:
                     self._begin(self._gone, name, now_s + REMEMBERED_S, "YARN no longer lists it.")

@@ -125,7 +125,7 @@ class Reasons:
             return ""
         if not shape.stops_others:
             return " YARN refused its last gang, so for now it stops nobody."
-        if not any(h.job.priority < shape.priority for h in self._cluster.holders.values()):
+        if not any(priority < shape.priority for priority in self._cluster.priorities):
             return ""
         if self._planner.last_round.held_back_by(place) and not shape.gives_way:
             return ""

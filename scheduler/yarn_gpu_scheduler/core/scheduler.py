@@ -129,7 +129,8 @@ class Scheduler:
         return None
 
     def placed(self) -> Iterator[tuple[Job, Allocation]]:
-        for holder in self.cluster.holders.values():
+        """Events may be handled between its items. An allocation may then have ended."""
+        for holder in list(self.cluster.holders.values()):
             if not holder.promised:
                 yield holder.job, holder.job.allocations[-1]
 

@@ -14,7 +14,7 @@ import msgspec
 from yarn_gpu_scheduler.backends.yarn.replies import Json, listed
 
 # The event loop gives up the interpreter at each system call, so it needs spells to itself.
-_ENTRIES_AT_ONCE = 40
+_ENTRIES_AT_ONCE = 20
 _PAUSE_S = 0.001
 
 

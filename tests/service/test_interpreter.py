@@ -1,0 +1,36 @@
+import subprocess
+import sys
+
+# In a process of its own, since it changes the collector's settings for good.
+SCRIPT = """
+import asyncio, gc, sys, weakref
+from yarn_gpu_scheduler import interpreter
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+async def until_gone(reference):
+    while reference():
+        await asyncio.sleep(0.001)
+
+async def main():
+    interpreter._SWEEP_S = 0
+    collecting = asyncio.create_task(interpreter.keep_collecting())
+    await asyncio.sleep(0)
+    await until_gone(weakref.ref(Cycle()))
+    old = Cycle()
+    gc.collect(1)
+    reference, old = weakref.ref(old), None
+    for _ in range(3 * interpreter._SWEEPS_A_CENSUS):
+        await asyncio.sleep(0)
+    print(reference() is not None)
+    growth = [object() for _ in range(sys.getallocatedblocks())]
+    await until_gone(reference)
+
+asyncio.run(main())
+"""
+
+
+def test_young_garbage_goes_by_the_clock_and_old_garbage_once_memory_has_grown():
+    assert subprocess.check_output([sys.executable, "-c", SCRIPT], timeout=60) == b"True\n"
