@@ -74,6 +74,7 @@ class Sandbox(Cluster):
         self.conf = HadoopConf.load(self.layout.conf)
         self.resource_manager = ResourceManager(self.conf, timeout_s=30)
         self.hadoop_env = {**self.env, **sandbox.environment(self.layout.root)}
+        self.hadoop_env["PATH"] = f"{self.program.parent}:{self.hadoop_env['PATH']}"
         self.hadoop_env["SKEIN_CONFIG"] = str(self.home / "skein")
         self._config = json.loads((self.layout.root / "scheduler.yaml").read_text())
         self._reconfigured = False

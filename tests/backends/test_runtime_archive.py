@@ -11,6 +11,7 @@ from yarn_gpu_scheduler.backends.yarn import runtime
 
 CHECK = """
 import importlib, os, pkgutil, sys
+sys.modules['distutils'] = None  # As from Python 3.12 on.
 import yarn_gpu.master, yarn_gpu.worker
 for package in (yarn_gpu.worker, yarn_gpu.master):
     for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):

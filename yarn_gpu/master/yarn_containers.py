@@ -5,11 +5,10 @@ import re
 import sys
 from collections.abc import Mapping
 
-import skein
-
 from yarn_gpu.master.events import ContainerExited, ContainerGranted
 from yarn_gpu.master.job_link import JOB_PAGE_VARIABLE, offer_link
 from yarn_gpu.nodes import container_log_url, this_node
+from yarn_gpu.skein_library import skein
 from yarn_gpu.v1 import job_pb2 as job
 
 # skein replaces the cause of every exit with a code above 0 by a fixed text that starts so.

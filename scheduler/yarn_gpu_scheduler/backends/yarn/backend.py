@@ -6,11 +6,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import skein
-
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.master.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.nodes import WEB_SCHEME_VARIABLE
+from yarn_gpu.skein_library import skein
 from yarn_gpu.storage.tokens import FILE_SYSTEMS_VARIABLE
 from yarn_gpu.tickets import MASTER_FILE, WORKER_FILE, write_tickets
 from yarn_gpu_scheduler import stores

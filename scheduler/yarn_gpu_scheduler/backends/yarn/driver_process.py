@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-import skein
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.skein_library import skein
 from yarn_gpu_scheduler.backends.yarn import java
 from yarn_gpu_scheduler.certificates import new_key_pair
 

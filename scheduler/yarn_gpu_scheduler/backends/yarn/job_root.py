@@ -7,9 +7,8 @@ import uuid
 import zipfile
 from typing import NamedTuple
 
-import skein
-
 from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.skein_library import skein
 from yarn_gpu.storage.hdfs import HdfsStore
 from yarn_gpu.storage.store import Store
 from yarn_gpu_scheduler.backends.yarn import java, login, runtime

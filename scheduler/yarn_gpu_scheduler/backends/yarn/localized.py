@@ -3,10 +3,9 @@
 import re
 from typing import NamedTuple
 
-import skein
-
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.runtime.localized import resources_of
+from yarn_gpu.skein_library import skein
 from yarn_gpu.spec.wire import runtime_from_proto
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config import Config
