@@ -31,11 +31,13 @@ BARE, OURS, CONTROL = "bare mpiexec", "yarn-gpu", "bare again"
 RANKS = 2
 # The measure, its unit, the turns in a round and their seconds.
 KINDS = {
-    "cpu": ("Step that fills both cores", "ms", 8, 1.0),
-    "gpu": ("Step on a simulated GPU", "ms", 2, 1.0),
+    "gpu": ("Step on a simulated GPU", "ms", 4, 1.0),
     "latency": ("All-reduce of 8 bytes", "us", 6, 0.15),
     "bandwidth": ("All-reduce of 16 MiB", "MB/s", 6, 0.15),
+    "cpu": ("Step that fills both cores", "ms", 8, 1.0),
 }
+# Thawed processes first do what fell due while they were frozen, which is no part of our turn.
+THAW_S = 0.7
 # A multiple of the period at which a worker stores its log.
 WATCH_S = 10
 TIMEOUT_S = 300
@@ -108,6 +110,7 @@ def steady_state(cluster, report, scratch, tiny):
                 gang.turn(kind, 0.05)
             for number in range(2 if tiny else turns):
                 for name in list(gangs)[:: -1 if number % 2 else 1]:
+                    time.sleep(THAW_S * (name == OURS and not tiny))
                     with frozen([] if name == OURS else itertools.chain(*parts.values())):
                         step_s = gangs[name].turn(kind, 0.01 if tiny else seconds)
                     megabytes = ours.settings[0]["large_bytes"] / 1e6

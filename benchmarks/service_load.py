@@ -44,6 +44,8 @@ def submits(report, args, folders, with_slurm):
             report.add(SUBMITS, API, rate, unit="jobs")
             used_ms = 1000 * (cpu_s(service.scheduler) - before_s) / count
             report.add("Service's CPU for a submit", "yarn-gpu", used_ms, unit="ms")
+            rate = 2 * args.submits / service.health_checks(2 * args.submits, args.clients)
+            report.add("Calls that do nothing, a second", API, rate, unit="calls")
             count = args.submits // 2
             rate = count / service.submit([ours.spec()], count, clients=1)
             report.add(f"{SUBMITS}, one client", API, rate, unit="jobs")

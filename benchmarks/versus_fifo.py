@@ -45,12 +45,18 @@ def main():
     parser = common.options(__doc__, rounds=2, sandbox=True)
     parser.add_argument("--arm", choices=ARMS, action="append")
     parser.add_argument("--seed", type=int, default=0, help="of the workload")
+    parser.add_argument("--stretch", type=int, default=1, help="multiplies every gap and run time")
     parser.add_argument("--no-hadoop", action="store_true", help="our arms, on the local backend")
     args = common.parse(parser)
     letters = sorted(set(args.arm or ("cde" if args.no_hadoop else ARMS)))
     if args.no_hadoop and letters[0] < "c":
         parser.error("arms a and b are plain YARN, so leave out --no-hadoop")
-    jobs = TINY if args.tiny else workload(args.seed)
+    if args.stretch < 1:
+        parser.error("--stretch must be at least 1")
+    jobs = [
+        job._replace(submit_s=job.submit_s * args.stretch, steps=job.steps * args.stretch)
+        for job in (TINY if args.tiny else workload(args.seed))
+    ]
     report = common.Report("versus_fifo", args)
     report.details |= {"workload": [job._asdict() for job in jobs], "runs": [], "failures": []}
     with contextlib.ExitStack() as stack:

@@ -81,19 +81,20 @@ class Ours:
         credentials, options = endpoint._settings(self._users[0])
         options.append(("grpc.use_local_subchannel_pool", 1))
         async with contextlib.AsyncExitStack() as stack:
-            stubs = []
+            channels = []
             for _ in range(count):
                 channel = grpc.aio.secure_channel(self._users[0].address, credentials, options)
                 await (await stack.enter_async_context(channel)).channel_ready()
-                stubs.append(SchedulerServiceStub(channel))
-            yield stubs
+                channels.append(channel)
+            yield channels
 
     def submit(self, specs, count, clients):
         """Seconds for `count` submits. Each client waits for one answer before it asks again."""
         messages = itertools.islice(itertools.cycle([each.to_proto() for each in specs]), count)
         work = enumerate(messages)
 
-        async def keep_submitting(stub):
+        async def keep_submitting(channel):
+            stub = SchedulerServiceStub(channel)
             for number, message in work:
                 user = self._users[number % USERS]
                 request = api_pb2.SubmitJobRequest(
@@ -104,13 +105,24 @@ class Ours:
                 reply = await stub.SubmitJob(request, metadata=user.metadata, timeout=120)
                 self.jobs.append((reply.job.id, user))
 
-        async def timed():
-            async with self._connections(clients) as stubs:
-                start_s = time.perf_counter()
-                await asyncio.gather(*map(keep_submitting, stubs))
-                return time.perf_counter() - start_s
+        return asyncio.run(self._timed(keep_submitting, clients))
 
-        return asyncio.run(timed())
+    def health_checks(self, count, clients):
+        """Seconds for as many calls that do nothing but pass TLS, gRPC and the guard."""
+        work, metadata = iter(range(count)), self._users[0].metadata
+
+        async def keep_checking(channel):
+            check = channel.unary_unary("/grpc.health.v1.Health/Check")
+            for _ in work:
+                await check(b"", metadata=metadata, timeout=120)
+
+        return asyncio.run(self._timed(keep_checking, clients))
+
+    async def _timed(self, keep_calling, clients):
+        async with self._connections(clients) as channels:
+            start_s = time.perf_counter()
+            await asyncio.gather(*map(keep_calling, channels))
+            return time.perf_counter() - start_s
 
     def status_latencies_s(self, seconds, a_second):
         """Calls come at random times and wait for no other, so a pause counts for all it delays."""
@@ -122,7 +134,8 @@ class Ours:
             return time.perf_counter() - start_s
 
         async def ask_all():
-            async with self._connections(8) as stubs:
+            async with self._connections(8) as channels:
+                stubs = map(SchedulerServiceStub, channels)
                 calls, start_s = [], time.monotonic()
                 times_s = sorted(random.uniform(0, seconds) for _ in range(int(seconds * a_second)))
                 for at_s, stub in zip(times_s, itertools.cycle(stubs)):
