@@ -321,7 +321,9 @@ class Submissions:
 
 def _new_id(number: int) -> str:
     """The random part keeps an id from being reused after a restore."""
-    return f"{number}-{''.join(secrets.choice(_ID_LETTERS) for _ in range(5))}"
+    # In one draw, since each is a system call.
+    draw, base = secrets.choice(range(len(_ID_LETTERS) ** 5)), len(_ID_LETTERS)
+    return f"{number}-{''.join(_ID_LETTERS[draw // base**place % base] for place in range(5))}"
 
 
 def _check_variables(variables: Mapping[str, str]) -> None:

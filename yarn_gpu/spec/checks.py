@@ -146,7 +146,8 @@ def check_duration(struct: msgspec.Struct, key: str, longest_s: int) -> None:
 
 def _texts(spec: "JobSpec") -> Iterator[tuple[str, str]]:
     for key, field in fields_by_key(type(spec)).items():
-        value = getattr(spec, field.name)
+        if (value := getattr(spec, field.name)) is field.default:
+            continue
         if isinstance(value, str):
             yield key, value
         elif isinstance(value, tuple):
