@@ -8,9 +8,11 @@ latency is measured on the local backend, with real masters and workers. It need
 Slurm, Debian's slurmctld, slurmd, slurm-client and munge; without them it measures only ours.
 """
 
+import contextlib
 import gc
 import itertools
 import json
+import random
 import resource
 import statistics
 import subprocess
@@ -77,36 +79,40 @@ def submits(report, args, folders, with_slurm):
 def starts(report, args, folders, with_slurm):
     """From just before the client starts until the job's command has touched a file."""
 
-    def measure(name, mark, submit):
+    def measure(mark, submit):
         start_s = time.time()
         job_id = submit()
-        until(mark.exists, f"{name} to start a job")
-        report.add(STARTS, name, mark.stat().st_mtime - start_s)
-        return job_id
+        until(mark.exists, "a job to start")
+        return job_id, mark.stat().st_mtime - start_s
 
     def of_ours(folder):
         (folder / "work").mkdir()
         job = {"command": f"touch '{folder}/mark'", "resources": {"gpus": 1}}
         (path := folder / "work/job.yaml").write_text(json.dumps(job))
-        job_id = measure(
-            "yarn-gpu, local", folder / "mark", lambda: common.yarn_gpu("submit", path)
-        )
+        job_id, took_s = measure(folder / "mark", lambda: common.yarn_gpu("submit", path))
         common.yarn_gpu("wait", job_id)
+        return took_s
 
     def of_slurm(folder):
-        with slurm.started(folder / "slurm", slurm.FOR_LATENCY) as service:
-            # It starts jobs on a tick of one second, and each round meets that at another point.
-            time.sleep(next(phases))
-            command = service.sbatch(f"touch '{folder}/slurm-mark'")
-            measure("Slurm", folder / "slurm-mark", lambda: service.run(*command))
+        # It starts jobs on a tick of one second, which each round should meet at another point.
+        time.sleep(random.random())
+        command = service.sbatch(f"touch '{folder}/slurm-mark'")
+        _, took_s = measure(folder / "slurm-mark", lambda: service.run(*command))
+        until(lambda: not service.jobs("RUNNING,COMPLETING"), "Slurm's job to end")
+        return took_s
 
-    phases = (index / args.rounds for index in itertools.count())
-    with common.sandbox("--no-hadoop"):
-        for folder in itertools.islice(folders, args.rounds):
-            folder.mkdir()
-            of_ours(folder)
-            if with_slurm:
-                of_slurm(folder)
+    with common.sandbox("--no-hadoop"), contextlib.ExitStack() as stack:
+        sides = {"yarn-gpu, local": of_ours}
+        if with_slurm:
+            service = stack.enter_context(slurm.started(next(folders), slurm.FOR_LATENCY))
+            sides["Slurm"] = of_slurm
+        # A new Slurm takes seconds over its first job, so each side's first is left out.
+        for number in [1] if args.tiny else range(2 * args.rounds + 1):
+            (folder := next(folders)).mkdir()
+            for name, side in sides.items():
+                took_s = side(folder)
+                if number:
+                    report.add(STARTS, name, took_s)
 
 
 def scale(report, args, folder, nodes):
