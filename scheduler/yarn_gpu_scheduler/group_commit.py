@@ -1,6 +1,7 @@
 """Lets calls that come together wait for the disk once."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from yarn_gpu_scheduler.service import Service
 
 Result = TypeVar("Result")
 
+_log = logging.getLogger(__name__)
 # gRPC takes in one call in several turns of the event loop. Idle turns take microseconds.
 _TURNS = 6
 _PATIENCE_S = 0.001
@@ -52,11 +54,18 @@ class GroupCommit:
         group, self._waiting = self._waiting[:_LARGEST], self._waiting[_LARGEST:]
         self._last_size = len(group)
         # Callers resume in a later turn of the loop, and so after the commit.
-        with self._service.together():
-            for work, done in group:
-                if done.cancelled():
-                    continue
-                try:
-                    done.set_result(work())
-                except Exception as error:
-                    done.set_exception(error)
+        try:
+            with self._service.together():
+                for work, done in group:
+                    if not done.cancelled():
+                        _settle(done, work)
+        except Exception:
+            # It is durable, and the calls that still wait must have their turn.
+            _log.exception("A listener failed")
+
+
+def _settle(done: asyncio.Future[Result], work: Callable[[], Result]) -> None:
+    try:
+        done.set_result(work())
+    except Exception as error:
+        done.set_exception(error)

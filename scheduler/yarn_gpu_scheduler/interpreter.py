@@ -35,7 +35,7 @@ async def keep_collecting() -> None:
         for _ in range(_SWEEPS_A_CENSUS):
             await asyncio.sleep(_SWEEP_S)
             gc.collect(1)
-        # This one visits every job.
-        if sys.getallocatedblocks() > _GROWTH * blocks:
+        # This one visits every job. With another allocator than Python's, both counts are 0.
+        if sys.getallocatedblocks() >= _GROWTH * blocks:
             gc.collect()
             blocks = sys.getallocatedblocks()

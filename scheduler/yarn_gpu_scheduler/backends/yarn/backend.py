@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from yarn_gpu import leases
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.master.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.nodes import WEB_SCHEME_VARIABLE
@@ -71,7 +72,7 @@ class YarnBackend:
                 maximum=limits.maximum,
                 token_lifetime_s=usable_lifetime_s(config.yarn, conf),
                 early_masters=config.yarn.early_masters,
-                handover_s=_CLAIM_S + config.yarn.master_heartbeat_s,
+                handover_s=_handover_s(config.yarn.master_heartbeat_s),
             )
             with self._driver.client():
                 started.pop_all()
@@ -195,6 +196,11 @@ class YarnBackend:
         stores.act_for(None)
         if self._owners:
             self._owners.close()
+
+
+def _handover_s(heartbeat_s: float) -> float:
+    """A finished master waits no longer than one of its own heartbeats."""
+    return _CLAIM_S + heartbeat_s if heartbeat_s <= leases.HEARTBEAT_S else 0
 
 
 def _as_tag(url: str) -> list[str]:
