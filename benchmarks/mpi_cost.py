@@ -36,8 +36,8 @@ KINDS = {
     "bandwidth": ("All-reduce of 16 MiB", "MB/s", 6, 0.15),
     "cpu": ("Step that fills both cores", "ms", 8, 1.0),
 }
-# Thawed processes first do what fell due while they were frozen, which is no part of our turn.
-THAW_S = 0.7
+# Before every turn. Thawed processes first do what fell due while they were frozen.
+PAUSE_S = 0.3
 # A multiple of the period at which a worker stores its log.
 WATCH_S = 10
 TIMEOUT_S = 300
@@ -110,8 +110,8 @@ def steady_state(cluster, report, scratch, tiny):
                 gang.turn(kind, 0.05)
             for number in range(2 if tiny else turns):
                 for name in list(gangs)[:: -1 if number % 2 else 1]:
-                    time.sleep(THAW_S * (name == OURS and not tiny))
                     with frozen([] if name == OURS else itertools.chain(*parts.values())):
+                        time.sleep(0 if tiny else PAUSE_S)
                         step_s = gangs[name].turn(kind, 0.01 if tiny else seconds)
                     megabytes = ours.settings[0]["large_bytes"] / 1e6
                     value = {"ms": 1e3 * step_s, "us": 1e6 * step_s, "MB/s": megabytes / step_s}
