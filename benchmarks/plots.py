@@ -55,6 +55,7 @@ def bars(axes, title, samples, unit, ours=None):
     axes.set(title=title, xlabel=unit, ylim=(len(samples) - 0.5, -0.5))
     axes.tick_params(axis="y", length=0)
     axes.margins(x=0.16)
+    axes.locator_params(axis="x", nbins=5)
     axes.set_xlim(0, None if any(map(any, samples.values())) else 1)
     axes.grid(axis="x")
 
