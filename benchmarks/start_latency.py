@@ -20,8 +20,8 @@ import time
 from pathlib import Path
 
 import common
-import skein
 
+from yarn_gpu.skein_library import skein
 from yarn_gpu.storage.store import open_store
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
 from yarn_gpu_scheduler.backends.yarn.java import MASTER_JAR, MASTER_JVM

@@ -9,6 +9,7 @@ from pathlib import Path
 from common import HERE, local_cluster, plain_mpi
 
 from yarn_gpu.client import has_ended
+from yarn_gpu.skein_library import skein
 from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
 from yarn_gpu.v1.job_pb2 import JOB_STATE_SUCCEEDED
 
@@ -53,8 +54,6 @@ class Plain:
     """It gets the warm driver, quick JVM and fast heartbeat that ours has, and may use any node."""
 
     def __init__(self, yarn, client):
-        import skein
-
         from yarn_gpu.storage.store import open_store
         from yarn_gpu_scheduler.backends.yarn.java import MASTER_JAR, MASTER_JVM
         from yarn_gpu_scheduler.backends.yarn.job_root import publish_master_jar
@@ -68,8 +67,6 @@ class Plain:
         self._yarn, self._client, self._ids = yarn, client, {}
 
     def submit(self, job, folder):
-        import skein
-
         script, gpus = shlex.join(rank_command(job, folder)), job.worker_gpus
         if job.gpus > 1:
             launch = shlex.join(plain_mpi(folder, job.workers))

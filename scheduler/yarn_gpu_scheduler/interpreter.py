@@ -8,8 +8,8 @@ import sys
 
 # From glibc's malloc.h.
 _M_ARENA_MAX = -8
-_SWEEP_S = 0.1
-_SWEEPS_A_CENSUS = 100
+_COLLECT_EVERY_S = 0.1
+_COLLECTIONS_A_CENSUS = 100
 _GROWTH = 1.25
 
 
@@ -32,8 +32,8 @@ async def keep_collecting() -> None:
     gc.set_threshold(50_000, 10, 2**30)
     blocks = sys.getallocatedblocks()
     while True:
-        for _ in range(_SWEEPS_A_CENSUS):
-            await asyncio.sleep(_SWEEP_S)
+        for _ in range(_COLLECTIONS_A_CENSUS):
+            await asyncio.sleep(_COLLECT_EVERY_S)
             gc.collect(1)
         # This one visits every job. With another allocator than Python's, both counts are 0.
         if sys.getallocatedblocks() >= _GROWTH * blocks:

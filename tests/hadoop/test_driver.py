@@ -8,9 +8,9 @@ from unittest import mock
 
 import psutil
 import pytest
-import skein
 from harness import until
 
+from yarn_gpu.skein_library import skein
 from yarn_gpu.storage.store import open_store
 from yarn_gpu.v1.token_pb2 import CreateTokenRequest
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub

@@ -71,10 +71,12 @@ def test_the_manuals_patterns_read_caffes_log():
 
 
 def test_colours_and_punctuation_are_no_part_of_a_number_and_words_are_noted_once():
-    text = "step 1,200: acc \x1b[32m93.5%\x1b[0m\nstep 1,300: acc n/a\nacc n/a\nacc inf|"
+    text = "step 1,200: acc \x1b[32m93.5%\x1b[0m\nstep 1,300: acc n/a\nacc n/a\nacc inf,"
     heard = matched([r"step (?P<step>\S+)", r"acc (?P<acc>\S+)"], text)
     assert heard.series == {"acc": {1200: 93.5, 1300: math.inf}}
     assert heard.notes == ["Under `metrics`, acc matched 'n/a', not a number."]
+    heard = matched([r"step (?P<step>\S+)", r"acc (?P<acc>\S+)"], "step 7| acc 0.5|")
+    assert heard.series == {"acc": {7: 0.5}}
 
 
 def test_a_later_attempt_does_not_start_its_curves_over():

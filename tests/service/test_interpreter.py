@@ -15,14 +15,14 @@ async def until_gone(reference):
         await asyncio.sleep(0.001)
 
 async def main():
-    interpreter._SWEEP_S = 0
+    interpreter._COLLECT_EVERY_S = 0
     collecting = asyncio.create_task(interpreter.keep_collecting())
     await asyncio.sleep(0)
     await until_gone(weakref.ref(Cycle()))
     old = Cycle()
     gc.collect(1)
     reference, old = weakref.ref(old), None
-    for _ in range(3 * interpreter._SWEEPS_A_CENSUS):
+    for _ in range(3 * interpreter._COLLECTIONS_A_CENSUS):
         await asyncio.sleep(0)
     print(reference() is not None)
     growth = [object() for _ in range(sys.getallocatedblocks())]

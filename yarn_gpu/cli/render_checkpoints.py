@@ -22,7 +22,7 @@ def checkpoint_table(listing: ListCheckpointsResponse) -> list[str]:
                 str(each.attempt or "-"),
                 size(each.size_bytes),
                 local_time(each.create_time.seconds),
-                _metrics(each.metrics, _METRICS_IN_A_ROW) or "-",
+                _metrics_in_a_row(each.metrics) or "-",
                 each.place,
             )
         )
@@ -52,11 +52,14 @@ def saving(job: Job) -> str:
     return ", ".join(facts)
 
 
-def _metrics(metrics: Mapping[str, float], most: int | None = None) -> str:
-    names = sorted(metrics) if len(metrics) <= (most or len(metrics)) else losses_first(metrics)
-    shown = [f"{name}={metrics[name]:.5g}" for name in names[:most]]
-    more = len(names) - len(shown)
-    return " ".join(shown) + f" and {more} more" * bool(more)
+def _metrics(metrics: Mapping[str, float], names: Iterable[str] = ()) -> str:
+    return " ".join(f"{name}={metrics[name]:.5g}" for name in names or sorted(metrics))
+
+
+def _metrics_in_a_row(metrics: Mapping[str, float]) -> str:
+    if (more := len(metrics) - _METRICS_IN_A_ROW) <= 0:
+        return _metrics(metrics)
+    return f"{_metrics(metrics, losses_first(metrics)[:_METRICS_IN_A_ROW])} and {more} more"
 
 
 def losses_first(names: Iterable[str]) -> list[str]:

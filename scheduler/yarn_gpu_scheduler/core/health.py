@@ -62,7 +62,7 @@ class Health:
         self.changed |= not self.reports.keys() <= before.keys()
         for name, last in before.items():
             report = self.reports.get(name)
-            if report is last and name not in self._gone:
+            if report == last and name not in self._gone:
                 continue
             self.changed |= (
                 name in self._gone or not report or replace(report, used=last.used) != last

@@ -47,8 +47,9 @@ def command(
         _rehearse(spec, as_json)
         for line in preview.preview(spec, shipment, local=local):
             output.note(line)
-        for flag in (flag for flag, value in (("--from", origin), ("--device", device)) if value):
-            output.note(f"Warning: a dry run neither checks {flag} nor allows for it.")
+        for flag, value in (("--from", origin), ("--device", device)):
+            if value:
+                output.note(f"Warning: a dry run neither checks {flag} nor allows for it.")
         return
     client = click.get_current_context().with_resource(connection.connect(local=local))
     local_env = devices.local_env(device)

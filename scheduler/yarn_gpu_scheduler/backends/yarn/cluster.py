@@ -35,7 +35,6 @@ class YarnCluster:
                 )
         self._lock = threading.Lock()
         self._nodes: dict[str, YarnNode] = {}
-        self._reports: dict[NodeReport, NodeReport] = {}
         self._missing_s: dict[str, float] = {}
         self._warned: set[str] = set()
         # The last reply of /scheduler.
@@ -56,10 +55,7 @@ class YarnCluster:
         with self._lock:
             nodes = self._with_expected({node.name: node for node in listed})
             barred = {label: self._why_barred(label) for label in {node.label for node in nodes}}
-            reports = (self._report(node, barred[node.label]) for node in nodes)
-            # The core need not compare an object that it has seen before.
-            self._reports = {new: self._reports.get(new, new) for new in reports}
-            return list(self._reports.values())
+            return [self._report(node, barred[node.label]) for node in nodes]
 
     def headroom(self, user: str) -> dict[str, Resources]:
         nodes, rooms = self._nodes.values(), {}
