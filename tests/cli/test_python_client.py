@@ -11,6 +11,7 @@ import tarfile
 import threading
 from pathlib import Path
 
+import grpc
 import pytest
 from cli.fake_scheduler import FakeScheduler, make_job
 from harness import ROOT, until
@@ -39,6 +40,9 @@ class Observed(FakeScheduler):
     def SubmitJob(self, request, context):
         self.held.append(context)
         until(lambda: not (self.hold_submits and context.is_active()))
+        if not context.is_active():
+            # Else it would put its job, some time later, over what the test has made of that job.
+            context.abort(grpc.StatusCode.CANCELLED, "The caller has gone.")
         return super().SubmitJob(request, context)
 
     def open_streams(self):
