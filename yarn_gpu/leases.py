@@ -11,6 +11,8 @@ WORKER_LEASE_S = 15.0
 MASTER_SILENCE_S = 20.0
 # A master ends its gang when neither the scheduler nor the job folder has vouched for it this long.
 MASTER_LEASE_S = 30.0
+# A new master tries for this long to claim its allocation.
+CLAIM_S = 120.0
 # Between SIGTERM and SIGKILL, when ranks are ended.
 KILL_AFTER_S = 5.0
 # For a worker to end its ranks and store its log.

@@ -7,7 +7,10 @@ copy in setuptools is not in our runtime's archive, and takes a quarter of a sec
 import sys
 from types import ModuleType
 
-__all__ = ["skein"]
+__all__ = ["SERVER_NAME", "skein"]
+
+# What its clients expect in a certificate.
+SERVER_NAME = "skein-internal"
 
 
 class _RecentVersion(str):

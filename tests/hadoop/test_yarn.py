@@ -59,6 +59,15 @@ def test_two_six_gpu_gangs_run_in_turn(yarn, gate):
     assert before["end_time"] < after["start_time"]
 
 
+def test_a_gang_is_asked_for_before_its_master_is_up_and_only_once(yarn):
+    job = yarn.submit("echo $RANK", workers=3, resources={"gpus": 2})
+    application = yarn.succeeds(job)["allocations"][0]["application_id"]
+    assert sorted(yarn.lines(job)) == ["0", "1", "2"]
+    (log,) = yarn.layout.logs.glob(f"*/{application}/*/application.master.log")
+    before, after = log.read_text().split("Starting application driver")
+    assert (before.count("REQUESTED: "), after.count("REQUESTED: ")) == (3, 0)
+
+
 def test_a_gang_robbed_after_admission_runs_nothing_and_keeps_its_place(yarn, tmp_path):
     yarn.reconfigure(start_timeout="25s")
     with tenant(yarn, max(node.name for node in yarn.client.list_nodes())) as take_gpus:

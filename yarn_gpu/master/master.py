@@ -38,7 +38,6 @@ from yarn_gpu.v1.worker_pb2 import SyncWorkerRequest, SyncWorkerResponse
 from yarn_gpu.v1.worker_pb2_grpc import add_GangServiceServicer_to_server
 
 _log = logging.getLogger(__name__)
-_CLAIM_TIMEOUT_S = 120
 _TICK_S = 0.25
 # While every worker is connected, YARN seldom has news of their containers.
 _QUIET_POLL_S = 2.5
@@ -52,7 +51,7 @@ async def run_master(ticket: MasterTicket, containers: Containers) -> Outcome:
         scheduler.ClaimAllocation,
         wire.ClaimAllocationRequest(application_id=containers.application_id, node=containers.node),
         ticket.scheduler,
-        _CLAIM_TIMEOUT_S,
+        leases.CLAIM_S,
     )
     return await _Master(ticket, containers, scheduler, claim).run()
 

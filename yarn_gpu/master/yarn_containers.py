@@ -1,5 +1,6 @@
 """Containers of the YARN backend, through the skein ApplicationMaster beside this process."""
 
+import json
 import os
 import re
 import sys
@@ -25,15 +26,23 @@ class YarnContainers:
         self.application_id: str = self._application.id
         self.node = this_node()
         self.host = os.environ["NM_HOST"]
-        self._services = {
-            service.nodes[0]: name
-            for name, service in self._application.get_specification().services.items()
+        services = self._application.get_specification().services
+        self._services = {service.nodes[0]: name for name, service in services.items()}
+        # By node, the containers that skein has asked for by itself.
+        self._unassigned = {
+            service.nodes[0]: iter([f"{name}_{number}" for number in range(service.instances)])
+            for name, service in services.items()
         }
         self._workers: dict[str, int] = {}
         offer_link(os.environ.get(JOB_PAGE_VARIABLE, ""), self._application.ui.add_page)
 
     def request(self, worker: int, node: str, env: Mapping[str, str]) -> None:
-        self._workers[self._application.add_container(self._services[node], dict(env)).id] = worker
+        if container := next(self._unassigned[node], None):
+            # See `worker.late_env`.
+            self._application.kv[container] = json.dumps(dict(env)).encode()
+        else:
+            container = self._application.add_container(self._services[node], dict(env)).id
+        self._workers[container] = worker
 
     def poll(self) -> list[ContainerGranted | ContainerExited]:
         events: list[ContainerGranted | ContainerExited] = []

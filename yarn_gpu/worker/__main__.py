@@ -15,6 +15,10 @@ from yarn_gpu.worker.worker import Worker
 async def _main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s worker: %(message)s")
     adopt_orphans()
+    if WORKER_VARIABLE not in os.environ:
+        from yarn_gpu.worker.late_env import late_env
+
+        os.environ.update(await late_env())
     master = read_worker_ticket(Path(), os.environ[MASTER_ADDRESS_VARIABLE])
     # Not in the container's folder: a socket's path must be short, and MPI splits one at spaces.
     # In memory if possible, because Open MPI's ranks talk through files there.

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import tempfile
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -128,10 +129,11 @@ class YarnBackend:
                 nodes=[node],
                 # YARN grants a labelled node only to a request that names its label.
                 node_label=self._cluster.label_of(node),
-                instances=0,
+                # skein asks for these with its first heartbeat, while our master is still starting.
+                instances=0 if launch.ticket.early else count,
                 allow_failures=True,
             )
-            for number, node in enumerate(dict.fromkeys(launch.nodes))
+            for number, (node, count) in enumerate(Counter(launch.nodes).items())
         }
         page = job_page(self._config, launch.allocation.job_id)
         master = skein.Master(

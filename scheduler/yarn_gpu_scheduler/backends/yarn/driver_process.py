@@ -13,18 +13,17 @@ from typing import Any
 import grpc
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.skein_library import skein
+from yarn_gpu.skein_library import SERVER_NAME, skein
 from yarn_gpu_scheduler.backends.yarn import java
 from yarn_gpu_scheduler.certificates import new_key_pair
 
 CALL_TIMEOUT_S = 60.0
-_NAME = "skein-internal"
 _JAR = Path(skein.__file__).parent / "java" / "skein.jar"
 _TETHERED = Path(__file__).with_name("tethered.py")
 
 
 def new_security() -> skein.Security:
-    keys = new_key_pair(_NAME)
+    keys = new_key_pair(SERVER_NAME)
     return skein.Security(cert_bytes=keys.certificate.encode(), key_bytes=keys.key.encode())
 
 
@@ -70,7 +69,10 @@ class DriverProcess:
         """A ping waits behind slow calls, but other threads take a new connection."""
         keys = self.client.security
         credentials = grpc.ssl_channel_credentials(keys.cert_bytes, keys.key_bytes, keys.cert_bytes)
-        options = [("grpc.ssl_target_name_override", _NAME), ("grpc.use_local_subchannel_pool", 1)]
+        options = [
+            ("grpc.ssl_target_name_override", SERVER_NAME),
+            ("grpc.use_local_subchannel_pool", 1),
+        ]
         with grpc.secure_channel(self.client.address, credentials, options) as channel:
             try:
                 grpc.channel_ready_future(channel).result(timeout_s)
