@@ -6,11 +6,16 @@ import gc
 import platform
 import sys
 
+from yarn_gpu_scheduler.core.scheduler import Scheduler
+
 # From glibc's malloc.h.
 _M_ARENA_MAX = -8
 _COLLECT_EVERY_S = 0.1
 _COLLECTIONS_A_CENSUS = 100
-_GROWTH = 1.25
+_GROWTH = 0.25
+# A little more than a job takes, and than its allocation and its master's stream add.
+_BLOCKS_A_JOB = 40
+_BLOCKS_AN_ALLOCATION = 250
 
 
 def tune() -> None:
@@ -22,20 +27,26 @@ def tune() -> None:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
-async def keep_collecting() -> None:
+async def keep_collecting(core: Scheduler) -> None:
     """Finds garbage by the clock, a little at a time.
 
     Python goes by how many objects there are, which thousands of streams keep level while they
     replace theirs. So it collects seldom and for long, and then takes that turnover for growth.
     """
+
+    def expected() -> int:
+        return _BLOCKS_A_JOB * len(core.jobs) + _BLOCKS_AN_ALLOCATION * len(core.cluster.holders)
+
     gc.freeze()
     gc.set_threshold(50_000, 10, 2**30)
-    blocks = sys.getallocatedblocks()
+    blocks, of_jobs = sys.getallocatedblocks(), expected()
     while True:
         for _ in range(_COLLECTIONS_A_CENSUS):
             await asyncio.sleep(_COLLECT_EVERY_S)
             gc.collect(1)
-        # This one visits every job. With another allocator than Python's, both counts are 0.
-        if sys.getallocatedblocks() >= _GROWTH * blocks:
+        # This one visits every job, for a third of a second at 12,000, so new jobs are no cause
+        # for it. With another allocator than Python's there is no count.
+        unexplained = sys.getallocatedblocks() - blocks - (expected() - of_jobs)
+        if not blocks or unexplained >= _GROWTH * blocks:
             gc.collect()
-            blocks = sys.getallocatedblocks()
+            blocks, of_jobs = sys.getallocatedblocks(), expected()

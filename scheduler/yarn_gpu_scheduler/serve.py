@@ -154,7 +154,7 @@ class _Process:
         ready()
         duties = [
             stop.wait(),
-            interpreter.keep_collecting(),
+            interpreter.keep_collecting(self._service.core),
             self._applications.keep_time(),
             self._applications.keep_polling(),
             self._storage.keep_watching(),

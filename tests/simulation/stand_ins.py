@@ -92,7 +92,7 @@ def _particular(world):
         serve: {
             "Server": lambda *_: world.scheduler,
             "bind": lambda *args: world.scheduler.bind(*args),
-            "interpreter": SimpleNamespace(keep_collecting=lambda: asyncio.Event().wait()),
+            "interpreter": SimpleNamespace(keep_collecting=lambda _: asyncio.Event().wait()),
             "Dashboard": NOTHING,
             "Operations": NOTHING,
             "Runtimes": NOTHING,

@@ -9,6 +9,7 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu_scheduler.backends.described import described, described_gpus
 from yarn_gpu_scheduler.backends.yarn import ceilings, partitions
 from yarn_gpu_scheduler.backends.yarn.gpu_models import GpuModels
+from yarn_gpu_scheduler.backends.yarn.listings import with_pauses
 from yarn_gpu_scheduler.backends.yarn.probes import Probes
 from yarn_gpu_scheduler.backends.yarn.replies import GPU, MISSHAPEN, UNLIMITED, Json, is_fair
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager, YarnNode
@@ -55,7 +56,7 @@ class YarnCluster:
         with self._lock:
             nodes = self._with_expected({node.name: node for node in listed})
             barred = {label: self._why_barred(label) for label in {node.label for node in nodes}}
-            return [self._report(node, barred[node.label]) for node in nodes]
+            return [self._report(node, barred[node.label]) for node in with_pauses(nodes)]
 
     def headroom(self, user: str) -> dict[str, Resources]:
         nodes, rooms = self._nodes.values(), {}

@@ -6,16 +6,25 @@ it is only cut into its entries, and of each only the keys that we read are pars
 
 import json
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 import msgspec
 
 from yarn_gpu_scheduler.backends.yarn.replies import Json, listed
 
-# The event loop gives up the interpreter at each system call, so it needs spells to itself.
+Entry = TypeVar("Entry")
+
 _ENTRIES_AT_ONCE = 20
-_PAUSE_S = 0.001
+_PAUSE_S = 0.002
+
+
+def with_pauses(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """The event loop gives up the interpreter at each system call, so it needs spells to itself."""
+    for count, entry in enumerate(entries, 1):
+        if count % _ENTRIES_AT_ONCE == 0:
+            time.sleep(_PAUSE_S)
+        yield entry
 
 
 class Listing:
@@ -45,8 +54,6 @@ class Listing:
         if isinstance(found, dict):
             yield found
             return
-        for count, raw in enumerate(found, 1):
-            if count % _ENTRIES_AT_ONCE == 0:
-                time.sleep(_PAUSE_S)
+        for raw in with_pauses(found):
             fields = msgspec.structs.asdict(self._entry.decode(raw))
             yield {key: value for key, value in fields.items() if value is not msgspec.UNSET}
