@@ -25,6 +25,9 @@ class Training:
         self.weights = np.zeros((WIDTH, WIDTH), np.float32)
         # The last number carries the vote to stop.
         self.own, self.total = np.zeros((2, WIDTH * WIDTH + 1), np.float32)
+        # A step allocates nothing. Whether glibc hands a freed array back to the kernel depends on
+        # the heap's layout, and the page faults then cost one gang far more than another.
+        self.error = np.zeros((BATCH, WIDTH), np.float32)
         self.step, self.print_s, self.run = 0, 0, None
         if "YARN_GPU_JOB_ID" in os.environ:
             from yarn_gpu import training
@@ -32,9 +35,10 @@ class Training:
             self.run = training.attach()
 
     def on_cpu(self, vote):
-        error = self.inputs @ self.weights - self.wanted
-        self.own[:-1] = (self.inputs.T @ error).ravel()
-        return self.update(float(np.mean(error**2)), vote)
+        error = np.matmul(self.inputs, self.weights, out=self.error)
+        error -= self.wanted
+        np.matmul(self.inputs.T, error, out=self.own[:-1].reshape(WIDTH, WIDTH))
+        return self.update(float(np.vdot(error, error)) / error.size, vote)
 
     def on_simulated_gpu(self, vote):
         time.sleep(GPU_STEP_S)
@@ -43,7 +47,8 @@ class Training:
 
     def update(self, loss, vote):
         stop = all_reduce(self.own, self.total, vote)
-        self.weights -= self.total[:-1].reshape(WIDTH, WIDTH) * (0.01 / BATCH)
+        self.total *= 0.01 / BATCH
+        self.weights -= self.total[:-1].reshape(WIDTH, WIDTH)
         self.step += 1
         if world.rank == 0 and time.monotonic() >= self.print_s:
             self.print_s = time.monotonic() + 1
