@@ -15,6 +15,7 @@ import contextlib
 import itertools
 import json
 import math
+import os
 import socket
 import statistics
 import subprocess
@@ -49,6 +50,9 @@ def main():
     parser.add_argument("--no-hadoop", action="store_true", help="on the local backend")
     args = common.parse(parser)
     report = common.Report("mpi_cost", args)
+    # They choose the kernel that multiplies matrices, and YARN would not pass them on.
+    for name in [name for name in os.environ if name.startswith("OPENBLAS_")]:
+        del os.environ[name]
     with common.either_cluster(args) as cluster, tempfile.TemporaryDirectory() as scratch:
         for _ in range(args.rounds):
             steady_state(cluster, report, Path(scratch), args.tiny)

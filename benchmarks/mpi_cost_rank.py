@@ -25,8 +25,7 @@ class Training:
         self.weights = np.zeros((WIDTH, WIDTH), np.float32)
         # The last number carries the vote to stop.
         self.own, self.total = np.zeros((2, WIDTH * WIDTH + 1), np.float32)
-        # A step allocates nothing. Whether glibc hands a freed array back to the kernel depends on
-        # the heap's layout, and the page faults then cost one gang far more than another.
+        # A step allocates nothing, since its page faults would depend on the heap's layout.
         self.error = np.zeros((BATCH, WIDTH), np.float32)
         self.step, self.print_s, self.run = 0, 0, None
         if "YARN_GPU_JOB_ID" in os.environ:
@@ -90,6 +89,7 @@ def main():
         "ranks_sharing_memory": world.Split_type(MPI.COMM_TYPE_SHARED).size,
         "cores": sorted(os.sched_getaffinity(0)),
         "threads": os.environ.get("OMP_NUM_THREADS"),
+        "blas": {name: value for name, value in os.environ.items() if name.startswith("OPENBLAS_")},
         "large_bytes": LARGE_BYTES,
     }
     with socket.socket(socket.AF_UNIX) as link:
