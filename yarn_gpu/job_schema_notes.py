@@ -62,6 +62,7 @@ MEANINGS = {
     "checkpoint.dir": "An absolute path or a URL to save in. Default: the job folder.",
     "checkpoint.signal": "What tells a command without the library to save. Default: SIGTERM.",
     "checkpoint.pattern": "For a command without the library, the files that make a checkpoint.",
+    "checkpoint.adapter": "auto, the default, saves and resumes Lightning and the Trainer unaided.",
     "metrics": "Regular expressions whose named groups take metrics from the ranks' output.",
     "output_dir": "A folder of the working folder whose files are kept.",
     "sweep": "One submit queues a job for each combination of params.",

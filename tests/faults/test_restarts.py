@@ -56,7 +56,7 @@ def test_a_rank_that_stops_stepping_is_named_and_the_gang_restarts_without_a_ret
         launcher="mpi",
         workers=2,
         resources={"gpus": 2},
-        checkpoint={"every": "10 steps"},
+        checkpoint={"every": "10 steps", "adapter": "none"},
         stall_timeout="5s",
     )
     status = cluster.succeeds(job)

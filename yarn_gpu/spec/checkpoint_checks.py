@@ -36,10 +36,8 @@ def check_policy(policy: "CheckpointPolicy") -> None:
     _check_every(policy.every)
     check_range("keep", policy.keep, 1, MAX_KEEP)
     check_duration(policy, "grace", MAX_GRACE_S)
-    signal = "SIG" + policy.signal.strip().upper().removeprefix("SIG")
-    if signal not in SIGNALS:
-        raise BadKeyError("signal", f"{policy.signal[:40]!r} is not one of {', '.join(SIGNALS)}")
-    msgspec.structs.force_setattr(policy, "signal", signal)
+    if policy.signal is not None:
+        msgspec.structs.force_setattr(policy, "signal", _signal_name(policy.signal))
     if policy.pattern is not None:
         check_text("pattern", policy.pattern)
         if policy.pattern.startswith("/") or ".." in policy.pattern.split("/"):
@@ -54,6 +52,13 @@ def check_policy(policy: "CheckpointPolicy") -> None:
             raise BadKeyError(
                 "dir", "must be an hdfs:// URL with a path, or an absolute path, without .."
             )
+
+
+def _signal_name(written: str) -> str:
+    name = "SIG" + written.strip().upper().removeprefix("SIG")
+    if name not in SIGNALS:
+        raise BadKeyError("signal", f"{written[:40]!r} is not one of {', '.join(SIGNALS)}")
+    return name
 
 
 def _check_every(every: str) -> None:

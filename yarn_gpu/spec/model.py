@@ -54,12 +54,23 @@ class CheckpointPolicy(msgspec.Struct, frozen=True, kw_only=True):
     best: BestCheckpoint | None = None
     # An absolute path or a URL. Default: in the job folder.
     dir: str | None = None
-    # These two are for a command that does not use the training library.
-    signal: str = "SIGTERM"
+    # These two are for a command that does not use the training library. Default: SIGTERM.
+    signal: str | None = None
     pattern: str | None = None
+    # Whether Lightning and the Hugging Face Trainer get their adapter with no change to the script.
+    adapter: Literal["auto", "none"] = "auto"
 
     def __post_init__(self) -> None:
         checkpoint_checks.check_policy(self)
+
+    @property
+    def stop_signal(self) -> str:
+        return self.signal or "SIGTERM"
+
+    @property
+    def attaches_adapter(self) -> bool:
+        """A job that sets `signal` or `pattern` has said that it saves by itself."""
+        return self.adapter == "auto" and self.signal is None and self.pattern is None
 
     @property
     def every_steps(self) -> int | None:

@@ -1,7 +1,7 @@
 """A spec as a protobuf message."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -20,6 +20,7 @@ _LAUNCHERS = {
     "torch": spec_pb2.LAUNCHER_TORCH,
     "tensorflow": spec_pb2.LAUNCHER_TENSORFLOW,
 }
+_ADAPTERS = {"auto": spec_pb2.ADAPTER_AUTO, "none": spec_pb2.ADAPTER_NONE}
 _DIRECTIONS = {"min": spec_pb2.DIRECTION_MIN, "max": spec_pb2.DIRECTION_MAX}
 
 
@@ -75,7 +76,8 @@ def _policy_to_proto(policy: CheckpointPolicy) -> spec_pb2.CheckpointPolicy:
         every=policy.every,
         keep=policy.keep,
         grace=_duration(policy.grace_s),
-        signal=policy.signal,
+        signal=policy.signal or "",
+        adapter=_ADAPTERS[policy.adapter],
         pattern=policy.pattern or "",
         dir=policy.dir or "",
     )
@@ -114,11 +116,7 @@ def from_proto(message: spec_pb2.JobSpec) -> JobSpec:
     for key in ("params", "env"):
         values[key] = dict(sorted(values.get(key, {}).items()))  # a map has no order on the wire
     if "launcher" in values:
-        names = {number: name for name, number in _LAUNCHERS.items()}
-        if message.launcher not in names:
-            problem = f"number {message.launcher} is unknown to this version of yarn-gpu"
-            raise BadKeyError("launcher", problem)
-        values["launcher"] = names[message.launcher]
+        values["launcher"] = _name_of("launcher", message.launcher, _LAUNCHERS)
     with _under("resources"):
         values["resources"] = ResourceRequest(**_present(message.resources))
     if "checkpoint" in values:
@@ -166,7 +164,16 @@ def _policy_from_proto(message: spec_pb2.CheckpointPolicy) -> CheckpointPolicy:
         with _under("best"):
             direction = names.get(message.best.direction, "")
             values["best"] = BestCheckpoint(metric=message.best.metric, direction=direction)
+    if "adapter" in values:
+        values["adapter"] = _name_of("adapter", message.adapter, _ADAPTERS)
     return CheckpointPolicy(**values)
+
+
+def _name_of(key: str, number: int, numbers: Mapping[str, int]) -> str:
+    for name, known in numbers.items():
+        if known == number:
+            return name
+    raise BadKeyError(key, f"number {number} is unknown to this version of yarn-gpu")
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from yarn_gpu.training._adapter import (
     check_world_size,
     log_at,
     save_is_due,
+    script_uses_library,
     still_working,
     training_ended,
 )
@@ -117,3 +118,17 @@ def _changed(target: Any, **values: Any) -> Iterator[None]:
         yield
     finally:
         vars(target).update(before)
+
+
+def install(module: Any) -> None:
+    """Called once a job with `checkpoint.adapter: auto` has imported `transformers.trainer`."""
+    train = module.Trainer.train
+
+    @functools.wraps(train)
+    def attach_and_train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if script_uses_library() or "train" in vars(trainer):
+            return train(trainer, *args, **kwargs)
+        attach(trainer)
+        return trainer.train(*args, **kwargs)
+
+    module.Trainer.train = attach_and_train

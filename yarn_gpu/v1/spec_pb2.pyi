@@ -20,6 +20,26 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Adapter:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _AdapterEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Adapter.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ADAPTER_UNSPECIFIED: _Adapter.ValueType  # 0
+    """The same as ADAPTER_AUTO."""
+    ADAPTER_AUTO: _Adapter.ValueType  # 1
+    ADAPTER_NONE: _Adapter.ValueType  # 2
+
+class Adapter(_Adapter, metaclass=_AdapterEnumTypeWrapper):
+    """Whether Lightning and the Hugging Face Trainer save and resume with no change to the script."""
+
+ADAPTER_UNSPECIFIED: Adapter.ValueType  # 0
+"""The same as ADAPTER_AUTO."""
+ADAPTER_AUTO: Adapter.ValueType  # 1
+ADAPTER_NONE: Adapter.ValueType  # 2
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
 class _Direction:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -552,6 +572,7 @@ class CheckpointPolicy(_message.Message):
     PATTERN_FIELD_NUMBER: _builtins.int
     DIR_FIELD_NUMBER: _builtins.int
     BEST_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     every: _builtins.str
     """As in the job file: a duration such as "10m", the default, or "500 steps"."""
     keep: _builtins.int
@@ -562,6 +583,8 @@ class CheckpointPolicy(_message.Message):
     """A glob. YARN_GPU_RESUME_FROM names the newest match."""
     dir: _builtins.str
     """An absolute path or a URL. Default: in the job folder."""
+    adapter: Global___Adapter.ValueType
+    """It has no effect on a job that sets `signal` or `pattern`."""
     @_builtins.property
     def grace(self) -> _duration_pb2.Duration:
         """From the request to stop until the ranks are killed. Default: follows the measured save time."""
@@ -578,10 +601,11 @@ class CheckpointPolicy(_message.Message):
         pattern: _builtins.str = ...,
         dir: _builtins.str = ...,
         best: Global___BestCheckpoint | None = ...,
+        adapter: Global___Adapter.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_keep", b"_keep", "best", b"best", "grace", b"grace", "keep", b"keep"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep", b"_keep", "best", b"best", "dir", b"dir", "every", b"every", "grace", b"grace", "keep", b"keep", "pattern", b"pattern", "signal", b"signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep", b"_keep", "adapter", b"adapter", "best", b"best", "dir", b"dir", "every", b"every", "grace", b"grace", "keep", b"keep", "pattern", b"pattern", "signal", b"signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__keep: _TypeAlias = _typing.Literal["keep"]  # noqa: Y015
     _WhichOneofArgType__keep: _TypeAlias = _typing.Literal["_keep", b"_keep"]  # noqa: Y015

@@ -16,6 +16,7 @@ from yarn_gpu.storage.output_files import OutputFiles
 from yarn_gpu.threads import in_thread
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.v1 import worker_pb2 as wire
+from yarn_gpu.worker.adapters import Adapters
 from yarn_gpu.worker.gpu_watch import GpuWatch
 from yarn_gpu.worker.library import Library
 from yarn_gpu.worker.log import Log
@@ -87,6 +88,7 @@ class Attempt:
         self._signalled = False
         self._stacks: asyncio.Task[None] | None = None
         self._gpus = GpuWatch(start.gpus)
+        self._adapters = Adapters(setting)
 
     async def run(self) -> None:
         try:
@@ -100,6 +102,7 @@ class Attempt:
                 self.log.note(note)
             env = {**self._setting.checkpoint_env(), SOCKET_VARIABLE: str(self.library.socket)}
             env["YARN_GPU_OUTPUT_DIR"] = str(self._output_dir)
+            env |= await in_thread(self._adapters.prepare)
             self._ranks.start(self._start, env)
         finally:
             # Even after a failed start, the master's saves need an answer.
@@ -120,7 +123,7 @@ class Attempt:
         if order.signal and not self._signalled and self._ranks.all_started:
             self._signalled = True
             self._expect_exits()
-            self._shims.ask_to_stop(signal.Signals[self._setting.policy.signal])
+            self._shims.ask_to_stop(signal.Signals[self._setting.policy.stop_signal])
         if order.want_stacks and self._stacks is None:
             self._stacks = asyncio.create_task(
                 self.library.report_stacks(lambda rank, text: self.log.add(rank, "stderr", text))
@@ -130,6 +133,7 @@ class Attempt:
 
     def refresh(self) -> None:
         self.library.refresh()
+        self._report.losses.extend(map(self.log.mask, self._adapters.new_warnings()))
         if self._patterns.step and not self._report.library.attached:
             self._report.library.progress.step = self._patterns.step
         del self._report.gpu_use[:]

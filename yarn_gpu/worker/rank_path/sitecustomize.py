@@ -21,6 +21,9 @@ if os.environ.get("YARN_GPU_STACK_FILE"):
 if sys.version_info[0] > 2 and {"PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK"} & set(os.environ):
     __import__("_yarn_gpu_mpi_exit")
 
+if sys.version_info >= (3, 8) and os.environ.get("YARN_GPU_ADAPTER") == "auto":
+    __import__("_yarn_gpu_adapter_hook")
+
 # The one that this hides runs next, as if this had never been on the path. One that came before
 # has run already: it may be what started this.
 _ours = [index for index, entry in enumerate(sys.path) if os.path.abspath(entry) == _here]

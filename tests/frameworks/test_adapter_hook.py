@@ -1,0 +1,92 @@
+"""When an adapter is installed with no change to the script. A toy stands in for the framework."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from harness import ROOT
+
+from yarn_gpu.spec import CheckpointPolicy, JobSpec
+
+# Just enough for the adapter to be imported and installed.
+TOY = {
+    "transformers/__init__.py": "__version__ = '3.0.0'\nclass TrainerCallback: pass",
+    "transformers/trainer.py": "class Trainer:\n    def train(self): print('trained')",
+}
+PROBE = """
+import multiprocessing
+
+def probe(who):
+    from transformers.trainer import Trainer
+    print(who, hasattr(Trainer.train, "__wrapped__"), flush=True)
+
+if __name__ == "__main__":
+    probe("script")
+    child = multiprocessing.get_context("spawn").Process(target=probe, args=["child"])
+    child.start()
+    child.join()
+"""
+
+
+def submit_with_toy(cluster, command, program, **keys):
+    job_file = cluster.job_file(command, {"train.py": program}, **keys)
+    (job_file.parent / "transformers").mkdir()
+    for name, text in TOY.items():
+        (job_file.parent / name).write_text(text)
+    return cluster.run("submit", job_file).stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("policy", "attaches"),
+    [
+        ({}, True),
+        ({"adapter": "none"}, False),
+        ({"signal": "SIGTERM"}, False),
+        ({"pattern": "*.ckpt"}, False),
+    ],
+)
+def test_auto_is_for_a_job_that_does_not_say_how_it_saves(policy, attaches):
+    spec = JobSpec(command="true", checkpoint=CheckpointPolicy(**policy))
+    assert JobSpec.from_proto(spec.to_proto()).checkpoint.attaches_adapter is attaches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "keys", "installed"),
+    [
+        ("python train.py", {"checkpoint": {}}, True),
+        ("export PYTHONPATH=.; python3 train.py", {"checkpoint": {}}, True),
+        ("python train.py", {"checkpoint": {"adapter": "none"}}, False),
+        ("python train.py", {}, False),
+    ],
+)
+def test_the_hook_reaches_the_script_and_its_children(cluster, command, keys, installed):
+    job = submit_with_toy(cluster, command, PROBE, **keys)
+    cluster.succeeds(job)
+    assert cluster.lines(job, rank=0) == [f"script {installed}", f"child {installed}"]
+
+
+def test_a_python_that_imports_no_framework_imports_only_the_hook():
+    def modules(adapter):
+        path = str(ROOT / "yarn_gpu/worker/rank_path")
+        env = {**os.environ, "PYTHONPATH": path, "YARN_GPU_ADAPTER": adapter}
+        command = [sys.executable, "-c", "import sys; print(*sys.modules)"]
+        return set(subprocess.check_output(command, env=env, text=True).split())
+
+    assert modules("auto") - modules("") == {"_yarn_gpu_adapter_hook"}
+
+
+@pytest.mark.parametrize(
+    ("line", "uses"),
+    [
+        ("pass", False),
+        ("from yarn_gpu import training", True),
+        ("import yarn_gpu.training", True),
+        ("from yarn_gpu.training import attach as join", True),
+        ("__import__('yarn_gpu.training').training.attach()", True),
+    ],
+)
+def test_a_script_that_uses_the_library_is_recognised(line, uses):
+    program = f"{line}\nfrom yarn_gpu.training._adapter import script_uses_library as f; print(f())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{uses}\n"
