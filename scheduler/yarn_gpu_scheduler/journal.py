@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from google.protobuf.message import DecodeError
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.references import is_number
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.jobs import Job, State
 from yarn_gpu_scheduler.journal_file import failures_of, open_journal, upgrade
+from yarn_gpu_scheduler.journal_records import decode_job
 
-_DECODER = msgspec.json.Decoder(Job)
+# How many of the newest jobs a scheduler reads when it starts, besides the unfinished ones.
+# It is bounded so that a long history does not slow the start.
+RECENT_JOBS = 1000
 
 
 class PrunedFolder(NamedTuple):
@@ -30,7 +32,11 @@ class Journal:
         self.path = path
         with failures_of(path):
             self._db = open_journal(path)
-            upgrade(self._db, self._derive_all)
+            try:
+                upgrade(self._db, self._check_records)
+            except BaseException:
+                self._db.close()
+                raise
 
     def close(self) -> None:
         self._db.close()
@@ -53,9 +59,6 @@ class Journal:
     def replace_task(self, task: Task) -> None:
         update = "UPDATE tasks SET task = ? WHERE job_id = ?"
         self._db.execute(update, (task.SerializeToString(), task.job_id))
-        self._label(task)
-
-    def _label(self, task: Task) -> None:
         update = "UPDATE jobs SET name = ?, queue = ? WHERE id = ?"
         self._db.execute(update, (*_labels(task), task.job_id))
 
@@ -90,15 +93,10 @@ class Journal:
                 (job.number, attempt.number, job.owner, job.queue, gpus, *span),
             )
 
-    def _derive_all(self, old_format: int) -> None:
-        if old_format < 2:
-            for (number,) in self._rows("SELECT number FROM jobs"):
-                for job in self._jobs("number = ?", number):
-                    self._write(job)
-        for (task,) in self._db.execute("SELECT task FROM tasks"):
-            # One damaged task of a job long finished must not keep the scheduler from starting.
-            with contextlib.suppress(DecodeError):
-                self._label(Task.FromString(task))
+    def _check_records(self) -> None:
+        """Reads the records that a scheduler needs in order to start."""
+        self.unfinished()
+        self.finished(RECENT_JOBS)
 
     def save_drain(self, node: str, reason: str) -> None:
         """With no reason, the node is no longer drained."""
@@ -235,7 +233,7 @@ class Journal:
     def _jobs(self, where: str, *values: object) -> list[Job]:
         rows = self._rows(f"SELECT record FROM jobs WHERE {where}", *values)
         with failures_of(self.path):
-            return [_DECODER.decode(record) for (record,) in rows]
+            return [decode_job(record, self.path) for (record,) in rows]
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with failures_of(self.path):

@@ -10,11 +10,13 @@ from google.protobuf.message import DecodeError
 
 from yarn_gpu.errors import YarnGpuError
 
-FORMAT = 3
+# A release that adds a field to the jobs' records raises this, so that the release before it
+# refuses the journal instead of dropping that field.
+FORMAT = 4
+# The format of the first release. Format 4 has the same tables, and more fields in its records.
+_OLDEST_FORMAT = 3
 
-# Each brings the format before it up by one. A new journal takes them all.
-_UPGRADES = (
-    """
+_TABLES = """
     CREATE TABLE jobs (
         number INTEGER PRIMARY KEY,
         id TEXT NOT NULL UNIQUE,
@@ -22,9 +24,19 @@ _UPGRADES = (
         request_id TEXT,
         state TEXT NOT NULL,
         record BLOB NOT NULL,
+        end_s REAL,
+        name TEXT,
+        queue TEXT,
+        sweep TEXT,
         UNIQUE (owner, request_id)
     );
     CREATE INDEX jobs_by_state ON jobs (state, number);
+    CREATE INDEX jobs_by_owner ON jobs (owner, state, number);
+    CREATE INDEX jobs_by_end ON jobs (end_s) WHERE end_s IS NOT NULL;
+    CREATE INDEX jobs_by_own_name ON jobs (owner, name, number);
+    CREATE INDEX jobs_by_name ON jobs (name, state, number, owner, queue);
+    CREATE INDEX jobs_by_queue ON jobs (queue, state, number, owner);
+    CREATE INDEX jobs_by_sweep ON jobs (sweep, number, state, id) WHERE sweep IS NOT NULL;
     CREATE TABLE tasks (job_id TEXT PRIMARY KEY, task BLOB NOT NULL);
     CREATE TABLE history (
         job INTEGER NOT NULL,
@@ -32,13 +44,7 @@ _UPGRADES = (
         event TEXT NOT NULL,
         state TEXT NOT NULL,
         reason TEXT NOT NULL
-    )
-    """,
-    """
-    CREATE TABLE IF NOT EXISTS drains (node TEXT PRIMARY KEY, reason TEXT NOT NULL);
-    ALTER TABLE jobs ADD COLUMN end_s REAL;
-    CREATE INDEX jobs_by_owner ON jobs (owner, state, number);
-    CREATE INDEX jobs_by_end ON jobs (end_s) WHERE end_s IS NOT NULL;
+    );
     CREATE INDEX history_by_job ON history (job);
     CREATE TABLE usage (
         job INTEGER NOT NULL,
@@ -51,19 +57,10 @@ _UPGRADES = (
         PRIMARY KEY (job, attempt)
     ) WITHOUT ROWID;
     CREATE INDEX usage_by_end ON usage (end_s);
+    CREATE TABLE drains (node TEXT PRIMARY KEY, reason TEXT NOT NULL);
     CREATE TABLE pruned_folders (job_id TEXT PRIMARY KEY, owner TEXT NOT NULL, url TEXT NOT NULL);
     CREATE TABLE marks (name TEXT PRIMARY KEY, value INTEGER NOT NULL)
-    """,
-    """
-    ALTER TABLE jobs ADD COLUMN name TEXT;
-    ALTER TABLE jobs ADD COLUMN queue TEXT;
-    ALTER TABLE jobs ADD COLUMN sweep TEXT;
-    CREATE INDEX jobs_by_own_name ON jobs (owner, name, number);
-    CREATE INDEX jobs_by_name ON jobs (name, state, number, owner, queue);
-    CREATE INDEX jobs_by_queue ON jobs (queue, state, number, owner);
-    CREATE INDEX jobs_by_sweep ON jobs (sweep, number, state, id) WHERE sweep IS NOT NULL
-    """,
-)
+"""
 _RESTORE_ADVICE = (
     "Bring back a backup with `yarn-gpu restore`, which keeps the present files, or name an "
     "empty state_dir to start with no jobs."
@@ -85,15 +82,18 @@ def open_journal(path: Path) -> sqlite3.Connection:
     return db
 
 
-def upgrade(db: sqlite3.Connection, fill: Callable[[int], None]) -> None:
-    """All or nothing. `fill` works out what the new tables and columns hold, given the
-    format that was found."""
+def upgrade(db: sqlite3.Connection, check_records: Callable[[], None]) -> None:
+    """Creates the tables of a new journal, or brings an older one up to FORMAT.
+
+    If `check_records` raises, the journal is unchanged, and the release that wrote it can open it.
+    """
     if (found := _format(db)) < FORMAT:
         db.execute("BEGIN IMMEDIATE")
         with db:
-            for statement in ";".join(_UPGRADES[found:]).split(";"):
-                db.execute(statement)
-            fill(found)
+            if found == 0:
+                for statement in _TABLES.split(";"):
+                    db.execute(statement)
+            check_records()
             db.execute(f"PRAGMA user_version = {FORMAT}")
 
 
@@ -145,3 +145,9 @@ def _check_format(db: sqlite3.Connection, path: Path | str) -> None:
         )
     if found < 1 and db.execute("SELECT 1 FROM sqlite_master").fetchone():
         raise damaged(path, "it has tables, but no format")
+    if 0 < found < _OLDEST_FORMAT:
+        raise YarnGpuError(
+            f"{path} has format {found}, from before the first release of yarn-gpu. Start "
+            "yarn-gpu 0.1.0 on it once, which upgrades it, or name an empty state_dir.",
+            reason="JOURNAL_TOO_OLD",
+        )

@@ -27,7 +27,7 @@ from yarn_gpu_scheduler.core.scheduler import Scheduler
 from yarn_gpu_scheduler.core.settings import Settings
 from yarn_gpu_scheduler.identity import Identity
 from yarn_gpu_scheduler.job_folders import JobFolders
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.journal import RECENT_JOBS, Journal
 from yarn_gpu_scheduler.listening import PUBLIC_CLIENT_FILE, bind
 from yarn_gpu_scheduler.operations.catch_up import skip_lost_numbers
 from yarn_gpu_scheduler.operations.logs import start_logging
@@ -45,8 +45,6 @@ from yarn_gpu_scheduler.submissions import Submissions
 from yarn_gpu_scheduler.web.dashboard import Dashboard
 
 _log = logging.getLogger(__name__)
-# After a restart. Bounded, so that a long history does not slow it.
-_JOBS_LEARNT_FROM = 1000
 PERSONAL_IDLE_S = 30 * 60
 
 
@@ -103,7 +101,7 @@ class _Process:
     ) -> None:
         self._config = config
         self._identity = identity
-        unfinished, finished = journal.unfinished(), journal.finished(_JOBS_LEARNT_FROM)
+        unfinished, finished = journal.unfinished(), journal.finished(RECENT_JOBS)
         core = Scheduler(
             replace(backend.settings, queues=apply_queues(config, unfinished, journal)),
             POLICIES[config.policy](),

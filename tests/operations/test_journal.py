@@ -1,24 +1,18 @@
 import contextlib
+import re
 import sqlite3
 import tarfile
 
 import pytest
+from harness import Cluster
 from past import long_past, past_job, record
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.core.jobs import State
 from yarn_gpu_scheduler.identity import Identity
 from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.journal_file import FORMAT
 from yarn_gpu_scheduler.operations.backup import back_up
-
-TO_SECOND_FORMAT = """
-DROP INDEX jobs_by_own_name; DROP INDEX jobs_by_name; DROP INDEX jobs_by_queue;
-DROP INDEX jobs_by_sweep; ALTER TABLE jobs DROP COLUMN name; ALTER TABLE jobs DROP COLUMN queue;
-ALTER TABLE jobs DROP COLUMN sweep; PRAGMA user_version = 2;
-UPDATE jobs SET record = CAST(json_remove(CAST(record AS TEXT), '$.sweep', '$.after', '$.gated')
-    AS BLOB);
-"""
 
 
 @pytest.fixture
@@ -51,6 +45,7 @@ def test_lists_are_newest_first_across_states_and_by_owner(path):
         (lambda path: path.write_bytes(path.read_bytes()[:20000]), "is damaged.*yarn-gpu restore"),
         (lambda path: alter(path, "UPDATE jobs SET record = x'7b' WHERE number = 201"), "damaged"),
         (lambda path: alter(path, "PRAGMA user_version = 0"), "tables, but no format"),
+        (lambda path: alter(path, "PRAGMA user_version = 2"), "format 2.*Start yarn-gpu 0.1.0"),
         (lambda path: alter(path, "PRAGMA user_version = 99"), "format 99.*Upgrade"),
     ],
 )
@@ -62,26 +57,54 @@ def test_a_journal_that_cannot_be_read_is_named_and_left_as_it_is(path, damage, 
     assert path.read_bytes() == before
 
 
-def test_the_first_format_is_upgraded_with_its_usage(path):
-    def derived():
-        with contextlib.closing(sqlite3.connect(path)) as db:
-            return [*db.execute("SELECT * FROM usage"), *db.execute("SELECT id, end_s FROM jobs")]
+def change_record(path, number, expression):
+    """`expression` is SQL, in which `text` is the record."""
+    new = expression.replace("text", "CAST(record AS TEXT)")
+    alter(path, f"UPDATE jobs SET record = CAST({new} AS BLOB) WHERE number = {number}")
 
-    before = derived()
-    alter(
-        path,
-        TO_SECOND_FORMAT
-        + """DROP TABLE usage; DROP TABLE marks; DROP TABLE pruned_folders; DROP TABLE drains;
-        DROP INDEX jobs_by_owner; DROP INDEX jobs_by_end; DROP INDEX history_by_job;
-        ALTER TABLE jobs DROP COLUMN end_s; PRAGMA user_version = 1""",
+
+@pytest.mark.parametrize(
+    "field", ["colour", "allocations[0].outcome.colour", "attempts[0].gpus[0][1].colour"]
+)
+@pytest.mark.parametrize("value", ["'red'", "NULL"])
+def test_a_record_with_an_unknown_field_is_refused(path, field, value):
+    change_record(path, 7, f"json_set(text, '$.{field}', {value})")
+    with contextlib.closing(Journal(path)) as journal:
+        said = rf"job 7-bcdfg .* does not know: {re.escape(field)}\. .* Run the yarn-gpu that wrote"
+        with pytest.raises(YarnGpuError, match=said) as caught:
+            journal.job("7")
+        assert caught.value.reason == "JOURNAL_UNKNOWN_FIELD"
+        assert journal.job("8").number == 8
+
+
+@pytest.mark.parametrize("number", [200, 201])
+@pytest.mark.parametrize("journal_format", [3, FORMAT])
+def test_no_scheduler_starts_on_a_renamed_field_or_changes_its_journal(
+    path, number, journal_format
+):
+    change_record(path, number, """replace(text, '"retries_spent"', '"retries_used"')""")
+    alter(path, f"PRAGMA user_version = {journal_format}")
+    before = path.read_bytes()
+    config = path.with_name("scheduler.yaml")
+    config.write_text("{state_dir: ., backend: local}")
+    refused = Cluster(path.parent).run("serve", "--config", config, code=1)
+    assert f"job {number}-bcdfg has fields that this yarn-gpu does not know: retries_used." in (
+        refused.stderr
     )
-    Journal(path).close()
-    assert len(before) == 402
-    assert derived() == before
+    assert "Traceback" not in refused.stderr
+    assert path.read_bytes() == before
+
+
+def test_a_record_from_before_a_field_was_added_takes_its_default(path):
+    with contextlib.closing(Journal(path)) as journal:
+        before = journal.job("7")
+    change_record(path, 7, "json_remove(text, '$.gated', '$.attempts[0].save_error')")
+    with contextlib.closing(Journal(path)) as journal:
+        assert journal.job("7") == before
 
 
 def test_a_backup_keeps_the_format_that_it_found(path, tmp_path):
-    alter(path, TO_SECOND_FORMAT)
+    alter(path, "PRAGMA user_version = 3")
     Identity.load(tmp_path / "identity.json")
     back_up(tmp_path, tmp_path / "backup")
     with tarfile.open(tmp_path / "backup") as tar:
@@ -89,20 +112,4 @@ def test_a_backup_keeps_the_format_that_it_found(path, tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "copy")) as db:
         assert db.execute(
             "SELECT * FROM pragma_user_version, (SELECT count(*) FROM jobs)"
-        ).fetchone() == (2, 201)
-
-
-def test_the_second_format_is_upgraded_with_its_names_and_queues(path):
-    with contextlib.closing(Journal(path)) as journal:
-        spec = JobSpec(command="true", name="résnet", queue="night").to_proto()
-        record(journal, [past_job(202), past_job(203), past_job(204, owner="user2")], spec=spec)
-        before = journal.unfinished()
-    alter(path, TO_SECOND_FORMAT + "UPDATE tasks SET task = x'ff' WHERE job_id = '1-bcdfg'")
-    with contextlib.closing(Journal(path)) as journal:
-        assert journal.unfinished() == before
-        assert journal.named("user1", "résnet").number == 203
-        assert journal.named("user1", "job").number == 201
-        assert journal.named("user3", "résnet") is None
-        for keys in ({"name": "résnet"}, {"queue": "night"}, {"name": "résnet", "queue": "night"}):
-            found = journal.newest((), limit=9, owner="user1", **keys)
-            assert [job.number for job in found] == [203, 202]
+        ).fetchone() == (3, 201)
