@@ -2,6 +2,7 @@ import pytest
 from harness import LocalCluster
 from hypothesis import settings
 
+pytest.register_assert_rewrite("upgrade.scenario")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -160,8 +160,8 @@ class Cluster:
 class LocalCluster(Cluster):
     """`yarn-gpu serve` on the local backend, by default with 2 nodes of 4 simulated GPUs."""
 
-    def __init__(self, home, *, wrapper=(), env=None, **config):
-        super().__init__(home)
+    def __init__(self, home, *, wrapper=(), env=None, program=BIN / "yarn-gpu", **config):
+        super().__init__(home, program)
         self.home.mkdir(parents=True)
         self._wrapper = wrapper
         self.env.update(env or {})

@@ -143,12 +143,16 @@ class Sandbox(Cluster):
         host, _, port = self._option(name, "yarn.nodemanager.address").rpartition(":")
         return f"localhost:{port}" if host == LOOPBACK else host
 
-    def reconfigure(self, program=sys.executable, **changes):
-        """Restart the scheduler with other settings, or from another installation."""
+    def reconfigure(self, program=sys.executable, *, new_state=False, **changes):
+        """Restart the scheduler with other settings, from another installation, or as a new one."""
         path = self.layout.root / "scheduler.yaml"
         self._signal("scheduler", signal.SIGTERM, containers=False)
         until(lambda: not self.daemons.process("scheduler"))
         self.layout.client_config.unlink()
+        if new_state:
+            shutil.rmtree(self.state_dir)
+            self.close()
+            self._client = None
         path.write_text(json.dumps(self._config | changes))
         command, env = self.daemons.launch("scheduler")
         command[command.index("-m") - 1] = str(program)
