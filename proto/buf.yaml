@@ -3,3 +3,6 @@ lint:
   use: [STANDARD]
 breaking:
   use: [FILE]
+  # A master and its workers always come from one release. Every other file is spoken between
+  # releases, by clients or by masters that outlive an upgrade, or describes stored files.
+  ignore: [yarn_gpu/v1/worker.proto]
