@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.launchers.checks import check_command
 from yarn_gpu.references import sweep_id_from
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
@@ -25,11 +26,9 @@ def first_of(spec: JobSpec, request: SubmitJobRequest) -> JobSpec:
                 f"sweep: the specs of its {sweep.size} jobs come to over {_MAX_SWEEP_MIB} MiB. "
                 "Move long text to files, or split the sweep."
             )
-    jobs = spec.jobs()
-    first = next(jobs)
-    for _ in jobs:
-        pass
-    return first
+    for job in spec.jobs():
+        check_command(job)
+    return next(spec.jobs())
 
 
 def expand(spec: JobSpec, job: Job, task: Task, ids: Sequence[str]) -> list[tuple[Job, Task]]:

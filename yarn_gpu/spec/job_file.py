@@ -5,11 +5,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from yarn_gpu.launchers.checks import check_command
 from yarn_gpu.snapshot.limits import MAX_TEMPLATE_BYTES
 from yarn_gpu.spec import params
 from yarn_gpu.spec.checks import CONTROL, MAX_NAME_CHARS
 from yarn_gpu.spec.model import JobSpec
 from yarn_gpu.yamlfile.convert import convert
+from yarn_gpu.yamlfile.fields import BadKeyError
 from yarn_gpu.yamlfile.nodes import Entries, Node, Scalar, find, located
 from yarn_gpu.yamlfile.overrides import apply_overrides
 from yarn_gpu.yamlfile.parse import parse_file, parse_text
@@ -37,6 +39,10 @@ def read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> Job
     used = _params_in_keys(spec) | _params_in_templates(next(spec.jobs()), root)
     _check_new_params(spec, used, written, root)
     _check_swept_params(spec, used, written, root)
+    try:
+        check_command(next(spec.jobs()), Path(spec.workdir))
+    except BadKeyError as error:
+        raise located(find(root, error.key).where, error.key, error.problem) from None
     return spec
 
 

@@ -1,8 +1,9 @@
-"""Whether a user may queue a job: their account, the job's queue, and how many they have."""
+"""Whether a user may queue a job: their account, the job's queue and command, and their count."""
 
 from collections import defaultdict
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.launchers.checks import check_command
 from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.access.accounts import Groups, SystemAccounts
 from yarn_gpu_scheduler.access.callers import Caller
@@ -32,6 +33,8 @@ class Admission:
     async def check(self, caller: Caller, owner: str, spec: JobSpec) -> None:
         if self._config.backend == "yarn":
             await self._check_account(caller, owner)
+        if not spec.sweep:  # A sweep's jobs are checked when they are made.
+            check_command(spec)
         queue = self.queue(spec.queue)
         if not (caller.is_operator or await self._is_open(queue, owner)):
             queues = list(self._config.queues.items())
