@@ -9,7 +9,7 @@ from yarn_gpu.references import BEST, is_sweep_id
 from yarn_gpu.spec import After, JobSpec
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.core import aftermath
-from yarn_gpu_scheduler.core.gates import judge
+from yarn_gpu_scheduler.core.gates import COPIED, awaited_copy, awaited_ends, judge
 from yarn_gpu_scheduler.core.jobs import Condition, EndReason, Job, State
 from yarn_gpu_scheduler.references import References
 from yarn_gpu_scheduler.service import Service
@@ -43,8 +43,15 @@ class Pipelines:
             raise BadInputError(f"after: {problem}")
         return replace(spec, after=After(**{ending: tuple(ids[ending]) for ending in ids}))
 
-    def gate_new(self, jobs: Sequence[Job], spec: JobSpec) -> None:
-        """What can no longer be met cancels the jobs, just as it would have a moment later."""
+    def is_unmet(self, spec: JobSpec, caller: Caller) -> bool:
+        """Whether `after` would keep a job with this spec out of the queue now, or cancel it."""
+        return bool(self._left(_conditions(self.pinned(spec, caller))))
+
+    def gate_new(self, jobs: Sequence[Job], spec: JobSpec, copy_from: str = "") -> None:
+        """What can no longer be met cancels the jobs, just as it would have a moment later.
+
+        `copy_from` is the job or the sweep whose checkpoint they get once `after` is met.
+        """
         left: dict[Condition, None] = {}
         unmet = ""
         for condition in _conditions(spec):
@@ -53,13 +60,13 @@ class Pipelines:
                 unmet, verdict = unmet or verdict, (condition,)
             left |= dict.fromkeys(verdict)
         for job in jobs:
-            _gate(job, tuple(left))
+            _gate(job, tuple(left), copy_from)
             if unmet:
                 aftermath.finish(job, State.CANCELLED, EndReason.AFTER_UNMET, unmet, job.submit_s)
 
     def gate_resumed(self, job: Job, before: JobSpec, spec: JobSpec) -> None:
         """What has been met stays met, unless `after` is changed."""
-        conditions = job.after if spec.after == before.after else _conditions(spec)
+        conditions = awaited_ends(job) if spec.after == before.after else _conditions(spec)
         left = self._left(conditions)
         if isinstance(left, str):
             message = f"Job {job.id} cannot run. {left} Resume that first. {_RUN_ANYWAY}"
@@ -67,7 +74,7 @@ class Pipelines:
         if target := self._service.core.gates.leads_to((c.target for c in left), job):
             problem = f"job {job.id} would wait for itself, by way of {target}. Take that out."
             raise BadInputError(f"after: {problem}", reason="AFTER_CYCLE")
-        _gate(job, left)
+        _gate(job, left, awaited_copy(job))
 
     def _left(self, conditions: Iterable[Condition]) -> tuple[Condition, ...] | str:
         """Those that have yet to be met, or why one cannot be."""
@@ -106,6 +113,6 @@ def _conditions(spec: JobSpec) -> tuple[Condition, ...]:
     return tuple(Condition(target, ending) for ending, target in pairs)
 
 
-def _gate(job: Job, conditions: tuple[Condition, ...]) -> None:
-    job.after = conditions
-    job.gated = bool(conditions or (job.sweep and job.sweep.max_running))
+def _gate(job: Job, conditions: tuple[Condition, ...], copy_from: str) -> None:
+    job.after = (*conditions, Condition(copy_from, COPIED)) if copy_from else conditions
+    job.gated = bool(job.after or (job.sweep and job.sweep.max_running))

@@ -44,6 +44,24 @@ class References:
             raise _not_found(text, caller)
         return _sweep_meant(text, job) or job.id
 
+    def origin(self, text: str, caller: Caller) -> str:
+        """For `submit --from`: a job's id, or for SWEEP/best the sweep's id.
+
+        The best job is left open, since it may be known only once the new job's `after` is met.
+        """
+        if text.endswith(BEST) and not self._find(text, caller):
+            return self.sweep(text.removesuffix(BEST), caller)[0].id
+        return self.job(text, caller).id
+
+    def origin_job(self, origin: str) -> Job:
+        """The job that a result of `origin` stands for now."""
+        if not is_sweep_id(origin):
+            return self._service.job(origin)
+        newest = self._service.journal.newest((), limit=1, sweep=origin)
+        if not (newest and newest[0].sweep):
+            raise YarnGpuError(f"{origin} has been pruned.", reason="JOB_NOT_FOUND")
+        return self._best(newest[0].sweep)
+
     def _find(self, text: str, caller: Caller) -> Job | None:
         service, journal = self._service, self._service.journal
         if is_sweep_id(text):

@@ -158,6 +158,7 @@ class _Process:
             self._storage.keep_watching(),
             self._folders.keep_writing(),
             self._submissions.keep_pruning(),
+            self._submissions.origins.keep_copying(),
             *self._operations.duties(),
             *([self._wait_until_idle(idle_s)] if idle_s else []),
         ]

@@ -28,7 +28,7 @@ from yarn_gpu_scheduler.core.resources import NOTHING
 from yarn_gpu_scheduler.devices import allowed_devices, within_devices, without_devices
 from yarn_gpu_scheduler.group_commit import GroupCommit
 from yarn_gpu_scheduler.job_folders import JobFolders
-from yarn_gpu_scheduler.origins import copied
+from yarn_gpu_scheduler.origins import Origins, copied
 from yarn_gpu_scheduler.pipelines import Pipelines
 from yarn_gpu_scheduler.runtimes import check_runtime
 from yarn_gpu_scheduler.service import Service
@@ -68,6 +68,7 @@ class Submissions:
         self._checkpoints = checkpoints
         self._admission = Admission(config, service)
         self._pipelines = Pipelines(service)
+        self.origins = Origins(service, checkpoints)
         self._group = GroupCommit(service)
         self._job_root = (config.job_root or f"{config.state_dir}/jobs").rstrip("/")
         self._last_number = service.journal.last_number()
@@ -85,6 +86,15 @@ class Submissions:
         first = request.request_id and self._service.journal.requested(owner, request.request_id)
         return self._service.current(first) if first else None
 
+    async def find_origin(self, request: SubmitJobRequest, caller: Caller) -> Checkpoint | None:
+        """The checkpoint to copy now. A job whose `after` is unmet gets its copy later."""
+        if not request.from_job_id or self.repeated(request, caller.name):
+            return None
+        if self._pipelines.is_unmet(JobSpec.from_proto(request.spec), caller):
+            self.origins.check_can_exist(request.from_job_id, request.from_checkpoint)
+            return None
+        return await self.origins.find(request.from_job_id, request.from_checkpoint)
+
     async def submit(
         self, request: SubmitJobRequest, caller: Caller, origin: Checkpoint | None
     ) -> Job:
@@ -101,7 +111,8 @@ class Submissions:
         def queue(made: _Made | None = None) -> Job:
             if first := self.repeated(request, owner):
                 return first
-            return self._queue(request, made or self._make(request, caller, whole, spec))
+            made = made or self._make(request, caller, whole, spec)
+            return self._queue(request, made, copy_from="" if origin else request.from_job_id)
 
         if not origin or self.repeated(request, owner):
             return await self._group.join(queue)
@@ -125,6 +136,7 @@ class Submissions:
             job_id=ids[0],
             owner=owner,
             folder=f"{self._job_root}/{ids[0]}",
+            from_checkpoint=request.from_checkpoint,
             node_env=without_devices(request.local_env) if self._config.backend == "local" else {},
         )
         blank = Job(ids[0], number, owner, 0, NOTHING, time.time())
@@ -135,11 +147,11 @@ class Submissions:
         self._last_number = jobs[-1].number
         return _Made(jobs, tuple(task for _, task in made), spec)
 
-    def _queue(self, request: SubmitJobRequest, made: _Made) -> Job:
+    def _queue(self, request: SubmitJobRequest, made: _Made, copy_from: str) -> Job:
         jobs, tasks, spec = made
         ids = [job.id for job in jobs]
         self._admission.check_room(jobs[0].owner, ids[0], len(ids))
-        self._pipelines.gate_new(jobs, spec)
+        self._pipelines.gate_new(jobs, spec, copy_from)
 
         def write() -> None:
             for job, task in zip(jobs, tasks, strict=True):

@@ -7,7 +7,8 @@ from past import DAY, past_job, record, service_on
 
 from yarn_gpu.spec import After, JobSpec
 from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import State, Sweep
+from yarn_gpu_scheduler.core.gates import COPIED
+from yarn_gpu_scheduler.core.jobs import Condition, State, Sweep
 from yarn_gpu_scheduler.operations import pruning
 from yarn_gpu_scheduler.operations.config import Retention
 from yarn_gpu_scheduler.operations.usage import usage_between
@@ -66,6 +67,14 @@ def test_a_sweep_stays_whole_while_an_unfinished_job_names_it(journal, root, add
     add(5, state=State.SUSPENDED, after=After(succeeded="sweep-1-bcdfg"))
     assert prune(journal)
     assert left()[0] == [1, 2, 5]
+
+
+def test_a_job_stays_until_another_has_copied_its_checkpoint(journal, root, add, left):
+    add(1, 2)
+    after = (Condition("1-bcdfg", COPIED),)
+    record(journal, [past_job(3, state=State.SUSPENDED, after=after, gated=True)], root)
+    assert prune(journal)
+    assert left()[0] == [1, 3]
 
 
 @pytest.mark.parametrize("last", [{"end_s": time.time()}, {"state": State.SUSPENDED}])

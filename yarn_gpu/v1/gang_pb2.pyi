@@ -85,6 +85,7 @@ class Task(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     ALLOCATION_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
+    FROM_CHECKPOINT_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_URL_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
@@ -98,6 +99,8 @@ class Task(_message.Message):
     """Counts the resumes that changed the spec or the snapshot."""
     allocation: _builtins.int
     owner: _builtins.str
+    from_checkpoint: _builtins.str
+    """The checkpoint that `submit --from` named, for a job that copies it once its `after` is met."""
     environment_url: _builtins.str
     """Where the uploaded environment is: an archive, or on the local backend a folder."""
     @_builtins.property
@@ -130,11 +133,12 @@ class Task(_message.Message):
         revision: _builtins.int = ...,
         allocation: _builtins.int = ...,
         owner: _builtins.str = ...,
+        from_checkpoint: _builtins.str = ...,
         environment_url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "environment_url", b"environment_url", "folder", b"folder", "job_id", b"job_id", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

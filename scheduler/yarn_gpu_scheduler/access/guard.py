@@ -139,11 +139,13 @@ class Guard(grpc.aio.ServerInterceptor):
         # Handlers see ids alone, since a name may mean another job by the time that they look.
         for field in JOB_FIELDS:
             if given := getattr(request, field, ""):
-                job = self._references.job(given, caller)
-                setattr(request, field, job.id)
-                call.subject[field] = job.id
-                if field == "job_id":
-                    call.subject["owner"] = job.owner
+                if field == "from_job_id":
+                    found = self._references.origin(given, caller)
+                else:
+                    job = self._references.job(given, caller)
+                    found, call.subject["owner"] = job.id, job.owner
+                setattr(request, field, found)
+                call.subject[field] = found
         if given := getattr(request, "sweep_id", ""):
             sweep, call.subject["owner"] = self._references.sweep(given, caller)
             request.sweep_id = call.subject["sweep_id"] = sweep.id

@@ -61,9 +61,8 @@ class PublicApi(SchedulerServiceServicer):
 
     async def SubmitJob(self, request: api.SubmitJobRequest, context: Any) -> api.SubmitJobResponse:
         async with refusals(context):
-            caller, origin = caller_of(context), None
-            if request.from_job_id and not self._submissions.repeated(request, caller.name):
-                origin = await self._checkpoints.find(request.from_job_id, request.from_checkpoint)
+            caller = caller_of(context)
+            origin = await self._submissions.find_origin(request, caller)
             job = await self._submissions.submit(request, caller, origin)
             return api.SubmitJobResponse(job=self._message(job))
 

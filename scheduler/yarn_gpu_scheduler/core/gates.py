@@ -17,12 +17,34 @@ from yarn_gpu_scheduler.core.policy import Wait
 _VERBS = {"succeeded": "succeed", "failed": "fail", "ended": "end"}
 _PAST = {State.SUCCEEDED: "succeeded", State.FAILED: "failed", State.CANCELLED: "was cancelled"}
 _CONDITIONS_NAMED = 5
+# The ending of a condition that waits for a copy of its target's checkpoint, which `submit --from`
+# asks for. No job's end meets it: origins.py removes it once it has made the copy.
+COPIED = "copied"
+COPYING_CHECKPOINT = "COPYING_CHECKPOINT"
+
+
+def awaited_ends(job: Job) -> tuple[Condition, ...]:
+    """The conditions of its spec's `after` that have yet to be met."""
+    return tuple(condition for condition in job.after if condition.ending != COPIED)
+
+
+def awaited_copy(job: Job) -> str:
+    """The id of the job or the sweep whose checkpoint it has yet to get, or ""."""
+    return next((condition.target for condition in job.after if condition.ending == COPIED), "")
 
 
 def gate_of(job: Job) -> Wait:
-    if job.after or not job.sweep:
-        more = len(job.after) - _CONDITIONS_NAMED
-        named = " and ".join(map(_awaited, job.after[:_CONDITIONS_NAMED]))
+    ends = awaited_ends(job)
+    if job.after and not ends:
+        source = awaited_copy(job)
+        source = f"the best job of {source}" if is_sweep_id(source) else f"job {source}"
+        message = f"It waits for its copy of the checkpoint of {source}."
+        if job.reason == COPYING_CHECKPOINT:
+            message += f" {job.message}"
+        return Wait(COPYING_CHECKPOINT, message)
+    if ends or not job.sweep:
+        more = len(ends) - _CONDITIONS_NAMED
+        named = " and ".join(map(_awaited, ends[:_CONDITIONS_NAMED]))
         return Wait("AFTER", f"It waits for {named}{f', and for {more} more' * (more > 0)}.")
     most = counted(job.sweep.max_running or 0, "job")
     return Wait("SWEEP_CAP", f"Its sweep runs at most {most} at once, and others go first.")
@@ -103,7 +125,7 @@ class Gates:
                 seen |= due
                 jobs = [other for each in due for other in self.unfinished(each)]
                 jobs += [self._jobs[each] for each in due if each in self._jobs]
-                due = {condition.target for other in jobs for condition in other.after} - seen
+                due = {end.target for other in jobs for end in awaited_ends(other)} - seen
             if due:
                 return target
         return None

@@ -12,6 +12,7 @@ from yarn_gpu.threads import in_thread
 from yarn_gpu.units import counted, format_duration
 from yarn_gpu_scheduler.backends.backend import job_id_in
 from yarn_gpu_scheduler.core import events as ev
+from yarn_gpu_scheduler.core.gates import awaited_copy
 from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.journal import PrunedFolder
 from yarn_gpu_scheduler.operations.config import Retention
@@ -94,13 +95,14 @@ class Pruning:
 
     def _mentioned(self) -> set[str]:
         """A job may read another's folder by its path, or keep its own checkpoints there.
+        It may also have yet to copy the other's checkpoint.
 
         The id of a sweep, as in `after`, stands for all its jobs.
         """
         for job in self._service.core.jobs.values():
             if job.id not in self._mentions:
                 place = job.checkpoint.place if job.checkpoint else ""
-                text = f"{self._journal.task(job.id).spec} {place}"
+                text = f"{self._journal.task(job.id).spec} {place} {awaited_copy(job)}"
                 self._mentions[job.id] = {job.id, *_JOB_ID.findall(text)}
         ids = set[str]().union(*self._mentions.values())
         sweep_ids = list(filter(is_sweep_id, ids))
