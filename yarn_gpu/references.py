@@ -2,6 +2,8 @@
 
 import re
 
+from yarn_gpu.errors import BadInputError
+
 LAST = "last"
 # After whatever names a sweep: its best job.
 BEST = "/best"
@@ -14,6 +16,15 @@ def sweep_id_from(first_job_id: str) -> str:
 
 def is_sweep_id(text: str) -> bool:
     return bool(_SWEEP_ID.fullmatch(text))
+
+
+def split_checkpoint(text: str) -> tuple[str, str]:
+    """The two parts of JOB:CHECKPOINT. The second is empty if only a job is named."""
+    job, colon, checkpoint = text.partition(":")
+    # An unset shell variable must not turn a choice into the default.
+    if colon and not (job and checkpoint):
+        raise BadInputError(f"Give JOB or JOB:CHECKPOINT, not {text[:200]!r}.")
+    return job, checkpoint
 
 
 def is_number(text: str) -> bool:

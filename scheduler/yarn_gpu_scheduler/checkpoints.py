@@ -10,6 +10,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.storage.checkpoint_files import DamagedError, checked_path, location, read_file
 from yarn_gpu.storage.checkpoint_places import Places, best_of
+from yarn_gpu.storage.lineage import lineage
 from yarn_gpu.storage.store import Opener
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 from yarn_gpu.v1.gang_pb2 import Task
@@ -44,7 +45,7 @@ class Checkpoints:
 
     def best(self, task: Task, kept: Sequence[Checkpoint]) -> Checkpoint | None:
         policy = JobSpec.from_proto(task.spec).checkpoint
-        return best_of(kept, policy.best if policy else None)
+        return best_of(lineage(kept), policy.best if policy else None)
 
     def find(self, task: Task, name: str) -> Checkpoint:
         kept = list(self.kept(task).values())

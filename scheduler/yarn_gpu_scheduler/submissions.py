@@ -16,14 +16,14 @@ from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler import sweeps
+from yarn_gpu_scheduler import resuming, sweeps
 from yarn_gpu_scheduler.access.admission import Admission
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.checkpoints import Checkpoints
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.explain import smaller_gang, token_warnings
-from yarn_gpu_scheduler.core.jobs import Job, State
+from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.core.resources import NOTHING
 from yarn_gpu_scheduler.devices import allowed_devices, within_devices, without_devices
 from yarn_gpu_scheduler.group_commit import GroupCommit
@@ -180,7 +180,7 @@ class Submissions:
         return job
 
     async def resume(self, request: ResumeJobRequest, caller: Caller) -> Job:
-        journal, admitted = self._service.journal, None
+        journal, checked, chosen = self._service.journal, None, None
         # The job can change while it is being checked, and then it is checked again.
         while True:
             old = self._service.job(request.job_id)
@@ -188,15 +188,13 @@ class Submissions:
                 return old
             task = journal.task(old.id)
             spec = JobSpec.from_proto(request.spec if request.HasField("spec") else task.spec)
-            if admitted == spec:
+            if checked == (spec, len(old.attempts), old.state):
                 break
-            await self._admission.check(caller, old.owner, admitted := spec)
-        if not (old.state.ended or old.state == State.SUSPENDED):
-            raise YarnGpuError(
-                f"Job {old.id} is {old.state}, and only a suspended or ended job can be resumed. "
-                "To change it, suspend it first.",
-                reason="WRONG_STATE",
-            )
+            checked = (spec, len(old.attempts), old.state)
+            await self._admission.check(caller, old.owner, spec)
+            resuming.check_request(old, request)
+            if request.checkpoint:
+                chosen = await in_thread(self._checkpoints.find, task, request.checkpoint)
         if request.snapshot_id != task.snapshot_id:
             self._check_snapshot(request.snapshot_id, caller)
         given = self._spool.secrets(old.id) if task.spec.secrets and not old.state.ended else {}
@@ -216,6 +214,7 @@ class Submissions:
                 reason="NOT_OWNER",
             )
         job = replace(old, resume_request_id=request.request_id)
+        job = resuming.with_choice(job, chosen, from_start=request.from_start)
         job = self._apply(job, task, spec, request, given, kept_workers(old, before, spec))
         task.revision += (before, snapshot_id) != (spec, task.snapshot_id)
         if job.time_left_s == 0:

@@ -15,6 +15,7 @@ from yarn_gpu_scheduler.core import timing
 from yarn_gpu_scheduler.core.jobs import (
     Attempt,
     Checkpoint,
+    Choice,
     EndReason,
     Gpu,
     Job,
@@ -183,31 +184,45 @@ def reason_from_proto(number: int) -> EndReason | None:
 
 
 def training_from_proto(message: gang_pb2.Training) -> Training:
-    progress = checkpoint = None
+    progress = None
     if message.HasField("progress"):
         total = message.progress.total_steps if message.progress.HasField("total_steps") else None
         left_s = min(max(0, message.progress.time_left.seconds), _LATEST_S) or None
         metrics = _metrics(message.progress.metrics)
         progress = Progress(message.progress.step, total, metrics, left_s)
-    if (saved := message.checkpoint).name:
-        checkpoint = Checkpoint(
-            saved.name[:_MAX_NAME_CHARACTERS],
-            saved.place[:_MAX_MESSAGE_CHARACTERS],
-            saved.step if saved.HasField("step") else None,
-            saved.attempt,
-            saved.size_bytes,
-            saved.sha256[:64],
-            min(max(0, saved.create_time.seconds), _LATEST_S),
-            _metrics(saved.metrics),
-        )
     return Training(
         progress,
-        checkpoint,
+        checkpoint_from_proto(message.checkpoint),
         message.resumed_from[:_MAX_NAME_CHARACTERS],
         min(max(0, message.save_time.seconds + message.save_time.nanos / 1e9), _LATEST_S) or None,
         tuple(text[:_MAX_MESSAGE_CHARACTERS] for text in message.warnings[-_MAX_WARNINGS:]),
         message.save_answered,
         message.save_error[:_MAX_MESSAGE_CHARACTERS],
+        checkpoint_from_proto(message.fallback),
+        message.wrote_state,
+        message.first_step,
+        message.repeats_steps,
+    )
+
+
+def checkpoint_from_proto(saved: checkpoint_pb2.Checkpoint) -> Checkpoint | None:
+    if not saved.name:
+        return None
+    return Checkpoint(
+        saved.name[:_MAX_NAME_CHARACTERS],
+        saved.place[:_MAX_MESSAGE_CHARACTERS],
+        saved.step if saved.HasField("step") else None,
+        saved.attempt,
+        saved.size_bytes,
+        saved.sha256[:64],
+        min(max(0, saved.create_time.seconds), _LATEST_S),
+        _metrics(saved.metrics),
+    )
+
+
+def choice_to_proto(choice: Choice) -> gang_pb2.CheckpointChoice:
+    return gang_pb2.CheckpointChoice(
+        checkpoint=choice.checkpoint, after_attempt=choice.after_attempt, note=choice.note
     )
 
 

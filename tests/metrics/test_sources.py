@@ -13,6 +13,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.training import Run
 from yarn_gpu.v1.checkpoint_pb2 import Progress
+from yarn_gpu.worker.logged_steps import LoggedSteps
 from yarn_gpu.worker.patterns import Patterns
 
 CAFFE = """\
@@ -35,6 +36,7 @@ class Heard:
 
     def __init__(self):
         self.series, self.notes, self.progress = {}, [], Progress()
+        self.steps = LoggedSteps()
 
     def show(self, source, name, value):
         self.progress.metrics[name] = value

@@ -55,7 +55,7 @@ def test_a_virtualenv_is_uploaded_once_and_runs_without_its_original(cluster, ve
     job = first.stdout.strip()
     cluster.succeeds(job)
     shutil.rmtree(file.parent)
-    cluster.run("resume", job, "--set", f"command={command}")
+    cluster.run("resume", job, "--from-start", "--set", f"command={command}")
     cluster.succeeds(job)
     greeting, *rest = cluster.lines(job)
     assert greeting.startswith(f"greeted from {cluster.state_dir}/containers/")
@@ -87,7 +87,8 @@ def test_an_archive_and_extras_reach_the_job_and_a_resume_can_replace_them(clust
     ]
 
     (venv / "share/test").write_text("changed")
-    assert uploaded(cluster.run("resume", job, "--set", "runtime.venv=venv", cwd=tmp_path))
+    again = ("resume", job, "--from-start", "--set", "runtime.venv=venv")
+    assert uploaded(cluster.run(*again, cwd=tmp_path))
     cluster.succeeds(job)
     assert "changed" in cluster.lines(job, attempt=2)
 
@@ -132,7 +133,7 @@ def test_a_conda_environment_brings_its_python_and_learns_its_new_place(cluster,
     assert cluster.run("submit", file, "--set", "command=true").stderr == ""
     cluster.succeeds(job)
     shutil.rmtree(prefix)
-    cluster.run("resume", job, "--set", "command=greet && python probe.py")
+    cluster.run("resume", job, "--from-start", "--set", "command=greet && python probe.py")
     cluster.succeeds(job)
     greeting, *rest = cluster.lines(job)
     assert greeting.startswith(f"greeted from {cluster.state_dir}/containers/")

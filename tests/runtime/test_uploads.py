@@ -83,7 +83,7 @@ def test_an_operator_resumes_a_job_with_its_owners_environment(shared, venv):
     owner = with_token(shared, "owner")
     job = owner.run("submit", shared.job_file("greet", runtime={"venv": str(venv)})).stdout.strip()
     shared.cancel_all()
-    assert "Uploading" not in shared.run("resume", job).stderr
+    assert "Uploading" not in shared.run("resume", job, "--from-start").stderr
     shared.succeeds(job)
 
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 from simulation.ranks import Gang, advance
 from yarn_gpu_scheduler.core import events as ev
+from yarn_gpu_scheduler.core import fallback
 from yarn_gpu_scheduler.core.jobs import State
 
 _OWN_FAULTS = ("RANK_FAILED", "LAUNCH_FAILED", "OUT_OF_MEMORY", "CHECKPOINT_FAILED")
@@ -91,16 +92,26 @@ class Promises:
         self.require(fresh, "5", f"{who} writes the log of attempt {rank.number} a second time")
         steps = {peer.setting.step for peer in (*gang.ranks, rank)}
         self.require(len(steps) == 1, "1", f"the gang of {who} resumes from steps {steps}")
-        kept = self._kept[task.job_id].values()
-        newest = max((int(c["step"]) for c in kept if c["place"] not in self.damaged), default=0)
+        kept, unfit = self._kept[task.job_id].values(), self.damaged | self._suspects(task.job_id)
+        newest = max((int(c["step"]) for c in kept if c["place"] not in unfit), default=0)
         behind = not gang.ranks and rank.setting.step < newest
         self.require(not behind, "4", f"{who} resumes from before its checkpoint at {newest}")
+        if not gang.ranks and fallback.is_trying(self._durable(task.job_id)):
+            self.world.count("job falls back", who)
         if not gang.ranks and self._stayed(task, rank.number):
             self.world.count("containers kept for another slice", who)
         gang.ranks.append(rank)
         rank.gang = gang
         self.running.append(rank)
         self.world.moment("start", container.process)
+
+    def _suspects(self, job_id):
+        """The places of checkpoints from which a gang resumed, and then failed by its own fault."""
+        return {
+            gang.ranks[0].setting.restored.place
+            for gang in self.gangs.values()
+            if gang.job_id == job_id and gang.guilty and gang.ranks[0].setting.restored
+        }
 
     def _stayed(self, task, number):
         before = self._durable(task.job_id).attempts[: number - 1][-1:]

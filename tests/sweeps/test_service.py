@@ -51,7 +51,7 @@ class Site:
 
     def resume(self, job, **keys):
         spec = JobSpec(command="true", **keys).to_proto() if keys else None
-        request = ResumeJobRequest(job_id=job.id, spec=spec)
+        request = ResumeJobRequest(job_id=job.id, spec=spec, from_start=True)
         return asyncio.run(self.submissions.resume(request, OWNER))
 
     def end(self, job, reason=EndReason.COMPLETED, **metrics):
@@ -94,7 +94,7 @@ def test_a_sweep_is_queued_once_and_each_job_has_its_own_params_and_secrets(site
 
 def test_an_operators_own_secrets_never_reach_a_job_that_they_resume(site):
     job = site.submit(secrets=("KEY",), values={"KEY": "the owner's"})
-    request = ResumeJobRequest(job_id=job.id, secrets={"KEY": "the operator's"})
+    request = ResumeJobRequest(job_id=job.id, secrets={"KEY": "the operator's"}, from_start=True)
     site.service.handle(ev.SuspendRequested(job.id))
     asyncio.run(site.submissions.resume(request, ADMIN))
     assert site.submissions.task(job.id).secrets == {"KEY": "the owner's"}

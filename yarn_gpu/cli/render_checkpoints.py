@@ -18,7 +18,7 @@ def checkpoint_table(listing: ListCheckpointsResponse) -> list[str]:
             (
                 each.name,
                 ", ".join(marks),
-                str(each.step) if each.HasField("step") else "-",
+                str(each.step if each.HasField("step") else each.logged_step or "-"),
                 str(each.attempt or "-"),
                 size(each.size_bytes),
                 local_time(each.create_time.seconds),

@@ -16,6 +16,7 @@ from yarn_gpu.client.job_calls import (
     id_of,
 )
 from yarn_gpu.errors import DeadlineError, UnreachableError, own_errors
+from yarn_gpu.references import split_checkpoint
 from yarn_gpu.v1 import api_pb2, spec_pb2
 from yarn_gpu.v1.job_pb2 import Job
 
@@ -97,14 +98,17 @@ class Client(JobCalls):
         *,
         overrides: Overrides = (),
         update_code: bool = False,
+        from_start: bool = False,
         secrets: Mapping[str, str] | None = None,
         request_id: str | None = None,
         snapshot_id: str = "",
     ) -> Job:
         """Queue a suspended or ended job again, to go on from its last checkpoint.
 
+        "JOB:CHECKPOINT" names another checkpoint, and `from_start` runs the job again from nothing.
         `update_code` takes a new snapshot. A protocol message or a `snapshot_id` is sent as it is.
         """
+        job_id, checkpoint = split_checkpoint(id_of(job_id))
         if spec is None and not snapshot_id:
             from yarn_gpu.client import staging
 
@@ -117,6 +121,8 @@ class Client(JobCalls):
             snapshot_id=snapshot_id,
             secrets=secrets,
             request_id=request_id or os.urandom(16).hex(),
+            checkpoint=checkpoint,
+            from_start=from_start,
         )
         return self._transport.call(self._stub.ResumeJob, request).job
 

@@ -19,6 +19,7 @@ from yarn_gpu.master.members import (
     unreachable_advice,
     why_unsaved,
 )
+from yarn_gpu.master.resumption import Resumption
 from yarn_gpu.master.saves import Saves
 from yarn_gpu.master.stalls import Stalls
 from yarn_gpu.units import format_duration
@@ -62,6 +63,7 @@ class Gang:
         self._first_order = AllocationOrder()
         self._members = [Member(index, node) for index, node in enumerate(claim.task.nodes)]
         self._saves = Saves(claim.task.spec, save_every_s)
+        self.resumption = Resumption(claim.task)
         # Still to try, newest first. None until the job folder is claimed.
         self._checkpoints: list[Checkpoint] | None = None
         self._start_deadline_s = now_s + _seconds(claim.start_timeout)
@@ -212,7 +214,7 @@ class Gang:
             message = f"Checkpoint {self.damaged[-1]} is damaged: {damage}."
             self._saves.warn(f"{message} It was skipped.")
             if not self._checkpoints:
-                advice = "There is none before it. To start over, submit the job again."
+                advice = "There is none before it. To start over, resume it with --from-start."
                 self._end(job.END_REASON_CHECKPOINT_FAILED, f"{message} {advice}")
 
     def _scheduler_ordered(self, order: AllocationOrder) -> None:
@@ -225,6 +227,7 @@ class Gang:
             self._attempt, self._start_s, self._first_order = order.attempt, self._now_s, order
             self._ambiguous = ambiguous_addresses(self._members)
             self._saves.start(self._restore, self._now_s)
+            self.resumption.start(self._checkpoints or (), self._saves.training)
             if order.run_for_reason:
                 self._stop_at_s = self._now_s + _seconds(order.run_for)
         self._saves.request(order.save_request)
@@ -320,6 +323,7 @@ class Gang:
         saves, members = self._saves, self._members
         reports = [member.report for member in members]
         saves.follow_progress(reports, self._now_s)
+        self.resumption.follow(reports, saves.training, self._now_s)
         if self._cause is None:
             saves.ask(reports, self._now_s)
         elif not self._captured and all(member.gone for member in members):

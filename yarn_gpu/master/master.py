@@ -239,7 +239,10 @@ class _Master:
             published = ev.Published(None, "the master could not go on")
             try:
                 arguments = (order.save, order.parts, gang.report.attempt, tuple(gang.damaged))
-                published = ev.Published(await in_thread(self._publisher.publish, *arguments))
+                logged = gang.resumption.logged
+                published = ev.Published(
+                    await in_thread(self._publisher.publish, *arguments, logged)
+                )
             except OSError as error:
                 published = ev.Published(None, str(error), isinstance(error, OutageError))
             except UncertainError as error:

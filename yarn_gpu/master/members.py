@@ -151,4 +151,5 @@ def news_in(report: wire.WorkerReport) -> wire.WorkerReport:
     news.ClearField("gpu_use")
     news.library.ClearField("progress")
     news.library.ClearField("pulses")
+    news.library.ClearField("logged")
     return news

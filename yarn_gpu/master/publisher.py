@@ -7,11 +7,12 @@ import time
 from collections.abc import Collection, Sequence
 
 from yarn_gpu.master.merging import Merged, merge
+from yarn_gpu.master.retention import Retention
 from yarn_gpu.spec import CheckpointPolicy
 from yarn_gpu.storage.checkpoint_files import location
-from yarn_gpu.storage.checkpoint_places import Places, best_of
+from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.records import Records, SupersededError
-from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
+from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, Progress
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId, SavePart
 
@@ -27,6 +28,7 @@ class UncertainError(Exception):
 
 class Publisher:
     def __init__(self, task: Task, policy: CheckpointPolicy, records: Records) -> None:
+        self._task = task
         self._allocation = task.allocation
         self._policy = policy
         self._records = records
@@ -37,12 +39,13 @@ class Publisher:
     def claim(self) -> list[Checkpoint]:
         """The checkpoints to resume from, newest first."""
         self._number, self._kept = self._records.claim(self._allocation)
+        self._retention = Retention(self._task, self._policy, self._kept.values())
         return self.reopen()
 
     def reopen(self) -> list[Checkpoint]:
         """The claim holds for every attempt of the allocation."""
         self.tidy()
-        return list(self._kept.values())
+        return self._retention.history(self._kept.values())
 
     def tidy(self) -> None:
         try:
@@ -52,7 +55,12 @@ class Publisher:
             _log.warning("Partial checkpoints could not be removed: %s", error)
 
     def publish(
-        self, save: SaveId, parts: Sequence[SavePart], attempt: int, damaged: Collection[str]
+        self,
+        save: SaveId,
+        parts: Sequence[SavePart],
+        attempt: int,
+        damaged: Collection[str],
+        logged: Progress | None = None,
     ) -> Checkpoint | None:
         """None if there is nothing new. With no parts, it only clears away a save that failed."""
         # A damaged checkpoint takes no kept one's turn. Its data stays, for its owner to look at.
@@ -62,7 +70,8 @@ class Publisher:
             self._places.remove_unsettled(self._is_superseded)
             merged = merge(parts)
             checkpoint = self._describe(save, parts, merged, attempt)
-            last = next(iter(self._kept.values()), Checkpoint())
+            self._retention.label(checkpoint, logged)
+            last = next(iter(self._retention.history(self._kept.values())), Checkpoint())
             if not merged or (save.capture and checkpoint.sha256 == last.sha256):
                 return None
             if len(merged) > _MAX_FILES:
@@ -129,12 +138,7 @@ class Publisher:
     def _commit(self, checkpoint: Checkpoint) -> None:
         number = self._number + 1
         candidates = {number: checkpoint, **self._kept}
-        best = best_of(candidates.values(), self._policy.best)
-        kept = {
-            key: candidate
-            for age, (key, candidate) in enumerate(candidates.items())
-            if age < self._policy.keep or candidate is best
-        }
+        kept = self._retention.to_keep(candidates)
         for tries_left in reversed(range(_MANIFEST_TRIES)):
             try:
                 self._records.publish(number, self._allocation, checkpoint, kept)

@@ -43,11 +43,11 @@ def move_to_free_name(
 
 
 def best_of(checkpoints: Iterable[Checkpoint], best: BestCheckpoint | None) -> Checkpoint | None:
-    """Of equals, the oldest, given newest first."""
+    """Only finite values rank. Of equals, the oldest wins, given newest first."""
     if best is None:
         return None
     sign = 1 if best.direction == "min" else -1
-    scored = [c for c in checkpoints if not math.isnan(c.metrics.get(best.metric, math.nan))]
+    scored = [c for c in checkpoints if math.isfinite(c.metrics.get(best.metric, math.nan))]
     return min(reversed(scored), key=lambda c: sign * c.metrics[best.metric], default=None)
 
 

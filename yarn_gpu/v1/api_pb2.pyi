@@ -571,11 +571,19 @@ class ResumeJobRequest(_message.Message):
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    FROM_START_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     snapshot_id: _builtins.str
     """Empty: unchanged. The earlier snapshot is kept."""
     request_id: _builtins.str
     """A repeat of the key of the job's last resume does nothing."""
+    checkpoint: _builtins.str
+    """Go on from this checkpoint: a name, "best" or "last". The newer ones are kept."""
+    from_start: _builtins.bool
+    """Start from nothing, and keep the checkpoints. Without it, a job that succeeded and has no
+    checkpoint is refused with the reason NOTHING_TO_RESUME.
+    """
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec:
         """Absent: unchanged."""
@@ -592,10 +600,12 @@ class ResumeJobRequest(_message.Message):
         snapshot_id: _builtins.str = ...,
         secrets: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         request_id: _builtins.str = ...,
+        checkpoint: _builtins.str = ...,
+        from_start: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "request_id", b"request_id", "secrets", b"secrets", "snapshot_id", b"snapshot_id", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "from_start", b"from_start", "job_id", b"job_id", "request_id", b"request_id", "secrets", b"secrets", "snapshot_id", b"snapshot_id", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -56,7 +56,7 @@ class SchedulerServiceStub:
     SuspendJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.SuspendJobRequest, _api_pb2.SuspendJobResponse]
     """The job saves, gives up its GPUs and waits for ResumeJob."""
     ResumeJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.ResumeJobRequest, _api_pb2.ResumeJobResponse]
-    """Queues a suspended or ended job again. It goes on from its last checkpoint."""
+    """Queues a suspended or ended job again. By default it goes on from its last checkpoint."""
     ListCheckpoints: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListCheckpointsRequest, _api_pb2.ListCheckpointsResponse]
     """Newest first."""
     SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_api_pb2.SaveCheckpointRequest, _api_pb2.SaveCheckpointResponse]
@@ -97,7 +97,7 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     SuspendJob: _aio.UnaryUnaryMultiCallable[_api_pb2.SuspendJobRequest, _api_pb2.SuspendJobResponse]  # type: ignore[assignment]
     """The job saves, gives up its GPUs and waits for ResumeJob."""
     ResumeJob: _aio.UnaryUnaryMultiCallable[_api_pb2.ResumeJobRequest, _api_pb2.ResumeJobResponse]  # type: ignore[assignment]
-    """Queues a suspended or ended job again. It goes on from its last checkpoint."""
+    """Queues a suspended or ended job again. By default it goes on from its last checkpoint."""
     ListCheckpoints: _aio.UnaryUnaryMultiCallable[_api_pb2.ListCheckpointsRequest, _api_pb2.ListCheckpointsResponse]  # type: ignore[assignment]
     """Newest first."""
     SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_api_pb2.SaveCheckpointRequest, _api_pb2.SaveCheckpointResponse]  # type: ignore[assignment]
@@ -189,7 +189,7 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _api_pb2.ResumeJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.ResumeJobResponse, _abc.Awaitable[_api_pb2.ResumeJobResponse]]:
-        """Queues a suspended or ended job again. It goes on from its last checkpoint."""
+        """Queues a suspended or ended job again. By default it goes on from its last checkpoint."""
 
     @_abc_1.abstractmethod
     def ListCheckpoints(

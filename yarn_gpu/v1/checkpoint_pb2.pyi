@@ -55,6 +55,11 @@ class Checkpoint(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     SHA256_FIELD_NUMBER: _builtins.int
+    ONLY_LOGS_CHANGED_FIELD_NUMBER: _builtins.int
+    LOGGED_STEP_FIELD_NUMBER: _builtins.int
+    LOGGED_TOTAL_STEPS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    SET_ASIDE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Such as "step-500", or "step-500-v1" if that was taken."""
     step: _builtins.int
@@ -66,6 +71,16 @@ class Checkpoint(_message.Message):
     size_bytes: _builtins.int
     sha256: _builtins.str
     """Over the paths and checksums of all its files."""
+    only_logs_changed: _builtins.bool
+    """For a plain command: nothing but log files differs from the checkpoint before."""
+    logged_step: _builtins.int
+    """For a plain command: the last step that it had logged, or 0 if it had logged none. Absent if
+    its steps do not count the whole run.
+    """
+    logged_total_steps: _builtins.int
+    """The total that it had logged with that step, or 0."""
+    revision: _builtins.int
+    """How many resumes had changed the job's code or settings when it was saved."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -75,6 +90,12 @@ class Checkpoint(_message.Message):
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckpointFile]:
         """Left out of a Job and of lists."""
+
+    @_builtins.property
+    def set_aside(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The earlier checkpoints that this one does not follow from, because the job went on from an
+        older one or from the start. They are never pruned.
+        """
 
     def __init__(
         self,
@@ -88,13 +109,23 @@ class Checkpoint(_message.Message):
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         files: _abc.Iterable[Global___CheckpointFile] | None = ...,
         sha256: _builtins.str = ...,
+        only_logs_changed: _builtins.bool = ...,
+        logged_step: _builtins.int | None = ...,
+        logged_total_steps: _builtins.int = ...,
+        revision: _builtins.int = ...,
+        set_aside: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "create_time", b"create_time", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "create_time", b"create_time", "logged_step", b"logged_step", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "attempt", b"attempt", "create_time", b"create_time", "files", b"files", "metrics", b"metrics", "name", b"name", "place", b"place", "sha256", b"sha256", "size_bytes", b"size_bytes", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "attempt", b"attempt", "create_time", b"create_time", "files", b"files", "logged_step", b"logged_step", "logged_total_steps", b"logged_total_steps", "metrics", b"metrics", "name", b"name", "only_logs_changed", b"only_logs_changed", "place", b"place", "revision", b"revision", "set_aside", b"set_aside", "sha256", b"sha256", "size_bytes", b"size_bytes", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__logged_step: _TypeAlias = _typing.Literal["logged_step"]  # noqa: Y015
+    _WhichOneofArgType__logged_step: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step"]  # noqa: Y015
     _WhichOneofReturnType__step: _TypeAlias = _typing.Literal["step"]  # noqa: Y015
     _WhichOneofArgType__step: _TypeAlias = _typing.Literal["_step", b"_step"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logged_step) -> _WhichOneofReturnType__logged_step | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__step) -> _WhichOneofReturnType__step | None: ...
 
 Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015

@@ -87,6 +87,7 @@ class Task(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     FROM_CHECKPOINT_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_URL_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
     """The URL of the job folder."""
@@ -117,6 +118,10 @@ class Task(_message.Message):
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The node of each worker."""
 
+    @_builtins.property
+    def choice(self) -> Global___CheckpointChoice:
+        """Absent: the job goes on from its newest checkpoint."""
+
     def __init__(
         self,
         *,
@@ -135,14 +140,45 @@ class Task(_message.Message):
         owner: _builtins.str = ...,
         from_checkpoint: _builtins.str = ...,
         environment_url: _builtins.str = ...,
+        choice: Global___CheckpointChoice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+@_typing.final
+class CheckpointChoice(_message.Message):
+    """The checkpoint to go on from, in place of the newest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    AFTER_ATTEMPT_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
+    checkpoint: _builtins.str
+    """Empty: the job starts from nothing."""
+    after_attempt: _builtins.int
+    """The choice no longer applies once a later attempt than this has saved."""
+    note: _builtins.str
+    """Why the scheduler made the choice, for the log and for status. Empty if the owner made it."""
+    def __init__(
+        self,
+        *,
+        checkpoint: _builtins.str = ...,
+        after_attempt: _builtins.int = ...,
+        note: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_attempt", b"after_attempt", "checkpoint", b"checkpoint", "note", b"note"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckpointChoice: _TypeAlias = CheckpointChoice  # noqa: Y015
 
 @_typing.final
 class VisibleGpu(_message.Message):
@@ -253,10 +289,20 @@ class Training(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     SAVE_ANSWERED_FIELD_NUMBER: _builtins.int
     SAVE_ERROR_FIELD_NUMBER: _builtins.int
+    FALLBACK_FIELD_NUMBER: _builtins.int
+    WROTE_STATE_FIELD_NUMBER: _builtins.int
+    FIRST_STEP_FIELD_NUMBER: _builtins.int
+    REPEATS_STEPS_FIELD_NUMBER: _builtins.int
     resumed_from: _builtins.str
     save_answered: _builtins.int
     """The last AllocationOrder.save_request that has been served, and why it failed if it did."""
     save_error: _builtins.str
+    wrote_state: _builtins.bool
+    """It has published a checkpoint in which more than logs changed."""
+    first_step: _builtins.int
+    """The first step above 0 that it was seen to log."""
+    repeats_steps: _builtins.bool
+    """It has spent nearly all its time on steps that its checkpoint had reached already."""
     @_builtins.property
     def progress(self) -> _checkpoint_pb2.Progress: ...
     @_builtins.property
@@ -269,6 +315,12 @@ class Training(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def fallback(self) -> _checkpoint_pb2.Checkpoint:
+        """The checkpoint to try if the attempt fails now, without its files. Absent once the attempt has
+        logged a later step or written new state, and if code or settings have changed.
+        """
+
     def __init__(
         self,
         *,
@@ -279,10 +331,14 @@ class Training(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         save_answered: _builtins.int = ...,
         save_error: _builtins.str = ...,
+        fallback: _checkpoint_pb2.Checkpoint | None = ...,
+        wrote_state: _builtins.bool = ...,
+        first_step: _builtins.int = ...,
+        repeats_steps: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "progress", b"progress", "save_time", b"save_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fallback", b"fallback", "progress", b"progress", "save_time", b"save_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "progress", b"progress", "resumed_from", b"resumed_from", "save_answered", b"save_answered", "save_error", b"save_error", "save_time", b"save_time", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fallback", b"fallback", "first_step", b"first_step", "progress", b"progress", "repeats_steps", b"repeats_steps", "resumed_from", b"resumed_from", "save_answered", b"save_answered", "save_error", b"save_error", "save_time", b"save_time", "warnings", b"warnings", "wrote_state", b"wrote_state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -80,7 +80,7 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     END_REASON_CHECKPOINT_FAILED: _EndReason.ValueType  # 13
     """The ranks finished but their last save failed, or there is no checkpoint fit to resume from."""
     END_REASON_NO_PROGRESS: _EndReason.ValueType  # 14
-    """Several time slices in a row saved nothing new."""
+    """Several time slices in a row saved nothing new, or the job starts over in each."""
     END_REASON_PREEMPTED: _EndReason.ValueType  # 15
     """It was stopped for another job, and keeps its place in the queue."""
     END_REASON_STALLED: _EndReason.ValueType  # 16
@@ -120,7 +120,7 @@ END_REASON_SUSPENDED: EndReason.ValueType  # 12
 END_REASON_CHECKPOINT_FAILED: EndReason.ValueType  # 13
 """The ranks finished but their last save failed, or there is no checkpoint fit to resume from."""
 END_REASON_NO_PROGRESS: EndReason.ValueType  # 14
-"""Several time slices in a row saved nothing new."""
+"""Several time slices in a row saved nothing new, or the job starts over in each."""
 END_REASON_PREEMPTED: EndReason.ValueType  # 15
 """It was stopped for another job, and keeps its place in the queue."""
 END_REASON_STALLED: EndReason.ValueType  # 16
@@ -205,7 +205,7 @@ class Job(_message.Message):
 
     @_builtins.property
     def checkpoint(self) -> _checkpoint_pb2.Checkpoint:
-        """The newest, from which the next attempt resumes."""
+        """The one from which the next attempt resumes: the newest, unless an older one was chosen."""
 
     @_builtins.property
     def unsaved(self) -> _duration_pb2.Duration:

@@ -311,6 +311,7 @@ class LibraryReport(_message.Message):
     PULSES_FIELD_NUMBER: _builtins.int
     IN_LONG_PHASE_FIELD_NUMBER: _builtins.int
     STACKS_FIELD_NUMBER: _builtins.int
+    LOGGED_FIELD_NUMBER: _builtins.int
     attached: _builtins.int
     world_size: _builtins.int
     """How many ranks they say that the whole job has."""
@@ -329,6 +330,8 @@ class LibraryReport(_message.Message):
     def stacks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStack]:
         """Once they have been asked for and written to the log."""
 
+    @_builtins.property
+    def logged(self) -> Global___LoggedSteps: ...
     def __init__(
         self,
         *,
@@ -341,14 +344,44 @@ class LibraryReport(_message.Message):
         pulses: _abc.Iterable[Global___RankPulse] | None = ...,
         in_long_phase: _builtins.bool = ...,
         stacks: _abc.Iterable[Global___RankStack] | None = ...,
+        logged: Global___LoggedSteps | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["logged", b"logged", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "fence", b"fence", "highest_step", b"highest_step", "in_long_phase", b"in_long_phase", "progress", b"progress", "pulses", b"pulses", "served", b"served", "stacks", b"stacks", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "fence", b"fence", "highest_step", b"highest_step", "in_long_phase", b"in_long_phase", "logged", b"logged", "progress", b"progress", "pulses", b"pulses", "served", b"served", "stacks", b"stacks", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LibraryReport: _TypeAlias = LibraryReport  # noqa: Y015
+
+@_typing.final
+class LoggedSteps(_message.Message):
+    """The steps that patterns, or `run.log(step=...)`, have given in this attempt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    WENT_BACK_FIELD_NUMBER: _builtins.int
+    first: _builtins.int
+    """The first above 0."""
+    last: _builtins.int
+    went_back: _builtins.bool
+    """A step was lower than the one before, as when they count one epoch."""
+    def __init__(
+        self,
+        *,
+        first: _builtins.int = ...,
+        last: _builtins.int = ...,
+        went_back: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "last", b"last", "went_back", b"went_back"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoggedSteps: _TypeAlias = LoggedSteps  # noqa: Y015
 
 @_typing.final
 class RankPulse(_message.Message):

@@ -136,6 +136,8 @@ class Attempt:
         self._report.losses.extend(map(self.log.mask, self._adapters.new_warnings()))
         if self._patterns.step and not self._report.library.attached:
             self._report.library.progress.step = self._patterns.step
+        if self._recorder.steps.summary.first:
+            self._report.library.logged.CopyFrom(self._recorder.steps.summary)
         del self._report.gpu_use[:]
         self._report.gpu_use.extend(self._gpus.latest())
 

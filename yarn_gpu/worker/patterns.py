@@ -136,6 +136,7 @@ class Patterns:
             try:
                 if name == "step":
                     self._steps[rank] = _whole(text)
+                    self._recorder.steps.add((rank, True), self._steps[rank])
                 elif name == "total_steps":
                     self._progress.total_steps = _whole(text)
                 else:

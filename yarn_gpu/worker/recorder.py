@@ -10,10 +10,11 @@ from collections import defaultdict
 
 from yarn_gpu.metrics import files
 from yarn_gpu.metrics.limits import MAX_METRICS, MAX_NAME_CHARACTERS
-from yarn_gpu.metrics.points import Points, settled
+from yarn_gpu.metrics.points import MAX_STEP, Points, settled
 from yarn_gpu.storage.store import Store
 from yarn_gpu.threads import in_thread
 from yarn_gpu.v1.checkpoint_pb2 import Progress
+from yarn_gpu.worker.logged_steps import LoggedSteps
 from yarn_gpu.worker.pacing import store_every_s
 
 # A rank, and whether it was a pattern that found the value. Of those with one name, the lowest
@@ -37,6 +38,7 @@ _PATIENCE_S = 10
 
 class Recorder:
     def __init__(self, store: Store, attempt: int, worker: int, progress: Progress) -> None:
+        self.steps = LoggedSteps()
         self._store = store
         self._attempt = attempt
         self._worker = worker
@@ -67,6 +69,9 @@ class Recorder:
     def show(self, source: Source, name: str, value: float) -> None:
         if self._speaks(source, name := plain_name(name)):
             self._progress.metrics[name] = value
+        # The training library passes on the step of `run.log(step=...)` under this name.
+        if name == "step" and 0 <= value <= MAX_STEP:
+            self.steps.add(source, int(value))
 
     def add(self, source: Source, name: str, logged: Points) -> None:
         if not (logged and self._speaks(source, name := plain_name(name))):

@@ -101,6 +101,8 @@ class MastersApi(AllocationServiceServicer):
         task = self._submissions.task(job.id)
         task.nodes.extend(allocation.nodes)
         task.allocation = allocation.number
+        if job.choice:
+            task.choice.CopyFrom(wire.choice_to_proto(job.choice))
         self._applications.heard_from(name)
         try:
             await self._folders.write(job.id)

@@ -1,8 +1,10 @@
 """What becomes of a job once an attempt or its allocation has ended."""
 
+from dataclasses import replace
+
 from yarn_gpu.units import format_duration
-from yarn_gpu_scheduler.core import timing
-from yarn_gpu_scheduler.core.jobs import Attempt, EndReason, Job, Outcome, State
+from yarn_gpu_scheduler.core import fallback, timing
+from yarn_gpu_scheduler.core.jobs import Attempt, Checkpoint, EndReason, Job, Outcome, State
 
 # The job's own faults. Every other failure is the cluster's, and spends no retry.
 OWN_FAULTS = (
@@ -25,7 +27,8 @@ def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) ->
         job.stop_message, job.displaced_s = "", None
     slice_stop_s = job.slice_stop_s if timing.slice_has_room(job, now_s) else now_s
     job.slice_stop_s = None
-    advanced = _take_stock(job, attempt, now_s)
+    older = _fallback_target(job, attempt, outcome.reason, now_s) if attempt else None
+    advanced = _take_stock(job, attempt, outcome.reason, now_s)
     if outcome.reason == EndReason.COMPLETED:
         finish(job, State.SUCCEEDED, outcome.reason, outcome.message, now_s)
     elif stop == EndReason.CANCELLED:
@@ -37,12 +40,12 @@ def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) ->
         job.state, job.reason = State.SUSPENDED, stop.value
         job.message = f"It is suspended until `yarn-gpu resume {job.id}`.{_resume_point(job)}"
     elif outcome.reason == EndReason.TIME_SLICE:
-        _end_slice(job, advanced, now_s)
+        _end_slice(job, attempt, advanced, now_s)
     elif stop in (EndReason.PREEMPTED, EndReason.DRAINED):
         job.state, job.reason, job.message = State.PENDING, stop.value, job.stop_message
     elif outcome.reason == EndReason.TOKENS_EXPIRING:
         requeue_s = job.requeue_s
-        _end_slice(job, advanced, now_s)
+        _end_slice(job, attempt, advanced, now_s)
         if job.state == State.PENDING and slice_stop_s != now_s:
             # Its turn goes on.
             job.reason, job.message = outcome.reason.value, "It moves to new Hadoop tokens."
@@ -53,12 +56,11 @@ def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) ->
         job.refusals += 1
         job.stops_nobody_until_s = now_s + _LONGEST_BACK_OFF_S * 2 ** min(job.refusals - 1, 6)
         _back_off(job, outcome, "It keeps its place", 5, job.refusals, now_s)
+    elif attempt and older:
+        job.state, job.reason = State.PENDING, outcome.reason.value
+        job.message = f"{outcome.message} {fallback.begin(job, attempt, older)}"
     elif outcome.reason in OWN_FAULTS:
-        if job.retries_spent >= job.retries:
-            finish(job, State.FAILED, outcome.reason, outcome.message, now_s)
-        else:
-            plan = _charge(job, outcome)
-            _back_off(job, outcome, plan, 1, job.retries_spent, now_s)
+        _retry_or_fail(job, outcome, now_s)
     elif job.setbacks >= MAX_SETBACKS:
         message = f"{outcome.message} That makes {MAX_SETBACKS + 1} such faults with no progress."
         finish(job, State.FAILED, outcome.reason, message, now_s)
@@ -69,6 +71,46 @@ def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) ->
     else:
         plan = _charge(job, outcome)
         _back_off(job, outcome, plan, 2, job.setbacks, now_s)
+
+
+def _retry_or_fail(job: Job, outcome: Outcome, now_s: float) -> None:
+    if returns := fallback.give_up(job):
+        outcome = replace(outcome, message=f"{outcome.message} {returns}")
+    if job.retries_spent >= job.retries:
+        finish(job, State.FAILED, outcome.reason, outcome.message, now_s)
+    else:
+        plan = _charge(job, outcome)
+        _back_off(job, outcome, plan, 1, job.retries_spent, now_s)
+
+
+def changes_checkpoint(job: Job, attempt: Attempt, reason: EndReason, now_s: float) -> bool:
+    """Whether this end makes the job fall back, or return to its newest checkpoint.
+
+    That takes a new allocation, because a master learns of the choice only when it claims one.
+    """
+    if fallback.is_trying(job):
+        return reason in OWN_FAULTS and not _passed_trial(attempt, reason, now_s)
+    return _fallback_target(job, attempt, reason, now_s) is not None
+
+
+def _fallback_target(
+    job: Job, attempt: Attempt, reason: EndReason, now_s: float
+) -> Checkpoint | None:
+    return None if _ran_long(attempt, now_s) else fallback.target(job, attempt, reason)
+
+
+def _passed_trial(attempt: Attempt, reason: EndReason, now_s: float) -> bool:
+    """Whether an attempt has saved work that a return to the skipped checkpoint would lose.
+
+    A failing script leaves new logs too, but a healthy one may keep all its progress in a log.
+    """
+    healthy = reason not in OWN_FAULTS or _ran_long(attempt, now_s)
+    return attempt.wrote_state or (bool(attempt.saved) and healthy)
+
+
+def _ran_long(attempt: Attempt, now_s: float) -> bool:
+    """The time for which the scheduler was away after its end does not count."""
+    return (attempt.end_s or now_s) - attempt.start_s >= _HEALTHY_RUN_S
 
 
 def went_well(job: Job, attempt: Attempt, now_s: float) -> bool:
@@ -93,7 +135,7 @@ def may_restart(job: Job, reason: EndReason, now_s: float) -> bool:
 
 
 def restart(job: Job, outcome: Outcome, attempt: Attempt, now_s: float) -> None:
-    _take_stock(job, attempt, now_s)
+    _take_stock(job, attempt, outcome.reason, now_s)
     job.state, job.reason = State.STARTING, outcome.reason.value
     plan = _charge(job, outcome)
     job.message = f"{outcome.message} {plan} and starts again in the same containers."
@@ -109,14 +151,23 @@ def _charge(job: Job, outcome: Outcome) -> str:
 
 def saved_anew(job: Job, attempt: Attempt) -> bool:
     step = job.checkpoint.step if job.checkpoint else None
-    return bool(attempt.saved) and (step is None or step > job.highest_step)
+    if step is None:
+        return bool(attempt.saved) and not attempt.repeats_steps
+    return bool(attempt.saved) and step > job.highest_step
 
 
-def _take_stock(job: Job, attempt: Attempt | None, now_s: float) -> bool:
+def _take_stock(job: Job, attempt: Attempt | None, reason: EndReason, now_s: float) -> bool:
     """True if the attempt saved something new."""
-    if attempt and went_well(job, attempt, now_s):
+    if attempt is None:
+        return False
+    attempt.fallback = None
+    if attempt.saved:
+        job.choice = None
+    if _passed_trial(attempt, reason, now_s):
+        fallback.conclude(job)
+    if went_well(job, attempt, now_s):
         job.setbacks = 0
-    if not attempt or not saved_anew(job, attempt):
+    if not saved_anew(job, attempt):
         return False
     job.idle_slices = 0
     if job.checkpoint and job.checkpoint.step is not None:
@@ -124,17 +175,33 @@ def _take_stock(job: Job, attempt: Attempt | None, now_s: float) -> bool:
     return True
 
 
-def _end_slice(job: Job, advanced: bool, now_s: float) -> None:
+def starts_over(job: Job, attempt: Attempt) -> bool:
+    """Whether a full time slice began at the same step as the last, and did the same work again."""
+    return attempt.repeats_steps and attempt.first_step == job.slice_first_step
+
+
+def _end_slice(job: Job, attempt: Attempt | None, advanced: bool, now_s: float) -> None:
     job.idle_slices += not advanced
-    if job.idle_slices < MAX_IDLE_SLICES:
+    is_stuck = job.idle_slices >= MAX_IDLE_SLICES
+    if attempt and (starts_over(job, attempt) or (is_stuck and attempt.repeats_steps)):
+        message = (
+            f"It starts over in every time slice: attempt {attempt.number} was given checkpoint "
+            f"{attempt.resumed_from}, but took the same steps again from step "
+            f"{attempt.first_step} on. Have the script load what it saved, and save at least once "
+            "in a slice. Its furthest checkpoint is kept: `yarn-gpu checkpoints "
+            f"{job.id}` lists it, and `yarn-gpu resume {job.id}:CHECKPOINT --update-code` goes on."
+        )
+        finish(job, State.FAILED, EndReason.NO_PROGRESS, message, now_s)
+    elif is_stuck:
+        message = (
+            f"It saved nothing new in {MAX_IDLE_SLICES} time slices in a row. Check that it saves "
+            "and resumes, and that a slice is longer than its start-up."
+        )
+        finish(job, State.FAILED, EndReason.NO_PROGRESS, message, now_s)
+    else:
         job.state, job.reason, job.requeue_s = State.PENDING, EndReason.TIME_SLICE.value, now_s
         job.message = "Its time slice is over."
-        return
-    message = (
-        f"It saved nothing new in {MAX_IDLE_SLICES} time slices in a row. Check that it saves "
-        "and resumes, and that a slice is longer than its start-up."
-    )
-    finish(job, State.FAILED, EndReason.NO_PROGRESS, message, now_s)
+        job.slice_first_step = attempt.first_step if attempt else 0
 
 
 def _resume_point(job: Job) -> str:
@@ -148,6 +215,9 @@ def requeue(job: Job, now_s: float) -> None:
     job.stop_message, job.displaced_s = "", None
     job.retries_spent = job.setbacks = job.refusals = job.idle_slices = 0
     job.highest_step, job.failed_on, job.shuns_until_s = -1, (), 0
+    job.slice_first_step = 0
+    if not fallback.is_trying(job):
+        job.fallback = None
 
 
 def finish(job: Job, state: State, reason: EndReason, message: str, now_s: float) -> None:

@@ -118,6 +118,27 @@ class Checkpoint:
 
 
 @dataclass(frozen=True, slots=True)
+class Choice:
+    """The checkpoint that a job goes on from, in place of its newest, until it saves again."""
+
+    # Empty: the job starts from nothing.
+    checkpoint: str
+    # The job's last attempt when the choice was made.
+    after_attempt: int
+    by_owner: bool = False
+    note: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Fallback:
+    """The last time that a job fell back to an older checkpoint."""
+
+    tried: str
+    # The newest checkpoint, while the job would still return to it after a failure.
+    skipped: Checkpoint | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Progress:
     step: int
     total_steps: int | None = None
@@ -145,6 +166,11 @@ class Training:
     warnings: tuple[str, ...] = ()
     save_answered: int = 0
     save_error: str = ""
+    # The protocol's Training explains these. An older master leaves them unset.
+    fallback: Checkpoint | None = None
+    wrote_state: bool = False
+    first_step: int = 0
+    repeats_steps: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,6 +249,11 @@ class Attempt:
     save_requests: int = 0
     save_answered: int = 0
     save_error: str = ""
+    # As in Training. `fallback` is dropped once the attempt has ended, to keep the record small.
+    fallback: Checkpoint | None = None
+    wrote_state: bool = False
+    first_step: int = 0
+    repeats_steps: bool = False
 
 
 @dataclass(slots=True)
@@ -284,8 +315,13 @@ class Job:
     idle_slices: int = 0
     # Saved since its owner last queued it. A script that starts over each time saves nothing new.
     highest_step: int = -1
+    # The first step that it logged in its last full time slice.
+    slice_first_step: int = 0
     progress: Progress | None = None
+    # The one that it would resume from.
     checkpoint: Checkpoint | None = None
+    choice: Choice | None = None
+    fallback: Fallback | None = None
     # As last measured.
     save_s: float | None = None
     resume_request_id: str = ""

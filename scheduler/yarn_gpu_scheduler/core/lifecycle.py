@@ -106,6 +106,8 @@ class Lifecycle:
         before = replace(attempt)
         attempt.resumed_from, attempt.warnings = training.resumed_from, training.warnings
         attempt.save_answered, attempt.save_error = training.save_answered, training.save_error
+        attempt.fallback, attempt.wrote_state = training.fallback, training.wrote_state
+        attempt.first_step, attempt.repeats_steps = training.first_step, training.repeats_steps
         job.progress = training.progress.after(job.progress) if training.progress else job.progress
         job.save_s = training.save_s or job.save_s
         job.checkpoint = checkpoint = training.checkpoint or job.checkpoint
@@ -252,6 +254,7 @@ class Lifecycle:
         if (
             allocation.outcome
             or not (stays or aftermath.may_restart(job, outcome.reason, self.now_s))
+            or aftermath.changes_checkpoint(job, attempt, outcome.reason, self.now_s)
             or health.is_suspect(blame.blamed_node(allocation, outcome), job)
             or any(health.condition(node).closed for node in allocation.nodes)
         ):

@@ -31,7 +31,7 @@ def may_stay(planner: Planner, job: Job, now_s: float) -> bool:
 def ended_well(job: Job, attempt: Attempt, outcome: Outcome, now_s: float) -> bool:
     """It ran for its whole slice, and saved something new."""
     over = outcome.reason == EndReason.TIME_SLICE and now_s >= (attempt.stop_at_s or 0)
-    return over and aftermath.saved_anew(job, attempt)
+    return over and aftermath.saved_anew(job, attempt) and not aftermath.starts_over(job, attempt)
 
 
 def begin_next(job: Job, outcome: Outcome, attempt: Attempt, now_s: float) -> None:

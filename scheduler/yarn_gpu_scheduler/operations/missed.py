@@ -112,4 +112,6 @@ def _add_attempts(job: Job, allocation: int, traces: Traces, now_s: float) -> At
             if job.checkpoint and job.checkpoint.attempt == number:
                 attempt.saved, attempt.saved_s = job.checkpoint.name, now_s
         job.attempts.append(attempt)
+        # The missed attempt may have saved, and a return to the skipped checkpoint would undo that.
+        job.fallback = None
     return attempt

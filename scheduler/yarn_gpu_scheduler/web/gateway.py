@@ -33,7 +33,7 @@ CALLS: dict[str, tuple[str, set[str] | None]] = {
     "ListCheckpoints": ("SchedulerService", _ANY),
     "CancelJob": ("SchedulerService", _ANY),
     "SuspendJob": ("SchedulerService", _ANY),
-    "ResumeJob": ("SchedulerService", {"job_id", "request_id"}),
+    "ResumeJob": ("SchedulerService", {"job_id", "request_id", "from_start"}),
     "GetMetrics": ("MetricService", _ANY),
     "ListOutputs": ("OutputService", _ANY),
     "DownloadOutputs": ("OutputService", _ANY),

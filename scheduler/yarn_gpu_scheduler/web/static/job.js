@@ -26,9 +26,11 @@ export async function show(main, _me, named) {
 
   async function act(name) {
     if (acting || (name === "CancelJob" && !(await confirmCancel(job)))) return;
+    const rerun = name === "ResumeJob" && job.state === "SUCCEEDED" && !job.checkpoint;
+    if (rerun && !(await confirmRerun(job))) return;
     acting = true;
     try {
-      ({ job } = await call(name, { job_id: job.id }));
+      ({ job } = await call(name, { job_id: job.id, ...(rerun && { from_start: true }) }));
       refusal = null;
     } catch (error) {
       refusal = error.message;
@@ -167,20 +169,37 @@ function summary(job, why) {
 }
 
 function confirmCancel(job) {
+  return ask({
+    label: "Cancel the job",
+    question: `Cancel job ${job.id}?`,
+    text: job.checkpoint
+      ? "It can be resumed from its last checkpoint."
+      : "It has no checkpoint, so a resume starts it over.",
+    no: "Keep it",
+    yes: "Yes, cancel it",
+  });
+}
+
+function confirmRerun(job) {
+  return ask({
+    label: "Run the job again",
+    question: `Run job ${job.id} again from the start?`,
+    text: "It succeeded and has no checkpoint to go on from. Its earlier results are kept.",
+    no: "Leave it",
+    yes: "Yes, run it again",
+  });
+}
+
+function ask({ label, question, text, no, yes }) {
   const dialog = h(
     "dialog.card",
-    { "aria-label": "Cancel the job" },
-    h("h2", `Cancel job ${job.id}?`),
-    h(
-      "p",
-      job.checkpoint
-        ? "It can be resumed from its last checkpoint."
-        : "It has no checkpoint, so a resume starts it over.",
-    ),
+    { "aria-label": label },
+    h("h2", question),
+    h("p", text),
     h(
       ".line",
-      button("Keep it", () => dialog.close(), { class: "push", autofocus: true }),
-      button("Yes, cancel it", () => dialog.close("yes"), { class: "danger" }),
+      button(no, () => dialog.close(), { class: "push", autofocus: true }),
+      button(yes, () => dialog.close("yes"), { class: "danger" }),
     ),
   );
   document.body.appendChild(dialog).showModal();
