@@ -134,7 +134,7 @@ def test_srun_is_refused_even_for_one_rank(launcher):
         'srun() { "$@"; }; srun python train.py',
         "on_slurm() {\n  cd x\n  srun a\n}\npython train.py",
         "function on_slurm\n{\n  srun a\n}\npython train.py",
-        "torchrun --standalone predict.py --shard $NODE_RANK",
+        "torchrun --standalone --nnodes=1 predict.py --shard $NODE_RANK",
         "echo 'never closed; srun a",
     ],
 )
@@ -150,7 +150,7 @@ def test_a_launchers_name_alone_refuses_nothing(command, launcher):
         ("torchrun --nnodes=1:4 --rdzv_backend c10d --node_rank 0 train.py", {}),
         ("torchrun --nnodes 1 --nnodes $NNODES train.py", {}),
         ("N=1; [ -e big ] && N=2; torchrun --nnodes $N train.py", {}),
-        ("torchrun --standalone download.py && torchrun train.py", {}),
+        ("torchrun --standalone --nnodes=1 download.py && torchrun train.py", {}),
         ("accelerate launch --config_file a.yaml train.py --num_machines 1", {}),
         ("/opt/bin/accelerate launch --num_machines $NNODES train.py", {}),
         ("deepspeed --no_ssh --node_rank $NODE_RANK --hostfile hosts train.py", {}),

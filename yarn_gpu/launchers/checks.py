@@ -152,8 +152,9 @@ def _problem(launch: _Launch, spec: JobSpec) -> str:
         )
     if "standalone" in launch.flags:
         return (
-            f"`{launch.name} --standalone` {copies}. Remove `--standalone`, since yarn-gpu tells "
-            "it of the other workers, or set `workers: 1`."
+            f"`{launch.name} --standalone` is for one machine, so the {spec.workers} workers "
+            "would hang or run separate copies. Remove `--standalone`, since yarn-gpu tells it of "
+            "the other workers, or set `workers: 1`."
         )
     if has_hidden_flags or launch.family not in ("torchrun", "accelerate"):
         return ""

@@ -44,6 +44,10 @@ class WorkerHost:
         )
         self.pass_boundary = Slot(self.facts["slot"]).pass_boundary
 
+    def move(self, rank: int, world_size: int) -> None:
+        """This process has turned out to be another rank, or in a larger group."""
+        self._call("move", rank=rank, world_size=world_size)
+
     def report(self, total_steps: int | None, metrics: dict[str, float]) -> None:
         with self._lock:
             self._send("report", total_steps=total_steps, metrics=metrics)
@@ -115,6 +119,9 @@ class FolderHost:
             else 0,
             "cpus": os.cpu_count() or 1,
         }
+
+    def move(self, rank: int, world_size: int) -> None:
+        self._rank, self._world_size = rank, world_size
 
     def pass_boundary(self, step: int) -> bool | None:
         return None

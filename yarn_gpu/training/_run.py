@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from yarn_gpu.training._hosts import SOCKET_VARIABLE, FolderHost, Row, WorkerHost
+from yarn_gpu.training._overwrites import refusing_overwrites
+from yarn_gpu.training._placement import Placement, check_one_gang, find_placement, torch_group
 
 # Reading a value on a GPU waits for the GPU, so logged values are read no more often than this.
 _REPORT_EVERY_S = 1.0
@@ -37,6 +39,7 @@ def attach(total_steps: int | None = None) -> Run:
     global _attached
     if _attached is None or _attached._pid != os.getpid():
         _attached = Run()
+    _attached._current_placement()
     if total_steps is not None:
         _attached.total_steps = operator.index(total_steps)
         _attached._report()
@@ -48,13 +51,14 @@ class Run:
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self.rank, self.world_size = _rank_and_size()
-        path = os.environ.get(SOCKET_VARIABLE)
-        self._host: WorkerHost | FolderHost = (
-            WorkerHost(path, self.rank, self.world_size)
-            if path
-            else FolderHost(self.rank, self.world_size)
-        )
+        self._placement = find_placement()
+        rank, world_size = self._placement.rank, self._placement.world_size
+        self._host: WorkerHost | FolderHost
+        if path := os.environ.get(SOCKET_VARIABLE):
+            check_one_gang(self._placement)
+            self._host = WorkerHost(path, rank, world_size)
+        else:
+            self._host = FolderHost(rank, world_size)
         facts = self._host.facts
         #: The last step that is done: at first the checkpoint's, or 0.
         self.step: int = facts["step"]
@@ -63,12 +67,6 @@ class Run:
         self.resume_from = Path(facts["resume_from"]) if facts["resume_from"] else None
         #: The job's params, as the text that was written.
         self.params: dict[str, str] = facts["params"]
-        local_rank = _number(0, "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
-        local_size = _number(1, "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-        #: This rank's device in torch's words: "cuda:1", or "cpu".
-        self.device = f"cuda:{local_rank % facts['gpus']}" if facts["gpus"] else "cpu"
-        #: How many data-loader processes fit beside this rank in its share of the CPUs.
-        self.data_workers: int = max(0, facts["cpus"] // local_size - 1)
         self._every_steps: int | None = facts["every_steps"]
         self._keeps_best: bool = facts["keeps_best"]
         self._stepped = self._stopping = self._saving = self._all_read = False
@@ -86,6 +84,38 @@ class Run:
         self._since_save: dict[str, float] = {}
         self._report_at_s = self._pause_until_s = 0.0
         atexit.register(self._report_at_exit)
+
+    @property
+    def rank(self) -> int:
+        return self._current_placement().rank
+
+    @property
+    def world_size(self) -> int:
+        return self._current_placement().world_size
+
+    @property
+    def device(self) -> str:
+        """This rank's device in torch's words: "cuda:1", or "cpu"."""
+        gpus = self._host.facts["gpus"]
+        return f"cuda:{self._current_placement().local_rank % gpus}" if gpus else "cpu"
+
+    @property
+    def data_workers(self) -> int:
+        """How many data-loader processes fit beside this rank in its share of the CPUs."""
+        return max(0, int(self._host.facts["cpus"]) // self._current_placement().local_size - 1)
+
+    def _current_placement(self) -> Placement:
+        """A script may attach before it starts its ranks, so this can change until it trains."""
+        if self._stepped or self._last_save[0] >= 0 or self._pid != os.getpid():
+            return self._placement
+        found, known = find_placement(), self._placement
+        # Once a group has ended, the variables describe the process that started it again.
+        if found != known and (found.world_size > known.world_size or torch_group()):
+            if isinstance(self._host, WorkerHost):
+                check_one_gang(found)
+            self._placement = found
+            self._host.move(found.rank, found.world_size)
+        return self._placement
 
     def log(self, /, step: Any = None, **metrics: Any) -> None:
         """Note numbers such as `loss=loss`, for `step` or else for the step that is done next.
@@ -178,6 +208,8 @@ class Run:
             raise ValueError(
                 f"Step {step} comes after step {previous}. Steps must rise, from 0 up."
             )
+        if not self._stepped:
+            self._current_placement()
         self.step, self._stepped = step, True
         if self._unplaced:
             self._place(step)
@@ -202,12 +234,17 @@ class Run:
         block waits for the other ranks and raises `Stopped`."""
         if self._saving:
             raise RuntimeError("One checkpoint() block cannot be inside another.")
+        placement = self._current_placement()
+        shares_folder = placement.local_size > 1 and isinstance(self._host, WorkerHost)
         last_step, repeat = self._last_save
         self._last_save = (self.step, repeat + 1 if self.step == last_step else 0)
         folder = self._host.begin(*self._last_save)
         self._saving = True
         try:
-            yield folder
+            with contextlib.ExitStack() as watching:
+                if shares_folder:
+                    watching.enter_context(refusing_overwrites(folder, placement.rank))
+                yield folder
             self._place_last()
             self._report()
         except BaseException as error:
@@ -265,15 +302,5 @@ class Run:
 
 
 def _rank_and_size() -> tuple[int, int]:
-    """torch knows best, since the processes of `mp.spawn` all inherit one RANK."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return (
-        _number(0, "OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK"),
-        _number(1, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE"),
-    )
-
-
-def _number(default: int, *variables: str) -> int:
-    return next((int(os.environ[name]) for name in variables if os.environ.get(name)), default)
+    """For an adapter that must not attach yet."""
+    return find_placement()[:2]

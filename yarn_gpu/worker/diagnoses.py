@@ -5,6 +5,11 @@ from collections.abc import Sequence
 
 # The first that matches a line wins. `{}` is what the pattern's group caught.
 _SYMPTOMS = [
+    # Our own errors say what to do, but a launcher's report may follow and hide them.
+    (
+        r"RuntimeError: ((?:The job's \d+ \w+ would|Ranks \d+ and \d+ saved different) .{1,500})",
+        "{}",
+    ),
     (
         r"CUDA out of memory|CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY"
         r"|cudaErrorMemoryAllocation|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED"

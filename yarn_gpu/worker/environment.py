@@ -7,6 +7,7 @@ from pathlib import Path
 
 from yarn_gpu.rpc.endpoint import is_loopback
 from yarn_gpu.spec import JobSpec
+from yarn_gpu.training._placement import GANG_VARIABLE
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import Start
 from yarn_gpu.worker.hadoop import hadoop_env
@@ -27,14 +28,14 @@ def container_env() -> dict[str, str]:
 def job_env(task: Task, spec: JobSpec, address: str) -> dict[str, str]:
     """The same for each of the job's processes on this worker."""
     cpus = min(task.worker_resources.cpus, os.cpu_count() or 1)
+    threads = str(max(1, cpus // task.ranks_per_worker))
     defaults = {
         # Otherwise Python holds back its output, and each rank starts a thread for every core.
         "PYTHONUNBUFFERED": "1",
-        "OMP_NUM_THREADS": str(max(1, cpus // task.ranks_per_worker)),
+        "OMP_NUM_THREADS": threads,
         **(_loopback_only() if is_loopback(address) else {}),
     }
-    return {
-        **defaults,
+    given = {
         **container_env(),
         **hadoop_env(container_env()),
         **task.node_env,
@@ -42,6 +43,10 @@ def job_env(task: Task, spec: JobSpec, address: str) -> dict[str, str]:
         **task.secrets,
         **spec.argv_env(),
     }
+    if "OMP_NUM_THREADS" not in given:
+        # A launcher in the command divides the default among its processes, but no other value.
+        defaults["YARN_GPU_DEFAULT_THREADS"] = threads
+    return defaults | given
 
 
 def _loopback_only() -> dict[str, str]:
@@ -60,8 +65,9 @@ def _loopback_only() -> dict[str, str]:
 
 def rank_env(task: Task, start: Start, worker: int, local_rank: int) -> dict[str, str]:
     workers, per_worker = len(task.nodes), task.ranks_per_worker
+    rank = worker * per_worker + local_rank
     variables = {
-        "RANK": worker * per_worker + local_rank,
+        "RANK": rank,
         "WORLD_SIZE": workers * per_worker,
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": per_worker,
@@ -73,5 +79,6 @@ def rank_env(task: Task, start: Start, worker: int, local_rank: int) -> dict[str
         "YARN_GPU_HOSTS": ",".join(start.addresses),
         "YARN_GPU_JOB_ID": task.job_id,
         "YARN_GPU_ATTEMPT": start.attempt,
+        GANG_VARIABLE: f"{rank},{workers},{per_worker}",
     }
     return {name: str(value) for name, value in variables.items()}

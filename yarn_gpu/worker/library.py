@@ -29,6 +29,7 @@ _POLL_S = 0.02
 @dataclass(eq=False)
 class _Rank:
     number: int
+    world_size: int
     pid: int
     stack_file: Path
     slot: Slot
@@ -130,8 +131,11 @@ class Library:
         """By order of attaching. Other processes may attach under a rank's number too: a spawned
         data loader, a launching parent, or the script before it in the command."""
         by_number: dict[int, dict[int, _Rank]] = defaultdict(dict)
+        largest = max((rank.world_size for rank in self._ranks), default=0)
         for index, rank in enumerate(self._ranks):
-            by_number[rank.number][index] = rank
+            # A parent that has spawned the ranks may have a number that none of them has.
+            if rank.world_size >= largest or rank.has_saved or rank.slot.read()[0]:
+                by_number[rank.number][index] = rank
         chosen: dict[int, _Rank] = {}
         for twins in by_number.values():
             alive = {index: rank for index, rank in twins.items() if not rank.closed} or twins
@@ -187,6 +191,7 @@ class Library:
                 len(self._ranks),
                 _Rank(
                     hello["rank"],
+                    hello["world_size"],
                     hello["pid"],
                     Path(hello.get("stack_file", "")),
                     Slot(str(path)),
@@ -211,6 +216,11 @@ class Library:
                             points = Points.from_bytes(base64.b64decode(columns))
                             self._recorder.add((rank.number, False), name, points)
                         await self._recorder.wait_for_room()
+                    case {"verb": "move", "rank": number, "world_size": size}:
+                        rank.number, rank.world_size = number, size
+                        self._report.world_size = max(self._report.world_size, size)
+                        self._changed()
+                        reply()
                     case {"verb": "pause", "seconds": seconds}:
                         rank.events += 1
                         pause_s = math.inf if seconds is None else seconds

@@ -104,6 +104,8 @@ def prepare(
     checkpoint_dir.link()
     python_path = [container / "python", _RANK_PATH]
     install_library(python_path[0])
+    if spec.launcher == "none" and task.ranks_per_worker == 1:
+        python_path.insert(-1, _RANK_PATH.with_name("launch_path"))
     env, mpi = job_env(task, spec, address), None
     activate_runtime(task, env, workdir)
     if spec.launcher == "mpi":

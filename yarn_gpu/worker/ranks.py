@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 
 from yarn_gpu.launchers.mpi import Mpi
+from yarn_gpu.launchers.own_ranks import variables_to_leave_out
 from yarn_gpu.launchers.variables import launcher_env
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker import shim
@@ -85,6 +86,7 @@ class Ranks:
             **launcher_env(setting.spec.launcher, own_env, start),
             **setting.env,
             **own_env,
+            **dict.fromkeys(variables_to_leave_out(setting.spec, setting.workdir)),
             "PWD": str(setting.workdir),
         }
         if setting.mpi:

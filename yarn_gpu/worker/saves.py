@@ -13,6 +13,7 @@ from yarn_gpu.storage.checkpoint_files import OnBytes, local_files, upload
 from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.store import OutageError
 from yarn_gpu.threads import in_thread
+from yarn_gpu.training._overwrites import VERSIONS_SUFFIX
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.checkpoint_dir import CheckpointDir
 
@@ -164,6 +165,7 @@ class Saves:
         save.part.phase = wire.SAVE_PHASE_DONE
         self._publish()
         await in_thread(shutil.rmtree, save.folder, ignore_errors=True)
+        await in_thread(shutil.rmtree, f"{save.folder}{VERSIONS_SUFFIX}", ignore_errors=True)
 
     def _store(self, key: SaveKey, folder: Path, part: wire.SavePart) -> None:
         if key.capture:
