@@ -64,7 +64,7 @@ class Pipelines:
             if unmet:
                 aftermath.finish(job, State.CANCELLED, EndReason.AFTER_UNMET, unmet, job.submit_s)
 
-    def gate_resumed(self, job: Job, before: JobSpec, spec: JobSpec) -> None:
+    def gate_resumed(self, job: Job, before: JobSpec, spec: JobSpec, *, from_start: bool) -> None:
         """What has been met stays met, unless `after` is changed."""
         conditions = awaited_ends(job) if spec.after == before.after else _conditions(spec)
         left = self._left(conditions)
@@ -74,7 +74,7 @@ class Pipelines:
         if target := self._service.core.gates.leads_to((c.target for c in left), job):
             problem = f"job {job.id} would wait for itself, by way of {target}. Take that out."
             raise BadInputError(f"after: {problem}", reason="AFTER_CYCLE")
-        _gate(job, left, awaited_copy(job))
+        _gate(job, left, "" if from_start else awaited_copy(job))
 
     def _left(self, conditions: Iterable[Condition]) -> tuple[Condition, ...] | str:
         """Those that have yet to be met, or why one cannot be."""

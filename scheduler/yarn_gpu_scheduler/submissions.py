@@ -223,7 +223,7 @@ class Submissions:
                 "Raise it with `--set time_limit=...`.",
                 reason="TIME_LIMIT",
             )
-        self._pipelines.gate_resumed(job, before, spec)
+        self._pipelines.gate_resumed(job, before, spec, from_start=request.from_start)
         self._enqueue(ev.JobResumed(job), [job.id], given, lambda: journal.replace_task(task))
         return job
 

@@ -12,7 +12,7 @@ from sweeps.test_service import OTHER, OWNER, Site, grid
 
 from yarn_gpu.spec import After, JobSpec
 from yarn_gpu.storage.store import OutageError
-from yarn_gpu.v1.api_pb2 import SubmitJobRequest
+from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 from yarn_gpu_scheduler import origins
 from yarn_gpu_scheduler.checkpoints import Checkpoints
@@ -120,6 +120,11 @@ class Pipeline(Site):
 
         return asyncio.run(submit())
 
+    def resume(self, job, from_start=False, **keys):
+        spec = JobSpec(command="true", **keys).to_proto() if keys else None
+        request = ResumeJobRequest(job_id=job.id, spec=spec, from_start=from_start)
+        return asyncio.run(self.submissions.resume(request, OWNER))
+
     def copy_until(self, condition):
         async def scene():
             copying = asyncio.ensure_future(copier.keep_copying())
@@ -199,6 +204,13 @@ def test_a_missing_checkpoint_fails_the_job_and_a_resume_looks_again(site):
     assert f"Job {site.train.id} has no checkpoint 'last'. It has saved none." in failed.message
     site.save("found")
     assert site.weights(site.resume(job)) == "found"
+
+
+def test_a_resume_from_the_start_does_without_the_missing_checkpoint(site):
+    job = site.submit_from()
+    site.end(site.train)
+    site.copy_until(lambda: site.reason(job) == "CHECKPOINT_FAILED")
+    assert site.reason(site.resume(job, from_start=True)) == "placed"
 
 
 def test_an_outage_delays_the_copy_with_a_stated_cause(site, monkeypatch):
