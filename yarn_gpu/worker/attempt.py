@@ -63,7 +63,7 @@ class Attempt:
         self._patterns = Patterns(
             setting.spec.metrics, self._recorder, progress, self.log.note, last_steps
         )
-        self.log.on_line = self._patterns.hear
+        self.log.on_line = self._patterns.hear if setting.spec.metrics else None
         self._outputs = Outputs(
             output_dir, OutputFiles(store), start.attempt, report.worker, on_bytes
         )

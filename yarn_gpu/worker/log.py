@@ -23,8 +23,8 @@ _SHORTEST_SECRET = 4
 
 class Log:
     def __init__(self, files: LogFiles, secrets: Iterable[str]) -> None:
-        # Hears each line of a rank's.
-        self.on_line: Callable[[int, str], None] | None = None
+        # The job's patterns, if it has any. They take a rank, a text, and whether a bar drew it.
+        self.on_line: Callable[[int, str, bool], None] | None = None
         self._files = files
         pieces = {piece.strip() for secret in secrets for piece in secret.splitlines()}
         self._secrets = sorted(
@@ -56,8 +56,6 @@ class Log:
     def add(self, rank: int | None, stream: str, text: str) -> int:
         """Returns the line's size as it is stored."""
         line = encode_line(Line(round(time.time(), 6), rank, stream, text))
-        if self.on_line and rank is not None:
-            self.on_line(rank, text)
         if len(self._data) >= (_MOST_BYTES if self._store_works else _BACKLOG_BYTES):
             # Training matters more than its output.
             self._dropped += 1

@@ -2,9 +2,11 @@
 
 import asyncio
 import codecs
+import functools
 import time
 from collections import deque
 
+from yarn_gpu.worker.bars import BarOrder
 from yarn_gpu.worker.log import Log
 from yarn_gpu.worker.ration import Ration
 
@@ -35,6 +37,10 @@ class ProcessOutput:
         self._decoders = {stream: decoder("backslashreplace") for stream in ("stdout", "stderr")}
         self._unfinished = {"stdout": "", "stderr": ""}
         self._redrawn_s = self._rest_s = 0.0
+        # The log takes a bar once a second, but patterns need every redraw.
+        self._bars = None
+        if log.on_line and rank is not None:
+            self._bars = BarOrder(functools.partial(log.on_line, rank))
 
     @property
     def recent_lines(self) -> list[str]:
@@ -44,6 +50,7 @@ class ProcessOutput:
         began_s = time.thread_time()
         # Masked before it is cut up, so that no cut falls inside a secret.
         text = self._log.mask(self._unfinished[stream] + self._decoders[stream].decode(data))
+        self._match(stream, text)
         *lines, rest = text.split("\n")
         # A last "\r" may be half of a line end.
         if (redraw := rest.rfind("\r", 0, -1)) >= 0:
@@ -53,6 +60,7 @@ class ProcessOutput:
                 lines.append(drawn)
         while len(rest) > 2 * MAX_LINE_CHARACTERS:
             lines.append(rest[:MAX_LINE_CHARACTERS])
+            self._match(stream, f"{lines[-1]}\n")
             rest = rest[MAX_LINE_CHARACTERS:]
         self._unfinished[stream] = rest
         lines = self._tidy(text, lines)
@@ -73,8 +81,15 @@ class ProcessOutput:
     def close(self) -> None:
         for stream, rest in self._unfinished.items():
             if text := rest + self._decoders[stream].decode(b"", final=True):
+                self._match(stream, f"{text}\n")
                 self._ration.add(stream, self._tidy(text, [text]))
+        if self._bars:
+            self._bars.flush()
         self._ration.end_pause()
+
+    def _match(self, stream: str, text: str) -> None:
+        if self._bars and not self._ration.is_dropping:
+            self._bars.write(stream, text)
 
     def _tidy(self, text: str, lines: list[str]) -> list[str]:
         """The lines of `text` as they are logged. Plain ones cost nothing each."""

@@ -9,13 +9,15 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from yarn_gpu.metrics.points import MAX_STEP, Points
 from yarn_gpu.threads import in_thread, start_thread
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.worker import matcher
 from yarn_gpu.worker.recorder import Recorder
+from yarn_gpu.worker.skipped_steps import Point, SkippedSteps
 
 MAX_LINE_CHARACTERS = 4096
 _MATCH_EVERY_S = 1.0
@@ -24,6 +26,14 @@ _BATCH_LINES = 500
 _BACKLOG_BYTES = 8 << 20
 # What a line costs in memory beside its text.
 _LINE_BYTES = 150
+
+
+class _Line(NamedTuple):
+    rank: int
+    time_s: float
+    text: str
+    # It is a state of a progress bar.
+    is_drawn: bool
 
 
 class Patterns:
@@ -46,9 +56,11 @@ class Patterns:
         self._note = note
         self._last_steps = last_steps
         self._resumed = last_steps is not None
-        self._lines: list[tuple[int, float, str]] = []
+        self._lines: list[_Line] = []
         self._backlog_bytes = self._skipped = 0
         self._steps: dict[int, int] = {}
+        # For each rank whose step was last given by a progress bar.
+        self._bars: dict[int, SkippedSteps] = {}
         # What a resumed rank printed before its first step, which step 0 would be wrong for.
         self._early: dict[int, dict[str, float]] = defaultdict(dict)
         self._counted_before: dict[str, int] = {}
@@ -65,13 +77,13 @@ class Patterns:
         """That of the lowest rank that prints one."""
         return self._steps[min(self._steps)] if self._steps else 0
 
-    def hear(self, rank: int, text: str) -> None:
+    def hear(self, rank: int, text: str, is_drawn: bool = False) -> None:
         if not self._patterns or text.startswith("yarn-gpu: "):
             return
         if self._backlog_bytes > _BACKLOG_BYTES:
             self._skipped += 1
             return
-        self._lines.append((rank, time.time(), text := text[:MAX_LINE_CHARACTERS]))
+        self._lines.append(_Line(rank, time.time(), text := text[:MAX_LINE_CHARACTERS], is_drawn))
         self._backlog_bytes += _LINE_BYTES + len(text)
         self._any.set()
 
@@ -83,6 +95,8 @@ class Patterns:
             await self._keeper
         finally:
             self._end_process()
+            for rank, bar in self._bars.items():
+                self._record(rank, bar.move_to(self._steps[rank]))
             if skipped := self._skipped + len(self._lines):
                 self.losses.append(
                     f"left {skipped:,} lines unmatched: they came faster than the patterns under "
@@ -105,12 +119,12 @@ class Patterns:
             else:
                 self._any.clear()
 
-    async def _match(self, lines: list[tuple[int, float, str]]) -> None:
+    async def _match(self, lines: list[_Line]) -> None:
         if self._last_steps and not self._has_steps:
             self._counted_before, self._last_steps = await in_thread(self._last_steps), None
-        found, slow = await in_thread(self._ask, [text for _, _, text in lines])
+        found, slow = await in_thread(self._ask, [line.text for line in lines])
         del self._lines[: len(lines)]
-        self._backlog_bytes -= sum(_LINE_BYTES + len(text) for _, _, text in lines)
+        self._backlog_bytes -= sum(_LINE_BYTES + len(line.text) for line in lines)
         for pattern in dict.fromkeys(slow):
             self._patterns = [each for each in self._patterns if each != pattern]
             loss = (
@@ -119,16 +133,35 @@ class Patterns:
             )
             self.losses.append(loss)
             self._note(f"The worker {loss}")
-        series: dict[tuple[int, str], Points] = defaultdict(Points)
-        for (rank, time_s, _), groups in zip(lines, found, strict=True):
-            for name, step, value in self._values(rank, groups) if groups else ():
-                points = series[rank, name]
-                points.steps.append(step)
-                points.values.append(value)
-                points.times.append(time_s)
-        for (rank, name), points in series.items():
-            self._recorder.show((rank, True), name, points.values[-1])
+        placed: dict[int, list[Point]] = defaultdict(list)
+        for line, groups in zip(lines, found, strict=True):
+            if groups:
+                placed[line.rank] += self._points(line, groups)
+        for rank, points in placed.items():
+            self._record(rank, points)
+
+    def _record(self, rank: int, placed: Iterable[Point]) -> None:
+        series: dict[str, Points] = defaultdict(Points)
+        for name, step, value, time_s in placed:
+            points = series[name]
+            points.steps.append(step)
+            points.values.append(value)
+            points.times.append(time_s)
+        for name, points in series.items():
             self._recorder.add((rank, True), name, points)
+
+    def _points(self, line: _Line, groups: dict[str, str]) -> list[Point]:
+        rank, before = line.rank, self._steps.get(line.rank)
+        values = self._values(rank, groups)
+        points = [Point(name, step, value, line.time_s) for name, step, value in values]
+        bar = self._bars.get(rank)
+        if "step" not in groups or rank not in self._steps:
+            return [each for point in points for each in bar.add(point)] if bar else points
+        moved = self._steps[rank] != before or not line.is_drawn
+        waited = self._bars.pop(rank).move_to(self._steps[rank]) if bar and moved else []
+        if line.is_drawn:
+            self._bars.setdefault(rank, SkippedSteps())
+        return waited + points
 
     def _values(self, rank: int, groups: dict[str, str]) -> list[tuple[str, int, float]]:
         values: dict[str, float] = {}
@@ -145,12 +178,12 @@ class Patterns:
                 if name not in self._unreadable:
                     self._unreadable.add(name)
                     self._note(f"Under `metrics`, {name} matched {text[:40]!r}, not a number.")
+        for name, value in values.items():
+            self._recorder.show((rank, True), name, value)
         if not self._has_steps:
             return [(name, self._count(rank, name), value) for name, value in values.items()]
         if rank not in self._steps and self._resumed:
             self._early[rank] |= values
-            for name, value in values.items():
-                self._recorder.show((rank, True), name, value)
             return []
         values = self._early.pop(rank, {}) | values
         return [(name, self._steps.get(rank, 0), value) for name, value in values.items()]

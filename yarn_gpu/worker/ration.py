@@ -68,6 +68,9 @@ class Ration:
             self._note(f"{amount} were dropped here. The last lines follow, cut short if long.")
         for stream, line in kept:
             self._write(stream, line)
+            # The patterns have heard nothing during the pause.
+            if self._log.on_line and self._rank is not None:
+                self._log.on_line(self._rank, line, False)
 
     @property
     def _rate(self) -> int:
