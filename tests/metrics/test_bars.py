@@ -45,7 +45,14 @@ WITH_TQDM = """
             time.sleep(0.002)
             bar.update()
             if step % 10 == 0:
+                # Every other value comes from an evaluation, which has a bar of its own.
+                inner = tqdm.tqdm(total=8, leave=False, disable=step % 20 == 0)
+                inner.update(8)
                 bar.write(str({"loss": step / 1000, "epoch": step / 200}))
+                inner.close()
+    for _ in tqdm.trange(8):
+        pass
+    print({"loss": 0.2})
 """
 
 
@@ -130,6 +137,21 @@ def test_a_line_follows_its_own_redraw_however_the_shim_is_delayed(delays):
 def test_the_bar_and_the_lines_may_share_a_stream(tmp_path, stream):
     text = "".join(bar(step - 3) + WIPE + loss(step) + bar(step) for step in (10, 20))
     assert curves(tmp_path, [(stream, text)]) == {10: 10, 20: 20}
+
+
+@pytest.mark.parametrize("inner_first", [False, True])
+@pytest.mark.parametrize("in_one_read", [False, True])
+def test_the_bar_of_an_evaluation_gives_no_step(tmp_path, inner_first, in_one_read):
+    def both(outer, inner):
+        below = ["\n", *inner, "\x1b[A"]
+        writes = below + outer if inner_first else outer + below
+        return [("stderr", text) for text in (["".join(writes)] if in_one_read else writes)]
+
+    reads, evaluation, wipe = [], ["\r|#| 8/8 [00:01]"], [WIPE[:-1], "\r"]
+    for step in (50, 100):
+        reads += [("stderr", bar(step - 3)), *both([], evaluation), *both(wipe, wipe)]
+        reads += [("stdout", loss(step)), *both([bar(step)], evaluation), *both([], wipe)]
+    assert curves(tmp_path, reads) == {50: 50, 100: 100}
 
 
 def test_a_line_with_no_wipe_takes_no_other_lines_place(tmp_path):

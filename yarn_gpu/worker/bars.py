@@ -10,19 +10,20 @@ its wipe, or in the read after its redraw, and nothing needs to be held for long
 """
 
 import asyncio
-import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from yarn_gpu.worker.redraws import Redraws, is_inner, is_wipe
+
 # If nothing more arrives for so long, what is held is passed on as it is.
 _HOLD_S = 1.0
-_BLANK = re.compile(r"(?:\s|\x1b\[[0-9;]{0,40}[A-Za-z])*")
 
 
 @dataclass
 class _Wipe:
     lines: list[str] = field(default_factory=list)
+    inner_redraws: list[str] = field(default_factory=list)
     redraw: str | None = None
 
 
@@ -31,8 +32,7 @@ class BarOrder:
         """`hear` gets each text, and whether it is a state of the bar rather than a line."""
         self._hear = hear
         self._bar_stream = ""
-        # By stream: what its unfinished line shows, if that has been taken as a state of the bar.
-        self._shown: dict[str, str] = {}
+        self._streams: dict[str, Redraws] = defaultdict(Redraws)
         # The bar's output, from the first wipe that lacks its line or its redraw.
         self._held: deque[_Wipe | tuple[str, bool]] = deque()
         # Lines of the other stream whose wipes may be yet to come.
@@ -42,7 +42,7 @@ class BarOrder:
 
     def write(self, stream: str, text: str) -> None:
         """`text` begins with the stream's unfinished line from the last call."""
-        parts = self._split(stream, text)
+        parts = self._streams[stream].split(text)
         if stream != self._bar_stream and any(is_drawn for _, is_drawn in parts):
             self.flush()
             self._bar_stream = stream
@@ -62,30 +62,6 @@ class BarOrder:
         self._place_early(None)
         self._stop_timer()
 
-    def _split(self, stream: str, text: str) -> list[tuple[str, bool]]:
-        """The new lines and states of the bar in `text`. A blank state is a wipe."""
-        parts: list[tuple[str, bool]] = []
-        rows, shown = text.split("\n"), self._shown.pop(stream, None)
-        if shown is None and "\r" not in text:
-            # Most output has no bar, and one read can hold tens of thousands of lines.
-            return [(row, False) for row in rows[:-1] if not _BLANK.fullmatch(row)]
-        for number, row in enumerate(rows, 1):
-            *states, last = row.rstrip("\r").split("\r")
-            is_finished = number < len(rows)
-            # What follows a wipe and ends with a line end was printed, and is not the bar.
-            is_printed = is_finished and bool(states) and _is_wipe(states[-1])
-            is_drawn = (bool(states) and not is_printed) or (shown is not None and not is_finished)
-            found = [(state, True) for state in states if state]
-            if last and (is_drawn or is_finished):
-                found.append((last, is_drawn))
-            if found and found[0][0] == shown:
-                del found[0]
-            parts += [part for part in found if part[1] or not _BLANK.fullmatch(part[0])]
-            if is_drawn and not is_finished:
-                self._shown[stream] = last
-            shown = None
-        return parts
-
     def _add_bar(self, parts: list[tuple[str, bool]]) -> None:
         opened = self._open_wipe
         # The line of an earlier wipe would have arrived by now.
@@ -93,11 +69,13 @@ class BarOrder:
             self._pass_on(self._held.popleft())
         for text, is_drawn in parts:
             wipe = self._open_wipe
-            if is_drawn and _is_wipe(text):
+            if is_drawn and is_wipe(text):
                 if wipe is None:
                     self._held.append(_Wipe())
             elif wipe is None:
                 self._held.append((text, is_drawn))
+            elif is_drawn and is_inner(text):
+                wipe.inner_redraws.append(text)
             elif is_drawn:
                 wipe.redraw = text
             else:
@@ -147,8 +125,8 @@ class BarOrder:
         if not isinstance(item, _Wipe):
             self._hear(*item)
             return
-        if item.redraw:
-            self._hear(item.redraw, True)
+        for state in filter(None, (*item.inner_redraws, item.redraw)):
+            self._hear(state, True)
         for line in item.lines:
             self._hear(line, False)
 
@@ -156,7 +134,3 @@ class BarOrder:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-
-
-def _is_wipe(state: str) -> bool:
-    return bool(state and _BLANK.fullmatch(state))

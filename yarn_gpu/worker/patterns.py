@@ -17,6 +17,7 @@ from yarn_gpu.threads import in_thread, start_thread
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.worker import matcher
 from yarn_gpu.worker.recorder import Recorder
+from yarn_gpu.worker.redraws import is_inner
 from yarn_gpu.worker.skipped_steps import Point, SkippedSteps
 
 MAX_LINE_CHARACTERS = 4096
@@ -61,6 +62,10 @@ class Patterns:
         self._steps: dict[int, int] = {}
         # For each rank whose step was last given by a progress bar.
         self._bars: dict[int, SkippedSteps] = {}
+        # By rank: the total of the outer bar that last gave its step, or 0; and that total when it
+        # last printed a value.
+        self._outer_totals: dict[int, int] = {}
+        self._training_totals: dict[int, int] = defaultdict(int)
         # What a resumed rank printed before its first step, which step 0 would be wrong for.
         self._early: dict[int, dict[str, float]] = defaultdict(dict)
         self._counted_before: dict[str, int] = {}
@@ -152,7 +157,11 @@ class Patterns:
 
     def _points(self, line: _Line, groups: dict[str, str]) -> list[Point]:
         rank, before = line.rank, self._steps.get(line.rank)
+        if line.is_drawn and "step" in groups and not self._take_bar(line, groups):
+            groups = {name: groups[name] for name in groups if name not in ("step", "total_steps")}
         values = self._values(rank, groups)
+        if values and not line.is_drawn:
+            self._training_totals[rank] = self._outer_totals.get(rank, 0)
         points = [Point(name, step, value, line.time_s) for name, step, value in values]
         bar = self._bars.get(rank)
         if "step" not in groups or rank not in self._steps:
@@ -162,6 +171,19 @@ class Patterns:
         if line.is_drawn:
             self._bars.setdefault(rank, SkippedSteps())
         return waited + points
+
+    def _take_bar(self, line: _Line, groups: dict[str, str]) -> bool:
+        """Whether this bar counts the job's steps. One pattern also matches an evaluation's bar,
+        which is drawn below the training's, or after it and with a smaller total."""
+        if is_inner(line.text):
+            return line.rank not in self._outer_totals
+        total = 0
+        with contextlib.suppress(ValueError):
+            total = _whole(groups.get("total_steps", ""))
+        if 0 < total < self._training_totals[line.rank]:
+            return False
+        self._outer_totals[line.rank] = total
+        return True
 
     def _values(self, rank: int, groups: dict[str, str]) -> list[tuple[str, int, float]]:
         values: dict[str, float] = {}
