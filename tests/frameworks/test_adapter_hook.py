@@ -67,6 +67,18 @@ def test_the_hook_reaches_the_script_and_its_children(cluster, command, keys, in
     assert cluster.lines(job, rank=0) == [f"script {installed}", f"child {installed}"]
 
 
+@pytest.mark.slow
+def test_a_version_that_cannot_be_driven_runs_untouched_and_the_job_says_so(cluster):
+    program = "from transformers.trainer import Trainer\nTrainer().train()"
+    job = submit_with_toy(cluster, "python train.py", program, checkpoint={})
+    (warning,) = cluster.succeeds(job)["attempts"][0]["warnings"]
+    assert "cannot drive transformers 3.0.0: its adapter needs 4.52 or later." in warning
+    lines = cluster.lines(job, rank=0)
+    assert "trained" in lines
+    assert any(line.startswith("yarn-gpu cannot drive") for line in lines)
+    assert not any(c.HasField("step") for c in cluster.client.list_checkpoints(job).checkpoints)
+
+
 def test_a_python_that_imports_no_framework_imports_only_the_hook():
     def modules(adapter):
         path = str(ROOT / "yarn_gpu/worker/rank_path")

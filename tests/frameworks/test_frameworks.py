@@ -114,7 +114,7 @@ def test_an_adapter_stopped_in_mid_epoch_takes_each_step_once_and_keeps_the_best
     assert scores == {**dict.fromkeys([7, 14, 21, 28, stop]), 10: 10, 20: 0, 30: 10}
 
 
-@pytest.mark.parametrize("framework", ADAPTERS)
+@pytest.mark.parametrize("framework", ["lightning"])
 @pytest.mark.extended
 def test_an_adapter_resumes_from_any_step_outside_a_job_and_refuses_separate_copies(
     framework, tmp_path

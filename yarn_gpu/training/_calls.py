@@ -63,6 +63,14 @@ def resume_folder() -> Path | None:
     return Path(folder).absolute() if folder and not is_plain else None
 
 
+def restored_calls() -> list[Path]:
+    """The folder of each call in the restored checkpoint, in the order of the calls."""
+    folder = resume_folder()
+    if folder is None:
+        return []
+    return [*sorted((folder / _FINISHED).glob("*"), key=lambda path: int(path.name)), folder]
+
+
 @contextlib.contextmanager
 def training_call() -> Iterator[Call | None]:
     """Gives None for a call that an earlier attempt went past with no result, as by an exception
@@ -108,6 +116,11 @@ class Call:
     def run(self) -> _run.Run:
         return _run.attach()
 
+    @property
+    def scratch(self) -> Path:
+        """A folder for this call, not made yet, whose files can be hard-linked into a save."""
+        return self._notes / f"scratch-{self.index}"
+
     def start(self, step: int, total: int | None) -> bool:
         """On every rank, once the framework has loaded `resume_from` and is at `step`.
 
@@ -134,7 +147,7 @@ class Call:
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         """A metric of the framework's that is named `step` stays a metric."""
         if not self.superseded:
-            self.run._log(metrics, self._record.offset + step)
+            self.run._log(metrics, self._jobs_step(step))
 
     def save_is_due(self, step: int, *, validated: bool, last: bool) -> bool:
         """After each step. It is always true of the `last`, which is saved as `finished`."""
@@ -142,7 +155,7 @@ class Call:
         # With its total, `step_done` would forget a stop that falls on the last step.
         total, run.total_steps = run.total_steps, None
         try:
-            due = run.step_done(self._record.offset + step)
+            due = run.step_done(self._jobs_step(step))
         finally:
             run.total_steps = total
         stops = run._stopping or self._stop_owed
@@ -174,6 +187,10 @@ class Call:
         """It may have stopped early, and what follows takes as long as it takes."""
         self.run._report()
         self.run._host.expect_no_steps()
+
+    def _jobs_step(self, step: int) -> int:
+        """It never falls, as when a framework starts over with a smaller batch."""
+        return max(self.run.step, self._record.offset + step)
 
     def _restored_files(self, index: int) -> Path | None:
         if self._restored is None or index == self._restored_call:

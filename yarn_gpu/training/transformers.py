@@ -1,134 +1,99 @@
-"""Checkpoints for the Hugging Face Trainer, in one line. See docs/frameworks.md."""
+"""Checkpoints for the Hugging Face Trainer. See docs/frameworks.md."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
+import re
 from typing import Any
 
-from transformers import TrainerCallback
+import transformers
 
-from yarn_gpu import training
-from yarn_gpu.training._adapter import (
-    check_world_size,
-    log_at,
-    save_is_due,
-    script_uses_library,
-    still_working,
-    training_ended,
-)
+from yarn_gpu.training._adapter import cannot_drive, check_world_size, script_uses_library
+from yarn_gpu.training._calls import training_call
+from yarn_gpu.training._trainer.output_dir import link_restored_checkpoints
 
 __all__ = ["attach"]
+
+# Before it, the Trainer miscounts the steps of an epoch that gradient accumulation does not divide.
+_OLDEST = (4, 52)
+# What the adapter wraps or calls, and another version may have dropped.
+_METHODS = (
+    "_get_output_dir",
+    "_load_best_model",
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_maybe_log_save_evaluate",
+    "_save_checkpoint",
+    "get_train_dataloader",
+    "set_initial_training_values",
+)
+# The trainers, by id, whose `train` is running under the adapter.
+_driven: set[int] = set()
+
+link_restored_checkpoints()
 
 
 def attach(trainer: Any) -> None:
     """Make `trainer.train` resume, report its metrics, save when asked and stop when agreed."""
-    check_world_size(
-        trainer.args.world_size,
-        "Use `launcher: torch`. On CPUs the Trainer also needs `use_cpu=True`.",
-    )
-    if not any(isinstance(each, YarnGpu) for each in trainer.callback_handler.callbacks):
-        trainer.add_callback(YarnGpu(trainer))
+    if _can_drive(trainer) and getattr(trainer.train, "func", None) is not _train:
+        from yarn_gpu.training._trainer.reporter import reporter_of
 
-
-class YarnGpu(TrainerCallback):  # type: ignore[misc]
-    """A callback alone can neither resume, nor act once a step's evaluation is over."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._run = training.attach()
-        self._validated = self._epoch_ended = False
-        self._saved_step = 0
-        trainer.train = functools.partial(self._train, trainer.train)
-        trainer._maybe_log_save_evaluate = functools.partial(
-            self._end_step, trainer._maybe_log_save_evaluate
-        )
-        if hasattr(trainer, "_run_epoch"):
-            trainer._run_epoch = functools.partial(self._run_epoch, trainer._run_epoch)
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        training.attach(state.max_steps)
-        self._saved_step = state.global_step
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._validated = self._epoch_ended = False
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._epoch_ended = True
-
-    def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        still_working(self._run)
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        training_ended(self._run)
-
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._validated = True
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        numbers = {k: v for k, v in logs.items() if isinstance(v, (int, float))}
-        log_at(self._run, state.global_step, numbers)
-
-    def _train(
-        self, train: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        """The job's checkpoint wins over the caller's, which is where the first attempt starts."""
-        if folder := self._run.resume_from:
-            found = next(folder.glob("checkpoint-*"), None)
-            if found is None:
-                raise FileNotFoundError(f"{folder} holds no checkpoint of a Hugging Face Trainer.")
-            resume_from_checkpoint = str(found)
-        return train(resume_from_checkpoint, *args, **kwargs)
-
-    def _run_epoch(self, run_epoch: Any, *args: Any, **kwargs: Any) -> None:
-        """Resumed from its last step, the Trainer would take one more before it noticed."""
-        if self._trainer.state.global_step < self._trainer.state.max_steps:
-            run_epoch(*args, **kwargs)
-
-    def _end_step(self, log_and_evaluate: Any, *args: Any, **kwargs: Any) -> None:
-        """The Trainer comes here after each step, and once more after an epoch's last."""
-        log_and_evaluate(*args, **kwargs)
-        state, control = self._trainer.state, self._trainer.control
-        last = control.should_training_stop
-        comes_again = not self._epoch_ended and (last or float(state.epoch).is_integer())
-        if comes_again or state.global_step == self._saved_step:
-            return
-        if save_is_due(self._run, state.global_step, validated=self._validated) or last:
-            self._save()
-
-    def _save(self) -> None:
-        trainer = self._trainer
-        self._saved_step = trainer.state.global_step
-        # Whatever the Trainer's own saves do, this one is whole, written once, and stays here.
-        plain = {"save_only_model": False, "save_on_each_node": False, "push_to_hub": False}
-        with self._run.checkpoint() as folder, _changed(trainer.args, **plain):
-            (folder / f"checkpoint-{self._saved_step}").mkdir(exist_ok=True)
-            # `load_best_model_at_end` must not be left pointing at a folder that is about to go.
-            best = _changed(trainer.state, best_model_checkpoint=None)
-            with best, _changed(trainer, _get_output_dir=lambda trial: str(folder)):
-                trainer._save_checkpoint(trainer.model_wrapped, None)
-
-
-@contextlib.contextmanager
-def _changed(target: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(target, name) for name in values}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        vars(target).update(before)
+        _check_world_size(trainer)
+        reporter_of(trainer)
+        trainer.train = functools.partial(_train, trainer, trainer.train)
 
 
 def install(module: Any) -> None:
     """Called once a job with `checkpoint.adapter: auto` has imported `transformers.trainer`."""
-    train = module.Trainer.train
+    original = module.Trainer.train
 
-    @functools.wraps(train)
-    def attach_and_train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if script_uses_library() or "train" in vars(trainer):
-            return train(trainer, *args, **kwargs)
-        attach(trainer)
-        return trainer.train(*args, **kwargs)
+    @functools.wraps(original)
+    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if script_uses_library() or not _can_drive(self):
+            return original(self, *args, **kwargs)
+        _check_world_size(self)
+        return _train(self, functools.partial(original, self), *args, **kwargs)
 
-    module.Trainer.train = attach_and_train
+    module.Trainer.train = train
+
+
+def _can_drive(trainer: Any) -> bool:
+    version = transformers.__version__
+    missing = [name for name in _METHODS if not hasattr(trainer, name)]
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+        reason = "its adapter needs {}.{} or later".format(*_OLDEST)
+    elif missing:
+        reason = f"its Trainer has no method {missing[0]}"
+    elif getattr(trainer, "is_distributed_loading_by_transformers", False):
+        reason = "its Trainer cannot resume a model that was sharded by a `DistributedConfig`"
+    else:
+        return True
+    cannot_drive(f"transformers {version}", reason)
+    return False
+
+
+def _check_world_size(trainer: Any) -> None:
+    check_world_size(
+        trainer.args.world_size,
+        "Use `launcher: torch`. On CPUs the Trainer also needs `use_cpu=True`.",
+    )
+
+
+def _train(
+    trainer: Any, train: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    # A hyperparameter search chooses other trials each time, so none of them can be resumed.
+    is_trial = kwargs.get("trial", args[0] if args else None) is not None
+    if is_trial or id(trainer) in _driven:
+        return train(resume_from_checkpoint, *args, **kwargs)
+    # This needs a Trainer that can be driven, and must not run while transformers is importing.
+    from yarn_gpu.training._trainer.driver import Driver
+
+    _driven.add(id(trainer))
+    try:
+        with training_call() as call:
+            if call is None:
+                return train(resume_from_checkpoint, *args, **kwargs)
+            return Driver(trainer, call).train(train, resume_from_checkpoint, *args, **kwargs)
+    finally:
+        _driven.remove(id(trainer))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # From a framework's module to the adapter whose `install` is called with it.
 _ADAPTERS = {
     "transformers.trainer": "yarn_gpu.training.transformers",
+    "transformers.trainer_utils": "yarn_gpu.training._trainer.output_dir",
 }
 
 

@@ -1,0 +1,83 @@
+"""Trainer scripts with no mention of yarn-gpu, as real jobs."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+from harness import need
+from trainers import suspend
+
+from yarn_gpu.metrics.calls import get_metrics
+
+pytestmark = pytest.mark.slow
+FILES = {"train.py": (Path(__file__).with_name("programs") / "trainer_best.py").read_text()}
+
+
+@pytest.fixture(autouse=True)
+def _transformers():
+    need(importlib.util.find_spec("transformers"), "transformers")
+
+
+def numbers(cluster, job, start, **filters):
+    lines = cluster.lines(job, **filters)
+    return [float(line.split()[-1]) for line in lines if line.startswith(f"{start} ")]
+
+
+def stop_past_the_best(cluster, job, output_dir):
+    cluster.until_printed(job, f"weight {output_dir} 1.75")
+    return suspend(cluster, job)["checkpoint"]["step"]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "program"),
+    [
+        ("none", "PYTHONPATH=. torchrun"),
+        pytest.param("none", "accelerate launch", marks=pytest.mark.extended),
+        pytest.param("torch", "python", marks=pytest.mark.extended),
+    ],
+)
+def test_a_job_stopped_past_its_best_step_takes_a_new_rate_and_ends_with_the_best_model(
+    cluster, launcher, program
+):
+    job = cluster.submit(
+        f"{program} train.py out ${{params.rate}} 60",
+        FILES,
+        launcher=launcher,
+        workers=2,
+        params={"rate": "0.25"},
+        env={"SLOW": "1"},
+        checkpoint={},
+    )
+    stop = stop_past_the_best(cluster, job, "out")
+    cluster.run("resume", job, "--set", "params.rate=0.5")
+    assert cluster.succeeds(job)["progress"]["step"] == 60
+    weights = [min(step, stop) * 0.25 + max(0, step - stop) * 0.5 for step in range(60)]
+    for rank in range(2):
+        assert numbers(cluster, job, "weight", rank=rank) == weights
+        assert numbers(cluster, job, "final", rank=rank) == [1]
+
+
+def test_a_new_job_that_would_train_nothing_fails_and_says_how_to_take_the_weights(cluster):
+    job_file = cluster.job_file("python train.py out 0.25 8", FILES, checkpoint={})
+    first = cluster.run("submit", job_file).stdout.strip()
+    cluster.succeeds(first)
+    second = cluster.run("submit", job_file, "--from", first).stdout.strip()
+    cluster.until_state(second, "FAILED")
+    error = cluster.lines(second, rank=0)[-1]
+    assert "is at step 8, and this job ends at step 8, so this job would train nothing" in error
+    assert "To take only the weights" in error
+
+
+@pytest.mark.extended
+def test_two_programs_in_one_command_each_go_on_from_their_own_state(cluster):
+    command = "python train.py first 0.25 6 && python train.py second 0.25 60"
+    job = cluster.submit(command, FILES, env={"SLOW": "1"}, checkpoint={})
+    assert stop_past_the_best(cluster, job, "second") > 6 + 7
+    cluster.client.resume(job)
+    progress = cluster.succeeds(job)["progress"]
+    assert (progress["step"], progress["total_steps"]) == (66, 66)
+    assert numbers(cluster, job, "weight first") == [step / 4 for step in range(6)]
+    assert numbers(cluster, job, "weight second") == [step / 4 for step in range(60)]
+    assert numbers(cluster, job, "final", attempt=2) == [1, 1]
+    curves = {series.name: series for series in get_metrics(cluster.client, job).series}
+    assert curves["eval_loss"].steps == [4, 6, *range(10, 67, 4)]

@@ -1,0 +1,154 @@
+"""Keeps the Trainer's best checkpoint across attempts, and across workers that share no folders."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import os
+import shutil
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch.distributed as distributed
+
+from yarn_gpu.training._calls import Call, link_tree
+from yarn_gpu.training._trainer.patches import changed
+
+_FOLDER = "best"
+# Loading the best model reads none of these, and the optimizer is twice the model's size.
+_UNNEEDED = ("optimizer", "rng_state")
+_CHUNK_BYTES = 64 << 20
+
+
+class _Holding(NamedTuple):
+    """What one rank finds in its copy of a folder."""
+
+    # The same for ranks that share the adapter's folder.
+    place: tuple[str, str]
+    # From a relative path to its time and size.
+    files: dict[str, tuple[int, int]]
+
+
+class BestModel:
+    """Every rank must call each method at the same point."""
+
+    def __init__(self, trainer: Any, call: Call) -> None:
+        self._trainer = trainer
+        self._call = call
+        self._rank: int = trainer.args.process_index
+        self._root = call.scratch
+        # The best checkpoint's name, and this rank's share of its files.
+        self._kept: tuple[str, Path | None] = ("", None)
+
+    def restore(self, folder: Path) -> bool:
+        """Point the Trainer at the best checkpoint that was saved in `folder`, if there is one."""
+        saved = next((folder / _FOLDER).glob("*"), None)
+        if saved is None:
+            return False
+        self._kept = (saved.name, saved if self._rank == 0 else None)
+        # A later call may have saved other weights under that name in the output folder.
+        best = saved if self._call.superseded else Path(self._trainer.args.output_dir, saved.name)
+        if best != saved and self._trainer.args.local_process_index == 0:
+            for name in _files(saved):
+                if not (best / name).is_file() or not filecmp.cmp(saved / name, best / name):
+                    _copy(saved / name, best / name)
+        self._trainer.accelerator.wait_for_everyone()
+        self._trainer.state.best_model_checkpoint = str(best)
+        return True
+
+    def save(self, folder: Path) -> None:
+        best = self.agree()
+        if best is None:
+            return
+        if best.name != self._kept[0]:
+            # A copy, since the Trainer may write over its own files while they are being stored.
+            copy = self._root / f"best-{self._rank}"
+            shutil.rmtree(copy, ignore_errors=True)
+            copy.mkdir(parents=True)
+            for name, owner in _owners(self._holdings(best)).items():
+                if owner == self._rank:
+                    _copy(best / name, copy / name)
+            self._kept = (best.name, copy)
+        if self._kept[1]:
+            link_tree(self._kept[1], folder / _FOLDER / best.name)
+
+    def agree(self) -> Path | None:
+        """A rank knows of a best checkpoint only if it can see its folder, so rank 0 tells all."""
+        state = self._trainer.state
+        own = state.best_model_checkpoint
+        name = self._gather(Path(own).name if own else None)[0]
+        if name and (own is None or Path(own).name != name):
+            state.best_model_checkpoint = os.path.join(self._trainer.args.output_dir, name)
+        return Path(state.best_model_checkpoint) if name else None
+
+    def load(self, load_best_model: Callable[[], None]) -> None:
+        """Alone, the Trainer leaves the last weights in each rank that cannot see the files."""
+        best = Path(self._trainer.state.best_model_checkpoint)
+        holdings = self._holdings(best)
+        if all(each.files == holdings[0].files for each in holdings):
+            load_best_model()
+            return
+        places = [each.place for each in holdings]
+        writes = places.index(places[self._rank]) == self._rank
+        whole = self._root / "whole" / best.name
+        for name, owner in _owners(holdings).items():
+            if writes:
+                (whole / name).parent.mkdir(parents=True, exist_ok=True)
+            self._send(best / name, owner, whole / name if writes else None)
+        self._trainer.accelerator.wait_for_everyone()
+        with changed(self._trainer.state, best_model_checkpoint=str(whole)):
+            load_best_model()
+        self._trainer.accelerator.wait_for_everyone()
+        if writes:
+            shutil.rmtree(whole)
+
+    def _send(self, source: Path, owner: int, target: Path | None) -> None:
+        with contextlib.ExitStack() as files:
+            reading = files.enter_context(source.open("rb")) if owner == self._rank else None
+            writing = files.enter_context(target.open("wb")) if target else None
+            while True:
+                chunk = [reading.read(_CHUNK_BYTES) if reading else b""]
+                distributed.broadcast_object_list(chunk, src=owner)
+                if not chunk[0]:
+                    return
+                if writing:
+                    writing.write(chunk[0])
+
+    def _holdings(self, folder: Path) -> list[_Holding]:
+        # Rank 0 may still be writing.
+        self._trainer.accelerator.wait_for_everyone()
+        stats = {name: (folder / name).stat() for name in _files(folder)}
+        files = {name: (stat.st_mtime_ns, stat.st_size) for name, stat in stats.items()}
+        return self._gather(_Holding((socket.gethostname(), str(self._root)), files))
+
+    def _gather(self, own: Any) -> list[Any]:
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return [own]
+        everyone = [None] * distributed.get_world_size()
+        distributed.all_gather_object(everyone, own)
+        return everyone
+
+
+def _owners(holdings: list[_Holding]) -> dict[str, int]:
+    """Which rank has the newest copy of each file. An older one is from an earlier attempt."""
+    owners: dict[str, int] = {}
+    for rank, holding in enumerate(holdings):
+        for name, facts in holding.files.items():
+            if name not in owners or facts > holdings[owners[name]].files[name]:
+                owners[name] = rank
+    return dict(sorted(owners.items()))
+
+
+def _files(folder: Path) -> list[str]:
+    names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    return [name for name in names if not name.startswith(_UNNEEDED)]
+
+
+def _copy(source: Path, target: Path) -> None:
+    """In one step, since workers that do share the folder all copy into it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}-{socket.gethostname()}-{os.getpid()}")
+    shutil.copy2(source, draft)
+    draft.replace(target)
