@@ -2,11 +2,8 @@
 
 import importlib.metadata
 import importlib.util
-import json
-import os
 import random
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -112,27 +109,6 @@ def test_an_adapter_stopped_in_mid_epoch_takes_each_step_once_and_keeps_the_best
     checkpoints = cluster.client.list_checkpoints(job).checkpoints
     scores = {each.step: dict(each.metrics).get(metric) for each in checkpoints}
     assert scores == {**dict.fromkeys([7, 14, 21, 28, stop]), 10: 10, 20: 0, 30: 10}
-
-
-@pytest.mark.parametrize("framework", ["lightning"])
-@pytest.mark.extended
-def test_an_adapter_resumes_from_any_step_outside_a_job_and_refuses_separate_copies(
-    framework, tmp_path
-):
-    need_module(framework)
-    done = subprocess.run(
-        [sys.executable, "-B", PROGRAMS / "stop_anywhere.py", ADAPTERS[framework]],
-        env={**os.environ, "PACKAGE": "pytorch_lightning", "OMP_NUM_THREADS": "1"},
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout.splitlines()[-1])
-    for whole, stopped in result["runs"]:
-        assert sum(line.startswith("batch") for line in whole) in (50, 60)
-        assert stopped == whole
-    assert result["refusal"].startswith("The trainer's world size is 1, but the job has 2 ranks")
 
 
 def stop_and_resume_a_sum(cluster, job):

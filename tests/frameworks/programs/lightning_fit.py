@@ -22,7 +22,6 @@ class Model(pl.LightningModule):
         self.say(f"batch {self.current_epoch} {index} {self.global_step}")
         if os.environ.get("YARN_GPU_ATTEMPT") == "1" and self.global_step > 10:
             time.sleep(0.5)
-        # The same for every batch, since Lightning does not resume the order of the data.
         loss = self.layer(torch.ones(1)).square().sum()
         self.log("loss", loss)
         return loss
@@ -56,9 +55,6 @@ def train(say=print, **options):
     trainer.fit(model, DataLoader(range(20 * ranks)), DataLoader(range(ranks)))
     say(f"weights {[p.item() for p in model.parameters()]}")
 
-
-BY_STEPS = {"max_epochs": None, "max_steps": 25}
-VARIANTS = [{}, {"val_check_interval": 6}, BY_STEPS, {**BY_STEPS, "limit_val_batches": 0}]
 
 if __name__ == "__main__":
     train()

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # From a framework's module to the adapter whose `install` is called with it.
 _ADAPTERS = {
+    "lightning.pytorch.trainer.trainer": "yarn_gpu.training.lightning",
+    "pytorch_lightning.trainer.trainer": "yarn_gpu.training.lightning",
     "transformers.trainer": "yarn_gpu.training.transformers",
     "transformers.trainer_utils": "yarn_gpu.training._trainer.output_dir",
 }

@@ -1,0 +1,93 @@
+"""How the adapter reaches into Lightning, whose callbacks come too early to save a whole step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import operator
+import sys
+from collections.abc import Iterator
+from typing import Any, Callable
+
+_NEEDED = (
+    "_run",
+    "_run_stage",
+    "_run_sanity_check",
+    "_teardown",
+    "_checkpoint_connector.restore",
+    "_checkpoint_connector.restore_loops",
+    "_logger_connector._callback_metrics",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop._restarting",
+    "fit_loop.epoch_progress",
+    "fit_loop.setup_data",
+    "fit_loop.on_run_start",
+    "fit_loop.on_advance_start",
+    "fit_loop.on_advance_end",
+    "fit_loop.on_run_end",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._results.update_metrics",
+    "fit_loop.epoch_loop.batch_progress",
+    "fit_loop.epoch_loop.on_run_start",
+    "fit_loop.epoch_loop.advance",
+    "fit_loop.epoch_loop.on_advance_end",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._evaluation_step",
+)
+
+
+def missing_internal(trainer: Any) -> str | None:
+    for name in _NEEDED:
+        try:
+            operator.attrgetter(name)(trainer)
+        except AttributeError:
+            return name
+    return None
+
+
+def package_of(trainer: Any) -> str:
+    """Lightning ships as two packages, and a trainer accepts only the classes of its own."""
+    modules = (base.__module__ for base in reversed(type(trainer).__mro__))
+    suffix = ".trainer.trainer"
+    return next(name[: -len(suffix)] for name in modules if name.endswith(suffix))
+
+
+def lightning_class(trainer: Any, path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"{package_of(trainer)}.{module}"), name)
+
+
+def callbacks_of(trainer: Any, *paths: str) -> list[Any]:
+    classes = tuple(lightning_class(trainer, path) for path in paths)
+    return [callback for callback in trainer.callbacks if isinstance(callback, classes)]
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(owner)
+    had_own, own = name in attributes, attributes.get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if had_own:
+            setattr(owner, name, own)
+        else:
+            delattr(owner, name)
+
+
+def wrapped(
+    owner: Any, name: str, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Within the block, a call of the method goes to `wrapper`, with the method as its first
+    argument."""
+    return replaced(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+
+def say(trainer: Any, message: str) -> None:
+    if trainer.is_global_zero:
+        print(f"yarn-gpu: {message}", file=sys.stderr, flush=True)
