@@ -1,6 +1,7 @@
 """Trainer scripts with no mention of yarn-gpu, as real jobs."""
 
 import importlib.util
+import os
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from trainers import suspend
 from yarn_gpu.metrics.calls import get_metrics
 
 pytestmark = pytest.mark.slow
-FILES = {"train.py": (Path(__file__).with_name("programs") / "trainer_best.py").read_text()}
+PROGRAMS = Path(__file__).with_name("programs")
+FILES = {"train.py": (PROGRAMS / "trainer_best.py").read_text()}
 
 
 @pytest.fixture(autouse=True)
@@ -29,24 +31,25 @@ def stop_past_the_best(cluster, job, output_dir):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "program"),
+    ("program", "keys"),
     [
-        ("none", "PYTHONPATH=. torchrun"),
-        pytest.param("none", "accelerate launch", marks=pytest.mark.extended),
-        pytest.param("torch", "python", marks=pytest.mark.extended),
+        ("PYTHONPATH=. torchrun", {"workers": 2}),
+        pytest.param("accelerate launch", {"workers": 2}, marks=pytest.mark.extended),
+        pytest.param(
+            "python", {"launcher": "torch", "ranks_per_worker": 2}, marks=pytest.mark.extended
+        ),
     ],
 )
 def test_a_job_stopped_past_its_best_step_takes_a_new_rate_and_ends_with_the_best_model(
-    cluster, launcher, program
+    cluster, program, keys
 ):
     job = cluster.submit(
         f"{program} train.py out ${{params.rate}} 60",
         FILES,
-        launcher=launcher,
-        workers=2,
         params={"rate": "0.25"},
         env={"SLOW": "1"},
         checkpoint={},
+        **keys,
     )
     stop = stop_past_the_best(cluster, job, "out")
     cluster.run("resume", job, "--set", "params.rate=0.5")
@@ -81,3 +84,37 @@ def test_two_programs_in_one_command_each_go_on_from_their_own_state(cluster):
     assert numbers(cluster, job, "final", attempt=2) == [1, 1]
     curves = {series.name: series for series in get_metrics(cluster.client, job).series}
     assert curves["eval_loss"].steps == [4, 6, *range(10, 67, 4)]
+
+
+@pytest.mark.extended
+def test_a_pretrained_model_stopped_twice_ends_as_if_never_stopped(cluster, tmp_path):
+    """It downloads the model from the Hugging Face hub."""
+    hub = {name: value for name, value in os.environ.items() if name.startswith(("HF_", "SSL_"))}
+
+    def submit(pause_s):
+        return cluster.submit(
+            f"python train.py --pause {pause_s} && echo sum $(sha256sum model/model.safetensors)",
+            {"train.py": (PROGRAMS / "trainer_pretrained.py").read_text()},
+            launcher="torch",
+            workers=2,
+            env={**hub, "HF_HOME": str(tmp_path)},
+            checkpoint={},
+        )
+
+    job = submit(1)
+    for step in (4, 13):
+        cluster.until_printed(job, f"step {step} ")
+        assert suspend(cluster, job)["checkpoint"]["step"] < 27
+        cluster.client.resume(job)
+    endings = []
+    for each in (job, submit(0)):
+        cluster.succeeds(each)
+        endings.append(
+            [
+                line
+                for line in cluster.lines(each, rank=0)
+                if line.startswith(("sum ", "evaluation "))
+            ]
+        )
+    assert len(endings[0]) == 2
+    assert endings[0] == endings[1]
