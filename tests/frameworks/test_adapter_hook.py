@@ -8,6 +8,7 @@ import pytest
 from harness import ROOT
 
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
+from yarn_gpu.training._adapter import check_world_size
 
 # Just enough for the adapter to be imported and installed.
 TOY = {
@@ -102,3 +103,20 @@ def test_a_python_that_imports_no_framework_imports_only_the_hook():
 def test_a_script_that_uses_the_library_is_recognised(line, uses):
     program = f"{line}\nfrom yarn_gpu.training._adapter import script_uses_library as f; print(f())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{uses}\n"
+
+
+@pytest.mark.parametrize(
+    ("workers", "per_worker", "accepted", "refused"),
+    [(1, 1, [1, 4], []), (2, 1, [2, 8], [1, 3]), (2, 4, [8], [1, 4])],
+)
+def test_a_world_size_must_span_the_job_but_a_lone_process_may_start_its_own_ranks(
+    monkeypatch, workers, per_worker, accepted, refused
+):
+    monkeypatch.setenv("YARN_GPU_WORKER_SOCKET", "unused")
+    monkeypatch.setenv("NNODES", str(workers))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(per_worker))
+    for size in accepted:
+        check_world_size(size, "")
+    for size in refused:
+        with pytest.raises(RuntimeError, match=f"world size is {size}, but the job has"):
+            check_world_size(size, "")

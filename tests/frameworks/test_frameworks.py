@@ -16,7 +16,6 @@ from yarn_gpu.metrics.calls import get_metrics
 
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).with_name("programs")
-ADAPTERS = {"lightning": "lightning_fit", "transformers": "transformers_train"}
 
 
 def need_module(name):
@@ -77,17 +76,12 @@ def test_shards_saved_in_two_private_folders_resume_on_three_workers(cluster):
         assert said(cluster, job, "holds", attempt=2, rank=rank) == [f"3 {shard}"]
 
 
-@pytest.mark.parametrize(
-    "framework", [pytest.param("lightning", marks=pytest.mark.extended), "transformers"]
-)
-def test_an_adapter_stopped_in_mid_epoch_takes_each_step_once_and_keeps_the_best(
-    cluster, framework
-):
-    need_module(framework)
-    metric = {"lightning": "score", "transformers": "eval_score"}[framework]
+def test_a_trainer_attached_by_hand_takes_each_step_once_and_keeps_the_best(cluster):
+    need_module("transformers")
+    metric = "eval_score"
     policy = {"every": "7 steps", "keep": 10, "best": {"metric": metric, "direction": "min"}}
     job = submit(
-        cluster, "python train.py", ADAPTERS[framework], launcher="torch", checkpoint=policy
+        cluster, "python train.py", "transformers_train", launcher="torch", checkpoint=policy
     )
     cluster.until_printed(job, "batch", 2 * 23)
     stop = suspend(cluster, job)["checkpoint"]["step"]
@@ -140,7 +134,8 @@ def test_accelerate_is_told_of_every_gpu_and_the_commands_own_flags_come_last(tm
     assert subprocess.check_output(line, shell=True, env=env, text=True).splitlines() == [
         "env",
         "launch --num_machines 2 --machine_rank 1 --num_processes 8 --same_network "
-        "--main_process_ip a --main_process_port 5 --use_fsdp train.py",
+        "--main_process_ip a --main_process_port 5 --deepspeed_multinode_launcher standard "
+        "--use_fsdp train.py",
     ]
 
 

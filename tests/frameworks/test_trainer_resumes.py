@@ -52,7 +52,7 @@ class Job:
         self._folders = []
         self.checkpoint = ""
 
-    def attempt(self, stop=None, adapter=True, fails=False, **env):
+    def attempt(self, stop=None, adapter=True, **env):
         """Returns each rank's lines."""
         number, kept = next(self._numbers), self._folders
         self._folders = [self._root / f"work-{number}-{rank}" for rank in range(self._ranks)]
@@ -77,7 +77,7 @@ class Job:
             print(json.dumps(request), file=self._runner.stdin, flush=True)
             logs = json.loads(self._runner.stdout.readline())
         for log in logs:
-            assert ("Traceback" in log, log.endswith("stopped\n")) == (fails, bool(stop)), log
+            assert ("Traceback" in log, log.endswith("stopped\n")) == (False, bool(stop)), log
         if steps := [int(path.name.split("-")[1]) for path in saves.glob("step-*")]:
             self.checkpoint = saves / f"step-{max(steps)}"
         return [log.splitlines() for log in logs]
@@ -176,6 +176,23 @@ def test_a_stop_at_the_last_step_of_a_call_happens_at_the_next_calls_first(runne
     first = job.checkpoint / "finished-calls/0/checkpoint-12/model.safetensors"
     assert job.checkpoint.name == "step-13"
     assert first.samefile(job.checkpoint.with_name("step-12") / "checkpoint-12/model.safetensors")
+
+
+def test_a_new_job_chooses_the_best_model_among_its_own(runner, tmp_path):
+    job = Job(runner, tmp_path, "best_model", keeps_folders=False)
+    job.attempt(7)
+    lines = job.attempt(YARN_GPU_RESUME_ORIGIN="another job")[0]
+    assert said(lines, "best") == ["2.0 1.0 16"]
+
+
+def test_a_call_that_the_script_gave_up_does_not_take_the_next_ones_checkpoint(runner, tmp_path):
+    whole = without_adapter(runner, tmp_path, "gives_up_once")[0]
+    job = Job(runner, tmp_path, "gives_up_once")
+    job.attempt(5)
+    lines = job.attempt()[0]
+    # The first call had counted two steps, and took three batches.
+    assert said(lines, "batch") == whole[0][:3] + whole[0][6:]
+    assert results(lines) == whole[1]
 
 
 def rates_in(lines):

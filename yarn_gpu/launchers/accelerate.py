@@ -9,7 +9,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-# The command's own flags come later, and so win.
+# The command's own flags come later, and so win. DeepSpeed's default launcher would need ssh.
 _WRAPPER = """\
 #!/bin/sh
 if [ "$1" = launch ]; then
@@ -17,7 +17,8 @@ if [ "$1" = launch ]; then
   [ "$ACCELERATE_USE_CPU" = true ] && set -- --cpu "$@"
   set -- launch --num_machines "$PET_NNODES" --machine_rank "$PET_NODE_RANK" \\
     --num_processes "$((PET_NNODES * PET_NPROC_PER_NODE))" --same_network \\
-    --main_process_ip "$PET_MASTER_ADDR" --main_process_port "$PET_MASTER_PORT" "$@"
+    --main_process_ip "$PET_MASTER_ADDR" --main_process_port "$PET_MASTER_PORT" \\
+    --deepspeed_multinode_launcher standard "$@"
 fi
 exec {program} "$@"
 """

@@ -109,6 +109,10 @@ class Call:
         self.superseded = index < self._restored_call
         #: The folder that this call saved into, or None if it starts afresh.
         self.resume_from = self._restored_files(index)
+        #: It goes on from where another job left it, as by `--from`.
+        self.from_another_job = (
+            index == self._restored_call and os.environ.get(ORIGIN_VARIABLE) == "another job"
+        )
         self._record = _read(self.resume_from) if self.resume_from else _Record(index)
         self._stop_owed = False
 
@@ -136,7 +140,7 @@ class Call:
         # A call that stopped early stays stopped, unless it has been given more steps since.
         extended = total is not None and record.total is not None and total > record.total
         over = (record.finished and not extended) or (total is not None and step >= total)
-        if over and self.resume_from and os.environ.get(ORIGIN_VARIABLE) == "another job":
+        if over and self.from_another_job:
             raise RuntimeError(_nothing_to_train(step, total))
         self._record = record._replace(total=total)
         self._stop_owed = (self._notes / _STOP_OWED).exists()

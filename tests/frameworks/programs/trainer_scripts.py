@@ -1,5 +1,6 @@
 """Ordinary Trainer scripts, one in each function. Each says what it trains on and ends with."""
 
+import contextlib
 import hashlib
 import os
 import random
@@ -192,6 +193,17 @@ def several_calls():
     finish(regression(max_steps=3, save_strategy="steps", save_steps=2))
     args = arguments(max_steps=4, save_strategy="steps", save_steps=2)
     finish(Trainer(first.model, args, None, rows()))
+
+
+def gives_up_once():
+    class Failing(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                raise FloatingPointError
+
+    with contextlib.suppress(FloatingPointError):
+        climber([Failing()], max_steps=8).train()
+    regression(max_steps=8)
 
 
 def scheduled():

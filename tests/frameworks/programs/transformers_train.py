@@ -14,16 +14,16 @@ def rows(count):
     return [{"input_ids": each, "labels": each} for each in tokens]
 
 
-def train(say=print, **options):
+def train():
     class Talkative(Trainer):
         def training_step(self, model, inputs, *rest):
-            say(f"batch {int(inputs['input_ids'][0, 0])} {self.state.global_step}")
+            print(f"batch {int(inputs['input_ids'][0, 0])} {self.state.global_step}")
             if os.environ.get("YARN_GPU_ATTEMPT") == "1" and self.state.global_step > 10:
                 time.sleep(0.5)
             return super().training_step(model, inputs, *rest)
 
     def score(_):
-        say(f"validated {trainer.state.global_step}")
+        print(f"validated {trainer.state.global_step}")
         return {"score": abs(trainer.state.global_step - 20)}
 
     set_seed(0)
@@ -38,7 +38,8 @@ def train(say=print, **options):
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **{"num_train_epochs": 3, "eval_strategy": "epoch", **options},
+        num_train_epochs=3,
+        eval_strategy="epoch",
     )
     trainer = Talkative(
         GPT2LMHeadModel(config),
@@ -48,12 +49,10 @@ def train(say=print, **options):
         compute_metrics=score,
     )
     attach(trainer)
-    say(f"world {args.world_size}")
+    print(f"world {args.world_size}")
     trainer.train()
-    say(f"weights {sum(p.double().sum().item() for p in trainer.model.parameters())}")
+    print(f"weights {sum(p.double().sum().item() for p in trainer.model.parameters())}")
 
-
-VARIANTS = [{}, {"eval_strategy": "steps", "eval_steps": 3, "max_steps": 25}]
 
 if __name__ == "__main__":
     train()

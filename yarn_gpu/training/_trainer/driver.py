@@ -158,23 +158,30 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         rates.apply_settings(
             self._optimizer, trainer.lr_scheduler, self._note_settings(), saved.get("settings")
         )
-        has_best = self._best.restore(checkpoint.parent)
-        if has_best or saved or not args.load_best_model_at_end:
-            self._restore_callbacks()
-        elif state.best_metric is not None:
-            # Or no later model would count as the best unless it beat the one that is gone.
-            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
-            print(
-                "yarn-gpu: The checkpoint lacks the best model so far, so load_best_model_at_end "
-                "will choose among the later ones.",
-                file=sys.stderr,
-            )
+        self._resume_best(checkpoint.parent)
+        # The Trainer's own saves expect an entry for each callback, also for a new one.
+        state.stateful_callbacks = self._callback_states()
         if saved:
             self._first_step, logged_step, total, self._unlogged_loss = saved["loss"]
             trainer._globalstep_last_logged, trainer._total_loss_scalar = logged_step, total
         restore_random_state = functools.partial(self._load_rng_state, str(checkpoint))
         self._loader.resume(self._place(), self._call.still_working, restore_random_state)
         restore_random_state()
+
+    def _resume_best(self, folder: Path) -> None:
+        args, state = self._trainer.args, self._trainer.state
+        # Another job's scores may be of other data, and this job is to end with a model of its own.
+        if not self._call.from_another_job:
+            if self._best.restore(folder) or self._saved or not args.load_best_model_at_end:
+                self._restore_callbacks()
+                return
+            if state.best_metric is not None:
+                print(
+                    "yarn-gpu: The checkpoint lacks the best model so far, so "
+                    "load_best_model_at_end will choose among the later ones.",
+                    file=sys.stderr,
+                )
+        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
     def _restore_callbacks(self) -> None:
         """In place, so that the script's references hold and changed arguments apply."""
@@ -185,8 +192,6 @@ class Driver(TrainerCallback):  # type: ignore[misc]
             for index, callback in enumerate(callbacks[: len(states)]):
                 for attribute, value in states[index].get("attributes", {}).items():
                     setattr(callback, attribute, value)
-        # The Trainer's own saves expect an entry for each callback, also for a new one.
-        self._trainer.state.stateful_callbacks = self._callback_states()
 
     def _stateful_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
