@@ -108,6 +108,18 @@ CASES = {
         (3, 5, 7, 10, 12),
     ),
     "hooks": ({"model": "Hooked"}, (7, 12, 17, 29)),
+    "torchmetrics": ({"model": "Measured"}, (7, 17)),
+    "callbacks": (
+        {
+            "trainer": {
+                "callbacks": [
+                    ("GradientAccumulationScheduler", {"scheduling": [(1, 2)]}),
+                    ("StochasticWeightAveraging", {"swa_lrs": 0.1, "swa_epoch_start": 2}),
+                ]
+            }
+        },
+        (7, 12, 15, 18, 21),
+    ),
     "writes in the background": ({"trainer": {"slow_writes": True}}, (7,)),
     "manual optimization": ({"model": "Manual"}, (7, 12)),
 }
@@ -175,6 +187,30 @@ def test_batches_that_were_seen_are_not_loaded_again(job, data, most):
     assert stopped.attempt(**options).log().count("\nloaded ") == 4 + most
 
 
+def test_reading_a_stream_again_is_no_stall(job):
+    options = {"data": {"kind": "stream"}}
+    stopped = job().attempt(stop=10, **options)
+    (stopped.home / "0.log").unlink()
+    before_training = stopped.attempt(**options).log().partition("= samples")[0]
+    assert before_training.count("sign of life") >= 10
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_unseeded_script_trains_each_sample_once(job, workers):
+    stopped = job(workers=workers).run(stops=(4, 17), seeded_with=None)
+    lines = [line.split() for rank in range(workers) for line in stopped.said("samples", rank)]
+    assert sorted(int(n) for line in lines for n in line[2:]) == sorted([*range(24)] * 3)
+
+
+def test_a_new_job_keeps_its_own_seed(job):
+    checkpoint = job().attempt(stop=12).checkpoint
+    same, other = (
+        job(checkpoint=checkpoint, origin="another job").run(seeded_with=seed) for seed in (0, 1)
+    )
+    assert same.said("weights") == job(adapter=False).run().said("weights") != other.said("weights")
+    assert "This job has another seed" in other.log()
+
+
 def test_a_shuffle_that_cannot_be_repeated_is_reported(job):
     assert "did not repeat the order" in job().run(stops=[7], data={"kind": "unseeded"}).log()
 
@@ -226,6 +262,10 @@ def test_a_finder_among_the_callbacks_does_not_discard_the_checkpoint(job):
     plain = job(adapter=False).run(trainer={"callbacks": callbacks})
     stopped = job().run(stops=(7, 17), trainer={"callbacks": callbacks})
     assert stopped.said("weights") == plain.said("weights")
+
+
+def test_lasting_workers_may_have_started_before_training(job):
+    assert_exact(job, "fit_with_one_loader", stops=(7, 12, 17))
 
 
 def test_hyperparameters_may_be_any_objects(job):

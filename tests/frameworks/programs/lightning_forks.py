@@ -46,6 +46,7 @@ def run_rank(*, folder, env, hidden, stop, adapter, script, options):
         from yarn_gpu.training import _hosts, lightning
 
         _hosts.FolderHost.pass_boundary = lambda _, step: (step >= stop or None) if stop else None
+        _hosts.FolderHost.expect_pause = lambda *_: print("\nsign of life", flush=True)
         if adapter is True:
             lightning.install(importlib.import_module(lightning_scripts.pl.Trainer.__module__))
         else:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy
 import torch
+import torchmetrics
 from torch.optim import lr_scheduler
 from torch.utils import data
 
@@ -222,6 +223,22 @@ class Hooked(Model):
         self.net[0].weight.data.mul_(2)
 
 
+class Measured(Model):
+    """It logs a metric of torchmetrics over each epoch."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.mean = torchmetrics.MeanMetric()
+
+    def training_step(self, batch, index):
+        self.mean(loss := super().training_step(batch, index))
+        self.log("mean", self.mean, on_step=False, on_epoch=True)
+        return loss
+
+    def on_train_epoch_end(self):
+        say("mean", self.trainer.callback_metrics["mean"].item())
+
+
 class Manual(Model):
     def __init__(self, **options):
         super().__init__(**options)
@@ -268,6 +285,10 @@ def make_trainer(callbacks=(), strategy="auto", slow_writes=False, **options):
             data_parallel_size=2, tensor_parallel_size=1
         ),
     }
+    for _, settings in callbacks:
+        if "scheduling" in settings:
+            # JSON has no numbers as keys, so it comes as pairs.
+            settings["scheduling"] = dict(settings["scheduling"])
     return pl.Trainer(
         accelerator="cpu",
         strategy=strategies.get(strategy, lambda: strategy)(),
@@ -278,18 +299,21 @@ def make_trainer(callbacks=(), strategy="auto", slow_writes=False, **options):
     )
 
 
-def seed():
-    torch.manual_seed(0)
-    random.seed(int(os.environ.get("RANK", 0)))
-    numpy.random.seed(int(os.environ.get("RANK", 0)))
+def seed(number=0):
+    """Each rank has its own. With None, only the samplers of a gang get one, by chance."""
+    if number is None:
+        os.environ["PL_GLOBAL_SEED"] = os.environ.get("MASTER_PORT", "0")
+        return
+    for seed_with in (torch.manual_seed, random.seed, numpy.random.seed):
+        seed_with(number + int(os.environ.get("RANK", 0)))
 
 
 def before_fit(trainer):
     """A test of `attach` replaces this."""
 
 
-def fit(model="Model", trainer=None, test=None, ckpt_path=None, **options):
-    seed()
+def fit(model="Model", trainer=None, test=None, ckpt_path=None, seeded_with=0, **options):
+    seed(seeded_with)
     model = globals()[model](**options)
     trainer = make_trainer(**trainer or {})
     before_fit(trainer)
@@ -304,6 +328,16 @@ def fit(model="Model", trainer=None, test=None, ckpt_path=None, **options):
 
 def fit_with_any_hyperparameter():
     fit(note=Path("note"))
+
+
+def fit_with_one_loader():
+    """Validation uses it too, so the sanity check has started its workers."""
+    seed()
+    model = Model()
+    samples = torch.tensor([[index, 1.0] for index in range(SAMPLES)])
+    both = data.DataLoader(samples, 2, shuffle=True, num_workers=2, persistent_workers=True)
+    make_trainer().fit(model, both, both)
+    say("weights", digest(model))
 
 
 def fit_in_stages():

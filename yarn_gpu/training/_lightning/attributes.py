@@ -31,7 +31,8 @@ class Attributes:
         else:
             self._add("dataset", source, "dataset")
         self._first = self.read()
-        self._changed: set[tuple[str, str]] = set()
+        # An unseeded script may choose a sampler's seed by chance, so that is always saved.
+        self._changed = {key for key in self._first if "sampler" in key[0] and key[1] == "seed"}
 
     def _add(self, name: str, owner: Any, inner: str) -> None:
         while hasattr(owner, "__dict__") and all(owner is not o for o in self._owners.values()):

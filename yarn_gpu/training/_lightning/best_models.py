@@ -113,18 +113,20 @@ class BestModels:
         callbacks = callbacks_of(self._trainer, "callbacks.ModelCheckpoint")
         return [callback for callback in callbacks if "://" not in str(callback.dirpath)]
 
-    def _write(self, save: Callable[[Any, str], None], trainer: Any, path: str) -> None:
+    def _write(self, save: Callable[..., None], trainer: Any, filepath: str, **more: Any) -> None:
         """Writing in place would change a checkpoint that is linked to the old file, and would
         leave other workers with an old copy."""
-        if trainer.local_rank == 0 and (place_of(path) or _is_linked(Path(path))):
-            _remove(Path(path))
+        if trainer.local_rank == 0 and (place_of(filepath) or _is_linked(Path(filepath))):
+            _remove(Path(filepath))
         trainer.strategy.barrier()
-        save(trainer, path)
+        save(trainer, filepath, **more)
 
-    def _delete(self, remove: Callable[[Any, str], None], trainer: Any, path: str) -> None:
-        remove(trainer, path)
-        if trainer.local_rank == 0 and not trainer.is_global_zero and place_of(path):
-            _remove(Path(path))
+    def _delete(
+        self, remove: Callable[..., None], trainer: Any, filepath: str, **more: Any
+    ) -> None:
+        remove(trainer, filepath, **more)
+        if trainer.local_rank == 0 and not trainer.is_global_zero and place_of(filepath):
+            _remove(Path(filepath))
 
     def _load(
         self,

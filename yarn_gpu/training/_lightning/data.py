@@ -71,12 +71,10 @@ class TrainingData:
             "batch_size": getattr(loaders[0], "batch_size", None),
         }
 
-    def build_as_saved(self, saved: dict[str, Any], set_epoch: Callable[[int], None]) -> None:
+    def build_again(self, epoch: int, states: generators.States) -> None:
         """`train_dataloader` may depend on the epoch in which it is called, and on chance."""
-        epoch, states = saved["built"]
         if self._loop._last_train_dl_reload_epoch != epoch:
             self._loop._combined_loader = None
-        set_epoch(epoch)
         generators.restore(generators.find(), states)
         self._loop.setup_data()
 
@@ -110,10 +108,12 @@ class TrainingData:
             follower.resume_pass(state, still_working)
         iter(fetcher)
         ahead = getattr(fetcher, "batches", [])
-        for _ in range(saved["taken"] - len(ahead)):
-            # The data may have become shorter.
-            batch = next(self._loop._combined_loader, None)
-            ahead[:] = [batch] if ahead and batch is not None else []
+        try:
+            for _ in range(saved["taken"] - len(ahead)):
+                ahead[:] = [next(self._loop._combined_loader)] * len(ahead)
+        except StopIteration:
+            # The data has become shorter, so the epoch is over.
+            ahead.clear()
         ahead[:] = saved["ahead"] or ahead
         fetcher.fetched = saved["fetched"]
         return all(follower.in_order for follower in followers)

@@ -24,12 +24,19 @@ _END = object()
 
 
 def follow(loader: Any) -> Follower:
-    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
-        return StatefulFollower(loader)
-    # A loader that validation uses too may have started its lasting workers already.
-    if type(loader).__iter__ is DataLoader.__iter__ and loader._iterator is None:
+    iterate = getattr(type(loader), "__iter__", None)
+    # If its data set has no state, torchdata's loader knows less than a follower: it forgets its
+    # workers' random states, and miscounts an iterable data set after a resume.
+    is_torchdata = getattr(iterate, "__module__", "").startswith("torchdata.stateful_dataloader")
+    if is_torchdata and not _is_stateful(loader.dataset) and loader.next_iter_state is None:
         return DataLoaderFollower(loader)
-    return Follower(loader)
+    if _is_stateful(loader):
+        return StatefulFollower(loader)
+    return DataLoaderFollower(loader) if iterate is DataLoader.__iter__ else Follower(loader)
+
+
+def _is_stateful(source: Any) -> bool:
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
 
 
 class Follower:
@@ -108,7 +115,7 @@ class Follower:
         self._draws = generators.Draws(self._generators, log or {})
 
     def _open(self) -> Iterator[Any]:
-        return self._drawn(self._draws.draw("open", self.loader.__iter__))
+        return self._drawn(self._draws.draw("open", lambda: iter(self.loader)))
 
     def _skip(
         self, saved: dict[str, Any], still_working: Callable[[], None]
@@ -166,8 +173,9 @@ class StatefulFollower(Follower):
             batches = iter(self.loader)
             whole = not 0 < saved["fetched"] < length_of(self.loader)
             if whole and next(batches, _END) is not _END:
-                # This loader begins its next pass by itself.
+                # This loader begins its next pass by itself, so that batch must be given back.
                 self.loader.load_state_dict(saved["own"])
+                iter(self.loader)
         self._restore_present(saved)
 
     def _restore_present(self, saved: dict[str, Any]) -> None:
@@ -208,6 +216,11 @@ class DataLoaderFollower(Follower):
         self._unloaded = self._sampler_starts = 0
         self._checksums = [0]
         self._still_working: Callable[[], None] = lambda: None
+        if loader.persistent_workers and loader._iterator is not None:
+            # The script has looked at a batch, or the sanity check has. Those workers do not
+            # report their states, so they are replaced.
+            seed = {"seed_state": torch.default_generator.get_state()}
+            self._plan_workers(seed, "workers", restart=True)
 
     @property
     def reads_last_batch_again(self) -> bool:
@@ -262,7 +275,8 @@ class DataLoaderFollower(Follower):
 
     def _open(self) -> Iterator[Any]:
         self._sampler_starts = 0
-        self._starts_workers = self.loader._iterator is None and not self._restarts_workers
+        reuses_workers = self.loader.persistent_workers and self.loader._iterator is not None
+        self._starts_workers = not (reuses_workers or self._restarts_workers)
         with replaced(self.loader, "_get_iterator", self._new_iterator):
             batches = self._draws.draw("open", self.loader.__iter__)
         return batches if self._has_sampler or self.loader.num_workers else self._drawn(batches)
@@ -293,7 +307,7 @@ class DataLoaderFollower(Follower):
             self._restarts_workers = False
             return iter(())
         self._sampler_starts += 1
-        indices = self._draws.draw(f"sampler {self._sampler_starts}", sampler.__iter__)
+        indices = self._draws.draw(f"sampler {self._sampler_starts}", lambda: iter(sampler))
         return self._unseen(indices)
 
     def _unseen(self, indices: Iterator[Any]) -> Iterator[Any]:

@@ -72,16 +72,21 @@ class RankState:
     def forget_sums(self) -> None:
         self._sums.clear()
 
-    def restore_generators(self, saved: dict[str, Any]) -> None:
-        """Call it last, since all else that a resume does may draw random numbers."""
+    def restore_validation(self, saved: dict[str, Any]) -> None:
+        """On every rank, since building the loaders is collective."""
         if saved["validation_workers"]:
             self._trainer.validating = True
             self._validation.setup_data()
             self._trainer.training = True
+        training = self._trainer.fit_loop._combined_loader.flattened
         for loader, started in zip(self._validation_loaders(), saved["validation_workers"]):
-            if started and getattr(loader, "_iterator", True) is None:
+            trains_too = any(loader is each for each in training)
+            if started and not trains_too and getattr(loader, "_iterator", True) is None:
                 # Starting lasting workers draws a seed, which the next validation must not do.
                 iter(loader)
+
+    def restore_generators(self, saved: dict[str, Any]) -> None:
+        """Call it last, since all else that a resume does may draw random numbers."""
         generators.restore(self._generators(), saved["generators"])
         device = self._trainer.strategy.root_device
         if device.type == "cuda" and saved["cuda"] is not None:

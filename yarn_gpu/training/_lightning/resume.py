@@ -68,10 +68,7 @@ class Resume:
     def prepare(self) -> None:
         """Work out the saved position, and build the loaders."""
         loop, data, common = self._loop, self._state.data, self._common
-        self._own = read_rank(self._folder, self._trainer.global_rank)
-        if not self._own and common.get("seed") == torch.initial_seed():
-            # A new rank with rank 0's seed may rely on shuffling as rank 0 does.
-            self._own = common
+        self._own = self._read_own()
         self._counters = [progress.state_dict() for progress in self._progress()]
         self._epoch_counter = loop.epoch_progress.state_dict()
         epochs = loop.epoch_progress.current
@@ -84,11 +81,13 @@ class Resume:
         self._trainer.should_stop = self.stopped_early
         data.on_hold = True
         if common:
-            data.build_as_saved((self._own or common)["data"], self._set_epoch)
+            epoch, states = (self._own or common)["data"]["built"]
+            self._set_epoch(epoch)
+            data.build_again(epoch, states if self._own else {})
         else:
             loop.setup_data()
         loop.epoch_progress.load_state_dict(self._epoch_counter)
-        if common and common["data"]["layout"] == data.layout():
+        if self._own and common["data"]["layout"] == data.layout():
             self._data = self._own["data"]
         else:
             self._estimate_position()
@@ -138,10 +137,21 @@ class Resume:
             )
         self._restore_rank()
 
+    def _read_own(self) -> dict[str, Any]:
+        """Empty for a rank that keeps the random states which its script gave it."""
+        own = read_rank(self._folder, self._trainer.global_rank)
+        # An unseeded script has another seed each time. But for a new job, that may be the point.
+        if own and self._same_job:
+            return own
+        # A new rank with rank 0's seed may rely on shuffling as rank 0 does.
+        nearest = own or self._common
+        return nearest if nearest.get("seed") == torch.initial_seed() else {}
+
     def _restore_rank(self) -> None:
         rank = self._state.rank
         if self._common:
             rank.restore_model((self._own or self._common)["rank"])
+            rank.restore_validation(self._common["rank"])
         if self._own:
             rank.restore_sums(self._own["rank"])
             rank.restore_generators(self._own["rank"])
@@ -171,6 +181,8 @@ class Resume:
             cause = "An older yarn-gpu saved this checkpoint, without its random states."
         elif self._common["ranks"] != ranks:
             cause = f"The world size was {self._common['ranks']}, and is now {ranks}."
+        elif not self._own:
+            cause = "This job has another seed than the one that saved the checkpoint."
         else:
             cause = "The training data or the batch size has changed."
         return (
