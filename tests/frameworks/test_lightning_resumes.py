@@ -21,6 +21,8 @@ LASTING = {"num_workers": 2, "persistent_workers": True}
 BEST = ("ModelCheckpoint", {"monitor": "score", "save_last": True})
 # An epoch has 12 batches.
 STOPS = (1, 7, 12, 17, 20, 35)
+# For what depends most on the version of Lightning.
+oldest_in_ci = pytest.mark.parametrize("version", ["newest", "oldest"])
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,7 @@ def interpreters():
         each.close()
 
 
-@pytest.fixture(params=["newest", "oldest"])
+@pytest.fixture(params=["newest", pytest.param("oldest", marks=pytest.mark.extended)])
 def version(request):
     return request.param
 
@@ -126,6 +128,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@oldest_in_ci
 def test_a_script_that_is_stopped_again_and_again_trains_as_if_never_stopped(job, case):
     options, stops = CASES[case]
     assert_exact(job, stops=stops, **options)
@@ -225,6 +228,7 @@ def test_at_another_world_size_the_epoch_goes_on_with_the_samples_that_are_left(
 
 
 @pytest.mark.parametrize("keeps_folder", [True, False])
+@oldest_in_ci
 def test_the_best_model_survives_although_its_folder_changes(job, keeps_folder):
     settings = {"keeps_folder": keeps_folder}
     options = {"trainer": {"callbacks": [BEST]}, "test": "best"}
@@ -249,6 +253,7 @@ def test_the_jobs_checkpoint_wins_over_the_one_that_the_script_resumes_from(job)
     assert_exact(job, stops=(17, 29), trainer={"callbacks": [callback]}, ckpt_path="last")
 
 
+@oldest_in_ci
 def test_each_of_several_fits_is_trained_once(job):
     assert_exact(job, "fit_in_stages", stops=(7, 17, 30, 40), settings={"keeps_folder": False})
 
@@ -308,6 +313,7 @@ def test_a_new_job_from_a_checkpoint_trains_on_or_says_that_it_would_train_nothi
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "file for each rank", "model parallel"])
+@oldest_in_ci
 def test_workers_that_share_no_folders_save_resume_and_test_the_best_model(job, version, strategy):
     need_mounts()
     options = {"trainer": {"strategy": strategy, "callbacks": [BEST]}, "test": "best"}
