@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -64,7 +65,6 @@ class Cluster:
             "PATH": f"{self.program.parent}:{os.environ['PATH']}",
         }
         self._client = None
-        self._files = 0
 
     @property
     def endpoint(self):
@@ -88,10 +88,9 @@ class Cluster:
         return done
 
     def job_file(self, command, files=None, **keys):
-        # A benchmark may share the sandbox from another process.
-        while (folder := self.home.with_name(f"{self.home.name}-job-{self._files + 1}")).exists():
-            self._files += 1
-        folder.mkdir()
+        # Other threads, and a benchmark in another process, may share the cluster.
+        folder = Path(tempfile.mkdtemp(prefix=f"{self.home.name}-job-", dir=self.home.parent))
+        folder.chmod(0o755)
         for name, text in (files or {}).items():
             (folder / name).write_text(textwrap.dedent(text))
         (folder / "job.yaml").write_text(json.dumps({"command": command, **keys}))

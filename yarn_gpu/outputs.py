@@ -1,6 +1,7 @@
-"""The client's side of OutputService: the files that a job left in its output folder."""
+"""The client's side of OutputService: the files that a job wrote."""
 
 import hashlib
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING
 import grpc
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.storage.checkpoint_files import DamagedError, check_space, checked_path
 from yarn_gpu.storage.checkpoint_places import move_to_free_name
+from yarn_gpu.storage.entries import DamagedError, checked_path
 from yarn_gpu.storage.store import open_store
+from yarn_gpu.storage.uploads import check_space
 from yarn_gpu.v1 import output_pb2 as api
 from yarn_gpu.v1.output_pb2_grpc import OutputServiceStub
 
@@ -78,20 +80,25 @@ def download_outputs(
 
 def no_outputs(job_id: str) -> str:
     return (
-        f"Job {job_id} has no outputs. What its ranks leave in $YARN_GPU_OUTPUT_DIR is kept when "
-        "an attempt ends."
+        f"Job {job_id} has no outputs. Files that it writes in its working folder or in "
+        "$YARN_GPU_OUTPUT_DIR are listed once they are stored."
     )
 
 
 def _write(
     folder: Path, file: api.OutputFile, parts: Iterator[api.DownloadOutputsResponse]
 ) -> None:
-    target, digest = folder / checked_path(file.path), hashlib.sha256()
+    target, digest = (
+        folder / checked_path(os.fsdecode(file.raw_path) or file.path),
+        hashlib.sha256(),
+    )
     target.parent.mkdir(parents=True, exist_ok=True)
     check_space(folder.parent.parent, shutil.disk_usage(folder).free, file.size_bytes, file.path)
     with target.open("xb") as out:
         while out.tell() < file.size_bytes and (part := next(parts, None)):
             digest.update(part.data)
             out.write(part.data)
+    if file.HasField("mode"):
+        target.chmod(file.mode & 0o777)
     if digest.hexdigest() != file.sha256:
         raise DamagedError(f"{file.path} does not match its checksum")

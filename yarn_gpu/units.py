@@ -73,6 +73,12 @@ def format_size(mib: int) -> str:
     return f"{mib}MiB"
 
 
+def format_bytes(size_bytes: int) -> str:
+    """Rounded: `512B`, `1.465KiB`, `100GiB`."""
+    power = min(4, max(0, (size_bytes.bit_length() - 1) // 10))
+    return f"{size_bytes / 1024**power:.4g}{('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
 def format_duration(seconds: float) -> str:
     """Exact to the millisecond: `1h30m`, `2.5s`, `500ms`. Round first for a shorter text."""
     ms = round(seconds * 1000)

@@ -1,21 +1,54 @@
 """Reading a job's checkpoints, for its owner or for a job that starts from one."""
 
-import io
+import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
-from yarn_gpu.storage.checkpoint_files import DamagedError, checked_path, location, read_file
+from yarn_gpu.storage import checkpoint_files as files
+from yarn_gpu.storage.checkpoint_listings import read_folders
 from yarn_gpu.storage.checkpoint_places import Places, best_of
+from yarn_gpu.storage.copying import copy_content
+from yarn_gpu.storage.downloads import Reader, reading_order
+from yarn_gpu.storage.entries import (
+    CHECKPOINT,
+    OUTPUT,
+    WORK,
+    DamagedError,
+    Entry,
+    Kind,
+    Origin,
+    checked_path,
+    top_of,
+)
 from yarn_gpu.storage.lineage import lineage
-from yarn_gpu.storage.store import Opener
-from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
+from yarn_gpu.storage.listings import Header, Listings, Name, content_folder
+from yarn_gpu.storage.store import Opener, Store
+from yarn_gpu.storage.summaries import summary
+from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.stores import folder_of, store_for
+
+# A download begins with one message that lists its files.
+_MAX_MANIFEST_BYTES = 15 << 20
+
+
+class Saved(NamedTuple):
+    """A checkpoint, and what `submit --from` and a download take of it."""
+
+    checkpoint: Checkpoint
+    # Merged, each with its place. For a job that saved nothing else, these are its kept folders.
+    entries: list[Entry]
+
+    @property
+    def is_kept_folders(self) -> bool:
+        return not (self.checkpoint.files or self.checkpoint.HasField("step"))
 
 
 class Checkpoints:
@@ -59,39 +92,130 @@ class Checkpoints:
                 advice = "That needs checkpoint.best, and the metric logged before a save."
             message = f"Job {task.job_id} has no checkpoint {name or 'last'!r}. {advice}"
             raise YarnGpuError(message, reason="CHECKPOINT_NOT_FOUND")
-        try:
-            if not found.place:
-                raise DamagedError("its manifest cannot be read")
-            for file in found.files:
-                self.check_place("/".join(location(found, file)), task)
-        except DamagedError as error:
-            raise damaged(found, error) from None
         return found
 
-    def read(self, task: Task, checkpoint: Checkpoint, file: CheckpointFile) -> Iterator[bytes]:
-        """As the owner of `task`, who may have written any place into the manifest."""
-        return read_file(checkpoint, file, _opener(task))
+    def open(self, task: Task, name: str) -> Saved:
+        saved = Saved(found := self.find(task, name), [])
+        try:
+            saved.entries.extend(files.merged_entries_of(found))
+            if saved.is_kept_folders and found.listings:
+                kept = read_folders(found, Listings(folder_of(task).store)).entries
+                saved.entries[:] = (replace(entry, place=task.folder) for entry in kept)
+            stored = {(e.place, e.stored_path) for e in saved.entries if e.kind == Kind.FILE}
+            for place, path in stored:
+                self.check_place(f"{place}/{checked_path(path)}", task)
+        except DamagedError as error:
+            raise damaged(found, error) from None
+        return saved
 
-    def copy_origin(self, task: Task, origin: Checkpoint) -> None:
+    def download(self, task: Task, name: str) -> tuple[Checkpoint, Iterator[bytes]]:
+        """Its manifest as one folder, and then the content of those files in turn."""
+        saved = self.open(task, name)
+        manifest = summary(saved.checkpoint)
+        entries = sorted(_as_one_folder(saved), key=reading_order)
+        for entry in entries:
+            place = "" if entry.place == manifest.place else entry.place
+            files.add_entry(manifest, replace(entry, place=place))
+        if manifest.ByteSize() > _MAX_MANIFEST_BYTES:
+            raise YarnGpuError(
+                f"Checkpoint {manifest.name} has too many files for one download. Use "
+                f"`yarn-gpu outputs {task.job_id} --attempt {manifest.attempt} --download .`.",
+                reason="TOO_MANY_FILES",
+            )
+
+        def content() -> Iterator[bytes]:
+            # As the job's owner, who may have written any place into the manifest.
+            with contextlib.closing(Reader(_opener(task), task.folder)) as reader:
+                for entry in entries:
+                    if entry.kind == Kind.FILE:
+                        yield from reader.read(entry)
+
+        return manifest, content()
+
+    def copy_origin(self, task: Task, origin: Saved) -> None:
         """As the job's first record, so that the other job's pruning cannot take it away."""
         folder = folder_of(task)
         folder.store.make_folder(0o700)
-        places, copy = Places(task, _opener(task)), Checkpoint()
-        copy.CopyFrom(origin)
+        places, copy = Places(task, _opener(task)), summary(origin.checkpoint)
         staged = places.new_staging()
         try:
-            for source, file in zip(origin.files, copy.files, strict=True):
-                content = io.BufferedReader(_Pieces(self.read(task, origin, source)))
-                places.store.create_from(f"{staged}/{checked_path(file.path)}", content)
-                file.stored_place = file.stored_path = ""
-            copy.name, copy.place = places.settle(staged, origin.name)
+            if origin.is_kept_folders:
+                _copy_folders(task, origin.entries, folder.store, copy)
+            else:
+                _copy_files(task, origin.entries, places.store, copy, staged)
+            copy.name, copy.place = places.settle(staged, copy.name)
         except DamagedError as error:
-            raise damaged(origin, error) from None
+            raise damaged(copy, error) from None
         finally:
             places.store.remove(staged)
         copy.attempt = 0
         copy.ClearField("metrics")
         folder.records.publish(1, 0, copy, [1])
+
+
+def _copy_files(
+    task: Task, merged: list[Entry], store: Store, copy: Checkpoint, staged: str
+) -> None:
+    shown = files.side_by_side(merged)
+    paths = {entry.path for entry in shown}
+    copied = copy_content(
+        shown,
+        _reader(task),
+        store,
+        staged,
+        lambda path: files.stored_name(path, store.url, paths),
+        pack=not task.spec.checkpoint.dir,
+    )
+    for saved, entry in zip(merged, copied, strict=True):
+        files.add_entry(copy, entry, saved.path)
+    copy.size_bytes = sum(entry.size_bytes for entry in copied)
+
+
+def _copy_folders(task: Task, merged: list[Entry], store: Store, copy: Checkpoint) -> None:
+    """They become listings of attempt 0: one for all workers, and one for each that differs."""
+    # An earlier copy may have been cut short.
+    store.remove("files")
+    top = content_folder(0, 0)
+    numbers = iter(range(len(merged)))
+    entries = [
+        replace(entry, origin=Origin.WRITTEN, stored_path=f"{top}/{entry.stored_path}")
+        for entry in copy_content(merged, _reader(task), store, top, lambda _: str(next(numbers)))
+    ]
+    for worker in sorted({entry.worker or 0 for entry in entries}):
+        own = [entry for entry in entries if (entry.worker or 0) == worker]
+        Listings(store).write(Name(0, worker, 1, 1), Header(), own)
+        copy.listings.add(worker=worker, number=1)
+
+
+def _as_one_folder(saved: Saved) -> list[Entry]:
+    """The working folder's files are at the top, as among the job's outputs."""
+    entries = [entry for entry in saved.entries if entry.kind != Kind.REMOVED]
+    if not saved.is_kept_folders:
+        named = {CHECKPOINT: ""}
+    else:
+        in_work = {e.path.partition("/")[2] for e in entries if top_of(e.path) == WORK}
+        clash = any(top_of(e.path) != WORK and e.path.partition("/")[2] in in_work for e in entries)
+        free = next(name for name in files.versions("output") if name not in in_work)
+        named = {WORK: "", OUTPUT: f"{free}/" if clash else ""}
+
+    def local(path: str) -> str:
+        top, _, rest = path.partition("/")
+        return named[top] + rest
+
+    shown = []
+    for entry in entries:
+        if saved.is_kept_folders and top_of(entry.path) not in named:
+            continue
+        path = local(entry.path) if saved.is_kept_folders else entry.path
+        target = entry.target
+        if entry.kind == Kind.LINK and top_of(entry.kept_target) in named:
+            target = os.path.relpath(f"/{local(entry.kept_target)}", f"/{os.path.dirname(path)}")
+        shown.append(replace(entry, path=path, target=target))
+    return files.side_by_side(shown)
+
+
+def _reader(task: Task) -> Callable[[], Reader]:
+    return lambda: Reader(_opener(task), task.folder)
 
 
 def damaged(checkpoint: Checkpoint, error: DamagedError) -> YarnGpuError:
@@ -103,18 +227,3 @@ def damaged(checkpoint: Checkpoint, error: DamagedError) -> YarnGpuError:
 
 def _opener(task: Task) -> Opener:
     return lambda url: store_for(url, task.owner)
-
-
-class _Pieces(io.RawIOBase):
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces = pieces
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._pieces, b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count

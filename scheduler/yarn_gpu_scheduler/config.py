@@ -96,6 +96,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     policy: Literal["gpu-fifo", "fifo", "fair"] = "gpu-fifo"
     start_timeout_s: Seconds = 120
     max_grace_s: Seconds = 120
+    # The most that one worker stores of its working folder.
+    max_kept_size_mib: SizeMib = 100 << 10
+    max_kept_files: int = 1_000_000
     queues: dict[str, Queue] = msgspec.field(default_factory=lambda: {"default": Queue()})
     nodes: dict[str, Node] = msgspec.field(default_factory=dict)
     simulated_gpus: bool = False
@@ -113,6 +116,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
             raise BadKeyError("job_root", "is required on YARN. Try hdfs:///user/NAME/yarn-gpu.")
         if self.local and self.local.gpus and not self.simulated_gpus:
             raise BadKeyError("local", "has simulated GPUs, so set `simulated_gpus: true`.")
+        if self.max_kept_files < 1:
+            raise BadKeyError("max_kept_files", "must be at least 1.")
         if not self.queues:
             raise BadKeyError("queues", "must name at least one queue.")
         for pattern, node in self.nodes.items():

@@ -14,12 +14,11 @@ from yarn_gpu.threads import in_thread
 from yarn_gpu.units import format_duration
 from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
-from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler import resuming, sweeps
 from yarn_gpu_scheduler.access.admission import Admission
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.checkpoints import Checkpoints
+from yarn_gpu_scheduler.checkpoints import Checkpoints, Saved
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.explain import smaller_gang, token_warnings
@@ -86,7 +85,7 @@ class Submissions:
         first = request.request_id and self._service.journal.requested(owner, request.request_id)
         return self._service.current(first) if first else None
 
-    async def find_origin(self, request: SubmitJobRequest, caller: Caller) -> Checkpoint | None:
+    async def find_origin(self, request: SubmitJobRequest, caller: Caller) -> Saved | None:
         """The checkpoint to copy now. A job whose `after` is unmet gets its copy later."""
         if not request.from_job_id or self.repeated(request, caller.name):
             return None
@@ -95,9 +94,7 @@ class Submissions:
             return None
         return await self.origins.find(request.from_job_id, request.from_checkpoint)
 
-    async def submit(
-        self, request: SubmitJobRequest, caller: Caller, origin: Checkpoint | None
-    ) -> Job:
+    async def submit(self, request: SubmitJobRequest, caller: Caller, origin: Saved | None) -> Job:
         """Of a sweep, its first job."""
         owner = caller.name
         try:
@@ -195,8 +192,14 @@ class Submissions:
             resuming.check_request(old, request)
             if request.checkpoint:
                 chosen = await in_thread(self._checkpoints.find, task, request.checkpoint)
-        if request.snapshot_id != task.snapshot_id:
-            self._check_snapshot(request.snapshot_id, caller)
+            if request.snapshot_id != task.snapshot_id:
+                self._check_snapshot(request.snapshot_id, caller)
+            if (start := chosen or old.checkpoint) and not request.from_start:
+                code = request.snapshot_id or task.snapshot_id
+                # Only an older checkpoint or new code can differ from what the job last ran with.
+                if chosen or code != task.snapshot_id:
+                    uploaded = self._spool.snapshot(code)
+                    await in_thread(resuming.check_new_code, task, start.name, code, uploaded)
         given = self._spool.secrets(old.id) if task.spec.secrets and not old.state.ended else {}
         before, snapshot_id = JobSpec.from_proto(task.spec), task.snapshot_id
         if spec.sweep:
@@ -317,6 +320,8 @@ class Submissions:
         if task.spec.secrets:
             task.secrets.update(self._spool.secrets(job_id))
         task.simulated_gpus = self._config.simulated_gpus
+        task.max_kept_bytes = self._config.max_kept_size_mib << 20
+        task.max_kept_files = self._config.max_kept_files
         return task
 
     async def keep_pruning(self) -> None:

@@ -19,6 +19,7 @@ from yarn_gpu_scheduler.core.jobs import (
     EndReason,
     Gpu,
     Job,
+    KeptFiles,
     Outcome,
     Progress,
     RankFailure,
@@ -57,6 +58,8 @@ def job_to_proto(job: Job, task: Task, now_s: float) -> pb.Job:
         grace=duration(timing.grace_s(job)) if job.can_save else None,
         sweep_id=job.sweep.id if job.sweep else "",
     )
+    if job.kept_files:
+        message.kept_files.CopyFrom(checkpoint_pb2.KeptFiles(**asdict(job.kept_files)))
     if progress := job.progress:
         metrics = _metrics_to_proto(progress.metrics)
         message.progress.CopyFrom(
@@ -185,6 +188,7 @@ def reason_from_proto(number: int) -> EndReason | None:
 
 def training_from_proto(message: gang_pb2.Training) -> Training:
     progress = None
+    kept = message.kept_files
     if message.HasField("progress"):
         total = message.progress.total_steps if message.progress.HasField("total_steps") else None
         left_s = min(max(0, message.progress.time_left.seconds), _LATEST_S) or None
@@ -202,6 +206,7 @@ def training_from_proto(message: gang_pb2.Training) -> Training:
         message.wrote_state,
         message.first_step,
         message.repeats_steps,
+        KeptFiles(kept.count, kept.size_bytes, kept.unstored_bytes) if kept.count else None,
     )
 
 

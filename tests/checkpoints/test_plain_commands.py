@@ -63,7 +63,7 @@ def test_the_signal_reaches_the_program_behind_shells_but_not_its_loaders(cluste
 
 def test_only_finished_files_are_stored_and_each_only_once(cluster, gate):
     command = (
-        'cd "$YARN_GPU_CHECKPOINT_DIR"; echo 1 > first; exec 3> open; echo half >&3; echo up;'
+        'cd "$YARN_GPU_CHECKPOINT_DIR"; echo 1 > first; exec 3> w.tmp; echo half >&3; echo up;'
         f"until [ -e {gate} ]; do sleep 0.05; done; echo 2 > second; echo again;"
         "trap '' TERM; sleep 600"
     )
@@ -80,7 +80,7 @@ def test_only_finished_files_are_stored_and_each_only_once(cluster, gate):
 
 def test_a_command_that_dies_of_the_signal_keeps_what_it_had_just_finished(cluster):
     command = 'cd "$YARN_GPU_CHECKPOINT_DIR"; exec 3> open; echo 1 > state; echo up; sleep 600'
-    job = cluster.submit(command, checkpoint={})
+    job = cluster.submit(command, checkpoint={"grace": "4s"})
     cluster.until_printed(job, "up")
     suspend(cluster, job)
     assert files(cluster, job) == {"state": "1\n"}
@@ -101,7 +101,7 @@ def test_a_handler_may_exit_with_any_code_and_an_unfinished_snapshot_folder_is_l
         "exec 3> s-2/b;"
         "trap 'echo saved > state; exit 138' USR1; echo up; while :; do sleep 0.05; done"
     )
-    job = cluster.submit(command, checkpoint={"signal": "SIGUSR1", "pattern": "s-*"})
+    job = cluster.submit(command, checkpoint={"signal": "SIGUSR1", "pattern": "s-*", "grace": "6s"})
     cluster.until_printed(job, "up")
     suspend(cluster, job)
     assert files(cluster, job) == {"s-1/a": "1\n", "state": "saved\n"}

@@ -6,13 +6,14 @@ import pytest
 
 from yarn_gpu import BestCheckpoint, CheckpointPolicy
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.master.merging import merge
 from yarn_gpu.master.publisher import Publisher
-from yarn_gpu.storage.checkpoint_files import DamagedError, fetch
+from yarn_gpu.storage import downloads
+from yarn_gpu.storage.checkpoint_files import entries_of
 from yarn_gpu.storage.checkpoint_places import Places
+from yarn_gpu.storage.entries import DamagedError, Entry, Kind, Origin, merge, tree_for
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
-from yarn_gpu.storage.store import OutageError
+from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId, SavePart
@@ -23,6 +24,11 @@ from yarn_gpu_scheduler.config import Config
 def entry(path, text):
     digest = hashlib.sha256(text.encode()).hexdigest()
     return CheckpointFile(path=path, size_bytes=len(text), sha256=digest)
+
+
+def fetch(checkpoint, folder):
+    layout = downloads.Layout(entries_of(checkpoint), folder.joinpath)
+    downloads.fetch(layout, lambda: downloads.Reader(open_store, ""), lambda _: None)
 
 
 class Master:
@@ -54,19 +60,30 @@ def test_workers_files_merge_and_a_clash_gets_a_version(tmp_path):
     ]
     checkpoint = Master(tmp_path / "job", 1).save(5, *workers)
     (out := tmp_path / "out").mkdir()
-    fetch(checkpoint, out, lambda _: None)
+    fetch(checkpoint, out)
     found = {str(p.relative_to(out)): p.read_text() for p in out.rglob("*") if p.is_file()}
     assert found == {"a/x.pt": "1", "a/x-v1.pt": "2", "a/x-v2.pt": "3", "same": "s", "y": "y"}
 
 
-def test_one_nodes_changes_beat_the_restored_copies_on_the_others():
-    old = [entry(path, "old") for path in ("changed", "removed", "kept")]
-    idle = SavePart(files=old, untouched=[file.path for file in old], keeps_folder=True)
-    busy = SavePart(files=[entry("changed", "new"), old[2]], untouched=["kept"], keeps_folder=True)
-    assert {path: m.worker for path, m in merge([idle, SavePart(), busy]).items()} == {
-        "changed": 2,
-        "kept": 0,
-    }
+def test_one_workers_changes_beat_the_restored_copies_on_the_others():
+    old = [Entry(path, origin=Origin.RESTORED, sha256="old") for path in ("a", "gone", "kept")]
+    busy = [Entry("a", sha256="new"), Entry("gone", Kind.REMOVED), old[2], Entry("own", sha256="2")]
+    merged = merge({0: [*old, Entry("own", sha256="0")], 1: [], 2: busy})
+    for worker, own in enumerate("002"):
+        found = {path: entry.sha256 for path, entry in tree_for(merged, worker).items()}
+        assert found == {"a": "new", "gone": "", "kept": "old", "own": own}
+
+
+def test_no_file_is_written_through_a_link_of_the_same_manifest(tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    (out := tmp_path / "out").mkdir()
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/x").write_text("text")
+    link = CheckpointFile(path="a", kind="FILE_KIND_LINK", target=bytes(outside))
+    files = [entry("a/x", "text")]
+    with pytest.raises(DamagedError):
+        fetch(Checkpoint(place=str(tmp_path), files=files, links_and_folders=[link]), out)
+    assert list(outside.iterdir()) == []
 
 
 def test_a_superseded_master_can_neither_publish_nor_prune(tmp_path):
@@ -143,14 +160,14 @@ def test_an_unreadable_manifest_hides_no_earlier_checkpoint(tmp_path):
     (tmp_path / "records/00000003.json").write_text('{"torn')
     broken, earlier = Master(tmp_path, 2).found
     with pytest.raises(DamagedError, match="manifest"):
-        fetch(broken, tmp_path, lambda _: None)
+        fetch(broken, tmp_path)
     assert earlier.name == "step-1"
 
 
 @pytest.mark.parametrize("path", ["../x", "/x", "a/../../x"])
 def test_a_manifest_cannot_write_outside_its_folder(tmp_path, path):
     with pytest.raises(DamagedError):
-        fetch(Checkpoint(place=str(tmp_path), files=[entry(path, "")]), tmp_path, lambda _: None)
+        fetch(Checkpoint(place=str(tmp_path), files=[entry(path, "")]), tmp_path)
 
 
 def test_a_clusters_scheduler_opens_only_paths_that_its_operator_allows(tmp_path):

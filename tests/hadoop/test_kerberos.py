@@ -49,7 +49,6 @@ class User(Cluster):
         super().__init__(sandbox.home)
         self.name = name
         self.secret = secrets.token_hex()
-        self._files = 100 * (1 + secure.USERS.index(name)) if name in secure.USERS else 0
         self.env = {
             **sandbox.hadoop_env,
             "KRB5CCNAME": f"FILE:{sandbox.home / name}.tickets",

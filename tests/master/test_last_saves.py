@@ -6,7 +6,7 @@ from yarn_gpu.master import events as ev
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.job_pb2 import END_REASON_MASTER_LOST
 
-LIBRARY = {"attached": 1, "world_size": 2}
+LIBRARY = {"attached": 1, "world_size": 2, "steps": True}
 
 
 def part(phase):

@@ -9,7 +9,7 @@ STOP = {"stop": "END_REASON_SUSPENDED", "grace": timedelta(seconds=20)}
 
 
 def library(**fields):
-    return {"attached": 1, "world_size": 2, **fields}
+    return {"attached": 1, "world_size": 2, "steps": True, **fields}
 
 
 def part(phase):

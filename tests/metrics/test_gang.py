@@ -12,12 +12,12 @@ from yarn_gpu.v1.job_pb2 import EndReason
 def upload_for(rig, most_s, **fields):
     """The last capture of the checkpoint folder goes ahead meanwhile."""
     rig.report([0], "SUCCEEDED", **fields)
-    rig.report([0], "CLEAN", storing_outputs=True, **fields)
+    rig.report([0], "CLEAN", storing_files=True, **fields)
     saves = [{"id": rig.orders[0].open_saves[0], "phase": "SAVE_PHASE_DONE"}]
-    rig.report([0], "CLEAN", storing_outputs=True, saves=saves, **fields)
+    rig.report([0], "CLEAN", storing_files=True, saves=saves, **fields)
     rig.handle(Published(None))
     while rig.reason == "UNSPECIFIED" and rig.now_s < most_s:
-        rig.report([0], "CLEAN", storing_outputs=True, transferred_bytes=rig.now_s, **fields)
+        rig.report([0], "CLEAN", storing_files=True, transferred_bytes=rig.now_s, **fields)
         rig.wait(1)
 
 
@@ -25,7 +25,7 @@ def test_a_gang_that_has_finished_waits_for_its_outputs_and_passes_on_their_loss
     rig = GangRig(workers=1).start()
     upload_for(rig, 100)
     assert rig.reason == "UNSPECIFIED"
-    rig.report([0], "CLEAN", losses=["could not store its outputs: no space."])
+    rig.report([0], "CLEAN", warnings=["could not store its outputs: no space."])
     assert rig.reason == "COMPLETED"
     assert rig.outcome.training.warnings == [
         "Worker 0 on n0 could not store its outputs: no space."
@@ -50,4 +50,4 @@ def test_outputs_do_not_hold_up_a_stop_for_long(stop, grace_s, stopped, allowed_
     rig.command(stop=EndReason.Value(f"END_REASON_{stop}"), grace=grace)
     upload_for(rig, 100, stopped=stopped)
     assert (rig.reason, rig.now_s) == (stop, allowed_s)
-    assert rig.outcome.training.warnings == ["Worker 0 on n0 had no time to store all its outputs."]
+    assert rig.outcome.training.warnings == ["Worker 0 on n0 had no time to store all its files."]

@@ -22,7 +22,7 @@ TRAIN = """
     if attempt == 1:
         (out / "early").mkdir()
         (out / "early/notes.txt").write_text("first")
-        (out / "secret").symlink_to(os.path.abspath("t.py"))
+        (out / "secret").symlink_to(os.__file__)
         run.log(step=0, **{"=once": -1})
     for step in range(run.step + 1, 31):
         run.log(loss={7: float("nan"), 8: float("inf")}.get(step, 100 * run.rank + step))

@@ -13,9 +13,11 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from yarn_gpu import leases
-from yarn_gpu.save_ids import SaveKey, id_of
-from yarn_gpu.storage.checkpoint_files import read_file
+from yarn_gpu.save_ids import SaveKey, key_of
+from yarn_gpu.storage.checkpoint_files import entries_of
 from yarn_gpu.storage.checkpoint_places import Places
+from yarn_gpu.storage.downloads import Reader
+from yarn_gpu.storage.store import open_store
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import CheckpointFile
 from yarn_gpu.v1.gang_pb2 import VisibleGpu
@@ -63,8 +65,7 @@ class Setting:
     """In place of `preparation.prepare`."""
 
     def __init__(self, world, task, worker, *_):
-        self.task, self.spec = task, SimpleNamespace(launcher="none", output_dir="")
-        self.workdir = None
+        self.task, self.spec = task, SimpleNamespace(launcher="none")
         self.container = container = world.clock.process.container
         self.restored, self.step, self.state = None, 0, 0
         world.clock.block(world.rng.uniform(0.05, 1))
@@ -82,7 +83,9 @@ class Setting:
     def restore(self, checkpoint, on_bytes):
         self.restored, self.step, self.state = None, 0, 0
         if checkpoint.name:
-            files = {file.path: b"".join(read_file(checkpoint, file)) for file in checkpoint.files}
+            files = {
+                e.path: b"".join(Reader(open_store, "").read(e)) for e in entries_of(checkpoint)
+            }
             self.step, self.state = map(int, files[f"rank-{self._worker}"].split())
             self.restored = checkpoint
         self._world.promises.worker_ready(self.container)
@@ -127,26 +130,42 @@ class Shims:
         self.rank.kill()
 
 
-class _Saves(Saves):
-    """The real bookkeeping. Only the local folder is left out."""
+class _Files:
+    """In place of the worker's local folders. A script that does not save writes nothing."""
 
-    def _store(self, key, folder, part):
-        if data := self.written.pop(key, None):
-            name = f"rank-{self._report.worker}"
-            path = f"{self._places.staging(id_of(key))}/{self._report.worker}/{name}"
-            self.world.moment("upload", self.world.clock.process)
-            self.world.clock.block(self.world.rng.choice((0.01, 0.2, 1.5)))
+    def __init__(self, world, task, worker, on_bytes):
+        self.written = {}
+        self._world, self._places, self._worker = world, Places(task), worker
+        self._on_bytes = on_bytes
+
+    def begin_save(self):
+        return None
+
+    def upload_save(self, folder, part, beside):
+        if data := self.written.pop(key_of(part.id), None):
+            name = f"rank-{self._worker}"
+            path = f"{self._places.staging(part.id)}/{self._worker}/{name}"
+            self._world.moment("upload", self._world.clock.process)
+            self._world.clock.block(self._world.rng.choice((0.01, 0.2, 1.5)))
             self._places.store.create_from(path, io.BytesIO(data))
             self._on_bytes(len(data))
             digest = hashlib.sha256(data).hexdigest()
             part.files.append(CheckpointFile(path=name, size_bytes=len(data), sha256=digest))
 
+    async def capture(self, part, on_noted):
+        on_noted()
+
+    def settled(self, save, published):
+        pass
+
+    save_settled = settled
+
 
 class Rank:
     """In place of `attempt.Attempt`."""
 
-    def __init__(self, world, setting, _outputs, start, scratch, shims, report, changed, on_bytes):
-        self.world, self.number, self.library = world, start.attempt, self
+    def __init__(self, world, setting, start, scratch, shims, report, changed, on_bytes):
+        self.world, self.number = world, start.attempt
         self.setting, self.container = setting, setting.container
         self.script = world.users.scripts[setting.task.spec.name]
         self.gpus = [gpu.uuid for gpu in start.gpus]
@@ -154,16 +173,16 @@ class Rank:
         # The last step that it has entered, and the last boundary that it has passed.
         self.entered = self.step = 0
         self._shims, self._report, self._changed = shims, report, changed
-        self._saves = _Saves(Places(setting.task), None, report, changed, on_bytes)
-        self._saves.world, self._saves.written = world, {}
+        self._files = _Files(world, setting.task, report.worker, on_bytes)
+        self._saves = Saves(self._files, self._files, report, changed)
         self._saves.on_open = lambda: self.container.process.call_soon(self.refresh)
         self._order, self._wake = wire.WorkerOrder(), asyncio.Event()
         self._served = self._events = 0
         self._attached = self._stopping = False
         self._task = None
 
-    async def keep_watching(self):
-        pass
+    def duties(self):
+        return []
 
     async def run(self):
         if not self._stopping:
@@ -180,6 +199,12 @@ class Rank:
                 self._changed()
             if order.signal:
                 self.die(-15)
+        phase = wire.PAUSE_PHASE_PAUSED if order.pause.hold else wire.PAUSE_PHASE_QUIET
+        if (
+            pause := wire.PauseReport(number=order.pause.number, phase=phase)
+        ) != self._report.pause:
+            self._report.pause.CopyFrom(pause)
+            self._changed()
         if order.fence.number != library.fence:
             library.fence, library.highest_step = order.fence.number, self.step
             self._changed()
@@ -309,6 +334,9 @@ class Rank:
         script, fence, self.step = self.script, self._order.fence, step
         if not script.uses_library:
             return False
+        if not self._report.library.steps:
+            self._report.library.steps = True
+            self._changed()
         due = fence.number != self._served and step > fence.after_step
         if due:
             self._served = fence.number
@@ -319,7 +347,7 @@ class Rank:
             self._events += 1
             self.world.moment("save", self.container.process)
             await asyncio.sleep(self.world.rng.uniform(0.01, 0.2))
-            self._saves.written[key] = b"%d %d" % (step, state)
+            self._files.written[key] = b"%d %d" % (step, state)
             await self._saves.end(key, 0, {}, stops=stops)
             self._events += 1
         elif self._saves.writing:

@@ -105,7 +105,6 @@ def _particular(world):
             "prepare": functools.partial(ranks.Setting, world),
             "container_env": dict,
             "interfaces": dict,
-            "make_output_dir": NOTHING,
             "reserve_port": lambda: (1, None),
         },
         saves: {

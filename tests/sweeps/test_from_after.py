@@ -142,7 +142,7 @@ class Pipeline(Site):
         self.copy_until(lambda: self.reason(job) != "COPYING_CHECKPOINT")
         task, checkpoints = self.journal.task(job.id), Checkpoints(self.config)
         [kept] = checkpoints.kept(task).values()
-        return b"".join(checkpoints.read(task, kept, kept.files[0])).decode()
+        return b"".join(checkpoints.download(task, kept.name)[1]).decode()
 
 
 @pytest.fixture
@@ -167,7 +167,7 @@ def test_a_copy_that_a_crash_left_unrecorded_is_not_made_again(site):
     site.save("final")
     site.end(site.train)
     checkpoints = Checkpoints(site.config)
-    found = checkpoints.find(site.journal.task(site.train.id), "")
+    found = checkpoints.open(site.journal.task(site.train.id), "")
     checkpoints.copy_origin(site.journal.task(job.id), found)
     site.save("of a later resume")
     site.restart()
@@ -235,7 +235,7 @@ def test_an_outage_delays_the_copy_with_a_stated_cause(site, monkeypatch):
 
 def test_a_checkpoint_that_is_replaced_during_the_copy_gives_way_to_the_next(site, monkeypatch):
     def copy_origin(self, task, origin, real=Checkpoints.copy_origin):
-        if origin.name == "step-1":
+        if origin.checkpoint.name == "step-1":
             site.save("second")
         real(self, task, origin)
 

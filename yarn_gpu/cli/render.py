@@ -30,6 +30,7 @@ def status(job: Job) -> list[str]:
         ("Progress", render_checkpoints.progress(job)),
         ("Time left", _time_left(job)),
         ("Checkpoint", render_checkpoints.saving(job)),
+        ("Files", render_checkpoints.kept_files(job)),
         ("Owner", job.owner),
         ("Queue", spec.queue + (f", priority {spec.priority}" if spec.priority else "")),
         *_paragraph("Command", spec.shell or shlex.join(spec.argv.words)),

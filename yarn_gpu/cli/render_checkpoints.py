@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from yarn_gpu.cli.output import local_time, table
-from yarn_gpu.units import format_duration
+from yarn_gpu.units import counted, format_bytes, format_duration
 from yarn_gpu.v1.api_pb2 import ListCheckpointsResponse
 from yarn_gpu.v1.job_pb2 import Job
 
@@ -20,7 +20,7 @@ def checkpoint_table(listing: ListCheckpointsResponse) -> list[str]:
                 ", ".join(marks),
                 str(each.step if each.HasField("step") else each.logged_step or "-"),
                 str(each.attempt or "-"),
-                size(each.size_bytes),
+                format_bytes(each.size_bytes),
                 local_time(each.create_time.seconds),
                 _metrics_in_a_row(each.metrics) or "-",
                 each.place,
@@ -52,6 +52,16 @@ def saving(job: Job) -> str:
     return ", ".join(facts)
 
 
+def kept_files(job: Job) -> str:
+    if not (kept := job.kept_files).count:
+        return ""
+    text = f"{counted(kept.count, 'file')}, {format_bytes(kept.size_bytes)}"
+    if kept.unstored_bytes:
+        text += f", of which {format_bytes(kept.unstored_bytes)} is not stored"
+        text += "" if job.HasField("end_time") else " yet"
+    return text
+
+
 def _metrics(metrics: Mapping[str, float], names: Iterable[str] = ()) -> str:
     return " ".join(f"{name}={metrics[name]:.5g}" for name in names or sorted(metrics))
 
@@ -65,8 +75,3 @@ def _metrics_in_a_row(metrics: Mapping[str, float]) -> str:
 def losses_first(names: Iterable[str]) -> list[str]:
     """For where not all can be shown."""
     return sorted(names, key=lambda name: ("loss" not in name.lower(), name))
-
-
-def size(size_bytes: int) -> str:
-    power = min(4, max(0, (size_bytes.bit_length() - 1) // 10))
-    return f"{size_bytes / 1024**power:.4g}{('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -8,9 +8,12 @@ from pathlib import Path
 
 from yarn_gpu.client import Client
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.storage.checkpoint_files import DamagedError, check_space, checked_path, write_file
+from yarn_gpu.storage.checkpoint_files import from_message
 from yarn_gpu.storage.checkpoint_places import move_to_free_name
+from yarn_gpu.storage.downloads import Layout
+from yarn_gpu.storage.entries import DamagedError, checked_path
 from yarn_gpu.storage.store import open_store
+from yarn_gpu.storage.uploads import check_space
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 
 
@@ -18,13 +21,22 @@ def download(client: Client, job_id: str, name: str, parent: Path) -> tuple[Chec
     """The folder appears only when it is whole, and replaces nothing."""
     checkpoint, pieces = client.download_checkpoint(job_id, name)
     parent.mkdir(parents=True, exist_ok=True)
-    check_space(parent, shutil.disk_usage(parent).free, checkpoint.size_bytes)
+    check_space(
+        parent,
+        shutil.disk_usage(parent).free,
+        sum(file.size_bytes for file in checkpoint.files),
+        "the checkpoint",
+    )
     with tempfile.TemporaryDirectory(dir=parent, prefix=".partial-") as partial:
         staged = Path(partial, "files")
         staged.mkdir()
         try:
+            messages = (*checkpoint.files, *checkpoint.links_and_folders)
+            layout = Layout(map(from_message, messages), staged.joinpath)
+            layout.prepare()
             for file in checkpoint.files:
-                write_file(staged, file, _content(file, pieces), lambda _count: None)
+                layout.write(from_message(file), _content(file, pieces), lambda _count: None)
+            layout.finish()
             wanted = checked_path(checkpoint.name).replace("/", "-")
         except DamagedError as error:
             raise YarnGpuError(

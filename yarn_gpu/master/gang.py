@@ -179,8 +179,8 @@ class Gang:
             self._skip_damaged(report.damage)
         if report.log_error and not before.log_error:
             self._saves.warn(f"{member.name} lost the end of its log: {report.log_error}.")
-        for loss in report.losses[len(before.losses) :]:
-            self._saves.warn(f"{member.name} {loss}")
+        for warning in report.warnings[len(before.warnings) :]:
+            self._saves.warn(f"{member.name} {warning}")
         for fault in report.faults:
             self._weigh(member, fault)
         if all(m.report.phase == wire.WORKER_PHASE_SUCCEEDED for m in self._members):
@@ -329,9 +329,9 @@ class Gang:
         elif not self._captured and all(member.gone for member in members):
             self._captured = True
             if not any(member.lost for member in members):
-                saves.capture_at_exit(
-                    self._now_s, completed=self._cause.reason == job.END_REASON_COMPLETED
-                )
+                completed = self._cause.reason == job.END_REASON_COMPLETED
+                failed = not completed and self._cause.reason != self._stop
+                saves.capture_at_exit(self._now_s, completed=completed, failed=failed)
         publish = saves.follow(reports, [member.lost for member in members], self._now_s)
         if saves.order.release:
             self._exit_deadline_s = min(self._exit_deadline_s, self._now_s + EXIT_WAIT_S)
@@ -377,12 +377,15 @@ class Gang:
     def _awaits_outputs(self, cause: Outcome) -> bool:
         extra_s = outputs.time_past_grace_s(cause, self._stop, self.order.HasField("grace"))
         late = self._now_s >= self._grace_end_s + extra_s
-        return not late and any(m.report.storing_outputs and not m.lost for m in self._members)
+        return not late and any(m.report.storing_files and not m.lost for m in self._members)
 
     def _outcome(self, cause: Outcome) -> Outcome:
-        if cut := next((m for m in self._members if m.report.storing_outputs), None):
-            self._saves.warn(f"{cut.name} had no time to store all its outputs.")
+        if cut := next((m for m in self._members if m.report.storing_files), None):
+            self._saves.warn(f"{cut.name} had no time to store all its files.")
             cause = outputs.cut_short(cause, self._stop)
+        if cause.reason == job.END_REASON_COMPLETED:
+            has_save = self._saves.training.checkpoint.HasField("step")
+            cause = outputs.unless_stored(self._members, has_save=has_save) or cause
         training = self._saves.training if self._started else None
         outcome = Outcome(training=training, attempt=self._attempt, earlier=self._earlier)
         outcome.MergeFrom(cause)

@@ -149,6 +149,7 @@ def news_in(report: wire.WorkerReport) -> wire.WorkerReport:
     news.CopyFrom(report)
     news.ClearField("transferred_bytes")
     news.ClearField("gpu_use")
+    news.ClearField("kept_files")
     news.library.ClearField("progress")
     news.library.ClearField("pulses")
     news.library.ClearField("logged")

@@ -1,8 +1,10 @@
-"""How long a gang that is being stopped may go on storing its outputs. Pure."""
+"""How long a gang may go on storing its files, and how it ends if they are not stored. Pure."""
 
 import math
+from collections.abc import Sequence
 
 from yarn_gpu import leases
+from yarn_gpu.master.members import Member
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1.gang_pb2 import Outcome
 
@@ -26,3 +28,24 @@ def cut_short(cause: Outcome, stop: job.EndReason.ValueType) -> Outcome:
         return cause
     message = "Its ranks had finished, but it had to give way before its outputs were stored."
     return Outcome(reason=stop, message=message)
+
+
+def unless_stored(members: Sequence[Member], *, has_save: bool) -> Outcome | None:
+    """For a gang whose ranks have finished: its failure, if their results are not in the store."""
+    has_results = has_save or any(member.report.has_results for member in members)
+    for member in members:
+        report, reason = member.report, job.END_REASON_FILES_NOT_STORED
+        if report.storing_files and member.lost:
+            reason, problem = job.END_REASON_NODE_LOST, "was lost before it had stored its files."
+        elif report.storing_files:
+            reason, problem = job.END_REASON_STORAGE_LOST, "stalled while it stored its files."
+        elif report.files_error:
+            reason = job.END_REASON_STORAGE_LOST if report.files_outage else reason
+            problem = report.files_error
+        elif report.over_limit and not has_results:
+            problem = report.over_limit
+        else:
+            continue
+        message = f"Every rank exited with code 0. {member.name} {problem}"
+        return Outcome(reason=reason, message=message, worker=member.index if member.lost else None)
+    return None

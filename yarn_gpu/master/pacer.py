@@ -29,4 +29,5 @@ def _news_in(report: AllocationReport) -> AllocationReport:
     news.ClearField("gpu_use")
     if news.HasField("training"):
         news.training.ClearField("progress")
+        news.training.ClearField("kept_files")
     return news

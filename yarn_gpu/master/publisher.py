@@ -1,25 +1,37 @@
 """Turns the workers' uploads into a checkpoint, and prunes. Calls block, and come one at a time."""
 
+import contextlib
 import functools
 import hashlib
 import logging
+import os
 import time
 from collections.abc import Collection, Sequence
 
-from yarn_gpu.master.merging import Merged, merge
+from msgspec.structs import replace
+
 from yarn_gpu.master.retention import Retention
 from yarn_gpu.spec import CheckpointPolicy
-from yarn_gpu.storage.checkpoint_files import location
+from yarn_gpu.storage import checkpoint_files as files
 from yarn_gpu.storage.checkpoint_places import Places
+from yarn_gpu.storage.entries import (
+    CHECKPOINT,
+    DamagedError,
+    Entry,
+    Kind,
+    is_within,
+    merge,
+    printable,
+)
+from yarn_gpu.storage.listings import Listings
 from yarn_gpu.storage.records import Records, SupersededError
+from yarn_gpu.storage.store import open_store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, Progress
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId, SavePart
 
 _log = logging.getLogger(__name__)
 _MANIFEST_TRIES = 5
-# A manifest has to fit in one message.
-_MAX_FILES = 30_000
 
 
 class UncertainError(Exception):
@@ -33,6 +45,8 @@ class Publisher:
         self._policy = policy
         self._records = records
         self._places = Places(task)
+        self._listings = Listings(open_store(task.folder))
+        self._snapshot_id = task.snapshot_id
         self._number = 0
         self._kept: dict[int, Checkpoint] = {}
 
@@ -62,21 +76,18 @@ class Publisher:
         damaged: Collection[str],
         logged: Progress | None = None,
     ) -> Checkpoint | None:
-        """None if there is nothing new. With no parts, it only clears away a save that failed."""
+        """None if there is no file. With no parts, it only clears away a save that failed."""
         # A damaged checkpoint takes no kept one's turn. Its data stays, for its owner to look at.
         self._kept = {n: kept for n, kept in self._kept.items() if kept.name not in damaged}
         staging = self._places.staging(save)
         try:
             self._places.remove_unsettled(self._is_superseded)
-            merged = merge(parts)
-            checkpoint = self._describe(save, parts, merged, attempt)
+            checkpoint = self._describe(save, parts, attempt)
             self._retention.label(checkpoint, logged)
-            last = next(iter(self._retention.history(self._kept.values())), Checkpoint())
-            if not merged or (save.capture and checkpoint.sha256 == last.sha256):
+            self._gather(staging, parts, checkpoint)
+            has_files = bool(checkpoint.files or checkpoint.links_and_folders)
+            if not (has_files or (save.capture and checkpoint.listings)):
                 return None
-            if len(merged) > _MAX_FILES:
-                raise OSError(f"a checkpoint may have {_MAX_FILES} files. Pack them first")
-            self._gather(staging, merged, checkpoint, last)
             self._check_present(f"{staging}/0", checkpoint)
             name = f"save-{self._number + 1}" if save.capture else f"step-{save.step}"
             taken = {*damaged, *(kept.name for kept in self._kept.values())}
@@ -94,43 +105,86 @@ class Publisher:
             return True
         return False
 
-    def _describe(
-        self, save: SaveId, parts: Sequence[SavePart], merged: dict[str, Merged], attempt: int
-    ) -> Checkpoint:
-        checkpoint = Checkpoint(attempt=attempt, step=None if save.capture else save.step)
+    def _describe(self, save: SaveId, parts: Sequence[SavePart], attempt: int) -> Checkpoint:
+        """All but its files."""
+        checkpoint = Checkpoint(
+            attempt=attempt,
+            step=None if save.capture else save.step,
+            workers=len(parts),
+            snapshot_id=self._snapshot_id,
+            only_logs_changed=save.capture and not any(part.state_changed for part in parts),
+            listings=[part.listing for part in parts if part.HasField("listing")],
+            left_out=sorted({path for part in parts for path in part.left_out}),
+            size_bytes=sum(part.listing_bytes for part in parts),
+        )
         checkpoint.create_time.GetCurrentTime()
         for part in reversed(parts):
             checkpoint.metrics.update(part.metrics)
-        digest = hashlib.sha256()
-        for path, (_, file) in merged.items():
-            checkpoint.files.append(file)
-            checkpoint.files[-1].path = path
-            checkpoint.size_bytes += file.size_bytes
-            digest.update(f"{file.sha256}  {path}\n".encode())
-        checkpoint.sha256 = digest.hexdigest()
         return checkpoint
 
-    def _gather(
-        self, staging: str, merged: dict[str, Merged], checkpoint: Checkpoint, last: Checkpoint
-    ) -> None:
-        """Into worker 0's folder. A capture uploads no content that the last checkpoint has."""
-        stored = {file.sha256: location(last, file) for file in last.files}
-        for file in checkpoint.files:
-            worker, source = merged[file.path]
-            if source.stored_place:
-                if file.sha256 not in stored:
-                    raise OSError(f"{file.path} was not uploaded")
-                file.stored_place, file.stored_path = stored[file.sha256]
-            elif (worker, source.path) != (0, file.path):
-                self._places.store.move(
-                    f"{staging}/{worker}/{source.path}", f"{staging}/0/{file.path}"
+    def _gather(self, staging: str, parts: Sequence[SavePart], checkpoint: Checkpoint) -> None:
+        """Add the workers' files to the checkpoint, and move their uploads into one folder."""
+        left_out = set(map(os.fsdecode, checkpoint.left_out))
+        # Until it is moved, an upload's path begins with its worker's folder.
+        shares = {
+            worker: [
+                replace(entry, stored_path=f"{worker}/{entry.stored_path}")
+                for entry in map(files.from_message, part.files)
+                if not is_within(f"{CHECKPOINT}/{entry.path}", left_out)
+            ]
+            for worker, part in enumerate(parts)
+        }
+        merged = [entry for entry in merge(shares) if entry.kind != Kind.REMOVED]
+        if len(merged) > files.MAX_FILES:
+            raise OSError(f"a checkpoint may have {files.MAX_FILES:,} files and folders")
+        shown, earlier = files.side_by_side(merged), self._earlier_content()
+        paths, moves, digest = {entry.path for entry in shown}, {}, hashlib.sha256()
+        for saved, entry in zip(merged, shown, strict=True):
+            if entry.kind != Kind.FILE:
+                entry = replace(entry, stored_path="", place="")
+            elif not entry.place:
+                name = entry.stored_path.partition("/")[2]
+                if entry.offset is None:
+                    name = files.stored_name(entry.path, self._places.store.url, paths)
+                moves[entry.stored_path] = f"0/{name}"
+                entry = replace(entry, stored_path=name)
+            elif same := earlier.get(entry.sha256):
+                entry = replace(
+                    entry, place=same.place, stored_path=same.stored_path, offset=same.offset
                 )
+            else:
+                raise OSError(f"{printable(entry.path)} was not uploaded")
+            files.add_entry(checkpoint, entry, saved.path)
+            checkpoint.size_bytes += entry.size_bytes
+            if entry.kind == Kind.FILE:
+                digest.update(os.fsencode(f"{entry.sha256}  {entry.path}\n"))
+        digest.update("".join(part.listing_sha256 for part in parts).encode())
+        checkpoint.sha256 = digest.hexdigest()
+        # Worker 0 may have uploaded a file of a save that another worker had not finished.
+        for entry in map(files.from_message, parts[0].files if parts else ()):
+            if (
+                entry.kind == Kind.FILE
+                and not entry.place
+                and f"0/{entry.stored_path}" not in moves
+            ):
+                self._places.store.remove(f"{staging}/0/{entry.stored_path}")
+        for source, target in moves.items():
+            if source != target:
+                self._places.store.move(f"{staging}/{source}", f"{staging}/{target}")
+
+    def _earlier_content(self) -> dict[str, Entry]:
+        """By checksum. Workers upload no file again that a kept checkpoint has."""
+        content = {}
+        for checkpoint in reversed(self._kept.values()):
+            with contextlib.suppress(DamagedError):
+                content.update({entry.sha256: entry for entry in files.entries_of(checkpoint)})
+        return content
 
     def _check_present(self, staged: str, checkpoint: Checkpoint) -> None:
         """A worker's upload also succeeds into a path that only its own node can see."""
         listed = functools.cache(lambda folder: set(self._places.store.names(f"{staged}/{folder}")))
         for file in checkpoint.files:
-            folder, _, name = file.path.rpartition("/")
+            folder, _, name = (file.stored_path or file.path).rpartition("/")
             if not file.stored_place and name not in listed(folder):
                 where = self._places.store.url
                 raise OSError(f"{file.path} is not in {where}. Do all nodes share that folder?")
@@ -154,5 +208,6 @@ class Publisher:
         dropped = [candidate for key, candidate in candidates.items() if key not in kept]
         try:
             self._places.prune(dropped, list(kept.values()))
+            self._listings.prune(dropped, list(kept.values()))
         except OSError as error:
             _log.warning("Old checkpoints could not be removed: %s", error)

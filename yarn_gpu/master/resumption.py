@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from yarn_gpu.storage.lineage import last_change, step_of
+from yarn_gpu.storage.summaries import summary
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, Progress
 from yarn_gpu.v1.gang_pb2 import Task, Training
@@ -50,8 +51,7 @@ class Resumption:
         self._restored_total = history[0].logged_total_steps
         # After a change of code or settings, that change is the likelier cause of a failure.
         if (change := last_change(history)) and change[0].revision == self._task.revision:
-            training.fallback.CopyFrom(change[1])
-            training.fallback.ClearField("files")
+            training.fallback.CopyFrom(summary(change[1]))
 
     def follow(
         self, reports: Sequence[wire.WorkerReport], training: Training, now_s: float

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from yarn_gpu.leases import ATTACH_WAIT_S
 from yarn_gpu.master import events as ev
 from yarn_gpu.master.pace import Pace
+from yarn_gpu.master.pauses import Pauses
 from yarn_gpu.metrics.limits import MAX_METRICS
 from yarn_gpu.save_ids import SaveKey, id_of, key_of
+from yarn_gpu.storage.summaries import summary
+from yarn_gpu.units import format_duration
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Training
@@ -20,6 +23,12 @@ Reports = Sequence[wire.WorkerReport]
 _MAX_WARNINGS = 5
 # A save that is still going after this long counts toward the default grace at once.
 _SLOW_SAVE_S = 30
+# A stop waits this long for the first step of a script that has attached, or else signals it.
+_FIRST_STEP_S = 10.0
+# A script that is this many steps past an agreed save has ignored it.
+_IGNORED_AFTER_STEPS = 3
+# The owner is told once a file has kept a capture waiting this long.
+_BLOCKED_S = 180.0
 
 
 @dataclass
@@ -28,6 +37,8 @@ class _Open:
     # The last request to save that it answers.
     request: int = 0
     measured: bool = True
+    # Logs alone make no checkpoint after a failure, or as the first one of a job that has finished.
+    needs_new_state: bool = False
 
 
 class Saves:
@@ -56,9 +67,16 @@ class Saves:
         self._abandoned = self._dropped = False
         self._in_round = False
         self._captures = 0
+        self._pauses = Pauses(self.order.pause)
+        # The capture for which the ranks are paused.
+        self._paused_for: SaveKey | None = None
+        self._blocked_at_s = self._signal_at_s = self._hurry_at_s = math.inf
+        self._has_library_saves = self._ignores_saves = self._wrote_checkpoint_dir = False
+        self._ranks_ended = False
         self._open: dict[SaveKey, _Open] = {}
         self._settled: dict[SaveKey, bool] = {}
         self._failures: dict[SaveKey, ev.Published] = {}
+        self._unfinished: dict[SaveKey, str] = {}
         self._first_step: tuple[float, int] | None = None
         self._step_s = 0.0
         self._pace = Pace()
@@ -73,8 +91,7 @@ class Saves:
         self._may_be_library = restored.HasField("step") and not self._says_plain
         if restored.name:
             self.training.resumed_from = restored.name
-            self.training.checkpoint.CopyFrom(restored)
-            self.training.checkpoint.ClearField("files")
+            self.training.checkpoint.CopyFrom(summary(restored))
 
     def opening_notes(self) -> list[str]:
         name = self.training.resumed_from
@@ -106,6 +123,9 @@ class Saves:
     def stop(self, grace_s: float, now_s: float) -> None:
         self._stop_s = now_s
         self._give_up_s = now_s + 0.75 * grace_s
+        self._signal_at_s = now_s + min(_FIRST_STEP_S, grace_s / 4)
+        # The other half is for the program's handler, and for the upload.
+        self._hurry_at_s = now_s + grace_s / 2
 
     def warn(self, message: str) -> None:
         self.training.warnings.append(message)
@@ -126,10 +146,16 @@ class Saves:
         fence, libraries = self.order.fence, [report.library for report in reports]
         stops = self._stop_s is not None
         wanted = stops or now_s >= self._due_s or self._requested > self._round.request
-        if not any(library.attached for library in libraries):
-            self.order.signal = stops
-            if wanted and not stops and self.idle and not self._may_be_library:
-                self._capture(now_s)
+        if self._paused_for or self.order.signal:
+            return
+        if not self.uses_library:
+            may_step = any(library.attached for library in libraries) and not self._ignores_saves
+            if not (stops and may_step and now_s < self._signal_at_s):
+                self._ask_plain(reports, now_s, wanted=wanted)
+        elif self._pauses.is_wanted:
+            # Its first step came while we waited for a capture.
+            self._pauses.end()
+            self._due_s = now_s
         elif fence.number and not fence.HasField("after_step"):
             if all(library.fence == fence.number for library in libraries):
                 fence.after_step = max(library.highest_step for library in libraries)
@@ -146,6 +172,34 @@ class Saves:
             # The script may ignore this round, and then nothing else would restart the clock.
             self._due_s = now_s + self._every_s
 
+    def _ask_plain(self, reports: Reports, now_s: float, *, wanted: bool) -> None:
+        """Capture the folders of a command that saves by itself, or for a stop signal it."""
+        stops = self._stop_s is not None
+        if stops and not self.order.pause.stops:
+            self._pauses.begin(stops=True)
+        elif not self._pauses.is_wanted:
+            if not (wanted and self.idle) or self._may_be_library:
+                return
+            self._pauses.begin(stops=False)
+            self._begin_round(now_s)
+            self._blocked_at_s = now_s + _BLOCKED_S
+        pauses = [report.pause for report in reports]
+        if self._pauses.are_all_paused(pauses, hurry=now_s >= self._hurry_at_s):
+            self.order.signal = stops
+            self._paused_for = None if stops else self._capture(now_s)
+        elif now_s >= self._blocked_at_s and not stops:
+            self._explain_wait(next((each.obstacle for each in pauses if each.obstacle), ""))
+
+    def _explain_wait(self, obstacle: str) -> None:
+        self._blocked_at_s = math.inf
+        cause = obstacle or "its files keep changing"
+        message = (
+            f"No checkpoint could be made for {format_duration(_BLOCKED_S)}, since {cause}. "
+            "If the job does not need that to resume, list it under `scratch`."
+        )
+        self.warn(message)
+        self.training.save_answered, self.training.save_error = self._requested, message
+
     def _miss_ranks(self, libraries: Sequence[wire.LibraryReport], now_s: float) -> None:
         if self._wanted_s is None:
             self._wanted_s = now_s
@@ -155,18 +209,26 @@ class Saves:
             everyone = max(library.world_size for library in libraries)
             self.warn(f"It cannot save: {attached} of {everyone} ranks have called attach().")
 
-    def capture_at_exit(self, now_s: float, *, completed: bool) -> None:
-        if not (self.uses_library or self._abandoned) and (completed or not self._may_be_library):
+    def capture_at_exit(self, now_s: float, *, completed: bool, failed: bool) -> None:
+        self._ranks_ended = True
+        # A script may count its steps with the library, and yet keep its own state.
+        keeps_own = self._wrote_checkpoint_dir and not (
+            self._has_library_saves or self._may_be_library
+        )
+        is_plain = keeps_own or not self.uses_library
+        if is_plain and not self._abandoned and (completed or not self._may_be_library):
             self._needs_last_capture = False
-            self._capture(now_s)
+            has_one = bool(self.training.checkpoint.name)
+            self._open[self._capture(now_s)].needs_new_state = failed or (completed and not has_one)
 
-    def _capture(self, now_s: float) -> None:
+    def _capture(self, now_s: float) -> SaveKey:
         self._begin_round(now_s)
         self._captures += 1
         # Only after a signal does its time say how long the program needs.
         measured = self._stop_s is not None
         key = SaveKey(True, 0, self._captures)
         self._open[key] = _Open(self._round.began_s, self._requested, measured)
+        return key
 
     def _begin_round(self, now_s: float) -> None:
         self._round = _Open(now_s if self._stop_s is None else self._stop_s, self._requested)
@@ -178,6 +240,13 @@ class Saves:
         mentioned = set[SaveKey]().union(*parts)
         new = mentioned - self._open.keys() - self._settled.keys()
         self._dropped |= self._abandoned and bool(new)
+        if any(not key.capture for key in new):
+            self._has_library_saves = self.uses_library = True
+        if key := self._paused_for:
+            phases = (own.get(key, wire.SavePart()).phase for own in parts)
+            if all(phase > wire.SAVE_PHASE_WRITING for phase in phases):
+                self._paused_for = None
+                self._pauses.end()
         for key in () if self._abandoned else sorted(new):
             fence = self.order.fence
             agreed = self._in_round and fence.HasField("after_step") and key.step > fence.after_step
@@ -211,7 +280,18 @@ class Saves:
         if errors:
             self._failures[key] = ev.Published(None, errors[0], any(s.outage for s in shares))
         self.publishing = key
-        return ev.Publish(id_of(key), () if errors else tuple(shares))
+        is_wanted = not errors and (not key.capture or self._is_checkpoint(key, shares))
+        return ev.Publish(id_of(key), tuple(shares) if is_wanted else ())
+
+    def _is_checkpoint(self, key: SaveKey, shares: list[wire.SavePart]) -> bool:
+        """Whether a capture has a state that is fit to resume from, and new."""
+        if unfinished := next((share.unfinished for share in shares if share.unfinished), ""):
+            self._unfinished[key] = unfinished
+            return False
+        # What a job puts in its checkpoint folder is meant to come back, whatever its name.
+        if self._open[key].needs_new_state and not self._wrote_checkpoint_dir:
+            return any(share.state_changed for share in shares)
+        return any(share.changed for share in shares)
 
     def published(self, result: ev.Published, now_s: float) -> None:
         key, self.publishing = self.publishing, None
@@ -220,14 +300,19 @@ class Saves:
         save, result = self._open.pop(key), self._failures.pop(key, result)
         checkpoint, error, self.last_was_outage = result.checkpoint, result.error, result.outage
         self._settled[key] = checkpoint is not None
+        if unfinished := self._unfinished.pop(key, ""):
+            if not (self._ranks_ended and key.repeat == self._captures):
+                self._due_s = now_s
+                return
+            self.warn(f"Its last files are no checkpoint, since {unfinished}.")
         if checkpoint:
-            self.training.checkpoint.CopyFrom(checkpoint)
-            self.training.checkpoint.ClearField("files")
+            self.training.checkpoint.CopyFrom(summary(checkpoint))
+            self.order.left_out[:] = checkpoint.left_out
             if save.measured:
                 self._measure(now_s - save.began_s)
         elif not (error or key.capture):
             error = "no rank wrote a file into the folder"
-        what = "Storing the checkpoint folder" if key.capture else f"The save at step {key.step}"
+        what = "Storing its checkpoint" if key.capture else f"The save at step {key.step}"
         self.last_error = f"{what} failed: {error}." if error else ""
         if error:
             self.warn(self.last_error)
@@ -239,6 +324,7 @@ class Saves:
         self.training.save_time.FromMilliseconds(max(1, round(seconds * 1000)))
 
     def follow_progress(self, reports: Reports, now_s: float) -> None:
+        self._add_up_files(reports)
         libraries = [report.library for report in reports]
         attached = [library.progress for library in libraries if library.attached]
         # A worker's patterns give it progress without the library.
@@ -256,13 +342,29 @@ class Saves:
         self._pace.estimate(progress)
         if not attached:
             return
-        self.uses_library = True
+        fence = self.order.fence
+        if fence.HasField("after_step") and step >= fence.after_step + _IGNORED_AFTER_STEPS:
+            self._ignores_saves |= self._wrote_checkpoint_dir
+        # A script may attach only to log, and is then stopped and saved like any other command.
+        has_steps = any(library.steps for library in libraries)
+        is_driven = (has_steps or self._may_be_library) and not self._ignores_saves
+        self.uses_library = self._has_library_saves or (is_driven and not self.order.signal)
         everyone = max(library.world_size for library in libraries)
         self.order.all_attached = sum(library.attached for library in libraries) >= everyone
         if step and self._first_step is None:
             self._first_step = (now_s, step)
         elif self._first_step and step > self._first_step[1]:
             self._step_s = (now_s - self._first_step[0]) / (step - self._first_step[1])
+
+    def _add_up_files(self, reports: Reports) -> None:
+        self._wrote_checkpoint_dir = any(report.wrote_checkpoint_dir for report in reports)
+        if any(report.kept_files.count for report in reports):
+            total = self.training.kept_files
+            total.count = sum(report.kept_files.count for report in reports)
+            total.size_bytes = sum(report.kept_files.size_bytes for report in reports)
+            total.unstored_bytes = sum(report.kept_files.unstored_bytes for report in reports)
+        else:
+            self.training.ClearField("kept_files")
 
     def _write_order(self) -> None:
         order = self.order

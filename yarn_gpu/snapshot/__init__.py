@@ -2,6 +2,6 @@
 
 from yarn_gpu.snapshot.limits import MAX_BYTES, MAX_FILES
 from yarn_gpu.snapshot.packing import pack
-from yarn_gpu.snapshot.unpacking import unpack
+from yarn_gpu.snapshot.unpacking import checksums, unpack
 
-__all__ = ["MAX_BYTES", "MAX_FILES", "pack", "unpack"]
+__all__ = ["MAX_BYTES", "MAX_FILES", "checksums", "pack", "unpack"]

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,11 +62,22 @@ def rules_in(folder: Path, inherited: list[Rule]) -> list[Rule]:
     return inherited + [rule for rule in rules if rule]
 
 
+def rules_of(patterns: Iterable[str]) -> list[Rule]:
+    """As if they were the lines of a .gitignore in the root folder."""
+    rules = (_rule(_bytewise(pattern), pattern, Path("/")) for pattern in patterns)
+    return [rule for rule in rules if rule]
+
+
 def ignoring_rule(rules: list[Rule], path: str, *, is_folder: bool) -> Rule | None:
+    rule = last_match(rules, path, is_folder=is_folder)
+    return None if rule is None or rule.negated else rule
+
+
+def last_match(rules: list[Rule], path: str, *, is_folder: bool) -> Rule | None:
     path = _bytewise(path) + _END
     for rule in reversed(rules):
         if (is_folder or not rule.folders_only) and rule.regex.match(path[len(rule.folder) :]):
-            return None if rule.negated else rule
+            return rule
     return None
 
 
@@ -79,7 +91,7 @@ def _is_repository(folder: Path) -> bool:
 
 
 def _rule(line: str, source: str, folder: Path) -> Rule | None:
-    from pathspec import GitIgnoreSpec  # workers only unpack, and need not have it
+    from pathspec import GitIgnoreSpec  # slow to import, and most workers have no pattern
 
     # Trailing spaces count only when escaped.
     line = re.sub(r"(\\.)| +\Z", lambda match: match[1] or "", line.removesuffix("\r"))

@@ -1,12 +1,16 @@
 """Read a snapshot, which may come from anyone."""
 
+import contextlib
 import errno
 import gzip
+import hashlib
+import io
 import os
 import tarfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import IO, BinaryIO, cast
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.extraction import (
@@ -22,14 +26,39 @@ from yarn_gpu.snapshot import limits
 _DAMAGE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, IndexError)
 
 
-def unpack(archive: BinaryIO, dest: Path) -> None:
+def unpack(archive: IO[bytes], dest: Path) -> None:
     """Create the snapshot's entries under `dest`. Replaces nothing and follows no symlink."""
     dest.mkdir(parents=True, exist_ok=True)
+    with _opened(archive) as (tar, stream):
+        _Extractor(tar, stream, dest).run()
+
+
+def checksums(archive: IO[bytes]) -> dict[str, str]:
+    """The SHA-256 of each file, and the target of each link, by path."""
+    found, size_bytes = {}, 0
+    with _opened(archive) as (tar, stream):
+        for count, member in enumerate(tar_entries(tar)):
+            size_bytes += abs(member.size)
+            if count > limits.MAX_FILES or size_bytes > limits.MAX_BYTES or member.issparse():
+                raise tarfile.ReadError("it is over the limits")
+            stream.allowance = member.size + HEADER_BYTES
+            path = "/".join(parts_inside(member.name) or ())
+            if member.issym():
+                found[path] = member.linkname
+            elif member.isfile():
+                content = cast(io.BufferedReader, tar.extractfile(member))
+                found[path] = hashlib.file_digest(content, "sha256").hexdigest()
+            stream.allowance = HEADER_BYTES
+    return found
+
+
+@contextlib.contextmanager
+def _opened(archive: IO[bytes]) -> Iterator[tuple[tarfile.TarFile, "_Metered"]]:
     try:
         with gzip.GzipFile(fileobj=archive, mode="rb") as zipped:
             stream = _Metered(zipped)
             with tarfile.open(fileobj=cast(BinaryIO, stream), mode="r|") as tar:
-                _Extractor(tar, stream, dest).run()
+                yield tar, stream
             while stream.read(HEADER_BYTES):  # gzip's checksum is at the very end
                 pass
     except _DAMAGE as error:

@@ -150,8 +150,10 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     checkpoint: CheckpointPolicy | None = None
     # Regular expressions whose named groups take metrics from the ranks' output.
     metrics: tuple[str, ...] = ()
-    # A folder of the working folder whose files are kept.
+    # A folder of the working folder whose files alone are the job's outputs.
     output_dir: str | None = None
+    # Patterns in gitignore's syntax, for files of the working folder that are never stored.
+    scratch: tuple[str, ...] = ()
     sweep: Sweep | None = None
     after: After | None = None
 

@@ -1,4 +1,4 @@
-"""The rules of a spec's `metrics` and `output_dir`."""
+"""The rules of a spec's `metrics`, `output_dir` and `scratch`."""
 
 import posixpath
 import re
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 MAX_PATTERNS = 20
 MAX_PATTERN_CHARS = 500
+_MAX_SCRATCH_PATTERNS = 200
 # Each takes milliseconds to compile, and the scheduler compiles patterns to check them.
 _MAX_WIDE_RANGES = 8
 _WIDE_RANGE = re.compile(r"-(?:\\?[^\x00-\xff]|\\[uUN])")
@@ -32,6 +33,23 @@ def check_results(spec: "JobSpec") -> None:
         if path == "." or path.startswith(("/", "~")) or ".." in spec.output_dir.split("/"):
             problem = "must be a folder inside workdir, such as results, without .."
             raise BadKeyError("output_dir", problem)
+    if len(spec.scratch) > _MAX_SCRATCH_PATTERNS:
+        problem = f"has {len(spec.scratch)} patterns, and the limit is {_MAX_SCRATCH_PATTERNS}"
+        raise BadKeyError("scratch", problem)
+    for index, pattern in enumerate(spec.scratch):
+        _check_scratch(f"scratch[{index}]", pattern)
+
+
+def _check_scratch(key: str, pattern: str) -> None:
+    check_text(key, pattern)
+    path = pattern.removeprefix("!")
+    if "\n" in pattern.strip("\n") or pattern.startswith("#"):
+        raise BadKeyError(key, "must be one pattern, such as data/. Write a list for several")
+    if path.startswith(("~/", "$")) or {".", ".."} & set(path.split("/")):
+        problem = (
+            "would match nothing. Patterns start at workdir, as in .gitignore: data/ or /data/"
+        )
+        raise BadKeyError(key, problem)
 
 
 def _check_pattern(key: str, pattern: str) -> None:

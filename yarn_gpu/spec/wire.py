@@ -55,6 +55,7 @@ def to_proto(spec: JobSpec) -> spec_pb2.JobSpec:
         file_systems=spec.file_systems,
         metrics=spec.metrics,
         output_dir=spec.output_dir or "",
+        scratch=spec.scratch,
         checkpoint=_policy_to_proto(spec.checkpoint) if spec.checkpoint else None,
         runtime=runtime_to_proto(spec.runtime) if spec.runtime else None,
         sweep=_sweep_to_proto(spec.sweep) if spec.sweep else None,
@@ -111,7 +112,7 @@ def from_proto(message: spec_pb2.JobSpec) -> JobSpec:
     values = _present(message)
     shell, argv = values.pop("shell", ""), values.pop("argv", None)
     values["command"] = shell if argv is None else tuple(argv.words)
-    for key in ("templates", "secrets", "avoid_nodes", "file_systems", "metrics"):
+    for key in ("templates", "secrets", "avoid_nodes", "file_systems", "metrics", "scratch"):
         values[key] = tuple(values.get(key, ()))
     for key in ("params", "env"):
         values[key] = dict(sorted(values.get(key, {}).items()))  # a map has no order on the wire

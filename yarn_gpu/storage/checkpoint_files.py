@@ -1,161 +1,144 @@
-"""Moving a checkpoint's files between a local folder and its place, in bounded memory."""
+"""The files of a checkpoint's manifest as entries, and their names in the checkpoint's place."""
 
-import contextlib
-import errno
 import hashlib
-import io
+import itertools
 import os
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import IO, Any
+import posixpath
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from urllib.parse import quote
 
-from yarn_gpu.storage.store import Opener, Store, open_store
-from yarn_gpu.units import format_size
-from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
+from msgspec.structs import replace
 
-# Hears how many more bytes have moved. Called from several threads.
-OnBytes = Callable[[int], None]
+from yarn_gpu.storage.entries import DamagedError, Entry, Kind, Origin, checked_path, printable
+from yarn_gpu.storage.store import UNFINISHED
+from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile, FileKind
 
-MAX_FILES = 20_000
-_PIECE_BYTES = 1 << 20
-# HDFS can take half a second to close a file, whatever its size.
-_THREADS = 4
-
-
-class DamagedError(Exception):
-    """A checkpoint's files are not as its manifest says. Trying again would not help."""
+# A manifest, and each worker's share of it, has to fit in one message.
+MAX_WORKER_FILES = 20_000
+MAX_FILES = 30_000
+# The start of the names that we give to files in a checkpoint's place.
+OUR_PREFIX = ".yarn-gpu-"
+_HDFS_RESERVED = {".snapshot", ".reserved"}
+_MAX_NAME_BYTES = 255
+_MAX_PATH_BYTES = 2000
+_MAX_DEPTH = 500
 
 
-def local_files(folder: Path) -> list[str]:
-    """Relative paths. Links are followed, since what they point to stays behind on this node."""
-    paths: list[str] = []
-    for parent, _, names in os.walk(folder, followlinks=True):
-        files = (Path(parent, name) for name in names)
-        paths += [file.relative_to(folder).as_posix() for file in files if file.is_file()]
-        if len(paths) > MAX_FILES:
-            raise OSError(f"a checkpoint may have {MAX_FILES} files on a worker. Pack them first")
-    for path in paths:
-        if path != os.fsencode(path).decode(errors="replace"):
-            raise OSError(f"the file name {path!r} is not UTF-8")
-    return sorted(paths)
-
-
-def check_space(
-    where: object, free_bytes: int | None, needed_bytes: int, what: str = "the checkpoint"
-) -> None:
-    if free_bytes is not None and free_bytes < needed_bytes:
-        needed, free = format_size(-(-needed_bytes >> 20)), format_size(free_bytes >> 20)
-        raise OSError(errno.ENOSPC, f"{what} needs {needed}, and {where} has {free} free")
-
-
-def upload(
-    folder: Path, paths: Sequence[str], store: Store, prefix: str, on_bytes: OnBytes
-) -> list[CheckpointFile]:
-    if paths:
-        size_bytes = sum((folder / path).stat().st_size for path in paths)
-        check_space(store.url, store.free_bytes(), size_bytes)
-
-    def upload_one(path: str) -> CheckpointFile:
-        return upload_file(folder, path, store, f"{prefix}/{path}", on_bytes)
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(upload_one, paths))
-
-
-def upload_file(
-    folder: Path, path: str, store: Store, target: str, on_bytes: OnBytes
-) -> CheckpointFile:
-    with (folder / path).open("rb") as file:
-        modified_ns, source = os.fstat(file.fileno()).st_mtime_ns, _Measured(file, on_bytes)
-        store.create_from(target, io.BufferedReader(source))
+def to_message(entry: Entry) -> CheckpointFile:
+    path = printable(entry.path)
     return CheckpointFile(
-        path=path, size_bytes=source.size, sha256=source.digest.hexdigest(), modified_ns=modified_ns
+        path=path,
+        raw_path=os.fsencode(entry.path) if path != entry.path else b"",
+        kind=FileKind.ValueType(entry.kind.value),
+        restored=entry.origin == Origin.RESTORED,
+        mode=entry.mode,
+        size_bytes=entry.size_bytes,
+        modified_ns=entry.modified_ns,
+        sha256=entry.sha256,
+        stored_place=entry.place,
+        stored_path=entry.stored_path if entry.stored_path != path else "",
+        offset=entry.offset,
+        target=os.fsencode(entry.target),
+        kept_target=os.fsencode(entry.kept_target),
     )
 
 
-def fetch(checkpoint: Checkpoint, folder: Path, on_bytes: OnBytes) -> None:
-    """Into `folder`, which exists and is empty."""
+def from_message(file: CheckpointFile, place: str = "") -> Entry:
+    """`place` is the checkpoint's own."""
+    if file.kind not in FileKind.values():
+        raise DamagedError(f"its manifest has a file of the unknown kind {file.kind}")
+    return Entry(
+        checked_path(os.fsdecode(file.raw_path) or file.path),
+        Kind(file.kind),
+        Origin.RESTORED if file.restored else Origin.WRITTEN,
+        file.mode if file.HasField("mode") else None,
+        file.size_bytes,
+        file.modified_ns,
+        file.sha256,
+        file.stored_path or file.path,
+        file.offset if file.HasField("offset") else None,
+        os.fsdecode(file.target),
+        os.fsdecode(file.kept_target),
+        file.stored_place or place,
+    )
+
+
+def entries_of(checkpoint: Checkpoint) -> list[Entry]:
+    """As a download has them: where workers saved different content, each has a name of its own."""
     if not checkpoint.place:
         raise DamagedError("its manifest cannot be read")
-    check_space(folder, shutil.disk_usage(folder).free, checkpoint.size_bytes)
-
-    def fetch_one(file: CheckpointFile) -> None:
-        write_file(folder, file, read_file(checkpoint, file), on_bytes)
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(fetch_one, checkpoint.files))
+    return [from_message(file, checkpoint.place) for file in _messages(checkpoint)]
 
 
-def location(checkpoint: Checkpoint, file: CheckpointFile) -> tuple[str, str]:
-    """The place and the path where a file's content lies."""
-    return file.stored_place or checkpoint.place, checked_path(file.stored_path or file.path)
+def merged_entries_of(checkpoint: Checkpoint) -> list[Entry]:
+    """As `entries.merge` gave them: a worker's own content is at the path that it saved."""
+    merged = [
+        replace(entry, path=checked_path(os.fsdecode(file.worker_path)), worker=file.worker)
+        if file.HasField("worker")
+        else entry
+        for file, entry in zip(_messages(checkpoint), entries_of(checkpoint), strict=True)
+    ]
+    return sorted(merged, key=lambda entry: entry.worker is not None)
 
 
-def read_file(
-    checkpoint: Checkpoint, file: CheckpointFile, opener: Opener = open_store
-) -> Iterator[bytes]:
-    """In pieces, and never more than the manifest says."""
-    place, path = location(checkpoint, file)
-    digest, size = hashlib.sha256(), 0
-    try:
-        with opener(place).open(path) as source:
-            while (piece := source.read(_PIECE_BYTES)) and size + len(piece) <= file.size_bytes:
-                digest.update(piece)
-                size += len(piece)
-                yield piece
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-        raise DamagedError(f"{file.path} is missing") from None
-    except OSError as error:
-        # HDFS keeps checksums of its own, and refuses to read past a bad one.
-        if "checksum" not in str(error).lower():
-            raise
-        raise DamagedError(f"{file.path} fails HDFS's checksum") from None
-    if piece or digest.hexdigest() != file.sha256:
-        raise DamagedError(f"{file.path} does not match its checksum")
+def _messages(checkpoint: Checkpoint) -> list[CheckpointFile]:
+    return [*checkpoint.files, *checkpoint.links_and_folders]
 
 
-def write_file(
-    folder: Path, file: CheckpointFile, pieces: Iterable[bytes], on_bytes: OnBytes
-) -> None:
-    target = folder / checked_path(file.path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with target.open("xb") as out:
-        for piece in pieces:
-            on_bytes(out.write(piece))
-    # Programs find their newest snapshot by its time.
-    with contextlib.suppress(OverflowError):
-        os.utime(target, ns=(file.modified_ns, file.modified_ns))
+def side_by_side(merged: Sequence[Entry]) -> list[Entry]:
+    """In the same order, with a free version of the name for each worker's own entry."""
+    taken = {entry.path for entry in merged}
+    named = []
+    for entry in merged:
+        if entry.worker is not None:
+            free = (name for name in versions(*posixpath.splitext(entry.path)) if name not in taken)
+            entry = replace(entry, path=next(free))
+            taken.add(entry.path)
+        named.append(entry)
+    return named
 
 
-def checked_path(path: str) -> str:
-    if "\0" in path or {"", ".", ".."} & set(path.split("/")):
-        raise DamagedError(f"its manifest has the path {path!r}")
-    return path
+def add_entry(checkpoint: Checkpoint, entry: Entry, worker_path: str = "") -> None:
+    file = to_message(replace(entry, origin=Origin.WRITTEN))
+    if entry.worker is not None and worker_path:
+        file.worker, file.worker_path = entry.worker, os.fsencode(worker_path)
+    (checkpoint.files if entry.kind == Kind.FILE else checkpoint.links_and_folders).append(file)
 
 
-def summary(checkpoint: Checkpoint) -> Checkpoint:
-    """Without its files."""
-    short = Checkpoint()
-    short.CopyFrom(checkpoint)
-    short.ClearField("files")
-    return short
+def versions(name: str, suffix: str = "") -> Iterator[str]:
+    """The names to try in turn, so that nothing is overwritten."""
+    yield name + suffix
+    yield from (f"{name}-v{number}{suffix}" for number in itertools.count(1))
 
 
-class _Measured(io.RawIOBase):
-    def __init__(self, file: IO[bytes], on_bytes: OnBytes) -> None:
-        self.digest = hashlib.sha256()
-        self.size = 0
-        self._file: Any = file
-        self._on_bytes = on_bytes
+def stored_name(path: str, place: str, others: Collection[str]) -> str:
+    """Its own path wherever the store allows that. `others` are the checkpoint's paths."""
 
-    def readable(self) -> bool:
-        return True
+    def is_allowed(name: str) -> bool:
+        refused_by_hdfs = ":" in name or name in _HDFS_RESERVED
+        return (
+            name == printable(name)
+            and len(name.encode()) <= _MAX_NAME_BYTES
+            and not (name.startswith(OUR_PREFIX) or name.endswith(UNFINISHED))
+            and not (refused_by_hdfs and "://" in place)
+        )
 
-    def readinto(self, buffer: Any) -> int:
-        count: int = self._file.readinto(buffer)
-        self.digest.update(memoryview(buffer)[:count])
-        self.size += count
-        self._on_bytes(count)
-        return count
+    names = [name if is_allowed(name) else quote(os.fsencode(name)) for name in path.split("/")]
+    escaped = "/".join(names)
+    fits = len(escaped.encode()) <= _MAX_PATH_BYTES and len(names) <= _MAX_DEPTH
+    if fits and all(map(is_allowed, names)) and (escaped == path or escaped not in others):
+        return escaped
+    return OUR_PREFIX + hashlib.sha256(os.fsencode(path)).hexdigest()
+
+
+def locations(checkpoints: Iterable[Checkpoint]) -> set[tuple[str, str]]:
+    """The place and the path of each stored file or pack that their manifests name."""
+    found = set()
+    for checkpoint in checkpoints:
+        for file in checkpoint.files:
+            try:
+                path = checked_path(file.stored_path or file.path)
+            except DamagedError:
+                continue
+            found.add((file.stored_place or checkpoint.place, path))
+    return found

@@ -1,24 +1,17 @@
 """Where one job's checkpoints lie. Other jobs, and unrelated files, may share the folder."""
 
-import contextlib
 import functools
-import itertools
 import math
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 
 from yarn_gpu.spec import BestCheckpoint
-from yarn_gpu.storage.checkpoint_files import DamagedError, checked_path, location
+from yarn_gpu.storage.checkpoint_files import OUR_PREFIX, locations, versions
+from yarn_gpu.storage.entries import checked_path
 from yarn_gpu.storage.store import Opener, Store, open_store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId
-
-
-def versions(name: str, suffix: str = "") -> Iterator[str]:
-    """The names to try in turn, so that nothing is overwritten."""
-    yield name + suffix
-    yield from (f"{name}-v{number}{suffix}" for number in itertools.count(1))
 
 
 def move_to_free_name(
@@ -59,7 +52,7 @@ class Places:
         self._partial = f".partial-{task.job_id}-"
         self._allocation = task.allocation
         # An empty file in each of our places. A folder without it is never removed.
-        self._mark = f".yarn-gpu-{task.job_id}"
+        self._mark = f"{OUR_PREFIX}{task.job_id}"
         # By staged folder, the name that a failed move may have given it.
         self._in_doubt: dict[str, str] = {}
 
@@ -97,8 +90,8 @@ class Places:
 
     def prune(self, dropped: Collection[Checkpoint], kept: Collection[Checkpoint]) -> None:
         """Remove the data of `dropped`, except content that a kept checkpoint refers to."""
-        needed = _locations(kept)
-        unneeded = _locations(dropped) - needed
+        needed = locations(kept)
+        unneeded = locations(dropped) - needed
         for place in sorted({c.place for c in dropped} | {place for place, _ in unneeded}):
             store = self._open(place)
             if not place or self._mark not in store.names(""):
@@ -108,12 +101,3 @@ class Places:
                     store.remove(path)
             elif all(place != checkpoint.place for checkpoint in kept):
                 store.remove("")
-
-
-def _locations(checkpoints: Iterable[Checkpoint]) -> set[tuple[str, str]]:
-    found = set()
-    for checkpoint in checkpoints:
-        for file in checkpoint.files:
-            with contextlib.suppress(DamagedError):
-                found.add(location(checkpoint, file))
-    return found

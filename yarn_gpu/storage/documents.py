@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-FORMAT = 1
+FORMAT = 2
 
 M = TypeVar("M", bound=Message)
 

@@ -1,166 +1,284 @@
-"""What a job's workers kept of their output folders. Calls block.
+"""A job's outputs: the last listing of each worker in each attempt, as one tree. Calls block."""
 
-Files lie under `outputs/attempt-N/worker-N/`. A worker lists them as it goes, in numbered
-manifests that also say how many are left, so an upload that is cut short loses only the rest.
-"""
-
+import bisect
 import contextlib
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from yarn_gpu.storage.checkpoint_files import DamagedError, checked_path, read_file
-from yarn_gpu.storage.documents import FORMAT, encode, from_fields, to_fields
+from msgspec.structs import replace
+
+from yarn_gpu.storage.checkpoint_files import from_message
+from yarn_gpu.storage.documents import from_fields
+from yarn_gpu.storage.entries import (
+    CHECKPOINT,
+    OUTPUT,
+    WORK,
+    DamagedError,
+    Entry,
+    Kind,
+    Origin,
+    folders_of,
+    printable,
+    top_of,
+)
+from yarn_gpu.storage.listings import Header, Listings, Name, latest
 from yarn_gpu.storage.store import MAX_READ_BYTES, OutageError, Store, TooLargeError
-from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 from yarn_gpu.v1.output_pb2 import OutputFile, OutputManifest
 
+# Format 1 of the job folder has these in place of listings.
 _MANIFESTS = "outputs/manifests"
-_NAME = re.compile(r"(\d{1,9})-(\d{1,9})-(\d{1,9})\.json", re.ASCII)
+_MANIFEST_NAME = re.compile(r"(\d{1,9})-(\d{1,9})-(\d{1,9})\.json", re.ASCII)
 # The job's user can write to its folder, so what one call reads is bounded.
-_MAX_LISTED = 100_000
+_MAX_LISTED = 1_200_000
 # Counts as one more file: so much of a manifest, or of the names of the folders above a file.
 _BYTES_PER_FILE = 2000
-_MAX_PATH_CHARACTERS = 1024
+_MAX_PATH_CHARACTERS = 4096
 _MAX_WARNINGS = 20
 _MAX_WARNING_CHARACTERS = 2000
+_MAX_LINK_HOPS = 8
+_TRIES = 3
 
 
-class Kept(NamedTuple):
-    file: OutputFile
-    # As its worker had it.
+class Output(NamedTuple):
+    # As it is listed and downloaded.
     path: str
+    entry: Entry
+    attempt: int
+    worker: int
+
+    def to_message(self) -> OutputFile:
+        path, entry = printable(self.path), self.entry
+        return OutputFile(
+            path=path,
+            raw_path=os.fsencode(self.path) if path != self.path else b"",
+            size_bytes=max(0, min(entry.size_bytes, 2**63)),
+            sha256=printable(entry.sha256[:64]),
+            mode=None if entry.mode is None else entry.mode & 0o777,
+            attempt=self.attempt,
+            worker=self.worker,
+        )
+
+
+class _Sources(NamedTuple):
+    """The stored files that a job's outputs are read from."""
+
+    listings: tuple[Name, ...]
+    manifests: tuple[tuple[int, ...], ...]
 
 
 class OutputFiles:
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self._store = store
+        self._listings = Listings(store)
+        self._budget = _MAX_LISTED
+        self._warnings: list[str] = []
 
-    def location(self, attempt: int, worker: int, path: str) -> str:
-        # HDFS refuses a colon, and names often have a time in them.
-        escaped = path.replace("%", "%25").replace(":", "%3A")
-        return f"outputs/attempt-{attempt}/worker-{worker}/{escaped}"
-
-    def publish(self, attempt: int, worker: int, number: int, manifest: OutputManifest) -> None:
-        manifest.format = FORMAT
-        # Only this worker writes it, so one that is there is from a try whose reply was lost.
-        with contextlib.suppress(FileExistsError):
-            path = f"{_MANIFESTS}/{attempt}-{worker}-{number}.json"
-            self.store.create(path, encode(to_fields(manifest)))
-
-    def listing(self, only: int | None = None) -> tuple[list[Kept], list[str]]:
-        """By path, each from the last attempt that had it; and the warnings."""
-        matches = filter(None, map(_NAME.fullmatch, self.store.names(_MANIFESTS)))
-        numbers: dict[int, dict[int, list[int]]] = {}
-        for attempt, worker, number in sorted(tuple(map(int, m.groups())) for m in matches):
-            if only in (None, attempt):
-                numbers.setdefault(attempt, {}).setdefault(worker, []).append(number)
-        tree, warnings, budget = _Tree(), [], _MAX_LISTED
-        for attempt, workers in reversed(numbers.items()):
-            own = _Tree()
-            for worker, parts in workers.items():
-                who, left = f"Attempt {attempt}, worker {worker}", 0
-                for number in parts:
-                    if budget <= 0:
-                        break
-                    manifest, size_bytes = self._manifest(f"{attempt}-{worker}-{number}.json")
-                    budget -= 10 + size_bytes // _BYTES_PER_FILE
-                    left = manifest.files_left
-                    warnings += [f"{who}: {text}" for text in manifest.warnings[:_MAX_WARNINGS]]
-                    del warnings[_MAX_WARNINGS:]
-                    for file in manifest.files:
-                        if budget <= 0:
-                            break
-                        budget -= 1 + len(file.path) * file.path.count("/") // _BYTES_PER_FILE
-                        own.add_beside(attempt, worker, file)
-                if left:
-                    warnings.append(
-                        f"{who}: the upload is still going on, or was cut short. "
-                        f"Files not stored: {left:,}."
-                    )
-            for kept in own.files.values():
-                if tree.is_free(kept.file.path):
-                    tree.add(kept)
-        if budget <= 0:
-            warnings.insert(0, "There are too many files to list. Ask for one attempt's.")
-        shown = [text[:_MAX_WARNING_CHARACTERS] for text in warnings[:_MAX_WARNINGS]]
-        return [tree.files[path] for path in sorted(tree.files)], shown
-
-    def read(self, kept: Kept) -> Iterator[bytes]:
-        """In pieces. Raises DamagedError."""
-        file = kept.file
-        stored = CheckpointFile(
-            path=file.path,
-            stored_path=self.location(file.attempt, file.worker, kept.path),
-            size_bytes=file.size_bytes,
-            sha256=file.sha256,
+    def _sources(self, only: int | None = None) -> _Sources:
+        """Attempt 0 has only what `submit --from` copied, which is no output of this job."""
+        names = (name for name in latest(self._listings.names()) if name.attempt)
+        matches = filter(None, map(_MANIFEST_NAME.fullmatch, self._store.names(_MANIFESTS)))
+        numbers = sorted(tuple(map(int, match.groups())) for match in matches)
+        return _Sources(
+            tuple(name for name in names if only in (None, name.attempt)),
+            tuple(each for each in numbers if only in (None, each[0])),
         )
-        return read_file(Checkpoint(), stored, lambda _place: self.store)
 
-    def _manifest(self, name: str) -> tuple[OutputManifest, int]:
-        """With how many bytes were read for it."""
-        size_bytes = 0
-        with contextlib.suppress(ValueError, RecursionError, DamagedError):
+    def listing(self, only: int | None = None) -> tuple[list[Output], list[str]]:
+        """By path, each from the last attempt that had it; and the warnings."""
+        for _ in range(_TRIES - 1):
+            # A running job replaces its listing now and then.
+            with contextlib.suppress(FileNotFoundError):
+                return self._listing(self._sources(only))
+        return self._listing(self._sources(only))
+
+    def _listing(self, sources: _Sources) -> tuple[list[Output], list[str]]:
+        self._budget, self._warnings = _MAX_LISTED, []
+        tree, removed = _Tree(), set[str]()
+        attempts = {each[0] for each in (*sources.listings, *sources.manifests)}
+        for attempt in sorted(attempts, reverse=True):
+            if self._budget <= 0:
+                break
+            own, own_removed = self._attempt_tree(attempt, sources)
+            for output in own.files.values():
+                if output.path not in removed and tree.is_free(output.path):
+                    tree.add(output)
+            removed |= own_removed
+        if self._budget <= 0:
+            self._warnings.insert(0, "There are too many files to list. Ask for one attempt's.")
+        warnings = [printable(text[:_MAX_WARNING_CHARACTERS]) for text in self._warnings]
+        outputs = sorted(tree.files.values(), key=lambda output: printable(output.path))
+        return outputs, warnings[:_MAX_WARNINGS]
+
+    def _attempt_tree(self, attempt: int, sources: _Sources) -> tuple["_Tree", set[str]]:
+        """Its files, and the paths of earlier attempts' files that it deleted."""
+        by_worker: dict[int, list[tuple[str, Entry]]] = {}
+        for worker in sorted({each[1] for each in sources.manifests if each[0] == attempt}):
+            numbers = [each[2] for each in sources.manifests if each[:2] == (attempt, worker)]
+            by_worker[worker] = self._read_manifests(attempt, worker, numbers)
+        for name in sources.listings:
+            if name.attempt == attempt and self._budget > 0:
+                by_worker[name.worker] = self._read_listing(name)
+        written = {
+            entry.path
+            for files in by_worker.values()
+            for _, entry in files
+            if entry.origin == Origin.WRITTEN
+        }
+        tree, removed = _Tree(), set()
+        # The output folder goes first, so that its paths never depend on the working folder.
+        for folder in (OUTPUT, WORK, CHECKPOINT):
+            for worker, files in by_worker.items():
+                for path, entry in files:
+                    superseded = entry.origin != Origin.WRITTEN and entry.path in written
+                    if top_of(entry.path) != folder or superseded:
+                        continue
+                    if entry.kind == Kind.REMOVED:
+                        removed.add(path)
+                    else:
+                        tree.add_beside(Output(path, entry, attempt, worker))
+        return tree, removed
+
+    def _read_listing(self, name: Name) -> list[tuple[str, Entry]]:
+        who = f"Attempt {name.attempt}, worker {name.worker}"
+        try:
+            header, entries = self._listings.read(name, self._budget)
+        except DamagedError as error:
+            self._warnings.append(f"{who}: {error}, and was skipped.")
+            header, entries = Header(), []
+        self._budget -= 10
+        self._warn(who, header.warnings, header.files_left)
+        return self._within_budget(_shown(entries, narrowed=header.narrowed))
+
+    def _within_budget(self, files: Iterator[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
+        taken = []
+        for path, entry in files:
+            if self._budget <= 0:
+                break
+            self._budget -= 1 + len(path) * path.count("/") // _BYTES_PER_FILE
+            if len(path) <= _MAX_PATH_CHARACTERS:
+                taken.append((path, entry))
+        return taken
+
+    def _warn(self, who: str, texts: list[str], files_left: int) -> None:
+        self._warnings += [f"{who}: {text}" for text in texts[:_MAX_WARNINGS]]
+        if files_left:
+            self._warnings.append(
+                f"{who}: the upload is still going on, or was cut short. "
+                f"Files not stored: {files_left:,}."
+            )
+        del self._warnings[_MAX_WARNINGS:]
+
+    def _read_manifests(
+        self, attempt: int, worker: int, numbers: list[int]
+    ) -> list[tuple[str, Entry]]:
+        """In format 1 a worker lists its files bit by bit, and stores each under its own path."""
+        files: list[tuple[str, Entry]] = []
+        warnings, files_left = [], 0
+        for number in numbers:
+            if self._budget <= 0:
+                break
+            path = f"{_MANIFESTS}/{attempt}-{worker}-{number}.json"
             try:
-                size_bytes = len(data := self.store.read(f"{_MANIFESTS}/{name}"))
-                fields = json.loads(data)
-            except TooLargeError:
-                fields, size_bytes = None, MAX_READ_BYTES
-            except OutageError:
-                raise
-            except OSError:
-                fields = None
-            manifest = from_fields(fields, OutputManifest())
-            if manifest is not None and manifest.format == FORMAT:
-                paths = [checked_path(file.path) for file in manifest.files]
-                if max(map(len, paths), default=0) <= _MAX_PATH_CHARACTERS:
-                    return manifest, size_bytes
-        warning = f"{_MANIFESTS}/{name} cannot be read, and was skipped."
-        return OutputManifest(warnings=[warning]), size_bytes
+                manifest = self._manifest(path)
+                entries = [from_message(file) for file in manifest.files]
+            except DamagedError:
+                warnings.append(f"{path} cannot be read, and was skipped.")
+                continue
+            warnings += manifest.warnings[:_MAX_WARNINGS]
+            files_left = manifest.files_left
+            folder = f"outputs/attempt-{attempt}/worker-{worker}"
+            files += self._within_budget(
+                (entry.path, _in_output_folder(entry, folder)) for entry in entries
+            )
+        self._warn(f"Attempt {attempt}, worker {worker}", warnings, files_left)
+        return files
+
+    def _manifest(self, path: str) -> OutputManifest:
+        self._budget -= 10
+        try:
+            data = self._store.read(path)
+            self._budget -= len(data) // _BYTES_PER_FILE
+            manifest = from_fields(json.loads(data), OutputManifest())
+        except OutageError:
+            raise
+        except (OSError, ValueError, RecursionError) as error:
+            if isinstance(error, TooLargeError):
+                self._budget -= MAX_READ_BYTES // _BYTES_PER_FILE
+            manifest = None
+        if manifest is None or manifest.format != 1:
+            raise DamagedError(path)
+        return manifest
 
 
-def check_path(path: str) -> None:
-    if len(path) > _MAX_PATH_CHARACTERS:
-        raise OSError(f"its path is over {_MAX_PATH_CHARACTERS} characters")
-    if path != path.encode(errors="replace").decode():
-        raise OSError("its name is not UTF-8")
+def _in_output_folder(entry: Entry, stored_folder: str) -> Entry:
+    escaped = entry.path.replace("%", "%25").replace(":", "%3A")
+    return Entry(
+        f"{OUTPUT}/{entry.path}",
+        size_bytes=entry.size_bytes,
+        sha256=entry.sha256,
+        stored_path=f"{stored_folder}/{escaped}",
+    )
+
+
+def _shown(entries: list[Entry], *, narrowed: bool) -> Iterator[tuple[str, Entry]]:
+    """The files and removals under their paths as outputs. A link stands for its target."""
+    by_path = {entry.path: entry for entry in entries}
+    paths = sorted(by_path)
+    for entry in entries:
+        folder, _, path = entry.path.partition("/")
+        if folder == CHECKPOINT:
+            path = f"checkpoint-dir/{path}"
+        elif folder != OUTPUT and (narrowed or folder != WORK):
+            continue
+        if entry.kind in (Kind.FILE, Kind.REMOVED):
+            yield path, entry
+        elif entry.kind == Kind.LINK:
+            for rest, target in _link_content(entry, by_path, paths):
+                yield path + rest, replace(target, path=entry.path + rest, origin=entry.origin)
+
+
+def _link_content(
+    link: Entry, by_path: Mapping[str, Entry], paths: list[str]
+) -> Iterator[tuple[str, Entry]]:
+    """The file that it leads to, or those of the folder, with the rest of their paths."""
+    path = link.kept_target
+    for _ in range(_MAX_LINK_HOPS):
+        if (target := by_path.get(path)) and target.kind == Kind.LINK:
+            path = target.kept_target
+    if target and target.kind == Kind.FILE:
+        yield "", target
+    elif path and not link.path.startswith(f"{path}/"):
+        # "0" follows "/", so these are the paths below the folder.
+        start, end = (bisect.bisect_left(paths, path + mark) for mark in "/0")
+        below = (by_path[paths[index]] for index in range(start, end))
+        yield from ((each.path[len(path) :], each) for each in below if each.kind == Kind.FILE)
 
 
 class _Tree:
     """Files that could all be in one folder: none is where another, or another's folder, is."""
 
     def __init__(self) -> None:
-        self.files: dict[str, Kept] = {}
+        self.files: dict[str, Output] = {}
         self._folders: set[str] = set()
 
     def is_free(self, path: str) -> bool:
         taken = path in self.files or path in self._folders
         return not (taken or any(folder in self.files for folder in folders_of(path)))
 
-    def add(self, kept: Kept) -> None:
-        self.files[kept.file.path] = kept
-        self._folders.update(folders_of(kept.file.path))
+    def add(self, output: Output) -> None:
+        self.files[output.path] = output
+        self._folders.update(folders_of(output.path))
 
-    def add_beside(self, attempt: int, worker: int, file: CheckpointFile) -> None:
-        """Under another path if a lower worker has other content at its own."""
-        path, version = file.path, 0
-        if path in self.files and self.files[path].file.sha256 == file.sha256:
+    def add_beside(self, output: Output) -> None:
+        """Under `worker-N/` if other content already has its path."""
+        path, version = output.path, 0
+        if path in self.files and self.files[path].entry.sha256 == output.entry.sha256:
             return
         while not self.is_free(path):
-            path = f"worker-{worker}{f'-v{version}' if version else ''}/{file.path}"
+            path = f"worker-{output.worker}{f'-v{version}' if version else ''}/{output.path}"
             if (version := version + 1) > 100:
                 return
-        shown = OutputFile(
-            path=path,
-            size_bytes=file.size_bytes,
-            sha256=file.sha256[:64],
-            attempt=attempt,
-            worker=worker,
-        )
-        self.add(Kept(shown, file.path))
-
-
-def folders_of(path: str) -> Iterator[str]:
-    """Outermost first."""
-    return (path[: slash.start()] for slash in re.finditer("/", path))
+        self.add(output._replace(path=path))

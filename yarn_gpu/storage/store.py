@@ -4,14 +4,19 @@ import contextlib
 import io
 import os
 import shutil
+import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeVar
 
 from yarn_gpu.files import sync_folder
 
+Result = TypeVar("Result")
+
+_TRIES = 3
+_RETRY_S = 2.0
 PIECE_BYTES = 1 << 20
 # Of a file that is read whole. Users can write anything into their folders.
 MAX_READ_BYTES = 32 << 20
@@ -74,16 +79,46 @@ class Store(ABC):
     def names(self, path: str) -> list[str]:
         """Sorted, without files still being written. A missing folder is empty."""
         try:
-            return sorted(name for name in self._names(path) if not name.endswith(_UNFINISHED))
+            return sorted(name for name in self._names(path) if not name.endswith(UNFINISHED))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
 
-_UNFINISHED = ".yarn-gpu-unfinished"
+UNFINISHED = ".yarn-gpu-unfinished"
 
 
 def temporary_name() -> str:
-    return f".{uuid.uuid4().hex}{_UNFINISHED}"
+    return f".{uuid.uuid4().hex}{UNFINISHED}"
+
+
+def retried(call: Callable[[], Result]) -> Result:
+    """Ride out a short outage. The call must be safe to repeat."""
+    for _ in range(_TRIES - 1):
+        try:
+            return call()
+        except OutageError:
+            time.sleep(_RETRY_S)
+    return call()
+
+
+def file_of(pieces: Iterator[bytes]) -> IO[bytes]:
+    """A file to read them from. None of them may be empty."""
+    return io.BufferedReader(_Pieces(pieces))
+
+
+class _Pieces(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._pieces, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
 
 
 Opener = Callable[[str], Store]

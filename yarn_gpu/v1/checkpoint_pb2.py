@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cyarn_gpu/v1/checkpoint.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc4\x03\n\nCheckpoint\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\x04step\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\r\n\x05place\x18\x04 \x01(\t\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x35\n\x07metrics\x18\x07 \x03(\x0b\x32$.yarn_gpu.v1.Checkpoint.MetricsEntry\x12*\n\x05\x66iles\x18\x08 \x03(\x0b\x32\x1b.yarn_gpu.v1.CheckpointFile\x12\x0e\n\x06sha256\x18\t \x01(\t\x12\x19\n\x11only_logs_changed\x18\x34 \x01(\x08\x12\x18\n\x0blogged_step\x18< \x01(\x04H\x01\x88\x01\x01\x12\x1a\n\x12logged_total_steps\x18? \x01(\x04\x12\x10\n\x08revision\x18= \x01(\r\x12\x11\n\tset_aside\x18> \x03(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x07\n\x05_stepB\x0e\n\x0c_logged_step\"\x82\x01\n\x0e\x43heckpointFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\x12\x13\n\x0bmodified_ns\x18\x04 \x01(\x03\x12\x14\n\x0cstored_place\x18\x05 \x01(\t\x12\x13\n\x0bstored_path\x18\x06 \x01(\t\"\xd5\x01\n\x08Progress\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x18\n\x0btotal_steps\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x33\n\x07metrics\x18\x03 \x03(\x0b\x32\".yarn_gpu.v1.Progress.MetricsEntry\x12,\n\ttime_left\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_total_stepsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cyarn_gpu/v1/checkpoint.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xde\x04\n\nCheckpoint\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\x04step\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\r\n\x05place\x18\x04 \x01(\t\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x35\n\x07metrics\x18\x07 \x03(\x0b\x32$.yarn_gpu.v1.Checkpoint.MetricsEntry\x12*\n\x05\x66iles\x18\x08 \x03(\x0b\x32\x1b.yarn_gpu.v1.CheckpointFile\x12\x0e\n\x06sha256\x18\t \x01(\t\x12\x19\n\x11only_logs_changed\x18\x34 \x01(\x08\x12\x18\n\x0blogged_step\x18< \x01(\x04H\x01\x88\x01\x01\x12\x1a\n\x12logged_total_steps\x18? \x01(\x04\x12\x10\n\x08revision\x18= \x01(\r\x12\x11\n\tset_aside\x18> \x03(\t\x12\x36\n\x11links_and_folders\x18\x32 \x03(\x0b\x32\x1b.yarn_gpu.v1.CheckpointFile\x12\x0f\n\x07workers\x18\x33 \x01(\r\x12(\n\x08listings\x18\x35 \x03(\x0b\x32\x16.yarn_gpu.v1.ListingId\x12\x10\n\x08left_out\x18\x36 \x03(\x0c\x12\x13\n\x0bsnapshot_id\x18\x37 \x01(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x07\n\x05_stepB\x0e\n\x0c_logged_step\"<\n\tListingId\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12\x0e\n\x06worker\x18\x02 \x01(\r\x12\x0e\n\x06number\x18\x03 \x01(\r\"F\n\tKeptFiles\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x16\n\x0eunstored_bytes\x18\x03 \x01(\x04\"\xe1\x02\n\x0e\x43heckpointFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\x12\x13\n\x0bmodified_ns\x18\x04 \x01(\x03\x12\x14\n\x0cstored_place\x18\x05 \x01(\t\x12\x13\n\x0bstored_path\x18\x06 \x01(\t\x12\x13\n\x06offset\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12\x10\n\x08raw_path\x18\x08 \x01(\x0c\x12#\n\x04kind\x18\t \x01(\x0e\x32\x15.yarn_gpu.v1.FileKind\x12\x11\n\x04mode\x18\n \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x06target\x18\x0b \x01(\x0c\x12\x13\n\x0bkept_target\x18\x0c \x01(\x0c\x12\x13\n\x06worker\x18\r \x01(\rH\x02\x88\x01\x01\x12\x13\n\x0bworker_path\x18\x0e \x01(\x0c\x12\x10\n\x08restored\x18\x0f \x01(\x08\x42\t\n\x07_offsetB\x07\n\x05_modeB\t\n\x07_worker\"\xd5\x01\n\x08Progress\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x18\n\x0btotal_steps\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x33\n\x07metrics\x18\x03 \x03(\x0b\x32\".yarn_gpu.v1.Progress.MetricsEntry\x12,\n\ttime_left\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_total_steps*f\n\x08\x46ileKind\x12\x19\n\x15\x46ILE_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46ILE_KIND_FOLDER\x10\x01\x12\x12\n\x0e\x46ILE_KIND_LINK\x10\x02\x12\x15\n\x11\x46ILE_KIND_REMOVED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,14 +37,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHECKPOINT_METRICSENTRY']._serialized_options = b'8\001'
   _globals['_PROGRESS_METRICSENTRY']._loaded_options = None
   _globals['_PROGRESS_METRICSENTRY']._serialized_options = b'8\001'
+  _globals['_FILEKIND']._serialized_start=1425
+  _globals['_FILEKIND']._serialized_end=1527
   _globals['_CHECKPOINT']._serialized_start=111
-  _globals['_CHECKPOINT']._serialized_end=563
-  _globals['_CHECKPOINT_METRICSENTRY']._serialized_start=492
-  _globals['_CHECKPOINT_METRICSENTRY']._serialized_end=538
-  _globals['_CHECKPOINTFILE']._serialized_start=566
-  _globals['_CHECKPOINTFILE']._serialized_end=696
-  _globals['_PROGRESS']._serialized_start=699
-  _globals['_PROGRESS']._serialized_end=912
-  _globals['_PROGRESS_METRICSENTRY']._serialized_start=492
-  _globals['_PROGRESS_METRICSENTRY']._serialized_end=538
+  _globals['_CHECKPOINT']._serialized_end=717
+  _globals['_CHECKPOINT_METRICSENTRY']._serialized_start=646
+  _globals['_CHECKPOINT_METRICSENTRY']._serialized_end=692
+  _globals['_LISTINGID']._serialized_start=719
+  _globals['_LISTINGID']._serialized_end=779
+  _globals['_KEPTFILES']._serialized_start=781
+  _globals['_KEPTFILES']._serialized_end=851
+  _globals['_CHECKPOINTFILE']._serialized_start=854
+  _globals['_CHECKPOINTFILE']._serialized_end=1207
+  _globals['_PROGRESS']._serialized_start=1210
+  _globals['_PROGRESS']._serialized_end=1423
+  _globals['_PROGRESS_METRICSENTRY']._serialized_start=646
+  _globals['_PROGRESS_METRICSENTRY']._serialized_end=692
 # @@protoc_insertion_point(module_scope)

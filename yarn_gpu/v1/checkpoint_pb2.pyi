@@ -9,6 +9,7 @@ from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -19,6 +20,29 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _FileKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FileKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FileKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FILE_KIND_UNSPECIFIED: _FileKind.ValueType  # 0
+    """A regular file."""
+    FILE_KIND_FOLDER: _FileKind.ValueType  # 1
+    FILE_KIND_LINK: _FileKind.ValueType  # 2
+    FILE_KIND_REMOVED: _FileKind.ValueType  # 3
+    """From worker to master: it was restored, and the job has deleted it."""
+
+class FileKind(_FileKind, metaclass=_FileKindEnumTypeWrapper): ...
+
+FILE_KIND_UNSPECIFIED: FileKind.ValueType  # 0
+"""A regular file."""
+FILE_KIND_FOLDER: FileKind.ValueType  # 1
+FILE_KIND_LINK: FileKind.ValueType  # 2
+FILE_KIND_REMOVED: FileKind.ValueType  # 3
+"""From worker to master: it was restored, and the job has deleted it."""
+Global___FileKind: _TypeAlias = FileKind  # noqa: Y015
 
 @_typing.final
 class Checkpoint(_message.Message):
@@ -60,6 +84,11 @@ class Checkpoint(_message.Message):
     LOGGED_TOTAL_STEPS_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     SET_ASIDE_FIELD_NUMBER: _builtins.int
+    LINKS_AND_FOLDERS_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    LISTINGS_FIELD_NUMBER: _builtins.int
+    LEFT_OUT_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Such as "step-500", or "step-500-v1" if that was taken."""
     step: _builtins.int
@@ -81,6 +110,10 @@ class Checkpoint(_message.Message):
     """The total that it had logged with that step, or 0."""
     revision: _builtins.int
     """How many resumes had changed the job's code or settings when it was saved."""
+    workers: _builtins.int
+    """How many workers saved it."""
+    snapshot_id: _builtins.str
+    """The code that the job ran."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -96,6 +129,18 @@ class Checkpoint(_message.Message):
         """The earlier checkpoints that this one does not follow from, because the job went on from an
         older one or from the start. They are never pruned.
         """
+
+    @_builtins.property
+    def links_and_folders(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckpointFile]:
+        """These have no content, and are left out wherever `files` are."""
+
+    @_builtins.property
+    def listings(self) -> _containers.RepeatedCompositeFieldContainer[Global___ListingId]:
+        """Each worker's kept folders, as they were at this checkpoint. Left out wherever `files` are."""
+
+    @_builtins.property
+    def left_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Files and folders in those listings that were still being saved, and are no part of it."""
 
     def __init__(
         self,
@@ -114,10 +159,15 @@ class Checkpoint(_message.Message):
         logged_total_steps: _builtins.int = ...,
         revision: _builtins.int = ...,
         set_aside: _abc.Iterable[_builtins.str] | None = ...,
+        links_and_folders: _abc.Iterable[Global___CheckpointFile] | None = ...,
+        workers: _builtins.int = ...,
+        listings: _abc.Iterable[Global___ListingId] | None = ...,
+        left_out: _abc.Iterable[_builtins.bytes] | None = ...,
+        snapshot_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "create_time", b"create_time", "logged_step", b"logged_step", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "attempt", b"attempt", "create_time", b"create_time", "files", b"files", "logged_step", b"logged_step", "logged_total_steps", b"logged_total_steps", "metrics", b"metrics", "name", b"name", "only_logs_changed", b"only_logs_changed", "place", b"place", "revision", b"revision", "set_aside", b"set_aside", "sha256", b"sha256", "size_bytes", b"size_bytes", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "attempt", b"attempt", "create_time", b"create_time", "files", b"files", "left_out", b"left_out", "links_and_folders", b"links_and_folders", "listings", b"listings", "logged_step", b"logged_step", "logged_total_steps", b"logged_total_steps", "metrics", b"metrics", "name", b"name", "only_logs_changed", b"only_logs_changed", "place", b"place", "revision", b"revision", "set_aside", b"set_aside", "sha256", b"sha256", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "step", b"step", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logged_step: _TypeAlias = _typing.Literal["logged_step"]  # noqa: Y015
     _WhichOneofArgType__logged_step: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step"]  # noqa: Y015
@@ -131,6 +181,61 @@ class Checkpoint(_message.Message):
 Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
 
 @_typing.final
+class ListingId(_message.Message):
+    """Names the list of one worker's kept files at one moment, which is stored in the job folder."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    attempt: _builtins.int
+    worker: _builtins.int
+    number: _builtins.int
+    def __init__(
+        self,
+        *,
+        attempt: _builtins.int = ...,
+        worker: _builtins.int = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "number", b"number", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListingId: _TypeAlias = ListingId  # noqa: Y015
+
+@_typing.final
+class KeptFiles(_message.Message):
+    """What the workers of an attempt keep of their working and output folders."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    UNSTORED_BYTES_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    size_bytes: _builtins.int
+    unstored_bytes: _builtins.int
+    """How much of that has yet to be stored."""
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        size_bytes: _builtins.int = ...,
+        unstored_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "size_bytes", b"size_bytes", "unstored_bytes", b"unstored_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeptFiles: _TypeAlias = KeptFiles  # noqa: Y015
+
+@_typing.final
 class CheckpointFile(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -140,13 +245,40 @@ class CheckpointFile(_message.Message):
     MODIFIED_NS_FIELD_NUMBER: _builtins.int
     STORED_PLACE_FIELD_NUMBER: _builtins.int
     STORED_PATH_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    RAW_PATH_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    KEPT_TARGET_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    WORKER_PATH_FIELD_NUMBER: _builtins.int
+    RESTORED_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     size_bytes: _builtins.int
     sha256: _builtins.str
     modified_ns: _builtins.int
     stored_place: _builtins.str
-    """Set if the same content was already stored: the place and path where it lies."""
+    """Where its content lies, if that is not the checkpoint's place or its own path."""
     stored_path: _builtins.str
+    offset: _builtins.int
+    """Present if it is packed with other files: where in the pack it begins."""
+    raw_path: _builtins.bytes
+    """The exact name, if that is not UTF-8. `path` then has escapes such as \\xff."""
+    kind: Global___FileKind.ValueType
+    mode: _builtins.int
+    """Its permission bits."""
+    target: _builtins.bytes
+    """What a link points to. A file has this if it was a link out of its folder."""
+    kept_target: _builtins.bytes
+    """The same, if it is in one of the job's kept folders, such as "work/model.pt"."""
+    worker: _builtins.int
+    """Present if this worker saved other content than a lower worker did. It gets the file back at
+    `worker_path`, and `path` is a version of that name.
+    """
+    worker_path: _builtins.bytes
+    restored: _builtins.bool
+    """From worker to master: the file is still as it was restored."""
     def __init__(
         self,
         *,
@@ -156,12 +288,32 @@ class CheckpointFile(_message.Message):
         modified_ns: _builtins.int = ...,
         stored_place: _builtins.str = ...,
         stored_path: _builtins.str = ...,
+        offset: _builtins.int | None = ...,
+        raw_path: _builtins.bytes = ...,
+        kind: Global___FileKind.ValueType = ...,
+        mode: _builtins.int | None = ...,
+        target: _builtins.bytes = ...,
+        kept_target: _builtins.bytes = ...,
+        worker: _builtins.int | None = ...,
+        worker_path: _builtins.bytes = ...,
+        restored: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "_offset", b"_offset", "_worker", b"_worker", "mode", b"mode", "offset", b"offset", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["modified_ns", b"modified_ns", "path", b"path", "sha256", b"sha256", "size_bytes", b"size_bytes", "stored_path", b"stored_path", "stored_place", b"stored_place"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "_offset", b"_offset", "_worker", b"_worker", "kept_target", b"kept_target", "kind", b"kind", "mode", b"mode", "modified_ns", b"modified_ns", "offset", b"offset", "path", b"path", "raw_path", b"raw_path", "restored", b"restored", "sha256", b"sha256", "size_bytes", b"size_bytes", "stored_path", b"stored_path", "stored_place", b"stored_place", "target", b"target", "worker", b"worker", "worker_path", b"worker_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
+    _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
+    _WhichOneofReturnType__offset: _TypeAlias = _typing.Literal["offset"]  # noqa: Y015
+    _WhichOneofArgType__offset: _TypeAlias = _typing.Literal["_offset", b"_offset"]  # noqa: Y015
+    _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
+    _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__offset) -> _WhichOneofReturnType__offset | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__worker) -> _WhichOneofReturnType__worker | None: ...
 
 Global___CheckpointFile: _TypeAlias = CheckpointFile  # noqa: Y015
 

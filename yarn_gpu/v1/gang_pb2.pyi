@@ -87,6 +87,8 @@ class Task(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     FROM_CHECKPOINT_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_URL_FIELD_NUMBER: _builtins.int
+    MAX_KEPT_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_KEPT_FILES_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
@@ -104,6 +106,9 @@ class Task(_message.Message):
     """The checkpoint that `submit --from` named, for a job that copies it once its `after` is met."""
     environment_url: _builtins.str
     """Where the uploaded environment is: an archive, or on the local backend a folder."""
+    max_kept_bytes: _builtins.int
+    """The most that a worker stores of its working folder."""
+    max_kept_files: _builtins.int
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec: ...
     @_builtins.property
@@ -140,11 +145,13 @@ class Task(_message.Message):
         owner: _builtins.str = ...,
         from_checkpoint: _builtins.str = ...,
         environment_url: _builtins.str = ...,
+        max_kept_bytes: _builtins.int = ...,
+        max_kept_files: _builtins.int = ...,
         choice: Global___CheckpointChoice | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -293,6 +300,7 @@ class Training(_message.Message):
     WROTE_STATE_FIELD_NUMBER: _builtins.int
     FIRST_STEP_FIELD_NUMBER: _builtins.int
     REPEATS_STEPS_FIELD_NUMBER: _builtins.int
+    KEPT_FILES_FIELD_NUMBER: _builtins.int
     resumed_from: _builtins.str
     save_answered: _builtins.int
     """The last AllocationOrder.save_request that has been served, and why it failed if it did."""
@@ -321,6 +329,8 @@ class Training(_message.Message):
         logged a later step or written new state, and if code or settings have changed.
         """
 
+    @_builtins.property
+    def kept_files(self) -> _checkpoint_pb2.KeptFiles: ...
     def __init__(
         self,
         *,
@@ -335,10 +345,11 @@ class Training(_message.Message):
         wrote_state: _builtins.bool = ...,
         first_step: _builtins.int = ...,
         repeats_steps: _builtins.bool = ...,
+        kept_files: _checkpoint_pb2.KeptFiles | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fallback", b"fallback", "progress", b"progress", "save_time", b"save_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fallback", b"fallback", "kept_files", b"kept_files", "progress", b"progress", "save_time", b"save_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fallback", b"fallback", "first_step", b"first_step", "progress", b"progress", "repeats_steps", b"repeats_steps", "resumed_from", b"resumed_from", "save_answered", b"save_answered", "save_error", b"save_error", "save_time", b"save_time", "warnings", b"warnings", "wrote_state", b"wrote_state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fallback", b"fallback", "first_step", b"first_step", "kept_files", b"kept_files", "progress", b"progress", "repeats_steps", b"repeats_steps", "resumed_from", b"resumed_from", "save_answered", b"save_answered", "save_error", b"save_error", "save_time", b"save_time", "warnings", b"warnings", "wrote_state", b"wrote_state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -95,6 +95,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """Its Hadoop delegation tokens were near their end. It goes on at once, on the same nodes."""
     END_REASON_AFTER_UNMET: _EndReason.ValueType  # 40
     """What its `after` waits for can no longer happen."""
+    END_REASON_FILES_NOT_STORED: _EndReason.ValueType  # 50
+    """The ranks finished, but the files that they wrote could not all be stored."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper): ...
 
@@ -135,6 +137,8 @@ END_REASON_TOKENS_EXPIRING: EndReason.ValueType  # 20
 """Its Hadoop delegation tokens were near their end. It goes on at once, on the same nodes."""
 END_REASON_AFTER_UNMET: EndReason.ValueType  # 40
 """What its `after` waits for can no longer happen."""
+END_REASON_FILES_NOT_STORED: EndReason.ValueType  # 50
+"""The ranks finished, but the files that they wrote could not all be stored."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 @_typing.final
@@ -165,6 +169,7 @@ class Job(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     GPU_USE_FIELD_NUMBER: _builtins.int
     SWEEP_ID_FIELD_NUMBER: _builtins.int
+    KEPT_FILES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     owner: _builtins.str
     state: Global___JobState.ValueType
@@ -223,6 +228,10 @@ class Job(_message.Message):
     def gpu_use(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuUse]:
         """While it runs: the latest reading of each of its GPUs."""
 
+    @_builtins.property
+    def kept_files(self) -> _checkpoint_pb2.KeptFiles:
+        """Of the last attempt."""
+
     def __init__(
         self,
         *,
@@ -248,10 +257,11 @@ class Job(_message.Message):
         workers: _builtins.int = ...,
         gpu_use: _abc.Iterable[Global___GpuUse] | None = ...,
         sweep_id: _builtins.str = ...,
+        kept_files: _checkpoint_pb2.KeptFiles | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "end_time", b"end_time", "grace", b"grace", "progress", b"progress", "save_time", b"save_time", "spec", b"spec", "submit_time", b"submit_time", "unsaved", b"unsaved", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "end_time", b"end_time", "grace", b"grace", "kept_files", b"kept_files", "progress", b"progress", "save_time", b"save_time", "spec", b"spec", "submit_time", b"submit_time", "unsaved", b"unsaved", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "attempts", b"attempts", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "attempts", b"attempts", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "kept_files", b"kept_files", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

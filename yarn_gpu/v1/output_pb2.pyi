@@ -148,12 +148,18 @@ class OutputFile(_message.Message):
     SHA256_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     WORKER_FIELD_NUMBER: _builtins.int
+    RAW_PATH_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Where workers left different content at one path, all but the first's are under "worker-N/"."""
     size_bytes: _builtins.int
     sha256: _builtins.str
     attempt: _builtins.int
     worker: _builtins.int
+    raw_path: _builtins.bytes
+    """The exact name, if that is not UTF-8. `path` then has escapes such as \\xff."""
+    mode: _builtins.int
+    """Its permission bits."""
     def __init__(
         self,
         *,
@@ -162,18 +168,22 @@ class OutputFile(_message.Message):
         sha256: _builtins.str = ...,
         attempt: _builtins.int = ...,
         worker: _builtins.int = ...,
+        raw_path: _builtins.bytes = ...,
+        mode: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "path", b"path", "sha256", b"sha256", "size_bytes", b"size_bytes", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "attempt", b"attempt", "mode", b"mode", "path", b"path", "raw_path", b"raw_path", "sha256", b"sha256", "size_bytes", b"size_bytes", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
+    _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
 
 Global___OutputFile: _TypeAlias = OutputFile  # noqa: Y015
 
 @_typing.final
 class OutputManifest(_message.Message):
-    """Part of what one worker kept of one attempt. Stored in the job folder as JSON, and in no call."""
+    """Part of what one worker kept of one attempt, in a job folder of format 1. It is in no call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class OutputServiceStub:
-    """The files that a job left in its output folder. Part of the public API.
+    """The files that a job wrote in its working and output folders. Part of the public API.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class OutputServiceStub:
 
 
 class OutputServiceServicer:
-    """The files that a job left in its output folder. Part of the public API.
+    """The files that a job wrote in its working and output folders. Part of the public API.
     """
 
     def ListOutputs(self, request, context):
@@ -86,7 +86,7 @@ def add_OutputServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class OutputService:
-    """The files that a job left in its output folder. Part of the public API.
+    """The files that a job wrote in its working and output folders. Part of the public API.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class OutputServiceStub:
-    """The files that a job left in its output folder. Part of the public API."""
+    """The files that a job wrote in its working and output folders. Part of the public API."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -39,7 +39,7 @@ class OutputServiceStub:
 
 @_typing.type_check_only
 class OutputServiceAsyncStub(OutputServiceStub):
-    """The files that a job left in its output folder. Part of the public API."""
+    """The files that a job wrote in its working and output folders. Part of the public API."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListOutputs: _aio.UnaryUnaryMultiCallable[_output_pb2.ListOutputsRequest, _output_pb2.ListOutputsResponse]  # type: ignore[assignment]
@@ -47,7 +47,7 @@ class OutputServiceAsyncStub(OutputServiceStub):
     DownloadOutputs: _aio.UnaryStreamMultiCallable[_output_pb2.DownloadOutputsRequest, _output_pb2.DownloadOutputsResponse]  # type: ignore[assignment]
 
 class OutputServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The files that a job left in its output folder. Part of the public API."""
+    """The files that a job wrote in its working and output folders. Part of the public API."""
 
     @_abc_1.abstractmethod
     def ListOutputs(

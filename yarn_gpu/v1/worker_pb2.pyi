@@ -22,6 +22,29 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _PausePhase:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PausePhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PausePhase.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PAUSE_PHASE_UNSPECIFIED: _PausePhase.ValueType  # 0
+    """A save may be in progress."""
+    PAUSE_PHASE_QUIET: _PausePhase.ValueType  # 1
+    PAUSE_PHASE_PAUSED: _PausePhase.ValueType  # 2
+    PAUSE_PHASE_MISSED: _PausePhase.ValueType  # 3
+    """Another save began before the ranks could be paused."""
+
+class PausePhase(_PausePhase, metaclass=_PausePhaseEnumTypeWrapper): ...
+
+PAUSE_PHASE_UNSPECIFIED: PausePhase.ValueType  # 0
+"""A save may be in progress."""
+PAUSE_PHASE_QUIET: PausePhase.ValueType  # 1
+PAUSE_PHASE_PAUSED: PausePhase.ValueType  # 2
+PAUSE_PHASE_MISSED: PausePhase.ValueType  # 3
+"""Another save began before the ranks could be paused."""
+Global___PausePhase: _TypeAlias = PausePhase  # noqa: Y015
+
 class _SavePhase:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -216,8 +239,15 @@ class WorkerReport(_message.Message):
     GPU_USE_FIELD_NUMBER: _builtins.int
     HOST_ADDRESSES_FIELD_NUMBER: _builtins.int
     LOG_ERROR_FIELD_NUMBER: _builtins.int
-    STORING_OUTPUTS_FIELD_NUMBER: _builtins.int
-    LOSSES_FIELD_NUMBER: _builtins.int
+    STORING_FILES_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    PAUSE_FIELD_NUMBER: _builtins.int
+    KEPT_FILES_FIELD_NUMBER: _builtins.int
+    FILES_ERROR_FIELD_NUMBER: _builtins.int
+    FILES_OUTAGE_FIELD_NUMBER: _builtins.int
+    OVER_LIMIT_FIELD_NUMBER: _builtins.int
+    HAS_RESULTS_FIELD_NUMBER: _builtins.int
+    WROTE_CHECKPOINT_DIR_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
     phase: Global___WorkerPhase.ValueType
     address: _builtins.str
@@ -233,8 +263,17 @@ class WorkerReport(_message.Message):
     """As last ordered. All else is about that round."""
     log_error: _builtins.str
     """Why the end of its log could not be stored."""
-    storing_outputs: _builtins.bool
-    """Its output folder is still being stored."""
+    storing_files: _builtins.bool
+    """Its ranks have ended, and its kept folders are still being stored."""
+    files_error: _builtins.str
+    """Why some of its kept files were not stored in the end."""
+    files_outage: _builtins.bool
+    """That error is that the store did not answer."""
+    over_limit: _builtins.str
+    """Its working folder was over the operator's limit in the end. The text says by what."""
+    has_results: _builtins.bool
+    """It has stored a file that the job wrote in its output folder or its checkpoint folder."""
+    wrote_checkpoint_dir: _builtins.bool
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Free ports: one for the ranks to meet on, then under TensorFlow one for each rank."""
@@ -262,9 +301,13 @@ class WorkerReport(_message.Message):
         """This host's IP addresses, so that one which several hosts have can be shunned."""
 
     @_builtins.property
-    def losses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What it could not store of its metrics and outputs, each in a sentence."""
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """About its metrics and kept files, each in a sentence that follows the worker's name."""
 
+    @_builtins.property
+    def pause(self) -> Global___PauseReport: ...
+    @_builtins.property
+    def kept_files(self) -> _checkpoint_pb2.KeptFiles: ...
     def __init__(
         self,
         *,
@@ -285,16 +328,85 @@ class WorkerReport(_message.Message):
         gpu_use: _abc.Iterable[_job_pb2.GpuUse] | None = ...,
         host_addresses: _abc.Iterable[_builtins.str] | None = ...,
         log_error: _builtins.str = ...,
-        storing_outputs: _builtins.bool = ...,
-        losses: _abc.Iterable[_builtins.str] | None = ...,
+        storing_files: _builtins.bool = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+        pause: Global___PauseReport | None = ...,
+        kept_files: _checkpoint_pb2.KeptFiles | None = ...,
+        files_error: _builtins.str = ...,
+        files_outage: _builtins.bool = ...,
+        over_limit: _builtins.str = ...,
+        has_results: _builtins.bool = ...,
+        wrote_checkpoint_dir: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["library", b"library"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kept_files", b"kept_files", "library", b"library", "pause", b"pause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "gpu_use", b"gpu_use", "gpus", b"gpus", "host_addresses", b"host_addresses", "library", b"library", "log_error", b"log_error", "losses", b"losses", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storing_outputs", b"storing_outputs", "transferred_bytes", b"transferred_bytes", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "files_error", b"files_error", "files_outage", b"files_outage", "gpu_use", b"gpu_use", "gpus", b"gpus", "has_results", b"has_results", "host_addresses", b"host_addresses", "kept_files", b"kept_files", "library", b"library", "log_error", b"log_error", "over_limit", b"over_limit", "pause", b"pause", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storing_files", b"storing_files", "transferred_bytes", b"transferred_bytes", "warnings", b"warnings", "worker", b"worker", "wrote_checkpoint_dir", b"wrote_checkpoint_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerReport: _TypeAlias = WorkerReport  # noqa: Y015
+
+@_typing.final
+class Pause(_message.Message):
+    """A command that does not use the training library is paused between two of its own saves, on all
+    workers at once, before its files are captured or it is signalled.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    HURRY_FIELD_NUMBER: _builtins.int
+    STOPS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """0: none is wanted, so the ranks run on."""
+    hold: _builtins.bool
+    """Unset: only watch for the end of a save in progress. Set: pause the ranks."""
+    hurry: _builtins.bool
+    """Half of the grace is over, so pause them even in the middle of a save."""
+    stops: _builtins.bool
+    """The job's signal follows. Otherwise a capture does."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        hold: _builtins.bool = ...,
+        hurry: _builtins.bool = ...,
+        stops: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold", "hurry", b"hurry", "number", b"number", "stops", b"stops"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pause: _TypeAlias = Pause  # noqa: Y015
+
+@_typing.final
+class PauseReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    phase: Global___PausePhase.ValueType
+    obstacle: _builtins.str
+    """While it watches: which file shows a save in progress, if one does."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        phase: Global___PausePhase.ValueType = ...,
+        obstacle: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "obstacle", b"obstacle", "phase", b"phase"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseReport: _TypeAlias = PauseReport  # noqa: Y015
 
 @_typing.final
 class LibraryReport(_message.Message):
@@ -310,6 +422,7 @@ class LibraryReport(_message.Message):
     SERVED_FIELD_NUMBER: _builtins.int
     PULSES_FIELD_NUMBER: _builtins.int
     IN_LONG_PHASE_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     STACKS_FIELD_NUMBER: _builtins.int
     LOGGED_FIELD_NUMBER: _builtins.int
     attached: _builtins.int
@@ -322,6 +435,8 @@ class LibraryReport(_message.Message):
     """The last fence whose save every rank has reached."""
     in_long_phase: _builtins.bool
     """A rank is inside a long phase that it declared, and its peers may be waiting for it."""
+    steps: _builtins.bool
+    """A rank has finished a step or entered a save. Other scripts use the library only to log."""
     @_builtins.property
     def progress(self) -> _checkpoint_pb2.Progress: ...
     @_builtins.property
@@ -343,12 +458,13 @@ class LibraryReport(_message.Message):
         served: _builtins.int = ...,
         pulses: _abc.Iterable[Global___RankPulse] | None = ...,
         in_long_phase: _builtins.bool = ...,
+        steps: _builtins.bool = ...,
         stacks: _abc.Iterable[Global___RankStack] | None = ...,
         logged: Global___LoggedSteps | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["logged", b"logged", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "fence", b"fence", "highest_step", b"highest_step", "in_long_phase", b"in_long_phase", "logged", b"logged", "progress", b"progress", "pulses", b"pulses", "served", b"served", "stacks", b"stacks", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "fence", b"fence", "highest_step", b"highest_step", "in_long_phase", b"in_long_phase", "logged", b"logged", "progress", b"progress", "pulses", b"pulses", "served", b"served", "stacks", b"stacks", "steps", b"steps", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -453,9 +569,9 @@ class SaveId(_message.Message):
     CAPTURE_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     repeat: _builtins.int
-    """Counts saves at one step, or captures of the checkpoint folder."""
+    """Counts saves at one step, or captures."""
     capture: _builtins.bool
-    """A capture of YARN_GPU_CHECKPOINT_DIR, and no save of the library's."""
+    """A capture of the job's own folders, and no save of the library's."""
     def __init__(
         self,
         *,
@@ -503,31 +619,45 @@ class SavePart(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     STOPS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
-    KEEPS_FOLDER_FIELD_NUMBER: _builtins.int
-    UNTOUCHED_FIELD_NUMBER: _builtins.int
     ENTERED_FIELD_NUMBER: _builtins.int
     OUTAGE_FIELD_NUMBER: _builtins.int
+    LISTING_FIELD_NUMBER: _builtins.int
+    LISTING_BYTES_FIELD_NUMBER: _builtins.int
+    LISTING_SHA256_FIELD_NUMBER: _builtins.int
+    LEFT_OUT_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    STATE_CHANGED_FIELD_NUMBER: _builtins.int
+    UNFINISHED_FIELD_NUMBER: _builtins.int
     phase: Global___SavePhase.ValueType
     stops: _builtins.bool
     """The ranks will exit after it."""
     error: _builtins.str
-    keeps_folder: _builtins.bool
-    """For a capture: this worker keeps the folder for its node."""
     entered: _builtins.int
     """How many ranks have entered it."""
     outage: _builtins.bool
     """The error is that the store did not answer."""
+    listing_bytes: _builtins.int
+    listing_sha256: _builtins.str
+    changed: _builtins.bool
+    """Whether any file, and any but a log, differs from the last checkpoint."""
+    state_changed: _builtins.bool
+    unfinished: _builtins.str
+    """The files are in the middle of a save, so there is no checkpoint. The text says why."""
     @_builtins.property
     def id(self) -> Global___SaveId: ...
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[_checkpoint_pb2.CheckpointFile]:
-        """Once uploaded. In a capture, `stored_place` only marks what the last checkpoint has."""
+        """Once uploaded. Here `stored_place` only marks content that an earlier checkpoint has."""
 
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
-    def untouched(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For a capture: the paths that are still as they were restored."""
+    def listing(self) -> _checkpoint_pb2.ListingId:
+        """Its kept folders at this save, with their size and a checksum over them."""
+
+    @_builtins.property
+    def left_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The rest is for a capture. These paths were still being saved."""
 
     def __init__(
         self,
@@ -538,14 +668,19 @@ class SavePart(_message.Message):
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         stops: _builtins.bool = ...,
         error: _builtins.str = ...,
-        keeps_folder: _builtins.bool = ...,
-        untouched: _abc.Iterable[_builtins.str] | None = ...,
         entered: _builtins.int = ...,
         outage: _builtins.bool = ...,
+        listing: _checkpoint_pb2.ListingId | None = ...,
+        listing_bytes: _builtins.int = ...,
+        listing_sha256: _builtins.str = ...,
+        left_out: _abc.Iterable[_builtins.bytes] | None = ...,
+        changed: _builtins.bool = ...,
+        state_changed: _builtins.bool = ...,
+        unfinished: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "listing", b"listing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entered", b"entered", "error", b"error", "files", b"files", "id", b"id", "keeps_folder", b"keeps_folder", "metrics", b"metrics", "outage", b"outage", "phase", b"phase", "stops", b"stops", "untouched", b"untouched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "entered", b"entered", "error", b"error", "files", b"files", "id", b"id", "left_out", b"left_out", "listing", b"listing", "listing_bytes", b"listing_bytes", "listing_sha256", b"listing_sha256", "metrics", b"metrics", "outage", b"outage", "phase", b"phase", "state_changed", b"state_changed", "stops", b"stops", "unfinished", b"unfinished"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -601,6 +736,8 @@ class WorkerOrder(_message.Message):
     ALL_ATTACHED_FIELD_NUMBER: _builtins.int
     ROUND_FIELD_NUMBER: _builtins.int
     WANT_STACKS_FIELD_NUMBER: _builtins.int
+    PAUSE_FIELD_NUMBER: _builtins.int
+    LEFT_OUT_FIELD_NUMBER: _builtins.int
     daemon_command: _builtins.str
     """The MPI daemon to run, as a shell line."""
     stop: _builtins.bool
@@ -638,6 +775,12 @@ class WorkerOrder(_message.Message):
     def published_saves(self) -> _containers.RepeatedCompositeFieldContainer[Global___SaveId]: ...
     @_builtins.property
     def failed_saves(self) -> _containers.RepeatedCompositeFieldContainer[Global___SaveId]: ...
+    @_builtins.property
+    def pause(self) -> Global___Pause: ...
+    @_builtins.property
+    def left_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in the last checkpoint that was published."""
+
     def __init__(
         self,
         *,
@@ -657,10 +800,12 @@ class WorkerOrder(_message.Message):
         all_attached: _builtins.bool = ...,
         round: _builtins.int = ...,
         want_stacks: _builtins.bool = ...,
+        pause: Global___Pause | None = ...,
+        left_out: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "restore", b"restore", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "pause", b"pause", "restore", b"restore", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_attached", b"all_attached", "daemon_command", b"daemon_command", "dismissed", b"dismissed", "failed_saves", b"failed_saves", "fence", b"fence", "kill", b"kill", "lone_saver", b"lone_saver", "open_saves", b"open_saves", "published_saves", b"published_saves", "release", b"release", "restore", b"restore", "round", b"round", "signal", b"signal", "start", b"start", "stop", b"stop", "want_stacks", b"want_stacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_attached", b"all_attached", "daemon_command", b"daemon_command", "dismissed", b"dismissed", "failed_saves", b"failed_saves", "fence", b"fence", "kill", b"kill", "left_out", b"left_out", "lone_saver", b"lone_saver", "open_saves", b"open_saves", "pause", b"pause", "published_saves", b"published_saves", "release", b"release", "restore", b"restore", "round", b"round", "signal", b"signal", "start", b"start", "stop", b"stop", "want_stacks", b"want_stacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

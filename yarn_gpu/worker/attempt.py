@@ -4,26 +4,26 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 
 from yarn_gpu import leases
 from yarn_gpu.metrics.curves import Cache, Curves
-from yarn_gpu.storage.checkpoint_files import OnBytes
-from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.job_folder import JobFolder
-from yarn_gpu.storage.output_files import OutputFiles
+from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.threads import in_thread
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.adapters import Adapters
+from yarn_gpu.worker.files.captures import Captures
+from yarn_gpu.worker.files.job_files import JobFiles
 from yarn_gpu.worker.gpu_watch import GpuWatch
 from yarn_gpu.worker.library import Library
 from yarn_gpu.worker.log import Log
 from yarn_gpu.worker.network import network_env, under
-from yarn_gpu.worker.outputs import Outputs, may_hold_files
 from yarn_gpu.worker.patterns import Patterns
 from yarn_gpu.worker.preparation import Setting
+from yarn_gpu.worker.processes import is_alive
 from yarn_gpu.worker.ranks import Ranks
 from yarn_gpu.worker.recorder import Recorder
 from yarn_gpu.worker.saves import Saves
@@ -31,6 +31,9 @@ from yarn_gpu.worker.shims import Shims
 
 # For what the ranks logged and printed last to become points.
 _LAST_WORDS_S = 5.0
+# After a signalled program has ended, for the rest of its pipeline, such as `tee`, to end too.
+_PIPELINE_S = 1.0
+_POLL_S = 0.05
 
 
 class Attempt:
@@ -39,7 +42,6 @@ class Attempt:
     def __init__(
         self,
         setting: Setting,
-        output_dir: Path,
         start: wire.Start,
         scratch: Path,
         shims: Shims,
@@ -47,10 +49,9 @@ class Attempt:
         changed: Callable[[], None],
         on_bytes: OnBytes,
     ) -> None:
-        task, restored, folder = setting.task, setting.restored, setting.resume_folder
+        task, restored, folder = setting.task, setting.restored, setting.save_folder
         self.number = start.attempt
         self._setting = setting
-        self._output_dir = output_dir
         self._start = start
         self._shims = shims
         self._report = report
@@ -64,14 +65,13 @@ class Attempt:
             setting.spec.metrics, self._recorder, progress, self.log.note, last_steps
         )
         self.log.on_line = self._patterns.hear if setting.spec.metrics else None
-        self._outputs = Outputs(
-            output_dir, OutputFiles(store), start.attempt, report.worker, on_bytes
-        )
-        self._storing: asyncio.Task[None] | None = None
-        self._saves = Saves(Places(task), setting.checkpoint_dir, report, changed, on_bytes)
+        self._files = JobFiles(setting, start.attempt, report, changed, on_bytes, self.log.mask)
+        self._captures = Captures(setting, self._files, shims, report, changed)
+        self._captures.on_signal = self._signal_ranks
+        self._saves = Saves(self._files, self._captures, report, changed)
         facts = {
             "step": restored.step if restored else 0,
-            "resume_from": str(folder) if restored and restored.HasField("step") else None,
+            "resume_from": str(folder) if folder else None,
             "params": setting.spec.params,
             "every_steps": setting.policy.every_steps,
             "keeps_best": setting.policy.best is not None,
@@ -82,13 +82,19 @@ class Attempt:
             scratch, facts, self._saves, self._recorder, report.library, changed, self.log.mask
         )
         self._ranks = Ranks(setting, shims, self.log, report, self._ranks_changed)
-        shims.on_killed = setting.checkpoint_dir.rank_killed
+        shims.on_crashed = self._captures.rank_crashed
+        shims.before_terminating = self._captures.before_terminating
+        shims.before_killing = self._captures.before_killing
         self._started = asyncio.Event()
         self._order = wire.WorkerOrder()
-        self._signalled = False
+        self._signalled: list[int] = []
         self._stacks: asyncio.Task[None] | None = None
         self._gpus = GpuWatch(start.gpus)
         self._adapters = Adapters(setting)
+
+    def duties(self) -> list[Coroutine[None, None, None]]:
+        """What goes on beside the ranks, until the attempt is closed."""
+        return [self.library.keep_watching(), self._files.keep_storing(), self._serve_stops()]
 
     async def run(self) -> None:
         try:
@@ -100,8 +106,7 @@ class Attempt:
             setting.env = under(network, setting.env)
             for note in self._start.notes:
                 self.log.note(note)
-            env = {**self._setting.checkpoint_env(), SOCKET_VARIABLE: str(self.library.socket)}
-            env["YARN_GPU_OUTPUT_DIR"] = str(self._output_dir)
+            env = {**self._setting.folder_env(), SOCKET_VARIABLE: str(self.library.socket)}
             env |= await in_thread(self._adapters.prepare)
             self._ranks.start(self._start, env)
         finally:
@@ -120,10 +125,7 @@ class Attempt:
             # Or `train && release` would take the exit for the end of training.
             if self._shims.hold_shells():
                 self.library.on_all_closed = self._ranks.end_well
-        if order.signal and not self._signalled and self._ranks.all_started:
-            self._signalled = True
-            self._expect_exits()
-            self._shims.ask_to_stop(signal.Signals[self._setting.policy.stop_signal])
+        self._captures.obey(order)
         if order.want_stacks and self._stacks is None:
             self._stacks = asyncio.create_task(
                 self.library.report_stacks(lambda rank, text: self.log.add(rank, "stderr", text))
@@ -133,7 +135,7 @@ class Attempt:
 
     def refresh(self) -> None:
         self.library.refresh()
-        self._report.losses.extend(map(self.log.mask, self._adapters.new_warnings()))
+        self._report.warnings.extend(map(self.log.mask, self._adapters.new_warnings()))
         if self._patterns.step and not self._report.library.attached:
             self._report.library.progress.step = self._patterns.step
         if self._recorder.steps.summary.first:
@@ -144,6 +146,25 @@ class Attempt:
     def close(self) -> None:
         self._gpus.close()
         self.library.close()
+        self._files.close()
+
+    def _signal_ranks(self) -> None:
+        self._expect_exits()
+        number = signal.Signals[self._setting.policy.stop_signal]
+        self._signalled = self._shims.ask_to_stop(number)
+
+    async def _serve_stops(self) -> None:
+        await self._captures.keep_serving()
+        # The shells around the signalled programs are held, so no exit of a rank tells of these.
+        if self._signalled:
+            while any(map(is_alive, self._signalled)):
+                await asyncio.sleep(_POLL_S)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PIPELINE_S):
+                    while not self._shims.is_only_held_left():
+                        await asyncio.sleep(_POLL_S)
+            if not self._shims.stopping:
+                self._ranks.end_well()
 
     def _expect_exits(self) -> None:
         if self._report.phase == wire.WORKER_PHASE_RUNNING and not self._report.stopped:
@@ -153,27 +174,30 @@ class Attempt:
     def _ranks_changed(self) -> None:
         if self._report.phase == wire.WORKER_PHASE_SUCCEEDED:
             self._saves.ranks_ended(well=not self._report.stopped)
+            # Until the last look says otherwise, the loss of this worker would lose results.
+            self._report.storing_files |= self._files.final is None
         self._changed()
 
     async def end(self) -> None:
         """Returns once no process is left and the log is stored. Uploads go on."""
         await self._shims.stop()
         self._saves.ranks_ended(well=False)
-        if may_hold_files(self._output_dir):
-            self._report.storing_outputs = True
-            self._storing = asyncio.create_task(self._store_outputs())
+        self.library.refresh()
+        self._report.storing_files = True
+        ended_well = self._report.phase == wire.WORKER_PHASE_SUCCEEDED
+        await asyncio.gather(
+            self._close_log(),
+            self._captures.ranks_ended(
+                finished=ended_well and not self._report.stopped,
+                ends_with_save=ended_well and self._saves.is_at_last_save,
+            ),
+        )
+
+    async def _close_log(self) -> None:
         await _for_at_most(_LAST_WORDS_S, self.library.drain(), self._patterns.close())
         await _for_at_most(leases.CLEANUP_S / 2, self.log.close(), self._recorder.close())
         self._report.log_error = self.log.error
-        self._report.losses.extend(filter(None, (*self._patterns.losses, self._recorder.loss)))
-
-    async def _store_outputs(self) -> None:
-        try:
-            if loss := await in_thread(self._outputs.store):
-                self._report.losses.append(self.log.mask(loss))
-        finally:
-            self._report.storing_outputs = False
-            self._changed()
+        self._report.warnings.extend(filter(None, (*self._patterns.losses, self._recorder.loss)))
 
     def _last_steps(self) -> dict[str, int]:
         if not self._setting.restored:

@@ -100,8 +100,10 @@ class Library:
         if ranks:
             self._report.progress.step = min(steps.values())
             served = min(max(rank.slot.read()[1], rank.first_fence) for rank in ranks.values())
-            if (self._report.attached, self._report.served) != (len(ranks), served):
-                self._report.attached, self._report.served = len(ranks), served
+            has_stepped = any(steps.values()) or any(rank.has_saved for rank in ranks.values())
+            news = (len(ranks), served, self._report.steps or has_stepped)
+            if (self._report.attached, self._report.served, self._report.steps) != news:
+                self._report.attached, self._report.served, self._report.steps = news
                 self._changed()
         self._saves.check(steps)
         report, now_s = self._report, time.monotonic()

@@ -1,22 +1,26 @@
 """What a worker gets ready before the barrier. Calls block."""
 
+import os
 import shutil
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.gpus import visible_gpus
 from yarn_gpu.launchers.accelerate import wrap_accelerate
 from yarn_gpu.launchers.mpi import Mpi
 from yarn_gpu.nodes import is_node, this_node
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
-from yarn_gpu.storage.checkpoint_files import OnBytes, fetch
 from yarn_gpu.storage.job_folder import JobFolder
+from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task, VisibleGpu
-from yarn_gpu.worker.checkpoint_dir import CheckpointDir, newest_match
 from yarn_gpu.worker.environment import job_env
+from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir, newest_match
+from yarn_gpu.worker.files.folders import Folders
+from yarn_gpu.worker.files.restoring import Restored, restore
+from yarn_gpu.worker.files.scratch import Scratch
 from yarn_gpu.worker.job_runtime import activate_runtime
 from yarn_gpu.worker.library_path import install_library
 from yarn_gpu.worker.workdir import prepare_workdir
@@ -35,38 +39,102 @@ class Setting:
     workdir: Path
     mpi: Mpi | None
     checkpoint_dir: CheckpointDir
+    worker: int
+    output_dir: Path
+    folders: Folders
     restored: Checkpoint | None = None
+    restored_files: Restored = field(default_factory=Restored)
 
     @property
     def policy(self) -> CheckpointPolicy:
         return self.spec.checkpoint or CheckpointPolicy()
 
     @property
-    def resume_folder(self) -> Path | None:
-        if self.restored is None:
-            return None
-        is_library = self.restored.HasField("step")
-        return Path("resume").absolute() if is_library else self.checkpoint_dir.path
+    def resumes_from_library(self) -> bool:
+        """A plain command may start from a save of the library's, and then says that it is one."""
+        is_plain = self.policy.pattern or self.policy.stop_signal != "SIGTERM"
+        return self.save_folder is not None and not is_plain
+
+    @property
+    def save_folder(self) -> Path | None:
+        """Where the restored save is, if the checkpoint is one of the library's."""
+        is_library = self.restored is not None and self.restored.HasField("step")
+        return Path("resume").absolute() if is_library else None
 
     def restore(self, checkpoint: Checkpoint, on_bytes: OnBytes) -> None:
         """Replaces whatever was restored before. One with no name means starting afresh."""
         _remove(Path("resume"))
-        shared = self.checkpoint_dir.emptied() if self.checkpoint_dir.is_keeper else None
-        self.restored = checkpoint if checkpoint.name else None
-        if checkpoint.HasField("step"):
-            Path("resume").mkdir()
-            fetch(checkpoint, Path("resume").absolute(), on_bytes)
-        elif checkpoint.name and shared:
-            fetch(checkpoint, shared, on_bytes)
-            self.checkpoint_dir.restored(checkpoint.files)
+        if self.checkpoint_dir.is_keeper:
+            _remove(self.checkpoint_dir.target)
+            self.checkpoint_dir.target.mkdir()
+        if self.restored:
+            _lay_out(self.task, self.spec, dict(self.env), self.workdir)
+            self.output_dir = _make_output_dir(self.workdir, self.spec.output_dir)
+            self.folders = _folders(
+                self.spec, self.env, self.workdir, self.output_dir, self.checkpoint_dir
+            )
+        self.restored, self.restored_files = checkpoint if checkpoint.name else None, Restored()
+        if self.restored:
+            self.restored_files = restore(
+                checkpoint,
+                self.task,
+                self.worker,
+                self.folders,
+                self.save_folder,
+                on_bytes,
+                keeps_checkpoint_dir=self.checkpoint_dir.is_keeper,
+            )
 
-    def checkpoint_env(self) -> dict[str, str]:
+    def folder_env(self) -> dict[str, str]:
         """Only after the barrier, when the node's keeper has restored the shared folder."""
-        resume_from = self.resume_folder
-        if resume_from and self.policy.pattern:
-            resume_from = newest_match(resume_from, self.policy.pattern)
-        env = {"YARN_GPU_CHECKPOINT_DIR": str(self.checkpoint_dir.path)}
+        env = {
+            "YARN_GPU_CHECKPOINT_DIR": str(self.checkpoint_dir.path),
+            "YARN_GPU_OUTPUT_DIR": str(self.output_dir),
+        }
+        resume_from = self._resume_from() if self.restored else None
         return env | ({"YARN_GPU_RESUME_FROM": str(resume_from)} if resume_from else {})
+
+    def _resume_from(self) -> Path | None:
+        folder = self.save_folder or self.checkpoint_dir.path
+        if pattern := self.policy.pattern:
+            restored = self.restored_files.kept
+            return newest_match(folder.glob(pattern)) or newest_match(
+                match
+                for match in self.workdir.glob(pattern)
+                if self.folders.kept_path(os.path.realpath(match)) in restored
+            )
+        return folder if self.save_folder or any(folder.iterdir()) else None
+
+
+def _lay_out(task: Task, spec: JobSpec, env: dict[str, str], workdir: Path) -> None:
+    """A fresh working folder, with the snapshot and the runtime's files. Changes `env`."""
+    _remove(workdir)
+    prepare_workdir(workdir, JobFolder(task.folder), task.snapshot_id, spec)
+    activate_runtime(task, env, workdir)
+
+
+def _make_output_dir(workdir: Path, name: str | None) -> Path:
+    if name is None:
+        _remove(folder := Path("outputs").absolute())
+    elif not (folder := (workdir / name).resolve()).is_relative_to(workdir.resolve()):
+        raise BadInputError(f"output_dir: {name} leads out of the working folder. Name another.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        raise BadInputError(f"output_dir: {name} is a file. Name a folder.") from None
+    return folder
+
+
+def _folders(
+    spec: JobSpec, env: dict[str, str], workdir: Path, output: Path, checkpoint_dir: CheckpointDir
+) -> Folders:
+    # A job may point these two into its working folder.
+    private = [env[name] for name in ("HOME", "TMPDIR") if env.get(name)]
+    real = os.path.realpath(workdir)
+    ours = {
+        os.path.relpath(os.path.realpath(workdir / p), real) for p in (*spec.templates, *private)
+    }
+    return Folders(workdir, output, checkpoint_dir.path, Scratch(spec.scratch, ours))
 
 
 def _remove(folder: Path) -> None:
@@ -96,22 +164,25 @@ def prepare(
         visible_gpus(node, may_simulate=task.simulated_gpus) if task.worker_resources.gpus else []
     )
     # Each attempt starts as it would in a new container.
-    for name in ("work", "python", "wrappers", "saves"):
+    for name in ("python", "wrappers", "saves"):
         _remove(Path(name))
     container = _container(scratch)
     spec, workdir = JobSpec.from_proto(task.spec), container / "work"
-    prepare_workdir(workdir, JobFolder(task.folder), task.snapshot_id, spec)
     checkpoint_dir.link()
     python_path = [container / "python", _RANK_PATH]
     install_library(python_path[0])
     if spec.launcher == "none" and task.ranks_per_worker == 1:
         python_path.insert(-1, _RANK_PATH.with_name("launch_path"))
     env, mpi = job_env(task, spec, address), None
-    activate_runtime(task, env, workdir)
+    _lay_out(task, spec, env, workdir)
     if spec.launcher == "mpi":
         mpi = Mpi(env, workdir, scratch)
         if worker == 0:
             mpi.identify(env)
     elif spec.launcher == "none":
         wrap_accelerate(env, workdir, container / "wrappers")
-    return Setting(task, spec, gpus, env, python_path, workdir, mpi, checkpoint_dir)
+    output = _make_output_dir(workdir, spec.output_dir)
+    folders = _folders(spec, env, workdir, output, checkpoint_dir)
+    return Setting(
+        task, spec, gpus, env, python_path, workdir, mpi, checkpoint_dir, worker, output, folders
+    )

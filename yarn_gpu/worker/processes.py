@@ -2,20 +2,51 @@
 
 import contextlib
 import os
+import re
+import signal
 import stat
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+# These handle a signal only to pass it on, some as another signal and none at once.
+_LAUNCHER = re.compile(
+    r"(\S*python[\d.]* (-\w+ )*)?(\S*/)?"
+    r"(torchrun|accelerate(-launch)?|deepspeed|timeout|uv|poetry|pixi"
+    r"|torch\.distributed\.(run|launch)|(accelerate\.commands|deepspeed\.launcher)\.launch) "
+)
+_PAUSE_WAIT_S = 1.0
+_PAUSE_PASSES = 10
 
 
 class _Process(NamedTuple):
     pid: int
     is_shell: bool
-    # A bit for each signal that it handles.
+    is_stopped: bool
+    # A bit for each signal that it handles, and for each that it ignores.
     handles: int
+    ignores: int
+
+    def has_own_trap(self, number: int) -> bool:
+        """With a trap on EXIT a shell catches every fatal signal. Bash always catches SIGINT."""
+        is_general = number == signal.SIGINT or _has(self.handles, signal.SIGVTALRM)
+        return _has(self.handles, number) and not is_general
+
+
+class OpenFile(NamedTuple):
+    """A file that some process has open for writing."""
+
+    appends: bool
+
+
+class StopPlan(NamedTuple):
+    """Who gets a stop's signal, and who stays paused so that nothing runs after the program."""
+
+    signalled: list[int]
+    held: list[int]
 
 
 def all_pids() -> list[int]:
@@ -29,18 +60,60 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def files_being_written(pids: Iterable[int]) -> dict[str, int]:
-    """The real path, and time, of each checkpoint file that one of them has open to write."""
+def files_being_written(is_wanted: Callable[[str], object]) -> dict[str, OpenFile]:
+    """By real path, for every process that we may look at, since workers share a folder."""
     found = {}
-    for pid in pids:
+    for pid in all_pids():
         with contextlib.suppress(OSError):
             for entry in list(os.scandir(f"/proc/{pid}/fd")):
                 with contextlib.suppress(OSError):
+                    # The file itself is not touched, since a dead network mount would hang us.
                     is_written = entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR
-                    # No other file is touched, since a dead network mount would hang us.
-                    if is_written and "/checkpoint-" in (path := os.readlink(entry)):
-                        found[path] = entry.stat().st_mtime_ns
+                    if is_written and is_wanted(path := os.readlink(entry)):
+                        words = Path(f"/proc/{pid}/fdinfo/{entry.name}").read_text().split()
+                        flags = int(words[words.index("flags:") + 1], 8)
+                        found[path] = OpenFile(appends=bool(flags & os.O_APPEND))
     return found
+
+
+def pause_below(parents: Collection[int]) -> list[int]:
+    """Stop all their descendants, and return those that were running, parents first."""
+    paused: list[int] = []
+    seen: set[int] = set()
+    # A process may start another before it stops.
+    for _ in range(_PAUSE_PASSES):
+        tree = ProcessTree()
+        new = [each for parent in parents for each in tree.walk(parent) if each.pid not in seen]
+        if not new:
+            break
+        seen.update(process.pid for process in new)
+        running = [process.pid for process in new if not process.is_stopped]
+        send(running, signal.SIGSTOP)
+        paused += running
+        give_up_s = time.monotonic() + _PAUSE_WAIT_S
+        while time.monotonic() < give_up_s and (running := list(filter(_is_running, running))):
+            time.sleep(0.001)
+    return paused
+
+
+def _is_running(pid: int) -> bool:
+    """A thread stops only once its system call, such as a large write, has returned."""
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return False
+    return any(_state(f"{pid}/task/{thread}") not in "TtZX" for thread in threads)
+
+
+def is_alive(pid: int) -> bool:
+    return _state(str(pid)) not in "ZX"
+
+
+def _state(name: str) -> str:
+    try:
+        return Path(f"/proc/{name}/stat").read_bytes().rpartition(b") ")[2][:1].decode()
+    except OSError:
+        return "X"
 
 
 def free_mpich_memory(pids: Iterable[int]) -> None:
@@ -62,12 +135,25 @@ class ProcessTree:
                 is_shell = os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS
                 # A program that waits for a signal in a thread blocks it instead of catching it.
                 handles = int(status["SigCgt"], 16) | (0 if is_shell else int(status["SigBlk"], 16))
-                self._children[int(status["PPid"])].append(_Process(pid, is_shell, handles))
+                is_stopped = status["State"].strip().startswith("T")
+                process = _Process(pid, is_shell, is_stopped, handles, int(status["SigIgn"], 16))
+                self._children[int(status["PPid"])].append(process)
 
-    def below(self, parent: int) -> Iterator[int]:
+    def walk(self, parent: int) -> Iterator[_Process]:
         for child in self._children[parent]:
-            yield child.pid
-            yield from self.below(child.pid)
+            yield child
+            yield from self.walk(child.pid)
+
+    def below(self, parent: int) -> list[int]:
+        return [process.pid for process in self.walk(parent)]
+
+    def outliving(self, parent: int, number: int) -> list[int]:
+        """The descendants that ignore a signal, or are shells that would go on after their trap."""
+        return [
+            each.pid
+            for each in self.walk(parent)
+            if _has(each.ignores, number) or (each.is_shell and each.has_own_trap(number))
+        ]
 
     def shells(self, parent: int) -> Iterator[int]:
         """Those that wrap a program, and none that a program started."""
@@ -76,11 +162,52 @@ class ProcessTree:
                 yield child.pid
                 yield from self.shells(child.pid)
 
-    def handlers(self, parent: int, number: int) -> Iterator[int]:
-        """Those that handle a signal, less a handler's children: data loaders inherit theirs."""
+    def stop_plan(self, parent: int, number: int) -> StopPlan:
+        """The programs that handle a signal get it. If there are none, all descendants do."""
+        plan = self._handlers(parent, number)
+        return plan if plan.signalled else StopPlan(self.below(parent), [])
+
+    def _handlers(self, parent: int, number: int) -> StopPlan:
+        plan = StopPlan([], [])
         for child in self._children[parent]:
-            handles = child.handles >> number - 1 & 1
-            if handles:
-                yield child.pid
-            if child.is_shell or not handles:
-                yield from self.handlers(child.pid, number)
+            handles = _has(child.handles, number)
+            is_launcher = not child.is_shell and _is_launcher(child.pid)
+            if handles and not (child.is_shell or is_launcher):
+                # Not its children: data loaders inherit their handler.
+                plan.signalled.append(child.pid)
+                continue
+            inner = self._handlers(child.pid, number)
+            plan.signalled.extend(inner.signalled)
+            plan.held.extend(inner.held)
+            if child.is_shell and (child.has_own_trap(number) or (handles and not inner.signalled)):
+                is_general = not child.has_own_trap(number)
+                plan.signalled.extend([child.pid, *(self.below(child.pid) if is_general else ())])
+            elif inner.signalled and not is_launcher and self._may_be_held(child):
+                # A launcher keeps running, since its ranks may need it in order to save.
+                plan.held.append(child.pid)
+        return plan
+
+    def _may_be_held(self, process: _Process) -> bool:
+        """A program that reads its child's output would block that child's save."""
+        outputs = {_output(child.pid) for child in self._children[process.pid]}
+        is_piped = any(each.startswith("pipe:") for each in outputs - {_output(process.pid)})
+        return process.is_shell or not is_piped
+
+
+def _has(signals: int, number: int) -> bool:
+    return bool(signals >> number - 1 & 1)
+
+
+def _is_launcher(pid: int) -> bool:
+    try:
+        words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
+    except OSError:
+        return False
+    return bool(_LAUNCHER.match(" ".join(word.replace(" ", "_") for word in words[:8]) + " "))
+
+
+def _output(pid: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/1")
+    except OSError:
+        return ""

@@ -44,10 +44,6 @@ class Ranks:
         self._daemon_started = False
         self._oom_kills = oom_kills()
 
-    @property
-    def all_started(self) -> bool:
-        return not self._shims.expects_ranks
-
     def start(self, start: wire.Start, shared_env: Mapping[str, str]) -> None:
         task, mpi = self._setting.task, self._setting.mpi
         self._addresses = list(start.addresses)

@@ -8,17 +8,16 @@ from pathlib import Path
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.nodes import this_node
-from yarn_gpu.storage.checkpoint_files import DamagedError
+from yarn_gpu.storage.entries import DamagedError
 from yarn_gpu.storage.store import OutageError
 from yarn_gpu.threads import in_thread
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.worker.attempt import Attempt
-from yarn_gpu.worker.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.environment import container_env
+from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.network import interfaces
-from yarn_gpu.worker.outputs import make_output_dir
 from yarn_gpu.worker.ports import reserve_port
 from yarn_gpu.worker.preparation import Setting, prepare
 from yarn_gpu.worker.shims import Shims
@@ -113,9 +112,6 @@ class Round:
 
     async def _work(self) -> None:
         setting = await self._prepare()
-        output_dir = await in_thread(
-            make_output_dir, setting.workdir, setting.spec.output_dir, self.report.round
-        )
         restored = None
         while not self._order.HasField("start"):
             wanted = self._order.restore
@@ -133,7 +129,6 @@ class Round:
         if not self._stop.is_set():
             self.attempt = Attempt(
                 setting,
-                output_dir,
                 self._order.start,
                 self._scratch,
                 self.shims,
@@ -143,7 +138,8 @@ class Round:
             )
             self.attempt.obey(self._order)
             self.enter(wire.WORKER_PHASE_RUNNING)
-            self._take_on(self.attempt.library.keep_watching())
+            for duty in self.attempt.duties():
+                self._take_on(duty)
             await self.attempt.run()
 
     async def _prepare(self) -> Setting:

@@ -4,21 +4,27 @@ import asyncio
 import shutil
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from yarn_gpu.leases import ATTACH_WAIT_S
 from yarn_gpu.save_ids import SaveKey, id_of, key_of
-from yarn_gpu.storage.checkpoint_files import OnBytes, local_files, upload
-from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.store import OutageError
-from yarn_gpu.threads import in_thread
+from yarn_gpu.threads import in_thread, start_thread
 from yarn_gpu.training._overwrites import VERSIONS_SUFFIX
 from yarn_gpu.v1 import worker_pb2 as wire
-from yarn_gpu.worker.checkpoint_dir import CheckpointDir
+from yarn_gpu.worker.files.captures import Captures
+from yarn_gpu.worker.files.job_files import JobFiles, explained
+from yarn_gpu.worker.files.keeper import Moment
 
 # Beyond this many unsettled saves a rank waits, or a slow store would fill the node's disk.
 _MAX_OPEN = 2
+# A rank that has saved waits for its worker's other ranks, and then for a look at the kept folders.
+# Otherwise the files of its next step would come back with this one. It waits so long for a rank
+# that takes part in saves, for one that has yet to show whether it does, and for the look.
+_SAVER_WAIT_S, _NEWCOMER_WAIT_S, _LOOK_WAIT_S = 30.0, 1.0, 2.0
+_POLL_S = 0.005
 
 
 @dataclass
@@ -30,24 +36,25 @@ class _Save:
     entered: dict[int, int] = field(default_factory=dict)
     left: set[int] = field(default_factory=set)
     metrics: dict[int, dict[str, float]] = field(default_factory=dict)
+    # The kept folders as they were when the ranks left.
+    moment: Future[Moment | None] | None = None
+    uploading: bool = False
 
 
 class Saves:
     def __init__(
         self,
-        places: Places,
-        checkpoint_dir: CheckpointDir,
+        files: JobFiles,
+        captures: Captures,
         report: wire.WorkerReport,
         changed: Callable[[], None],
-        on_bytes: OnBytes,
     ) -> None:
         self.on_open: Callable[[], None] = lambda: None
         self.released = asyncio.Event()
-        self._places = places
-        self._checkpoint_dir = checkpoint_dir
+        self._files = files
+        self._captures = captures
         self._report = report
         self._changed = changed
-        self._on_bytes = on_bytes
         self._saves: dict[SaveKey, _Save] = {}
         # A script may enter `checkpoint()` on rank 0 alone. Its other ranks then go on to the next
         # step, where at a stop they wait for rank 0 for ever. So note who enters, and who passes.
@@ -57,11 +64,19 @@ class Saves:
         self._everyone_attached = False
         self._ranks_ended: bool | None = None
         self._settled = asyncio.Event()
+        self._steps: Mapping[int, int] = {}
+        self._last_saved_step: int | None = None
         self._uploads: set[asyncio.Task[None]] = set()
 
     @property
     def writing(self) -> bool:
-        return any(save.part.phase == wire.SAVE_PHASE_WRITING for save in self._saves.values())
+        return not all(save.uploading for save in self._saves.values())
+
+    @property
+    def is_at_last_save(self) -> bool:
+        """No rank has finished a step since the last save."""
+        last = self._last_saved_step
+        return last is not None and max(self._steps.values(), default=0) <= last
 
     def obey(self, order: wire.WorkerOrder) -> None:
         for key in map(key_of, order.open_saves):
@@ -69,8 +84,8 @@ class Saves:
         for settled, good in ((order.published_saves, True), (order.failed_saves, False)):
             for key in map(key_of, settled):
                 if save := self._saves.pop(key, None):
-                    if good and key.capture:
-                        self._checkpoint_dir.stored(save.part.files)
+                    settle = self._captures.settled if key.capture else self._files.save_settled
+                    settle(save.part.id, published=good)
                     self._settled.set()
                     self._publish()
         self._lone_saver, self._stopping = order.lone_saver, order.fence.stops
@@ -88,7 +103,7 @@ class Saves:
             self._settled.clear()
             await self._settled.wait()
         save = self._open(key)
-        if save.part.phase != wire.SAVE_PHASE_WRITING:
+        if save.uploading:
             save.part.error = f"rank {number} entered checkpoint() after it was given up"
             self._publish()
             return _new_folder(f"late-{key.step}-{key.repeat}")
@@ -103,10 +118,31 @@ class Saves:
             save.left.add(rank)
             save.metrics[save.entered[rank]] = metrics
             save.part.stops |= stops
+            self._last_saved_step = key.step
             self._publish()
             self.on_open()
+            await self._note_folders(key, save)
         if stops:
             await self.released.wait()
+
+    async def _note_folders(self, key: SaveKey, save: _Save) -> None:
+        began_s = time.monotonic()
+        while not save.moment and time.monotonic() < began_s + self._wait_for_others_s(key, save):
+            await asyncio.sleep(_POLL_S)
+        # A rank that is still saving has them noted when it leaves.
+        if save.moment or save.entered.keys() <= save.left:
+            await asyncio.wait([asyncio.wrap_future(self._moment(save))], timeout=_LOOK_WAIT_S)
+
+    def _wait_for_others_s(self, key: SaveKey, save: _Save) -> float:
+        others = self._steps.keys() - save.left - self._bystanders
+        is_coming = any(rank in self._savers or self._steps[rank] < key.step for rank in others)
+        if is_coming or not self._everyone_attached:
+            return _SAVER_WAIT_S
+        return _NEWCOMER_WAIT_S if others else 0
+
+    def _moment(self, save: _Save) -> Future[Moment | None]:
+        save.moment = save.moment or start_thread(self._files.begin_save)
+        return save.moment
 
     def abort(self, key: SaveKey, rank: int, cause: str) -> None:
         if save := self._saves.get(key):
@@ -116,8 +152,9 @@ class Saves:
 
     def check(self, steps: Mapping[int, int]) -> None:
         """Start the upload of each save that no rank will add to. `steps` has every rank's."""
+        self._steps = steps
         for key, save in self._saves.items():
-            if save.part.phase != wire.SAVE_PHASE_WRITING:
+            if save.uploading:
                 continue
             awaited = [rank for rank, step in steps.items() if self._awaits(key, save, rank, step)]
             # A rank that has not attached yet may still have files to add.
@@ -129,9 +166,10 @@ class Saves:
                     continue
                 else:
                     save.part.error = "not every rank of the job has called attach()"
-            self._bystanders |= {rank for rank in steps if steps[rank] > key.step} - self._savers
-            save.part.phase = wire.SAVE_PHASE_UPLOADING
-            self._publish()
+            if not key.capture:
+                self._bystanders |= {r for r in steps if steps[r] > key.step} - self._savers
+                self._enter_upload(save)
+            save.uploading = True
             task = asyncio.create_task(self._upload(key, save))
             self._uploads.add(task)
             task.add_done_callback(self._uploads.discard)
@@ -151,14 +189,19 @@ class Saves:
             self.on_open()
         return self._saves[key]
 
+    def _enter_upload(self, save: _Save) -> None:
+        save.part.phase = wire.SAVE_PHASE_UPLOADING
+        self._publish()
+
     async def _upload(self, key: SaveKey, save: _Save) -> None:
-        part = wire.SavePart()
+        part = wire.SavePart(id=save.part.id)
         try:
-            if not save.part.error:
-                await in_thread(self._store, key, save.folder, part)
+            if key.capture:
+                await self._captures.capture(part, lambda: self._enter_upload(save))
+            elif not save.part.error:
+                await in_thread(self._files.upload_save, save.folder, part, self._moment(save))
         except OSError as error:
-            outage = isinstance(error, OutageError)
-            part = wire.SavePart(error=error.strerror or str(error), outage=outage)
+            part = wire.SavePart(error=explained(error), outage=isinstance(error, OutageError))
         for number in sorted(save.metrics, reverse=True):
             part.metrics.update(save.metrics[number])
         save.part.MergeFrom(part)
@@ -166,13 +209,6 @@ class Saves:
         self._publish()
         await in_thread(shutil.rmtree, save.folder, ignore_errors=True)
         await in_thread(shutil.rmtree, f"{save.folder}{VERSIONS_SUFFIX}", ignore_errors=True)
-
-    def _store(self, key: SaveKey, folder: Path, part: wire.SavePart) -> None:
-        if key.capture:
-            self._checkpoint_dir.capture(folder, part, self._on_bytes)
-        prefix = f"{self._places.staging(id_of(key))}/{self._report.worker}"
-        paths = local_files(folder)
-        part.files.extend(upload(folder, paths, self._places.store, prefix, self._on_bytes))
 
     def _publish(self) -> None:
         del self._report.saves[:]

@@ -6,9 +6,10 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from yarn_gpu.leases import KILL_AFTER_S, WORKER_LEASE_S
@@ -44,16 +45,17 @@ class _Running:
     pid: int
     is_rank: bool
     has_console: bool
-    # Our last signal, and the files that were being written then, with their times.
-    sent: int = 0
-    writing: Mapping[str, int] = field(default_factory=dict)
+    is_signalled: bool = False
 
 
 class Shims:
     def __init__(self, scratch: Path, env: Mapping[str, str]) -> None:
         self.on_agent: Callable[[Sequence[str]], None] = lambda _arguments: None
-        # A rank died of a signal: which files it was writing, or None if that is not known.
-        self.on_killed: Callable[[Mapping[str, int] | None], None] = lambda _writing: None
+        # A rank died of a signal that was not ours.
+        self.on_crashed: Callable[[], None] = lambda: None
+        # Each is called before the ranks are ended by that signal. The second finds them paused.
+        self.before_terminating: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
+        self.before_killing: Callable[[], None] = lambda: None
         # By rank: what it runs, and while it does the pid of its shim.
         self.ranks: dict[int, Program] = {}
         self.rank_pids: dict[int, int] = {}
@@ -69,6 +71,10 @@ class Shims:
         self._children: list[subprocess.Popen[bytes]] = []
         self._lease_end_s = time.monotonic() + WORKER_LEASE_S
         self._killing = asyncio.Event()
+        # The processes that we have stopped for now, and those that stay so until they are ended.
+        self._paused: list[int] = []
+        self._held: set[int] = set()
+        self._pausing = threading.RLock()
 
     async def listen(self) -> None:
         self._server = await asyncio.start_unix_server(self._serve, self._socket)
@@ -121,38 +127,49 @@ class Shims:
     def expects_ranks(self) -> bool:
         return any(not isinstance(each.output, Console) for each in self._expected.values())
 
-    def ask_to_stop(self, number: int) -> None:
-        """Signal each rank's program itself. A wrapping shell would die, and take it along."""
-        with self._ranks_paused(number) as tree:
-            for writer, running in self._running.items():
-                if running.is_rank:
-                    found = list(tree.handlers(running.pid, number)) or list(
-                        tree.below(running.pid)
-                    )
-                    processes.send(found, number)
-                    if not found:
-                        writer.write(bytes([number]))
+    @property
+    def has_ranks(self) -> bool:
+        return bool(self.rank_pids)
+
+    def pause(self) -> None:
+        """Stop every process of every rank, until `resume`. It blocks, and suits any thread."""
+        with self._pausing:
+            self._paused += processes.pause_below(list(self.rank_pids.values()))
+
+    def resume(self) -> None:
+        with self._pausing:
+            paused, self._paused = self._paused, []
+            processes.send((p for p in reversed(paused) if p not in self._held), signal.SIGCONT)
+
+    def ask_to_stop(self, number: int) -> list[int]:
+        """Signal each paused rank's program itself, since a wrapping shell would take it along.
+
+        Whatever would run on after the program, as in `train && publish`, is held. Such a rank
+        never exits, so then this returns the processes whose end stands for that.
+        """
+        tree, awaited = processes.ProcessTree(), []
+        for writer, running in self._running.items():
+            if running.is_rank:
+                plan, running.is_signalled = tree.stop_plan(running.pid, number), True
+                self._held.update(plan.held)
+                awaited += plan.signalled
+                processes.send(plan.signalled, number)
+                if not plan.signalled:
+                    writer.write(bytes([number]))
+        return awaited if self._held else []
+
+    def is_only_held_left(self) -> bool:
+        tree = processes.ProcessTree()
+        left = (pid for shim_pid in self.rank_pids.values() for pid in tree.below(shim_pid))
+        return not any(pid not in self._held and processes.is_alive(pid) for pid in left)
 
     def hold_shells(self) -> bool:
         """Pause the shells around each rank until they are ended. True if there are any."""
         tree = processes.ProcessTree()
         shells = [pid for r in self._running.values() if r.is_rank for pid in tree.shells(r.pid)]
         processes.send(shells, signal.SIGSTOP)
+        self._held.update(shells)
         return bool(shells)
-
-    @contextlib.contextmanager
-    def _ranks_paused(self, number: int) -> Iterator[processes.ProcessTree]:
-        """Note what each is writing. Once the signal has killed it, nothing would show."""
-        tree = processes.ProcessTree()
-        ranks = [(r, list(tree.below(r.pid))) for r in self._running.values() if r.is_rank]
-        try:
-            for running, pids in ranks:
-                processes.send(pids, signal.SIGSTOP)
-                running.sent, running.writing = number, processes.files_being_written(pids)
-            yield tree
-        finally:
-            for _, pids in ranks:
-                processes.send(pids, signal.SIGCONT)
 
     def kill(self) -> None:
         self._killing.set()
@@ -162,6 +179,9 @@ class Shims:
         self.stopping = True
         idle = asyncio.create_task(self._idle.wait())
         killing = asyncio.create_task(self._killing.wait())
+        if not self._killing.is_set():
+            preparing = asyncio.ensure_future(self.before_terminating())
+            await asyncio.wait([preparing, killing], return_when="FIRST_COMPLETED")
         if not self._killing.is_set():
             self._signal(signal.SIGTERM)
             await asyncio.wait([idle, killing], timeout=KILL_AFTER_S, return_when="FIRST_COMPLETED")
@@ -174,16 +194,27 @@ class Shims:
     def _signal(self, number: int) -> None:
         if not self._running:
             return
-        with self._ranks_paused(number) as tree:
-            for writer, running in self._running.items():
-                found = list(tree.below(running.pid)) if running.is_rank else []
-                processes.free_mpich_memory(found)
-                if running.has_console and number == signal.SIGTERM:
-                    # An interactive shell ignores SIGTERM.
-                    writer.write(bytes([signal.SIGHUP]))
-                processes.send(found, number)
-                if not found:
-                    writer.write(bytes([number]))
+        self.pause()
+        if number == signal.SIGKILL:
+            self.before_killing()
+        tree = processes.ProcessTree()
+        for writer, running in self._running.items():
+            found = tree.below(running.pid) if running.is_rank else []
+            running.is_signalled = True
+            processes.free_mpich_memory(found)
+            if running.has_console and number == signal.SIGTERM:
+                # An interactive shell ignores SIGTERM.
+                writer.write(bytes([signal.SIGHUP]))
+            # One that is held must not live to run the rest of its line.
+            held = self._held.intersection(tree.outliving(running.pid, number))
+            processes.send(held, signal.SIGKILL)
+            processes.send(found, number)
+            # Also those that the job itself had stopped, or they would not see the signal.
+            processes.send(reversed(found), signal.SIGCONT)
+            if not found:
+                writer.write(bytes([number]))
+        self._held.clear()
+        self.resume()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
@@ -259,10 +290,9 @@ class Shims:
                 self._idle.set()
             # A shell reports a death by signal as 128 more than its number.
             number = signal.SIGKILL if code is None else -code if code < 0 else code - 128
-            if is_rank and number == running.sent > 0:
-                self.on_killed(running.writing)
-            elif is_rank and 0 < number < signal.NSIG and not (running.sent and (code or 0) > 0):
-                self.on_killed(None)
+            is_ours = running.is_signalled and (self.stopping or number != signal.SIGKILL)
+            if is_rank and 0 < number < signal.NSIG and not is_ours:
+                self.on_crashed()
             if console:
                 writer.close()
                 console.ended(code)

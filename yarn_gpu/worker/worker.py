@@ -17,7 +17,7 @@ from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Errand, Output, Task
 from yarn_gpu.v1.job_pb2 import END_REASON_NODE_LOST
 from yarn_gpu.v1.worker_pb2_grpc import GangServiceStub
-from yarn_gpu.worker.checkpoint_dir import CheckpointDir
+from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.round import Round
 from yarn_gpu.worker.sessions import serve_session
 from yarn_gpu.worker.whereabouts import whereabouts
@@ -109,8 +109,7 @@ class Worker:
         task: Task = (
             await keep_asking(self._stub.GetTask, wire.GetTaskRequest(), self._master)
         ).task
-        pattern = task.spec.checkpoint.pattern
-        self._checkpoint_dir = CheckpointDir(task.job_id, task.allocation, pattern)
+        self._checkpoint_dir = CheckpointDir(task.job_id, task.allocation)
         return task, self._checkpoint_dir
 
     async def _talk_to_master(self) -> None:

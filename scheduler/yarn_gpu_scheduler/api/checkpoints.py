@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.storage.checkpoint_files import DamagedError, summary
+from yarn_gpu.storage.entries import DamagedError
+from yarn_gpu.storage.summaries import summary
 from yarn_gpu.threads import in_thread
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
@@ -61,11 +62,9 @@ class CheckpointsApi:
     async def download(
         self, request: api.DownloadCheckpointRequest
     ) -> AsyncIterator[api.DownloadCheckpointResponse]:
-        job_id = self._service.job(request.job_id).id
-        checkpoint = await self.find(job_id, request.name)
+        task = self._service.journal.task(self._service.job(request.job_id).id)
+        checkpoint, pieces = await in_thread(self._checkpoints.download, task, request.name)
         yield api.DownloadCheckpointResponse(checkpoint=checkpoint)
-        task, read = self._service.journal.task(job_id), self._checkpoints.read
-        pieces = (piece for file in checkpoint.files for piece in read(task, checkpoint, file))
         try:
             while piece := await in_thread(lambda: next(pieces, b"")):
                 yield api.DownloadCheckpointResponse(data=piece)

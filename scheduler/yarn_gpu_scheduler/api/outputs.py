@@ -1,14 +1,19 @@
-"""The public API's calls on the files that jobs left in their output folders."""
+"""The public API's calls on the files that jobs wrote in their working and output folders."""
 
+import asyncio
 import bisect
+import contextlib
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
+from msgspec.structs import replace
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.storage.checkpoint_files import DamagedError
-from yarn_gpu.storage.output_files import Kept, OutputFiles, folders_of
+from yarn_gpu.storage.downloads import Reader, reading_order
+from yarn_gpu.storage.entries import DamagedError, folders_of, printable
+from yarn_gpu.storage.output_files import Output, OutputFiles
+from yarn_gpu.storage.store import Store
 from yarn_gpu.threads import in_thread
 from yarn_gpu.units import counted
 from yarn_gpu.v1 import output_pb2 as api
@@ -20,14 +25,24 @@ from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.stores import store_for
 
 _Request = api.ListOutputsRequest | api.DownloadOutputsRequest
-# With the longest paths, below gRPC's default limit on a message.
-_MAX_PAGE_FILES = 900
+# Below gRPC's default limit on a message.
+_MAX_PAGE_BYTES = 3 << 20
+# A client that asks for one page after another gets them all from one reading, within this time.
+_REUSE_S = 30.0
+_REUSED_LISTINGS = 4
+
+
+class _Listing(NamedTuple):
+    store: Store
+    outputs: list[Output]
+    warnings: list[str]
 
 
 class OutputsApi(OutputServiceServicer):
     def __init__(self, service: Service) -> None:
         self._service = service
         self._turns = Turns()
+        self._paging: dict[tuple[str, int | None], _Listing] = {}
 
     def add_to(self, server: grpc.aio.Server) -> list[str]:
         add_OutputServiceServicer_to_server(self, server)
@@ -43,24 +58,38 @@ class OutputsApi(OutputServiceServicer):
         self, request: api.DownloadOutputsRequest, context: Any
     ) -> AsyncIterator[api.DownloadOutputsResponse]:
         async with refusals(context):
-            files, kept, _ = await self._listing(request)
-            parts = _parts(files, kept, request.paths)
+            parts = _parts(await self._listing(request), request.paths)
             while (part := await in_thread(lambda: next(parts, None))) is not None:
                 yield part
 
     async def list_files(self, request: api.ListOutputsRequest) -> api.ListOutputsResponse:
         after = decode_token(request.page_token, str) if request.page_token else ""
-        _, kept, warnings = await self._listing(request)
-        size = min(page_size(request.page_size), _MAX_PAGE_FILES)
-        start = bisect.bisect_right(kept, after, key=lambda each: each.file.path)
-        rest = [each.file for each in kept[start : start + size + 1]]
-        return api.ListOutputsResponse(
-            files=rest[:size],
-            next_page_token=encode_token(rest[size - 1].path) if len(rest) > size else "",
-            warnings=[] if after else warnings,
-        )
+        key = (self._service.job(request.job_id).id, request.attempt or None)
+        listing = (self._paging.get(key) if after else None) or await self._listing(request)
+        outputs, response = listing.outputs, api.ListOutputsResponse()
+        end = start = bisect.bisect_right(outputs, after, key=lambda each: printable(each.path))
+        size_bytes = 0
+        while end < min(len(outputs), start + page_size(request.page_size)):
+            response.files.append(file := outputs[end].to_message())
+            end += 1
+            if (size_bytes := size_bytes + file.ByteSize()) > _MAX_PAGE_BYTES:
+                break
+        if end < len(outputs):
+            response.next_page_token = encode_token(response.files[-1].path)
+            self._keep_for_paging(key, listing)
+        else:
+            self._paging.pop(key, None)
+        response.warnings.extend([] if after else listing.warnings)
+        return response
 
-    async def _listing(self, request: _Request) -> tuple[OutputFiles, list[Kept], list[str]]:
+    def _keep_for_paging(self, key: tuple[str, int | None], listing: _Listing) -> None:
+        if key not in self._paging:
+            asyncio.get_running_loop().call_later(_REUSE_S, self._paging.pop, key, None)
+        self._paging[key] = listing
+        if len(self._paging) > _REUSED_LISTINGS:
+            del self._paging[next(iter(self._paging))]
+
+    async def _listing(self, request: _Request) -> _Listing:
         job = self._service.job(request.job_id)
         only = request.attempt if request.HasField("attempt") else None
         if only is not None and not 1 <= only <= len(job.attempts):
@@ -68,17 +97,18 @@ class OutputsApi(OutputServiceServicer):
             message = f"Job {job.id} has no attempt {only}: it has made {made}, from 1."
             raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
         task = self._service.journal.task(job.id)
-        files = OutputFiles(await in_thread(store_for, task.folder, task.owner))
-        kept, warnings = await self._turns.read(task.owner, lambda: files.listing(only))
-        return files, kept, warnings
+        store = await in_thread(store_for, task.folder, task.owner)
+        outputs, warnings = await self._turns.read(
+            task.owner, lambda: OutputFiles(store).listing(only)
+        )
+        return _Listing(store, outputs, warnings)
 
 
-def _parts(
-    files: OutputFiles, kept: list[Kept], paths: Sequence[str]
-) -> Iterator[api.DownloadOutputsResponse]:
+def _parts(listing: _Listing, paths: Sequence[str]) -> Iterator[api.DownloadOutputsResponse]:
     wanted, found, chosen = {path.rstrip("/") for path in paths}, set[str](), []
-    for each in kept:
-        named = wanted.intersection((each.file.path, *folders_of(each.file.path)))
+    for each in listing.outputs:
+        path = printable(each.path)
+        named = wanted.intersection((path, *folders_of(path)))
         found |= named
         if named or not wanted:
             chosen.append(each)
@@ -86,10 +116,11 @@ def _parts(
         message = f"The job has no output {missing[0][:200]!r}. `yarn-gpu outputs JOB` lists them."
         raise YarnGpuError(message, reason="OUTPUT_NOT_FOUND")
     try:
-        for each in chosen:
-            yield api.DownloadOutputsResponse(file=each.file)
-            for piece in files.read(each):
-                yield api.DownloadOutputsResponse(data=piece)
+        with contextlib.closing(Reader(lambda _place: listing.store, "")) as reader:
+            for each in sorted(chosen, key=lambda output: reading_order(output.entry)):
+                yield api.DownloadOutputsResponse(file=each.to_message())
+                for piece in reader.read(replace(each.entry, path=each.path)):
+                    yield api.DownloadOutputsResponse(data=piece)
     except DamagedError as error:
         raise YarnGpuError(
             f"An output is damaged: {error}. Name the paths of the others.", reason="OUTPUT_DAMAGED"

@@ -47,6 +47,7 @@ class EndReason(StrEnum):
     STORAGE_LOST = "STORAGE_LOST"
     TOKENS_EXPIRING = "TOKENS_EXPIRING"
     AFTER_UNMET = "AFTER_UNMET"
+    FILES_NOT_STORED = "FILES_NOT_STORED"
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +157,15 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True)
+class KeptFiles:
+    """As in the protocol."""
+
+    count: int
+    size_bytes: int
+    unstored_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Training:
     """What a master says of its attempt's training and saving."""
 
@@ -171,6 +181,7 @@ class Training:
     wrote_state: bool = False
     first_step: int = 0
     repeats_steps: bool = False
+    kept_files: KeptFiles | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -322,6 +333,7 @@ class Job:
     checkpoint: Checkpoint | None = None
     choice: Choice | None = None
     fallback: Fallback | None = None
+    kept_files: KeptFiles | None = None
     # As last measured.
     save_s: float | None = None
     resume_request_id: str = ""

@@ -109,6 +109,7 @@ class Lifecycle:
         attempt.fallback, attempt.wrote_state = training.fallback, training.wrote_state
         attempt.first_step, attempt.repeats_steps = training.first_step, training.repeats_steps
         job.progress = training.progress.after(job.progress) if training.progress else job.progress
+        job.kept_files = training.kept_files or job.kept_files
         job.save_s = training.save_s or job.save_s
         job.checkpoint = checkpoint = training.checkpoint or job.checkpoint
         if checkpoint and checkpoint.attempt == attempt.number and checkpoint.name != attempt.saved:

@@ -4,9 +4,9 @@ import click
 
 from yarn_gpu.cli import connection, options, output
 from yarn_gpu.cli.plain import to_plain
-from yarn_gpu.cli.render_checkpoints import size
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.outputs import download_outputs, list_outputs, no_outputs
+from yarn_gpu.units import format_bytes
 
 
 @click.command("outputs")
@@ -32,7 +32,7 @@ def command(
     local: bool,
     as_json: bool,
 ) -> None:
-    """List or download the files that a job left in its output folder.
+    """List or download the files that a job wrote.
 
     With --download, each PATH is a file or a folder to fetch, as listed.
     """
@@ -50,7 +50,10 @@ def command(
     elif path:
         output.show([str(path)])
     elif listing.files:
-        rows = [(f.path, size(f.size_bytes), str(f.attempt), str(f.worker)) for f in listing.files]
+        rows = [
+            (f.path, format_bytes(f.size_bytes), str(f.attempt), str(f.worker))
+            for f in listing.files
+        ]
         output.show(output.table([("PATH", "SIZE", "ATTEMPT", "WORKER"), *rows]))
     else:
         output.note(no_outputs(job_id))

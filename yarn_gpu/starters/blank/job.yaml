@@ -25,7 +25,7 @@ params:
 # checkpoint:                 # with this, the job can be stopped and resumed
 #   every: 10m                # or "500 steps"
 #   keep: 3
-# output_dir: results         # its files are kept; see `yarn-gpu outputs`
+# scratch: [data/]            # not stored; all else that the job writes is in `yarn-gpu outputs`
 # metrics: ['loss (?P<loss>\S+)']   # curves from any program's output; see `yarn-gpu plot`
 
 # sweep:                      # a job for each combination

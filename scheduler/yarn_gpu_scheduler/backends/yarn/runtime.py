@@ -27,6 +27,7 @@ _MODULES = (
     "grpc",
     "hdfs_native",
     "msgspec",
+    "pathspec",
     "pynvml",
     "skein",
     "typing_extensions",

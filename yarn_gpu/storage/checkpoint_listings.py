@@ -1,0 +1,51 @@
+"""The kept folders that belong to a checkpoint. Calls block."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from yarn_gpu.storage.entries import DamagedError, Entry, Origin, is_within, merge
+from yarn_gpu.storage.listings import Header, Listings, Name, resolve
+from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
+
+_THREADS = 4
+
+
+class CheckpointFolders(NamedTuple):
+    # As `entries.merge` gives them.
+    entries: list[Entry]
+    # Beside a save of the library's, the upload of large files may have been cut short.
+    files_left: int
+
+
+def read_folders(checkpoint: Checkpoint, listings: Listings) -> CheckpointFolders:
+    """Raises DamagedError."""
+    if not checkpoint.listings:
+        return CheckpointFolders([], 0)
+    stored = listings.names()
+    names = [resolve(each, stored) for each in checkpoint.listings]
+    if not checkpoint.HasField("step") and not all(name and not name.expired for name in names):
+        raise DamagedError("the list of its files is missing")
+
+    def read(name: Name) -> tuple[int, tuple[Header, list[Entry]]]:
+        try:
+            return name.worker, listings.read(name)
+        except FileNotFoundError:
+            raise DamagedError("the list of its files is missing") from None
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        by_worker = dict(pool.map(read, filter(None, names)))
+    left_out = set(map(os.fsdecode, checkpoint.left_out))
+    return CheckpointFolders(
+        merge(
+            {
+                worker: (
+                    entry
+                    for entry in entries
+                    if entry.origin != Origin.SNAPSHOT and not is_within(entry.path, left_out)
+                )
+                for worker, (_, entries) in by_worker.items()
+            }
+        ),
+        sum(header.files_left for header, _ in by_worker.values()),
+    )

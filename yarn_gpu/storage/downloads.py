@@ -1,0 +1,180 @@
+"""Reads stored files, and lays them out in a local folder as they were. Calls block."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO
+
+from yarn_gpu.storage.entries import DamagedError, Entry, Kind, checked_path, printable
+from yarn_gpu.storage.store import PIECE_BYTES, Opener
+from yarn_gpu.storage.uploads import OnBytes, check_space
+
+_THREADS = 4
+
+
+class Reader:
+    """Reads entries' content. Files of one pack cost one open if they are read in its order."""
+
+    def __init__(self, opener: Opener, job_folder: str) -> None:
+        self._opener = opener
+        self._job_folder = job_folder
+        self._closing = contextlib.ExitStack()
+        self._open: tuple[tuple[str, str], IO[bytes]] | None = None
+        self._position = 0
+
+    def close(self) -> None:
+        self._open = None
+        self._closing.close()
+
+    def read(self, entry: Entry) -> Iterator[bytes]:
+        """In pieces, and never more than the entry's size. Raises DamagedError."""
+        digest, name = hashlib.sha256(), printable(entry.path)
+        try:
+            source = self._seek(entry)
+            for piece in self._take(source, entry.size_bytes):
+                digest.update(piece)
+                yield piece
+            is_longer = entry.offset is None and bool(source.read(1))
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            raise DamagedError(f"{name} is missing") from None
+        except OSError as error:
+            # HDFS keeps checksums of its own, and refuses to read past a bad one.
+            if "checksum" not in str(error).lower():
+                raise
+            raise DamagedError(f"{name} fails HDFS's checksum") from None
+        if is_longer or digest.hexdigest() != entry.sha256:
+            raise DamagedError(f"{name} does not match its checksum")
+
+    def _seek(self, entry: Entry) -> IO[bytes]:
+        place, path = location = entry.place or self._job_folder, checked_path(entry.stored_path)
+        offset = entry.offset or 0
+        if self._open is None or self._open[0] != location or self._position > offset:
+            self.close()
+            self._open = location, self._closing.enter_context(self._opener(place).open(path))
+            self._position = 0
+        for _ in self._take(self._open[1], offset - self._position):
+            pass
+        return self._open[1]
+
+    def _take(self, source: IO[bytes], count: int) -> Iterator[bytes]:
+        while count > 0 and (piece := source.read(min(count, PIECE_BYTES))):
+            count -= len(piece)
+            self._position += len(piece)
+            yield piece
+
+
+def reading_order(entry: Entry) -> tuple[str, str, int, int]:
+    """A sort key that puts the files of each pack together, and others in order of their paths."""
+    if entry.offset is None:
+        return "", entry.path, 0, 0
+    return entry.stored_path, entry.place, entry.offset, entry.size_bytes
+
+
+class Layout:
+    """Creates entries on disk. No entry is written through a link, since links are made last."""
+
+    def __init__(
+        self,
+        entries: Iterable[Entry],
+        local: Callable[[str], Path],
+        link_target: Callable[[Entry], str] = lambda entry: entry.target,
+    ) -> None:
+        """`local` says where a path goes. What is in an entry's way there is replaced."""
+        self._entries = sorted(entries, key=lambda entry: checked_path(entry.path))
+        self._local = local
+        self._link_target = link_target
+        self.files = [entry for entry in self._entries if entry.kind == Kind.FILE]
+
+    def prepare(self) -> None:
+        """Make the folders, and clear the way for the rest."""
+        for entry in self._entries:
+            if entry.kind == Kind.REMOVED:
+                _remove(self._local(entry.path))
+        made: set[str] = set()
+        for entry in self._entries:
+            if entry.kind != Kind.REMOVED:
+                is_folder = entry.kind == Kind.FOLDER
+                self._make_folder(entry.path if is_folder else os.path.dirname(entry.path), made)
+                if not is_folder:
+                    _remove(self._local(entry.path))
+
+    def _make_folder(self, path: str, made: set[str]) -> None:
+        missing = []
+        while path and path not in made:
+            missing.append(path)
+            path = os.path.dirname(path)
+        for each in reversed(missing):
+            folder = self._local(each)
+            if folder.is_symlink() or not folder.is_dir():
+                folder.unlink(missing_ok=True)
+                folder.mkdir()
+            made.add(each)
+
+    def write(self, entry: Entry, pieces: Iterable[bytes], on_bytes: OnBytes) -> None:
+        file = self._local(entry.path)
+        try:
+            with file.open("xb") as out:
+                for piece in pieces:
+                    on_bytes(out.write(piece))
+        except FileExistsError:
+            raise DamagedError(f"its manifest has {printable(entry.path)} twice") from None
+        if entry.mode is not None:
+            file.chmod(entry.mode & 0o777)
+        # Programs find their newest save by its time.
+        with contextlib.suppress(OverflowError):
+            os.utime(file, ns=(entry.modified_ns, entry.modified_ns))
+
+    def finish(self, *, relink: bool = False) -> None:
+        """With `relink`, a copy of a link's target becomes the link again if the target is here."""
+        for entry in self._entries:
+            file = self._local(entry.path)
+            if relink and entry.kind == Kind.FILE and entry.target and self._has_target(entry):
+                file.unlink()
+            elif entry.kind != Kind.LINK:
+                continue
+            try:
+                file.symlink_to(self._link_target(entry))
+            except (FileExistsError, FileNotFoundError, ValueError):
+                raise DamagedError(f"the link {printable(entry.path)} cannot be made") from None
+        # Innermost first, since a folder may be read-only.
+        for entry in reversed(self._entries):
+            if entry.kind == Kind.FOLDER and entry.mode is not None:
+                self._local(entry.path).chmod(entry.mode & 0o1777)
+
+    def _has_target(self, entry: Entry) -> bool:
+        try:
+            found = (self._local(entry.path).parent / self._link_target(entry)).stat()
+        except OSError:
+            return False
+        return (found.st_size, found.st_mtime_ns) == (entry.size_bytes, entry.modified_ns)
+
+
+def fetch(layout: Layout, new_reader: Callable[[], Reader], on_bytes: OnBytes) -> None:
+    """Lay out stored entries in this container, reading several files or packs at once."""
+    needed_bytes = sum(entry.size_bytes for entry in layout.files)
+    check_space(Path.cwd(), shutil.disk_usage(Path.cwd()).free, needed_bytes, "the checkpoint")
+
+    def fetch_group(entries: list[Entry]) -> None:
+        with contextlib.closing(new_reader()) as reader:
+            for entry in entries:
+                layout.write(entry, reader.read(entry), on_bytes)
+
+    ordered = sorted(layout.files, key=reading_order)
+    groups = itertools.groupby(ordered, lambda entry: reading_order(entry)[:2])
+    layout.prepare()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(fetch_group, (list(group) for _, group in groups)))
+    layout.finish(relink=True)
+
+
+def _remove(path: Path) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    else:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()

@@ -1,0 +1,166 @@
+"""Uploads local files to a store, for checkpoints and kept folders alike. Calls block."""
+
+import errno
+import hashlib
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from yarn_gpu.storage.entries import Entry, printable
+from yarn_gpu.storage.store import PIECE_BYTES, Store, file_of
+from yarn_gpu.units import format_size
+
+# Hears how many more bytes have moved. Called from several threads.
+OnBytes = Callable[[int], None]
+# What became of each file of one upload, by path.
+Uploaded = dict[str, Entry | OSError]
+
+# HDFS takes about as long to create and close a file as to write this much, so smaller ones are
+# packed.
+SMALL_BYTES = 4 << 20
+_PACK_BYTES = 32 << 20
+_PACK_FILES = 4000
+# Each open file on HDFS buffers several megabytes, so few large ones are sent at once.
+_LARGE_THREADS = 4
+_SMALL_THREADS = 16
+
+
+class ChangedError(OSError):
+    """The job changed or deleted a file while it was being read."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(f"{printable(path)} changed while it was being stored")
+
+
+class Source(NamedTuple):
+    """A local file, and what its entry will say if the file stays as it is."""
+
+    file: str
+    entry: Entry
+    # A log may grow meanwhile. Only the part that the entry covers is stored.
+    may_grow: bool = False
+
+
+class Uploader:
+    """Runs uploads in parallel. Small ones never wait behind large ones."""
+
+    def __init__(self, on_bytes: OnBytes) -> None:
+        self._on_bytes = on_bytes
+        self._large = ThreadPoolExecutor(_LARGE_THREADS)
+        self._packs = ThreadPoolExecutor(_LARGE_THREADS)
+        self._small = ThreadPoolExecutor(_SMALL_THREADS)
+
+    def submit(self, work: Callable[[], Uploaded], sources: Sequence[Source]) -> Future[Uploaded]:
+        """Run `work`, which uploads `sources`, in the threads that suit their size."""
+        if sum(source.entry.size_bytes for source in sources) < SMALL_BYTES:
+            return self._small.submit(work)
+        return (self._packs if len(sources) > 1 else self._large).submit(work)
+
+    def upload(self, store: Store, folder: str, name: str, sources: Sequence[Source]) -> Uploaded:
+        """Store one file, or several as a pack, as `name` in `folder`. Entries get that name.
+
+        A local file's error is that file's result. An error of the store is raised.
+        """
+        size_bytes = sum(source.entry.size_bytes for source in sources)
+        check_space(store.url, store.free_bytes(), size_bytes, "the upload")
+        results: Uploaded = {}
+
+        def pieces() -> Iterator[bytes]:
+            offset = 0
+            for source in sources:
+                start, digest, path = offset, hashlib.sha256(), source.entry.path
+                try:
+                    for piece in read_source(source):
+                        digest.update(piece)
+                        offset += len(piece)
+                        self._on_bytes(len(piece))
+                        yield piece
+                except OSError as error:
+                    results[path] = error
+                    if len(sources) == 1:
+                        raise _AbandonedError from None
+                else:
+                    results[path] = replace(
+                        source.entry,
+                        sha256=digest.hexdigest(),
+                        stored_path=name,
+                        offset=start if len(sources) > 1 else None,
+                    )
+
+        try:
+            store.create_from(f"{folder}/{name}" if folder else name, file_of(pieces()))
+        except _AbandonedError:
+            return results
+        # Empty files move no bytes, but storing them is progress too.
+        self._on_bytes(1)
+        return results
+
+    def checksum(self, source: Source) -> str:
+        digest = hashlib.sha256()
+        for piece in read_source(source):
+            digest.update(piece)
+            self._on_bytes(len(piece))
+        return digest.hexdigest()
+
+    def close(self) -> None:
+        for pool in (self._large, self._packs, self._small):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _AbandonedError(Exception):
+    """Ends the upload of a file that could not be read, so that the store keeps nothing of it."""
+
+
+def batches(sources: Iterable[Source], *, pack: bool = True) -> Iterator[list[Source]]:
+    """The sources of each upload: a pack of small files, or one file."""
+    batch: list[Source] = []
+    size_bytes = 0
+    for source in sources:
+        if not pack or source.entry.size_bytes >= SMALL_BYTES:
+            yield [source]
+            continue
+        batch.append(source)
+        size_bytes += source.entry.size_bytes
+        if size_bytes >= _PACK_BYTES or len(batch) >= _PACK_FILES:
+            yield batch
+            batch, size_bytes = [], 0
+    if batch:
+        yield batch
+
+
+def read_source(source: Source) -> Iterator[bytes]:
+    """In pieces. Raises ChangedError unless they are the content that the entry describes."""
+    entry = source.entry
+
+    def check(found: os.stat_result) -> None:
+        same = (found.st_size, found.st_mtime_ns) == (entry.size_bytes, entry.modified_ns)
+        grown = source.may_grow and found.st_size > entry.size_bytes
+        if not (stat.S_ISREG(found.st_mode) and (same or grown)):
+            raise ChangedError(entry.path)
+
+    try:
+        # Without O_NONBLOCK, a pipe that has taken the file's place would hang us.
+        descriptor = os.open(source.file, os.O_RDONLY | os.O_NONBLOCK)
+    except (FileNotFoundError, NotADirectoryError):
+        raise ChangedError(entry.path) from None
+    try:
+        left = entry.size_bytes
+        while left:
+            check(os.fstat(descriptor))
+            if not (piece := os.read(descriptor, min(left, PIECE_BYTES))):
+                raise ChangedError(entry.path)
+            left -= len(piece)
+            yield piece
+        check(os.fstat(descriptor))
+    finally:
+        os.close(descriptor)
+
+
+def check_space(where: object, free_bytes: int | None, needed_bytes: int, what: str) -> None:
+    if free_bytes is not None and free_bytes < needed_bytes:
+        needed, free = format_size(-(-needed_bytes >> 20)), format_size(free_bytes >> 20)
+        raise OSError(errno.ENOSPC, f"{what} needs {needed}, and {where} has {free} free")

@@ -1,0 +1,54 @@
+"""YARN_GPU_CHECKPOINT_DIR: where a command that does not use the library keeps its state.
+
+Programs write the path into their files, so it has one spelling on every node and in every attempt.
+It is a link into a container. Workers of one node therefore share it, and the first one keeps it.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class CheckpointDir:
+    def __init__(self, job_id: str, allocation: int) -> None:
+        self.path = Path(f"/tmp/yarn-gpu-{job_id}/checkpoint")
+        self.target = Path(f"checkpoint-{allocation}").absolute()
+        self.is_keeper = False
+        self._held: int | None = None
+
+    def link(self) -> None:
+        folder = self.path.parent
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.is_symlink() or folder.stat().st_uid != os.getuid():
+            raise OSError(f"{folder} belongs to another user")
+        if self._held is None:
+            # Kept open: systemd leaves a locked folder alone when it clears old files out of /tmp.
+            self._held = os.open(folder, os.O_RDONLY)
+            fcntl.flock(self._held, fcntl.LOCK_SH)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (self.path.exists() and self.path.resolve().name == self.target.name):
+                self.target.mkdir()
+                self.path.unlink(missing_ok=True)
+                self.path.symlink_to(self.target)
+                self.is_keeper = True
+
+    def unlink(self) -> None:
+        with contextlib.suppress(OSError):
+            if self.is_keeper and self.path.readlink() == self.target:
+                shutil.rmtree(self.path.parent)
+
+
+def newest_match(matches: Iterable[Path]) -> Path | None:
+    """By time, then by the numbers in the name. A folder is as new as its newest file."""
+
+    def age(path: Path) -> tuple[int, list[int]]:
+        files = [file for file in (path, *path.rglob("*")) if file.is_file()]
+        modified_ns = max((file.stat().st_mtime_ns for file in files), default=0)
+        return modified_ns, [int(number) for number in re.findall(r"[0-9]+", path.name)]
+
+    return max(matches, key=age, default=None)

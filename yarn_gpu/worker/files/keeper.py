@@ -1,0 +1,295 @@
+"""Stores one worker's kept folders in the job folder, again and again. Calls block.
+
+Several moments may be stored at once, each from a thread of its own, so that a checkpoint never
+waits for a large upload that it does not need.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from urllib.parse import quote
+
+from msgspec.structs import replace
+
+from yarn_gpu.storage.entries import Entry, Kind, top_of
+from yarn_gpu.storage.listings import Header, Listings, Name, content_folder, latest, resolve
+from yarn_gpu.storage.store import retried
+from yarn_gpu.storage.uploads import SMALL_BYTES, Source, Uploaded, Uploader, batches
+from yarn_gpu.v1.checkpoint_pb2 import ListingId
+from yarn_gpu.worker.files import names
+from yarn_gpu.worker.files.copies import Copies
+from yarn_gpu.worker.files.folders import Folders, Found, State
+
+_EDITION_EVERY_S = 1.0
+# Someone may still be downloading content that a running job has just replaced.
+_GARBAGE_AGE_S = 120.0
+# Linux stamps files with a coarse clock. After this long, another write gets another time.
+_CLOCK_TICK_S = 0.02
+
+
+@dataclass
+class Moment:
+    """The folders at one time, on their way to the store."""
+
+    id: ListingId
+    state: State
+    copies: Copies
+    # Set once a listing has its small files, or the upload has failed.
+    has_listing: threading.Event = field(default_factory=threading.Event)
+
+
+class Stored(NamedTuple):
+    entries: list[Entry]
+    # Of local files. The listing has such a file as it was stored before, if it was.
+    errors: dict[str, OSError]
+
+
+class Keeper:
+    def __init__(
+        self,
+        listings: Listings,
+        uploader: Uploader,
+        folders: Folders,
+        owner: ListingId,
+        restored: Mapping[str, tuple[Found, Entry]],
+    ) -> None:
+        """`owner` has the attempt and the worker."""
+        self._store = listings.store
+        self._listings = listings
+        self._uploader = uploader
+        self._folders = folders
+        self._attempt = owner.attempt
+        self._worker = owner.worker
+        self._lock = threading.Condition()
+        # By path, the last version that is in the store, and the one that is being uploaded.
+        self._stored = dict(restored)
+        self._uploading: dict[str, tuple[Found, Future[Uploaded]]] = {}
+        self._numbers, self._editions, self._names = (itertools.count(1) for _ in range(3))
+        self._open_moments = 0
+        # Our listings with the content of each, and the newest in full.
+        self._written: dict[Name, set[str]] = {}
+        self._newest: tuple[Name, Header, list[Entry]] | None = None
+        self._in_checkpoints: list[ListingId] = []
+        # Content that we uploaded, and since when no listing has needed it.
+        self._content: dict[str, float | None] = {}
+
+    def unstored(self, state: State) -> list[str]:
+        with self._lock:
+            return [path for path, found in state.items() if self._lacks(path, found)]
+
+    def _lacks(self, path: str, found: Found) -> bool:
+        return found.is_file and self._stored.get(path, (None,))[0] != found
+
+    def begin(self, state: State, copies: Copies | None = None) -> Moment:
+        """Give the state its place in the order of listings. Follow with `store` or `end`."""
+        with self._lock:
+            self._open_moments += 1
+            number = next(self._numbers)
+        listing = ListingId(attempt=self._attempt, worker=self._worker, number=number)
+        return Moment(listing, state, copies or Copies(state, self._folders.file))
+
+    def end(self, moment: Moment) -> None:
+        moment.has_listing.set()
+        with self._lock:
+            self._open_moments -= 1
+            self._lock.notify_all()
+
+    def store(
+        self,
+        moment: Moment,
+        header: Header,
+        skip: Sequence[str] = (),
+        *,
+        for_checkpoint: bool = False,
+    ) -> Stored:
+        """Upload what is new but `skip`, and write the listing. Raises an error of the store.
+
+        A listing that is `for_checkpoint` is the master's to prune.
+        """
+        try:
+            if for_checkpoint:
+                self._in_checkpoints.append(moment.id)
+            return self._store_moment(moment, header, set(skip))
+        finally:
+            self.end(moment)
+
+    def _store_moment(self, moment: Moment, header: Header, skip: set[str]) -> Stored:
+        with self._lock:
+            entries, uploads = self._plan(moment, skip)
+        errors: dict[str, OSError] = {}
+        count, due_s = 0, time.monotonic() + _EDITION_EVERY_S
+        while uploads:
+            for upload in wait(uploads, _EDITION_EVERY_S, FIRST_COMPLETED).done:
+                results = upload.result()
+                for path, uploaded_as in uploads.pop(upload):
+                    if isinstance(result := results[uploaded_as], OSError):
+                        errors[path] = result
+                    else:
+                        entries[path] = self._note_stored(path, moment.state[path], result)
+            left = [path for paths in uploads.values() for path, _ in paths]
+            is_awaited = not moment.has_listing.is_set() and not any(
+                p in moment.copies for p in left
+            )
+            is_due = time.monotonic() >= due_s or (is_awaited and count == 0 and moment.copies.any)
+            if uploads and is_due:
+                edition = replace(header, files_left=len(left) + len(errors) + len(skip))
+                self._write(moment, edition, entries)
+                # Ever more seldom, so that a long upload costs few listings.
+                count += 1
+                due_s = time.monotonic() + _EDITION_EVERY_S * 2**count
+                if is_awaited:
+                    moment.has_listing.set()
+        listed = self._write(moment, replace(header, files_left=len(errors) + len(skip)), entries)
+        return Stored(listed, errors)
+
+    def _plan(
+        self, moment: Moment, skip: set[str]
+    ) -> tuple[dict[str, Entry], dict[Future[Uploaded], list[tuple[str, str]]]]:
+        """The entries so far, and for each upload the paths that wait for it with their sources."""
+        entries: dict[str, Entry] = {}
+        uploads: dict[Future[Uploaded], list[tuple[str, str]]] = {}
+        groups: dict[tuple[str, bool], list[Source]] = {}
+        # Hard links, and links that were followed, are one file.
+        first_paths: dict[tuple[int, int, int], str] = {}
+        twins: dict[str, list[str]] = {}
+        self._uploading = {p: each for p, each in self._uploading.items() if not each[1].done()}
+        for path, found in moment.state.items():
+            known = self._stored.get(path)
+            if known and (known[0] == found or (found.is_file and known[1].kind == Kind.FILE)):
+                entries[path] = known[1]
+            elif not found.is_file:
+                entries[path] = found.entry(path, self._folders.origin(path, found))
+            if not self._lacks(path, found) or path in skip:
+                continue
+            running = self._uploading.get(path)
+            if running and running[0] == found and path not in moment.copies:
+                uploads.setdefault(running[1], []).append((path, path))
+                continue
+            identity = (found.inode, found.size_bytes, found.modified_ns)
+            if found.size_bytes >= SMALL_BYTES and first_paths.setdefault(identity, path) != path:
+                twins.setdefault(first_paths[identity], []).append(path)
+                continue
+            # Files that the job rewrites get packs of their own, which are soon garbage as a whole.
+            groups.setdefault((top_of(path), bool(known)), []).append(moment.copies.source(path))
+        large = [e for _, e in self._stored.values() if e.size_bytes >= SMALL_BYTES]
+        self._stored = {path: known for path, known in self._stored.items() if path in moment.state}
+        for batch in _smallest_first(groups):
+            upload = self._uploader.submit(functools.partial(self._upload, batch, large), batch)
+            uploads[upload] = []
+            for path in (source.entry.path for source in batch):
+                self._uploading[path] = (moment.state[path], upload)
+                uploads[upload] += [(each, path) for each in (path, *twins.get(path, ()))]
+        return entries, uploads
+
+    def _upload(self, batch: list[Source], large: list[Entry]) -> Uploaded:
+        first = batch[0].entry
+        if max(source.entry.modified_ns for source in batch) / 1e9 > time.time() - _CLOCK_TICK_S:
+            time.sleep(_CLOCK_TICK_S)
+        # It may only have been renamed, touched or saved again as it was.
+        if same_size := [entry for entry in large if entry.size_bytes == first.size_bytes]:
+            try:
+                checksum = self._uploader.checksum(batch[0])
+            except OSError as error:
+                return {first.path: error}
+            if same := next((entry for entry in same_size if entry.sha256 == checksum), None):
+                return {first.path: same}
+        label = "pack" if len(batch) > 1 else quote(os.fsencode(names.name_of(first.path)))[:80]
+
+        def try_once() -> Uploaded:
+            # Under a new name each time, since a try whose reply was lost may have worked.
+            name = f"{content_folder(self._attempt, self._worker)}/{next(self._names)}-{label}"
+            with self._lock:
+                self._content[name] = None
+            return self._uploader.upload(self._store, "", name, batch)
+
+        return retried(try_once)
+
+    def _note_stored(self, path: str, found: Found, content: Entry) -> Entry:
+        with self._lock:
+            origin = self._folders.origin(path, found)
+            before = self._stored.get(path, (None, Entry("")))[1]
+            # A new link to a file changes its status, but is no write.
+            if (before.sha256, before.modified_ns) == (content.sha256, found.modified_ns):
+                origin = before.origin
+            entry = replace(
+                found.entry(path, origin),
+                sha256=content.sha256,
+                stored_path=content.stored_path,
+                offset=content.offset,
+            )
+            self._stored[path] = (found, entry)
+            return entry
+
+    def _write(self, moment: Moment, header: Header, by_path: dict[str, Entry]) -> list[Entry]:
+        entries = [by_path[path] for path in sorted(by_path)]
+        with self._lock:
+            is_same = not (entries or header.warnings or header.files_left)
+            if self._newest:
+                is_same = (replace(self._newest[1], stored={}), self._newest[2]) == (
+                    header,
+                    entries,
+                )
+            # A listing of a moment before this one could yet come, and would then stand for it.
+            if is_same and self._open_moments == 1:
+                return entries
+        self._write_as(moment.id.number, header, entries)
+        return entries
+
+    def _write_as(self, number: int, header: Header, entries: list[Entry]) -> None:
+        name = Name(self._attempt, self._worker, number, next(self._editions))
+        retried(lambda: self._listings.write(name, header, entries))
+        with self._lock:
+            self._written[name] = set().union(*header.stored.values())
+            if self._newest is None or name > self._newest[0]:
+                self._newest = (name, header, entries)
+
+    def repeat_as(self, listing: ListingId) -> None:
+        """Make the newest listing that of an earlier moment too."""
+        with self._lock:
+            # Or that moment's own upload could write a later edition.
+            self._lock.wait_for(lambda: not self._open_moments)
+        if self._newest and self._newest[0].number > listing.number:
+            self._write_as(listing.number, *self._newest[1:])
+
+    def collect_garbage(self, *, at_end: bool = False) -> None:
+        """Remove our listings that were replaced, and then the content that only they needed."""
+        now_s = time.monotonic()
+        with self._lock:
+            if not self._lock.wait_for(lambda: not self._open_moments, None if at_end else 0):
+                return
+            needed = {resolve(each, self._written) for each in self._in_checkpoints}
+            needed.update(latest(self._written))
+            replaced = [name for name in self._written if name not in needed]
+            content = {entry.stored_path for _, entry in self._stored.values()}
+            content.update(*(self._written[name] for name in needed if name))
+            for path, since_s in self._content.items():
+                self._content[path] = None if path in content else since_s or now_s
+            age_s = 0 if at_end else _GARBAGE_AGE_S
+            garbage = [p for p, at_s in self._content.items() if at_s and now_s - at_s >= age_s]
+        # What cannot be removed now is tried again, and in the end goes with the job folder.
+        with contextlib.suppress(OSError):
+            for name in replaced:
+                self._store.remove(name.path)
+                with self._lock:
+                    self._written.pop(name, None)
+            for path in garbage:
+                self._store.remove(path)
+                with self._lock:
+                    self._content.pop(path, None)
+
+
+def _smallest_first(groups: Mapping[tuple[str, bool], list[Source]]) -> Iterator[list[Source]]:
+    """So that a stop which cuts the upload short loses the fewest files."""
+    found = (
+        batch
+        for sources in groups.values()
+        for batch in batches(sorted(sources, key=lambda source: source.entry.path))
+    )
+    yield from sorted(found, key=lambda batch: max(each.entry.size_bytes for each in batch))

@@ -1,0 +1,102 @@
+"""Brings a checkpoint back onto a worker, before the barrier. Calls block."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from yarn_gpu.storage.checkpoint_files import entries_of, merged_entries_of
+from yarn_gpu.storage.checkpoint_listings import read_folders
+from yarn_gpu.storage.downloads import Layout, Reader, fetch
+from yarn_gpu.storage.entries import (
+    CHECKPOINT,
+    OUTPUT,
+    WORK,
+    Entry,
+    Kind,
+    Origin,
+    printable,
+    top_of,
+    tree_for,
+)
+from yarn_gpu.storage.listings import Listings
+from yarn_gpu.storage.store import open_store
+from yarn_gpu.storage.uploads import OnBytes
+from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.worker.files.folders import Folders, Found, State
+
+
+@dataclass
+class Restored:
+    """What an attempt starts with."""
+
+    # By kept path: what is on disk, and the entry that it came from.
+    kept: dict[str, tuple[Found, Entry]] = field(default_factory=dict)
+    # The files of a save of the library's, which lie in a folder of their own.
+    saved: dict[str, Entry] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def state(self) -> State:
+        return {path: found for path, (found, _) in self.kept.items()}
+
+
+def restore(
+    checkpoint: Checkpoint,
+    task: Task,
+    worker: int,
+    folders: Folders,
+    save_folder: Path | None,
+    on_bytes: OnBytes,
+    *,
+    keeps_checkpoint_dir: bool,
+) -> Restored:
+    """Into fresh folders. A save of the library's has a `save_folder`. Raises DamagedError."""
+    restored = Restored()
+    own = merged_entries_of(checkpoint)
+    kept, files_left = read_folders(checkpoint, Listings(open_store(task.folder)))
+    if files_left and worker == 0:
+        restored.warnings.append(
+            f"got checkpoint {checkpoint.name} without the last changes to {files_left:,} files "
+            "of its working and output folders, whose upload was cut short."
+        )
+    if checkpoint.workers not in (0, len(task.nodes)):
+        differing = next((entry for entry in (*own, *kept) if entry.worker is not None), None)
+        if differing and worker == 0:
+            restored.warnings.append(
+                f"and the others got worker 0's version of {printable(differing.path)[:300]}, "
+                f"since the {checkpoint.workers} workers that saved {checkpoint.name} each had "
+                f"their own, and now there are {len(task.nodes)}."
+            )
+        worker = 0
+    if not save_folder:
+        kept += (replace(entry, path=f"{CHECKPOINT}/{entry.path}") for entry in own)
+    tops = (WORK, OUTPUT, CHECKPOINT) if keeps_checkpoint_dir else (WORK, OUTPUT)
+    tree = {path: e for path, e in tree_for(kept, worker).items() if top_of(path) in tops}
+    if checkpoint.attempt == 0:
+        # It is another job's, whose files must not replace this job's code.
+        tree = {p: e for p, e in tree.items() if not _is_code(e, folders.local(p))}
+
+    def lay_out(entries: Iterable[Entry], local: Callable[[str], Path]) -> None:
+        layout = Layout(entries, local, lambda entry: folders.link_target(entry, local(entry.path)))
+        fetch(layout, lambda: Reader(open_store, task.folder), on_bytes)
+
+    lay_out(tree.values(), folders.local)
+    if save_folder:
+        # The other workers' versions are there too, under the names that a download gives them.
+        shown = [*entries_of(checkpoint), *(entry for entry in own if entry.worker is not None)]
+        restored.saved = tree_for(shown, worker)
+        save_folder.mkdir()
+        lay_out(restored.saved.values(), save_folder.joinpath)
+    folders.expect(tree)
+    for path, found in folders.scan().items():
+        if path in tree:
+            restored.kept[path] = (found, replace(tree[path], origin=Origin.RESTORED, worker=None))
+    return restored
+
+
+def _is_code(entry: Entry, file: Path) -> bool:
+    return os.path.lexists(file) and not (entry.kind == Kind.FOLDER and file.is_dir())

@@ -1,0 +1,85 @@
+"""The operator's limit on what a worker stores of its working folder, and advice on large ones."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from yarn_gpu.storage.entries import WORK, folders_of, printable, top_of
+from yarn_gpu.units import format_bytes
+from yarn_gpu.worker.files.folders import State
+
+_DATA_FOLDER = re.compile(r"(^|[-_.])(data|datasets?|downloads?|raw|corpus|cache)($|[-_.])", re.I)
+_DATA_FILE = re.compile(r"\.(zip|gz|tgz|bz2|xz|zst|parquet|arrow|tfrecords?|jpe?g|wav|flac)$", re.I)
+_LARGE_BYTES = 50 << 20
+_LARGE_FILES = 10_000
+_NAMED_FOLDERS = 3
+
+
+class SizeLimit(NamedTuple):
+    """The output folder and the checkpoint folder do not count. 0 means no limit."""
+
+    max_bytes: int
+    max_files: int
+
+    def apply(self, state: State) -> tuple[State, str]:
+        """What is stored, newest files first; and if that is not all, a sentence that says so."""
+        files = _working_files(state)
+        bytes_left, files_left = self.max_bytes or float("inf"), self.max_files or float("inf")
+        if sum(files.values()) <= bytes_left and len(files) <= files_left:
+            return state, ""
+        within = dict(state)
+        for path in sorted(files, key=lambda path: state[path].changed_ns, reverse=True):
+            if files[path] <= bytes_left and files_left >= 1:
+                bytes_left, files_left = bytes_left - files[path], files_left - 1
+            else:
+                del within[path]
+        sizes, counts = _by_top_folder(files)
+        largest = (counts if files_left < 1 else sizes).most_common(_NAMED_FOLDERS)
+        named = ", ".join(_describe(name, sizes[name], counts[name]) for name, _ in largest)
+        return within, (
+            f"wrote more in its working folder than the limit of {format_bytes(self.max_bytes)} "
+            f"and {self.max_files:,} files, so only the newest files are stored. The largest: "
+            f"{named}. List what need not be kept under `scratch`."
+        )
+
+
+def downloaded_data(state: State) -> str:
+    """A sentence about the largest folder that looks like a data set; or ""."""
+    sizes, counts = Counter[str](), Counter[str]()
+    for path, size_bytes in _working_files(state).items():
+        folders = [folder for folder in folders_of(path) if "/" in folder]
+        named = (folder for folder in folders if _DATA_FOLDER.search(folder.rpartition("/")[2]))
+        if folder := next(named, folders[0] if folders and _DATA_FILE.search(path) else ""):
+            sizes[folder] += size_bytes
+            counts[folder] += 1
+    for folder, size_bytes in sizes.most_common():
+        if size_bytes >= _LARGE_BYTES or counts[folder] >= _LARGE_FILES:
+            name = f"{folder.partition('/')[2]}/"
+            return (
+                f"is storing {_describe(name, size_bytes, counts[folder])}, which looks like "
+                "downloaded data. If it need not be kept, list it under `scratch`."
+            )
+    return ""
+
+
+def _working_files(state: State) -> dict[str, int]:
+    return {
+        path: found.size_bytes
+        for path, found in state.items()
+        if found.is_file and top_of(path) == WORK
+    }
+
+
+def _by_top_folder(files: Mapping[str, int]) -> tuple[Counter[str], Counter[str]]:
+    sizes, counts = Counter[str](), Counter[str]()
+    for path, size_bytes in files.items():
+        name, slash, _ = path.partition("/")[2].partition("/")
+        sizes[name + slash] += size_bytes
+        counts[name + slash] += 1
+    return sizes, counts
+
+
+def _describe(name: str, size_bytes: int, count: int) -> str:
+    files = f" in {count:,} files" if count > 1 else ""
+    return f"{printable(name)[:200]} ({format_bytes(size_bytes)}{files})"
