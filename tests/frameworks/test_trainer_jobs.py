@@ -58,6 +58,7 @@ def test_a_job_stopped_past_its_best_step_takes_a_new_rate_and_ends_with_the_bes
     for rank in range(2):
         assert numbers(cluster, job, "weight", rank=rank) == weights
         assert numbers(cluster, job, "final", rank=rank) == [1]
+    assert "out/checkpoint-4/model.safetensors" in cluster.run("outputs", job).stdout
 
 
 def test_a_new_job_that_would_train_nothing_fails_and_says_how_to_take_the_weights(cluster):
@@ -118,3 +119,20 @@ def test_a_pretrained_model_stopped_twice_ends_as_if_never_stopped(cluster, tmp_
         )
     assert len(endings[0]) == 2
     assert endings[0] == endings[1]
+
+
+@pytest.mark.extended
+def test_the_check_for_an_empty_output_folder_passes_although_logs_came_back(cluster):
+    # It writes a log into the folder, and none of the Trainer's own checkpoints.
+    script = FILES["train.py"].replace("load_best_model_at_end=True", 'save_strategy="no"')
+    script = script.replace("trainer.train()", 'open("out/log", "a").close(); trainer.train()')
+    job = cluster.submit(
+        "python train.py out 0.25 60", {"train.py": script}, env={"SLOW": "1"}, checkpoint={}
+    )
+    stop_past_the_best(cluster, job, "out")
+    cluster.client.resume(job)
+    cluster.succeeds(job)
+    assert numbers(cluster, job, "weight") == [step / 4 for step in range(60)]
+    listed = cluster.run("outputs", job).stdout
+    assert "out/log" in listed
+    assert "checkpoint-" not in listed
