@@ -3,6 +3,7 @@
 import importlib.util
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import need
@@ -43,17 +44,22 @@ def uninterrupted(tmp_path_factory):
     ],
 )
 def test_a_script_that_is_suspended_in_mid_epoch_ends_as_if_never_stopped(
-    cluster, uninterrupted, arguments, keys
+    cluster, uninterrupted, tmp_path, arguments, keys
 ):
     job = cluster.submit(
         f"python train.py 3 $((YARN_GPU_ATTEMPT == 1)) {arguments}",
         {"train.py": SCRIPT.read_text()},
-        checkpoint={},
+        checkpoint={
+            "every": "7 steps",
+            "keep": 10,
+            "best": {"metric": "val_loss", "direction": "min"},
+        },
         env={"OMP_NUM_THREADS": "1"},
         **keys,
     )
     cluster.until_printed(job, "step 2 ")
-    assert 0 < suspend(cluster, job)["checkpoint"]["step"] < 36
+    stop = suspend(cluster, job)["checkpoint"]["step"]
+    assert 0 < stop < 36
     assert not any(line.startswith("weights") for line in cluster.lines(job))
     cluster.client.resume(job)
     status = cluster.succeeds(job)
@@ -63,3 +69,10 @@ def test_a_script_that_is_suspended_in_mid_epoch_ends_as_if_never_stopped(
     curves = {series.name: series for series in get_metrics(cluster.client, job).series}
     assert curves["val_loss"].steps == [12, 24, 36]
     assert curves["loss"].steps == list(range(1, 37))
+    # Only the weights that earned a score have it.
+    checkpoints = cluster.client.list_checkpoints(job).checkpoints
+    scored = {each.step: "val_loss" in dict(each.metrics) for each in checkpoints}
+    assert scored == {step: step % 12 == 0 for step in (stop, 7, 12, 14, 21, 24, 28, 35, 36)}
+    outputs = Path(cluster.run("outputs", job, "--download", tmp_path).stdout.strip())
+    assert f"weights {(outputs / 'weights.txt').read_text().strip()}" in uninterrupted
+    assert [file.name for file in outputs.rglob("*.ckpt")] == ["epoch=2-step=36.ckpt"]
