@@ -155,7 +155,7 @@ class _Files:
     async def capture(self, part, on_noted):
         on_noted()
 
-    def settled(self, save, published):
+    def settled(self, save, order):
         pass
 
     save_settled = settled

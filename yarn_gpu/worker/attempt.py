@@ -17,6 +17,7 @@ from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.adapters import Adapters
 from yarn_gpu.worker.files.captures import Captures
 from yarn_gpu.worker.files.job_files import JobFiles
+from yarn_gpu.worker.files.watcher import Watcher
 from yarn_gpu.worker.gpu_watch import GpuWatch
 from yarn_gpu.worker.library import Library
 from yarn_gpu.worker.log import Log
@@ -66,8 +67,9 @@ class Attempt:
         )
         self.log.on_line = self._patterns.hear if setting.spec.metrics else None
         self._files = JobFiles(setting, start.attempt, report, changed, on_bytes, self.log.mask)
-        self._captures = Captures(setting, self._files, shims, report, changed)
-        self._captures.on_signal = self._signal_ranks
+        self._watcher = Watcher(self._files, shims, setting.policy.every_s, report, changed)
+        self._captures = Captures(setting, self._files, self._watcher)
+        self._watcher.on_signal = self._signal_ranks
         self._saves = Saves(self._files, self._captures, report, changed)
         facts = {
             "step": restored.step if restored else 0,
@@ -82,9 +84,9 @@ class Attempt:
             scratch, facts, self._saves, self._recorder, report.library, changed, self.log.mask
         )
         self._ranks = Ranks(setting, shims, self.log, report, self._ranks_changed)
-        shims.on_crashed = self._captures.rank_crashed
-        shims.before_terminating = self._captures.before_terminating
-        shims.before_killing = self._captures.before_killing
+        shims.on_crashed = self._watcher.rank_crashed
+        shims.before_terminating = self._watcher.before_terminating
+        shims.before_killing = self._watcher.before_killing
         self._started = asyncio.Event()
         self._order = wire.WorkerOrder()
         self._signalled: list[int] = []
@@ -125,7 +127,7 @@ class Attempt:
             # Or `train && release` would take the exit for the end of training.
             if self._shims.hold_shells():
                 self.library.on_all_closed = self._ranks.end_well
-        self._captures.obey(order)
+        self._watcher.obey(order)
         if order.want_stacks and self._stacks is None:
             self._stacks = asyncio.create_task(
                 self.library.report_stacks(lambda rank, text: self.log.add(rank, "stderr", text))
@@ -154,7 +156,7 @@ class Attempt:
         self._signalled = self._shims.ask_to_stop(number)
 
     async def _serve_stops(self) -> None:
-        await self._captures.keep_serving()
+        await self._watcher.keep_serving()
         # The shells around the signalled programs are held, so no exit of a rank tells of these.
         if self._signalled:
             while any(map(is_alive, self._signalled)):

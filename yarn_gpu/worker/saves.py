@@ -81,13 +81,12 @@ class Saves:
     def obey(self, order: wire.WorkerOrder) -> None:
         for key in map(key_of, order.open_saves):
             self._open(key)
-        for settled, good in ((order.published_saves, True), (order.failed_saves, False)):
-            for key in map(key_of, settled):
-                if save := self._saves.pop(key, None):
-                    settle = self._captures.settled if key.capture else self._files.save_settled
-                    settle(save.part.id, published=good)
-                    self._settled.set()
-                    self._publish()
+        for key in map(key_of, (*order.published_saves, *order.failed_saves)):
+            if save := self._saves.pop(key, None):
+                settle = self._captures.settled if key.capture else self._files.save_settled
+                settle(save.part.id, order)
+                self._settled.set()
+                self._publish()
         self._lone_saver, self._stopping = order.lone_saver, order.fence.stops
         self._everyone_attached = order.all_attached
         if order.release:

@@ -173,7 +173,9 @@ class JobFiles:
                 return
             # Under the lock, so that listings are numbered in the order of their looks.
             moment = self.keeper.begin(self.listed(self.state))
-            being_saved = [path for path in self._writing if not self.detector.is_stream(path)]
+            being_saved = [
+                path for path in self._writing if not self.detector.open_files.is_stream(path)
+            ]
         try:
             self.keeper.store(moment, self.header(), skip=being_saved)
         except OSError as error:
@@ -246,9 +248,9 @@ class JobFiles:
             moment.has_listing.wait(_LISTING_WAIT_S)
             part.listing.CopyFrom(moment.id)
 
-    def save_settled(self, save: wire.SaveId, *, published: bool) -> None:
+    def save_settled(self, save: wire.SaveId, order: wire.WorkerOrder) -> None:
         share = self._unpublished.pop((save.step, save.repeat), None)
-        if published and share is not None:
+        if share is not None and save in order.published_saves:
             self._last_save = {path: (None, entry) for path, (_, entry) in share.items()}
 
     async def finish(self, *, finished: bool, ends_with_save: bool) -> None:

@@ -1,0 +1,166 @@
+"""When a plain program counts as being between two saves, under a fake clock."""
+
+import os
+import stat
+
+import pytest
+
+from yarn_gpu.storage.entries import folders_of
+from yarn_gpu.worker.files.folders import Found
+from yarn_gpu.worker.files.save_detector import SaveDetector, UnfinishedError
+from yarn_gpu.worker.processes import OpenFile
+
+
+class Program:
+    """Its files exist only in `state`. Its folders are real, for the sake of their times."""
+
+    def __init__(self, tmp_path, pattern="", restored=(), alone=True):
+        self.root, self.now_s, self.state, self.open = tmp_path, 1000.0, {}, {}
+        self.write(*restored)
+        self.now_s += 1
+        self.detector = SaveDetector(
+            dict(self.state), pattern, lambda path: str(tmp_path / path), alone=alone
+        )
+
+    def write(self, *paths, keep_open=False, appends=False):
+        self.now_s += 0.03
+        now_ns = int(self.now_s * 1e9)
+        for path in (f"work/{each}" for each in paths):
+            for folder in list(folders_of(path))[1:]:
+                self.state[folder] = Found(stat.S_IFDIR)
+            if path not in self.state:
+                self._touch_folder(path)
+            self.state[path] = Found(stat.S_IFREG, 1, now_ns, now_ns, hash(path))
+            self.open.pop(path, None)
+            if keep_open:
+                self.open[path] = OpenFile(appends)
+        return self
+
+    def delete(self, *paths):
+        self.now_s += 0.03
+        for path in paths:
+            del self.state[f"work/{path}"]
+            self._touch_folder(f"work/{path}")
+        return self
+
+    def _touch_folder(self, path):
+        (folder := (self.root / path).parent).mkdir(parents=True, exist_ok=True)
+        os.utime(folder, (self.now_s, self.now_s))
+
+    def wait(self, seconds):
+        """Returns at which of its looks, one in 0.1 s, it was between saves."""
+        verdicts = []
+        for _ in range(round(seconds * 10)):
+            self.now_s += 0.1
+            self.detector.look(dict(self.state), self.open, self.now_s)
+            verdicts.append(self.detector.is_between_saves())
+        return verdicts
+
+    def checkpoint(self):
+        assert self.wait(11)[-1]
+        self.detector.checkpointed(dict(self.state))
+        return self
+
+    def left_out(self):
+        self.wait(3)
+        return sorted(path.removeprefix("work/") for path in self.detector.left_out())
+
+
+@pytest.mark.parametrize(
+    "name", ["train.log", "events.out.tfevents.17", "metrics.csv", "optuna.db"]
+)
+def test_a_log_that_stays_open_and_grows_delays_nothing(tmp_path, name):
+    program = Program(tmp_path).write("model.pt")
+    for _ in range(5):
+        verdicts = program.write(name, keep_open=True).wait(0.5)
+    assert (verdicts, program.left_out()) == ([True] * 5, [])
+
+
+def test_any_file_that_stays_open_while_saves_come_and_go_is_a_stream(tmp_path):
+    program = Program(tmp_path).write("results.txt", "tokens.bin", keep_open=True)
+    assert not any(program.wait(5))
+    assert not any(program.write("model.pt").wait(70))
+    assert program.detector.obstacle() == "tokens.bin is still being written"
+    assert program.write("model.pt").wait(3)[-1]
+
+
+def test_a_slow_save_stays_a_save_although_another_rank_has_finished_its_file(tmp_path):
+    program = Program(tmp_path).write("rank0.pt", keep_open=True)
+    program.wait(20)
+    assert not any(program.write("rank1.pt").wait(300))
+
+
+def test_a_pause_between_two_files_of_a_save_is_not_its_end(tmp_path):
+    program = Program(tmp_path, restored=["model.pt", "optimizer.pt"])
+    program.wait(30)
+    assert not any(program.write("model.pt").wait(6))
+    assert program.write("optimizer.pt").wait(11)[-1]
+
+
+def test_a_program_that_never_rests_is_caught_only_in_its_long_pause(tmp_path):
+    program = Program(tmp_path)
+    program.detector.rhythm.begin_watch(program.now_s)
+    for _ in range(5):
+        within, after = program.write("a").wait(0.3), program.write("b").wait(0.8)
+        assert not any(within)
+    assert after[-1]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "before", "half", "left_out"),
+    [
+        ("", ["checkpoint-1/a", "checkpoint-1/b"], ["checkpoint-2/a"], ["checkpoint-2"]),
+        ("s*", ["s1/a", "s1/b"], ["s2/a"], ["s2"]),
+        ("", ["step_1/shard-0", "step_1/shard-1"], ["step_2/shard-0"], ["step_2"]),
+        # These are runs, not saves, and the second is simply not over.
+        ("", ["fold_0/model.pt", "fold_0/score"], ["fold_1/model.pt"], []),
+    ],
+)
+def test_a_numbered_folder_that_lacks_files_is_left_out(tmp_path, pattern, before, half, left_out):
+    program = Program(tmp_path, pattern).write(*before)
+    assert program.write(*half).left_out() == left_out
+
+
+def test_a_workers_own_share_is_not_compared_with_a_restored_folder_of_all_workers(tmp_path):
+    restored = ["checkpoint-1/model", "checkpoint-1/rng_0", "checkpoint-1/rng_1"]
+    program = Program(tmp_path, restored=restored, alone=False)
+    assert program.write("checkpoint-2/rng_1").wait(3)[-1]
+
+
+def test_the_files_of_one_number_are_left_out_together(tmp_path):
+    program = Program(tmp_path).write("model-1.pt", "state-1.pt", "model-2.pt")
+    assert program.write("state-2.pt", keep_open=True).left_out() == ["model-2.pt", "state-2.pt"]
+
+
+@pytest.mark.parametrize("seen_before", [True, False])
+def test_a_file_that_is_being_rewritten_cannot_be_left_out(tmp_path, seen_before):
+    program = Program(tmp_path).write("weights", "step")
+    if seen_before:
+        program.checkpoint()
+    with pytest.raises(UnfinishedError, match="weights was still being written"):
+        program.write("weights").write("step").write("weights", keep_open=True).left_out()
+
+
+def test_a_program_that_has_deleted_its_save_has_no_state_until_it_saves_again(tmp_path):
+    program = Program(tmp_path).write("config", "ckpt-1.pt").checkpoint()
+    assert not any(program.delete("ckpt-1.pt").wait(60))
+    with pytest.raises(UnfinishedError, match="deleted"):
+        program.write("ckpt-2.pt", keep_open=True).left_out()
+    assert program.write("ckpt-2.pt").wait(3)[-1]
+
+
+def test_deleting_data_that_is_no_longer_needed_does_not_block_later_saves(tmp_path):
+    program = Program(tmp_path).write("data/a", "data/b", "state").checkpoint()
+    program.delete("data/a", "data/b").wait(1)
+    assert program.write("state").wait(11)[-1]
+
+
+@pytest.mark.parametrize(("after_s", "left_out"), [(0, ["ckpt-2.pt"]), (5, [])])
+def test_a_file_that_our_signal_found_open_counts_only_if_its_save_went_on(
+    tmp_path, after_s, left_out
+):
+    program = Program(tmp_path).write("ckpt-1.pt").checkpoint()
+    program.write("ckpt-2.pt", keep_open=True).wait(3)
+    program.detector.signalled()
+    program.wait(after_s)
+    assert program.write("ckpt-2.pt").left_out() == left_out

@@ -1,0 +1,54 @@
+"""Learns how long a program rests between its saves, by watching it. Pure."""
+
+from collections import Counter, deque
+
+from yarn_gpu.worker.files import names
+
+# Pauses are remembered for this long, so that one slow step does not set the bar for good.
+_WINDOW_S = 15.0
+# Three changes of one file span a whole save and the pause after it.
+_REPEATS = 3
+
+
+class Rhythm:
+    """It learns only during a watch, since looks come too seldom at other times."""
+
+    def __init__(self) -> None:
+        self._since_s: float | None = None
+        self._now_s = 0.0
+        self._changes: Counter[str] = Counter()
+        self._pauses: deque[tuple[float, float]] = deque()
+
+    def begin_watch(self, now_s: float) -> None:
+        if self._since_s is None:
+            self._since_s = self._now_s = now_s
+
+    def end_watch(self) -> None:
+        self._since_s = None
+        self._changes.clear()
+        self._pauses.clear()
+
+    def note_change(self, path: str, *, deleted: bool) -> None:
+        if self._since_s is not None:
+            # A program that numbers its saves deletes one for each that it makes.
+            self._changes[names.without_numbers(path) if deleted else path] += 1
+
+    def note_look(self, now_s: float, quiet_s: float | None) -> None:
+        """`quiet_s` is how long nothing has changed, or None if a save is clearly in progress."""
+        self._now_s = now_s
+        if self._since_s is not None and quiet_s is not None:
+            self._pauses.append((now_s, quiet_s))
+        while self._pauses and self._pauses[0][0] < now_s - _WINDOW_S:
+            self._pauses.popleft()
+
+    @property
+    def watched_s(self) -> float:
+        return 0 if self._since_s is None else self._now_s - self._since_s
+
+    @property
+    def is_known(self) -> bool:
+        return max(self._changes.values(), default=0) >= _REPEATS or self.watched_s >= _WINDOW_S
+
+    @property
+    def longest_pause_s(self) -> float:
+        return max((quiet_s for _, quiet_s in self._pauses), default=0)
