@@ -26,7 +26,7 @@ PAGES = {
     "debugging.md": 'Rank 0:\n  File "train.py"',
     "job-file.md": "-",
     "metrics.md": " at step 200, min ",
-    "outputs.md": "accuracy 0.97",
+    "files.md": "accuracy 0.97",
     "python.md": "best: {'lr': '0.3'}\nlast point: 200 ",
     "sweeps.md": "SUCCEEDED",
 }

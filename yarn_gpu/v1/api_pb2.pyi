@@ -170,7 +170,7 @@ class SubmitJobRequest(_message.Message):
     """A repeat of the caller's key returns the first job and makes no second."""
     from_job_id: _builtins.str
     """Start from a copy of this job's checkpoint: a name, "best", or by default "last".
-    The call returns once the copy is made.
+    The call returns once the copy is made. With an unmet `after`, it is made once that is met.
     """
     from_checkpoint: _builtins.str
     @_builtins.property

@@ -53,7 +53,7 @@ class CheckpointsApi:
         if attempt.save_answered < number and attempt.saved == saved:
             problem = "Its attempt ended first."
         if problem or job.checkpoint is None:
-            advice = "It uses neither the training library nor YARN_GPU_CHECKPOINT_DIR so far."
+            advice = "It has written no file that it would resume from."
             raise YarnGpuError(
                 f"Job {job.id} did not save. {problem or advice}", reason="NOT_SAVED"
             )

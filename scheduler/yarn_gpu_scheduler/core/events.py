@@ -112,7 +112,7 @@ class JobResumed:
 
 @dataclass(frozen=True)
 class JobCaughtUp:
-    """A restored job with no allocation, with what has been learnt of it since the backup."""
+    """A job with no allocation has changed: after a restore, or by the copy for `--from`."""
 
     job: Job
 

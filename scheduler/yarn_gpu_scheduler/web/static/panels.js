@@ -171,7 +171,7 @@ export function outputs(job_id) {
       target.closest("ul").after(problem(`${path} was not downloaded. ${error.message}`));
     }
   }
-  const version = (job) => [job.state, job.attempts.at(-1)?.end_time];
+  const version = (job) => [job.state, job.attempts.at(-1)?.end_time, job.kept_files];
   return fetched("Outputs", version, async () => {
     const { files, next_page_token, warnings } = await call("ListOutputs", {
       job_id,
