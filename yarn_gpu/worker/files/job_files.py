@@ -68,17 +68,18 @@ class JobFiles:
         self._changed = changed
         self._on_bytes = on_bytes
         self._mask = mask
-        self._uploader = Uploader(on_bytes)
+        # Each has its own threads, so that a save never queues behind a large working folder.
+        self._uploaders = for_folders, for_saves = Uploader(on_bytes), Uploader(on_bytes)
         listed = {path: each for path, each in restored.kept.items() if not each[1].place}
         self.keeper = Keeper(
             Listings(open_store(task.folder)),
-            self._uploader,
+            for_folders,
             self.folders,
             ListingId(attempt=attempt, worker=report.worker),
             listed,
         )
         self.checkpoint_upload = CheckpointUpload(
-            Places(task), self._uploader, report.worker, own_dir=bool(policy.dir)
+            Places(task), for_saves, report.worker, own_dir=bool(policy.dir)
         )
         # Without `checkpoint`, the working and output folders are no part of what a job resumes.
         self.resumed_folders = (
@@ -108,7 +109,8 @@ class JobFiles:
         report.warnings.extend(restored.warnings)
 
     def close(self) -> None:
-        self._uploader.close()
+        for uploader in self._uploaders:
+            uploader.close()
 
     def look(self, open_files: Mapping[str, OpenFile] | None = None, at_s: float = 0) -> State:
         """It blocks. The arguments tell of an earlier moment, at which the ranks were killed."""
