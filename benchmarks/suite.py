@@ -23,6 +23,7 @@ BENCHMARKS = {
     "service_load": (True, []),
     "dashboard": (True, []),
     "checkpoints": (True, []),
+    "kept_files": (True, []),
     "metrics": (True, []),
     "recovery": (True, []),
     "history": (True, []),

@@ -70,6 +70,12 @@ def test_checkpoints(tmp_path):
     assert len(medians(found, "Worker's peak memory")) == 2
 
 
+def test_kept_files(tmp_path):
+    found = tiny("kept_files", tmp_path, "--no-hadoop")
+    assert medians(found, "Storing").keys() == {"100 files of 2 kB", "0.02 GB in 8 files"}
+    assert 20 < medians(found, "Worker's peak memory")["0.02 GB"] < 500
+
+
 def test_recovery(tmp_path):
     found = tiny("recovery", tmp_path, "--no-hadoop")
     assert medians(found, "Until status shows it").keys() == {"a killed worker"}
