@@ -87,7 +87,17 @@ def test_a_python_that_imports_no_framework_imports_only_the_hook():
         command = [sys.executable, "-c", "import sys; print(*sys.modules)"]
         return set(subprocess.check_output(command, env=env, text=True).split())
 
-    assert modules("auto") - modules("") == {"_yarn_gpu_adapter_hook"}
+    assert modules("auto") - modules("") == {"_yarn_gpu_adapter_hook", "_yarn_gpu_import_hook"}
+
+
+@pytest.mark.parametrize("folders", [["rank_path"], ["launch_path", "rank_path"]])
+def test_the_launch_hooks_load_only_from_the_path_and_then_leave_it(folders):
+    paths = [str(ROOT / "yarn_gpu/worker" / name) for name in folders]
+    left = f"set(sys.path).intersection({paths})"
+    program = f"import sys; print('_yarn_gpu_launch_hooks' in sys.modules, {left})"
+    env = {**os.environ, "PYTHONPATH": ":".join(paths)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
+    assert printed == f"{'launch_path' in folders} set()\n"
 
 
 @pytest.mark.parametrize(

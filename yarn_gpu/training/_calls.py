@@ -30,6 +30,7 @@ from typing import Any, NamedTuple
 
 from yarn_gpu.training import _run
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
+from yarn_gpu.training._placement import find_placement
 
 # The worker sets these: a folder that lasts for the attempt; and, if a library checkpoint was
 # restored, its step and whether "this job" or "another job" saved it.
@@ -38,16 +39,17 @@ STEP_VARIABLE = "YARN_GPU_RESUME_STEP"
 ORIGIN_VARIABLE = "YARN_GPU_RESUME_ORIGIN"
 _RECORD = "call.json"
 _FINISHED = "finished-calls"
+# This file exists once a stop has fallen on a call's last step, so that the next call must stop.
 _STOP_OWED = "stop-owed"
 # How many calls have begun, or None before this process's first.
-_begun: int | None = None
+_calls_begun: int | None = None
 
 
 class _Record(NamedTuple):
     """What a checkpoint says of its call. The defaults describe one that has no record."""
 
     call: int = 0
-    # The job's step less the framework's.
+    # Added to the framework's step, this gives the job's step.
     offset: int = 0
     # The job's step.
     step: int = 0
@@ -75,20 +77,20 @@ def restored_calls() -> list[Path]:
 def training_call() -> Iterator[Call | None]:
     """Gives None for a call that an earlier attempt went past with no result, as by an exception
     that the script caught. That one must run untouched, and neither count steps nor save."""
-    global _begun
-    notes = Path(os.environ.get(FOLDER_VARIABLE) or _notes_outside_a_job())
+    global _calls_begun
+    work_dir = Path(os.environ.get(FOLDER_VARIABLE) or _work_dir_outside_a_job())
     # The count goes on in the next program of a command such as `python a.py && python b.py`.
-    counter = notes / f"calls-{_run._rank_and_size()[0]}-{os.environ.get('LOCAL_RANK', 0)}"
-    if _begun is None:
-        _begun = int(counter.read_text()) if counter.exists() else 0
-    call = Call(_begun, notes)
-    _begun += 1
+    counter = work_dir / f"calls-{find_placement().rank}-{os.environ.get('LOCAL_RANK', 0)}"
+    if _calls_begun is None:
+        _calls_begun = int(counter.read_text()) if counter.exists() else 0
+    call = Call(_calls_begun, work_dir)
+    _calls_begun += 1
     yield None if call.superseded and not call.resume_from else call
-    _write(counter, str(_begun))
+    _write(counter, str(_calls_begun))
 
 
 @functools.lru_cache(maxsize=None)
-def _notes_outside_a_job() -> str:
+def _work_dir_outside_a_job() -> str:
     root = Path(os.environ.get("YARN_GPU_CHECKPOINT_DIR") or "checkpoints").absolute()
     root.mkdir(parents=True, exist_ok=True)
     folder = tempfile.mkdtemp(prefix=".calls-", dir=root)
@@ -100,9 +102,9 @@ class Call:
     """One call of `train` or `fit`. It can be pickled for ranks that the framework spawns, and what
     later calls need to know of it is kept in files."""
 
-    def __init__(self, index: int, notes: Path) -> None:
+    def __init__(self, index: int, work_dir: Path) -> None:
         self.index = index
-        self._notes = notes
+        self._work_dir = work_dir
         self._restored = resume_folder()
         self._restored_call = _read(self._restored).call if self._restored else -1
         #: A later call had begun when the checkpoint was saved.
@@ -121,9 +123,14 @@ class Call:
         return _run.attach()
 
     @property
+    def is_stopping(self) -> bool:
+        """Whether the save that is due ends the attempt."""
+        return self.run._stopping
+
+    @property
     def scratch(self) -> Path:
         """A folder for this call, not made yet, whose files can be hard-linked into a save."""
-        return self._notes / f"scratch-{self.index}"
+        return self._work_dir / f"scratch-{self.index}"
 
     def start(self, step: int, total: int | None) -> bool:
         """On every rank, once the framework has loaded `resume_from` and is at `step`.
@@ -143,10 +150,14 @@ class Call:
         if over and self.from_another_job:
             raise RuntimeError(_nothing_to_train(step, total))
         self._record = record._replace(total=total)
-        self._stop_owed = (self._notes / _STOP_OWED).exists()
+        self._stop_owed = (self._work_dir / _STOP_OWED).exists()
         run.total_steps = None if total is None else record.offset + total
         run._report()
         return not over
+
+    def mark_unfinished(self) -> None:
+        """Call this before `start` if the call has more to train, though its total is no higher."""
+        self._record = self._record._replace(finished=False)
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         """A metric of the framework's that is named `step` stays a metric."""
@@ -166,7 +177,7 @@ class Call:
         # The script may be about to end, so a stop at the last step waits for the next call.
         run._stopping = stops and not last
         if stops and last:
-            (self._notes / _STOP_OWED).touch()
+            (self._work_dir / _STOP_OWED).touch()
         # A score can choose the best checkpoint only if the weights that earned it are saved.
         return due or stops or last or (validated and run._keeps_best)
 
@@ -176,9 +187,9 @@ class Call:
         with self.run.checkpoint() as folder:
             yield folder
             record = self._record._replace(step=self.run.step, finished=finished)
-            _write(folder / _RECORD, json.dumps(record._asdict()), drafts=self._notes)
+            _write(folder / _RECORD, json.dumps(record._asdict()), drafts=self._work_dir)
             if finished:
-                link_tree(folder, self._notes / _FINISHED / str(self.index), skip=[_FINISHED])
+                link_tree(folder, self._work_dir / _FINISHED / str(self.index), skip=[_FINISHED])
             for index, files in self._finished_calls():
                 link_tree(files, folder / _FINISHED / str(index), skip=[_FINISHED])
 
@@ -188,12 +199,12 @@ class Call:
         self.run._pause_until(self.run._pause_until_s)
 
     def end(self) -> None:
-        """It may have stopped early, and what follows takes as long as it takes."""
+        """Tells the worker to expect no more steps, so that the time that follows is no stall."""
         self.run._report()
         self.run._host.expect_no_steps()
 
     def _jobs_step(self, step: int) -> int:
-        """It never falls, as when a framework starts over with a smaller batch."""
+        """The job's step never falls, even if a framework starts over with a smaller batch."""
         return max(self.run.step, self._record.offset + step)
 
     def _restored_files(self, index: int) -> Path | None:
@@ -204,7 +215,7 @@ class Call:
 
     def _finished_calls(self) -> Iterator[tuple[int, Path]]:
         for index in range(self.index):
-            own = self._notes / _FINISHED / str(index)
+            own = self._work_dir / _FINISHED / str(index)
             folder = own if own.is_dir() else self._restored_files(index)
             if folder:
                 yield index, folder

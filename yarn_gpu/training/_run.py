@@ -299,8 +299,3 @@ class Run:
             with contextlib.suppress(Exception):
                 self._place_last()
                 self._report()
-
-
-def _rank_and_size() -> tuple[int, int]:
-    """For an adapter that must not attach yet."""
-    return find_placement()[:2]

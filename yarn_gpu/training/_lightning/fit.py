@@ -48,7 +48,7 @@ def drive(trainer: Any, fit: Callable[[], Any]) -> Any:
     with _one_fit(), training_call() as call:
         if call is None:
             return fit()
-        # It is pickled with the trainer for ranks that Lightning spawns.
+        # This is pickled with the trainer for ranks that Lightning spawns.
         run_rank = functools.partial(_run_rank, trainer, call, os.getpid())
         with replaced(trainer, "_run", run_rank):
             result = fit()

@@ -23,7 +23,7 @@ class Steps:
         self._trainer, self._call, self._state = trainer, call, state
         self._loop = trainer.fit_loop
         self._reload_data = self._loop.setup_data
-        # It is dropped once the saved step has been reached.
+        # This becomes None once the loop is back at the saved step.
         self._resume = resume
         self._step = 0
         self._stepped = self._validated = self._finished = self._running = False
@@ -65,13 +65,13 @@ class Steps:
             self._call.start(self._step, planned if 0 <= planned < self._step else self._step)
             return False
         # The call may have been given more epochs, which its total does not show if it has none.
-        self._call._record = self._call._record._replace(finished=False)
+        self._call.mark_unfinished()
         self._call.start(self._step, self._total(resume.epochs, resume.batches))
         resume.train_on()
         return True
 
     def _total(self, epochs: int, batches: int) -> int | None:
-        """Counted from here, since steps before may have had another size."""
+        """The last step, counted on from this one, since earlier epochs may have differed."""
         trainer = self._trainer
         total = trainer.max_steps if trainer.max_steps >= 0 else math.inf
         length, accumulated = trainer.num_training_batches, trainer.accumulate_grad_batches
@@ -163,7 +163,7 @@ class Steps:
             has_data = not self._loop.epoch_loop._num_ready_batches_reached()
             with self._call.checkpoint(finished=last) as folder:
                 cut_short = last and limited and has_data
-                self._state.save(folder, cut_short=cut_short, stopping=self._call.run._stopping)
+                self._state.save(folder, cut_short=cut_short, stopping=self._call.is_stopping)
 
     def _log(self, step: int) -> None:
         """Lightning keeps old values, but an old score must not be credited to newer weights."""

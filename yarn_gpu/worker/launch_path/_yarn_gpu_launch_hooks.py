@@ -2,16 +2,20 @@
 
 Every rank gets LOCAL_RANK. Lightning and accelerate take that to mean that the other ranks have
 been started already, so it is hidden from them at the moment when they decide. Each patch is
-applied when its module is imported. Every Python of the job imports this, so it stays light.
+applied when its module is imported.
+
+rank_path/sitecustomize.py imports this in every Python that has this folder on its path, so it
+stays light.
 """
 
 import os
 import sys
 
+from _yarn_gpu_import_hook import call_after_import  # type: ignore[import-not-found]
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from importlib.machinery import ModuleSpec
     from typing import Any
 
 # training/_placement.py reads these two.
@@ -20,7 +24,7 @@ _SPAWN_INDEX = "YARN_GPU_SPAWN_INDEX"
 _DEFAULT_THREADS = "YARN_GPU_DEFAULT_THREADS"
 
 
-def _workers() -> int:
+def _worker_count() -> int:
     # Not NNODES, which launch scripts often assign.
     return os.environ.get("YARN_GPU_HOSTS", "").count(",") + 1
 
@@ -28,7 +32,7 @@ def _workers() -> int:
 def _is_only_process() -> bool:
     """False once a launcher, or the script itself, has described a larger group."""
     sizes = os.environ.get("LOCAL_RANK", "0"), os.environ.get("WORLD_SIZE")
-    return sizes == ("0", str(_workers())) and "TORCHELASTIC_RUN_ID" not in os.environ
+    return sizes == ("0", str(_worker_count())) and "TORCHELASTIC_RUN_ID" not in os.environ
 
 
 def _share_threads(processes: int) -> "int | None":
@@ -60,10 +64,10 @@ def _patch_lightning(module: "Any") -> None:
         count = launcher.num_processes
         is_default = type(launcher.cluster_environment).__name__ == "LightningEnvironment"
         if is_default and count > 1 and _is_only_process():
-            if launcher.num_nodes != _workers():
+            if launcher.num_nodes != _worker_count():
                 raise RuntimeError(
-                    f"Lightning has num_nodes={launcher.num_nodes}, but the job has {_workers()} "
-                    "workers. Make the two equal."
+                    f"Lightning has num_nodes={launcher.num_nodes}, but the job has "
+                    f"{_worker_count()} workers. Make the two equal."
                 )
             # Lightning sets LOCAL_RANK again. With our RANK, every child would act as rank 0.
             os.environ.pop("LOCAL_RANK", None)
@@ -86,7 +90,7 @@ def _patch_accelerate(module: "Any") -> None:
             for name in ("DEEPSPEED", "FSDP")
         )
         has_several_gpus = "," in os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        if wants_group or not (has_several_gpus and _workers() == 1 and _is_only_process()):
+        if wants_group or not (has_several_gpus and _worker_count() == 1 and _is_only_process()):
             return original(*args, **kwargs)
         # A named backend is an error for accelerate where there is no group.
         if kwargs.get("backend") or "LOCAL_RANK" not in os.environ:
@@ -106,9 +110,9 @@ def _patch_torchrun(module: "Any") -> None:
         has_no_place = config.rdzv_backend == "static" and node >= config.max_nodes
         # With --standalone, it would listen on a random port that no other node knows.
         waits_alone = config.rdzv_endpoint.endswith(":0") and config.min_nodes > 1
-        if _workers() > 1 and (has_no_place or waits_alone):
+        if _worker_count() > 1 and (has_no_place or waits_alone):
             raise RuntimeError(
-                f"The job's {_workers()} workers would hang, since torchrun's flags do not "
+                f"The job's {_worker_count()} workers would hang, since torchrun's flags do not "
                 "describe them. Remove flags such as --standalone, --nnodes and --num_machines, "
                 "since yarn-gpu supplies them."
             )
@@ -169,40 +173,4 @@ _PATCHES = {
     "torch.distributed.launcher.api": _patch_torchrun,
     "torch.multiprocessing.spawn": _patch_spawn,
 }
-
-
-class _Finder:
-    """Lets the other finders find a module, and patches it once it has been loaded."""
-
-    def __init__(self) -> None:
-        self._finding: set[str] = set()
-
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name not in _PATCHES or name in self._finding:
-            return None
-        import importlib.util
-
-        self._finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding.discard(name)
-        if spec and spec.loader and not isinstance(spec.loader, _Loader):
-            spec.loader = _Loader(spec.loader, _PATCHES[name])  # type: ignore[assignment]
-        return spec
-
-
-class _Loader:
-    def __init__(self, loader: "Any", patch: "Callable[[Any], None]") -> None:
-        self._loader = loader
-        self._patch = patch
-
-    def __getattr__(self, name: str) -> "Any":
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: "Any") -> None:
-        self._loader.exec_module(module)
-        self._patch(module)
-
-
-sys.meta_path.insert(0, _Finder())
+call_after_import(_PATCHES)

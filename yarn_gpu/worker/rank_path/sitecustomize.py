@@ -18,14 +18,20 @@ if os.environ.get("YARN_GPU_STACK_FILE"):
     except (ImportError, OSError, AttributeError, RuntimeError):
         pass
 
+# The worker adds this folder to the path only for a command that may start its own ranks.
+_launch_path = os.path.join(os.path.dirname(_here), "launch_path")
+if sys.version_info >= (3, 8) and _launch_path in sys.path:
+    __import__("_yarn_gpu_launch_hooks")
+sys.path[:] = [entry for entry in sys.path if entry != _launch_path]
+
 if sys.version_info[0] > 2 and {"PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK"} & set(os.environ):
     __import__("_yarn_gpu_mpi_exit")
 
 if sys.version_info >= (3, 8) and os.environ.get("YARN_GPU_ADAPTER") == "auto":
     __import__("_yarn_gpu_adapter_hook")
 
-# The one that this hides runs next, as if this had never been on the path. One that came before
-# has run already: it may be what started this.
+# The sitecustomize that this file hides runs next, as if this folder had never been on the path.
+# One that is earlier on the path has run already, and may be what started this file.
 _ours = [index for index, entry in enumerate(sys.path) if os.path.abspath(entry) == _here]
 _later = [entry for entry in sys.path[min(_ours or [0]) :] if os.path.abspath(entry) != _here]
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
