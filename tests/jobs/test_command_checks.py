@@ -203,3 +203,16 @@ def test_the_scheduler_refuses_a_submit_a_sweep_and_a_resume(cluster):
         "Remove `--standalone`" in cluster.run("resume", job, "--set", "workers=2", code=2).stderr
     )
     assert cluster.status(job)["state"] == "FAILED"
+
+
+@pytest.mark.slow
+def test_the_client_reads_the_scripts_of_a_python_spec_and_of_updated_code(cluster, tmp_path):
+    script = tmp_path / "run.sh"
+    job = replace(spec("bash run.sh"), workdir=str(tmp_path))
+    script.write_text("true")
+    job_id = cluster.client.submit(replace(job, command="bash run.sh; false")).id
+    cluster.until_state(job_id, "FAILED")
+    script.write_text(ALONE)
+    with pytest.raises(BadInputError, match="Remove `--standalone`"):
+        cluster.client.submit(job)
+    assert "Remove `--standalone`" in cluster.run("resume", job_id, "--update-code", code=2).stderr
