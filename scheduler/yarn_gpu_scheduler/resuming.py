@@ -70,7 +70,10 @@ def check_new_code(task: Task, name: str, snapshot_id: str, uploaded: Path | Non
     both = []
     for path in sorted(path for path in old.keys() | new.keys() if old.get(path) != new.get(path)):
         entry = next((changed[each] for each in (path, *folders_of(path)) if each in changed), None)
-        if entry and (entry.sha256 or entry.target or None) != new.get(path):
+        if entry and (entry.sha256 or entry.target or None) not in (
+            old.get(path, ""),
+            new.get(path),
+        ):
             both.append(printable(path)[:200])
     if both:
         more = f" and {len(both) - 5:,} more" if len(both) > 5 else ""

@@ -22,7 +22,7 @@ class Program:
             dict(self.state), pattern, lambda path: str(tmp_path / path), alone=alone
         )
 
-    def write(self, *paths, keep_open=False, appends=False):
+    def write(self, *paths, keep_open=False, **how):
         self.now_s += 0.03
         now_ns = int(self.now_s * 1e9)
         for path in (f"work/{each}" for each in paths):
@@ -33,7 +33,7 @@ class Program:
             self.state[path] = Found(stat.S_IFREG, 1, now_ns, now_ns, hash(path))
             self.open.pop(path, None)
             if keep_open:
-                self.open[path] = OpenFile(appends)
+                self.open[path] = OpenFile(**how)
         return self
 
     def delete(self, *paths):
@@ -112,19 +112,24 @@ def test_a_program_that_never_rests_is_caught_only_in_its_long_pause(tmp_path):
         ("", ["checkpoint-1/a", "checkpoint-1/b"], ["checkpoint-2/a"], ["checkpoint-2"]),
         ("s*", ["s1/a", "s1/b"], ["s2/a"], ["s2"]),
         ("", ["step_1/shard-0", "step_1/shard-1"], ["step_2/shard-0"], ["step_2"]),
+        ("", ["checkpoints/1/a", "checkpoints/1/b"], ["checkpoints/2/a"], ["checkpoints/2"]),
+        ("", ["model-1.pt", "optim-1.pt"], ["model-2.pt"], ["model-2.pt"]),
+        # Only some saves get a report.
+        ("", ["step-1/a", "step-1/eval.json"], ["step-2/a"], []),
         # These are runs, not saves, and the second is simply not over.
         ("", ["fold_0/model.pt", "fold_0/score"], ["fold_1/model.pt"], []),
     ],
 )
 def test_a_numbered_folder_that_lacks_files_is_left_out(tmp_path, pattern, before, half, left_out):
     program = Program(tmp_path, pattern).write(*before)
+    program.wait(3)
     assert program.write(*half).left_out() == left_out
 
 
 def test_a_workers_own_share_is_not_compared_with_a_restored_folder_of_all_workers(tmp_path):
     restored = ["checkpoint-1/model", "checkpoint-1/rng_0", "checkpoint-1/rng_1"]
     program = Program(tmp_path, restored=restored, alone=False)
-    assert program.write("checkpoint-2/rng_1").wait(3)[-1]
+    assert program.write("checkpoint-2/rng_1").wait(11)[-1]
 
 
 def test_the_files_of_one_number_are_left_out_together(tmp_path):
@@ -164,3 +169,56 @@ def test_a_file_that_our_signal_found_open_counts_only_if_its_save_went_on(
     program.detector.signalled()
     program.wait(after_s)
     assert program.write("ckpt-2.pt").left_out() == left_out
+
+
+def test_only_what_the_saves_before_had_in_common_is_expected_even_once_they_are_deleted(tmp_path):
+    program = Program(tmp_path).write("step-1/a", "step-1/ema").checkpoint()
+    assert not any(program.write("step-2/a").wait(20))
+    assert program.write("step-3/a").delete("step-1/a", "step-1/ema", "step-1").wait(11)[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("output", {"is_output": True}),
+        ("runs/model_7b/history.h5", {"appends": True}),
+        ("temporal/embeddings.npy", {"also_reads": True, "is_mapped": True}),
+        ("state.dat", {"also_reads": True}),
+    ],
+)
+def test_how_a_file_is_held_can_show_that_it_stays_open(tmp_path, name, how):
+    program = Program(tmp_path)
+    for _ in range(4):
+        verdicts = program.write(name, keep_open=True, **how).wait(3)
+    assert (verdicts[-1], program.left_out()) == (True, [])
+
+
+def test_a_file_beside_a_handlers_save_was_not_cut_short(tmp_path):
+    program = Program(tmp_path).write("notes", keep_open=True)
+    program.wait(5)
+    program.detector.signalled()
+    assert program.write("ckpt.pt").write("notes").left_out() == []
+
+
+@pytest.mark.parametrize("name", ["rank1.joblib", "results.csv"])
+def test_a_slow_rewrite_is_no_stream_whatever_its_name(tmp_path, name):
+    program = Program(tmp_path)
+    if name.endswith("csv"):
+        program.write(name).wait(3)
+    program.write(name, keep_open=True).wait(3)
+    assert not any(program.write("rank0.joblib").wait(20))
+
+
+def test_deleting_data_just_after_a_save_loses_nothing(tmp_path):
+    program = Program(tmp_path).write("shards/a", "shards/b", "model.pt").checkpoint()
+    assert program.write("model.pt").delete("shards/a", "shards/b").wait(11)[-1]
+
+
+@pytest.mark.parametrize(("name", "is_caught"), [("emb/{}.npy", True), ("shard-{}.bin", False)])
+def test_a_new_result_at_each_step_is_a_rhythm_and_the_shards_of_a_save_are_not(
+    tmp_path, name, is_caught
+):
+    program = Program(tmp_path)
+    program.detector.rhythm.begin_watch(program.now_s)
+    verdicts = [each for n in range(12) for each in program.write(name.format(n)).wait(0.4)]
+    assert any(verdicts) == is_caught

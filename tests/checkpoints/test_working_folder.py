@@ -248,7 +248,7 @@ def test_each_worker_gets_its_own_files_back_and_all_get_what_only_one_wrote(clu
         case $YARN_GPU_ATTEMPT-$RANK in
           1-0) echo zero > own; echo v1 > shared; echo old > old; rm shipped.txt ;;
           1-1) echo one > own ;;
-          2-0) echo v2 > shared; rm old ;;
+          2-0) echo v2 > shared; echo zero > own; rm old ;;
         esac
     """
     files = {"shipped.txt": "", "code.txt": ""}
@@ -319,7 +319,9 @@ def test_nothing_runs_after_a_program_that_saved_for_a_stop(cluster, command, si
 def test_new_code_replaces_only_what_differs_and_never_what_the_job_changed(cluster):
     files = {"code": "1", "settings": "a", "notes": "n"}
     file = cluster.job_file(
-        "echo has $(cat code settings notes); echo b >> settings", files, checkpoint={}
+        "echo has $(cat code settings notes); echo b >> settings; chmod +x code",
+        files,
+        checkpoint={},
     )
     job = cluster.run("submit", file).stdout.strip()
     cluster.succeeds(job)
@@ -366,3 +368,33 @@ def test_status_names_a_large_folder_that_looks_like_downloaded_data(cluster):
     [warning] = cluster.succeeds(job)["attempts"][0]["warnings"]
     assert "a/data/ (60MiB), which looks like downloaded data" in warning
     assert json.loads(cluster.run("status", job, "--json").stdout)["kept_files"]["count"] == 2
+
+
+def test_writes_through_a_memory_map_are_stored(cluster, tmp_path):
+    script = """
+        import mmap
+        from yarn_gpu import training
+        run = training.attach()
+        with open("table.npy", "w+b") as file:
+            file.truncate(2)
+            table = mmap.mmap(file.fileno(), 0)
+        for step in range(1, 11):
+            table[:] = b"%02d" % step
+            if run.step_done(step):
+                with run.checkpoint() as folder:
+                    (folder / "w").touch()
+    """
+    job = cluster.submit("python t.py", {"t.py": script}, checkpoint={"every": "3 steps"})
+    cluster.succeeds(job)
+    assert outputs(cluster, job, tmp_path) == {"table.npy": "10"}
+
+
+def test_an_absolute_path_that_a_job_noted_leads_to_its_restored_file(cluster):
+    command = """
+        [ -e elsewhere ] && { cat "$(cat last_checkpoint)"; grep -c "$PWD" elsewhere; exit 0; }
+        echo weights > epoch_1.pth; realpath epoch_1.pth > last_checkpoint; echo $PWD/x > elsewhere
+    """
+    job = cluster.submit(command, checkpoint={})
+    cluster.succeeds(job)
+    cluster.run("resume", job, "--follow")
+    assert cluster.lines(job)[-2:] == ["weights", "0"]

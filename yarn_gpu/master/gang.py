@@ -330,8 +330,7 @@ class Gang:
             self._captured = True
             if not any(member.lost for member in members):
                 completed = self._cause.reason == job.END_REASON_COMPLETED
-                failed = not completed and self._cause.reason != self._stop
-                saves.capture_at_exit(self._now_s, completed=completed, failed=failed)
+                saves.capture_at_exit(self._now_s, completed=completed)
         publish = saves.follow(reports, [member.lost for member in members], self._now_s)
         if saves.order.release:
             self._exit_deadline_s = min(self._exit_deadline_s, self._now_s + EXIT_WAIT_S)

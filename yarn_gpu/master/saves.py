@@ -37,7 +37,7 @@ class _Open:
     # The last request to save that it answers.
     request: int = 0
     measured: bool = True
-    # Logs alone make no checkpoint after a failure, or as the first one of a job that has finished.
+    # Logs alone do not make the first checkpoint of a job that has finished.
     needs_new_state: bool = False
 
 
@@ -72,7 +72,7 @@ class Saves:
         self._paused_for: SaveKey | None = None
         self._blocked_at_s = self._signal_at_s = self._hurry_at_s = math.inf
         self._has_library_saves = self._ignores_saves = self._wrote_checkpoint_dir = False
-        self._ranks_ended = False
+        self._ranks_ended = self._restored_only_folders = False
         self._open: dict[SaveKey, _Open] = {}
         self._settled: dict[SaveKey, bool] = {}
         self._failures: dict[SaveKey, ev.Published] = {}
@@ -90,12 +90,17 @@ class Saves:
         # Until such a job attaches, stray files must not become its newest checkpoint.
         self._may_be_library = restored.HasField("step") and not self._says_plain
         if restored.name:
+            self._restored_only_folders = not (restored.files or restored.HasField("step"))
             self.training.resumed_from = restored.name
             self.training.checkpoint.CopyFrom(summary(restored))
 
     def opening_notes(self) -> list[str]:
-        name = self.training.resumed_from
-        return [*self.training.warnings, *([f"Resuming from checkpoint {name}."] if name else [])]
+        notes = list(self.training.warnings)
+        if name := self.training.resumed_from:
+            notes.append(f"Resuming from checkpoint {name}.")
+        if self._restored_only_folders:
+            notes.append("Its files are back in the working folder, for the command to load.")
+        return notes
 
     def stop_message(self) -> str:
         name = self.training.checkpoint.name
@@ -209,7 +214,7 @@ class Saves:
             everyone = max(library.world_size for library in libraries)
             self.warn(f"It cannot save: {attached} of {everyone} ranks have called attach().")
 
-    def capture_at_exit(self, now_s: float, *, completed: bool, failed: bool) -> None:
+    def capture_at_exit(self, now_s: float, *, completed: bool) -> None:
         self._ranks_ended = True
         # A script may count its steps with the library, and yet keep its own state.
         keeps_own = self._wrote_checkpoint_dir and not (
@@ -219,7 +224,7 @@ class Saves:
         if is_plain and not self._abandoned and (completed or not self._may_be_library):
             self._needs_last_capture = False
             has_one = bool(self.training.checkpoint.name)
-            self._open[self._capture(now_s)].needs_new_state = failed or (completed and not has_one)
+            self._open[self._capture(now_s)].needs_new_state = completed and not has_one
 
     def _capture(self, now_s: float) -> SaveKey:
         self._begin_round(now_s)

@@ -148,6 +148,10 @@ class Listings:
             return
         names = self.names()
         needed = {resolve(each, names) for checkpoint in kept for each in checkpoint.listings}
+        newest = max(kept, key=lambda checkpoint: checkpoint.attempt)
+        if newest.listings and not any(resolve(each, names) for each in newest.listings):
+            # Its listings are still on their way, and may need all that it was restored from.
+            return
         last = set(latest(names))
         unneeded = {resolve(each, names) for checkpoint in dropped for each in checkpoint.listings}
         removed = [name for name in unneeded - needed - last if name]
@@ -158,7 +162,12 @@ class Listings:
             and _was_continued(name.attempt, dropped, kept)
             and not self._readable_header(name).finished
         ]
+        # A worker that was killed has left listings and content that it meant to remove.
+        owners = {name[:2] for name in expired}
+        removed += (n for n in names if n[:2] in owners and n not in {*removed, *needed, *last})
         garbage = self._content(removed + expired)
+        for folder in (content_folder(*owner) for owner in owners):
+            garbage.update(f"{folder}/{name}" for name in self.store.names(folder))
         garbage -= self._content(name for name in needed | last if name and name not in expired)
         garbage -= self._content(name._replace(expired=True) for name in expired)
         # In this order, so that no listing ever refers to content that is gone.

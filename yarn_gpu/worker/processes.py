@@ -18,6 +18,7 @@ _LAUNCHER = re.compile(
     r"(torchrun|accelerate(-launch)?|deepspeed|timeout|uv|poetry|pixi"
     r"|torch\.distributed\.(run|launch)|(accelerate\.commands|deepspeed\.launcher)\.launch) "
 )
+_SHARED_MAP = re.compile(rb" rw-s \S+ \S+ \d+ +(/.*)")
 _PAUSE_WAIT_S = 1.0
 _PAUSE_PASSES = 10
 
@@ -39,7 +40,11 @@ class _Process(NamedTuple):
 class OpenFile(NamedTuple):
     """A file that some process has open for writing."""
 
-    appends: bool
+    appends: bool = False
+    also_reads: bool = False
+    # It is some program's standard output or error, or `tee` copies those into it.
+    is_output: bool = False
+    is_mapped: bool = False
 
 
 class StopPlan(NamedTuple):
@@ -70,10 +75,22 @@ def files_being_written(is_wanted: Callable[[str], object]) -> dict[str, OpenFil
                     # The file itself is not touched, since a dead network mount would hang us.
                     is_written = entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR
                     if is_written and is_wanted(path := os.readlink(entry)):
-                        words = Path(f"/proc/{pid}/fdinfo/{entry.name}").read_text().split()
-                        flags = int(words[words.index("flags:") + 1], 8)
-                        found[path] = OpenFile(appends=bool(flags & os.O_APPEND))
+                        file = _open_file(pid, entry.name)
+                        found[path] = max(file, found.get(path, file))
+    # A map outlives its descriptor. Reading maps is slow, so only our own processes' are read.
+    for pid in ProcessTree().below(os.getpid()):
+        with contextlib.suppress(OSError):
+            for match in _SHARED_MAP.finditer(Path(f"/proc/{pid}/maps").read_bytes()):
+                if is_wanted(path := os.fsdecode(match[1])):
+                    found[path] = OpenFile(also_reads=True, is_mapped=True)
     return found
+
+
+def _open_file(pid: int, descriptor: str) -> OpenFile:
+    words = Path(f"/proc/{pid}/fdinfo/{descriptor}").read_text().split()
+    flags = int(words[words.index("flags:") + 1], 8)
+    is_output = descriptor in ("1", "2") or Path(f"/proc/{pid}/comm").read_bytes() == b"tee\n"
+    return OpenFile(bool(flags & os.O_APPEND), flags & os.O_ACCMODE == os.O_RDWR, is_output)
 
 
 def pause_below(parents: Collection[int]) -> list[int]:

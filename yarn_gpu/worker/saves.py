@@ -1,6 +1,7 @@
 """This worker's share of each save, from its ranks' first file until the master settles it."""
 
 import asyncio
+import logging
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ from yarn_gpu.worker.files.captures import Captures
 from yarn_gpu.worker.files.job_files import JobFiles, explained
 from yarn_gpu.worker.files.keeper import Moment
 
+_log = logging.getLogger(__name__)
 # Beyond this many unsettled saves a rank waits, or a slow store would fill the node's disk.
 _MAX_OPEN = 2
 # A rank that has saved waits for its worker's other ranks, and then for a look at the kept folders.
@@ -199,7 +201,9 @@ class Saves:
                 await self._captures.capture(part, lambda: self._enter_upload(save))
             elif not save.part.error:
                 await in_thread(self._files.upload_save, save.folder, part, self._moment(save))
-        except OSError as error:
+        except Exception as error:
+            if not isinstance(error, OSError):
+                _log.exception("A save failed")
             part = wire.SavePart(error=explained(error), outage=isinstance(error, OutageError))
         for number in sorted(save.metrics, reverse=True):
             part.metrics.update(save.metrics[number])

@@ -86,8 +86,10 @@ class Captures:
             with files.lock:
                 self._watcher.look_again()
                 state, left_out = files.state, self._left_out()
+                for path, cause in files.folders.errors.items():
+                    raise OSError(f"{path.partition('/')[2] or path} cannot be read: {cause}")
                 copies = Copies(state, files.folders.file)
-                moment = files.keeper.begin(files.listed(state), copies)
+                moment = files.begin_moment(copies)
             try:
                 wanted = [*files.keeper.unstored(moment.state), *self._unstored_checkpoint(state)]
                 wanted = [path for path in wanted if top_of(path) in files.resumed_folders]
@@ -199,7 +201,7 @@ class Captures:
             left_out = set(map(os.fsdecode, order.left_out))
             share = {p: e for p, e in capture.share.items() if not is_within(_PREFIX + p, left_out)}
             self._last = capture._replace(share=share)
-            self._detector.checkpointed(capture.state)
+            self._files.before_next_look.append(lambda: self._detector.checkpointed(capture.state))
 
     def _digests(self, entries: Iterable[Entry]) -> _Digests:
         everything, without_logs = hashlib.sha256(), hashlib.sha256()

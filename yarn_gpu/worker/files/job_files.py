@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import logging
+import os
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from yarn_gpu.storage.checkpoint_files import to_message
 from yarn_gpu.storage.checkpoint_places import Places
@@ -20,6 +24,7 @@ from yarn_gpu.threads import in_thread, start_thread
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import ListingId
 from yarn_gpu.worker.files.checkpoint_upload import CheckpointUpload, Share
+from yarn_gpu.worker.files.copies import Copies
 from yarn_gpu.worker.files.folders import State
 from yarn_gpu.worker.files.keeper import Keeper, Moment, Stored
 from yarn_gpu.worker.files.save_detector import SaveDetector
@@ -94,6 +99,11 @@ class JobFiles:
         self._limit = SizeLimit(task.max_kept_bytes, task.max_kept_files)
         # Hold it to look, and to ask the detector.
         self.lock = threading.RLock()
+        # Calls of the detector from the event loop, which must not wait for a long look.
+        self.before_next_look: deque[Callable[[], None]] = deque()
+        # While the ranks are paused the detector's clock stands still.
+        self.paused_at_s: float | None = None
+        self._ever_mapped: set[str] = set()
         self.state = self._restored = restored.state
         self.over_limit = ""
         self._writing: Mapping[str, OpenFile] = {}
@@ -115,14 +125,26 @@ class JobFiles:
     def look(self, open_files: Mapping[str, OpenFile] | None = None, at_s: float = 0) -> State:
         """It blocks. The arguments tell of an earlier moment, at which the ranks were killed."""
         with self.lock:
+            while self.before_next_look:
+                self.before_next_look.popleft()()
             state = self.folders.scan()
             if open_files is None:
                 open_files = self.open_files() if state else {}
             self.state, self.over_limit = self._limit.apply(state)
             self._writing = open_files
+            self._ever_mapped.update(path for path, file in open_files.items() if file.also_reads)
             if not self.saves_by_library:
-                self.detector.look(self._resumed(self.state), open_files, at_s or time.time())
+                now_s = at_s or self.paused_at_s or time.time()
+                self.detector.look(self._resumed(self.state), open_files, now_s)
             return self.state
+
+    def begin_moment(self, copies: Copies | None = None) -> Moment:
+        """For the state of the last look. It blocks. Hold the lock from that look on."""
+        # A write through a memory map changes the file's time only if its page was on the disk.
+        for path in (path for path, file in self._writing.items() if file.also_reads):
+            with contextlib.suppress(OSError), open(self.folders.file(path), "rb") as file:
+                os.fsync(file.fileno())
+        return self.keeper.begin(self.listed(self.state), copies)
 
     def open_files(self) -> dict[str, OpenFile]:
         found = files_being_written(self.folders.kept_path)
@@ -173,8 +195,7 @@ class JobFiles:
         with self.lock:
             if self.final:
                 return
-            # Under the lock, so that listings are numbered in the order of their looks.
-            moment = self.keeper.begin(self.listed(self.state))
+            moment = self.begin_moment()
             being_saved = [
                 path for path in self._writing if not self.detector.open_files.is_stream(path)
             ]
@@ -189,7 +210,9 @@ class JobFiles:
 
         def measure() -> tuple[list[int], int, str]:
             listed = self.listed(state)
-            sizes = [found.size_bytes for found in listed.values() if found.is_file]
+            # What was only restored is on every worker, and counts once.
+            restored = self._restored if self._report.worker else {}
+            sizes = [f.size_bytes for p, f in listed.items() if f.is_file and restored.get(p) != f]
             unstored = sum(listed[path].size_bytes for path in self.keeper.unstored(listed))
             return sizes, unstored, "" if "data" in self._advised else downloaded_data(state)
 
@@ -221,7 +244,8 @@ class JobFiles:
         if not self._setting.spec.checkpoint:
             return None
         with self.lock:
-            moment = self.keeper.begin(self.listed(self.look({})))
+            self.look()
+            moment = self.begin_moment()
         self._last_save_listing = moment.id
         # Without a copy, a file is read where it lies.
         with contextlib.suppress(OSError):
@@ -261,6 +285,9 @@ class JobFiles:
         With `ends_with_save`, no step followed the library's last save. What the ranks wrote or
         flushed on their way out then belongs to that save.
         """
+        # Some file systems never show a write through a memory map, so such files are read again.
+        for path in self._ever_mapped & self.state.keys():
+            self.state[path] = replace(found := self.state[path], changed_ns=found.changed_ns + 1)
         await self._describe(self.state)
         report = self._report
         report.over_limit = self._mask(self.over_limit)

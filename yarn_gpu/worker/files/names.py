@@ -13,11 +13,19 @@ _WEIGHTS = re.compile(
     r"\.(pt|pth|ckpt|bin|safetensors|distcp|npz|npy|pkl|pickle|keras|h5|msgpack|tar)$",
     re.IGNORECASE,
 )
-_TEMPORARY = re.compile(r"(^|[-_.])(tmp|temp)|\.(part|partial|incomplete|new)$|~$", re.IGNORECASE)
-_NUMBERED_SAVE = re.compile(
-    r"(checkpoint|ckpt|chkpt|snap|snapshot|save|state|step|epoch|iter|iteration|model)[-_=.]?\d",
+_TEMPORARY = re.compile(
+    r"(^|[-_.])(tmp|temp)($|[-_.\d])|^\.?tmp\w{6,}|\.(part|partial|incomplete|new)$|~$",
     re.IGNORECASE,
 )
+_SAVE = r"checkpoint|ckpt|chkpt|snap|snapshot|save"
+# A folder such as model_2 is more often a whole run than a save.
+_NUMBERED_FOLDER = re.compile(
+    rf"({_SAVE}|step|epoch|iter|iteration)[-_=.]?\d+($|[-_.=])", re.IGNORECASE
+)
+_NUMBERED_FILE = re.compile(r"(model|state)[-_=.]?\d+($|[-_.=])", re.IGNORECASE)
+_HOLDS_SAVES = re.compile(_SAVE, re.IGNORECASE)
+_REPORT = re.compile(r"eval|metric|result|score|sample|predict|best|readme", re.IGNORECASE)
+_SHARD = re.compile(r"shard|rank|part|-of-|distcp", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+")
 
 
@@ -41,12 +49,26 @@ def is_weights(path: str) -> bool:
 
 def is_temporary(name: str) -> bool:
     """It gets its real name once it is complete."""
-    return bool(_TEMPORARY.search(name)) and "templ" not in name.lower()
+    return bool(_TEMPORARY.search(name))
 
 
-def is_numbered_save(name: str) -> bool:
+def is_numbered_save(name: str, *, is_folder: bool = False) -> bool:
     """Such as checkpoint-500. Each save makes another, and leaves the earlier ones alone."""
-    return bool(_NUMBERED_SAVE.search(name))
+    return bool(_NUMBERED_FOLDER.search(name) or (not is_folder and _NUMBERED_FILE.search(name)))
+
+
+def holds_saves(folder_name: str) -> bool:
+    return bool(_HOLDS_SAVES.search(folder_name))
+
+
+def is_report(path: str) -> bool:
+    """Programs add such a file to only some of their saves, and do not need it to resume."""
+    return is_log(path) or bool(_REPORT.search(name_of(path)))
+
+
+def is_shard(path: str) -> bool:
+    """Its number says which part of a save it is, and not which save."""
+    return bool(_SHARD.search(name_of(path)))
 
 
 def without_numbers(path: str) -> str:

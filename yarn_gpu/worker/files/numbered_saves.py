@@ -1,86 +1,145 @@
 """Saves that get a new name each time, such as checkpoint-500, and whether the newest is whole."""
 
 import fnmatch
+import functools
+import operator
 import posixpath
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from yarn_gpu.storage.entries import folders_of
 from yarn_gpu.worker.files import names
 from yarn_gpu.worker.files.folders import Found, State
 
-# How many files of each name a folder has, with the numbers taken out of the names.
+# How many files of each name a save has, with the numbers taken out of the names.
 _Shape = Counter[str]
+# The newest save must have what so many before it had in common.
+_COMPARED = 2
+# Numbered files that were written closer together than this are shares of one save.
+_APART_NS = 2 * 10**9
 
 
-class _Newest(NamedTuple):
-    folder: str
+class _Save(NamedTuple):
+    """A folder, or the files of one folder that have the same number. It sorts by its age."""
+
+    newest_ns: float
+    numbers: list[int]
+    # The folder, or one of the files.
+    path: str
     shape: _Shape
-    # Empty if the program has deleted the folder before.
-    previous_shape: _Shape
 
 
 class NumberedSaves:
-    """A series is the folders of one parent whose names differ only in their numbers."""
+    """A series is the saves in one folder whose names differ only in their numbers."""
 
     def __init__(self, pattern: str, restored: State, *, alone: bool) -> None:
-        """Unless the worker is `alone`, restored folders also have the other workers' files."""
+        """Unless the worker is `alone`, restored saves also have the other workers' files."""
         self._pattern = names.name_of(pattern.rstrip("/"))
         self._restored = restored
         self._alone = alone
-        self._newest: dict[str, _Newest] = {}
-        self._whole_shapes: dict[str, _Shape] = {}
+        # By series: the newest save, and the whole ones before it, deleted or not.
+        self._newest: dict[str, _Save] = {}
+        self._earlier: dict[str, dict[str, _Save]] = {}
         self.follow(restored)
         self.note_whole(restored)
 
-    def is_save(self, path: str) -> bool:
-        name = names.name_of(path)
-        matches = bool(self._pattern) and fnmatch.fnmatchcase(name, self._pattern)
-        return "/" in path and (matches or names.is_numbered_save(name))
+    def is_save(self, path: str, *, is_folder: bool = False) -> bool:
+        parent, name = posixpath.split(path)
+        if not parent or (self._pattern and fnmatch.fnmatchcase(name, self._pattern)):
+            return bool(parent)
+        if name.isdecimal():
+            return names.holds_saves(names.name_of(parent)) and "/" in parent
+        return names.is_numbered_save(name, is_folder=is_folder)
 
     def folder_around(self, path: str) -> str:
         """The innermost such folder above it; or ""."""
-        return next(filter(self.is_save, reversed([*folders_of(path)])), "")
+        folders = reversed([*folders_of(path)])
+        return next((folder for folder in folders if self.is_save(folder, is_folder=True)), "")
 
     def follow(self, state: State) -> None:
-        files: dict[str, list[tuple[str, Found]]] = {
-            path: [] for path, found in state.items() if found.is_folder and self.is_save(path)
+        own = {
+            path: found
+            for path, found in state.items()
+            if found.is_file and (self._alone or self._restored.get(path) != found)
         }
-        for path, found in state.items() if files else ():
-            if found.is_file and (self._alone or self._restored.get(path) != found):
-                for folder in filter(files.__contains__, folders_of(path)):
-                    files[folder].append((names.without_numbers(path[len(folder) :]), found))
-
-        def age(folder: str) -> tuple[float, list[int]]:
-            newest_ns = max((found.modified_ns for _, found in files[folder]), default=float("inf"))
-            return newest_ns, names.numbers_in(folder)
-
-        def shape(folder: str) -> _Shape:
-            return Counter(name for name, _ in files.get(folder, ()))
-
-        own = (folder for folder in files if files[folder] or folder not in self._restored)
+        by_series: dict[str, list[_Save]] = {}
+        for series, save in (*self._folders(state, own), *self._groups_of_files(own)):
+            by_series.setdefault(series, []).append(save)
         self._newest = {}
-        for series, folders in _by_series(own).items():
-            *_, previous, last = "", *sorted(folders, key=age)
-            self._newest[series] = _Newest(last, shape(last), shape(previous))
+        for series, saves in by_series.items():
+            *earlier, self._newest[series] = sorted(saves, key=lambda save: save[:3])
+            # One that the program is deleting has been seen with more files.
+            known = self._earlier.get(series, {})
+            for save in earlier[-_COMPARED:]:
+                if save.path not in known or known[save.path].shape < save.shape:
+                    self._remember(series, save)
 
     def note_whole(self, state: State) -> None:
-        """The newest folders that this state has are whole."""
-        for series, newest in self._newest.items():
-            if newest.folder in state and newest.shape:
-                self._whole_shapes[series] = newest.shape
+        """The newest saves that this state has are whole."""
+        for series, save in self._newest.items():
+            if save.path in state:
+                self._remember(series, save)
+
+    def _remember(self, series: str, save: _Save) -> None:
+        if save.shape:
+            saves = {**self._earlier.get(series, {}), save.path: save}.values()
+            newest = sorted(saves, key=lambda each: each[:3])[-_COMPARED - 1 :]
+            self._earlier[series] = {each.path: each for each in newest}
 
     def incomplete(self) -> Iterator[str]:
-        """The newest folders that lack files of the one before, and have no others instead."""
-        for series, newest in self._newest.items():
-            if newest.shape < (newest.previous_shape or self._whole_shapes.get(series, Counter())):
-                yield newest.folder
+        """The newest saves that lack files of those before, and have no others instead."""
+        for series, save in self._newest.items():
+            earlier = self._before(series, save)
+            if earlier and save.shape < functools.reduce(operator.and_, earlier):
+                yield save.path
+
+    def is_in_first_save(self, path: str) -> bool:
+        """Nothing shows yet which files such a save has."""
+        return any(
+            (path == save.path or path.startswith(f"{save.path}/"))
+            and not self._before(series, save)
+            for series, save in self._newest.items()
+        )
+
+    def _before(self, series: str, save: _Save) -> list[_Shape]:
+        earlier = [
+            each for each in self._earlier.get(series, {}).values() if each.path != save.path
+        ]
+        if series.endswith("/"):
+            earlier = [each for each in earlier if each.newest_ns < save.newest_ns - _APART_NS]
+        return [each.shape for each in earlier[-_COMPARED:]]
+
+    def _folders(self, state: State, own: State) -> Iterator[tuple[str, _Save]]:
+        files: dict[str, list[tuple[str, Found]]] = {
+            path: []
+            for path, found in state.items()
+            if found.is_folder and self.is_save(path, is_folder=True)
+        }
+        for path, found in own.items() if files else ():
+            for folder in filter(files.__contains__, folders_of(path)):
+                files[folder].append((path[len(folder) :], found))
+        for folder, inside in files.items():
+            if inside or folder not in self._restored:
+                parent, name = posixpath.split(folder)
+                yield f"{parent}/{names.without_numbers(name)}", _save(folder, inside)
+
+    def _groups_of_files(self, own: State) -> Iterator[tuple[str, _Save]]:
+        """Such as model-20.pt with optimizer-20.pt. Their series is named by their folder."""
+        groups: dict[tuple[str, int], list[tuple[str, Found]]] = {}
+        for path, found in own.items():
+            if names.is_weights(path) and not self.folder_around(path):
+                parent, name = posixpath.split(path)
+                for number in names.numbers_in(name)[:1]:
+                    groups.setdefault((parent, number), []).append((path, found))
+        for (parent, _), files in groups.items():
+            if saves := [path for path, _ in files if self.is_save(path)]:
+                yield f"{parent}/", _save(min(saves), files)
 
 
-def _by_series(folders: Iterable[str]) -> dict[str, list[str]]:
-    by_series: dict[str, list[str]] = {}
-    for folder in folders:
-        parent, name = posixpath.split(folder)
-        by_series.setdefault(f"{parent}/{names.without_numbers(name)}", []).append(folder)
-    return by_series
+def _save(path: str, files: list[tuple[str, Found]]) -> _Save:
+    newest_ns = max((found.modified_ns for _, found in files), default=float("inf"))
+    needed = (name for name, _ in files if not names.is_report(name))
+    return _Save(
+        newest_ns, names.numbers_in(path), path, Counter(map(names.without_numbers, needed))
+    )

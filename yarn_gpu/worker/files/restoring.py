@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from yarn_gpu import snapshot
 from yarn_gpu.storage.checkpoint_files import entries_of, merged_entries_of
 from yarn_gpu.storage.checkpoint_listings import read_folders
 from yarn_gpu.storage.downloads import Layout, Reader, fetch
@@ -21,12 +22,14 @@ from yarn_gpu.storage.entries import (
     top_of,
     tree_for,
 )
+from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.listings import Listings
 from yarn_gpu.storage.store import open_store
 from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.worker.files.folders import Folders, Found, State
+from yarn_gpu.worker.files.pointers import update_pointers
 
 
 @dataclass
@@ -63,7 +66,8 @@ def restore(
             f"got checkpoint {checkpoint.name} without the last changes to {files_left:,} files "
             "of its working and output folders, whose upload was cut short."
         )
-    if checkpoint.workers not in (0, len(task.nodes)):
+    is_same_size = checkpoint.workers in (0, len(task.nodes))
+    if not is_same_size:
         differing = next((entry for entry in (*own, *kept) if entry.worker is not None), None)
         if differing and worker == 0:
             restored.warnings.append(
@@ -79,6 +83,8 @@ def restore(
     if checkpoint.attempt == 0:
         # It is another job's, whose files must not replace this job's code.
         tree = {p: e for p, e in tree.items() if not _is_code(e, folders.local(p))}
+    elif checkpoint.snapshot_id != task.snapshot_id:
+        tree = _without_old_code(tree, checkpoint.snapshot_id, task, folders)
 
     def lay_out(entries: Iterable[Entry], local: Callable[[str], Path]) -> None:
         layout = Layout(entries, local, lambda entry: folders.link_target(entry, local(entry.path)))
@@ -91,11 +97,34 @@ def restore(
         restored.saved = tree_for(shown, worker)
         save_folder.mkdir()
         lay_out(restored.saved.values(), save_folder.joinpath)
+    update_pointers(tree, folders)
     folders.expect(tree)
+    # Where workers have their own versions of a file, no later write of one replaces another's.
+    contested = {entry.path for entry in kept if entry.worker is not None and is_same_size}
     for path, found in folders.scan().items():
         if path in tree:
-            restored.kept[path] = (found, replace(tree[path], origin=Origin.RESTORED, worker=None))
+            origin = Origin.WRITTEN if path in contested else Origin.RESTORED
+            restored.kept[path] = (found, replace(tree[path], origin=origin, worker=None))
     return restored
+
+
+def _without_old_code(
+    tree: dict[str, Entry], old_id: str, task: Task, folders: Folders
+) -> dict[str, Entry]:
+    """A file of the old snapshot that the job only touched or made executable gets its new text."""
+    if not (tree and old_id.isalnum()):
+        return tree
+    with JobFolder(task.folder).open_snapshot(old_id) as archive:
+        old = snapshot.checksums(archive)
+    rest = {}
+    for path, entry in tree.items():
+        file = folders.local(path)
+        name = os.path.relpath(file, folders.local(WORK))
+        if entry.kind != Kind.FILE or old.get(name) != entry.sha256:
+            rest[path] = entry
+        elif entry.mode is not None and file.is_file() and not file.is_symlink():
+            file.chmod(entry.mode & 0o777)
+    return rest
 
 
 def _is_code(entry: Entry, file: Path) -> bool:

@@ -8,6 +8,8 @@ from yarn_gpu.worker.files import names
 _WINDOW_S = 15.0
 # Three changes of one file span a whole save and the pause after it.
 _REPEATS = 3
+# A program that has made new files of one kind at so many looks is writing a result at each step.
+_NEW_FILES = 8
 
 
 class Rhythm:
@@ -17,6 +19,7 @@ class Rhythm:
         self._since_s: float | None = None
         self._now_s = 0.0
         self._changes: Counter[str] = Counter()
+        self._new_files: dict[str, set[float]] = {}
         self._pauses: deque[tuple[float, float]] = deque()
 
     def begin_watch(self, now_s: float) -> None:
@@ -26,12 +29,18 @@ class Rhythm:
     def end_watch(self) -> None:
         self._since_s = None
         self._changes.clear()
+        self._new_files.clear()
         self._pauses.clear()
 
     def note_change(self, path: str, *, deleted: bool) -> None:
         if self._since_s is not None:
             # A program that numbers its saves deletes one for each that it makes.
             self._changes[names.without_numbers(path) if deleted else path] += 1
+
+    def note_new_result(self, path: str) -> None:
+        """A new file that is no part of a larger save."""
+        if self._since_s is not None:
+            self._new_files.setdefault(names.without_numbers(path), set()).add(self._now_s)
 
     def note_look(self, now_s: float, quiet_s: float | None) -> None:
         """`quiet_s` is how long nothing has changed, or None if a save is clearly in progress."""
@@ -47,7 +56,14 @@ class Rhythm:
 
     @property
     def is_known(self) -> bool:
-        return max(self._changes.values(), default=0) >= _REPEATS or self.watched_s >= _WINDOW_S
+        repeats = max(self._changes.values(), default=0) >= _REPEATS
+        has_many_results = max(map(len, self._new_files.values()), default=0) >= _NEW_FILES
+        return repeats or has_many_results or self.watched_s >= _WINDOW_S
+
+    @property
+    def long_enough_s(self) -> float:
+        """Late in its longest pause. A program with uneven pauses may seldom get that far."""
+        return self.longest_pause_s * (0.75 if self.watched_s < _WINDOW_S / 2 else 0.55)
 
     @property
     def longest_pause_s(self) -> float:

@@ -22,8 +22,6 @@ from yarn_gpu.worker.processes import OpenFile
 QUIET_S = 2.0
 # The same, where a file that the program rewrites has not had its turn in this save.
 _LONG_QUIET_S = 10.0
-# A program that is never that quiet is caught this far into its longest pause.
-_OF_LONGEST_PAUSE = 0.75
 # A handler that returns from our signal goes on saving. One that exits closes its file at once.
 _HANDLER_S = 1.0
 _NS = 10**9
@@ -43,17 +41,17 @@ class SaveDetector:
     ) -> None:
         """`pattern` is the job's own, and `local` gives a kept path's place on the disk."""
         self.rhythm = Rhythm()
-        self.open_files = OpenFiles(self._looks_like_a_save)
+        self.open_files = OpenFiles(self._has_name_of_save)
         self._numbered = NumberedSaves(pattern, restored, alone=alone)
         self._local = local
         self._state = restored
-        self._now_s = self._changed_s = self._last_save_s = 0.0
+        self._now_s = self._changed_s = 0.0
         self._last_changed = ""
-        self._seen_closed: set[str] = set()
         self._rewritten: set[str] = set()
         self._restored_weights = set(filter(names.is_weights, restored))
         # Files that a signal cut short: what was there, and until when a change is only a close.
         self._cut: dict[str, tuple[Found, float]] = {}
+        self._may_be_streams: set[str] = set()
         self._signalled_s: float | None = None
         self._checkpointed: Collection[str] = restored
         # The saved files when no save was last in progress, and when fewer were first seen.
@@ -65,13 +63,19 @@ class SaveDetector:
         changed = {path for path, found in state.items() if before.get(path) != found}
         changed.update(path for path in before if path not in state)
         were_open = self.open_files.being_saved
-        self.open_files.follow(open_files, state, now_s, self._last_save_s)
+        finished = (path for path in changed if path in state and path not in open_files)
+        for path in filter(lambda path: state[path].is_file, finished):
+            self.open_files.note_finished(path, state[path].changed_ns / _NS)
+        self.open_files.follow(open_files, state, now_s)
         for path in changed | (were_open - self.open_files.being_saved):
             if not self.open_files.is_stream(path):
                 self._note_change(path, before.get(path), was_open=path in were_open)
         for path, (then, until_s) in list(self._cut.items()):
             found = state.get(path)
-            if found is None or (found != then and found.changed_ns / _NS >= until_s):
+            has_gone_on = found and found != then and found.changed_ns / _NS >= until_s
+            # A handler that saves other files was not stuck in this one.
+            is_beside = path in self._may_be_streams and self._has_handled_signal()
+            if found is None or has_gone_on or is_beside:
                 del self._cut[path]
         if changed or were_open != self.open_files.being_saved:
             self._numbered.follow(state)
@@ -81,9 +85,18 @@ class SaveDetector:
         if self._quiet_s >= _LONG_QUIET_S and not (self._unfinished() or self._lost_save()):
             self._settle(state)
 
+    def _has_handled_signal(self) -> bool:
+        since_ns = (self._signalled_s or float("inf")) * _NS
+        others = self._saved_files(self._state) - self._cut.keys()
+        return any(self._state[path].changed_ns > since_ns for path in others)
+
+    @property
+    def has_seen_writes(self) -> bool:
+        return bool(self._changed_s or self.open_files.being_saved)
+
     def was_paused(self, seconds: float) -> None:
         """The program could not write meanwhile, so that time shows nothing."""
-        if self._quiet_s < _LONG_QUIET_S:
+        if self._changed_s and self._quiet_s < _LONG_QUIET_S:
             self._changed_s += seconds
 
     def is_between_saves(self, *, or_before_this_save: bool = False) -> bool:
@@ -112,6 +125,8 @@ class SaveDetector:
         """We signal the program now, in the state of the last look."""
         for path in self.open_files.being_saved:
             self._cut[path] = (self._state[path], self._now_s + _HANDLER_S)
+            if not self.open_files.looks_like_a_save(path):
+                self._may_be_streams.add(path)
         is_as_before = self._signalled_s is not None and self._changed_s <= self._signalled_s
         # A short grace leaves no time to wait for more.
         has_rested = 0 < self.rhythm.watched_s / 2 <= self._quiet_s
@@ -161,8 +176,9 @@ class SaveDetector:
         if found and found.is_file:
             if found != before:
                 at_s = min(at_s, found.changed_ns / _NS)
-            self._seen_closed.add(path)
-            self._last_save_s = max(self._last_save_s, at_s)
+            is_part = names.is_shard(path) or self._numbered.folder_around(path)
+            if (before is None or was_open) and not is_part:
+                self.rhythm.note_new_result(path)
         if at_s >= self._changed_s:
             self._changed_s, self._last_changed = at_s, path
         if found is None or found.is_file:
@@ -175,16 +191,16 @@ class SaveDetector:
     def _is_quiet(self) -> bool:
         needed_s = _LONG_QUIET_S if self._expects_more() else QUIET_S
         if self.rhythm.is_known:
-            needed_s = min(needed_s, _OF_LONGEST_PAUSE * self.rhythm.longest_pause_s)
+            needed_s = min(needed_s, self.rhythm.long_enough_s)
         return self._quiet_s >= needed_s
 
     def _expects_more(self) -> bool:
-        """Files are missing, or one that is rewritten beside the last to change is still old."""
-        folder, began_s = posixpath.dirname(self._last_changed), self._changed_s - QUIET_S
-        return self._fewer_s is not None or any(
-            posixpath.dirname(path) == folder
-            and path in self._state
-            and self._state[path].changed_ns / _NS < began_s
+        """Files are missing, a first save may go on, or a file that is rewritten is still old."""
+        if self._fewer_s is not None or self._numbered.is_in_first_save(self._last_changed):
+            return True
+        return any(
+            path in self._state
+            and self._state[path].changed_ns / _NS < self._changed_s - QUIET_S
             and not self._save_around(path)
             for path in self._rewritten | self._restored_weights
         )
@@ -201,27 +217,34 @@ class SaveDetector:
 
     def _is_trusted(self, folder: str) -> bool:
         """It is as a checkpoint had it, or the handler of our signal wrote it."""
-        inside = [path for path in self._state if path.startswith(f"{folder}/")]
+        inside = [path for path in self._state if f"{path}/".startswith(f"{folder}/")]
         newest_s = max((self._state[path].changed_ns for path in inside), default=0) / _NS
         if self._signalled_s is not None and newest_s > self._signalled_s:
             return True
-        return all(path in self._checkpointed for path in (folder, *inside))
+        return all(path in self._checkpointed for path in inside)
 
-    def _looks_like_a_save(self, path: str) -> bool:
-        is_named = names.is_weights(path) or self._save_around(path) or self._temporary_around(path)
-        return bool(is_named) or path in self._seen_closed
+    def _has_name_of_save(self, path: str) -> bool:
+        return bool(
+            names.is_weights(path) or self._save_around(path) or self._temporary_around(path)
+        )
 
     def _save_around(self, path: str) -> str:
         """The numbered save that it is, or the new one that it is part of; or ""."""
-        folder = self._numbered.folder_around(path)
-        is_new = folder and folder not in self._checkpointed
-        if is_new and not any(each.startswith(f"{folder}/") for each in self._rewritten):
+        if (folder := self._numbered.folder_around(path)) and self._is_new(folder):
             return folder
-        return path if self._numbered.is_save(path) else ""
+        is_folder = path in self._state and self._state[path].is_folder
+        return path if self._numbered.is_save(path, is_folder=is_folder) else ""
 
     def _temporary_around(self, path: str) -> str:
-        new = (each for each in (*folders_of(path), path) if each not in self._checkpointed)
-        return next((each for each in new if names.is_temporary(names.name_of(each))), "")
+        if names.is_temporary(names.name_of(path)) and path not in self._checkpointed:
+            return path
+        folders = (each for each in folders_of(path) if names.is_temporary(names.name_of(each)))
+        return next(filter(self._is_new, folders), "")
+
+    def _is_new(self, folder: str) -> bool:
+        """A folder whose files are rewritten holds a whole run, whatever its name."""
+        has_rewrites = any(path.startswith(f"{folder}/") for path in self._rewritten)
+        return folder not in self._checkpointed and not has_rewrites
 
     def _new_save_around(self, path: str) -> set[str]:
         """What to leave out with an unfinished path. Empty if it has replaced an older file."""
@@ -237,7 +260,8 @@ class SaveDetector:
         others = self._saved_files(self._state) - self._cut.keys()
         newest_ns = max((self._state[other].changed_ns for other in others), default=0)
         may_be_new = self._folder_changed_ns(path) + _WRITE_NS >= newest_ns
-        return {path} if may_be_new and not names.is_weights(path) else set()
+        is_only_copy = names.is_weights(path) and not names.numbers_in(names.name_of(path))
+        return {path} if may_be_new and not (is_only_copy or names.is_shard(path)) else set()
 
     def _new_with_same_number(self, save: str) -> list[str]:
         """Files such as model-20.pt and optimizer-20.pt are one save."""
@@ -261,9 +285,11 @@ class SaveDetector:
         lost = max(self._settled - saved)
         deleted_ns = min((self._fewer_s or self._now_s) * _NS, self._folder_changed_ns(lost))
         went_on = any(self._state[path].changed_ns >= deleted_ns for path in saved)
-        # A program may also write its new save first, and then delete more files than that has.
-        has_new = any(path not in self._settled and names.is_weights(path) for path in saved)
-        return "" if went_on or has_new else lost
+        saves = [path for path in saved if self._has_name_of_save(path)]
+        # It may have written its new save first, or have deleted only data that it is done with.
+        has_new = any(path not in self._settled for path in saves)
+        was_data = saves and not any(map(self._has_name_of_save, self._settled - saved))
+        return "" if went_on or has_new or was_data else lost
 
     def _saved_files(self, state: State) -> set[str]:
         return {

@@ -102,7 +102,9 @@ class Watcher:
 
         Another worker of this node shares the checkpoint folder, and may have been paused later.
         """
-        if not self._is_between_saves(self._order.pause) and self._shims.has_ranks:
+        is_between_saves = self._is_between_saves(self._order.pause)
+        is_still = self._files.paused_at_s or not self._detector.has_seen_writes
+        if self._shims.has_ranks and not (is_between_saves and is_still):
             raise UnfinishedError("a save had just begun")
 
     def _tell(self, phase: int, obstacle: str = "") -> None:
@@ -113,12 +115,12 @@ class Watcher:
 
     def _begin_watch(self) -> None:
         self._watching_s = self._watching_s or time.monotonic()
-        self._detector.rhythm.begin_watch(time.time())
+        self._files.before_next_look.append(lambda: self._detector.rhythm.begin_watch(time.time()))
 
     def _end_watch(self) -> None:
         if self._watching_s is not None:
             self._watching_s = None
-            self._detector.rhythm.end_watch()
+            self._files.before_next_look.append(self._detector.rhythm.end_watch)
 
     def _is_quiet(self, pause: wire.Pause) -> tuple[bool, str]:
         """Whether a pause is worth trying; and if a file is in the way, which."""
@@ -144,11 +146,12 @@ class Watcher:
             began_s = time.monotonic()
             is_last = began_s >= give_up_s
             # Pausing the ranks for each look would slow them, unless nothing else can succeed.
-            is_blind = (
-                self._detector.is_saving_constantly and self._detector.rhythm.longest_pause_s < 0.2
-            )
+            with self._files.lock:
+                rhythm = self._detector.rhythm
+                is_blind = self._detector.is_saving_constantly and rhythm.longest_pause_s < 0.2
             if (is_last and pause.hurry) or is_blind or self._is_between_saves(pause):
-                self._pause()
+                # If it has written nothing, the look for the capture shows that this still holds.
+                self._pause(really=pause.stops or self._detector.has_seen_writes)
                 if self._is_between_saves(pause) or (is_last and pause.hurry):
                     return True
                 self._resume()
@@ -159,16 +162,18 @@ class Watcher:
         self._pause()
         return True
 
-    def _pause(self) -> None:
-        if self.paused_s is None:
-            self.paused_s = time.monotonic()
+    def _pause(self, *, really: bool = True) -> None:
+        self.paused_s = self.paused_s or time.monotonic()
+        if really and not self._files.paused_at_s:
             self._shims.pause()
+            self._files.paused_at_s = time.time()
 
     def _resume(self) -> None:
-        paused_s, self.paused_s = self.paused_s, None
-        if paused_s is not None:
+        self.paused_s, since_s, self._files.paused_at_s = None, self._files.paused_at_s, None
+        if since_s:
             self._shims.resume()
-            self._detector.was_paused(time.monotonic() - paused_s)
+            seconds = time.time() - since_s
+            self._files.before_next_look.append(lambda: self._detector.was_paused(seconds))
 
     def _note_signal(self) -> None:
         """Once the signal has killed a program, nothing shows what it was writing."""
@@ -209,7 +214,7 @@ class Watcher:
                 if self._crashed_s:
                     self._detector.crashed(self._crashed_s)
 
-        self.paused_s = None
+        self.paused_s = self._files.paused_at_s = None
         await self._files.while_showing_progress(in_thread(look))
 
 
