@@ -27,7 +27,7 @@ from yarn_gpu.storage.entries import (
     top_of,
 )
 from yarn_gpu.storage.lineage import lineage
-from yarn_gpu.storage.listings import Header, Listings, Name, content_folder
+from yarn_gpu.storage.listings import Header, ListingName, Listings, content_folder
 from yarn_gpu.storage.store import Opener, Store
 from yarn_gpu.storage.summaries import summary
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
@@ -39,7 +39,7 @@ from yarn_gpu_scheduler.stores import folder_of, store_for
 _MAX_MANIFEST_BYTES = 15 << 20
 
 
-class Saved(NamedTuple):
+class CheckpointContent(NamedTuple):
     """A checkpoint, and what `submit --from` and a download take of it."""
 
     checkpoint: Checkpoint
@@ -47,7 +47,7 @@ class Saved(NamedTuple):
     entries: list[Entry]
 
     @property
-    def is_kept_folders(self) -> bool:
+    def has_only_folders(self) -> bool:
         return not (self.checkpoint.files or self.checkpoint.HasField("step"))
 
 
@@ -94,11 +94,11 @@ class Checkpoints:
             raise YarnGpuError(message, reason="CHECKPOINT_NOT_FOUND")
         return found
 
-    def open(self, task: Task, name: str) -> Saved:
-        saved = Saved(found := self.find(task, name), [])
+    def open(self, task: Task, name: str) -> CheckpointContent:
+        saved = CheckpointContent(found := self.find(task, name), [])
         try:
             saved.entries.extend(files.merged_entries_of(found))
-            if saved.is_kept_folders and found.listings:
+            if saved.has_only_folders and found.listings:
                 kept = read_folders(found, Listings(folder_of(task).store)).entries
                 saved.entries[:] = (replace(entry, place=task.folder) for entry in kept)
             stored = {(e.place, e.stored_path) for e in saved.entries if e.kind == Kind.FILE}
@@ -132,14 +132,14 @@ class Checkpoints:
 
         return manifest, content()
 
-    def copy_origin(self, task: Task, origin: Saved) -> None:
+    def copy_origin(self, task: Task, origin: CheckpointContent) -> None:
         """As the job's first record, so that the other job's pruning cannot take it away."""
         folder = folder_of(task)
         folder.store.make_folder(0o700)
         places, copy = Places(task, _opener(task)), summary(origin.checkpoint)
         staged = places.new_staging()
         try:
-            if origin.is_kept_folders:
+            if origin.has_only_folders:
                 _copy_folders(task, origin.entries, folder.store, copy)
             else:
                 _copy_files(task, origin.entries, places.store, copy, staged)
@@ -183,32 +183,32 @@ def _copy_folders(task: Task, merged: list[Entry], store: Store, copy: Checkpoin
     ]
     for worker in sorted({entry.worker or 0 for entry in entries}):
         own = [entry for entry in entries if (entry.worker or 0) == worker]
-        Listings(store).write(Name(0, worker, 1, 1), Header(), own)
+        Listings(store).write(ListingName(0, worker, 1, 1), Header(), own)
         copy.listings.add(worker=worker, number=1)
 
 
-def _as_one_folder(saved: Saved) -> list[Entry]:
+def _as_one_folder(saved: CheckpointContent) -> list[Entry]:
     """The working folder's files are at the top, as among the job's outputs."""
     entries = [entry for entry in saved.entries if entry.kind != Kind.REMOVED]
-    if not saved.is_kept_folders:
-        named = {CHECKPOINT: ""}
+    if not saved.has_only_folders:
+        prefixes = {CHECKPOINT: ""}
     else:
         in_work = {e.path.partition("/")[2] for e in entries if top_of(e.path) == WORK}
         clash = any(top_of(e.path) != WORK and e.path.partition("/")[2] in in_work for e in entries)
         free = next(name for name in files.versions("output") if name not in in_work)
-        named = {WORK: "", OUTPUT: f"{free}/" if clash else ""}
+        prefixes = {WORK: "", OUTPUT: f"{free}/" if clash else ""}
 
     def local(path: str) -> str:
         top, _, rest = path.partition("/")
-        return named[top] + rest
+        return prefixes[top] + rest
 
     shown = []
     for entry in entries:
-        if saved.is_kept_folders and top_of(entry.path) not in named:
+        if saved.has_only_folders and top_of(entry.path) not in prefixes:
             continue
-        path = local(entry.path) if saved.is_kept_folders else entry.path
+        path = local(entry.path) if saved.has_only_folders else entry.path
         target = entry.target
-        if entry.kind == Kind.LINK and top_of(entry.kept_target) in named:
+        if entry.kind == Kind.LINK and top_of(entry.kept_target) in prefixes:
             target = os.path.relpath(f"/{local(entry.kept_target)}", f"/{os.path.dirname(path)}")
         shown.append(replace(entry, path=path, target=target))
     return files.side_by_side(shown)

@@ -15,7 +15,7 @@ from yarn_gpu.references import is_sweep_id
 from yarn_gpu.storage.store import OutageError
 from yarn_gpu.threads import in_thread, start_thread
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.checkpoints import Checkpoints, Saved
+from yarn_gpu_scheduler.checkpoints import CheckpointContent, Checkpoints
 from yarn_gpu_scheduler.core import aftermath
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.gates import COPYING_CHECKPOINT, awaited_copy, awaited_ends
@@ -48,7 +48,7 @@ class Origins:
             self._note(job)
         service.listeners.append(self._hear)
 
-    async def find(self, source: str, name: str) -> Saved:
+    async def find(self, source: str, name: str) -> CheckpointContent:
         task = self._service.journal.task(self._references.origin_job(source).id)
         return await in_thread(self._checkpoints.open, task, name)
 
@@ -109,7 +109,7 @@ class Origins:
                 self._let_go(job_id)
         del self._due[submit]
 
-    async def _copy(self, job: Job, origin: Saved | None) -> Saved | None:
+    async def _copy(self, job: Job, origin: CheckpointContent | None) -> CheckpointContent | None:
         """`origin` is what the sweep's job before this one got, so that all start alike."""
         task, source = self._service.journal.task(job.id), awaited_copy(job)
         # The scheduler may have stopped after the copy, or been restored from before it.
@@ -162,7 +162,7 @@ def _is_due(job: Job) -> bool:
 @contextlib.asynccontextmanager
 async def copied(
     checkpoints: Checkpoints,
-    origin: Saved,
+    origin: CheckpointContent,
     tasks: Sequence[Task],
     is_queued: Callable[[], object],
 ) -> AsyncIterator[None]:

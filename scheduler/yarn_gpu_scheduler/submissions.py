@@ -18,7 +18,7 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler import resuming, sweeps
 from yarn_gpu_scheduler.access.admission import Admission
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.checkpoints import Checkpoints, Saved
+from yarn_gpu_scheduler.checkpoints import CheckpointContent, Checkpoints
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.explain import smaller_gang, token_warnings
@@ -85,7 +85,9 @@ class Submissions:
         first = request.request_id and self._service.journal.requested(owner, request.request_id)
         return self._service.current(first) if first else None
 
-    async def find_origin(self, request: SubmitJobRequest, caller: Caller) -> Saved | None:
+    async def find_origin(
+        self, request: SubmitJobRequest, caller: Caller
+    ) -> CheckpointContent | None:
         """The checkpoint to copy now. A job whose `after` is unmet gets its copy later."""
         if not request.from_job_id or self.repeated(request, caller.name):
             return None
@@ -94,7 +96,9 @@ class Submissions:
             return None
         return await self.origins.find(request.from_job_id, request.from_checkpoint)
 
-    async def submit(self, request: SubmitJobRequest, caller: Caller, origin: Saved | None) -> Job:
+    async def submit(
+        self, request: SubmitJobRequest, caller: Caller, origin: CheckpointContent | None
+    ) -> Job:
         """Of a sweep, its first job."""
         owner = caller.name
         try:

@@ -10,7 +10,7 @@ from sweeps.test_service import OWNER, Site, grid
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
-from yarn_gpu_scheduler.checkpoints import Checkpoints, Saved
+from yarn_gpu_scheduler.checkpoints import CheckpointContent, Checkpoints
 
 
 @pytest.mark.parametrize("mishap", [None, "storage fails", "caller hangs up", "repeat wins"])
@@ -31,7 +31,9 @@ def test_only_queued_jobs_keep_their_copies(tmp_path, monkeypatch, mishap):
                 raise OSError("no room")
 
     def submit():
-        return site.submissions.submit(request, OWNER, Saved(Checkpoint(name="step-1"), []))
+        return site.submissions.submit(
+            request, OWNER, CheckpointContent(Checkpoint(name="step-1"), [])
+        )
 
     async def scene():
         first = asyncio.ensure_future(submit())

@@ -384,7 +384,7 @@ class Gang:
             cause = outputs.cut_short(cause, self._stop)
         if cause.reason == job.END_REASON_COMPLETED:
             has_save = self._saves.training.checkpoint.HasField("step")
-            cause = outputs.unless_stored(self._members, has_save=has_save) or cause
+            cause = outputs.storage_failure(self._members, has_save=has_save) or cause
         training = self._saves.training if self._started else None
         outcome = Outcome(training=training, attempt=self._attempt, earlier=self._earlier)
         outcome.MergeFrom(cause)

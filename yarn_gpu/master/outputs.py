@@ -30,7 +30,7 @@ def cut_short(cause: Outcome, stop: job.EndReason.ValueType) -> Outcome:
     return Outcome(reason=stop, message=message)
 
 
-def unless_stored(members: Sequence[Member], *, has_save: bool) -> Outcome | None:
+def storage_failure(members: Sequence[Member], *, has_save: bool) -> Outcome | None:
     """For a gang whose ranks have finished: its failure, if their results are not in the store."""
     has_results = has_save or any(member.report.has_results for member in members)
     for member in members:

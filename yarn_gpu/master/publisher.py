@@ -160,6 +160,9 @@ class Publisher:
                 digest.update(os.fsencode(f"{entry.sha256}  {entry.path}\n"))
         digest.update("".join(part.listing_sha256 for part in parts).encode())
         checkpoint.sha256 = digest.hexdigest()
+        self._move_uploads(staging, parts, moves)
+
+    def _move_uploads(self, staging: str, parts: Sequence[SavePart], moves: dict[str, str]) -> None:
         # Worker 0 may have uploaded a file of a save that another worker had not finished.
         for entry in map(files.from_message, parts[0].files if parts else ()):
             if (

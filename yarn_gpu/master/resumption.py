@@ -1,4 +1,4 @@
-"""Judges how an attempt gets on from the checkpoint that it resumed from. Pure.
+"""Tracks whether an attempt makes progress beyond the checkpoint that it resumed from. Pure.
 
 The scheduler decides from this whether to fall back to an older checkpoint, and whether a job
 starts over in every time slice.
@@ -18,7 +18,7 @@ from yarn_gpu.v1.gang_pb2 import Task, Training
 _REPEATING_SHARE = 0.8
 
 
-class _Seen(NamedTuple):
+class _StepAt(NamedTuple):
     step: int
     at_s: float
 
@@ -27,8 +27,8 @@ class Resumption:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._restored_step = self._restored_total = self._total = 0
-        self._first: _Seen | None = None
-        self._last = _Seen(0, 0)
+        self._first: _StepAt | None = None
+        self._last = _StepAt(0, 0)
         # When it last took a step that its checkpoint had reached already.
         self._repeated_until_s: float | None = None
         self._counts_whole_run = True
@@ -79,8 +79,8 @@ class Resumption:
             is_full = 0 < self._total <= step
             self._counts_whole_run = not (library.logged.went_back or is_full)
         if step and step != self._last.step:
-            self._first = self._first or _Seen(first, now_s)
-            self._last = _Seen(step, now_s)
+            self._first = self._first or _StepAt(first, now_s)
+            self._last = _StepAt(step, now_s)
             if step <= self._restored_step:
                 self._repeated_until_s = now_s
 

@@ -32,7 +32,7 @@ _BLOCKED_S = 180.0
 
 
 @dataclass
-class _Open:
+class _OpenSave:
     began_s: float
     # The last request to save that it answers.
     request: int = 0
@@ -55,12 +55,12 @@ class Saves:
         self._needs_last_capture = spec.HasField("checkpoint")
         self.publishing: SaveKey | None = None
         self._every_s = every_s or math.inf
-        self._says_plain = bool(policy.pattern) or policy.signal not in ("", "SIGTERM")
-        self._may_be_library = False
+        self._has_pattern_or_signal = bool(policy.pattern) or policy.signal not in ("", "SIGTERM")
+        self._resumed_from_library = False
         self._wanted_s: float | None = None
         self._due_s = math.inf
         self._requested = 0
-        self._round = _Open(0)
+        self._round = _OpenSave(0)
         self._stop_s: float | None = None
         # When ranks that have not entered the stop's save are taken to have no files.
         self._give_up_s = math.inf
@@ -73,7 +73,7 @@ class Saves:
         self._blocked_at_s = self._signal_at_s = self._hurry_at_s = math.inf
         self._has_library_saves = self._ignores_saves = self._wrote_checkpoint_dir = False
         self._ranks_ended = self._restored_only_folders = False
-        self._open: dict[SaveKey, _Open] = {}
+        self._open: dict[SaveKey, _OpenSave] = {}
         self._settled: dict[SaveKey, bool] = {}
         self._failures: dict[SaveKey, ev.Published] = {}
         self._unfinished: dict[SaveKey, str] = {}
@@ -88,7 +88,7 @@ class Saves:
     def start(self, restored: Checkpoint, now_s: float) -> None:
         self._due_s = now_s + self._every_s
         # Until such a job attaches, stray files must not become its newest checkpoint.
-        self._may_be_library = restored.HasField("step") and not self._says_plain
+        self._resumed_from_library = restored.HasField("step") and not self._has_pattern_or_signal
         if restored.name:
             self._restored_only_folders = not (restored.files or restored.HasField("step"))
             self.training.resumed_from = restored.name
@@ -183,7 +183,7 @@ class Saves:
         if stops and not self.order.pause.stops:
             self._pauses.begin(stops=True)
         elif not self._pauses.is_wanted:
-            if not (wanted and self.idle) or self._may_be_library:
+            if not (wanted and self.idle) or self._resumed_from_library:
                 return
             self._pauses.begin(stops=False)
             self._begin_round(now_s)
@@ -218,10 +218,10 @@ class Saves:
         self._ranks_ended = True
         # A script may count its steps with the library, and yet keep its own state.
         keeps_own = self._wrote_checkpoint_dir and not (
-            self._has_library_saves or self._may_be_library
+            self._has_library_saves or self._resumed_from_library
         )
         is_plain = keeps_own or not self.uses_library
-        if is_plain and not self._abandoned and (completed or not self._may_be_library):
+        if is_plain and not self._abandoned and (completed or not self._resumed_from_library):
             self._needs_last_capture = False
             has_one = bool(self.training.checkpoint.name)
             self._open[self._capture(now_s)].needs_new_state = completed and not has_one
@@ -232,11 +232,11 @@ class Saves:
         # Only after a signal does its time say how long the program needs.
         measured = self._stop_s is not None
         key = SaveKey(True, 0, self._captures)
-        self._open[key] = _Open(self._round.began_s, self._requested, measured)
+        self._open[key] = _OpenSave(self._round.began_s, self._requested, measured)
         return key
 
     def _begin_round(self, now_s: float) -> None:
-        self._round = _Open(now_s if self._stop_s is None else self._stop_s, self._requested)
+        self._round = _OpenSave(now_s if self._stop_s is None else self._stop_s, self._requested)
         self._due_s = math.inf
 
     def follow(self, reports: Reports, lost: Sequence[bool], now_s: float) -> ev.Publish | None:
@@ -255,7 +255,7 @@ class Saves:
         for key in () if self._abandoned else sorted(new):
             fence = self.order.fence
             agreed = self._in_round and fence.HasField("after_step") and key.step > fence.after_step
-            self._open[key] = self._round if agreed else _Open(now_s - self._step_s)
+            self._open[key] = self._round if agreed else _OpenSave(now_s - self._step_s)
             self._in_round &= not agreed
         self._settled = {key: good for key, good in self._settled.items() if key in mentioned}
         publish = None
@@ -352,7 +352,7 @@ class Saves:
             self._ignores_saves |= self._wrote_checkpoint_dir
         # A script may attach only to log, and is then stopped and saved like any other command.
         has_steps = any(library.steps for library in libraries)
-        is_driven = (has_steps or self._may_be_library) and not self._ignores_saves
+        is_driven = (has_steps or self._resumed_from_library) and not self._ignores_saves
         self.uses_library = self._has_library_saves or (is_driven and not self.order.signal)
         everyone = max(library.world_size for library in libraries)
         self.order.all_attached = sum(library.attached for library in libraries) >= everyone

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from yarn_gpu.storage.entries import DamagedError, Entry, Origin, is_within, merge
-from yarn_gpu.storage.listings import Header, Listings, Name, resolve
+from yarn_gpu.storage.listings import Header, ListingName, Listings, resolve
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 
 _THREADS = 4
@@ -27,7 +27,7 @@ def read_folders(checkpoint: Checkpoint, listings: Listings) -> CheckpointFolder
     if not checkpoint.HasField("step") and not all(name and not name.expired for name in names):
         raise DamagedError("the list of its files is missing")
 
-    def read(name: Name) -> tuple[int, tuple[Header, list[Entry]]]:
+    def read(name: ListingName) -> tuple[int, tuple[Header, list[Entry]]]:
         try:
             return name.worker, listings.read(name)
         except FileNotFoundError:

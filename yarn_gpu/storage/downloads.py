@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +12,11 @@ from pathlib import Path
 from typing import IO
 
 from yarn_gpu.storage.entries import DamagedError, Entry, Kind, checked_path, printable
-from yarn_gpu.storage.store import PIECE_BYTES, Opener
+from yarn_gpu.storage.store import PIECE_BYTES, Opener, OutageError
 from yarn_gpu.storage.uploads import OnBytes, check_space
 
 _THREADS = 4
+_BAD_BLOCK = re.compile(r"\bChecksum(Error|Exception)\b")
 
 
 class Reader:
@@ -44,7 +46,7 @@ class Reader:
             raise DamagedError(f"{name} is missing") from None
         except OSError as error:
             # HDFS keeps checksums of its own, and refuses to read past a bad one.
-            if "checksum" not in str(error).lower():
+            if not _BAD_BLOCK.search(str(error)) or isinstance(error, OutageError):
                 raise
             raise DamagedError(f"{name} fails HDFS's checksum") from None
         if is_longer or digest.hexdigest() != entry.sha256:

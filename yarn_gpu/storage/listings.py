@@ -30,7 +30,7 @@ _ENTRIES_IN_A_LINE = 1000
 _MAX_BYTES = 2 << 30
 
 
-class Name(NamedTuple):
+class ListingName(NamedTuple):
     attempt: int
     worker: int
     number: int
@@ -56,7 +56,7 @@ class Header(msgspec.Struct):
     is_last: bool = False
     finished: bool = False
     # The job had `output_dir`, so only that folder's files are outputs.
-    narrowed: bool = False
+    has_output_dir: bool = False
     warnings: list[str] = []
 
 
@@ -64,13 +64,13 @@ def content_folder(attempt: int, worker: int) -> str:
     return f"files/attempt-{attempt}/worker-{worker}"
 
 
-def resolve(wanted: ListingId, names: Iterable[Name]) -> Name | None:
+def resolve(wanted: ListingId, names: Iterable[ListingName]) -> ListingName | None:
     """A moment has no listing of its own if nothing had changed, or its upload was cut short."""
     own = (name for name in names if name[:2] == (wanted.attempt, wanted.worker))
     return max((name for name in own if name.number <= wanted.number), default=None)
 
 
-def latest(names: Iterable[Name]) -> list[Name]:
+def latest(names: Iterable[ListingName]) -> list[ListingName]:
     """The last listing of each worker in each attempt."""
     return list({name[:2]: name for name in sorted(names)}.values())
 
@@ -78,13 +78,15 @@ def latest(names: Iterable[Name]) -> list[Name]:
 class Listings:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._headers: dict[Name, Header] = {}
+        self._headers: dict[ListingName, Header] = {}
 
-    def names(self) -> list[Name]:
+    def names(self) -> list[ListingName]:
         matches = filter(None, map(_NAME.fullmatch, self.store.names(_FOLDER)))
-        return [Name(int(m[1]), int(m[2]), int(m[3]), int(m[4]), bool(m[5])) for m in matches]
+        return [
+            ListingName(int(m[1]), int(m[2]), int(m[3]), int(m[4]), bool(m[5])) for m in matches
+        ]
 
-    def write(self, name: Name, header: Header, entries: Sequence[Entry]) -> None:
+    def write(self, name: ListingName, header: Header, entries: Sequence[Entry]) -> None:
         """Fills in `header.stored`. Safe to repeat."""
         stored: dict[str, set[str]] = {}
         for entry in entries:
@@ -97,19 +99,22 @@ class Listings:
                 print(json.dumps(msgspec.structs.asdict(header)), file=lines)
                 for start in range(0, len(entries), _ENTRIES_IN_A_LINE):
                     rows = map(msgspec.structs.astuple, entries[start : start + _ENTRIES_IN_A_LINE])
+                    # The last two fields, `place` and `worker`, are never stored.
                     print(json.dumps([row[:-2] for row in rows], separators=(",", ":")), file=lines)
             file.seek(0)
             # Only one worker writes it, so one that is there is from a try whose reply was lost.
             with contextlib.suppress(FileExistsError):
                 self.store.create_from(name.path, file)
 
-    def header(self, name: Name) -> Header:
+    def header(self, name: ListingName) -> Header:
         if name not in self._headers:
             with self._lines(name) as lines:
                 self._headers[name] = _header(next(lines, None))
         return self._headers[name]
 
-    def read(self, name: Name, max_entries: float = float("inf")) -> tuple[Header, list[Entry]]:
+    def read(
+        self, name: ListingName, max_entries: float = float("inf")
+    ) -> tuple[Header, list[Entry]]:
         """Raises DamagedError, or FileNotFoundError if a later listing has just replaced it."""
         entries: list[Entry] = []
         with self._lines(name) as lines:
@@ -125,7 +130,7 @@ class Listings:
         return header, entries
 
     @contextlib.contextmanager
-    def _lines(self, name: Name) -> Iterator[Iterator[object]]:
+    def _lines(self, name: ListingName) -> Iterator[Iterator[object]]:
         def parsed(file: IO[bytes]) -> Iterator[object]:
             with gzip.GzipFile(fileobj=file) as zipped:
                 while zipped.tell() < _MAX_BYTES and (line := zipped.readline(MAX_READ_BYTES)):
@@ -180,7 +185,7 @@ class Listings:
                 with contextlib.suppress(DamagedError):
                     self.store.remove(checked_path(path))
 
-    def _content(self, names: Iterable[Name]) -> set[str]:
+    def _content(self, names: Iterable[ListingName]) -> set[str]:
         paths: set[str] = set()
         for name in names:
             # One that is about to expire is still stored under its old name.
@@ -190,7 +195,7 @@ class Listings:
                     paths.update(stored)
         return paths
 
-    def _readable_header(self, name: Name) -> Header:
+    def _readable_header(self, name: ListingName) -> Header:
         try:
             return self.header(name)
         except DamagedError:

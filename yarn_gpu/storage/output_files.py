@@ -24,7 +24,7 @@ from yarn_gpu.storage.entries import (
     printable,
     top_of,
 )
-from yarn_gpu.storage.listings import Header, Listings, Name, latest
+from yarn_gpu.storage.listings import Header, ListingName, Listings, latest
 from yarn_gpu.storage.store import MAX_READ_BYTES, OutageError, Store, TooLargeError
 from yarn_gpu.v1.output_pb2 import OutputFile, OutputManifest
 
@@ -65,7 +65,7 @@ class Output(NamedTuple):
 class _Sources(NamedTuple):
     """The stored files that a job's outputs are read from."""
 
-    listings: tuple[Name, ...]
+    listings: tuple[ListingName, ...]
     manifests: tuple[tuple[int, ...], ...]
 
 
@@ -141,7 +141,7 @@ class OutputFiles:
                         tree.add_beside(Output(path, entry, attempt, worker))
         return tree, removed
 
-    def _read_listing(self, name: Name) -> list[tuple[str, Entry]]:
+    def _read_listing(self, name: ListingName) -> list[tuple[str, Entry]]:
         who = f"Attempt {name.attempt}, worker {name.worker}"
         try:
             header, entries = self._listings.read(name, self._budget)
@@ -150,7 +150,7 @@ class OutputFiles:
             header, entries = Header(), []
         self._budget -= 10
         self._warn(who, header.warnings, header.files_left)
-        return self._within_budget(_shown(entries, narrowed=header.narrowed))
+        return self._within_budget(_shown(entries, has_output_dir=header.has_output_dir))
 
     def _within_budget(self, files: Iterator[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
         taken = []
@@ -223,7 +223,7 @@ def _in_output_folder(entry: Entry, stored_folder: str) -> Entry:
     )
 
 
-def _shown(entries: list[Entry], *, narrowed: bool) -> Iterator[tuple[str, Entry]]:
+def _shown(entries: list[Entry], *, has_output_dir: bool) -> Iterator[tuple[str, Entry]]:
     """The files and removals under their paths as outputs. A link stands for its target."""
     by_path = {entry.path: entry for entry in entries}
     paths = sorted(by_path)
@@ -231,7 +231,7 @@ def _shown(entries: list[Entry], *, narrowed: bool) -> Iterator[tuple[str, Entry
         folder, _, path = entry.path.partition("/")
         if folder == CHECKPOINT:
             path = f"checkpoint-dir/{path}"
-        elif folder != OUTPUT and (narrowed or folder != WORK):
+        elif folder != OUTPUT and (has_output_dir or folder != WORK):
             continue
         if entry.kind in (Kind.FILE, Kind.REMOVED):
             yield path, entry

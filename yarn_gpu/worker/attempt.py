@@ -67,7 +67,7 @@ class Attempt:
         )
         self.log.on_line = self._patterns.hear if setting.spec.metrics else None
         self._files = JobFiles(setting, start.attempt, report, changed, on_bytes, self.log.mask)
-        self._watcher = Watcher(self._files, shims, setting.policy.every_s, report, changed)
+        self._watcher = Watcher(self._files, shims, setting.policy, report, changed)
         self._captures = Captures(setting, self._files, self._watcher)
         self._watcher.on_signal = self._signal_ranks
         self._saves = Saves(self._files, self._captures, report, changed)

@@ -67,7 +67,7 @@ def send(pids: Iterable[int], number: int) -> None:
 
 def files_being_written(is_wanted: Callable[[str], object]) -> dict[str, OpenFile]:
     """By real path, for every process that we may look at, since workers share a folder."""
-    found = {}
+    found: dict[str, OpenFile] = {}
     for pid in all_pids():
         with contextlib.suppress(OSError):
             for entry in list(os.scandir(f"/proc/{pid}/fd")):
@@ -181,10 +181,10 @@ class ProcessTree:
 
     def stop_plan(self, parent: int, number: int) -> StopPlan:
         """The programs that handle a signal get it. If there are none, all descendants do."""
-        plan = self._handlers(parent, number)
+        plan = self.handlers(parent, number)
         return plan if plan.signalled else StopPlan(self.below(parent), [])
 
-    def _handlers(self, parent: int, number: int) -> StopPlan:
+    def handlers(self, parent: int, number: int) -> StopPlan:
         plan = StopPlan([], [])
         for child in self._children[parent]:
             handles = _has(child.handles, number)
@@ -193,7 +193,7 @@ class ProcessTree:
                 # Not its children: data loaders inherit their handler.
                 plan.signalled.append(child.pid)
                 continue
-            inner = self._handlers(child.pid, number)
+            inner = self.handlers(child.pid, number)
             plan.signalled.extend(inner.signalled)
             plan.held.extend(inner.held)
             if child.is_shell and (child.has_own_trap(number) or (handles and not inner.signalled)):

@@ -141,6 +141,10 @@ class Shims:
             paused, self._paused = self._paused, []
             processes.send((p for p in reversed(paused) if p not in self._held), signal.SIGCONT)
 
+    def all_handle(self, number: int) -> bool:
+        tree = processes.ProcessTree()
+        return all(tree.handlers(pid, number).signalled for pid in self.rank_pids.values())
+
     def ask_to_stop(self, number: int) -> list[int]:
         """Signal each paused rank's program itself, since a wrapping shell would take it along.
 

@@ -162,8 +162,8 @@ class JobFiles:
         return {path: found for path, found in state.items() if top_of(path) != CHECKPOINT}
 
     def header(self, *, finished: bool = False, warnings: list[str] | None = None) -> Header:
-        narrowed = self._setting.spec.output_dir is not None
-        return Header(finished=finished, narrowed=narrowed, warnings=warnings or [])
+        has_output_dir = self._setting.spec.output_dir is not None
+        return Header(finished=finished, has_output_dir=has_output_dir, warnings=warnings or [])
 
     async def keep_storing(self) -> None:
         """So that a stop has little left to send, and `outputs` works on a running job."""

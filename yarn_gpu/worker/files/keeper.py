@@ -19,7 +19,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from yarn_gpu.storage.entries import Entry, Kind, top_of
-from yarn_gpu.storage.listings import Header, Listings, Name, content_folder, latest, resolve
+from yarn_gpu.storage.listings import Header, ListingName, Listings, content_folder, latest, resolve
 from yarn_gpu.storage.store import retried
 from yarn_gpu.storage.uploads import SMALL_BYTES, Source, Uploaded, Uploader, batches
 from yarn_gpu.v1.checkpoint_pb2 import ListingId
@@ -74,8 +74,8 @@ class Keeper:
         self._numbers, self._editions, self._names = (itertools.count(1) for _ in range(3))
         self._open_moments = 0
         # Our listings with the content of each, and the newest in full.
-        self._written: dict[Name, set[str]] = {}
-        self._newest: tuple[Name, Header, list[Entry]] | None = None
+        self._written: dict[ListingName, set[str]] = {}
+        self._newest: tuple[ListingName, Header, list[Entry]] | None = None
         self._in_checkpoints: list[ListingId] = []
         # Content that we uploaded, and since when no listing has needed it.
         self._content: dict[str, float | None] = {}
@@ -243,7 +243,7 @@ class Keeper:
         return entries
 
     def _write_as(self, number: int, header: Header, entries: list[Entry]) -> None:
-        name = Name(self._attempt, self._worker, number, next(self._editions))
+        name = ListingName(self._attempt, self._worker, number, next(self._editions))
         retried(lambda: self._listings.write(name, header, entries))
         with self._lock:
             self._written[name] = set().union(*header.stored.values())

@@ -20,6 +20,7 @@ class Rhythm:
         self._now_s = 0.0
         self._changes: Counter[str] = Counter()
         self._new_files: dict[str, set[float]] = {}
+        self._has_many_new = False
         self._pauses: deque[tuple[float, float]] = deque()
 
     def begin_watch(self, now_s: float) -> None:
@@ -30,6 +31,7 @@ class Rhythm:
         self._since_s = None
         self._changes.clear()
         self._new_files.clear()
+        self._has_many_new = False
         self._pauses.clear()
 
     def note_change(self, path: str, *, deleted: bool) -> None:
@@ -37,10 +39,12 @@ class Rhythm:
             # A program that numbers its saves deletes one for each that it makes.
             self._changes[names.without_numbers(path) if deleted else path] += 1
 
-    def note_new_result(self, path: str) -> None:
-        """A new file that is no part of a larger save."""
+    def note_new(self, path: str, *, is_save: bool) -> None:
+        """A new numbered save, or a new file that is no part of one."""
         if self._since_s is not None:
-            self._new_files.setdefault(names.without_numbers(path), set()).add(self._now_s)
+            looks = self._new_files.setdefault(names.without_numbers(path), set())
+            looks.add(self._now_s)
+            self._has_many_new |= len(looks) >= (_REPEATS if is_save else _NEW_FILES)
 
     def note_look(self, now_s: float, quiet_s: float | None) -> None:
         """`quiet_s` is how long nothing has changed, or None if a save is clearly in progress."""
@@ -57,8 +61,7 @@ class Rhythm:
     @property
     def is_known(self) -> bool:
         repeats = max(self._changes.values(), default=0) >= _REPEATS
-        has_many_results = max(map(len, self._new_files.values()), default=0) >= _NEW_FILES
-        return repeats or has_many_results or self.watched_s >= _WINDOW_S
+        return repeats or self._has_many_new or self.watched_s >= _WINDOW_S
 
     @property
     def long_enough_s(self) -> float:

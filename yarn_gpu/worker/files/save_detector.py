@@ -22,6 +22,8 @@ from yarn_gpu.worker.processes import OpenFile
 QUIET_S = 2.0
 # The same, where a file that the program rewrites has not had its turn in this save.
 _LONG_QUIET_S = 10.0
+# The same for a stop, where the program has a handler for the signal that its job file names.
+_HANDLED_QUIET_S = 0.25
 # A handler that returns from our signal goes on saving. One that exits closes its file at once.
 _HANDLER_S = 1.0
 _NS = 10**9
@@ -40,6 +42,8 @@ class SaveDetector:
         self, restored: State, pattern: str, local: Callable[[str], str], *, alone: bool
     ) -> None:
         """`pattern` is the job's own, and `local` gives a kept path's place on the disk."""
+        # The program is about to get a signal that it was written to handle.
+        self.expects_handler = False
         self.rhythm = Rhythm()
         self.open_files = OpenFiles(self._has_name_of_save)
         self._numbered = NumberedSaves(pattern, restored, alone=alone)
@@ -173,12 +177,13 @@ class SaveDetector:
             return
         # Only a file says when it changed. For the rest, and for a close, the look stands in.
         at_s = self._now_s
-        if found and found.is_file:
-            if found != before:
-                at_s = min(at_s, found.changed_ns / _NS)
+        if found and found.is_file and found != before:
+            at_s = min(at_s, found.changed_ns / _NS)
+        if found and (before is None or was_open):
             is_part = names.is_shard(path) or self._numbered.folder_around(path)
-            if (before is None or was_open) and not is_part:
-                self.rhythm.note_new_result(path)
+            is_save = self._numbered.is_save(path, is_folder=found.is_folder)
+            if not is_part and (found.is_file or is_save):
+                self.rhythm.note_new(path, is_save=is_save)
         if at_s >= self._changed_s:
             self._changed_s, self._last_changed = at_s, path
         if found is None or found.is_file:
@@ -190,6 +195,8 @@ class SaveDetector:
 
     def _is_quiet(self) -> bool:
         needed_s = _LONG_QUIET_S if self._expects_more() else QUIET_S
+        if self.expects_handler:
+            needed_s = _HANDLED_QUIET_S
         if self.rhythm.is_known:
             needed_s = min(needed_s, self.rhythm.long_enough_s)
         return self._quiet_s >= needed_s

@@ -8,9 +8,11 @@ state for a capture, or signal the ranks, and let them go on.
 import asyncio
 import contextlib
 import random
+import signal
 import time
 from collections.abc import Callable, Mapping
 
+from yarn_gpu.spec import CheckpointPolicy
 from yarn_gpu.threads import in_thread
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.files.job_files import JobFiles
@@ -35,7 +37,7 @@ class Watcher:
         self,
         files: JobFiles,
         shims: Shims,
-        every_s: float | None,
+        policy: CheckpointPolicy,
         report: wire.WorkerReport,
         changed: Callable[[], None],
     ) -> None:
@@ -49,7 +51,8 @@ class Watcher:
         self._shims = shims
         self._report = report
         self._changed = changed
-        self._wait_s = min(_MOST_WAIT_S, max(_LEAST_WAIT_S, every_s or 0))
+        self._wait_s = min(_MOST_WAIT_S, max(_LEAST_WAIT_S, policy.every_s or 0))
+        self._named_signal = signal.Signals[policy.signal] if policy.signal else None
         self._order = wire.WorkerOrder()
         self._ordered = asyncio.Event()
         self._watching_s: float | None = None
@@ -69,6 +72,8 @@ class Watcher:
             if pause.number != report.number:
                 self._resume()
                 report.CopyFrom(wire.PauseReport(number=pause.number))
+                if pause.stops and self._named_signal:
+                    self._detector.expects_handler = self._shims.all_handle(self._named_signal)
             if self._order.signal and not self._shims.expects_ranks:
                 await in_thread(self._note_signal)
                 self.on_signal()
