@@ -11,7 +11,13 @@ from urllib.parse import urlsplit
 from hdfs_native import WriteOptions
 
 from yarn_gpu.storage.hdfs_connection import connection_to
-from yarn_gpu.storage.store import PIECE_BYTES, OutageError, Store, temporary_name
+from yarn_gpu.storage.store import (
+    PIECE_BYTES,
+    UPLOAD_PIECE_BYTES,
+    OutageError,
+    Store,
+    temporary_name,
+)
 
 SCHEMES = ("hdfs", "viewfs")
 
@@ -69,7 +75,7 @@ class HdfsStore(Store):
             # If the client repeats this call, it finds its own file.
             options = WriteOptions(overwrite=True, create_parent=True)
             file = self._call(lambda client: client.create(self._at(temporary), options))
-            for piece in iter(lambda: source.read(PIECE_BYTES), b""):
+            for piece in iter(lambda: source.read(UPLOAD_PIECE_BYTES), b""):
                 self._call(lambda _, piece=piece: file.write(piece))  # type: ignore[misc]
             self._call(lambda _: file.close())
             self._rename(temporary, path)

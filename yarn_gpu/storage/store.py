@@ -18,6 +18,8 @@ Result = TypeVar("Result")
 _TRIES = 3
 _RETRY_S = 2.0
 PIECE_BYTES = 1 << 20
+# HDFS's client keeps many pieces of each upload until they are acknowledged, so these are smaller.
+UPLOAD_PIECE_BYTES = 256 << 10
 # Of a file that is read whole. Users can write anything into their folders.
 MAX_READ_BYTES = 32 << 20
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from yarn_gpu.storage.entries import Entry, printable
-from yarn_gpu.storage.store import PIECE_BYTES, Store, file_of
+from yarn_gpu.storage.store import UPLOAD_PIECE_BYTES, Store, file_of
 from yarn_gpu.units import format_size
 
 # Hears how many more bytes have moved. Called from several threads.
@@ -151,7 +151,7 @@ def read_source(source: Source) -> Iterator[bytes]:
         left = entry.size_bytes
         while left:
             check(os.fstat(descriptor))
-            if not (piece := os.read(descriptor, min(left, PIECE_BYTES))):
+            if not (piece := os.read(descriptor, min(left, UPLOAD_PIECE_BYTES))):
                 raise ChangedError(entry.path)
             left -= len(piece)
             yield piece
