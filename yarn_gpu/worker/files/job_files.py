@@ -219,7 +219,7 @@ class JobFiles:
         sizes, unstored_bytes, data = await in_thread(measure) if state else ([], 0, "")
         kept = self._report.kept_files
         kept.count, kept.size_bytes, kept.unstored_bytes = len(sizes), sum(sizes), unstored_bytes
-        self._report.wrote_checkpoint_dir = self._has_written(state, CHECKPOINT)
+        self._report.wrote_checkpoint_dir = self._has_files(state, CHECKPOINT, self._restored)
         self.warn_once("limit", self.over_limit)
         self.warn_once("data", data)
 
@@ -229,11 +229,12 @@ class JobFiles:
             self._report.warnings.append(self._mask(warning))
             self._changed()
 
-    def _has_written(self, state: State, folder: str) -> bool:
+    def _has_files(self, state: State, folder: str, but: State) -> bool:
+        """Other than the snapshot's, and those that are as in `but`."""
         return any(
             top_of(path) == folder
             and found.is_file
-            and found != self._restored.get(path)
+            and found != but.get(path)
             and self.folders.origin(path, found) == Origin.WRITTEN
             for path, found in state.items()
         )
@@ -291,7 +292,9 @@ class JobFiles:
         await self._describe(self.state)
         report = self._report
         report.over_limit = self._mask(self.over_limit)
-        report.has_results = any(self._has_written(self.state, top) for top in (OUTPUT, CHECKPOINT))
+        report.has_results = any(
+            self._has_files(self.state, top, {}) for top in (OUTPUT, CHECKPOINT)
+        )
         with_save = self._last_save_listing if ends_with_save else None
         self.final = asyncio.ensure_future(in_thread(self._store_last, finished, with_save))
         self.final.add_done_callback(self._report_end)
