@@ -1,6 +1,7 @@
 """However a plain program saves, and whenever it is stopped, it resumes from a whole save."""
 
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,7 +79,7 @@ SAVER = """
         step += 1
         print(step, file=log, flush=True)
         save(step)
-        print("saved", step)
+        os.write(1, b"saved %d\\n" % step)
 """
 WAYS = [
     ("in-place", 0.05, "work"),
@@ -94,7 +95,8 @@ WAYS = [
 def numbers(cluster, job, word, **filters):
     lines = cluster.lines(job, **filters)
     assert not [line for line in lines if "BROKEN" in line or "Error" in line], lines[-20:]
-    return [int(line.split()[1]) for line in lines if line.startswith(word)]
+    # A signal may cut a line short.
+    return [int(match[1]) for line in lines if (match := re.fullmatch(rf"{word} (\d+)", line))]
 
 
 def interrupt(cluster, seed, way, pace, where, workers=1):

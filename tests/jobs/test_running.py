@@ -59,7 +59,7 @@ def test_files_are_frozen_at_submit_and_params_stay_text(cluster, gate):
     folder = Path(cluster.succeeds(job)["folder"])
     assert cluster.lines(job) == ['lr=$(id) "1e-3"', "a.txt", "job.yaml", '$(id) "1e-3"']
     frozen = json.loads((folder / "job.json").read_text())
-    assert (frozen["format"], frozen["spec"]["params"]) == (1, {"lr": '$(id) "1e-3"'})
+    assert (frozen["format"], frozen["spec"]["params"]) == (2, {"lr": '$(id) "1e-3"'})
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 

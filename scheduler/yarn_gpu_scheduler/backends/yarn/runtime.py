@@ -35,7 +35,16 @@ _MODULES = (
     "yarn_gpu",
 )
 # A worker runs some of these as scripts, and puts others on a job's path.
-_USED_BY_PATH = ("yarn_gpu/__init__.py", "yarn_gpu/training/", "yarn_gpu/worker/")
+_USED_BY_PATH = (
+    "yarn_gpu/__init__.py",
+    "yarn_gpu/training/",
+    "yarn_gpu/worker/launch_path/",
+    "yarn_gpu/worker/matcher.py",
+    # It finds the two folders beside its own file.
+    "yarn_gpu/worker/preparation.py",
+    "yarn_gpu/worker/rank_path/",
+    "yarn_gpu/worker/shim.py",
+)
 _UNNEEDED_SUFFIXES = (".pyc", ".pyi", ".jar", ".proto")
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _WANTED = f"{_VERSION} on {platform.machine()}"
