@@ -222,3 +222,13 @@ def test_a_new_result_at_each_step_is_a_rhythm_and_the_shards_of_a_save_are_not(
     program.detector.rhythm.begin_watch(program.now_s)
     verdicts = [each for n in range(12) for each in program.write(name.format(n)).wait(0.4)]
     assert any(verdicts) == is_caught
+
+
+def test_a_gap_in_a_save_is_not_taken_for_a_long_pause_that_our_looks_missed(tmp_path):
+    program = Program(tmp_path)
+    program.detector.rhythm.begin_watch(program.now_s)
+    for _ in range(4):
+        program.write("a").write("b").wait(0.1)
+        program.now_s += 0.5
+    assert not any(program.write("a").wait(0.3))
+    assert program.write("b").wait(0.4)[-1]

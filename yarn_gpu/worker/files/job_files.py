@@ -127,6 +127,8 @@ class JobFiles:
         with self.lock:
             while self.before_next_look:
                 self.before_next_look.popleft()()
+            # From before the scan, since the program may write again while we look.
+            now_s = at_s or self.paused_at_s or time.time()
             state = self.folders.scan()
             if open_files is None:
                 open_files = self.open_files() if state else {}
@@ -134,7 +136,6 @@ class JobFiles:
             self._writing = open_files
             self._ever_mapped.update(path for path, file in open_files.items() if file.also_reads)
             if not self.saves_by_library:
-                now_s = at_s or self.paused_at_s or time.time()
                 self.detector.look(self._resumed(self.state), open_files, now_s)
             return self.state
 

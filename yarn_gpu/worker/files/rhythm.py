@@ -1,8 +1,10 @@
 """Learns how long a program rests between its saves, by watching it. Pure."""
 
+import itertools
 from collections import Counter, deque
 
 from yarn_gpu.worker.files import names
+from yarn_gpu.worker.files.folders import State
 
 # Pauses are remembered for this long, so that one slow step does not set the bar for good.
 _WINDOW_S = 15.0
@@ -63,10 +65,17 @@ class Rhythm:
         repeats = max(self._changes.values(), default=0) >= _REPEATS
         return repeats or self._has_many_new or self.watched_s >= _WINDOW_S
 
-    @property
-    def long_enough_s(self) -> float:
-        """Late in its longest pause. A program with uneven pauses may seldom get that far."""
-        return self.longest_pause_s * (0.75 if self.watched_s < _WINDOW_S / 2 else 0.55)
+    def long_enough_s(self, state: State) -> float:
+        """How long a pause must have lasted to be the one between two saves."""
+        # A program with uneven pauses seldom gets late into its longest, so the bar drops in time.
+        enough_s = self.longest_pause_s * (0.75 if self.watched_s < _WINDOW_S / 2 else 0.55)
+        if self.watched_s >= _WINDOW_S:
+            return enough_s
+        # Our looks may have missed the long pause, but the files' times do not. In the middle of a
+        # save it lies between the files that are still old and those that are already new.
+        rewritten = (path for path, count in self._changes.items() if count > 1 and path in state)
+        times_ns = sorted(state[path].changed_ns for path in rewritten)
+        return max([enough_s, *((b - a) / 1e9 for a, b in itertools.pairwise(times_ns))])
 
     @property
     def longest_pause_s(self) -> float:

@@ -90,9 +90,9 @@ class SaveDetector:
             self._settle(state)
 
     def _has_handled_signal(self) -> bool:
-        since_ns = (self._signalled_s or float("inf")) * _NS
+        since_s = self._signalled_s or float("inf")
         others = self._saved_files(self._state) - self._cut.keys()
-        return any(self._state[path].changed_ns > since_ns for path in others)
+        return any(self._state[path].changed_ns / _NS > since_s for path in others)
 
     @property
     def has_seen_writes(self) -> bool:
@@ -136,7 +136,9 @@ class SaveDetector:
         has_rested = 0 < self.rhythm.watched_s / 2 <= self._quiet_s
         if not (is_as_before or has_rested or self._is_quiet()):
             self.crashed(self._now_s)
-        self._signalled_s = self._now_s
+        # The look's time is from just before the ranks were paused.
+        newest_ns = max((found.changed_ns for found in self._state.values()), default=0)
+        self._signalled_s = max(self._now_s, newest_ns / _NS)
 
     def crashed(self, at_s: float) -> None:
         """The program died then, so the files that it wrote last may be cut short."""
@@ -198,7 +200,7 @@ class SaveDetector:
         if self.expects_handler:
             needed_s = _HANDLED_QUIET_S
         if self.rhythm.is_known:
-            needed_s = min(needed_s, self.rhythm.long_enough_s)
+            needed_s = min(needed_s, self.rhythm.long_enough_s(self._state))
         return self._quiet_s >= needed_s
 
     def _expects_more(self) -> bool:

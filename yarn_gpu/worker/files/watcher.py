@@ -170,8 +170,9 @@ class Watcher:
     def _pause(self, *, really: bool = True) -> None:
         self.paused_s = self.paused_s or time.monotonic()
         if really and not self._files.paused_at_s:
-            self._shims.pause()
+            # Pausing takes a while, which must not pass for a pause of the program's own.
             self._files.paused_at_s = time.time()
+            self._shims.pause()
 
     def _resume(self) -> None:
         self.paused_s, since_s, self._files.paused_at_s = None, self._files.paused_at_s, None
