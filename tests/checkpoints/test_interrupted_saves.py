@@ -84,7 +84,7 @@ SAVER = """
 WAYS = [
     ("in-place", 0.05, "work"),
     ("in-place", 0.03, "dir"),
-    ("one-file", 0, "work"),
+    ("one-file", 0.001, "work"),
     ("numbered-files", 0.05, "dir"),
     ("numbered-folders", 0.05, "work"),
     ("renamed-folder", 0.03, "dir"),

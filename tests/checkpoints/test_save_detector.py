@@ -232,3 +232,13 @@ def test_a_gap_in_a_save_is_not_taken_for_a_long_pause_that_our_looks_missed(tmp
         program.now_s += 0.5
     assert not any(program.write("a").wait(0.3))
     assert program.write("b").wait(0.4)[-1]
+
+
+def test_one_stall_does_not_set_the_bar_for_a_program_that_saves_without_pause(tmp_path):
+    program = Program(tmp_path)
+    program.detector.rhythm.begin_watch(program.now_s)
+    program.write("model.pt").wait(0.5)
+    for _ in range(20):
+        program.write("model.pt")
+        program.detector.look(dict(program.state), {}, program.now_s)
+    assert program.detector.is_between_saves()

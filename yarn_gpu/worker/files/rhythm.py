@@ -10,6 +10,7 @@ from yarn_gpu.worker.files.folders import State
 _WINDOW_S = 15.0
 # Three changes of one file span a whole save and the pause after it.
 _REPEATS = 3
+_JUST_NOW_S = 0.01
 # A program that has made new files of one kind at so many looks is writing a result at each step.
 _NEW_FILES = 8
 
@@ -65,8 +66,21 @@ class Rhythm:
         repeats = max(self._changes.values(), default=0) >= _REPEATS
         return repeats or self._has_many_new or self.watched_s >= _WINDOW_S
 
+    @property
+    def never_rests(self) -> bool:
+        """Most looks find its one file just replaced. Its few pauses are waits for a busy CPU.
+
+        With several files, a save that takes most of the time would look the same.
+        """
+        if sum(not names.is_temporary(names.name_of(path)) for path in self._changes) != 1:
+            return False
+        busy = sum(quiet_s < _JUST_NOW_S for _, quiet_s in self._pauses)
+        return busy >= max(_REPEATS, 0.6 * len(self._pauses))
+
     def long_enough_s(self, state: State) -> float:
         """How long a pause must have lasted to be the one between two saves."""
+        if self.never_rests:
+            return 0
         # A program with uneven pauses seldom gets late into its longest, so the bar drops in time.
         enough_s = self.longest_pause_s * (0.75 if self.watched_s < _WINDOW_S / 2 else 0.55)
         if self.watched_s >= _WINDOW_S:

@@ -193,7 +193,7 @@ class SaveDetector:
 
     @property
     def _quiet_s(self) -> float:
-        return self._now_s - self._changed_s
+        return max(0, self._now_s - self._changed_s)
 
     def _is_quiet(self) -> bool:
         needed_s = _LONG_QUIET_S if self._expects_more() else QUIET_S

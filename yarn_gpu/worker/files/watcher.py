@@ -153,7 +153,9 @@ class Watcher:
             # Pausing the ranks for each look would slow them, unless nothing else can succeed.
             with self._files.lock:
                 rhythm = self._detector.rhythm
-                is_blind = self._detector.is_saving_constantly and rhythm.longest_pause_s < 0.2
+                is_blind = self._detector.is_saving_constantly and (
+                    rhythm.never_rests or rhythm.longest_pause_s < 0.2
+                )
             if (is_last and pause.hurry) or is_blind or self._is_between_saves(pause):
                 # If it has written nothing, the look for the capture shows that this still holds.
                 self._pause(really=pause.stops or self._detector.has_seen_writes)
