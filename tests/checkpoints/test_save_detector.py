@@ -106,6 +106,15 @@ def test_a_program_that_never_rests_is_caught_only_in_its_long_pause(tmp_path):
     assert after[-1]
 
 
+def test_a_wait_for_the_cpu_within_a_save_is_not_the_long_pause_late_in_a_watch(tmp_path):
+    program = Program(tmp_path)
+    program.detector.rhythm.begin_watch(program.now_s)
+    for _ in range(25):
+        program.write("a").write("b").wait(0.8)
+    assert not any(program.write("a").wait(0.6))
+    assert program.write("b").wait(0.8)[-1]
+
+
 @pytest.mark.parametrize(
     ("pattern", "before", "half", "left_out"),
     [

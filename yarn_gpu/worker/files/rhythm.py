@@ -8,6 +8,8 @@ from yarn_gpu.worker.files.folders import State
 
 # Pauses are remembered for this long, so that one slow step does not set the bar for good.
 _WINDOW_S = 15.0
+# After this long the pauses alone decide, since some programs' file times never allow a capture.
+_FILE_TIMES_S = 60.0
 # Three changes of one file span a whole save and the pause after it.
 _REPEATS = 3
 _JUST_NOW_S = 0.01
@@ -83,13 +85,17 @@ class Rhythm:
             return 0
         # A program with uneven pauses seldom gets late into its longest, so the bar drops in time.
         enough_s = self.longest_pause_s * (0.75 if self.watched_s < _WINDOW_S / 2 else 0.55)
-        if self.watched_s >= _WINDOW_S:
+        if self.watched_s >= _FILE_TIMES_S:
             return enough_s
         # Our looks may have missed the long pause, but the files' times do not. In the middle of a
         # save it lies between the files that are still old and those that are already new.
         rewritten = (path for path, count in self._changes.items() if count > 1 and path in state)
         times_ns = sorted(state[path].changed_ns for path in rewritten)
-        return max([enough_s, *((b - a) / 1e9 for a, b in itertools.pairwise(times_ns))])
+        gaps_s = [(b - a) / 1e9 for a, b in itertools.pairwise(times_ns)]
+        if self.watched_s >= _WINDOW_S:
+            # A gap of several pauses belongs to a file that only some saves rewrite.
+            gaps_s = [gap_s for gap_s in gaps_s if gap_s < _REPEATS * self.longest_pause_s]
+        return max([enough_s, *gaps_s])
 
     @property
     def longest_pause_s(self) -> float:
