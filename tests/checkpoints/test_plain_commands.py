@@ -64,14 +64,15 @@ def test_the_signal_reaches_the_program_behind_shells_but_not_its_loaders(cluste
 def test_only_finished_files_are_stored_and_each_only_once(cluster, gate):
     command = (
         'cd "$YARN_GPU_CHECKPOINT_DIR"; echo 1 > first; exec 3> w.tmp; echo half >&3; echo up;'
-        f"until [ -e {gate} ]; do sleep 0.05; done; echo 2 > second; echo again;"
+        f"until [ -e {gate} ]; do sleep 0.05; done; echo 2 > second;"
         "trap '' TERM; sleep 600"
     )
     job = cluster.submit(command, checkpoint={"every": "1s", "keep": 1, "grace": "1s"})
     cluster.until(job, lambda _: names(cluster, job))
     assert files(cluster, job) == {"first": "1\n"}
+    before = names(cluster, job)
     gate.touch()
-    cluster.until_printed(job, "again")
+    cluster.until(job, lambda _: names(cluster, job) != before)
     suspend(cluster, job)
     assert files(cluster, job) == {"first": "1\n", "second": "2\n"}
     first = cluster.client.download_checkpoint(job, "last")[0].files[0]
