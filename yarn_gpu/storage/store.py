@@ -31,6 +31,10 @@ class OutageError(OSError):
     """
 
 
+class StoreFullError(OutageError):
+    """A quota is used up, or the store's disk is full. Writes work again once there is room."""
+
+
 class TooLargeError(OSError):
     """The file is none of ours."""
 
