@@ -23,7 +23,6 @@ from yarn_gpu_scheduler.sandbox.folders import Layout
 from yarn_gpu_scheduler.sandbox.hadoop import hdfs_ready
 from yarn_gpu_scheduler.sandbox.ports import LOOPBACK
 
-_WEB_PORTS = {"namenode": "dfs.namenode.http-address", "datanode": "dfs.datanode.http.address"}
 _PASSED = ("PATH", "HOME", "USER", "LANG", "JAVA_HOME", "XDG_CACHE_HOME", "YARN_GPU_HOME")
 
 
@@ -32,6 +31,8 @@ class Sandbox(Cluster):
 
     Its daemons are namenode, datanode, resourcemanager, nodemanager-1... and scheduler. A node's
     name in yarn-gpu serves as the name of its NodeManager too. For `variants`, see variants.py.
+    With `datanodes=3` the DataNodes are datanode-1..., and with the variant `two_namenodes` the
+    NameNodes are namenode-1 and namenode-2.
     """
 
     def __init__(self, home, variants=(), **options):
@@ -43,6 +44,8 @@ class Sandbox(Cluster):
         self.daemons = Daemons(self.layout)
         self._frozen = {}
         self._log_starts = {}
+        self._in_safe_mode = False
+        self._quotas = set()
 
     @classmethod
     @contextlib.contextmanager
@@ -78,6 +81,7 @@ class Sandbox(Cluster):
         self.hadoop_env["SKEIN_CONFIG"] = str(self.home / "skein")
         self._config = json.loads((self.layout.root / "scheduler.yaml").read_text())
         self._reconfigured = False
+        self.active_namenode = self.named("namenode")[0]
 
     def down(self):
         self.close()
@@ -126,17 +130,70 @@ class Sandbox(Cluster):
 
         until(serves, 180, lambda: f"{name} does not serve; see {self.daemons.log(name)}")
 
+    def enter_safe_mode(self):
+        self.as_admin("dfsadmin", "-safemode", "enter")
+        self._in_safe_mode = True
+
+    def leave_safe_mode(self):
+        self.as_admin("dfsadmin", "-safemode", "leave")
+        self._in_safe_mode = False
+
+    def set_quota(self, folder, *, space_bytes=None, names=None):
+        """A write needs room for a whole block times the replication, however small it is."""
+        self._quotas.add(folder)
+        if space_bytes is not None:
+            self.as_admin("dfsadmin", "-setSpaceQuota", str(space_bytes), folder)
+        if names is not None:
+            self.as_admin("dfsadmin", "-setQuota", str(names), folder)
+
+    def clear_quota(self, folder):
+        self._quotas.remove(folder)
+        self.as_admin("dfsadmin", "-clrSpaceQuota", folder)
+        self.as_admin("dfsadmin", "-clrQuota", folder)
+
+    def fail_over(self):
+        """Make the other NameNode active. The active one steps down, unless it is dead or frozen.
+
+        Kill a frozen one afterwards, since nothing would keep it from writing once thawed.
+        """
+        old = self.active_namenode
+        [new] = {*self.named("namenode")} - {old}
+        if self.daemons.process(old) and old not in self._frozen:
+            self.as_admin("haadmin", "-transitionToStandby", f"nn{old[-1]}")
+        self._activate(new)
+
+    def as_admin(self, *args):
+        """Run `hdfs` as its superuser."""
+        with secure.as_superuser(self.layout):
+            login = {key: value for key, value in os.environ.items() if key.startswith("KRB5")}
+            if self.options.get("kerberos"):
+                subprocess.run(["kinit", "-ki", secure.HDFS], check=True)
+        return subprocess.check_output(["hdfs", *args], env=self.hadoop_env | login, text=True)
+
+    def named(self, kind):
+        """The daemons of one kind, such as "datanode"."""
+        return [name for name in self.daemons.names() if name.startswith(kind)]
+
     def heal(self):
-        """Thaw and start whatever is frozen or dead."""
+        """Thaw and start whatever is frozen or dead, and end safe mode and quotas."""
+        for name in {*self.named("namenode")} & {*self._frozen} - {self.active_namenode}:
+            self.kill(name)
         for name in list(self._frozen):
             self.thaw(name)
+        if self._in_safe_mode and self.daemons.process(self.active_namenode):
+            self.leave_safe_mode()
+        self._in_safe_mode = False
         dead = [name for name in self.daemons.names() if not self.daemons.process(name)]
+        # A DataNode does not serve until a NameNode is active.
+        dead.sort(key=lambda name: name != self.active_namenode)
         # The scheduler does not start without YARN and HDFS.
         for group in ([n for n in dead if n != "scheduler"], [n for n in dead if n == "scheduler"]):
             for name in group:
                 self.start(name, wait=False)
             for name in group:
                 self.until_serving(name)
+        for folder in list(self._quotas):
+            self.clear_quota(folder)
 
     def node_of(self, name):
         """What yarn-gpu and YARN call the node of this NodeManager."""
@@ -197,10 +254,21 @@ class Sandbox(Cluster):
         if name == "scheduler":
             return self.layout.client_config.exists()
         web = self.resource_manager.web
-        if name.endswith("node"):
-            web.get(f"http://{self.conf.get(_WEB_PORTS[name])}/jmx?qry=no:such=bean")
-            return hdfs_ready(self.conf, web)
         log = self.daemons.log(name).read_bytes()[self._log_starts.get(name, 0) :]
+        if name.startswith("datanode"):
+            reported = b"Successfully sent block report" in log
+            return reported and (self._in_safe_mode or hdfs_ready(self.conf, web, 1))
+        if name.startswith("namenode-"):
+            # Each of a pair starts as a standby.
+            if b"Starting services required for standby state" not in log:
+                return False
+            if name != self.active_namenode:
+                return True
+            if b"Starting services required for active state" not in log:
+                self._activate(name)
+        if name.startswith("namenode"):
+            up = {n for n in self.named("datanode") if self.daemons.process(n)} - {*self._frozen}
+            return hdfs_ready(self.conf, web, len(up))
         if name.startswith("nodemanager"):
             return b"Registered with ResourceManager" in log
         if name.startswith("resourcemanager") and b"Web app cluster started" not in log:
@@ -210,8 +278,20 @@ class Sandbox(Cluster):
         ]
         return {*map(self.node_of, live)} <= {node.name for node in self.resource_manager.nodes()}
 
+    def _activate(self, name):
+        # Without --forceactive it would first wait for the other NameNode to answer.
+        command = ("haadmin", "-transitionToActive", "--forceactive", f"nn{name[-1]}")
+
+        def activated():
+            with contextlib.suppress(subprocess.CalledProcessError):
+                self.as_admin(*command)
+                return True
+
+        until(activated, 180)
+        self.active_namenode = name
+
     def _node_managers(self):
-        return [name for name in self.daemons.names() if name.startswith("nodemanager")]
+        return self.named("nodemanager")
 
     def _option(self, name, key):
         start = f"-D{key}="

@@ -3,6 +3,8 @@
 import datetime
 import ipaddress
 import shlex
+import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -77,6 +79,39 @@ def failover(plan):
         own = {f"{RM}.ha.id": f"rm{number}"}
         daemons[f"resourcemanager-{number}"] = replace(single, settings=own)
     plan.daemons = daemons | plan.daemons
+
+
+def two_namenodes(plan):
+    """namenode-1 and namenode-2 serve hdfs://sandbox. See `Sandbox.fail_over`."""
+    core, site, data = plan.files["core-site.xml"], plan.files["hdfs-site.xml"], plan.layout.data
+    core["fs.defaultFS"] = "hdfs://sandbox"
+    del site["dfs.namenode.http-address"]
+    site |= {
+        "dfs.nameservices": "sandbox",
+        "dfs.ha.namenodes.sandbox": "nn1,nn2",
+        "dfs.namenode.shared.edits.dir": (data / "shared-edits").as_uri(),
+        "dfs.client.failover.proxy.provider.sandbox": (
+            "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider"
+        ),
+    }
+    single = plan.daemons.pop("namenode")
+    for number in (1, 2):
+        for kind in ("rpc", "http"):
+            address = f"{LOOPBACK}:{next(plan.ports)}"
+            site[f"dfs.namenode.{kind}-address.sandbox.nn{number}"] = address
+        own = {
+            "dfs.ha.namenode.id": f"nn{number}",
+            "dfs.namenode.name.dir": (data / f"namenode-{number}").as_uri(),
+        }
+        plan.daemons[f"namenode-{number}"] = replace(single, settings=own)
+    activate = [plan.layout.hadoop / "bin" / "hdfs", "haadmin", "-transitionToActive", "nn1"]
+    plan.after_format.append(lambda: shutil.copytree(data / "namenode-1", data / "namenode-2"))
+    plan.after_start.append(lambda: until(lambda: not subprocess.call(activate), 180))
+
+
+def small_blocks(plan):
+    """A file of a few MiB then spreads over the DataNodes as a large checkpoint does."""
+    plan.files["hdfs-site.xml"]["dfs.blocksize"] = 1 << 20
 
 
 def https(plan):

@@ -1,5 +1,6 @@
 """Starting HDFS and YARN, each daemon in a JVM of its own."""
 
+import json
 import os
 import re
 import subprocess
@@ -18,7 +19,7 @@ from yarn_gpu_scheduler.sandbox.folders import Layout
 from yarn_gpu_scheduler.sandbox.hadoop_home import java_command, write_home
 from yarn_gpu_scheduler.sandbox.jars import cached_jars
 from yarn_gpu_scheduler.sandbox.java import find_java_home
-from yarn_gpu_scheduler.sandbox.plan import NAMENODE, Plan, Variant
+from yarn_gpu_scheduler.sandbox.plan import Plan, Variant
 from yarn_gpu_scheduler.sandbox.ports import free_ports
 
 
@@ -46,6 +47,7 @@ def start_hadoop(
     version: str,
     nodes: int,
     gpus: int,
+    datanodes: int = 1,
     kerberos: secure.Kerberos | None = None,
     variants: Sequence[Variant] = (),
     env: Mapping[str, str],
@@ -61,9 +63,8 @@ def start_hadoop(
     jars = cached_jars(version, {**tools_env, "JAVA_HOME": str(java_home)}, progress)
 
     progress(f"Starting Hadoop {version}: HDFS, a ResourceManager and {counted(nodes, 'node')}")
-    plan = Plan.usual(
-        layout, free_ports(), nodes=nodes, gpus=gpus, path=env.get("PATH", os.defpath)
-    )
+    path = env.get("PATH", os.defpath)
+    plan = Plan.usual(layout, free_ports(), nodes=nodes, gpus=gpus, datanodes=datanodes, path=path)
     if kerberos:
         secure.start_kdc(layout, next(plan.ports), kerberos)
         plan.files = secure.secured(plan.files, layout, kerberos)
@@ -74,8 +75,10 @@ def start_hadoop(
     env = {**env, **_locations(layout, str(java_home)), **secure.daemon_variables(layout)}
     daemons = Daemons(layout)
     for name, daemon in plan.daemons.items():
-        if name == "namenode":
-            _format(daemons, [*daemon.wrapper, *java], env)
+        if name == plan.first_namenode:
+            _format(daemons, daemon.command(java), env)
+            for step in plan.after_format:
+                step()
         daemons.start(name, daemon.command(java), {**env, **daemon.env})
 
     conf = HadoopConf.load(layout.conf)
@@ -83,7 +86,11 @@ def start_hadoop(
     with secure.as_superuser(layout):
         daemons.wait_until(lambda: _yarn_ready(yarn, nodes), "YARN's nodes", "nodemanager-1")
         progress(f"YARN is up at {yarn.active_url}")
-        daemons.wait_until(lambda: hdfs_ready(conf, yarn.web), "HDFS", "namenode")
+        for step in plan.after_start:
+            step()
+        daemons.wait_until(
+            lambda: hdfs_ready(conf, yarn.web, datanodes), "HDFS", plan.first_namenode
+        )
     if kerberos:
         secure.make_folders(layout, hdfs_url)
     progress(f"HDFS is up at {hdfs_url}")
@@ -107,11 +114,11 @@ def _check_path(root: Path) -> None:
         )
 
 
-def _format(daemons: Daemons, java: list[str], env: Mapping[str, str]) -> None:
+def _format(daemons: Daemons, namenode: list[str], env: Mapping[str, str]) -> None:
     with daemons.log("namenode-format").open("wb") as log:
         try:
             subprocess.run(
-                [*java, NAMENODE, "-format", "-nonInteractive"],
+                [*namenode, "-format", "-nonInteractive"],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -130,11 +137,19 @@ def _yarn_ready(yarn: ResourceManager, nodes: int) -> bool:
         return False
 
 
-def hdfs_ready(conf: HadoopConf, web: Web) -> bool:
-    query = "Hadoop:service=NameNode,name=FSNamesystemState"
-    try:
-        beans = web.get(f"http://{conf.get('dfs.namenode.http-address')}/jmx?qry={query}")["beans"]
-    except WebError:
-        return False
-    # A DataNode counts as live a moment before it reports the space that a write needs.
-    return any(bean.get("FSState") == "Operational" and bean.get("CapacityTotal") for bean in beans)
+def hdfs_ready(conf: HadoopConf, web: Web, datanodes: int) -> bool:
+    """Whether the active NameNode takes writes, with at least this many DataNodes."""
+    query = "Hadoop:service=NameNode,name=NameNode*"
+    for key in conf.names():
+        if not key.startswith("dfs.namenode.http-address"):
+            continue
+        try:
+            beans = web.get(f"http://{conf.get(key)}/jmx?qry={query}")
+        except WebError:
+            continue
+        state = {key: value for bean in beans["beans"] for key, value in bean.items()}
+        if state.get("State") == "active" and state.get("Safemode") == "":
+            # A DataNode counts as live a moment before it reports the space that a write needs.
+            live = json.loads(state["LiveNodes"]).values()
+            return sum(node["capacity"] > 0 for node in live) >= datanodes
+    return False

@@ -21,7 +21,11 @@ _COMMANDS = {
         "queue": "yarn.client.cli.QueueCLI",
         "rmadmin": "yarn.client.cli.RMAdminCLI",
     },
-    "hdfs": {"dfs": "fs.FsShell", "dfsadmin": "hdfs.tools.DFSAdmin"},
+    "hdfs": {
+        "dfs": "fs.FsShell",
+        "dfsadmin": "hdfs.tools.DFSAdmin",
+        "haadmin": "hdfs.tools.DFSHAAdmin",
+    },
 }
 
 _LOG4J = """\

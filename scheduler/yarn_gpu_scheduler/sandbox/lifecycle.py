@@ -29,12 +29,15 @@ class _Shape:
     gpus: int
     version: str | None
     kerberos: Kerberos | None = None
+    datanodes: int = 1
 
     def check(self) -> None:
         if self.nodes < 1:
             raise BadInputError(f"A sandbox needs at least 1 node, not {self.nodes}.")
         if self.gpus < 0:
             raise BadInputError(f"A node has 0 GPUs or more, not {self.gpus}.")
+        if self.datanodes < 1:
+            raise BadInputError(f"A sandbox needs at least 1 DataNode, not {self.datanodes}.")
         if self.version is not None and not re.fullmatch(r"3\.[0-9]+\.[0-9]+", self.version):
             raise BadInputError(
                 f"{self.version!r} is not a Hadoop 3 release. Give all three numbers, as in "
@@ -44,6 +47,7 @@ class _Shape:
     def describe(self) -> str:
         hadoop = f"on Hadoop {self.version}" if self.version else "without Hadoop"
         hadoop += f" with {self.kerberos.describe()}" if self.kerberos else ""
+        hadoop += f" ({self.datanodes} DataNodes)" if self.datanodes > 1 else ""
         return f"{counted(self.nodes, 'node')} of {counted(self.gpus, 'simulated GPU')}, {hadoop}"
 
 
@@ -58,6 +62,7 @@ def up(
     *,
     nodes: int = 2,
     gpus: int = 4,
+    datanodes: int = 1,
     hadoop: str | None = DEFAULT_HADOOP,
     kerberos: Kerberos | None = None,
     variants: Sequence[Variant] = (),
@@ -69,7 +74,7 @@ def up(
     `env` is every daemon's environment, and containers inherit its PATH. With `hadoop=None`
     there is only the scheduler, on simulated nodes.
     """
-    shape = _Shape(nodes, gpus, hadoop, kerberos)
+    shape = _Shape(nodes, gpus, hadoop, kerberos, datanodes)
     shape.check()
     try:
         layout = Layout(private_folder(folder).resolve())
@@ -136,6 +141,7 @@ def _start(
                 version=shape.version,
                 nodes=shape.nodes,
                 gpus=shape.gpus,
+                datanodes=shape.datanodes,
                 kerberos=shape.kerberos,
                 variants=variants,
                 env=env,

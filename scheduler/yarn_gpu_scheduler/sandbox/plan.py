@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 
 from yarn_gpu.gpus import SIMULATED_VARIABLE
 from yarn_gpu_scheduler.sandbox.folders import Layout
-from yarn_gpu_scheduler.sandbox.settings import Settings, node_settings, site_files
+from yarn_gpu_scheduler.sandbox.settings import (
+    Settings,
+    datanode_settings,
+    node_settings,
+    site_files,
+)
 
 NAMENODE = "org.apache.hadoop.hdfs.server.namenode.NameNode"
 _DATANODE = "org.apache.hadoop.hdfs.server.datanode.DataNode"
@@ -38,10 +43,21 @@ class Plan:
     daemons: dict[str, Daemon]
     scheduler_config: dict[str, object] = field(default_factory=dict)
     scheduler_wrapper: list[str] = field(default_factory=list)
+    # Steps that need the NameNode's storage formatted, and no NameNode running yet.
+    after_format: list[Callable[[], object]] = field(default_factory=list)
+    # Steps that need the daemons started, and without which HDFS would not serve.
+    after_start: list[Callable[[], object]] = field(default_factory=list)
 
     @classmethod
     def usual(
-        cls, layout: Layout, ports: Iterator[int], *, nodes: int, gpus: int, path: str
+        cls,
+        layout: Layout,
+        ports: Iterator[int],
+        *,
+        nodes: int,
+        gpus: int,
+        path: str,
+        datanodes: int = 1,
     ) -> "Plan":
         """`path` is the PATH of containers."""
         daemons = {"resourcemanager": Daemon([_RESOURCE_MANAGER])}
@@ -49,8 +65,20 @@ class Plan:
             name = f"nodemanager-{number}"
             settings = node_settings(layout, name, ports, path)
             daemons[name] = Daemon([_NODE_MANAGER], settings, {SIMULATED_VARIABLE: str(gpus)})
-        daemons |= {"namenode": Daemon([NAMENODE]), "datanode": Daemon([_DATANODE])}
-        return cls(layout, ports, site_files(layout, gpus, ports), daemons)
+        daemons["namenode"] = Daemon([NAMENODE])
+        for number in range(1, datanodes + 1):
+            name = f"datanode-{number}" if datanodes > 1 else "datanode"
+            daemons[name] = Daemon([_DATANODE], datanode_settings(layout, name, ports))
+        files = site_files(layout, ports, gpus=gpus, datanodes=datanodes)
+        return cls(layout, ports, files, daemons)
+
+    @property
+    def first_namenode(self) -> str:
+        return next(name for name, daemon in self.daemons.items() if NAMENODE in daemon.main)
+
+    @property
+    def datanodes(self) -> list[Daemon]:
+        return [daemon for daemon in self.daemons.values() if _DATANODE in daemon.main]
 
     @property
     def nodes(self) -> list[Daemon]:

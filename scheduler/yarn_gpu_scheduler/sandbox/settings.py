@@ -11,6 +11,7 @@ NODE_CPUS = 16
 NODE_MEMORY_MIB = 32 * 1024
 Settings = dict[str, str | int]
 
+_REPLICATION = 3
 _INHERITED = (
     "JAVA_HOME",
     "HADOOP_HOME",
@@ -21,7 +22,9 @@ _INHERITED = (
 )
 
 
-def site_files(layout: Layout, gpus: int, ports: Iterator[int]) -> dict[str, Settings]:
+def site_files(
+    layout: Layout, ports: Iterator[int], *, gpus: int, datanodes: int
+) -> dict[str, Settings]:
     """What every daemon and client shares, by file name."""
     return {
         "core-site.xml": {
@@ -32,15 +35,12 @@ def site_files(layout: Layout, gpus: int, ports: Iterator[int]) -> dict[str, Set
             f"hadoop.proxyuser.{getpass.getuser()}.users": "user1,user2",
         },
         "hdfs-site.xml": {
-            "dfs.replication": 1,
+            "dfs.replication": min(_REPLICATION, datanodes),
             # So that a restarted daemon serves again in seconds.
             "dfs.heartbeat.interval": 1,
             "dfs.namenode.safemode.extension": 0,
             "dfs.namenode.http-address": _address(ports),
             "dfs.datanode.hostname": LOOPBACK,
-            "dfs.datanode.address": _address(ports),
-            "dfs.datanode.ipc.address": _address(ports),
-            "dfs.datanode.http.address": _address(ports),
         },
         "yarn-site.xml": _yarn(layout, gpus, ports),
         "resource-types.xml": {"yarn.resource-types": "yarn.io/gpu"},
@@ -60,6 +60,16 @@ def node_settings(layout: Layout, name: str, ports: Iterator[int], path: str) ->
         "yarn.nodemanager.log-dirs": str(layout.logs / name),
         # The whitelist cannot pass PATH on: the container's shell has set its own by then.
         "yarn.nodemanager.admin-env.PATH": path,
+    }
+
+
+def datanode_settings(layout: Layout, name: str, ports: Iterator[int]) -> Settings:
+    """What sets one DataNode apart from the others on this machine."""
+    return {
+        "dfs.datanode.address": _address(ports),
+        "dfs.datanode.ipc.address": _address(ports),
+        "dfs.datanode.http.address": _address(ports),
+        "dfs.datanode.data.dir": (layout.data / name).as_uri(),
     }
 
 

@@ -25,6 +25,12 @@ def command() -> None:
     help="Simulated GPUs on each node.",
 )
 @click.option(
+    "--datanodes",
+    type=click.IntRange(1),
+    metavar="N",
+    help="DataNodes of HDFS, which keeps each block on up to 3 of them.  [default: 1]",
+)
+@click.option(
     "--hadoop", metavar="VERSION", callback=options.text, help="The Hadoop release to run."
 )
 @click.option("--no-hadoop", is_flag=True, help="Use local processes, which need no Java.")
@@ -39,6 +45,7 @@ def command() -> None:
 def up(
     nodes: int,
     gpus: int,
+    datanodes: int | None,
     hadoop: str | None,
     no_hadoop: bool,
     kerberos: bool,
@@ -50,6 +57,8 @@ def up(
         raise click.UsageError("Give --hadoop or --no-hadoop, not both.")
     if kerberos and no_hadoop:
         raise click.UsageError("Give --kerberos or --no-hadoop, not both.")
+    if datanodes and no_hadoop:
+        raise click.UsageError("Give --datanodes or --no-hadoop, not both.")
     if token_lifetime and not kerberos:
         raise click.UsageError("--token-lifetime needs --kerberos.")
     from yarn_gpu_scheduler import sandbox
@@ -60,6 +69,7 @@ def up(
         discovery.sandbox_folder(),
         nodes=nodes,
         gpus=gpus,
+        datanodes=datanodes or 1,
         hadoop=version,
         kerberos=sandbox.Kerberos.with_tokens_of(token_lifetime) if kerberos else None,
         env=environment.for_sandbox(),
