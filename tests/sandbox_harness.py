@@ -14,8 +14,8 @@ import psutil
 from harness import Cluster, need, until
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler import sandbox
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
 from yarn_gpu_scheduler.sandbox import secure
 from yarn_gpu_scheduler.sandbox.daemons import Daemons

@@ -19,11 +19,11 @@ from urllib.parse import quote, unquote
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.files import private_folder
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.runtime import archives, limits
 from yarn_gpu.spec.runtime_checks import ENVIRONMENT_ID
 from yarn_gpu.storage.store import Store
 from yarn_gpu_scheduler.backends.yarn import login
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.stores import store_for
 

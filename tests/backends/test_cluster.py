@@ -10,10 +10,10 @@ from harness import until
 from web_servers import vector
 
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn import cluster as module
 from yarn_gpu_scheduler.backends.yarn import liveness, pending, probes
 from yarn_gpu_scheduler.backends.yarn.gpu_models import model_in
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.replies import UNLIMITED
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
 from yarn_gpu_scheduler.config import Config, Node, Queue

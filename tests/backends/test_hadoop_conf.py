@@ -1,8 +1,8 @@
 import pytest
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu_scheduler.backends.yarn import hadoop_conf
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
+from yarn_gpu.hadoop import conf as hadoop_conf
+from yarn_gpu.hadoop.conf import HadoopConf
 
 
 def entry(key, value, extra=""):

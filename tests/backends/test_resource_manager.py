@@ -5,8 +5,8 @@ import pytest
 from web_servers import vector
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn import ceilings
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.resource_manager import (
     UNLIMITED,
     Limits,

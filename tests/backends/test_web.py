@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import serialization
 from harness import need
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.web import Web, WebError
 from yarn_gpu_scheduler.sandbox import kdc
 

@@ -7,8 +7,8 @@ import pytest
 from hadoop_pages import GPU, capacity, cluster, fair, vector
 from harness import ROOT
 
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.config import load_config
 from yarn_gpu_scheduler.doctor import host_checks
 from yarn_gpu_scheduler.doctor.examination import SITE_CHECKS

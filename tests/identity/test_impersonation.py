@@ -5,9 +5,9 @@ import contextlib
 import pytest
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn import login
 from yarn_gpu_scheduler.backends.yarn.config import Yarn
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.owners.impersonation import Impersonation
 

@@ -9,9 +9,9 @@ import pytest
 from harness import need, until
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn import login
 from yarn_gpu_scheduler.backends.yarn.config import Yarn
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.sandbox import kdc
 
 pytestmark = pytest.mark.slow

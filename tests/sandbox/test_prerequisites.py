@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler import sandbox
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.sandbox.folders import Layout
 from yarn_gpu_scheduler.sandbox.hadoop_home import write_home
 from yarn_gpu_scheduler.sandbox.jars import cached_jars

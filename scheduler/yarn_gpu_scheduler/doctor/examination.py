@@ -10,9 +10,9 @@ from pathlib import Path
 from yarn_gpu import discovery
 from yarn_gpu.client import Client
 from yarn_gpu.errors import BadInputError, UnreachableError, YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.units import counted
 from yarn_gpu.v1 import api_pb2
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.doctor import (
     gang_checks,

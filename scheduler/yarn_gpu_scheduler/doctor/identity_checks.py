@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import psutil
 
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.access.kerberos import Acceptor
 from yarn_gpu_scheduler.backends.yarn import login
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.doctor.findings import Finding, Fix, failed, ok, some, unknown, warning
 from yarn_gpu_scheduler.doctor.host_checks import is_this_host
 from yarn_gpu_scheduler.doctor.site import THIS_HOST, Site

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.replies import GPU
 from yarn_gpu_scheduler.doctor.findings import (
     Finding,

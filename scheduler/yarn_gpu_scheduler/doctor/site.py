@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.described import described_gpus
 from yarn_gpu_scheduler.backends.yarn.config import Yarn
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.replies import GPU, MISSHAPEN, Json
 from yarn_gpu_scheduler.backends.yarn.resource_manager import Limits, ResourceManager, YarnNode
 from yarn_gpu_scheduler.config import Config

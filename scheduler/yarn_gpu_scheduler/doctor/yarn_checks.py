@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.units import counted
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.replies import GPU
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
 from yarn_gpu_scheduler.core.resources import amount

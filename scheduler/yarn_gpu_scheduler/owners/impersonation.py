@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.storage.store import Store
 from yarn_gpu_scheduler.access.accounts import is_name, is_system_account
 from yarn_gpu_scheduler.backends.yarn import login
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.owners.processes import Processes
 from yarn_gpu_scheduler.owners.store import OwnerStore

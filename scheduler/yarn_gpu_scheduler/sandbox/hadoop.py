@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.units import counted
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
 from yarn_gpu_scheduler.backends.yarn.web import Web, WebError
 from yarn_gpu_scheduler.sandbox import secure

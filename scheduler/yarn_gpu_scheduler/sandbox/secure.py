@@ -9,8 +9,8 @@ from pathlib import Path
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.files import write_private
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.units import format_duration, parse_duration_s
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.sandbox.daemons import Daemons
 from yarn_gpu_scheduler.sandbox.folders import Layout
 from yarn_gpu_scheduler.sandbox.kdc import REALM, Kdc, check_installed

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from yarn_gpu import leases
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.master.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.nodes import WEB_SCHEME_VARIABLE
 from yarn_gpu.skein_library import skein
@@ -20,7 +21,6 @@ from yarn_gpu_scheduler.backends.yarn import job_root, localized, login, runtime
 from yarn_gpu_scheduler.backends.yarn.cluster import YarnCluster
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
 from yarn_gpu_scheduler.backends.yarn.driver_process import new_security
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.java import MASTER_JAR, MASTER_JVM
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
 from yarn_gpu_scheduler.backends.yarn.token_lifetime import usable_lifetime_s

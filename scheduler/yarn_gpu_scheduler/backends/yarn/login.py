@@ -8,8 +8,8 @@ from pathlib import Path
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.files import private_folder
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.config import Yarn
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 
 
 def is_secure(conf: HadoopConf) -> bool:

@@ -8,8 +8,8 @@ from typing import TypeVar
 from urllib.parse import quote, urlencode
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn import pending
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.listings import Listing
 from yarn_gpu_scheduler.backends.yarn.replies import (
     GPU,

@@ -6,11 +6,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.storage import tokens
 from yarn_gpu.units import format_duration
 from yarn_gpu_scheduler.backends.yarn import java
 from yarn_gpu_scheduler.backends.yarn.config import Yarn
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn.login import is_secure
 
 _log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ import time
 from typing import NamedTuple
 from urllib.parse import urlencode, urljoin, urlsplit
 
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
+from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.trust import tls_context
 from yarn_gpu_scheduler.backends.yarn.replies import Json
-from yarn_gpu_scheduler.backends.yarn.trust import tls_context
 
 _MAX_REDIRECTS = 3
 _REREAD_TRUST_S = 60

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu_scheduler.backends.yarn.hadoop_conf import HadoopConf
+from yarn_gpu.hadoop.conf import HadoopConf
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 _PREFIX = "ssl.client.truststore"
