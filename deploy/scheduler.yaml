@@ -66,6 +66,9 @@ access:
   # Who may control every job, drain nodes and create tokens.
   #operators: [operator1]
   #operator_groups: [gpu-operators]
+  # Serve other users even if their jobs could read state_dir, as they can where a NodeManager on
+  # this host runs containers as the scheduler's account.
+  #trust_all_users: false
   # By default in state_dir.
   #audit_file: /var/lib/yarn-gpu/audit.log
   #max_jobs_per_user: 10000
@@ -99,6 +102,7 @@ queues:
     # Who may submit to it. With neither, everyone.
     #users: [user1]
     #groups: [gpu-users]
+    # The highest priority of its jobs. Without it, only operators may go above 0.
     #max_priority: 10
     # Its share. While that is idle, it is lent to jobs that can give it back.
     #guaranteed_gpus: 0

@@ -171,6 +171,9 @@ class LocalCluster(Cluster):
             "local": {"nodes": 2, "gpus": 4},
             **config,
         }
+        # The local backend serves other users only with this key, which the release lacks.
+        if program == BIN / "yarn-gpu":
+            config["access"] = {"trust_all_users": True, **config.get("access", {})}
         (self.home / "scheduler.yaml").write_text(json.dumps(config))
         (self.home / "client.yaml").symlink_to(self.state_dir / "client.yaml")
         self.start()

@@ -176,6 +176,7 @@ def started(folder, nodes):
     config = {
         "state_dir": "state",
         "job_root": "jobs",
+        "access": {"trust_all_users": True},
         "listen": "127.0.0.1:0",
         "tls": {"certificate_file": "certificate.pem", "key_file": "key.pem"},
     }

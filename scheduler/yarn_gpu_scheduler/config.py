@@ -31,6 +31,7 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
     # Who may submit to it. With neither, everyone.
     users: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
+    # Without it, operators may give any priority, and other users none above 0.
     max_priority: int | None = None
 
     def __post_init__(self) -> None:

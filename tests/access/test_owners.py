@@ -24,6 +24,7 @@ from yarn_gpu_scheduler.config import Config, Queue, load_config
 from yarn_gpu_scheduler.identity import Identity
 
 OWN_GROUP = grp.getgrgid(os.getgid()).gr_name
+TRUSTING = Access(trust_all_users=True)
 
 
 def spec(**keys):
@@ -71,7 +72,7 @@ def test_an_operator_controls_any_job_and_that_is_audited(shared):
 
 def test_a_queue_says_who_may_use_it_also_on_resume(shared):
     owner, other = with_token(shared, "owner").client, with_token(shared, "other").client
-    owner.submit(spec(queue="closed", priority=99))
+    owner.submit(spec(queue="closed"))
     job = other.submit(spec(priority=5)).id
     other.cancel(job)
     other.wait(job)
@@ -113,7 +114,8 @@ def admit(config, caller, queue="default"):
 
 
 def test_groups_come_from_the_hosts_accounts(tmp_path):
-    config = Config(state_dir="", backend="local", queues={"lab": Queue(groups=(OWN_GROUP,))})
+    queues = {"lab": Queue(groups=(OWN_GROUP,))}
+    config = Config(state_dir="", backend="local", queues=queues, access=TRUSTING)
     admit(config, Caller(getpass.getuser(), False, "token"), "lab")
     with refused("QUEUE_NOT_ALLOWED", "Ask an operator"):
         admit(config, Caller("user1", False, "token"), "lab")
@@ -125,7 +127,8 @@ def test_groups_come_from_the_hosts_accounts(tmp_path):
 
 
 def on_yarn(**keys):
-    return Config(state_dir="", listen="127.0.0.1:0", job_root="/jobs", yarn=Yarn(**keys))
+    yarn = Yarn(**keys)
+    return Config(state_dir="", listen="127.0.0.1:0", job_root="/jobs", yarn=yarn, access=TRUSTING)
 
 
 @pytest.mark.parametrize("name", ["root", "hdfs", "YARN", "etl", "sched", getpass.getuser()])

@@ -8,6 +8,7 @@ from hadoop_pages import GPU, capacity, cluster, fair, vector
 from harness import ROOT
 
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu_scheduler.access import isolation
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
 from yarn_gpu_scheduler.config import load_config
 from yarn_gpu_scheduler.doctor import host_checks
@@ -33,6 +34,8 @@ def deployed(*folders):
 @pytest.fixture
 def examine(tmp_path, monkeypatch):
     monkeypatch.setenv("HADOOP_USER_NAME", "yarn-gpu")
+    # Another test may have a sandbox running.
+    monkeypatch.setattr(isolation, "node_manager_uids", set)
 
     def run(check=None, gpus="gpu-counted", settings=None, config=None, files=None, **changes):
         base = deployed("common", "proxy-user", *[gpus] * (gpus != "gpu-unknown"))
@@ -221,7 +224,8 @@ def test_a_daemons_word_outranks_a_stale_file(examine):
 
 def test_nothing_that_a_silent_resource_manager_knows_is_called_fine(examine):
     passed = {finding.check for finding in examine(answers=False) if finding.result == "OK"}
-    assert passed == {"kerberos", "resource-calculator", "proxy-rights", "job-root", "state-dir"}
+    local = {"kerberos", "job-root", "state-dir", "state-privacy"}
+    assert passed == {"resource-calculator", "proxy-rights", *local}
 
 
 def test_a_missing_java_is_named(examine, monkeypatch, tmp_path):

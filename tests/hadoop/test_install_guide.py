@@ -35,6 +35,8 @@ trap 'systemctl stop yarn-gpu; cat /var/lib/yarn-gpu.log' EXIT
 # Step 3, which is in prose.
 _CONFIGURE = """
 sed -i "s|^JAVA_HOME=.*|JAVA_HOME=$SANDBOX_JAVA|" /etc/yarn-gpu/environment
+# The sandbox's NodeManagers run containers as root on this host.
+sed -i "s|#trust_all_users: false|trust_all_users: true|" /etc/yarn-gpu/scheduler.yaml
 printf 'advertise: localhost\\nsimulated_gpus: true\\n' >> /etc/yarn-gpu/scheduler.yaml
 """
 

@@ -28,7 +28,8 @@ from yarn_gpu_scheduler.submissions import Submissions
 
 class Rig:
     def __init__(self, folder, journal):
-        config = Config(state_dir=str(folder), backend="local", access=Access(max_jobs_per_user=4))
+        access = Access(max_jobs_per_user=4, trust_all_users=True)
+        config = Config(state_dir=str(folder), backend="local", access=access)
         self.service = service = Service(Scheduler(Settings(), POLICIES["gpu-fifo"]()), journal)
         service.handle(ev.NodesSeen((ev.NodeReport("node", Resources(0, 2, 8192)),), 0))
         spool = Spool(folder)

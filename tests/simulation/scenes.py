@@ -34,7 +34,7 @@ class Scene(World):
             policy="gpu-fifo",
             start_timeout_s=60,
             max_grace_s=120,
-            queues={"default": Queue()},
+            queues={"default": Queue(max_priority=2)},
             yarn=YarnConfig(early_masters=early_masters),
         )
         self.users = _Cast(self)

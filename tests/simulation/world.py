@@ -24,6 +24,7 @@ from yarn_gpu.master.master import run_master
 from yarn_gpu.rpc.endpoint import Endpoint
 from yarn_gpu.tickets import MASTER_ADDRESS_VARIABLE
 from yarn_gpu.worker.worker import Worker
+from yarn_gpu_scheduler.access.config import Access
 from yarn_gpu_scheduler.backends.yarn.config import Yarn as YarnConfig
 from yarn_gpu_scheduler.config import Config, Queue
 from yarn_gpu_scheduler.core.resources import Resources
@@ -31,9 +32,12 @@ from yarn_gpu_scheduler.core.resources import Resources
 # Long after the last fault has healed, and after the longest back-off that can follow it.
 _GIVE_UP_S = 1800
 _QUEUES = (
-    {"default": Queue()},
-    {"default": Queue()},
-    {"default": Queue(guaranteed_gpus=2), "other": Queue(stop_any=True)},
+    {"default": Queue(max_priority=2)},
+    {"default": Queue(max_priority=2)},
+    {
+        "default": Queue(guaranteed_gpus=2, max_priority=2),
+        "other": Queue(stop_any=True, max_priority=2),
+    },
 )
 
 
@@ -88,6 +92,7 @@ class World:
         self._config = Config(
             state_dir=str(folder),
             listen=ADDRESS,
+            access=Access(trust_all_users=True),
             job_root="hdfs:///jobs",
             policy=rng.choice(("gpu-fifo", "gpu-fifo", "fifo", "fair")),
             start_timeout_s=rng.choice((20, 60)),

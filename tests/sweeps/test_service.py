@@ -33,7 +33,7 @@ def grid(size, **keys):
 
 class Site:
     def __init__(self, folder):
-        access = Access(max_jobs_per_user=1000)
+        access = Access(max_jobs_per_user=1000, trust_all_users=True)
         self.config = Config(state_dir=str(folder), backend="local", access=access)
         self.journal, self.spool = Journal(folder / "journal.db"), Spool(folder)
         self.restart()

@@ -1,5 +1,6 @@
 """Whether a user may queue a job: their account, the job's queue and command, and their count."""
 
+import getpass
 from collections import defaultdict
 
 from yarn_gpu.errors import YarnGpuError
@@ -7,6 +8,7 @@ from yarn_gpu.launchers.checks import check_command
 from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.access.accounts import Groups, SystemAccounts
 from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.isolation import Isolation
 from yarn_gpu_scheduler.config import Config, Queue
 from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.service import Service
@@ -18,6 +20,8 @@ class Admission:
     def __init__(self, config: Config, service: Service) -> None:
         self._config = config
         self._groups = Groups()
+        self._isolation = Isolation(config)
+        self._own_account = getpass.getuser()
         own = (config.yarn.principal, config.access.principal)
         self._system_accounts = SystemAccounts(
             [*config.yarn.system_users, *(p.partition("@")[0].partition("/")[0] for p in own if p)]
@@ -33,6 +37,8 @@ class Admission:
     async def check(self, caller: Caller, owner: str, spec: JobSpec) -> None:
         if self._config.backend == "yarn":
             await self._check_account(caller, owner)
+        if not (caller.is_operator and owner in (caller.name, self._own_account)):
+            await self._isolation.check(owner)
         if not spec.sweep:  # A sweep's jobs are checked when they are made.
             check_command(spec)
         queue = self.queue(spec.queue)
@@ -43,12 +49,7 @@ class Admission:
             raise YarnGpuError(
                 f"Queue {spec.queue} is not open to {owner}. {advice}", reason="QUEUE_NOT_ALLOWED"
             )
-        if queue.max_priority is not None and spec.priority > queue.max_priority:
-            raise YarnGpuError(
-                f"Queue {spec.queue} allows a priority of at most {queue.max_priority}, not "
-                f"{spec.priority}. Lower it, as with `--set priority={queue.max_priority}`.",
-                reason="PRIORITY_NOT_ALLOWED",
-            )
+        _check_priority(caller, queue, spec)
 
     def check_room(self, owner: str, job_id: str, count: int = 1) -> None:
         """Nothing may be awaited between this and queueing the job."""
@@ -91,3 +92,20 @@ class Admission:
             self._unfinished[job.owner].discard(job.id)
         else:
             self._unfinished[job.owner].add(job.id)
+
+
+def _check_priority(caller: Caller, queue: Queue, spec: JobSpec) -> None:
+    """A higher priority preempts other users' jobs, so somebody in charge must have allowed it."""
+    if queue.max_priority is None and spec.priority > 0 and not caller.is_operator:
+        raise YarnGpuError(
+            f"In queue {spec.queue} only operators may give a priority above 0, such as "
+            f"{spec.priority}. Use `--set priority=0`, or ask an operator to set the queue's "
+            "max_priority.",
+            reason="PRIORITY_NOT_ALLOWED",
+        )
+    if queue.max_priority is not None and spec.priority > queue.max_priority:
+        raise YarnGpuError(
+            f"Queue {spec.queue} allows a priority of at most {queue.max_priority}, not "
+            f"{spec.priority}. Lower it, as with `--set priority={queue.max_priority}`.",
+            reason="PRIORITY_NOT_ALLOWED",
+        )

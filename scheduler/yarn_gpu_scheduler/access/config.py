@@ -16,6 +16,8 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
     principals: dict[str, str] = msgspec.field(default_factory=dict)
     operators: tuple[str, ...] = ()
     operator_groups: tuple[str, ...] = ()
+    # Serve users who are no operators even where their jobs can read the scheduler's state.
+    trust_all_users: bool = False
     audit_file: str | None = None
     max_jobs_per_user: int = 10_000
     max_uploads_per_user_mib: SizeMib = 20 * 1024

@@ -14,6 +14,7 @@ from yarn_gpu.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
 from yarn_gpu_scheduler.access.audit import Audit
 from yarn_gpu_scheduler.access.authentication import Authenticator
 from yarn_gpu_scheduler.access.guard import Guard
+from yarn_gpu_scheduler.access.isolation import Isolation
 from yarn_gpu_scheduler.api.checkpoints import CheckpointsApi
 from yarn_gpu_scheduler.api.direct import Direct
 from yarn_gpu_scheduler.api.masters import MastersApi
@@ -50,7 +51,7 @@ class Server:
             max_streams=access.max_streams_per_user,
         )
         self.direct = Direct(self._guard, authenticator)
-        self._tokens = TokensApi(authenticator.tokens)
+        self._tokens = TokensApi(authenticator.tokens, Isolation(config))
         self._masters = masters
         self._public = PublicApi(
             service,

@@ -8,6 +8,7 @@ from yarn_gpu.v1.token_pb2_grpc import TokenServiceServicer
 from yarn_gpu_scheduler import wire
 from yarn_gpu_scheduler.access.accounts import NAME_RULE, is_name
 from yarn_gpu_scheduler.access.callers import caller_of
+from yarn_gpu_scheduler.access.isolation import Isolation
 from yarn_gpu_scheduler.access.tokens import Token, Tokens
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.api.refusals import refusals
@@ -19,8 +20,9 @@ _MAX_NOTE_CHARACTERS = 200
 
 
 class TokensApi(TokenServiceServicer):
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokens, isolation: Isolation) -> None:
         self._tokens = tokens
+        self._isolation = isolation
 
     async def CreateToken(
         self, request: pb.CreateTokenRequest, context: Any
@@ -44,6 +46,8 @@ class TokensApi(TokenServiceServicer):
                 lifetime_s = request.lifetime.seconds + request.lifetime.nanos / 1e9
             if not 1 <= lifetime_s <= _MAX_DAYS * _DAY_S:
                 raise BadInputError(f"A token's lifetime must be from 1s to {_MAX_DAYS}d.")
+            # The operator can fix this, and should hear of it before the user does.
+            await self._isolation.check(request.user)
             token, secret = self._tokens.create(request.user, lifetime_s, request.note, caller.name)
             return pb.CreateTokenResponse(token=_message(token), secret=secret)
 

@@ -25,6 +25,7 @@ from yarn_gpu_scheduler.doctor import (
 )
 from yarn_gpu_scheduler.doctor.findings import (
     Finding,
+    Fix,
     Result,
     failed,
     ok,
@@ -34,7 +35,7 @@ from yarn_gpu_scheduler.doctor.findings import (
     warning,
 )
 from yarn_gpu_scheduler.doctor.gang import NodeReport, TestGang, Trial
-from yarn_gpu_scheduler.doctor.site import Site
+from yarn_gpu_scheduler.doctor.site import THIS_HOST, Site
 
 # The names are public.
 SITE_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
@@ -58,6 +59,7 @@ SITE_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
     "hdfs-home": storage_checks.hdfs_home,
     "java": host_checks.java,
     "state-dir": storage_checks.state_dir,
+    "state-privacy": identity_checks.state_privacy,
     "address": host_checks.address,
 }
 
@@ -73,7 +75,8 @@ def examine_hadoop(
 ) -> list[Finding]:
     """With `variables` added to the environment."""
     if config and config.backend != "yarn":
-        return []
+        trust = Fix(str(config_path), THIS_HOST, *identity_checks.TRUST)
+        return [replace(identity_checks.privacy_under(config, trust), check="state-privacy")]
     with _own_environment(variables), tempfile.TemporaryDirectory() as scratch:
         try:
             site = Site(HadoopConf.load(), config, config_path, Path(scratch))

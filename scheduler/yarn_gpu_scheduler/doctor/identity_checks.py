@@ -7,11 +7,15 @@ from collections.abc import Iterator
 import psutil
 
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu_scheduler.access.isolation import find_exposure
 from yarn_gpu_scheduler.access.kerberos import Acceptor
 from yarn_gpu_scheduler.backends.yarn import login
+from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.doctor.findings import Finding, Fix, failed, ok, some, unknown, warning
 from yarn_gpu_scheduler.doctor.host_checks import is_this_host
 from yarn_gpu_scheduler.doctor.site import THIS_HOST, Site
+
+TRUST = ("access.trust_all_users", "true")
 
 
 def kerberos(site: Site) -> Iterator[Finding]:
@@ -31,6 +35,19 @@ def kerberos(site: Site) -> Iterator[Finding]:
         yield ok(f"Its keytab can check tickets for {access.principal}.")
     elif yarn.principal or not login.is_secure(site.files):
         yield ok("Users prove who they are with tokens.")
+
+
+def state_privacy(site: Site) -> Iterator[Finding]:
+    yield privacy_under(site.config, site.own_fix(*TRUST))
+
+
+def privacy_under(config: Config, trust: Fix) -> Finding:
+    if not (exposure := find_exposure(config)):
+        return ok("No job runs as the scheduler's account on its host.")
+    if config.access.trust_all_users:
+        return ok("Jobs can read the scheduler's state, and access.trust_all_users allows that.")
+    advice = "Only operators' jobs are accepted, unless you say that you trust every user."
+    return warning(f"{exposure} {advice}", trust)
 
 
 def proxy_rights(site: Site) -> Iterator[Finding]:

@@ -171,7 +171,8 @@ def scheduler_settings(layout: Layout) -> dict[str, object]:
     by_name = HadoopConf.load(layout.conf).get("fs.defaultFS", "").replace(LOOPBACK, "localhost")
     return {
         "yarn": {**login, "file_systems": [by_name]},
-        "access": {**login, "operators": [OPERATOR]},
+        # Its users are made up, and only the sandbox's owner has their keytabs.
+        "access": {**login, "operators": [OPERATOR], "trust_all_users": True},
     }
 
 
