@@ -5,10 +5,10 @@ callbacks. Its threads are greenlets, which take turns wherever a real thread wo
 """
 
 import asyncio
-import concurrent.futures
 import functools
 import heapq
 import itertools
+import os
 from collections import deque
 
 from greenlet import GreenletExit, getcurrent, greenlet
@@ -41,6 +41,10 @@ class Clock:
         self.process = None
         self.processes = []
         self.stopped = False
+        # By host, how far its wall clock has been stepped.
+        self.steps_s = {}
+        self._folder = self._home = os.getcwd()
+        self._stamps = itertools.count()
         self.ready = deque()
         self._timers = []
         self._order = itertools.count()
@@ -69,10 +73,23 @@ class Clock:
                 if process is not self.process:
                     self.process = process
                     asyncio._set_running_loop(process)
+                    if process is not None and process.folder not in (None, self._folder):
+                        self._enter(process.folder)
                 call.function(*call.args)
         finally:
             self.process = None
             asyncio._set_running_loop(None)
+
+    def _enter(self, folder):
+        os.chdir(folder)
+        self._folder = folder
+
+    def wall_s(self, host):
+        return EPOCH_S + self.now_s + self.steps_s.get(host, 0)
+
+    def wall_ns(self, host):
+        """For a file's time. No two are equal."""
+        return int(self.wall_s(host) * 1e6) * 1000 - 1000 + next(self._stamps) % 1000
 
     def block(self, seconds):
         """In a thread, let the others run meanwhile. A dead process gets no further."""
@@ -82,18 +99,28 @@ class Clock:
             self.after(seconds, thread.switch, process=self.process)
             self._root.switch()
 
-    def start_thread(self, function, *args, **kwargs):
-        future = concurrent.futures.Future()
-        future.set_running_or_notify_cancel()
-        self._start(future, functools.partial(function, *args, **kwargs))
-        return future
+    def wait_among(self, waiting, timeout_s=None):
+        """In a thread, until `wake` is called with that list."""
+        if self.process.dead:
+            raise Killed
+        assert getcurrent() is not self._root, "An event loop must not wait for a thread."
+        call = _Call(self.process, getcurrent().switch, ())
+        waiting.append(call)
+        if timeout_s is not None:
+            heapq.heappush(self._timers, (self.now_s + timeout_s, next(self._order), call))
+        self._root.switch()
+        call.cancel()
+
+    def wake(self, waiting):
+        self.ready.extend(waiting)
+        waiting.clear()
 
     async def in_thread(self, function, *args, **kwargs):
         future = self.process.create_future()
-        self._start(future, functools.partial(function, *args, **kwargs))
+        self.start_thread(future, functools.partial(function, *args, **kwargs))
         return await future
 
-    def _start(self, future, work):
+    def start_thread(self, future, work):
         process = self.process
 
         def run():
@@ -119,6 +146,7 @@ class Clock:
             process.dead = True
         for process in self.processes:
             self.process = process
+            self._enter(process.folder or self._folder)
             for thread in list(process.threads):
                 thread.throw(GreenletExit)
             process.halted = False
@@ -129,6 +157,7 @@ class Clock:
                 task.cancel()
             self.stopped = False
             self.run_out()
+        self._enter(self._home)
 
     def run_out(self):
         while self.ready:
@@ -137,6 +166,7 @@ class Clock:
             if call.process is not None and call.function is not None:
                 self.process = call.process
                 asyncio._set_running_loop(call.process)
+                self._enter(call.process.folder or self._folder)
                 call.function(*call.args)
         self.process = None
         asyncio._set_running_loop(None)
@@ -146,6 +176,8 @@ class Process(asyncio.AbstractEventLoop):
     def __init__(self, clock, name, host):
         self.clock, self.name, self.host = clock, name, host
         self.dead = self.halted = False
+        # Its working folder, if it has one.
+        self.folder = None
         self.backlog, self.tasks, self.threads = [], [], {}
         self.signal_handlers = {}
         self.on_exit = []
@@ -162,9 +194,12 @@ class Process(asyncio.AbstractEventLoop):
     def pause(self, seconds):
         if not self.halted:
             self.halted = True
-            self.clock.after(seconds, self._resume)
+            self.clock.after(seconds, self.resume)
 
-    def _resume(self):
+    def halt(self):
+        self.halted = True
+
+    def resume(self):
         if not self.dead:
             self.halted = False
             self.clock.ready.extend(self.backlog)

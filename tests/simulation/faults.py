@@ -12,6 +12,8 @@ MOMENTS = (
     "start",
     "fence",
     "save",
+    "pause",
+    "signal",
     "upload",
     "write",
     "record",
@@ -231,7 +233,8 @@ class Faults:
     def rank_crashes(self):
         if rank := self._rank():
             rank.gang.guilty = True
-            rank.die(1, "ZeroDivisionError")
+            # No one can tell that a file which a failing program has closed is torn.
+            rank.die(-9 if rank.saving else 1, "ZeroDivisionError")
             return self.worker.process.name
         return None
 

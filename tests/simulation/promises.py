@@ -7,7 +7,9 @@ import functools
 import json
 from collections import defaultdict
 
-from simulation.ranks import Gang, advance
+from simulation.kept_files import KeptFiles
+from simulation.ranks import Gang
+from simulation.scripts import advance
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core import fallback
 from yarn_gpu_scheduler.core.jobs import State
@@ -19,6 +21,7 @@ _SAVING_STOPS = ("PREEMPTED", "DRAINED", "SUSPENDED", "TIME_SLICE", "TIME_LIMIT"
 class Promises:
     def __init__(self, world):
         self.world = world
+        self.files = KeptFiles(world)
         self.running = []
         # By job and attempt.
         self.gangs = {}
@@ -28,6 +31,8 @@ class Promises:
         self._launched = set()
         self._judged = set()
         self._told = {}
+        # By job, attempt and rank: the step that a script saved by itself before a planned stop.
+        self._own_saves = {}
         # By job: its last record, and the checkpoints that this keeps by their records' numbers.
         self._records = {}
         self._kept = defaultdict(dict)
@@ -71,12 +76,16 @@ class Promises:
     def worker_ready(self, container):
         self._ready[container] += 1
 
+    def found_damaged(self, checkpoint, error):
+        torn = checkpoint.place in self.damaged
+        self.require(torn, "9", f"{checkpoint.place} cannot be restored: {error}")
+
     def rank_started(self, rank):
         task, container = rank.setting.task, rank.container
         application, who = container.application, container.process.name
         key, now_s = (task.job_id, rank.number), self.world.clock.now_s
         gang = self.gangs.setdefault(key, Gang(*key, application, len(task.nodes), now_s))
-        self.world.note(f"{who} starts attempt {rank.number} at {rank.setting.step} on {rank.gpus}")
+        self.world.note(f"{who} starts attempt {rank.number} at {rank.first_step} on {rank.gpus}")
         ready = sum(bool(self._ready[worker]) for worker in application.workers)
         self.require(ready == gang.size, "1", f"{who} started with {ready} of {gang.size} ready")
         whole = len(rank.gpus) == task.worker_resources.gpus and {*rank.gpus} <= {*container.gpus}
@@ -90,12 +99,15 @@ class Promises:
             peer.container is not container for peer in gang.ranks
         )
         self.require(fresh, "5", f"{who} writes the log of attempt {rank.number} a second time")
-        steps = {peer.setting.step for peer in (*gang.ranks, rank)}
-        self.require(len(steps) == 1, "1", f"the gang of {who} resumes from steps {steps}")
-        kept, unfit = self._kept[task.job_id].values(), self.damaged | self._suspects(task.job_id)
-        newest = max((int(c["step"]) for c in kept if c["place"] not in unfit), default=0)
-        behind = not gang.ranks and rank.setting.step < newest
-        self.require(not behind, "4", f"{who} resumes from before its checkpoint at {newest}")
+        places = {_place_of(peer) for peer in (*gang.ranks, rank)}
+        self.require(len(places) == 1, "1", f"the gang of {who} resumes from {sorted(places)}")
+        unfit = self.damaged | self._suspects(task.job_id)
+        for _, newer in sorted(self._kept[task.job_id].items(), reverse=True):
+            if gang.ranks or newer["place"] == _place_of(rank):
+                break
+            self.require(newer["place"] in unfit, "4", f"{who} passes over {newer['name']}")
+        saved = self._own_saves.get((*key, rank.index), 0)
+        self.require(rank.first_step >= saved, "4", f"{who} has lost its save of step {saved}")
         if not gang.ranks and fallback.is_trying(self._durable(task.job_id)):
             self.world.count("job falls back", who)
         if not gang.ranks and self._stayed(task, rank.number):
@@ -103,6 +115,7 @@ class Promises:
         gang.ranks.append(rank)
         rank.gang = gang
         self.running.append(rank)
+        self.files.check_restored(rank)
         self.world.moment("start", container.process)
 
     def _suspects(self, job_id):
@@ -124,9 +137,10 @@ class Promises:
         self.running.remove(rank)
         self.world.note(f"The rank in {rank.container.process.name} is gone, at {rank.step}")
 
-    def rank_finished(self, rank, state):
+    def rank_finished(self, rank):
+        self.files.note_state(rank)
         right = functools.reduce(advance, range(1, rank.script.steps + 1), 0)
-        self.require(state == right, "result", f"{rank.container.process.name} ended wrong")
+        self.require(rank.state == right, "result", f"{rank.container.process.name} ended wrong")
         self.world.moment("finish", rank.container.process)
 
     def file_created(self, path):
@@ -148,7 +162,8 @@ class Promises:
             kept[int(name.removesuffix(".json"))] = checkpoint
             gang = self.gangs[job_id, checkpoint["attempt"]]
             saved = [files.get(f"{checkpoint['place']}/rank-{n}", b"") for n in range(gang.size)]
-            whole = all(data.split()[:1] == [checkpoint["step"].encode()] for data in saved)
+            step = checkpoint.get("step")
+            whole = not step or all(data.split()[:1] == [step.encode()] for data in saved)
             torn = checkpoint["place"] in self.damaged
             self.require(whole or torn, "4", f"{checkpoint['place']} was published as {saved}")
         else:
@@ -156,10 +171,11 @@ class Promises:
         self._kept[job_id] = {number: kept[number] for number in record["kept"]}
 
     def file_removed(self, path):
-        if "/.p" in path:
+        # A restore or a download shows whether one of the kept files was still needed.
+        if "/.p" in path or "/files/" in path:
             return
         places = (c["place"] for kept in self._kept.values() for c in kept.values())
-        spare = "/checkpoints/" in path and path.rpartition("/")[0] not in places
+        spare = "/checkpoints/" in path and not any(path.startswith(f"{p}/") for p in places)
         self.require(spare, "5", f"{path} was removed")
 
     def instructed(self, instruction):
@@ -194,14 +210,21 @@ class Promises:
             if attempt.end_s is not None and (job.id, attempt.number) not in self._judged:
                 self._judged.add((job.id, attempt.number))
                 self._attempt_ended(job, attempt)
+        if job.state == State.SUCCEEDED:
+            self._check_results(job)
         guilty = sum(gang.guilty for gang in self._gangs_of(job))
         spent = job.retries_spent + (job.state == State.FAILED and job.reason in _OWN_FAULTS)
         # With no checkpoint left to go on from, its owner has to decide.
         torn = any(f"/{job.id}/" in place for place in self.damaged)
         self.require(spent <= guilty or torn, "retries", f"{job.id} paid for the cluster: {told}")
 
+    def _check_results(self, job):
+        gang, kept = self.gangs.get((job.id, len(job.attempts))), self._kept[job.id]
+        if gang and gang.completed:
+            self.files.check_stored(job, gang, kept[max(kept)] if kept else None)
+
     def _saved_step(self, job_id):
-        return max((int(c["step"]) for c in self._kept[job_id].values()), default=0)
+        return max((int(c.get("step", 0)) for c in self._kept[job_id].values()), default=0)
 
     def _gangs_of(self, job):
         return [gang for gang in self.gangs.values() if gang.job_id == job.id]
@@ -212,18 +235,22 @@ class Promises:
         self.require(outcome.message, "7", f"{what} and no message")
         if outcome.reason == "COMPLETED":
             self.require(gang and gang.completed, "result", f"{what} though it had not finished")
-            last = gang.ranks[0].script.steps if gang else 0
-            stored = not job.can_save or self._saved_step(job.id) == last
-            self.require(stored, "result", f"{what} though its last save was not stored")
+            script = gang and gang.ranks[0].script
+            stored = not (gang and script.uses_library) or self._saved_step(job.id) == script.steps
+            self.require(stored, "8", f"{what} though its last save was not stored")
         if not gang or gang.guilty or gang.hung or self.world.harmed(gang.application):
             return
         planned = outcome.reason in (*_SAVING_STOPS, "CANCELLED", "COMPLETED")
         self.require(planned, "outage", f"{what}, though nothing harmed it: {outcome.message}")
-        if job.can_save and outcome.reason != "CANCELLED" and job.stop != "CANCELLED":
-            done = max(rank.step for rank in gang.ranks)
-            saved = self._saved_step(job.id)
-            cancelled = job.state == State.CANCELLED
-            self.require(saved >= done or cancelled, "4", f"{what} at step {done}, saved {saved}")
+        if "CANCELLED" in (outcome.reason, job.stop) or job.state == State.CANCELLED:
+            return
+        script = gang.ranks[0].script
+        if script.uses_library:
+            done, saved = max(rank.step for rank in gang.ranks), self._saved_step(job.id)
+            self.require(saved >= done, "4", f"{what} at step {done}, saved {saved}")
+        elif script.style:
+            for rank in gang.ranks:
+                self._own_saves[job.id, attempt.number + 1, rank.index] = rank.saved_step
 
     def at_end(self, core):
         for wish in self.world.users.wishes:
@@ -231,6 +258,8 @@ class Promises:
             self.require(
                 self._ended_right(wish, job), "result", f"{job.id}: {self._told.get(job.id)}"
             )
+            if job.state == State.SUCCEEDED:
+                self._check_results(job)
         jobs = self.world.scheduler.journal.newest((), before=1000, limit=1000)
         self.require(len(jobs) == len(self.world.users.wishes), "6", "a submit made two jobs")
         held = [name for name in core.cluster.total if any(core.cluster.reserved(name))]
@@ -250,3 +279,7 @@ class Promises:
             return job.retries_spent == wish.spec.retries
         # The cap on the cluster's faults.
         return bool(self.world.harms) and len(job.allocations) + len(gangs) > 3
+
+
+def _place_of(rank):
+    return rank.setting.restored.place if rank.setting.restored else ""

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import msgspec
 
-from simulation.ranks import Script
 from simulation.scheduler import Scheduler
+from simulation.scripts import Script
 from simulation.stand_ins import NOTHING, standing_in
 from simulation.users import Users, Wish
 from simulation.world import World
@@ -90,7 +90,7 @@ class Scene(World):
 @contextlib.contextmanager
 def staged(**settings):
     with tempfile.TemporaryDirectory(prefix="yarn-gpu-simulation-") as folder:
-        scene = Scene(Path(folder), **settings)
+        scene = Scene(Path(folder).resolve(), **settings)
         with standing_in(scene):
             try:
                 yield scene

@@ -1,32 +1,41 @@
 """Where the product meets the outside world, and what takes its place in a simulation."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import logging
+import random
 import secrets
 import sqlite3
 import sys
+import threading
 import time
 import uuid
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import yarn_gpu.master.master  # noqa: F401 (It must be loaded to be swept.)
-from simulation import ranks, scheduler
-from simulation.clock import EPOCH_S, Killed
+from simulation import scheduler, shims
+from simulation import threads as fake_threads
+from simulation.clock import Killed
 from simulation.network import Channel, Server
 from simulation.storage import MemoryStore
 from yarn_gpu import nodes, threads
 from yarn_gpu.rpc import endpoint, server
 from yarn_gpu.storage import hdfs
+from yarn_gpu.storage.entries import DamagedError
+from yarn_gpu.v1.gang_pb2 import VisibleGpu
+from yarn_gpu.worker import attempt, preparation, ranks, saves, worker
 from yarn_gpu.worker import round as worker_round
-from yarn_gpu.worker import saves, worker
+from yarn_gpu.worker.files import folders, job_files, keeper, watcher
+from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
+from yarn_gpu.worker.processes import OpenFile
 from yarn_gpu_scheduler import certificates, serve, service
 
 
 class Nothing:
-    """For parts that hold no promise, such as metrics and local folders."""
+    """For parts that hold no promise, such as metrics and logs."""
 
     def __call__(self, *args, **kwargs):
         return self
@@ -36,6 +45,9 @@ class Nothing:
 
     def __iter__(self):
         return iter(())
+
+    def __bool__(self):
+        return False
 
     __await__ = __iter__
 
@@ -62,7 +74,7 @@ def _everywhere(world):
     """Each is replaced in every module of the product that has imported it."""
     clock, network, rng = world.clock, world.network, world.rng
     fake_time = SimpleNamespace(
-        time=lambda: EPOCH_S + clock.now_s,
+        time=lambda: clock.wall_s(clock.process.host),
         monotonic=lambda: clock.process.time(),
         perf_counter=lambda: clock.now_s,
         sleep=clock.block,
@@ -72,7 +84,11 @@ def _everywhere(world):
         secrets: SimpleNamespace(choice=rng.choice, token_hex=lambda count: "0" * count),
         uuid: SimpleNamespace(uuid4=lambda: uuid.UUID(int=rng.getrandbits(128))),
         threads.in_thread: clock.in_thread,
-        threads.start_thread: clock.start_thread,
+        threads.start_thread: functools.partial(fake_threads.start_thread, clock),
+        threading: fake_threads.fake_threading(clock),
+        concurrent.futures.ThreadPoolExecutor: functools.partial(fake_threads.Executor, clock),
+        concurrent.futures.wait: functools.partial(fake_threads.wait, clock),
+        random: rng,
         hdfs.HdfsStore: lambda url, *_, **__: MemoryStore(world.storage, url),
         endpoint.open_async_channel: functools.partial(Channel, network),
         server.new_server: lambda gate, *_, **__: Server(network, gate),
@@ -98,20 +114,96 @@ def _particular(world):
             "Runtimes": NOTHING,
             "write_endpoint": NOTHING,
         },
-        worker: {"CheckpointDir": NOTHING, "shutil": NOTHING},
+        **_in_workers(world),
+    }
+
+
+def _in_workers(world):
+    clock = world.clock
+
+    class NodesCheckpointDir(CheckpointDir):
+        def __init__(self, job_id, allocation):
+            super().__init__(job_id, allocation)
+            self.path = world.folder / f"{clock.process.host}-{job_id}" / "checkpoint"
+            # A killed worker would never close a real one.
+            self._held = -1
+
+    class Setting(preparation.Setting):
+        def restore(self, checkpoint, *args):
+            container = clock.process.container
+            try:
+                super().restore(checkpoint, *args)
+            except DamagedError as error:
+                world.promises.found_damaged(checkpoint, error)
+                raise
+            container.setting = self
+            world.promises.worker_ready(container)
+
+    def visible_gpus(*_, **__):
+        container = clock.process.container
+        clock.block(world.rng.uniform(0.05, 1))
+        busy = {gpu for rank in world.promises.running for gpu in rank.gpus}
+        return [
+            VisibleGpu(
+                gpu={"uuid": uuid},
+                defect="has uncorrectable errors" * (uuid in container.node.broken_gpus),
+                occupied="has 1GiB in use" * (uuid in busy),
+            )
+            for uuid in container.gpus
+        ]
+
+    def files_being_written(is_wanted):
+        files = (file for rank in world.promises.running for file in rank.files.open)
+        return dict.fromkeys(filter(is_wanted, files), OpenFile())
+
+    def found(status, real=folders._found):
+        """Only a file's time of modification can be set to the fake time."""
+        each = real(status)
+        return folders.Found(each.mode, each.size_bytes, each.modified_ns, each.modified_ns)
+
+    async def nothing():
+        pass
+
+    def part(**fields):
+        return lambda *_: SimpleNamespace(close=nothing, **fields)
+
+    return {
+        worker: {"CheckpointDir": NodesCheckpointDir},
         worker_round: {
-            "Shims": functools.partial(ranks.Shims, world),
-            "Attempt": functools.partial(ranks.Rank, world),
-            "prepare": functools.partial(ranks.Setting, world),
+            "Shims": functools.partial(shims.Shims, world),
             "container_env": dict,
             "interfaces": dict,
             "reserve_port": lambda: (1, None),
         },
-        saves: {
-            "_new_folder": NOTHING,
-            "shutil": NOTHING,
-            "_Save": lambda *args, real=saves._Save: real(*args, world.clock.process.time()),
+        preparation: {
+            "Setting": Setting,
+            "visible_gpus": visible_gpus,
+            "job_env": lambda *_: {},
+            **dict.fromkeys(("install_library", "activate_runtime", "wrap_accelerate"), NOTHING),
         },
+        attempt: {
+            "Library": functools.partial(shims.Library, world),
+            "Log": part(mask=str, note=NOTHING, error=""),
+            "Recorder": part(steps=NOTHING, loss=""),
+            "Patterns": part(step=0, losses=()),
+            "Adapters": part(prepare=dict, new_warnings=list),
+            "GpuWatch": NOTHING,
+            "network_env": lambda *_: {},
+        },
+        ranks: {
+            "ProcessOutput": lambda *_: SimpleNamespace(recent_lines=[]),
+            "variables_to_leave_out": NOTHING,
+            "oom_kills": int,
+            "shutil": NOTHING,
+        },
+        saves: {"_Save": lambda *args, real=saves._Save: real(*args, clock.process.time())},
+        keeper: {
+            "Moment": lambda *args, real=keeper.Moment: real(*args, fake_threads.Event(clock))
+        },
+        job_files: {"files_being_written": files_being_written},
+        folders: {"_found": found},
+        # As on a busy machine. That saves time.
+        watcher: {"_POLL_S": max(watcher._POLL_S, clock.tick_s / 6)},
     }
 
 

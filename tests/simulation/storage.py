@@ -42,18 +42,24 @@ class Storage:
 
 
 class MemoryStore(Store):
-    def __init__(self, storage, url):
-        self._storage, self.url = storage, url
+    def __init__(self, storage, url, *, is_direct=False):
+        """The checks read with `is_direct`, which takes no time and meets no fault."""
+        self._storage, self.url, self._is_direct = storage, url, is_direct
 
     def _reach(self, path):
-        self._storage.reach()
+        if not self._is_direct:
+            self._storage.reach()
         return f"{self.url}/{path}".rstrip("/")
 
     def make_folder(self, mode):
         self._reach("")
 
     def create_from(self, path, source):
-        storage, path = self._storage, self._reach(path)
+        storage, world = self._storage, self._storage.world
+        if path.startswith("files/attempt-") or (".partial-" in path and "/." not in path):
+            world.moment("upload", world.clock.process)
+            world.clock.block(world.rng.choice((0.01, 0.2, 1.5)))
+        path = self._reach(path)
         if path in storage.files:
             raise FileExistsError(f"{path} exists")
         storage.files[path] = source.read()

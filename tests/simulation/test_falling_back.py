@@ -22,7 +22,7 @@ def test_the_promises_hold_while_jobs_fall_back(monkeypatch):
         """So that every job saves and resumes several times."""
         spec = draw(users, name, queues)
         script = replace(users.scripts[name], steps=10, step_s=2, uses_library=True, every_steps=1)
-        users.scripts[name] = script
+        users.scripts[name] = replace(script, style="", handles="")
         policy = CheckpointPolicy(every="1 steps", keep=2, grace_s=25)
         return msgspec.structs.replace(spec, time_slice_s=12, checkpoint=policy)
 

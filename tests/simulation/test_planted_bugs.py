@@ -3,11 +3,18 @@
 A bug that needs a certain fault returns its kind, which only saves CI the seeds that lack it.
 """
 
+import asyncio
+
 import pytest
+from msgspec.structs import replace
 
 from simulation.world import BrokenPromiseError, simulate
 from yarn_gpu.master.gang import Gang
 from yarn_gpu.storage.checkpoint_places import Places
+from yarn_gpu.storage.downloads import Layout
+from yarn_gpu.worker.files.job_files import JobFiles
+from yarn_gpu.worker.files.save_detector import SaveDetector
+from yarn_gpu.worker.files.watcher import Watcher
 from yarn_gpu_scheduler import reports
 from yarn_gpu_scheduler.core import aftermath, lifecycle
 from yarn_gpu_scheduler.core.barrier import Barrier
@@ -81,6 +88,30 @@ def leases_are_waited_for_without_end(patch):
     return ["master_killed"]
 
 
+def a_job_succeeds_before_its_files_are_stored(patch):
+    real = JobFiles.finish
+
+    async def finish(files, **how):
+        await real(files, **how)
+        files._report.storing_files = False
+
+    patch(JobFiles, "finish", finish)
+
+
+def the_last_look_at_the_files_is_skipped(patch):
+    patch(Watcher, "ranks_ended", lambda _: asyncio.sleep(0))
+
+
+def files_are_captured_in_the_middle_of_a_save(patch):
+    patch(SaveDetector, "is_between_saves", lambda *_, **__: True)
+    patch(SaveDetector, "left_out", lambda _: set())
+
+
+def restored_files_lose_their_modes(patch):
+    real = Layout.write
+    patch(Layout, "write", lambda to, entry, *rest: real(to, replace(entry, mode=None), *rest))
+
+
 @pytest.mark.parametrize(
     ("plant", "promise"),
     [
@@ -91,6 +122,10 @@ def leases_are_waited_for_without_end(patch):
         (pruning_takes_the_kept_checkpoints, "5"),
         (an_allocation_is_launched_before_it_is_journaled, "6"),
         (nothing_is_said_while_the_cluster_is_out_of_reach, "7"),
+        (a_job_succeeds_before_its_files_are_stored, "8"),
+        (the_last_look_at_the_files_is_skipped, "8"),
+        (files_are_captured_in_the_middle_of_a_save, "9"),
+        (restored_files_lose_their_modes, "9"),
         (a_lost_node_spends_a_retry, "retries"),
         (a_recovering_resource_manager_is_believed, "outage"),
         (leases_are_waited_for_without_end, "progress"),
@@ -103,7 +138,7 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, promise):
 
 
 def failures(faults):
-    for seed in range(100):
+    for seed in range(400):
         try:
             simulate(seed, faults)
         except BrokenPromiseError as error:

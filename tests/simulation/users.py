@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from simulation.ranks import Script
+from simulation.scripts import SCRATCH, STYLES, Script
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
@@ -43,21 +43,29 @@ class Users:
 
     def _draw(self, name, queues):
         rng, nodes = self.world.rng, list(self.world.yarn.nodes.values())
-        saves = rng.random() < 0.8
-        every_steps = rng.choice((None, None, 2, 3)) if saves else None
+        uses_library = rng.random() < 0.5
+        style = rng.choice(STYLES) if not uses_library and rng.random() < 0.65 else ""
+        handles = rng.choice(("", "", "SIGTERM", "SIGUSR1")) if style else ""
+        saves = uses_library or bool(style)
+        every_steps = rng.choice((None, None, 2, 3)) if uses_library else None
         self.scripts[name] = Script(
             steps=rng.randint(2, 8),
-            step_s=rng.choice((0.3, 0.8, 2)),
-            uses_library=saves,
-            every_steps=every_steps,
+            step_s=rng.choice((0.8, 2) if style else (0.3, 0.8, 2)),
+            uses_library=uses_library,
+            every_steps=rng.choice((1, 2, 3)) if style else every_steps,
             lockstep=rng.random() < 0.7,
             ignores_sigterm=rng.random() < 0.3,
             lingers=rng.random() < 0.7,
+            style=style,
+            handles=handles,
+            saves_in=rng.choice(("work", "work", "output", "checkpoint")),
+            result_in=rng.choice(("work", "output", "", "") if saves else ("work", "output")),
         )
         policy = CheckpointPolicy(
             every=f"{every_steps} steps" if every_steps else rng.choice(("4s", "10s", "10m")),
             keep=rng.randint(1, 3),
             grace_s=rng.choice((None, 25)),
+            signal=handles or None,
         )
         workers = rng.choice((1, 1, 2, 2, min(3, len(nodes))))
         gpus = rng.randint(1, len(nodes[0].gpus)) if rng.random() < 0.9 else 0
@@ -65,15 +73,16 @@ class Users:
             name=name,
             command="train",
             workers=workers,
-            min_workers=1 if rng.random() < 0.1 else None,
+            min_workers=1 if rng.random() < 0.1 and not style else None,
             resources=ResourceRequest(gpus=gpus, cpus=1, memory_mib=512),
             retries=rng.choice((0, 1, 2)),
             priority=rng.choice((0, 0, 1, 2)),
             queue=rng.choice(queues),
-            stall_timeout_s=20 if saves else None,
+            stall_timeout_s=20 if uses_library else None,
             time_limit_s=rng.choice((10, 600)) if rng.random() < 0.15 else None,
             time_slice_s=rng.choice((6, 12, 30)) if saves and rng.random() < 0.3 else None,
             checkpoint=policy if saves else None,
+            scratch=(SCRATCH,),
         )
 
     def _later(self, delay_s, action, subject):

@@ -16,7 +16,7 @@ from simulation.faults import Faults
 from simulation.network import Network
 from simulation.promises import Promises
 from simulation.scheduler import ADDRESS, Scheduler
-from simulation.stand_ins import NOTHING, standing_in
+from simulation.stand_ins import standing_in
 from simulation.users import Users
 from simulation.yarn import Node, Yarn
 from yarn_gpu.master.early import await_allocation
@@ -31,6 +31,7 @@ from yarn_gpu_scheduler.core.resources import Resources
 
 # Long after the last fault has healed, and after the longest back-off that can follow it.
 _GIVE_UP_S = 1800
+_BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError)
 _QUEUES = (
     {"default": Queue(max_priority=2)},
     {"default": Queue(max_priority=2)},
@@ -54,7 +55,7 @@ class BrokenPromiseError(AssertionError):
 def simulate(seed, faults=()):
     """Raises BrokenPromiseError, or returns the world as it ended. `faults` limits their kinds."""
     with tempfile.TemporaryDirectory(prefix="yarn-gpu-simulation-") as folder:
-        world = World(seed, Path(folder))
+        world = World(seed, Path(folder).resolve())
         # What a seed leaves is collected after it, which is quicker.
         gc.disable()
         try:
@@ -114,8 +115,18 @@ class World:
         self._look()
         try:
             self.clock.run()
+            self._find_unheard_errors()
         finally:
             self.close()
+
+    def _find_unheard_errors(self):
+        """Those of tasks that nobody awaited."""
+        for process in self.clock.processes:
+            for task in process.tasks:
+                error = task.done() and not task.cancelled() and task.exception()
+                if isinstance(error, _BUGS):
+                    story = "".join(traceback.format_exception(error))
+                    self.fail("no crash", f"{process.name}: {story}")
 
     def close(self):
         self._over = True
@@ -150,6 +161,9 @@ class World:
         return task
 
     def start_container(self, container):
+        if container.worker is not None:
+            container.process.folder = f"{self.folder}/container_{len(self.clock.processes)}"
+            Path(container.process.folder).mkdir()
         self.spawn(container.process, self._contain(container))
 
     async def _contain(self, container):
@@ -167,7 +181,7 @@ class World:
                 self.note(f"{process.name} got no gang: {error.code()} {error.details()}")
         else:
             master = Endpoint(container.env[MASTER_ADDRESS_VARIABLE], ticket.worker_token)
-            await Worker(container.worker, master, NOTHING).run()
+            await Worker(container.worker, master, Path(process.folder, "scratch")).run()
         self.note(f"{process.name} exits")
         process.kill()
 

@@ -51,6 +51,9 @@ class Container:
     env: dict | None = None
     gpus: list[str] = field(default_factory=list)
     process: Process | None = None
+    # A worker's, for its current round.
+    setting: object = None
+    library: object = None
     granted: bool = False
     # The ResourceManager counts it as gone. Its node ends it once it hears of that.
     finished: bool = False
