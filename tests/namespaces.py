@@ -76,7 +76,7 @@ class Machines(Sandbox):
         self._plug_in("edge", f"yarngpu{self._holders['edge'][0].pid}")
 
         edge = self.address("edge")
-        for settings in plan.files.values():
+        for settings in (*plan.files.values(), *(node.settings for node in plan.datanodes)):
             settings.update({k: str(v).replace(LOOPBACK, edge) for k, v in settings.items()})
         # As on a real cluster, a node is known by its host name.
         del plan.files["yarn-site.xml"]["yarn.scheduler.include-port-in-node-name"]
