@@ -29,6 +29,7 @@ MEANINGS = {
     "resources.min_gpu_memory": "The least memory of each GPU, such as 40GiB.",
     "ranks_per_worker": "Default: one for each GPU under mpi and torch, otherwise 1.",
     "params": "Values for ${params.NAME}.",
+    "include": "Paths in workdir that are shipped although git ignores them.",
     "templates": "Files whose ${params.NAME} are filled in for each attempt.",
     "env": "Variables for every rank.",
     "secrets": "Names of variables to take from your environment at submit.",

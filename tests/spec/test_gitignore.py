@@ -1,20 +1,17 @@
 """A snapshot holds the files that git itself would add."""
 
 import io
-import os
 import random
-import shutil
-import subprocess
 import tarfile
 
 import pytest
+from repositories import git
 
 from yarn_gpu import snapshot
 
-pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="compares with git")
-
 FILES = [
     *["a.log", "b.txt", "#c", "!d", " e", "f ", "é.log", "1", "[x]", "new\nline.log"],
+    *[":(top)a.log", ":!b.txt", "*", "back\\slash"],
     *["data/a.log", "data/b.txt", "data/data", "data/deep/a.log", "data/deep/keep/b.txt"],
     *["src/a.log", "src/b.txt", "src/data/b.txt", "src/x.log/b.txt", "src/deep"],
 ]
@@ -49,13 +46,6 @@ PATTERNS = [
 ]
 
 
-def git(folder, *args):
-    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
-    return subprocess.run(
-        ["git", *args], cwd=folder, env=env, check=True, capture_output=True
-    ).stdout
-
-
 def packed(folder):
     out = io.BytesIO()
     snapshot.pack(folder, out)
@@ -75,28 +65,40 @@ def repository(tmp_path):
     for name in FILES:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    (tmp_path / "src/keep").symlink_to("../data")
+    (tmp_path / "src/keep").symlink_to("nowhere")
     return tmp_path
 
 
-def test_each_pattern(repository):
+@pytest.fixture(params=["in a repository", "with no repository"])
+def shipped(request):
+    def without_git(folder):
+        (folder / ".git").rename(aside := folder.with_name("aside"))
+        try:
+            return packed(folder)
+        finally:
+            aside.rename(folder / ".git")
+
+    return packed if request.param == "in a repository" else without_git
+
+
+def test_each_pattern(repository, shipped):
     differences = {}
     for pattern in PATTERNS:
         (repository / ".gitignore").write_bytes(f"{pattern}\n".encode())
-        differences[pattern] = packed(repository) ^ added(repository)
+        differences[pattern] = shipped(repository) ^ added(repository)
     assert {pattern: names for pattern, names in differences.items() if names} == {}
 
 
-def test_negated_patterns_in_nested_files(repository):
+def test_negated_patterns_in_nested_files(repository, shipped):
     rng = random.Random(1)
-    for _ in range(150):
+    for _ in range(100):
         rules = {
             folder: [rng.choice(["", "!"]) + pattern for pattern in rng.sample(PATTERNS, 5)]
             for folder in (".", "data", "src")
         }
         for folder, lines in rules.items():
             (repository / folder / ".gitignore").write_bytes("\n".join(lines).encode())
-        assert packed(repository) == added(repository), rules
+        assert shipped(repository) == added(repository), rules
 
 
 def test_the_rules_of_parent_folders_apply(repository):

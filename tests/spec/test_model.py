@@ -58,6 +58,7 @@ FULL = JobSpec(
     ),
     metrics=(r"loss (?P<loss>\S+)",),
     output_dir="results",
+    include=("data/train.bin", "*.so"),
     scratch=("data/", "!data/keep"),
     after=After(succeeded="prepare", failed=("1", "2"), ended=("last",)),
 )

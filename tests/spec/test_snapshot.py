@@ -137,9 +137,9 @@ def test_both_sides_agree_on_the_limits(tmp_path, monkeypatch):
 def test_a_template_must_be_a_file_of_the_snapshot(tmp_path, template, cause):
     write(tmp_path, {".gitignore": "# outputs\nbuild/", "build/a.cfg": "", "conf/a.cfg": ""})
     (tmp_path / "linked").symlink_to("conf")
-    assert "conf/a.cfg" in names(pack(tmp_path, must_include=["./conf/a.cfg"]))
+    assert "conf/a.cfg" in names(pack(tmp_path, templates=["./conf/a.cfg"]))
     with pytest.raises(BadInputError, match=f"the template {template} .*, but {cause}"):
-        pack(tmp_path, must_include=[template])
+        pack(tmp_path, templates=[template])
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root can read anything")

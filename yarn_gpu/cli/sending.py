@@ -1,5 +1,6 @@
 """What `submit` and `resume` share: packing a job, and telling of it once it is queued."""
 
+import os
 from typing import TYPE_CHECKING
 
 import click
@@ -8,14 +9,18 @@ from yarn_gpu.cli import following, output, render
 from yarn_gpu.cli.plain import to_plain
 from yarn_gpu.cli.progress import Progress
 from yarn_gpu.client import Client, staging
-from yarn_gpu.client.staging import pack
+from yarn_gpu.snapshot import Listing
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.job_pb2 import Job
 
 if TYPE_CHECKING:
     from yarn_gpu.client.shipping import Shipment
 
-__all__ = ["finish", "pack", "shipment"]
+
+def dry_snapshot(spec: JobSpec) -> Listing:
+    """Reads every file, so that an unreadable one is found."""
+    with open(os.devnull, "wb") as nowhere:
+        return staging.pack(spec, nowhere, Progress())
 
 
 def shipment(spec: JobSpec) -> "Shipment | None":

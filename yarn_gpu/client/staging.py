@@ -25,6 +25,7 @@ _ENVIRONMENT_KEYS = {
     "runtime",
     *(f"runtime.{key}" for key in ("venv", "conda", "requirements", "python")),
 }
+_LINKS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def stage(client: "Client", spec: JobSpec, secrets: Mapping[str, str] | None = N
     is_here = client.location.kind is not discovery.Kind.CLUSTER
     local_env = _sendable(environment.for_job()) if is_here else {}
     with tempfile.TemporaryFile() as archive:
-        pack(spec, archive)
+        pack(spec, archive, client.reporter)
         client.start_scheduler()
         if runtime:
             spec = runtime.send(client)
@@ -88,10 +89,12 @@ def restage(
                 f"{spec.workdir} is not here. Name the code with --set workdir=PATH."
             )
         with tempfile.TemporaryFile() as archive:
-            pack(spec, archive)
+            pack(spec, archive, client.reporter)
             snapshot_id = client.upload_snapshot(archive)
     elif spec.workdir != old.workdir:
         raise BadInputError("A new workdir has no effect without --update-code. Add that.")
+    elif spec.include != old.include:
+        raise BadInputError("A new `include` has no effect without --update-code. Add that.")
     if runtime:
         spec = runtime.send(client)
     return Staged(spec.to_proto(), snapshot_id, values)
@@ -105,19 +108,27 @@ def shipment(spec: JobSpec, reporter: "Reporter", kept: Runtime | None = None) -
     return Shipment(spec, kept, reporter)
 
 
-def pack(spec: JobSpec, out: BinaryIO) -> None:
+def pack(spec: JobSpec, out: BinaryIO, reporter: "Reporter") -> snapshot.Listing:
     # The scheduler checks the command too, but it cannot read the scripts that the command runs.
     check_command(next(spec.jobs()), Path(spec.workdir))
     runtime = spec.runtime
     source = runtime.local_source if runtime and not runtime.requirements else None
     leave_out = [source] if source else []
-    snapshot.pack(
+    listing = snapshot.pack(
         Path(spec.workdir),
         out,
-        must_include=spec.templates,
+        include=spec.include,
+        templates=spec.templates,
         leave_out=leave_out,
         on_entry=scopes.check,
     )
+    if links := [f"{name} -> {target}" for name, target in sorted(listing.outside_links.items())]:
+        more = f" and {len(links) - _LINKS_NAMED:,} more" if len(links) > _LINKS_NAMED else ""
+        reporter.say(
+            "These links are shipped without their content, so the job sees whatever its nodes "
+            f"have there: {', '.join(links[:_LINKS_NAMED])}{more}"
+        )
+    return listing
 
 
 def _sendable(variables: Mapping[str, str]) -> Mapping[str, str]:

@@ -1,4 +1,4 @@
-"""Which paths git would ignore."""
+"""Patterns in gitignore's syntax, where there is no repository to ask git about."""
 
 import codecs
 import os
@@ -33,44 +33,31 @@ class Rule(NamedTuple):
     negated: bool
 
 
-def rules_above(workdir: Path) -> list[Rule]:
-    """The rules that `workdir` inherits from its repository."""
-    top = next((path for path in [workdir, *workdir.parents] if _is_repository(path)), workdir)
-    rules: list[Rule] = []
-    for name in workdir.relative_to(top).parts:
-        rules = rules_in(top, rules)
-        top /= name
-        if ignoring_rule(rules, str(top), is_folder=True):
-            return []  # the user chose a folder that is no part of the repository
-    return rules
-
-
-def rules_in(folder: Path, inherited: list[Rule]) -> list[Rule]:
-    """The rules for the entries of `folder`. A later rule wins."""
-    if _is_repository(folder):
-        inherited = []
+def read(folder: Path) -> bytes:
+    """The content of the folder's .gitignore, if it has one."""
     file = folder / ".gitignore"
     if file.is_symlink() or not file.is_file():  # git does not follow a link here either
-        return inherited
+        return b""
     data = file.read_bytes()
     if b"\0" in data:
         raise BadInputError(
             f"{file} is not UTF-8 text, so it would ignore nothing; save it as UTF-8"
         )
-    lines = data.removeprefix(codecs.BOM_UTF8).decode("latin-1").split("\n")
-    rules = (_rule(line, f"{file}:{n}", folder) for n, line in enumerate(lines, start=1))
-    return inherited + [rule for rule in rules if rule]
+    return data
+
+
+def rules_in(folder: Path) -> list[Rule]:
+    """Those of the folder's own .gitignore. A later rule wins."""
+    lines = read(folder).removeprefix(codecs.BOM_UTF8).decode("latin-1").split("\n")
+    file = folder / ".gitignore"
+    rules = (_rule(line, f"{file}:{n}", folder) for n, line in enumerate(lines, start=1) if line)
+    return [rule for rule in rules if rule]
 
 
 def rules_of(patterns: Iterable[str]) -> list[Rule]:
     """As if they were the lines of a .gitignore in the root folder."""
     rules = (_rule(_bytewise(pattern), pattern, Path("/")) for pattern in patterns)
     return [rule for rule in rules if rule]
-
-
-def ignoring_rule(rules: list[Rule], path: str, *, is_folder: bool) -> Rule | None:
-    rule = last_match(rules, path, is_folder=is_folder)
-    return None if rule is None or rule.negated else rule
 
 
 def last_match(rules: list[Rule], path: str, *, is_folder: bool) -> Rule | None:
@@ -84,10 +71,6 @@ def last_match(rules: list[Rule], path: str, *, is_folder: bool) -> Rule | None:
 def _bytewise(path: str) -> str:
     """git matches bytes, so make each one a character."""
     return os.fsencode(path).decode("latin-1")
-
-
-def _is_repository(folder: Path) -> bool:
-    return os.path.lexists(folder / ".git")
 
 
 def _rule(line: str, source: str, folder: Path) -> Rule | None:

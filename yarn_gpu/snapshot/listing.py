@@ -1,5 +1,6 @@
 """Choose what goes into a snapshot, without reading any of it."""
 
+import contextlib
 import os
 import stat
 from collections import Counter
@@ -8,62 +9,70 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.snapshot import gitignore, limits
+from yarn_gpu.snapshot import limits
+from yarn_gpu.snapshot.walking import Entry, Walk
 
 _FIX = (
     "List what the job does not need in .gitignore, keep data on HDFS or a shared path, "
-    "or set 'workdir' to a smaller folder."
+    "or set 'workdir' to a smaller folder. What git tracks is shipped even if it is listed there, "
+    "and so is the content of a link into the repository."
 )
 
 
-class Entry(NamedTuple):
-    name: str  # relative to the workdir
-    mode: int
-    size: int
+class Listing(NamedTuple):
+    # Sorted by name, so each folder is before its content.
+    entries: list[Entry]
+    # By name, the reason, such as "is ignored by /project/.gitignore:3".
+    left_out: dict[str, str]
+    # By name, the target of each link whose content is not shipped.
+    outside_links: dict[str, str]
 
 
 def list_entries(
     workdir: Path,
-    must_include: Sequence[str],
+    *,
+    include: Sequence[str],
+    templates: Sequence[str],
     leave_out: Sequence[str],
     archive: os.stat_result | None,
-) -> list[Entry]:
-    """Sorted by name, so each folder is before its content. `workdir` has no symlink in it."""
+) -> Listing:
+    """`workdir` has no symlink in it."""
     home = os.path.realpath(os.path.expanduser(os.environ.get("YARN_GPU_HOME") or "~/.yarn-gpu"))
     if str(workdir) == home:
         raise BadInputError(f"{workdir} holds yarn-gpu's own keys; set 'workdir' to another folder")
 
-    causes = {
-        os.path.join(os.path.realpath(folder), name): "is the job's environment"
+    environments = [
+        os.path.join(os.path.realpath(folder), name)
         for folder, name in map(os.path.split, leave_out)
-    }
+    ]
     entries: list[Entry] = []
-    left_out: dict[str, str] = {}
-    folders = [("", gitignore.rules_above(workdir))]
-    while folders:
-        prefix, inherited = folders.pop()
-        rules = gitignore.rules_in(workdir / prefix, inherited)
-        with os.scandir(workdir / prefix) as children:
-            for child in children:
-                name = prefix + child.name
-                if cause := causes.get(child.path) or _why_left_out(child, rules, home):
-                    left_out[name] = cause
-                    continue
-                status = child.stat(follow_symlinks=False)
-                if archive and os.path.samestat(status, archive):
-                    continue
-                size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-                entries.append(Entry(name, status.st_mode, size))
-                if len(entries) > limits.MAX_FILES:
-                    raise _too_many(workdir, entries)
-                if stat.S_ISDIR(status.st_mode):
-                    folders.append((name + "/", rules))
+    with contextlib.ExitStack() as stack:
+        walk = Walk(str(workdir), home, environments, stack)
+        for entry in walk.entries(include):
+            if archive and os.path.samestat(os.lstat(entry.source), archive):
+                continue
+            entries.append(entry)
+            if len(entries) > limits.MAX_FILES:
+                raise _too_many(workdir, entries)
 
     check_size(workdir, entries)
-    modes = {entry.name: entry.mode for entry in entries}
-    for template in must_include:
-        _check_included(PurePosixPath(template), workdir, modes, left_out)
-    return sorted(entries)
+    listing = Listing(sorted(entries), walk.left_out, walk.outside_links)
+    for pattern in include:
+        if pattern not in walk.matched_patterns:
+            is_there = os.path.lexists(workdir / pattern.lstrip("/"))
+            cause = _why_missing(pattern, listing) if is_there else None
+            cause = cause or f"{workdir} has no such path. Correct it, or remove it"
+            raise BadInputError(f"include: {pattern} matches nothing to ship, since {cause}")
+    files = {entry.name for entry in entries if stat.S_ISREG(entry.mode)}
+    for template in templates:
+        # Filling in a link would write to whatever it points at.
+        if str(PurePosixPath(template)) not in files:
+            cause = _why_missing(template, listing) or f"it is not a file in {workdir}"
+            fix = ". List it under `include`" if " is ignored by " in cause else ""
+            raise BadInputError(
+                f"the template {template} must be in the snapshot, but {cause}{fix}"
+            )
+    return listing
 
 
 def check_size(workdir: Path, entries: list[Entry]) -> None:
@@ -78,31 +87,14 @@ def check_size(workdir: Path, entries: list[Entry]) -> None:
         )
 
 
-def _why_left_out(child: os.DirEntry[str], rules: list[gitignore.Rule], home: str) -> str | None:
-    is_folder = child.is_dir(follow_symlinks=False)
-    if child.name in (".git", "__pycache__") or child.path == home:
-        return "is never part of a snapshot"
-    if rule := gitignore.ignoring_rule(rules, child.path, is_folder=is_folder):
-        return f"is ignored by {rule.source}"
-    if is_folder:
-        marks = (os.path.join(child.path, mark) for mark in ("pyvenv.cfg", "conda-meta"))
-        return "is a Python environment" if any(map(os.path.exists, marks)) else None
-    return None if child.is_symlink() or child.is_file() else "is a socket, pipe or device"
-
-
-def _check_included(
-    template: PurePosixPath, workdir: Path, modes: dict[str, int], left_out: dict[str, str]
-) -> None:
-    if stat.S_ISREG(modes.get(str(template), 0)):
-        return
-    cause = f"it is not a file in {workdir}"
-    for name in map(str, [template, *template.parents]):
-        if name in left_out:
-            cause = f"{name} {left_out[name]}"
-        elif stat.S_ISLNK(modes.get(name, 0)):
-            # Filling it in would write to whatever the link points at.
-            cause = f"{name} is a symlink"
-    raise BadInputError(f"the template {template} must be in the snapshot, but {cause}")
+def _why_missing(path: str, listing: Listing) -> str | None:
+    links = {entry.name for entry in listing.entries if entry.target}
+    for name in map(str, [PurePosixPath(path), *PurePosixPath(path).parents]):
+        if name in links:
+            return f"{name} is a symlink"
+        if name in listing.left_out:
+            return f"{name} {listing.left_out[name]}"
+    return None
 
 
 def _too_many(workdir: Path, entries: list[Entry]) -> BadInputError:

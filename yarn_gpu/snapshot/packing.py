@@ -10,31 +10,40 @@ from typing import BinaryIO
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.snapshot import limits
-from yarn_gpu.snapshot.listing import Entry, check_size, list_entries
+from yarn_gpu.snapshot.left_out import add_note
+from yarn_gpu.snapshot.listing import Listing, check_size, list_entries
+from yarn_gpu.snapshot.walking import Entry
 
 
 def pack(
     workdir: Path,
     out: BinaryIO,
     *,
-    must_include: Sequence[str] = (),
+    include: Sequence[str] = (),
+    templates: Sequence[str] = (),
     leave_out: Sequence[str] = (),
     on_entry: Callable[[], None] = lambda: None,
-) -> None:
+) -> Listing:
     """Write `workdir` to `out`. Equal content gives equal bytes, whatever its times and owners.
 
-    `must_include` names the templates, each of which has to be a file of the snapshot.
+    `include` is the job's key of that name. Each of `templates` has to be a file of the snapshot.
     `leave_out` has the absolute paths of the job's environment, which travels by itself.
     """
     workdir = Path(os.path.realpath(workdir))
     if not os.path.isdir(workdir):
         raise BadInputError(f"cannot snapshot {workdir}: it is not a folder")
     try:
-        entries = list_entries(workdir, must_include, leave_out, _status_of(out))
+        listing = list_entries(
+            workdir,
+            include=include,
+            templates=templates,
+            leave_out=leave_out,
+            archive=_status_of(out),
+        )
     except OSError as error:
         raise _unreadable(error) from None
 
-    total = 0
+    entries, total = listing.entries, 0
     with (
         # A low level, since the user is waiting and higher ones gain little.
         gzip.GzipFile(filename="", mode="wb", compresslevel=3, fileobj=out, mtime=0) as zipped,
@@ -42,21 +51,25 @@ def pack(
     ):
         for index, entry in enumerate(entries):
             on_entry()
-            size = _add(tar, workdir / entry.name, entry)
+            member = tarfile.TarInfo(entry.name)
+            if index == 0 and listing.left_out:
+                add_note(member, listing.left_out)
+            size = _add(tar, member, entry)
             entries[index] = entry._replace(size=size)
             total += size
             if total > limits.MAX_BYTES:  # files have grown since they were listed
                 check_size(workdir, entries)
+    return listing
 
 
-def _add(tar: tarfile.TarFile, path: Path, entry: Entry) -> int:
-    member = tarfile.TarInfo(entry.name)
+def _add(tar: tarfile.TarFile, member: tarfile.TarInfo, entry: Entry) -> int:
+    path = entry.source
     member.mode = 0o755 if entry.mode & stat.S_IXUSR else 0o644
     try:
         if stat.S_ISDIR(entry.mode):
             member.type = tarfile.DIRTYPE
         elif stat.S_ISLNK(entry.mode):
-            member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+            member.type, member.linkname = tarfile.SYMTYPE, entry.target
         else:
             # The flags matter if a link or a pipe has taken the file's place.
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

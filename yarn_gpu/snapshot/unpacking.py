@@ -21,16 +21,20 @@ from yarn_gpu.extraction import (
     tar_entries,
 )
 from yarn_gpu.snapshot import limits
+from yarn_gpu.snapshot.left_out import read_note
 
 # The last two come from tarfile, for malformed headers of sparse files.
 _DAMAGE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, IndexError)
 
 
-def unpack(archive: IO[bytes], dest: Path) -> None:
-    """Create the snapshot's entries under `dest`. Replaces nothing and follows no symlink."""
+def unpack(archive: IO[bytes], dest: Path) -> dict[str, str]:
+    """Create the snapshot's entries under `dest`. Replaces nothing and follows no symlink.
+
+    Returns the paths that were left out of the snapshot, each with the reason.
+    """
     dest.mkdir(parents=True, exist_ok=True)
     with _opened(archive) as (tar, stream):
-        _Extractor(tar, stream, dest).run()
+        return _Extractor(tar, stream, dest).run()
 
 
 def checksums(archive: IO[bytes]) -> dict[str, str]:
@@ -88,8 +92,10 @@ class _Extractor:
         self._files = 0
         self._bytes = 0
 
-    def run(self) -> None:
+    def run(self) -> dict[str, str]:
+        left_out: dict[str, str] = {}
         for member in tar_entries(self._tar):
+            left_out = left_out or read_note(member)
             self._count(size=member.size)
             self._stream.allowance = member.size + HEADER_BYTES
             try:
@@ -99,6 +105,7 @@ class _Extractor:
                     raise
                 raise _refused(member, f"cannot be created: {error.strerror}") from None
             self._stream.allowance = HEADER_BYTES
+        return left_out
 
     def _extract(self, member: tarfile.TarInfo) -> None:
         if (parts := parts_inside(member.name)) is None:

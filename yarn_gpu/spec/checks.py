@@ -23,6 +23,8 @@ MAX_GPUS = 1024
 MAX_CPUS = 65_536
 MAX_MEMORY_MIB = 2**30
 MAX_RETRIES = 1000
+_MAX_INCLUDES = 200
+_MAX_INCLUDE_CHARS = 1024
 MAX_TIME_LIMIT_S = 3650 * 86400
 MAX_NAME_CHARS = 128
 MAX_ENTRIES = 1000  # in one list or mapping
@@ -84,6 +86,7 @@ def check_job(spec: "JobSpec") -> None:
     _check_file_systems(spec)
     _check_variables(spec)
     _check_templates(spec)
+    _check_include(spec)
     _check_command(spec)
 
 
@@ -242,6 +245,20 @@ def _check_variable(key: str, name: str) -> None:
     if name in RANK_VARIABLES or (name.startswith("YARN_GPU_") and name != PTY_VARIABLE):
         fix = "ask with resources.gpus" if name == "CUDA_VISIBLE_DEVICES" else "remove it"
         raise BadKeyError(key, f"{name} is reserved for what yarn-gpu sets for each rank; {fix}")
+
+
+def _check_include(spec: "JobSpec") -> None:
+    if len(spec.include) > _MAX_INCLUDES:
+        problem = f"has {len(spec.include)} paths, and the limit is {_MAX_INCLUDES}; use wildcards"
+        raise BadKeyError("include", problem)
+    for index, path in enumerate(spec.include):
+        key = f"include[{index}]"
+        if path.startswith("!"):
+            raise BadKeyError(key, "can only add files. To leave some out, use .gitignore")
+        is_text = 0 < len(path) <= _MAX_INCLUDE_CHARS and not CONTROL.search(path)
+        if not is_text or path.startswith("~/") or ".." in path.split("/"):
+            problem = "must be one path inside workdir, such as data/train.bin, without .."
+            raise BadKeyError(key, problem)
 
 
 def _check_templates(spec: "JobSpec") -> None:

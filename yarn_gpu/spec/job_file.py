@@ -31,7 +31,11 @@ def read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> Job
             "name": Scalar(written.where, _default_name(file), quoted=True),
             "workdir": Scalar(written.where, "."),
         }
-        written = Entries(written.where, defaults | written.entries)
+        entries = defaults | written.entries
+        # What `submit --dry-run --json` prints is a job file too, apart from this report.
+        if isinstance(report := entries.get("snapshot"), Entries) and "shipped" in report.entries:
+            del entries["snapshot"]
+        written = Entries(written.where, entries)
     root = apply_overrides(written, JobSpec, overrides)
     root = _resolve_paths(root, written, file.parent)
 

@@ -137,6 +137,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     secrets: tuple[str, ...] = ()
     runtime: Runtime | None = None
     workdir: str = "."
+    # Paths of the workdir that are shipped although git ignores them. They may have wildcards.
+    include: tuple[str, ...] = ()
     time_limit_s: Seconds | None = None
     time_slice_s: Seconds | None = None
     stall_timeout_s: Seconds | None = None

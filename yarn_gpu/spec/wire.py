@@ -44,6 +44,7 @@ def to_proto(spec: JobSpec) -> spec_pb2.JobSpec:
         env=spec.env,
         secrets=spec.secrets,
         workdir=spec.workdir,
+        include=spec.include,
         retries=spec.retries,
         priority=spec.priority,
         queue=spec.queue,
@@ -112,7 +113,15 @@ def from_proto(message: spec_pb2.JobSpec) -> JobSpec:
     values = _present(message)
     shell, argv = values.pop("shell", ""), values.pop("argv", None)
     values["command"] = shell if argv is None else tuple(argv.words)
-    for key in ("templates", "secrets", "avoid_nodes", "file_systems", "metrics", "scratch"):
+    for key in (
+        "templates",
+        "secrets",
+        "avoid_nodes",
+        "file_systems",
+        "metrics",
+        "scratch",
+        "include",
+    ):
         values[key] = tuple(values.get(key, ()))
     for key in ("params", "env"):
         values[key] = dict(sorted(values.get(key, {}).items()))  # a map has no order on the wire

@@ -155,6 +155,7 @@ class JobSpec(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     OUTPUT_DIR_FIELD_NUMBER: _builtins.int
     SCRATCH_FIELD_NUMBER: _builtins.int
+    INCLUDE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     shell: _builtins.str
     """A line for the shell."""
@@ -243,6 +244,10 @@ class JobSpec(_message.Message):
     def scratch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Patterns in gitignore's syntax, for files of the working folder that are never stored."""
 
+    @_builtins.property
+    def include(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Paths that the snapshot has although git ignores them. For the record: the client packs it."""
+
     def __init__(
         self,
         *,
@@ -275,10 +280,11 @@ class JobSpec(_message.Message):
         metrics: _abc.Iterable[_builtins.str] | None = ...,
         output_dir: _builtins.str = ...,
         scratch: _abc.Iterable[_builtins.str] | None = ...,
+        include: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "checkpoint", b"checkpoint", "command", b"command", "min_workers", b"min_workers", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "runtime", b"runtime", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "time_limit", b"time_limit", "time_slice", b"time_slice", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "env", b"env", "file_systems", b"file_systems", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "scratch", b"scratch", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "env", b"env", "file_systems", b"file_systems", "include", b"include", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "scratch", b"scratch", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_workers: _TypeAlias = _typing.Literal["min_workers"]  # noqa: Y015
     _WhichOneofArgType__min_workers: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers"]  # noqa: Y015

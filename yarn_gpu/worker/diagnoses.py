@@ -1,7 +1,10 @@
 """The common ways for a rank to die, each with its cause in plain words and the next step."""
 
+import os
+import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 # The first that matches a line wins. `{}` is what the pattern's group caught.
 _SYMPTOMS = [
@@ -41,7 +44,7 @@ _SYMPTOMS = [
     (
         r"No module named '?([\w.]{1,100})",
         "Its Python has no module {}. Add it to the job's runtime, or if it is your own code, "
-        "check that it is in the workdir and that .gitignore does not leave it out.",
+        "check that it is in the workdir.",
     ),
     (
         r"([\w.+-]{1,100}): cannot open shared object file",
@@ -50,8 +53,7 @@ _SYMPTOMS = [
     ),
     (
         r"can't open file '(?:[^']*/work/)?([^']{1,200})': \[Errno 2\]",
-        "There is no file {}. Check that it is in the workdir and that .gitignore does not "
-        "leave it out.",
+        "There is no file {}. Check that it is in the workdir.",
     ),
     (
         r"\$'[^']*\\r': command not found|\\r['\u2019]: No such file|\^M: bad interpreter",
@@ -97,16 +99,69 @@ _EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)?[\w.]+(?:Error|Exception)(?::|$)")
 # These only pass on a child's failure, which was printed before them.
 _RELAYED = re.compile(r"ChildFailedError|CalledProcessError|ProcessExitedException")
 _NEAR_THE_END = 20
+# How programs and libraries say that a file is missing.
+_MISSING = re.compile(
+    r"no such|not ?found|no module|not exist|n't exist|missing|not a (?:valid|local|file|dir)"
+    r"|(?:cannot|can't|could ?n[o']t|unable to|failed to) (?:open|find|read|load|stat|import)"
+    r"|error opening|nonexistent",
+    re.IGNORECASE,
+)
+_QUOTED = re.compile(r"""(?=['"`\u2018]([^'"`\u2019]{1,300})['"`\u2019])""")
+_WORD = re.compile(r"""[^\s'"`:,;=()\[\]<>]+""")
+_MODULE = re.compile(
+    r"No module named '?([\w.]+)|cannot import name '(\w+)' from (?:\w+ )*'([\w.]+)'"
+)
+_MODULE_SUFFIX = re.compile(r"\.py$|(?:\.[\w-]+)?\.so$")
 
 
 def diagnose(code: int | None, lines: Sequence[str]) -> str:
     """From a rank's exit code and its recent output; "" if they show nothing that we know."""
+    advice = (advice_for(line) or _unrunnable(code, line) for line in _last_words(lines))
+    return next(filter(None, advice), "")
+
+
+def left_out_advice(lines: Sequence[str], left_out: Mapping[str, str], workdir: Path) -> str:
+    """For a rank that missed a file which the submitter has; otherwise ""."""
+    absent = [name for name in left_out if not os.path.lexists(workdir / name)]
+    for line in _last_words(lines):
+        if _MISSING.search(line) and (name := _missed_in(line[:2000], absent, workdir)):
+            fix = "If the job needs it, list it under `include`, and submit again."
+            if "environment" in left_out[name].partition("/")[0]:
+                fix = "If the job needs it, name it under `runtime`, and submit again."
+            return f"{name} was left out of the snapshot, since it {left_out[name]}. {fix}"
+    return ""
+
+
+def _missed_in(line: str, names: Sequence[str], workdir: Path) -> str | None:
+    if module := _MODULE.search(line):
+        path = (module[1] or f"{module[3]}.{module[2]}").replace(".", "/")
+        # Any folder may be on Python's path.
+        found = (name for name in names if f"/{_MODULE_SUFFIX.sub('', name)}".endswith(f"/{path}"))
+        return next(found, None)
+    for folder in (workdir, workdir.resolve()):
+        line = line.replace(f"{folder}/", "./")
+    # A plain word counts only where a name would stand, since "data" may be prose.
+    words = [
+        match[0].rstrip(".")
+        for match in _WORD.finditer(line)
+        if re.search(r"\w[./]|[./]\w", match[0]) or line.startswith(":", match.end())
+    ]
+    paths = [posixpath.normpath(text) for text in (*_QUOTED.findall(line), *words)]
+    paths = [re.sub(r"^(\.\./)+", "", path) for path in paths if not path.startswith("/")]
+    for name in names:
+        if any(f"{path}/".startswith(f"{name}/") for path in paths):
+            return name
+    # The command may have changed to another folder.
+    return next((name for name in names for path in paths if name.endswith(f"/{path}")), None)
+
+
+def _last_words(lines: Sequence[str]) -> Iterator[str]:
+    """The lines that may tell why a rank died, the last first."""
     reach = _NEAR_THE_END
     for distance, line in enumerate(reversed(lines)):
         if distance >= reach:
             break
-        if advice := advice_for(line) or _unrunnable(code, line):
-            return advice
+        yield line
         if _RELAYED.search(line):
             reach = len(lines)
         elif _EXCEPTION.match(line):
@@ -115,7 +170,6 @@ def diagnose(code: int | None, lines: Sequence[str]) -> str:
         elif line.startswith(("frame #", " ", "\t")):
             # A long stack may follow the error.
             reach += 1
-    return ""
 
 
 def advice_for(error: str) -> str:

@@ -37,7 +37,8 @@ def abort_fault(rank: int, node: str, lines: list[str]) -> Fault | None:
     return None
 
 
-def rank_fault(rank: int, node: str, code: int | None, lines: list[str]) -> Fault:
+def rank_fault(rank: int, node: str, code: int | None, lines: list[str], advice: str = "") -> Fault:
+    """`advice` takes the place of what the lines alone would suggest."""
     last_lines = lines[-_LAST_LINES:]
     failure = job.RankFailure(rank=rank, host=node, last_lines=last_lines)
     if code is not None and code >= 0:
@@ -45,7 +46,7 @@ def rank_fault(rank: int, node: str, code: int | None, lines: list[str]) -> Faul
     else:
         failure.signal = _signal_name(code)
     echo = code in _ECHO_CODES or any(_ECHO.search(line) for line in last_lines)
-    advice = diagnose(code, lines)
+    advice = advice or diagnose(code, lines)
     if _was_killed(code):
         advice = "If nobody killed it, the node was probably short of memory: look at its dmesg."
     return Fault(

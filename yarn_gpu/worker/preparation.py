@@ -42,6 +42,8 @@ class Setting:
     worker: int
     output_dir: Path
     folders: Folders
+    # By path, why it is not in the snapshot.
+    left_out: dict[str, str]
     restored: Checkpoint | None = None
     restored_files: Restored = field(default_factory=Restored)
 
@@ -106,11 +108,15 @@ class Setting:
         return folder if self.save_folder or any(folder.iterdir()) else None
 
 
-def _lay_out(task: Task, spec: JobSpec, env: dict[str, str], workdir: Path) -> None:
-    """A fresh working folder, with the snapshot and the runtime's files. Changes `env`."""
+def _lay_out(task: Task, spec: JobSpec, env: dict[str, str], workdir: Path) -> dict[str, str]:
+    """A fresh working folder, with the snapshot and the runtime's files. Changes `env`.
+
+    Returns what was left out of the snapshot.
+    """
     _remove(workdir)
-    prepare_workdir(workdir, JobFolder(task.folder), task.snapshot_id, spec)
+    left_out = prepare_workdir(workdir, JobFolder(task.folder), task.snapshot_id, spec)
     activate_runtime(task, env, workdir)
+    return left_out
 
 
 def _make_output_dir(workdir: Path, name: str | None) -> Path:
@@ -174,7 +180,7 @@ def prepare(
     if spec.launcher == "none" and task.ranks_per_worker == 1:
         python_path.insert(-1, _RANK_PATH.with_name("launch_path"))
     env, mpi = job_env(task, spec, address), None
-    _lay_out(task, spec, env, workdir)
+    left_out = _lay_out(task, spec, env, workdir)
     if spec.launcher == "mpi":
         mpi = Mpi(env, workdir, scratch)
         if worker == 0:
@@ -184,5 +190,16 @@ def prepare(
     output = _make_output_dir(workdir, spec.output_dir)
     folders = _folders(spec, env, workdir, output, checkpoint_dir)
     return Setting(
-        task, spec, gpus, env, python_path, workdir, mpi, checkpoint_dir, worker, output, folders
+        task,
+        spec,
+        gpus,
+        env,
+        python_path,
+        workdir,
+        mpi,
+        checkpoint_dir,
+        worker,
+        output,
+        folders,
+        left_out,
     )

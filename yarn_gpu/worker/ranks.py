@@ -10,6 +10,7 @@ from yarn_gpu.launchers.variables import launcher_env
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker import shim
 from yarn_gpu.worker.environment import rank_env
+from yarn_gpu.worker.diagnoses import left_out_advice
 from yarn_gpu.worker.faults import abort_fault, launcher_fault, memory_fault, rank_fault
 from yarn_gpu.worker.log import Log
 from yarn_gpu.worker.oom import oom_kills
@@ -107,7 +108,8 @@ class Ranks:
         if oom_kills() > self._oom_kills:
             memory_mib = self._setting.task.worker_resources.memory_mib
             fault = memory_fault(rank, self._node, code, lines, memory_mib)
-        return fault or rank_fault(rank, self._node, code, lines)
+        advice = left_out_advice(lines, self._setting.left_out, self._setting.workdir)
+        return fault or rank_fault(rank, self._node, code, lines, advice)
 
     def _run_launcher(self, mpi: Mpi, name: str, argv: Sequence[str]) -> None:
         output = ProcessOutput(self._log, None)

@@ -12,8 +12,12 @@ from yarn_gpu.spec import JobSpec, params
 from yarn_gpu.storage.job_folder import JobFolder
 
 
-def prepare_workdir(workdir: Path, folder: JobFolder, snapshot_id: str, spec: JobSpec) -> None:
+def prepare_workdir(
+    workdir: Path, folder: JobFolder, snapshot_id: str, spec: JobSpec
+) -> dict[str, str]:
+    """Returns the paths that were left out of the snapshot, each with the reason."""
     workdir.mkdir()
+    left_out = {}
     if snapshot_id:
         with tempfile.TemporaryFile(dir=workdir.parent) as archive:
             with folder.open_snapshot(snapshot_id) as stored:
@@ -22,9 +26,10 @@ def prepare_workdir(workdir: Path, folder: JobFolder, snapshot_id: str, spec: Jo
             if hashlib.file_digest(archive, "sha256").hexdigest() != snapshot_id:
                 raise BadInputError(f"The snapshot in {folder.url} is damaged. Submit again.")
             archive.seek(0)
-            snapshot.unpack(archive, workdir)
+            left_out = snapshot.unpack(archive, workdir)
     for name in spec.templates:
         _fill_template(workdir, name, spec)
+    return left_out
 
 
 def _fill_template(workdir: Path, name: str, spec: JobSpec) -> None:

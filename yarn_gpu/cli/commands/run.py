@@ -46,12 +46,14 @@ def _flags(function: Callable[..., None]) -> Callable[..., None]:
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True)
 @_flags
+@click.option("--include", metavar="PATH", multiple=True, help="Ship this although git ignores it.")
 @options.overrides
 @devices.option
 @terminal.pty_option
 @options.local
 def command(
     argv: tuple[str, ...],
+    include: tuple[str, ...],
     overrides: tuple[str, ...],
     device: str | None,
     pty: bool,
@@ -62,7 +64,7 @@ def command(
 
     Ctrl-C cancels the job. For a shell on a GPU: yarn-gpu run --gpus 1 --pty -- bash
     """
-    spec = _spec(argv, flags, overrides, pty=pty)
+    spec = _spec(argv, include, flags, overrides, pty=pty)
     with Ending() as ending, contextlib.ExitStack() as stack:
         client = stack.enter_context(connection.connect(local=local))
         staged = staging.stage(client, spec)
@@ -88,7 +90,12 @@ def command(
 
 
 def _spec(
-    argv: tuple[str, ...], flags: dict[str, Any], overrides: Sequence[str], *, pty: bool
+    argv: tuple[str, ...],
+    include: tuple[str, ...],
+    flags: dict[str, Any],
+    overrides: Sequence[str],
+    *,
+    pty: bool,
 ) -> JobSpec:
     terminal.check_words(argv)
     name = "".join(filter(str.isprintable, os.path.basename(argv[0])))[:40].strip() or "run"
@@ -97,7 +104,9 @@ def _spec(
         for flag, (key, _, _) in _FLAGS.items()
         if (value := flags[flag.replace("-", "_")]) is not None
     ]
-    spec = override_spec(JobSpec(name=name, command=argv), ["workdir=.", *given, *overrides])
+    spec = override_spec(
+        JobSpec(name=name, command=argv, include=include), ["workdir=.", *given, *overrides]
+    )
     if spec.sweep:
         raise BadInputError("`run` starts one job. Put a sweep in a job file, and submit that.")
     if not pty:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import connection, devices, options, output, preview, sending
+from yarn_gpu.cli import connection, devices, options, output, preview, render_snapshot, sending
 from yarn_gpu.spec import JobSpec, load_spec
 
 
@@ -23,7 +23,7 @@ from yarn_gpu.spec import JobSpec, load_spec
 @click.option(
     "--dry-run",
     is_flag=True,
-    help="Submit nothing. Print the spec, and ask a scheduler where and when it would start.",
+    help="Submit nothing. Print the spec and its files, and ask a scheduler when it would start.",
 )
 @options.request_id
 @devices.option
@@ -71,18 +71,18 @@ def command(
 
 def _rehearse(spec: JobSpec, as_json: bool) -> None:
     jobs = list(spec.jobs())
-    with open(os.devnull, "wb") as nowhere:
-        sending.pack(spec, nowhere)
+    listing = sending.dry_snapshot(spec)
     # A job file can be checked where its secrets are not, as in CI.
     if unset := ", ".join(name for name in spec.secrets if name not in os.environ):
         output.note(f"Warning: a real submit needs {unset} in the environment.")
     if as_json:
-        output.json_document(spec.to_dict())
+        output.json_document({**spec.to_dict(), "snapshot": render_snapshot.document(listing)})
     else:
         import yaml
 
         text = yaml.safe_dump(spec.to_dict(), sort_keys=False, allow_unicode=True, width=math.inf)
         output.show(text.splitlines())
+        output.note("\n".join(render_snapshot.lines(listing)))
     if spec.sweep:
         from yarn_gpu.cli import render_sweeps
 
