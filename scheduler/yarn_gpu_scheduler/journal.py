@@ -186,16 +186,24 @@ class Journal:
         )
         return self._rows(query, end_s, *after, limit)
 
-    def forget(self, jobs: Collection[Job]) -> None:
-        """Their usage stays, their numbers stay spent, and their folders are noted for removal."""
+    def forget(self, jobs: Collection[Job]) -> list[PrunedFolder]:
+        """Their usage stays, their numbers stay spent, and their folders are noted for removal.
+
+        A sweep's folder goes with the last of its jobs.
+        """
+        folders = []
         with failures_of(self.path), self.transaction():
             self._set_mark("last_number", self.last_number())
             for job in jobs:
-                folder = PrunedFolder(job.id, job.owner, self.task(job.id).folder)
-                self._db.execute("INSERT INTO pruned_folders VALUES (?, ?, ?)", folder)
+                task = self.task(job.id)
+                folders.append(PrunedFolder(job.id, job.owner, task.folder))
                 self._db.execute("DELETE FROM tasks WHERE job_id = ?", (job.id,))
                 self._db.execute("DELETE FROM history WHERE job = ?", (job.number,))
                 self._db.execute("DELETE FROM jobs WHERE number = ?", (job.number,))
+                if job.sweep and task.sweep_folder and not self.sweep_jobs(job.sweep.id):
+                    folders.append(PrunedFolder(job.sweep.id, job.owner, task.sweep_folder))
+            self._db.executemany("INSERT INTO pruned_folders VALUES (?, ?, ?)", folders)
+        return folders
 
     def pruned_folders(self, *, after: str, limit: int) -> list[PrunedFolder]:
         query = "SELECT * FROM pruned_folders WHERE job_id > ? ORDER BY job_id LIMIT ?"

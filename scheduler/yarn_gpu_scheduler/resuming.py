@@ -14,7 +14,7 @@ from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler import wire
 from yarn_gpu_scheduler.core.jobs import Choice, Job, State
-from yarn_gpu_scheduler.stores import folder_of
+from yarn_gpu_scheduler.stores import folder_of, snapshot_folder_of
 
 
 def check_request(job: Job, request: ResumeJobRequest) -> None:
@@ -63,7 +63,8 @@ def check_new_code(task: Task, name: str, snapshot_id: str, uploaded: Path | Non
     def checksums(snapshot_id: str, local: Path | None = None) -> dict[str, str]:
         if not snapshot_id.isalnum():
             return {}
-        with local.open("rb") if local else folder.open_snapshot(snapshot_id) as archive:
+        holder = snapshot_folder_of(task, snapshot_id)
+        with local.open("rb") if local else holder.open_snapshot(snapshot_id) as archive:
             return snapshot.checksums(archive)
 
     old, new = checksums(checkpoint.snapshot_id), checksums(snapshot_id, uploaded)

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from yarn_gpu.storage.job_folder import JobFolder
+from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
 from yarn_gpu.storage.store import Store, open_store
 from yarn_gpu.v1.gang_pb2 import Task
 
@@ -28,6 +28,11 @@ def store_for(url: str, owner: str) -> Store:
 
 def folder_of(task: Task) -> JobFolder:
     return JobFolder(task.folder, store_for(task.folder, task.owner))
+
+
+def snapshot_folder_of(task: Task, snapshot_id: str) -> JobFolder:
+    url = snapshot_folder(task, snapshot_id)
+    return JobFolder(url, store_for(url, task.owner))
 
 
 def check_url(url: str) -> None:

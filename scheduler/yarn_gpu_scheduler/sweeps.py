@@ -43,6 +43,8 @@ def expand(spec: JobSpec, job: Job, task: Task, ids: Sequence[str]) -> list[tupl
         own = Task()
         own.CopyFrom(task)
         own.job_id, own.folder = job_id, job_root + job_id
+        if task.snapshot_id:
+            own.sweep_snapshot_id, own.sweep_folder = task.snapshot_id, job_root + sweep.id
         own.spec.ClearField("params")
         own.spec.params.update(spec.params | point)
         number = job.number + index

@@ -169,7 +169,10 @@ def test_a_link_into_the_workdir_or_its_repository_shows_the_content_at_submit(t
     expected = {
         **dict.fromkeys(["common/util.py", "again/self/util.py", "root/common/util.py"], "util"),
         **dict.fromkeys(["absolute", "round", "common/back/a.py", "root/job/a.py"], "a"),
-        **{"chain": "base", "ignored/w": "w", "latest/w": "w2", "later": "last"},
+        "chain": "base",
+        "ignored/w": "w",
+        "latest/w": "w2",
+        "later": "last",
     }
     assert {name: shipped.read(name) for name in expected} == expected
     assert not (shipped.folder / "common/x.log").exists()

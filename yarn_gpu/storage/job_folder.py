@@ -25,6 +25,8 @@ class JobFolder:
         name = f"job-v{task.revision}.json" if task.revision else "job.json"
         if name not in self.store.names(""):
             frozen = {"id": task.job_id, "owner": owner, "snapshot": task.snapshot_id, "spec": spec}
+            if (holder := snapshot_folder(task, task.snapshot_id)) != task.folder:
+                frozen["snapshot_folder"] = holder
             with contextlib.suppress(FileExistsError):
                 self.store.create(name, encode({"format": FORMAT, **frozen}))
 
@@ -55,6 +57,12 @@ class JobFolder:
             # Its owner may have closed the folder, and waiting would not open it.
             return None
         return from_fields(fields, Outcome())
+
+
+def snapshot_folder(task: Task, snapshot_id: str) -> str:
+    """The URL of the folder that holds one of the job's snapshots: its own, or its sweep's."""
+    is_shared = task.sweep_folder and snapshot_id == task.sweep_snapshot_id
+    return task.sweep_folder if is_shared else task.folder
 
 
 def _outcome_path(allocation: int) -> str:

@@ -76,6 +76,8 @@ class Task(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     FOLDER_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    SWEEP_SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    SWEEP_FOLDER_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
     NODE_ENV_FIELD_NUMBER: _builtins.int
     WORKER_RESOURCES_FIELD_NUMBER: _builtins.int
@@ -95,6 +97,11 @@ class Task(_message.Message):
     """The URL of the job folder."""
     snapshot_id: _builtins.str
     """Empty if the job has no snapshot."""
+    sweep_snapshot_id: _builtins.str
+    """A sweep's jobs share the snapshot that they were submitted with: its id, and the URL of the
+    sweep's folder, which holds it. A snapshot that a resume brings is in the job's own folder.
+    """
+    sweep_folder: _builtins.str
     ranks_per_worker: _builtins.int
     simulated_gpus: _builtins.bool
     """Whether a node may present simulated GPUs."""
@@ -134,6 +141,8 @@ class Task(_message.Message):
         spec: _spec_pb2.JobSpec | None = ...,
         folder: _builtins.str = ...,
         snapshot_id: _builtins.str = ...,
+        sweep_snapshot_id: _builtins.str = ...,
+        sweep_folder: _builtins.str = ...,
         secrets: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         node_env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         worker_resources: _job_pb2.Resources | None = ...,
@@ -151,7 +160,7 @@ class Task(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,7 +12,7 @@ from yarn_gpu.launchers.accelerate import wrap_accelerate
 from yarn_gpu.launchers.mpi import Mpi
 from yarn_gpu.nodes import is_node, this_node
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
-from yarn_gpu.storage.job_folder import JobFolder
+from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
 from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task, VisibleGpu
@@ -114,7 +114,8 @@ def _lay_out(task: Task, spec: JobSpec, env: dict[str, str], workdir: Path) -> d
     Returns what was left out of the snapshot.
     """
     _remove(workdir)
-    left_out = prepare_workdir(workdir, JobFolder(task.folder), task.snapshot_id, spec)
+    folder = JobFolder(snapshot_folder(task, task.snapshot_id))
+    left_out = prepare_workdir(workdir, folder, task.snapshot_id, spec)
     activate_runtime(task, env, workdir)
     return left_out
 

@@ -9,8 +9,8 @@ from yarn_gpu.launchers.own_ranks import variables_to_leave_out
 from yarn_gpu.launchers.variables import launcher_env
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker import shim
-from yarn_gpu.worker.environment import rank_env
 from yarn_gpu.worker.diagnoses import left_out_advice
+from yarn_gpu.worker.environment import rank_env
 from yarn_gpu.worker.faults import abort_fault, launcher_fault, memory_fault, rank_fault
 from yarn_gpu.worker.log import Log
 from yarn_gpu.worker.oom import oom_kills

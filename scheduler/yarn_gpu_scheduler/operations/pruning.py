@@ -72,7 +72,7 @@ class Pruning:
         folders = [PrunedFolder(j.id, j.owner, self._journal.task(j.id).folder) for j in jobs]
         dry = self._retention.dry_run
         if jobs and not dry:
-            self._journal.forget(jobs)
+            folders = self._journal.forget(jobs)
         for folder in folders:
             done = "Would prune" if dry else "Pruning"
             _log.info(

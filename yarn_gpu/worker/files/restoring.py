@@ -22,7 +22,7 @@ from yarn_gpu.storage.entries import (
     top_of,
     tree_for,
 )
-from yarn_gpu.storage.job_folder import JobFolder
+from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
 from yarn_gpu.storage.listings import Listings
 from yarn_gpu.storage.store import open_store
 from yarn_gpu.storage.uploads import OnBytes
@@ -114,7 +114,7 @@ def _without_old_code(
     """A file of the old snapshot that the job only touched or made executable gets its new text."""
     if not (tree and old_id.isalnum()):
         return tree
-    with JobFolder(task.folder).open_snapshot(old_id) as archive:
+    with JobFolder(snapshot_folder(task, old_id)).open_snapshot(old_id) as archive:
         old = snapshot.checksums(archive)
     rest = {}
     for path, entry in tree.items():

@@ -1,0 +1,121 @@
+"""A sweep's jobs share one stored copy of their snapshot."""
+
+import asyncio
+import contextlib
+import shutil
+import time
+
+import pytest
+from past import service_on
+
+from yarn_gpu.spec import JobSpec, Sweep
+from yarn_gpu.v1.api_pb2 import SubmitJobRequest
+from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.checkpoints import Checkpoints
+from yarn_gpu_scheduler.config import Config
+from yarn_gpu_scheduler.core import events as ev
+from yarn_gpu_scheduler.job_folders import JobFolders
+from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.operations.config import Retention
+from yarn_gpu_scheduler.operations.pruning import Pruning
+from yarn_gpu_scheduler.spool import Spool
+from yarn_gpu_scheduler.submissions import Submissions
+
+
+class Rig:
+    def __init__(self, folder, journal):
+        config, spool = Config(state_dir=str(folder), backend="local"), Spool(folder)
+        self.root, self.service = folder / "jobs", service_on(journal)
+        self.folders = JobFolders(self.service, spool)
+        self._submissions = Submissions(
+            config, self.service, spool, self.folders, Checkpoints(config)
+        )
+
+    async def submit(self, user, size):
+        """The sweep's folder, and its jobs."""
+
+        async def pieces():
+            yield b"the same code"
+
+        sweep = Sweep(grid={"n": tuple(map(str, range(size)))})
+        request = SubmitJobRequest(
+            spec=JobSpec(command="echo ${params.n}", sweep=sweep).to_proto(),
+            snapshot_id=await self._submissions.upload(pieces(), user),
+        )
+        first = await self._submissions.submit(request, Caller(user, False, "token"), None)
+        return self.root / first.sweep.id, self.service.journal.sweep_jobs(first.sweep.id)
+
+    async def write_all(self):
+        while not self.folders._unwritten.empty():
+            await self.folders._write_unasked(self.folders._unwritten.get_nowait())
+
+    def cancel(self, ids):
+        for job_id in reversed(ids):
+            self.service.handle(ev.CancelRequested(job_id))
+            if job := self.service.core.jobs.get(job_id):
+                name = ev.AllocationId(job_id, job.allocations[-1].number)
+                self.service.handle(ev.ApplicationGone(name))
+
+    def copies(self):
+        return {path.parent.parent for path in self.root.glob("*/snapshots/*")}
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
+        yield Rig(tmp_path, journal)
+
+
+def test_each_sweep_has_one_private_copy_even_if_its_jobs_start_together(rig):
+    async def scene():
+        (adas, ids), (bobs, _) = await rig.submit("ada", 20), await rig.submit("bob", 20)
+        await asyncio.gather(rig.write_all(), *map(rig.folders.write, ids))
+        assert rig.copies() == {adas, bobs}
+        assert [folder.stat().st_mode & 0o777 for folder in (adas, bobs)] == [0o700, 0o700]
+
+    asyncio.run(scene())
+
+
+def test_a_cancelled_sweep_stores_only_that_copy_which_goes_with_its_last_job(rig):
+    async def scene():
+        folder, ids = await rig.submit("ada", 200)
+        rig.cancel(ids)
+        await rig.write_all()
+        ended = [job_id for job_id in ids if rig.service.job(job_id).state.ended]
+        assert (len(ended), list(rig.root.iterdir()), rig.copies()) == (200, [folder], {folder})
+
+        def prune(*running):
+            applications = {job_id: f"{job_id}-1" for job_id in running}
+            return Pruning(Retention(jobs_s=86400), rig.service, lambda: applications).prune()
+
+        with pytest.MonkeyPatch.context() as patch:
+            later_s = time.time() + 2 * 86400
+            patch.setattr(time, "time", lambda: later_s)
+            assert await prune(ids[150])
+            assert rig.service.journal.sweep_jobs(folder.name) == [ids[150]]
+            assert rig.copies() == {folder}
+            assert await prune()
+        assert list(rig.root.iterdir()) == []
+
+    asyncio.run(scene())
+
+
+@pytest.mark.slow
+def test_a_job_of_a_sweep_resumes_from_the_shared_copy_and_then_with_code_of_its_own(cluster):
+    command = "cat code.txt; echo ${params.n} >> runs; exit 1"
+    keys = {"sweep": {"grid": {"n": [1, 2]}}, "checkpoint": {}}
+    file = cluster.job_file(command, {"code.txt": "old\n"}, **keys)
+    sweep = cluster.run("submit", file).stdout.strip()
+    number = int(sweep.split("-")[1])
+    first, second = (cluster.until_state(str(n), "FAILED")["id"] for n in (number, number + 1))
+    # As a day after the sweep's end, and once the first job has been pruned.
+    (stored,) = (cluster.state_dir / "jobs" / sweep / "snapshots").iterdir()
+    (cluster.state_dir / "snapshots" / stored.name.removesuffix(".tar.gz")).unlink()
+    shutil.rmtree(cluster.state_dir / "jobs" / first)
+    (file.parent / "code.txt").write_text("new\n")
+
+    for attempt, flags, code in ((2, (), "old"), (3, ("--update-code",), "new")):
+        cluster.run("resume", second, *flags)
+        cluster.until_state(second, "FAILED")
+        assert cluster.lines(second, attempt=attempt)[-1] == code
+    assert len(list((cluster.state_dir / "jobs" / second / "snapshots").iterdir())) == 1
