@@ -75,6 +75,12 @@ class Cluster:
         self._client = self._client or Client(self.endpoint)
         return self._client
 
+    def follow_new_token(self):
+        """A restore into an empty state folder replaces the operator's token."""
+        if self._client and self._client.location.endpoint.token != self.endpoint.token:
+            self.close()
+            self._client = None
+
     def run(self, *args, code=0, env=None, cwd=None):
         done = subprocess.run(
             [self.program, *map(str, args)],
@@ -191,6 +197,7 @@ class LocalCluster(Cluster):
         ready = (self.state_dir / "client.yaml").exists
         until(lambda: ready() or self.scheduler.poll() is not None)
         assert ready(), log.read_text()
+        self.follow_new_token()
 
     def kill(self):
         self.scheduler.kill()

@@ -62,12 +62,16 @@ class Applications:
         self._explained = 0
         # The applications that have our tag but are not in the journal.
         self.unknown: set[str] = set()
+        # Each is told of every message from a master.
+        self.on_heard: list[Callable[[ev.AllocationId], None]] = []
         self._stale_since_s: dict[str, float] = {}
         self._busy: dict[tuple[str, object], asyncio.Task[None]] = {}
         self._poll_now = asyncio.Event()
         service.listeners.append(self._obey)
 
     def heard_from(self, allocation: ev.AllocationId) -> None:
+        for listener in self.on_heard:
+            listener(allocation)
         self._silences.heard_from(allocation, time.monotonic())
 
     async def keep_time(self) -> None:

@@ -165,7 +165,8 @@ class EarlyMasters:
             if early.application_id:
                 self._kill(early.application_id)
         self._retry_s = {job_id: at_s for job_id, at_s in self._retry_s.items() if at_s > now_s}
-        busy = self._launching or stuck or self._core.blind or now_s < self._lull_end_s
+        blocked = self._core.blind or self._core.restore_hold
+        busy = self._launching or stuck or blocked or now_s < self._lull_end_s
         if busy or len(self._all()) >= most:
             return
         taken = {early.launch.allocation for early in self._all()}

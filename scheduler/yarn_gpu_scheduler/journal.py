@@ -213,7 +213,7 @@ class Journal:
         with failures_of(self.path), self.transaction():
             self._db.executemany("DELETE FROM pruned_folders WHERE job_id = ?", zip(job_ids))
 
-    def mark_restored(self, now_s: float) -> None:
+    def mark_restored(self, now_s: float, backup_s: float = 0) -> None:
         """Any job may have moved on since the backup, an ended one too. Rewrites every record."""
         with failures_of(self.path), self.transaction():
             self._db.execute(
@@ -222,6 +222,15 @@ class Journal:
                 (now_s,),
             )
             self._set_mark("numbers_in_doubt", 1)
+            self._set_mark("restored_backup_s", max(1, int(backup_s)))
+
+    def restored_backup_s(self) -> float | None:
+        """The time of the backup that was restored, until `finish_restore`."""
+        return self._mark("restored_backup_s") or None
+
+    def finish_restore(self) -> None:
+        with failures_of(self.path), self.transaction():
+            self._set_mark("restored_backup_s", 0)
 
     def numbers_in_doubt(self) -> bool:
         """After a restore, and until `skip_numbers`."""

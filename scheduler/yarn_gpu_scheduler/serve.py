@@ -120,7 +120,9 @@ class _Process:
         )
         self._masters = MastersApi(service, identity, submissions, folders, self._applications)
         self._server = Server(config, identity, service, submissions, checkpoints, self._masters)
-        self._operations = Operations(config, config_path, service, backend, self._applications)
+        self._operations = Operations(
+            config, config_path, service, backend, self._applications, self._server.tokens
+        )
 
     def _endpoint_for(self, allocation: AllocationId, early: bool) -> Endpoint:
         return replace(self._endpoint, token=self._identity.master_token(allocation, early=early))

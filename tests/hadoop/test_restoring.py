@@ -7,9 +7,11 @@ import time
 from unittest import mock
 
 import pytest
+from harness import until
 from past import DAY, service_on
 from sandbox_harness import Sandbox
 
+from yarn_gpu.cli.plain import to_plain
 from yarn_gpu_scheduler.journal import Journal
 from yarn_gpu_scheduler.operations import pruning
 from yarn_gpu_scheduler.operations.config import Retention
@@ -33,11 +35,20 @@ def test_a_lost_state_folder_is_restored_and_old_jobs_are_pruned(tmp_path):
         shutil.rmtree(yarn.state_dir)
         yarn.run("restore", *config, backup, env=yarn.hadoop_env)
         yarn.start("scheduler")
+        yarn.follow_new_token()
+        yarn.run("restore", *config, "--confirm")
 
         yarn.succeeds(ends)
+        late = yarn.submit("true", resources={"gpus": 4})
+        states = ["DEGRADED", "READY"]
+        until(
+            lambda: sorted(to_plain(node)["state"] for node in yarn.client.list_nodes()) == states
+        )
+        assert yarn.status(late)["state"] == "PENDING"
         assert yarn.status(steady)["state"] == "RUNNING"
         (tmp_path / "s").touch()
         (tmp_path / "m").touch()
+        yarn.succeeds(late)
         for job in jobs:
             assert len(yarn.succeeds(job)["attempts"]) == len(yarn.lines(job)) == 1
 

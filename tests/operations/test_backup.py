@@ -43,7 +43,7 @@ def files_in(folder):
 def test_a_new_host_gets_all_that_it_needs_closed_to_others(backup, tmp_path):
     assert restore(tmp_path / "new", backup)[1:] == (1, None)
     assert set(files_in(tmp_path / "new")) == {
-        "journal.db", "identity.json", "tokens.json", "secrets/51-bcdfg"
+        "journal.db", "identity.json", "tokens.json", "secrets/51-bcdfg", "restore-unconfirmed"
     }  # fmt: skip
     assert not [p for p in (backup, *(tmp_path / "new").rglob("*")) if p.stat().st_mode & 0o77]
 

@@ -5,9 +5,11 @@ import shutil
 import stat
 
 import pytest
+from access.people import refused, with_token
 from harness import GATED, LocalCluster, until
 from trainers import counter, steps, suspend, until_stepping
 
+from yarn_gpu.client import Client
 from yarn_gpu_scheduler.operations.backup import back_up
 from yarn_gpu_scheduler.operations.restore import restore
 
@@ -62,6 +64,7 @@ def test_no_job_runs_twice_after_a_restore_and_no_application_is_killed(tmp_path
         report = json.loads(cluster.run("restore", *config, backup, "--json").stdout)
         assert (report["unfinished_jobs"], report["replaced"]) == (5, None)
         cluster.start()
+        cluster.run("restore", *config, "--confirm")
 
         cluster.succeeds(first)
         assert cluster.succeeds(finishes)["attempts"][0]["end_reason"] == "COMPLETED"
@@ -105,3 +108,81 @@ def test_an_attempt_that_began_after_the_backup_is_adopted_and_can_still_save(tm
         assert (first["end_reason"], second["end_reason"]) == ("RANK_FAILED", "SUSPENDED")
         assert [gpu["uuid"] for gpu in second["workers"][0]["gpus"]] == [g["uuid"] for g in gpus]
         assert second["saved"] == f"step-{steps(cluster, job, attempt=2)[-1]}"
+
+
+@pytest.mark.parametrize("keeps_audit_log", [False, True])
+def test_what_may_have_changed_since_waits_and_no_gpu_gets_two_owners(tmp_path, keeps_audit_log):
+    """At the backup `first` has one node, the other is drained, and `cancelled` waits.
+
+    Afterwards `cancelled` is cancelled, `live` takes the place of `first`, a token is revoked and
+    the drain gets another reason. Then the state folder is lost.
+    """
+
+    def submit(name):
+        return cluster.gated(tmp_path / name, resources={"gpus": 2, **SMALL})
+
+    def node_states():
+        return [
+            node["state"] for node in json.loads(cluster.run("nodes", "--json").stdout)["nodes"]
+        ]
+
+    settings = {"local": {"nodes": 2, "gpus": 2}, "job_root": str(tmp_path / "jobs")}
+    with LocalCluster(tmp_path / "home", listen="127.0.0.1:0", **settings) as cluster:
+        config, backup = ("--config", cluster.home / "scheduler.yaml"), tmp_path / "backup"
+        kept, revoked = with_token(cluster, "user1"), with_token(cluster, "user2")
+        cluster.run("drain", "simulated-2", "--reason", "a fan")
+        first = submit("first")
+        cluster.until_printed(first, "up ")
+        cancelled = submit("cancelled")
+        cluster.run("backup", *config, backup)
+
+        cluster.run("cancel", cancelled)
+        live = submit("live")
+        (tmp_path / "first").touch()
+        cluster.until_printed(live, "up ")
+        cluster.run("token", "revoke", revoked.token_id)
+        cluster.run("drain", "simulated-2", "--reason", "a cable")
+        old_operator = cluster.endpoint
+        cluster.kill()
+        for path in cluster.state_dir.iterdir():
+            if path.name not in ("containers", "audit.log" * keeps_audit_log):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        # The second run must not take the tokens that the first has put there for current ones.
+        for _ in range(2):
+            assert "restore --confirm" in cluster.run("restore", *config, backup).stdout
+        cluster.start()
+
+        cluster.succeeds(first)
+        new, small = submit("new"), cluster.submit("true")
+        for job in (new, small, *[cancelled] * (not keeps_audit_log)):
+            status = cluster.until(job, lambda status: "restore --confirm" in status["message"])
+            assert (status["state"], status["reason"]) == ("PENDING", "RESTORED")
+        assert "restore --confirm" in cluster.run("why", new).stdout
+        with refused("UNAUTHENTICATED", "may have been revoked"):
+            list(kept.client.list_jobs())
+        with refused("UNAUTHENTICATED"), Client(old_operator) as client:
+            list(client.list_jobs())
+        assert list(with_token(cluster, "user3").client.list_jobs()) == []
+        if keeps_audit_log:
+            until(lambda: "a cable" in cluster.run("nodes").stdout)
+        else:
+            cluster.run("cancel", cancelled)
+            cluster.run("token", "revoke", revoked.token_id)
+
+        cluster.run("restore", *config, "--confirm")
+        assert list(kept.client.list_jobs()) == []
+        with refused("UNAUTHENTICATED", "was revoked"):
+            list(revoked.client.list_jobs())
+        cluster.succeeds(small)
+        # The GPUs stay withheld across a restart too.
+        cluster.kill()
+        cluster.start()
+        cluster.until(new, lambda status: f"Job {live} may be using its GPUs" in status["message"])
+        assert node_states() == ["DEGRADED", "DRAINED"]
+        assert cluster.status(new)["attempts"] == []
+
+        (tmp_path / "live").touch()
+        cluster.until_printed(new, "up ")
+        assert cluster.ranks(live) == []
+        status = cluster.status(cancelled)
+        assert (status["state"], status["attempts"]) == ("CANCELLED", [])

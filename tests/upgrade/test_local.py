@@ -25,4 +25,5 @@ def test_todays_scheduler_goes_on_from_the_state_and_the_backup_of_the_release(r
         cluster.kill()
         cluster.run("restore", "--config", config, upgrade.backup)
         cluster.start()
+        cluster.run("restore", "--config", config, "--confirm")
         upgrade.check_after_restoring_the_backup()

@@ -8,13 +8,16 @@ from yarn_gpu_scheduler.access.accounts import Groups
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.access.config import Access
 from yarn_gpu_scheduler.access.kerberos import Acceptor
-from yarn_gpu_scheduler.access.tokens import Tokens, ended
+from yarn_gpu_scheduler.access.tokens import Token, Tokens, ended
 from yarn_gpu_scheduler.identity import Identity
+from yarn_gpu_scheduler.operations.confirmation import COMMAND, read_unconfirmed
 
 
 class Authenticator:
     def __init__(self, access: Access, state_dir: Path, identity: Identity) -> None:
         self.tokens = Tokens(state_dir / "tokens.json")
+        self._state_dir = state_dir
+        self._unconfirmed = read_unconfirmed(state_dir)
         self._access = access
         self._identity = identity
         self._kerberos = Acceptor(access, state_dir) if access.principal else None
@@ -28,6 +31,7 @@ class Authenticator:
         if scheme == "bearer" and (token := self.tokens.check(value)):
             if token.state != "ACTIVE":
                 raise ended(token)
+            self._check_not_in_doubt(token)
             return Caller(token.user, await self._is_operator(token.user), "token", token.id)
         if scheme == "bearer" and self._identity.is_client(value):
             return Caller(self._own_account, True, "operator-token")
@@ -48,6 +52,16 @@ class Authenticator:
         if token and token.state != "ACTIVE":
             raise ended(token)
         return caller._replace(is_operator=await self._is_operator(caller.name))
+
+    def _check_not_in_doubt(self, token: Token) -> None:
+        if self._unconfirmed:
+            self._unconfirmed = read_unconfirmed(self._state_dir)
+        if self._unconfirmed and token.create_s <= self._unconfirmed.old_tokens_until_s:
+            raise YarnGpuError(
+                f"{self._unconfirmed.cause}, and token {token.id} may have been revoked since. "
+                f"It works again once an operator has checked the tokens and run {COMMAND}.",
+                reason="UNAUTHENTICATED",
+            )
 
     async def _is_operator(self, user: str) -> bool:
         access = self._access

@@ -51,7 +51,8 @@ class Server:
             max_streams=access.max_streams_per_user,
         )
         self.direct = Direct(self._guard, authenticator)
-        self._tokens = TokensApi(authenticator.tokens, Isolation(config))
+        self.tokens = authenticator.tokens
+        self._tokens_api = TokensApi(authenticator.tokens, Isolation(config))
         self._masters = masters
         self._public = PublicApi(
             service,
@@ -77,7 +78,7 @@ class Server:
         once access/rules.py has a row for it."""
         real = guarded_server(self._guard)
         server = self.direct.noting(real)
-        add_TokenServiceServicer_to_server(self._tokens, server)
+        add_TokenServiceServicer_to_server(self._tokens_api, server)
         add_SchedulerServiceServicer_to_server(self._public, server)
         add_AllocationServiceServicer_to_server(self._masters, server)
         self._masters.early.add_to(server)

@@ -60,6 +60,9 @@ class Backend(Protocol):
     def applications(self) -> dict[str, str]:
         """This scheduler's unfinished applications: the label of each, by id."""
 
+    def worker_nodes(self, application_id: str) -> frozenset[str]:
+        """The nodes on which a listed application's workers may be using GPUs."""
+
     def kill(self, application_id: str) -> None: ...
 
     def ending(self, application_id: str) -> Ending:

@@ -61,6 +61,7 @@ class LocalBackend:
         application_id = f"local-{launch.allocation}"
         folder = private_folder(self._folder / application_id)
         write_tickets(folder, launch.ticket)
+        (folder / "gpu-nodes").write_text("\n".join(launch.nodes if launch.size.gpus else ()))
         with self._lock, (folder / "master.log").open("ab") as log:
             child = self._children[application_id] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "yarn_gpu.master", "local"],
@@ -84,6 +85,9 @@ class LocalBackend:
         for application_id in ended:
             shutil.rmtree(self._folder / application_id, ignore_errors=True)
         return running
+
+    def worker_nodes(self, application_id: str) -> frozenset[str]:
+        return frozenset((self._folder / application_id / "gpu-nodes").read_text().splitlines())
 
     def _bury(self, application_id: str) -> None:
         _kill_group(self._masters.pop(application_id))

@@ -79,6 +79,16 @@ class DrainChanged:
 
 
 @dataclass(frozen=True)
+class HoldsChanged:
+    """What must wait after a restore. Jobs that are running go on."""
+
+    # Why no job may start; or "".
+    cause: str
+    # By node: why none of its GPUs may be given out.
+    nodes: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class JobSubmitted:
     job: Job
 
@@ -229,6 +239,7 @@ Event = (
     | ClusterUnreachable
     | QueuesChanged
     | DrainChanged
+    | HoldsChanged
     | JobSubmitted
     | SweepSubmitted
     | SweepCancelled

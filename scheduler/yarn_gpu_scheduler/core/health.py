@@ -50,6 +50,8 @@ class Health:
         self._gone: dict[str, _Spell] = {}
         self._shrunk: dict[str, _Spell] = {}
         self._unfit: dict[str, _Spell] = {}
+        # By node: why its GPUs may be in use by a job that the scheduler does not know.
+        self._withheld: Mapping[str, str] = {}
         self._avoided: dict[str, _Spell] = {}
         # By node: the id of each job that has failed there since one last got on well, by key.
         self._strikes: dict[str, dict[str, str]] = defaultdict(dict)
@@ -101,13 +103,20 @@ class Health:
             return Condition("DOWN", problem)
         if name in self._avoided:
             return Condition("AVOIDED", self._avoided[name].message)
+        if name in self._withheld and self.reports[name].total.gpus:
+            return Condition("DEGRADED", self._withheld[name])
         if name in self._shrunk or name in self._unfit:
             spells = (kind[name] for kind in (self._shrunk, self._unfit) if name in kind)
             return Condition("DEGRADED", " ".join(spell.message for spell in spells))
         return READY
 
     def lost_gpus(self, name: str) -> int:
+        if name in self._withheld and name in self.reports:
+            return self.reports[name].total.gpus
         return self._unfit[name].gpus if name in self._unfit else 0
+
+    def withhold_gpus(self, reasons: Mapping[str, str]) -> None:
+        self._withheld, self.changed = reasons, True
 
     def drain(self, name: str, reason: str) -> None:
         """With no reason, the operator vouches for the node."""

@@ -11,7 +11,7 @@ from yarn_gpu_scheduler.core.cluster import Cluster
 from yarn_gpu_scheduler.core.estimates import estimate
 from yarn_gpu_scheduler.core.gates import Gates
 from yarn_gpu_scheduler.core.health import Health
-from yarn_gpu_scheduler.core.holds import hold_on
+from yarn_gpu_scheduler.core.holds import RESTORED, hold_on
 from yarn_gpu_scheduler.core.jobs import Allocation, EndReason, Job, State
 from yarn_gpu_scheduler.core.lifecycle import Lifecycle
 from yarn_gpu_scheduler.core.planner import Admit, Planner
@@ -39,6 +39,8 @@ class Scheduler:
         self.jobs = {job.id: job for job in sorted(jobs, key=lambda job: job.arrival)}
         # Why nothing can start; or "".
         self.blind = "The scheduler has not yet seen the cluster."
+        # Why nothing may start after a restore; or "".
+        self.restore_hold = ""
         for job in sorted(finished, key=lambda job: job.end_s or 0):
             policy.learn(job)
         self._assemble(settings, policy, Health(drains or {}))
@@ -88,7 +90,7 @@ class Scheduler:
         for job_id in planner.timers.due(now_s):
             planner.track(self.jobs[job_id], now_s)
         self.gates.settle(now_s)
-        if not self.blind:
+        if not (self.blind or self.restore_hold):
             for order in planner.plan(now_s):
                 if isinstance(order, Admit):
                     lifecycle.admit(order)
@@ -166,6 +168,8 @@ class Scheduler:
         now_s = self._lifecycle.now_s
         if job.state == State.PENDING and (hold := hold_on(job, self.settings)):
             return hold
+        if job.state == State.PENDING and self.restore_hold:
+            return Wait(RESTORED, self.restore_hold)
         if job.state != State.PENDING or job.not_before_s > now_s:
             return Wait(job.reason, job.message)
         if self.blind:
@@ -180,6 +184,8 @@ class Scheduler:
             return Why(0, job.reason, job.message, no_estimate="It is not waiting.")
         if hold := hold_on(job, self.settings):
             return Why(0, *hold, no_estimate="It is not in the queue.")
+        if self.restore_hold:
+            return Why(0, RESTORED, self.restore_hold, no_estimate="No job is being started.")
         return estimate(self._planner, job, self.waiting_reason(job), now_s)
 
     def _apply(self, event: ev.Event, now_s: float) -> None:
@@ -211,6 +217,9 @@ class Scheduler:
                 self._planner.stale |= cluster.quotas.see(event.headroom, cluster.grants.by_queue)
             case ev.ClusterUnreachable():
                 self.blind = event.cause
+            case ev.HoldsChanged():
+                self.restore_hold = event.cause
+                cluster.health.withhold_gpus(event.nodes)
             case ev.DrainChanged():
                 cluster.health.drain(event.node, event.reason)
                 lifecycle.order(ev.SaveDrain(event.node, event.reason))

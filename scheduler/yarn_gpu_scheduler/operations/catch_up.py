@@ -31,7 +31,7 @@ from yarn_gpu_scheduler.stores import folder_of
 _log = logging.getLogger(__name__)
 _EVERY_S = 1.0
 # From a fence until the ranks of a master that was cut off are surely gone.
-_LEASES_S = leases.MASTER_LEASE_S + leases.WORKER_LEASE_S + 2
+LEASES_S = leases.MASTER_LEASE_S + leases.WORKER_LEASE_S + 2
 _JOB_ID = re.compile(r"([0-9]{1,12})-[a-z]{5}")
 # Any user can make a folder of any name in job_root.
 _MOST_LOST = 1_000_000
@@ -108,14 +108,14 @@ class CatchUp:
         if job_id not in self._fenced:
             known = (job.last_allocation_number, len(job.attempts))
             traces = await in_thread(lambda: read_traces(folder_of(task), *known))
-            wait_s = 0 if surely_over(job, traces) else _LEASES_S
+            wait_s = 0 if surely_over(job, traces) else LEASES_S
             if wait_s:
                 with contextlib.suppress(SupersededError):
                     await in_thread(lambda: folder_of(task).records.claim(traces.allocation + 1))
             self._fenced[job_id] = (traces, time.monotonic() + wait_s)
         traces, over_s = self._fenced[job_id]
         if time.monotonic() < over_s:
-            wait = format_duration(_LEASES_S)
+            wait = format_duration(LEASES_S)
             self._explain(job_id, f"The job waits {wait}, until its last ranks are surely gone.")
         else:
             del self._fenced[job_id], self._due[job_id]

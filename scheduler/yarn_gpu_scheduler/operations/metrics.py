@@ -32,7 +32,10 @@ class Metrics(Collector):
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._service = service
         self._troubles: dict[str, tuple[str, Callable[[], int]]] = {
-            "blocked": ("1 while nothing can start.", lambda: bool(service.core.blind)),
+            "blocked": (
+                "1 while nothing can start.",
+                lambda: bool(service.core.blind or service.core.restore_hold),
+            ),
             "unknown_applications": ("Ours, but not in the journal.", unknown_applications),
             "reload_failed": ("1 if the last reload was refused.", reload_failed),
             "pruning_failed": ("1 if the last pruning left something undone.", pruning_failed),

@@ -11,6 +11,7 @@ import grpc
 from yarn_gpu.threads import in_thread
 from yarn_gpu.units import counted
 from yarn_gpu.v1.usage_pb2_grpc import add_UsageServiceServicer_to_server
+from yarn_gpu_scheduler.access.tokens import Tokens
 from yarn_gpu_scheduler.applications import Applications
 from yarn_gpu_scheduler.backends.backend import Backend
 from yarn_gpu_scheduler.config import Config
@@ -18,6 +19,7 @@ from yarn_gpu_scheduler.operations import usage
 from yarn_gpu_scheduler.operations.catch_up import CatchUp
 from yarn_gpu_scheduler.operations.pruning import Pruning
 from yarn_gpu_scheduler.operations.queues import Reloader
+from yarn_gpu_scheduler.operations.restore_holds import RestoreHolds
 from yarn_gpu_scheduler.operations.scrapes import Scrapes
 from yarn_gpu_scheduler.runtimes import prune_environments
 from yarn_gpu_scheduler.service import Service
@@ -34,10 +36,13 @@ class Operations:
         service: Service,
         backend: Backend,
         applications: Applications,
+        tokens: Tokens,
     ) -> None:
         self._config, self._service, self._applications = config, service, applications
         self._reloader = config_path and Reloader(config, config_path, service)
         self._catch_up = CatchUp(service, backend.applications)
+        self._holds = RestoreHolds(config, service, backend, tokens)
+        applications.on_heard.append(self._holds.heard_from)
         self._pruning = Pruning(config.retention, service, backend.applications)
         self._pruning_failed = False
 
@@ -47,6 +52,7 @@ class Operations:
         return [usage.SERVICE_NAME]
 
     async def start(self) -> None:
+        self._holds.start()
         if self._reloader:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.reload)
         if self._config.monitoring.listen:
@@ -62,7 +68,7 @@ class Operations:
 
     def duties(self) -> list[Coroutine[None, None, None]]:
         """None of them ever returns."""
-        return [self._catch_up.keep_checking(), self._keep_pruning()]
+        return [self._catch_up.keep_checking(), self._holds.keep_checking(), self._keep_pruning()]
 
     async def _keep_pruning(self) -> None:
         while True:

@@ -31,6 +31,11 @@ from yarn_gpu_scheduler.operations.backup import (
     TOKENS,
     check_account,
 )
+from yarn_gpu_scheduler.operations.confirmation import (
+    Unconfirmed,
+    ask_for_confirmation,
+    read_unconfirmed,
+)
 from yarn_gpu_scheduler.state_lock import only_scheduler
 
 _UNPACKED = "restore-unpacked"
@@ -61,9 +66,9 @@ def restore(state_dir: Path, backup: Path) -> Restored:
             backup_s = _unpack(backup, private_folder(unpacked))
             check_whole(unpacked / JOURNAL, f"in {backup}")
             with contextlib.closing(Journal(unpacked / JOURNAL)) as journal:
-                journal.mark_restored(time.time())
+                journal.mark_restored(time.time(), backup_s)
                 unfinished = len(journal.unfinished())
-            return Restored(backup_s, unfinished, _swap(state_dir, unpacked))
+            return Restored(backup_s, unfinished, _swap(state_dir, unpacked, backup_s))
         finally:
             shutil.rmtree(unpacked, ignore_errors=True)
 
@@ -122,7 +127,7 @@ def _check_format(backup: Path, manifest: _Manifest) -> None:
         )
 
 
-def _swap(state_dir: Path, unpacked: Path) -> Path | None:
+def _swap(state_dir: Path, unpacked: Path, backup_s: float) -> Path | None:
     # The same scheduler's own files are later than the backup's, and know what was revoked since.
     names = [f"{JOURNAL}-wal", f"{JOURNAL}-shm", JOURNAL, SECRETS]
     same = _is_same_scheduler(state_dir / IDENTITY, unpacked / IDENTITY)
@@ -130,6 +135,11 @@ def _swap(state_dir: Path, unpacked: Path) -> Path | None:
         names.append(TOKENS)
     if not same:
         names.append(IDENTITY)
+        _replace_operator_token(unpacked / IDENTITY)
+    # A restore that is repeated finds the backup's tokens in place, and they are still in doubt.
+    earlier = read_unconfirmed(state_dir) or Unconfirmed(backup_s, 0)
+    old_tokens_until_s = time.time() if TOKENS in names else earlier.old_tokens_until_s
+    ask_for_confirmation(state_dir, Unconfirmed(backup_s, old_tokens_until_s))
     (state_dir / _UNDER_WAY).touch(0o600)
     sync_folder(state_dir)
     replaced = None
@@ -151,6 +161,13 @@ def _swap(state_dir: Path, unpacked: Path) -> Path | None:
     (state_dir / _UNDER_WAY).unlink()
     sync_folder(state_dir)
     return replaced
+
+
+def _replace_operator_token(path: Path) -> None:
+    """It may have been replaced since the backup because it leaked, and by any small number."""
+    identity = Identity.load(path)
+    identity.operator_token_number = max(identity.operator_token_number + 1, int(time.time()))
+    identity.save(path)
 
 
 def _is_same_scheduler(present: Path, restored: Path) -> bool:

@@ -169,6 +169,9 @@ class YarnBackend:
             if tag.startswith(_ALLOCATION_TAG)
         }
 
+    def worker_nodes(self, application_id: str) -> frozenset[str]:
+        return self._resource_manager.worker_nodes(application_id)
+
     def kill(self, application_id: str) -> None:
         # Only its owner can remove what skein uploaded for it.
         application = self._owners and self._resource_manager.application(application_id)

@@ -17,6 +17,7 @@ from yarn_gpu_scheduler.backends.yarn.replies import (
     UNLIMITED,
     Json,
     is_fair,
+    listed,
     resources,
 )
 from yarn_gpu_scheduler.backends.yarn.web import Web, WebError, document
@@ -41,6 +42,7 @@ _NODES = Listing(
     "totalResource availableResource usedResource resourceUtilization",
 )
 _APPLICATIONS = Listing("apps", "app", "id state applicationTags queue diagnostics user")
+_ATTEMPTS = Listing("appAttempts", "appAttempt", "appAttemptId containerId")
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -153,6 +155,18 @@ class ResourceManager:
             lambda body: _application(reply["app"]) if (reply := document(body)) else None,
         )
 
+    def worker_nodes(self, application_id: str) -> frozenset[str]:
+        """Where its containers are, apart from its master's: each as HOST and as HOST:PORT."""
+        path = f"apps/{quote(application_id, safe='')}/appattempts"
+        nodes = set()
+        for attempt in self._get(path, lambda body: list(_ATTEMPTS.entries(body))):
+            name = attempt.get("appAttemptId") or ""
+            for container in self._get(f"{path}/{quote(name, safe='')}/containers", _containers):
+                if container["containerId"] != attempt.get("containerId"):
+                    node = container["assignedNodeId"]
+                    nodes |= {node, node.rpartition(":")[0]}
+        return frozenset(nodes)
+
     def explain_pending(self, application_id: str, wanted: Resources) -> str:
         """Which of YARN's limits holds back the master or the workers, or "" if none is seen.
 
@@ -253,6 +267,17 @@ def _node(reply: Json, with_port: bool) -> YarnNode:
         checked_s=_checked_s(reply),
         pulse=repr([reply.get("lastHealthUpdate"), reply.get("resourceUtilization")]),
     )
+
+
+def _containers(body: bytes) -> list[Json]:
+    """Hadoop's versions differ in whether the list has a wrapper."""
+    reply = document(body)
+    found = listed(
+        reply if "containers" in reply else {"containers": reply}, "containers", "container"
+    )
+    return [
+        {key: container[key] for key in ("containerId", "assignedNodeId")} for container in found
+    ]
 
 
 def _checked_s(node: Json) -> float:
