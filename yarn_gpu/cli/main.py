@@ -83,7 +83,9 @@ def run(args: list[str]) -> int:
     except click.ClickException as error:
         if as_json:
             return _fail(BadInputError(error.format_message(), reason="USAGE"), as_json)
-        error.show()
+        # It may quote the name of a file, which can hold any character.
+        error.show(said := io.StringIO())
+        output.note(said.getvalue().removesuffix("\n"))
         return error.exit_code
     except YarnGpuError as error:
         return _fail(error, as_json)

@@ -1,9 +1,22 @@
 """Writing to the terminal. Results go to stdout, and everything else to stderr."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+# A control sequence, or else one control character or one that reorders the text around it.
+_CONTROL = re.compile(
+    r"\x1b\[([0-?]{0,100})([ -/]{0,9}[@-~])|[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+)
+# Colours, with bold, faint, italic, underlined and inverse text. Hidden text is not among them.
+_COLOUR = (
+    r"[345]8[;:](?:5[;:]\d+|2[;:]:?\d+[;:]\d+[;:]\d+)|0*[0-47]?|2[2-7]|[34][0-79]|(?:9|10)[0-7]"
+)
+_COLOURS = re.compile(rf"(?>(?:{_COLOUR})(?:;|\Z))+")
+_RESET = "\x1b[0m"
 
 
 def printable(text: str) -> str:
@@ -16,6 +29,20 @@ def printable(text: str) -> str:
     )
 
 
+def only_colours(line: str) -> str:
+    """Other control sequences are dropped, and lone control characters are spelled out."""
+
+    def replace(control: re.Match[str]) -> str:
+        if not control[2]:
+            return control[0].encode("unicode_escape").decode()
+        return control[0] if control[2] == "m" and _COLOURS.fullmatch(control[1]) else ""
+
+    line = _CONTROL.sub(replace, line)
+    # Or a colour would go on into the next rank's line, and into the reader's prompt.
+    is_left_on = "\x1b" in line and not line[line.rindex("\x1b") :].startswith(_RESET)
+    return line + _RESET if is_left_on else line
+
+
 def local_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
@@ -24,8 +51,12 @@ def show(lines: Iterable[str]) -> None:
     verbatim(map(printable, lines))
 
 
-def verbatim(lines: Iterable[str]) -> None:
-    print("".join(f"{line}\n" for line in lines), end="", flush=True)
+def verbatim(lines: Iterable[str], stream: TextIO | None = None) -> None:
+    """A pipe or a file gets the lines as they are, and a terminal only their text and colours."""
+    stream = stream or sys.stdout
+    if stream.isatty():
+        lines = (only_colours(part) for line in lines for part in line.split("\n"))
+    print("".join(f"{line}\n" for line in lines), end="", file=stream, flush=True)
 
 
 def note(text: str) -> None:

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
@@ -143,7 +144,7 @@ def _print(lines: Iterable[LogLine], *, labelled: bool) -> None:
             f"[rank {line.rank}] {line.text}" if labelled and line.HasField("rank") else line.text
             for line in alike
         ]
-        click.echo("\n".join(texts), err=not is_result, color=True)
+        output.verbatim(texts, sys.stdout if is_result else sys.stderr)
 
 
 def _on_terminal(client: Client, job: Job) -> tuple[Job, int | None]:
