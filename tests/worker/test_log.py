@@ -1,7 +1,14 @@
 import asyncio
 import json
+import pprint
+import re
+import shlex
+import subprocess
+import textwrap
+from urllib.parse import quote, urlencode
 
 import pytest
+import yaml
 
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
@@ -76,3 +83,57 @@ def test_a_later_claim_fences_out_an_earlier_allocation(tmp_path):
         with pytest.raises(SupersededError):
             stale()
     assert folder.claim(4) == (3, {})
+
+
+SECRET = "s3c\\r'et \"k/y+é$&<x>_0123456789"
+
+
+def in_bash(script):
+    done = subprocess.run(
+        ["bash", "-c", script], env={"KEY": SECRET, "LC_ALL": "C.UTF-8"}, capture_output=True
+    )
+    return (done.stdout + done.stderr).decode()
+
+
+SPELLINGS = {
+    "repr": lambda: repr({"key": SECRET}),
+    "repr of bytes": lambda: repr(SECRET.encode()),
+    "repr of a repr": lambda: repr(KeyError(repr(SECRET))),
+    "JSON": lambda: json.dumps(SECRET),
+    "JSON in a repr": lambda: repr(json.dumps(SECRET, ensure_ascii=False)),
+    "JSON in JSON": lambda: json.dumps(json.dumps(SECRET)),
+    "a URL's path": lambda: f"https://example.com/{quote(SECRET)}",
+    "a URL's query": lambda: urlencode({"key": SECRET}),
+    "shlex": lambda: shlex.join(["login", SECRET]),
+    "set -x": lambda: in_bash('set -x; : "$KEY"'),
+    "printf %q": lambda: in_bash('printf %q "$KEY"'),
+    "declare -p": lambda: in_bash("declare -p KEY"),
+    "YAML": lambda: yaml.safe_dump({"key": SECRET}),
+    "pprint": lambda: pprint.pformat({"key": SECRET}, width=20),
+    "wrapped": lambda: textwrap.fill(SECRET, 11, subsequent_indent="│ "),
+}
+
+
+@pytest.mark.parametrize("how", SPELLINGS)
+def test_a_secret_is_masked_however_it_is_spelled(tmp_path, how):
+    text = f"before\n{SPELLINGS[how]()}\nafter\n"
+    lines = logged(tmp_path, [text.encode()], [SECRET])
+    assert (lines[0], lines[-1], len(lines)) == ("before", "after", text.count("\n"))
+    assert "***" in lines[1]
+    assert not re.search("s3c|k/y|k%2F|[0-9]{3}", "".join(lines)), lines
+
+
+@pytest.mark.parametrize(
+    ("secret", "pieces", "lines"),
+    [
+        (
+            "abcdefghijklmnop",
+            [b"k=abcdefghij\n", b"  klm\n", b"nop!\n"],
+            ["k=***", "  ***", "***!"],
+        ),
+        ("abcdefghijklmnop", [b"abcdefghij\nother\n"], ["abcdefghij", "other"]),
+        ("ab\ncd\nef", [rb"'ab\ncd\nef'"], ["'***'"]),
+    ],
+)
+def test_a_secret_is_masked_over_several_lines(tmp_path, secret, pieces, lines):
+    assert logged(tmp_path, pieces, [secret]) == lines

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from yarn_gpu.storage.log_files import Line, LogFiles, encode_line
 from yarn_gpu.threads import in_thread
+from yarn_gpu.worker.masking import Secrets
 from yarn_gpu.worker.pacing import store_every_s
 
 _log = logging.getLogger(__name__)
@@ -17,8 +18,6 @@ _CHUNK_BYTES = 1 << 20
 _BACKLOG_BYTES = 8 << 20
 # The others never wait, so a store that hangs needs a bound too.
 _MOST_BYTES = 32 << 20
-# A secret shorter than this would blot out ordinary text, and its masking would give it away.
-_SHORTEST_SECRET = 4
 
 
 class Log:
@@ -26,10 +25,7 @@ class Log:
         # The job's patterns, if it has any. They take a rank, a text, and whether a bar drew it.
         self.on_line: Callable[[int, str, bool], None] | None = None
         self._files = files
-        pieces = {piece.strip() for secret in secrets for piece in secret.splitlines()}
-        self._secrets = sorted(
-            (piece for piece in pieces if len(piece) >= _SHORTEST_SECRET), key=len, reverse=True
-        )
+        self.secrets = Secrets(secrets)
         # The chunk being filled: where it starts, its content, and how much of that is stored.
         self._start = 0
         self._data = bytearray()
@@ -49,9 +45,7 @@ class Log:
         return (self._last_error or "the job folder did not answer") if unstored else ""
 
     def mask(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+        return self.secrets.mask(text)
 
     def add(self, rank: int | None, stream: str, text: str) -> int:
         """Returns the line's size as it is stored."""
@@ -69,7 +63,8 @@ class Log:
             self._urgent.set()
 
     def note(self, text: str) -> None:
-        self._append(encode_line(Line(round(time.time(), 6), None, "stderr", f"yarn-gpu: {text}")))
+        text = f"yarn-gpu: {self.mask(text)}"
+        self._append(encode_line(Line(round(time.time(), 6), None, "stderr", text)))
 
     async def wait_for_room(self) -> None:
         if len(self._data) >= _BACKLOG_BYTES and self._store_works:

@@ -8,6 +8,7 @@ from collections import deque
 
 from yarn_gpu.worker.bars import BarOrder
 from yarn_gpu.worker.log import Log
+from yarn_gpu.worker.masking import WrappedSecrets
 from yarn_gpu.worker.ration import Ration
 
 # A launcher such as torchrun prints a long report after the error that matters.
@@ -36,6 +37,7 @@ class ProcessOutput:
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {stream: decoder("backslashreplace") for stream in ("stdout", "stderr")}
         self._unfinished = {"stdout": "", "stderr": ""}
+        self._wrapped = {stream: WrappedSecrets(log.secrets) for stream in self._unfinished}
         self._redrawn_s = self._rest_s = 0.0
         # The log takes a bar once a second, but patterns need every redraw.
         self._bars = None
@@ -63,7 +65,7 @@ class ProcessOutput:
             self._match(stream, f"{lines[-1]}\n")
             rest = rest[MAX_LINE_CHARACTERS:]
         self._unfinished[stream] = rest
-        lines = self._tidy(text, lines)
+        lines = self._tidy(text, self._wrapped[stream].mask(lines))
         while len(lines) > _LINES_PER_TURN and not self._ration.is_dropping:
             self._ration.add(stream, lines[:_LINES_PER_TURN])
             del lines[:_LINES_PER_TURN]
@@ -82,7 +84,7 @@ class ProcessOutput:
         for stream, rest in self._unfinished.items():
             if text := rest + self._decoders[stream].decode(b"", final=True):
                 self._match(stream, f"{text}\n")
-                self._ration.add(stream, self._tidy(text, [text]))
+                self._ration.add(stream, self._tidy(text, self._wrapped[stream].mask([text])))
         if self._bars:
             self._bars.flush()
         self._ration.end_pause()
