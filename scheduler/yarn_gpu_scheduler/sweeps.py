@@ -7,6 +7,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.launchers.checks import check_command
 from yarn_gpu.references import sweep_id_from
 from yarn_gpu.spec import JobSpec
+from yarn_gpu.spec.evaluation import check_params
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.jobs import Job, State, Sweep
@@ -28,6 +29,7 @@ def first_of(spec: JobSpec, request: SubmitJobRequest) -> JobSpec:
             )
     for job in spec.jobs():
         check_command(job)
+    check_params(spec)
     return next(spec.jobs())
 
 

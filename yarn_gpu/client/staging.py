@@ -13,6 +13,7 @@ from yarn_gpu.client import scopes
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.launchers.checks import check_command
 from yarn_gpu.spec import JobSpec, Runtime, load_spec, override_spec
+from yarn_gpu.spec.job_file import check_evaluated_params
 from yarn_gpu.v1 import job_pb2, spec_pb2
 
 if TYPE_CHECKING:
@@ -111,6 +112,7 @@ def shipment(spec: JobSpec, reporter: "Reporter", kept: Runtime | None = None) -
 def pack(spec: JobSpec, out: BinaryIO, reporter: "Reporter") -> snapshot.Listing:
     # The scheduler checks the command too, but it cannot read the scripts that the command runs.
     check_command(next(spec.jobs()), Path(spec.workdir))
+    check_evaluated_params(spec)
     runtime = spec.runtime
     source = runtime.local_source if runtime and not runtime.requirements else None
     leave_out = [source] if source else []

@@ -1,5 +1,6 @@
 """Read a job file, and check what only the submitter's machine can know."""
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from yarn_gpu.launchers.checks import check_command
 from yarn_gpu.snapshot.limits import MAX_TEMPLATE_BYTES
 from yarn_gpu.spec import params
 from yarn_gpu.spec.checks import CONTROL, MAX_NAME_CHARS
+from yarn_gpu.spec.evaluation import check_params
 from yarn_gpu.spec.model import JobSpec
 from yarn_gpu.yamlfile.convert import convert
 from yarn_gpu.yamlfile.fields import BadKeyError
@@ -45,6 +47,7 @@ def read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> Job
     _check_swept_params(spec, used, written, root)
     try:
         check_command(next(spec.jobs()), Path(spec.workdir))
+        check_evaluated_params(spec)
     except BadKeyError as error:
         raise located(find(root, error.key).where, error.key, error.problem) from None
     return spec
@@ -138,6 +141,15 @@ def _params_in_templates(spec: JobSpec, root: Node) -> set[str]:
                 line = text.count("\n", 0, reference.start()) + 1
                 raise located(f"{path}:{line}", "", str(error)) from None
     return used
+
+
+def check_evaluated_params(spec: JobSpec) -> None:
+    """`check_params`, with the templates that can be read. Others are refused elsewhere."""
+    templates = {}
+    for name in spec.templates:
+        with contextlib.suppress(OSError, ValueError):
+            templates[name] = _read_template(Path(spec.workdir, name))
+    check_params(spec, templates)
 
 
 def _read_template(path: Path) -> str:

@@ -8,6 +8,7 @@ even a line that this scanner misreads cannot turn a value into code.
 import enum
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from yarn_gpu.spec.params import PREFIX, REFERENCE, ParamError, name_in
@@ -24,7 +25,7 @@ _BACKTICKS = re.compile(r"`((?:\\[\s\S]|[^\\`])*)`")
 _BRACE_OPERATOR = re.compile(r"\$\{(?:\w+(?:\[[\w@*]+\])?|[@*])(?:(:?[-=+?])|[#%/])")
 
 
-class _Place(enum.Enum):
+class Place(enum.Enum):
     BARE = enum.auto()
     DOUBLE = enum.auto()  # also a here-document
     SINGLE = enum.auto()
@@ -34,11 +35,11 @@ class _Place(enum.Enum):
 
 # What expands a variable to exactly its value.
 _EXPANSIONS = {
-    _Place.BARE: '"${%s}"',
-    _Place.DOUBLE: "${%s}",
-    _Place.SINGLE: "'\"${%s}\"'",
-    _Place.DOLLAR_SINGLE: "'\"${%s}\"$'",
-    _Place.ARITHMETIC: "${%s}",
+    Place.BARE: '"${%s}"',
+    Place.DOUBLE: "${%s}",
+    Place.SINGLE: "'\"${%s}\"'",
+    Place.DOLLAR_SINGLE: "'\"${%s}\"$'",
+    Place.ARITHMETIC: "${%s}",
 }
 
 
@@ -47,14 +48,42 @@ class ShellLine(NamedTuple):
     env: dict[str, str]
 
 
+@dataclass
+class SimpleCommand:
+    # As they are written, with their quotes. A redirection's operator is a word too.
+    words: list[str] = field(default_factory=list)
+    heredocs: list[str] = field(default_factory=list)
+    follows_pipe: bool = False
+
+
+@dataclass
+class Reading:
+    """What the scanner has found in a text, at any depth."""
+
+    # The variable that carries each param.
+    variables: dict[str, str] = field(default_factory=dict)
+    # The param of each reference, and where it stands.
+    places: list[tuple[str, Place]] = field(default_factory=list)
+    commands: list[SimpleCommand] = field(default_factory=list)
+
+
+def read(text: str, params: Mapping[str, str]) -> Reading:
+    """Raises `ParamError`."""
+    reading = Reading()
+    _Scanner(text, params, reading, depth=0).commands()
+    reading.commands = [command for command in reading.commands if command.words]
+    return reading
+
+
 def bind(line: str, params: Mapping[str, str]) -> ShellLine:
     """Rewrite `line` to take its params from variables. Raises `ParamError`."""
     if PREFIX not in line:
         return ShellLine(line, {})
-    variables: dict[str, str] = {}
-    scanner = _Scanner(line, params, variables, depth=0)
+    reading = Reading()
+    scanner = _Scanner(line, params, reading, depth=0)
     scanner.commands()
-    return ShellLine(scanner.result(), {var: params[name] for name, var in variables.items()})
+    env = {variable: params[name] for name, variable in reading.variables.items()}
+    return ShellLine(scanner.result(), env)
 
 
 class _Heredoc(NamedTuple):
@@ -67,12 +96,10 @@ class _Heredoc(NamedTuple):
 class _Scanner:
     """Copies shell text, following its quoting just far enough to place each reference."""
 
-    def __init__(
-        self, text: str, params: Mapping[str, str], variables: dict[str, str], depth: int
-    ) -> None:
+    def __init__(self, text: str, params: Mapping[str, str], reading: Reading, depth: int) -> None:
         self._text = text
         self._params = params
-        self._variables = variables
+        self._reading = reading
         self._depth = depth
         self._at = 0
         self._out: list[str] = []
@@ -82,7 +109,8 @@ class _Scanner:
 
     def commands(self, *, until_paren: bool = False) -> None:
         opened: list[str] = []  # "(" and "case", whose patterns end in a lone ")"
-        heredocs: list[_Heredoc] = []
+        heredocs: list[tuple[_Heredoc, SimpleCommand]] = []
+        command = self._new_command()
         starts_word = starts_command = True
         while char := self._peek():
             if self._sees("\\\n"):
@@ -102,9 +130,11 @@ class _Scanner:
                 self._arithmetic(1, "(", ")")
             elif self._sees("<<<"):
                 self._copy(3)
+                command.words += ["<<<", ""]
             elif self._sees("<<"):
-                heredocs.append(self._heredoc_operator())
+                heredocs.append((self._heredoc_operator(), command))
             elif char in ";&|()<>\n":
+                command = self._note_operator(char, command)
                 self._copy(1)
                 starts_word, starts_command = True, char not in "<>"
                 if char == "(":
@@ -114,34 +144,54 @@ class _Scanner:
                 elif char == ")" and not opened and until_paren:
                     return
                 while char == "\n" and heredocs:
-                    self._heredoc_body(heredocs.pop(0))
+                    heredoc, reader = heredocs.pop(0)
+                    reader.heredocs.append(self._heredoc_body(heredoc))
             else:
+                words, start = command.words, self._at
                 self._word_part()
+                if not words or (starts_word and words[-1]):
+                    words.append("")
+                words[-1] += self._text[start : self._at]
                 starts_word = starts_command = False
         if until_paren:
             raise ParamError("a $( is never closed")
 
+    def _note_operator(self, char: str, command: SimpleCommand) -> SimpleCommand:
+        """Returns the command that the next word belongs to."""
+        if char in "<>":
+            if command.words[-1:] != [char]:
+                command.words.append(char)
+        elif command.words and not (char == "&" and command.words[-1] == ">"):
+            command = self._new_command()
+        if char == "|":
+            command.follows_pipe = self._text[self._at - 1 : self._at + 2].count("|") == 1
+        return command
+
+    def _new_command(self) -> SimpleCommand:
+        self._reading.commands.append(command := SimpleCommand())
+        return command
+
     def _word_part(self) -> None:
         if self._sees("$'"):
-            self._quoted(2, _Place.DOLLAR_SINGLE)
+            self._quoted(2, Place.DOLLAR_SINGLE)
         elif self._sees("'"):
-            self._quoted(1, _Place.SINGLE)
+            self._quoted(1, Place.SINGLE)
         elif self._sees('"'):
-            self._quoted(1, _Place.DOUBLE)
+            self._quoted(1, Place.DOUBLE)
         else:
-            self._expansion(_Place.BARE)
+            self._expansion(Place.BARE)
 
-    def _quoted(self, opener: int, place: _Place) -> None:
+    def _quoted(self, opener: int, place: Place) -> None:
         self._copy(opener)
         quote = self._text[self._at - 1]
         while self._peek(closing=quote) != quote:
             if quote == '"':
                 self._expansion(place)
             elif not self._reference(place):
-                self._copy(2 if place is _Place.DOLLAR_SINGLE and self._sees("\\") else 1)
+                self._copy(2 if place is Place.DOLLAR_SINGLE and self._sees("\\") else 1)
         self._copy(1)
 
-    def _expansion(self, place: _Place) -> None:
+    def _expansion(self, place: Place) -> None:
         """Pass one character, or one construct that starts with a backslash, `$` or backtick."""
         if self._reference(place):
             return
@@ -166,18 +216,20 @@ class _Scanner:
             self._copy(1)
         self._depth -= 1
 
-    def _reference(self, place: _Place) -> bool:
+    def _reference(self, place: Place) -> bool:
         reference = REFERENCE.match(self._text, self._at)
         if not reference:
             return False
         name = name_in(reference, self._params)
         # bash evaluates what a variable holds here, and that can run a command.
-        if place is _Place.ARITHMETIC and not _INTEGER.fullmatch(self._params[name]):
+        if place is Place.ARITHMETIC and not _INTEGER.fullmatch(self._params[name]):
             raise ParamError(
                 f"{reference[0]} is used in shell arithmetic, so it must be a whole number "
                 f"with no leading zero, not {self._params[name]!r}"
             )
-        variable = self._variables.setdefault(name, f"YARN_GPU_PARAM_{len(self._variables)}")
+        variables = self._reading.variables
+        variable = variables.setdefault(name, f"YARN_GPU_PARAM_{len(variables)}")
+        self._reading.places.append((name, place))
         self._out.append(_EXPANSIONS[place] % variable)
         self._at = reference.end()
         return True
@@ -188,15 +240,15 @@ class _Scanner:
         while level:
             char = self._peek(closing=left)
             level += (char == left) - (char == right)
-            self._expansion(_Place.ARITHMETIC)
+            self._expansion(Place.ARITHMETIC)
 
-    def _braces(self, place: _Place) -> None:
+    def _braces(self, place: Place) -> None:
         operator = _BRACE_OPERATOR.match(self._text, self._at)
         self._copy(2)
         while (char := self._peek(closing="${")) != "}":
-            if not operator or place is _Place.ARITHMETIC:  # an index or an offset
-                self._expansion(_Place.ARITHMETIC)
-            elif place is _Place.DOUBLE and operator[1] and char != '"':
+            if not operator or place is Place.ARITHMETIC:  # an index or an offset
+                self._expansion(Place.ARITHMETIC)
+            elif place is Place.DOUBLE and operator[1] and char != '"':
                 self._expansion(place)  # single quotes are plain text here
             else:
                 self._word_part()
@@ -226,17 +278,18 @@ class _Scanner:
         self._copy(len(match[0]))
         return _Heredoc(delimiter, delimiter != match[2], bool(match[1]), len(self._out) - 1)
 
-    def _heredoc_body(self, heredoc: _Heredoc) -> None:
+    def _heredoc_body(self, heredoc: _Heredoc) -> str:
+        """Returns it as it is written."""
         lines = []
         while line := self._match(_LINE if heredoc.quoted else _CONTINUED_LINE):
             self._at += len(line)
             if line.lstrip("\t" * heredoc.strips_tabs).removesuffix("\n") == heredoc.delimiter:
                 break
             lines.append(line)
-        body = "".join(lines)
+        body = written = "".join(lines)
         if PREFIX not in body:
             self._out += [body, line]
-            return
+            return written
 
         if heredoc.quoted:
             # Nothing expands under a quoted delimiter, so unquote it and escape the body instead.
@@ -248,11 +301,12 @@ class _Scanner:
             line = line and delimiter + "\n"
         inner = self._nested(body)
         while inner._peek():
-            inner._expansion(_Place.DOUBLE)
+            inner._expansion(Place.DOUBLE)
         self._out += [inner.result(), line]
+        return written
 
     def _nested(self, text: str) -> "_Scanner":
-        return _Scanner(text, self._params, self._variables, self._deeper())
+        return _Scanner(text, self._params, self._reading, self._deeper())
 
     def _deeper(self) -> int:
         if self._depth >= MAX_DEPTH:

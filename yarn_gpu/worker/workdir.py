@@ -9,6 +9,7 @@ from yarn_gpu import snapshot
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.snapshot.limits import MAX_TEMPLATE_BYTES
 from yarn_gpu.spec import JobSpec, params
+from yarn_gpu.spec.evaluation import check_params
 from yarn_gpu.storage.job_folder import JobFolder
 
 
@@ -47,6 +48,8 @@ def _fill_template(workdir: Path, name: str, spec: JobSpec) -> None:
             raise BadInputError(
                 f"filled in, it is over the limit of {MAX_TEMPLATE_BYTES >> 20} MiB."
             )
+        # A resume can change a param where no client has the template to check.
+        check_params(spec, {name: text})
         text = spec.fill(text)
     except BadInputError as error:
         raise BadInputError(f"In the template {name}: {error}") from None

@@ -6,6 +6,7 @@ from collections import defaultdict
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.launchers.checks import check_command
 from yarn_gpu.spec import JobSpec
+from yarn_gpu.spec.evaluation import check_params
 from yarn_gpu_scheduler.access.accounts import Groups, SystemAccounts
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.access.isolation import Isolation
@@ -41,6 +42,7 @@ class Admission:
             await self._isolation.check(owner)
         if not spec.sweep:  # A sweep's jobs are checked when they are made.
             check_command(spec)
+            check_params(spec)
         queue = self.queue(spec.queue)
         if not (caller.is_operator or await self._is_open(queue, owner)):
             queues = list(self._config.queues.items())
