@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 import pytest
 
 from yarn_gpu.errors import BadInputError
@@ -15,6 +16,24 @@ JOBS = [
 ]
 HEADER = "job,submit_s,duration_s,gpus\n"
 SEMICOLONS = PLAIN.replace(",", ";")
+SACCT = """\
+JobID|JobName|User|Partition|Submit|Start|Elapsed|Timelimit|AllocTRES|State
+101|"bert big|ann|gpu|2024-03-01T10:00:00|2024-03-01T10:00:05|1-02:00:00|2-00:00:00|cpu=8,gres/gpu:a100=8,gres/gpu=8,gres/gpumem=80G|COMPLETED
+101.batch|batch|||2024-03-01T10:00:05|2024-03-01T10:00:05|1-02:00:00||cpu=8,gres/gpu=8|COMPLETED
+102_1|a|b "c"|bob|gpu|2024-03-01T10:01:00|2024-03-01T10:01:00|00:00:00|Partition_Limit|cpu=1,gres/gpu:v100=1,gres/gpu:a100_1g.5gb=2|FAILED
+102_[2-9]|x|bob|gpu,old|2024-03-01T10:01:00|Unknown|00:00:00|Partition_Limit||PENDING
+103|two
+lines"|cy|old|2024-03-01T10:02:00|2024-03-01T10:02:00|05:30|UNLIMITED|cpu=1,gres/gpu=2|REQUEUED
+103|y"|cy|old|2024-03-01T10:09:00|2024-03-01T10:09:00|00:01:00|30:00|cpu=1,gres/gpu=2|CANCELLED by 1000
+104|sort|cy|cpu|2024-03-01T10:09:00|2024-03-01T10:09:00|00:01:00|30:00|cpu=1,mem=2G|RUNNING
+"""
+MARCH_S = 1709287200
+SACCT_JOBS = [
+    TraceJob("101", MARCH_S, 93600, 8, "ann", "gpu", 172800),
+    TraceJob("102_1", MARCH_S + 60, 0, 3, "bob", "gpu", None),
+    TraceJob("103", MARCH_S + 120, 330, 2, "cy", "old", None),
+    TraceJob("103#2", MARCH_S + 540, 60, 2, "cy", "old", 1800),
+]
 
 
 @pytest.fixture
@@ -92,6 +111,14 @@ def test_the_rest_of_the_file_settles_a_doubtful_number(read, delimiter, cells, 
         (HEADER + "a,0,5\n", "line 2: gpus is empty"),
         (HEADER + "a,0,5,1\na,1,5,1\n", "line 3: job 'a' is on line 2 too"),
         (HEADER + '"a,0,5,1\nb,1,5,1\n', "line 2: it is not valid CSV"),
+        (HEADER + '"a,0,5,1\nb,1,5,1\nc",1,5,1\n', "line 2: it is not valid CSV (a quote joins it"),
+        (
+            "JobID|JobName|State\n1|a|FAILED\n",
+            "not Submit, Elapsed, AllocTRES. Export it with `sacct",
+        ),
+        (SACCT.replace("2024-03-01T10:00:00", "03/01/24 10:00"), "line 2: submit is '03/01/24"),
+        (SACCT.replace("gres/gpu", "gres/fpga"), "has no job that ran on a GPU"),
+        (SACCT.replace("gpu=8", "gpu=8.0"), "line 2: alloctres is"),
         (b"PK\x03\x04\x14\x00", "Save the sheet as CSV"),
         (b"\x7fELF\x02\x00\x00", "is not text"),
     ],
@@ -100,3 +127,33 @@ def test_a_bad_trace_is_refused_with_the_place_and_the_fix(read, content, messag
     with pytest.raises(BadInputError) as refusal:
         read(content)
     assert message in str(refusal.value)
+
+
+def test_the_output_of_sacct_loads_whole_and_says_what_cannot_be_replayed(tmp_path):
+    (path := tmp_path / "jobs.psv").write_text(SACCT)
+    notes = []
+    assert read_trace(path, notes.append) == SACCT_JOBS
+    assert notes == ["Left out 1 job that never started and 1 job with no GPU."]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "JobIDRaw|Submit|ElapsedRaw|TimelimitRaw|ReqTRES|\n7|1709287200|90|5|cpu=1,gres/gpu=4|\n",
+        "JobID|Submit|Start|End|Timelimit|AllocGRES\n"
+        "7|2024-03-01T10:00:00|2024-03-01T11:00:00|2024-03-01T11:01:30|00:05:00|gpu:v100:4\n",
+        "JobID|Submit|Elapsed|Timelimit|ReqGRES|NNodes\n7|2024-03-01T11:00:00+01:00|01:30|05:00|gpu:2|2\n",
+        'JobID,Submit,Elapsed,Timelimit,AllocTRES\n7,2024-03-01 10:00:00,0:01:30,0:05:00,"cpu=1,gres/gpu=4"\n',
+        "job|submit_s|duration_s|time_limit_s|gpus\n7|2024-03-01T10:00:00|00:01:30|0-00:05:00|4\n",
+    ],
+)
+def test_each_of_saccts_ways_to_say_a_thing_gives_the_same_job(read, content):
+    assert read(content) == [TraceJob("7", MARCH_S, 90, 4, time_limit_s=300)]
+
+
+@pytest.mark.parametrize("delimiter", "|\t")
+def test_a_quote_in_a_name_joins_no_rows(read, delimiter):
+    rows = ['"bert big|0|6|8|Partition_Limit', '"x"|5|6|8|', 'y"|5|6|8|', '"a|b"|5|6|8|']
+    text = "\n".join(["job|submit_s|duration_s|gpus|time_limit_s", *rows])
+    names = [job.name for job in read(text.replace("|", delimiter))]
+    assert names == ['"bert big', "x", 'y"', f"a{delimiter}b"]

@@ -12,6 +12,10 @@ from yarn_gpu.text import wide_encoding
 from yarn_gpu.yamlfile.suggest import closest
 
 _DELIMITERS = ",;\t|"
+# Programs that divide cells by these seldom quote them, so a quote may be part of a name.
+_UNQUOTED = "\t|"
+# sacct prints these as their users wrote them, with any bars and line ends in them.
+_FREE_TEXT = ("jobname", "submitline", "comment", "constraints", "workdir")
 # How far down a title may push the header.
 _HEADER_WITHIN = 50
 _NOT_CSV = {
@@ -36,15 +40,18 @@ class Table:
     rows: list[Row]
 
 
-def read_table(path: Path, required: Sequence[str]) -> Table:
-    """Read what follows the first line that names every `required` column."""
+def read_table(path: Path, required: Sequence[str], or_any_of: Sequence[str] = ()) -> Table:
+    """Read what follows the first line that names every `required` column.
+
+    A line that names hardly any of them, but one in `or_any_of`, is a header too.
+    """
     lines = io.StringIO(_text(path), newline=None).readlines()
-    start, delimiter, columns = _find_header(path, lines, required)
+    start, delimiter, columns = _find_header(path, lines, required, or_any_of)
     for name in columns:
         if name and columns.count(name) > 1:
             raise bad_line(path, start + 1, f"two columns are named {name}. Rename or delete one.")
     rows = []
-    for line, cells in _records(path, lines, start + 1, delimiter):
+    for line, cells in _records(path, lines, start + 1, delimiter, columns):
         # Files that were joined repeat their header.
         if not any(cells) or (_column(cells[0]) == columns[0] and _columns(cells) == columns):
             continue
@@ -97,7 +104,7 @@ def _encodings(data: bytes) -> list[str]:
 
 
 def _find_header(
-    path: Path, lines: Sequence[str], required: Sequence[str]
+    path: Path, lines: Sequence[str], required: Sequence[str], or_any_of: Sequence[str]
 ) -> tuple[int, str, list[str]]:
     best: tuple[int, int, list[str]] = (0, 0, [])
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
@@ -105,12 +112,13 @@ def _find_header(
             text = line[: csv.field_size_limit()]
             columns = _columns(next(csv.reader([text], delimiter=delimiter), []))
             found = len(set(required) & set(columns))
-            if found == len(required):
+            is_other = found < 2 <= len(columns) and not set(or_any_of).isdisjoint(columns)
+            if found == len(required) or is_other:
                 return index, delimiter, columns
             if found > best[0]:
                 best = found, index, columns
     found, index, columns = best
-    needed = f"It needs a header with the columns {', '.join(required)}."
+    needed = f"It needs a header with the columns {', '.join(required)}, or that of `sacct -P`."
     if not found:
         raise bad_file(path, f"{'has no header' if any(lines) else 'is empty'}. {needed}")
     missing = next(name for name in required if name not in columns)
@@ -120,20 +128,62 @@ def _find_header(
 
 
 def _records(
-    path: Path, lines: Sequence[str], start: int, delimiter: str
+    path: Path, lines: Sequence[str], start: int, delimiter: str, columns: Sequence[str]
 ) -> Iterator[tuple[int, list[str]]]:
     """Each record's first line, and its cells."""
-    # Strict, or a quote that is never closed would swallow the rest of the file.
+    free_text = next((columns.index(name) for name in _FREE_TEXT if name in columns), None)
+    is_raw = delimiter == "|" and free_text is not None and '"' not in lines[start - 1]
+    at = start
+    while at < len(lines):
+        cells, count = lines[at].split(delimiter), 1
+        if '"' in lines[at] and (delimiter not in _UNQUOTED or len(cells) != len(columns)):
+            try:
+                cells, count = _quoted_record(lines, at, delimiter, len(columns))
+            except csv.Error as error:
+                if not is_raw:
+                    problem = f"it is not valid CSV ({error}). Check its quotes."
+                    raise bad_line(path, at + 1, problem) from None
+        elif '"' in lines[at]:
+            cells = [_without_quotes(cell.strip()) for cell in cells]
+        if is_raw and free_text is not None and count == 1:
+            cells, count = _mended(cells, lines, at, free_text, len(columns))
+        yield at + 1, [_cell(cell) for cell in cells]
+        at += count
+
+
+def _quoted_record(
+    lines: Sequence[str], at: int, delimiter: str, width: int
+) -> tuple[list[str], int]:
+    """The cells of the record that begins at a line, and how many lines it takes."""
     padded = re.compile(rf'(?<=") +(?=$|{re.escape(delimiter)})')
-    tidy = (padded.sub("", line) if '"' in line else line for line in lines[start:])
+    tidy = (padded.sub("", lines[index]) for index in range(at, len(lines)))
+    # Strict, or a quote that is never closed would swallow the rest of the file.
     reader = csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = start + 1
-    try:
-        for cells in reader:
-            yield line, [_cell(cell) for cell in cells]
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise bad_line(path, line, f"it is not valid CSV ({error}). Check its quotes.") from None
+    cells = next(reader, [])
+    taken = lines[at : at + reader.line_num]
+    if len(taken) > 1 and all(line.count(delimiter) >= width - 1 for line in taken):
+        raise csv.Error(f"a quote joins it to line {at + len(taken)}, which is a whole row too")
+    return cells, len(taken)
+
+
+def _mended(
+    cells: list[str], lines: Sequence[str], at: int, free_text: int, width: int
+) -> tuple[list[str], int]:
+    """Joins again what the bars and line ends in the cell `free_text` have divided."""
+    end = at + 1
+    while free_text < len(cells) < width and any(map(str.strip, cells)) and end < len(lines):
+        first, *others = lines[end].split("|")
+        if len(cells) + len(others) > width:
+            break
+        cells, end = [*cells[:-1], cells[-1] + first, *others], end + 1
+    if (extra := len(cells) - width) > 0:
+        after = free_text + extra + 1
+        cells = [*cells[:free_text], "|".join(cells[free_text:after]), *cells[after:]]
+    return cells, end - at
+
+
+def _without_quotes(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
 
 
 def _cell(text: str) -> str:

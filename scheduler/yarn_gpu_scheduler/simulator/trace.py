@@ -1,9 +1,12 @@
 """Jobs from a trace: a CSV file with a row for each."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
 from yarn_gpu.units import parse_duration_s
+from yarn_gpu_scheduler.simulator import sacct
+from yarn_gpu_scheduler.simulator.dates import parse_date_s
 from yarn_gpu_scheduler.simulator.engine import TraceJob
 from yarn_gpu_scheduler.simulator.numerals import AmbiguousError, decimal_mark, parse_number
 from yarn_gpu_scheduler.simulator.table import Row, bad_file, bad_line, read_table
@@ -12,17 +15,23 @@ _REQUIRED = ("job", "submit_s", "duration_s", "gpus")
 _NUMBERS = ("submit_s", "duration_s", "gpus", "time_limit_s")
 # How exports and other schedulers say that a job has no time limit.
 _NO_LIMIT = {"", "-", "-1", "#n/a", "\\n", "inf", "n/a", "na", "nan", "none", "null", "unlimited"}
+_NO_LIMIT |= {"partition_limit", "invalid"}
 _TOTALS = {"total", "totals", "grand total", "sum"}
 # Three centuries. More is a time in the wrong unit.
 _MOST = 1e10
 
 
-def read_trace(path: str | Path) -> list[TraceJob]:
-    """The jobs in the order of the file. Raises BadInputError rather than guess."""
+def read_trace(path: str | Path, note: Callable[[str], None] = lambda _: None) -> list[TraceJob]:
+    """The jobs in the order of the file. Raises BadInputError rather than guess.
+
+    `note` is told of any jobs that are left out.
+    """
     path = Path(path)
-    table = read_table(path, _REQUIRED)
+    table = read_table(path, _REQUIRED, sacct.ID_COLUMNS)
     if not table.rows:
         raise bad_file(path, "has a header but no jobs. Add a row for each job.")
+    if not set(_REQUIRED) <= set(table.columns):
+        return sacct.read_sacct(path, table, note)
     for column in table.columns:
         if "timelimit" in column.replace("_", "") and "time_limit_s" not in table.columns:
             raise bad_file(path, f"has a column {column}. Name it time_limit_s, in seconds.")
@@ -80,6 +89,12 @@ def _number(row: Row, column: str, mark: str | None) -> float:
         with contextlib.suppress(ValueError):
             if (value := parse_duration_s(text)) <= _MOST:
                 return value
+        if column == "submit_s":
+            with contextlib.suppress(ValueError):
+                return parse_date_s(text)
+            raise ValueError(
+                f"{said}. Write a number of seconds, or 2024-03-01T10:00:00."
+            ) from None
         raise ValueError(f"{said}. Write a number of seconds.") from None
     if value < 0:
         raise ValueError(f"{said}. Write 0 or more, or delete the row.")

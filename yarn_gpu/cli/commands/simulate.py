@@ -135,7 +135,8 @@ def command(
     """Replay the jobs in TRACE, a CSV file, under a policy.
 
     TRACE has the columns job, submit_s, duration_s and gpus, and may have user, queue and
-    time_limit_s. The scheduler's own code makes every decision, and no cluster is needed.
+    time_limit_s. It may also be the output of Slurm's `sacct -P`. The scheduler's own code makes
+    every decision, and no cluster is needed.
     """
     _require(
         (trace, synthetic, history or None).count(None) == 2,
@@ -206,7 +207,7 @@ def _jobs(
     from yarn_gpu_scheduler.simulator.synthetic import make_workload
     from yarn_gpu_scheduler.simulator.trace import read_trace
 
-    return read_trace(trace) if trace else make_workload(count, gpus, load, seed)
+    return read_trace(trace, output.note) if trace else make_workload(count, gpus, load, seed)
 
 
 def _history(local: bool) -> "list[TraceJob]":
