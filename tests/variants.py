@@ -40,6 +40,11 @@ _SMI_GPU = (
 )
 
 
+def short_silences(plan):
+    """For tests that wait until a silent node is given up."""
+    plan.scheduler_config["silence_timeout"] = "8s"
+
+
 def fair(plan):
     """The Fair Scheduler. Its queue `limited` may hold 2 GPUs, and run one application."""
     del plan.files["capacity-scheduler.xml"]

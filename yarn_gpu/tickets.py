@@ -13,9 +13,10 @@ from yarn_gpu.rpc.server import KeyPair
 
 MASTER_FILE = "master.json"
 WORKER_FILE = "worker.json"
-# What a master tells a container through its environment. Neither is secret.
+# What a master tells a container through its environment. None is secret.
 MASTER_ADDRESS_VARIABLE = "YARN_GPU_MASTER_ADDRESS"
 WORKER_VARIABLE = "YARN_GPU_WORKER"
+SILENCE_VARIABLE = "YARN_GPU_SILENCE_S"
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from yarn_gpu_scheduler.core.jobs import EndReason, Job, Outcome, State
 from yarn_gpu_scheduler.core.resources import NOTHING, Resources
 from yarn_gpu_scheduler.early_masters import EarlyMasters
 from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.silences import Silences
+from yarn_gpu_scheduler.silences import Silences, allowed_silence_s
 from yarn_gpu_scheduler.storage_watch import StorageWatch
 from yarn_gpu_scheduler.stores import folder_of
 
@@ -56,7 +56,6 @@ class Applications:
         self._write_folder = write_folder
         self._storage = storage
         self.early = EarlyMasters(service, backend, self._describe, self._kill)
-        # Not by the wall clock, which jumps when a laptop wakes.
         self._silences = Silences()
         self._cut_off = False
         self._explained = 0
@@ -77,12 +76,13 @@ class Applications:
     async def keep_time(self) -> None:
         while True:
             masters = [
-                (ev.AllocationId(job.id, allocation.number), allocation.claim_s is not None)
+                (ev.AllocationId(job.id, allocation.number), allowed_silence_s(allocation))
                 async for job, allocation in _in_turns(self._service.core.placed())
                 if allocation.outcome is None
             ]
             for event in self._silences.check(masters, time.monotonic(), cut_off=self._cut_off):
                 self._service.handle(event)
+            self._service.follow_wall_clock()
             self._service.handle(ev.TimePassed())
             await asyncio.sleep(_POLL_S / 4 * pace.heartbeat_s(len(masters)))
 
@@ -133,7 +133,7 @@ class Applications:
 
     async def _look_at_nodes(self) -> None:
         """What early masters use is shown as free, since they give way to any job that wants it."""
-        asked_s, use = time.time(), self.early.use()
+        asked_s, use = self._service.clock.now_s(), self.early.use()
         nodes = [
             replace(node, used=node.used.minus(use[node.name])) if node.name in use else node
             for node in await in_thread(self._backend.nodes)
@@ -163,7 +163,7 @@ class Applications:
         elif (
             job.state == State.STARTING
             and len(allocation.granted_s) < job.workers
-            and time.time() - allocation.start_s > _SLOW_START_S
+            and self._service.clock.now_s() - allocation.start_s > _SLOW_START_S
         ):
             slow.append(name)
 
@@ -250,7 +250,10 @@ class Applications:
                 ending = await in_thread(self._backend.ending, application_id)
             missing = self._silences.is_missing(name, time.monotonic())
             if unwanted or missing or ending.master_exited:
-                self._service.handle(ev.ApplicationGone(name, *ending))
+                gone = ev.ApplicationGone(name, ending.diagnostics, ending.master_exited)
+                self._service.handle(gone)
+                if ending.workers_killed:
+                    self._service.handle(ev.WorkersGone(name, tuple(range(len(live[1].nodes)))))
 
     async def _read_outcome(self, name: ev.AllocationId) -> None:
         """A master that ended while we were not listening left its outcome in the job folder."""

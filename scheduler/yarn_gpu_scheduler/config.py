@@ -6,10 +6,11 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from yarn_gpu import yamlfile
+from yarn_gpu import leases, yamlfile
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.rpc.endpoint import stays_on_this_machine
 from yarn_gpu.spec.checks import check_label
+from yarn_gpu.units import format_duration
 from yarn_gpu.yamlfile import BadKeyError, Seconds, SizeMib
 from yarn_gpu_scheduler.access.config import Access
 from yarn_gpu_scheduler.backends.yarn.config import Yarn
@@ -97,6 +98,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     policy: Literal["gpu-fifo", "fifo", "fair"] = "gpu-fifo"
     start_timeout_s: Seconds = 120
     max_grace_s: Seconds = 120
+    silence_timeout_s: Seconds = leases.DEFAULT_SILENCE_S
     # The most that one worker stores of its working folder.
     max_kept_size_mib: SizeMib = 100 << 10
     max_kept_files: int = 1_000_000
@@ -117,6 +119,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
             raise BadKeyError("job_root", "is required on YARN. Try hdfs:///user/NAME/yarn-gpu.")
         if self.local and self.local.gpus and not self.simulated_gpus:
             raise BadKeyError("local", "has simulated GPUs, so set `simulated_gpus: true`.")
+        least_s, most_s = leases.LEAST_SILENCE_S, leases.MOST_SILENCE_S
+        if not least_s <= self.silence_timeout_s <= most_s:
+            limits = f"{format_duration(least_s)} and {format_duration(most_s)}"
+            raise BadKeyError("silence_timeout", f"must be between {limits}.")
         if self.max_kept_files < 1:
             raise BadKeyError("max_kept_files", "must be at least 1.")
         if not self.queues:

@@ -259,7 +259,7 @@ class EarlyMasters:
 
     def _a_start_is_stuck(self) -> bool:
         """Early masters could be the cause, through any of YARN's limits."""
-        since_s = time.time() - self._core.settings.start_timeout_s / 4
+        since_s = self._service.clock.now_s() - self._core.settings.start_timeout_s / 4
         return any(each.delay or each.start_s < since_s for _, each in self._unsupplied())
 
 

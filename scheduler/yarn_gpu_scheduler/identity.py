@@ -57,6 +57,16 @@ class Identity(msgspec.Struct, kw_only=True):
             return AllocationId.parse(name)
         return None
 
+    def worker_token(self, allocation: AllocationId) -> str:
+        """It is good only for returning a lease."""
+        return f"{allocation}.{self._sign(f'worker {allocation}')}"
+
+    def allocation_of_worker(self, token: str) -> AllocationId | None:
+        name, _, signature = token.rpartition(".")
+        if hmac.compare_digest(signature.encode(), self._sign(f"worker {name}").encode()):
+            return AllocationId.parse(name)
+        return None
+
     def _sign(self, subject: str) -> str:
         return hmac.digest(self.secret.encode(), subject.encode(), "sha256").hex()
 

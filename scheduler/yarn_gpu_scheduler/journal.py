@@ -27,6 +27,19 @@ class PrunedFolder(NamedTuple):
     url: str
 
 
+class ClockSpan(NamedTuple):
+    """How the scheduler's time relates to the host's clocks, from `since_s` to the next span."""
+
+    since_s: float
+    # The wall clock less the scheduler's time.
+    skew_s: float
+    boot: str
+    # The scheduler's time less the monotonic clock of that boot.
+    offset_s: float
+    # How much of the time just before the span rests on the wall clock alone.
+    unproven_s: float
+
+
 class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -106,6 +119,16 @@ class Journal:
 
     def drains(self) -> dict[str, str]:
         return dict(self._rows("SELECT node, reason FROM drains"))
+
+    def clock_spans(self) -> list[ClockSpan]:
+        return [ClockSpan(*row) for row in self._rows("SELECT * FROM clock ORDER BY rowid")]
+
+    def add_clock_span(self, span: ClockSpan) -> None:
+        self._db.execute("INSERT INTO clock VALUES (?, ?, ?, ?, ?)", span)
+
+    def last_event_s(self) -> float:
+        rows = self._rows("SELECT time FROM history ORDER BY rowid DESC LIMIT 1")
+        return float(rows[0][0]) if rows else 0
 
     def last_number(self) -> int:
         """The highest that was ever given out, as far as is known."""

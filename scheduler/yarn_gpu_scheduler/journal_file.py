@@ -13,7 +13,7 @@ from yarn_gpu.errors import YarnGpuError
 # A release that adds a field to the jobs' records raises this, so that the release before it
 # refuses the journal instead of dropping that field.
 FORMAT = 4
-# The format of the first release. Format 4 has the same tables, and more fields in its records.
+# The format of the first release. Format 4 has more fields in its records, and one more table.
 _OLDEST_FORMAT = 3
 
 _TABLES = """
@@ -61,6 +61,15 @@ _TABLES = """
     CREATE TABLE pruned_folders (job_id TEXT PRIMARY KEY, owner TEXT NOT NULL, url TEXT NOT NULL);
     CREATE TABLE marks (name TEXT PRIMARY KEY, value INTEGER NOT NULL)
 """
+_CLOCK_TABLE = """
+    CREATE TABLE IF NOT EXISTS clock (
+        since_s REAL NOT NULL,
+        skew_s REAL NOT NULL,
+        boot TEXT NOT NULL,
+        offset_s REAL NOT NULL,
+        unproven_s REAL NOT NULL
+    )
+"""
 _RESTORE_ADVICE = (
     "Bring back a backup with `yarn-gpu restore`, which keeps the present files, or name an "
     "empty state_dir to start with no jobs."
@@ -93,6 +102,7 @@ def upgrade(db: sqlite3.Connection, check_records: Callable[[], None]) -> None:
             if found == 0:
                 for statement in _TABLES.split(";"):
                     db.execute(statement)
+            db.execute(_CLOCK_TABLE)
             check_records()
             db.execute(f"PRAGMA user_version = {FORMAT}")
 

@@ -7,7 +7,6 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from yarn_gpu.errors import YarnGpuError
@@ -143,7 +142,9 @@ class Origins:
                 f"It could not get the checkpoint that `--from` named. {str(error).rstrip('.')}. "
                 f"To try again, run `yarn-gpu resume {job_id}`."
             )
-            aftermath.finish(job, State.FAILED, EndReason.CHECKPOINT_FAILED, message, time.time())
+            aftermath.finish(
+                job, State.FAILED, EndReason.CHECKPOINT_FAILED, message, self._service.clock.now_s()
+            )
             self._service.handle(ev.JobCaughtUp(job))
 
     def _explain_outage(self, job_id: str, error: OutageError) -> None:

@@ -1,5 +1,6 @@
 """What a master says, as the core's events; and what the core wants, as a master's order. Pure."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,7 +21,9 @@ def events_of_report(
     if (live := core.live(name)) and len(live[1].granted_s) < live[0].workers:
         yield ev.WorkersGranted(name, tuple(report.granted))
     if report.HasField("outcome"):
-        yield from events_of_outcome(name, report.outcome)
+        attempt = live[0].attempt if live else None
+        late = bool(attempt and attempt.unproven_s)
+        yield from events_of_outcome(name, report.outcome, late=late)
         return
     if (live := core.live(name)) and live[0].restored and report.attempt > len(live[0].attempts):
         gpus = tuple(use.uuid[:255] for use in report.gpu_use)
@@ -51,7 +54,10 @@ def events_of_outcome(
         yield from _training(name, outcome.earlier)
     yield from _training(name, outcome)
     ended = _timed(outcome) if late else wire.outcome_from_proto(outcome)
-    yield ev.AllocationEnded(name, ended, earlier)
+    unconfirmed, left_s = tuple(outcome.unconfirmed_workers), math.inf
+    if unconfirmed:
+        left_s = max(0, outcome.lease_left.seconds + outcome.lease_left.nanos / 1e9)
+    yield ev.AllocationEnded(name, ended, earlier, unconfirmed, left_s)
 
 
 def _training(name: ev.AllocationId, outcome: gang_pb2.Outcome) -> Iterator[ev.Event]:

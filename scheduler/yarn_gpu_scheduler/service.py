@@ -4,13 +4,13 @@ import contextlib
 import logging
 import os
 import sqlite3
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.job_pb2 import GpuUse
+from yarn_gpu_scheduler.clock import Clock
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.jobs import Job
 from yarn_gpu_scheduler.core.scheduler import Scheduler
@@ -27,6 +27,7 @@ class Service:
     def __init__(self, core: Scheduler, journal: Journal) -> None:
         self.core = core
         self.journal = journal
+        self.clock = Clock(journal)
         # Each hears every instruction, once it is durable.
         self.listeners: list[Callable[[ev.Instruction], None]] = []
         # Each hears of a changed job before that. It may only keep an index in memory.
@@ -38,10 +39,19 @@ class Service:
         self._together = False
         self._transaction: contextlib.ExitStack | None = None
         self._untold: list[ev.Instruction] = []
+        if self.clock.unproven_s:
+            self.handle(ev.DowntimeEstimated(self.clock.unproven_s))
+        self.follow_wall_clock()
+
+    def follow_wall_clock(self) -> None:
+        try:
+            self.clock.follow_wall_clock()
+        except sqlite3.Error as error:
+            _stop(error)
 
     def handle(self, event: ev.Event, also_write: Callable[[], None] | None = None) -> None:
         """`also_write` shares the transaction that records the event's results."""
-        now_s = time.time()
+        now_s = self.clock.now_s()
         try:
             instructions = self.core.handle(event, now_s)
             saved = [order.job for order in instructions if isinstance(order, ev.SaveJob)]

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import secrets
-import time
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -121,7 +120,7 @@ class Submissions:
         is_queued = functools.partial(self._service.journal.job, made.jobs[0].id)
         async with copied(self._checkpoints, origin, made.tasks, is_queued):
             for job in made.jobs:
-                job.submit_s = time.time()
+                job.submit_s = self._service.clock.now_s()
             return queue(made)
 
     def _make(
@@ -140,7 +139,7 @@ class Submissions:
             from_checkpoint=request.from_checkpoint,
             node_env=without_devices(request.local_env) if self._config.backend == "local" else {},
         )
-        blank = Job(ids[0], number, owner, 0, NOTHING, time.time())
+        blank = Job(ids[0], number, owner, 0, NOTHING, self._service.clock.now_s())
         blank.devices = allowed_devices(request.local_env, self._service.core)
         job = self._apply(blank, task, spec, request, request.secrets)
         made = sweeps.expand(whole, job, task, ids)
@@ -173,7 +172,7 @@ class Submissions:
         owner = caller.name
         whole, spec = await self._admit(SubmitJobRequest(spec=message), caller)
         spec = self._pipelines.pinned(spec, caller)
-        blank = Job("new", self._last_number + 1, owner, 0, NOTHING, time.time())
+        blank = Job("new", self._last_number + 1, owner, 0, NOTHING, self._service.clock.now_s())
         self._admission.check_room(owner, blank.id, whole.sweep.size if whole.sweep else 1)
         task = Task(job_id=blank.id, owner=owner, folder=f"{self._job_root}/{blank.id}")
         job = self._apply(blank, task, spec, SubmitJobRequest(), dict.fromkeys(spec.secrets, ""))

@@ -11,6 +11,7 @@ from yarn_gpu.metrics.limits import MAX_METRICS
 from yarn_gpu.v1 import checkpoint_pb2, gang_pb2
 from yarn_gpu.v1 import job_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler.clock import Clock
 from yarn_gpu_scheduler.core import timing
 from yarn_gpu_scheduler.core.jobs import (
     Attempt,
@@ -36,7 +37,8 @@ _MAX_WARNINGS = 5
 _LATEST_S = 10**10
 
 
-def job_to_proto(job: Job, task: Task, now_s: float) -> pb.Job:
+def job_to_proto(job: Job, task: Task, clock: Clock) -> pb.Job:
+    now_s = clock.now_s()
     message = pb.Job(
         id=job.id,
         owner=job.owner,
@@ -49,9 +51,9 @@ def job_to_proto(job: Job, task: Task, now_s: float) -> pb.Job:
         worker_resources=task.worker_resources,
         ranks_per_worker=task.ranks_per_worker,
         folder=task.folder,
-        submit_time=timestamp(job.submit_s),
-        end_time=timestamp(job.end_s),
-        attempts=map(_attempt_to_proto, job.attempts),
+        submit_time=_wall_time(clock, job.submit_s),
+        end_time=_wall_time(clock, job.end_s),
+        attempts=(_attempt_to_proto(attempt, clock) for attempt in job.attempts),
         checkpoint=checkpoint_to_proto(job.checkpoint) if job.checkpoint else None,
         unsaved=duration(timing.unsaved_s(job, now_s)) if job.attempt else None,
         save_time=duration(job.save_s) if job.save_s else None,
@@ -75,24 +77,26 @@ def job_to_proto(job: Job, task: Task, now_s: float) -> pb.Job:
             number=allocation.number,
             application_id=allocation.application_id,
             nodes=allocation.nodes,
-            start_time=timestamp(allocation.start_s),
-            end_time=timestamp(allocation.end_s),
+            start_time=_wall_time(clock, allocation.start_s),
+            end_time=_wall_time(clock, allocation.end_s),
             end_reason=reason_to_proto(outcome.reason if outcome else None),
             message=outcome.message if outcome else allocation.delay,
         )
     return message
 
 
-def _attempt_to_proto(attempt: Attempt) -> pb.Attempt:
+def _attempt_to_proto(attempt: Attempt, clock: Clock) -> pb.Attempt:
+    until_s = clock.now_s() if attempt.end_s is None else attempt.end_s
     outcome = attempt.outcome
     message = pb.Attempt(
         number=attempt.number,
         allocation=attempt.allocation,
         workers=workers_to_proto(attempt),
-        start_time=timestamp(attempt.start_s),
-        end_time=timestamp(attempt.end_s),
+        start_time=_wall_time(clock, attempt.start_s),
+        end_time=_wall_time(clock, attempt.end_s),
         end_reason=reason_to_proto(outcome.reason if outcome else None),
         message=outcome.message if outcome else "",
+        run_time=duration(until_s - attempt.start_s),
         resumed_from=attempt.resumed_from,
         saved=attempt.saved,
         warnings=attempt.warnings,
@@ -135,6 +139,10 @@ def _metrics_to_proto(metrics: Mapping[str, float | None]) -> dict[str, float]:
 
 def reason_to_proto(reason: EndReason | None) -> pb.EndReason.ValueType:
     return pb.EndReason.Value(f"END_REASON_{reason or 'UNSPECIFIED'}")
+
+
+def _wall_time(clock: Clock, at_s: float | None) -> Timestamp | None:
+    return None if at_s is None else timestamp(clock.to_wall_s(at_s))
 
 
 def timestamp(seconds: float | None) -> Timestamp | None:

@@ -135,5 +135,5 @@ def test_a_master_cannot_outstay_the_time_limit():
     rig = Rig()
     job = rig.run(1, time_limit_s=100)
     rig.wait(101)
-    assert ev.KillApplication(rig.name(job)) in rig.wait(60)
+    assert ev.KillApplication(rig.name(job)) in rig.wait(90)
     assert job.reason == "TIME_LIMIT"

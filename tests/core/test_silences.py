@@ -7,7 +7,7 @@ NAME = AllocationId("1-job", 1)
 def watched(seconds, cut_off=(), last_word_s=0):
     silences = Silences()
     for now_s in range(-60, seconds + 1):
-        silences.check([(NAME, True)], now_s, cut_off=now_s in cut_off)
+        silences.check([(NAME, 20)], now_s, cut_off=now_s in cut_off)
         if now_s <= last_word_s:
             silences.heard_from(NAME, now_s)
     return silences

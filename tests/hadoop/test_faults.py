@@ -42,7 +42,7 @@ def test_a_job_whose_node_loses_power_goes_on_elsewhere_and_spends_no_retry(yarn
     job = counter(yarn, {"step_s": 0.1}, EVERY_SECOND, resources={"gpus": 4})
     node = until_saved_again(yarn, job)["attempts"][0]["workers"][0]["node"]
     yarn.kill(node, containers=True)
-    yarn.until(job, lambda status: len(status["attempts"]) == 2, 180)
+    yarn.until(job, lambda status: len(status["attempts"]) == 2, 300)
     until_stepping(yarn, job, attempt=2)
     lost, running = yarn.status(job)["attempts"]
     # YARN may have put the master on the same node.

@@ -23,7 +23,9 @@ DOCKER_BRIDGE = """
 
 @pytest.fixture(scope="module")
 def _machines():
-    with Machines.started(hadoop="3.5.0", variants=[variants.labels]) as cluster:
+    with Machines.started(
+        hadoop="3.5.0", variants=[variants.labels, variants.short_silences]
+    ) as cluster:
         variants.label_last_node(cluster)
         yield cluster
 

@@ -12,6 +12,7 @@ from past import DAY, service_on
 from sandbox_harness import Sandbox
 
 from yarn_gpu.cli.plain import to_plain
+from yarn_gpu_scheduler.clock import Clock
 from yarn_gpu_scheduler.journal import Journal
 from yarn_gpu_scheduler.operations import pruning
 from yarn_gpu_scheduler.operations.config import Retention
@@ -57,7 +58,7 @@ def test_a_lost_state_folder_is_restored_and_old_jobs_are_pruned(tmp_path):
         with (
             contextlib.closing(Journal(yarn.state_dir / "journal.db")) as journal,
             mock.patch.dict("os.environ", yarn.hadoop_env),
-            mock.patch.object(pruning.time, "time", return_value=time.time() + 2 * DAY),
+            mock.patch.object(Clock, "surely_ago_s", return_value=time.time() + DAY),
         ):
             asyncio.run(pruning.Pruning(Retention(jobs_s=DAY), service_on(journal), dict).prune())
         listing = yarn.hdfs("-ls", "/yarn-gpu")

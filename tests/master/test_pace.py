@@ -13,7 +13,7 @@ from yarn_gpu_scheduler import pace
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.silences import Silences
 
-MASTERS = [(ev.AllocationId(str(number), 1), True) for number in range(2000)]
+MASTERS = [(ev.AllocationId(str(number), 1), 20) for number in range(2000)]
 FIRST = MASTERS[0][0]
 
 
@@ -65,7 +65,7 @@ def test_a_slow_heartbeat_is_not_quiet_and_silence_is_found_as_soon():
             if isinstance(event, ev.MasterFellSilent):
                 found.setdefault(event.allocation, now_s)
         assert not silences.is_quiet(MASTERS[1][0], now_s + 1.9)
-    assert found == {FIRST: 60 + leases.MASTER_SILENCE_S}
+    assert found == {FIRST: 60 + 20}
 
 
 def test_a_master_is_given_time_to_hear_of_a_quicker_pace():

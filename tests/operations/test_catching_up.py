@@ -102,6 +102,13 @@ def test_a_master_that_vanished_is_fenced_and_its_leases_are_waited_out(restored
     assert (job.allocation.number, len(job.attempts), job.retries_spent) == (3, 2, 0)
 
 
+def test_the_leases_of_a_vanished_master_are_those_that_its_claim_names(restored):
+    rig = restored()
+    rig.ran(2)
+    rig.folder.records.claim(2, silence_s=141)
+    assert "waits 3m," in rig.check().message
+
+
 def test_nothing_starts_while_the_cluster_or_the_folder_cannot_be_asked(restored, tmp_path):
     def unreachable():
         raise YarnGpuError("no ResourceManager")

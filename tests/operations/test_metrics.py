@@ -43,6 +43,7 @@ class Rig:
     def __init__(self, journal, monkeypatch):
         self.now_s = 1e9
         monkeypatch.setattr(time, "time", lambda: self.now_s)
+        monkeypatch.setattr(time, "monotonic", lambda: self.now_s)
         self.service = service_on(journal)
         self.service.change_queues({"default": QueueLimits(guaranteed_gpus=2)})
         self.metrics = Metrics(

@@ -59,13 +59,14 @@ class _Journal(Journal):
 
 class Scheduler:
     # As the API server's, for the dashboard.
-    direct = None
+    direct = tokens = None
 
     def __init__(self, world, config, token_lifetime_s):
         self.world, self._config = world, config
         self._settings = Settings(
             start_timeout_s=config.start_timeout_s,
             max_grace_s=config.max_grace_s,
+            silence_s=config.silence_timeout_s,
             token_lifetime_s=token_lifetime_s,
             early_masters=config.yarn.early_masters,
             handover_s=HANDOVER_S,

@@ -21,6 +21,7 @@ class Shims:
         self._end_s = 0
         self._killing, self._idle = asyncio.Event(), asyncio.Event()
         self._signalled = False
+        self.killed = asyncio.Event()
 
     async def listen(self):
         pass
@@ -98,6 +99,7 @@ class Shims:
             self.before_killing()
             self._signal(signal.SIGKILL)
             await idle
+        self.killed.set()
         idle.cancel()
         killing.cancel()
 

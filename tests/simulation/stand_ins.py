@@ -32,6 +32,7 @@ from yarn_gpu.worker.files import folders, job_files, keeper, watcher
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.processes import OpenFile
 from yarn_gpu_scheduler import certificates, serve, service
+from yarn_gpu_scheduler.clock import boot_id
 
 
 class Nothing:
@@ -94,6 +95,8 @@ def _everywhere(world):
         server.new_server: lambda gate, *_, **__: Server(network, gate),
         server.listen: network.listen,
         certificates.new_key_pair: lambda: scheduler.KEYS,
+        # Each process has a monotonic clock of its own here, as after a reboot.
+        boot_id: lambda: str(clock.processes.index(clock.process)),
         nodes.this_node: lambda: clock.process.host,
     }
 

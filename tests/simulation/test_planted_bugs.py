@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from simulation.world import BrokenPromiseError, simulate
+from yarn_gpu import leases
 from yarn_gpu.master.gang import Gang
 from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.downloads import Layout
@@ -38,7 +39,7 @@ def gpus_that_are_given_out_are_not_noted(patch):
 
 
 def gpus_come_free_before_the_leases_end(patch):
-    patch(lifecycle, "_RANKS_GONE_S", 3)
+    patch(leases, "ranks_gone_s", lambda _: 3)
     return ["master_killed"]
 
 

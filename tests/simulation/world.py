@@ -22,7 +22,7 @@ from simulation.yarn import Node, Yarn
 from yarn_gpu.master.early import await_allocation
 from yarn_gpu.master.master import run_master
 from yarn_gpu.rpc.endpoint import Endpoint
-from yarn_gpu.tickets import MASTER_ADDRESS_VARIABLE
+from yarn_gpu.tickets import MASTER_ADDRESS_VARIABLE, SILENCE_VARIABLE
 from yarn_gpu.worker.worker import Worker
 from yarn_gpu_scheduler.access.config import Access
 from yarn_gpu_scheduler.backends.yarn.config import Yarn as YarnConfig
@@ -98,6 +98,7 @@ class World:
             policy=rng.choice(("gpu-fifo", "gpu-fifo", "fifo", "fair")),
             start_timeout_s=rng.choice((20, 60)),
             max_grace_s=rng.choice((25, 120)),
+            silence_timeout_s=8,
             queues=rng.choice(_QUEUES),
             yarn=YarnConfig(early_masters=rng.choice((0, 1, 4, 4, 4))),
         )
@@ -181,7 +182,8 @@ class World:
                 self.note(f"{process.name} got no gang: {error.code()} {error.details()}")
         else:
             master = Endpoint(container.env[MASTER_ADDRESS_VARIABLE], ticket.worker_token)
-            await Worker(container.worker, master, Path(process.folder, "scratch")).run()
+            silence_s = float(container.env[SILENCE_VARIABLE])
+            await Worker(container.worker, master, Path(process.folder, "scratch"), silence_s).run()
         self.note(f"{process.name} exits")
         process.kill()
 

@@ -66,6 +66,6 @@ def test_it_gives_up_on_a_master_that_never_writes(server, monkeypatch):
 
 def test_it_gives_up_on_a_master_out_of_reach(server, monkeypatch):
     server.stop(0).wait()
-    monkeypatch.setattr(leases, "WORKER_LEASE_S", 0.2)
+    monkeypatch.setattr("yarn_gpu.worker.late_env._CALL_S", 0.2)
     with pytest.raises(SystemExit, match="Check that this node can reach"):
         asyncio.run(late_env())

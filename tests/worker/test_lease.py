@@ -12,11 +12,11 @@ from yarn_gpu.worker.worker import Worker
 
 def test_it_obeys_no_old_order_and_blames_no_rank(tmp_path, monkeypatch):
     async def wake():
-        worker = Worker(0, Endpoint(f"unix:{tmp_path}/master", "token"), tmp_path)
+        worker = Worker(0, Endpoint(f"unix:{tmp_path}/master", "token"), tmp_path, 45)
         worker._round.report.faults.add(message="Rank 0 was killed by SIGKILL.")
         asked = worker._current_report()
         assert asked.report.faults
-        later_s = time.monotonic() + leases.WORKER_LEASE_S + 1
+        later_s = time.monotonic() + leases.worker_lease_s(45) + 1
         with monkeypatch.context() as patch:
             patch.setattr(time, "monotonic", lambda: later_s)
             order = {"start": {"attempt": 1}}

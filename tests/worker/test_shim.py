@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 from harness import until
 
@@ -20,7 +21,7 @@ def running(tmp_path, command, lease_s, orders=b""):
         with subprocess.Popen([sys.executable, "-I", shim.__file__, path, shim.OWN]) as process:
             worker, _ = listener.accept()
             what = {"argv": ["sh", "-c", command], "env": {}, "cwd": str(tmp_path)}
-            line = json.dumps({**what, "is_rank": True, "lease_s": lease_s})
+            line = json.dumps({**what, "is_rank": True, "lease_end_s": time.monotonic() + lease_s})
             with worker:
                 worker.sendall(line.encode() + b"\n" + orders)
                 yield process, worker
@@ -39,13 +40,13 @@ def test_a_worker_that_reads_late_and_keeps_renewing_the_lease_misses_nothing(tm
     with running(tmp_path, "echo last; exit 7", 60) as (process, worker):
         frames = last_frames(worker)
         # More than the socket holds, so this ends only if the shim still listens.
-        worker.sendall(shim.lease(60) * (1 << 20))
+        worker.sendall(shim.lease(time.monotonic() + 60) * (1 << 17))
     assert (frames[shim.STDOUT], frames[shim.EXIT], process.returncode) == (b"last\n", b"7", 7)
 
 
 def test_a_flood_that_the_worker_does_not_read_costs_no_rank_its_lease(tmp_path):
     command = "yes & sleep 1; touch outlived; wait"
-    with running(tmp_path, command, 0.3, shim.lease(120)) as (process, worker):
+    with running(tmp_path, command, 0.3, shim.lease(time.monotonic() + 120)) as (process, worker):
         until(lambda: (tmp_path / "outlived").exists() or process.poll() is not None)
         worker.sendall(bytes([signal.SIGTERM]))
         assert int(last_frames(worker)[shim.EXIT]) == -signal.SIGTERM

@@ -43,7 +43,10 @@ def _waiting(subject: str, why: ExplainJobResponse) -> list[str]:
 def _estimate(why: ExplainJobResponse) -> str:
     if not why.HasField("start_time"):
         return f"Estimated start: unknown. {why.no_estimate}".rstrip()
-    left_s = round(why.start_time.seconds - time.time())
+    # An older scheduler sends only the time.
+    left_s = why.start_in.seconds
+    if not why.HasField("start_in"):
+        left_s = round(why.start_time.seconds - time.time())
     if left_s <= 0:
         return f"Estimated start: now{_on(why)}."
     # Seconds would claim more than an estimate knows.

@@ -156,8 +156,9 @@ def resources(resources: Resources) -> str:
 
 
 def _run_time_s(attempt: Attempt) -> int:
-    if not attempt.HasField("start_time"):
-        return 0
+    if attempt.HasField("run_time") or not attempt.HasField("start_time"):
+        return round(attempt.run_time.ToMilliseconds() / 1000)
+    # An older scheduler sends only the two times.
     end_ms = attempt.end_time.ToMilliseconds() or time.time() * 1000
     return max(0, round((end_ms - attempt.start_time.ToMilliseconds()) / 1000))
 

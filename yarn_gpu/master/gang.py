@@ -7,6 +7,7 @@ from google.protobuf.duration_pb2 import Duration
 from yarn_gpu import leases
 from yarn_gpu.master import events as ev
 from yarn_gpu.master import outputs
+from yarn_gpu.master.gang_clock import GangClock
 from yarn_gpu.master.members import (
     Member,
     ambiguous_addresses,
@@ -14,6 +15,7 @@ from yarn_gpu.master.members import (
     has_downloads,
     is_downloading,
     news_in,
+    note_leases,
     rendezvous,
     start_timed_out,
     unreachable_advice,
@@ -70,6 +72,9 @@ class Gang:
         self._runtime = claim.task.spec.runtime
         self._download_end_s = now_s + _DOWNLOAD_S * has_downloads(self._runtime)
         self._lease_end_s = now_s + leases.MASTER_LEASE_S
+        self._silence_s = claim.task.silence_s or leases.LEAST_SILENCE_S
+        self._clock = GangClock(now_s)
+        # These two and the lease are by the real clock. All other times are by the working clock.
         self._start_s = now_s
         self._stop_at_s = math.inf
         self._stop = job.END_REASON_UNSPECIFIED
@@ -89,7 +94,8 @@ class Gang:
         self._start_deadline_s = max(self._start_deadline_s, self._now_s + _LEAST_RESTART_S)
         self.damaged = before.damaged
         for member, old in zip(self._members, before._members, strict=True):
-            member.granted, member.heard_s = True, old.heard_s
+            member.granted, member.lease_end_s = True, old.lease_end_s
+            member.heard_s = self._clock.listening_s
             member.sent_s, member.lease_from_s = old.sent_s, old.lease_from_s
 
     @property
@@ -118,7 +124,8 @@ class Gang:
     def handle(self, event: ev.Event, now_s: float) -> list[ev.Instruction]:
         if self.report.HasField("outcome"):
             return []
-        self._now_s = now_s
+        self._clock.advance(now_s)
+        self._now_s = now_s = self._clock.working_s
         match event:
             case ev.ContainerGranted():
                 self._members[event.worker].granted = True
@@ -129,9 +136,7 @@ class Gang:
                 if event.sent_s < member.sent_s:
                     # From a stream that has been replaced.
                     return []
-                member.heard_s, member.sent_s = now_s, event.sent_s
-                if now_s < self._lease_end_s:
-                    member.lease_from_s = event.sent_s
+                self._heard_from(member, event.sent_s)
                 stale = (
                     event.report.round != self._round or event.report.phase < member.report.phase
                 )
@@ -155,6 +160,12 @@ class Gang:
             case ev.TimePassed():
                 self._check_deadlines()
         return self._instructions()
+
+    def _heard_from(self, member: Member, sent_s: float) -> None:
+        member.heard_s, member.sent_s = self._clock.listening_s, sent_s
+        member.lease_end_s = self._clock.real_s + leases.worker_lease_s(self._silence_s)
+        if self._clock.real_s < self._lease_end_s:
+            member.lease_from_s = sent_s
 
     def _container_exited(self, member: Member, event: ev.ContainerExited) -> None:
         expected, member.exited = member.gone, event.confirmed
@@ -202,7 +213,7 @@ class Gang:
             self._end_with(outcome)
         elif self._echo is None or fault.HasField("failure") > self._echo[1].HasField("failure"):
             # A rank's own words say more than its launcher's.
-            self._echo = (self._now_s, outcome)
+            self._echo = (self._clock.listening_s, outcome)
 
     @property
     def _restore(self) -> Checkpoint:
@@ -224,12 +235,13 @@ class Gang:
             order = AllocationOrder() if sliced else AllocationOrder(stop=order.stop)
         self.order = order
         if order.attempt and not self._started and not self._cause and not order.stop:
-            self._attempt, self._start_s, self._first_order = order.attempt, self._now_s, order
+            self._attempt, self._first_order = order.attempt, order
+            self._start_s = self._clock.real_s
             self._ambiguous = ambiguous_addresses(self._members)
             self._saves.start(self._restore, self._now_s)
             self.resumption.start(self._checkpoints or (), self._saves.training)
             if order.run_for_reason:
-                self._stop_at_s = self._now_s + _seconds(order.run_for)
+                self._stop_at_s = self._start_s + _seconds(order.run_for)
         self._saves.request(order.save_request)
         if order.stop:
             self._begin_stop(order.stop)
@@ -244,13 +256,14 @@ class Gang:
         self._grace_end_s = min(self._grace_end_s, self._now_s + _seconds(self.order.grace))
 
     def _check_deadlines(self) -> None:
-        now_s = self._now_s
+        now_s, clock = self._now_s, self._clock
         for member in self._members:
             if member.heard_s is not None and not member.exited:
-                member.silent = now_s - member.heard_s >= leases.WORKER_SILENCE_S
+                member.silent = clock.listening_s - member.heard_s >= self._silence_s
             if member.silent:
-                silence = format_duration(leases.WORKER_SILENCE_S)
+                silence = format_duration(self._silence_s)
                 self._lose(member, f"{member.name} was silent for {silence}.")
+        clock.look_at(self._members)
         if self._echo:
             since_s, outcome = self._echo
             # A worker that has said nothing since the echo may be its cause.
@@ -260,13 +273,13 @@ class Gang:
             publishing = self._saves.publishing is not None
             if stall := self._stalls.check(self._members, now_s, publishing=publishing):
                 self._end_with(stall)
-        if now_s >= self._stop_at_s and not self._stop:
+        if clock.real_s >= self._stop_at_s and not self._stop:
             self._begin_stop(self.order.run_for_reason)
         if now_s >= self._grace_end_s and self.order.HasField("grace") and not self._kill:
             self._grace_ran_out()
         if now_s >= self._exit_deadline_s:
             self._end_stop()
-        if now_s >= self._lease_end_s:
+        if clock.real_s >= self._lease_end_s + leases.master_patience_s(self._silence_s):
             message = "Its master could reach neither the scheduler nor the job folder."
             self._failed = True
             self._end(job.END_REASON_MASTER_LOST, message)
@@ -388,8 +401,10 @@ class Gang:
         training = self._saves.training if self._started else None
         outcome = Outcome(training=training, attempt=self._attempt, earlier=self._earlier)
         outcome.MergeFrom(cause)
-        outcome.run_time.FromMilliseconds(round((self._now_s - self._start_s) * 1000))
+        outcome.run_time.FromMilliseconds(round((self._clock.real_s - self._start_s) * 1000))
         outcome.exits_confirmed = not self._started or all(m.gone for m in self._members)
+        if not outcome.exits_confirmed:
+            note_leases(outcome, self._members, self._clock.real_s)
         if cause.reason == job.END_REASON_COMPLETED and (error := self._saves.final_error()):
             outcome.reason = why_unsaved(self._saves, self._members, self._failed)
             outcome.message = f"Every rank exited with code 0. {error}"

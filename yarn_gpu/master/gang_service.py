@@ -9,7 +9,7 @@ import grpc
 from yarn_gpu.rpc.relay import relay
 from yarn_gpu.rpc.sync import Outbox, converse
 from yarn_gpu.v1 import worker_pb2 as wire
-from yarn_gpu.v1.gang_pb2 import Errand, OutputRequest, SessionOutput, Task
+from yarn_gpu.v1.gang_pb2 import Errand, OutputRequest, SessionOutput
 from yarn_gpu.v1.worker_pb2_grpc import GangServiceServicer
 
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -18,12 +18,12 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 class GangService(GangServiceServicer):
     def __init__(
         self,
-        task: Task,
+        task: wire.GetTaskResponse,
         response_for: Callable[[int], wire.SyncWorkerResponse],
         receive: Callable[[wire.SyncWorkerRequest], None],
         dial_session: Callable[[], Any],
     ) -> None:
-        self._task = task
+        self._task_response, self._task = task, task.task
         self._dial_session = dial_session
         self._response_for = response_for
         self._receive = receive
@@ -50,7 +50,7 @@ class GangService(GangServiceServicer):
         await relay(context, request_iterator, self._dial_session())
 
     async def GetTask(self, request: wire.GetTaskRequest, context: Any) -> wire.GetTaskResponse:
-        return wire.GetTaskResponse(task=self._task)
+        return self._task_response
 
     async def SyncWorker(  # type: ignore[override]
         self, request_iterator: AsyncIterator[wire.SyncWorkerRequest], context: _Context

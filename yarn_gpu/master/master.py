@@ -29,12 +29,17 @@ from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
 from yarn_gpu.storage.store import OutageError
 from yarn_gpu.threads import in_thread
-from yarn_gpu.tickets import MASTER_ADDRESS_VARIABLE, WORKER_VARIABLE, MasterTicket
+from yarn_gpu.tickets import (
+    MASTER_ADDRESS_VARIABLE,
+    SILENCE_VARIABLE,
+    WORKER_VARIABLE,
+    MasterTicket,
+)
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import master_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Outcome
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
-from yarn_gpu.v1.worker_pb2 import SyncWorkerRequest, SyncWorkerResponse
+from yarn_gpu.v1.worker_pb2 import GetTaskResponse, SyncWorkerRequest, SyncWorkerResponse
 from yarn_gpu.v1.worker_pb2_grpc import add_GangServiceServicer_to_server
 
 _log = logging.getLogger(__name__)
@@ -75,7 +80,12 @@ class _Master:
         self._save_every_s = policy.every_s if policy else None
         self._folder_work: asyncio.Queue[ev.Publish | ev.ReopenFolder] = asyncio.Queue()
         self._service = GangService(
-            claim.task,
+            GetTaskResponse(
+                task=claim.task,
+                scheduler_address=ticket.scheduler.address,
+                scheduler_token=claim.worker_token,
+                scheduler_certificate=ticket.scheduler.certificate,
+            ),
             self._to_worker,
             self._from_worker,
             lambda: scheduler.RelaySession(metadata=ticket.scheduler.metadata),
@@ -205,6 +215,7 @@ class _Master:
     async def _watch_containers(self, address: str) -> None:
         for worker, node in enumerate(self._claim.task.nodes):
             env = {MASTER_ADDRESS_VARIABLE: address, WORKER_VARIABLE: str(worker)}
+            env[SILENCE_VARIABLE] = str(self._claim.task.silence_s or leases.LEAST_SILENCE_S)
             await in_thread(self._containers.request, worker, node, env)
         known: set[ev.Event] = set()
         while True:

@@ -1,5 +1,6 @@
 """What the master knows of each worker, and what it says of one that is late or lost."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,10 @@ class Member:
     ended: bool = False
     exited: bool = False
     silent: bool = False
+    # By the master's listening clock.
     heard_s: float | None = None
+    # By its real clock. No lease that the worker holds can last longer.
+    lease_end_s: float = 0
     # By the worker's own clock.
     sent_s: float = 0
     lease_from_s: float = 0
@@ -92,6 +96,14 @@ def explain_exit(member: Member, event: ContainerExited, runtime: Runtime) -> Ou
         said = f"{member.name} could not unpack an archive of the job's runtime. Pack it again."
         return Outcome(reason=job.END_REASON_LAUNCH_FAILED, message=f"{said} {event.diagnostics}")
     return None
+
+
+def note_leases(outcome: Outcome, members: Sequence[Member], now_s: float) -> None:
+    """Tells the scheduler whose ranks may still run, and for how long."""
+    unconfirmed = [member for member in members if not member.gone]
+    outcome.unconfirmed_workers.extend(member.index for member in unconfirmed)
+    left_s = max(member.lease_end_s for member in unconfirmed) - now_s
+    outcome.lease_left.FromMilliseconds(math.ceil(max(0, left_s) * 1000))
 
 
 def why_unsaved(

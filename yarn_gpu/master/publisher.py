@@ -52,7 +52,7 @@ class Publisher:
 
     def claim(self) -> list[Checkpoint]:
         """The checkpoints to resume from, newest first."""
-        self._number, self._kept = self._records.claim(self._allocation)
+        self._number, self._kept = self._records.claim(self._allocation, self._task.silence_s)
         self._retention = Retention(self._task, self._policy, self._kept.values())
         return self.reopen()
 

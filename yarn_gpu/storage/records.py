@@ -9,6 +9,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+from yarn_gpu import leases
 from yarn_gpu.storage.documents import FORMAT, encode, from_fields, to_fields
 from yarn_gpu.storage.store import Store, TooLargeError
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
@@ -26,16 +27,24 @@ class Records:
         """By record number, newest first."""
         return self._manifests(self._last()[1]["kept"])
 
-    def claim(self, allocation: int) -> tuple[int, dict[int, Checkpoint]]:
+    def claim(self, allocation: int, silence_s: float = 0) -> tuple[int, dict[int, Checkpoint]]:
         """Take the next number. Returns it, and what is kept, which nobody else can now change."""
         while True:
             number, last = self._last(allocation)
             with contextlib.suppress(FileExistsError):
-                self._create(number + 1, "claim", allocation, last["kept"])
+                self._create(number + 1, "claim", allocation, last["kept"], silence_s=silence_s)
                 return number + 1, self._manifests(last["kept"])
 
     def check_claim(self, allocation: int) -> None:
         self._last(allocation)
+
+    def last_silence_s(self) -> float:
+        """The `silence_timeout` of the last master that recorded one in its claim."""
+        for number in range(self._last()[0], 0, -1):
+            silence_s = self._read(number).get("silence_s")
+            if silence_s and isinstance(silence_s, int | float):
+                return min(max(silence_s, leases.LEAST_SILENCE_S), leases.MOST_SILENCE_S)
+        return leases.LEAST_SILENCE_S
 
     def publish(
         self, number: int, allocation: int, checkpoint: Checkpoint, kept: Collection[int]

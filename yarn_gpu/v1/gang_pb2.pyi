@@ -92,6 +92,7 @@ class Task(_message.Message):
     MAX_KEPT_BYTES_FIELD_NUMBER: _builtins.int
     MAX_KEPT_FILES_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
+    SILENCE_S_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
     """The URL of the job folder."""
@@ -116,6 +117,8 @@ class Task(_message.Message):
     max_kept_bytes: _builtins.int
     """The most that a worker stores of its working folder."""
     max_kept_files: _builtins.int
+    silence_s: _builtins.float
+    """The allocation's `silence_timeout`, which its leases follow from. 0 stands for the least."""
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec: ...
     @_builtins.property
@@ -157,10 +160,11 @@ class Task(_message.Message):
         max_kept_bytes: _builtins.int = ...,
         max_kept_files: _builtins.int = ...,
         choice: Global___CheckpointChoice | None = ...,
+        silence_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -247,6 +251,8 @@ class Outcome(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     EARLIER_FIELD_NUMBER: _builtins.int
     WORKER_FIELD_NUMBER: _builtins.int
+    UNCONFIRMED_WORKERS_FIELD_NUMBER: _builtins.int
+    LEASE_LEFT_FIELD_NUMBER: _builtins.int
     reason: _job_pb2.EndReason.ValueType
     message: _builtins.str
     exits_confirmed: _builtins.bool
@@ -269,6 +275,14 @@ class Outcome(_message.Message):
     def earlier(self) -> Global___Outcome:
         """The attempt before in the same containers, which such a scheduler may have missed too."""
 
+    @_builtins.property
+    def unconfirmed_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Without `exits_confirmed`: the workers whose ranks may still run, and what is left of the
+        longest of their leases. An older master names none.
+        """
+
+    @_builtins.property
+    def lease_left(self) -> _duration_pb2.Duration: ...
     def __init__(
         self,
         *,
@@ -281,10 +295,12 @@ class Outcome(_message.Message):
         attempt: _builtins.int = ...,
         earlier: Global___Outcome | None = ...,
         worker: _builtins.int | None = ...,
+        unconfirmed_workers: _abc.Iterable[_builtins.int] | None = ...,
+        lease_left: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "earlier", b"earlier", "failure", b"failure", "run_time", b"run_time", "training", b"training", "worker", b"worker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "earlier", b"earlier", "failure", b"failure", "lease_left", b"lease_left", "run_time", b"run_time", "training", b"training", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "attempt", b"attempt", "earlier", b"earlier", "exits_confirmed", b"exits_confirmed", "failure", b"failure", "message", b"message", "reason", b"reason", "run_time", b"run_time", "training", b"training", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "attempt", b"attempt", "earlier", b"earlier", "exits_confirmed", b"exits_confirmed", "failure", b"failure", "lease_left", b"lease_left", "message", b"message", "reason", b"reason", "run_time", b"run_time", "training", b"training", "unconfirmed_workers", b"unconfirmed_workers", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
     _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015

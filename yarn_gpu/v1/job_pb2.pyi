@@ -328,6 +328,7 @@ class Attempt(_message.Message):
     RESUMED_FROM_FIELD_NUMBER: _builtins.int
     SAVED_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    RUN_TIME_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """From 1."""
     allocation: _builtins.int
@@ -351,6 +352,10 @@ class Attempt(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Such as a damaged checkpoint that was skipped, or a save that failed."""
 
+    @_builtins.property
+    def run_time(self) -> _duration_pb2.Duration:
+        """How long it has run. The two times above are the wall clock's, which may have been set since."""
+
     def __init__(
         self,
         *,
@@ -365,10 +370,11 @@ class Attempt(_message.Message):
         resumed_from: _builtins.str = ...,
         saved: _builtins.str = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        run_time: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "failure", b"failure", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "failure", b"failure", "run_time", b"run_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "end_reason", b"end_reason", "end_time", b"end_time", "failure", b"failure", "message", b"message", "number", b"number", "resumed_from", b"resumed_from", "saved", b"saved", "start_time", b"start_time", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "end_reason", b"end_reason", "end_time", b"end_time", "failure", b"failure", "message", b"message", "number", b"number", "resumed_from", b"resumed_from", "run_time", b"run_time", "saved", b"saved", "start_time", b"start_time", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -52,6 +52,11 @@ class AllocationServiceStub:
                 request_serializer=yarn__gpu_dot_v1_dot_gang__pb2.SessionOutput.SerializeToString,
                 response_deserializer=yarn__gpu_dot_v1_dot_debug__pb2.AttachSessionRequest.FromString,
                 _registered_method=True)
+        self.ReturnLease = channel.unary_unary(
+                '/yarn_gpu.v1.AllocationService/ReturnLease',
+                request_serializer=yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseRequest.SerializeToString,
+                response_deserializer=yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseResponse.FromString,
+                _registered_method=True)
 
 
 class AllocationServiceServicer:
@@ -84,6 +89,14 @@ class AllocationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReturnLease(self, request, context):
+        """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
+        then come free before its lease has run out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AllocationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -101,6 +114,11 @@ def add_AllocationServiceServicer_to_server(servicer, server):
                     servicer.RelaySession,
                     request_deserializer=yarn__gpu_dot_v1_dot_gang__pb2.SessionOutput.FromString,
                     response_serializer=yarn__gpu_dot_v1_dot_debug__pb2.AttachSessionRequest.SerializeToString,
+            ),
+            'ReturnLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReturnLease,
+                    request_deserializer=yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseRequest.FromString,
+                    response_serializer=yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -185,6 +203,33 @@ class AllocationService:
             '/yarn_gpu.v1.AllocationService/RelaySession',
             yarn__gpu_dot_v1_dot_gang__pb2.SessionOutput.SerializeToString,
             yarn__gpu_dot_v1_dot_debug__pb2.AttachSessionRequest.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReturnLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/yarn_gpu.v1.AllocationService/ReturnLease',
+            yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseRequest.SerializeToString,
+            yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,6 +48,10 @@ class AllocationServiceStub:
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
     """
+    ReturnLease: _grpc.UnaryUnaryMultiCallable[_master_pb2.ReturnLeaseRequest, _master_pb2.ReturnLeaseResponse]
+    """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
+    then come free before its lease has run out.
+    """
 
 @_typing.type_check_only
 class AllocationServiceAsyncStub(AllocationServiceStub):
@@ -66,6 +70,10 @@ class AllocationServiceAsyncStub(AllocationServiceStub):
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
+    ReturnLease: _aio.UnaryUnaryMultiCallable[_master_pb2.ReturnLeaseRequest, _master_pb2.ReturnLeaseResponse]  # type: ignore[assignment]
+    """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
+    then come free before its lease has run out.
     """
 
 class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -100,6 +108,16 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
+
+    @_abc_1.abstractmethod
+    def ReturnLease(
+        self,
+        request: _master_pb2.ReturnLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_master_pb2.ReturnLeaseResponse, _abc.Awaitable[_master_pb2.ReturnLeaseResponse]]:
+        """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
+        then come free before its lease has run out.
         """
 
 def add_AllocationServiceServicer_to_server(servicer: AllocationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

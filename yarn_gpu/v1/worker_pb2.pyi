@@ -115,16 +115,26 @@ class GetTaskResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TASK_FIELD_NUMBER: _builtins.int
+    SCHEDULER_ADDRESS_FIELD_NUMBER: _builtins.int
+    SCHEDULER_TOKEN_FIELD_NUMBER: _builtins.int
+    SCHEDULER_CERTIFICATE_FIELD_NUMBER: _builtins.int
+    scheduler_address: _builtins.str
+    """Where to call ReturnLease, and with what."""
+    scheduler_token: _builtins.str
+    scheduler_certificate: _builtins.str
     @_builtins.property
     def task(self) -> _gang_pb2.Task: ...
     def __init__(
         self,
         *,
         task: _gang_pb2.Task | None = ...,
+        scheduler_address: _builtins.str = ...,
+        scheduler_token: _builtins.str = ...,
+        scheduler_certificate: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["scheduler_address", b"scheduler_address", "scheduler_certificate", b"scheduler_certificate", "scheduler_token", b"scheduler_token", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,7 +7,13 @@ import signal
 import tempfile
 from pathlib import Path
 
-from yarn_gpu.tickets import MASTER_ADDRESS_VARIABLE, WORKER_VARIABLE, read_worker_ticket
+from yarn_gpu import leases
+from yarn_gpu.tickets import (
+    MASTER_ADDRESS_VARIABLE,
+    SILENCE_VARIABLE,
+    WORKER_VARIABLE,
+    read_worker_ticket,
+)
 from yarn_gpu.worker.shim import adopt_orphans
 from yarn_gpu.worker.worker import Worker
 
@@ -20,11 +26,13 @@ async def _main() -> None:
 
         os.environ.update(await late_env())
     master = read_worker_ticket(Path(), os.environ[MASTER_ADDRESS_VARIABLE])
+    index = int(os.environ[WORKER_VARIABLE])
+    silence_s = float(os.environ.get(SILENCE_VARIABLE, leases.LEAST_SILENCE_S))
     # Not in the container's folder: a socket's path must be short, and MPI splits one at spaces.
     # In memory if possible, because Open MPI's ranks talk through files there.
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
     with tempfile.TemporaryDirectory(prefix="yarn-gpu-", dir=parent) as scratch:
-        dismissed = await Worker(int(os.environ[WORKER_VARIABLE]), master, Path(scratch)).run()
+        dismissed = await Worker(index, master, Path(scratch), silence_s).run()
     # gRPC's own shutdown can take seconds, while YARN keeps the container's GPUs.
     # After YARN's own SIGTERM, any other code would replace the cause that it has recorded.
     os._exit(0 if dismissed else 128 + signal.SIGTERM)

@@ -13,6 +13,7 @@ from yarn_gpu import leases
 from yarn_gpu.skein_library import SERVER_NAME, skein
 
 _AGAIN_S = 0.1
+_CALL_S = leases.DEFAULT_SILENCE_S
 
 
 async def late_env() -> dict[str, str]:
@@ -27,7 +28,7 @@ async def late_env() -> dict[str, str]:
             get = skein.proto.AppMasterStub(channel).GetRange
             async with asyncio.timeout(leases.CLAIM_S):
                 while True:
-                    reply = await get(request, wait_for_ready=True, timeout=leases.WORKER_LEASE_S)
+                    reply = await get(request, wait_for_ready=True, timeout=_CALL_S)
                     if reply.result:
                         return dict(json.loads(reply.result[0].value))
                     await asyncio.sleep(_AGAIN_S)

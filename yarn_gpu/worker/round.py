@@ -77,6 +77,11 @@ class Round:
         self.shims.kill()
         self._stop.set()
 
+    async def until_killed(self) -> None:
+        """After `kill`, returns once every rank has been sent SIGKILL."""
+        if self.attempt:
+            await self.shims.killed.wait()
+
     def refresh(self) -> None:
         if self.attempt:
             self.attempt.refresh()

@@ -20,8 +20,11 @@ import time
 HEADER = struct.Struct("!cI")
 HELLO, STDOUT, STDERR, EXIT = b"H", b"O", b"E", b"X"
 # Worker to shim: a JSON line that says what to run, then signal numbers of one byte each.
-# A byte from this one up is no signal: its excess is the seconds for which the process may live.
+# This byte is no signal: it is followed by the time until which the process may live. That is by
+# the host's monotonic clock, so that a shim which reads it late does not lengthen the lease.
 _LEASE = 128
+_RENEWAL = struct.Struct("!Bd")
+_HANG_UP_S = 60.0
 
 # Started by the worker, with a key that says which process this is.
 OWN = "own"
@@ -33,9 +36,8 @@ AGENT = "agent"
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def lease(seconds: float) -> bytes:
-    """Rounded up."""
-    return bytes([_LEASE + min(127, max(0, int(seconds) + 1))])
+def lease(end_s: float) -> bytes:
+    return _RENEWAL.pack(_LEASE, end_s)
 
 
 def main(socket_path: str, role: str, *arguments: str) -> int:
@@ -65,7 +67,7 @@ def _keep(
     env: dict[str, str | None],
     cwd: str,
     is_rank: bool,
-    lease_s: float,
+    lease_end_s: float,
     stdio: str | list[int] | None = None,
 ) -> int:
     """`stdio` is a terminal's path or three descriptors. With it, no output is relayed."""
@@ -85,7 +87,7 @@ def _keep(
     os.close(child_err)
     pipes = {out: STDOUT, err: STDERR}
     status = None
-    link = _Link(worker, lease_s)
+    link = _Link(worker, lease_end_s)
     try:
         while status is None:
             readable, numbers = link.wait([wake] if link.unsent else [wake, *pipes])
@@ -106,7 +108,7 @@ def _keep(
         link.flush()
     link.unsent += _frame(EXIT, str(os.waitstatus_to_exitcode(status)).encode())
     link.flush()
-    worker.settimeout(lease_s)
+    worker.settimeout(_HANG_UP_S)
     # Hanging up first would reset the stream, and the worker would lose what it has yet to read.
     while worker.recv(1024):
         pass
@@ -150,11 +152,12 @@ def _take_terminal(path: str) -> int:
 class _Link:
     """No send blocks, so that the lease is renewed, or ends, however slowly the worker reads."""
 
-    def __init__(self, worker: socket.socket, lease_s: float) -> None:
+    def __init__(self, worker: socket.socket, lease_end_s: float) -> None:
         worker.setblocking(False)
         self.unsent = bytearray()
         self._worker = worker
-        self._end_s = time.monotonic() + lease_s
+        self._unread = bytearray()
+        self._end_s = lease_end_s
 
     def wait(self, others: list[int]) -> tuple[list[int], list[int]]:
         """Those of `others` that can be read, and the signals that the worker has ordered."""
@@ -165,17 +168,24 @@ class _Link:
         if own in readable:
             if not (orders := self._worker.recv(1024)):
                 raise ConnectionResetError
-            for number in orders:
-                if number < _LEASE:
-                    numbers.append(number)
-                else:
-                    self._end_s = time.monotonic() + number - _LEASE
+            self._unread += orders
+            numbers = self._take_orders()
         elif not left_s:
             raise TimeoutError
         if writable:
             with contextlib.suppress(BlockingIOError):
                 del self.unsent[: self._worker.send(self.unsent)]
         return [ready for ready in readable if ready != own], numbers
+
+    def _take_orders(self) -> list[int]:
+        unread, numbers = self._unread, []
+        while unread and (unread[0] != _LEASE or len(unread) >= _RENEWAL.size):
+            if unread[0] == _LEASE:
+                _, self._end_s = _RENEWAL.unpack_from(unread)
+                del unread[: _RENEWAL.size]
+            else:
+                numbers.append(unread.pop(0))
+        return numbers
 
     def flush(self) -> None:
         while self.unsent:

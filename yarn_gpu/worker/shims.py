@@ -7,12 +7,11 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from yarn_gpu.leases import KILL_AFTER_S, WORKER_LEASE_S
+from yarn_gpu.leases import KILL_AFTER_S
 from yarn_gpu.session_terms import PTY_VARIABLE
 from yarn_gpu.training._hosts import STACK_VARIABLE
 from yarn_gpu.worker import processes, shim
@@ -62,6 +61,8 @@ class Shims:
         # For rank 0 of a job that has PTY_VARIABLE.
         self.terminal: asyncio.Future[Console] = asyncio.get_running_loop().create_future()
         self.stopping = False
+        # Every process has been sent SIGKILL, and no other will be started.
+        self.killed = asyncio.Event()
         self._socket = scratch / "worker.sock"
         self._env = env
         self._expected: dict[tuple[str, ...], Program] = {}
@@ -69,7 +70,7 @@ class Shims:
         self._idle = asyncio.Event()
         self._idle.set()
         self._children: list[subprocess.Popen[bytes]] = []
-        self._lease_end_s = time.monotonic() + WORKER_LEASE_S
+        self._lease_end_s = 0.0
         self._killing = asyncio.Event()
         # The processes that we have stopped for now, and those that stay so until they are ended.
         self._paused: list[int] = []
@@ -84,13 +85,10 @@ class Shims:
 
     def renew_leases(self, end_s: float) -> None:
         """A shim ends its rank just after the worker would have, in case that is frozen."""
-        self._lease_end_s = end_s
+        self._lease_end_s = end_s + 1
         for writer in self._running:
             if not writer.is_closing():
-                writer.write(self._lease())
-
-    def _lease(self) -> bytes:
-        return shim.lease(self._lease_end_s + 0.5 - time.monotonic())
+                writer.write(shim.lease(self._lease_end_s))
 
     def command(self, role: str) -> list[str]:
         return [sys.executable, "-I", "-S", shim.__file__, str(self._socket), role]
@@ -190,6 +188,7 @@ class Shims:
             self._signal(signal.SIGTERM)
             await asyncio.wait([idle, killing], timeout=KILL_AFTER_S, return_when="FIRST_COMPLETED")
         self._signal(signal.SIGKILL)
+        self.killed.set()
         await asyncio.wait([idle], timeout=KILL_AFTER_S)
         killing.cancel()
         # Whatever lost its shim has become our child.
@@ -267,10 +266,10 @@ class Shims:
             "env": env | (console.env if console else {}),
             "cwd": str(program.cwd),
             "is_rank": is_rank,
-            "lease_s": WORKER_LEASE_S + 1,
+            "lease_end_s": self._lease_end_s,
             "stdio": console.stdio if console else None,
         }
-        writer.write(json.dumps(what).encode() + b"\n" + self._lease())
+        writer.write(json.dumps(what).encode() + b"\n")
         running = self._running[writer] = _Running(pid, is_rank, console is not None)
         if console:
             console.started(lambda number: writer.write(bytes([number])))

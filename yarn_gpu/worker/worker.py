@@ -1,12 +1,15 @@
 """A worker's life: hold a lease from the master, and serve its rounds until dismissed."""
 
 import asyncio
+import contextlib
 import logging
 import shutil
 import signal
 import time
 from pathlib import Path
 from typing import Any
+
+import grpc
 
 from yarn_gpu import leases
 from yarn_gpu.nodes import this_node
@@ -16,6 +19,8 @@ from yarn_gpu.rpc.sync import Outbox, keep_conversing
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Errand, Output, Task
 from yarn_gpu.v1.job_pb2 import END_REASON_NODE_LOST
+from yarn_gpu.v1.master_pb2 import ReturnLeaseRequest
+from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
 from yarn_gpu.v1.worker_pb2_grpc import GangServiceStub
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.round import Round
@@ -23,17 +28,21 @@ from yarn_gpu.worker.sessions import serve_session
 from yarn_gpu.worker.whereabouts import whereabouts
 
 _log = logging.getLogger(__name__)
+_RETURN_S = 1.0
 
 
 class Worker:
-    def __init__(self, index: int, master: Endpoint, scratch: Path) -> None:
+    def __init__(self, index: int, master: Endpoint, scratch: Path, silence_s: float) -> None:
         self._index = index
         self._master = master
         self._stub: Any = GangServiceStub(open_async_channel(master))
         self._scratch = scratch
         self._container = Path.cwd()
         self._outbox = Outbox(self._current_report)
-        self._lease_end_s = time.monotonic() + leases.WORKER_LEASE_S
+        self._lease_s = leases.worker_lease_s(silence_s)
+        self._lease_end_s = time.monotonic() + self._lease_s
+        self._scheduler: Endpoint | None = None
+        self._lease_return: asyncio.Task[None] | None = None
         self._order = wire.WorkerOrder()
         self._checkpoint_dir: CheckpointDir | None = None
         self._task = asyncio.ensure_future(self._get_task())
@@ -59,6 +68,8 @@ class Worker:
             self._begin_next_round()
         if self._checkpoint_dir:
             self._checkpoint_dir.unlink()
+        if self._lease_return:
+            await self._lease_return
         return self._order.dismissed
 
     def _new_round(self) -> Round:
@@ -86,6 +97,16 @@ class Worker:
         self._leaving = True
         self._released.set()
         self._round.kill()
+        if self._scheduler and not (self._order.dismissed or self._lease_return):
+            self._lease_return = asyncio.create_task(self._return_lease(self._scheduler))
+
+    async def _return_lease(self, scheduler: Endpoint) -> None:
+        """The master may be gone. If this call fails, the scheduler waits for the lease to end."""
+        stub: Any = AllocationServiceStub(open_async_channel(scheduler))
+        await self._round.until_killed()
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            request = ReturnLeaseRequest(worker=self._index)
+            await keep_asking(stub.ReturnLease, request, scheduler, _RETURN_S)
 
     def _current_report(self) -> wire.SyncWorkerRequest:
         self._round.refresh()
@@ -106,9 +127,12 @@ class Worker:
         return ""
 
     async def _get_task(self) -> tuple[Task, CheckpointDir]:
-        task: Task = (
-            await keep_asking(self._stub.GetTask, wire.GetTaskRequest(), self._master)
-        ).task
+        answer = await keep_asking(self._stub.GetTask, wire.GetTaskRequest(), self._master)
+        task: Task = answer.task
+        if answer.scheduler_token:
+            self._scheduler = Endpoint(
+                answer.scheduler_address, answer.scheduler_token, answer.scheduler_certificate
+            )
         self._checkpoint_dir = CheckpointDir(task.job_id, task.allocation)
         return task, self._checkpoint_dir
 
@@ -121,7 +145,7 @@ class Worker:
         self._leave("the master does not know this worker")
 
     def _from_master(self, message: wire.SyncWorkerResponse) -> None:
-        self._lease_end_s = max(self._lease_end_s, message.lease_from_s + leases.WORKER_LEASE_S)
+        self._lease_end_s = max(self._lease_end_s, message.lease_from_s + self._lease_s)
         if time.monotonic() >= self._lease_end_s:
             # It is old, and the GPUs may be another job's by now.
             return

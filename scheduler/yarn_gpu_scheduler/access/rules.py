@@ -12,7 +12,7 @@ class Who(enum.Enum):
     # Anyone who has proved who they are.
     USER = enum.auto()
     OPERATOR = enum.auto()
-    # With the token of a live allocation or of an early master, and nobody else.
+    # With the token of a live allocation, of its workers or of an early master, and nobody else.
     MASTER = enum.auto()
 
 
@@ -64,6 +64,7 @@ _OURS = {
     "AllocationService/ClaimAllocation": Rule(Who.MASTER),
     "AllocationService/SyncAllocation": Rule(Who.MASTER),
     "AllocationService/RelaySession": Rule(Who.MASTER),
+    "AllocationService/ReturnLease": Rule(Who.MASTER),
     "EarlyMasterService/AwaitAllocation": Rule(Who.MASTER),
 }
 

@@ -1,17 +1,16 @@
 """Why a job waits, in the protocol's terms."""
 
-import time
-
 from yarn_gpu.v1.api_pb2 import ExplainJobResponse
 from yarn_gpu.v1.job_pb2 import JobState
 from yarn_gpu_scheduler import wire
 from yarn_gpu_scheduler.core.explain import smaller_gang
 from yarn_gpu_scheduler.core.jobs import Job
-from yarn_gpu_scheduler.core.scheduler import Scheduler
+from yarn_gpu_scheduler.service import Service
 
 
-def explain_job(core: Scheduler, job: Job) -> ExplainJobResponse:
-    why = core.explain(job, time.time())
+def explain_job(service: Service, job: Job) -> ExplainJobResponse:
+    now_s = service.clock.now_s()
+    why = service.core.explain(job, now_s)
     response = ExplainJobResponse(
         job_id=job.id,
         state=JobState.Value(f"JOB_STATE_{job.state}"),
@@ -22,13 +21,14 @@ def explain_job(core: Scheduler, job: Job) -> ExplainJobResponse:
     )
     if why.position:
         response.position, response.no_estimate = why.position, why.no_estimate
-        if start_time := wire.timestamp(why.start_s):
-            response.start_time.CopyFrom(start_time)
+        if why.start_s is not None:
+            response.start_time.FromMilliseconds(int(service.clock.to_wall_s(why.start_s) * 1000))
+            response.start_in.CopyFrom(wire.duration(why.start_s - now_s))
     return response
 
 
-def explain_unsubmitted(core: Scheduler, job: Job) -> ExplainJobResponse:
-    response = explain_job(core, job)
+def explain_unsubmitted(service: Service, job: Job) -> ExplainJobResponse:
+    response = explain_job(service, job)
     response.ClearField("job_id")
     if not response.reason:
         response.ClearField("position")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -73,6 +72,8 @@ class MastersApi(AllocationServiceServicer):
 
     def admits(self, token: str) -> bool:
         """A token dies with its allocation."""
+        if name := self._identity.allocation_of_worker(token):
+            return bool(self._service.core.live(name))
         if not (name := self._identity.allocation_of(token)):
             return self.early.admits(token)
         return bool(self._service.core.live(name) or not self._service.knows(name))
@@ -100,7 +101,7 @@ class MastersApi(AllocationServiceServicer):
             await abort(context, YarnGpuError("The allocation is taken.", reason="ALREADY_CLAIMED"))
         task = self._submissions.task(job.id)
         task.nodes.extend(allocation.nodes)
-        task.allocation = allocation.number
+        task.allocation, task.silence_s = allocation.number, allocation.silence_s
         if job.choice:
             task.choice.CopyFrom(wire.choice_to_proto(job.choice))
         self._applications.heard_from(name)
@@ -110,8 +111,18 @@ class MastersApi(AllocationServiceServicer):
             await abort(context, YarnGpuError(str(error), reason="STORAGE"))
         return pb.ClaimAllocationResponse(
             task=task,
-            start_timeout=wire.duration(allocation.deadline_s - time.time()),
+            start_timeout=wire.duration(allocation.deadline_s - self._service.clock.now_s()),
+            worker_token=self._identity.worker_token(name),
         )
+
+    async def ReturnLease(
+        self, request: pb.ReturnLeaseRequest, context: Any
+    ) -> pb.ReturnLeaseResponse:
+        name = self._identity.allocation_of_worker(token_of(context.invocation_metadata()))
+        if not name:
+            await abort(context, YarnGpuError("Only a worker may call.", reason="UNAUTHENTICATED"))
+        self._service.handle(ev.WorkersGone(name, (request.worker,)))
+        return pb.ReturnLeaseResponse()
 
     async def SyncAllocation(  # type: ignore[override]
         self, request_iterator: AsyncIterator[pb.SyncAllocationRequest], context: Any
@@ -121,7 +132,9 @@ class MastersApi(AllocationServiceServicer):
         from_s = told_s = handover_s = 0.0
 
         def order() -> pb.AllocationOrder:
-            return reports.order_for(self._service.core, job, allocation, time.time())
+            return reports.order_for(
+                self._service.core, job, allocation, self._service.clock.now_s()
+            )
 
         def state() -> pb.SyncAllocationResponse:
             nonlocal ordered, told_s

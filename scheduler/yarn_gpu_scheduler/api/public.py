@@ -3,7 +3,6 @@ put that job's id in the request."""
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -46,7 +45,7 @@ class PublicApi(SchedulerServiceServicer):
         self._nodes = nodes
 
     def _message(self, job: Job) -> job_pb2.Job:
-        message = wire.job_to_proto(job, self._service.journal.task(job.id), time.time())
+        message = wire.job_to_proto(job, self._service.journal.task(job.id), self._service.clock)
         message.reason, message.message = self._service.core.waiting_reason(job)
         message.gpu_use.extend(self._service.gpu_use.get(job.id, ()))
         return message
@@ -74,13 +73,12 @@ class PublicApi(SchedulerServiceServicer):
         self, request: api.ExplainJobRequest, context: Any
     ) -> api.ExplainJobResponse:
         async with refusals(context):
-            core = self._service.core
             if request.HasField("job_id"):
-                return explain_job(core, self._service.job(request.job_id))
+                return explain_job(self._service, self._service.job(request.job_id))
             if not request.HasField("spec"):
                 raise BadInputError("Give a job_id or a spec.")
             job = await self._submissions.rehearse(request.spec, caller_of(context))
-            return explain_unsubmitted(core, job)
+            return explain_unsubmitted(self._service, job)
 
     async def CancelJob(self, request: api.CancelJobRequest, context: Any) -> api.CancelJobResponse:
         async with refusals(context):

@@ -1,6 +1,5 @@
 """A sweep as one. The guard has already checked the caller, and put the id in the request."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -68,7 +67,7 @@ def describe_sweep(service: Service, sweep_id: str, best: Ranking | None = None)
     state = next(state for state, among in _STATES.items() if any(counts[each] for each in among))
     parts = [f"{counts[each]} {each.lower()}" for each in State if counts[each]]
     parts += [f"{sweep.size - len(jobs)} pruned"] * (sweep.size > len(jobs))
-    metric, now_s = best.metric if best else "", time.time()
+    metric, now_s = best.metric if best else "", service.clock.now_s()
     jobs = ranked(jobs, metric, best.direction if best else "")
     return pb.Sweep(
         id=sweep.id,

@@ -38,6 +38,8 @@ class Ending(NamedTuple):
     diagnostics: str
     # Its node saw the master's process end. YARN also gives up on masters that it cannot reach.
     master_exited: bool
+    # Every worker has been sent SIGKILL too.
+    workers_killed: bool = False
 
 
 class Backend(Protocol):

@@ -25,7 +25,7 @@ from yarn_gpu_scheduler.core.settings import Settings
 
 # CPUs are shared in time, so a gang made for a cluster can still be tried on a small laptop.
 _FEWEST_CPUS = 8
-_DIAGNOSTICS_KEPT = 1000
+_ENDINGS_KEPT = 1000
 
 
 class LocalBackend:
@@ -45,7 +45,7 @@ class LocalBackend:
             self._env[DEVICES_VARIABLE] = ",".join(filter(None, nodes[0].devices or ()))
         self._lock = threading.Lock()
         self._children: dict[str, subprocess.Popen[bytes]] = {}
-        self._diagnostics: dict[str, str] = {}
+        self._endings: dict[str, Ending] = {}
         self._masters = {folder.name: _adopt(folder) for folder in self._folder.iterdir()}
 
     def nodes(self) -> list[NodeReport]:
@@ -90,19 +90,24 @@ class LocalBackend:
         return frozenset((self._folder / application_id / "gpu-nodes").read_text().splitlines())
 
     def _bury(self, application_id: str) -> None:
-        _kill_group(self._masters.pop(application_id))
+        # None if it ended while no scheduler ran. Its workers are then left to their leases.
+        master = self._masters.pop(application_id)
+        _kill_group(master)
         if child := self._children.pop(application_id, None):
             child.wait()
-        self._diagnostics[application_id] = last_line(self._folder / application_id / "master.log")
-        if len(self._diagnostics) > _DIAGNOSTICS_KEPT:
-            del self._diagnostics[next(iter(self._diagnostics))]
+        said = last_line(self._folder / application_id / "master.log")
+        self._endings[application_id] = Ending(
+            said, master_exited=True, workers_killed=bool(master)
+        )
+        if len(self._endings) > _ENDINGS_KEPT:
+            del self._endings[next(iter(self._endings))]
 
     def kill(self, application_id: str) -> None:
         with self._lock:
             _kill_group(self._masters.get(application_id))
 
     def ending(self, application_id: str) -> Ending:
-        return Ending(self._diagnostics.get(application_id, ""), master_exited=True)
+        return self._endings.get(application_id, Ending("", master_exited=True))
 
     def explain_delay(self, application_id: str, wanted: Resources) -> str:
         return ""

@@ -1,5 +1,6 @@
 """The core's vocabulary. Events are facts; instructions are orders."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -209,6 +210,9 @@ class AllocationEnded(AllocationEvent):
     outcome: Outcome
     # Of the attempt before in the same containers, in case that is news.
     earlier: Outcome | None = None
+    # Whose ranks may still run, and what is left of their leases. An older master says neither.
+    unconfirmed_workers: tuple[int, ...] = ()
+    lease_left_s: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -233,9 +237,24 @@ class ApplicationGone(AllocationEvent):
     master_exited: bool = True
 
 
+@dataclass(frozen=True)
+class WorkersGone(AllocationEvent):
+    """They have left for good, and their ranks have ended or have been sent SIGKILL."""
+
+    workers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class DowntimeEstimated:
+    """The scheduler's host has restarted, and only its wall clock says that so much time passed."""
+
+    seconds: float
+
+
 Event = (
     NodesSeen
     | YarnLimitsSeen
+    | DowntimeEstimated
     | ClusterUnreachable
     | QueuesChanged
     | DrainChanged

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from yarn_gpu import leases
 from yarn_gpu.metrics.limits import MAX_METRICS
 from yarn_gpu_scheduler.core.resources import Resources
 
@@ -234,6 +235,10 @@ class Allocation:
     # When the leases of workers that never confirmed their exit have run out.
     release_s: float | None = None
     end_s: float | None = None
+    # Fixed at its start, since its master and workers hold leases that follow from it.
+    silence_s: float = leases.LEAST_SILENCE_S
+    # The workers that have left for good, and have killed their ranks.
+    gone_workers: tuple[int, ...] = ()
 
 
 @dataclass(slots=True)
@@ -265,6 +270,8 @@ class Attempt:
     wrote_state: bool = False
     first_step: int = 0
     repeats_steps: bool = False
+    # How much of its time so far rests on the wall clock alone. See `DowntimeEstimated`.
+    unproven_s: float = 0
 
 
 @dataclass(slots=True)

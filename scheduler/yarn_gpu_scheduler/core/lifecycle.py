@@ -21,11 +21,9 @@ from yarn_gpu_scheduler.core.jobs import (
     Training,
 )
 from yarn_gpu_scheduler.core.planner import Admit, Preempt
-from yarn_gpu_scheduler.core.stops import PATIENCE_S, outweighs
+from yarn_gpu_scheduler.core.stops import PATIENCE_S, give_up_s, outweighs
 
 _ALLOCATIONS_KEPT = 10
-# From when a worker last heard its master until its ranks are surely gone.
-_RANKS_GONE_S = leases.WORKER_LEASE_S + 2
 # If the job folder cannot be fenced, YARN's own timeouts have ended every container by then.
 _UNFENCED_S = 20 * 60
 
@@ -62,7 +60,9 @@ class Lifecycle:
             case ev.AttemptEnded():
                 self._attempt_ended(job, allocation, event.outcome)
             case ev.AllocationFenced() if allocation.unfenced:
-                self._expire(job, allocation, leases.MASTER_LEASE_S + _RANKS_GONE_S)
+                self._expire(job, allocation, leases.fenced_ranks_gone_s(allocation.silence_s))
+            case ev.WorkersGone():
+                self._workers_gone(job, allocation, event.workers)
             case ev.ApplicationGone():
                 self._application_gone(job, allocation, event)
             case ev.TrainingReported() if job.attempt and job.attempt.number == event.attempt:
@@ -98,9 +98,25 @@ class Lifecycle:
             case ev.AttemptFound() if adoption.may_adopt(job, allocation, event):
                 self._adopt(job, allocation, event)
             case ev.MasterFellSilent():
-                silence = format_duration(leases.MASTER_SILENCE_S)
+                silence = format_duration(leases.master_silence_s(allocation.silence_s))
                 message = f"Its master on {allocation.master_node} was silent for {silence}."
                 self._abandon(job, allocation, EndReason.MASTER_LOST, message)
+        if allocation.outcome and len(allocation.gone_workers) == len(allocation.nodes):
+            self._expire(job, allocation, leases.KILL_MARGIN_S)
+
+    def _workers_gone(self, job: Job, allocation: Allocation, workers: tuple[int, ...]) -> None:
+        gone = {*allocation.gone_workers, *workers}.intersection(range(len(allocation.nodes)))
+        if len(gone) > len(allocation.gone_workers):
+            allocation.gone_workers = tuple(sorted(gone))
+            self.save(job)
+
+    def downtime_estimated(self, job: Job, allocation: Allocation, seconds: float) -> None:
+        """That time ends no lease and no attempt. The master knows how long an attempt has run."""
+        if allocation.release_s is not None:
+            allocation.release_s += seconds
+        if job.attempt:
+            job.attempt.unproven_s += seconds
+        self.save(job)
 
     def _training_reported(self, job: Job, attempt: Attempt, training: Training) -> None:
         before = replace(attempt)
@@ -131,6 +147,7 @@ class Lifecycle:
             start_s=self.now_s,
             deadline_s=self.now_s + self.settings.start_timeout_s,
             gives_way=order.gives_way,
+            silence_s=self.settings.silence_s,
         )
         job.allocations = [*job.allocations[1 - _ALLOCATIONS_KEPT :], allocation]
         job.state = State.STARTING
@@ -216,7 +233,7 @@ class Lifecycle:
             self._release(job, allocation, allocation.outcome)
         elif job.attempt is None:
             self._end(job, allocation, explain.start_timed_out(job, allocation))
-        elif job.stop and self.now_s >= (job.stop_deadline_s or 0):
+        elif job.stop and self.now_s >= give_up_s(job, allocation):
             self._abandon(job, allocation, job.stop, "Its master did not stop it in time.")
         elif job.attempt.stop_reason:
             self.stop(job, job.attempt.stop_reason)
@@ -278,8 +295,12 @@ class Lifecycle:
             # We gave up on a master that then finished.
             allocation.outcome = outcome
         self._end(job, allocation, outcome)
+        if event.unconfirmed_workers and allocation.end_s is None:
+            confirmed = set(range(job.workers)).difference(event.unconfirmed_workers)
+            self._workers_gone(job, allocation, tuple(confirmed))
         # It has told its workers to stop, and those that cannot hear it lose their lease.
-        self._expire(job, allocation, _RANKS_GONE_S)
+        after_s = leases.ranks_gone_s(allocation.silence_s)
+        self._expire(job, allocation, min(after_s, event.lease_left_s + leases.KILL_MARGIN_S))
 
     def _abandon(self, job: Job, allocation: Allocation, reason: EndReason, message: str) -> None:
         allocation.unfenced = job.attempt is not None
@@ -292,7 +313,7 @@ class Lifecycle:
             gone = explain.application_gone(allocation, event.diagnostics)
             self._abandon(job, allocation, gone.reason, gone.message)
         if event.master_exited:
-            self._expire(job, allocation, _RANKS_GONE_S)
+            self._expire(job, allocation, leases.ranks_gone_s(allocation.silence_s))
         elif allocation.end_s is None and allocation.release_s is None:
             allocation.release_s = self.now_s + _UNFENCED_S
             self.save(job)

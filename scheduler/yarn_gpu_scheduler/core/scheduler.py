@@ -207,6 +207,9 @@ class Scheduler:
             case ev.TimePassed():
                 for job_id in self._deadlines.due(now_s):
                     lifecycle.deadline_passed(self.jobs[job_id], self.jobs[job_id].allocations[-1])
+            case ev.DowntimeEstimated():
+                for job, allocation in self.placed():
+                    lifecycle.downtime_estimated(job, allocation, event.seconds)
             case ev.NodesSeen():
                 cluster.grants.confirm(event.asked_s)
                 cluster.health.see(event.nodes, now_s)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from yarn_gpu import leases
 from yarn_gpu_scheduler.core.resources import NOTHING, Resources
 
 UNLIMITED = 1 << 62
@@ -30,6 +31,8 @@ class Settings:
     start_timeout_s: float = 120
     # The longest that a later job may keep GPUs from an earlier one.
     max_grace_s: float = 120
+    # The `silence_timeout` of the allocations that are admitted from now on.
+    silence_s: float = leases.DEFAULT_SILENCE_S
     # What a master takes, already rounded.
     master: Resources = NOTHING
     # A container is a multiple of the minimum, and at most the maximum.

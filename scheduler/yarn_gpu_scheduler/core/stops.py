@@ -3,7 +3,7 @@
 import math
 
 from yarn_gpu import leases
-from yarn_gpu_scheduler.core.jobs import EndReason, Job
+from yarn_gpu_scheduler.core.jobs import Allocation, EndReason, Job
 
 # Weakest first.
 _STOPS = (
@@ -36,7 +36,12 @@ def deadline_s(job: Job) -> float:
         if len(allocation.granted_s) == job.workers:
             return allocation.deadline_s + _DOWNLOAD_PATIENCE_S
         return allocation.deadline_s + (0 if allocation.claim_s is None else PATIENCE_S)
-    at_s = (job.stop_deadline_s or 0) if job.stop else math.inf
+    at_s = give_up_s(job, allocation)
     if attempt.stop_reason and outweighs(attempt.stop_reason, job.stop):
-        at_s = min(at_s, (attempt.stop_at_s or 0) + leases.HEARTBEAT_S)
+        at_s = min(at_s, (attempt.stop_at_s or 0) + attempt.unproven_s + leases.HEARTBEAT_S)
     return at_s
+
+
+def give_up_s(job: Job, allocation: Allocation) -> float:
+    """When a master that was asked to stop is given up. Its grace stands still during a pause."""
+    return (job.stop_deadline_s or 0) + allocation.silence_s if job.stop else math.inf

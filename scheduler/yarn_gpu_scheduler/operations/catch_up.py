@@ -30,8 +30,6 @@ from yarn_gpu_scheduler.stores import folder_of
 
 _log = logging.getLogger(__name__)
 _EVERY_S = 1.0
-# From a fence until the ranks of a master that was cut off are surely gone.
-LEASES_S = leases.MASTER_LEASE_S + leases.WORKER_LEASE_S + 2
 _JOB_ID = re.compile(r"([0-9]{1,12})-[a-z]{5}")
 # Any user can make a folder of any name in job_root.
 _MOST_LOST = 1_000_000
@@ -60,8 +58,8 @@ class CatchUp:
         self._service, self._applications = service, applications
         # In order of arrival, so that the queue keeps its order as they are let go.
         self._due = dict.fromkeys(job.id for job in service.core.jobs.values() if job.restored)
-        # By job: what its folder held when it was fenced, and when every lease is over.
-        self._fenced: dict[str, tuple[Traces, float]] = {}
+        # By job: what its folder held when it was fenced, then when, and how long its leases last.
+        self._fenced: dict[str, tuple[Traces, float, float]] = {}
         service.listeners.append(self._hear)
 
     def _hear(self, instruction: ev.Instruction) -> None:
@@ -108,14 +106,16 @@ class CatchUp:
         if job_id not in self._fenced:
             known = (job.last_allocation_number, len(job.attempts))
             traces = await in_thread(lambda: read_traces(folder_of(task), *known))
-            wait_s = 0 if surely_over(job, traces) else LEASES_S
-            if wait_s:
+            wait_s = 0.0
+            if not surely_over(job, traces):
+                silence_s = await in_thread(lambda: folder_of(task).records.last_silence_s())
+                wait_s = leases.fenced_ranks_gone_s(silence_s)
                 with contextlib.suppress(SupersededError):
                     await in_thread(lambda: folder_of(task).records.claim(traces.allocation + 1))
-            self._fenced[job_id] = (traces, time.monotonic() + wait_s)
-        traces, over_s = self._fenced[job_id]
-        if time.monotonic() < over_s:
-            wait = format_duration(LEASES_S)
+            self._fenced[job_id] = (traces, time.monotonic(), wait_s)
+        traces, fenced_s, wait_s = self._fenced[job_id]
+        if time.monotonic() < fenced_s + wait_s:
+            wait = format_duration(wait_s)
             self._explain(job_id, f"The job waits {wait}, until its last ranks are surely gone.")
         else:
             del self._fenced[job_id], self._due[job_id]
@@ -125,7 +125,7 @@ class CatchUp:
         job.restored = False
         if job.reason == RESTORED:
             job.reason = job.message = ""
-        replay(job, traces, time.time())
+        replay(job, traces, self._service.clock.now_s())
         if traces.revision > task.revision:
             task.revision = traces.revision + 1
             if job.state == State.PENDING:

@@ -5,6 +5,7 @@ import logging
 import time
 from dataclasses import dataclass
 
+from yarn_gpu import leases
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.threads import in_thread
@@ -23,14 +24,16 @@ class _Lost:
     nodes: frozenset[str] | None = None
     # When it was first missing from the cluster's list.
     gone_s: float | None = None
+    # The longest, until its job folder has said which it had.
+    silence_s: float = leases.MOST_SILENCE_S
 
 
 class LostApplications:
     """The scheduler chooses devices, and cannot know which ones these were given."""
 
-    def __init__(self, service: Service, backend: Backend, job_root: str, leases_s: float) -> None:
+    def __init__(self, service: Service, backend: Backend, job_root: str) -> None:
         self._service, self._backend = service, backend
-        self._job_root, self._leases_s = job_root.rstrip("/"), leases_s
+        self._job_root = job_root.rstrip("/")
         self._lost: dict[str, _Lost] = {}
         self.has_looked = False
 
@@ -76,13 +79,14 @@ class LostApplications:
     async def _has_left(self, lost: _Lost) -> bool:
         """Ranks can outlive their application, until their leases are over."""
         if lost.gone_s is not None:
-            return time.monotonic() - lost.gone_s >= self._leases_s
+            return time.monotonic() - lost.gone_s >= leases.fenced_ranks_gone_s(lost.silence_s)
         lost.gone_s = time.monotonic()
         job_id, journal = lost.allocation.job_id, self._service.journal
         task = journal.task(job_id) if journal.job(job_id) else None
 
         def exits_confirmed() -> bool:
             folder = folder_of(task) if task else JobFolder(f"{self._job_root}/{job_id}")
+            lost.silence_s = folder.records.last_silence_s()
             outcome = folder.read_outcome(lost.allocation.number)
             return bool(outcome and outcome.exits_confirmed)
 

@@ -1,6 +1,5 @@
 """Prometheus metrics. docs/monitoring.md lists them. None names a user or a job."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -63,7 +62,7 @@ class Metrics(Collector):
             yield _gauge(name, meaning, [], {(): read()})
 
     def _waiting(self, queues: Mapping[str, Sequence[Job]]) -> Iterator[GaugeMetricFamily]:
-        now_s = time.time()
+        now_s = self._service.clock.now_s()
         counts = Counter((job.queue, job.state) for jobs in queues.values() for job in jobs)
         states = {(q, state.value): counts[q, state] for q in queues for state in _UNFINISHED}
         yield _gauge("jobs", "Unfinished jobs.", ["queue", "state"], states)

@@ -48,7 +48,9 @@ class Operations:
 
     def add_to(self, server: grpc.aio.Server) -> list[str]:
         """The names of the services that it added."""
-        add_UsageServiceServicer_to_server(usage.UsageApi(self._service.journal.path), server)
+        add_UsageServiceServicer_to_server(
+            usage.UsageApi(self._service.journal.path, self._service.clock), server
+        )
         return [usage.SERVICE_NAME]
 
     async def start(self) -> None:

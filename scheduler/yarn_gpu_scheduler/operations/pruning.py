@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-import time
 from collections.abc import Callable, Mapping
 
 from yarn_gpu.errors import YarnGpuError
@@ -43,7 +42,7 @@ class Pruning:
             labels = (await in_thread(self._applications)).values()
             running = set(map(job_id_in, labels))
             whole = self._retention.dry_run or await self._remove_leftovers()
-            count, after, before_s = 0, (0.0, 0), time.time() - kept_s
+            count, after, before_s = 0, (0.0, 0), self._service.clock.surely_ago_s(kept_s)
             while page := self._journal.ended_before(before_s, after=after, limit=_BATCH):
                 after = page[-1][:2]
                 # Nothing awaits between this choice and the commit.

@@ -16,6 +16,7 @@ import msgspec
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.files import private_folder, sync_folder
+from yarn_gpu_scheduler.clock import Clock
 from yarn_gpu_scheduler.identity import Identity
 from yarn_gpu_scheduler.journal import Journal
 from yarn_gpu_scheduler.journal_file import check_whole, damaged
@@ -66,7 +67,7 @@ def restore(state_dir: Path, backup: Path) -> Restored:
             backup_s = _unpack(backup, private_folder(unpacked))
             check_whole(unpacked / JOURNAL, f"in {backup}")
             with contextlib.closing(Journal(unpacked / JOURNAL)) as journal:
-                journal.mark_restored(time.time(), backup_s)
+                journal.mark_restored(Clock(journal).now_s(), backup_s)
                 unfinished = len(journal.unfinished())
             return Restored(backup_s, unfinished, _swap(state_dir, unpacked, backup_s))
         finally:

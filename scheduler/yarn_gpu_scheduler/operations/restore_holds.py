@@ -10,7 +10,6 @@ from yarn_gpu_scheduler.backends.backend import Backend
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.operations.audit_replay import AuditReplay
-from yarn_gpu_scheduler.operations.catch_up import LEASES_S
 from yarn_gpu_scheduler.operations.confirmation import COMMAND, read_unconfirmed
 from yarn_gpu_scheduler.operations.lost_applications import LostApplications
 from yarn_gpu_scheduler.service import Service
@@ -25,7 +24,7 @@ class RestoreHolds:
         self._audit_file = Path(config.access.audit_file or self._state_dir / "audit.log")
         self._replay = AuditReplay(service, tokens)
         job_root = config.job_root or f"{config.state_dir}/jobs"
-        self._lost = LostApplications(service, backend, job_root, LEASES_S)
+        self._lost = LostApplications(service, backend, job_root)
         self._backup_s = service.journal.restored_backup_s()
         # Their ranks may have been given other devices since the backup. Their masters will say.
         self._unheard: set[ev.AllocationId] = set()

@@ -11,6 +11,7 @@ from yarn_gpu.v1.usage_pb2_grpc import UsageServiceServicer
 from yarn_gpu_scheduler.access.callers import caller_of
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.api.refusals import refusals
+from yarn_gpu_scheduler.clock import Clock
 from yarn_gpu_scheduler.journal_file import reading
 from yarn_gpu_scheduler.wire import timestamp
 
@@ -36,21 +37,22 @@ def usage_between(
     journal_path: Path,
     start_s: float,
     end_s: float,
+    now_s: float,
     *,
     owner: str | None = None,
     after: tuple[str, str] = ("", ""),
     limit: int = -1,
 ) -> list[pb.Usage]:
-    """Blocks, for as long as the period has attempts."""
-    values = {"now": time.time(), "start": start_s, "end": end_s, "owner": owner, "limit": limit}
+    """The times are by the scheduler's clock. Blocks, for as long as the period has attempts."""
+    values = {"now": now_s, "start": start_s, "end": end_s, "owner": owner, "limit": limit}
     with reading(journal_path) as db:
         rows = db.execute(_QUERY, values | {"user": after[0], "queue": after[1]}).fetchall()
     return [pb.Usage(user=u, queue=q, gpu_hours=hours, jobs=jobs) for u, q, hours, jobs in rows]
 
 
 class UsageApi(UsageServiceServicer):
-    def __init__(self, journal_path: Path) -> None:
-        self._journal_path = journal_path
+    def __init__(self, journal_path: Path, clock: Clock) -> None:
+        self._journal_path, self._clock = journal_path, clock
 
     async def ListUsage(self, request: pb.ListUsageRequest, context: Any) -> pb.ListUsageResponse:
         async with refusals(context):
@@ -60,8 +62,9 @@ class UsageApi(UsageServiceServicer):
             rows = await in_thread(
                 usage_between,
                 self._journal_path,
-                start_s,
-                end_s,
+                self._clock.from_wall_s(start_s),
+                self._clock.from_wall_s(end_s),
+                self._clock.now_s(),
                 owner=None if caller.is_operator else caller.name,
                 after=decode_token(token, tuple[str, str]) if token else ("", ""),
                 limit=size + 1,

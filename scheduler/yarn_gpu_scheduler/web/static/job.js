@@ -135,7 +135,7 @@ function summary(job, why) {
     waits &&
       stat(
         why.position ? `Number ${count(why.position)} in the queue` : "Not in the queue yet",
-        why.start_time ? `Within ${duration(seconds(why.start_time) - seconds())}` : "No estimate",
+        why.start_time ? `Within ${duration(why.start_in)}` : "No estimate",
         note(why.start_time ? `Starts by ${moment(seconds(why.start_time))}` : why.no_estimate),
       ),
     stat(

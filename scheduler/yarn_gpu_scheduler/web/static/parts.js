@@ -1,14 +1,13 @@
 // Pieces that several pages show.
 
 import { h } from "./dom.js";
-import { seconds, sum, words } from "./format.js";
+import { sum, words } from "./format.js";
 
 const COLOURS = 8;
 
 export const hasEnded = (job) => ["SUCCEEDED", "FAILED", "CANCELLED"].includes(job.state);
 export const gpusOf = (job) => job.workers * (job.worker_resources?.gpus ?? 0);
-export const runTime = (job) =>
-  sum(job.attempts.map((each) => seconds(each.end_time) - seconds(each.start_time)));
+export const runTime = (job) => sum(job.attempts.map((each) => each.run_time));
 /** The class that gives a job its colour, the same on every page. */
 export const colourOf = (id) => `colour-${(parseInt(id) || 0) % COLOURS}`;
 export const jobUrl = (id) => `/jobs/${encodeURIComponent(id)}`;

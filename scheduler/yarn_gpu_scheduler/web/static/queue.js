@@ -98,7 +98,7 @@ function waiting(parent, common) {
     if (!why.start_time)
       return [h("span.muted", "No estimate"), h("span.muted.small.block", why.no_estimate)];
     const at = seconds(why.start_time);
-    return [`Within ${duration(at - seconds())}`, h("span.muted.small.block", `By ${moment(at)}`)];
+    return [`Within ${duration(why.start_in)}`, h("span.muted.small.block", `By ${moment(at)}`)];
   }
 
   function draw() {

@@ -84,6 +84,6 @@ function row(attempt) {
         (text) => text && h("span.muted.small.block", text),
       ),
     ),
-    h("span.muted.nowrap", `${moment(start)} · ${duration(seconds(attempt.end_time) - start)}`),
+    h("span.muted.nowrap", `${moment(start)} · ${duration(attempt.run_time)}`),
   );
 }
