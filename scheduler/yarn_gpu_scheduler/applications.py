@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import functools
 import logging
 import secrets
@@ -20,12 +19,12 @@ from yarn_gpu_scheduler import pace, reports
 from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending, Launch
 from yarn_gpu_scheduler.certificates import new_key_pair
 from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import EndReason, Job, Outcome, State
+from yarn_gpu_scheduler.core.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.core.resources import NOTHING, Resources
 from yarn_gpu_scheduler.early_masters import EarlyMasters
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.silences import Silences, allowed_silence_s
-from yarn_gpu_scheduler.storage_watch import StorageWatch
+from yarn_gpu_scheduler.storage_watch import StorageWatch, launch_failure
 from yarn_gpu_scheduler.stores import folder_of
 
 Item = TypeVar("Item")
@@ -232,8 +231,7 @@ class Applications:
             await folder
         except (YarnGpuError, OSError) as error:
             folder.cancel()
-            outcome = Outcome(EndReason.START_FAILED, _launch_failure(error))
-            self._service.handle(ev.AllocationEnded(name, outcome))
+            self._service.handle(ev.AllocationEnded(name, launch_failure(error)))
 
     async def _mourn(self, name: ev.AllocationId, application_id: str) -> None:
         """YARN does not list the application."""
@@ -307,10 +305,3 @@ async def _in_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
         yield item
         if count % _ITEMS_IN_A_TURN == 0:
             await asyncio.sleep(0.001)
-
-
-def _launch_failure(error: Exception) -> str:
-    message = f"It could not be launched: {str(error).rstrip('.')}."
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        message += " The scheduler's state_dir or job_root is full: ask the operator to free space."
-    return message

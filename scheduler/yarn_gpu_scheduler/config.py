@@ -99,6 +99,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     start_timeout_s: Seconds = 120
     max_grace_s: Seconds = 120
     silence_timeout_s: Seconds = leases.DEFAULT_SILENCE_S
+    # How long a gang keeps its containers while it waits for a store that is down or full.
+    storage_timeout_s: Seconds = 1800
     # The most that one worker stores of its working folder.
     max_kept_size_mib: SizeMib = 100 << 10
     max_kept_files: int = 1_000_000

@@ -13,6 +13,8 @@ from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.jobs import Allocation, EndReason, Job, Outcome
 from yarn_gpu_scheduler.core.scheduler import Scheduler
 
+_MAX_CAUSE_CHARACTERS = 500
+
 
 def events_of_report(
     core: Scheduler, name: ev.AllocationId, report: AllocationReport
@@ -34,6 +36,9 @@ def events_of_report(
     if report.HasField("earlier"):
         yield from _training(name, report.earlier)
         yield ev.AttemptEnded(name, _timed(report.earlier))
+    storage_wait = report.storage_wait[:_MAX_CAUSE_CHARACTERS]
+    if (live := core.live(name)) and live[1].storage_wait != storage_wait:
+        yield ev.StorageWaitChanged(name, storage_wait)
     if report.HasField("training"):
         yield ev.TrainingReported(name, wire.training_from_proto(report.training), report.attempt)
     if stopping := wire.reason_from_proto(report.stopping):

@@ -80,6 +80,7 @@ def _backend(config: Config, identity: Identity) -> Backend:
         start_timeout_s=config.start_timeout_s,
         max_grace_s=config.max_grace_s,
         silence_s=config.silence_timeout_s,
+        storage_timeout_s=config.storage_timeout_s,
         queues={name: queue.limits for name, queue in config.queues.items()},
     )
     if config.backend == "local":

@@ -2,16 +2,23 @@
 
 import asyncio
 import contextlib
-import errno
+import re
 import uuid
 
-from yarn_gpu.storage.store import OutageError, open_store
+from yarn_gpu.storage.store import as_outage, cause_of, open_store
 from yarn_gpu.threads import in_thread
+from yarn_gpu_scheduler.core.jobs import EndReason, Outcome
 
 _EVERY_S = 3.0
 _TIMEOUT_S = 8.0
 # Probes that hang are threads that cannot be ended.
 _MOST_HUNG = 8
+# What Hadoop's own client says when HDFS refuses the files that skein uploads for an application.
+_HDFS_REFUSAL = re.compile(
+    r"(The (?:NameSpace|DiskSpace) quota .*?is exceeded|Quota by storage type .*?is exceeded"
+    r"|Name node is in safe mode|could only be (?:written|replicated) to .*?nodes"
+    r"|Operation category \w+ is not supported in state standby)"
+)
 
 
 class StorageWatch:
@@ -43,6 +50,16 @@ class StorageWatch:
             self.problem = cause and f"The job folders at {self._root} cannot be written: {cause}."
 
 
+def launch_failure(error: Exception) -> Outcome:
+    """A job that storage kept from starting waits for it, and is charged no fault."""
+    cause = str(error).rstrip(".")
+    if outage := as_outage(error, "the scheduler's state_dir or job_root"):
+        return Outcome(EndReason.STORAGE_LOST, f"It is waiting for storage: {cause_of(outage)}.")
+    if refusal := _HDFS_REFUSAL.search(cause):
+        return Outcome(EndReason.STORAGE_LOST, f"It is waiting for HDFS: {refusal[1]}.")
+    return Outcome(EndReason.START_FAILED, f"It could not be launched: {cause}.")
+
+
 def _probe(root: str, writes: bool) -> str:
     try:
         store = open_store(root)
@@ -53,6 +70,6 @@ def _probe(root: str, writes: bool) -> str:
             # A folder that is not there, since listing the root would grow with the history.
             store.names(".probe")
     except OSError as error:
-        if isinstance(error, OutageError) or error.errno in (errno.ENOSPC, errno.EIO, errno.ESTALE):
-            return str(error)[:300].rstrip(".")
+        if outage := as_outage(error, root):
+            return cause_of(outage)[:300]
     return ""

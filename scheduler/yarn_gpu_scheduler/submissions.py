@@ -325,6 +325,7 @@ class Submissions:
         task.simulated_gpus = self._config.simulated_gpus
         task.max_kept_bytes = self._config.max_kept_size_mib << 20
         task.max_kept_files = self._config.max_kept_files
+        task.storage_timeout_s = self._config.storage_timeout_s
         return task
 
     async def keep_pruning(self) -> None:

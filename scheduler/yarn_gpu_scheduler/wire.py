@@ -12,7 +12,7 @@ from yarn_gpu.v1 import checkpoint_pb2, gang_pb2
 from yarn_gpu.v1 import job_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.clock import Clock
-from yarn_gpu_scheduler.core import timing
+from yarn_gpu_scheduler.core import explain, timing
 from yarn_gpu_scheduler.core.jobs import (
     Attempt,
     Checkpoint,
@@ -39,13 +39,14 @@ _LATEST_S = 10**10
 
 def job_to_proto(job: Job, task: Task, clock: Clock) -> pb.Job:
     now_s = clock.now_s()
+    reason, said = explain.current_cause(job)
     message = pb.Job(
         id=job.id,
         owner=job.owner,
         spec=task.spec,
         state=pb.JobState.Value(f"JOB_STATE_{job.state}"),
-        reason=job.reason,
-        message=job.message,
+        reason=reason,
+        message=said,
         warnings=job.warnings,
         workers=job.workers,
         worker_resources=task.worker_resources,
@@ -264,4 +265,5 @@ def outcome_from_proto(message: gang_pb2.Outcome) -> Outcome:
         message.exits_confirmed,
         attempt=message.attempt,
         worker=message.worker if message.HasField("worker") else None,
+        storage_wait_s=min(message.storage_wait_s, _LATEST_S) if message.storage_wait_s > 0 else 0,
     )

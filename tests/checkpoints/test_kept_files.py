@@ -8,7 +8,7 @@ import os
 import pytest
 from harness import until
 
-from yarn_gpu.storage import output_files, store
+from yarn_gpu.storage import output_files
 from yarn_gpu.storage.downloads import Reader
 from yarn_gpu.storage.entries import DamagedError
 from yarn_gpu.storage.listings import Header, Listings
@@ -132,7 +132,6 @@ def test_a_file_that_changes_during_its_upload_keeps_its_last_version(tmp_path):
 
 
 def test_an_upload_that_fails_keeps_what_it_had_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_RETRY_S", 0)
     monkeypatch.setattr(keeper, "_EDITION_EVERY_S", 0.01)
     worker = Worker(tmp_path).write({"work/large": LARGE, "work/small": "s"})
     create = worker.job.create_from

@@ -11,7 +11,6 @@ from yarn_gpu.storage import downloads
 from yarn_gpu.storage.checkpoint_files import entries_of
 from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.entries import DamagedError, Entry, Kind, Origin, merge, tree_for
-from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
 from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
@@ -34,9 +33,7 @@ def fetch(checkpoint, folder):
 class Master:
     def __init__(self, folder, allocation, **policy):
         self.task = Task(job_id="1-job", folder=str(folder), allocation=allocation)
-        self.publisher = Publisher(
-            self.task, CheckpointPolicy(**policy), JobFolder(str(folder)).records
-        )
+        self.publisher = Publisher(self.task, CheckpointPolicy(**policy), open_store)
         self.found = self.publisher.claim()
 
     def save(self, step, *workers, **metrics):

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
+from yarn_gpu.worker import backlog, output, ration
 from yarn_gpu.worker import log as log_module
-from yarn_gpu.worker import output, ration
 from yarn_gpu.worker.log import Log
 from yarn_gpu.worker.output import ProcessOutput
 
@@ -97,19 +97,25 @@ def test_the_log_takes_up_again_by_itself_and_takes_less_after_plenty(monkeypatc
     assert any("the log takes, 7KiB a second" in text for text in texts)
 
 
-def test_a_store_that_hangs_holds_up_no_quiet_rank_and_the_loss_is_told(monkeypatch):
-    monkeypatch.setattr(log_module, "_BACKLOG_BYTES", 1000)
-    monkeypatch.setattr(log_module, "_MOST_BYTES", 2000)
+@pytest.mark.parametrize("room", [1 << 20, 3000])
+def test_lines_wait_on_disk_for_a_store_that_hangs_and_a_loss_is_told(monkeypatch, tmp_path, room):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(log_module, "_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(log_module, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(backlog, "MAX_BYTES", room)
 
     async def scenario(files, log, _, quiet):
         files.answering.clear()
-        for _ in range(100):
-            await quiet.write("stdout", b"step\n")
+        for number in range(100):
+            await quiet.write("stdout", b"%d\n" % number)
         files.answering.set()
 
     files = run(scenario)
-    dropped = 100 - len(files.texts(1))
-    assert 0 < dropped < 100
-    assert files.texts(None) == [
-        f"yarn-gpu: {dropped} lines were dropped while the job folder took none."
-    ]
+    kept = files.texts(1)
+    assert kept == [str(number) for number in range(len(kept))]
+    if room > 3000:
+        assert (len(kept), files.texts(None)) == (100, [])
+    else:
+        assert files.texts(None) == [
+            f"yarn-gpu: {100 - len(kept)} lines were dropped while the job folder took none."
+        ]

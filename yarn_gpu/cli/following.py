@@ -9,7 +9,7 @@ from yarn_gpu.cli.plain import to_plain
 from yarn_gpu.client import Client, has_ended
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.api_pb2 import LogLine
-from yarn_gpu.v1.job_pb2 import JOB_STATE_SUCCEEDED, Job
+from yarn_gpu.v1.job_pb2 import JOB_STATE_SUCCEEDED, Attempt, Job
 
 
 def print_logs(batches: Iterable[Sequence[LogLine]], *, as_json: bool) -> None:
@@ -18,6 +18,11 @@ def print_logs(batches: Iterable[Sequence[LogLine]], *, as_json: bool) -> None:
             output.json_lines(map(to_plain, lines))
         else:
             output.verbatim(map(render.log_line, lines))
+
+
+def warn_of_lost_work(attempts: Iterable[Attempt]) -> None:
+    for warning in render.work_warnings(attempts):
+        output.note(warning)
 
 
 def exit_code(job: Job) -> int:

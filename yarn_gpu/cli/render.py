@@ -10,10 +10,18 @@ from yarn_gpu.cli import render_checkpoints, render_gpus
 from yarn_gpu.cli.output import local_time, table
 from yarn_gpu.cli.plain import end_reason_name, state_name
 from yarn_gpu.units import counted, format_duration, format_size
+from yarn_gpu.v1 import job_pb2
 from yarn_gpu.v1.api_pb2 import LogLine
 from yarn_gpu.v1.job_pb2 import JOB_STATE_FAILED, Attempt, Gpu, Job, RankFailure, Resources
 
 _NAME_WIDTH = 40
+# An attempt that ends like this has no chance to store its latest files.
+_LOSES_WORK = (
+    job_pb2.END_REASON_NODE_LOST,
+    job_pb2.END_REASON_MASTER_LOST,
+    job_pb2.END_REASON_STORAGE_LOST,
+    job_pb2.END_REASON_YARN_PREEMPTED,
+)
 
 
 def status(job: Job) -> list[str]:
@@ -65,6 +73,18 @@ def outcome(job: Job) -> list[str]:
     if job.state == JOB_STATE_FAILED and job.attempts and job.attempts[-1].HasField("failure"):
         return [*headline(job), *_failure(job.attempts[-1].failure)]
     return headline(job)
+
+
+def work_warnings(attempts: Iterable[Attempt]) -> list[str]:
+    """What these attempts lost or could not store, each told once."""
+    warnings: dict[str, int] = {}
+    for attempt in attempts:
+        for warning in attempt.warnings:
+            warnings.setdefault(warning, attempt.number)
+        if attempt.end_reason in _LOSES_WORK:
+            lost = "What it had not stored by then is lost."
+            warnings.setdefault(f"{attempt.message} {lost}", attempt.number)
+    return [f"Warning: attempt {number}: {text}" for text, number in warnings.items()]
 
 
 def job_table(jobs: Iterable[Job]) -> list[str]:

@@ -42,6 +42,7 @@ def finish(
             job = client.wait(job.id)
     if as_json:
         output.json_line(to_plain(job))
+    following.warn_of_lost_work(a for a in job.attempts if a.number >= first_attempt)
     output.note("\n".join(render.outcome(job)))
     raise click.exceptions.Exit(following.exit_code(job))
 

@@ -5,7 +5,7 @@ from typing import NoReturn
 import click
 
 from yarn_gpu import sweeps
-from yarn_gpu.cli import options, output, render_sweeps
+from yarn_gpu.cli import options, output, render, render_sweeps
 from yarn_gpu.cli.plain import to_plain
 from yarn_gpu.client import Client
 from yarn_gpu.errors import BadInputError
@@ -40,6 +40,9 @@ def show(sweep: Sweep, as_json: bool) -> None:
 
 def wait(client: Client, sweep: Sweep, *, timeout_s: float, as_json: bool) -> NoReturn:
     sweep = sweeps.wait_for_sweep(client, sweep.id, timeout_s=timeout_s)
+    for job in client.list_jobs(sweep_id=sweep.id):
+        for warning in render.work_warnings(job.attempts):
+            output.note(f"Job {job.id}: {warning}")
     show(sweep, as_json)
     _exit(sweep)
 

@@ -1,7 +1,7 @@
 """The master's vocabulary. Events are facts; instructions are orders."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Outcome
@@ -45,6 +45,8 @@ class SchedulerOrdered:
 class FolderClaimed:
     # Those that are kept, newest first.
     checkpoints: Sequence[Checkpoint] = ()
+    # The number of each one's record, by its name.
+    records: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class MasterFailed:
 
 @dataclass(frozen=True)
 class TimePassed:
-    pass
+    # Why the master's own calls are waiting for the store, if they are.
+    storage_wait: str = ""
 
 
 Event = (

@@ -1,6 +1,7 @@
 """The master's decisions: events in, instructions out, with no clock and no I/O."""
 
 import math
+from collections.abc import Mapping
 
 from google.protobuf.duration_pb2 import Duration
 
@@ -10,8 +11,8 @@ from yarn_gpu.master import outputs
 from yarn_gpu.master.gang_clock import GangClock
 from yarn_gpu.master.members import (
     Member,
-    ambiguous_addresses,
     explain_exit,
+    first_keeper,
     has_downloads,
     is_downloading,
     news_in,
@@ -24,6 +25,7 @@ from yarn_gpu.master.members import (
 from yarn_gpu.master.resumption import Resumption
 from yarn_gpu.master.saves import Saves
 from yarn_gpu.master.stalls import Stalls
+from yarn_gpu.master.storage_wait import StorageWait
 from yarn_gpu.units import format_duration
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import worker_pb2 as wire
@@ -55,7 +57,7 @@ class Gang:
         self.report = AllocationReport()
         self._address = address
         self._round = self._attempt = 0
-        self._ambiguous: list[str] = []
+        self._rendezvous, self._first_keeper = wire.Start(), 0
         self._earlier: Outcome | None = None
         self._stalls = Stalls(_seconds(claim.task.spec.stall_timeout) or None)
         # The names of checkpoints that could not be restored.
@@ -68,6 +70,8 @@ class Gang:
         self.resumption = Resumption(claim.task)
         # Still to try, newest first. None until the job folder is claimed.
         self._checkpoints: list[Checkpoint] | None = None
+        self._records: Mapping[str, int] = {}
+        self._storage = StorageWait(claim.task.storage_timeout_s, now_s)
         self._start_deadline_s = now_s + _seconds(claim.start_timeout)
         self._runtime = claim.task.spec.runtime
         self._download_end_s = now_s + _DOWNLOAD_S * has_downloads(self._runtime)
@@ -115,6 +119,10 @@ class Gang:
     def _started(self) -> bool:
         return self._attempt > 0
 
+    @property
+    def gives_up_storage(self) -> bool:
+        return self._failed or bool(self._storage.gave_up_on) or self.report.HasField("outcome")
+
     def order_for(self, worker: int) -> wire.WorkerOrder:
         return self._members[worker].order
 
@@ -148,16 +156,20 @@ class Gang:
                 self._scheduler_ordered(event.order)
             case ev.FolderClaimed():
                 self._checkpoints = [c for c in event.checkpoints if c.name not in self.damaged]
+                self._records = event.records
             case ev.LeaseRenewed():
                 self._lease_end_s = max(self._lease_end_s, event.checked_s + leases.MASTER_LEASE_S)
                 return []
             case ev.Published():
                 self._saves.published(event, now_s)
+                if not event.error:
+                    self._storage.reset()
             case ev.MasterFailed():
                 self._failed = True
                 self._end(event.reason, event.message)
                 self._saves.abandon()
             case ev.TimePassed():
+                self._follow_storage(event.storage_wait)
                 self._check_deadlines()
         return self._instructions()
 
@@ -237,7 +249,9 @@ class Gang:
         if order.attempt and not self._started and not self._cause and not order.stop:
             self._attempt, self._first_order = order.attempt, order
             self._start_s = self._clock.real_s
-            self._ambiguous = ambiguous_addresses(self._members)
+            self._rendezvous = rendezvous(self._members)
+            self._first_keeper = first_keeper(self._members)
+            self._storage.reset()
             self._saves.start(self._restore, self._now_s)
             self.resumption.start(self._checkpoints or (), self._saves.training)
             if order.run_for_reason:
@@ -249,11 +263,27 @@ class Gang:
     def _begin_stop(self, reason: job.EndReason.ValueType) -> None:
         """A later order may change the reason or cut the grace, but never lengthen it."""
         first, self._stop = not self._stop, reason
+        self._storage.begin_ending()
+        if reason == job.END_REASON_CANCELLED:
+            self._storage.cancel()
         if not (self._started and self.order.HasField("grace")):
             self._end_stop()
         elif first:
             self._saves.stop(_seconds(self.order.grace), self._now_s)
         self._grace_end_s = min(self._grace_end_s, self._now_s + _seconds(self.order.grace))
+
+    def _follow_storage(self, own_wait: str) -> None:
+        storage, had_given_up = self._storage, self._storage.gave_up_on
+        waits = (member.report.storage_wait for member in self._members if not member.lost)
+        holds_up = storage.is_ending or not (self._started and self._saves.idle)
+        cause = "" if self._failed else own_wait or next(filter(None, waits), "")
+        if delay_s := storage.follow(cause, self._now_s, holds_up=holds_up):
+            self._start_deadline_s += delay_s
+            self._grace_end_s += delay_s
+            self._cleanup_deadline_s += delay_s
+            self._saves.postpone(delay_s)
+        if storage.gave_up_on and not had_given_up:
+            self._saves.warn(storage.warning)
 
     def _check_deadlines(self) -> None:
         now_s, clock = self._now_s, self._clock
@@ -314,6 +344,7 @@ class Gang:
         """The first cause stands. What follows from ending the gang is not news."""
         if self._cause is None:
             self._cause = cause
+            self._storage.begin_ending()
             self._cleanup_deadline_s = self._now_s + leases.CLEANUP_S
 
     def _instructions(self) -> list[ev.Instruction]:
@@ -353,8 +384,11 @@ class Gang:
         order = wire.WorkerOrder(stop=self._cause is not None, kill=self._kill, dismissed=finished)
         order.MergeFrom(self._saves.order)
         order.round, order.want_stacks = self._round, self._stalls.want_stacks
+        order.give_up_storage = self.gives_up_storage
         if self._checkpoints is not None and not self._started:
-            order.restore.CopyFrom(self._restore)
+            order.restore.name = self._restore.name
+            order.restore.SetInParent()
+            order.restore_record = self._records.get(self._restore.name, 0)
         return order
 
     def _own_order(self, member: Member, shared: wire.WorkerOrder) -> wire.WorkerOrder:
@@ -362,7 +396,8 @@ class Gang:
         order.CopyFrom(shared)
         order.daemon_command = leader.daemon_commands.get(member.index, "")
         if self._started and member.report.phase == wire.WORKER_PHASE_READY:
-            order.start.CopyFrom(rendezvous(self._members, self._ambiguous))
+            order.start.CopyFrom(self._rendezvous)
+            order.start.omits_restored_files = member.index > self._first_keeper
             order.start.attempt = self._attempt
             order.start.gpus.extend(self._first_order.workers[member.index].gpus)
             order.start.notes.extend(self._saves.opening_notes() if member.index == 0 else ())
@@ -372,6 +407,7 @@ class Gang:
         members = self._members
         granted = [member.index for member in members if member.granted]
         report = AllocationReport(granted=granted, attempt=self._attempt, earlier=self._earlier)
+        report.storage_wait = self._storage.cause
         if self._started:
             report.training.CopyFrom(self._saves.training)
             report.stopping = self._stop
@@ -402,6 +438,7 @@ class Gang:
         outcome = Outcome(training=training, attempt=self._attempt, earlier=self._earlier)
         outcome.MergeFrom(cause)
         outcome.run_time.FromMilliseconds(round((self._clock.real_s - self._start_s) * 1000))
+        outcome.storage_wait_s = self._storage.waited_at_end_s
         outcome.exits_confirmed = not self._started or all(m.gone for m in self._members)
         if not outcome.exits_confirmed:
             note_leases(outcome, self._members, self._clock.real_s)

@@ -9,6 +9,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from yarn_gpu import leases
+from yarn_gpu.errors import BadInputError
 from yarn_gpu.master import events as ev
 from yarn_gpu.master.containers import Containers
 from yarn_gpu.master.gang_service import GangService
@@ -27,7 +28,8 @@ from yarn_gpu.rpc.sync import Outbox, keep_conversing
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
-from yarn_gpu.storage.store import OutageError
+from yarn_gpu.storage.retries import Retries
+from yarn_gpu.storage.store import OutageError, cause_of, is_unreachable
 from yarn_gpu.threads import in_thread
 from yarn_gpu.tickets import (
     MASTER_ADDRESS_VARIABLE,
@@ -76,7 +78,9 @@ class _Master:
         self._folder = JobFolder(claim.task.folder)
         self._heard_s = time.monotonic()
         policy = JobSpec.from_proto(claim.task.spec).checkpoint
-        self._publisher = Publisher(claim.task, policy or CheckpointPolicy(), self._folder.records)
+        self._retries = Retries()
+        opener = self._retries.open_store
+        self._publisher = Publisher(claim.task, policy or CheckpointPolicy(), opener)
         self._save_every_s = policy.every_s if policy else None
         self._folder_work: asyncio.Queue[ev.Publish | ev.ReopenFolder] = asyncio.Queue()
         self._service = GangService(
@@ -164,6 +168,7 @@ class _Master:
                     self._folder_work.put_nowait(instruction)
                 case ev.Finish():
                     self._outcome.set_result(instruction.outcome)
+        self._retries.gives_up = self._rounds.gang.gives_up_storage
 
     async def _guarded(self, duty: Coroutine[None, None, None]) -> None:
         """Whatever goes wrong, the gang ends in order and the job's status says why."""
@@ -172,8 +177,11 @@ class _Master:
         except SupersededError:
             self._handle(ev.MasterFailed(job.END_REASON_MASTER_LOST, "A later master took over."))
         except (OutageError, UncertainError) as error:
-            message = f"Its master lost the job folder: {str(error).rstrip('.')}."
+            cause = cause_of(error) if isinstance(error, OSError) else str(error).rstrip(".")
+            message = f"Its master could not use storage: {cause}."
             self._handle(ev.MasterFailed(job.END_REASON_STORAGE_LOST, message))
+        except BadInputError as error:
+            self._handle(ev.MasterFailed(job.END_REASON_LAUNCH_FAILED, str(error)))
         except Exception as error:
             _log.exception("The master failed")
             self._handle(ev.MasterFailed(job.END_REASON_MASTER_LOST, f"Its master failed: {error}"))
@@ -230,7 +238,11 @@ class _Master:
 
     async def _hold_lease(self) -> None:
         """The job folder vouches for the master while the scheduler is away."""
-        self._handle(ev.FolderClaimed(await in_thread(self._publisher.claim)))
+        # Until ranks have run there is no work to keep, so the job waits for room in the queue.
+        self._retries.waits_for_room = False
+        checkpoints = await in_thread(self._publisher.claim)
+        self._retries.waits_for_room = True
+        self._handle(ev.FolderClaimed(checkpoints, self._publisher.record_numbers))
         while True:
             await asyncio.sleep(leases.MASTER_LEASE_S / 10)
             checked_s = time.monotonic()
@@ -245,7 +257,8 @@ class _Master:
         while True:
             order, gang = await self._folder_work.get(), self._rounds.gang
             if isinstance(order, ev.ReopenFolder):
-                self._handle(ev.FolderClaimed(await in_thread(self._publisher.reopen)))
+                checkpoints = await in_thread(self._publisher.reopen)
+                self._handle(ev.FolderClaimed(checkpoints, self._publisher.record_numbers))
                 continue
             published = ev.Published(None, "the master could not go on")
             try:
@@ -255,7 +268,7 @@ class _Master:
                     await in_thread(self._publisher.publish, *arguments, logged)
                 )
             except OSError as error:
-                published = ev.Published(None, str(error), isinstance(error, OutageError))
+                published = ev.Published(None, cause_of(error), is_unreachable(error))
             except UncertainError as error:
                 published = ev.Published(None, str(error), outage=True)
                 raise
@@ -265,4 +278,4 @@ class _Master:
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            self._handle(ev.TimePassed())
+            self._handle(ev.TimePassed(self._retries.cause))

@@ -49,7 +49,7 @@ class Member:
         return self.report.phase == wire.WORKER_PHASE_READY and self.report.restored == checkpoint
 
 
-def ambiguous_addresses(members: Sequence[Member]) -> list[str]:
+def _ambiguous_addresses(members: Sequence[Member]) -> list[str]:
     """Such as that of Docker's bridge. Two nodes on one host have all their addresses in common."""
     hosts = {frozenset(member.report.host_addresses) for member in members}
     counts = Counter(address for host in hosts for address in host)
@@ -71,15 +71,20 @@ def is_downloading(members: Sequence[Member]) -> bool:
     return all(m.granted for m in members) and not all(m.report.ports for m in members)
 
 
-def rendezvous(members: Sequence[Member], ambiguous: Sequence[str]) -> wire.Start:
+def rendezvous(members: Sequence[Member]) -> wire.Start:
     """How the ranks find each other."""
     leader = members[0].report
     return wire.Start(
         addresses=[peer.report.address for peer in members],
         port=leader.ports[0] if leader.ports else 0,
         rank_ports=[port for peer in members for port in peer.report.ports[1:]],
-        ambiguous_addresses=ambiguous,
+        ambiguous_addresses=_ambiguous_addresses(members),
     )
+
+
+def first_keeper(members: Sequence[Member]) -> int:
+    """The lowest worker that stores a checkpoint folder."""
+    return next((member.index for member in members if member.report.keeps_checkpoint_dir), 0)
 
 
 def explain_exit(member: Member, event: ContainerExited, runtime: Runtime) -> Outcome | None:

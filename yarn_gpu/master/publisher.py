@@ -5,7 +5,6 @@ import functools
 import hashlib
 import logging
 import os
-import time
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
@@ -25,13 +24,12 @@ from yarn_gpu.storage.entries import (
 )
 from yarn_gpu.storage.listings import Listings
 from yarn_gpu.storage.records import Records, SupersededError
-from yarn_gpu.storage.store import open_store
+from yarn_gpu.storage.store import Opener, open_store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, Progress
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId, SavePart
 
 _log = logging.getLogger(__name__)
-_MANIFEST_TRIES = 5
 
 
 class UncertainError(Exception):
@@ -39,13 +37,14 @@ class UncertainError(Exception):
 
 
 class Publisher:
-    def __init__(self, task: Task, policy: CheckpointPolicy, records: Records) -> None:
+    def __init__(self, task: Task, policy: CheckpointPolicy, opener: Opener) -> None:
+        """`opener` gives stores that ride out outages."""
         self._task = task
         self._allocation = task.allocation
         self._policy = policy
-        self._records = records
-        self._places = Places(task)
-        self._listings = Listings(open_store(task.folder))
+        self._records = Records(opener(task.folder))
+        self._places = Places(task, opener)
+        self._listings = Listings(opener(task.folder))
         self._snapshot_id = task.snapshot_id
         self._number = 0
         self._kept: dict[int, Checkpoint] = {}
@@ -54,7 +53,13 @@ class Publisher:
         """The checkpoints to resume from, newest first."""
         self._number, self._kept = self._records.claim(self._allocation, self._task.silence_s)
         self._retention = Retention(self._task, self._policy, self._kept.values())
-        return self.reopen()
+        history = self.reopen()
+        self._places.check_writable()
+        return history
+
+    @property
+    def record_numbers(self) -> dict[str, int]:
+        return {checkpoint.name: number for number, checkpoint in self._kept.items()}
 
     def reopen(self) -> list[Checkpoint]:
         """The claim holds for every attempt of the allocation."""
@@ -81,6 +86,8 @@ class Publisher:
         self._kept = {n: kept for n, kept in self._kept.items() if kept.name not in damaged}
         staging = self._places.staging(save)
         try:
+            if not parts:
+                return None
             self._places.remove_unsettled(self._is_superseded)
             checkpoint = self._describe(save, parts, attempt)
             self._retention.label(checkpoint, logged)
@@ -91,12 +98,19 @@ class Publisher:
             self._check_present(f"{staging}/0", checkpoint)
             name = f"save-{self._number + 1}" if save.capture else f"step-{save.step}"
             taken = {*damaged, *(kept.name for kept in self._kept.values())}
+            self._records.check_claim(self._allocation)
             checkpoint.name, checkpoint.place = self._places.settle(f"{staging}/0", name, taken)
+            # A move that was retried takes a folder of that name for its own. That is certain only
+            # if no later master has run, and only then may `_commit` remove the folder.
+            self._records.check_claim(self._allocation)
             self._commit(checkpoint)
             return checkpoint
         finally:
-            self._places.remove_unsettled(self._is_superseded)
-            self._places.store.remove(staging)
+            try:
+                self._places.remove_unsettled(self._is_superseded)
+                self._places.store.remove(staging)
+            except OSError as error:
+                _log.warning("A save's uploads are left for later: %s", error)
 
     def _is_superseded(self) -> bool:
         try:
@@ -196,17 +210,15 @@ class Publisher:
         number = self._number + 1
         candidates = {number: checkpoint, **self._kept}
         kept = self._retention.to_keep(candidates)
-        for tries_left in reversed(range(_MANIFEST_TRIES)):
-            try:
-                self._records.publish(number, self._allocation, checkpoint, kept)
-                break
-            except SupersededError:
-                self._places.store.remove(checkpoint.name)
-                raise
-            except OSError as error:
-                if not tries_left:
-                    raise UncertainError(f"a manifest could not be written: {error}") from error
-                time.sleep(1)
+        try:
+            self._records.publish(number, self._allocation, checkpoint, kept)
+        except SupersededError:
+            # Only one try: by a second one, the later master could have taken the name.
+            with contextlib.suppress(OSError):
+                open_store(checkpoint.place).remove("")
+            raise
+        except OSError as error:
+            raise UncertainError(f"a manifest could not be written: {error}") from error
         self._number, self._kept = number, kept
         dropped = [candidate for key, candidate in candidates.items() if key not in kept]
         try:

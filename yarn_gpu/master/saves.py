@@ -31,7 +31,7 @@ _IGNORED_AFTER_STEPS = 3
 _BLOCKED_S = 180.0
 
 
-@dataclass
+@dataclass(eq=False)
 class _OpenSave:
     began_s: float
     # The last request to save that it answers.
@@ -131,6 +131,14 @@ class Saves:
         self._signal_at_s = now_s + min(_FIRST_STEP_S, grace_s / 4)
         # The other half is for the program's handler, and for the upload.
         self._hurry_at_s = now_s + grace_s / 2
+
+    def postpone(self, delay_s: float) -> None:
+        """The store held the gang up for so long, which says nothing of how long a save takes."""
+        self._give_up_s += delay_s
+        if self._stop_s is not None:
+            self._stop_s += delay_s
+        for save in {self._round, *self._open.values()}:
+            save.began_s += delay_s
 
     def warn(self, message: str) -> None:
         self.training.warnings.append(message)

@@ -1,14 +1,16 @@
 """Where one job's checkpoints lie. Other jobs, and unrelated files, may share the folder."""
 
+import contextlib
 import functools
 import math
 import uuid
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
+from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import BestCheckpoint
 from yarn_gpu.storage.checkpoint_files import OUR_PREFIX, locations, versions
 from yarn_gpu.storage.entries import checked_path
-from yarn_gpu.storage.store import Opener, Store, open_store
+from yarn_gpu.storage.store import Opener, OutageError, Store, cause_of, open_store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId
@@ -51,10 +53,41 @@ class Places:
         self.store = opener(self._root)
         self._partial = f".partial-{task.job_id}-"
         self._allocation = task.allocation
+        self._is_chosen = bool(task.spec.checkpoint.dir)
+        self._probes = f"{self._partial}{self._allocation}-probes"
         # An empty file in each of our places. A folder without it is never removed.
         self._mark = f"{OUR_PREFIX}{task.job_id}"
         # By staged folder, the name that a failed move may have given it.
         self._in_doubt: dict[str, str] = {}
+
+    def check_writable(self) -> None:
+        """The master tries the job's `checkpoint.dir`, so that no work is done in vain."""
+        if self._is_chosen:
+            with self._explained():
+                self.store.create(f"{self._probes}/master", b"\n")
+
+    def check_shared(self, worker: int) -> None:
+        """Each worker then tries it too, if it is a path: that may differ from node to node."""
+        if not self._is_chosen or "://" in self._root:
+            return
+        with self._explained():
+            try:
+                self.store.read(f"{self._probes}/master")
+            except FileNotFoundError:
+                raise OSError("this node and the master's node do not share it") from None
+            self.store.create(f"{self._probes}/worker-{worker}", b"\n")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OutageError:
+            raise
+        except OSError as error:
+            raise BadInputError(
+                f"checkpoint.dir: {self._root} cannot be written: {cause_of(error)}. Name a folder "
+                "that the job can write from every node, or leave `dir` out."
+            ) from error
 
     def staging(self, save: SaveId) -> str:
         """Where a save's files gather, in a folder for each worker, until it is published."""

@@ -88,13 +88,13 @@ class Records:
                 return whole | {"kept": [*kept, number]}
         return {"allocation": 0, "kept": [number] if number else []}
 
-    def _manifests(self, numbers: Collection[int]) -> dict[int, Checkpoint]:
+    def manifest(self, number: int) -> Checkpoint:
         """One that cannot be read comes back with no place, and is then found to be damaged."""
-        manifests = {}
-        for number in sorted(numbers, reverse=True):
-            found = from_fields(self._read(number).get("checkpoint"), Checkpoint())
-            manifests[number] = found or Checkpoint(name=f"record-{number}")
-        return manifests
+        found = from_fields(self._read(number).get("checkpoint"), Checkpoint())
+        return found or Checkpoint(name=f"record-{number}")
+
+    def _manifests(self, numbers: Collection[int]) -> dict[int, Checkpoint]:
+        return {number: self.manifest(number) for number in sorted(numbers, reverse=True)}
 
 
 def _path(number: int) -> str:

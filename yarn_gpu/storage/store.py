@@ -1,27 +1,26 @@
 """A folder of write-once files. Calls block, and raise OSError whatever the file system."""
 
 import contextlib
+import errno
 import io
 import os
 import shutil
-import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from yarn_gpu.files import sync_folder
+from yarn_gpu.units import format_size
 
-Result = TypeVar("Result")
-
-_TRIES = 3
-_RETRY_S = 2.0
 PIECE_BYTES = 1 << 20
 # HDFS's client keeps many pieces of each upload until they are acknowledged, so these are smaller.
 UPLOAD_PIECE_BYTES = 256 << 10
 # Of a file that is read whole. Users can write anything into their folders.
 MAX_READ_BYTES = 32 << 20
+# What a shared disk gives while its server is away.
+_LOST_SERVER = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
 
 
 class OutageError(OSError):
@@ -66,9 +65,12 @@ class Store(ABC):
     def move(self, source: str, target: str) -> None:
         """A file or a folder, in one step. Raises FileExistsError rather than replace anything."""
 
-    def free_bytes(self) -> int | None:
-        """None where the store does not say."""
-        return None
+    def check_room(self, size_bytes: int, what: str) -> None:  # noqa: B027
+        """Raises StoreFullError if the store knows that so many more bytes will not fit."""
+
+    def upload(self, path: str, pieces: Callable[[], Iterator[bytes]]) -> None:
+        """Like `create_from`, for a path that only the caller uses. It may read the pieces anew."""
+        self.create_from(path, file_of(pieces()))
 
     def create(self, path: str, data: bytes) -> None:
         self.create_from(path, io.BytesIO(data))
@@ -97,14 +99,32 @@ def temporary_name() -> str:
     return f".{uuid.uuid4().hex}{UNFINISHED}"
 
 
-def retried(call: Callable[[], Result]) -> Result:
-    """Ride out a short outage. The call must be safe to repeat."""
-    for _ in range(_TRIES - 1):
-        try:
-            return call()
-        except OutageError:
-            time.sleep(_RETRY_S)
-    return call()
+def as_outage(error: BaseException, url: str) -> OutageError | None:
+    """For an error of the store at `url`: the outage that it shows, or None if it will not pass."""
+    if isinstance(error, OutageError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return StoreFullError(error.errno, f"{url} is full: {error.strerror}")
+    if isinstance(error, OSError) and error.errno in _LOST_SERVER:
+        return OutageError(f"{url} is out of service: {error.strerror}")
+    return None
+
+
+def is_unreachable(error: BaseException) -> bool:
+    """Whether an error is the cluster's fault. A full store may be the fault of the job."""
+    return isinstance(error, OutageError) and not isinstance(error, StoreFullError)
+
+
+def cause_of(error: OSError) -> str:
+    return (error.strerror or str(error)).rstrip(".")
+
+
+def shortage(where: object, free_bytes: int, needed_bytes: int, what: str) -> str:
+    """A sentence on what does not fit, or "" if it fits."""
+    if free_bytes >= needed_bytes:
+        return ""
+    needed, free = format_size(-(-needed_bytes >> 20)), format_size(free_bytes >> 20)
+    return f"{what} needs {needed}, and {where} has {free} free"
 
 
 def file_of(pieces: Iterator[bytes]) -> IO[bytes]:
@@ -173,9 +193,10 @@ class _PathStore(Store):
             old.unlink()
         sync_folder(new.parent)
 
-    def free_bytes(self) -> int | None:
+    def check_room(self, size_bytes: int, what: str) -> None:
         nearest = next(path for path in (self._root, *self._root.parents) if path.exists())
-        return shutil.disk_usage(nearest).free
+        if problem := shortage(self.url, shutil.disk_usage(nearest).free, size_bytes, what):
+            raise StoreFullError(errno.ENOSPC, problem)
 
     def open(self, path: str) -> IO[bytes]:
         return (self._root / path).open("rb")

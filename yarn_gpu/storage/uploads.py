@@ -11,8 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from yarn_gpu.storage.entries import Entry, printable
-from yarn_gpu.storage.store import UPLOAD_PIECE_BYTES, Store, file_of
-from yarn_gpu.units import format_size
+from yarn_gpu.storage.store import UPLOAD_PIECE_BYTES, Store, shortage
 
 # Hears how many more bytes have moved. Called from several threads.
 OnBytes = Callable[[int], None]
@@ -66,10 +65,11 @@ class Uploader:
         A local file's error is that file's result. An error of the store is raised.
         """
         size_bytes = sum(source.entry.size_bytes for source in sources)
-        check_space(store.url, store.free_bytes(), size_bytes, "the upload")
+        store.check_room(size_bytes, "the upload")
         results: Uploaded = {}
 
         def pieces() -> Iterator[bytes]:
+            results.clear()
             offset = 0
             for source in sources:
                 start, digest, path = offset, hashlib.sha256(), source.entry.path
@@ -92,7 +92,7 @@ class Uploader:
                     )
 
         try:
-            store.create_from(f"{folder}/{name}" if folder else name, file_of(pieces()))
+            store.upload(f"{folder}/{name}" if folder else name, pieces)
         except _AbandonedError:
             return results
         # Empty files move no bytes, but storing them is progress too.
@@ -160,7 +160,7 @@ def read_source(source: Source) -> Iterator[bytes]:
         os.close(descriptor)
 
 
-def check_space(where: object, free_bytes: int | None, needed_bytes: int, what: str) -> None:
-    if free_bytes is not None and free_bytes < needed_bytes:
-        needed, free = format_size(-(-needed_bytes >> 20)), format_size(free_bytes >> 20)
-        raise OSError(errno.ENOSPC, f"{what} needs {needed}, and {where} has {free} free")
+def check_space(where: object, free_bytes: int, needed_bytes: int, what: str) -> None:
+    """For a local disk."""
+    if problem := shortage(where, free_bytes, needed_bytes, what):
+        raise OSError(errno.ENOSPC, problem)

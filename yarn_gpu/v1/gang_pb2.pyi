@@ -93,6 +93,7 @@ class Task(_message.Message):
     MAX_KEPT_FILES_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     SILENCE_S_FIELD_NUMBER: _builtins.int
+    STORAGE_TIMEOUT_S_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
     """The URL of the job folder."""
@@ -119,6 +120,8 @@ class Task(_message.Message):
     max_kept_files: _builtins.int
     silence_s: _builtins.float
     """The allocation's `silence_timeout`, which its leases follow from. 0 stands for the least."""
+    storage_timeout_s: _builtins.float
+    """How long the gang may wait for a store that is out of service or full."""
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec: ...
     @_builtins.property
@@ -161,10 +164,11 @@ class Task(_message.Message):
         max_kept_files: _builtins.int = ...,
         choice: Global___CheckpointChoice | None = ...,
         silence_s: _builtins.float = ...,
+        storage_timeout_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -253,6 +257,7 @@ class Outcome(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     UNCONFIRMED_WORKERS_FIELD_NUMBER: _builtins.int
     LEASE_LEFT_FIELD_NUMBER: _builtins.int
+    STORAGE_WAIT_S_FIELD_NUMBER: _builtins.int
     reason: _job_pb2.EndReason.ValueType
     message: _builtins.str
     exits_confirmed: _builtins.bool
@@ -261,6 +266,8 @@ class Outcome(_message.Message):
     """The attempt that it ended; 0 if no rank had started."""
     worker: _builtins.int
     """The worker whose node may be to blame."""
+    storage_wait_s: _builtins.float
+    """How long its stop or its end waited for the store. The job's time limit does not count that."""
     @_builtins.property
     def failure(self) -> _job_pb2.RankFailure: ...
     @_builtins.property
@@ -297,10 +304,11 @@ class Outcome(_message.Message):
         worker: _builtins.int | None = ...,
         unconfirmed_workers: _abc.Iterable[_builtins.int] | None = ...,
         lease_left: _duration_pb2.Duration | None = ...,
+        storage_wait_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "earlier", b"earlier", "failure", b"failure", "lease_left", b"lease_left", "run_time", b"run_time", "training", b"training", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "attempt", b"attempt", "earlier", b"earlier", "exits_confirmed", b"exits_confirmed", "failure", b"failure", "lease_left", b"lease_left", "message", b"message", "reason", b"reason", "run_time", b"run_time", "training", b"training", "unconfirmed_workers", b"unconfirmed_workers", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "attempt", b"attempt", "earlier", b"earlier", "exits_confirmed", b"exits_confirmed", "failure", b"failure", "lease_left", b"lease_left", "message", b"message", "reason", b"reason", "run_time", b"run_time", "storage_wait_s", b"storage_wait_s", "training", b"training", "unconfirmed_workers", b"unconfirmed_workers", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
     _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015

@@ -196,10 +196,13 @@ class AllocationReport(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     EARLIER_FIELD_NUMBER: _builtins.int
     GPU_USE_FIELD_NUMBER: _builtins.int
+    STORAGE_WAIT_FIELD_NUMBER: _builtins.int
     stopping: _job_pb2.EndReason.ValueType
     """Set once the master has begun a planned stop by its own clock."""
     attempt: _builtins.int
     """The attempt that `training` and `stopping` are about; 0 until its ranks have started."""
+    storage_wait: _builtins.str
+    """Why the gang is waiting for its store. Its deadlines are postponed meanwhile."""
     @_builtins.property
     def granted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The workers whose containers have been granted."""
@@ -231,10 +234,11 @@ class AllocationReport(_message.Message):
         attempt: _builtins.int = ...,
         earlier: _gang_pb2.Outcome | None = ...,
         gpu_use: _abc.Iterable[_job_pb2.GpuUse] | None = ...,
+        storage_wait: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["earlier", b"earlier", "outcome", b"outcome", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "earlier", b"earlier", "gpu_use", b"gpu_use", "granted", b"granted", "outcome", b"outcome", "ready", b"ready", "stopping", b"stopping", "training", b"training"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "earlier", b"earlier", "gpu_use", b"gpu_use", "granted", b"granted", "outcome", b"outcome", "ready", b"ready", "stopping", b"stopping", "storage_wait", b"storage_wait", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

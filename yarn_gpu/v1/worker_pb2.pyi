@@ -258,6 +258,8 @@ class WorkerReport(_message.Message):
     OVER_LIMIT_FIELD_NUMBER: _builtins.int
     HAS_RESULTS_FIELD_NUMBER: _builtins.int
     WROTE_CHECKPOINT_DIR_FIELD_NUMBER: _builtins.int
+    STORAGE_WAIT_FIELD_NUMBER: _builtins.int
+    KEEPS_CHECKPOINT_DIR_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
     phase: Global___WorkerPhase.ValueType
     address: _builtins.str
@@ -284,6 +286,10 @@ class WorkerReport(_message.Message):
     has_results: _builtins.bool
     """It has stored a file that the job wrote in its output folder or its checkpoint folder."""
     wrote_checkpoint_dir: _builtins.bool
+    storage_wait: _builtins.str
+    """Why one of its uploads or downloads is waiting for the store."""
+    keeps_checkpoint_dir: _builtins.bool
+    """Of the workers that share a checkpoint folder, this is the one that stores it."""
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Free ports: one for the ranks to meet on, then under TensorFlow one for each rank."""
@@ -347,10 +353,12 @@ class WorkerReport(_message.Message):
         over_limit: _builtins.str = ...,
         has_results: _builtins.bool = ...,
         wrote_checkpoint_dir: _builtins.bool = ...,
+        storage_wait: _builtins.str = ...,
+        keeps_checkpoint_dir: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kept_files", b"kept_files", "library", b"library", "pause", b"pause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "files_error", b"files_error", "files_outage", b"files_outage", "gpu_use", b"gpu_use", "gpus", b"gpus", "has_results", b"has_results", "host_addresses", b"host_addresses", "kept_files", b"kept_files", "library", b"library", "log_error", b"log_error", "over_limit", b"over_limit", "pause", b"pause", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storing_files", b"storing_files", "transferred_bytes", b"transferred_bytes", "warnings", b"warnings", "worker", b"worker", "wrote_checkpoint_dir", b"wrote_checkpoint_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "files_error", b"files_error", "files_outage", b"files_outage", "gpu_use", b"gpu_use", "gpus", b"gpus", "has_results", b"has_results", "host_addresses", b"host_addresses", "keeps_checkpoint_dir", b"keeps_checkpoint_dir", "kept_files", b"kept_files", "library", b"library", "log_error", b"log_error", "over_limit", b"over_limit", "pause", b"pause", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storage_wait", b"storage_wait", "storing_files", b"storing_files", "transferred_bytes", b"transferred_bytes", "warnings", b"warnings", "worker", b"worker", "wrote_checkpoint_dir", b"wrote_checkpoint_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -735,6 +743,7 @@ class WorkerOrder(_message.Message):
     STOP_FIELD_NUMBER: _builtins.int
     DISMISSED_FIELD_NUMBER: _builtins.int
     RESTORE_FIELD_NUMBER: _builtins.int
+    RESTORE_RECORD_FIELD_NUMBER: _builtins.int
     FENCE_FIELD_NUMBER: _builtins.int
     OPEN_SAVES_FIELD_NUMBER: _builtins.int
     PUBLISHED_SAVES_FIELD_NUMBER: _builtins.int
@@ -748,11 +757,14 @@ class WorkerOrder(_message.Message):
     WANT_STACKS_FIELD_NUMBER: _builtins.int
     PAUSE_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
+    GIVE_UP_STORAGE_FIELD_NUMBER: _builtins.int
     daemon_command: _builtins.str
     """The MPI daemon to run, as a shell line."""
     stop: _builtins.bool
     dismissed: _builtins.bool
     """The worker is clean and its saves are settled, so it may exit."""
+    restore_record: _builtins.int
+    """The record that has its manifest. Each worker reads that from the job folder itself."""
     release: _builtins.bool
     """Every rank has saved for the stop, so they may exit."""
     signal: _builtins.bool
@@ -767,13 +779,15 @@ class WorkerOrder(_message.Message):
     """Each increase has a clean worker get ready again, for another attempt."""
     want_stacks: _builtins.bool
     """Write each rank's stack to the log, and report it."""
+    give_up_storage: _builtins.bool
+    """The gang has waited for its store for as long as it may, so no call is retried."""
     @_builtins.property
     def start(self) -> Global___Start:
         """Set once the barrier is passed."""
 
     @_builtins.property
     def restore(self) -> _checkpoint_pb2.Checkpoint:
-        """Until the start: the checkpoint to fetch. One with no name means none."""
+        """Until the start: the name of the checkpoint to fetch. No name means none."""
 
     @_builtins.property
     def fence(self) -> Global___Fence: ...
@@ -799,6 +813,7 @@ class WorkerOrder(_message.Message):
         stop: _builtins.bool = ...,
         dismissed: _builtins.bool = ...,
         restore: _checkpoint_pb2.Checkpoint | None = ...,
+        restore_record: _builtins.int = ...,
         fence: Global___Fence | None = ...,
         open_saves: _abc.Iterable[Global___SaveId] | None = ...,
         published_saves: _abc.Iterable[Global___SaveId] | None = ...,
@@ -812,10 +827,11 @@ class WorkerOrder(_message.Message):
         want_stacks: _builtins.bool = ...,
         pause: Global___Pause | None = ...,
         left_out: _abc.Iterable[_builtins.bytes] | None = ...,
+        give_up_storage: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "pause", b"pause", "restore", b"restore", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_attached", b"all_attached", "daemon_command", b"daemon_command", "dismissed", b"dismissed", "failed_saves", b"failed_saves", "fence", b"fence", "kill", b"kill", "left_out", b"left_out", "lone_saver", b"lone_saver", "open_saves", b"open_saves", "pause", b"pause", "published_saves", b"published_saves", "release", b"release", "restore", b"restore", "round", b"round", "signal", b"signal", "start", b"start", "stop", b"stop", "want_stacks", b"want_stacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_attached", b"all_attached", "daemon_command", b"daemon_command", "dismissed", b"dismissed", "failed_saves", b"failed_saves", "fence", b"fence", "give_up_storage", b"give_up_storage", "kill", b"kill", "left_out", b"left_out", "lone_saver", b"lone_saver", "open_saves", b"open_saves", "pause", b"pause", "published_saves", b"published_saves", "release", b"release", "restore", b"restore", "restore_record", b"restore_record", "round", b"round", "signal", b"signal", "start", b"start", "stop", b"stop", "want_stacks", b"want_stacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -862,8 +878,11 @@ class Start(_message.Message):
     RANK_PORTS_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     AMBIGUOUS_ADDRESSES_FIELD_NUMBER: _builtins.int
+    OMITS_RESTORED_FILES_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     port: _builtins.int
+    omits_restored_files: _builtins.bool
+    """A lower worker tells the master of the files that all of them have only restored."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Of each worker."""
@@ -894,10 +913,11 @@ class Start(_message.Message):
         rank_ports: _abc.Iterable[_builtins.int] | None = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         ambiguous_addresses: _abc.Iterable[_builtins.str] | None = ...,
+        omits_restored_files: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "ambiguous_addresses", b"ambiguous_addresses", "attempt", b"attempt", "gpus", b"gpus", "notes", b"notes", "port", b"port", "rank_ports", b"rank_ports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "ambiguous_addresses", b"ambiguous_addresses", "attempt", b"attempt", "gpus", b"gpus", "notes", b"notes", "omits_restored_files", b"omits_restored_files", "port", b"port", "rank_ports", b"rank_ports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 from yarn_gpu import leases
@@ -57,8 +57,8 @@ class Attempt:
         self._shims = shims
         self._report = report
         self._changed = changed
-        job_folder, progress = JobFolder(task.folder), report.library.progress
-        self._store = store = job_folder.store
+        self._store = store = setting.retries.open_store(task.folder)
+        job_folder, progress = JobFolder(task.folder, store), report.library.progress
         self.log = Log(job_folder.logs(start.attempt, report.worker), task.secrets.values())
         self._recorder = Recorder(store, start.attempt, report.worker, progress)
         last_steps = self._last_steps if start.attempt > 1 else None
@@ -196,8 +196,17 @@ class Attempt:
         )
 
     async def _close_log(self) -> None:
-        await _for_at_most(_LAST_WORDS_S, self.library.drain(), self._patterns.close())
-        await _for_at_most(leases.CLEANUP_S / 2, self.log.close(), self._recorder.close())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WORDS_S):
+                draining = (self.library.drain(), self._patterns.close())
+                await asyncio.gather(*draining, return_exceptions=True)
+        closing = asyncio.gather(self.log.close(), self._recorder.close(), return_exceptions=True)
+        # Time in which the store holds them up does not count. The master limits that.
+        left_s = leases.CLEANUP_S / 2
+        while left_s > 0 and not (await asyncio.wait([closing], timeout=1))[0]:
+            if not self._setting.retries.cause:
+                left_s -= 1
+        closing.cancel()
         self._report.log_error = self.log.error
         self._report.warnings.extend(filter(None, (*self._patterns.losses, self._recorder.loss)))
 
@@ -207,9 +216,3 @@ class Attempt:
         curves = Curves(self._store, Cache(), before_attempt=self.number)
         curves.load()
         return curves.last_steps()
-
-
-async def _for_at_most(seconds: float, *duties: Awaitable[None]) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await asyncio.gather(*duties, return_exceptions=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.runtime import activation, archives, layout, localized, relocation
 from yarn_gpu.spec import JobSpec, Runtime
-from yarn_gpu.storage.store import open_store
+from yarn_gpu.storage.store import Opener
 from yarn_gpu.v1.gang_pb2 import Task
 
 _DOCKER_MARKS = ("/.dockerenv", "/run/.containerenv")
@@ -20,7 +20,7 @@ _ARCHIVE = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?|zip)$", re.IGNORECASE)
 _preparing = threading.Lock()
 
 
-def activate_runtime(task: Task, env: dict[str, str], workdir: Path) -> None:
+def activate_runtime(task: Task, env: dict[str, str], workdir: Path, opener: Opener) -> None:
     """Changes `env`. It blocks, and is called again with a new `workdir` for each attempt."""
     spec = JobSpec.from_proto(task.spec)
     if (runtime := spec.runtime) is None:
@@ -33,19 +33,21 @@ def activate_runtime(task: Task, env: dict[str, str], workdir: Path) -> None:
     with _preparing:
         for extra in localized.extras_of(runtime):
             with _explained(extra.key, extra.url):
-                _place(workdir / str(extra.name), _obtain(extra))
+                _place(workdir / str(extra.name), _obtain(extra, opener))
         if runtime.kind:
             with _explained(f"runtime.{runtime.kind}", getattr(runtime, runtime.kind)):
                 # What a failing script says goes into the job's status, which masks nothing.
                 secrets = {name: env.pop(name) for name in spec.secrets if name in env}
-                prefix = _prefix(task, runtime, env, workdir)
+                prefix = _prefix(task, runtime, env, workdir, opener)
                 activation.activate(prefix, env, own=spec.env)
                 env |= secrets
             if runtime.local_source and not runtime.requirements:
                 _stand_in(prefix, Path(runtime.local_source), Path(spec.workdir), workdir)
 
 
-def _prefix(task: Task, runtime: Runtime, env: dict[str, str], workdir: Path) -> Path:
+def _prefix(
+    task: Task, runtime: Runtime, env: dict[str, str], workdir: Path, opener: Opener
+) -> Path:
     if runtime.installed:
         if not os.path.isdir(f"{runtime.installed}/bin"):
             raise BadInputError("this node has no such folder with a bin in it")
@@ -56,14 +58,14 @@ def _prefix(task: Task, runtime: Runtime, env: dict[str, str], workdir: Path) ->
     if not ready.exists():
         shutil.rmtree(prefix, ignore_errors=True)
         source = layout.find_root(
-            _obtain(resource, may_be_unpacked=not runtime.remote_source), kind
+            _obtain(resource, opener, may_be_unpacked=not runtime.remote_source), kind
         )
         relocation.relocate(source, prefix, kind, workdir, env)
         ready.touch()
     return prefix
 
 
-def _obtain(resource: localized.Resource, *, may_be_unpacked: bool = False) -> Path:
+def _obtain(resource: localized.Resource, opener: Opener, *, may_be_unpacked: bool = False) -> Path:
     """What YARN has localized; or else what is fetched now, under the same name."""
     path = Path(resource.link)
     if path.exists():
@@ -72,7 +74,7 @@ def _obtain(resource: localized.Resource, *, may_be_unpacked: bool = False) -> P
     if "://" in resource.url:
         folder, _, name = resource.url.rpartition("/")
         source = Path(f"{path}.fetched")
-        with open_store(f"{folder}/").open(name) as stored, source.open("wb") as file:
+        with opener(f"{folder}/").open(name) as stored, source.open("wb") as file:
             shutil.copyfileobj(stored, file, 4 << 20)
         if not resource.is_archive:
             return source.rename(path).resolve()

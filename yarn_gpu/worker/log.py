@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable
 
 from yarn_gpu.storage.log_files import Line, LogFiles, encode_line
 from yarn_gpu.threads import in_thread
+from yarn_gpu.worker.backlog import Backlog
 from yarn_gpu.worker.masking import Secrets
 from yarn_gpu.worker.pacing import store_every_s
 
 _log = logging.getLogger(__name__)
 _STORE_EVERY_S = 2.0
 _CHUNK_BYTES = 1 << 20
-# Past this a rank that prints much waits for the store, as it would for a slow disk.
-_BACKLOG_BYTES = 8 << 20
-# The others never wait, so a store that hangs needs a bound too.
-_MOST_BYTES = 32 << 20
+# Past this, lines wait on the container's disk. A rank that prints much also waits for a store that
+# works, as it would for a slow disk.
+_MEMORY_BYTES = 8 << 20
 
 
 class Log:
@@ -30,6 +30,7 @@ class Log:
         self._start = 0
         self._data = bytearray()
         self._stored = 0
+        self._backlog = Backlog()
         self._store_works = True
         self._last_error = ""
         self._dropped = 0
@@ -50,15 +51,15 @@ class Log:
     def add(self, rank: int | None, stream: str, text: str) -> int:
         """Returns the line's size as it is stored."""
         line = encode_line(Line(round(time.time(), 6), rank, stream, text))
-        if len(self._data) >= (_MOST_BYTES if self._store_works else _BACKLOG_BYTES):
-            # Training matters more than its output.
-            self._dropped += 1
-        else:
-            self._append(line)
+        self._append(line)
         return len(line)
 
     def _append(self, line: bytes) -> None:
-        self._data += line
+        if not self._backlog and len(self._data) < _MEMORY_BYTES:
+            self._data += line
+        elif not self._backlog.put(line):
+            # Training matters more than its output.
+            self._dropped += 1
         if len(self._data) >= _CHUNK_BYTES:
             self._urgent.set()
 
@@ -67,7 +68,7 @@ class Log:
         self._append(encode_line(Line(round(time.time(), 6), None, "stderr", text)))
 
     async def wait_for_room(self) -> None:
-        if len(self._data) >= _BACKLOG_BYTES and self._store_works:
+        if len(self._data) >= _MEMORY_BYTES and self._store_works:
             self._has_room.clear()
             try:
                 async with asyncio.timeout(10):
@@ -116,7 +117,9 @@ class Log:
             if len(chunk) >= _CHUNK_BYTES:
                 del self._data[: len(chunk)]
                 self._start, self._stored = self._start + len(chunk), 0
-            if self._dropped:
-                self.note(f"{self._dropped:,} lines were dropped while the job folder took none.")
-                self._dropped = 0
+            while self._backlog and len(self._data) < _MEMORY_BYTES:
+                self._data += self._backlog.take()
+            if self._dropped and not self._backlog:
+                dropped, self._dropped = self._dropped, 0
+                self.note(f"{dropped:,} lines were dropped while the job folder took none.")
         self._has_room.set()

@@ -12,7 +12,11 @@ from yarn_gpu.launchers.accelerate import wrap_accelerate
 from yarn_gpu.launchers.mpi import Mpi
 from yarn_gpu.nodes import is_node, this_node
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
+from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
+from yarn_gpu.storage.records import Records
+from yarn_gpu.storage.retries import Retries
+from yarn_gpu.storage.store import Opener
 from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task, VisibleGpu
@@ -44,6 +48,9 @@ class Setting:
     folders: Folders
     # By path, why it is not in the snapshot.
     left_out: dict[str, str]
+    retries: Retries
+    # As in the protocol's Start.
+    omits_restored_files: bool = False
     restored: Checkpoint | None = None
     restored_files: Restored = field(default_factory=Restored)
 
@@ -63,26 +70,32 @@ class Setting:
         is_library = self.restored is not None and self.restored.HasField("step")
         return Path("resume").absolute() if is_library else None
 
-    def restore(self, checkpoint: Checkpoint, on_bytes: OnBytes) -> None:
-        """Replaces whatever was restored before. One with no name means starting afresh."""
+    def check_checkpoint_dir(self) -> None:
+        Places(self.task, self.retries.open_store).check_shared(self.worker)
+
+    def restore(self, record: int, on_bytes: OnBytes) -> None:
+        """Restores the checkpoint of that record, or with 0 none, in place of any earlier one."""
+        opener = self.retries.open_store
         _remove(Path("resume"))
         if self.checkpoint_dir.is_keeper:
             _remove(self.checkpoint_dir.target)
             self.checkpoint_dir.target.mkdir()
         if self.restored:
-            _lay_out(self.task, self.spec, dict(self.env), self.workdir)
+            _lay_out(self.task, self.spec, dict(self.env), self.workdir, opener)
             self.output_dir = _make_output_dir(self.workdir, self.spec.output_dir)
             self.folders = _folders(
                 self.spec, self.env, self.workdir, self.output_dir, self.checkpoint_dir
             )
-        self.restored, self.restored_files = checkpoint if checkpoint.name else None, Restored()
+        self.restored = Records(opener(self.task.folder)).manifest(record) if record else None
+        self.restored_files = Restored()
         if self.restored:
             self.restored_files = restore(
-                checkpoint,
+                self.restored,
                 self.task,
                 self.worker,
                 self.folders,
                 self.save_folder,
+                opener,
                 on_bytes,
                 keeps_checkpoint_dir=self.checkpoint_dir.is_keeper,
             )
@@ -108,15 +121,15 @@ class Setting:
         return folder if self.save_folder or any(folder.iterdir()) else None
 
 
-def _lay_out(task: Task, spec: JobSpec, env: dict[str, str], workdir: Path) -> dict[str, str]:
+def _lay_out(task: Task, spec: JobSpec, env: dict[str, str], workdir: Path, opener: Opener) -> dict[str, str]:
     """A fresh working folder, with the snapshot and the runtime's files. Changes `env`.
 
     Returns what was left out of the snapshot.
     """
     _remove(workdir)
-    folder = JobFolder(snapshot_folder(task, task.snapshot_id))
-    left_out = prepare_workdir(workdir, folder, task.snapshot_id, spec)
-    activate_runtime(task, env, workdir)
+    url = snapshot_folder(task, task.snapshot_id)
+    left_out = prepare_workdir(workdir, JobFolder(url, opener(url)), task.snapshot_id, spec)
+    activate_runtime(task, env, workdir, opener)
     return left_out
 
 
@@ -161,7 +174,12 @@ def _container(scratch: Path) -> Path:
 
 
 def prepare(
-    task: Task, worker: int, address: str, scratch: Path, checkpoint_dir: CheckpointDir
+    task: Task,
+    worker: int,
+    address: str,
+    scratch: Path,
+    checkpoint_dir: CheckpointDir,
+    retries: Retries,
 ) -> Setting:
     node = task.nodes[worker]
     # skein checks a grant's memory, but not its node.
@@ -181,7 +199,7 @@ def prepare(
     if spec.launcher == "none" and task.ranks_per_worker == 1:
         python_path.insert(-1, _RANK_PATH.with_name("launch_path"))
     env, mpi = job_env(task, spec, address), None
-    left_out = _lay_out(task, spec, env, workdir)
+    left_out = _lay_out(task, spec, env, workdir, retries.open_store)
     if spec.launcher == "mpi":
         mpi = Mpi(env, workdir, scratch)
         if worker == 0:
@@ -203,4 +221,5 @@ def prepare(
         output,
         folders,
         left_out,
+        retries,
     )

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import pickle
 import time
 from collections import defaultdict
 
@@ -14,6 +15,7 @@ from yarn_gpu.metrics.points import MAX_STEP, Points, settled
 from yarn_gpu.storage.store import Store
 from yarn_gpu.threads import in_thread
 from yarn_gpu.v1.checkpoint_pb2 import Progress
+from yarn_gpu.worker.backlog import Backlog
 from yarn_gpu.worker.logged_steps import LoggedSteps
 from yarn_gpu.worker.pacing import store_every_s
 
@@ -30,7 +32,7 @@ _OTHERS_EVERY_S = 10.0
 PIECE_POINTS = 1 << 13
 SEGMENT_POINTS = 1 << 17
 # Past this a rank waits for the store. Past the next, which a store that hangs leads to, points
-# are dropped: training matters more.
+# wait on the container's disk.
 _BACKLOG_POINTS = 1 << 16
 _MOST_POINTS = 1 << 18
 _PATIENCE_S = 10
@@ -50,7 +52,9 @@ class Recorder:
         # Each counts points from the attempt's first.
         self._count = self._stored = self._piece_start = self._segment_start = 0
         self._replaceable: list[files.File] = []
-        self._dropped = 0
+        self._backlog = Backlog()
+        # Points that are in the backlog, or that it had no room for.
+        self._set_aside = 0
         self._store_works = True
         self._last_error = ""
         self._closing = False
@@ -61,7 +65,7 @@ class Recorder:
 
     @property
     def loss(self) -> str:
-        if not (lost := self._count - self._stored + self._dropped):
+        if not (lost := self._count - self._stored + self._set_aside):
             return ""
         cause = self._last_error or "the job folder did not answer"
         return f"lost {lost:,} points of its metrics: {cause}."
@@ -76,9 +80,13 @@ class Recorder:
     def add(self, source: Source, name: str, logged: Points) -> None:
         if not (logged and self._speaks(source, name := plain_name(name))):
             return
-        if self._count - self._stored + len(logged) > _MOST_POINTS:
-            self._dropped += len(logged)
-            return
+        if self._backlog or self._count - self._stored >= _MOST_POINTS:
+            self._backlog.put(pickle.dumps((name, logged)))
+            self._set_aside += len(logged)
+        else:
+            self._queue(name, logged)
+
+    def _queue(self, name: str, logged: Points) -> None:
         self._fresh[name].extend(settled(logged))
         self._count += len(logged)
         self._any.set()
@@ -141,6 +149,10 @@ class Recorder:
             await asyncio.sleep(STORE_EVERY_S)
         else:
             self._store_works, self._stored = True, end
+            while self._backlog and self._count - self._stored < _MOST_POINTS:
+                name, logged = pickle.loads(self._backlog.take())
+                self._set_aside -= len(logged)
+                self._queue(name, logged)
 
     def _write(self, fresh: dict[str, Points], end: int, closing: bool) -> None:
         for name, points in fresh.items():

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.nodes import this_node
-from yarn_gpu.storage.entries import DamagedError
-from yarn_gpu.storage.store import OutageError
+from yarn_gpu.storage.entries import DamagedError, printable
+from yarn_gpu.storage.retries import Retries
+from yarn_gpu.storage.store import OutageError, cause_of
 from yarn_gpu.threads import in_thread
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import worker_pb2 as wire
@@ -42,6 +43,9 @@ class Round:
         self._task = task
         self._changed = changed
         self._transferred_bytes = 0
+        self._retries = Retries()
+        # Until ranks have run there is no work to keep, so the job waits for room in the queue.
+        self._retries.waits_for_room = False
         self._order = wire.WorkerOrder()
         self._ordered = asyncio.Event()
         self._duties: list[asyncio.Task[None]] = []
@@ -56,6 +60,7 @@ class Round:
             await self.attempt.end()
 
     def close(self) -> None:
+        self._retries.gives_up = True
         for duty in self._duties:
             duty.cancel()
         self.shims.close()
@@ -66,6 +71,7 @@ class Round:
     def obey(self, order: wire.WorkerOrder) -> None:
         self._order = order
         self._ordered.set()
+        self._retries.gives_up = order.give_up_storage
         if order.stop:
             self._stop.set()
         if order.kill:
@@ -74,6 +80,7 @@ class Round:
             self.attempt.obey(order)
 
     def kill(self) -> None:
+        self._retries.gives_up = True
         self.shims.kill()
         self._stop.set()
 
@@ -86,6 +93,7 @@ class Round:
         if self.attempt:
             self.attempt.refresh()
         self.report.transferred_bytes = self._transferred_bytes
+        self.report.storage_wait = printable(self._retries.cause)[:500]
 
     def enter(self, phase: wire.WorkerPhase.ValueType) -> None:
         self.report.phase = max(self.report.phase, phase)
@@ -103,7 +111,9 @@ class Round:
             _log.error("The worker failed", exc_info=error)
         where = f"Worker {self.report.worker} on {this_node() or 'this machine'}"
         message = f"{where} failed: {error}"
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, OutageError):
+            message = f"{where} could not use storage: {cause_of(error)}."
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             message += ". The disk of its container is full: ask the operator to free space there."
         self.report.faults.add(reason=reason, message=message)
         self._stop.set()
@@ -119,11 +129,13 @@ class Round:
         setting = await self._prepare()
         restored = None
         while not self._order.HasField("start"):
-            wanted = self._order.restore
+            wanted, record = self._order.restore, self._order.restore_record
             if self._order.HasField("restore") and wanted.name != restored:
+                if restored is None and self.report.round == 0:
+                    await in_thread(setting.check_checkpoint_dir)
                 restored, damage = wanted.name, ""
                 try:
-                    await in_thread(setting.restore, wanted, self._count_bytes)
+                    await in_thread(setting.restore, record, self._count_bytes)
                 except DamagedError as error:
                     damage = str(error)
                 self.report.restored, self.report.damage = restored, damage
@@ -132,6 +144,8 @@ class Round:
                 self._ordered.clear()
                 await self._ordered.wait()
         if not self._stop.is_set():
+            self._retries.waits_for_room = True
+            setting.omits_restored_files = self._order.start.omits_restored_files
             self.attempt = Attempt(
                 setting,
                 self._order.start,
@@ -151,8 +165,15 @@ class Round:
         task, checkpoint_dir = await asyncio.shield(self._task)
         report = self.report
         setting = await in_thread(
-            prepare, task, report.worker, report.address, self._scratch, checkpoint_dir
+            prepare,
+            task,
+            report.worker,
+            report.address,
+            self._scratch,
+            checkpoint_dir,
+            self._retries,
         )
+        report.keeps_checkpoint_dir = checkpoint_dir.is_keeper
         report.gpus.extend(setting.gpus)
         report.host_addresses.extend(interfaces())
         count = 1 + task.ranks_per_worker * (setting.spec.launcher == "tensorflow")

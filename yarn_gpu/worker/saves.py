@@ -11,7 +11,7 @@ from pathlib import Path
 
 from yarn_gpu.leases import ATTACH_WAIT_S
 from yarn_gpu.save_ids import SaveKey, id_of, key_of
-from yarn_gpu.storage.store import OutageError
+from yarn_gpu.storage.store import is_unreachable
 from yarn_gpu.threads import in_thread, start_thread
 from yarn_gpu.training._overwrites import VERSIONS_SUFFIX
 from yarn_gpu.v1 import worker_pb2 as wire
@@ -204,7 +204,7 @@ class Saves:
         except Exception as error:
             if not isinstance(error, OSError):
                 _log.exception("A save failed")
-            part = wire.SavePart(error=explained(error), outage=isinstance(error, OutageError))
+            part = wire.SavePart(error=explained(error), outage=is_unreachable(error))
         for number in sorted(save.metrics, reverse=True):
             part.metrics.update(save.metrics[number])
         save.part.MergeFrom(part)

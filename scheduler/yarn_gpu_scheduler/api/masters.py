@@ -25,6 +25,7 @@ from yarn_gpu_scheduler.core.jobs import Allocation, Job
 from yarn_gpu_scheduler.identity import Identity
 from yarn_gpu_scheduler.job_folders import JobFolders
 from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.storage_watch import launch_failure
 from yarn_gpu_scheduler.submissions import Submissions
 
 _OUTPUT_TIMEOUT_S = 2.0
@@ -108,6 +109,7 @@ class MastersApi(AllocationServiceServicer):
         try:
             await self._folders.write(job.id)
         except (OSError, YarnGpuError) as error:
+            self._service.handle(ev.AllocationEnded(name, launch_failure(error)))
             await abort(context, YarnGpuError(str(error), reason="STORAGE"))
         return pb.ClaimAllocationResponse(
             task=task,

@@ -17,6 +17,8 @@ OWN_FAULTS = (
 MAX_IDLE_SLICES = 3
 MAX_SETBACKS = 5
 _LONGEST_BACK_OFF_S = 600
+# So a job starts within about a minute of its store having room again.
+_MAX_STORAGE_DOUBLINGS = 5
 # A run that saves, or lasts this long, has shown that earlier setbacks were not a loop.
 _HEALTHY_RUN_S = 3600
 
@@ -57,6 +59,8 @@ def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) ->
         job.refusals += 1
         job.stops_nobody_until_s = now_s + _LONGEST_BACK_OFF_S * 2 ** min(job.refusals - 1, 6)
         _back_off(job, outcome, "It keeps its place", 5, job.refusals, now_s)
+    elif attempt is None and _met_outage(job, outcome, now_s):
+        _wait_for_storage(job, outcome, now_s)
     elif attempt and older:
         job.state, job.reason = State.PENDING, outcome.reason.value
         job.message = f"{outcome.message} {fallback.begin(job, attempt, older)}"
@@ -72,6 +76,21 @@ def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) ->
     else:
         plan = _charge(job, outcome)
         _back_off(job, outcome, plan, 2, job.setbacks, now_s)
+
+
+def _met_outage(job: Job, outcome: Outcome, now_s: float) -> bool:
+    """A gang that held its containers for the whole storage timeout counts as a fault instead."""
+    if outcome.reason != EndReason.STORAGE_LOST:
+        return False
+    last = job.allocations[-1]
+    return not 0 < last.storage_allowance_s <= now_s - last.start_s
+
+
+def _wait_for_storage(job: Job, outcome: Outcome, now_s: float) -> None:
+    """No rank has run, so nothing is lost however often the job tries."""
+    recent = [each.outcome.reason for each in job.allocations if each.outcome]
+    count = min(recent.count(EndReason.STORAGE_LOST), _MAX_STORAGE_DOUBLINGS + 1)
+    _back_off(job, outcome, "It keeps its place", 2, count, now_s)
 
 
 def _retry_or_fail(job: Job, outcome: Outcome, now_s: float) -> None:

@@ -167,6 +167,12 @@ class DelayExplained(AllocationEvent):
 
 
 @dataclass(frozen=True)
+class StorageWaitChanged(AllocationEvent):
+    # Empty: the gang is no longer waiting for its store.
+    cause: str
+
+
+@dataclass(frozen=True)
 class GangReady(AllocationEvent):
     # The GPUs that each worker can see.
     visible: tuple[tuple[Gpu, ...], ...]

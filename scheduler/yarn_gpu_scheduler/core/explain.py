@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from yarn_gpu.units import counted, format_duration, format_size
 from yarn_gpu_scheduler.core.cluster import Cluster
-from yarn_gpu_scheduler.core.jobs import Allocation, EndReason, Gpu, Job, Outcome
+from yarn_gpu_scheduler.core.jobs import Allocation, EndReason, Gpu, Job, Outcome, State
 from yarn_gpu_scheduler.core.policy import Wait
 from yarn_gpu_scheduler.core.resources import KEYS, amount
 from yarn_gpu_scheduler.core.settings import Settings
@@ -21,6 +21,18 @@ def start_progress(job: Job, allocation: Allocation) -> Wait:
     else:
         return Wait("AWAITING_WORKERS", "Its workers are getting ready.")
     return Wait(reason, f"{message} {allocation.delay}".strip())
+
+
+def current_cause(job: Job) -> Wait:
+    """The job's own reason and message, and what its gang is waiting for if that is the store."""
+    allocation = job.allocation
+    if not allocation or not allocation.storage_wait or allocation.outcome:
+        return Wait(job.reason, job.message)
+    waiting = f"It is waiting for storage: {allocation.storage_wait}."
+    if job.attempt:
+        waiting += " Its files stay on its nodes until they are stored."
+    reason = job.reason if job.state == State.STOPPING else "AWAITING_STORAGE"
+    return Wait(reason, f"{job.message} {waiting}".strip())
 
 
 def stopping(job: Job, reason: EndReason, grace_s: float | None) -> str:

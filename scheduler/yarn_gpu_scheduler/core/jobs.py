@@ -103,6 +103,8 @@ class Outcome:
     attempt: int = 0
     # The worker whose node may be to blame.
     worker: int | None = None
+    # How long its stop or its end waited for the store.
+    storage_wait_s: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,6 +231,10 @@ class Allocation:
     granted_s: dict[int, float] = field(default_factory=dict)
     # What the backend says about a slow start.
     delay: str = ""
+    # Why its gang is waiting for the store now.
+    storage_wait: str = ""
+    # Added to its deadlines, once its gang has had to wait for the store.
+    storage_allowance_s: float = 0
     outcome: Outcome | None = None
     # Its master may be running still, and the job folder would go on renewing its lease.
     unfenced: bool = False
@@ -408,4 +414,9 @@ class Job:
 
     @property
     def time_used_s(self) -> float:
-        return sum(a.end_s - a.start_s for a in self.attempts if a.end_s is not None)
+        """Without the time in which an attempt that was ending waited for the store."""
+        return sum(
+            max(0, a.end_s - a.start_s - (a.outcome.storage_wait_s if a.outcome else 0))
+            for a in self.attempts
+            if a.end_s is not None
+        )

@@ -93,6 +93,8 @@ class Lifecycle:
                 if cause not in ("", allocation.delay):
                     allocation.delay = cause
                     self._save_progress(job, allocation)
+            case ev.StorageWaitChanged():
+                self._storage_wait_changed(job, allocation, event.cause)
             case ev.GangReady() if job.state == State.STARTING:
                 self._start_attempt(job, allocation, event)
             case ev.AttemptFound() if adoption.may_adopt(job, allocation, event):
@@ -117,6 +119,14 @@ class Lifecycle:
         if job.attempt:
             job.attempt.unproven_s += seconds
         self.save(job)
+
+    def _storage_wait_changed(self, job: Job, allocation: Allocation, cause: str) -> None:
+        allocation.storage_wait = cause
+        if cause and not allocation.storage_allowance_s:
+            allocation.storage_allowance_s = self.settings.storage_timeout_s
+            self.save(job)
+        else:
+            self._records.setdefault(job.id, ev.ShowJob(job))
 
     def _training_reported(self, job: Job, attempt: Attempt, training: Training) -> None:
         before = replace(attempt)
@@ -344,7 +354,10 @@ class Lifecycle:
         blame.weigh(self.cluster, job, allocation, outcome, self.now_s)
         if attempt := job.attempt:
             ended_s = math.inf if outcome.run_s is None else attempt.start_s + outcome.run_s
-            attempt.end_s, attempt.outcome = min(self.now_s, ended_s), outcome
+            # A master is not trusted to excuse more time than it may wait.
+            waited_s = min(outcome.storage_wait_s, allocation.storage_allowance_s)
+            attempt.end_s = min(self.now_s, ended_s)
+            attempt.outcome = replace(outcome, storage_wait_s=waited_s)
             self.barrier.free(attempt, attempt.end_s)
 
     def _release(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:

@@ -1,5 +1,7 @@
 """Why a job waits, with numbers. Worked out on reading, so that no event rewrites the queue."""
 
+from collections.abc import Iterable
+
 from yarn_gpu.units import counted
 from yarn_gpu_scheduler.core.explain import other_users
 from yarn_gpu_scheduler.core.jobs import Job
@@ -36,7 +38,8 @@ class Reasons:
             ids = [v.job.id for v in start.victims if holders.get(v.job.id) is v]
             named = ", ".join(ids[:_VICTIMS_NAMED]) + " and others" * (len(ids) > _VICTIMS_NAMED)
             message = f"Its nodes are held for it, and it waits for {counted(len(ids), 'job')}"
-            return Wait("PREEMPTING", f"{message} to stop: {named}.")
+            victims = (holders[victim_id].job for victim_id in ids)
+            return Wait("PREEMPTING", f"{message} to stop: {named}.{_storage_delay(victims)}")
         place = planner.waiting.places.get(job.id) or planner.waiting.place_for(
             job, planner.policy.rank(job, now_s).rank, now_s
         )
@@ -131,6 +134,17 @@ class Reasons:
             return ""
         nodes = "no single node" if shape.fewest == 1 else "too few nodes"
         return f" Nothing is preempted, since {nodes} can be freed by the jobs that it may stop."
+
+
+def _storage_delay(victims: Iterable[Job]) -> str:
+    for victim in victims:
+        if victim.allocation and victim.allocation.storage_wait:
+            # The cause may name its owner's paths, so it stays in that job's own status.
+            return (
+                f" Job {victim.id} is waiting for storage, and may outlast max_grace so that its "
+                "work is not lost."
+            )
+    return ""
 
 
 def _over(job: Job, cap: Cap, wanted: Resources, position: int) -> str:

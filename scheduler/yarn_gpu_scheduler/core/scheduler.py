@@ -9,6 +9,7 @@ from yarn_gpu_scheduler.core import aftermath, slices, upcoming
 from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core.cluster import Cluster
 from yarn_gpu_scheduler.core.estimates import estimate
+from yarn_gpu_scheduler.core.explain import current_cause
 from yarn_gpu_scheduler.core.gates import Gates
 from yarn_gpu_scheduler.core.health import Health
 from yarn_gpu_scheduler.core.holds import RESTORED, hold_on
@@ -171,7 +172,7 @@ class Scheduler:
         if job.state == State.PENDING and self.restore_hold:
             return Wait(RESTORED, self.restore_hold)
         if job.state != State.PENDING or job.not_before_s > now_s:
-            return Wait(job.reason, job.message)
+            return current_cause(job)
         if self.blind:
             return Wait("CLUSTER_UNREACHABLE", self.blind)
         return self._reasons.of(job, now_s)
@@ -179,7 +180,7 @@ class Scheduler:
     def explain(self, job: Job, now_s: float) -> Why:
         """Changes nothing, and also answers for a job that has not been submitted."""
         if allocation := job.allocation:
-            return Why(0, job.reason, job.message, allocation.start_s, nodes=allocation.nodes)
+            return Why(0, *current_cause(job), allocation.start_s, nodes=allocation.nodes)
         if job.state != State.PENDING:
             return Why(0, job.reason, job.message, no_estimate="It is not waiting.")
         if hold := hold_on(job, self.settings):

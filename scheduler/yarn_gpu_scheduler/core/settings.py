@@ -33,6 +33,8 @@ class Settings:
     max_grace_s: float = 120
     # The `silence_timeout` of the allocations that are admitted from now on.
     silence_s: float = leases.DEFAULT_SILENCE_S
+    # A gang that waits for its store may outlast each of its deadlines by this much.
+    storage_timeout_s: float = 1800
     # What a master takes, already rounded.
     master: Resources = NOTHING
     # A container is a multiple of the minimum, and at most the maximum.

@@ -33,9 +33,10 @@ def deadline_s(job: Job) -> float:
     if allocation.outcome:
         return math.inf if allocation.release_s is None else allocation.release_s
     if attempt is None:
+        start_by_s = allocation.deadline_s + allocation.storage_allowance_s
         if len(allocation.granted_s) == job.workers:
-            return allocation.deadline_s + _DOWNLOAD_PATIENCE_S
-        return allocation.deadline_s + (0 if allocation.claim_s is None else PATIENCE_S)
+            return start_by_s + _DOWNLOAD_PATIENCE_S
+        return start_by_s + (0 if allocation.claim_s is None else PATIENCE_S)
     at_s = give_up_s(job, allocation)
     if attempt.stop_reason and outweighs(attempt.stop_reason, job.stop):
         at_s = min(at_s, (attempt.stop_at_s or 0) + attempt.unproven_s + leases.HEARTBEAT_S)
@@ -43,5 +44,10 @@ def deadline_s(job: Job) -> float:
 
 
 def give_up_s(job: Job, allocation: Allocation) -> float:
-    """When a master that was asked to stop is given up. Its grace stands still during a pause."""
-    return (job.stop_deadline_s or 0) + allocation.silence_s if job.stop else math.inf
+    """When a master that was asked to stop is given up.
+
+    Its grace stands still during a pause, and while it waits for the store.
+    """
+    if not job.stop:
+        return math.inf
+    return (job.stop_deadline_s or 0) + allocation.silence_s + allocation.storage_allowance_s

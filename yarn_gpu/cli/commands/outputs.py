@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import connection, options, output
+from yarn_gpu.cli import connection, following, options, output
 from yarn_gpu.cli.plain import to_plain
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.outputs import download_outputs, list_outputs, no_outputs
@@ -39,8 +39,10 @@ def command(
     if paths and not folder:
         raise BadInputError("A PATH goes with --download. Add that, or leave it out.")
     with connection.connect(local=local) as client:
-        job_id = client.get_job(job_id).id
+        job = client.get_job(job_id)
+        job_id = job.id
         listing = list_outputs(client, job_id, attempt=attempt)
+        following.warn_of_lost_work(a for a in job.attempts if attempt in (None, a.number))
         for warning in listing.warnings:
             output.note(f"Warning: {warning}")
         path = folder and download_outputs(client, job_id, folder, paths, attempt=attempt)

@@ -83,6 +83,7 @@ def command(
             output.note(f"Warning: {warning}")
         job, code = _on_terminal(client, job) if pty else (_follow(client, job), None)
         cancel.pop_all()
+    following.warn_of_lost_work(job.attempts)
     # A failed rank's last lines have been shown already, unless only rank 0's were.
     output.note(
         "\n".join(render.outcome(job) if pty and _failed_rank(job) else render.headline(job))

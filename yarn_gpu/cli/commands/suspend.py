@@ -1,8 +1,23 @@
+import itertools
+
 import click
 
 from yarn_gpu.cli import connection, following, options, output, render
 from yarn_gpu.cli.plain import to_plain
-from yarn_gpu.v1.job_pb2 import JOB_STATE_STOPPING
+from yarn_gpu.client import Client
+from yarn_gpu.v1.job_pb2 import JOB_STATE_STOPPING, Job
+
+
+def _until_stopped(client: Client, job: Job) -> Job:
+    """Tells what holds the stop up, such as a store that is out of service."""
+    shown = None
+    for seen in itertools.chain([job], client.watch(job.id)):
+        if seen.state != JOB_STATE_STOPPING:
+            break
+        if seen.message != shown:
+            output.note("\n".join(render.headline(seen)))
+            shown = seen.message
+    return seen
 
 
 @click.command("suspend")
@@ -14,8 +29,8 @@ def command(job_id: str, local: bool, as_json: bool) -> None:
     with connection.connect(local=local) as client, following.detachable(job_id, local=local):
         job = client.suspend(job_id)
         if job.state == JOB_STATE_STOPPING:
-            output.note("\n".join(render.headline(job)))
-            job = next(seen for seen in client.watch(job.id) if seen.state != JOB_STATE_STOPPING)
+            job = _until_stopped(client, job)
+            following.warn_of_lost_work(job.attempts[-1:])
     if as_json:
         output.json_document(to_plain(job))
     else:

@@ -35,6 +35,7 @@ def command(job_id: str, timeout_s: float, local: bool, as_json: bool) -> None:
         if isinstance(found, Sweep):
             sweeping.wait(client, found, timeout_s=timeout_s, as_json=as_json)
         job = client.wait(found, timeout_s=timeout_s)
+    following.warn_of_lost_work(job.attempts)
     if as_json:
         output.json_document(to_plain(job))
     else:

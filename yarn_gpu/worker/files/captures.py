@@ -44,6 +44,7 @@ class Captures:
     """Uploads this worker's share of each capture, and knows what the last checkpoint has."""
 
     def __init__(self, setting: Setting, files: JobFiles, watcher: Watcher) -> None:
+        self._omits_restored = setting.omits_restored_files
         self._files = files
         self._detector = files.detector
         self._watcher = watcher
@@ -181,7 +182,11 @@ class Captures:
         ]
         own = [replace(entry, path=_PREFIX + path) for path, (_, entry) in share.items()]
         digests = self._digests([*listed, *own])
-        part.files.extend(to_message(entry) for _, entry in share.values())
+        part.files.extend(
+            to_message(entry)
+            for _, entry in share.values()
+            if not (self._omits_restored and entry.origin == Origin.RESTORED)
+        )
         part.left_out.extend(map(os.fsencode, sorted(left_out)))
         part.changed = digests.everything != self._last.digests.everything
         part.state_changed = digests.without_logs != self._last.digests.without_logs

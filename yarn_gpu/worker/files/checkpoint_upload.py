@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from yarn_gpu.storage.checkpoint_files import MAX_WORKER_FILES, OUR_PREFIX, stored_name
 from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.entries import Entry, Origin
-from yarn_gpu.storage.uploads import SMALL_BYTES, Source, Uploaded, Uploader, batches, check_space
+from yarn_gpu.storage.uploads import SMALL_BYTES, Source, Uploaded, Uploader, batches
 from yarn_gpu.v1.worker_pb2 import SaveId
 from yarn_gpu.worker.files.folders import Found, State
 
@@ -78,7 +78,7 @@ class CheckpointUpload:
             return {}
         store, folder = self._places.store, f"{self._places.staging(save)}/{self._worker}"
         size_bytes = sum(source.entry.size_bytes for source in sources)
-        check_space(store.url, store.free_bytes(), size_bytes, "the checkpoint")
+        store.check_room(size_bytes, "the checkpoint")
         small = sum(source.entry.size_bytes < SMALL_BYTES for source in sources)
         pack_names = (f"{OUR_PREFIX}pack-{self._worker}-{number}" for number in itertools.count())
         uploads = []

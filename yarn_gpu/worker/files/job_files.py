@@ -18,7 +18,7 @@ from yarn_gpu.storage.checkpoint_files import to_message
 from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.entries import CHECKPOINT, OUTPUT, WORK, Origin, printable, top_of
 from yarn_gpu.storage.listings import Header, Listings
-from yarn_gpu.storage.store import OutageError, open_store
+from yarn_gpu.storage.store import is_unreachable
 from yarn_gpu.storage.uploads import OnBytes, Source, Uploader
 from yarn_gpu.threads import in_thread, start_thread
 from yarn_gpu.v1 import worker_pb2 as wire
@@ -67,6 +67,7 @@ class JobFiles:
         mask: Callable[[str], str],
     ) -> None:
         task, restored, policy = setting.task, setting.restored_files, setting.policy
+        opener = setting.retries.open_store
         self.folders = setting.folders
         self._setting = setting
         self._report = report
@@ -77,14 +78,14 @@ class JobFiles:
         self._uploaders = for_folders, for_saves = Uploader(on_bytes), Uploader(on_bytes)
         listed = {path: each for path, each in restored.kept.items() if not each[1].place}
         self.keeper = Keeper(
-            Listings(open_store(task.folder)),
+            Listings(opener(task.folder)),
             for_folders,
             self.folders,
             ListingId(attempt=attempt, worker=report.worker),
             listed,
         )
         self.checkpoint_upload = CheckpointUpload(
-            Places(task), for_saves, report.worker, own_dir=bool(policy.dir)
+            Places(task, opener), for_saves, report.worker, own_dir=bool(policy.dir)
         )
         # Without `checkpoint`, the working and output folders are no part of what a job resumes.
         self.resumed_folders = (
@@ -328,7 +329,7 @@ class JobFiles:
         if error := final.exception():
             if not isinstance(error, OSError):
                 _log.error("The job's files could not be stored", exc_info=error)
-            cause, report.files_outage = explained(error), isinstance(error, OutageError)
+            cause, report.files_outage = explained(error), is_unreachable(error)
         elif errors := final.result().stored.errors:
             others = f" (and {len(errors) - 1:,} more)" if len(errors) > 1 else ""
             cause = f"{_shown(min(errors))}{others}: {explained(errors[min(errors)])}"

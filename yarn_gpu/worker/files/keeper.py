@@ -20,7 +20,6 @@ from msgspec.structs import replace
 
 from yarn_gpu.storage.entries import Entry, Kind, top_of
 from yarn_gpu.storage.listings import Header, ListingName, Listings, content_folder, latest, resolve
-from yarn_gpu.storage.store import retried
 from yarn_gpu.storage.uploads import SMALL_BYTES, Source, Uploaded, Uploader, batches
 from yarn_gpu.v1.checkpoint_pb2 import ListingId
 from yarn_gpu.worker.files import names
@@ -201,15 +200,10 @@ class Keeper:
             if same := next((entry for entry in same_size if entry.sha256 == checksum), None):
                 return {first.path: same}
         label = "pack" if len(batch) > 1 else quote(os.fsencode(names.name_of(first.path)))[:80]
-
-        def try_once() -> Uploaded:
-            # Under a new name each time, since a try whose reply was lost may have worked.
-            name = f"{content_folder(self._attempt, self._worker)}/{next(self._names)}-{label}"
-            with self._lock:
-                self._content[name] = None
-            return self._uploader.upload(self._store, "", name, batch)
-
-        return retried(try_once)
+        name = f"{content_folder(self._attempt, self._worker)}/{next(self._names)}-{label}"
+        with self._lock:
+            self._content[name] = None
+        return self._uploader.upload(self._store, "", name, batch)
 
     def _note_stored(self, path: str, found: Found, content: Entry) -> Entry:
         with self._lock:
@@ -244,7 +238,7 @@ class Keeper:
 
     def _write_as(self, number: int, header: Header, entries: list[Entry]) -> None:
         name = ListingName(self._attempt, self._worker, number, next(self._editions))
-        retried(lambda: self._listings.write(name, header, entries))
+        self._listings.write(name, header, entries)
         with self._lock:
             self._written[name] = set().union(*header.stored.values())
             if self._newest is None or name > self._newest[0]:

@@ -24,7 +24,7 @@ from yarn_gpu.storage.entries import (
 )
 from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
 from yarn_gpu.storage.listings import Listings
-from yarn_gpu.storage.store import open_store
+from yarn_gpu.storage.store import Opener
 from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
@@ -53,6 +53,7 @@ def restore(
     worker: int,
     folders: Folders,
     save_folder: Path | None,
+    opener: Opener,
     on_bytes: OnBytes,
     *,
     keeps_checkpoint_dir: bool,
@@ -60,7 +61,7 @@ def restore(
     """Into fresh folders. A save of the library's has a `save_folder`. Raises DamagedError."""
     restored = Restored()
     own = merged_entries_of(checkpoint)
-    kept, files_left = read_folders(checkpoint, Listings(open_store(task.folder)))
+    kept, files_left = read_folders(checkpoint, Listings(opener(task.folder)))
     if files_left and worker == 0:
         restored.warnings.append(
             f"got checkpoint {checkpoint.name} without the last changes to {files_left:,} files "
@@ -84,11 +85,11 @@ def restore(
         # It is another job's, whose files must not replace this job's code.
         tree = {p: e for p, e in tree.items() if not _is_code(e, folders.local(p))}
     elif checkpoint.snapshot_id != task.snapshot_id:
-        tree = _without_old_code(tree, checkpoint.snapshot_id, task, folders)
+        tree = _without_old_code(tree, checkpoint.snapshot_id, task, folders, opener)
 
     def lay_out(entries: Iterable[Entry], local: Callable[[str], Path]) -> None:
         layout = Layout(entries, local, lambda entry: folders.link_target(entry, local(entry.path)))
-        fetch(layout, lambda: Reader(open_store, task.folder), on_bytes)
+        fetch(layout, lambda: Reader(opener, task.folder), on_bytes)
 
     lay_out(tree.values(), folders.local)
     if save_folder:
@@ -109,12 +110,13 @@ def restore(
 
 
 def _without_old_code(
-    tree: dict[str, Entry], old_id: str, task: Task, folders: Folders
+    tree: dict[str, Entry], old_id: str, task: Task, folders: Folders, opener: Opener
 ) -> dict[str, Entry]:
     """A file of the old snapshot that the job only touched or made executable gets its new text."""
     if not (tree and old_id.isalnum()):
         return tree
-    with JobFolder(snapshot_folder(task, old_id)).open_snapshot(old_id) as archive:
+    url = snapshot_folder(task, old_id)
+    with JobFolder(url, opener(url)).open_snapshot(old_id) as archive:
         old = snapshot.checksums(archive)
     rest = {}
     for path, entry in tree.items():

@@ -1,0 +1,190 @@
+"""The one retry policy for all that a gang stores and fetches. Calls block.
+
+A call that meets an outage or a full store is repeated until it works. The policy sets no time
+limit of its own: the master counts how long its gang has waited, and says when to give up.
+"""
+
+import contextlib
+import hashlib
+import io
+import itertools
+import posixpath
+import time
+from collections.abc import Callable, Iterator
+from typing import IO, TypeVar
+
+from yarn_gpu.storage.store import (
+    PIECE_BYTES,
+    Opener,
+    OutageError,
+    Store,
+    StoreFullError,
+    as_outage,
+    cause_of,
+    file_of,
+    open_store,
+)
+
+Result = TypeVar("Result")
+
+_FIRST_PAUSE_S = 0.25
+_MAX_PAUSE_S = 5.0
+# A store that hangs gives no error for a long time. The gang counts as waiting for it once its
+# calls have made no progress for this long.
+_NO_ANSWER_S = 3.0
+
+
+class Retries:
+    """Opens stores whose calls are retried, and knows whether any of those calls is waiting."""
+
+    def __init__(self, opener: Opener = open_store) -> None:
+        # When set, each call raises its next error.
+        self.gives_up = False
+        # When not set, only a full store's error is raised at once.
+        self.waits_for_room = True
+        self._opener = opener
+        self._numbers = itertools.count()
+        # The calls in progress, each with its store's URL and its last error.
+        self._calls: dict[int, tuple[str, str]] = {}
+        self._progress_s = 0.0
+
+    def open_store(self, url: str) -> Store:
+        return _RetryingStore(self._opener(url), self)
+
+    @property
+    def cause(self) -> str:
+        """Why a call is waiting for its store, or "" if none is."""
+        calls = [] if self.gives_up else list(self._calls.values())
+        if error := next((error for _, error in calls if error), ""):
+            return error
+        if calls and time.monotonic() - self._progress_s >= _NO_ANSWER_S:
+            return f"{calls[0][0]} is slow to answer"
+        return ""
+
+    def note_progress(self) -> None:
+        self._progress_s = time.monotonic()
+
+    def run(
+        self, url: str, call: Callable[[], Result], again: Callable[[], Result] | None = None
+    ) -> Result:
+        """`again` replaces `call` after an error, since a call that failed may have had effect."""
+        number, pause_s = next(self._numbers), _FIRST_PAUSE_S
+        if not self._calls:
+            self.note_progress()
+        self._calls[number] = (url, "")
+        try:
+            while True:
+                try:
+                    return call()
+                except OSError as error:
+                    if not (outage := as_outage(error, url)):
+                        raise
+                    is_full = isinstance(outage, StoreFullError)
+                    if self.gives_up or (is_full and not self.waits_for_room):
+                        raise outage from None
+                    self._calls[number] = (url, cause_of(outage))
+                time.sleep(pause_s)
+                call, pause_s = again or call, min(_MAX_PAUSE_S, 2 * pause_s)
+        finally:
+            self.note_progress()
+            del self._calls[number]
+
+
+class _RetryingStore(Store):
+    def __init__(self, store: Store, retries: Retries) -> None:
+        self.url = store.url
+        self._store = store
+        self._retries = retries
+
+    def _run(self, call: Callable[[], Result], again: Callable[[], Result] | None = None) -> Result:
+        return self._retries.run(self.url, call, again)
+
+    def make_folder(self, mode: int) -> None:
+        self._run(lambda: self._store.make_folder(mode))
+
+    def create_from(self, path: str, source: IO[bytes]) -> None:
+        """`source` must be seekable, and at its start."""
+
+        def again() -> None:
+            source.seek(0)
+            try:
+                self._store.create_from(path, source)
+            except FileExistsError:
+                source.seek(0)
+                with self._store.open(path) as stored:
+                    if _checksum(stored) != _checksum(source):
+                        raise
+
+        self._run(lambda: self._store.create_from(path, source), again)
+
+    def upload(self, path: str, pieces: Callable[[], Iterator[bytes]]) -> None:
+        def counted() -> Iterator[bytes]:
+            for piece in pieces():
+                self._retries.note_progress()
+                yield piece
+
+        def again() -> None:
+            self._store.remove(path)
+            try:
+                self._store.upload(path, counted)
+            except FileExistsError:
+                raise OutageError(f"{self.url} finished an earlier upload late") from None
+
+        self._run(lambda: self._store.upload(path, counted), again)
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[IO[bytes]]:
+        with contextlib.ExitStack() as opened:
+            source: IO[bytes] = io.BytesIO()
+            position = 0
+
+            def reopen() -> None:
+                nonlocal source
+                opened.close()
+                source = opened.enter_context(self._store.open(path))
+                left = position
+                while left and (skipped := source.read(min(left, PIECE_BYTES))):
+                    left -= len(skipped)
+
+            def read() -> bytes:
+                return source.read(PIECE_BYTES)
+
+            def read_again() -> bytes:
+                reopen()
+                return read()
+
+            def pieces() -> Iterator[bytes]:
+                nonlocal position
+                while piece := self._run(read, read_again):
+                    position += len(piece)
+                    yield piece
+
+            self._run(reopen)
+            yield file_of(pieces())
+
+    def _names(self, path: str) -> list[str]:
+        return self._run(lambda: self._store.names(path))
+
+    def remove(self, path: str) -> None:
+        self._run(lambda: self._store.remove(path))
+
+    def move(self, source: str, target: str) -> None:
+        def again() -> None:
+            if self._has(source) or not self._has(target):
+                self._store.move(source, target)
+
+        self._run(lambda: self._store.move(source, target), again)
+
+    def _has(self, path: str) -> bool:
+        folder, name = posixpath.split(path)
+        return name in self._store.names(folder)
+
+    def check_room(self, size_bytes: int, what: str) -> None:
+        self._run(lambda: self._store.check_room(size_bytes, what))
+
+
+def _checksum(file: IO[bytes]) -> bytes:
+    digest = hashlib.sha256()
+    while piece := file.read(PIECE_BYTES):
+        digest.update(piece)
+    return digest.digest()
