@@ -27,12 +27,13 @@ def test_a_job_notices_no_restart_of_the_scheduler_the_resource_manager_or_hdfs(
     yarn.succeeds(waits)
 
     yarn.kill("namenode")
-    yarn.until(job, lambda status: status["attempts"][0]["warnings"])
+    yarn.until(job, lambda status: status["reason"] == "AWAITING_STORAGE")
     waits = yarn.submit("true")
     yarn.until(waits, lambda status: "cannot be written" in status["message"])
     yarn.heal()
     yarn.succeeds(waits)
-    assert len(until_saved_again(yarn, job)["attempts"]) == 1
+    [attempt] = until_saved_again(yarn, job)["attempts"]
+    assert not attempt["warnings"]
     taken = steps(yarn, job, rank=1)
     assert taken == list(range(1, len(taken) + 1))
 

@@ -16,6 +16,7 @@ from yarn_gpu.training import _run
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.metric_pb2 import GetMetricsRequest
+from yarn_gpu.worker import backlog
 from yarn_gpu.worker import recorder as recorder_module
 from yarn_gpu.worker.recorder import Recorder
 from yarn_gpu_scheduler.api.metrics import MetricsApi
@@ -139,9 +140,14 @@ def test_the_lowest_rank_and_the_lowest_worker_speak_for_a_name(store):
     assert (exported(store, "own"), progress.metrics) == ([(3, 3, 1)], {"loss": 0})
 
 
-def test_points_outlast_an_outage_and_those_that_do_not_fit_are_counted(store, monkeypatch):
+@pytest.mark.parametrize(("room", "kept"), [(1 << 20, 6), (0, 3)])
+def test_points_outlast_an_outage_and_those_that_do_not_fit_are_counted(
+    store, monkeypatch, tmp_path, room, kept
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(backlog, "MAX_BYTES", room)
     monkeypatch.setattr(recorder_module, "STORE_EVERY_S", 0.001)
-    monkeypatch.setattr(recorder_module, "_MOST_POINTS", 5)
+    monkeypatch.setattr(recorder_module, "_MOST_POINTS", 3)
     create = store.create
 
     def lose_the_reply(path, data):
@@ -160,9 +166,9 @@ def test_points_outlast_an_outage_and_those_that_do_not_fit_are_counted(store, m
         await recorder.close()
         return recorder.loss
 
-    assert asyncio.run(attempt()).startswith("lost 3 points")
-    assert [step for step, *_ in exported(store, "loss")] == [1, 2, 3]
-    assert len(store.names("metrics")) == 1
+    assert asyncio.run(attempt()).partition(" of ")[0] == ("" if room else "lost 3 points")
+    assert [step for step, *_ in exported(store, "loss")] == list(range(1, kept + 1))
+    assert len(store.names("metrics")) == 1 + bool(room)
 
 
 @pytest.mark.parametrize(

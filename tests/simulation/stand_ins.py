@@ -132,12 +132,12 @@ def _in_workers(world):
             self._held = -1
 
     class Setting(preparation.Setting):
-        def restore(self, checkpoint, *args):
+        def restore(self, *args):
             container = clock.process.container
             try:
-                super().restore(checkpoint, *args)
+                super().restore(*args)
             except DamagedError as error:
-                world.promises.found_damaged(checkpoint, error)
+                world.promises.found_damaged(self.restored, error)
                 raise
             container.setting = self
             world.promises.worker_ready(container)

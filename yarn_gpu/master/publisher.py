@@ -108,7 +108,9 @@ class Publisher:
         finally:
             try:
                 self._places.remove_unsettled(self._is_superseded)
-                self._places.store.remove(staging)
+                # A job with nothing to store must not wait for a store that takes no writes.
+                if parts or self._places.store.names(staging):
+                    self._places.store.remove(staging)
             except OSError as error:
                 _log.warning("A save's uploads are left for later: %s", error)
 

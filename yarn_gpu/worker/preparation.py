@@ -121,7 +121,9 @@ class Setting:
         return folder if self.save_folder or any(folder.iterdir()) else None
 
 
-def _lay_out(task: Task, spec: JobSpec, env: dict[str, str], workdir: Path, opener: Opener) -> dict[str, str]:
+def _lay_out(
+    task: Task, spec: JobSpec, env: dict[str, str], workdir: Path, opener: Opener
+) -> dict[str, str]:
     """A fresh working folder, with the snapshot and the runtime's files. Changes `env`.
 
     Returns what was left out of the snapshot.
