@@ -1,12 +1,15 @@
-"""Kills real processes at random under a stream of checkpointing jobs, then checks every promise.
+"""Breaks real processes and HDFS at random under a stream of jobs, then checks every promise.
 
-    .venv/bin/python benchmarks/chaos.py [--kills 100] [--seed 0] [--victim KIND]...
+    .venv/bin/python benchmarks/chaos.py [--faults 100] [--seed 0] [--fault KIND]...
 
-Each job is an MPI gang whose result depends on every step of every rank. Each rank also takes
-kernel locks on its own place in the job and on its GPUs, so a doubled job or GPU leaves a mark.
+One job in four is an MPI gang that uses the training library. The others are scripts that know
+nothing of yarn-gpu. Every job's files depend on every step of every rank.
 """
 
 import contextlib
+import itertools
+import json
+import math
 import random
 import sys
 import tempfile
@@ -16,28 +19,31 @@ from pathlib import Path
 
 import common
 import psutil
-from chaos_rank import mix, share
+from chaos_jobs import GANGS, KINDS, LIBRARY, Job, application_of
 from harness import ENDED, until
+from variants import two_namenodes
 
-# How often each is picked.
-VICTIMS = {
+# How often each is picked. These get SIGKILL.
+KILLS = {
     "rank": 4,
     "shim": 2,
     "mpiexec": 1,
     "worker": 4,
     "master": 3,
     "skein's master": 2,
-    "scheduler": 5,
+    "scheduler": 4,
     "skein's driver": 2,
     "nodemanager": 1,
     "whole node": 1,
     "resourcemanager": 1,
-    "namenode": 1,
-    "datanode": 1,
 }
+# A burst has at most one of each group, since HDFS takes no orders while it is broken.
+NAMENODE_FAULTS = {"safe mode": 2, "full quota": 2, "namenode restart": 1.5, "failover": 1.5}
+DATANODE_FAULTS = {"dead datanode": 2, "hanging datanode": 2}
+FAULTS = KILLS | NAMENODE_FAULTS | DATANODE_FAULTS
 # By their command lines.
 MARKS = {
-    "rank": lambda words: words[1:2] == ["chaos_rank.py"],
+    "rank": lambda words: words[1:2] == ["chaos_witness.py"],
     "shim": lambda words: any(word.endswith("shim.py") for word in words[:4]),
     "mpiexec": lambda words: Path(words[0]).name.startswith(("mpiexec", "hydra")),
     "worker": lambda words: words[-1] == "yarn_gpu.worker",
@@ -45,100 +51,137 @@ MARKS = {
     "skein's master": lambda words: "com.anaconda.skein.ApplicationMaster" in words,
     "skein's driver": lambda words: "com.anaconda.skein.Driver" in words,
 }
-# Workers, and the GPUs of each. Three jobs at a time overfill the 8 GPUs now and then.
-GANGS = [(2, 2), (1, 4), (2, 1), (1, 2)]
-UNFINISHED = 3
+UNFINISHED = 4
 STEPS = 100
-BURST = 9
+BURST = 11
 CALM_S = 2
+# A fault of HDFS lasts at least this long, so that saves and the ends of jobs fall into it.
+STORAGE_FAULT_S = 8
 
 
 def main():
     parser = common.options(__doc__, sandbox=True)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--victim", choices=VICTIMS, action="append")
-    args = common.parse(parser, kills=1)
+    parser.add_argument("--fault", choices=FAULTS, action="append", help="only these")
+    args = common.parse(parser, faults=1)
     report = common.Report("chaos", args)
-    with common.hadoop_sandbox(args) as cluster:
-        victims = args.victim or (["rank"] if args.tiny else list(VICTIMS))
-        chaos = Chaos(cluster, random.Random(args.seed), victims, args.tiny)
-        while chaos.kills.total() < args.kills:
+    with common.hadoop_sandbox(args, datanodes=4, variants=(two_namenodes,)) as cluster:
+        kinds = args.fault or (["rank"] if args.tiny else list(FAULTS))
+        if "failover" in kinds and len(cluster.named("namenode")) < 2:
+            sys.exit("A failover needs two NameNodes. Leave out --sandbox, or name other faults.")
+        chaos = Chaos(cluster, random.Random(args.seed), kinds, args.tiny)
+        while chaos.faults.total() < args.faults:
             chaos.let_work()
-            chaos.strike_burst()
-        faults = chaos.audit()
-        report.details |= {"kills": chaos.kills, "jobs": len(chaos.jobs), "faults": faults}
+            chaos.strike_burst(args.faults - chaos.faults.total())
+        problems = chaos.audit()
+        report.details |= chaos.summary() | {"problems": problems}
         report.save()
-        if faults:
-            sys.exit("\n".join([*faults, f"The logs are in {cluster.home}"]))
-    print("No job was lost or doubled, every result is right, and nothing leaked.")
+        for name, value in chaos.summary().items():
+            print(f"{name}: {value}")
+        if problems:
+            sys.exit("\n".join([*problems, f"The logs are in {cluster.home}"]))
+    print("No job was lost or doubled, every file is right, and nothing leaked.")
 
 
 class Chaos:
-    def __init__(self, cluster, chance, victims, tiny):
-        self.cluster, self.chance, self.victims = cluster, chance, victims
-        sizes = (1, 40, 1, 0) if tiny else (UNFINISHED, STEPS, BURST, CALM_S)
+    def __init__(self, cluster, chance, kinds, tiny):
+        self.cluster, self.chance, self.kinds = cluster, chance, kinds
+        sizes = (2, 40, 1, 0) if tiny else (UNFINISHED, STEPS, BURST, CALM_S)
         self.at_once, self.steps, self.burst, self.calm_s = sizes
         self.earlier = {job.id for job in cluster.client.list_jobs()}
         self.witness = Path(tempfile.mkdtemp(prefix="witness-", dir=cluster.home.parent))
-        for name in ("locks", "clashes"):
+        for name in ("locks", "clashes", "events"):
             (self.witness / name).mkdir(parents=True)
-        self.jobs, self.ended, self.kills = {}, set(), Counter()
+        self.job_root = json.loads((cluster.layout.root / "scheduler.yaml").read_text())["job_root"]
+        self.job_kinds = itertools.cycle(KINDS)
+        self.jobs, self.ended = {}, set()
+        self.faults, self.ends, self.excused = Counter(), Counter(), Counter()
+        # By application, when a fault last hit its containers.
+        self.struck = {}
         self.started_s = time.monotonic()
 
-    def submit(self):
-        seed, (workers, gpus) = f"seed-{len(self.jobs)}", self.chance.choice(GANGS)
-        job = self.cluster.submit(
-            ["python", "chaos_rank.py", str(self.witness), seed, str(self.steps)],
-            {"chaos_rank.py": Path(__file__).with_name("chaos_rank.py").read_text()},
-            launcher="mpi",
-            workers=workers,
-            ranks_per_worker=2 // workers,
-            resources={"gpus": gpus, "cpus": 2, "memory": "1GiB"},
-            retries=1000,
-            checkpoint={"every": "10 steps"},
-        )
-        self.jobs[job] = seed
-
-    def saves(self):
-        """Tops the stream up, and gives each job's last checkpoint."""
+    def progress(self):
+        """Tops the stream up, and gives each job's last checkpoint, or its end."""
         statuses = {job: self.cluster.status(job) for job in self.jobs.keys() - self.ended}
         self.ended |= {job for job, status in statuses.items() if status["state"] in ENDED}
         while len(self.jobs) - len(self.ended) < self.at_once:
-            self.submit()
-        return {(job, s["checkpoint"]["name"]) for job, s in statuses.items() if s["checkpoint"]}
+            seed, gang = f"seed-{len(self.jobs)}", self.chance.choice(GANGS)
+            job = Job(self.cluster, self.witness, next(self.job_kinds), seed, self.steps, gang)
+            self.jobs[job.id] = job
+        saves = {(job, s["checkpoint"]["name"]) for job, s in statuses.items() if s["checkpoint"]}
+        return saves | self.ended
 
     def let_work(self):
-        """Until some job has saved again. Others may still be in the middle of recovering."""
-        before = self.saves()
-        until(lambda: time.sleep(0.3) or self.saves() - before, 600)
+        """Until some job has saved or ended. Others may still be in the middle of recovering."""
+        before = self.progress()
+        until(lambda: time.sleep(0.3) or self.progress() - before, 600)
         time.sleep(self.chance.uniform(0, self.calm_s))
 
-    def strike_burst(self):
-        """Several kills within seconds, so that each falls into the recovery from another."""
-        for _ in range(self.chance.randint(1, self.burst)):
-            self.strike()
+    def strike_burst(self, at_most):
+        """Several faults within seconds, so that each falls into the recovery from another."""
+        kinds, heal_s = self.kinds, 0
+        for _ in range(min(at_most, self.chance.randint(1, self.burst))):
+            if not kinds:
+                break
+            # Every kind gets an early turn, so that a short run has many kinds too.
+            weights = [FAULTS[kind] * (1 if self.faults[kind] else 4) for kind in kinds]
+            (kind,) = self.chance.choices(kinds, weights)
+            if not self.strike(kind):
+                continue
+            self.faults[kind] += 1
+            elapsed_s = time.monotonic() - self.started_s
+            print(f"{elapsed_s:5.0f} s  fault {self.faults.total()}: {kind}", file=sys.stderr)
+            for group in (NAMENODE_FAULTS, DATANODE_FAULTS):
+                if kind in group:
+                    kinds = [other for other in kinds if other not in group]
+                    heal_s = time.monotonic() + STORAGE_FAULT_S
             time.sleep(self.chance.uniform(0, 1))
+        time.sleep(max(0, heal_s - time.monotonic()))
         self.cluster.heal()
 
-    def strike(self):
-        (kind,) = self.chance.choices(self.victims, [VICTIMS[kind] for kind in self.victims])
-        if kind in MARKS:
-            if not (found := self.processes(kind)):
-                return
-            try:
-                self.chance.choice(found).kill()
-            except psutil.NoSuchProcess:
-                return
-        else:
-            on_node = kind in ("nodemanager", "whole node")
-            daemon = f"nodemanager-{self.chance.choice((1, 2))}" if on_node else kind
-            if not self.cluster.daemons.process(daemon):
-                return
-            self.cluster.kill(daemon, containers=kind == "whole node")
-        self.kills[kind] += 1
-        elapsed_s = time.monotonic() - self.started_s
-        print(f"{elapsed_s:5.0f} s  kill {self.kills.total()}: {kind}", file=sys.stderr)
+    def strike(self, kind):
+        """False if there is nothing of that kind to break now."""
+        cluster = self.cluster
+        match kind:
+            case "safe mode":
+                cluster.enter_safe_mode()
+            case "full quota":
+                cluster.set_quota(self.job_root, space_bytes=1)
+            case "namenode restart":
+                cluster.kill(cluster.active_namenode)
+            case "failover":
+                cluster.kill(cluster.active_namenode)
+                cluster.fail_over()
+            case "dead datanode":
+                cluster.kill(self.chance.choice(cluster.named("datanode")))
+            case "hanging datanode":
+                cluster.freeze(self.chance.choice(cluster.named("datanode")))
+            case _:
+                return self.kill_process(kind) if kind in MARKS else self.kill_daemon(kind)
+        return True
+
+    def kill_process(self, kind):
+        if found := self.processes(kind):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process = self.chance.choice(found)
+                application = application_of(process.cwd())
+                process.kill()
+                self.struck[application] = max(self.struck.get(application, 0), time.monotonic())
+                return True
+        return False
+
+    def kill_daemon(self, kind):
+        cluster, on_node = self.cluster, kind in ("nodemanager", "whole node")
+        daemon = self.chance.choice(cluster.named("nodemanager")) if on_node else kind
+        if not cluster.daemons.process(daemon):
+            return False
+        for process in cluster.daemons.family(daemon) if on_node else ():
+            with contextlib.suppress(psutil.Error):
+                # A NodeManager that starts again deletes its containers' folders, some time later.
+                self.struck[application_of(process.cwd())] = math.inf
+        cluster.kill(daemon, containers=kind == "whole node")
+        return True
 
     def processes(self, kind):
         """Only this sandbox's."""
@@ -150,24 +193,45 @@ class Chaos:
         return found
 
     def audit(self):
-        cluster, faults, ends = self.cluster, [], Counter()
-        for job, seed in self.jobs.items():
-            status = cluster.until(job, lambda status: status["state"] in ENDED, 1200)
-            ends.update(attempt["end_reason"] for attempt in status["attempts"])
-            if status["state"] != "SUCCEEDED":
-                faults.append(f"Job {job} is {status['state']}: {status['message']}")
-            elif b"".join(cluster.client.download_checkpoint(job, "last")[1]) != result(
-                seed, self.steps
-            ):
-                faults.append(f"Job {job} has a wrong result.")
+        cluster = self.cluster
+        problems = [
+            f"Job {job.id} {text}" for job in self.jobs.values() for text in self.check(job)
+        ]
         if {job.id for job in cluster.client.list_jobs()} - self.earlier != self.jobs.keys():
-            faults.append("The scheduler's jobs are not those that were submitted.")
-        faults += [f"Two ranks held {path.name}." for path in (self.witness / "clashes").iterdir()]
+            problems.append("The scheduler's jobs are not those that were submitted.")
+        problems += [
+            f"Two ranks held {path.name}." for path in (self.witness / "clashes").iterdir()
+        ]
         with contextlib.suppress(AssertionError):
             until(lambda: not self.leaks(), 120)
-        print(f"Kills: {self.kills.total()}, of {dict(self.kills.most_common())}")
-        print(f"Jobs: {len(self.jobs)}. Their attempts ended {dict(ends.most_common())}")
-        return faults + self.leaks()
+        return problems + self.leaks()
+
+    def check(self, job):
+        status = self.cluster.until(job.id, lambda status: status["state"] in ENDED, 1200)
+        self.ends.update(attempt["end_reason"] for attempt in status["attempts"])
+        if status["state"] != "SUCCEEDED":
+            yield f"is {status['state']}: {status['message']}"
+        elif wrong := job.wrong_files(status):
+            yield f"has wrong files: {', '.join(wrong)}."
+        # An MPI rank may raise when a peer dies. A script that works alone has got bad files.
+        for line in job.events("raised") if job.kind != LIBRARY else ():
+            is_struck = self.struck.get(application_of(line["folder"])) == math.inf
+            if not is_struck:
+                yield f"raised {line['error']} in attempt {line['attempt']}."
+        for number, excuse in job.reruns(status, self.struck):
+            if excuse:
+                self.excused[excuse] += 1
+            else:
+                yield f"ran again after attempt {number} had finished."
+
+    def summary(self):
+        return {
+            "faults": dict(self.faults.most_common()),
+            "jobs": dict(Counter(job.kind for job in self.jobs.values())),
+            "attempts": dict(self.ends.most_common()),
+            "reruns_before_files_were_stored": dict(self.excused),
+            "elapsed_s": round(time.monotonic() - self.started_s),
+        }
 
     def leaks(self):
         left = {kind: len(self.processes(kind)) for kind in MARKS}
@@ -176,12 +240,6 @@ class Chaos:
         left["GPU in YARN"] = sum(self.cluster.gpus_in_use())
         left["reserved GPU"] = sum(node.reserved.gpus for node in self.cluster.client.list_nodes())
         return [f"Leaked: {count} of {kind}." for kind, count in left.items() if count]
-
-
-def result(state, steps):
-    for step in range(1, steps + 1):
-        state = mix(share(state, step, rank) for rank in range(2))
-    return state.encode() * 2
 
 
 if __name__ == "__main__":

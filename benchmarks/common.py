@@ -186,10 +186,11 @@ def sandbox(*flags):
 
 
 @contextlib.contextmanager
-def hadoop_sandbox(args):
-    """The one that --sandbox names, or a new one: a `Sandbox` of tests/sandbox_harness.py.
+def hadoop_sandbox(args, **options):
+    """The one that --sandbox names, or a new one with `options`.
 
-    Inside the block, this process's environment points yarn-gpu and Hadoop's clients at it.
+    It is a `Sandbox` of tests/sandbox_harness.py. Inside the block, this process's environment
+    points yarn-gpu and Hadoop's clients at it.
     """
     from sandbox_harness import Sandbox
 
@@ -203,7 +204,7 @@ def hadoop_sandbox(args):
             stack.callback(cluster.close)
             stack.callback(cluster.restore)
         else:
-            cluster = stack.enter_context(Sandbox.started())
+            cluster = stack.enter_context(Sandbox.started(**options))
         with _environment(cluster.hadoop_env):
             yield cluster
 

@@ -18,7 +18,7 @@ def test_only_yarns_fifo_scheduler_double_books(yarn, tmp_path):
 
 def test_chaos(yarn, tmp_path):
     found = tiny("chaos", tmp_path, "--sandbox", yarn.home, plot=False)
-    assert (found["kills"], found["faults"]) == ({"rank": 1}, [])
+    assert (found["faults"], found["problems"]) == ({"rank": 1}, [])
 
 
 @pytest.mark.extended
