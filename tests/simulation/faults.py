@@ -52,6 +52,9 @@ HARMFUL = (
     "driver_dies",
     "launch_answer_lost",
     "storage_outage",
+    "safe_mode",
+    "quota_full",
+    "clock_steps",
     "storage_answer_lost",
     "checkpoint_torn",
     "outcome_torn",
@@ -311,6 +314,22 @@ class Faults:
     def storage_outage(self):
         self.world.harm(self.seconds, storage.HOST)
         return self._cut(storage.HOST)
+
+    def safe_mode(self):
+        self.world.harm(self.seconds, storage.HOST)
+        self._raise(self.world.storage, "safe_mode")
+        return storage.HOST
+
+    def quota_full(self):
+        self.world.harm(self.seconds, storage.HOST)
+        self._raise(self.world.storage, "quota_full")
+        return storage.HOST
+
+    def clock_steps(self):
+        host, steps_s = self.rng.choice((self.node.name, scheduler.HOST)), self.world.clock.steps_s
+        step_s = self.rng.choice((-1, 1)) * self.rng.choice((self.seconds, 7200))
+        steps_s[host] = steps_s.get(host, 0) + step_s
+        return f"{host} by {step_s:.0f} s"
 
     def storage_answer_lost(self):
         self.world.storage.answers_to_lose += self.rng.choice((1, 1, 6))

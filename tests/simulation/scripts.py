@@ -150,7 +150,9 @@ class Files:
         if script.style == "numbered":
             self.make_folder(folder := f"{top}/checkpoint-{step}")
         names = ("model.bin.tmp",) if script.style == "renamed" else ("model.bin", "optimizer.bin")
-        for path in (f"{folder}/{name}" for name in names):
+        for index, path in enumerate(f"{folder}/{name}" for name in names):
+            if index:
+                yield False
             self.open.append(self._real(path))
             self.write(path, data[:2])
             yield False

@@ -2,7 +2,7 @@
 
 import io
 
-from yarn_gpu.storage.store import OutageError, Store
+from yarn_gpu.storage.store import OutageError, Store, StoreFullError
 
 HOST = "hdfs"
 
@@ -16,6 +16,8 @@ class Storage:
         self.patience_s = world.rng.choice((0.1, 3, 45))
         # So many of the next writes work, but are answered with an error.
         self.answers_to_lose = 0
+        # In safe mode it takes no change. With its quota full, it takes no new file.
+        self.safe_mode = self.quota_full = 0
 
     def reach(self):
         world = self.world
@@ -46,23 +48,27 @@ class MemoryStore(Store):
         """The checks read with `is_direct`, which takes no time and meets no fault."""
         self._storage, self.url, self._is_direct = storage, url, is_direct
 
-    def _reach(self, path):
+    def _reach(self, path, *, changes=False):
         if not self._is_direct:
             self._storage.reach()
+        if changes and self._storage.safe_mode:
+            raise OutageError("the NameNode is in safe mode")
         return f"{self.url}/{path}".rstrip("/")
 
     def make_folder(self, mode):
-        self._reach("")
+        self._reach("", changes=True)
 
     def create_from(self, path, source):
         storage, world = self._storage, self._storage.world
         if path.startswith("files/attempt-") or (".partial-" in path and "/." not in path):
             world.moment("upload", world.clock.process)
             world.clock.block(world.rng.choice((0.01, 0.2, 1.5)))
-        path = self._reach(path)
+        data, path = source.read(), self._reach(path, changes=True)
         if path in storage.files:
             raise FileExistsError(f"{path} exists")
-        storage.files[path] = source.read()
+        if storage.quota_full and data:
+            raise StoreFullError("the quota of /jobs is exceeded")
+        storage.files[path] = data
         storage.world.promises.file_created(path)
         storage.wrote(path)
 
@@ -76,12 +82,13 @@ class MemoryStore(Store):
         return list({p[len(folder) + 1 :].partition("/")[0] for p in self._storage.under(folder)})
 
     def remove(self, path):
-        for each in self._storage.under(self._reach(path)):
+        for each in self._storage.under(self._reach(path, changes=True)):
             self._storage.world.promises.file_removed(each)
             del self._storage.files[each]
 
     def move(self, source, target):
-        storage, source, target = self._storage, self._reach(source), f"{self.url}/{target}"
+        storage, source = self._storage, self._reach(source, changes=True)
+        target = f"{self.url}/{target}"
         if storage.under(target):
             raise FileExistsError(f"{target} exists")
         if not (paths := storage.under(source)):
