@@ -275,6 +275,9 @@ class Promises:
             return False
         if job.reason == "TIME_LIMIT":
             return job.time_used_s >= wish.spec.time_limit_s - 1
+        if job.reason == "NO_PROGRESS" and gangs[0].ranks[0].script.style:
+            idle = (all(r.saved_step <= r.first_step for r in gang.ranks) for gang in gangs)
+            return sum(idle) >= 3
         if job.reason in _OWN_FAULTS:
             return job.retries_spent == wish.spec.retries
         # The cap on the cluster's faults.

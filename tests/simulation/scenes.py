@@ -54,6 +54,14 @@ class Scene(World):
         self.users._later(at_s, self.users._submit, wish)
         return wish
 
+    def submit_unchanged(self, script, **keys):
+        """A script that saves by itself, on one worker."""
+        wish = self.submit(0, "unchanged", script.steps, saves=True, workers=1, **keys)
+        self.users.scripts["unchanged"] = script
+        policy = CheckpointPolicy(every="4s", signal=script.handles or None)
+        wish.spec = msgspec.structs.replace(wish.spec, checkpoint=policy)
+        return wish
+
     def at(self, at_s, action):
         """`action` runs in the scheduler's process, and may be a coroutine function."""
 

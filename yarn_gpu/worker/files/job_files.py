@@ -25,6 +25,7 @@ from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import ListingId
 from yarn_gpu.worker.files.checkpoint_upload import CheckpointUpload, Share
 from yarn_gpu.worker.files.copies import Copies
+from yarn_gpu.worker.files.file_clock import FileClock
 from yarn_gpu.worker.files.folders import State
 from yarn_gpu.worker.files.keeper import Keeper, Moment, Stored
 from yarn_gpu.worker.files.save_detector import SaveDetector
@@ -91,11 +92,13 @@ class JobFiles:
         self.resumed_folders = (
             (WORK, OUTPUT, CHECKPOINT) if setting.spec.checkpoint else (CHECKPOINT,)
         )
+        self.clock = FileClock(resumed := self._resumed(restored.state))
         self.detector = SaveDetector(
-            self._resumed(restored.state),
+            self.clock.steady_state(resumed),
             policy.pattern or "",
             self.folders.file,
             alone=len(task.nodes) == 1,
+            steady_ns=self.clock.steady_ns,
         )
         self._limit = SizeLimit(task.max_kept_bytes, task.max_kept_files)
         # Hold it to look, and to ask the detector.
@@ -129,7 +132,7 @@ class JobFiles:
             while self.before_next_look:
                 self.before_next_look.popleft()()
             # From before the scan, since the program may write again while we look.
-            now_s = at_s or self.paused_at_s or time.time()
+            now_s = at_s or self.paused_at_s or self.clock.now_s()
             state = self.folders.scan()
             if open_files is None:
                 open_files = self.open_files() if state else {}
@@ -137,7 +140,8 @@ class JobFiles:
             self._writing = open_files
             self._ever_mapped.update(path for path, file in open_files.items() if file.also_reads)
             if not self.saves_by_library:
-                self.detector.look(self._resumed(self.state), open_files, now_s)
+                resumed = self.clock.steady_state(self._resumed(self.state))
+                self.detector.look(resumed, open_files, now_s)
             return self.state
 
     def begin_moment(self, copies: Copies | None = None) -> Moment:

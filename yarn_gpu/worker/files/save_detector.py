@@ -36,18 +36,28 @@ class UnfinishedError(Exception):
 
 
 class SaveDetector:
-    """Follows one worker's folders from look to look. Times are those of the files' clock."""
+    """Follows one worker's folders from look to look. Times are those of a `FileClock`."""
 
     def __init__(
-        self, restored: State, pattern: str, local: Callable[[str], str], *, alone: bool
+        self,
+        restored: State,
+        pattern: str,
+        local: Callable[[str], str],
+        *,
+        alone: bool,
+        steady_ns: Callable[[int], int] = int,
     ) -> None:
-        """`pattern` is the job's own, and `local` gives a kept path's place on the disk."""
+        """`pattern` is the job's own, and `local` gives a kept path's place on the disk.
+
+        `steady_ns` puts a time from the disk on our clock.
+        """
         # The program is about to get a signal that it was written to handle.
         self.expects_handler = False
         self.rhythm = Rhythm()
         self.open_files = OpenFiles(self._has_name_of_save)
         self._numbered = NumberedSaves(pattern, restored, alone=alone)
         self._local = local
+        self._steady_ns = steady_ns
         self._state = restored
         self._now_s = self._changed_s = 0.0
         self._last_changed = ""
@@ -313,7 +323,7 @@ class SaveDetector:
         """When the nearest folder above it last got or lost an entry."""
         for folder in reversed([*folders_of(path)]):
             try:
-                return os.stat(self._local(folder)).st_mtime_ns
+                return self._steady_ns(os.stat(self._local(folder)).st_mtime_ns)
             except OSError:
                 continue
         return 0

@@ -48,6 +48,7 @@ class Watcher:
         self.paused_s: float | None = None
         self._files = files
         self._detector = files.detector
+        self._now_s = files.clock.now_s
         self._shims = shims
         self._report = report
         self._changed = changed
@@ -120,7 +121,8 @@ class Watcher:
 
     def _begin_watch(self) -> None:
         self._watching_s = self._watching_s or time.monotonic()
-        self._files.before_next_look.append(lambda: self._detector.rhythm.begin_watch(time.time()))
+        rhythm = self._detector.rhythm
+        self._files.before_next_look.append(lambda: rhythm.begin_watch(self._now_s()))
 
     def _end_watch(self) -> None:
         if self._watching_s is not None:
@@ -173,14 +175,14 @@ class Watcher:
         self.paused_s = self.paused_s or time.monotonic()
         if really and not self._files.paused_at_s:
             # Pausing takes a while, which must not pass for a pause of the program's own.
-            self._files.paused_at_s = time.time()
+            self._files.paused_at_s = self._now_s()
             self._shims.pause()
 
     def _resume(self) -> None:
         self.paused_s, since_s, self._files.paused_at_s = None, self._files.paused_at_s, None
         if since_s:
             self._shims.resume()
-            seconds = time.time() - since_s
+            seconds = self._now_s() - since_s
             self._files.before_next_look.append(lambda: self._detector.was_paused(seconds))
 
     def _note_signal(self) -> None:
@@ -201,14 +203,14 @@ class Watcher:
     def before_killing(self) -> None:
         """The paused ranks are about to get SIGKILL, which must not wait for a look."""
         if self._is_watched() and self._report.phase < wire.WORKER_PHASE_SUCCEEDED:
-            self._killed = self._files.open_files(), time.time()
+            self._killed = self._files.open_files(), self._now_s()
 
     def _is_watched(self) -> bool:
         return self._shims.has_ranks and not self._files.saves_by_library
 
     def rank_crashed(self) -> None:
         """A rank died of a signal that was not ours."""
-        self._crashed_s = time.time()
+        self._crashed_s = self._now_s()
 
     async def ranks_ended(self) -> None:
         """Takes the last look."""
