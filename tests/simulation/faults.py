@@ -326,7 +326,7 @@ class Faults:
         return storage.HOST
 
     def clock_steps(self):
-        host, steps_s = self.rng.choice((self.node.name, scheduler.HOST)), self.world.clock.steps_s
+        host, steps_s = self.node.name, self.world.clock.steps_s
         step_s = self.rng.choice((-1, 1)) * self.rng.choice((self.seconds, 7200))
         steps_s[host] = steps_s.get(host, 0) + step_s
         return f"{host} by {step_s:.0f} s"
