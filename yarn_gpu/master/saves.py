@@ -159,7 +159,8 @@ class Saves:
         fence, libraries = self.order.fence, [report.library for report in reports]
         stops = self._stop_s is not None
         wanted = stops or now_s >= self._due_s or self._requested > self._round.request
-        if self._paused_for or self.order.signal:
+        # A script may ignore the signal that came before its first step, and then save as usual.
+        if self._paused_for or (self.order.signal and not self.uses_library):
             return
         if not self.uses_library:
             may_step = any(library.attached for library in libraries) and not self._ignores_saves
