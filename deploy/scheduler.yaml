@@ -29,6 +29,8 @@ job_root: hdfs:///yarn-gpu
 #start_timeout: 2m
 # The longest that a later job may keep GPUs from an earlier one.
 #max_grace: 2m
+# How long a gang keeps its containers while its store is out of service or full.
+#storage_timeout: 30m
 # The most that one worker stores of its job's working folder.
 #max_kept_size: 100GiB
 #max_kept_files: 1000000

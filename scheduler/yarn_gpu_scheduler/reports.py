@@ -86,6 +86,7 @@ def order_for(core: Scheduler, job: Job, allocation: Allocation, now_s: float) -
         order.restart_crashed = aftermath.may_restart(job, EndReason.RANK_FAILED, now_s)
         order.restart_stalled = aftermath.may_restart(job, EndReason.STALLED, now_s)
         order.restart_sliced = core.may_stay(job)
+        order.is_awaited = core.is_awaited(job)
         if attempt.stop_at_s is not None:
             order.run_for.CopyFrom(wire.duration(attempt.stop_at_s - attempt.start_s))
             order.run_for_reason = wire.reason_to_proto(attempt.stop_reason)

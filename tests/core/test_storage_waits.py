@@ -74,3 +74,12 @@ def test_a_job_that_holds_its_gpus_for_the_whole_timeout_in_vain_does_not_do_so_
         rig.now_s += 1800
         rig.end(job, EndReason.STORAGE_LOST)
     assert job.state == State.FAILED
+
+
+def test_a_stop_is_awaited_only_once_another_job_counts_on_its_gpus():
+    rig = Rig(nodes=1)
+    job = rig.run(4, can_save=True)
+    rig.handle(ev.SuspendRequested(job.id))
+    assert not rig.core.is_awaited(job)
+    rig.submit(4, priority=5)
+    assert rig.core.is_awaited(job)

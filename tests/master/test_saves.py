@@ -87,8 +87,9 @@ def test_a_gang_that_finishes_first_has_completed():
     assert rig.reason == "COMPLETED"
 
 
-def test_the_grace_bounds_the_upload_too():
+def test_the_grace_bounds_the_upload_too_if_another_job_waits():
     rig = fenced()
+    rig.command(is_awaited=True)
     for second in range(20):
         assert not rig.orders[0].kill
         rig.report(

@@ -103,3 +103,28 @@ def test_only_one_worker_lists_the_files_that_all_have_only_restored():
     rig.report([1, 2], "READY", keeps_checkpoint_dir=True)
     rig.command(attempt=1, workers=[{}] * 4)
     assert [order.start.omits_restored_files for order in rig.orders] == [False, False, True, True]
+
+
+def upload_slowly(rig, seconds):
+    for _ in range(seconds):
+        sent_bytes = rig.reports[0].transferred_bytes + 1
+        rig.report([0], "CLEAN", stopped=True, transferred_bytes=sent_bytes, **save("UPLOADING"))
+        rig.wait(1)
+
+
+@pytest.mark.parametrize("is_awaited", [False, True])
+def test_a_slow_upload_outlasts_the_grace_unless_another_job_waits_for_the_gpus(is_awaited):
+    rig = gang()
+    rig.report([0], "RUNNING", library=LIBRARY)
+    rig.command(stop=job_pb2.END_REASON_SUSPENDED, grace=timedelta(seconds=10))
+    rig.report([0], "SUCCEEDED", stopped=True, **save("UPLOADING"))
+    upload_slowly(rig, 300)
+    assert (rig.reason, bool(rig.gang.report.storage_wait)) == ("UNSPECIFIED", True)
+    if is_awaited:
+        rig.command(is_awaited=True)
+        rig.wait(1)
+    else:
+        rig.report([0], "CLEAN", stopped=True, **save("DONE"))
+        rig.handle(ev.Published(Checkpoint(name="step-9", step=9)))
+    assert (rig.reason, bool(rig.outcome.training.warnings)) == ("SUSPENDED", is_awaited)
+    assert rig.outcome.training.save_time.seconds >= 300

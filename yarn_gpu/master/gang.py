@@ -83,7 +83,7 @@ class Gang:
         self._stop_at_s = math.inf
         self._stop = job.END_REASON_UNSPECIFIED
         self._grace_end_s = self._exit_deadline_s = math.inf
-        self._kill = self._captured = self._failed = False
+        self._kill = self._is_out_of_grace = self._captured = self._failed = False
         self._echo: tuple[float, Outcome] | None = None
         self._cause: Outcome | None = None
         self._cleanup_deadline_s = math.inf
@@ -305,7 +305,11 @@ class Gang:
                 self._end_with(stall)
         if clock.real_s >= self._stop_at_s and not self._stop:
             self._begin_stop(self.order.run_for_reason)
-        if now_s >= self._grace_end_s and self.order.HasField("grace") and not self._kill:
+        if (
+            now_s >= self._grace_end_s
+            and self.order.HasField("grace")
+            and not self._is_out_of_grace
+        ):
             self._grace_ran_out()
         if now_s >= self._exit_deadline_s:
             self._end_stop()
@@ -321,6 +325,11 @@ class Gang:
 
     def _grace_ran_out(self) -> None:
         self._kill = True
+        has_saved = self._cause is not None or self._saves.order.release
+        if has_saved and outputs.may_finish_upload(self._stop, self.order):
+            self._end_stop()
+            return
+        self._is_out_of_grace = True
         # A gang that finished first has completed, and its last upload takes as long as it takes.
         saved = self._captured and self._saves.idle
         if self._cause is None or (self._cause.reason == self._stop and not saved):
@@ -408,6 +417,8 @@ class Gang:
         granted = [member.index for member in members if member.granted]
         report = AllocationReport(granted=granted, attempt=self._attempt, earlier=self._earlier)
         report.storage_wait = self._storage.cause
+        if self._now_s >= self._grace_end_s and self._is_finishing_upload:
+            report.storage_wait = report.storage_wait or "its last upload is still going on"
         if self._started:
             report.training.CopyFrom(self._saves.training)
             report.stopping = self._stop
@@ -422,8 +433,13 @@ class Gang:
             report.ready.extend(ReadyWorker(gpus=m.report.gpus) for m in members)
         return report
 
+    @property
+    def _is_finishing_upload(self) -> bool:
+        is_uploading = not self._saves.idle or any(m.report.storing_files for m in self._members)
+        return is_uploading and outputs.may_finish_upload(self._stop, self.order)
+
     def _awaits_outputs(self, cause: Outcome) -> bool:
-        extra_s = outputs.time_past_grace_s(cause, self._stop, self.order.HasField("grace"))
+        extra_s = outputs.time_past_grace_s(cause, self._stop, self.order)
         late = self._now_s >= self._grace_end_s + extra_s
         return not late and any(m.report.storing_files and not m.lost for m in self._members)
 

@@ -7,13 +7,24 @@ from yarn_gpu import leases
 from yarn_gpu.master.members import Member
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1.gang_pb2 import Outcome
+from yarn_gpu.v1.master_pb2 import AllocationOrder
 
 # Stops that another job waits for. A job that is preempted late in its slice gets the second.
 _GIVING_WAY = (job.END_REASON_PREEMPTED, job.END_REASON_TIME_SLICE)
 _AFTER_GRACE_S = 5.0
 
 
-def time_past_grace_s(cause: Outcome, stop: job.EndReason.ValueType, has_grace: bool) -> float:
+def may_finish_upload(stop: job.EndReason.ValueType, order: AllocationOrder) -> bool:
+    """Whether an upload that is making progress may outlast the stop's grace."""
+    return not order.is_awaited and stop not in (job.END_REASON_PREEMPTED, job.END_REASON_CANCELLED)
+
+
+def time_past_grace_s(
+    cause: Outcome, stop: job.EndReason.ValueType, order: AllocationOrder
+) -> float:
+    has_grace = order.HasField("grace")
+    if may_finish_upload(stop, order):
+        return math.inf
     if stop in _GIVING_WAY:
         # With no grace, as long as its ranks could have taken to die.
         return 0 if has_grace else leases.KILL_AFTER_S

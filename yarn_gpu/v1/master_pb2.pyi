@@ -278,6 +278,7 @@ class AllocationOrder(_message.Message):
     RESTART_CRASHED_FIELD_NUMBER: _builtins.int
     RESTART_STALLED_FIELD_NUMBER: _builtins.int
     RESTART_SLICED_FIELD_NUMBER: _builtins.int
+    IS_AWAITED_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Not zero once the ranks may start."""
     run_for_reason: _job_pb2.EndReason.ValueType
@@ -290,6 +291,8 @@ class AllocationOrder(_message.Message):
     restart_stalled: _builtins.bool
     restart_sliced: _builtins.bool
     """The same once it has stopped at the end of its time slice, since no job waits."""
+    is_awaited: _builtins.bool
+    """Another job is waiting for this stop. Otherwise an upload may outlast the grace."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Worker]:
         """With the GPUs that each may use."""
@@ -315,10 +318,11 @@ class AllocationOrder(_message.Message):
         restart_crashed: _builtins.bool = ...,
         restart_stalled: _builtins.bool = ...,
         restart_sliced: _builtins.bool = ...,
+        is_awaited: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grace", b"grace", "run_for", b"run_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "grace", b"grace", "restart_crashed", b"restart_crashed", "restart_sliced", b"restart_sliced", "restart_stalled", b"restart_stalled", "run_for", b"run_for", "run_for_reason", b"run_for_reason", "save_request", b"save_request", "stop", b"stop", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "grace", b"grace", "is_awaited", b"is_awaited", "restart_crashed", b"restart_crashed", "restart_sliced", b"restart_sliced", "restart_stalled", b"restart_stalled", "run_for", b"run_for", "run_for_reason", b"run_for_reason", "save_request", b"save_request", "stop", b"stop", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -146,6 +146,15 @@ class Scheduler:
         """Whether it would keep its containers for another time slice."""
         return slices.may_stay(self._planner, job, self._lifecycle.now_s)
 
+    def is_awaited(self, job: Job) -> bool:
+        """Whether it is stopping, and another job counts on having its GPUs within the grace."""
+        if job.stop is None:
+            return False
+        if job.stop == EndReason.TIME_SLICE and self._planner.anyone_waits:
+            return True
+        starts = self._planner.promises.values()
+        return any(victim.job is job for start in starts for victim in start.victims)
+
     def upcoming(self, most: int) -> list[Job]:
         """The jobs that are likeliest to be admitted next."""
         return list(islice(upcoming.jobs(self._planner, self._lifecycle.now_s), most))
