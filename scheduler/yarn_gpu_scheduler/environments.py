@@ -2,13 +2,15 @@
 
 A user's folder in the state folder has `ID.part` while an upload is under way, and then `ID.used`,
 whose time is that of the last use. On YARN the archive goes to the owner's folder on HDFS. The
-local backend has no cache of its own, so there it is unpacked as `ID`, beside the mark.
+local backend has no cache of its own, so there it is unpacked as `ID`, beside the mark. The archive
+stays as `ID.tar`, for workers that find the unpacked files changed.
 """
 
 import contextlib
 import functools
 import hashlib
 import logging
+import os
 import shutil
 import threading
 import time
@@ -49,6 +51,7 @@ class Environment:
         self._unpacked = _root(config) / name / environment_id
         self._part = self._unpacked.with_suffix(".part")
         self._mark = self._unpacked.with_suffix(".used")
+        self._archive = self._unpacked.with_suffix(".tar")
         self._folder_url = f"{_archives_root(config)}/{name}" if config.backend == "yarn" else ""
 
     @property
@@ -108,6 +111,7 @@ class Environment:
             elif self._unpacked.exists():
                 # In one step, so that half of it is never taken for the whole.
                 shutil.rmtree(self._unpacked.rename(self._scratch()))
+            self._archive.unlink(missing_ok=True)
             self._mark.unlink()
             return True
 
@@ -156,6 +160,8 @@ class Environment:
         scratch = self._scratch()
         try:
             archives.unpack(self._part, scratch, read_only=True)
+            self._archive.unlink(missing_ok=True)
+            os.link(self._part, self._archive)
             scratch.rename(self._unpacked)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

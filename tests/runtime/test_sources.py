@@ -175,10 +175,10 @@ def test_an_environment_on_the_nodes_is_used_in_place_if_its_python_is_there(wor
 
 def test_an_extra_file_replaces_nothing_and_a_missing_one_is_named(workdir, tmp_path):
     (tmp_path / "container/work/a").write_text("code")
-    with pytest.raises(BadInputError, match=r"runtime\.files\.a: .* has that name too"):
-        run(workdir, "true", files={"a": sys.executable})
     with pytest.raises(BadInputError, match=r"runtime\.files\.b: cannot use /none: it is missing"):
         run(workdir, "true", files={"b": "/none"})
+    with pytest.raises(BadInputError, match=r"runtime\.files\.a: .* has that name too"):
+        run(workdir, "true", files={"a": sys.executable})
 
 
 def test_requirements_are_built_again_when_any_local_input_changes(workdir):

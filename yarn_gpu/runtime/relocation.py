@@ -1,20 +1,16 @@
-"""Give a container its own view of an environment that lies read-only in a cache.
-
-Nearly all of the view is links. Only the files that must know where they are get copied.
-"""
+"""Copies a cached environment into a container, and tells it of its new place."""
 
 import ast
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.runtime import layout, pythons
+from yarn_gpu.runtime import copying, layout, pythons
 
 # As pip and uv write it: plainly, or through the shell if the path is long or has a space.
 _SHEBANG = re.compile(
@@ -23,7 +19,6 @@ _SHEBANG = re.compile(
     rb" \"\$0\" \"\$@\"\n' '''\n"
 )
 _HEAD_BYTES = 8192
-_SHARED_LIBRARY = re.compile(r"\.(so(\.[0-9.]+)?|dylib)$")
 _PREFIX_RECORDS = re.compile(r"^_prefix_records = (\[$.*?^\])", re.MULTILINE | re.DOTALL)
 
 
@@ -42,56 +37,16 @@ def relocate(source: Path, prefix: Path, kind: str, workdir: Path, env: Mapping[
         before = path.read_bytes()
         if (after := layout.with_paths_replaced(before, marks_to_paths)) != before:
             rewritten[path.relative_to(source).as_posix()] = after
-    # What a job installs then lands in its own container, and not in the cache.
-    site = layout.site_packages(source)
-    real = ["bin/", *([f"{site.relative_to(source)}/"] if site else []), *rewritten]
     if kind == "venv":
         python = pythons.matching(source, env)
-        _mirror(source, prefix, real)
+        copying.copy_environment(source, prefix)
         _adopt_python(source, prefix, python)
     else:
         placed = _files_with_prefix(source)
-        # A library finds its neighbours from its own folder, and they may be among the copies.
-        _mirror(source, prefix, [*real, *placed, *_shared_libraries(source)])
+        copying.copy_environment(source, prefix)
         _conda_unpack(source, prefix, placed)
     for name, content in rewritten.items():
         _replace(prefix, name, content)
-
-
-def _mirror(source: Path, prefix: Path, names: list[str]) -> None:
-    """The folders above `names` are real. Any other is one link."""
-    real = {"libexec"}
-    for name in names:
-        folder = name.rpartition("/")[0]
-        if name.endswith(".py"):
-            real.add(f"{folder}/__pycache__")
-        while folder:
-            real.add(folder)
-            folder = folder.rpartition("/")[0]
-
-    def mirror(folder: str) -> None:
-        (prefix / folder).mkdir()
-        with os.scandir(source / folder) as children:
-            for child in children:
-                name = folder + child.name
-                if child.is_symlink():
-                    os.symlink(os.readlink(child.path), prefix / name)
-                elif child.is_dir() and name in real:
-                    mirror(f"{name}/")
-                elif child.is_file() and folder in ("bin/", "libexec/"):
-                    # A program finds its libraries from where it really is.
-                    _link_or_copy(child.path, prefix / name)
-                else:
-                    os.symlink(child.path, prefix / name)
-
-    mirror("")
-
-
-def _link_or_copy(source: str, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)
 
 
 def _replace(prefix: Path, name: str, content: bytes) -> None:
@@ -141,13 +96,8 @@ def _files_with_prefix(source: Path) -> list[str]:
         raise BadInputError("its bin/conda-unpack is not conda-pack's. Pack it again") from None
 
 
-def _shared_libraries(source: Path) -> Iterator[str]:
-    for folder, _, names in os.walk(source / "lib"):
-        if any(map(_SHARED_LIBRARY.search, names)):
-            yield f"{os.path.relpath(folder, source)}/"
-
-
 def _conda_unpack(source: Path, prefix: Path, placed: list[str]) -> None:
+    # conda-unpack writes to these, and a large one may be a link into the cache.
     for name in placed:
         _replace(prefix, name, (source / name).read_bytes())
     # With our Python, since it rewrites libraries that the environment's own would have loaded.

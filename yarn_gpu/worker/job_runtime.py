@@ -1,19 +1,22 @@
 """Makes the job's `runtime` ready in its container."""
 
 import contextlib
+import logging
 import os
 import re
 import shutil
+import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.runtime import activation, archives, layout, localized, relocation
+from yarn_gpu.runtime import activation, archives, copying, layout, localized, relocation
 from yarn_gpu.spec import JobSpec, Runtime
 from yarn_gpu.storage.store import Opener
 from yarn_gpu.v1.gang_pb2 import Task
 
+_log = logging.getLogger(__name__)
 _DOCKER_MARKS = ("/.dockerenv", "/run/.containerenv")
 _ARCHIVE = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?|zip)$", re.IGNORECASE)
 # An attempt that was given up may still be preparing when the next begins.
@@ -33,7 +36,7 @@ def activate_runtime(task: Task, env: dict[str, str], workdir: Path, opener: Ope
     with _preparing:
         for extra in localized.extras_of(runtime):
             with _explained(extra.key, extra.url):
-                _place(workdir / str(extra.name), _obtain(extra, opener))
+                _place(workdir / str(extra.name), _own_copy(extra, opener))
         if runtime.kind:
             with _explained(f"runtime.{runtime.kind}", getattr(runtime, runtime.kind)):
                 # What a failing script says goes into the job's status, which masks nothing.
@@ -41,6 +44,10 @@ def activate_runtime(task: Task, env: dict[str, str], workdir: Path, opener: Ope
                 prefix = _prefix(task, runtime, env, workdir, opener)
                 activation.activate(prefix, env, own=spec.env)
                 env |= secrets
+            if not (runtime.installed or runtime.conda):
+                # `uv run` would take our paths for changes, and reinstall over the network.
+                env.setdefault("UV_NO_SYNC", "1")
+                env.setdefault("UV_PROJECT_ENVIRONMENT", str(prefix))
             if runtime.local_source and not runtime.requirements:
                 _stand_in(prefix, Path(runtime.local_source), Path(spec.workdir), workdir)
 
@@ -57,19 +64,57 @@ def _prefix(
     prefix, ready = workdir.with_name("environment"), Path("environment.ready")
     if not ready.exists():
         shutil.rmtree(prefix, ignore_errors=True)
-        source = layout.find_root(
-            _obtain(resource, opener, may_be_unpacked=not runtime.remote_source), kind
-        )
+        folder = _environment(resource, opener, is_upload=not runtime.remote_source)
+        source = layout.find_root(folder, kind)
         relocation.relocate(source, prefix, kind, workdir, env)
         ready.touch()
     return prefix
 
 
-def _obtain(resource: localized.Resource, opener: Opener, *, may_be_unpacked: bool = False) -> Path:
-    """What YARN has localized; or else what is fetched now, under the same name."""
-    path = Path(resource.link)
-    if path.exists():
-        return path.resolve()
+def _environment(resource: localized.Resource, opener: Opener, *, is_upload: bool) -> Path:
+    if not (is_upload and os.path.isdir(resource.url)):
+        return _cached(resource) or _fetched(resource, opener)
+    # The local backend has unpacked it, and keeps the archive beside it. Release 0.1.0 kept none.
+    folder, archive = Path(resource.url), f"{resource.url}.tar"
+    if os.path.exists(archive) and not _is_intact(folder, folder):
+        return _fetched(resource._replace(url=archive), opener)
+    return folder.resolve()
+
+
+def _own_copy(resource: localized.Resource, opener: Opener) -> Path:
+    """Of an extra file or archive, so that what the job does to it stays in this container."""
+    if os.path.lexists(copy := Path(f"{resource.link}.copy").absolute()):
+        return copy
+    if "://" in resource.url or resource.is_archive:
+        if (source := _cached(resource)) is None:
+            return _fetched(resource, opener)
+    elif not (source := Path(resource.url).resolve(strict=True)).is_file():
+        return source
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        copying.copy_data(source, partial := Path(scratch, "copy"))
+        return partial.rename(copy)
+
+
+def _cached(resource: localized.Resource) -> Path | None:
+    """What YARN has localized, unless a job has changed it."""
+    if not os.path.exists(resource.link):
+        return None
+    path = Path(resource.link).resolve()
+    # YARN downloads each resource into a folder of its own, and renames that folder last.
+    return path if _is_intact(path, path.parent) else None
+
+
+def _is_intact(path: Path, renamed_last: Path) -> bool:
+    if copying.is_changed(path, renamed_last.stat().st_ctime_ns):
+        _log.warning("%s was changed after it was cached, so this worker fetches its own.", path)
+        return False
+    return True
+
+
+def _fetched(resource: localized.Resource, opener: Opener) -> Path:
+    """Into this container, once."""
+    if (path := Path(f"{resource.link}.own").absolute()).exists():
+        return path
     source = Path(resource.url)
     if "://" in resource.url:
         folder, _, name = resource.url.rpartition("/")
@@ -77,13 +122,12 @@ def _obtain(resource: localized.Resource, opener: Opener, *, may_be_unpacked: bo
         with opener(f"{folder}/").open(name) as stored, source.open("wb") as file:
             shutil.copyfileobj(stored, file, 4 << 20)
         if not resource.is_archive:
-            return source.rename(path).resolve()
-    elif not resource.is_archive or (may_be_unpacked and source.is_dir()):
-        return source.resolve(strict=True)
+            source.chmod(0o555)
+            return source.rename(path)
     shutil.rmtree(unpacked := Path(f"{path}.unpacked"), ignore_errors=True)
     archives.unpack(source, unpacked, read_only=True)
     Path(f"{path}.fetched").unlink(missing_ok=True)
-    return unpacked.rename(path).resolve()
+    return unpacked.rename(path)
 
 
 def _place(link: Path, target: Path) -> None:
