@@ -13,7 +13,6 @@ from environments import site
 from yarn_gpu import JobSpec, Runtime
 from yarn_gpu.cli.progress import Progress
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.runtime import requirements
 from yarn_gpu.runtime.source import Source
 from yarn_gpu.spec import load_spec
 from yarn_gpu.v1.gang_pb2 import Task
@@ -111,7 +110,12 @@ def test_only_a_change_of_content_changes_the_id(workdir, venv, tmp_path):
     first, _ = ship(workdir, venv=venv)
     assert ship(workdir, venv=environments.copy(venv, tmp_path / "elsewhere"))[0] == first
     (venv / "share/test").write_text("x" * len(str(tmp_path)))
-    assert ship(workdir, venv=venv)[0] != first
+    assert (second := ship(workdir, venv=venv)[0]) != first
+    before = (venv / "share/test").stat()
+    (venv / "share/test").write_text("y" * len(str(tmp_path)))
+    os.utime(venv / "share/test", ns=(before.st_atime_ns, before.st_mtime_ns))
+    source = Source(Runtime(venv=str(venv)), workdir, Progress())
+    assert source.ship(lambda known: known == second, lambda *_: None) != second
 
 
 def test_an_archive_is_packed_once_for_all_the_folders_of_a_sweep(workdir, venv, capsys):
@@ -179,23 +183,3 @@ def test_an_extra_file_replaces_nothing_and_a_missing_one_is_named(workdir, tmp_
         run(workdir, "true", files={"b": "/none"})
     with pytest.raises(BadInputError, match=r"runtime\.files\.a: .* has that name too"):
         run(workdir, "true", files={"a": sys.executable})
-
-
-def test_requirements_are_built_again_when_any_local_input_changes(workdir):
-    file = workdir / "requirements.txt"
-    file.write_text(
-        "numpy>=2 # ./note\n-r more.txt\n./a.whl\n-e .[dev]\nb @ https://example.com/b\n"
-    )
-    inputs = [workdir / name for name in ("more.txt", "a.whl", "pyproject.toml")]
-    for path in inputs:
-        path.write_text("")
-    recipes = {requirements.recipe(file)}
-    (workdir / "train.py").touch()
-    assert requirements.recipe(file) in recipes
-    for path in inputs:
-        path.write_text("-r requirements.txt")
-        recipes.add(requirements.recipe(file))
-    assert len(recipes) == 4
-    file.write_text(".")
-    with pytest.raises(BadInputError, match="Put -e before it"):
-        requirements.recipe(file)

@@ -79,7 +79,8 @@ def fingerprint(listed: Iterable[Entry]) -> str:
     """It changes if any file may have."""
     digest = hashlib.sha256()
     for name, _, status, target in listed:
-        facts = (status.st_size, status.st_mtime_ns, status.st_ino)
+        # A copy over a file may keep its size and its time of modification, but not this time.
+        facts = (status.st_size, status.st_ctime_ns, status.st_ino)
         # Not a folder's time, which Python changes by compiling a module in it.
         line = (name, target, status.st_mode, facts if stat.S_ISREG(status.st_mode) else None)
         digest.update(ascii(line).encode())

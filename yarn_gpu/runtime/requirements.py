@@ -1,21 +1,24 @@
 """Build a virtualenv from a requirements file, with the submitter's own pip settings."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.text import wide_encoding
+from yarn_gpu.files import write_private
+from yarn_gpu.runtime import layout
+from yarn_gpu.runtime.pip_inputs import as_source, pip_inputs, without_logins
+from yarn_gpu.runtime.versions import files_in, version_of
 
-_INCLUDE = re.compile(r"(?:-[rc]\s*|--(?:requirement|constraint)[\s=]+)(.+)")
-_EDITABLE = re.compile(r"(?:-e\s*|--editable[\s=]+)(.+)")
-_LOCAL = re.compile(r"(?:[\w.\[\],-]+\s*@\s*)?file:(?://)?(.+)|([./].*|[^\s:@]+\.whl|[\w.-]+/.*)")
-_PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
+_SOURCE_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz|txz|tlz|tar\.\w+)($|[#?])", re.IGNORECASE)
+# Settings that would put the packages elsewhere.
+_PLACES = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT")
 
 
 def find_python(name: str | None) -> str:
@@ -33,71 +36,93 @@ def find_python(name: str | None) -> str:
     )
 
 
-def recipe(file: Path) -> str:
-    """A digest of all the local files that decide what is installed."""
-    digest = hashlib.sha256()
-    for part in _inputs(file, file.parent, set()):
-        digest.update(hashlib.sha256(part).digest())
-    return digest.hexdigest()
+class Recipe:
+    """A requirements file, and all else that decides what pip installs from it."""
 
-
-def _inputs(file: Path, base: Path, seen: set[Path]) -> Iterator[bytes]:
-    if file in seen:
-        return
-    seen.add(file)
-    yield (content := file.read_bytes())
-    encoding = wide_encoding(content) or ("utf-16" if b"\0" in content else "utf-8-sig")
-    text = content.decode(encoding, errors="replace")
-    for written in text.replace("\\\n", "").splitlines():
-        line = re.sub(r"(^|\s)#.*", "", written).strip()
-        if (included := _INCLUDE.fullmatch(line)) and "://" not in line:
-            yield from _inputs((file.parent / included[1].strip("'\"")).resolve(), base, seen)
-            continue
-        editable = _EDITABLE.fullmatch(line)
-        if local := _LOCAL.fullmatch(editable[1].strip("'\"") if editable else line):
-            name = re.split(r"\[|;|\s--|#", local[1] or local[2])[0].strip()
-            yield from _local_inputs((base / name).resolve(), line, editable=bool(editable))
-        elif editable and (base / editable[1]).is_dir():
-            yield from _local_inputs((base / editable[1]).resolve(), line, editable=True)
-
-
-def _local_inputs(path: Path, line: str, *, editable: bool) -> Iterator[bytes]:
-    if path.is_file():
-        yield ascii((str(path), path.stat().st_size, path.stat().st_mtime_ns)).encode()
-    elif path.is_dir() and not editable:
-        raise BadInputError(
-            f"its line {line!r} installs a copy of a folder, and later edits would not reach "
-            "the kept build. Put -e before it, or name a wheel"
+    def __init__(self, file: Path, python: str, workdir: Path) -> None:
+        self._file = file
+        self._python = python
+        self._inputs = inputs = pip_inputs(file)
+        # The nodes will not have these folders, so they are installed as copies.
+        self._copied = sorted(
+            folder for folder in inputs.editables if not Path(folder).is_relative_to(workdir)
         )
-    else:
-        yield os.fsencode(path)
-        projects = (path / name for name in _PROJECT_FILES)
-        yield from (project.read_bytes() for project in projects if project.is_file())
+        self._sources = inputs.sources.union(self._copied)
+        self._editables = inputs.editables.difference(self._copied)
+        paths = sorted(filter(os.path.isabs, self._sources | inputs.links))
+        # Recipes with one key share a build, which is replaced when it is out of date.
+        self.key = (python, inputs.lines, paths, sorted(self._editables))
 
-
-def is_built(venv: Path) -> bool:
-    return venv.with_suffix(".built").exists() and (venv / "bin/python").exists()
-
-
-def build(file: Path, python: str, venv: Path) -> None:
-    """In place, since a virtualenv cannot be renamed."""
-    done = venv.with_suffix(".built")
-    done.unlink(missing_ok=True)
-    shutil.rmtree(venv, ignore_errors=True)
-    try:
-        _run([python, "-I", "-m", "venv", str(venv)], file.parent, f"{python} -m venv")
-        pip = [str(venv / "bin/python"), "-I", "-m", "pip", "--disable-pip-version-check"]
-        _run([*pip, "install", "--no-input", "-r", str(file)], file.parent, "pip")
-    except BaseException:
+    def build(self, venv: Path, say: Callable[[str], None]) -> None:
+        """Unless it is up to date. In place, since a virtualenv cannot be renamed."""
+        note = venv.with_suffix(".json")
+        # Before the build, so that an edit during it brings another.
+        uses = {"source": self._sources, "editable": self._editables, "links": self._inputs.links}
+        versions = {
+            f"{use} {without_logins(source)}": version_of(source, use)
+            for use, sources in uses.items()
+            for source in sources
+        }
+        versions["settings"] = hashlib.sha256(ascii(self._inputs.settings).encode()).hexdigest()
+        if (venv / "bin/python").exists() and _is_current(note, versions, say):
+            return
+        say(f"Building an environment from {self._file}.")
+        note.unlink(missing_ok=True)
         shutil.rmtree(venv, ignore_errors=True)
-        raise
-    done.touch()
+        try:
+            used = self._install(venv)
+        except BaseException:
+            shutil.rmtree(venv, ignore_errors=True)
+            raise
+        further = {source: version_of(source) for source in used - self._sources - self._editables}
+        write_private(note, json.dumps({"named": versions, "further": further}).encode())
+
+    def _install(self, venv: Path) -> set[str]:
+        """Returns the paths that pip took packages from, as for a dependency of a local project."""
+        folder, report = self._file.parent, venv.with_name("report.json")
+        report.unlink(missing_ok=True)
+        _run([self._python, "-I", "-m", "venv", str(venv)], folder, f"{self._python} -m venv")
+        pip = [str(venv / "bin/python"), "-I", "-m", "pip", "--disable-pip-version-check"]
+        pip += ["install", "--no-input"]
+        if _has_source_archive(self._sources | self._inputs.links):
+            # pip would reuse the wheel that it built from an earlier archive of the same name.
+            pip.append("--no-cache-dir")
+        # As a variable, which a pip before 22.2 ignores.
+        _run([*pip, "-r", str(self._file)], folder, "pip", PIP_REPORT=str(report))
+        installed = json.loads(report.read_bytes())["install"] if report.exists() else []
+        urls = [each["download_info"]["url"] for each in installed]
+        editable = {os.path.realpath(each.source) for each in layout.editables(venv)}
+        if copied := [path for path in self._copied if path in editable]:
+            _run([*pip, "--no-deps", "--force-reinstall", *copied], folder, "pip")
+        return {as_source(url, folder) for url in urls if url.startswith("file:")}
 
 
-def _run(command: list[str], folder: Path, name: str) -> None:
+def _is_current(note: Path, versions: dict[str, str | None], say: Callable[[str], None]) -> bool:
+    try:
+        built = json.loads(note.read_bytes())
+    except (OSError, ValueError):
+        return False
+    if versions.keys() != built["named"].keys():
+        return False
+    known = {name: version for name, version in versions.items() if version is not None}
+    if any(built["named"][name] != version for name, version in known.items()):
+        return False
+    if any(version_of(path) != version for path, version in built["further"].items()):
+        return False
+    for name in sorted(versions.keys() - known.keys()):
+        url = name.partition(" ")[2]
+        say(f"Warning: cannot tell whether {url} has changed, so the last build of it is used.")
+    return True
+
+
+def _has_source_archive(sources: Iterable[str]) -> bool:
+    names = (name for source in sources for name in (source, *files_in(source)))
+    return any(map(_SOURCE_ARCHIVE.search, names))
+
+
+def _run(command: list[str], folder: Path, name: str, **variables: str) -> None:
     """Its output is the progress to show, but stdout is for the job's id alone."""
-    # Settings that would put the packages elsewhere.
-    env = {key: os.environ[key] for key in os.environ.keys() - {"PIP_TARGET", "PIP_PREFIX"}}
+    env = {key: os.environ[key] for key in os.environ.keys() - _PLACES} | variables
     code = subprocess.call(
         command, cwd=folder, env=env | {"PIP_USER": "0"}, stdin=subprocess.DEVNULL, stdout=2
     )

@@ -33,12 +33,12 @@ class Source:
         self._kind = "conda" if runtime.conda else "venv"
         self._workdir = Path(os.path.realpath(workdir))
         self._reporter = reporter
-        self._recipe: tuple[str, str] | None = None
+        self._recipe: requirements.Recipe | None = None
         with self._explained():
             self.path.stat()
             if runtime.requirements:
                 python = requirements.find_python(runtime.python)
-                self._recipe = (python, requirements.recipe(self.path))
+                self._recipe = requirements.Recipe(self.path, python, self._workdir)
             elif self.path.is_dir():
                 layout.check_kind(self.path, self._kind)
                 packing.portable_paths(self.path, self._workdir)
@@ -66,9 +66,13 @@ class Source:
         """Returns its id. The archive is kept only until `send` succeeds."""
         with contextlib.ExitStack() as stack:
             with self._explained():
-                key = self._recipe or (self._kind, os.path.realpath(self.path))
+                key = (
+                    self._recipe.key if self._recipe else (self._kind, os.path.realpath(self.path))
+                )
                 folder = stack.enter_context(cache.held(key, self._waiting))
-                origin = self._built(folder) if self._recipe else self.path
+                origin = self.path
+                if self._recipe:
+                    self._recipe.build(origin := folder / "venv", self._reporter.say)
                 fingerprint = self._fingerprint(origin)
             archive, note = folder / "environment.tar", folder / "packed.json"
             known = _remembered(note)
@@ -89,14 +93,6 @@ class Source:
 
     def _waiting(self) -> None:
         self._reporter.say(f"Waiting for another submit that is sending {self.path}.")
-
-    def _built(self, folder: Path) -> Path:
-        assert self._recipe
-        venv = folder / "venv"
-        if not requirements.is_built(venv):
-            self._reporter.say(f"Building an environment from {self.path}.")
-            requirements.build(self.path, self._recipe[0], venv)
-        return venv
 
     def _fingerprint(self, origin: Path) -> str:
         if origin.is_file():
