@@ -32,7 +32,7 @@ def test_a_virtualenv_with_mpi_is_uploaded_once_and_cached_by_each_node(yarn, tm
     }
     command = """
         greet && python sum.py && echo "read $(cat vocab odd data/train/a.txt)"
-        echo "cached $(realpath "$VIRTUAL_ENV"/lib/python*/site-packages/greeter) $(realpath data)"
+        echo "cached $(realpath ../job-environment) $(realpath ../job-archives-0)"
     """
     file = yarn.job_file(
         command,
@@ -68,3 +68,30 @@ def test_a_job_does_not_run_on_the_node_where_yarn_ignores_its_image(yarn):
     assert status["reason"] == "LAUNCH_FAILED"
     assert "YARN ignored the image team/train:1" in status["message"]
     assert yarn.lines(job) == []
+
+
+def test_a_job_changes_nothing_in_yarns_cache_and_uv_needs_no_network(yarn, tmp_path):
+    file = environments.uv_job(yarn)
+    (extras := tmp_path / "extras").mkdir()
+    (extras / "a.txt").write_text("words\n")
+    with tarfile.open(extras / "data.tar", "w") as archive:
+        archive.add(extras / "a.txt", "a.txt")
+    yarn.hdfs("-put", extras, "/meddled")
+    urls = "hdfs:///meddled/a.txt", "hdfs:///meddled/data.tar"
+    venv = environments.venv(tmp_path / "venv")
+    environments.install(venv, environments.wheel(tmp_path))
+    meddling = environments.meddling_job(yarn, venv, *urls)
+
+    def lines(file, *overrides):
+        """With a worker on each node."""
+        flags = [f"--set={each}" for each in ("workers=2", "resources.gpus=4", *overrides)]
+        yarn.succeeds(job := yarn.run("submit", file, *flags).stdout.strip())
+        return sorted(yarn.lines(job))
+
+    assert lines(file) == ["first first"] * 2
+    assert lines(meddling) == sorted(["edited", "pip", "uv"] * 2)
+    # The cache is intact, so no worker has fetched a copy. Then the job overwrites the cache.
+    spoil = "! ls -d ../*.own 2> /dev/null && chmod u+w ../job-files-0 && echo > ../job-files-0"
+    reading, read = environments.READING.strip(), ["first"] * 2 + ["words"] * 4
+    assert lines(meddling, f"command={reading} && {spoil}") == read
+    assert lines(meddling, f"command={reading}") == read
