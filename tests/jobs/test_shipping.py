@@ -1,7 +1,13 @@
 """What runs is what was submitted, from the command line to the rank."""
 
+import os
+
+import environments
 import pytest
 from repositories import committed, write
+
+from yarn_gpu.client import staging
+from yarn_gpu.spec import load_spec
 
 pytestmark = pytest.mark.slow
 
@@ -42,4 +48,28 @@ def test_new_code_brings_a_links_content_and_keeps_what_the_job_wrote_there(clus
     assert "no effect without --update-code" in refused.stderr
     cluster.run("resume", job, "--update-code")
     cluster.until_state(job, "FAILED")
-    assert cluster.lines(job, attempt=2)[1:] == ["two", "ran", "ran"]
+    assert cluster.lines(job, attempt=2)[-3:] == ["two", "ran", "ran"]
+
+
+def test_the_submitters_search_paths_lead_to_the_snapshot(cluster, gate, monkeypatch):
+    """On the local backend, where the folder that was submitted is within the job's reach."""
+    show = "import a, b, c; print(a.VALUE, b.VALUE, c.VALUE)"
+    file = cluster.job_file(f"until [ -e {gate} ]; do sleep 0.1; done; python -c '{show}'; tool")
+    folder = file.parent
+
+    def edit(value):
+        write(folder, dict.fromkeys(["lib/a.py", "src/b.py", "flat/c.py"], f"VALUE = {value!r}"))
+        (write(folder, {"bin/tool": f"#!/bin/sh\necho {value}"}) / "bin/tool").chmod(0o755)
+
+    edit("submitted")
+    venv = environments.venv(folder / ".venv")
+    finder = f"MAPPING: dict[str, str] = {{'c': '{folder}/flat/c'}}"
+    write(environments.site(venv), {"b.pth": f"{folder}/src", "__editable___c_finder.py": finder})
+    monkeypatch.setenv("PATH", f"{venv}/bin:{folder}/bin:{cluster.program.parent}:{os.defpath}")
+    monkeypatch.setenv("PYTHONPATH", f"{folder}/lib")
+    # As the client sends it to a personal scheduler.
+    job = cluster.client.submit(file, local_env=staging._local_env(load_spec(file))).id
+    edit("edited")
+    gate.touch()
+    cluster.succeeds(job)
+    assert cluster.lines(job) == ["submitted submitted submitted", "submitted"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from yarn_gpu import discovery, environment, snapshot
 from yarn_gpu.client import scopes
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.launchers.checks import check_command
+from yarn_gpu.runtime import layout
 from yarn_gpu.spec import JobSpec, Runtime, load_spec, override_spec
 from yarn_gpu.spec.job_file import check_evaluated_params
 from yarn_gpu.v1 import job_pb2, spec_pb2
@@ -59,7 +61,7 @@ def stage(client: "Client", spec: JobSpec, secrets: Mapping[str, str] | None = N
         )
     client.check_may_submit()
     is_here = client.location.kind is not discovery.Kind.CLUSTER
-    local_env = _sendable(environment.for_job()) if is_here else {}
+    local_env = _sendable(_local_env(spec)) if is_here else {}
     with tempfile.TemporaryFile() as archive:
         pack(spec, archive, client.reporter)
         client.start_scheduler()
@@ -131,6 +133,18 @@ def pack(spec: JobSpec, out: BinaryIO, reporter: "Reporter") -> snapshot.Listing
             f"have there: {', '.join(links[:_LINKS_NAMED])}{more}"
         )
     return listing
+
+
+def _local_env(spec: JobSpec) -> dict[str, str]:
+    """For a job on this machine, whose worker moves paths in the workdir to the snapshot."""
+    env = environment.for_job()
+    python = shutil.which("python", path=env["PATH"])
+    if python and not (spec.runtime and spec.runtime.kind):
+        # An editable install would otherwise import the code as it is when the job starts.
+        folders = layout.import_folders(Path(python).parent.parent)
+        if own := [folder for folder in folders if Path(folder).is_relative_to(spec.workdir)]:
+            env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), *own]))
+    return env
 
 
 def _sendable(variables: Mapping[str, str]) -> Mapping[str, str]:

@@ -96,6 +96,21 @@ def editables(root: Path) -> Iterator[Editable]:
             yield Editable(path.parent.name.partition("-")[0], source)
 
 
+def import_folders(root: Path) -> list[str]:
+    """The real paths of the folders that its editable installs import from."""
+    found = []
+    for path in path_files(root):
+        text = os.fsdecode(path.read_bytes())
+        if path.suffix == ".pth":
+            found += [line.rstrip() for line in text.splitlines() if line.startswith("/")]
+        elif mapping := re.search(r"^MAPPING\b.*", text, re.MULTILINE):
+            # setuptools names each top-level package or module here.
+            for name, source in re.findall(r"'(\w+)': '(/[^']*)'", mapping[0]):
+                if os.path.basename(source) == name:
+                    found.append(os.path.dirname(source))
+    return list(dict.fromkeys(map(os.path.realpath, found)))
+
+
 def _editable_source(path: Path) -> str:
     try:
         origin = json.loads(path.read_bytes())

@@ -27,7 +27,7 @@ from yarn_gpu.worker.files.restoring import Restored, restore
 from yarn_gpu.worker.files.scratch import Scratch
 from yarn_gpu.worker.job_runtime import activate_runtime
 from yarn_gpu.worker.library_path import install_library
-from yarn_gpu.worker.workdir import prepare_workdir
+from yarn_gpu.worker.workdir import move_search_paths, prepare_workdir
 
 _RANK_PATH = Path(__file__).absolute().with_name("rank_path")
 
@@ -131,6 +131,7 @@ def _lay_out(
     _remove(workdir)
     url = snapshot_folder(task, task.snapshot_id)
     left_out = prepare_workdir(workdir, JobFolder(url, opener(url)), task.snapshot_id, spec)
+    move_search_paths(env, spec.workdir, workdir)
     activate_runtime(task, env, workdir, opener)
     return left_out
 

@@ -1,6 +1,7 @@
 """A worker's own, writable copy of the job's working folder."""
 
 import hashlib
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -31,6 +32,21 @@ def prepare_workdir(
     for name in spec.templates:
         _fill_template(workdir, name, spec)
     return left_out
+
+
+def move_search_paths(env: dict[str, str], submitted: str, workdir: Path) -> None:
+    """Changes `env`, so that a job does not find code in the folder that it was submitted from."""
+
+    def moved(folder: str) -> str:
+        real = Path(os.path.realpath(folder))
+        if not (os.path.isabs(folder) and real.is_relative_to(submitted)):
+            return folder
+        copy = workdir / real.relative_to(submitted)
+        # What the snapshot lacks, such as a virtualenv, is used where it is.
+        return str(copy) if copy.exists() else folder
+
+    for name in env.keys() & {"PATH", "PYTHONPATH"}:
+        env[name] = ":".join(map(moved, env[name].split(":")))
 
 
 def _fill_template(workdir: Path, name: str, spec: JobSpec) -> None:
