@@ -11,6 +11,7 @@ from harness import until
 
 from yarn_gpu import JobSpec, Runtime
 from yarn_gpu.runtime import copying
+from yarn_gpu.storage.store import open_store
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.worker.job_runtime import activate_runtime
 
@@ -72,7 +73,8 @@ def test_the_largest_files_are_shared_until_a_job_changes_one(tmp_path, venv, mo
         monkeypatch.chdir(work.parent)
         Path("job-environment").symlink_to(cache)
         spec = JobSpec(command="true", runtime=Runtime(venv=str(venv))).to_proto()
-        activate_runtime(Task(spec=spec, environment_url=str(archive)), {"PATH": os.defpath}, work)
+        task = Task(spec=spec, environment_url=str(archive))
+        activate_runtime(task, {"PATH": os.defpath}, work, open_store)
         return work.parent / "environment/share"
 
     first = start("first")

@@ -15,6 +15,7 @@ from yarn_gpu.cli.progress import Progress
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.runtime.source import Source
 from yarn_gpu.spec import load_spec
+from yarn_gpu.storage.store import open_store
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.worker.job_runtime import activate_runtime
 
@@ -38,7 +39,8 @@ def ship(workdir, **runtime):
 def run(workdir, command, environment_url="", **runtime):
     spec = JobSpec(command=command, runtime=Runtime(**runtime), workdir=str(workdir))
     env, work = {"PATH": os.defpath}, workdir.with_name("container") / "work"
-    activate_runtime(Task(spec=spec.to_proto(), environment_url=str(environment_url)), env, work)
+    task = Task(spec=spec.to_proto(), environment_url=str(environment_url))
+    activate_runtime(task, env, work, open_store)
     return subprocess.check_output(spec.argv(), env=env, cwd=work, text=True).strip()
 
 
