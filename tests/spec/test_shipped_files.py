@@ -105,10 +105,12 @@ def test_a_copied_worktree_goes_by_its_gitignore(tmp_path, ship):
     assert ship(tmp_path).files == {".gitignore", "a.py"}
 
 
-def test_a_gitignore_above_the_workdir_in_utf16_is_refused(tmp_path, ship):
+@pytest.mark.parametrize("name", ["job/.gitignore", ".gitignore", ".git/info/exclude"])
+@pytest.mark.parametrize("content", [".env\n".encode("utf-16"), b"*.log\r.env\r"])
+def test_an_ignore_file_that_git_would_misread_is_refused(tmp_path, ship, name, content):
     committed(tmp_path, {"job/a.py": ""})
-    (tmp_path / ".gitignore").write_text(".env\n", encoding="utf-16")
-    with pytest.raises(BadInputError, match="save it as UTF-8"):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(BadInputError, match="would ignore nothing; save it"):
         ship(tmp_path / "job")
 
 

@@ -33,23 +33,26 @@ class Rule(NamedTuple):
     negated: bool
 
 
-def read(folder: Path) -> bytes:
-    """The content of the folder's .gitignore, if it has one."""
-    file = folder / ".gitignore"
-    if file.is_symlink() or not file.is_file():  # git does not follow a link here either
+def read(file: Path) -> bytes:
+    """An ignore file's content, if any. Refuses one that git would silently misread."""
+    if os.path.islink(file) or not os.path.isfile(file):  # git does not follow a link here either
         return b""
     data = file.read_bytes()
     if b"\0" in data:
         raise BadInputError(
             f"{file} is not UTF-8 text, so it would ignore nothing; save it as UTF-8"
         )
+    if b"\r" in data.strip() and b"\n" not in data:
+        raise BadInputError(
+            f"{file} has old Mac line ends, so it would ignore nothing; save it with LF line ends"
+        )
     return data
 
 
 def rules_in(folder: Path) -> list[Rule]:
     """Those of the folder's own .gitignore. A later rule wins."""
-    lines = read(folder).removeprefix(codecs.BOM_UTF8).decode("latin-1").split("\n")
     file = folder / ".gitignore"
+    lines = read(file).removeprefix(codecs.BOM_UTF8).decode("latin-1").split("\n")
     rules = (_rule(line, f"{file}:{n}", folder) for n, line in enumerate(lines, start=1) if line)
     return [rule for rule in rules if rule]
 

@@ -71,9 +71,10 @@ class Walk:
         if repository.top != folder and repository.ignoring_rule(folder):
             # Asking git would leave nothing of it.
             return _Scope(repository, [], includes)
+        gitignore.read(Path(repository.top, ".git/info/exclude"))
         for parent in Path(folder).parents:
             if parent.is_relative_to(repository.top):
-                gitignore.read(parent)
+                gitignore.read(parent / ".gitignore")
         return _Scope(repository, None, includes)
 
     def _content(self, folder: str, prefix: str, scope: _Scope) -> Iterator[Entry]:
@@ -81,8 +82,7 @@ class Walk:
             if repository := self._repository_at(folder):
                 scope = _Scope(repository, None, scope.includes)
             if scope.rules is None:
-                # git would silently ignore nothing by a file in the wrong encoding.
-                gitignore.read(Path(folder))
+                gitignore.read(Path(folder, ".gitignore"))
             else:
                 scope = scope._replace(rules=scope.rules + gitignore.rules_in(Path(folder)))
         with os.scandir(folder) as listing:
