@@ -6,7 +6,7 @@ secrets must not reach later jobs.
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from yarn_gpu.discovery import home
 
@@ -23,6 +23,12 @@ _FOR_DOWNLOADS = ("MAVEN_OPTS", "MAVEN_ARGS", *_PROXIES, *map(str.upper, _PROXIE
 def for_job() -> dict[str, str]:
     """What a job on this machine needs to find the submitter's programs, and keep to their GPUs."""
     return {"PATH": _search_path(), **_pick((*_FOR_JOBS, "CUDA_VISIBLE_DEVICES"))}
+
+
+def without_another_shells(env: Mapping[str, str], sent: Mapping[str, str]) -> dict[str, str]:
+    """If the submitter `sent` their variables, those of the scheduler's shell must not add code."""
+    stale = _FOR_JOBS if "PATH" in sent else ()
+    return {name: value for name, value in env.items() if name not in stale}
 
 
 def for_scheduler() -> dict[str, str]:

@@ -7,6 +7,8 @@ from yarn_gpu import snapshot
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.storage.job_folder import JobFolder
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.worker.environment import job_env
 from yarn_gpu.worker.workdir import prepare_workdir
 
 
@@ -29,3 +31,16 @@ def test_a_template_keeps_its_mark_and_its_line_ends(tmp_path):
 def test_a_template_that_would_fill_the_memory_is_refused(tmp_path):
     with pytest.raises(BadInputError, match="filled in, it is over the limit of 16 MiB"):
         filled(tmp_path, b"${params.a}" * 100_000, "x" * 100_000)
+
+
+def test_a_job_gets_no_search_path_from_the_shell_that_started_its_scheduler(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "/another/project")
+
+    def python_path(**sent):
+        task = Task(node_env=sent, ranks_per_worker=1)
+        return job_env(task, JobSpec(command="true"), "127.0.0.1").get("PYTHONPATH")
+
+    assert python_path(PATH="/bin") is None
+    assert python_path(PATH="/bin", PYTHONPATH="/mine") == "/mine"
+    # A shared scheduler is sent nothing, and its operator chooses the variables.
+    assert python_path() == "/another/project"
