@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from yarn_gpu.clocks.awake import run_awake
 from yarn_gpu.rpc.endpoint import Endpoint, write_endpoint
 from yarn_gpu_scheduler import interpreter
 from yarn_gpu_scheduler.api.debugging import DebugApi
@@ -72,7 +73,7 @@ def run(config: Config, config_path: Path | None, idle_s: float | None = None) -
         backend = stack.enter_context(contextlib.closing(_backend(config, identity)))
         skip_lost_numbers(journal, config.job_root or f"{state_dir}/jobs")
         process = _Process(config, config_path, identity, journal, backend)
-        asyncio.run(process.run(idle_s, systemd.ready))
+        run_awake(process.run(idle_s, systemd.ready))
 
 
 def _backend(config: Config, identity: Identity) -> Backend:

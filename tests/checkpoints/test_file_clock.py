@@ -15,6 +15,8 @@ def host(monkeypatch):
     host.monotonic = lambda: host.up_s
     host.time = lambda: START_S + host.up_s + host.step_s
     monkeypatch.setattr(file_clock, "time", host)
+    # These tests let time pass without ticks, and mean no pause by it.
+    monkeypatch.setattr(file_clock.awake.AwakeClock, "now_s", lambda _: host.up_s)
     return host
 
 

@@ -1,8 +1,12 @@
 """Hadoop's own daemons die under running jobs."""
 
+import contextlib
+
 import pytest
-from harness import until
+from harness import processes_with, until
 from trainers import counter, steps, until_stepping
+
+from yarn_gpu_scheduler.journal import Journal
 
 pytestmark = pytest.mark.hadoop
 
@@ -51,3 +55,16 @@ def test_a_job_whose_node_loses_power_goes_on_elsewhere_and_spends_no_retry(yarn
     assert running["workers"][0]["node"] != node
     assert steps(yarn, job, attempt=2)[0] > 10
     assert "DOWN" in yarn.run("nodes").stdout
+
+
+def test_a_job_whose_master_is_killed_does_not_wait_for_its_workers_leases(yarn):
+    job = counter(yarn, {"step_s": 0.1}, EVERY_SECOND, workers=2, resources={"gpus": 3})
+    until_saved_again(yarn, job)
+    application_id = yarn.status(job)["allocations"][0]["application_id"]
+    for process in processes_with("SKEIN_APPLICATION_ID", application_id):
+        if "yarn_gpu.master" in process.cmdline():
+            process.kill()
+    yarn.until(job, lambda status: len(status["attempts"]) == 2)
+    with contextlib.closing(Journal(yarn.state_dir / "journal.db")) as journal:
+        lost = journal.job(job).allocations[0]
+    assert (lost.outcome.reason, lost.gone_workers) == ("MASTER_LOST", (0, 1))

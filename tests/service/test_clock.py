@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from yarn_gpu import clocks
+from yarn_gpu.clocks import wall
 from yarn_gpu_scheduler import clock as clock_module
 from yarn_gpu_scheduler.journal import Journal
 
@@ -35,7 +35,7 @@ def host(tmp_path, monkeypatch):
     with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
         host = Host(journal)
         time = SimpleNamespace(time=lambda: host.wall_s, monotonic=lambda: host.up_s)
-        monkeypatch.setattr(clocks, "time", time)
+        monkeypatch.setattr(wall, "time", time)
         monkeypatch.setattr(clock_module, "time", time)
         monkeypatch.setattr(clock_module, "boot_id", lambda: host.boot)
         yield host

@@ -1,6 +1,5 @@
 """Started by a backend, in a folder that holds the tickets: `-m yarn_gpu.master BACKEND`."""
 
-import asyncio
 import logging
 import os
 import sys
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import grpc
 
+from yarn_gpu.clocks.awake import run_awake
 from yarn_gpu.master.containers import Containers
 from yarn_gpu.master.early import await_allocation
 from yarn_gpu.master.master import run_master
@@ -45,4 +45,4 @@ async def _main() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_main())
+    run_awake(_main())

@@ -30,7 +30,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # Without pings, a stream to a host that lost power would wait for ever.
     ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
+    # This outlasts a pause of 30 s, and leaves time to dial again within the default silence.
+    ("grpc.keepalive_timeout_ms", 35_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
 

@@ -176,7 +176,7 @@ class _Watch:
                 empty.touch()
                 os.utime(empty, ns=(0, 0))
                 empty.replace(path)
-            claim.write_text(f"{self._rank} {time.time()} {_identity(path)}")
+            claim.write_text(f"{self._rank} {time.monotonic()} {_identity(path)}")
             if path not in self._read:
                 self._written.add(path)
             yield
@@ -187,7 +187,7 @@ class _Watch:
             return False
         rank, claimed_s, before = text.split()
         while rank != self._rank and _identity(path) == before:
-            if time.time() > float(claimed_s) + _WRITE_WAIT_S:
+            if time.monotonic() > float(claimed_s) + _WRITE_WAIT_S:
                 break
             time.sleep(_POLL_S)
         if not os.path.isfile(path):

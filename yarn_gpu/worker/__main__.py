@@ -1,6 +1,5 @@
 """Started in a container whose folder holds the worker's ticket: `-m yarn_gpu.worker`."""
 
-import asyncio
 import logging
 import os
 import signal
@@ -8,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from yarn_gpu import leases
+from yarn_gpu.clocks.awake import run_awake
 from yarn_gpu.tickets import (
     MASTER_ADDRESS_VARIABLE,
     SILENCE_VARIABLE,
@@ -39,4 +39,4 @@ async def _main() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_main())
+    run_awake(_main())

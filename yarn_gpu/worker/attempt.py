@@ -96,7 +96,12 @@ class Attempt:
 
     def duties(self) -> list[Coroutine[None, None, None]]:
         """What goes on beside the ranks, until the attempt is closed."""
-        return [self.library.keep_watching(), self._files.keep_storing(), self._serve_stops()]
+        return [
+            self.library.keep_watching(),
+            self._files.keep_storing(),
+            self._files.clock.keep_ticking(),
+            self._serve_stops(),
+        ]
 
     async def run(self) -> None:
         try:

@@ -29,6 +29,7 @@ from yarn_gpu.worker.whereabouts import whereabouts
 
 _log = logging.getLogger(__name__)
 _RETURN_S = 1.0
+_LEASE_CHECK_S = 2.0
 
 
 class Worker:
@@ -145,10 +146,10 @@ class Worker:
         self._leave("the master does not know this worker")
 
     def _from_master(self, message: wire.SyncWorkerResponse) -> None:
-        self._lease_end_s = max(self._lease_end_s, message.lease_from_s + self._lease_s)
         if time.monotonic() >= self._lease_end_s:
-            # It is old, and the GPUs may be another job's by now.
+            # The shims are killing the ranks, and the GPUs may be another job's by now.
             return
+        self._lease_end_s = max(self._lease_end_s, message.lease_from_s + self._lease_s)
         current = self._round
         current.shims.renew_leases(self._lease_end_s)
         if message.HasField("output_request"):
@@ -187,5 +188,6 @@ class Worker:
 
     async def _hold_lease(self) -> None:
         while (left_s := self._lease_end_s - time.monotonic()) > 0:
-            await asyncio.sleep(left_s)
+            # The loop's clock stands still during a pause, and the lease does not.
+            await asyncio.sleep(min(left_s, _LEASE_CHECK_S))
         self._leave(f"the master at {self._master.address} is silent")

@@ -1,15 +1,18 @@
 """Puts files' times on a clock that never steps.
 
 The kernel stamps files with the wall clock. After a step of that clock, a save in progress would
-look long finished, or the save of a signal's handler would look older than the signal.
+look long finished, or the save of a signal's handler would look older than the signal. A pause
+of the node would also look like a long rest, so this clock treats it as a step.
 """
 
+import asyncio
 import math
 import time
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from yarn_gpu.clocks import awake
 from yarn_gpu.worker.files.folders import Found, State
 
 _NS = 10**9
@@ -32,7 +35,8 @@ class FileClock:
     """It reads as the wall clock until that steps. Only `now_s` may be called from any thread."""
 
     def __init__(self, restored: State) -> None:
-        self._offset_s = time.time() - time.monotonic()
+        self._awake = awake.AwakeClock()
+        self._offset_s = time.time() - self._awake.now_s()
         self._periods = [_Period(-math.inf, self.now_s(), 0)]
         # By path, each file as the last look found it. And those whose times we have changed.
         self._found = restored
@@ -53,7 +57,12 @@ class FileClock:
             }
 
     def now_s(self) -> float:
-        return time.monotonic() + self._offset_s
+        return self._awake.now_s() + self._offset_s
+
+    async def keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep(awake.TICK_S)
+            self.now_s()
 
     def steady_state(self, state: State) -> State:
         """The same files with their times on this clock. An unchanged file keeps its time."""

@@ -1,0 +1,48 @@
+"""Time that stands still while this process is paused, as by SIGSTOP or swapping."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+# The clock must be read this often.
+TICK_S = 0.6
+
+
+class AwakeClock:
+    """It starts out equal to the monotonic clock. Any thread may read it."""
+
+    def __init__(self) -> None:
+        self._read_s = time.monotonic()
+        self._away_s = 0.0
+        self._lock = threading.RLock()
+
+    def now_s(self) -> float:
+        with self._lock:
+            before_s, self._read_s = self._read_s, time.monotonic()
+            if self._read_s - before_s > 2 * TICK_S:
+                self._away_s += self._read_s - before_s - TICK_S
+            return self._read_s - self._away_s
+
+
+class _AwakeLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._awake = AwakeClock()
+        super().__init__()
+        self._tick()
+
+    def time(self) -> float:
+        return self._awake.now_s()
+
+    def _tick(self) -> None:
+        self.call_later(TICK_S, self._tick)
+
+
+def run_awake(main: Coroutine[Any, Any, None]) -> None:
+    """Like `asyncio.run`, but a pause of the process uses up no timeout and no sleep.
+
+    A lease must not be timed that way, so it is compared with `time.monotonic`.
+    """
+    with asyncio.Runner(loop_factory=_AwakeLoop) as runner:
+        runner.run(main)
