@@ -182,7 +182,7 @@ def sandbox(*flags):
     try:
         yield
     finally:
-        yarn_gpu("sandbox", "down")
+        yarn_gpu("sandbox", "down", "--delete")
 
 
 @contextlib.contextmanager

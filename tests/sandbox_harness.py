@@ -38,7 +38,8 @@ class Sandbox(Cluster):
     def __init__(self, home, variants=(), **options):
         super().__init__(home)
         self.variants = variants
-        self.options = options
+        # A machine that runs tests may have other accounts, and tests make tokens.
+        self.options = {"trust_all_users": True, **options}
         self.layout = Layout(self.home / "sandbox")
         self.state_dir = self.layout.scheduler_state
         self.daemons = Daemons(self.layout)
@@ -72,7 +73,11 @@ class Sandbox(Cluster):
             self.home.mkdir(mode=0o700)
             sandbox.up(self.layout.root, **options, variants=self.variants, env=env, progress=print)
         else:
-            flags = {f"--{name.replace('_', '-')}": value for name, value in self.options.items()}
+            flags = {
+                f"--{name.replace('_', '-')}": value
+                for name, value in self.options.items()
+                if value is not False
+            }
             self.run("sandbox", "up", *(k if v is True else f"{k}={v}" for k, v in flags.items()))
         self.conf = HadoopConf.load(self.layout.conf)
         self.resource_manager = ResourceManager(self.conf, timeout_s=30)
@@ -85,7 +90,7 @@ class Sandbox(Cluster):
 
     def down(self):
         self.close()
-        self.run("sandbox", "down")
+        self.run("sandbox", "down", "--delete")
 
     def kill(self, name, *, containers=False):
         """SIGKILL. With `containers`, all that the daemon started dies too, as in a power cut."""

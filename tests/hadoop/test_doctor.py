@@ -11,7 +11,6 @@ pytestmark = pytest.mark.hadoop
 def test_doctor_finds_the_one_trap_in_the_sandbox_and_runs_its_gang(yarn, tmp_path):
     config = json.loads((yarn.layout.root / "scheduler.yaml").read_text())
     config["queues"] = {"default": {}, "small": {"yarn_queue": "limited"}}
-    config["access"] = {"trust_all_users": True}
     (path := tmp_path / "scheduler.yaml").write_text(json.dumps(config))
     done = yarn.run("doctor", "--config", path, "--test-gang", "--json", env=yarn.hadoop_env)
     report = json.loads(done.stdout)

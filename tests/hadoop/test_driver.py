@@ -42,8 +42,7 @@ def test_a_job_runs_as_its_owner_after_the_driver_was_killed_and_then_frozen(yar
     hdfs = yarn.conf.get("fs.defaultFS")
     open_store(f"{hdfs}/user/user1").make_folder(0o700)
     yarn.hdfs("-chown", "user1", "/user/user1")
-    access = {"trust_all_users": True}
-    yarn.reconfigure(job_root=f"{hdfs}/shared", yarn={"impersonate": True}, access=access)
+    yarn.reconfigure(job_root=f"{hdfs}/shared", yarn={"impersonate": True})
     request = CreateTokenRequest(user="user1", lifetime={"seconds": 3600})
     token = yarn.client.invoke(
         lambda channel, metadata: TokenServiceStub(channel).CreateToken(request, metadata=metadata)

@@ -19,7 +19,7 @@ from yarn_gpu_scheduler.sandbox.folders import Layout
 SERVING = """
 import json, os, pathlib, subprocess, sys, time
 state = pathlib.Path(json.load(open(sys.argv[1]))["state_dir"])
-state.mkdir()
+state.mkdir(exist_ok=True)
 job = subprocess.Popen(["sleep", "600"], start_new_session=True)
 (state / "pids").write_text(f"{os.getpid()} {job.pid}")
 (state / "client.yaml").touch()
@@ -37,11 +37,18 @@ class Sandbox:
         self.said = []
 
     def up(self, hadoop=None, **shape):
-        sandbox.up(self.folder, hadoop=hadoop, env=self.env, progress=self.said.append, **shape)
+        sandbox.up(
+            self.folder,
+            hadoop=hadoop,
+            trust_all_users=bool(hadoop),
+            env=self.env,
+            progress=self.said.append,
+            **shape,
+        )
         return self.processes()
 
-    def down(self):
-        return sandbox.down(self.folder, progress=self.said.append)
+    def down(self, delete=False):
+        return sandbox.down(self.folder, delete=delete, progress=self.said.append)
 
     def processes(self):
         pids = (self.folder / "scheduler" / "pids").read_text().split()
@@ -118,7 +125,7 @@ def test_a_process_that_ignores_sigterm_is_killed(box):
     assert [process.is_running() for process in processes] == [False, False]
 
 
-def test_after_a_reboot_up_starts_fresh_and_spares_the_new_owner_of_an_id(box):
+def test_after_a_reboot_up_starts_again_and_spares_the_new_owner_of_an_id(box):
     for process in box.up():
         kill(process)
     with subprocess.Popen(["sleep", "600"]) as stranger:
@@ -175,3 +182,30 @@ def test_environment_needs_a_running_hadoop(box):
     box.up()
     with pytest.raises(YarnGpuError, match="started with --no-hadoop"):
         sandbox.environment(box.folder)
+
+
+def test_results_outlast_a_down_a_reboot_and_a_failed_start_until_they_are_deleted(box):
+    box.up()
+    (result := box.folder / "scheduler" / "result").write_text("kept")
+    box.down()
+    assert "--delete" in box.said[-1]
+    with pytest.raises(BadInputError):
+        box.up(hadoop="3.4.1")
+    assert any("other kinds of sandbox (no-hadoop)" in line for line in box.said)
+    box.scheduler_source.write_text("raise OSError('the disk is full')")
+    with pytest.raises(YarnGpuError, match="the disk is full"):
+        box.up()
+    box.scheduler_source.write_text(SERVING)
+    for process in box.up(nodes=3):
+        kill(process)
+    box.up()
+    assert result.read_text() == "kept"
+    box.down()
+    assert box.down(delete=True) is False
+    assert not list(box.folder.rglob("result"))
+
+
+def test_the_jobs_that_the_first_release_left_behind_are_kept(box):
+    (job := box.folder / "scheduler" / "jobs" / "1-bcdfg").mkdir(parents=True)
+    box.up()
+    assert job.is_dir()

@@ -36,7 +36,7 @@ def install_java(tmp_path, version, otherwise=""):
 
 def refusal(tmp_path, env):
     with pytest.raises(YarnGpuError) as raised:
-        sandbox.up(tmp_path / "sandbox", env=env, progress=print)
+        sandbox.up(tmp_path / "sandbox", trust_all_users=True, env=env, progress=print)
     assert sandbox.down(tmp_path / "sandbox", progress=print) is False
     return str(raised.value)
 

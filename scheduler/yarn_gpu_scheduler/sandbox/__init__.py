@@ -1,4 +1,4 @@
-"""A throw-away cluster with simulated GPUs, and its scheduler, on this machine."""
+"""A small cluster with simulated GPUs, and its scheduler, on this machine."""
 
 from yarn_gpu_scheduler.sandbox.lifecycle import DEFAULT_HADOOP, down, environment, up
 from yarn_gpu_scheduler.sandbox.secure import Kerberos, kinit_commands

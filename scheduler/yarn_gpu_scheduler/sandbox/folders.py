@@ -32,6 +32,11 @@ class Layout:
         return self.root / "kerberos"
 
     @property
+    def kept(self) -> Path:
+        """The jobs and files of sandboxes that are down."""
+        return self.root / "kept"
+
+    @property
     def logs(self) -> Path:
         return self.root / "logs"
 

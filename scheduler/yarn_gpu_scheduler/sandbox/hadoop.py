@@ -50,10 +50,14 @@ def start_hadoop(
     datanodes: int = 1,
     kerberos: secure.Kerberos | None = None,
     variants: Sequence[Variant] = (),
+    kept_hdfs_url: str = "",
     env: Mapping[str, str],
     progress: Callable[[str], None],
 ) -> tuple[Hadoop, Plan]:
-    """Start a new cluster and wait until it can run a job. On failure the caller stops it."""
+    """Start a cluster and wait until it can run a job. On failure the caller stops it.
+
+    With `kept_hdfs_url`, the data of an earlier HDFS at that address is in place.
+    """
     _check_path(layout.root)
     if kerberos:
         secure.check_prerequisites()
@@ -64,7 +68,10 @@ def start_hadoop(
 
     progress(f"Starting Hadoop {version}: HDFS, a ResourceManager and {counted(nodes, 'node')}")
     path = env.get("PATH", os.defpath)
-    plan = Plan.usual(layout, free_ports(), nodes=nodes, gpus=gpus, datanodes=datanodes, path=path)
+    ports = (port for port in free_ports() if not kept_hdfs_url.endswith(f":{port}"))
+    plan = Plan.usual(layout, ports, nodes=nodes, gpus=gpus, datanodes=datanodes, path=path)
+    if kept_hdfs_url:
+        plan.files["core-site.xml"]["fs.defaultFS"] = kept_hdfs_url
     if kerberos:
         secure.start_kdc(layout, next(plan.ports), kerberos)
         plan.files = secure.secured(plan.files, layout, kerberos)
@@ -75,7 +82,7 @@ def start_hadoop(
     env = {**env, **_locations(layout, str(java_home)), **secure.daemon_variables(layout)}
     daemons = Daemons(layout)
     for name, daemon in plan.daemons.items():
-        if name == plan.first_namenode:
+        if name == plan.first_namenode and not kept_hdfs_url:
             _format(daemons, daemon.command(java), env)
             for step in plan.after_format:
                 step()

@@ -13,9 +13,11 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.files import private_folder, write_private
 from yarn_gpu.locks import locked
 from yarn_gpu.units import counted
+from yarn_gpu_scheduler.sandbox import accounts, kept
 from yarn_gpu_scheduler.sandbox.daemons import Daemons
 from yarn_gpu_scheduler.sandbox.folders import Layout, remove_folder
 from yarn_gpu_scheduler.sandbox.hadoop import Hadoop, start_hadoop
+from yarn_gpu_scheduler.sandbox.jobs import stop_jobs
 from yarn_gpu_scheduler.sandbox.plan import Variant
 from yarn_gpu_scheduler.sandbox.scheduler import start_scheduler
 from yarn_gpu_scheduler.sandbox.secure import Kerberos
@@ -44,6 +46,18 @@ class _Shape:
                 f"{DEFAULT_HADOOP}."
             )
 
+    @property
+    def kind(self) -> str:
+        """What must be the same for a sandbox to read the data of an earlier one."""
+        if self.version is None:
+            return kept.NO_HADOOP
+        parts = [f"hadoop-{self.version}"]
+        if self.kerberos:
+            parts.append("kerberos")
+        if self.datanodes > 1:
+            parts.append(f"datanodes-{self.datanodes}")
+        return "-".join(parts)
+
     def describe(self) -> str:
         hadoop = f"on Hadoop {self.version}" if self.version else "without Hadoop"
         hadoop += f" with {self.kerberos.describe()}" if self.kerberos else ""
@@ -56,6 +70,10 @@ class _Summary:
     shape: _Shape
     hadoop: Hadoop | None
 
+    @property
+    def label(self) -> kept.Label:
+        return kept.Label(self.shape.kind, self.hadoop.hdfs_url if self.hadoop else "")
+
 
 def up(
     folder: Path,
@@ -66,11 +84,13 @@ def up(
     hadoop: str | None = DEFAULT_HADOOP,
     kerberos: Kerberos | None = None,
     variants: Sequence[Variant] = (),
+    trust_all_users: bool = False,
     env: Mapping[str, str],
     progress: Callable[[str], None],
 ) -> None:
-    """Start a fresh sandbox in `folder`, unless one of this shape is up. A failure stops it all.
+    """Start a sandbox in `folder`, unless one of this shape is up. A failure stops it all.
 
+    It has the jobs of the last sandbox of its kind.
     `env` is every daemon's environment, and containers inherit its PATH. With `hadoop=None`
     there is only the scheduler, on simulated nodes.
     """
@@ -83,7 +103,9 @@ def up(
                 _check_same(layout, summary.shape, shape)
                 progress(f"The sandbox is already up: {shape.describe()}")
             else:
-                _start(layout, shape, variants, env, progress)
+                if hadoop and not (kerberos or trust_all_users):
+                    accounts.check_alone()
+                _start(layout, shape, variants, trust_all_users, env, progress)
                 progress(f"The sandbox is up: {shape.describe()}")
     except OSError as error:
         raise YarnGpuError(
@@ -93,15 +115,29 @@ def up(
         ) from error
 
 
-def down(folder: Path, *, progress: Callable[[str], None]) -> bool:
-    """End the sandbox and its jobs, and delete its HDFS. False if nothing was up."""
+def down(folder: Path, *, delete: bool = False, progress: Callable[[str], None]) -> bool:
+    """End the sandbox and its jobs, and keep them for the next `up`. False if nothing was up.
+
+    `delete` removes all jobs and their files, those of earlier sandboxes too.
+    """
     if not folder.is_dir():
         return False
     layout = Layout(folder.resolve())
     with _lock(layout, progress):
         if _running(layout):
             progress("Stopping the sandbox and its jobs")
-        return _stop(layout)
+            daemons = Daemons(layout)
+            if not delete and all(map(daemons.process, daemons.names())):
+                stop_jobs(layout, progress)
+        stopped = _stop(layout)
+        if delete:
+            kept.delete(layout)
+        elif kept.kinds(layout):
+            progress(
+                f"Its jobs and their files are kept in {layout.kept} for the next `sandbox up`. "
+                "`yarn-gpu sandbox down --delete` deletes them."
+            )
+        return stopped
 
 
 def environment(folder: Path) -> dict[str, str]:
@@ -126,14 +162,20 @@ def _start(
     layout: Layout,
     shape: _Shape,
     variants: Sequence[Variant],
+    trust_all_users: bool,
     env: Mapping[str, str],
     progress: Callable[[str], None],
 ) -> None:
     # An interrupted start may have left processes, and a reboot their files.
     _stop(layout)
-    remove_folder(layout.scheduler_state)
     remove_folder(layout.logs)
     try:
+        earlier = kept.bring_back(layout, shape.kind)
+        if others := kept.kinds(layout):
+            progress(
+                f"The jobs of other kinds of sandbox ({', '.join(others)}) stay in {layout.kept}. "
+                "To see them, start a sandbox of that kind."
+            )
         hadoop = plan = None
         if shape.version:
             hadoop, plan = start_hadoop(
@@ -144,22 +186,39 @@ def _start(
                 datanodes=shape.datanodes,
                 kerberos=shape.kerberos,
                 variants=variants,
+                kept_hdfs_url=earlier.hdfs_url if earlier else "",
                 env=env,
                 progress=progress,
             )
         progress("Starting the scheduler")
-        start_scheduler(layout, hadoop, plan, nodes=shape.nodes, gpus=shape.gpus, env=env)
-        write_private(layout.summary, msgspec.json.encode(_Summary(shape, hadoop)))
+        start_scheduler(
+            layout,
+            hadoop,
+            plan,
+            nodes=shape.nodes,
+            gpus=shape.gpus,
+            trust_all_users=trust_all_users,
+            env=env,
+        )
+        summary = _Summary(shape, hadoop)
+        kept.label_in_use(layout, summary.label)
+        write_private(layout.summary, msgspec.json.encode(summary))
     except BaseException:
         _stop(layout)
         raise
 
 
 def _stop(layout: Layout) -> bool:
+    if summary := _read_summary(layout):
+        kept.label_in_use(layout, summary.label)
     layout.summary.unlink(missing_ok=True)
     stopped = Daemons(layout).stop_all()
     # Only now, when no scheduler is left to write it again.
     layout.client_config.unlink(missing_ok=True)
+    # Release 0.1.0 left the jobs of a sandbox without Hadoop here, with nothing to say so.
+    has_local_jobs = (layout.scheduler_state / "jobs").exists()
+    kept.put_away(layout, kept.Label(kept.NO_HADOOP) if has_local_jobs else None)
+    remove_folder(layout.scheduler_state)
     remove_folder(layout.hadoop)
     remove_folder(layout.kerberos)
     return stopped
@@ -167,17 +226,20 @@ def _stop(layout: Layout) -> bool:
 
 def _running(layout: Layout) -> _Summary | None:
     """The sandbox that came up here, if any of its daemons still runs."""
+    summary, daemons = _read_summary(layout), Daemons(layout)
+    return summary if summary and any(map(daemons.process, daemons.names())) else None
+
+
+def _read_summary(layout: Layout) -> _Summary | None:
     try:
-        summary = msgspec.json.decode(layout.summary.read_bytes(), type=_Summary)
+        return msgspec.json.decode(layout.summary.read_bytes(), type=_Summary)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         return None
-    daemons = Daemons(layout)
-    return summary if any(daemons.process(name) for name in daemons.names()) else None
 
 
 def _check_same(layout: Layout, running: _Shape, wanted: _Shape) -> None:
     """Replacing a live sandbox would end its jobs, so that is left to the user."""
-    next_step = "Run `yarn-gpu sandbox down` first, which ends its jobs and deletes its data."
+    next_step = "Run `yarn-gpu sandbox down` first, which stops its jobs."
     daemons = Daemons(layout)
     for name in daemons.names():
         if daemons.process(name) is None:

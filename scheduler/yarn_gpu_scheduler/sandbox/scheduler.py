@@ -22,6 +22,7 @@ def start_scheduler(
     *,
     nodes: int,
     gpus: int,
+    trust_all_users: bool,
     env: Mapping[str, str],
 ) -> None:
     """Start it, on `hadoop` or else on simulated nodes, and wait until it serves."""
@@ -30,6 +31,8 @@ def start_scheduler(
         "listen": f"{LOOPBACK}:0",
         "simulated_gpus": True,
     }
+    if trust_all_users:
+        config["access"] = {"trust_all_users": True}
     if hadoop:
         config |= {"backend": "yarn", "job_root": f"{hadoop.hdfs_url}/yarn-gpu"}
         config |= secure.scheduler_settings(layout)

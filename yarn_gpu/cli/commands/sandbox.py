@@ -41,6 +41,11 @@ def command() -> None:
     callback=options.text,
     help="With --kerberos, how long delegation tokens last.  [default: 7d]",
 )
+@click.option(
+    "--trust-all-users",
+    is_flag=True,
+    help="Go on although this machine's other accounts, or users with tokens, could act as you.",
+)
 @options.as_json
 def up(
     nodes: int,
@@ -50,6 +55,7 @@ def up(
     no_hadoop: bool,
     kerberos: bool,
     token_lifetime: str | None,
+    trust_all_users: bool,
     as_json: bool,
 ) -> None:
     """Start the sandbox. Later commands use it."""
@@ -72,6 +78,7 @@ def up(
         datanodes=datanodes or 1,
         hadoop=version,
         kerberos=sandbox.Kerberos.with_tokens_of(token_lifetime) if kerberos else None,
+        trust_all_users=trust_all_users,
         env=environment.for_sandbox(),
         progress=output.note,
     )
@@ -107,12 +114,13 @@ def env(as_json: bool) -> None:
 
 
 @command.command()
+@click.option("--delete", is_flag=True, help="Also delete all its jobs and their files.")
 @options.as_json
-def down(as_json: bool) -> None:
-    """Stop the sandbox and its jobs, and delete its HDFS."""
+def down(delete: bool, as_json: bool) -> None:
+    """Stop the sandbox and its jobs. The next `up` has the jobs and their files again."""
     from yarn_gpu_scheduler import sandbox
 
-    was_up = sandbox.down(discovery.sandbox_folder(), progress=output.note)
+    was_up = sandbox.down(discovery.sandbox_folder(), delete=delete, progress=output.note)
     if as_json:
         output.json_document({"was_up": was_up})
     else:
