@@ -55,6 +55,18 @@ def queue_job(person, gpus, workers=1, **keys):
     return person.client.submit(spec.to_proto()).id
 
 
+def test_open_keeps_the_link_out_of_the_browsers_arguments(served, page, tmp_path):
+    (program := tmp_path / "browser").write_text(f'#!/bin/sh\nprintf %s "$*" > {tmp_path}/given\n')
+    program.chmod(0o700)
+    user = with_token(served, "user1")
+    link = user.run("dashboard", "--open", env={"BROWSER": str(program)}).stdout.strip()
+    given = (tmp_path / "given").read_text()
+    assert link.partition("#")[2] not in given
+    assert (user.home / "dashboard" / "sign-in.html").stat().st_mode & 0o77 == 0
+    page.goto(given)
+    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
 def test_a_link_signs_one_browser_in_until_it_signs_out_or_its_token_ends(served, browser, page):
     user = with_token(served, "user1")
     printed = user.run("dashboard")

@@ -1,3 +1,5 @@
+import html
+
 import click
 
 from yarn_gpu import discovery
@@ -5,6 +7,7 @@ from yarn_gpu.cli import connection, options, output
 from yarn_gpu.cli.plain import to_plain
 from yarn_gpu.client import Client
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.files import private_folder, write_private
 from yarn_gpu.v1.dashboard_pb2 import CreateLoginRequest, CreateLoginResponse
 from yarn_gpu.v1.dashboard_pb2_grpc import DashboardServiceStub
 
@@ -53,8 +56,17 @@ def command(job_id: str | None, open_it: bool, local: bool, as_json: bool) -> No
     if open_it:
         import webbrowser
 
-        if not webbrowser.open(login.link):
+        if not webbrowser.open(_page_leading_to(login.link)):
             output.note("No browser was found here. Open the link yourself.")
+
+
+def _page_leading_to(link: str) -> str:
+    """A private file's URL. Every account on this machine can read the browser's arguments."""
+    path = private_folder(discovery.home() / "dashboard") / "sign-in.html"
+    target = html.escape(link)
+    page = f'<meta http-equiv="refresh" content="0; url={target}"><a href="{target}">Sign in</a>'
+    write_private(path, page.encode())
+    return path.as_uri()
 
 
 def _create(client: Client, request: CreateLoginRequest) -> CreateLoginResponse:
