@@ -11,6 +11,7 @@ from pathlib import Path
 
 from yarn_gpu.clocks.awake import run_awake
 from yarn_gpu.rpc.endpoint import Endpoint, write_endpoint
+from yarn_gpu.storage.store import close_to_stores
 from yarn_gpu_scheduler import interpreter
 from yarn_gpu_scheduler.api.debugging import DebugApi
 from yarn_gpu_scheduler.api.masters import MastersApi
@@ -90,6 +91,9 @@ def _backend(config: Config, identity: Identity) -> Backend:
         return LocalBackend(config, settings)
     from yarn_gpu_scheduler.backends.yarn.backend import YarnBackend
 
+    # Jobs write their folders, and could link from there to the files that only we can read.
+    if not Path(config.job_root or "").is_relative_to(config.state_dir):
+        close_to_stores(Path(config.state_dir))
     return YarnBackend(config, settings, identity.id)
 
 

@@ -11,6 +11,7 @@ from access.people import refused, with_token
 from harness import LocalCluster, until
 
 from yarn_gpu import JobSpec
+from yarn_gpu.storage import store
 from yarn_gpu_scheduler.access import isolation
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
 from yarn_gpu_scheduler.config import Config
@@ -104,3 +105,19 @@ def test_a_node_manager_is_known_by_its_main_class():
     command = [sys.executable, "-c", "import sys; sys.stdin.read()", name]
     with subprocess.Popen(command, stdin=subprocess.PIPE):
         until(lambda: OWN in isolation.node_manager_uids(), 30)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a scheduler on YARN runs only on Linux")
+def test_no_link_in_a_job_folder_leads_the_scheduler_to_its_own_state(tmp_path, request):
+    for name in ("state", "job"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "own").write_text(name)
+    (tmp_path / "job" / "file").symlink_to(tmp_path / "state" / "own")
+    (tmp_path / "job" / "logs").symlink_to(tmp_path / "state")
+    request.addfinalizer(lambda: store.close_to_stores(None))
+    store.close_to_stores(tmp_path / "state")
+    folder = store.open_store(str(tmp_path / "job"))
+    assert folder.read("own") == b"job"
+    for path in ("file", "logs/own"):
+        with pytest.raises(PermissionError):
+            folder.read(path)

@@ -150,6 +150,15 @@ class _Pieces(io.RawIOBase):
 Opener = Callable[[str], Store]
 
 
+_closed: Path | None = None
+
+
+def close_to_stores(folder: Path | None) -> None:
+    """No store of this process reads from `folder`, whatever links a job makes. Linux only."""
+    global _closed
+    _closed = folder and folder.resolve()
+
+
 def open_store(url: str) -> Store:
     if "://" not in url:
         return _PathStore(Path(url))
@@ -199,7 +208,12 @@ class _PathStore(Store):
             raise StoreFullError(errno.ENOSPC, problem)
 
     def open(self, path: str) -> IO[bytes]:
-        return (self._root / path).open("rb")
+        file = (self._root / path).open("rb")
+        # Asked of the open file, since a link could be changed between a check and its use.
+        if _closed and Path(os.readlink(f"/proc/self/fd/{file.fileno()}")).is_relative_to(_closed):
+            file.close()
+            raise PermissionError(errno.EACCES, "A link leads out of the store", file.name)
+        return file
 
     def _names(self, path: str) -> list[str]:
         return os.listdir(self._root / path)
