@@ -22,8 +22,8 @@ def test_jobs_and_their_files_are_there_again_and_a_stopped_job_can_go_on(tmp_pa
         assert states == ["SUCCEEDED", "CANCELLED", "SUSPENDED"]
         assert yarn.lines(done) == ["trained"]
         for job, name, text in ((done, "model.pt", "weights\n"), (running, "part", "half\n")):
-            yarn.run("outputs", job, "--download", tmp_path / job)
-            assert (tmp_path / job / name).read_text() == text
+            yarn.run("outputs", job, "--download", tmp_path)
+            assert (tmp_path / f"{job}-outputs" / name).read_text() == text
         yarn.run("resume", waiting)
         yarn.succeeds(waiting)
 

@@ -51,7 +51,8 @@ def window(browser, **options):
 
     page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("console", heard)
-    page.on("request", lambda asked: "//127.0.0.1:" in asked.url or faults.append(asked.url))
+    local = ("http://127.0.0.1:", "https://127.0.0.1:", "blob:http://127.0.0.1:", "file:///")
+    page.on("request", lambda asked: asked.url.startswith(local) or faults.append(asked.url))
     try:
         yield page
     finally:
