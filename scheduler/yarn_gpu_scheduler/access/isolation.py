@@ -37,7 +37,7 @@ class Isolation:
         raise YarnGpuError(
             f"This scheduler runs only its operators' jobs, and {user} is not one. {exposure} An "
             "operator who trusts every user with that can set `access.trust_all_users: true` in "
-            "its configuration, and restart it.",
+            "its configuration and restart it, or start a sandbox with --trust-all-users.",
             reason="USERS_NOT_TRUSTED",
         )
 

@@ -46,7 +46,10 @@ def privacy_under(config: Config, trust: Fix) -> Finding:
         return ok("No job runs as the scheduler's account on its host.")
     if config.access.trust_all_users:
         return ok("Jobs can read the scheduler's state, and access.trust_all_users allows that.")
-    advice = "Only operators' jobs are accepted, unless you say that you trust every user."
+    advice = (
+        "Only operators' jobs are accepted, unless you say that you trust every user. For a "
+        "sandbox, say so with `sandbox up --trust-all-users`."
+    )
     return warning(f"{exposure} {advice}", trust)
 
 
