@@ -34,6 +34,8 @@ class Scene(World):
             policy="gpu-fifo",
             start_timeout_s=60,
             max_grace_s=120,
+            silence_timeout_s=8,
+            storage_timeout_s=1800,
             queues={"default": Queue(max_priority=2)},
             yarn=YarnConfig(early_masters=early_masters),
         )
@@ -55,8 +57,8 @@ class Scene(World):
         return wish
 
     def submit_unchanged(self, script, **keys):
-        """A script that saves by itself, on one worker."""
-        wish = self.submit(0, "unchanged", script.steps, saves=True, workers=1, **keys)
+        """A script that saves by itself."""
+        wish = self.submit(0, "unchanged", script.steps, saves=True, **{"workers": 1, **keys})
         self.users.scripts["unchanged"] = script
         policy = CheckpointPolicy(every="4s", signal=script.handles or None)
         wish.spec = msgspec.structs.replace(wish.spec, checkpoint=policy)

@@ -189,6 +189,9 @@ class JobFiles:
             await asyncio.sleep(max(1, min(_LOOK_EVERY_S, age_s / 4), look_s / _LOOK_SHARE))
             if self.final:
                 return
+            if self.paused_at_s:
+                # The watcher has looked, and the detector must keep what it saw until the signal.
+                continue
             began_s = time.monotonic()
             state = await in_thread(self.look)
             look_s = time.monotonic() - began_s

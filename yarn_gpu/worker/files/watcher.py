@@ -187,9 +187,13 @@ class Watcher:
 
     def _note_signal(self) -> None:
         """Once the signal has killed a program, nothing shows what it was writing."""
+        # The look that followed a pause still holds for our ranks. Another look could show the
+        # handler of another worker's ranks at work in the checkpoint folder, which they share.
+        needs_look = not self._files.paused_at_s
         self._pause()
         with self._files.lock:
-            self._files.look()
+            if needs_look:
+                self._files.look()
             if self._shims.has_ranks:
                 self._detector.signalled()
 

@@ -1,0 +1,67 @@
+"""Scripts that save by themselves, in scenes that have cost them work."""
+
+import itertools
+
+import pytest
+
+from simulation.scenes import staged
+from simulation.scripts import STYLES, Script
+
+pytestmark = pytest.mark.slow
+
+
+def step_clocks(scene, step_s):
+    scene.clock.steps_s.update(n1=step_s, n2=step_s)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("step_s", [-7200, 7200])
+def test_saves_are_still_captured_after_a_clock_step(style, step_s):
+    with staged() as scene:
+        scene.submit_unchanged(Script(40, 2, False, 3, True, False, False, style))
+
+        def kill_worker():
+            [rank] = scene.promises.running
+            scene.harm(0, rank.container.application)
+            rank.container.process.kill()
+
+        scene.clock.after(15, step_clocks, scene, step_s)
+        scene.clock.after(60, kill_worker)
+        scene.play()
+        first, second = (gang.ranks[0] for gang in scene.promises.gangs.values())
+        assert second.first_step >= first.saved_step - 3 > 15
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("step_s", [-7200, 7200])
+def test_the_save_of_a_handler_is_kept_after_a_clock_step(style, step_s):
+    with staged() as scene:
+        script = Script(20, 2, False, 3, True, False, False, style, handles="SIGUSR1")
+        scene.submit_unchanged(script, time_slice_s=30)
+        scene.clock.after(15, step_clocks, scene, step_s)
+        scene.play()
+        first, second = (gang.ranks[0] for gang in scene.promises.gangs.values())
+        assert second.first_step == first.step > 9
+
+
+@pytest.mark.parametrize("late_s", [0.1, 5])
+def test_a_worker_that_signals_late_keeps_the_save_of_its_neighbours_handler(late_s):
+    """Workers of one node share the checkpoint folder, and so see each other's saves."""
+    with staged() as scene:
+        script = Script(12, 2, False, 99, True, False, False, "in place", "SIGUSR1", "checkpoint")
+        scene.submit_unchanged(script, workers=2, gpus=0, time_slice_s=12)
+
+        def delay_worker_1(moment, _application):
+            if moment == "signal" and scene.clock.process.container.worker == 0:
+                for rank in scene.promises.running:
+                    if rank.index == 1 and not rank.signalled:
+                        scene.count("worker is late")
+                        rank.container.process.pause(late_s)
+
+        scene.faults.moment = delay_worker_1
+        scene.play()
+        gangs = list(scene.promises.gangs.values())
+        assert scene.counts["worker is late"]
+        assert all(len({rank.host for rank in gang.ranks}) == 1 for gang in gangs)
+        for before, after in itertools.pairwise(gangs):
+            assert after.ranks[0].first_step == max(rank.saved_step for rank in before.ranks) > 0
