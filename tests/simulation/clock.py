@@ -181,8 +181,9 @@ class Process(asyncio.AbstractEventLoop):
         self.backlog, self.tasks, self.threads = [], [], {}
         self.signal_handlers = {}
         self.on_exit = []
-        # No two monotonic clocks agree.
-        self._offset_s = clock.rng.randrange(1, 100_000)
+        self._halted_by = set()
+        # No two monotonic clocks agree. This stands for the boot of its host too.
+        self.offset_s = clock.rng.randrange(1, 100_000)
         clock.processes.append(self)
 
     def kill(self):
@@ -192,21 +193,22 @@ class Process(asyncio.AbstractEventLoop):
                 function()
 
     def pause(self, seconds):
-        if not self.halted:
-            self.halted = True
-            self.clock.after(seconds, self.resume)
+        self.halt(cause := object())
+        self.clock.after(seconds, self.resume, cause)
 
-    def halt(self):
+    def halt(self, cause):
         self.halted = True
+        self._halted_by.add(cause)
 
-    def resume(self):
-        if not self.dead:
+    def resume(self, cause):
+        self._halted_by.discard(cause)
+        if not (self.dead or self._halted_by):
             self.halted = False
             self.clock.ready.extend(self.backlog)
             self.backlog.clear()
 
     def time(self):
-        return self.clock.now_s + self._offset_s
+        return self.clock.now_s + self.offset_s
 
     def call_soon(self, callback, *args, context=None):
         self.clock.ready.append(call := _Call(self, callback, args))

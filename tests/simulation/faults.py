@@ -35,6 +35,17 @@ HARMLESS = (
     "resource_manager_restarts",
     "stream_reset",
     "messages_repeated",
+    "clock_steps",
+)
+# Nor from these, within the default timeouts.
+RIDDEN_OUT = (
+    "storage_outage",
+    "safe_mode",
+    "quota_full",
+    "storage_answer_lost",
+    "master_paused",
+    "worker_paused",
+    "node_freezes",
 )
 HARMFUL = (
     # Those that leave ranks behind are the likeliest to break a promise, and so come thrice.
@@ -51,16 +62,12 @@ HARMFUL = (
     "yarn_preempts",
     "driver_dies",
     "launch_answer_lost",
-    "storage_outage",
-    "safe_mode",
-    "quota_full",
-    "clock_steps",
-    "storage_answer_lost",
     "checkpoint_torn",
     "outcome_torn",
     "gpu_breaks",
     "others_fill_a_node",
 )
+_MIXED = 2 * (HARMLESS + RIDDEN_OUT) + HARMFUL
 
 
 class Faults:
@@ -69,8 +76,9 @@ class Faults:
         self.active = 0
         self.outcomes_to_tear = 0
         self._armed = []
+        self._frozen = set()
         rng = self.rng
-        kinds = rng.choice((HARMLESS, HARMFUL, *[2 * HARMLESS + HARMFUL] * 3))
+        kinds = rng.choice((HARMLESS + RIDDEN_OUT, 2 * RIDDEN_OUT, HARMFUL, *[_MIXED] * 3))
         # A few kinds at a time meet each other more often than all of them would.
         self._kinds = list(only) or rng.sample(kinds, rng.randint(2, 8))
         for _ in range(rng.randint(1, 5)):
@@ -154,8 +162,18 @@ class Faults:
         if container:
             container.process.pause(self.seconds)
             self._for_a_while()
-            return self._harm(container, self.seconds)
+            self.world.harm_by_pause(self.seconds, container.application)
+            return container.process.name
         return None
+
+    def _break_storage(self, undo):
+        self.world.harm_by_storage(self.seconds)
+        if self.rng.random() < 0.3:
+            self._for_a_while(undo)
+        else:
+            # No script lingers for it, so that saves and the ends of jobs fall into it.
+            self.world.clock.after(self.seconds, undo)
+        return storage.HOST
 
     def _rank(self):
         return next((r for r in self.world.promises.running if r.container is self.worker), None)
@@ -232,6 +250,20 @@ class Faults:
 
     def worker_paused(self):
         return self._pause(self.worker)
+
+    def node_freezes(self):
+        """With its ranks, as by swapping. No lease could end those, so it never lasts that long."""
+        if not self.world.outlasts_pauses or self.node in self._frozen:
+            return None
+        self.seconds = min(self.seconds, 30)
+        self._frozen.add(self.node)
+        for container in self.yarn.containers:
+            if container.node is self.node and container.running:
+                self._pause(container)
+        for rank in self.world.promises.running:
+            if rank.host == self.node.name:
+                rank.process.pause(self.seconds)
+        return self.node.name
 
     def rank_crashes(self):
         if rank := self._rank():
@@ -312,21 +344,24 @@ class Faults:
         return _LATER
 
     def storage_outage(self):
-        self.world.harm(self.seconds, storage.HOST)
-        return self._cut(storage.HOST)
+        network, hosts = self.world.network, (storage.HOST,)
+        network.cuts.append(hosts)
+        return self._break_storage(lambda: network.heal(hosts))
 
     def safe_mode(self):
-        self.world.harm(self.seconds, storage.HOST)
-        self._raise(self.world.storage, "safe_mode")
-        return storage.HOST
+        return self._refuse_writes("safe mode")
 
     def quota_full(self):
-        self.world.harm(self.seconds, storage.HOST)
-        self._raise(self.world.storage, "quota_full")
-        return storage.HOST
+        self.world.promises.quota_may_fail_jobs |= not self.world.outlasts_outages
+        return self._refuse_writes("quota")
+
+    def _refuse_writes(self, cause):
+        refusals = self.world.storage.refusals
+        refusals.append(cause)
+        return self._break_storage(lambda: refusals.remove(cause))
 
     def clock_steps(self):
-        host, steps_s = self.node.name, self.world.clock.steps_s
+        host, steps_s = self.rng.choice((self.node.name, scheduler.HOST)), self.world.clock.steps_s
         step_s = self.rng.choice((-1, 1)) * self.rng.choice((self.seconds, 7200))
         steps_s[host] = steps_s.get(host, 0) + step_s
         return f"{host} by {step_s:.0f} s"

@@ -19,9 +19,10 @@ class KeptFiles:
         # By job and rank: each state of its files between two saves, and the steps that had it.
         self._existed = defaultdict(lambda: defaultdict(set))
 
-    def note_state(self, rank):
+    def note_state(self, rank, *, is_saved=True):
+        step = (rank.step or rank.first_step) if is_saved else None
         states = self._existed[rank.gang.job_id, rank.index]
-        states[state_of(rank.files.tree, rank.index)].add(rank.step or rank.first_step)
+        states[state_of(rank.files.tree, rank.index)].add(step)
 
     def check_restored(self, rank):
         """Each worker gets the files of every rank, with their names, types and modes."""

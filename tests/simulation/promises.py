@@ -14,7 +14,13 @@ from yarn_gpu_scheduler.core import events as ev
 from yarn_gpu_scheduler.core import fallback
 from yarn_gpu_scheduler.core.jobs import State
 
-_OWN_FAULTS = ("RANK_FAILED", "LAUNCH_FAILED", "OUT_OF_MEMORY", "CHECKPOINT_FAILED")
+_OWN_FAULTS = (
+    "RANK_FAILED",
+    "LAUNCH_FAILED",
+    "OUT_OF_MEMORY",
+    "CHECKPOINT_FAILED",
+    "FILES_NOT_STORED",
+)
 _SAVING_STOPS = ("PREEMPTED", "DRAINED", "SUSPENDED", "TIME_SLICE", "TIME_LIMIT", "TOKENS_EXPIRING")
 
 
@@ -27,6 +33,8 @@ class Promises:
         self.gangs = {}
         # The places of checkpoints that a fault has torn.
         self.damaged = set()
+        # A quota that stays full past the timeout counts as the job's own fault.
+        self.quota_may_fail_jobs = False
         self._ready = defaultdict(int)
         self._launched = set()
         self._judged = set()
@@ -216,7 +224,8 @@ class Promises:
         spent = job.retries_spent + (job.state == State.FAILED and job.reason in _OWN_FAULTS)
         # With no checkpoint left to go on from, its owner has to decide.
         torn = any(f"/{job.id}/" in place for place in self.damaged)
-        self.require(spent <= guilty or torn, "retries", f"{job.id} paid for the cluster: {told}")
+        fair = spent <= guilty or torn or self.quota_may_fail_jobs
+        self.require(fair, "retries", f"{job.id} paid for the cluster: {told}")
 
     def _check_results(self, job):
         gang, kept = self.gangs.get((job.id, len(job.attempts))), self._kept[job.id]
@@ -244,6 +253,9 @@ class Promises:
         self.require(planned, "outage", f"{what}, though nothing harmed it: {outcome.message}")
         if "CANCELLED" in (outcome.reason, job.stop) or job.state == State.CANCELLED:
             return
+        if gang.completed and not any(rank.signalled for rank in gang.ranks):
+            finished = outcome.reason == "COMPLETED"
+            self.require(finished, "outage", f"{what}, though it had finished: {outcome.message}")
         script = gang.ranks[0].script
         if script.uses_library:
             done, saved = max(rank.step for rank in gang.ranks), self._saved_step(job.id)
@@ -274,7 +286,8 @@ class Promises:
         if wish.must_end_cancelled:
             return False
         if job.reason == "TIME_LIMIT":
-            return job.time_used_s >= wish.spec.time_limit_s - 1
+            is_up = min(job.time_used_s, self.world.clock.now_s) >= wish.spec.time_limit_s - 1
+            return is_up or self.world.scheduler.may_mistake_time
         if job.reason == "NO_PROGRESS" and gangs[0].ranks[0].script.style:
             idle = (all(r.saved_step <= r.first_step for r in gang.ranks) for gang in gangs)
             return sum(idle) >= 3

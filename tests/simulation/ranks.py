@@ -128,6 +128,9 @@ class Rank:
                 # The rows beside a save of the library's are part of its state.
                 kind = "csv" if script.uses_library else "log"
                 files.append(f"{script.result_in}/rows-{self.index}.{kind}", b"%d\n" % step)
+                if script.uses_library:
+                    # A stop that comes before its first step takes its files as they then are.
+                    self.world.promises.files.note_state(self, is_saved=False)
             await self._until(self._unfenced)
             self.step, self.state = step, advance(self.state, step)
             if await (self._pass_boundary() if script.uses_library else self._save_if_due()):

@@ -67,6 +67,7 @@ class Scheduler:
             start_timeout_s=config.start_timeout_s,
             max_grace_s=config.max_grace_s,
             silence_s=config.silence_timeout_s,
+            storage_timeout_s=config.storage_timeout_s,
             token_lifetime_s=token_lifetime_s,
             early_masters=config.yarn.early_masters,
             handover_s=HANDOVER_S,
@@ -74,7 +75,8 @@ class Scheduler:
         )
         self._identity = Identity(id="simulated", secret="simulated", keys=KEYS)
         self._lives = 0
-        self.journal = None
+        self.journal = self.process = None
+        self.may_mistake_time = False
         # How many more transactions it survives, where in the next it dies, and for how long.
         self._doom = None
         self.start()
@@ -91,7 +93,13 @@ class Scheduler:
         world = self.world
         self.close()
         self.journal = _Journal(self._path(self._lives), self)
-        self.process = Process(world.clock, "scheduler", HOST)
+        before, self.process = self.process, Process(world.clock, "scheduler", HOST)
+        if before and world.rng.random() < 0.7:
+            self.process.offset_s = before.offset_s
+        elif before and HOST in world.clock.steps_s:
+            # After a reboot, only the wall clock says how long the scheduler was away.
+            self.may_mistake_time = True
+            world.harm(0, *world.yarn.nodes)
         world.note("The scheduler starts.")
         world.promises.scheduler_starts(self.journal)
         world.spawn(self.process, self._run())

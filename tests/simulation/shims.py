@@ -57,12 +57,12 @@ class Shims:
 
     def pause(self):
         if self._rank:
-            self._rank.process.halt()
+            self._rank.process.halt(signal.SIGSTOP)
             self._world.moment("pause", self._process)
 
     def resume(self):
         if self._rank:
-            self._rank.process.resume()
+            self._rank.process.resume(signal.SIGSTOP)
 
     def all_handle(self, number):
         return not self._rank or self._rank.handles(number)

@@ -95,8 +95,7 @@ def _everywhere(world):
         server.new_server: lambda gate, *_, **__: Server(network, gate),
         server.listen: network.listen,
         certificates.new_key_pair: lambda: scheduler.KEYS,
-        # Each process has a monotonic clock of its own here, as after a reboot.
-        boot_id: lambda: str(clock.processes.index(clock.process)),
+        boot_id: lambda: str(clock.process.offset_s),
         nodes.this_node: lambda: clock.process.host,
     }
 

@@ -16,8 +16,8 @@ class Storage:
         self.patience_s = world.rng.choice((0.1, 3, 45))
         # So many of the next writes work, but are answered with an error.
         self.answers_to_lose = 0
-        # In safe mode it takes no change. With its quota full, it takes no new file.
-        self.safe_mode = self.quota_full = 0
+        # With "safe mode" it takes no change, and with "quota" no more bytes.
+        self.refusals = []
 
     def reach(self):
         world = self.world
@@ -34,7 +34,7 @@ class Storage:
         if self.answers_to_lose:
             self.answers_to_lose -= 1
             self.world.count("storage answer lost", path)
-            self.world.harm(0, HOST)
+            self.world.harm_by_storage(0)
             raise OutageError("the NameNode's answer was lost")
         self.world.clock.block(0.001)
 
@@ -51,7 +51,7 @@ class MemoryStore(Store):
     def _reach(self, path, *, changes=False):
         if not self._is_direct:
             self._storage.reach()
-        if changes and self._storage.safe_mode:
+        if changes and "safe mode" in self._storage.refusals:
             raise OutageError("the NameNode is in safe mode")
         return f"{self.url}/{path}".rstrip("/")
 
@@ -66,7 +66,7 @@ class MemoryStore(Store):
         data, path = source.read(), self._reach(path, changes=True)
         if path in storage.files:
             raise FileExistsError(f"{path} exists")
-        if storage.quota_full and data:
+        if "quota" in storage.refusals and data:
             raise StoreFullError("the quota of /jobs is exceeded")
         storage.files[path] = data
         storage.world.promises.file_created(path)

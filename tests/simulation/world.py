@@ -1,6 +1,7 @@
 """One seed: a cluster, its users and its faults, from the first submit until all is quiet."""
 
 import gc
+import math
 import random
 import tempfile
 import traceback
@@ -16,9 +17,11 @@ from simulation.faults import Faults
 from simulation.network import Network
 from simulation.promises import Promises
 from simulation.scheduler import ADDRESS, Scheduler
+from simulation.scheduler import HOST as SCHEDULER
 from simulation.stand_ins import standing_in
 from simulation.users import Users
 from simulation.yarn import Node, Yarn
+from yarn_gpu import leases
 from yarn_gpu.master.early import await_allocation
 from yarn_gpu.master.master import run_master
 from yarn_gpu.rpc.endpoint import Endpoint
@@ -74,6 +77,8 @@ class World:
         self.folder = folder
         self.story, self.counts, self.harms, self.failure = [], Counter(), [], None
         self._over = False
+        # By application, when its latest pauses began and end.
+        self._pauses = {}
         self.clock = Clock(rng, tick_s=0 if rng.random() < 0.03 else 1.9)
         self.network = Network(self)
         self.storage = storage.Storage(self)
@@ -98,12 +103,15 @@ class World:
             policy=rng.choice(("gpu-fifo", "gpu-fifo", "fifo", "fair")),
             start_timeout_s=rng.choice((20, 60)),
             max_grace_s=rng.choice((25, 120)),
-            silence_timeout_s=8,
+            silence_timeout_s=rng.choice((leases.LEAST_SILENCE_S, leases.DEFAULT_SILENCE_S)),
+            storage_timeout_s=10 if rng.random() < 0.15 else 1800,
             queues=rng.choice(_QUEUES),
             yarn=YarnConfig(early_masters=rng.choice((0, 1, 4, 4, 4))),
         )
+        config = self._config
         self.note(
-            f"{len(nodes)} nodes of {gpus} GPUs, which YARN {gpu_mode}; {self._config.policy}"
+            f"{len(nodes)} nodes of {gpus} GPUs, which YARN {gpu_mode}; {config.policy}; "
+            f"silence {config.silence_timeout_s:g} s, storage {config.storage_timeout_s} s"
         )
 
     def run(self, faults):
@@ -136,6 +144,10 @@ class World:
 
     def _look(self):
         self.yarn.heartbeat()
+        is_scheduler_away = not self.scheduler.serving or (SCHEDULER,) in self.network.cuts
+        if is_scheduler_away and (storage.HOST,) in self.network.cuts:
+            # Nobody is left to vouch for the masters.
+            self.harm(2, storage.HOST)
         busy = self.users.pending or self.yarn.containers or not self.scheduler.serving
         if not busy and not self.scheduler.service.core.jobs:
             self.promises.at_end(self.scheduler.service.core)
@@ -194,6 +206,28 @@ class World:
     def harm(self, seconds, *victims):
         """From now on for so long, these hosts or applications have an excuse."""
         self.harms.append((self.clock.now_s + seconds, victims))
+
+    @property
+    def outlasts_pauses(self):
+        return self._config.silence_timeout_s == leases.DEFAULT_SILENCE_S
+
+    @property
+    def outlasts_outages(self):
+        return self._config.storage_timeout_s >= _GIVE_UP_S
+
+    def harm_by_pause(self, seconds, application):
+        """By default, a pause of up to 30 s is no excuse. Those in a row count as one."""
+        now_s = self.clock.now_s
+        since_s, until_s = self._pauses.get(application, (-math.inf, -math.inf))
+        since_s, until_s = now_s if now_s > until_s + 10 else since_s, max(until_s, now_s + seconds)
+        self._pauses[application] = since_s, until_s
+        if until_s - since_s > 30.001 or not self.outlasts_pauses:
+            self.harm(seconds, application)
+
+    def harm_by_storage(self, seconds):
+        """By default no fault of the store is an excuse, since none lasts until the timeout."""
+        if not self.outlasts_outages:
+            self.harm(seconds, storage.HOST)
 
     def harmed(self, application):
         nodes = (each.node.name for each in (application.master, *application.workers))
