@@ -17,10 +17,6 @@ MASTER_JVM = (
     f"-Xbootclasspath/a:{MASTER_JAR}",
     # Or loading its classes sets off full collections.
     "-XX:MetaspaceSize=128m",
-    # They are only Hadoop's and its own. A Java that has dropped the flag must still start.
-    "-XX:+IgnoreUnrecognizedVMOptions",
-    "-XX:+UnlockDiagnosticVMOptions",
-    "-XX:-BytecodeVerificationRemote",
     # From Java 17 on, its web page fails without this once it has a link to show.
     "--add-opens=java.base/java.util=ALL-UNNAMED",
 )
