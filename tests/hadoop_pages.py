@@ -15,6 +15,7 @@ def vector(gpus, cpus, memory_mib):
     return {"memory": memory_mib, "vCores": cpus, "resourceInformations": kinds}
 
 
+ROOT_FOLDER = {"type": "DIRECTORY", "owner": "hdfs", "permission": "755", "length": 0, "fileId": 1}
 NODE = (8, 64, 512 * 1024)
 WHOLE = tuple(2 * part for part in NODE)
 
@@ -51,8 +52,9 @@ def fair(**changes):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        page = self.server.pages.get(self.path.partition("?")[0])
-        self.send_response(403 if page is None else 200)
+        path = self.path.partition("?")[0]
+        page = self.server.pages.get(path)
+        self.send_response(200 if page is not None else 404 if "webhdfs" in path else 403)
         self.end_headers()
         self.wfile.write(json.dumps(page).encode())
 
@@ -61,7 +63,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def cluster(folder, settings, *, queues=None, on=None, nodes=None, files=None, answers=True):
+def cluster(
+    folder, settings, *, queues=None, on=None, nodes=None, files=None, answers=True, webhdfs=True
+):
     """Two GPU nodes, a ResourceManager and a NameNode, all with `settings`; and a client's files.
 
     `on` changes them for "rm", "nn", "gpu-1", "gpu-2" or "client". None there hides the page.
@@ -94,6 +98,7 @@ def cluster(folder, settings, *, queues=None, on=None, nodes=None, files=None, a
         "/ws/v1/cluster/scheduler": {"scheduler": {"schedulerInfo": queues or capacity()}},
         "/ws/v1/cluster/nodes": {"nodes": {"node": listed}},
         "/conf": conf("rm"),
+        "/webhdfs/v1/": {"FileStatus": ROOT_FOLDER} if webhdfs else None,
         **{f"/{name}/conf": conf(name) for name in ("nn", "gpu-1", "gpu-2")},
     }
     if not answers:

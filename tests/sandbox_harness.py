@@ -15,6 +15,8 @@ from harness import Cluster, need, until
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.site import Site
+from yarn_gpu.storage.hdfs import HdfsStore
 from yarn_gpu_scheduler import sandbox
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
 from yarn_gpu_scheduler.sandbox import secure
@@ -80,6 +82,7 @@ class Sandbox(Cluster):
             }
             self.run("sandbox", "up", *(k if v is True else f"{k}={v}" for k, v in flags.items()))
         self.conf = HadoopConf.load(self.layout.conf)
+        self._site = Site.of(self.conf)
         self.resource_manager = ResourceManager(self.conf, timeout_s=30)
         self.hadoop_env = {**self.env, **sandbox.environment(self.layout.root)}
         self.hadoop_env["PATH"] = f"{self.program.parent}:{self.hadoop_env['PATH']}"
@@ -167,13 +170,13 @@ class Sandbox(Cluster):
             self.as_admin("haadmin", "-transitionToStandby", f"nn{old[-1]}")
         self._activate(new)
 
-    def as_admin(self, *args):
-        """Run `hdfs` as its superuser."""
+    def as_admin(self, *args, program=("hdfs",)):
+        """Run a command as HDFS's superuser."""
         with secure.as_superuser(self.layout):
             login = {key: value for key, value in os.environ.items() if key.startswith("KRB5")}
             if self.options.get("kerberos"):
                 subprocess.run(["kinit", "-ki", secure.HDFS], check=True)
-        return subprocess.check_output(["hdfs", *args], env=self.hadoop_env | login, text=True)
+        return subprocess.check_output([*program, *args], env=self.hadoop_env | login, text=True)
 
     def named(self, kind):
         """The daemons of one kind, such as "datanode"."""
@@ -244,6 +247,10 @@ class Sandbox(Cluster):
             )
             for node in sorted(self._running_nodes(), key=lambda node: node["id"])
         ]
+
+    def store(self, path):
+        """A folder on its HDFS, as this process's user."""
+        return HdfsStore(f"{self.conf.get('fs.defaultFS')}{path}", settings=self._site)
 
     def hdfs(self, *args):
         return self.hadoop("hdfs", "dfs", *args)

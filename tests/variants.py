@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import pkcs12
 from harness import until
 
+from yarn_gpu_scheduler.sandbox import DEFAULT_HADOOP
 from yarn_gpu_scheduler.sandbox.plan import Daemon
 from yarn_gpu_scheduler.sandbox.ports import LOOPBACK
 
@@ -90,10 +91,11 @@ def two_namenodes(plan):
     """namenode-1 and namenode-2 serve hdfs://sandbox. See `Sandbox.fail_over`."""
     core, site, data = plan.files["core-site.xml"], plan.files["hdfs-site.xml"], plan.layout.data
     core["fs.defaultFS"] = "hdfs://sandbox"
-    del site["dfs.namenode.http-address"]
+    scheme = "https" if "dfs.http.policy" in site else "http"
+    del site[f"dfs.namenode.{scheme}-address"]
     site |= {
         "dfs.nameservices": "sandbox",
-        "dfs.ha.namenodes.sandbox": "nn1,nn2",
+        "dfs.ha.namenodes.sandbox": "nn1, nn2",
         "dfs.namenode.shared.edits.dir": (data / "shared-edits").as_uri(),
         "dfs.client.failover.proxy.provider.sandbox": (
             "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider"
@@ -101,7 +103,7 @@ def two_namenodes(plan):
     }
     single = plan.daemons.pop("namenode")
     for number in (1, 2):
-        for kind in ("rpc", "http"):
+        for kind in ("rpc", scheme):
             address = f"{LOOPBACK}:{next(plan.ports)}"
             site[f"dfs.namenode.{kind}-address.sandbox.nn{number}"] = address
         own = {
@@ -114,13 +116,64 @@ def two_namenodes(plan):
     plan.after_start.append(lambda: until(lambda: not subprocess.call(activate), 180))
 
 
+def impatient_datanodes(plan):
+    """Hadoop's client waits 3 s for a DataNode that hangs, not 60, and 5 s for each replica."""
+    plan.files["hdfs-site.xml"]["dfs.client.socket-timeout"] = 3000
+
+
+def viewfs(plan):
+    """The default file system is a mount table, in which /models leads elsewhere."""
+    core = plan.files["core-site.xml"]
+    hdfs, table = core["fs.defaultFS"], "fs.viewfs.mounttable.site"
+    core |= {
+        "fs.defaultFS": "viewfs://site",
+        f"{table}.link./models": f"{hdfs}/mounted/models",
+        f"{table}.linkFallback": f"{hdfs}/",
+    }
+
+
+def kms(plan):
+    """A key server for encryption zones, on a cluster with Kerberos."""
+    copy = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy"
+    jar = f"-Dartifact=org.apache.hadoop:hadoop-kms:{DEFAULT_HADOOP}"
+    into = f"-DoutputDirectory={plan.layout.hadoop / 'lib'}"
+    subprocess.run(["mvn", "--batch-mode", "--quiet", copy, jar, into], check=True)
+    port, login = next(plan.ports), "hadoop.kms.authentication"
+    core = plan.files["core-site.xml"]
+    core["hadoop.security.key.provider.path"] = f"kms://http@localhost:{port}/kms"
+    plan.files["kms-site.xml"] = {
+        "hadoop.kms.http.host": LOOPBACK,
+        "hadoop.kms.http.port": port,
+        "hadoop.kms.key.provider.uri": f"jceks://file{plan.layout.data}/keys.jceks",
+        f"{login}.type": "kerberos",
+        f"{login}.kerberos.principal": "*",
+        f"{login}.kerberos.keytab": core["hadoop.http.authentication.kerberos.keytab"],
+        # DataNodes decrypt for WebHDFS's callers, and the scheduler fetches tokens for owners.
+        **{
+            f"hadoop.kms.proxyuser.{name}.{key}": value
+            for name in ("hdfs", "yarn-gpu")
+            for key, value in (("hosts", LOOPBACK), ("groups", "users"))
+        },
+    }
+    rights = ("MANAGEMENT", "GENERATE_EEK", "DECRYPT_EEK", "READ")
+    plan.files["kms-acls.xml"] = {f"default.key.acl.{right}": "*" for right in rights}
+    folders = [f"-Dkms.config.dir={plan.layout.conf}", f"-Dkms.log.dir={plan.layout.logs}"]
+    main = [*folders, "org.apache.hadoop.crypto.key.kms.server.KMSWebServer"]
+    plan.daemons = {"kms": Daemon(main)} | plan.daemons
+
+
 def small_blocks(plan):
     """A file of a few MiB then spreads over the DataNodes as a large checkpoint does."""
     plan.files["hdfs-site.xml"]["dfs.blocksize"] = 1 << 20
 
 
 def https(plan):
-    """YARN's web ports speak only TLS. It must come before `failover`."""
+    """The web ports speak only TLS. It must come before `failover` and `two_namenodes`."""
+    hdfs = plan.files["hdfs-site.xml"]
+    hdfs["dfs.http.policy"] = "HTTPS_ONLY"
+    hdfs["dfs.namenode.https-address"] = hdfs.pop("dfs.namenode.http-address")
+    for node in plan.datanodes:
+        node.settings["dfs.datanode.https.address"] = node.settings["dfs.datanode.http.address"]
     site = plan.files["yarn-site.xml"]
     site["yarn.http.policy"] = "HTTPS_ONLY"
     for settings, daemon in [(site, RM), *((n.settings, "yarn.nodemanager") for n in plan.nodes)]:

@@ -80,7 +80,7 @@ def test_broken_xml_names_the_file_and_line(tmp_path):
 
 
 def test_the_folder_is_found_as_hadoop_finds_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(hadoop_conf, "_SYSTEM_FOLDER", tmp_path / "system")
+    monkeypatch.setattr(hadoop_conf, "SYSTEM_FOLDER", tmp_path / "system")
     for name in ("HADOOP_CONF_DIR", "YARN_CONF_DIR", "HADOOP_HOME"):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(BadInputError, match="Set HADOOP_CONF_DIR"):

@@ -3,12 +3,16 @@
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
+from yarn_gpu.hadoop import site
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.storage.store import open_store
 from yarn_gpu_scheduler.backends.yarn import runtime
 
+CONF = HadoopConf(Path("/conf"), {"fs.defaultFS": "hdfs://${a}", "a": "prod", "a.password": "b"})
 CHECK = """
 import importlib, os, pkgutil, sys
 sys.modules['distutils'] = None  # As from Python 3.12 on.
@@ -17,6 +21,8 @@ for package in (yarn_gpu.worker, yarn_gpu.master):
     for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
         importlib.import_module(module.name)
 import yarn_gpu.storage.hdfs
+conf = yarn_gpu.hadoop.site.current().conf
+assert {key: conf.get(key) for key in conf.names()} == {"fs.defaultFS": "hdfs://prod"}
 from google.protobuf.internal import api_implementation
 assert api_implementation.Type() == "upb"
 assert pkgutil.get_data("grpc._cython", "_credentials/roots.pem")
@@ -28,7 +34,7 @@ for name, module in sorted(sys.modules.items()):
 
 @pytest.mark.slow
 def test_it_has_few_files_and_all_that_masters_and_workers_import_or_run(tmp_path):
-    name = runtime.publish(open_store(str(tmp_path)))
+    name = runtime.publish(open_store(str(tmp_path)), site.for_containers(CONF))
     with tarfile.open(tmp_path / name) as archive:
         assert len(archive.getnames()) < 150
         archive.extractall(tmp_path / "runtime", filter="data")

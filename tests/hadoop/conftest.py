@@ -9,6 +9,8 @@ def _sandbox():
 
 
 @pytest.fixture
-def yarn(_sandbox):
+def yarn(_sandbox, monkeypatch):
+    # So that `open_store` in the test's own process finds the NameNode's web server.
+    monkeypatch.setenv("HADOOP_CONF_DIR", str(_sandbox.layout.conf))
     yield _sandbox
     _sandbox.restore()

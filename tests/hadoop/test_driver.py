@@ -40,7 +40,7 @@ def gone(process):
 @pytest.mark.extended
 def test_a_job_runs_as_its_owner_after_the_driver_was_killed_and_then_frozen(yarn):
     hdfs = yarn.conf.get("fs.defaultFS")
-    open_store(f"{hdfs}/user/user1").make_folder(0o700)
+    yarn.hdfs("-mkdir", "-p", "/user/user1")
     yarn.hdfs("-chown", "user1", "/user/user1")
     yarn.reconfigure(job_root=f"{hdfs}/shared", yarn={"impersonate": True})
     request = CreateTokenRequest(user="user1", lifetime={"seconds": 3600})
@@ -65,10 +65,10 @@ def test_a_job_runs_as_its_owner_after_the_driver_was_killed_and_then_frozen(yar
     assert "system account" in yarn.run("submit", job_file, code=1).stderr
 
     # A frozen driver does not see its input close.
-    [driver], [helper] = drivers(yarn), children(yarn, "yarn_gpu_scheduler.owners")
+    [driver] = drivers(yarn)
     driver.send_signal(signal.SIGSTOP)
     yarn.kill("scheduler")
-    until(lambda: gone(driver) and gone(helper), 30)
+    until(lambda: gone(driver), 30)
 
 
 @pytest.mark.extended

@@ -1,25 +1,37 @@
-"""The store on a real HDFS that is having a bad day."""
+"""The store on a real HDFS: what it promises, and how it fails on a bad day."""
 
 import contextlib
+import errno
+import io
+import random
 import select
 import socket
-import subprocess
 import threading
 import uuid
-from urllib.parse import urlsplit
+from pathlib import PurePosixPath
 
 import pytest
 from harness import until
 
-from yarn_gpu.storage import hdfs_connection
-from yarn_gpu.storage.store import OutageError, open_store
+from yarn_gpu.hadoop import webhdfs
+from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.site import Site
+from yarn_gpu.storage.hdfs import HdfsStore
+from yarn_gpu.storage.store import OutageError, StoreFullError, open_store
 
 pytestmark = pytest.mark.hadoop
 
+LARGE = random.Random(0).randbytes(20 << 20)
+
 
 @pytest.fixture
-def store(yarn):
-    store = open_store(f"{yarn.conf.get('fs.defaultFS')}/tmp/{uuid.uuid4().hex}")
+def folder():
+    return f"/tmp/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def store(yarn, folder):
+    store = open_store(f"hdfs://{folder}")
     store.create("old", b"kept")
     yield store
     yarn.heal()
@@ -33,28 +45,143 @@ def works(store):
         return True
 
 
-@pytest.mark.extended
+def with_settings(yarn, url, **changes):
+    values = {key: yarn.conf.get(key) for key in yarn.conf.names()}
+    return HdfsStore(url, settings=Site.of(HadoopConf(yarn.conf.folder, values | changes)))
+
+
+def test_nothing_is_replaced_or_moved_into_a_folder(store):
+    store.create("full/file", b"a")
+    store.create("empty/file", b"")
+    store.remove("empty/file")
+    store.create("other/file", b"b")
+    for taken in ("old", "full", "empty"):
+        with pytest.raises(FileExistsError):
+            store.create(taken, b"new")
+        for source in ("other", "other/file"):
+            with pytest.raises(FileExistsError):
+                store.move(source, taken)
+    assert [store._names(name) for name in ("full", "empty", "other")] == [["file"], [], ["file"]]
+    assert sorted(store._names("")) == ["empty", "full", "old", "other"]
+
+
+def test_what_is_missing_or_of_the_wrong_kind_is_told_apart(store):
+    store.create("folder/empty", b"")
+    assert (store.read("folder/empty"), store.names("none"), store.names("old")) == (b"", [], [])
+    store.remove("none")
+    for error, call in [
+        (FileNotFoundError, lambda: store.open("none").__enter__()),
+        (FileNotFoundError, lambda: store.move("none", "other")),
+        (IsADirectoryError, lambda: store.read("folder")),
+        (NotADirectoryError, lambda: store.create("old/a/b", b"")),
+    ]:
+        with pytest.raises(error):
+            call()
+    for name in ("a:b", "folder/../b", "\udcff"):
+        with pytest.raises(OSError, match=r"refused|does not allow") as refusal:
+            store.create(name, b"")
+        assert refusal.value.errno == errno.EINVAL
+
+
+def test_no_character_in_a_name_is_special(yarn, store, folder):
+    names = ["a b+c", "%2F%20%", "a;b=c&op=DELETE", "?#[]{x}", "\\\"'<>|^`", "é e\u0301 😀"]
+    for name in names:
+        store.create(f"{name}/{name}", name.encode())
+        store.move(name, f"moved/{name}")
+        assert store.read(f"moved/{name}/{name}") == name.encode()
+    assert store.names("moved") == sorted(names)
+    assert store.names("") == ["moved", "old"]
+
+
+def test_a_source_that_fails_leaves_nothing_and_is_no_outage(store):
+    class Failing(io.BytesIO):
+        def read(self, count):
+            if self.tell() > 3 << 20:
+                raise OSError(errno.EIO, "the local disk failed")
+            return super().read(count)
+
+    with pytest.raises(OSError, match="local disk") as failure:
+        store.create_from("new", Failing(LARGE))
+    assert (type(failure.value), store._names("")) == (OSError, ["old"])
+
+
+def test_all_is_private_under_an_open_parent_with_a_default_acl(yarn, store, folder):
+    hdfs = webhdfs.WebHdfs(Site.of(yarn.conf), yarn.conf.get("fs.defaultFS"), None)
+    hdfs.call("PUT", "SETPERMISSION", PurePosixPath(folder), permission="1777")
+    acl = "default:user:user2:rwx,default:group::rwx,default:other::rwx"
+    hdfs.call("PUT", "MODIFYACLENTRIES", PurePosixPath(folder), aclspec=acl)
+    store.create("a/b/file", b"weights")
+    store.move("a/b/file", "c/d/file")
+    open_store(f"{store.url}/e/f").make_folder(0o700)
+    assert {store.status(path).mode for path in ("a", "a/b", "c", "c/d", "e", "e/f")} == {0o700}
+    assert store.status("c/d/file").mode == 0o600
+    hdfs.call("PUT", "SETPERMISSION", PurePosixPath("/tmp"), permission="1777")
+    other = HdfsStore(store.url, "user2", as_owner=True)
+    assert "c" in other.names("")
+    for call in (other.read, other.remove):
+        with pytest.raises(PermissionError):
+            call("c/d/file")
+
+
+def test_viewfs_follows_its_mount_table(yarn, store, folder):
+    mounts = {
+        "fs.defaultFS": "viewfs://site",
+        "dfs.namenode.rpc-address": yarn.conf.get("fs.defaultFS").removeprefix("hdfs://"),
+        "fs.viewfs.mounttable.site.link./data/ml": f"{yarn.conf.get('fs.defaultFS')}{folder}",
+    }
+    view = with_settings(yarn, "viewfs:///data", **mounts)
+    view.create("ml/a/b", b"x")
+    view.move("ml/a", "ml/c")
+    assert (view.read("ml/old"), store.read("c/b")) == (b"kept", b"x")
+    with pytest.raises(FileNotFoundError, match="no mount point"):
+        view.create("other/a", b"")
+
+
+def test_a_read_goes_on_from_the_same_byte_after_its_datanode_restarts(yarn, store):
+    store.create("large", LARGE)
+    with store.open("large") as file:
+        beginning = file.read(12345)
+        yarn.restart("datanode")
+        same = beginning + file.read() == LARGE
+    assert same
+
+
+def test_a_quota_makes_the_store_full_until_it_is_lifted(yarn, store, folder):
+    yarn.set_quota(folder, space_bytes=1 << 20)
+    for content in (b"x", LARGE):
+        with pytest.raises(StoreFullError, match="DiskSpace quota"):
+            store.create("new", content)
+    yarn.set_quota(folder, names=2)
+    for path in ("new", "new/file"):
+        with pytest.raises(StoreFullError, match="NameSpace quota"):
+            store.create(path, LARGE)
+    assert store._names("") == ["old"]
+
+
 def test_safe_mode_is_an_outage_for_writes_alone(yarn, store):
-    admin = [yarn.layout.hadoop / "bin/hdfs", "dfsadmin", "-safemode"]
-    subprocess.run([*admin, "enter"], env=yarn.hadoop_env, check=True)
-    try:
+    class EntersSafeMode(io.BytesIO):
+        def read(self, count):
+            if self.tell() == 2 << 20:
+                until(lambda: len(store._names("")) == 2)
+                yarn.enter_safe_mode()
+            return super().read(count)
+
+    for source in (EntersSafeMode(LARGE), io.BytesIO(LARGE), io.BytesIO(b"x")):
         with pytest.raises(OutageError, match="safe mode"):
-            store.create("new", b"x")
-        assert store.read("old") == b"kept"
-    finally:
-        subprocess.run([*admin, "leave"], env=yarn.hadoop_env, check=True)
+            store.create_from("new", source)
+    assert store.read("old") == b"kept"
+    yarn.leave_safe_mode()
+    store.create("new", LARGE)
+    assert (store.read("new") == LARGE, store._names("")) == (True, ["new", "old"])
 
 
 @pytest.mark.extended
-def test_a_frozen_namenode_is_an_outage_and_hung_calls_do_not_pile_up(yarn, store, monkeypatch):
+def test_a_frozen_namenode_is_an_outage(yarn, store, monkeypatch):
     yarn.freeze("namenode")
-    before = threading.active_count()
     with monkeypatch.context() as patch:
-        patch.setattr(hdfs_connection, "CALL_TIMEOUT_S", 0.1)
-        for _ in range(50):
-            with pytest.raises(OutageError, match="answer"):
-                store.names("")
-    assert threading.active_count() - before <= 8
+        patch.setattr(webhdfs, "TIMEOUT_S", 0.1)
+        with pytest.raises(OutageError, match="no answer"):
+            store.names("")
 
 
 @pytest.mark.extended
@@ -67,37 +194,37 @@ def test_having_no_datanode_is_an_outage_for_reads_and_writes(yarn, store):
     assert store.names("") == ["old"]
 
 
-@pytest.mark.parametrize("request_name", [b"create", b"complete"])
-def test_a_create_that_is_cut_short_leaves_its_name_free(store, request_name):
-    with losing_one_reply(store.url, request_name) as (lossy, _):
+def test_a_create_that_is_cut_short_leaves_its_name_free(yarn, store, folder):
+    with losing_one_reply(yarn, folder, b"op=CREATE") as (lossy, _):
         with pytest.raises(OutageError):
             lossy.create("new", b"first")
         lossy.create("new", b"second")
     assert (store.names(""), store.read("new")) == (["new", "old"], b"second")
 
 
-def test_a_create_whose_last_reply_is_lost_still_counts(store):
-    with losing_one_reply(store.url, b"rename2") as (lossy, lost):
+def test_a_create_whose_last_reply_is_lost_still_counts(yarn, store, folder):
+    with losing_one_reply(yarn, folder, b"op=RENAME") as (lossy, lost):
         lossy.create("new", b"mine")
         assert lost.is_set()
     assert (store.names(""), store.read("new")) == (["new", "old"], b"mine")
 
 
-def test_a_refusal_whose_reply_is_lost_is_still_a_refusal(store):
-    with losing_one_reply(store.url, b"rename2") as (lossy, lost):
+def test_a_refusal_whose_reply_is_lost_is_still_a_refusal(yarn, store, folder):
+    with losing_one_reply(yarn, folder, b"op=RENAME") as (lossy, lost):
         with pytest.raises(FileExistsError):
             lossy.create("old", b"mine")
         assert lost.is_set()
 
 
 @contextlib.contextmanager
-def losing_one_reply(url, request_name):
-    """The same store through a relay, which hangs up instead of passing on one reply."""
-    namenode = urlsplit(url)
+def losing_one_reply(yarn, folder, request_name):
+    """A store behind a relay, which hangs up instead of passing on one reply."""
+    key = "dfs.namenode.http-address"
+    host, port = yarn.conf.get(key).split(":")
     lost = threading.Event()
 
     def relay(client):
-        with client, socket.create_connection((namenode.hostname, namenode.port)) as server:
+        with client, socket.create_connection((host, port)) as server:
             doomed = False
             while True:
                 [source, *_], _, _ = select.select([client, server], [], [])
@@ -116,6 +243,7 @@ def losing_one_reply(url, request_name):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=accept, daemon=True).start()
         try:
-            yield open_store(f"hdfs://127.0.0.1:{listener.getsockname()[1]}{namenode.path}"), lost
+            address = f"127.0.0.1:{listener.getsockname()[1]}"
+            yield with_settings(yarn, f"hdfs://{folder}", **{key: address}), lost
         finally:
             listener.shutdown(socket.SHUT_RDWR)

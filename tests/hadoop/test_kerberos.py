@@ -127,6 +127,8 @@ def test_no_secret_shows_in_logs_arguments_or_yarns_pages(cluster, users):
             return [json.loads(p.read_bytes()) for p in cluster.layout.data.rglob("master.json")]
 
     hidden = [user.secret for user in users] + [cluster.endpoint.token]
+    # A request to WebHDFS has its token in this parameter.
+    hidden.append("delegation=")
     for ticket in until(tickets):
         key = ticket["keys"]["key"].splitlines()[1]
         hidden += [ticket["scheduler"]["token"], ticket["worker_token"], key]
@@ -174,6 +176,28 @@ def test_users_cannot_see_or_touch_each_others_jobs_or_files(cluster, users):
     killed = other.shell(f"yarn application -kill {application}", code=None)
     assert "cannot perform operation MODIFY_APP" in killed.stderr or "already" in killed.stdout
     assert "KILLED" not in {app["state"] for app in applications(cluster, owner.job)}
+
+
+def test_all_that_a_job_stores_is_private_even_under_an_open_folder(cluster, users, tmp_path):
+    owner, other = users
+    cluster.as_admin("dfs", "-mkdir", "/open")
+    cluster.as_admin("dfs", "-setfacl", "-m", "other::rwx,default:other::rwx", "/open")
+    cluster.as_admin("dfs", "-chmod", "1777", "/open")
+    job = owner.submit(
+        "python train.py && mkdir results && echo 1 > results/score",
+        {"train.py": COUNTER},
+        params={"steps": "2"},
+        checkpoint={"every": "1 steps", "dir": "hdfs:///open/team/run"},
+    )
+    cluster.succeeds(job)
+    listed = owner.shell(f"hdfs dfs -ls -R /open /yarn-gpu/{job}").stdout.splitlines()
+    found = {(words[0].rstrip("+"), words[2]) for words in map(str.split, listed)}
+    assert found == {("drwx------", owner.name), ("-rw-------", owner.name)}
+    weights = "open/team/run/step-2/shard-0"
+    for call in (f"read('{weights}')", f"remove('{weights}')", "remove('open/team')"):
+        assert "PermissionError" in other.store(f"store.{call}", code=1).stderr
+    saved = Path(owner.run("checkpoints", job, "--download", tmp_path).stdout.strip())
+    assert (saved / "shard-0").read_text() == "2"
 
 
 def test_a_job_that_cannot_save_is_warned_and_java_reads_hdfs_in_it(cluster, users):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import environments
@@ -14,6 +15,7 @@ from trainers import counter, steps, suspend
 
 from yarn_gpu.v1.api_pb2 import NODE_STATE_READY
 from yarn_gpu_scheduler.sandbox import kdc
+from yarn_gpu_scheduler.sandbox.hadoop_home import java_command
 
 pytestmark = pytest.mark.hadoop
 
@@ -23,8 +25,8 @@ ALWAYS = ["3.3-uncounted-fair-https-failover"]
 CELLS = [
     *ALWAYS,
     "3.3-capacity-labels-plugin",
-    "3.4-capacity-https-kerberos",
-    "3.4-fair",
+    "3.4-capacity-https-kerberos-two_namenodes-kms",
+    "3.4-fair-viewfs",
     "3.5-capacity-uncounted-failover",
     "3.5-fair-https-plugin",
 ]
@@ -52,6 +54,7 @@ def checks(traits):
     yield from [models_are_known_before_any_job] * ("plugin" in traits)
     yield a_gang_trains_saves_and_resumes
     yield from [a_shipped_runtime_runs] * ("kerberos" in traits)
+    yield from [checkpoints_lie_in_an_encryption_zone] * ("kms" in traits)
     yield from [doctor_finds_no_fault] * ("plugin" not in traits)
     yield from [a_queues_limit_is_known] * ("labels" not in traits and "uncounted" not in traits)
 
@@ -99,6 +102,8 @@ def a_gang_trains_saves_and_resumes(yarn, traits):
     yarn.run("cancel", behind)
     if "failover" in traits:
         fail_over(yarn, job)
+    if "two_namenodes" in traits:
+        yarn.fail_over()
 
     [attempt] = suspend(yarn, job)["attempts"]
     assert attempt["end_reason"] == "SUSPENDED"
@@ -136,6 +141,23 @@ def a_shipped_runtime_runs(yarn, _):
         [line] = yarn.lines(job)
         assert line.startswith("greeted from ")
         assert str(venv) not in line
+
+
+def checkpoints_lie_in_an_encryption_zone(yarn, _):
+    java = java_command(yarn.layout, Path(yarn.hadoop_env["JAVA_HOME"]))
+    yarn.as_admin("org.apache.hadoop.crypto.key.KeyShell", "create", "weights", program=java)
+    yarn.hdfs("-mkdir", "/user/user1/zone")
+    yarn.as_admin("crypto", "-createZone", "-keyName", "weights", "-path", "/user/user1/zone")
+    params = {"steps": 2, "in_save": "(folder / 'text').write_text('in the clear')"}
+    job = counter(yarn, params, {"every": "2 steps", "dir": "hdfs:///user/user1/zone/run"})
+    yarn.succeeds(job)
+    yarn.run("resume", job, "--set", "params.steps=3")
+    yarn.succeeds(job)
+    assert steps(yarn, job) == [1, 2, 3]
+    saved = yarn.run("checkpoints", job, "--download", yarn.home / "saved").stdout.strip()
+    assert Path(saved, "text").read_text() == "in the clear"
+    blocks = (path.read_bytes() for path in yarn.layout.data.rglob("blk_*"))
+    assert b"in the clear" not in blocks
 
 
 def doctor_finds_no_fault(yarn, traits):

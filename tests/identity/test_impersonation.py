@@ -1,7 +1,5 @@
 """Whom the scheduler acts for, and where."""
 
-import contextlib
-
 import pytest
 
 from yarn_gpu.errors import YarnGpuError
@@ -31,8 +29,7 @@ def owners():
         file_systems=("hdfs://archive:8020/",),
     )
     config = Config(state_dir="state", listen="127.0.0.1:0", job_root="hdfs:///jobs", yarn=yarn)
-    with contextlib.closing(Impersonation(config, SITE)) as owners:
-        yield owners
+    return Impersonation(config, SITE)
 
 
 @pytest.mark.parametrize(

@@ -46,8 +46,6 @@ def test_a_token_named_after_an_address_is_found_by_host_name_too(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(tokens.FILE_VARIABLE, given)
     monkeypatch.setenv(tokens.FILE_SYSTEMS_VARIABLE, "hdfs://localhost:9,hdfs://localhost:8")
-    assert tokens.url_for("hdfs://localhost:9") == tokens.url_for("hdfs://") == "hdfs://127.0.0.1:9"
-    assert tokens.url_for("hdfs://localhost:8") == "hdfs://localhost:8"
     env = hadoop_env({"CONTAINER_ID": "container_1", tokens.FILE_VARIABLE: given})
     made = tmp_path / env[tokens.FILE_VARIABLE]
     assert made.stat().st_mode & 0o777 == 0o600

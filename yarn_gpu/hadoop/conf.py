@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from yarn_gpu.errors import BadInputError
 
 FILES = ("core-site.xml", "hdfs-site.xml", "yarn-site.xml", "resource-types.xml")
-_SYSTEM_FOLDER = Path("/etc/hadoop/conf")
+SYSTEM_FOLDER = Path("/etc/hadoop/conf")
 _XINCLUDE = "{http://www.w3.org/2001/XInclude}"
 _VARIABLE = re.compile(r"\$\{([^{}$\s]+)\}")
 _MAX_DEPTH = 20
@@ -29,7 +29,12 @@ class HadoopConf:
     @classmethod
     def load(cls, folder: Path | None = None, files: Sequence[str] = FILES) -> "HadoopConf":
         """Read `folder`, or else the one that Hadoop's commands would use."""
-        folder = (folder or _default_folder()).absolute()
+        if not (folder := folder or default_folder()):
+            raise BadInputError(
+                "No Hadoop configuration was found through HADOOP_CONF_DIR, YARN_CONF_DIR or "
+                f"HADOOP_HOME, or in {SYSTEM_FOLDER}. {_NEXT_STEP}"
+            )
+        folder = folder.absolute()
         paths = [folder / name for name in files if os.path.exists(folder / name)]
         if not paths:
             raise BadInputError(f"There is no Hadoop configuration in {folder}. {_NEXT_STEP}")
@@ -92,17 +97,13 @@ class HadoopConf:
         return BadInputError(f"In the Hadoop configuration at {self.folder}, {key} {problem}.")
 
 
-def _default_folder() -> Path:
+def default_folder() -> Path | None:
+    """The one that Hadoop's commands would use."""
     if named := os.environ.get("HADOOP_CONF_DIR") or os.environ.get("YARN_CONF_DIR"):
         return Path(named)
     home = os.environ.get("HADOOP_HOME")
-    for folder in [*([Path(home, "etc", "hadoop")] if home else []), _SYSTEM_FOLDER]:
-        if os.path.isdir(folder):
-            return folder
-    raise BadInputError(
-        "No Hadoop configuration was found through HADOOP_CONF_DIR, YARN_CONF_DIR or HADOOP_HOME, "
-        f"or in {_SYSTEM_FOLDER}. {_NEXT_STEP}"
-    )
+    usual = [*([Path(home, "etc", "hadoop")] if home else []), SYSTEM_FOLDER]
+    return next((folder for folder in usual if os.path.isdir(folder)), None)
 
 
 def _from_system(name: str) -> str | None:

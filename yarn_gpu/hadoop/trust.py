@@ -1,10 +1,13 @@
 """Which certificates to accept from Hadoop's web servers: those that its own clients accept."""
 
+import contextlib
 import os
 import re
 import shutil
 import ssl
 import subprocess
+import threading
+import time
 from pathlib import Path
 
 from yarn_gpu.errors import BadInputError
@@ -12,31 +15,69 @@ from yarn_gpu.hadoop.conf import HadoopConf
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 _PREFIX = "ssl.client.truststore"
+# A line among the certificates that stands for all of the operating system's.
+_SYSTEM = "# The system's certificates\n"
+_REREAD_S = 60
 
 
-def tls_context(conf: HadoopConf) -> ssl.SSLContext:
-    """From the trust store in ssl-client.xml. With none, from the system's and Java's."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    # Java trusts any certificate in a store, whether or not it is a root.
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.check_hostname = conf.get("hadoop.ssl.hostname.verifier", "").upper() != "ALLOW_ALL"
+class Trust:
+    """Thread-safe. Its methods raise BadInputError if the site's trust store cannot be read."""
+
+    def __init__(self, conf: HadoopConf, given: str | None = None) -> None:
+        """`given` certificates spare it reading the trust store, until a server's is refused."""
+        self._conf = conf
+        self._given = given
+        self._lock = threading.Lock()
+        self._context: ssl.SSLContext | None = None
+        self._read_s = 0.0
+
+    def context(self) -> ssl.SSLContext:
+        with self._lock:
+            if self._context is None:
+                self._context = self._with(self._given or certificates(self._conf))
+                self._read_s = time.monotonic()
+            return self._context
+
+    def refused(self, error: ssl.SSLCertVerificationError) -> str:
+        """What to say of a server's certificate. The site may have renewed the trust store."""
+        with self._lock:
+            if time.monotonic() - self._read_s > _REREAD_S:
+                self._read_s = time.monotonic()
+                with contextlib.suppress(BadInputError):
+                    self._context = self._with((self._given or "") + certificates(self._conf))
+        return (
+            f"its certificate is not trusted: {error.verify_message.rstrip('.')}; check "
+            f"{_PREFIX}.location in {self._conf.folder}/ssl-client.xml"
+        )
+
+    def _with(self, trusted: str) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        # Java trusts any certificate in a store, whether or not it is a root.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        verifier = self._conf.get("hadoop.ssl.hostname.verifier", "")
+        context.check_hostname = verifier.upper() != "ALLOW_ALL"
+        if _SYSTEM in trusted:
+            context.load_default_certs()
+        if _CERTIFICATE.search(trusted):
+            context.load_verify_locations(cadata=trusted)
+        return context
+
+
+def certificates(conf: HadoopConf) -> str:
+    """As PEM, from the trust store in ssl-client.xml. With none, from the system's and Java's."""
     name = conf.get("hadoop.ssl.client.conf", "ssl-client.xml")
-    client = HadoopConf.load(conf.folder, [name]) if (conf.folder / name).exists() else None
-    if client and (location := client.get(f"{_PREFIX}.location")):
-        options = ["-keystore", location, "-storetype", client.get(f"{_PREFIX}.type", "jks")]
-        found, said = _keytool(options, client.get(f"{_PREFIX}.password", ""))
-        if not found:
-            raise BadInputError(
-                f"No certificate could be read from the trust store {location}: {said}. Check "
-                f"{_PREFIX}.location, .type and .password in {conf.folder / name}."
-            )
-    else:
-        context.load_default_certs()
-        found, _ = _keytool(["-cacerts"], "")
-    if found:
-        context.load_verify_locations(cadata=found)
-    return context
+    client = HadoopConf.load(conf.folder, [name]) if os.path.exists(conf.folder / name) else None
+    if not client or not (location := client.get(f"{_PREFIX}.location")):
+        return f"{_SYSTEM}{_keytool(['-cacerts'], '')[0]}\n"
+    options = ["-keystore", location, "-storetype", client.get(f"{_PREFIX}.type", "jks")]
+    found, said = _keytool(options, client.get(f"{_PREFIX}.password", ""))
+    if not found:
+        raise BadInputError(
+            f"No certificate could be read from the trust store {location}: {said}. Check "
+            f"{_PREFIX}.location, .type and .password in {conf.folder / name}."
+        )
+    return f"{found}\n"
 
 
 def _keytool(options: list[str], password: str) -> tuple[str, str]:

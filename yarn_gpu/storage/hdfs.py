@@ -1,16 +1,16 @@
 """A store on HDFS."""
 
 import contextlib
+import errno
 import io
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
-from urllib.parse import urlsplit
 
-from hdfs_native import WriteOptions
-
-from yarn_gpu.storage.hdfs_connection import connection_to
+from yarn_gpu.hadoop import site, transfers, webhdfs
+from yarn_gpu.hadoop.namenodes import locate, split_url
+from yarn_gpu.hadoop.refusals import NoAnswerError, NoNameNodeError, outage
+from yarn_gpu.storage.modes import PRIVATE_FILE, PRIVATE_FOLDER, mode_of_parents
 from yarn_gpu.storage.store import (
     PIECE_BYTES,
     UPLOAD_PIECE_BYTES,
@@ -19,8 +19,6 @@ from yarn_gpu.storage.store import (
     temporary_name,
 )
 
-SCHEMES = ("hdfs", "viewfs")
-
 
 class Status(NamedTuple):
     """A rename changes none of these."""
@@ -28,120 +26,168 @@ class Status(NamedTuple):
     owner: str
     mode: int
     size_bytes: int
-    modified_ms: int
-
-
-def split_url(url: str) -> tuple[str, PurePosixPath]:
-    """The file system, such as `hdfs://prod`, and the path, in which no character is special."""
-    try:
-        parts = urlsplit(url)
-        _ = parts.port
-    except ValueError as error:
-        raise OSError(f"{url} is no URL: {error}") from None
-    if parts.scheme not in SCHEMES:
-        raise OSError(f"{url} is neither a path nor an hdfs:// or viewfs:// URL")
-    authority, _, path = url.partition("://")[2].partition("/")
-    if authority != parts.netloc or "@" in authority:
-        raise OSError(f"{url} is no URL: {authority!r} does not name a NameNode")
-    return f"{parts.scheme}://{authority}", PurePosixPath("/", path)
+    file_id: int
+    is_folder: bool
 
 
 class HdfsStore(Store):
-    def __init__(self, url: str, owner: str | None = None) -> None:
-        """With `owner`, `make_folder` refuses a folder that belongs to anyone else."""
+    def __init__(
+        self,
+        url: str,
+        owner: str | None = None,
+        *,
+        as_owner: bool = False,
+        file_mode: int = PRIVATE_FILE,
+        settings: site.Site | None = None,
+    ) -> None:
+        """With `owner`, `make_folder` refuses a folder that belongs to anyone else.
+
+        With `as_owner` too, every call is made as that user. `settings` replace this process's own.
+        """
         self.url = url
-        file_system, self._root = split_url(url)
-        self._call = connection_to(file_system).call
+        self._file_system, self._root = split_url(url)
         self._owner = owner
+        self._user = owner if as_owner else None
+        self._file_mode = file_mode
+        self._settings = settings
+        # What failed uploads have left, and could not be removed yet. It counts against quotas.
+        self._leftovers: set[PurePosixPath] = set()
 
     def status(self, path: str) -> Status | None:
-        try:
-            found = self._call(lambda client: client.get_file_info(self._at(path)))
-        except FileNotFoundError:
-            return None
-        return Status(found.owner, found.permission, found.length, found.modification_time)
+        return self._status(self._root / path)
 
     def make_folder(self, mode: int) -> None:
-        if not self.status(""):
-            self._make(self._root.parent)
-            self._make(self._root, mode)
+        self._make(self._root, mode)
         # Anyone may create a folder in job_root, and so under a name that is meant for another.
         if self._owner and (found := self.status("")) and found.owner != self._owner:
             raise PermissionError(f"{self.url} belongs to {found.owner}, not to {self._owner}")
 
     def create_from(self, path: str, source: IO[bytes]) -> None:
-        temporary = str(PurePosixPath(path).with_name(temporary_name()))
-        try:
-            # If the client repeats this call, it finds its own file.
-            options = WriteOptions(overwrite=True, create_parent=True)
-            file = self._call(lambda client: client.create(self._at(temporary), options))
-            for piece in iter(lambda: source.read(UPLOAD_PIECE_BYTES), b""):
-                self._call(lambda _, piece=piece: file.write(piece))  # type: ignore[misc]
-            self._call(lambda _: file.close())
-            self._rename(temporary, path)
-        except OutageError:
-            threading.Thread(target=self._discard, args=[temporary], daemon=True).start()
-            raise
-        except BaseException:
-            self._discard(temporary)
-            raise
+        target = self._root / path
+        self._make(target.parent)
+        self._remove_leftovers()
+        content = _Content(source)
+        for tries, timeout_s in enumerate(transfers.TIMEOUTS_S, 1):
+            try:
+                self._create(
+                    target, content, timeout_s if content.is_small else transfers.PATIENT_S
+                )
+                break
+            except NoAnswerError:
+                if content.is_spent or tries == len(transfers.TIMEOUTS_S):
+                    raise
 
     def move(self, source: str, target: str) -> None:
+        if not (moving := self.status(source)):
+            raise FileNotFoundError(f"{self.url}/{source} is not there")
         self._make((self._root / target).parent)
-        self._rename(source, target)
+        self._rename(self._root / source, self._root / target, moving)
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[IO[bytes]]:
-        file = self._call(lambda client: client.read(self._at(path)))
-        yield reader(lambda count: self._call(lambda _: file.read(count)))
+        with transfers.Download(*self._locate(self._root / path)) as download:
+            # A missing file is reported here, and not by the first read.
+            download.read(0)
+            yield io.BufferedReader(download, PIECE_BYTES)
 
     def _names(self, path: str) -> list[str]:
-        listing = self._call(lambda client: list(client.list_status(self._at(path), False)))
-        return [PurePosixPath(entry.path).name for entry in listing]
+        listing = self._call("GET", "LISTSTATUS", self._root / path)["FileStatuses"]["FileStatus"]
+        # A file is listed as itself, with no name.
+        return [entry["pathSuffix"] for entry in listing if entry["pathSuffix"]]
 
     def remove(self, path: str) -> None:
-        self._call(lambda client: client.delete(self._at(path), True))
+        self._remove(self._root / path)
 
-    def _rename(self, source: str, target: str) -> None:
-        if not (moving := self.status(source)):
-            raise FileNotFoundError(f"{self.url}/{source} is not there")
+    def _create(self, target: PurePosixPath, content: "_Content", timeout_s: float) -> None:
+        # Each try has its own name, since a DataNode that hung may still carry out an earlier one.
+        temporary = target.with_name(temporary_name())
         try:
-            self._call(lambda client: client.rename(self._at(source), self._at(target), False))
-        except (FileNotFoundError, OutageError):
+            hdfs, at = self._locate(temporary)
+            transfers.upload(hdfs, at, self._file_mode, content.pieces(), timeout_s)
+            written = self._status(temporary)
+            if not written or written.size_bytes != content.size_bytes:
+                raise outage(hdfs.url, f"it did not store all of {target}")
+            self._rename(temporary, target, written)
+        except BaseException as error:
+            self._leftovers.add(temporary)
+            # If the NameNode is out of service, asking it again would only delay the error.
+            if not isinstance(error, NoNameNodeError):
+                self._remove_leftovers()
+            raise
+
+    def _rename(self, source: PurePosixPath, target: PurePosixPath, moving: Status) -> None:
+        (hdfs, old), (other, new) = self._locate(source), self._locate(target)
+        if hdfs is not other:
+            raise OSError(errno.EXDEV, f"{source} and {target} are on different file systems")
+        try:
+            # Without an option, a rename onto a folder would move inside that folder.
+            hdfs.call("PUT", "RENAME", old, destination=webhdfs.checked(new), renameoptions="NONE")
+        except (FileExistsError, PermissionError):
+            raise
+        except OSError as error:
             # The reply may have been lost, and a repeat of the call would then miss its source.
-            left, found = self.status(source), self.status(target)
-            if left and found:
-                raise FileExistsError(f"{self.url}/{target} is already there") from None
-            if left or found != moving:
+            if not (found := self._status(target)):
                 raise
+            if found != moving:
+                raise FileExistsError(f"{self._file_system}{target} is already there") from error
 
-    def _make(self, folder: PurePosixPath, mode: int = 0o755) -> None:
-        self._call(lambda client: client.mkdirs(str(folder), mode, True))
+    def _make(self, folder: PurePosixPath, mode: int = PRIVATE_FOLDER) -> None:
+        """One level at a time: parents that HDFS makes by itself inherit their mode."""
+        if found := self._status(folder):
+            if not found.is_folder:
+                raise NotADirectoryError(f"{self._file_system}{folder} is a file")
+            return
+        # This fails for a folder that ViewFS has not mounted, which ends the climb.
+        hdfs, at = self._locate(folder)
+        if folder.name:
+            self._make(folder.parent, mode_of_parents(mode))
+        hdfs.call("PUT", "MKDIRS", at, permission=f"{mode:o}")
 
-    def _discard(self, path: str) -> None:
-        with contextlib.suppress(OSError):
-            self.remove(path)
+    def _status(self, path: PurePosixPath) -> Status | None:
+        try:
+            found = self._call("GET", "GETFILESTATUS", path)["FileStatus"]
+        except FileNotFoundError:
+            return None
+        mode, is_folder = int(found["permission"], 8), found["type"] == "DIRECTORY"
+        return Status(found["owner"], mode, found["length"], found["fileId"], is_folder)
 
-    def _at(self, path: str) -> str:
-        return str(self._root / path)
+    def _remove(self, path: PurePosixPath) -> None:
+        self._call("DELETE", "DELETE", path, recursive="true")
+
+    def _remove_leftovers(self) -> None:
+        with contextlib.suppress(OutageError):
+            for path in self._leftovers.copy():
+                with contextlib.suppress(PermissionError, FileNotFoundError, NotADirectoryError):
+                    self._remove(path)
+                self._leftovers.discard(path)
+
+    def _call(self, method: str, operation: str, path: PurePosixPath, **options: str) -> Any:
+        hdfs, at = self._locate(path)
+        return hdfs.call(method, operation, at, **options)
+
+    def _locate(self, path: PurePosixPath) -> tuple[webhdfs.WebHdfs, PurePosixPath]:
+        settings = self._settings or site.current()
+        file_system, at = locate(settings.conf, self._file_system, path)
+        return webhdfs.client(settings, file_system, self._user), at
 
 
-def reader(read: Callable[[int], bytes]) -> IO[bytes]:
-    """A file whose content comes from `read`, which gives up to that many bytes."""
-    return io.BufferedReader(_Reader(read), PIECE_BYTES)
+class _Content:
+    """A source whose beginning is kept, so that an upload that fails early can be tried again."""
 
+    def __init__(self, source: IO[bytes]) -> None:
+        self._rest = iter(lambda: source.read(UPLOAD_PIECE_BYTES), b"")
+        self._beginning = bytearray()
+        while len(self._beginning) < PIECE_BYTES and (piece := next(self._rest, b"")):
+            self._beginning += piece
+        self.size_bytes = len(self._beginning)
+        self.is_small = self.size_bytes < PIECE_BYTES
+        # Whether more than the beginning has been read.
+        self.is_spent = False
 
-class _Reader(io.RawIOBase):
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._read = read
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        piece = self._read(min(len(buffer), PIECE_BYTES))
-        buffer[: len(piece)] = piece
-        return len(piece)
-
-    def readall(self) -> bytes:
-        return b"".join(iter(lambda: self._read(PIECE_BYTES), b""))
+    def pieces(self) -> Iterable[bytes]:
+        if self._beginning:
+            yield bytes(self._beginning)
+        for piece in self._rest:
+            self.is_spent = True
+            self.size_bytes += len(piece)
+            yield piece

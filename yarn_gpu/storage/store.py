@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from yarn_gpu.files import sync_folder
+from yarn_gpu.storage.modes import PRIVATE_FOLDER, make_folders, open_private
 from yarn_gpu.units import format_size
 
 PIECE_BYTES = 1 << 20
-# HDFS's client keeps many pieces of each upload until they are acknowledged, so these are smaller.
+# A worker runs several uploads at once, each of which holds a few pieces.
 UPLOAD_PIECE_BYTES = 256 << 10
 # Of a file that is read whole. Users can write anything into their folders.
 MAX_READ_BYTES = 32 << 20
@@ -173,14 +174,14 @@ class _PathStore(Store):
         self._root = root
 
     def make_folder(self, mode: int) -> None:
-        self._root.mkdir(mode=mode, parents=True, exist_ok=True)
+        make_folders(self._root, mode)
 
     def create_from(self, path: str, source: IO[bytes]) -> None:
         target = self._root / path
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(target.parent)
         temporary = target.with_name(temporary_name())
         try:
-            with temporary.open("xb") as file:
+            with open(temporary, "xb", opener=open_private) as file:
                 shutil.copyfileobj(source, file, PIECE_BYTES)
                 file.flush()
                 os.fsync(file.fileno())
@@ -192,10 +193,10 @@ class _PathStore(Store):
 
     def move(self, source: str, target: str) -> None:
         old, new = self._root / source, self._root / target
-        new.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(new.parent)
         if old.is_dir():
             # A rename would replace an empty folder, so first take the name with one of our own.
-            new.mkdir()
+            new.mkdir(PRIVATE_FOLDER)
             old.rename(new)
         else:
             os.link(old, new)

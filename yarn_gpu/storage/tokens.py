@@ -1,5 +1,6 @@
 """The delegation tokens that YARN gives a container, in the file format of Hadoop's Credentials."""
 
+import base64
 import contextlib
 import io
 import os
@@ -13,7 +14,7 @@ from urllib.parse import urlsplit
 FILE_VARIABLE = "HADOOP_TOKEN_FILE_LOCATION"
 # The file systems that the job has tokens for, the default one first.
 FILE_SYSTEMS_VARIABLE = "YARN_GPU_FILE_SYSTEMS"
-# hdfs-native does not log in with a token that ends sooner than this.
+# A margin for clocks that differ. hdfs-native, which a job may use, keeps the same one.
 UNUSABLE_S = 60
 # YARN's tokens come in version 0. Version 1 is a protobuf, which is left as it is.
 _HEADER = b"HDTS\0"
@@ -39,6 +40,17 @@ class Token(NamedTuple):
         """When it can no longer be renewed."""
         return self._dates()[1]
 
+    @classmethod
+    def from_url(cls, text: str) -> "Token":
+        data = io.BytesIO(base64.urlsafe_b64decode(f"{text}=="))
+        return cls(b"", *(_read_bytes(data) for _ in range(4)))
+
+    def for_url(self) -> str:
+        """As WebHDFS takes it."""
+        fields = (self.identifier, self.password, self.kind, self.service)
+        packed = b"".join(_number(len(field)) + field for field in fields)
+        return base64.urlsafe_b64encode(packed).decode().rstrip("=")
+
     def _dates(self) -> tuple[float, float]:
         data = io.BytesIO(self.identifier[1:])
         _owner, _renewer, _real_user = (_read_bytes(data) for _ in range(3))
@@ -47,19 +59,6 @@ class Token(NamedTuple):
 
 def hdfs_tokens(content: bytes) -> list[Token]:
     return [token for token in _parse(content)[0] if token.kind == _HDFS]
-
-
-def url_for(file_system: str) -> str:
-    """Hadoop names a token after its NameNode's IP address, and hdfs-native after the URL."""
-    if file_system == "hdfs://":
-        default = os.environ.get(FILE_SYSTEMS_VARIABLE, "").partition(",")[0]
-        file_system = default if default.startswith(file_system) else file_system
-    services = {token.service.decode() for token in _own_tokens()}
-    if services and urlsplit(file_system).netloc not in services:
-        for address in _addresses(file_system):
-            if address in services:
-                return f"hdfs://{address}"
-    return file_system
 
 
 def with_host_names(content: bytes, file_systems: Iterable[str]) -> bytes:
@@ -83,7 +82,7 @@ def with_host_names(content: bytes, file_systems: Iterable[str]) -> bytes:
 
 def advice() -> str:
     """Why this container's login may have failed; or "" outside a container."""
-    if not (tokens := _own_tokens()):
+    if not (tokens := own_tokens()):
         return ""
     if min(token.ends_s for token in tokens) < time.time() + UNUSABLE_S:
         return (
@@ -93,7 +92,8 @@ def advice() -> str:
     return "the job has no valid delegation token for it. Name it in `file_systems`"
 
 
-def _own_tokens() -> list[Token]:
+def own_tokens() -> list[Token]:
+    """This container's tokens for HDFS; none outside a container."""
     try:
         return hdfs_tokens(Path(os.environ[FILE_VARIABLE]).read_bytes())
     except (KeyError, OSError):

@@ -55,6 +55,7 @@ SITE_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
     "gpu-isolation": node_checks.gpu_isolation,
     "racks": node_checks.racks,
     "proxy-rights": identity_checks.proxy_rights,
+    "webhdfs": storage_checks.webhdfs,
     "job-root": storage_checks.job_root,
     "hdfs-home": storage_checks.hdfs_home,
     "java": host_checks.java,

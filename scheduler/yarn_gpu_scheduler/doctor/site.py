@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.namenodes import locate, name_service, split_url
 from yarn_gpu_scheduler.backends.described import described_gpus
 from yarn_gpu_scheduler.backends.yarn.config import Yarn
 from yarn_gpu_scheduler.backends.yarn.replies import GPU, MISSHAPEN, Json
@@ -164,16 +165,10 @@ class Site:
         return replace(node, total=node.total._replace(gpus=gpus))
 
 
-def _name_node_urls(conf: HadoopConf) -> list[str]:
-    authority = conf.get("fs.defaultFS", "").partition("://")[2].strip("/")
-    secure = conf.get("dfs.http.policy", "").upper() == "HTTPS_ONLY"
-    scheme, port = ("https", 9871) if secure else ("http", 9870)
-    ids = conf.get_list(f"dfs.ha.namenodes.{authority}")
-    urls = []
-    for suffix in [f".{authority}.{name}" for name in ids] or [""]:
-        rpc_host = conf.get(f"dfs.namenode.rpc-address{suffix}", authority).partition(":")[0]
-        host, _, own_port = conf.get(f"dfs.namenode.{scheme}-address{suffix}", "").partition(":")
-        urls.append(
-            f"{scheme}://{rpc_host if host in ('', '0.0.0.0') else host}:{own_port or port}"
-        )
-    return urls
+def _name_node_urls(conf: HadoopConf) -> tuple[str, ...]:
+    try:
+        # Under ViewFS, the one with the users' homes.
+        file_system, _ = locate(conf, *split_url(f"{conf.get('fs.defaultFS', '')}/user"))
+        return name_service(conf, file_system).web_urls
+    except OSError as error:
+        raise UnseenError(f"{error}.") from None

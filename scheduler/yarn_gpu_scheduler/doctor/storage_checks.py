@@ -5,14 +5,26 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from yarn_gpu.storage.hdfs import HdfsStore, split_url
+from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.namenodes import mount_table, name_service, split_url, web_scheme
+from yarn_gpu.hadoop.site import Site as Settings
+from yarn_gpu.storage.hdfs import HdfsStore
 from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu_scheduler.backends.yarn import login
 from yarn_gpu_scheduler.backends.yarn.job_root import SHARED_MODE, is_shared
-from yarn_gpu_scheduler.doctor.findings import Finding, UnseenError, failed, ok, within
+from yarn_gpu_scheduler.doctor.findings import (
+    Finding,
+    Fix,
+    UnseenError,
+    failed,
+    ok,
+    warning,
+    within,
+)
 from yarn_gpu_scheduler.doctor.site import Site
 
 _TIMEOUT_S = 30
+_POLICY = "dfs.http.policy"
 
 
 def state_dir(site: Site) -> Iterator[Finding]:
@@ -24,6 +36,47 @@ def state_dir(site: Site) -> Iterator[Finding]:
             f"This account cannot write to {nearest}. Create {folder} for the scheduler's "
             "account, and run doctor as that account."
         )
+
+
+def webhdfs(site: Site) -> Iterator[Finding]:
+    """All files go through WebHDFS, so each NameNode's web server must be known, and answer."""
+    conf, config = site.files, site.known_config
+    urls = [conf.get("fs.defaultFS", "")]
+    if config:
+        urls += [config.job_root or "", *config.yarn.file_systems]
+    file_systems = set()
+    for url in urls:
+        if url.startswith("viewfs://"):
+            mounts = mount_table(conf, split_url(url)[0]).values()
+            file_systems |= {split_url(at)[0] for at in mounts if at.startswith("hdfs://")}
+        elif url.startswith("hdfs://") and not url.startswith("hdfs:///"):
+            file_systems.add(split_url(url)[0])
+    if not file_systems:
+        raise UnseenError("The default file system is not HDFS.")
+    for file_system in sorted(file_systems):
+        yield _answers(conf, file_system)
+    if login.is_secure(conf) and web_scheme(conf) == "http":
+        yield warning(
+            "WebHDFS carries users' delegation tokens and files over plain HTTP, where anyone who "
+            "can watch the network reads them.",
+            Fix("hdfs-site.xml", "the NameNodes, DataNodes and clients", _POLICY, "HTTPS_ONLY"),
+        )
+
+
+def _answers(conf: HadoopConf, file_system: str) -> Finding:
+    try:
+        urls = name_service(conf, file_system).web_urls
+        root = HdfsStore(f"{file_system}/", settings=Settings.of(conf)).status("")
+    except OutageError as error:
+        return failed(
+            f"{error}. Check that it is up, and that {_POLICY} and the NameNodes' web addresses "
+            f"in {conf.folder} are the cluster's."
+        )
+    except OSError as error:
+        return failed(f"{error}.")
+    if not root:
+        return failed(f"{', '.join(urls)} shows no root folder, so it does not serve WebHDFS.")
+    return ok(f"{file_system} answers through WebHDFS at {', '.join(urls)}.")
 
 
 def job_root(site: Site) -> Iterator[Finding]:
@@ -74,7 +127,9 @@ def _write_near(root: str) -> tuple[bool, int]:
     if "://" in root:
         file_system, path = split_url(root)
         found = ((at, HdfsStore(f"{file_system}{at}").status("")) for at in (path, *path.parents))
-        at, mode = next((at, status.mode) for at, status in found if status)
+        if not (existing := next(((at, status.mode) for at, status in found if status), None)):
+            raise FileNotFoundError("no part of its path exists, or is mounted")
+        at, mode = existing
         url, is_root = f"{file_system}{at}", at == path
     else:
         nearest = _nearest_path(Path(root))

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.storage.hdfs import HdfsStore
 from yarn_gpu.storage.store import Store
 from yarn_gpu_scheduler.access.accounts import is_name, is_system_account
 from yarn_gpu_scheduler.backends.yarn import login
 from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.owners.processes import Processes
-from yarn_gpu_scheduler.owners.store import OwnerStore
 
 _DAEMONS_PRINCIPALS = (
     "dfs.namenode.kerberos.principal",
@@ -35,8 +34,6 @@ class Impersonation:
             *(f"hdfs://{service}" for service in conf.get_list("dfs.nameservices")),
             *map(self._named_by, (config.job_root or "", *config.yarn.file_systems)),
         }
-        # Without Kerberos, HDFS takes anyone's word for who they are.
-        self._processes = Processes("HADOOP_PROXY_USER" if self._secure else "HADOOP_USER_NAME")
 
     def check_owner(self, owner: str) -> None:
         if not is_name(owner) or is_system_account(owner, self._system_users):
@@ -74,10 +71,7 @@ class Impersonation:
                 reason="PATH_NOT_ALLOWED",
             )
         self.check_url(url)
-        return OwnerStore(url, owner, self._processes)
-
-    def close(self) -> None:
-        self._processes.close()
+        return HdfsStore(url, owner, as_owner=True)
 
     def _named_by(self, url: str) -> str:
         named = _file_system(url)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.namenodes import locate, name_service, split_url
 from yarn_gpu.units import counted
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
 from yarn_gpu_scheduler.backends.yarn.web import Web, WebError
@@ -147,11 +148,10 @@ def _yarn_ready(yarn: ResourceManager, nodes: int) -> bool:
 def hdfs_ready(conf: HadoopConf, web: Web, datanodes: int) -> bool:
     """Whether the active NameNode takes writes, with at least this many DataNodes."""
     query = "Hadoop:service=NameNode,name=NameNode*"
-    for key in conf.names():
-        if not key.startswith("dfs.namenode.http-address"):
-            continue
+    file_system, _ = locate(conf, *split_url(conf.get("fs.defaultFS", "")))
+    for url in name_service(conf, file_system).web_urls:
         try:
-            beans = web.get(f"http://{conf.get(key)}/jmx?qry={query}")
+            beans = web.get(f"{url}/jmx?qry={query}")
         except WebError:
             continue
         state = {key: value for bean in beans["beans"] for key, value in bean.items()}

@@ -22,6 +22,7 @@ _COMMANDS = {
         "rmadmin": "yarn.client.cli.RMAdminCLI",
     },
     "hdfs": {
+        "crypto": "hdfs.tools.CryptoAdmin",
         "dfs": "fs.FsShell",
         "dfsadmin": "hdfs.tools.DFSAdmin",
         "haadmin": "hdfs.tools.DFSHAAdmin",
@@ -36,6 +37,9 @@ log4j.appender.stderr.Target=System.err
 log4j.appender.stderr.layout=org.apache.log4j.PatternLayout
 log4j.appender.stderr.layout.ConversionPattern=%d{ISO8601} %p %c{1}: %m%n
 log4j.logger.org.apache.hadoop.util.NativeCodeLoader=ERROR
+# At INFO these log the URL of each WebHDFS request, which holds the caller's token.
+log4j.logger.http.requests=WARN
+log4j.logger.datanode.webhdfs=WARN
 """
 
 

@@ -5,11 +5,13 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.files import write_private
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.site import Site
+from yarn_gpu.hadoop.webhdfs import WebHdfs
 from yarn_gpu.units import format_duration, parse_duration_s
 from yarn_gpu_scheduler.sandbox.daemons import Daemons
 from yarn_gpu_scheduler.sandbox.folders import Layout
@@ -178,15 +180,16 @@ def scheduler_settings(layout: Layout) -> dict[str, object]:
 
 def make_folders(layout: Layout, hdfs_url: str) -> None:
     """What an operator would: a private home for each user, and the scheduler's job_root."""
-    from hdfs_native import Client
-
-    folders = {f"/user/{name}": (name, 0o700) for name in (*USERS, OPERATOR, "yarn-gpu")}
+    hdfs = WebHdfs(Site.of(HadoopConf.load(layout.conf)), hdfs_url, None)
+    folders = {
+        "/user": ("hdfs", 0o755),
+        **{f"/user/{name}": (name, 0o700) for name in (*USERS, OPERATOR, "yarn-gpu")},
+        "/yarn-gpu": ("yarn-gpu", 0o1733),
+    }
     with as_superuser(layout):
-        client = Client(hdfs_url, config_dir=str(layout.conf))
-        client.mkdirs("/user", 0o755)
-        for path, (owner, mode) in (folders | {"/yarn-gpu": ("yarn-gpu", 0o1733)}).items():
-            client.mkdirs(path, mode)
-            client.set_owner(path, owner)
+        for path, (owner, mode) in folders.items():
+            hdfs.call("PUT", "MKDIRS", PurePosixPath(path), permission=f"{mode:o}")
+            hdfs.call("PUT", "SETOWNER", PurePosixPath(path), owner=owner)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Masters and workers as a YARN application, through skein."""
 
 import contextlib
+import getpass
 import re
 import tempfile
 from collections import Counter
@@ -13,9 +14,11 @@ from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.master.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.nodes import WEB_SCHEME_VARIABLE
 from yarn_gpu.skein_library import skein
+from yarn_gpu.storage.modes import PATH_USERS_VARIABLE
 from yarn_gpu.storage.tokens import FILE_SYSTEMS_VARIABLE
 from yarn_gpu.tickets import MASTER_FILE, WORKER_FILE, write_tickets
 from yarn_gpu_scheduler import stores
+from yarn_gpu_scheduler.access.accounts import is_name
 from yarn_gpu_scheduler.backends.backend import Ending, Launch
 from yarn_gpu_scheduler.backends.yarn import job_root, localized, login, runtime
 from yarn_gpu_scheduler.backends.yarn.cluster import YarnCluster
@@ -114,6 +117,9 @@ class YarnBackend:
             )
         # A container's environment is no place for secrets: YARN shows it.
         env = {FILE_SYSTEMS_VARIABLE: ",".join(file_systems)}
+        # A scheduler that acts for owners never opens their paths.
+        path_users = [launch.task.owner, *([] if self._owners else [getpass.getuser()])]
+        env[PATH_USERS_VARIABLE] = ",".join(filter(is_name, path_users))
         env[WEB_SCHEME_VARIABLE] = self._resource_manager.web.scheme
         # skein fixes a service's nodes at submission, so each node is a service of its own.
         services = {
@@ -162,9 +168,10 @@ class YarnBackend:
         )
 
     def applications(self) -> dict[str, str]:
+        running = self._resource_manager.applications(self._tag)
         return {
             application.id: tag.removeprefix(_ALLOCATION_TAG)
-            for application in self._resource_manager.applications(self._tag)
+            for application in running
             for tag in application.tags
             if tag.startswith(_ALLOCATION_TAG)
         }
@@ -199,8 +206,6 @@ class YarnBackend:
         self._cluster.close()
         self._driver.close()
         stores.act_for(None)
-        if self._owners:
-            self._owners.close()
 
 
 def _handover_s(heartbeat_s: float) -> float:

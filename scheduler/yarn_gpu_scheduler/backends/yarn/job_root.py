@@ -8,6 +8,7 @@ import zipfile
 from typing import NamedTuple
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.hadoop import site
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.skein_library import skein
 from yarn_gpu.storage.hdfs import HdfsStore
@@ -39,9 +40,9 @@ def publish(config: Config, conf: HadoopConf) -> Published:
             account = _share(url)
         url = _runtime_folder(url, default, account)
         # Whoever owned this folder could put their code into every user's containers.
-        store = HdfsStore(url, account if shared else None)
+        store = HdfsStore(url, account if shared else None, file_mode=0o644)
         store.make_folder(0o755)
-        archive = runtime.publish(store)
+        archive = runtime.publish(store, site.for_containers(conf))
         jar = publish_master_jar(store, config.yarn.master_heartbeat_s)
     except OSError as error:
         raise YarnGpuError(f"Cannot write to {url}: {error}. Check job_root.") from error

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from yarn_gpu.hadoop.site import SHIPPED_FILE
 from yarn_gpu.storage.store import Store
 
 # The archive's name in a container.
@@ -25,7 +26,6 @@ _MODULES = (
     "google.protobuf",
     "google.rpc",
     "grpc",
-    "hdfs_native",
     "msgspec",
     "pathspec",
     "pynvml",
@@ -82,16 +82,19 @@ def explain_exit(diagnostics: str) -> str:
     ) * (f"driver failed with exit code {_NO_PYTHON_CODE}," in diagnostics)
 
 
-def publish(store: Store) -> str:
-    """The archive's name in `store`. It follows the content, so YARN's cache is never stale."""
+def publish(store: Store, site: bytes) -> str:
+    """The archive's name in `store`. It follows the content, so YARN's cache is never stale.
+
+    `site` tells containers how to reach HDFS.
+    """
     files = sorted(_files())
-    digest = hashlib.sha256(_MAIN.read_bytes())
+    digest = hashlib.sha256(_MAIN.read_bytes() + site)
     for name, path in files:
         digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
     archive_name = f"runtime-{digest.hexdigest()[:32]}.tar"
     if archive_name not in store.names(""):
         with tempfile.TemporaryFile() as archive, contextlib.suppress(FileExistsError):
-            _pack(files, archive)
+            _pack(files, site, archive)
             archive.seek(0)
             store.create_from(archive_name, archive)
     return archive_name
@@ -112,7 +115,7 @@ def _files() -> Iterator[tuple[str, Path]]:
                     yield path.relative_to(site).as_posix(), path
 
 
-def _pack(files: list[tuple[str, Path]], out: IO[bytes]) -> None:
+def _pack(files: list[tuple[str, Path]], site: bytes, out: IO[bytes]) -> None:
     """Mostly one zip, since a NodeManager may start a `chmod` for each file that it unpacks."""
     modules = io.BytesIO()
     with tarfile.open(fileobj=out, mode="w") as archive:
@@ -128,6 +131,7 @@ def _pack(files: list[tuple[str, Path]], out: IO[bytes]) -> None:
                 {parent for name, _ in files for parent in Path(name).parents[:-1]}
             ):
                 zipped.mkdir(folder.as_posix())
+            zipped.writestr(SHIPPED_FILE, site)
             for name, path in files:
                 on_disk = name.startswith(_USED_BY_PATH) or ".so" in path.suffixes
                 write = add if on_disk else zipped.writestr

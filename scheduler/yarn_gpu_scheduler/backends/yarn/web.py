@@ -1,24 +1,19 @@
 """A blocking client for the web servers of Hadoop's daemons, over HTTPS and SPNEGO if need be."""
 
-import base64
 import getpass
 import http.client
 import json
 import os
-import re
 import ssl
-import threading
-import time
 from typing import NamedTuple
 from urllib.parse import urlencode, urljoin, urlsplit
 
+from yarn_gpu.hadoop import spnego
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu.hadoop.trust import tls_context
+from yarn_gpu.hadoop.trust import Trust
 from yarn_gpu_scheduler.backends.yarn.replies import Json
 
 _MAX_REDIRECTS = 3
-_REREAD_TRUST_S = 60
-_COOKIE = re.compile(r"hadoop\.auth=[^;]{3,}")
 
 
 class WebError(OSError):
@@ -43,15 +38,12 @@ class Web:
     """
 
     def __init__(self, conf: HadoopConf, *, timeout_s: float = 5) -> None:
-        self._conf = conf
         self._timeout_s = timeout_s
         self.scheme = (
             "https" if conf.get("yarn.http.policy", "").upper() == "HTTPS_ONLY" else "http"
         )
-        self._lock = threading.Lock()
-        self._tls: ssl.SSLContext | None = None
-        self._tls_read_s = 0.0
-        # By server. A cookie spares it a Kerberos exchange on each request.
+        self._trust = Trust(conf)
+        # By server.
         self._cookies: dict[tuple[str, str], str] = {}
 
     def get(self, url: str) -> Json:
@@ -83,13 +75,17 @@ class Web:
         if reply.status == 401:
             challenges = " ".join(reply.headers.get_all("WWW-Authenticate", [])).lower()
             if "negotiate" in challenges:
-                reply = self._request(url, {"Authorization": _negotiate(parts.hostname or "")})
+                try:
+                    ticket = spnego.authorization(parts.hostname or "")
+                except spnego.NoTicketError as error:
+                    raise WebError(str(error)) from error
+                reply = self._request(url, {"Authorization": ticket})
             else:
                 user = os.environ.get("HADOOP_USER_NAME") or getpass.getuser()
                 query = "&".join(filter(None, (parts.query, urlencode({"user.name": user}))))
                 reply = self._request(parts._replace(query=query).geturl(), {})
-        if found := _COOKIE.search(";".join(reply.headers.get_all("Set-Cookie", []))):
-            self._cookies[server] = found[0]
+        if cookie := spnego.cookie_in(reply.headers):
+            self._cookies[server] = cookie
         return reply
 
     def _request(self, url: str, headers: dict[str, str]) -> _Reply:
@@ -98,7 +94,7 @@ class Web:
         try:
             if parts.scheme == "https":
                 connection = http.client.HTTPSConnection(
-                    parts.netloc, timeout=self._timeout_s, context=self._tls_context()
+                    parts.netloc, timeout=self._timeout_s, context=self._trust.context()
                 )
             else:
                 connection = http.client.HTTPConnection(parts.netloc, timeout=self._timeout_s)
@@ -107,13 +103,7 @@ class Web:
             response = connection.getresponse()
             return _Reply(response.status, response.headers, response.read())
         except ssl.SSLCertVerificationError as error:
-            # The site may have renewed its certificates since we read the store.
-            if time.monotonic() - self._tls_read_s > _REREAD_TRUST_S:
-                self._tls = None
-            raise WebError(
-                f"its certificate is not trusted: {error.verify_message.rstrip('.')}; check "
-                f"ssl.client.truststore.location in {self._conf.folder}/ssl-client.xml"
-            ) from error
+            raise WebError(self._trust.refused(error)) from error
         except (ssl.SSLError, http.client.BadStatusLine) as error:
             if isinstance(error, ConnectionError):
                 raise WebError(str(error)) from error
@@ -123,13 +113,6 @@ class Web:
         finally:
             if connection:
                 connection.close()
-
-    def _tls_context(self) -> ssl.SSLContext:
-        with self._lock:
-            if (context := self._tls) is None:
-                self._tls = context = tls_context(self._conf)
-                self._tls_read_s = time.monotonic()
-            return context
 
 
 def _body(reply: _Reply) -> bytes:
@@ -147,21 +130,3 @@ def document(body: bytes) -> Json:
         return dict(json.loads(body).items())
     except (AttributeError, ValueError):
         raise WebError("its reply is not a JSON object", 200) from None
-
-
-def _negotiate(host: str) -> str:
-    """An Authorization header, from this process's own Kerberos login."""
-    try:
-        import gssapi
-    except ImportError:
-        raise WebError("it wants Kerberos; install yarn-gpu with its `kerberos` extra") from None
-    try:
-        name = gssapi.Name(f"HTTP@{host}", gssapi.NameType.hostbased_service)
-        token = gssapi.SecurityContext(name=name, usage="initiate").step()
-    except gssapi.raw.misc.GSSError as error:
-        cause = "; ".join(error.get_all_statuses(error.min_code, False))
-        raise WebError(
-            f"it wants Kerberos, and no ticket for HTTP/{host} could be had: {cause}; "
-            "check yarn.principal and yarn.keytab_file"
-        ) from error
-    return f"Negotiate {base64.b64encode(token or b'').decode()}"
