@@ -1,6 +1,7 @@
 """Hadoop's own daemons die under running jobs."""
 
 import contextlib
+import getpass
 
 import pytest
 from harness import processes_with, until
@@ -68,3 +69,18 @@ def test_a_job_whose_master_is_killed_does_not_wait_for_its_workers_leases(yarn)
     with contextlib.closing(Journal(yarn.state_dir / "journal.db")) as journal:
         lost = journal.job(job).allocations[0]
     assert (lost.outcome.reason, lost.gone_workers) == ("MASTER_LOST", (0, 1))
+
+
+def test_skeins_uploads_are_removed_when_an_application_ended_in_safe_mode(yarn, gate):
+    staging = yarn.store(f"/user/{getpass.getuser()}/.skein")
+    staging.create("application_1_0001/.skein.proto", b"somebody else's")
+    job = yarn.gated(gate)
+    yarn.until_printed(job, "up")
+    [application] = (each["application_id"] for each in yarn.status(job)["allocations"])
+    yarn.enter_safe_mode()
+    yarn.hadoop("yarn", "application", "-kill", application)
+    yarn.run("cancel", job)
+    assert application in staging.names("")
+    yarn.leave_safe_mode()
+    until(lambda: application not in staging.names(""))
+    assert "application_1_0001" in staging.names("")

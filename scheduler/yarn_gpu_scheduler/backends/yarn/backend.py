@@ -15,6 +15,7 @@ from yarn_gpu.master.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.nodes import WEB_SCHEME_VARIABLE
 from yarn_gpu.skein_library import skein
 from yarn_gpu.storage.modes import PATH_USERS_VARIABLE
+from yarn_gpu.storage.store import Store
 from yarn_gpu.storage.tokens import FILE_SYSTEMS_VARIABLE
 from yarn_gpu.tickets import MASTER_FILE, WORKER_FILE, write_tickets
 from yarn_gpu_scheduler import stores
@@ -26,6 +27,7 @@ from yarn_gpu_scheduler.backends.yarn.driver import Driver
 from yarn_gpu_scheduler.backends.yarn.driver_process import new_security
 from yarn_gpu_scheduler.backends.yarn.java import MASTER_JAR, MASTER_JVM
 from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
+from yarn_gpu_scheduler.backends.yarn.staging import StagingCleaner
 from yarn_gpu_scheduler.backends.yarn.token_lifetime import usable_lifetime_s
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.core.events import NodeReport
@@ -35,6 +37,7 @@ from yarn_gpu_scheduler.owners.impersonation import Impersonation
 from yarn_gpu_scheduler.web.address import job_page
 
 _ALLOCATION_TAG = "yarn-gpu-allocation-"
+_HOMES_KEY = "dfs.user.home.dir.prefix"
 _GIVEN_UP = re.compile(r"exitCode: +-10[0-2]\b|timed out")
 # For an early master to claim its gang and ask skein for the containers.
 _CLAIM_S = 0.1
@@ -82,6 +85,11 @@ class YarnBackend:
                 started.pop_all()
         self._owners = Impersonation(config, conf) if impersonates else None
         stores.act_for(self._owners)
+        self._homes = conf.get("fs.defaultFS", "").rstrip("/") + conf.get(_HOMES_KEY, "/user")
+        self._staging = StagingCleaner(self._resource_manager, self._tag, self._staging_of)
+        if not impersonates:
+            self._staging.visit(self._published.account)
+        self._staging.start()
 
     def nodes(self) -> list[NodeReport]:
         return self._cluster.nodes()
@@ -99,6 +107,7 @@ class YarnBackend:
                 with self._driver.client() as client:
                     return str(client.submit(self._application(launch, Path(folder))))
             except YarnGpuError as error:
+                self._staging.visit(launch.task.owner if self._owners else self._published.account)
                 advice = _advice(str(error), launch.task.owner) if self._owners else ""
                 raise YarnGpuError(f"{error}{advice}", reason=error.reason) from error
 
@@ -169,6 +178,7 @@ class YarnBackend:
 
     def applications(self) -> dict[str, str]:
         running = self._resource_manager.applications(self._tag)
+        self._staging.note_running(running)
         return {
             application.id: tag.removeprefix(_ALLOCATION_TAG)
             for application in running
@@ -202,7 +212,11 @@ class YarnBackend:
     def explain_delay(self, application_id: str, wanted: Resources) -> str:
         return self._resource_manager.explain_pending(application_id, wanted)
 
+    def _staging_of(self, user: str) -> Store:
+        return stores.store_for(f"{self._homes}/{user}/.skein", user)
+
     def close(self) -> None:
+        self._staging.close()
         self._cluster.close()
         self._driver.close()
         stores.act_for(None)

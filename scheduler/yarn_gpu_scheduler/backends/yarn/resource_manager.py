@@ -76,6 +76,10 @@ class YarnApplication:
     diagnostics: str
     user: str = ""
 
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in _UNFINISHED
+
 
 @dataclass(frozen=True)
 class Limits:
