@@ -24,6 +24,7 @@ BENCHMARKS = {
     "dashboard": (True, []),
     "checkpoints": (True, []),
     "kept_files": (True, []),
+    "hdfs_clients": (True, []),
     "metrics": (True, []),
     "recovery": (True, []),
     "history": (True, []),

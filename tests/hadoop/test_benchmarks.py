@@ -27,6 +27,13 @@ def test_mpi_cost(yarn, tmp_path):
     assert medians(found, "Memory, resident")["skein's master"] > 0
 
 
+@pytest.mark.extended
+def test_hdfs_clients(tmp_path):
+    found = tiny("hdfs_clients", tmp_path)
+    assert medians(found, "Writing").keys() == {"WebHDFS", "hdfs-native"}
+    assert medians(found, "dead: writes that worked")["WebHDFS"] == 1
+
+
 def test_start_latency(yarn, tmp_path):
     found = tiny("start_latency", tmp_path, "--sandbox", yarn.home)
     assert medians(found, "Submit to running").keys() == {"yarn-gpu", "plain skein"}
