@@ -34,7 +34,7 @@ def main():
         for total_s, own_s in (gang.crash() for _ in rounds):
             report.add("From a rank's crash", "until all ranks step again", total_s)
             report.add("From a rank's crash", "less their own start-up", total_s - own_s)
-        # A frozen worker costs two leases of waiting.
+        # A frozen worker is given up only after `silence_timeout`, 45 s by default.
         losses = {"killed": signal.SIGKILL} | ({} if args.tiny else {"frozen": signal.SIGSTOP})
         for name, number in losses.items():
             report.add(

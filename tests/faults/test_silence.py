@@ -51,7 +51,7 @@ def test_a_frozen_scheduler_kills_no_healthy_job(tmp_path):
 
 
 def test_a_pause_of_30_s_costs_no_work_by_default(tmp_path):
-    """One job each has its master, its worker, its shim, or all of its processes paused."""
+    """One job each has its master, its worker, its worker and shim, or all of its processes paused."""
     with LocalCluster(tmp_path / "home") as cluster:
         jobs, paused = [], []
         for part in ("master", "worker", "shim", "node"):
@@ -60,7 +60,7 @@ def test_a_pause_of_30_s_costs_no_work_by_default(tmp_path):
             (master,) = set(cluster.containers("yarn_gpu.master")) - others
             (worker,) = master.children()
             everyone = [master, *master.children(recursive=True)]
-            parts = {"master": [master], "worker": [worker], "shim": worker.children()}
+            parts = {"master": [master], "worker": [worker], "shim": [worker, *worker.children()]}
             paused += parts.get(part, everyone)
         for process in paused:
             process.suspend()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 from harness import until
 
 from yarn_gpu.worker import shim
@@ -55,3 +56,20 @@ def test_a_flood_that_the_worker_does_not_read_costs_no_rank_its_lease(tmp_path)
 def test_a_flood_that_the_worker_does_not_read_lengthens_no_lease(tmp_path):
     with running(tmp_path, "yes", 600, shim.lease(0)) as (process, _):
         assert process.wait(60) == 1
+
+
+def test_a_stopped_shim_still_ends_its_rank_when_the_worker_goes(tmp_path):
+    with running(tmp_path, "echo up; sleep 600", 600) as (process, worker):
+        with worker.makefile("rb") as stream:
+            while stream.read(1) != b"\n":
+                pass
+        shim_process = psutil.Process(process.pid)
+        (rank,) = shim_process.children()
+        shim_process.suspend()
+        until(lambda: shim_process.status() == psutil.STATUS_STOPPED)
+        worker.close()
+        try:
+            assert process.wait(60) == 1
+        finally:
+            process.send_signal(signal.SIGCONT)
+    assert not rank.is_running()

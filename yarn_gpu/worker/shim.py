@@ -7,6 +7,7 @@ One starts for each rank, by path and with no site-packages: import little, and 
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import select
@@ -88,6 +89,7 @@ def _keep(
     pipes = {out: STDOUT, err: STDERR}
     status = None
     link = _Link(worker, lease_end_s)
+    _wake_on_news(worker)
     try:
         while status is None:
             readable, numbers = link.wait([wake] if link.unsent else [wake, *pipes])
@@ -140,13 +142,20 @@ def _become(argv: list[str], env: dict[str, str | None], cwd: str, stdio: str | 
 
 def _take_terminal(path: str) -> int:
     """As os.login_tty, which some builds of Python lack."""
-    import fcntl
     import termios
 
     os.setsid()
     terminal = os.open(path, os.O_RDWR)
     fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
     return terminal
+
+
+def _wake_on_news(worker: socket.socket) -> None:
+    """Have Linux continue a stopped shim, or its rank would outlive a worker that is killed."""
+    if sys.platform == "linux":
+        fcntl.fcntl(worker, fcntl.F_SETSIG, signal.SIGCONT)
+        fcntl.fcntl(worker, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(worker, fcntl.F_SETFL, fcntl.fcntl(worker, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 class _Link:
