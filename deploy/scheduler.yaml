@@ -29,6 +29,8 @@ job_root: hdfs:///yarn-gpu
 #start_timeout: 2m
 # The longest that a later job may keep GPUs from an earlier one.
 #max_grace: 2m
+# How long a worker or a master may be silent before it is given up. From 8s to 5m.
+#silence_timeout: 45s
 # How long a gang keeps its containers while its store is out of service or full.
 #storage_timeout: 30m
 # The most that one worker stores of its job's working folder.
