@@ -1,7 +1,6 @@
 """The simulated world with a script in place of the dice: two nodes of one GPU, and no faults."""
 
 import contextlib
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +10,7 @@ from simulation.scheduler import Scheduler
 from simulation.scripts import Script
 from simulation.stand_ins import NOTHING, standing_in
 from simulation.users import Users, Wish
-from simulation.world import World
+from simulation.world import World, scratch_folder
 from simulation.yarn import Node, Yarn
 from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
 from yarn_gpu_scheduler.backends.yarn.config import Yarn as YarnConfig
@@ -99,7 +98,7 @@ class Scene(World):
 
 @contextlib.contextmanager
 def staged(**settings):
-    with tempfile.TemporaryDirectory(prefix="yarn-gpu-simulation-") as folder:
+    with scratch_folder() as folder:
         scene = Scene(Path(folder).resolve(), **settings)
         with standing_in(scene):
             try:

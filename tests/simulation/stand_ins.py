@@ -133,6 +133,7 @@ def _in_workers(world):
     class Setting(preparation.Setting):
         def restore(self, *args):
             container = clock.process.container
+            clock.block(world.rng.uniform(0, 0.5))
             try:
                 super().restore(*args)
             except DamagedError as error:

@@ -13,10 +13,11 @@ from yarn_gpu import leases
 from yarn_gpu.master.gang import Gang
 from yarn_gpu.storage.checkpoint_places import Places
 from yarn_gpu.storage.downloads import Layout
+from yarn_gpu.storage.retries import Retries
 from yarn_gpu.worker.files.job_files import JobFiles
 from yarn_gpu.worker.files.save_detector import SaveDetector
 from yarn_gpu.worker.files.watcher import Watcher
-from yarn_gpu_scheduler import reports
+from yarn_gpu_scheduler import clock, reports
 from yarn_gpu_scheduler.core import aftermath, lifecycle
 from yarn_gpu_scheduler.core.barrier import Barrier
 from yarn_gpu_scheduler.core.jobs import EndReason, State
@@ -106,11 +107,27 @@ def the_last_look_at_the_files_is_skipped(patch):
 def files_are_captured_in_the_middle_of_a_save(patch):
     patch(SaveDetector, "is_between_saves", lambda *_, **__: True)
     patch(SaveDetector, "left_out", lambda _: set())
+    return ["rank_crashes"]
 
 
 def restored_files_lose_their_modes(patch):
     real = Layout.write
     patch(Layout, "write", lambda to, entry, *rest: real(to, replace(entry, mode=None), *rest))
+
+
+def no_upload_is_retried(patch):
+    patch(Retries, "run", lambda _retries, _url, call, _again=None: call())
+    return ["safe_mode"]
+
+
+def a_lease_does_not_outlast_a_pause(patch):
+    patch(leases, "worker_lease_s", lambda _: 15)
+    return ["master_paused"]
+
+
+def the_scheduler_keeps_time_by_the_wall_clock(patch):
+    patch(clock.Clock, "now_s", lambda _: clock.time.time())
+    return ["clock_steps"]
 
 
 @pytest.mark.parametrize(
@@ -129,6 +146,9 @@ def restored_files_lose_their_modes(patch):
         (restored_files_lose_their_modes, "9"),
         (a_lost_node_spends_a_retry, "retries"),
         (a_recovering_resource_manager_is_believed, "outage"),
+        (no_upload_is_retried, "outage"),
+        (a_lease_does_not_outlast_a_pause, "outage"),
+        (the_scheduler_keeps_time_by_the_wall_clock, "result"),
         (leases_are_waited_for_without_end, "progress"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import random
 import tempfile
 import traceback
@@ -55,9 +56,15 @@ class BrokenPromiseError(AssertionError):
         )
 
 
+def scratch_folder():
+    """In memory if possible, since a disk would take a quarter of a seed's time."""
+    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    return tempfile.TemporaryDirectory(prefix="yarn-gpu-simulation-", dir=parent)
+
+
 def simulate(seed, faults=()):
     """Raises BrokenPromiseError, or returns the world as it ended. `faults` limits their kinds."""
-    with tempfile.TemporaryDirectory(prefix="yarn-gpu-simulation-") as folder:
+    with scratch_folder() as folder:
         world = World(seed, Path(folder).resolve())
         # What a seed leaves is collected after it, which is quicker.
         gc.disable()
