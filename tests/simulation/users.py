@@ -48,7 +48,7 @@ class Users:
         handles = rng.choice(("", "", "SIGTERM", "SIGUSR1")) if style else ""
         saves = uses_library or bool(style)
         every_steps = rng.choice((None, None, 2, 3)) if uses_library else None
-        self.scripts[name] = Script(
+        self.scripts[name] = script = Script(
             steps=rng.randint(2, 8),
             step_s=rng.choice((0.8, 2) if style else (0.3, 0.8, 2)),
             uses_library=uses_library,
@@ -61,6 +61,9 @@ class Users:
             saves_in=rng.choice(("work", "work", "output", "checkpoint")),
             result_in=rng.choice(("work", "output", "", "") if saves else ("work", "output")),
         )
+        # A script that only logs in each slice would go on for ever, since a log may be its result.
+        saves_seldom = style and not handles and script.every_steps * script.step_s > 3
+        slices_s = (30,) if saves_seldom else (6, 12, 30)
         policy = CheckpointPolicy(
             every=f"{every_steps} steps" if every_steps else rng.choice(("4s", "10s", "10m")),
             keep=rng.randint(1, 3),
@@ -80,7 +83,7 @@ class Users:
             queue=rng.choice(queues),
             stall_timeout_s=20 if uses_library else None,
             time_limit_s=rng.choice((10, 600)) if rng.random() < 0.15 else None,
-            time_slice_s=rng.choice((6, 12, 30)) if saves and rng.random() < 0.3 else None,
+            time_slice_s=rng.choice(slices_s) if saves and rng.random() < 0.3 else None,
             checkpoint=policy if saves else None,
             scratch=(SCRATCH,),
         )
