@@ -6,6 +6,7 @@ import pytest
 from gang_harness import GangRig
 
 from yarn_gpu.master import events as ev
+from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 
 SPEC = {"checkpoint": {"keep": 1}}
 
@@ -54,6 +55,17 @@ def test_a_capture_that_one_worker_finds_unfinished_is_dropped_and_tried_again()
     assert [publish.parts for publish in rig.published] == [()]
     rig.handle(ev.Published(None))
     assert (rig.orders[0].pause.number, list(rig.gang.report.training.warnings)) == (2, [])
+
+
+def test_a_capture_that_a_save_of_the_library_has_overtaken_is_dropped():
+    """Its upload waits for the store, and meanwhile the script takes its first steps and saves."""
+    rig = paused()
+    step = {"id": {"step": 6}, "phase": "SAVE_PHASE_DONE", "entered": 1}
+    rig.report([0, 1], "RUNNING", saves=[*part(rig, "UPLOADING"), step])
+    rig.handle(ev.Published(Checkpoint(name="step-6", step=6)))
+    rig.report([0, 1], "RUNNING", saves=part(rig, "DONE", changed=True))
+    published = [(publish.save.capture, len(publish.parts)) for publish in rig.published]
+    assert published == [(False, 2), (True, 0)]
 
 
 def test_a_stop_waits_half_its_grace_for_a_save_to_end():

@@ -299,6 +299,9 @@ class Saves:
 
     def _is_checkpoint(self, key: SaveKey, shares: list[wire.SavePart]) -> bool:
         """Whether a capture has a state that is fit to resume from, and new."""
+        if self._has_library_saves:
+            # It began before the script's first step, and a save of the library's has overtaken it.
+            return False
         if unfinished := next((share.unfinished for share in shares if share.unfinished), ""):
             self._unfinished[key] = unfinished
             return False
@@ -312,7 +315,7 @@ class Saves:
         if key is None:
             return
         save, result = self._open.pop(key), self._failures.pop(key, result)
-        checkpoint, error, self.last_was_outage = result.checkpoint, result.error, result.outage
+        checkpoint, error = result.checkpoint, result.error
         self._settled[key] = checkpoint is not None
         if unfinished := self._unfinished.pop(key, ""):
             if not (self._ranks_ended and key.repeat == self._captures):
@@ -327,9 +330,11 @@ class Saves:
         elif not (error or key.capture):
             error = "no rank wrote a file into the folder"
         what = "Storing its checkpoint" if key.capture else f"The save at step {key.step}"
-        self.last_error = f"{what} failed: {error}." if error else ""
-        if error:
-            self.warn(self.last_error)
+        if not (key.capture and self._has_library_saves):
+            self.last_error = f"{what} failed: {error}." if error else ""
+            self.last_was_outage = result.outage
+            if error:
+                self.warn(self.last_error)
         if save.request > self.training.save_answered:
             self.training.save_answered, self.training.save_error = save.request, self.last_error
         self._due_s = now_s + self._every_s
