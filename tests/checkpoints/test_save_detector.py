@@ -251,3 +251,12 @@ def test_one_stall_does_not_set_the_bar_for_a_program_that_saves_without_pause(t
         program.write("model.pt")
         program.detector.look(dict(program.state), {}, program.now_s)
     assert program.detector.is_between_saves()
+
+
+def test_a_save_that_had_stalled_when_its_program_was_killed_is_left_out(tmp_path):
+    program = Program(tmp_path).write("checkpoint-1.pt").checkpoint()
+    program.write("checkpoint-2.pt", keep_open=True).wait(20)
+    program.open.clear()
+    program.detector.writer_died()
+    program.detector.crashed(program.now_s)
+    assert program.left_out() == ["checkpoint-2.pt"]

@@ -266,7 +266,8 @@ class Faults:
         return self.node.name
 
     def rank_crashes(self):
-        if rank := self._rank():
+        # Nothing shows that a file is torn if a freeze came between its last write and the crash.
+        if (rank := self._rank()) and not (rank.saving and self.worker.node in self._frozen):
             rank.gang.guilty = True
             # No one can tell that a file which a failing program has closed is torn.
             rank.die(-9 if rank.saving else 1, "ZeroDivisionError")

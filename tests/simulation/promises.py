@@ -249,10 +249,10 @@ class Promises:
             self.require(stored, "8", f"{what} though its last save was not stored")
         if not gang or gang.guilty or gang.hung or self.world.harmed(gang.application):
             return
-        planned = outcome.reason in (*_SAVING_STOPS, "CANCELLED", "COMPLETED")
-        self.require(planned, "outage", f"{what}, though nothing harmed it: {outcome.message}")
         if "CANCELLED" in (outcome.reason, job.stop) or job.state == State.CANCELLED:
             return
+        planned = outcome.reason in (*_SAVING_STOPS, "COMPLETED")
+        self.require(planned, "outage", f"{what}, though nothing harmed it: {outcome.message}")
         if gang.completed and not any(rank.signalled for rank in gang.ranks):
             finished = outcome.reason == "COMPLETED"
             self.require(finished, "outage", f"{what}, though it had finished: {outcome.message}")

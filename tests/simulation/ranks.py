@@ -31,7 +31,7 @@ class Gang:
 
 class Rank:
     def __init__(self, world, container, env, on_exit):
-        """`on_exit` is called in the worker, with the exit code and the last lines of the log."""
+        """`on_exit` is called in the worker, with the exit code, the last lines and the time."""
         self.world, self.container, self._on_exit = world, container, on_exit
         self.setting, self._library = container.setting, container.library
         self.number, self.index = int(env["YARN_GPU_ATTEMPT"]), int(env["RANK"])
@@ -84,7 +84,8 @@ class Rank:
     def die(self, code, *last_lines):
         if self.alive:
             self.kill()
-            self.container.process.call_soon(self._on_exit, code, list(last_lines))
+            now_s = self.world.clock.now_s
+            self.container.process.call_soon(self._on_exit, code, list(last_lines), now_s)
 
     def kill(self):
         if self.alive:

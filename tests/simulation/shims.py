@@ -36,12 +36,12 @@ class Shims:
             self._process.on_exit.append(self._rank.kill)
             self._check_lease()
 
-    def _exited(self, code, last_lines):
+    def _exited(self, code, last_lines, at_s):
         self.has_ranks = False
         self._idle.set()
         self._program.output.recent_lines = last_lines
         if (code is None or code < 0) and not self._signalled:
-            self.on_crashed()
+            self.on_crashed(self._world.clock.now_s - at_s)
         if not self.stopping:
             self._program.ended(code)
 

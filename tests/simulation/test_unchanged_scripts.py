@@ -65,3 +65,25 @@ def test_a_worker_that_signals_late_keeps_the_save_of_its_neighbours_handler(lat
         assert all(len({rank.host for rank in gang.ranks}) == 1 for gang in gangs)
         for before, after in itertools.pairwise(gangs):
             assert after.ranks[0].first_step == max(rank.saved_step for rank in before.ranks) > 0
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_crash_in_a_save_leaves_no_torn_checkpoint_if_the_worker_hears_of_it_late(style):
+    with staged() as scene:
+        scene.submit_unchanged(Script(12, 2, False, 3, True, False, False, style), retries=1)
+
+        def crash(rank):
+            scene.count("rank crashes while saving" if rank.files.open else "too late")
+            rank.gang.guilty = True
+            rank.container.process.pause(5)
+            rank.die(-9)
+
+        def crash_in_third_save(moment, _application):
+            for rank in scene.promises.running:
+                if moment == "save" and (rank.number, rank.step) == (1, 9):
+                    scene.clock.after(0.001, crash, rank)
+
+        scene.faults.moment = crash_in_third_save
+        scene.play()
+        assert scene.counts["rank crashes while saving"] == 1
+        assert [gang.ranks[0].first_step for gang in scene.promises.gangs.values()] == [0, 6]

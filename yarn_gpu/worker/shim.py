@@ -20,6 +20,8 @@ import time
 # Shim to worker: a kind, a length and that many bytes.
 HEADER = struct.Struct("!cI")
 HELLO, STDOUT, STDERR, EXIT = b"H", b"O", b"E", b"X"
+# Before EXIT: when the process ended, by the host's monotonic clock. A paused worker hears it late.
+ENDED_AT = b"T"
 # Worker to shim: a JSON line that says what to run, then signal numbers of one byte each.
 # This byte is no signal: it is followed by the time until which the process may live. That is by
 # the host's monotonic clock, so that a shim which reads it late does not lengthen the lease.
@@ -105,6 +107,7 @@ def _keep(
     finally:
         _signal_all(child, signal.SIGKILL)
         kill_descendants()
+    link.unsent += _frame(ENDED_AT, str(time.monotonic()).encode())
     while pipes and (left := select.select(list(pipes), [], [], 0)[0]):
         _relay(link, pipes, left[0])
         link.flush()

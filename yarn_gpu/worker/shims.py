@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,8 +51,8 @@ class _Running:
 class Shims:
     def __init__(self, scratch: Path, env: Mapping[str, str]) -> None:
         self.on_agent: Callable[[Sequence[str]], None] = lambda _arguments: None
-        # A rank died of a signal that was not ours.
-        self.on_crashed: Callable[[], None] = lambda: None
+        # A rank died of a signal that was not ours, so many seconds ago.
+        self.on_crashed: Callable[[float], None] = lambda _ago_s: None
         # Each is called before the ranks are ended by that signal. The second finds them paused.
         self.before_terminating: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         self.before_killing: Callable[[], None] = lambda: None
@@ -274,12 +275,14 @@ class Shims:
         if console:
             console.started(lambda number: writer.write(bytes([number])))
         self._idle.clear()
-        code = None
+        code = ended_s = None
         try:
             while code is None:
                 kind, data = await _read_frame(reader)
                 if kind == shim.EXIT:
                     code = int(data)
+                elif kind == shim.ENDED_AT:
+                    ended_s = float(data)
                 elif output and (is_rank or not self.stopping):
                     # A launcher that is being ended has only complaints about that.
                     await output.write("stdout" if kind == shim.STDOUT else "stderr", data)
@@ -295,7 +298,7 @@ class Shims:
             number = signal.SIGKILL if code is None else -code if code < 0 else code - 128
             is_ours = running.is_signalled and (self.stopping or number != signal.SIGKILL)
             if is_rank and 0 < number < signal.NSIG and not is_ours:
-                self.on_crashed()
+                self.on_crashed(0 if ended_s is None else time.monotonic() - ended_s)
             if console:
                 writer.close()
                 console.ended(code)

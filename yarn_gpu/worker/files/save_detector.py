@@ -150,6 +150,11 @@ class SaveDetector:
         newest_ns = max((found.changed_ns for found in self._state.values()), default=0)
         self._signalled_s = max(self._now_s, newest_ns / _NS)
 
+    def writer_died(self) -> None:
+        """A file that was open at the last look, and has not changed since, is cut short."""
+        for path in self.open_files.being_saved:
+            self._cut.setdefault(path, (self._state[path], 0))
+
     def crashed(self, at_s: float) -> None:
         """The program died then, so the files that it wrote last may be cut short."""
         for path in self._saved_files(self._state):

@@ -212,9 +212,11 @@ class Watcher:
     def _is_watched(self) -> bool:
         return self._shims.has_ranks and not self._files.saves_by_library
 
-    def rank_crashed(self) -> None:
-        """A rank died of a signal that was not ours."""
-        self._crashed_s = self._now_s()
+    def rank_crashed(self, ago_s: float) -> None:
+        """A rank died of a signal that was not ours. If it was paused, its work ended earlier."""
+        times_s = (self._crashed_s, self._files.paused_at_s, self._now_s() - ago_s)
+        self._crashed_s = min(filter(None, times_s))
+        self._files.before_next_look.append(self._detector.writer_died)
 
     async def ranks_ended(self) -> None:
         """Takes the last look."""
