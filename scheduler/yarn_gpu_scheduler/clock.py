@@ -78,6 +78,10 @@ class Clock:
                 at_s -= span.unproven_s
         return at_s
 
+    def wall_age_s(self, age_s: float) -> float:
+        """How old a file must look by the wall clock to be surely that old."""
+        return max(age_s, time.time() - self.to_wall_s(self.surely_ago_s(age_s)))
+
 
 def boot_id() -> str:
     """The monotonic clock runs on for as long as this stays the same. Only Linux has one."""

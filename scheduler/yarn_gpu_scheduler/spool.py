@@ -17,7 +17,7 @@ from yarn_gpu.threads import in_thread
 from yarn_gpu.units import format_size
 
 _SNAPSHOT_ID = re.compile(r"[0-9a-f]{64}")
-_KEEP_SNAPSHOTS_S = 24 * 3600
+KEEP_SNAPSHOTS_S = 24 * 3600
 # For a user who needs the room: long enough for the submit that follows an upload.
 _KEEP_AT_QUOTA_S = 600
 # Tiny uploads count as this much, or they could use up the disk's inodes.
@@ -124,13 +124,13 @@ class Spool:
     def forget_secrets(self, job_id: str) -> None:
         (self._secrets / job_id).unlink(missing_ok=True)
 
-    def prune(self, job_ids: Collection[str], snapshot_ids: Collection[str]) -> None:
+    def prune(self, job_ids: Collection[str], snapshot_ids: Collection[str], keep_s: float) -> None:
         """Keep what these unfinished jobs need, and recent uploads."""
         for path in self._secrets.iterdir():
             if path.name not in job_ids:
                 path.unlink()
         for path in (*self._snapshots.iterdir(), *self._uploads.glob("*/*")):
-            if path.name not in snapshot_ids and _age_s(path) > _KEEP_SNAPSHOTS_S:
+            if path.name not in snapshot_ids and _age_s(path) > keep_s:
                 path.unlink()
         self._kept.clear()
 

@@ -31,7 +31,7 @@ from yarn_gpu_scheduler.pipelines import Pipelines
 from yarn_gpu_scheduler.runtimes import check_runtime
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.sizes import kept_workers, request_for
-from yarn_gpu_scheduler.spool import Spool
+from yarn_gpu_scheduler.spool import KEEP_SNAPSHOTS_S, Spool
 from yarn_gpu_scheduler.stores import check_task
 from yarn_gpu_scheduler.wire import resources_to_proto
 
@@ -331,7 +331,8 @@ class Submissions:
     async def keep_pruning(self) -> None:
         while True:
             jobs, journal = self._service.core.jobs, self._service.journal
-            self._spool.prune(jobs, {journal.task(job_id).snapshot_id for job_id in jobs})
+            keep_s = self._service.clock.wall_age_s(KEEP_SNAPSHOTS_S)
+            self._spool.prune(jobs, {journal.task(job_id).snapshot_id for job_id in jobs}, keep_s)
             await asyncio.sleep(_PRUNE_EVERY_S)
 
     def _forget_ended(self, instruction: ev.Instruction) -> None:

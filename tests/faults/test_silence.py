@@ -51,7 +51,7 @@ def test_a_frozen_scheduler_kills_no_healthy_job(tmp_path):
 
 
 def test_a_pause_of_30_s_costs_no_work_by_default(tmp_path):
-    """One job each has its master, its worker, its worker and shim, or all of its processes paused."""
+    """Four jobs: the master, the worker, the worker and its shim, or every process is paused."""
     with LocalCluster(tmp_path / "home") as cluster:
         jobs, paused = [], []
         for part in ("master", "worker", "shim", "node"):

@@ -83,3 +83,12 @@ def test_the_hours_that_the_wall_clock_skipped_are_an_empty_period(host):
     host.wall_s += 2 * HOUR_S
     clock.follow_wall_clock()
     assert clock.from_wall_s(START_S + 60) == clock.from_wall_s(START_S + HOUR_S) == START_S + 7
+
+
+@pytest.mark.parametrize(("step_s", "age_s"), [(5 * HOUR_S, 6 * HOUR_S), (-5 * HOUR_S, HOUR_S)])
+def test_a_step_makes_no_file_old_enough_to_prune(host, step_s, age_s):
+    clock = host.start()
+    host.wait(7)
+    host.wall_s += step_s
+    clock.follow_wall_clock()
+    assert clock.wall_age_s(HOUR_S) == age_s

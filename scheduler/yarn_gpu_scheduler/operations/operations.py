@@ -82,6 +82,6 @@ class Operations:
         retention, service = self._config.retention, self._service
         if retention.environments_s and not retention.dry_run:
             tasks = [service.journal.task(job_id) for job_id in service.core.jobs]
-            unused_s = retention.environments_s
+            unused_s = service.clock.wall_age_s(retention.environments_s)
             if count := await in_thread(prune_environments, self._config, tasks, unused_s):
                 _log.info("Pruned %s", counted(count, "unused environment"))
