@@ -130,7 +130,11 @@ def test_a_conda_environment_brings_its_python_and_learns_its_new_place(cluster,
     keys = {"runtime": {"conda": str(prefix)}, "env": {"MINE": "job"}}
     file = cluster.job_file("greet && python probe.py", {"probe.py": probe}, **keys)
     job = cluster.run("submit", file, "--set", "command=true").stdout.strip()
-    assert cluster.run("submit", file, "--set", "command=true").stderr == ""
+    site = "$CONDA_PREFIX/lib/python3.12/site-packages"
+    meddle = f"echo 1/0 > {site}/greeter/__init__.py && rm {site}/../ssl.py && ! greet"
+    meddling = cluster.run("submit", file, "--set", f"command={meddle}")
+    assert meddling.stderr == ""
+    cluster.succeeds(meddling.stdout.strip())
     cluster.succeeds(job)
     shutil.rmtree(prefix)
     cluster.run("resume", job, "--from-start", "--set", "command=greet && python probe.py")

@@ -44,7 +44,8 @@ def activate_runtime(task: Task, env: dict[str, str], workdir: Path, opener: Ope
                 prefix = _prefix(task, runtime, env, workdir, opener)
                 activation.activate(prefix, env, own=spec.env)
                 env |= secrets
-            if not (runtime.installed or runtime.conda):
+            # Outside a project uv never syncs, and it would warn of the variable.
+            if not (runtime.installed or runtime.conda) and any(workdir.rglob("pyproject.toml")):
                 # `uv run` would take our paths for changes, and reinstall over the network.
                 env.setdefault("UV_NO_SYNC", "1")
                 env.setdefault("UV_PROJECT_ENVIRONMENT", str(prefix))
