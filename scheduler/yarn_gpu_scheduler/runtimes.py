@@ -1,5 +1,7 @@
 """What the scheduler checks of a job's `runtime`, and the service that takes its environment."""
 
+import hashlib
+import shlex
 import sys
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
@@ -12,6 +14,7 @@ from yarn_gpu.runtime.layout import this_platform
 from yarn_gpu.runtime.localized import Resource, resources_of
 from yarn_gpu.spec import Runtime
 from yarn_gpu.spec.wire import runtime_from_proto
+from yarn_gpu.storage.hdfs import HdfsStore
 from yarn_gpu.threads import in_thread
 from yarn_gpu.v1 import runtime_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Task
@@ -80,6 +83,36 @@ def check_readable(resource: Resource, owner: str) -> None:
         )
 
 
+async def replaced_environment(task: Task) -> str:
+    """What to tell the owner if the environment on HDFS is not the one submitted."""
+    if not task.spec.runtime.environment_id:
+        return ""
+    runtime = runtime_from_proto(task.spec.runtime)
+    if await in_thread(_remote_version, runtime, task.owner) in ("", runtime.environment_id):
+        return ""
+    key, url = f"runtime.{runtime.kind}", runtime.remote_source
+    return (
+        f"{key}: {url} was replaced after the job was submitted. To run with what is there now, "
+        f"use `yarn-gpu resume {task.job_id} --set {shlex.quote(f'{key}={url}')}`."
+    )
+
+
+def _remote_version(runtime: Runtime, owner: str) -> str:
+    """Empty if there is no such file to be seen, which a worker reports."""
+    if not runtime.remote_source:
+        return ""
+    folder, _, name = runtime.remote_source.rpartition("/")
+    store = store_for(f"{folder}/", owner)
+    try:
+        status = store.status(name) if isinstance(store, HdfsStore) else None
+    except (PermissionError, NotADirectoryError):
+        return ""
+    if status is None:
+        return ""
+    # HDFS gives each new file a new id, and an existing one can only grow or be cut short.
+    return hashlib.sha256(f"{status.file_id} {status.size_bytes}".encode()).hexdigest()
+
+
 def _check_backend(config: Config, runtime: Runtime) -> None:
     if runtime.image and config.backend == "local":
         raise YarnGpuError(
@@ -124,20 +157,26 @@ class Runtimes(RuntimeServiceServicer):
     ) -> api.CheckRuntimeResponse:
         async with refusals(context):
             runtime = runtime_from_proto(request.runtime)
-            await in_thread(self._check, runtime, caller_of(context).name)
+            environment_id = await in_thread(self._check, runtime, caller_of(context).name)
             # Our own workers need the same of every node.
             version = f"{sys.version_info.major}.{sys.version_info.minor}"
             return api.CheckRuntimeResponse(
                 node_python=version if self._config.backend == "yarn" else "",
                 node_platform=this_platform(),
+                environment_id=environment_id,
             )
 
-    def _check(self, runtime: Runtime, owner: str) -> None:
+    def _check(self, runtime: Runtime, owner: str) -> str:
+        """Returns the id of an environment on HDFS."""
         _check_backend(self._config, runtime)
+        environment_id = ""
         for resource in resources_of(runtime):
             try:
                 if "://" in resource.url:
                     check_readable(resource, owner)
+                if resource.url == runtime.remote_source:
+                    environment_id = _remote_version(runtime, owner)
             except OSError as error:
                 message = f"{resource.key}: cannot read {resource.url}: {error}"
                 raise YarnGpuError(message, reason="STORAGE") from None
+        return environment_id

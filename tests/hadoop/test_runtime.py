@@ -1,7 +1,9 @@
 """Environments and extra files, through real HDFS and YARN's cache."""
 
 import os
+import stat
 import tarfile
+import zipfile
 
 import environments
 import pytest
@@ -95,3 +97,27 @@ def test_a_job_changes_nothing_in_yarns_cache_and_uv_needs_no_network(yarn, tmp_
     reading, read = environments.READING.strip(), ["first"] * 2 + ["words"] * 4
     assert lines(meddling, f"command={reading} && {spoil}") == read
     assert lines(meddling, f"command={reading}") == read
+
+
+def test_a_zip_on_hdfs_keeps_its_links_and_a_job_runs_on_no_later_version(yarn, tmp_path):
+    (venv := environments.venv(tmp_path / "venv")).joinpath("which").write_text("first\n")
+
+    def put():
+        with zipfile.ZipFile(tmp_path / "env.zip", "w") as archive:
+            for name in ("pyvenv.cfg", "bin", "which", environments.site(venv).relative_to(venv)):
+                archive.write(venv / name, name)
+            (link := zipfile.ZipInfo("link")).external_attr = (stat.S_IFLNK | 0o777) << 16
+            archive.writestr(link, "which")
+        yarn.hdfs("-put", "-f", tmp_path / "env.zip", "/replaced-env.zip")
+
+    put()
+    url = "hdfs:///replaced-env.zip"
+    yarn.succeeds(job := yarn.submit("cat $VIRTUAL_ENV/link", runtime={"venv": url}))
+    (venv / "which").write_text("other\n")
+    put()
+    yarn.run("resume", job, "--from-start")
+    status = yarn.until_state(job, "FAILED")
+    assert (status["reason"], "was replaced" in status["message"]) == ("LAUNCH_FAILED", True)
+    yarn.run("resume", job, "--set", f"runtime.venv={url}")
+    yarn.succeeds(job)
+    assert yarn.lines(job) == ["first", "other"]

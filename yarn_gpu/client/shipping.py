@@ -30,6 +30,8 @@ class Shipment:
 
     def check(self, client: Client, timeout_s: float = _CHECK_DEADLINE_S) -> None:
         nodes = transfer.check(client, self._runtime, timeout_s)
+        if nodes.environment_id and not self._runtime.environment_id:
+            self._runtime = replace(self._runtime, environment_id=nodes.environment_id)
         if self._source is None or self._runtime.image:
             return
         self._source.check_platform(nodes.node_platform)
@@ -42,11 +44,11 @@ class Shipment:
 
     def send(self, client: Client) -> JobSpec:
         """The spec to submit."""
-        runtime = self._runtime
         # The scheduler answers for the caller, and an operator may be resuming another's job.
         if self._is_new:
             self.check(client)
-        if runtime.environment_id:
+        runtime = self._runtime
+        if runtime.environment_id and runtime.local_source:
             # A scheduler that was restored from a backup learns from this that it is still there.
             with contextlib.suppress(YarnGpuError):
                 transfer.state_of(client, runtime.environment_id)

@@ -62,6 +62,11 @@ def check(path: Path) -> None:
             pass
 
 
+def has_symlinks(path: Path) -> bool:
+    with _damage_refused(), _opened(path) as members:
+        return any(member.kind == "symlink" for member in members)
+
+
 def unpack(path: Path, dest: Path, *, read_only: bool = False) -> None:
     """Into `dest`, which is made. Replaces nothing and follows no symlink."""
     dest.mkdir()

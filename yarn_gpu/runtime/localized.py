@@ -16,6 +16,12 @@ class Resource(NamedTuple):
     # In the working folder. None for the environment.
     name: str | None = None
 
+    @property
+    def zip_link(self) -> str | None:
+        """YARN unpacks a zip's symlinks as plain files, so a worker gets the zip too, to check."""
+        is_zip = self.is_archive and self.url.lower().endswith(".zip")
+        return f"{self.link}-zip" if is_zip else None
+
 
 def environment_of(runtime: Runtime, task: Task | None = None) -> Resource | None:
     """Without `task`, only one that the user has put on HDFS."""

@@ -96,7 +96,7 @@ class Runtime(msgspec.Struct, frozen=True, kw_only=True):
     # From a name in the working folder to a URL, or to a path on the nodes.
     files: dict[str, str] = msgspec.field(default_factory=dict)
     archives: dict[str, str] = msgspec.field(default_factory=dict)
-    # What `local_source` was uploaded as.
+    # What `local_source` was uploaded as, or the version of `remote_source` at submit.
     environment_id: str | None = None
 
     def __post_init__(self) -> None:

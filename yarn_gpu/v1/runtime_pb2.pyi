@@ -138,19 +138,25 @@ class CheckRuntimeResponse(_message.Message):
 
     NODE_PYTHON_FIELD_NUMBER: _builtins.int
     NODE_PLATFORM_FIELD_NUMBER: _builtins.int
+    ENVIRONMENT_ID_FIELD_NUMBER: _builtins.int
     node_python: _builtins.str
     """What every node is known to have, such as "3.11". Empty if jobs run on the scheduler's machine."""
     node_platform: _builtins.str
     """Such as "linux x86_64"."""
+    environment_id: _builtins.str
+    """For an environment on HDFS: which version of its file is there now. A job that is submitted
+    with this as its `environment_id` does not start on another.
+    """
     def __init__(
         self,
         *,
         node_python: _builtins.str = ...,
         node_platform: _builtins.str = ...,
+        environment_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_platform", b"node_platform", "node_python", b"node_python"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["environment_id", b"environment_id", "node_platform", b"node_platform", "node_python", b"node_python"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -97,8 +97,14 @@ def _own_copy(resource: localized.Resource, opener: Opener) -> Path:
 
 
 def _cached(resource: localized.Resource) -> Path | None:
-    """What YARN has localized, unless a job has changed it."""
+    """What YARN has localized, unless it has lost its symlinks or a job has changed it."""
     if not os.path.exists(resource.link):
+        return None
+    if (
+        (zipped := resource.zip_link)
+        and os.path.exists(zipped)
+        and archives.has_symlinks(Path(zipped))
+    ):
         return None
     path = Path(resource.link).resolve()
     # YARN downloads each resource into a folder of its own, and renames that folder last.

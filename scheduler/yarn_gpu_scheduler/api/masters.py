@@ -21,9 +21,10 @@ from yarn_gpu_scheduler import pace, reports, wire
 from yarn_gpu_scheduler.api.early_masters import EarlyMastersApi
 from yarn_gpu_scheduler.applications import Applications
 from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import Allocation, Job
+from yarn_gpu_scheduler.core.jobs import Allocation, EndReason, Job, Outcome
 from yarn_gpu_scheduler.identity import Identity
 from yarn_gpu_scheduler.job_folders import JobFolders
+from yarn_gpu_scheduler.runtimes import replaced_environment
 from yarn_gpu_scheduler.service import Service
 from yarn_gpu_scheduler.storage_watch import launch_failure
 from yarn_gpu_scheduler.submissions import Submissions
@@ -108,9 +109,14 @@ class MastersApi(AllocationServiceServicer):
         self._applications.heard_from(name)
         try:
             await self._folders.write(job.id)
+            replaced = await replaced_environment(task)
         except (OSError, YarnGpuError) as error:
             self._service.handle(ev.AllocationEnded(name, launch_failure(error)))
             await abort(context, YarnGpuError(str(error), reason="STORAGE"))
+        if replaced:
+            outcome = Outcome(EndReason.LAUNCH_FAILED, replaced)
+            self._service.handle(ev.AllocationEnded(name, outcome))
+            await abort(context, YarnGpuError(replaced, reason="UNAUTHENTICATED"))
         return pb.ClaimAllocationResponse(
             task=task,
             start_timeout=wire.duration(allocation.deadline_s - self._service.clock.now_s()),

@@ -37,6 +37,8 @@ def extras_for(config: Config, task: Task) -> Extras:
             continue
         kind = "archive" if resource.is_archive else "file"
         files[resource.link] = skein.File(url, type=kind, visibility="private")
+        if resource.zip_link:
+            files[resource.zip_link] = skein.File(url, type="file", visibility="private")
     return Extras(files, _docker(runtime.image) if runtime.image else {})
 
 
