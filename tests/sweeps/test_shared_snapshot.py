@@ -11,6 +11,7 @@ from past import service_on
 from yarn_gpu.spec import JobSpec, Sweep
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
 from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.config import Access
 from yarn_gpu_scheduler.checkpoints import Checkpoints
 from yarn_gpu_scheduler.config import Config
 from yarn_gpu_scheduler.core import events as ev
@@ -24,7 +25,8 @@ from yarn_gpu_scheduler.submissions import Submissions
 
 class Rig:
     def __init__(self, folder, journal):
-        config, spool = Config(state_dir=str(folder), backend="local"), Spool(folder)
+        config = Config(state_dir=str(folder), backend="local", access=Access(trust_all_users=True))
+        spool = Spool(folder)
         self.root, self.service = folder / "jobs", service_on(journal)
         self.folders = JobFolders(self.service, spool)
         self._submissions = Submissions(
