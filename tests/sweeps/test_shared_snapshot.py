@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import shutil
-import time
 
 import pytest
 from past import service_on
@@ -78,7 +77,7 @@ def test_each_sweep_has_one_private_copy_even_if_its_jobs_start_together(rig):
     asyncio.run(scene())
 
 
-def test_a_cancelled_sweep_stores_only_that_copy_which_goes_with_its_last_job(rig):
+def test_a_cancelled_sweep_stores_only_that_copy_which_goes_with_its_last_job(rig, monkeypatch):
     async def scene():
         folder, ids = await rig.submit("ada", 200)
         rig.cancel(ids)
@@ -90,13 +89,12 @@ def test_a_cancelled_sweep_stores_only_that_copy_which_goes_with_its_last_job(ri
             applications = {job_id: f"{job_id}-1" for job_id in running}
             return Pruning(Retention(jobs_s=86400), rig.service, lambda: applications).prune()
 
-        with pytest.MonkeyPatch.context() as patch:
-            later_s = time.time() + 2 * 86400
-            patch.setattr(time, "time", lambda: later_s)
-            assert await prune(ids[150])
-            assert rig.service.journal.sweep_jobs(folder.name) == [ids[150]]
-            assert rig.copies() == {folder}
-            assert await prune()
+        later_s = rig.service.clock.now_s() + 2 * 86400
+        monkeypatch.setattr(rig.service.clock, "now_s", lambda: later_s)
+        assert await prune(ids[150])
+        assert rig.service.journal.sweep_jobs(folder.name) == [ids[150]]
+        assert rig.copies() == {folder}
+        assert await prune()
         assert list(rig.root.iterdir()) == []
 
     asyncio.run(scene())
