@@ -1,6 +1,7 @@
 """Small file systems, in a mount namespace that only the scheduler and its jobs see."""
 
 import contextlib
+import json
 import re
 import shutil
 import subprocess
@@ -125,6 +126,8 @@ def test_past_the_timeout_no_job_succeeds_without_its_files_and_each_loss_is_tol
         failed = cluster.run("wait", writes, code=1)
         assert "FILES_NOT_STORED" in failed.stdout
         assert "could not store its files" in cluster.run("outputs", writes).stderr
+        listed = json.loads(cluster.run("outputs", writes, "--json").stdout)
+        assert any("could not store its files" in warning for warning in listed["warnings"])
         assert "lost the end of its log" in cluster.run("wait", prints).stderr
         filler.unlink()
 

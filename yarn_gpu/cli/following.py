@@ -22,7 +22,7 @@ def print_logs(batches: Iterable[Sequence[LogLine]], *, as_json: bool) -> None:
 
 def warn_of_lost_work(attempts: Iterable[Attempt]) -> None:
     for warning in render.work_warnings(attempts):
-        output.note(warning)
+        output.note(f"Warning: {warning}")
 
 
 def exit_code(job: Job) -> int:

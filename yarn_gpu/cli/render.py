@@ -84,7 +84,7 @@ def work_warnings(attempts: Iterable[Attempt]) -> list[str]:
         if attempt.end_reason in _LOSES_WORK:
             lost = "What it had not stored by then is lost."
             warnings.setdefault(f"{attempt.message} {lost}", attempt.number)
-    return [f"Warning: attempt {number}: {text}" for text, number in warnings.items()]
+    return [f"attempt {number}: {text}" for text, number in warnings.items()]
 
 
 def job_table(jobs: Iterable[Job]) -> list[str]:

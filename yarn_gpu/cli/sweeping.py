@@ -42,7 +42,7 @@ def wait(client: Client, sweep: Sweep, *, timeout_s: float, as_json: bool) -> No
     sweep = sweeps.wait_for_sweep(client, sweep.id, timeout_s=timeout_s)
     for job in client.list_jobs(sweep_id=sweep.id):
         for warning in render.work_warnings(job.attempts):
-            output.note(f"Job {job.id}: {warning}")
+            output.note(f"Job {job.id}: Warning: {warning}")
     show(sweep, as_json)
     _exit(sweep)
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import connection, following, options, output
+from yarn_gpu.cli import connection, options, output, render
 from yarn_gpu.cli.plain import to_plain
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.outputs import download_outputs, list_outputs, no_outputs
@@ -42,13 +42,14 @@ def command(
         job = client.get_job(job_id)
         job_id = job.id
         listing = list_outputs(client, job_id, attempt=attempt)
-        following.warn_of_lost_work(a for a in job.attempts if attempt in (None, a.number))
-        for warning in listing.warnings:
+        attempts = (a for a in job.attempts if attempt in (None, a.number))
+        warnings = [*render.work_warnings(attempts), *listing.warnings]
+        for warning in warnings:
             output.note(f"Warning: {warning}")
         path = folder and download_outputs(client, job_id, folder, paths, attempt=attempt)
     if as_json:
         found = {"path": str(path)} if path else {"files": list(map(to_plain, listing.files))}
-        output.json_document({**found, "warnings": list(listing.warnings)})
+        output.json_document({**found, "warnings": warnings})
     elif path:
         output.show([str(path)])
     elif listing.files:
