@@ -57,6 +57,8 @@ BURST = 11
 CALM_S = 2
 # A fault of HDFS lasts at least this long, so that saves and the ends of jobs fall into it.
 STORAGE_FAULT_S = 8
+# With the default, each loss of a node would leave its GPUs idle for two minutes.
+SILENCE_TIMEOUT = "15s"
 
 
 def main():
@@ -70,6 +72,8 @@ def main():
         kinds = args.fault or (["rank"] if args.tiny else list(FAULTS))
         if "failover" in kinds and len(cluster.named("namenode")) < 2:
             sys.exit("A failover needs two NameNodes. Leave out --sandbox, or name other faults.")
+        if not args.tiny:
+            cluster.reconfigure(silence_timeout=SILENCE_TIMEOUT)
         chaos = Chaos(cluster, random.Random(args.seed), kinds, args.tiny)
         while chaos.faults.total() < args.faults:
             chaos.let_work()
