@@ -34,6 +34,9 @@ class KeptFiles:
             self._world.promises.require(not stale, "9", f"{who} starts afresh with {stale}")
             return
         self._world.count("files restored" if found else "nothing restored", who)
+        if restored.HasField("step") and self._world.promises.quota_may_fail_jobs:
+            # The kept folders never fail a save of the library's for want of room.
+            return
         for owner in sorted({*map(owner_of, found), *range(restored.workers)}):
             state = state_of(found, owner)
             steps = self._existed[rank.gang.job_id, owner].get(state, ())

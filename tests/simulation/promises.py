@@ -260,7 +260,7 @@ class Promises:
         if script.uses_library:
             done, saved = max(rank.step for rank in gang.ranks), self._saved_step(job.id)
             self.require(saved >= done, "4", f"{what} at step {done}, saved {saved}")
-        elif script.style:
+        elif script.style and (script.handles or not script.ignores_sigterm):
             for rank in gang.ranks:
                 self._own_saves[job.id, attempt.number + 1, rank.index] = rank.saved_step
 

@@ -44,6 +44,7 @@ _LOOK_SHARE = 0.03
 _STORE_SHARE = 0.25
 # How much longer than its own files a save of the library's waits for the kept folders.
 _LISTING_WAIT_S = 5.0
+_LISTING_POLL_S = 1.0
 _MAX_WARNINGS = 10
 
 
@@ -281,8 +282,17 @@ class JobFiles:
         self._unpublished[part.id.step, part.id.repeat] = share
         part.files.extend(to_message(entry) for _, entry in share.values())
         if moment := beside.result():
-            moment.has_listing.wait(_LISTING_WAIT_S)
+            self._wait_for_listing(moment)
             part.listing.CopyFrom(moment.id)
+
+    def _wait_for_listing(self, moment: Moment) -> None:
+        """A large folder must not hold up a save, but an outage must not cost it small files."""
+        waited_s = 0.0
+        while waited_s < _LISTING_WAIT_S and not moment.has_listing.wait(_LISTING_POLL_S):
+            if not (moment.copies.any and self._setting.retries.cause):
+                waited_s += _LISTING_POLL_S
+        if moment.error and is_unreachable(moment.error):
+            raise moment.error
 
     def save_settled(self, save: wire.SaveId, order: wire.WorkerOrder) -> None:
         share = self._unpublished.pop((save.step, save.repeat), None)

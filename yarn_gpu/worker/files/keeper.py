@@ -42,6 +42,8 @@ class Moment:
     copies: Copies
     # Set once a listing has its small files, or the upload has failed.
     has_listing: threading.Event = field(default_factory=threading.Event)
+    # The store's error, if that came before such a listing.
+    error: OSError | None = None
 
 
 class Stored(NamedTuple):
@@ -70,6 +72,8 @@ class Keeper:
         # By path, the last version that is in the store, and the one that is being uploaded.
         self._stored = dict(restored)
         self._uploading: dict[str, tuple[Found, Future[Uploaded]]] = {}
+        # By path, the number of the moment that stored it.
+        self._stored_at: dict[str, int] = {}
         self._numbers, self._editions, self._names = (itertools.count(1) for _ in range(3))
         self._open_moments = 0
         # Our listings with the content of each, and the newest in full.
@@ -116,6 +120,10 @@ class Keeper:
             if for_checkpoint:
                 self._in_checkpoints.append(moment.id)
             return self._store_moment(moment, header, set(skip))
+        except OSError as error:
+            if not moment.has_listing.is_set():
+                moment.error = error
+            raise
         finally:
             self.end(moment)
 
@@ -131,7 +139,7 @@ class Keeper:
                     if isinstance(result := results[uploaded_as], OSError):
                         errors[path] = result
                     else:
-                        entries[path] = self._note_stored(path, moment.state[path], result)
+                        entries[path] = self._note_stored(path, moment, result)
             left = [path for paths in uploads.values() for path, _ in paths]
             is_awaited = not moment.has_listing.is_set() and not any(
                 p in moment.copies for p in left
@@ -179,6 +187,7 @@ class Keeper:
             groups.setdefault((top_of(path), bool(known)), []).append(moment.copies.source(path))
         large = [e for _, e in self._stored.values() if e.size_bytes >= SMALL_BYTES]
         self._stored = {path: known for path, known in self._stored.items() if path in moment.state}
+        self._stored_at = {path: at for path, at in self._stored_at.items() if path in self._stored}
         for batch in _smallest_first(groups):
             upload = self._uploader.submit(functools.partial(self._upload, batch, large), batch)
             uploads[upload] = []
@@ -205,8 +214,15 @@ class Keeper:
             self._content[name] = None
         return self._uploader.upload(self._store, "", name, batch)
 
-    def _note_stored(self, path: str, found: Found, content: Entry) -> Entry:
+    def _note_stored(self, path: str, moment: Moment, content: Entry) -> Entry:
+        """Two moments may each upload a file, and finish in either order.
+
+        The master prunes content that the newer listings lack, so no listing may go back to it.
+        """
+        found = moment.state[path]
         with self._lock:
+            if not self._lacks(path, found):
+                return self._stored[path][1]
             origin = self._folders.origin(path, found)
             before = self._stored.get(path, (None, Entry("")))[1]
             # A new link to a file changes its status, but is no write.
@@ -218,7 +234,8 @@ class Keeper:
                 stored_path=content.stored_path,
                 offset=content.offset,
             )
-            self._stored[path] = (found, entry)
+            if moment.id.number >= self._stored_at.get(path, 0):
+                self._stored[path], self._stored_at[path] = (found, entry), moment.id.number
             return entry
 
     def _write(self, moment: Moment, header: Header, by_path: dict[str, Entry]) -> list[Entry]:
