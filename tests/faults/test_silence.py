@@ -84,6 +84,15 @@ def test_the_gpus_of_a_process_that_exits_come_free_without_its_leases(tmp_path,
         cluster.succeeds(job)
 
 
+def test_workers_leave_as_soon_as_their_master_has_exited(tmp_path):
+    """With no scheduler, nothing else ends them."""
+    with LocalCluster(tmp_path / "home", silence_timeout="5m") as cluster:
+        job = alone(cluster, tmp_path / "a")
+        cluster.kill()
+        cluster.containers("yarn_gpu.master")[0].kill()
+        until(lambda: not cluster.containers("yarn_gpu.worker") and not cluster.ranks(job), 60)
+
+
 def test_workers_that_are_ended_return_their_leases_without_their_master(tmp_path):
     with LocalCluster(tmp_path / "home", silence_timeout="5m") as cluster:
         alone(cluster, tmp_path / "a")

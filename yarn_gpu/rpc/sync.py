@@ -79,13 +79,17 @@ async def converse(
 async def keep_conversing(
     dial: Callable[[], Any], outbox: Outbox[Sent], receive: Callable[[Received], None]
 ) -> None:
-    """Redial whenever the stream breaks. Returns only if the server has disowned the caller."""
+    """Redial whenever the stream breaks. Returns if the server has disowned the caller.
+
+    Where `dial` does not wait for the server to be ready, it also returns if the port is closed.
+    """
     while True:
         call = dial()
         try:
             await converse(call, call, outbox, receive)
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            is_closed = "Connection refused" in (error.details() or "")
+            if is_closed or error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 return
         finally:
             call.cancel()

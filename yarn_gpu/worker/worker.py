@@ -138,12 +138,14 @@ class Worker:
         return task, self._checkpoint_dir
 
     async def _talk_to_master(self) -> None:
-        await keep_conversing(
-            lambda: self._stub.SyncWorker(metadata=self._master.metadata, wait_for_ready=True),
-            self._outbox,
-            self._from_master,
-        )
-        self._leave("the master does not know this worker")
+        def dial() -> Any:
+            # Once the master has answered, a closed port means that it has exited. Leaving at once
+            # gives time to return the lease, since YARN's SIGKILL follows its SIGTERM closely.
+            is_first = not self._task.done()
+            return self._stub.SyncWorker(metadata=self._master.metadata, wait_for_ready=is_first)
+
+        await keep_conversing(dial, self._outbox, self._from_master)
+        self._leave("the master has exited, or does not know this worker")
 
     def _from_master(self, message: wire.SyncWorkerResponse) -> None:
         if time.monotonic() >= self._lease_end_s:

@@ -90,15 +90,14 @@ class LocalBackend:
         return frozenset((self._folder / application_id / "gpu-nodes").read_text().splitlines())
 
     def _bury(self, application_id: str) -> None:
-        # None if it ended while no scheduler ran. Its workers are then left to their leases.
+        # None if it ended while no scheduler ran. Its pid may then be another process's.
         master = self._masters.pop(application_id)
         _kill_group(master)
         if child := self._children.pop(application_id, None):
             child.wait()
+        killed = bool(master) or _is_group_gone(self._folder / application_id)
         said = last_line(self._folder / application_id / "master.log")
-        self._endings[application_id] = Ending(
-            said, master_exited=True, workers_killed=bool(master)
-        )
+        self._endings[application_id] = Ending(said, master_exited=True, workers_killed=killed)
         if len(self._endings) > _ENDINGS_KEPT:
             del self._endings[next(iter(self._endings))]
 
@@ -153,6 +152,18 @@ def _adopt(folder: Path) -> psutil.Process | None:
         if master.create_time() == float(created) or folder.samefile(master.cwd()):
             return master
     return None
+
+
+def _is_group_gone(folder: Path) -> bool:
+    try:
+        group = int((folder / "master.pid").read_text().split()[0])
+    except (OSError, ValueError, IndexError):
+        return False
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            if os.getpgid(process.pid) == group and _is_alive(process):
+                return False
+    return True
 
 
 def _is_alive(master: psutil.Process | None) -> bool:
