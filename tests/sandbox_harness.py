@@ -159,6 +159,16 @@ class Sandbox(Cluster):
         self.as_admin("dfsadmin", "-clrSpaceQuota", folder)
         self.as_admin("dfsadmin", "-clrQuota", folder)
 
+    def corrupt(self, content):
+        """Change these bytes in every replica on the DataNodes' disks."""
+        replicas = 0
+        for block in self.layout.data.rglob("blk_*"):
+            with contextlib.suppress(FileNotFoundError), block.open("r+b") as file:
+                if (position := file.read().find(content)) >= 0:
+                    file.seek(position)
+                    replicas += bool(file.write(bytes(len(content))))
+        assert replicas
+
     def fail_over(self):
         """Make the other NameNode active. The active one steps down, unless it is dead or frozen.
 

@@ -62,3 +62,16 @@ def test_shards_merge_on_hdfs_a_taken_name_is_kept_and_damage_is_skipped(yarn):
         "yarn-gpu: Resuming from checkpoint step-5.",
         'resumed 5 {"shard-0": "5", "shard-1": "5"}',
     ]
+
+
+@pytest.mark.extended
+def test_a_checkpoint_with_a_corrupt_block_is_skipped(yarn):
+    save = "(folder / 'weights').write_text(f'the weights of step {step}' * 100)"
+    job = counter(yarn, {"steps": 10, "step_s": 0, "in_save": save}, {"every": "5 steps"})
+    yarn.succeeds(job)
+    yarn.corrupt(b"the weights of step 10" * 2)
+    yarn.run("resume", job, "--set", "params.steps=11", "--follow")
+    assert yarn.lines(job, attempt=2)[:2] == [
+        "yarn-gpu: Checkpoint step-10 is damaged: weights fails HDFS's checksum. It was skipped.",
+        "yarn-gpu: Resuming from checkpoint step-5.",
+    ]

@@ -17,7 +17,7 @@ from yarn_gpu.hadoop import webhdfs
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.site import Site
 from yarn_gpu.storage.hdfs import HdfsStore
-from yarn_gpu.storage.store import OutageError, StoreFullError, open_store
+from yarn_gpu.storage.store import CorruptFileError, OutageError, StoreFullError, open_store
 
 pytestmark = pytest.mark.hadoop
 
@@ -144,6 +144,16 @@ def test_a_read_goes_on_from_the_same_byte_after_its_datanode_restarts(yarn, sto
         yarn.restart("datanode")
         same = beginning + file.read() == LARGE
     assert same
+
+
+@pytest.mark.parametrize("position", [0, 5 << 20])
+def test_a_file_with_no_good_replica_is_corrupt_and_no_outage(yarn, store, position):
+    content = random.Random(position + 1).randbytes(6 << 20)
+    store.create("weights", content)
+    yarn.corrupt(content[position : position + 64])
+    with pytest.raises(CorruptFileError, match="weights fails HDFS's checksum"):
+        store.read("weights")
+    store.remove("weights")
 
 
 def test_a_quota_makes_the_store_full_until_it_is_lifted(yarn, store, folder):

@@ -15,8 +15,9 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
-from yarn_gpu.hadoop.refusals import NoAnswerError, NoDataNodeError, outage
+from yarn_gpu.hadoop.refusals import NoAnswerError, NoDataNodeError, NoNameNodeError, outage
 from yarn_gpu.hadoop.webhdfs import WebHdfs
+from yarn_gpu.storage.store import CorruptFileError, OutageError
 
 # Hadoop's client waits for a DataNode that hangs for 60 s, and for 5 s more for each replica.
 PATIENT_S = 150.0
@@ -28,6 +29,8 @@ _MAX_GREETING_S = 20.0
 _AVOID_S = 300.0
 _MAX_OFFERS = 8
 _MAX_EXCLUDED = 50
+# A DataNode reads ahead of what it has sent, so a bad block may lie this far beyond a failure.
+_READ_AHEAD_BYTES = 1 << 20
 
 # When each DataNode last failed, by its web server's URL.
 _failed_at_s: dict[str, float] = {}
@@ -109,8 +112,13 @@ class Download(io.RawIOBase):
         while self._offset != self._size:
             try:
                 return self._receive(buffer)
-            except NoAnswerError:
+            except NoNameNodeError:
+                raise
+            except OutageError as error:
                 self._hang_up()
+                self._check_not_corrupt()
+                if not isinstance(error, NoAnswerError):
+                    raise
                 _failed_at_s[self._server] = time.monotonic()
                 self._failures += 1
                 if not (tries_left := tries_left - 1):
@@ -152,6 +160,23 @@ class Download(io.RawIOBase):
             on_failure.pop_all()
         self._reply, self._size = reply, self._offset + reply.length
         return reply
+
+    def _check_not_corrupt(self) -> None:
+        """A DataNode that finds no good replica stalls or hangs up, just like one that is failing.
+
+        It reports each bad replica to the NameNode, though.
+        """
+        span = {"offset": str(self._offset), "length": str(_READ_AHEAD_BYTES)}
+        try:
+            reply = self._hdfs.call("GET", "GET_BLOCK_LOCATIONS", self._path, **span)
+        except OSError:
+            # The read's own error says more.
+            return
+        blocks = reply["LocatedBlocks"]["locatedBlocks"]
+        # A block with no replica in sight may be on DataNodes that will come back.
+        if any(block["isCorrupt"] and block["locations"] for block in blocks):
+            url = f"{self._hdfs.url}{self._path}"
+            raise CorruptFileError(f"every replica of a block of {url} fails HDFS's checksum")
 
     def _hang_up(self) -> None:
         if self._reply:

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import itertools
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +11,10 @@ from pathlib import Path
 from typing import IO
 
 from yarn_gpu.storage.entries import DamagedError, Entry, Kind, checked_path, printable
-from yarn_gpu.storage.store import PIECE_BYTES, Opener, OutageError
+from yarn_gpu.storage.store import PIECE_BYTES, CorruptFileError, Opener
 from yarn_gpu.storage.uploads import OnBytes, check_space
 
 _THREADS = 4
-_BAD_BLOCK = re.compile(r"\bChecksum(Error|Exception)\b")
 
 
 class Reader:
@@ -44,10 +42,7 @@ class Reader:
             is_longer = entry.offset is None and bool(source.read(1))
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             raise DamagedError(f"{name} is missing") from None
-        except OSError as error:
-            # HDFS keeps checksums of its own, and refuses to read past a bad one.
-            if not _BAD_BLOCK.search(str(error)) or isinstance(error, OutageError):
-                raise
+        except CorruptFileError:
             raise DamagedError(f"{name} fails HDFS's checksum") from None
         if is_longer or digest.hexdigest() != entry.sha256:
             raise DamagedError(f"{name} does not match its checksum")

@@ -20,7 +20,7 @@ import msgspec
 
 from yarn_gpu.storage.documents import FORMAT
 from yarn_gpu.storage.entries import OUTPUT, DamagedError, Entry, Kind, checked_path, top_of
-from yarn_gpu.storage.store import MAX_READ_BYTES, Store
+from yarn_gpu.storage.store import MAX_READ_BYTES, CorruptFileError, Store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, ListingId
 
 _FOLDER = "files/listings"
@@ -137,10 +137,11 @@ class Listings:
                     yield json.loads(line)
 
         damage = (ValueError, msgspec.ValidationError, RecursionError, EOFError, zlib.error)
+        unreadable = (CorruptFileError, IsADirectoryError, io.UnsupportedOperation)
         try:
             with self.store.open(name.path) as file:
                 yield parsed(file)
-        except (*damage, gzip.BadGzipFile, IsADirectoryError, io.UnsupportedOperation):
+        except (*damage, gzip.BadGzipFile, *unreadable):
             raise DamagedError(f"{name.path} cannot be read") from None
 
     def prune(self, dropped: Collection[Checkpoint], kept: Collection[Checkpoint]) -> None:

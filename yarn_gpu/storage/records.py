@@ -11,7 +11,7 @@ from typing import Any
 
 from yarn_gpu import leases
 from yarn_gpu.storage.documents import FORMAT, encode, from_fields, to_fields
-from yarn_gpu.storage.store import Store, TooLargeError
+from yarn_gpu.storage.store import CorruptFileError, Store, TooLargeError
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 
 
@@ -78,7 +78,7 @@ class Records:
         """A record that cannot be read is stood in for from the one before."""
         for earlier in range(number, 0, -1):
             with contextlib.suppress(
-                ValueError, KeyError, TypeError, FileNotFoundError, TooLargeError
+                ValueError, KeyError, TypeError, FileNotFoundError, TooLargeError, CorruptFileError
             ):
                 record = dict(json.loads(self._store.read(_path(earlier))))
                 kept = [int(entry) for entry in record["kept"]]

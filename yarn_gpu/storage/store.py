@@ -35,6 +35,10 @@ class StoreFullError(OutageError):
     """A quota is used up, or the store's disk is full. Writes work again once there is room."""
 
 
+class CorruptFileError(OSError):
+    """The store has found a part of the file damaged in every copy, so no wait will help."""
+
+
 class TooLargeError(OSError):
     """The file is none of ours."""
 
