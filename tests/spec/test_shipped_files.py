@@ -181,6 +181,21 @@ def test_a_link_into_the_workdir_or_its_repository_shows_the_content_at_submit(t
     assert shipped.listing.outside_links == {}
 
 
+def test_a_second_link_into_a_linked_folder_leaves_that_folder_as_it_is(tmp_path, ship):
+    program = "import util, sys; print(open(sys.path[0] + '/../cfg').read())"
+    files = {"lib/pkg/main.py": program, "lib/pkg/util.py": "", "lib/cfg": "lib's"}
+    job = committed(tmp_path, {**files, "job/cfg": "job's"}) / "job"
+    links = {"a.py": "../lib/pkg/main.py", "b": "../lib/pkg", "c": "b/later", "lib": "../lib"}
+    for name, target in links.items():
+        (job / name).symlink_to(target)
+    shipped = ship(job)
+    for path in ("a.py", "b/main.py", "lib/pkg/main.py"):
+        assert subprocess.check_output([sys.executable, path], cwd=shipped.folder) == b"lib's\n"
+    (shipped.folder / "c").write_text("made by the job")
+    assert shipped.read("lib/pkg/later") == "made by the job"
+    assert not (tmp_path / "lib/pkg/later").exists()
+
+
 def test_other_links_stay_links_and_are_named(tmp_path, ship, monkeypatch):
     write(tmp_path, {"shared/big": "data"})
     job = committed(tmp_path / "project", {"home/key": "secret", "job/a.py": ""}) / "job"

@@ -1,10 +1,10 @@
 """Walks a working folder, and decides for each path whether it is shipped. Reads no content."""
 
 import contextlib
+import heapq
 import os
 import posixpath
 import stat
-from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -51,7 +51,9 @@ class Walk:
         self._repositories: dict[str, Repository | None] = {}
         # By path on this machine, the name that it has in the snapshot.
         self._names = {workdir: "."}
-        self._links: deque[tuple[Entry, Includes]] = deque()
+        # A heap, by the depth of each link's target. A linked folder is then shipped before
+        # anything in it, and no file is moved away from its neighbours by a second link to it.
+        self._links: list[tuple[int, Entry, Includes]] = []
         self.left_out: dict[str, str] = {}
         # By name, the target of each link whose content is not shipped.
         self.outside_links: dict[str, str] = {}
@@ -61,7 +63,8 @@ class Walk:
         yield from self._content(self._workdir, "", self._top(self._workdir, Includes.of(include)))
         # Links come last, since one to something that is shipped anyway can stay a link.
         while self._links:
-            yield from self._link(*self._links.popleft())
+            _, link, includes = heapq.heappop(self._links)
+            yield from self._link(link, includes)
 
     def _top(self, folder: str, includes: Includes) -> _Scope:
         """For a folder that the user chose, as the workdir or by linking to it."""
@@ -140,7 +143,8 @@ class Walk:
             return
         self._names[path] = name
         if stat.S_ISLNK(entry.mode):
-            self._links.append((entry, scope.includes))
+            depth = len(Path(os.path.realpath(path)).parts)
+            heapq.heappush(self._links, (depth, entry, scope.includes))
             return
         yield entry
         if stat.S_ISDIR(entry.mode):
@@ -162,14 +166,21 @@ class Walk:
         elif self._is_shipped_for_a_link(real):
             scope = self._top(real, includes) if os.path.isdir(real) else _Scope()
             yield from self._place(real, link.name, scope)
-        elif _inside(real, self._workdir) and not os.path.exists(real):
+        elif not os.path.exists(real) and (name := self._name_to_come(real)):
             # The job may be about to create it.
-            yield _as_link(link, _relative(os.path.relpath(real, self._workdir), link.name))
+            yield _as_link(link, _relative(name, link.name))
         else:
             # In full, since the job's folder has other neighbours than the workdir.
             target = real if _inside(named, self._workdir) else named
             self.outside_links[link.name] = target
             yield _as_link(link, target)
+
+    def _name_to_come(self, path: str) -> str | None:
+        """The name that it would have in the snapshot, if a folder above it is shipped."""
+        for folder in map(str, Path(path).parents):
+            if folder in self._names:
+                return posixpath.join(self._names[folder], os.path.relpath(path, folder))
+        return None
 
     def _is_shipped_for_a_link(self, real: str) -> bool:
         if not (os.path.isfile(real) or os.path.isdir(real)) or _inside(real, self._home):
