@@ -40,7 +40,8 @@ class Shims:
         self.has_ranks = False
         self._idle.set()
         self._program.output.recent_lines = last_lines
-        if (code is None or code < 0) and not self._signalled:
+        number = signal.SIGKILL if code is None else -code
+        if number > 0 and not (self._signalled and (self.stopping or number != signal.SIGKILL)):
             self.on_crashed(self._world.clock.now_s - at_s)
         if not self.stopping:
             self._program.ended(code)

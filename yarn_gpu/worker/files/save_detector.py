@@ -81,7 +81,7 @@ class SaveDetector:
         for path in filter(lambda path: state[path].is_file, finished):
             self.open_files.note_finished(path, state[path].changed_ns / _NS)
         self.open_files.follow(open_files, state, now_s)
-        for path in changed | (were_open - self.open_files.being_saved):
+        for path in sorted(changed | (were_open - self.open_files.being_saved)):
             if not self.open_files.is_stream(path):
                 self._note_change(path, before.get(path), was_open=path in were_open)
         for path, (then, until_s) in list(self._cut.items()):
