@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 
-from yarn_gpu.errors import BadInputError
+from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.nodes import this_node
 from yarn_gpu.storage.entries import DamagedError, printable
 from yarn_gpu.storage.retries import Retries
@@ -107,7 +107,7 @@ class Round:
             reason = job.END_REASON_LAUNCH_FAILED
         elif isinstance(error, OutageError):
             reason = job.END_REASON_STORAGE_LOST
-        else:
+        elif not isinstance(error, YarnGpuError):
             _log.error("The worker failed", exc_info=error)
         where = f"Worker {self.report.worker} on {this_node() or 'this machine'}"
         message = f"{where} failed: {error}"

@@ -12,12 +12,15 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from yarn_gpu.errors import YarnGpuError
+
 
 class CheckpointDir:
     def __init__(self, job_id: str, allocation: int) -> None:
         self.path = Path(f"/tmp/yarn-gpu-{job_id}/checkpoint")
         self.target = Path(f"checkpoint-{allocation}").absolute()
         self.is_keeper = False
+        self._allocation = allocation
         self._held: int | None = None
 
     def link(self) -> None:
@@ -31,11 +34,20 @@ class CheckpointDir:
             fcntl.flock(self._held, fcntl.LOCK_SH)
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (self.path.exists() and self.path.resolve().name == self.target.name):
+            owner = self._owner()
+            if owner > self._allocation:
+                # This worker was given up while it was paused, and the job has moved on.
+                raise YarnGpuError("a later start of the job has taken over its checkpoint folder")
+            if owner < self._allocation:
                 self.target.mkdir()
                 self.path.unlink(missing_ok=True)
                 self.path.symlink_to(self.target)
                 self.is_keeper = True
+
+    def _owner(self) -> int:
+        """The allocation whose container the link leads into, or -1."""
+        number = self.path.resolve().name.removeprefix("checkpoint-")
+        return int(number) if number.isdecimal() and self.path.exists() else -1
 
     def unlink(self) -> None:
         with contextlib.suppress(OSError):
