@@ -257,10 +257,13 @@ class Promises:
             finished = outcome.reason == "COMPLETED"
             self.require(finished, "outage", f"{what}, though it had finished: {outcome.message}")
         script = gang.ranks[0].script
+        if script.ignores_sigterm and not script.handles and any(r.signalled for r in gang.ranks):
+            # It went on until its grace ran out.
+            return
         if script.uses_library:
             done, saved = max(rank.step for rank in gang.ranks), self._saved_step(job.id)
             self.require(saved >= done, "4", f"{what} at step {done}, saved {saved}")
-        elif script.style and (script.handles or not script.ignores_sigterm):
+        elif script.style:
             for rank in gang.ranks:
                 self._own_saves[job.id, attempt.number + 1, rank.index] = rank.saved_step
 
@@ -289,8 +292,8 @@ class Promises:
             is_up = min(job.time_used_s, self.world.clock.now_s) >= wish.spec.time_limit_s - 1
             return is_up or self.world.scheduler.may_mistake_time
         if job.reason == "NO_PROGRESS" and gangs[0].ranks[0].script.style:
-            idle = (all(r.saved_step <= r.first_step for r in gang.ranks) for gang in gangs)
-            return sum(idle) >= 3
+            busy = [g for g in gangs if any(r.saved_step > r.first_step for r in g.ranks)]
+            return len(gangs) - sum(not self.world.harmed(g.application) for g in busy) >= 3
         if job.reason in _OWN_FAULTS:
             return job.retries_spent == wish.spec.retries
         # The cap on the cluster's faults.

@@ -130,6 +130,13 @@ def _in_workers(world):
             # A killed worker would never close a real one.
             self._held = -1
 
+        def unlink(self):
+            """The model's scripts cannot bear to lose their folder while their gang ends."""
+            own = clock.process.container
+            others = (each for each in own.application.workers if each is not own)
+            if not any(each.running and each.node is own.node for each in others):
+                super().unlink()
+
     class Setting(preparation.Setting):
         def restore(self, *args):
             container = clock.process.container
