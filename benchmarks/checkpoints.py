@@ -15,9 +15,8 @@ from pathlib import Path
 import psutil
 from common import Report, is_ours, options, parse, sandbox, scratch_home, yarn_gpu
 
-from yarn_gpu import discovery
-from yarn_gpu.cli.plain import to_plain
-from yarn_gpu.client import Client
+from yarn_gpu.client import Client, discovery
+from yarn_gpu.protocol.plain import to_plain
 
 STEP_S = 0.05
 EVERY_STEPS = 100

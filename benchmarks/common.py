@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from yarn_gpu import discovery
+from yarn_gpu.base.home import home
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
@@ -249,5 +249,5 @@ def plain_mpi(parent, workers):
 def is_ours(process, word):
     """Whether it runs in this benchmark's own sandbox, with `word` among its arguments."""
     with contextlib.suppress(psutil.Error):
-        return word in process.cmdline() and Path(process.cwd()).is_relative_to(discovery.home())
+        return word in process.cmdline() and Path(process.cwd()).is_relative_to(home())
     return False

@@ -31,16 +31,16 @@ from past import DAY, past_job
 from web.browsing import chromium, login, visit, window
 
 from yarn_gpu.errors import UnreachableError
-from yarn_gpu.metrics import files
-from yarn_gpu.metrics.points import Points
 from yarn_gpu.spec import JobSpec, ResourceRequest
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.log_files import Line, encode_line
+from yarn_gpu.storage.metrics import files
+from yarn_gpu.storage.metrics.points import Points
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import Resources as WorkerResources
-from yarn_gpu_scheduler.core.jobs import Job, State
-from yarn_gpu_scheduler.core.resources import Resources
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.state.journal import Journal
 
 SERVE = "--as-the-scheduler"
 POINTS_A_FILE = 131_072
@@ -79,7 +79,7 @@ def main():
 def serve(config):
     """`yarn-gpu serve`, but the jobs that fill the cluster get no master."""
     from yarn_gpu_scheduler.backends.local import LocalBackend
-    from yarn_gpu_scheduler.serve import serve
+    from yarn_gpu_scheduler.server.serve import serve
 
     launch, applications, idle = LocalBackend.launch, LocalBackend.applications, {}
 

@@ -13,12 +13,12 @@ from collections import defaultdict, deque
 
 import common
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import EndReason, Gpu, Job, Outcome, State
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome, State
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
+from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.core.scheduler import Scheduler
-from yarn_gpu_scheduler.core.settings import QueueLimits, Settings
-from yarn_gpu_scheduler.policies import POLICIES
 
 NODE = Resources(8, 96, 768 << 10)
 MASTER = Resources(0, 1, 512)

@@ -125,7 +125,7 @@ class Repeated(io.RawIOBase):
 def take_turn(name, verb, folder, files, size):
     """What has not ended by the deadline counts as failed."""
     if name == OURS:
-        from yarn_gpu.storage.hdfs import HdfsStore
+        from yarn_gpu.storage.hdfs.store import HdfsStore
 
         store = HdfsStore(f"hdfs://{folder}")
     else:

@@ -21,14 +21,14 @@ from common import Report, options, parse, scratch_home
 from past import long_past, record
 
 from yarn_gpu.client import Client
-from yarn_gpu.rpc.endpoint import read_endpoint
+from yarn_gpu.protocol.rpc.endpoint import read_endpoint
 from yarn_gpu.spec import JobSpec, ResourceRequest
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu.v1.api_pb2 import DrainNodeRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 from yarn_gpu.v1.usage_pb2 import ListUsageRequest
 from yarn_gpu.v1.usage_pb2_grpc import UsageServiceStub
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.state.journal import Journal
 
 CALLS = 15
 LISTED = 20

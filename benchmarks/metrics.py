@@ -5,7 +5,7 @@ import time
 
 import common
 
-from yarn_gpu.metrics.calls import export_metrics, get_metrics
+from yarn_gpu.client.metrics import export_metrics, get_metrics
 
 TRAIN = """
     import random, sys, time

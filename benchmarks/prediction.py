@@ -18,8 +18,8 @@ import common
 from versus_fifo import NAMES
 from versus_workload import NODE_GPUS, NODES, STEP_S, Job, workload
 
-from yarn_gpu_scheduler.simulator.engine import TraceJob, simulate
-from yarn_gpu_scheduler.simulator.report import delay_s
+from yarn_gpu_scheduler.tools.simulator.engine import TraceJob, simulate
+from yarn_gpu_scheduler.tools.simulator.report import delay_s
 
 # Each arm's policy, and the share of jobs that can save.
 ARMS = {"c": ("fifo", 1), "d": ("gpu-fifo", 1), "e": ("gpu-fifo", 0)}

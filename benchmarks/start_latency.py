@@ -21,11 +21,11 @@ from pathlib import Path
 
 import common
 
-from yarn_gpu.skein_library import skein
+from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.storage.store import open_store
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
-from yarn_gpu_scheduler.backends.yarn.java import MASTER_JAR, MASTER_JVM
 from yarn_gpu_scheduler.backends.yarn.job_root import publish_master_jar
+from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_JVM
 
 OURS, PLAIN, TUNED = "yarn-gpu", "plain skein", "skein with our tuning"
 START, GAP = "Submit to running", "GPUs idle between queued gangs"

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import common
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu_scheduler.policies import POLICIES
-from yarn_gpu_scheduler.simulator.engine import simulate
-from yarn_gpu_scheduler.simulator.report import delay_s
-from yarn_gpu_scheduler.simulator.trace import read_trace
+from yarn_gpu_scheduler.core.policies import POLICIES
+from yarn_gpu_scheduler.tools.simulator.engine import simulate
+from yarn_gpu_scheduler.tools.simulator.report import delay_s
+from yarn_gpu_scheduler.tools.simulator.trace import read_trace
 
 TINY_JOBS = 100
 VENUS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from common import HERE, local_cluster, plain_mpi
 
 from yarn_gpu.client import has_ended
-from yarn_gpu.skein_library import skein
+from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
 from yarn_gpu.v1.job_pb2 import JOB_STATE_SUCCEEDED
 
@@ -55,8 +55,8 @@ class Plain:
 
     def __init__(self, yarn, client):
         from yarn_gpu.storage.store import open_store
-        from yarn_gpu_scheduler.backends.yarn.java import MASTER_JAR, MASTER_JVM
         from yarn_gpu_scheduler.backends.yarn.job_root import publish_master_jar
+        from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_JVM
 
         folder = f"{yarn.conf.get('fs.defaultFS')}/benchmark"
         jar = f"{folder}/{publish_master_jar(open_store(folder), 0.2)}"

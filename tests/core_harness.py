@@ -4,12 +4,12 @@ from collections import Counter
 
 import msgspec
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import EndReason, Gpu, Job, Outcome, State
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome, State
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import Settings
+from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.core.scheduler import Scheduler
-from yarn_gpu_scheduler.core.settings import Settings
-from yarn_gpu_scheduler.policies import POLICIES
 
 NODE = Resources(4, 16, 32768)
 

@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
-from yarn_gpu.master import events as ev
-from yarn_gpu.master.rounds import Rounds
+from yarn_gpu.master.gang import events as ev
+from yarn_gpu.master.gang.generations import Rounds
 from yarn_gpu.v1 import job_pb2, worker_pb2
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.master_pb2 import AllocationOrder, ClaimAllocationResponse

@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from yarn_gpu.cli.plain import to_plain
 from yarn_gpu.client import Client
-from yarn_gpu.rpc.endpoint import read_endpoint
+from yarn_gpu.protocol.plain import to_plain
+from yarn_gpu.protocol.rpc.endpoint import read_endpoint
 from yarn_gpu.v1.api_pb2 import UndrainNodeRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 

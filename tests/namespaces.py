@@ -17,7 +17,7 @@ from pathlib import Path
 from harness import ROOT, need
 from sandbox_harness import Sandbox
 
-from yarn_gpu_scheduler.sandbox.ports import LOOPBACK
+from yarn_gpu_scheduler.tools.sandbox.ports import LOOPBACK
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 

@@ -4,13 +4,21 @@ import time
 
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.core.events import NodeReport, NodesSeen
-from yarn_gpu_scheduler.core.jobs import Allocation, Attempt, EndReason, Gpu, Job, Outcome, State
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.core.model.events import NodeReport, NodesSeen
+from yarn_gpu_scheduler.core.model.jobs import (
+    Allocation,
+    Attempt,
+    EndReason,
+    Gpu,
+    Job,
+    Outcome,
+    State,
+)
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import Settings
+from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.core.scheduler import Scheduler
-from yarn_gpu_scheduler.core.settings import Settings
-from yarn_gpu_scheduler.policies import POLICIES
-from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.engine.engine import Service
 
 HOUR = 3600
 DAY = 24 * HOUR

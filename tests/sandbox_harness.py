@@ -16,14 +16,14 @@ from harness import Cluster, need, until
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.site import Site
-from yarn_gpu.storage.hdfs import HdfsStore
-from yarn_gpu_scheduler import sandbox
-from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
-from yarn_gpu_scheduler.sandbox import secure
-from yarn_gpu_scheduler.sandbox.daemons import Daemons
-from yarn_gpu_scheduler.sandbox.folders import Layout
-from yarn_gpu_scheduler.sandbox.hadoop import hdfs_ready
-from yarn_gpu_scheduler.sandbox.ports import LOOPBACK
+from yarn_gpu.storage.hdfs.store import HdfsStore
+from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
+from yarn_gpu_scheduler.tools import sandbox
+from yarn_gpu_scheduler.tools.sandbox import secure
+from yarn_gpu_scheduler.tools.sandbox.daemons import Daemons
+from yarn_gpu_scheduler.tools.sandbox.folders import Layout
+from yarn_gpu_scheduler.tools.sandbox.hadoop import hdfs_ready
+from yarn_gpu_scheduler.tools.sandbox.ports import LOOPBACK
 
 _PASSED = ("PATH", "HOME", "USER", "LANG", "JAVA_HOME", "XDG_CACHE_HOME", "YARN_GPU_HOME")
 

@@ -16,9 +16,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import pkcs12
 from harness import until
 
-from yarn_gpu_scheduler.sandbox import DEFAULT_HADOOP
-from yarn_gpu_scheduler.sandbox.plan import Daemon
-from yarn_gpu_scheduler.sandbox.ports import LOOPBACK
+from yarn_gpu_scheduler.tools.sandbox import DEFAULT_HADOOP
+from yarn_gpu_scheduler.tools.sandbox.plan import Daemon
+from yarn_gpu_scheduler.tools.sandbox.ports import LOOPBACK
 
 RM = "yarn.resourcemanager"
 CAPACITY = "yarn.scheduler.capacity"

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from yarn_gpu.cli.plain import state_name, to_plain
     from yarn_gpu.client import Client, has_ended
     from yarn_gpu.client.asynchronous import AsyncClient
     from yarn_gpu.client.scopes import deadline
-    from yarn_gpu.rpc.endpoint import Endpoint
+    from yarn_gpu.protocol.plain import state_name, to_plain
+    from yarn_gpu.protocol.rpc.endpoint import Endpoint
     from yarn_gpu.spec import (
         After,
         BestCheckpoint,
@@ -44,11 +44,11 @@ __all__ = [
 _MODULES = {
     "AsyncClient": "client.asynchronous",
     "Client": "client",
-    "Endpoint": "rpc.endpoint",
+    "Endpoint": "protocol.rpc.endpoint",
     "deadline": "client.scopes",
     "has_ended": "client",
-    "state_name": "cli.plain",
-    "to_plain": "cli.plain",
+    "state_name": "protocol.plain",
+    "to_plain": "protocol.plain",
 }
 
 

@@ -17,7 +17,7 @@ from urllib.parse import parse_qs
 
 from load import pages
 from load.master import Master
-from yarn_gpu_scheduler.core.resources import NOTHING, Resources
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 
 NODE = Resources(8, 96, 768 << 10)
 _MASTER = Resources(0, 1, 1024)

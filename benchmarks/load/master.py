@@ -5,13 +5,13 @@ import random
 import time
 
 from yarn_gpu.master.pacer import Pacer
-from yarn_gpu.rpc import endpoint
-from yarn_gpu.rpc.asking import keep_asking
-from yarn_gpu.rpc.sync import Outbox, keep_conversing
+from yarn_gpu.protocol.rpc import endpoint
+from yarn_gpu.protocol.rpc.asking import keep_asking
+from yarn_gpu.protocol.rpc.sync import Outbox, keep_conversing
 from yarn_gpu.v1 import gang_pb2, job_pb2, master_pb2
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
-from yarn_gpu.worker.gpu_watch import READ_EVERY_S
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu.worker.metrics.gpu_watch import READ_EVERY_S
+from yarn_gpu_scheduler.core.model.resources import Resources
 
 
 class Master:

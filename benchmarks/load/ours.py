@@ -18,13 +18,13 @@ from pathlib import Path
 import grpc
 
 from load.processes import running, until
-from yarn_gpu import snapshot
+from yarn_gpu.bundles import snapshot
 from yarn_gpu.client import Client
-from yarn_gpu.rpc import endpoint
+from yarn_gpu.protocol.rpc import endpoint
 from yarn_gpu.spec import JobSpec, ResourceRequest
 from yarn_gpu.v1 import api_pb2, token_pb2, token_pb2_grpc
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
-from yarn_gpu_scheduler.certificates import new_key_pair
+from yarn_gpu_scheduler.state.certificates import new_key_pair
 
 USERS = 20
 PROGRAM = Path(sys.executable).with_name("yarn-gpu")

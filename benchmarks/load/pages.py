@@ -6,7 +6,7 @@ Each is a template for `%`, so that the simulated cluster leaves the CPU to the 
 import json
 import re
 
-from yarn_gpu_scheduler.backends.yarn.replies import GPU, UNLIMITED
+from yarn_gpu_scheduler.hadoop.replies import GPU, UNLIMITED
 
 
 def _template(document):

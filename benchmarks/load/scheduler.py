@@ -10,12 +10,12 @@ import sys
 from pathlib import Path
 
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler import serve
 from yarn_gpu_scheduler.backends.yarn import backend
 from yarn_gpu_scheduler.backends.yarn.cluster import YarnCluster
-from yarn_gpu_scheduler.backends.yarn.replies import GPU
-from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.hadoop.replies import GPU
+from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
+from yarn_gpu_scheduler.server import serve
 
 
 class WithoutSkein(backend.YarnBackend):

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.serve import serve, serve_personal
+from yarn_gpu_scheduler.server.serve import serve, serve_personal
 
 if __name__ == "__main__":
     try:

@@ -11,10 +11,10 @@ import pytest
 from harness import Cluster, LocalCluster, need
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.rpc.endpoint import read_endpoint
+from yarn_gpu.protocol.rpc.endpoint import read_endpoint
 from yarn_gpu.v1.token_pb2 import CreateTokenRequest
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
-from yarn_gpu_scheduler.sandbox import kdc
+from yarn_gpu_scheduler.tools.sandbox import kdc
 
 SERVICE = "yarn-gpu/localhost"
 _homes = itertools.count()

@@ -14,7 +14,7 @@ from yarn_gpu import JobSpec
 from yarn_gpu.storage import store
 from yarn_gpu_scheduler.access import isolation
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
-from yarn_gpu_scheduler.config import Config
+from yarn_gpu_scheduler.config.file import Config
 
 LINUX = {"yarn.nodemanager.container-executor.class": "org.apache.LinuxContainerExecutor"}
 NONSECURE = "yarn.nodemanager.linux-container-executor.nonsecure-mode"

@@ -13,8 +13,8 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
 from yarn_gpu import v1
-from yarn_gpu.rpc.endpoint import open_channel
-from yarn_gpu.tickets import read_master_ticket, read_worker_ticket
+from yarn_gpu.protocol.credentials import read_master_ticket, read_worker_ticket
+from yarn_gpu.protocol.rpc.endpoint import open_channel
 from yarn_gpu_scheduler.access.rules import JOB_FIELDS, RULES, Who
 
 FILES = [

@@ -8,15 +8,15 @@ import grpc
 import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from yarn_gpu.rpc.server import guarded_server, listen
+from yarn_gpu.protocol.rpc.server import guarded_server, listen
 from yarn_gpu_scheduler.access import audit as audit_module
 from yarn_gpu_scheduler.access.audit import Audit
 from yarn_gpu_scheduler.access.authentication import Authenticator
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.access.config import Access
 from yarn_gpu_scheduler.access.guard import Guard
 from yarn_gpu_scheduler.access.rules import RULES
-from yarn_gpu_scheduler.identity import Identity
+from yarn_gpu_scheduler.config.access import Access
+from yarn_gpu_scheduler.state.identity import Identity
 
 
 def test_a_call_that_is_served_but_has_no_rule_is_refused_even_to_the_operator(

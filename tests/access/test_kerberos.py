@@ -14,11 +14,11 @@ from access.people import SERVICE, Person, audited, refused
 from harness import Cluster, until
 
 from yarn_gpu import deadline
-from yarn_gpu.rpc.endpoint import open_channel, write_endpoint
-from yarn_gpu.rpc.kerberos import negotiate
+from yarn_gpu.protocol.rpc.endpoint import open_channel, write_endpoint
+from yarn_gpu.protocol.rpc.kerberos import negotiate
 from yarn_gpu.v1 import api_pb2, api_pb2_grpc
 from yarn_gpu_scheduler.access.kerberos import user_of
-from yarn_gpu_scheduler.sandbox.kdc import REALM
+from yarn_gpu_scheduler.tools.sandbox.kdc import REALM
 
 
 def error_of(person, *args):
@@ -122,7 +122,7 @@ def test_a_keytab_without_the_principal_stops_the_start(realm, tmp_path):
 
 
 def test_without_gssapi_only_kerberos_is_missing(monkeypatch):
-    imports = "import sys, yarn_gpu.cli.commands.submit, yarn_gpu_scheduler.serve"
+    imports = "import sys, yarn_gpu.cli.commands.submit, yarn_gpu_scheduler.server.serve"
     subprocess.run(
         [sys.executable, "-c", f"{imports}; assert 'gssapi' not in sys.modules"], check=True
     )

@@ -11,16 +11,16 @@ import pytest
 from access.people import refused, with_token
 from harness import GATED, LocalCluster, until
 
-from yarn_gpu.rpc.endpoint import MAX_MESSAGE_BYTES
+from yarn_gpu.protocol.rpc.endpoint import MAX_MESSAGE_BYTES
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.log_files import Line, encode_line
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 from yarn_gpu.v1.token_pb2 import RevokeTokenRequest
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
-from yarn_gpu_scheduler import spool as spool_module
 from yarn_gpu_scheduler.api import logs as logs_module
-from yarn_gpu_scheduler.spool import Spool
+from yarn_gpu_scheduler.state import spool as spool_module
+from yarn_gpu_scheduler.state.spool import Spool
 
 MIB = 1 << 20
 STREAMS = 6

@@ -13,15 +13,16 @@ import pytest
 from access.people import audited, refused, with_token
 from harness import until
 
-from yarn_gpu import JobSpec, snapshot
+from yarn_gpu import JobSpec
+from yarn_gpu.bundles import snapshot
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.access.admission import Admission
 from yarn_gpu_scheduler.access.authentication import Authenticator
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.access.config import Access
-from yarn_gpu_scheduler.backends.yarn.config import Yarn
-from yarn_gpu_scheduler.config import Config, Queue, load_config
-from yarn_gpu_scheduler.identity import Identity
+from yarn_gpu_scheduler.config.access import Access
+from yarn_gpu_scheduler.config.file import Config, Queue, load_config
+from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.submit.admission import Admission
 
 OWN_GROUP = grp.getgrgid(os.getgid()).gr_name
 TRUSTING = Access(trust_all_users=True)

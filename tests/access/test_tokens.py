@@ -8,13 +8,13 @@ from access.people import Person, audited, refused, with_token
 from harness import GATED, processes_with
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.rpc.endpoint import open_channel
-from yarn_gpu.tickets import read_master_ticket
+from yarn_gpu.protocol.credentials import read_master_ticket
+from yarn_gpu.protocol.rpc.endpoint import open_channel
 from yarn_gpu.v1 import token_pb2 as pb
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
-from yarn_gpu_scheduler.access.tokens import Tokens
-from yarn_gpu_scheduler.core.events import AllocationId
-from yarn_gpu_scheduler.identity import Identity
+from yarn_gpu_scheduler.core.model.events import AllocationId
+from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.state.tokens import Tokens
 
 
 def call(person, method, **fields):

@@ -12,12 +12,13 @@ from web_servers import vector
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn import cluster as module
-from yarn_gpu_scheduler.backends.yarn import liveness, pending, probes
+from yarn_gpu_scheduler.backends.yarn import liveness, probes
 from yarn_gpu_scheduler.backends.yarn.gpu_models import model_in
-from yarn_gpu_scheduler.backends.yarn.replies import UNLIMITED
-from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
-from yarn_gpu_scheduler.config import Config, Node, Queue
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.config.file import Config, Node, Queue
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.hadoop import pending
+from yarn_gpu_scheduler.hadoop.replies import UNLIMITED
+from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
 
 WHOLE = vector(4, 16, 8192)
 

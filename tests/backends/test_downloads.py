@@ -6,12 +6,12 @@ import json
 import pytest
 import web_servers
 
-from yarn_gpu.hadoop import transfers
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.site import Site
 from yarn_gpu.storage.downloads import Reader
 from yarn_gpu.storage.entries import DamagedError, Entry
-from yarn_gpu.storage.hdfs import HdfsStore
+from yarn_gpu.storage.hdfs import transfers
+from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.storage.store import OutageError
 
 PATH = "/webhdfs/v1/job/weights"

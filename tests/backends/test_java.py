@@ -6,7 +6,7 @@ import subprocess
 
 from harness import need
 
-from yarn_gpu_scheduler.backends.yarn.java import MASTER_JVM
+from yarn_gpu_scheduler.hadoop.java import MASTER_JVM
 
 SHOW_FLAGS = ("-XX:+UnlockDiagnosticVMOptions", "-XX:+PrintFlagsFinal", "-version")
 

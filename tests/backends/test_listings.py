@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from yarn_gpu_scheduler.backends.yarn.listings import Listing
-from yarn_gpu_scheduler.backends.yarn.replies import MISSHAPEN, listed
+from yarn_gpu_scheduler.hadoop.listings import Listing
+from yarn_gpu_scheduler.hadoop.replies import MISSHAPEN, listed
 
 APPS = Listing("apps", "app", "id queue")
 APP = {"id": "a", "queue": None}

@@ -6,15 +6,15 @@ from web_servers import vector
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler.backends.yarn import ceilings
-from yarn_gpu_scheduler.backends.yarn.resource_manager import (
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.hadoop import ceilings
+from yarn_gpu_scheduler.hadoop.resource_manager import (
     UNLIMITED,
     Limits,
     ResourceManager,
     YarnApplication,
     YarnNode,
 )
-from yarn_gpu_scheduler.core.resources import Resources
 
 RM = "yarn.resourcemanager"
 APP = "application_1_0001"

@@ -10,7 +10,7 @@ import pytest
 from yarn_gpu.hadoop import site
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.storage.store import open_store
-from yarn_gpu_scheduler.backends.yarn import runtime
+from yarn_gpu_scheduler.backends.yarn import agent_archive
 
 CONF = HadoopConf(Path("/conf"), {"fs.defaultFS": "hdfs://${a}", "a": "prod", "a.password": "b"})
 CHECK = """
@@ -20,7 +20,7 @@ import yarn_gpu.master, yarn_gpu.worker
 for package in (yarn_gpu.worker, yarn_gpu.master):
     for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
         importlib.import_module(module.name)
-import yarn_gpu.storage.hdfs
+import yarn_gpu.storage.hdfs.store
 conf = yarn_gpu.hadoop.site.current().conf
 assert {key: conf.get(key) for key in conf.names()} == {"fs.defaultFS": "hdfs://prod"}
 from google.protobuf.internal import api_implementation
@@ -34,7 +34,7 @@ for name, module in sorted(sys.modules.items()):
 
 @pytest.mark.slow
 def test_it_has_few_files_and_all_that_masters_and_workers_import_or_run(tmp_path):
-    name = runtime.publish(open_store(str(tmp_path)), site.for_containers(CONF))
+    name = agent_archive.publish(open_store(str(tmp_path)), site.for_containers(CONF))
     with tarfile.open(tmp_path / name) as archive:
         assert len(archive.getnames()) < 150
         archive.extractall(tmp_path / "runtime", filter="data")
@@ -45,5 +45,5 @@ def test_it_has_few_files_and_all_that_masters_and_workers_import_or_run(tmp_pat
     assert on_disk["yarn_gpu.master.master"] == "False"
     by_path = ("", ".worker.shim", ".worker.matcher", ".worker.preparation")
     assert {on_disk[f"yarn_gpu{name}"] for name in by_path} == {"True"}
-    assert (tmp_path / "runtime/yarn_gpu/worker/rank_path/sitecustomize.py").is_file()
+    assert (tmp_path / "runtime/yarn_gpu/worker/setup/rank_path/sitecustomize.py").is_file()
     assert (tmp_path / "runtime/yarn_gpu/training/__init__.py").is_file()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from yarn_gpu.storage.store import open_store
 from yarn_gpu_scheduler.backends.yarn import staging
-from yarn_gpu_scheduler.backends.yarn.resource_manager import YarnApplication
+from yarn_gpu_scheduler.hadoop.resource_manager import YarnApplication
 
 TAG = "yarn-gpu-scheduler-abc"
 WORKER = {"node0.sh": "exec python runtime yarn_gpu.worker"}

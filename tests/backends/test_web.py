@@ -12,8 +12,8 @@ from harness import need
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler.backends.yarn.web import Web, WebError
-from yarn_gpu_scheduler.sandbox import kdc
+from yarn_gpu_scheduler.hadoop.web import Web, WebError
+from yarn_gpu_scheduler.tools.sandbox import kdc
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import pytest
 from benchmark_runs import FOLDER, medians, result, run, tiny
 from harness import ROOT, need
 
-from yarn_gpu_scheduler.policies import POLICIES
+from yarn_gpu_scheduler.core.policies import POLICIES
 
 pytestmark = pytest.mark.slow
 

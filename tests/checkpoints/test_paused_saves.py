@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from yarn_gpu.clocks import awake
+from yarn_gpu.base.clocks import awake
 from yarn_gpu.worker.files import file_clock
 from yarn_gpu.worker.files.folders import Found
 from yarn_gpu.worker.files.save_detector import QUIET_S, SaveDetector

@@ -6,18 +6,18 @@ import pytest
 
 from yarn_gpu import BestCheckpoint, CheckpointPolicy
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.master.publisher import Publisher
+from yarn_gpu.master.checkpoints.publisher import Publisher
 from yarn_gpu.storage import downloads
-from yarn_gpu.storage.checkpoint_files import entries_of
-from yarn_gpu.storage.checkpoint_places import Places
+from yarn_gpu.storage.checkpoints.files import entries_of
+from yarn_gpu.storage.checkpoints.layout import Places
 from yarn_gpu.storage.entries import DamagedError, Entry, Kind, Origin, merge, tree_for
 from yarn_gpu.storage.records import SupersededError
 from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId, SavePart
-from yarn_gpu_scheduler.checkpoints import Checkpoints
-from yarn_gpu_scheduler.config import Config
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints
 
 
 def entry(path, text):

@@ -8,12 +8,12 @@ import threading
 import pytest
 from harness import until
 
+from yarn_gpu.base.threads import start_thread
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.storage import retries as retries_module
-from yarn_gpu.storage.checkpoint_places import Places
+from yarn_gpu.storage.checkpoints.layout import Places
 from yarn_gpu.storage.retries import Retries
 from yarn_gpu.storage.store import OutageError, Store, StoreFullError, open_store
-from yarn_gpu.threads import start_thread
 from yarn_gpu.v1.gang_pb2 import Task
 
 

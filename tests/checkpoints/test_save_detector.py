@@ -8,7 +8,7 @@ import pytest
 from yarn_gpu.storage.entries import folders_of
 from yarn_gpu.worker.files.folders import Found
 from yarn_gpu.worker.files.save_detector import SaveDetector, UnfinishedError
-from yarn_gpu.worker.processes import OpenFile
+from yarn_gpu.worker.processes.procfs import OpenFile
 
 
 class Program:

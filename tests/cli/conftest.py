@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from cli.fake_scheduler import FakeScheduler
 
-from yarn_gpu.rpc.endpoint import write_endpoint
+from yarn_gpu.protocol.rpc.endpoint import write_endpoint
 
 
 @pytest.fixture(autouse=True)

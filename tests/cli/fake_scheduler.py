@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 
 from yarn_gpu.client import has_ended
-from yarn_gpu.rpc.endpoint import Endpoint, write_endpoint
+from yarn_gpu.protocol.rpc.endpoint import Endpoint, write_endpoint
 from yarn_gpu.v1 import api_pb2, api_pb2_grpc, job_pb2
 
 TOKEN = "test-token"

@@ -8,7 +8,7 @@ from cli.fake_scheduler import make_job
 
 from yarn_gpu.client import Client, transport
 from yarn_gpu.errors import UnreachableError
-from yarn_gpu.rpc.endpoint import Endpoint
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.v1.api_pb2 import GetJobRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 

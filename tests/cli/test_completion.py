@@ -12,7 +12,7 @@ from harness import BIN, need
 from yarn_gpu.cli import completion
 from yarn_gpu.cli.main import root
 from yarn_gpu.client import transport
-from yarn_gpu.rpc.endpoint import Endpoint, write_endpoint
+from yarn_gpu.protocol.rpc.endpoint import Endpoint, write_endpoint
 
 # What bash does at a Tab, for each line that it is given.
 BASH = """

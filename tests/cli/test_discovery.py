@@ -4,10 +4,11 @@ import sys
 import pytest
 from cli.fake_scheduler import make_job
 
-from yarn_gpu import discovery, environment
-from yarn_gpu.discovery import Kind
+from yarn_gpu.client import discovery
+from yarn_gpu.client.discovery import Kind
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.rpc.endpoint import Endpoint, write_endpoint
+from yarn_gpu.protocol import passed_variables
+from yarn_gpu.protocol.rpc.endpoint import Endpoint, write_endpoint
 
 PEM = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
 
@@ -101,7 +102,7 @@ def test_a_virtualenv_that_is_not_activated_comes_first(monkeypatch, tmp_path):
     def path_for(folder, path):
         monkeypatch.setattr(sys, "argv", [str(folder / "yarn-gpu")])
         monkeypatch.setenv("PATH", path)
-        return environment.for_job()["PATH"]
+        return passed_variables.for_job()["PATH"]
 
     assert path_for(venv, "/usr/bin") == f"{venv}:/usr/bin"
     assert path_for(venv, f"/usr/bin:{venv}/") == f"/usr/bin:{venv}/"

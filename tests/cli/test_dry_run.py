@@ -3,7 +3,7 @@
 import json
 import socket
 
-from yarn_gpu.rpc.endpoint import Endpoint, write_endpoint
+from yarn_gpu.protocol.rpc.endpoint import Endpoint, write_endpoint
 
 
 def test_a_silent_scheduler_does_not_hold_it_up(cli, job_file, home):

@@ -10,9 +10,9 @@ import yaml
 from harness import ROOT
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.job_schema import job_schema
-from yarn_gpu.job_schema_notes import MEANINGS, RANGES
 from yarn_gpu.spec import JobSpec, load_spec
+from yarn_gpu.spec.schema import job_schema
+from yarn_gpu.spec.schema_notes import MEANINGS, RANGES
 
 VALIDATOR = jsonschema.Draft7Validator(job_schema())
 
@@ -69,7 +69,7 @@ def test_the_example_learns_with_the_standard_library_and_resumes_exactly(cli, t
 
 def test_the_schema_accepts_every_example_and_a_resolved_spec():
     jsonschema.Draft7Validator.check_schema(job_schema())
-    files = [*ROOT.glob("examples/*/*.yaml"), *ROOT.glob("yarn_gpu/starters/*/job.yaml")]
+    files = [*ROOT.glob("examples/*/*.yaml"), *ROOT.glob("yarn_gpu/cli/starters/*/job.yaml")]
     files = [file for file in files if not file.name.startswith("buf.")]
     assert len(files) >= 5
     for file in files:

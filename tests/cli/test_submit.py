@@ -6,8 +6,8 @@ import tarfile
 
 from cli.fake_scheduler import make_job
 
-from yarn_gpu import discovery
-from yarn_gpu.rpc.endpoint import write_endpoint
+from yarn_gpu.client import discovery
+from yarn_gpu.protocol.rpc.endpoint import write_endpoint
 
 
 def test_the_id_is_alone_on_stdout(cli, scheduler, job_file):

@@ -5,7 +5,7 @@ import re
 import pytest
 from debugging.terminals import Terminal
 
-from yarn_gpu.cli.output import only_colours
+from yarn_gpu.base.output import only_colours
 
 RESET = "\x1b[0m"
 PRINTED = "\x1b]0;title\x07\x1b[2J\x1b[31mred\x1b[0m\x08\x9b1A end"

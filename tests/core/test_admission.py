@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import EndReason, State
-from yarn_gpu_scheduler.core.resources import Resources
-from yarn_gpu_scheduler.core.settings import Settings
-from yarn_gpu_scheduler.core.sizing import Request, size_worker
+from yarn_gpu_scheduler.core.cluster.sizing import Request, size_worker
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, State
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import Settings
 
 MASTER = Resources(0, 1, 512)
 ON_YARN = Settings(master=MASTER, minimum=Resources(0, 1, 128), maximum=Resources(8, 16, 32768))

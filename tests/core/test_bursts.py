@@ -5,9 +5,9 @@ import random
 import pytest
 from core_harness import Rig
 
-from yarn_gpu_scheduler.core import planner
-from yarn_gpu_scheduler.core.jobs import State
-from yarn_gpu_scheduler.policies import POLICIES
+from yarn_gpu_scheduler.core.model.jobs import State
+from yarn_gpu_scheduler.core.planning import planner
+from yarn_gpu_scheduler.core.policies import POLICIES
 
 
 def story(policy, seed):

@@ -2,7 +2,7 @@ import copy
 
 from core_harness import Rig
 
-from yarn_gpu_scheduler.core.settings import QueueLimits
+from yarn_gpu_scheduler.core.model.settings import QueueLimits
 
 
 def test_a5_each_job_has_its_position_its_cause_and_an_estimate_or_why_not():

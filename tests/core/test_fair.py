@@ -1,7 +1,7 @@
 from core_harness import Rig
 
-from yarn_gpu_scheduler.core.jobs import State
-from yarn_gpu_scheduler.simulator.engine import TraceJob, simulate
+from yarn_gpu_scheduler.core.model.jobs import State
+from yarn_gpu_scheduler.tools.simulator.engine import TraceJob, simulate
 
 HOUR_S = 3600
 

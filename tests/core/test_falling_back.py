@@ -3,8 +3,15 @@
 import pytest
 from core_harness import Rig
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import Checkpoint, Choice, EndReason, Outcome, State, Training
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import (
+    Checkpoint,
+    Choice,
+    EndReason,
+    Outcome,
+    State,
+    Training,
+)
 
 OLD, NEW = Checkpoint("old", attempt=1), Checkpoint("new", attempt=1)
 

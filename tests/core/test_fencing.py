@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 from core_harness import Rig
 
-from yarn_gpu import leases
+from yarn_gpu.protocol import leases
 from yarn_gpu.v1.master_pb2 import AllocationReport
-from yarn_gpu_scheduler import reports
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.aftermath import MAX_SETBACKS
-from yarn_gpu_scheduler.core.jobs import EndReason, Outcome, State
+from yarn_gpu_scheduler.core.lifecycle.retry_policy import MAX_SETBACKS
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
+from yarn_gpu_scheduler.reconcile import reports
 
 
 def test_a_silent_masters_gpus_are_held_until_it_is_fenced_and_every_lease_is_over():

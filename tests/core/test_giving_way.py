@@ -1,8 +1,8 @@
 import pytest
 from core_harness import Rig
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import Constraints, EndReason, State
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Constraints, EndReason, State
 
 
 def blocked_rig(**settings):

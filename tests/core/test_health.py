@@ -2,10 +2,10 @@
 
 from core_harness import NODE, Rig
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.health import FIRST_AVOIDANCE_S
-from yarn_gpu_scheduler.core.jobs import EndReason, Outcome, State
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.core.cluster.health import FIRST_AVOIDANCE_S
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
+from yarn_gpu_scheduler.core.model.resources import Resources
 
 
 def condition(rig, node):

@@ -1,8 +1,8 @@
 from core_harness import NODE, Rig
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import EndReason, Gpu, State
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, State
+from yarn_gpu_scheduler.core.model.resources import Resources
 
 
 def uuids(job):

@@ -1,7 +1,7 @@
 from core_harness import NODE, Rig
 
-from yarn_gpu_scheduler.core.devices import choose_gpus
-from yarn_gpu_scheduler.core.jobs import Constraints, Gpu, State
+from yarn_gpu_scheduler.core.cluster.devices import choose_gpus
+from yarn_gpu_scheduler.core.model.jobs import Constraints, Gpu, State
 
 A100 = Constraints(gpu_model="a100")
 

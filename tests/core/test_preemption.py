@@ -1,7 +1,7 @@
 from core_harness import Rig
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import Checkpoint, EndReason, State, Training
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Checkpoint, EndReason, State, Training
 
 
 def save(rig, job, save_s=1):

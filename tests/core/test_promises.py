@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 from core_harness import Rig
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import Constraints, EndReason, State
-from yarn_gpu_scheduler.core.resources import Resources
-from yarn_gpu_scheduler.core.settings import QueueLimits
-from yarn_gpu_scheduler.simulator.engine import TraceJob, simulate
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Constraints, EndReason, State
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import QueueLimits
+from yarn_gpu_scheduler.tools.simulator.engine import TraceJob, simulate
 
 SEEDS = range(12)
 QUEUES = {

@@ -2,11 +2,11 @@ import pytest
 from core_harness import Rig
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import Constraints, State
-from yarn_gpu_scheduler.core.resources import Resources
-from yarn_gpu_scheduler.core.settings import QueueLimits
-from yarn_gpu_scheduler.core.sizing import Request
+from yarn_gpu_scheduler.core.cluster.sizing import Request
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Constraints, State
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import QueueLimits
 
 HALVES = {"a": QueueLimits(guaranteed_gpus=4), "b": QueueLimits(guaranteed_gpus=4)}
 

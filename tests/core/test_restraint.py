@@ -3,9 +3,9 @@
 import pytest
 from core_harness import Rig
 
-from yarn_gpu_scheduler.core.jobs import EndReason, State
-from yarn_gpu_scheduler.core.resources import Resources
-from yarn_gpu_scheduler.core.settings import QueueLimits
+from yarn_gpu_scheduler.core.model.jobs import EndReason, State
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import QueueLimits
 
 
 @pytest.mark.parametrize(

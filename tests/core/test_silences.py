@@ -1,5 +1,5 @@
-from yarn_gpu_scheduler.core.events import AllocationId
-from yarn_gpu_scheduler.silences import Silences
+from yarn_gpu_scheduler.core.model.events import AllocationId
+from yarn_gpu_scheduler.reconcile.failure_detector import Silences
 
 NAME = AllocationId("1-job", 1)
 

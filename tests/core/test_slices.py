@@ -1,9 +1,9 @@
 from core_harness import Rig
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core import timing
-from yarn_gpu_scheduler.core.jobs import Checkpoint, EndReason, Outcome, State, Training
-from yarn_gpu_scheduler.core.settings import QueueLimits
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.jobs import Checkpoint, EndReason, Outcome, State, Training
+from yarn_gpu_scheduler.core.model.settings import QueueLimits
 
 
 def run_slices(steps):

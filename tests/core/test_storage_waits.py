@@ -7,10 +7,10 @@ from core_harness import Rig
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.store import OutageError
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.aftermath import MAX_SETBACKS
-from yarn_gpu_scheduler.core.jobs import EndReason, Outcome, State
-from yarn_gpu_scheduler.storage_watch import launch_failure
+from yarn_gpu_scheduler.core.lifecycle.retry_policy import MAX_SETBACKS
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
+from yarn_gpu_scheduler.files.storage_watch import launch_failure
 
 QUOTA = "The DiskSpace quota of /user/ann is exceeded"
 

@@ -1,8 +1,8 @@
 import pytest
 from past import past_job
 
-from yarn_gpu_scheduler.core.explain import token_warnings
-from yarn_gpu_scheduler.core.settings import Settings
+from yarn_gpu_scheduler.core.explain.messages import token_warnings
+from yarn_gpu_scheduler.core.model.settings import Settings
 
 
 @pytest.mark.parametrize(

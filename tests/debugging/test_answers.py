@@ -3,7 +3,7 @@
 import pytest
 from harness import LocalCluster
 
-from yarn_gpu import debugging
+from yarn_gpu.client import debugging
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.debug_pb2 import Frame, Stack, StackGroup
 from yarn_gpu.v1.gang_pb2 import WorkerStacks
@@ -19,8 +19,8 @@ if "yarn_gpu.master" in sys.orig_argv:
         return real(request)
     Request.SerializeToString = write
 if "yarn_gpu.worker" in sys.orig_argv:
-    import yarn_gpu.worker.shims
-    yarn_gpu.worker.shims.TERMINAL_WAIT_S = 0.1
+    import yarn_gpu.worker.processes.shims
+    yarn_gpu.worker.processes.shims.TERMINAL_WAIT_S = 0.1
 """
 
 

@@ -8,11 +8,11 @@ from core_harness import Rig
 from harness import Cluster, until
 from nvml_stub import Driver
 
-from yarn_gpu.devices import named_devices, visible_devices
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu_scheduler.core.jobs import State
-from yarn_gpu_scheduler.core.sizing import Request
-from yarn_gpu_scheduler.devices import within_devices
+from yarn_gpu.gpu.device_lists import named_devices, visible_devices
+from yarn_gpu_scheduler.core.cluster.sizing import Request
+from yarn_gpu_scheduler.core.model.jobs import State
+from yarn_gpu_scheduler.submit.devices import within_devices
 
 UUIDS = ("GPU-aa1", "GPU-aa2", "", "GPU-b")
 

@@ -11,7 +11,7 @@ from access.people import audited, with_token
 from debugging.terminals import Terminal
 from harness import LocalCluster, processes_with, until
 
-from yarn_gpu import debugging
+from yarn_gpu.client import debugging
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.api.debugging import MAX_SESSIONS_PER_JOB
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import ROOT
 
-from yarn_gpu.worker.stacks import stalled_stack
+from yarn_gpu.worker.processes.stack_signal import stalled_stack
 
-RANK_PATH = ROOT / "yarn_gpu/worker/rank_path"
+RANK_PATH = ROOT / "yarn_gpu/worker/setup/rank_path"
 CHURN = """
 import os, threading
 def churn():

@@ -10,11 +10,11 @@ from harness import ROOT
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.access import isolation
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
-from yarn_gpu_scheduler.config import load_config
-from yarn_gpu_scheduler.doctor import host_checks
-from yarn_gpu_scheduler.doctor.examination import SITE_CHECKS
-from yarn_gpu_scheduler.doctor.findings import run_check
-from yarn_gpu_scheduler.doctor.site import Site
+from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.tools.doctor import host_checks
+from yarn_gpu_scheduler.tools.doctor.examination import SITE_CHECKS
+from yarn_gpu_scheduler.tools.doctor.findings import run_check
+from yarn_gpu_scheduler.tools.doctor.site import Site
 
 DEPLOY = ROOT / "deploy/hadoop"
 NM, QUEUE = "yarn.nodemanager", "yarn.scheduler.capacity.root.default"

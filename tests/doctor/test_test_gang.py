@@ -8,7 +8,7 @@ import pytest
 from harness import Cluster, LocalCluster
 
 from yarn_gpu.v1.api_pb2 import Node
-from yarn_gpu_scheduler.doctor import gang, probe
+from yarn_gpu_scheduler.tools.doctor import gang, probe
 
 
 def doctor(cluster, *args, code=0, env=None):

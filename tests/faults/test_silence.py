@@ -8,7 +8,7 @@ import pytest
 from harness import LocalCluster, until
 from trainers import ALONE
 
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.state.journal import Journal
 
 pytestmark = pytest.mark.slow
 

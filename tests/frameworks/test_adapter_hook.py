@@ -82,7 +82,7 @@ def test_a_version_that_cannot_be_driven_runs_untouched_and_the_job_says_so(clus
 
 def test_a_python_that_imports_no_framework_imports_only_the_hook():
     def modules(adapter):
-        path = str(ROOT / "yarn_gpu/worker/rank_path")
+        path = str(ROOT / "yarn_gpu/worker/setup/rank_path")
         env = {**os.environ, "PYTHONPATH": path, "YARN_GPU_ADAPTER": adapter}
         command = [sys.executable, "-c", "import sys; print(*sys.modules)"]
         return set(subprocess.check_output(command, env=env, text=True).split())
@@ -92,7 +92,7 @@ def test_a_python_that_imports_no_framework_imports_only_the_hook():
 
 @pytest.mark.parametrize("folders", [["rank_path"], ["launch_path", "rank_path"]])
 def test_the_launch_hooks_load_only_from_the_path_and_then_leave_it(folders):
-    paths = [str(ROOT / "yarn_gpu/worker" / name) for name in folders]
+    paths = [str(ROOT / "yarn_gpu/worker/setup" / name) for name in folders]
     left = f"set(sys.path).intersection({paths})"
     program = f"import sys; print('_yarn_gpu_launch_hooks' in sys.modules, {left})"
     env = {**os.environ, "PYTHONPATH": ":".join(paths)}

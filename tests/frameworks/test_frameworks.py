@@ -11,8 +11,8 @@ import pytest
 from harness import BIN, ROOT, need
 from trainers import suspend
 
-from yarn_gpu.launchers.accelerate import wrap_accelerate
-from yarn_gpu.metrics.calls import get_metrics
+from yarn_gpu.client.metrics import get_metrics
+from yarn_gpu.worker.launchers.accelerate import wrap_accelerate
 
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).with_name("programs")

@@ -10,7 +10,7 @@ from harness import need
 from lightning_attempts import ENV, PROGRAMS
 from trainers import suspend
 
-from yarn_gpu.metrics.calls import get_metrics
+from yarn_gpu.client.metrics import get_metrics
 
 pytestmark = pytest.mark.slow
 SCRIPT = PROGRAMS / "lightning_plain.py"

@@ -8,7 +8,7 @@ import pytest
 from harness import need
 from trainers import suspend
 
-from yarn_gpu.metrics.calls import get_metrics
+from yarn_gpu.client.metrics import get_metrics
 
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).with_name("programs")

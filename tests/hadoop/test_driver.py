@@ -10,7 +10,7 @@ import psutil
 import pytest
 from harness import until
 
-from yarn_gpu.skein_library import skein
+from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.storage.store import open_store
 from yarn_gpu.v1.token_pb2 import CreateTokenRequest
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub

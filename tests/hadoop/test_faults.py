@@ -7,7 +7,7 @@ import pytest
 from harness import processes_with, until
 from trainers import counter, steps, until_stepping
 
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.state.journal import Journal
 
 pytestmark = pytest.mark.hadoop
 

@@ -13,10 +13,10 @@ from pathlib import PurePosixPath
 import pytest
 from harness import until
 
-from yarn_gpu.hadoop import webhdfs
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.site import Site
-from yarn_gpu.storage.hdfs import HdfsStore
+from yarn_gpu.storage.hdfs import webhdfs
+from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.storage.store import CorruptFileError, OutageError, StoreFullError, open_store
 
 pytestmark = pytest.mark.hadoop

@@ -19,10 +19,10 @@ from harness import Cluster, need, until
 from sandbox_harness import Sandbox
 from trainers import COUNTER, steps
 
-from yarn_gpu.units import format_duration
+from yarn_gpu.base.units import format_duration
 from yarn_gpu.v1.token_pb2 import CreateTokenRequest
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
-from yarn_gpu_scheduler.sandbox import kdc, secure
+from yarn_gpu_scheduler.tools.sandbox import kdc, secure
 
 pytestmark = [pytest.mark.hadoop, pytest.mark.timeout(600)]
 

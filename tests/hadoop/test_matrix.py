@@ -14,8 +14,8 @@ from sandbox_harness import Sandbox
 from trainers import counter, steps, suspend
 
 from yarn_gpu.v1.api_pb2 import NODE_STATE_READY
-from yarn_gpu_scheduler.sandbox import kdc
-from yarn_gpu_scheduler.sandbox.hadoop_home import java_command
+from yarn_gpu_scheduler.tools.sandbox import kdc
+from yarn_gpu_scheduler.tools.sandbox.hadoop_home import java_command
 
 pytestmark = pytest.mark.hadoop
 

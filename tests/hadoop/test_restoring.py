@@ -11,11 +11,11 @@ from harness import until
 from past import DAY, service_on
 from sandbox_harness import Sandbox
 
-from yarn_gpu.cli.plain import to_plain
-from yarn_gpu_scheduler.clock import Clock
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu.protocol.plain import to_plain
+from yarn_gpu_scheduler.config.operations import Retention
 from yarn_gpu_scheduler.operations import pruning
-from yarn_gpu_scheduler.operations.config import Retention
+from yarn_gpu_scheduler.state.clock import Clock
+from yarn_gpu_scheduler.state.journal import Journal
 
 pytestmark = [pytest.mark.hadoop, pytest.mark.extended]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from yarn_gpu.metrics.calls import get_metrics
+from yarn_gpu.client.metrics import get_metrics
 
 pytestmark = pytest.mark.hadoop
 

@@ -4,10 +4,10 @@ import pytest
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler.backends.yarn import login
-from yarn_gpu_scheduler.backends.yarn.config import Yarn
-from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.owners.impersonation import Impersonation
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.files.owners.impersonation import Impersonation
+from yarn_gpu_scheduler.hadoop import login
 
 SITE = HadoopConf(
     "/conf",

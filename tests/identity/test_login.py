@@ -10,9 +10,9 @@ from harness import need, until
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler.backends.yarn import login
-from yarn_gpu_scheduler.backends.yarn.config import Yarn
-from yarn_gpu_scheduler.sandbox import kdc
+from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.hadoop import login
+from yarn_gpu_scheduler.tools.sandbox import kdc
 
 pytestmark = pytest.mark.slow
 

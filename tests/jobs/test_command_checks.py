@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from yarn_gpu import JobSpec, ResourceRequest
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.launchers.checks import check_command
 from yarn_gpu.spec import Sweep, load_spec
+from yarn_gpu.spec.command.checks import check_command
 
 ALONE = "torchrun --standalone train.py"
 

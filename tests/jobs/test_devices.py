@@ -6,7 +6,7 @@ import pytest
 from harness import GATED, LocalCluster, until
 from nvml_stub import BLOCK, FORBIDDEN, NOT_SUPPORTED, Driver
 
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.protocol.plain import to_plain
 
 pytestmark = pytest.mark.slow
 
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.slow
 IMPATIENT = """
 import os
 if "YARN_GPU_WORKER" in os.environ and os.path.exists(os.environ["NVML_STUB"] + "/all.impatient"):
-    import yarn_gpu.gpus
-    yarn_gpu.gpus.LIST_TIMEOUT_S = yarn_gpu.gpus.DETAILS_TIMEOUT_S = 1
+    import yarn_gpu.gpu.discovery
+    yarn_gpu.gpu.discovery.LIST_TIMEOUT_S = yarn_gpu.gpu.discovery.DETAILS_TIMEOUT_S = 1
 """
 SHOW = 'echo "$CUDA_VISIBLE_DEVICES"'
 

@@ -26,7 +26,7 @@ def cluster_with_small_disks(home, **config):
     # Python runs this as a worker starts, which then gives up on its log sooner.
     impatient = "if 'YARN_GPU_WORKER' in os.environ: leases.CLEANUP_S = 4"
     (home.parent / "sitecustomize.py").write_text(
-        f"import os\nfrom yarn_gpu import leases\n{impatient}"
+        f"import os\nfrom yarn_gpu.protocol import leases\n{impatient}"
     )
     wrapper += (home / "state/containers", home / "jobs")
     env = {"PYTHONPATH": str(home.parent)}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from harness import LocalCluster
 
-from yarn_gpu.worker.ration import BYTES_PER_S
+from yarn_gpu.worker.logs.rate_limit import BYTES_PER_S
 
 pytestmark = pytest.mark.slow
 
@@ -15,9 +15,9 @@ BURST_BYTES = 1 << 20
 RIGGING = f"""
 import os, pathlib
 if "YARN_GPU_WORKER" in os.environ:
-    import yarn_gpu.worker.oom, yarn_gpu.worker.ration
-    yarn_gpu.worker.oom.oom_kills.__defaults__ = (pathlib.Path("work"),)
-    yarn_gpu.worker.ration.BURST_BYTES = {BURST_BYTES}
+    import yarn_gpu.worker.processes.oom, yarn_gpu.worker.logs.rate_limit
+    yarn_gpu.worker.processes.oom.oom_kills.__defaults__ = (pathlib.Path("work"),)
+    yarn_gpu.worker.logs.rate_limit.BURST_BYTES = {BURST_BYTES}
 """
 FLOODS = """
     case $RANK in

@@ -9,7 +9,7 @@ from harness import need
 from trainers import suspend
 
 from yarn_gpu import JobSpec, ResourceRequest
-from yarn_gpu.launchers.own_ranks import variables_to_leave_out
+from yarn_gpu.worker.launchers.own_ranks import variables_to_leave_out
 
 PROGRAMS = Path(__file__).with_name("programs")
 CPUS = min(2, os.cpu_count())

@@ -13,7 +13,7 @@ import pytest
 from harness import ROOT, Cluster, LocalCluster, need, processes_with, until
 from manual.pages import blocks
 
-from yarn_gpu_scheduler.certificates import new_key_pair
+from yarn_gpu_scheduler.state.certificates import new_key_pair
 
 pytestmark = pytest.mark.slow
 

@@ -12,12 +12,12 @@ import yaml
 from harness import ROOT
 from manual.pages import PAGES, blocks, commands, prose
 
+from yarn_gpu.base.yamlfile.convert import convert
+from yarn_gpu.base.yamlfile.fields import fields_by_key
+from yarn_gpu.base.yamlfile.parse import parse_text
 from yarn_gpu.cli.main import root
-from yarn_gpu.job_schema import job_schema
 from yarn_gpu.spec import JobSpec
-from yarn_gpu.yamlfile.convert import convert
-from yarn_gpu.yamlfile.fields import fields_by_key
-from yarn_gpu.yamlfile.parse import parse_text
+from yarn_gpu.spec.schema import job_schema
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -5,7 +5,8 @@ from datetime import timedelta
 import pytest
 from gang_harness import GangRig
 
-from yarn_gpu.master import events as ev
+from yarn_gpu.containers.events import ContainerExited
+from yarn_gpu.master.gang import events as ev
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 
 SPEC = {"checkpoint": {"keep": 1}}
@@ -104,5 +105,5 @@ def test_a_gang_has_completed_only_if_its_results_are_stored(fields, reason):
         rig.report([0], phase, **fields)
     rig.report([0], "CLEAN", saves=part(rig, "DONE"), **fields)
     rig.handle(ev.Published(None))
-    rig.handle(ev.ContainerExited(0, ""))
+    rig.handle(ContainerExited(0, ""))
     assert rig.reason == reason

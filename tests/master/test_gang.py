@@ -3,8 +3,9 @@ from datetime import timedelta
 import pytest
 from gang_harness import GangRig
 
-from yarn_gpu.master import events as ev
-from yarn_gpu.worker.faults import launcher_fault, rank_fault
+from yarn_gpu.containers.events import ContainerExited, ContainerGranted
+from yarn_gpu.master.gang import events as ev
+from yarn_gpu.worker.ranks.faults import launcher_fault, rank_fault
 
 
 def test_nobody_starts_until_the_last_worker_is_ready():
@@ -25,8 +26,8 @@ def test_nobody_starts_until_the_last_worker_is_ready():
             "NOT_GRANTED",
             "granted 3 of 4 containers within the start timeout; the rest were for n3",
         ),
-        (ev.ContainerGranted(3), "START_FAILED", "Worker 3 on n3 got its container but made no"),
-        (ev.ContainerExited(3, "Why."), "START_FAILED", "n3 exited before its first contact. Why."),
+        (ContainerGranted(3), "START_FAILED", "Worker 3 on n3 got its container but made no"),
+        (ContainerExited(3, "Why."), "START_FAILED", "n3 exited before its first contact. Why."),
     ],
 )
 def test_a_partial_gang_is_released_naming_the_host_and_the_cause(last_worker, reason, said):

@@ -2,7 +2,8 @@
 
 from gang_harness import GangRig
 
-from yarn_gpu.master import events as ev
+from yarn_gpu.containers.events import ContainerExited
+from yarn_gpu.master.gang import events as ev
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.job_pb2 import END_REASON_MASTER_LOST
 
@@ -23,7 +24,7 @@ def finished():
 def test_a_worker_that_is_lost_during_the_last_upload_is_not_the_jobs_fault():
     rig = finished()
     rig.report([0], "CLEAN", library=LIBRARY, saves=part("DONE"))
-    rig.handle(ev.ContainerExited(1, ""))
+    rig.handle(ContainerExited(1, ""))
     rig.handle(ev.Published(None))
     assert rig.reason == "NODE_LOST"
 
@@ -37,7 +38,7 @@ def test_a_master_that_gives_up_the_last_save_reports_no_completion():
 def test_a_plain_command_whose_folder_was_lost_with_its_worker_has_not_completed():
     rig = GangRig(workers=2, spec={"checkpoint": {"keep": 1}}).start()
     rig.report([0, 1], "SUCCEEDED")
-    rig.handle(ev.ContainerExited(1, ""))
+    rig.handle(ContainerExited(1, ""))
     rig.report([0], "CLEAN")
     assert rig.reason == "NODE_LOST"
 

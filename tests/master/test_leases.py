@@ -2,8 +2,8 @@
 
 from gang_harness import GangRig
 
-from yarn_gpu import leases
-from yarn_gpu.master import events as ev
+from yarn_gpu.master.gang import events as ev
+from yarn_gpu.protocol import leases
 from yarn_gpu.v1.master_pb2 import AllocationOrder
 
 

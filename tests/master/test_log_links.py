@@ -1,4 +1,4 @@
-from yarn_gpu.nodes import WEB_SCHEME_VARIABLE, container_log_url
+from yarn_gpu.protocol.node_names import WEB_SCHEME_VARIABLE, container_log_url
 
 
 def test_a_link_to_a_containers_log_has_the_sites_scheme(monkeypatch):

@@ -5,13 +5,13 @@ import math
 import pytest
 from simulation.world import simulate
 
-from yarn_gpu import leases
 from yarn_gpu.master.pacer import Pacer
-from yarn_gpu.rpc.sync import Outbox
+from yarn_gpu.protocol import leases
+from yarn_gpu.protocol.rpc.sync import Outbox
 from yarn_gpu.v1.master_pb2 import AllocationReport
-from yarn_gpu_scheduler import pace
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.silences import Silences
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.reconcile import heartbeat
+from yarn_gpu_scheduler.reconcile.failure_detector import Silences
 
 MASTERS = [(ev.AllocationId(str(number), 1), 20) for number in range(2000)]
 FIRST = MASTERS[0][0]
@@ -39,8 +39,8 @@ def goes_at_once(heartbeat_s, **changes):
     ],
 )
 def test_only_progress_and_readings_wait(changes, is_news):
-    assert goes_at_once(pace.heartbeat_s(2000), **changes) == is_news
-    assert goes_at_once(pace.heartbeat_s(500), **changes)
+    assert goes_at_once(heartbeat.heartbeat_s(2000), **changes) == is_news
+    assert goes_at_once(heartbeat.heartbeat_s(500), **changes)
 
 
 @pytest.mark.parametrize(("asked_s", "kept_s"), [(0, 1), (math.nan, 1), (2.5, 2.5), (3600, 4)])
@@ -51,9 +51,9 @@ def test_a_master_keeps_to_a_pace_that_its_lease_allows(asked_s, kept_s):
 
 @pytest.mark.parametrize("gap_s", [1, 2.5, 4])
 def test_every_other_heartbeat_is_answered(gap_s):
-    assert [pace.is_owed_answer(count * gap_s, gap_s) for count in (1, 2)] == [False, True]
-    assert pace.is_owed_answer(1e6, 1e6)
-    assert pace.unasked_s(gap_s) < 3 * gap_s
+    assert [heartbeat.is_owed_answer(count * gap_s, gap_s) for count in (1, 2)] == [False, True]
+    assert heartbeat.is_owed_answer(1e6, 1e6)
+    assert heartbeat.unasked_s(gap_s) < 3 * gap_s
 
 
 def test_a_slow_heartbeat_is_not_quiet_and_silence_is_found_as_soon():
@@ -80,7 +80,7 @@ def test_a_master_is_given_time_to_hear_of_a_quicker_pace():
 
 @pytest.mark.slow
 def test_the_promises_hold_at_the_slowest_pace(monkeypatch):
-    monkeypatch.setattr(pace, "_HEARTBEATS_A_SECOND", 0.01)
+    monkeypatch.setattr(heartbeat, "_HEARTBEATS_A_SECOND", 0.01)
     followed, follow = set(), Pacer.follow
     monkeypatch.setattr(Pacer, "follow", lambda p, s: (followed.add(s), follow(p, s)))
     assert sum(simulate(seed).counts.total() for seed in range(12)) > 24

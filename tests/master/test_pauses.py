@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from gang_harness import GangRig
 
-from yarn_gpu import leases
-from yarn_gpu.master import events as ev
+from yarn_gpu.master.gang import events as ev
+from yarn_gpu.protocol import leases
 
 SILENCE_S = int(leases.DEFAULT_SILENCE_S)
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from yarn_gpu.master.resumption import Resumption
+from yarn_gpu.master.gang.resumption import Resumption
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task, Training
 from yarn_gpu.v1.worker_pb2 import WorkerReport
-from yarn_gpu.worker.logged_steps import LoggedSteps
+from yarn_gpu.worker.metrics.logged_steps import LoggedSteps
 
 
 class Resumed:

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from yarn_gpu import BestCheckpoint, CheckpointPolicy
-from yarn_gpu.master.retention import Retention
+from yarn_gpu.master.checkpoints.retention import Retention
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, Progress
 from yarn_gpu.v1.gang_pb2 import Task
 

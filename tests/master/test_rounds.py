@@ -4,7 +4,8 @@ from datetime import timedelta
 
 from gang_harness import GangRig
 
-from yarn_gpu.master import events as ev
+from yarn_gpu.containers.events import ContainerExited
+from yarn_gpu.master.gang import events as ev
 from yarn_gpu.v1 import job_pb2
 
 CRASH = [{"reason": job_pb2.END_REASON_RANK_FAILED, "message": "Rank 1 failed."}]
@@ -49,7 +50,7 @@ def test_the_first_rounds_order_starts_nothing_in_the_second():
 def test_without_leave_or_with_a_worker_lost_the_containers_are_given_up():
     refused, broken = crashed(), crashed(restart_crashed=True)
     refused.clean()
-    broken.handle(ev.ContainerExited(0, ""))
+    broken.handle(ContainerExited(0, ""))
     broken.clean([1])
     assert (refused.reason, broken.reason) == ("RANK_FAILED", "RANK_FAILED")
 

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 from gang_harness import GangRig
 
-from yarn_gpu.master import events as ev
+from yarn_gpu.master.gang import events as ev
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 
 STOP = {"stop": "END_REASON_SUSPENDED", "grace": timedelta(seconds=20)}

@@ -9,15 +9,15 @@ from harness import need
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from yarn_gpu.metrics.calls import get_metrics
-from yarn_gpu.metrics.curves import Cache, Curves
+from yarn_gpu.client.metrics import get_metrics
 from yarn_gpu.storage.job_folder import JobFolder
+from yarn_gpu.storage.metrics.curves import Cache, Curves
 from yarn_gpu.v1.checkpoint_pb2 import Progress
-from yarn_gpu.worker.bars import BarOrder
-from yarn_gpu.worker.log import Log
-from yarn_gpu.worker.output import ProcessOutput
-from yarn_gpu.worker.patterns import Patterns
-from yarn_gpu.worker.recorder import Recorder
+from yarn_gpu.worker.logs.bars import BarOrder
+from yarn_gpu.worker.logs.log import Log
+from yarn_gpu.worker.logs.output import ProcessOutput
+from yarn_gpu.worker.metrics.patterns import Patterns
+from yarn_gpu.worker.metrics.recorder import Recorder
 
 PATTERNS = [r"\| (?P<step>\d+)/(?P<total_steps>\d+) \[", r"\{'loss': '?(?P<loss>[^',}]+)"]
 WIPE = "\r" + " " * 30 + "\r"

@@ -8,17 +8,17 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from yarn_gpu.metrics import files, limits
-from yarn_gpu.metrics.curves import Cache, Curves
-from yarn_gpu.metrics.points import Points, thinned
+from yarn_gpu.storage.metrics import files, limits
+from yarn_gpu.storage.metrics.curves import Cache, Curves
+from yarn_gpu.storage.metrics.points import Points, thinned
 from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu.training import _run
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.metric_pb2 import GetMetricsRequest
-from yarn_gpu.worker import backlog
-from yarn_gpu.worker import recorder as recorder_module
-from yarn_gpu.worker.recorder import Recorder
+from yarn_gpu.worker.logs import backlog
+from yarn_gpu.worker.metrics import recorder as recorder_module
+from yarn_gpu.worker.metrics.recorder import Recorder
 from yarn_gpu_scheduler.api.metrics import MetricsApi
 
 RANK_0 = (0, False)
@@ -209,7 +209,7 @@ def test_many_short_attempts_are_not_all_held_at_once(store, monkeypatch):
         put(store, {"loss": points(steps, [step == 4321 for step in steps])}, attempt + 1)
     held = []
     monkeypatch.setattr(
-        "yarn_gpu.metrics.curves.thinned",
+        "yarn_gpu.storage.metrics.curves.thinned",
         lambda given, most: held.append(len(given)) or thinned(given, most),
     )
     series = loaded(store).series("loss", 100)

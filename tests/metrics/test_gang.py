@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from gang_harness import GangRig
 
-from yarn_gpu.master.events import Published
+from yarn_gpu.master.gang.events import Published
 from yarn_gpu.v1.job_pb2 import EndReason
 
 
@@ -47,7 +47,7 @@ def test_a_gang_that_has_finished_waits_for_its_outputs_and_passes_on_their_loss
 def test_outputs_do_not_hold_up_a_stop_for_long(stop, grace_s, stopped, allowed_s):
     rig = GangRig(workers=1, spec={"checkpoint": {"keep": 1}} if grace_s else {}).start()
     grace = timedelta(seconds=grace_s) if grace_s else None
-    rig.command(stop=EndReason.Value(f"END_REASON_{stop}"), grace=grace)
+    rig.command(stop=EndReason.Value(f"END_REASON_{stop}"), grace=grace, is_awaited=True)
     upload_for(rig, 100, stopped=stopped)
     assert (rig.reason, rig.now_s) == (stop, allowed_s)
     assert rig.outcome.training.warnings == ["Worker 0 on n0 had no time to store all its files."]

@@ -8,15 +8,17 @@ import sys
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from yarn_gpu.cli import charts, exports, render, render_checkpoints
-from yarn_gpu.master.pace import Pace
+from yarn_gpu.cli.render import charts, exports
+from yarn_gpu.cli.render import checkpoints as render_checkpoints
+from yarn_gpu.cli.render import jobs as render_jobs
+from yarn_gpu.master.gang.eta import Pace
 from yarn_gpu.v1.api_pb2 import ListCheckpointsResponse
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.v1.job_pb2 import Gpu, GpuUse, Job
 from yarn_gpu.v1.metric_pb2 import Series
-from yarn_gpu.worker import gpu_watch
-from yarn_gpu_scheduler import wire
-from yarn_gpu_scheduler.core import jobs
+from yarn_gpu.worker.metrics import gpu_watch
+from yarn_gpu_scheduler.core.model import jobs
+from yarn_gpu_scheduler.engine import wire
 
 AWKWARD = [[], [1], [2, 2], [math.nan], [0, -1, math.inf], [sys.float_info.max, -1e308, 5e-324]]
 
@@ -40,7 +42,7 @@ def test_a_spike_is_drawn_where_it_is_and_jobs_differ_without_colour(monkeypatch
 
 @pytest.mark.parametrize("log_scale", [False, True])
 def test_any_values_and_any_names_can_be_drawn(log_scale):
-    from yarn_gpu.cli import pictures
+    from yarn_gpu.cli.render import pictures
 
     label = "_job $\\frac$ \x1b[2J 学"
     curves = {f"$\\x\x07{n}$": {label: series(values)} for n, values in enumerate(AWKWARD)}
@@ -95,7 +97,7 @@ def test_status_flags_a_gpu_that_has_long_been_idle_but_not_one_that_is_unknown(
         assert any(use.HasField("idle_for") for use in job.gpu_use) == (now_s == 1130)
     job.attempts.add().workers.add(node="gpu7", gpus=gpus)
     job.progress.time_left.seconds, job.spec.time_limit.seconds = 7210, 3600
-    shown = [" ".join(line.split()) for line in render.status(job)]
+    shown = [" ".join(line.split()) for line in render_jobs.status(job)]
     assert "0 gpu7 1 2% 2.0 of 80.0 GiB idle for 2m" in shown
     assert "0 gpu7 0 0% 2.0 of 80.0 GiB" in shown
     assert any(line.startswith("Warning 1 of its 3 GPUs has been held but idle") for line in shown)

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.state.journal import Journal
 
 
 @pytest.fixture

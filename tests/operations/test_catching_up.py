@@ -12,10 +12,10 @@ from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu.v1.gang_pb2 import Outcome
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core import jobs
-from yarn_gpu_scheduler.core.jobs import State
-from yarn_gpu_scheduler.operations import catch_up
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model import jobs
+from yarn_gpu_scheduler.core.model.jobs import State
+from yarn_gpu_scheduler.reconcile import restore_recovery
 
 
 class Restored:
@@ -25,7 +25,7 @@ class Restored:
         record(journal, [past_job(1, state=state, can_save=True)], root)
         journal.mark_restored(time.time())
         self.service, self.running = service_on(journal), {}
-        self.catch_up = catch_up.CatchUp(self.service, lambda: self.applications())
+        self.catch_up = restore_recovery.CatchUp(self.service, lambda: self.applications())
         self.folder = JobFolder(f"{root}/1-bcdfg")
         self.ran(1, "TIME_SLICE")
 

@@ -12,7 +12,7 @@ from past import long_past, record
 
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1 import job_pb2
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.state.journal import Journal
 
 pytestmark = pytest.mark.slow
 

@@ -8,11 +8,11 @@ from harness import Cluster
 from past import long_past, past_job, record
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.core.jobs import State
-from yarn_gpu_scheduler.identity import Identity
-from yarn_gpu_scheduler.journal import Journal
-from yarn_gpu_scheduler.journal_file import FORMAT
+from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.operations.backup import back_up
+from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.state.journal_file import FORMAT
 
 
 @pytest.fixture

@@ -13,9 +13,8 @@ from past import service_on
 from yarn_gpu.v1.api_pb2 import NodeState
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import GpuUse
-from yarn_gpu_scheduler.core import aftermath
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import (
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import (
     Checkpoint,
     EndReason,
     Gpu,
@@ -25,8 +24,9 @@ from yarn_gpu_scheduler.core.jobs import (
     State,
     Training,
 )
-from yarn_gpu_scheduler.core.resources import Resources
-from yarn_gpu_scheduler.core.settings import QueueLimits
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import QueueLimits
+from yarn_gpu_scheduler.core.model.transitions import finish
 from yarn_gpu_scheduler.operations.metrics import Metrics
 
 MONITORING = ROOT / "deploy" / "monitoring"
@@ -98,7 +98,7 @@ def test_a_gpu_with_no_reading_is_not_called_idle(rig):
 
 def test_a_job_that_ends_as_it_is_submitted_is_counted(rig):
     job = Job("1-bcdfg", 1, "user1", 1, Resources(1, 1, 1024), rig.now_s)
-    aftermath.finish(job, State.CANCELLED, EndReason.AFTER_UNMET, "", job.submit_s)
+    finish(job, State.CANCELLED, EndReason.AFTER_UNMET, "", job.submit_s)
     rig.service.handle(ev.JobSubmitted(job), lambda: rig.service.journal.add(job, Task(), ""))
     assert rig.scrape()("jobs_ended_total", queue="default", state="CANCELLED") == 1
 

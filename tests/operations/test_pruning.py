@@ -6,11 +6,11 @@ import pytest
 from past import DAY, past_job, record, service_on
 
 from yarn_gpu.spec import After, JobSpec
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.gates import COPIED
-from yarn_gpu_scheduler.core.jobs import Condition, State, Sweep
+from yarn_gpu_scheduler.config.operations import Retention
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Condition, State, Sweep
+from yarn_gpu_scheduler.core.planning.gates import COPIED
 from yarn_gpu_scheduler.operations import pruning
-from yarn_gpu_scheduler.operations.config import Retention
 from yarn_gpu_scheduler.operations.usage import usage_between
 
 MONTH = Retention(jobs_s=30 * DAY)

@@ -2,8 +2,8 @@ import pytest
 from past import past_job, record, service_on
 
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
-from yarn_gpu_scheduler.config import load_config
-from yarn_gpu_scheduler.core.jobs import State
+from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.operations.queues import Reloader
 
 

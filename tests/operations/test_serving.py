@@ -15,7 +15,7 @@ from operations.scraping import Scrape, get, log_of, port_of
 from past import DAY, HOUR, past_job, record
 
 from yarn_gpu.spec import JobSpec
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.state.journal import Journal
 
 pytestmark = pytest.mark.slow
 MARCH_S = datetime.fromisoformat("2024-03-01T00:00Z").timestamp()

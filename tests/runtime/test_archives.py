@@ -7,8 +7,8 @@ import zipfile
 
 import pytest
 
+from yarn_gpu.bundles.environment import archives, limits
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.runtime import archives, limits
 
 FILE, FOLDER, SYMLINK, HARDLINK = tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
 

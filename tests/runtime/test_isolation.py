@@ -10,10 +10,10 @@ import pytest
 from harness import until
 
 from yarn_gpu import JobSpec, Runtime
-from yarn_gpu.runtime import copying
+from yarn_gpu.bundles.environment import copying
 from yarn_gpu.storage.store import open_store
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu.worker.job_runtime import activate_runtime
+from yarn_gpu.worker.setup.job_runtime import activate_runtime
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 from yarn_gpu import JobSpec, Runtime
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.backends.yarn import localized
-from yarn_gpu_scheduler.config import Config
+from yarn_gpu_scheduler.config.file import Config
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import environments
 import pytest
 from repositories import committed, write
 
-from yarn_gpu.runtime import requirements
-from yarn_gpu.runtime.requirements import Recipe
+from yarn_gpu.client import requirements
+from yarn_gpu.client.requirements import Recipe
 
 
 @pytest.fixture(autouse=True)

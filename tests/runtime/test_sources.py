@@ -12,12 +12,12 @@ from environments import site
 
 from yarn_gpu import JobSpec, Runtime
 from yarn_gpu.cli.progress import Progress
+from yarn_gpu.client.environment_source import Source
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.runtime.source import Source
 from yarn_gpu.spec import load_spec
 from yarn_gpu.storage.store import open_store
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu.worker.job_runtime import activate_runtime
+from yarn_gpu.worker.setup.job_runtime import activate_runtime
 
 
 @pytest.fixture(autouse=True)

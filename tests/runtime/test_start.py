@@ -6,14 +6,14 @@ import sys
 import pytest
 from gang_harness import GangRig
 
-from yarn_gpu.master import events as ev
-from yarn_gpu_scheduler.backends.yarn import runtime
+from yarn_gpu.containers.events import ContainerExited, ContainerGranted
+from yarn_gpu_scheduler.backends.yarn import agent_archive
 
 
 def start(tmp_path, python, module, **env):
-    (tmp_path / runtime.FOLDER).mkdir(exist_ok=True)
-    (tmp_path / runtime.FOLDER / "__main__.py").write_text("import sys; print(sys.argv[1:])")
-    command = ["/bin/sh", "-c", runtime.start_script(python, module)]
+    (tmp_path / agent_archive.FOLDER).mkdir(exist_ok=True)
+    (tmp_path / agent_archive.FOLDER / "__main__.py").write_text("import sys; print(sys.argv[1:])")
+    command = ["/bin/sh", "-c", agent_archive.start_script(python, module)]
     return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
 
 
@@ -27,8 +27,8 @@ def test_the_start_script_runs_only_a_python_like_the_schedulers(tmp_path):
     assert f"{old} is 3.6 on x86_64." in master.stderr
     assert (worker.returncode, worker.stdout, worker.stderr) == (0, "", master.stderr)
     said = f"Application driver failed with exit code {master.returncode}, see logs"
-    assert "has no Python 3." in runtime.explain_exit(said)
-    assert runtime.explain_exit("Application driver failed with exit code 1, see logs") == ""
+    assert "has no Python 3." in agent_archive.explain_exit(said)
+    assert agent_archive.explain_exit("Application driver failed with exit code 1, see logs") == ""
 
     # yarn.python names a path on the nodes, which an image need not have.
     in_image = start(tmp_path, str(old), "yarn_gpu.worker", YARN_CONTAINER_RUNTIME_TYPE="docker")
@@ -44,7 +44,7 @@ def test_the_start_script_runs_only_a_python_like_the_schedulers(tmp_path):
 )
 def test_a_missing_python_is_the_nodes_fault_or_the_images(image, reason, said):
     rig = GangRig(2, spec={"runtime": {"image": image}})
-    rig.handle(ev.ContainerExited(1, "", missing_python="3.11 on x86_64"))
+    rig.handle(ContainerExited(1, "", missing_python="3.11 on x86_64"))
     rig.wait(40)
     assert (rig.reason, rig.outcome.HasField("worker")) == (reason, not image)
     assert rig.outcome.message.startswith(said)
@@ -55,7 +55,7 @@ def test_a_missing_python_is_the_nodes_fault_or_the_images(image, reason, said):
 )
 def test_an_archive_that_yarn_cannot_unpack_is_the_jobs_fault_unless_it_was_checked(venv, reason):
     rig = GangRig(2, spec={"runtime": {"venv": venv}})
-    rig.handle(ev.ContainerExited(1, "", bad_archive=True))
+    rig.handle(ContainerExited(1, "", bad_archive=True))
     rig.wait(40)
     assert rig.reason == reason
 
@@ -63,7 +63,7 @@ def test_an_archive_that_yarn_cannot_unpack_is_the_jobs_fault_unless_it_was_chec
 def test_a_download_may_outlast_the_start_timeout_but_not_for_ever():
     rig = GangRig(2, spec={"runtime": {"venv": "/venv"}})
     rig.report([0], "READY", ports=[1])
-    rig.handle(ev.ContainerGranted(1))
+    rig.handle(ContainerGranted(1))
     rig.wait(1700)
     assert not rig.orders[0].stop
     rig.wait(200)
@@ -72,6 +72,6 @@ def test_a_download_may_outlast_the_start_timeout_but_not_for_ever():
 
 def test_a_gang_that_is_not_whole_gets_no_time_for_downloads():
     rig = GangRig(2, spec={"runtime": {"venv": "/venv"}})
-    rig.handle(ev.ContainerGranted(1))
+    rig.handle(ContainerGranted(1))
     rig.wait(61)
     assert rig.reason == "NOT_GRANTED"

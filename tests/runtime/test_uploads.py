@@ -11,13 +11,14 @@ from access.people import with_token
 from harness import LocalCluster, until
 
 from yarn_gpu import JobSpec, Runtime
+from yarn_gpu.bundles.environment import limits
+from yarn_gpu.client import environment_upload
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.runtime import limits, transfer
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.runtime_pb2 import UploadEnvironmentRequest
 from yarn_gpu.v1.runtime_pb2_grpc import RuntimeServiceStub
-from yarn_gpu_scheduler.config import load_config
-from yarn_gpu_scheduler.runtimes import prune_environments
+from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.files.runtimes import prune_environments
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +48,7 @@ def send(client, environment_id, data, size=None, offset=0):
 
 
 def state(client, environment_id):
-    found = transfer.state_of(client, environment_id)
+    found = environment_upload.state_of(client, environment_id)
     return found.complete, found.received_bytes
 
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler import sandbox
-from yarn_gpu_scheduler.sandbox import accounts
+from yarn_gpu_scheduler.tools import sandbox
+from yarn_gpu_scheduler.tools.sandbox import accounts
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 from harness import Cluster
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler import sandbox
-from yarn_gpu_scheduler.sandbox import kdc
+from yarn_gpu_scheduler.tools import sandbox
+from yarn_gpu_scheduler.tools.sandbox import kdc
 
 
 @pytest.mark.parametrize(

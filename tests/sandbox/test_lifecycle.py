@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu_scheduler import sandbox
-from yarn_gpu_scheduler.sandbox.daemons import Daemons, cause_in
-from yarn_gpu_scheduler.sandbox.folders import Layout
+from yarn_gpu_scheduler.tools import sandbox
+from yarn_gpu_scheduler.tools.sandbox.daemons import Daemons, cause_in
+from yarn_gpu_scheduler.tools.sandbox.folders import Layout
 
 # It runs one job in a session of its own, and tells the test both ids.
 SERVING = """

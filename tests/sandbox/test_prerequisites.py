@@ -8,10 +8,10 @@ import pytest
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler import sandbox
-from yarn_gpu_scheduler.sandbox.folders import Layout
-from yarn_gpu_scheduler.sandbox.hadoop_home import write_home
-from yarn_gpu_scheduler.sandbox.jars import cached_jars
+from yarn_gpu_scheduler.tools import sandbox
+from yarn_gpu_scheduler.tools.sandbox.folders import Layout
+from yarn_gpu_scheduler.tools.sandbox.hadoop_home import write_home
+from yarn_gpu_scheduler.tools.sandbox.jars import cached_jars
 
 MKDIR = shutil.which("mkdir")
 

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from yarn_gpu_scheduler.sandbox.folders import Layout
-from yarn_gpu_scheduler.sandbox.settings import site_files
+from yarn_gpu_scheduler.tools.sandbox.folders import Layout
+from yarn_gpu_scheduler.tools.sandbox.settings import site_files
 
 
 @pytest.mark.parametrize(("datanodes", "replication"), [(1, 1), (2, 2), (3, 3), (6, 3)])

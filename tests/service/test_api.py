@@ -16,11 +16,11 @@ from harness import LocalCluster
 
 from yarn_gpu import JobSpec, ResourceRequest
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.rpc.endpoint import Endpoint, open_channel
-from yarn_gpu.tickets import read_master_ticket, read_worker_ticket
+from yarn_gpu.protocol.credentials import read_master_ticket, read_worker_ticket
+from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_channel
 from yarn_gpu.v1 import api_pb2, api_pb2_grpc, job_pb2, master_pb2, spec_pb2, worker_pb2
-from yarn_gpu_scheduler.config import load_config
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.state.journal import Journal
 
 
 def methods(module):

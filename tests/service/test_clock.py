@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from yarn_gpu.clocks import wall
-from yarn_gpu_scheduler import clock as clock_module
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu.base.clocks import wall
+from yarn_gpu_scheduler.state import clock as clock_module
+from yarn_gpu_scheduler.state.journal import Journal
 
 START_S, HOUR_S = 1_800_000_000, 3600
 

@@ -2,10 +2,10 @@ import pytest
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu_scheduler.backends.described import described
-from yarn_gpu_scheduler.config import load_config
-from yarn_gpu_scheduler.core.events import NodeReport
-from yarn_gpu_scheduler.core.resources import NOTHING
-from yarn_gpu_scheduler.core.settings import QueueLimits
+from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.core.model.events import NodeReport
+from yarn_gpu_scheduler.core.model.resources import NOTHING
+from yarn_gpu_scheduler.core.model.settings import QueueLimits
 
 
 @pytest.fixture

@@ -9,21 +9,21 @@ import pytest
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
-from yarn_gpu_scheduler import group_commit, job_folders
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.access.config import Access
-from yarn_gpu_scheduler.checkpoints import Checkpoints
-from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.config.access import Access
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import Settings
+from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.core.scheduler import Scheduler
-from yarn_gpu_scheduler.core.settings import Settings
-from yarn_gpu_scheduler.job_folders import JobFolders
-from yarn_gpu_scheduler.journal import Journal
-from yarn_gpu_scheduler.policies import POLICIES
-from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.spool import Spool
-from yarn_gpu_scheduler.submissions import Submissions
+from yarn_gpu_scheduler.engine import group_commit, job_folders
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.job_folders import JobFolders
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.state.spool import Spool
+from yarn_gpu_scheduler.submit.submissions import Submissions
 
 
 class Rig:

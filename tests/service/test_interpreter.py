@@ -4,7 +4,7 @@ import sys
 # In a process of its own, since it changes the collector's settings for good.
 SCRIPT = """
 import asyncio, gc, sys, types, weakref
-from yarn_gpu_scheduler import interpreter
+from yarn_gpu_scheduler.server import interpreter
 
 class Cycle:
     def __init__(self):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from simulation import yarn
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.backends.backend import Ending
-from yarn_gpu_scheduler.core.events import NodeReport
+from yarn_gpu_scheduler.core.model.events import NodeReport
 
 # The real backend also calls a node down once YARN has not heard it for a while.
 _QUIET_NODE_S = 10

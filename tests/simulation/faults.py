@@ -2,7 +2,7 @@
 
 from simulation import scheduler, storage, yarn
 from yarn_gpu.v1.job_pb2 import END_REASON_OUT_OF_MEMORY, END_REASON_YARN_PREEMPTED
-from yarn_gpu_scheduler.core.resources import NOTHING
+from yarn_gpu_scheduler.core.model.resources import NOTHING
 
 # Short steps of the protocol, which a fault at a random time would rarely hit.
 MOMENTS = (

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from simulation.scripts import owner_of, state_of
 from simulation.storage import MemoryStore
-from yarn_gpu.storage.checkpoint_files import entries_of
+from yarn_gpu.storage.checkpoints.files import entries_of
 from yarn_gpu.storage.documents import from_fields
 from yarn_gpu.storage.downloads import Reader
 from yarn_gpu.storage.entries import DamagedError, Kind

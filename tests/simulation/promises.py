@@ -10,9 +10,9 @@ from collections import defaultdict
 from simulation.kept_files import KeptFiles
 from simulation.ranks import Gang
 from simulation.scripts import advance
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core import fallback
-from yarn_gpu_scheduler.core.jobs import State
+from yarn_gpu_scheduler.core.lifecycle import fallback
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import State
 
 _OWN_FAULTS = (
     "RANK_FAILED",

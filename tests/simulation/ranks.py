@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from simulation.clock import Process
 from simulation.scripts import Files, advance
-from yarn_gpu.save_ids import SaveKey
+from yarn_gpu.protocol.save_ids import SaveKey
 
 
 @dataclass(eq=False)

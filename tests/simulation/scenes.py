@@ -13,9 +13,9 @@ from simulation.users import Users, Wish
 from simulation.world import World, scratch_folder
 from simulation.yarn import Node, Yarn
 from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
-from yarn_gpu_scheduler.backends.yarn.config import Yarn as YarnConfig
-from yarn_gpu_scheduler.config import Queue
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.config.file import Queue
+from yarn_gpu_scheduler.config.yarn import Yarn as YarnConfig
+from yarn_gpu_scheduler.core.model.resources import Resources
 
 
 class _Cast(Users):

@@ -8,13 +8,13 @@ import sqlite3
 from simulation.backend import Backend
 from simulation.clock import Killed, Process
 from simulation.network import Server
-from yarn_gpu.rpc.endpoint import Endpoint
-from yarn_gpu.rpc.server import KeyPair
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
+from yarn_gpu.protocol.rpc.server import KeyPair
 from yarn_gpu.v1.master_pb2_grpc import add_AllocationServiceServicer_to_server
-from yarn_gpu_scheduler import serve
-from yarn_gpu_scheduler.core.settings import Settings
-from yarn_gpu_scheduler.identity import Identity
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.core.model.settings import Settings
+from yarn_gpu_scheduler.server import serve
+from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.state.journal import Journal
 
 HOST = "scheduler"
 ADDRESS = f"{HOST}:7390"

@@ -5,7 +5,7 @@ import contextlib
 import signal
 
 from simulation.ranks import Rank
-from yarn_gpu import leases
+from yarn_gpu.protocol import leases
 from yarn_gpu.v1 import worker_pb2 as wire
 
 

@@ -21,18 +21,24 @@ from simulation import threads as fake_threads
 from simulation.clock import Killed
 from simulation.network import Channel, Server
 from simulation.storage import MemoryStore
-from yarn_gpu import nodes, threads
-from yarn_gpu.rpc import endpoint, server
-from yarn_gpu.storage import hdfs
+from yarn_gpu.base import threads
+from yarn_gpu.protocol import node_names
+from yarn_gpu.protocol.rpc import endpoint, server
 from yarn_gpu.storage.entries import DamagedError
+from yarn_gpu.storage.hdfs import store
 from yarn_gpu.v1.gang_pb2 import VisibleGpu
-from yarn_gpu.worker import attempt, preparation, ranks, saves, worker
-from yarn_gpu.worker import round as worker_round
-from yarn_gpu.worker.files import folders, job_files, keeper, watcher
+from yarn_gpu.worker import attempt, worker
+from yarn_gpu.worker import generation as worker_round
+from yarn_gpu.worker.checkpoints import job_files, saves, watcher
+from yarn_gpu.worker.files import folders, keeper
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
-from yarn_gpu.worker.processes import OpenFile
-from yarn_gpu_scheduler import certificates, serve, service
-from yarn_gpu_scheduler.clock import boot_id
+from yarn_gpu.worker.processes.procfs import OpenFile
+from yarn_gpu.worker.ranks import ranks
+from yarn_gpu.worker.setup import preparation
+from yarn_gpu_scheduler.engine import engine
+from yarn_gpu_scheduler.server import serve
+from yarn_gpu_scheduler.state import certificates
+from yarn_gpu_scheduler.state.clock import boot_id
 
 
 class Nothing:
@@ -90,13 +96,13 @@ def _everywhere(world):
         concurrent.futures.ThreadPoolExecutor: functools.partial(fake_threads.Executor, clock),
         concurrent.futures.wait: functools.partial(fake_threads.wait, clock),
         random: rng,
-        hdfs.HdfsStore: lambda url, *_, **__: MemoryStore(world.storage, url),
+        store.HdfsStore: lambda url, *_, **__: MemoryStore(world.storage, url),
         endpoint.open_async_channel: functools.partial(Channel, network),
         server.new_server: lambda gate, *_, **__: Server(network, gate),
         server.listen: network.listen,
         certificates.new_key_pair: lambda: scheduler.KEYS,
         boot_id: lambda: str(clock.process.offset_s),
-        nodes.this_node: lambda: clock.process.host,
+        node_names.this_node: lambda: clock.process.host,
     }
 
 
@@ -106,7 +112,7 @@ def _particular(world):
 
     return {
         sqlite3: {"connect": functools.partial(sqlite3.connect, factory=scheduler.Connection)},
-        service: {"os": SimpleNamespace(_exit=exit_process)},
+        engine: {"os": SimpleNamespace(_exit=exit_process)},
         serve: {
             "Server": lambda *_: world.scheduler,
             "bind": lambda *args: world.scheduler.bind(*args),

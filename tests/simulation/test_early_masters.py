@@ -6,10 +6,10 @@ from simulation.clock import EPOCH_S
 from simulation.scenes import staged
 from simulation.scheduler import HANDOVER_S
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest
-from yarn_gpu_scheduler import early_masters
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.settings import QueueLimits
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.settings import QueueLimits
+from yarn_gpu_scheduler.reconcile import early_masters
 
 USED, UNUSED, USUAL = ("early", True), ("early", False), ("usual", True)
 

@@ -9,22 +9,23 @@ import pytest
 from msgspec.structs import replace
 
 from simulation.world import BrokenPromiseError, simulate
-from yarn_gpu import leases
-from yarn_gpu.master.gang import Gang
-from yarn_gpu.storage.checkpoint_places import Places
+from yarn_gpu.master.gang.gang import Gang
+from yarn_gpu.protocol import leases
+from yarn_gpu.storage.checkpoints.layout import Places
 from yarn_gpu.storage.downloads import Layout
 from yarn_gpu.storage.retries import Retries
-from yarn_gpu.worker.files.job_files import JobFiles
+from yarn_gpu.worker.checkpoints.job_files import JobFiles
+from yarn_gpu.worker.checkpoints.watcher import Watcher
 from yarn_gpu.worker.files.save_detector import SaveDetector
-from yarn_gpu.worker.files.watcher import Watcher
-from yarn_gpu_scheduler import clock, reports
-from yarn_gpu_scheduler.core import aftermath, lifecycle
-from yarn_gpu_scheduler.core.barrier import Barrier
-from yarn_gpu_scheduler.core.jobs import EndReason, State
-from yarn_gpu_scheduler.core.policy import Wait
+from yarn_gpu_scheduler.core.lifecycle import lifecycle, retry_policy
+from yarn_gpu_scheduler.core.lifecycle.device_ledger import Barrier
+from yarn_gpu_scheduler.core.model.jobs import EndReason, State
+from yarn_gpu_scheduler.core.model.policy import Wait
 from yarn_gpu_scheduler.core.scheduler import Scheduler
-from yarn_gpu_scheduler.journal import Journal
-from yarn_gpu_scheduler.silences import Silences
+from yarn_gpu_scheduler.reconcile import reports
+from yarn_gpu_scheduler.reconcile.failure_detector import Silences
+from yarn_gpu_scheduler.state import clock
+from yarn_gpu_scheduler.state.journal import Journal
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +77,7 @@ def nothing_is_said_while_the_cluster_is_out_of_reach(patch):
 
 
 def a_lost_node_spends_a_retry(patch):
-    patch(aftermath, "OWN_FAULTS", (*aftermath.OWN_FAULTS, EndReason.NODE_LOST))
+    patch(retry_policy, "OWN_FAULTS", (*retry_policy.OWN_FAULTS, EndReason.NODE_LOST))
 
 
 def a_recovering_resource_manager_is_believed(patch):

@@ -22,16 +22,16 @@ from simulation.scheduler import HOST as SCHEDULER
 from simulation.stand_ins import standing_in
 from simulation.users import Users
 from simulation.yarn import Node, Yarn
-from yarn_gpu import leases
 from yarn_gpu.master.early import await_allocation
 from yarn_gpu.master.master import run_master
-from yarn_gpu.rpc.endpoint import Endpoint
-from yarn_gpu.tickets import MASTER_ADDRESS_VARIABLE, SILENCE_VARIABLE
+from yarn_gpu.protocol import leases
+from yarn_gpu.protocol.credentials import MASTER_ADDRESS_VARIABLE, SILENCE_VARIABLE
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.worker.worker import Worker
-from yarn_gpu_scheduler.access.config import Access
-from yarn_gpu_scheduler.backends.yarn.config import Yarn as YarnConfig
-from yarn_gpu_scheduler.config import Config, Queue
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.config.access import Access
+from yarn_gpu_scheduler.config.file import Config, Queue
+from yarn_gpu_scheduler.config.yarn import Yarn as YarnConfig
+from yarn_gpu_scheduler.core.model.resources import Resources
 
 # Long after the last fault has healed, and after the longest back-off that can follow it.
 _GIVE_UP_S = 1800

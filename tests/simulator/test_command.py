@@ -8,7 +8,7 @@ import pytest
 from cli.fake_scheduler import FakeScheduler, make_job
 
 from yarn_gpu.cli.main import run
-from yarn_gpu_scheduler.simulator.synthetic import make_workload
+from yarn_gpu_scheduler.tools.simulator.synthetic import make_workload
 
 # On one node, `big` must wait for `first`, and `small` fits beside `first`.
 TRACE = """\

@@ -2,8 +2,8 @@
 import pytest
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu_scheduler.simulator.engine import TraceJob
-from yarn_gpu_scheduler.simulator.trace import read_trace
+from yarn_gpu_scheduler.tools.simulator.engine import TraceJob
+from yarn_gpu_scheduler.tools.simulator.trace import read_trace
 
 PLAIN = """\
 job,submit_s,duration_s,gpus,user,queue,time_limit_s

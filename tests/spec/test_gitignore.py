@@ -7,7 +7,7 @@ import tarfile
 import pytest
 from repositories import git
 
-from yarn_gpu import snapshot
+from yarn_gpu.bundles import snapshot
 
 FILES = [
     *["a.log", "b.txt", "#c", "!d", " e", "f ", "é.log", "1", "[x]", "new\nline.log"],

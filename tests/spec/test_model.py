@@ -189,7 +189,7 @@ def test_ranks_follow_the_gpus_granted(launcher, asked, granted_gpus, ranks):
     [
         ("import yarn_gpu", {"msgspec", "google", "yaml"}),
         (
-            "from yarn_gpu import JobSpec, snapshot\n"
+            "from yarn_gpu import JobSpec; import yarn_gpu.bundles.snapshot\n"
             "JobSpec.from_proto(JobSpec(command='a').to_proto()).argv()",
             {"yaml", "pathspec", "grpc"},
         ),

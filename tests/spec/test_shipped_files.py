@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 from repositories import committed, git, write
 
-from yarn_gpu import JobSpec, snapshot
+from yarn_gpu import JobSpec
+from yarn_gpu.bundles import snapshot
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.worker.diagnoses import left_out_advice
+from yarn_gpu.worker.ranks.diagnoses import left_out_advice
 
 
 class Shipped:

@@ -5,9 +5,9 @@ import tarfile
 
 import pytest
 
-from yarn_gpu import snapshot
+from yarn_gpu.bundles import snapshot
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.snapshot import limits
+from yarn_gpu.spec import snapshot_limits
 
 
 def write(folder, files):
@@ -110,15 +110,15 @@ def test_too_large_a_folder_fails_before_anything_is_written(tmp_path):
 
 def test_both_sides_agree_on_the_limits(tmp_path, monkeypatch):
     work = write(tmp_path / "work", {"images/1": "ab", "images/2": "cd"})
-    monkeypatch.setattr(limits, "MAX_FILES", 3)
-    monkeypatch.setattr(limits, "MAX_BYTES", 4)
+    monkeypatch.setattr(snapshot_limits, "MAX_FILES", 3)
+    monkeypatch.setattr(snapshot_limits, "MAX_BYTES", 4)
     data = pack(work)
     snapshot.unpack(io.BytesIO(data), tmp_path / "at-the-limits")
 
-    monkeypatch.setattr(limits, "MAX_BYTES", 3)
+    monkeypatch.setattr(snapshot_limits, "MAX_BYTES", 3)
     with pytest.raises(BadInputError, match=r"over the limit of \d+ MiB"):
         snapshot.unpack(io.BytesIO(data), tmp_path / "bytes")
-    monkeypatch.setattr(limits, "MAX_FILES", 2)
+    monkeypatch.setattr(snapshot_limits, "MAX_FILES", 2)
     with pytest.raises(BadInputError, match=r"limit of 2 files.*images/ \(3\)"):
         pack(work)
     with pytest.raises(BadInputError, match="limit of 2 files"):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from yarn_gpu.units import format_duration, format_size, parse_duration_s, parse_size_mib
+from yarn_gpu.base.units import format_duration, format_size, parse_duration_s, parse_size_mib
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from yarn_gpu import yamlfile
+from yarn_gpu.base import yamlfile
+from yarn_gpu.base.yamlfile import Seconds, SizeMib
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.yamlfile import Seconds, SizeMib
 
 
 class Queue(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ import pytest
 from access.people import audited, refused, with_token
 from harness import LocalCluster
 
-from yarn_gpu import sweeps
+from yarn_gpu.client import sweeps
 
 pytestmark = pytest.mark.slow
 

@@ -14,11 +14,11 @@ from yarn_gpu.spec import After, JobSpec
 from yarn_gpu.storage.store import OutageError
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
-from yarn_gpu_scheduler import origins
-from yarn_gpu_scheduler.checkpoints import Checkpoints
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import EndReason, State
-from yarn_gpu_scheduler.stores import folder_of
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, State
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.files.stores import folder_of
+from yarn_gpu_scheduler.submit import checkpoint_copy
 
 # Its loss is lowest at the step $BEST, and lower for a higher $BEST. It saves every step.
 TRAIN = """
@@ -134,7 +134,7 @@ class Pipeline(Site):
                     await asyncio.sleep(0.005)
 
         # Its queue belongs to one event loop, so each run has its own.
-        copier = origins.Origins(self.service, Checkpoints(self.config))
+        copier = checkpoint_copy.Origins(self.service, Checkpoints(self.config))
         asyncio.run(scene())
 
     def weights(self, job):
@@ -226,7 +226,7 @@ def test_an_outage_delays_the_copy_with_a_stated_cause(site, monkeypatch):
 
     job, told = site.submit_from(), []
     monkeypatch.setattr(Checkpoints, "copy_origin", copy_origin)
-    monkeypatch.setattr(origins, "_RETRY_S", 0.01)
+    monkeypatch.setattr(checkpoint_copy, "_RETRY_S", 0.01)
     site.save("final")
     site.end(site.train)
     site.copy_until(placed)

@@ -7,9 +7,9 @@ from core_harness import Rig
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import Condition, EndReason, State, Sweep
-from yarn_gpu_scheduler.policies import POLICIES
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Condition, EndReason, State, Sweep
+from yarn_gpu_scheduler.core.policies import POLICIES
 
 ENDS = {"succeeds": EndReason.COMPLETED, "fails": EndReason.RANK_FAILED}
 

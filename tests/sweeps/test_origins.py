@@ -10,7 +10,7 @@ from sweeps.test_service import OWNER, Site, grid
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
-from yarn_gpu_scheduler.checkpoints import CheckpointContent, Checkpoints
+from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
 
 
 @pytest.mark.parametrize("mishap", [None, "storage fails", "caller hangs up", "repeat wins"])

@@ -10,9 +10,9 @@ from past import past_job, record, service_on
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu.v1.gang_pb2 import Outcome
-from yarn_gpu_scheduler.core.jobs import Condition, State, Sweep
-from yarn_gpu_scheduler.journal import Journal
-from yarn_gpu_scheduler.operations.catch_up import CatchUp
+from yarn_gpu_scheduler.core.model.jobs import Condition, State, Sweep
+from yarn_gpu_scheduler.reconcile.restore_recovery import CatchUp
+from yarn_gpu_scheduler.state.journal import Journal
 
 
 def waiting(number, **fields):

@@ -11,18 +11,18 @@ from yarn_gpu.spec import After, JobSpec, Ranking, Sweep
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.job_pb2 import JOB_STATE_FAILED, JOB_STATE_RUNNING
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.access.config import Access
+from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.api.sweeps import describe_sweep
-from yarn_gpu_scheduler.checkpoints import Checkpoints
-from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import EndReason, Outcome, Progress, State
-from yarn_gpu_scheduler.job_folders import JobFolders
-from yarn_gpu_scheduler.journal import Journal
-from yarn_gpu_scheduler.references import References
-from yarn_gpu_scheduler.spool import Spool
-from yarn_gpu_scheduler.submissions import Submissions
-from yarn_gpu_scheduler.sweeps import jobs_of
+from yarn_gpu_scheduler.config.access import Access
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, Progress, State
+from yarn_gpu_scheduler.engine.job_folders import JobFolders
+from yarn_gpu_scheduler.engine.sweeps import jobs_of
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.state.spool import Spool
+from yarn_gpu_scheduler.submit.submissions import Submissions
 
 OWNER, OTHER, ADMIN = Caller("owner", False), Caller("other", False), Caller("admin", True)
 

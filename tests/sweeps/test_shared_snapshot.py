@@ -10,16 +10,16 @@ from past import service_on
 from yarn_gpu.spec import JobSpec, Sweep
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.access.config import Access
-from yarn_gpu_scheduler.checkpoints import Checkpoints
-from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.job_folders import JobFolders
-from yarn_gpu_scheduler.journal import Journal
-from yarn_gpu_scheduler.operations.config import Retention
+from yarn_gpu_scheduler.config.access import Access
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.config.operations import Retention
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.engine.job_folders import JobFolders
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints
 from yarn_gpu_scheduler.operations.pruning import Pruning
-from yarn_gpu_scheduler.spool import Spool
-from yarn_gpu_scheduler.submissions import Submissions
+from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.state.spool import Spool
+from yarn_gpu_scheduler.submit.submissions import Submissions
 
 
 class Rig:

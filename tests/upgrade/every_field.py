@@ -4,9 +4,9 @@ The release wrote that file, so never edit it. If a field is renamed, give the j
 and change the name here.
 """
 
-from yarn_gpu_scheduler.core import jobs
-from yarn_gpu_scheduler.core.jobs import EndReason
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.core.model import jobs
+from yarn_gpu_scheduler.core.model.jobs import EndReason
+from yarn_gpu_scheduler.core.model.resources import Resources
 
 _FAILURE = jobs.RankFailure(
     rank=3, host="n2", exit_code=139, signal="SIGSEGV", last_lines=("é", "")

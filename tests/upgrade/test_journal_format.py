@@ -8,9 +8,9 @@ import pytest
 from harness import Cluster
 from upgrade.every_field import JOB
 
-from yarn_gpu_scheduler.journal import Journal
-from yarn_gpu_scheduler.journal_file import FORMAT
-from yarn_gpu_scheduler.journal_records import decode_job
+from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.state.journal_file import FORMAT
+from yarn_gpu_scheduler.state.journal_records import decode_job
 
 RECORD = Path(__file__).with_name("format_3_job.json")
 

@@ -14,7 +14,7 @@ from yarn_gpu.storage.log_files import Line, LogFiles, encode_line
 from yarn_gpu.v1.api_pb2 import StreamLogsRequest
 from yarn_gpu.v1.gang_pb2 import Output
 from yarn_gpu_scheduler.api.logs import stream_logs
-from yarn_gpu_scheduler.journal import Journal
+from yarn_gpu_scheduler.state.journal import Journal
 
 
 @pytest.fixture

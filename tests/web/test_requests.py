@@ -13,11 +13,12 @@ from web.browsing import Session, login
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.certificates import new_key_pair
-from yarn_gpu_scheduler.config import Config, Tls, load_config
-from yarn_gpu_scheduler.identity import Identity
-from yarn_gpu_scheduler.web import address, sessions
-from yarn_gpu_scheduler.web.config import Dashboard
+from yarn_gpu_scheduler.config.dashboard import Dashboard
+from yarn_gpu_scheduler.config.file import Config, Tls, load_config
+from yarn_gpu_scheduler.state import dashboard_address
+from yarn_gpu_scheduler.state.certificates import new_key_pair
+from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.web import sessions
 from yarn_gpu_scheduler.web.gateway import CALLS
 from yarn_gpu_scheduler.web.site import open_site
 
@@ -117,7 +118,7 @@ def test_a_port_is_kept_and_one_that_is_taken_is_explained(tmp_path):
         with pytest.raises(YarnGpuError, match=rf"{port}: .*change dashboard\.listen"):
             opened(tmp_path, dashboard=Dashboard(listen=f"127.0.0.1:{port}"))
     config = Config(state_dir=str(tmp_path), backend="local")
-    assert address.job_page(config, "1-bcdfg") == f"{moved.url}/jobs/1-bcdfg"
+    assert dashboard_address.job_page(config, "1-bcdfg") == f"{moved.url}/jobs/1-bcdfg"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from yarn_gpu.clocks import awake
+from yarn_gpu.base.clocks import awake
 
 
 def test_a_pause_uses_up_no_timeout_and_waiting_still_does(monkeypatch):

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from yarn_gpu.v1.job_pb2 import END_REASON_OUT_OF_MEMORY
-from yarn_gpu.worker.diagnoses import diagnose
-from yarn_gpu.worker.faults import memory_fault, rank_fault
-from yarn_gpu.worker.oom import oom_kills
+from yarn_gpu.worker.processes.oom import oom_kills
+from yarn_gpu.worker.ranks.diagnoses import diagnose
+from yarn_gpu.worker.ranks.faults import memory_fault, rank_fault
 
 TORCH_OOM = (
     "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a "

@@ -1,4 +1,4 @@
-from yarn_gpu.worker.faults import rank_fault
+from yarn_gpu.worker.ranks.faults import rank_fault
 
 
 def test_a_silent_open_mpi_victim_waits_for_the_rank_that_caused_its_exit():

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from yarn_gpu.worker import backlog, output, ration
-from yarn_gpu.worker import log as log_module
-from yarn_gpu.worker.log import Log
-from yarn_gpu.worker.output import ProcessOutput
+from yarn_gpu.worker.logs import backlog, output, rate_limit
+from yarn_gpu.worker.logs import log as log_module
+from yarn_gpu.worker.logs.log import Log
+from yarn_gpu.worker.logs.output import ProcessOutput
 
 NOTE = re.compile(r"yarn-gpu: ([\d,]+) lines and ([\d,]+) characters were dropped")
 
@@ -36,9 +36,9 @@ class Files:
 
 @pytest.fixture(autouse=True)
 def _small_ration(monkeypatch):
-    monkeypatch.setattr(ration, "BURST_BYTES", 1 << 18)
+    monkeypatch.setattr(rate_limit, "BURST_BYTES", 1 << 18)
     monkeypatch.setattr(output, "_REST_PER_WORK", 0)
-    monkeypatch.setattr(ration, "BYTES_PER_S", 1 << 10)
+    monkeypatch.setattr(rate_limit, "BYTES_PER_S", 1 << 10)
 
 
 def run(scenario):
@@ -82,9 +82,9 @@ def test_a_flood_is_cut_and_counted_and_its_end_and_its_neighbour_are_kept(piece
 
 
 def test_the_log_takes_up_again_by_itself_and_takes_less_after_plenty(monkeypatch):
-    monkeypatch.setattr(ration, "LEAST_PAUSE_S", 0.01)
-    monkeypatch.setattr(ration, "PLENTY_BYTES", 1 << 17)
-    monkeypatch.setattr(ration, "BYTES_PER_S_AFTER_PLENTY", 7 << 10)
+    monkeypatch.setattr(rate_limit, "LEAST_PAUSE_S", 0.01)
+    monkeypatch.setattr(rate_limit, "PLENTY_BYTES", 1 << 17)
+    monkeypatch.setattr(rate_limit, "BYTES_PER_S_AFTER_PLENTY", 7 << 10)
 
     async def scenario(files, log, loud, _):
         await loud.write("stdout", b"y\n" * 32768 + b"calm again\n")

@@ -10,8 +10,9 @@ from nvml_stub import BLOCK, FORBIDDEN, LOST, NOT_SUPPORTED, RESET_REQUIRED, Dri
 
 LIST = """
 import json, sys
-from yarn_gpu import errors, gpus
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu import errors
+from yarn_gpu.gpu import discovery as gpus
+from yarn_gpu.protocol.plain import to_plain
 for name in sys.argv[1:]:
     setattr(gpus, name, 1)
 try:
@@ -23,9 +24,9 @@ except errors.YarnGpuError as error:
 # It changes the answers itself, and waits until the readings follow.
 WATCH = """
 import os, pathlib, time
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.job_pb2 import Gpu
-from yarn_gpu.worker import gpu_watch
+from yarn_gpu.worker.metrics import gpu_watch
 gpu_watch.READ_EVERY_S = 0.05
 watch = gpu_watch.GpuWatch([Gpu(uuid="GPU-2"), Gpu(uuid="GPU-1", simulated=True)])
 for answer, busy in [("0", 0), ("error 4", None), ("70", 70), ("block", None)]:

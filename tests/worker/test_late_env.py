@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from yarn_gpu import leases
-from yarn_gpu.skein_library import skein
-from yarn_gpu.worker.late_env import late_env
+from yarn_gpu.containers.late_env import late_env
+from yarn_gpu.containers.skein_library import skein
+from yarn_gpu.protocol import leases
 from yarn_gpu_scheduler.backends.yarn.driver_process import new_security
 
 wire = skein.proto.skein_pb2_grpc
@@ -66,6 +66,6 @@ def test_it_gives_up_on_a_master_that_never_writes(server, monkeypatch):
 
 def test_it_gives_up_on_a_master_out_of_reach(server, monkeypatch):
     server.stop(0).wait()
-    monkeypatch.setattr("yarn_gpu.worker.late_env._CALL_S", 0.2)
+    monkeypatch.setattr("yarn_gpu.containers.late_env._CALL_S", 0.2)
     with pytest.raises(SystemExit, match="Check that this node can reach"):
         asyncio.run(late_env())

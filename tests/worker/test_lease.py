@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from yarn_gpu import leases
-from yarn_gpu.rpc.endpoint import Endpoint
+from yarn_gpu.protocol import leases
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.v1.job_pb2 import END_REASON_NODE_LOST
 from yarn_gpu.v1.worker_pb2 import SyncWorkerResponse
 from yarn_gpu.worker.worker import Worker

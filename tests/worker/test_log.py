@@ -12,8 +12,8 @@ import yaml
 
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
-from yarn_gpu.worker.log import Log
-from yarn_gpu.worker.output import MAX_LINE_CHARACTERS, ProcessOutput
+from yarn_gpu.worker.logs.log import Log
+from yarn_gpu.worker.logs.output import MAX_LINE_CHARACTERS, ProcessOutput
 
 
 def logged(tmp_path, pieces, secrets=()):

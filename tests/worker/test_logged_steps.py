@@ -4,7 +4,7 @@ import math
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.v1.worker_pb2 import LoggedSteps
-from yarn_gpu.worker.recorder import Recorder
+from yarn_gpu.worker.metrics.recorder import Recorder
 
 
 def test_the_steps_of_run_log_are_those_of_the_lowest_rank(tmp_path):

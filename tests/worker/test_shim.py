@@ -9,7 +9,7 @@ import time
 import psutil
 from harness import until
 
-from yarn_gpu.worker import shim
+from yarn_gpu.worker.processes import shim
 
 
 @contextlib.contextmanager

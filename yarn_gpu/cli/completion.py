@@ -27,7 +27,7 @@ def answer(root: click.Command, instruction: str) -> int:
 
 def jobs(start: str, *, local: bool) -> list[CompletionItem]:
     """The ids and names that begin with `start`, or none if they cannot be had at once."""
-    from yarn_gpu.threads import start_thread
+    from yarn_gpu.base.threads import start_thread
 
     # In a thread, since a name server or a KDC keeps no deadline of ours.
     asking = start_thread(_words, local)
@@ -42,10 +42,9 @@ def jobs(start: str, *, local: bool) -> list[CompletionItem]:
 
 
 def _words(local: bool) -> dict[str, str]:
-    from yarn_gpu import discovery, personal
-    from yarn_gpu.cli.output import printable
-    from yarn_gpu.cli.plain import state_name
-    from yarn_gpu.client import Client
+    from yarn_gpu.base.output import printable
+    from yarn_gpu.client import Client, discovery, personal
+    from yarn_gpu.protocol.plain import state_name
 
     location = discovery.locate(local=local)
     endpoint = location.endpoint or personal.running(discovery.personal_folder())

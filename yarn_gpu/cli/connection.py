@@ -1,10 +1,10 @@
 """Clients that tell the terminal what they are doing."""
 
-from yarn_gpu.cli import output
+from yarn_gpu.base import output
 from yarn_gpu.cli.progress import Progress
 from yarn_gpu.client import RECONNECT_S, Client, finding
+from yarn_gpu.client.discovery import Location
 from yarn_gpu.client.finding import is_new, refuse_on_hadoop_host
-from yarn_gpu.discovery import Location
 
 __all__ = ["connect", "is_new", "open_client", "refuse_on_hadoop_host"]
 

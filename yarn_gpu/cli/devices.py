@@ -3,7 +3,7 @@
 import click
 
 from yarn_gpu.cli import options
-from yarn_gpu.devices import DEVICES_VARIABLE
+from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE
 
 option = click.option(
     "--device",

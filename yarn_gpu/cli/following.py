@@ -4,10 +4,11 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 
-from yarn_gpu.cli import output, render
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client import Client, has_ended
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.api_pb2 import LogLine
 from yarn_gpu.v1.job_pb2 import JOB_STATE_SUCCEEDED, Attempt, Job
 
@@ -17,11 +18,11 @@ def print_logs(batches: Iterable[Sequence[LogLine]], *, as_json: bool) -> None:
         if as_json:
             output.json_lines(map(to_plain, lines))
         else:
-            output.verbatim(map(render.log_line, lines))
+            output.verbatim(map(render_jobs.log_line, lines))
 
 
 def warn_of_lost_work(attempts: Iterable[Attempt]) -> None:
-    for warning in render.work_warnings(attempts):
+    for warning in render_jobs.work_warnings(attempts):
         output.note(f"Warning: {warning}")
 
 
@@ -63,6 +64,6 @@ def narrate(client: Client, job_id: str) -> None:
     with contextlib.suppress(YarnGpuError, BrokenPipeError):
         for job in client.watch(job_id):
             # The end is told after the last line of output.
-            if not has_ended(job) and (lines := render.headline(job)) != shown:
+            if not has_ended(job) and (lines := render_jobs.headline(job)) != shown:
                 output.note("\n".join(lines))
                 shown = lines

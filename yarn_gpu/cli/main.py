@@ -1,16 +1,20 @@
 """The entry point: picks the command, and turns each way of ending into an exit code."""
 
+import functools
 import gc
 import importlib
 import io
 import os
 import sys
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from yarn_gpu.cli import output
+from yarn_gpu.base import output
 from yarn_gpu.errors import BadInputError, YarnGpuError, from_os
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 _COMMANDS = sorted(
     name.removesuffix(".py")
@@ -22,19 +26,33 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 
+@functools.cache
+def _operator_commands() -> dict[str, "EntryPoint"]:
+    """The scheduler's package registers these, so that this package never imports it."""
+    # Imported here because it is slow, and most commands do not need it.
+    from importlib.metadata import distribution
+
+    entries = distribution("yarn-gpu").entry_points.select(group="yarn_gpu.commands")
+    return {entry.name: entry for entry in entries}
+
+
 class _LazyGroup(click.Group):
     """Imports only the command that runs, since imports are most of a command's time."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return sorted([*_COMMANDS, *_operator_commands()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name in _COMMANDS:
+            module_name = f"yarn_gpu.cli.commands.{cmd_name}"
+        elif cmd_name in _operator_commands():
+            module_name = _operator_commands()[cmd_name].module
+        else:
             return None
         # Imports make many objects and no garbage, so collecting meanwhile only costs time.
         gc.disable()
         try:
-            module = importlib.import_module(f"yarn_gpu.cli.commands.{cmd_name}")
+            module = importlib.import_module(module_name)
         finally:
             gc.enable()
         command: click.Command = module.command

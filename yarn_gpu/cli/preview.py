@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from yarn_gpu import discovery, personal
-from yarn_gpu.cli import explanation
-from yarn_gpu.client import Client
+from yarn_gpu.cli.render import explanation
+from yarn_gpu.client import Client, discovery, personal
 from yarn_gpu.errors import BadInputError, UnreachableError, YarnGpuError
 from yarn_gpu.spec import JobSpec
 

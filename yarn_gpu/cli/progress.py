@@ -5,8 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from yarn_gpu.cli import output
-from yarn_gpu.runtime.limits import shown
+from yarn_gpu.base import output
+from yarn_gpu.bundles.environment.limits import shown
 
 _TERMINAL_EVERY_S = 0.2
 _LOG_EVERY_S = 10.0

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from yarn_gpu.cli import following, output, render
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.bundles.snapshot import Listing
+from yarn_gpu.cli import following
 from yarn_gpu.cli.progress import Progress
+from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client import Client, staging
-from yarn_gpu.snapshot import Listing
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.job_pb2 import Job
 
@@ -43,7 +45,7 @@ def finish(
     if as_json:
         output.json_line(to_plain(job))
     following.warn_of_lost_work(a for a in job.attempts if a.number >= first_attempt)
-    output.note("\n".join(render.outcome(job)))
+    output.note("\n".join(render_jobs.outcome(job)))
     raise click.exceptions.Exit(following.exit_code(job))
 
 

@@ -4,11 +4,13 @@ from typing import NoReturn
 
 import click
 
-from yarn_gpu import sweeps
-from yarn_gpu.cli import options, output, render, render_sweeps
-from yarn_gpu.cli.plain import to_plain
-from yarn_gpu.client import Client
+from yarn_gpu.base import output
+from yarn_gpu.cli import options
+from yarn_gpu.cli.render import jobs as render_jobs
+from yarn_gpu.cli.render import sweeps as render_sweeps
+from yarn_gpu.client import Client, sweeps
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.job_pb2 import JOB_STATE_PENDING, JOB_STATE_SUCCEEDED, Job
 from yarn_gpu.v1.spec_pb2 import DIRECTION_MAX, DIRECTION_MIN, Ranking
 from yarn_gpu.v1.sweep_pb2 import Sweep
@@ -41,7 +43,7 @@ def show(sweep: Sweep, as_json: bool) -> None:
 def wait(client: Client, sweep: Sweep, *, timeout_s: float, as_json: bool) -> NoReturn:
     sweep = sweeps.wait_for_sweep(client, sweep.id, timeout_s=timeout_s)
     for job in client.list_jobs(sweep_id=sweep.id):
-        for warning in render.work_warnings(job.attempts):
+        for warning in render_jobs.work_warnings(job.attempts):
             output.note(f"Job {job.id}: Warning: {warning}")
     show(sweep, as_json)
     _exit(sweep)

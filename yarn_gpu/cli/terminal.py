@@ -11,10 +11,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from yarn_gpu import debugging
-from yarn_gpu.client import Client
+from yarn_gpu.client import Client, debugging
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.session_terms import PIECE_BYTES, SIGN_OF_LIFE_S
+from yarn_gpu.spec.session_terms import PIECE_BYTES, SIGN_OF_LIFE_S
 from yarn_gpu.v1.debug_pb2 import AttachSessionRequest, Terminal, WindowSize
 
 _POLL_S = 0.1

@@ -8,12 +8,12 @@ import itertools
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.client.blocking import Client
 from yarn_gpu.client.job_calls import PAGE_SIZE
 from yarn_gpu.client.scopes import Scope
 from yarn_gpu.client.transport import RECONNECT_S
-from yarn_gpu.rpc.endpoint import Endpoint
-from yarn_gpu.threads import in_thread
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.v1.api_pb2 import LogLine
 from yarn_gpu.v1.job_pb2 import Job
 

@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 import grpc
 
-from yarn_gpu import discovery
-from yarn_gpu.client import finding
+from yarn_gpu.client import discovery, finding
 from yarn_gpu.client.reporting import LogReporter
 from yarn_gpu.client.transport import RECONNECT_S, Transport, closed_error
-from yarn_gpu.rpc.endpoint import Endpoint
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 
 if TYPE_CHECKING:
-    from yarn_gpu.runtime.source import Reporter
+    from yarn_gpu.client.environment_source import Reporter
 
 Response = TypeVar("Response")
 

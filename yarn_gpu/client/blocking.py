@@ -16,7 +16,7 @@ from yarn_gpu.client.job_calls import (
     id_of,
 )
 from yarn_gpu.errors import DeadlineError, UnreachableError, own_errors
-from yarn_gpu.references import split_checkpoint
+from yarn_gpu.protocol.references import split_checkpoint
 from yarn_gpu.v1 import api_pb2, spec_pb2
 from yarn_gpu.v1.job_pb2 import Job
 
@@ -139,16 +139,18 @@ class Client(JobCalls):
         self, job_id: str | Job, names: Sequence[str] = (), *, max_points: int | None = None
     ) -> "dict[str, Series]":
         """The job's curves by name, by default all: whole, or thinned to `max_points`."""
-        from yarn_gpu.metrics import calls
+        from yarn_gpu.client import metrics
 
         if max_points is not None:
             check_count("max_points", max_points)
-            thinned = calls.get_metrics(self, id_of(job_id), _listed(names), max_points=max_points)
+            thinned = metrics.get_metrics(
+                self, id_of(job_id), _listed(names), max_points=max_points
+            )
             for warning in thinned.warnings:
                 self.reporter.say(warning)
             return {series.name: series for series in thinned.series}
         curves: dict[str, Series] = {}
-        for piece in calls.export_metrics(self, id_of(job_id), _listed(names)):
+        for piece in metrics.export_metrics(self, id_of(job_id), _listed(names)):
             if (whole := curves.setdefault(piece.name, piece)) is not piece:
                 whole.MergeFrom(piece)
             whole.total_points = len(whole.steps)
@@ -158,7 +160,7 @@ class Client(JobCalls):
         self, job_id: str | Job, *, attempt: int | None = None
     ) -> "ListOutputsResponse":
         """The `files` that the job left in its output folder, and `warnings` of any not kept."""
-        from yarn_gpu import outputs
+        from yarn_gpu.client import outputs
 
         check_count("attempt", attempt)
         return outputs.list_outputs(self, self._pinned(job_id), attempt=attempt)
@@ -172,7 +174,7 @@ class Client(JobCalls):
         attempt: int | None = None,
     ) -> Path:
         """Download the job's outputs, or those at `paths`, as a new folder in `folder`."""
-        from yarn_gpu import outputs
+        from yarn_gpu.client import outputs
 
         job_id = self._pinned(job_id)
         for warning in self.list_outputs(job_id, attempt=attempt).warnings:
@@ -184,7 +186,7 @@ class Client(JobCalls):
 
     def get_sweep(self, sweep_id: str | Job, *, best: "Ranking | None" = None) -> "Sweep":
         """Its jobs come best first, by `best` or else by the sweep's own."""
-        from yarn_gpu import sweeps
+        from yarn_gpu.client import sweeps
         from yarn_gpu.spec import wire
 
         return sweeps.get_sweep(
@@ -193,13 +195,13 @@ class Client(JobCalls):
 
     def wait_for_sweep(self, sweep_id: str | Job, *, timeout_s: float = math.inf) -> "Sweep":
         """Return the sweep once all its jobs have ended, however they ended."""
-        from yarn_gpu import sweeps
+        from yarn_gpu.client import sweeps
 
         scopes.check_seconds("timeout_s", timeout_s)
         return sweeps.wait_for_sweep(self, id_of(sweep_id), timeout_s=timeout_s)
 
     def cancel_sweep(self, sweep_id: str | Job) -> "Sweep":
-        from yarn_gpu import sweeps
+        from yarn_gpu.client import sweeps
 
         return sweeps.cancel_sweep(self, id_of(sweep_id))
 

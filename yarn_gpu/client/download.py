@@ -8,8 +8,8 @@ from pathlib import Path
 
 from yarn_gpu.client import Client
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.storage.checkpoint_files import from_message
-from yarn_gpu.storage.checkpoint_places import move_to_free_name
+from yarn_gpu.storage.checkpoints.files import from_message
+from yarn_gpu.storage.checkpoints.layout import move_to_free_name
 from yarn_gpu.storage.downloads import Layout
 from yarn_gpu.storage.entries import DamagedError, checked_path
 from yarn_gpu.storage.store import open_store

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from yarn_gpu import discovery
-from yarn_gpu.discovery import Kind, Location
+from yarn_gpu.base.files import private_folder
+from yarn_gpu.base.home import home
+from yarn_gpu.client import discovery
+from yarn_gpu.client.discovery import Kind, Location
 from yarn_gpu.errors import UnreachableError
-from yarn_gpu.files import private_folder
-from yarn_gpu.rpc.endpoint import Endpoint
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
 
 
 def is_new(location: Location) -> bool:
@@ -36,13 +37,14 @@ def existing_endpoint(location: Location, *, local: bool) -> Endpoint:
 
 def personal_endpoint(say: Callable[[str], object] | None = None) -> Endpoint:
     # On demand, since a cluster's users need nothing that starts a process.
-    from yarn_gpu import environment, personal
+    from yarn_gpu.client import personal
+    from yarn_gpu.protocol import passed_variables
 
     folder = discovery.personal_folder()
     if endpoint := personal.running(folder):
         return endpoint
-    private_folder(discovery.home())
-    endpoint, started = personal.start(folder, environment.for_scheduler())
+    private_folder(home())
+    endpoint, started = personal.start(folder, passed_variables.for_scheduler())
     if started and say:
         say(
             "Started a personal scheduler in the background. It runs jobs on this machine only, "

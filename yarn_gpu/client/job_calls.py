@@ -16,7 +16,7 @@ from yarn_gpu.errors import (
     JobFailedError,
     WaitTimeoutError,
 )
-from yarn_gpu.references import is_number, is_sweep_id, sweep_id_from
+from yarn_gpu.protocol.references import is_number, is_sweep_id, sweep_id_from
 from yarn_gpu.v1 import api_pb2, job_pb2, spec_pb2
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.job_pb2 import Job, JobState

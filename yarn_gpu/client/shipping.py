@@ -5,10 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from yarn_gpu.client import Client
+from yarn_gpu.client import Client, environment_upload
+from yarn_gpu.client.environment_source import Reporter, Source
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.runtime import transfer
-from yarn_gpu.runtime.source import Reporter, Source
 from yarn_gpu.spec import JobSpec, Runtime
 
 _CHECK_DEADLINE_S = 120.0
@@ -29,7 +28,7 @@ class Shipment:
             self._source = Source(self._runtime, Path(spec.workdir), reporter)
 
     def check(self, client: Client, timeout_s: float = _CHECK_DEADLINE_S) -> None:
-        nodes = transfer.check(client, self._runtime, timeout_s)
+        nodes = environment_upload.check(client, self._runtime, timeout_s)
         if nodes.environment_id and not self._runtime.environment_id:
             self._runtime = replace(self._runtime, environment_id=nodes.environment_id)
         if self._source is None or self._runtime.image:
@@ -51,11 +50,13 @@ class Shipment:
         if runtime.environment_id and runtime.local_source:
             # A scheduler that was restored from a backup learns from this that it is still there.
             with contextlib.suppress(YarnGpuError):
-                transfer.state_of(client, runtime.environment_id)
+                environment_upload.state_of(client, runtime.environment_id)
         elif self._source:
             environment_id = self._source.ship(
-                lambda known: transfer.state_of(client, known).complete,
-                lambda new, archive: transfer.upload(client, new, archive, self._reporter),
+                lambda known: environment_upload.state_of(client, known).complete,
+                lambda new, archive: environment_upload.upload(
+                    client, new, archive, self._reporter
+                ),
             )
             runtime = replace(runtime, environment_id=environment_id)
         return replace(self._spec, runtime=runtime)

@@ -9,19 +9,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from yarn_gpu import discovery, environment, snapshot
-from yarn_gpu.client import scopes
+from yarn_gpu.bundles import snapshot
+from yarn_gpu.bundles.environment import layout
+from yarn_gpu.client import discovery, scopes
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.launchers.checks import check_command
-from yarn_gpu.runtime import layout
+from yarn_gpu.protocol import passed_variables
 from yarn_gpu.spec import JobSpec, Runtime, load_spec, override_spec
+from yarn_gpu.spec.command.checks import check_command
 from yarn_gpu.spec.job_file import check_evaluated_params
 from yarn_gpu.v1 import job_pb2, spec_pb2
 
 if TYPE_CHECKING:
     from yarn_gpu.client.blocking import Client, Overrides
+    from yarn_gpu.client.environment_source import Reporter
     from yarn_gpu.client.shipping import Shipment
-    from yarn_gpu.runtime.source import Reporter
 
 # Setting one of these, even to what it was, takes the environment afresh.
 _ENVIRONMENT_KEYS = {
@@ -137,7 +138,7 @@ def pack(spec: JobSpec, out: BinaryIO, reporter: "Reporter") -> snapshot.Listing
 
 def _local_env(spec: JobSpec) -> dict[str, str]:
     """For a job on this machine, whose worker moves paths in the workdir to the snapshot."""
-    env = environment.for_job()
+    env = passed_variables.for_job()
     python = shutil.which("python", path=env["PATH"])
     if python and not (spec.runtime and spec.runtime.kind):
         # An editable install would otherwise import the code as it is when the job starts.

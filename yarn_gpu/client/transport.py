@@ -12,8 +12,8 @@ import grpc
 from yarn_gpu.client import scopes
 from yarn_gpu.client.channel import scoped
 from yarn_gpu.errors import UnreachableError, YarnGpuError
-from yarn_gpu.rpc.endpoint import Endpoint, open_channel
-from yarn_gpu.rpc.status import error_from
+from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_channel
+from yarn_gpu.protocol.rpc.status import error_from
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 
 Response = TypeVar("Response")

@@ -1,1 +1,1 @@
-"""What both the scheduler and containers need of Hadoop: its configuration, and WebHDFS."""
+"""A site's Hadoop configuration, and how to trust and log in to its web servers."""

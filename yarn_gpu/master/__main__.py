@@ -7,20 +7,20 @@ from pathlib import Path
 
 import grpc
 
-from yarn_gpu.clocks.awake import run_awake
-from yarn_gpu.master.containers import Containers
+from yarn_gpu.base.clocks.awake import run_awake
+from yarn_gpu.containers.interface import Containers
 from yarn_gpu.master.early import await_allocation
 from yarn_gpu.master.master import run_master
-from yarn_gpu.tickets import read_master_ticket
+from yarn_gpu.protocol.credentials import read_master_ticket
 from yarn_gpu.v1.job_pb2 import END_REASON_COMPLETED
 
 
 def _containers(backend: str) -> Containers:
     if backend == "yarn":
-        from yarn_gpu.master.yarn_containers import YarnContainers
+        from yarn_gpu.containers.yarn import YarnContainers
 
         return YarnContainers()
-    from yarn_gpu.master.local_containers import LocalContainers
+    from yarn_gpu.containers.local import LocalContainers
 
     return LocalContainers()
 

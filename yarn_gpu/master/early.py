@@ -6,10 +6,10 @@ from typing import Any
 
 import grpc
 
-from yarn_gpu.master.containers import Containers
-from yarn_gpu.rpc.asking import keep_asking
-from yarn_gpu.rpc.endpoint import open_async_channel
-from yarn_gpu.tickets import MasterTicket
+from yarn_gpu.containers.interface import Containers
+from yarn_gpu.protocol.credentials import MasterTicket
+from yarn_gpu.protocol.rpc.asking import keep_asking
+from yarn_gpu.protocol.rpc.endpoint import open_async_channel
 from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest
 from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceStub
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import grpc
 
-from yarn_gpu.rpc.relay import relay
-from yarn_gpu.rpc.sync import Outbox, converse
+from yarn_gpu.protocol.rpc.relay import relay
+from yarn_gpu.protocol.rpc.sync import Outbox, converse
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Errand, OutputRequest, SessionOutput
 from yarn_gpu.v1.worker_pb2_grpc import GangServiceServicer

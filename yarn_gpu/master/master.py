@@ -8,35 +8,35 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from yarn_gpu import leases
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.containers.interface import Containers
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.master import events as ev
-from yarn_gpu.master.containers import Containers
+from yarn_gpu.master.checkpoints.publisher import Publisher, UncertainError
+from yarn_gpu.master.gang import events as ev
+from yarn_gpu.master.gang.generations import Rounds
 from yarn_gpu.master.gang_service import GangService
 from yarn_gpu.master.pacer import Pacer
-from yarn_gpu.master.publisher import Publisher, UncertainError
-from yarn_gpu.master.rounds import Rounds
-from yarn_gpu.rpc.asking import keep_asking
-from yarn_gpu.rpc.endpoint import (
-    join_address,
-    open_async_channel,
-    split_address,
-    stays_on_this_machine,
-)
-from yarn_gpu.rpc.server import listen, new_server
-from yarn_gpu.rpc.sync import Outbox, keep_conversing
-from yarn_gpu.spec import CheckpointPolicy, JobSpec
-from yarn_gpu.storage.job_folder import JobFolder
-from yarn_gpu.storage.records import SupersededError
-from yarn_gpu.storage.retries import Retries
-from yarn_gpu.storage.store import OutageError, cause_of, is_unreachable
-from yarn_gpu.threads import in_thread
-from yarn_gpu.tickets import (
+from yarn_gpu.protocol import leases
+from yarn_gpu.protocol.credentials import (
     MASTER_ADDRESS_VARIABLE,
     SILENCE_VARIABLE,
     WORKER_VARIABLE,
     MasterTicket,
 )
+from yarn_gpu.protocol.rpc.asking import keep_asking
+from yarn_gpu.protocol.rpc.endpoint import (
+    join_address,
+    open_async_channel,
+    split_address,
+    stays_on_this_machine,
+)
+from yarn_gpu.protocol.rpc.server import listen, new_server
+from yarn_gpu.protocol.rpc.sync import Outbox, keep_conversing
+from yarn_gpu.spec import CheckpointPolicy, JobSpec
+from yarn_gpu.storage.job_folder import JobFolder
+from yarn_gpu.storage.records import SupersededError
+from yarn_gpu.storage.retries import Retries
+from yarn_gpu.storage.store import OutageError, cause_of, is_unreachable
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import master_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Outcome

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from yarn_gpu.base.units import parse_duration_s
+from yarn_gpu.base.yamlfile.fields import BadKeyError
 from yarn_gpu.spec.checks import CONTROL, check_duration, check_range, check_types
-from yarn_gpu.units import parse_duration_s
-from yarn_gpu.yamlfile.fields import BadKeyError
 
 if TYPE_CHECKING:
     from yarn_gpu.spec.model import BestCheckpoint, CheckpointPolicy

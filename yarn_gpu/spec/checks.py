@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from yarn_gpu.session_terms import PTY_VARIABLE
-from yarn_gpu.spec import params, shell
-from yarn_gpu.units import format_duration, format_size
-from yarn_gpu.yamlfile.fields import BadKeyError, fields_by_key
+from yarn_gpu.base.units import format_duration, format_size
+from yarn_gpu.base.yamlfile.fields import BadKeyError, fields_by_key
+from yarn_gpu.spec import params
+from yarn_gpu.spec.command import shell
+from yarn_gpu.spec.session_terms import PTY_VARIABLE
 
 if TYPE_CHECKING:
     from yarn_gpu.spec.model import JobSpec, ResourceRequest

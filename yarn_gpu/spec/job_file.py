@@ -6,18 +6,18 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from yarn_gpu.launchers.checks import check_command
-from yarn_gpu.snapshot.limits import MAX_TEMPLATE_BYTES
+from yarn_gpu.base.yamlfile.convert import convert
+from yarn_gpu.base.yamlfile.fields import BadKeyError
+from yarn_gpu.base.yamlfile.nodes import Entries, Node, Scalar, find, located
+from yarn_gpu.base.yamlfile.overrides import apply_overrides
+from yarn_gpu.base.yamlfile.parse import parse_file, parse_text
+from yarn_gpu.base.yamlfile.suggest import closest
 from yarn_gpu.spec import params
 from yarn_gpu.spec.checks import CONTROL, MAX_NAME_CHARS
-from yarn_gpu.spec.evaluation import check_params
+from yarn_gpu.spec.command.checks import check_command
+from yarn_gpu.spec.command.evaluation import check_params
 from yarn_gpu.spec.model import JobSpec
-from yarn_gpu.yamlfile.convert import convert
-from yarn_gpu.yamlfile.fields import BadKeyError
-from yarn_gpu.yamlfile.nodes import Entries, Node, Scalar, find, located
-from yarn_gpu.yamlfile.overrides import apply_overrides
-from yarn_gpu.yamlfile.parse import parse_file, parse_text
-from yarn_gpu.yamlfile.suggest import closest
+from yarn_gpu.spec.snapshot_limits import MAX_TEMPLATE_BYTES
 
 _RUNTIME_PATHS = ("runtime.venv", "runtime.conda", "runtime.requirements", "runtime.python")
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from yarn_gpu.base.units import parse_duration_s
+from yarn_gpu.base.yamlfile import Seconds, SizeMib, to_dict
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import checkpoint_checks, checks, result_checks, runtime_checks
+from yarn_gpu.spec.command.shell import bind
 from yarn_gpu.spec.params import ParamError, fill
-from yarn_gpu.spec.shell import bind
 from yarn_gpu.spec.sweeps import After, Sweep
-from yarn_gpu.units import parse_duration_s
-from yarn_gpu.yamlfile import Seconds, SizeMib, to_dict
 
 if TYPE_CHECKING:
     from yarn_gpu.v1 import spec_pb2

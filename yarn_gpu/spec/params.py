@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from yarn_gpu.yamlfile.suggest import closest
+from yarn_gpu.base.yamlfile.suggest import closest
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 PREFIX = "${params."

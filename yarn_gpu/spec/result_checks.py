@@ -4,8 +4,8 @@ import posixpath
 import re
 from typing import TYPE_CHECKING
 
+from yarn_gpu.base.yamlfile.fields import BadKeyError
 from yarn_gpu.spec.checkpoint_checks import check_text
-from yarn_gpu.yamlfile.fields import BadKeyError
 
 if TYPE_CHECKING:
     from yarn_gpu.spec.model import JobSpec

@@ -3,9 +3,9 @@
 import re
 from typing import TYPE_CHECKING
 
+from yarn_gpu.base.yamlfile.fields import BadKeyError
 from yarn_gpu.spec.checkpoint_checks import PLACE, check_text
 from yarn_gpu.spec.checks import check_types
-from yarn_gpu.yamlfile.fields import BadKeyError
 
 if TYPE_CHECKING:
     from yarn_gpu.spec.model import Runtime

@@ -8,10 +8,10 @@ from typing import Literal
 
 import msgspec
 
+from yarn_gpu.base.yamlfile.fields import BadKeyError
 from yarn_gpu.spec import params
 from yarn_gpu.spec.checkpoint_checks import check_text
 from yarn_gpu.spec.checks import MAX_NAME_CHARS, NAME_RULE, check_range, check_types
-from yarn_gpu.yamlfile.fields import BadKeyError
 
 MAX_SWEEP_JOBS = 1000
 MAX_SWEPT_PARAMS = 32

@@ -8,11 +8,11 @@ import msgspec
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
+from yarn_gpu.base.yamlfile import BadKeyError
+from yarn_gpu.base.yamlfile.fields import join_key
 from yarn_gpu.spec.model import BestCheckpoint, CheckpointPolicy, JobSpec, ResourceRequest, Runtime
 from yarn_gpu.spec.sweeps import After, Ranking, Sweep
 from yarn_gpu.v1 import spec_pb2
-from yarn_gpu.yamlfile import BadKeyError
-from yarn_gpu.yamlfile.fields import join_key
 
 _LAUNCHERS = {
     "none": spec_pb2.LAUNCHER_NONE,

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from yarn_gpu.storage.checkpoint_files import OUR_PREFIX
+from yarn_gpu.storage.checkpoints.files import OUR_PREFIX
 from yarn_gpu.storage.downloads import Reader, reading_order
 from yarn_gpu.storage.entries import Entry, Kind
 from yarn_gpu.storage.store import Store, file_of

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from yarn_gpu.storage.checkpoint_files import from_message
+from yarn_gpu.storage.checkpoints.files import from_message
 from yarn_gpu.storage.documents import from_fields
 from yarn_gpu.storage.entries import (
     CHECKPOINT,

@@ -9,7 +9,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from yarn_gpu import leases
+from yarn_gpu.protocol import leases
 from yarn_gpu.storage.documents import FORMAT, encode, from_fields, to_fields
 from yarn_gpu.storage.store import CorruptFileError, Store, TooLargeError
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from yarn_gpu.files import sync_folder
+from yarn_gpu.base.files import sync_folder
+from yarn_gpu.base.units import format_size
 from yarn_gpu.storage.modes import PRIVATE_FOLDER, make_folders, open_private
-from yarn_gpu.units import format_size
 
 PIECE_BYTES = 1 << 20
 # A worker runs several uploads at once, each of which holds a few pieces.
@@ -167,7 +167,7 @@ def close_to_stores(folder: Path | None) -> None:
 def open_store(url: str) -> Store:
     if "://" not in url:
         return _PathStore(Path(url))
-    from yarn_gpu.storage.hdfs import HdfsStore
+    from yarn_gpu.storage.hdfs.store import HdfsStore
 
     return HdfsStore(url)
 

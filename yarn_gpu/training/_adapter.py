@@ -1,7 +1,7 @@
 """What the adapters for Lightning and the Hugging Face Trainer share.
 
 Each adapter has `attach(trainer)` for a script to call, and `install(module)`, which
-worker/rank_path/_yarn_gpu_adapter_hook.py calls once the framework is imported.
+worker/setup/rank_path/_yarn_gpu_adapter_hook.py calls once the framework is imported.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ from yarn_gpu.training._slot import Slot
 
 SOCKET_VARIABLE = "YARN_GPU_WORKER_SOCKET"
 # One that no program uses, and that does nothing to a process which has dropped our handler.
-# worker/rank_path/sitecustomize.py repeats these two.
+# worker/setup/rank_path/sitecustomize.py repeats these two.
 STACK_SIGNAL = signal.SIGURG
 STACK_VARIABLE = "YARN_GPU_STACK_FILE"
 # A step, a time, and what was logged at that step.

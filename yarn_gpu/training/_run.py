@@ -23,7 +23,7 @@ _REPORT_EVERY_S = 1.0
 _REPORT_POINTS = 4096
 # Up to here a float holds every whole number.
 _MAX_STEP = 2**53
-# As in yarn_gpu.metrics.limits.
+# As in yarn_gpu.storage.metrics.limits.
 MAX_METRICS = 100
 MAX_NAME_CHARACTERS = 128
 _attached: Run | None = None

@@ -6,15 +6,15 @@ import signal
 import tempfile
 from pathlib import Path
 
-from yarn_gpu import leases
-from yarn_gpu.clocks.awake import run_awake
-from yarn_gpu.tickets import (
+from yarn_gpu.base.clocks.awake import run_awake
+from yarn_gpu.protocol import leases
+from yarn_gpu.protocol.credentials import (
     MASTER_ADDRESS_VARIABLE,
     SILENCE_VARIABLE,
     WORKER_VARIABLE,
     read_worker_ticket,
 )
-from yarn_gpu.worker.shim import adopt_orphans
+from yarn_gpu.worker.processes.shim import adopt_orphans
 from yarn_gpu.worker.worker import Worker
 
 
@@ -22,7 +22,7 @@ async def _main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s worker: %(message)s")
     adopt_orphans()
     if WORKER_VARIABLE not in os.environ:
-        from yarn_gpu.worker.late_env import late_env
+        from yarn_gpu.containers.late_env import late_env
 
         os.environ.update(await late_env())
     master = read_worker_ticket(Path(), os.environ[MASTER_ADDRESS_VARIABLE])

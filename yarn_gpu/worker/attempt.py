@@ -7,28 +7,28 @@ import signal
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 
-from yarn_gpu import leases
-from yarn_gpu.metrics.curves import Cache, Curves
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.protocol import leases
 from yarn_gpu.storage.job_folder import JobFolder
+from yarn_gpu.storage.metrics.curves import Cache, Curves
 from yarn_gpu.storage.uploads import OnBytes
-from yarn_gpu.threads import in_thread
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.v1 import worker_pb2 as wire
-from yarn_gpu.worker.adapters import Adapters
-from yarn_gpu.worker.files.captures import Captures
-from yarn_gpu.worker.files.job_files import JobFiles
-from yarn_gpu.worker.files.watcher import Watcher
-from yarn_gpu.worker.gpu_watch import GpuWatch
-from yarn_gpu.worker.library import Library
-from yarn_gpu.worker.log import Log
-from yarn_gpu.worker.network import network_env, under
-from yarn_gpu.worker.patterns import Patterns
-from yarn_gpu.worker.preparation import Setting
-from yarn_gpu.worker.processes import is_alive
-from yarn_gpu.worker.ranks import Ranks
-from yarn_gpu.worker.recorder import Recorder
-from yarn_gpu.worker.saves import Saves
-from yarn_gpu.worker.shims import Shims
+from yarn_gpu.worker.checkpoints.captures import Captures
+from yarn_gpu.worker.checkpoints.job_files import JobFiles
+from yarn_gpu.worker.checkpoints.saves import Saves
+from yarn_gpu.worker.checkpoints.training_server import Library
+from yarn_gpu.worker.checkpoints.watcher import Watcher
+from yarn_gpu.worker.logs.log import Log
+from yarn_gpu.worker.metrics.gpu_watch import GpuWatch
+from yarn_gpu.worker.metrics.patterns import Patterns
+from yarn_gpu.worker.metrics.recorder import Recorder
+from yarn_gpu.worker.processes.procfs import is_alive
+from yarn_gpu.worker.processes.shims import Shims
+from yarn_gpu.worker.ranks.ranks import Ranks
+from yarn_gpu.worker.setup.adapters import Adapters
+from yarn_gpu.worker.setup.network import network_env, under
+from yarn_gpu.worker.setup.preparation import Setting
 
 # For what the ranks logged and printed last to become points.
 _LAST_WORDS_S = 5.0

@@ -11,21 +11,21 @@ from typing import Any
 
 import grpc
 
-from yarn_gpu import leases
-from yarn_gpu.nodes import this_node
-from yarn_gpu.rpc.asking import keep_asking
-from yarn_gpu.rpc.endpoint import Endpoint, open_async_channel, stays_on_this_machine
-from yarn_gpu.rpc.sync import Outbox, keep_conversing
+from yarn_gpu.protocol import leases
+from yarn_gpu.protocol.node_names import this_node
+from yarn_gpu.protocol.rpc.asking import keep_asking
+from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_async_channel, stays_on_this_machine
+from yarn_gpu.protocol.rpc.sync import Outbox, keep_conversing
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Errand, Output, Task
 from yarn_gpu.v1.job_pb2 import END_REASON_NODE_LOST
 from yarn_gpu.v1.master_pb2 import ReturnLeaseRequest
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
 from yarn_gpu.v1.worker_pb2_grpc import GangServiceStub
+from yarn_gpu.worker.debug.sessions import serve_session
+from yarn_gpu.worker.debug.stack_dump import whereabouts
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
-from yarn_gpu.worker.round import Round
-from yarn_gpu.worker.sessions import serve_session
-from yarn_gpu.worker.whereabouts import whereabouts
+from yarn_gpu.worker.generation import Round
 
 _log = logging.getLogger(__name__)
 _RETURN_S = 1.0

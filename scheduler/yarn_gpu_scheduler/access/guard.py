@@ -11,14 +11,14 @@ from typing import Any, NoReturn
 import grpc
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.rpc.server import authorization_of
-from yarn_gpu.rpc.status import abort, reason_in
+from yarn_gpu.protocol.rpc.server import authorization_of
+from yarn_gpu.protocol.rpc.status import abort, reason_in
 from yarn_gpu_scheduler.access.audit import Audit, subject_of_request, subject_of_response
 from yarn_gpu_scheduler.access.authentication import Authenticator
 from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.access.rules import JOB_FIELDS, RULES, Rule, Who
-from yarn_gpu_scheduler.access.tokens import Token, ended
-from yarn_gpu_scheduler.references import References
+from yarn_gpu_scheduler.state.tokens import Token, ended
 
 _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
     (False, False): ("unary_unary", grpc.unary_unary_rpc_method_handler),

@@ -6,12 +6,12 @@ import time
 
 import psutil
 
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu.threads import in_thread
-from yarn_gpu_scheduler.access.accounts import Groups
-from yarn_gpu_scheduler.backends.yarn.login import is_secure
-from yarn_gpu_scheduler.config import Config
+from yarn_gpu_scheduler.config.accounts import Groups
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.hadoop.login import is_secure
 
 _NODE_MANAGER = "org.apache.hadoop.yarn.server.nodemanager.NodeManager"
 _NONSECURE = "yarn.nodemanager.linux-container-executor.nonsecure-mode"

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.rpc.kerberos import cause_of, load_gssapi
-from yarn_gpu_scheduler.access.accounts import is_name
-from yarn_gpu_scheduler.access.config import Access
+from yarn_gpu.protocol.rpc.kerberos import cause_of, load_gssapi
+from yarn_gpu_scheduler.config.access import Access
+from yarn_gpu_scheduler.config.accounts import is_name
 
 
 def own_principal(access: Access) -> str:

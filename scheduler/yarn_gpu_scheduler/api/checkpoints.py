@@ -3,17 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.storage.checkpoints.summaries import summary
 from yarn_gpu.storage.entries import DamagedError
-from yarn_gpu.storage.summaries import summary
-from yarn_gpu.threads import in_thread
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
-from yarn_gpu_scheduler import wire
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
-from yarn_gpu_scheduler.checkpoints import Checkpoints, damaged
-from yarn_gpu_scheduler.core.events import SaveRequested
-from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.core.model.events import SaveRequested
+from yarn_gpu_scheduler.engine import wire
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints, damaged
 
 
 class CheckpointsApi:

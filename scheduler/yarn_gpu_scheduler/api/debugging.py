@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.session_terms import PTY_VARIABLE
+from yarn_gpu.spec.session_terms import PTY_VARIABLE
 from yarn_gpu.v1 import debug_pb2 as api
 from yarn_gpu.v1.debug_pb2_grpc import DebugServiceServicer, add_DebugServiceServicer_to_server
 from yarn_gpu.v1.gang_pb2 import Errand
@@ -16,8 +16,8 @@ from yarn_gpu_scheduler.access.callers import caller_of
 from yarn_gpu_scheduler.api.masters import MastersApi
 from yarn_gpu_scheduler.api.sessions import Session
 from yarn_gpu_scheduler.api.stacks import collect_stacks
-from yarn_gpu_scheduler.core.jobs import Attempt, Job
-from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.core.model.jobs import Attempt, Job
+from yarn_gpu_scheduler.engine.engine import Service
 
 MAX_SESSIONS_PER_JOB = 8
 MAX_SESSIONS_PER_USER = 32

@@ -5,18 +5,18 @@ from typing import Any
 import grpc
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.nodes import is_node
-from yarn_gpu.rpc.server import token_of
-from yarn_gpu.rpc.status import abort
+from yarn_gpu.protocol.node_names import is_node
+from yarn_gpu.protocol.rpc.server import token_of
+from yarn_gpu.protocol.rpc.status import abort
 from yarn_gpu.v1 import early_master_pb2 as pb
 from yarn_gpu.v1.early_master_pb2_grpc import (
     EarlyMasterServiceServicer,
     add_EarlyMasterServiceServicer_to_server,
 )
-from yarn_gpu_scheduler.core.events import AllocationId
-from yarn_gpu_scheduler.early_masters import EarlyMasters
-from yarn_gpu_scheduler.identity import Identity
-from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.core.model.events import AllocationId
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.reconcile.early_masters import EarlyMasters
+from yarn_gpu_scheduler.state.identity import Identity
 
 
 class EarlyMastersApi(EarlyMasterServiceServicer):

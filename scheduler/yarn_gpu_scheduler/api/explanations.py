@@ -2,10 +2,10 @@
 
 from yarn_gpu.v1.api_pb2 import ExplainJobResponse
 from yarn_gpu.v1.job_pb2 import JobState
-from yarn_gpu_scheduler import wire
-from yarn_gpu_scheduler.core.explain import smaller_gang
-from yarn_gpu_scheduler.core.jobs import Job
-from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.core.explain.messages import smaller_gang
+from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.engine import wire
+from yarn_gpu_scheduler.engine.engine import Service
 
 
 def explain_job(service: Service, job: Job) -> ExplainJobResponse:

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import msgspec
 
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.storage.log_files import LogFiles
-from yarn_gpu.threads import in_thread
 from yarn_gpu.v1.gang_pb2 import Output
 
 # Given a worker and an offset: what it holds in memory from there on.

@@ -11,11 +11,11 @@ from typing import Annotated
 
 import msgspec
 
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.log_files import LogFiles
-from yarn_gpu.threads import in_thread
-from yarn_gpu.units import counted
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Output
 from yarn_gpu_scheduler.api.log_tails import (
@@ -27,10 +27,10 @@ from yarn_gpu_scheduler.api.log_tails import (
     take_last,
 )
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token
-from yarn_gpu_scheduler.core.jobs import Attempt, Job
-from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.stores import folder_of
-from yarn_gpu_scheduler.wire import timestamp
+from yarn_gpu_scheduler.core.model.jobs import Attempt, Job
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.wire import timestamp
+from yarn_gpu_scheduler.files.stores import folder_of
 
 # Given a job, an attempt, a worker and an offset.
 AskWorker = Callable[[str, int, int, int], Awaitable[Output | None]]

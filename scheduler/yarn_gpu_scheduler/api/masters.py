@@ -10,24 +10,25 @@ from typing import Any
 import grpc
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.nodes import is_node
-from yarn_gpu.rpc.server import token_of
-from yarn_gpu.rpc.status import abort
-from yarn_gpu.rpc.sync import Outbox, converse
+from yarn_gpu.protocol.node_names import is_node
+from yarn_gpu.protocol.rpc.server import token_of
+from yarn_gpu.protocol.rpc.status import abort
+from yarn_gpu.protocol.rpc.sync import Outbox, converse
 from yarn_gpu.v1 import master_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Errand, Output, OutputRequest, SessionOutput, WorkerStacks
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceServicer
-from yarn_gpu_scheduler import pace, reports, wire
 from yarn_gpu_scheduler.api.early_masters import EarlyMastersApi
-from yarn_gpu_scheduler.applications import Applications
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import Allocation, EndReason, Job, Outcome
-from yarn_gpu_scheduler.identity import Identity
-from yarn_gpu_scheduler.job_folders import JobFolders
-from yarn_gpu_scheduler.runtimes import replaced_environment
-from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.storage_watch import launch_failure
-from yarn_gpu_scheduler.submissions import Submissions
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, Outcome
+from yarn_gpu_scheduler.engine import wire
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.job_folders import JobFolders
+from yarn_gpu_scheduler.files.runtimes import replaced_environment
+from yarn_gpu_scheduler.files.storage_watch import launch_failure
+from yarn_gpu_scheduler.reconcile import heartbeat, reports
+from yarn_gpu_scheduler.reconcile.reconciler import Applications
+from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.submit.submissions import Submissions
 
 _OUTPUT_TIMEOUT_S = 2.0
 _MAX_ID_CHARACTERS = 200
@@ -146,8 +147,8 @@ class MastersApi(AllocationServiceServicer):
 
         def state() -> pb.SyncAllocationResponse:
             nonlocal ordered, told_s
-            ordered, told_s, beat_s = order(), from_s, pace.heartbeat_s(len(self._links))
-            link.outbox.heartbeat_s = pace.unasked_s(beat_s)
+            ordered, told_s, beat_s = order(), from_s, heartbeat.heartbeat_s(len(self._links))
+            link.outbox.heartbeat_s = heartbeat.unasked_s(beat_s)
             return pb.SyncAllocationResponse(order=ordered, lease_from_s=from_s, heartbeat_s=beat_s)
 
         link = _Link(Outbox(state))
@@ -158,7 +159,7 @@ class MastersApi(AllocationServiceServicer):
             gap_s = message.sent_s - from_s
             if allocation.outcome is None:
                 from_s = max(from_s, message.sent_s)
-            if pace.is_owed_answer(from_s - told_s, gap_s):
+            if heartbeat.is_owed_answer(from_s - told_s, gap_s):
                 link.outbox.changed()
             if message.HasField("output"):
                 if asked := link.asked.pop(message.output.id, None):

@@ -6,15 +6,15 @@ from typing import Any
 import grpc
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.metrics.curves import Cache, Curves, ReplacedError
-from yarn_gpu.metrics.points import FEWEST_POINTS, MAX_STEP
+from yarn_gpu.storage.metrics.curves import Cache, Curves, ReplacedError
+from yarn_gpu.storage.metrics.points import FEWEST_POINTS, MAX_STEP
 from yarn_gpu.v1 import metric_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.metric_pb2_grpc import MetricServiceServicer, add_MetricServiceServicer_to_server
-from yarn_gpu_scheduler.api.refusals import refusals
-from yarn_gpu_scheduler.api.turns import Turns
-from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.stores import store_for
+from yarn_gpu_scheduler.api.errors import refusals
+from yarn_gpu_scheduler.api.per_user_limiter import Turns
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.files.stores import store_for
 
 _DEFAULT_POINTS = 1000
 _MAX_POINTS = 10_000

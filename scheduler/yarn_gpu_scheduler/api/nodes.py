@@ -1,15 +1,10 @@
 """The public API's calls on nodes."""
 
-from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.spec.checks import CONTROL
 from yarn_gpu.v1 import api_pb2 as api
-from yarn_gpu_scheduler import wire
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
-from yarn_gpu_scheduler.core.cluster import Cluster
-from yarn_gpu_scheduler.core.events import DrainChanged
-from yarn_gpu_scheduler.service import Service
-
-_MAX_REASON_CHARACTERS = 300
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.engine import drains, wire
+from yarn_gpu_scheduler.engine.engine import Service
 
 
 def node_state(cluster: Cluster, name: str) -> str:
@@ -23,41 +18,19 @@ class NodesApi:
         self._simulated_gpus = simulated_gpus
 
     def drain(self, request: api.DrainNodeRequest, operator: str) -> api.DrainNodeResponse:
-        name, reason = self._find(request.node), request.reason.strip()
-        if not 0 < len(reason) <= _MAX_REASON_CHARACTERS or CONTROL.search(reason):
-            raise BadInputError(
-                f"Give a reason on one line, of up to {_MAX_REASON_CHARACTERS} characters."
-            )
-        self._service.handle(DrainChanged(name, f"{reason.rstrip('.')} (by {operator})."))
+        name = drains.drain(self._service, request.node, request.reason, operator)
         return api.DrainNodeResponse(node=self._message(name))
 
     def undrain(self, request: api.UndrainNodeRequest) -> api.UndrainNodeResponse:
-        name = self._find(request.node)
-        self._service.handle(DrainChanged(name, ""))
+        name = drains.undrain(self._service, request.node)
         return api.UndrainNodeResponse(node=self._message(name))
 
     def list(self, request: api.ListNodesRequest) -> api.ListNodesResponse:
         size = page_size(request.page_size)
         after = decode_token(request.page_token, str) if request.page_token else ""
-        names = sorted(name for name in self._names() if name > after)
+        names = sorted(name for name in drains.node_names(self._service) if name > after)
         token = encode_token(names[size - 1]) if len(names) > size else ""
         return api.ListNodesResponse(nodes=map(self._message, names[:size]), next_page_token=token)
-
-    def _names(self) -> set[str]:
-        cluster = self._service.core.cluster
-        return {*cluster.total, *cluster.health.drains}
-
-    def _find(self, given: str) -> str:
-        names = self._names()
-        if given in names:
-            return given
-        found = sorted(name for name in names if name.rpartition(":")[0] == given != "")
-        if len(found) == 1:
-            return found[0]
-        advice = (
-            f"Name one of {', '.join(found[:10])}." if found else "`yarn-gpu nodes` lists them."
-        )
-        raise YarnGpuError(f"There is no node {given[:300]!r}. {advice}", reason="NODE_NOT_FOUND")
 
     def _message(self, name: str) -> api.Node:
         cluster = self._service.core.cluster

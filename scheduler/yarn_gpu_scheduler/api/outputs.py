@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import grpc
 from msgspec.structs import replace
 
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.units import counted
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.downloads import Reader, reading_order
 from yarn_gpu.storage.entries import DamagedError, folders_of, printable
 from yarn_gpu.storage.output_files import Output, OutputFiles
 from yarn_gpu.storage.store import Store
-from yarn_gpu.threads import in_thread
-from yarn_gpu.units import counted
 from yarn_gpu.v1 import output_pb2 as api
 from yarn_gpu.v1.output_pb2_grpc import OutputServiceServicer, add_OutputServiceServicer_to_server
+from yarn_gpu_scheduler.api.errors import refusals
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
-from yarn_gpu_scheduler.api.refusals import refusals
-from yarn_gpu_scheduler.api.turns import Turns
-from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.stores import store_for
+from yarn_gpu_scheduler.api.per_user_limiter import Turns
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.files.stores import store_for
 
 _Request = api.ListOutputsRequest | api.DownloadOutputsRequest
 # Below gRPC's default limit on a message.

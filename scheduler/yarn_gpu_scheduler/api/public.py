@@ -10,18 +10,18 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceServicer
-from yarn_gpu_scheduler import wire
 from yarn_gpu_scheduler.access.callers import caller_of
 from yarn_gpu_scheduler.api.checkpoints import CheckpointsApi
+from yarn_gpu_scheduler.api.errors import refusals
 from yarn_gpu_scheduler.api.explanations import explain_job, explain_unsubmitted
 from yarn_gpu_scheduler.api.logs import AskWorker, stream_logs
 from yarn_gpu_scheduler.api.nodes import NodesApi
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
-from yarn_gpu_scheduler.api.refusals import refusals
-from yarn_gpu_scheduler.core.events import CancelRequested, SuspendRequested
-from yarn_gpu_scheduler.core.jobs import Job, State
-from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.submissions import Submissions
+from yarn_gpu_scheduler.core.model.events import CancelRequested, SuspendRequested
+from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.engine import wire
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.submit.submissions import Submissions
 
 # Below gRPC's default limit on a message, which other languages' clients will have.
 _MAX_PAGE_BYTES = 3 << 20

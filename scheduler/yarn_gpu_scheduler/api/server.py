@@ -7,7 +7,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from yarn_gpu.rpc.server import guarded_server
+from yarn_gpu.protocol.rpc.server import guarded_server
 from yarn_gpu.v1.api_pb2_grpc import add_SchedulerServiceServicer_to_server
 from yarn_gpu.v1.master_pb2_grpc import add_AllocationServiceServicer_to_server
 from yarn_gpu.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
@@ -15,18 +15,18 @@ from yarn_gpu_scheduler.access.audit import Audit
 from yarn_gpu_scheduler.access.authentication import Authenticator
 from yarn_gpu_scheduler.access.guard import Guard
 from yarn_gpu_scheduler.access.isolation import Isolation
+from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.api.checkpoints import CheckpointsApi
-from yarn_gpu_scheduler.api.direct import Direct
+from yarn_gpu_scheduler.api.in_process import Direct
 from yarn_gpu_scheduler.api.masters import MastersApi
 from yarn_gpu_scheduler.api.nodes import NodesApi
 from yarn_gpu_scheduler.api.public import PublicApi
 from yarn_gpu_scheduler.api.tokens import TokensApi
-from yarn_gpu_scheduler.checkpoints import Checkpoints
-from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.identity import Identity
-from yarn_gpu_scheduler.references import References
-from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.submissions import Submissions
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.submit.submissions import Submissions
 
 _PUBLIC_SERVICES = ("yarn_gpu.v1.SchedulerService", "yarn_gpu.v1.TokenService")
 

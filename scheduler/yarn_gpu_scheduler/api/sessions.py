@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.rpc.relay import BROKEN
-from yarn_gpu.session_terms import PIECE_BYTES, SILENCE_S
+from yarn_gpu.protocol.rpc.relay import BROKEN
+from yarn_gpu.spec.session_terms import PIECE_BYTES, SILENCE_S
 from yarn_gpu.v1.debug_pb2 import AttachSessionRequest
 from yarn_gpu.v1.gang_pb2 import Errand, SessionOutput
 from yarn_gpu_scheduler.api.masters import Answers, MastersApi
-from yarn_gpu_scheduler.core.events import CancelRequested
-from yarn_gpu_scheduler.core.jobs import Job
-from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.core.model.events import CancelRequested
+from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.engine.engine import Service
 
 _JOIN_S = 20.0
 _REQUESTS_AHEAD = 16

@@ -8,7 +8,7 @@ from collections import defaultdict
 from yarn_gpu.v1.debug_pb2 import GetStacksResponse, Stack, StackGroup
 from yarn_gpu.v1.gang_pb2 import Errand, WorkerStacks
 from yarn_gpu_scheduler.api.masters import Answers, MastersApi
-from yarn_gpu_scheduler.core.jobs import Attempt
+from yarn_gpu_scheduler.core.model.jobs import Attempt
 
 _WAIT_S = 10.0
 # Below gRPC's default limit on a message.

@@ -6,20 +6,20 @@ from typing import Any
 
 import grpc
 
+from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import Ranking
 from yarn_gpu.spec.sweeps import MAX_SWEPT_CHARS, MAX_SWEPT_PARAMS
 from yarn_gpu.spec.wire import ranking_from_proto, ranking_to_proto
-from yarn_gpu.units import counted
 from yarn_gpu.v1 import sweep_pb2 as pb
 from yarn_gpu.v1.job_pb2 import JobState
 from yarn_gpu.v1.sweep_pb2_grpc import SweepServiceServicer, add_SweepServiceServicer_to_server
-from yarn_gpu_scheduler import wire
-from yarn_gpu_scheduler.api.refusals import refusals
-from yarn_gpu_scheduler.core.events import SweepCancelled
-from yarn_gpu_scheduler.core.jobs import Job, State
-from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.sweeps import jobs_of, ranked, value_of
+from yarn_gpu_scheduler.api.errors import refusals
+from yarn_gpu_scheduler.core.model.events import SweepCancelled
+from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.engine import wire
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.sweeps import jobs_of, ranked, value_of
 
 # A sweep has the state of the first row that any of its jobs is in.
 _STATES = {

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from yarn_gpu.tickets import MasterTicket
+from yarn_gpu.protocol.credentials import MasterTicket
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.core.events import AllocationId, NodeReport
-from yarn_gpu_scheduler.core.resources import Resources
-from yarn_gpu_scheduler.core.settings import Settings
+from yarn_gpu_scheduler.core.model.events import AllocationId, NodeReport
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import Settings
 
 # Ends the label of an application that was launched before its allocation was made.
 EARLY = ".early"

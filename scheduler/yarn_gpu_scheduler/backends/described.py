@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from yarn_gpu_scheduler.config import Node
-from yarn_gpu_scheduler.core.events import NodeReport
-from yarn_gpu_scheduler.core.jobs import Gpu
+from yarn_gpu_scheduler.config.file import Node
+from yarn_gpu_scheduler.core.model.events import NodeReport
+from yarn_gpu_scheduler.core.model.jobs import Gpu
 
 
 def described(report: NodeReport, patterns: Mapping[str, Node]) -> NodeReport:

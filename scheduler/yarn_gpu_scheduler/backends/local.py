@@ -12,16 +12,16 @@ from pathlib import Path
 
 import psutil
 
-from yarn_gpu.devices import CUDA_VARIABLE, DEVICES_VARIABLE, visible_devices
-from yarn_gpu.files import last_line, private_folder, write_private
-from yarn_gpu.gpus import SIMULATED_VARIABLE, indexed_gpus, simulated_gpu, uuids_by_index
-from yarn_gpu.tickets import write_tickets
+from yarn_gpu.base.files import last_line, private_folder, write_private
+from yarn_gpu.gpu.device_lists import CUDA_VARIABLE, DEVICES_VARIABLE, visible_devices
+from yarn_gpu.gpu.discovery import SIMULATED_VARIABLE, indexed_gpus, simulated_gpu, uuids_by_index
+from yarn_gpu.protocol.credentials import write_tickets
 from yarn_gpu_scheduler.backends.backend import Ending, Launch
 from yarn_gpu_scheduler.backends.described import described
-from yarn_gpu_scheduler.config import Config, Local
-from yarn_gpu_scheduler.core.events import NodeReport
-from yarn_gpu_scheduler.core.resources import Resources
-from yarn_gpu_scheduler.core.settings import Settings
+from yarn_gpu_scheduler.config.file import Config, Local
+from yarn_gpu_scheduler.core.model.events import NodeReport
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import Settings
 
 # CPUs are shared in time, so a gang made for a cluster can still be tried on a small laptop.
 _FEWEST_CPUS = 8

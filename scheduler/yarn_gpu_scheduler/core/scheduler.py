@@ -5,25 +5,26 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 
-from yarn_gpu_scheduler.core import aftermath, slices, upcoming
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.cluster import Cluster
-from yarn_gpu_scheduler.core.estimates import estimate
-from yarn_gpu_scheduler.core.explain import current_cause
-from yarn_gpu_scheduler.core.gates import Gates
-from yarn_gpu_scheduler.core.health import Health
-from yarn_gpu_scheduler.core.holds import RESTORED, hold_on
-from yarn_gpu_scheduler.core.jobs import Allocation, EndReason, Job, State
-from yarn_gpu_scheduler.core.lifecycle import Lifecycle
-from yarn_gpu_scheduler.core.planner import Admit, Planner
-from yarn_gpu_scheduler.core.policy import Policy, Wait, Why
-from yarn_gpu_scheduler.core.reasons import Reasons
-from yarn_gpu_scheduler.core.resources import Resources
-from yarn_gpu_scheduler.core.settings import UNLIMITED, Settings
-from yarn_gpu_scheduler.core.sizing import Request, size_worker
-from yarn_gpu_scheduler.core.stops import deadline_s
-from yarn_gpu_scheduler.core.timers import Timers
-from yarn_gpu_scheduler.core.waiting import Place
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.cluster.health import Health
+from yarn_gpu_scheduler.core.cluster.sizing import Request, size_worker
+from yarn_gpu_scheduler.core.explain.estimates import estimate
+from yarn_gpu_scheduler.core.explain.messages import current_cause
+from yarn_gpu_scheduler.core.explain.reasons import Reasons
+from yarn_gpu_scheduler.core.lifecycle import retry_policy, slices
+from yarn_gpu_scheduler.core.lifecycle.lifecycle import Lifecycle
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
+from yarn_gpu_scheduler.core.model.policy import Policy, Wait, Why
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import UNLIMITED, Settings
+from yarn_gpu_scheduler.core.model.stops import deadline_s
+from yarn_gpu_scheduler.core.planning import upcoming
+from yarn_gpu_scheduler.core.planning.gates import Gates
+from yarn_gpu_scheduler.core.planning.holds import RESTORED, hold_on
+from yarn_gpu_scheduler.core.planning.planner import Admit, Planner
+from yarn_gpu_scheduler.core.planning.timers import Timers
+from yarn_gpu_scheduler.core.planning.waiting import Place
 
 
 class Scheduler:
@@ -239,7 +240,7 @@ class Scheduler:
                 if event.reason:
                     self._clear_node(event.node)
             case ev.JobResumed():
-                aftermath.requeue(event.job, now_s)
+                retry_policy.requeue(event.job, now_s)
                 self.jobs[event.job.id] = event.job
                 lifecycle.save(event.job)
             case ev.CancelRequested() if event.job_id in self.jobs:

@@ -10,10 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from yarn_gpu.base.files import sync_folder
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.files import sync_folder
-from yarn_gpu_scheduler.journal import Journal
-from yarn_gpu_scheduler.journal_file import check_whole, reading
+from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.state.journal_file import check_whole, reading
 
 FORMAT = 1
 MANIFEST = "backup.json"

@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from yarn_gpu.cli.output import printable
+from yarn_gpu.base.output import printable
 
 # Whatever else a record has came from its `extra`.
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}

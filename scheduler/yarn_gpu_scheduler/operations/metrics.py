@@ -10,9 +10,9 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from yarn_gpu_scheduler.api.nodes import node_state
-from yarn_gpu_scheduler.core.jobs import Job, State
+from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.engine.engine import Service
 from yarn_gpu_scheduler.operations.tallies import Tallies, waiting_since_s
-from yarn_gpu_scheduler.service import Service
 
 _UNFINISHED = [state for state in State if not state.ended]
 

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import grpc
 
-from yarn_gpu.threads import in_thread
-from yarn_gpu.units import counted
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.units import counted
 from yarn_gpu.v1.usage_pb2_grpc import add_UsageServiceServicer_to_server
-from yarn_gpu_scheduler.access.tokens import Tokens
-from yarn_gpu_scheduler.applications import Applications
 from yarn_gpu_scheduler.backends.backend import Backend
-from yarn_gpu_scheduler.config import Config
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.files.runtimes import prune_environments
 from yarn_gpu_scheduler.operations import usage
-from yarn_gpu_scheduler.operations.catch_up import CatchUp
 from yarn_gpu_scheduler.operations.pruning import Pruning
 from yarn_gpu_scheduler.operations.queues import Reloader
-from yarn_gpu_scheduler.operations.restore_holds import RestoreHolds
 from yarn_gpu_scheduler.operations.scrapes import Scrapes
-from yarn_gpu_scheduler.runtimes import prune_environments
-from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.reconcile.reconciler import Applications
+from yarn_gpu_scheduler.reconcile.restore_holds import RestoreHolds
+from yarn_gpu_scheduler.reconcile.restore_recovery import CatchUp
+from yarn_gpu_scheduler.state.tokens import Tokens
 
 _log = logging.getLogger(__name__)
 _PRUNE_EVERY_S = 3600

@@ -5,18 +5,18 @@ import logging
 import re
 from collections.abc import Callable, Mapping
 
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.units import counted, format_duration
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.references import is_sweep_id
-from yarn_gpu.threads import in_thread
-from yarn_gpu.units import counted, format_duration
+from yarn_gpu.protocol.references import is_sweep_id
 from yarn_gpu_scheduler.backends.backend import job_id_in
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.gates import awaited_copy
-from yarn_gpu_scheduler.core.jobs import Job
-from yarn_gpu_scheduler.journal import PrunedFolder
-from yarn_gpu_scheduler.operations.config import Retention
-from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.stores import store_for
+from yarn_gpu_scheduler.config.operations import Retention
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.planning.gates import awaited_copy
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.files.stores import store_for
+from yarn_gpu_scheduler.state.journal import PrunedFolder
 
 _log = logging.getLogger(__name__)
 # The scheduler does nothing else while it forgets so many.

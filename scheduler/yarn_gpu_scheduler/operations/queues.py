@@ -6,14 +6,14 @@ from pathlib import Path
 
 import msgspec
 
-from yarn_gpu import yamlfile
+from yarn_gpu.base import yamlfile
+from yarn_gpu.base.units import counted
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.units import counted
-from yarn_gpu_scheduler.config import Config, load_config
-from yarn_gpu_scheduler.core.jobs import Job
-from yarn_gpu_scheduler.core.settings import QueueLimits
-from yarn_gpu_scheduler.journal import Journal
-from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.config.file import Config, load_config
+from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.settings import QueueLimits
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.state.journal import Journal
 
 _log = logging.getLogger(__name__)
 

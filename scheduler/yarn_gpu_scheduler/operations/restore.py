@@ -14,12 +14,8 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from yarn_gpu.base.files import private_folder, sync_folder
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.files import private_folder, sync_folder
-from yarn_gpu_scheduler.clock import Clock
-from yarn_gpu_scheduler.identity import Identity
-from yarn_gpu_scheduler.journal import Journal
-from yarn_gpu_scheduler.journal_file import check_whole, damaged
 from yarn_gpu_scheduler.operations.backup import (
     FILES,
     FOLDERS,
@@ -32,12 +28,16 @@ from yarn_gpu_scheduler.operations.backup import (
     TOKENS,
     check_account,
 )
-from yarn_gpu_scheduler.operations.confirmation import (
+from yarn_gpu_scheduler.state.clock import Clock
+from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.state.journal_file import check_whole, damaged
+from yarn_gpu_scheduler.state.lock import only_scheduler
+from yarn_gpu_scheduler.state.restore_note import (
     Unconfirmed,
     ask_for_confirmation,
     read_unconfirmed,
 )
-from yarn_gpu_scheduler.state_lock import only_scheduler
 
 _UNPACKED = "restore-unpacked"
 # While it exists, the state folder may hold a mix of old and new.

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.rpc.endpoint import join_address, split_address
+from yarn_gpu.protocol.rpc.endpoint import join_address, split_address
 
 _log = logging.getLogger(__name__)
 _MOST_CALLERS = 32

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from yarn_gpu_scheduler.core import events as ev
-from yarn_gpu_scheduler.core.jobs import Attempt, EndReason, Job, State
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Job, State
 
 _WAITS_S = (5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 72 * 3600)
 

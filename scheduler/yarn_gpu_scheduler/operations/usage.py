@@ -4,16 +4,16 @@ import time
 from pathlib import Path
 from typing import Any
 
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.threads import in_thread
 from yarn_gpu.v1 import usage_pb2 as pb
 from yarn_gpu.v1.usage_pb2_grpc import UsageServiceServicer
 from yarn_gpu_scheduler.access.callers import caller_of
+from yarn_gpu_scheduler.api.errors import refusals
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
-from yarn_gpu_scheduler.api.refusals import refusals
-from yarn_gpu_scheduler.clock import Clock
-from yarn_gpu_scheduler.journal_file import reading
-from yarn_gpu_scheduler.wire import timestamp
+from yarn_gpu_scheduler.engine.wire import timestamp
+from yarn_gpu_scheduler.state.clock import Clock
+from yarn_gpu_scheduler.state.journal_file import reading
 
 SERVICE_NAME = "yarn_gpu.v1.UsageService"
 _DEFAULT_PERIOD_S = 30 * 24 * 3600

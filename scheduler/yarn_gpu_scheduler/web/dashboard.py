@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.threads import in_thread
 from yarn_gpu.v1 import dashboard_pb2 as pb
 from yarn_gpu.v1.dashboard_pb2_grpc import (
     DashboardServiceServicer,
     add_DashboardServiceServicer_to_server,
 )
 from yarn_gpu_scheduler.access.callers import caller_of
-from yarn_gpu_scheduler.api.direct import Direct
-from yarn_gpu_scheduler.api.refusals import refusals
-from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.identity import Identity
-from yarn_gpu_scheduler.service import Service
-from yarn_gpu_scheduler.web.address import listen_address, remembered
+from yarn_gpu_scheduler.api.errors import refusals
+from yarn_gpu_scheduler.api.in_process import Direct
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.state.dashboard_address import listen_address, remembered
+from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.web.sessions import LINK_S, Sessions
 from yarn_gpu_scheduler.web.views import Views
 

@@ -14,11 +14,11 @@ from google.protobuf import descriptor_pool, json_format, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.threads import in_thread
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.api.direct import Direct, RefusedError
+from yarn_gpu_scheduler.api.in_process import Direct, RefusedError
 from yarn_gpu_scheduler.web.sessions import SESSION_S, Session, Sessions
 
 KEY_HEADER = "X-Session-Key"

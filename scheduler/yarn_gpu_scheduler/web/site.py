@@ -15,15 +15,15 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.rpc.endpoint import is_loopback, join_address
-from yarn_gpu.rpc.server import KeyPair
-from yarn_gpu.threads import in_thread
-from yarn_gpu_scheduler.api.direct import Direct
-from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.identity import Identity
-from yarn_gpu_scheduler.listening import keys_for
-from yarn_gpu_scheduler.web import address
+from yarn_gpu.protocol.rpc.endpoint import is_loopback, join_address
+from yarn_gpu.protocol.rpc.server import KeyPair
+from yarn_gpu_scheduler.api.in_process import Direct
+from yarn_gpu_scheduler.api.listening import keys_for
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.state import dashboard_address
+from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.web.gateway import Gateway
 from yarn_gpu_scheduler.web.sessions import Sessions
 
@@ -59,7 +59,7 @@ class Site:
 
 
 async def open_site(config: Config, identity: Identity, sessions: Sessions, direct: Direct) -> Site:
-    if (listen := address.listen_address(config)) is None:
+    if (listen := dashboard_address.listen_address(config)) is None:
         raise YarnGpuError(
             "This scheduler's dashboard is off. Its operator can turn it on with "
             "`dashboard: {listen: 0.0.0.0:7392}` in its configuration.",
@@ -101,7 +101,7 @@ def _bind(
     config: Config, host: str, port: int, *, tls: bool
 ) -> tuple[socket.socket, str, tuple[str, ...]]:
     """The socket, the URL and warnings. Where the port is left open, last time's comes first."""
-    last, warnings = address.remembered(config), []
+    last, warnings = dashboard_address.remembered(config), []
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         try:
@@ -123,9 +123,11 @@ def _bind(
             reason="CANNOT_LISTEN",
         ) from None
     port = listener.getsockname()[1]
-    now = address.Address(port=port, url=address.public_url(config, host, port, tls=tls))
+    now = dashboard_address.Address(
+        port=port, url=dashboard_address.public_url(config, host, port, tls=tls)
+    )
     if now != last:
-        address.remember(config, now)
+        dashboard_address.remember(config, now)
     return listener, now.url, tuple(warnings)
 
 

@@ -4,15 +4,15 @@ import asyncio
 import functools
 from operator import attrgetter
 
-from yarn_gpu.threads import in_thread
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.v1 import dashboard_pb2 as pb
 from yarn_gpu.v1.api_pb2 import GetJobRequest
 from yarn_gpu.v1.job_pb2 import JobState
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.api.direct import Direct
-from yarn_gpu_scheduler.core.jobs import Allocation, Job, State
-from yarn_gpu_scheduler.core.waiting import Place
-from yarn_gpu_scheduler.service import Service
+from yarn_gpu_scheduler.api.in_process import Direct
+from yarn_gpu_scheduler.core.model.jobs import Allocation, Job, State
+from yarn_gpu_scheduler.core.planning.waiting import Place
+from yarn_gpu_scheduler.engine.engine import Service
 
 _ROWS = 50
 _HOLDERS_AT_A_TIME = 100

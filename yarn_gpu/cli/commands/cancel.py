@@ -1,9 +1,10 @@
 import click
 
-from yarn_gpu import sweeps
-from yarn_gpu.cli import connection, options, output, render, sweeping
-from yarn_gpu.cli.plain import state_name, to_plain
-from yarn_gpu.client import has_ended
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, options, sweeping
+from yarn_gpu.cli.render import jobs as render_jobs
+from yarn_gpu.client import has_ended, sweeps
+from yarn_gpu.protocol.plain import state_name, to_plain
 from yarn_gpu.v1.job_pb2 import JOB_STATE_CANCELLED
 from yarn_gpu.v1.sweep_pb2 import Sweep
 
@@ -29,7 +30,7 @@ def command(job_id: str, local: bool, as_json: bool) -> None:
     elif has_ended(job) and job.state != JOB_STATE_CANCELLED:
         output.show([f"Job {job.id} had already ended: {state_name(job.state)}."])
     else:
-        output.show(render.headline(job))
+        output.show(render_jobs.headline(job))
     if not has_ended(job):
         target = f"{job.id} --local" if local else job.id
         output.note(f"It is still stopping. `yarn-gpu wait {target}` returns when it has ended.")

@@ -2,10 +2,12 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import connection, options, output, render_checkpoints
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, options
+from yarn_gpu.cli.render import checkpoints as render_checkpoints
 from yarn_gpu.client import Client
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 
 

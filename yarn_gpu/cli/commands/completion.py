@@ -1,6 +1,7 @@
 import click
 
-from yarn_gpu.cli import completion, output
+from yarn_gpu.base import output
+from yarn_gpu.cli import completion
 
 
 @click.command("completion")

@@ -2,12 +2,13 @@ import html
 
 import click
 
-from yarn_gpu import discovery
-from yarn_gpu.cli import connection, options, output
-from yarn_gpu.cli.plain import to_plain
-from yarn_gpu.client import Client
+from yarn_gpu.base import output
+from yarn_gpu.base.files import private_folder, write_private
+from yarn_gpu.base.home import home
+from yarn_gpu.cli import connection, options
+from yarn_gpu.client import Client, discovery
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.files import private_folder, write_private
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.dashboard_pb2 import CreateLoginRequest, CreateLoginResponse
 from yarn_gpu.v1.dashboard_pb2_grpc import DashboardServiceStub
 
@@ -62,7 +63,7 @@ def command(job_id: str | None, open_it: bool, local: bool, as_json: bool) -> No
 
 def _page_leading_to(link: str) -> str:
     """A private file's URL. Every account on this machine can read the browser's arguments."""
-    path = private_folder(discovery.home() / "dashboard") / "sign-in.html"
+    path = private_folder(home() / "dashboard") / "sign-in.html"
     target = html.escape(link)
     page = f'<meta http-equiv="refresh" content="0; url={target}"><a href="{target}">Sign in</a>'
     write_private(path, page.encode())

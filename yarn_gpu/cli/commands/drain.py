@@ -1,7 +1,9 @@
 import click
 
-from yarn_gpu.cli import connection, options, output, render_nodes
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, options
+from yarn_gpu.cli.render import nodes as render_nodes
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.api_pb2 import DrainNodeRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 

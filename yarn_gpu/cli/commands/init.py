@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
-import yarn_gpu
-from yarn_gpu.cli import options, output
+from yarn_gpu.base import output
+from yarn_gpu.cli import options
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.job_schema import job_schema
+from yarn_gpu.spec.schema import job_schema
 
-_STARTERS = Path(yarn_gpu.__file__).with_name("starters")
+_STARTERS = Path(__file__).parent.with_name("starters")
 # The first line of each job.yaml names it.
 _SCHEMA = "job.schema.json"
 

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import click
 
-from yarn_gpu.cli import connection, options, output, render
-from yarn_gpu.cli.plain import state_name, to_plain
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, options
+from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client import RECONNECT_S
 from yarn_gpu.errors import UnreachableError
+from yarn_gpu.protocol.plain import state_name, to_plain
 from yarn_gpu.v1.job_pb2 import Job, JobState
 
 _RECENT = 20
@@ -27,7 +29,7 @@ class _Listing(NamedTuple):
         return {"jobs": [to_plain(job) for job in self.jobs], "more": self.more}
 
     def lines(self) -> list[str]:
-        lines, sweeps = render.job_table(self.jobs), [job.sweep_id for job in self.jobs]
+        lines, sweeps = render_jobs.job_table(self.jobs), [job.sweep_id for job in self.jobs]
         return output.table(zip(lines, ["SWEEP", *sweeps], strict=True)) if any(sweeps) else lines
 
 
@@ -61,7 +63,7 @@ def command(
     """List jobs, newest first."""
     client = click.get_current_context().with_resource(connection.connect(local=local))
     if sweep and watch:
-        from yarn_gpu.sweeps import get_sweep
+        from yarn_gpu.client.sweeps import get_sweep
 
         # A name could come to mean another.
         sweep = get_sweep(client, sweep).id

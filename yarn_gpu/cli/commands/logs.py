@@ -1,6 +1,8 @@
 import click
 
-from yarn_gpu.cli import connection, following, options, output, render
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, following, options
+from yarn_gpu.cli.render import jobs as render_jobs
 
 _MAX_NUMBER = 2**31 - 1
 
@@ -38,4 +40,4 @@ def command(
             following.print_logs(batches, as_json=as_json)
     # With no attempt there is no output, and the state says why.
     if follow or not job.attempts:
-        output.note("\n".join(render.headline(job)))
+        output.note("\n".join(render_jobs.headline(job)))

@@ -1,8 +1,10 @@
 import click
 
-from yarn_gpu import discovery
-from yarn_gpu.cli import connection, options, output, render_nodes
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, options
+from yarn_gpu.cli.render import nodes as render_nodes
+from yarn_gpu.client import discovery
+from yarn_gpu.protocol.plain import to_plain
 
 
 @click.command("nodes")

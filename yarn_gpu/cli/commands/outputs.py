@@ -2,11 +2,13 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import connection, options, output, render
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.base.units import format_bytes
+from yarn_gpu.cli import connection, options
+from yarn_gpu.cli.render import jobs as render_jobs
+from yarn_gpu.client.outputs import download_outputs, list_outputs, no_outputs
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.outputs import download_outputs, list_outputs, no_outputs
-from yarn_gpu.units import format_bytes
+from yarn_gpu.protocol.plain import to_plain
 
 
 @click.command("outputs")
@@ -43,7 +45,7 @@ def command(
         job_id = job.id
         listing = list_outputs(client, job_id, attempt=attempt)
         attempts = (a for a in job.attempts if attempt in (None, a.number))
-        warnings = [*render.work_warnings(attempts), *listing.warnings]
+        warnings = [*render_jobs.work_warnings(attempts), *listing.warnings]
         for warning in warnings:
             output.note(f"Warning: {warning}")
         path = folder and download_outputs(client, job_id, folder, paths, attempt=attempt)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu import sweeps
-from yarn_gpu.cli import charts, connection, destination, exports, options, output
-from yarn_gpu.cli.render_checkpoints import losses_first
-from yarn_gpu.client import Client
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, destination, options
+from yarn_gpu.cli.render import charts, exports
+from yarn_gpu.cli.render.checkpoints import losses_first
+from yarn_gpu.client import Client, sweeps
+from yarn_gpu.client.metrics import export_metrics, get_metrics
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.metrics.calls import export_metrics, get_metrics
-from yarn_gpu.metrics.points import FEWEST_POINTS, MAX_STEP
+from yarn_gpu.storage.metrics.points import FEWEST_POINTS, MAX_STEP
 from yarn_gpu.v1.metric_pb2 import Series
 from yarn_gpu.v1.sweep_pb2 import Sweep
 
@@ -99,7 +100,7 @@ def command(
             for series in found.series:
                 curves[series.name][label] = series
     if picture:
-        from yarn_gpu.cli.pictures import draw
+        from yarn_gpu.cli.render.pictures import draw
 
         file_format = picture.suffix[1:].lower()
         destination.write(picture, draw(curves, list(labels.values()), log_scale, file_format))

@@ -1,7 +1,7 @@
 import click
 
 from yarn_gpu.cli import connection, options, sending
-from yarn_gpu.references import split_checkpoint
+from yarn_gpu.protocol.references import split_checkpoint
 
 
 @click.command("resume")

@@ -10,12 +10,14 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from yarn_gpu.cli import connection, devices, following, options, output, render, terminal
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, devices, following, options, terminal
+from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.cli.signals import Ending
 from yarn_gpu.client import Client, has_ended, staging
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.session_terms import PTY_VARIABLE
 from yarn_gpu.spec import JobSpec, override_spec
+from yarn_gpu.spec.session_terms import PTY_VARIABLE
 from yarn_gpu.v1.api_pb2 import LOG_STREAM_STDOUT, LogLine
 from yarn_gpu.v1.job_pb2 import (
     JOB_STATE_FAILED,
@@ -86,7 +88,9 @@ def command(
     following.warn_of_lost_work(job.attempts)
     # A failed rank's last lines have been shown already, unless only rank 0's were.
     output.note(
-        "\n".join(render.outcome(job) if pty and _failed_rank(job) else render.headline(job))
+        "\n".join(
+            render_jobs.outcome(job) if pty and _failed_rank(job) else render_jobs.headline(job)
+        )
     )
     raise click.exceptions.Exit(code or _exit_code(job))
 
@@ -154,7 +158,7 @@ def _on_terminal(client: Client, job: Job) -> tuple[Job, int | None]:
     for now in client.watch(job.id):
         if has_ended(now):
             return now, None
-        if shown != (shown := render.headline(now)):
+        if shown != (shown := render_jobs.headline(now)):
             output.note("\n".join(shown))
         if now.state == JOB_STATE_RUNNING:
             break

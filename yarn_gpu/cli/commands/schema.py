@@ -1,7 +1,8 @@
 import click
 
-from yarn_gpu.cli import options, output
-from yarn_gpu.job_schema import job_schema
+from yarn_gpu.base import output
+from yarn_gpu.cli import options
+from yarn_gpu.spec.schema import job_schema
 
 
 @click.command("schema")

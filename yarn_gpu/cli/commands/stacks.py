@@ -3,9 +3,10 @@ from itertools import groupby
 
 import click
 
-from yarn_gpu import debugging
-from yarn_gpu.cli import connection, options, output
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, options
+from yarn_gpu.client import debugging
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.debug_pb2 import StackGroup
 
 

@@ -1,7 +1,9 @@
 import click
 
-from yarn_gpu.cli import connection, options, output, render, sweeping
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, options, sweeping
+from yarn_gpu.cli.render import jobs as render_jobs
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.sweep_pb2 import Sweep
 
 
@@ -26,4 +28,4 @@ def command(
     elif as_json:
         output.json_document(to_plain(job))
     else:
-        output.show(render.status(job))
+        output.show(render_jobs.status(job))

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.cli import connection, devices, options, output, preview, render_snapshot, sending
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, devices, options, preview, sending
+from yarn_gpu.cli.render import snapshot as render_snapshot
 from yarn_gpu.spec import JobSpec, load_spec
 
 
@@ -84,6 +86,6 @@ def _rehearse(spec: JobSpec, as_json: bool) -> None:
         output.show(text.splitlines())
         output.note("\n".join(render_snapshot.lines(listing)))
     if spec.sweep:
-        from yarn_gpu.cli import render_sweeps
+        from yarn_gpu.cli.render import sweeps as render_sweeps
 
         output.note("\n".join(render_sweeps.expansion(spec.sweep, jobs)))

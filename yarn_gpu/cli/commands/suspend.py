@@ -2,9 +2,11 @@ import itertools
 
 import click
 
-from yarn_gpu.cli import connection, following, options, output, render
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, following, options
+from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client import Client
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.job_pb2 import JOB_STATE_STOPPING, Job
 
 
@@ -15,7 +17,7 @@ def _until_stopped(client: Client, job: Job) -> Job:
         if seen.state != JOB_STATE_STOPPING:
             break
         if seen.message != shown:
-            output.note("\n".join(render.headline(seen)))
+            output.note("\n".join(render_jobs.headline(seen)))
             shown = seen.message
     return seen
 
@@ -34,4 +36,4 @@ def command(job_id: str, local: bool, as_json: bool) -> None:
     if as_json:
         output.json_document(to_plain(job))
     else:
-        output.show(render.headline(job))
+        output.show(render_jobs.headline(job))

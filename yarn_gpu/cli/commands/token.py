@@ -3,12 +3,13 @@ from typing import Any
 
 import click
 
-from yarn_gpu.cli import connection, options, output
-from yarn_gpu.cli.output import local_time
-from yarn_gpu.cli.plain import enum_name, to_plain
+from yarn_gpu.base import output
+from yarn_gpu.base.output import local_time
+from yarn_gpu.base.units import parse_duration_s
+from yarn_gpu.cli import connection, options
 from yarn_gpu.client import Client
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.units import parse_duration_s
+from yarn_gpu.protocol.plain import enum_name, to_plain
 from yarn_gpu.v1 import token_pb2 as pb
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
 

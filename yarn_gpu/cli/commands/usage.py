@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 import click
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from yarn_gpu.cli import connection, options, output
-from yarn_gpu.cli.plain import to_plain
-from yarn_gpu.units import parse_duration_s
+from yarn_gpu.base import output
+from yarn_gpu.base.units import parse_duration_s
+from yarn_gpu.cli import connection, options
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.usage_pb2 import ListUsageRequest, Usage
 from yarn_gpu.v1.usage_pb2_grpc import UsageServiceStub
 

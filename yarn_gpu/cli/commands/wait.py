@@ -2,9 +2,11 @@ import math
 
 import click
 
-from yarn_gpu import sweeps
-from yarn_gpu.cli import connection, following, options, output, render, sweeping
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, following, options, sweeping
+from yarn_gpu.cli.render import jobs as render_jobs
+from yarn_gpu.client import sweeps
+from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.sweep_pb2 import Sweep
 
 
@@ -39,5 +41,5 @@ def command(job_id: str, timeout_s: float, local: bool, as_json: bool) -> None:
     if as_json:
         output.json_document(to_plain(job))
     else:
-        output.show(render.outcome(job))
+        output.show(render_jobs.outcome(job))
     raise click.exceptions.Exit(following.exit_code(job))

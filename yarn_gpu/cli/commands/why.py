@@ -1,7 +1,9 @@
 import click
 
-from yarn_gpu.cli import connection, explanation, options, output
-from yarn_gpu.cli.plain import to_plain
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, options
+from yarn_gpu.cli.render import explanation
+from yarn_gpu.protocol.plain import to_plain
 
 
 @click.command("why")

@@ -10,8 +10,8 @@ from concurrent.futures import wait
 
 from msgspec.structs import replace
 
-from yarn_gpu.storage.checkpoint_files import MAX_WORKER_FILES, OUR_PREFIX, stored_name
-from yarn_gpu.storage.checkpoint_places import Places
+from yarn_gpu.storage.checkpoints.files import MAX_WORKER_FILES, OUR_PREFIX, stored_name
+from yarn_gpu.storage.checkpoints.layout import Places
 from yarn_gpu.storage.entries import Entry, Origin
 from yarn_gpu.storage.uploads import SMALL_BYTES, Source, Uploaded, Uploader, batches
 from yarn_gpu.v1.worker_pb2 import SaveId

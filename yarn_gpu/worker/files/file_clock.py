@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from yarn_gpu.clocks import awake
+from yarn_gpu.base.clocks import awake
 from yarn_gpu.worker.files.folders import Found, State
 
 _NS = 10**9

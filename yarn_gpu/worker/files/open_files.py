@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from yarn_gpu.worker.files import names
 from yarn_gpu.worker.files.folders import Found, State
-from yarn_gpu.worker.processes import OpenFile
+from yarn_gpu.worker.processes.procfs import OpenFile
 
 # A log, or a program's output, that is open for less than this is a small file being rewritten.
 _LOG_OPEN_S = 1.0

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from yarn_gpu import snapshot
-from yarn_gpu.storage.checkpoint_files import entries_of, merged_entries_of
-from yarn_gpu.storage.checkpoint_listings import read_folders
+from yarn_gpu.bundles import snapshot
+from yarn_gpu.storage.checkpoints.files import entries_of, merged_entries_of
+from yarn_gpu.storage.checkpoints.listings import read_folders
 from yarn_gpu.storage.downloads import Layout, Reader, fetch
 from yarn_gpu.storage.entries import (
     CHECKPOINT,

@@ -16,7 +16,7 @@ from yarn_gpu.worker.files.folders import Found, State
 from yarn_gpu.worker.files.numbered_saves import NumberedSaves
 from yarn_gpu.worker.files.open_files import OpenFiles
 from yarn_gpu.worker.files.rhythm import Rhythm
-from yarn_gpu.worker.processes import OpenFile
+from yarn_gpu.worker.processes.procfs import OpenFile
 
 # After so long with no change, a save has ended.
 QUIET_S = 2.0

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Sequence
 
-from yarn_gpu.snapshot.gitignore import last_match, rules_of
+from yarn_gpu.bundles.snapshot.gitignore import last_match, rules_of
 
 _CACHES = {
     "__pycache__",

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from yarn_gpu.base.units import format_bytes
 from yarn_gpu.storage.entries import WORK, folders_of, printable, top_of
-from yarn_gpu.units import format_bytes
 from yarn_gpu.worker.files.folders import State
 
 _DATA_FOLDER = re.compile(r"(^|[-_.])(data|datasets?|downloads?|raw|corpus|cache)($|[-_.])", re.I)

@@ -8,33 +8,34 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from yarn_gpu import leases
+from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE
+from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu.master.job_link import JOB_PAGE_VARIABLE
-from yarn_gpu.nodes import WEB_SCHEME_VARIABLE
-from yarn_gpu.skein_library import skein
+from yarn_gpu.protocol import leases
+from yarn_gpu.protocol.credentials import MASTER_FILE, WORKER_FILE, write_tickets
+from yarn_gpu.protocol.node_names import WEB_SCHEME_VARIABLE
+from yarn_gpu.storage.hdfs.tokens import FILE_SYSTEMS_VARIABLE
 from yarn_gpu.storage.modes import PATH_USERS_VARIABLE
 from yarn_gpu.storage.store import Store
-from yarn_gpu.storage.tokens import FILE_SYSTEMS_VARIABLE
-from yarn_gpu.tickets import MASTER_FILE, WORKER_FILE, write_tickets
-from yarn_gpu_scheduler import stores
-from yarn_gpu_scheduler.access.accounts import is_name
 from yarn_gpu_scheduler.backends.backend import Ending, Launch
-from yarn_gpu_scheduler.backends.yarn import job_root, localized, login, runtime
+from yarn_gpu_scheduler.backends.yarn import agent_archive, job_root, localized
 from yarn_gpu_scheduler.backends.yarn.cluster import YarnCluster
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
 from yarn_gpu_scheduler.backends.yarn.driver_process import new_security
-from yarn_gpu_scheduler.backends.yarn.java import MASTER_JAR, MASTER_JVM
-from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager
 from yarn_gpu_scheduler.backends.yarn.staging import StagingCleaner
-from yarn_gpu_scheduler.backends.yarn.token_lifetime import usable_lifetime_s
-from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.core.events import NodeReport
-from yarn_gpu_scheduler.core.resources import Resources
-from yarn_gpu_scheduler.core.settings import Settings, round_up
-from yarn_gpu_scheduler.owners.impersonation import Impersonation
-from yarn_gpu_scheduler.web.address import job_page
+from yarn_gpu_scheduler.config.accounts import is_name
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.core.model.events import NodeReport
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import Settings, round_up
+from yarn_gpu_scheduler.files import stores
+from yarn_gpu_scheduler.files.owners.impersonation import Impersonation
+from yarn_gpu_scheduler.hadoop import login
+from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_JVM
+from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
+from yarn_gpu_scheduler.hadoop.token_lifetime import usable_lifetime_s
+from yarn_gpu_scheduler.state.dashboard_address import job_page
 
 _ALLOCATION_TAG = "yarn-gpu-allocation-"
 _HOMES_KEY = "dfs.user.home.dir.prefix"
@@ -134,10 +135,10 @@ class YarnBackend:
         services = {
             f"node{number}": skein.Service(
                 resources=_resources(self._cluster.request_for(launch.size)),
-                script=runtime.start_script(python, "yarn_gpu.worker"),
+                script=agent_archive.start_script(python, "yarn_gpu.worker"),
                 files={
                     **extras.files,
-                    runtime.FOLDER: self._published.runtime,
+                    agent_archive.FOLDER: self._published.runtime,
                     WORKER_FILE: str(tickets / WORKER_FILE),
                 },
                 env={**env, "CLASSPATH": self._classpath, **extras.env},
@@ -153,9 +154,9 @@ class YarnBackend:
         page = job_page(self._config, launch.allocation.job_id)
         master = skein.Master(
             resources=_resources(self.settings.master),
-            script=runtime.start_script(python, "yarn_gpu.master", "yarn"),
+            script=agent_archive.start_script(python, "yarn_gpu.master", "yarn"),
             files={
-                runtime.FOLDER: self._published.runtime,
+                agent_archive.FOLDER: self._published.runtime,
                 MASTER_JAR: self._published.master_jar,
                 MASTER_FILE: str(tickets / MASTER_FILE),
             },
@@ -205,7 +206,7 @@ class YarnBackend:
         exited = application.state in ("FINISHED", "FAILED") and not _GIVEN_UP.search(
             application.diagnostics
         )
-        cause = runtime.explain_exit(application.diagnostics)
+        cause = agent_archive.explain_exit(application.diagnostics)
         said = f"{cause} YARN says of {application_id}: {said or application.state}"
         return Ending(said.strip(), exited)
 

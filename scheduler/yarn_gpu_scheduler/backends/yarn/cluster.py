@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu_scheduler.backends.described import described, described_gpus
-from yarn_gpu_scheduler.backends.yarn import ceilings, partitions
 from yarn_gpu_scheduler.backends.yarn.gpu_models import GpuModels
-from yarn_gpu_scheduler.backends.yarn.listings import with_pauses
 from yarn_gpu_scheduler.backends.yarn.probes import Probes
-from yarn_gpu_scheduler.backends.yarn.replies import GPU, MISSHAPEN, UNLIMITED, Json, is_fair
-from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager, YarnNode
-from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.core.events import NodeReport
-from yarn_gpu_scheduler.core.resources import Resources
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.core.model.events import NodeReport
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.hadoop import ceilings, partitions
+from yarn_gpu_scheduler.hadoop.listings import with_pauses
+from yarn_gpu_scheduler.hadoop.replies import GPU, MISSHAPEN, UNLIMITED, Json, is_fair
+from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager, YarnNode
 
 _log = logging.getLogger(__name__)
 # By default a NodeManager tries to reach its ResourceManager every 30 s.

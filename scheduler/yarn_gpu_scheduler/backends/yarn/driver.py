@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+from yarn_gpu.base.files import private_folder
+from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.files import private_folder
-from yarn_gpu.skein_library import skein
-from yarn_gpu_scheduler.backends.yarn import java, login
-from yarn_gpu_scheduler.backends.yarn.config import Yarn
 from yarn_gpu_scheduler.backends.yarn.driver_process import CALL_TIMEOUT_S, DriverProcess
+from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.hadoop import java, login
 
 _log = logging.getLogger(__name__)
 _PING_EVERY_S = 1.0

@@ -12,14 +12,14 @@ from typing import Any
 
 import grpc
 
+from yarn_gpu.containers.skein_library import SERVER_NAME, skein
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.skein_library import SERVER_NAME, skein
-from yarn_gpu_scheduler.backends.yarn import java
-from yarn_gpu_scheduler.certificates import new_key_pair
+from yarn_gpu_scheduler.hadoop import java, tethered
+from yarn_gpu_scheduler.state.certificates import new_key_pair
 
 CALL_TIMEOUT_S = 60.0
 _JAR = Path(skein.__file__).parent / "java" / "skein.jar"
-_TETHERED = Path(__file__).with_name("tethered.py")
+_TETHERED = Path(tethered.__file__)
 
 
 def new_security() -> skein.Security:

@@ -8,9 +8,9 @@ import time
 from typing import NamedTuple
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.backends.yarn.replies import MISSHAPEN, Json, listed
-from yarn_gpu_scheduler.backends.yarn.resource_manager import YarnNode
-from yarn_gpu_scheduler.backends.yarn.web import Web, WebError
+from yarn_gpu_scheduler.hadoop.replies import MISSHAPEN, Json, listed
+from yarn_gpu_scheduler.hadoop.resource_manager import YarnNode
+from yarn_gpu_scheduler.hadoop.web import Web, WebError
 
 _log = logging.getLogger(__name__)
 _PATH = "/ws/v1/node/resources/yarn.io%2Fgpu"

@@ -7,15 +7,16 @@ import uuid
 import zipfile
 from typing import NamedTuple
 
+from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop import site
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu.skein_library import skein
-from yarn_gpu.storage.hdfs import HdfsStore
+from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.storage.store import Store
-from yarn_gpu_scheduler.backends.yarn import java, login, runtime
+from yarn_gpu_scheduler.backends.yarn import agent_archive as runtime
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
-from yarn_gpu_scheduler.config import Config
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.hadoop import java, login
 
 # Anyone may create a folder, and nobody may list it or remove another's.
 SHARED_MODE = 0o1733

@@ -3,14 +3,14 @@
 import re
 from typing import NamedTuple
 
+from yarn_gpu.bundles.environment.localized import resources_of
+from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.runtime.localized import resources_of
-from yarn_gpu.skein_library import skein
 from yarn_gpu.spec.wire import runtime_from_proto
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.config import Config
-from yarn_gpu_scheduler.environments import default_file_system
-from yarn_gpu_scheduler.runtimes import check_readable
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.files.environments import default_file_system
+from yarn_gpu_scheduler.files.runtimes import check_readable
 
 # skein cuts a URL at "#" or "?", and YARN puts a file's name into a shell script as it is.
 _PLAIN_PATH = re.compile(r"(/[\w.=+@-]+)+", re.ASCII)

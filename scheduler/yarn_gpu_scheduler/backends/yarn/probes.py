@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from yarn_gpu_scheduler.backends.yarn.liveness import Answer, Liveness
-from yarn_gpu_scheduler.backends.yarn.resource_manager import YarnNode
+from yarn_gpu_scheduler.hadoop.resource_manager import YarnNode
 
 _ROUND_S = 1.0
 _TIMEOUT_S = 2.0

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.store import OutageError, Store, TooLargeError
-from yarn_gpu_scheduler.backends.yarn.resource_manager import ResourceManager, YarnApplication
+from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager, YarnApplication
 
 _log = logging.getLogger(__name__)
 _EVERY_S = 10.0

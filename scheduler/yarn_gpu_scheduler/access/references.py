@@ -1,0 +1,109 @@
+"""From what a caller calls a job or a sweep to the job itself, if it is theirs to see."""
+
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.protocol.references import BEST, LAST, is_number, is_sweep_id
+from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.core.model.jobs import Job, Sweep
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.sweeps import jobs_of, ranked, value_of
+
+
+class References:
+    """Names and `last` are looked up among the caller's own jobs, even for an operator."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def job(self, text: str, caller: Caller) -> Job:
+        if job := self._find(text, caller):
+            if sweep_id := _sweep_meant(text, job):
+                raise YarnGpuError(
+                    f"{text} is a sweep, and this takes one job. Name one of those that "
+                    f"`yarn-gpu status {sweep_id}` shows, or {sweep_id}{BEST}.",
+                    reason="NOT_A_JOB",
+                )
+            return job
+        if text.endswith(BEST):
+            return self._best(self.sweep(text.removesuffix(BEST), caller)[0])
+        raise _not_found(text, caller)
+
+    def sweep(self, text: str, caller: Caller) -> tuple[Sweep, str]:
+        """By its id or by any of its jobs. Also gives its owner."""
+        if not (job := self._find(text, caller)):
+            raise _not_found(text, caller)
+        if not job.sweep:
+            raise YarnGpuError(
+                f"Job {job.id} is not part of a sweep. `yarn-gpu list` shows the jobs and sweeps.",
+                reason="NOT_A_SWEEP",
+            )
+        return job.sweep, job.owner
+
+    def target(self, text: str, caller: Caller) -> str:
+        """The id of a job or a sweep."""
+        if not (job := self._find(text, caller)):
+            raise _not_found(text, caller)
+        return _sweep_meant(text, job) or job.id
+
+    def origin(self, text: str, caller: Caller) -> str:
+        """For `submit --from`: a job's id, or for SWEEP/best the sweep's id.
+
+        The best job is left open, since it may be known only once the new job's `after` is met.
+        """
+        if text.endswith(BEST) and not self._find(text, caller):
+            return self.sweep(text.removesuffix(BEST), caller)[0].id
+        return self.job(text, caller).id
+
+    def origin_job(self, origin: str) -> Job:
+        """The job that a result of `origin` stands for now."""
+        if not is_sweep_id(origin):
+            return self._service.job(origin)
+        newest = self._service.journal.newest((), limit=1, sweep=origin)
+        if not (newest and newest[0].sweep):
+            raise YarnGpuError(f"{origin} has been pruned.", reason="JOB_NOT_FOUND")
+        return self._best(newest[0].sweep)
+
+    def _find(self, text: str, caller: Caller) -> Job | None:
+        service, journal = self._service, self._service.journal
+        if is_sweep_id(text):
+            job = next(iter(journal.newest((), limit=1, sweep=text)), None)
+        elif text == LAST:
+            job = next(iter(journal.newest((), limit=1, owner=caller.name)), None)
+        else:
+            job = service.core.jobs.get(text) or journal.job(text)
+            if not (job or is_number(text)):
+                job = journal.named(caller.name, text)
+        if job and not caller.acts_for(job.owner):
+            raise YarnGpuError(
+                f"{'Sweep' if is_sweep_id(text) else 'Job'} {text} is not {caller.name}'s, and "
+                "only its owner and operators may see or control it. `yarn-gpu list` shows your "
+                "jobs.",
+                reason="NOT_OWNER",
+            )
+        return job and service.current(job)
+
+    def _best(self, sweep: Sweep) -> Job:
+        best = ranked(jobs_of(self._service, sweep.id), sweep.metric, sweep.direction)[0]
+        if value_of(best, sweep.metric) is None:
+            cause = f"none of its jobs has reported {sweep.metric!r}"
+            if not sweep.metric:
+                cause = "its job file had no `sweep.best`"
+            raise YarnGpuError(
+                f"{sweep.id} has no best job: {cause}. To rank it by a metric, run "
+                f"`yarn-gpu status {sweep.id} --min METRIC`, or --max.",
+                reason="NO_BEST_JOB",
+            )
+        return best
+
+
+def _sweep_meant(text: str, job: Job) -> str | None:
+    """A sweep's name finds the newest of its jobs, which is no more likely meant than the rest."""
+    if job.sweep and text in (job.sweep.id, job.sweep.name, LAST):
+        return None if text == job.id or is_number(text) else job.sweep.id
+    return None
+
+
+def _not_found(text: str, caller: Caller) -> YarnGpuError:
+    problem = f"There is no {'sweep' if is_sweep_id(text) else 'job'} {text[:100]!r}."
+    if text == LAST:
+        problem = f"{caller.name} has no jobs."
+    return YarnGpuError(f"{problem} `yarn-gpu list` shows the jobs.", reason="JOB_NOT_FOUND")

@@ -1,0 +1,83 @@
+"""The gRPC server's own handlers, called from within the process and behind the same guard."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, NamedTuple, NoReturn, cast
+
+import grpc
+from google.protobuf.message import Message
+
+from yarn_gpu.protocol.rpc.status import reason_in
+from yarn_gpu_scheduler.access.authentication import Authenticator
+from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.guard import Guard
+
+Write = Callable[[Message], Awaitable[None]]
+
+
+class RefusedError(Exception):
+    """No YarnGpuError, which the guard would catch and refuse a second time."""
+
+    def __init__(self, code: grpc.StatusCode, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.code, self.reason = code, reason
+
+
+class _Details(NamedTuple):
+    method: str
+    invocation_metadata: tuple[()] = ()
+
+
+class _Context:
+    """As much of gRPC's as our handlers use."""
+
+    def __init__(self, peer: str, write: Write | None = None) -> None:
+        self._peer, self.write = peer, write
+
+    def peer(self) -> str:
+        return self._peer
+
+    async def send_initial_metadata(self, _metadata: object) -> None:
+        pass
+
+    async def abort(self, code: grpc.StatusCode, details: str = "", trailers: Any = ()) -> NoReturn:
+        raise RefusedError(code, reason_in(trailers) or code.name, details)
+
+
+class _Noting:
+    def __init__(self, server: grpc.aio.Server, services: list[Any]) -> None:
+        self._server, self._services = server, services
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._server, name)
+
+    def add_generic_rpc_handlers(self, services: Iterable[Any]) -> None:
+        self._services += (services := tuple(services))
+        self._server.add_generic_rpc_handlers(services)
+
+
+class Direct:
+    def __init__(self, guard: Guard, authenticator: Authenticator) -> None:
+        self.authenticator = authenticator
+        self._guard = guard
+        self._services: list[Any] = []
+
+    def noting(self, server: grpc.aio.Server) -> grpc.aio.Server:
+        """The same server. What is added to it can be called here too."""
+        return cast(grpc.aio.Server, _Noting(server, self._services))
+
+    async def call(
+        self, method: str, request: Message, caller: Caller, peer: str, write: Write | None = None
+    ) -> Any:
+        """A stream's responses go to `write`. Raises RefusedError."""
+        handlers = (service.service(_Details(method)) for service in self._services)
+        if (handler := next(filter(None, handlers), None)) is None:
+            raise RefusedError(grpc.StatusCode.UNIMPLEMENTED, "UNKNOWN_CALL", f"No call {method}.")
+        guarded = self._guard.guarded(method, caller, handler)
+        return await (guarded.unary_unary or guarded.unary_stream)(request, _Context(peer, write))
+
+    async def turn_away(self, method: str, peer: str) -> None:
+        """Has the guard treat it as any call with no credentials, so that it is audited."""
+        refusal = await self._guard.intercept_service(cast(Any, None), cast(Any, _Details(method)))
+        with contextlib.suppress(RefusedError):
+            await refusal.stream_stream(None, _Context(peer))

@@ -1,0 +1,27 @@
+"""Parsing job folders takes the interpreter's time, which the event loop needs too."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeVar
+
+from yarn_gpu.base.threads import in_thread
+
+Result = TypeVar("Result")
+
+_READS_PER_OWNER = 2
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_READS_PER_OWNER)
+        )
+
+    async def read(self, owner: str, blocking: Callable[[], Result]) -> Result:
+        turn = self._turns[owner]
+        await turn.acquire()
+        # The thread goes on if its caller hangs up, so it keeps the turn.
+        reading = asyncio.ensure_future(in_thread(blocking))
+        reading.add_done_callback(lambda _: turn.release())
+        return await asyncio.shield(reading)

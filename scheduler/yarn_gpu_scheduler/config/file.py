@@ -1,0 +1,170 @@
+"""The scheduler's configuration file. docs/operating.md explains each key."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from yarn_gpu.base import yamlfile
+from yarn_gpu.base.units import format_duration
+from yarn_gpu.base.yamlfile import BadKeyError, Seconds, SizeMib
+from yarn_gpu.errors import BadInputError
+from yarn_gpu.protocol import leases
+from yarn_gpu.protocol.rpc.endpoint import stays_on_this_machine
+from yarn_gpu.spec.checks import check_label
+from yarn_gpu_scheduler.config.access import Access
+from yarn_gpu_scheduler.config.dashboard import Dashboard
+from yarn_gpu_scheduler.config.operations import Monitoring, Retention
+from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.core.model.settings import QueueLimits
+
+_Section = TypeVar("_Section", bound=msgspec.Struct)
+
+
+class Queue(msgspec.Struct, frozen=True, kw_only=True):
+    yarn_queue: str = "default"
+    guaranteed_gpus: int = 0
+    max_gpus: int | None = None
+    max_gpus_per_user: int | None = None
+    node_label: str | None = None
+    stop_any: bool = False
+    time_slice_s: Seconds | None = None
+    # Who may submit to it. With neither, everyone.
+    users: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    # Without it, operators may give any priority, and other users none above 0.
+    max_priority: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.time_slice_s is not None and self.time_slice_s < 1:
+            raise BadKeyError("time_slice", "must be at least 1s.")
+        for key in ("guaranteed_gpus", "max_gpus", "max_gpus_per_user"):
+            if (getattr(self, key) or 0) < 0:
+                raise BadKeyError(key, "must be at least 0.")
+        if self.max_gpus is not None and self.guaranteed_gpus > self.max_gpus:
+            raise BadKeyError("guaranteed_gpus", f"must be at most max_gpus, {self.max_gpus}.")
+        if self.node_label:
+            check_label("node_label", self.node_label)
+
+    @property
+    def limits(self) -> QueueLimits:
+        return QueueLimits(
+            guaranteed_gpus=self.guaranteed_gpus,
+            max_gpus=self.max_gpus,
+            max_gpus_per_user=self.max_gpus_per_user,
+            partition=self.node_label,
+            stop_any=self.stop_any,
+        )
+
+
+class Node(msgspec.Struct, frozen=True, kw_only=True):
+    """What a backend cannot tell of the nodes whose names match a pattern."""
+
+    # Only where YARN does not count GPUs.
+    gpus: int | None = None
+    gpu_model: str = ""
+    gpu_memory_mib: SizeMib = 0
+    rack: str = ""
+    label: str = ""
+
+
+class Tls(msgspec.Struct, frozen=True, kw_only=True):
+    certificate_file: str
+    key_file: str
+
+
+class Local(msgspec.Struct, frozen=True, kw_only=True):
+    """Simulated nodes, in place of this machine's own resources."""
+
+    nodes: int = 1
+    gpus: int = 0
+    cpus: int = 16
+    memory_mib: SizeMib = 32768
+
+    def __post_init__(self) -> None:
+        for key, least in (("nodes", 1), ("gpus", 0), ("cpus", 1)):
+            if getattr(self, key) < least:
+                raise BadKeyError(key, f"must be at least {least}.")
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True):
+    state_dir: str
+    backend: Literal["yarn", "local"] = "yarn"
+    listen: str | None = None
+    advertise: str | None = None
+    tls: Tls | None = None
+    job_root: str | None = None
+    checkpoint_roots: tuple[str, ...] = ()
+    policy: Literal["gpu-fifo", "fifo", "fair"] = "gpu-fifo"
+    start_timeout_s: Seconds = 120
+    max_grace_s: Seconds = 120
+    silence_timeout_s: Seconds = leases.DEFAULT_SILENCE_S
+    # How long a gang keeps its containers while it waits for a store that is down or full.
+    storage_timeout_s: Seconds = 1800
+    # The most that one worker stores of its working folder.
+    max_kept_size_mib: SizeMib = 100 << 10
+    max_kept_files: int = 1_000_000
+    queues: dict[str, Queue] = msgspec.field(default_factory=lambda: {"default": Queue()})
+    nodes: dict[str, Node] = msgspec.field(default_factory=dict)
+    simulated_gpus: bool = False
+    access: Access = msgspec.field(default_factory=Access)
+    dashboard: Dashboard = msgspec.field(default_factory=Dashboard)
+    monitoring: Monitoring = msgspec.field(default_factory=Monitoring)
+    retention: Retention = msgspec.field(default_factory=Retention)
+    yarn: Yarn = msgspec.field(default_factory=Yarn)
+    local: Local | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend == "yarn" and self.listen is None:
+            raise BadKeyError("listen", "is required on YARN: masters call it. Try 0.0.0.0:7390.")
+        if self.backend == "yarn" and self.job_root is None:
+            raise BadKeyError("job_root", "is required on YARN. Try hdfs:///user/NAME/yarn-gpu.")
+        if self.local and self.local.gpus and not self.simulated_gpus:
+            raise BadKeyError("local", "has simulated GPUs, so set `simulated_gpus: true`.")
+        least_s, most_s = leases.LEAST_SILENCE_S, leases.MOST_SILENCE_S
+        if not least_s <= self.silence_timeout_s <= most_s:
+            limits = f"{format_duration(least_s)} and {format_duration(most_s)}"
+            raise BadKeyError("silence_timeout", f"must be between {limits}.")
+        if self.max_kept_files < 1:
+            raise BadKeyError("max_kept_files", "must be at least 1.")
+        if not self.queues:
+            raise BadKeyError("queues", "must name at least one queue.")
+        for pattern, node in self.nodes.items():
+            if (node.gpus or 0) < 0:
+                raise BadKeyError(f"nodes.{pattern}.gpus", "must be at least 0.")
+            if self.backend == "yarn" and (node.rack or node.label):
+                raise BadKeyError(
+                    f"nodes.{pattern}", "racks and labels are YARN's; set them there."
+                )
+        try:
+            stays_on_this_machine(self.listen or "unix:")
+        except BadInputError as error:
+            raise BadKeyError("listen", str(error)) from None
+
+
+def load_config(path: Path) -> Config:
+    """With its paths made absolute; a relative one starts at the file's folder."""
+    config = yamlfile.load(path, Config)
+
+    def absolute(name: str) -> str:
+        return name if "://" in name else str((path.parent / Path(name).expanduser()).absolute())
+
+    job_root = config.job_root and absolute(config.job_root)
+    return msgspec.structs.replace(
+        _with_files(config, absolute),
+        state_dir=absolute(config.state_dir),
+        job_root=job_root,
+        checkpoint_roots=tuple(map(absolute, config.checkpoint_roots)),
+    )
+
+
+def _with_files(section: _Section, absolute: Callable[[str], str]) -> _Section:
+    """In any section, a key that ends in `_file` is a path."""
+    changes: dict[str, object] = {}
+    for key, value in msgspec.structs.asdict(section).items():
+        if isinstance(value, msgspec.Struct):
+            changes[key] = _with_files(value, absolute)
+        elif value and key.endswith("_file"):
+            changes[key] = absolute(value)
+    return msgspec.structs.replace(section, **changes)

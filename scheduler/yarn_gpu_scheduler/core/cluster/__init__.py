@@ -1,0 +1,1 @@
+"""What the nodes have, who holds it, and where a gang fits."""

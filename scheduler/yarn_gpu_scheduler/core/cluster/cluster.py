@@ -1,0 +1,140 @@
+"""What each node has, what we hold on it and what other applications use."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from yarn_gpu_scheduler.core.cluster.confirmed_usage import Grants
+from yarn_gpu_scheduler.core.cluster.health import Health
+from yarn_gpu_scheduler.core.cluster.nodes import Nodes
+from yarn_gpu_scheduler.core.cluster.pinned_devices import Claims
+from yarn_gpu_scheduler.core.cluster.placement import Offers
+from yarn_gpu_scheduler.core.cluster.quotas import Quotas
+from yarn_gpu_scheduler.core.cluster.reservations import Holder, Ranked
+from yarn_gpu_scheduler.core.model.policy import Rank
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
+from yarn_gpu_scheduler.core.model.settings import Settings
+
+_CHANGES_KEPT = 4096
+
+
+class Cluster:
+    def __init__(self, settings: Settings, health: Health) -> None:
+        self.settings = settings
+        self.health = health
+        self.nodes = Nodes(settings)
+        self.total: dict[str, Resources] = {}
+        self.other_use: dict[str, Resources] = {}
+        self.grants = Grants()
+        self.claims = Claims()
+        self.offers = Offers()
+        self.quotas = Quotas(settings, self.nodes, lambda holder: self._note(holder.held))
+        # By job id.
+        self.holders: dict[str, Holder] = {}
+        self.on_node: dict[str, list[Holder]] = defaultdict(list)
+        self.leaving: dict[str, Holder] = {}
+        self.ranked = Ranked()
+        # How many holders have each.
+        self.priorities: Counter[int] = Counter()
+        self._reserved: dict[str, Resources] = defaultdict(Resources)
+        # The nodes that changed, oldest first, so that a search can redo only those.
+        self._changes: list[str] = []
+        self.change_count = 0
+
+    def reserved(self, node: str) -> Resources:
+        """By allocations. What is only promised to a waiting job is left out."""
+        reserved = self._reserved.get(node, NOTHING)
+        for holder in self.on_node.get(node, ()):
+            if holder.promised:
+                reserved = reserved.minus(holder.held[node])
+        return reserved
+
+    def free(self, node: str) -> Resources:
+        return self.offers.free(node)
+
+    def balance(self, node: str) -> list[int]:
+        """What is free, but below zero where the node is overbooked or promised."""
+        total, others, ours = self.total[node], self.other_use[node], self._reserved[node]
+        return [
+            total[0] - others[0] - ours[0],
+            total[1] - others[1] - ours[1],
+            total[2] - others[2] - ours[2],
+        ]
+
+    def hold(self, holder: Holder) -> None:
+        self.holders[holder.job.id] = holder
+        self.priorities[holder.job.priority] += 1
+        self.ranked.add(holder)
+        if holder.leaving:
+            self.leaving[holder.job.id] = holder
+        for node, held in holder.held.items():
+            self._reserved[node] = self._reserved[node].plus(held)
+            self.on_node[node].append(holder)
+            self._offer(node)
+        self._note(holder.held)
+        self.quotas.add(holder)
+
+    def release(self, holder: Holder) -> None:
+        del self.holders[holder.job.id]
+        self.priorities -= Counter([holder.job.priority])
+        self.ranked.remove(holder)
+        self.leaving.pop(holder.job.id, None)
+        for node, held in holder.held.items():
+            self._reserved[node] = self._reserved[node].minus(held)
+            self.on_node[node].remove(holder)
+            self._offer(node)
+        self._note(holder.held)
+        self.quotas.remove(holder)
+
+    def update(self, holder: Holder, rank: Rank, ends_by_s: float, leaving: bool) -> None:
+        if (rank, ends_by_s, leaving) == (holder.rank, holder.ends_by_s, holder.leaving):
+            return
+        if rank != holder.rank:
+            self.ranked.remove(holder)
+            holder.rank = rank
+            self.ranked.add(holder)
+        holder.ends_by_s, holder.leaving = ends_by_s, leaving
+        if leaving:
+            self.leaving[holder.job.id] = holder
+        else:
+            self.leaving.pop(holder.job.id, None)
+        self._note(holder.held)
+
+    def changed_since(self, change_count: int) -> Iterable[str]:
+        missed = self.change_count - change_count
+        if missed > len(self._changes):
+            return self.total
+        return self._changes[len(self._changes) - missed :]
+
+    def see(self) -> bool:
+        """Take in the backend's latest view and the nodes' health; true if anything changed.
+
+        Use that is not surely ours counts as other applications'. So a container of ours that we
+        have not heard of yet counts twice for a moment, which errs on the safe side.
+        """
+        ours, doubtful, self.health.changed = self.grants.by_node, self.health.changed, False
+        if reshaped := doubtful and self.nodes.see(self.health):
+            self.total = {name: node.total for name, node in self.nodes.facts.items()}
+            self.other_use, self.offers = {}, Offers()
+        changed = []
+        for node in self.health.reports.values():
+            ours_there = ours.get(node.name, NOTHING)
+            others = NOTHING if node.used == ours_there else node.used.minus(ours_there)
+            if self.other_use.get(node.name) != others:
+                self.other_use[node.name] = others
+                self._offer(node.name)
+                changed.append(node.name)
+        self._note(changed)
+        return reshaped or bool(changed)
+
+    def _offer(self, name: str) -> None:
+        if node := self.nodes.facts.get(name):
+            gpus, cpus, memory_mib = self.balance(name)
+            free = Resources(max(0, gpus), max(0, cpus), max(0, memory_mib))
+            self.offers.set(name, NOTHING if node.closed else free, node.total, node.rack)
+
+    def _note(self, nodes: Iterable[str]) -> None:
+        before = len(self._changes)
+        self._changes += nodes
+        self.change_count += len(self._changes) - before
+        if len(self._changes) > 2 * _CHANGES_KEPT:
+            del self._changes[:-_CHANGES_KEPT]

@@ -1,0 +1,62 @@
+"""Which of our containers the backend's reports surely include."""
+
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from yarn_gpu_scheduler.core.model.jobs import Allocation, Job
+from yarn_gpu_scheduler.core.model.resources import Resources
+
+# YARN shows a container in use for a moment after its ranks are gone. Taking that for another
+# application's use would stop more jobs to make the same room.
+_LINGER_S = 10
+
+
+class _Grant(NamedTuple):
+    learnt_s: float
+    node: str
+    size: Resources
+
+
+class Grants:
+    def __init__(self) -> None:
+        self.by_node: dict[str, Resources] = defaultdict(Resources)
+        self.by_queue: dict[str, Resources] = defaultdict(Resources)
+        self._counted: dict[str, list[_Grant]] = {}
+        self._unsure: dict[str, tuple[Job, list[_Grant]]] = {}
+        self._lingering: deque[tuple[float, str, list[_Grant]]] = deque()
+
+    def track(self, job: Job, allocation: Allocation, master: Resources) -> None:
+        sizes = job.worker_sizes
+        grants = [
+            _Grant(granted_s, allocation.nodes[worker], sizes[worker])
+            for worker, granted_s in allocation.granted_s.items()
+        ]
+        if allocation.claim_s is not None:
+            grants.append(_Grant(allocation.claim_s, allocation.master_node, master))
+        if len(grants) != len(self._counted.get(job.id, ())):
+            self._uncount(job.queue, self._counted.pop(job.id, []))
+            self._unsure[job.id] = (job, grants)
+
+    def forget(self, job: Job, now_s: float) -> None:
+        self._unsure.pop(job.id, None)
+        if grants := self._counted.pop(job.id, None):
+            self._lingering.append((now_s + _LINGER_S, job.queue, grants))
+
+    def _uncount(self, queue: str, grants: list[_Grant]) -> None:
+        for _, node, size in grants:
+            self.by_node[node] = self.by_node[node].minus(size)
+            self.by_queue[queue] = self.by_queue[queue].minus(size)
+
+    def confirm(self, asked_s: float) -> None:
+        """Count what we had learnt of by the time that a report was asked for."""
+        while self._lingering and self._lingering[0][0] <= asked_s:
+            self._uncount(*self._lingering.popleft()[1:])
+        unsure, self._unsure = self._unsure, {}
+        for job, grants in unsure.values():
+            for grant in grants:
+                if grant.learnt_s > asked_s:
+                    self._unsure.setdefault(job.id, (job, []))[1].append(grant)
+                    continue
+                self._counted.setdefault(job.id, []).append(grant)
+                self.by_node[grant.node] = self.by_node[grant.node].plus(grant.size)
+                self.by_queue[job.queue] = self.by_queue[job.queue].plus(grant.size)

@@ -1,0 +1,183 @@
+"""Which nodes take no workers or have lost GPUs, and why."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from yarn_gpu.base.units import counted, format_duration
+from yarn_gpu_scheduler.core.model.events import NodeReport
+from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.resources import Resources
+
+# So many jobs failing on a node in a row get it avoided.
+STRIKES = 3
+FIRST_AVOIDANCE_S = 600
+_LONGEST_AVOIDANCE_S = 4 * 3600
+# Only a worker can tell that a GPU is fit again, so after this one is let try.
+UNFIT_GPUS_S = 600
+# A node that has gone, or has shrunk, is shown so for this long.
+REMEMBERED_S = 24 * 3600
+
+
+class Condition(NamedTuple):
+    state: Literal["READY", "DEGRADED", "AVOIDED", "DRAINED", "DOWN"]
+    message: str = ""
+
+    @property
+    def closed(self) -> bool:
+        return self.state not in ("READY", "DEGRADED")
+
+
+class _Spell(NamedTuple):
+    until_s: float
+    message: str
+    gpus: int = 0
+
+
+READY = Condition("READY")
+
+
+class Health:
+    """Drains are the journal's. The rest is learnt again after a restart."""
+
+    def __init__(self, drains: Mapping[str, str]) -> None:
+        self.drains = dict(drains)
+        # Something here has changed since the cluster last took it in.
+        self.changed = False
+        self.reports: dict[str, NodeReport] = {}
+        self._gone: dict[str, _Spell] = {}
+        self._shrunk: dict[str, _Spell] = {}
+        self._unfit: dict[str, _Spell] = {}
+        # By node: why its GPUs may be in use by a job that the scheduler does not know.
+        self._withheld: Mapping[str, str] = {}
+        self._avoided: dict[str, _Spell] = {}
+        # By node: the id of each job that has failed there since one last got on well, by key.
+        self._strikes: dict[str, dict[str, str]] = defaultdict(dict)
+        self._avoidances: dict[str, int] = defaultdict(int)
+        # When the next spell is over.
+        self.next_s = math.inf
+
+    def see(self, reports: Iterable[NodeReport], now_s: float) -> None:
+        before, self.reports = self.reports, {report.name: report for report in reports}
+        self.changed |= not self.reports.keys() <= before.keys()
+        for name, last in before.items():
+            report = self.reports.get(name)
+            if report == last and name not in self._gone:
+                continue
+            self.changed |= (
+                name in self._gone or not report or replace(report, used=last.used) != last
+            )
+            if report is None:
+                if name not in self._gone:
+                    self._begin(self._gone, name, now_s + REMEMBERED_S, "YARN no longer lists it.")
+                self.reports[name] = replace(last, used=Resources(), problem="")
+                continue
+            self._gone.pop(name, None)
+            if report.problem:
+                # YARN shows no resources for a node that it has lost.
+                self.reports[name] = replace(report, total=last.total)
+            elif report.total.gpus != last.total.gpus:
+                most = self._shrunk.pop(name).gpus if name in self._shrunk else last.total.gpus
+                if report.total.gpus < most:
+                    message = f"It had {counted(most, 'GPU')}, and now has {report.total.gpus}."
+                    self._begin(self._shrunk, name, now_s + REMEMBERED_S, message, most)
+
+    def expire(self, now_s: float) -> None:
+        kinds = (self._gone, self._shrunk, self._unfit, self._avoided)
+        for spells in kinds:
+            for name in [name for name, spell in spells.items() if spell.until_s <= now_s]:
+                del spells[name]
+                if spells is self._gone:
+                    del self.reports[name]
+        self.next_s = min((s.until_s for kind in kinds for s in kind.values()), default=math.inf)
+        self.changed = True
+
+    def condition(self, name: str) -> Condition:
+        if reason := self.drains.get(name):
+            return Condition("DRAINED", reason)
+        if name in self._gone or name not in self.reports:
+            return Condition("DOWN", "YARN no longer lists it.")
+        if problem := self.reports[name].problem:
+            return Condition("DOWN", problem)
+        if name in self._avoided:
+            return Condition("AVOIDED", self._avoided[name].message)
+        if name in self._withheld and self.reports[name].total.gpus:
+            return Condition("DEGRADED", self._withheld[name])
+        if name in self._shrunk or name in self._unfit:
+            spells = (kind[name] for kind in (self._shrunk, self._unfit) if name in kind)
+            return Condition("DEGRADED", " ".join(spell.message for spell in spells))
+        return READY
+
+    def lost_gpus(self, name: str) -> int:
+        if name in self._withheld and name in self.reports:
+            return self.reports[name].total.gpus
+        return self._unfit[name].gpus if name in self._unfit else 0
+
+    def withhold_gpus(self, reasons: Mapping[str, str]) -> None:
+        self._withheld, self.changed = reasons, True
+
+    def drain(self, name: str, reason: str) -> None:
+        """With no reason, the operator vouches for the node."""
+        if reason:
+            self.drains[name] = reason
+        else:
+            for known in (self.drains, self._shrunk, self._unfit, self._avoided):
+                known.pop(name, None)
+            self._clear(name)
+        self.changed = True
+
+    def lose_gpus(self, name: str, count: int, problems: str, now_s: float) -> None:
+        # A worker that came later must not put off the next try for ever.
+        if count > self.lost_gpus(name):
+            message = f"{counted(count, 'GPU')} cannot be used: {problems}."
+            self._begin(self._unfit, name, now_s + UNFIT_GPUS_S, message, count)
+
+    def is_suspect(self, name: str, job: Job) -> bool:
+        return any(other != job.id for other in self._strikes.get(name, {}).values())
+
+    def failed(self, job: Job, name: str, *, own_fault: bool, now_s: float) -> None:
+        """Call before `job.failed_on` has the node."""
+        if set(job.failed_on) - {name}:
+            # It fails everywhere, which says nothing of any node.
+            self._withdraw(job)
+        else:
+            # One user's broken script, submitted again and again, is one piece of evidence.
+            self._strike(name, f"user {job.owner}" if own_fault else job.id, job, now_s)
+
+    def went_well(self, job: Job, names: Sequence[str], now_s: float) -> None:
+        if self._strikes:
+            for name in names:
+                self._clear(name)
+        # The script is sound, so the nodes where it failed are not.
+        for name in sorted(set(job.failed_on) - set(names)):
+            self._strike(name, job.id, job, now_s)
+
+    def _strike(self, name: str, key: str, job: Job, now_s: float) -> None:
+        strikes = {k: other for k, other in self._strikes[name].items() if other != job.id}
+        self._strikes[name] = strikes = dict([*strikes.items(), (key, job.id)][-STRIKES:])
+        # A fault that is really the whole cluster's must not close the whole cluster.
+        spare = 2 * (len(self._avoided) + 1) <= len(self.reports)
+        if len(strikes) >= STRIKES and spare and name not in self._avoided:
+            for_s = min(_LONGEST_AVOIDANCE_S, FIRST_AVOIDANCE_S << self._avoidances[name])
+            self._avoidances[name] += 1
+            message = (
+                f"Jobs {', '.join(strikes.values())} failed on it in a row. It is tried again "
+                f"after {format_duration(for_s)}, or after `yarn-gpu undrain`."
+            )
+            self._begin(self._avoided, name, now_s + for_s, message)
+
+    def _withdraw(self, job: Job) -> None:
+        for name in self._strikes.keys() & job.failed_on:
+            self._strikes[name] = {k: v for k, v in self._strikes[name].items() if v != job.id}
+
+    def _clear(self, name: str) -> None:
+        self._strikes.pop(name, None)
+        self._avoidances.pop(name, None)
+
+    def _begin(
+        self, spells: dict[str, _Spell], name: str, until_s: float, message: str, gpus: int = 0
+    ) -> None:
+        spells[name] = _Spell(until_s, message, gpus)
+        self.next_s, self.changed = min(self.next_s, until_s), True

@@ -1,0 +1,170 @@
+"""What each node is, and so which nodes a job could ever use."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from yarn_gpu_scheduler.core.cluster.health import Health
+from yarn_gpu_scheduler.core.cluster.placement import capacity
+from yarn_gpu_scheduler.core.model.jobs import Constraints, Gpu
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import Settings
+
+_ANSWERS_KEPT = 20_000
+
+
+class Node(NamedTuple):
+    total: Resources
+    rack: str
+    label: str
+    gpu_model: str
+    gpu_memory_mib: int
+    # Unfit for now, and left out of `total`.
+    lost_gpus: int
+    # It takes no workers for now.
+    closed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Hosts:
+    """The nodes that would take one worker of a job, were they idle."""
+
+    names: frozenset[str]
+    # Without those whose GPUs are not known to suit it.
+    known: frozenset[str]
+    # How many workers all of them hold, and the known ones.
+    room: int
+    known_room: int
+
+
+class Nodes:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.facts: dict[str, Node] = {}
+        self._ailing: list[str] = []
+        # Grows whenever an answer of `hosts` may have changed.
+        self.version = 0
+        # The models and memory sizes that workers have found on each node.
+        self.found: dict[str, set[tuple[str, int]]] = defaultdict(set)
+        self._accepted: dict[tuple[Constraints, str | None], dict[Resources, frozenset[str]]] = {}
+        self._hosts: dict[tuple[Resources, Constraints, str | None], Hosts] = {}
+        # Equal sets are one object, so that comparing them is cheap.
+        self._sets: dict[frozenset[str], frozenset[str]] = {}
+
+    def see(self, health: Health) -> bool:
+        """True if anything changed."""
+        facts = {
+            name: Node(
+                node.total.minus(Resources(lost)) if lost else node.total,
+                node.rack,
+                node.label,
+                node.gpu_model,
+                node.gpu_memory_mib,
+                lost,
+                health.condition(name).closed,
+            )
+            for name, node in health.reports.items()
+            for lost in [min(node.total.gpus, health.lost_gpus(name))]
+        }
+        if facts == self.facts:
+            return False
+        self.facts = facts
+        self._ailing = sorted(name for name, node in facts.items() if node.closed or node.lost_gpus)
+        self._forget()
+        return True
+
+    def learn(self, name: str, gpus: Sequence[Gpu]) -> bool:
+        """Take in what a worker saw; true if that is news."""
+        found = {(gpu.model, gpu.memory_mib) for gpu in gpus}
+        if found <= self.found[name]:
+            return False
+        self.found[name] |= found
+        self.version += 1
+        self._accepted = {k: v for k, v in self._accepted.items() if not k[0].names_gpus}
+        self._hosts = {k: v for k, v in self._hosts.items() if not k[1].names_gpus}
+        return True
+
+    def gpus_suit(self, name: str, constraints: Constraints) -> bool | None:
+        """Whether all its GPUs do, since YARN may grant any of them; None if that is unknown."""
+        if not constraints.names_gpus:
+            return True
+        node = self.facts.get(name)
+        model, memory_mib = (node.gpu_model, node.gpu_memory_mib) if node else ("", 0)
+        wanted, least_mib = constraints.gpu_model.casefold(), constraints.min_gpu_memory_mib
+        if found := self.found.get(name):
+            return all(
+                wanted in (its_model or model).casefold() and (its_mib or memory_mib) >= least_mib
+                for its_model, its_mib in found
+            )
+        if (model and wanted not in model.casefold()) or 0 < memory_mib < least_mib:
+            return False
+        return None if (wanted and not model) or (least_mib and not memory_mib) else True
+
+    def accepted(self, constraints: Constraints, queue: str) -> dict[Resources, frozenset[str]]:
+        """The nodes that a job may be tried on, by their totals."""
+        partition = self._settings.limits(queue).partition
+        if (constraints, partition) not in self._accepted:
+            by_total = defaultdict(list)
+            for name, node in self.facts.items():
+                if not node.closed and self._suits(name, constraints, partition):
+                    by_total[node.total].append(name)
+            self._accepted[constraints, partition] = {
+                total: frozenset(names) for total, names in by_total.items()
+            }
+        return self._accepted[constraints, partition]
+
+    def totals(self, constraints: Constraints, queue: str) -> list[Resources]:
+        return [total for total, names in self.accepted(constraints, queue).items() for _ in names]
+
+    def ailing(self, constraints: Constraints, queue: str) -> list[str]:
+        """The nodes that would suit a job, but for now are closed or short of GPUs."""
+        partition = self._settings.limits(queue).partition
+        return [name for name in self._ailing if self._suits(name, constraints, partition)]
+
+    def totals_when_well(self, constraints: Constraints, queue: str) -> list[Resources]:
+        totals = self.totals(constraints, queue)
+        for node in map(self.facts.__getitem__, self.ailing(constraints, queue)):
+            if not node.closed:
+                totals.remove(node.total)
+            totals.append(node.total.plus(Resources(node.lost_gpus)))
+        return totals
+
+    def _suits(self, name: str, constraints: Constraints, partition: str | None) -> bool:
+        label = self.facts[name].label
+        return (
+            partition in (None, label)
+            and constraints.label in ("", label)
+            and name not in constraints.avoid
+            and name.partition(":")[0] not in constraints.avoid
+            and self.gpus_suit(name, constraints) is not False
+        )
+
+    def hosts(self, size: Resources, constraints: Constraints, queue: str) -> Hosts:
+        key = (size, constraints, self._settings.limits(queue).partition)
+        if key not in self._hosts:
+            if len(self._hosts) + len(self._sets) > _ANSWERS_KEPT:
+                self._forget()
+            self._hosts[key] = self._find_hosts(size, constraints, queue)
+        return self._hosts[key]
+
+    def _find_hosts(self, size: Resources, constraints: Constraints, queue: str) -> Hosts:
+        names: set[str] = set()
+        unknown: set[str] = set()
+        room = known_room = 0
+        for total, alike in self.accepted(constraints, queue).items():
+            count = capacity(total, size, self._settings.master)
+            if count and self._settings.maximum.holds(size):
+                doubts = alike if constraints.names_gpus else frozenset()
+                doubts = frozenset(n for n in doubts if not self.gpus_suit(n, constraints))
+                names |= alike
+                unknown |= doubts
+                room += count * len(alike)
+                known_room += count * (len(alike) - len(doubts))
+        every, known = frozenset(names), frozenset(names - unknown)
+        shared = self._sets.setdefault
+        return Hosts(shared(every, every), shared(known, known), room, known_room)
+
+    def _forget(self) -> None:
+        self.version += 1
+        self._accepted, self._hosts, self._sets = {}, {}, {}

@@ -1,0 +1,80 @@
+"""Jobs that may use only some of a machine's GPUs.
+
+Planning only counts GPUs, so such a job enters the queue only while it has a claim on enough free
+ones. The claim becomes firm once the job is placed, and the barrier then keeps others off it.
+"""
+
+from collections.abc import Iterable
+
+from yarn_gpu.base.units import counted
+from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.policy import Rank, Wait
+
+DEVICES = "DEVICES"
+
+
+class Claims:
+    def __init__(self) -> None:
+        # By any attempt. The barrier keeps this.
+        self.owned: set[str] = set()
+        # Each by job id.
+        self._waiting: dict[str, tuple[Rank, Job]] = {}
+        self._claims: dict[str, frozenset[str]] = {}
+        self._firm: dict[str, frozenset[str]] = {}
+        self._stale = False
+
+    @property
+    def anyone_waits(self) -> bool:
+        return bool(self._waiting)
+
+    def track(self, job: Job, rank: Rank | None) -> bool:
+        """Call after every change to a job, with a rank if it would queue. True if it may."""
+        self._stale = True
+        if job.devices is None:
+            return True
+        self._waiting.pop(job.id, None)
+        claim = self._claims.pop(job.id, None) or self._firm.pop(job.id, frozenset())
+        if job.allocation:
+            given = (gpu.uuid for gpus in job.attempt.gpus for gpu in gpus) if job.attempt else ()
+            self._firm[job.id] = frozenset(given) or claim
+        elif rank is not None and job.size.gpus:
+            self._waiting[job.id] = (rank, job)
+            if claim:
+                self._claims[job.id] = claim
+            return bool(claim)
+        return True
+
+    def settle(self) -> list[Job]:
+        """Hand out claims in the queue's order. Returns the jobs that gained or lost one."""
+        stale, self._stale = self._stale, False
+        if not (stale and self._waiting):
+            return []
+        before, self._claims = self._claims, {}
+        taken = self.owned.union(*self._firm.values())
+        for _, job in sorted(self._waiting.values(), key=lambda entry: entry[0]):
+            needed = job.total().gpus
+            free = [uuid for uuid in job.devices or () if uuid not in taken][:needed]
+            # Even too few, or smaller jobs could pass it for ever.
+            taken.update(free)
+            if len(free) == needed:
+                self._claims[job.id] = frozenset(free)
+        return [self._waiting[job_id][1] for job_id in sorted(before.keys() ^ self._claims.keys())]
+
+    def closed_to(self, job: Job, uuids: Iterable[str]) -> set[str]:
+        closed = set[str]().union(
+            *(claim for other, claim in self._firm.items() if other != job.id)
+        )
+        return closed if job.devices is None else closed | set(uuids).difference(job.devices)
+
+    def wanted(self) -> set[str]:
+        """By jobs that wait. Others should take these last."""
+        return {uuid for _, job in self._waiting.values() for uuid in job.devices or ()}
+
+    def wait_of(self, job: Job) -> Wait | None:
+        if job.id not in self._waiting or job.id in self._claims:
+            return None
+        return Wait(
+            DEVICES,
+            f"It needs {job.total().gpus} of the {counted(len(job.devices or ()), 'GPU')} that "
+            "--device or CUDA_VISIBLE_DEVICES left it, and other jobs have those or come first.",
+        )

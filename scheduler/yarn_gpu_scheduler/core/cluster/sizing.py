@@ -1,0 +1,170 @@
+"""From what a job asks for to what each worker gets, or to why it can never run."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from yarn_gpu.base.units import counted, format_size
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu_scheduler.core.cluster.placement import capacity
+from yarn_gpu_scheduler.core.model.jobs import ANYWHERE, Constraints
+from yarn_gpu_scheduler.core.model.resources import KEYS, Resources, amount
+from yarn_gpu_scheduler.core.model.settings import UNLIMITED, Settings, round_up
+
+_MEMORY_WITHOUT_GPUS_MIB = 2048
+
+
+@dataclass(frozen=True)
+class Request:
+    workers: int
+    gpus: int
+    min_gpus: int | None = None
+    cpus: int | None = None
+    memory_mib: int | None = None
+    min_workers: int | None = None
+    constraints: Constraints = ANYWHERE
+    queue: str = "default"
+    # Only a job that can save may borrow the guarantees of other queues.
+    can_save: bool = True
+
+
+def size_worker(
+    request: Request,
+    totals: Collection[Resources],
+    settings: Settings,
+    keepable_gpus: int = UNLIMITED,
+) -> tuple[Resources, tuple[str, ...]]:
+    """One worker's resources, and warnings. Raises if even an idle cluster has no room.
+
+    `totals` are of the nodes that the job accepts.
+    """
+    terms = accepted_nodes(request.constraints, request.queue, settings)
+    if not totals and terms:
+        raise YarnGpuError(
+            f"This job can never run: no node has {terms}. `yarn-gpu nodes` shows what there is.",
+            reason="NEVER_FITS",
+        )
+    if not totals:
+        raise YarnGpuError(
+            "The cluster has no running node. Start its NodeManagers, then submit again.",
+            reason="NO_NODES",
+        )
+    workers = min(request.workers, request.min_workers or request.workers)
+    fewest = request.gpus if request.min_gpus is None else request.min_gpus
+    most = max(fewest, min(request.gpus, max(total.gpus for total in totals)))
+    problem = ""
+    for gpus in range(most, fewest - 1, -1):
+        size = _fill_defaults(request, gpus, totals, settings)
+        problem = never_fits(size, workers, totals, settings) or _over_cap(
+            gpus * workers, request.queue, settings, keepable_gpus
+        )
+        if problem:
+            continue
+        if gpus == request.gpus:
+            return size, ()
+        return size, (
+            f"Each worker gets {counted(gpus, 'GPU')}, not the {request.gpus} asked for: "
+            "the nodes cannot give more, and resources.min_gpus allows it.",
+        )
+    among = f" It may use only nodes with {terms}." if terms else ""
+    raise YarnGpuError(f"This job can never run: {problem}{among}", reason="NEVER_FITS")
+
+
+def _fill_defaults(
+    request: Request, gpus: int, totals: Collection[Resources], settings: Settings
+) -> Resources:
+    master, maximum = settings.master, settings.maximum
+    hosts = [total for total in totals if gpus and total.gpus >= gpus]
+    if hosts:
+        # Every GPU of a node may belong to another job, so each share leaves room for a master.
+        cpus = gpus * (min(host.cpus // host.gpus for host in hosts) - master.cpus)
+        memory = gpus * (min(host.memory_mib // host.gpus for host in hosts) - master.memory_mib)
+    else:
+        room = sum(total.minus(master).memory_mib for total in totals)
+        largest = max(total.minus(master).memory_mib for total in totals)
+        cpus, memory = 1, min(_MEMORY_WITHOUT_GPUS_MIB, largest, room // request.workers)
+    return round_up(
+        Resources(
+            gpus,
+            request.cpus or _round_down(min(cpus, maximum.cpus), settings.minimum.cpus),
+            request.memory_mib
+            or _round_down(min(memory, maximum.memory_mib), settings.minimum.memory_mib),
+        ),
+        settings.minimum,
+    )
+
+
+def _round_down(value: int, step: int) -> int:
+    return max(1, value - value % max(1, step))
+
+
+def never_fits(
+    size: Resources, workers: int, totals: Collection[Resources], settings: Settings
+) -> str:
+    """Why an idle cluster has no room for the gang, naming the key and the limit; or ""."""
+    if not totals:
+        return "the cluster has no running node."
+    for position, key in enumerate(KEYS):
+        asked = f"resources.{key} asks for {amount(position, size[position])} for each worker"
+        largest = max(total[position] for total in totals)
+        usable = max(0, largest - settings.master[position])
+        if size[position] > usable:
+            return f"{asked}, but {_node_limit(position, largest, usable)}"
+        if size[position] > settings.maximum[position]:
+            limit = amount(position, settings.maximum[position])
+            return (
+                f"{asked}, but YARN's maximum allocation gives a container at most {limit}. "
+                "Ask for less, or have the operator raise it."
+            )
+    room = sum(capacity(total, size, settings.master) for total in totals)
+    if room == 0:
+        return f"resources asks for {size.describe()}, and no node has all three. Ask for less."
+    if room < workers:
+        return (
+            f"workers is {workers}, but the idle cluster holds at most {room} of "
+            f"{size.describe()}. Ask for fewer or smaller workers."
+        )
+    return ""
+
+
+def _over_cap(gpus: int, queue: str, settings: Settings, keepable_gpus: int) -> str:
+    limits = settings.limits(queue)
+    for most, whom in ((limits.max_gpus, "its jobs"), (limits.max_gpus_per_user, "each user")):
+        if most is not None and gpus > most:
+            return (
+                f"it needs {counted(gpus, 'GPU')}, but queue {queue} allows {whom} at most {most}. "
+                "Ask for fewer, or use another queue."
+            )
+    if gpus > keepable_gpus:
+        return (
+            f"it needs {counted(gpus, 'GPU')}, but all beyond {keepable_gpus} are guaranteed to "
+            "other queues, and lent only to jobs that can save. Ask for fewer, or add `checkpoint`."
+        )
+    return ""
+
+
+def accepted_nodes(constraints: Constraints, queue: str, settings: Settings) -> str:
+    """What narrows a job's choice of nodes, in words; or ""."""
+    partition, memory_mib = settings.limits(queue).partition, constraints.min_gpu_memory_mib
+    terms = (
+        (constraints.gpu_model, f"GPU model {constraints.gpu_model}"),
+        (memory_mib, f"{format_size(memory_mib)} of GPU memory"),
+        (constraints.label, f"label {constraints.label}"),
+        (constraints.avoid, f"a name other than {', '.join(constraints.avoid)}"),
+        (partition is not None, f"queue {queue}'s partition {partition!r}"),
+    )
+    return " and ".join(text for applies, text in terms if applies)
+
+
+def _node_limit(position: int, largest: int, usable: int) -> str:
+    if KEYS[position] != "gpus":
+        beside = f", of which {amount(position, usable)} beside a master" * (usable < largest)
+        return f"the largest node has {amount(position, largest)}{beside}. Ask for less."
+    if largest == 0:
+        return (
+            "no node has a GPU. To run without, add `--set resources.gpus=0`, or put "
+            "`min_gpus: 0` under resources. To try simulated GPUs, run `yarn-gpu sandbox up`."
+        )
+    return (
+        f"the largest node has {amount(position, largest)}. Add `--set resources.gpus={largest}` "
+        "and use more workers, or set resources.min_gpus to accept fewer."
+    )

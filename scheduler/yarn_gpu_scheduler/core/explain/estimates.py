@@ -1,0 +1,164 @@
+"""When a waiting job starts at the latest, if every job before it runs to its time limit."""
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from yarn_gpu.base.units import counted
+from yarn_gpu_scheduler.core.cluster.pinned_devices import DEVICES
+from yarn_gpu_scheduler.core.cluster.placement import Offers, demand, place
+from yarn_gpu_scheduler.core.cluster.reservations import Scope
+from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.policy import Wait, Why
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
+from yarn_gpu_scheduler.core.planning.candidates import Prospect
+from yarn_gpu_scheduler.core.planning.cycle import Round, Start
+from yarn_gpu_scheduler.core.planning.planner import Planner
+from yarn_gpu_scheduler.core.planning.waiting import Place
+
+# The scheduler does nothing else while it works an estimate out.
+_MOST_JOBS_AHEAD = 2000
+
+
+def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
+    own = planner.waiting.places.get(job.id) or planner.waiting.place_for(
+        job, planner.policy.rank(job, now_s).rank, now_s
+    )
+    ahead = sorted(planner.waiting.ahead_of(own.rank), key=lambda place: place.rank)
+    promised = sum(start.place.rank < own.rank for start in planner.promises.values())
+    why = Why(1 + len(ahead) + promised * (job.id not in planner.promises), *wait)
+    if wait.reason in ("CLUSTER_UNREACHABLE", "NODES_MISSING"):
+        return why._replace(no_estimate="Nothing says when the nodes that it needs will be there.")
+    if wait.reason == DEVICES:
+        return why._replace(no_estimate="It waits for particular GPUs.")
+    start = planner.promises.get(job.id)
+    if not start and job.id not in planner.waiting.places and job.not_before_s <= now_s:
+        start = _start_at_once(planner, own, now_s)
+        if start and start.victims:
+            message = f"It would stop {counted(len(start.victims), 'job')} and then start."
+            why = why._replace(reason="PREEMPTING", message=message)
+        elif start:
+            why = why._replace(reason="", message="It would start at once.")
+    if start:
+        return why._replace(start_s=now_s + planner.longest_stop_s(start), nodes=start.nodes)
+    return _Future(planner, own, now_s).play(ahead, why)
+
+
+def _start_at_once(planner: Planner, own: Place, now_s: float) -> Start | None:
+    """What the next round would decide, if the job were submitted."""
+    rehearsal = Round(planner.cluster, {}, planner.policy.strict, now_s)
+    firsts = [line.places[0] for line in planner.waiting.lines.values()]
+    for first in sorted(first for first in firsts if first.rank < own.rank):
+        rehearsal.decide(first)
+    return rehearsal.decide(own)
+
+
+class _Ending(NamedTuple):
+    at_s: float
+    order: int
+    job: Job
+    held: Mapping[str, Resources]
+    total: Resources
+
+
+class _Future:
+    """The queue played forward in strict order. Jobs that pass cannot make it later."""
+
+    def __init__(self, planner: Planner, own: Place, now_s: float) -> None:
+        cluster = self._cluster = planner.cluster
+        self._own, self._now_s = own, now_s
+        self._hosts = own.line.hosts(cluster.nodes)
+        self._offers = Offers()
+        self._held: dict[str, Resources] = dict(cluster.other_use)
+        self._used: dict[Scope, Resources] = defaultdict(Resources)
+        self._endings: list[_Ending] = []
+        self._order = itertools.count()
+        # How long the jobs that it would stop may take to save.
+        self._grace_s = 0.0
+        for name in cluster.total:
+            self._offer(name)
+        guaranteed = cluster.quotas.within_guarantee(own.job.queue, own.job.total().gpus)
+        prospect = Prospect(cluster, own.line.shape, self._hosts, own.rank, guaranteed)
+        for holder in cluster.holders.values():
+            if not planner.policy.strict and prospect.may_stop(holder):
+                self._grace_s = max(self._grace_s, planner.stop_s(holder, own.job))
+            else:
+                self._hold(holder.job, holder.held, holder.total, holder.ends_by_s)
+
+    def play(self, ahead: list[Place], why: Why) -> Why:
+        own, nodes = self._own, self._cluster.nodes
+        rivals = [
+            place
+            for place in ahead
+            if (hosts := place.line.hosts(nodes)).room >= place.line.shape.fewest
+            and (hosts is self._hosts or not hosts.names.isdisjoint(self._hosts.names))
+            and (place.job.queue == own.job.queue or not self._over_cap(place))
+        ]
+        if len(rivals) > _MOST_JOBS_AHEAD:
+            return why._replace(no_estimate=f"More than {_MOST_JOBS_AHEAD} jobs are before it.")
+        for rival in rivals:
+            if not self._start(rival):
+                return why._replace(no_estimate=self._unknown(f"job {rival.job.id}, before it,"))
+        self._now_s = max(self._now_s, own.job.not_before_s)
+        if not (placed := self._start(own)):
+            return why._replace(no_estimate=self._unknown("it"))
+        return why._replace(start_s=self._now_s + self._grace_s, nodes=placed)
+
+    def _start(self, first: Place) -> tuple[str, ...] | None:
+        """Move on to when it fits, and start it."""
+        shape, master = first.line.shape, self._cluster.settings.master
+        hosts = first.line.hosts(self._cluster.nodes).names
+        while self._over_cap(first) or not (
+            nodes := place(
+                shape.size, shape.fewest, self._offers.holding(shape.size, hosts), master
+            )
+        ):
+            if not self._endings or self._endings[0].at_s == math.inf:
+                return None
+            ending = heapq.heappop(self._endings)
+            self._now_s = max(self._now_s, ending.at_s)
+            for scope in _scopes(ending.job):
+                self._used[scope] = self._used[scope].minus(ending.total)
+            for name in ending.held.keys() & self._held.keys():
+                self._held[name] = self._held[name].minus(ending.held[name])
+                self._offer(name)
+        held = demand([shape.size] * shape.fewest, nodes, master)
+        total = shape.size.times(shape.fewest).plus(master)
+        self._hold(first.job, held, total, self._now_s + self._grace_s + first.span_s)
+        return nodes
+
+    def _over_cap(self, first: Place) -> bool:
+        shape = first.line.shape
+        wanted = shape.size.times(shape.fewest).plus(self._cluster.settings.master)
+        return any(
+            cap._replace(used=self._used[cap.scope]).excess(wanted) != NOTHING
+            for cap in self._cluster.quotas.caps(first.job, shape.gives_back)
+        )
+
+    def _hold(
+        self, job: Job, held: Mapping[str, Resources], total: Resources, end_s: float
+    ) -> None:
+        heapq.heappush(self._endings, _Ending(end_s, next(self._order), job, held, total))
+        for scope in _scopes(job):
+            self._used[scope] = self._used[scope].plus(total)
+        for name in held.keys() & self._held.keys():
+            self._held[name] = self._held[name].plus(held[name])
+            self._offer(name)
+
+    def _offer(self, name: str) -> None:
+        node = self._cluster.nodes.facts[name]
+        self._offers.set(name, node.total.minus(self._held[name]), node.total, node.rack)
+
+    def _unknown(self, who: str) -> str:
+        if not self._endings:
+            return f"What {who} needs is used by other YARN applications, or over a limit."
+        endless = counted(len(self._endings), "job")
+        example = self._endings[0].job.id
+        return f"What {who} needs may be held by {endless} with no time limit, such as {example}."
+
+
+def _scopes(job: Job) -> tuple[Scope, Scope]:
+    return (job.queue,), (job.queue, job.owner)

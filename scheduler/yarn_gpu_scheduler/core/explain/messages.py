@@ -1,0 +1,132 @@
+"""Sentences on how a start or a stop is going, or why it went wrong."""
+
+import math
+from collections.abc import Sequence
+
+from yarn_gpu.base.units import counted, format_duration, format_size
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Gpu, Job, Outcome, State
+from yarn_gpu_scheduler.core.model.policy import Wait
+from yarn_gpu_scheduler.core.model.resources import KEYS, amount
+from yarn_gpu_scheduler.core.model.settings import Settings
+
+
+def start_progress(job: Job, allocation: Allocation) -> Wait:
+    granted = len(allocation.granted_s)
+    if allocation.claim_s is None:
+        reason, message = "AWAITING_MASTER", "Its master is starting."
+    elif granted < job.workers:
+        reason = "AWAITING_CONTAINERS"
+        message = f"It has {granted} of {counted(job.workers, 'container')}."
+    else:
+        return Wait("AWAITING_WORKERS", "Its workers are getting ready.")
+    return Wait(reason, f"{message} {allocation.delay}".strip())
+
+
+def current_cause(job: Job) -> Wait:
+    """The job's own reason and message, and what its gang is waiting for if that is the store."""
+    allocation = job.allocation
+    if not allocation or not allocation.storage_wait or allocation.outcome:
+        return Wait(job.reason, job.message)
+    waiting = f"It is waiting for storage: {allocation.storage_wait}."
+    if job.attempt:
+        waiting += " Its files stay on its nodes until they are stored."
+    reason = job.reason if job.state == State.STOPPING else "AWAITING_STORAGE"
+    return Wait(reason, f"{job.message} {waiting}".strip())
+
+
+def stopping(job: Job, reason: EndReason, grace_s: float | None) -> str:
+    cause = {
+        EndReason.PREEMPTED: job.stop_message,
+        EndReason.DRAINED: job.stop_message,
+        EndReason.TOKENS_EXPIRING: "Its Hadoop tokens are near their end, so it moves to new ones.",
+        EndReason.CANCELLED: "It was cancelled.",
+        EndReason.SUSPENDED: "It is being suspended.",
+        EndReason.TIME_LIMIT: "It reached its time limit.",
+        EndReason.TIME_SLICE: "Its time slice is over.",
+    }[reason]
+    return f"{cause} It has {format_duration(round(grace_s))} to save." if grace_s else cause
+
+
+def start_timed_out(job: Job, allocation: Allocation) -> Outcome:
+    timeout = format_duration(round(allocation.deadline_s - allocation.start_s))
+    if allocation.claim_s is None:
+        return Outcome(EndReason.NOT_GRANTED, f"Its master did not start within {timeout}.")
+    whole = len(allocation.granted_s) == job.workers
+    return Outcome(
+        EndReason.START_FAILED if whole else EndReason.NOT_GRANTED,
+        f"Its master on {allocation.master_node} had no whole gang after {timeout}.",
+    )
+
+
+def application_gone(allocation: Allocation, diagnostics: str) -> Outcome:
+    if allocation.claim_s is None:
+        reason, message = EndReason.START_FAILED, "Its master ended before its first contact."
+    else:
+        reason = EndReason.MASTER_LOST
+        message = f"Its master on {allocation.master_node} ended without a result."
+    return Outcome(reason, f"{message} {diagnostics}".strip())
+
+
+def other_users(position: int, settings: Settings) -> str:
+    """A master of ours that has yet to call, or is slow to exit, looks like any other tenant."""
+    masters = ", or masters that are starting or exiting," * bool(settings.master[position])
+    return f"YARN applications{masters}"
+
+
+def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
+    """Why a node that had room when the gang was placed has none now; or ""."""
+    missing = {
+        node for worker, node in enumerate(allocation.nodes) if worker not in allocation.granted_s
+    }
+    for node in sorted(missing):
+        if node not in cluster.total:
+            return f"Node {node} has left the cluster."
+        total, others = cluster.total[node], cluster.other_use[node]
+        for position in range(len(KEYS)):
+            short = cluster.reserved(node)[position] + others[position] - total[position]
+            if short > 0 and job.size[position]:
+                who = other_users(position, cluster.settings)
+                taker = (
+                    f"other {who} use {amount(position, others[position])} there"
+                    if others[position]
+                    else "masters landed there"
+                )
+                return f"Node {node} is now {amount(position, short)} short: {taker}."
+    return ""
+
+
+def smaller_gang(workers: int, asked: int) -> str:
+    return (
+        f"It starts with {counted(workers, 'worker')}, not the {asked} asked for: no more had "
+        "room, and min_workers allows it. It keeps this size unless `resume` sets another."
+    )
+
+
+def wrong_gpus(node: str, seen: Sequence[Gpu]) -> str:
+    kinds = {
+        (gpu.model or "an unknown model")
+        + (f" with {format_size(gpu.memory_mib)}" if gpu.memory_mib else "")
+        for gpu in seen
+    }
+    return f"Node {node} has GPUs that it does not accept: {', '.join(sorted(kinds))}."
+
+
+def missing_gpus(node: str, needed: int, short: int, seen: int, problems: Sequence[str]) -> str:
+    return (
+        f"A worker on {node} needs {counted(needed, 'GPU')}, but NVML shows {seen} there, "
+        f"{needed - short} of them free and fit."
+        + "".join(f" {problem}." for problem in problems[:3])
+        + " Check the node with nvidia-smi."
+    )
+
+
+def token_warnings(job: Job, settings: Settings) -> tuple[str, ...]:
+    lifetime_s = settings.token_lifetime_s
+    if job.can_save or lifetime_s is None or (job.time_left_s or math.inf) < lifetime_s:
+        return ()
+    return (
+        f"Hadoop's delegation tokens end after {format_duration(lifetime_s)}, and if this job "
+        "runs longer it loses HDFS. Give it a shorter `time_limit`, or a `checkpoint`, with which "
+        "it saves and goes on with new ones.",
+    )

@@ -1,0 +1,1 @@
+"""Takes an admitted job through its start, its attempts and its end."""

@@ -1,0 +1,56 @@
+"""After a restore, a master may be running an attempt that began later than the backup."""
+
+from dataclasses import replace
+
+from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.events import AttemptFound
+from yarn_gpu_scheduler.core.model.jobs import (
+    Allocation,
+    Attempt,
+    EndReason,
+    Gpu,
+    Job,
+    Outcome,
+    State,
+)
+
+UNTOLD = Outcome(EndReason.MASTER_LOST, "It ended after the backup, and left no outcome.")
+# Masters are not trusted, and each attempt makes the job's record longer.
+_MOST_ATTEMPTS_MISSED = 100
+
+
+def unrecorded(job: Job, allocation: int, nodes: tuple[str, ...], now_s: float) -> Attempt:
+    """The job's next attempt, of which it is known only that it is over."""
+    number, gpus = len(job.attempts) + 1, ((),) * len(nodes)
+    ranks = job.ranks_per_worker
+    return Attempt(number, allocation, nodes, gpus, now_s, ranks, end_s=now_s, outcome=UNTOLD)
+
+
+def may_adopt(job: Job, allocation: Allocation, found: AttemptFound) -> bool:
+    here = sum(attempt.allocation == allocation.number for attempt in job.attempts)
+    missed = found.attempt - len(job.attempts)
+    return (
+        job.restored
+        and 0 < missed <= _MOST_ATTEMPTS_MISSED - here
+        and len(found.gpus) == job.total().gpus
+    )
+
+
+def adopt(
+    job: Job, allocation: Allocation, found: AttemptFound, lifetime_s: float | None, now_s: float
+) -> Attempt:
+    """Call once the job has no attempt. `lifetime_s` is that of its tokens."""
+    while len(job.attempts) < found.attempt - 1:
+        job.attempts.append(unrecorded(job, allocation.number, allocation.nodes, now_s))
+    if found.earlier and job.attempts and found.earlier.attempt == job.attempts[-1].number:
+        job.attempts[-1].outcome = found.earlier
+    uuids = iter(found.gpus)
+    gpus = tuple(tuple(Gpu(next(uuids)) for _ in range(size.gpus)) for size in job.worker_sizes)
+    blank = unrecorded(job, allocation.number, allocation.nodes, now_s)
+    attempt = replace(blank, gpus=gpus, end_s=None, outcome=None)
+    timing.plan_stop(job, attempt, lifetime_s)
+    job.attempts.append(attempt)
+    job.min_workers = job.asked_workers = None
+    if not job.stop:
+        job.state, job.reason, job.message = State.RUNNING, "", ""
+    return attempt

@@ -1,0 +1,36 @@
+"""What the end of a try says about its nodes, and where the job should not go next."""
+
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.lifecycle import retry_policy
+from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, Outcome
+from yarn_gpu_scheduler.core.planning.waiting import shunning
+
+# The longest that a job waits for other nodes while one that it failed on stands idle.
+SHUN_S = 120
+_NODES_FAULTS = (EndReason.START_FAILED, EndReason.NODE_LOST)
+_EITHERS_FAULTS = (EndReason.RANK_FAILED, EndReason.STALLED, EndReason.LAUNCH_FAILED)
+_NODES_KEPT = 8
+
+
+def blamed_node(allocation: Allocation, outcome: Outcome) -> str:
+    if outcome.worker is None or outcome.reason not in (*_NODES_FAULTS, *_EITHERS_FAULTS):
+        return ""
+    return allocation.nodes[outcome.worker] if outcome.worker < len(allocation.nodes) else ""
+
+
+def weigh(
+    cluster: Cluster, job: Job, allocation: Allocation, outcome: Outcome, now_s: float
+) -> None:
+    """Call while the attempt, if there was one, is still the job's."""
+    attempt, node = job.attempt, blamed_node(allocation, outcome)
+    completed = outcome.reason == EndReason.COMPLETED
+    if attempt and (completed or retry_policy.went_well(job, attempt, now_s)):
+        cluster.health.went_well(job, allocation.nodes, now_s)
+        job.failed_on = ()
+    job.shuns_until_s = 0
+    if not node:
+        return
+    cluster.health.failed(job, node, own_fault=outcome.reason in _EITHERS_FAULTS, now_s=now_s)
+    job.failed_on = (*(other for other in job.failed_on if other != node), node)[-_NODES_KEPT:]
+    if cluster.nodes.hosts(job.size, shunning(job), job.queue).room >= job.workers:
+        job.shuns_until_s = now_s + SHUN_S

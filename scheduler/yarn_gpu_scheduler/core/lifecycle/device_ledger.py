@@ -1,0 +1,93 @@
+"""A whole gang is ready: it gets its devices, or learns why it cannot start."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.cluster.devices import choose_gpus
+from yarn_gpu_scheduler.core.explain import messages
+from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, Gpu, Job
+
+
+class Refusal(NamedTuple):
+    worker: int
+    message: str
+    # The node has a fault. Otherwise it only does not suit this job.
+    faulty: bool
+
+
+class Barrier:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._owned = cluster.claims.owned
+        # When each device was last given up. A worker may have looked while it was still in use.
+        self._freed_s: dict[str, float] = {}
+
+    def own(self, attempt: Attempt) -> None:
+        self._owned.update(_uuids(attempt))
+
+    def free(self, attempt: Attempt, now_s: float) -> None:
+        self._owned.difference_update(uuids := _uuids(attempt))
+        self._freed_s.update(dict.fromkeys(uuids, now_s))
+
+    def assign(
+        self, job: Job, allocation: Allocation, visible: Sequence[Sequence[Gpu]], now_s: float
+    ) -> list[tuple[Gpu, ...]] | Refusal:
+        if not job.size.gpus:
+            return [()] * job.workers
+        nodes, workers = self._cluster.nodes, list(zip(allocation.nodes, visible, strict=True))
+        for node, seen in workers:
+            nodes.learn(node, seen)
+        for worker, (node, seen) in enumerate(workers):
+            if nodes.gpus_suit(node, job.constraints) is False:
+                return Refusal(worker, messages.wrong_gpus(node, seen), faulty=False)
+        unfit = {
+            gpu.uuid: problem
+            for seen in visible
+            for gpu in seen
+            if (gpu.defect or gpu.occupied) and (problem := self._problem(gpu, allocation))
+        }
+        counts = [size.gpus for size in job.worker_sizes]
+        claims = self._cluster.claims
+        closed = claims.closed_to(job, (gpu.uuid for seen in visible for gpu in seen))
+        taken = self._owned | closed | unfit.keys() if unfit or closed else self._owned
+        chosen = choose_gpus(counts, visible, taken)
+        if wanted := claims.wanted():
+            spare = choose_gpus(counts, visible, taken | wanted)
+            chosen = spare if list(map(len, spare)) == counts else chosen
+        if job.devices and list(map(len, chosen)) != counts:
+            fit = {gpu.uuid for seen in visible for gpu in seen} - unfit.keys()
+            if fit.issuperset(job.devices):
+                return Refusal(0, "Another job took the GPUs that it may use.", faulty=False)
+        refusal = None
+        for worker, (node, seen) in enumerate(workers):
+            short = counts[worker] - len(chosen[worker])
+            if unfit or short:
+                problems = [f"{gpu.uuid} {unfit[gpu.uuid]}" for gpu in seen if gpu.uuid in unfit]
+                self._mark(node, len(seen), counts[worker], problems, now_s)
+                if short and not refusal:
+                    message = messages.missing_gpus(
+                        node, counts[worker], short, len(seen), problems
+                    )
+                    refusal = Refusal(worker, message, faulty=True)
+        return refusal or chosen
+
+    def _problem(self, gpu: Gpu, allocation: Allocation) -> str:
+        ours = gpu.uuid in self._owned or self._freed_s.get(gpu.uuid, -1) >= allocation.start_s - 10
+        return gpu.defect or ("" if ours else gpu.occupied)
+
+    def _mark(self, node: str, seen: int, needed: int, problems: list[str], now_s: float) -> None:
+        """Count the node as having fewer GPUs, so that later gangs are not sent there in vain."""
+        if (facts := self._cluster.nodes.facts.get(node)) is None:
+            return
+        counted = facts.total.gpus + facts.lost_gpus
+        # A worker that sees exactly its share may be isolated, and says nothing of the rest.
+        missing = 0 if seen == needed else max(0, counted - seen)
+        problems = [*problems, *[f"NVML shows only {seen}"] * bool(missing)]
+        if problems:
+            lost = min(counted, missing + len(problems) - bool(missing))
+            self._cluster.health.lose_gpus(node, lost, "; ".join(problems[:3]), now_s)
+
+
+def _uuids(attempt: Attempt) -> list[str]:
+    return [gpu.uuid for gpus in attempt.gpus for gpu in gpus]

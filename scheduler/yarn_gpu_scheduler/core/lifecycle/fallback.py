@@ -1,0 +1,59 @@
+"""Falling back: a job that fails right after a resume tries the checkpoint before, once."""
+
+from dataclasses import replace
+
+from yarn_gpu_scheduler.core.model.jobs import Attempt, Checkpoint, Choice, EndReason, Fallback, Job
+
+# CHECKPOINT_FAILED is left out: ranks that ran to their end have loaded their checkpoint.
+_FAILURES = (EndReason.RANK_FAILED, EndReason.LAUNCH_FAILED, EndReason.OUT_OF_MEMORY)
+
+
+def is_trying(job: Job) -> bool:
+    return job.fallback is not None and job.fallback.skipped is not None
+
+
+def target(job: Job, attempt: Attempt, reason: EndReason) -> Checkpoint | None:
+    """The checkpoint to try if the attempt has ended for this reason. None: do not fall back."""
+    older = attempt.fallback
+    if older is None or reason not in _FAILURES or is_trying(job):
+        return None
+    if job.choice and job.choice.by_owner and job.choice.checkpoint == attempt.resumed_from:
+        return None
+    # Otherwise a job that spoils every save would go round for ever at no cost.
+    if job.fallback and job.fallback.tried == older.name:
+        return None
+    return older
+
+
+def begin(job: Job, attempt: Attempt, older: Checkpoint) -> str:
+    """Returns what happens next, for the job's message."""
+    failed = f"Attempt {attempt.number} failed right after it resumed from {attempt.resumed_from}"
+    job.fallback = Fallback(older.name, job.checkpoint)
+    _choose(job, older, f"{failed}, so the job falls back to {older.name}. That spends no retry.")
+    return (
+        f"It failed right after it resumed from {attempt.resumed_from}, so it falls back to "
+        f"{older.name} and spends no retry."
+    )
+
+
+def give_up(job: Job) -> str:
+    """After a failure of the job's own. Returns a sentence for its message, or "" if it was not
+    trying an older checkpoint."""
+    if not (job.fallback and (newest := job.fallback.skipped)):
+        return ""
+    said = f"It failed from the older checkpoint {job.fallback.tried} too, so it returns to "
+    said += f"{newest.name}."
+    conclude(job)
+    _choose(job, newest, said)
+    return said
+
+
+def conclude(job: Job) -> None:
+    """The older checkpoint is no longer on trial."""
+    job.fallback = replace(job.fallback, skipped=None) if job.fallback else None
+
+
+def _choose(job: Job, checkpoint: Checkpoint, note: str) -> None:
+    job.choice = Choice(checkpoint.name, len(job.attempts), note=note)
+    # The steps that it takes again count as progress.
+    job.checkpoint, job.highest_step = checkpoint, -1

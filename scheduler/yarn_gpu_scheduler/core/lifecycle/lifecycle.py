@@ -1,0 +1,394 @@
+"""An allocation's life, from its admission to its release."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from yarn_gpu.base.units import format_duration
+from yarn_gpu.protocol import leases
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.explain import messages
+from yarn_gpu_scheduler.core.lifecycle import adoption, blame, retry_policy, slices
+from yarn_gpu_scheduler.core.lifecycle.device_ledger import Barrier, Refusal
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.jobs import (
+    Allocation,
+    Attempt,
+    EndReason,
+    Job,
+    Outcome,
+    State,
+    Training,
+)
+from yarn_gpu_scheduler.core.model.stops import PATIENCE_S, give_up_s, outweighs
+from yarn_gpu_scheduler.core.planning.holds import hold_on
+from yarn_gpu_scheduler.core.planning.planner import Admit, Preempt
+
+_ALLOCATIONS_KEPT = 10
+# If the job folder cannot be fenced, YARN's own timeouts have ended every container by then.
+_UNFENCED_S = 20 * 60
+
+
+class Lifecycle:
+    def __init__(
+        self, cluster: Cluster, changed: Callable[[Job], None], may_stay: Callable[[Job], bool]
+    ) -> None:
+        """`changed` hears of every change that has to be saved."""
+        self.cluster, self.settings, self._changed = cluster, cluster.settings, changed
+        self._may_stay = may_stay
+        # The time of the event in hand.
+        self.now_s = -math.inf
+        self._records: dict[str, ev.SaveJob | ev.ShowJob] = {}
+        self._orders: list[ev.Instruction] = []
+        self.barrier = Barrier(cluster)
+
+    def take_instructions(self) -> list[ev.Instruction]:
+        instructions = [*self._records.values(), *self._orders]
+        self._records, self._orders = {}, []
+        return instructions
+
+    def save(self, job: Job) -> None:
+        self._records[job.id] = ev.SaveJob(job)
+        self._changed(job)
+
+    def order(self, instruction: ev.Instruction) -> None:
+        self._orders.append(instruction)
+
+    def handle(self, event: ev.Event, job: Job, allocation: Allocation) -> None:
+        match event:
+            case ev.AllocationEnded():
+                self._allocation_ended(job, allocation, event)
+            case ev.AttemptEnded():
+                self._attempt_ended(job, allocation, event.outcome)
+            case ev.AllocationFenced() if allocation.unfenced:
+                self._expire(job, allocation, leases.fenced_ranks_gone_s(allocation.silence_s))
+            case ev.WorkersGone():
+                self._workers_gone(job, allocation, event.workers)
+            case ev.ApplicationGone():
+                self._application_gone(job, allocation, event)
+            case ev.TrainingReported() if job.attempt and job.attempt.number == event.attempt:
+                self._training_reported(job, job.attempt, event.training)
+            case _ if allocation.outcome:
+                pass
+            case ev.StopBegun() if job.attempt and job.attempt.number == event.attempt:
+                if event.reason == job.attempt.stop_reason:
+                    self.stop(job, event.reason)
+            case ev.MasterOutOfReach():
+                self._out_of_reach(job, allocation)
+            case ev.ApplicationSubmitted() if not allocation.application_id:
+                allocation.application_id = event.application_id
+                self.save(job)
+            case ev.MasterClaimed() if allocation.claim_s is None:
+                if allocation.application_id in ("", event.application_id):
+                    allocation.application_id = event.application_id
+                    allocation.master_node, allocation.claim_s = event.node, self.now_s
+                    allocation.delay = ""
+                    self._save_progress(job, allocation)
+            case ev.WorkersGranted():
+                new = set(event.workers) & set(range(job.workers)) - allocation.granted_s.keys()
+                if new:
+                    allocation.granted_s.update(dict.fromkeys(sorted(new), self.now_s))
+                    self._save_progress(job, allocation)
+            case ev.DelayExplained() if job.state == State.STARTING:
+                cause = event.cause or messages.crowded_node(job, allocation, self.cluster)
+                if cause not in ("", allocation.delay):
+                    allocation.delay = cause
+                    self._save_progress(job, allocation)
+            case ev.StorageWaitChanged():
+                self._storage_wait_changed(job, allocation, event.cause)
+            case ev.GangReady() if job.state == State.STARTING:
+                self._start_attempt(job, allocation, event)
+            case ev.AttemptFound() if adoption.may_adopt(job, allocation, event):
+                self._adopt(job, allocation, event)
+            case ev.MasterFellSilent():
+                silence = format_duration(leases.master_silence_s(allocation.silence_s))
+                message = f"Its master on {allocation.master_node} was silent for {silence}."
+                self._abandon(job, allocation, EndReason.MASTER_LOST, message)
+        if allocation.outcome and len(allocation.gone_workers) == len(allocation.nodes):
+            self._expire(job, allocation, leases.KILL_MARGIN_S)
+
+    def _workers_gone(self, job: Job, allocation: Allocation, workers: tuple[int, ...]) -> None:
+        gone = {*allocation.gone_workers, *workers}.intersection(range(len(allocation.nodes)))
+        if len(gone) > len(allocation.gone_workers):
+            allocation.gone_workers = tuple(sorted(gone))
+            self.save(job)
+
+    def downtime_estimated(self, job: Job, allocation: Allocation, seconds: float) -> None:
+        """That time ends no lease and no attempt. The master knows how long an attempt has run."""
+        if allocation.release_s is not None:
+            allocation.release_s += seconds
+        if job.attempt:
+            job.attempt.unproven_s += seconds
+        self.save(job)
+
+    def _storage_wait_changed(self, job: Job, allocation: Allocation, cause: str) -> None:
+        allocation.storage_wait = cause
+        if cause and not allocation.storage_allowance_s:
+            allocation.storage_allowance_s = self.settings.storage_timeout_s
+            self.save(job)
+        else:
+            self._records.setdefault(job.id, ev.ShowJob(job))
+
+    def _training_reported(self, job: Job, attempt: Attempt, training: Training) -> None:
+        before = replace(attempt)
+        attempt.resumed_from, attempt.warnings = training.resumed_from, training.warnings
+        attempt.save_answered, attempt.save_error = training.save_answered, training.save_error
+        attempt.fallback, attempt.wrote_state = training.fallback, training.wrote_state
+        attempt.first_step, attempt.repeats_steps = training.first_step, training.repeats_steps
+        job.progress = training.progress.after(job.progress) if training.progress else job.progress
+        job.kept_files = training.kept_files or job.kept_files
+        job.save_s = training.save_s or job.save_s
+        job.checkpoint = checkpoint = training.checkpoint or job.checkpoint
+        if checkpoint and checkpoint.attempt == attempt.number and checkpoint.name != attempt.saved:
+            attempt.saved, attempt.saved_s = checkpoint.name, self.now_s
+        # Progress alone comes every second, and will come again.
+        if attempt == before:
+            self._records.setdefault(job.id, ev.ShowJob(job))
+        else:
+            self.save(job)
+
+    def admit(self, order: Admit) -> None:
+        job, nodes = order.job, order.nodes
+        if len(nodes) < job.workers:
+            job.warnings += (messages.smaller_gang(len(nodes), job.workers),)
+            job.asked_workers, job.workers = job.workers, len(nodes)
+        allocation = Allocation(
+            number=job.last_allocation_number + 1,
+            nodes=nodes,
+            start_s=self.now_s,
+            deadline_s=self.now_s + self.settings.start_timeout_s,
+            gives_way=order.gives_way,
+            silence_s=self.settings.silence_s,
+        )
+        job.allocations = [*job.allocations[1 - _ALLOCATIONS_KEPT :], allocation]
+        job.state = State.STARTING
+        self._save_progress(job, allocation)
+        self._orders.append(ev.StartApplication(ev.AllocationId(job.id, allocation.number)))
+
+    def _start_attempt(self, job: Job, allocation: Allocation, event: ev.GangReady) -> None:
+        if (len(event.visible), event.after_attempt) != (job.workers, allocation.ended_attempt):
+            return
+        gpus = self.barrier.assign(job, allocation, event.visible, self.now_s)
+        if isinstance(gpus, Refusal):
+            allocation.misplaced = not gpus.faulty
+            blamed = gpus.worker if gpus.faulty else None
+            self._end(job, allocation, Outcome(EndReason.START_FAILED, gpus.message, worker=blamed))
+            return
+        number = len(job.attempts) + 1
+        attempt = Attempt(
+            number,
+            allocation.number,
+            allocation.nodes,
+            tuple(gpus),
+            self.now_s,
+            job.ranks_per_worker,
+        )
+        timing.plan_stop(job, attempt, self.settings.token_lifetime_s)
+        job.attempts.append(attempt)
+        self.barrier.own(attempt)
+        job.state, job.reason, job.message, job.refusals = State.RUNNING, "", "", 0
+        job.min_workers = job.asked_workers = job.displaced_s = None
+        job.stop_message, job.stops_nobody_until_s = "", 0
+        self.save(job)
+
+    def _adopt(self, job: Job, allocation: Allocation, found: ev.AttemptFound) -> None:
+        if ended := job.attempt:
+            ended.end_s, ended.outcome = self.now_s, adoption.UNTOLD
+            self.barrier.free(ended, self.now_s)
+        lifetime_s = self.settings.token_lifetime_s
+        self.barrier.own(adoption.adopt(job, allocation, found, lifetime_s, self.now_s))
+        self.save(job)
+
+    def preempt(self, order: Preempt) -> None:
+        job = order.job
+        start = ev.StartApplication(ev.AllocationId(job.id, job.allocations[-1].number))
+        if job.attempt is None and start in self._orders:
+            # Nobody has heard of this allocation yet.
+            self._orders.remove(start)
+            job.allocations.pop()
+            job.slice_stop_s = None
+            job.state, job.reason, job.message = State.PENDING, "", ""
+            _restore_workers(job)
+            self.save(job)
+        elif outweighs(EndReason.PREEMPTED, job.stop) and not job.allocations[-1].outcome:
+            job.stop_message = order.message
+            job.displaced_s = self.now_s if order.displaced else job.displaced_s
+            self.stop(job, EndReason.PREEMPTED, order.most_grace_s)
+        elif job.stop_grace_s and job.stop_grace_s > order.most_grace_s:
+            job.stop_grace_s = order.most_grace_s
+            deadline_s = self.now_s + order.most_grace_s + PATIENCE_S
+            job.stop_deadline_s = min(deadline_s, job.stop_deadline_s or math.inf)
+            self.save(job)
+
+    def stop(self, job: Job, reason: EndReason, most_grace_s: float = math.inf) -> None:
+        """A later request may give a stop a stronger reason, but never more time."""
+        if not outweighs(reason, job.stop):
+            return
+        saves = job.can_save and reason != EndReason.CANCELLED
+        grace_s = min(most_grace_s, job.stop_grace_s or timing.grace_s(job)) if saves else None
+        deadline_s = self.now_s + (grace_s or 0) + PATIENCE_S
+        job.stop, job.stop_grace_s = reason, grace_s
+        job.stop_deadline_s = min(deadline_s, job.stop_deadline_s or math.inf)
+        outcome = Outcome(reason, messages.stopping(job, reason, grace_s if job.attempt else None))
+        if job.allocation is None:
+            self._settle(job, outcome, None)
+        elif job.attempt is None:
+            self._end(job, job.allocation, outcome)
+        else:
+            job.state, job.reason, job.message = State.STOPPING, job.stop.value, outcome.message
+            self.save(job)
+
+    def deadline_passed(self, job: Job, allocation: Allocation) -> None:
+        """See `stops.deadline_s`."""
+        if allocation.outcome:
+            self._release(job, allocation, allocation.outcome)
+        elif job.attempt is None:
+            self._end(job, allocation, messages.start_timed_out(job, allocation))
+        elif job.stop and self.now_s >= give_up_s(job, allocation):
+            self._abandon(job, allocation, job.stop, "Its master did not stop it in time.")
+        elif job.attempt.stop_reason:
+            self.stop(job, job.attempt.stop_reason)
+
+    def node_closed(self, job: Job, allocation: Allocation, node: str) -> None:
+        """Running ranks are left alone unless the node is drained: they are the better witness."""
+        state, cause = self.cluster.health.condition(node)
+        message = f"Node {node} is {state.lower()}: {cause}"
+        if allocation.outcome:
+            return
+        if job.attempt is None and node in allocation.nodes:
+            allocation.misplaced = True
+            reason = EndReason.DRAINED if state == "DRAINED" else EndReason.START_FAILED
+            self._end(job, allocation, Outcome(reason, message))
+        elif (
+            job.attempt
+            and state == "DRAINED"
+            and job.can_save
+            and outweighs(EndReason.DRAINED, job.stop)
+        ):
+            job.stop_message = message
+            self.stop(job, EndReason.DRAINED)
+
+    def _out_of_reach(self, job: Job, allocation: Allocation) -> None:
+        """Not saved, since a restart does the same."""
+        allocation.deadline_s = max(allocation.deadline_s, self.now_s + PATIENCE_S)
+        if job.stop:
+            job.stop_deadline_s = self.now_s + (job.stop_grace_s or 0) + PATIENCE_S
+        self._changed(job)
+
+    def _attempt_ended(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
+        if not (attempt := job.attempt) or attempt.number != outcome.attempt:
+            return
+        outcome, health = replace(outcome, exits_confirmed=True), self.cluster.health
+        stays = slices.ended_well(job, attempt, outcome, self.now_s) and self._may_stay(job)
+        if (
+            allocation.outcome
+            or not (stays or retry_policy.may_restart(job, outcome.reason, self.now_s))
+            or retry_policy.changes_checkpoint(job, attempt, outcome.reason, self.now_s)
+            or health.is_suspect(blame.blamed_node(allocation, outcome), job)
+            or any(health.condition(node).closed for node in allocation.nodes)
+        ):
+            self._end(job, allocation, outcome)
+            return
+        self._close_attempt(job, allocation, outcome)
+        allocation.ended_attempt = attempt.number
+        allocation.deadline_s = self.now_s + self.settings.start_timeout_s
+        (slices.begin_next if stays else retry_policy.restart)(job, outcome, attempt, self.now_s)
+        self.save(job)
+
+    def _allocation_ended(
+        self, job: Job, allocation: Allocation, event: ev.AllocationEnded
+    ) -> None:
+        outcome, earlier = event.outcome, event.earlier
+        if earlier and job.attempt and earlier.attempt == job.attempt.number:
+            # Its master waited in vain for our leave to start again.
+            outcome = replace(earlier, exits_confirmed=True)
+        if allocation.outcome and outcome.reason == EndReason.COMPLETED and job.attempt:
+            # We gave up on a master that then finished.
+            allocation.outcome = outcome
+        self._end(job, allocation, outcome)
+        if event.unconfirmed_workers and allocation.end_s is None:
+            confirmed = set(range(job.workers)).difference(event.unconfirmed_workers)
+            self._workers_gone(job, allocation, tuple(confirmed))
+        # It has told its workers to stop, and those that cannot hear it lose their lease.
+        after_s = leases.ranks_gone_s(allocation.silence_s)
+        self._expire(job, allocation, min(after_s, event.lease_left_s + leases.KILL_MARGIN_S))
+
+    def _abandon(self, job: Job, allocation: Allocation, reason: EndReason, message: str) -> None:
+        allocation.unfenced = job.attempt is not None
+        self._end(job, allocation, Outcome(reason, message))
+
+    def _application_gone(
+        self, job: Job, allocation: Allocation, event: ev.ApplicationGone
+    ) -> None:
+        if allocation.outcome is None:
+            gone = messages.application_gone(allocation, event.diagnostics)
+            self._abandon(job, allocation, gone.reason, gone.message)
+        if event.master_exited:
+            self._expire(job, allocation, leases.ranks_gone_s(allocation.silence_s))
+        elif allocation.end_s is None and allocation.release_s is None:
+            allocation.release_s = self.now_s + _UNFENCED_S
+            self.save(job)
+
+    def _expire(self, job: Job, allocation: Allocation, after_s: float) -> None:
+        """No lease of the allocation's can last longer."""
+        release_s = min(self.now_s + after_s, allocation.release_s or math.inf)
+        if allocation.end_s is None and (allocation.unfenced or release_s != allocation.release_s):
+            allocation.unfenced, allocation.release_s = False, release_s
+            self.save(job)
+
+    def _end(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
+        """The first outcome is the cause. Resources come free once no rank can be running."""
+        if allocation.outcome is None:
+            if outcome.reason == EndReason.NOT_GRANTED:
+                cause = allocation.delay or messages.crowded_node(job, allocation, self.cluster)
+                outcome = replace(outcome, message=f"{outcome.message} {cause}".strip())
+            allocation.outcome = outcome
+            if not outcome.exits_confirmed:
+                self._orders.append(ev.KillApplication(ev.AllocationId(job.id, allocation.number)))
+                job.state, job.reason = State.STOPPING, outcome.reason.value
+                job.message = f"{outcome.message} Waiting until its ranks are surely gone."
+                self.save(job)
+        if outcome.exits_confirmed or job.attempt is None:
+            self._release(job, allocation, allocation.outcome)
+
+    def _close_attempt(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
+        blame.weigh(self.cluster, job, allocation, outcome, self.now_s)
+        if attempt := job.attempt:
+            ended_s = math.inf if outcome.run_s is None else attempt.start_s + outcome.run_s
+            # A master is not trusted to excuse more time than it may wait.
+            waited_s = min(outcome.storage_wait_s, allocation.storage_allowance_s)
+            attempt.end_s = min(self.now_s, ended_s)
+            attempt.outcome = replace(outcome, storage_wait_s=waited_s)
+            self.barrier.free(attempt, attempt.end_s)
+
+    def _release(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
+        attempt = job.attempt
+        self._close_attempt(job, allocation, outcome)
+        allocation.end_s, allocation.unfenced = self.now_s, False
+        _restore_workers(job)
+        self._settle(job, outcome, attempt)
+        if (job.state, job.reason) == (State.PENDING, EndReason.TOKENS_EXPIRING):
+            closed = any(self.cluster.health.condition(node).closed for node in allocation.nodes)
+            if closed or hold_on(job, self.settings):
+                job.slice_stop_s = None
+                self.save(job)
+            else:
+                self.admit(Admit(job, allocation.nodes, allocation.gives_way))
+
+    def _settle(self, job: Job, outcome: Outcome, attempt: Attempt | None) -> None:
+        retry_policy.settle(job, outcome, attempt, self.now_s)
+        self.save(job)
+
+    def _save_progress(self, job: Job, allocation: Allocation) -> None:
+        if job.state == State.STARTING and not allocation.ended_attempt:
+            job.reason, job.message = messages.start_progress(job, allocation)
+        self.save(job)
+
+
+def _restore_workers(job: Job) -> None:
+    """A smaller gang that never ran has fixed nothing."""
+    if job.asked_workers:
+        warning = messages.smaller_gang(job.workers, job.asked_workers)
+        job.warnings = tuple(other for other in job.warnings if other != warning)
+        job.workers, job.asked_workers = job.asked_workers, None

@@ -1,0 +1,253 @@
+"""What becomes of a job once an attempt or its allocation has ended."""
+
+from dataclasses import replace
+
+from yarn_gpu.base.units import format_duration
+from yarn_gpu_scheduler.core.lifecycle import fallback
+from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.jobs import Attempt, Checkpoint, EndReason, Job, Outcome, State
+from yarn_gpu_scheduler.core.model.transitions import finish
+
+# The job's own faults. Every other failure is the cluster's, and spends no retry.
+OWN_FAULTS = (
+    EndReason.RANK_FAILED,
+    EndReason.LAUNCH_FAILED,
+    EndReason.OUT_OF_MEMORY,
+    EndReason.CHECKPOINT_FAILED,
+    EndReason.FILES_NOT_STORED,
+)
+MAX_IDLE_SLICES = 3
+MAX_SETBACKS = 5
+_LONGEST_BACK_OFF_S = 600
+# So a job starts within about a minute of its store having room again.
+_MAX_STORAGE_DOUBLINGS = 5
+# A run that saves, or lasts this long, has shown that earlier setbacks were not a loop.
+_HEALTHY_RUN_S = 3600
+
+
+def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) -> None:
+    """`attempt` is the one that has just ended, if the allocation served one."""
+    stop, job.stop, job.stop_grace_s, job.stop_deadline_s = job.stop, None, None, None
+    if stop not in (EndReason.PREEMPTED, EndReason.DRAINED):
+        job.stop_message, job.displaced_s = "", None
+    slice_stop_s = job.slice_stop_s if timing.slice_has_room(job, now_s) else now_s
+    job.slice_stop_s = None
+    older = _fallback_target(job, attempt, outcome.reason, now_s) if attempt else None
+    advanced = _take_stock(job, attempt, outcome.reason, now_s)
+    if outcome.reason == EndReason.COMPLETED:
+        finish(job, State.SUCCEEDED, outcome.reason, outcome.message, now_s)
+    elif stop == EndReason.CANCELLED:
+        finish(job, State.CANCELLED, stop, "It was cancelled.", now_s)
+    elif outcome.reason == EndReason.TIME_LIMIT or job.time_left_s == 0:
+        message = f"It reached its time limit of {format_duration(job.time_limit_s or 0)}."
+        finish(job, State.FAILED, EndReason.TIME_LIMIT, message + _resume_point(job), now_s)
+    elif stop == EndReason.SUSPENDED:
+        job.state, job.reason = State.SUSPENDED, stop.value
+        job.message = f"It is suspended until `yarn-gpu resume {job.id}`.{_resume_point(job)}"
+    elif outcome.reason == EndReason.TIME_SLICE:
+        _end_slice(job, attempt, advanced, now_s)
+    elif stop in (EndReason.PREEMPTED, EndReason.DRAINED):
+        job.state, job.reason, job.message = State.PENDING, stop.value, job.stop_message
+    elif outcome.reason == EndReason.TOKENS_EXPIRING:
+        requeue_s = job.requeue_s
+        _end_slice(job, attempt, advanced, now_s)
+        if job.state == State.PENDING and slice_stop_s != now_s:
+            # Its turn goes on.
+            job.reason, job.message = outcome.reason.value, "It moves to new Hadoop tokens."
+            job.requeue_s, job.slice_stop_s = requeue_s, slice_stop_s
+    elif job.allocations and job.allocations[-1].misplaced:
+        job.state, job.reason, job.message = State.PENDING, outcome.reason.value, outcome.message
+    elif outcome.reason == EndReason.NOT_GRANTED:
+        job.refusals += 1
+        job.stops_nobody_until_s = now_s + _LONGEST_BACK_OFF_S * 2 ** min(job.refusals - 1, 6)
+        _back_off(job, outcome, "It keeps its place", 5, job.refusals, now_s)
+    elif attempt is None and _met_outage(job, outcome, now_s):
+        _wait_for_storage(job, outcome, now_s)
+    elif attempt and older:
+        job.state, job.reason = State.PENDING, outcome.reason.value
+        job.message = f"{outcome.message} {fallback.begin(job, attempt, older)}"
+    elif outcome.reason in OWN_FAULTS:
+        _retry_or_fail(job, outcome, now_s)
+    elif job.setbacks >= MAX_SETBACKS:
+        message = f"{outcome.message} That makes {MAX_SETBACKS + 1} such faults with no progress."
+        finish(job, State.FAILED, outcome.reason, message, now_s)
+    elif not job.setbacks:
+        # Any pause would hand its GPUs to later jobs, for a fault that was not its own.
+        job.state, job.reason = State.PENDING, outcome.reason.value
+        job.message = f"{outcome.message} {_charge(job, outcome)} and tries again."
+    else:
+        plan = _charge(job, outcome)
+        _back_off(job, outcome, plan, 2, job.setbacks, now_s)
+
+
+def _met_outage(job: Job, outcome: Outcome, now_s: float) -> bool:
+    """A gang that held its containers for the whole storage timeout counts as a fault instead."""
+    if outcome.reason != EndReason.STORAGE_LOST:
+        return False
+    last = job.allocations[-1]
+    return not 0 < last.storage_allowance_s <= now_s - last.start_s
+
+
+def _wait_for_storage(job: Job, outcome: Outcome, now_s: float) -> None:
+    """No rank has run, so nothing is lost however often the job tries."""
+    recent = [each.outcome.reason for each in job.allocations if each.outcome]
+    count = min(recent.count(EndReason.STORAGE_LOST), _MAX_STORAGE_DOUBLINGS + 1)
+    _back_off(job, outcome, "It keeps its place", 2, count, now_s)
+
+
+def _retry_or_fail(job: Job, outcome: Outcome, now_s: float) -> None:
+    if returns := fallback.give_up(job):
+        outcome = replace(outcome, message=f"{outcome.message} {returns}")
+    if job.retries_spent >= job.retries:
+        finish(job, State.FAILED, outcome.reason, outcome.message, now_s)
+    else:
+        plan = _charge(job, outcome)
+        _back_off(job, outcome, plan, 1, job.retries_spent, now_s)
+
+
+def changes_checkpoint(job: Job, attempt: Attempt, reason: EndReason, now_s: float) -> bool:
+    """Whether this end makes the job fall back, or return to its newest checkpoint.
+
+    That takes a new allocation, because a master learns of the choice only when it claims one.
+    """
+    if fallback.is_trying(job):
+        return reason in OWN_FAULTS and not _passed_trial(attempt, reason, now_s)
+    return _fallback_target(job, attempt, reason, now_s) is not None
+
+
+def _fallback_target(
+    job: Job, attempt: Attempt, reason: EndReason, now_s: float
+) -> Checkpoint | None:
+    return None if _ran_long(attempt, now_s) else fallback.target(job, attempt, reason)
+
+
+def _passed_trial(attempt: Attempt, reason: EndReason, now_s: float) -> bool:
+    """Whether an attempt has saved work that a return to the skipped checkpoint would lose.
+
+    A failing script leaves new logs too, but a healthy one may keep all its progress in a log.
+    """
+    healthy = reason not in OWN_FAULTS or _ran_long(attempt, now_s)
+    return attempt.wrote_state or (bool(attempt.saved) and healthy)
+
+
+def _ran_long(attempt: Attempt, now_s: float) -> bool:
+    """The time for which the scheduler was away after its end does not count."""
+    return (attempt.end_s or now_s) - attempt.start_s >= _HEALTHY_RUN_S
+
+
+def went_well(job: Job, attempt: Attempt, now_s: float) -> bool:
+    """It saved something new, or ran long."""
+    return saved_anew(job, attempt) or now_s - attempt.start_s >= _HEALTHY_RUN_S
+
+
+def may_restart(job: Job, reason: EndReason, now_s: float) -> bool:
+    """Whether the attempt that is running would be followed by one in the same containers."""
+    attempt, allocation = job.attempt, job.allocation
+    if not attempt or not allocation or job.stop or not timing.slice_has_room(job, now_s):
+        return False
+    if attempt.stop_at_s is not None and now_s >= attempt.stop_at_s:
+        return False
+    well = went_well(job, attempt, now_s)
+    # A job in a loop of crashes backs off, and holds no GPUs meanwhile.
+    if allocation.ended_attempt and not well:
+        return False
+    if reason == EndReason.STALLED:
+        return well or job.setbacks < MAX_SETBACKS
+    return reason == EndReason.RANK_FAILED and job.retries_spent < job.retries
+
+
+def restart(job: Job, outcome: Outcome, attempt: Attempt, now_s: float) -> None:
+    _take_stock(job, attempt, outcome.reason, now_s)
+    job.state, job.reason = State.STARTING, outcome.reason.value
+    plan = _charge(job, outcome)
+    job.message = f"{outcome.message} {plan} and starts again in the same containers."
+
+
+def _charge(job: Job, outcome: Outcome) -> str:
+    if outcome.reason in OWN_FAULTS:
+        job.retries_spent += 1
+        return f"It spends retry {job.retries_spent} of {job.retries}"
+    job.setbacks += 1
+    return "It spends no retry"
+
+
+def saved_anew(job: Job, attempt: Attempt) -> bool:
+    step = job.checkpoint.step if job.checkpoint else None
+    if step is None:
+        return bool(attempt.saved) and not attempt.repeats_steps
+    return bool(attempt.saved) and step > job.highest_step
+
+
+def _take_stock(job: Job, attempt: Attempt | None, reason: EndReason, now_s: float) -> bool:
+    """True if the attempt saved something new."""
+    if attempt is None:
+        return False
+    attempt.fallback = None
+    if attempt.saved:
+        job.choice = None
+    if _passed_trial(attempt, reason, now_s):
+        fallback.conclude(job)
+    if went_well(job, attempt, now_s):
+        job.setbacks = 0
+    if not saved_anew(job, attempt):
+        return False
+    job.idle_slices = 0
+    if job.checkpoint and job.checkpoint.step is not None:
+        job.highest_step = job.checkpoint.step
+    return True
+
+
+def starts_over(job: Job, attempt: Attempt) -> bool:
+    """Whether a full time slice began at the same step as the last, and did the same work again."""
+    return attempt.repeats_steps and attempt.first_step == job.slice_first_step
+
+
+def _end_slice(job: Job, attempt: Attempt | None, advanced: bool, now_s: float) -> None:
+    job.idle_slices += not advanced
+    is_stuck = job.idle_slices >= MAX_IDLE_SLICES
+    if attempt and (starts_over(job, attempt) or (is_stuck and attempt.repeats_steps)):
+        message = (
+            f"It starts over in every time slice: attempt {attempt.number} was given checkpoint "
+            f"{attempt.resumed_from}, but took the same steps again from step "
+            f"{attempt.first_step} on. Have the script load what it saved, and save at least once "
+            "in a slice. Its furthest checkpoint is kept: `yarn-gpu checkpoints "
+            f"{job.id}` lists it, and `yarn-gpu resume {job.id}:CHECKPOINT --update-code` goes on."
+        )
+        finish(job, State.FAILED, EndReason.NO_PROGRESS, message, now_s)
+    elif is_stuck:
+        message = (
+            f"It saved nothing new in {MAX_IDLE_SLICES} time slices in a row. Check that it saves "
+            "and resumes, and that a slice is longer than its start-up."
+        )
+        finish(job, State.FAILED, EndReason.NO_PROGRESS, message, now_s)
+    else:
+        job.state, job.reason, job.requeue_s = State.PENDING, EndReason.TIME_SLICE.value, now_s
+        job.message = "Its time slice is over."
+        job.slice_first_step = attempt.first_step if attempt else 0
+
+
+def _resume_point(job: Job) -> str:
+    return f" Its last checkpoint is {job.checkpoint.name}." if job.checkpoint else ""
+
+
+def requeue(job: Job, now_s: float) -> None:
+    """After a resume it starts afresh, at the back of the queue."""
+    job.state, job.reason, job.message, job.end_s = State.PENDING, "", "", None
+    job.requeue_s, job.not_before_s, job.stops_nobody_until_s = now_s, 0, 0
+    job.stop_message, job.displaced_s = "", None
+    job.retries_spent = job.setbacks = job.refusals = job.idle_slices = 0
+    job.highest_step, job.failed_on, job.shuns_until_s = -1, (), 0
+    job.slice_first_step = 0
+    if not fallback.is_trying(job):
+        job.fallback = None
+
+
+def _back_off(
+    job: Job, outcome: Outcome, plan: str, first_s: float, count: int, now_s: float
+) -> None:
+    wait_s = min(_LONGEST_BACK_OFF_S, first_s * 2 ** min(count - 1, 16))
+    if count > 1:
+        # A job that keeps failing would otherwise stop the same victims at every try.
+        job.stops_nobody_until_s = max(job.stops_nobody_until_s, now_s + _LONGEST_BACK_OFF_S)
+    job.state, job.reason, job.not_before_s = State.PENDING, outcome.reason.value, now_s + wait_s
+    job.message = f"{outcome.message} {plan} and tries again after {format_duration(wait_s)}."

@@ -1,0 +1,1 @@
+"""The core's data: jobs, resources, events and settings."""

@@ -1,0 +1,53 @@
+"""Which reason to stop a job prevails, and when the scheduler stops waiting for a master."""
+
+import math
+
+from yarn_gpu.protocol import leases
+from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job
+
+# Weakest first.
+_STOPS = (
+    EndReason.TOKENS_EXPIRING,
+    EndReason.PREEMPTED,
+    EndReason.DRAINED,
+    EndReason.TIME_SLICE,
+    EndReason.SUSPENDED,
+    EndReason.TIME_LIMIT,
+    EndReason.CANCELLED,
+)
+# A master enforces each deadline itself, and knows more of the cause. It is not trusted to, though.
+PATIENCE_S = leases.CLEANUP_S + 10
+# A master lets a download that is making progress outlast the start timeout, but not by more.
+_DOWNLOAD_PATIENCE_S = 3600
+
+
+def outweighs(reason: EndReason, other: EndReason | None) -> bool:
+    return other is None or _STOPS.index(reason) > _STOPS.index(other)
+
+
+def deadline_s(job: Job) -> float:
+    """When the scheduler has to act on a job's allocation, if nothing happens before."""
+    allocation, attempt = job.allocation, job.attempt
+    if allocation is None:
+        return math.inf
+    if allocation.outcome:
+        return math.inf if allocation.release_s is None else allocation.release_s
+    if attempt is None:
+        start_by_s = allocation.deadline_s + allocation.storage_allowance_s
+        if len(allocation.granted_s) == job.workers:
+            return start_by_s + _DOWNLOAD_PATIENCE_S
+        return start_by_s + (0 if allocation.claim_s is None else PATIENCE_S)
+    at_s = give_up_s(job, allocation)
+    if attempt.stop_reason and outweighs(attempt.stop_reason, job.stop):
+        at_s = min(at_s, (attempt.stop_at_s or 0) + attempt.unproven_s + leases.HEARTBEAT_S)
+    return at_s
+
+
+def give_up_s(job: Job, allocation: Allocation) -> float:
+    """When a master that was asked to stop is given up.
+
+    Its grace stands still during a pause, and while it waits for the store.
+    """
+    if not job.stop:
+        return math.inf
+    return (job.stop_deadline_s or 0) + allocation.silence_s + allocation.storage_allowance_s

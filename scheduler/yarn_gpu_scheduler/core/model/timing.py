@@ -1,0 +1,96 @@
+"""When a job's attempt has to stop, and how long it gets to save."""
+
+import math
+from typing import NamedTuple
+
+from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Job
+
+_UNMEASURED_GRACE_S = 120.0
+_LEAST_GRACE_S = 30.0
+# Save times come from masters, which are not trusted to set their own deadlines.
+_MOST_GRACE_S = 1800.0
+_WORTHWHILE_S = 300.0
+
+
+class PlannedStop(NamedTuple):
+    # From the attempt's start.
+    after_s: float
+    reason: EndReason
+
+
+def grace_s(job: Job) -> float:
+    """From the request to stop until the ranks are killed."""
+    if not job.can_save:
+        return 0
+    if job.grace_s is not None:
+        return job.grace_s
+    if job.save_s is None:
+        return _UNMEASURED_GRACE_S
+    return min(_MOST_GRACE_S, _LEAST_GRACE_S + 3 * job.save_s)
+
+
+def saves_within(job: Job, most_s: float) -> bool:
+    """Whether it can be asked to stop that quickly, and so may borrow what others wait for."""
+    if not job.can_save:
+        return False
+    # A save may take longer than the last, and waits for a step to end.
+    return (2 * (job.save_s or 0) if job.grace_s is None else job.grace_s) <= most_s
+
+
+def planned_stop(job: Job, start_s: float = 0) -> PlannedStop | None:
+    """For the job's next attempt, were it to start then."""
+    if job.time_limit_s is None and not job.time_slice_s:
+        return None
+    stops = []
+    if job.time_left_s is not None:
+        stops.append(PlannedStop(job.time_left_s, EndReason.TIME_LIMIT))
+    if job.time_slice_s:
+        stops.append(PlannedStop(_slice_stop_s(job, start_s) - start_s, EndReason.TIME_SLICE))
+    return min(stops, default=None)
+
+
+def _slice_stop_s(job: Job, start_s: float) -> float:
+    if job.slice_stop_s is not None:
+        return max(start_s, job.slice_stop_s)
+    slice_s = job.time_slice_s or math.inf
+    # A slice includes its save. A short one is not given over to a grace that it will not need.
+    lead_s = min(grace_s(job), max(slice_s / 5, 2 * (job.save_s or 0)), slice_s / 2)
+    return start_s + slice_s - lead_s
+
+
+def plan_stop(job: Job, attempt: Attempt, token_lifetime_s: float | None) -> None:
+    """Set when and why the master is to stop an attempt that starts now."""
+    start_s = attempt.start_s
+    if planned := planned_stop(job, start_s):
+        attempt.stop_at_s, attempt.stop_reason = start_s + planned.after_s, planned.reason
+    if job.time_slice_s:
+        job.slice_stop_s = _slice_stop_s(job, start_s)
+    if token_lifetime_s and job.can_save:
+        lead_s = min(token_lifetime_s / 2, grace_s(job) + token_lifetime_s / 10)
+        at_s = max(start_s + 1, job.allocations[-1].start_s + token_lifetime_s - lead_s)
+        if attempt.stop_at_s is None or at_s < attempt.stop_at_s:
+            attempt.stop_at_s, attempt.stop_reason = at_s, EndReason.TOKENS_EXPIRING
+
+
+def slice_has_room(job: Job, now_s: float) -> bool:
+    """Whether enough of its slice is left to be worth another start."""
+    least_s = min(_WORTHWHILE_S, (job.time_slice_s or 0) / 3)
+    return job.slice_stop_s is None or job.slice_stop_s - now_s >= least_s
+
+
+def ends_by_s(job: Job, now_s: float) -> float:
+    """When its ranks will be gone at the latest, if they run now; infinite without a limit."""
+    attempt, allocation = job.attempt, job.allocation
+    if attempt and attempt.stop_reason != EndReason.TOKENS_EXPIRING:
+        return math.inf if attempt.stop_at_s is None else attempt.stop_at_s + grace_s(job)
+    start_s = attempt.start_s if attempt else allocation.start_s if allocation else now_s
+    if allocation and allocation.ended_attempt and not attempt:
+        start_s = job.attempts[-1].end_s or start_s
+    planned = planned_stop(job, start_s)
+    return math.inf if planned is None else start_s + planned.after_s + grace_s(job)
+
+
+def unsaved_s(job: Job, now_s: float) -> float:
+    """The running time that a crash would lose."""
+    attempt = job.attempt
+    return max(0.0, now_s - (attempt.saved_s or attempt.start_s)) if attempt else 0

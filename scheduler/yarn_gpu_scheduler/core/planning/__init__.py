@@ -1,0 +1,1 @@
+"""Decides which waiting jobs start, and which running jobs stop for them."""

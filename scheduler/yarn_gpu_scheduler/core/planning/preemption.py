@@ -1,0 +1,136 @@
+"""Whom to stop for a job. It is all rehearsed, so nobody is stopped unless that frees a fit."""
+
+import heapq
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from yarn_gpu_scheduler.core.cluster.placement import capacity
+from yarn_gpu_scheduler.core.cluster.reservations import Holder
+from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.planning.candidates import Prospect
+
+_Cost = tuple[float, ...]
+
+
+class _Option(NamedTuple):
+    """A way to put one more worker on a node."""
+
+    cost: _Cost
+    # So that workers share nodes, and fill the fullest.
+    less_workers: int
+    spare_gpus: int
+    node: str
+    victims: list[Holder]
+
+
+class Rehearsal:
+    def __init__(self, prospect: Prospect, now_s: float, victims: Iterable[Holder] = ()) -> None:
+        self._prospect, self._now_s = prospect, now_s
+        self._cluster = prospect.cluster
+        self.victims = dict.fromkeys(victims)
+        # Of each worker so far.
+        self.nodes: list[str] = []
+        self._workers: Counter[str] = Counter()
+
+    def add(self, size: Resources, workers: int, nodes: Collection[str]) -> bool:
+        """Place more workers, each where it costs least given the victims so far."""
+        options = {node: o for node in nodes if (o := self._option(node, size, workers))}
+        heap = [(option[:4], node) for node, option in options.items()]
+        heapq.heapify(heap)
+        while workers and heap:
+            key, node = heapq.heappop(heap)
+            option = options.get(node)
+            if not option or option[:4] != key:
+                continue
+            workers -= 1
+            self.nodes.append(node)
+            self._workers[node] += 1
+            self.victims.update(dict.fromkeys(option.victims))
+            touched = {node, *(name for victim in option.victims for name in victim.held)}
+            for name in touched & options.keys() if workers else ():
+                if again := self._option(name, size, workers):
+                    options[name] = again
+                    heapq.heappush(heap, (again[:4], name))
+                else:
+                    del options[name]
+        return not workers
+
+    def _option(self, node: str, size: Resources, missing: int) -> _Option | None:
+        cluster, count = self._cluster, self._workers[node] + 1
+        free, needed = cluster.balance(node), size.times(count).plus(cluster.settings.master)
+        spare = [free[0] - needed[0], free[1] - needed[1], free[2] - needed[2]]
+        candidates = []
+        for holder in cluster.on_node[node]:
+            if holder in self.victims:
+                _give(spare, holder.held[node])
+            elif self._prospect.may_stop(holder):
+                candidates.append(holder)
+        if min(spare) >= 0:
+            return _Option((), -count, spare[0], node, [])
+        choices = [[holder] for holder in candidates if _covers(spare, holder.held[node])]
+        for holder in candidates:
+            _give(spare, holder.held[node])
+        if min(spare) < 0:
+            return None
+        if len(choices) < len(candidates):
+            # The costliest to stop are reprieved first, and among equals the smallest, which
+            # leaves the fewest victims.
+            candidates.sort(key=lambda holder: self._cost([holder], 1), reverse=True)
+            choices.append(_unreprieved(node, candidates, spare))
+            if len(choices[-1]) > 1:
+                candidates.sort(key=lambda holder: (_is_going(holder), holder.held[node].gpus))
+                choices.append(_unreprieved(node, candidates, spare))
+        cost, index = min((self._cost(c, missing), index) for index, c in enumerate(choices))
+        return _Option(cost, -count, spare[0], node, choices[index])
+
+    def _cost(self, victims: Sequence[Holder], missing: int) -> _Cost:
+        real = [victim for victim in victims if not _is_going(victim)]
+        if not real:
+            return (-1e18, sum(victim.promised for victim in victims))
+        first = min([victim.rank for victim in real])
+        # A victim with several nodes makes room for several workers.
+        count = sum([1 / min(len(victim.held), missing) for victim in real])
+        if -first.less_priority == self._prospect.shape.priority:
+            # A job that gives way makes later ones give way in turn, so the last go first.
+            return (-first.less_priority, -first.level, -first.arrival_s, -first.number, count)
+        lost_gpu_s = sum(
+            victim.total.gpus
+            * (timing.unsaved_s(victim.job, self._now_s) + (victim.job.save_s or 0))
+            for victim in real
+        )
+        unsaving = sum(not victim.job.can_save for victim in real)
+        return (-first.less_priority, unsaving, count, lost_gpu_s, -first.arrival_s, -first.number)
+
+
+def room_if_cleared(prospect: Prospect, size: Resources, nodes: Iterable[str]) -> list[str]:
+    master = prospect.cluster.settings.master
+    return [node for node in sorted(nodes) if capacity(prospect.cleared(node), size, master)]
+
+
+def _is_going(holder: Holder) -> bool:
+    return holder.promised or holder.job.stop is not None
+
+
+def _give(spare: list[int], held: Resources) -> None:
+    spare[0] += held[0]
+    spare[1] += held[1]
+    spare[2] += held[2]
+
+
+def _covers(spare: list[int], held: Resources) -> bool:
+    return spare[0] + held[0] >= 0 and spare[1] + held[1] >= 0 and spare[2] + held[2] >= 0
+
+
+def _unreprieved(node: str, candidates: Sequence[Holder], spare: Sequence[int]) -> list[Holder]:
+    """`spare` is what is left over with all of them gone. Each in turn stays if it still fits."""
+    gpus, cpus, memory_mib = spare
+    victims = []
+    for holder in candidates:
+        held = holder.held[node]
+        if held[0] <= gpus and held[1] <= cpus and held[2] <= memory_mib:
+            gpus, cpus, memory_mib = gpus - held[0], cpus - held[1], memory_mib - held[2]
+        else:
+            victims.append(holder)
+    return victims

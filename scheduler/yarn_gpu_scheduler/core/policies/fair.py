@@ -1,0 +1,49 @@
+"""Least waiting overall: small and probably short jobs first, and nobody for ever."""
+
+import math
+
+from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.policy import Rank, Ranking
+from yarn_gpu_scheduler.core.policies.run_times import RunTimes
+
+# What a start or a stop is taken to cost.
+_TURN_S = 40
+# A job's cost is halved after this long in the queue, a third after twice that, and so on.
+_AGEING_S = 3600
+# After this long in the queue, it goes before all that have waited less, until it ends.
+_PATIENCE_S = 24 * 3600
+# A running job gives way only to one that costs less than this much of its own cost.
+_WORTH_A_STOP = 0.6
+# A waiting job is ranked again when it has waited half as long again, but no sooner than this.
+_REVIEW_S = 300
+
+
+class Fair:
+    """A job's level is the GPU time that it is likely to take yet, less for having waited."""
+
+    strict = False
+    # Jobs that started together change rank together, and would otherwise all save at once.
+    most_promises: float = 32
+
+    def __init__(self) -> None:
+        self._run_times = RunTimes()
+
+    def rank(self, job: Job, now_s: float) -> Ranking:
+        queued_s = job.arrival[0]
+        waited_s = max(0.0, now_s - queued_s - job.ran_s(now_s, since_s=queued_s))
+        # With a second to spare, since the timer that was set for this may round down.
+        if waited_s >= _PATIENCE_S - 1:
+            return Ranking(Rank(-job.priority, 0, *job.arrival))
+        ran_s = job.ran_s(now_s)
+        cost_s, until_ran_s = self._run_times.outlook(job, ran_s)
+        level = max(1, job.total().gpus) * (cost_s + _TURN_S) / (1 + waited_s / _AGEING_S)
+        if job.allocation:
+            level *= _WORTH_A_STOP
+            next_s = until_ran_s - ran_s if job.attempt else math.inf
+        else:
+            next_s = min(_PATIENCE_S - waited_s, max(_REVIEW_S, waited_s / 2))
+        return Ranking(Rank(-job.priority, level, *job.arrival), now_s + next_s)
+
+    def learn(self, job: Job) -> None:
+        if job.attempts and job.end_s is not None:
+            self._run_times.learn(job, job.ran_s(job.end_s))

@@ -1,0 +1,1 @@
+"""Runs the core: commits each decision to the journal, and then tells the other parts of it."""

@@ -1,0 +1,71 @@
+"""Lets calls that come together wait for the disk once."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from yarn_gpu_scheduler.engine.engine import Service
+
+Result = TypeVar("Result")
+
+_log = logging.getLogger(__name__)
+# gRPC takes in one call in several turns of the event loop. Idle turns take microseconds.
+_TURNS = 6
+_PATIENCE_S = 0.001
+# A group holds up the event loop for as long as all its members take.
+_LARGEST = 32
+
+
+class GroupCommit:
+    """A call waits before it changes anything, so nobody sees what is not yet durable."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
+        self._last_size = 0
+
+    async def join(self, work: Callable[[], Result]) -> Result:
+        """What `work` returns or raises, once the events that it handled are durable."""
+        done: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        if not self._waiting:
+            self._gathering = asyncio.create_task(self._keep_committing())
+        self._waiting.append((work, done))
+        return await done
+
+    async def _keep_committing(self) -> None:
+        await self._gather()
+        self._commit()
+        while self._waiting:
+            await asyncio.sleep(0)
+            self._commit()
+
+    async def _gather(self) -> None:
+        """For as long as calls keep coming. A caller who was alone last time waits for nobody."""
+        size = 0
+        while size < len(self._waiting) < _LARGEST:
+            size = len(self._waiting)
+            if size < self._last_size:
+                await asyncio.sleep(_PATIENCE_S)
+            for _ in range(_TURNS):
+                await asyncio.sleep(0)
+
+    def _commit(self) -> None:
+        group, self._waiting = self._waiting[:_LARGEST], self._waiting[_LARGEST:]
+        self._last_size = len(group)
+        # Callers resume in a later turn of the loop, and so after the commit.
+        try:
+            with self._service.together():
+                for work, done in group:
+                    if not done.cancelled():
+                        _settle(done, work)
+        except Exception:
+            # It is durable, and the calls that still wait must have their turn.
+            _log.exception("A listener failed")
+
+
+def _settle(done: asyncio.Future[Result], work: Callable[[], Result]) -> None:
+    try:
+        done.set_result(work())
+    except Exception as error:
+        done.set_exception(error)

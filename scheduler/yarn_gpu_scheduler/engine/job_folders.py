@@ -1,0 +1,84 @@
+"""Writes job folders in the background. A submit does not wait for that; a launch does."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Hashable
+
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.spec import JobSpec
+from yarn_gpu.storage.job_folder import snapshot_folder
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.files.stores import folder_of, snapshot_folder_of
+from yarn_gpu_scheduler.state.spool import Spool
+
+_log = logging.getLogger(__name__)
+# A folder costs several times what its submit does, so a burst of submits goes first.
+_BURST = 32
+_REST_S = 0.2
+_MOST_RESTS = 5
+
+
+class JobFolders:
+    def __init__(self, service: Service, spool: Spool) -> None:
+        self._service = service
+        self._spool = spool
+        self._unwritten: asyncio.Queue[str] = asyncio.Queue()
+        self._writing: dict[Hashable, asyncio.Future[None]] = {}
+
+    def write_soon(self, job_id: str) -> None:
+        self._unwritten.put_nowait(job_id)
+
+    async def write(self, job_id: str) -> None:
+        """Returns once the folder is whole, and the job's snapshot is stored."""
+        task, owner = self._service.journal.task(job_id), self._service.job(job_id).owner
+        await self._once((job_id, task.revision), lambda: self._create(task, owner))
+        await self._store_snapshot(task)
+
+    async def _write_unasked(self, job_id: str) -> None:
+        task = self._service.journal.task(job_id)
+        if task.sweep_folder and self._service.job(job_id).state.ended:
+            # A resume would write the folder, but may come after the spool has lost the snapshot.
+            await self._store_snapshot(task)
+        else:
+            await self.write(job_id)
+
+    async def _store_snapshot(self, task: Task) -> None:
+        def store() -> None:
+            if archive := self._spool.snapshot(task.snapshot_id):
+                folder = snapshot_folder_of(task, task.snapshot_id)
+                if folder.url != task.folder:
+                    # This also refuses a folder that another user has made under that name.
+                    folder.store.make_folder(0o700)
+                folder.add_snapshot(task.snapshot_id, archive)
+
+        await self._once((snapshot_folder(task, task.snapshot_id), task.snapshot_id), store)
+
+    async def _once(self, key: Hashable, write: Callable[[], None]) -> None:
+        """Callers that come together share one write."""
+        if key not in self._writing:
+            self._writing[key] = asyncio.ensure_future(in_thread(write))
+            self._writing[key].add_done_callback(lambda _: self._writing.pop(key))
+        await asyncio.shield(self._writing[key])
+
+    def _create(self, task: Task, owner: str) -> None:
+        folder_of(task).create(task, owner, JobSpec.from_proto(task.spec).to_dict())
+
+    async def keep_writing(self) -> None:
+        while True:
+            job_id = await self._unwritten.get()
+            try:
+                await self._write_unasked(job_id)
+            except Exception as error:  # One job's folder must not stop the scheduler.
+                _log.warning(
+                    "Job %s: its folder is left for its launch to write: %s", job_id, error
+                )
+            if self._unwritten.qsize() >= _BURST:
+                await self._rest()
+
+    async def _rest(self) -> None:
+        for _ in range(_MOST_RESTS):
+            before = self._unwritten.qsize()
+            await asyncio.sleep(_REST_S)
+            if self._unwritten.qsize() == before:
+                return

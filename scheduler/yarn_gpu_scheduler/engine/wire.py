@@ -1,0 +1,270 @@
+"""Between the core's classes and the protocol's messages."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from yarn_gpu.storage.metrics.limits import MAX_METRICS
+from yarn_gpu.v1 import checkpoint_pb2, gang_pb2
+from yarn_gpu.v1 import job_pb2 as pb
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler.core.explain import messages
+from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.jobs import (
+    Attempt,
+    Checkpoint,
+    Choice,
+    EndReason,
+    Gpu,
+    Job,
+    KeptFiles,
+    Outcome,
+    Progress,
+    RankFailure,
+    Training,
+)
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.state.clock import Clock
+
+# A master runs as the job's user, so what it reports is cut to size before it is stored.
+_MAX_MESSAGE_CHARACTERS = 2000
+_MAX_NAME_CHARACTERS = 255
+_MAX_LAST_LINES = 20
+_MAX_GPUS = 256
+_MAX_WARNINGS = 5
+_LATEST_S = 10**10
+
+
+def job_to_proto(job: Job, task: Task, clock: Clock) -> pb.Job:
+    now_s = clock.now_s()
+    reason, said = messages.current_cause(job)
+    message = pb.Job(
+        id=job.id,
+        owner=job.owner,
+        spec=task.spec,
+        state=pb.JobState.Value(f"JOB_STATE_{job.state}"),
+        reason=reason,
+        message=said,
+        warnings=job.warnings,
+        workers=job.workers,
+        worker_resources=task.worker_resources,
+        ranks_per_worker=task.ranks_per_worker,
+        folder=task.folder,
+        submit_time=_wall_time(clock, job.submit_s),
+        end_time=_wall_time(clock, job.end_s),
+        attempts=(_attempt_to_proto(attempt, clock) for attempt in job.attempts),
+        checkpoint=checkpoint_to_proto(job.checkpoint) if job.checkpoint else None,
+        unsaved=duration(timing.unsaved_s(job, now_s)) if job.attempt else None,
+        save_time=duration(job.save_s) if job.save_s else None,
+        grace=duration(timing.grace_s(job)) if job.can_save else None,
+        sweep_id=job.sweep.id if job.sweep else "",
+    )
+    if job.kept_files:
+        message.kept_files.CopyFrom(checkpoint_pb2.KeptFiles(**asdict(job.kept_files)))
+    if progress := job.progress:
+        metrics = _metrics_to_proto(progress.metrics)
+        message.progress.CopyFrom(
+            checkpoint_pb2.Progress(
+                step=progress.step, total_steps=progress.total_steps, metrics=metrics
+            )
+        )
+        if progress.time_left_s is not None and job.attempt:
+            message.progress.time_left.FromSeconds(progress.time_left_s)
+    for allocation in job.allocations:
+        outcome = allocation.outcome
+        message.allocations.add(
+            number=allocation.number,
+            application_id=allocation.application_id,
+            nodes=allocation.nodes,
+            start_time=_wall_time(clock, allocation.start_s),
+            end_time=_wall_time(clock, allocation.end_s),
+            end_reason=reason_to_proto(outcome.reason if outcome else None),
+            message=outcome.message if outcome else allocation.delay,
+        )
+    return message
+
+
+def _attempt_to_proto(attempt: Attempt, clock: Clock) -> pb.Attempt:
+    until_s = clock.now_s() if attempt.end_s is None else attempt.end_s
+    outcome = attempt.outcome
+    message = pb.Attempt(
+        number=attempt.number,
+        allocation=attempt.allocation,
+        workers=workers_to_proto(attempt),
+        start_time=_wall_time(clock, attempt.start_s),
+        end_time=_wall_time(clock, attempt.end_s),
+        end_reason=reason_to_proto(outcome.reason if outcome else None),
+        message=outcome.message if outcome else "",
+        run_time=duration(until_s - attempt.start_s),
+        resumed_from=attempt.resumed_from,
+        saved=attempt.saved,
+        warnings=attempt.warnings,
+    )
+    if outcome and (failure := outcome.failure):
+        message.failure.CopyFrom(pb.RankFailure(**asdict(failure)))
+    return message
+
+
+def workers_to_proto(attempt: Attempt) -> list[pb.Worker]:
+    return [
+        pb.Worker(
+            index=index,
+            node=node,
+            gpus=[
+                pb.Gpu(uuid=g.uuid, model=g.model, simulated=g.simulated, memory_mib=g.memory_mib)
+                for g in gpus
+            ],
+        )
+        for index, (node, gpus) in enumerate(zip(attempt.nodes, attempt.gpus, strict=True))
+    ]
+
+
+def checkpoint_to_proto(checkpoint: Checkpoint) -> checkpoint_pb2.Checkpoint:
+    return checkpoint_pb2.Checkpoint(
+        name=checkpoint.name,
+        step=checkpoint.step,
+        attempt=checkpoint.attempt,
+        place=checkpoint.place,
+        size_bytes=checkpoint.size_bytes,
+        create_time=timestamp(checkpoint.create_s),
+        metrics=_metrics_to_proto(checkpoint.metrics),
+        sha256=checkpoint.sha256,
+    )
+
+
+def _metrics_to_proto(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: math.nan if value is None else value for name, value in metrics.items()}
+
+
+def reason_to_proto(reason: EndReason | None) -> pb.EndReason.ValueType:
+    return pb.EndReason.Value(f"END_REASON_{reason or 'UNSPECIFIED'}")
+
+
+def _wall_time(clock: Clock, at_s: float | None) -> Timestamp | None:
+    return None if at_s is None else timestamp(clock.to_wall_s(at_s))
+
+
+def timestamp(seconds: float | None) -> Timestamp | None:
+    if seconds is None:
+        return None
+    return Timestamp(seconds=int(seconds), nanos=int(seconds % 1 * 1e6) * 1000)
+
+
+def duration(seconds: float) -> Duration:
+    seconds = max(0.0, seconds)
+    return Duration(seconds=int(seconds), nanos=int(seconds % 1 * 1e9))
+
+
+def bounded_use(reported: pb.GpuUse) -> pb.GpuUse:
+    """It is passed on in lists of everyone's jobs, so it must be small and fit into JSON."""
+    use = pb.GpuUse()
+    use.CopyFrom(reported)
+    use.DiscardUnknownFields()
+    if use.HasField("idle_for"):
+        use.idle_for.CopyFrom(duration(min(use.idle_for.seconds, _LATEST_S)))
+    return use
+
+
+def resources_to_proto(resources: Resources) -> pb.Resources:
+    return pb.Resources(**resources._asdict())
+
+
+def gpus_from_proto(visible: Iterable[gang_pb2.VisibleGpu]) -> tuple[Gpu, ...]:
+    cut = _MAX_NAME_CHARACTERS
+    return tuple(
+        Gpu(
+            each.gpu.uuid[:cut],
+            each.gpu.model[:cut],
+            each.gpu.simulated,
+            each.gpu.memory_mib,
+            tuple(each.distances[:_MAX_GPUS]),
+            each.defect[:cut],
+            each.occupied[:cut],
+        )
+        for each in visible
+    )[:_MAX_GPUS]
+
+
+def reason_from_proto(number: int) -> EndReason | None:
+    return (
+        next((reason for reason in EndReason if reason_to_proto(reason) == number), None)
+        if number
+        else None
+    )
+
+
+def training_from_proto(message: gang_pb2.Training) -> Training:
+    progress = None
+    kept = message.kept_files
+    if message.HasField("progress"):
+        total = message.progress.total_steps if message.progress.HasField("total_steps") else None
+        left_s = min(max(0, message.progress.time_left.seconds), _LATEST_S) or None
+        metrics = _metrics(message.progress.metrics)
+        progress = Progress(message.progress.step, total, metrics, left_s)
+    return Training(
+        progress,
+        checkpoint_from_proto(message.checkpoint),
+        message.resumed_from[:_MAX_NAME_CHARACTERS],
+        min(max(0, message.save_time.seconds + message.save_time.nanos / 1e9), _LATEST_S) or None,
+        tuple(text[:_MAX_MESSAGE_CHARACTERS] for text in message.warnings[-_MAX_WARNINGS:]),
+        message.save_answered,
+        message.save_error[:_MAX_MESSAGE_CHARACTERS],
+        checkpoint_from_proto(message.fallback),
+        message.wrote_state,
+        message.first_step,
+        message.repeats_steps,
+        KeptFiles(kept.count, kept.size_bytes, kept.unstored_bytes) if kept.count else None,
+    )
+
+
+def checkpoint_from_proto(saved: checkpoint_pb2.Checkpoint) -> Checkpoint | None:
+    if not saved.name:
+        return None
+    return Checkpoint(
+        saved.name[:_MAX_NAME_CHARACTERS],
+        saved.place[:_MAX_MESSAGE_CHARACTERS],
+        saved.step if saved.HasField("step") else None,
+        saved.attempt,
+        saved.size_bytes,
+        saved.sha256[:64],
+        min(max(0, saved.create_time.seconds), _LATEST_S),
+        _metrics(saved.metrics),
+    )
+
+
+def choice_to_proto(choice: Choice) -> gang_pb2.CheckpointChoice:
+    return gang_pb2.CheckpointChoice(
+        checkpoint=choice.checkpoint, after_attempt=choice.after_attempt, note=choice.note
+    )
+
+
+def _metrics(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    return {
+        name[:_MAX_NAME_CHARACTERS]: metrics[name] if math.isfinite(metrics[name]) else None
+        for name in sorted(metrics)[:MAX_METRICS]
+    }
+
+
+def outcome_from_proto(message: gang_pb2.Outcome) -> Outcome:
+    failure = None
+    if message.HasField("failure"):
+        given = message.failure
+        failure = RankFailure(
+            given.rank,
+            given.host[:_MAX_NAME_CHARACTERS],
+            given.exit_code if given.HasField("exit_code") else None,
+            given.signal[:_MAX_NAME_CHARACTERS] or None,
+            tuple(line[:_MAX_MESSAGE_CHARACTERS] for line in given.last_lines[-_MAX_LAST_LINES:]),
+        )
+    return Outcome(
+        reason_from_proto(message.reason) or EndReason.MASTER_LOST,
+        message.message[:_MAX_MESSAGE_CHARACTERS],
+        failure,
+        message.exits_confirmed,
+        attempt=message.attempt,
+        worker=message.worker if message.HasField("worker") else None,
+        storage_wait_s=min(message.storage_wait_s, _LATEST_S) if message.storage_wait_s > 0 else 0,
+    )

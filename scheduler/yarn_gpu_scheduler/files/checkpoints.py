@@ -1,0 +1,229 @@
+"""Reading a job's checkpoints, for its owner or for a job that starts from one."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.spec import JobSpec
+from yarn_gpu.storage.checkpoints import files
+from yarn_gpu.storage.checkpoints.layout import Places, best_of
+from yarn_gpu.storage.checkpoints.lineage import lineage
+from yarn_gpu.storage.checkpoints.listings import read_folders
+from yarn_gpu.storage.checkpoints.summaries import summary
+from yarn_gpu.storage.copying import copy_content
+from yarn_gpu.storage.downloads import Reader, reading_order
+from yarn_gpu.storage.entries import (
+    CHECKPOINT,
+    OUTPUT,
+    WORK,
+    DamagedError,
+    Entry,
+    Kind,
+    Origin,
+    checked_path,
+    top_of,
+)
+from yarn_gpu.storage.listings import Header, ListingName, Listings, content_folder
+from yarn_gpu.storage.store import Opener, Store
+from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.files.stores import folder_of, store_for
+
+# A download begins with one message that lists its files.
+_MAX_MANIFEST_BYTES = 15 << 20
+
+
+class CheckpointContent(NamedTuple):
+    """A checkpoint, and what `submit --from` and a download take of it."""
+
+    checkpoint: Checkpoint
+    # Merged, each with its place. For a job that saved nothing else, these are its kept folders.
+    entries: list[Entry]
+
+    @property
+    def has_only_folders(self) -> bool:
+        return not (self.checkpoint.files or self.checkpoint.HasField("step"))
+
+
+class Checkpoints:
+    """Every method but `check_place` blocks."""
+
+    def __init__(self, config: Config) -> None:
+        # A local job has the scheduler's own rights, so no path is closed to it anyway.
+        self._any_path = config.backend == "local"
+        self._roots = config.checkpoint_roots
+
+    def check_place(self, place: str, task: Task) -> None:
+        """Users write specs and manifests, and must not steer us to the scheduler's own files."""
+        if self._any_path or "://" in place:
+            return
+        real = Path(os.path.realpath(place))
+        roots = (task.folder, *self._roots)
+        if not any("://" not in r and real.is_relative_to(os.path.realpath(r)) for r in roots):
+            allowed = ", ".join(self._roots) or "none are set"
+            raise YarnGpuError(
+                f"{place} is not under the scheduler's checkpoint_roots ({allowed}). "
+                "Use an hdfs:// URL for checkpoint.dir, or ask the operator to add the path.",
+                reason="PATH_NOT_ALLOWED",
+            )
+
+    def kept(self, task: Task) -> dict[int, Checkpoint]:
+        return folder_of(task).records.kept()
+
+    def best(self, task: Task, kept: Sequence[Checkpoint]) -> Checkpoint | None:
+        policy = JobSpec.from_proto(task.spec).checkpoint
+        return best_of(lineage(kept), policy.best if policy else None)
+
+    def find(self, task: Task, name: str) -> Checkpoint:
+        kept = list(self.kept(task).values())
+        found = next((each for each in kept if name in ("", "last", each.name)), None)
+        if name == "best":
+            found = self.best(task, kept)
+        if found is None:
+            names = ", ".join(each.name for each in kept[:10])
+            advice = f"It has {names}." if kept else "It has saved none."
+            if name == "best" and kept:
+                advice = "That needs checkpoint.best, and the metric logged before a save."
+            message = f"Job {task.job_id} has no checkpoint {name or 'last'!r}. {advice}"
+            raise YarnGpuError(message, reason="CHECKPOINT_NOT_FOUND")
+        return found
+
+    def open(self, task: Task, name: str) -> CheckpointContent:
+        saved = CheckpointContent(found := self.find(task, name), [])
+        try:
+            saved.entries.extend(files.merged_entries_of(found))
+            if saved.has_only_folders and found.listings:
+                kept = read_folders(found, Listings(folder_of(task).store)).entries
+                saved.entries[:] = (replace(entry, place=task.folder) for entry in kept)
+            stored = {(e.place, e.stored_path) for e in saved.entries if e.kind == Kind.FILE}
+            for place, path in stored:
+                self.check_place(f"{place}/{checked_path(path)}", task)
+        except DamagedError as error:
+            raise damaged(found, error) from None
+        return saved
+
+    def download(self, task: Task, name: str) -> tuple[Checkpoint, Iterator[bytes]]:
+        """Its manifest as one folder, and then the content of those files in turn."""
+        saved = self.open(task, name)
+        manifest = summary(saved.checkpoint)
+        entries = sorted(_as_one_folder(saved), key=reading_order)
+        for entry in entries:
+            place = "" if entry.place == manifest.place else entry.place
+            files.add_entry(manifest, replace(entry, place=place))
+        if manifest.ByteSize() > _MAX_MANIFEST_BYTES:
+            raise YarnGpuError(
+                f"Checkpoint {manifest.name} has too many files for one download. Use "
+                f"`yarn-gpu outputs {task.job_id} --attempt {manifest.attempt} --download .`.",
+                reason="TOO_MANY_FILES",
+            )
+
+        def content() -> Iterator[bytes]:
+            # As the job's owner, who may have written any place into the manifest.
+            with contextlib.closing(Reader(_opener(task), task.folder)) as reader:
+                for entry in entries:
+                    if entry.kind == Kind.FILE:
+                        yield from reader.read(entry)
+
+        return manifest, content()
+
+    def copy_origin(self, task: Task, origin: CheckpointContent) -> None:
+        """As the job's first record, so that the other job's pruning cannot take it away."""
+        folder = folder_of(task)
+        folder.store.make_folder(0o700)
+        places, copy = Places(task, _opener(task)), summary(origin.checkpoint)
+        staged = places.new_staging()
+        try:
+            if origin.has_only_folders:
+                _copy_folders(task, origin.entries, folder.store, copy)
+            else:
+                _copy_files(task, origin.entries, places.store, copy, staged)
+            copy.name, copy.place = places.settle(staged, copy.name)
+        except DamagedError as error:
+            raise damaged(copy, error) from None
+        finally:
+            places.store.remove(staged)
+        copy.attempt = 0
+        copy.ClearField("metrics")
+        folder.records.publish(1, 0, copy, [1])
+
+
+def _copy_files(
+    task: Task, merged: list[Entry], store: Store, copy: Checkpoint, staged: str
+) -> None:
+    shown = files.side_by_side(merged)
+    paths = {entry.path for entry in shown}
+    copied = copy_content(
+        shown,
+        _reader(task),
+        store,
+        staged,
+        lambda path: files.stored_name(path, store.url, paths),
+        pack=not task.spec.checkpoint.dir,
+    )
+    for saved, entry in zip(merged, copied, strict=True):
+        files.add_entry(copy, entry, saved.path)
+    copy.size_bytes = sum(entry.size_bytes for entry in copied)
+
+
+def _copy_folders(task: Task, merged: list[Entry], store: Store, copy: Checkpoint) -> None:
+    """They become listings of attempt 0: one for all workers, and one for each that differs."""
+    # An earlier copy may have been cut short.
+    store.remove("files")
+    top = content_folder(0, 0)
+    numbers = iter(range(len(merged)))
+    entries = [
+        replace(entry, origin=Origin.WRITTEN, stored_path=f"{top}/{entry.stored_path}")
+        for entry in copy_content(merged, _reader(task), store, top, lambda _: str(next(numbers)))
+    ]
+    for worker in sorted({entry.worker or 0 for entry in entries}):
+        own = [entry for entry in entries if (entry.worker or 0) == worker]
+        Listings(store).write(ListingName(0, worker, 1, 1), Header(), own)
+        copy.listings.add(worker=worker, number=1)
+
+
+def _as_one_folder(saved: CheckpointContent) -> list[Entry]:
+    """The working folder's files are at the top, as among the job's outputs."""
+    entries = [entry for entry in saved.entries if entry.kind != Kind.REMOVED]
+    if not saved.has_only_folders:
+        prefixes = {CHECKPOINT: ""}
+    else:
+        in_work = {e.path.partition("/")[2] for e in entries if top_of(e.path) == WORK}
+        clash = any(top_of(e.path) != WORK and e.path.partition("/")[2] in in_work for e in entries)
+        free = next(name for name in files.versions("output") if name not in in_work)
+        prefixes = {WORK: "", OUTPUT: f"{free}/" if clash else ""}
+
+    def local(path: str) -> str:
+        top, _, rest = path.partition("/")
+        return prefixes[top] + rest
+
+    shown = []
+    for entry in entries:
+        if saved.has_only_folders and top_of(entry.path) not in prefixes:
+            continue
+        path = local(entry.path) if saved.has_only_folders else entry.path
+        target = entry.target
+        if entry.kind == Kind.LINK and top_of(entry.kept_target) in prefixes:
+            target = os.path.relpath(f"/{local(entry.kept_target)}", f"/{os.path.dirname(path)}")
+        shown.append(replace(entry, path=path, target=target))
+    return files.side_by_side(shown)
+
+
+def _reader(task: Task) -> Callable[[], Reader]:
+    return lambda: Reader(_opener(task), task.folder)
+
+
+def damaged(checkpoint: Checkpoint, error: DamagedError) -> YarnGpuError:
+    return YarnGpuError(
+        f"Checkpoint {checkpoint.name} is damaged, or was just pruned: {error}. Name another.",
+        reason="CHECKPOINT_DAMAGED",
+    )
+
+
+def _opener(task: Task) -> Opener:
+    return lambda url: store_for(url, task.owner)

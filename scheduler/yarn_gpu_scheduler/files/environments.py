@@ -1,0 +1,225 @@
+"""Users' uploaded environments, each named by its content and kept for its owner alone.
+
+A user's folder in the state folder has `ID.part` while an upload is under way, and then `ID.used`,
+whose time is that of the last use. On YARN the archive goes to the owner's folder on HDFS. The
+local backend has no cache of its own, so there it is unpacked as `ID`, beside the mark. The archive
+stays as `ID.tar`, for workers that find the unpacked files changed.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import shutil
+import threading
+import time
+import weakref
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from yarn_gpu.base.files import private_folder
+from yarn_gpu.bundles.environment import archives, limits
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.spec.runtime_checks import ENVIRONMENT_ID
+from yarn_gpu.storage.store import Store
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.files.stores import store_for
+from yarn_gpu_scheduler.hadoop import login
+
+_log = logging.getLogger(__name__)
+_MAX_UNFINISHED = 4
+_KEEP_UNFINISHED_S = 86400
+# The journal shares the disk.
+_SPARE_BYTES = 1 << 30
+
+_locks: "weakref.WeakValueDictionary[Path, threading.Lock]" = weakref.WeakValueDictionary()
+_locks_lock = threading.Lock()
+
+
+class Environment:
+    """Every method but `use` blocks."""
+
+    def __init__(self, config: Config, owner: str, environment_id: str) -> None:
+        if not ENVIRONMENT_ID.fullmatch(environment_id):
+            raise BadInputError("An environment's id is the SHA-256 of its archive, in hex.")
+        self._id = environment_id
+        self._owner = owner
+        name = f"environments-{quote(owner, safe='')}"
+        self._unpacked = _root(config) / name / environment_id
+        self._part = self._unpacked.with_suffix(".part")
+        self._mark = self._unpacked.with_suffix(".used")
+        self._archive = self._unpacked.with_suffix(".tar")
+        self._folder_url = f"{_archives_root(config)}/{name}" if config.backend == "yarn" else ""
+
+    @property
+    def url(self) -> str:
+        return f"{self._folder_url}/{self._id}.tar" if self._folder_url else str(self._unpacked)
+
+    def use(self) -> bool:
+        """False if it is not known to be there."""
+        if known := self._mark.exists():
+            self._mark.touch()
+        return known
+
+    def find(self) -> bool:
+        """Asks the store itself, which outlives a restore of the state folder. Counts as a use."""
+        with self._locked():
+            return self._find()
+
+    def received_bytes(self) -> int:
+        try:
+            return self._part.stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def add(self, size_bytes: int, offset: int, data: bytes) -> bool:
+        """True once it is whole, checked and stored. Two callers may send the same one at once."""
+        if not offset + len(data) <= size_bytes <= limits.MAX_BYTES:
+            raise BadInputError(
+                f"An environment may have {limits.shown(limits.MAX_BYTES)}, and no more data than "
+                "its stated size."
+            )
+        with self._locked():
+            if self._mark.exists():
+                return True
+            received = self.received_bytes()
+            if offset > received:
+                raise YarnGpuError(
+                    "The start of this upload is gone, as happens to the oldest of a user's "
+                    f"unfinished ones beyond {_MAX_UNFINISHED}. Submit again.",
+                    reason="UPLOAD_GAP",
+                )
+            self._make_room(size_bytes - received + (0 if self._folder_url else size_bytes))
+            with self._part.open("ab") as file:
+                file.write(data[received - offset :])
+            if self.received_bytes() < size_bytes:
+                return False
+            self._finish()
+            return True
+
+    def remove_if_unused(self, unused_s: float) -> bool:
+        with self._locked():
+            if _age_s(self._part) > _KEEP_UNFINISHED_S:
+                self._part.unlink()
+            if _age_s(self._mark) <= unused_s:
+                return False
+            if self._folder_url:
+                self._store().remove(f"{self._id}.tar")
+            elif self._unpacked.exists():
+                # In one step, so that half of it is never taken for the whole.
+                shutil.rmtree(self._unpacked.rename(self._scratch()))
+            self._archive.unlink(missing_ok=True)
+            self._mark.unlink()
+            return True
+
+    def _find(self) -> bool:
+        if self._folder_url:
+            found = f"{self._id}.tar" in self._store().names("")
+        else:
+            found = self._unpacked.is_dir()
+        if found:
+            self._mark.touch()
+        else:
+            self._mark.unlink(missing_ok=True)
+        return found
+
+    def _make_room(self, wanted_bytes: int) -> None:
+        if not self._part.exists():
+            unfinished = sorted(self._part.parent.glob("*.part"), key=_age_s)
+            for old in unfinished[_MAX_UNFINISHED - 1 :]:
+                old.unlink(missing_ok=True)
+        if shutil.disk_usage(self._part.parent).free < wanted_bytes + _SPARE_BYTES:
+            raise YarnGpuError(
+                "The disk of the scheduler's state folder has no room for this environment. It "
+                f"needs {limits.shown(wanted_bytes + _SPARE_BYTES)} free.",
+                reason="STORAGE",
+            )
+
+    def _finish(self) -> None:
+        try:
+            with self._part.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != self._id:
+                    raise BadInputError("its content does not match its id")
+            if not self._find():
+                self._keep()
+        except BadInputError as error:
+            self._part.unlink()
+            raise BadInputError(f"The environment was refused, since {error}.") from None
+        self._mark.touch()
+        self._part.unlink()
+
+    def _keep(self) -> None:
+        archives.check(self._part)
+        if self._folder_url:
+            with self._part.open("rb") as file, contextlib.suppress(FileExistsError):
+                self._store().create_from(f"{self._id}.tar", file)
+            return
+        scratch = self._scratch()
+        try:
+            archives.unpack(self._part, scratch, read_only=True)
+            self._archive.unlink(missing_ok=True)
+            os.link(self._part, self._archive)
+            scratch.rename(self._unpacked)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _scratch(self) -> Path:
+        shutil.rmtree(scratch := self._unpacked.with_suffix(".scratch"), ignore_errors=True)
+        return scratch
+
+    def _store(self) -> Store:
+        store = store_for(self._folder_url, self._owner)
+        # Every time, since this also refuses a folder that someone else has made.
+        store.make_folder(0o700)
+        return store
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        private_folder(self._unpacked.parent)
+        with _locks_lock:
+            lock = _locks.setdefault(self._unpacked, threading.Lock())
+        with lock:
+            yield
+
+
+def prune(config: Config, needed: Collection[tuple[str, str]], unused_s: float) -> int:
+    """`needed` has pairs of an owner and an id."""
+    removed = 0
+    for path in sorted({path.with_suffix("") for path in _root(config).glob("*/*.*")}):
+        owner = unquote(path.parent.name.removeprefix("environments-"))
+        try:
+            environment = Environment(config, owner, path.name)
+            if (owner, path.name) in needed:
+                environment.use()
+            else:
+                removed += environment.remove_if_unused(unused_s)
+        except (YarnGpuError, OSError) as error:
+            _log.warning("Could not prune the environment %s of %s: %s", path.name, owner, error)
+    return removed
+
+
+def _root(config: Config) -> Path:
+    return Path(config.state_dir) / "environments"
+
+
+def _archives_root(config: Config) -> str:
+    """YARN cannot cache a file of a path. With one as job_root, no job runs as its owner."""
+    if "://" in (job_root := config.job_root or ""):
+        return job_root.rstrip("/")
+    return f"{default_file_system()}/user/{login.hadoop_user(config.yarn)}/.yarn-gpu"
+
+
+@functools.cache
+def default_file_system() -> str:
+    return HadoopConf.load().get("fs.defaultFS", "").rstrip("/")
+
+
+def _age_s(path: Path) -> float:
+    """Of a file that is not there, less than any."""
+    try:
+        return time.time() - path.stat().st_mtime
+    except FileNotFoundError:
+        return float("-inf")

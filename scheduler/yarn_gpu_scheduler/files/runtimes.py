@@ -1,0 +1,110 @@
+"""What the scheduler checks of a job's `runtime`."""
+
+import hashlib
+import shlex
+from collections.abc import Iterable
+
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.bundles.environment import archives
+from yarn_gpu.bundles.environment.localized import Resource, resources_of
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.spec import Runtime
+from yarn_gpu.spec.wire import runtime_from_proto
+from yarn_gpu.storage.hdfs.store import HdfsStore
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.files import environments
+from yarn_gpu_scheduler.files.environments import Environment
+from yarn_gpu_scheduler.files.stores import check_url, store_for
+
+
+def check_runtime(config: Config, task: Task) -> None:
+    """Refuse a job whose runtime cannot be had, or fill in where it is. It does not block."""
+    task.environment_url = ""
+    if not task.spec.HasField("runtime"):
+        return
+    runtime = runtime_from_proto(task.spec.runtime)
+    check_backend(config, runtime)
+    for resource in resources_of(runtime):
+        check_url(resource.url)
+    if runtime.local_source is None:
+        return
+    if runtime.environment_id is None:
+        raise BadInputError(
+            f"runtime.{runtime.kind}: the scheduler never opens a path of yours. Upload the "
+            "environment and give its environment_id, as `yarn-gpu submit` does."
+        )
+    environment = Environment(config, task.owner, runtime.environment_id)
+    if not environment.use():
+        raise YarnGpuError(
+            f"The scheduler does not have the environment from {runtime.local_source}; one that "
+            f"is long unused is pruned. Send it again with `--set runtime.{runtime.kind}=PATH`.",
+            reason="ENVIRONMENT_NOT_FOUND",
+        )
+    task.environment_url = environment.url
+
+
+def prune_environments(config: Config, needed: Iterable[Task], unused_s: float) -> int:
+    """Remove the uploads that none of `needed` names and that were last used `unused_s` ago."""
+    names = {(task.owner, task.spec.runtime.environment_id) for task in needed}
+    return environments.prune(config, names, unused_s)
+
+
+def check_readable(resource: Resource, owner: str) -> None:
+    """Of a URL, never of a path. It blocks."""
+    folder, _, name = resource.url.rpartition("/")
+    try:
+        with store_for(f"{folder}/", owner).open(name) as file:
+            start = file.read(archives.START_BYTES)
+    except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
+        cause = "there is no such file" if isinstance(error, FileNotFoundError) else error
+        raise BadInputError(
+            f"{resource.key}: cannot read {resource.url} as {owner}: {cause}. Check the URL and "
+            "the file's permissions.",
+            reason="RUNTIME_FILE_UNREADABLE",
+        ) from None
+    if resource.is_archive and not archives.fits_name(name, start):
+        raise BadInputError(
+            f"{resource.key}: {resource.url} is not the kind of archive that its name says, and "
+            "YARN goes by the name. Rename it, or pack it again.",
+            reason="RUNTIME_FILE_UNREADABLE",
+        )
+
+
+async def replaced_environment(task: Task) -> str:
+    """What to tell the owner if the environment on HDFS is not the one submitted."""
+    if not task.spec.runtime.environment_id:
+        return ""
+    runtime = runtime_from_proto(task.spec.runtime)
+    if await in_thread(remote_version, runtime, task.owner) in ("", runtime.environment_id):
+        return ""
+    key, url = f"runtime.{runtime.kind}", runtime.remote_source
+    return (
+        f"{key}: {url} was replaced after the job was submitted. To run with what is there now, "
+        f"use `yarn-gpu resume {task.job_id} --set {shlex.quote(f'{key}={url}')}`."
+    )
+
+
+def remote_version(runtime: Runtime, owner: str) -> str:
+    """Empty if there is no such file to be seen, which a worker reports."""
+    if not runtime.remote_source:
+        return ""
+    folder, _, name = runtime.remote_source.rpartition("/")
+    store = store_for(f"{folder}/", owner)
+    try:
+        status = store.status(name) if isinstance(store, HdfsStore) else None
+    except (PermissionError, NotADirectoryError):
+        return ""
+    if status is None:
+        return ""
+    # HDFS gives each new file a new id, and an existing one can only grow or be cut short.
+    return hashlib.sha256(f"{status.file_id} {status.size_bytes}".encode()).hexdigest()
+
+
+def check_backend(config: Config, runtime: Runtime) -> None:
+    if runtime.image and config.backend == "local":
+        raise YarnGpuError(
+            "runtime.image needs YARN's Docker runtime, but this scheduler runs jobs on its own "
+            "machine. To run without the image, add `--set runtime='{}'`.",
+            reason="IMAGE_NOT_SUPPORTED",
+        )

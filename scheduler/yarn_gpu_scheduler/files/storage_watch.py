@@ -1,0 +1,75 @@
+"""Notices that the job folders' store is down. A job that started then would only fail."""
+
+import asyncio
+import contextlib
+import re
+import uuid
+
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.storage.store import as_outage, cause_of, open_store
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome
+
+_EVERY_S = 3.0
+_TIMEOUT_S = 8.0
+# Probes that hang are threads that cannot be ended.
+_MOST_HUNG = 8
+# What Hadoop's own client says when HDFS refuses the files that skein uploads for an application.
+_HDFS_REFUSAL = re.compile(
+    r"(The (?:NameSpace|DiskSpace) quota .*?is exceeded|Quota by storage type .*?is exceeded"
+    r"|Name node is in safe mode|could only be (?:written|replicated) to .*?nodes"
+    r"|Operation category \w+ is not supported in state standby)"
+)
+
+
+class StorageWatch:
+    def __init__(self, job_root: str | None) -> None:
+        # Why nothing can start; or "".
+        self.problem = ""
+        self._root = job_root
+        self._doubted = asyncio.Event()
+
+    def doubt(self) -> None:
+        """A store that answers may still take no writes, so try one."""
+        self._doubted.set()
+
+    async def keep_watching(self) -> None:
+        hung: set[asyncio.Future[str]] = set()
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_EVERY_S / 3 if self.problem else _EVERY_S):
+                    await self._doubted.wait()
+            writes = self._doubted.is_set() or bool(self.problem)
+            self._doubted.clear()
+            hung = {probe for probe in hung if not probe.done()}
+            if not self._root or len(hung) >= _MOST_HUNG:
+                continue
+            probe = asyncio.ensure_future(in_thread(_probe, self._root, writes))
+            _, late = await asyncio.wait([probe], timeout=_TIMEOUT_S)
+            hung |= late
+            cause = f"no answer in {_TIMEOUT_S:g} s" if late else probe.result()
+            self.problem = cause and f"The job folders at {self._root} cannot be written: {cause}."
+
+
+def launch_failure(error: Exception) -> Outcome:
+    """A job that storage kept from starting waits for it, and is charged no fault."""
+    cause = str(error).rstrip(".")
+    if outage := as_outage(error, "the scheduler's state_dir or job_root"):
+        return Outcome(EndReason.STORAGE_LOST, f"It is waiting for storage: {cause_of(outage)}.")
+    if refusal := _HDFS_REFUSAL.search(cause):
+        return Outcome(EndReason.STORAGE_LOST, f"It is waiting for HDFS: {refusal[1]}.")
+    return Outcome(EndReason.START_FAILED, f"It could not be launched: {cause}.")
+
+
+def _probe(root: str, writes: bool) -> str:
+    try:
+        store = open_store(root)
+        if writes:
+            store.create(name := f".probe-{uuid.uuid4().hex}", b"\n")
+            store.remove(name)
+        else:
+            # A folder that is not there, since listing the root would grow with the history.
+            store.names(".probe")
+    except OSError as error:
+        if outage := as_outage(error, root):
+            return cause_of(outage)[:300]
+    return ""

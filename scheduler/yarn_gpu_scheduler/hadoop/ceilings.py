@@ -1,0 +1,70 @@
+"""How much more YARN would grant in a queue, read before we ask for it."""
+
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
+from yarn_gpu_scheduler.hadoop.replies import (
+    UNLIMITED,
+    Json,
+    fair_maximum,
+    in_partition,
+    is_fair,
+    lineage,
+    listed,
+    resources,
+)
+
+
+def headroom(
+    scheduler: Json, name: str, user: str, container: Resources, label: str = ""
+) -> Resources | None:
+    """None if the queue has no ceiling. `container` is the largest that could be asked for.
+
+    It errs high: what we hold back is never tried, whereas YARN's refusal is an ordinary event.
+    """
+    queues = [queue for _, queue in lineage(scheduler, name)]
+    if is_fair(scheduler):
+        rooms = [
+            Resources(
+                *(a if a == UNLIMITED else max(0, a - b) for a, b in zip(most, held, strict=True))
+            )
+            for queue in queues
+            for most, held in [(fair_maximum(queue), resources(queue.get("usedResources")))]
+            if min(most) < UNLIMITED
+        ]
+    else:
+        rooms = _capacity_rooms([in_partition(queue, label) for queue in queues], user, container)
+    return Resources(*map(min, zip(*rooms, strict=True))) if rooms else None
+
+
+def master_room(scheduler: Json, name: str) -> Resources:
+    """What is left of a queue's share for masters."""
+    if not (queues := lineage(scheduler, name)):
+        return NOTHING
+    fair, queue = is_fair(scheduler), queues[0][1]
+    keys = ("amMaxResources", "amUsedResources") if fair else ("AMResourceLimit", "usedAMResource")
+    return _room(*(resources(queue.get(key)) for key in keys))
+
+
+def _capacity_rooms(queues: list[Json], user: str, container: Resources) -> list[Resources]:
+    rooms = [
+        _room(resources(queue.get("maxEffectiveCapacity")), resources(queue.get("resourcesUsed")))
+        for queue in queues
+        if float(queue.get("maxCapacity", 100)) < 100
+    ]
+    factor = float(queues[0].get("userLimitFactor", -1)) if queues else -1
+    if factor > 0 and factor * float(queues[0]["absoluteCapacity"]) < 100:
+        rooms.append(_room_of_user(queues[0], factor, user, container))
+    return rooms
+
+
+def _room_of_user(queue: Json, factor: float, user: str, container: Resources) -> Resources:
+    share = resources(queue.get("minEffectiveCapacity"))
+    limit = Resources(*(round(value * factor) for value in share))
+    mine = (entry for entry in listed(queue, "users", "user") if entry["username"] == user)
+    held = next((resources(entry.get("resourcesUsed")) for entry in mine), NOTHING)
+    # YARN lets one container cross the limit.
+    return _room(Resources(*(a and a + b for a, b in zip(limit, container, strict=True))), held)
+
+
+def _room(limit: Resources, held: Resources) -> Resources:
+    """YARN shows 0 where it has set no limit."""
+    return Resources(*(max(0, a - b) if a else UNLIMITED for a, b in zip(limit, held, strict=True)))

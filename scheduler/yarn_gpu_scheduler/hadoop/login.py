@@ -1,0 +1,85 @@
+"""Who the scheduler is to Hadoop, and its Kerberos login."""
+
+import getpass
+import os
+import re
+import socket
+from pathlib import Path
+
+from yarn_gpu.base.files import private_folder
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu_scheduler.config.yarn import Yarn
+
+
+def is_secure(conf: HadoopConf) -> bool:
+    return conf.get("hadoop.security.authentication", "").lower() == "kerberos"
+
+
+def impersonates(yarn: Yarn, conf: HadoopConf) -> bool:
+    if is_secure(conf) and yarn.impersonate is False:
+        raise BadInputError(
+            "yarn.impersonate cannot be false on a cluster with Kerberos: every job would get the "
+            "scheduler's own rights. Remove the key."
+        )
+    return is_secure(conf) or bool(yarn.impersonate)
+
+
+def principal(yarn: Yarn) -> str | None:
+    return yarn.principal and yarn.principal.replace("/_HOST", f"/{socket.getfqdn().lower()}")
+
+
+def hadoop_user(yarn: Yarn) -> str:
+    """The scheduler's short name, by Hadoop's default rule."""
+    if yarn.principal:
+        return short_name(yarn.principal)
+    return os.environ.get("HADOOP_USER_NAME") or getpass.getuser()
+
+
+def short_name(name: str) -> str:
+    return re.split("[/@]", name)[0]
+
+
+def log_in(yarn: Yarn, conf: HadoopConf, folder: Path) -> None:
+    """For this process and its children, with the tickets kept in `folder`.
+
+    Given a client keytab, Kerberos's library gets a new ticket by itself whenever one is used
+    past half of its life.
+    """
+    name = principal(yarn)
+    if not (name and yarn.keytab_file):
+        if is_secure(conf):
+            raise BadInputError(
+                f"The cluster in {conf.folder} has Kerberos, so the scheduler needs "
+                "yarn.principal and yarn.keytab_file. See docs/kerberos.md."
+            )
+        return
+    try:
+        import gssapi
+    except ImportError:
+        raise YarnGpuError(
+            "yarn.principal needs Python's gssapi. Install yarn-gpu with its `kerberos` extra.",
+            reason="KERBEROS_MISSING",
+        ) from None
+    try:
+        Path(yarn.keytab_file).open("rb").close()
+    except OSError as error:
+        message = f"yarn.keytab_file: {yarn.keytab_file} cannot be read: {error.strerror}."
+        raise BadInputError(message) from None
+    # Old tickets may be another principal's, and would hide a keytab that no longer works.
+    (cache := private_folder(folder) / "tickets").unlink(missing_ok=True)
+    os.environ.update(KRB5CCNAME=f"FILE:{cache}", KRB5_CLIENT_KTNAME=f"FILE:{yarn.keytab_file}")
+    for variable in ("HADOOP_USER_NAME", "HADOOP_PROXY_USER", "HADOOP_TOKEN_FILE_LOCATION"):
+        os.environ.pop(variable, None)
+    try:
+        gssapi.Credentials(
+            name=gssapi.Name(name, gssapi.NameType.kerberos_principal),
+            usage="initiate",
+            store={"ccache": f"FILE:{cache}", "client_keytab": f"FILE:{yarn.keytab_file}"},
+        ).inquire()
+    except gssapi.raw.GSSError as error:
+        raise YarnGpuError(
+            f"The scheduler could not log in as {name}: {str(error).rpartition('): ')[2]}. "
+            f"Try `kinit -kt {yarn.keytab_file} {name}`, which says more.",
+            reason="LOGIN_FAILED",
+        ) from None

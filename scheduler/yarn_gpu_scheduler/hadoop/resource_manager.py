@@ -1,0 +1,299 @@
+"""A blocking client for the ResourceManager's REST API."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+from urllib.parse import quote, urlencode
+
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import round_up
+from yarn_gpu_scheduler.hadoop import pending
+from yarn_gpu_scheduler.hadoop.listings import Listing
+from yarn_gpu_scheduler.hadoop.replies import (
+    GPU,
+    MISSHAPEN,
+    UNLIMITED,
+    Json,
+    is_fair,
+    listed,
+    resources,
+)
+from yarn_gpu_scheduler.hadoop.web import Web, WebError, document
+
+_UNFINISHED = ("NEW", "NEW_SAVING", "SUBMITTED", "ACCEPTED", "RUNNING")
+_AILING = {
+    "UNHEALTHY": "YARN holds it unhealthy",
+    "DECOMMISSIONING": "YARN is decommissioning it",
+    "DECOMMISSIONED": "YARN has decommissioned it",
+    "SHUTDOWN": "Its NodeManager was shut down",
+    "LOST": "YARN has lost touch with its NodeManager",
+}
+# YARN lists a node for ever, even one that was scrapped.
+_GONE_FOR_GOOD_S = 24 * 3600
+_NOT_ACTIVE = "the reply is not an active ResourceManager's"
+_NODES = Listing(
+    "nodes",
+    "node",
+    "id state nodeHostName nodeHTTPAddress rack nodeLabels healthReport lastHealthUpdate "
+    "totalResource availableResource usedResource resourceUtilization",
+)
+_APPLICATIONS = Listing("apps", "app", "id state applicationTags queue diagnostics user")
+_ATTEMPTS = Listing("appAttempts", "appAttempt", "appAttemptId containerId")
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class YarnNode:
+    name: str
+    """What a request for exactly this node must say."""
+    total: Resources
+    used: Resources
+    rack: str = ""
+    label: str = ""
+    problem: str = ""
+    """Why YARN gives it no containers."""
+    id: str = field(default="", compare=False)
+    """Its NodeManager's HOST:PORT."""
+    web_address: str = field(default="", compare=False)
+    checked_s: float = field(default=0, compare=False)
+    """When it last checked its own health."""
+    pulse: str = field(default="", compare=False)
+    """What only its own heartbeats can change."""
+
+
+@dataclass(frozen=True)
+class YarnApplication:
+    id: str
+    state: str
+    tags: frozenset[str]
+    queue: str
+    diagnostics: str
+    user: str = ""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in _UNFINISHED
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The smallest and the largest container that YARN grants."""
+
+    minimum: Resources
+    maximum: Resources
+
+
+class ResourceManager:
+    def __init__(self, conf: HadoopConf, *, timeout_s: float = 5) -> None:
+        self._conf = conf
+        self.web = Web(conf, timeout_s=timeout_s)
+        self.urls = _web_urls(conf, self.web.scheme)
+        self.active_url = self.urls[0]
+
+    @property
+    def counts_gpus(self) -> bool:
+        return GPU in self._conf.get_list("yarn.resource-types")
+
+    def limits(self) -> Limits:
+        def limit(end: str, cpus: int, memory_mib: int, gpus: int) -> Resources:
+            get = self._conf.get_int
+            cpus = get(f"yarn.scheduler.{end}-allocation-vcores", cpus)
+            memory_mib = get(f"yarn.scheduler.{end}-allocation-mb", memory_mib)
+            return Resources(
+                gpus=get(f"yarn.resource-types.{GPU}.{end}-allocation", gpus),
+                cpus=get(f"yarn.resource-types.vcores.{end}-allocation", cpus),
+                memory_mib=get(f"yarn.resource-types.memory-mb.{end}-allocation", memory_mib),
+            )
+
+        minimum = limit("minimum", 1, 1024, 0)
+        if self._conf.get("yarn.resourcemanager.scheduler.class", "").endswith(".FairScheduler"):
+            # It rounds to a step of its own, and leaves multiples of this alone.
+            step = limit("increment", 1, 1024, 0)
+            minimum = round_up(Resources(*map(max, minimum, step)), step)
+        return Limits(minimum, limit("maximum", 4, 8192, UNLIMITED))
+
+    def nodes(self, *, ailing: bool = False) -> list[YarnNode]:
+        """The nodes that can take containers, by name; and those that for now cannot, if asked.
+
+        A name comes twice if its NodeManager restarted on another port.
+        """
+        with_port = self._conf.get_bool("yarn.scheduler.include-port-in-node-name", False)
+        states = ("RUNNING", *(_AILING if ailing else ()))
+
+        def wanted(node: Json) -> bool:
+            if node["state"] == "RUNNING":
+                # For a moment after it registers, YARN's scheduler does not know it.
+                return bool(node.get("availableResource"))
+            return node["state"] in states and time.time() - _checked_s(node) < _GONE_FOR_GOOD_S
+
+        def read(body: bytes) -> list[YarnNode]:
+            found = filter(wanted, _NODES.entries(body))
+            return sorted((_node(node, with_port) for node in found), key=lambda node: node.name)
+
+        return self._get(f"nodes?states={','.join(states)}", read)
+
+    def applications(self, tag: str) -> list[YarnApplication]:
+        """The unfinished applications with this tag. YARN keeps tags in lower case."""
+        tag = tag.lower()
+        query = {
+            "states": ",".join(_UNFINISHED),
+            "applicationTags": tag,
+            "deSelects": "resourceRequests,resourceInfo,timeouts",
+        }
+        found = self._get(
+            f"apps?{urlencode(query)}",
+            lambda body: [_application(app) for app in _APPLICATIONS.entries(body)],
+        )
+        return [app for app in found if app.state in _UNFINISHED and tag in app.tags]
+
+    def application(self, application_id: str) -> YarnApplication | None:
+        """None only if the ResourceManager says that it knows no such application."""
+        return self._get(
+            f"apps/{quote(application_id, safe='')}",
+            lambda body: _application(reply["app"]) if (reply := document(body)) else None,
+        )
+
+    def worker_nodes(self, application_id: str) -> frozenset[str]:
+        """Where its containers are, apart from its master's: each as HOST and as HOST:PORT."""
+        path = f"apps/{quote(application_id, safe='')}/appattempts"
+        nodes = set()
+        for attempt in self._get(path, lambda body: list(_ATTEMPTS.entries(body))):
+            name = attempt.get("appAttemptId") or ""
+            for container in self._get(f"{path}/{quote(name, safe='')}/containers", _containers):
+                if container["containerId"] != attempt.get("containerId"):
+                    node = container["assignedNodeId"]
+                    nodes |= {node, node.rpartition(":")[0]}
+        return frozenset(nodes)
+
+    def explain_pending(self, application_id: str, wanted: Resources) -> str:
+        """Which of YARN's limits holds back the master or the workers, or "" if none is seen.
+
+        `wanted` is all the workers together. Ask while the application still waits for them.
+        """
+        try:
+            application = self.get(f"apps/{quote(application_id, safe='')}")["app"]
+            if application["state"] not in _UNFINISHED:
+                return ""
+            scheduler = self.get("scheduler")
+            if not self.counts_gpus:
+                wanted = Resources(0, wanted.cpus * is_fair(scheduler), wanted.memory_mib)
+            return pending.explain(application, scheduler, wanted)
+        except (YarnGpuError, *MISSHAPEN) as error:
+            log.debug("cannot tell why %s is pending: %r", application_id, error)
+            return ""
+
+    def get(self, path: str) -> Json:
+        """The active ResourceManager's reply for a path under /ws/v1/cluster/."""
+        return self._get(path, document)
+
+    def _get(self, path: str, read: Callable[[bytes], T]) -> T:
+        causes = []
+        for url in sorted(self.urls, key=lambda url: url != self.active_url):
+            try:
+                body, source = self._fetch(f"{url}/ws/v1/cluster/", path)
+                result = read(body)
+            except WebError as error:
+                causes.append(f"{url} ({_NOT_ACTIVE if error.status == 200 else error})")
+            except MISSHAPEN:
+                causes.append(f"{url} ({_NOT_ACTIVE})")
+            else:
+                # A standby may spell the active one's host another way. Then try the next in turn.
+                after = self.urls[(self.urls.index(url) + 1) % len(self.urls)]
+                self.active_url = next((u for u in self.urls if source.startswith(f"{u}/")), after)
+                return result
+        raise YarnGpuError(
+            f"YARN's ResourceManager did not answer at {' or '.join(causes)}. Check that it is "
+            f"running, and that the yarn-site.xml in {self._conf.folder} names it.",
+            reason="RESOURCE_MANAGER_UNREACHABLE",
+        )
+
+    def _fetch(self, base: str, path: str) -> tuple[bytes, str]:
+        try:
+            return self.web.get_from(base + path)
+        except WebError as error:
+            # Another server's 404 must not pass for news that an application is gone.
+            if error.status == 404 and path.startswith("apps/") and b"app with id" in error.body:
+                return b"{}", base
+            raise
+
+
+def _web_urls(conf: HadoopConf, scheme: str) -> list[str]:
+    key, port = "yarn.resourcemanager.webapp.address", 8088
+    if scheme == "https":
+        key, port = "yarn.resourcemanager.webapp.https.address", 8090
+    suffixes = [""]
+    if conf.get_bool("yarn.resourcemanager.ha.enabled", False):
+        suffixes = [f".{name}" for name in conf.get_list("yarn.resourcemanager.ha.rm-ids")]
+        if not suffixes:
+            raise BadInputError(
+                f"The Hadoop configuration at {conf.folder} sets yarn.resourcemanager.ha.enabled, "
+                "so it must also set yarn.resourcemanager.ha.rm-ids."
+            )
+    urls = []
+    for suffix in suffixes:
+        named = conf.get(f"yarn.resourcemanager.hostname{suffix}", "0.0.0.0")
+        host, _, own_port = (conf.get(f"{key}{suffix}") or named).partition(":")
+        if host == "0.0.0.0":
+            # That says where the daemon listens, not where it is.
+            host = "127.0.0.1" if named == host else named
+        urls.append(f"{scheme}://{host}:{own_port or port}")
+    return urls
+
+
+def _node(reply: Json, with_port: bool) -> YarnNode:
+    problem = ""
+    if what := _AILING.get(reply["state"]):
+        report = " ".join((reply.get("healthReport") or "").split())[:500].rstrip(".")
+        problem = f"{what}: {report}." if report else f"{what}."
+    # The scheduler of YARN forgets a node that is not running, and so shows no use on it.
+    available = resources(reply.get("availableResource"))
+    if reply.get("totalResource"):
+        total = resources(reply["totalResource"])
+    else:
+        total = available.plus(resources(reply.get("usedResource")))
+    labels = reply.get("nodeLabels") or [""]
+    return YarnNode(
+        name=reply["id" if with_port else "nodeHostName"],
+        total=total,
+        used=total.minus(available) if reply.get("availableResource") else Resources(),
+        rack=reply.get("rack") or "",
+        # A node has at most one.
+        label=labels if isinstance(labels, str) else labels[0],
+        problem=problem,
+        id=reply["id"],
+        web_address=reply.get("nodeHTTPAddress") or "",
+        checked_s=_checked_s(reply),
+        pulse=repr([reply.get("lastHealthUpdate"), reply.get("resourceUtilization")]),
+    )
+
+
+def _containers(body: bytes) -> list[Json]:
+    """Hadoop's versions differ in whether the list has a wrapper."""
+    reply = document(body)
+    found = listed(
+        reply if "containers" in reply else {"containers": reply}, "containers", "container"
+    )
+    return [
+        {key: container[key] for key in ("containerId", "assignedNodeId")} for container in found
+    ]
+
+
+def _checked_s(node: Json) -> float:
+    return int(node.get("lastHealthUpdate") or 0) / 1000
+
+
+def _application(reply: Json) -> YarnApplication:
+    return YarnApplication(
+        id=reply["id"],
+        state=reply["state"],
+        tags=frozenset(filter(None, (reply.get("applicationTags") or "").split(","))),
+        queue=reply.get("queue") or "",
+        diagnostics=(reply.get("diagnostics") or "").strip(),
+        user=reply.get("user") or "",
+    )

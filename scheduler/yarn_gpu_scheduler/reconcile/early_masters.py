@@ -1,0 +1,274 @@
+"""Starts the masters of the next few jobs while their GPUs are still busy.
+
+The core plans as if there were none, so they give way to every real start, and losing one costs its
+job nothing. One becomes part of an allocation only when the journal has its application's id.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu_scheduler.backends.backend import Backend, Launch
+from yarn_gpu_scheduler.core.model.events import AllocationId
+from yarn_gpu_scheduler.core.model.jobs import Allocation, Job
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.engine.engine import Service
+
+_log = logging.getLogger(__name__)
+# skein fixes an application's nodes at submission, and each costs its driver about 10 ms.
+MOST_NODES = 64
+LONGEST_WAIT_S = 3600.0
+# Tokens are taken to last from the admission. A stop for new ones leaves a tenth of them spare.
+_SHARE_OF_TOKENS = 0.02
+_WORTHWHILE_S = 60.0
+# How long a call is held. Each new one shows that the master is alive.
+_HOLD_S = 5.0
+_ANSWER_S = 2.0
+# A gang that has just been handed its master gets YARN to itself for so long.
+_LULL_S = 3.0
+_RETRY_S = 600.0
+_CHANGED = "the job, its queue or its nodes have changed"
+
+
+@dataclass(eq=False)
+class _Early:
+    launch: Launch
+    # What its application was made from. If that changes, it cannot serve.
+    basis: object
+    launch_s: float
+    launched: asyncio.Event = field(default_factory=asyncio.Event)
+    application_id: str = ""
+    # Where it landed, and when it last called. Unknown until it does.
+    node: str = ""
+    heard_s: float | None = None
+    called: asyncio.Event = field(default_factory=asyncio.Event)
+    # Ends the call that is being held.
+    answer: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class EarlyMasters:
+    def __init__(
+        self,
+        service: Service,
+        backend: Backend,
+        describe: Callable[[AllocationId, Job, tuple[str, ...], bool], Launch],
+        kill: Callable[[str], None],
+    ) -> None:
+        self._service, self._core, self._backend = service, service.core, backend
+        self._describe, self._kill = describe, kill
+        self._waiting: dict[AllocationId, _Early] = {}
+        # Given up, but the backend may list them still.
+        self._leaving: list[_Early] = []
+        self._launching: asyncio.Task[None] | None = None
+        self._lull_end_s = -math.inf
+        # By job, when to try again after its early master failed.
+        self._retry_s: dict[str, float] = {}
+
+    def application_ids(self) -> set[str]:
+        return {early.application_id for early in self._all()} - {""}
+
+    def use(self) -> dict[str, Resources]:
+        """By node, what the backend's reports include and the core is not to see."""
+        counts = Counter(early.node for early in self._all() if early.node)
+        return {node: self._core.settings.master.times(count) for node, count in counts.items()}
+
+    def expects(self, name: AllocationId) -> bool:
+        return name in self._waiting
+
+    async def hold(self, name: AllocationId, application_id: str, node: str) -> bool:
+        """Returns once there is news for the master, or after a while. False if it is unwanted."""
+        early = self._waiting.get(name)
+        if not early or early.application_id not in ("", application_id):
+            return False
+        first, early.node, early.heard_s = early.heard_s is None, node, time.monotonic()
+        early.called.set()
+        early.answer.clear()
+        if first:
+            self.make_room()
+        await _wait(early.answer, _HOLD_S)
+        return True
+
+    async def take(self, name: AllocationId) -> str:
+        """The application to serve an allocation that has just been admitted; or ""."""
+        self.make_room()
+        if not (early := self._waiting.get(name)):
+            return ""
+        await early.launched.wait()
+        if early.heard_s is not None:
+            # It has to call once more, or a job could pay for a master that died while it waited.
+            early.called.clear()
+            early.answer.set()
+            if not await _wait(early.called, _ANSWER_S):
+                self._give_up(early, "it does not answer")
+        if not (live := self._core.live(name)) or live[1].outcome:
+            self._give_up(early, "its allocation has ended")
+        elif not {*live[1].nodes} <= {*early.launch.nodes}:
+            self._give_up(early, "the job was placed on other nodes")
+        elif early.basis != self._basis(live[0], early.launch.nodes):
+            self._give_up(early, _CHANGED)
+        if self._waiting.get(name) is not early:
+            return ""
+        del self._waiting[name]
+        early.answer.set()
+        self._lull_end_s = time.monotonic() + _LULL_S
+        return early.application_id
+
+    def handover_s(self, nodes: Collection[str]) -> float:
+        """How long the containers of a gang that has just ended on `nodes` should stay.
+
+        A node reports an exit at once, and YARN then grants what has been asked for. A request that
+        comes just too late waits for the node's next heartbeat.
+        """
+        ready = (name for name, early in self._waiting.items() if early.heard_s is not None)
+        admitted = filter(None, map(self._core.live, ready))
+        follows = any(node in nodes for _, allocation in admitted for node in allocation.nodes)
+        return self._core.settings.handover_s * follows
+
+    def bury(self, application_ids: Collection[str]) -> None:
+        """The backend no longer lists these."""
+        for early in list(self._waiting.values()):
+            if early.application_id in application_ids:
+                self._give_up(early, "its application ended", failed=True)
+        self._leaving = [e for e in self._leaving if e.application_id not in application_ids]
+
+    def tend(self) -> None:
+        """Gives up those that are of no more use, and starts at most one."""
+        if not (most := self._core.settings.early_masters) or self._longest_s < _WORTHWHILE_S:
+            return
+        now_s, stuck = time.monotonic(), self._a_start_is_stuck()
+        wanted = {_next_allocation(job): job for job in self._core.upcoming(most)}
+        for name, early in list(self._waiting.items()):
+            if self._core.live(name):
+                continue
+            if name not in wanted:
+                self._give_up(early, "the job is no longer among the next to start")
+            elif self._is_on_a_closed_node(early):
+                # YARN could well put the next one there too.
+                self._give_up(early, f"{early.node} is drained or unwell", failed=True)
+            elif early.basis != self._basis(wanted[name], early.launch.nodes):
+                self._give_up(early, _CHANGED)
+            elif stuck:
+                self._give_up(early, "another job's start is held up")
+            elif now_s - early.launch_s > self._longest_s:
+                self._give_up(early, "it is old")
+            elif now_s - (early.heard_s or early.launch_s) > self._core.settings.start_timeout_s:
+                self._give_up(early, "it is silent", failed=True)
+        self.make_room()
+        for early in self._leaving:
+            if early.application_id:
+                self._kill(early.application_id)
+        self._retry_s = {job_id: at_s for job_id, at_s in self._retry_s.items() if at_s > now_s}
+        blocked = self._core.blind or self._core.restore_hold
+        busy = self._launching or stuck or blocked or now_s < self._lull_end_s
+        if busy or len(self._all()) >= most:
+            return
+        taken = {early.launch.allocation for early in self._all()}
+        for name, job in wanted.items():
+            if name not in taken and job.id not in self._retry_s and self._start(name, job):
+                return
+
+    def make_room(self) -> None:
+        """Gives up those that sit where a gang is still to get its containers and has no room."""
+        if not (use := self.use()):
+            return
+        cluster = self._core.cluster
+        needed = {
+            node
+            for _, allocation in self._unsupplied()
+            for worker, node in enumerate(allocation.nodes)
+            if worker not in allocation.granted_s
+        }
+        for node in needed & use.keys() & cluster.total.keys():
+            there = [
+                early
+                for name, early in self._waiting.items()
+                if early.node == node and not self._core.live(name)
+            ]
+            left = cluster.total[node].minus(cluster.other_use[node]).minus(cluster.reserved(node))
+            while there and not left.holds(self._core.settings.master.times(len(there))):
+                self._give_up(there.pop(), f"a gang needs its room on {node}")
+
+    def _start(self, name: AllocationId, job: Job) -> bool:
+        lifetime_s = self._core.settings.token_lifetime_s or math.inf
+        # Older tokens would fail a job that was told of no such risk.
+        if not job.can_save and 0 < lifetime_s - (job.time_left_s or math.inf) <= self._longest_s:
+            return False
+        if not self._backend.has_spare_master(job.queue):
+            return False
+        nodes = self._core.likely_nodes(job, MOST_NODES)
+        launch = self._describe(name, job, nodes, True)
+        early = self._waiting[name] = _Early(launch, self._basis(job, nodes), time.monotonic())
+        self._launching = asyncio.create_task(self._launch(early))
+        return True
+
+    async def _launch(self, early: _Early) -> None:
+        try:
+            early.application_id = await in_thread(self._backend.launch, early.launch)
+        except (YarnGpuError, OSError) as error:
+            self._give_up(early, f"it could not be launched: {error}", failed=True)
+        finally:
+            if not early.application_id:
+                # If it started all the same, it is turned away and exits.
+                self._give_up(early, "it could not be launched", failed=True)
+                self._leaving.remove(early)
+            self._launching = None
+            early.launched.set()
+
+    def _give_up(self, early: _Early, cause: str, *, failed: bool = False) -> None:
+        name = early.launch.allocation
+        if self._waiting.get(name) is not early:
+            return
+        _log.info("Job %s: giving up its early master: %s", name.job_id, cause)
+        self._leaving.append(self._waiting.pop(name))
+        early.answer.set()
+        if failed:
+            self._retry_s[name.job_id] = time.monotonic() + _RETRY_S
+
+    def _is_on_a_closed_node(self, early: _Early) -> bool:
+        facts = self._core.cluster.nodes.facts.get(early.node)
+        return bool(facts and facts.closed)
+
+    def _all(self) -> list[_Early]:
+        return [*self._waiting.values(), *self._leaving]
+
+    @property
+    def _longest_s(self) -> float:
+        lifetime_s = self._core.settings.token_lifetime_s or math.inf
+        return min(LONGEST_WAIT_S, _SHARE_OF_TOKENS * lifetime_s)
+
+    def _basis(self, job: Job, nodes: Iterable[str]) -> object:
+        facts = self._core.cluster.nodes.facts
+        labels = [facts[node].label if node in facts else "" for node in nodes]
+        revision = self._service.journal.task(job.id).revision
+        # The core makes a new cluster whenever the queues are reloaded.
+        return revision, job.size, labels, self._core.cluster
+
+    def _unsupplied(self) -> list[tuple[Job, Allocation]]:
+        return [
+            (job, allocation)
+            for job, allocation in self._core.placed()
+            if not allocation.outcome and len(allocation.granted_s) < job.workers
+        ]
+
+    def _a_start_is_stuck(self) -> bool:
+        """Early masters could be the cause, through any of YARN's limits."""
+        since_s = self._service.clock.now_s() - self._core.settings.start_timeout_s / 4
+        return any(each.delay or each.start_s < since_s for _, each in self._unsupplied())
+
+
+def _next_allocation(job: Job) -> AllocationId:
+    return AllocationId(job.id, job.last_allocation_number + 1)
+
+
+async def _wait(event: asyncio.Event, timeout_s: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            return await event.wait()
+    return False

@@ -1,0 +1,138 @@
+"""After a restore, lets each job go on only once it is sure not to be running already."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Callable, Mapping
+
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.units import format_duration
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.protocol import leases
+from yarn_gpu.storage.records import SupersededError
+from yarn_gpu.storage.store import open_store
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler.backends.backend import job_id_in
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.core.planning.holds import RESTORED
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.files.stores import folder_of
+from yarn_gpu_scheduler.reconcile.folder_evidence import Traces, read_traces, replay, surely_over
+from yarn_gpu_scheduler.state.journal import Journal
+
+_log = logging.getLogger(__name__)
+_EVERY_S = 1.0
+_JOB_ID = re.compile(r"([0-9]{1,12})-[a-z]{5}")
+# Any user can make a folder of any name in job_root.
+_MOST_LOST = 1_000_000
+
+
+def skip_lost_numbers(journal: Journal, job_root: str) -> None:
+    """A job's number alone names it on the command line, so those of lost jobs stay spent."""
+    if not journal.numbers_in_doubt():
+        return
+    try:
+        names = open_store(job_root).names("")
+    except (YarnGpuError, OSError) as error:
+        _log.warning("Job numbers, but no ids, may repeat: cannot list %s: %s", job_root, error)
+        return
+    known = journal.last_number()
+    found = {int(match[1]): match[0] for match in map(_JOB_ID.fullmatch, names) if match}
+    lost = {number: found[number] for number in found if 0 < number - known <= _MOST_LOST}
+    for number in sorted(lost):
+        message = "Job %s is later than the backup, so only its folder under %s is left"
+        _log.warning(message, lost[number], job_root, extra={"job": lost[number]})
+    journal.skip_numbers(max(lost, default=0))
+
+
+class CatchUp:
+    def __init__(self, service: Service, applications: Callable[[], Mapping[str, str]]) -> None:
+        self._service, self._applications = service, applications
+        # In order of arrival, so that the queue keeps its order as they are let go.
+        self._due = dict.fromkeys(job.id for job in service.core.jobs.values() if job.restored)
+        # By job: what its folder held when it was fenced, then when, and how long its leases last.
+        self._fenced: dict[str, tuple[Traces, float, float]] = {}
+        service.listeners.append(self._hear)
+
+    def _hear(self, instruction: ev.Instruction) -> None:
+        if isinstance(instruction, ev.SaveJob) and instruction.job.restored:
+            self._due.setdefault(instruction.job.id)
+
+    async def keep_checking(self) -> None:
+        while True:
+            await self.check()
+            await asyncio.sleep(_EVERY_S)
+
+    async def check(self) -> None:
+        # The core itself sees a live allocation to its end.
+        placed = {job.id for job, _ in self._service.core.placed()} if self._due else ()
+        idle = [job_id for job_id in self._due if job_id not in placed]
+        if not idle:
+            return
+        try:
+            labels = await in_thread(self._applications)
+        except (YarnGpuError, OSError) as error:
+            for job_id in idle:
+                self._explain(job_id, f"The cluster cannot be asked what the job did: {error}")
+            return
+        running = {job_id_in(label): name for name, label in labels.items()}
+        for job_id in idle:
+            if job_id in running:
+                self._explain(
+                    job_id,
+                    f"The job still runs as {running[job_id]}, which the backup does not show. "
+                    "Its state follows when that ends or is killed.",
+                )
+                continue
+            try:
+                await self._check(job_id)
+            except (YarnGpuError, OSError) as error:
+                self._explain(job_id, f"The job's folder cannot be checked: {error}")
+                if job_id not in self._service.core.jobs:
+                    # It has ended, and is checked again if it is resumed.
+                    self._due.pop(job_id, None)
+                    self._fenced.pop(job_id, None)
+
+    async def _check(self, job_id: str) -> None:
+        job, task = self._service.job(job_id), self._service.journal.task(job_id)
+        if job_id not in self._fenced:
+            known = (job.last_allocation_number, len(job.attempts))
+            traces = await in_thread(lambda: read_traces(folder_of(task), *known))
+            wait_s = 0.0
+            if not surely_over(job, traces):
+                silence_s = await in_thread(lambda: folder_of(task).records.last_silence_s())
+                wait_s = leases.fenced_ranks_gone_s(silence_s)
+                with contextlib.suppress(SupersededError):
+                    await in_thread(lambda: folder_of(task).records.claim(traces.allocation + 1))
+            self._fenced[job_id] = (traces, time.monotonic(), wait_s)
+        traces, fenced_s, wait_s = self._fenced[job_id]
+        if time.monotonic() < fenced_s + wait_s:
+            wait = format_duration(wait_s)
+            self._explain(job_id, f"The job waits {wait}, until its last ranks are surely gone.")
+        else:
+            del self._fenced[job_id], self._due[job_id]
+            self._let_go(self._service.job(job_id), self._service.journal.task(job_id), traces)
+
+    def _let_go(self, job: Job, task: Task, traces: Traces) -> None:
+        job.restored = False
+        if job.reason == RESTORED:
+            job.reason = job.message = ""
+        replay(job, traces, self._service.clock.now_s())
+        if traces.revision > task.revision:
+            task.revision = traces.revision + 1
+            if job.state == State.PENDING:
+                job.state, job.reason = State.SUSPENDED, RESTORED
+                job.message = (
+                    "The scheduler was restored, and has lost the changes with which the job was "
+                    f"resumed since. Give them again to `yarn-gpu resume {job.id}`."
+                )
+        self._service.handle(ev.JobCaughtUp(job), lambda: self._service.journal.replace_task(task))
+
+    def _explain(self, job_id: str, cause: str) -> None:
+        job, message = self._service.core.jobs.get(job_id), f"The scheduler was restored. {cause}"
+        if job and job.state == State.PENDING and job.message != message:
+            job.reason, job.message = RESTORED, message
+            self._service.handle(ev.JobCaughtUp(job))

@@ -1,0 +1,1 @@
+"""Puts the scheduler's parts together and runs them."""

@@ -1,0 +1,90 @@
+"""The scheduler's own time, which setting the wall clock does not move.
+
+The core and the journal count in it. It starts out equal to the wall clock and then follows the
+monotonic clock, also from one run of the scheduler to the next. Each step of the wall clock is
+recorded, so that users are shown the time that the wall clock had at each event.
+"""
+
+import bisect
+import contextlib
+import logging
+import math
+import time
+import uuid
+from pathlib import Path
+
+from yarn_gpu.base.clocks.wall import LEAST_STEP_S, wall_clock_lead_s
+from yarn_gpu_scheduler.state.journal import ClockSpan, Journal
+
+_log = logging.getLogger(__name__)
+
+
+class Clock:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._spans = journal.clock_spans()
+        self._boot = boot_id()
+        last = self._spans[-1] if self._spans else None
+        # The time since the last event, if only the wall clock says how long that was.
+        self.unproven_s = 0.0
+        if last and last.boot == self._boot:
+            self._offset_s = last.offset_s
+        else:
+            self._offset_s = wall_clock_lead_s() - (last.skew_s if last else 0)
+        known_s = max(journal.last_event_s(), last.since_s if last else 0)
+        self._offset_s += max(0, known_s - self.now_s())
+        if last and last.boot != self._boot:
+            self.unproven_s = max(0, self.now_s() - known_s)
+
+    def now_s(self) -> float:
+        return time.monotonic() + self._offset_s
+
+    def follow_wall_clock(self) -> None:
+        """Records a step of the wall clock, or a new boot, in the journal."""
+        skew_s = wall_clock_lead_s() - self._offset_s
+        if self._spans:
+            last = self._spans[-1]
+            if abs(skew_s - last.skew_s) >= LEAST_STEP_S:
+                _log.warning(
+                    "The wall clock has moved by %+.1f s. No limit or lease moves with it.",
+                    skew_s - last.skew_s,
+                )
+            elif (last.boot, last.offset_s) == (self._boot, self._offset_s):
+                return
+        span = ClockSpan(self.now_s(), skew_s, self._boot, self._offset_s, self.unproven_s)
+        self._journal.add_clock_span(span)
+        self._spans.append(span)
+        self.unproven_s = 0
+
+    def to_wall_s(self, at_s: float) -> float:
+        """What the wall clock showed then, or will show."""
+        index = bisect.bisect_right(self._spans, at_s, key=lambda span: span.since_s)
+        return at_s + self._spans[index - 1].skew_s if index else at_s
+
+    def from_wall_s(self, wall_s: float) -> float:
+        """The last moment at which the wall clock showed that, or stepped over it."""
+        until_s = math.inf
+        for span in reversed(self._spans):
+            if wall_s - span.skew_s >= span.since_s:
+                return min(wall_s - span.skew_s, until_s)
+            until_s = span.since_s
+        return min(wall_s, until_s)
+
+    def surely_ago_s(self, age_s: float) -> float:
+        """A moment at least that long ago, even if the host once started with a wrong date."""
+        at_s = self.now_s() - age_s
+        for span in reversed(self._spans):
+            if span.since_s > at_s:
+                at_s -= span.unproven_s
+        return at_s
+
+    def wall_age_s(self, age_s: float) -> float:
+        """How old a file must look by the wall clock to be surely that old."""
+        return max(age_s, time.time() - self.to_wall_s(self.surely_ago_s(age_s)))
+
+
+def boot_id() -> str:
+    """The monotonic clock runs on for as long as this stays the same. Only Linux has one."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return uuid.uuid4().hex

@@ -1,0 +1,67 @@
+"""Where the dashboard listens, and how it was last reached."""
+
+import contextlib
+import socket
+from pathlib import Path
+
+import msgspec
+
+from yarn_gpu.base.files import write_private
+from yarn_gpu.protocol.rpc.endpoint import (
+    is_loopback,
+    join_address,
+    split_address,
+    stays_on_this_machine,
+)
+from yarn_gpu_scheduler.config.file import Config
+
+FORMAT = 1
+
+
+class Address(msgspec.Struct, frozen=True, kw_only=True):
+    """Stored, so that links outlive a restart."""
+
+    format: int = FORMAT
+    port: int
+    # With no slash at its end.
+    url: str
+
+
+def listen_address(config: Config) -> tuple[str, int] | None:
+    """None if it is off. No port opens to the network unless the operator names it."""
+    if not config.dashboard.enabled:
+        return None
+    if config.dashboard.listen:
+        return split_address(config.dashboard.listen)
+    return ("127.0.0.1", 0) if stays_on_this_machine(config.listen or "unix:") else None
+
+
+def public_url(config: Config, host: str, port: int, *, tls: bool) -> str:
+    if config.dashboard.url:
+        return config.dashboard.url.lower().rstrip("/")
+    if not is_loopback(host):
+        host = config.advertise or (socket.getfqdn() if host in ("0.0.0.0", "::") else host)
+    return f"{'https' if tls else 'http'}://{join_address(host.lower(), port)}"
+
+
+def remember(config: Config, address: Address) -> None:
+    write_private(_path(config), msgspec.json.encode(address))
+
+
+def remembered(config: Config) -> Address | None:
+    # Losing it costs only a new port.
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        address = msgspec.json.decode(_path(config).read_bytes(), type=Address)
+        if address.format == FORMAT and 0 < address.port <= 65535:
+            return address
+    return None
+
+
+def job_page(config: Config, job_id: str) -> str:
+    """Its URL; or "" if the dashboard is off."""
+    address = remembered(config) if listen_address(config) else None
+    return f"{address.url}/jobs/{job_id}" if address else ""
+
+
+def _path(config: Config) -> Path:
+    return Path(config.state_dir) / "dashboard.json"

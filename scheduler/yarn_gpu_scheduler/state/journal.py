@@ -1,0 +1,284 @@
+"""The scheduler's durable state, in SQLite. No call's work grows with the finished jobs."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.protocol.references import is_number
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.state.journal_file import failures_of, open_journal, upgrade
+from yarn_gpu_scheduler.state.journal_records import decode_job
+
+# How many of the newest jobs a scheduler reads when it starts, besides the unfinished ones.
+# It is bounded so that a long history does not slow the start.
+RECENT_JOBS = 1000
+
+
+class PrunedFolder(NamedTuple):
+    """Its job's record is gone, and it has yet to be removed."""
+
+    job_id: str
+    owner: str
+    url: str
+
+
+class ClockSpan(NamedTuple):
+    """How the scheduler's time relates to the host's clocks, from `since_s` to the next span."""
+
+    since_s: float
+    # The wall clock less the scheduler's time.
+    skew_s: float
+    boot: str
+    # The scheduler's time less the monotonic clock of that boot.
+    offset_s: float
+    # How much of the time just before the span rests on the wall clock alone.
+    unproven_s: float
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with failures_of(path):
+            self._db = open_journal(path)
+            try:
+                upgrade(self._db, self._check_records)
+            except BaseException:
+                self._db.close()
+                raise
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """What is written inside is on disk, all of it or none, when the block ends."""
+        self._db.execute("BEGIN IMMEDIATE")
+        with self._db:
+            yield
+
+    def add(self, job: Job, task: Task, request_id: str) -> None:
+        labels = (*_labels(task), job.sweep.id if job.sweep else None)
+        self._db.execute(
+            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, x'', NULL, ?, ?, ?)",
+            (job.number, job.id, job.owner, request_id or None, job.state.value, *labels),
+        )
+        self._db.execute("INSERT INTO tasks VALUES (?, ?)", (job.id, task.SerializeToString()))
+
+    def replace_task(self, task: Task) -> None:
+        update = "UPDATE tasks SET task = ? WHERE job_id = ?"
+        self._db.execute(update, (task.SerializeToString(), task.job_id))
+        update = "UPDATE jobs SET name = ?, queue = ? WHERE id = ?"
+        self._db.execute(update, (*_labels(task), task.job_id))
+
+    def save(self, job: Job, event: str, now_s: float) -> None:
+        self._write(job)
+        self._db.execute(
+            "INSERT INTO history VALUES (?, ?, ?, ?, ?)",
+            (job.number, now_s, event, job.state.value, job.reason),
+        )
+
+    def _write(self, job: Job) -> None:
+        record = msgspec.json.encode(job)
+        self._db.execute("UPDATE jobs SET record = ? WHERE number = ?", (record, job.number))
+        # SQLite rewrites the indexes of a column that is set, even to the value that it has.
+        self._db.execute(
+            "UPDATE jobs SET state = :state, end_s = :end_s "
+            "WHERE number = :number AND (state != :state OR end_s IS NOT :end_s)",
+            {"state": job.state.value, "end_s": job.end_s, "number": job.number},
+        )
+        if not job.attempts:
+            return
+        (settled,) = self._db.execute(
+            "SELECT coalesce(max(attempt), 0) FROM usage WHERE job = ? AND +end_s IS NOT NULL",
+            (job.number,),
+        ).fetchone()
+        for attempt in job.attempts[settled:]:
+            gpus = sum(map(len, attempt.gpus)) or job.total().gpus
+            span = (attempt.start_s, attempt.end_s)
+            self._db.execute(
+                "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, attempt) "
+                "DO UPDATE SET end_s = excluded.end_s WHERE excluded.end_s IS NOT NULL",
+                (job.number, attempt.number, job.owner, job.queue, gpus, *span),
+            )
+
+    def _check_records(self) -> None:
+        """Reads the records that a scheduler needs in order to start."""
+        self.unfinished()
+        self.finished(RECENT_JOBS)
+
+    def save_drain(self, node: str, reason: str) -> None:
+        """With no reason, the node is no longer drained."""
+        self._db.execute("DELETE FROM drains WHERE node = ?", (node,))
+        if reason:
+            self._db.execute("INSERT INTO drains VALUES (?, ?)", (node, reason))
+
+    def drains(self) -> dict[str, str]:
+        return dict(self._rows("SELECT node, reason FROM drains"))
+
+    def clock_spans(self) -> list[ClockSpan]:
+        return [ClockSpan(*row) for row in self._rows("SELECT * FROM clock ORDER BY rowid")]
+
+    def add_clock_span(self, span: ClockSpan) -> None:
+        self._db.execute("INSERT INTO clock VALUES (?, ?, ?, ?, ?)", span)
+
+    def last_event_s(self) -> float:
+        rows = self._rows("SELECT time FROM history ORDER BY rowid DESC LIMIT 1")
+        return float(rows[0][0]) if rows else 0
+
+    def last_number(self) -> int:
+        """The highest that was ever given out, as far as is known."""
+        ((highest,),) = self._rows("SELECT coalesce(max(number), 0) FROM jobs")
+        return max(int(highest), self._mark("last_number"))
+
+    def job(self, id_or_number: str) -> Job | None:
+        found = self._jobs(f"{'number' if is_number(id_or_number) else 'id'} = ?", id_or_number)
+        return next(iter(found), None)
+
+    def named(self, owner: str, name: str) -> Job | None:
+        """The newest."""
+        found = self._jobs("owner = ? AND name = ? ORDER BY number DESC LIMIT 1", owner, name)
+        return next(iter(found), None)
+
+    def sweep_jobs(self, sweep_id: str) -> list[str]:
+        """Their ids, oldest first."""
+        rows = self._rows("SELECT id FROM jobs WHERE sweep = ? ORDER BY number", sweep_id)
+        return [job_id for (job_id,) in rows]
+
+    def sweep_ended_before(self, sweep_id: str, end_s: float) -> bool:
+        query = "SELECT 1 FROM jobs WHERE sweep = ? AND (end_s IS NULL OR +end_s >= ?) LIMIT 1"
+        return not self._rows(query, sweep_id, end_s)
+
+    def requested(self, owner: str, request_id: str) -> Job | None:
+        return next(iter(self._jobs("owner = ? AND request_id = ?", owner, request_id)), None)
+
+    def unfinished(self) -> list[Job]:
+        states = (state.value for state in State if not state.ended)
+        jobs = (job for state in states for job in self._jobs("state = ?", state))
+        return sorted(jobs, key=lambda job: -job.number)
+
+    def finished(self, limit: int) -> list[Job]:
+        """Those among the newest `limit` jobs."""
+        newest = self.newest((), limit=limit)
+        return [job for job in newest if job.state.ended]
+
+    def newest(
+        self,
+        states: Collection[str],
+        *,
+        limit: int,
+        before: int = 2**63 - 1,
+        owner: str | None = None,
+        name: str = "",
+        queue: str = "",
+        sweep: str = "",
+    ) -> list[Job]:
+        """In the given states, or in any if none is given. An empty filter matches every job."""
+        # The first that is given picks the index, so the most telling comes first.
+        filters = {"sweep": sweep, "name": name, "queue": queue, "owner": owner}
+        given = {column: value for column, value in filters.items() if value}
+        table = f"jobs INDEXED BY jobs_by_{next(iter(given), 'state')}"
+        where = "".join(f"{column} = ? AND " for column in given) + "state = ? AND number < ?"
+        # A query for each state, since one for several would sort all that they have.
+        query = f"SELECT number FROM {table} WHERE {where} ORDER BY 1 DESC LIMIT ?"
+        numbers = [
+            number
+            for state in set(states or State)
+            for (number,) in self._rows(query, *given.values(), str(state), before, limit)
+        ]
+        numbers.sort(reverse=True)
+        return [job for number in numbers[:limit] for job in self._jobs("number = ?", number)]
+
+    def task(self, job_id: str) -> Task:
+        for (task,) in self._rows("SELECT task FROM tasks WHERE job_id = ?", job_id):
+            with failures_of(self.path):
+                return Task.FromString(task)
+        raise YarnGpuError(f"Job {job_id} has been pruned.", reason="JOB_NOT_FOUND")
+
+    def ended_before(
+        self, end_s: float, *, after: tuple[float, int], limit: int
+    ) -> list[tuple[float, int, str]]:
+        """Each one's end, number and id, oldest first. `after` is where the last page stopped."""
+        query = (
+            "SELECT end_s, number, id FROM jobs WHERE end_s < ? AND (end_s, number) > (?, ?) "
+            "ORDER BY end_s, number LIMIT ?"
+        )
+        return self._rows(query, end_s, *after, limit)
+
+    def forget(self, jobs: Collection[Job]) -> list[PrunedFolder]:
+        """Their usage stays, their numbers stay spent, and their folders are noted for removal.
+
+        A sweep's folder goes with the last of its jobs.
+        """
+        folders = []
+        with failures_of(self.path), self.transaction():
+            self._set_mark("last_number", self.last_number())
+            for job in jobs:
+                task = self.task(job.id)
+                folders.append(PrunedFolder(job.id, job.owner, task.folder))
+                self._db.execute("DELETE FROM tasks WHERE job_id = ?", (job.id,))
+                self._db.execute("DELETE FROM history WHERE job = ?", (job.number,))
+                self._db.execute("DELETE FROM jobs WHERE number = ?", (job.number,))
+                if job.sweep and task.sweep_folder and not self.sweep_jobs(job.sweep.id):
+                    folders.append(PrunedFolder(job.sweep.id, job.owner, task.sweep_folder))
+            self._db.executemany("INSERT INTO pruned_folders VALUES (?, ?, ?)", folders)
+        return folders
+
+    def pruned_folders(self, *, after: str, limit: int) -> list[PrunedFolder]:
+        query = "SELECT * FROM pruned_folders WHERE job_id > ? ORDER BY job_id LIMIT ?"
+        return [PrunedFolder(*row) for row in self._rows(query, after, limit)]
+
+    def folders_removed(self, job_ids: Collection[str]) -> None:
+        with failures_of(self.path), self.transaction():
+            self._db.executemany("DELETE FROM pruned_folders WHERE job_id = ?", zip(job_ids))
+
+    def mark_restored(self, now_s: float, backup_s: float = 0) -> None:
+        """Any job may have moved on since the backup, an ended one too. Rewrites every record."""
+        with failures_of(self.path), self.transaction():
+            self._db.execute(
+                "UPDATE jobs SET end_s = CASE WHEN end_s IS NOT NULL THEN ? END, record = "
+                "CAST(json_set(CAST(record AS TEXT), '$.restored', json('true')) AS BLOB)",
+                (now_s,),
+            )
+            self._set_mark("numbers_in_doubt", 1)
+            self._set_mark("restored_backup_s", max(1, int(backup_s)))
+
+    def restored_backup_s(self) -> float | None:
+        """The time of the backup that was restored, until `finish_restore`."""
+        return self._mark("restored_backup_s") or None
+
+    def finish_restore(self) -> None:
+        with failures_of(self.path), self.transaction():
+            self._set_mark("restored_backup_s", 0)
+
+    def numbers_in_doubt(self) -> bool:
+        """After a restore, and until `skip_numbers`."""
+        return bool(self._mark("numbers_in_doubt"))
+
+    def skip_numbers(self, up_to: int) -> None:
+        with failures_of(self.path), self.transaction():
+            self._set_mark("last_number", max(up_to, self.last_number()))
+            self._set_mark("numbers_in_doubt", 0)
+
+    def _mark(self, name: str) -> int:
+        return sum(value for (value,) in self._rows("SELECT value FROM marks WHERE name = ?", name))
+
+    def _set_mark(self, name: str, value: int) -> None:
+        self._db.execute("INSERT OR REPLACE INTO marks VALUES (?, ?)", (name, value))
+
+    def _jobs(self, where: str, *values: object) -> list[Job]:
+        rows = self._rows(f"SELECT record FROM jobs WHERE {where}", *values)
+        with failures_of(self.path):
+            return [decode_job(record, self.path) for (record,) in rows]
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with failures_of(self.path):
+            return self._db.execute(query, values).fetchall()
+
+
+def _labels(task: Task) -> tuple[str, str]:
+    return task.spec.name, task.spec.queue

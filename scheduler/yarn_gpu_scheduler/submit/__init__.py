@@ -1,0 +1,1 @@
+"""Turns a submit or a resume into a queued job."""

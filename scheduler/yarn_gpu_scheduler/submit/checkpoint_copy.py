@@ -1,0 +1,189 @@
+"""The copies of a checkpoint that `submit --from` makes.
+
+They are made before the jobs exist or, for jobs that wait for `after`, once that is met.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from yarn_gpu.base.threads import in_thread, start_thread
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.protocol.references import is_sweep_id
+from yarn_gpu.storage.store import OutageError
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler.access.references import References
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
+from yarn_gpu_scheduler.core.model.transitions import finish
+from yarn_gpu_scheduler.core.planning.gates import COPYING_CHECKPOINT, awaited_copy, awaited_ends
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
+from yarn_gpu_scheduler.files.stores import folder_of
+
+_log = logging.getLogger(__name__)
+_Copies = list[tuple[Task, concurrent.futures.Future[None]]]
+_RETRY_S = 5
+# One job's end can release hundreds of others, and each copy takes a thread.
+_MAX_COPIES_AT_ONCE = 16
+
+
+class Origins:
+    """Finds the checkpoints that jobs start from, and copies those that waited for `after`.
+
+    A `source` is the id of a job, or of a sweep, which stands for its best job.
+    """
+
+    def __init__(self, service: Service, checkpoints: Checkpoints) -> None:
+        self._service, self._checkpoints = service, checkpoints
+        self._references = References(service)
+        # The ids of the jobs that are due a copy, by submit. The jobs of a sweep take turns.
+        self._due: dict[str, dict[str, None]] = {}
+        self._new_submits: asyncio.Queue[str] = asyncio.Queue()
+        self._turns = asyncio.Semaphore(_MAX_COPIES_AT_ONCE)
+        for job in service.core.jobs.values():
+            self._note(job)
+        service.listeners.append(self._hear)
+
+    async def find(self, source: str, name: str) -> CheckpointContent:
+        task = self._service.journal.task(self._references.origin_job(source).id)
+        return await in_thread(self._checkpoints.open, task, name)
+
+    def check_can_exist(self, source: str, name: str) -> None:
+        """Refuses at submit what is sure to be missing after the wait."""
+        journal = self._service.journal
+        job_id = journal.sweep_jobs(source)[0] if is_sweep_id(source) else source
+        sweep = self._service.job(job_id).sweep
+        if is_sweep_id(source) and not (sweep and sweep.metric):
+            raise YarnGpuError(
+                f"{source} will have no best job, because its job file had no `sweep.best`. "
+                "Name one of its jobs.",
+                reason="NO_BEST_JOB",
+            )
+        if name == "best" and not journal.task(job_id).spec.checkpoint.HasField("best"):
+            raise YarnGpuError(
+                f"Job {job_id} will have no checkpoint 'best', because its job file had no "
+                "`checkpoint.best`. Leave out `:best` to take its last one.",
+                reason="CHECKPOINT_NOT_FOUND",
+            )
+
+    async def keep_copying(self) -> None:
+        """Each submit has a task of its own, so that others need not wait for a large copy."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                tasks.create_task(self._copy_for_submit(await self._new_submits.get()))
+
+    def _hear(self, instruction: ev.Instruction) -> None:
+        if isinstance(instruction, ev.SaveJob):
+            self._note(instruction.job)
+
+    def _note(self, job: Job) -> None:
+        if _is_due(job):
+            submit = job.sweep.id if job.sweep else job.id
+            if submit not in self._due:
+                self._new_submits.put_nowait(submit)
+            self._due.setdefault(submit, {})[job.id] = None
+
+    async def _copy_for_submit(self, submit: str) -> None:
+        due, origin = self._due[submit], None
+        while due:
+            job_id = next(iter(due))
+            del due[job_id]
+            try:
+                async with self._turns:
+                    if not (job := self._due_job(job_id)):
+                        continue
+                    origin = await self._copy(job, origin)
+            except OutageError as error:
+                self._explain_outage(job_id, error)
+                due[job_id] = None
+                await asyncio.sleep(_RETRY_S)
+            except Exception as error:  # One job's checkpoint must not stop the scheduler.
+                if not isinstance(error, YarnGpuError | OSError):
+                    _log.exception("Job %s: its checkpoint could not be copied", job_id)
+                self._fail(job_id, error)
+            else:
+                self._let_go(job_id)
+        del self._due[submit]
+
+    async def _copy(self, job: Job, origin: CheckpointContent | None) -> CheckpointContent | None:
+        """`origin` is what the sweep's job before this one got, so that all start alike."""
+        task, source = self._service.journal.task(job.id), awaited_copy(job)
+        # The scheduler may have stopped after the copy, or been restored from before it.
+        kept = await in_thread(self._checkpoints.kept, task)
+        if kept or job.allocations:
+            return origin
+        origin = origin or await self.find(source, task.from_checkpoint)
+        while True:
+            try:
+                await in_thread(self._checkpoints.copy_origin, task, origin)
+                return origin
+            except YarnGpuError:
+                # If the other job still runs, it may have replaced that checkpoint meanwhile.
+                tried, origin = origin, await self.find(source, task.from_checkpoint)
+                if origin == tried:
+                    raise
+
+    def _due_job(self, job_id: str) -> Job | None:
+        """A job can be cancelled, suspended or resumed while its copy is being made."""
+        job = self._service.core.jobs.get(job_id)
+        return job if job and _is_due(job) else None
+
+    def _let_go(self, job_id: str) -> None:
+        if job := self._due_job(job_id):
+            job.after, job.reason, job.message = (), "", ""
+            self._service.handle(ev.JobCaughtUp(job))
+
+    def _fail(self, job_id: str, error: Exception) -> None:
+        if job := self._due_job(job_id):
+            message = (
+                f"It could not get the checkpoint that `--from` named. {str(error).rstrip('.')}. "
+                f"To try again, run `yarn-gpu resume {job_id}`."
+            )
+            finish(
+                job, State.FAILED, EndReason.CHECKPOINT_FAILED, message, self._service.clock.now_s()
+            )
+            self._service.handle(ev.JobCaughtUp(job))
+
+    def _explain_outage(self, job_id: str, error: OutageError) -> None:
+        message = f"The copy failed, and will be tried again: {error}"
+        if (job := self._due_job(job_id)) and job.message != message:
+            job.reason, job.message = COPYING_CHECKPOINT, message
+            self._service.handle(ev.JobCaughtUp(job))
+
+
+def _is_due(job: Job) -> bool:
+    """A restored job is first compared with its folder, since it may have run already."""
+    waits_for_copy_alone = bool(job.after) and not awaited_ends(job)
+    return waits_for_copy_alone and job.state == State.PENDING and not job.restored
+
+
+@contextlib.asynccontextmanager
+async def copied(
+    checkpoints: Checkpoints,
+    origin: CheckpointContent,
+    tasks: Sequence[Task],
+    is_queued: Callable[[], object],
+) -> AsyncIterator[None]:
+    """Unless the block queues the jobs, their folders go again: pruning knows only of jobs."""
+    copies: _Copies = []
+    try:
+        for task in tasks:
+            copies.append((task, copy := start_thread(checkpoints.copy_origin, task, origin)))
+            await asyncio.wrap_future(copy)
+        yield
+    finally:
+        if not is_queued():
+            start_thread(_discard, copies)
+
+
+def _discard(copies: _Copies) -> None:
+    for task, copy in copies:
+        # A caller who hangs up leaves one under way.
+        concurrent.futures.wait([copy])
+        try:
+            folder_of(task).store.remove("")
+        except (YarnGpuError, OSError) as error:
+            _log.warning("Cannot remove %s, which belongs to no job: %s", task.folder, error)

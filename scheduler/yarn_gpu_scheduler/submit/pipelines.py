@@ -1,0 +1,118 @@
+"""From a spec's `after` to the conditions that the core keeps."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.protocol.references import BEST, is_sweep_id
+from yarn_gpu.spec import After, JobSpec
+from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.references import References
+from yarn_gpu_scheduler.core.model.jobs import Condition, EndReason, Job, State
+from yarn_gpu_scheduler.core.model.transitions import finish
+from yarn_gpu_scheduler.core.planning.gates import COPIED, awaited_copy, awaited_ends, judge
+from yarn_gpu_scheduler.engine.engine import Service
+
+_ENDED = [state for state in State if state.ended]
+_RUN_ANYWAY = "To run it anyway, add `--set after=null`."
+
+
+class Pipelines:
+    """Nothing may be awaited between gating a job and queueing it."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._references = References(service)
+
+    def pinned(self, spec: JobSpec, caller: Caller) -> JobSpec:
+        """With ids in `after`, since a name can come to mean another job."""
+        if not spec.after:
+            return spec
+        ids: dict[str, dict[str, None]] = {}
+        for ending, text in spec.after.conditions():
+            try:
+                ids.setdefault(ending, {})[self._references.target(text, caller)] = None
+            except YarnGpuError as error:
+                problem = str(error)
+                if error.reason == "JOB_NOT_FOUND" and text.endswith(BEST):
+                    problem = f"The best job is not known until the end. Leave out {BEST}."
+                raise YarnGpuError(f"after.{ending}: {problem}", reason=error.reason) from None
+        if both := ids.get("succeeded", {}).keys() & ids.get("failed", {}).keys():
+            problem = f"{min(both)} cannot both succeed and fail. For either, use after.ended."
+            raise BadInputError(f"after: {problem}")
+        return replace(spec, after=After(**{ending: tuple(ids[ending]) for ending in ids}))
+
+    def is_unmet(self, spec: JobSpec, caller: Caller) -> bool:
+        """Whether `after` would keep a job with this spec out of the queue now, or cancel it."""
+        return bool(self._left(_conditions(self.pinned(spec, caller))))
+
+    def gate_new(self, jobs: Sequence[Job], spec: JobSpec, copy_from: str = "") -> None:
+        """What can no longer be met cancels the jobs, just as it would have a moment later.
+
+        `copy_from` is the job or the sweep whose checkpoint they get once `after` is met.
+        """
+        left: dict[Condition, None] = {}
+        unmet = ""
+        for condition in _conditions(spec):
+            verdict = self._left([condition])
+            if isinstance(verdict, str):
+                unmet, verdict = unmet or verdict, (condition,)
+            left |= dict.fromkeys(verdict)
+        for job in jobs:
+            _gate(job, tuple(left), copy_from)
+            if unmet:
+                finish(job, State.CANCELLED, EndReason.AFTER_UNMET, unmet, job.submit_s)
+
+    def gate_resumed(self, job: Job, before: JobSpec, spec: JobSpec, *, from_start: bool) -> None:
+        """What has been met stays met, unless `after` is changed."""
+        conditions = awaited_ends(job) if spec.after == before.after else _conditions(spec)
+        left = self._left(conditions)
+        if isinstance(left, str):
+            message = f"Job {job.id} cannot run. {left} Resume that first. {_RUN_ANYWAY}"
+            raise YarnGpuError(message, reason="AFTER_UNMET")
+        if target := self._service.core.gates.leads_to((c.target for c in left), job):
+            problem = f"job {job.id} would wait for itself, by way of {target}. Take that out."
+            raise BadInputError(f"after: {problem}", reason="AFTER_CYCLE")
+        _gate(job, left, "" if from_start else awaited_copy(job))
+
+    def _left(self, conditions: Iterable[Condition]) -> tuple[Condition, ...] | str:
+        """Those that have yet to be met, or why one cannot be."""
+        left: dict[Condition, None] = {}
+        for condition in conditions:
+            all_ended = not self._service.core.gates.is_unfinished(condition.target)
+            verdict = judge(condition, self._ended(condition), all_ended=all_ended)
+            if isinstance(verdict, str):
+                return verdict
+            if verdict:
+                left[verdict] = None
+        return tuple(left)
+
+    def _ended(self, condition: Condition) -> list[Job]:
+        """One job of its target for each way in which any has ended."""
+        journal, target = self._service.journal, condition.target
+        if is_sweep_id(target):
+            jobs = [j for state in _ENDED for j in journal.newest([state], limit=1, sweep=target)]
+            kept = journal.sweep_jobs(target)
+            sweep = self._service.job(kept[0]).sweep if kept else None
+            known = bool(sweep and sweep.size == len(kept))
+        else:
+            job = journal.job(target)
+            jobs, known = [job] if job and job.state.ended else [], job is not None
+        if not known and condition.ending != "ended":
+            raise YarnGpuError(
+                f"after: {target} has been pruned, wholly or in part, so whether it "
+                f"{condition.ending} is no longer known. {_RUN_ANYWAY}",
+                reason="JOB_NOT_FOUND",
+            )
+        return jobs
+
+
+def _conditions(spec: JobSpec) -> tuple[Condition, ...]:
+    pairs = spec.after.conditions() if spec.after else ()
+    return tuple(Condition(target, ending) for ending, target in pairs)
+
+
+def _gate(job: Job, conditions: tuple[Condition, ...], copy_from: str) -> None:
+    job.after = (*conditions, Condition(copy_from, COPIED)) if copy_from else conditions
+    job.gated = bool(job.after or (job.sweep and job.sweep.max_running))

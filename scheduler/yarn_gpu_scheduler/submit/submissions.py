@@ -1,0 +1,369 @@
+"""From a request to a queued job."""
+
+import asyncio
+import functools
+import secrets
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.units import format_duration
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.spec import JobSpec
+from yarn_gpu.v1 import spec_pb2
+from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.core.explain.messages import smaller_gang, token_warnings
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.resources import NOTHING
+from yarn_gpu_scheduler.engine import sweeps
+from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.group_commit import GroupCommit
+from yarn_gpu_scheduler.engine.job_folders import JobFolders
+from yarn_gpu_scheduler.engine.wire import resources_to_proto
+from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
+from yarn_gpu_scheduler.files.runtimes import check_runtime
+from yarn_gpu_scheduler.files.stores import check_task
+from yarn_gpu_scheduler.state.spool import KEEP_SNAPSHOTS_S, Spool
+from yarn_gpu_scheduler.submit import resuming
+from yarn_gpu_scheduler.submit.admission import Admission
+from yarn_gpu_scheduler.submit.checkpoint_copy import Origins, copied
+from yarn_gpu_scheduler.submit.devices import allowed_devices, within_devices, without_devices
+from yarn_gpu_scheduler.submit.pipelines import Pipelines
+from yarn_gpu_scheduler.submit.sizes import kept_workers, request_for
+
+# No vowels, so no words; no "l", so nothing that looks like a digit.
+_ID_LETTERS = "bcdfghjkmnpqrstvwxz"
+_MAX_REQUEST_ID_CHARACTERS = 256
+_MAX_VARIABLES_BYTES = 1 << 20
+_PRUNE_EVERY_S = 3600
+
+
+class _Made(NamedTuple):
+    """A submit's jobs, not yet queued, and the spec of the first."""
+
+    jobs: tuple[Job, ...]
+    tasks: tuple[Task, ...]
+    spec: JobSpec
+
+
+class Submissions:
+    def __init__(
+        self,
+        config: Config,
+        service: Service,
+        spool: Spool,
+        folders: JobFolders,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self._config = config
+        self._service = service
+        self._spool = spool
+        self._folders = folders
+        self._checkpoints = checkpoints
+        self._admission = Admission(config, service)
+        self._pipelines = Pipelines(service)
+        self.origins = Origins(service, checkpoints)
+        self._group = GroupCommit(service)
+        self._job_root = (config.job_root or f"{config.state_dir}/jobs").rstrip("/")
+        self._last_number = service.journal.last_number()
+        service.listeners.append(self._forget_ended)
+
+    async def upload(self, pieces: AsyncIterable[bytes], user: str) -> str:
+        def needed() -> set[str]:
+            jobs = self._admission.unfinished(user)
+            return {self._service.journal.task(job_id).snapshot_id for job_id in jobs}
+
+        quota_mib = self._config.access.max_uploads_per_user_mib
+        return await self._spool.add_snapshot(pieces, user, quota_mib, needed)
+
+    def repeated(self, request: SubmitJobRequest, owner: str) -> Job | None:
+        first = request.request_id and self._service.journal.requested(owner, request.request_id)
+        return self._service.current(first) if first else None
+
+    async def find_origin(
+        self, request: SubmitJobRequest, caller: Caller
+    ) -> CheckpointContent | None:
+        """The checkpoint to copy now. A job whose `after` is unmet gets its copy later."""
+        if not request.from_job_id or self.repeated(request, caller.name):
+            return None
+        if self._pipelines.is_unmet(JobSpec.from_proto(request.spec), caller):
+            self.origins.check_can_exist(request.from_job_id, request.from_checkpoint)
+            return None
+        return await self.origins.find(request.from_job_id, request.from_checkpoint)
+
+    async def submit(
+        self, request: SubmitJobRequest, caller: Caller, origin: CheckpointContent | None
+    ) -> Job:
+        """Of a sweep, its first job."""
+        owner = caller.name
+        try:
+            whole, spec = await self._admit(request, caller)
+        except YarnGpuError:
+            # A repeat gets its job, even if the rules have changed since.
+            if first := self.repeated(request, owner):
+                return first
+            raise
+
+        def queue(made: _Made | None = None) -> Job:
+            if first := self.repeated(request, owner):
+                return first
+            made = made or self._make(request, caller, whole, spec)
+            return self._queue(request, made, copy_from="" if origin else request.from_job_id)
+
+        if not origin or self.repeated(request, owner):
+            return await self._group.join(queue)
+        made = self._make(request, caller, whole, spec)
+        is_queued = functools.partial(self._service.journal.job, made.jobs[0].id)
+        async with copied(self._checkpoints, origin, made.tasks, is_queued):
+            for job in made.jobs:
+                job.submit_s = self._service.clock.now_s()
+            return queue(made)
+
+    def _make(
+        self, request: SubmitJobRequest, caller: Caller, whole: JobSpec, spec: JobSpec
+    ) -> _Made:
+        owner = caller.name
+        self._check_snapshot(request.snapshot_id, caller)
+        _check_variables(request.local_env)
+        number, spec = self._last_number + 1, self._pipelines.pinned(spec, caller)
+        ids = [_new_id(number + index) for index in range(whole.sweep.size if whole.sweep else 1)]
+        self._admission.check_room(owner, ids[0], len(ids))
+        task = Task(
+            job_id=ids[0],
+            owner=owner,
+            folder=f"{self._job_root}/{ids[0]}",
+            from_checkpoint=request.from_checkpoint,
+            node_env=without_devices(request.local_env) if self._config.backend == "local" else {},
+        )
+        blank = Job(ids[0], number, owner, 0, NOTHING, self._service.clock.now_s())
+        blank.devices = allowed_devices(request.local_env, self._service.core)
+        job = self._apply(blank, task, spec, request, request.secrets)
+        made = sweeps.expand(whole, job, task, ids)
+        jobs = tuple(job for job, _ in made)
+        self._last_number = jobs[-1].number
+        return _Made(jobs, tuple(task for _, task in made), spec)
+
+    def _queue(self, request: SubmitJobRequest, made: _Made, copy_from: str) -> Job:
+        jobs, tasks, spec = made
+        ids = [job.id for job in jobs]
+        self._admission.check_room(jobs[0].owner, ids[0], len(ids))
+        self._pipelines.gate_new(jobs, spec, copy_from)
+
+        def write() -> None:
+            for job, task in zip(jobs, tasks, strict=True):
+                self._service.journal.add(job, task, request.request_id if job is jobs[0] else "")
+
+        event = ev.SweepSubmitted(jobs) if jobs[0].sweep else ev.JobSubmitted(jobs[0])
+        self._enqueue(event, ids, request.secrets, write)
+        return jobs[0]
+
+    async def _admit(self, request: SubmitJobRequest, caller: Caller) -> tuple[JobSpec, JobSpec]:
+        """The spec as it was given, and that of its first job."""
+        whole = JobSpec.from_proto(request.spec)
+        await self._admission.check(caller, caller.name, whole)
+        return whole, await in_thread(sweeps.first_of, whole, request) if whole.sweep else whole
+
+    async def rehearse(self, message: spec_pb2.JobSpec, caller: Caller) -> Job:
+        """The first job that a submit would queue now, or its refusal."""
+        owner = caller.name
+        whole, spec = await self._admit(SubmitJobRequest(spec=message), caller)
+        spec = self._pipelines.pinned(spec, caller)
+        blank = Job("new", self._last_number + 1, owner, 0, NOTHING, self._service.clock.now_s())
+        self._admission.check_room(owner, blank.id, whole.sweep.size if whole.sweep else 1)
+        task = Task(job_id=blank.id, owner=owner, folder=f"{self._job_root}/{blank.id}")
+        job = self._apply(blank, task, spec, SubmitJobRequest(), dict.fromkeys(spec.secrets, ""))
+        self._pipelines.gate_new([job], spec)
+        return job
+
+    async def resume(self, request: ResumeJobRequest, caller: Caller) -> Job:
+        journal, checked, chosen = self._service.journal, None, None
+        # The job can change while it is being checked, and then it is checked again.
+        while True:
+            old = self._service.job(request.job_id)
+            if request.request_id and request.request_id == old.resume_request_id:
+                return old
+            task = journal.task(old.id)
+            spec = JobSpec.from_proto(request.spec if request.HasField("spec") else task.spec)
+            if checked == (spec, len(old.attempts), old.state):
+                break
+            checked = (spec, len(old.attempts), old.state)
+            await self._admission.check(caller, old.owner, spec)
+            resuming.check_request(old, request)
+            if request.checkpoint:
+                chosen = await in_thread(self._checkpoints.find, task, request.checkpoint)
+            if request.snapshot_id != task.snapshot_id:
+                self._check_snapshot(request.snapshot_id, caller)
+            if (start := chosen or old.checkpoint) and not request.from_start:
+                code = request.snapshot_id or task.snapshot_id
+                # Only an older checkpoint or new code can differ from what the job last ran with.
+                if chosen or code != task.snapshot_id:
+                    uploaded = self._spool.snapshot(code)
+                    await in_thread(resuming.check_new_code, task, start.name, code, uploaded)
+        given = self._spool.secrets(old.id) if task.spec.secrets and not old.state.ended else {}
+        before, snapshot_id = JobSpec.from_proto(task.spec), task.snapshot_id
+        if spec.sweep:
+            raise BadInputError("sweep: a resume goes on with one job. To start a sweep, submit.")
+        if spec.after != before.after:
+            spec = self._pipelines.pinned(spec, caller)
+        given = {name: given[name] for name in spec.secrets if name in given}
+        # An operator's client sends whatever their own shell has under these names.
+        if caller.name == old.owner:
+            given.update(request.secrets)
+        elif missing := sorted(set(spec.secrets) - set(given)):
+            raise YarnGpuError(
+                f"secrets: job {old.id} needs {', '.join(missing)} again, which only its owner "
+                f"can give. Ask {old.owner} to resume it.",
+                reason="NOT_OWNER",
+            )
+        job = replace(old, resume_request_id=request.request_id)
+        job = resuming.with_choice(job, chosen, from_start=request.from_start)
+        job = self._apply(job, task, spec, request, given, kept_workers(old, before, spec))
+        task.revision += (before, snapshot_id) != (spec, task.snapshot_id)
+        if job.time_left_s == 0:
+            raise YarnGpuError(
+                f"Job {job.id} has used all of its time limit, which counts every attempt. "
+                "Raise it with `--set time_limit=...`.",
+                reason="TIME_LIMIT",
+            )
+        self._pipelines.gate_resumed(job, before, spec, from_start=request.from_start)
+        self._enqueue(ev.JobResumed(job), [job.id], given, lambda: journal.replace_task(task))
+        return job
+
+    def _enqueue(
+        self,
+        event: ev.JobSubmitted | ev.SweepSubmitted | ev.JobResumed,
+        ids: Sequence[str],
+        given: Mapping[str, str],
+        write: Callable[[], None],
+    ) -> None:
+        if given:
+            self._spool.add_secrets(ids[0], given, also=ids[1:])
+        self._service.handle(event, write)
+        for job_id in ids:
+            self._folders.write_soon(job_id)
+
+    def _apply(
+        self,
+        job: Job,
+        task: Task,
+        spec: JobSpec,
+        request: SubmitJobRequest | ResumeJobRequest,
+        given: Mapping[str, str],
+        fixed_workers: int | None = None,
+    ) -> Job:
+        """The job as `spec` makes it, or a refusal. Fills in the rest of the task."""
+        task.spec.CopyFrom(spec.to_proto())
+        queue = self._admission.queue(spec.queue)
+        self._admission.check_room(job.owner, job.id)
+        self._check(request, spec, task, given)
+        asked, fewer = within_devices(request_for(spec, fixed_workers), job.devices)
+        size, warnings = self._service.core.size(asked)
+        warnings += fewer
+        if asked.workers < spec.workers:
+            warnings += (smaller_gang(asked.workers, spec.workers),)
+        task.snapshot_id = request.snapshot_id or task.snapshot_id
+        task.worker_resources.CopyFrom(resources_to_proto(size))
+        task.ranks_per_worker = spec.ranks_for(size.gpus)
+        job = replace(
+            job,
+            workers=asked.workers,
+            min_workers=asked.min_workers,
+            constraints=asked.constraints,
+            size=size,
+            ranks_per_worker=task.ranks_per_worker,
+            queue=spec.queue,
+            priority=spec.priority,
+            time_limit_s=spec.time_limit_s,
+            time_slice_s=spec.time_slice_s,
+            can_save=spec.checkpoint is not None,
+            grace_s=spec.checkpoint.grace_s if spec.checkpoint else None,
+            retries=spec.retries,
+            warnings=warnings,
+        )
+        _impose_slice(job, queue.time_slice_s)
+        job.warnings += token_warnings(job, self._service.core.settings)
+        check_runtime(self._config, task)
+        return job
+
+    def _check(
+        self,
+        request: SubmitJobRequest | ResumeJobRequest,
+        spec: JobSpec,
+        task: Task,
+        given: Mapping[str, str],
+    ) -> None:
+        if len(request.request_id) > _MAX_REQUEST_ID_CHARACTERS:
+            raise BadInputError(f"Keep the request id to {_MAX_REQUEST_ID_CHARACTERS} characters.")
+        if missing := sorted(set(spec.secrets) - set(given)):
+            message = (
+                f"secrets: there is no value for {', '.join(missing)}. Export it, and try again."
+            )
+            raise BadInputError(message, reason="SECRET_MISSING")
+        if unnamed := set(given) - set(spec.secrets):
+            raise BadInputError(f"The secret {min(unnamed)[:128]} is not named in the spec.")
+        _check_variables(given)
+        check_task(task)
+        if spec.checkpoint and spec.checkpoint.dir:
+            self._checkpoints.check_place(spec.checkpoint.dir, task)
+
+    def _check_snapshot(self, snapshot_id: str, caller: Caller) -> None:
+        """Knowing the id of somebody else's upload neither gives it nor shows that it exists."""
+        if snapshot_id and not self._spool.has_uploaded(caller.name, snapshot_id):
+            raise YarnGpuError(
+                "The scheduler has no such snapshot. Upload it again.", reason="SNAPSHOT_NOT_FOUND"
+            )
+
+    def task(self, job_id: str) -> Task:
+        """With the secrets, for the job's master alone."""
+        task = self._service.journal.task(job_id)
+        if task.spec.secrets:
+            task.secrets.update(self._spool.secrets(job_id))
+        task.simulated_gpus = self._config.simulated_gpus
+        task.max_kept_bytes = self._config.max_kept_size_mib << 20
+        task.max_kept_files = self._config.max_kept_files
+        task.storage_timeout_s = self._config.storage_timeout_s
+        return task
+
+    async def keep_pruning(self) -> None:
+        while True:
+            jobs, journal = self._service.core.jobs, self._service.journal
+            keep_s = self._service.clock.wall_age_s(KEEP_SNAPSHOTS_S)
+            self._spool.prune(jobs, {journal.task(job_id).snapshot_id for job_id in jobs}, keep_s)
+            await asyncio.sleep(_PRUNE_EVERY_S)
+
+    def _forget_ended(self, instruction: ev.Instruction) -> None:
+        if isinstance(instruction, ev.SaveJob) and instruction.job.state.ended:
+            self._spool.forget_secrets(instruction.job.id)
+
+
+def _new_id(number: int) -> str:
+    """The random part keeps an id from being reused after a restore."""
+    # In one draw, since each is a system call.
+    draw, base = secrets.choice(range(len(_ID_LETTERS) ** 5)), len(_ID_LETTERS)
+    return f"{number}-{''.join(_ID_LETTERS[draw // base**place % base] for place in range(5))}"
+
+
+def _check_variables(variables: Mapping[str, str]) -> None:
+    text = "".join(name + value for name, value in variables.items())
+    if "\0" in text or any(not name or "=" in name for name in variables):
+        raise BadInputError("A secret or local variable has a NUL, or a name that is no name.")
+    if len(text.encode()) > _MAX_VARIABLES_BYTES:
+        raise BadInputError("The secrets or local variables are over the limit of 1MiB.")
+
+
+def _impose_slice(job: Job, slice_s: float | None) -> None:
+    if slice_s is None:
+        return
+    if job.can_save:
+        job.time_slice_s = min(slice_s, job.time_slice_s or slice_s)
+    elif job.time_left_s is None or job.time_left_s > slice_s:
+        job.time_limit_s = slice_s + job.time_used_s
+        job.warnings += (
+            f"Queue {job.queue} has time slices of {format_duration(slice_s)}. This job has no "
+            "`checkpoint`, so it fails if it runs longer than one.",
+        )

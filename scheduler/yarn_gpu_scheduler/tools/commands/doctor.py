@@ -1,0 +1,79 @@
+import os
+from pathlib import Path
+
+import click
+
+from yarn_gpu.base import output
+from yarn_gpu.cli import connection, options
+from yarn_gpu.client import Client, discovery
+from yarn_gpu.errors import BadInputError, UnreachableError
+from yarn_gpu.protocol.rpc.endpoint import read_endpoint
+
+
+@click.command("doctor")
+@click.option(
+    "--config",
+    "config_path",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="The scheduler's configuration, to check it too. Run this as the scheduler's account.",
+)
+@click.option("--test-gang", is_flag=True, help="Also run a job of a few seconds on the idle GPUs.")
+@click.option(
+    "--queue", metavar="NAME", callback=options.text, help="The test gang's queue, if not default."
+)
+@options.as_json
+def command(config_path: Path | None, test_gang: bool, queue: str | None, as_json: bool) -> None:
+    """Check a cluster for what would keep jobs from running, and say how to mend it."""
+    if queue and not test_gang:
+        raise click.UsageError("--queue is the test gang's, so add --test-gang.")
+    from yarn_gpu_scheduler.config.file import load_config
+    from yarn_gpu_scheduler.tools import sandbox
+    from yarn_gpu_scheduler.tools.doctor import examination, render
+
+    before_it_runs = config_path is not None and not test_gang
+    variables = {}
+    if config_path is None and (own := _location()) and own.kind is discovery.Kind.SANDBOX:
+        config_path = discovery.sandbox_folder() / "scheduler.yaml"
+        if load_config(config_path).backend == "yarn":
+            variables = sandbox.environment(discovery.sandbox_folder())
+    config = load_config(config_path) if config_path else None
+
+    def connect() -> Client:
+        if config is None:
+            return connection.connect(local=False)
+        return _client_of(Path(config.state_dir), submits=test_gang)
+
+    findings = examination.examine_hadoop(config, config_path, variables)
+    report = examination.examine_scheduler(
+        connect,
+        must_run=not before_it_runs,
+        gang_queue=(queue or "default") if test_gang else None,
+        progress=output.note,
+    )
+    report = examination.combined(findings, report)
+    if as_json:
+        output.json_document(render.plain(report))
+    else:
+        output.show(render.text(report))
+    raise click.exceptions.Exit(0 if render.passed(report) else 1)
+
+
+def _client_of(state_dir: Path, *, submits: bool) -> Client:
+    """As the caller, if their client is set up for that scheduler; otherwise as its operator."""
+    if not os.path.exists(path := state_dir / "client.yaml"):
+        raise UnreachableError(f"No scheduler has written {path}.")
+    endpoint = read_endpoint(path)
+    own = _location()
+    if own and own.endpoint and own.endpoint.address == endpoint.address:
+        # Only a job needs the caller's ticket, which the scheduler's own account lacks.
+        return connection.open_client(own) if own.endpoint.token or submits else Client(endpoint)
+    return Client(endpoint)
+
+
+def _location() -> discovery.Location | None:
+    """None if the caller's client is set up wrongly, which the check of the scheduler reports."""
+    try:
+        return discovery.locate()
+    except BadInputError:
+        return None

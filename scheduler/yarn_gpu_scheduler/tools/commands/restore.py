@@ -1,0 +1,62 @@
+import shlex
+import time
+from pathlib import Path
+
+import click
+
+from yarn_gpu.base import output
+from yarn_gpu.cli import options
+
+
+@click.command("restore")
+@click.argument(
+    "file", type=click.Path(path_type=Path, exists=True, dir_okay=False), required=False
+)
+@click.option("--confirm", is_flag=True, help="Let a restored scheduler start jobs again.")
+@options.scheduler_config
+@options.as_json
+def command(file: Path | None, confirm: bool, config: Path, as_json: bool) -> None:
+    """Put a backup into the state folder of a scheduler that is stopped.
+
+    What it replaces is kept there, in a folder of its own. The scheduler then starts no job until
+    you have looked at its jobs, tokens and nodes, and run this command with --confirm.
+    """
+    if confirm == (file is not None):
+        raise click.UsageError("Give FILE to restore it, or afterwards --confirm.")
+    from yarn_gpu_scheduler.config.file import load_config
+    from yarn_gpu_scheduler.operations.restore import restore
+
+    state_dir = Path(load_config(config).state_dir)
+    if file is None:
+        _confirm(state_dir, as_json)
+        return
+    backup_s, jobs, replaced = restore(state_dir, file)
+    when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(backup_s))
+    if as_json:
+        kept = replaced and str(replaced)
+        output.json_document({"backup_time": when, "unfinished_jobs": jobs, "replaced": kept})
+        return
+    output.show(
+        [
+            f"Restored the backup of {when}. Unfinished jobs in it: {jobs}.",
+            *([f"The files that it replaced are in {replaced}."] if replaced else []),
+            "Start the scheduler. Running jobs go on, and no other job starts until you confirm.",
+            "It repeats the cancels, suspends, revocations and drains that are in its audit log.",
+            "Look for others with `yarn-gpu list`, `token list` and `nodes`, repeat them, and run:",
+            f"  yarn-gpu restore --confirm --config {shlex.quote(str(config))}",
+        ]
+    )
+
+
+def _confirm(state_dir: Path, as_json: bool) -> None:
+    from yarn_gpu_scheduler.operations.backup import check_account
+    from yarn_gpu_scheduler.state.restore_note import confirm
+
+    check_account(state_dir)
+    confirmed = confirm(state_dir)
+    if as_json:
+        output.json_document({"confirmed": confirmed})
+    elif confirmed:
+        output.show(["The restore is confirmed. Waiting jobs may start, and tokens work."])
+    else:
+        output.show(["No restore waits to be confirmed."])

@@ -1,0 +1,160 @@
+"""Which checks there are, and in which order they run."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from yarn_gpu.base.units import counted
+from yarn_gpu.client import Client, discovery
+from yarn_gpu.errors import BadInputError, UnreachableError, YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.v1 import api_pb2
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.tools.doctor import (
+    gang_checks,
+    host_checks,
+    identity_checks,
+    node_checks,
+    queue_checks,
+    storage_checks,
+    yarn_checks,
+)
+from yarn_gpu_scheduler.tools.doctor.findings import (
+    Finding,
+    Fix,
+    Result,
+    failed,
+    ok,
+    run_check,
+    some,
+    unknown,
+    warning,
+)
+from yarn_gpu_scheduler.tools.doctor.gang import NodeReport, TestGang, Trial
+from yarn_gpu_scheduler.tools.doctor.site import THIS_HOST, Site
+
+# The names are public.
+SITE_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
+    "kerberos": identity_checks.kerberos,
+    "resource-manager": yarn_checks.resource_manager,
+    "client-files": yarn_checks.client_files,
+    "resource-calculator": yarn_checks.resource_calculator,
+    "gpu-resource": yarn_checks.gpu_resource,
+    "allocation-maxima": yarn_checks.allocation_maxima,
+    "node-names": yarn_checks.node_names,
+    "recovery": yarn_checks.recovery,
+    "queues": queue_checks.queues,
+    "am-share": queue_checks.am_share,
+    "user-limit": queue_checks.user_limit,
+    "virtual-memory": node_checks.virtual_memory,
+    "physical-memory": node_checks.physical_memory,
+    "gpu-isolation": node_checks.gpu_isolation,
+    "racks": node_checks.racks,
+    "proxy-rights": identity_checks.proxy_rights,
+    "webhdfs": storage_checks.webhdfs,
+    "job-root": storage_checks.job_root,
+    "hdfs-home": storage_checks.hdfs_home,
+    "java": host_checks.java,
+    "state-dir": storage_checks.state_dir,
+    "state-privacy": identity_checks.state_privacy,
+    "address": host_checks.address,
+}
+
+
+@dataclass
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    nodes: list[NodeReport] = field(default_factory=list)
+
+
+def examine_hadoop(
+    config: Config | None, config_path: Path | None, variables: Mapping[str, str]
+) -> list[Finding]:
+    """With `variables` added to the environment."""
+    if config and config.backend != "yarn":
+        trust = Fix(str(config_path), THIS_HOST, *identity_checks.TRUST)
+        return [replace(identity_checks.privacy_under(config, trust), check="state-privacy")]
+    with _own_environment(variables), tempfile.TemporaryDirectory() as scratch:
+        try:
+            site = Site(HadoopConf.load(), config, config_path, Path(scratch))
+        except BadInputError as error:
+            unseen = unknown("No Hadoop configuration can be read here. HADOOP_CONF_DIR names it.")
+            found = dict.fromkeys(SITE_CHECKS, unseen)
+            # A user needs none, but the scheduler does; and a broken one is worth a word.
+            if config or discovery.hadoop_config():
+                found["client-files"] = (failed if config else warning)(str(error))
+            return [replace(finding, check=name) for name, finding in found.items()]
+        return [one for name, check in SITE_CHECKS.items() for one in run_check(name, check, site)]
+
+
+@contextlib.contextmanager
+def _own_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """The scheduler's Kerberos login must not outlast these checks: the caller's comes next."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def combined(of_hadoop: list[Finding], of_scheduler: Report) -> Report:
+    """A gang that ran has proved rights that no daemon shows, or shows an old copy of."""
+
+    def proved(finding: Finding) -> Finding:
+        doubted = finding.result in (Result.FAILED, Result.UNKNOWN)
+        if finding.check in ("proxy-rights", "hdfs-home") and doubted and of_scheduler.nodes:
+            return replace(ok("The test gang had what it needs."), check=finding.check)
+        return finding
+
+    findings = dict.fromkeys(map(proved, of_hadoop))
+    return Report([*findings, *of_scheduler.findings], of_scheduler.nodes)
+
+
+def examine_scheduler(
+    connect: Callable[[], Client],
+    *,
+    must_run: bool,
+    gang_queue: str | None,
+    progress: Callable[[str], None],
+) -> Report:
+    """With `gang_queue`, the test gang runs in it."""
+    report, trial = Report(), None
+    try:
+        with connect() as client:
+            report.findings += run_check("scheduler", _scheduler, list(client.list_nodes()))
+            if gang_queue is not None:
+                trial = _try_gang(client, gang_queue, progress)
+                report.findings += run_check("test-gang", gang_checks.gang, trial)
+                report.nodes = trial.nodes
+    except YarnGpuError as error:
+        if must_run or not isinstance(error, UnreachableError):
+            finding = failed(str(error))
+        else:
+            finding = unknown(f"It may not have been started. {error}")
+        report.findings.append(replace(finding, check="scheduler"))
+    report.findings += run_check("node-python", gang_checks.node_python, trial)
+    report.findings += run_check("reachability", gang_checks.reachability, trial)
+    return report
+
+
+def _try_gang(client: Client, queue: str, progress: Callable[[str], None]) -> Trial:
+    try:
+        return TestGang(client, queue, progress).run()
+    except YarnGpuError as error:
+        return Trial([], [str(error)], {})
+
+
+def _scheduler(nodes: list[api_pb2.Node]) -> Iterator[Finding]:
+    gpus = sum(node.total.gpus for node in nodes)
+    kind = "simulated GPU" if any(node.simulated for node in nodes) else "GPU"
+    report = ok if gpus else warning
+    yield report(f"It answers, and has {counted(gpus, kind)} on {counted(len(nodes), 'node')}.")
+    if ailing := [node for node in nodes if node.state != api_pb2.NODE_STATE_READY]:
+        names = some(node.name for node in ailing)
+        yield warning(f"Not ready: {names}. `yarn-gpu nodes` says why.")

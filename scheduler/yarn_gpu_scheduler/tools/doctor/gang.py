@@ -1,0 +1,173 @@
+"""The test gang: ordinary jobs that take the idle GPUs for a few seconds."""
+
+import contextlib
+import itertools
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from yarn_gpu.bundles import snapshot
+from yarn_gpu.client import Client, has_ended
+from yarn_gpu.errors import UnreachableError, YarnGpuError
+from yarn_gpu.spec import JobSpec, ResourceRequest
+from yarn_gpu.v1 import api_pb2, job_pb2
+from yarn_gpu_scheduler.tools.doctor import probe
+
+_NODES_PER_GANG = 8
+_MEMORY_MIB = 512
+# Beyond the scheduler's default start_timeout, so that its own account of a failure comes first.
+_TIMEOUT_S = 180
+_IN_SERVICE = (api_pb2.NODE_STATE_READY, api_pb2.NODE_STATE_DEGRADED)
+_NO_PYTHON = "no python3 on PATH"
+# A rank's parent runs in the worker's Python, which serves if jobs have none.
+_COMMAND = (
+    f"command -v python3 > /dev/null && exec python3 probe.py; echo '{_NO_PYTHON}'; "
+    'exec "$(readlink /proc/$PPID/exe)" probe.py'
+)
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    name: str
+    gpus: list[job_pb2.Gpu]
+    # The version of `python3` on a job's PATH.
+    python: str | None
+    reached: list[str]
+    # Why, by node.
+    unreached: dict[str, str]
+
+
+@dataclass
+class Trial:
+    """What came of all the gangs."""
+
+    nodes: list[NodeReport]
+    failures: list[str]
+    # Why, by node.
+    untried: dict[str, str]
+
+
+class TestGang:
+    def __init__(self, client: Client, queue: str, progress: Callable[[str], None]) -> None:
+        self._client = client
+        self._queue = queue
+        self._progress = progress
+        self._all = list(client.list_nodes())
+        self._trial = Trial([], [], {})
+
+    def run(self) -> Trial:
+        idle = []
+        for node in (node for node in self._all if node.total.gpus):
+            if node.state not in _IN_SERVICE:
+                self._trial.untried[node.name] = node.message or "It is out of service."
+            elif not node.free.gpus:
+                self._trial.untried[node.name] = "No GPU is free there."
+            else:
+                idle.append(node)
+        for nodes in batches(idle):
+            self._try(nodes)
+        return self._trial
+
+    def _try(self, nodes: Sequence[api_pb2.Node]) -> None:
+        """Smaller and smaller, until it can start at once: it must not queue or stop anyone."""
+        gpus = math.gcd(*(node.free.gpus for node in nodes))
+        # No key spreads a gang. One that takes every free GPU has a worker on every node.
+        sizes = [(sum(node.free.gpus for node in nodes) // gpus, gpus)] + [(1, 1)] * (
+            len(nodes) < 2
+        )
+        for size in sizes:
+            if not (obstacle := self._obstacle(spec := self._spec(nodes, *size))):
+                self._run(spec, nodes)
+                return
+        if len(nodes) == 1:
+            self._trial.untried[nodes[0].name] = obstacle
+        else:
+            self._try(nodes[: len(nodes) // 2])
+            self._try(nodes[len(nodes) // 2 :])
+
+    def _spec(self, nodes: Sequence[api_pb2.Node], workers: int, gpus: int) -> JobSpec:
+        names, label = {node.name for node in nodes}, nodes[0].label
+        return JobSpec(
+            name="doctor",
+            command=_COMMAND,
+            workers=workers,
+            resources=ResourceRequest(gpus=gpus, cpus=1, memory_mib=_MEMORY_MIB),
+            time_limit_s=60,
+            queue=self._queue,
+            node_label=label or None,
+            avoid_nodes=tuple(n.name for n in self._all if n.total.gpus and n.name not in names),
+        )
+
+    def _obstacle(self, spec: JobSpec) -> str:
+        try:
+            rehearsal = self._client.rehearse(spec.to_proto(), timeout_s=30)
+        except YarnGpuError as error:
+            if error.reason != "NEVER_FITS":
+                raise
+            return str(error)
+        return rehearsal.message if rehearsal.reason else ""
+
+    def _run(self, spec: JobSpec, nodes: Sequence[api_pb2.Node]) -> None:
+        job = self._client.submit(spec.to_proto(), snapshot_id=self._upload())
+        self._progress(f"Job {job.id} tests {', '.join(node.name for node in nodes)}.")
+        try:
+            job = self._until_known(job)
+        finally:
+            with contextlib.suppress(UnreachableError):
+                self._client.cancel(job.id)
+        if job.state == job_pb2.JOB_STATE_SUCCEEDED:
+            lines = itertools.chain.from_iterable(self._client.logs(job.id))
+            self._trial.nodes += _reports(job.attempts[-1].workers, list(lines))
+        elif not job.allocations:
+            self._trial.untried |= dict.fromkeys((node.name for node in nodes), job.message)
+        else:
+            cause = job.allocations[0].message or job.message
+            self._trial.failures.append(f"Job {job.id} did not run to its end. {cause}")
+
+    def _until_known(self, job: job_pb2.Job) -> job_pb2.Job:
+        """The scheduler would try again after a failed start, and we want only the cause."""
+        for job in self._client.watch(job.id, timeout_s=_TIMEOUT_S):  # noqa: B020
+            ended = {allocation.end_reason for allocation in job.allocations}
+            fine = {job_pb2.END_REASON_UNSPECIFIED, job_pb2.END_REASON_COMPLETED}
+            if has_ended(job) or ended - fine:
+                break
+        return job
+
+    def _upload(self) -> str:
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as archive:
+            shutil.copyfile(probe.__file__, Path(folder, "probe.py"))
+            snapshot.pack(Path(folder), archive)
+            return self._client.upload_snapshot(archive)
+
+
+def batches(nodes: Sequence[api_pb2.Node]) -> Iterator[Sequence[api_pb2.Node]]:
+    """Of one label and of even sizes, so that no node is left alone without need."""
+    ordered = sorted(nodes, key=lambda node: (node.label, node.free.gpus, node.name))
+    for _, group in itertools.groupby(ordered, lambda node: node.label):
+        alike = list(group)
+        count = math.ceil(len(alike) / _NODES_PER_GANG)
+        for number in range(count):
+            yield alike[number * len(alike) // count : (number + 1) * len(alike) // count]
+
+
+def _reports(
+    workers: Sequence[job_pb2.Worker], lines: Sequence[api_pb2.LogLine]
+) -> Iterator[NodeReport]:
+    names = sorted({worker.node for worker in workers})
+    for name in names:
+        own = [line.text for line in lines if workers[line.worker].node == name]
+        said = [json.loads(text[len(probe.MARK) :]) for text in own if text.startswith(probe.MARK)]
+        unreached = {
+            workers[int(rank)].node: why for one in said for rank, why in one["unreached"].items()
+        }
+        yield NodeReport(
+            name=name,
+            gpus=[gpu for worker in workers if worker.node == name for gpu in worker.gpus],
+            python=None if _NO_PYTHON in own or not said else said[0]["python"],
+            reached=[other for other in names if said and other not in (name, *unreached)],
+            unreached=unreached,
+        )

@@ -1,0 +1,174 @@
+"""What can be seen of a Hadoop cluster. A daemon's own word outranks this host's files."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.namenodes import locate, name_service, split_url
+from yarn_gpu_scheduler.backends.described import described_gpus
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import round_up
+from yarn_gpu_scheduler.hadoop.replies import GPU, MISSHAPEN, Json
+from yarn_gpu_scheduler.hadoop.resource_manager import Limits, ResourceManager, YarnNode
+from yarn_gpu_scheduler.tools.doctor.findings import Fix, UnseenError
+
+T = TypeVar("T")
+RESOURCE_MANAGERS = "the ResourceManagers"
+GPU_NODES = "the GPU nodes"
+THIS_HOST = "the scheduler's host"
+_PARALLEL_CALLS = 32
+
+
+def _seen_once(look: Callable[["Site"], T]) -> "functools.cached_property[T]":
+    """Remembers a failure too, so that a silent daemon costs one timeout and not one per check."""
+
+    def remembering(site: "Site") -> T:
+        if look.__name__ not in site.unseen:
+            try:
+                return look(site)
+            except (UnseenError, YarnGpuError) as error:
+                site.unseen[look.__name__] = str(error)
+        raise UnseenError(site.unseen[look.__name__])
+
+    return functools.cached_property(functools.wraps(look)(remembering))
+
+
+class Site:
+    def __init__(
+        self, files: HadoopConf, config: Config | None, config_path: Path | None, scratch: Path
+    ) -> None:
+        self.scratch = scratch
+        self.files = files
+        self.unseen: dict[str, str] = {}
+        self.known_config = config
+        self._config_path = config_path
+        self.resource_manager = ResourceManager(files)
+
+    @property
+    def config(self) -> Config:
+        if self.known_config is None:
+            raise UnseenError("It needs the scheduler's configuration; give that with --config.")
+        return self.known_config
+
+    def own_fix(self, key: str, value: str) -> Fix:
+        return Fix(str(self._config_path or "scheduler.yaml"), THIS_HOST, key, value)
+
+    def variable_fix(self, name: str, value: str) -> Fix:
+        return Fix("/etc/yarn-gpu/environment", THIS_HOST, name, value)
+
+    @_seen_once
+    def info(self) -> Json:
+        return dict(self.resource_manager.get("info")["clusterInfo"])
+
+    @_seen_once
+    def scheduler(self) -> Json:
+        self._need_resource_manager()
+        return dict(self.resource_manager.get("scheduler")["scheduler"]["schedulerInfo"])
+
+    @_seen_once
+    def listed_nodes(self) -> list[YarnNode]:
+        self._need_resource_manager()
+        return list(map(self._with_gpus, self.resource_manager.nodes(ailing=True)))
+
+    @_seen_once
+    def conf(self) -> HadoopConf:
+        """The settings that the ResourceManager runs with."""
+        self._need_resource_manager()
+        return self._conf_at(self.resource_manager.active_url, "The ResourceManager")
+
+    def conf_or_files(self) -> tuple[HadoopConf, str]:
+        """With a sentence to add to a finding, if it rests on files."""
+        try:
+            return self.conf, ""
+        except UnseenError:
+            return self.files, f" That is by the files in {self.files.folder}, not by a daemon."
+
+    @_seen_once
+    def name_node_conf(self) -> HadoopConf:
+        causes = []
+        for url in _name_node_urls(self.files):
+            try:
+                return self._conf_at(url, "The NameNode")
+            except UnseenError as error:
+                causes.append(str(error))
+        raise UnseenError(" ".join(causes))
+
+    @property
+    def nodes(self) -> list[YarnNode]:
+        return [node for node in self.listed_nodes if not node.problem]
+
+    @property
+    def gpu_nodes(self) -> list[YarnNode]:
+        if nodes := [node for node in self.nodes if node.total.gpus]:
+            return nodes
+        raise UnseenError("No running node is known to have a GPU.")
+
+    @property
+    def yarn_counts_gpus(self) -> bool:
+        return GPU in self.conf_or_files()[0].get_list("yarn.resource-types")
+
+    @_seen_once
+    def node_confs(self) -> dict[str, HadoopConf | UnseenError]:
+        scheme = self.resource_manager.web.scheme
+
+        def read(node: YarnNode) -> HadoopConf | UnseenError:
+            try:
+                return self._conf_at(f"{scheme}://{node.web_address}", "The NodeManager")
+            except UnseenError as error:
+                return error
+
+        nodes = [node for node in self.nodes if node.total.gpus] or self.nodes
+        if not nodes:
+            raise UnseenError("No node is running.")
+        with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
+            return dict(zip((node.id for node in nodes), pool.map(read, nodes), strict=True))
+
+    @property
+    def limits(self) -> Limits:
+        return ResourceManager(self.conf_or_files()[0]).limits()
+
+    @property
+    def master(self) -> Resources:
+        yarn = self.known_config.yarn if self.known_config else Yarn()
+        return round_up(Resources(0, 1, yarn.master_memory_mib), self.limits.minimum)
+
+    def side_file(self, name: str) -> HadoopConf | None:
+        """One that only the ResourceManager reads, and so may be missing here."""
+        exists = (self.files.folder / name).exists()
+        return HadoopConf.load(self.files.folder, files=[name]) if exists else None
+
+    def _need_resource_manager(self) -> None:
+        try:
+            _ = self.info
+        except UnseenError:
+            raise UnseenError("The ResourceManager did not answer.") from None
+
+    def _conf_at(self, url: str, who: str) -> HadoopConf:
+        try:
+            entries = self.resource_manager.web.get(f"{url}/conf")["properties"]
+            values = {entry["key"]: entry["value"].strip() for entry in entries if entry["value"]}
+        except (OSError, YarnGpuError, *MISSHAPEN) as error:
+            raise UnseenError(f"{who} at {url} did not show its settings: {error}.") from None
+        return HadoopConf(self.files.folder, values)
+
+    def _with_gpus(self, node: YarnNode) -> YarnNode:
+        if self.yarn_counts_gpus or not self.known_config:
+            return node
+        gpus = described_gpus(node.name, self.known_config.nodes)
+        return replace(node, total=node.total._replace(gpus=gpus))
+
+
+def _name_node_urls(conf: HadoopConf) -> tuple[str, ...]:
+    try:
+        # Under ViewFS, the one with the users' homes.
+        file_system, _ = locate(conf, *split_url(f"{conf.get('fs.defaultFS', '')}/user"))
+        return name_service(conf, file_system).web_urls
+    except OSError as error:
+        raise UnseenError(f"{error}.") from None

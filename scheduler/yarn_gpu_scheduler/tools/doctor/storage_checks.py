@@ -1,0 +1,140 @@
+"""Checks of the folders that the scheduler writes to. They leave nothing behind."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.namenodes import mount_table, name_service, split_url, web_scheme
+from yarn_gpu.hadoop.site import Site as Settings
+from yarn_gpu.storage.hdfs.store import HdfsStore
+from yarn_gpu.storage.store import OutageError, open_store
+from yarn_gpu_scheduler.backends.yarn.job_root import SHARED_MODE, is_shared
+from yarn_gpu_scheduler.hadoop import login
+from yarn_gpu_scheduler.tools.doctor.findings import (
+    Finding,
+    Fix,
+    UnseenError,
+    failed,
+    ok,
+    warning,
+    within,
+)
+from yarn_gpu_scheduler.tools.doctor.site import Site
+
+_TIMEOUT_S = 30
+_POLICY = "dfs.http.policy"
+
+
+def state_dir(site: Site) -> Iterator[Finding]:
+    folder = Path(site.config.state_dir)
+    if (nearest := _nearest_path(folder)).is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        yield ok(f"{folder} can be written.")
+    else:
+        yield failed(
+            f"This account cannot write to {nearest}. Create {folder} for the scheduler's "
+            "account, and run doctor as that account."
+        )
+
+
+def webhdfs(site: Site) -> Iterator[Finding]:
+    """All files go through WebHDFS, so each NameNode's web server must be known, and answer."""
+    conf, config = site.files, site.known_config
+    urls = [conf.get("fs.defaultFS", "")]
+    if config:
+        urls += [config.job_root or "", *config.yarn.file_systems]
+    file_systems = set()
+    for url in urls:
+        if url.startswith("viewfs://"):
+            mounts = mount_table(conf, split_url(url)[0]).values()
+            file_systems |= {split_url(at)[0] for at in mounts if at.startswith("hdfs://")}
+        elif url.startswith("hdfs://") and not url.startswith("hdfs:///"):
+            file_systems.add(split_url(url)[0])
+    if not file_systems:
+        raise UnseenError("The default file system is not HDFS.")
+    for file_system in sorted(file_systems):
+        yield _answers(conf, file_system)
+    if login.is_secure(conf) and web_scheme(conf) == "http":
+        yield warning(
+            "WebHDFS carries users' delegation tokens and files over plain HTTP, where anyone who "
+            "can watch the network reads them.",
+            Fix("hdfs-site.xml", "the NameNodes, DataNodes and clients", _POLICY, "HTTPS_ONLY"),
+        )
+
+
+def _answers(conf: HadoopConf, file_system: str) -> Finding:
+    try:
+        urls = name_service(conf, file_system).web_urls
+        root = HdfsStore(f"{file_system}/", settings=Settings.of(conf)).status("")
+    except OutageError as error:
+        return failed(
+            f"{error}. Check that it is up, and that {_POLICY} and the NameNodes' web addresses "
+            f"in {conf.folder} are the cluster's."
+        )
+    except OSError as error:
+        return failed(f"{error}.")
+    if not root:
+        return failed(f"{', '.join(urls)} shows no root folder, so it does not serve WebHDFS.")
+    return ok(f"{file_system} answers through WebHDFS at {', '.join(urls)}.")
+
+
+def job_root(site: Site) -> Iterator[Finding]:
+    root = site.config.job_root or ""
+    shared = login.impersonates(site.config.yarn, site.files)
+    if shared and "://" not in root:
+        fix = site.own_fix("job_root", "hdfs:///yarn-gpu")
+        yield failed("Jobs run as their owners, for whom the scheduler acts only on HDFS.", fix)
+    else:
+        yield _writable(site, root, shared=shared)
+
+
+def hdfs_home(site: Site) -> Iterator[Finding]:
+    """skein keeps each application's files in the home of the user that it runs as."""
+    if login.impersonates(site.config.yarn, site.files):
+        raise UnseenError("Each user needs a home on HDFS. --test-gang tries the caller's.")
+    default = site.files.get("fs.defaultFS", "").rstrip("/")
+    if not default.startswith(("hdfs://", "viewfs://")):
+        raise UnseenError("The default file system is not HDFS.")
+    yield _writable(site, f"{default}/user/{login.hadoop_user(site.config.yarn)}", shared=False)
+
+
+def _writable(site: Site, url: str, *, shared: bool) -> Finding:
+    account = login.hadoop_user(site.config.yarn)
+    try:
+        exists, mode = within(_TIMEOUT_S, lambda: _write_near(url))
+    except (TimeoutError, OutageError) as error:
+        return failed(f"{url} takes no writes: {str(error) or 'no answer'}. Check that it is up.")
+    except OSError as error:
+        advice = f"Create it for {account}"
+        if "://" in url:
+            advice += f" with `hdfs dfs -mkdir -p {url}` and `hdfs dfs -chown {account} {url}`"
+        return failed(f"{url} cannot be written: {str(error).rstrip('.')}. {advice}.")
+    if shared and exists and not is_shared(mode):
+        return failed(
+            f"Each user must be able to create folders in {url}, and not to remove others'. "
+            f"Run `hdfs dfs -chmod {SHARED_MODE:o} {url}`."
+        )
+    return ok(f"{url} can be {'written' if exists else 'created'} from this host.")
+
+
+def _nearest_path(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))
+
+
+def _write_near(root: str) -> tuple[bool, int]:
+    """In the nearest folder that is there. Returns whether that is `root`, and its mode."""
+    if "://" in root:
+        file_system, path = split_url(root)
+        found = ((at, HdfsStore(f"{file_system}{at}").status("")) for at in (path, *path.parents))
+        if not (existing := next(((at, status.mode) for at, status in found if status), None)):
+            raise FileNotFoundError("no part of its path exists, or is mounted")
+        at, mode = existing
+        url, is_root = f"{file_system}{at}", at == path
+    else:
+        nearest = _nearest_path(Path(root))
+        url, is_root, mode = str(nearest), nearest == Path(root), nearest.stat().st_mode
+    store = open_store(url)
+    store.create(probe := f".probe-{uuid.uuid4().hex}", b"\n")
+    store.remove(probe)
+    return is_root, mode

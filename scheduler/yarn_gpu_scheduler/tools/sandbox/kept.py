@@ -1,0 +1,83 @@
+"""A sandbox's jobs and their files, which are put away at `down` and brought back at `up`."""
+
+import time
+from pathlib import Path
+
+import msgspec
+
+from yarn_gpu.base.files import private_folder, write_private
+from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.tools.sandbox.folders import Layout, remove_folder
+
+NO_HADOOP = "no-hadoop"
+_LABEL = "data.json"
+
+
+class Label(msgspec.Struct, frozen=True):
+    """Says which sandboxes can use the data beside it."""
+
+    # Sandboxes of one kind can read each other's data. Each kind has a folder under `kept`.
+    kind: str
+    # Job folders are known by their whole URL, so the NameNode must come back at this address.
+    hdfs_url: str = ""
+
+
+def label_in_use(layout: Layout, label: Label) -> None:
+    """From now on the data in the sandbox is worth keeping."""
+    write_private(layout.root / _LABEL, msgspec.json.encode(label))
+
+
+def put_away(layout: Layout, unlabelled: Label | None) -> None:
+    """Moves the data of a stopped sandbox to `kept`. It can be repeated after a crash.
+
+    `unlabelled` describes the data of release 0.1.0, which wrote no label.
+    """
+    if (label := _read_label(layout.root) or unlabelled) is None:
+        return
+    label_in_use(layout, label)
+    folder = private_folder(private_folder(layout.kept) / label.kind)
+    for path in (layout.scheduler_state, layout.data / "dfs", *layout.data.glob("datanode*")):
+        if path.exists():
+            if (target := folder / path.name).exists():
+                target.rename(folder / f"replaced-{time.time_ns()}-{path.name}")
+            path.rename(target)
+    (layout.root / _LABEL).replace(folder / _LABEL)
+
+
+def bring_back(layout: Layout, kind: str) -> Label | None:
+    """Returns None if nothing of this kind was kept."""
+    folder = layout.kept / kind
+    if (label := _read_label(folder)) is None:
+        return None
+    (folder / _LABEL).replace(layout.root / _LABEL)
+    for path in (*folder.glob("dfs"), *folder.glob("datanode*")):
+        layout.data.mkdir(parents=True, exist_ok=True)
+        path.rename(layout.data / path.name)
+    if (state := folder / layout.scheduler_state.name).exists():
+        _forget_addresses(state.rename(layout.scheduler_state))
+    return label
+
+
+def kinds(layout: Layout) -> list[str]:
+    return sorted(path.parent.name for path in layout.kept.glob(f"*/{_LABEL}"))
+
+
+def delete(layout: Layout) -> None:
+    remove_folder(layout.kept)
+
+
+def _read_label(folder: Path) -> Label | None:
+    try:
+        return msgspec.json.decode((folder / _LABEL).read_bytes(), type=Label)
+    except FileNotFoundError:
+        return None
+
+
+def _forget_addresses(state: Path) -> None:
+    """Another program may have the scheduler's ports by now, and may have been sent its token."""
+    (state / "dashboard.json").unlink(missing_ok=True)
+    if (path := state / "identity.json").exists():
+        identity = Identity.load(path)
+        identity.port = 0
+        identity.operator_token_number += 1
+        identity.save(path)

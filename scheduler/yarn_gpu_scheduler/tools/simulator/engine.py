@@ -1,0 +1,130 @@
+"""Replays a trace on a simulated cluster."""
+
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from yarn_gpu.base.units import counted
+from yarn_gpu.errors import BadInputError
+from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
+from yarn_gpu_scheduler.core.policies import POLICIES
+from yarn_gpu_scheduler.tools.simulator.pool import Pool, Run, ScheduleRow
+
+__all__ = ["JobResult", "Result", "ScheduleRow", "TraceJob", "simulate"]
+
+_SMALL_JOB_GPUS = 8
+_SMALL_STOP_COST_S = 40.0
+_LARGE_STOP_COST_S = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class TraceJob:
+    name: str
+    submit_s: float
+    # If it is never stopped.
+    duration_s: float
+    gpus: int
+    user: str = ""
+    queue: str = ""
+    time_limit_s: float | None = None
+
+
+class JobResult(NamedTuple):
+    name: str
+    gpus: int
+    submit_s: float
+    # Cut short by its time limit, if that is less.
+    duration_s: float
+    end_s: float
+    stops: int
+
+
+@dataclass(frozen=True)
+class Result:
+    # In the trace's order.
+    jobs: list[JobResult]
+    schedule: list[ScheduleRow]
+
+
+def simulate(
+    jobs: Sequence[TraceJob],
+    *,
+    partitions: Mapping[str, int],
+    policy: str,
+    gpus_per_node: int = 8,
+    lend: bool = False,
+    launch_delay_s: float = 0,
+    checkpoint_share: float = 1.0,
+    seed: int = 0,
+    stop_cost_s: float | None = None,
+) -> Result:
+    """`partitions` are in nodes; {"": N} is one pool. With `lend`, each is a queue's guarantee."""
+    if policy not in POLICIES:
+        raise BadInputError(f"There is no policy {policy!r}. Use one of: {', '.join(POLICIES)}.")
+    pooled = set(partitions) == {""}
+    lend = lend and not pooled
+    chance = random.Random(seed)
+    runs, by_pool = [], defaultdict(list)
+    for number, job in enumerate(jobs):
+        queue = "" if pooled else job.queue
+        can_save = chance.random() < checkpoint_share
+        _check(job, queue, partitions, gpus_per_node, borrows=lend and can_save)
+        cost_s = _SMALL_STOP_COST_S if job.gpus <= _SMALL_JOB_GPUS else _LARGE_STOP_COST_S
+        run = Run(
+            job.name,
+            min(job.duration_s, job.time_limit_s or job.duration_s),
+            cost_s if stop_cost_s is None else stop_cost_s,
+            Pool.job(
+                number,
+                job.submit_s,
+                job.gpus,
+                gpus_per_node,
+                owner=job.user,
+                queue=queue,
+                time_limit_s=job.time_limit_s or None,
+                can_save=can_save,
+            ),
+        )
+        runs.append(run)
+        by_pool["" if lend else queue].append(run)
+    nodes = {
+        name: [f"{name}-{index + 1}" if name else f"n{index + 1}" for index in range(count)]
+        for name, count in partitions.items()
+    }
+    queues = {}
+    if lend:
+        nodes = {"": [node for names in nodes.values() for node in names]}
+        queues = {name: QueueLimits(count * gpus_per_node) for name, count in partitions.items()}
+    settings = Settings(start_timeout_s=launch_delay_s + Settings.start_timeout_s, queues=queues)
+    schedule = []
+    # Partitions that do not lend never meet, so each has a scheduler and a policy of its own.
+    for name, its_runs in by_pool.items():
+        pool = Pool(settings, POLICIES[policy](), nodes[name], gpus_per_node, launch_delay_s)
+        schedule += pool.replay(its_runs)
+    schedule.sort(key=lambda row: row.start_s)
+    return Result(
+        [
+            JobResult(job.name, job.gpus, job.submit_s, run.duration_s, run.end_s, run.stops)
+            for job, run in zip(jobs, runs, strict=True)
+        ],
+        schedule,
+    )
+
+
+def _check(
+    job: TraceJob, queue: str, partitions: Mapping[str, int], gpus_per_node: int, *, borrows: bool
+) -> None:
+    if queue not in partitions:
+        raise BadInputError(
+            f"Job {job.name} is in queue {queue!r}, which is not among the partitions: "
+            f"{', '.join(partitions)}."
+        )
+    gpus = gpus_per_node * (sum(partitions.values()) if borrows else partitions[queue])
+    if job.gpus > gpus or not gpus:
+        where = f"partition {queue}" if queue and not borrows else "the cluster"
+        raise BadInputError(
+            f"Job {job.name} can never fit: it needs {counted(job.gpus, 'GPU')}, "
+            f"and {where} has {gpus}."
+        )

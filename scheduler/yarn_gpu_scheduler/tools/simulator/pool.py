@@ -1,0 +1,175 @@
+"""Stands in for YARN and the masters: it feeds the scheduler's core events, and obeys it."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome
+from yarn_gpu_scheduler.core.model.policy import Policy
+from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import Settings
+from yarn_gpu_scheduler.core.scheduler import Scheduler
+
+# Traces know only GPUs, so nothing else may run short.
+_PLENTY = 1 << 20
+_COMPLETED = Outcome(EndReason.COMPLETED, "", exits_confirmed=True)
+_STOPPED = Outcome(EndReason.PREEMPTED, "", exits_confirmed=True)
+
+
+class ScheduleRow(NamedTuple):
+    job: str
+    attempt: int
+    node: str
+    gpus: int
+    start_s: float
+    end_s: float
+
+
+@dataclass(slots=True)
+class Run:
+    """What the simulator knows of a job. The core sees only `job`."""
+
+    name: str
+    duration_s: float
+    stop_cost_s: float
+    job: Job
+    left_s: float = 0
+    end_s: float = math.nan
+    stops: int = 0
+    # Of its live allocation.
+    allocation: ev.AllocationId | None = None
+    nodes: tuple[str, ...] = field(default=())
+    held_s: float = 0
+    running_s: float | None = None
+
+
+class Pool:
+    def __init__(
+        self,
+        settings: Settings,
+        policy: Policy,
+        nodes: Sequence[str],
+        gpus_per_node: int,
+        launch_delay_s: float,
+    ) -> None:
+        self._core = Scheduler(settings, policy)
+        self._launch_delay_s = launch_delay_s
+        total = Resources(gpus_per_node, _PLENTY)
+        self._nodes = tuple(ev.NodeReport(name, total) for name in nodes)
+        self._gpus = {
+            name: tuple(Gpu(f"{name}/{index}", simulated=True) for index in range(gpus_per_node))
+            for name in nodes
+        }
+        self._runs: dict[str, Run] = {}
+        self._launches: deque[tuple[float, ev.AllocationId]] = deque()
+        self._ends: list[tuple[float, ev.AllocationId]] = []
+        self._schedule: list[ScheduleRow] = []
+        self._now_s = 0.0
+
+    @staticmethod
+    def job(number: int, submit_s: float, gpus: int, gpus_per_node: int, **fields: Any) -> Job:
+        """A large job takes whole nodes, and part of one more for any remainder."""
+        workers = max(1, -(-gpus // gpus_per_node))
+        return Job(
+            id=str(number),
+            number=number,
+            workers=workers,
+            size=Resources(min(gpus, gpus_per_node), cpus=0 if gpus else 1),
+            last_gpus=gpus % gpus_per_node or None if workers > 1 else None,
+            submit_s=submit_s,
+            # A stop takes no time here.
+            grace_s=0,
+            **fields,
+        )
+
+    def replay(self, runs: Sequence[Run]) -> list[ScheduleRow]:
+        arrivals = deque(sorted(runs, key=lambda run: run.job.arrival))
+        self._now_s = arrivals[0].job.submit_s
+        self._handle([ev.NodesSeen(self._nodes, self._now_s)])
+        while arrivals or self._runs:
+            wake_s = self._core.wake_s
+            now_s = self._now_s = min(
+                wake_s,
+                arrivals[0].job.submit_s if arrivals else math.inf,
+                self._launches[0][0] if self._launches else math.inf,
+                self._ends[0][0] if self._ends else math.inf,
+            )
+            assert now_s < math.inf, f"jobs {list(self._runs)} wait on an idle cluster"
+            events = self._endings()
+            while arrivals and arrivals[0].job.submit_s <= now_s:
+                run = arrivals.popleft()
+                run.left_s, self._runs[run.job.id] = run.duration_s, run
+                events.append(ev.JobSubmitted(run.job))
+            if wake_s <= now_s:
+                events.append(ev.TimePassed())
+            # Gangs get ready last, so that one that is displaced in the same instant never ran.
+            self._handle(events or self._ready_gangs())
+        return self._schedule
+
+    def _endings(self) -> list[ev.Event]:
+        events: list[ev.Event] = []
+        while self._ends and self._ends[0][0] <= self._now_s:
+            _, allocation = heapq.heappop(self._ends)
+            if run := self._live(allocation):
+                run.end_s = self._now_s
+                self._record(run)
+                del self._runs[allocation.job_id]
+                events.append(ev.AllocationEnded(allocation, _COMPLETED))
+        return events
+
+    def _ready_gangs(self) -> list[ev.Event]:
+        events: list[ev.Event] = []
+        while self._launches and self._launches[0][0] <= self._now_s:
+            _, allocation = self._launches.popleft()
+            if run := self._live(allocation):
+                run.running_s = self._now_s
+                heapq.heappush(self._ends, (self._now_s + run.left_s, allocation))
+                events.append(ev.GangReady(allocation, tuple(self._gpus[n] for n in run.nodes)))
+        return events
+
+    def _handle(self, events: list[ev.Event]) -> None:
+        """Until the core has no more to say at this instant."""
+        while events:
+            instructions, events = self._core.handle_all(events, self._now_s), []
+            for order in instructions:
+                if isinstance(order, ev.SaveJob):
+                    run = self._runs.get(order.job.id)
+                    if run and run.allocation and order.job.stop:
+                        events.append(ev.AllocationEnded(run.allocation, _STOPPED))
+                        self._stop(run)
+                elif isinstance(order, ev.KillApplication):
+                    if run := self._live(order.allocation):
+                        self._stop(run)
+                elif isinstance(order, ev.StartApplication):
+                    run = self._runs[order.allocation.job_id]
+                    run.allocation, run.nodes = order.allocation, run.job.allocations[-1].nodes
+                    run.held_s, run.running_s = self._now_s, None
+                    self._launches.append((self._now_s + self._launch_delay_s, order.allocation))
+
+    def _stop(self, run: Run) -> None:
+        if run.running_s is None and run.held_s == self._now_s:
+            run.allocation = None
+            return
+        self._record(run)
+        if run.running_s is not None:
+            run.left_s -= self._now_s - run.running_s
+        run.left_s += run.stop_cost_s
+        run.stops += 1
+        if run.job.time_limit_s is not None:
+            # The trace says that it finished, so the cost of a stop must not make it time out.
+            run.job.time_limit_s += run.stop_cost_s
+
+    def _record(self, run: Run) -> None:
+        run.allocation = None
+        self._schedule += [
+            ScheduleRow(run.name, run.stops + 1, node, size.gpus, run.held_s, self._now_s)
+            for node, size in zip(run.nodes, run.job.worker_sizes, strict=True)
+        ]
+
+    def _live(self, allocation: ev.AllocationId) -> Run | None:
+        run = self._runs.get(allocation.job_id)
+        return run if run and run.allocation == allocation else None

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of jobs: files, threads, clocks, units, YAML and terminal output."""

@@ -1,0 +1,87 @@
+"""List an environment's files, without reading any."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from yarn_gpu.bundles.environment import layout, limits
+from yarn_gpu.errors import BadInputError
+
+# What a base conda installation holds besides its own environment.
+_NOT_CONDAS = frozenset({"pkgs", "envs", "conda-bld"})
+
+
+class Entry(NamedTuple):
+    name: str
+    path: str
+    status: os.stat_result
+    # Of a symlink.
+    target: str = ""
+
+
+def entries(root: Path, *, follow: bool, compiled: bool) -> Iterator[Entry]:
+    """In a fixed order, each folder before its content.
+
+    With `follow`, a symlink that leaves the environment is replaced by what it points at.
+    """
+    top = os.path.realpath(root)
+    is_venv = os.path.exists(f"{top}/pyvenv.cfg")
+
+    def is_wanted(prefix: str, name: str) -> bool:
+        if name == "__pycache__":
+            return compiled
+        if is_venv:
+            return not (prefix == "bin/" and layout.INTERPRETER.fullmatch(name))
+        return bool(prefix) or name not in _NOT_CONDAS
+
+    def walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[Entry]:
+        for base in sorted(os.listdir(folder)):
+            if not is_wanted(prefix, base):
+                continue
+            path = f"{folder}/{base}"
+            entry = Entry(prefix + base, path, os.lstat(path))
+            if stat.S_ISLNK(entry.status.st_mode):
+                entry = _followed(entry, top, above) if follow else _kept(entry)
+            mode = entry.status.st_mode
+            if stat.S_ISREG(mode) or stat.S_ISLNK(mode) or stat.S_ISDIR(mode):
+                yield entry
+            if stat.S_ISDIR(mode):
+                yield from walk(entry.path, f"{entry.name}/", (*above, entry.path))
+
+    total = 0
+    for count, entry in enumerate(walk(top, "", (top,)), start=1):
+        total += entry.status.st_size + 1024  # and its header
+        if count > limits.MAX_FILES or total > limits.MAX_BYTES:
+            raise BadInputError(
+                f"it is over the limit of {limits.shown(limits.MAX_BYTES)} and {limits.MAX_FILES} "
+                "files. Move data out of it, or put it on the nodes and name it under `installed`"
+            )
+        yield entry
+
+
+def _kept(link: Entry) -> Entry:
+    return link._replace(target=os.readlink(link.path))
+
+
+def _followed(link: Entry, top: str, above: tuple[str, ...]) -> Entry:
+    real = Path(os.path.realpath(link.path))
+    if real.is_relative_to(top):
+        return link._replace(target=os.path.relpath(real, os.path.dirname(f"{top}/{link.name}")))
+    if not real.exists() or any(Path(folder).is_relative_to(real) for folder in above):
+        return _kept(link)
+    return Entry(link.name, str(real), real.stat())
+
+
+def fingerprint(listed: Iterable[Entry]) -> str:
+    """It changes if any file may have."""
+    digest = hashlib.sha256()
+    for name, _, status, target in listed:
+        # A copy over a file may keep its size and its time of modification, but not this time.
+        facts = (status.st_size, status.st_ctime_ns, status.st_ino)
+        # Not a folder's time, which Python changes by compiling a module in it.
+        line = (name, target, status.st_mode, facts if stat.S_ISREG(status.st_mode) else None)
+        digest.update(ascii(line).encode())
+    return digest.hexdigest()

@@ -1,0 +1,64 @@
+"""Why a job waits, and where and when it may start, as text for people."""
+
+import time
+from collections import Counter
+
+from yarn_gpu.base.output import local_time
+from yarn_gpu.base.units import format_duration
+from yarn_gpu.protocol.plain import state_name
+from yarn_gpu.v1.api_pb2 import ExplainJobResponse
+
+_NODES_SHOWN = 8
+
+
+def of_job(why: ExplainJobResponse) -> list[str]:
+    if why.position:
+        return _waiting(f"Job {why.job_id} is waiting", why)
+    state = state_name(why.state)
+    if state == "PENDING":
+        headline = f"Job {why.job_id} is waiting to join the queue ({why.reason})."
+        return [headline, *why.message.splitlines()]
+    reason = f" ({why.reason})" if why.reason not in ("", state) else ""
+    return [
+        f"Job {why.job_id} is not waiting: it is {state}{reason}{_on(why)}.",
+        *why.message.splitlines(),
+    ]
+
+
+def of_spec(why: ExplainJobResponse) -> list[str]:
+    warnings = [f"Warning: {warning}" for warning in why.warnings]
+    if why.position:
+        return [*_waiting("The job would wait", why), *warnings]
+    if why.reason:
+        fate = "be cancelled" if state_name(why.state) == "CANCELLED" else "wait to join the queue"
+        return [f"The job would {fate} ({why.reason}).", *why.message.splitlines(), *warnings]
+    return [f"The job would start now{_on(why)}.", *warnings]
+
+
+def _waiting(subject: str, why: ExplainJobResponse) -> list[str]:
+    headline = f"{subject} at position {why.position} ({why.reason})."
+    return [headline, *why.message.splitlines(), _estimate(why)]
+
+
+def _estimate(why: ExplainJobResponse) -> str:
+    if not why.HasField("start_time"):
+        return f"Estimated start: unknown. {why.no_estimate}".rstrip()
+    # An older scheduler sends only the time.
+    left_s = why.start_in.seconds
+    if not why.HasField("start_in"):
+        left_s = round(why.start_time.seconds - time.time())
+    if left_s <= 0:
+        return f"Estimated start: now{_on(why)}."
+    # Seconds would claim more than an estimate knows.
+    rounded_s = left_s if left_s < 120 else round(left_s / 60) * 60
+    moment = local_time(why.start_time.seconds)
+    return f"Estimated start: {moment}, in {format_duration(rounded_s)}{_on(why)}."
+
+
+def _on(why: ExplainJobResponse) -> str:
+    names = [
+        node if workers == 1 else f"{node} ({workers} workers)"
+        for node, workers in Counter(why.nodes).items()
+    ]
+    more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
+    return f", on {', '.join(names[:_NODES_SHOWN])}{more}" if names else ""

@@ -1,0 +1,55 @@
+"""Nodes as text for people."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from yarn_gpu.base.output import table
+from yarn_gpu.cli.render.jobs import resources
+from yarn_gpu.v1.api_pb2 import Node, NodeState
+
+_JOBS_PER_NODE = 4
+_NODE_FACTS: dict[str, Callable[[Node], str]] = {
+    "STATE": lambda node: _state(node) if node.message else "",
+    "RACK": lambda node: "" if node.rack == "/default-rack" else node.rack,
+    "LABEL": lambda node: node.label,
+    "GPU MODEL": lambda node: node.gpu_model,
+    "GPU MEMORY": lambda node: _memory(node.gpu_memory_mib) if node.gpu_memory_mib else "",
+}
+
+
+def headline(node: Node) -> str:
+    jobs = f" Jobs on it: {', '.join(node.job_ids)}." if node.job_ids else ""
+    return f"Node {node.name}: {_state(node)}. {node.message}".rstrip() + jobs
+
+
+def node_table(nodes: Iterable[Node]) -> list[str]:
+    header = ("NODE", "GPUS FREE", "CPUS FREE", "MEMORY FREE", "OTHER APPLICATIONS", "JOBS")
+    nodes = list(nodes)
+    columns = [[title, *map(cell, nodes)] for title, cell in _NODE_FACTS.items()]
+    # Most clusters have none of these.
+    known = [[cell or "-" for cell in column] for column in columns if any(column[1:])]
+    rows = zip([header, *map(_node_row, nodes)], *known, strict=True)
+    notes = [f"{node.name}: {node.message}" for node in nodes if node.message]
+    lines = table([row[0], *facts, *row[1:]] for row, *facts in rows)
+    return [*lines, "", *notes] if notes else lines
+
+
+def _node_row(node: Node) -> Sequence[str]:
+    free, total, other = node.free, node.total, node.other_use
+    more = len(node.job_ids) - _JOBS_PER_NODE
+    return (
+        node.name,
+        f"{free.gpus}/{total.gpus}" + (" (simulated)" if node.simulated else ""),
+        f"{free.cpus}/{total.cpus}",
+        f"{_memory(free.memory_mib)}/{_memory(total.memory_mib)}",
+        resources(other) if other.ByteSize() else "-",
+        ", ".join(node.job_ids[:_JOBS_PER_NODE]) + (f" and {more} more" if more > 0 else "") or "-",
+    )
+
+
+def _state(node: Node) -> str:
+    return NodeState.Name(node.state).removeprefix("NODE_STATE_")
+
+
+def _memory(mib: int) -> str:
+    """Rounded down, so that a column has one unit and never promises more than is there."""
+    return f"{mib * 10 // 1024 / 10:g}GiB"

@@ -1,0 +1,140 @@
+"""Which scheduler a command talks to."""
+
+import enum
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from yarn_gpu.base.home import home
+from yarn_gpu.errors import BadInputError
+from yarn_gpu.protocol.rpc.endpoint import Endpoint, read_endpoint, stays_on_this_machine
+from yarn_gpu.protocol.rpc.pem import certificates_in, read_pem
+
+# Where an operator puts the scheduler's public-client.yaml for all users of a host.
+SITE_FILE = Path("/etc/yarn-gpu/client.yaml")
+_SYSTEM_HADOOP_CONFIG = "/etc/hadoop/conf"
+
+
+class Kind(enum.Enum):
+    PERSONAL = enum.auto()
+    SANDBOX = enum.auto()
+    CLUSTER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Location:
+    kind: Kind
+    # None for the personal scheduler, which is started on demand.
+    endpoint: Endpoint | None
+    # What to do if it does not answer.
+    advice: str
+
+
+def personal_folder() -> Path:
+    return home() / "personal"
+
+
+def sandbox_folder() -> Path:
+    return home() / "sandbox"
+
+
+def endpoint_file(kind: Kind) -> Path:
+    folders = {
+        Kind.PERSONAL: personal_folder(),
+        Kind.SANDBOX: sandbox_folder() / "scheduler",
+        Kind.CLUSTER: home(),
+    }
+    return folders[kind] / "client.yaml"
+
+
+def locate(*, local: bool = False) -> Location:
+    """Choose by configuration alone, so that a dead scheduler never sends a job elsewhere."""
+    if not local:
+        if address := os.environ.get("YARN_GPU_ADDRESS", "").strip():
+            return _named(address)
+        if (path := endpoint_file(Kind.SANDBOX)).exists():
+            advice = "It is the sandbox's. Run `yarn-gpu sandbox down`, then `up` if you need it."
+            if (sandbox_folder() / "kerberos").exists():
+                # Commands then act as whoever ran kinit, and not with the operator's token.
+                path = path.with_name("public-client.yaml")
+            return Location(Kind.SANDBOX, _with_credentials(read_endpoint(path), path), advice)
+        for path in (endpoint_file(Kind.CLUSTER), SITE_FILE):
+            # A link to a file that has gone is a broken configuration, not a missing one.
+            if os.path.lexists(path):
+                advice = f"The address is from {path}. Check it, or use --local for this machine."
+                return Location(Kind.CLUSTER, _with_credentials(read_endpoint(path), path), advice)
+    return Location(Kind.PERSONAL, None, f"See the log in {personal_folder()}.")
+
+
+def hadoop_config() -> Path | None:
+    """The folder that shows this host to be a client of a Hadoop cluster, if there is one."""
+    hadoop_home = os.environ.get("HADOOP_HOME")
+    folders = (
+        os.environ.get("HADOOP_CONF_DIR"),
+        os.environ.get("YARN_CONF_DIR"),
+        hadoop_home and os.path.join(hadoop_home, "etc", "hadoop"),
+        _SYSTEM_HADOOP_CONFIG,
+    )
+    return next((Path(folder) for folder in folders if folder and os.path.isdir(folder)), None)
+
+
+def _named(address: str) -> Location:
+    try:
+        stays_on_this_machine(address)
+    except BadInputError as error:
+        raise BadInputError(f"YARN_GPU_ADDRESS: {error}") from None
+    unknown = (Kind.CLUSTER, Endpoint(address), endpoint_file(Kind.CLUSTER))
+    kind, known, path = next(_known_at(address, strict=not _token()), unknown)
+    endpoint = replace(known, certificate=_certificate() or known.certificate)
+    advice = "The address is from YARN_GPU_ADDRESS. Check it, or use --local for this machine."
+    return Location(kind, _with_credentials(endpoint, path), advice)
+
+
+def _known_at(address: str, *, strict: bool) -> Iterator[tuple[Kind, Endpoint, Path]]:
+    """A stored token only ever goes to the address that it was stored with."""
+    for kind, path in (*((kind, endpoint_file(kind)) for kind in Kind), (Kind.CLUSTER, SITE_FILE)):
+        if path.exists():
+            try:
+                endpoint = read_endpoint(path)
+            except BadInputError:
+                if strict:
+                    raise
+                continue
+            if endpoint.address == address:
+                yield kind, endpoint, path
+
+
+def _token() -> str:
+    return os.environ.get("YARN_GPU_TOKEN", "").strip()
+
+
+def _certificate() -> str:
+    path = os.environ.get("YARN_GPU_CERTIFICATE")
+    if not path:
+        return ""
+    try:
+        text = certificates_in(read_pem(Path(os.path.expanduser(path))))
+    except OSError as error:
+        raise BadInputError(
+            f"YARN_GPU_CERTIFICATE must name a PEM file. Cannot read {path}: {error.strerror}."
+        ) from None
+    if not text:
+        raise BadInputError(f"YARN_GPU_CERTIFICATE names {path}, which has no PEM certificate.")
+    return text
+
+
+def _with_credentials(endpoint: Endpoint, path: Path) -> Endpoint:
+    """YARN_GPU_TOKEN outranks the file's token, and either outranks Kerberos."""
+    token = _token() or endpoint.token
+    if not (token or endpoint.principal):
+        raise BadInputError(
+            f"There is no token for the scheduler at {endpoint.address}, and no Kerberos "
+            f"principal for it in {path}. Ask its operator for a token, and put it in "
+            "YARN_GPU_TOKEN.",
+            reason="TOKEN_MISSING",
+        )
+    if not (token.isascii() and token.isprintable()):
+        source = "YARN_GPU_TOKEN" if _token() else path
+        raise BadInputError(f"The token in {source} is not one line of ASCII. Copy it again.")
+    return replace(endpoint, token=token)

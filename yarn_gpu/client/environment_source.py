@@ -1,0 +1,186 @@
+"""From the path in a job's `runtime` to an archive, doing nothing twice."""
+
+import contextlib
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+from yarn_gpu.base.files import write_private
+from yarn_gpu.bundles.environment import archives, layout, listing, packing
+from yarn_gpu.client import environment_cache, requirements
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.spec import Runtime
+
+
+class Reporter(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def count(
+        self, verb: str, total_bytes: int, done_bytes: int = 0
+    ) -> contextlib.AbstractContextManager[Callable[[int], None]]: ...
+
+
+class Source:
+    """An environment of the submitter's. Making one checks it, which is all that a dry run does."""
+
+    def __init__(self, runtime: Runtime, workdir: Path, reporter: Reporter) -> None:
+        assert runtime.local_source
+        self.path = Path(runtime.local_source)
+        self._key = f"runtime.{runtime.kind}"
+        self._kind = "conda" if runtime.conda else "venv"
+        self._workdir = Path(os.path.realpath(workdir))
+        self._reporter = reporter
+        self._recipe: requirements.Recipe | None = None
+        with self._explained():
+            self.path.stat()
+            if runtime.requirements:
+                python = requirements.find_python(runtime.python)
+                self._recipe = requirements.Recipe(self.path, python, self._workdir)
+            elif self.path.is_dir():
+                layout.check_kind(self.path, self._kind)
+                packing.portable_paths(self.path, self._workdir)
+            elif not self.path.is_file():
+                raise BadInputError("it is neither a folder nor an archive")
+
+    def check_platform(self, platform: str) -> None:
+        """An archive may come from another machine, so only workers judge it."""
+        with self._explained():
+            if self._kind == "venv" and self.path.is_dir():
+                layout.check_wheels(self.path, platform)
+            elif (self._recipe or self.path.is_dir()) and platform != layout.this_platform():
+                raise BadInputError(
+                    f"this machine is {layout.this_platform()}, but the nodes are {platform}. "
+                    "Make the environment on a machine like them"
+                )
+
+    @property
+    def python_needed(self) -> str:
+        """The version that nodes must have; empty if none, or if it is not known yet."""
+        is_venv = self._kind == "venv" and self.path.is_dir()
+        return layout.python_version(self.path) if is_venv else ""
+
+    def ship(self, is_there: Callable[[str], bool], send: Callable[[str, Path], None]) -> str:
+        """Returns its id. The archive is kept only until `send` succeeds."""
+        with contextlib.ExitStack() as stack:
+            with self._explained():
+                key = (
+                    self._recipe.key if self._recipe else (self._kind, os.path.realpath(self.path))
+                )
+                folder = stack.enter_context(environment_cache.held(key, self._waiting))
+                origin = self.path
+                if self._recipe:
+                    self._recipe.build(origin := folder / "venv", self._reporter.say)
+                fingerprint = self._fingerprint(origin)
+            archive, note = folder / "environment.tar", folder / "packed.json"
+            known = _remembered(note)
+            environment_id = known.get(fingerprint) or known.get(fingerprint + str(self._workdir))
+            if not (environment_id and is_there(environment_id)):
+                if not (environment_id and archive.exists()):
+                    with self._explained():
+                        note.unlink(missing_ok=True)
+                        environment_id, valid_for = self._pack(origin, archive, fingerprint)
+                        write_private(note, json.dumps({valid_for: environment_id}).encode())
+                try:
+                    send(environment_id, archive)
+                except BadInputError:
+                    archive.unlink()  # The scheduler found fault with it.
+                    raise
+            archive.unlink(missing_ok=True)
+            return environment_id
+
+    def _waiting(self) -> None:
+        self._reporter.say(f"Waiting for another submit that is sending {self.path}.")
+
+    def _fingerprint(self, origin: Path) -> str:
+        if origin.is_file():
+            return listing.fingerprint([listing.Entry("", "", origin.stat())])
+        listed = list(listing.entries(origin, follow=self._kind == "venv", compiled=False))
+        changed = packing.portable_paths(origin, self._workdir)
+        listed.append(listing.Entry(ascii(changed), "", origin.stat()))
+        return listing.fingerprint(listed)
+
+    def _pack(self, origin: Path, archive: Path, fingerprint: str) -> tuple[str, str]:
+        """The id, and what to remember it by."""
+        scratch = archive.with_name("scratch")
+        archive.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        self._reporter.say(f"Preparing {self.path}. This is done again only when it changes.")
+        try:
+            root = self._as_folder(origin, scratch)
+            changed = packing.portable_paths(origin if origin.is_dir() else root, self._workdir)
+            packing.compile_modules(root)
+            # An archive's links were not made for this machine, and must not reach its files.
+            entries = list(listing.entries(root, follow=root == origin, compiled=True))
+            total = sum(entry.status.st_size for entry in entries)
+            with (
+                self._reporter.count("Packing", total) as wrote,
+                (scratch / "tar").open("wb") as out,
+            ):
+                environment_id = packing.pack(entries, changed, out, wrote)
+            if self._fingerprint(origin) != fingerprint:
+                raise BadInputError("it changed while it was being packed. Submit again")
+            (scratch / "tar").rename(archive)
+            # What an archive's editable installs become depends on the workdir.
+            is_tied = bool(changed) and origin.is_file()
+            return environment_id, fingerprint + str(self._workdir) * is_tied
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _as_folder(self, origin: Path, scratch: Path) -> Path:
+        if origin.is_dir() and self._kind == "venv":
+            return origin
+        packed = origin
+        if origin.is_dir():
+            packed = _conda_pack(origin, scratch / "conda.tar", self._reporter)
+        archives.unpack(packed, scratch / "unpacked")
+        (scratch / "conda.tar").unlink(missing_ok=True)
+        return layout.find_root(scratch / "unpacked", self._kind)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInputError as error:
+            raise BadInputError(f"{self._key}: cannot use {self.path}: {error}.") from None
+        except OSError as error:
+            where = f" ({error.filename})" if error.filename not in (None, str(self.path)) else ""
+            cause = f"{error.strerror or error}{where}"
+            if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
+                raise BadInputError(f"{self._key}: cannot use {self.path}: {cause}.") from None
+            raise YarnGpuError(
+                f"{self._key}: cannot pack {self.path}: {cause}. That takes twice its size in "
+                "YARN_GPU_HOME, for a while."
+            ) from None
+
+
+def _remembered(note: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(note.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _conda_pack(prefix: Path, output: Path, reporter: Reporter) -> Path:
+    import conda_pack
+
+    try:
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            environment = conda_pack.CondaEnv.from_prefix(
+                os.path.realpath(prefix), ignore_editable_packages=True
+            )
+            # Its order follows that of a set, and ends up in bin/conda-unpack.
+            environment.files.sort(key=lambda file: file.target)
+            environment.pack(str(output), format="tar")
+    except conda_pack.CondaPackException as error:
+        raise BadInputError(f"conda-pack says: {str(error).strip().rstrip('.')}") from None
+    if any("package cache" in str(warning.message) for warning in warned):
+        reporter.say(
+            "Warning: some packages are no longer in conda's package cache, so their binaries "
+            f"will still look for files in {prefix}. If the job needs those, install them again."
+        )
+    return output

@@ -1,0 +1,120 @@
+"""The client's half of RuntimeService."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import grpc
+
+from yarn_gpu.client import RECONNECT_S, Client, scopes
+from yarn_gpu.client.environment_source import Reporter
+from yarn_gpu.errors import UnreachableError, YarnGpuError
+from yarn_gpu.spec import Runtime
+from yarn_gpu.spec.wire import runtime_to_proto
+from yarn_gpu.v1 import runtime_pb2 as wire
+from yarn_gpu.v1.runtime_pb2_grpc import RuntimeServiceStub
+
+_PIECE_BYTES = 1 << 20
+# Either may have to wait while the scheduler stores an earlier upload.
+_CALL_DEADLINE_S = 3600.0
+_UPLOAD_DEADLINE_S = 86400.0
+_PAUSE_S = 0.5
+_SLOW_TO_STORE_BYTES = 256 << 20
+
+_Metadata = tuple[tuple[str, str], ...]
+
+
+def check(client: Client, runtime: Runtime, timeout_s: float) -> wire.CheckRuntimeResponse:
+    request = wire.CheckRuntimeRequest(runtime=runtime_to_proto(runtime))
+    try:
+        return client.invoke(
+            lambda channel, metadata: RuntimeServiceStub(channel).CheckRuntime(
+                request, timeout=timeout_s, metadata=metadata
+            )
+        )
+    except YarnGpuError as error:
+        if error.reason == "UNIMPLEMENTED":
+            raise YarnGpuError("The scheduler is too old for `runtime`. Upgrade it.") from None
+        raise
+
+
+def state_of(client: Client, environment_id: str) -> wire.GetEnvironmentResponse:
+    return client.invoke(lambda channel, metadata: _state(channel, metadata, environment_id))
+
+
+def _state(
+    channel: grpc.Channel, metadata: _Metadata, environment_id: str
+) -> wire.GetEnvironmentResponse:
+    request = wire.GetEnvironmentRequest(environment_id=environment_id)
+    return RuntimeServiceStub(channel).GetEnvironment(
+        request, timeout=_CALL_DEADLINE_S, metadata=metadata
+    )
+
+
+def upload(client: Client, environment_id: str, archive: Path, reporter: Reporter) -> None:
+    """Goes on from wherever the scheduler has got to, also after the scheduler's restart."""
+    received, give_up_s = -1, 0.0
+
+    def send(channel: grpc.Channel, metadata: _Metadata) -> None:
+        size = os.fstat(file.fileno()).st_size
+        with reporter.count("Uploading", size, received) as sent:
+            over = threading.Event()
+            pieces = _pieces(file, environment_id, received, size, sent, over)
+            call = RuntimeServiceStub(channel).UploadEnvironment.future(
+                pieces, timeout=_UPLOAD_DEADLINE_S, metadata=metadata
+            )
+            call.add_done_callback(lambda _: over.set())
+            with scopes.cancelling(call.cancel):
+                over.wait()
+            if call.done():
+                call.result()
+        if size >= _SLOW_TO_STORE_BYTES:
+            reporter.say("The scheduler is checking and storing it.")
+        call.result()
+
+    with archive.open("rb") as file:
+        lost = False
+        while True:
+            try:
+                state = state_of(client, environment_id)
+                if state.complete:
+                    return
+                if state.received_bytes > received:
+                    give_up_s, lost = time.monotonic() + RECONNECT_S, False
+                received = state.received_bytes
+                client.invoke(send)
+                return
+            except UnreachableError as error:
+                if time.monotonic() >= give_up_s:
+                    raise UnreachableError(
+                        f"{error}\nSubmit again, and the upload goes on from where it stopped."
+                    ) from None
+                if not lost:
+                    reporter.say(f"Lost the scheduler. Trying again for {RECONNECT_S:g} s.")
+                lost = True
+                time.sleep(_PAUSE_S)
+
+
+def _pieces(
+    file: BinaryIO,
+    environment_id: str,
+    offset: int,
+    size: int,
+    sent: Callable[[int], None],
+    over: threading.Event,
+) -> Iterator[wire.UploadEnvironmentRequest]:
+    """At least one, since an upload that has all its bytes may still have to be stored."""
+    while True:
+        # By offset, since gRPC may still be reading for the try before.
+        data = os.pread(file.fileno(), _PIECE_BYTES, offset)
+        yield wire.UploadEnvironmentRequest(
+            environment_id=environment_id, size_bytes=size, offset=offset, data=data
+        )
+        sent(len(data))
+        offset += len(data)
+        if offset >= size or not data:
+            over.set()
+            return

@@ -1,0 +1,82 @@
+"""Containers of the YARN backend, through the skein ApplicationMaster beside this process."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Mapping
+
+from yarn_gpu.containers.events import ContainerExited, ContainerGranted
+from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE, offer_link
+from yarn_gpu.containers.skein_library import skein
+from yarn_gpu.protocol.node_names import container_log_url, this_node
+from yarn_gpu.v1 import job_pb2 as job
+
+# skein replaces the cause of every exit with a code above 0 by a fixed text that starts so.
+_NO_CAUSE = "Container failed during execution"
+_OVER_MEMORY = re.compile(r"exceeding memory limits|(physical|virtual) memory used")
+_BAD_ARCHIVE = re.compile(
+    r"unpack failed.*(Error executing command|Truncated ZIP|ZipException|outside of)", re.DOTALL
+)
+
+
+class YarnContainers:
+    def __init__(self) -> None:
+        self._application = skein.ApplicationClient.from_current()
+        self.application_id: str = self._application.id
+        self.node = this_node()
+        self.host = os.environ["NM_HOST"]
+        services = self._application.get_specification().services
+        self._services = {service.nodes[0]: name for name, service in services.items()}
+        # By node, the containers that skein has asked for by itself.
+        self._unassigned = {
+            service.nodes[0]: iter([f"{name}_{number}" for number in range(service.instances)])
+            for name, service in services.items()
+        }
+        self._workers: dict[str, int] = {}
+        offer_link(os.environ.get(JOB_PAGE_VARIABLE, ""), self._application.ui.add_page)
+
+    def request(self, worker: int, node: str, env: Mapping[str, str]) -> None:
+        if container := next(self._unassigned[node], None):
+            # See `worker.late_env`.
+            self._application.kv[container] = json.dumps(dict(env)).encode()
+        else:
+            container = self._application.add_container(self._services[node], dict(env)).id
+        self._workers[container] = worker
+
+    def poll(self) -> list[ContainerGranted | ContainerExited]:
+        events: list[ContainerGranted | ContainerExited] = []
+        states = ("RUNNING", "SUCCEEDED", "FAILED", "KILLED")
+        for container in self._application.get_containers(states=states):
+            worker, message = self._workers[container.id], container.exit_message
+            if container.state == "RUNNING":
+                events.append(ContainerGranted(worker))
+                continue
+            cause = "" if message.startswith(_NO_CAUSE) else _root_cause(message)[:500]
+            log = container_log_url(container.yarn_node_http_address, container.yarn_container_id)
+            diagnostics = f"{cause} Its log: {log}".strip()
+            if _OVER_MEMORY.search(message):
+                events.append(ContainerExited(worker, diagnostics, job.END_REASON_OUT_OF_MEMORY))
+            elif "preempted" in message.lower():
+                reason = job.END_REASON_YARN_PREEMPTED
+                events.append(ContainerExited(worker, diagnostics, reason, confirmed=False))
+            elif container.state == "SUCCEEDED":
+                # The start script's way to say so, since skein hides every other code.
+                python = f"{sys.version_info[0]}.{sys.version_info[1]} on {os.uname().machine}"
+                said = diagnostics.removeprefix(cause).strip()
+                events.append(ContainerExited(worker, said, missing_python=python))
+            else:
+                bad = bool(_BAD_ARCHIVE.search(message))
+                events.append(
+                    ContainerExited(worker, diagnostics, confirmed=not cause, bad_archive=bad)
+                )
+        return events
+
+    def close(self) -> None:
+        """YARN ends every container when the master's script exits."""
+
+
+def _root_cause(message: str) -> str:
+    """A failed download comes as a Java stack trace, which says what matters last."""
+    causes = re.findall(r"^Caused by: (.*)", message, re.MULTILINE)
+    return f"YARN says: {causes[-1].strip()}" if causes else message.strip()

@@ -1,0 +1,1 @@
+"""Finds this machine's GPUs, and reads lists of them."""

@@ -1,0 +1,228 @@
+"""Which GPUs this container can see, and whether they are fit to use.
+
+Any NVML call may be forbidden, unsupported or never return, so each has a thread and a deadline.
+"""
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from yarn_gpu.base.threads import start_thread
+from yarn_gpu.base.units import counted, format_duration, format_size
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE
+from yarn_gpu.v1.gang_pb2 import VisibleGpu
+from yarn_gpu.v1.job_pb2 import Gpu
+
+T = TypeVar("T")
+
+# Set by the nodes of a sandbox: how many GPUs to pretend.
+SIMULATED_VARIABLE = "YARN_GPU_SIMULATED_GPUS"
+# Without persistence mode the driver first has to wake every GPU.
+LIST_TIMEOUT_S = 40.0
+DETAILS_TIMEOUT_S = 5.0
+# More than an idle CUDA context, such as a monitor's or an MPS server's.
+OCCUPIED_MIB = 1024
+# Distances are NVML's topology levels, from 0 for one board to 50 for different CPU sockets.
+_OVER_NVLINK = 5
+_UNKNOWN_DISTANCE = 60
+
+
+def visible_gpus(node: str, *, may_simulate: bool) -> list[VisibleGpu]:
+    count = os.environ.get(SIMULATED_VARIABLE, "")
+    if may_simulate and count.isdecimal():
+        return [VisibleGpu(gpu=simulated_gpu(node, index)) for index in range(int(count))]
+    only = os.environ.get(DEVICES_VARIABLE)
+    return list(indexed_gpus(None if only is None else only.split(",")).values())
+
+
+def simulated_gpu(node: str, index: int) -> Gpu:
+    # A real device's form, so that CUDA finds no such device rather than a syntax error.
+    name = uuid.uuid5(uuid.NAMESPACE_OID, f"{node}/{index}")
+    return Gpu(uuid=f"GPU-{name}", model="Simulated GPU", simulated=True)
+
+
+def uuids_by_index(gpus: Mapping[int, VisibleGpu]) -> tuple[str, ...]:
+    """With "" for a GPU that is not among them."""
+    return tuple(gpus.get(i, VisibleGpu()).gpu.uuid for i in range(max(gpus, default=-1) + 1))
+
+
+def indexed_gpus(only: Collection[str] | None = None) -> dict[int, VisibleGpu]:
+    """By NVML's index, which nvidia-smi shows. CUDA may number them differently, so all else,
+    `only` included, goes by UUID."""
+    import pynvml
+
+    until_s = time.monotonic() + LIST_TIMEOUT_S
+    try:
+        count = start_thread(_count).result(LIST_TIMEOUT_S)
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        return {}
+    except pynvml.NVMLError as error:
+        raise _broken(f"failed: {error}") from None
+    except TimeoutError:
+        raise _broken(f"did not answer within {format_duration(LIST_TIMEOUT_S)}") from None
+
+    # A device that a cgroup denies, or that has fallen off the bus, is not ours to use.
+    queries = _Queries(until_s)
+    listed = [queries.ask(_identify, index, otherwise=None) for index in range(count)]
+    devices = {
+        index: device
+        for index, answer in enumerate(listed)
+        if (device := answer()) and (only is None or device[1] in only)
+    }
+
+    queries.until_s = time.monotonic() + DETAILS_TIMEOUT_S
+    handles = [handle for handle, _ in devices.values()]
+    described = [_describe(queries, handle, name, handles) for handle, name in devices.values()]
+    gpus = {index: answer() for index, answer in zip(devices, described, strict=True)}
+    # NVML must not be taken away from under a call that may yet return.
+    if queries.all_returned:
+        queries.ask(pynvml.nvmlShutdown, otherwise=None)()
+    return gpus
+
+
+def memory_mib(handle: Any) -> tuple[int, int]:
+    """The total, and how much is in use. Only the newer call leaves out the driver's own share."""
+    import pynvml
+
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    return memory.total >> 20, memory.used >> 20
+
+
+class _Queries:
+    """Calls that run side by side, so that one which hangs takes no other answer with it."""
+
+    def __init__(self, until_s: float) -> None:
+        self.until_s = until_s
+        self._calls: list[Future[Any]] = []
+
+    @property
+    def all_returned(self) -> bool:
+        return all(call.done() for call in self._calls)
+
+    def ask(self, query: Callable[..., T], *arguments: Any, otherwise: T) -> Callable[[], T]:
+        """Returns a function that waits for the answer."""
+        import pynvml
+
+        self._calls.append(call := start_thread(query, *arguments))
+
+        def answer() -> T:
+            if wait([call], max(0, self.until_s - time.monotonic())).done:
+                with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):
+                    return call.result()
+            return otherwise
+
+        return answer
+
+
+def _count() -> int:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return int(pynvml.nvmlDeviceGetCount())
+
+
+def _identify(index: int) -> tuple[Any, str] | None:
+    import pynvml
+
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    return handle, pynvml.nvmlDeviceGetUUID(handle)
+
+
+def _describe(
+    queries: _Queries, handle: Any, name: str, handles: list[Any]
+) -> Callable[[], VisibleGpu]:
+    import pynvml
+
+    unknown = [0 if other is handle else _UNKNOWN_DISTANCE for other in handles]
+    model = queries.ask(pynvml.nvmlDeviceGetName, handle, otherwise="")
+    memory = queries.ask(memory_mib, handle, otherwise=(0, 0))
+    for_display = queries.ask(_display_mib, handle, otherwise=0)
+    distances = queries.ask(_distances, handle, handles, otherwise=unknown)
+    checks = (_memory_errors, _failed_repair, _prohibited)
+    defects = [queries.ask(_defect, check, handle, otherwise="") for check in checks]
+
+    def answer() -> VisibleGpu:
+        total, used = memory()
+        held = used - for_display()
+        return VisibleGpu(
+            gpu=Gpu(uuid=name, model=model(), memory_mib=total),
+            distances=distances(),
+            defect=next(filter(None, (defect() for defect in defects)), ""),
+            occupied=f"has {format_size(held)} in use" if held > OCCUPIED_MIB else "",
+        )
+
+    return answer
+
+
+def _display_mib(handle: Any) -> int:
+    """A workstation's desktop is no rival for its GPU."""
+    import pynvml
+
+    programs = pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
+    return sum(program.usedGpuMemory or 0 for program in programs) >> 20
+
+
+def _defect(check: Callable[[Any], str], handle: Any) -> str:
+    import pynvml
+
+    try:
+        return check(handle)
+    except pynvml.NVMLError_GpuIsLost:
+        return "has fallen off the bus"
+    except pynvml.NVMLError_ResetRequired:
+        return "needs a reset"
+
+
+def _memory_errors(handle: Any) -> str:
+    """Corrected errors did no harm, and the lifetime count includes those that a reset mended."""
+    import pynvml
+
+    count = pynvml.nvmlDeviceGetTotalEccErrors(
+        handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    )
+    errors = counted(count, "uncorrectable memory error")
+    return f"has {errors} since its last reset" if count else ""
+
+
+def _failed_repair(handle: Any) -> str:
+    import pynvml
+
+    _, uncorrectable, pending, failed = pynvml.nvmlDeviceGetRemappedRows(handle)
+    if failed:
+        return "has bad memory that it could not remap"
+    return "needs a reset to remap bad memory" if pending and uncorrectable else ""
+
+
+def _prohibited(handle: Any) -> str:
+    import pynvml
+
+    closed = pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_PROHIBITED
+    return "has the compute mode Prohibited" if closed else ""
+
+
+def _distances(handle: Any, handles: list[Any]) -> list[int]:
+    return [0 if other is handle else _distance(handle, other) for other in handles]
+
+
+def _distance(one: Any, other: Any) -> int:
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError):
+        link = pynvml.nvmlDeviceGetP2PStatus(one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        if link == pynvml.NVML_P2P_STATUS_OK:
+            return _OVER_NVLINK
+    with contextlib.suppress(pynvml.NVMLError):
+        return int(pynvml.nvmlDeviceGetTopologyCommonAncestor(one, other))
+    return _UNKNOWN_DISTANCE
+
+
+def _broken(problem: str) -> YarnGpuError:
+    return YarnGpuError(f"NVML {problem}. Check the driver with nvidia-smi.", reason="NVML")

@@ -1,0 +1,1 @@
+"""Publishes the workers' uploads as checkpoints, and prunes old ones."""

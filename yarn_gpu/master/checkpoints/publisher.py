@@ -1,0 +1,230 @@
+"""Turns the workers' uploads into a checkpoint, and prunes. Calls block, and come one at a time."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from yarn_gpu.master.checkpoints.retention import Retention
+from yarn_gpu.spec import CheckpointPolicy
+from yarn_gpu.storage.checkpoints import files
+from yarn_gpu.storage.checkpoints.layout import Places
+from yarn_gpu.storage.entries import (
+    CHECKPOINT,
+    DamagedError,
+    Entry,
+    Kind,
+    is_within,
+    merge,
+    printable,
+)
+from yarn_gpu.storage.listings import Listings
+from yarn_gpu.storage.records import Records, SupersededError
+from yarn_gpu.storage.store import Opener, open_store
+from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, Progress
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.v1.worker_pb2 import SaveId, SavePart
+
+_log = logging.getLogger(__name__)
+
+
+class UncertainError(Exception):
+    """A manifest may or may not have been written, so this master can publish no more."""
+
+
+class Publisher:
+    def __init__(self, task: Task, policy: CheckpointPolicy, opener: Opener) -> None:
+        """`opener` gives stores that ride out outages."""
+        self._task = task
+        self._allocation = task.allocation
+        self._policy = policy
+        self._records = Records(opener(task.folder))
+        self._places = Places(task, opener)
+        self._listings = Listings(opener(task.folder))
+        self._snapshot_id = task.snapshot_id
+        self._number = 0
+        self._kept: dict[int, Checkpoint] = {}
+
+    def claim(self) -> list[Checkpoint]:
+        """The checkpoints to resume from, newest first."""
+        self._number, self._kept = self._records.claim(self._allocation, self._task.silence_s)
+        self._retention = Retention(self._task, self._policy, self._kept.values())
+        history = self.reopen()
+        self._places.check_writable()
+        return history
+
+    @property
+    def record_numbers(self) -> dict[str, int]:
+        return {checkpoint.name: number for number, checkpoint in self._kept.items()}
+
+    def reopen(self) -> list[Checkpoint]:
+        """The claim holds for every attempt of the allocation."""
+        self.tidy()
+        return self._retention.history(self._kept.values())
+
+    def tidy(self) -> None:
+        try:
+            self._places.remove_unsettled(self._is_superseded)
+            self._places.remove_partial()
+        except OSError as error:
+            _log.warning("Partial checkpoints could not be removed: %s", error)
+
+    def publish(
+        self,
+        save: SaveId,
+        parts: Sequence[SavePart],
+        attempt: int,
+        damaged: Collection[str],
+        logged: Progress | None = None,
+    ) -> Checkpoint | None:
+        """None if there is no file. With no parts, it only clears away a save that failed."""
+        # A damaged checkpoint takes no kept one's turn. Its data stays, for its owner to look at.
+        self._kept = {n: kept for n, kept in self._kept.items() if kept.name not in damaged}
+        staging = self._places.staging(save)
+        try:
+            if not parts:
+                return None
+            self._places.remove_unsettled(self._is_superseded)
+            checkpoint = self._describe(save, parts, attempt)
+            self._retention.label(checkpoint, logged)
+            self._gather(staging, parts, checkpoint)
+            has_files = bool(checkpoint.files or checkpoint.links_and_folders)
+            if not (has_files or (save.capture and checkpoint.listings)):
+                return None
+            self._check_present(f"{staging}/0", checkpoint)
+            name = f"save-{self._number + 1}" if save.capture else f"step-{save.step}"
+            taken = {*damaged, *(kept.name for kept in self._kept.values())}
+            self._records.check_claim(self._allocation)
+            checkpoint.name, checkpoint.place = self._places.settle(f"{staging}/0", name, taken)
+            # A move that was retried takes a folder of that name for its own. That is certain only
+            # if no later master has run, and only then may `_commit` remove the folder.
+            self._records.check_claim(self._allocation)
+            self._commit(checkpoint)
+            return checkpoint
+        finally:
+            try:
+                self._places.remove_unsettled(self._is_superseded)
+                # A job with nothing to store must not wait for a store that takes no writes.
+                if parts or self._places.store.names(staging):
+                    self._places.store.remove(staging)
+            except OSError as error:
+                _log.warning("A save's uploads are left for later: %s", error)
+
+    def _is_superseded(self) -> bool:
+        try:
+            self._records.check_claim(self._allocation)
+        except SupersededError:
+            return True
+        return False
+
+    def _describe(self, save: SaveId, parts: Sequence[SavePart], attempt: int) -> Checkpoint:
+        """All but its files."""
+        checkpoint = Checkpoint(
+            attempt=attempt,
+            step=None if save.capture else save.step,
+            workers=len(parts),
+            snapshot_id=self._snapshot_id,
+            only_logs_changed=save.capture and not any(part.state_changed for part in parts),
+            listings=[part.listing for part in parts if part.HasField("listing")],
+            left_out=sorted({path for part in parts for path in part.left_out}),
+            size_bytes=sum(part.listing_bytes for part in parts),
+        )
+        checkpoint.create_time.GetCurrentTime()
+        for part in reversed(parts):
+            checkpoint.metrics.update(part.metrics)
+        return checkpoint
+
+    def _gather(self, staging: str, parts: Sequence[SavePart], checkpoint: Checkpoint) -> None:
+        """Add the workers' files to the checkpoint, and move their uploads into one folder."""
+        left_out = set(map(os.fsdecode, checkpoint.left_out))
+        # Until it is moved, an upload's path begins with its worker's folder.
+        shares = {
+            worker: [
+                replace(entry, stored_path=f"{worker}/{entry.stored_path}")
+                for entry in map(files.from_message, part.files)
+                if not is_within(f"{CHECKPOINT}/{entry.path}", left_out)
+            ]
+            for worker, part in enumerate(parts)
+        }
+        merged = [entry for entry in merge(shares) if entry.kind != Kind.REMOVED]
+        if len(merged) > files.MAX_FILES:
+            raise OSError(f"a checkpoint may have {files.MAX_FILES:,} files and folders")
+        shown, earlier = files.side_by_side(merged), self._earlier_content()
+        paths, moves, digest = {entry.path for entry in shown}, {}, hashlib.sha256()
+        for saved, entry in zip(merged, shown, strict=True):
+            if entry.kind != Kind.FILE:
+                entry = replace(entry, stored_path="", place="")
+            elif not entry.place:
+                name = entry.stored_path.partition("/")[2]
+                if entry.offset is None:
+                    name = files.stored_name(entry.path, self._places.store.url, paths)
+                moves[entry.stored_path] = f"0/{name}"
+                entry = replace(entry, stored_path=name)
+            elif same := earlier.get(entry.sha256):
+                entry = replace(
+                    entry, place=same.place, stored_path=same.stored_path, offset=same.offset
+                )
+            else:
+                raise OSError(f"{printable(entry.path)} was not uploaded")
+            files.add_entry(checkpoint, entry, saved.path)
+            checkpoint.size_bytes += entry.size_bytes
+            if entry.kind == Kind.FILE:
+                digest.update(os.fsencode(f"{entry.sha256}  {entry.path}\n"))
+        digest.update("".join(part.listing_sha256 for part in parts).encode())
+        checkpoint.sha256 = digest.hexdigest()
+        self._move_uploads(staging, parts, moves)
+
+    def _move_uploads(self, staging: str, parts: Sequence[SavePart], moves: dict[str, str]) -> None:
+        # Worker 0 may have uploaded a file of a save that another worker had not finished.
+        for entry in map(files.from_message, parts[0].files if parts else ()):
+            if (
+                entry.kind == Kind.FILE
+                and not entry.place
+                and f"0/{entry.stored_path}" not in moves
+            ):
+                self._places.store.remove(f"{staging}/0/{entry.stored_path}")
+        for source, target in moves.items():
+            if source != target:
+                self._places.store.move(f"{staging}/{source}", f"{staging}/{target}")
+
+    def _earlier_content(self) -> dict[str, Entry]:
+        """By checksum. Workers upload no file again that a kept checkpoint has."""
+        content = {}
+        for checkpoint in reversed(self._kept.values()):
+            with contextlib.suppress(DamagedError):
+                content.update({entry.sha256: entry for entry in files.entries_of(checkpoint)})
+        return content
+
+    def _check_present(self, staged: str, checkpoint: Checkpoint) -> None:
+        """A worker's upload also succeeds into a path that only its own node can see."""
+        listed = functools.cache(lambda folder: set(self._places.store.names(f"{staged}/{folder}")))
+        for file in checkpoint.files:
+            folder, _, name = (file.stored_path or file.path).rpartition("/")
+            if not file.stored_place and name not in listed(folder):
+                where = self._places.store.url
+                raise OSError(f"{file.path} is not in {where}. Do all nodes share that folder?")
+
+    def _commit(self, checkpoint: Checkpoint) -> None:
+        number = self._number + 1
+        candidates = {number: checkpoint, **self._kept}
+        kept = self._retention.to_keep(candidates)
+        try:
+            self._records.publish(number, self._allocation, checkpoint, kept)
+        except SupersededError:
+            # Only one try: by a second one, the later master could have taken the name.
+            with contextlib.suppress(OSError):
+                open_store(checkpoint.place).remove("")
+            raise
+        except OSError as error:
+            raise UncertainError(f"a manifest could not be written: {error}") from error
+        self._number, self._kept = number, kept
+        dropped = [candidate for key, candidate in candidates.items() if key not in kept]
+        try:
+            self._places.prune(dropped, list(kept.values()))
+            self._listings.prune(dropped, list(kept.values()))
+        except OSError as error:
+            _log.warning("Old checkpoints could not be removed: %s", error)

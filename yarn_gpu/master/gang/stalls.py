@@ -1,0 +1,84 @@
+"""Notices ranks that have stopped stepping, and finds the one that the others wait for. Pure."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from yarn_gpu.base.units import format_duration
+from yarn_gpu.master.gang.members import Member
+from yarn_gpu.protocol.leases import STALL_TIMEOUT_S
+from yarn_gpu.v1 import job_pb2 as job
+from yarn_gpu.v1 import worker_pb2 as wire
+from yarn_gpu.v1.gang_pb2 import Outcome
+
+_STACKS_WAIT_S = 6.0
+
+
+class Stalls:
+    def __init__(self, timeout_s: float | None) -> None:
+        self._timeout_s = timeout_s or STALL_TIMEOUT_S
+        # Unasked, a script that never steps is left alone: it may use the library only to log.
+        self._armed = timeout_s is not None
+        # By rank: its last pulse, and since when it has been the same.
+        self._since: dict[int, tuple[tuple[int, int], float]] = {}
+        self._stalled: list[tuple[wire.RankPulse, Member]] = []
+        self._verdict_s = math.inf
+
+    @property
+    def want_stacks(self) -> bool:
+        return bool(self._stalled)
+
+    def check(self, members: Sequence[Member], now_s: float, *, publishing: bool) -> Outcome | None:
+        libraries = [member.report.library for member in members]
+        if self._stalled:
+            answered = all(library.stacks for library in libraries if library.pulses)
+            return self._verdict(libraries) if answered or now_s >= self._verdict_s else None
+        phases = (part.phase for member in members for part in member.report.saves)
+        # A slow store holds ranks back, and that is not their fault.
+        excused = publishing or wire.SAVE_PHASE_UPLOADING in phases
+        excused |= any(library.in_long_phase for library in libraries)
+        for member in members:
+            for pulse in member.report.library.pulses:
+                self._armed |= pulse.step > 0
+                last, since_s = self._since.get(pulse.rank, (None, now_s))
+                if last != (pulse.step, pulse.events) or excused or pulse.done or not self._armed:
+                    self._since[pulse.rank] = ((pulse.step, pulse.events), now_s)
+                elif now_s - since_s >= self._timeout_s:
+                    self._verdict_s = now_s + _STACKS_WAIT_S
+        if self._verdict_s < math.inf:
+            # The others may have stopped a moment later, and the cause can be among them.
+            self._stalled = [
+                (pulse, member)
+                for member in members
+                for pulse in member.report.library.pulses
+                if now_s - self._since[pulse.rank][1] >= self._timeout_s / 2
+            ]
+        return None
+
+    def _verdict(self, libraries: Sequence[wire.LibraryReport]) -> Outcome:
+        stacks = {stack.rank: stack for library in libraries for stack in library.stacks}
+        places = Counter(tuple(stack.frames) for stack in stacks.values())
+
+        def innocence(candidate: tuple[wire.RankPulse, Member]) -> tuple[int, ...]:
+            """Ranks in lockstep all stop after the same step, so their stacks have to decide."""
+            pulse, stack = candidate[0], stacks.get(candidate[0].rank, wire.RankStack())
+            waits = stack.in_collective
+            return waits, pulse.step, bool(stack.frames), places[tuple(stack.frames)], pulse.rank
+
+        pulse, member = min(self._stalled, key=innocence)
+        stack = stacks.get(pulse.rank, wire.RankStack())
+        since = f"after step {pulse.step}" if pulse.step else "since it attached"
+        message = (
+            f"Rank {pulse.rank} on {member.node} made no step for "
+            f"{format_duration(self._timeout_s)} {since}."
+        )
+        if stack.in_collective and len(self._stalled) > 1:
+            message += " Every stalled rank seems to wait for another: suspect the network."
+        message += (
+            " The log has each rank's stack. If it was only slow, raise stall_timeout or use "
+            "run.long_phase()."
+        )
+        failure = job.RankFailure(rank=pulse.rank, host=member.node, last_lines=stack.frames)
+        return Outcome(
+            reason=job.END_REASON_STALLED, message=message, failure=failure, worker=member.index
+        )

@@ -1,0 +1,1 @@
+"""What clients, the scheduler, masters and workers agree on, and the gRPC plumbing between them."""

@@ -1,0 +1,45 @@
+"""The secrets that a container starts with.
+
+They come as owner-only files, since YARN copies a container's environment into its logs.
+"""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from yarn_gpu.base.files import write_private
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
+from yarn_gpu.protocol.rpc.server import KeyPair
+
+MASTER_FILE = "master.json"
+WORKER_FILE = "worker.json"
+# What a master tells a container through its environment. None is secret.
+MASTER_ADDRESS_VARIABLE = "YARN_GPU_MASTER_ADDRESS"
+WORKER_VARIABLE = "YARN_GPU_WORKER"
+SILENCE_VARIABLE = "YARN_GPU_SILENCE_S"
+
+
+@dataclass(frozen=True)
+class MasterTicket:
+    # Its token is good for this allocation alone.
+    scheduler: Endpoint
+    keys: KeyPair
+    worker_token: str = field(repr=False)
+    # Its job still waits, and the token is good only for waiting with it.
+    early: bool = False
+
+
+def write_tickets(folder: Path, ticket: MasterTicket) -> None:
+    worker = {"token": ticket.worker_token, "certificate": ticket.keys.certificate}
+    write_private(folder / MASTER_FILE, json.dumps(asdict(ticket)).encode())
+    write_private(folder / WORKER_FILE, json.dumps(worker).encode())
+
+
+def read_master_ticket(folder: Path) -> MasterTicket:
+    fields = json.loads((folder / MASTER_FILE).read_bytes())
+    scheduler, keys = Endpoint(**fields["scheduler"]), KeyPair(**fields["keys"])
+    return MasterTicket(scheduler, keys, fields["worker_token"], fields.get("early", False))
+
+
+def read_worker_ticket(folder: Path, master_address: str) -> Endpoint:
+    return Endpoint(master_address, **json.loads((folder / WORKER_FILE).read_bytes()))

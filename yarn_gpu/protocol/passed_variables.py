@@ -1,0 +1,60 @@
+"""The part of the caller's environment that is passed on.
+
+A scheduler outlives the shell that started it, so these are lists of what may pass: one shell's
+secrets must not reach later jobs.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+
+from yarn_gpu.base.home import home
+
+_FOR_JOBS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX")
+_FOR_SCHEDULER = (
+    *_FOR_JOBS,
+    *("HOME", "USER", "LOGNAME", "LANG", "TZ", "TMPDIR", "XDG_CACHE_HOME"),
+    *("JAVA_HOME", "CUDA_HOME"),
+)
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_FOR_DOWNLOADS = ("MAVEN_OPTS", "MAVEN_ARGS", *_PROXIES, *map(str.upper, _PROXIES))
+
+
+def for_job() -> dict[str, str]:
+    """What a job on this machine needs to find the submitter's programs, and keep to their GPUs."""
+    return {"PATH": _search_path(), **_pick((*_FOR_JOBS, "CUDA_VISIBLE_DEVICES"))}
+
+
+def without_another_shells(env: Mapping[str, str], sent: Mapping[str, str]) -> dict[str, str]:
+    """If the submitter `sent` their variables, those of the scheduler's shell must not add code."""
+    stale = _FOR_JOBS if "PATH" in sent else ()
+    return {name: value for name, value in env.items() if name not in stale}
+
+
+def for_scheduler() -> dict[str, str]:
+    locale = [name for name in os.environ if name.startswith("LC_")]
+    return {
+        "PATH": _search_path(),
+        "YARN_GPU_HOME": str(home()),
+        **_pick((*_FOR_SCHEDULER, *locale)),
+    }
+
+
+def for_sandbox() -> dict[str, str]:
+    return {**for_scheduler(), **_pick(_FOR_DOWNLOADS)}
+
+
+def _pick(names: Iterable[str]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _search_path() -> str:
+    """PATH as if the virtualenv that we were run from had been activated."""
+    path = os.environ.get("PATH") or os.defpath
+    program = sys.argv[0] if os.path.basename(sys.argv[0]) == "yarn-gpu" else sys.executable
+    # Links stay unresolved: pipx links to a private virtualenv that is not the user's own.
+    folder = os.path.dirname(os.path.abspath(program))
+    on_path = folder in map(os.path.normpath, path.split(os.pathsep))
+    if on_path or not os.path.isfile(os.path.join(folder, "python")):
+        return path
+    return folder + os.pathsep + path

@@ -1,0 +1,28 @@
+"""Single calls between a scheduler, a master and a worker, all of which are safe to repeat."""
+
+import asyncio
+import time
+from typing import Any
+
+import grpc
+
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
+
+_AGAIN_S = 0.2
+
+
+async def keep_asking(
+    method: Any, request: Any, server: Endpoint, timeout_s: float | None = None
+) -> Any:
+    """gRPC waits for a server that is not up yet, but not for one that goes during the call."""
+    start_s = time.monotonic()
+    while True:
+        left_s = None if timeout_s is None else max(0, start_s + timeout_s - time.monotonic())
+        try:
+            return await method(
+                request, metadata=server.metadata, wait_for_ready=True, timeout=left_s
+            )
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNAVAILABLE:
+                raise
+        await asyncio.sleep(_AGAIN_S)

@@ -1,0 +1,137 @@
+"""Where a gRPC server is, and what proves each side to the other."""
+
+import ipaddress
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+
+from yarn_gpu.base.files import write_private
+from yarn_gpu.errors import BadInputError
+
+MAX_MESSAGE_BYTES = 16 << 20
+MESSAGE_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+)
+# To size its window gRPC would ping after each message, which adds half to a heartbeat's cost.
+FIXED_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 << 20))
+# The name in certificates that we make ourselves. Callers pin the certificate, so it holds for
+# whichever host the server lands on.
+PINNED_NAME = "yarn-gpu.invalid"
+
+_CHANNEL_OPTIONS = (
+    *MESSAGE_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    # A restarted server is found again at once, not after gRPC's two minutes of back-off.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Without pings, a stream to a host that lost power would wait for ever.
+    ("grpc.keepalive_time_ms", 10_000),
+    # This outlasts a pause of 30 s, and leaves time to dial again within the default silence.
+    ("grpc.keepalive_timeout_ms", 35_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    token: str = field(default="", repr=False)
+    # PEM. Without one, a server beyond loopback must have a certificate the system trusts.
+    certificate: str = field(default="", repr=False)
+    # The server's Kerberos principal. A caller with no token proves itself to that.
+    principal: str = ""
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    is_host = host and host.isprintable() and not {"/", " "} & set(host)
+    if not is_host or not port.isdecimal() or int(port) > 65535:
+        raise BadInputError(f"{address!r} is not an address. Write HOST:PORT or unix:PATH.")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def stays_on_this_machine(address: str) -> bool:
+    return address.startswith("unix:") or is_loopback(split_address(address)[0])
+
+
+def open_channel(endpoint: Endpoint) -> grpc.Channel:
+    credentials, options = _settings(endpoint)
+    if credentials is None:
+        return grpc.insecure_channel(endpoint.address, options)
+    channel = grpc.secure_channel(endpoint.address, credentials, options)
+    if endpoint.token or not endpoint.principal:
+        return channel
+    from yarn_gpu.protocol.rpc.kerberos import Negotiator
+
+    return grpc.intercept_channel(channel, Negotiator(endpoint.principal))
+
+
+def open_async_channel(endpoint: Endpoint, *more: tuple[str, int]) -> grpc.aio.Channel:
+    """For masters and workers."""
+    credentials, options = _settings(endpoint)
+    options += [*FIXED_WINDOW, *more]
+    if credentials is None:
+        return grpc.aio.insecure_channel(endpoint.address, options)
+    return grpc.aio.secure_channel(endpoint.address, credentials, options)
+
+
+def _settings(
+    endpoint: Endpoint,
+) -> tuple[grpc.ChannelCredentials | None, list[tuple[str, int | str]]]:
+    options: list[tuple[str, int | str]] = list(_CHANNEL_OPTIONS)
+    # A Kerberos header never goes in the clear: whoever held the port could pass it on.
+    if stays_on_this_machine(endpoint.address) and not (endpoint.certificate or endpoint.principal):
+        return None, options
+    if _is_ours(endpoint.certificate):
+        options.append(("grpc.ssl_target_name_override", PINNED_NAME))
+    return grpc.ssl_channel_credentials(endpoint.certificate.encode() or None), options
+
+
+def _is_ours(certificate: str) -> bool:
+    # Looking for the name in the DER bytes spares every command the import of an X.509 parser.
+    import binascii
+
+    body = "".join(line for line in certificate.splitlines() if not line.startswith("-----"))
+    try:
+        return PINNED_NAME.encode() in binascii.a2b_base64(body)
+    except ValueError:
+        return False
+
+
+def write_endpoint(path: Path, endpoint: Endpoint) -> None:
+    """Write a `client.yaml`, as the JSON subset of YAML: reading that needs no YAML parser."""
+    fields = {name: value for name, value in vars(endpoint).items() if value}
+    write_private(path, json.dumps(fields, indent=2).encode() + b"\n")
+    if not endpoint.token:
+        path.chmod(0o644)
+
+
+def read_endpoint(path: Path) -> Endpoint:
+    try:
+        fields = json.loads(path.read_bytes())
+        if all(isinstance(value, str) for value in fields.values()):
+            return Endpoint(**fields)
+    except (OSError, ValueError, TypeError, AttributeError):
+        pass  # Edited by hand, or wrong: the full reader accepts it or says why not.
+    from yarn_gpu.protocol.rpc.endpoint_file import load_endpoint
+
+    return load_endpoint(path)

@@ -1,0 +1,1 @@
+"""Reaches HDFS through its REST interface, WebHDFS."""

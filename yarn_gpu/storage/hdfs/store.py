@@ -1,0 +1,194 @@
+"""A store on HDFS."""
+
+import contextlib
+import errno
+import io
+from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
+from typing import IO, Any, NamedTuple
+
+from yarn_gpu.hadoop import site
+from yarn_gpu.hadoop.namenodes import locate, split_url
+from yarn_gpu.storage.hdfs import transfers, webhdfs
+from yarn_gpu.storage.hdfs.errors import NoAnswerError, NoNameNodeError, outage
+from yarn_gpu.storage.modes import PRIVATE_FILE, PRIVATE_FOLDER, mode_of_parents
+from yarn_gpu.storage.store import (
+    PIECE_BYTES,
+    UPLOAD_PIECE_BYTES,
+    OutageError,
+    Store,
+    temporary_name,
+)
+
+
+class Status(NamedTuple):
+    """A rename changes none of these."""
+
+    owner: str
+    mode: int
+    size_bytes: int
+    file_id: int
+    is_folder: bool
+
+
+class HdfsStore(Store):
+    def __init__(
+        self,
+        url: str,
+        owner: str | None = None,
+        *,
+        as_owner: bool = False,
+        file_mode: int = PRIVATE_FILE,
+        settings: site.Site | None = None,
+    ) -> None:
+        """With `owner`, `make_folder` refuses a folder that belongs to anyone else.
+
+        With `as_owner` too, every call is made as that user. `settings` replace this process's own.
+        """
+        self.url = url
+        self._file_system, self._root = split_url(url)
+        self._owner = owner
+        self._user = owner if as_owner else None
+        self._file_mode = file_mode
+        self._settings = settings
+        # What failed uploads have left, and could not be removed yet. It counts against quotas.
+        self._leftovers: set[PurePosixPath] = set()
+
+    def status(self, path: str) -> Status | None:
+        return self._status(self._root / path)
+
+    def make_folder(self, mode: int) -> None:
+        self._make(self._root, mode)
+        # Anyone may create a folder in job_root, and so under a name that is meant for another.
+        if self._owner and (found := self.status("")) and found.owner != self._owner:
+            raise PermissionError(f"{self.url} belongs to {found.owner}, not to {self._owner}")
+
+    def create_from(self, path: str, source: IO[bytes]) -> None:
+        target = self._root / path
+        self._make(target.parent)
+        self._remove_leftovers()
+        content = _Content(source)
+        for tries, timeout_s in enumerate(transfers.TIMEOUTS_S, 1):
+            try:
+                self._create(
+                    target, content, timeout_s if content.is_small else transfers.PATIENT_S
+                )
+                break
+            except NoAnswerError:
+                if content.is_spent or tries == len(transfers.TIMEOUTS_S):
+                    raise
+
+    def move(self, source: str, target: str) -> None:
+        if not (moving := self.status(source)):
+            raise FileNotFoundError(f"{self.url}/{source} is not there")
+        self._make((self._root / target).parent)
+        self._rename(self._root / source, self._root / target, moving)
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[IO[bytes]]:
+        with transfers.Download(*self._locate(self._root / path)) as download:
+            # A missing file is reported here, and not by the first read.
+            download.read(0)
+            yield io.BufferedReader(download, PIECE_BYTES)
+
+    def _names(self, path: str) -> list[str]:
+        listing = self._call("GET", "LISTSTATUS", self._root / path)["FileStatuses"]["FileStatus"]
+        # A file is listed as itself, with no name.
+        return [entry["pathSuffix"] for entry in listing if entry["pathSuffix"]]
+
+    def remove(self, path: str) -> None:
+        self._remove(self._root / path)
+
+    def _create(self, target: PurePosixPath, content: "_Content", timeout_s: float) -> None:
+        # Each try has its own name, since a DataNode that hung may still carry out an earlier one.
+        temporary = target.with_name(temporary_name())
+        try:
+            hdfs, at = self._locate(temporary)
+            transfers.upload(hdfs, at, self._file_mode, content.pieces(), timeout_s)
+            written = self._status(temporary)
+            if not written or written.size_bytes != content.size_bytes:
+                raise outage(hdfs.url, f"it did not store all of {target}")
+            self._rename(temporary, target, written)
+        except BaseException as error:
+            self._leftovers.add(temporary)
+            # If the NameNode is out of service, asking it again would only delay the error.
+            if not isinstance(error, NoNameNodeError):
+                self._remove_leftovers()
+            raise
+
+    def _rename(self, source: PurePosixPath, target: PurePosixPath, moving: Status) -> None:
+        (hdfs, old), (other, new) = self._locate(source), self._locate(target)
+        if hdfs is not other:
+            raise OSError(errno.EXDEV, f"{source} and {target} are on different file systems")
+        try:
+            # Without an option, a rename onto a folder would move inside that folder.
+            hdfs.call("PUT", "RENAME", old, destination=webhdfs.checked(new), renameoptions="NONE")
+        except (FileExistsError, PermissionError):
+            raise
+        except OSError as error:
+            # The reply may have been lost, and a repeat of the call would then miss its source.
+            if not (found := self._status(target)):
+                raise
+            if found != moving:
+                raise FileExistsError(f"{self._file_system}{target} is already there") from error
+
+    def _make(self, folder: PurePosixPath, mode: int = PRIVATE_FOLDER) -> None:
+        """One level at a time: parents that HDFS makes by itself inherit their mode."""
+        if found := self._status(folder):
+            if not found.is_folder:
+                raise NotADirectoryError(f"{self._file_system}{folder} is a file")
+            return
+        # This fails for a folder that ViewFS has not mounted, which ends the climb.
+        hdfs, at = self._locate(folder)
+        if folder.name:
+            self._make(folder.parent, mode_of_parents(mode))
+        hdfs.call("PUT", "MKDIRS", at, permission=f"{mode:o}")
+
+    def _status(self, path: PurePosixPath) -> Status | None:
+        try:
+            found = self._call("GET", "GETFILESTATUS", path)["FileStatus"]
+        except FileNotFoundError:
+            return None
+        mode, is_folder = int(found["permission"], 8), found["type"] == "DIRECTORY"
+        return Status(found["owner"], mode, found["length"], found["fileId"], is_folder)
+
+    def _remove(self, path: PurePosixPath) -> None:
+        self._call("DELETE", "DELETE", path, recursive="true")
+
+    def _remove_leftovers(self) -> None:
+        with contextlib.suppress(OutageError):
+            for path in self._leftovers.copy():
+                with contextlib.suppress(PermissionError, FileNotFoundError, NotADirectoryError):
+                    self._remove(path)
+                self._leftovers.discard(path)
+
+    def _call(self, method: str, operation: str, path: PurePosixPath, **options: str) -> Any:
+        hdfs, at = self._locate(path)
+        return hdfs.call(method, operation, at, **options)
+
+    def _locate(self, path: PurePosixPath) -> tuple[webhdfs.WebHdfs, PurePosixPath]:
+        settings = self._settings or site.current()
+        file_system, at = locate(settings.conf, self._file_system, path)
+        return webhdfs.client(settings, file_system, self._user), at
+
+
+class _Content:
+    """A source whose beginning is kept, so that an upload that fails early can be tried again."""
+
+    def __init__(self, source: IO[bytes]) -> None:
+        self._rest = iter(lambda: source.read(UPLOAD_PIECE_BYTES), b"")
+        self._beginning = bytearray()
+        while len(self._beginning) < PIECE_BYTES and (piece := next(self._rest, b"")):
+            self._beginning += piece
+        self.size_bytes = len(self._beginning)
+        self.is_small = self.size_bytes < PIECE_BYTES
+        # Whether more than the beginning has been read.
+        self.is_spent = False
+
+    def pieces(self) -> Iterable[bytes]:
+        if self._beginning:
+            yield bytes(self._beginning)
+        for piece in self._rest:
+            self.is_spent = True
+            self.size_bytes += len(piece)
+            yield piece

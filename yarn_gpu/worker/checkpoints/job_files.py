@@ -1,0 +1,377 @@
+"""One attempt's kept folders on one worker: stored while it runs, with each save and at its end."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from yarn_gpu.base.threads import in_thread, start_thread
+from yarn_gpu.storage.checkpoints.files import to_message
+from yarn_gpu.storage.checkpoints.layout import Places
+from yarn_gpu.storage.entries import CHECKPOINT, OUTPUT, WORK, Origin, printable, top_of
+from yarn_gpu.storage.listings import Header, Listings
+from yarn_gpu.storage.store import is_unreachable
+from yarn_gpu.storage.uploads import OnBytes, Source, Uploader
+from yarn_gpu.v1 import worker_pb2 as wire
+from yarn_gpu.v1.checkpoint_pb2 import ListingId
+from yarn_gpu.worker.files.checkpoint_upload import CheckpointUpload, Share
+from yarn_gpu.worker.files.copies import Copies
+from yarn_gpu.worker.files.file_clock import FileClock
+from yarn_gpu.worker.files.folders import State
+from yarn_gpu.worker.files.keeper import Keeper, Moment, Stored
+from yarn_gpu.worker.files.save_detector import SaveDetector
+from yarn_gpu.worker.files.size_limit import SizeLimit, downloaded_data
+from yarn_gpu.worker.processes.procfs import OpenFile, files_being_written
+from yarn_gpu.worker.setup.preparation import Setting
+
+Result = TypeVar("Result")
+
+_log = logging.getLogger(__name__)
+# Looks and uploads begin often, and slow down to these as the attempt gets older.
+_LOOK_EVERY_S = 10.0
+_STORE_EVERY_S = 30.0
+# Whatever the size of the folders, looking and uploading take at most these shares of the time.
+_LOOK_SHARE = 0.03
+_STORE_SHARE = 0.25
+# How much longer than its own files a save of the library's waits for the kept folders.
+_LISTING_WAIT_S = 5.0
+_LISTING_POLL_S = 1.0
+_MAX_WARNINGS = 10
+
+
+class Final(NamedTuple):
+    """The last listing of the attempt."""
+
+    listing: ListingId
+    stored: Stored
+    warnings: list[str]
+
+
+class JobFiles:
+    """Writes into the worker's report, and calls `changed` when that should not wait."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        attempt: int,
+        report: wire.WorkerReport,
+        changed: Callable[[], None],
+        on_bytes: OnBytes,
+        mask: Callable[[str], str],
+    ) -> None:
+        task, restored, policy = setting.task, setting.restored_files, setting.policy
+        opener = setting.retries.open_store
+        self.folders = setting.folders
+        self._setting = setting
+        self._report = report
+        self._changed = changed
+        self._on_bytes = on_bytes
+        self._mask = mask
+        # Each has its own threads, so that a save never queues behind a large working folder.
+        self._uploaders = for_folders, for_saves = Uploader(on_bytes), Uploader(on_bytes)
+        listed = {path: each for path, each in restored.kept.items() if not each[1].place}
+        self.keeper = Keeper(
+            Listings(opener(task.folder)),
+            for_folders,
+            self.folders,
+            ListingId(attempt=attempt, worker=report.worker),
+            listed,
+        )
+        self.checkpoint_upload = CheckpointUpload(
+            Places(task, opener), for_saves, report.worker, own_dir=bool(policy.dir)
+        )
+        # Without `checkpoint`, the working and output folders are no part of what a job resumes.
+        self.resumed_folders = (
+            (WORK, OUTPUT, CHECKPOINT) if setting.spec.checkpoint else (CHECKPOINT,)
+        )
+        self.clock = FileClock(resumed := self._resumed(restored.state))
+        self.detector = SaveDetector(
+            self.clock.steady_state(resumed),
+            policy.pattern or "",
+            self.folders.file,
+            alone=len(task.nodes) == 1,
+            steady_ns=self.clock.steady_ns,
+        )
+        self._limit = SizeLimit(task.max_kept_bytes, task.max_kept_files)
+        # Hold it to look, and to ask the detector.
+        self.lock = threading.RLock()
+        # Calls of the detector from the event loop, which must not wait for a long look.
+        self.before_next_look: deque[Callable[[], None]] = deque()
+        # While the ranks are paused the detector's clock stands still.
+        self.paused_at_s: float | None = None
+        self._ever_mapped: set[str] = set()
+        self.state = self._restored = restored.state
+        self.over_limit = ""
+        self._writing: Mapping[str, OpenFile] = {}
+        self._advised: set[str] = set()
+        # A save of the library's has its own folder, and YARN_GPU_CHECKPOINT_DIR is then kept like
+        # the other two. For any other command that folder is the checkpoint itself.
+        self.saves_by_library = setting.resumes_from_library
+        self._last_save: Share = {path: (None, entry) for path, entry in restored.saved.items()}
+        self._unpublished: dict[tuple[int, int], Share] = {}
+        self._last_save_listing: ListingId | None = None
+        self._storing: asyncio.Future[None] | None = None
+        self.final: asyncio.Future[Final] | None = None
+        report.warnings.extend(restored.warnings)
+
+    def close(self) -> None:
+        for uploader in self._uploaders:
+            uploader.close()
+
+    def look(self, open_files: Mapping[str, OpenFile] | None = None, at_s: float = 0) -> State:
+        """It blocks. The arguments tell of an earlier moment, at which the ranks were killed."""
+        with self.lock:
+            while self.before_next_look:
+                self.before_next_look.popleft()()
+            # From before the scan, since the program may write again while we look.
+            now_s = at_s or self.paused_at_s or self.clock.now_s()
+            state = self.folders.scan()
+            if open_files is None:
+                open_files = self.open_files() if state else {}
+            self.state, self.over_limit = self._limit.apply(state)
+            self._writing = open_files
+            self._ever_mapped.update(path for path, file in open_files.items() if file.also_reads)
+            if not self.saves_by_library:
+                resumed = self.clock.steady_state(self._resumed(self.state))
+                self.detector.look(resumed, open_files, now_s)
+            return self.state
+
+    def begin_moment(self, copies: Copies | None = None) -> Moment:
+        """For the state of the last look. It blocks. Hold the lock from that look on."""
+        # A write through a memory map changes the file's time only if its page was on the disk.
+        for path in (path for path, file in self._writing.items() if file.also_reads):
+            with contextlib.suppress(OSError), open(self.folders.file(path), "rb") as file:
+                os.fsync(file.fileno())
+        return self.keeper.begin(self.listed(self.state), copies)
+
+    def open_files(self) -> dict[str, OpenFile]:
+        found = files_being_written(self.folders.kept_path)
+        return {self.folders.kept_path(file): each for file, each in found.items()}
+
+    def _resumed(self, state: State) -> State:
+        return {
+            path: found for path, found in state.items() if top_of(path) in self.resumed_folders
+        }
+
+    def listed(self, state: State) -> State:
+        """The part of it that this worker's listings have."""
+        if self.saves_by_library and self._setting.checkpoint_dir.is_keeper:
+            return state
+        return {path: found for path, found in state.items() if top_of(path) != CHECKPOINT}
+
+    def header(self, *, finished: bool = False, warnings: list[str] | None = None) -> Header:
+        has_output_dir = self._setting.spec.output_dir is not None
+        return Header(finished=finished, has_output_dir=has_output_dir, warnings=warnings or [])
+
+    async def keep_storing(self) -> None:
+        """So that a stop has little left to send, and `outputs` works on a running job."""
+        start_s = store_at_s = time.monotonic()
+        look_s = 0.0
+
+        async def store() -> None:
+            nonlocal store_at_s
+            began_s = time.monotonic()
+            await in_thread(self._store_meanwhile)
+            now_s = time.monotonic()
+            pause_s = min(_STORE_EVERY_S, (now_s - start_s) / 4)
+            store_at_s = now_s + max(pause_s, (now_s - began_s) * (1 / _STORE_SHARE - 1))
+
+        while True:
+            age_s = time.monotonic() - start_s
+            await asyncio.sleep(max(1, min(_LOOK_EVERY_S, age_s / 4), look_s / _LOOK_SHARE))
+            if self.final:
+                return
+            if self.paused_at_s:
+                # The watcher has looked, and the detector must keep what it saw until the signal.
+                continue
+            began_s = time.monotonic()
+            state = await in_thread(self.look)
+            look_s = time.monotonic() - began_s
+            await self._describe(state)
+            is_idle = self._storing is None or self._storing.done()
+            if is_idle and time.monotonic() >= store_at_s and not self.final:
+                self._storing = asyncio.ensure_future(store())
+
+    def _store_meanwhile(self) -> None:
+        with self.lock:
+            if self.final:
+                return
+            moment = self.begin_moment()
+            being_saved = [
+                path for path in self._writing if not self.detector.open_files.is_stream(path)
+            ]
+        try:
+            self.keeper.store(moment, self.header(), skip=being_saved)
+        except OSError as error:
+            _log.warning("The job's files could not be stored for now: %s", error)
+        self.keeper.collect_garbage()
+
+    async def _describe(self, state: State) -> None:
+        """For `status`."""
+
+        def measure() -> tuple[list[int], int, str]:
+            listed = self.listed(state)
+            # What was only restored is on every worker, and counts once.
+            restored = self._restored if self._report.worker else {}
+            sizes = [f.size_bytes for p, f in listed.items() if f.is_file and restored.get(p) != f]
+            unstored = sum(listed[path].size_bytes for path in self.keeper.unstored(listed))
+            return sizes, unstored, "" if "data" in self._advised else downloaded_data(state)
+
+        sizes, unstored_bytes, data = await in_thread(measure) if state else ([], 0, "")
+        kept = self._report.kept_files
+        kept.count, kept.size_bytes, kept.unstored_bytes = len(sizes), sum(sizes), unstored_bytes
+        self._report.wrote_checkpoint_dir = self._has_files(state, CHECKPOINT, self._restored)
+        self.warn_once("limit", self.over_limit)
+        self.warn_once("data", data)
+
+    def warn_once(self, topic: str, warning: str) -> None:
+        if warning and topic not in self._advised:
+            self._advised.add(topic)
+            self._report.warnings.append(self._mask(warning))
+            self._changed()
+
+    def _has_files(self, state: State, folder: str, but: State) -> bool:
+        """Other than the snapshot's, and those that are as in `but`."""
+        return any(
+            top_of(path) == folder
+            and found.is_file
+            and found != but.get(path)
+            and self.folders.origin(path, found) == Origin.WRITTEN
+            for path, found in state.items()
+        )
+
+    def begin_save(self) -> Moment | None:
+        """The kept folders beside a save of the library's, as they are now. It blocks."""
+        self.saves_by_library = True
+        if not self._setting.spec.checkpoint:
+            return None
+        with self.lock:
+            self.look()
+            moment = self.begin_moment()
+        self._last_save_listing = moment.id
+        # Without a copy, a file is read where it lies.
+        with contextlib.suppress(OSError):
+            moment.copies.make(self.keeper.unstored(moment.state))
+        start_thread(self._store_beside_save, moment)
+        return moment
+
+    def _store_beside_save(self, moment: Moment) -> None:
+        try:
+            self.keeper.store(moment, self.header(), for_checkpoint=True)
+        except OSError as error:
+            _log.warning("The job's files could not be stored with its save: %s", error)
+        finally:
+            moment.copies.remove()
+
+    def upload_save(self, folder: Path, part: wire.SavePart, beside: Future[Moment | None]) -> None:
+        """The folder of a `checkpoint()` block. It blocks, and raises OSError."""
+        state = self.folders.scan_save(folder)
+        sources = {
+            path: Source(f"{folder}/{path}", found.entry(path)) for path, found in state.items()
+        }
+        share = self.checkpoint_upload.upload(part.id, state, sources, self._last_save)
+        self._unpublished[part.id.step, part.id.repeat] = share
+        part.files.extend(to_message(entry) for _, entry in share.values())
+        if moment := beside.result():
+            self._wait_for_listing(moment)
+            part.listing.CopyFrom(moment.id)
+
+    def _wait_for_listing(self, moment: Moment) -> None:
+        """A large folder must not hold up a save, but an outage must not cost it small files."""
+        waited_s = 0.0
+        while waited_s < _LISTING_WAIT_S and not moment.has_listing.wait(_LISTING_POLL_S):
+            if not (moment.copies.any and self._setting.retries.cause):
+                waited_s += _LISTING_POLL_S
+        if moment.error and is_unreachable(moment.error):
+            raise moment.error
+
+    def save_settled(self, save: wire.SaveId, order: wire.WorkerOrder) -> None:
+        share = self._unpublished.pop((save.step, save.repeat), None)
+        if share is not None and save in order.published_saves:
+            self._last_save = {path: (None, entry) for path, (_, entry) in share.items()}
+
+    async def finish(self, *, finished: bool, ends_with_save: bool) -> None:
+        """Once no rank is left, after the last look. The upload goes on when this returns.
+
+        With `ends_with_save`, no step followed the library's last save. What the ranks wrote or
+        flushed on their way out then belongs to that save.
+        """
+        # Some file systems never show a write through a memory map, so such files are read again.
+        for path in self._ever_mapped & self.state.keys():
+            self.state[path] = replace(found := self.state[path], changed_ns=found.changed_ns + 1)
+        await self._describe(self.state)
+        report = self._report
+        report.over_limit = self._mask(self.over_limit)
+        report.has_results = any(
+            self._has_files(self.state, top, {}) for top in (OUTPUT, CHECKPOINT)
+        )
+        with_save = self._last_save_listing if ends_with_save else None
+        self.final = asyncio.ensure_future(in_thread(self._store_last, finished, with_save))
+        self.final.add_done_callback(self._report_end)
+
+    def _store_last(self, finished: bool, with_save: ListingId | None) -> Final:
+        with self.lock:
+            state = self.listed(self.state)
+            moment = self.keeper.begin(state)
+        unreadable = [
+            f"{_shown(path)} was not kept: {why}." for path, why in self.folders.errors.items()
+        ]
+        links = [
+            f"{_shown(path)} was not kept: it is a link out of the folders that are stored."
+            for path, found in state.items()
+            if top_of(path) == OUTPUT and found.target and not found.is_file
+            if found.kept_target not in state
+        ]
+        warnings = [self._mask(text) for text in (*unreadable, *links)[:_MAX_WARNINGS]]
+        stored = self.keeper.store(moment, self.header(finished=finished, warnings=warnings))
+        if with_save:
+            self.keeper.repeat_as(with_save)
+        self.keeper.collect_garbage(at_end=True)
+        errors = {path: OSError(why) for path, why in self.folders.errors.items()} | stored.errors
+        return Final(moment.id, Stored(stored.entries, errors), warnings)
+
+    def _report_end(self, final: asyncio.Future[Final]) -> None:
+        if final.cancelled():
+            return
+        report, cause = self._report, ""
+        if error := final.exception():
+            if not isinstance(error, OSError):
+                _log.error("The job's files could not be stored", exc_info=error)
+            cause, report.files_outage = explained(error), is_unreachable(error)
+        elif errors := final.result().stored.errors:
+            others = f" (and {len(errors) - 1:,} more)" if len(errors) > 1 else ""
+            cause = f"{_shown(min(errors))}{others}: {explained(errors[min(errors)])}"
+        else:
+            report.kept_files.unstored_bytes = 0
+            for warning in final.result().warnings[:1]:
+                report.warnings.append(f"could not store all its outputs. {warning}")
+        if cause:
+            report.files_error = self._mask(f"could not store its files: {cause.rstrip('.')}.")
+            report.warnings.append(report.files_error)
+        report.storing_files = False
+        self._changed()
+
+    async def while_showing_progress(self, work: Awaitable[Result]) -> Result:
+        """Looking through a million files moves no bytes, but is no stall."""
+        task = asyncio.ensure_future(work)
+        while not (await asyncio.wait([task], timeout=1))[0]:
+            self._on_bytes(1)
+        return task.result()
+
+
+def explained(error: BaseException) -> str:
+    return printable(getattr(error, "strerror", None) or str(error))[:500]
+
+
+def _shown(path: str) -> str:
+    top, _, rest = path.partition("/")
+    return printable(rest)[:300] or f"The {top} folder"

@@ -1,0 +1,254 @@
+"""The worker's end of the training library: attached ranks, their steps and their fences."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.protocol.save_ids import SaveKey
+from yarn_gpu.storage.metrics.limits import MAX_METRICS
+from yarn_gpu.storage.metrics.points import Points
+from yarn_gpu.training._slot import Slot
+from yarn_gpu.v1 import worker_pb2 as wire
+from yarn_gpu.worker.checkpoints.saves import Saves
+from yarn_gpu.worker.metrics.recorder import Recorder, plain_name
+from yarn_gpu.worker.processes.stack_signal import stalled_stack
+
+_MAX_LINE_BYTES = 1 << 20
+_POLL_S = 0.02
+
+
+@dataclass(eq=False)
+class _Rank:
+    number: int
+    world_size: int
+    pid: int
+    stack_file: Path
+    slot: Slot
+    # A fence from before it attached is none of its business.
+    first_fence: int
+    has_saved: bool = False
+    closed: bool = False
+    # Its signs of life other than steps.
+    events: int = 0
+    paused_until_s: float = 0
+    # It expects no step after this one.
+    rests_at: int | None = None
+
+
+class Library:
+    """Writes into `report`, and calls `changed` when that should not wait for the heartbeat."""
+
+    def __init__(
+        self,
+        scratch: Path,
+        facts: dict[str, Any],
+        saves: Saves,
+        recorder: Recorder,
+        report: wire.LibraryReport,
+        changed: Callable[[], None],
+        mask: Callable[[str], str],
+    ) -> None:
+        self.on_all_closed: Callable[[], None] = lambda: None
+        self._mask = mask
+        self.socket = scratch / "training.sock"
+        self._scratch = scratch
+        self._facts = facts
+        self._saves = saves
+        self._recorder = recorder
+        self._report = report
+        self._changed = changed
+        self._server: asyncio.Server | None = None
+        self._ranks: list[_Rank] = []
+        self._fence = wire.Fence()
+        self._wake = asyncio.Event()
+        saves.on_open = self._wake.set
+
+    async def listen(self) -> None:
+        self._server = await asyncio.start_unix_server(
+            self._serve, self.socket, limit=_MAX_LINE_BYTES
+        )
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        for rank in self._ranks:
+            rank.slot.close()
+
+    async def drain(self) -> None:
+        """Once the ranks are gone: returns when all that they sent has been read."""
+        while not all(rank.closed for rank in self._ranks):
+            await asyncio.sleep(_POLL_S)
+
+    def obey(self, fence: wire.Fence) -> None:
+        if fence != self._fence:
+            self._fence = fence
+            self._wake.set()
+
+    def refresh(self) -> None:
+        """Read the slots. A save is looked at too, since a rank may go past one without a word."""
+        ranks = self._training_ranks()
+        steps = {index: rank.slot.read()[0] for index, rank in ranks.items()}
+        if ranks:
+            self._report.progress.step = min(steps.values())
+            served = min(max(rank.slot.read()[1], rank.first_fence) for rank in ranks.values())
+            has_stepped = any(steps.values()) or any(rank.has_saved for rank in ranks.values())
+            news = (len(ranks), served, self._report.steps or has_stepped)
+            if (self._report.attached, self._report.served, self._report.steps) != news:
+                self._report.attached, self._report.served, self._report.steps = news
+                self._changed()
+        self._saves.check(steps)
+        report, now_s = self._report, time.monotonic()
+        total = report.progress.total_steps if report.progress.HasField("total_steps") else math.inf
+        # Of two processes under one number, the later one is the one that trains.
+        latest = {rank.number: (rank, steps[index]) for index, rank in sorted(ranks.items())}
+        del report.pulses[:]
+        for rank, step in latest.values():
+            # A run that resumes from its last step takes none.
+            done = rank.closed or step == rank.rests_at or (step or self._facts["step"]) >= total
+            report.pulses.add(rank=rank.number, step=step, events=rank.events, done=done)
+        report.in_long_phase = any(r.paused_until_s > now_s and not r.closed for r in self._ranks)
+
+    async def report_stacks(self, log: Callable[[int, str], object]) -> None:
+        alive = [rank for rank in self._training_ranks().values() if not rank.closed]
+        taken = await asyncio.gather(
+            *(in_thread(stalled_stack, r.number, r.pid, r.stack_file, self._mask) for r in alive)
+        )
+        for stack, lines in taken:
+            title = "was here when the job stalled:" if lines else "gave no stack."
+            for line in (f"yarn-gpu: Rank {stack.rank} {title}", *lines):
+                log(stack.rank, line)
+        self._report.stacks.extend(stack for stack, _ in taken)
+        self._changed()
+
+    def _training_ranks(self) -> dict[int, _Rank]:
+        """By order of attaching. Other processes may attach under a rank's number too: a spawned
+        data loader, a launching parent, or the script before it in the command."""
+        by_number: dict[int, dict[int, _Rank]] = defaultdict(dict)
+        largest = max((rank.world_size for rank in self._ranks), default=0)
+        for index, rank in enumerate(self._ranks):
+            # A parent that has spawned the ranks may have a number that none of them has.
+            if rank.world_size >= largest or rank.has_saved or rank.slot.read()[0]:
+                by_number[rank.number][index] = rank
+        chosen: dict[int, _Rank] = {}
+        for twins in by_number.values():
+            alive = {index: rank for index, rank in twins.items() if not rank.closed} or twins
+            active = {i: rank for i, rank in alive.items() if rank.has_saved or rank.slot.read()[0]}
+            if not active:
+                active = {min(alive): alive[min(alive)]}
+            elif all(rank.closed for rank in twins.values()):
+                active = {max(active): active[max(active)]}
+            chosen |= active
+        return chosen
+
+    async def keep_watching(self) -> None:
+        """Quick while a fence or a save is open, and otherwise asleep."""
+        written = wire.Fence()
+        while True:
+            self._wake.clear()
+            fence = self._fence
+            if fence != written and self._write(fence):
+                written = fence
+            self.refresh()
+            unserved = self._ranks and self._report.served != fence.number
+            busy = fence != written or unserved or self._saves.writing
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_S if busy else None):
+                    await self._wake.wait()
+
+    def _write(self, fence: wire.Fence) -> bool:
+        announced = fence.number - (not fence.HasField("after_step"))
+        written = [
+            r.slot.write(fence.number, announced, fence.after_step, fence.stops)
+            for r in self._ranks
+        ]
+        if all(written) and self._report.fence != fence.number:
+            # No fenced rank publishes a step, so these stand until the announcement.
+            steps = (rank.slot.read()[0] for rank in self._training_ranks().values())
+            self._report.highest_step = max(steps, default=0)
+            self._report.fence = fence.number
+            self._changed()
+        return all(written)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def reply(**fields: Any) -> None:
+            writer.write(json.dumps(fields).encode() + b"\n")
+
+        with (
+            contextlib.closing(writer),
+            contextlib.ExitStack() as at_end,
+            contextlib.suppress(EOFError, ConnectionError),
+        ):
+            hello = json.loads(await reader.readuntil())
+            path = self._scratch / f"slot-{len(self._ranks)}"
+            index, rank = (
+                len(self._ranks),
+                _Rank(
+                    hello["rank"],
+                    hello["world_size"],
+                    hello["pid"],
+                    Path(hello.get("stack_file", "")),
+                    Slot(str(path)),
+                    self._report.fence,
+                ),
+            )
+            self._ranks.append(rank)
+            at_end.callback(self._closed, rank)
+            self._report.world_size = max(self._report.world_size, hello["world_size"])
+            self._changed()
+            reply(slot=str(path), **self._facts)
+            key = SaveKey(False, 0, 0)
+            while True:
+                match json.loads(await reader.readuntil()):
+                    case {"verb": "report", "total_steps": total, "metrics": metrics}:
+                        if total is not None:
+                            self._report.progress.total_steps = max(0, total)
+                        for name, value in metrics.items():
+                            self._recorder.show((rank.number, False), name, value)
+                    case {"verb": "points", "series": series}:
+                        for name, columns in series.items():
+                            points = Points.from_bytes(base64.b64decode(columns))
+                            self._recorder.add((rank.number, False), name, points)
+                        await self._recorder.wait_for_room()
+                    case {"verb": "move", "rank": number, "world_size": size}:
+                        rank.number, rank.world_size = number, size
+                        self._report.world_size = max(self._report.world_size, size)
+                        self._changed()
+                        reply()
+                    case {"verb": "pause", "seconds": seconds}:
+                        rank.events += 1
+                        pause_s = math.inf if seconds is None else seconds
+                        rank.paused_until_s = time.monotonic() + pause_s
+                    case {"verb": "rest"}:
+                        rank.rests_at = rank.slot.read()[0]
+                    case {"verb": "begin", "step": step, "repeat": repeat}:
+                        key, rank.has_saved = SaveKey(False, step, repeat), True
+                        reply(folder=str(await self._saves.begin(key, index, rank.number)))
+                        rank.events += 1
+                    case {"verb": "end", "metrics": metrics, "stops": stops}:
+                        # Or a crash would leave a gap before the step that is resumed from.
+                        self._recorder.store_soon()
+                        await self._saves.end(key, index, _bounded(metrics), stops=stops)
+                        rank.events += 1
+                        reply()
+                    case {"verb": "abort", "cause": cause}:
+                        cause = self._mask(cause)[:300].encode(errors="replace").decode()
+                        self._saves.abort(key, index, f"rank {rank.number} raised {cause}")
+                        reply()
+
+    def _closed(self, rank: _Rank) -> None:
+        rank.closed = True
+        if all(each.closed for each in self._ranks):
+            self.on_all_closed()
+
+
+def _bounded(metrics: dict[str, float]) -> dict[str, float]:
+    return {plain_name(name): value for name, value in list(metrics.items())[:MAX_METRICS]}

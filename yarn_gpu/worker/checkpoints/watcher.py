@@ -1,0 +1,241 @@
+"""Pauses a command that does not use the library between two of its saves.
+
+While a checkpoint or a stop is due, each worker watches its folders. Once all are quiet, all pause
+their ranks, so the files of the whole gang are those of one moment. The workers then note that
+state for a capture, or signal the ranks, and let them go on.
+"""
+
+import asyncio
+import contextlib
+import random
+import signal
+import time
+from collections.abc import Callable, Mapping
+
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.spec import CheckpointPolicy
+from yarn_gpu.v1 import worker_pb2 as wire
+from yarn_gpu.worker.checkpoints.job_files import JobFiles
+from yarn_gpu.worker.files.save_detector import QUIET_S, UnfinishedError
+from yarn_gpu.worker.processes.procfs import OpenFile
+from yarn_gpu.worker.processes.shims import Shims
+
+_POLL_S = 0.05
+# How long a worker tries to pause its ranks between two saves, while the others' are paused.
+_CATCH_S = 3.0
+# How long ranks that are being ended, with no stop to save for, may go on with a save.
+_LAST_SAVE_S = QUIET_S + 2
+# A periodic checkpoint waits this long for a save to end, but no longer than the checkpoints' own
+# interval, before it settles for the state before that save.
+_LEAST_WAIT_S, _MOST_WAIT_S = 10.0, 120.0
+
+
+class Watcher:
+    """Follows the master's `Pause` orders, and tells the detector how the ranks ended."""
+
+    def __init__(
+        self,
+        files: JobFiles,
+        shims: Shims,
+        policy: CheckpointPolicy,
+        report: wire.WorkerReport,
+        changed: Callable[[], None],
+    ) -> None:
+        """It writes into `report`, and calls `changed` each time."""
+        # Called with the ranks paused, once the master orders the job's signal.
+        self.on_signal: Callable[[], None] = lambda: None
+        # Since when the ranks are paused, if they are.
+        self.paused_s: float | None = None
+        self._files = files
+        self._detector = files.detector
+        self._now_s = files.clock.now_s
+        self._shims = shims
+        self._report = report
+        self._changed = changed
+        self._wait_s = min(_MOST_WAIT_S, max(_LEAST_WAIT_S, policy.every_s or 0))
+        self._named_signal = signal.Signals[policy.signal] if policy.signal else None
+        self._order = wire.WorkerOrder()
+        self._ordered = asyncio.Event()
+        self._watching_s: float | None = None
+        self._crashed_s: float | None = None
+        self._killed: tuple[Mapping[str, OpenFile], float] | None = None
+
+    def obey(self, order: wire.WorkerOrder) -> None:
+        self._order = order
+        self._ordered.set()
+
+    async def keep_serving(self) -> None:
+        """Follows the master's orders to watch, to pause and to signal, until the ranks end."""
+        report = self._report.pause
+        while not self._shims.stopping:
+            self._ordered.clear()
+            pause, wait_s = self._order.pause, None
+            if pause.number != report.number:
+                self._resume()
+                report.CopyFrom(wire.PauseReport(number=pause.number))
+                if pause.stops and self._named_signal:
+                    self._detector.expects_handler = self._shims.all_handle(self._named_signal)
+            if self._order.signal and not self._shims.expects_ranks:
+                await in_thread(self._note_signal)
+                self.on_signal()
+                self._resume()
+                return
+            if not pause.number:
+                self._end_watch()
+            elif not pause.hold:
+                began_s = time.monotonic()
+                is_quiet, obstacle = await in_thread(self._is_quiet, pause)
+                self._tell(wire.PAUSE_PHASE_QUIET if is_quiet else 0, obstacle)
+                wait_s = _pause_between_looks(began_s, self._watching_s)
+            elif report.phase < wire.PAUSE_PHASE_PAUSED:
+                is_paused = await in_thread(self._catch, pause, 0 if pause.hurry else _CATCH_S)
+                self._tell(wire.PAUSE_PHASE_PAUSED if is_paused else wire.PAUSE_PHASE_MISSED)
+                continue
+            if self._order.signal:
+                # MPI has yet to start some ranks, and may be among the paused.
+                self._resume()
+                wait_s = _POLL_S
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait_s):
+                    await self._ordered.wait()
+
+    @property
+    def is_paused_for_capture(self) -> bool:
+        return self.paused_s is not None and not self._shims.stopping
+
+    def look_again(self) -> None:
+        """Raises UnfinishedError if a save has begun. It blocks.
+
+        Another worker of this node shares the checkpoint folder, and may have been paused later.
+        """
+        is_between_saves = self._is_between_saves(self._order.pause)
+        is_still = self._files.paused_at_s or not self._detector.has_seen_writes
+        if self._shims.has_ranks and not (is_between_saves and is_still):
+            raise UnfinishedError("a save had just begun")
+
+    def _tell(self, phase: int, obstacle: str = "") -> None:
+        report = self._report.pause
+        if (report.phase, report.obstacle) != (phase, obstacle):
+            report.phase, report.obstacle = wire.PausePhase.ValueType(phase), obstacle
+            self._changed()
+
+    def _begin_watch(self) -> None:
+        self._watching_s = self._watching_s or time.monotonic()
+        rhythm = self._detector.rhythm
+        self._files.before_next_look.append(lambda: rhythm.begin_watch(self._now_s()))
+
+    def _end_watch(self) -> None:
+        if self._watching_s is not None:
+            self._watching_s = None
+            self._files.before_next_look.append(self._detector.rhythm.end_watch)
+
+    def _is_quiet(self, pause: wire.Pause) -> tuple[bool, str]:
+        """Whether a pause is worth trying; and if a file is in the way, which."""
+        with self._files.lock:
+            if self._is_between_saves(pause):
+                return True, ""
+            # The pauses of a program that saves all the time are too short to report.
+            return self._detector.is_saving_constantly, self._detector.obstacle()
+
+    def _is_between_saves(self, pause: wire.Pause) -> bool:
+        with self._files.lock:
+            self._begin_watch()
+            self._files.look()
+            has_waited = time.monotonic() - (self._watching_s or 0) >= self._wait_s
+            may_settle = has_waited and not pause.stops
+            is_over = self._report.phase >= wire.WORKER_PHASE_SUCCEEDED
+            return is_over or self._detector.is_between_saves(or_before_this_save=may_settle)
+
+    def _catch(self, pause: wire.Pause, for_s: float) -> bool:
+        """Pause the ranks between two saves. With `pause.hurry` they are paused in any case."""
+        give_up_s = time.monotonic() + for_s
+        while self._shims.has_ranks:
+            began_s = time.monotonic()
+            is_last = began_s >= give_up_s
+            # Pausing the ranks for each look would slow them, unless nothing else can succeed.
+            with self._files.lock:
+                rhythm = self._detector.rhythm
+                is_blind = self._detector.is_saving_constantly and (
+                    rhythm.never_rests or rhythm.longest_pause_s < 0.2
+                )
+            if (is_last and pause.hurry) or is_blind or self._is_between_saves(pause):
+                # If it has written nothing, the look for the capture shows that this still holds.
+                self._pause(really=pause.stops or self._detector.has_seen_writes)
+                if self._is_between_saves(pause) or (is_last and pause.hurry):
+                    return True
+                self._resume()
+            if is_last:
+                return False
+            # At random, or the looks could keep step with the program's saves.
+            time.sleep(_pause_between_looks(began_s, None) * random.uniform(0.2, 1))
+        self._pause()
+        return True
+
+    def _pause(self, *, really: bool = True) -> None:
+        self.paused_s = self.paused_s or time.monotonic()
+        if really and not self._files.paused_at_s:
+            # Pausing takes a while, which must not pass for a pause of the program's own.
+            self._files.paused_at_s = self._now_s()
+            self._shims.pause()
+
+    def _resume(self) -> None:
+        self.paused_s, since_s, self._files.paused_at_s = None, self._files.paused_at_s, None
+        if since_s:
+            self._shims.resume()
+            seconds = self._now_s() - since_s
+            self._files.before_next_look.append(lambda: self._detector.was_paused(seconds))
+
+    def _note_signal(self) -> None:
+        """Once the signal has killed a program, nothing shows what it was writing."""
+        # The look that followed a pause still holds for our ranks. Another look could show the
+        # handler of another worker's ranks at work in the checkpoint folder, which they share.
+        needs_look = not self._files.paused_at_s
+        self._pause()
+        with self._files.lock:
+            if needs_look:
+                self._files.look()
+            if self._shims.has_ranks:
+                self._detector.signalled()
+
+    async def before_terminating(self) -> None:
+        """The ranks are about to get SIGTERM, after a fault or a cancel. They stay paused."""
+        if self._is_watched() and self._report.phase < wire.WORKER_PHASE_SUCCEEDED:
+            self._resume()
+            await in_thread(self._catch, wire.Pause(stops=True, hurry=True), _LAST_SAVE_S)
+            await in_thread(self._note_signal)
+
+    def before_killing(self) -> None:
+        """The paused ranks are about to get SIGKILL, which must not wait for a look."""
+        if self._is_watched() and self._report.phase < wire.WORKER_PHASE_SUCCEEDED:
+            self._killed = self._files.open_files(), self._now_s()
+
+    def _is_watched(self) -> bool:
+        return self._shims.has_ranks and not self._files.saves_by_library
+
+    def rank_crashed(self, ago_s: float) -> None:
+        """A rank died of a signal that was not ours. If it was paused, its work ended earlier."""
+        times_s = (self._crashed_s, self._files.paused_at_s, self._now_s() - ago_s)
+        self._crashed_s = min(filter(None, times_s))
+        self._files.before_next_look.append(self._detector.writer_died)
+
+    async def ranks_ended(self) -> None:
+        """Takes the last look."""
+
+        def look() -> None:
+            with self._files.lock:
+                if self._killed:
+                    self._files.look(*self._killed)
+                    self._detector.signalled()
+                self._files.look({})
+                if self._crashed_s:
+                    self._detector.crashed(self._crashed_s)
+
+        self.paused_s = self._files.paused_at_s = None
+        await self._files.while_showing_progress(in_thread(look))
+
+
+def _pause_between_looks(look_began_s: float, watching_since_s: float | None) -> float:
+    """Looks take at most half of a core, and become rare if a save never seems to end."""
+    now_s = time.monotonic()
+    watched_s = 0 if watching_since_s is None else now_s - watching_since_s
+    return max(_POLL_S, now_s - look_began_s, min(5, watched_s / 200))

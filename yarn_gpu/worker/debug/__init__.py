@@ -1,0 +1,1 @@
+"""A worker's part in `exec`, `run --pty` and `stacks`."""

@@ -1,0 +1,182 @@
+"""One round of a worker: prepare, wait at the barrier, run the ranks, and end them all."""
+
+import asyncio
+import errno
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.protocol.node_names import this_node
+from yarn_gpu.storage.entries import DamagedError, printable
+from yarn_gpu.storage.retries import Retries
+from yarn_gpu.storage.store import OutageError, cause_of
+from yarn_gpu.v1 import job_pb2 as job
+from yarn_gpu.v1 import worker_pb2 as wire
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.worker.attempt import Attempt
+from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
+from yarn_gpu.worker.processes.shims import Shims
+from yarn_gpu.worker.setup.network import interfaces
+from yarn_gpu.worker.setup.ports import reserve_port
+from yarn_gpu.worker.setup.preparation import Setting, prepare
+from yarn_gpu.worker.setup.variables import container_env
+
+_log = logging.getLogger(__name__)
+
+
+class Round:
+    """Writes what happens into `report`, and calls `changed` each time."""
+
+    def __init__(
+        self,
+        report: wire.WorkerReport,
+        scratch: Path,
+        task: Awaitable[tuple[Task, CheckpointDir]],
+        changed: Callable[[], None],
+    ) -> None:
+        self.report = report
+        self.attempt: Attempt | None = None
+        self.shims = Shims(scratch, container_env())
+        self._scratch = scratch
+        self._task = task
+        self._changed = changed
+        self._transferred_bytes = 0
+        self._retries = Retries()
+        # Until ranks have run there is no work to keep, so the job waits for room in the queue.
+        self._retries.waits_for_room = False
+        self._order = wire.WorkerOrder()
+        self._ordered = asyncio.Event()
+        self._duties: list[asyncio.Task[None]] = []
+        self._stop = asyncio.Event()
+
+    async def run(self) -> None:
+        """Returns once no process is left. Uploads go on until `close`."""
+        await self.shims.listen()
+        self._take_on(self._work())
+        await self._stop.wait()
+        if self.attempt:
+            await self.attempt.end()
+
+    def close(self) -> None:
+        self._retries.gives_up = True
+        for duty in self._duties:
+            duty.cancel()
+        self.shims.close()
+        if self.attempt:
+            self.attempt.close()
+            self.attempt = None
+
+    def obey(self, order: wire.WorkerOrder) -> None:
+        self._order = order
+        self._ordered.set()
+        self._retries.gives_up = order.give_up_storage
+        if order.stop:
+            self._stop.set()
+        if order.kill:
+            self.shims.kill()
+        if self.attempt:
+            self.attempt.obey(order)
+
+    def kill(self) -> None:
+        self._retries.gives_up = True
+        self.shims.kill()
+        self._stop.set()
+
+    async def until_killed(self) -> None:
+        """After `kill`, returns once every rank has been sent SIGKILL."""
+        if self.attempt:
+            await self.shims.killed.wait()
+
+    def refresh(self) -> None:
+        if self.attempt:
+            self.attempt.refresh()
+        self.report.transferred_bytes = self._transferred_bytes
+        self.report.storage_wait = printable(self._retries.cause)[:500]
+
+    def enter(self, phase: wire.WorkerPhase.ValueType) -> None:
+        self.report.phase = max(self.report.phase, phase)
+        self._changed()
+
+    def failed(self, duty: asyncio.Task[None]) -> None:
+        if duty.cancelled() or not (error := duty.exception()):
+            return
+        reason = job.END_REASON_NODE_LOST if self.attempt else job.END_REASON_START_FAILED
+        if isinstance(error, BadInputError):
+            reason = job.END_REASON_LAUNCH_FAILED
+        elif isinstance(error, OutageError):
+            reason = job.END_REASON_STORAGE_LOST
+        elif not isinstance(error, YarnGpuError):
+            _log.error("The worker failed", exc_info=error)
+        where = f"Worker {self.report.worker} on {this_node() or 'this machine'}"
+        message = f"{where} failed: {error}"
+        if isinstance(error, OutageError):
+            message = f"{where} could not use storage: {cause_of(error)}."
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message += ". The disk of its container is full: ask the operator to free space there."
+        self.report.faults.add(reason=reason, message=message)
+        self._stop.set()
+
+    def _take_on(self, duty: Coroutine[None, None, None]) -> None:
+        self._duties.append(asyncio.create_task(duty))
+        self._duties[-1].add_done_callback(self.failed)
+
+    def _count_bytes(self, count: int) -> None:
+        self._transferred_bytes += count
+
+    async def _work(self) -> None:
+        setting = await self._prepare()
+        restored = None
+        while not self._order.HasField("start"):
+            wanted, record = self._order.restore, self._order.restore_record
+            if self._order.HasField("restore") and wanted.name != restored:
+                if restored is None and self.report.round == 0:
+                    await in_thread(setting.check_checkpoint_dir)
+                restored, damage = wanted.name, ""
+                try:
+                    await in_thread(setting.restore, record, self._count_bytes)
+                except DamagedError as error:
+                    damage = str(error)
+                self.report.restored, self.report.damage = restored, damage
+                self.enter(wire.WORKER_PHASE_READY)
+            else:
+                self._ordered.clear()
+                await self._ordered.wait()
+        if not self._stop.is_set():
+            self._retries.waits_for_room = True
+            setting.omits_restored_files = self._order.start.omits_restored_files
+            self.attempt = Attempt(
+                setting,
+                self._order.start,
+                self._scratch,
+                self.shims,
+                self.report,
+                self._changed,
+                self._count_bytes,
+            )
+            self.attempt.obey(self._order)
+            self.enter(wire.WORKER_PHASE_RUNNING)
+            for duty in self.attempt.duties():
+                self._take_on(duty)
+            await self.attempt.run()
+
+    async def _prepare(self) -> Setting:
+        task, checkpoint_dir = await asyncio.shield(self._task)
+        report = self.report
+        setting = await in_thread(
+            prepare,
+            task,
+            report.worker,
+            report.address,
+            self._scratch,
+            checkpoint_dir,
+            self._retries,
+        )
+        report.keeps_checkpoint_dir = checkpoint_dir.is_keeper
+        report.gpus.extend(setting.gpus)
+        report.host_addresses.extend(interfaces())
+        count = 1 + task.ranks_per_worker * (setting.spec.launcher == "tensorflow")
+        ports, self._port_holders = zip(*(reserve_port() for _ in range(count)), strict=True)
+        report.ports.extend(ports)
+        return setting

@@ -1,0 +1,1 @@
+"""What each launcher needs in order to start its ranks."""

@@ -1,0 +1,72 @@
+"""What each launcher adds to the variables that every rank gets."""
+
+import json
+from collections.abc import Mapping
+
+from yarn_gpu.protocol.rpc.endpoint import join_address
+from yarn_gpu.v1.worker_pb2 import Start
+
+
+def launcher_env(launcher: str, env: Mapping[str, str], start: Start) -> dict[str, str]:
+    """Defaults only: a job's own `env` may replace them."""
+    if launcher == "tensorflow":
+        return _tensorflow(env, start)
+    if launcher == "mpi":
+        return _mpi(env)
+    return {"torch": _torch, "none": _none}[launcher](env) | _trainers(env, start)
+
+
+def _trainers(env: Mapping[str, str], start: Start) -> dict[str, str]:
+    """Without these Lightning, and on CPUs accelerate, would train a separate copy in each rank."""
+    on_cpus = env["WORLD_SIZE"] != "1" and all(gpu.simulated for gpu in start.gpus)
+    return {
+        "PL_TRAINER_NUM_NODES": env["NNODES"],
+        **({"ACCELERATE_USE_CPU": "true"} if on_cpus else {}),
+    }
+
+
+def _torch(env: Mapping[str, str]) -> dict[str, str]:
+    """What torchrun sets. Lightning trains separate copies unless it finds these."""
+    return {
+        "GROUP_RANK": env["NODE_RANK"],
+        "GROUP_WORLD_SIZE": env["NNODES"],
+        "ROLE_NAME": "default",
+        "ROLE_RANK": env["RANK"],
+        "ROLE_WORLD_SIZE": env["WORLD_SIZE"],
+        "TORCHELASTIC_RUN_ID": env["YARN_GPU_JOB_ID"],
+        "TORCHELASTIC_RESTART_COUNT": str(int(env["YARN_GPU_ATTEMPT"]) - 1),
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "PL_TRAINER_DEVICES": env["LOCAL_WORLD_SIZE"],
+    }
+
+
+def _tensorflow(env: Mapping[str, str], start: Start) -> dict[str, str]:
+    """Each rank is a task of the type "worker", and the first acts as chief."""
+    per_worker = int(env["LOCAL_WORLD_SIZE"])
+    tasks = [
+        join_address(start.addresses[rank // per_worker], port)
+        for rank, port in enumerate(start.rank_ports)
+    ]
+    config = {"cluster": {"worker": tasks}, "task": {"type": "worker", "index": int(env["RANK"])}}
+    return {"TF_CONFIG": json.dumps(config)}
+
+
+def _none(env: Mapping[str, str]) -> dict[str, str]:
+    """The defaults of torchrun's flags, for a command that calls it."""
+    gpus = env["CUDA_VISIBLE_DEVICES"]
+    return {
+        "PET_NNODES": env["NNODES"],
+        "PET_NODE_RANK": env["NODE_RANK"],
+        "PET_NPROC_PER_NODE": str(gpus.count(",") + 1),
+        "PET_MASTER_ADDR": env["MASTER_ADDR"],
+        "PET_MASTER_PORT": env["MASTER_PORT"],
+        "PET_RDZV_ID": env["YARN_GPU_JOB_ID"],
+    }
+
+
+def _mpi(env: Mapping[str, str]) -> dict[str, str]:
+    """MPICH's older device would tell its peers the made-up name that mpiexec knows it by."""
+    address = env["YARN_GPU_HOSTS"].split(",")[int(env["NODE_RANK"])]
+    return {"MPIR_CVAR_CH3_INTERFACE_HOSTNAME": address}

@@ -1,0 +1,1 @@
+"""Turns what the ranks print into the job's stored log."""

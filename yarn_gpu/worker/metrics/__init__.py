@@ -1,0 +1,1 @@
+"""Collects a job's metrics from the library, from its output and from its GPUs."""

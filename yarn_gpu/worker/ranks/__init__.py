@@ -1,0 +1,1 @@
+"""Runs a worker's ranks, and explains how they ended."""

@@ -1,0 +1,135 @@
+"""A worker's ranks, and under MPI the daemons that start them."""
+
+import functools
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+
+from yarn_gpu.v1 import worker_pb2 as wire
+from yarn_gpu.worker.launchers.mpi import Mpi
+from yarn_gpu.worker.launchers.own_ranks import variables_to_leave_out
+from yarn_gpu.worker.launchers.variables import launcher_env
+from yarn_gpu.worker.logs.log import Log
+from yarn_gpu.worker.logs.output import ProcessOutput
+from yarn_gpu.worker.processes import shim
+from yarn_gpu.worker.processes.oom import oom_kills
+from yarn_gpu.worker.processes.shims import Program, Shims
+from yarn_gpu.worker.ranks.diagnoses import left_out_advice
+from yarn_gpu.worker.ranks.faults import abort_fault, launcher_fault, memory_fault, rank_fault
+from yarn_gpu.worker.setup.preparation import Setting
+from yarn_gpu.worker.setup.variables import rank_env
+
+# A gang of many ranks can echo one fault many times.
+_MAX_FAULTS = 16
+
+
+class Ranks:
+    """Writes what happens into the worker's report, and calls `changed` each time."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        shims: Shims,
+        log: Log,
+        report: wire.WorkerReport,
+        changed: Callable[[], None],
+    ) -> None:
+        self._setting = setting
+        self._shims = shims
+        self._log = log
+        self._report = report
+        self._changed = changed
+        self._node = setting.task.nodes[report.worker]
+        self._unfinished = setting.task.ranks_per_worker
+        self._outputs: dict[int, ProcessOutput] = {}
+        self._addresses: list[str] = []
+        self._daemon_started = False
+        self._oom_kills = oom_kills()
+
+    def start(self, start: wire.Start, shared_env: Mapping[str, str]) -> None:
+        task, mpi = self._setting.task, self._setting.mpi
+        self._addresses = list(start.addresses)
+        for local_rank in range(task.ranks_per_worker):
+            rank = self._report.worker * task.ranks_per_worker + local_rank
+            program = self._rank(
+                rank,
+                start,
+                rank_env(task, start, self._report.worker, local_rank) | dict(shared_env),
+            )
+            if mpi:
+                self._shims.expect_mpi_rank(rank, program)
+            else:
+                self._shims.run(str(rank), program)
+        if mpi:
+            mpi.install_agent(self._shims.command(shim.AGENT))
+        if mpi and self._report.worker == 0:
+            self._shims.on_agent = functools.partial(self._request_daemon, mpi)
+            argv = mpi.command(start.addresses[0], len(task.nodes), task.ranks_per_worker)
+            self._run_launcher(mpi, "mpiexec", argv)
+
+    def start_daemon(self, request: str) -> None:
+        if (mpi := self._setting.mpi) and not self._daemon_started:
+            self._daemon_started = True
+            shares_host = self._addresses.count(self._report.address) > 1
+            argv = mpi.daemon_command(request, self._report.worker, shares_host=shares_host)
+            self._run_launcher(mpi, "MPI's daemon", argv)
+
+    def end_well(self) -> None:
+        self._report.phase = max(self._report.phase, wire.WORKER_PHASE_SUCCEEDED)
+        self._changed()
+
+    def _rank(self, rank: int, start: wire.Start, own_env: dict[str, str]) -> Program:
+        setting = self._setting
+        env: dict[str, str | None] = {
+            **launcher_env(setting.spec.launcher, own_env, start),
+            **setting.env,
+            **own_env,
+            **dict.fromkeys(variables_to_leave_out(setting.spec, setting.workdir)),
+            "PWD": str(setting.workdir),
+        }
+        if setting.mpi:
+            env |= setting.mpi.rank_env()
+        python_path = (*map(str, setting.python_path), env.get("PYTHONPATH"))
+        env["PYTHONPATH"] = ":".join(filter(None, python_path))
+        output = self._outputs[rank] = ProcessOutput(self._log, rank)
+
+        def ended(code: int | None) -> None:
+            if code != 0 and not self._report.stopped:
+                self._add_fault(self._rank_fault(rank, code, output.recent_lines))
+                return
+            self._unfinished -= 1
+            if self._unfinished == 0:
+                self.end_well()
+
+        argv = setting.spec.argv(shutil.which("bash") or "/bin/sh")
+        return Program(argv, env, setting.workdir, output, ended)
+
+    def _rank_fault(self, rank: int, code: int | None, lines: list[str]) -> wire.Fault:
+        fault = None
+        if oom_kills() > self._oom_kills:
+            memory_mib = self._setting.task.worker_resources.memory_mib
+            fault = memory_fault(rank, self._node, code, lines, memory_mib)
+        advice = left_out_advice(lines, self._setting.left_out, self._setting.workdir)
+        return fault or rank_fault(rank, self._node, code, lines, advice)
+
+    def _run_launcher(self, mpi: Mpi, name: str, argv: Sequence[str]) -> None:
+        output = ProcessOutput(self._log, None)
+
+        def ended(code: int | None) -> None:
+            if code != 0 and not self._report.stopped:
+                self._add_fault(launcher_fault(name, self._node, code, output.recent_lines))
+
+        env = {**self._setting.env, **mpi.daemon_env(self._shims.command(shim.MPI_RANK))}
+        self._shims.run(name, Program(argv, env, self._setting.workdir, output, ended))
+
+    def _request_daemon(self, mpi: Mpi, arguments: Sequence[str]) -> None:
+        worker, request = mpi.daemon_request(arguments)
+        self._report.daemon_commands[worker] = request
+        self._changed()
+
+    def _add_fault(self, fault: wire.Fault) -> None:
+        faults = self._report.faults
+        for rank, output in self._outputs.items():
+            fault = abort_fault(rank, self._node, output.recent_lines) or fault
+        if len(faults) < _MAX_FAULTS or (not fault.echo and all(known.echo for known in faults)):
+            faults.append(fault)
+            self._changed()

@@ -1,0 +1,1 @@
+"""Prepares a container before the barrier: its folders, environment and variables."""

@@ -1,0 +1,90 @@
+"""The worker's part in the adapters for Lightning and the Hugging Face Trainer."""
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+from yarn_gpu.training._adapter import WARNING_FILE
+from yarn_gpu.training._calls import FOLDER_VARIABLE, ORIGIN_VARIABLE, STEP_VARIABLE
+from yarn_gpu.worker.setup.preparation import Setting
+
+_MAX_WARNING_CHARS = 500
+# The programs through which a command usually starts Python.
+_PROGRAMS = (
+    "python",
+    "python3",
+    *(f"python3.{minor}" for minor in range(8, 16)),
+    "torchrun",
+    "accelerate",
+    "deepspeed",
+    "uv",
+)
+# Python finds the import hook on PYTHONPATH, which many commands replace. The wrapper takes itself
+# off PATH, so that a shim such as pyenv's, which searches PATH again, cannot come back to it.
+_WRAPPER = """\
+#!/bin/sh
+_ours={python_path} _here={folder}
+case ":$PYTHONPATH:" in
+  *":$_ours:"*) ;;
+  *) export PYTHONPATH="$_ours${{PYTHONPATH:+:$PYTHONPATH}}" ;;
+esac
+PATH=":$PATH:"
+while [ "${{PATH#*":$_here:"}}" != "$PATH" ]; do
+  PATH="${{PATH%%":$_here:"*}}:${{PATH#*":$_here:"}}"
+done
+PATH="${{PATH#:}}"
+PATH="${{PATH%:}}"
+exec {program} "$@"
+"""
+
+
+class Adapters:
+    """Tells one attempt's adapters what they need to know, and passes on their warning."""
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        # Beside the saves, since files are hard-linked between the two.
+        self._folder = setting.python_path[0] / ".adapters"
+        self._warned = False
+
+    def prepare(self) -> dict[str, str]:
+        """Returns variables for the ranks. It blocks."""
+        self._folder.mkdir()
+        env = {FOLDER_VARIABLE: str(self._folder)}
+        restored, policy = self._setting.restored, self._setting.spec.checkpoint
+        if restored and restored.HasField("step"):
+            env[STEP_VARIABLE] = str(restored.step)
+            env[ORIGIN_VARIABLE] = "this job" if restored.attempt else "another job"
+        if policy and policy.attaches_adapter:
+            env |= {"YARN_GPU_ADAPTER": "auto", "PATH": self._wrap_programs()}
+        return env
+
+    def new_warnings(self) -> list[str]:
+        file = self._folder / WARNING_FILE
+        if self._warned or not file.is_file():
+            return []
+        self._warned = True
+        with file.open(encoding="utf-8", errors="replace") as text:
+            return [text.read(_MAX_WARNING_CHARS)]
+
+    def _wrap_programs(self) -> str:
+        """Returns the new PATH. Only programs that the job has get a wrapper."""
+        setting, folder = self._setting, self._folder / "bin"
+        path = setting.env.get("PATH", os.defpath)
+        searched = ":".join(str(setting.workdir / entry) for entry in path.split(":"))
+        folder.mkdir()
+        for program in _PROGRAMS:
+            if shutil.which(program, path=searched):
+                _write_wrapper(folder / program, setting.python_path)
+        return f"{folder}:{path}"
+
+
+def _write_wrapper(file: Path, python_path: list[Path]) -> None:
+    text = _WRAPPER.format(
+        python_path=shlex.quote(":".join(map(str, python_path))),
+        folder=shlex.quote(str(file.parent)),
+        program=file.name,
+    )
+    file.write_bytes(os.fsencode(text))
+    file.chmod(0o700)

@@ -1,0 +1,85 @@
+"""The variables that a job's processes get."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+from yarn_gpu.protocol.passed_variables import without_another_shells
+from yarn_gpu.protocol.rpc.endpoint import is_loopback
+from yarn_gpu.spec import JobSpec
+from yarn_gpu.training._placement import GANG_VARIABLE
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.v1.worker_pb2 import Start
+from yarn_gpu.worker.setup.hadoop import hadoop_env
+
+# What YARN sets HOME to unless told otherwise. No job can write there.
+_YARN_HOME = "/home/"
+
+
+def container_env() -> dict[str, str]:
+    """The container's own, less what was meant for the worker."""
+    ours = ("SKEIN_", "YARN_GPU_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    if env.get("HOME", _YARN_HOME) == _YARN_HOME:
+        env["HOME"] = str(Path.cwd())
+    return env
+
+
+def job_env(task: Task, spec: JobSpec, address: str) -> dict[str, str]:
+    """The same for each of the job's processes on this worker."""
+    cpus = min(task.worker_resources.cpus, os.cpu_count() or 1)
+    threads = str(max(1, cpus // task.ranks_per_worker))
+    defaults = {
+        # Otherwise Python holds back its output, and each rank starts a thread for every core.
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": threads,
+        **(_loopback_only() if is_loopback(address) else {}),
+    }
+    given = {
+        **without_another_shells(container_env(), task.node_env),
+        **hadoop_env(container_env()),
+        **task.node_env,
+        **{name: spec.fill(value) for name, value in spec.env.items()},
+        **task.secrets,
+        **spec.argv_env(),
+    }
+    if "OMP_NUM_THREADS" not in given:
+        # A launcher in the command divides the default among its processes, but no other value.
+        defaults["YARN_GPU_DEFAULT_THREADS"] = threads
+    return defaults | given
+
+
+def _loopback_only() -> dict[str, str]:
+    """A gang on one machine has no reason to open its ports to the network."""
+    interface = "lo" if sys.platform == "linux" else socket.if_indextoname(1)
+    names = (
+        "GLOO_SOCKET_IFNAME",
+        "NCCL_SOCKET_IFNAME",
+        "FI_TCP_IFACE",
+        "FI_SOCKETS_IFACE",
+        "UCX_NET_DEVICES",
+        "OMPI_MCA_btl_tcp_if_include",
+    )
+    return dict.fromkeys(names, interface)
+
+
+def rank_env(task: Task, start: Start, worker: int, local_rank: int) -> dict[str, str]:
+    workers, per_worker = len(task.nodes), task.ranks_per_worker
+    rank = worker * per_worker + local_rank
+    variables = {
+        "RANK": rank,
+        "WORLD_SIZE": workers * per_worker,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": per_worker,
+        "NODE_RANK": worker,
+        "NNODES": workers,
+        "MASTER_ADDR": start.addresses[0],
+        "MASTER_PORT": start.port,
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in start.gpus),
+        "YARN_GPU_HOSTS": ",".join(start.addresses),
+        "YARN_GPU_JOB_ID": task.job_id,
+        "YARN_GPU_ATTEMPT": start.attempt,
+        GANG_VARIABLE: f"{rank},{workers},{per_worker}",
+    }
+    return {name: str(value) for name, value in variables.items()}
