@@ -20,7 +20,7 @@ from yarn_gpu.base.home import home
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 # The tests' harness knows how to restart a sandbox's daemons.
-sys.path.append(str(ROOT / "tests"))
+sys.path += [str(ROOT / "tests"), str(ROOT / "tests/support")]
 
 
 def options(doc, *, rounds=None, sandbox=False):
@@ -189,7 +189,7 @@ def sandbox(*flags):
 def hadoop_sandbox(args, **options):
     """The one that --sandbox names, or a new one with `options`.
 
-    It is a `Sandbox` of tests/sandbox_harness.py. Inside the block, this process's environment
+    It is a `Sandbox` of the tests' harness. Inside the block, this process's environment
     points yarn-gpu and Hadoop's clients at it.
     """
     from sandbox_harness import Sandbox
@@ -211,7 +211,7 @@ def hadoop_sandbox(args, **options):
 
 @contextlib.contextmanager
 def local_cluster(**config):
-    """The same on the local backend: a `LocalCluster` of tests/harness.py."""
+    """The same on the local backend: a `LocalCluster` of tests/support/harness.py."""
     from harness import LocalCluster
 
     with (

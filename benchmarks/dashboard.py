@@ -26,9 +26,9 @@ from array import array
 from pathlib import Path
 
 import common
+from browsing import chromium, login, visit, window
 from harness import LocalCluster, until
 from past import DAY, past_job
-from web.browsing import chromium, login, visit, window
 
 from yarn_gpu.errors import UnreachableError
 from yarn_gpu.spec import JobSpec, ResourceRequest

@@ -1,6 +1,12 @@
+import contextlib
+
+import environments
 import pytest
 from harness import LocalCluster
 from hypothesis import settings
+from web_servers import servers
+
+from yarn_gpu_scheduler.state.journal import Journal
 
 pytest.register_assert_rewrite("upgrade.scenario")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -39,3 +45,33 @@ def cluster(_shared_cluster):
 @pytest.fixture
 def gate(tmp_path):
     return tmp_path / "gate"
+
+
+@pytest.fixture
+def serve():
+    with servers() as start:
+        yield start
+
+
+@pytest.fixture
+def journal(tmp_path):
+    with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
+        yield journal
+
+
+@pytest.fixture(scope="session")
+def _greeter_venv(tmp_path_factory):
+    # With a space, pip starts its scripts through the shell.
+    folder = tmp_path_factory.mktemp("with space")
+    prefix = environments.venv(folder / "venv")
+    environments.install(prefix, environments.wheel(folder))
+    return prefix
+
+
+@pytest.fixture
+def venv(_greeter_venv, tmp_path):
+    """A virtualenv with the console script `greet`, unlike any other test's."""
+    prefix = environments.copy(_greeter_venv, tmp_path / "venv")
+    (prefix / "share").mkdir(exist_ok=True)
+    (prefix / "share/test").write_text(str(tmp_path))
+    return prefix

@@ -1,4 +1,4 @@
-"""Each benchmark that needs no Hadoop. tests/hadoop/test_benchmarks.py has the others."""
+"""Each benchmark that needs no Hadoop. tests/end_to_end/hadoop has the others."""
 
 import shutil
 

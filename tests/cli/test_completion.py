@@ -6,7 +6,7 @@ import subprocess
 
 import click
 import pytest
-from cli.fake_scheduler import make_job
+from fake_scheduler import make_job
 from harness import BIN, need
 
 from yarn_gpu.cli import completion

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from cli.fake_scheduler import make_job
+from fake_scheduler import make_job
 
 from yarn_gpu.v1 import api_pb2
 

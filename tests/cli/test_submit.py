@@ -4,7 +4,7 @@ import random
 import signal
 import tarfile
 
-from cli.fake_scheduler import make_job
+from fake_scheduler import make_job
 
 from yarn_gpu.client import discovery
 from yarn_gpu.protocol.rpc.endpoint import write_endpoint

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from debugging.terminals import Terminal
+from terminals import Terminal
 
 from yarn_gpu.base.output import only_colours
 

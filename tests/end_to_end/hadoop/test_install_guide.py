@@ -1,0 +1,94 @@
+"""docs/install.md without Kerberos, as it is written, on a fresh sandbox.
+
+It runs in a mount namespace whose system folders are overlays, so that this machine is not changed.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from harness import ROOT, need
+from sandbox_harness import Sandbox
+
+pytestmark = [pytest.mark.hadoop, pytest.mark.extended, pytest.mark.timeout(900)]
+
+# What the guide takes for given: Hadoop's commands, a system Python, systemd and a user.
+_HOST = """
+set -ex
+for folder in etc opt usr/local var/lib var/log home; do
+  upper=$LAYERS/$folder/upper work=$LAYERS/$folder/work
+  mkdir -p "$upper" "$work"
+  mount -t overlay none -o "lowerdir=/$folder,upperdir=$upper,workdir=$work" "/$folder"
+done
+mkdir -p /etc/hadoop
+ln -s "$SANDBOX_HADOOP" /opt/hadoop
+ln -s "$SANDBOX_CONF" /etc/hadoop/conf
+{ echo '#!/usr/bin/python3'; cat tests/support/systemctl.py; } > /usr/local/bin/systemctl
+chmod 755 /usr/local/bin/systemctl
+useradd --create-home user1
+export PATH=/usr/local/bin:/opt/hadoop/bin:/usr/sbin:/usr/bin:/bin
+trap 'systemctl stop yarn-gpu; cat /var/lib/yarn-gpu.log' EXIT
+"""
+# Step 3, which is in prose.
+_CONFIGURE = """
+sed -i "s|^JAVA_HOME=.*|JAVA_HOME=$SANDBOX_JAVA|" /etc/yarn-gpu/environment
+# The sandbox's NodeManagers run containers as root on this host.
+sed -i "s|#trust_all_users: false|trust_all_users: true|" /etc/yarn-gpu/scheduler.yaml
+printf 'advertise: localhost\\nsimulated_gpus: true\\n' >> /etc/yarn-gpu/scheduler.yaml
+"""
+
+
+def plain_blocks():
+    guide = (ROOT / "docs" / "install.md").read_text()
+    found = re.findall(r"((?:.+\n)+)\n```sh\n((?s:.*?))```", guide)
+    return [block for before, block in found if not before.startswith("**With Kerberos")]
+
+
+def as_user(script):
+    token = 'YARN_GPU_TOKEN="$token" PATH=/usr/local/bin:/usr/bin:/bin HOME=/home/user1'
+    return f"runuser -u user1 -- env -i {token} bash -exc {shlex.quote(f'cd; {script}')}"
+
+
+def test_the_guide_leads_to_a_first_job_and_through_an_upgrade(tmp_path):
+    need(os.geteuid() == 0 and shutil.which("unshare"), "root, unshare")
+    need(not subprocess.call(["/usr/bin/python3", "-c", "import ensurepip"]), "python3-venv")
+    folders, install, check, start, token, first_job, upgrade = plain_blocks()
+    long_job = f"--set 'command=until [ -e {tmp_path}/gate ]; do sleep 0.2; done; echo upgraded'"
+    script = [
+        *(_HOST, folders, install, _CONFIGURE, check, start, f"token=$({token})"),
+        as_user(first_job),
+        as_user(f"yarn-gpu submit hello/job.yaml {long_job} > job"),
+        as_user("until yarn-gpu status $(cat job) | grep -q RUNNING; do sleep 1; done"),
+        *(upgrade, f"touch {tmp_path}/gate"),
+        as_user("yarn-gpu logs --follow $(cat job); yarn-gpu status $(cat job) --json"),
+    ]
+    with Sandbox.started() as yarn:
+        yarn.kill("scheduler")
+        yarn.hdfs("-rm", "-r", "-f", "-skipTrash", "/yarn-gpu")
+        layout = yarn.layout
+        subprocess.check_call(["chmod", "-R", "a+rX", layout.hadoop])
+        for path in (*(layout.hadoop / "bin").iterdir(), *layout.hadoop.parents[:3]):
+            path.chmod(0o755)
+        env = {
+            **{name: value for name, value in yarn.env.items() if not name.startswith("YARN_")},
+            "LAYERS": str(tmp_path),
+            "SANDBOX_HADOOP": str(layout.hadoop),
+            "SANDBOX_CONF": str(layout.conf),
+            "SANDBOX_JAVA": yarn.hadoop_env["JAVA_HOME"],
+        }
+        done = subprocess.run(
+            ["unshare", "--mount", "bash", "-c", "\n".join(script)],
+            env=env,
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+    print(done.stdout)
+    assert done.returncode == 0
+    assert len(re.findall(r"rank [01] of 2 has GPU-", done.stdout)) == 2
+    assert done.stdout.count("] upgraded\n") == 2
+    assert '"number": 2' not in done.stdout

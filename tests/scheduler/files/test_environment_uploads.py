@@ -1,0 +1,160 @@
+"""RuntimeService, on a real scheduler with two users."""
+
+import hashlib
+import io
+import os
+import subprocess
+import tarfile
+
+import pytest
+from harness import LocalCluster, until
+from people import with_token
+
+from yarn_gpu import JobSpec, Runtime
+from yarn_gpu.bundles.environment import limits
+from yarn_gpu.client import environment_upload
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.v1.runtime_pb2 import UploadEnvironmentRequest
+from yarn_gpu.v1.runtime_pb2_grpc import RuntimeServiceStub
+from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.files.runtimes import prune_environments
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with LocalCluster(tmp_path_factory.mktemp("uploads") / "home", listen="127.0.0.1:0") as cluster:
+        yield cluster
+
+
+def archive(name):
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w") as tar:
+        tar.addfile(tarfile.TarInfo(name))
+    return out.getvalue(), hashlib.sha256(out.getvalue()).hexdigest()
+
+
+def send(client, environment_id, data, size=None, offset=0):
+    piece = UploadEnvironmentRequest(
+        environment_id=environment_id, size_bytes=size or len(data), offset=offset, data=data
+    )
+    return client.invoke(
+        lambda channel, metadata: RuntimeServiceStub(channel).UploadEnvironment(
+            iter([piece]), metadata=metadata
+        )
+    ).complete
+
+
+def state(client, environment_id):
+    found = environment_upload.state_of(client, environment_id)
+    return found.complete, found.received_bytes
+
+
+def spec(**runtime):
+    return JobSpec(command="true", runtime=Runtime(**runtime)).to_proto()
+
+
+def test_an_upload_goes_on_from_what_has_arrived(shared):
+    client, (data, name) = shared.client, archive("pieces")
+    assert not send(client, name, data[:1000], len(data))
+    assert state(client, name) == (False, 1000)
+    with pytest.raises(YarnGpuError, match="Submit again"):
+        send(client, name, data[2000:], len(data), 2000)
+    assert send(client, name, data[500:], len(data), 500)
+    assert state(client, name) == (True, 0)
+
+
+def test_one_users_upload_is_nothing_to_another(shared):
+    owner, other = (with_token(shared, user).client for user in ("owner", "other"))
+    data, name = archive("private")
+    assert send(owner, name, data)
+    assert state(other, name) == (False, 0)
+    with pytest.raises(YarnGpuError, match="does not have the environment"):
+        other.submit(spec(venv="/venv", environment_id=name))
+    with pytest.raises(BadInputError, match="does not match its id"):
+        send(other, name, archive("something else")[0])
+    assert (state(owner, name), state(other, name)) == ((True, 0), (False, 0))
+    owner.close()
+    other.close()
+
+
+def test_an_operator_resumes_a_job_with_its_owners_environment(shared, venv):
+    owner = with_token(shared, "owner")
+    job = owner.run("submit", shared.job_file("greet", runtime={"venv": str(venv)})).stdout.strip()
+    shared.cancel_all()
+    assert "Uploading" not in shared.run("resume", job, "--from-start").stderr
+    shared.succeeds(job)
+
+
+def test_bad_uploads_are_refused_and_leave_nothing(shared):
+    client, (data, name) = shared.client, archive("../outside")
+    with pytest.raises(BadInputError, match="is outside its folder"):
+        send(client, name, data)
+    with pytest.raises(BadInputError, match="may have 32 GiB"):
+        send(client, name, data, limits.MAX_BYTES + 1)
+    with pytest.raises(BadInputError, match="SHA-256"):
+        send(client, "../journal.db", data)
+    assert not [p for p in shared.state_dir.rglob("*") if p.name.startswith((name, "outside"))]
+    with pytest.raises(BadInputError, match="never opens a path of yours"):
+        client.submit(spec(venv=str(shared.state_dir)))
+    with pytest.raises(YarnGpuError, match="needs YARN's Docker runtime"):
+        client.submit(spec(image="team/train"))
+
+
+def test_a_user_has_few_unfinished_uploads(shared):
+    names = [f"{number}" * 64 for number in range(6)]
+    for name in names:
+        send(shared.client, name, b"x", 2)
+    received = [state(shared.client, name)[1] for name in names]
+    assert (sum(received), received[-1]) == (4, 1)
+
+
+def test_only_what_is_long_unused_and_needed_by_no_job_is_pruned(shared):
+    client = with_token(shared, "user1").client
+    (needed, recent, old) = names = [archive(word)[1] for word in ("needed", "recent", "old")]
+    for word, name in zip(("needed", "recent", "old"), names, strict=True):
+        send(client, name, archive(word)[0])
+    folder = shared.state_dir / "environments/environments-user1"
+    for name in names:
+        os.utime(folder / f"{name}.used", (0, 0))
+    assert state(client, recent) == (True, 0)
+    task = Task(owner="user1", spec=spec(venv="/venv", environment_id=needed))
+    assert prune_environments(load_config(shared.home / "scheduler.yaml"), [task], 3600) == 1
+    assert {path.stem for path in folder.iterdir()} == {needed, recent}
+    with pytest.raises(YarnGpuError, match=r"Send it again with `--set runtime\.venv=PATH`"):
+        client.submit(spec(venv="/venv", environment_id=old))
+    client.close()
+
+
+def test_a_submit_outlives_its_own_death_and_the_schedulers(shared, venv):
+    """The first submit is killed in mid-upload, and the scheduler in the middle of the second."""
+    with (venv / "share/large").open("wb") as file:
+        file.truncate(size := 300 << 20)
+    job_file = shared.job_file("greet", runtime={"venv": str(venv)})
+
+    def submit_until(least_bytes):
+        command = [shared.program, "submit", job_file]
+        process = subprocess.Popen(command, env=shared.env, text=True, stdout=-1, stderr=-1)
+        until(lambda: received() > least_bytes or process.poll() is not None)
+        return process
+
+    def received():
+        return max(
+            (p.stat().st_size for p in shared.state_dir.glob("environments/*/*.part")), default=0
+        )
+
+    first = submit_until(1 << 20)
+    first.kill()
+    first.communicate()
+    second = submit_until(received() + (8 << 20))
+    shared.kill()
+    assert received() < size
+    shared.start()
+    job, said = second.communicate()
+    assert second.returncode == 0, said
+    assert "Packing" not in said
+    assert "(0%)" not in said
+    shared.succeeds(job.strip())
+    assert not list((shared.home / "environments").rglob("*.tar"))
