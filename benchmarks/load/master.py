@@ -6,8 +6,8 @@ import time
 
 from yarn_gpu.master.pacer import Pacer
 from yarn_gpu.protocol.rpc import endpoint
-from yarn_gpu.protocol.rpc.asking import keep_asking
-from yarn_gpu.protocol.rpc.sync import Outbox, keep_conversing
+from yarn_gpu.protocol.rpc.retry import call_with_retry
+from yarn_gpu.protocol.rpc.sync import Outbox, run_stream_with_retry
 from yarn_gpu.v1 import gang_pb2, job_pb2, master_pb2
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
 from yarn_gpu.worker.metrics.gpu_watch import READ_EVERY_S
@@ -35,8 +35,10 @@ class Master:
         stub, metadata = AllocationServiceStub(channel), self._scheduler.metadata
         try:
             claim = master_pb2.ClaimAllocationRequest(application_id=self._id, node=self._node)
-            self._get_ready((await keep_asking(stub.ClaimAllocation, claim, self._scheduler)).task)
-            await keep_conversing(
+            self._get_ready(
+                (await call_with_retry(stub.ClaimAllocation, claim, self._scheduler)).task
+            )
+            await run_stream_with_retry(
                 lambda: stub.SyncAllocation(metadata=metadata, wait_for_ready=True),
                 self._outbox,
                 self._hear,

@@ -29,7 +29,7 @@ class WithoutSkein(backend.YarnBackend):
 
     def launch(self, launch):
         tags = f"{self._tag},{backend._ALLOCATION_TAG}{launch.label}"
-        endpoint = dataclasses.asdict(launch.ticket.scheduler)
+        endpoint = dataclasses.asdict(launch.credentials.scheduler)
         return self._post("launch", tags=tags, node=launch.nodes[0], scheduler=endpoint)
 
     def kill(self, application_id):

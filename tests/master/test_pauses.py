@@ -35,7 +35,7 @@ def test_the_gang_runs_on_and_its_leases_are_renewed(who, seconds):
 
 
 def test_a_master_blames_no_worker_for_its_own_pause_at_any_setting():
-    rig = GangRig(2, silence_s=leases.LEAST_SILENCE_S).start()
+    rig = GangRig(2, silence_s=leases.MIN_SILENCE_S).start()
     pause(rig, "master", 9)
     rig.wait(2)
     assert not rig.orders[0].stop

@@ -1,6 +1,6 @@
 import asyncio
 
-from yarn_gpu.protocol.rpc.sync import Outbox, converse
+from yarn_gpu.protocol.rpc.sync import Outbox, run_stream
 
 
 def test_a_state_that_cannot_be_built_is_logged(caplog):
@@ -14,7 +14,7 @@ def test_a_state_that_cannot_be_built_is_logged(caplog):
         async def incoming():
             yield await asked.wait()
 
-        await converse(None, incoming(), Outbox(state), lambda _: None)
+        await run_stream(None, incoming(), Outbox(state), lambda _: None)
 
     asyncio.run(talk())
     assert "AttributeError: no such field" in caplog.text

@@ -64,7 +64,7 @@ class Promises:
 
     def launched(self, launch):
         name = launch.allocation
-        if launch.ticket.early:
+        if launch.credentials.early:
             self.world.count("early master launched", launch.label)
             return
         self.require(name not in self._launched, "6", f"{name} was launched twice")
@@ -78,7 +78,7 @@ class Promises:
         own = (launch.allocation.number, application.id) in recorded
         self.require(own, "6", f"{application.id} asks for a container of {launch.label}")
         self.require(node in launch.nodes, "1", f"{launch.label} has no service on {node}")
-        if launch.ticket.early and not application.workers:
+        if launch.credentials.early and not application.workers:
             self.world.count("early master used", launch.label)
 
     def worker_ready(self, container):

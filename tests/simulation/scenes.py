@@ -86,7 +86,7 @@ class Scene(World):
     def applications(self, wish):
         """Each that was launched for the job, as "early" or "usual" and whether it served."""
         return [
-            ("early" if each.launch.ticket.early else "usual", bool(each.workers))
+            ("early" if each.launch.credentials.early else "usual", bool(each.workers))
             for each in self.yarn.applications.values()
             if each.launch.allocation.job_id == wish.id
         ]

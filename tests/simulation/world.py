@@ -110,7 +110,7 @@ class World:
             policy=rng.choice(("gpu-fifo", "gpu-fifo", "fifo", "fair")),
             start_timeout_s=rng.choice((20, 60)),
             max_grace_s=rng.choice((25, 120)),
-            silence_timeout_s=rng.choice((leases.LEAST_SILENCE_S, leases.DEFAULT_SILENCE_S)),
+            silence_timeout_s=rng.choice((leases.MIN_SILENCE_S, leases.DEFAULT_SILENCE_S)),
             storage_timeout_s=10 if rng.random() < 0.15 else 1800,
             queues=rng.choice(_QUEUES),
             yarn=YarnConfig(early_masters=rng.choice((0, 1, 4, 4, 4))),
@@ -188,19 +188,19 @@ class World:
 
     async def _contain(self, container):
         """As the two `__main__` modules."""
-        ticket, process = container.application.launch.ticket, container.process
+        credentials, process = container.application.launch.credentials, container.process
         self.note(f"{process.name} starts on {process.host}")
         if container.worker is None:
             self.moment("claim", process)
             try:
                 containers = Containers(self, container)
-                if ticket := await await_allocation(ticket, containers):
+                if credentials := await await_allocation(credentials, containers):
                     self.moment("admit", process)
-                    await run_master(ticket, containers)
+                    await run_master(credentials, containers)
             except grpc.aio.AioRpcError as error:
                 self.note(f"{process.name} got no gang: {error.code()} {error.details()}")
         else:
-            master = Endpoint(container.env[MASTER_ADDRESS_VARIABLE], ticket.worker_token)
+            master = Endpoint(container.env[MASTER_ADDRESS_VARIABLE], credentials.worker_token)
             silence_s = float(container.env[SILENCE_VARIABLE])
             await Worker(container.worker, master, Path(process.folder, "scratch"), silence_s).run()
         self.note(f"{process.name} exits")

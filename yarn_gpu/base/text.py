@@ -17,6 +17,6 @@ def wide_encoding(data: bytes) -> str | None:
     return next((name for name, marks in _MARKS.items() if data.startswith(marks)), None)
 
 
-def inert(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """A spreadsheet would run text that begins like a formula."""
     return _FORMULA.sub("'", cell)

@@ -13,7 +13,7 @@ import click
 
 from yarn_gpu.client import Client, debugging
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.spec.session_terms import PIECE_BYTES, SIGN_OF_LIFE_S
+from yarn_gpu.spec.session_terms import KEEPALIVE_S, PIECE_BYTES
 from yarn_gpu.v1.debug_pb2 import AttachSessionRequest, Terminal, WindowSize
 
 _POLL_S = 0.1
@@ -30,7 +30,7 @@ def check_words(argv: Sequence[str]) -> None:
         raise BadInputError("The command is not UTF-8, so it cannot be sent.") from None
 
 
-def converse(client: Client, job_id: str, worker: int, argv: Sequence[str], *, pty: bool) -> int:
+def run_session(client: Client, job_id: str, worker: int, argv: Sequence[str], *, pty: bool) -> int:
     """Run `argv`, or with none be rank 0's terminal. Returns the exit code."""
     kind = os.environ.get("TERM", "").encode("ascii", "ignore").decode()
     terminal = Terminal(kind=kind, size=_size()) if pty else None
@@ -82,7 +82,7 @@ def _inputs(terminal: Terminal | None, over: threading.Event) -> Iterator[Attach
             sources = []
         if size is not None and size != (size := _size()):
             request.resize.CopyFrom(size)
-        if request.ByteSize() or time.monotonic() - spoke_s >= SIGN_OF_LIFE_S:
+        if request.ByteSize() or time.monotonic() - spoke_s >= KEEPALIVE_S:
             yield request
             spoke_s = time.monotonic()
 

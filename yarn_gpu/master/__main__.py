@@ -1,4 +1,4 @@
-"""Started by a backend, in a folder that holds the tickets: `-m yarn_gpu.master BACKEND`."""
+"""Started by a backend, in a folder that holds the credentials: `-m yarn_gpu.master BACKEND`."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from yarn_gpu.base.clocks.awake import run_awake
 from yarn_gpu.containers.interface import Containers
 from yarn_gpu.master.early import await_allocation
 from yarn_gpu.master.master import run_master
-from yarn_gpu.protocol.credentials import read_master_ticket
+from yarn_gpu.protocol.credentials import read_master_credentials
 from yarn_gpu.v1.job_pb2 import END_REASON_COMPLETED
 
 
@@ -27,16 +27,16 @@ def _containers(backend: str) -> Containers:
 
 async def _main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s master: %(message)s")
-    ticket, containers = read_master_ticket(Path()), _containers(sys.argv[1])
+    credentials, containers = read_master_credentials(Path()), _containers(sys.argv[1])
     failed = True
     try:
-        if admitted := await await_allocation(ticket, containers):
+        if admitted := await await_allocation(credentials, containers):
             failed = (await run_master(admitted, containers)).reason != END_REASON_COMPLETED
         else:
             failed = False
     except grpc.aio.AioRpcError as error:
         logging.error(
-            "No gang from the scheduler at %s: %s", ticket.scheduler.address, error.details()
+            "No gang from the scheduler at %s: %s", credentials.scheduler.address, error.details()
         )
     finally:
         containers.close()

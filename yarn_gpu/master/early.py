@@ -7,9 +7,9 @@ from typing import Any
 import grpc
 
 from yarn_gpu.containers.interface import Containers
-from yarn_gpu.protocol.credentials import MasterTicket
-from yarn_gpu.protocol.rpc.asking import keep_asking
+from yarn_gpu.protocol.credentials import MasterCredentials
 from yarn_gpu.protocol.rpc.endpoint import open_async_channel
+from yarn_gpu.protocol.rpc.retry import call_with_retry
 from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest
 from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceStub
 
@@ -18,17 +18,19 @@ _log = logging.getLogger(__name__)
 _PATIENCE_S = 120
 
 
-async def await_allocation(ticket: MasterTicket, containers: Containers) -> MasterTicket | None:
-    """The ticket to claim the allocation with; or None if this master is no longer wanted."""
-    if not ticket.early:
-        return ticket
-    scheduler: Any = EarlyMasterServiceStub(open_async_channel(ticket.scheduler))
+async def await_allocation(
+    credentials: MasterCredentials, containers: Containers
+) -> MasterCredentials | None:
+    """The credentials to claim the allocation with; or None if this master is no longer wanted."""
+    if not credentials.early:
+        return credentials
+    scheduler: Any = EarlyMasterServiceStub(open_async_channel(credentials.scheduler))
     request = AwaitAllocationRequest(application_id=containers.application_id, node=containers.node)
     _log.info("Started early. It asks for no container until the job is admitted.")
     while True:
         try:
-            answer = await keep_asking(
-                scheduler.AwaitAllocation, request, ticket.scheduler, _PATIENCE_S
+            answer = await call_with_retry(
+                scheduler.AwaitAllocation, request, credentials.scheduler, _PATIENCE_S
             )
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.UNAUTHENTICATED:
@@ -36,5 +38,5 @@ async def await_allocation(ticket: MasterTicket, containers: Containers) -> Mast
             _log.info("No longer wanted. If the job still waits, it gets another master.")
             return None
         if answer.token:
-            endpoint = replace(ticket.scheduler, token=answer.token)
-            return replace(ticket, scheduler=endpoint, early=False)
+            endpoint = replace(credentials.scheduler, token=answer.token)
+            return replace(credentials, scheduler=endpoint, early=False)

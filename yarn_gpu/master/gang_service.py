@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from yarn_gpu.protocol.rpc.relay import relay
-from yarn_gpu.protocol.rpc.sync import Outbox, converse
+from yarn_gpu.protocol.rpc.sync import Outbox, run_stream
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Errand, OutputRequest, SessionOutput
 from yarn_gpu.v1.worker_pb2_grpc import GangServiceServicer
@@ -65,7 +65,7 @@ class GangService(GangServiceServicer):
             self.someone_is_away.clear()
         try:
             self._receive(first)
-            await converse(context, request_iterator, outbox, self._receive)
+            await run_stream(context, request_iterator, outbox, self._receive)
         finally:
             if self._outboxes.get(worker) is outbox:
                 del self._outboxes[worker]

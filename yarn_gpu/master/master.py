@@ -21,17 +21,17 @@ from yarn_gpu.protocol.credentials import (
     MASTER_ADDRESS_VARIABLE,
     SILENCE_VARIABLE,
     WORKER_VARIABLE,
-    MasterTicket,
+    MasterCredentials,
 )
-from yarn_gpu.protocol.rpc.asking import keep_asking
 from yarn_gpu.protocol.rpc.endpoint import (
     join_address,
     open_async_channel,
     split_address,
     stays_on_this_machine,
 )
+from yarn_gpu.protocol.rpc.retry import call_with_retry
 from yarn_gpu.protocol.rpc.server import listen, new_server
-from yarn_gpu.protocol.rpc.sync import Outbox, keep_conversing
+from yarn_gpu.protocol.rpc.sync import Outbox, run_stream_with_retry
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
@@ -52,26 +52,26 @@ _QUIET_POLL_S = 2.5
 _OUTCOME_PATIENCE_S = 3600
 
 
-async def run_master(ticket: MasterTicket, containers: Containers) -> Outcome:
-    scheduler: Any = AllocationServiceStub(open_async_channel(ticket.scheduler))
-    claim = await keep_asking(
+async def run_master(credentials: MasterCredentials, containers: Containers) -> Outcome:
+    scheduler: Any = AllocationServiceStub(open_async_channel(credentials.scheduler))
+    claim = await call_with_retry(
         scheduler.ClaimAllocation,
         wire.ClaimAllocationRequest(application_id=containers.application_id, node=containers.node),
-        ticket.scheduler,
+        credentials.scheduler,
         leases.CLAIM_S,
     )
-    return await _Master(ticket, containers, scheduler, claim).run()
+    return await _Master(credentials, containers, scheduler, claim).run()
 
 
 class _Master:
     def __init__(
         self,
-        ticket: MasterTicket,
+        credentials: MasterCredentials,
         containers: Containers,
         scheduler: Any,
         claim: wire.ClaimAllocationResponse,
     ) -> None:
-        self._ticket = ticket
+        self._credentials = credentials
         self._containers = containers
         self._scheduler = scheduler
         self._claim = claim
@@ -86,13 +86,13 @@ class _Master:
         self._service = GangService(
             GetTaskResponse(
                 task=claim.task,
-                scheduler_address=ticket.scheduler.address,
+                scheduler_address=credentials.scheduler.address,
                 scheduler_token=claim.worker_token,
-                scheduler_certificate=ticket.scheduler.certificate,
+                scheduler_certificate=credentials.scheduler.certificate,
             ),
             self._to_worker,
             self._from_worker,
-            lambda: scheduler.RelaySession(metadata=ticket.scheduler.metadata),
+            lambda: scheduler.RelaySession(metadata=credentials.scheduler.metadata),
         )
         self._outbox = Outbox(
             lambda: wire.SyncAllocationRequest(
@@ -104,13 +104,13 @@ class _Master:
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> Outcome:
-        token = self._ticket.worker_token.encode()
+        token = self._credentials.worker_token.encode()
         server = new_server(lambda _method, given: hmac.compare_digest(given.encode(), token))
         add_GangServiceServicer_to_server(self._service, server)
         # Where the scheduler is on loopback, the whole cluster is.
-        alone = stays_on_this_machine(self._ticket.scheduler.address)
+        alone = stays_on_this_machine(self._credentials.scheduler.address)
         host, bound = ("127.0.0.1", "127.0.0.1:0") if alone else (self._containers.host, "[::]:0")
-        _, port = split_address(listen(server, bound, self._ticket.keys))
+        _, port = split_address(listen(server, bound, self._credentials.keys))
         address = join_address(host, port)
         self._rounds: Rounds = Rounds(
             self._claim, self._heard_s, self._save_every_s, "" if alone else address
@@ -212,8 +212,8 @@ class _Master:
             self._handle(ev.SchedulerOrdered(message.order))
 
     async def _talk_to_scheduler(self) -> None:
-        metadata = self._ticket.scheduler.metadata
-        await keep_conversing(
+        metadata = self._credentials.scheduler.metadata
+        await run_stream_with_retry(
             lambda: self._scheduler.SyncAllocation(metadata=metadata, wait_for_ready=True),
             self._outbox,
             self._from_scheduler,
@@ -223,7 +223,7 @@ class _Master:
     async def _watch_containers(self, address: str) -> None:
         for worker, node in enumerate(self._claim.task.nodes):
             env = {MASTER_ADDRESS_VARIABLE: address, WORKER_VARIABLE: str(worker)}
-            env[SILENCE_VARIABLE] = str(self._claim.task.silence_s or leases.LEAST_SILENCE_S)
+            env[SILENCE_VARIABLE] = str(self._claim.task.silence_s or leases.MIN_SILENCE_S)
             await in_thread(self._containers.request, worker, node, env)
         known: set[ev.Event] = set()
         while True:

@@ -20,7 +20,7 @@ SILENCE_VARIABLE = "YARN_GPU_SILENCE_S"
 
 
 @dataclass(frozen=True)
-class MasterTicket:
+class MasterCredentials:
     # Its token is good for this allocation alone.
     scheduler: Endpoint
     keys: KeyPair
@@ -29,17 +29,17 @@ class MasterTicket:
     early: bool = False
 
 
-def write_tickets(folder: Path, ticket: MasterTicket) -> None:
-    worker = {"token": ticket.worker_token, "certificate": ticket.keys.certificate}
-    write_private(folder / MASTER_FILE, json.dumps(asdict(ticket)).encode())
+def write_credentials(folder: Path, credentials: MasterCredentials) -> None:
+    worker = {"token": credentials.worker_token, "certificate": credentials.keys.certificate}
+    write_private(folder / MASTER_FILE, json.dumps(asdict(credentials)).encode())
     write_private(folder / WORKER_FILE, json.dumps(worker).encode())
 
 
-def read_master_ticket(folder: Path) -> MasterTicket:
+def read_master_credentials(folder: Path) -> MasterCredentials:
     fields = json.loads((folder / MASTER_FILE).read_bytes())
     scheduler, keys = Endpoint(**fields["scheduler"]), KeyPair(**fields["keys"])
-    return MasterTicket(scheduler, keys, fields["worker_token"], fields.get("early", False))
+    return MasterCredentials(scheduler, keys, fields["worker_token"], fields.get("early", False))
 
 
-def read_worker_ticket(folder: Path, master_address: str) -> Endpoint:
+def read_worker_credentials(folder: Path, master_address: str) -> Endpoint:
     return Endpoint(master_address, **json.loads((folder / WORKER_FILE).read_bytes()))

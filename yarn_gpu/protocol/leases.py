@@ -11,8 +11,8 @@ SLOWEST_HEARTBEAT_S = 4.0
 # A master gives up a worker that has been silent this long. The default outlasts a pause of 30 s
 # that begins just before the slowest heartbeat, and the time to connect again afterwards.
 DEFAULT_SILENCE_S = 45.0
-LEAST_SILENCE_S = 8.0
-MOST_SILENCE_S = 300.0
+MIN_SILENCE_S = 8.0
+MAX_SILENCE_S = 300.0
 # A master renews its workers' leases only for this long after the scheduler or the job folder has
 # vouched for it. The lease can lapse and be renewed, so it need not outlast a pause.
 MASTER_LEASE_S = 30.0
@@ -45,9 +45,9 @@ def master_silence_s(silence_s: float) -> float:
     return max(silence_s, 5 * SLOWEST_HEARTBEAT_S)
 
 
-def master_patience_s(silence_s: float) -> float:
+def lapsed_lease_timeout_s(silence_s: float) -> float:
     """A master ends its gang when its own lease has lapsed for this long."""
-    return silence_s - LEAST_SILENCE_S
+    return silence_s - MIN_SILENCE_S
 
 
 def ranks_gone_s(silence_s: float) -> float:

@@ -25,7 +25,7 @@ def for_job() -> dict[str, str]:
     return {"PATH": _search_path(), **_pick((*_FOR_JOBS, "CUDA_VISIBLE_DEVICES"))}
 
 
-def without_another_shells(env: Mapping[str, str], sent: Mapping[str, str]) -> dict[str, str]:
+def without_scheduler_paths(env: Mapping[str, str], sent: Mapping[str, str]) -> dict[str, str]:
     """If the submitter `sent` their variables, those of the scheduler's shell must not add code."""
     stale = _FOR_JOBS if "PATH" in sent else ()
     return {name: value for name, value in env.items() if name not in stale}

@@ -5,5 +5,5 @@ PTY_VARIABLE = "YARN_GPU_PTY"
 # Of input or output, in one message.
 PIECE_BYTES = 64 << 10
 # A client on a terminal speaks this often, and counts as gone after this much silence.
-SIGN_OF_LIFE_S = 10.0
+KEEPALIVE_S = 10.0
 SILENCE_S = 60.0

@@ -43,8 +43,8 @@ class Records:
         for number in range(self._last()[0], 0, -1):
             silence_s = self._read(number).get("silence_s")
             if silence_s and isinstance(silence_s, int | float):
-                return min(max(silence_s, leases.LEAST_SILENCE_S), leases.MOST_SILENCE_S)
-        return leases.LEAST_SILENCE_S
+                return min(max(silence_s, leases.MIN_SILENCE_S), leases.MAX_SILENCE_S)
+        return leases.MIN_SILENCE_S
 
     def publish(
         self, number: int, allocation: int, checkpoint: Checkpoint, kept: Collection[int]

@@ -1,4 +1,4 @@
-"""Started in a container whose folder holds the worker's ticket: `-m yarn_gpu.worker`."""
+"""Started in a container whose folder holds the worker's credentials: `-m yarn_gpu.worker`."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from yarn_gpu.protocol.credentials import (
     MASTER_ADDRESS_VARIABLE,
     SILENCE_VARIABLE,
     WORKER_VARIABLE,
-    read_worker_ticket,
+    read_worker_credentials,
 )
 from yarn_gpu.worker.processes.shim import adopt_orphans
 from yarn_gpu.worker.worker import Worker
@@ -25,9 +25,9 @@ async def _main() -> None:
         from yarn_gpu.containers.late_env import late_env
 
         os.environ.update(await late_env())
-    master = read_worker_ticket(Path(), os.environ[MASTER_ADDRESS_VARIABLE])
+    master = read_worker_credentials(Path(), os.environ[MASTER_ADDRESS_VARIABLE])
     index = int(os.environ[WORKER_VARIABLE])
-    silence_s = float(os.environ.get(SILENCE_VARIABLE, leases.LEAST_SILENCE_S))
+    silence_s = float(os.environ.get(SILENCE_VARIABLE, leases.MIN_SILENCE_S))
     # Not in the container's folder: a socket's path must be short, and MPI splits one at spaces.
     # In memory if possible, because Open MPI's ranks talk through files there.
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"

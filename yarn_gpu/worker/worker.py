@@ -13,9 +13,9 @@ import grpc
 
 from yarn_gpu.protocol import leases
 from yarn_gpu.protocol.node_names import this_node
-from yarn_gpu.protocol.rpc.asking import keep_asking
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_async_channel, stays_on_this_machine
-from yarn_gpu.protocol.rpc.sync import Outbox, keep_conversing
+from yarn_gpu.protocol.rpc.retry import call_with_retry
+from yarn_gpu.protocol.rpc.sync import Outbox, run_stream_with_retry
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Errand, Output, Task
 from yarn_gpu.v1.job_pb2 import END_REASON_NODE_LOST
@@ -107,7 +107,7 @@ class Worker:
         await self._round.until_killed()
         with contextlib.suppress(grpc.aio.AioRpcError):
             request = ReturnLeaseRequest(worker=self._index)
-            await keep_asking(stub.ReturnLease, request, scheduler, _RETURN_S)
+            await call_with_retry(stub.ReturnLease, request, scheduler, _RETURN_S)
 
     def _current_report(self) -> wire.SyncWorkerRequest:
         self._round.refresh()
@@ -128,7 +128,7 @@ class Worker:
         return ""
 
     async def _get_task(self) -> tuple[Task, CheckpointDir]:
-        answer = await keep_asking(self._stub.GetTask, wire.GetTaskRequest(), self._master)
+        answer = await call_with_retry(self._stub.GetTask, wire.GetTaskRequest(), self._master)
         task: Task = answer.task
         if answer.scheduler_token:
             self._scheduler = Endpoint(
@@ -144,7 +144,7 @@ class Worker:
             is_first = not self._task.done()
             return self._stub.SyncWorker(metadata=self._master.metadata, wait_for_ready=is_first)
 
-        await keep_conversing(dial, self._outbox, self._from_master)
+        await run_stream_with_retry(dial, self._outbox, self._from_master)
         self._leave("the master has exited, or does not know this worker")
 
     def _from_master(self, message: wire.SyncWorkerResponse) -> None:

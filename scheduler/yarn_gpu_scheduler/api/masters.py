@@ -13,7 +13,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.node_names import is_node
 from yarn_gpu.protocol.rpc.server import token_of
 from yarn_gpu.protocol.rpc.status import abort
-from yarn_gpu.protocol.rpc.sync import Outbox, converse
+from yarn_gpu.protocol.rpc.sync import Outbox, run_stream
 from yarn_gpu.v1 import master_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Errand, Output, OutputRequest, SessionOutput, WorkerStacks
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceServicer
@@ -182,7 +182,7 @@ class MastersApi(AllocationServiceServicer):
                 handover_s = self._applications.early.handover_s(allocation.nodes)
                 talk.cancel()
 
-        talk = asyncio.ensure_future(converse(context, request_iterator, link.outbox, receive))
+        talk = asyncio.ensure_future(run_stream(context, request_iterator, link.outbox, receive))
         self._links[job.id] = link
         try:
             with self._service.watching(job.id, changed, progress=False):

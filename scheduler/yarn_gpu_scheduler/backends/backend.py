@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from yarn_gpu.protocol.credentials import MasterTicket
+from yarn_gpu.protocol.credentials import MasterCredentials
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.events import AllocationId, NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
@@ -22,11 +22,11 @@ class Launch:
     size: Resources
     # Of each worker; or, for an early master, all that its workers may come to be on.
     nodes: tuple[str, ...]
-    ticket: MasterTicket
+    credentials: MasterCredentials
 
     @property
     def label(self) -> str:
-        return f"{self.allocation}{EARLY * self.ticket.early}"
+        return f"{self.allocation}{EARLY * self.credentials.early}"
 
 
 def job_id_in(label: str) -> str:

@@ -15,7 +15,7 @@ import psutil
 from yarn_gpu.base.files import last_line, private_folder, write_private
 from yarn_gpu.gpu.device_lists import CUDA_VARIABLE, DEVICES_VARIABLE, visible_devices
 from yarn_gpu.gpu.discovery import SIMULATED_VARIABLE, indexed_gpus, simulated_gpu, uuids_by_index
-from yarn_gpu.protocol.credentials import write_tickets
+from yarn_gpu.protocol.credentials import write_credentials
 from yarn_gpu_scheduler.backends.backend import Ending, Launch
 from yarn_gpu_scheduler.backends.described import described
 from yarn_gpu_scheduler.config.file import Config, Local
@@ -60,7 +60,7 @@ class LocalBackend:
     def launch(self, launch: Launch) -> str:
         application_id = f"local-{launch.allocation}"
         folder = private_folder(self._folder / application_id)
-        write_tickets(folder, launch.ticket)
+        write_credentials(folder, launch.credentials)
         (folder / "gpu-nodes").write_text("\n".join(launch.nodes if launch.size.gpus else ()))
         with self._lock, (folder / "master.log").open("ab") as log:
             child = self._children[application_id] = subprocess.Popen(

@@ -122,7 +122,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
             raise BadKeyError("job_root", "is required on YARN. Try hdfs:///user/NAME/yarn-gpu.")
         if self.local and self.local.gpus and not self.simulated_gpus:
             raise BadKeyError("local", "has simulated GPUs, so set `simulated_gpus: true`.")
-        least_s, most_s = leases.LEAST_SILENCE_S, leases.MOST_SILENCE_S
+        least_s, most_s = leases.MIN_SILENCE_S, leases.MAX_SILENCE_S
         if not least_s <= self.silence_timeout_s <= most_s:
             limits = f"{format_duration(least_s)} and {format_duration(most_s)}"
             raise BadKeyError("silence_timeout", f"must be between {limits}.")

@@ -12,7 +12,7 @@ from yarn_gpu_scheduler.reconcile import heartbeat
 _AWAY_S = 3.0
 # A stream that an outage broke can take this long to be found broken and dialled again.
 _REDIAL_S = 20.0
-_LEAST_SILENCE_S = leases.master_silence_s(leases.LEAST_SILENCE_S)
+_MIN_SILENCE_S = leases.master_silence_s(leases.MIN_SILENCE_S)
 
 
 def allowed_silence_s(allocation: Allocation) -> float:
@@ -57,7 +57,7 @@ class Silences:
         self._heard_s = {name: self._heard_s.get(name, now_s) for name, _ in masters}
         events: list[ev.Event] = []
         oldest_s = min(self._heard_s.values(), default=now_s)
-        if not (was_away or cut_off) and now_s < oldest_s + _LEAST_SILENCE_S:
+        if not (was_away or cut_off) and now_s < oldest_s + _MIN_SILENCE_S:
             return events
         for name, silence_s in masters:
             if was_away or (cut_off and self.is_quiet(name, now_s)):
@@ -71,4 +71,4 @@ class Silences:
 
     def _excused_until_s(self, heard_s: float) -> float:
         """One that has spoken since the outage is connected again, and needs no excuse."""
-        return -math.inf if heard_s > self._deaf_s else self._deaf_s + _LEAST_SILENCE_S + _REDIAL_S
+        return -math.inf if heard_s > self._deaf_s else self._deaf_s + _MIN_SILENCE_S + _REDIAL_S

@@ -25,7 +25,7 @@ class _Lost:
     # When it was first missing from the cluster's list.
     gone_s: float | None = None
     # The longest, until its job folder has said which it had.
-    silence_s: float = leases.MOST_SILENCE_S
+    silence_s: float = leases.MAX_SILENCE_S
 
 
 class LostApplications:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.protocol.credentials import MasterTicket
+from yarn_gpu.protocol.credentials import MasterCredentials
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.storage.records import SupersededError
 from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending, Launch
@@ -212,8 +212,8 @@ class Applications:
         self, name: ev.AllocationId, job: Job, nodes: tuple[str, ...], early: bool
     ) -> Launch:
         scheduler = self._endpoint_for(name, early)
-        ticket = MasterTicket(scheduler, new_key_pair(), secrets.token_hex(32), early)
-        return Launch(name, self._service.journal.task(job.id), job.size, nodes, ticket)
+        credentials = MasterCredentials(scheduler, new_key_pair(), secrets.token_hex(32), early)
+        return Launch(name, self._service.journal.task(job.id), job.size, nodes, credentials)
 
     async def _start(self, name: ev.AllocationId) -> None:
         application_id = await self.early.take(name)

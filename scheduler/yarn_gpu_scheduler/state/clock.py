@@ -13,7 +13,7 @@ import time
 import uuid
 from pathlib import Path
 
-from yarn_gpu.base.clocks.wall import LEAST_STEP_S, wall_clock_lead_s
+from yarn_gpu.base.clocks.wall import MIN_STEP_S, wall_clock_lead_s
 from yarn_gpu_scheduler.state.journal import ClockSpan, Journal
 
 _log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Clock:
         skew_s = wall_clock_lead_s() - self._offset_s
         if self._spans:
             last = self._spans[-1]
-            if abs(skew_s - last.skew_s) >= LEAST_STEP_S:
+            if abs(skew_s - last.skew_s) >= MIN_STEP_S:
                 _log.warning(
                     "The wall clock has moved by %+.1f s. No limit or lease moves with it.",
                     skew_s - last.skew_s,

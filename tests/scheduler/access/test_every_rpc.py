@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 from people import Person, audited, with_token
 
 from yarn_gpu import v1
-from yarn_gpu.protocol.credentials import read_master_ticket, read_worker_ticket
+from yarn_gpu.protocol.credentials import read_master_credentials, read_worker_credentials
 from yarn_gpu.protocol.rpc.endpoint import open_channel
 from yarn_gpu_scheduler.access.rules import JOB_FIELDS, RULES, Who
 
@@ -62,7 +62,7 @@ def containers_of(cluster, job):
     folder = cluster.state_dir / f"containers/local-{job}-1"
     worker = next(p for p in cluster.containers("yarn_gpu.worker") if job in p.cwd())
     address = worker.environ()["YARN_GPU_MASTER_ADDRESS"]
-    return read_master_ticket(folder).scheduler, read_worker_ticket(folder, address)
+    return read_master_credentials(folder).scheduler, read_worker_credentials(folder, address)
 
 
 def test_the_table_has_every_call_and_no_other():

@@ -8,7 +8,7 @@ from harness import GATED, processes_with
 from people import Person, audited, refused, with_token
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.protocol.credentials import read_master_ticket
+from yarn_gpu.protocol.credentials import read_master_credentials
 from yarn_gpu.protocol.rpc.endpoint import open_channel
 from yarn_gpu.v1 import token_pb2 as pb
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
@@ -120,9 +120,15 @@ def test_secrets_and_tokens_show_nowhere(shared, gate):
     job_file = owner.job_file(command, secrets=["KEY"], env={"GATE": str(gate)})
     job = owner.run("submit", job_file, env={"KEY": value}).stdout.strip()
     shared.until_printed(job, "up")
-    ticket = read_master_ticket(shared.state_dir / f"containers/local-{job}-1")
+    credentials = read_master_credentials(shared.state_dir / f"containers/local-{job}-1")
     own = owner.env["YARN_GPU_TOKEN"]
-    secrets = [value, own[-64:], shared.endpoint.token, ticket.scheduler.token, ticket.worker_token]
+    secrets = [
+        value,
+        own[-64:],
+        shared.endpoint.token,
+        credentials.scheduler.token,
+        credentials.worker_token,
+    ]
     shown = {}
     for process in {*processes_with("YARN_GPU_HOME", str(shared.home)), *shared.ranks(job)}:
         with contextlib.suppress(psutil.Error):

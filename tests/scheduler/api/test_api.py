@@ -16,7 +16,7 @@ from harness import LocalCluster
 
 from yarn_gpu import JobSpec, ResourceRequest
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.protocol.credentials import read_master_ticket, read_worker_ticket
+from yarn_gpu.protocol.credentials import read_master_credentials, read_worker_credentials
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_channel
 from yarn_gpu.v1 import api_pb2, api_pb2_grpc, job_pb2, master_pb2, spec_pb2, worker_pb2
 from yarn_gpu_scheduler.config.file import load_config
@@ -45,7 +45,9 @@ def test_each_token_opens_only_its_own_door(cluster, gate):
         assert stat.S_IMODE((folder / "master.json").stat().st_mode) == 0o600
         worker = next(p for p in cluster.containers("yarn_gpu.worker") if job in p.cwd())
         address = worker.environ()["YARN_GPU_MASTER_ADDRESS"]
-        doors.append((read_master_ticket(folder).scheduler, read_worker_ticket(folder, address)))
+        doors.append(
+            (read_master_credentials(folder).scheduler, read_worker_credentials(folder, address))
+        )
     (as_master, as_worker), (other_master, other_worker) = doors
     forged = f"{other_master.token.partition('.')[0]}.{as_master.token.partition('.')[2]}"
     tokens = {"", "wrong", forged, cluster.endpoint.token, as_master.token, as_worker.token}

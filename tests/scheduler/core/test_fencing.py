@@ -71,7 +71,7 @@ def test_an_allocation_keeps_its_leases_when_the_setting_changes(before_s, after
 
 def test_the_least_setting_has_the_timeouts_of_the_first_release():
     """Its masters ignore the setting, so no setting may give shorter leases than they hold."""
-    least_s = leases.LEAST_SILENCE_S
+    least_s = leases.MIN_SILENCE_S
     assert (least_s, leases.worker_lease_s(least_s)) == (8, 15)
     assert (leases.master_silence_s(least_s), leases.MASTER_LEASE_S) == (20, 30)
 

@@ -4,7 +4,7 @@ import math
 import time
 
 # A smaller change is taken for an error of the reading.
-LEAST_STEP_S = 0.5
+MIN_STEP_S = 0.5
 _READING_S = 0.01
 
 

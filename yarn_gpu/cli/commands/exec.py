@@ -19,5 +19,5 @@ def command(job_id: str, argv: tuple[str, ...], worker: int, pty: bool, local: b
     """
     terminal.check_words(argv)
     with Ending(), connection.connect(local=local) as client:
-        code = terminal.converse(client, job_id, worker, argv, pty=pty)
+        code = terminal.run_session(client, job_id, worker, argv, pty=pty)
     raise click.exceptions.Exit(code)

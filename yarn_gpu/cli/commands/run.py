@@ -163,7 +163,7 @@ def _on_terminal(client: Client, job: Job) -> tuple[Job, int | None]:
         if now.state == JOB_STATE_RUNNING:
             break
     try:
-        code = terminal.converse(client, job.id, 0, (), pty=True)
+        code = terminal.run_session(client, job.id, 0, (), pty=True)
     except YarnGpuError:
         if has_ended(now := client.get_job(job.id)):
             return now, None

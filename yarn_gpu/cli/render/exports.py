@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from yarn_gpu.base import output
-from yarn_gpu.base.text import inert
+from yarn_gpu.base.text import escape_formula
 from yarn_gpu.v1.metric_pb2 import Series
 
 # By job, its series in pieces.
@@ -58,5 +58,5 @@ def _values(series: Series) -> list[float | str]:
 
 
 def _cell(text: str) -> str:
-    text = inert(output.printable(text))
+    text = escape_formula(output.printable(text))
     return text if _PLAIN.fullmatch(text) else '"' + text.replace('"', '""') + '"'

@@ -77,7 +77,7 @@ class Gang:
         self._runtime = claim.task.spec.runtime
         self._download_end_s = now_s + _DOWNLOAD_S * has_downloads(self._runtime)
         self._lease_end_s = now_s + leases.MASTER_LEASE_S
-        self._silence_s = claim.task.silence_s or leases.LEAST_SILENCE_S
+        self._silence_s = claim.task.silence_s or leases.MIN_SILENCE_S
         self._clock = GangClock(now_s)
         # These two and the lease are by the real clock. All other times are by the working clock.
         self._start_s = now_s
@@ -314,7 +314,7 @@ class Gang:
             self._grace_ran_out()
         if now_s >= self._exit_deadline_s:
             self._end_stop()
-        if clock.real_s >= self._lease_end_s + leases.master_patience_s(self._silence_s):
+        if clock.real_s >= self._lease_end_s + leases.lapsed_lease_timeout_s(self._silence_s):
             message = "Its master could reach neither the scheduler nor the job folder."
             self._failed = True
             self._end(job.END_REASON_MASTER_LOST, message)

@@ -45,7 +45,7 @@ class Outbox(Generic[Sent]):
             try:
                 state = self._state()
             except Exception:
-                # `converse` drops a writer's error, and the other side would see only silence.
+                # `run_stream` drops a writer's error, and the other side would see only silence.
                 _log.exception("Cannot say our state, so this stream falls silent")
                 raise
             await stream.write(state)
@@ -59,7 +59,7 @@ class Outbox(Generic[Sent]):
                 timer.cancel()
 
 
-async def converse(
+async def run_stream(
     stream: Any,
     incoming: AsyncIterable[Received] | AsyncIterator[Received],
     outbox: Outbox[Sent],
@@ -76,7 +76,7 @@ async def converse(
         await asyncio.gather(writer, return_exceptions=True)
 
 
-async def keep_conversing(
+async def run_stream_with_retry(
     dial: Callable[[], Any], outbox: Outbox[Sent], receive: Callable[[Received], None]
 ) -> None:
     """Redial whenever the stream breaks. Returns if the server has disowned the caller.
@@ -86,7 +86,7 @@ async def keep_conversing(
     while True:
         call = dial()
         try:
-            await converse(call, call, outbox, receive)
+            await run_stream(call, call, outbox, receive)
         except grpc.aio.AioRpcError as error:
             is_closed = "Connection refused" in (error.details() or "")
             if is_closed or error.code() == grpc.StatusCode.UNAUTHENTICATED:

@@ -5,7 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
-from yarn_gpu.protocol.passed_variables import without_another_shells
+from yarn_gpu.protocol.passed_variables import without_scheduler_paths
 from yarn_gpu.protocol.rpc.endpoint import is_loopback
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.training._placement import GANG_VARIABLE
@@ -37,7 +37,7 @@ def job_env(task: Task, spec: JobSpec, address: str) -> dict[str, str]:
         **(_loopback_only() if is_loopback(address) else {}),
     }
     given = {
-        **without_another_shells(container_env(), task.node_env),
+        **without_scheduler_paths(container_env(), task.node_env),
         **hadoop_env(container_env()),
         **task.node_env,
         **{name: spec.fill(value) for name, value in spec.env.items()},

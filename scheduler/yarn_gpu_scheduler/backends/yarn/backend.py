@@ -13,7 +13,7 @@ from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.protocol import leases
-from yarn_gpu.protocol.credentials import MASTER_FILE, WORKER_FILE, write_tickets
+from yarn_gpu.protocol.credentials import MASTER_FILE, WORKER_FILE, write_credentials
 from yarn_gpu.protocol.node_names import WEB_SCHEME_VARIABLE
 from yarn_gpu.storage.hdfs.tokens import FILE_SYSTEMS_VARIABLE
 from yarn_gpu.storage.modes import PATH_USERS_VARIABLE
@@ -103,7 +103,7 @@ class YarnBackend:
 
     def launch(self, launch: Launch) -> str:
         with tempfile.TemporaryDirectory() as folder:
-            write_tickets(Path(folder), launch.ticket)
+            write_credentials(Path(folder), launch.credentials)
             try:
                 with self._driver.client() as client:
                     return str(client.submit(self._application(launch, Path(folder))))
@@ -112,7 +112,7 @@ class YarnBackend:
                 advice = _advice(str(error), launch.task.owner) if self._owners else ""
                 raise YarnGpuError(f"{error}{advice}", reason=error.reason) from error
 
-    def _application(self, launch: Launch, tickets: Path) -> skein.ApplicationSpec:
+    def _application(self, launch: Launch, credentials_dir: Path) -> skein.ApplicationSpec:
         spec = launch.task.spec
         python, queue = self._config.yarn.python, self._config.queues.get(spec.queue)
         if queue is None:
@@ -139,14 +139,14 @@ class YarnBackend:
                 files={
                     **extras.files,
                     agent_archive.FOLDER: self._published.runtime,
-                    WORKER_FILE: str(tickets / WORKER_FILE),
+                    WORKER_FILE: str(credentials_dir / WORKER_FILE),
                 },
                 env={**env, "CLASSPATH": self._classpath, **extras.env},
                 nodes=[node],
                 # YARN grants a labelled node only to a request that names its label.
                 node_label=self._cluster.label_of(node),
                 # skein asks for these with its first heartbeat, while our master is still starting.
-                instances=0 if launch.ticket.early else count,
+                instances=0 if launch.credentials.early else count,
                 allow_failures=True,
             )
             for number, (node, count) in enumerate(Counter(launch.nodes).items())
@@ -158,7 +158,7 @@ class YarnBackend:
             files={
                 agent_archive.FOLDER: self._published.runtime,
                 MASTER_JAR: self._published.master_jar,
-                MASTER_FILE: str(tickets / MASTER_FILE),
+                MASTER_FILE: str(credentials_dir / MASTER_FILE),
             },
             env={**env, "JAVA_TOOL_OPTIONS": " ".join(MASTER_JVM), JOB_PAGE_VARIABLE: page},
             # By default every container would get the driver's own key.

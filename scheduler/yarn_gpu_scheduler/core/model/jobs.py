@@ -242,7 +242,7 @@ class Allocation:
     release_s: float | None = None
     end_s: float | None = None
     # Fixed at its start, since its master and workers hold leases that follow from it.
-    silence_s: float = leases.LEAST_SILENCE_S
+    silence_s: float = leases.MIN_SILENCE_S
     # The workers that have left for good, and have killed their ranks.
     gone_workers: tuple[int, ...] = ()
 

@@ -6,7 +6,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from yarn_gpu.base.text import inert
+from yarn_gpu.base.text import escape_formula
 from yarn_gpu_scheduler.tools.simulator.engine import JobResult, Result
 
 
@@ -48,7 +48,14 @@ def schedule_csv(result: Result) -> bytes:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(("job", "attempt", "node", "gpus", "start_s", "end_s"))
     writer.writerows(
-        (inert(job), attempt, inert(node), gpus, _seconds(start_s), _seconds(end_s))
+        (
+            escape_formula(job),
+            attempt,
+            escape_formula(node),
+            gpus,
+            _seconds(start_s),
+            _seconds(end_s),
+        )
         for job, attempt, node, gpus, start_s, end_s in result.schedule
     )
     return text.getvalue().encode()

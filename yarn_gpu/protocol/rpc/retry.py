@@ -11,7 +11,7 @@ from yarn_gpu.protocol.rpc.endpoint import Endpoint
 _AGAIN_S = 0.2
 
 
-async def keep_asking(
+async def call_with_retry(
     method: Any, request: Any, server: Endpoint, timeout_s: float | None = None
 ) -> Any:
     """gRPC waits for a server that is not up yet, but not for one that goes during the call."""
