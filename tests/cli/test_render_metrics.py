@@ -11,7 +11,7 @@ from google.protobuf.json_format import MessageToDict
 from yarn_gpu.cli.render import charts, exports
 from yarn_gpu.cli.render import checkpoints as render_checkpoints
 from yarn_gpu.cli.render import jobs as render_jobs
-from yarn_gpu.master.gang.eta import Pace
+from yarn_gpu.master.gang.eta import EtaEstimator
 from yarn_gpu.v1.api_pb2 import ListCheckpointsResponse
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.v1.job_pb2 import Gpu, GpuUse, Job
@@ -68,7 +68,7 @@ def test_no_name_is_a_formula_in_csv(capsys):
 
 
 def test_the_time_left_leaves_out_start_up_and_stands_still_within_a_step():
-    pace, progress = Pace(), Progress(total_steps=110)
+    pace, progress = EtaEstimator(), Progress(total_steps=110)
     for step, now_s, left_s in [
         (0, 0, 0),
         (10, 500, 0),

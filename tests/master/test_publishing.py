@@ -9,7 +9,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.master.checkpoints.publisher import Publisher
 from yarn_gpu.storage import downloads
 from yarn_gpu.storage.checkpoints.files import entries_of
-from yarn_gpu.storage.checkpoints.layout import Places
+from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.entries import DamagedError, Entry, Kind, Origin, merge, tree_for
 from yarn_gpu.storage.records import SupersededError
 from yarn_gpu.storage.store import OutageError, open_store
@@ -26,8 +26,8 @@ def entry(path, text):
 
 
 def fetch(checkpoint, folder):
-    layout = downloads.Layout(entries_of(checkpoint), folder.joinpath)
-    downloads.fetch(layout, lambda: downloads.Reader(open_store, ""), lambda _: None)
+    writer = downloads.TreeWriter(entries_of(checkpoint), folder.joinpath)
+    downloads.fetch(writer, lambda: downloads.Reader(open_store, ""), lambda _: None)
 
 
 class Master:
@@ -37,7 +37,7 @@ class Master:
         self.found = self.publisher.claim()
 
     def save(self, step, *workers, **metrics):
-        save, places = SaveId(step=step), Places(self.task)
+        save, places = SaveId(step=step), CheckpointLayout(self.task)
         for worker, files in enumerate(workers):
             for path, text in files.items():
                 places.store.create(f"{places.staging(save)}/{worker}/{path}", text.encode())
@@ -96,7 +96,7 @@ def test_a_superseded_master_can_neither_publish_nor_prune(tmp_path):
 
 def save_into_an_outage(master, step, *, moves):
     """The store fails as the folder is renamed, and answers nothing more until this returns."""
-    store = master.publisher._places.store
+    store = master.publisher._layout.store
 
     def refuse(*_):
         raise OutageError("no answer")
@@ -131,7 +131,7 @@ def test_a_rename_in_doubt_costs_nobody_else_their_folder(tmp_path, whose):
     if whose == "a successor's":
         Master(tmp_path, 2).save(1, {"a": "theirs"})
     else:
-        Places(master.task).store.create("step-1/a", b"theirs")
+        CheckpointLayout(master.task).store.create("step-1/a", b"theirs")
     master.publisher.tidy()
     assert (tmp_path / "checkpoints/step-1/a").read_text() == "theirs"
 

@@ -26,7 +26,7 @@ class KeptFiles:
 
     def check_restored(self, rank):
         """Each worker gets the files of every rank, with their names, types and modes."""
-        found, restored = rank.files.found, rank.setting.restored
+        found, restored = rank.files.found, rank.context.restored
         who = rank.container.process.name
         if not restored:
             # A rank that started earlier on this node shares the checkpoint folder.
@@ -51,7 +51,7 @@ class KeptFiles:
     def check_stored(self, job, gang, checkpoint):
         """For a job that has succeeded with `gang`. `checkpoint` is its newest, or None."""
         try:
-            stored = self._stored(gang.ranks[0].setting.task.folder, checkpoint)
+            stored = self._stored(gang.ranks[0].context.task.folder, checkpoint)
         except DamagedError as error:
             self._world.fail("8", f"{job.id} succeeded, but {error}")
             return

@@ -89,7 +89,7 @@ class Promises:
         self.require(torn, "9", f"{checkpoint.place} cannot be restored: {error}")
 
     def rank_started(self, rank):
-        task, container = rank.setting.task, rank.container
+        task, container = rank.context.task, rank.container
         application, who = container.application, container.process.name
         key, now_s = (task.job_id, rank.number), self.world.clock.now_s
         gang = self.gangs.setdefault(key, Gang(*key, application, len(task.nodes), now_s))
@@ -129,9 +129,9 @@ class Promises:
     def _suspects(self, job_id):
         """The places of checkpoints from which a gang resumed, and then failed by its own fault."""
         return {
-            gang.ranks[0].setting.restored.place
+            gang.ranks[0].context.restored.place
             for gang in self.gangs.values()
-            if gang.job_id == job_id and gang.guilty and gang.ranks[0].setting.restored
+            if gang.job_id == job_id and gang.guilty and gang.ranks[0].context.restored
         }
 
     def _stayed(self, task, number):
@@ -301,4 +301,4 @@ class Promises:
 
 
 def _place_of(rank):
-    return rank.setting.restored.place if rank.setting.restored else ""
+    return rank.context.restored.place if rank.context.restored else ""

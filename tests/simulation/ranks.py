@@ -33,10 +33,10 @@ class Rank:
     def __init__(self, world, container, env, on_exit):
         """`on_exit` is called in the worker, with the exit code, the last lines and the time."""
         self.world, self.container, self._on_exit = world, container, on_exit
-        self.setting, self._library = container.setting, container.library
+        self.context, self._library = container.context, container.library
         self.number, self.index = int(env["YARN_GPU_ATTEMPT"]), int(env["RANK"])
         self.gpus = [gpu for gpu in env["CUDA_VISIBLE_DEVICES"].split(",") if gpu]
-        self.host, self.script = container.node.name, world.users.scripts[self.setting.spec.name]
+        self.host, self.script = container.node.name, world.users.scripts[self.context.spec.name]
         self.process = Process(world.clock, f"rank in {container.process.name}", self.host)
         self.alive = True
         self.hung = self.finished = self.lingering = self.saving = self.signalled = False

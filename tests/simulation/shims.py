@@ -105,7 +105,7 @@ class Shims:
         killing.cancel()
 
 
-class Library:
+class TrainingServer:
     """The rank reads `fence`, writes `step` and `served`, and calls `attach`, `begin` and `end`."""
 
     socket = "training.sock"

@@ -27,10 +27,9 @@ from yarn_gpu.protocol.rpc import endpoint, server
 from yarn_gpu.storage.entries import DamagedError
 from yarn_gpu.storage.hdfs import store
 from yarn_gpu.v1.gang_pb2 import VisibleGpu
-from yarn_gpu.worker import attempt, worker
-from yarn_gpu.worker import generation as worker_round
-from yarn_gpu.worker.checkpoints import job_files, saves, watcher
-from yarn_gpu.worker.files import folders, keeper
+from yarn_gpu.worker import attempt, generation, worker
+from yarn_gpu.worker.checkpoints import job_files, pauser, save_parts
+from yarn_gpu.worker.files import folder_sync, folders
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.processes.procfs import OpenFile
 from yarn_gpu.worker.ranks import ranks
@@ -143,7 +142,7 @@ def _in_workers(world):
             if not any(each.running and each.node is own.node for each in others):
                 super().unlink()
 
-    class Setting(preparation.Setting):
+    class WorkerContext(preparation.WorkerContext):
         def restore(self, *args):
             container = clock.process.container
             clock.block(world.rng.uniform(0, 0.5))
@@ -152,7 +151,7 @@ def _in_workers(world):
             except DamagedError as error:
                 world.promises.found_damaged(self.restored, error)
                 raise
-            container.setting = self
+            container.context = self
             world.promises.worker_ready(container)
 
     def visible_gpus(*_, **__):
@@ -185,20 +184,20 @@ def _in_workers(world):
 
     return {
         worker: {"CheckpointDir": NodesCheckpointDir},
-        worker_round: {
+        generation: {
             "Shims": functools.partial(shims.Shims, world),
             "container_env": dict,
             "interfaces": dict,
             "reserve_port": lambda: (1, None),
         },
         preparation: {
-            "Setting": Setting,
+            "WorkerContext": WorkerContext,
             "visible_gpus": visible_gpus,
             "job_env": lambda *_: {},
             **dict.fromkeys(("install_library", "activate_runtime", "wrap_accelerate"), NOTHING),
         },
         attempt: {
-            "Library": functools.partial(shims.Library, world),
+            "TrainingServer": functools.partial(shims.TrainingServer, world),
             "Log": part(mask=str, note=NOTHING, error=""),
             "Recorder": part(steps=NOTHING, loss=""),
             "Patterns": part(step=0, losses=()),
@@ -212,14 +211,18 @@ def _in_workers(world):
             "oom_kills": int,
             "shutil": NOTHING,
         },
-        saves: {"_Save": lambda *args, real=saves._Save: real(*args, clock.process.time())},
-        keeper: {
-            "Moment": lambda *args, real=keeper.Moment: real(*args, fake_threads.Event(clock))
+        save_parts: {
+            "_Save": lambda *args, real=save_parts._Save: real(*args, clock.process.time())
+        },
+        folder_sync: {
+            "PendingListing": lambda *args, real=folder_sync.PendingListing: real(
+                *args, fake_threads.Event(clock)
+            )
         },
         job_files: {"files_being_written": files_being_written},
         folders: {"_found": found},
         # As on a busy machine. That saves time.
-        watcher: {"_POLL_S": max(watcher._POLL_S, clock.tick_s / 6)},
+        pauser: {"_POLL_S": max(pauser._POLL_S, clock.tick_s / 6)},
     }
 
 

@@ -27,7 +27,7 @@ def test_the_promises_hold_while_jobs_fall_back(monkeypatch):
         return msgspec.structs.replace(spec, time_slice_s=12, checkpoint=policy)
 
     async def load_and_train(rank):
-        restored = rank.setting.restored
+        restored = rank.context.restored
         # About half of the checkpoints are unusable, and always the same ones.
         if restored and zlib.crc32(restored.name.encode()) % 2:
             await asyncio.sleep(0.5)

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from simulation.world import BrokenPromiseError, simulate
 from yarn_gpu.master.gang.gang import Gang
 from yarn_gpu.protocol import leases
-from yarn_gpu.storage.checkpoints.layout import Places
-from yarn_gpu.storage.downloads import Layout
+from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
+from yarn_gpu.storage.downloads import TreeWriter
 from yarn_gpu.storage.retries import Retries
 from yarn_gpu.worker.checkpoints.job_files import JobFiles
-from yarn_gpu.worker.checkpoints.watcher import Watcher
+from yarn_gpu.worker.checkpoints.pauser import Pauser
 from yarn_gpu.worker.files.save_detector import SaveDetector
 from yarn_gpu_scheduler.core.lifecycle import lifecycle, retry_policy
 from yarn_gpu_scheduler.core.lifecycle.device_ledger import Barrier
@@ -32,7 +32,7 @@ pytestmark = pytest.mark.slow
 
 def one_ready_worker_opens_the_barrier(patch):
     real = Gang._unready
-    patch(Gang, "_unready", lambda gang: real(gang) * (real(gang) == gang._members))
+    patch(Gang, "_unready", lambda gang: real(gang) * (real(gang) == gang._workers))
 
 
 def gpus_that_are_given_out_are_not_noted(patch):
@@ -57,8 +57,8 @@ def a_stop_gives_no_time_to_save(patch):
 
 
 def pruning_takes_the_kept_checkpoints(patch):
-    real = Places.prune
-    patch(Places, "prune", lambda places, dropped, kept: real(places, kept, dropped))
+    real = CheckpointLayout.prune
+    patch(CheckpointLayout, "prune", lambda layout, dropped, kept: real(layout, kept, dropped))
 
 
 def an_allocation_is_launched_before_it_is_journaled(patch):
@@ -102,7 +102,7 @@ def a_job_succeeds_before_its_files_are_stored(patch):
 
 
 def the_last_look_at_the_files_is_skipped(patch):
-    patch(Watcher, "ranks_ended", lambda _: asyncio.sleep(0))
+    patch(Pauser, "ranks_ended", lambda _: asyncio.sleep(0))
 
 
 def files_are_captured_in_the_middle_of_a_save(patch):
@@ -112,8 +112,8 @@ def files_are_captured_in_the_middle_of_a_save(patch):
 
 
 def restored_files_lose_their_modes(patch):
-    real = Layout.write
-    patch(Layout, "write", lambda to, entry, *rest: real(to, replace(entry, mode=None), *rest))
+    real = TreeWriter.write
+    patch(TreeWriter, "write", lambda to, entry, *rest: real(to, replace(entry, mode=None), *rest))
 
 
 def no_upload_is_retried(patch):

@@ -52,7 +52,7 @@ class Container:
     gpus: list[str] = field(default_factory=list)
     process: Process | None = None
     # A worker's, for its current round.
-    setting: object = None
+    context: object = None
     library: object = None
     granted: bool = False
     # The ResourceManager counts it as gone. Its node ends it once it hears of that.

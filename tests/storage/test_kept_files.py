@@ -16,9 +16,9 @@ from yarn_gpu.storage.output_files import OutputFiles
 from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu.storage.uploads import SMALL_BYTES, ChangedError, Uploader
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, ListingId
-from yarn_gpu.worker.files import keeper
+from yarn_gpu.worker.files import folder_sync
+from yarn_gpu.worker.files.folder_sync import FolderSync
 from yarn_gpu.worker.files.folders import Folders
-from yarn_gpu.worker.files.keeper import Keeper
 from yarn_gpu.worker.files.scratch import Scratch
 
 LARGE = "x" * SMALL_BYTES
@@ -34,7 +34,7 @@ class Worker:
         self.job = open_store(str(tmp_path / "job"))
         self.owner = ListingId(attempt=attempt, worker=worker)
         uploader = Uploader(lambda _: None)
-        self.keeper = Keeper(Listings(self.job), uploader, self.folders, self.owner, {})
+        self.sync = FolderSync(Listings(self.job), uploader, self.folders, self.owner, {})
 
     def write(self, files):
         for path, text in files.items():
@@ -43,10 +43,10 @@ class Worker:
         return self
 
     def store(self, for_checkpoint=False, **header):
-        moment = self.keeper.begin(self.folders.scan())
-        self.keeper.store(moment, Header(**header), for_checkpoint=for_checkpoint)
-        self.keeper.collect_garbage(at_end=True)
-        return Checkpoint(attempt=self.owner.attempt, listings=[moment.id])
+        pending = self.sync.begin(self.folders.scan())
+        self.sync.store(pending, Header(**header), for_checkpoint=for_checkpoint)
+        self.sync.collect_garbage(at_end=True)
+        return Checkpoint(attempt=self.owner.attempt, listings=[pending.id])
 
 
 def listing(tmp_path, attempt=None):
@@ -122,17 +122,17 @@ def test_a_change_that_keeps_the_size_and_the_time_is_stored(tmp_path):
 def test_a_file_that_changes_during_its_upload_keeps_its_last_version(tmp_path):
     worker = Worker(tmp_path).write({"work/model": "1", "work/a.log": "one"})
     worker.store()
-    moment = worker.write({"work/model": "22", "work/a.log": "one two"}).keeper.begin(
+    pending = worker.write({"work/model": "22", "work/a.log": "one two"}).sync.begin(
         worker.folders.scan()
     )
     worker.write({"work/model": "333", "work/a.log": "one two three"})
-    errors = worker.keeper.store(moment, Header()).errors
+    errors = worker.sync.store(pending, Header()).errors
     assert [(path, type(error)) for path, error in errors.items()] == [("work/model", ChangedError)]
     assert content(tmp_path) == {"model": "1", "a.log": "one two"}
 
 
 def test_an_upload_that_fails_keeps_what_it_had_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "_EDITION_EVERY_S", 0.01)
+    monkeypatch.setattr(folder_sync, "_EDITION_EVERY_S", 0.01)
     worker = Worker(tmp_path).write({"work/large": LARGE, "work/small": "s"})
     create = worker.job.create_from
 

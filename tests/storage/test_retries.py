@@ -11,7 +11,7 @@ from harness import until
 from yarn_gpu.base.threads import start_thread
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.storage import retries as retries_module
-from yarn_gpu.storage.checkpoints.layout import Places
+from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.retries import Retries
 from yarn_gpu.storage.store import OutageError, Store, StoreFullError, open_store
 from yarn_gpu.v1.gang_pb2 import Task
@@ -124,7 +124,8 @@ def test_a_refusal_is_not_retried(tmp_path):
 def test_a_checkpoint_dir_that_the_nodes_do_not_share_is_found_out(tmp_path):
     task = Task(job_id="1-job", allocation=1, spec={"checkpoint": {"dir": "/data/saves"}})
     master, beside, apart = (
-        Places(task, lambda _, disk=disk: open_store(str(tmp_path / disk))) for disk in "aab"
+        CheckpointLayout(task, lambda _, disk=disk: open_store(str(tmp_path / disk)))
+        for disk in "aab"
     )
     master.check_writable()
     beside.check_shared(0)

@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from yarn_gpu.master.gang import events as ev
-from yarn_gpu.master.gang.generations import Rounds
+from yarn_gpu.master.gang.generations import Generations
 from yarn_gpu.v1 import job_pb2, worker_pb2
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.master_pb2 import AllocationOrder, ClaimAllocationResponse
@@ -17,7 +17,7 @@ class GangRig:
         )
         self.workers = range(workers)
         self.now_s = self.round = 0
-        self.gang = Rounds(claim, 0, save_every_s)
+        self.gang = Generations(claim, 0, save_every_s)
         self.reports = {}
         self.published = []
         self.order = AllocationOrder()

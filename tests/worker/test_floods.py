@@ -82,9 +82,9 @@ def test_a_flood_is_cut_and_counted_and_its_end_and_its_neighbour_are_kept(piece
 
 
 def test_the_log_takes_up_again_by_itself_and_takes_less_after_plenty(monkeypatch):
-    monkeypatch.setattr(rate_limit, "LEAST_PAUSE_S", 0.01)
-    monkeypatch.setattr(rate_limit, "PLENTY_BYTES", 1 << 17)
-    monkeypatch.setattr(rate_limit, "BYTES_PER_S_AFTER_PLENTY", 7 << 10)
+    monkeypatch.setattr(rate_limit, "MIN_PAUSE_S", 0.01)
+    monkeypatch.setattr(rate_limit, "QUOTA_BYTES", 1 << 17)
+    monkeypatch.setattr(rate_limit, "BYTES_PER_S_OVER_QUOTA", 7 << 10)
 
     async def scenario(files, log, loud, _):
         await loud.write("stdout", b"y\n" * 32768 + b"calm again\n")

@@ -13,7 +13,7 @@ from yarn_gpu.worker.worker import Worker
 def test_it_obeys_no_old_order_and_blames_no_rank(tmp_path, monkeypatch):
     async def wake():
         worker = Worker(0, Endpoint(f"unix:{tmp_path}/master", "token"), tmp_path, 45)
-        worker._round.report.faults.add(message="Rank 0 was killed by SIGKILL.")
+        worker._generation.report.faults.add(message="Rank 0 was killed by SIGKILL.")
         asked = worker._current_report()
         assert asked.report.faults
         later_s = time.monotonic() + leases.worker_lease_s(45) + 1

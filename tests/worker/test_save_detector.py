@@ -99,7 +99,7 @@ def test_a_pause_between_two_files_of_a_save_is_not_its_end(tmp_path):
 
 def test_a_program_that_never_rests_is_caught_only_in_its_long_pause(tmp_path):
     program = Program(tmp_path)
-    program.detector.rhythm.begin_watch(program.now_s)
+    program.detector.cadence.begin_watch(program.now_s)
     for _ in range(5):
         within, after = program.write("a").wait(0.3), program.write("b").wait(0.8)
         assert not any(within)
@@ -108,7 +108,7 @@ def test_a_program_that_never_rests_is_caught_only_in_its_long_pause(tmp_path):
 
 def test_a_wait_for_the_cpu_within_a_save_is_not_the_long_pause_late_in_a_watch(tmp_path):
     program = Program(tmp_path)
-    program.detector.rhythm.begin_watch(program.now_s)
+    program.detector.cadence.begin_watch(program.now_s)
     for _ in range(25):
         program.write("a").write("b").wait(0.8)
     assert not any(program.write("a").wait(0.6))
@@ -228,14 +228,14 @@ def test_a_new_result_at_each_step_is_a_rhythm_and_the_shards_of_a_save_are_not(
     tmp_path, name, is_caught
 ):
     program = Program(tmp_path)
-    program.detector.rhythm.begin_watch(program.now_s)
+    program.detector.cadence.begin_watch(program.now_s)
     verdicts = [each for n in range(12) for each in program.write(name.format(n)).wait(0.4)]
     assert any(verdicts) == is_caught
 
 
 def test_a_gap_in_a_save_is_not_taken_for_a_long_pause_that_our_looks_missed(tmp_path):
     program = Program(tmp_path)
-    program.detector.rhythm.begin_watch(program.now_s)
+    program.detector.cadence.begin_watch(program.now_s)
     for _ in range(4):
         program.write("a").write("b").wait(0.1)
         program.now_s += 0.5
@@ -245,7 +245,7 @@ def test_a_gap_in_a_save_is_not_taken_for_a_long_pause_that_our_looks_missed(tmp
 
 def test_one_stall_does_not_set_the_bar_for_a_program_that_saves_without_pause(tmp_path):
     program = Program(tmp_path)
-    program.detector.rhythm.begin_watch(program.now_s)
+    program.detector.cadence.begin_watch(program.now_s)
     program.write("model.pt").wait(0.5)
     for _ in range(20):
         program.write("model.pt")

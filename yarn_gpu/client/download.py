@@ -10,7 +10,7 @@ from yarn_gpu.client import Client
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.checkpoints.files import from_message
 from yarn_gpu.storage.checkpoints.layout import move_to_free_name
-from yarn_gpu.storage.downloads import Layout
+from yarn_gpu.storage.downloads import TreeWriter
 from yarn_gpu.storage.entries import DamagedError, checked_path
 from yarn_gpu.storage.store import open_store
 from yarn_gpu.storage.uploads import check_space
@@ -32,11 +32,11 @@ def download(client: Client, job_id: str, name: str, parent: Path) -> tuple[Chec
         staged.mkdir()
         try:
             messages = (*checkpoint.files, *checkpoint.links_and_folders)
-            layout = Layout(map(from_message, messages), staged.joinpath)
-            layout.prepare()
+            writer = TreeWriter(map(from_message, messages), staged.joinpath)
+            writer.prepare()
             for file in checkpoint.files:
-                layout.write(from_message(file), _content(file, pieces), lambda _count: None)
-            layout.finish()
+                writer.write(from_message(file), _content(file, pieces), lambda _count: None)
+            writer.finish()
             wanted = checked_path(checkpoint.name).replace("/", "-")
         except DamagedError as error:
             raise YarnGpuError(

@@ -15,7 +15,7 @@ from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceStub
 
 _log = logging.getLogger(__name__)
 # A scheduler that is away for longer finds it gone.
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 
 
 async def await_allocation(
@@ -30,7 +30,7 @@ async def await_allocation(
     while True:
         try:
             answer = await call_with_retry(
-                scheduler.AwaitAllocation, request, credentials.scheduler, _PATIENCE_S
+                scheduler.AwaitAllocation, request, credentials.scheduler, _TIMEOUT_S
             )
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.UNAUTHENTICATED:

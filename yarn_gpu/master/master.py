@@ -13,7 +13,7 @@ from yarn_gpu.containers.interface import Containers
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.master.checkpoints.publisher import Publisher, UncertainError
 from yarn_gpu.master.gang import events as ev
-from yarn_gpu.master.gang.generations import Rounds
+from yarn_gpu.master.gang.generations import Generations
 from yarn_gpu.master.gang_service import GangService
 from yarn_gpu.master.pacer import Pacer
 from yarn_gpu.protocol import leases
@@ -49,7 +49,7 @@ _TICK_S = 0.25
 # While every worker is connected, YARN seldom has news of their containers.
 _QUIET_POLL_S = 2.5
 # With both the scheduler and the job folder away, a master waits this long to tell either.
-_OUTCOME_PATIENCE_S = 3600
+_OUTCOME_TIMEOUT_S = 3600
 
 
 async def run_master(credentials: MasterCredentials, containers: Containers) -> Outcome:
@@ -96,7 +96,7 @@ class _Master:
         )
         self._outbox = Outbox(
             lambda: wire.SyncAllocationRequest(
-                report=self._rounds.report, sent_s=time.monotonic(), takes_errands=True
+                report=self._generations.report, sent_s=time.monotonic(), takes_errands=True
             )
         )
         self._pacer = Pacer(self._outbox)
@@ -112,13 +112,13 @@ class _Master:
         host, bound = ("127.0.0.1", "127.0.0.1:0") if alone else (self._containers.host, "[::]:0")
         _, port = split_address(listen(server, bound, self._credentials.keys))
         address = join_address(host, port)
-        self._rounds: Rounds = Rounds(
+        self._generations: Generations = Generations(
             self._claim, self._heard_s, self._save_every_s, "" if alone else address
         )
         await server.start()
-        duties = [
-            asyncio.create_task(self._guarded(duty))
-            for duty in (
+        tasks = [
+            asyncio.create_task(self._guarded(task))
+            for task in (
                 self._watch_containers(address),
                 self._talk_to_scheduler(),
                 self._hold_lease(),
@@ -128,11 +128,11 @@ class _Master:
         ]
         outcome = await self._outcome
         _log.info("%s: %s", job.EndReason.Name(outcome.reason), outcome.message)
-        await asyncio.gather(self._store(outcome, told=duties[1]), self._dismiss(told=duties[1]))
+        await asyncio.gather(self._store(outcome, told=tasks[1]), self._dismiss(told=tasks[1]))
         # Each worker hangs up once it is dismissed.
         await server.stop(leases.HEARTBEAT_S)
-        for duty in duties:
-            duty.cancel()
+        for task in tasks:
+            task.cancel()
         return outcome
 
     async def _dismiss(self, told: asyncio.Task[None]) -> None:
@@ -143,7 +143,7 @@ class _Master:
             self._service.send_order(worker)
 
     async def _store(self, outcome: Outcome, told: asyncio.Task[None]) -> None:
-        give_up_s = time.monotonic() + _OUTCOME_PATIENCE_S
+        give_up_s = time.monotonic() + _OUTCOME_TIMEOUT_S
         while True:
             try:
                 async with asyncio.timeout(leases.CLEANUP_S):
@@ -158,22 +158,22 @@ class _Master:
                 return
 
     def _handle(self, event: ev.Event) -> None:
-        for instruction in self._rounds.handle(event, time.monotonic()):
+        for instruction in self._generations.handle(event, time.monotonic()):
             match instruction:
                 case ev.SendOrder():
                     self._service.send_order(instruction.worker)
                 case ev.SendReport():
-                    self._pacer.changed(self._rounds.report)
+                    self._pacer.changed(self._generations.report)
                 case ev.Publish() | ev.ReopenFolder():
                     self._folder_work.put_nowait(instruction)
                 case ev.Finish():
                     self._outcome.set_result(instruction.outcome)
-        self._retries.gives_up = self._rounds.gang.gives_up_storage
+        self._retries.gives_up = self._generations.gang.gives_up_storage
 
-    async def _guarded(self, duty: Coroutine[None, None, None]) -> None:
+    async def _guarded(self, task: Coroutine[None, None, None]) -> None:
         """Whatever goes wrong, the gang ends in order and the job's status says why."""
         try:
-            await duty
+            await task
         except SupersededError:
             self._handle(ev.MasterFailed(job.END_REASON_MASTER_LOST, "A later master took over."))
         except (OutageError, UncertainError) as error:
@@ -187,8 +187,10 @@ class _Master:
             self._handle(ev.MasterFailed(job.END_REASON_MASTER_LOST, f"Its master failed: {error}"))
 
     def _to_worker(self, worker: int) -> SyncWorkerResponse:
-        from_s = self._rounds.gang.lease_from_s(worker)
-        response = SyncWorkerResponse(order=self._rounds.order_for(worker), lease_from_s=from_s)
+        from_s = self._generations.gang.lease_from_s(worker)
+        response = SyncWorkerResponse(
+            order=self._generations.order_for(worker), lease_from_s=from_s
+        )
         response.order.dismissed &= self._may_dismiss
         return response
 
@@ -255,7 +257,7 @@ class _Master:
 
     async def _keep_publishing(self) -> None:
         while True:
-            order, gang = await self._folder_work.get(), self._rounds.gang
+            order, gang = await self._folder_work.get(), self._generations.gang
             if isinstance(order, ev.ReopenFolder):
                 checkpoints = await in_thread(self._publisher.reopen)
                 self._handle(ev.FolderClaimed(checkpoints, self._publisher.record_numbers))

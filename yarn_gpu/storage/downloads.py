@@ -72,7 +72,7 @@ def reading_order(entry: Entry) -> tuple[str, str, int, int]:
     return entry.stored_path, entry.place, entry.offset, entry.size_bytes
 
 
-class Layout:
+class TreeWriter:
     """Creates entries on disk. No entry is written through a link, since links are made last."""
 
     def __init__(
@@ -151,22 +151,22 @@ class Layout:
         return (found.st_size, found.st_mtime_ns) == (entry.size_bytes, entry.modified_ns)
 
 
-def fetch(layout: Layout, new_reader: Callable[[], Reader], on_bytes: OnBytes) -> None:
+def fetch(writer: TreeWriter, new_reader: Callable[[], Reader], on_bytes: OnBytes) -> None:
     """Lay out stored entries in this container, reading several files or packs at once."""
-    needed_bytes = sum(entry.size_bytes for entry in layout.files)
+    needed_bytes = sum(entry.size_bytes for entry in writer.files)
     check_space(Path.cwd(), shutil.disk_usage(Path.cwd()).free, needed_bytes, "the checkpoint")
 
     def fetch_group(entries: list[Entry]) -> None:
         with contextlib.closing(new_reader()) as reader:
             for entry in entries:
-                layout.write(entry, reader.read(entry), on_bytes)
+                writer.write(entry, reader.read(entry), on_bytes)
 
-    ordered = sorted(layout.files, key=reading_order)
+    ordered = sorted(writer.files, key=reading_order)
     groups = itertools.groupby(ordered, lambda entry: reading_order(entry)[:2])
-    layout.prepare()
+    writer.prepare()
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(fetch_group, (list(group) for _, group in groups)))
-    layout.finish(relink=True)
+    writer.finish(relink=True)
 
 
 def _remove(path: Path) -> None:

@@ -38,11 +38,13 @@ class Slot:
         while True:
             fcntl.flock(self._file, fcntl.LOCK_EX)
             try:
-                fence, announced, after_step, stops = _WORKER.unpack_from(self._memory, _RANK.size)
-                due = fence == announced != self._served and step > after_step
+                barrier, announced, after_step, stops = _WORKER.unpack_from(
+                    self._memory, _RANK.size
+                )
+                due = barrier == announced != self._served and step > after_step
                 if due:
                     self._served = announced
-                if fence == announced:
+                if barrier == announced:
                     _RANK.pack_into(self._memory, 0, step, self._served)
                     return bool(stops) if due else None
             finally:
@@ -54,12 +56,12 @@ class Slot:
         step, served = _RANK.unpack_from(self._memory, 0)
         return step, served
 
-    def write(self, fence: int, announced: int, after_step: int, stops: bool) -> bool:
+    def write(self, barrier: int, announced: int, after_step: int, stops: bool) -> bool:
         """For the worker. False if the rank holds the lock, since a frozen rank would for ever."""
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        _WORKER.pack_into(self._memory, _RANK.size, fence, announced, after_step, stops)
+        _WORKER.pack_into(self._memory, _RANK.size, barrier, announced, after_step, stops)
         fcntl.flock(self._file, fcntl.LOCK_UN)
         return True

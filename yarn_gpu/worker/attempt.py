@@ -16,9 +16,9 @@ from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.checkpoints.captures import Captures
 from yarn_gpu.worker.checkpoints.job_files import JobFiles
-from yarn_gpu.worker.checkpoints.saves import Saves
-from yarn_gpu.worker.checkpoints.training_server import Library
-from yarn_gpu.worker.checkpoints.watcher import Watcher
+from yarn_gpu.worker.checkpoints.pauser import Pauser
+from yarn_gpu.worker.checkpoints.save_parts import SaveParts
+from yarn_gpu.worker.checkpoints.training_server import TrainingServer
 from yarn_gpu.worker.logs.log import Log
 from yarn_gpu.worker.metrics.gpu_watch import GpuWatch
 from yarn_gpu.worker.metrics.patterns import Patterns
@@ -28,10 +28,10 @@ from yarn_gpu.worker.processes.shims import Shims
 from yarn_gpu.worker.ranks.ranks import Ranks
 from yarn_gpu.worker.setup.adapters import Adapters
 from yarn_gpu.worker.setup.network import network_env, under
-from yarn_gpu.worker.setup.preparation import Setting
+from yarn_gpu.worker.setup.preparation import WorkerContext
 
 # For what the ranks logged and printed last to become points.
-_LAST_WORDS_S = 5.0
+_DRAIN_S = 5.0
 # After a signalled program has ended, for the rest of its pipeline, such as `tee`, to end too.
 _PIPELINE_S = 1.0
 _POLL_S = 0.05
@@ -42,7 +42,7 @@ class Attempt:
 
     def __init__(
         self,
-        setting: Setting,
+        context: WorkerContext,
         start: wire.Start,
         scratch: Path,
         shims: Shims,
@@ -50,54 +50,54 @@ class Attempt:
         changed: Callable[[], None],
         on_bytes: OnBytes,
     ) -> None:
-        task, restored, folder = setting.task, setting.restored, setting.save_folder
+        task, restored, folder = context.task, context.restored, context.save_folder
         self.number = start.attempt
-        self._setting = setting
+        self._context = context
         self._start = start
         self._shims = shims
         self._report = report
         self._changed = changed
-        self._store = store = setting.retries.open_store(task.folder)
+        self._store = store = context.retries.open_store(task.folder)
         job_folder, progress = JobFolder(task.folder, store), report.library.progress
         self.log = Log(job_folder.logs(start.attempt, report.worker), task.secrets.values())
         self._recorder = Recorder(store, start.attempt, report.worker, progress)
         last_steps = self._last_steps if start.attempt > 1 else None
         self._patterns = Patterns(
-            setting.spec.metrics, self._recorder, progress, self.log.note, last_steps
+            context.spec.metrics, self._recorder, progress, self.log.note, last_steps
         )
-        self.log.on_line = self._patterns.hear if setting.spec.metrics else None
-        self._files = JobFiles(setting, start.attempt, report, changed, on_bytes, self.log.mask)
-        self._watcher = Watcher(self._files, shims, setting.policy, report, changed)
-        self._captures = Captures(setting, self._files, self._watcher)
-        self._watcher.on_signal = self._signal_ranks
-        self._saves = Saves(self._files, self._captures, report, changed)
+        self.log.on_line = self._patterns.hear if context.spec.metrics else None
+        self._files = JobFiles(context, start.attempt, report, changed, on_bytes, self.log.mask)
+        self._pauser = Pauser(self._files, shims, context.policy, report, changed)
+        self._captures = Captures(context, self._files, self._pauser)
+        self._pauser.on_signal = self._signal_ranks
+        self._saves = SaveParts(self._files, self._captures, report, changed)
         facts = {
             "step": restored.step if restored else 0,
             "resume_from": str(folder) if folder else None,
-            "params": setting.spec.params,
-            "every_steps": setting.policy.every_steps,
-            "keeps_best": setting.policy.best is not None,
+            "params": context.spec.params,
+            "every_steps": context.policy.every_steps,
+            "keeps_best": context.policy.best is not None,
             "gpus": sum(not gpu.simulated for gpu in start.gpus),
             "cpus": min(task.worker_resources.cpus, os.cpu_count() or 1),
         }
-        self.library = Library(
+        self._server = TrainingServer(
             scratch, facts, self._saves, self._recorder, report.library, changed, self.log.mask
         )
-        self._ranks = Ranks(setting, shims, self.log, report, self._ranks_changed)
-        shims.on_crashed = self._watcher.rank_crashed
-        shims.before_terminating = self._watcher.before_terminating
-        shims.before_killing = self._watcher.before_killing
+        self._ranks = Ranks(context, shims, self.log, report, self._ranks_changed)
+        shims.on_crashed = self._pauser.rank_crashed
+        shims.before_terminating = self._pauser.before_terminating
+        shims.before_killing = self._pauser.before_killing
         self._started = asyncio.Event()
         self._order = wire.WorkerOrder()
         self._signalled: list[int] = []
         self._stacks: asyncio.Task[None] | None = None
         self._gpus = GpuWatch(start.gpus)
-        self._adapters = Adapters(setting)
+        self._adapters = Adapters(context)
 
-    def duties(self) -> list[Coroutine[None, None, None]]:
+    def background_work(self) -> list[Coroutine[None, None, None]]:
         """What goes on beside the ranks, until the attempt is closed."""
         return [
-            self.library.keep_watching(),
+            self._server.keep_watching(),
             self._files.keep_storing(),
             self._files.clock.keep_ticking(),
             self._serve_stops(),
@@ -105,15 +105,15 @@ class Attempt:
 
     async def run(self) -> None:
         try:
-            await self.library.listen()
-            start, setting = self._start, self._setting
+            await self._server.listen()
+            start, context = self._start, self._context
             network = await in_thread(
                 network_env, self._report.address, start.addresses, start.ambiguous_addresses
             )
-            setting.env = under(network, setting.env)
+            context.env = under(network, context.env)
             for note in self._start.notes:
                 self.log.note(note)
-            env = {**self._setting.folder_env(), SOCKET_VARIABLE: str(self.library.socket)}
+            env = {**self._context.folder_env(), SOCKET_VARIABLE: str(self._server.socket)}
             env |= await in_thread(self._adapters.prepare)
             self._ranks.start(self._start, env)
         finally:
@@ -131,17 +131,17 @@ class Attempt:
             self._expect_exits()
             # Or `train && release` would take the exit for the end of training.
             if self._shims.hold_shells():
-                self.library.on_all_closed = self._ranks.end_well
-        self._watcher.obey(order)
+                self._server.on_all_closed = self._ranks.end_well
+        self._pauser.obey(order)
         if order.want_stacks and self._stacks is None:
             self._stacks = asyncio.create_task(
-                self.library.report_stacks(lambda rank, text: self.log.add(rank, "stderr", text))
+                self._server.report_stacks(lambda rank, text: self.log.add(rank, "stderr", text))
             )
-        self.library.obey(order.fence)
+        self._server.obey(order.fence)
         self._saves.obey(order)
 
     def refresh(self) -> None:
-        self.library.refresh()
+        self._server.refresh()
         self._report.warnings.extend(map(self.log.mask, self._adapters.new_warnings()))
         if self._patterns.step and not self._report.library.attached:
             self._report.library.progress.step = self._patterns.step
@@ -152,16 +152,16 @@ class Attempt:
 
     def close(self) -> None:
         self._gpus.close()
-        self.library.close()
+        self._server.close()
         self._files.close()
 
     def _signal_ranks(self) -> None:
         self._expect_exits()
-        number = signal.Signals[self._setting.policy.stop_signal]
+        number = signal.Signals[self._context.policy.stop_signal]
         self._signalled = self._shims.ask_to_stop(number)
 
     async def _serve_stops(self) -> None:
-        await self._watcher.keep_serving()
+        await self._pauser.keep_serving()
         # The shells around the signalled programs are held, so no exit of a rank tells of these.
         if self._signalled:
             while any(map(is_alive, self._signalled)):
@@ -189,7 +189,7 @@ class Attempt:
         """Returns once no process is left and the log is stored. Uploads go on."""
         await self._shims.stop()
         self._saves.ranks_ended(well=False)
-        self.library.refresh()
+        self._server.refresh()
         self._report.storing_files = True
         ended_well = self._report.phase == wire.WORKER_PHASE_SUCCEEDED
         await asyncio.gather(
@@ -202,21 +202,21 @@ class Attempt:
 
     async def _close_log(self) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_WORDS_S):
-                draining = (self.library.drain(), self._patterns.close())
+            async with asyncio.timeout(_DRAIN_S):
+                draining = (self._server.drain(), self._patterns.close())
                 await asyncio.gather(*draining, return_exceptions=True)
         closing = asyncio.gather(self.log.close(), self._recorder.close(), return_exceptions=True)
         # Time in which the store holds them up does not count. The master limits that.
         left_s = leases.CLEANUP_S / 2
         while left_s > 0 and not (await asyncio.wait([closing], timeout=1))[0]:
-            if not self._setting.retries.cause:
+            if not self._context.retries.cause:
                 left_s -= 1
         closing.cancel()
         self._report.log_error = self.log.error
         self._report.warnings.extend(filter(None, (*self._patterns.losses, self._recorder.loss)))
 
     def _last_steps(self) -> dict[str, int]:
-        if not self._setting.restored:
+        if not self._context.restored:
             return {}
         curves = Curves(self._store, Cache(), before_attempt=self.number)
         curves.load()

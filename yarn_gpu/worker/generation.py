@@ -20,27 +20,27 @@ from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.processes.shims import Shims
 from yarn_gpu.worker.setup.network import interfaces
 from yarn_gpu.worker.setup.ports import reserve_port
-from yarn_gpu.worker.setup.preparation import Setting, prepare
+from yarn_gpu.worker.setup.preparation import WorkerContext, prepare
 from yarn_gpu.worker.setup.variables import container_env
 
 _log = logging.getLogger(__name__)
 
 
-class Round:
+class Generation:
     """Writes what happens into `report`, and calls `changed` each time."""
 
     def __init__(
         self,
         report: wire.WorkerReport,
         scratch: Path,
-        task: Awaitable[tuple[Task, CheckpointDir]],
+        config: Awaitable[tuple[Task, CheckpointDir]],
         changed: Callable[[], None],
     ) -> None:
         self.report = report
         self.attempt: Attempt | None = None
         self.shims = Shims(scratch, container_env())
         self._scratch = scratch
-        self._task = task
+        self._config = config
         self._changed = changed
         self._transferred_bytes = 0
         self._retries = Retries()
@@ -48,21 +48,21 @@ class Round:
         self._retries.waits_for_room = False
         self._order = wire.WorkerOrder()
         self._ordered = asyncio.Event()
-        self._duties: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
         self._stop = asyncio.Event()
 
     async def run(self) -> None:
         """Returns once no process is left. Uploads go on until `close`."""
         await self.shims.listen()
-        self._take_on(self._work())
+        self._start_task(self._work())
         await self._stop.wait()
         if self.attempt:
             await self.attempt.end()
 
     def close(self) -> None:
         self._retries.gives_up = True
-        for duty in self._duties:
-            duty.cancel()
+        for task in self._tasks:
+            task.cancel()
         self.shims.close()
         if self.attempt:
             self.attempt.close()
@@ -99,8 +99,8 @@ class Round:
         self.report.phase = max(self.report.phase, phase)
         self._changed()
 
-    def failed(self, duty: asyncio.Task[None]) -> None:
-        if duty.cancelled() or not (error := duty.exception()):
+    def failed(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled() or not (error := task.exception()):
             return
         reason = job.END_REASON_NODE_LOST if self.attempt else job.END_REASON_START_FAILED
         if isinstance(error, BadInputError):
@@ -118,24 +118,24 @@ class Round:
         self.report.faults.add(reason=reason, message=message)
         self._stop.set()
 
-    def _take_on(self, duty: Coroutine[None, None, None]) -> None:
-        self._duties.append(asyncio.create_task(duty))
-        self._duties[-1].add_done_callback(self.failed)
+    def _start_task(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.append(asyncio.create_task(work))
+        self._tasks[-1].add_done_callback(self.failed)
 
     def _count_bytes(self, count: int) -> None:
         self._transferred_bytes += count
 
     async def _work(self) -> None:
-        setting = await self._prepare()
+        context = await self._prepare()
         restored = None
         while not self._order.HasField("start"):
             wanted, record = self._order.restore, self._order.restore_record
             if self._order.HasField("restore") and wanted.name != restored:
                 if restored is None and self.report.round == 0:
-                    await in_thread(setting.check_checkpoint_dir)
+                    await in_thread(context.check_checkpoint_dir)
                 restored, damage = wanted.name, ""
                 try:
-                    await in_thread(setting.restore, record, self._count_bytes)
+                    await in_thread(context.restore, record, self._count_bytes)
                 except DamagedError as error:
                     damage = str(error)
                 self.report.restored, self.report.damage = restored, damage
@@ -145,9 +145,9 @@ class Round:
                 await self._ordered.wait()
         if not self._stop.is_set():
             self._retries.waits_for_room = True
-            setting.omits_restored_files = self._order.start.omits_restored_files
+            context.omits_restored_files = self._order.start.omits_restored_files
             self.attempt = Attempt(
-                setting,
+                context,
                 self._order.start,
                 self._scratch,
                 self.shims,
@@ -157,14 +157,14 @@ class Round:
             )
             self.attempt.obey(self._order)
             self.enter(wire.WORKER_PHASE_RUNNING)
-            for duty in self.attempt.duties():
-                self._take_on(duty)
+            for work in self.attempt.background_work():
+                self._start_task(work)
             await self.attempt.run()
 
-    async def _prepare(self) -> Setting:
-        task, checkpoint_dir = await asyncio.shield(self._task)
+    async def _prepare(self) -> WorkerContext:
+        task, checkpoint_dir = await asyncio.shield(self._config)
         report = self.report
-        setting = await in_thread(
+        context = await in_thread(
             prepare,
             task,
             report.worker,
@@ -173,10 +173,10 @@ class Round:
             checkpoint_dir,
             self._retries,
         )
-        report.keeps_checkpoint_dir = checkpoint_dir.is_keeper
-        report.gpus.extend(setting.gpus)
+        report.keeps_checkpoint_dir = checkpoint_dir.is_owner
+        report.gpus.extend(context.gpus)
         report.host_addresses.extend(interfaces())
-        count = 1 + task.ranks_per_worker * (setting.spec.launcher == "tensorflow")
+        count = 1 + task.ranks_per_worker * (context.spec.launcher == "tensorflow")
         ports, self._port_holders = zip(*(reserve_port() for _ in range(count)), strict=True)
         report.ports.extend(ports)
-        return setting
+        return context

@@ -23,9 +23,9 @@ from yarn_gpu.v1.master_pb2 import ReturnLeaseRequest
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
 from yarn_gpu.v1.worker_pb2_grpc import GangServiceStub
 from yarn_gpu.worker.debug.sessions import serve_session
-from yarn_gpu.worker.debug.stack_dump import whereabouts
+from yarn_gpu.worker.debug.stack_dump import dump_stacks
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
-from yarn_gpu.worker.generation import Round
+from yarn_gpu.worker.generation import Generation
 
 _log = logging.getLogger(__name__)
 _RETURN_S = 1.0
@@ -46,34 +46,34 @@ class Worker:
         self._lease_return: asyncio.Task[None] | None = None
         self._order = wire.WorkerOrder()
         self._checkpoint_dir: CheckpointDir | None = None
-        self._task = asyncio.ensure_future(self._get_task())
-        self._round = self._new_round()
+        self._config = asyncio.ensure_future(self._get_config())
+        self._generation = self._new_generation()
         self._leaving = False
-        self._errands: set[asyncio.Task[None]] = set()
+        self._debug_tasks: set[asyncio.Task[None]] = set()
         # The round is settled: the worker is dismissed, or wanted for another.
         self._released = asyncio.Event()
 
     async def run(self) -> bool:
         """False if it left without being dismissed."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave, "SIGTERM came")
-        duties = [asyncio.create_task(d) for d in (self._talk_to_master(), self._hold_lease())]
-        for duty in duties:
-            duty.add_done_callback(lambda ended: self._round.failed(ended))
+        tasks = [asyncio.create_task(d) for d in (self._talk_to_master(), self._hold_lease())]
+        for task in tasks:
+            task.add_done_callback(lambda ended: self._generation.failed(ended))
         while True:
-            await self._round.run()
+            await self._generation.run()
             if not self._released.is_set():
-                self._round.enter(wire.WORKER_PHASE_CLEAN)
+                self._generation.enter(wire.WORKER_PHASE_CLEAN)
                 await self._released.wait()
             if self._leaving or self._order.dismissed:
                 break
-            self._begin_next_round()
+            self._begin_next_generation()
         if self._checkpoint_dir:
             self._checkpoint_dir.unlink()
         if self._lease_return:
             await self._lease_return
         return self._order.dismissed
 
-    def _new_round(self) -> Round:
+    def _new_generation(self) -> Generation:
         alone = stays_on_this_machine(self._master.address)
         report = wire.WorkerReport(
             worker=self._index,
@@ -81,45 +81,45 @@ class Worker:
             phase=wire.WORKER_PHASE_PREPARING,
             address="127.0.0.1" if alone else this_node().rpartition(":")[0],
         )
-        return Round(report, self._scratch, self._task, self._outbox.changed)
+        return Generation(report, self._scratch, self._config, self._outbox.changed)
 
-    def _begin_next_round(self) -> None:
-        self._round.close()
+    def _begin_next_generation(self) -> None:
+        self._generation.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir(0o700)
         self._released.clear()
-        self._round = self._new_round()
-        self._round.shims.renew_leases(self._lease_end_s)
-        self._round.obey(self._order)
+        self._generation = self._new_generation()
+        self._generation.shims.renew_leases(self._lease_end_s)
+        self._generation.obey(self._order)
 
     def _leave(self, cause: str) -> None:
         """At once, and without a report: YARN, or our silence, tells the master why."""
         _log.info("Ending: %s", cause)
         self._leaving = True
         self._released.set()
-        self._round.kill()
+        self._generation.kill()
         if self._scheduler and not (self._order.dismissed or self._lease_return):
             self._lease_return = asyncio.create_task(self._return_lease(self._scheduler))
 
     async def _return_lease(self, scheduler: Endpoint) -> None:
         """The master may be gone. If this call fails, the scheduler waits for the lease to end."""
         stub: Any = AllocationServiceStub(open_async_channel(scheduler))
-        await self._round.until_killed()
+        await self._generation.until_killed()
         with contextlib.suppress(grpc.aio.AioRpcError):
             request = ReturnLeaseRequest(worker=self._index)
             await call_with_retry(stub.ReturnLease, request, scheduler, _RETURN_S)
 
     def _current_report(self) -> wire.SyncWorkerRequest:
-        self._round.refresh()
+        self._generation.refresh()
         if lost := self._loss():
             # Whatever ranks died of, here or on other workers, this came first.
-            del self._round.report.faults[:]
+            del self._generation.report.faults[:]
             message = f"Worker {self._index} on {this_node() or 'this machine'} lost {lost}."
-            self._round.report.faults.add(reason=END_REASON_NODE_LOST, message=message)
-        return wire.SyncWorkerRequest(report=self._round.report, sent_s=time.monotonic())
+            self._generation.report.faults.add(reason=END_REASON_NODE_LOST, message=message)
+        return wire.SyncWorkerRequest(report=self._generation.report, sent_s=time.monotonic())
 
     def _loss(self) -> str:
-        if self._round.report.phase == wire.WORKER_PHASE_SUCCEEDED:
+        if self._generation.report.phase == wire.WORKER_PHASE_SUCCEEDED:
             return ""
         if time.monotonic() >= self._lease_end_s:
             return "contact with its master, and its ranks were killed"
@@ -127,7 +127,7 @@ class Worker:
             return "its container's folder, as happens when a NodeManager restarts without recovery"
         return ""
 
-    async def _get_task(self) -> tuple[Task, CheckpointDir]:
+    async def _get_config(self) -> tuple[Task, CheckpointDir]:
         answer = await call_with_retry(self._stub.GetTask, wire.GetTaskRequest(), self._master)
         task: Task = answer.task
         if answer.scheduler_token:
@@ -141,7 +141,7 @@ class Worker:
         def dial() -> Any:
             # Once the master has answered, a closed port means that it has exited. Leaving at once
             # gives time to return the lease, since YARN's SIGKILL follows its SIGTERM closely.
-            is_first = not self._task.done()
+            is_first = not self._config.done()
             return self._stub.SyncWorker(metadata=self._master.metadata, wait_for_ready=is_first)
 
         await run_stream_with_retry(dial, self._outbox, self._from_master)
@@ -152,7 +152,7 @@ class Worker:
             # The shims are killing the ranks, and the GPUs may be another job's by now.
             return
         self._lease_end_s = max(self._lease_end_s, message.lease_from_s + self._lease_s)
-        current = self._round
+        current = self._generation
         current.shims.renew_leases(self._lease_end_s)
         if message.HasField("output_request"):
             asked, attempt = message.output_request, current.attempt
@@ -165,8 +165,10 @@ class Worker:
             self._outbox.put(wire.SyncWorkerRequest(output=output))
             return
         if message.HasField("errand"):
-            self._errands.add(errand := asyncio.create_task(self._run_errand(message.errand)))
-            errand.add_done_callback(self._errands.discard)
+            self._debug_tasks.add(
+                task := asyncio.create_task(self._serve_debug_request(message.errand))
+            )
+            task.add_done_callback(self._debug_tasks.discard)
             return
         self._order = order = message.order
         if order.round == current.report.round:
@@ -174,15 +176,15 @@ class Worker:
         if order.dismissed or order.round > current.report.round:
             self._released.set()
 
-    async def _run_errand(self, errand: Errand) -> None:
-        current = self._round
+    async def _serve_debug_request(self, request: Errand) -> None:
+        current = self._generation
         try:
-            if errand.HasField("session"):
+            if request.HasField("session"):
                 call = self._stub.JoinSession(metadata=self._master.metadata)
-                await serve_session(call, errand, current)
-            elif current.attempt and current.attempt.number == errand.attempt:
-                stacks = await whereabouts(current.shims, current.attempt.log.mask)
-                stacks.errand_id, stacks.worker = errand.id, self._index
+                await serve_session(call, request, current)
+            elif current.attempt and current.attempt.number == request.attempt:
+                stacks = await dump_stacks(current.shims, current.attempt.log.mask)
+                stacks.errand_id, stacks.worker = request.id, self._index
                 self._outbox.put(wire.SyncWorkerRequest(stacks=stacks))
         except Exception:
             # Looking into a job must never end it.

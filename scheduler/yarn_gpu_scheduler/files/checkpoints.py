@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.storage.checkpoints import files
-from yarn_gpu.storage.checkpoints.layout import Places, best_of
+from yarn_gpu.storage.checkpoints.layout import CheckpointLayout, best_of
 from yarn_gpu.storage.checkpoints.lineage import lineage
 from yarn_gpu.storage.checkpoints.listings import read_folders
 from yarn_gpu.storage.checkpoints.summaries import summary
@@ -136,7 +136,7 @@ class Checkpoints:
         """As the job's first record, so that the other job's pruning cannot take it away."""
         folder = folder_of(task)
         folder.store.make_folder(0o700)
-        places, copy = Places(task, _opener(task)), summary(origin.checkpoint)
+        places, copy = CheckpointLayout(task, _opener(task)), summary(origin.checkpoint)
         staged = places.new_staging()
         try:
             if origin.has_only_folders:

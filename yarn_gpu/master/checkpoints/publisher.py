@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from yarn_gpu.master.checkpoints.retention import Retention
 from yarn_gpu.spec import CheckpointPolicy
 from yarn_gpu.storage.checkpoints import files
-from yarn_gpu.storage.checkpoints.layout import Places
+from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.entries import (
     CHECKPOINT,
     DamagedError,
@@ -43,7 +43,7 @@ class Publisher:
         self._allocation = task.allocation
         self._policy = policy
         self._records = Records(opener(task.folder))
-        self._places = Places(task, opener)
+        self._layout = CheckpointLayout(task, opener)
         self._listings = Listings(opener(task.folder))
         self._snapshot_id = task.snapshot_id
         self._number = 0
@@ -54,7 +54,7 @@ class Publisher:
         self._number, self._kept = self._records.claim(self._allocation, self._task.silence_s)
         self._retention = Retention(self._task, self._policy, self._kept.values())
         history = self.reopen()
-        self._places.check_writable()
+        self._layout.check_writable()
         return history
 
     @property
@@ -68,8 +68,8 @@ class Publisher:
 
     def tidy(self) -> None:
         try:
-            self._places.remove_unsettled(self._is_superseded)
-            self._places.remove_partial()
+            self._layout.remove_unsettled(self._is_superseded)
+            self._layout.remove_partial()
         except OSError as error:
             _log.warning("Partial checkpoints could not be removed: %s", error)
 
@@ -84,11 +84,11 @@ class Publisher:
         """None if there is no file. With no parts, it only clears away a save that failed."""
         # A damaged checkpoint takes no kept one's turn. Its data stays, for its owner to look at.
         self._kept = {n: kept for n, kept in self._kept.items() if kept.name not in damaged}
-        staging = self._places.staging(save)
+        staging = self._layout.staging(save)
         try:
             if not parts:
                 return None
-            self._places.remove_unsettled(self._is_superseded)
+            self._layout.remove_unsettled(self._is_superseded)
             checkpoint = self._describe(save, parts, attempt)
             self._retention.label(checkpoint, logged)
             self._gather(staging, parts, checkpoint)
@@ -99,7 +99,7 @@ class Publisher:
             name = f"save-{self._number + 1}" if save.capture else f"step-{save.step}"
             taken = {*damaged, *(kept.name for kept in self._kept.values())}
             self._records.check_claim(self._allocation)
-            checkpoint.name, checkpoint.place = self._places.settle(f"{staging}/0", name, taken)
+            checkpoint.name, checkpoint.place = self._layout.settle(f"{staging}/0", name, taken)
             # A move that was retried takes a folder of that name for its own. That is certain only
             # if no later master has run, and only then may `_commit` remove the folder.
             self._records.check_claim(self._allocation)
@@ -107,10 +107,10 @@ class Publisher:
             return checkpoint
         finally:
             try:
-                self._places.remove_unsettled(self._is_superseded)
+                self._layout.remove_unsettled(self._is_superseded)
                 # A job with nothing to store must not wait for a store that takes no writes.
-                if parts or self._places.store.names(staging):
-                    self._places.store.remove(staging)
+                if parts or self._layout.store.names(staging):
+                    self._layout.store.remove(staging)
             except OSError as error:
                 _log.warning("A save's uploads are left for later: %s", error)
 
@@ -161,7 +161,7 @@ class Publisher:
             elif not entry.place:
                 name = entry.stored_path.partition("/")[2]
                 if entry.offset is None:
-                    name = files.stored_name(entry.path, self._places.store.url, paths)
+                    name = files.stored_name(entry.path, self._layout.store.url, paths)
                 moves[entry.stored_path] = f"0/{name}"
                 entry = replace(entry, stored_path=name)
             elif same := earlier.get(entry.sha256):
@@ -186,10 +186,10 @@ class Publisher:
                 and not entry.place
                 and f"0/{entry.stored_path}" not in moves
             ):
-                self._places.store.remove(f"{staging}/0/{entry.stored_path}")
+                self._layout.store.remove(f"{staging}/0/{entry.stored_path}")
         for source, target in moves.items():
             if source != target:
-                self._places.store.move(f"{staging}/{source}", f"{staging}/{target}")
+                self._layout.store.move(f"{staging}/{source}", f"{staging}/{target}")
 
     def _earlier_content(self) -> dict[str, Entry]:
         """By checksum. Workers upload no file again that a kept checkpoint has."""
@@ -201,11 +201,11 @@ class Publisher:
 
     def _check_present(self, staged: str, checkpoint: Checkpoint) -> None:
         """A worker's upload also succeeds into a path that only its own node can see."""
-        listed = functools.cache(lambda folder: set(self._places.store.names(f"{staged}/{folder}")))
+        listed = functools.cache(lambda folder: set(self._layout.store.names(f"{staged}/{folder}")))
         for file in checkpoint.files:
             folder, _, name = (file.stored_path or file.path).rpartition("/")
             if not file.stored_place and name not in listed(folder):
-                where = self._places.store.url
+                where = self._layout.store.url
                 raise OSError(f"{file.path} is not in {where}. Do all nodes share that folder?")
 
     def _commit(self, checkpoint: Checkpoint) -> None:
@@ -224,7 +224,7 @@ class Publisher:
         self._number, self._kept = number, kept
         dropped = [candidate for key, candidate in candidates.items() if key not in kept]
         try:
-            self._places.prune(dropped, list(kept.values()))
+            self._layout.prune(dropped, list(kept.values()))
             self._listings.prune(dropped, list(kept.values()))
         except OSError as error:
             _log.warning("Old checkpoints could not be removed: %s", error)

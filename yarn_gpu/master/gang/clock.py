@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from yarn_gpu.master.gang.members import Member
+from yarn_gpu.master.gang.workers import WorkerState
 from yarn_gpu.protocol import leases
 
 # The master ticks, and each worker reports, several times within this. A longer gap is a pause.
@@ -29,10 +29,10 @@ class GangClock:
         if not self._is_worker_paused:
             self.working_s += passed_s
 
-    def look_at(self, members: Iterable[Member]) -> None:
+    def look_at(self, workers: Iterable[WorkerState]) -> None:
         """A worker that stays silent is given up, so it cannot stop the clock for long."""
         self._is_worker_paused = any(
-            member.heard_s is not None and self.listening_s - member.heard_s > _PAUSE_S
-            for member in members
-            if not member.lost
+            worker.heard_s is not None and self.listening_s - worker.heard_s > _PAUSE_S
+            for worker in workers
+            if not worker.lost
         )

@@ -7,7 +7,7 @@ from yarn_gpu.v1.checkpoint_pb2 import Progress
 _LONGEST_S = 10**10
 
 
-class Pace:
+class EtaEstimator:
     """The mean since the first step that was seen, so start-up is left out and saves count."""
 
     def __init__(self) -> None:

@@ -10,10 +10,14 @@ from yarn_gpu.containers.events import ContainerExited, ContainerGranted
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.master.gang import outputs
 from yarn_gpu.master.gang.clock import GangClock
-from yarn_gpu.master.gang.members import (
-    Member,
+from yarn_gpu.master.gang.resumption import Resumption
+from yarn_gpu.master.gang.save_coordinator import SaveCoordinator
+from yarn_gpu.master.gang.stalls import StallDetector
+from yarn_gpu.master.gang.storage_wait import StorageWait
+from yarn_gpu.master.gang.workers import (
+    WorkerState,
     explain_exit,
-    first_keeper,
+    first_checkpoint_dir_owner,
     has_downloads,
     is_downloading,
     news_in,
@@ -23,10 +27,6 @@ from yarn_gpu.master.gang.members import (
     unreachable_advice,
     why_unsaved,
 )
-from yarn_gpu.master.gang.resumption import Resumption
-from yarn_gpu.master.gang.saves import Saves
-from yarn_gpu.master.gang.stalls import Stalls
-from yarn_gpu.master.gang.storage_wait import StorageWait
 from yarn_gpu.protocol import leases
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import worker_pb2 as wire
@@ -40,12 +40,12 @@ from yarn_gpu.v1.master_pb2 import (
 )
 
 # How long an echo waits for the fault that caused it.
-ECHO_WAIT_S = 3.0
+ROOT_CAUSE_WAIT_S = 3.0
 # How long ranks that have saved for a stop get to exit by themselves.
 EXIT_WAIT_S = 5.0
 # Merging thousands of files on HDFS moves no bytes, but is no stall.
 _PUBLISH_S = 600.0
-_LEAST_RESTART_S = 60.0
+_MIN_RESTART_S = 60.0
 # YARN shows no progress while it fetches a job's runtime, and starts afresh if it is interrupted.
 _DOWNLOAD_S = 1800.0
 
@@ -57,17 +57,17 @@ class Gang:
         """One attempt, from its barrier on. `address` is where workers call the master."""
         self.report = AllocationReport()
         self._address = address
-        self._round = self._attempt = 0
-        self._rendezvous, self._first_keeper = wire.Start(), 0
+        self._generation = self._attempt = 0
+        self._rendezvous, self._first_dir_owner = wire.Start(), 0
         self._earlier: Outcome | None = None
-        self._stalls = Stalls(_seconds(claim.task.spec.stall_timeout) or None)
+        self._stalls = StallDetector(_seconds(claim.task.spec.stall_timeout) or None)
         # The names of checkpoints that could not be restored.
         self.damaged: list[str] = []
         self.order = AllocationOrder()
         # Once the scheduler has closed the attempt, its orders no longer list the GPUs.
         self._first_order = AllocationOrder()
-        self._members = [Member(index, node) for index, node in enumerate(claim.task.nodes)]
-        self._saves = Saves(claim.task.spec, save_every_s)
+        self._workers = [WorkerState(index, node) for index, node in enumerate(claim.task.nodes)]
+        self._saves = SaveCoordinator(claim.task.spec, save_every_s)
         self.resumption = Resumption(claim.task)
         # Still to try, newest first. None until the job folder is claimed.
         self._checkpoints: list[Checkpoint] | None = None
@@ -85,23 +85,23 @@ class Gang:
         self._stop = job.END_REASON_UNSPECIFIED
         self._grace_end_s = self._exit_deadline_s = math.inf
         self._kill = self._is_out_of_grace = self._captured = self._failed = False
-        self._echo: tuple[float, Outcome] | None = None
+        self._secondary_failure: tuple[float, Outcome] | None = None
         self._cause: Outcome | None = None
         self._cleanup_deadline_s = math.inf
         self._now_s = now_s
 
     def follow(self, before: "Gang") -> None:
         """Take over the containers of a gang that has ended."""
-        self._round, self._lease_end_s = before._round + 1, before._lease_end_s
+        self._generation, self._lease_end_s = before._generation + 1, before._lease_end_s
         self._earlier = Outcome()
         self._earlier.CopyFrom(before.report.outcome)
         self._earlier.ClearField("earlier")
-        self._start_deadline_s = max(self._start_deadline_s, self._now_s + _LEAST_RESTART_S)
+        self._start_deadline_s = max(self._start_deadline_s, self._now_s + _MIN_RESTART_S)
         self.damaged = before.damaged
-        for member, old in zip(self._members, before._members, strict=True):
-            member.granted, member.lease_end_s = True, old.lease_end_s
-            member.heard_s = self._clock.listening_s
-            member.sent_s, member.lease_from_s = old.sent_s, old.lease_from_s
+        for worker, old in zip(self._workers, before._workers, strict=True):
+            worker.granted, worker.lease_end_s = True, old.lease_end_s
+            worker.heard_s = self._clock.listening_s
+            worker.sent_s, worker.lease_from_s = old.sent_s, old.lease_from_s
 
     @property
     def restarts(self) -> bool:
@@ -113,7 +113,7 @@ class Gang:
             job.END_REASON_TIME_SLICE: order.restart_sliced,
         }.get(outcome.reason, False)
         stopped = self._stop not in (job.END_REASON_UNSPECIFIED, outcome.reason)
-        whole = all(m.gone and not m.lost for m in self._members) and self._saves.idle
+        whole = all(w.gone and not w.lost for w in self._workers) and self._saves.idle
         return wanted and whole and self._started and not (stopped or self._failed)
 
     @property
@@ -125,10 +125,10 @@ class Gang:
         return self._failed or bool(self._storage.gave_up_on) or self.report.HasField("outcome")
 
     def order_for(self, worker: int) -> wire.WorkerOrder:
-        return self._members[worker].order
+        return self._workers[worker].order
 
     def lease_from_s(self, worker: int) -> float:
-        return self._members[worker].lease_from_s
+        return self._workers[worker].lease_from_s
 
     def handle(self, event: ev.Event, now_s: float) -> list[ev.Instruction]:
         if self.report.HasField("outcome"):
@@ -137,21 +137,22 @@ class Gang:
         self._now_s = now_s = self._clock.working_s
         match event:
             case ContainerGranted():
-                self._members[event.worker].granted = True
+                self._workers[event.worker].granted = True
             case ContainerExited():
-                self._container_exited(self._members[event.worker], event)
+                self._container_exited(self._workers[event.worker], event)
             case ev.WorkerReported():
-                member = self._members[event.report.worker]
-                if event.sent_s < member.sent_s:
+                worker = self._workers[event.report.worker]
+                if event.sent_s < worker.sent_s:
                     # From a stream that has been replaced.
                     return []
-                self._heard_from(member, event.sent_s)
+                self._heard_from(worker, event.sent_s)
                 stale = (
-                    event.report.round != self._round or event.report.phase < member.report.phase
+                    event.report.round != self._generation
+                    or event.report.phase < worker.report.phase
                 )
-                if stale or event.report == member.report:
+                if stale or event.report == worker.report:
                     return []
-                if not self._worker_reported(member, event.report):
+                if not self._worker_reported(worker, event.report):
                     return []
             case ev.SchedulerOrdered():
                 self._scheduler_ordered(event.order)
@@ -174,59 +175,61 @@ class Gang:
                 self._check_deadlines()
         return self._instructions()
 
-    def _heard_from(self, member: Member, sent_s: float) -> None:
-        member.heard_s, member.sent_s = self._clock.listening_s, sent_s
-        member.lease_end_s = self._clock.real_s + leases.worker_lease_s(self._silence_s)
+    def _heard_from(self, worker: WorkerState, sent_s: float) -> None:
+        worker.heard_s, worker.sent_s = self._clock.listening_s, sent_s
+        worker.lease_end_s = self._clock.real_s + leases.worker_lease_s(self._silence_s)
         if self._clock.real_s < self._lease_end_s:
-            member.lease_from_s = sent_s
+            worker.lease_from_s = sent_s
 
-    def _container_exited(self, member: Member, event: ContainerExited) -> None:
-        expected, member.exited = member.gone, event.confirmed
-        member.granted = member.ended = True
+    def _container_exited(self, worker: WorkerState, event: ContainerExited) -> None:
+        expected, worker.exited = worker.gone, event.confirmed
+        worker.granted = worker.ended = True
         if expected:
             return
-        if outcome := explain_exit(member, event, self._runtime):
+        if outcome := explain_exit(worker, event, self._runtime):
             self._end_with(outcome)
-        elif member.heard_s is None:
-            said = f"{member.name} exited before its first contact. {event.diagnostics}"
-            self._lose(member, said.strip() + unreachable_advice(self._address))
+        elif worker.heard_s is None:
+            said = f"{worker.name} exited before its first contact. {event.diagnostics}"
+            self._lose(worker, said.strip() + unreachable_advice(self._address))
         else:
-            self._lose(member, f"{member.name} exited. {event.diagnostics}".strip())
+            self._lose(worker, f"{worker.name} exited. {event.diagnostics}".strip())
 
-    def _worker_reported(self, member: Member, report: wire.WorkerReport) -> bool:
+    def _worker_reported(self, worker: WorkerState, report: wire.WorkerReport) -> bool:
         """False if only its progress changed. That can wait, and a large gang has much of it."""
-        before, member.granted, member.report = member.report, True, report
+        before, worker.granted, worker.report = worker.report, True, report
         if report.transferred_bytes > before.transferred_bytes:
             self._start_deadline_s = max(self._start_deadline_s, self._now_s + leases.STALL_S)
             self._cleanup_deadline_s = max(self._cleanup_deadline_s, self._now_s + leases.STALL_S)
         if report.damage and report.restored == self._restore.name:
             self._skip_damaged(report.damage)
         if report.log_error and not before.log_error:
-            self._saves.warn(f"{member.name} lost the end of its log: {report.log_error}.")
+            self._saves.warn(f"{worker.name} lost the end of its log: {report.log_error}.")
         for warning in report.warnings[len(before.warnings) :]:
-            self._saves.warn(f"{member.name} {warning}")
+            self._saves.warn(f"{worker.name} {warning}")
         for fault in report.faults:
-            self._weigh(member, fault)
-        if all(m.report.phase == wire.WORKER_PHASE_SUCCEEDED for m in self._members):
-            if any(m.report.stopped for m in self._members):
+            self._weigh(worker, fault)
+        if all(w.report.phase == wire.WORKER_PHASE_SUCCEEDED for w in self._workers):
+            if any(w.report.stopped for w in self._workers):
                 self._end_stop()
             else:
                 self._end(job.END_REASON_COMPLETED, "Every rank exited with code 0.")
         elif report.phase == wire.WORKER_PHASE_CLEAN:
             self._lose(
-                member, f"{member.name} ended its ranks when it lost contact with the master."
+                worker, f"{worker.name} ended its ranks when it lost contact with the master."
             )
         return news_in(before) != news_in(report)
 
-    def _weigh(self, member: Member, fault: wire.Fault) -> None:
-        outcome = Outcome(reason=fault.reason, message=fault.message, worker=member.index)
+    def _weigh(self, worker: WorkerState, fault: wire.Fault) -> None:
+        outcome = Outcome(reason=fault.reason, message=fault.message, worker=worker.index)
         if fault.HasField("failure"):
             outcome.failure.CopyFrom(fault.failure)
         if not fault.echo:
             self._end_with(outcome)
-        elif self._echo is None or fault.HasField("failure") > self._echo[1].HasField("failure"):
+        elif self._secondary_failure is None or fault.HasField("failure") > self._secondary_failure[
+            1
+        ].HasField("failure"):
             # A rank's own words say more than its launcher's.
-            self._echo = (self._clock.listening_s, outcome)
+            self._secondary_failure = (self._clock.listening_s, outcome)
 
     @property
     def _restore(self) -> Checkpoint:
@@ -250,8 +253,8 @@ class Gang:
         if order.attempt and not self._started and not self._cause and not order.stop:
             self._attempt, self._first_order = order.attempt, order
             self._start_s = self._clock.real_s
-            self._rendezvous = rendezvous(self._members)
-            self._first_keeper = first_keeper(self._members)
+            self._rendezvous = rendezvous(self._workers)
+            self._first_dir_owner = first_checkpoint_dir_owner(self._workers)
             self._storage.reset()
             self._saves.start(self._restore, self._now_s)
             self.resumption.start(self._checkpoints or (), self._saves.training)
@@ -275,7 +278,7 @@ class Gang:
 
     def _follow_storage(self, own_wait: str) -> None:
         storage, had_given_up = self._storage, self._storage.gave_up_on
-        waits = (member.report.storage_wait for member in self._members if not member.lost)
+        waits = (worker.report.storage_wait for worker in self._workers if not worker.lost)
         holds_up = storage.is_ending or not (self._started and self._saves.idle)
         cause = "" if self._failed else own_wait or next(filter(None, waits), "")
         if delay_s := storage.follow(cause, self._now_s, holds_up=holds_up):
@@ -288,21 +291,23 @@ class Gang:
 
     def _check_deadlines(self) -> None:
         now_s, clock = self._now_s, self._clock
-        for member in self._members:
-            if member.heard_s is not None and not member.exited:
-                member.silent = clock.listening_s - member.heard_s >= self._silence_s
-            if member.silent:
+        for worker in self._workers:
+            if worker.heard_s is not None and not worker.exited:
+                worker.silent = clock.listening_s - worker.heard_s >= self._silence_s
+            if worker.silent:
                 silence = format_duration(self._silence_s)
-                self._lose(member, f"{member.name} was silent for {silence}.")
-        clock.look_at(self._members)
-        if self._echo:
-            since_s, outcome = self._echo
+                self._lose(worker, f"{worker.name} was silent for {silence}.")
+        clock.look_at(self._workers)
+        if self._secondary_failure:
+            since_s, outcome = self._secondary_failure
             # A worker that has said nothing since the echo may be its cause.
-            if all((member.heard_s or 0) >= since_s + ECHO_WAIT_S for member in self._members):
+            if all(
+                (worker.heard_s or 0) >= since_s + ROOT_CAUSE_WAIT_S for worker in self._workers
+            ):
                 self._end_with(outcome)
-        if self._started and not (self._cause or self._stop or self._echo):
+        if self._started and not (self._cause or self._stop or self._secondary_failure):
             publishing = self._saves.publishing is not None
-            if stall := self._stalls.check(self._members, now_s, publishing=publishing):
+            if stall := self._stalls.check(self._workers, now_s, publishing=publishing):
                 self._end_with(stall)
         if clock.real_s >= self._stop_at_s and not self._stop:
             self._begin_stop(self.order.run_for_reason)
@@ -319,10 +324,10 @@ class Gang:
             self._failed = True
             self._end(job.END_REASON_MASTER_LOST, message)
             self._saves.abandon()
-        if now_s < self._download_end_s and is_downloading(self._members):
+        if now_s < self._download_end_s and is_downloading(self._workers):
             self._start_deadline_s = max(self._start_deadline_s, now_s + leases.STALL_S)
         if not self._started and now_s >= self._start_deadline_s:
-            self._end_with(start_timed_out(self._members, self._unready(), self._address))
+            self._end_with(start_timed_out(self._workers, self._unready(), self._address))
 
     def _grace_ran_out(self) -> None:
         self._kill = True
@@ -337,15 +342,15 @@ class Gang:
             self._saves.grace_ran_out(self._now_s)
             self._end_stop()
 
-    def _unready(self) -> list[Member]:
-        return [member for member in self._members if not member.is_ready(self._restore.name)]
+    def _unready(self) -> list[WorkerState]:
+        return [worker for worker in self._workers if not worker.is_ready(self._restore.name)]
 
     def _end_stop(self) -> None:
         self._end(self._stop, "")
 
-    def _lose(self, member: Member, message: str) -> None:
+    def _lose(self, worker: WorkerState, message: str) -> None:
         reason = job.END_REASON_NODE_LOST if self._started else job.END_REASON_START_FAILED
-        self._end_with(Outcome(reason=reason, message=message, worker=member.index))
+        self._end_with(Outcome(reason=reason, message=message, worker=worker.index))
 
     def _end(self, reason: job.EndReason.ValueType, message: str) -> None:
         self._end_with(Outcome(reason=reason, message=message))
@@ -361,11 +366,11 @@ class Gang:
         instructions: list[ev.Instruction] = list(self._advance_saves()) if self._started else []
         report = self._current_report()
         shared = self._shared_order(finished=report.HasField("outcome"))
-        for member in self._members:
-            order = self._own_order(member, shared)
-            if order != member.order:
-                member.order = order
-                instructions.append(ev.SendOrder(member.index))
+        for worker in self._workers:
+            order = self._own_order(worker, shared)
+            if order != worker.order:
+                worker.order = order
+                instructions.append(ev.SendOrder(worker.index))
         if report != self.report:
             self.report = report
             instructions.append(ev.SendReport())
@@ -374,18 +379,18 @@ class Gang:
         return instructions
 
     def _advance_saves(self) -> list[ev.Publish]:
-        saves, members = self._saves, self._members
-        reports = [member.report for member in members]
+        saves, workers = self._saves, self._workers
+        reports = [worker.report for worker in workers]
         saves.follow_progress(reports, self._now_s)
         self.resumption.follow(reports, saves.training, self._now_s)
         if self._cause is None:
             saves.ask(reports, self._now_s)
-        elif not self._captured and all(member.gone for member in members):
+        elif not self._captured and all(worker.gone for worker in workers):
             self._captured = True
-            if not any(member.lost for member in members):
+            if not any(worker.lost for worker in workers):
                 completed = self._cause.reason == job.END_REASON_COMPLETED
                 saves.capture_at_exit(self._now_s, completed=completed)
-        publish = saves.follow(reports, [member.lost for member in members], self._now_s)
+        publish = saves.follow(reports, [worker.lost for worker in workers], self._now_s)
         if saves.order.release:
             self._exit_deadline_s = min(self._exit_deadline_s, self._now_s + EXIT_WAIT_S)
         return [publish] if publish else []
@@ -393,7 +398,7 @@ class Gang:
     def _shared_order(self, *, finished: bool) -> wire.WorkerOrder:
         order = wire.WorkerOrder(stop=self._cause is not None, kill=self._kill, dismissed=finished)
         order.MergeFrom(self._saves.order)
-        order.round, order.want_stacks = self._round, self._stalls.want_stacks
+        order.round, order.want_stacks = self._generation, self._stalls.want_stacks
         order.give_up_storage = self.gives_up_storage
         if self._checkpoints is not None and not self._started:
             order.restore.name = self._restore.name
@@ -401,21 +406,21 @@ class Gang:
             order.restore_record = self._records.get(self._restore.name, 0)
         return order
 
-    def _own_order(self, member: Member, shared: wire.WorkerOrder) -> wire.WorkerOrder:
-        order, leader = wire.WorkerOrder(), self._members[0].report
+    def _own_order(self, worker: WorkerState, shared: wire.WorkerOrder) -> wire.WorkerOrder:
+        order, leader = wire.WorkerOrder(), self._workers[0].report
         order.CopyFrom(shared)
-        order.daemon_command = leader.daemon_commands.get(member.index, "")
-        if self._started and member.report.phase == wire.WORKER_PHASE_READY:
+        order.daemon_command = leader.daemon_commands.get(worker.index, "")
+        if self._started and worker.report.phase == wire.WORKER_PHASE_READY:
             order.start.CopyFrom(self._rendezvous)
-            order.start.omits_restored_files = member.index > self._first_keeper
+            order.start.omits_restored_files = worker.index > self._first_dir_owner
             order.start.attempt = self._attempt
-            order.start.gpus.extend(self._first_order.workers[member.index].gpus)
-            order.start.notes.extend(self._saves.opening_notes() if member.index == 0 else ())
+            order.start.gpus.extend(self._first_order.workers[worker.index].gpus)
+            order.start.notes.extend(self._saves.opening_notes() if worker.index == 0 else ())
         return order
 
     def _current_report(self) -> AllocationReport:
-        members = self._members
-        granted = [member.index for member in members if member.granted]
+        workers = self._workers
+        granted = [worker.index for worker in workers if worker.granted]
         report = AllocationReport(granted=granted, attempt=self._attempt, earlier=self._earlier)
         report.storage_wait = self._storage.cause
         if self._now_s >= self._grace_end_s and self._is_finishing_upload:
@@ -423,44 +428,44 @@ class Gang:
         if self._started:
             report.training.CopyFrom(self._saves.training)
             report.stopping = self._stop
-            report.gpu_use.extend(use for member in members for use in member.report.gpu_use)
+            report.gpu_use.extend(use for worker in workers for use in worker.report.gpu_use)
         if self._cause is not None:
-            busy = not self._saves.idle or any(not (m.gone or m.silent) for m in members)
+            busy = not self._saves.idle or any(not (w.gone or w.silent) for w in workers)
             busy |= self._awaits_outputs(self._cause)
             patience_s = _PUBLISH_S if self._saves.publishing else 0
             if not (self._started and busy) or self._now_s >= self._cleanup_deadline_s + patience_s:
                 report.outcome.CopyFrom(self._outcome(self._cause))
         elif not self._started and self._checkpoints is not None and not self._unready():
-            report.ready.extend(ReadyWorker(gpus=m.report.gpus) for m in members)
+            report.ready.extend(ReadyWorker(gpus=w.report.gpus) for w in workers)
         return report
 
     @property
     def _is_finishing_upload(self) -> bool:
-        is_uploading = not self._saves.idle or any(m.report.storing_files for m in self._members)
+        is_uploading = not self._saves.idle or any(w.report.storing_files for w in self._workers)
         return is_uploading and outputs.may_finish_upload(self._stop, self.order)
 
     def _awaits_outputs(self, cause: Outcome) -> bool:
         extra_s = outputs.time_past_grace_s(cause, self._stop, self.order)
         late = self._now_s >= self._grace_end_s + extra_s
-        return not late and any(m.report.storing_files and not m.lost for m in self._members)
+        return not late and any(w.report.storing_files and not w.lost for w in self._workers)
 
     def _outcome(self, cause: Outcome) -> Outcome:
-        if cut := next((m for m in self._members if m.report.storing_files), None):
+        if cut := next((w for w in self._workers if w.report.storing_files), None):
             self._saves.warn(f"{cut.name} had no time to store all its files.")
             cause = outputs.cut_short(cause, self._stop)
         if cause.reason == job.END_REASON_COMPLETED:
             has_save = self._saves.training.checkpoint.HasField("step")
-            cause = outputs.storage_failure(self._members, has_save=has_save) or cause
+            cause = outputs.storage_failure(self._workers, has_save=has_save) or cause
         training = self._saves.training if self._started else None
         outcome = Outcome(training=training, attempt=self._attempt, earlier=self._earlier)
         outcome.MergeFrom(cause)
         outcome.run_time.FromMilliseconds(round((self._clock.real_s - self._start_s) * 1000))
         outcome.storage_wait_s = self._storage.waited_at_end_s
-        outcome.exits_confirmed = not self._started or all(m.gone for m in self._members)
+        outcome.exits_confirmed = not self._started or all(w.gone for w in self._workers)
         if not outcome.exits_confirmed:
-            note_leases(outcome, self._members, self._clock.real_s)
+            note_leases(outcome, self._workers, self._clock.real_s)
         if cause.reason == job.END_REASON_COMPLETED and (error := self._saves.final_error()):
-            outcome.reason = why_unsaved(self._saves, self._members, self._failed)
+            outcome.reason = why_unsaved(self._saves, self._workers, self._failed)
             outcome.message = f"Every rank exited with code 0. {error}"
         elif not cause.message:
             outcome.message = self._saves.stop_message()

@@ -6,7 +6,7 @@ from yarn_gpu.v1.master_pb2 import AllocationReport, ClaimAllocationResponse
 from yarn_gpu.v1.worker_pb2 import WorkerOrder
 
 
-class Rounds:
+class Generations:
     def __init__(
         self,
         claim: ClaimAllocationResponse,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from yarn_gpu.master.gang.members import Member
+from yarn_gpu.master.gang.workers import WorkerState
 from yarn_gpu.protocol import leases
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1.gang_pb2 import Outcome
@@ -41,12 +41,12 @@ def cut_short(cause: Outcome, stop: job.EndReason.ValueType) -> Outcome:
     return Outcome(reason=stop, message=message)
 
 
-def storage_failure(members: Sequence[Member], *, has_save: bool) -> Outcome | None:
+def storage_failure(workers: Sequence[WorkerState], *, has_save: bool) -> Outcome | None:
     """For a gang whose ranks have finished: its failure, if their results are not in the store."""
-    has_results = has_save or any(member.report.has_results for member in members)
-    for member in members:
-        report, reason = member.report, job.END_REASON_FILES_NOT_STORED
-        if report.storing_files and member.lost:
+    has_results = has_save or any(worker.report.has_results for worker in workers)
+    for worker in workers:
+        report, reason = worker.report, job.END_REASON_FILES_NOT_STORED
+        if report.storing_files and worker.lost:
             reason, problem = job.END_REASON_NODE_LOST, "was lost before it had stored its files."
         elif report.storing_files:
             reason, problem = job.END_REASON_STORAGE_LOST, "stalled while it stored its files."
@@ -57,6 +57,6 @@ def storage_failure(members: Sequence[Member], *, has_save: bool) -> Outcome | N
             problem = report.over_limit
         else:
             continue
-        message = f"Every rank exited with code 0. {member.name} {problem}"
-        return Outcome(reason=reason, message=message, worker=member.index if member.lost else None)
+        message = f"Every rank exited with code 0. {worker.name} {problem}"
+        return Outcome(reason=reason, message=message, worker=worker.index if worker.lost else None)
     return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from yarn_gpu.v1 import worker_pb2 as wire
 
 
-class Pauses:
+class PauseCoordinator:
     """First every worker waits for a quiet moment, and then all pause their ranks together."""
 
     def __init__(self, order: wire.Pause) -> None:

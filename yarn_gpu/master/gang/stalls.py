@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from yarn_gpu.base.units import format_duration
-from yarn_gpu.master.gang.members import Member
+from yarn_gpu.master.gang.workers import WorkerState
 from yarn_gpu.protocol.leases import STALL_TIMEOUT_S
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import worker_pb2 as wire
@@ -14,31 +14,33 @@ from yarn_gpu.v1.gang_pb2 import Outcome
 _STACKS_WAIT_S = 6.0
 
 
-class Stalls:
+class StallDetector:
     def __init__(self, timeout_s: float | None) -> None:
         self._timeout_s = timeout_s or STALL_TIMEOUT_S
         # Unasked, a script that never steps is left alone: it may use the library only to log.
         self._armed = timeout_s is not None
         # By rank: its last pulse, and since when it has been the same.
         self._since: dict[int, tuple[tuple[int, int], float]] = {}
-        self._stalled: list[tuple[wire.RankPulse, Member]] = []
+        self._stalled: list[tuple[wire.RankPulse, WorkerState]] = []
         self._verdict_s = math.inf
 
     @property
     def want_stacks(self) -> bool:
         return bool(self._stalled)
 
-    def check(self, members: Sequence[Member], now_s: float, *, publishing: bool) -> Outcome | None:
-        libraries = [member.report.library for member in members]
+    def check(
+        self, workers: Sequence[WorkerState], now_s: float, *, publishing: bool
+    ) -> Outcome | None:
+        libraries = [worker.report.library for worker in workers]
         if self._stalled:
             answered = all(library.stacks for library in libraries if library.pulses)
             return self._verdict(libraries) if answered or now_s >= self._verdict_s else None
-        phases = (part.phase for member in members for part in member.report.saves)
+        phases = (part.phase for worker in workers for part in worker.report.saves)
         # A slow store holds ranks back, and that is not their fault.
         excused = publishing or wire.SAVE_PHASE_UPLOADING in phases
         excused |= any(library.in_long_phase for library in libraries)
-        for member in members:
-            for pulse in member.report.library.pulses:
+        for worker in workers:
+            for pulse in worker.report.library.pulses:
                 self._armed |= pulse.step > 0
                 last, since_s = self._since.get(pulse.rank, (None, now_s))
                 if last != (pulse.step, pulse.events) or excused or pulse.done or not self._armed:
@@ -48,9 +50,9 @@ class Stalls:
         if self._verdict_s < math.inf:
             # The others may have stopped a moment later, and the cause can be among them.
             self._stalled = [
-                (pulse, member)
-                for member in members
-                for pulse in member.report.library.pulses
+                (pulse, worker)
+                for worker in workers
+                for pulse in worker.report.library.pulses
                 if now_s - self._since[pulse.rank][1] >= self._timeout_s / 2
             ]
         return None
@@ -59,17 +61,17 @@ class Stalls:
         stacks = {stack.rank: stack for library in libraries for stack in library.stacks}
         places = Counter(tuple(stack.frames) for stack in stacks.values())
 
-        def innocence(candidate: tuple[wire.RankPulse, Member]) -> tuple[int, ...]:
+        def innocence(candidate: tuple[wire.RankPulse, WorkerState]) -> tuple[int, ...]:
             """Ranks in lockstep all stop after the same step, so their stacks have to decide."""
             pulse, stack = candidate[0], stacks.get(candidate[0].rank, wire.RankStack())
             waits = stack.in_collective
             return waits, pulse.step, bool(stack.frames), places[tuple(stack.frames)], pulse.rank
 
-        pulse, member = min(self._stalled, key=innocence)
+        pulse, worker = min(self._stalled, key=innocence)
         stack = stacks.get(pulse.rank, wire.RankStack())
         since = f"after step {pulse.step}" if pulse.step else "since it attached"
         message = (
-            f"Rank {pulse.rank} on {member.node} made no step for "
+            f"Rank {pulse.rank} on {worker.node} made no step for "
             f"{format_duration(self._timeout_s)} {since}."
         )
         if stack.in_collective and len(self._stalled) > 1:
@@ -78,7 +80,7 @@ class Stalls:
             " The log has each rank's stack. If it was only slow, raise stall_timeout or use "
             "run.long_phase()."
         )
-        failure = job.RankFailure(rank=pulse.rank, host=member.node, last_lines=stack.frames)
+        failure = job.RankFailure(rank=pulse.rank, host=worker.node, last_lines=stack.frames)
         return Outcome(
-            reason=job.END_REASON_STALLED, message=message, failure=failure, worker=member.index
+            reason=job.END_REASON_STALLED, message=message, failure=failure, worker=worker.index
         )

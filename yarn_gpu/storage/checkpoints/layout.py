@@ -46,7 +46,7 @@ def best_of(checkpoints: Iterable[Checkpoint], best: BestCheckpoint | None) -> C
     return min(reversed(scored), key=lambda c: sign * c.metrics[best.metric], default=None)
 
 
-class Places:
+class CheckpointLayout:
     def __init__(self, task: Task, opener: Opener = open_store) -> None:
         self._open = opener
         self._root = task.spec.checkpoint.dir.rstrip("/") or f"{task.folder}/checkpoints"

@@ -15,14 +15,14 @@ from yarn_gpu.storage.uploads import ChangedError
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import ListingId
 from yarn_gpu.worker.checkpoints.job_files import JobFiles
-from yarn_gpu.worker.checkpoints.watcher import Watcher
+from yarn_gpu.worker.checkpoints.pauser import Pauser
 from yarn_gpu.worker.files import names
 from yarn_gpu.worker.files.checkpoint_upload import Share
 from yarn_gpu.worker.files.copies import Copies
+from yarn_gpu.worker.files.folder_sync import PendingListing, Stored
 from yarn_gpu.worker.files.folders import State
-from yarn_gpu.worker.files.keeper import Moment, Stored
 from yarn_gpu.worker.files.save_detector import UnfinishedError
-from yarn_gpu.worker.setup.preparation import Setting
+from yarn_gpu.worker.setup.preparation import WorkerContext
 
 _PREFIX = f"{CHECKPOINT}/"
 
@@ -43,18 +43,18 @@ class _Capture(NamedTuple):
 class Captures:
     """Uploads this worker's share of each capture, and knows what the last checkpoint has."""
 
-    def __init__(self, setting: Setting, files: JobFiles, watcher: Watcher) -> None:
-        self._omits_restored = setting.omits_restored_files
+    def __init__(self, context: WorkerContext, files: JobFiles, pauser: Pauser) -> None:
+        self._omits_restored = context.omits_restored_files
         self._files = files
         self._detector = files.detector
-        self._watcher = watcher
-        self._worker = setting.worker
-        self._is_keeper = setting.checkpoint_dir.is_keeper
+        self._pauser = pauser
+        self._worker = context.worker
+        self._owns_checkpoint_dir = context.checkpoint_dir.is_owner
         self._ended = asyncio.Event()
         self._finished = False
         # The program changes large files faster than they upload, so they are copied first.
         self._copies_all = False
-        kept = setting.restored_files.kept
+        kept = context.restored_files.kept
         share = {path[len(_PREFIX) :]: each for path, each in kept.items() if each[1].place}
         digests = self._digests(entry for _, entry in kept.values())
         self._last = _Capture({}, dict(share), digests)
@@ -63,14 +63,14 @@ class Captures:
     async def ranks_ended(self, *, finished: bool, ends_with_save: bool) -> None:
         """Takes the last look, and begins to store what it shows."""
         self._finished = finished
-        await self._watcher.ranks_ended()
+        await self._pauser.ranks_ended()
         await self._files.finish(finished=finished, ends_with_save=ends_with_save)
         self._ended.set()
 
     async def capture(self, part: wire.SavePart, on_noted: Callable[[], None]) -> None:
         """Fills in `part`. Calls `on_noted` once the ranks may go on. Raises OSError."""
         try:
-            if self._watcher.is_paused_for_capture:
+            if self._pauser.is_paused_for_capture:
                 await self._capture_paused(part, on_noted)
             else:
                 on_noted()
@@ -81,48 +81,48 @@ class Captures:
             part.unfinished, self._copies_all = str(error), True
 
     async def _capture_paused(self, part: wire.SavePart, on_noted: Callable[[], None]) -> None:
-        files, paused_s = self._files, self._watcher.paused_s
+        files, paused_s = self._files, self._pauser.paused_s
 
-        def note() -> tuple[Copies, set[str], Moment]:
+        def note() -> tuple[Copies, set[str], PendingListing]:
             with files.lock:
-                self._watcher.look_again()
+                self._pauser.look_again()
                 state, left_out = files.state, self._left_out()
                 for path, cause in files.folders.errors.items():
                     raise OSError(f"{path.partition('/')[2] or path} cannot be read: {cause}")
                 copies = Copies(state, files.folders.file)
-                moment = files.begin_moment(copies)
+                pending = files.begin_listing(copies)
             try:
-                wanted = [*files.keeper.unstored(moment.state), *self._unstored_checkpoint(state)]
+                wanted = [*files.sync.unstored(pending.state), *self._unstored_checkpoint(state)]
                 wanted = [path for path in wanted if top_of(path) in files.resumed_folders]
                 copies.make(
                     (path for path in wanted if not is_within(path, left_out)),
                     whatever_the_size=self._copies_all,
                 )
-                if self._watcher.paused_s != paused_s:
+                if self._pauser.paused_s != paused_s:
                     raise UnfinishedError("its ranks were being ended")
             except BaseException:
-                files.keeper.end(moment)
+                files.sync.end(pending)
                 copies.remove()
                 raise
-            return copies, left_out, moment
+            return copies, left_out, pending
 
-        def store(moment: Moment, left_out: set[str]) -> Stored:
+        def store(pending: PendingListing, left_out: set[str]) -> Stored:
             if len(files.resumed_folders) == 1:
-                files.keeper.end(moment)
+                files.sync.end(pending)
                 return Stored([], {})
-            skip = [path for path in moment.state if is_within(path, left_out)]
-            return files.keeper.store(moment, files.header(), skip, for_checkpoint=True)
+            skip = [path for path in pending.state if is_within(path, left_out)]
+            return files.sync.store(pending, files.header(), skip, for_checkpoint=True)
 
-        copies, left_out, moment = await in_thread(note)
+        copies, left_out, pending = await in_thread(note)
         on_noted()
-        storing = asyncio.ensure_future(in_thread(store, moment, left_out))
+        storing = asyncio.ensure_future(in_thread(store, pending, left_out))
         try:
             share = await in_thread(self._upload_checkpoint_dir, part, copies, left_out)
         finally:
             await asyncio.wait([storing])
             await in_thread(copies.remove)
         await in_thread(
-            self._describe, part, copies.state, left_out, share, moment.id, storing.result()
+            self._describe, part, copies.state, left_out, share, pending.id, storing.result()
         )
 
     async def _capture_at_end(self, part: wire.SavePart) -> None:
@@ -153,7 +153,9 @@ class Captures:
         return {
             path[len(_PREFIX) :]: found
             for path, found in state.items()
-            if self._is_keeper and path.startswith(_PREFIX) and not is_within(path, left_out)
+            if self._owns_checkpoint_dir
+            and path.startswith(_PREFIX)
+            and not is_within(path, left_out)
         }
 
     def _upload_checkpoint_dir(

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from yarn_gpu.base.threads import in_thread, start_thread
 from yarn_gpu.storage.checkpoints.files import to_message
-from yarn_gpu.storage.checkpoints.layout import Places
+from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.entries import CHECKPOINT, OUTPUT, WORK, Origin, printable, top_of
 from yarn_gpu.storage.listings import Header, Listings
 from yarn_gpu.storage.store import is_unreachable
@@ -26,12 +26,12 @@ from yarn_gpu.v1.checkpoint_pb2 import ListingId
 from yarn_gpu.worker.files.checkpoint_upload import CheckpointUpload, Share
 from yarn_gpu.worker.files.copies import Copies
 from yarn_gpu.worker.files.file_clock import FileClock
+from yarn_gpu.worker.files.folder_sync import FolderSync, PendingListing, Stored
 from yarn_gpu.worker.files.folders import State
-from yarn_gpu.worker.files.keeper import Keeper, Moment, Stored
 from yarn_gpu.worker.files.save_detector import SaveDetector
 from yarn_gpu.worker.files.size_limit import SizeLimit, downloaded_data
 from yarn_gpu.worker.processes.procfs import OpenFile, files_being_written
-from yarn_gpu.worker.setup.preparation import Setting
+from yarn_gpu.worker.setup.preparation import WorkerContext
 
 Result = TypeVar("Result")
 
@@ -61,17 +61,17 @@ class JobFiles:
 
     def __init__(
         self,
-        setting: Setting,
+        context: WorkerContext,
         attempt: int,
         report: wire.WorkerReport,
         changed: Callable[[], None],
         on_bytes: OnBytes,
         mask: Callable[[str], str],
     ) -> None:
-        task, restored, policy = setting.task, setting.restored_files, setting.policy
-        opener = setting.retries.open_store
-        self.folders = setting.folders
-        self._setting = setting
+        task, restored, policy = context.task, context.restored_files, context.policy
+        opener = context.retries.open_store
+        self.folders = context.folders
+        self._context = context
         self._report = report
         self._changed = changed
         self._on_bytes = on_bytes
@@ -79,7 +79,7 @@ class JobFiles:
         # Each has its own threads, so that a save never queues behind a large working folder.
         self._uploaders = for_folders, for_saves = Uploader(on_bytes), Uploader(on_bytes)
         listed = {path: each for path, each in restored.kept.items() if not each[1].place}
-        self.keeper = Keeper(
+        self.sync = FolderSync(
             Listings(opener(task.folder)),
             for_folders,
             self.folders,
@@ -87,11 +87,11 @@ class JobFiles:
             listed,
         )
         self.checkpoint_upload = CheckpointUpload(
-            Places(task, opener), for_saves, report.worker, own_dir=bool(policy.dir)
+            CheckpointLayout(task, opener), for_saves, report.worker, own_dir=bool(policy.dir)
         )
         # Without `checkpoint`, the working and output folders are no part of what a job resumes.
         self.resumed_folders = (
-            (WORK, OUTPUT, CHECKPOINT) if setting.spec.checkpoint else (CHECKPOINT,)
+            (WORK, OUTPUT, CHECKPOINT) if context.spec.checkpoint else (CHECKPOINT,)
         )
         self.clock = FileClock(resumed := self._resumed(restored.state))
         self.detector = SaveDetector(
@@ -115,7 +115,7 @@ class JobFiles:
         self._advised: set[str] = set()
         # A save of the library's has its own folder, and YARN_GPU_CHECKPOINT_DIR is then kept like
         # the other two. For any other command that folder is the checkpoint itself.
-        self.saves_by_library = setting.resumes_from_library
+        self.saves_by_library = context.resumes_from_library
         self._last_save: Share = {path: (None, entry) for path, entry in restored.saved.items()}
         self._unpublished: dict[tuple[int, int], Share] = {}
         self._last_save_listing: ListingId | None = None
@@ -145,13 +145,13 @@ class JobFiles:
                 self.detector.look(resumed, open_files, now_s)
             return self.state
 
-    def begin_moment(self, copies: Copies | None = None) -> Moment:
+    def begin_listing(self, copies: Copies | None = None) -> PendingListing:
         """For the state of the last look. It blocks. Hold the lock from that look on."""
         # A write through a memory map changes the file's time only if its page was on the disk.
         for path in (path for path, file in self._writing.items() if file.also_reads):
             with contextlib.suppress(OSError), open(self.folders.file(path), "rb") as file:
                 os.fsync(file.fileno())
-        return self.keeper.begin(self.listed(self.state), copies)
+        return self.sync.begin(self.listed(self.state), copies)
 
     def open_files(self) -> dict[str, OpenFile]:
         found = files_being_written(self.folders.kept_path)
@@ -164,12 +164,12 @@ class JobFiles:
 
     def listed(self, state: State) -> State:
         """The part of it that this worker's listings have."""
-        if self.saves_by_library and self._setting.checkpoint_dir.is_keeper:
+        if self.saves_by_library and self._context.checkpoint_dir.is_owner:
             return state
         return {path: found for path, found in state.items() if top_of(path) != CHECKPOINT}
 
     def header(self, *, finished: bool = False, warnings: list[str] | None = None) -> Header:
-        has_output_dir = self._setting.spec.output_dir is not None
+        has_output_dir = self._context.spec.output_dir is not None
         return Header(finished=finished, has_output_dir=has_output_dir, warnings=warnings or [])
 
     async def keep_storing(self) -> None:
@@ -205,15 +205,15 @@ class JobFiles:
         with self.lock:
             if self.final:
                 return
-            moment = self.begin_moment()
+            pending = self.begin_listing()
             being_saved = [
                 path for path in self._writing if not self.detector.open_files.is_stream(path)
             ]
         try:
-            self.keeper.store(moment, self.header(), skip=being_saved)
+            self.sync.store(pending, self.header(), skip=being_saved)
         except OSError as error:
             _log.warning("The job's files could not be stored for now: %s", error)
-        self.keeper.collect_garbage()
+        self.sync.collect_garbage()
 
     async def _describe(self, state: State) -> None:
         """For `status`."""
@@ -223,7 +223,7 @@ class JobFiles:
             # What was only restored is on every worker, and counts once.
             restored = self._restored if self._report.worker else {}
             sizes = [f.size_bytes for p, f in listed.items() if f.is_file and restored.get(p) != f]
-            unstored = sum(listed[path].size_bytes for path in self.keeper.unstored(listed))
+            unstored = sum(listed[path].size_bytes for path in self.sync.unstored(listed))
             return sizes, unstored, "" if "data" in self._advised else downloaded_data(state)
 
         sizes, unstored_bytes, data = await in_thread(measure) if state else ([], 0, "")
@@ -249,30 +249,32 @@ class JobFiles:
             for path, found in state.items()
         )
 
-    def begin_save(self) -> Moment | None:
+    def begin_save(self) -> PendingListing | None:
         """The kept folders beside a save of the library's, as they are now. It blocks."""
         self.saves_by_library = True
-        if not self._setting.spec.checkpoint:
+        if not self._context.spec.checkpoint:
             return None
         with self.lock:
             self.look()
-            moment = self.begin_moment()
-        self._last_save_listing = moment.id
+            pending = self.begin_listing()
+        self._last_save_listing = pending.id
         # Without a copy, a file is read where it lies.
         with contextlib.suppress(OSError):
-            moment.copies.make(self.keeper.unstored(moment.state))
-        start_thread(self._store_beside_save, moment)
-        return moment
+            pending.copies.make(self.sync.unstored(pending.state))
+        start_thread(self._store_beside_save, pending)
+        return pending
 
-    def _store_beside_save(self, moment: Moment) -> None:
+    def _store_beside_save(self, pending: PendingListing) -> None:
         try:
-            self.keeper.store(moment, self.header(), for_checkpoint=True)
+            self.sync.store(pending, self.header(), for_checkpoint=True)
         except OSError as error:
             _log.warning("The job's files could not be stored with its save: %s", error)
         finally:
-            moment.copies.remove()
+            pending.copies.remove()
 
-    def upload_save(self, folder: Path, part: wire.SavePart, beside: Future[Moment | None]) -> None:
+    def upload_save(
+        self, folder: Path, part: wire.SavePart, beside: Future[PendingListing | None]
+    ) -> None:
         """The folder of a `checkpoint()` block. It blocks, and raises OSError."""
         state = self.folders.scan_save(folder)
         sources = {
@@ -281,18 +283,18 @@ class JobFiles:
         share = self.checkpoint_upload.upload(part.id, state, sources, self._last_save)
         self._unpublished[part.id.step, part.id.repeat] = share
         part.files.extend(to_message(entry) for _, entry in share.values())
-        if moment := beside.result():
-            self._wait_for_listing(moment)
-            part.listing.CopyFrom(moment.id)
+        if pending := beside.result():
+            self._wait_for_listing(pending)
+            part.listing.CopyFrom(pending.id)
 
-    def _wait_for_listing(self, moment: Moment) -> None:
+    def _wait_for_listing(self, pending: PendingListing) -> None:
         """A large folder must not hold up a save, but an outage must not cost it small files."""
         waited_s = 0.0
-        while waited_s < _LISTING_WAIT_S and not moment.has_listing.wait(_LISTING_POLL_S):
-            if not (moment.copies.any and self._setting.retries.cause):
+        while waited_s < _LISTING_WAIT_S and not pending.has_listing.wait(_LISTING_POLL_S):
+            if not (pending.copies.any and self._context.retries.cause):
                 waited_s += _LISTING_POLL_S
-        if moment.error and is_unreachable(moment.error):
-            raise moment.error
+        if pending.error and is_unreachable(pending.error):
+            raise pending.error
 
     def save_settled(self, save: wire.SaveId, order: wire.WorkerOrder) -> None:
         share = self._unpublished.pop((save.step, save.repeat), None)
@@ -321,7 +323,7 @@ class JobFiles:
     def _store_last(self, finished: bool, with_save: ListingId | None) -> Final:
         with self.lock:
             state = self.listed(self.state)
-            moment = self.keeper.begin(state)
+            pending = self.sync.begin(state)
         unreadable = [
             f"{_shown(path)} was not kept: {why}." for path, why in self.folders.errors.items()
         ]
@@ -332,12 +334,12 @@ class JobFiles:
             if found.kept_target not in state
         ]
         warnings = [self._mask(text) for text in (*unreadable, *links)[:_MAX_WARNINGS]]
-        stored = self.keeper.store(moment, self.header(finished=finished, warnings=warnings))
+        stored = self.sync.store(pending, self.header(finished=finished, warnings=warnings))
         if with_save:
-            self.keeper.repeat_as(with_save)
-        self.keeper.collect_garbage(at_end=True)
+            self.sync.repeat_as(with_save)
+        self.sync.collect_garbage(at_end=True)
         errors = {path: OSError(why) for path, why in self.folders.errors.items()} | stored.errors
-        return Final(moment.id, Stored(stored.entries, errors), warnings)
+        return Final(pending.id, Stored(stored.entries, errors), warnings)
 
     def _report_end(self, final: asyncio.Future[Final]) -> None:
         if final.cancelled():

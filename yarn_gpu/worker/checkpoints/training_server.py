@@ -18,7 +18,7 @@ from yarn_gpu.storage.metrics.limits import MAX_METRICS
 from yarn_gpu.storage.metrics.points import Points
 from yarn_gpu.training._slot import Slot
 from yarn_gpu.v1 import worker_pb2 as wire
-from yarn_gpu.worker.checkpoints.saves import Saves
+from yarn_gpu.worker.checkpoints.save_parts import SaveParts
 from yarn_gpu.worker.metrics.recorder import Recorder, plain_name
 from yarn_gpu.worker.processes.stack_signal import stalled_stack
 
@@ -34,7 +34,7 @@ class _Rank:
     stack_file: Path
     slot: Slot
     # A fence from before it attached is none of its business.
-    first_fence: int
+    first_barrier: int
     has_saved: bool = False
     closed: bool = False
     # Its signs of life other than steps.
@@ -44,14 +44,14 @@ class _Rank:
     rests_at: int | None = None
 
 
-class Library:
+class TrainingServer:
     """Writes into `report`, and calls `changed` when that should not wait for the heartbeat."""
 
     def __init__(
         self,
         scratch: Path,
         facts: dict[str, Any],
-        saves: Saves,
+        saves: SaveParts,
         recorder: Recorder,
         report: wire.LibraryReport,
         changed: Callable[[], None],
@@ -68,7 +68,7 @@ class Library:
         self._changed = changed
         self._server: asyncio.Server | None = None
         self._ranks: list[_Rank] = []
-        self._fence = wire.Fence()
+        self._barrier = wire.Fence()
         self._wake = asyncio.Event()
         saves.on_open = self._wake.set
 
@@ -88,9 +88,9 @@ class Library:
         while not all(rank.closed for rank in self._ranks):
             await asyncio.sleep(_POLL_S)
 
-    def obey(self, fence: wire.Fence) -> None:
-        if fence != self._fence:
-            self._fence = fence
+    def obey(self, barrier: wire.Fence) -> None:
+        if barrier != self._barrier:
+            self._barrier = barrier
             self._wake.set()
 
     def refresh(self) -> None:
@@ -99,7 +99,7 @@ class Library:
         steps = {index: rank.slot.read()[0] for index, rank in ranks.items()}
         if ranks:
             self._report.progress.step = min(steps.values())
-            served = min(max(rank.slot.read()[1], rank.first_fence) for rank in ranks.values())
+            served = min(max(rank.slot.read()[1], rank.first_barrier) for rank in ranks.values())
             has_stepped = any(steps.values()) or any(rank.has_saved for rank in ranks.values())
             news = (len(ranks), served, self._report.steps or has_stepped)
             if (self._report.attached, self._report.served, self._report.steps) != news:
@@ -154,27 +154,27 @@ class Library:
         written = wire.Fence()
         while True:
             self._wake.clear()
-            fence = self._fence
-            if fence != written and self._write(fence):
-                written = fence
+            barrier = self._barrier
+            if barrier != written and self._write(barrier):
+                written = barrier
             self.refresh()
-            unserved = self._ranks and self._report.served != fence.number
-            busy = fence != written or unserved or self._saves.writing
+            unserved = self._ranks and self._report.served != barrier.number
+            busy = barrier != written or unserved or self._saves.writing
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_S if busy else None):
                     await self._wake.wait()
 
-    def _write(self, fence: wire.Fence) -> bool:
-        announced = fence.number - (not fence.HasField("after_step"))
+    def _write(self, barrier: wire.Fence) -> bool:
+        announced = barrier.number - (not barrier.HasField("after_step"))
         written = [
-            r.slot.write(fence.number, announced, fence.after_step, fence.stops)
+            r.slot.write(barrier.number, announced, barrier.after_step, barrier.stops)
             for r in self._ranks
         ]
-        if all(written) and self._report.fence != fence.number:
+        if all(written) and self._report.fence != barrier.number:
             # No fenced rank publishes a step, so these stand until the announcement.
             steps = (rank.slot.read()[0] for rank in self._training_ranks().values())
             self._report.highest_step = max(steps, default=0)
-            self._report.fence = fence.number
+            self._report.fence = barrier.number
             self._changed()
         return all(written)
 

@@ -10,7 +10,7 @@ from yarn_gpu.spec.session_terms import PTY_VARIABLE
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.v1.debug_pb2 import AttachSessionRequest, AttachSessionResponse
 from yarn_gpu.v1.gang_pb2 import Errand, SessionOutput
-from yarn_gpu.worker.generation import Round
+from yarn_gpu.worker.generation import Generation
 from yarn_gpu.worker.processes.console import Console
 from yarn_gpu.worker.processes.shims import Program
 
@@ -18,16 +18,16 @@ _START_WAIT_S = 20.0
 _POLL_S = 0.02
 
 
-async def serve_session(call: Any, errand: Errand, current: Round) -> None:
+async def serve_session(call: Any, request: Errand, current: Generation) -> None:
     """The process lives no longer than `call`, which the scheduler ends once it has the result."""
     try:
         with contextlib.suppress(*BROKEN):
-            await call.write(SessionOutput(errand_id=errand.id))
+            await call.write(SessionOutput(errand_id=request.id))
             # The scheduler answers only while the client still waits. A late errand runs nothing.
             if await anext(messages := aiter(call), None) is None:
                 return
             try:
-                console = await _start(errand, current)
+                console = await _start(request, current)
             except (YarnGpuError, OSError) as error:
                 await call.write(SessionOutput(refusal=f"The worker cannot start it: {error}"))
                 async for _ in messages:
@@ -38,15 +38,15 @@ async def serve_session(call: Any, errand: Errand, current: Round) -> None:
         call.cancel()
 
 
-async def _start(errand: Errand, current: Round) -> Console:
-    shims, asked = current.shims, errand.session
+async def _start(request: Errand, current: Generation) -> Console:
+    shims, asked = current.shims, request.session
     # The scheduler calls a job running a moment before its workers hear of that.
     for _ in range(round(_START_WAIT_S / _POLL_S)):
         if shims.ranks or shims.stopping:
             break
         await asyncio.sleep(_POLL_S)
-    if shims.stopping or not (current.attempt and current.attempt.number == errand.attempt):
-        raise YarnGpuError(f"attempt {errand.attempt} is ending.")
+    if shims.stopping or not (current.attempt and current.attempt.number == request.attempt):
+        raise YarnGpuError(f"attempt {request.attempt} is ending.")
     if not shims.ranks:
         raise YarnGpuError("its ranks have not started. Try again.")
     first = shims.ranks[min(shims.ranks)]
@@ -59,7 +59,7 @@ async def _start(errand: Errand, current: Round) -> Console:
     # With the socket, a script that uses the training library would pass for a rank.
     env = {**first.env, SOCKET_VARIABLE: None, PTY_VARIABLE: None}
     try:
-        shims.run(errand.id, Program(asked.argv, env, first.cwd, console, lambda _code: None))
+        shims.run(request.id, Program(asked.argv, env, first.cwd, console, lambda _code: None))
     except OSError:
         console.close(may_start=False)
         raise

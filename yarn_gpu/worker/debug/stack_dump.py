@@ -12,13 +12,13 @@ from yarn_gpu.v1.debug_pb2 import Stack
 from yarn_gpu.v1.gang_pb2 import WorkerStacks
 from yarn_gpu.worker.processes import procfs
 from yarn_gpu.worker.processes.shims import Shims
-from yarn_gpu.worker.processes.stack_signal import PATIENCE_S, take_stack
+from yarn_gpu.worker.processes.stack_signal import TIMEOUT_S, take_stack
 
-_MOST_PROCESSES = 32
-_MOST_ANSWER_BYTES = 1 << 20
+_MAX_PROCESSES = 32
+_MAX_ANSWER_BYTES = 1 << 20
 
 
-async def whereabouts(shims: Shims, mask: Callable[[str], str]) -> WorkerStacks:
+async def dump_stacks(shims: Shims, mask: Callable[[str], str]) -> WorkerStacks:
     tree, ranks = await in_thread(procfs.ProcessTree), sorted(shims.ranks)
     found = await asyncio.gather(
         *(
@@ -31,7 +31,7 @@ async def whereabouts(shims: Shims, mask: Callable[[str], str]) -> WorkerStacks:
         for stack in stacks:
             if same := next((group for group in answer.groups if group.stack == stack), None):
                 same.ranks.extend({rank} - set(same.ranks))
-            elif answer.ByteSize() < _MOST_ANSWER_BYTES:
+            elif answer.ByteSize() < _MAX_ANSWER_BYTES:
                 answer.groups.add(ranks=[rank], stack=stack)
     return answer
 
@@ -45,13 +45,13 @@ def _of_rank(
         return [Stack(missing="Stacks can be taken only on Linux.")]
     below = list(tree.below(shim))
     file = file.resolve()
-    pythons = [pid for pid in below if _writes_to(pid, file)][:_MOST_PROCESSES]
+    pythons = [pid for pid in below if _writes_to(pid, file)][:_MAX_PROCESSES]
     if not pythons:
         names = ", ".join(sorted(set(_names(below)))[:5]) or "nothing"
         missing = f"It runs {names}: no Python 3, or one that ignores PYTHONPATH."
         return [Stack(missing=mask(missing))]
     children = {child for pid in pythons for child in tree.below(pid)}
-    stacks, until_s = [], time.monotonic() + PATIENCE_S
+    stacks, until_s = [], time.monotonic() + TIMEOUT_S
     for pid in sorted(pythons, key=children.__contains__):
         stack = Stack(child=pid in children, frames=take_stack(pid, file, until_s, mask))
         if not stack.frames:

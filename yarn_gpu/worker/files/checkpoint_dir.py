@@ -19,7 +19,7 @@ class CheckpointDir:
     def __init__(self, job_id: str, allocation: int) -> None:
         self.path = Path(f"/tmp/yarn-gpu-{job_id}/checkpoint")
         self.target = Path(f"checkpoint-{allocation}").absolute()
-        self.is_keeper = False
+        self.is_owner = False
         self._allocation = allocation
         self._held: int | None = None
 
@@ -42,7 +42,7 @@ class CheckpointDir:
                 self.target.mkdir()
                 self.path.unlink(missing_ok=True)
                 self.path.symlink_to(self.target)
-                self.is_keeper = True
+                self.is_owner = True
 
     def _owner(self) -> int:
         """The allocation whose container the link leads into, or -1."""
@@ -51,7 +51,7 @@ class CheckpointDir:
 
     def unlink(self) -> None:
         with contextlib.suppress(OSError):
-            if self.is_keeper and self.path.readlink() == self.target:
+            if self.is_owner and self.path.readlink() == self.target:
                 shutil.rmtree(self.path.parent)
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import wait
 from msgspec.structs import replace
 
 from yarn_gpu.storage.checkpoints.files import MAX_WORKER_FILES, OUR_PREFIX, stored_name
-from yarn_gpu.storage.checkpoints.layout import Places
+from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.entries import Entry, Origin
 from yarn_gpu.storage.uploads import SMALL_BYTES, Source, Uploaded, Uploader, batches
 from yarn_gpu.v1.worker_pb2 import SaveId
@@ -26,9 +26,11 @@ Share = dict[str, tuple[Found | None, Entry]]
 
 
 class CheckpointUpload:
-    def __init__(self, places: Places, uploader: Uploader, worker: int, *, own_dir: bool) -> None:
+    def __init__(
+        self, layout: CheckpointLayout, uploader: Uploader, worker: int, *, own_dir: bool
+    ) -> None:
         """With `own_dir` the job has `checkpoint.dir`, where people expect plain files."""
-        self._places = places
+        self._layout = layout
         self._uploader = uploader
         self._worker = worker
         self._own_dir = own_dir
@@ -76,7 +78,7 @@ class CheckpointUpload:
     def _upload_new(self, save: SaveId, sources: list[Source], state: State) -> Uploaded:
         if not sources:
             return {}
-        store, folder = self._places.store, f"{self._places.staging(save)}/{self._worker}"
+        store, folder = self._layout.store, f"{self._layout.staging(save)}/{self._worker}"
         size_bytes = sum(source.entry.size_bytes for source in sources)
         store.check_room(size_bytes, "the checkpoint")
         small = sum(source.entry.size_bytes < SMALL_BYTES for source in sources)

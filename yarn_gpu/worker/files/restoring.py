@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from yarn_gpu.bundles import snapshot
 from yarn_gpu.storage.checkpoints.files import entries_of, merged_entries_of
 from yarn_gpu.storage.checkpoints.listings import read_folders
-from yarn_gpu.storage.downloads import Layout, Reader, fetch
+from yarn_gpu.storage.downloads import Reader, TreeWriter, fetch
 from yarn_gpu.storage.entries import (
     CHECKPOINT,
     OUTPUT,
@@ -88,8 +88,10 @@ def restore(
         tree = _without_old_code(tree, checkpoint.snapshot_id, task, folders, opener)
 
     def lay_out(entries: Iterable[Entry], local: Callable[[str], Path]) -> None:
-        layout = Layout(entries, local, lambda entry: folders.link_target(entry, local(entry.path)))
-        fetch(layout, lambda: Reader(opener, task.folder), on_bytes)
+        writer = TreeWriter(
+            entries, local, lambda entry: folders.link_target(entry, local(entry.path))
+        )
+        fetch(writer, lambda: Reader(opener, task.folder), on_bytes)
 
     lay_out(tree.values(), folders.local)
     if save_folder:

@@ -15,7 +15,7 @@ from yarn_gpu.worker.files import names
 from yarn_gpu.worker.files.folders import Found, State
 from yarn_gpu.worker.files.numbered_saves import NumberedSaves
 from yarn_gpu.worker.files.open_files import OpenFiles
-from yarn_gpu.worker.files.rhythm import Rhythm
+from yarn_gpu.worker.files.save_cadence import SaveCadence
 from yarn_gpu.worker.processes.procfs import OpenFile
 
 # After so long with no change, a save has ended.
@@ -53,7 +53,7 @@ class SaveDetector:
         """
         # The program is about to get a signal that it was written to handle.
         self.expects_handler = False
-        self.rhythm = Rhythm()
+        self.cadence = SaveCadence()
         self.open_files = OpenFiles(self._has_name_of_save)
         self._numbered = NumberedSaves(pattern, restored, alone=alone)
         self._local = local
@@ -95,7 +95,7 @@ class SaveDetector:
             self._numbered.follow(state)
             has_fewer = len(self._saved_files(state)) < len(self._settled)
             self._fewer_s = (self._fewer_s or now_s) if has_fewer else None
-        self.rhythm.note_look(now_s, None if self._in_the_way() else self._quiet_s)
+        self.cadence.note_look(now_s, None if self._in_the_way() else self._quiet_s)
         if self._quiet_s >= _LONG_QUIET_S and not (self._unfinished() or self._lost_save()):
             self._settle(state)
 
@@ -125,8 +125,8 @@ class SaveDetector:
 
     @property
     def is_saving_constantly(self) -> bool:
-        rhythm = self.rhythm
-        return rhythm.is_known and max(self._quiet_s, rhythm.longest_pause_s) < QUIET_S
+        cadence = self.cadence
+        return cadence.is_known and max(self._quiet_s, cadence.longest_pause_s) < QUIET_S
 
     def obstacle(self) -> str:
         """What shows a save in progress, other than a recent change; or ""."""
@@ -143,7 +143,7 @@ class SaveDetector:
                 self._may_be_streams.add(path)
         is_as_before = self._signalled_s is not None and self._changed_s <= self._signalled_s
         # A short grace leaves no time to wait for more.
-        has_rested = 0 < self.rhythm.watched_s / 2 <= self._quiet_s
+        has_rested = 0 < self.cadence.watched_s / 2 <= self._quiet_s
         if not (is_as_before or has_rested or self._is_quiet()):
             self.crashed(self._now_s)
         # The look's time is from just before the ranks were paused.
@@ -200,11 +200,11 @@ class SaveDetector:
             is_part = names.is_shard(path) or self._numbered.folder_around(path)
             is_save = self._numbered.is_save(path, is_folder=found.is_folder)
             if not is_part and (found.is_file or is_save):
-                self.rhythm.note_new(path, is_save=is_save)
+                self.cadence.note_new(path, is_save=is_save)
         if at_s >= self._changed_s:
             self._changed_s, self._last_changed = at_s, path
         if found is None or found.is_file:
-            self.rhythm.note_change(path, deleted=found is None)
+            self.cadence.note_change(path, deleted=found is None)
 
     @property
     def _quiet_s(self) -> float:
@@ -214,8 +214,8 @@ class SaveDetector:
         needed_s = _LONG_QUIET_S if self._expects_more() else QUIET_S
         if self.expects_handler:
             needed_s = _HANDLED_QUIET_S
-        if self.rhythm.is_known:
-            needed_s = min(needed_s, self.rhythm.long_enough_s(self._state))
+        if self.cadence.is_known:
+            needed_s = min(needed_s, self.cadence.long_enough_s(self._state))
         return self._quiet_s >= needed_s
 
     def _expects_more(self) -> bool:
@@ -235,7 +235,7 @@ class SaveDetector:
 
     def _in_the_way(self) -> set[str]:
         """A program that saves without pause always has a temporary file, so that is not."""
-        if not self.rhythm.is_known:
+        if not self.cadence.is_known:
             return self._unfinished()
         return {path for path in self._unfinished() if not self._temporary_around(path)}
 

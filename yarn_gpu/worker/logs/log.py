@@ -37,7 +37,7 @@ class Log:
         self._closing = False
         self._urgent = asyncio.Event()
         self._has_room = asyncio.Event()
-        self._keeper = asyncio.create_task(self._keep_storing())
+        self._task = asyncio.create_task(self._keep_storing())
 
     @property
     def error(self) -> str:
@@ -85,7 +85,7 @@ class Log:
         """Returns once everything is stored."""
         self._closing = True
         self._urgent.set()
-        await self._keeper
+        await self._task
 
     def _line_end(self, position: int) -> int:
         return self._data.find(b"\n", position) + 1 or len(self._data)

@@ -9,7 +9,7 @@ from collections import deque
 from yarn_gpu.worker.logs.bars import BarOrder
 from yarn_gpu.worker.logs.log import Log
 from yarn_gpu.worker.logs.masking import WrappedSecrets
-from yarn_gpu.worker.logs.rate_limit import Ration
+from yarn_gpu.worker.logs.rate_limit import RateLimiter
 
 # A launcher such as torchrun prints a long report after the error that matters.
 _RECENT_LINES = 200
@@ -32,7 +32,7 @@ class ProcessOutput:
     def __init__(self, log: Log, rank: int | None) -> None:
         self._log = log
         self.rank = rank
-        self._ration = Ration(log, rank)
+        self._limiter = RateLimiter(log, rank)
         self._recent: deque[str] = deque(maxlen=_RECENT_LINES)
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {stream: decoder("backslashreplace") for stream in ("stdout", "stderr")}
@@ -66,17 +66,17 @@ class ProcessOutput:
             rest = rest[MAX_LINE_CHARACTERS:]
         self._unfinished[stream] = rest
         lines = self._tidy(text, self._wrapped[stream].mask(lines))
-        while len(lines) > _LINES_PER_TURN and not self._ration.is_dropping:
-            self._ration.add(stream, lines[:_LINES_PER_TURN])
+        while len(lines) > _LINES_PER_TURN and not self._limiter.is_dropping:
+            self._limiter.add(stream, lines[:_LINES_PER_TURN])
             del lines[:_LINES_PER_TURN]
             await asyncio.sleep(0)
             began_s = time.thread_time()
-        self._ration.add(stream, lines)
-        if self._ration.is_dropping or (redraw >= 0 and not lines):
+        self._limiter.add(stream, lines)
+        if self._limiter.is_dropping or (redraw >= 0 and not lines):
             earned_s = _REST_PER_WORK * (time.thread_time() - began_s)
             least_s, most_s = len(data) / _DROPPED_BYTES_PER_S, len(data) / _SLOWEST_BYTES_PER_S
             self._rest_s += min(max(least_s, earned_s), most_s)
-        elif self._ration.is_heavy:
+        elif self._limiter.is_heavy:
             await self._log.wait_for_room()
         await self._rest()
 
@@ -84,13 +84,13 @@ class ProcessOutput:
         for stream, rest in self._unfinished.items():
             if text := rest + self._decoders[stream].decode(b"", final=True):
                 self._match(stream, f"{text}\n")
-                self._ration.add(stream, self._tidy(text, self._wrapped[stream].mask([text])))
+                self._limiter.add(stream, self._tidy(text, self._wrapped[stream].mask([text])))
         if self._bars:
             self._bars.flush()
-        self._ration.end_pause()
+        self._limiter.end_pause()
 
     def _match(self, stream: str, text: str) -> None:
-        if self._bars and not self._ration.is_dropping:
+        if self._bars and not self._limiter.is_dropping:
             self._bars.write(stream, text)
 
     def _tidy(self, text: str, lines: list[str]) -> list[str]:

@@ -11,16 +11,16 @@ from yarn_gpu.worker.logs.log import Log
 BURST_BYTES = 32 << 20
 BYTES_PER_S = 256 << 10
 # Even the first rate would fill a disk in the days that a job runs.
-PLENTY_BYTES = 1 << 30
-BYTES_PER_S_AFTER_PLENTY = 2 << 10
-LEAST_PAUSE_S = 5.0
+QUOTA_BYTES = 1 << 30
+BYTES_PER_S_OVER_QUOTA = 2 << 10
+MIN_PAUSE_S = 5.0
 # Of each stream, since the end of a flood often says what went wrong.
 _TAIL_LINES = 100
 _TAIL_CHARACTERS = 1000
 _HEAVY_BYTES = 1 << 20
 
 
-class Ration:
+class RateLimiter:
     """A token bucket. Once it is empty, lines are only counted until it has filled a little."""
 
     def __init__(self, log: Log, rank: int | None) -> None:
@@ -74,7 +74,7 @@ class Ration:
 
     @property
     def _rate(self) -> int:
-        return BYTES_PER_S if self._spent_bytes < PLENTY_BYTES else BYTES_PER_S_AFTER_PLENTY
+        return BYTES_PER_S if self._spent_bytes < QUOTA_BYTES else BYTES_PER_S_OVER_QUOTA
 
     def _fill(self) -> None:
         before_s, self._filled_s = self._filled_s, time.monotonic()
@@ -89,7 +89,7 @@ class Ration:
                     f"{self._name} prints more than the log takes, {self._rate >> 10}KiB a second. "
                     "The excess is dropped. Print less, or write it to a file."
                 )
-            pause_s = LEAST_PAUSE_S + max(0, -self._left_bytes) / self._rate
+            pause_s = MIN_PAUSE_S + max(0, -self._left_bytes) / self._rate
             self._pause = asyncio.get_running_loop().call_later(pause_s, self.end_pause)
         self._lines += len(lines)
         self._characters += sum(map(len, lines))

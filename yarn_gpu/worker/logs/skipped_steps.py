@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-_MOST_WAITING = 10_000
+_MAX_WAITING = 10_000
 
 
 class Point(NamedTuple):
@@ -27,7 +27,7 @@ class SkippedSteps:
         if point.name in self._waiting:
             self._waiting[point.name].append(point)
             return []
-        self._waiting[point.name] = deque(maxlen=_MOST_WAITING)
+        self._waiting[point.name] = deque(maxlen=_MAX_WAITING)
         return [point]
 
     def move_to(self, step: int) -> list[Point]:

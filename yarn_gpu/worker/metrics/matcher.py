@@ -11,7 +11,7 @@ import signal
 import sys
 
 # Of CPU time, for one pattern on one line. Up to twice this may pass before it is noticed.
-PATIENCE_S = 0.5
+TIMEOUT_S = 0.5
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[mK]")
 
 
@@ -26,7 +26,7 @@ def match(pattern: str, lines: list[str], found: list[dict[str, str]]) -> None:
         noticed = index
 
     signal.signal(signal.SIGVTALRM, check)
-    signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE_S, PATIENCE_S)
+    signal.setitimer(signal.ITIMER_VIRTUAL, TIMEOUT_S, TIMEOUT_S)
     try:
         for index, line in enumerate(lines):
             if matched := search(line):

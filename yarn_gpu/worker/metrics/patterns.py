@@ -74,7 +74,7 @@ class Patterns:
         self._process: subprocess.Popen[bytes] | None = None
         self._closing = asyncio.Event()
         self._any = asyncio.Event()
-        self._keeper = asyncio.create_task(self._keep_matching())
+        self._task = asyncio.create_task(self._keep_matching())
         self.losses: list[str] = []
 
     @property
@@ -97,7 +97,7 @@ class Patterns:
         self._closing.set()
         self._any.set()
         try:
-            await self._keeper
+            await self._task
         finally:
             self._end_process()
             for rank, bar in self._bars.items():
@@ -134,7 +134,7 @@ class Patterns:
             self._patterns = [each for each in self._patterns if each != pattern]
             loss = (
                 f"gave up metrics[{self._all.index(pattern)}], which took over "
-                f"{matcher.PATIENCE_S:g} s on one line. Avoid nested repeats such as (a+)+."
+                f"{matcher.TIMEOUT_S:g} s on one line. Avoid nested repeats such as (a+)+."
             )
             self.losses.append(loss)
             self._note(f"The worker {loss}")

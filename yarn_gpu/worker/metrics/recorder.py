@@ -34,8 +34,8 @@ SEGMENT_POINTS = 1 << 17
 # Past this a rank waits for the store. Past the next, which a store that hangs leads to, points
 # wait on the container's disk.
 _BACKLOG_POINTS = 1 << 16
-_MOST_POINTS = 1 << 18
-_PATIENCE_S = 10
+_MAX_POINTS = 1 << 18
+_TIMEOUT_S = 10
 
 
 class Recorder:
@@ -61,7 +61,7 @@ class Recorder:
         self._any = asyncio.Event()
         self._urgent = asyncio.Event()
         self._has_room = asyncio.Event()
-        self._keeper = asyncio.create_task(self._keep_storing())
+        self._task = asyncio.create_task(self._keep_storing())
 
     @property
     def loss(self) -> str:
@@ -80,7 +80,7 @@ class Recorder:
     def add(self, source: Source, name: str, logged: Points) -> None:
         if not (logged and self._speaks(source, name := plain_name(name))):
             return
-        if self._backlog or self._count - self._stored >= _MOST_POINTS:
+        if self._backlog or self._count - self._stored >= _MAX_POINTS:
             self._backlog.put(pickle.dumps((name, logged)))
             self._set_aside += len(logged)
         else:
@@ -100,7 +100,7 @@ class Recorder:
         if self._count - self._stored >= _BACKLOG_POINTS and self._store_works:
             self._has_room.clear()
             try:
-                async with asyncio.timeout(_PATIENCE_S):
+                async with asyncio.timeout(_TIMEOUT_S):
                     await self._has_room.wait()
             except TimeoutError:
                 self._store_works = False
@@ -110,7 +110,7 @@ class Recorder:
         self._closing = True
         self._any.set()
         self._urgent.set()
-        await self._keeper
+        await self._task
 
     def _speaks(self, source: Source, name: str) -> bool:
         if name not in self._sources and len(self._sources) >= MAX_METRICS:
@@ -149,7 +149,7 @@ class Recorder:
             await asyncio.sleep(STORE_EVERY_S)
         else:
             self._store_works, self._stored = True, end
-            while self._backlog and self._count - self._stored < _MOST_POINTS:
+            while self._backlog and self._count - self._stored < _MAX_POINTS:
                 name, logged = pickle.loads(self._backlog.take())
                 self._set_aside -= len(logged)
                 self._queue(name, logged)

@@ -12,7 +12,7 @@ from yarn_gpu.v1.debug_pb2 import Terminal, WindowSize
 
 _KILL_AFTER_S = 2.0
 _REPEAT_END_S = 0.5
-_MOST_CELLS = 0xFFFF
+_MAX_CELLS = 0xFFFF
 
 
 class Console:
@@ -85,7 +85,7 @@ class Console:
 
     def resize(self, size: WindowSize) -> None:
         if not self.pipes:
-            cells = (min(size.rows or 24, _MOST_CELLS), min(size.columns or 80, _MOST_CELLS))
+            cells = (min(size.rows or 24, _MAX_CELLS), min(size.columns or 80, _MAX_CELLS))
             termios.tcsetwinsize(self._input, cells)
 
     def close(self, *, may_start: bool) -> None:

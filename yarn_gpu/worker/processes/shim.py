@@ -44,10 +44,10 @@ def lease(end_s: float) -> bytes:
 
 
 def main(socket_path: str, role: str, *arguments: str) -> int:
-    if role == MPI_RANK and (keeper := os.fork()):
+    if role == MPI_RANK and (child := os.fork()):
         # When one rank fails MPI kills the others' process groups. It gets this stand-in, and the
         # real shim lives to tell who failed first.
-        return _exit_code(os.waitpid(keeper, 0)[1])
+        return _exit_code(os.waitpid(child, 0)[1])
     if role == MPI_RANK:
         os.setsid()
         names = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")

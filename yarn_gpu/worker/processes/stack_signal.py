@@ -20,10 +20,10 @@ from yarn_gpu.v1.worker_pb2 import RankStack
 from yarn_gpu.worker.processes.procfs import send
 
 # For all the processes of a rank, and for one.
-PATIENCE_S = 4.5
+TIMEOUT_S = 4.5
 _EACH_S = 2.0
 _POLL_S = 0.02
-_MOST_BYTES = 128 << 10
+_MAX_BYTES = 128 << 10
 _FRAMES_KEPT = 20
 _FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)$', re.MULTILINE)
 # The calls of torch, mpi4py and our own library in which one rank waits for the others.
@@ -43,7 +43,7 @@ def stalled_stack(
     rank: int, pid: int, file: Path, mask: Callable[[str], str]
 ) -> tuple[RankStack, list[str]]:
     """For the master, and as lines for the log."""
-    frames = take_stack(pid, file, time.monotonic() + PATIENCE_S, mask)
+    frames = take_stack(pid, file, time.monotonic() + TIMEOUT_S, mask)
     lines = [f"{frame.file}:{frame.line} in {frame.function}" for frame in frames]
     if frames and frames[-1].source:
         lines[-1] += f": {frames[-1].source}"
@@ -63,7 +63,7 @@ def _ask(pid: int, file: Path, until_s: float) -> str:
         text, until_s = b"", min(until_s, time.monotonic() + _EACH_S)
         while time.monotonic() < until_s:
             time.sleep(_POLL_S)
-            before, text = text, os.pread(answer.fileno(), _MOST_BYTES, 0)
+            before, text = text, os.pread(answer.fileno(), _MAX_BYTES, 0)
             if text == before and text.endswith(b"\n") and b"Stack (" in text:
                 return text.decode(errors="replace").rpartition("Stack (")[2]
     return ""

@@ -116,14 +116,14 @@ _MODULE_SUFFIX = re.compile(r"\.py$|(?:\.[\w-]+)?\.so$")
 
 def diagnose(code: int | None, lines: Sequence[str]) -> str:
     """From a rank's exit code and its recent output; "" if they show nothing that we know."""
-    advice = (advice_for(line) or _unrunnable(code, line) for line in _last_words(lines))
+    advice = (advice_for(line) or _unrunnable(code, line) for line in _closing_lines(lines))
     return next(filter(None, advice), "")
 
 
 def left_out_advice(lines: Sequence[str], left_out: Mapping[str, str], workdir: Path) -> str:
     """For a rank that missed a file which the submitter has; otherwise ""."""
     absent = [name for name in left_out if not os.path.lexists(workdir / name)]
-    for line in _last_words(lines):
+    for line in _closing_lines(lines):
         if _MISSING.search(line) and (name := _missed_in(line[:2000], absent, workdir)):
             fix = "If the job needs it, list it under `include`, and submit again."
             if "environment" in left_out[name].partition("/")[0]:
@@ -155,7 +155,7 @@ def _missed_in(line: str, names: Sequence[str], workdir: Path) -> str | None:
     return next((name for name in names for path in paths if name.endswith(f"/{path}")), None)
 
 
-def _last_words(lines: Sequence[str]) -> Iterator[str]:
+def _closing_lines(lines: Sequence[str]) -> Iterator[str]:
     """The lines that may tell why a rank died, the last first."""
     reach = _NEAR_THE_END
     for distance, line in enumerate(reversed(lines)):

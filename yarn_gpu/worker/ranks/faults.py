@@ -9,14 +9,14 @@ from yarn_gpu.v1.worker_pb2 import Fault
 from yarn_gpu.worker.ranks.diagnoses import diagnose
 
 # What Gloo, NCCL, torch's store and MPI say when a peer has died.
-_ECHO = re.compile(
+_PEER_FAILURE = re.compile(
     r"connection (reset|closed) by (remote )?peer|broken pipe|remote process exited"
     r"|ncclRemoteError|DistNetworkError|failed to recv, got 0 bytes"
     r"|MPI_ERR_PROC_FAILED|OFI poll failed|process failed",
     re.IGNORECASE,
 )
 # A rank of Open MPI that loses a peer can exit with 14, its unknown error, and say nothing.
-_ECHO_CODES = (-signal.SIGPIPE, 14)
+_PEER_FAILURE_CODES = (-signal.SIGPIPE, 14)
 # MPICH's MPI_Abort has the launcher kill the rank, whose exit then says nothing of the cause.
 _ABORT = re.compile(r"application called MPI_Abort\(.*, (-?\d{1,9})\)")
 # What torch's data loader, torchrun, `subprocess` and shells say of a child that got SIGKILL.
@@ -45,7 +45,9 @@ def rank_fault(rank: int, node: str, code: int | None, lines: list[str], advice:
         failure.exit_code = code
     else:
         failure.signal = _signal_name(code)
-    echo = code in _ECHO_CODES or any(_ECHO.search(line) for line in last_lines)
+    is_secondary = code in _PEER_FAILURE_CODES or any(
+        _PEER_FAILURE.search(line) for line in last_lines
+    )
     advice = advice or diagnose(code, lines)
     if _was_killed(code):
         advice = "If nobody killed it, the node was probably short of memory: look at its dmesg."
@@ -53,7 +55,7 @@ def rank_fault(rank: int, node: str, code: int | None, lines: list[str], advice:
         reason=job.END_REASON_RANK_FAILED,
         message=f"Rank {rank} on {node} {_how(code)}. {advice}".rstrip(),
         failure=failure,
-        echo=echo,
+        echo=is_secondary,
     )
 
 

@@ -15,7 +15,7 @@ from yarn_gpu.worker.processes.oom import oom_kills
 from yarn_gpu.worker.processes.shims import Program, Shims
 from yarn_gpu.worker.ranks.diagnoses import left_out_advice
 from yarn_gpu.worker.ranks.faults import abort_fault, launcher_fault, memory_fault, rank_fault
-from yarn_gpu.worker.setup.preparation import Setting
+from yarn_gpu.worker.setup.preparation import WorkerContext
 from yarn_gpu.worker.setup.variables import rank_env
 
 # A gang of many ranks can echo one fault many times.
@@ -27,26 +27,26 @@ class Ranks:
 
     def __init__(
         self,
-        setting: Setting,
+        context: WorkerContext,
         shims: Shims,
         log: Log,
         report: wire.WorkerReport,
         changed: Callable[[], None],
     ) -> None:
-        self._setting = setting
+        self._context = context
         self._shims = shims
         self._log = log
         self._report = report
         self._changed = changed
-        self._node = setting.task.nodes[report.worker]
-        self._unfinished = setting.task.ranks_per_worker
+        self._node = context.task.nodes[report.worker]
+        self._unfinished = context.task.ranks_per_worker
         self._outputs: dict[int, ProcessOutput] = {}
         self._addresses: list[str] = []
         self._daemon_started = False
         self._oom_kills = oom_kills()
 
     def start(self, start: wire.Start, shared_env: Mapping[str, str]) -> None:
-        task, mpi = self._setting.task, self._setting.mpi
+        task, mpi = self._context.task, self._context.mpi
         self._addresses = list(start.addresses)
         for local_rank in range(task.ranks_per_worker):
             rank = self._report.worker * task.ranks_per_worker + local_rank
@@ -67,7 +67,7 @@ class Ranks:
             self._run_launcher(mpi, "mpiexec", argv)
 
     def start_daemon(self, request: str) -> None:
-        if (mpi := self._setting.mpi) and not self._daemon_started:
+        if (mpi := self._context.mpi) and not self._daemon_started:
             self._daemon_started = True
             shares_host = self._addresses.count(self._report.address) > 1
             argv = mpi.daemon_command(request, self._report.worker, shares_host=shares_host)
@@ -78,17 +78,17 @@ class Ranks:
         self._changed()
 
     def _rank(self, rank: int, start: wire.Start, own_env: dict[str, str]) -> Program:
-        setting = self._setting
+        context = self._context
         env: dict[str, str | None] = {
-            **launcher_env(setting.spec.launcher, own_env, start),
-            **setting.env,
+            **launcher_env(context.spec.launcher, own_env, start),
+            **context.env,
             **own_env,
-            **dict.fromkeys(variables_to_leave_out(setting.spec, setting.workdir)),
-            "PWD": str(setting.workdir),
+            **dict.fromkeys(variables_to_leave_out(context.spec, context.workdir)),
+            "PWD": str(context.workdir),
         }
-        if setting.mpi:
-            env |= setting.mpi.rank_env()
-        python_path = (*map(str, setting.python_path), env.get("PYTHONPATH"))
+        if context.mpi:
+            env |= context.mpi.rank_env()
+        python_path = (*map(str, context.python_path), env.get("PYTHONPATH"))
         env["PYTHONPATH"] = ":".join(filter(None, python_path))
         output = self._outputs[rank] = ProcessOutput(self._log, rank)
 
@@ -100,15 +100,15 @@ class Ranks:
             if self._unfinished == 0:
                 self.end_well()
 
-        argv = setting.spec.argv(shutil.which("bash") or "/bin/sh")
-        return Program(argv, env, setting.workdir, output, ended)
+        argv = context.spec.argv(shutil.which("bash") or "/bin/sh")
+        return Program(argv, env, context.workdir, output, ended)
 
     def _rank_fault(self, rank: int, code: int | None, lines: list[str]) -> wire.Fault:
         fault = None
         if oom_kills() > self._oom_kills:
-            memory_mib = self._setting.task.worker_resources.memory_mib
+            memory_mib = self._context.task.worker_resources.memory_mib
             fault = memory_fault(rank, self._node, code, lines, memory_mib)
-        advice = left_out_advice(lines, self._setting.left_out, self._setting.workdir)
+        advice = left_out_advice(lines, self._context.left_out, self._context.workdir)
         return fault or rank_fault(rank, self._node, code, lines, advice)
 
     def _run_launcher(self, mpi: Mpi, name: str, argv: Sequence[str]) -> None:
@@ -118,8 +118,8 @@ class Ranks:
             if code != 0 and not self._report.stopped:
                 self._add_fault(launcher_fault(name, self._node, code, output.recent_lines))
 
-        env = {**self._setting.env, **mpi.daemon_env(self._shims.command(shim.MPI_RANK))}
-        self._shims.run(name, Program(argv, env, self._setting.workdir, output, ended))
+        env = {**self._context.env, **mpi.daemon_env(self._shims.command(shim.MPI_RANK))}
+        self._shims.run(name, Program(argv, env, self._context.workdir, output, ended))
 
     def _request_daemon(self, mpi: Mpi, arguments: Sequence[str]) -> None:
         worker, request = mpi.daemon_request(arguments)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from yarn_gpu.training._adapter import WARNING_FILE
 from yarn_gpu.training._calls import FOLDER_VARIABLE, ORIGIN_VARIABLE, STEP_VARIABLE
-from yarn_gpu.worker.setup.preparation import Setting
+from yarn_gpu.worker.setup.preparation import WorkerContext
 
 _MAX_WARNING_CHARS = 500
 # The programs through which a command usually starts Python.
@@ -42,17 +42,17 @@ exec {program} "$@"
 class Adapters:
     """Tells one attempt's adapters what they need to know, and passes on their warning."""
 
-    def __init__(self, setting: Setting) -> None:
-        self._setting = setting
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
         # Beside the saves, since files are hard-linked between the two.
-        self._folder = setting.python_path[0] / ".adapters"
+        self._folder = context.python_path[0] / ".adapters"
         self._warned = False
 
     def prepare(self) -> dict[str, str]:
         """Returns variables for the ranks. It blocks."""
         self._folder.mkdir()
         env = {FOLDER_VARIABLE: str(self._folder)}
-        restored, policy = self._setting.restored, self._setting.spec.checkpoint
+        restored, policy = self._context.restored, self._context.spec.checkpoint
         if restored and restored.HasField("step"):
             env[STEP_VARIABLE] = str(restored.step)
             env[ORIGIN_VARIABLE] = "this job" if restored.attempt else "another job"
@@ -70,13 +70,13 @@ class Adapters:
 
     def _wrap_programs(self) -> str:
         """Returns the new PATH. Only programs that the job has get a wrapper."""
-        setting, folder = self._setting, self._folder / "bin"
-        path = setting.env.get("PATH", os.defpath)
-        searched = ":".join(str(setting.workdir / entry) for entry in path.split(":"))
+        context, folder = self._context, self._folder / "bin"
+        path = context.env.get("PATH", os.defpath)
+        searched = ":".join(str(context.workdir / entry) for entry in path.split(":"))
         folder.mkdir()
         for program in _PROGRAMS:
             if shutil.which(program, path=searched):
-                _write_wrapper(folder / program, setting.python_path)
+                _write_wrapper(folder / program, context.python_path)
         return f"{folder}:{path}"
 
 

@@ -10,7 +10,7 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.gpu.discovery import visible_gpus
 from yarn_gpu.protocol.node_names import is_node, this_node
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
-from yarn_gpu.storage.checkpoints.layout import Places
+from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
 from yarn_gpu.storage.records import Records
 from yarn_gpu.storage.retries import Retries
@@ -33,7 +33,7 @@ _RANK_PATH = Path(__file__).absolute().with_name("rank_path")
 
 
 @dataclass
-class Setting:
+class WorkerContext:
     task: Task
     spec: JobSpec
     gpus: list[VisibleGpu]
@@ -71,13 +71,13 @@ class Setting:
         return Path("resume").absolute() if is_library else None
 
     def check_checkpoint_dir(self) -> None:
-        Places(self.task, self.retries.open_store).check_shared(self.worker)
+        CheckpointLayout(self.task, self.retries.open_store).check_shared(self.worker)
 
     def restore(self, record: int, on_bytes: OnBytes) -> None:
         """Restores the checkpoint of that record, or with 0 none, in place of any earlier one."""
         opener = self.retries.open_store
         _remove(Path("resume"))
-        if self.checkpoint_dir.is_keeper:
+        if self.checkpoint_dir.is_owner:
             _remove(self.checkpoint_dir.target)
             self.checkpoint_dir.target.mkdir()
         if self.restored:
@@ -97,7 +97,7 @@ class Setting:
                 self.save_folder,
                 opener,
                 on_bytes,
-                keeps_checkpoint_dir=self.checkpoint_dir.is_keeper,
+                keeps_checkpoint_dir=self.checkpoint_dir.is_owner,
             )
 
     def folder_env(self) -> dict[str, str]:
@@ -183,7 +183,7 @@ def prepare(
     scratch: Path,
     checkpoint_dir: CheckpointDir,
     retries: Retries,
-) -> Setting:
+) -> WorkerContext:
     node = task.nodes[worker]
     # skein checks a grant's memory, but not its node.
     if this_node() and not is_node(this_node(), node):
@@ -211,7 +211,7 @@ def prepare(
         wrap_accelerate(env, workdir, container / "wrappers")
     output = _make_output_dir(workdir, spec.output_dir)
     folders = _folders(spec, env, workdir, output, checkpoint_dir)
-    return Setting(
+    return WorkerContext(
         task,
         spec,
         gpus,

@@ -34,7 +34,7 @@ _CLOCK_TICK_S = 0.02
 
 
 @dataclass
-class Moment:
+class PendingListing:
     """The folders at one time, on their way to the store."""
 
     id: ListingId
@@ -52,7 +52,7 @@ class Stored(NamedTuple):
     errors: dict[str, OSError]
 
 
-class Keeper:
+class FolderSync:
     def __init__(
         self,
         listings: Listings,
@@ -75,7 +75,7 @@ class Keeper:
         # By path, the number of the moment that stored it.
         self._stored_at: dict[str, int] = {}
         self._numbers, self._editions, self._names = (itertools.count(1) for _ in range(3))
-        self._open_moments = 0
+        self._pending_count = 0
         # Our listings with the content of each, and the newest in full.
         self._written: dict[ListingName, set[str]] = {}
         self._newest: tuple[ListingName, Header, list[Entry]] | None = None
@@ -90,23 +90,23 @@ class Keeper:
     def _lacks(self, path: str, found: Found) -> bool:
         return found.is_file and self._stored.get(path, (None,))[0] != found
 
-    def begin(self, state: State, copies: Copies | None = None) -> Moment:
+    def begin(self, state: State, copies: Copies | None = None) -> PendingListing:
         """Give the state its place in the order of listings. Follow with `store` or `end`."""
         with self._lock:
-            self._open_moments += 1
+            self._pending_count += 1
             number = next(self._numbers)
         listing = ListingId(attempt=self._attempt, worker=self._worker, number=number)
-        return Moment(listing, state, copies or Copies(state, self._folders.file))
+        return PendingListing(listing, state, copies or Copies(state, self._folders.file))
 
-    def end(self, moment: Moment) -> None:
-        moment.has_listing.set()
+    def end(self, pending: PendingListing) -> None:
+        pending.has_listing.set()
         with self._lock:
-            self._open_moments -= 1
+            self._pending_count -= 1
             self._lock.notify_all()
 
     def store(
         self,
-        moment: Moment,
+        pending: PendingListing,
         header: Header,
         skip: Sequence[str] = (),
         *,
@@ -118,18 +118,18 @@ class Keeper:
         """
         try:
             if for_checkpoint:
-                self._in_checkpoints.append(moment.id)
-            return self._store_moment(moment, header, set(skip))
+                self._in_checkpoints.append(pending.id)
+            return self._store_pending(pending, header, set(skip))
         except OSError as error:
-            if not moment.has_listing.is_set():
-                moment.error = error
+            if not pending.has_listing.is_set():
+                pending.error = error
             raise
         finally:
-            self.end(moment)
+            self.end(pending)
 
-    def _store_moment(self, moment: Moment, header: Header, skip: set[str]) -> Stored:
+    def _store_pending(self, pending: PendingListing, header: Header, skip: set[str]) -> Stored:
         with self._lock:
-            entries, uploads = self._plan(moment, skip)
+            entries, uploads = self._plan(pending, skip)
         errors: dict[str, OSError] = {}
         count, due_s = 0, time.monotonic() + _EDITION_EVERY_S
         while uploads:
@@ -139,25 +139,25 @@ class Keeper:
                     if isinstance(result := results[uploaded_as], OSError):
                         errors[path] = result
                     else:
-                        entries[path] = self._note_stored(path, moment, result)
+                        entries[path] = self._note_stored(path, pending, result)
             left = [path for paths in uploads.values() for path, _ in paths]
-            is_awaited = not moment.has_listing.is_set() and not any(
-                p in moment.copies for p in left
+            is_awaited = not pending.has_listing.is_set() and not any(
+                p in pending.copies for p in left
             )
-            is_due = time.monotonic() >= due_s or (is_awaited and count == 0 and moment.copies.any)
+            is_due = time.monotonic() >= due_s or (is_awaited and count == 0 and pending.copies.any)
             if uploads and is_due:
                 edition = replace(header, files_left=len(left) + len(errors) + len(skip))
-                self._write(moment, edition, entries)
+                self._write(pending, edition, entries)
                 # Ever more seldom, so that a long upload costs few listings.
                 count += 1
                 due_s = time.monotonic() + _EDITION_EVERY_S * 2**count
                 if is_awaited:
-                    moment.has_listing.set()
-        listed = self._write(moment, replace(header, files_left=len(errors) + len(skip)), entries)
+                    pending.has_listing.set()
+        listed = self._write(pending, replace(header, files_left=len(errors) + len(skip)), entries)
         return Stored(listed, errors)
 
     def _plan(
-        self, moment: Moment, skip: set[str]
+        self, pending: PendingListing, skip: set[str]
     ) -> tuple[dict[str, Entry], dict[Future[Uploaded], list[tuple[str, str]]]]:
         """The entries so far, and for each upload the paths that wait for it with their sources."""
         entries: dict[str, Entry] = {}
@@ -167,7 +167,7 @@ class Keeper:
         first_paths: dict[tuple[int, int, int], str] = {}
         twins: dict[str, list[str]] = {}
         self._uploading = {p: each for p, each in self._uploading.items() if not each[1].done()}
-        for path, found in moment.state.items():
+        for path, found in pending.state.items():
             known = self._stored.get(path)
             if known and (known[0] == found or (found.is_file and known[1].kind == Kind.FILE)):
                 entries[path] = known[1]
@@ -176,7 +176,7 @@ class Keeper:
             if not self._lacks(path, found) or path in skip:
                 continue
             running = self._uploading.get(path)
-            if running and running[0] == found and path not in moment.copies:
+            if running and running[0] == found and path not in pending.copies:
                 uploads.setdefault(running[1], []).append((path, path))
                 continue
             identity = (found.inode, found.size_bytes, found.modified_ns)
@@ -184,15 +184,17 @@ class Keeper:
                 twins.setdefault(first_paths[identity], []).append(path)
                 continue
             # Files that the job rewrites get packs of their own, which are soon garbage as a whole.
-            groups.setdefault((top_of(path), bool(known)), []).append(moment.copies.source(path))
+            groups.setdefault((top_of(path), bool(known)), []).append(pending.copies.source(path))
         large = [e for _, e in self._stored.values() if e.size_bytes >= SMALL_BYTES]
-        self._stored = {path: known for path, known in self._stored.items() if path in moment.state}
+        self._stored = {
+            path: known for path, known in self._stored.items() if path in pending.state
+        }
         self._stored_at = {path: at for path, at in self._stored_at.items() if path in self._stored}
         for batch in _smallest_first(groups):
             upload = self._uploader.submit(functools.partial(self._upload, batch, large), batch)
             uploads[upload] = []
             for path in (source.entry.path for source in batch):
-                self._uploading[path] = (moment.state[path], upload)
+                self._uploading[path] = (pending.state[path], upload)
                 uploads[upload] += [(each, path) for each in (path, *twins.get(path, ()))]
         return entries, uploads
 
@@ -214,12 +216,12 @@ class Keeper:
             self._content[name] = None
         return self._uploader.upload(self._store, "", name, batch)
 
-    def _note_stored(self, path: str, moment: Moment, content: Entry) -> Entry:
+    def _note_stored(self, path: str, pending: PendingListing, content: Entry) -> Entry:
         """Two moments may each upload a file, and finish in either order.
 
         The master prunes content that the newer listings lack, so no listing may go back to it.
         """
-        found = moment.state[path]
+        found = pending.state[path]
         with self._lock:
             if not self._lacks(path, found):
                 return self._stored[path][1]
@@ -234,11 +236,13 @@ class Keeper:
                 stored_path=content.stored_path,
                 offset=content.offset,
             )
-            if moment.id.number >= self._stored_at.get(path, 0):
-                self._stored[path], self._stored_at[path] = (found, entry), moment.id.number
+            if pending.id.number >= self._stored_at.get(path, 0):
+                self._stored[path], self._stored_at[path] = (found, entry), pending.id.number
             return entry
 
-    def _write(self, moment: Moment, header: Header, by_path: dict[str, Entry]) -> list[Entry]:
+    def _write(
+        self, pending: PendingListing, header: Header, by_path: dict[str, Entry]
+    ) -> list[Entry]:
         entries = [by_path[path] for path in sorted(by_path)]
         with self._lock:
             is_same = not (entries or header.warnings or header.files_left)
@@ -248,9 +252,9 @@ class Keeper:
                     entries,
                 )
             # A listing of a moment before this one could yet come, and would then stand for it.
-            if is_same and self._open_moments == 1:
+            if is_same and self._pending_count == 1:
                 return entries
-        self._write_as(moment.id.number, header, entries)
+        self._write_as(pending.id.number, header, entries)
         return entries
 
     def _write_as(self, number: int, header: Header, entries: list[Entry]) -> None:
@@ -265,7 +269,7 @@ class Keeper:
         """Make the newest listing that of an earlier moment too."""
         with self._lock:
             # Or that moment's own upload could write a later edition.
-            self._lock.wait_for(lambda: not self._open_moments)
+            self._lock.wait_for(lambda: not self._pending_count)
         if self._newest and self._newest[0].number > listing.number:
             self._write_as(listing.number, *self._newest[1:])
 
@@ -273,7 +277,7 @@ class Keeper:
         """Remove our listings that were replaced, and then the content that only they needed."""
         now_s = time.monotonic()
         with self._lock:
-            if not self._lock.wait_for(lambda: not self._open_moments, None if at_end else 0):
+            if not self._lock.wait_for(lambda: not self._pending_count, None if at_end else 0):
                 return
             needed = {resolve(each, self._written) for each in self._in_checkpoints}
             needed.update(latest(self._written))

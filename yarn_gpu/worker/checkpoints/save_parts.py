@@ -17,7 +17,7 @@ from yarn_gpu.training._overwrites import VERSIONS_SUFFIX
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.checkpoints.captures import Captures
 from yarn_gpu.worker.checkpoints.job_files import JobFiles, explained
-from yarn_gpu.worker.files.keeper import Moment
+from yarn_gpu.worker.files.folder_sync import PendingListing
 
 _log = logging.getLogger(__name__)
 # Beyond this many unsettled saves a rank waits, or a slow store would fill the node's disk.
@@ -39,11 +39,11 @@ class _Save:
     left: set[int] = field(default_factory=set)
     metrics: dict[int, dict[str, float]] = field(default_factory=dict)
     # The kept folders as they were when the ranks left.
-    moment: Future[Moment | None] | None = None
+    pending: Future[PendingListing | None] | None = None
     uploading: bool = False
 
 
-class Saves:
+class SaveParts:
     def __init__(
         self,
         files: JobFiles,
@@ -60,7 +60,7 @@ class Saves:
         self._saves: dict[SaveKey, _Save] = {}
         # A script may enter `checkpoint()` on rank 0 alone. Its other ranks then go on to the next
         # step, where at a stop they wait for rank 0 for ever. So note who enters, and who passes.
-        self._bystanders: set[int] = set()
+        self._non_savers: set[int] = set()
         self._savers: set[int] = set()
         self._lone_saver = self._stopping = False
         self._everyone_attached = False
@@ -128,22 +128,24 @@ class Saves:
 
     async def _note_folders(self, key: SaveKey, save: _Save) -> None:
         began_s = time.monotonic()
-        while not save.moment and time.monotonic() < began_s + self._wait_for_others_s(key, save):
+        while not save.pending and time.monotonic() < began_s + self._wait_for_others_s(key, save):
             await asyncio.sleep(_POLL_S)
         # A rank that is still saving has them noted when it leaves.
-        if save.moment or save.entered.keys() <= save.left:
-            await asyncio.wait([asyncio.wrap_future(self._moment(save))], timeout=_LOOK_WAIT_S)
+        if save.pending or save.entered.keys() <= save.left:
+            await asyncio.wait(
+                [asyncio.wrap_future(self._pending_listing(save))], timeout=_LOOK_WAIT_S
+            )
 
     def _wait_for_others_s(self, key: SaveKey, save: _Save) -> float:
-        others = self._steps.keys() - save.left - self._bystanders
+        others = self._steps.keys() - save.left - self._non_savers
         is_coming = any(rank in self._savers or self._steps[rank] < key.step for rank in others)
         if is_coming or not self._everyone_attached:
             return _SAVER_WAIT_S
         return _NEWCOMER_WAIT_S if others else 0
 
-    def _moment(self, save: _Save) -> Future[Moment | None]:
-        save.moment = save.moment or start_thread(self._files.begin_save)
-        return save.moment
+    def _pending_listing(self, save: _Save) -> Future[PendingListing | None]:
+        save.pending = save.pending or start_thread(self._files.begin_save)
+        return save.pending
 
     def abort(self, key: SaveKey, rank: int, cause: str) -> None:
         if save := self._saves.get(key):
@@ -168,7 +170,7 @@ class Saves:
                 else:
                     save.part.error = "not every rank of the job has called attach()"
             if not key.capture:
-                self._bystanders |= {r for r in steps if steps[r] > key.step} - self._savers
+                self._non_savers |= {r for r in steps if steps[r] > key.step} - self._savers
                 self._enter_upload(save)
             save.uploading = True
             task = asyncio.create_task(self._upload(key, save))
@@ -179,7 +181,7 @@ class Saves:
         if rank in save.entered:
             return rank not in save.left
         if step == key.step and rank not in self._savers:
-            return not (self._lone_saver or (self._stopping and rank in self._bystanders))
+            return not (self._lone_saver or (self._stopping and rank in self._non_savers))
         return step <= key.step
 
     def _open(self, key: SaveKey) -> _Save:
@@ -200,7 +202,9 @@ class Saves:
             if key.capture:
                 await self._captures.capture(part, lambda: self._enter_upload(save))
             elif not save.part.error:
-                await in_thread(self._files.upload_save, save.folder, part, self._moment(save))
+                await in_thread(
+                    self._files.upload_save, save.folder, part, self._pending_listing(save)
+                )
         except Exception as error:
             if not isinstance(error, OSError):
                 _log.exception("A save failed")

@@ -27,10 +27,10 @@ _CATCH_S = 3.0
 _LAST_SAVE_S = QUIET_S + 2
 # A periodic checkpoint waits this long for a save to end, but no longer than the checkpoints' own
 # interval, before it settles for the state before that save.
-_LEAST_WAIT_S, _MOST_WAIT_S = 10.0, 120.0
+_MIN_WAIT_S, _MAX_WAIT_S = 10.0, 120.0
 
 
-class Watcher:
+class Pauser:
     """Follows the master's `Pause` orders, and tells the detector how the ranks ended."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Watcher:
         self._shims = shims
         self._report = report
         self._changed = changed
-        self._wait_s = min(_MOST_WAIT_S, max(_LEAST_WAIT_S, policy.every_s or 0))
+        self._wait_s = min(_MAX_WAIT_S, max(_MIN_WAIT_S, policy.every_s or 0))
         self._named_signal = signal.Signals[policy.signal] if policy.signal else None
         self._order = wire.WorkerOrder()
         self._ordered = asyncio.Event()
@@ -121,13 +121,13 @@ class Watcher:
 
     def _begin_watch(self) -> None:
         self._watching_s = self._watching_s or time.monotonic()
-        rhythm = self._detector.rhythm
-        self._files.before_next_look.append(lambda: rhythm.begin_watch(self._now_s()))
+        cadence = self._detector.cadence
+        self._files.before_next_look.append(lambda: cadence.begin_watch(self._now_s()))
 
     def _end_watch(self) -> None:
         if self._watching_s is not None:
             self._watching_s = None
-            self._files.before_next_look.append(self._detector.rhythm.end_watch)
+            self._files.before_next_look.append(self._detector.cadence.end_watch)
 
     def _is_quiet(self, pause: wire.Pause) -> tuple[bool, str]:
         """Whether a pause is worth trying; and if a file is in the way, which."""
@@ -154,11 +154,11 @@ class Watcher:
             is_last = began_s >= give_up_s
             # Pausing the ranks for each look would slow them, unless nothing else can succeed.
             with self._files.lock:
-                rhythm = self._detector.rhythm
-                is_blind = self._detector.is_saving_constantly and (
-                    rhythm.never_rests or rhythm.longest_pause_s < 0.2
+                cadence = self._detector.cadence
+                must_pause_to_look = self._detector.is_saving_constantly and (
+                    cadence.never_rests or cadence.longest_pause_s < 0.2
                 )
-            if (is_last and pause.hurry) or is_blind or self._is_between_saves(pause):
+            if (is_last and pause.hurry) or must_pause_to_look or self._is_between_saves(pause):
                 # If it has written nothing, the look for the capture shows that this still holds.
                 self._pause(really=pause.stops or self._detector.has_seen_writes)
                 if self._is_between_saves(pause) or (is_last and pause.hurry):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from yarn_gpu.base.units import format_duration
 from yarn_gpu.master.gang import events as ev
-from yarn_gpu.master.gang.eta import Pace
-from yarn_gpu.master.gang.pauses import Pauses
+from yarn_gpu.master.gang.eta import EtaEstimator
+from yarn_gpu.master.gang.pauses import PauseCoordinator
 from yarn_gpu.protocol.leases import ATTACH_WAIT_S
 from yarn_gpu.protocol.save_ids import SaveKey, id_of, key_of
 from yarn_gpu.storage.checkpoints.summaries import summary
@@ -41,7 +41,7 @@ class _OpenSave:
     needs_new_state: bool = False
 
 
-class Saves:
+class SaveCoordinator:
     def __init__(self, spec: JobSpec, every_s: float | None) -> None:
         policy = spec.checkpoint
         self.training = Training()
@@ -60,14 +60,14 @@ class Saves:
         self._wanted_s: float | None = None
         self._due_s = math.inf
         self._requested = 0
-        self._round = _OpenSave(0)
+        self._latest = _OpenSave(0)
         self._stop_s: float | None = None
         # When ranks that have not entered the stop's save are taken to have no files.
         self._give_up_s = math.inf
         self._abandoned = self._dropped = False
-        self._in_round = False
+        self._awaits_agreed_save = False
         self._captures = 0
-        self._pauses = Pauses(self.order.pause)
+        self._pauses = PauseCoordinator(self.order.pause)
         # The capture for which the ranks are paused.
         self._paused_for: SaveKey | None = None
         self._blocked_at_s = self._signal_at_s = self._hurry_at_s = math.inf
@@ -79,7 +79,7 @@ class Saves:
         self._unfinished: dict[SaveKey, str] = {}
         self._first_step: tuple[float, int] | None = None
         self._step_s = 0.0
-        self._pace = Pace()
+        self._eta = EtaEstimator()
 
     @property
     def idle(self) -> bool:
@@ -137,7 +137,7 @@ class Saves:
         self._give_up_s += delay_s
         if self._stop_s is not None:
             self._stop_s += delay_s
-        for save in {self._round, *self._open.values()}:
+        for save in {self._latest, *self._open.values()}:
             save.began_s += delay_s
 
     def warn(self, message: str) -> None:
@@ -156,9 +156,9 @@ class Saves:
 
     def ask(self, reports: Reports, now_s: float) -> None:
         """While ranks run: begin a save if one is due."""
-        fence, libraries = self.order.fence, [report.library for report in reports]
+        barrier, libraries = self.order.fence, [report.library for report in reports]
         stops = self._stop_s is not None
-        wanted = stops or now_s >= self._due_s or self._requested > self._round.request
+        wanted = stops or now_s >= self._due_s or self._requested > self._latest.request
         # A script may ignore the signal that came before its first step, and then save as usual.
         if self._paused_for or (self.order.signal and not self.uses_library):
             return
@@ -170,18 +170,18 @@ class Saves:
             # Its first step came while we waited for a capture.
             self._pauses.end()
             self._due_s = now_s
-        elif fence.number and not fence.HasField("after_step"):
-            if all(library.fence == fence.number for library in libraries):
-                fence.after_step = max(library.highest_step for library in libraries)
+        elif barrier.number and not barrier.HasField("after_step"):
+            if all(library.fence == barrier.number for library in libraries):
+                barrier.after_step = max(library.highest_step for library in libraries)
         elif not self.order.all_attached:
             if wanted:
                 self._miss_ranks(libraries, now_s)
-        elif any(library.attached and library.served != fence.number for library in libraries):
+        elif any(library.attached and library.served != barrier.number for library in libraries):
             pass  # A rank that has yet to reach the last fence's save would miss it.
-        elif wanted and not fence.stops:
-            self._begin_round(now_s)
-            self._in_round = True
-            fence.CopyFrom(wire.Fence(number=fence.number + 1, stops=stops))
+        elif wanted and not barrier.stops:
+            self._begin_save(now_s)
+            self._awaits_agreed_save = True
+            barrier.CopyFrom(wire.Fence(number=barrier.number + 1, stops=stops))
         elif self._due_s == math.inf and self.idle:
             # The script may ignore this round, and then nothing else would restart the clock.
             self._due_s = now_s + self._every_s
@@ -195,7 +195,7 @@ class Saves:
             if not (wanted and self.idle) or self._resumed_from_library:
                 return
             self._pauses.begin(stops=False)
-            self._begin_round(now_s)
+            self._begin_save(now_s)
             self._blocked_at_s = now_s + _BLOCKED_S
         pauses = [report.pause for report in reports]
         if self._pauses.are_all_paused(pauses, hurry=now_s >= self._hurry_at_s):
@@ -236,16 +236,16 @@ class Saves:
             self._open[self._capture(now_s)].needs_new_state = completed and not has_one
 
     def _capture(self, now_s: float) -> SaveKey:
-        self._begin_round(now_s)
+        self._begin_save(now_s)
         self._captures += 1
         # Only after a signal does its time say how long the program needs.
         measured = self._stop_s is not None
         key = SaveKey(True, 0, self._captures)
-        self._open[key] = _OpenSave(self._round.began_s, self._requested, measured)
+        self._open[key] = _OpenSave(self._latest.began_s, self._requested, measured)
         return key
 
-    def _begin_round(self, now_s: float) -> None:
-        self._round = _OpenSave(now_s if self._stop_s is None else self._stop_s, self._requested)
+    def _begin_save(self, now_s: float) -> None:
+        self._latest = _OpenSave(now_s if self._stop_s is None else self._stop_s, self._requested)
         self._due_s = math.inf
 
     def follow(self, reports: Reports, lost: Sequence[bool], now_s: float) -> ev.Publish | None:
@@ -262,10 +262,14 @@ class Saves:
                 self._paused_for = None
                 self._pauses.end()
         for key in () if self._abandoned else sorted(new):
-            fence = self.order.fence
-            agreed = self._in_round and fence.HasField("after_step") and key.step > fence.after_step
-            self._open[key] = self._round if agreed else _OpenSave(now_s - self._step_s)
-            self._in_round &= not agreed
+            barrier = self.order.fence
+            agreed = (
+                self._awaits_agreed_save
+                and barrier.HasField("after_step")
+                and key.step > barrier.after_step
+            )
+            self._open[key] = self._latest if agreed else _OpenSave(now_s - self._step_s)
+            self._awaits_agreed_save &= not agreed
         self._settled = {key: good for key, good in self._settled.items() if key in mentioned}
         publish = None
         for key in sorted(self._open):
@@ -357,12 +361,12 @@ class Saves:
             del progress.metrics[name]
         step = min(own.step for own in attached) if attached else max(own.step for own in known)
         progress.step = step or self.training.checkpoint.step
-        self._pace.follow(step, now_s)
-        self._pace.estimate(progress)
+        self._eta.follow(step, now_s)
+        self._eta.estimate(progress)
         if not attached:
             return
-        fence = self.order.fence
-        if fence.HasField("after_step") and step >= fence.after_step + _IGNORED_AFTER_STEPS:
+        barrier = self.order.fence
+        if barrier.HasField("after_step") and step >= barrier.after_step + _IGNORED_AFTER_STEPS:
             self._ignores_saves |= self._wrote_checkpoint_dir
         # A script may attach only to log, and is then stopped and saved like any other command.
         has_steps = any(library.steps for library in libraries)

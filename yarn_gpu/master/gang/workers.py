@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from yarn_gpu.containers.events import ContainerExited
-from yarn_gpu.master.gang.saves import Saves
+from yarn_gpu.master.gang.save_coordinator import SaveCoordinator
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Outcome
@@ -14,7 +14,7 @@ from yarn_gpu.v1.spec_pb2 import Runtime
 
 
 @dataclass
-class Member:
+class WorkerState:
     index: int
     node: str
     granted: bool = False
@@ -49,9 +49,9 @@ class Member:
         return self.report.phase == wire.WORKER_PHASE_READY and self.report.restored == checkpoint
 
 
-def _ambiguous_addresses(members: Sequence[Member]) -> list[str]:
+def _ambiguous_addresses(workers: Sequence[WorkerState]) -> list[str]:
     """Such as that of Docker's bridge. Two nodes on one host have all their addresses in common."""
-    hosts = {frozenset(member.report.host_addresses) for member in members}
+    hosts = {frozenset(worker.report.host_addresses) for worker in workers}
     counts = Counter(address for host in hosts for address in host)
     return sorted(address for address, count in counts.items() if count > 1)
 
@@ -66,86 +66,88 @@ def _has_own_archives(runtime: Runtime) -> bool:
     return bool(runtime.archives) or "://" in runtime.venv + runtime.conda
 
 
-def is_downloading(members: Sequence[Member]) -> bool:
+def is_downloading(workers: Sequence[WorkerState]) -> bool:
     """A worker reports its ports once its runtime is ready."""
-    return all(m.granted for m in members) and not all(m.report.ports for m in members)
+    return all(w.granted for w in workers) and not all(w.report.ports for w in workers)
 
 
-def rendezvous(members: Sequence[Member]) -> wire.Start:
+def rendezvous(workers: Sequence[WorkerState]) -> wire.Start:
     """How the ranks find each other."""
-    leader = members[0].report
+    leader = workers[0].report
     return wire.Start(
-        addresses=[peer.report.address for peer in members],
+        addresses=[peer.report.address for peer in workers],
         port=leader.ports[0] if leader.ports else 0,
-        rank_ports=[port for peer in members for port in peer.report.ports[1:]],
-        ambiguous_addresses=_ambiguous_addresses(members),
+        rank_ports=[port for peer in workers for port in peer.report.ports[1:]],
+        ambiguous_addresses=_ambiguous_addresses(workers),
     )
 
 
-def first_keeper(members: Sequence[Member]) -> int:
+def first_checkpoint_dir_owner(workers: Sequence[WorkerState]) -> int:
     """The lowest worker that stores a checkpoint folder."""
-    return next((member.index for member in members if member.report.keeps_checkpoint_dir), 0)
+    return next((worker.index for worker in workers if worker.report.keeps_checkpoint_dir), 0)
 
 
-def explain_exit(member: Member, event: ContainerExited, runtime: Runtime) -> Outcome | None:
+def explain_exit(worker: WorkerState, event: ContainerExited, runtime: Runtime) -> Outcome | None:
     """None if all that is known is that the worker was lost."""
     if event.reason == job.END_REASON_OUT_OF_MEMORY:
         advice = "used more than its memory, and YARN ended it. Raise resources.memory."
-        return Outcome(reason=event.reason, message=f"{member.name} {advice}")
+        return Outcome(reason=event.reason, message=f"{worker.name} {advice}")
     if event.reason == job.END_REASON_YARN_PREEMPTED:
-        message = f"{member.name} was preempted by YARN, for another queue."
+        message = f"{worker.name} was preempted by YARN, for another queue."
         return Outcome(reason=event.reason, message=message)
-    if member.heard_s is None and event.missing_python:
-        return _no_python(member, event, runtime.image)
+    if worker.heard_s is None and event.missing_python:
+        return _no_python(worker, event, runtime.image)
     if event.bad_archive and _has_own_archives(runtime):
-        said = f"{member.name} could not unpack an archive of the job's runtime. Pack it again."
+        said = f"{worker.name} could not unpack an archive of the job's runtime. Pack it again."
         return Outcome(reason=job.END_REASON_LAUNCH_FAILED, message=f"{said} {event.diagnostics}")
     return None
 
 
-def note_leases(outcome: Outcome, members: Sequence[Member], now_s: float) -> None:
+def note_leases(outcome: Outcome, workers: Sequence[WorkerState], now_s: float) -> None:
     """Tells the scheduler whose ranks may still run, and for how long."""
-    unconfirmed = [member for member in members if not member.gone]
-    outcome.unconfirmed_workers.extend(member.index for member in unconfirmed)
-    left_s = max(member.lease_end_s for member in unconfirmed) - now_s
+    unconfirmed = [worker for worker in workers if not worker.gone]
+    outcome.unconfirmed_workers.extend(worker.index for worker in unconfirmed)
+    left_s = max(worker.lease_end_s for worker in unconfirmed) - now_s
     outcome.lease_left.FromMilliseconds(math.ceil(max(0, left_s) * 1000))
 
 
 def why_unsaved(
-    saves: Saves, members: Sequence[Member], master_failed: bool
+    saves: SaveCoordinator, workers: Sequence[WorkerState], master_failed: bool
 ) -> job.EndReason.ValueType:
     """Only a save that failed with all else well is the job's own fault."""
     if saves.last_was_outage:
         return job.END_REASON_STORAGE_LOST
     if master_failed:
         return job.END_REASON_MASTER_LOST
-    if saves.lost_worker or any(m.lost or not m.gone for m in members):
+    if saves.lost_worker or any(w.lost or not w.gone for w in workers):
         return job.END_REASON_NODE_LOST
     return job.END_REASON_CHECKPOINT_FAILED if saves.idle else job.END_REASON_STORAGE_LOST
 
 
-def _no_python(member: Member, event: ContainerExited, image: str) -> Outcome:
+def _no_python(worker: WorkerState, event: ContainerExited, image: str) -> Outcome:
     needs = f"no Python {event.missing_python}, which yarn-gpu's own worker needs"
     if image:
         message = f"The image {image} has {needs}. Add it to the image. {event.diagnostics}"
         return Outcome(reason=job.END_REASON_LAUNCH_FAILED, message=message.strip())
     message = (
-        f"Node {member.node} has {needs}. The operator must install it, or name it in yarn.python. "
+        f"Node {worker.node} has {needs}. The operator must install it, or name it in yarn.python. "
         f"{event.diagnostics}"
     )
-    return Outcome(reason=job.END_REASON_START_FAILED, message=message.strip(), worker=member.index)
+    return Outcome(reason=job.END_REASON_START_FAILED, message=message.strip(), worker=worker.index)
 
 
-def start_timed_out(members: Sequence[Member], late: Sequence[Member], address: str) -> Outcome:
-    if missing := [member for member in members if not member.granted]:
-        nodes = ", ".join(sorted({member.node for member in missing})[:5])
-        granted = f"{len(members) - len(missing)} of {len(members)} containers"
+def start_timed_out(
+    workers: Sequence[WorkerState], late: Sequence[WorkerState], address: str
+) -> Outcome:
+    if missing := [worker for worker in workers if not worker.granted]:
+        nodes = ", ".join(sorted({worker.node for worker in missing})[:5])
+        granted = f"{len(workers) - len(missing)} of {len(workers)} containers"
         message = f"YARN granted {granted} within the start timeout; the rest were for {nodes}."
         return Outcome(reason=job.END_REASON_NOT_GRANTED, message=message)
     if not late:
         message = "The gang was ready, but the scheduler or the job folder did not answer."
         return Outcome(reason=job.END_REASON_START_FAILED, message=message)
-    first = min(late, key=lambda member: member.heard_s is not None)
+    first = min(late, key=lambda worker: worker.heard_s is not None)
     what = "made no contact" if first.heard_s is None else "was still preparing"
     message = f"{first.name} got its container but {what} by the start timeout."
     if first.heard_s is None:

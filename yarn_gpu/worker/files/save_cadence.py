@@ -17,7 +17,7 @@ _JUST_NOW_S = 0.01
 _NEW_FILES = 8
 
 
-class Rhythm:
+class SaveCadence:
     """It learns only during a watch, since looks come too seldom at other times."""
 
     def __init__(self) -> None:
