@@ -12,7 +12,6 @@ from harness import ROOT
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import JobSpec, load_spec
 from yarn_gpu.spec.schema import job_schema
-from yarn_gpu.spec.schema_notes import MEANINGS, RANGES
 
 VALIDATOR = jsonschema.Draft7Validator(job_schema())
 
@@ -112,13 +111,17 @@ def test_the_schema_and_the_reader_agree(tmp_path, keys, good):
 def test_the_schema_has_the_models_keys_and_ranges(tmp_path):
     def keys(schema, parent=""):
         for name, each in schema.get("properties", {}).items():
-            yield parent + name
+            yield parent + name, each
             yield from keys(each, f"{parent}{name}.")
 
-    assert set(keys(job_schema())) == set(MEANINGS)
+    schemas = dict(keys(job_schema()))
+    assert all(each["description"] for each in schemas.values())
+    ranges = {key: (s["minimum"], s["maximum"]) for key, s in schemas.items() if "minimum" in s}
+    assert ranges["workers"] == (1, 4096)
+    assert ranges["checkpoint.keep"] == (1, 1000)
     assert list(job_schema()["properties"]) == list(JobSpec(command="a").to_dict())
     assert verdicts("name: a", tmp_path) == (False, False)
-    for key, (low, high) in RANGES.items():
+    for key, (low, high) in ranges.items():
         for value, good in ((low - 1, False), (low, True), (high, True), (high + 1, False)):
             job = {"command": "a", "resources": {"gpus": 1024}, "sweep": {"grid": {"a": [1]}}}
             job["env"] = {"A": "${params.a}"}

@@ -190,7 +190,7 @@ class Client(JobCalls):
         from yarn_gpu.spec import wire
 
         return sweeps.get_sweep(
-            self, id_of(sweep_id), wire.ranking_to_proto(best) if best else None
+            self, id_of(sweep_id), wire.to_proto(best, spec_pb2.Ranking) if best else None
         )
 
     def wait_for_sweep(self, sweep_id: str | Job, *, timeout_s: float = math.inf) -> "Sweep":

@@ -13,8 +13,9 @@ from yarn_gpu.client import RECONNECT_S, Client, scopes
 from yarn_gpu.client.environment_source import Reporter
 from yarn_gpu.errors import UnreachableError, YarnGpuError
 from yarn_gpu.spec import Runtime
-from yarn_gpu.spec.wire import runtime_to_proto
+from yarn_gpu.spec.wire import to_proto
 from yarn_gpu.v1 import runtime_pb2 as wire
+from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.v1.runtime_pb2_grpc import RuntimeServiceStub
 
 _PIECE_BYTES = 1 << 20
@@ -28,7 +29,7 @@ _Metadata = tuple[tuple[str, str], ...]
 
 
 def check(client: Client, runtime: Runtime, timeout_s: float) -> wire.CheckRuntimeResponse:
-    request = wire.CheckRuntimeRequest(runtime=runtime_to_proto(runtime))
+    request = wire.CheckRuntimeRequest(runtime=to_proto(runtime, spec_pb2.Runtime))
     try:
         return client.invoke(
             lambda channel, metadata: RuntimeServiceStub(channel).CheckRuntime(

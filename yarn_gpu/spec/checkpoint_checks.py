@@ -1,4 +1,4 @@
-"""The rules of a spec's `checkpoint` section."""
+"""Checks a spec's `checkpoint` section."""
 
 import re
 from typing import TYPE_CHECKING
@@ -7,18 +7,16 @@ import msgspec
 
 from yarn_gpu.base.units import parse_duration_s
 from yarn_gpu.base.yamlfile.fields import BadKeyError
-from yarn_gpu.spec.checks import CONTROL, check_duration, check_range, check_types
+from yarn_gpu.spec.checks import check_fields, check_text
 
 if TYPE_CHECKING:
-    from yarn_gpu.spec.model import BestCheckpoint, CheckpointPolicy
+    from yarn_gpu.spec.model import CheckpointPolicy
 
-MAX_KEEP = 1000
-MAX_GRACE_S = 86400
-# Those that a program can catch and that mean nothing else to it. By name, as numbers vary.
+# A program can catch these signals, and they have no other meaning to it. They are given by name,
+# because their numbers differ between systems.
 SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _STEPS = re.compile(r"\s*([0-9]{1,15})\s*steps?\s*", re.IGNORECASE)
-PLACE = re.compile(r"((hdfs|viewfs)://([\w.-]+(:[0-9]{1,5})?)?)?/", re.ASCII)
-_MAX_TEXT_CHARS = 1024
+LOCATION = re.compile(r"((hdfs|viewfs)://([\w.-]+(:[0-9]{1,5})?)?)?/", re.ASCII)
 
 
 def steps_in(every: str) -> int | None:
@@ -26,16 +24,9 @@ def steps_in(every: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def check_best(best: "BestCheckpoint") -> None:
-    check_types(best)
-    check_text("metric", best.metric)
-
-
 def check_policy(policy: "CheckpointPolicy") -> None:
-    check_types(policy)
+    check_fields(policy)
     _check_every(policy.every)
-    check_range("keep", policy.keep, 1, MAX_KEEP)
-    check_duration(policy, "grace", MAX_GRACE_S)
     if policy.signal is not None:
         msgspec.structs.force_setattr(policy, "signal", _signal_name(policy.signal))
     if policy.pattern is not None:
@@ -48,7 +39,7 @@ def check_policy(policy: "CheckpointPolicy") -> None:
             raise BadKeyError("pattern", "must name files, such as *.ckpt")
     if policy.dir is not None:
         check_text("dir", policy.dir)
-        if not PLACE.match(policy.dir) or ".." in policy.dir.split("/"):
+        if not LOCATION.match(policy.dir) or ".." in policy.dir.split("/"):
             raise BadKeyError(
                 "dir", "must be an hdfs:// URL with a path, or an absolute path, without .."
             )
@@ -72,12 +63,3 @@ def _check_every(every: str) -> None:
         raise BadKeyError("every", f"{error}, or '500 steps'") from None
     if too_often:
         raise BadKeyError("every", "must be at least 1s, or 1 step")
-
-
-def check_text(key: str, text: str) -> None:
-    if not 0 < len(text) <= _MAX_TEXT_CHARS or CONTROL.search(text) or not _is_utf8(text):
-        raise BadKeyError(key, f"must be 1 to {_MAX_TEXT_CHARS} characters of plain text")
-
-
-def _is_utf8(text: str) -> bool:
-    return not re.search("[\ud800-\udfff]", text)

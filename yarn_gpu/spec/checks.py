@@ -1,14 +1,13 @@
-"""The rules of a spec. They hold however it was made, so a scheduler can rely on them."""
+"""Checks a job spec. The constructor runs these checks, so every spec has passed them."""
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from yarn_gpu.base.units import format_duration, format_size
-from yarn_gpu.base.yamlfile.fields import BadKeyError, fields_by_key
+from yarn_gpu.base.yamlfile.fields import BadKeyError, fields_by_key, key_annotations, shape_of
 from yarn_gpu.spec import params
 from yarn_gpu.spec.command import shell
 from yarn_gpu.spec.session_terms import PTY_VARIABLE
@@ -17,22 +16,16 @@ if TYPE_CHECKING:
     from yarn_gpu.spec.model import JobSpec, ResourceRequest
     from yarn_gpu.spec.sweeps import Sweep
 
-MAX_WORKERS = 4096
-MAX_RANKS_PER_WORKER = 1024
 MAX_RANKS = 65_536
-MAX_GPUS = 1024
-MAX_CPUS = 65_536
-MAX_MEMORY_MIB = 2**30
-MAX_RETRIES = 1000
 _MAX_INCLUDES = 200
 _MAX_INCLUDE_CHARS = 1024
-MAX_TIME_LIMIT_S = 3650 * 86400
+_MAX_TEXT_CHARS = 1024
 MAX_NAME_CHARS = 128
 MAX_ENTRIES = 1000  # in one list or mapping
 MAX_TEXT_BYTES = 120 * 1024  # Linux refuses an argument or a variable of 128 KiB
 MAX_SPEC_BYTES = 256 * 1024
 
-# Set for each rank, as is everything that starts with YARN_GPU_.
+# yarn-gpu sets these variables for each rank, and also all that start with YARN_GPU_.
 RANK_VARIABLES = frozenset(
     {
         "RANK",
@@ -47,8 +40,11 @@ RANK_VARIABLES = frozenset(
     }
 )
 
-# What could break or reorder a line of output. Joiners stay, since emoji and Persian need them.
+# These characters could break or reorder a line of output. Zero-width joiners are allowed, because
+# emoji and Persian need them.
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# A lone surrogate cannot be encoded as UTF-8.
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _QUEUE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
@@ -60,24 +56,20 @@ NAME_RULE = "use up to 128 letters, digits and _ . -, not starting with . or -"
 
 
 def check_resources(resources: "ResourceRequest") -> None:
-    check_types(resources)
-    check_range("gpus", resources.gpus, 0, MAX_GPUS)
-    check_range("min_gpus", resources.min_gpus, 0, MAX_GPUS)
+    check_fields(resources)
     if (resources.min_gpus or 0) > resources.gpus:
         raise BadKeyError("min_gpus", f"{resources.min_gpus} is more than gpus, {resources.gpus}")
-    check_range("cpus", resources.cpus, 1, MAX_CPUS)
-    check_range("memory", resources.memory_mib, 1, MAX_MEMORY_MIB, format_size)
-    check_range("min_gpu_memory", resources.min_gpu_memory_mib, 1, MAX_MEMORY_MIB, format_size)
     model = resources.gpu_model
     if model is not None and not (model.strip() and model.isprintable() and len(model) <= 128):
         raise BadKeyError("gpu_model", "must be part of a model's name, such as A100")
 
 
 def check_job(spec: "JobSpec") -> None:
-    check_types(spec)
+    check_fields(spec)
     _check_numbers(spec)
     if spec.sweep:
-        # Params may be defined by the sweep alone. Whoever expands it checks its other jobs.
+        # Some params may be defined only by the sweep, so this checks the sweep's first job. The
+        # other jobs are checked when the sweep is expanded.
         spec.with_params(next(spec.sweep.points()))
         _check_swept_names(spec, spec.sweep)
         return
@@ -99,8 +91,12 @@ def _check_swept_names(spec: "JobSpec", sweep: "Sweep") -> None:
             raise BadKeyError(f"sweep.list[{index}]", problem)
 
 
-def check_types(struct: msgspec.Struct) -> None:
-    """Also makes tuples of lists and copies dicts, so that the caller's cannot change a spec."""
+def check_fields(struct: msgspec.Struct) -> None:
+    """Check each field against its type, and against the bounds in its `Key`.
+
+    Lists become tuples and dicts are copied, so that the caller cannot change a spec afterwards.
+    """
+    annotations = key_annotations(type(struct))
     for key, field in fields_by_key(type(struct)).items():
         if (value := getattr(struct, field.name)) is field.default:
             continue
@@ -110,42 +106,31 @@ def check_types(struct: msgspec.Struct) -> None:
             raise BadKeyError(key, str(error)) from None
         if isinstance(value, dict | tuple) and len(value) > MAX_ENTRIES:
             raise BadKeyError(key, f"has {len(value)} entries, and the limit is {MAX_ENTRIES}")
+        bounds = annotations[key].bounds
+        if bounds and value is not None and not bounds[0] <= value <= bounds[1]:
+            show = unit.format if (unit := shape_of(field.type).unit) else str
+            found = f", not {show(value)}" if abs(value) < 2**64 else ""
+            raise BadKeyError(key, f"must be from {show(bounds[0])} to {show(bounds[1])}{found}")
+        if isinstance(value, float) and field.name.endswith("_s"):
+            value = round(value, 3)  # every form of the spec keeps milliseconds, and no more
         msgspec.structs.force_setattr(struct, field.name, value)
 
 
-def check_range(
-    key: str, value: float | None, low: int, high: int, show: Callable[[Any], str] = str
-) -> None:
-    if value is not None and not low <= value <= high:
-        found = f", not {show(value)}" if abs(value) < 2**64 else ""
-        raise BadKeyError(key, f"must be from {show(low)} to {show(high)}{found}")
+def check_text(key: str, text: str) -> None:
+    """Check that a value is one short line of valid text."""
+    if not 0 < len(text) <= _MAX_TEXT_CHARS or CONTROL.search(text) or SURROGATE.search(text):
+        raise BadKeyError(key, f"must be 1 to {_MAX_TEXT_CHARS} characters of plain text")
 
 
 def _check_numbers(spec: "JobSpec") -> None:
-    check_range("workers", spec.workers, 1, MAX_WORKERS)
-    check_range("min_workers", spec.min_workers, 1, MAX_WORKERS)
     if (spec.min_workers or 0) > spec.workers:
         raise BadKeyError("min_workers", f"{spec.min_workers} is more than workers, {spec.workers}")
-    check_range("ranks_per_worker", spec.ranks_per_worker, 1, MAX_RANKS_PER_WORKER)
     ranks = spec.workers * spec.ranks_for(spec.resources.gpus)
     if ranks > MAX_RANKS:
         raise BadKeyError("workers", f"the job has {ranks} ranks, and the limit is {MAX_RANKS}")
-    check_range("retries", spec.retries, 0, MAX_RETRIES)
-    check_range("priority", spec.priority, -(2**31), 2**31 - 1)
-    check_duration(spec, "time_limit", MAX_TIME_LIMIT_S)
-    check_duration(spec, "time_slice", MAX_TIME_LIMIT_S)
-    check_duration(spec, "stall_timeout", MAX_TIME_LIMIT_S)
     if spec.time_slice_s is not None and spec.checkpoint is None:
         problem = "each slice would start from nothing; add `checkpoint: {}`, or use time_limit"
         raise BadKeyError("time_slice", problem)
-
-
-def check_duration(struct: msgspec.Struct, key: str, longest_s: int) -> None:
-    seconds = getattr(struct, f"{key}_s")
-    check_range(key, seconds, 1, longest_s, format_duration)
-    if seconds is not None:
-        # Milliseconds survive every form of the spec.
-        msgspec.structs.force_setattr(struct, f"{key}_s", round(seconds, 3))
 
 
 def _texts(spec: "JobSpec") -> Iterator[tuple[str, str]]:
@@ -167,11 +152,11 @@ def _check_texts(spec: "JobSpec") -> None:
     for key, text in _texts(spec):
         if "\0" in text:
             raise BadKeyError(key, "has a NUL character, which no program can be given")
-        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        if not text.isascii() and SURROGATE.search(text):
             raise BadKeyError(key, "is not valid UTF-8")
         size = len(text.encode())
         if key.startswith(("env.", "command[")):
-            # Measured, not built: a few references to a long value could fill the memory.
+            # Add up the sizes without filling the params in, which could exhaust the memory.
             try:
                 names = params.names_in(text, spec.params)
             except params.ParamError as error:

@@ -1,64 +1,91 @@
-"""The spec itself. A new key is a field here, a rule in `checks` and a field in `spec.proto`."""
+"""The job spec: every key of a job file, with its type, default, description and bounds.
+
+To add a key, add a field here and a field of the same name to `spec.proto`. The job file's reader,
+`--set`, the JSON Schema and the conversion to protobuf all follow from these fields.
+"""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
 from yarn_gpu.base.units import parse_duration_s
-from yarn_gpu.base.yamlfile import Seconds, SizeMib, to_dict
+from yarn_gpu.base.yamlfile import Key, Seconds, SizeMib, to_dict
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import checkpoint_checks, checks, result_checks, runtime_checks
 from yarn_gpu.spec.command.shell import bind
 from yarn_gpu.spec.params import ParamError, fill
-from yarn_gpu.spec.sweeps import After, Sweep
+from yarn_gpu.spec.sweeps import After, Direction, Sweep
 
 if TYPE_CHECKING:
     from yarn_gpu.v1 import spec_pb2
+
+_WORKERS = (1, 4096)
+_GPUS = (0, 1024)
+_MEMORY_MIB = (1, 2**30)
+_TIME_S = (1, 3650 * 86400)
 
 
 class ResourceRequest(msgspec.Struct, frozen=True, kw_only=True):
     """What each worker needs. Omitted CPUs and memory are a share of a node for each GPU."""
 
-    gpus: int = 0
-    # Where the nodes can never give `gpus`, accept as few as this.
-    min_gpus: int | None = None
-    cpus: int | None = None
-    memory_mib: SizeMib | None = None
-    # Part of the model's name, in any case.
-    gpu_model: str | None = None
-    min_gpu_memory_mib: SizeMib | None = None
+    gpus: Annotated[int, Key("GPUs for each worker. Default: 0.", _GPUS)] = 0
+    min_gpus: Annotated[
+        int | None, Key("Where no node can ever give `gpus`, accept as few as this.", _GPUS)
+    ] = None
+    cpus: Annotated[
+        int | None,
+        Key("CPUs for each worker. Default: a share of a node for each GPU.", (1, 65_536)),
+    ] = None
+    memory_mib: Annotated[
+        SizeMib | None,
+        Key("Memory for each worker, such as 32GiB. Default: a share for each GPU.", _MEMORY_MIB),
+    ] = None
+    gpu_model: Annotated[str | None, Key("Part of the GPU model's name, such as a100.")] = None
+    min_gpu_memory_mib: Annotated[
+        SizeMib | None, Key("The least memory of each GPU, such as 40GiB.", _MEMORY_MIB)
+    ] = None
 
     def __post_init__(self) -> None:
         checks.check_resources(self)
 
 
 class BestCheckpoint(msgspec.Struct, frozen=True, kw_only=True):
-    """Which checkpoint is kept as the best, beside the newest."""
+    """Chooses the best checkpoint, which is kept in addition to the newest ones."""
 
-    metric: str
-    direction: Literal["min", "max"]
+    metric: Annotated[str, Key("A name given to run.log.")]
+    direction: Direction
 
     def __post_init__(self) -> None:
-        checkpoint_checks.check_best(self)
+        checks.check_fields(self)
+        checks.check_text("metric", self.metric)
 
 
 class CheckpointPolicy(msgspec.Struct, frozen=True, kw_only=True):
-    """How a job saves. Having one at all means that the job can be stopped and resumed."""
+    """How a job saves checkpoints. A job that has a policy can be stopped and resumed."""
 
-    # A duration, or a number of steps such as "500 steps".
-    every: str = "10m"
-    keep: int = 3
-    # Default: follows the measured save time.
-    grace_s: Seconds | None = None
-    best: BestCheckpoint | None = None
-    # An absolute path or a URL. Default: in the job folder.
-    dir: str | None = None
-    # These two are for a command that does not use the training library. Default: SIGTERM.
-    signal: str | None = None
-    pattern: str | None = None
-    # Whether Lightning and the Hugging Face Trainer get their adapter with no change to the script.
-    adapter: Literal["auto", "none"] = "auto"
+    every: Annotated[str, Key("How often to save, such as 10m or 500 steps. Default: 10m.")] = "10m"
+    keep: Annotated[int, Key("How many of the newest are kept. Default: 3.", (1, 1000))] = 3
+    grace_s: Annotated[
+        Seconds | None,
+        Key("How long a stop waits for the save. Default: follows the measured time.", (1, 86400)),
+    ] = None
+    best: Annotated[
+        BestCheckpoint | None, Key("Also keep the checkpoint with the best value of a metric.")
+    ] = None
+    dir: Annotated[
+        str | None, Key("An absolute path or a URL to save in. Default: the job folder.")
+    ] = None
+    signal: Annotated[
+        str | None, Key("What tells a command without the library to save. Default: SIGTERM.")
+    ] = None
+    pattern: Annotated[
+        str | None, Key("For a command without the library, the files that make a checkpoint.")
+    ] = None
+    adapter: Annotated[
+        Literal["auto", "none"],
+        Key("auto, the default, saves and resumes Lightning and the Trainer unaided."),
+    ] = "auto"
 
     def __post_init__(self) -> None:
         checkpoint_checks.check_policy(self)
@@ -69,7 +96,7 @@ class CheckpointPolicy(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def attaches_adapter(self) -> bool:
-        """A job that sets `signal` or `pattern` has said that it saves by itself."""
+        """Whether to attach an adapter. A job with `signal` or `pattern` saves by itself."""
         return self.adapter == "auto" and self.signal is None and self.pattern is None
 
     @property
@@ -84,32 +111,42 @@ class CheckpointPolicy(msgspec.Struct, frozen=True, kw_only=True):
 class Runtime(msgspec.Struct, frozen=True, kw_only=True):
     """The software and the extra files that a job's ranks find, as docs/runtime.md describes."""
 
-    # A folder or an archive of the submitter's, or the URL of an archive.
-    venv: str | None = None
-    conda: str | None = None
-    requirements: str | None = None
-    # The submitter's Python that `requirements` are installed for.
-    python: str | None = None
-    # The folder of an environment that every node has.
-    installed: str | None = None
-    image: str | None = None
-    # From a name in the working folder to a URL, or to a path on the nodes.
-    files: dict[str, str] = msgspec.field(default_factory=dict)
-    archives: dict[str, str] = msgspec.field(default_factory=dict)
-    # What `local_source` was uploaded as, or the version of `remote_source` at submit.
-    environment_id: str | None = None
+    venv: Annotated[
+        str | None, Key("A virtualenv: its folder, an archive, or an archive's URL.")
+    ] = None
+    conda: Annotated[
+        str | None, Key("A conda environment: its folder, an archive, or an archive's URL.")
+    ] = None
+    requirements: Annotated[
+        str | None, Key("A requirements file, which is installed at submit.")
+    ] = None
+    python: Annotated[str | None, Key("The Python that `requirements` are installed for.")] = None
+    installed: Annotated[str | None, Key("The folder of an environment that every node has.")] = (
+        None
+    )
+    image: Annotated[str | None, Key("A Docker image.")] = None
+    files: Annotated[
+        dict[str, str], Key("From a name in the working folder to a URL, or a path on the nodes.")
+    ] = msgspec.field(default_factory=dict)
+    archives: Annotated[dict[str, str], Key("As `files`, but each is unpacked.")] = msgspec.field(
+        default_factory=dict
+    )
+    # For `remote_source`, this is the version that the archive had at submit.
+    environment_id: Annotated[
+        str | None, Key("Filled in at submit: what the environment was uploaded as.")
+    ] = None
 
     def __post_init__(self) -> None:
         runtime_checks.check_runtime(self)
 
     @property
     def kind(self) -> str | None:
-        """The key that names the environment."""
+        """The name of the key that gives the environment, such as "venv"."""
         return next((key for key in runtime_checks.KINDS if getattr(self, key)), None)
 
     @property
     def local_source(self) -> str | None:
-        """The submitter's path that has to be uploaded."""
+        """The environment's path on the submitter's machine, if it has to be uploaded."""
         source = self.venv or self.conda or self.requirements
         return None if source is None or "://" in source else source
 
@@ -121,72 +158,122 @@ class Runtime(msgspec.Struct, frozen=True, kw_only=True):
 class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     """A job, as docs/job-file.md describes it. A wrong value raises `BadInputError`."""
 
-    name: str = "job"
-    # One rank's command: a shell line, or a program and its arguments.
-    command: str | tuple[str, ...]
-    launcher: Literal["none", "mpi", "torch", "tensorflow"] = "none"
-    workers: int = 1
-    # Start with as few as this rather than wait.
-    min_workers: int | None = None
-    resources: ResourceRequest = msgspec.field(default_factory=ResourceRequest)
-    ranks_per_worker: int | None = None
-    params: dict[str, str] = msgspec.field(default_factory=dict)
-    templates: tuple[str, ...] = ()
-    env: dict[str, str] = msgspec.field(default_factory=dict)
-    # Names only.
-    secrets: tuple[str, ...] = ()
-    runtime: Runtime | None = None
-    workdir: str = "."
-    # Paths of the workdir that are shipped although git ignores them. They may have wildcards.
-    include: tuple[str, ...] = ()
-    time_limit_s: Seconds | None = None
-    time_slice_s: Seconds | None = None
-    stall_timeout_s: Seconds | None = None
-    retries: int = 0
-    priority: int = 0
-    queue: str = "default"
-    node_label: str | None = None
-    avoid_nodes: tuple[str, ...] = ()
-    # Other than the default one, for delegation tokens.
-    file_systems: tuple[str, ...] = ()
-    checkpoint: CheckpointPolicy | None = None
-    # Regular expressions whose named groups take metrics from the ranks' output.
-    metrics: tuple[str, ...] = ()
-    # A folder of the working folder whose files alone are the job's outputs.
-    output_dir: str | None = None
-    # Patterns in gitignore's syntax, for files of the working folder that are never stored.
-    scratch: tuple[str, ...] = ()
-    sweep: Sweep | None = None
-    after: After | None = None
+    name: Annotated[
+        str, Key("A label. Default: the file's stem, or for job.yaml its folder's name.")
+    ] = "job"
+    command: Annotated[
+        str | tuple[str, ...],
+        Key("One rank's command: a shell line, or a list that runs with no shell."),
+    ]
+    launcher: Annotated[
+        Literal["none", "mpi", "torch", "tensorflow"],
+        Key("How the ranks are started and find each other. Default: none."),
+    ] = "none"
+    workers: Annotated[
+        int, Key("Containers. All start together or none does. Default: 1.", _WORKERS)
+    ] = 1
+    min_workers: Annotated[
+        int | None, Key("Rather than wait, start with as few workers as this.", _WORKERS)
+    ] = None
+    resources: Annotated[ResourceRequest, Key("What each worker needs.")] = msgspec.field(
+        default_factory=ResourceRequest
+    )
+    ranks_per_worker: Annotated[
+        int | None, Key("Default: one for each GPU under mpi and torch, otherwise 1.", (1, 1024))
+    ] = None
+    params: Annotated[dict[str, str], Key("Values for ${params.NAME}.")] = msgspec.field(
+        default_factory=dict
+    )
+    templates: Annotated[
+        tuple[str, ...], Key("Files whose ${params.NAME} are filled in for each attempt.")
+    ] = ()
+    env: Annotated[dict[str, str], Key("Variables for every rank.")] = msgspec.field(
+        default_factory=dict
+    )
+    secrets: Annotated[
+        tuple[str, ...], Key("Names of variables to take from your environment at submit.")
+    ] = ()
+    runtime: Annotated[
+        Runtime | None,
+        Key("The software and extra files that ranks find. Default: what the nodes have."),
+    ] = None
+    workdir: Annotated[str, Key("The folder to snapshot. Default: the job file's.")] = "."
+    include: Annotated[
+        tuple[str, ...], Key("Paths in workdir that are shipped although git ignores them.")
+    ] = ()
+    time_limit_s: Annotated[
+        Seconds | None,
+        Key("For all attempts together, such as 3d. Then it saves if it can, and fails.", _TIME_S),
+    ] = None
+    time_slice_s: Annotated[
+        Seconds | None,
+        Key("For one attempt, such as 2h. Then it queues again. Needs `checkpoint`.", _TIME_S),
+    ] = None
+    stall_timeout_s: Annotated[
+        Seconds | None,
+        Key("How long ranks may go without a step before they count as hung.", _TIME_S),
+    ] = None
+    retries: Annotated[
+        int, Key("How many failed attempts are tried again. Default: 0.", (0, 1000))
+    ] = 0
+    priority: Annotated[int, Key("Higher goes first. Default: 0.", (-(2**31), 2**31 - 1))] = 0
+    queue: Annotated[str, Key("The queue to wait in.")] = "default"
+    node_label: Annotated[str | None, Key("Only nodes with this YARN label.")] = None
+    avoid_nodes: Annotated[
+        tuple[str, ...], Key("Nodes to stay off, as `yarn-gpu nodes` names them.")
+    ] = ()
+    file_systems: Annotated[
+        tuple[str, ...], Key("Under Kerberos, other file systems that the ranks need tokens for.")
+    ] = ()
+    checkpoint: Annotated[
+        CheckpointPolicy | None, Key("Present, even as {}: the job can be stopped and resumed.")
+    ] = None
+    metrics: Annotated[
+        tuple[str, ...],
+        Key("Regular expressions whose named groups take metrics from the ranks' output."),
+    ] = ()
+    output_dir: Annotated[
+        str | None, Key("A folder of the working folder whose files alone are the job's outputs.")
+    ] = None
+    scratch: Annotated[
+        tuple[str, ...],
+        Key("Patterns in gitignore's syntax, for files that are not worth storing."),
+    ] = ()
+    sweep: Annotated[
+        Sweep | None, Key("One submit queues a job for each combination of params.")
+    ] = None
+    after: Annotated[
+        After | None, Key("Jobs or sweeps that must end before this job joins the queue.")
+    ] = None
 
     def __post_init__(self) -> None:
         checks.check_job(self)
         result_checks.check_results(self)
 
     def with_params(self, point: dict[str, str]) -> "JobSpec":
-        """The job of a sweep that has these params."""
+        """Return the spec of one job of this sweep: the job whose params are `point`."""
         values = msgspec.structs.asdict(self)
         values.update(params=self.params | point, sweep=None)
         return JobSpec(**values)
 
     def jobs(self) -> Iterator["JobSpec"]:
-        """What a submit queues: each job of its sweep, or else itself."""
+        """Return the specs that a submit queues: each job of the sweep, or else this spec."""
         return map(self.with_params, self.sweep.points()) if self.sweep else iter((self,))
 
     def ranks_for(self, gpus: int) -> int:
-        """Ranks on each worker, given the GPUs that it was really granted."""
+        """Return the number of ranks on a worker that was granted `gpus` GPUs."""
         if self.ranks_per_worker is not None:
             return self.ranks_per_worker
         return max(1, gpus) if self.launcher in ("mpi", "torch") else 1
 
     def argv(self, shell: str = "/bin/sh") -> list[str]:
-        """One rank's program and arguments. Run them with `argv_env()` in the environment."""
+        """Return a rank's program and arguments, which need `argv_env()` in the environment."""
         if isinstance(self.command, str):
             return [shell, "-c", bind(self.command, self.params).text]
         return [self.fill(word) for word in self.command]
 
     def argv_env(self) -> dict[str, str]:
-        """The variables from which a shell line takes its params."""
+        """Return the variables from which a shell line takes its params."""
         return bind(self.command, self.params).env if isinstance(self.command, str) else {}
 
     def fill(self, text: str) -> str:
@@ -197,17 +284,19 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
             raise BadInputError(str(error)) from None
 
     def to_dict(self) -> dict[str, Any]:
-        """The job file's keys and values. Saved as JSON or YAML, it is a job file again."""
+        """Return the keys and values. Saved as JSON or YAML, they are a job file again."""
         return to_dict(self)
 
     def to_proto(self) -> "spec_pb2.JobSpec":
-        from yarn_gpu.spec import wire  # protobuf is slow to import, and a dry run needs none
+        # Imported here because protobuf is slow to import, and a dry run does not need it.
+        from yarn_gpu.spec import wire
+        from yarn_gpu.v1 import spec_pb2
 
-        return wire.to_proto(self)
+        return wire.to_proto(self, spec_pb2.JobSpec)
 
     @staticmethod
     def from_proto(message: "spec_pb2.JobSpec") -> "JobSpec":
-        """Validates as fully as the constructor does, and opens no file."""
-        from yarn_gpu.spec import wire
+        """Convert a message, with all the checks of the constructor. This opens no file."""
+        from yarn_gpu.spec import wire  # imported here for the same reason as in `to_proto`
 
-        return wire.from_proto(message)
+        return wire.from_proto(message, JobSpec)

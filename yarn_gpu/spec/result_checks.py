@@ -1,11 +1,11 @@
-"""The rules of a spec's `metrics`, `output_dir` and `scratch`."""
+"""Checks a spec's `metrics`, `output_dir` and `scratch`."""
 
 import posixpath
 import re
 from typing import TYPE_CHECKING
 
 from yarn_gpu.base.yamlfile.fields import BadKeyError
-from yarn_gpu.spec.checkpoint_checks import check_text
+from yarn_gpu.spec.checks import check_text
 
 if TYPE_CHECKING:
     from yarn_gpu.spec.model import JobSpec
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 MAX_PATTERNS = 20
 MAX_PATTERN_CHARS = 500
 _MAX_SCRATCH_PATTERNS = 200
-# Each takes milliseconds to compile, and the scheduler compiles patterns to check them.
+# The scheduler compiles patterns to check them, and each range beyond Latin-1 takes milliseconds.
 _MAX_WIDE_RANGES = 8
 _WIDE_RANGE = re.compile(r"-(?:\\?[^\x00-\xff]|\\[uUN])")
 

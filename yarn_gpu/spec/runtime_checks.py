@@ -1,11 +1,11 @@
-"""The rules of a spec's `runtime` section."""
+"""Checks a spec's `runtime` section."""
 
 import re
 from typing import TYPE_CHECKING
 
 from yarn_gpu.base.yamlfile.fields import BadKeyError
-from yarn_gpu.spec.checkpoint_checks import PLACE, check_text
-from yarn_gpu.spec.checks import check_types
+from yarn_gpu.spec.checkpoint_checks import LOCATION
+from yarn_gpu.spec.checks import check_fields, check_text
 
 if TYPE_CHECKING:
     from yarn_gpu.spec.model import Runtime
@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 KINDS = ("venv", "conda", "requirements", "installed")
 MAX_EXTRAS = 100
 ENVIRONMENT_ID = re.compile(r"[0-9a-f]{64}")
-# YARN leaves any other kind packed, and says nothing.
+# YARN leaves any other kind of archive packed, without a warning.
 _ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip", ".jar")
-# YARN puts the name into a shell script as it is.
+# The pattern is strict because YARN puts an image's name into a shell script without quoting it.
 _IMAGE = re.compile(
     r"([a-zA-Z0-9][a-zA-Z0-9.-]*(:[0-9]{1,5})?/)?[a-z0-9][a-z0-9_./-]*(:\w[\w.-]*)?", re.ASCII
 )
@@ -23,7 +23,7 @@ _MAX_NAME_BYTES = 255
 
 
 def check_runtime(runtime: "Runtime") -> None:
-    check_types(runtime)
+    check_fields(runtime)
     for key in (*KINDS, "python", "image"):
         if (text := getattr(runtime, key)) is not None:
             check_text(key, text)
@@ -47,27 +47,31 @@ def check_runtime(runtime: "Runtime") -> None:
 
 
 def _check_extras(runtime: "Runtime") -> None:
-    for key, check in (("files", _check_place), ("archives", _check_archive)):
+    for key, check in (("files", _check_location), ("archives", _check_archive)):
         extras: dict[str, str] = getattr(runtime, key)
         if len(extras) > MAX_EXTRAS:
             raise BadKeyError(key, f"has {len(extras)} entries, and the limit is {MAX_EXTRAS}")
-        for name, place in extras.items():
+        for name, location in extras.items():
             check_text(key, name)
             if "/" in name or name in (".", "..") or len(name.encode()) > _MAX_NAME_BYTES:
                 raise BadKeyError(key, f"{name[:200]!r} must be a file's name, with no folder")
-            check(f"{key}.{name}", place)
+            check(f"{key}.{name}", location)
     if both := sorted(runtime.files.keys() & runtime.archives.keys()):
         raise BadKeyError(f"archives.{both[0]}", "is also under 'files'; keep only one")
 
 
-def _check_place(key: str, place: str) -> None:
-    check_text(key, place)
-    if not PLACE.match(place) or place.endswith("/") or {".", ".."} & set(place.split("/")):
+def _check_location(key: str, location: str) -> None:
+    check_text(key, location)
+    if (
+        not LOCATION.match(location)
+        or location.endswith("/")
+        or {".", ".."} & set(location.split("/"))
+    ):
         rule = "must be a file's hdfs:// URL, or its absolute path on the nodes, without .."
         raise BadKeyError(key, f"{rule}; files of your own go in workdir")
 
 
-def _check_archive(key: str, place: str) -> None:
-    _check_place(key, place)
-    if not place.lower().endswith(_ARCHIVE_SUFFIXES):
+def _check_archive(key: str, location: str) -> None:
+    _check_location(key, location)
+    if not location.lower().endswith(_ARCHIVE_SUFFIXES):
         raise BadKeyError(key, f"YARN unpacks only {', '.join(_ARCHIVE_SUFFIXES)}; use one of them")

@@ -1,12 +1,11 @@
-"""The job file as a JSON Schema for editors, made from the types that read the file."""
+"""Builds the job file's JSON Schema, for editors, from the fields of `JobSpec`."""
 
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from yarn_gpu.base.yamlfile.fields import Shape, fields_by_key, join_key, shape_of
+from yarn_gpu.base.yamlfile.fields import Shape, fields_by_key, key_annotations, shape_of
 from yarn_gpu.spec import JobSpec
-from yarn_gpu.spec.schema_notes import MEANINGS, RANGES
 
 Schema = dict[str, Any]
 
@@ -29,24 +28,24 @@ _UNIT_PATTERNS = {
 
 
 def job_schema() -> Schema:
-    """Rules between keys, such as `min_workers` being at most `workers`, are left to a dry run."""
+    """Return the schema. It leaves rules between keys, as for `min_workers`, to a dry run."""
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "yarn-gpu job file",
         "type": "object",
-        **_keys_of(JobSpec, ""),
+        **_keys_of(JobSpec),
     }
 
 
-def _keys_of(struct: type[msgspec.Struct], parent: str) -> Schema:
+def _keys_of(struct: type[msgspec.Struct]) -> Schema:
     fields = fields_by_key(struct)
     properties = {}
-    for name, field in fields.items():
-        key = join_key(parent, name)
-        schema = {"description": MEANINGS[key]} if key in MEANINGS else {}
-        properties[name] = schema | _value(shape_of(field.type), key)
-        if key in RANGES:
-            properties[name] |= dict(zip(("minimum", "maximum"), RANGES[key], strict=True))
+    for key, field in fields.items():
+        annotation, shape = key_annotations(struct)[key], shape_of(field.type)
+        properties[key] = {"description": annotation.description} | _value(shape)
+        # A value with a unit is text, to which JSON Schema cannot apply bounds.
+        if annotation.bounds and not shape.unit:
+            properties[key] |= dict(zip(("minimum", "maximum"), annotation.bounds, strict=True))
     required = [name for name, field in fields.items() if field.required]
     return {
         "properties": properties,
@@ -55,11 +54,12 @@ def _keys_of(struct: type[msgspec.Struct], parent: str) -> Schema:
     }
 
 
-def _value(shape: Shape, key: str) -> Schema:
+def _value(shape: Shape) -> Schema:
     schema: Schema = {}
     types: list[str] = []
     if get_origin(shape.scalar) is Literal:
-        return {"enum": [*get_args(shape.scalar), *[None] * shape.optional]}
+        choices = list(get_args(shape.scalar))
+        return {"enum": [*choices, None] if shape.optional else choices}
     if shape.unit:
         types.append("string")
         schema["pattern"] = _UNIT_PATTERNS[shape.unit.suffix]
@@ -69,20 +69,20 @@ def _value(shape: Shape, key: str) -> Schema:
             schema["pattern"] = _PATTERNS[shape.scalar]
     if shape.sequence:
         types.append("array")
-        schema["items"] = _member(shape.item, key)
+        schema["items"] = _member(shape.item)
     if shape.entry:
         types.append("object")
-        schema["additionalProperties"] = _member(shape.entry, key)
+        schema["additionalProperties"] = _member(shape.entry)
     if shape.struct:
         types.append("object")
-        schema |= _keys_of(shape.struct, key)
+        schema |= _keys_of(shape.struct)
     # A section whose entries are all commented out is null.
     if shape.optional or not shape.scalar:
         types.append("null")
     return {"type": types, **schema}
 
 
-def _member(annotation: Any, key: str) -> Schema:
-    """In a list or a mapping of text, `null` is that word."""
+def _member(annotation: Any) -> Schema:
+    """Return the schema of a list's item or a mapping's value, where `null` is valid text."""
     shape = shape_of(annotation)
-    return _value(shape._replace(optional=shape.optional or shape.scalar is str), key)
+    return _value(shape._replace(optional=shape.optional or shape.scalar is str))

@@ -4,14 +4,13 @@ import builtins
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from yarn_gpu.base.yamlfile.fields import BadKeyError
+from yarn_gpu.base.yamlfile.fields import BadKeyError, Key
 from yarn_gpu.spec import params
-from yarn_gpu.spec.checkpoint_checks import check_text
-from yarn_gpu.spec.checks import MAX_NAME_CHARS, NAME_RULE, check_range, check_types
+from yarn_gpu.spec.checks import MAX_NAME_CHARS, NAME_RULE, SURROGATE, check_fields, check_text
 
 MAX_SWEEP_JOBS = 1000
 MAX_SWEPT_PARAMS = 32
@@ -20,34 +19,36 @@ MAX_AFTER = 100
 
 Ending = Literal["succeeded", "failed", "ended"]
 ENDINGS: tuple[Ending, ...] = ("succeeded", "failed", "ended")
+Direction = Annotated[
+    Literal["min", "max"], Key("Whether the lowest or the highest value is best.")
+]
 
 
 class Ranking(msgspec.Struct, frozen=True, kw_only=True):
-    """Which of a sweep's jobs is the best, by the latest value that each has reported."""
+    """Ranks a sweep's jobs by the latest value of a metric that each has reported."""
 
-    metric: str
-    direction: Literal["min", "max"]
+    metric: Annotated[str, Key("A metric's name.")]
+    direction: Direction
 
     def __post_init__(self) -> None:
-        check_types(self)
+        check_fields(self)
         check_text("metric", self.metric)
 
 
 class Sweep(msgspec.Struct, frozen=True, kw_only=True):
-    """One job for each entry of `list` with each combination of `grid`."""
+    """Expands a spec into one job for each entry of `list` with each combination of `grid`."""
 
-    # From a param's name to its values.
-    grid: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
-    # Params that go together.
-    list: tuple[dict[str, str], ...] = ()
-    # Default: no cap.
-    max_running: int | None = None
-    # Default: as `checkpoint.best`.
-    best: Ranking | None = None
+    grid: Annotated[dict[str, tuple[str, ...]], Key("From a param's name to its values.")] = (
+        msgspec.field(default_factory=dict)
+    )
+    list: Annotated[tuple[dict[str, str], ...], Key("Sets of params that go together.")] = ()
+    max_running: Annotated[
+        int | None, Key("How many of its jobs may run at once. Default: all.", (1, MAX_SWEEP_JOBS))
+    ] = None
+    best: Annotated[Ranking | None, Key("What ranks its jobs. Default: as checkpoint.best.")] = None
 
     def __post_init__(self) -> None:
-        check_types(self)
-        check_range("max_running", self.max_running, 1, MAX_SWEEP_JOBS)
+        check_fields(self)
         _check_grid(self)
         _check_list(self)
         if len(self.names) > MAX_SWEPT_PARAMS:
@@ -65,12 +66,12 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def names(self) -> builtins.list[str]:
-        """Of the params that it sets."""
+        """The names of the params that the sweep sets."""
         return sorted({*self.grid, *(name for entry in self.list for name in entry)})
 
     def points(self) -> Iterator[dict[str, str]]:
-        """Each job's params, in the order of the jobs."""
-        # By name, because a map has no order on the wire.
+        """Yield each job's params, in the order of the jobs."""
+        # The names are sorted because a map has no order on the wire.
         names = sorted(self.grid)
         for entry in self.list or ({},):
             for values in itertools.product(*(self.grid[name] for name in names)):
@@ -78,14 +79,14 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class After(msgspec.Struct, frozen=True, kw_only=True):
-    """The jobs and sweeps that must all have ended so, before this job joins the queue."""
+    """Lists the jobs and sweeps that must end, and how, before this job joins the queue."""
 
-    succeeded: str | tuple[str, ...] = ()
-    failed: str | tuple[str, ...] = ()
-    ended: str | tuple[str, ...] = ()
+    succeeded: Annotated[str | tuple[str, ...], Key("Ids or names that must all succeed.")] = ()
+    failed: Annotated[str | tuple[str, ...], Key("Ids or names that must all fail.")] = ()
+    ended: Annotated[str | tuple[str, ...], Key("Ids or names that must all end, in any way.")] = ()
 
     def __post_init__(self) -> None:
-        check_types(self)
+        check_fields(self)
         for ending in ENDINGS:
             if isinstance(one := getattr(self, ending), str):
                 msgspec.structs.force_setattr(self, ending, (one,))
@@ -134,5 +135,5 @@ def _check_name(key: str, name: str) -> None:
 def _check_value(key: str, value: str) -> None:
     if len(value) > MAX_SWEPT_CHARS:
         raise BadKeyError(key, f"a value is over {MAX_SWEPT_CHARS} characters; move it to a file")
-    if "\0" in value or any("\ud800" <= char <= "\udfff" for char in value):
+    if "\0" in value or SURROGATE.search(value):
         raise BadKeyError(key, "a value has a NUL character, or is not valid UTF-8")

@@ -11,7 +11,7 @@ from yarn_gpu.bundles.environment.layout import this_platform
 from yarn_gpu.bundles.environment.localized import resources_of
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import Runtime
-from yarn_gpu.spec.wire import runtime_from_proto
+from yarn_gpu.spec.wire import from_proto
 from yarn_gpu.v1 import runtime_pb2 as api
 from yarn_gpu.v1.runtime_pb2_grpc import (
     RuntimeServiceServicer,
@@ -58,7 +58,7 @@ class Runtimes(RuntimeServiceServicer):
         self, request: api.CheckRuntimeRequest, context: Any
     ) -> api.CheckRuntimeResponse:
         async with refusals(context):
-            runtime = runtime_from_proto(request.runtime)
+            runtime = from_proto(request.runtime, Runtime, "runtime")
             environment_id = await in_thread(self._check, runtime, caller_of(context).name)
             # Our own workers need the same of every node.
             version = f"{sys.version_info.major}.{sys.version_info.minor}"

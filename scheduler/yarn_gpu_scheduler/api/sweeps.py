@@ -10,7 +10,8 @@ from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import Ranking
 from yarn_gpu.spec.sweeps import MAX_SWEPT_CHARS, MAX_SWEPT_PARAMS
-from yarn_gpu.spec.wire import ranking_from_proto, ranking_to_proto
+from yarn_gpu.spec.wire import from_proto, to_proto
+from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.v1 import sweep_pb2 as pb
 from yarn_gpu.v1.job_pb2 import JobState
 from yarn_gpu.v1.sweep_pb2_grpc import SweepServiceServicer, add_SweepServiceServicer_to_server
@@ -44,7 +45,7 @@ class SweepsApi(SweepServiceServicer):
 
     async def GetSweep(self, request: pb.GetSweepRequest, context: Any) -> pb.GetSweepResponse:
         async with refusals(context):
-            best = ranking_from_proto(request.best) if request.HasField("best") else None
+            best = from_proto(request.best, Ranking, "best") if request.HasField("best") else None
             return pb.GetSweepResponse(sweep=describe_sweep(self._service, request.sweep_id, best))
 
     async def CancelSweep(
@@ -76,7 +77,7 @@ def describe_sweep(service: Service, sweep_id: str, best: Ranking | None = None)
         state=JobState.Value(f"JOB_STATE_{state}"),
         message=f"{counted(sweep.size, 'job')}: {', '.join(parts)}.",
         max_running=sweep.max_running,
-        best=ranking_to_proto(best) if best else None,
+        best=to_proto(best, spec_pb2.Ranking) if best else None,
         best_job_id="" if value_of(jobs[0], metric) is None else jobs[0].id,
         jobs=[_row(service, job, varied[job.id], metric, now_s) for job in jobs],
         size=sweep.size,

@@ -9,7 +9,7 @@ from yarn_gpu.bundles.environment import archives
 from yarn_gpu.bundles.environment.localized import Resource, resources_of
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import Runtime
-from yarn_gpu.spec.wire import runtime_from_proto
+from yarn_gpu.spec.wire import from_proto
 from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import Config
@@ -23,7 +23,7 @@ def check_runtime(config: Config, task: Task) -> None:
     task.environment_url = ""
     if not task.spec.HasField("runtime"):
         return
-    runtime = runtime_from_proto(task.spec.runtime)
+    runtime = from_proto(task.spec.runtime, Runtime, "runtime")
     check_backend(config, runtime)
     for resource in resources_of(runtime):
         check_url(resource.url)
@@ -75,7 +75,7 @@ async def replaced_environment(task: Task) -> str:
     """What to tell the owner if the environment on HDFS is not the one submitted."""
     if not task.spec.runtime.environment_id:
         return ""
-    runtime = runtime_from_proto(task.spec.runtime)
+    runtime = from_proto(task.spec.runtime, Runtime, "runtime")
     if await in_thread(remote_version, runtime, task.owner) in ("", runtime.environment_id):
         return ""
     key, url = f"runtime.{runtime.kind}", runtime.remote_source

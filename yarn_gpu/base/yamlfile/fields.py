@@ -23,6 +23,14 @@ SizeMib = Annotated[int, Unit("_mib", units.parse_size_mib, units.format_size)]
 Seconds = Annotated[float, Unit("_s", units.parse_duration_s, units.format_duration)]
 
 
+class Key(msgspec.Struct, frozen=True):
+    """Annotates a field with its description for editors and, for a number, its bounds."""
+
+    description: str
+    # The lowest and the highest value that is allowed.
+    bounds: tuple[int, int] | None = None
+
+
 class BadKeyError(BadInputError):
     """Raise this in `__post_init__`, and the reader adds the line where `key` was written."""
 
@@ -70,6 +78,17 @@ def fields_by_key(struct: type[msgspec.Struct]) -> dict[str, msgspec.structs.Fie
         unit = shape_of(field.type).unit
         fields[field.encode_name.removesuffix(unit.suffix if unit else "")] = field
     return fields
+
+
+@functools.cache
+def key_annotations(struct: type[msgspec.Struct]) -> dict[str, Key]:
+    """Return the `Key` annotation of each key that has one."""
+    return {
+        key: mark
+        for key, field in fields_by_key(struct).items()
+        for mark in get_args(field.type)
+        if isinstance(mark, Key)
+    }
 
 
 def join_key(parent: str, key: str) -> str:

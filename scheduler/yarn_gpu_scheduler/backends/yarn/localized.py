@@ -6,7 +6,8 @@ from typing import NamedTuple
 from yarn_gpu.bundles.environment.localized import resources_of
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.spec.wire import runtime_from_proto
+from yarn_gpu.spec import Runtime
+from yarn_gpu.spec.wire import from_proto
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.files.environments import default_file_system
@@ -25,7 +26,7 @@ def extras_for(config: Config, task: Task) -> Extras:
     """A worker fetches for itself, with the job's own rights, whatever is left out here."""
     if not task.spec.HasField("runtime"):
         return Extras({}, {})
-    runtime, files = runtime_from_proto(task.spec.runtime), {}
+    runtime, files = from_proto(task.spec.runtime, Runtime, "runtime"), {}
     default = default_file_system()
     for resource in resources_of(runtime, task):
         if not (url := _on_default_file_system(resource.url, default)):
