@@ -49,13 +49,6 @@ def test_a_master_keeps_to_a_pace_that_its_lease_allows(asked_s, kept_s):
     assert outbox.heartbeat_s == kept_s
 
 
-@pytest.mark.parametrize("gap_s", [1, 2.5, 4])
-def test_every_other_heartbeat_is_answered(gap_s):
-    assert [heartbeat.is_owed_answer(count * gap_s, gap_s) for count in (1, 2)] == [False, True]
-    assert heartbeat.is_owed_answer(1e6, 1e6)
-    assert heartbeat.unasked_s(gap_s) < 3 * gap_s
-
-
 def test_a_slow_heartbeat_is_not_quiet_and_silence_is_found_as_soon():
     silences, found = Silences(), {}
     for now_s in range(0, 100, 2):

@@ -19,7 +19,6 @@ from yarn_gpu_scheduler.state.journal import Journal
 HOST = "scheduler"
 ADDRESS = f"{HOST}:7390"
 KEYS = KeyPair("", "")
-HANDOVER_S = 0.7
 CRASH_POINTS = ("before commit", "torn commit", "after commit")
 
 
@@ -70,7 +69,6 @@ class Scheduler:
             storage_timeout_s=config.storage_timeout_s,
             token_lifetime_s=token_lifetime_s,
             early_masters=config.yarn.early_masters,
-            handover_s=HANDOVER_S,
             queues={name: queue.limits for name, queue in config.queues.items()},
         )
         self._identity = Identity(id="simulated", secret="simulated", keys=KEYS)

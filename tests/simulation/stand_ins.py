@@ -1,6 +1,5 @@
 """Where the product meets the outside world, and what takes its place in a simulation."""
 
-import asyncio
 import concurrent.futures
 import contextlib
 import functools
@@ -115,7 +114,6 @@ def _particular(world):
         serve: {
             "Server": lambda *_: world.scheduler,
             "bind": lambda *args: world.scheduler.bind(*args),
-            "interpreter": SimpleNamespace(keep_collecting=lambda _: asyncio.Event().wait()),
             "Dashboard": NOTHING,
             "Operations": NOTHING,
             "Runtimes": NOTHING,

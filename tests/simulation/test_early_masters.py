@@ -2,9 +2,7 @@
 
 import pytest
 
-from simulation.clock import EPOCH_S
 from simulation.scenes import staged
-from simulation.scheduler import HANDOVER_S
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.core.model import events as ev
@@ -45,24 +43,6 @@ def test_the_next_jobs_wait_with_their_masters_and_no_more_than_the_setting():
         assert seen == [[f"{wish.id}-1.early" for wish in waiting[:2]], {("PENDING", 0)}]
         assert [scene.applications(wish) for wish in waiting] == [[USED]] * 4
         paid_nothing(scene, *waiting)
-
-
-def test_containers_stay_only_until_the_next_gang_has_asked_for_their_room(scene):
-    first, last = scene.submit(0, "first", 20), scene.submit(3, "last", 2)
-    asked_s, exits_s, request, launch = [], [], scene.yarn.request, scene.yarn._launch
-
-    def noting_launch(container):
-        launch(container)
-        if container.worker is not None:
-            container.process.on_exit.append(lambda: exits_s.append(scene.clock.now_s))
-
-    scene.yarn.request = lambda *args: (asked_s.append(scene.clock.now_s), request(*args))
-    scene.yarn._launch = noting_launch
-    scene.play()
-    ends_s = [scene.job(wish).end_s - EPOCH_S for wish in (first, last)]
-    assert ends_s[0] < max(asked_s) < exits_s[0] <= exits_s[1] < ends_s[0] + 1
-    assert exits_s[3] < ends_s[1] + HANDOVER_S / 2
-    paid_nothing(scene, first, last)
 
 
 def test_jobs_that_take_turns_have_their_masters_ready(scene):

@@ -120,7 +120,7 @@ class SyncAllocationRequest(_message.Message):
     sent_s: _builtins.float
     """By the master's monotonic clock."""
     takes_errands: _builtins.bool
-    """An older master would take an Errand for an empty order."""
+    """Always true. Only the first release's scheduler reads it."""
     @_builtins.property
     def report(self) -> Global___AllocationReport: ...
     @_builtins.property

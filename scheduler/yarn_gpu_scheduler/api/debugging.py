@@ -96,7 +96,7 @@ class DebugApi(DebugServiceServicer):
             raise YarnGpuError(
                 f"Job {job.id} is {job.state}, so it has no ranks. {advice}.", reason="WRONG_STATE"
             )
-        self._masters.check_takes_errands(job.id)
+        self._masters.check_connected(job.id)
         return job.attempt
 
     def _check(self, request: api.OpenSessionRequest, job: Job, attempt: Attempt) -> None:

@@ -49,8 +49,6 @@ class _Link:
     def __init__(self, outbox: Outbox[pb.SyncAllocationResponse]) -> None:
         self.outbox = outbox
         self.asked: dict[int, asyncio.Future[Output]] = {}
-        # Unknown until its first report.
-        self.takes_errands: bool | None = None
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
 
@@ -138,7 +136,7 @@ class MastersApi(AllocationServiceServicer):
     ) -> None:
         name, job, allocation = await self._caller(context)
         last, ordered = pb.AllocationReport(), pb.AllocationOrder()
-        from_s = told_s = handover_s = 0.0
+        from_s = 0.0
 
         def order() -> pb.AllocationOrder:
             return reports.order_for(
@@ -146,9 +144,9 @@ class MastersApi(AllocationServiceServicer):
             )
 
         def state() -> pb.SyncAllocationResponse:
-            nonlocal ordered, told_s
-            ordered, told_s, beat_s = order(), from_s, heartbeat.heartbeat_s(len(self._links))
-            link.outbox.heartbeat_s = heartbeat.unasked_s(beat_s)
+            nonlocal ordered
+            ordered, beat_s = order(), heartbeat.heartbeat_s(len(self._links))
+            link.outbox.heartbeat_s = beat_s
             return pb.SyncAllocationResponse(order=ordered, lease_from_s=from_s, heartbeat_s=beat_s)
 
         link = _Link(Outbox(state))
@@ -156,30 +154,23 @@ class MastersApi(AllocationServiceServicer):
         def receive(message: pb.SyncAllocationRequest) -> None:
             nonlocal last, from_s
             self._applications.heard_from(name)
-            gap_s = message.sent_s - from_s
             if allocation.outcome is None:
                 from_s = max(from_s, message.sent_s)
-            if heartbeat.is_owed_answer(from_s - told_s, gap_s):
-                link.outbox.changed()
             if message.HasField("output"):
                 if asked := link.asked.pop(message.output.id, None):
                     asked.set_result(message.output)
             elif message.HasField("stacks"):
                 if answers := self._errands.get((job.id, message.stacks.errand_id)):
                     answers.stacks(message.stacks)
-            else:
-                link.takes_errands = message.takes_errands
-                if message.report != last:
-                    last = message.report
-                    self._reported(name, job, last)
+            elif message.report != last:
+                last = message.report
+                self._reported(name, job, last)
 
         def changed() -> None:
-            nonlocal handover_s
             # Most changes are the master's own news, and need no answer.
             if not link.outbox.is_due and ordered != order():
                 link.outbox.changed()
             if allocation.end_s is not None:
-                handover_s = self._applications.early.handover_s(allocation.nodes)
                 talk.cancel()
 
         talk = asyncio.ensure_future(run_stream(context, request_iterator, link.outbox, receive))
@@ -193,8 +184,6 @@ class MastersApi(AllocationServiceServicer):
             if self._links.get(job.id) is link:
                 del self._links[job.id]
         if allocation.end_s is not None:
-            # The master keeps its containers until it is turned away.
-            await asyncio.sleep(handover_s)
             await self._caller(context)
 
     async def RelaySession(  # type: ignore[override]
@@ -207,24 +196,17 @@ class MastersApi(AllocationServiceServicer):
             answers.session = None
             await join(context, messages)
 
-    def check_takes_errands(self, job_id: str) -> None:
-        link = self._links.get(job_id)
-        if link is None or link.takes_errands is None:
+    def check_connected(self, job_id: str) -> None:
+        if job_id not in self._links:
             raise YarnGpuError(
                 f"The master of job {job_id} is not in touch just now. Try again in a few seconds.",
                 reason="MASTER_AWAY",
-            )
-        if not link.takes_errands:
-            raise YarnGpuError(
-                f"Job {job_id} was started by an older yarn-gpu, which has no `exec` or `stacks`. "
-                "They work once it starts again, as after `suspend` and `resume`.",
-                reason="MASTER_TOO_OLD",
             )
 
     @contextlib.contextmanager
     def errand(self, job_id: str, errand: Errand, answers: Answers) -> Iterator[None]:
         """Sends it, and takes answers for as long as the block runs."""
-        self.check_takes_errands(job_id)
+        self.check_connected(job_id)
         self._links[job_id].outbox.put(pb.SyncAllocationResponse(errand=errand))
         self._errands[job_id, errand.id] = answers
         try:

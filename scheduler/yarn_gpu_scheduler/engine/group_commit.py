@@ -10,9 +10,8 @@ from yarn_gpu_scheduler.engine.engine import Service
 Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
-# gRPC takes in one call in several turns of the event loop. Idle turns take microseconds.
-_TURNS = 6
-_PATIENCE_S = 0.001
+# How long the first call of a group waits for others to join it.
+_WINDOW_S = 0.001
 # A group holds up the event loop for as long as all its members take.
 _LARGEST = 32
 
@@ -23,7 +22,6 @@ class GroupCommit:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
-        self._last_size = 0
 
     async def join(self, work: Callable[[], Result]) -> Result:
         """What `work` returns or raises, once the events that it handled are durable."""
@@ -34,25 +32,12 @@ class GroupCommit:
         return await done
 
     async def _keep_committing(self) -> None:
-        await self._gather()
-        self._commit()
         while self._waiting:
-            await asyncio.sleep(0)
+            await asyncio.sleep(_WINDOW_S)
             self._commit()
-
-    async def _gather(self) -> None:
-        """For as long as calls keep coming. A caller who was alone last time waits for nobody."""
-        size = 0
-        while size < len(self._waiting) < _LARGEST:
-            size = len(self._waiting)
-            if size < self._last_size:
-                await asyncio.sleep(_PATIENCE_S)
-            for _ in range(_TURNS):
-                await asyncio.sleep(0)
 
     def _commit(self) -> None:
         group, self._waiting = self._waiting[:_LARGEST], self._waiting[_LARGEST:]
-        self._last_size = len(group)
         # Callers resume in a later turn of the loop, and so after the commit.
         try:
             with self._service.together():

@@ -13,10 +13,6 @@ from yarn_gpu_scheduler.files.stores import folder_of, snapshot_folder_of
 from yarn_gpu_scheduler.state.spool import Spool
 
 _log = logging.getLogger(__name__)
-# A folder costs several times what its submit does, so a burst of submits goes first.
-_BURST = 32
-_REST_S = 0.2
-_MOST_RESTS = 5
 
 
 class JobFolders:
@@ -73,12 +69,3 @@ class JobFolders:
                 _log.warning(
                     "Job %s: its folder is left for its launch to write: %s", job_id, error
                 )
-            if self._unwritten.qsize() >= _BURST:
-                await self._rest()
-
-    async def _rest(self) -> None:
-        for _ in range(_MOST_RESTS):
-            before = self._unwritten.qsize()
-            await asyncio.sleep(_REST_S)
-            if self._unwritten.qsize() == before:
-                return

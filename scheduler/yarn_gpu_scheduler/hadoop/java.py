@@ -6,17 +6,11 @@ from pathlib import Path
 
 # These JVMs do little work, so a quick start is worth more than a fast steady state.
 QUICK_JVM = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData")
-# To see what its TLS library can do, skein's gRPC makes a throwaway RSA certificate with Bouncy
-# Castle, which is a quarter of its start-up. With an empty file on the boot class path in this
-# class's place, it takes the answer for "no" and reads its own key directly.
-TLS_PROBE = "com/anaconda/skein/shaded/io/netty/handler/ssl/util/SelfSignedCertificate.class"
 # In the container of skein's master. See `job_root.publish_master_jar`.
 MASTER_JAR = "master.jar"
 MASTER_JVM = (
     *QUICK_JVM,
     f"-Xbootclasspath/a:{MASTER_JAR}",
-    # Or loading its classes sets off full collections.
-    "-XX:MetaspaceSize=128m",
     # From Java 17 on, its web page fails without this once it has a link to show.
     "--add-opens=java.base/java.util=ALL-UNNAMED",
 )

@@ -1,5 +1,6 @@
 """The ResourceManager's JSON, whose shapes differ between Hadoop's releases."""
 
+import json
 from typing import Any
 
 from yarn_gpu_scheduler.core.model.resources import Resources
@@ -19,6 +20,11 @@ def listed(parent: Json, wrapper: str, key: str) -> list[Json]:
     """`parent[wrapper][key]`. An empty list may be null, `{}` or absent, and a list of one bare."""
     found = (parent.get(wrapper) or {}).get(key) or []
     return found if isinstance(found, list) else [found]
+
+
+def entries(body: bytes, wrapper: str, key: str) -> list[Json]:
+    """Parse a reply that is one list. msgspec would refuse Java's cut surrogate pairs."""
+    return listed(json.loads(body), wrapper, key)
 
 
 def resources(reply: Json | None) -> Resources:
@@ -43,8 +49,8 @@ def in_partition(queue: Json, label: str) -> Json:
         return queue
 
     def entry(parent: Json, wrapper: str, key: str) -> Json:
-        entries = listed(parent, wrapper, key)
-        return next((entry for entry in entries if entry.get("partitionName") == label), {})
+        found = listed(parent, wrapper, key)
+        return next((each for each in found if each.get("partitionName") == label), {})
 
     def used(parent: Json) -> Json | None:
         return entry(parent, "resources", "resourceUsagesByPartition").get("used")

@@ -12,12 +12,12 @@ from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import round_up
 from yarn_gpu_scheduler.hadoop import pending
-from yarn_gpu_scheduler.hadoop.listings import Listing
 from yarn_gpu_scheduler.hadoop.replies import (
     GPU,
     MISSHAPEN,
     UNLIMITED,
     Json,
+    entries,
     is_fair,
     listed,
     resources,
@@ -35,14 +35,6 @@ _AILING = {
 # YARN lists a node for ever, even one that was scrapped.
 _GONE_FOR_GOOD_S = 24 * 3600
 _NOT_ACTIVE = "the reply is not an active ResourceManager's"
-_NODES = Listing(
-    "nodes",
-    "node",
-    "id state nodeHostName nodeHTTPAddress rack nodeLabels healthReport lastHealthUpdate "
-    "totalResource availableResource usedResource resourceUtilization",
-)
-_APPLICATIONS = Listing("apps", "app", "id state applicationTags queue diagnostics user")
-_ATTEMPTS = Listing("appAttempts", "appAttempt", "appAttemptId containerId")
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -133,7 +125,7 @@ class ResourceManager:
             return node["state"] in states and time.time() - _checked_s(node) < _GONE_FOR_GOOD_S
 
         def read(body: bytes) -> list[YarnNode]:
-            found = filter(wanted, _NODES.entries(body))
+            found = filter(wanted, entries(body, "nodes", "node"))
             return sorted((_node(node, with_port) for node in found), key=lambda node: node.name)
 
         return self._get(f"nodes?states={','.join(states)}", read)
@@ -148,7 +140,7 @@ class ResourceManager:
         }
         found = self._get(
             f"apps?{urlencode(query)}",
-            lambda body: [_application(app) for app in _APPLICATIONS.entries(body)],
+            lambda body: [_application(app) for app in entries(body, "apps", "app")],
         )
         return [app for app in found if app.state in _UNFINISHED and tag in app.tags]
 
@@ -163,7 +155,7 @@ class ResourceManager:
         """Where its containers are, apart from its master's: each as HOST and as HOST:PORT."""
         path = f"apps/{quote(application_id, safe='')}/appattempts"
         nodes = set()
-        for attempt in self._get(path, lambda body: list(_ATTEMPTS.entries(body))):
+        for attempt in self._get(path, lambda body: entries(body, "appAttempts", "appAttempt")):
             name = attempt.get("appAttemptId") or ""
             for container in self._get(f"{path}/{quote(name, safe='')}/containers", _containers):
                 if container["containerId"] != attempt.get("containerId"):

@@ -18,7 +18,6 @@ from yarn_gpu_scheduler.files.runtimes import prune_environments
 from yarn_gpu_scheduler.operations import usage
 from yarn_gpu_scheduler.operations.pruning import Pruning
 from yarn_gpu_scheduler.operations.queues import Reloader
-from yarn_gpu_scheduler.operations.scrapes import Scrapes
 from yarn_gpu_scheduler.reconcile.reconciler import Applications
 from yarn_gpu_scheduler.reconcile.restore_holds import RestoreHolds
 from yarn_gpu_scheduler.reconcile.restore_recovery import CatchUp
@@ -58,7 +57,9 @@ class Operations:
         if self._reloader:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.reload)
         if self._config.monitoring.listen:
+            # A personal scheduler serves no metrics, and starts faster without these imports.
             from yarn_gpu_scheduler.operations.metrics import Metrics
+            from yarn_gpu_scheduler.operations.scrapes import serve_metrics
 
             metrics = Metrics(
                 self._service,
@@ -66,7 +67,7 @@ class Operations:
                 reload_failed=lambda: bool(self._reloader and self._reloader.failed),
                 pruning_failed=lambda: self._pruning_failed,
             )
-            self._scrapes = await Scrapes(metrics.render).listen(self._config.monitoring.listen)
+            self._scrapes = await serve_metrics(self._config.monitoring.listen, metrics.render)
 
     def duties(self) -> list[Coroutine[None, None, None]]:
         """None of them ever returns."""

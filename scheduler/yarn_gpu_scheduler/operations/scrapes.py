@@ -1,60 +1,53 @@
 """Serves /metrics. prometheus-client's own server lets any caller keep a thread for ever."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable
+
+from aiohttp import web
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import join_address, split_address
 
 _log = logging.getLogger(__name__)
-_MOST_CALLERS = 32
-_PATIENCE_S = 10
-_MAX_REQUEST_BYTES = 16 << 10
+# aiohttp would log a traceback for each malformed request, and anyone can send those.
+_http_log = logging.getLogger(f"{__name__}.http")
+_http_log.disabled = True
+_MAX_CALLERS = 32
+_TIMEOUT_S = 10
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Scrapes:
-    def __init__(self, render: Callable[[], bytes]) -> None:
-        self._render = render
-        self._callers = 0
+class _LimitedServer(web.Server):
+    """Limits the number and the age of connections, since callers need no credentials."""
 
-    async def listen(self, address: str) -> asyncio.Server:
-        host, port = split_address(address)
-        try:
-            server = await asyncio.start_server(self._serve, host, port, limit=_MAX_REQUEST_BYTES)
-        except (OSError, UnicodeError) as error:
-            raise YarnGpuError(
-                f"Cannot serve metrics on {address}: {error}. Change monitoring.listen.",
-                reason="CANNOT_LISTEN",
-            ) from None
-        bound = join_address(host, server.sockets[0].getsockname()[1])
-        _log.info("Metrics are at http://%s/metrics", bound)
-        return server
+    def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
+        super().connection_made(handler, transport)
+        timeout_s = _TIMEOUT_S if len(self.connections) <= _MAX_CALLERS else 0
+        asyncio.get_running_loop().call_later(timeout_s, transport.abort)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._callers += 1
-        try:
-            # A cancelled handler, at the scheduler's exit, would have asyncio log a traceback.
-            with contextlib.suppress(
-                OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError
-            ):
-                if self._callers <= _MOST_CALLERS:
-                    async with asyncio.timeout(_PATIENCE_S):
-                        writer.write(self._answer(await reader.readuntil(b"\r\n\r\n")))
-                        writer.close()
-                        await writer.wait_closed()
-        finally:
-            self._callers -= 1
-            if not writer.transport.is_closing() or writer.transport.get_write_buffer_size():
-                writer.transport.abort()
 
-    def _answer(self, request: bytes) -> bytes:
-        status, body = "404 Not Found", b"There is only GET /metrics.\n"
-        if request.startswith((b"GET /metrics ", b"GET /metrics?")):
-            status, body = "200 OK", self._render()
-        head = (
-            f"HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-        )
-        return head.encode() + body
+async def serve_metrics(address: str, render: Callable[[], bytes]) -> asyncio.Server:
+    async def answer(request: web.BaseRequest) -> web.Response:
+        response = web.Response(status=404, text="There is only GET /metrics.\n")
+        if (request.method, request.path) == ("GET", "/metrics"):
+            try:
+                response = web.Response(body=render(), headers={"Content-Type": _CONTENT_TYPE})
+            except Exception:
+                _log.exception("Cannot compute the metrics")
+                raise
+        response.force_close()
+        return response
+
+    host, port = split_address(address)
+    http = _LimitedServer(answer, access_log=None, logger=_http_log)
+    try:
+        server = await asyncio.get_running_loop().create_server(http, host, port)
+    except (OSError, UnicodeError) as error:
+        raise YarnGpuError(
+            f"Cannot serve metrics on {address}: {error}. Change monitoring.listen.",
+            reason="CANNOT_LISTEN",
+        ) from None
+    bound = join_address(host, server.sockets[0].getsockname()[1])
+    _log.info("Metrics are at http://%s/metrics", bound)
+    return server

@@ -120,17 +120,6 @@ class EarlyMasters:
         self._lull_end_s = time.monotonic() + _LULL_S
         return early.application_id
 
-    def handover_s(self, nodes: Collection[str]) -> float:
-        """How long the containers of a gang that has just ended on `nodes` should stay.
-
-        A node reports an exit at once, and YARN then grants what has been asked for. A request that
-        comes just too late waits for the node's next heartbeat.
-        """
-        ready = (name for name, early in self._waiting.items() if early.heard_s is not None)
-        admitted = filter(None, map(self._core.live, ready))
-        follows = any(node in nodes for _, allocation in admitted for node in allocation.nodes)
-        return self._core.settings.handover_s * follows
-
     def bury(self, application_ids: Collection[str]) -> None:
         """The backend no longer lists these."""
         for early in list(self._waiting.values()):

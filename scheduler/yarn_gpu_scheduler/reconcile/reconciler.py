@@ -6,9 +6,8 @@ import functools
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
-from typing import TypeVar
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
@@ -27,8 +26,6 @@ from yarn_gpu_scheduler.reconcile.early_masters import EarlyMasters
 from yarn_gpu_scheduler.reconcile.failure_detector import Silences, allowed_silence_s
 from yarn_gpu_scheduler.state.certificates import new_key_pair
 
-Item = TypeVar("Item")
-
 _log = logging.getLogger(__name__)
 _POLL_S = 1.0
 # A start that takes longer than this is worth asking about.
@@ -37,7 +34,6 @@ _SLOW_START_S = 3.0
 _MOST_EXPLAINED = 16
 # An application ends by itself soon after its allocation. One that does not is killed.
 _STALE_S = 15.0
-_ITEMS_IN_A_TURN = 200
 
 
 class Applications:
@@ -76,7 +72,7 @@ class Applications:
         while True:
             masters = [
                 (ev.AllocationId(job.id, allocation.number), allowed_silence_s(allocation))
-                async for job, allocation in _in_turns(self._service.core.placed())
+                for job, allocation in self._service.core.placed()
                 if allocation.outcome is None
             ]
             for event in self._silences.check(masters, time.monotonic(), cut_off=self._cut_off):
@@ -104,7 +100,7 @@ class Applications:
                 _log.warning("Nothing can start: %s", error)
             self._cut_off = True
             self._service.handle(ev.ClusterUnreachable(str(error)))
-        async for job, allocation in _in_turns(self._service.core.placed()):
+        for job, allocation in self._service.core.placed():
             if allocation.unfenced:
                 name = ev.AllocationId(job.id, allocation.number)
                 self._spawn("fence", name, self._fence(name))
@@ -114,20 +110,20 @@ class Applications:
         """Applications first: after a restart, what still runs is known before anything starts."""
         settled = [
             name
-            async for job, allocation in _in_turns(self._service.core.placed())
+            for job, allocation in self._service.core.placed()
             if ("start", name := ev.AllocationId(job.id, allocation.number)) not in self._busy
         ]
         early = self.early.application_ids()
         running = await in_thread(self._backend.applications)
         self.early.bury(early - running.keys())
         slow: list[ev.AllocationId] = []
-        async for name in _in_turns(settled):
+        for name in settled:
             self._check(name, running, slow)
         self._explained = self._explained if self._explained < len(slow) else 0
         for name in slow[self._explained : self._explained + _MOST_EXPLAINED]:
             self._spawn("explain", name, self._explain(name))
         self._explained += _MOST_EXPLAINED
-        await self._end_stale(running)
+        self._end_stale(running)
         await self._look_at_nodes()
 
     async def _look_at_nodes(self) -> None:
@@ -166,11 +162,11 @@ class Applications:
         ):
             slow.append(name)
 
-    async def _end_stale(self, running: Mapping[str, str]) -> None:
+    def _end_stale(self, running: Mapping[str, str]) -> None:
         now_s = time.monotonic()
         stale, unknown = {}, set()
         early = self.early.application_ids()
-        async for application_id, label in _in_turns(running.items()):
+        for application_id, label in running.items():
             name = None
             with contextlib.suppress(ValueError):
                 name = ev.AllocationId.parse(label.removesuffix(EARLY))
@@ -297,11 +293,3 @@ class Applications:
 
         self._busy[verb, subject] = asyncio.create_task(work)
         self._busy[verb, subject].add_done_callback(done)
-
-
-async def _in_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
-    """A pass over thousands of allocations lets calls be answered meanwhile."""
-    for count, item in enumerate(items, 1):
-        yield item
-        if count % _ITEMS_IN_A_TURN == 0:
-            await asyncio.sleep(0.001)

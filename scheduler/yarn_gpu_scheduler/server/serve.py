@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import time
@@ -38,7 +39,6 @@ from yarn_gpu_scheduler.operations.restore import check_state
 from yarn_gpu_scheduler.operations.systemd import Systemd
 from yarn_gpu_scheduler.reconcile.reconciler import Applications
 from yarn_gpu_scheduler.reconcile.restore_recovery import skip_lost_numbers
-from yarn_gpu_scheduler.server import interpreter
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import RECENT_JOBS, Journal
 from yarn_gpu_scheduler.state.lock import only_scheduler
@@ -64,7 +64,6 @@ def serve_personal(state_dir: Path, *, exit_when_idle: bool) -> None:
 
 def run(config: Config, config_path: Path | None, idle_s: float | None = None) -> None:
     start_logging(config.monitoring.log_format)
-    interpreter.tune()
     state_dir, systemd = Path(config.state_dir), Systemd()
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_scheduler(state_dir))
@@ -74,6 +73,9 @@ def run(config: Config, config_path: Path | None, idle_s: float | None = None) -
         backend = stack.enter_context(contextlib.closing(_backend(config, identity)))
         skip_lost_numbers(journal, config.job_root or f"{state_dir}/jobs")
         process = _Process(config, config_path, identity, journal, backend)
+        # Most of the scheduler's objects live long, so frequent collections would find little.
+        gc.freeze()
+        gc.set_threshold(50_000)
         run_awake(process.run(idle_s, systemd.ready))
 
 
@@ -161,7 +163,6 @@ class _Process:
         ready()
         duties = [
             stop.wait(),
-            interpreter.keep_collecting(self._service.core),
             self._applications.keep_time(),
             self._applications.keep_polling(),
             self._storage.keep_watching(),

@@ -1,23 +1,15 @@
-"""What the scheduler makes of masters and workers that are old, silent or wrong."""
+"""What the scheduler makes of masters and workers that are silent or wrong."""
 
 import pytest
 from harness import LocalCluster
 
-from yarn_gpu.client import debugging
-from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.debug_pb2 import Frame, Stack, StackGroup
 from yarn_gpu.v1.gang_pb2 import WorkerStacks
 from yarn_gpu_scheduler.api.stacks import Grouping
 
-# Python runs this as a master or a worker starts.
-OLD_AND_IMPATIENT = """
+# Python runs this as a worker starts.
+IMPATIENT = """
 import sys
-if "yarn_gpu.master" in sys.orig_argv:
-    from yarn_gpu.v1.master_pb2 import SyncAllocationRequest as Request
-    def write(request, real=Request.SerializeToString):
-        request.ClearField("takes_errands")
-        return real(request)
-    Request.SerializeToString = write
 if "yarn_gpu.worker" in sys.orig_argv:
     import yarn_gpu.worker.processes.shims
     yarn_gpu.worker.processes.shims.TERMINAL_WAIT_S = 0.1
@@ -45,14 +37,9 @@ def test_a_worker_speaks_once_for_its_own_ranks_and_within_bounds():
 
 
 @pytest.mark.slow
-def test_an_old_master_gets_no_errand_and_a_rank_gives_up_on_its_terminal(tmp_path, gate):
-    (tmp_path / "sitecustomize.py").write_text(OLD_AND_IMPATIENT)
+def test_a_rank_gives_up_on_its_terminal(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(IMPATIENT)
     with LocalCluster(tmp_path / "home", env={"PYTHONPATH": str(tmp_path)}) as cluster:
-        job, alone = cluster.gated(gate), cluster.submit("true", env={"YARN_GPU_PTY": "1"})
-        cluster.until_printed(job, "up")
-        with pytest.raises(YarnGpuError, match="older yarn-gpu"):
-            debugging.open_session(cluster.client, job, 0, ["true"], None)
-        with pytest.raises(YarnGpuError, match="older yarn-gpu"):
-            debugging.stacks(cluster.client, job)
+        alone = cluster.submit("true", env={"YARN_GPU_PTY": "1"})
         cluster.until_state(alone, "FAILED")
         assert "No terminal came" in cluster.lines(alone)[-1]

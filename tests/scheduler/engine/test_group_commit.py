@@ -17,7 +17,7 @@ from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.core.scheduler import Scheduler
-from yarn_gpu_scheduler.engine import group_commit, job_folders
+from yarn_gpu_scheduler.engine import group_commit
 from yarn_gpu_scheduler.engine.engine import Service
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
@@ -102,24 +102,18 @@ def test_a_caller_who_has_gone_leaves_no_job_and_holds_up_nobody(rig):
     assert asyncio.run(run()) == rig.durable()
 
 
-@pytest.mark.parametrize(("burst", "rest_s", "unasked"), [(4, 3600, 4), (3, 3600, 1), (1, 0, 4)])
-def test_folders_wait_only_behind_a_burst_and_never_for_a_launch(
-    rig, tmp_path, monkeypatch, burst, rest_s, unasked
-):
-    monkeypatch.setattr(job_folders, "_BURST", burst)
-    monkeypatch.setattr(job_folders, "_REST_S", rest_s)
-
+def test_folders_are_written_in_the_background_and_at_once_for_a_launch(rig, tmp_path):
     def written():
         return {path.parent.name for path in tmp_path.glob("jobs/*/job.json")}
 
     async def scene():
         ids = [await rig.submit(key) for key in "abcd"]
+        await rig.folders.write(ids[-1])
+        assert written() == {ids[-1]}
         writer = asyncio.create_task(rig.folders.keep_writing())
         async with asyncio.timeout(60):
-            while len(written()) < unasked:
+            while written() != set(ids):
                 await asyncio.sleep(0.01)
-            await rig.folders.write(ids[-1])
         writer.cancel()
-        assert written() == {*ids[:unasked], ids[-1]}
 
     asyncio.run(scene())

@@ -1,36 +1,34 @@
-"""The light reader of the ResourceManager's lists agrees with the plain one."""
+"""The shapes in which the ResourceManager sends a list."""
 
 import json
 
 import pytest
 
-from yarn_gpu_scheduler.hadoop.listings import Listing
-from yarn_gpu_scheduler.hadoop.replies import MISSHAPEN, listed
+from yarn_gpu_scheduler.hadoop.replies import MISSHAPEN, entries
 
-APPS = Listing("apps", "app", "id queue")
 APP = {"id": "a", "queue": None}
 
 
-@pytest.mark.parametrize(
-    "inner", [None, {}, {"app": None}, {"app": []}, {"app": APP}, {"app": [APP, {"id": "b"}] * 50}]
-)
-def test_each_shape_of_a_list(inner):
-    reply = {"apps": inner}
-    assert list(APPS.entries(json.dumps(reply).encode())) == listed(reply, "apps", "app")
+def apps(inner):
+    return entries(json.dumps({"apps": inner}).encode(), "apps", "app")
 
 
-def test_only_the_wanted_keys_are_read():
-    body = json.dumps({"apps": {"app": [APP | {"timeouts": {"id": 1}}]}}).encode()
-    assert list(APPS.entries(body)) == [APP]
+@pytest.mark.parametrize("inner", [None, {}, {"app": None}, {"app": []}])
+def test_each_shape_of_an_empty_list(inner):
+    assert apps(inner) == []
 
 
-@pytest.mark.parametrize("body", [b"", b"<html>", b"[]", b'{"apps": 1}', b'{"apps":{"app":[1]}}'])
+def test_a_list_of_one_may_be_bare():
+    assert apps({"app": APP}) == apps({"app": [APP]}) == [APP]
+
+
+@pytest.mark.parametrize("body", [b"", b"<html>", b"[]", b'{"apps": 1}'])
 def test_anything_else_is_misshapen(body):
     with pytest.raises(MISSHAPEN):
-        list(APPS.entries(body))
+        entries(body, "apps", "app")
 
 
 def test_text_that_is_no_unicode_hides_no_application():
     """Java cuts diagnostics anywhere, in the middle of a surrogate pair too."""
-    reply = {"apps": {"app": [APP | {"diagnostics": "\ud83d cut"}, APP]}}
-    assert [app["id"] for app in APPS.entries(json.dumps(reply).encode())] == ["a", "a"]
+    found = apps({"app": [APP | {"diagnostics": "\ud83d cut"}, APP]})
+    assert [app["id"] for app in found] == ["a", "a"]

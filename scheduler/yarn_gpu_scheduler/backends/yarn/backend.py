@@ -12,7 +12,6 @@ from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu.protocol import leases
 from yarn_gpu.protocol.credentials import MASTER_FILE, WORKER_FILE, write_credentials
 from yarn_gpu.protocol.node_names import WEB_SCHEME_VARIABLE
 from yarn_gpu.storage.hdfs.tokens import FILE_SYSTEMS_VARIABLE
@@ -40,8 +39,6 @@ from yarn_gpu_scheduler.state.dashboard_address import job_page
 _ALLOCATION_TAG = "yarn-gpu-allocation-"
 _HOMES_KEY = "dfs.user.home.dir.prefix"
 _GIVEN_UP = re.compile(r"exitCode: +-10[0-2]\b|timed out")
-# For an early master to claim its gang and ask skein for the containers.
-_CLAIM_S = 0.1
 # YARN's default. The node fills in the variables.
 _CLASSPATH = (
     "$HADOOP_CONF_DIR",
@@ -80,7 +77,6 @@ class YarnBackend:
                 maximum=limits.maximum,
                 token_lifetime_s=usable_lifetime_s(config.yarn, conf),
                 early_masters=config.yarn.early_masters,
-                handover_s=_handover_s(config.yarn.master_heartbeat_s),
             )
             with self._driver.client():
                 started.pop_all()
@@ -221,11 +217,6 @@ class YarnBackend:
         self._cluster.close()
         self._driver.close()
         stores.act_for(None)
-
-
-def _handover_s(heartbeat_s: float) -> float:
-    """A finished master waits no longer than one of its own heartbeats."""
-    return _CLAIM_S + heartbeat_s if heartbeat_s <= leases.HEARTBEAT_S else 0
 
 
 def _as_tag(url: str) -> list[str]:

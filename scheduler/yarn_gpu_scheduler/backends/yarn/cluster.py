@@ -13,7 +13,6 @@ from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.hadoop import ceilings, partitions
-from yarn_gpu_scheduler.hadoop.listings import with_pauses
 from yarn_gpu_scheduler.hadoop.replies import GPU, MISSHAPEN, UNLIMITED, Json, is_fair
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager, YarnNode
 
@@ -56,7 +55,7 @@ class YarnCluster:
         with self._lock:
             nodes = self._with_expected({node.name: node for node in listed})
             barred = {label: self._why_barred(label) for label in {node.label for node in nodes}}
-            return [self._report(node, barred[node.label]) for node in with_pauses(nodes)]
+            return [self._report(node, barred[node.label]) for node in nodes]
 
     def headroom(self, user: str) -> dict[str, Resources]:
         nodes, rooms = self._nodes.values(), {}

@@ -47,8 +47,6 @@ class Driver:
     def __init__(self, folder: Path, yarn: Yarn | None = None) -> None:
         self._folder = private_folder(folder)
         (folder / "hadoop-site.xml").write_text(site_xml(_SETTINGS))
-        (folder / java.TLS_PROBE).parent.mkdir(parents=True, exist_ok=True)
-        (folder / java.TLS_PROBE).touch()
         self._login: list[str] = []
         if yarn and yarn.keytab_file:
             self._login = ["--keytab", yarn.keytab_file, "--principal", str(login.principal(yarn))]

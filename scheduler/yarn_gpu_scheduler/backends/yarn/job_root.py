@@ -16,7 +16,7 @@ from yarn_gpu.storage.store import Store
 from yarn_gpu_scheduler.backends.yarn import agent_archive as runtime
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.hadoop import java, login
+from yarn_gpu_scheduler.hadoop import login
 
 # Anyone may create a folder, and nobody may list it or remove another's.
 SHARED_MODE = 0o1733
@@ -90,19 +90,18 @@ def _runtime_folder(job_root: str, default_file_system: str, account: str) -> st
 
 
 def publish_master_jar(store: Store, heartbeat_s: float) -> str:
-    """What makes skein's master quick, together with `java.MASTER_JVM`.
+    """Store the jar that sets how often skein's master calls YARN, and return its name.
 
-    It learns of grants and exits at its next heartbeat, by default in 5 s. It beats twice per
-    expiry interval, and only a jar can override that for one application.
+    That master learns of grants and exits at its next heartbeat, by default in 5 s. It sends two
+    heartbeats per expiry interval, and only a jar can override that for one application.
     """
     expiry_ms = max(2, round(2000 * heartbeat_s))
-    name = f"master-{expiry_ms}.jar"
+    name = f"heartbeat-{expiry_ms}.jar"
     if name not in store.names(""):
         content = io.BytesIO()
         with zipfile.ZipFile(content, "w") as jar:
             settings = {"yarn.am.liveness-monitor.expiry-interval-ms": str(expiry_ms)}
             jar.writestr("hadoop-site.xml", site_xml(settings))
-            jar.writestr(java.TLS_PROBE, b"")
         with contextlib.suppress(FileExistsError):
             store.create(name, content.getvalue())
     return name

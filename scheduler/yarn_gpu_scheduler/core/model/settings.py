@@ -44,8 +44,6 @@ class Settings:
     token_lifetime_s: float | None = None
     # How many waiting jobs may have their masters started already. Planning ignores them.
     early_masters: int = 0
-    # From a job's admission until YARN has its early master's requests.
-    handover_s: float = 0
     queues: Mapping[str, QueueLimits] = field(default_factory=dict)
 
     def limits(self, queue: str) -> QueueLimits:
