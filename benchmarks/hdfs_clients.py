@@ -21,7 +21,7 @@ OURS, NATIVE = "WebHDFS", "hdfs-native"
 MIB = 1 << 20
 CASES = ("healthy", "dead", "hanging", "failover", "safe-mode", "quota")
 _AT_ONCE = 4
-_DEADLINE_S = 200
+_DEADLINE_S = 300
 
 
 def main():
@@ -102,7 +102,7 @@ class Native:
 
     def create_from(self, name, source):
         path = f"{self._folder}/{name}"
-        file = self._client.create(f"{path}.unfinished").inner
+        file = self._client.create(f"{path}.unfinished")
         while piece := source.read(256 << 10):
             file.write(piece)
         file.close()
