@@ -39,7 +39,7 @@ _failed_at_s: dict[str, float] = {}
 def upload(
     hdfs: WebHdfs, path: PurePosixPath, mode: int, pieces: Iterable[bytes], timeout_s: float
 ) -> None:
-    """Create a file in a folder that exists. After an error, a part of the file may be there."""
+    """Create a file of a new name in a folder that exists. An error may leave a part of it."""
     options = {"permission": f"{mode:o}", "createparent": "false", "overwrite": "false"}
     server, target = _choose_datanode(hdfs, "PUT", "CREATE", path, **options)
     connection = hdfs.connection(server, min(timeout_s, _MAX_GREETING_S))
@@ -61,7 +61,9 @@ def upload(
         with hdfs.talking_to(server), connection.getresponse() as reply:
             body = reply.read()
     if reply.status != 201:
-        raise hdfs.error_in(server, reply.status, body)
+        error = hdfs.error_in(server, reply.status, body)
+        # The name is new, so the DataNode has met its own file while it repeated a request.
+        raise outage(hdfs.url, str(error)) if isinstance(error, FileExistsError) else error
 
 
 def _begin_upload(connection: http.client.HTTPConnection, target: str) -> None:
