@@ -158,7 +158,8 @@ def kms(plan):
     rights = ("MANAGEMENT", "GENERATE_EEK", "DECRYPT_EEK", "READ")
     plan.files["kms-acls.xml"] = {f"default.key.acl.{right}": "*" for right in rights}
     folders = [f"-Dkms.config.dir={plan.layout.conf}", f"-Dkms.log.dir={plan.layout.logs}"]
-    main = [*folders, "org.apache.hadoop.crypto.key.kms.server.KMSWebServer"]
+    logging = f"-Dlog4j.configuration={(plan.layout.conf / 'log4j.properties').as_uri()}"
+    main = [*folders, logging, "org.apache.hadoop.crypto.key.kms.server.KMSWebServer"]
     plan.daemons = {"kms": Daemon(main)} | plan.daemons
 
 
