@@ -125,6 +125,7 @@ def viewfs(plan):
     """The default file system is a mount table, in which /models leads elsewhere."""
     core = plan.files["core-site.xml"]
     hdfs, table = core["fs.defaultFS"], "fs.viewfs.mounttable.site"
+    plan.files["hdfs-site.xml"]["dfs.namenode.rpc-address"] = hdfs.removeprefix("hdfs://")
     core |= {
         "fs.defaultFS": "viewfs://site",
         f"{table}.link./models": f"{hdfs}/mounted/models",
