@@ -136,9 +136,9 @@ def viewfs(plan):
 def kms(plan):
     """A key server for encryption zones, on a cluster with Kerberos."""
     copy = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy"
-    jar = f"-Dartifact=org.apache.hadoop:hadoop-kms:{DEFAULT_HADOOP}"
     into = f"-DoutputDirectory={plan.layout.hadoop / 'lib'}"
-    subprocess.run(["mvn", "--batch-mode", "--quiet", copy, jar, into], check=True)
+    for jar in (f"org.apache.hadoop:hadoop-kms:{DEFAULT_HADOOP}", "org.slf4j:jul-to-slf4j:1.7.36"):
+        subprocess.run(["mvn", "--batch-mode", "-q", copy, f"-Dartifact={jar}", into], check=True)
     port, login = next(plan.ports), "hadoop.kms.authentication"
     core = plan.files["core-site.xml"]
     core["hadoop.security.key.provider.path"] = f"kms://http@localhost:{port}/kms"
