@@ -38,7 +38,7 @@ from yarn_gpu.storage.metrics import files
 from yarn_gpu.storage.metrics.points import Points
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import Resources as WorkerResources
-from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest, State
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.state.journal import Journal
 
@@ -114,7 +114,7 @@ class Prepared(LocalCluster):
 
     def _add(self, journal, job, spec):
         folder = f"{self.state_dir}/jobs/{job.id}"
-        size = WorkerResources(**job.size._asdict())
+        size = WorkerResources(**job.request.size._asdict())
         task = Task(job_id=job.id, owner=job.owner, spec=spec.to_proto(), folder=folder)
         task.worker_resources.CopyFrom(size)
         task.ranks_per_worker = 1
@@ -125,7 +125,9 @@ class Prepared(LocalCluster):
     def _filler(self, journal, number, workers, gpus):
         owner, size = f"user{number % 50}", Resources(gpus, gpus, 1024 * gpus)
         submit_s = time.time() - 3600 + number / 100
-        job = Job(f"{number}-bcdfg", number, owner, workers, size, submit_s, time_limit_s=DAY)
+        job = Job(
+            f"{number}-bcdfg", number, owner, submit_s, JobRequest(workers, size, time_limit_s=DAY)
+        )
         asked = ResourceRequest(gpus=gpus)
         spec = JobSpec(name=f"filler-{number}", command="true", workers=workers, resources=asked)
         self._add(journal, job, spec)

@@ -14,7 +14,7 @@ from collections import defaultdict, deque
 import common
 
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome, State
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, JobRequest, Outcome, State
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
 from yarn_gpu_scheduler.core.policies import POLICIES
@@ -53,7 +53,7 @@ class Load:
                     ev.GangReady(name, tuple(self.gpus[node] for node in nodes)),
                 )
             elif isinstance(order, ev.SaveJob) and order.job.state == State.STOPPING:
-                self.replies.append(ended(order.job, order.job.stop or EndReason.COMPLETED))
+                self.replies.append(ended(order.job, order.job.status.stop or EndReason.COMPLETED))
 
     def settle(self, event: ev.Event) -> None:
         self.handle(event)
@@ -64,18 +64,16 @@ class Load:
         chance = self.chance
         self.submitted += 1
         ((workers, gpus),) = chance.choices(list(GANGS), list(GANGS.values()))
-        job = Job(
-            str(self.submitted),
-            self.submitted,
-            f"user-{chance.randrange(100)}",
+        owner = f"user-{chance.randrange(100)}"
+        request = JobRequest(
             workers,
             Resources(gpus, 8 * gpus, 65536 * gpus),
-            self.now_s,
             queue=chance.choice(QUEUES),
             priority=int(chance.random() < 0.05),
             time_limit_s=chance.choice([None, chance.uniform(3600, 86400)]),
             can_save=chance.random() < 0.7,
         )
+        job = Job(str(self.submitted), self.submitted, owner, self.now_s, request)
         self.settle(ev.JobSubmitted(job))
 
     def poll(self) -> None:

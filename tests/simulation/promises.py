@@ -221,7 +221,7 @@ class Promises:
         if job.state == State.SUCCEEDED:
             self._check_results(job)
         guilty = sum(gang.guilty for gang in self._gangs_of(job))
-        spent = job.retries_spent + (job.state == State.FAILED and job.reason in _OWN_FAULTS)
+        spent = job.retry.retries_spent + (job.state == State.FAILED and job.reason in _OWN_FAULTS)
         # With no checkpoint left to go on from, its owner has to decide.
         torn = any(f"/{job.id}/" in place for place in self.damaged)
         fair = spent <= guilty or torn or self.quota_may_fail_jobs
@@ -249,7 +249,7 @@ class Promises:
             self.require(stored, "8", f"{what} though its last save was not stored")
         if not gang or gang.guilty or gang.hung or self.world.harmed(gang.application):
             return
-        if "CANCELLED" in (outcome.reason, job.stop) or job.state == State.CANCELLED:
+        if "CANCELLED" in (outcome.reason, job.status.stop) or job.state == State.CANCELLED:
             return
         planned = outcome.reason in (*_SAVING_STOPS, "COMPLETED")
         self.require(planned, "outage", f"{what}, though nothing harmed it: {outcome.message}")
@@ -295,7 +295,7 @@ class Promises:
             busy = [g for g in gangs if any(r.saved_step > r.first_step for r in g.ranks)]
             return len(gangs) - sum(not self.world.harmed(g.application) for g in busy) >= 3
         if job.reason in _OWN_FAULTS:
-            return job.retries_spent == wish.spec.retries
+            return job.retry.retries_spent == wish.spec.retries
         # The cap on the cluster's faults.
         return bool(self.world.harms) and len(job.allocations) + len(gangs) > 3
 

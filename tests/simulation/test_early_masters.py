@@ -21,7 +21,12 @@ def scene():
 def paid_nothing(scene, *wishes):
     for wish in wishes:
         job = scene.job(wish)
-        assert (job.state, job.setbacks, job.refusals, job.retries_spent) == ("SUCCEEDED", 0, 0, 0)
+        assert (
+            job.state,
+            job.retry.infra_failures,
+            job.retry.ungranted_placements,
+            job.retry.retries_spent,
+        ) == ("SUCCEEDED", 0, 0, 0)
         assert len(job.allocations) == len(job.attempts)
 
 

@@ -1,17 +1,34 @@
 """The core under a fake clock, with its promises checked after every event."""
 
+import dataclasses
 from collections import Counter
 
-import msgspec
-
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome, State
+from yarn_gpu_scheduler.core.model.jobs import (
+    EndReason,
+    Gpu,
+    Job,
+    JobRequest,
+    JobStatus,
+    Outcome,
+    State,
+)
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.core.scheduler import Scheduler
+from yarn_gpu_scheduler.state.journal_records import decode_job, encode_job
 
 NODE = Resources(4, 16, 32768)
+
+
+def new_job(id, number, owner, submit_s, **fields):
+    """Each of `fields` goes to the job's request, to its status, or to the job itself."""
+    request, status = (
+        part(**{f.name: fields.pop(f.name) for f in dataclasses.fields(part) if f.name in fields})
+        for part in (JobRequest, JobStatus)
+    )
+    return Job(id, number, owner, submit_s, request, status, **fields)
 
 
 class Rig:
@@ -38,7 +55,7 @@ class Rig:
             assert self.core.cluster.reserved(name).gpus <= total.gpus, f"{name} is overbooked"
         for job in self.jobs:
             # As the service does when a job is read.
-            job.reason, job.message = self.core.waiting_reason(job)
+            job.status.reason, job.status.message = self.core.waiting_reason(job)
             assert not job.allocation or len(job.allocation.nodes) == job.workers
             assert job.state != State.PENDING or job.reason, f"{job.id} waits with no reason"
         return instructions
@@ -56,7 +73,7 @@ class Rig:
 
     def restart(self):
         """From records that have been through JSON, which then replace `jobs`."""
-        self.jobs = [msgspec.json.decode(msgspec.json.encode(job), type=Job) for job in self.jobs]
+        self.jobs = [decode_job(encode_job(job), "journal.db") for job in self.jobs]
         unfinished = [job for job in self.jobs if not job.state.ended]
         self.core = Scheduler(self.core.settings, POLICIES[self.policy](), unfinished)
         self.see()
@@ -64,7 +81,9 @@ class Rig:
     def job(self, gpus, workers=1, cpus=1, memory_mib=1024, owner="user", **fields):
         number = len(self.jobs) + 1
         size = Resources(gpus, cpus, memory_mib)
-        return Job(f"{number}-job", number, owner, workers, size, self.now_s, **fields)
+        return new_job(
+            f"{number}-job", number, owner, self.now_s, workers=workers, size=size, **fields
+        )
 
     def submit(self, gpus, **fields):
         job = self.job(gpus, **fields)
@@ -105,7 +124,7 @@ class Rig:
     def let_stop(self):
         """Every job that was asked to stop saves and exits."""
         for job in self.stopping():
-            self.end(job, job.stop)
+            self.end(job, job.status.stop)
 
     def why(self, job):
         return self.core.explain(job, self.now_s)

@@ -2,6 +2,8 @@
 
 import time
 
+from core_harness import new_job
+
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.events import NodeReport, NodesSeen
@@ -10,7 +12,6 @@ from yarn_gpu_scheduler.core.model.jobs import (
     Attempt,
     EndReason,
     Gpu,
-    Job,
     Outcome,
     State,
 )
@@ -31,7 +32,7 @@ def past_job(number, *, state=State.SUCCEEDED, end_s=None, run_s=HOUR, gpus=2, *
     end_s = time.time() - DAY if end_s is None else end_s
     start_s, nodes = end_s - run_s, ("simulated-1",)
     devices = tuple(Gpu(f"GPU-{index:036}", "NVIDIA A100", True, 40960) for index in range(gpus))
-    return Job(
+    return new_job(
         **{"id": f"{number}-bcdfg", "owner": "user1", **fields},
         number=number,
         workers=1,

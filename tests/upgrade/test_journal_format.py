@@ -10,7 +10,7 @@ from upgrade.every_field import JOB
 
 from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.journal_file import FORMAT
-from yarn_gpu_scheduler.state.journal_records import decode_job
+from yarn_gpu_scheduler.state.journal_records import decode_job, encode_job
 
 RECORD = Path(__file__).with_name("format_3_job.json")
 
@@ -63,6 +63,18 @@ def rows(path, query):
 
 def test_every_field_of_a_format_3_record_keeps_its_value():
     assert decode_job(RECORD.read_bytes(), RECORD) == JOB
+
+
+def test_writing_a_format_3_record_again_keeps_every_key_and_value():
+    def keeps(old, new):
+        if isinstance(old, dict):
+            return all(key in new and keeps(value, new[key]) for key, value in old.items())
+        if isinstance(old, list):
+            return all(keeps(*pair) for pair in zip(old, new, strict=True))
+        return old == new
+
+    assert keeps(json.loads(RECORD.read_bytes()), json.loads(encode_job(JOB)))
+    assert decode_job(encode_job(JOB), RECORD) == JOB
 
 
 def test_the_committed_record_is_what_the_release_writes(path):

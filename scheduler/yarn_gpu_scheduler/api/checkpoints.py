@@ -52,12 +52,14 @@ class CheckpointsApi:
         problem = attempt.save_error if attempt.save_answered >= number else ""
         if attempt.save_answered < number and attempt.saved == saved:
             problem = "Its attempt ended first."
-        if problem or job.checkpoint is None:
+        if problem or job.status.checkpoint is None:
             advice = "It has written no file that it would resume from."
             raise YarnGpuError(
                 f"Job {job.id} did not save. {problem or advice}", reason="NOT_SAVED"
             )
-        return api.SaveCheckpointResponse(checkpoint=wire.checkpoint_to_proto(job.checkpoint))
+        return api.SaveCheckpointResponse(
+            checkpoint=wire.checkpoint_to_proto(job.status.checkpoint)
+        )
 
     async def download(
         self, request: api.DownloadCheckpointRequest

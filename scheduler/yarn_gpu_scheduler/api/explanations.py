@@ -17,7 +17,7 @@ def explain_job(service: Service, job: Job) -> ExplainJobResponse:
         reason=why.reason,
         message=why.message,
         nodes=why.nodes,
-        warnings=job.warnings,
+        warnings=job.status.warnings,
     )
     if why.position:
         response.position, response.no_estimate = why.position, why.no_estimate

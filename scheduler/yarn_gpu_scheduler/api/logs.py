@@ -100,7 +100,9 @@ async def stream_logs(
     rank = request.rank if request.HasField("rank") else None
     only = request.attempt if request.HasField("attempt") else None
     shapes = [(len(attempt.nodes), attempt.ranks_per_worker) for attempt in job.attempts]
-    ranks = max(count * each for count, each in [(job.workers, job.ranks_per_worker), *shapes])
+    ranks = max(
+        count * each for count, each in [(job.workers, job.request.ranks_per_worker), *shapes]
+    )
     if rank is not None and rank >= ranks:
         message = f"Job {job.id} has no rank {rank}: it has {counted(ranks, 'rank')}, from 0."
         raise YarnGpuError(message, reason="RANK_NOT_FOUND")

@@ -103,8 +103,8 @@ class MastersApi(AllocationServiceServicer):
         task = self._submissions.task(job.id)
         task.nodes.extend(allocation.nodes)
         task.allocation, task.silence_s = allocation.number, allocation.silence_s
-        if job.choice:
-            task.choice.CopyFrom(wire.choice_to_proto(job.choice))
+        if job.status.choice:
+            task.choice.CopyFrom(wire.choice_to_proto(job.status.choice))
         self._applications.heard_from(name)
         try:
             await self._folders.write(job.id)

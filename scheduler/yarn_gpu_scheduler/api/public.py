@@ -93,7 +93,7 @@ class PublicApi(SchedulerServiceServicer):
             job = self._service.job(request.job_id)
             if job.state.ended:
                 raise YarnGpuError(f"Job {job.id} has ended: {job.state}.", reason="WRONG_STATE")
-            if job.attempt and not job.can_save:
+            if job.attempt and not job.request.can_save:
                 raise YarnGpuError(
                     f"Job {job.id} has no `checkpoint`, so suspending it would lose its work. "
                     "To end it anyway, cancel it; a cancelled job can be resumed too.",

@@ -94,7 +94,7 @@ def _row(
         params=params,
         run_time=wire.duration(job.ran_s(now_s)) if job.attempts else None,
     )
-    if progress := job.progress:
+    if progress := job.status.progress:
         row.progress.step = progress.step
         if progress.total_steps is not None:
             row.progress.total_steps = progress.total_steps

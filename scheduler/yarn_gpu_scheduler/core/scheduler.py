@@ -43,7 +43,7 @@ class Scheduler:
         self.blind = "The scheduler has not yet seen the cluster."
         # Why nothing may start after a restore; or "".
         self.restore_hold = ""
-        for job in sorted(finished, key=lambda job: job.end_s or 0):
+        for job in sorted(finished, key=lambda job: job.status.end_s or 0):
             policy.learn(job)
         self._assemble(settings, policy, Health(drains or {}))
 
@@ -149,9 +149,9 @@ class Scheduler:
 
     def is_awaited(self, job: Job) -> bool:
         """Whether it is stopping, and another job counts on having its GPUs within the grace."""
-        if job.stop is None:
+        if job.status.stop is None:
             return False
-        if job.stop == EndReason.TIME_SLICE and self._planner.anyone_waits:
+        if job.status.stop == EndReason.TIME_SLICE and self._planner.anyone_waits:
             return True
         starts = self._planner.promises.values()
         return any(victim.job is job for start in starts for victim in start.victims)
@@ -181,7 +181,7 @@ class Scheduler:
             return hold
         if job.state == State.PENDING and self.restore_hold:
             return Wait(RESTORED, self.restore_hold)
-        if job.state != State.PENDING or job.not_before_s > now_s:
+        if job.state != State.PENDING or job.retry.not_before_s > now_s:
             return current_cause(job)
         if self.blind:
             return Wait("CLUSTER_UNREACHABLE", self.blind)
@@ -256,6 +256,6 @@ class Scheduler:
         self._planner.track(job, self._lifecycle.now_s)
         self._deadlines.set(job.id, deadline_s(job))
         self.gates.track(job)
-        if job.end_s is not None and job.state.ended:
+        if job.status.end_s is not None and job.state.ended:
             del self.jobs[job.id]
             self._planner.policy.learn(job)

@@ -50,9 +50,7 @@ def expand(spec: JobSpec, job: Job, task: Task, ids: Sequence[str]) -> list[tupl
         own.spec.ClearField("params")
         own.spec.params.update(spec.params | point)
         number = job.number + index
-        made.append(
-            (replace(job, id=job_id, number=number, sweep=sweep, allocations=[], attempts=[]), own)
-        )
+        made.append((replace(job.copy(), id=job_id, number=number, sweep=sweep), own))
     return made
 
 
@@ -63,7 +61,7 @@ def jobs_of(service: Service, sweep_id: str) -> list[Job]:
 
 def value_of(job: Job, metric: str) -> float | None:
     """None too where it is not finite."""
-    return job.progress.metrics.get(metric) if job.progress and metric else None
+    return job.status.progress.metrics.get(metric) if job.status.progress and metric else None
 
 
 def ranked(jobs: Iterable[Job], metric: str, direction: str) -> list[Job]:

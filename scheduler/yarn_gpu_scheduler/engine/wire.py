@@ -13,20 +13,9 @@ from yarn_gpu.v1 import job_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.explain import messages
 from yarn_gpu_scheduler.core.model import timing
-from yarn_gpu_scheduler.core.model.jobs import (
-    Attempt,
-    Checkpoint,
-    Choice,
-    EndReason,
-    Gpu,
-    Job,
-    KeptFiles,
-    Outcome,
-    Progress,
-    RankFailure,
-    Training,
-)
+from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Gpu, Job, Outcome, RankFailure
 from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.training import Checkpoint, Choice, KeptFiles, Progress, Training
 from yarn_gpu_scheduler.state.clock import Clock
 
 # A master runs as the job's user, so what it reports is cut to size before it is stored.
@@ -48,23 +37,23 @@ def job_to_proto(job: Job, task: Task, clock: Clock) -> pb.Job:
         state=pb.JobState.Value(f"JOB_STATE_{job.state}"),
         reason=reason,
         message=said,
-        warnings=job.warnings,
+        warnings=job.status.warnings,
         workers=job.workers,
         worker_resources=task.worker_resources,
         ranks_per_worker=task.ranks_per_worker,
         folder=task.folder,
         submit_time=_wall_time(clock, job.submit_s),
-        end_time=_wall_time(clock, job.end_s),
+        end_time=_wall_time(clock, job.status.end_s),
         attempts=(_attempt_to_proto(attempt, clock) for attempt in job.attempts),
-        checkpoint=checkpoint_to_proto(job.checkpoint) if job.checkpoint else None,
+        checkpoint=checkpoint_to_proto(job.status.checkpoint) if job.status.checkpoint else None,
         unsaved=duration(timing.unsaved_s(job, now_s)) if job.attempt else None,
-        save_time=duration(job.save_s) if job.save_s else None,
-        grace=duration(timing.grace_s(job)) if job.can_save else None,
+        save_time=duration(job.status.save_s) if job.status.save_s else None,
+        grace=duration(timing.grace_s(job)) if job.request.can_save else None,
         sweep_id=job.sweep.id if job.sweep else "",
     )
-    if job.kept_files:
-        message.kept_files.CopyFrom(checkpoint_pb2.KeptFiles(**asdict(job.kept_files)))
-    if progress := job.progress:
+    if job.status.kept_files:
+        message.kept_files.CopyFrom(checkpoint_pb2.KeptFiles(**asdict(job.status.kept_files)))
+    if progress := job.status.progress:
         metrics = _metrics_to_proto(progress.metrics)
         message.progress.CopyFrom(
             checkpoint_pb2.Progress(

@@ -54,7 +54,7 @@ class Metrics(Collector):
         queues: dict[str, list[Job]] = defaultdict(list)
         queues.update((name, []) for name in self._service.core.settings.queues)
         for job in self._service.core.jobs.values():
-            queues[job.queue].append(job)
+            queues[job.request.queue].append(job)
         yield from self._waiting(queues)
         yield from self._gpus(queues)
         yield from self._nodes()
@@ -63,11 +63,11 @@ class Metrics(Collector):
 
     def _waiting(self, queues: Mapping[str, Sequence[Job]]) -> Iterator[GaugeMetricFamily]:
         now_s = self._service.clock.now_s()
-        counts = Counter((job.queue, job.state) for jobs in queues.values() for job in jobs)
+        counts = Counter((job.request.queue, job.state) for jobs in queues.values() for job in jobs)
         states = {(q, state.value): counts[q, state] for q in queues for state in _UNFINISHED}
         yield _gauge("jobs", "Unfinished jobs.", ["queue", "state"], states)
         waiting = {
-            q: [j for j in jobs if j.state == State.PENDING and not j.gated]
+            q: [j for j in jobs if j.state == State.PENDING and not j.status.gated]
             for q, jobs in queues.items()
         }
         wanted = {q: sum(job.total().gpus for job in jobs) for q, jobs in waiting.items()}

@@ -100,7 +100,7 @@ class Pruning:
         """
         for job in self._service.core.jobs.values():
             if job.id not in self._mentions:
-                place = job.checkpoint.place if job.checkpoint else ""
+                place = job.status.checkpoint.place if job.status.checkpoint else ""
                 text = f"{self._journal.task(job.id).spec} {place} {awaited_copy(job)}"
                 self._mentions[job.id] = {job.id, *_JOB_ID.findall(text)}
         ids = set[str]().union(*self._mentions.values())

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -21,16 +22,17 @@ _log = logging.getLogger(__name__)
 def apply_queues(config: Config, jobs: Collection[Job], journal: Journal) -> dict[str, QueueLimits]:
     """Sets each job's time slice, from its next attempt on, and returns the core's limits."""
     limits = {name: queue.limits for name, queue in config.queues.items()}
-    for name in sorted({job.queue for job in jobs} - limits.keys()):
+    for name in sorted({job.request.queue for job in jobs} - limits.keys()):
         limits[name] = QueueLimits(removed=True)
-        left = counted(sum(job.queue == name for job in jobs), "unfinished job")
+        left = counted(sum(job.request.queue == name for job in jobs), "unfinished job")
         _log.warning("Queue %s is not configured, and has %s. None of them starts", name, left)
     for job in jobs:
-        queue = config.queues.get(job.queue)
+        queue = config.queues.get(job.request.queue)
         # One that cannot save keeps the limit that it was told of when it was submitted.
-        if queue and job.can_save and (queue.time_slice_s or job.time_slice_s):
+        if queue and job.request.can_save and (queue.time_slice_s or job.request.time_slice_s):
             own_s = journal.task(job.id).spec.time_slice.ToMilliseconds() / 1000
-            job.time_slice_s = min(filter(None, (own_s, queue.time_slice_s)), default=None)
+            slice_s = min(filter(None, (own_s, queue.time_slice_s)), default=None)
+            job.request = replace(job.request, time_slice_s=slice_s)
     return limits
 
 

@@ -64,27 +64,29 @@ class Tallies:
         if not job.state.ended:
             self._seen[job.id] = now
         # One whose `after` can never be met ends as it is submitted.
-        if job.state.ended and (before or job.end_s == job.submit_s):
-            self._ended.labels(job.queue, job.state.value).inc()
+        if job.state.ended and (before or job.status.end_s == job.submit_s):
+            self._ended.labels(job.request.queue, job.state.value).inc()
         if before is None:
             return
         if now.started > before.started and (attempt := job.attempt):
             earlier = job.attempts[-2] if attempt.number > 1 else None
             if not earlier or earlier.allocation != attempt.allocation:
                 waited_s = attempt.start_s - waiting_since_s(job)
-                self._waits.labels(job.queue).observe(max(0, waited_s))
+                self._waits.labels(job.request.queue).observe(max(0, waited_s))
         for attempt in job.attempts[before.ended : now.ended]:
             if attempt.outcome:
                 reason = attempt.outcome.reason.value
-                self._stops.labels(job.queue, reason).inc()
-                self._lost.labels(job.queue, reason).inc(job.total().gpus * _lost_s(job, attempt))
+                self._stops.labels(job.request.queue, reason).inc()
+                self._lost.labels(job.request.queue, reason).inc(
+                    job.total().gpus * _lost_s(job, attempt)
+                )
         for allocation in job.allocations:
             if (
                 before.released < allocation.number <= now.released
                 and allocation.outcome
                 and all(attempt.allocation != allocation.number for attempt in job.attempts)
             ):
-                self._failed_starts.labels(job.queue, allocation.outcome.reason.value).inc()
+                self._failed_starts.labels(job.request.queue, allocation.outcome.reason.value).inc()
 
 
 def waiting_since_s(job: Job) -> float:
@@ -95,7 +97,7 @@ def waiting_since_s(job: Job) -> float:
 def _lost_s(job: Job, attempt: Attempt) -> float:
     if attempt.end_s is None or (attempt.outcome and attempt.outcome.reason == EndReason.COMPLETED):
         return 0
-    step = job.checkpoint.step if job.checkpoint and attempt.saved else None
-    if step is not None and job.progress and job.progress.step <= step:
+    step = job.status.checkpoint.step if job.status.checkpoint and attempt.saved else None
+    if step is not None and job.status.progress and job.status.progress.step <= step:
         return 0
     return max(0, attempt.end_s - (attempt.saved_s or attempt.start_s))

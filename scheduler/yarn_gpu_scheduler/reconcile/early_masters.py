@@ -187,9 +187,12 @@ class EarlyMasters:
     def _start(self, name: AllocationId, job: Job) -> bool:
         lifetime_s = self._core.settings.token_lifetime_s or math.inf
         # Older tokens would fail a job that was told of no such risk.
-        if not job.can_save and 0 < lifetime_s - (job.time_left_s or math.inf) <= self._longest_s:
+        if (
+            not job.request.can_save
+            and 0 < lifetime_s - (job.time_left_s or math.inf) <= self._longest_s
+        ):
             return False
-        if not self._backend.has_spare_master(job.queue):
+        if not self._backend.has_spare_master(job.request.queue):
             return False
         nodes = self._core.likely_nodes(job, MOST_NODES)
         launch = self._describe(name, job, nodes, True)
@@ -237,7 +240,7 @@ class EarlyMasters:
         labels = [facts[node].label if node in facts else "" for node in nodes]
         revision = self._service.journal.task(job.id).revision
         # The core makes a new cluster whenever the queues are reloaded.
-        return revision, job.size, labels, self._core.cluster
+        return revision, job.request.size, labels, self._core.cluster
 
     def _unsupplied(self) -> list[tuple[Job, Allocation]]:
         return [

@@ -10,6 +10,7 @@ from yarn_gpu.v1 import gang_pb2
 from yarn_gpu_scheduler.core.lifecycle import retry_policy
 from yarn_gpu_scheduler.core.lifecycle.adoption import UNTOLD, unrecorded
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, EndReason, Job, Outcome, State
+from yarn_gpu_scheduler.core.model.transitions import transition
 from yarn_gpu_scheduler.engine import wire
 
 # The job's user can write any number into its folder.
@@ -64,7 +65,7 @@ def surely_over(job: Job, traces: Traces) -> bool:
 
 def replay(job: Job, traces: Traces, now_s: float) -> None:
     """Takes the job through what it missed, so that no number is used twice."""
-    before, known = replace(job), job.last_allocation_number
+    before, known = replace(job.status), job.last_allocation_number
     if known:
         # The journal may have its last allocation, yet lack attempts that were made in it.
         attempt, told = _add_attempts(job, known, traces, now_s), job.allocations[-1].outcome
@@ -82,14 +83,13 @@ def replay(job: Job, traces: Traces, now_s: float) -> None:
             retry_policy.requeue(job, now_s)
     if before.state != State.PENDING and not job.state.ended:
         # Its owner may have asked for that since the restore.
-        job.state, job.reason, job.message = before.state, before.reason, before.message
-        job.end_s = before.end_s
+        transition(job, before.state, before.reason, before.message, before.end_s)
 
 
 def _settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) -> None:
     if job.state != State.PENDING:
         retry_policy.requeue(job, now_s)
-    job.stop = outcome.reason if outcome.reason in _STOPS else None
+    job.status.stop = outcome.reason if outcome.reason in _STOPS else None
     retry_policy.settle(job, outcome, attempt, now_s)
 
 
@@ -107,11 +107,11 @@ def _add_attempts(job: Job, allocation: int, traces: Traces, now_s: float) -> At
             attempt.start_s -= max(0, min(run_s, now_s - job.submit_s))
             training = wire.training_from_proto(outcome.training)
             attempt.resumed_from = training.resumed_from
-            job.progress = training.progress or job.progress
-            job.checkpoint = training.checkpoint or job.checkpoint
-            if job.checkpoint and job.checkpoint.attempt == number:
-                attempt.saved, attempt.saved_s = job.checkpoint.name, now_s
+            job.status.progress = training.progress or job.status.progress
+            job.status.checkpoint = training.checkpoint or job.status.checkpoint
+            if job.status.checkpoint and job.status.checkpoint.attempt == number:
+                attempt.saved, attempt.saved_s = job.status.checkpoint.name, now_s
         job.attempts.append(attempt)
         # The missed attempt may have saved, and a return to the skipped checkpoint would undo that.
-        job.fallback = None
+        job.status.fallback = None
     return attempt

@@ -148,7 +148,7 @@ class Applications:
         if not allocation.application_id:
             # The scheduler stopped between submitting it and recording that.
             # An early master gets nothing before it is recorded, but a backup may lack that record.
-            labels = (str(name), f"{name}{EARLY * job.restored}")
+            labels = (str(name), f"{name}{EARLY * job.status.restored}")
             for application_id in (key for key in running if running[key] in labels):
                 self._service.handle(ev.ApplicationSubmitted(name, application_id))
         if allocation.application_id not in running:
@@ -209,7 +209,9 @@ class Applications:
     ) -> Launch:
         scheduler = self._endpoint_for(name, early)
         credentials = MasterCredentials(scheduler, new_key_pair(), secrets.token_hex(32), early)
-        return Launch(name, self._service.journal.task(job.id), job.size, nodes, credentials)
+        return Launch(
+            name, self._service.journal.task(job.id), job.request.size, nodes, credentials
+        )
 
     async def _start(self, name: ev.AllocationId) -> None:
         application_id = await self.early.take(name)
@@ -272,7 +274,7 @@ class Applications:
     async def _explain(self, name: ev.AllocationId) -> None:
         if live := self._service.core.live(name):
             job, allocation = live
-            wanted = job.size.times(job.workers)
+            wanted = job.request.size.times(job.workers)
             cause = await in_thread(self._backend.explain_delay, allocation.application_id, wanted)
             self._service.handle(ev.DelayExplained(name, cause))
 

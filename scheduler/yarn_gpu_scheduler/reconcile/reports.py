@@ -28,7 +28,11 @@ def events_of_report(
         late = bool(attempt and attempt.unproven_s)
         yield from events_of_outcome(name, report.outcome, late=late)
         return
-    if (live := core.live(name)) and live[0].restored and report.attempt > len(live[0].attempts):
+    if (
+        (live := core.live(name))
+        and live[0].status.restored
+        and report.attempt > len(live[0].attempts)
+    ):
         gpus = tuple(use.uuid[:255] for use in report.gpu_use)
         earlier = _timed(report.earlier) if report.HasField("earlier") else None
         yield ev.AttemptFound(name, report.attempt, gpus, earlier)
@@ -78,7 +82,7 @@ def _timed(outcome: gang_pb2.Outcome) -> Outcome:
 
 
 def order_for(core: Scheduler, job: Job, allocation: Allocation, now_s: float) -> AllocationOrder:
-    stop = allocation.outcome.reason if allocation.outcome else job.stop
+    stop = allocation.outcome.reason if allocation.outcome else job.status.stop
     order = AllocationOrder(stop=wire.reason_to_proto(stop))
     if (attempt := job.attempt) and attempt.allocation == allocation.number:
         order.attempt = attempt.number
@@ -91,7 +95,7 @@ def order_for(core: Scheduler, job: Job, allocation: Allocation, now_s: float) -
         if attempt.stop_at_s is not None:
             order.run_for.CopyFrom(wire.duration(attempt.stop_at_s - attempt.start_s))
             order.run_for_reason = wire.reason_to_proto(attempt.stop_reason)
-        grace_s = job.stop_grace_s if job.stop else timing.grace_s(job)
+        grace_s = job.status.stop_grace_s if job.status.stop else timing.grace_s(job)
         if grace_s and not allocation.outcome:
             order.grace.CopyFrom(wire.duration(grace_s))
     return order

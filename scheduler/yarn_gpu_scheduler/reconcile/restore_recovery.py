@@ -17,6 +17,7 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.backends.backend import job_id_in
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.core.model.transitions import transition
 from yarn_gpu_scheduler.core.planning.holds import RESTORED
 from yarn_gpu_scheduler.engine.engine import Service
 from yarn_gpu_scheduler.files.stores import folder_of
@@ -52,13 +53,15 @@ class CatchUp:
     def __init__(self, service: Service, applications: Callable[[], Mapping[str, str]]) -> None:
         self._service, self._applications = service, applications
         # In order of arrival, so that the queue keeps its order as they are let go.
-        self._due = dict.fromkeys(job.id for job in service.core.jobs.values() if job.restored)
+        self._due = dict.fromkeys(
+            job.id for job in service.core.jobs.values() if job.status.restored
+        )
         # By job: what its folder held when it was fenced, then when, and how long its leases last.
         self._fenced: dict[str, tuple[Traces, float, float]] = {}
         service.listeners.append(self._hear)
 
     def _hear(self, instruction: ev.Instruction) -> None:
-        if isinstance(instruction, ev.SaveJob) and instruction.job.restored:
+        if isinstance(instruction, ev.SaveJob) and instruction.job.status.restored:
             self._due.setdefault(instruction.job.id)
 
     async def keep_checking(self) -> None:
@@ -117,22 +120,22 @@ class CatchUp:
             self._let_go(self._service.job(job_id), self._service.journal.task(job_id), traces)
 
     def _let_go(self, job: Job, task: Task, traces: Traces) -> None:
-        job.restored = False
+        job.status.restored = False
         if job.reason == RESTORED:
-            job.reason = job.message = ""
+            job.status.reason = job.status.message = ""
         replay(job, traces, self._service.clock.now_s())
         if traces.revision > task.revision:
             task.revision = traces.revision + 1
             if job.state == State.PENDING:
-                job.state, job.reason = State.SUSPENDED, RESTORED
-                job.message = (
+                message = (
                     "The scheduler was restored, and has lost the changes with which the job was "
                     f"resumed since. Give them again to `yarn-gpu resume {job.id}`."
                 )
+                transition(job, State.SUSPENDED, RESTORED, message)
         self._service.handle(ev.JobCaughtUp(job), lambda: self._service.journal.replace_task(task))
 
     def _explain(self, job_id: str, cause: str) -> None:
         job, message = self._service.core.jobs.get(job_id), f"The scheduler was restored. {cause}"
         if job and job.state == State.PENDING and job.message != message:
-            job.reason, job.message = RESTORED, message
+            transition(job, State.PENDING, RESTORED, message)
             self._service.handle(ev.JobCaughtUp(job))

@@ -186,6 +186,6 @@ class _Process:
         while time.monotonic() - self._server.used_s < idle_s:
             await asyncio.sleep(idle_s / 10)
             jobs = self._service.core.jobs.values()
-            if any(job.state != State.SUSPENDED and not job.gated for job in jobs):
+            if any(job.state != State.SUSPENDED and not job.status.gated for job in jobs):
                 self._server.used_s = time.monotonic()
         _log.info("Exiting after a long idle spell")

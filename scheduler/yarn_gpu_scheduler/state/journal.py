@@ -5,14 +5,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.references import is_number
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.state.journal_file import failures_of, open_journal, upgrade
-from yarn_gpu_scheduler.state.journal_records import decode_job
+from yarn_gpu_scheduler.state.journal_records import decode_job, encode_job
 
 # How many of the newest jobs a scheduler reads when it starts, besides the unfinished ones.
 # It is bounded so that a long history does not slow the start.
@@ -83,13 +81,13 @@ class Journal:
         )
 
     def _write(self, job: Job) -> None:
-        record = msgspec.json.encode(job)
+        record = encode_job(job)
         self._db.execute("UPDATE jobs SET record = ? WHERE number = ?", (record, job.number))
         # SQLite rewrites the indexes of a column that is set, even to the value that it has.
         self._db.execute(
             "UPDATE jobs SET state = :state, end_s = :end_s "
             "WHERE number = :number AND (state != :state OR end_s IS NOT :end_s)",
-            {"state": job.state.value, "end_s": job.end_s, "number": job.number},
+            {"state": job.state.value, "end_s": job.status.end_s, "number": job.number},
         )
         if not job.attempts:
             return
@@ -103,7 +101,7 @@ class Journal:
             self._db.execute(
                 "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, attempt) "
                 "DO UPDATE SET end_s = excluded.end_s WHERE excluded.end_s IS NOT NULL",
-                (job.number, attempt.number, job.owner, job.queue, gpus, *span),
+                (job.number, attempt.number, job.owner, job.request.queue, gpus, *span),
             )
 
     def _check_records(self) -> None:

@@ -1,37 +1,137 @@
-"""Reads a job's record from the journal, and refuses one that it would understand only in part."""
+"""A job's record in the journal, and how it is written and read."""
 
 from collections.abc import Iterator
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model import jobs, training
+from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest, JobStatus, RetryState
+from yarn_gpu_scheduler.core.model.resources import Resources
 
-_DECODER = msgspec.json.Decoder(Job)
 
+class JobRecord(msgspec.Struct):
+    """The stored form of a job, which lets the model change without changing the journal's format.
 
-def decode_job(record: bytes, journal: Path) -> Job:
-    """A field that the record lacks takes its default, because the record is older than the field.
-
-    A field that `Job` lacks is an error. msgspec would skip it, so a renamed field would silently
-    lose its value, and msgspec has no setting against that for dataclasses.
+    It keeps the keys of format 3. A key that was added later has a default, which migrates an older
+    record as it is read. A new field of the model needs a field of the same name here.
     """
-    job = _DECODER.decode(record)
-    understood = msgspec.json.encode(job)
-    if understood == record:
-        return job
-    unknown = list(_unknown_fields(msgspec.json.decode(record), msgspec.json.decode(understood)))
+
+    id: str
+    number: int
+    owner: str
+    # The size of the gang. If that is smaller than was requested, `asked_workers` has the request.
+    workers: int
+    size: Resources
+    submit_s: float
+    ranks_per_worker: int = 1
+    queue: str = "default"
+    priority: int = 0
+    time_limit_s: float | None = None
+    time_slice_s: float | None = None
+    can_save: bool = False
+    grace_s: float | None = None
+    retries: int = 0
+    constraints: jobs.Constraints = jobs.ANYWHERE
+    devices: tuple[str, ...] | None = None
+    min_workers: int | None = None
+    last_gpus: int | None = None
+    warnings: tuple[str, ...] = ()
+    state: jobs.State = jobs.State.PENDING
+    reason: str = ""
+    message: str = ""
+    end_s: float | None = None
+    requeue_s: float | None = None
+    stop: jobs.EndReason | None = None
+    stop_grace_s: float | None = None
+    stop_deadline_s: float | None = None
+    stop_message: str = ""
+    displaced_s: float | None = None
+    not_before_s: float = 0
+    failed_on: tuple[str, ...] = ()
+    avoid_nodes_until_s: float = msgspec.field(default=0, name="shuns_until_s")
+    slice_stop_s: float | None = None
+    no_preemption_until_s: float = msgspec.field(default=0, name="stops_nobody_until_s")
+    asked_workers: int | None = None
+    retries_spent: int = 0
+    infra_failures: int = msgspec.field(default=0, name="setbacks")
+    ungranted_placements: int = msgspec.field(default=0, name="refusals")
+    idle_slices: int = 0
+    highest_step: int = -1
+    progress: training.Progress | None = None
+    checkpoint: training.Checkpoint | None = None
+    save_s: float | None = None
+    resume_request_id: str = ""
+    restored: bool = False
+    sweep: jobs.Sweep | None = None
+    after: tuple[jobs.Condition, ...] = ()
+    gated: bool = False
+    allocations: list[jobs.Allocation] = []
+    attempts: list[jobs.Attempt] = []
+    # Format 4 added the rest. Format 3 fixed a gang's size by clearing `min_workers`.
+    workers_fixed: bool = False
+    slice_first_step: int = 0
+    choice: training.Choice | None = None
+    fallback: training.Fallback | None = None
+    kept_files: training.KeptFiles | None = None
+
+
+_DECODER = msgspec.json.Decoder(JobRecord)
+_JOB = [each.name for each in fields(Job) if each.name not in ("request", "status", "retry")]
+_REQUEST = [each.name for each in fields(JobRequest)]
+_STATUS = [each.name for each in fields(JobStatus) if each.name != "granted_workers"]
+_RETRY = [each.name for each in fields(RetryState)]
+
+
+def encode_job(job: Job) -> bytes:
+    record = JobRecord(
+        **_values(job, _JOB),
+        **_values(job.request, _REQUEST),
+        **_values(job.status, _STATUS),
+        **_values(job.retry, _RETRY),
+    )
+    if job.status.granted_workers:
+        record.workers, record.asked_workers = job.workers, job.request.workers
+    return msgspec.json.encode(record)
+
+
+def decode_job(stored: bytes, journal: Path) -> Job:
+    """Reads a record of format 3 or later, and refuses one that has a field that it would lose."""
+    record = _DECODER.decode(stored)
+    _refuse_unknown_fields(stored, record, journal)
+    job = Job(
+        **_values(record, _JOB),
+        request=JobRequest(**_values(record, _REQUEST)),
+        status=JobStatus(**_values(record, _STATUS)),
+        retry=RetryState(**_values(record, _RETRY)),
+    )
+    if record.asked_workers:
+        job.request = replace(job.request, workers=record.asked_workers)
+        job.status.granted_workers = record.workers
+    return job
+
+
+def _values(source: object, names: list[str]) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names}
+
+
+def _refuse_unknown_fields(stored: bytes, record: JobRecord, journal: Path) -> None:
+    """msgspec's `forbid_unknown_fields` does not reach the dataclasses inside a record."""
+    understood = msgspec.json.encode(record)
+    if understood == stored:
+        return
+    unknown = list(_unknown_fields(msgspec.json.decode(stored), msgspec.json.decode(understood)))
     if unknown:
-        fields = ", ".join(path.removeprefix(".") for path in unknown[:5])
+        names = ", ".join(path.removeprefix(".") for path in unknown[:5])
         raise YarnGpuError(
-            f"In the journal {journal}, the record of job {job.id} has fields that this yarn-gpu "
-            f"does not know: {fields}. Reading it would lose their values. Run the yarn-gpu that "
-            "wrote the journal, or bring back a backup with `yarn-gpu restore`.",
+            f"In the journal {journal}, the record of job {record.id} has fields that this "
+            f"yarn-gpu does not know: {names}. Reading it would lose their values. Run the "
+            "yarn-gpu that wrote the journal, or bring back a backup with `yarn-gpu restore`.",
             reason="JOURNAL_UNKNOWN_FIELD",
         )
-    return job
 
 
 def _unknown_fields(stored: Any, understood: Any) -> Iterator[str]:

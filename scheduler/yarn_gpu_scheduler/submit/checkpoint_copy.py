@@ -17,7 +17,7 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
-from yarn_gpu_scheduler.core.model.transitions import finish
+from yarn_gpu_scheduler.core.model.transitions import finish, transition
 from yarn_gpu_scheduler.core.planning.gates import COPYING_CHECKPOINT, awaited_copy, awaited_ends
 from yarn_gpu_scheduler.engine.engine import Service
 from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
@@ -133,7 +133,8 @@ class Origins:
 
     def _let_go(self, job_id: str) -> None:
         if job := self._due_job(job_id):
-            job.after, job.reason, job.message = (), "", ""
+            job.status.after = ()
+            transition(job, State.PENDING)
             self._service.handle(ev.JobCaughtUp(job))
 
     def _fail(self, job_id: str, error: Exception) -> None:
@@ -150,14 +151,14 @@ class Origins:
     def _explain_outage(self, job_id: str, error: OutageError) -> None:
         message = f"The copy failed, and will be tried again: {error}"
         if (job := self._due_job(job_id)) and job.message != message:
-            job.reason, job.message = COPYING_CHECKPOINT, message
+            transition(job, State.PENDING, COPYING_CHECKPOINT, message)
             self._service.handle(ev.JobCaughtUp(job))
 
 
 def _is_due(job: Job) -> bool:
     """A restored job is first compared with its folder, since it may have run already."""
-    waits_for_copy_alone = bool(job.after) and not awaited_ends(job)
-    return waits_for_copy_alone and job.state == State.PENDING and not job.restored
+    waits_for_copy_alone = bool(job.status.after) and not awaited_ends(job)
+    return waits_for_copy_alone and job.state == State.PENDING and not job.status.restored
 
 
 @contextlib.asynccontextmanager

@@ -114,5 +114,5 @@ def _conditions(spec: JobSpec) -> tuple[Condition, ...]:
 
 
 def _gate(job: Job, conditions: tuple[Condition, ...], copy_from: str) -> None:
-    job.after = (*conditions, Condition(copy_from, COPIED)) if copy_from else conditions
-    job.gated = bool(job.after or (job.sweep and job.sweep.max_running))
+    job.status.after = (*conditions, Condition(copy_from, COPIED)) if copy_from else conditions
+    job.status.gated = bool(job.status.after or (job.sweep and job.sweep.max_running))

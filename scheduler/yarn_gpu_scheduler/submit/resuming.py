@@ -1,7 +1,6 @@
 """Where a job goes on from when its owner resumes it."""
 
 import posixpath
-from dataclasses import replace
 from pathlib import Path
 
 from yarn_gpu.bundles import snapshot
@@ -12,7 +11,8 @@ from yarn_gpu.storage.listings import Listings
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.core.model.jobs import Choice, Job, State
+from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.core.model.training import Choice
 from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.files.stores import folder_of, snapshot_folder_of
 
@@ -26,7 +26,7 @@ def check_request(job: Job, request: ResumeJobRequest) -> None:
             "To change it, suspend it first.",
             reason="WRONG_STATE",
         )
-    has_start = job.checkpoint or request.checkpoint or request.from_start
+    has_start = job.status.checkpoint or request.checkpoint or request.from_start
     if job.state == State.SUCCEEDED and not has_start:
         raise YarnGpuError(
             f"Job {job.id} succeeded and has no checkpoint to go on from, so a resume would run "
@@ -85,14 +85,10 @@ def check_new_code(task: Task, name: str, snapshot_id: str, uploaded: Path | Non
         )
 
 
-def with_choice(job: Job, chosen: Checkpoint | None, *, from_start: bool) -> Job:
+def set_choice(job: Job, chosen: Checkpoint | None, *, from_start: bool) -> None:
     if chosen is None and not from_start:
-        return job
-    return replace(
-        job,
-        choice=Choice(chosen.name if chosen else "", len(job.attempts), by_owner=True),
-        checkpoint=wire.checkpoint_from_proto(chosen) if chosen else None,
-        fallback=None,
-        # Status and a sweep's ranking would otherwise show the work that is being set aside.
-        progress=None,
-    )
+        return
+    job.status.choice = Choice(chosen.name if chosen else "", len(job.attempts), by_owner=True)
+    job.status.checkpoint = wire.checkpoint_from_proto(chosen) if chosen else None
+    # Status and a sweep's ranking would otherwise show the work that is being set aside.
+    job.status.fallback = job.status.progress = None

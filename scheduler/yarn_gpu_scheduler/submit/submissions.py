@@ -18,7 +18,7 @@ from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.explain.messages import smaller_gang, token_warnings
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest
 from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.engine import sweeps
 from yarn_gpu_scheduler.engine.engine import Service
@@ -140,8 +140,10 @@ class Submissions:
             from_checkpoint=request.from_checkpoint,
             node_env=without_devices(request.local_env) if self._config.backend == "local" else {},
         )
-        blank = Job(ids[0], number, owner, 0, NOTHING, self._service.clock.now_s())
-        blank.devices = allowed_devices(request.local_env, self._service.core)
+        blank = Job(ids[0], number, owner, self._service.clock.now_s(), JobRequest(0, NOTHING))
+        blank.request = replace(
+            blank.request, devices=allowed_devices(request.local_env, self._service.core)
+        )
         job = self._apply(blank, task, spec, request, request.secrets)
         made = sweeps.expand(whole, job, task, ids)
         jobs = tuple(job for job, _ in made)
@@ -173,7 +175,9 @@ class Submissions:
         owner = caller.name
         whole, spec = await self._admit(SubmitJobRequest(spec=message), caller)
         spec = self._pipelines.pinned(spec, caller)
-        blank = Job("new", self._last_number + 1, owner, 0, NOTHING, self._service.clock.now_s())
+        blank = Job(
+            "new", self._last_number + 1, owner, self._service.clock.now_s(), JobRequest(0, NOTHING)
+        )
         self._admission.check_room(owner, blank.id, whole.sweep.size if whole.sweep else 1)
         task = Task(job_id=blank.id, owner=owner, folder=f"{self._job_root}/{blank.id}")
         job = self._apply(blank, task, spec, SubmitJobRequest(), dict.fromkeys(spec.secrets, ""))
@@ -185,7 +189,7 @@ class Submissions:
         # The job can change while it is being checked, and then it is checked again.
         while True:
             old = self._service.job(request.job_id)
-            if request.request_id and request.request_id == old.resume_request_id:
+            if request.request_id and request.request_id == old.status.resume_request_id:
                 return old
             task = journal.task(old.id)
             spec = JobSpec.from_proto(request.spec if request.HasField("spec") else task.spec)
@@ -198,7 +202,7 @@ class Submissions:
                 chosen = await in_thread(self._checkpoints.find, task, request.checkpoint)
             if request.snapshot_id != task.snapshot_id:
                 self._check_snapshot(request.snapshot_id, caller)
-            if (start := chosen or old.checkpoint) and not request.from_start:
+            if (start := chosen or old.status.checkpoint) and not request.from_start:
                 code = request.snapshot_id or task.snapshot_id
                 # Only an older checkpoint or new code can differ from what the job last ran with.
                 if chosen or code != task.snapshot_id:
@@ -220,8 +224,9 @@ class Submissions:
                 f"can give. Ask {old.owner} to resume it.",
                 reason="NOT_OWNER",
             )
-        job = replace(old, resume_request_id=request.request_id)
-        job = resuming.with_choice(job, chosen, from_start=request.from_start)
+        job = old.copy()
+        job.status.resume_request_id = request.request_id
+        resuming.set_choice(job, chosen, from_start=request.from_start)
         job = self._apply(job, task, spec, request, given, kept_workers(old, before, spec))
         task.revision += (before, snapshot_id) != (spec, task.snapshot_id)
         if job.time_left_s == 0:
@@ -261,7 +266,7 @@ class Submissions:
         queue = self._admission.queue(spec.queue)
         self._admission.check_room(job.owner, job.id)
         self._check(request, spec, task, given)
-        asked, fewer = within_devices(request_for(spec, fixed_workers), job.devices)
+        asked, fewer = within_devices(request_for(spec, fixed_workers), job.request.devices)
         size, warnings = self._service.core.size(asked)
         warnings += fewer
         if asked.workers < spec.workers:
@@ -269,8 +274,8 @@ class Submissions:
         task.snapshot_id = request.snapshot_id or task.snapshot_id
         task.worker_resources.CopyFrom(resources_to_proto(size))
         task.ranks_per_worker = spec.ranks_for(size.gpus)
-        job = replace(
-            job,
+        job.request = replace(
+            job.request,
             workers=asked.workers,
             min_workers=asked.min_workers,
             constraints=asked.constraints,
@@ -283,10 +288,14 @@ class Submissions:
             can_save=spec.checkpoint is not None,
             grace_s=spec.checkpoint.grace_s if spec.checkpoint else None,
             retries=spec.retries,
-            warnings=warnings,
+        )
+        job.status.warnings, job.status.granted_workers, job.status.workers_fixed = (
+            warnings,
+            None,
+            False,
         )
         _impose_slice(job, queue.time_slice_s)
-        job.warnings += token_warnings(job, self._service.core.settings)
+        job.status.warnings += token_warnings(job, self._service.core.settings)
         check_runtime(self._config, task)
         return job
 
@@ -359,11 +368,12 @@ def _check_variables(variables: Mapping[str, str]) -> None:
 def _impose_slice(job: Job, slice_s: float | None) -> None:
     if slice_s is None:
         return
-    if job.can_save:
-        job.time_slice_s = min(slice_s, job.time_slice_s or slice_s)
+    if job.request.can_save:
+        slice_s = min(slice_s, job.request.time_slice_s or slice_s)
+        job.request = replace(job.request, time_slice_s=slice_s)
     elif job.time_left_s is None or job.time_left_s > slice_s:
-        job.time_limit_s = slice_s + job.time_used_s
-        job.warnings += (
-            f"Queue {job.queue} has time slices of {format_duration(slice_s)}. This job has no "
-            "`checkpoint`, so it fails if it runs longer than one.",
+        job.request = replace(job.request, time_limit_s=slice_s + job.time_used_s)
+        job.status.warnings += (
+            f"Queue {job.request.queue} has time slices of {format_duration(slice_s)}. This job "
+            "has no `checkpoint`, so it fails if it runs longer than one.",
         )

@@ -41,7 +41,7 @@ class Views:
         holder.id, holder.owner = job.id, job.owner
         holder.name = self._name(job.id, allocation.number)
         holder.state = JobState.Value(f"JOB_STATE_{job.state}")
-        holder.gpus_per_worker = job.size.gpus
+        holder.gpus_per_worker = job.request.size.gpus
         holder.nodes.extend(allocation.nodes)
         readings = {use.uuid: use for use in self._service.gpu_use.get(job.id, ())}
         for gpus in job.attempt.gpus if job.attempt and readings else ():

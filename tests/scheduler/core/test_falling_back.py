@@ -4,14 +4,8 @@ import pytest
 from core_harness import Rig
 
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import (
-    Checkpoint,
-    Choice,
-    EndReason,
-    Outcome,
-    State,
-    Training,
-)
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
+from yarn_gpu_scheduler.core.model.training import Checkpoint, Choice, Training
 
 OLD, NEW = Checkpoint("old", attempt=1), Checkpoint("new", attempt=1)
 
@@ -34,7 +28,7 @@ class Story:
         if job.state == State.PENDING:
             rig.wait(30)
         rig.start(job)
-        number, start = len(job.attempts), job.checkpoint
+        number, start = len(job.attempts), job.status.checkpoint
         checkpoint = Checkpoint(saves, attempt=number) if saves else start
         told = Training(None, checkpoint, start.name if start else "", **training)
         rig.handle(ev.TrainingReported(rig.name(job), told, number))
@@ -46,7 +40,11 @@ class Story:
     @property
     def standing(self):
         job = self.job
-        return job.checkpoint.name, job.choice and job.choice.checkpoint, job.retries_spent
+        return (
+            job.status.checkpoint.name,
+            job.status.choice and job.status.choice.checkpoint,
+            job.retry.retries_spent,
+        )
 
 
 @pytest.mark.parametrize("reason", [EndReason.RANK_FAILED, EndReason.OUT_OF_MEMORY])
@@ -54,7 +52,7 @@ def test_the_checkpoint_before_is_tried_with_no_retry_left(reason):
     story = Story(retries=0)
     job = story.attempt(reason, fallback=OLD)
     assert (job.state, story.standing) == (State.STARTING, ("old", "old", 0))
-    assert "resumed from new, so the job falls back to old" in job.choice.note
+    assert "resumed from new, so the job falls back to old" in job.status.choice.note
     assert story.attempt(EndReason.COMPLETED).state == State.SUCCEEDED
 
 
@@ -123,7 +121,7 @@ def test_other_failures_spend_a_retry(attempt):
 
 def test_a_checkpoint_that_the_owner_chose_is_not_replaced():
     story = Story()
-    story.job.choice = Choice("new", 1, by_owner=True)
+    story.job.status.choice = Choice("new", 1, by_owner=True)
     assert story.attempt(fallback=OLD).state == State.FAILED
     assert story.standing == ("new", "new", 0)
 

@@ -7,7 +7,7 @@ from core_harness import Rig
 
 from yarn_gpu.protocol import leases
 from yarn_gpu.v1.master_pb2 import AllocationReport
-from yarn_gpu_scheduler.core.lifecycle.retry_policy import MAX_SETBACKS
+from yarn_gpu_scheduler.core.lifecycle.retry_policy import MAX_INFRA_FAILURES
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
 from yarn_gpu_scheduler.reconcile import reports
@@ -47,7 +47,11 @@ def test_the_clusters_faults_spend_no_retry_but_have_a_cap(reason):
     while not job.state.ended:
         rig.wait(60)
         rig.end(rig.start(job), EndReason(reason))
-    assert (job.reason, len(job.attempts), job.retries_spent) == (reason, MAX_SETBACKS + 1, 0)
+    assert (job.reason, len(job.attempts), job.retry.retries_spent) == (
+        reason,
+        MAX_INFRA_FAILURES + 1,
+        0,
+    )
 
 
 def held_for_s(rig, job):

@@ -84,7 +84,7 @@ def test_a_suspended_job_gives_up_its_place_and_is_resumed_behind_the_rest():
     jobs = sweep(rig, 3, most=1)
     rig.handle(ev.SuspendRequested(jobs[0].id))
     rig.wait(1)
-    jobs[0].gated = True
+    jobs[0].status.gated = True
     rig.handle(ev.JobResumed(jobs[0]))
     jobs = restarted(rig, *jobs)
     finish(rig, jobs[1])
@@ -203,10 +203,10 @@ def test_whatever_happens_caps_hold_and_no_job_is_left_behind(acts):
         live = [job for job in rig.jobs if not job.state.ended]
         targets = {job.id for job in live} | {job.sweep.id for job in live if job.sweep}
         for job in live:
-            assert {condition.target for condition in job.after} <= targets
-            assert not (job.after and job.allocation)
+            assert {condition.target for condition in job.status.after} <= targets
+            assert not (job.status.after and job.allocation)
             kin = [o for o in live if o.sweep == job.sweep and o.state != State.SUSPENDED]
-            let_in = sum(not other.gated for other in kin)
+            let_in = sum(not other.status.gated for other in kin)
             assert not job.sweep or let_in <= job.sweep.max_running
-            if job.gated and not job.after and job.state == State.PENDING:
+            if job.status.gated and not job.status.after and job.state == State.PENDING:
                 assert let_in == job.sweep.max_running

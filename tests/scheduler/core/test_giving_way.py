@@ -16,13 +16,17 @@ def test_a_borrower_gives_way_keeps_its_place_and_spends_no_retry():
     borrower = rig.run(4, can_save=True)
     later = rig.submit(4, workers=2)
     rig.end(running)
-    assert (borrower.state, borrower.stop) == (State.STOPPING, EndReason.PREEMPTED)
+    assert (borrower.state, borrower.status.stop) == (State.STOPPING, EndReason.PREEMPTED)
     assert borrower.message == (
         "It gives way to job 2-job, which is before it in the queue. It has 2m to save."
     )
     assert (big.reason, rig.why(big).start_s) == ("PREEMPTING", 120)
     rig.let_stop()
-    assert (big.state, borrower.state, borrower.retries_spent) == (State.STARTING, State.PENDING, 0)
+    assert (big.state, borrower.state, borrower.retry.retries_spent) == (
+        State.STARTING,
+        State.PENDING,
+        0,
+    )
     assert borrower.attempts[0].outcome.reason == EndReason.PREEMPTED
     rig.end(rig.start(big))
     assert (borrower.state, later.state) == (State.STARTING, State.PENDING)
@@ -45,9 +49,9 @@ def test_only_a_job_that_saves_within_max_grace_borrows(fields, borrows):
     assert (job.state == State.STARTING) == borrows
     if borrows:
         rig.start(job)
-        job.save_s = 500
+        job.status.save_s = 500
         rig.end(running)
-        assert job.stop_grace_s == 60
+        assert job.status.stop_grace_s == 60
 
 
 def test_what_is_being_freed_for_a_job_goes_to_nobody_else():
@@ -66,7 +70,11 @@ def test_a_borrower_that_has_not_started_is_just_withdrawn():
     borrower = rig.submit(4, can_save=True)
     name = rig.name(borrower)
     assert rig.end(running)[-2:] == [ev.KillApplication(name), ev.StartApplication(rig.name(big))]
-    assert (borrower.state, borrower.attempts, borrower.setbacks) == (State.PENDING, [], 0)
+    assert (borrower.state, borrower.attempts, borrower.retry.infra_failures) == (
+        State.PENDING,
+        [],
+        0,
+    )
 
 
 def test_a_cancel_frees_what_was_held_for_a_job():
@@ -122,11 +130,11 @@ def test_min_workers_starts_smaller_and_keeps_that_size():
     rig = Rig(nodes=3)
     other = rig.run(4)
     job = rig.run(4, workers=3, min_workers=1, retries=1)
-    assert "2 workers, not the 3 asked for" in job.warnings[0]
+    assert "2 workers, not the 3 asked for" in job.status.warnings[0]
     rig.end(other)
     rig.end(job, EndReason.RANK_FAILED)
     rig.wait(1)
-    assert (job.workers, len(job.allocation.nodes), len(job.warnings)) == (2, 2, 1)
+    assert (job.workers, len(job.allocation.nodes), len(job.status.warnings)) == (2, 2, 1)
 
 
 def test_a_smaller_gang_that_never_ran_fixes_nothing():
@@ -136,4 +144,4 @@ def test_a_smaller_gang_that_never_ran_fixes_nothing():
     rig.end(job, EndReason.NOT_GRANTED)
     rig.end(other)
     rig.wait(5)
-    assert (job.allocation.nodes, job.warnings) == (("n1", "n2"), ())
+    assert (job.allocation.nodes, job.status.warnings) == (("n1", "n2"), ())

@@ -74,7 +74,11 @@ def test_a_node_that_seems_down_takes_no_work_but_its_running_job_is_left_alone(
     running, starting = rig.run(2), rig.submit(2)
     rig.facts = {"n1": {"problem": "Its NodeManager does not answer."}}
     rig.see()
-    assert (running.state, starting.allocation.nodes, starting.setbacks) == ("RUNNING", ("n2",), 0)
+    assert (running.state, starting.allocation.nodes, starting.retry.infra_failures) == (
+        "RUNNING",
+        ("n2",),
+        0,
+    )
     assert condition(rig, "n1") == ("DOWN", "Its NodeManager does not answer.")
 
 

@@ -44,10 +44,10 @@ def test_repeated_refusals_slow_down_and_never_fail_the_job():
     job, waits = rig.submit(1), []
     for _ in range(12):
         rig.end(job, EndReason.NOT_GRANTED)
-        waits.append(job.not_before_s - rig.now_s)
+        waits.append(job.retry.not_before_s - rig.now_s)
         rig.wait(waits[-1])
     assert waits == [5, 10, 20, 40, 80, 160, 320, 600, 600, 600, 600, 600]
-    assert (job.state, job.retries_spent, len(job.allocations)) == (State.STARTING, 0, 10)
+    assert (job.state, job.retry.retries_spent, len(job.allocations)) == (State.STARTING, 0, 10)
 
 
 def test_a_master_that_takes_the_memory_of_a_gang_is_named():

@@ -47,7 +47,7 @@ def test_a_gang_that_finds_the_wrong_model_runs_nothing_and_moves_on():
     job = rig.submit(1, constraints=A100)
     for number in range(1, 5):
         rig.start(job, **{f"n{number}": "Tesla T4"})
-    assert (job.allocation.nodes, job.attempts, job.setbacks) == (("n5",), [], 0)
+    assert (job.allocation.nodes, job.attempts, job.retry.infra_failures) == (("n5",), [], 0)
     assert job.allocations[0].outcome.message.endswith("does not accept: Tesla T4.")
     rig.end(rig.start(job, n5="NVIDIA A100"))
     rig.run(3, constraints=Constraints(avoid=("n1", "n2", "n3", "n4", "n5")))

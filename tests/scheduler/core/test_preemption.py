@@ -1,7 +1,8 @@
 from core_harness import Rig
 
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import Checkpoint, EndReason, State, Training
+from yarn_gpu_scheduler.core.model.jobs import EndReason, State
+from yarn_gpu_scheduler.core.model.training import Checkpoint, Training
 
 
 def save(rig, job, save_s=1):
@@ -60,7 +61,7 @@ def test_the_lowest_priority_goes_and_has_its_own_grace():
     low = rig.run(4, can_save=True, grace_s=900)
     rig.run(4, can_save=True, priority=1)
     rig.submit(4, priority=2)
-    assert (rig.stopping(), low.stop_grace_s) == ([low], 900)
+    assert (rig.stopping(), low.status.stop_grace_s) == ([low], 900)
 
 
 def test_two_urgent_jobs_share_one_victim():

@@ -103,17 +103,17 @@ def test_room_is_on_its_way_to_every_job_that_later_ones_keep_it_from(seed):
 
     for _ in range(80):
         act(rig, chance, submit)
-        assert all(job.stop_grace_s <= 60 for job in rig.stopping())
+        assert all(job.status.stop_grace_s <= 60 for job in rig.stopping())
         free, earlier_waits = dict(rig.totals), False
         for job in rig.jobs:
             if job.allocation:
                 for node in job.allocation.nodes:
-                    free[node] = free[node].minus(job.size)
+                    free[node] = free[node].minus(job.request.size)
             elif job.reason == "PREEMPTING":
                 for node in rig.why(job).nodes:
-                    free[node] = free[node].minus(job.size)
-            elif job.state == State.PENDING and (job.can_save or not earlier_waits):
-                assert sum(node.count_of(job.size) for node in free.values()) < job.workers
+                    free[node] = free[node].minus(job.request.size)
+            elif job.state == State.PENDING and (job.request.can_save or not earlier_waits):
+                assert sum(node.count_of(job.request.size) for node in free.values()) < job.workers
             earlier_waits |= job.state in (State.PENDING, State.STOPPING)
 
 
@@ -155,10 +155,14 @@ def test_limits_hold_through_faults_and_restarts_and_then_it_drains(seed, policy
                 rig.end(job, chance.choice(list(EndReason)), chance.random() < 0.7)
         held = Counter()
         for job, allocation in rig.core.placed():
-            held[job.queue] += job.total().gpus
-            held[job.queue, job.owner] += job.total().gpus
-            assert not set(allocation.nodes) & set(job.constraints.avoid)
-            assert job.stop != EndReason.PREEMPTED or job.can_save or job.queue == "c"
+            held[job.request.queue] += job.total().gpus
+            held[job.request.queue, job.owner] += job.total().gpus
+            assert not set(allocation.nodes) & set(job.request.constraints.avoid)
+            assert (
+                job.status.stop != EndReason.PREEMPTED
+                or job.request.can_save
+                or job.request.queue == "c"
+            )
         assert held["b"] <= 8
         assert max(held["a", "u"], held["a", "v"]) <= 6
     for _ in range(3 * len(rig.jobs)):

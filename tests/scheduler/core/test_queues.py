@@ -46,7 +46,7 @@ def test_a_queue_may_allow_stopping_jobs_that_cannot_save():
     spot = rig.run(4, queue="spot")
     rig.submit(4, priority=1)
     rig.let_stop()
-    assert (spot.state, spot.retries_spent) == (State.PENDING, 0)
+    assert (spot.state, spot.retry.retries_spent) == (State.PENDING, 0)
 
 
 def test_a_capped_user_blocks_nobody_else():

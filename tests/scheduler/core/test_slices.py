@@ -2,8 +2,9 @@ from core_harness import Rig
 
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model import timing
-from yarn_gpu_scheduler.core.model.jobs import Checkpoint, EndReason, Outcome, State, Training
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
+from yarn_gpu_scheduler.core.model.training import Checkpoint, Training
 
 
 def run_slices(steps):
@@ -36,9 +37,9 @@ def test_the_schedulers_own_absence_is_not_charged_to_the_time_limit():
 def test_a_slice_leaves_room_for_its_save_and_the_default_grace_follows_the_save_time():
     job = Rig().submit(1, can_save=True, time_slice_s=7200)
     assert (timing.grace_s(job), timing.planned_stop(job).after_s) == (120, 7080)
-    job.save_s = 100
+    job.status.save_s = 100
     assert (timing.grace_s(job), timing.planned_stop(job).after_s) == (330, 6870)
-    job.save_s = 1e9
+    job.status.save_s = 1e9
     assert timing.grace_s(job) == 1800
 
 
@@ -61,10 +62,10 @@ def test_with_nobody_waiting_a_job_keeps_its_containers_and_gets_a_whole_slice()
     rig, job = at_the_end_of_a_slice()
     assert rig.core.may_stay(job)
     stop_in_its_containers(rig, job)
-    assert (job.state, job.stop, len(job.allocations)) == (State.STARTING, None, 1)
+    assert (job.state, job.status.stop, len(job.allocations)) == (State.STARTING, None, 1)
     rig.handle(ev.GangReady(rig.name(job), job.attempts[0].gpus, after_attempt=1))
     assert (job.state, job.attempt.stop_at_s - rig.now_s) == (State.RUNNING, 48)
-    assert (job.retries_spent, job.setbacks) == (0, 0)
+    assert (job.retry.retries_spent, job.retry.infra_failures) == (0, 0)
 
 
 def test_a_job_that_comes_during_the_save_gets_its_turn():
@@ -79,7 +80,7 @@ def test_a_job_that_comes_during_the_save_gets_its_turn():
 def test_it_queues_as_usual_with_nothing_saved_old_tokens_or_a_lower_cap():
     rig, job = at_the_end_of_a_slice()
     stop_in_its_containers(rig, job, saved=False)
-    assert (len(job.allocations), job.idle_slices) == (2, 1)
+    assert (len(job.allocations), job.retry.idle_slices) == (2, 1)
 
     rig, job = at_the_end_of_a_slice(token_lifetime_s=200)
     assert not rig.core.may_stay(job)

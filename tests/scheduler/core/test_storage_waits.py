@@ -7,7 +7,7 @@ from core_harness import Rig
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.store import OutageError
-from yarn_gpu_scheduler.core.lifecycle.retry_policy import MAX_SETBACKS
+from yarn_gpu_scheduler.core.lifecycle.retry_policy import MAX_INFRA_FAILURES
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
 from yarn_gpu_scheduler.files.storage_watch import launch_failure
@@ -61,13 +61,13 @@ def test_a_job_that_storage_keeps_from_starting_waits_however_long_that_takes(er
         assert (job.state, job.reason) == (State.PENDING, "STORAGE_LOST")
         assert cause in job.message
         rig.wait(64)
-    assert (job.state, job.setbacks) == (State.STARTING, 0)
+    assert (job.state, job.retry.infra_failures) == (State.STARTING, 0)
 
 
 def test_a_job_that_holds_its_gpus_for_the_whole_timeout_in_vain_does_not_do_so_for_ever():
     rig = Rig()
     job = rig.submit(4)
-    for _ in range(MAX_SETBACKS + 1):
+    for _ in range(MAX_INFRA_FAILURES + 1):
         rig.wait(100)
         rig.claim(job)
         rig.handle(ev.StorageWaitChanged(rig.name(job), "a block is missing"))

@@ -31,7 +31,7 @@ def reloading(journal, tmp_path):
 
 def test_a_waiting_job_gets_the_shorter_of_its_own_slice_and_its_queues(reloading):
     queues = ("{a: {time_slice: 1h}}", "{a: {time_slice: 3h}}", "{a: {time_slice: 1m}}", "{a: {}}")
-    assert [reloading(each).time_slice_s for each in queues] == [3600, 7200, 60, 7200]
+    assert [reloading(each).request.time_slice_s for each in queues] == [3600, 7200, 60, 7200]
 
 
 def test_a_job_waits_for_its_queue_to_come_back(reloading):

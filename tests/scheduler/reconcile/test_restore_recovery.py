@@ -73,7 +73,7 @@ def test_a_job_goes_on_from_where_its_folder_left_off(restored, state, since, th
         rig.ran(number, reason)
     assert rig.service.job("1").allocation is None
     job = rig.check()
-    assert (job.state, job.allocations[-1].number, job.restored) == (then, allocation, False)
+    assert (job.state, job.allocations[-1].number, job.status.restored) == (then, allocation, False)
     assert [attempt.outcome.reason for attempt in job.attempts[1:]] == since
     assert job.time_used_s == pytest.approx(3600 + 60 * len(since))
 
@@ -99,7 +99,7 @@ def test_a_master_that_vanished_is_fenced_and_its_leases_are_waited_out(restored
     later_s = time.monotonic() + 47
     monkeypatch.setattr(time, "monotonic", lambda: later_s)
     job = rig.check()
-    assert (job.allocation.number, len(job.attempts), job.retries_spent) == (3, 2, 0)
+    assert (job.allocation.number, len(job.attempts), job.retry.retries_spent) == (3, 2, 0)
 
 
 def test_the_leases_of_a_vanished_master_are_those_that_its_claim_names(restored):
@@ -144,7 +144,7 @@ def test_a_job_that_crashed_and_then_completed_in_one_allocation_is_not_run_agai
 def test_only_a_restored_job_is_believed_about_an_attempt_that_the_journal_lacks(is_restored):
     rig = Rig(nodes=1)
     job = rig.submit(1, workers=2)
-    job.restored = is_restored
+    job.status.restored = is_restored
     rig.handle(ev.AttemptFound(rig.name(job), 1, ("n1/0", "n1/1")))
     assert (job.state == State.RUNNING) == is_restored
     assert (rig.run(1).attempt.gpus[0][0].uuid == "n1/2") == is_restored

@@ -16,7 +16,8 @@ from yarn_gpu_scheduler.api.sweeps import describe_sweep
 from yarn_gpu_scheduler.config.access import Access
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, Progress, State
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
+from yarn_gpu_scheduler.core.model.training import Progress
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
 from yarn_gpu_scheduler.engine.sweeps import jobs_of
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
@@ -56,7 +57,7 @@ class Site:
 
     def end(self, job, reason=EndReason.COMPLETED, **metrics):
         job = self.service.job(job.id)
-        job.progress = Progress(1, metrics=metrics)
+        job.status.progress = Progress(1, metrics=metrics)
         name = ev.AllocationId(job.id, job.allocations[-1].number)
         self.service.handle(ev.AllocationEnded(name, Outcome(reason, "", exits_confirmed=True)))
 

@@ -62,7 +62,7 @@ class Cluster:
 
     def hold(self, holder: Holder) -> None:
         self.holders[holder.job.id] = holder
-        self.priorities[holder.job.priority] += 1
+        self.priorities[holder.job.request.priority] += 1
         self.ranked.add(holder)
         if holder.leaving:
             self.leaving[holder.job.id] = holder
@@ -75,7 +75,7 @@ class Cluster:
 
     def release(self, holder: Holder) -> None:
         del self.holders[holder.job.id]
-        self.priorities -= Counter([holder.job.priority])
+        self.priorities -= Counter([holder.job.request.priority])
         self.ranked.remove(holder)
         self.leaving.pop(holder.job.id, None)
         for node, held in holder.held.items():

@@ -34,13 +34,13 @@ class Grants:
         if allocation.claim_s is not None:
             grants.append(_Grant(allocation.claim_s, allocation.master_node, master))
         if len(grants) != len(self._counted.get(job.id, ())):
-            self._uncount(job.queue, self._counted.pop(job.id, []))
+            self._uncount(job.request.queue, self._counted.pop(job.id, []))
             self._unsure[job.id] = (job, grants)
 
     def forget(self, job: Job, now_s: float) -> None:
         self._unsure.pop(job.id, None)
         if grants := self._counted.pop(job.id, None):
-            self._lingering.append((now_s + _LINGER_S, job.queue, grants))
+            self._lingering.append((now_s + _LINGER_S, job.request.queue, grants))
 
     def _uncount(self, queue: str, grants: list[_Grant]) -> None:
         for _, node, size in grants:
@@ -59,4 +59,4 @@ class Grants:
                     continue
                 self._counted.setdefault(job.id, []).append(grant)
                 self.by_node[grant.node] = self.by_node[grant.node].plus(grant.size)
-                self.by_queue[job.queue] = self.by_queue[job.queue].plus(grant.size)
+                self.by_queue[job.request.queue] = self.by_queue[job.request.queue].plus(grant.size)

@@ -138,8 +138,8 @@ class Health:
         return any(other != job.id for other in self._strikes.get(name, {}).values())
 
     def failed(self, job: Job, name: str, *, own_fault: bool, now_s: float) -> None:
-        """Call before `job.failed_on` has the node."""
-        if set(job.failed_on) - {name}:
+        """Call before `job.retry.failed_on` has the node."""
+        if set(job.retry.failed_on) - {name}:
             # It fails everywhere, which says nothing of any node.
             self._withdraw(job)
         else:
@@ -151,7 +151,7 @@ class Health:
             for name in names:
                 self._clear(name)
         # The script is sound, so the nodes where it failed are not.
-        for name in sorted(set(job.failed_on) - set(names)):
+        for name in sorted(set(job.retry.failed_on) - set(names)):
             self._strike(name, job.id, job, now_s)
 
     def _strike(self, name: str, key: str, job: Job, now_s: float) -> None:
@@ -169,7 +169,7 @@ class Health:
             self._begin(self._avoided, name, now_s + for_s, message)
 
     def _withdraw(self, job: Job) -> None:
-        for name in self._strikes.keys() & job.failed_on:
+        for name in self._strikes.keys() & job.retry.failed_on:
             self._strikes[name] = {k: v for k, v in self._strikes[name].items() if v != job.id}
 
     def _clear(self, name: str) -> None:

@@ -30,14 +30,14 @@ class Claims:
     def track(self, job: Job, rank: Rank | None) -> bool:
         """Call after every change to a job, with a rank if it would queue. True if it may."""
         self._stale = True
-        if job.devices is None:
+        if job.request.devices is None:
             return True
         self._waiting.pop(job.id, None)
         claim = self._claims.pop(job.id, None) or self._firm.pop(job.id, frozenset())
         if job.allocation:
             given = (gpu.uuid for gpus in job.attempt.gpus for gpu in gpus) if job.attempt else ()
             self._firm[job.id] = frozenset(given) or claim
-        elif rank is not None and job.size.gpus:
+        elif rank is not None and job.request.size.gpus:
             self._waiting[job.id] = (rank, job)
             if claim:
                 self._claims[job.id] = claim
@@ -53,7 +53,7 @@ class Claims:
         taken = self.owned.union(*self._firm.values())
         for _, job in sorted(self._waiting.values(), key=lambda entry: entry[0]):
             needed = job.total().gpus
-            free = [uuid for uuid in job.devices or () if uuid not in taken][:needed]
+            free = [uuid for uuid in job.request.devices or () if uuid not in taken][:needed]
             # Even too few, or smaller jobs could pass it for ever.
             taken.update(free)
             if len(free) == needed:
@@ -64,17 +64,22 @@ class Claims:
         closed = set[str]().union(
             *(claim for other, claim in self._firm.items() if other != job.id)
         )
-        return closed if job.devices is None else closed | set(uuids).difference(job.devices)
+        return (
+            closed
+            if job.request.devices is None
+            else closed | set(uuids).difference(job.request.devices)
+        )
 
     def wanted(self) -> set[str]:
         """By jobs that wait. Others should take these last."""
-        return {uuid for _, job in self._waiting.values() for uuid in job.devices or ()}
+        return {uuid for _, job in self._waiting.values() for uuid in job.request.devices or ()}
 
     def wait_of(self, job: Job) -> Wait | None:
         if job.id not in self._waiting or job.id in self._claims:
             return None
+        allowed = counted(len(job.request.devices or ()), "GPU")
         return Wait(
             DEVICES,
-            f"It needs {job.total().gpus} of the {counted(len(job.devices or ()), 'GPU')} that "
+            f"It needs {job.total().gpus} of the {allowed} that "
             "--device or CUDA_VISIBLE_DEVICES left it, and other jobs have those or come first.",
         )

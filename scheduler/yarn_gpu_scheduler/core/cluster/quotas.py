@@ -51,7 +51,7 @@ class Quotas:
         return 0 < gpus <= guaranteed - self._charged_gpus[queue]
 
     def caps(self, job: Job, gives_back: bool) -> list[Cap]:
-        queue, limits, caps = job.queue, self._settings.limits(job.queue), []
+        queue, limits, caps = job.request.queue, self._settings.limits(job.request.queue), []
         if limits.max_gpus_per_user is not None:
             used = self._used[queue, job.owner]
             caps.append(Cap("USER_CAP", (queue, job.owner), _gpus(limits.max_gpus_per_user), used))
@@ -83,32 +83,32 @@ class Quotas:
 
     def add(self, holder: Holder) -> None:
         job, gpus = holder.job, holder.total.gpus
-        for scope in ((job.queue,), (job.queue, job.owner)):
+        for scope in ((job.request.queue,), (job.request.queue, job.owner)):
             self._used[scope] = self._used[scope].plus(holder.total)
         if not self._has_guarantees or not gpus:
             return
-        holder.guaranteed = self.within_guarantee(job.queue, gpus)
+        holder.guaranteed = self.within_guarantee(job.request.queue, gpus)
         if holder.guaranteed or not holder.gives_back:
-            self._charged_gpus[job.queue] += gpus
+            self._charged_gpus[job.request.queue] += gpus
         if holder.gives_back:
-            (self._within if holder.guaranteed else self._beyond)[job.queue].append(holder)
+            (self._within if holder.guaranteed else self._beyond)[job.request.queue].append(holder)
         else:
-            self._kept_gpus[job.queue] += gpus
-            self._rebalance(job.queue)
+            self._kept_gpus[job.request.queue] += gpus
+            self._rebalance(job.request.queue)
 
     def remove(self, holder: Holder) -> None:
         job, gpus = holder.job, holder.total.gpus
-        for scope in ((job.queue,), (job.queue, job.owner)):
+        for scope in ((job.request.queue,), (job.request.queue, job.owner)):
             self._used[scope] = self._used[scope].minus(holder.total)
         if not self._has_guarantees or not gpus:
             return
         if holder.gives_back:
-            (self._within if holder.guaranteed else self._beyond)[job.queue].remove(holder)
+            (self._within if holder.guaranteed else self._beyond)[job.request.queue].remove(holder)
         else:
-            self._kept_gpus[job.queue] -= gpus
+            self._kept_gpus[job.request.queue] -= gpus
         if holder.guaranteed or not holder.gives_back:
-            self._charged_gpus[job.queue] -= gpus
-            self._rebalance(job.queue)
+            self._charged_gpus[job.request.queue] -= gpus
+            self._rebalance(job.request.queue)
 
     def _rebalance(self, queue: str) -> None:
         """The guarantee goes first to jobs that cannot give back, then to the longest running."""
@@ -128,7 +128,7 @@ class Quotas:
     def _move(self, holder: Holder, *, guaranteed: bool) -> int:
         gpus = holder.total.gpus if guaranteed else -holder.total.gpus
         holder.guaranteed = guaranteed
-        self._charged_gpus[holder.job.queue] += gpus
+        self._charged_gpus[holder.job.request.queue] += gpus
         self._changed(holder)
         return gpus
 

@@ -26,7 +26,7 @@ class Holder:
     # By its time limit; infinite without one.
     ends_by_s: float
     # It stops for any job that ranks before it.
-    gives_way: bool
+    yields_to_earlier: bool
     # It stops for a queue that wants its guarantee back.
     gives_back: bool
     # It stops for a higher priority.
@@ -71,4 +71,4 @@ class Ranked:
 
 
 def _scopes(job: Job) -> tuple[Scope, ...]:
-    return (), (job.queue,), (job.queue, job.owner)
+    return (), (job.request.queue,), (job.request.queue, job.owner)

@@ -35,7 +35,7 @@ def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
     if wait.reason == DEVICES:
         return why._replace(no_estimate="It waits for particular GPUs.")
     start = planner.promises.get(job.id)
-    if not start and job.id not in planner.waiting.places and job.not_before_s <= now_s:
+    if not start and job.id not in planner.waiting.places and job.retry.not_before_s <= now_s:
         start = _start_at_once(planner, own, now_s)
         if start and start.victims:
             message = f"It would stop {counted(len(start.victims), 'job')} and then start."
@@ -80,7 +80,7 @@ class _Future:
         self._grace_s = 0.0
         for name in cluster.total:
             self._offer(name)
-        guaranteed = cluster.quotas.within_guarantee(own.job.queue, own.job.total().gpus)
+        guaranteed = cluster.quotas.within_guarantee(own.job.request.queue, own.job.total().gpus)
         prospect = Prospect(cluster, own.line.shape, self._hosts, own.rank, guaranteed)
         for holder in cluster.holders.values():
             if not planner.policy.strict and prospect.may_stop(holder):
@@ -95,14 +95,14 @@ class _Future:
             for place in ahead
             if (hosts := place.line.hosts(nodes)).room >= place.line.shape.fewest
             and (hosts is self._hosts or not hosts.names.isdisjoint(self._hosts.names))
-            and (place.job.queue == own.job.queue or not self._over_cap(place))
+            and (place.job.request.queue == own.job.request.queue or not self._over_cap(place))
         ]
         if len(rivals) > _MOST_JOBS_AHEAD:
             return why._replace(no_estimate=f"More than {_MOST_JOBS_AHEAD} jobs are before it.")
         for rival in rivals:
             if not self._start(rival):
                 return why._replace(no_estimate=self._unknown(f"job {rival.job.id}, before it,"))
-        self._now_s = max(self._now_s, own.job.not_before_s)
+        self._now_s = max(self._now_s, own.job.retry.not_before_s)
         if not (placed := self._start(own)):
             return why._replace(no_estimate=self._unknown("it"))
         return why._replace(start_s=self._now_s + self._grace_s, nodes=placed)
@@ -161,4 +161,4 @@ class _Future:
 
 
 def _scopes(job: Job) -> tuple[Scope, Scope]:
-    return (job.queue,), (job.queue, job.owner)
+    return (job.request.queue,), (job.request.queue, job.owner)

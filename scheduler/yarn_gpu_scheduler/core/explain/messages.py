@@ -37,8 +37,8 @@ def current_cause(job: Job) -> Wait:
 
 def stopping(job: Job, reason: EndReason, grace_s: float | None) -> str:
     cause = {
-        EndReason.PREEMPTED: job.stop_message,
-        EndReason.DRAINED: job.stop_message,
+        EndReason.PREEMPTED: job.status.stop_message,
+        EndReason.DRAINED: job.status.stop_message,
         EndReason.TOKENS_EXPIRING: "Its Hadoop tokens are near their end, so it moves to new ones.",
         EndReason.CANCELLED: "It was cancelled.",
         EndReason.SUSPENDED: "It is being suspended.",
@@ -85,7 +85,7 @@ def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
         total, others = cluster.total[node], cluster.other_use[node]
         for position in range(len(KEYS)):
             short = cluster.reserved(node)[position] + others[position] - total[position]
-            if short > 0 and job.size[position]:
+            if short > 0 and job.request.size[position]:
                 who = other_users(position, cluster.settings)
                 taker = (
                     f"other {who} use {amount(position, others[position])} there"
@@ -123,7 +123,7 @@ def missing_gpus(node: str, needed: int, short: int, seen: int, problems: Sequen
 
 def token_warnings(job: Job, settings: Settings) -> tuple[str, ...]:
     lifetime_s = settings.token_lifetime_s
-    if job.can_save or lifetime_s is None or (job.time_left_s or math.inf) < lifetime_s:
+    if job.request.can_save or lifetime_s is None or (job.time_left_s or math.inf) < lifetime_s:
         return ()
     return (
         f"Hadoop's delegation tokens end after {format_duration(lifetime_s)}, and if this job "

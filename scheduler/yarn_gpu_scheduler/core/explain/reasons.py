@@ -27,7 +27,7 @@ class Reasons:
 
     def of(self, job: Job, now_s: float) -> Wait:
         reason, message = self._cause(job, now_s)
-        return Wait(reason, f"{job.stop_message} {message}".strip())
+        return Wait(reason, f"{job.status.stop_message} {message}".strip())
 
     def _cause(self, job: Job, now_s: float) -> Wait:
         planner = self._planner
@@ -130,7 +130,7 @@ class Reasons:
             return " YARN refused its last gang, so for now it stops nobody."
         if not any(priority < shape.priority for priority in self._cluster.priorities):
             return ""
-        if self._planner.last_round.held_back_by(place) and not shape.gives_way:
+        if self._planner.last_round.held_back_by(place) and not shape.yields_to_earlier:
             return ""
         nodes = "no single node" if shape.fewest == 1 else "too few nodes"
         return f" Nothing is preempted, since {nodes} can be freed by the jobs that it may stop."
@@ -149,13 +149,14 @@ def _storage_delay(victims: Iterable[Job]) -> str:
 
 def _over(job: Job, cap: Cap, wanted: Resources, position: int) -> str:
     most, used = amount(position, cap.most[position]), amount(position, cap.used[position])
+    queue = job.request.queue
     rule = {
-        "USER_CAP": f"Queue {job.queue} allows each user {most}, and {job.owner} holds {used}.",
-        "QUEUE_CAP": f"Queue {job.queue} is capped at {most}, and holds {used}.",
+        "USER_CAP": f"Queue {queue} allows each user {most}, and {job.owner} holds {used}.",
+        "QUEUE_CAP": f"Queue {queue} is capped at {most}, and holds {used}.",
         "QUEUE_SHARE": (
-            f"Queue {job.queue} has {most} for jobs that cannot save and give them back, and those "
+            f"Queue {queue} has {most} for jobs that cannot save and give them back, and those "
             f"hold {used}. The rest is kept for other queues."
         ),
-        "YARN_LIMIT": f"Its YARN queue leaves {most} for queue {job.queue}, which holds {used}.",
+        "YARN_LIMIT": f"Its YARN queue leaves {most} for queue {queue}, which holds {used}.",
     }[cap.reason]
     return f"It needs {amount(position, wanted[position])}. {rule}"

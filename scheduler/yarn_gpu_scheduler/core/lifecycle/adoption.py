@@ -13,6 +13,7 @@ from yarn_gpu_scheduler.core.model.jobs import (
     Outcome,
     State,
 )
+from yarn_gpu_scheduler.core.model.transitions import transition
 
 UNTOLD = Outcome(EndReason.MASTER_LOST, "It ended after the backup, and left no outcome.")
 # Masters are not trusted, and each attempt makes the job's record longer.
@@ -22,7 +23,7 @@ _MOST_ATTEMPTS_MISSED = 100
 def unrecorded(job: Job, allocation: int, nodes: tuple[str, ...], now_s: float) -> Attempt:
     """The job's next attempt, of which it is known only that it is over."""
     number, gpus = len(job.attempts) + 1, ((),) * len(nodes)
-    ranks = job.ranks_per_worker
+    ranks = job.request.ranks_per_worker
     return Attempt(number, allocation, nodes, gpus, now_s, ranks, end_s=now_s, outcome=UNTOLD)
 
 
@@ -30,7 +31,7 @@ def may_adopt(job: Job, allocation: Allocation, found: AttemptFound) -> bool:
     here = sum(attempt.allocation == allocation.number for attempt in job.attempts)
     missed = found.attempt - len(job.attempts)
     return (
-        job.restored
+        job.status.restored
         and 0 < missed <= _MOST_ATTEMPTS_MISSED - here
         and len(found.gpus) == job.total().gpus
     )
@@ -50,7 +51,7 @@ def adopt(
     attempt = replace(blank, gpus=gpus, end_s=None, outcome=None)
     timing.plan_stop(job, attempt, lifetime_s)
     job.attempts.append(attempt)
-    job.min_workers = job.asked_workers = None
-    if not job.stop:
-        job.state, job.reason, job.message = State.RUNNING, "", ""
+    job.status.workers_fixed = True
+    if not job.status.stop:
+        transition(job, State.RUNNING)
     return attempt

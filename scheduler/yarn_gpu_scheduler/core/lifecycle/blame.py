@@ -26,11 +26,13 @@ def weigh(
     completed = outcome.reason == EndReason.COMPLETED
     if attempt and (completed or retry_policy.went_well(job, attempt, now_s)):
         cluster.health.went_well(job, allocation.nodes, now_s)
-        job.failed_on = ()
-    job.shuns_until_s = 0
+        job.retry.failed_on = ()
+    job.retry.avoid_nodes_until_s = 0
     if not node:
         return
     cluster.health.failed(job, node, own_fault=outcome.reason in _EITHERS_FAULTS, now_s=now_s)
-    job.failed_on = (*(other for other in job.failed_on if other != node), node)[-_NODES_KEPT:]
-    if cluster.nodes.hosts(job.size, shunning(job), job.queue).room >= job.workers:
-        job.shuns_until_s = now_s + SHUN_S
+    job.retry.failed_on = (*(other for other in job.retry.failed_on if other != node), node)[
+        -_NODES_KEPT:
+    ]
+    if cluster.nodes.hosts(job.request.size, shunning(job), job.request.queue).room >= job.workers:
+        job.retry.avoid_nodes_until_s = now_s + SHUN_S

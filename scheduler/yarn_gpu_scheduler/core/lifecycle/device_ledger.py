@@ -33,13 +33,13 @@ class Barrier:
     def assign(
         self, job: Job, allocation: Allocation, visible: Sequence[Sequence[Gpu]], now_s: float
     ) -> list[tuple[Gpu, ...]] | Refusal:
-        if not job.size.gpus:
+        if not job.request.size.gpus:
             return [()] * job.workers
         nodes, workers = self._cluster.nodes, list(zip(allocation.nodes, visible, strict=True))
         for node, seen in workers:
             nodes.learn(node, seen)
         for worker, (node, seen) in enumerate(workers):
-            if nodes.gpus_suit(node, job.constraints) is False:
+            if nodes.gpus_suit(node, job.request.constraints) is False:
                 return Refusal(worker, messages.wrong_gpus(node, seen), faulty=False)
         unfit = {
             gpu.uuid: problem
@@ -55,9 +55,9 @@ class Barrier:
         if wanted := claims.wanted():
             spare = choose_gpus(counts, visible, taken | wanted)
             chosen = spare if list(map(len, spare)) == counts else chosen
-        if job.devices and list(map(len, chosen)) != counts:
+        if job.request.devices and list(map(len, chosen)) != counts:
             fit = {gpu.uuid for seen in visible for gpu in seen} - unfit.keys()
-            if fit.issuperset(job.devices):
+            if fit.issuperset(job.request.devices):
                 return Refusal(0, "Another job took the GPUs that it may use.", faulty=False)
         refusal = None
         for worker, (node, seen) in enumerate(workers):

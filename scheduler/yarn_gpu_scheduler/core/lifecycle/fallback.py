@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from yarn_gpu_scheduler.core.model.jobs import Attempt, Checkpoint, Choice, EndReason, Fallback, Job
+from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Job
+from yarn_gpu_scheduler.core.model.training import Checkpoint, Choice, Fallback
 
 # CHECKPOINT_FAILED is left out: ranks that ran to their end have loaded their checkpoint.
 _FAILURES = (EndReason.RANK_FAILED, EndReason.LAUNCH_FAILED, EndReason.OUT_OF_MEMORY)
 
 
 def is_trying(job: Job) -> bool:
-    return job.fallback is not None and job.fallback.skipped is not None
+    return job.status.fallback is not None and job.status.fallback.skipped is not None
 
 
 def target(job: Job, attempt: Attempt, reason: EndReason) -> Checkpoint | None:
@@ -17,10 +18,14 @@ def target(job: Job, attempt: Attempt, reason: EndReason) -> Checkpoint | None:
     older = attempt.fallback
     if older is None or reason not in _FAILURES or is_trying(job):
         return None
-    if job.choice and job.choice.by_owner and job.choice.checkpoint == attempt.resumed_from:
+    if (
+        job.status.choice
+        and job.status.choice.by_owner
+        and job.status.choice.checkpoint == attempt.resumed_from
+    ):
         return None
     # Otherwise a job that spoils every save would go round for ever at no cost.
-    if job.fallback and job.fallback.tried == older.name:
+    if job.status.fallback and job.status.fallback.tried == older.name:
         return None
     return older
 
@@ -28,7 +33,7 @@ def target(job: Job, attempt: Attempt, reason: EndReason) -> Checkpoint | None:
 def begin(job: Job, attempt: Attempt, older: Checkpoint) -> str:
     """Returns what happens next, for the job's message."""
     failed = f"Attempt {attempt.number} failed right after it resumed from {attempt.resumed_from}"
-    job.fallback = Fallback(older.name, job.checkpoint)
+    job.status.fallback = Fallback(older.name, job.status.checkpoint)
     _choose(job, older, f"{failed}, so the job falls back to {older.name}. That spends no retry.")
     return (
         f"It failed right after it resumed from {attempt.resumed_from}, so it falls back to "
@@ -39,9 +44,9 @@ def begin(job: Job, attempt: Attempt, older: Checkpoint) -> str:
 def give_up(job: Job) -> str:
     """After a failure of the job's own. Returns a sentence for its message, or "" if it was not
     trying an older checkpoint."""
-    if not (job.fallback and (newest := job.fallback.skipped)):
+    if not (job.status.fallback and (newest := job.status.fallback.skipped)):
         return ""
-    said = f"It failed from the older checkpoint {job.fallback.tried} too, so it returns to "
+    said = f"It failed from the older checkpoint {job.status.fallback.tried} too, so it returns to "
     said += f"{newest.name}."
     conclude(job)
     _choose(job, newest, said)
@@ -50,10 +55,12 @@ def give_up(job: Job) -> str:
 
 def conclude(job: Job) -> None:
     """The older checkpoint is no longer on trial."""
-    job.fallback = replace(job.fallback, skipped=None) if job.fallback else None
+    job.status.fallback = (
+        replace(job.status.fallback, skipped=None) if job.status.fallback else None
+    )
 
 
 def _choose(job: Job, checkpoint: Checkpoint, note: str) -> None:
-    job.choice = Choice(checkpoint.name, len(job.attempts), note=note)
+    job.status.choice = Choice(checkpoint.name, len(job.attempts), note=note)
     # The steps that it takes again count as progress.
-    job.checkpoint, job.highest_step = checkpoint, -1
+    job.status.checkpoint, job.retry.highest_step = checkpoint, -1

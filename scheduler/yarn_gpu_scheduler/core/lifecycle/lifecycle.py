@@ -12,16 +12,10 @@ from yarn_gpu_scheduler.core.lifecycle import adoption, blame, retry_policy, sli
 from yarn_gpu_scheduler.core.lifecycle.device_ledger import Barrier, Refusal
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model import timing
-from yarn_gpu_scheduler.core.model.jobs import (
-    Allocation,
-    Attempt,
-    EndReason,
-    Job,
-    Outcome,
-    State,
-    Training,
-)
+from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, EndReason, Job, Outcome, State
 from yarn_gpu_scheduler.core.model.stops import PATIENCE_S, give_up_s, outweighs
+from yarn_gpu_scheduler.core.model.training import Training
+from yarn_gpu_scheduler.core.model.transitions import transition
 from yarn_gpu_scheduler.core.planning.holds import hold_on
 from yarn_gpu_scheduler.core.planning.planner import Admit, Preempt
 
@@ -136,10 +130,14 @@ class Lifecycle:
         attempt.save_answered, attempt.save_error = training.save_answered, training.save_error
         attempt.fallback, attempt.wrote_state = training.fallback, training.wrote_state
         attempt.first_step, attempt.repeats_steps = training.first_step, training.repeats_steps
-        job.progress = training.progress.after(job.progress) if training.progress else job.progress
-        job.kept_files = training.kept_files or job.kept_files
-        job.save_s = training.save_s or job.save_s
-        job.checkpoint = checkpoint = training.checkpoint or job.checkpoint
+        job.status.progress = (
+            training.progress.after(job.status.progress)
+            if training.progress
+            else job.status.progress
+        )
+        job.status.kept_files = training.kept_files or job.status.kept_files
+        job.status.save_s = training.save_s or job.status.save_s
+        job.status.checkpoint = checkpoint = training.checkpoint or job.status.checkpoint
         if checkpoint and checkpoint.attempt == attempt.number and checkpoint.name != attempt.saved:
             attempt.saved, attempt.saved_s = checkpoint.name, self.now_s
         # Progress alone comes every second, and will come again.
@@ -151,18 +149,18 @@ class Lifecycle:
     def admit(self, order: Admit) -> None:
         job, nodes = order.job, order.nodes
         if len(nodes) < job.workers:
-            job.warnings += (messages.smaller_gang(len(nodes), job.workers),)
-            job.asked_workers, job.workers = job.workers, len(nodes)
+            job.status.warnings += (messages.smaller_gang(len(nodes), job.workers),)
+            job.status.granted_workers = len(nodes)
         allocation = Allocation(
             number=job.last_allocation_number + 1,
             nodes=nodes,
             start_s=self.now_s,
             deadline_s=self.now_s + self.settings.start_timeout_s,
-            gives_way=order.gives_way,
+            yields_to_earlier=order.yields_to_earlier,
             silence_s=self.settings.silence_s,
         )
         job.allocations = [*job.allocations[1 - _ALLOCATIONS_KEPT :], allocation]
-        job.state = State.STARTING
+        transition(job, State.STARTING)
         self._save_progress(job, allocation)
         self._orders.append(ev.StartApplication(ev.AllocationId(job.id, allocation.number)))
 
@@ -182,14 +180,14 @@ class Lifecycle:
             allocation.nodes,
             tuple(gpus),
             self.now_s,
-            job.ranks_per_worker,
+            job.request.ranks_per_worker,
         )
         timing.plan_stop(job, attempt, self.settings.token_lifetime_s)
         job.attempts.append(attempt)
         self.barrier.own(attempt)
-        job.state, job.reason, job.message, job.refusals = State.RUNNING, "", "", 0
-        job.min_workers = job.asked_workers = job.displaced_s = None
-        job.stop_message, job.stops_nobody_until_s = "", 0
+        transition(job, State.RUNNING)
+        job.status.workers_fixed, job.status.displaced_s, job.status.stop_message = True, None, ""
+        job.retry.ungranted_placements, job.retry.no_preemption_until_s = 0, 0
         self.save(job)
 
     def _adopt(self, job: Job, allocation: Allocation, found: ev.AttemptFound) -> None:
@@ -207,36 +205,38 @@ class Lifecycle:
             # Nobody has heard of this allocation yet.
             self._orders.remove(start)
             job.allocations.pop()
-            job.slice_stop_s = None
-            job.state, job.reason, job.message = State.PENDING, "", ""
+            job.status.slice_stop_s = None
+            transition(job, State.PENDING)
             _restore_workers(job)
             self.save(job)
-        elif outweighs(EndReason.PREEMPTED, job.stop) and not job.allocations[-1].outcome:
-            job.stop_message = order.message
-            job.displaced_s = self.now_s if order.displaced else job.displaced_s
+        elif outweighs(EndReason.PREEMPTED, job.status.stop) and not job.allocations[-1].outcome:
+            job.status.stop_message = order.message
+            job.status.displaced_s = self.now_s if order.displaced else job.status.displaced_s
             self.stop(job, EndReason.PREEMPTED, order.most_grace_s)
-        elif job.stop_grace_s and job.stop_grace_s > order.most_grace_s:
-            job.stop_grace_s = order.most_grace_s
+        elif job.status.stop_grace_s and job.status.stop_grace_s > order.most_grace_s:
+            job.status.stop_grace_s = order.most_grace_s
             deadline_s = self.now_s + order.most_grace_s + PATIENCE_S
-            job.stop_deadline_s = min(deadline_s, job.stop_deadline_s or math.inf)
+            job.status.stop_deadline_s = min(deadline_s, job.status.stop_deadline_s or math.inf)
             self.save(job)
 
     def stop(self, job: Job, reason: EndReason, most_grace_s: float = math.inf) -> None:
         """A later request may give a stop a stronger reason, but never more time."""
-        if not outweighs(reason, job.stop):
+        if not outweighs(reason, job.status.stop):
             return
-        saves = job.can_save and reason != EndReason.CANCELLED
-        grace_s = min(most_grace_s, job.stop_grace_s or timing.grace_s(job)) if saves else None
+        saves = job.request.can_save and reason != EndReason.CANCELLED
+        grace_s = (
+            min(most_grace_s, job.status.stop_grace_s or timing.grace_s(job)) if saves else None
+        )
         deadline_s = self.now_s + (grace_s or 0) + PATIENCE_S
-        job.stop, job.stop_grace_s = reason, grace_s
-        job.stop_deadline_s = min(deadline_s, job.stop_deadline_s or math.inf)
+        job.status.stop, job.status.stop_grace_s = reason, grace_s
+        job.status.stop_deadline_s = min(deadline_s, job.status.stop_deadline_s or math.inf)
         outcome = Outcome(reason, messages.stopping(job, reason, grace_s if job.attempt else None))
         if job.allocation is None:
             self._settle(job, outcome, None)
         elif job.attempt is None:
             self._end(job, job.allocation, outcome)
         else:
-            job.state, job.reason, job.message = State.STOPPING, job.stop.value, outcome.message
+            transition(job, State.STOPPING, reason, outcome.message)
             self.save(job)
 
     def deadline_passed(self, job: Job, allocation: Allocation) -> None:
@@ -245,8 +245,8 @@ class Lifecycle:
             self._release(job, allocation, allocation.outcome)
         elif job.attempt is None:
             self._end(job, allocation, messages.start_timed_out(job, allocation))
-        elif job.stop and self.now_s >= give_up_s(job, allocation):
-            self._abandon(job, allocation, job.stop, "Its master did not stop it in time.")
+        elif job.status.stop and self.now_s >= give_up_s(job, allocation):
+            self._abandon(job, allocation, job.status.stop, "Its master did not stop it in time.")
         elif job.attempt.stop_reason:
             self.stop(job, job.attempt.stop_reason)
 
@@ -263,17 +263,17 @@ class Lifecycle:
         elif (
             job.attempt
             and state == "DRAINED"
-            and job.can_save
-            and outweighs(EndReason.DRAINED, job.stop)
+            and job.request.can_save
+            and outweighs(EndReason.DRAINED, job.status.stop)
         ):
-            job.stop_message = message
+            job.status.stop_message = message
             self.stop(job, EndReason.DRAINED)
 
     def _out_of_reach(self, job: Job, allocation: Allocation) -> None:
         """Not saved, since a restart does the same."""
         allocation.deadline_s = max(allocation.deadline_s, self.now_s + PATIENCE_S)
-        if job.stop:
-            job.stop_deadline_s = self.now_s + (job.stop_grace_s or 0) + PATIENCE_S
+        if job.status.stop:
+            job.status.stop_deadline_s = self.now_s + (job.status.stop_grace_s or 0) + PATIENCE_S
         self._changed(job)
 
     def _attempt_ended(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
@@ -346,8 +346,8 @@ class Lifecycle:
             allocation.outcome = outcome
             if not outcome.exits_confirmed:
                 self._orders.append(ev.KillApplication(ev.AllocationId(job.id, allocation.number)))
-                job.state, job.reason = State.STOPPING, outcome.reason.value
-                job.message = f"{outcome.message} Waiting until its ranks are surely gone."
+                message = f"{outcome.message} Waiting until its ranks are surely gone."
+                transition(job, State.STOPPING, outcome.reason, message)
                 self.save(job)
         if outcome.exits_confirmed or job.attempt is None:
             self._release(job, allocation, allocation.outcome)
@@ -371,10 +371,10 @@ class Lifecycle:
         if (job.state, job.reason) == (State.PENDING, EndReason.TOKENS_EXPIRING):
             closed = any(self.cluster.health.condition(node).closed for node in allocation.nodes)
             if closed or hold_on(job, self.settings):
-                job.slice_stop_s = None
+                job.status.slice_stop_s = None
                 self.save(job)
             else:
-                self.admit(Admit(job, allocation.nodes, allocation.gives_way))
+                self.admit(Admit(job, allocation.nodes, allocation.yields_to_earlier))
 
     def _settle(self, job: Job, outcome: Outcome, attempt: Attempt | None) -> None:
         retry_policy.settle(job, outcome, attempt, self.now_s)
@@ -382,13 +382,13 @@ class Lifecycle:
 
     def _save_progress(self, job: Job, allocation: Allocation) -> None:
         if job.state == State.STARTING and not allocation.ended_attempt:
-            job.reason, job.message = messages.start_progress(job, allocation)
+            job.status.reason, job.status.message = messages.start_progress(job, allocation)
         self.save(job)
 
 
 def _restore_workers(job: Job) -> None:
     """A smaller gang that never ran has fixed nothing."""
-    if job.asked_workers:
-        warning = messages.smaller_gang(job.workers, job.asked_workers)
-        job.warnings = tuple(other for other in job.warnings if other != warning)
-        job.workers, job.asked_workers = job.asked_workers, None
+    if job.status.granted_workers and not job.status.workers_fixed:
+        warning = messages.smaller_gang(job.workers, job.request.workers)
+        job.status.warnings = tuple(other for other in job.status.warnings if other != warning)
+        job.status.granted_workers = None

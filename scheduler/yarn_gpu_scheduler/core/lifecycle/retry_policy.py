@@ -5,8 +5,9 @@ from dataclasses import replace
 from yarn_gpu.base.units import format_duration
 from yarn_gpu_scheduler.core.lifecycle import fallback
 from yarn_gpu_scheduler.core.model import timing
-from yarn_gpu_scheduler.core.model.jobs import Attempt, Checkpoint, EndReason, Job, Outcome, State
-from yarn_gpu_scheduler.core.model.transitions import finish
+from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Job, Outcome, RetryState, State
+from yarn_gpu_scheduler.core.model.training import Checkpoint
+from yarn_gpu_scheduler.core.model.transitions import finish, transition
 
 # The job's own faults. Every other failure is the cluster's, and spends no retry.
 OWN_FAULTS = (
@@ -17,7 +18,7 @@ OWN_FAULTS = (
     EndReason.FILES_NOT_STORED,
 )
 MAX_IDLE_SLICES = 3
-MAX_SETBACKS = 5
+MAX_INFRA_FAILURES = 5
 _LONGEST_BACK_OFF_S = 600
 # So a job starts within about a minute of its store having room again.
 _MAX_STORAGE_DOUBLINGS = 5
@@ -27,11 +28,16 @@ _HEALTHY_RUN_S = 3600
 
 def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) -> None:
     """`attempt` is the one that has just ended, if the allocation served one."""
-    stop, job.stop, job.stop_grace_s, job.stop_deadline_s = job.stop, None, None, None
+    stop, job.status.stop, job.status.stop_grace_s, job.status.stop_deadline_s = (
+        job.status.stop,
+        None,
+        None,
+        None,
+    )
     if stop not in (EndReason.PREEMPTED, EndReason.DRAINED):
-        job.stop_message, job.displaced_s = "", None
-    slice_stop_s = job.slice_stop_s if timing.slice_has_room(job, now_s) else now_s
-    job.slice_stop_s = None
+        job.status.stop_message, job.status.displaced_s = "", None
+    slice_stop_s = job.status.slice_stop_s if timing.slice_has_room(job, now_s) else now_s
+    job.status.slice_stop_s = None
     older = _fallback_target(job, attempt, outcome.reason, now_s) if attempt else None
     advanced = _take_stock(job, attempt, outcome.reason, now_s)
     if outcome.reason == EndReason.COMPLETED:
@@ -39,45 +45,49 @@ def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) ->
     elif stop == EndReason.CANCELLED:
         finish(job, State.CANCELLED, stop, "It was cancelled.", now_s)
     elif outcome.reason == EndReason.TIME_LIMIT or job.time_left_s == 0:
-        message = f"It reached its time limit of {format_duration(job.time_limit_s or 0)}."
+        message = f"It reached its time limit of {format_duration(job.request.time_limit_s or 0)}."
         finish(job, State.FAILED, EndReason.TIME_LIMIT, message + _resume_point(job), now_s)
     elif stop == EndReason.SUSPENDED:
-        job.state, job.reason = State.SUSPENDED, stop.value
-        job.message = f"It is suspended until `yarn-gpu resume {job.id}`.{_resume_point(job)}"
+        message = f"It is suspended until `yarn-gpu resume {job.id}`.{_resume_point(job)}"
+        transition(job, State.SUSPENDED, stop, message)
     elif outcome.reason == EndReason.TIME_SLICE:
         _end_slice(job, attempt, advanced, now_s)
     elif stop in (EndReason.PREEMPTED, EndReason.DRAINED):
-        job.state, job.reason, job.message = State.PENDING, stop.value, job.stop_message
+        transition(job, State.PENDING, stop, job.status.stop_message)
     elif outcome.reason == EndReason.TOKENS_EXPIRING:
-        requeue_s = job.requeue_s
+        requeue_s = job.status.requeue_s
         _end_slice(job, attempt, advanced, now_s)
         if job.state == State.PENDING and slice_stop_s != now_s:
             # Its turn goes on.
-            job.reason, job.message = outcome.reason.value, "It moves to new Hadoop tokens."
-            job.requeue_s, job.slice_stop_s = requeue_s, slice_stop_s
+            transition(job, State.PENDING, outcome.reason, "It moves to new Hadoop tokens.")
+            job.status.requeue_s, job.status.slice_stop_s = requeue_s, slice_stop_s
     elif job.allocations and job.allocations[-1].misplaced:
-        job.state, job.reason, job.message = State.PENDING, outcome.reason.value, outcome.message
+        transition(job, State.PENDING, outcome.reason, outcome.message)
     elif outcome.reason == EndReason.NOT_GRANTED:
-        job.refusals += 1
-        job.stops_nobody_until_s = now_s + _LONGEST_BACK_OFF_S * 2 ** min(job.refusals - 1, 6)
-        _back_off(job, outcome, "It keeps its place", 5, job.refusals, now_s)
+        job.retry.ungranted_placements += 1
+        job.retry.no_preemption_until_s = now_s + _LONGEST_BACK_OFF_S * 2 ** min(
+            job.retry.ungranted_placements - 1, 6
+        )
+        _back_off(job, outcome, "It keeps its place", 5, job.retry.ungranted_placements, now_s)
     elif attempt is None and _met_outage(job, outcome, now_s):
         _wait_for_storage(job, outcome, now_s)
     elif attempt and older:
-        job.state, job.reason = State.PENDING, outcome.reason.value
-        job.message = f"{outcome.message} {fallback.begin(job, attempt, older)}"
+        message = f"{outcome.message} {fallback.begin(job, attempt, older)}"
+        transition(job, State.PENDING, outcome.reason, message)
     elif outcome.reason in OWN_FAULTS:
         _retry_or_fail(job, outcome, now_s)
-    elif job.setbacks >= MAX_SETBACKS:
-        message = f"{outcome.message} That makes {MAX_SETBACKS + 1} such faults with no progress."
+    elif job.retry.infra_failures >= MAX_INFRA_FAILURES:
+        message = (
+            f"{outcome.message} That makes {MAX_INFRA_FAILURES + 1} such faults with no progress."
+        )
         finish(job, State.FAILED, outcome.reason, message, now_s)
-    elif not job.setbacks:
+    elif not job.retry.infra_failures:
         # Any pause would hand its GPUs to later jobs, for a fault that was not its own.
-        job.state, job.reason = State.PENDING, outcome.reason.value
-        job.message = f"{outcome.message} {_charge(job, outcome)} and tries again."
+        message = f"{outcome.message} {_charge(job, outcome)} and tries again."
+        transition(job, State.PENDING, outcome.reason, message)
     else:
         plan = _charge(job, outcome)
-        _back_off(job, outcome, plan, 2, job.setbacks, now_s)
+        _back_off(job, outcome, plan, 2, job.retry.infra_failures, now_s)
 
 
 def _met_outage(job: Job, outcome: Outcome, now_s: float) -> bool:
@@ -98,11 +108,11 @@ def _wait_for_storage(job: Job, outcome: Outcome, now_s: float) -> None:
 def _retry_or_fail(job: Job, outcome: Outcome, now_s: float) -> None:
     if returns := fallback.give_up(job):
         outcome = replace(outcome, message=f"{outcome.message} {returns}")
-    if job.retries_spent >= job.retries:
+    if job.retry.retries_spent >= job.request.retries:
         finish(job, State.FAILED, outcome.reason, outcome.message, now_s)
     else:
         plan = _charge(job, outcome)
-        _back_off(job, outcome, plan, 1, job.retries_spent, now_s)
+        _back_off(job, outcome, plan, 1, job.retry.retries_spent, now_s)
 
 
 def changes_checkpoint(job: Job, attempt: Attempt, reason: EndReason, now_s: float) -> bool:
@@ -143,7 +153,7 @@ def went_well(job: Job, attempt: Attempt, now_s: float) -> bool:
 def may_restart(job: Job, reason: EndReason, now_s: float) -> bool:
     """Whether the attempt that is running would be followed by one in the same containers."""
     attempt, allocation = job.attempt, job.allocation
-    if not attempt or not allocation or job.stop or not timing.slice_has_room(job, now_s):
+    if not attempt or not allocation or job.status.stop or not timing.slice_has_room(job, now_s):
         return False
     if attempt.stop_at_s is not None and now_s >= attempt.stop_at_s:
         return False
@@ -152,30 +162,29 @@ def may_restart(job: Job, reason: EndReason, now_s: float) -> bool:
     if allocation.ended_attempt and not well:
         return False
     if reason == EndReason.STALLED:
-        return well or job.setbacks < MAX_SETBACKS
-    return reason == EndReason.RANK_FAILED and job.retries_spent < job.retries
+        return well or job.retry.infra_failures < MAX_INFRA_FAILURES
+    return reason == EndReason.RANK_FAILED and job.retry.retries_spent < job.request.retries
 
 
 def restart(job: Job, outcome: Outcome, attempt: Attempt, now_s: float) -> None:
     _take_stock(job, attempt, outcome.reason, now_s)
-    job.state, job.reason = State.STARTING, outcome.reason.value
-    plan = _charge(job, outcome)
-    job.message = f"{outcome.message} {plan} and starts again in the same containers."
+    message = f"{outcome.message} {_charge(job, outcome)} and starts again in the same containers."
+    transition(job, State.STARTING, outcome.reason, message)
 
 
 def _charge(job: Job, outcome: Outcome) -> str:
     if outcome.reason in OWN_FAULTS:
-        job.retries_spent += 1
-        return f"It spends retry {job.retries_spent} of {job.retries}"
-    job.setbacks += 1
+        job.retry.retries_spent += 1
+        return f"It spends retry {job.retry.retries_spent} of {job.request.retries}"
+    job.retry.infra_failures += 1
     return "It spends no retry"
 
 
 def saved_anew(job: Job, attempt: Attempt) -> bool:
-    step = job.checkpoint.step if job.checkpoint else None
+    step = job.status.checkpoint.step if job.status.checkpoint else None
     if step is None:
         return bool(attempt.saved) and not attempt.repeats_steps
-    return bool(attempt.saved) and step > job.highest_step
+    return bool(attempt.saved) and step > job.retry.highest_step
 
 
 def _take_stock(job: Job, attempt: Attempt | None, reason: EndReason, now_s: float) -> bool:
@@ -184,27 +193,27 @@ def _take_stock(job: Job, attempt: Attempt | None, reason: EndReason, now_s: flo
         return False
     attempt.fallback = None
     if attempt.saved:
-        job.choice = None
+        job.status.choice = None
     if _passed_trial(attempt, reason, now_s):
         fallback.conclude(job)
     if went_well(job, attempt, now_s):
-        job.setbacks = 0
+        job.retry.infra_failures = 0
     if not saved_anew(job, attempt):
         return False
-    job.idle_slices = 0
-    if job.checkpoint and job.checkpoint.step is not None:
-        job.highest_step = job.checkpoint.step
+    job.retry.idle_slices = 0
+    if job.status.checkpoint and job.status.checkpoint.step is not None:
+        job.retry.highest_step = job.status.checkpoint.step
     return True
 
 
 def starts_over(job: Job, attempt: Attempt) -> bool:
     """Whether a full time slice began at the same step as the last, and did the same work again."""
-    return attempt.repeats_steps and attempt.first_step == job.slice_first_step
+    return attempt.repeats_steps and attempt.first_step == job.retry.slice_first_step
 
 
 def _end_slice(job: Job, attempt: Attempt | None, advanced: bool, now_s: float) -> None:
-    job.idle_slices += not advanced
-    is_stuck = job.idle_slices >= MAX_IDLE_SLICES
+    job.retry.idle_slices += not advanced
+    is_stuck = job.retry.idle_slices >= MAX_IDLE_SLICES
     if attempt and (starts_over(job, attempt) or (is_stuck and attempt.repeats_steps)):
         message = (
             f"It starts over in every time slice: attempt {attempt.number} was given checkpoint "
@@ -221,25 +230,22 @@ def _end_slice(job: Job, attempt: Attempt | None, advanced: bool, now_s: float) 
         )
         finish(job, State.FAILED, EndReason.NO_PROGRESS, message, now_s)
     else:
-        job.state, job.reason, job.requeue_s = State.PENDING, EndReason.TIME_SLICE.value, now_s
-        job.message = "Its time slice is over."
-        job.slice_first_step = attempt.first_step if attempt else 0
+        transition(job, State.PENDING, EndReason.TIME_SLICE, "Its time slice is over.")
+        job.status.requeue_s = now_s
+        job.retry.slice_first_step = attempt.first_step if attempt else 0
 
 
 def _resume_point(job: Job) -> str:
-    return f" Its last checkpoint is {job.checkpoint.name}." if job.checkpoint else ""
+    return f" Its last checkpoint is {job.status.checkpoint.name}." if job.status.checkpoint else ""
 
 
 def requeue(job: Job, now_s: float) -> None:
     """After a resume it starts afresh, at the back of the queue."""
-    job.state, job.reason, job.message, job.end_s = State.PENDING, "", "", None
-    job.requeue_s, job.not_before_s, job.stops_nobody_until_s = now_s, 0, 0
-    job.stop_message, job.displaced_s = "", None
-    job.retries_spent = job.setbacks = job.refusals = job.idle_slices = 0
-    job.highest_step, job.failed_on, job.shuns_until_s = -1, (), 0
-    job.slice_first_step = 0
+    transition(job, State.PENDING)
+    job.status.requeue_s, job.status.stop_message, job.status.displaced_s = now_s, "", None
+    job.retry = RetryState()
     if not fallback.is_trying(job):
-        job.fallback = None
+        job.status.fallback = None
 
 
 def _back_off(
@@ -248,6 +254,9 @@ def _back_off(
     wait_s = min(_LONGEST_BACK_OFF_S, first_s * 2 ** min(count - 1, 16))
     if count > 1:
         # A job that keeps failing would otherwise stop the same victims at every try.
-        job.stops_nobody_until_s = max(job.stops_nobody_until_s, now_s + _LONGEST_BACK_OFF_S)
-    job.state, job.reason, job.not_before_s = State.PENDING, outcome.reason.value, now_s + wait_s
-    job.message = f"{outcome.message} {plan} and tries again after {format_duration(wait_s)}."
+        job.retry.no_preemption_until_s = max(
+            job.retry.no_preemption_until_s, now_s + _LONGEST_BACK_OFF_S
+        )
+    job.retry.not_before_s = now_s + wait_s
+    message = f"{outcome.message} {plan} and tries again after {format_duration(wait_s)}."
+    transition(job, State.PENDING, outcome.reason, message)

@@ -2,6 +2,7 @@
 
 from yarn_gpu_scheduler.core.lifecycle import retry_policy
 from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Job, Outcome, State
+from yarn_gpu_scheduler.core.model.transitions import transition
 from yarn_gpu_scheduler.core.planning.holds import hold_on
 from yarn_gpu_scheduler.core.planning.planner import Planner
 
@@ -9,7 +10,7 @@ from yarn_gpu_scheduler.core.planning.planner import Planner
 def may_stay(planner: Planner, job: Job, now_s: float) -> bool:
     """Whether it is stopping at its slice's end, and would be admitted to the same nodes again."""
     attempt, allocation, cluster = job.attempt, job.allocation, planner.cluster
-    if not (attempt and allocation and job.stop == EndReason.TIME_SLICE):
+    if not (attempt and allocation and job.status.stop == EndReason.TIME_SLICE):
         return False
     if planner.anyone_waits or allocation.outcome:
         return False
@@ -17,14 +18,15 @@ def may_stay(planner: Planner, job: Job, now_s: float) -> bool:
         return False
     # New tokens cost least between slices.
     lifetime_s = cluster.settings.token_lifetime_s
-    if lifetime_s and now_s + (job.time_slice_s or 0) > allocation.start_s + lifetime_s / 2:
+    if lifetime_s and now_s + (job.request.time_slice_s or 0) > allocation.start_s + lifetime_s / 2:
         return False
     # The queues may have been reloaded since it was admitted.
     caps = cluster.quotas.caps(job, cluster.holders[job.id].gives_back)
     return (
         not hold_on(job, cluster.settings)
         and all(cap.most.holds(cap.used) for cap in caps)
-        and cluster.nodes.hosts(job.size, job.constraints, job.queue).names >= {*allocation.nodes}
+        and cluster.nodes.hosts(job.request.size, job.request.constraints, job.request.queue).names
+        >= {*allocation.nodes}
     )
 
 
@@ -41,5 +43,5 @@ def ended_well(job: Job, attempt: Attempt, outcome: Outcome, now_s: float) -> bo
 def begin_next(job: Job, outcome: Outcome, attempt: Attempt, now_s: float) -> None:
     """It goes to the back of the queue as usual, which is also the front."""
     retry_policy.settle(job, outcome, attempt, now_s)
-    job.state = State.STARTING
-    job.message = "Its time slice is over and no job waits, so it goes on in the same containers."
+    message = "Its time slice is over and no job waits, so it goes on in the same containers."
+    transition(job, State.STARTING, job.reason, message)

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome, Training
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
+from yarn_gpu_scheduler.core.model.training import Training
 
 
 class AllocationId(NamedTuple):

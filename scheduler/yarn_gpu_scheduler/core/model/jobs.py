@@ -1,12 +1,18 @@
-"""What the core knows of a job. The journal stores these classes, so their fields are a format."""
+"""What the core knows of a job.
+
+The journal stores a job as a `JobRecord`. It stores the classes inside a job, such as `Attempt`,
+as they are, so their field names are part of its format.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+import msgspec
+
 from yarn_gpu.protocol import leases
-from yarn_gpu.storage.metrics.limits import MAX_METRICS
 from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.training import Checkpoint, Choice, Fallback, KeptFiles, Progress
 
 
 class State(StrEnum):
@@ -108,86 +114,6 @@ class Outcome:
 
 
 @dataclass(frozen=True, slots=True)
-class Checkpoint:
-    """The job folder has the manifest."""
-
-    name: str
-    place: str = ""
-    step: int | None = None
-    attempt: int = 0
-    size_bytes: int = 0
-    sha256: str = ""
-    create_s: float = 0
-    metrics: dict[str, float | None] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class Choice:
-    """The checkpoint that a job goes on from, in place of its newest, until it saves again."""
-
-    # Empty: the job starts from nothing.
-    checkpoint: str
-    # The job's last attempt when the choice was made.
-    after_attempt: int
-    by_owner: bool = False
-    note: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Fallback:
-    """The last time that a job fell back to an older checkpoint."""
-
-    tried: str
-    # The newest checkpoint, while the job would still return to it after a failure.
-    skipped: Checkpoint | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Progress:
-    step: int
-    total_steps: int | None = None
-    # None where a value is not finite, which JSON cannot hold.
-    metrics: dict[str, float | None] = field(default_factory=dict)
-    time_left_s: int | None = None
-
-    def after(self, earlier: "Progress | None") -> "Progress":
-        """With the latest values that an earlier attempt logged, and this one has not yet."""
-        if earlier is None or earlier.metrics.keys() <= self.metrics.keys():
-            return self
-        old = [item for item in earlier.metrics.items() if item[0] not in self.metrics]
-        room = max(0, MAX_METRICS - len(self.metrics))
-        return replace(self, metrics=dict(old[:room]) | self.metrics)
-
-
-@dataclass(frozen=True, slots=True)
-class KeptFiles:
-    """As in the protocol."""
-
-    count: int
-    size_bytes: int
-    unstored_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class Training:
-    """What a master says of its attempt's training and saving."""
-
-    progress: Progress | None = None
-    checkpoint: Checkpoint | None = None
-    resumed_from: str = ""
-    save_s: float | None = None
-    warnings: tuple[str, ...] = ()
-    save_answered: int = 0
-    save_error: str = ""
-    # The protocol's Training explains these. An older master leaves them unset.
-    fallback: Checkpoint | None = None
-    wrote_state: bool = False
-    first_step: int = 0
-    repeats_steps: bool = False
-    kept_files: KeptFiles | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Sweep:
     """Each of its jobs has this, so a sweep needs no record of its own."""
 
@@ -208,8 +134,7 @@ class Condition:
     ending: str
 
 
-@dataclass(slots=True)
-class Allocation:
+class Allocation(msgspec.Struct):
     """One application on fixed nodes. It holds its resources until `end_s` is set."""
 
     number: int
@@ -221,14 +146,14 @@ class Allocation:
     # The last attempt that has ended in it while it kept its containers.
     ended_attempt: int = 0
     # Fixed at its start, so that no later report of a slow save can take the promise back.
-    gives_way: bool = False
+    yields_to_earlier: bool = msgspec.field(default=False, name="gives_way")
     # One of its nodes turned out not to suit, so the job is placed again at no cost.
     misplaced: bool = False
     application_id: str = ""
     master_node: str = ""
     claim_s: float | None = None
     # When we learnt of each worker's container.
-    granted_s: dict[int, float] = field(default_factory=dict)
+    granted_s: dict[int, float] = msgspec.field(default_factory=dict)
     # What the backend says about a slow start.
     delay: str = ""
     # Why its gang is waiting for the store now.
@@ -280,91 +205,157 @@ class Attempt:
     unproven_s: float = 0
 
 
-@dataclass(slots=True)
-class Job:
-    id: str
-    number: int
-    owner: str
+@dataclass(frozen=True, slots=True)
+class JobRequest:
+    """What a job asks for. A resume, or a change to its queue's time slice, replaces it whole."""
+
     workers: int
-    # Of one worker.
+    # The resources of one worker.
     size: Resources
-    submit_s: float
     ranks_per_worker: int = 1
     queue: str = "default"
     priority: int = 0
     time_limit_s: float | None = None
     time_slice_s: float | None = None
     can_save: bool = False
-    # As its owner set it. See `timing.grace_s`.
+    # The grace period that the owner set. `timing.grace_s` gives the one that applies.
     grace_s: float | None = None
     retries: int = 0
     constraints: Constraints = ANYWHERE
-    # The UUIDs of the only GPUs that it may use, on the local backend. None: any.
+    # On the local backend, the UUIDs of the only GPUs that the job may use. None allows any.
     devices: tuple[str, ...] | None = None
-    # It may start with as few as this. Its first attempt fixes `workers`, and clears this.
+    # The job may start with as few workers as this.
     min_workers: int | None = None
-    # Where the last worker has fewer than the others. Only traces have such gangs.
+    # The GPUs of the last worker, if it has fewer than the others. Only traces have such gangs.
     last_gpus: int | None = None
-    warnings: tuple[str, ...] = ()
 
+
+@dataclass(slots=True)
+class JobStatus:
+    """Where a job stands now, and what its training has produced."""
+
+    # Only `transitions.transition` assigns the state.
     state: State = State.PENDING
     reason: str = ""
     message: str = ""
+    warnings: tuple[str, ...] = ()
     end_s: float | None = None
-    # When it last went to the back of the queue, if that was after its submit.
+    # When the job last went to the back of the queue, if that was after its submit.
     requeue_s: float | None = None
-    # Asked of the live allocation: why, how long it has to save, and by when it must have obeyed.
+    # The size of the gang, if `min_workers` let it start smaller than was requested.
+    granted_workers: int | None = None
+    # An attempt has started, so the gang keeps its size until the job is resumed.
+    workers_fixed: bool = False
+
+    # Why the live allocation was asked to stop, how long it has to save, and when it must be gone.
     stop: EndReason | None = None
     stop_grace_s: float | None = None
     stop_deadline_s: float | None = None
-    # For whom it is being stopped; once it waits again, for whom it was.
+    # Names the job or the node that caused the stop. It is kept while the job waits again.
     stop_message: str = ""
-    # When it was stopped for a priority or a guarantee, until it runs again.
+    # When the job was preempted for a priority or a guarantee. Its next attempt clears this.
     displaced_s: float | None = None
-    not_before_s: float = 0
-    # Where it has failed since it last got on well, and until when it keeps away from them.
-    failed_on: tuple[str, ...] = ()
-    shuns_until_s: float = 0
-    # While one time slice spans several attempts: when its stop begins.
+    # When the current time slice's stop begins. One slice can span several attempts.
     slice_stop_s: float | None = None
-    stops_nobody_until_s: float = 0
-    # What `workers` was, while a smaller gang is starting.
-    asked_workers: int | None = None
-    retries_spent: int = 0
-    # Faults of the cluster, which spend no retry.
-    setbacks: int = 0
-    # Placements in a row that YARN did not grant.
-    refusals: int = 0
-    # Time slices in a row that saved nothing new.
-    idle_slices: int = 0
-    # Saved since its owner last queued it. A script that starts over each time saves nothing new.
-    highest_step: int = -1
-    # The first step that it logged in its last full time slice.
-    slice_first_step: int = 0
+
+    # The conditions of the spec's `after` that have yet to be met.
+    after: tuple[Condition, ...] = ()
+    # The job stays out of the queue until `after` is met and its sweep has room.
+    gated: bool = False
+    # The record is from a backup, so the job starts nothing until its folder has been compared.
+    restored: bool = False
+    resume_request_id: str = ""
+
     progress: Progress | None = None
-    # The one that it would resume from.
+    # The checkpoint that the job would resume from.
     checkpoint: Checkpoint | None = None
     choice: Choice | None = None
     fallback: Fallback | None = None
     kept_files: KeptFiles | None = None
-    # As last measured.
+    # How long the last save took.
     save_s: float | None = None
-    resume_request_id: str = ""
-    # This record is from a backup, so the job starts nothing until its folder has been compared.
-    restored: bool = False
+
+
+@dataclass(slots=True)
+class RetryState:
+    """The counters and delays that decide whether and when a job tries again.
+
+    A resume resets all of them.
+    """
+
+    retries_spent: int = 0
+    # Failures that were the cluster's fault. They spend no retry.
+    infra_failures: int = 0
+    # How many placements in a row YARN did not grant.
+    ungranted_placements: int = 0
+    # How many time slices in a row saved nothing new.
+    idle_slices: int = 0
+    # The highest step that was saved. A script that starts over each time never raises it.
+    highest_step: int = -1
+    # The first step that the job logged in its last full time slice.
+    slice_first_step: int = 0
+    # The end of the job's backoff.
+    not_before_s: float = 0
+    # The nodes on which the job has failed since its last healthy run.
+    failed_on: tuple[str, ...] = ()
+    avoid_nodes_until_s: float = 0
+    # The job cannot preempt others before this time.
+    no_preemption_until_s: float = 0
+
+
+@dataclass(slots=True)
+class Job:
+    """One submitted job: what it asks for, where it stands, and what it has run so far."""
+
+    id: str
+    number: int
+    owner: str
+    submit_s: float
+    request: JobRequest
+    status: JobStatus = field(default_factory=JobStatus)
+    retry: RetryState = field(default_factory=RetryState)
     sweep: Sweep | None = None
-    # Those of its `after` that have yet to be met.
-    after: tuple[Condition, ...] = ()
-    # Out of the queue, until `after` is met and its sweep has room.
-    gated: bool = False
-    # Only the most recent are kept.
+    # Only the most recent allocations are kept.
     allocations: list[Allocation] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
 
+    def copy(self) -> "Job":
+        """Returns a job whose status and counters can change without changing this one's."""
+        return replace(
+            self,
+            status=replace(self.status),
+            retry=replace(self.retry),
+            allocations=list(self.allocations),
+            attempts=list(self.attempts),
+        )
+
+    @property
+    def state(self) -> State:
+        return self.status.state
+
+    @property
+    def reason(self) -> str:
+        return self.status.reason
+
+    @property
+    def message(self) -> str:
+        return self.status.message
+
+    @property
+    def workers(self) -> int:
+        """The size of the gang, which can be smaller than was requested."""
+        return self.status.granted_workers or self.request.workers
+
+    @property
+    def min_workers(self) -> int | None:
+        """The smallest gang that the job would start with, or None if its size cannot change."""
+        return None if self.status.workers_fixed else self.request.min_workers
+
     @property
     def arrival(self) -> tuple[float, int]:
-        """Orders the queue."""
-        return self.submit_s if self.requeue_s is None else self.requeue_s, self.number
+        """The job's position in the order of arrival."""
+        requeue_s = self.status.requeue_s
+        return self.submit_s if requeue_s is None else requeue_s, self.number
 
     @property
     def allocation(self) -> Allocation | None:
@@ -386,17 +377,17 @@ class Job:
 
     @property
     def worker_sizes(self) -> list[Resources]:
-        sizes = [self.size] * self.workers
-        if self.last_gpus is not None:
-            sizes[-1] = self.size._replace(gpus=self.last_gpus)
+        sizes = [self.request.size] * self.workers
+        if self.request.last_gpus is not None:
+            sizes[-1] = self.request.size._replace(gpus=self.request.last_gpus)
         return sizes
 
     def total(self, workers: int | None = None) -> Resources:
         """Of the whole gang, or of one with fewer workers."""
-        total = self.size.times(workers or self.workers)
-        if self.last_gpus is None:
+        total = self.request.size.times(workers or self.workers)
+        if self.request.last_gpus is None:
             return total
-        return total._replace(gpus=total.gpus - self.size.gpus + self.last_gpus)
+        return total._replace(gpus=total.gpus - self.request.size.gpus + self.request.last_gpus)
 
     def ran_s(self, now_s: float, since_s: float = -math.inf) -> float:
         ran_s = 0.0
@@ -408,9 +399,9 @@ class Job:
     @property
     def time_left_s(self) -> float | None:
         """Of the time limit, not counting the attempt that is running."""
-        if self.time_limit_s is None:
+        if self.request.time_limit_s is None:
             return None
-        return max(0.0, self.time_limit_s - self.time_used_s)
+        return max(0.0, self.request.time_limit_s - self.time_used_s)
 
     @property
     def time_used_s(self) -> float:

@@ -38,7 +38,7 @@ def deadline_s(job: Job) -> float:
             return start_by_s + _DOWNLOAD_PATIENCE_S
         return start_by_s + (0 if allocation.claim_s is None else PATIENCE_S)
     at_s = give_up_s(job, allocation)
-    if attempt.stop_reason and outweighs(attempt.stop_reason, job.stop):
+    if attempt.stop_reason and outweighs(attempt.stop_reason, job.status.stop):
         at_s = min(at_s, (attempt.stop_at_s or 0) + attempt.unproven_s + leases.HEARTBEAT_S)
     return at_s
 
@@ -48,6 +48,6 @@ def give_up_s(job: Job, allocation: Allocation) -> float:
 
     Its grace stands still during a pause, and while it waits for the store.
     """
-    if not job.stop:
+    if not job.status.stop:
         return math.inf
-    return (job.stop_deadline_s or 0) + allocation.silence_s + allocation.storage_allowance_s
+    return (job.status.stop_deadline_s or 0) + allocation.silence_s + allocation.storage_allowance_s

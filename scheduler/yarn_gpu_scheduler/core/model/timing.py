@@ -20,41 +20,43 @@ class PlannedStop(NamedTuple):
 
 def grace_s(job: Job) -> float:
     """From the request to stop until the ranks are killed."""
-    if not job.can_save:
+    if not job.request.can_save:
         return 0
-    if job.grace_s is not None:
-        return job.grace_s
-    if job.save_s is None:
+    if job.request.grace_s is not None:
+        return job.request.grace_s
+    if job.status.save_s is None:
         return _UNMEASURED_GRACE_S
-    return min(_MOST_GRACE_S, _LEAST_GRACE_S + 3 * job.save_s)
+    return min(_MOST_GRACE_S, _LEAST_GRACE_S + 3 * job.status.save_s)
 
 
 def saves_within(job: Job, most_s: float) -> bool:
     """Whether it can be asked to stop that quickly, and so may borrow what others wait for."""
-    if not job.can_save:
+    if not job.request.can_save:
         return False
     # A save may take longer than the last, and waits for a step to end.
-    return (2 * (job.save_s or 0) if job.grace_s is None else job.grace_s) <= most_s
+    return (
+        2 * (job.status.save_s or 0) if job.request.grace_s is None else job.request.grace_s
+    ) <= most_s
 
 
 def planned_stop(job: Job, start_s: float = 0) -> PlannedStop | None:
     """For the job's next attempt, were it to start then."""
-    if job.time_limit_s is None and not job.time_slice_s:
+    if job.request.time_limit_s is None and not job.request.time_slice_s:
         return None
     stops = []
     if job.time_left_s is not None:
         stops.append(PlannedStop(job.time_left_s, EndReason.TIME_LIMIT))
-    if job.time_slice_s:
+    if job.request.time_slice_s:
         stops.append(PlannedStop(_slice_stop_s(job, start_s) - start_s, EndReason.TIME_SLICE))
     return min(stops, default=None)
 
 
 def _slice_stop_s(job: Job, start_s: float) -> float:
-    if job.slice_stop_s is not None:
-        return max(start_s, job.slice_stop_s)
-    slice_s = job.time_slice_s or math.inf
+    if job.status.slice_stop_s is not None:
+        return max(start_s, job.status.slice_stop_s)
+    slice_s = job.request.time_slice_s or math.inf
     # A slice includes its save. A short one is not given over to a grace that it will not need.
-    lead_s = min(grace_s(job), max(slice_s / 5, 2 * (job.save_s or 0)), slice_s / 2)
+    lead_s = min(grace_s(job), max(slice_s / 5, 2 * (job.status.save_s or 0)), slice_s / 2)
     return start_s + slice_s - lead_s
 
 
@@ -63,9 +65,9 @@ def plan_stop(job: Job, attempt: Attempt, token_lifetime_s: float | None) -> Non
     start_s = attempt.start_s
     if planned := planned_stop(job, start_s):
         attempt.stop_at_s, attempt.stop_reason = start_s + planned.after_s, planned.reason
-    if job.time_slice_s:
-        job.slice_stop_s = _slice_stop_s(job, start_s)
-    if token_lifetime_s and job.can_save:
+    if job.request.time_slice_s:
+        job.status.slice_stop_s = _slice_stop_s(job, start_s)
+    if token_lifetime_s and job.request.can_save:
         lead_s = min(token_lifetime_s / 2, grace_s(job) + token_lifetime_s / 10)
         at_s = max(start_s + 1, job.allocations[-1].start_s + token_lifetime_s - lead_s)
         if attempt.stop_at_s is None or at_s < attempt.stop_at_s:
@@ -74,8 +76,8 @@ def plan_stop(job: Job, attempt: Attempt, token_lifetime_s: float | None) -> Non
 
 def slice_has_room(job: Job, now_s: float) -> bool:
     """Whether enough of its slice is left to be worth another start."""
-    least_s = min(_WORTHWHILE_S, (job.time_slice_s or 0) / 3)
-    return job.slice_stop_s is None or job.slice_stop_s - now_s >= least_s
+    least_s = min(_WORTHWHILE_S, (job.request.time_slice_s or 0) / 3)
+    return job.status.slice_stop_s is None or job.status.slice_stop_s - now_s >= least_s
 
 
 def ends_by_s(job: Job, now_s: float) -> float:

@@ -40,16 +40,16 @@ class Prospect:
         shape = self.shape
         if not (holder.stoppable and shape.stops_others):
             return False
-        if holder.job.queue != shape.queue:
+        if holder.job.request.queue != shape.queue:
             if holder.guaranteed:
                 return False
             if self.guaranteed and holder.gives_back and holder.total.gpus:
                 return True
         if holder.rank < self.rank:
             return False
-        if holder.promised or holder.job.priority < shape.priority:
+        if holder.promised or holder.job.request.priority < shape.priority:
             return True
-        return holder.gives_way and holder.start_s > shape.spares_until_s
+        return holder.yields_to_earlier and holder.start_s > shape.spares_until_s
 
     def move_to(self, rank: Rank) -> None:
         """Another job is now the first of the line."""

@@ -66,8 +66,8 @@ class Round:
         blocked = self._blocked.get(())
         for earlier in (
             blocked and blocked.first,
-            self._capped.get((job.queue,)),
-            self._capped.get((job.queue, job.owner)),
+            self._capped.get((job.request.queue,)),
+            self._capped.get((job.request.queue, job.owner)),
         ):
             if earlier and earlier.rank < first.rank:
                 return earlier
@@ -87,8 +87,8 @@ class Round:
                 return None
         # 3. The earlier jobs that it has to mind. One that gives way delays nobody.
         blocked = None
-        if self._blocked and (self._strict or not shape.gives_way):
-            blocked = self._blocked.get((job.queue,) if self._guaranteed(first) else ())
+        if self._blocked and (self._strict or not shape.yields_to_earlier):
+            blocked = self._blocked.get((job.request.queue,) if self._guaranteed(first) else ())
             if self._strict:
                 return None
         offers: Sequence[Offer] = cluster.offers.holding(shape.size, hosts.names)
@@ -167,17 +167,17 @@ class Round:
     def _under_caps(self, first: Place, caps: list[Cap]) -> tuple[int, list[Holder]]:
         """How many workers its caps allow, or 0; and the later jobs that must stop for that."""
         job, shape = first.job, first.line.shape
-        if self._capped and (self._strict or not shape.gives_way):
+        if self._capped and (self._strict or not shape.yields_to_earlier):
             for cap in caps:
                 earlier = self._capped.get(cap.scope)
-                if earlier and (shape.size.gpus or not earlier.job.size.gpus):
+                if earlier and (shape.size.gpus or not earlier.job.request.size.gpus):
                     return 0, []
         workers = shape.workers
         for cap in caps:
             left = cap.most.minus(cap.used)
             if shape.fewest < workers:
                 workers = max(
-                    shape.fewest, min(workers, left.minus(self._master).count_of(job.size))
+                    shape.fewest, min(workers, left.minus(self._master).count_of(job.request.size))
                 )
         wanted = job.total(workers).plus(self._master)
         forced: dict[Holder, None] = {}
@@ -239,7 +239,9 @@ class Round:
     def _guaranteed(self, first: Place) -> bool:
         if not self._cluster.settings.queues:
             return False
-        return self._cluster.quotas.within_guarantee(first.job.queue, first.job.total().gpus)
+        return self._cluster.quotas.within_guarantee(
+            first.job.request.queue, first.job.total().gpus
+        )
 
     def _prospect(self, first: Place) -> Prospect:
         line, guaranteed = first.line, self._guaranteed(first)
@@ -253,7 +255,7 @@ class Round:
         return prospect
 
     def _block(self, first: Place, *, ready: bool) -> None:
-        for scope in ((), (first.job.queue,)) if self._cluster.settings.queues else ((),):
+        for scope in ((), (first.job.request.queue,)) if self._cluster.settings.queues else ((),):
             if scope not in self._blocked:
                 self._blocked[scope] = Blocked(self._cluster, self._now_s, self._due_s)
             self._blocked[scope].add(first, ready=ready)
@@ -265,6 +267,6 @@ class Round:
 def _freed(holders: list[Holder], cap: Cap) -> Resources:
     freed = NOTHING
     for holder in holders:
-        if (holder.job.queue, holder.job.owner)[: len(cap.scope)] == cap.scope:
+        if (holder.job.request.queue, holder.job.owner)[: len(cap.scope)] == cap.scope:
             freed = freed.plus(holder.total)
     return freed

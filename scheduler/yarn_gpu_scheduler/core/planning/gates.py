@@ -25,17 +25,19 @@ COPYING_CHECKPOINT = "COPYING_CHECKPOINT"
 
 def awaited_ends(job: Job) -> tuple[Condition, ...]:
     """The conditions of its spec's `after` that have yet to be met."""
-    return tuple(condition for condition in job.after if condition.ending != COPIED)
+    return tuple(condition for condition in job.status.after if condition.ending != COPIED)
 
 
 def awaited_copy(job: Job) -> str:
     """The id of the job or the sweep whose checkpoint it has yet to get, or ""."""
-    return next((condition.target for condition in job.after if condition.ending == COPIED), "")
+    return next(
+        (condition.target for condition in job.status.after if condition.ending == COPIED), ""
+    )
 
 
 def gate_of(job: Job) -> Wait:
     ends = awaited_ends(job)
-    if job.after and not ends:
+    if job.status.after and not ends:
         source = awaited_copy(job)
         source = f"the best job of {source}" if is_sweep_id(source) else f"job {source}"
         message = f"It waits for its copy of the checkpoint of {source}."
@@ -133,12 +135,12 @@ class Gates:
     def track(self, job: Job) -> None:
         """Call after every change to a job."""
         ended = job.state.ended
-        if job.after or job.id in self._awaited:
-            self._index(job.id, () if ended else job.after)
+        if job.status.after or job.id in self._awaited:
+            self._index(job.id, () if ended else job.status.after)
         if ended and self._waiters:
             for target in (job.id, job.sweep.id) if job.sweep else (job.id,):
                 self._ended.setdefault(target, []).append(job)
-        ready = job.gated and not job.after and job.state == State.PENDING
+        ready = job.status.gated and not job.status.after and job.state == State.PENDING
         if job.sweep:
             self._count(job, job.sweep.id, job.sweep.max_running, ready=ready)
         elif ready:
@@ -157,7 +159,7 @@ class Gates:
 
     def _count(self, job: Job, sweep_id: str, most: int | None, *, ready: bool) -> None:
         members = self._sweeps.get(sweep_id) or self._sweeps.setdefault(sweep_id, _Members(most))
-        if job.gated or job.state.ended or job.state == State.SUSPENDED:
+        if job.status.gated or job.state.ended or job.state == State.SUSPENDED:
             members.let_in.discard(job.id)
         else:
             members.let_in.add(job.id)
@@ -199,12 +201,14 @@ class Gates:
                 if isinstance(left, str) and job.allocation is None:
                     finish(job, State.CANCELLED, EndReason.AFTER_UNMET, left, now_s)
                 else:
-                    others = tuple(each for each in job.after if each not in (condition, left))
-                    job.after = (*others, left) if isinstance(left, Condition) else others
+                    others = tuple(
+                        each for each in job.status.after if each not in (condition, left)
+                    )
+                    job.status.after = (*others, left) if isinstance(left, Condition) else others
                 self._save(job)
 
     def _let_in(self, job: Job, now_s: float) -> None:
-        job.gated, job.requeue_s = False, now_s
+        job.status.gated, job.status.requeue_s = False, now_s
         self._save(job)
 
 

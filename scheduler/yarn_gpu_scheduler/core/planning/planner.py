@@ -26,7 +26,7 @@ _PLAN_LASTS_S = 0.1
 class Admit(NamedTuple):
     job: Job
     nodes: tuple[str, ...]
-    gives_way: bool
+    yields_to_earlier: bool
 
 
 class Preempt(NamedTuple):
@@ -72,12 +72,12 @@ class Planner:
         if allocation:
             rank, until_s = self.policy.rank(job, now_s)
             self._hold(job, allocation, holder, rank, now_s)
-        elif job.state == State.PENDING and job.not_before_s > now_s:
-            until_s = job.not_before_s
+        elif job.state == State.PENDING and job.retry.not_before_s > now_s:
+            until_s = job.retry.not_before_s
         elif job.state == State.PENDING and not hold_on(job, self._settings):
             rank, until_s = self.policy.rank(job, now_s)
             queued_as = rank
-            for change_s in (job.stops_nobody_until_s, job.shuns_until_s):
+            for change_s in (job.retry.no_preemption_until_s, job.retry.avoid_nodes_until_s):
                 if change_s > now_s:
                     until_s = min(until_s, change_s)
         if self.cluster.claims.track(job, queued_as) and queued_as is not None:
@@ -111,7 +111,9 @@ class Planner:
             firsts = [line.places[0] for line in self.waiting.lines.values()]
             for start in walk.starts(firsts, list(self._returning.values())):
                 if not start.victims:
-                    yield Admit(start.place.job, start.nodes, start.place.line.shape.gives_way)
+                    yield Admit(
+                        start.place.job, start.nodes, start.place.line.shape.yields_to_earlier
+                    )
                     continue
                 if not reranked and self._rests_on_old_ranks(start, now_s):
                     # Or each victim, ranked afresh as it queues, would go on to stop the next.
@@ -143,8 +145,8 @@ class Planner:
         """How long `victim` may take to stop for `job`."""
         if victim.promised or not victim.job.attempt:
             return 0
-        grace_s = victim.job.stop_grace_s or timing.grace_s(victim.job)
-        if victim.job.priority < job.priority:
+        grace_s = victim.job.status.stop_grace_s or timing.grace_s(victim.job)
+        if victim.job.request.priority < job.request.priority:
             return grace_s
         return min(grace_s, self._settings.max_grace_s)
 
@@ -169,7 +171,7 @@ class Planner:
                 place.rank,
                 now_s,
                 ends_by_s,
-                shape.gives_way,
+                shape.yields_to_earlier,
                 shape.gives_back,
                 stoppable=True,
                 promised=True,
@@ -178,10 +180,10 @@ class Planner:
 
     def _preempt(self, victim: Holder, start: Start) -> Preempt:
         job, grace_s = start.place.job, self._settings.max_grace_s
-        if start.guaranteed and victim.job.queue != job.queue and victim.gives_back:
-            message = f"It gives GPUs back to queue {job.queue}, for job {job.id}."
+        if start.guaranteed and victim.job.request.queue != job.request.queue and victim.gives_back:
+            message = f"It gives GPUs back to queue {job.request.queue}, for job {job.id}."
             return Preempt(victim.job, message, grace_s, displaced=True)
-        if victim.job.priority < job.priority:
+        if victim.job.request.priority < job.request.priority:
             message = f"It is preempted for job {job.id}, which has a higher priority."
             return Preempt(victim.job, message, math.inf, displaced=True)
         message = f"It gives way to job {job.id}, which is before it in the queue."
@@ -195,12 +197,16 @@ class Planner:
             shape = place.line.shape
             if all(holders.get(victim.job.id) is not victim for victim in start.victims):
                 self._release(holders[job.id], now_s)
-                if job.id in old and not shape.gives_way and self.last_round.held_back_by(place):
+                if (
+                    job.id in old
+                    and not shape.yields_to_earlier
+                    and self.last_round.held_back_by(place)
+                ):
                     old.remove(job.id)
                     # An earlier job has come meanwhile, and this one could not make way for it.
                     self.track(job, now_s)
                 elif self._still_fits(start):
-                    yield Admit(job, start.nodes, shape.gives_way)
+                    yield Admit(job, start.nodes, shape.yields_to_earlier)
                 elif again := self._leaving_on(start):
                     # Its room is on its way, from jobs that are stopping for others.
                     self._promise(start._replace(victims=again), now_s)
@@ -216,7 +222,7 @@ class Planner:
         caps = self.cluster.quotas.caps(place.job, shape.gives_back)
         return (
             all(cap.most.holds(cap.used) for cap in caps)
-            and (shape.gives_way or not self.last_round.held_back_by(place))
+            and (shape.yields_to_earlier or not self.last_round.held_back_by(place))
             and len(self.last_round.place_in(place, len(start.nodes)) or ()) == len(start.nodes)
         )
 
@@ -242,11 +248,11 @@ class Planner:
         ends_by_s = timing.ends_by_s(job, now_s)
         # One whose exits are in doubt stays for as long as its leases do.
         leaving = (
-            job.stop not in (None, EndReason.TOKENS_EXPIRING)
+            job.status.stop not in (None, EndReason.TOKENS_EXPIRING)
             and not allocation.outcome
-            and ((job.stop_grace_s or 0) <= settings.max_grace_s)
+            and ((job.status.stop_grace_s or 0) <= settings.max_grace_s)
         )
-        if job.stop == EndReason.PREEMPTED and job.id not in self._returning:
+        if job.status.stop == EndReason.PREEMPTED and job.id not in self._returning:
             line = Line(shape_of(job, settings, now_s))
             self._returning[job.id] = Place(rank, math.inf, job, line)
         held = None
@@ -263,7 +269,7 @@ class Planner:
             if holder:
                 cluster.release(holder)
                 self.stale = True
-            stop_any = settings.limits(job.queue).stop_any
+            stop_any = settings.limits(job.request.queue).stop_any
             cluster.hold(
                 Holder(
                     job,
@@ -272,9 +278,9 @@ class Planner:
                     rank,
                     allocation.start_s,
                     ends_by_s,
-                    allocation.gives_way,
-                    gives_back=allocation.gives_way or stop_any,
-                    stoppable=job.can_save or stop_any,
+                    allocation.yields_to_earlier,
+                    gives_back=allocation.yields_to_earlier or stop_any,
+                    stoppable=job.request.can_save or stop_any,
                     leaving=leaving,
                 )
             )

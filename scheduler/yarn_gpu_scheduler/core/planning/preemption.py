@@ -97,10 +97,10 @@ class Rehearsal:
             return (-first.less_priority, -first.level, -first.arrival_s, -first.number, count)
         lost_gpu_s = sum(
             victim.total.gpus
-            * (timing.unsaved_s(victim.job, self._now_s) + (victim.job.save_s or 0))
+            * (timing.unsaved_s(victim.job, self._now_s) + (victim.job.status.save_s or 0))
             for victim in real
         )
-        unsaving = sum(not victim.job.can_save for victim in real)
+        unsaving = sum(not victim.job.request.can_save for victim in real)
         return (-first.less_priority, unsaving, count, lost_gpu_s, -first.arrival_s, -first.number)
 
 
@@ -110,7 +110,7 @@ def room_if_cleared(prospect: Prospect, size: Resources, nodes: Iterable[str]) -
 
 
 def _is_going(holder: Holder) -> bool:
-    return holder.promised or holder.job.stop is not None
+    return holder.promised or holder.job.status.stop is not None
 
 
 def _give(spare: list[int], held: Resources) -> None:

@@ -30,7 +30,7 @@ def jobs(planner: Planner, now_s: float) -> Iterator[Job]:
         if (
             attempt
             and attempt.stop_reason == EndReason.TIME_SLICE
-            and job.stop in (None, EndReason.TIME_SLICE)
+            and job.status.stop in (None, EndReason.TIME_SLICE)
             and now_s >= (attempt.stop_at_s or 0) - _SLICE_LEAD_S
         ):
             yield job
@@ -55,4 +55,4 @@ def _odds(cluster: Cluster, job: Job, node: str) -> tuple[bool, float, int, str]
     """Smaller is likelier."""
     free = cluster.free(node)
     ends_s = min((holder.ends_by_s for holder in cluster.on_node.get(node, ())), default=math.inf)
-    return not free.holds(job.size), ends_s, -free.gpus, node
+    return not free.holds(job.request.size), ends_s, -free.gpus, node

@@ -32,7 +32,7 @@ class Shape(NamedTuple):
     # Only where users have caps.
     owner: str
     priority: int
-    gives_way: bool
+    yields_to_earlier: bool
     gives_back: bool
     stops_others: bool
     # It leaves alone the jobs of its own priority that started by then.
@@ -40,25 +40,27 @@ class Shape(NamedTuple):
 
 
 def shunning(job: Job) -> Constraints:
-    return replace(job.constraints, avoid=job.constraints.avoid + job.failed_on)
+    return replace(
+        job.request.constraints, avoid=job.request.constraints.avoid + job.retry.failed_on
+    )
 
 
 def shape_of(job: Job, settings: Settings, now_s: float) -> Shape:
-    limits = settings.limits(job.queue)
-    gives_way = timing.saves_within(job, settings.max_grace_s)
+    limits = settings.limits(job.request.queue)
+    yields_to_earlier = timing.saves_within(job, settings.max_grace_s)
     return Shape(
-        job.size,
+        job.request.size,
         job.workers,
         min(job.workers, job.min_workers or job.workers),
-        job.last_gpus,
-        shunning(job) if now_s < job.shuns_until_s else job.constraints,
-        job.queue,
+        job.request.last_gpus,
+        shunning(job) if now_s < job.retry.avoid_nodes_until_s else job.request.constraints,
+        job.request.queue,
         "" if limits.max_gpus_per_user is None else job.owner,
-        job.priority,
-        gives_way,
-        gives_way or limits.stop_any,
-        now_s >= job.stops_nobody_until_s,
-        -math.inf if job.displaced_s is None else job.displaced_s,
+        job.request.priority,
+        yields_to_earlier,
+        yields_to_earlier or limits.stop_any,
+        now_s >= job.retry.no_preemption_until_s,
+        -math.inf if job.status.displaced_s is None else job.status.displaced_s,
     )
 
 

@@ -33,7 +33,7 @@ class Fair:
         waited_s = max(0.0, now_s - queued_s - job.ran_s(now_s, since_s=queued_s))
         # With a second to spare, since the timer that was set for this may round down.
         if waited_s >= _PATIENCE_S - 1:
-            return Ranking(Rank(-job.priority, 0, *job.arrival))
+            return Ranking(Rank(-job.request.priority, 0, *job.arrival))
         ran_s = job.ran_s(now_s)
         cost_s, until_ran_s = self._run_times.outlook(job, ran_s)
         level = max(1, job.total().gpus) * (cost_s + _TURN_S) / (1 + waited_s / _AGEING_S)
@@ -42,8 +42,8 @@ class Fair:
             next_s = until_ran_s - ran_s if job.attempt else math.inf
         else:
             next_s = min(_PATIENCE_S - waited_s, max(_REVIEW_S, waited_s / 2))
-        return Ranking(Rank(-job.priority, level, *job.arrival), now_s + next_s)
+        return Ranking(Rank(-job.request.priority, level, *job.arrival), now_s + next_s)
 
     def learn(self, job: Job) -> None:
-        if job.attempts and job.end_s is not None:
-            self._run_times.learn(job, job.ran_s(job.end_s))
+        if job.attempts and job.status.end_s is not None:
+            self._run_times.learn(job, job.ran_s(job.status.end_s))

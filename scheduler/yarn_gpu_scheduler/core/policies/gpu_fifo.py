@@ -13,7 +13,7 @@ class GpuFifo:
     most_promises = math.inf
 
     def rank(self, job: Job, now_s: float) -> Ranking:
-        return Ranking(Rank(-job.priority, 0, *job.arrival))
+        return Ranking(Rank(-job.request.priority, 0, *job.arrival))
 
     def learn(self, job: Job) -> None:
         pass

@@ -48,7 +48,7 @@ class RunTimes:
         first = bisect_right(_EDGES_S, ran_s + 1)
         if first == len(_EDGES_S):
             return Outlook(ran_s, math.inf)
-        odds, limit_s = self._odds(job, first), job.time_limit_s or math.inf
+        odds, limit_s = self._odds(job, first), job.request.time_limit_s or math.inf
         best_s, spent_s, ended, alive, from_s = math.inf, 0.0, 0.0, sum(odds), ran_s
         every = alive
         for edge_s, odd in zip(_EDGES_S[first:], odds, strict=True):
@@ -76,4 +76,4 @@ class RunTimes:
 
 def _kinds(job: Job) -> tuple[Hashable, ...]:
     """From the broadest to the narrowest."""
-    return (), (job.owner,), (job.owner, job.total().gpus, job.time_limit_s)
+    return (), (job.owner,), (job.owner, job.total().gpus, job.request.time_limit_s)

@@ -4,11 +4,11 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, JobRequest, Outcome
 from yarn_gpu_scheduler.core.model.policy import Policy
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
@@ -71,20 +71,20 @@ class Pool:
         self._now_s = 0.0
 
     @staticmethod
-    def job(number: int, submit_s: float, gpus: int, gpus_per_node: int, **fields: Any) -> Job:
+    def job(
+        number: int, submit_s: float, gpus: int, gpus_per_node: int, owner: str, **fields: Any
+    ) -> Job:
         """A large job takes whole nodes, and part of one more for any remainder."""
         workers = max(1, -(-gpus // gpus_per_node))
-        return Job(
-            id=str(number),
-            number=number,
+        request = JobRequest(
             workers=workers,
             size=Resources(min(gpus, gpus_per_node), cpus=0 if gpus else 1),
             last_gpus=gpus % gpus_per_node or None if workers > 1 else None,
-            submit_s=submit_s,
             # A stop takes no time here.
             grace_s=0,
             **fields,
         )
+        return Job(str(number), number, owner, submit_s, request)
 
     def replay(self, runs: Sequence[Run]) -> list[ScheduleRow]:
         arrivals = deque(sorted(runs, key=lambda run: run.job.arrival))
@@ -138,7 +138,7 @@ class Pool:
             for order in instructions:
                 if isinstance(order, ev.SaveJob):
                     run = self._runs.get(order.job.id)
-                    if run and run.allocation and order.job.stop:
+                    if run and run.allocation and order.job.status.stop:
                         events.append(ev.AllocationEnded(run.allocation, _STOPPED))
                         self._stop(run)
                 elif isinstance(order, ev.KillApplication):
@@ -159,9 +159,9 @@ class Pool:
             run.left_s -= self._now_s - run.running_s
         run.left_s += run.stop_cost_s
         run.stops += 1
-        if run.job.time_limit_s is not None:
+        if (limit_s := run.job.request.time_limit_s) is not None:
             # The trace says that it finished, so the cost of a stop must not make it time out.
-            run.job.time_limit_s += run.stop_cost_s
+            run.job.request = replace(run.job.request, time_limit_s=limit_s + run.stop_cost_s)
 
     def _record(self, run: Run) -> None:
         run.allocation = None
