@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from simulation.world import BrokenPromiseError, simulate
-from yarn_gpu.master.gang.gang import Gang
+from yarn_gpu.master.gang.start_barrier import StartBarrier
 from yarn_gpu.protocol import leases
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.downloads import TreeWriter
@@ -31,8 +31,8 @@ pytestmark = pytest.mark.slow
 
 
 def one_ready_worker_opens_the_barrier(patch):
-    real = Gang._unready
-    patch(Gang, "_unready", lambda gang: real(gang) * (real(gang) == gang._workers))
+    real = StartBarrier._unready
+    patch(StartBarrier, "_unready", lambda it: real(it) if real(it) == it._workers else [])
 
 
 def gpus_that_are_given_out_are_not_noted(patch):

@@ -1,36 +1,29 @@
-"""The master's decisions: events in, instructions out, with no clock and no I/O."""
+"""One attempt of a gang, as a state machine: events go in and instructions come out. Pure."""
 
+import enum
 import math
-from collections.abc import Mapping
-
-from google.protobuf.duration_pb2 import Duration
+from dataclasses import dataclass
 
 from yarn_gpu.base.units import format_duration
 from yarn_gpu.containers.events import ContainerExited, ContainerGranted
 from yarn_gpu.master.gang import events as ev
-from yarn_gpu.master.gang import outputs
 from yarn_gpu.master.gang.clock import GangClock
+from yarn_gpu.master.gang.ending import Ending
 from yarn_gpu.master.gang.resumption import Resumption
 from yarn_gpu.master.gang.save_coordinator import SaveCoordinator
 from yarn_gpu.master.gang.stalls import StallDetector
+from yarn_gpu.master.gang.start_barrier import StartBarrier
+from yarn_gpu.master.gang.stop import Stop
 from yarn_gpu.master.gang.storage_wait import StorageWait
 from yarn_gpu.master.gang.workers import (
     WorkerState,
     explain_exit,
-    first_checkpoint_dir_owner,
-    has_downloads,
-    is_downloading,
-    news_in,
-    note_leases,
-    rendezvous,
-    start_timed_out,
     unreachable_advice,
-    why_unsaved,
+    without_progress,
 )
 from yarn_gpu.protocol import leases
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import worker_pb2 as wire
-from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Outcome
 from yarn_gpu.v1.master_pb2 import (
     AllocationOrder,
@@ -39,90 +32,94 @@ from yarn_gpu.v1.master_pb2 import (
     ReadyWorker,
 )
 
-# How long an echo waits for the fault that caused it.
-ROOT_CAUSE_WAIT_S = 3.0
-# How long ranks that have saved for a stop get to exit by themselves.
-EXIT_WAIT_S = 5.0
-# Merging thousands of files on HDFS moves no bytes, but is no stall.
-_PUBLISH_S = 600.0
 _MIN_RESTART_S = 60.0
-# YARN shows no progress while it fetches a job's runtime, and starts afresh if it is interrupted.
-_DOWNLOAD_S = 1800.0
+
+
+class Phase(enum.Enum):
+    """A gang moves through these in order, and may skip RUNNING and STOPPING."""
+
+    # The workers prepare, and wait at the start barrier.
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    # The ranks have been asked to save and exit.
+    STOPPING = enum.auto()
+    # The cause of the end is known. The workers end their ranks and store their files.
+    ENDING = enum.auto()
+    FINISHED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Carryover:
+    """What a gang takes over from the one that ran before it in the same containers."""
+
+    generation: int
+    workers: list[WorkerState]
+    lease_end_s: float
+    damaged: list[str]
+    outcome: Outcome | None
 
 
 class Gang:
+    """Decides what the workers of one attempt do, and what the scheduler is told.
+
+    Each event updates one of the gang's parts, such as the start barrier or the stop. The orders
+    and the report are then built anew from those parts, and sent if they have changed.
+    """
+
     def __init__(
-        self, claim: ClaimAllocationResponse, save_every_s: float | None, address: str, now_s: float
+        self,
+        claim: ClaimAllocationResponse,
+        save_every_s: float | None,
+        address: str,
+        now_s: float,
+        before: Carryover | None = None,
     ) -> None:
-        """One attempt, from its barrier on. `address` is where workers call the master."""
+        """`address` is where workers call the master."""
+        task, timeout_s = claim.task, claim.start_timeout.ToNanoseconds() / 1e9
+        if before:
+            timeout_s = max(timeout_s, _MIN_RESTART_S)
+        else:
+            workers = [WorkerState(index, node) for index, node in enumerate(task.nodes)]
+            before = Carryover(0, workers, now_s + leases.MASTER_LEASE_S, [], None)
         self.report = AllocationReport()
-        self._address = address
-        self._generation = self._attempt = 0
-        self._rendezvous, self._first_dir_owner = wire.Start(), 0
-        self._earlier: Outcome | None = None
-        self._stalls = StallDetector(_seconds(claim.task.spec.stall_timeout) or None)
         # The names of checkpoints that could not be restored.
-        self.damaged: list[str] = []
-        self.order = AllocationOrder()
-        # Once the scheduler has closed the attempt, its orders no longer list the GPUs.
-        self._first_order = AllocationOrder()
-        self._workers = [WorkerState(index, node) for index, node in enumerate(claim.task.nodes)]
-        self._saves = SaveCoordinator(claim.task.spec, save_every_s)
-        self.resumption = Resumption(claim.task)
-        # Still to try, newest first. None until the job folder is claimed.
-        self._checkpoints: list[Checkpoint] | None = None
-        self._records: Mapping[str, int] = {}
-        self._storage = StorageWait(claim.task.storage_timeout_s, now_s)
-        self._start_deadline_s = now_s + _seconds(claim.start_timeout)
-        self._runtime = claim.task.spec.runtime
-        self._download_end_s = now_s + _DOWNLOAD_S * has_downloads(self._runtime)
-        self._lease_end_s = now_s + leases.MASTER_LEASE_S
-        self._silence_s = claim.task.silence_s or leases.MIN_SILENCE_S
-        self._clock = GangClock(now_s)
-        # These two and the lease are by the real clock. All other times are by the working clock.
-        self._start_s = now_s
-        self._stop_at_s = math.inf
-        self._stop = job.END_REASON_UNSPECIFIED
-        self._grace_end_s = self._exit_deadline_s = math.inf
-        self._kill = self._is_out_of_grace = self._captured = self._failed = False
-        self._secondary_failure: tuple[float, Outcome] | None = None
-        self._cause: Outcome | None = None
-        self._cleanup_deadline_s = math.inf
-        self._now_s = now_s
-
-    def follow(self, before: "Gang") -> None:
-        """Take over the containers of a gang that has ended."""
-        self._generation, self._lease_end_s = before._generation + 1, before._lease_end_s
-        self._earlier = Outcome()
-        self._earlier.CopyFrom(before.report.outcome)
-        self._earlier.ClearField("earlier")
-        self._start_deadline_s = max(self._start_deadline_s, self._now_s + _MIN_RESTART_S)
         self.damaged = before.damaged
-        for worker, old in zip(self._workers, before._workers, strict=True):
-            worker.granted, worker.lease_end_s = True, old.lease_end_s
-            worker.heard_s = self._clock.listening_s
-            worker.sent_s, worker.lease_from_s = old.sent_s, old.lease_from_s
+        self.resumption = Resumption(task)
+        self._generation, self._earlier = before.generation, before.outcome
+        self._workers = before.workers
+        self._address = address
+        self._runtime = task.spec.runtime
+        self._silence_s = task.silence_s or leases.MIN_SILENCE_S
+        self._clock = GangClock(now_s)
+        self._barrier = StartBarrier(self._workers, self._runtime, timeout_s, now_s)
+        self._saves = SaveCoordinator(task.spec, save_every_s)
+        self._stalls = StallDetector(task.spec.stall_timeout.ToNanoseconds() / 1e9 or None)
+        self._storage = StorageWait(task.storage_timeout_s, now_s)
+        self._stop = Stop()
+        self._ending = Ending(self._workers, self._saves, self._stop)
+        # These three are by the real clock. All other times are by the working clock.
+        self._lease_end_s = before.lease_end_s
+        self._start_s = now_s
+        self._time_limit_s = math.inf
 
     @property
-    def restarts(self) -> bool:
-        """It has ended, and its containers are wanted for another attempt."""
-        outcome, order = self.report.outcome, self.order
-        wanted = {
-            job.END_REASON_RANK_FAILED: order.restart_crashed,
-            job.END_REASON_STALLED: order.restart_stalled,
-            job.END_REASON_TIME_SLICE: order.restart_sliced,
-        }.get(outcome.reason, False)
-        stopped = self._stop not in (job.END_REASON_UNSPECIFIED, outcome.reason)
-        whole = all(w.gone and not w.lost for w in self._workers) and self._saves.idle
-        return wanted and whole and self._started and not (stopped or self._failed)
-
-    @property
-    def _started(self) -> bool:
-        return self._attempt > 0
+    def phase(self) -> Phase:
+        if self.report.HasField("outcome"):
+            return Phase.FINISHED
+        if self._ending.cause:
+            return Phase.ENDING
+        if self._stop.reason:
+            return Phase.STOPPING
+        return Phase.RUNNING if self._barrier.is_open else Phase.STARTING
 
     @property
     def gives_up_storage(self) -> bool:
-        return self._failed or bool(self._storage.gave_up_on) or self.report.HasField("outcome")
+        is_over = self._ending.master_failed or self.phase is Phase.FINISHED
+        return is_over or bool(self._storage.gave_up_on)
+
+    @property
+    def _now_s(self) -> float:
+        return self._clock.working_s
 
     def order_for(self, worker: int) -> wire.WorkerOrder:
         return self._workers[worker].order
@@ -130,11 +127,30 @@ class Gang:
     def lease_from_s(self, worker: int) -> float:
         return self._workers[worker].lease_from_s
 
+    def carryover(self, now_s: float) -> Carryover | None:
+        """What the next gang needs, if this one has finished and is restarted in its containers."""
+        reason, order = self.report.outcome.reason, self._stop.order
+        is_wanted = {
+            job.END_REASON_RANK_FAILED: order.restart_crashed,
+            job.END_REASON_STALLED: order.restart_stalled,
+            job.END_REASON_TIME_SLICE: order.restart_sliced,
+        }.get(reason, False)
+        if not (is_wanted and self._barrier.is_open and self._saves.idle):
+            return None
+        is_whole = all(worker.gone and not worker.lost for worker in self._workers)
+        was_stopped = self._stop.reason not in (job.END_REASON_UNSPECIFIED, reason)
+        if was_stopped or self._ending.master_failed or not is_whole:
+            return None
+        outcome = Outcome()
+        outcome.CopyFrom(self.report.outcome)
+        outcome.ClearField("earlier")
+        workers = [worker.for_next_generation(now_s) for worker in self._workers]
+        return Carryover(self._generation + 1, workers, self._lease_end_s, self.damaged, outcome)
+
     def handle(self, event: ev.Event, now_s: float) -> list[ev.Instruction]:
-        if self.report.HasField("outcome"):
+        if self.phase is Phase.FINISHED:
             return []
         self._clock.advance(now_s)
-        self._now_s = now_s = self._clock.working_s
         match event:
             case ContainerGranted():
                 self._workers[event.worker].granted = True
@@ -142,44 +158,26 @@ class Gang:
                 self._container_exited(self._workers[event.worker], event)
             case ev.WorkerReported():
                 worker = self._workers[event.report.worker]
-                if event.sent_s < worker.sent_s:
-                    # From a stream that has been replaced.
-                    return []
-                self._heard_from(worker, event.sent_s)
-                stale = (
-                    event.report.round != self._generation
-                    or event.report.phase < worker.report.phase
-                )
-                if stale or event.report == worker.report:
-                    return []
-                if not self._worker_reported(worker, event.report):
+                if not (self._accept(worker, event) and self._take_report(worker, event.report)):
                     return []
             case ev.SchedulerOrdered():
                 self._scheduler_ordered(event.order)
             case ev.FolderClaimed():
-                self._checkpoints = [c for c in event.checkpoints if c.name not in self.damaged]
-                self._records = event.records
+                self._barrier.folder_claimed(event, self.damaged)
             case ev.LeaseRenewed():
                 self._lease_end_s = max(self._lease_end_s, event.checked_s + leases.MASTER_LEASE_S)
                 return []
             case ev.Published():
-                self._saves.published(event, now_s)
+                self._saves.published(event, self._now_s)
                 if not event.error:
                     self._storage.reset()
             case ev.MasterFailed():
-                self._failed = True
-                self._end(event.reason, event.message)
-                self._saves.abandon()
+                self._master_failed(event.reason, event.message)
             case ev.TimePassed():
                 self._follow_storage(event.storage_wait)
+                self._check_workers()
                 self._check_deadlines()
         return self._instructions()
-
-    def _heard_from(self, worker: WorkerState, sent_s: float) -> None:
-        worker.heard_s, worker.sent_s = self._clock.listening_s, sent_s
-        worker.lease_end_s = self._clock.real_s + leases.worker_lease_s(self._silence_s)
-        if self._clock.real_s < self._lease_end_s:
-            worker.lease_from_s = sent_s
 
     def _container_exited(self, worker: WorkerState, event: ContainerExited) -> None:
         expected, worker.exited = worker.gone, event.confirmed
@@ -194,181 +192,173 @@ class Gang:
         else:
             self._lose(worker, f"{worker.name} exited. {event.diagnostics}".strip())
 
-    def _worker_reported(self, worker: WorkerState, report: wire.WorkerReport) -> bool:
-        """False if only its progress changed. That can wait, and a large gang has much of it."""
+    def _accept(self, worker: WorkerState, event: ev.WorkerReported) -> bool:
+        """Renew the worker's lease. Returns whether its report is current and has changed."""
+        if event.sent_s < worker.sent_s:
+            # The message comes from a stream that has been replaced.
+            return False
+        worker.heard_s, worker.sent_s = self._clock.listening_s, event.sent_s
+        worker.lease_end_s = self._clock.real_s + leases.worker_lease_s(self._silence_s)
+        if self._clock.real_s < self._lease_end_s:
+            worker.lease_from_s = event.sent_s
+        report = event.report
+        is_current = report.round == self._generation and report.phase >= worker.report.phase
+        return is_current and report != worker.report
+
+    def _take_report(self, worker: WorkerState, report: wire.WorkerReport) -> bool:
+        """Returns False if only progress changed. That can wait, and a large gang has much."""
         before, worker.granted, worker.report = worker.report, True, report
         if report.transferred_bytes > before.transferred_bytes:
-            self._start_deadline_s = max(self._start_deadline_s, self._now_s + leases.STALL_S)
-            self._cleanup_deadline_s = max(self._cleanup_deadline_s, self._now_s + leases.STALL_S)
-        if report.damage and report.restored == self._restore.name:
+            self._barrier.note_progress(self._now_s)
+            self._ending.note_progress(self._now_s)
+        if report.damage and report.restored == self._barrier.checkpoint.name:
             self._skip_damaged(report.damage)
         if report.log_error and not before.log_error:
             self._saves.warn(f"{worker.name} lost the end of its log: {report.log_error}.")
         for warning in report.warnings[len(before.warnings) :]:
             self._saves.warn(f"{worker.name} {warning}")
         for fault in report.faults:
-            self._weigh(worker, fault)
-        if all(w.report.phase == wire.WORKER_PHASE_SUCCEEDED for w in self._workers):
-            if any(w.report.stopped for w in self._workers):
-                self._end_stop()
+            self._take_fault(worker, fault)
+        if all(each.report.phase == wire.WORKER_PHASE_SUCCEEDED for each in self._workers):
+            if any(each.report.stopped for each in self._workers):
+                self._end(self._stop.reason)
             else:
                 self._end(job.END_REASON_COMPLETED, "Every rank exited with code 0.")
         elif report.phase == wire.WORKER_PHASE_CLEAN:
-            self._lose(
-                worker, f"{worker.name} ended its ranks when it lost contact with the master."
-            )
-        return news_in(before) != news_in(report)
+            message = f"{worker.name} ended its ranks when it lost contact with the master."
+            self._lose(worker, message)
+        return without_progress(before) != without_progress(report)
 
-    def _weigh(self, worker: WorkerState, fault: wire.Fault) -> None:
+    def _take_fault(self, worker: WorkerState, fault: wire.Fault) -> None:
         outcome = Outcome(reason=fault.reason, message=fault.message, worker=worker.index)
         if fault.HasField("failure"):
             outcome.failure.CopyFrom(fault.failure)
-        if not fault.echo:
+        if fault.echo:
+            self._ending.note_secondary_failure(outcome, self._clock.listening_s)
+        else:
             self._end_with(outcome)
-        elif self._secondary_failure is None or fault.HasField("failure") > self._secondary_failure[
-            1
-        ].HasField("failure"):
-            # A rank's own words say more than its launcher's.
-            self._secondary_failure = (self._clock.listening_s, outcome)
-
-    @property
-    def _restore(self) -> Checkpoint:
-        return self._checkpoints[0] if self._checkpoints else Checkpoint()
 
     def _skip_damaged(self, damage: str) -> None:
-        if self._checkpoints:
-            self.damaged.append(self._checkpoints.pop(0).name)
+        if checkpoints := self._barrier.checkpoints:
+            self.damaged.append(checkpoints.pop(0).name)
             message = f"Checkpoint {self.damaged[-1]} is damaged: {damage}."
             self._saves.warn(f"{message} It was skipped.")
-            if not self._checkpoints:
+            if not checkpoints:
                 advice = "There is none before it. To start over, resume it with --from-start."
                 self._end(job.END_REASON_CHECKPOINT_FAILED, f"{message} {advice}")
 
     def _scheduler_ordered(self, order: AllocationOrder) -> None:
-        if 0 < order.attempt <= (self._earlier.attempt if self._earlier else 0):
-            # The scheduler has yet to hear that this attempt is over.
+        if self._earlier and 0 < order.attempt <= self._earlier.attempt:
+            # The scheduler has yet to hear that the attempt in this order is over.
             sliced = order.stop == job.END_REASON_TIME_SLICE
             order = AllocationOrder() if sliced else AllocationOrder(stop=order.stop)
-        self.order = order
-        if order.attempt and not self._started and not self._cause and not order.stop:
-            self._attempt, self._first_order = order.attempt, order
-            self._start_s = self._clock.real_s
-            self._rendezvous = rendezvous(self._workers)
-            self._first_dir_owner = first_checkpoint_dir_owner(self._workers)
-            self._storage.reset()
-            self._saves.start(self._restore, self._now_s)
-            self.resumption.start(self._checkpoints or (), self._saves.training)
-            if order.run_for_reason:
-                self._stop_at_s = self._start_s + _seconds(order.run_for)
+        self._stop.order = order
+        if self.phase is Phase.STARTING and order.attempt and not order.stop:
+            self._start(order)
         self._saves.request(order.save_request)
         if order.stop:
             self._begin_stop(order.stop)
 
+    def _start(self, order: AllocationOrder) -> None:
+        self._barrier.open(order)
+        self._start_s = self._clock.real_s
+        if order.run_for_reason:
+            self._time_limit_s = self._start_s + order.run_for.ToNanoseconds() / 1e9
+        self._storage.reset()
+        self._saves.start(self._barrier.checkpoint, self._now_s)
+        self.resumption.start(self._barrier.checkpoints or (), self._saves.training)
+
     def _begin_stop(self, reason: job.EndReason.ValueType) -> None:
-        """A later order may change the reason or cut the grace, but never lengthen it."""
-        first, self._stop = not self._stop, reason
+        is_first = not self._stop.reason
+        self._stop.begin(reason, self._now_s)
         self._storage.begin_ending()
         if reason == job.END_REASON_CANCELLED:
             self._storage.cancel()
-        if not (self._started and self.order.HasField("grace")):
-            self._end_stop()
-        elif first:
-            self._saves.stop(_seconds(self.order.grace), self._now_s)
-        self._grace_end_s = min(self._grace_end_s, self._now_s + _seconds(self.order.grace))
+        if not (self._barrier.is_open and self._stop.has_grace):
+            self._end(reason)
+        elif is_first:
+            self._saves.stop(self._stop.grace_s, self._now_s)
 
     def _follow_storage(self, own_wait: str) -> None:
+        """Postpone the deadlines by the time for which the store has held the gang up."""
         storage, had_given_up = self._storage, self._storage.gave_up_on
         waits = (worker.report.storage_wait for worker in self._workers if not worker.lost)
-        holds_up = storage.is_ending or not (self._started and self._saves.idle)
-        cause = "" if self._failed else own_wait or next(filter(None, waits), "")
+        holds_up = storage.is_ending or self.phase is Phase.STARTING or not self._saves.idle
+        cause = "" if self._ending.master_failed else own_wait or next(filter(None, waits), "")
         if delay_s := storage.follow(cause, self._now_s, holds_up=holds_up):
-            self._start_deadline_s += delay_s
-            self._grace_end_s += delay_s
-            self._cleanup_deadline_s += delay_s
+            self._barrier.deadline_s += delay_s
+            self._stop.grace_end_s += delay_s
+            self._ending.deadline_s += delay_s
             self._saves.postpone(delay_s)
         if storage.gave_up_on and not had_given_up:
             self._saves.warn(storage.warning)
 
-    def _check_deadlines(self) -> None:
-        now_s, clock = self._now_s, self._clock
+    def _check_workers(self) -> None:
         for worker in self._workers:
             if worker.heard_s is not None and not worker.exited:
-                worker.silent = clock.listening_s - worker.heard_s >= self._silence_s
+                worker.silent = self._clock.listening_s - worker.heard_s >= self._silence_s
             if worker.silent:
                 silence = format_duration(self._silence_s)
                 self._lose(worker, f"{worker.name} was silent for {silence}.")
-        clock.look_at(self._workers)
-        if self._secondary_failure:
-            since_s, outcome = self._secondary_failure
-            # A worker that has said nothing since the echo may be its cause.
-            if all(
-                (worker.heard_s or 0) >= since_s + ROOT_CAUSE_WAIT_S for worker in self._workers
-            ):
-                self._end_with(outcome)
-        if self._started and not (self._cause or self._stop or self._secondary_failure):
+        self._clock.look_at(self._workers)
+        if failure := self._ending.unexplained_failure():
+            self._end_with(failure)
+        if self.phase is Phase.RUNNING and not self._ending.secondary_failure:
             publishing = self._saves.publishing is not None
-            if stall := self._stalls.check(self._workers, now_s, publishing=publishing):
+            if stall := self._stalls.check(self._workers, self._now_s, publishing=publishing):
                 self._end_with(stall)
-        if clock.real_s >= self._stop_at_s and not self._stop:
-            self._begin_stop(self.order.run_for_reason)
-        if (
-            now_s >= self._grace_end_s
-            and self.order.HasField("grace")
-            and not self._is_out_of_grace
-        ):
+
+    def _check_deadlines(self) -> None:
+        real_s, stop = self._clock.real_s, self._stop
+        if real_s >= self._time_limit_s and not stop.reason:
+            self._begin_stop(stop.order.run_for_reason)
+        if stop.is_overdue(self._now_s):
             self._grace_ran_out()
-        if now_s >= self._exit_deadline_s:
-            self._end_stop()
-        if clock.real_s >= self._lease_end_s + leases.lapsed_lease_timeout_s(self._silence_s):
+        if self._now_s >= stop.exit_deadline_s:
+            self._end(stop.reason)
+        if real_s >= self._lease_end_s + leases.lapsed_lease_timeout_s(self._silence_s):
             message = "Its master could reach neither the scheduler nor the job folder."
-            self._failed = True
-            self._end(job.END_REASON_MASTER_LOST, message)
-            self._saves.abandon()
-        if now_s < self._download_end_s and is_downloading(self._workers):
-            self._start_deadline_s = max(self._start_deadline_s, now_s + leases.STALL_S)
-        if not self._started and now_s >= self._start_deadline_s:
-            self._end_with(start_timed_out(self._workers, self._unready(), self._address))
+            self._master_failed(job.END_REASON_MASTER_LOST, message)
+        if failure := self._barrier.check(self._now_s, self._address):
+            self._end_with(failure)
 
     def _grace_ran_out(self) -> None:
-        self._kill = True
-        has_saved = self._cause is not None or self._saves.order.release
-        if has_saved and outputs.may_finish_upload(self._stop, self.order):
-            self._end_stop()
+        stop, cause = self._stop, self._ending.cause
+        stop.kills_ranks = True
+        if (cause or self._saves.order.release) and stop.may_finish_upload:
+            self._end(stop.reason)
             return
-        self._is_out_of_grace = True
+        stop.is_out_of_grace = True
         # A gang that finished first has completed, and its last upload takes as long as it takes.
-        saved = self._captured and self._saves.idle
-        if self._cause is None or (self._cause.reason == self._stop and not saved):
+        has_saved = self._ending.has_captured and self._saves.idle
+        if cause is None or (cause.reason == stop.reason and not has_saved):
             self._saves.grace_ran_out(self._now_s)
-            self._end_stop()
+            self._end(stop.reason)
 
-    def _unready(self) -> list[WorkerState]:
-        return [worker for worker in self._workers if not worker.is_ready(self._restore.name)]
-
-    def _end_stop(self) -> None:
-        self._end(self._stop, "")
+    def _master_failed(self, reason: job.EndReason.ValueType, message: str) -> None:
+        self._ending.master_failed = True
+        self._end(reason, message)
+        self._saves.abandon()
 
     def _lose(self, worker: WorkerState, message: str) -> None:
-        reason = job.END_REASON_NODE_LOST if self._started else job.END_REASON_START_FAILED
+        reason = job.END_REASON_NODE_LOST if self._barrier.is_open else job.END_REASON_START_FAILED
         self._end_with(Outcome(reason=reason, message=message, worker=worker.index))
 
-    def _end(self, reason: job.EndReason.ValueType, message: str) -> None:
+    def _end(self, reason: job.EndReason.ValueType, message: str = "") -> None:
         self._end_with(Outcome(reason=reason, message=message))
 
     def _end_with(self, cause: Outcome) -> None:
-        """The first cause stands. What follows from ending the gang is not news."""
-        if self._cause is None:
-            self._cause = cause
-            self._storage.begin_ending()
-            self._cleanup_deadline_s = self._now_s + leases.CLEANUP_S
+        self._ending.begin(cause, self._now_s)
+        self._storage.begin_ending()
 
     def _instructions(self) -> list[ev.Instruction]:
-        instructions: list[ev.Instruction] = list(self._advance_saves()) if self._started else []
+        instructions: list[ev.Instruction] = []
+        if self._barrier.is_open and (publish := self._advance_saves()):
+            instructions.append(publish)
         report = self._current_report()
         shared = self._shared_order(finished=report.HasField("outcome"))
         for worker in self._workers:
-            order = self._own_order(worker, shared)
-            if order != worker.order:
+            if (order := self._own_order(worker, shared)) != worker.order:
                 worker.order = order
                 instructions.append(ev.SendOrder(worker.index))
         if report != self.report:
@@ -378,99 +368,66 @@ class Gang:
                 instructions.append(ev.Finish(report.outcome))
         return instructions
 
-    def _advance_saves(self) -> list[ev.Publish]:
-        saves, workers = self._saves, self._workers
-        reports = [worker.report for worker in workers]
-        saves.follow_progress(reports, self._now_s)
-        self.resumption.follow(reports, saves.training, self._now_s)
-        if self._cause is None:
-            saves.ask(reports, self._now_s)
-        elif not self._captured and all(worker.gone for worker in workers):
-            self._captured = True
-            if not any(worker.lost for worker in workers):
-                completed = self._cause.reason == job.END_REASON_COMPLETED
-                saves.capture_at_exit(self._now_s, completed=completed)
-        publish = saves.follow(reports, [worker.lost for worker in workers], self._now_s)
+    def _advance_saves(self) -> ev.Publish | None:
+        saves, now_s = self._saves, self._now_s
+        reports = [worker.report for worker in self._workers]
+        saves.follow_progress(reports, now_s)
+        self.resumption.follow(reports, saves.training, now_s)
+        if self.phase is Phase.ENDING:
+            self._ending.capture_files(now_s)
+        else:
+            saves.ask(reports, now_s)
+        publish = saves.follow(reports, [worker.lost for worker in self._workers], now_s)
         if saves.order.release:
-            self._exit_deadline_s = min(self._exit_deadline_s, self._now_s + EXIT_WAIT_S)
-        return [publish] if publish else []
+            self._stop.ranks_saved(now_s)
+        return publish
 
     def _shared_order(self, *, finished: bool) -> wire.WorkerOrder:
-        order = wire.WorkerOrder(stop=self._cause is not None, kill=self._kill, dismissed=finished)
+        order = wire.WorkerOrder(
+            round=self._generation,
+            stop=self.phase is Phase.ENDING,
+            kill=self._stop.kills_ranks,
+            dismissed=finished,
+            want_stacks=self._stalls.want_stacks,
+            give_up_storage=self.gives_up_storage,
+        )
         order.MergeFrom(self._saves.order)
-        order.round, order.want_stacks = self._generation, self._stalls.want_stacks
-        order.give_up_storage = self.gives_up_storage
-        if self._checkpoints is not None and not self._started:
-            order.restore.name = self._restore.name
-            order.restore.SetInParent()
-            order.restore_record = self._records.get(self._restore.name, 0)
+        self._barrier.add_restore(order)
         return order
 
     def _own_order(self, worker: WorkerState, shared: wire.WorkerOrder) -> wire.WorkerOrder:
-        order, leader = wire.WorkerOrder(), self._workers[0].report
+        order = wire.WorkerOrder()
         order.CopyFrom(shared)
-        order.daemon_command = leader.daemon_commands.get(worker.index, "")
-        if self._started and worker.report.phase == wire.WORKER_PHASE_READY:
-            order.start.CopyFrom(self._rendezvous)
-            order.start.omits_restored_files = worker.index > self._first_dir_owner
-            order.start.attempt = self._attempt
-            order.start.gpus.extend(self._first_order.workers[worker.index].gpus)
-            order.start.notes.extend(self._saves.opening_notes() if worker.index == 0 else ())
+        order.daemon_command = self._workers[0].report.daemon_commands.get(worker.index, "")
+        if self._barrier.is_open and worker.report.phase == wire.WORKER_PHASE_READY:
+            self._barrier.add_start(order, worker.index)
+            if worker.index == 0:
+                order.start.notes.extend(self._saves.opening_notes())
         return order
 
     def _current_report(self) -> AllocationReport:
-        workers = self._workers
-        granted = [worker.index for worker in workers if worker.granted]
-        report = AllocationReport(granted=granted, attempt=self._attempt, earlier=self._earlier)
-        report.storage_wait = self._storage.cause
-        if self._now_s >= self._grace_end_s and self._is_finishing_upload:
+        workers, barrier, now_s = self._workers, self._barrier, self._now_s
+        report = AllocationReport(
+            granted=[worker.index for worker in workers if worker.granted],
+            attempt=barrier.attempt,
+            earlier=self._earlier,
+            storage_wait=self._storage.cause,
+        )
+        is_uploading = not self._saves.idle or any(each.report.storing_files for each in workers)
+        if is_uploading and now_s >= self._stop.grace_end_s and self._stop.may_finish_upload:
             report.storage_wait = report.storage_wait or "its last upload is still going on"
-        if self._started:
+        if barrier.is_open:
             report.training.CopyFrom(self._saves.training)
-            report.stopping = self._stop
+            report.stopping = self._stop.reason
             report.gpu_use.extend(use for worker in workers for use in worker.report.gpu_use)
-        if self._cause is not None:
-            busy = not self._saves.idle or any(not (w.gone or w.silent) for w in workers)
-            busy |= self._awaits_outputs(self._cause)
-            patience_s = _PUBLISH_S if self._saves.publishing else 0
-            if not (self._started and busy) or self._now_s >= self._cleanup_deadline_s + patience_s:
-                report.outcome.CopyFrom(self._outcome(self._cause))
-        elif not self._started and self._checkpoints is not None and not self._unready():
-            report.ready.extend(ReadyWorker(gpus=w.report.gpus) for w in workers)
+        if self.phase is Phase.STARTING and barrier.is_ready:
+            report.ready.extend(ReadyWorker(gpus=worker.report.gpus) for worker in workers)
+        cause = self._ending.cause
+        if cause and (not barrier.is_open or self._ending.is_over(cause, now_s)):
+            real_s = self._clock.real_s
+            outcome = Outcome(attempt=barrier.attempt, earlier=self._earlier)
+            outcome.MergeFrom(self._ending.outcome(cause, real_s, has_run=barrier.is_open))
+            outcome.run_time.FromMilliseconds(round((real_s - self._start_s) * 1000))
+            outcome.storage_wait_s = self._storage.waited_at_end_s
+            report.outcome.CopyFrom(outcome)
         return report
-
-    @property
-    def _is_finishing_upload(self) -> bool:
-        is_uploading = not self._saves.idle or any(w.report.storing_files for w in self._workers)
-        return is_uploading and outputs.may_finish_upload(self._stop, self.order)
-
-    def _awaits_outputs(self, cause: Outcome) -> bool:
-        extra_s = outputs.time_past_grace_s(cause, self._stop, self.order)
-        late = self._now_s >= self._grace_end_s + extra_s
-        return not late and any(w.report.storing_files and not w.lost for w in self._workers)
-
-    def _outcome(self, cause: Outcome) -> Outcome:
-        if cut := next((w for w in self._workers if w.report.storing_files), None):
-            self._saves.warn(f"{cut.name} had no time to store all its files.")
-            cause = outputs.cut_short(cause, self._stop)
-        if cause.reason == job.END_REASON_COMPLETED:
-            has_save = self._saves.training.checkpoint.HasField("step")
-            cause = outputs.storage_failure(self._workers, has_save=has_save) or cause
-        training = self._saves.training if self._started else None
-        outcome = Outcome(training=training, attempt=self._attempt, earlier=self._earlier)
-        outcome.MergeFrom(cause)
-        outcome.run_time.FromMilliseconds(round((self._clock.real_s - self._start_s) * 1000))
-        outcome.storage_wait_s = self._storage.waited_at_end_s
-        outcome.exits_confirmed = not self._started or all(w.gone for w in self._workers)
-        if not outcome.exits_confirmed:
-            note_leases(outcome, self._workers, self._clock.real_s)
-        if cause.reason == job.END_REASON_COMPLETED and (error := self._saves.final_error()):
-            outcome.reason = why_unsaved(self._saves, self._workers, self._failed)
-            outcome.message = f"Every rank exited with code 0. {error}"
-        elif not cause.message:
-            outcome.message = self._saves.stop_message()
-        return outcome
-
-
-def _seconds(duration: Duration) -> float:
-    return duration.seconds + duration.nanos / 1e9

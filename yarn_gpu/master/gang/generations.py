@@ -1,4 +1,6 @@
-"""One allocation's gangs, one after another in the same containers. Pure."""
+"""The gangs of one allocation, which run one after another in the same containers. Pure."""
+
+import functools
 
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.master.gang.gang import Gang
@@ -7,6 +9,11 @@ from yarn_gpu.v1.worker_pb2 import WorkerOrder
 
 
 class Generations:
+    """Passes events to the current gang, and replaces it when the job restarts in place.
+
+    Each use of the containers is a generation, which the protocol calls a `round`.
+    """
+
     def __init__(
         self,
         claim: ClaimAllocationResponse,
@@ -14,8 +21,8 @@ class Generations:
         save_every_s: float | None = None,
         address: str = "",
     ) -> None:
-        self._settings = (claim, save_every_s, address)
-        self.gang = Gang(*self._settings, now_s)
+        self._new_gang = functools.partial(Gang, claim, save_every_s, address)
+        self.gang = self._new_gang(now_s)
 
     @property
     def report(self) -> AllocationReport:
@@ -26,9 +33,8 @@ class Generations:
 
     def handle(self, event: ev.Event, now_s: float) -> list[ev.Instruction]:
         instructions = self.gang.handle(event, now_s)
-        if not (instructions and self.gang.restarts):
+        if not (instructions and (carryover := self.gang.carryover(now_s))):
             return instructions
-        # Orders and reports are read only when they are sent, so the old gang's last never leave.
-        before, self.gang = self.gang, Gang(*self._settings, now_s)
-        self.gang.follow(before)
+        # Orders and reports are read only when they are sent, so the old gang's last are dropped.
+        self.gang = self._new_gang(now_s, carryover)
         return [ev.ReopenFolder(), *self.gang.handle(ev.TimePassed(), now_s)]

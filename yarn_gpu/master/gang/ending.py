@@ -1,0 +1,139 @@
+"""The end of an attempt: its cause, the clean-up that follows, and its outcome. Pure."""
+
+import math
+from collections.abc import Sequence
+
+from yarn_gpu.master.gang.save_coordinator import SaveCoordinator
+from yarn_gpu.master.gang.stop import Stop
+from yarn_gpu.master.gang.workers import WorkerState
+from yarn_gpu.protocol import leases
+from yarn_gpu.v1 import job_pb2 as job
+from yarn_gpu.v1.gang_pb2 import Outcome
+
+# How long a secondary failure, such as a broken connection, waits for the fault that caused it.
+ROOT_CAUSE_WAIT_S = 3.0
+# Merging thousands of files on HDFS moves no bytes, but is no stall.
+_PUBLISH_S = 600.0
+
+
+class Ending:
+    """Keeps the first cause of a gang's end, waits for the clean-up, and builds the outcome."""
+
+    def __init__(self, workers: Sequence[WorkerState], saves: SaveCoordinator, stop: Stop) -> None:
+        self.cause: Outcome | None = None
+        # It becomes the cause only if no other fault is reported soon.
+        self.secondary_failure: Outcome | None = None
+        self.master_failed = False
+        self.has_captured = False
+        # By the working clock.
+        self.deadline_s = math.inf
+        # By the listening clock.
+        self._secondary_since_s = 0.0
+        self._workers = workers
+        self._saves = saves
+        self._stop = stop
+
+    def begin(self, cause: Outcome, now_s: float) -> None:
+        """The first cause stands, since later ones follow from ending the gang."""
+        if self.cause is None:
+            self.cause, self.deadline_s = cause, now_s + leases.CLEANUP_S
+
+    def note_progress(self, now_s: float) -> None:
+        """An upload that is moving may outlast the time for the clean-up."""
+        self.deadline_s = max(self.deadline_s, now_s + leases.STALL_S)
+
+    def note_secondary_failure(self, failure: Outcome, listening_s: float) -> None:
+        known = self.secondary_failure
+        # A rank's own failure says more than its launcher's.
+        if known is None or (failure.HasField("failure") and not known.HasField("failure")):
+            self.secondary_failure, self._secondary_since_s = failure, listening_s
+
+    def unexplained_failure(self) -> Outcome | None:
+        """The secondary failure, once every worker has had time to report what caused it."""
+        until_s = self._secondary_since_s + ROOT_CAUSE_WAIT_S
+        all_reported = all((worker.heard_s or 0) >= until_s for worker in self._workers)
+        return self.secondary_failure if all_reported else None
+
+    def capture_files(self, now_s: float) -> None:
+        """Once the last rank is gone, ask for a checkpoint of the files that the ranks left."""
+        if self.cause and not self.has_captured and all(each.gone for each in self._workers):
+            self.has_captured = True
+            if not any(worker.lost for worker in self._workers):
+                completed = self.cause.reason == job.END_REASON_COMPLETED
+                self._saves.capture_at_exit(now_s, completed=completed)
+
+    def is_over(self, cause: Outcome, now_s: float) -> bool:
+        """Whether the clean-up of a gang that has run is done, or out of time."""
+        saves, workers = self._saves, self._workers
+        if now_s >= self.deadline_s + (_PUBLISH_S if saves.publishing else 0):
+            return True
+        if not (saves.idle and all(worker.gone or worker.silent for worker in workers)):
+            return False
+        is_storing = any(worker.report.storing_files and not worker.lost for worker in workers)
+        completed = cause.reason == job.END_REASON_COMPLETED
+        return not is_storing or now_s >= self._stop.upload_deadline_s(completed=completed)
+
+    def outcome(self, cause: Outcome, real_s: float, *, has_run: bool) -> Outcome:
+        """Ranks that all exited with code 0 are a success only if their results are stored."""
+        saves = self._saves
+        if cut := next((worker for worker in self._workers if worker.report.storing_files), None):
+            saves.warn(f"{cut.name} had no time to store all its files.")
+            # A job must not lose its results for good because another needed its GPUs.
+            if cause.reason == job.END_REASON_COMPLETED and self._stop.gives_way:
+                message = (
+                    "Its ranks had finished, but it had to give way before its outputs were stored."
+                )
+                cause = Outcome(reason=self._stop.reason, message=message)
+        if cause.reason == job.END_REASON_COMPLETED:
+            cause = self._files_not_stored() or cause
+        outcome = Outcome(training=saves.training if has_run else None)
+        outcome.MergeFrom(cause)
+        outcome.exits_confirmed = not has_run or all(worker.gone for worker in self._workers)
+        if not outcome.exits_confirmed:
+            self._add_leases(outcome, real_s)
+        if cause.reason == job.END_REASON_COMPLETED and (error := saves.final_error()):
+            outcome.reason = self._why_unsaved()
+            outcome.message = f"Every rank exited with code 0. {error}"
+        elif not cause.message:
+            outcome.message = saves.stop_message()
+        return outcome
+
+    def _files_not_stored(self) -> Outcome | None:
+        has_save = self._saves.training.checkpoint.HasField("step")
+        has_results = has_save or any(worker.report.has_results for worker in self._workers)
+        for worker in self._workers:
+            report, reason = worker.report, job.END_REASON_FILES_NOT_STORED
+            if report.storing_files and worker.lost:
+                reason = job.END_REASON_NODE_LOST
+                problem = "was lost before it had stored its files."
+            elif report.storing_files:
+                reason, problem = job.END_REASON_STORAGE_LOST, "stalled while it stored its files."
+            elif report.files_error:
+                reason = job.END_REASON_STORAGE_LOST if report.files_outage else reason
+                problem = report.files_error
+            elif report.over_limit and not has_results:
+                problem = report.over_limit
+            else:
+                continue
+            message = f"Every rank exited with code 0. {worker.name} {problem}"
+            culprit = worker.index if worker.lost else None
+            return Outcome(reason=reason, message=message, worker=culprit)
+        return None
+
+    def _why_unsaved(self) -> job.EndReason.ValueType:
+        """A failed last save is the job's own fault only if nothing else went wrong."""
+        saves = self._saves
+        if saves.last_was_outage:
+            return job.END_REASON_STORAGE_LOST
+        if self.master_failed:
+            return job.END_REASON_MASTER_LOST
+        if saves.lost_worker or any(worker.lost or not worker.gone for worker in self._workers):
+            return job.END_REASON_NODE_LOST
+        return job.END_REASON_CHECKPOINT_FAILED if saves.idle else job.END_REASON_STORAGE_LOST
+
+    def _add_leases(self, outcome: Outcome, real_s: float) -> None:
+        """Tell the scheduler whose ranks may still run, and for how long."""
+        unconfirmed = [worker for worker in self._workers if not worker.gone]
+        outcome.unconfirmed_workers.extend(worker.index for worker in unconfirmed)
+        left_s = max(worker.lease_end_s for worker in unconfirmed) - real_s
+        outcome.lease_left.FromMilliseconds(math.ceil(max(0, left_s) * 1000))
