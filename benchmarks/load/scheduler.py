@@ -13,6 +13,7 @@ from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.backends.yarn import backend
 from yarn_gpu_scheduler.backends.yarn.cluster import YarnCluster
 from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop.replies import GPU
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
 from yarn_gpu_scheduler.server import serve
@@ -24,6 +25,7 @@ class WithoutSkein(backend.YarnBackend):
         site = {"yarn.resourcemanager.webapp.address": self._address, "yarn.resource-types": GPU}
         self._resource_manager = ResourceManager(HadoopConf(Path(config.state_dir), site))
         self._cluster = YarnCluster(config, self._resource_manager)
+        self.stores = Stores()
         # With no early masters, which are skein's to start.
         self.settings = dataclasses.replace(settings, master=Resources(0, 1, 1024))
 

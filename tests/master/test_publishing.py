@@ -18,6 +18,7 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId, SavePart
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.files.stores import Stores
 
 
 def entry(path, text):
@@ -173,7 +174,7 @@ def test_a_clusters_scheduler_opens_only_paths_that_its_operator_allows(tmp_path
     config = Config(
         state_dir="s", listen="a:1", job_root="hdfs:///j", checkpoint_roots=(str(allowed),)
     )
-    checkpoints, task = Checkpoints(config), Task(folder="hdfs:///j/1")
+    checkpoints, task = Checkpoints(config, Stores()), Task(folder="hdfs:///j/1")
     for fine in (f"{allowed}/mine", "hdfs:///anywhere"):
         checkpoints.check_place(fine, task)
     for refused in (str(tmp_path), f"{allowed}/link/state"):

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from simulation import yarn
+from simulation.storage import MemoryStore
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.backends.backend import Ending
 from yarn_gpu_scheduler.core.model.events import NodeReport
+from yarn_gpu_scheduler.files.stores import Stores
 
 # The real backend also calls a node down once YARN has not heard it for a while.
 _QUIET_NODE_S = 10
@@ -15,6 +17,7 @@ class Backend:
     def __init__(self, world, settings):
         self._world, self._yarn = world, world.yarn
         self.settings = replace(settings, master=yarn.MASTER)
+        self.stores = Stores(opener=lambda url: MemoryStore(world.storage, url))
 
     def _reach(self, *, driver=False):
         world = self._world

@@ -1,5 +1,6 @@
 """The real scheduler process, on a real journal, killed and started again."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -10,9 +11,11 @@ from simulation.clock import Killed, Process
 from simulation.network import Server
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.protocol.rpc.server import KeyPair
+from yarn_gpu.v1.early_master_pb2_grpc import add_EarlyMasterServiceServicer_to_server
 from yarn_gpu.v1.master_pb2_grpc import add_AllocationServiceServicer_to_server
 from yarn_gpu_scheduler.core.model.settings import Settings
-from yarn_gpu_scheduler.server import serve
+from yarn_gpu_scheduler.server.parts import Parts
+from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import Journal
 
@@ -56,10 +59,27 @@ class _Journal(Journal):
             raise Killed
 
 
-class Scheduler:
-    # As the API server's, for the dashboard.
-    direct = tokens = None
+class _Host(Host):
+    def __init__(self, world):
+        self._clock, self._process, self.rng = world.clock, world.clock.process, world.rng
 
+    def monotonic_s(self):
+        return self._process.time()
+
+    def wall_clock_lead_s(self):
+        return self._clock.wall_s(HOST) - self._process.time()
+
+    def boot_id(self):
+        return str(self._process.offset_s)
+
+    def new_key_pair(self):
+        return KEYS
+
+    def exit_at_once(self):
+        raise Killed
+
+
+class Scheduler:
     def __init__(self, world, config, token_lifetime_s):
         self.world, self._config = world, config
         self._settings = Settings(
@@ -104,31 +124,26 @@ class Scheduler:
 
     async def _run(self):
         backend = Backend(self.world, self._settings)
-        real = serve._Process(self._config, None, self._identity, self.journal, backend)
-        self.service, self.submissions = real._service, real._submissions
-        self._masters = real._masters
-        handle = self.service.handle
+        parts = Parts(self._config, self._identity, self.journal, backend, _Host(self.world))
+        self.engine, self.submissions = parts.engine, parts.submissions
+        handle = self.engine.handle
 
-        def checked(event, *more):
+        def checked(event, *more, **options):
             if self.world.clock.process.dead:
                 raise Killed
-            handle(event, *more)
-            self.world.promises.event_handled(self.service.core, event)
+            handle(event, *more, **options)
+            self.world.promises.event_handled(self.engine._core, event)
 
-        self.service.handle = checked
-        self.service.listeners.insert(0, self.world.promises.instructed)
-        await real.run(None, ready=lambda: None)
-
-    async def build(self, *_):
-        """In place of the API server's. Users call the scheduler's parts directly."""
-        server = Server(self.world.network, lambda _method, token: self._masters.admits(token))
-        add_AllocationServiceServicer_to_server(self._masters, server)
-        self._masters.early.add_to(server)
-        return server
-
-    def bind(self, server, *_):
-        server.address = ADDRESS
-        return Endpoint(ADDRESS, "")
+        self.engine.handle = checked
+        self.engine.listeners.insert(0, self.world.promises.instructed)
+        # Only masters call over the network. Users call the scheduler's parts directly.
+        server = Server(self.world.network, lambda _method, token: parts.masters.admits(token))
+        add_AllocationServiceServicer_to_server(parts.masters, server)
+        add_EarlyMasterServiceServicer_to_server(parts.masters.early, server)
+        server.address, parts.endpoint = ADDRESS, Endpoint(ADDRESS, "")
+        await parts.reconciler.poll()
+        await server.start()
+        await asyncio.gather(*parts.loops())
 
     def doom(self, transactions, point, down_s):
         self._doom = [transactions, point, down_s]

@@ -17,7 +17,6 @@ from unittest.mock import patch
 import yarn_gpu.master.master  # noqa: F401 (It must be loaded to be swept.)
 from simulation import scheduler, shims
 from simulation import threads as fake_threads
-from simulation.clock import Killed
 from simulation.network import Channel, Server
 from simulation.storage import MemoryStore
 from yarn_gpu.base import threads
@@ -33,10 +32,6 @@ from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.processes.procfs import OpenFile
 from yarn_gpu.worker.ranks import ranks
 from yarn_gpu.worker.setup import preparation
-from yarn_gpu_scheduler.engine import engine
-from yarn_gpu_scheduler.server import serve
-from yarn_gpu_scheduler.state import certificates
-from yarn_gpu_scheduler.state.clock import boot_id
 
 
 class Nothing:
@@ -98,27 +93,13 @@ def _everywhere(world):
         endpoint.open_async_channel: functools.partial(Channel, network),
         server.new_server: lambda gate, *_, **__: Server(network, gate),
         server.listen: network.listen,
-        certificates.new_key_pair: lambda: scheduler.KEYS,
-        boot_id: lambda: str(clock.process.offset_s),
         node_names.this_node: lambda: clock.process.host,
     }
 
 
 def _particular(world):
-    def exit_process(code):
-        raise Killed
-
     return {
         sqlite3: {"connect": functools.partial(sqlite3.connect, factory=scheduler.Connection)},
-        engine: {"os": SimpleNamespace(_exit=exit_process)},
-        serve: {
-            "Server": lambda *_: world.scheduler,
-            "bind": lambda *args: world.scheduler.bind(*args),
-            "Dashboard": NOTHING,
-            "Operations": NOTHING,
-            "Runtimes": NOTHING,
-            "write_endpoint": NOTHING,
-        },
         **_in_workers(world),
     }
 

@@ -37,7 +37,7 @@ def test_the_next_jobs_wait_with_their_masters_and_no_more_than_the_setting():
         seen = []
 
         def look():
-            jobs = [scene.scheduler.service.job(wish.id) for wish in waiting]
+            jobs = [scene.scheduler.engine.job(wish.id) for wish in waiting]
             seen.append([master.application.launch.label for master in scene.waiting_masters()])
             seen.append({(job.state, len(job.allocations)) for job in jobs})
 
@@ -85,7 +85,7 @@ def test_one_made_for_an_older_spec_does_not_serve(scene):
     wish = scene.submit(3, "changed", 2, saves=True)
 
     async def change():
-        scene.scheduler.service.handle(ev.SuspendRequested(wish.id))
+        scene.scheduler.engine.handle(ev.SuspendRequested(wish.id))
         request = ResumeJobRequest(job_id=wish.id, spec=wish.spec.to_proto())
         request.spec.resources.cpus = 2
         await scene.scheduler.submissions.resume(request, Caller(wish.owner, False))
@@ -101,7 +101,7 @@ def test_one_made_for_an_older_spec_does_not_serve(scene):
 def test_one_is_replaced_after_a_reload(scene):
     scene.submit(0, "first", 30)
     wish, queues = scene.submit(3, "next", 2), {"default": QueueLimits()}
-    scene.at(12, lambda: scene.scheduler.service.change_queues(queues))
+    scene.at(12, lambda: scene.scheduler.engine.change_queues(queues))
     scene.play()
     assert scene.applications(wish) == [UNUSED, USED]
     paid_nothing(scene, wish)
@@ -137,7 +137,7 @@ def test_one_leaves_a_node_that_is_drained(scene):
 
     def drain():
         [master] = scene.waiting_masters()
-        scene.scheduler.service.handle(ev.DrainChanged(master.node.name, "Repairs."))
+        scene.scheduler.engine.handle(ev.DrainChanged(master.node.name, "Repairs."))
 
     scene.at(10, drain)
     scene.at(20, lambda: left.extend(scene.waiting_masters()))

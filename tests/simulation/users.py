@@ -126,20 +126,20 @@ class Users:
     async def _cancel(self, wish, scheduler):
         if wish.id:
             self.world.count("user cancels", wish.id)
-            wish.cancelled, late = True, scheduler.service.job(wish.id).state.ended
-            scheduler.service.handle(ev.CancelRequested(wish.id))
+            wish.cancelled, late = True, scheduler.engine.job(wish.id).state.ended
+            scheduler.engine.handle(ev.CancelRequested(wish.id))
             wish.must_end_cancelled |= not late
         return bool(wish.id)
 
     async def _suspend(self, wish, scheduler):
         if wish.id and wish.spec.checkpoint:
             self.world.count("user suspends", wish.id)
-            scheduler.service.handle(ev.SuspendRequested(wish.id))
+            scheduler.engine.handle(ev.SuspendRequested(wish.id))
             self._later(self.world.rng.uniform(0, 8), self._resume, wish)
         return bool(wish.id)
 
     async def _resume(self, wish, scheduler):
-        state = scheduler.service.job(wish.id).state
+        state = scheduler.engine.job(wish.id).state
         if state == State.SUSPENDED:
             self.world.count("user resumes", wish.id)
             await scheduler.submissions.resume(
@@ -150,16 +150,16 @@ class Users:
     async def _save(self, wish, scheduler):
         if wish.id and wish.spec.checkpoint:
             self.world.count("user asks for a save", wish.id)
-            scheduler.service.handle(ev.SaveRequested(wish.id))
+            scheduler.engine.handle(ev.SaveRequested(wish.id))
         return True
 
     async def _drain(self, _wish, scheduler):
         node = self.world.rng.choice(list(self.world.yarn.nodes))
         self.world.count("operator drains", node)
         self._later(self.world.rng.uniform(3, 20), self._undrain, node)
-        scheduler.service.handle(ev.DrainChanged(node, "Repairs."))
+        scheduler.engine.handle(ev.DrainChanged(node, "Repairs."))
         return True
 
     async def _undrain(self, node, scheduler):
-        scheduler.service.handle(ev.DrainChanged(node, ""))
+        scheduler.engine.handle(ev.DrainChanged(node, ""))
         return True

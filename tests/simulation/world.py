@@ -156,11 +156,11 @@ class World:
             # Nobody is left to vouch for the masters.
             self.harm(2, storage.HOST)
         busy = self.users.pending or self.yarn.containers or not self.scheduler.serving
-        if not busy and not self.scheduler.service.core.jobs:
-            self.promises.at_end(self.scheduler.service.core)
+        if not busy and not self.scheduler.engine.jobs:
+            self.promises.at_end(self.scheduler.engine._core)
             self.clock.stopped = True
         elif self.clock.now_s > _GIVE_UP_S:
-            jobs = self.scheduler.service.core.jobs.values()
+            jobs = self.scheduler.engine.jobs.values()
             left = [c.process.name for c in self.yarn.containers if c.process]
             self.fail(
                 "progress", f"it never ends: {[(j.id, j.state, j.reason) for j in jobs]} {left}"

@@ -20,6 +20,7 @@ from yarn_gpu.worker.logs import backlog
 from yarn_gpu.worker.metrics import recorder as recorder_module
 from yarn_gpu.worker.metrics.recorder import Recorder
 from yarn_gpu_scheduler.api.metrics import MetricsApi
+from yarn_gpu_scheduler.files.stores import Stores
 
 RANK_0 = (0, False)
 
@@ -190,7 +191,7 @@ def test_a_damaged_file_is_named_and_hides_no_other(store, content):
 
 
 def test_a_poll_is_unchanged_until_points_come_and_an_export_outlives_a_rewrite(store):
-    api, task = MetricsApi(None), Task(folder=store.url)
+    api, task = MetricsApi(None, Stores()), Task(folder=store.url)
     old = put(store, {"a": points(range(1000)), "b": points(range(1000))})
     pieces = api._export(task, [])
     assert next(pieces).name == "a"

@@ -19,7 +19,11 @@ from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.core.scheduler import Scheduler
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.files.environments import Environments
+from yarn_gpu_scheduler.files.stores import Stores
+from yarn_gpu_scheduler.state.host import Host
+from yarn_gpu_scheduler.submit.submissions import Submissions
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -66,9 +70,14 @@ def long_past(count):
         )
 
 
-def service_on(journal):
+def engine_on(journal):
     """As after a restart, with one node of 4 GPUs."""
     core = Scheduler(Settings(), POLICIES["gpu-fifo"](), journal.unfinished())
-    service = Service(core, journal)
-    service.handle(NodesSeen((NodeReport("simulated-1", Resources(4, 16, 32768)),), time.time()))
-    return service
+    engine = Engine(core, journal, Host())
+    engine.handle(NodesSeen((NodeReport("simulated-1", Resources(4, 16, 32768)),), time.time()))
+    return engine
+
+
+def submissions_on(config, engine, spool, folders):
+    environments = Environments(config, stores := Stores())
+    return Submissions(config, engine, spool, folders, stores, environments, Host.rng)

@@ -108,7 +108,7 @@ class Guard(grpc.aio.ServerInterceptor):
                     async with self._stream(caller):
                         response = await _run(getattr(handler, name), request, call)
                 else:
-                    response = await getattr(handler, name)(request, call)
+                    response = await _run(getattr(handler, name), request, call)
                 call.subject |= subject_of_response(response)
                 call.record("OK")
                 return response
@@ -195,12 +195,19 @@ class Guard(grpc.aio.ServerInterceptor):
 
 
 async def _run(handler: Callable[[Any, Any], Any], request: Any, call: _Call) -> Any:
-    """Writing here, and not in gRPC, lets a stream be ended while its client is not reading."""
+    """Run a handler. Writing its stream here lets us end one whose client is not reading."""
     if not inspect.isasyncgen(result := handler(request, call)):
-        return await result
+        return await _with_storage_errors(result)
     async with contextlib.aclosing(result):
         # gRPC would send these twice if the first write were interrupted.
         await call.send_initial_metadata(())
-        async for response in result:
+        while (response := await _with_storage_errors(anext(result, None))) is not None:
             await call.write(response)
     return None
+
+
+async def _with_storage_errors(work: Awaitable[Any]) -> Any:
+    try:
+        return await work
+    except OSError as error:
+        raise YarnGpuError(f"The scheduler's storage failed: {error}", reason="STORAGE") from error

@@ -4,15 +4,15 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.references import BEST, LAST, is_number, is_sweep_id
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.core.model.jobs import Job, Sweep
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.sweeps import jobs_of, ranked, value_of
 
 
 class References:
     """Names and `last` are looked up among the caller's own jobs, even for an operator."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def job(self, text: str, caller: Caller) -> Job:
         if job := self._find(text, caller):
@@ -56,22 +56,22 @@ class References:
     def origin_job(self, origin: str) -> Job:
         """The job that a result of `origin` stands for now."""
         if not is_sweep_id(origin):
-            return self._service.job(origin)
-        newest = self._service.journal.newest((), limit=1, sweep=origin)
+            return self._engine.job(origin)
+        newest = self._engine.newest((), limit=1, sweep=origin)
         if not (newest and newest[0].sweep):
             raise YarnGpuError(f"{origin} has been pruned.", reason="JOB_NOT_FOUND")
         return self._best(newest[0].sweep)
 
     def _find(self, text: str, caller: Caller) -> Job | None:
-        service, journal = self._service, self._service.journal
+        engine = self._engine
         if is_sweep_id(text):
-            job = next(iter(journal.newest((), limit=1, sweep=text)), None)
+            job = next(iter(engine.newest((), limit=1, sweep=text)), None)
         elif text == LAST:
-            job = next(iter(journal.newest((), limit=1, owner=caller.name)), None)
+            job = next(iter(engine.newest((), limit=1, owner=caller.name)), None)
         else:
-            job = service.core.jobs.get(text) or journal.job(text)
+            job = engine.find(text)
             if not (job or is_number(text)):
-                job = journal.named(caller.name, text)
+                job = engine.named(caller.name, text)
         if job and not caller.acts_for(job.owner):
             raise YarnGpuError(
                 f"{'Sweep' if is_sweep_id(text) else 'Job'} {text} is not {caller.name}'s, and "
@@ -79,10 +79,10 @@ class References:
                 "jobs.",
                 reason="NOT_OWNER",
             )
-        return job and service.current(job)
+        return job and engine.current(job)
 
     def _best(self, sweep: Sweep) -> Job:
-        best = ranked(jobs_of(self._service, sweep.id), sweep.metric, sweep.direction)[0]
+        best = ranked(jobs_of(self._engine, sweep.id), sweep.metric, sweep.direction)[0]
         if value_of(best, sweep.metric) is None:
             cause = f"none of its jobs has reported {sweep.metric!r}"
             if not sweep.metric:

@@ -2,31 +2,29 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import Any
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.checkpoints.summaries import summary
 from yarn_gpu.storage.entries import DamagedError
 from yarn_gpu.v1 import api_pb2 as api
-from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.core.model.events import SaveRequested
 from yarn_gpu_scheduler.engine import wire
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints, damaged
 
 
 class CheckpointsApi:
-    def __init__(self, service: Service, checkpoints: Checkpoints) -> None:
-        self._service = service
+    def __init__(self, engine: Engine, checkpoints: Checkpoints) -> None:
+        self._engine = engine
         self._checkpoints = checkpoints
 
-    async def find(self, job_id: str, name: str) -> Checkpoint:
-        task = self._service.journal.task(self._service.job(job_id).id)
-        return await in_thread(self._checkpoints.find, task, name)
-
-    async def list(self, request: api.ListCheckpointsRequest) -> api.ListCheckpointsResponse:
-        task = self._service.journal.task(self._service.job(request.job_id).id)
+    async def ListCheckpoints(
+        self, request: api.ListCheckpointsRequest, context: Any
+    ) -> api.ListCheckpointsResponse:
+        task = self._engine.task(self._engine.job(request.job_id).id)
         before = decode_token(request.page_token, int) if request.page_token else None
         kept, size = await in_thread(self._checkpoints.kept, task), page_size(request.page_size)
         numbers = [number for number in kept if before is None or number < before]
@@ -38,14 +36,16 @@ class CheckpointsApi:
             best=best.name if best else "",
         )
 
-    async def save(self, request: api.SaveCheckpointRequest) -> api.SaveCheckpointResponse:
-        job, changed = self._service.job(request.job_id), asyncio.Event()
+    async def SaveCheckpoint(
+        self, request: api.SaveCheckpointRequest, context: Any
+    ) -> api.SaveCheckpointResponse:
+        job, changed = self._engine.job(request.job_id), asyncio.Event()
         if (attempt := job.attempt) is None:
             message = f"Job {job.id} is {job.state}, and only a running job can save."
             raise YarnGpuError(message, reason="WRONG_STATE")
-        self._service.handle(SaveRequested(job.id))
+        self._engine.handle(SaveRequested(job.id))
         number, saved = attempt.save_requests, attempt.saved
-        with self._service.watching(job.id, changed.set):
+        with self._engine.watching(job.id, changed.set):
             while attempt.save_answered < number and attempt.end_s is None:
                 changed.clear()
                 await changed.wait()
@@ -61,10 +61,10 @@ class CheckpointsApi:
             checkpoint=wire.checkpoint_to_proto(job.status.checkpoint)
         )
 
-    async def download(
-        self, request: api.DownloadCheckpointRequest
+    async def DownloadCheckpoint(
+        self, request: api.DownloadCheckpointRequest, context: Any
     ) -> AsyncIterator[api.DownloadCheckpointResponse]:
-        task = self._service.journal.task(self._service.job(request.job_id).id)
+        task = self._engine.task(self._engine.job(request.job_id).id)
         checkpoint, pieces = await in_thread(self._checkpoints.download, task, request.name)
         yield api.DownloadCheckpointResponse(checkpoint=checkpoint)
         try:

@@ -5,19 +5,17 @@ import secrets
 from collections.abc import AsyncIterator
 from typing import Any
 
-import grpc
-
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec.session_terms import PTY_VARIABLE
 from yarn_gpu.v1 import debug_pb2 as api
-from yarn_gpu.v1.debug_pb2_grpc import DebugServiceServicer, add_DebugServiceServicer_to_server
+from yarn_gpu.v1.debug_pb2_grpc import DebugServiceServicer
 from yarn_gpu.v1.gang_pb2 import Errand
 from yarn_gpu_scheduler.access.callers import caller_of
-from yarn_gpu_scheduler.api.masters import MastersApi
+from yarn_gpu_scheduler.api.master_connections import MasterConnections
 from yarn_gpu_scheduler.api.sessions import Session
 from yarn_gpu_scheduler.api.stacks import collect_stacks
 from yarn_gpu_scheduler.core.model.jobs import Attempt, Job
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 
 MAX_SESSIONS_PER_JOB = 8
 MAX_SESSIONS_PER_USER = 32
@@ -27,21 +25,17 @@ _LAPSE_S = 30.0
 
 
 class DebugApi(DebugServiceServicer):
-    def __init__(self, service: Service, masters: MastersApi) -> None:
-        self._service = service
+    def __init__(self, engine: Engine, masters: MasterConnections) -> None:
+        self._engine = engine
         self._masters = masters
         self._sessions: dict[str, Session] = {}
         # By job. Those who ask at the same time share one answer.
         self._collecting: dict[str, asyncio.Future[api.GetStacksResponse]] = {}
 
-    def add_to(self, server: grpc.aio.Server) -> list[str]:
-        add_DebugServiceServicer_to_server(self, server)
-        return ["yarn_gpu.v1.DebugService"]
-
     async def OpenSession(
         self, request: api.OpenSessionRequest, context: Any
     ) -> api.OpenSessionResponse:
-        job, user = self._service.job(request.job_id), caller_of(context).name
+        job, user = self._engine.job(request.job_id), caller_of(context).name
         context.subject["worker"] = str(request.worker)
         if user != job.owner:
             raise YarnGpuError(
@@ -53,7 +47,7 @@ class DebugApi(DebugServiceServicer):
         self._check(request, job, attempt)
         self._check_room(job)
         errand = Errand(id=secrets.token_hex(16), attempt=attempt.number, session=request)
-        session = self._sessions[errand.id] = Session(self._service, self._masters, job, errand)
+        session = self._sessions[errand.id] = Session(self._engine, self._masters, job, errand)
         context.subject["session"] = errand.id[:8]
 
         def lapse() -> None:
@@ -82,7 +76,7 @@ class DebugApi(DebugServiceServicer):
             del self._sessions[first.session_id]
 
     async def GetStacks(self, request: api.GetStacksRequest, context: Any) -> api.GetStacksResponse:
-        job = self._service.job(request.job_id)
+        job = self._engine.job(request.job_id)
         attempt = self._running(job)
         if job.id not in self._collecting:
             task = asyncio.ensure_future(collect_stacks(self._masters, job.id, attempt))
@@ -115,7 +109,7 @@ class DebugApi(DebugServiceServicer):
                 raise BadInputError("The command's first word is empty. Name a program.")
         elif request.worker or not request.HasField("terminal"):
             raise BadInputError("Give a command.")
-        elif not self._service.journal.task(job.id).spec.env.get(PTY_VARIABLE):
+        elif not self._engine.task(job.id).spec.env.get(PTY_VARIABLE):
             raise BadInputError(f"Job {job.id} does not wait for a terminal. Give a command.")
 
     def _check_room(self, job: Job) -> None:

@@ -44,33 +44,25 @@ class _Context:
         raise RefusedError(code, reason_in(trailers) or code.name, details)
 
 
-class _Noting:
-    def __init__(self, server: grpc.aio.Server, services: list[Any]) -> None:
-        self._server, self._services = server, services
+class InProcessChannel:
+    """Lets the dashboard make RPCs without a socket. Services are added to it as to a server."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._server, name)
-
-    def add_generic_rpc_handlers(self, services: Iterable[Any]) -> None:
-        self._services += (services := tuple(services))
-        self._server.add_generic_rpc_handlers(services)
-
-
-class Direct:
     def __init__(self, guard: Guard, authenticator: Authenticator) -> None:
         self.authenticator = authenticator
+        self.services: list[Any] = []
         self._guard = guard
-        self._services: list[Any] = []
 
-    def noting(self, server: grpc.aio.Server) -> grpc.aio.Server:
-        """The same server. What is added to it can be called here too."""
-        return cast(grpc.aio.Server, _Noting(server, self._services))
+    def add_generic_rpc_handlers(self, services: Iterable[Any]) -> None:
+        self.services.extend(services)
+
+    def add_registered_method_handlers(self, _service: str, _handlers: object) -> None:
+        """gRPC's generated code registers each handler twice, and we need only the first."""
 
     async def call(
         self, method: str, request: Message, caller: Caller, peer: str, write: Write | None = None
     ) -> Any:
         """A stream's responses go to `write`. Raises RefusedError."""
-        handlers = (service.service(_Details(method)) for service in self._services)
+        handlers = (service.service(_Details(method)) for service in self.services)
         if (handler := next(filter(None, handlers), None)) is None:
             raise RefusedError(grpc.StatusCode.UNIMPLEMENTED, "UNKNOWN_CALL", f"No call {method}.")
         guarded = self._guard.guarded(method, caller, handler)

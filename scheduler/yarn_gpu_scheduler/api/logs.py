@@ -7,7 +7,7 @@ import heapq
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -28,9 +28,9 @@ from yarn_gpu_scheduler.api.log_tails import (
 )
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token
 from yarn_gpu_scheduler.core.model.jobs import Attempt, Job
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.wire import timestamp
-from yarn_gpu_scheduler.files.stores import folder_of
+from yarn_gpu_scheduler.files.stores import Stores
 
 # Given a job, an attempt, a worker and an offset.
 AskWorker = Callable[[str, int, int, int], Awaitable[Output | None]]
@@ -92,72 +92,77 @@ class _WorkerLog:
         return offset
 
 
-async def stream_logs(
-    service: Service, ask_worker: AskWorker, request: api.StreamLogsRequest
-) -> AsyncIterator[api.StreamLogsResponse]:
-    job = service.job(request.job_id)
-    task = service.journal.task(job.id)
-    rank = request.rank if request.HasField("rank") else None
-    only = request.attempt if request.HasField("attempt") else None
-    shapes = [(len(attempt.nodes), attempt.ranks_per_worker) for attempt in job.attempts]
-    ranks = max(
-        count * each for count, each in [(job.workers, job.request.ranks_per_worker), *shapes]
-    )
-    if rank is not None and rank >= ranks:
-        message = f"Job {job.id} has no rank {rank}: it has {counted(ranks, 'rank')}, from 0."
-        raise YarnGpuError(message, reason="RANK_NOT_FOUND")
-    may_come = request.follow and not job.state.ended
-    if only is not None and (only < 1 or (only > len(job.attempts) and not may_come)):
-        made = counted(len(job.attempts), "attempt")
-        message = f"Job {job.id} has no attempt {only}: it has made {made}, from 1."
-        raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
-    if request.before and request.follow:
-        raise BadInputError("A log that ends at `before` cannot be followed. Leave one out.")
-    cursor = decode_token(request.cursor, _Cursor) if request.cursor else _Cursor(only or 1)
-    end = decode_token(request.before, _Cursor) if request.before else None
-    folder, changed = folder_of(task), asyncio.Event()
-    if request.HasField("tail") and not request.cursor:
-        cursor, found_end, more = await _tail(job, folder, ask_worker, request, end)
-        # Or lines that are printed meanwhile would make it longer than asked.
-        end = None if request.follow else found_end
-        token = encode_token(cursor)
-        yield api.StreamLogsResponse(cursor=token, earlier=token if more else "")
-    last = min(only or math.inf, end.attempt if end else math.inf)
+class LogsApi:
+    def __init__(self, engine: Engine, stores: Stores, ask_worker: AskWorker) -> None:
+        self._engine, self._stores, self._ask_worker = engine, stores, ask_worker
 
-    async def ask(worker: int, offset: int) -> Output | None:
-        return await ask_worker(job.id, cursor.attempt, worker, offset)
+    async def StreamLogs(
+        self, request: api.StreamLogsRequest, context: Any
+    ) -> AsyncIterator[api.StreamLogsResponse]:
+        engine, ask_worker = self._engine, self._ask_worker
+        job = engine.job(request.job_id)
+        task = engine.task(job.id)
+        rank = request.rank if request.HasField("rank") else None
+        only = request.attempt if request.HasField("attempt") else None
+        shapes = [(len(attempt.nodes), attempt.ranks_per_worker) for attempt in job.attempts]
+        ranks = max(
+            count * each for count, each in [(job.workers, job.request.ranks_per_worker), *shapes]
+        )
+        if rank is not None and rank >= ranks:
+            message = f"Job {job.id} has no rank {rank}: it has {counted(ranks, 'rank')}, from 0."
+            raise YarnGpuError(message, reason="RANK_NOT_FOUND")
+        may_come = request.follow and not job.state.ended
+        if only is not None and (only < 1 or (only > len(job.attempts) and not may_come)):
+            made = counted(len(job.attempts), "attempt")
+            message = f"Job {job.id} has no attempt {only}: it has made {made}, from 1."
+            raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
+        if request.before and request.follow:
+            raise BadInputError("A log that ends at `before` cannot be followed. Leave one out.")
+        cursor = decode_token(request.cursor, _Cursor) if request.cursor else _Cursor(only or 1)
+        end = decode_token(request.before, _Cursor) if request.before else None
+        folder, changed = self._stores.folder_of(task), asyncio.Event()
+        if request.HasField("tail") and not request.cursor:
+            cursor, found_end, more = await _tail(job, folder, ask_worker, request, end)
+            # Or lines that are printed meanwhile would make it longer than asked.
+            end = None if request.follow else found_end
+            token = encode_token(cursor)
+            yield api.StreamLogsResponse(cursor=token, earlier=token if more else "")
+        last = min(only or math.inf, end.attempt if end else math.inf)
 
-    with service.watching(job.id, changed.set):
-        while cursor.attempt <= last:
-            changed.clear()
-            job = service.job(job.id)
-            if cursor.attempt <= len(job.attempts):
-                # Settled before reading: a log is whole once its attempt has ended.
-                attempt = job.attempts[cursor.attempt - 1]
-                running = attempt.end_s is None
-                logs = [
-                    _WorkerLog(
-                        w,
-                        folder.logs(cursor.attempt, w),
-                        cursor.offsets.get(w, 0),
-                        end.offsets.get(w, 0)
-                        if end and end.attempt == cursor.attempt
-                        else math.inf,
-                    )
-                    for w in _workers(attempt, rank)
-                ]
-                async for response in _merge(logs, ask if running else None, cursor, rank):
-                    yield response
-                if not running:
-                    cursor.attempt, cursor.offsets = cursor.attempt + 1, {}
-                    continue
-            elif job.state.ended:
-                return
-            if not request.follow:
-                return
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_FOLLOW_EVERY_S if job.attempt else None):
-                    await changed.wait()
+        async def ask(worker: int, offset: int) -> Output | None:
+            return await ask_worker(job.id, cursor.attempt, worker, offset)
+
+        with engine.watching(job.id, changed.set):
+            while cursor.attempt <= last:
+                changed.clear()
+                job = engine.job(job.id)
+                if cursor.attempt <= len(job.attempts):
+                    # Settled before reading: a log is whole once its attempt has ended.
+                    attempt = job.attempts[cursor.attempt - 1]
+                    running = attempt.end_s is None
+                    logs = [
+                        _WorkerLog(
+                            w,
+                            folder.logs(cursor.attempt, w),
+                            cursor.offsets.get(w, 0),
+                            end.offsets.get(w, 0)
+                            if end and end.attempt == cursor.attempt
+                            else math.inf,
+                        )
+                        for w in _workers(attempt, rank)
+                    ]
+                    async for response in _merge(logs, ask if running else None, cursor, rank):
+                        yield response
+                    if not running:
+                        cursor.attempt, cursor.offsets = cursor.attempt + 1, {}
+                        continue
+                elif job.state.ended:
+                    return
+                if not request.follow:
+                    return
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_FOLLOW_EVERY_S if job.attempt else None):
+                        await changed.wait()
 
 
 def _workers(attempt: Attempt, rank: int | None) -> list[int]:

@@ -1,10 +1,7 @@
 """What masters call. They run as users, so nothing they say reaches beyond their own allocation."""
 
 import asyncio
-import contextlib
-import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
@@ -15,76 +12,60 @@ from yarn_gpu.protocol.rpc.server import token_of
 from yarn_gpu.protocol.rpc.status import abort
 from yarn_gpu.protocol.rpc.sync import Outbox, run_stream
 from yarn_gpu.v1 import master_pb2 as pb
-from yarn_gpu.v1.gang_pb2 import Errand, Output, OutputRequest, SessionOutput, WorkerStacks
+from yarn_gpu.v1.gang_pb2 import SessionOutput
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceServicer
 from yarn_gpu_scheduler.api.early_masters import EarlyMastersApi
+from yarn_gpu_scheduler.api.master_connections import MasterConnections
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, Outcome
 from yarn_gpu_scheduler.engine import wire
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
 from yarn_gpu_scheduler.files.runtimes import replaced_environment
 from yarn_gpu_scheduler.files.storage_watch import launch_failure
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.reconcile import heartbeat, reports
-from yarn_gpu_scheduler.reconcile.reconciler import Applications
+from yarn_gpu_scheduler.reconcile.reconciler import Reconciler
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.submit.submissions import Submissions
 
-_OUTPUT_TIMEOUT_S = 2.0
 _MAX_ID_CHARACTERS = 200
-
-
-@dataclass
-class Answers:
-    """Where the answers to one errand go."""
-
-    stacks: Callable[[WorkerStacks], None] = lambda _stacks: None
-    # Given the master's call and its messages. The call lasts until the result is done.
-    session: Callable[[Any, AsyncIterator[SessionOutput]], Awaitable[None]] | None = None
-
-
-class _Link:
-    """One master's stream."""
-
-    def __init__(self, outbox: Outbox[pb.SyncAllocationResponse]) -> None:
-        self.outbox = outbox
-        self.asked: dict[int, asyncio.Future[Output]] = {}
-        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
 
 class MastersApi(AllocationServiceServicer):
     def __init__(
         self,
-        service: Service,
+        engine: Engine,
         identity: Identity,
         submissions: Submissions,
         folders: JobFolders,
-        applications: Applications,
+        reconciler: Reconciler,
+        connections: MasterConnections,
+        stores: Stores,
     ) -> None:
-        self._service = service
+        self._engine = engine
         self._identity = identity
         self._submissions = submissions
         self._folders = folders
-        self._applications = applications
-        self.early = EarlyMastersApi(service, identity, applications.early)
-        self._links: dict[str, _Link] = {}
-        self._errands: dict[tuple[str, str], Answers] = {}
-        self._request_ids = itertools.count(1)
+        self._stores = stores
+        self._reconciler = reconciler
+        self.early = EarlyMastersApi(engine, identity, reconciler.early)
+        self._connections = connections
 
     def admits(self, token: str) -> bool:
         """A token dies with its allocation."""
         if name := self._identity.allocation_of_worker(token):
-            return bool(self._service.core.live(name))
+            return bool(self._engine.live(name))
         if not (name := self._identity.allocation_of(token)):
             return self.early.admits(token)
-        return bool(self._service.core.live(name) or not self._service.knows(name))
+        return bool(self._engine.live(name) or not self._engine.knows(name))
 
     async def _caller(self, context: Any) -> tuple[ev.AllocationId, Job, Allocation]:
         name = self._identity.allocation_of(token_of(context.invocation_metadata()))
-        if name and not self._service.knows(name):
+        if name and not self._engine.knows(name):
             # A master that is disowned ends its gang. This one goes on by its job folder's lease.
             await context.abort(grpc.StatusCode.UNAVAILABLE, "The journal lacks its allocation.")
-        if not name or not (live := self._service.core.live(name)):
+        if not name or not (live := self._engine.live(name)):
             await abort(
                 context, YarnGpuError("Its allocation has ended.", reason="UNAUTHENTICATED")
             )
@@ -94,10 +75,10 @@ class MastersApi(AllocationServiceServicer):
         self, request: pb.ClaimAllocationRequest, context: Any
     ) -> pb.ClaimAllocationResponse:
         name, job, allocation = await self._caller(context)
-        nodes = self._service.core.cluster.total
+        nodes = self._engine.cluster.total
         node = next((node for node in nodes if is_node(request.node, node)), allocation.nodes[0])
         application_id = request.application_id[:_MAX_ID_CHARACTERS]
-        self._service.handle(ev.MasterClaimed(name, application_id, node))
+        self._engine.handle(ev.MasterClaimed(name, application_id, node))
         if allocation.application_id != application_id or allocation.outcome:
             await abort(context, YarnGpuError("The allocation is taken.", reason="ALREADY_CLAIMED"))
         task = self._submissions.task(job.id)
@@ -105,20 +86,20 @@ class MastersApi(AllocationServiceServicer):
         task.allocation, task.silence_s = allocation.number, allocation.silence_s
         if job.status.choice:
             task.choice.CopyFrom(wire.choice_to_proto(job.status.choice))
-        self._applications.heard_from(name)
+        self._reconciler.heard_from(name)
         try:
             await self._folders.write(job.id)
-            replaced = await replaced_environment(task)
+            replaced = await replaced_environment(self._stores, task)
         except (OSError, YarnGpuError) as error:
-            self._service.handle(ev.AllocationEnded(name, launch_failure(error)))
+            self._engine.handle(ev.AllocationEnded(name, launch_failure(error)))
             await abort(context, YarnGpuError(str(error), reason="STORAGE"))
         if replaced:
             outcome = Outcome(EndReason.LAUNCH_FAILED, replaced)
-            self._service.handle(ev.AllocationEnded(name, outcome))
+            self._engine.handle(ev.AllocationEnded(name, outcome))
             await abort(context, YarnGpuError(replaced, reason="UNAUTHENTICATED"))
         return pb.ClaimAllocationResponse(
             task=task,
-            start_timeout=wire.duration(allocation.deadline_s - self._service.clock.now_s()),
+            start_timeout=wire.duration(allocation.deadline_s - self._engine.clock.now_s()),
             worker_token=self._identity.worker_token(name),
         )
 
@@ -128,7 +109,7 @@ class MastersApi(AllocationServiceServicer):
         name = self._identity.allocation_of_worker(token_of(context.invocation_metadata()))
         if not name:
             await abort(context, YarnGpuError("Only a worker may call.", reason="UNAUTHENTICATED"))
-        self._service.handle(ev.WorkersGone(name, (request.worker,)))
+        self._engine.handle(ev.WorkersGone(name, (request.worker,)))
         return pb.ReturnLeaseResponse()
 
     async def SyncAllocation(  # type: ignore[override]
@@ -139,28 +120,25 @@ class MastersApi(AllocationServiceServicer):
         from_s = 0.0
 
         def order() -> pb.AllocationOrder:
-            return reports.order_for(
-                self._service.core, job, allocation, self._service.clock.now_s()
-            )
+            return reports.order_for(self._engine, job, allocation, self._engine.clock.now_s())
 
         def state() -> pb.SyncAllocationResponse:
             nonlocal ordered
-            ordered, beat_s = order(), heartbeat.heartbeat_s(len(self._links))
-            link.outbox.heartbeat_s = beat_s
+            ordered, beat_s = order(), heartbeat.heartbeat_s(len(self._connections))
+            outbox.heartbeat_s = beat_s
             return pb.SyncAllocationResponse(order=ordered, lease_from_s=from_s, heartbeat_s=beat_s)
 
-        link = _Link(Outbox(state))
+        outbox = Outbox(state)
 
         def receive(message: pb.SyncAllocationRequest) -> None:
             nonlocal last, from_s
-            self._applications.heard_from(name)
+            self._reconciler.heard_from(name)
             if allocation.outcome is None:
                 from_s = max(from_s, message.sent_s)
             if message.HasField("output"):
-                if asked := link.asked.pop(message.output.id, None):
-                    asked.set_result(message.output)
+                self._connections.take_output(job.id, message.output)
             elif message.HasField("stacks"):
-                if answers := self._errands.get((job.id, message.stacks.errand_id)):
+                if answers := self._connections.answers(job.id, message.stacks.errand_id):
                     answers.stacks(message.stacks)
             elif message.report != last:
                 last = message.report
@@ -168,21 +146,20 @@ class MastersApi(AllocationServiceServicer):
 
         def changed() -> None:
             # Most changes are the master's own news, and need no answer.
-            if not link.outbox.is_due and ordered != order():
-                link.outbox.changed()
+            if not outbox.is_due and ordered != order():
+                outbox.changed()
             if allocation.end_s is not None:
                 talk.cancel()
 
-        talk = asyncio.ensure_future(run_stream(context, request_iterator, link.outbox, receive))
-        self._links[job.id] = link
+        talk = asyncio.ensure_future(run_stream(context, request_iterator, outbox, receive))
         try:
-            with self._service.watching(job.id, changed, progress=False):
+            with (
+                self._connections.connected(job.id, outbox),
+                self._engine.watching(job.id, changed, progress=False),
+            ):
                 await asyncio.wait([talk])
         finally:
             talk.cancel()
-            link.closed.set_result(None)
-            if self._links.get(job.id) is link:
-                del self._links[job.id]
         if allocation.end_s is not None:
             await self._caller(context)
 
@@ -192,51 +169,16 @@ class MastersApi(AllocationServiceServicer):
         _, job, _ = await self._caller(context)
         messages = aiter(request_iterator)
         first = await anext(messages, SessionOutput())
-        if (answers := self._errands.get((job.id, first.errand_id))) and (join := answers.session):
+        if (answers := self._connections.answers(job.id, first.errand_id)) and (
+            join := answers.session
+        ):
             answers.session = None
             await join(context, messages)
-
-    def check_connected(self, job_id: str) -> None:
-        if job_id not in self._links:
-            raise YarnGpuError(
-                f"The master of job {job_id} is not in touch just now. Try again in a few seconds.",
-                reason="MASTER_AWAY",
-            )
-
-    @contextlib.contextmanager
-    def errand(self, job_id: str, errand: Errand, answers: Answers) -> Iterator[None]:
-        """Sends it, and takes answers for as long as the block runs."""
-        self.check_connected(job_id)
-        self._links[job_id].outbox.put(pb.SyncAllocationResponse(errand=errand))
-        self._errands[job_id, errand.id] = answers
-        try:
-            yield
-        finally:
-            del self._errands[job_id, errand.id]
 
     def _reported(self, name: ev.AllocationId, job: Job, report: pb.AllocationReport) -> None:
         if job.attempt and job.attempt.number == report.attempt:
             own = {gpu.uuid for gpus in job.attempt.gpus for gpu in gpus}
             readings = {use.uuid: use for use in report.gpu_use if use.uuid in own}
-            self._service.gpu_use[job.id] = list(map(wire.bounded_use, readings.values()))
-        for event in reports.events_of_report(self._service.core, name, report):
-            self._service.handle(event)
-
-    async def ask_worker(
-        self, job_id: str, attempt: int, worker: int, offset: int
-    ) -> Output | None:
-        """The end of a running worker's log, or None if it does not answer."""
-        link, running = self._links.get(job_id), self._service.job(job_id).attempt
-        if not link or not running or running.number != attempt:
-            return None
-        request = OutputRequest(
-            id=next(self._request_ids), worker=worker, offset=offset, attempt=attempt
-        )
-        answer = link.asked[request.id] = asyncio.get_running_loop().create_future()
-        link.outbox.put(pb.SyncAllocationResponse(output_request=request))
-        try:
-            either: list[asyncio.Future[Any]] = [answer, link.closed]
-            await asyncio.wait(either, timeout=_OUTPUT_TIMEOUT_S, return_when="FIRST_COMPLETED")
-        finally:
-            link.asked.pop(request.id, None)
-        return answer.result() if answer.done() else None
+            self._engine.gpu_use[job.id] = list(map(wire.bounded_use, readings.values()))
+        for event in reports.events_of_report(self._engine, name, report):
+            self._engine.handle(event)

@@ -3,18 +3,15 @@
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
-import grpc
-
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.storage.metrics.curves import Cache, Curves, ReplacedError
 from yarn_gpu.storage.metrics.points import FEWEST_POINTS, MAX_STEP
 from yarn_gpu.v1 import metric_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu.v1.metric_pb2_grpc import MetricServiceServicer, add_MetricServiceServicer_to_server
-from yarn_gpu_scheduler.api.errors import refusals
+from yarn_gpu.v1.metric_pb2_grpc import MetricServiceServicer
 from yarn_gpu_scheduler.api.per_user_limiter import Turns
-from yarn_gpu_scheduler.engine.engine import Service
-from yarn_gpu_scheduler.files.stores import store_for
+from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.files.stores import Stores
 
 _DEFAULT_POINTS = 1000
 _MAX_POINTS = 10_000
@@ -24,39 +21,30 @@ _TRIES = 5
 
 
 class MetricsApi(MetricServiceServicer):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, engine: Engine, stores: Stores) -> None:
+        self._engine, self._stores = engine, stores
         self._cache = Cache()
         self._turns = Turns()
-
-    def add_to(self, server: grpc.aio.Server) -> list[str]:
-        add_MetricServiceServicer_to_server(self, server)
-        return ["yarn_gpu.v1.MetricService"]
 
     async def GetMetrics(
         self, request: api.GetMetricsRequest, context: Any
     ) -> api.GetMetricsResponse:
-        async with refusals(context):
-            return await self.get(request)
+        task = self._task(request.job_id)
+        return await self._turns.read(task.owner, lambda: self._get(task, request))
 
     async def ExportMetrics(
         self, request: api.ExportMetricsRequest, context: Any
     ) -> AsyncIterator[api.ExportMetricsResponse]:
-        async with refusals(context):
-            task = self._task(request.job_id)
-            pieces = self._export(task, request.names)
-            while piece := await self._turns.read(task.owner, lambda: next(pieces, None)):
-                yield api.ExportMetricsResponse(series=piece)
-
-    async def get(self, request: api.GetMetricsRequest) -> api.GetMetricsResponse:
         task = self._task(request.job_id)
-        return await self._turns.read(task.owner, lambda: self._get(task, request))
+        pieces = self._export(task, request.names)
+        while piece := await self._turns.read(task.owner, lambda: next(pieces, None)):
+            yield api.ExportMetricsResponse(series=piece)
 
     def _task(self, job_id: str) -> Task:
-        return self._service.journal.task(self._service.job(job_id).id)
+        return self._engine.task(self._engine.job(job_id).id)
 
     def _curves(self, task: Task) -> Curves:
-        return Curves(store_for(task.folder, task.owner), self._cache)
+        return Curves(self._stores.store_for(task.folder, task.owner), self._cache)
 
     def _get(self, task: Task, request: api.GetMetricsRequest) -> api.GetMetricsResponse:
         high = request.max_step if request.HasField("max_step") else MAX_STEP

@@ -1,10 +1,13 @@
 """The public API's calls on nodes."""
 
+from typing import Any
+
 from yarn_gpu.v1 import api_pb2 as api
+from yarn_gpu_scheduler.access.callers import caller_of
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.engine import drains, wire
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 
 
 def node_state(cluster: Cluster, name: str) -> str:
@@ -13,27 +16,29 @@ def node_state(cluster: Cluster, name: str) -> str:
 
 
 class NodesApi:
-    def __init__(self, service: Service, simulated_gpus: bool) -> None:
-        self._service = service
+    def __init__(self, engine: Engine, simulated_gpus: bool) -> None:
+        self._engine = engine
         self._simulated_gpus = simulated_gpus
 
-    def drain(self, request: api.DrainNodeRequest, operator: str) -> api.DrainNodeResponse:
-        name = drains.drain(self._service, request.node, request.reason, operator)
+    async def DrainNode(self, request: api.DrainNodeRequest, context: Any) -> api.DrainNodeResponse:
+        name = drains.drain(self._engine, request.node, request.reason, caller_of(context).name)
         return api.DrainNodeResponse(node=self._message(name))
 
-    def undrain(self, request: api.UndrainNodeRequest) -> api.UndrainNodeResponse:
-        name = drains.undrain(self._service, request.node)
+    async def UndrainNode(
+        self, request: api.UndrainNodeRequest, context: Any
+    ) -> api.UndrainNodeResponse:
+        name = drains.undrain(self._engine, request.node)
         return api.UndrainNodeResponse(node=self._message(name))
 
-    def list(self, request: api.ListNodesRequest) -> api.ListNodesResponse:
+    async def ListNodes(self, request: api.ListNodesRequest, context: Any) -> api.ListNodesResponse:
         size = page_size(request.page_size)
         after = decode_token(request.page_token, str) if request.page_token else ""
-        names = sorted(name for name in drains.node_names(self._service) if name > after)
+        names = sorted(name for name in drains.node_names(self._engine) if name > after)
         token = encode_token(names[size - 1]) if len(names) > size else ""
         return api.ListNodesResponse(nodes=map(self._message, names[:size]), next_page_token=token)
 
     def _message(self, name: str) -> api.Node:
-        cluster = self._service.core.cluster
+        cluster = self._engine.cluster
         node = api.Node(
             name=name,
             state=api.NodeState.Value(f"NODE_STATE_{node_state(cluster, name)}"),

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import grpc
 from msgspec.structs import replace
 
 from yarn_gpu.base.threads import in_thread
@@ -17,12 +16,11 @@ from yarn_gpu.storage.entries import DamagedError, folders_of, printable
 from yarn_gpu.storage.output_files import Output, OutputFiles
 from yarn_gpu.storage.store import Store
 from yarn_gpu.v1 import output_pb2 as api
-from yarn_gpu.v1.output_pb2_grpc import OutputServiceServicer, add_OutputServiceServicer_to_server
-from yarn_gpu_scheduler.api.errors import refusals
+from yarn_gpu.v1.output_pb2_grpc import OutputServiceServicer
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.api.per_user_limiter import Turns
-from yarn_gpu_scheduler.engine.engine import Service
-from yarn_gpu_scheduler.files.stores import store_for
+from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.files.stores import Stores
 
 _Request = api.ListOutputsRequest | api.DownloadOutputsRequest
 # Below gRPC's default limit on a message.
@@ -39,32 +37,16 @@ class _Listing(NamedTuple):
 
 
 class OutputsApi(OutputServiceServicer):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, engine: Engine, stores: Stores) -> None:
+        self._engine, self._stores = engine, stores
         self._turns = Turns()
         self._paging: dict[tuple[str, int | None], _Listing] = {}
-
-    def add_to(self, server: grpc.aio.Server) -> list[str]:
-        add_OutputServiceServicer_to_server(self, server)
-        return ["yarn_gpu.v1.OutputService"]
 
     async def ListOutputs(
         self, request: api.ListOutputsRequest, context: Any
     ) -> api.ListOutputsResponse:
-        async with refusals(context):
-            return await self.list_files(request)
-
-    async def DownloadOutputs(
-        self, request: api.DownloadOutputsRequest, context: Any
-    ) -> AsyncIterator[api.DownloadOutputsResponse]:
-        async with refusals(context):
-            parts = _parts(await self._listing(request), request.paths)
-            while (part := await in_thread(lambda: next(parts, None))) is not None:
-                yield part
-
-    async def list_files(self, request: api.ListOutputsRequest) -> api.ListOutputsResponse:
         after = decode_token(request.page_token, str) if request.page_token else ""
-        key = (self._service.job(request.job_id).id, request.attempt or None)
+        key = (self._engine.job(request.job_id).id, request.attempt or None)
         listing = (self._paging.get(key) if after else None) or await self._listing(request)
         outputs, response = listing.outputs, api.ListOutputsResponse()
         end = start = bisect.bisect_right(outputs, after, key=lambda each: printable(each.path))
@@ -82,6 +64,13 @@ class OutputsApi(OutputServiceServicer):
         response.warnings.extend([] if after else listing.warnings)
         return response
 
+    async def DownloadOutputs(
+        self, request: api.DownloadOutputsRequest, context: Any
+    ) -> AsyncIterator[api.DownloadOutputsResponse]:
+        parts = _parts(await self._listing(request), request.paths)
+        while (part := await in_thread(lambda: next(parts, None))) is not None:
+            yield part
+
     def _keep_for_paging(self, key: tuple[str, int | None], listing: _Listing) -> None:
         if key not in self._paging:
             asyncio.get_running_loop().call_later(_REUSE_S, self._paging.pop, key, None)
@@ -90,14 +79,14 @@ class OutputsApi(OutputServiceServicer):
             del self._paging[next(iter(self._paging))]
 
     async def _listing(self, request: _Request) -> _Listing:
-        job = self._service.job(request.job_id)
+        job = self._engine.job(request.job_id)
         only = request.attempt if request.HasField("attempt") else None
         if only is not None and not 1 <= only <= len(job.attempts):
             made = counted(len(job.attempts), "attempt")
             message = f"Job {job.id} has no attempt {only}: it has made {made}, from 1."
             raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
-        task = self._service.journal.task(job.id)
-        store = await in_thread(store_for, task.folder, task.owner)
+        task = self._engine.task(job.id)
+        store = await in_thread(self._stores.store_for, task.folder, task.owner)
         outputs, warnings = await self._turns.read(
             task.owner, lambda: OutputFiles(store).listing(only)
         )

@@ -4,8 +4,6 @@ import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
-import grpc
-
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.bundles.environment.layout import this_platform
 from yarn_gpu.bundles.environment.localized import resources_of
@@ -15,58 +13,49 @@ from yarn_gpu.spec.wire import from_proto
 from yarn_gpu.v1 import runtime_pb2 as api
 from yarn_gpu.v1.runtime_pb2_grpc import (
     RuntimeServiceServicer,
-    add_RuntimeServiceServicer_to_server,
 )
 from yarn_gpu_scheduler.access.callers import caller_of
-from yarn_gpu_scheduler.api.errors import refusals
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.files.environments import Environment
+from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.runtimes import check_backend, check_readable, remote_version
+from yarn_gpu_scheduler.files.stores import Stores
 
 
-class Runtimes(RuntimeServiceServicer):
-    def __init__(self, config: Config) -> None:
-        self._config = config
-
-    def add_to(self, server: grpc.aio.Server) -> list[str]:
-        """The names of the services that it added."""
-        add_RuntimeServiceServicer_to_server(self, server)
-        return ["yarn_gpu.v1.RuntimeService"]
+class RuntimesApi(RuntimeServiceServicer):
+    def __init__(self, config: Config, stores: Stores, environments: Environments) -> None:
+        self._config, self._stores, self._environments = config, stores, environments
 
     async def GetEnvironment(
         self, request: api.GetEnvironmentRequest, context: Any
     ) -> api.GetEnvironmentResponse:
-        async with refusals(context):
-            environment = Environment(self._config, caller_of(context).name, request.environment_id)
-            return api.GetEnvironmentResponse(
-                complete=await in_thread(environment.find),
-                received_bytes=environment.received_bytes(),
-            )
+        environment = self._environments.get(caller_of(context).name, request.environment_id)
+        return api.GetEnvironmentResponse(
+            complete=await in_thread(environment.find),
+            received_bytes=environment.received_bytes(),
+        )
 
     async def UploadEnvironment(
         self, request_iterator: AsyncIterator[api.UploadEnvironmentRequest], context: Any
     ) -> api.UploadEnvironmentResponse:
-        async with refusals(context):
-            owner = caller_of(context).name
-            async for piece in request_iterator:
-                environment = Environment(self._config, owner, piece.environment_id)
-                if await in_thread(environment.add, piece.size_bytes, piece.offset, piece.data):
-                    return api.UploadEnvironmentResponse(complete=True)
-            return api.UploadEnvironmentResponse()
+        owner = caller_of(context).name
+        async for piece in request_iterator:
+            environment = self._environments.get(owner, piece.environment_id)
+            if await in_thread(environment.add, piece.size_bytes, piece.offset, piece.data):
+                return api.UploadEnvironmentResponse(complete=True)
+        return api.UploadEnvironmentResponse()
 
     async def CheckRuntime(
         self, request: api.CheckRuntimeRequest, context: Any
     ) -> api.CheckRuntimeResponse:
-        async with refusals(context):
-            runtime = from_proto(request.runtime, Runtime, "runtime")
-            environment_id = await in_thread(self._check, runtime, caller_of(context).name)
-            # Our own workers need the same of every node.
-            version = f"{sys.version_info.major}.{sys.version_info.minor}"
-            return api.CheckRuntimeResponse(
-                node_python=version if self._config.backend == "yarn" else "",
-                node_platform=this_platform(),
-                environment_id=environment_id,
-            )
+        runtime = from_proto(request.runtime, Runtime, "runtime")
+        environment_id = await in_thread(self._check, runtime, caller_of(context).name)
+        # Our own workers need the same of every node.
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        return api.CheckRuntimeResponse(
+            node_python=version if self._config.backend == "yarn" else "",
+            node_platform=this_platform(),
+            environment_id=environment_id,
+        )
 
     def _check(self, runtime: Runtime, owner: str) -> str:
         """Returns the id of an environment on HDFS."""
@@ -75,9 +64,9 @@ class Runtimes(RuntimeServiceServicer):
         for resource in resources_of(runtime):
             try:
                 if "://" in resource.url:
-                    check_readable(resource, owner)
+                    check_readable(self._stores, resource, owner)
                 if resource.url == runtime.remote_source:
-                    environment_id = remote_version(runtime, owner)
+                    environment_id = remote_version(self._stores, runtime, owner)
             except OSError as error:
                 message = f"{resource.key}: cannot read {resource.url}: {error}"
                 raise YarnGpuError(message, reason="STORAGE") from None

@@ -1,93 +1,47 @@
-"""The scheduler's one gRPC server, and the guard before it."""
+"""The scheduler's one gRPC server, with the guard in front of it."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from yarn_gpu.protocol.rpc.server import guarded_server
-from yarn_gpu.v1.api_pb2_grpc import add_SchedulerServiceServicer_to_server
-from yarn_gpu.v1.master_pb2_grpc import add_AllocationServiceServicer_to_server
-from yarn_gpu.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
-from yarn_gpu_scheduler.access.audit import Audit
-from yarn_gpu_scheduler.access.authentication import Authenticator
 from yarn_gpu_scheduler.access.guard import Guard
-from yarn_gpu_scheduler.access.isolation import Isolation
-from yarn_gpu_scheduler.access.references import References
-from yarn_gpu_scheduler.api.checkpoints import CheckpointsApi
-from yarn_gpu_scheduler.api.in_process import Direct
-from yarn_gpu_scheduler.api.masters import MastersApi
-from yarn_gpu_scheduler.api.nodes import NodesApi
-from yarn_gpu_scheduler.api.public import PublicApi
-from yarn_gpu_scheduler.api.tokens import TokensApi
-from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.engine.engine import Service
-from yarn_gpu_scheduler.files.checkpoints import Checkpoints
-from yarn_gpu_scheduler.state.identity import Identity
-from yarn_gpu_scheduler.submit.submissions import Submissions
-
-_PUBLIC_SERVICES = ("yarn_gpu.v1.SchedulerService", "yarn_gpu.v1.TokenService")
+from yarn_gpu_scheduler.api.in_process import InProcessChannel
 
 
-class Server:
+class Servicer:
+    """One gRPC service. Each of its methods is taken from the first of `parts` that has it."""
+
     def __init__(
-        self,
-        config: Config,
-        identity: Identity,
-        service: Service,
-        submissions: Submissions,
-        checkpoints: Checkpoints,
-        masters: MastersApi,
+        self, add_to_server: Callable[[Any, Any], None], *parts: object, is_public: bool = True
     ) -> None:
-        access, state_dir = config.access, Path(config.state_dir)
-        authenticator = Authenticator(access, state_dir, identity)
-        self._guard = Guard(
-            authenticator,
-            Audit(Path(access.audit_file or state_dir / "audit.log")),
-            references=References(service),
-            is_master=masters.admits,
-            max_streams=access.max_streams_per_user,
-        )
-        self.direct = Direct(self._guard, authenticator)
-        self.tokens = authenticator.tokens
-        self._tokens_api = TokensApi(authenticator.tokens, Isolation(config))
-        self._masters = masters
-        self._public = PublicApi(
-            service,
-            submissions,
-            CheckpointsApi(service, checkpoints),
-            masters.ask_worker,
-            NodesApi(service, config.simulated_gpus),
-        )
+        self.add_to_server = add_to_server
+        # Health checks and reflection list only the public services.
+        self.is_public = is_public
+        self._parts = parts
 
-    @property
-    def used_s(self) -> float:
-        """When it was last called, by the monotonic clock."""
-        return self._guard.used_s
+    def __getattr__(self, method: str) -> Any:
+        for part in self._parts:
+            if hasattr(part, method):
+                return getattr(part, method)
+        raise AttributeError(f"No servicer implements {method}.")
 
-    @used_s.setter
-    def used_s(self, value: float) -> None:
-        self._guard.used_s = value
 
-    async def build(
-        self, others: Iterable[Callable[[grpc.aio.Server], list[str]]]
-    ) -> grpc.aio.Server:
-        """Each of `others` adds public services, and returns their names. A call is open only
-        once access/rules.py has a row for it."""
-        real = guarded_server(self._guard)
-        server = self.direct.noting(real)
-        add_TokenServiceServicer_to_server(self._tokens_api, server)
-        add_SchedulerServiceServicer_to_server(self._public, server)
-        add_AllocationServiceServicer_to_server(self._masters, server)
-        self._masters.early.add_to(server)
-        names = [*_PUBLIC_SERVICES, *(name for add_to in others for name in add_to(server))]
-        checker = health.aio.HealthServicer()
-        for name in names:
+async def build_server(
+    guard: Guard, channel: InProcessChannel, servicers: Iterable[Servicer]
+) -> grpc.aio.Server:
+    """Create the server. The guard refuses a call until access/rules.py has a row for it."""
+    server, checker, public = guarded_server(guard), health.aio.HealthServicer(), []
+    for servicer in servicers:
+        servicer.add_to_server(servicer, server)
+        servicer.add_to_server(servicer, channel)
+        if servicer.is_public:
+            public.append(name := channel.services[-1].service_name())
             await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-        names += [health.SERVICE_NAME, reflection.SERVICE_NAME]
-        # It looks at the class of the server that it is given.
-        reflection.enable_server_reflection(names, real)
-        return real
+    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    listed = [*public, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(listed, server)
+    return server

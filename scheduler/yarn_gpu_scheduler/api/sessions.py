@@ -13,10 +13,10 @@ from yarn_gpu.protocol.rpc.relay import BROKEN
 from yarn_gpu.spec.session_terms import PIECE_BYTES, SILENCE_S
 from yarn_gpu.v1.debug_pb2 import AttachSessionRequest
 from yarn_gpu.v1.gang_pb2 import Errand, SessionOutput
-from yarn_gpu_scheduler.api.masters import Answers, MastersApi
+from yarn_gpu_scheduler.api.master_connections import Answers, MasterConnections
 from yarn_gpu_scheduler.core.model.events import CancelRequested
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 
 _JOIN_S = 20.0
 _REQUESTS_AHEAD = 16
@@ -25,10 +25,12 @@ _LINGER_S = 2.0
 
 
 class Session:
-    def __init__(self, service: Service, masters: MastersApi, job: Job, errand: Errand) -> None:
+    def __init__(
+        self, engine: Engine, masters: MasterConnections, job: Job, errand: Errand
+    ) -> None:
         self.job = job
         self.attached = False
-        self._service = service
+        self._engine = engine
         self._masters = masters
         self._errand = errand
         self._joined: asyncio.Future[tuple[Any, AsyncIterator[SessionOutput]]] = asyncio.Future()
@@ -42,7 +44,9 @@ class Session:
     ) -> None:
         tasks: list[asyncio.Task[None]] = []
         try:
-            with self._masters.errand(self.job.id, self._errand, Answers(session=self._join)):
+            with self._masters.debug_request(
+                self.job.id, self._errand, Answers(session=self._join)
+            ):
                 if not (await asyncio.wait([self._joined], timeout=_JOIN_S))[0]:
                     raise self._lost("did not answer")
             master, outputs = self._joined.result()
@@ -60,7 +64,7 @@ class Session:
             self._over.set()
             if not (self._errand.session.argv or self._settled) and tasks:
                 # Rank 0 has lost its terminal, and no other can take its place.
-                self._service.handle(CancelRequested(self.job.id))
+                self._engine.handle(CancelRequested(self.job.id))
 
     async def _join(self, master: Any, outputs: AsyncIterator[SessionOutput]) -> None:
         self._joined.set_result((master, outputs))
@@ -111,7 +115,7 @@ class Session:
 
     async def _watch_attempt(self) -> None:
         changed = asyncio.Event()
-        with self._service.watching(self.job.id, changed.set):
+        with self._engine.watching(self.job.id, changed.set):
             while (attempt := self.job.attempt) and attempt.number == self._errand.attempt:
                 await changed.wait()
                 changed.clear()

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from yarn_gpu.v1.debug_pb2 import GetStacksResponse, Stack, StackGroup
 from yarn_gpu.v1.gang_pb2 import Errand, WorkerStacks
-from yarn_gpu_scheduler.api.masters import Answers, MastersApi
+from yarn_gpu_scheduler.api.master_connections import Answers, MasterConnections
 from yarn_gpu_scheduler.core.model.jobs import Attempt
 
 _WAIT_S = 10.0
@@ -59,9 +59,14 @@ class Grouping:
         return range(worker * self._each, (worker + 1) * self._each)
 
 
-async def collect_stacks(masters: MastersApi, job_id: str, attempt: Attempt) -> GetStacksResponse:
+async def collect_stacks(
+    masters: MasterConnections, job_id: str, attempt: Attempt
+) -> GetStacksResponse:
     grouping = Grouping(len(attempt.nodes), attempt.ranks_per_worker)
     errand = Errand(id=secrets.token_hex(16), attempt=attempt.number)
-    with masters.errand(job_id, errand, Answers(grouping.add)), contextlib.suppress(TimeoutError):
+    with (
+        masters.debug_request(job_id, errand, Answers(grouping.add)),
+        contextlib.suppress(TimeoutError),
+    ):
         await asyncio.wait_for(grouping.complete.wait(), _WAIT_S)
     return GetStacksResponse(job_id=job_id, attempt=attempt.number, groups=grouping.groups())

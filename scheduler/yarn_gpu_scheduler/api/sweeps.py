@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import grpc
-
 from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import Ranking
@@ -14,12 +12,11 @@ from yarn_gpu.spec.wire import from_proto, to_proto
 from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.v1 import sweep_pb2 as pb
 from yarn_gpu.v1.job_pb2 import JobState
-from yarn_gpu.v1.sweep_pb2_grpc import SweepServiceServicer, add_SweepServiceServicer_to_server
-from yarn_gpu_scheduler.api.errors import refusals
+from yarn_gpu.v1.sweep_pb2_grpc import SweepServiceServicer
 from yarn_gpu_scheduler.core.model.events import SweepCancelled
 from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.engine import wire
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.sweeps import jobs_of, ranked, value_of
 
 # A sweep has the state of the first row that any of its jobs is in.
@@ -36,39 +33,33 @@ _PARAMS_CHARACTERS = 750_000
 
 
 class SweepsApi(SweepServiceServicer):
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
-    def add_to(self, server: grpc.aio.Server) -> list[str]:
-        add_SweepServiceServicer_to_server(self, server)
-        return ["yarn_gpu.v1.SweepService"]
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     async def GetSweep(self, request: pb.GetSweepRequest, context: Any) -> pb.GetSweepResponse:
-        async with refusals(context):
-            best = from_proto(request.best, Ranking, "best") if request.HasField("best") else None
-            return pb.GetSweepResponse(sweep=describe_sweep(self._service, request.sweep_id, best))
+        best = from_proto(request.best, Ranking, "best") if request.HasField("best") else None
+        return pb.GetSweepResponse(sweep=describe_sweep(self._engine, request.sweep_id, best))
 
     async def CancelSweep(
         self, request: pb.CancelSweepRequest, context: Any
     ) -> pb.CancelSweepResponse:
-        async with refusals(context):
-            self._service.handle(SweepCancelled(request.sweep_id))
-            return pb.CancelSweepResponse(sweep=describe_sweep(self._service, request.sweep_id))
+        self._engine.handle(SweepCancelled(request.sweep_id))
+        return pb.CancelSweepResponse(sweep=describe_sweep(self._engine, request.sweep_id))
 
 
-def describe_sweep(service: Service, sweep_id: str, best: Ranking | None = None) -> pb.Sweep:
-    jobs = jobs_of(service, sweep_id)
+def describe_sweep(engine: Engine, sweep_id: str, best: Ranking | None = None) -> pb.Sweep:
+    jobs = jobs_of(engine, sweep_id)
     if not jobs or not (sweep := jobs[0].sweep):
         raise BadInputError("Give a sweep_id.")
     if not best and sweep.metric:
         best = Ranking(metric=sweep.metric, direction="max" if sweep.direction == "max" else "min")
-    params = [dict(service.journal.task(job.id).spec.params) for job in jobs]
+    params = [dict(engine.task(job.id).spec.params) for job in jobs]
     varied = dict(zip((job.id for job in jobs), _varied(params), strict=True))
     counts = Counter(job.state for job in jobs)
     state = next(state for state, among in _STATES.items() if any(counts[each] for each in among))
     parts = [f"{counts[each]} {each.lower()}" for each in State if counts[each]]
     parts += [f"{sweep.size - len(jobs)} pruned"] * (sweep.size > len(jobs))
-    metric, now_s = best.metric if best else "", service.clock.now_s()
+    metric, now_s = best.metric if best else "", engine.clock.now_s()
     jobs = ranked(jobs, metric, best.direction if best else "")
     return pb.Sweep(
         id=sweep.id,
@@ -79,18 +70,18 @@ def describe_sweep(service: Service, sweep_id: str, best: Ranking | None = None)
         max_running=sweep.max_running,
         best=to_proto(best, spec_pb2.Ranking) if best else None,
         best_job_id="" if value_of(jobs[0], metric) is None else jobs[0].id,
-        jobs=[_row(service, job, varied[job.id], metric, now_s) for job in jobs],
+        jobs=[_row(engine, job, varied[job.id], metric, now_s) for job in jobs],
         size=sweep.size,
     )
 
 
 def _row(
-    service: Service, job: Job, params: dict[str, str], metric: str, now_s: float
+    engine: Engine, job: Job, params: dict[str, str], metric: str, now_s: float
 ) -> pb.SweepJob:
     row = pb.SweepJob(
         id=job.id,
         state=JobState.Value(f"JOB_STATE_{job.state}"),
-        reason=service.core.waiting_reason(job).reason,
+        reason=engine.waiting_reason(job).reason,
         params=params,
         run_time=wire.duration(job.ran_s(now_s)) if job.attempts else None,
     )

@@ -7,7 +7,6 @@ from yarn_gpu.v1 import token_pb2 as pb
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceServicer
 from yarn_gpu_scheduler.access.callers import caller_of
 from yarn_gpu_scheduler.access.isolation import Isolation
-from yarn_gpu_scheduler.api.errors import refusals
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.config.accounts import NAME_RULE, is_name
 from yarn_gpu_scheduler.engine import wire
@@ -27,57 +26,50 @@ class TokensApi(TokenServiceServicer):
     async def CreateToken(
         self, request: pb.CreateTokenRequest, context: Any
     ) -> pb.CreateTokenResponse:
-        async with refusals(context):
-            if (caller := caller_of(context)).proof == "token":
-                # Or whoever stole one could outlast its revocation.
-                raise YarnGpuError(
-                    "A token cannot make tokens. Use Kerberos, or the client.yaml in the "
-                    "scheduler's state folder.",
-                    reason="NOT_OPERATOR",
-                )
-            if not is_name(request.user):
-                raise BadInputError(f"{request.user[:100]!r} is not a user's name. {NAME_RULE}")
-            if len(request.note) > _MAX_NOTE_CHARACTERS or not request.note.isprintable():
-                raise BadInputError(
-                    f"Keep the note to one line of {_MAX_NOTE_CHARACTERS} characters."
-                )
-            lifetime_s = float(_DEFAULT_DAYS * _DAY_S)
-            if request.HasField("lifetime"):
-                lifetime_s = request.lifetime.seconds + request.lifetime.nanos / 1e9
-            if not 1 <= lifetime_s <= _MAX_DAYS * _DAY_S:
-                raise BadInputError(f"A token's lifetime must be from 1s to {_MAX_DAYS}d.")
-            # The operator can fix this, and should hear of it before the user does.
-            await self._isolation.check(request.user)
-            token, secret = self._tokens.create(request.user, lifetime_s, request.note, caller.name)
-            return pb.CreateTokenResponse(token=_message(token), secret=secret)
+        if (caller := caller_of(context)).proof == "token":
+            # Or whoever stole one could outlast its revocation.
+            raise YarnGpuError(
+                "A token cannot make tokens. Use Kerberos, or the client.yaml in the "
+                "scheduler's state folder.",
+                reason="NOT_OPERATOR",
+            )
+        if not is_name(request.user):
+            raise BadInputError(f"{request.user[:100]!r} is not a user's name. {NAME_RULE}")
+        if len(request.note) > _MAX_NOTE_CHARACTERS or not request.note.isprintable():
+            raise BadInputError(f"Keep the note to one line of {_MAX_NOTE_CHARACTERS} characters.")
+        lifetime_s = float(_DEFAULT_DAYS * _DAY_S)
+        if request.HasField("lifetime"):
+            lifetime_s = request.lifetime.seconds + request.lifetime.nanos / 1e9
+        if not 1 <= lifetime_s <= _MAX_DAYS * _DAY_S:
+            raise BadInputError(f"A token's lifetime must be from 1s to {_MAX_DAYS}d.")
+        # The operator can fix this, and should hear of it before the user does.
+        await self._isolation.check(request.user)
+        token, secret = self._tokens.create(request.user, lifetime_s, request.note, caller.name)
+        return pb.CreateTokenResponse(token=_message(token), secret=secret)
 
     async def ListTokens(
         self, request: pb.ListTokensRequest, context: Any
     ) -> pb.ListTokensResponse:
-        async with refusals(context):
-            caller, size = caller_of(context), page_size(request.page_size)
-            after = (0.0, "")
-            if request.page_token:
-                after = decode_token(request.page_token, tuple[float, str])
-            seen = (t for t in self._tokens if caller.acts_for(t.user) and _position(t) > after)
-            tokens = sorted(seen, key=_position)
-            following = encode_token(_position(tokens[size - 1])) if len(tokens) > size else ""
-            return pb.ListTokensResponse(
-                tokens=map(_message, tokens[:size]), next_page_token=following
-            )
+        caller, size = caller_of(context), page_size(request.page_size)
+        after = (0.0, "")
+        if request.page_token:
+            after = decode_token(request.page_token, tuple[float, str])
+        seen = (t for t in self._tokens if caller.acts_for(t.user) and _position(t) > after)
+        tokens = sorted(seen, key=_position)
+        following = encode_token(_position(tokens[size - 1])) if len(tokens) > size else ""
+        return pb.ListTokensResponse(tokens=map(_message, tokens[:size]), next_page_token=following)
 
     async def RevokeToken(
         self, request: pb.RevokeTokenRequest, context: Any
     ) -> pb.RevokeTokenResponse:
-        async with refusals(context):
-            token = self._tokens.get(request.token_id)
-            if token is None or not caller_of(context).acts_for(token.user):
-                # The id is not repeated, since people paste the whole token by mistake.
-                raise YarnGpuError(
-                    "No token that you may revoke has this id. `yarn-gpu token list` shows them.",
-                    reason="TOKEN_NOT_FOUND",
-                )
-            return pb.RevokeTokenResponse(token=_message(self._tokens.revoke(token)))
+        token = self._tokens.get(request.token_id)
+        if token is None or not caller_of(context).acts_for(token.user):
+            # The id is not repeated, since people paste the whole token by mistake.
+            raise YarnGpuError(
+                "No token that you may revoke has this id. `yarn-gpu token list` shows them.",
+                reason="TOKEN_NOT_FOUND",
+            )
+        return pb.RevokeTokenResponse(token=_message(self._tokens.revoke(token)))
 
 
 def _position(token: Token) -> tuple[float, str]:

@@ -8,6 +8,7 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.events import AllocationId, NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
+from yarn_gpu_scheduler.files.stores import Stores
 
 # Ends the label of an application that was launched before its allocation was made.
 EARLY = ".early"
@@ -47,6 +48,8 @@ class Backend(Protocol):
 
     # With the sizes of masters and containers filled in.
     settings: Settings
+    # Opens users' files with the rights that their jobs have on this cluster.
+    stores: Stores
 
     def nodes(self) -> list[NodeReport]: ...
 

@@ -22,6 +22,7 @@ from yarn_gpu_scheduler.config.file import Config, Local
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
+from yarn_gpu_scheduler.files.stores import Stores
 
 # CPUs are shared in time, so a gang made for a cluster can still be tried on a small laptop.
 _FEWEST_CPUS = 8
@@ -33,6 +34,7 @@ class LocalBackend:
 
     def __init__(self, config: Config, settings: Settings) -> None:
         self.settings = settings
+        self.stores = Stores()
         self._folder = private_folder(Path(config.state_dir) / "containers")
         nodes = _simulated_nodes(config.local) if config.local else [_this_machine()]
         self._nodes = [described(node, config.nodes) for node in nodes]

@@ -3,36 +3,36 @@
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec.checks import CONTROL
 from yarn_gpu_scheduler.core.model.events import DrainChanged
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 
 _MAX_REASON_CHARACTERS = 300
 
 
-def drain(service: Service, node: str, reason: str, operator: str) -> str:
+def drain(engine: Engine, node: str, reason: str, operator: str) -> str:
     """Returns the node's full name."""
-    name, reason = _find(service, node), reason.strip()
+    name, reason = _find(engine, node), reason.strip()
     if not 0 < len(reason) <= _MAX_REASON_CHARACTERS or CONTROL.search(reason):
         raise BadInputError(
             f"Give a reason on one line, of up to {_MAX_REASON_CHARACTERS} characters."
         )
-    service.handle(DrainChanged(name, f"{reason.rstrip('.')} (by {operator})."))
+    engine.handle(DrainChanged(name, f"{reason.rstrip('.')} (by {operator})."))
     return name
 
 
-def undrain(service: Service, node: str) -> str:
+def undrain(engine: Engine, node: str) -> str:
     """Returns the node's full name."""
-    name = _find(service, node)
-    service.handle(DrainChanged(name, ""))
+    name = _find(engine, node)
+    engine.handle(DrainChanged(name, ""))
     return name
 
 
-def node_names(service: Service) -> set[str]:
-    cluster = service.core.cluster
+def node_names(engine: Engine) -> set[str]:
+    cluster = engine.cluster
     return {*cluster.total, *cluster.health.drains}
 
 
-def _find(service: Service, given: str) -> str:
-    names = node_names(service)
+def _find(engine: Engine, given: str) -> str:
+    names = node_names(engine)
     if given in names:
         return given
     found = sorted(name for name in names if name.rpartition(":")[0] == given != "")

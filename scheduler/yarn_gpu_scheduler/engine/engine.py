@@ -2,35 +2,61 @@
 
 import contextlib
 import logging
-import os
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import GpuUse
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.model.settings import QueueLimits
+from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
+from yarn_gpu_scheduler.core.planning.gates import Gates
 from yarn_gpu_scheduler.core.scheduler import Scheduler
 from yarn_gpu_scheduler.state.clock import Clock
+from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.journal import Journal
 
 _log = logging.getLogger(__name__)
 
 
-class Service:
-    """Used from the event loop alone. Nothing awaits between a decision and its commit, so no
-    caller ever sees a state that a crash could take back."""
+class Engine:
+    """Feeds events to the core, commits what it decides, and only then tells the listeners.
 
-    def __init__(self, core: Scheduler, journal: Journal) -> None:
-        self.core = core
-        self.journal = journal
-        self.clock = Clock(journal)
-        # Each hears every instruction, once it is durable.
+    It also answers all queries about jobs, from the core or from the journal. It is used from the
+    event loop alone. Nothing awaits between a decision and its commit, so no caller ever sees a
+    state that a crash could take back.
+    """
+
+    def __init__(self, core: Scheduler, journal: Journal, host: Host) -> None:
+        self._core, self._journal, self._host = core, journal, host
+        self.clock = Clock(journal, host)
+        # The unfinished jobs, by id.
+        self.jobs: Mapping[str, Job] = core.jobs
+        # These queries go to the core as they are. None of them changes anything.
+        self.live = core.live
+        self.placed = core.placed
+        self.queued = core.queued
+        self.waiting_reason = core.waiting_reason
+        self.explain = core.explain
+        self.size = core.size
+        self.upcoming = core.upcoming
+        self.likely_nodes = core.likely_nodes
+        self.may_stay = core.may_stay
+        self.is_awaited = core.is_awaited
+        # These go to the journal, which has the finished jobs too.
+        self.task = journal.task
+        self.newest = journal.newest
+        self.named = journal.named
+        self.requested = journal.requested
+        self.sweep_jobs = journal.sweep_jobs
+        self.last_number = journal.last_number
+        # Each listener is called with every instruction, once that is durable.
         self.listeners: list[Callable[[ev.Instruction], None]] = []
-        # Each hears of a changed job before that. It may only keep an index in memory.
+        # Each indexer is called with a changed job before the commit, so it may only change memory.
         self.indexers: list[Callable[[Job], None]] = []
         # By running job. Readings are not worth a journal entry.
         self.gpu_use: dict[str, Sequence[GpuUse]] = {}
@@ -47,32 +73,43 @@ class Service:
         try:
             self.clock.follow_wall_clock()
         except sqlite3.Error as error:
-            _stop(error)
+            self._stop(error)
 
-    def handle(self, event: ev.Event, also_write: Callable[[], None] | None = None) -> None:
-        """`also_write` shares the transaction that records the event's results."""
+    def handle(self, event: ev.Event, *tasks: Task, request_id: str = "") -> None:
+        """Apply an event. `tasks` are those of the jobs that it submits or changes.
+
+        They share the event's transaction, as does the `request_id` of a submit.
+        """
         now_s = self.clock.now_s()
         try:
-            instructions = self.core.handle(event, now_s)
+            instructions = self._core.handle(event, now_s)
             saved = [order.job for order in instructions if isinstance(order, ev.SaveJob)]
             drains = [order for order in instructions if isinstance(order, ev.SaveDrain)]
             if saved or drains:
                 if not self._transaction:
                     self._transaction = contextlib.ExitStack()
-                    self._transaction.enter_context(self.journal.transaction())
-                if also_write:
-                    also_write()
+                    self._transaction.enter_context(self._journal.transaction())
+                self._write_tasks(event, tasks, request_id)
                 for job in saved:
-                    self.journal.save(job, type(event).__name__, now_s)
+                    self._journal.save(job, type(event).__name__, now_s)
                     for indexer in self.indexers:
                         indexer(job)
                 for drain in drains:
-                    self.journal.save_drain(drain.node, drain.reason)
+                    self._journal.save_drain(drain.node, drain.reason)
         except Exception as error:
-            _stop(error)
+            self._stop(error)
         self._untold += instructions
         if not self._together:
             self._commit()
+
+    def _write_tasks(self, event: ev.Event, tasks: Sequence[Task], request_id: str) -> None:
+        if isinstance(event, ev.JobSubmitted | ev.SweepSubmitted):
+            jobs = event.jobs if isinstance(event, ev.SweepSubmitted) else (event.job,)
+            for job, task in zip(jobs, tasks, strict=True):
+                self._journal.add(job, task, request_id if job is jobs[0] else "")
+        else:
+            for task in tasks:
+                self._journal.replace_task(task)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -95,7 +132,7 @@ class Service:
             try:
                 transaction.close()
             except Exception as error:
-                _stop(error)
+                self._stop(error)
         for order in instructions:
             if isinstance(order, ev.SaveJob):
                 self._log_change(order.job)
@@ -119,23 +156,45 @@ class Service:
     def change_queues(self, queues: Mapping[str, QueueLimits]) -> None:
         self.handle(ev.QueuesChanged(queues))
 
+    @property
+    def settings(self) -> Settings:
+        return self._core.settings
+
+    @property
+    def cluster(self) -> Cluster:
+        """The nodes and their use, for reading only. A reload of the queues replaces the object."""
+        return self._core.cluster
+
+    @property
+    def gates(self) -> Gates:
+        """Which jobs wait for which others, for reading only."""
+        return self._core.gates
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether no job can start, because the cluster is out of reach or after a restore."""
+        return bool(self._core.blind or self._core.restore_hold)
+
+    def find(self, id_or_number: str) -> Job | None:
+        job = self.jobs.get(id_or_number) or self._journal.job(id_or_number)
+        return job and self.current(job)
+
     def job(self, id_or_number: str) -> Job:
-        job = self.core.jobs.get(id_or_number) or self.journal.job(id_or_number)
-        if job is None:
+        if (job := self.find(id_or_number)) is None:
             raise YarnGpuError(
                 f"There is no job {id_or_number[:100]!r}. `yarn-gpu list` shows the jobs.",
                 reason="JOB_NOT_FOUND",
             )
-        return self.current(job)
+        return job
 
     def knows(self, name: ev.AllocationId) -> bool:
         """False for an allocation that was made after the backup that has been restored."""
-        job = self.core.jobs.get(name.job_id) or self.journal.job(name.job_id)
+        job = self.find(name.job_id)
         return bool(job and job.allocations and name.number <= job.allocations[-1].number)
 
     def current(self, job: Job) -> Job:
         """The journal lacks why a job waits now, so an unfinished one comes from the core."""
-        return self.core.jobs.get(job.id, job)
+        return self._core.jobs.get(job.id, job)
 
     @contextlib.contextmanager
     def watching(
@@ -149,9 +208,8 @@ class Service:
             if not self._watchers[job_id]:
                 del self._watchers[job_id]
 
-
-def _stop(error: Exception) -> NoReturn:
-    """Memory is now ahead of the journal. A restart is safe; going on is not."""
-    expected = isinstance(error, sqlite3.OperationalError)
-    _log.critical("Stopping: cannot record an event: %s", error, exc_info=not expected)
-    os._exit(1)
+    def _stop(self, error: Exception) -> NoReturn:
+        """Memory is now ahead of the journal. A restart is safe; going on is not."""
+        expected = isinstance(error, sqlite3.OperationalError)
+        _log.critical("Stopping: cannot record an event: %s", error, exc_info=not expected)
+        self._host.exit_at_once()

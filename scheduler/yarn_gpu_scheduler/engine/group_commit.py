@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 
 Result = TypeVar("Result")
 
@@ -19,8 +19,8 @@ _LARGEST = 32
 class GroupCommit:
     """A call waits before it changes anything, so nobody sees what is not yet durable."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
 
     async def join(self, work: Callable[[], Result]) -> Result:
@@ -40,7 +40,7 @@ class GroupCommit:
         group, self._waiting = self._waiting[:_LARGEST], self._waiting[_LARGEST:]
         # Callers resume in a later turn of the loop, and so after the commit.
         try:
-            with self._service.together():
+            with self._engine.together():
                 for work, done in group:
                     if not done.cancelled():
                         _settle(done, work)

@@ -8,16 +8,17 @@ from yarn_gpu.base.threads import in_thread
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.storage.job_folder import snapshot_folder
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.engine.engine import Service
-from yarn_gpu_scheduler.files.stores import folder_of, snapshot_folder_of
+from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.spool import Spool
 
 _log = logging.getLogger(__name__)
 
 
 class JobFolders:
-    def __init__(self, service: Service, spool: Spool) -> None:
-        self._service = service
+    def __init__(self, engine: Engine, spool: Spool, stores: Stores) -> None:
+        self._stores = stores
+        self._engine = engine
         self._spool = spool
         self._unwritten: asyncio.Queue[str] = asyncio.Queue()
         self._writing: dict[Hashable, asyncio.Future[None]] = {}
@@ -27,13 +28,13 @@ class JobFolders:
 
     async def write(self, job_id: str) -> None:
         """Returns once the folder is whole, and the job's snapshot is stored."""
-        task, owner = self._service.journal.task(job_id), self._service.job(job_id).owner
+        task, owner = self._engine.task(job_id), self._engine.job(job_id).owner
         await self._once((job_id, task.revision), lambda: self._create(task, owner))
         await self._store_snapshot(task)
 
     async def _write_unasked(self, job_id: str) -> None:
-        task = self._service.journal.task(job_id)
-        if task.sweep_folder and self._service.job(job_id).state.ended:
+        task = self._engine.task(job_id)
+        if task.sweep_folder and self._engine.job(job_id).state.ended:
             # A resume would write the folder, but may come after the spool has lost the snapshot.
             await self._store_snapshot(task)
         else:
@@ -42,7 +43,7 @@ class JobFolders:
     async def _store_snapshot(self, task: Task) -> None:
         def store() -> None:
             if archive := self._spool.snapshot(task.snapshot_id):
-                folder = snapshot_folder_of(task, task.snapshot_id)
+                folder = self._stores.snapshot_folder_of(task, task.snapshot_id)
                 if folder.url != task.folder:
                     # This also refuses a folder that another user has made under that name.
                     folder.store.make_folder(0o700)
@@ -58,7 +59,7 @@ class JobFolders:
         await asyncio.shield(self._writing[key])
 
     def _create(self, task: Task, owner: str) -> None:
-        folder_of(task).create(task, owner, JobSpec.from_proto(task.spec).to_dict())
+        self._stores.folder_of(task).create(task, owner, JobSpec.from_proto(task.spec).to_dict())
 
     async def keep_writing(self) -> None:
         while True:

@@ -11,7 +11,7 @@ from yarn_gpu.spec.command.evaluation import check_params
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.jobs import Job, State, Sweep
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 
 # They are all written in one commit, which holds up everything else.
 _MAX_SWEEP_MIB = 32
@@ -54,9 +54,9 @@ def expand(spec: JobSpec, job: Job, task: Task, ids: Sequence[str]) -> list[tupl
     return made
 
 
-def jobs_of(service: Service, sweep_id: str) -> list[Job]:
+def jobs_of(engine: Engine, sweep_id: str) -> list[Job]:
     """In the order of their numbers."""
-    return [service.job(job_id) for job_id in service.journal.sweep_jobs(sweep_id)]
+    return [engine.job(job_id) for job_id in engine.sweep_jobs(sweep_id)]
 
 
 def value_of(job: Job, metric: str) -> float | None:

@@ -1,6 +1,7 @@
 """Reading a job's checkpoints, for its owner or for a job that starts from one."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -33,10 +34,11 @@ from yarn_gpu.storage.store import Opener, Store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.files.stores import folder_of, store_for
+from yarn_gpu_scheduler.files.stores import Stores
 
 # A download begins with one message that lists its files.
 _MAX_MANIFEST_BYTES = 15 << 20
+_NewReader = Callable[[], Reader]
 
 
 class CheckpointContent(NamedTuple):
@@ -54,7 +56,8 @@ class CheckpointContent(NamedTuple):
 class Checkpoints:
     """Every method but `check_place` blocks."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, stores: Stores) -> None:
+        self._stores = stores
         # A local job has the scheduler's own rights, so no path is closed to it anyway.
         self._any_path = config.backend == "local"
         self._roots = config.checkpoint_roots
@@ -74,7 +77,7 @@ class Checkpoints:
             )
 
     def kept(self, task: Task) -> dict[int, Checkpoint]:
-        return folder_of(task).records.kept()
+        return self._stores.folder_of(task).records.kept()
 
     def best(self, task: Task, kept: Sequence[Checkpoint]) -> Checkpoint | None:
         policy = JobSpec.from_proto(task.spec).checkpoint
@@ -99,7 +102,7 @@ class Checkpoints:
         try:
             saved.entries.extend(files.merged_entries_of(found))
             if saved.has_only_folders and found.listings:
-                kept = read_folders(found, Listings(folder_of(task).store)).entries
+                kept = read_folders(found, Listings(self._stores.folder_of(task).store)).entries
                 saved.entries[:] = (replace(entry, place=task.folder) for entry in kept)
             stored = {(e.place, e.stored_path) for e in saved.entries if e.kind == Kind.FILE}
             for place, path in stored:
@@ -125,7 +128,7 @@ class Checkpoints:
 
         def content() -> Iterator[bytes]:
             # As the job's owner, who may have written any place into the manifest.
-            with contextlib.closing(Reader(_opener(task), task.folder)) as reader:
+            with contextlib.closing(Reader(self._opener(task), task.folder)) as reader:
                 for entry in entries:
                     if entry.kind == Kind.FILE:
                         yield from reader.read(entry)
@@ -134,15 +137,16 @@ class Checkpoints:
 
     def copy_origin(self, task: Task, origin: CheckpointContent) -> None:
         """As the job's first record, so that the other job's pruning cannot take it away."""
-        folder = folder_of(task)
+        folder = self._stores.folder_of(task)
         folder.store.make_folder(0o700)
-        places, copy = CheckpointLayout(task, _opener(task)), summary(origin.checkpoint)
+        reader = functools.partial(Reader, self._opener(task), task.folder)
+        places, copy = CheckpointLayout(task, self._opener(task)), summary(origin.checkpoint)
         staged = places.new_staging()
         try:
             if origin.has_only_folders:
-                _copy_folders(task, origin.entries, folder.store, copy)
+                _copy_folders(reader, origin.entries, folder.store, copy)
             else:
-                _copy_files(task, origin.entries, places.store, copy, staged)
+                _copy_files(task, reader, origin.entries, places.store, copy, staged)
             copy.name, copy.place = places.settle(staged, copy.name)
         except DamagedError as error:
             raise damaged(copy, error) from None
@@ -152,15 +156,22 @@ class Checkpoints:
         copy.ClearField("metrics")
         folder.records.publish(1, 0, copy, [1])
 
+    def discard_copy(self, task: Task) -> None:
+        """Remove the folder that `copy_origin` made for a job that was never queued."""
+        self._stores.folder_of(task).store.remove("")
+
+    def _opener(self, task: Task) -> Opener:
+        return lambda url: self._stores.store_for(url, task.owner)
+
 
 def _copy_files(
-    task: Task, merged: list[Entry], store: Store, copy: Checkpoint, staged: str
+    task: Task, reader: _NewReader, merged: list[Entry], store: Store, copy: Checkpoint, staged: str
 ) -> None:
     shown = files.side_by_side(merged)
     paths = {entry.path for entry in shown}
     copied = copy_content(
         shown,
-        _reader(task),
+        reader,
         store,
         staged,
         lambda path: files.stored_name(path, store.url, paths),
@@ -171,7 +182,7 @@ def _copy_files(
     copy.size_bytes = sum(entry.size_bytes for entry in copied)
 
 
-def _copy_folders(task: Task, merged: list[Entry], store: Store, copy: Checkpoint) -> None:
+def _copy_folders(reader: _NewReader, merged: list[Entry], store: Store, copy: Checkpoint) -> None:
     """They become listings of attempt 0: one for all workers, and one for each that differs."""
     # An earlier copy may have been cut short.
     store.remove("files")
@@ -179,7 +190,7 @@ def _copy_folders(task: Task, merged: list[Entry], store: Store, copy: Checkpoin
     numbers = iter(range(len(merged)))
     entries = [
         replace(entry, origin=Origin.WRITTEN, stored_path=f"{top}/{entry.stored_path}")
-        for entry in copy_content(merged, _reader(task), store, top, lambda _: str(next(numbers)))
+        for entry in copy_content(merged, reader, store, top, lambda _: str(next(numbers)))
     ]
     for worker in sorted({entry.worker or 0 for entry in entries}):
         own = [entry for entry in entries if (entry.worker or 0) == worker]
@@ -214,16 +225,8 @@ def _as_one_folder(saved: CheckpointContent) -> list[Entry]:
     return files.side_by_side(shown)
 
 
-def _reader(task: Task) -> Callable[[], Reader]:
-    return lambda: Reader(_opener(task), task.folder)
-
-
 def damaged(checkpoint: Checkpoint, error: DamagedError) -> YarnGpuError:
     return YarnGpuError(
         f"Checkpoint {checkpoint.name} is damaged, or was just pruned: {error}. Name another.",
         reason="CHECKPOINT_DAMAGED",
     )
-
-
-def _opener(task: Task) -> Opener:
-    return lambda url: store_for(url, task.owner)

@@ -15,7 +15,7 @@ import shutil
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -25,8 +25,9 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.spec.runtime_checks import ENVIRONMENT_ID
 from yarn_gpu.storage.store import Store
+from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.files.stores import store_for
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop import login
 
 _log = logging.getLogger(__name__)
@@ -35,18 +36,17 @@ _KEEP_UNFINISHED_S = 86400
 # The journal shares the disk.
 _SPARE_BYTES = 1 << 30
 
-_locks: "weakref.WeakValueDictionary[Path, threading.Lock]" = weakref.WeakValueDictionary()
-_locks_lock = threading.Lock()
-
 
 class Environment:
     """Every method but `use` blocks."""
 
-    def __init__(self, config: Config, owner: str, environment_id: str) -> None:
+    def __init__(self, config: Config, stores: Stores, owner: str, environment_id: str) -> None:
         if not ENVIRONMENT_ID.fullmatch(environment_id):
             raise BadInputError("An environment's id is the SHA-256 of its archive, in hex.")
         self._id = environment_id
         self._owner = owner
+        self._stores = stores
+        self._lock = threading.Lock()
         name = f"environments-{quote(owner, safe='')}"
         self._unpacked = _root(config) / name / environment_id
         self._part = self._unpacked.with_suffix(".part")
@@ -171,7 +171,7 @@ class Environment:
         return scratch
 
     def _store(self) -> Store:
-        store = store_for(self._folder_url, self._owner)
+        store = self._stores.store_for(self._folder_url, self._owner)
         # Every time, since this also refuses a folder that someone else has made.
         store.make_folder(0o700)
         return store
@@ -179,26 +179,36 @@ class Environment:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         private_folder(self._unpacked.parent)
-        with _locks_lock:
-            lock = _locks.setdefault(self._unpacked, threading.Lock())
-        with lock:
+        with self._lock:
             yield
 
 
-def prune(config: Config, needed: Collection[tuple[str, str]], unused_s: float) -> int:
-    """`needed` has pairs of an owner and an id."""
-    removed = 0
-    for path in sorted({path.with_suffix("") for path in _root(config).glob("*/*.*")}):
-        owner = unquote(path.parent.name.removeprefix("environments-"))
-        try:
-            environment = Environment(config, owner, path.name)
-            if (owner, path.name) in needed:
-                environment.use()
-            else:
-                removed += environment.remove_if_unused(unused_s)
-        except (YarnGpuError, OSError) as error:
-            _log.warning("Could not prune the environment %s of %s: %s", path.name, owner, error)
-    return removed
+class Environments:
+    """All users' environments. Callers that use one at the same time share its object and lock."""
+
+    def __init__(self, config: Config, stores: Stores) -> None:
+        self._config, self._stores = config, stores
+        self._in_use = weakref.WeakValueDictionary[tuple[str, str], Environment]()
+        self._lock = threading.Lock()
+
+    def get(self, owner: str, environment_id: str) -> Environment:
+        new = Environment(self._config, self._stores, owner, environment_id)
+        with self._lock:
+            return self._in_use.setdefault((owner, environment_id), new)
+
+    def prune(self, tasks: Iterable[Task], unused_s: float) -> int:
+        """Remove those that none of `tasks` needs and that were last used `unused_s` ago."""
+        needed, removed = {(task.owner, task.spec.runtime.environment_id) for task in tasks}, 0
+        for path in sorted({path.with_suffix("") for path in _root(self._config).glob("*/*.*")}):
+            owner, name = unquote(path.parent.name.removeprefix("environments-")), path.name
+            try:
+                if (owner, name) in needed:
+                    self.get(owner, name).use()
+                else:
+                    removed += self.get(owner, name).remove_if_unused(unused_s)
+            except (YarnGpuError, OSError) as error:
+                _log.warning("Could not prune the environment %s of %s: %s", name, owner, error)
+        return removed
 
 
 def _root(config: Config) -> Path:

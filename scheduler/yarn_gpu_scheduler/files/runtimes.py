@@ -2,7 +2,6 @@
 
 import hashlib
 import shlex
-from collections.abc import Iterable
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.bundles.environment import archives
@@ -13,12 +12,11 @@ from yarn_gpu.spec.wire import from_proto
 from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.files import environments
-from yarn_gpu_scheduler.files.environments import Environment
-from yarn_gpu_scheduler.files.stores import check_url, store_for
+from yarn_gpu_scheduler.files.environments import Environments
+from yarn_gpu_scheduler.files.stores import Stores
 
 
-def check_runtime(config: Config, task: Task) -> None:
+def check_runtime(config: Config, stores: Stores, environments: Environments, task: Task) -> None:
     """Refuse a job whose runtime cannot be had, or fill in where it is. It does not block."""
     task.environment_url = ""
     if not task.spec.HasField("runtime"):
@@ -26,7 +24,7 @@ def check_runtime(config: Config, task: Task) -> None:
     runtime = from_proto(task.spec.runtime, Runtime, "runtime")
     check_backend(config, runtime)
     for resource in resources_of(runtime):
-        check_url(resource.url)
+        stores.check_url(resource.url)
     if runtime.local_source is None:
         return
     if runtime.environment_id is None:
@@ -34,7 +32,7 @@ def check_runtime(config: Config, task: Task) -> None:
             f"runtime.{runtime.kind}: the scheduler never opens a path of yours. Upload the "
             "environment and give its environment_id, as `yarn-gpu submit` does."
         )
-    environment = Environment(config, task.owner, runtime.environment_id)
+    environment = environments.get(task.owner, runtime.environment_id)
     if not environment.use():
         raise YarnGpuError(
             f"The scheduler does not have the environment from {runtime.local_source}; one that "
@@ -44,17 +42,11 @@ def check_runtime(config: Config, task: Task) -> None:
     task.environment_url = environment.url
 
 
-def prune_environments(config: Config, needed: Iterable[Task], unused_s: float) -> int:
-    """Remove the uploads that none of `needed` names and that were last used `unused_s` ago."""
-    names = {(task.owner, task.spec.runtime.environment_id) for task in needed}
-    return environments.prune(config, names, unused_s)
-
-
-def check_readable(resource: Resource, owner: str) -> None:
+def check_readable(stores: Stores, resource: Resource, owner: str) -> None:
     """Of a URL, never of a path. It blocks."""
     folder, _, name = resource.url.rpartition("/")
     try:
-        with store_for(f"{folder}/", owner).open(name) as file:
+        with stores.store_for(f"{folder}/", owner).open(name) as file:
             start = file.read(archives.START_BYTES)
     except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         cause = "there is no such file" if isinstance(error, FileNotFoundError) else error
@@ -71,12 +63,12 @@ def check_readable(resource: Resource, owner: str) -> None:
         )
 
 
-async def replaced_environment(task: Task) -> str:
+async def replaced_environment(stores: Stores, task: Task) -> str:
     """What to tell the owner if the environment on HDFS is not the one submitted."""
     if not task.spec.runtime.environment_id:
         return ""
     runtime = from_proto(task.spec.runtime, Runtime, "runtime")
-    if await in_thread(remote_version, runtime, task.owner) in ("", runtime.environment_id):
+    if await in_thread(remote_version, stores, runtime, task.owner) in ("", runtime.environment_id):
         return ""
     key, url = f"runtime.{runtime.kind}", runtime.remote_source
     return (
@@ -85,12 +77,12 @@ async def replaced_environment(task: Task) -> str:
     )
 
 
-def remote_version(runtime: Runtime, owner: str) -> str:
+def remote_version(stores: Stores, runtime: Runtime, owner: str) -> str:
     """Empty if there is no such file to be seen, which a worker reports."""
     if not runtime.remote_source:
         return ""
     folder, _, name = runtime.remote_source.rpartition("/")
-    store = store_for(f"{folder}/", owner)
+    store = stores.store_for(f"{folder}/", owner)
     try:
         status = store.status(name) if isinstance(store, HdfsStore) else None
     except (PermissionError, NotADirectoryError):

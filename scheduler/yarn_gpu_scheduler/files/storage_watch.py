@@ -6,7 +6,7 @@ import re
 import uuid
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.storage.store import as_outage, cause_of, open_store
+from yarn_gpu.storage.store import Opener, as_outage, cause_of
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome
 
 _EVERY_S = 3.0
@@ -22,10 +22,10 @@ _HDFS_REFUSAL = re.compile(
 
 
 class StorageWatch:
-    def __init__(self, job_root: str | None) -> None:
+    def __init__(self, job_root: str | None, opener: Opener) -> None:
         # Why nothing can start; or "".
         self.problem = ""
-        self._root = job_root
+        self._root, self._opener = job_root, opener
         self._doubted = asyncio.Event()
 
     def doubt(self) -> None:
@@ -43,7 +43,7 @@ class StorageWatch:
             hung = {probe for probe in hung if not probe.done()}
             if not self._root or len(hung) >= _MOST_HUNG:
                 continue
-            probe = asyncio.ensure_future(in_thread(_probe, self._root, writes))
+            probe = asyncio.ensure_future(in_thread(_probe, self._opener, self._root, writes))
             _, late = await asyncio.wait([probe], timeout=_TIMEOUT_S)
             hung |= late
             cause = f"no answer in {_TIMEOUT_S:g} s" if late else probe.result()
@@ -60,9 +60,9 @@ def launch_failure(error: Exception) -> Outcome:
     return Outcome(EndReason.START_FAILED, f"It could not be launched: {cause}.")
 
 
-def _probe(root: str, writes: bool) -> str:
+def _probe(opener: Opener, root: str, writes: bool) -> str:
     try:
-        store = open_store(root)
+        store = opener(root)
         if writes:
             store.create(name := f".probe-{uuid.uuid4().hex}", b"\n")
             store.remove(name)

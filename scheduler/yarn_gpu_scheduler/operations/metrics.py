@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from yarn_gpu_scheduler.api.nodes import node_state
 from yarn_gpu_scheduler.core.model.jobs import Job, State
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.operations.tallies import Tallies, waiting_since_s
 
 _UNFINISHED = [state for state in State if not state.ended]
@@ -22,18 +22,18 @@ class Metrics(Collector):
 
     def __init__(
         self,
-        service: Service,
+        engine: Engine,
         *,
         unknown_applications: Callable[[], int],
         reload_failed: Callable[[], bool],
         pruning_failed: Callable[[], bool],
     ) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._service = service
+        self._engine = engine
         self._troubles: dict[str, tuple[str, Callable[[], int]]] = {
             "blocked": (
                 "1 while nothing can start.",
-                lambda: bool(service.core.blind or service.core.restore_hold),
+                lambda: engine.is_paused,
             ),
             "unknown_applications": ("Ours, but not in the journal.", unknown_applications),
             "reload_failed": ("1 if the last reload was refused.", reload_failed),
@@ -42,18 +42,18 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self._tallies = Tallies(self._registry, service.core.jobs.values())
-        service.listeners.append(self._tallies.hear)
+        self._tallies = Tallies(self._registry, engine.jobs.values())
+        engine.listeners.append(self._tallies.hear)
 
     def render(self) -> bytes:
-        for queue in self._service.core.settings.queues:
+        for queue in self._engine.settings.queues:
             self._tallies.expect(queue)
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         queues: dict[str, list[Job]] = defaultdict(list)
-        queues.update((name, []) for name in self._service.core.settings.queues)
-        for job in self._service.core.jobs.values():
+        queues.update((name, []) for name in self._engine.settings.queues)
+        for job in self._engine.jobs.values():
             queues[job.request.queue].append(job)
         yield from self._waiting(queues)
         yield from self._gpus(queues)
@@ -62,7 +62,7 @@ class Metrics(Collector):
             yield _gauge(name, meaning, [], {(): read()})
 
     def _waiting(self, queues: Mapping[str, Sequence[Job]]) -> Iterator[GaugeMetricFamily]:
-        now_s = self._service.clock.now_s()
+        now_s = self._engine.clock.now_s()
         counts = Counter((job.request.queue, job.state) for jobs in queues.values() for job in jobs)
         states = {(q, state.value): counts[q, state] for q in queues for state in _UNFINISHED}
         yield _gauge("jobs", "Unfinished jobs.", ["queue", "state"], states)
@@ -78,16 +78,16 @@ class Metrics(Collector):
         yield _by_queue("longest_wait_seconds", "Of the jobs that are waiting now.", longest)
 
     def _gpus(self, queues: Mapping[str, Sequence[Job]]) -> Iterator[GaugeMetricFamily]:
-        service = self._service
+        engine = self._engine
         held = {q: sum(j.total().gpus for j in jobs if j.allocation) for q, jobs in queues.items()}
         yield _by_queue("allocated_gpus", "GPUs that jobs hold.", held)
-        shares = {q: service.core.settings.limits(q).guaranteed_gpus for q in queues}
+        shares = {q: engine.settings.limits(q).guaranteed_gpus for q in queues}
         yield _by_queue("guaranteed_gpus", "The queue's share.", shares)
         readings = {
             queue: [
                 min(use.busy_percent, 100) / 100
                 for job in jobs
-                for use in service.gpu_use.get(job.id, ())
+                for use in engine.gpu_use.get(job.id, ())
                 if use.HasField("busy_percent")
             ]
             for queue, jobs in queues.items()
@@ -99,7 +99,7 @@ class Metrics(Collector):
         yield _by_queue("busy_gpus", "The sum of the measured GPUs' utilisations.", busy)
 
     def _nodes(self) -> Iterator[GaugeMetricFamily]:
-        cluster = self._service.core.cluster
+        cluster = self._engine.cluster
         names = sorted({*cluster.total, *cluster.health.drains})
         states = {(name, node_state(cluster, name)): 1 for name in names}
         yield _gauge("node_state", "1 for the state that a node is in.", ["node", "state"], states)

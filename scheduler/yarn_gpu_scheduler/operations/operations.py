@@ -6,21 +6,18 @@ import signal
 from collections.abc import Coroutine
 from pathlib import Path
 
-import grpc
-
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.base.units import counted
-from yarn_gpu.v1.usage_pb2_grpc import add_UsageServiceServicer_to_server
 from yarn_gpu_scheduler.backends.backend import Backend
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.engine.engine import Service
-from yarn_gpu_scheduler.files.runtimes import prune_environments
-from yarn_gpu_scheduler.operations import usage
+from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.operations.pruning import Pruning
 from yarn_gpu_scheduler.operations.queues import Reloader
-from yarn_gpu_scheduler.reconcile.reconciler import Applications
+from yarn_gpu_scheduler.reconcile.reconciler import Reconciler
 from yarn_gpu_scheduler.reconcile.restore_holds import RestoreHolds
 from yarn_gpu_scheduler.reconcile.restore_recovery import CatchUp
+from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.tokens import Tokens
 
 _log = logging.getLogger(__name__)
@@ -32,25 +29,23 @@ class Operations:
         self,
         config: Config,
         config_path: Path | None,
-        service: Service,
+        engine: Engine,
+        journal: Journal,
         backend: Backend,
-        applications: Applications,
+        reconciler: Reconciler,
         tokens: Tokens,
+        environments: Environments,
     ) -> None:
-        self._config, self._service, self._applications = config, service, applications
-        self._reloader = config_path and Reloader(config, config_path, service)
-        self._catch_up = CatchUp(service, backend.applications)
-        self._holds = RestoreHolds(config, service, backend, tokens)
-        applications.on_heard.append(self._holds.heard_from)
-        self._pruning = Pruning(config.retention, service, backend.applications)
-        self._pruning_failed = False
-
-    def add_to(self, server: grpc.aio.Server) -> list[str]:
-        """The names of the services that it added."""
-        add_UsageServiceServicer_to_server(
-            usage.UsageApi(self._service.journal.path, self._service.clock), server
+        self._config, self._engine, self._reconciler = config, engine, reconciler
+        self._environments = environments
+        self._reloader = config_path and Reloader(config, config_path, engine)
+        self._catch_up = CatchUp(engine, backend.stores, backend.applications)
+        self._holds = RestoreHolds(config, engine, journal, backend, tokens)
+        reconciler.on_heard.append(self._holds.heard_from)
+        self._pruning = Pruning(
+            config.retention, engine, journal, backend.stores, backend.applications
         )
-        return [usage.SERVICE_NAME]
+        self._pruning_failed = False
 
     async def start(self) -> None:
         self._holds.start()
@@ -62,14 +57,14 @@ class Operations:
             from yarn_gpu_scheduler.operations.scrapes import serve_metrics
 
             metrics = Metrics(
-                self._service,
-                unknown_applications=lambda: len(self._applications.unknown),
+                self._engine,
+                unknown_applications=lambda: len(self._reconciler.unknown),
                 reload_failed=lambda: bool(self._reloader and self._reloader.failed),
                 pruning_failed=lambda: self._pruning_failed,
             )
             self._scrapes = await serve_metrics(self._config.monitoring.listen, metrics.render)
 
-    def duties(self) -> list[Coroutine[None, None, None]]:
+    def loops(self) -> list[Coroutine[None, None, None]]:
         """None of them ever returns."""
         return [self._catch_up.keep_checking(), self._holds.keep_checking(), self._keep_pruning()]
 
@@ -80,9 +75,9 @@ class Operations:
             await asyncio.sleep(_PRUNE_EVERY_S)
 
     async def _prune_environments(self) -> None:
-        retention, service = self._config.retention, self._service
+        retention, engine = self._config.retention, self._engine
         if retention.environments_s and not retention.dry_run:
-            tasks = [service.journal.task(job_id) for job_id in service.core.jobs]
-            unused_s = service.clock.wall_age_s(retention.environments_s)
-            if count := await in_thread(prune_environments, self._config, tasks, unused_s):
+            tasks = [engine.task(job_id) for job_id in engine.jobs]
+            unused_s = engine.clock.wall_age_s(retention.environments_s)
+            if count := await in_thread(self._environments.prune, tasks, unused_s):
                 _log.info("Pruned %s", counted(count, "unused environment"))

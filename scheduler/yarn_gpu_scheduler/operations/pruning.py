@@ -14,9 +14,9 @@ from yarn_gpu_scheduler.config.operations import Retention
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.planning.gates import awaited_copy
-from yarn_gpu_scheduler.engine.engine import Service
-from yarn_gpu_scheduler.files.stores import store_for
-from yarn_gpu_scheduler.state.journal import PrunedFolder
+from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.files.stores import Stores
+from yarn_gpu_scheduler.state.journal import Journal, PrunedFolder
 
 _log = logging.getLogger(__name__)
 # The scheduler does nothing else while it forgets so many.
@@ -26,13 +26,18 @@ _JOB_ID = re.compile(r"(?:sweep-)?(?<![0-9])[0-9]+-[a-z]{5}")
 
 class Pruning:
     def __init__(
-        self, retention: Retention, service: Service, applications: Callable[[], Mapping[str, str]]
+        self,
+        retention: Retention,
+        engine: Engine,
+        journal: Journal,
+        stores: Stores,
+        applications: Callable[[], Mapping[str, str]],
     ) -> None:
-        self._retention, self._service, self._applications = retention, service, applications
-        self._journal = service.journal
+        self._retention, self._engine, self._applications = retention, engine, applications
+        self._journal, self._stores = journal, stores
         # By unfinished job, the ids that it mentions. Dropped whenever the job changes.
         self._mentions: dict[str, set[str]] = {}
-        service.listeners.append(self._hear)
+        engine.listeners.append(self._hear)
 
     async def prune(self) -> bool:
         """False if something was left undone. The next pass takes that up."""
@@ -42,12 +47,12 @@ class Pruning:
             labels = (await in_thread(self._applications)).values()
             running = set(map(job_id_in, labels))
             whole = self._retention.dry_run or await self._remove_leftovers()
-            count, after, before_s = 0, (0.0, 0), self._service.clock.surely_ago_s(kept_s)
+            count, after, before_s = 0, (0.0, 0), self._engine.clock.surely_ago_s(kept_s)
             while page := self._journal.ended_before(before_s, after=after, limit=_BATCH):
                 after = page[-1][:2]
                 # Nothing awaits between this choice and the commit.
                 needed = running | self._mentioned()
-                jobs = [self._service.job(job_id) for *_, job_id in page if job_id not in needed]
+                jobs = [self._engine.job(job_id) for *_, job_id in page if job_id not in needed]
                 jobs = self._without_later_sweeps(jobs, before_s)
                 whole &= await self._forget(jobs)
                 count += len(jobs)
@@ -88,7 +93,9 @@ class Pruning:
         return whole
 
     async def _remove(self, folders: list[PrunedFolder]) -> bool:
-        removed = [folder.job_id for folder in folders if await in_thread(_remove, folder)]
+        removed = [
+            folder.job_id for folder in folders if await in_thread(_remove, self._stores, folder)
+        ]
         self._journal.folders_removed(removed)
         return len(removed) == len(folders)
 
@@ -98,7 +105,7 @@ class Pruning:
 
         The id of a sweep, as in `after`, stands for all its jobs.
         """
-        for job in self._service.core.jobs.values():
+        for job in self._engine.jobs.values():
             if job.id not in self._mentions:
                 place = job.status.checkpoint.place if job.status.checkpoint else ""
                 text = f"{self._journal.task(job.id).spec} {place} {awaited_copy(job)}"
@@ -113,13 +120,13 @@ class Pruning:
             self._mentions.pop(instruction.job.id, None)
 
 
-def _remove(folder: PrunedFolder) -> bool:
+def _remove(stores: Stores, folder: PrunedFolder) -> bool:
     """By the path that we gave it. Nothing in it is followed: neither a link nor a manifest."""
     if not folder.url.endswith(f"/{folder.job_id}"):
         _log.warning("Leaving %s, which is not named after job %s", folder.url, folder.job_id)
         return True
     try:
-        store_for(folder.url, folder.owner).remove("")
+        stores.store_for(folder.url, folder.owner).remove("")
     except (YarnGpuError, OSError) as error:
         _log.warning("Cannot remove %s, and will try again: %s", folder.url, error)
         return False

@@ -1,7 +1,7 @@
 """Bringing unfinished jobs under the configured queues, at a start and on a reload."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,16 +10,18 @@ import msgspec
 from yarn_gpu.base import yamlfile
 from yarn_gpu.base.units import counted
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import Config, load_config
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
-from yarn_gpu_scheduler.engine.engine import Service
-from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.engine.engine import Engine
 
 _log = logging.getLogger(__name__)
 
 
-def apply_queues(config: Config, jobs: Collection[Job], journal: Journal) -> dict[str, QueueLimits]:
+def apply_queues(
+    config: Config, jobs: Collection[Job], task_of: Callable[[str], Task]
+) -> dict[str, QueueLimits]:
     """Sets each job's time slice, from its next attempt on, and returns the core's limits."""
     limits = {name: queue.limits for name, queue in config.queues.items()}
     for name in sorted({job.request.queue for job in jobs} - limits.keys()):
@@ -30,15 +32,15 @@ def apply_queues(config: Config, jobs: Collection[Job], journal: Journal) -> dic
         queue = config.queues.get(job.request.queue)
         # One that cannot save keeps the limit that it was told of when it was submitted.
         if queue and job.request.can_save and (queue.time_slice_s or job.request.time_slice_s):
-            own_s = journal.task(job.id).spec.time_slice.ToMilliseconds() / 1000
+            own_s = task_of(job.id).spec.time_slice.ToMilliseconds() / 1000
             slice_s = min(filter(None, (own_s, queue.time_slice_s)), default=None)
             job.request = replace(job.request, time_slice_s=slice_s)
     return limits
 
 
 class Reloader:
-    def __init__(self, config: Config, path: Path, service: Service) -> None:
-        self._config, self._path, self._service = config, path, service
+    def __init__(self, config: Config, path: Path, engine: Engine) -> None:
+        self._config, self._path, self._engine = config, path, engine
         self.failed = False
 
     def reload(self) -> None:
@@ -48,10 +50,10 @@ class Reloader:
             self.failed = True
             _log.error("Keeping the old queues: %s", error)
             return
-        config, service = self._config, self._service
+        config, engine = self._config, self._engine
         # Everyone shares this Config. A new dict, since threads may be reading the old one.
         msgspec.structs.force_setattr(config, "queues", new.queues)
-        service.change_queues(apply_queues(config, service.core.jobs.values(), service.journal))
+        engine.change_queues(apply_queues(config, engine.jobs.values(), engine.task))
         self.failed = False
         ours, theirs = yamlfile.to_dict(config), yamlfile.to_dict(new)
         if others := sorted(key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key)):

@@ -29,6 +29,7 @@ from yarn_gpu_scheduler.operations.backup import (
     check_account,
 )
 from yarn_gpu_scheduler.state.clock import Clock
+from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.journal_file import check_whole, damaged
@@ -67,7 +68,7 @@ def restore(state_dir: Path, backup: Path) -> Restored:
             backup_s = _unpack(backup, private_folder(unpacked))
             check_whole(unpacked / JOURNAL, f"in {backup}")
             with contextlib.closing(Journal(unpacked / JOURNAL)) as journal:
-                journal.mark_restored(Clock(journal).now_s(), backup_s)
+                journal.mark_restored(Clock(journal, Host()).now_s(), backup_s)
                 unfinished = len(journal.unfinished())
             return Restored(backup_s, unfinished, _swap(state_dir, unpacked, backup_s))
         finally:

@@ -11,7 +11,7 @@ import msgspec
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.engine.drains import drain, undrain
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.state.tokens import Tokens
 
 _log = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ class _Entry(msgspec.Struct):
 class AuditReplay:
     """Only the last action on each job or node counts, so a replay can safely be repeated."""
 
-    def __init__(self, service: Service, tokens: Tokens) -> None:
-        self._service, self._tokens = service, tokens
+    def __init__(self, engine: Engine, tokens: Tokens) -> None:
+        self._engine, self._tokens = engine, tokens
         self._drains: dict[str, _Entry] = {}
 
     def repeat_stops(self, audit_file: Path, since_s: float) -> None:
@@ -44,7 +44,7 @@ class AuditReplay:
                 case "CancelJob" | "SuspendJob" | "ResumeJob":
                     jobs[entry.job_id] = entry.action
                 case "CancelSweep":
-                    members = self._service.journal.sweep_jobs(entry.sweep_id)
+                    members = self._engine.sweep_jobs(entry.sweep_id)
                     jobs |= dict.fromkeys(members, "CancelJob")
                 case "DrainNode" | "UndrainNode":
                     # A node has two names, so the order of the actions must be kept too.
@@ -52,12 +52,12 @@ class AuditReplay:
                     self._drains[entry.node] = entry
                 case "RevokeToken" if token := self._tokens.get(entry.token_id):
                     self._tokens.revoke(token)
-        with self._service.together():
+        with self._engine.together():
             for job_id, action in jobs.items():
-                if action != "ResumeJob" and job_id in self._service.core.jobs:
+                if action != "ResumeJob" and job_id in self._engine.jobs:
                     _log.info("Repeating %s on job %s, from the audit log", action, job_id)
                     stop = ev.CancelRequested if action == "CancelJob" else ev.SuspendRequested
-                    self._service.handle(stop(job_id))
+                    self._engine.handle(stop(job_id))
 
     def repeat_drains(self) -> None:
         """Call it once the scheduler knows the cluster's nodes."""
@@ -65,9 +65,9 @@ class AuditReplay:
         for name, entry in drains.items():
             try:
                 if entry.action == "DrainNode":
-                    drain(self._service, name, entry.reason, entry.caller or "an operator")
+                    drain(self._engine, name, entry.reason, entry.caller or "an operator")
                 else:
-                    undrain(self._service, name)
+                    undrain(self._engine, name)
             except YarnGpuError as error:
                 _log.warning("Cannot repeat %s from the audit log: %s", entry.action, error)
 

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import logging
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from yarn_gpu_scheduler.backends.backend import Backend, Launch
 from yarn_gpu_scheduler.core.model.events import AllocationId
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Job
 from yarn_gpu_scheduler.core.model.resources import Resources
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 
 _log = logging.getLogger(__name__)
 # skein fixes an application's nodes at submission, and each costs its driver about 10 ms.
@@ -56,12 +55,12 @@ class _Early:
 class EarlyMasters:
     def __init__(
         self,
-        service: Service,
+        engine: Engine,
         backend: Backend,
         describe: Callable[[AllocationId, Job, tuple[str, ...], bool], Launch],
         kill: Callable[[str], None],
     ) -> None:
-        self._service, self._core, self._backend = service, service.core, backend
+        self._engine, self._backend = engine, backend
         self._describe, self._kill = describe, kill
         self._waiting: dict[AllocationId, _Early] = {}
         # Given up, but the backend may list them still.
@@ -77,7 +76,7 @@ class EarlyMasters:
     def use(self) -> dict[str, Resources]:
         """By node, what the backend's reports include and the core is not to see."""
         counts = Counter(early.node for early in self._all() if early.node)
-        return {node: self._core.settings.master.times(count) for node, count in counts.items()}
+        return {node: self._engine.settings.master.times(count) for node, count in counts.items()}
 
     def expects(self, name: AllocationId) -> bool:
         return name in self._waiting
@@ -87,7 +86,7 @@ class EarlyMasters:
         early = self._waiting.get(name)
         if not early or early.application_id not in ("", application_id):
             return False
-        first, early.node, early.heard_s = early.heard_s is None, node, time.monotonic()
+        first, early.node, early.heard_s = early.heard_s is None, node, self._engine.clock.now_s()
         early.called.set()
         early.answer.clear()
         if first:
@@ -107,7 +106,7 @@ class EarlyMasters:
             early.answer.set()
             if not await _wait(early.called, _ANSWER_S):
                 self._give_up(early, "it does not answer")
-        if not (live := self._core.live(name)) or live[1].outcome:
+        if not (live := self._engine.live(name)) or live[1].outcome:
             self._give_up(early, "its allocation has ended")
         elif not {*live[1].nodes} <= {*early.launch.nodes}:
             self._give_up(early, "the job was placed on other nodes")
@@ -117,7 +116,7 @@ class EarlyMasters:
             return ""
         del self._waiting[name]
         early.answer.set()
-        self._lull_end_s = time.monotonic() + _LULL_S
+        self._lull_end_s = self._engine.clock.now_s() + _LULL_S
         return early.application_id
 
     def bury(self, application_ids: Collection[str]) -> None:
@@ -129,12 +128,12 @@ class EarlyMasters:
 
     def tend(self) -> None:
         """Gives up those that are of no more use, and starts at most one."""
-        if not (most := self._core.settings.early_masters) or self._longest_s < _WORTHWHILE_S:
+        if not (most := self._engine.settings.early_masters) or self._longest_s < _WORTHWHILE_S:
             return
-        now_s, stuck = time.monotonic(), self._a_start_is_stuck()
-        wanted = {_next_allocation(job): job for job in self._core.upcoming(most)}
+        now_s, stuck = self._engine.clock.now_s(), self._a_start_is_stuck()
+        wanted = {_next_allocation(job): job for job in self._engine.upcoming(most)}
         for name, early in list(self._waiting.items()):
-            if self._core.live(name):
+            if self._engine.live(name):
                 continue
             if name not in wanted:
                 self._give_up(early, "the job is no longer among the next to start")
@@ -147,14 +146,14 @@ class EarlyMasters:
                 self._give_up(early, "another job's start is held up")
             elif now_s - early.launch_s > self._longest_s:
                 self._give_up(early, "it is old")
-            elif now_s - (early.heard_s or early.launch_s) > self._core.settings.start_timeout_s:
+            elif now_s - (early.heard_s or early.launch_s) > self._engine.settings.start_timeout_s:
                 self._give_up(early, "it is silent", failed=True)
         self.make_room()
         for early in self._leaving:
             if early.application_id:
                 self._kill(early.application_id)
         self._retry_s = {job_id: at_s for job_id, at_s in self._retry_s.items() if at_s > now_s}
-        blocked = self._core.blind or self._core.restore_hold
+        blocked = self._engine.is_paused
         busy = self._launching or stuck or blocked or now_s < self._lull_end_s
         if busy or len(self._all()) >= most:
             return
@@ -167,7 +166,7 @@ class EarlyMasters:
         """Gives up those that sit where a gang is still to get its containers and has no room."""
         if not (use := self.use()):
             return
-        cluster = self._core.cluster
+        cluster = self._engine.cluster
         needed = {
             node
             for _, allocation in self._unsupplied()
@@ -178,14 +177,14 @@ class EarlyMasters:
             there = [
                 early
                 for name, early in self._waiting.items()
-                if early.node == node and not self._core.live(name)
+                if early.node == node and not self._engine.live(name)
             ]
             left = cluster.total[node].minus(cluster.other_use[node]).minus(cluster.reserved(node))
-            while there and not left.holds(self._core.settings.master.times(len(there))):
+            while there and not left.holds(self._engine.settings.master.times(len(there))):
                 self._give_up(there.pop(), f"a gang needs its room on {node}")
 
     def _start(self, name: AllocationId, job: Job) -> bool:
-        lifetime_s = self._core.settings.token_lifetime_s or math.inf
+        lifetime_s = self._engine.settings.token_lifetime_s or math.inf
         # Older tokens would fail a job that was told of no such risk.
         if (
             not job.request.can_save
@@ -194,9 +193,11 @@ class EarlyMasters:
             return False
         if not self._backend.has_spare_master(job.request.queue):
             return False
-        nodes = self._core.likely_nodes(job, MOST_NODES)
+        nodes = self._engine.likely_nodes(job, MOST_NODES)
         launch = self._describe(name, job, nodes, True)
-        early = self._waiting[name] = _Early(launch, self._basis(job, nodes), time.monotonic())
+        early = self._waiting[name] = _Early(
+            launch, self._basis(job, nodes), self._engine.clock.now_s()
+        )
         self._launching = asyncio.create_task(self._launch(early))
         return True
 
@@ -221,10 +222,10 @@ class EarlyMasters:
         self._leaving.append(self._waiting.pop(name))
         early.answer.set()
         if failed:
-            self._retry_s[name.job_id] = time.monotonic() + _RETRY_S
+            self._retry_s[name.job_id] = self._engine.clock.now_s() + _RETRY_S
 
     def _is_on_a_closed_node(self, early: _Early) -> bool:
-        facts = self._core.cluster.nodes.facts.get(early.node)
+        facts = self._engine.cluster.nodes.facts.get(early.node)
         return bool(facts and facts.closed)
 
     def _all(self) -> list[_Early]:
@@ -232,26 +233,26 @@ class EarlyMasters:
 
     @property
     def _longest_s(self) -> float:
-        lifetime_s = self._core.settings.token_lifetime_s or math.inf
+        lifetime_s = self._engine.settings.token_lifetime_s or math.inf
         return min(LONGEST_WAIT_S, _SHARE_OF_TOKENS * lifetime_s)
 
     def _basis(self, job: Job, nodes: Iterable[str]) -> object:
-        facts = self._core.cluster.nodes.facts
+        facts = self._engine.cluster.nodes.facts
         labels = [facts[node].label if node in facts else "" for node in nodes]
-        revision = self._service.journal.task(job.id).revision
+        revision = self._engine.task(job.id).revision
         # The core makes a new cluster whenever the queues are reloaded.
-        return revision, job.request.size, labels, self._core.cluster
+        return revision, job.request.size, labels, self._engine.cluster
 
     def _unsupplied(self) -> list[tuple[Job, Allocation]]:
         return [
             (job, allocation)
-            for job, allocation in self._core.placed()
+            for job, allocation in self._engine.placed()
             if not allocation.outcome and len(allocation.granted_s) < job.workers
         ]
 
     def _a_start_is_stuck(self) -> bool:
         """Early masters could be the cause, through any of YARN's limits."""
-        since_s = self._service.clock.now_s() - self._core.settings.start_timeout_s / 4
+        since_s = self._engine.clock.now_s() - self._engine.settings.start_timeout_s / 4
         return any(each.delay or each.start_s < since_s for _, each in self._unsupplied())
 
 

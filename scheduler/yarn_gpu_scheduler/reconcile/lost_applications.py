@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import time
 from dataclasses import dataclass
 
 from yarn_gpu.base.threads import in_thread
@@ -11,8 +10,7 @@ from yarn_gpu.protocol import leases
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu_scheduler.backends.backend import EARLY, Backend
 from yarn_gpu_scheduler.core.model.events import AllocationId
-from yarn_gpu_scheduler.engine.engine import Service
-from yarn_gpu_scheduler.files.stores import folder_of
+from yarn_gpu_scheduler.engine.engine import Engine
 
 _log = logging.getLogger(__name__)
 
@@ -31,8 +29,8 @@ class _Lost:
 class LostApplications:
     """The scheduler chooses devices, and cannot know which ones these were given."""
 
-    def __init__(self, service: Service, backend: Backend, job_root: str) -> None:
-        self._service, self._backend = service, backend
+    def __init__(self, engine: Engine, backend: Backend, job_root: str) -> None:
+        self._engine, self._backend = engine, backend
         self._job_root = job_root.rstrip("/")
         self._lost: dict[str, _Lost] = {}
         self.has_looked = False
@@ -43,7 +41,7 @@ class LostApplications:
 
     def nodes(self) -> dict[str, str]:
         """Why each node's GPUs must not be given out."""
-        everywhere = self._service.core.cluster.health.reports
+        everywhere = self._engine.cluster.health.reports
         return {
             node: f"Job {lost.allocation.job_id} may be using its GPUs as {application_id}, which "
             "the restored backup does not show. They come back when that ends or is killed."
@@ -58,7 +56,7 @@ class LostApplications:
             for application_id, label in labels.items():
                 with contextlib.suppress(ValueError):
                     name = AllocationId.parse(label.removesuffix(EARLY))
-                    if not self._service.knows(name):
+                    if not self._engine.knows(name):
                         self._lost[application_id] = _Lost(name)
             self.has_looked = True
         for application_id, lost in list(self._lost.items()):
@@ -79,13 +77,16 @@ class LostApplications:
     async def _has_left(self, lost: _Lost) -> bool:
         """Ranks can outlive their application, until their leases are over."""
         if lost.gone_s is not None:
-            return time.monotonic() - lost.gone_s >= leases.fenced_ranks_gone_s(lost.silence_s)
-        lost.gone_s = time.monotonic()
-        job_id, journal = lost.allocation.job_id, self._service.journal
-        task = journal.task(job_id) if journal.job(job_id) else None
+            return self._engine.clock.now_s() - lost.gone_s >= leases.fenced_ranks_gone_s(
+                lost.silence_s
+            )
+        lost.gone_s = self._engine.clock.now_s()
+        job_id, stores = lost.allocation.job_id, self._backend.stores
+        task = self._engine.task(job_id) if self._engine.find(job_id) else None
+        url = f"{self._job_root}/{job_id}"
 
         def exits_confirmed() -> bool:
-            folder = folder_of(task) if task else JobFolder(f"{self._job_root}/{job_id}")
+            folder = stores.folder_of(task) if task else JobFolder(url, stores.as_scheduler(url))
             lost.silence_s = folder.records.last_silence_s()
             outcome = folder.read_outcome(lost.allocation.number)
             return bool(outcome and outcome.exits_confirmed)

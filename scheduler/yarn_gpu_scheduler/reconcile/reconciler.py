@@ -4,27 +4,22 @@ import asyncio
 import contextlib
 import functools
 import logging
-import secrets
-import time
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.credentials import MasterCredentials
-from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.storage.records import SupersededError
 from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending, Launch
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.storage_watch import StorageWatch, launch_failure
-from yarn_gpu_scheduler.files.stores import folder_of
 from yarn_gpu_scheduler.reconcile import heartbeat, reports
 from yarn_gpu_scheduler.reconcile.early_masters import EarlyMasters
 from yarn_gpu_scheduler.reconcile.failure_detector import Silences, allowed_silence_s
-from yarn_gpu_scheduler.state.certificates import new_key_pair
 
 _log = logging.getLogger(__name__)
 _POLL_S = 1.0
@@ -36,21 +31,22 @@ _MOST_EXPLAINED = 16
 _STALE_S = 15.0
 
 
-class Applications:
+class Reconciler:
     def __init__(
         self,
-        service: Service,
+        engine: Engine,
         backend: Backend,
-        endpoint_for: Callable[[ev.AllocationId, bool], Endpoint],
+        new_credentials: Callable[[ev.AllocationId, bool], MasterCredentials],
         write_folder: Callable[[str], Coroutine[None, None, None]],
         storage: StorageWatch,
     ) -> None:
-        self._service = service
+        self._engine = engine
         self._backend = backend
-        self._endpoint_for = endpoint_for
+        self._stores = backend.stores
+        self._new_credentials = new_credentials
         self._write_folder = write_folder
         self._storage = storage
-        self.early = EarlyMasters(service, backend, self._describe, self._kill)
+        self.early = EarlyMasters(engine, backend, self._describe, self._kill)
         self._silences = Silences()
         self._cut_off = False
         self._explained = 0
@@ -61,24 +57,26 @@ class Applications:
         self._stale_since_s: dict[str, float] = {}
         self._busy: dict[tuple[str, object], asyncio.Task[None]] = {}
         self._poll_now = asyncio.Event()
-        service.listeners.append(self._obey)
+        engine.listeners.append(self._obey)
 
     def heard_from(self, allocation: ev.AllocationId) -> None:
         for listener in self.on_heard:
             listener(allocation)
-        self._silences.heard_from(allocation, time.monotonic())
+        self._silences.heard_from(allocation, self._engine.clock.now_s())
 
     async def keep_time(self) -> None:
         while True:
             masters = [
                 (ev.AllocationId(job.id, allocation.number), allowed_silence_s(allocation))
-                for job, allocation in self._service.core.placed()
+                for job, allocation in self._engine.placed()
                 if allocation.outcome is None
             ]
-            for event in self._silences.check(masters, time.monotonic(), cut_off=self._cut_off):
-                self._service.handle(event)
-            self._service.follow_wall_clock()
-            self._service.handle(ev.TimePassed())
+            for event in self._silences.check(
+                masters, self._engine.clock.now_s(), cut_off=self._cut_off
+            ):
+                self._engine.handle(event)
+            self._engine.follow_wall_clock()
+            self._engine.handle(ev.TimePassed())
             await asyncio.sleep(_POLL_S / 4 * heartbeat.heartbeat_s(len(masters)))
 
     async def keep_polling(self) -> None:
@@ -88,7 +86,7 @@ class Applications:
                     await self._poll_now.wait()
             self._poll_now.clear()
             await self.poll()
-            if rest_s := heartbeat.rest_s(len(self._service.core.cluster.holders)):
+            if rest_s := heartbeat.rest_s(len(self._engine.cluster.holders)):
                 await asyncio.sleep(rest_s)
 
     async def poll(self) -> None:
@@ -99,8 +97,8 @@ class Applications:
             if not self._cut_off:
                 _log.warning("Nothing can start: %s", error)
             self._cut_off = True
-            self._service.handle(ev.ClusterUnreachable(str(error)))
-        for job, allocation in self._service.core.placed():
+            self._engine.handle(ev.ClusterUnreachable(str(error)))
+        for job, allocation in self._engine.placed():
             if allocation.unfenced:
                 name = ev.AllocationId(job.id, allocation.number)
                 self._spawn("fence", name, self._fence(name))
@@ -110,7 +108,7 @@ class Applications:
         """Applications first: after a restart, what still runs is known before anything starts."""
         settled = [
             name
-            for job, allocation in self._service.core.placed()
+            for job, allocation in self._engine.placed()
             if ("start", name := ev.AllocationId(job.id, allocation.number)) not in self._busy
         ]
         early = self.early.application_ids()
@@ -128,7 +126,7 @@ class Applications:
 
     async def _look_at_nodes(self) -> None:
         """What early masters use is shown as free, since they give way to any job that wants it."""
-        asked_s, use = self._service.clock.now_s(), self.early.use()
+        asked_s, use = self._engine.clock.now_s(), self.early.use()
         nodes = [
             replace(node, used=node.used.minus(use[node.name])) if node.name in use else node
             for node in await in_thread(self._backend.nodes)
@@ -136,13 +134,13 @@ class Applications:
         total = functools.reduce(Resources.plus, use.values(), NOTHING)
         rooms = await in_thread(self._backend.headroom)
         rooms = {queue: room.plus(total) for queue, room in rooms.items()}
-        self._service.handle(ev.YarnLimitsSeen(rooms, asked_s))
-        self._service.handle(ev.NodesSeen(tuple(nodes), asked_s, self._storage.problem))
+        self._engine.handle(ev.YarnLimitsSeen(rooms, asked_s))
+        self._engine.handle(ev.NodesSeen(tuple(nodes), asked_s, self._storage.problem))
 
     def _check(
         self, name: ev.AllocationId, running: Mapping[str, str], slow: list[ev.AllocationId]
     ) -> None:
-        if not (live := self._service.core.live(name)):
+        if not (live := self._engine.live(name)):
             return
         job, allocation = live
         if not allocation.application_id:
@@ -150,7 +148,7 @@ class Applications:
             # An early master gets nothing before it is recorded, but a backup may lack that record.
             labels = (str(name), f"{name}{EARLY * job.status.restored}")
             for application_id in (key for key in running if running[key] in labels):
-                self._service.handle(ev.ApplicationSubmitted(name, application_id))
+                self._engine.handle(ev.ApplicationSubmitted(name, application_id))
         if allocation.application_id not in running:
             self._spawn("mourn", name, self._mourn(name, allocation.application_id))
         elif allocation.outcome:
@@ -158,24 +156,24 @@ class Applications:
         elif (
             job.state == State.STARTING
             and len(allocation.granted_s) < job.workers
-            and self._service.clock.now_s() - allocation.start_s > _SLOW_START_S
+            and self._engine.clock.now_s() - allocation.start_s > _SLOW_START_S
         ):
             slow.append(name)
 
     def _end_stale(self, running: Mapping[str, str]) -> None:
-        now_s = time.monotonic()
+        now_s = self._engine.clock.now_s()
         stale, unknown = {}, set()
         early = self.early.application_ids()
         for application_id, label in running.items():
             name = None
             with contextlib.suppress(ValueError):
                 name = ev.AllocationId.parse(label.removesuffix(EARLY))
-            live = self._service.core.live(name) if name else None
+            live = self._engine.live(name) if name else None
             if application_id in early or (live and live[1].application_id in ("", application_id)):
                 continue
             stale[application_id] = self._stale_since_s.get(application_id, now_s)
             overdue = now_s - stale[application_id] > _STALE_S
-            if name and self._service.knows(name):
+            if name and self._engine.knows(name):
                 if overdue:
                     self._kill(application_id)
                 continue
@@ -196,7 +194,7 @@ class Applications:
             case ev.StartApplication(name):
                 self._spawn("start", name, self._start(name))
             case ev.KillApplication(name):
-                for allocation in self._service.job(name.job_id).allocations:
+                for allocation in self._engine.job(name.job_id).allocations:
                     if allocation.number == name.number and allocation.application_id:
                         self._kill(allocation.application_id)
             case ev.SaveJob(job) if job.allocations and job.allocation is None:
@@ -207,15 +205,12 @@ class Applications:
     def _describe(
         self, name: ev.AllocationId, job: Job, nodes: tuple[str, ...], early: bool
     ) -> Launch:
-        scheduler = self._endpoint_for(name, early)
-        credentials = MasterCredentials(scheduler, new_key_pair(), secrets.token_hex(32), early)
-        return Launch(
-            name, self._service.journal.task(job.id), job.request.size, nodes, credentials
-        )
+        credentials = self._new_credentials(name, early)
+        return Launch(name, self._engine.task(job.id), job.request.size, nodes, credentials)
 
     async def _start(self, name: ev.AllocationId) -> None:
         application_id = await self.early.take(name)
-        if not (live := self._service.core.live(name)):
+        if not (live := self._engine.live(name)):
             return
         job, allocation = live
         folder = asyncio.ensure_future(self._write_folder(job.id))
@@ -223,60 +218,62 @@ class Applications:
             if not application_id:
                 launch = self._describe(name, job, allocation.nodes, early=False)
                 application_id = await in_thread(self._backend.launch, launch)
-            self._service.handle(ev.ApplicationSubmitted(name, application_id))
-            if not self._service.core.live(name):
+            self._engine.handle(ev.ApplicationSubmitted(name, application_id))
+            if not self._engine.live(name):
                 self._kill(application_id)
             await folder
         except (YarnGpuError, OSError) as error:
             folder.cancel()
-            self._service.handle(ev.AllocationEnded(name, launch_failure(error)))
+            self._engine.handle(ev.AllocationEnded(name, launch_failure(error)))
 
     async def _mourn(self, name: ev.AllocationId, application_id: str) -> None:
         """YARN does not list the application."""
         # An owner who may not be impersonated must not hold the GPUs for ever.
         with contextlib.suppress(YarnGpuError):
             await self._read_outcome(name)
-        if not (live := self._service.core.live(name)):
+        if not (live := self._engine.live(name)):
             return
         # A ResourceManager that is recovering may not have loaded the application yet.
         unwanted = live[1].claim_s is None or live[1].outcome
-        if unwanted or self._silences.is_quiet(name, time.monotonic()):
+        if unwanted or self._silences.is_quiet(name, self._engine.clock.now_s()):
             ending = Ending("The scheduler stopped while launching it.", master_exited=False)
             if application_id:
                 ending = await in_thread(self._backend.ending, application_id)
-            missing = self._silences.is_missing(name, time.monotonic())
+            missing = self._silences.is_missing(name, self._engine.clock.now_s())
             if unwanted or missing or ending.master_exited:
                 gone = ev.ApplicationGone(name, ending.diagnostics, ending.master_exited)
-                self._service.handle(gone)
+                self._engine.handle(gone)
                 if ending.workers_killed:
-                    self._service.handle(ev.WorkersGone(name, tuple(range(len(live[1].nodes)))))
+                    self._engine.handle(ev.WorkersGone(name, tuple(range(len(live[1].nodes)))))
 
     async def _read_outcome(self, name: ev.AllocationId) -> None:
         """A master that ended while we were not listening left its outcome in the job folder."""
-        task = self._service.journal.task(name.job_id)
+        task = self._engine.task(name.job_id)
         outcome = None
         # For an owner whom we may no longer act for, waiting would hold its GPUs for ever.
         with contextlib.suppress(YarnGpuError):
-            outcome = await in_thread(lambda: folder_of(task).read_outcome(name.number))
+            outcome = await in_thread(
+                lambda: self._stores.folder_of(task).read_outcome(name.number)
+            )
         if outcome:
             for event in reports.events_of_outcome(name, outcome, late=True):
-                self._service.handle(event)
+                self._engine.handle(event)
 
     async def _fence(self, name: ev.AllocationId) -> None:
         """Claim the job folder for the next allocation, whenever that may come."""
-        task = self._service.journal.task(name.job_id)
+        task = self._engine.task(name.job_id)
         with contextlib.suppress(SupersededError):
             # After a restore the next one may be running, and a second claim would end it.
-            await in_thread(lambda: folder_of(task).records.check_claim(name.number))
-            await in_thread(lambda: folder_of(task).records.claim(name.number + 1))
-        self._service.handle(ev.AllocationFenced(name))
+            await in_thread(lambda: self._stores.folder_of(task).records.check_claim(name.number))
+            await in_thread(lambda: self._stores.folder_of(task).records.claim(name.number + 1))
+        self._engine.handle(ev.AllocationFenced(name))
 
     async def _explain(self, name: ev.AllocationId) -> None:
-        if live := self._service.core.live(name):
+        if live := self._engine.live(name):
             job, allocation = live
             wanted = job.request.size.times(job.workers)
             cause = await in_thread(self._backend.explain_delay, allocation.application_id, wanted)
-            self._service.handle(ev.DelayExplained(name, cause))
+            self._engine.handle(ev.DelayExplained(name, cause))
 
     def _kill(self, application_id: str) -> None:
         self._spawn("kill", application_id, in_thread(self._backend.kill, application_id))

@@ -1,4 +1,4 @@
-"""What a master says, as the core's events; and what the core wants, as a master's order. Pure."""
+"""What a master says, as the core's events; and what the core wants, as a master's order."""
 
 import math
 from collections.abc import Iterator
@@ -11,17 +11,17 @@ from yarn_gpu_scheduler.core.lifecycle import retry_policy
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, Outcome
-from yarn_gpu_scheduler.core.scheduler import Scheduler
 from yarn_gpu_scheduler.engine import wire
+from yarn_gpu_scheduler.engine.engine import Engine
 
 _MAX_CAUSE_CHARACTERS = 500
 
 
 def events_of_report(
-    core: Scheduler, name: ev.AllocationId, report: AllocationReport
+    engine: Engine, name: ev.AllocationId, report: AllocationReport
 ) -> Iterator[ev.Event]:
     """Each is to be handled before the next is taken."""
-    if (live := core.live(name)) and len(live[1].granted_s) < live[0].workers:
+    if (live := engine.live(name)) and len(live[1].granted_s) < live[0].workers:
         yield ev.WorkersGranted(name, tuple(report.granted))
     if report.HasField("outcome"):
         attempt = live[0].attempt if live else None
@@ -29,7 +29,7 @@ def events_of_report(
         yield from events_of_outcome(name, report.outcome, late=late)
         return
     if (
-        (live := core.live(name))
+        (live := engine.live(name))
         and live[0].status.restored
         and report.attempt > len(live[0].attempts)
     ):
@@ -42,14 +42,14 @@ def events_of_report(
         yield from _training(name, report.earlier)
         yield ev.AttemptEnded(name, _timed(report.earlier))
     storage_wait = report.storage_wait[:_MAX_CAUSE_CHARACTERS]
-    if (live := core.live(name)) and live[1].storage_wait != storage_wait:
+    if (live := engine.live(name)) and live[1].storage_wait != storage_wait:
         yield ev.StorageWaitChanged(name, storage_wait)
     if report.HasField("training"):
         yield ev.TrainingReported(name, wire.training_from_proto(report.training), report.attempt)
     if stopping := wire.reason_from_proto(report.stopping):
         yield ev.StopBegun(name, stopping, report.attempt)
-    if report.ready and (live := core.live(name)):
-        facts = core.cluster.nodes.facts
+    if report.ready and (live := engine.live(name)):
+        facts = engine.cluster.nodes.facts
         models = (facts[node].gpu_model if node in facts else "" for node in live[1].nodes)
         seen = (wire.gpus_from_proto(worker.gpus) for worker in report.ready)
         yield ev.GangReady(name, tuple(map(posing, seen, models)), report.earlier.attempt)
@@ -81,7 +81,7 @@ def _timed(outcome: gang_pb2.Outcome) -> Outcome:
     return replace(wire.outcome_from_proto(outcome), run_s=run_s)
 
 
-def order_for(core: Scheduler, job: Job, allocation: Allocation, now_s: float) -> AllocationOrder:
+def order_for(engine: Engine, job: Job, allocation: Allocation, now_s: float) -> AllocationOrder:
     stop = allocation.outcome.reason if allocation.outcome else job.status.stop
     order = AllocationOrder(stop=wire.reason_to_proto(stop))
     if (attempt := job.attempt) and attempt.allocation == allocation.number:
@@ -90,8 +90,8 @@ def order_for(core: Scheduler, job: Job, allocation: Allocation, now_s: float) -
         order.save_request = attempt.save_requests
         order.restart_crashed = retry_policy.may_restart(job, EndReason.RANK_FAILED, now_s)
         order.restart_stalled = retry_policy.may_restart(job, EndReason.STALLED, now_s)
-        order.restart_sliced = core.may_stay(job)
-        order.is_awaited = core.is_awaited(job)
+        order.restart_sliced = engine.may_stay(job)
+        order.is_awaited = engine.is_awaited(job)
         if attempt.stop_at_s is not None:
             order.run_for.CopyFrom(wire.duration(attempt.stop_at_s - attempt.start_s))
             order.run_for_reason = wire.reason_to_proto(attempt.stop_reason)

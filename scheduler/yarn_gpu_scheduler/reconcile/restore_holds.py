@@ -8,9 +8,10 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.backends.backend import Backend
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.reconcile.audit_replay import AuditReplay
 from yarn_gpu_scheduler.reconcile.lost_applications import LostApplications
+from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.restore_note import COMMAND, read_unconfirmed
 from yarn_gpu_scheduler.state.tokens import Tokens
 
@@ -19,13 +20,16 @@ _EVERY_S = 1.0
 
 
 class RestoreHolds:
-    def __init__(self, config: Config, service: Service, backend: Backend, tokens: Tokens) -> None:
-        self._state_dir, self._service = Path(config.state_dir), service
+    def __init__(
+        self, config: Config, engine: Engine, journal: Journal, backend: Backend, tokens: Tokens
+    ) -> None:
+        self._state_dir, self._engine = Path(config.state_dir), engine
         self._audit_file = Path(config.access.audit_file or self._state_dir / "audit.log")
-        self._replay = AuditReplay(service, tokens)
+        self._replay = AuditReplay(engine, tokens)
         job_root = config.job_root or f"{config.state_dir}/jobs"
-        self._lost = LostApplications(service, backend, job_root)
-        self._backup_s = service.journal.restored_backup_s()
+        self._lost = LostApplications(engine, backend, job_root)
+        self._journal = journal
+        self._backup_s = journal.restored_backup_s()
         # Their ranks may have been given other devices since the backup. Their masters will say.
         self._unheard: set[ev.AllocationId] = set()
         self._holds = ev.HoldsChanged("", {})
@@ -34,7 +38,7 @@ class RestoreHolds:
         """Call it before the scheduler sees the cluster or takes a call."""
         if self._backup_s is None:
             return
-        placed = self._service.core.placed()
+        placed = self._engine.placed()
         self._unheard = {ev.AllocationId(job.id, allocation.number) for job, allocation in placed}
         self._hold("The scheduler was restored, and has not yet seen what runs on the cluster.")
         self._replay.repeat_stops(self._audit_file, self._backup_s)
@@ -55,12 +59,12 @@ class RestoreHolds:
             if not self._lost.has_looked:
                 self._hold(f"The scheduler was restored, and cannot see what runs: {error}")
                 return
-        if not self._service.core.cluster.health.reports:
+        if not self._engine.cluster.health.reports:
             return
         self._replay.repeat_drains()
         self._hold("")
         if self._lost.are_over and not (self._holds.cause or self._holds.nodes):
-            self._service.journal.finish_restore()
+            self._journal.finish_restore()
             self._backup_s = None
 
     def _hold(self, cause: str) -> None:
@@ -73,7 +77,7 @@ class RestoreHolds:
             node: f"The scheduler was restored, and has not yet heard which GPUs job {name.job_id} "
             "uses there."
             for name in sorted(self._unheard, key=str)
-            if (live := self._service.core.live(name))
+            if (live := self._engine.live(name))
             for node in live[1].nodes
         }
         holds = ev.HoldsChanged(cause, nodes | self._lost.nodes())
@@ -83,4 +87,4 @@ class RestoreHolds:
             )
         if holds != self._holds:
             self._holds = holds
-            self._service.handle(holds)
+            self._engine.handle(holds)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import re
-import time
 from collections.abc import Callable, Mapping
 
 from yarn_gpu.base.threads import in_thread
@@ -12,15 +11,14 @@ from yarn_gpu.base.units import format_duration
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol import leases
 from yarn_gpu.storage.records import SupersededError
-from yarn_gpu.storage.store import open_store
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.backends.backend import job_id_in
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.model.transitions import transition
 from yarn_gpu_scheduler.core.planning.holds import RESTORED
-from yarn_gpu_scheduler.engine.engine import Service
-from yarn_gpu_scheduler.files.stores import folder_of
+from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.reconcile.folder_evidence import Traces, read_traces, replay, surely_over
 from yarn_gpu_scheduler.state.journal import Journal
 
@@ -31,12 +29,12 @@ _JOB_ID = re.compile(r"([0-9]{1,12})-[a-z]{5}")
 _MOST_LOST = 1_000_000
 
 
-def skip_lost_numbers(journal: Journal, job_root: str) -> None:
+def skip_lost_numbers(journal: Journal, stores: Stores, job_root: str) -> None:
     """A job's number alone names it on the command line, so those of lost jobs stay spent."""
     if not journal.numbers_in_doubt():
         return
     try:
-        names = open_store(job_root).names("")
+        names = stores.as_scheduler(job_root).names("")
     except (YarnGpuError, OSError) as error:
         _log.warning("Job numbers, but no ids, may repeat: cannot list %s: %s", job_root, error)
         return
@@ -50,15 +48,15 @@ def skip_lost_numbers(journal: Journal, job_root: str) -> None:
 
 
 class CatchUp:
-    def __init__(self, service: Service, applications: Callable[[], Mapping[str, str]]) -> None:
-        self._service, self._applications = service, applications
+    def __init__(
+        self, engine: Engine, stores: Stores, applications: Callable[[], Mapping[str, str]]
+    ) -> None:
+        self._engine, self._stores, self._applications = engine, stores, applications
         # In order of arrival, so that the queue keeps its order as they are let go.
-        self._due = dict.fromkeys(
-            job.id for job in service.core.jobs.values() if job.status.restored
-        )
+        self._due = dict.fromkeys(job.id for job in engine.jobs.values() if job.status.restored)
         # By job: what its folder held when it was fenced, then when, and how long its leases last.
         self._fenced: dict[str, tuple[Traces, float, float]] = {}
-        service.listeners.append(self._hear)
+        engine.listeners.append(self._hear)
 
     def _hear(self, instruction: ev.Instruction) -> None:
         if isinstance(instruction, ev.SaveJob) and instruction.job.status.restored:
@@ -71,7 +69,7 @@ class CatchUp:
 
     async def check(self) -> None:
         # The core itself sees a live allocation to its end.
-        placed = {job.id for job, _ in self._service.core.placed()} if self._due else ()
+        placed = {job.id for job, _ in self._engine.placed()} if self._due else ()
         idle = [job_id for job_id in self._due if job_id not in placed]
         if not idle:
             return
@@ -94,36 +92,40 @@ class CatchUp:
                 await self._check(job_id)
             except (YarnGpuError, OSError) as error:
                 self._explain(job_id, f"The job's folder cannot be checked: {error}")
-                if job_id not in self._service.core.jobs:
+                if job_id not in self._engine.jobs:
                     # It has ended, and is checked again if it is resumed.
                     self._due.pop(job_id, None)
                     self._fenced.pop(job_id, None)
 
     async def _check(self, job_id: str) -> None:
-        job, task = self._service.job(job_id), self._service.journal.task(job_id)
+        job, task = self._engine.job(job_id), self._engine.task(job_id)
         if job_id not in self._fenced:
             known = (job.last_allocation_number, len(job.attempts))
-            traces = await in_thread(lambda: read_traces(folder_of(task), *known))
+            traces = await in_thread(lambda: read_traces(self._stores.folder_of(task), *known))
             wait_s = 0.0
             if not surely_over(job, traces):
-                silence_s = await in_thread(lambda: folder_of(task).records.last_silence_s())
+                silence_s = await in_thread(
+                    lambda: self._stores.folder_of(task).records.last_silence_s()
+                )
                 wait_s = leases.fenced_ranks_gone_s(silence_s)
                 with contextlib.suppress(SupersededError):
-                    await in_thread(lambda: folder_of(task).records.claim(traces.allocation + 1))
-            self._fenced[job_id] = (traces, time.monotonic(), wait_s)
+                    await in_thread(
+                        lambda: self._stores.folder_of(task).records.claim(traces.allocation + 1)
+                    )
+            self._fenced[job_id] = (traces, self._engine.clock.now_s(), wait_s)
         traces, fenced_s, wait_s = self._fenced[job_id]
-        if time.monotonic() < fenced_s + wait_s:
+        if self._engine.clock.now_s() < fenced_s + wait_s:
             wait = format_duration(wait_s)
             self._explain(job_id, f"The job waits {wait}, until its last ranks are surely gone.")
         else:
             del self._fenced[job_id], self._due[job_id]
-            self._let_go(self._service.job(job_id), self._service.journal.task(job_id), traces)
+            self._let_go(self._engine.job(job_id), self._engine.task(job_id), traces)
 
     def _let_go(self, job: Job, task: Task, traces: Traces) -> None:
         job.status.restored = False
         if job.reason == RESTORED:
             job.status.reason = job.status.message = ""
-        replay(job, traces, self._service.clock.now_s())
+        replay(job, traces, self._engine.clock.now_s())
         if traces.revision > task.revision:
             task.revision = traces.revision + 1
             if job.state == State.PENDING:
@@ -132,10 +134,10 @@ class CatchUp:
                     f"resumed since. Give them again to `yarn-gpu resume {job.id}`."
                 )
                 transition(job, State.SUSPENDED, RESTORED, message)
-        self._service.handle(ev.JobCaughtUp(job), lambda: self._service.journal.replace_task(task))
+        self._engine.handle(ev.JobCaughtUp(job), task)
 
     def _explain(self, job_id: str, cause: str) -> None:
-        job, message = self._service.core.jobs.get(job_id), f"The scheduler was restored. {cause}"
+        job, message = self._engine.jobs.get(job_id), f"The scheduler was restored. {cause}"
         if job and job.state == State.PENDING and job.message != message:
             transition(job, State.PENDING, RESTORED, message)
-            self._service.handle(ev.JobCaughtUp(job))
+            self._engine.handle(ev.JobCaughtUp(job))

@@ -7,43 +7,56 @@ import logging
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from yarn_gpu.base.clocks.awake import run_awake
-from yarn_gpu.protocol.rpc.endpoint import Endpoint, write_endpoint
+from yarn_gpu.protocol.rpc.endpoint import write_endpoint
 from yarn_gpu.storage.store import close_to_stores
+from yarn_gpu.v1.api_pb2_grpc import add_SchedulerServiceServicer_to_server
+from yarn_gpu.v1.dashboard_pb2_grpc import add_DashboardServiceServicer_to_server
+from yarn_gpu.v1.debug_pb2_grpc import add_DebugServiceServicer_to_server
+from yarn_gpu.v1.early_master_pb2_grpc import add_EarlyMasterServiceServicer_to_server
+from yarn_gpu.v1.master_pb2_grpc import add_AllocationServiceServicer_to_server
+from yarn_gpu.v1.metric_pb2_grpc import add_MetricServiceServicer_to_server
+from yarn_gpu.v1.output_pb2_grpc import add_OutputServiceServicer_to_server
+from yarn_gpu.v1.runtime_pb2_grpc import add_RuntimeServiceServicer_to_server
+from yarn_gpu.v1.sweep_pb2_grpc import add_SweepServiceServicer_to_server
+from yarn_gpu.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
+from yarn_gpu.v1.usage_pb2_grpc import add_UsageServiceServicer_to_server
+from yarn_gpu_scheduler.access.audit import Audit
+from yarn_gpu_scheduler.access.authentication import Authenticator
+from yarn_gpu_scheduler.access.guard import Guard
+from yarn_gpu_scheduler.access.isolation import Isolation
+from yarn_gpu_scheduler.access.references import References
+from yarn_gpu_scheduler.api.checkpoints import CheckpointsApi
 from yarn_gpu_scheduler.api.debugging import DebugApi
+from yarn_gpu_scheduler.api.in_process import InProcessChannel
+from yarn_gpu_scheduler.api.jobs import JobsApi
 from yarn_gpu_scheduler.api.listening import PUBLIC_CLIENT_FILE, bind
-from yarn_gpu_scheduler.api.masters import MastersApi
+from yarn_gpu_scheduler.api.logs import LogsApi
 from yarn_gpu_scheduler.api.metrics import MetricsApi
+from yarn_gpu_scheduler.api.nodes import NodesApi
 from yarn_gpu_scheduler.api.outputs import OutputsApi
-from yarn_gpu_scheduler.api.runtimes import Runtimes
-from yarn_gpu_scheduler.api.server import Server
+from yarn_gpu_scheduler.api.runtimes import RuntimesApi
+from yarn_gpu_scheduler.api.server import Servicer, build_server
 from yarn_gpu_scheduler.api.sweeps import SweepsApi
+from yarn_gpu_scheduler.api.tokens import TokensApi
+from yarn_gpu_scheduler.api.usage import UsageApi
 from yarn_gpu_scheduler.backends.backend import Backend
 from yarn_gpu_scheduler.config.file import Config, load_config
-from yarn_gpu_scheduler.core.model.events import AllocationId
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.settings import Settings
-from yarn_gpu_scheduler.core.policies import POLICIES
-from yarn_gpu_scheduler.core.scheduler import Scheduler
-from yarn_gpu_scheduler.engine.engine import Service
-from yarn_gpu_scheduler.engine.job_folders import JobFolders
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
-from yarn_gpu_scheduler.files.storage_watch import StorageWatch
 from yarn_gpu_scheduler.operations.logs import start_logging
 from yarn_gpu_scheduler.operations.operations import Operations
-from yarn_gpu_scheduler.operations.queues import apply_queues
 from yarn_gpu_scheduler.operations.restore import check_state
 from yarn_gpu_scheduler.operations.systemd import Systemd
-from yarn_gpu_scheduler.reconcile.reconciler import Applications
 from yarn_gpu_scheduler.reconcile.restore_recovery import skip_lost_numbers
+from yarn_gpu_scheduler.server.parts import Parts
+from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import Identity
-from yarn_gpu_scheduler.state.journal import RECENT_JOBS, Journal
+from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.lock import only_scheduler
-from yarn_gpu_scheduler.state.spool import Spool
-from yarn_gpu_scheduler.submit.submissions import Submissions
 from yarn_gpu_scheduler.web.dashboard import Dashboard
 
 _log = logging.getLogger(__name__)
@@ -71,7 +84,7 @@ def run(config: Config, config_path: Path | None, idle_s: float | None = None) -
         journal = stack.enter_context(contextlib.closing(Journal(state_dir / "journal.db")))
         identity = Identity.load(state_dir / "identity.json")
         backend = stack.enter_context(contextlib.closing(_backend(config, identity)))
-        skip_lost_numbers(journal, config.job_root or f"{state_dir}/jobs")
+        skip_lost_numbers(journal, backend.stores, config.job_root or f"{state_dir}/jobs")
         process = _Process(config, config_path, identity, journal, backend)
         # Most of the scheduler's objects live long, so frequent collections would find little.
         gc.freeze()
@@ -100,6 +113,8 @@ def _backend(config: Config, identity: Identity) -> Backend:
 
 
 class _Process:
+    """Adds the API, the dashboard and the operator's tools to the parts that run jobs."""
+
     def __init__(
         self,
         config: Config,
@@ -108,73 +123,85 @@ class _Process:
         journal: Journal,
         backend: Backend,
     ) -> None:
-        self._config = config
-        self._identity = identity
-        unfinished, finished = journal.unfinished(), journal.finished(RECENT_JOBS)
-        core = Scheduler(
-            replace(backend.settings, queues=apply_queues(config, unfinished, journal)),
-            POLICIES[config.policy](),
-            unfinished,
-            finished,
-            journal.drains(),
+        self._config, self._identity, self._stores = config, identity, backend.stores
+        self._journal_path = journal.path
+        self._parts = parts = Parts(config, identity, journal, backend, Host())
+        access, state_dir, engine = config.access, Path(config.state_dir), parts.engine
+        authenticator = Authenticator(access, state_dir, identity)
+        self._tokens = authenticator.tokens
+        self._guard = Guard(
+            authenticator,
+            Audit(Path(access.audit_file or state_dir / "audit.log")),
+            references=References(engine),
+            is_master=parts.masters.admits,
+            max_streams=access.max_streams_per_user,
         )
-        self._service = service = Service(core, journal)
-        spool = Spool(Path(config.state_dir))
-        checkpoints = Checkpoints(config)
-        self._folders = folders = JobFolders(service, spool)
-        self._submissions = submissions = Submissions(config, service, spool, folders, checkpoints)
-        self._storage = StorageWatch(config.job_root)
-        self._applications = Applications(
-            service, backend, self._endpoint_for, folders.write, self._storage
-        )
-        self._masters = MastersApi(service, identity, submissions, folders, self._applications)
-        self._server = Server(config, identity, service, submissions, checkpoints, self._masters)
+        self._channel = InProcessChannel(self._guard, authenticator)
+        self._dashboard = Dashboard(config, identity, engine, self._channel)
         self._operations = Operations(
-            config, config_path, service, backend, self._applications, self._server.tokens
+            config,
+            config_path,
+            engine,
+            journal,
+            backend,
+            parts.reconciler,
+            self._tokens,
+            parts.environments,
         )
 
-    def _endpoint_for(self, allocation: AllocationId, early: bool) -> Endpoint:
-        return replace(self._endpoint, token=self._identity.master_token(allocation, early=early))
+    def _servicers(self) -> list[Servicer]:
+        """Return every gRPC service that the scheduler offers."""
+        config, parts, engine, stores = self._config, self._parts, self._parts.engine, self._stores
+        return [
+            Servicer(
+                add_SchedulerServiceServicer_to_server,
+                JobsApi(engine, parts.submissions),
+                CheckpointsApi(engine, Checkpoints(config, stores)),
+                LogsApi(engine, stores, parts.connections.ask_worker),
+                NodesApi(engine, config.simulated_gpus),
+            ),
+            Servicer(add_SweepServiceServicer_to_server, SweepsApi(engine)),
+            Servicer(add_MetricServiceServicer_to_server, MetricsApi(engine, stores)),
+            Servicer(add_OutputServiceServicer_to_server, OutputsApi(engine, stores)),
+            Servicer(add_DebugServiceServicer_to_server, DebugApi(engine, parts.connections)),
+            Servicer(
+                add_RuntimeServiceServicer_to_server,
+                RuntimesApi(config, stores, parts.environments),
+            ),
+            Servicer(
+                add_TokenServiceServicer_to_server, TokensApi(self._tokens, Isolation(config))
+            ),
+            Servicer(
+                add_UsageServiceServicer_to_server, UsageApi(self._journal_path, engine.clock)
+            ),
+            Servicer(add_DashboardServiceServicer_to_server, self._dashboard, is_public=False),
+            Servicer(add_AllocationServiceServicer_to_server, parts.masters, is_public=False),
+            Servicer(
+                add_EarlyMasterServiceServicer_to_server, parts.masters.early, is_public=False
+            ),
+        ]
 
     async def run(self, idle_s: float | None, ready: Callable[[], None]) -> None:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        dashboard = Dashboard(self._config, self._identity, self._service, self._server.direct)
-        services = [
-            dashboard.add_to,
-            self._operations.add_to,
-            Runtimes(self._config).add_to,
-            DebugApi(self._service, self._masters).add_to,
-            MetricsApi(self._service).add_to,
-            OutputsApi(self._service).add_to,
-            SweepsApi(self._service).add_to,
-        ]
-        server = await self._server.build(services)
-        self._endpoint: Endpoint = bind(server, self._config, self._identity)
+        server = await build_server(self._guard, self._channel, self._servicers())
+        self._parts.endpoint = endpoint = bind(server, self._config, self._identity)
         await self._operations.start()
-        await dashboard.start()
-        await self._applications.poll()
+        await self._dashboard.start()
+        await self._parts.reconciler.poll()
         await server.start()
         client_file = Path(self._config.state_dir) / "client.yaml"
-        write_endpoint(client_file, self._endpoint)
+        write_endpoint(client_file, endpoint)
         public_file = client_file.with_name(PUBLIC_CLIENT_FILE)
-        _log.info("Serving at %s. Users need %s", self._endpoint.address, public_file)
+        _log.info("Serving at %s. Users need %s", endpoint.address, public_file)
         ready()
-        duties = [
-            stop.wait(),
-            self._applications.keep_time(),
-            self._applications.keep_polling(),
-            self._storage.keep_watching(),
-            self._folders.keep_writing(),
-            self._submissions.keep_pruning(),
-            self._submissions.origins.keep_copying(),
-            *self._operations.duties(),
-            *([self._wait_until_idle(idle_s)] if idle_s else []),
-        ]
-        tasks = [asyncio.ensure_future(duty) for duty in duties]
+        loops = [stop.wait(), *self._parts.loops(), *self._operations.loops()]
+        if idle_s:
+            loops.append(self._wait_until_idle(idle_s))
+        tasks = [asyncio.ensure_future(loop) for loop in loops]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        await dashboard.stop()
+        await self._dashboard.stop()
         await server.stop(0.2)
         # gRPC is still ending its open streams, and logs an error for any that we end first.
         if streams := asyncio.all_tasks() - {asyncio.current_task(), *tasks}:
@@ -183,9 +210,9 @@ class _Process:
             task.result()
 
     async def _wait_until_idle(self, idle_s: float) -> None:
-        while time.monotonic() - self._server.used_s < idle_s:
+        while time.monotonic() - self._guard.used_s < idle_s:
             await asyncio.sleep(idle_s / 10)
-            jobs = self._service.core.jobs.values()
+            jobs = self._parts.engine.jobs.values()
             if any(job.state != State.SUSPENDED and not job.status.gated for job in jobs):
-                self._server.used_s = time.monotonic()
+                self._guard.used_s = time.monotonic()
         _log.info("Exiting after a long idle spell")

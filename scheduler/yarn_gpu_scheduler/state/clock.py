@@ -6,42 +6,39 @@ recorded, so that users are shown the time that the wall clock had at each event
 """
 
 import bisect
-import contextlib
 import logging
 import math
-import time
-import uuid
-from pathlib import Path
 
-from yarn_gpu.base.clocks.wall import MIN_STEP_S, wall_clock_lead_s
+from yarn_gpu.base.clocks.wall import MIN_STEP_S
+from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.journal import ClockSpan, Journal
 
 _log = logging.getLogger(__name__)
 
 
 class Clock:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, journal: Journal, host: Host) -> None:
+        self._journal, self._host = journal, host
         self._spans = journal.clock_spans()
-        self._boot = boot_id()
+        self._boot = host.boot_id()
         last = self._spans[-1] if self._spans else None
         # The time since the last event, if only the wall clock says how long that was.
         self.unproven_s = 0.0
         if last and last.boot == self._boot:
             self._offset_s = last.offset_s
         else:
-            self._offset_s = wall_clock_lead_s() - (last.skew_s if last else 0)
+            self._offset_s = self._host.wall_clock_lead_s() - (last.skew_s if last else 0)
         known_s = max(journal.last_event_s(), last.since_s if last else 0)
         self._offset_s += max(0, known_s - self.now_s())
         if last and last.boot != self._boot:
             self.unproven_s = max(0, self.now_s() - known_s)
 
     def now_s(self) -> float:
-        return time.monotonic() + self._offset_s
+        return self._host.monotonic_s() + self._offset_s
 
     def follow_wall_clock(self) -> None:
         """Records a step of the wall clock, or a new boot, in the journal."""
-        skew_s = wall_clock_lead_s() - self._offset_s
+        skew_s = self._host.wall_clock_lead_s() - self._offset_s
         if self._spans:
             last = self._spans[-1]
             if abs(skew_s - last.skew_s) >= MIN_STEP_S:
@@ -80,11 +77,5 @@ class Clock:
 
     def wall_age_s(self, age_s: float) -> float:
         """How old a file must look by the wall clock to be surely that old."""
-        return max(age_s, time.time() - self.to_wall_s(self.surely_ago_s(age_s)))
-
-
-def boot_id() -> str:
-    """The monotonic clock runs on for as long as this stays the same. Only Linux has one."""
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return uuid.uuid4().hex
+        wall_s = self._host.monotonic_s() + self._host.wall_clock_lead_s()
+        return max(age_s, wall_s - self.to_wall_s(self.surely_ago_s(age_s)))

@@ -12,13 +12,13 @@ from yarn_gpu_scheduler.access.isolation import Isolation
 from yarn_gpu_scheduler.config.accounts import Groups, SystemAccounts
 from yarn_gpu_scheduler.config.file import Config, Queue
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 
 
 class Admission:
     """Queues are read at each call, since they can be reloaded."""
 
-    def __init__(self, config: Config, service: Service) -> None:
+    def __init__(self, config: Config, engine: Engine) -> None:
         self._config = config
         self._groups = Groups()
         self._isolation = Isolation(config)
@@ -28,9 +28,9 @@ class Admission:
             [*config.yarn.system_users, *(p.partition("@")[0].partition("/")[0] for p in own if p)]
         )
         self._unfinished: dict[str, set[str]] = defaultdict(set)
-        for job in service.core.jobs.values():
+        for job in engine.jobs.values():
             self._unfinished[job.owner].add(job.id)
-        service.indexers.append(self._count)
+        engine.indexers.append(self._count)
 
     def unfinished(self, owner: str) -> set[str]:
         return self._unfinished.get(owner, set())

@@ -19,9 +19,8 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.core.model.transitions import finish, transition
 from yarn_gpu_scheduler.core.planning.gates import COPYING_CHECKPOINT, awaited_copy, awaited_ends
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
-from yarn_gpu_scheduler.files.stores import folder_of
 
 _log = logging.getLogger(__name__)
 _Copies = list[tuple[Task, concurrent.futures.Future[None]]]
@@ -36,33 +35,32 @@ class Origins:
     A `source` is the id of a job, or of a sweep, which stands for its best job.
     """
 
-    def __init__(self, service: Service, checkpoints: Checkpoints) -> None:
-        self._service, self._checkpoints = service, checkpoints
-        self._references = References(service)
+    def __init__(self, engine: Engine, checkpoints: Checkpoints) -> None:
+        self._engine, self._checkpoints = engine, checkpoints
+        self._references = References(engine)
         # The ids of the jobs that are due a copy, by submit. The jobs of a sweep take turns.
         self._due: dict[str, dict[str, None]] = {}
         self._new_submits: asyncio.Queue[str] = asyncio.Queue()
         self._turns = asyncio.Semaphore(_MAX_COPIES_AT_ONCE)
-        for job in service.core.jobs.values():
+        for job in engine.jobs.values():
             self._note(job)
-        service.listeners.append(self._hear)
+        engine.listeners.append(self._hear)
 
     async def find(self, source: str, name: str) -> CheckpointContent:
-        task = self._service.journal.task(self._references.origin_job(source).id)
+        task = self._engine.task(self._references.origin_job(source).id)
         return await in_thread(self._checkpoints.open, task, name)
 
     def check_can_exist(self, source: str, name: str) -> None:
         """Refuses at submit what is sure to be missing after the wait."""
-        journal = self._service.journal
-        job_id = journal.sweep_jobs(source)[0] if is_sweep_id(source) else source
-        sweep = self._service.job(job_id).sweep
+        job_id = self._engine.sweep_jobs(source)[0] if is_sweep_id(source) else source
+        sweep = self._engine.job(job_id).sweep
         if is_sweep_id(source) and not (sweep and sweep.metric):
             raise YarnGpuError(
                 f"{source} will have no best job, because its job file had no `sweep.best`. "
                 "Name one of its jobs.",
                 reason="NO_BEST_JOB",
             )
-        if name == "best" and not journal.task(job_id).spec.checkpoint.HasField("best"):
+        if name == "best" and not self._engine.task(job_id).spec.checkpoint.HasField("best"):
             raise YarnGpuError(
                 f"Job {job_id} will have no checkpoint 'best', because its job file had no "
                 "`checkpoint.best`. Leave out `:best` to take its last one.",
@@ -110,7 +108,7 @@ class Origins:
 
     async def _copy(self, job: Job, origin: CheckpointContent | None) -> CheckpointContent | None:
         """`origin` is what the sweep's job before this one got, so that all start alike."""
-        task, source = self._service.journal.task(job.id), awaited_copy(job)
+        task, source = self._engine.task(job.id), awaited_copy(job)
         # The scheduler may have stopped after the copy, or been restored from before it.
         kept = await in_thread(self._checkpoints.kept, task)
         if kept or job.allocations:
@@ -128,14 +126,14 @@ class Origins:
 
     def _due_job(self, job_id: str) -> Job | None:
         """A job can be cancelled, suspended or resumed while its copy is being made."""
-        job = self._service.core.jobs.get(job_id)
+        job = self._engine.jobs.get(job_id)
         return job if job and _is_due(job) else None
 
     def _let_go(self, job_id: str) -> None:
         if job := self._due_job(job_id):
             job.status.after = ()
             transition(job, State.PENDING)
-            self._service.handle(ev.JobCaughtUp(job))
+            self._engine.handle(ev.JobCaughtUp(job))
 
     def _fail(self, job_id: str, error: Exception) -> None:
         if job := self._due_job(job_id):
@@ -144,15 +142,15 @@ class Origins:
                 f"To try again, run `yarn-gpu resume {job_id}`."
             )
             finish(
-                job, State.FAILED, EndReason.CHECKPOINT_FAILED, message, self._service.clock.now_s()
+                job, State.FAILED, EndReason.CHECKPOINT_FAILED, message, self._engine.clock.now_s()
             )
-            self._service.handle(ev.JobCaughtUp(job))
+            self._engine.handle(ev.JobCaughtUp(job))
 
     def _explain_outage(self, job_id: str, error: OutageError) -> None:
         message = f"The copy failed, and will be tried again: {error}"
         if (job := self._due_job(job_id)) and job.message != message:
             transition(job, State.PENDING, COPYING_CHECKPOINT, message)
-            self._service.handle(ev.JobCaughtUp(job))
+            self._engine.handle(ev.JobCaughtUp(job))
 
 
 def _is_due(job: Job) -> bool:
@@ -177,14 +175,14 @@ async def copied(
         yield
     finally:
         if not is_queued():
-            start_thread(_discard, copies)
+            start_thread(_discard, checkpoints, copies)
 
 
-def _discard(copies: _Copies) -> None:
+def _discard(checkpoints: Checkpoints, copies: _Copies) -> None:
     for task, copy in copies:
         # A caller who hangs up leaves one under way.
         concurrent.futures.wait([copy])
         try:
-            folder_of(task).store.remove("")
+            checkpoints.discard_copy(task)
         except (YarnGpuError, OSError) as error:
             _log.warning("Cannot remove %s, which belongs to no job: %s", task.folder, error)

@@ -11,13 +11,13 @@ from yarn_gpu.gpu.device_lists import (
     named_devices,
     visible_devices,
 )
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.sizing import Request
-from yarn_gpu_scheduler.core.scheduler import Scheduler
 
 
-def allowed_devices(local_env: Mapping[str, str], core: Scheduler) -> tuple[str, ...] | None:
+def allowed_devices(local_env: Mapping[str, str], cluster: Cluster) -> tuple[str, ...] | None:
     """None: any."""
-    nodes = core.cluster.health.reports.values()
+    nodes = cluster.health.reports.values()
     uuids = next(iter(nodes)).devices if len(nodes) == 1 else None
     if DEVICES_VARIABLE in local_env:
         if uuids is None:

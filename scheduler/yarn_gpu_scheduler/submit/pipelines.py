@@ -12,7 +12,7 @@ from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.core.model.jobs import Condition, EndReason, Job, State
 from yarn_gpu_scheduler.core.model.transitions import finish
 from yarn_gpu_scheduler.core.planning.gates import COPIED, awaited_copy, awaited_ends, judge
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 
 _ENDED = [state for state in State if state.ended]
 _RUN_ANYWAY = "To run it anyway, add `--set after=null`."
@@ -21,9 +21,9 @@ _RUN_ANYWAY = "To run it anyway, add `--set after=null`."
 class Pipelines:
     """Nothing may be awaited between gating a job and queueing it."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._references = References(service)
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._references = References(engine)
 
     def pinned(self, spec: JobSpec, caller: Caller) -> JobSpec:
         """With ids in `after`, since a name can come to mean another job."""
@@ -71,7 +71,7 @@ class Pipelines:
         if isinstance(left, str):
             message = f"Job {job.id} cannot run. {left} Resume that first. {_RUN_ANYWAY}"
             raise YarnGpuError(message, reason="AFTER_UNMET")
-        if target := self._service.core.gates.leads_to((c.target for c in left), job):
+        if target := self._engine.gates.leads_to((c.target for c in left), job):
             problem = f"job {job.id} would wait for itself, by way of {target}. Take that out."
             raise BadInputError(f"after: {problem}", reason="AFTER_CYCLE")
         _gate(job, left, "" if from_start else awaited_copy(job))
@@ -80,7 +80,7 @@ class Pipelines:
         """Those that have yet to be met, or why one cannot be."""
         left: dict[Condition, None] = {}
         for condition in conditions:
-            all_ended = not self._service.core.gates.is_unfinished(condition.target)
+            all_ended = not self._engine.gates.is_unfinished(condition.target)
             verdict = judge(condition, self._ended(condition), all_ended=all_ended)
             if isinstance(verdict, str):
                 return verdict
@@ -90,14 +90,14 @@ class Pipelines:
 
     def _ended(self, condition: Condition) -> list[Job]:
         """One job of its target for each way in which any has ended."""
-        journal, target = self._service.journal, condition.target
+        engine, target = self._engine, condition.target
         if is_sweep_id(target):
-            jobs = [j for state in _ENDED for j in journal.newest([state], limit=1, sweep=target)]
-            kept = journal.sweep_jobs(target)
-            sweep = self._service.job(kept[0]).sweep if kept else None
+            jobs = [j for state in _ENDED for j in engine.newest([state], limit=1, sweep=target)]
+            kept = engine.sweep_jobs(target)
+            sweep = self._engine.job(kept[0]).sweep if kept else None
             known = bool(sweep and sweep.size == len(kept))
         else:
-            job = journal.job(target)
+            job = engine.find(target)
             jobs, known = [job] if job and job.state.ended else [], job is not None
         if not known and condition.ending != "ended":
             raise YarnGpuError(

@@ -14,7 +14,7 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.model.training import Choice
 from yarn_gpu_scheduler.engine import wire
-from yarn_gpu_scheduler.files.stores import folder_of, snapshot_folder_of
+from yarn_gpu_scheduler.files.stores import Stores
 
 
 def check_request(job: Job, request: ResumeJobRequest) -> None:
@@ -35,13 +35,15 @@ def check_request(job: Job, request: ResumeJobRequest) -> None:
         )
 
 
-def check_new_code(task: Task, name: str, snapshot_id: str, uploaded: Path | None) -> None:
+def check_new_code(
+    stores: Stores, task: Task, name: str, snapshot_id: str, uploaded: Path | None
+) -> None:
     """Refuse new code that differs in a file which the job has changed too. It blocks.
 
     The files of the checkpoint `name` are laid over the snapshot, so the new version would be lost.
     `uploaded` is the new snapshot, unless that is in the job folder already.
     """
-    folder = folder_of(task)
+    folder = stores.folder_of(task)
     checkpoint = next((c for c in folder.records.kept().values() if c.name == name), Checkpoint())
     if checkpoint.snapshot_id == snapshot_id or not checkpoint.attempt:
         return
@@ -63,7 +65,7 @@ def check_new_code(task: Task, name: str, snapshot_id: str, uploaded: Path | Non
     def checksums(snapshot_id: str, local: Path | None = None) -> dict[str, str]:
         if not snapshot_id.isalnum():
             return {}
-        holder = snapshot_folder_of(task, snapshot_id)
+        holder = stores.snapshot_folder_of(task, snapshot_id)
         with local.open("rb") if local else holder.open_snapshot(snapshot_id) as archive:
             return snapshot.checksums(archive)
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import functools
-import secrets
-from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+import random
+from collections.abc import AsyncIterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,13 +21,14 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest
 from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.engine import sweeps
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.group_commit import GroupCommit
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
 from yarn_gpu_scheduler.engine.wire import resources_to_proto
 from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
+from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.runtimes import check_runtime
-from yarn_gpu_scheduler.files.stores import check_task
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.spool import KEEP_SNAPSHOTS_S, Spool
 from yarn_gpu_scheduler.submit import resuming
 from yarn_gpu_scheduler.submit.admission import Admission
@@ -55,35 +56,38 @@ class Submissions:
     def __init__(
         self,
         config: Config,
-        service: Service,
+        engine: Engine,
         spool: Spool,
         folders: JobFolders,
-        checkpoints: Checkpoints,
+        stores: Stores,
+        environments: Environments,
+        rng: random.Random,
     ) -> None:
         self._config = config
-        self._service = service
+        self._engine = engine
         self._spool = spool
         self._folders = folders
-        self._checkpoints = checkpoints
-        self._admission = Admission(config, service)
-        self._pipelines = Pipelines(service)
-        self.origins = Origins(service, checkpoints)
-        self._group = GroupCommit(service)
+        self._stores, self._environments, self._rng = stores, environments, rng
+        self._checkpoints = checkpoints = Checkpoints(config, stores)
+        self._admission = Admission(config, engine)
+        self._pipelines = Pipelines(engine)
+        self.origins = Origins(engine, checkpoints)
+        self._group = GroupCommit(engine)
         self._job_root = (config.job_root or f"{config.state_dir}/jobs").rstrip("/")
-        self._last_number = service.journal.last_number()
-        service.listeners.append(self._forget_ended)
+        self._last_number = engine.last_number()
+        engine.listeners.append(self._forget_ended)
 
     async def upload(self, pieces: AsyncIterable[bytes], user: str) -> str:
         def needed() -> set[str]:
             jobs = self._admission.unfinished(user)
-            return {self._service.journal.task(job_id).snapshot_id for job_id in jobs}
+            return {self._engine.task(job_id).snapshot_id for job_id in jobs}
 
         quota_mib = self._config.access.max_uploads_per_user_mib
         return await self._spool.add_snapshot(pieces, user, quota_mib, needed)
 
     def repeated(self, request: SubmitJobRequest, owner: str) -> Job | None:
-        first = request.request_id and self._service.journal.requested(owner, request.request_id)
-        return self._service.current(first) if first else None
+        first = request.request_id and self._engine.requested(owner, request.request_id)
+        return self._engine.current(first) if first else None
 
     async def find_origin(
         self, request: SubmitJobRequest, caller: Caller
@@ -118,10 +122,10 @@ class Submissions:
         if not origin or self.repeated(request, owner):
             return await self._group.join(queue)
         made = self._make(request, caller, whole, spec)
-        is_queued = functools.partial(self._service.journal.job, made.jobs[0].id)
+        is_queued = functools.partial(self._engine.find, made.jobs[0].id)
         async with copied(self._checkpoints, origin, made.tasks, is_queued):
             for job in made.jobs:
-                job.submit_s = self._service.clock.now_s()
+                job.submit_s = self._engine.clock.now_s()
             return queue(made)
 
     def _make(
@@ -131,7 +135,10 @@ class Submissions:
         self._check_snapshot(request.snapshot_id, caller)
         _check_variables(request.local_env)
         number, spec = self._last_number + 1, self._pipelines.pinned(spec, caller)
-        ids = [_new_id(number + index) for index in range(whole.sweep.size if whole.sweep else 1)]
+        ids = [
+            _new_id(number + index, self._rng)
+            for index in range(whole.sweep.size if whole.sweep else 1)
+        ]
         self._admission.check_room(owner, ids[0], len(ids))
         task = Task(
             job_id=ids[0],
@@ -140,9 +147,9 @@ class Submissions:
             from_checkpoint=request.from_checkpoint,
             node_env=without_devices(request.local_env) if self._config.backend == "local" else {},
         )
-        blank = Job(ids[0], number, owner, self._service.clock.now_s(), JobRequest(0, NOTHING))
+        blank = Job(ids[0], number, owner, self._engine.clock.now_s(), JobRequest(0, NOTHING))
         blank.request = replace(
-            blank.request, devices=allowed_devices(request.local_env, self._service.core)
+            blank.request, devices=allowed_devices(request.local_env, self._engine.cluster)
         )
         job = self._apply(blank, task, spec, request, request.secrets)
         made = sweeps.expand(whole, job, task, ids)
@@ -155,13 +162,8 @@ class Submissions:
         ids = [job.id for job in jobs]
         self._admission.check_room(jobs[0].owner, ids[0], len(ids))
         self._pipelines.gate_new(jobs, spec, copy_from)
-
-        def write() -> None:
-            for job, task in zip(jobs, tasks, strict=True):
-                self._service.journal.add(job, task, request.request_id if job is jobs[0] else "")
-
         event = ev.SweepSubmitted(jobs) if jobs[0].sweep else ev.JobSubmitted(jobs[0])
-        self._enqueue(event, ids, request.secrets, write)
+        self._enqueue(event, tasks, request.secrets, request.request_id)
         return jobs[0]
 
     async def _admit(self, request: SubmitJobRequest, caller: Caller) -> tuple[JobSpec, JobSpec]:
@@ -176,7 +178,7 @@ class Submissions:
         whole, spec = await self._admit(SubmitJobRequest(spec=message), caller)
         spec = self._pipelines.pinned(spec, caller)
         blank = Job(
-            "new", self._last_number + 1, owner, self._service.clock.now_s(), JobRequest(0, NOTHING)
+            "new", self._last_number + 1, owner, self._engine.clock.now_s(), JobRequest(0, NOTHING)
         )
         self._admission.check_room(owner, blank.id, whole.sweep.size if whole.sweep else 1)
         task = Task(job_id=blank.id, owner=owner, folder=f"{self._job_root}/{blank.id}")
@@ -185,13 +187,13 @@ class Submissions:
         return job
 
     async def resume(self, request: ResumeJobRequest, caller: Caller) -> Job:
-        journal, checked, chosen = self._service.journal, None, None
+        checked, chosen = None, None
         # The job can change while it is being checked, and then it is checked again.
         while True:
-            old = self._service.job(request.job_id)
+            old = self._engine.job(request.job_id)
             if request.request_id and request.request_id == old.status.resume_request_id:
                 return old
-            task = journal.task(old.id)
+            task = self._engine.task(old.id)
             spec = JobSpec.from_proto(request.spec if request.HasField("spec") else task.spec)
             if checked == (spec, len(old.attempts), old.state):
                 break
@@ -207,7 +209,9 @@ class Submissions:
                 # Only an older checkpoint or new code can differ from what the job last ran with.
                 if chosen or code != task.snapshot_id:
                     uploaded = self._spool.snapshot(code)
-                    await in_thread(resuming.check_new_code, task, start.name, code, uploaded)
+                    await in_thread(
+                        resuming.check_new_code, self._stores, task, start.name, code, uploaded
+                    )
         given = self._spool.secrets(old.id) if task.spec.secrets and not old.state.ended else {}
         before, snapshot_id = JobSpec.from_proto(task.spec), task.snapshot_id
         if spec.sweep:
@@ -236,19 +240,20 @@ class Submissions:
                 reason="TIME_LIMIT",
             )
         self._pipelines.gate_resumed(job, before, spec, from_start=request.from_start)
-        self._enqueue(ev.JobResumed(job), [job.id], given, lambda: journal.replace_task(task))
+        self._enqueue(ev.JobResumed(job), [task], given)
         return job
 
     def _enqueue(
         self,
         event: ev.JobSubmitted | ev.SweepSubmitted | ev.JobResumed,
-        ids: Sequence[str],
+        tasks: Sequence[Task],
         given: Mapping[str, str],
-        write: Callable[[], None],
+        request_id: str = "",
     ) -> None:
+        ids = [task.job_id for task in tasks]
         if given:
             self._spool.add_secrets(ids[0], given, also=ids[1:])
-        self._service.handle(event, write)
+        self._engine.handle(event, *tasks, request_id=request_id)
         for job_id in ids:
             self._folders.write_soon(job_id)
 
@@ -267,7 +272,7 @@ class Submissions:
         self._admission.check_room(job.owner, job.id)
         self._check(request, spec, task, given)
         asked, fewer = within_devices(request_for(spec, fixed_workers), job.request.devices)
-        size, warnings = self._service.core.size(asked)
+        size, warnings = self._engine.size(asked)
         warnings += fewer
         if asked.workers < spec.workers:
             warnings += (smaller_gang(asked.workers, spec.workers),)
@@ -295,8 +300,8 @@ class Submissions:
             False,
         )
         _impose_slice(job, queue.time_slice_s)
-        job.status.warnings += token_warnings(job, self._service.core.settings)
-        check_runtime(self._config, task)
+        job.status.warnings += token_warnings(job, self._engine.settings)
+        check_runtime(self._config, self._stores, self._environments, task)
         return job
 
     def _check(
@@ -316,7 +321,7 @@ class Submissions:
         if unnamed := set(given) - set(spec.secrets):
             raise BadInputError(f"The secret {min(unnamed)[:128]} is not named in the spec.")
         _check_variables(given)
-        check_task(task)
+        self._stores.check_task(task)
         if spec.checkpoint and spec.checkpoint.dir:
             self._checkpoints.check_place(spec.checkpoint.dir, task)
 
@@ -329,7 +334,7 @@ class Submissions:
 
     def task(self, job_id: str) -> Task:
         """With the secrets, for the job's master alone."""
-        task = self._service.journal.task(job_id)
+        task = self._engine.task(job_id)
         if task.spec.secrets:
             task.secrets.update(self._spool.secrets(job_id))
         task.simulated_gpus = self._config.simulated_gpus
@@ -340,9 +345,9 @@ class Submissions:
 
     async def keep_pruning(self) -> None:
         while True:
-            jobs, journal = self._service.core.jobs, self._service.journal
-            keep_s = self._service.clock.wall_age_s(KEEP_SNAPSHOTS_S)
-            self._spool.prune(jobs, {journal.task(job_id).snapshot_id for job_id in jobs}, keep_s)
+            jobs, task_of = self._engine.jobs, self._engine.task
+            keep_s = self._engine.clock.wall_age_s(KEEP_SNAPSHOTS_S)
+            self._spool.prune(jobs, {task_of(job_id).snapshot_id for job_id in jobs}, keep_s)
             await asyncio.sleep(_PRUNE_EVERY_S)
 
     def _forget_ended(self, instruction: ev.Instruction) -> None:
@@ -350,11 +355,9 @@ class Submissions:
             self._spool.forget_secrets(instruction.job.id)
 
 
-def _new_id(number: int) -> str:
+def _new_id(number: int, rng: random.Random) -> str:
     """The random part keeps an id from being reused after a restore."""
-    # In one draw, since each is a system call.
-    draw, base = secrets.choice(range(len(_ID_LETTERS) ** 5)), len(_ID_LETTERS)
-    return f"{number}-{''.join(_ID_LETTERS[draw // base**place % base] for place in range(5))}"
+    return f"{number}-{''.join(rng.choices(_ID_LETTERS, k=5))}"
 
 
 def _check_variables(variables: Mapping[str, str]) -> None:

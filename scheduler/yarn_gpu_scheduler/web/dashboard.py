@@ -5,20 +5,16 @@ import importlib
 import logging
 from typing import TYPE_CHECKING, Any
 
-import grpc
-
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1 import dashboard_pb2 as pb
 from yarn_gpu.v1.dashboard_pb2_grpc import (
     DashboardServiceServicer,
-    add_DashboardServiceServicer_to_server,
 )
 from yarn_gpu_scheduler.access.callers import caller_of
-from yarn_gpu_scheduler.api.errors import refusals
-from yarn_gpu_scheduler.api.in_process import Direct
+from yarn_gpu_scheduler.api.in_process import InProcessChannel
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.state.dashboard_address import listen_address, remembered
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.web.sessions import LINK_S, Sessions
@@ -32,19 +28,14 @@ _log = logging.getLogger(__name__)
 
 class Dashboard(DashboardServiceServicer):
     def __init__(
-        self, config: Config, identity: Identity, service: Service, direct: Direct
+        self, config: Config, identity: Identity, engine: Engine, channel: InProcessChannel
     ) -> None:
         self._config, self._identity = config, identity
-        self._direct = direct
-        self._views = Views(service, direct)
+        self._channel = channel
+        self._views = Views(engine, channel)
         self._sessions = Sessions()
         self._opening: asyncio.Task[Site] | None = None
         self._site: Site | None = None
-
-    def add_to(self, server: grpc.aio.Server) -> list[str]:
-        """It names no service, since this one is not public."""
-        add_DashboardServiceServicer_to_server(self, server)
-        return []
 
     async def start(self) -> None:
         """A local scheduler whose dashboard nobody has opened is spared the port and the import."""
@@ -76,33 +67,30 @@ class Dashboard(DashboardServiceServicer):
         await in_thread(importlib.import_module, "yarn_gpu_scheduler.web.site")
         from yarn_gpu_scheduler.web.site import open_site
 
-        self._site = await open_site(self._config, self._identity, self._sessions, self._direct)
+        self._site = await open_site(self._config, self._identity, self._sessions, self._channel)
         return self._site
 
     async def CreateLogin(
         self, request: pb.CreateLoginRequest, context: Any
     ) -> pb.CreateLoginResponse:
-        async with refusals(context):
-            # The guard has put ids in place of whatever named them.
-            path = f"/jobs/{request.job_id}" if request.job_id else "/"
-            if request.sweep_id:
-                path = f"/sweeps/{request.sweep_id}"
-            site = await self._open()
-            code = self._sessions.invite(caller_of(context))
-            return pb.CreateLoginResponse(
-                link=f"{site.url}{path}#login={code}",
-                url=f"{site.url}{path}",
-                valid_s=LINK_S,
-                certificate_sha256=site.fingerprint,
-                warnings=site.warnings,
-            )
+        # The guard has put ids in place of whatever named them.
+        path = f"/jobs/{request.job_id}" if request.job_id else "/"
+        if request.sweep_id:
+            path = f"/sweeps/{request.sweep_id}"
+        site = await self._open()
+        code = self._sessions.invite(caller_of(context))
+        return pb.CreateLoginResponse(
+            link=f"{site.url}{path}#login={code}",
+            url=f"{site.url}{path}",
+            valid_s=LINK_S,
+            certificate_sha256=site.fingerprint,
+            warnings=site.warnings,
+        )
 
     async def ListHolders(
         self, request: pb.ListHoldersRequest, context: Any
     ) -> pb.ListHoldersResponse:
-        async with refusals(context):
-            return await self._views.holders(caller_of(context))
+        return await self._views.holders(caller_of(context))
 
     async def ListQueue(self, request: pb.ListQueueRequest, context: Any) -> pb.ListQueueResponse:
-        async with refusals(context):
-            return await self._views.queue(request, caller_of(context), context.peer())
+        return await self._views.queue(request, caller_of(context), context.peer())

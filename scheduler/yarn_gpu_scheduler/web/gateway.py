@@ -18,7 +18,7 @@ from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.api.in_process import Direct, RefusedError
+from yarn_gpu_scheduler.api.in_process import InProcessChannel, RefusedError
 from yarn_gpu_scheduler.web.sessions import SESSION_S, Session, Sessions
 
 KEY_HEADER = "X-Session-Key"
@@ -60,8 +60,10 @@ class _SignIn(msgspec.Struct):
 
 
 class Gateway:
-    def __init__(self, sessions: Sessions, direct: Direct, cookie: str, secure: bool) -> None:
-        self._sessions, self._direct = sessions, direct
+    def __init__(
+        self, sessions: Sessions, channel: InProcessChannel, cookie: str, secure: bool
+    ) -> None:
+        self._sessions, self._channel = sessions, channel
         self._cookie, self._secure = cookie, secure
         self._turn = asyncio.Lock()
         self.routes = [
@@ -77,7 +79,7 @@ class Gateway:
         except (msgspec.DecodeError, UnicodeError) as error:
             raise BadInputError(f"That is no login: {error}") from None
         session, cookie = self._sessions.sign_in(code)
-        await self._direct.authenticator.again(session.caller)
+        await self._channel.authenticator.again(session.caller)
         self._sessions.sign_out(request.cookies.get(self._cookie, ""))
         response = web.json_response({"key": session.key})
         response.set_cookie(
@@ -105,7 +107,7 @@ class Gateway:
         cookie, key = request.cookies.get(self._cookie, ""), request.headers.get(KEY_HEADER, "")
         if (session := self._sessions.find(cookie, key)) is None:
             raise _signed_out()
-        return session, await self._direct.authenticator.again(session.caller)
+        return session, await self._channel.authenticator.again(session.caller)
 
     async def _call(self, request: web.Request) -> web.StreamResponse:
         if (name := request.match_info["call"]) not in CALLS:
@@ -116,17 +118,17 @@ class Gateway:
         try:
             session, caller = await self._signed_in(request)
         except YarnGpuError:
-            await self._direct.turn_away(path, peer)
+            await self._channel.turn_away(path, peer)
             raise
         method = descriptor_pool.Default().FindMethodByName(f"yarn_gpu.v1.{service}.{name}")
         given = _parse(await request.read(), method, fields)
         if method.server_streaming:
             stream = _Stream(request, raw=name == "DownloadOutputs")
             async with stream.closing(), _while_signed_in(session):
-                await self._direct.call(path, given, caller, peer, stream.write)
+                await self._channel.call(path, given, caller, peer, stream.write)
             return stream.response
         async with self._in_turn() if name in _COSTLY else contextlib.nullcontext():
-            answer = await self._direct.call(path, given, caller, peer)
+            answer = await self._channel.call(path, given, caller, peer)
         return web.Response(body=await _encode(answer), content_type="application/json")
 
     @contextlib.asynccontextmanager

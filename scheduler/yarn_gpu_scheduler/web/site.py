@@ -19,7 +19,7 @@ from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import is_loopback, join_address
 from yarn_gpu.protocol.rpc.server import KeyPair
-from yarn_gpu_scheduler.api.in_process import Direct
+from yarn_gpu_scheduler.api.in_process import InProcessChannel
 from yarn_gpu_scheduler.api.listening import keys_for
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.state import dashboard_address
@@ -58,7 +58,9 @@ class Site:
     close: Callable[[], Awaitable[None]]
 
 
-async def open_site(config: Config, identity: Identity, sessions: Sessions, direct: Direct) -> Site:
+async def open_site(
+    config: Config, identity: Identity, sessions: Sessions, channel: InProcessChannel
+) -> Site:
     if (listen := dashboard_address.listen_address(config)) is None:
         raise YarnGpuError(
             "This scheduler's dashboard is off. Its operator can turn it on with "
@@ -70,7 +72,7 @@ async def open_site(config: Config, identity: Identity, sessions: Sessions, dire
     files = await in_thread(_read_files)
     listener, url, warnings = await in_thread(_bind, config, *listen, tls=bool(tls))
     # Cookies know no ports, and one host may have several schedulers.
-    gateway = Gateway(sessions, direct, f"yarn-gpu-{identity.id}", url.startswith("https:"))
+    gateway = Gateway(sessions, channel, f"yarn-gpu-{identity.id}", url.startswith("https:"))
     app = web.Application(middlewares=[_checks(url)], client_max_size=_MAX_REQUEST_BYTES)
     app.on_response_prepare.append(_add_headers)
     app.add_routes(gateway.routes)

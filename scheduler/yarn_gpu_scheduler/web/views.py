@@ -9,10 +9,10 @@ from yarn_gpu.v1 import dashboard_pb2 as pb
 from yarn_gpu.v1.api_pb2 import GetJobRequest
 from yarn_gpu.v1.job_pb2 import JobState
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.api.in_process import Direct
+from yarn_gpu_scheduler.api.in_process import InProcessChannel
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Job, State
 from yarn_gpu_scheduler.core.planning.waiting import Place
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 
 _ROWS = 50
 _HOLDERS_AT_A_TIME = 100
@@ -20,13 +20,13 @@ _NAMES_KEPT = 20_000
 
 
 class Views:
-    def __init__(self, service: Service, direct: Direct) -> None:
-        self._service, self._direct = service, direct
+    def __init__(self, engine: Engine, channel: InProcessChannel) -> None:
+        self._engine, self._channel = engine, channel
         self._name = functools.lru_cache(_NAMES_KEPT)(self._read_name)
 
     async def holders(self, caller: Caller) -> pb.ListHoldersResponse:
         response = pb.ListHoldersResponse()
-        for index, (job, allocation) in enumerate(list(self._service.core.placed()), 1):
+        for index, (job, allocation) in enumerate(list(self._engine.placed()), 1):
             if caller.acts_for(job.owner) and allocation.end_s is None:
                 self._fill(response.holders.add(), job, allocation)
             if index % _HOLDERS_AT_A_TIME == 0:
@@ -35,7 +35,7 @@ class Views:
 
     def _read_name(self, job_id: str, _allocation: int) -> str:
         """A resume can change it, but not within one allocation."""
-        return self._service.journal.task(job_id).spec.name
+        return self._engine.task(job_id).spec.name
 
     def _fill(self, holder: pb.Holder, job: Job, allocation: Allocation) -> None:
         holder.id, holder.owner = job.id, job.owner
@@ -43,7 +43,7 @@ class Views:
         holder.state = JobState.Value(f"JOB_STATE_{job.state}")
         holder.gpus_per_worker = job.request.size.gpus
         holder.nodes.extend(allocation.nodes)
-        readings = {use.uuid: use for use in self._service.gpu_use.get(job.id, ())}
+        readings = {use.uuid: use for use in self._engine.gpu_use.get(job.id, ())}
         for gpus in job.attempt.gpus if job.attempt and readings else ():
             for use in (readings.get(gpu.uuid) for gpu in gpus):
                 # A master's word, so of any size.
@@ -55,12 +55,13 @@ class Views:
     async def queue(
         self, request: pb.ListQueueRequest, caller: Caller, peer: str
     ) -> pb.ListQueueResponse:
-        core = self._service.core
-        rows = await in_thread(_in_order, core.queued(), list(core.jobs.values()), caller)
+        rows = await in_thread(
+            _in_order, self._engine.queued(), list(self._engine.jobs.values()), caller
+        )
         response = pb.ListQueueResponse(total=len(rows))
         size = min(request.page_size or _ROWS, _ROWS)
         for job, position in rows[request.offset : request.offset + size]:
-            found = await self._direct.call(
+            found = await self._channel.call(
                 "/yarn_gpu.v1.SchedulerService/GetJob", GetJobRequest(job_id=job.id), caller, peer
             )
             response.rows.add(job=found.job, position=position)

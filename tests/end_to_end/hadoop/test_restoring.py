@@ -8,11 +8,12 @@ from unittest import mock
 
 import pytest
 from harness import until
-from past import DAY, service_on
+from past import DAY, engine_on
 from sandbox_harness import Sandbox
 
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu_scheduler.config.operations import Retention
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.operations import pruning
 from yarn_gpu_scheduler.state.clock import Clock
 from yarn_gpu_scheduler.state.journal import Journal
@@ -60,6 +61,10 @@ def test_a_lost_state_folder_is_restored_and_old_jobs_are_pruned(tmp_path):
             mock.patch.dict("os.environ", yarn.hadoop_env),
             mock.patch.object(Clock, "surely_ago_s", return_value=time.time() + DAY),
         ):
-            asyncio.run(pruning.Pruning(Retention(jobs_s=DAY), service_on(journal), dict).prune())
+            asyncio.run(
+                pruning.Pruning(
+                    Retention(jobs_s=DAY), engine_on(journal), journal, Stores(), dict
+                ).prune()
+            )
         listing = yarn.hdfs("-ls", "/yarn-gpu")
         assert ("runtimes" in listing, [job for job in jobs if job in listing]) == (True, [])

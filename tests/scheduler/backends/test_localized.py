@@ -5,18 +5,17 @@ import pytest
 from yarn_gpu import JobSpec, Runtime
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.backends.yarn import localized
-from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.files.stores import Stores
 
 
 @pytest.fixture
-def extras(tmp_path, monkeypatch):
+def extras(monkeypatch):
     monkeypatch.setattr(localized, "default_file_system", lambda: "hdfs://main")
     monkeypatch.setattr(localized, "check_readable", lambda *_: None)
-    config = Config(state_dir=str(tmp_path), listen="127.0.0.1:0", job_root="hdfs:///jobs")
 
     def ask(environment_url="", **runtime):
         spec = JobSpec(command="true", runtime=Runtime(**runtime)).to_proto()
-        return localized.extras_for(config, Task(spec=spec, environment_url=environment_url))
+        return localized.extras_for(Stores(), Task(spec=spec, environment_url=environment_url))
 
     return ask
 

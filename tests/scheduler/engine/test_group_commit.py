@@ -5,6 +5,7 @@ import contextlib
 import sqlite3
 
 import pytest
+from past import submissions_on
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
@@ -18,29 +19,31 @@ from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.core.scheduler import Scheduler
 from yarn_gpu_scheduler.engine import group_commit
-from yarn_gpu_scheduler.engine.engine import Service
+from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
-from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.files.stores import Stores
+from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.spool import Spool
-from yarn_gpu_scheduler.submit.submissions import Submissions
 
 
 class Rig:
     def __init__(self, folder, journal):
         access = Access(max_jobs_per_user=4, trust_all_users=True)
         config = Config(state_dir=str(folder), backend="local", access=access)
-        self.service = service = Service(Scheduler(Settings(), POLICIES["gpu-fifo"]()), journal)
-        service.handle(ev.NodesSeen((ev.NodeReport("node", Resources(0, 2, 8192)),), 0))
+        self.engine = engine = Engine(
+            Scheduler(Settings(), POLICIES["gpu-fifo"]()), journal, Host()
+        )
+        engine.handle(ev.NodesSeen((ev.NodeReport("node", Resources(0, 2, 8192)),), 0))
         spool = Spool(folder)
-        self.folders = folders = JobFolders(service, spool)
-        self._submissions = Submissions(config, service, spool, folders, Checkpoints(config))
-        self.statements = []
+        self.folders = folders = JobFolders(engine, spool, Stores())
+        self._submissions = submissions_on(config, engine, spool, folders)
+        self.statements, self._journal_path = [], journal.path
         journal._db.set_trace_callback(self.statements.append)
 
     def durable(self):
         """By another connection, which sees only what has been committed."""
-        with contextlib.closing(sqlite3.connect(self.service.journal.path)) as db:
+        with contextlib.closing(sqlite3.connect(self._journal_path)) as db:
             return {job_id for (job_id,) in db.execute("SELECT id FROM jobs")}
 
     async def submit(self, key, **keys):
@@ -61,13 +64,13 @@ def rig(tmp_path):
 
 def test_submits_share_a_commit_and_each_gets_its_own_answer(rig):
     heard = []
-    rig.service.listeners.append(lambda order: heard.append((type(order), rig.durable())))
+    rig.engine.listeners.append(lambda order: heard.append((type(order), rig.durable())))
 
     async def run():
         calls = [rig.submit(key) for key in "aabcde"]
         answers = asyncio.gather(rig.submit("large", workers=100), *calls)
         while not answers.done():
-            assert set(rig.service.core.jobs) == rig.durable()
+            assert set(rig.engine.jobs) == rig.durable()
             await asyncio.sleep(0)
         return answers.result()
 
@@ -83,7 +86,7 @@ def test_submits_share_a_commit_and_each_gets_its_own_answer(rig):
 def test_a_crowd_is_committed_in_groups_of_bounded_size(rig, monkeypatch):
     monkeypatch.setattr(group_commit, "_LARGEST", 3)
     # Not even a listener that fails leaves the rest waiting.
-    rig.service.listeners.append(lambda _: 1 / 0)
+    rig.engine.listeners.append(lambda _: 1 / 0)
 
     async def run():
         return await asyncio.gather(*map(rig.submit, "abcd"))

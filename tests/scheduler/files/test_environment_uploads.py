@@ -18,7 +18,8 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.runtime_pb2 import UploadEnvironmentRequest
 from yarn_gpu.v1.runtime_pb2_grpc import RuntimeServiceStub
 from yarn_gpu_scheduler.config.file import load_config
-from yarn_gpu_scheduler.files.runtimes import prune_environments
+from yarn_gpu_scheduler.files.environments import Environments
+from yarn_gpu_scheduler.files.stores import Stores
 
 pytestmark = pytest.mark.slow
 
@@ -121,7 +122,9 @@ def test_only_what_is_long_unused_and_needed_by_no_job_is_pruned(shared):
         os.utime(folder / f"{name}.used", (0, 0))
     assert state(client, recent) == (True, 0)
     task = Task(owner="user1", spec=spec(venv="/venv", environment_id=needed))
-    assert prune_environments(load_config(shared.home / "scheduler.yaml"), [task], 3600) == 1
+    assert (
+        Environments(load_config(shared.home / "scheduler.yaml"), Stores()).prune([task], 3600) == 1
+    )
     assert {path.stem for path in folder.iterdir()} == {needed, recent}
     with pytest.raises(YarnGpuError, match=r"Send it again with `--set runtime\.venv=PATH`"):
         client.submit(spec(venv="/venv", environment_id=old))

@@ -7,7 +7,7 @@ import time
 import pytest
 import yaml
 from harness import ROOT
-from past import service_on
+from past import engine_on
 from scraping import Scrape, promtool
 
 from yarn_gpu.v1.api_pb2 import NodeState
@@ -36,29 +36,27 @@ class Rig:
         self.now_s = 1e9
         monkeypatch.setattr(time, "time", lambda: self.now_s)
         monkeypatch.setattr(time, "monotonic", lambda: self.now_s)
-        self.service = service_on(journal)
-        self.service.change_queues({"default": QueueLimits(guaranteed_gpus=2)})
+        self.engine = engine_on(journal)
+        self.engine.change_queues({"default": QueueLimits(guaranteed_gpus=2)})
         self.metrics = Metrics(
-            self.service, unknown_applications=int, reload_failed=bool, pruning_failed=bool
+            self.engine, unknown_applications=int, reload_failed=bool, pruning_failed=bool
         )
 
     def scrape(self):
         return Scrape(self.metrics.render().decode())
 
     def submit(self, gpus):
-        number = self.service.journal.last_number() + 1
+        number = self.engine.last_number() + 1
         size = Resources(gpus, 1, 1024)
         job = Job(
             f"{number}-bcdfg", number, "user1", self.now_s, JobRequest(1, size, can_save=True)
         )
-        self.service.handle(
-            ev.JobSubmitted(job), lambda: self.service.journal.add(job, Task(job_id=job.id), "")
-        )
+        self.engine.handle(ev.JobSubmitted(job), Task(job_id=job.id))
         return job
 
     def tell(self, job, event, *facts, after_s=0):
         self.now_s += after_s
-        self.service.handle(event(ev.AllocationId(job.id, job.allocation.number), *facts))
+        self.engine.handle(event(ev.AllocationId(job.id, job.allocation.number), *facts))
 
     def start(self, job, after_s=0):
         self.tell(job, ev.GangReady, (tuple(Gpu(f"GPU-{n}") for n in range(4)),), after_s=after_s)
@@ -81,11 +79,11 @@ def rig(journal, monkeypatch):
 
 def test_a_gpu_with_no_reading_is_not_called_idle(rig):
     job = rig.start(rig.submit(3))
-    rig.service.gpu_use[job.id] = [GpuUse(uuid=f"GPU-{n}") for n in range(3)]
+    rig.engine.gpu_use[job.id] = [GpuUse(uuid=f"GPU-{n}") for n in range(3)]
     seen = rig.scrape()
     assert (seen("allocated_gpus"), seen("measured_gpus"), seen("busy_gpus")) == (3, 0, None)
-    rig.service.gpu_use[job.id][0].busy_percent = 80
-    rig.service.gpu_use[job.id][1].busy_percent = 0
+    rig.engine.gpu_use[job.id][0].busy_percent = 80
+    rig.engine.gpu_use[job.id][1].busy_percent = 0
     seen = rig.scrape()
     assert (seen("measured_gpus"), seen("busy_gpus"), seen("free_gpus")) == (2, 0.8, 1)
 
@@ -93,7 +91,7 @@ def test_a_gpu_with_no_reading_is_not_called_idle(rig):
 def test_a_job_that_ends_as_it_is_submitted_is_counted(rig):
     job = Job("1-bcdfg", 1, "user1", rig.now_s, JobRequest(1, Resources(1, 1, 1024)))
     finish(job, State.CANCELLED, EndReason.AFTER_UNMET, "", job.submit_s)
-    rig.service.handle(ev.JobSubmitted(job), lambda: rig.service.journal.add(job, Task(), ""))
+    rig.engine.handle(ev.JobSubmitted(job), Task())
     assert rig.scrape()("jobs_ended_total", queue="default", state="CANCELLED") == 1
 
 
@@ -118,7 +116,7 @@ def test_only_time_since_the_last_save_is_lost_and_only_time_in_the_queue_is_wai
 def test_nothing_is_counted_twice_when_a_job_is_resumed(rig):
     job = rig.start(rig.submit(1))
     rig.end(job, "RANK_FAILED")
-    rig.service.handle(ev.JobResumed(job))
+    rig.engine.handle(ev.JobResumed(job))
     rig.end(job, "NOT_GRANTED")
     seen = rig.scrape()
     assert seen("attempts_ended_total") == seen("attempts_ended_total", reason="RANK_FAILED") == 1
@@ -131,7 +129,7 @@ def lively(rig):
     """Two scrapes, between which something of every kind has happened."""
     first = rig.scrape()
     failing, running = rig.start(rig.submit(1)), rig.start(rig.submit(1))
-    rig.service.gpu_use[running.id] = [GpuUse(uuid="GPU-1", busy_percent=50)]
+    rig.engine.gpu_use[running.id] = [GpuUse(uuid="GPU-1", busy_percent=50)]
     rig.end(failing, "RANK_FAILED", after_s=60)
     rig.end(rig.submit(1), "NOT_GRANTED")
     return first, rig.scrape()

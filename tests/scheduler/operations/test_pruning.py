@@ -3,15 +3,16 @@ import logging
 import time
 
 import pytest
-from past import DAY, past_job, record, service_on
+from past import DAY, engine_on, past_job, record
 
 from yarn_gpu.spec import After, JobSpec
+from yarn_gpu_scheduler.api.usage import usage_between
 from yarn_gpu_scheduler.config.operations import Retention
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Condition, State, Sweep
 from yarn_gpu_scheduler.core.planning.gates import COPIED
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.operations import pruning
-from yarn_gpu_scheduler.operations.usage import usage_between
 
 MONTH = Retention(jobs_s=30 * DAY)
 
@@ -43,7 +44,9 @@ def left(journal, root):
 
 def prune(journal, retention=MONTH, running=None):
     return asyncio.run(
-        pruning.Pruning(retention, service_on(journal), lambda: running or {}).prune()
+        pruning.Pruning(
+            retention, engine_on(journal), journal, Stores(), lambda: running or {}
+        ).prune()
     )
 
 
@@ -112,14 +115,14 @@ def test_nothing_outside_a_jobs_folder_is_touched(journal, root, add, left, tmp_
 def test_a_pass_that_crashes_or_fails_is_finished_by_the_next(
     journal, add, left, monkeypatch, failure
 ):
-    def store_for(url, owner, real=pruning.store_for):
+    def store_for(stores, url, owner, real=Stores.store_for):
         if url.endswith("2-bcdfg"):
             raise failure
-        return real(url, owner)
+        return real(stores, url, owner)
 
     add(1, 2, 3)
     with monkeypatch.context() as patch:
-        patch.setattr(pruning, "store_for", store_for)
+        patch.setattr(Stores, "store_for", store_for)
         if failure is SystemExit:
             with pytest.raises(SystemExit):
                 prune(journal)
@@ -133,14 +136,14 @@ def test_a_pass_that_crashes_or_fails_is_finished_by_the_next(
 
 def test_a_job_that_is_resumed_during_a_pass_stays(journal, add, left):
     def applications():
-        loop.call_soon_threadsafe(lambda: service.handle(ev.JobResumed(service.job("1"))))
+        loop.call_soon_threadsafe(lambda: engine.handle(ev.JobResumed(engine.job("1"))))
         return {}
 
     add(1, 2)
-    service = service_on(journal)
+    engine = engine_on(journal)
     with asyncio.Runner() as runner:
         loop = runner.get_loop()
-        runner.run(pruning.Pruning(MONTH, service, applications).prune())
+        runner.run(pruning.Pruning(MONTH, engine, journal, Stores(), applications).prune())
     assert left() == ([1], [1])
 
 

@@ -1,5 +1,5 @@
 import pytest
-from past import past_job, record, service_on
+from past import engine_on, past_job, record
 
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
 from yarn_gpu_scheduler.config.file import load_config
@@ -17,15 +17,15 @@ def reloading(journal, tmp_path):
     def reload(queues):
         write(queues)
         reloader.reload()
-        return service.job("1")
+        return engine.job("1")
 
     path = tmp_path / "scheduler.yaml"
     write("{a: {}}")
     spec = JobSpec(command="true", time_slice_s=7200, checkpoint=CheckpointPolicy()).to_proto()
     job = past_job(1, state=State.PENDING, queue="a", gpus=8, can_save=True, time_slice_s=7200)
     record(journal, [job], spec=spec)
-    reload.config, reload.service = config, service = load_config(path), service_on(journal)
-    reloader = Reloader(config, path, service)
+    reload.config, reload.engine = config, engine = load_config(path), engine_on(journal)
+    reloader = Reloader(config, path, engine)
     return reload
 
 
@@ -36,7 +36,7 @@ def test_a_waiting_job_gets_the_shorter_of_its_own_slice_and_its_queues(reloadin
 
 def test_a_job_waits_for_its_queue_to_come_back(reloading):
     def reason(queues):
-        return reloading.service.core.waiting_reason(reloading(queues)).reason
+        return reloading.engine.waiting_reason(reloading(queues)).reason
 
     assert reason("{b: {}}") == "QUEUE_REMOVED"
     assert reason("{a: {yarn_queue: ml}}") != "QUEUE_REMOVED"

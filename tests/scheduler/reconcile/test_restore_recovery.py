@@ -5,7 +5,7 @@ import time
 
 import pytest
 from core_harness import Rig
-from past import past_job, record, service_on
+from past import engine_on, past_job, record
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.job_folder import JobFolder
@@ -15,6 +15,7 @@ from yarn_gpu.v1.gang_pb2 import Outcome
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model import jobs
 from yarn_gpu_scheduler.core.model.jobs import State
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.reconcile import restore_recovery
 
 
@@ -24,8 +25,8 @@ class Restored:
     def __init__(self, journal, root, state):
         record(journal, [past_job(1, state=state, can_save=True)], root)
         journal.mark_restored(time.time())
-        self.service, self.running = service_on(journal), {}
-        self.catch_up = restore_recovery.CatchUp(self.service, lambda: self.applications())
+        self.engine, self.running = engine_on(journal), {}
+        self.catch_up = restore_recovery.CatchUp(self.engine, Stores(), lambda: self.applications())
         self.folder = JobFolder(f"{root}/1-bcdfg")
         self.ran(1, "TIME_SLICE")
 
@@ -45,7 +46,7 @@ class Restored:
 
     def check(self):
         asyncio.run(self.catch_up.check())
-        return self.service.job("1")
+        return self.engine.job("1")
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_a_job_goes_on_from_where_its_folder_left_off(restored, state, since, th
     rig = restored(state)
     for number, reason in enumerate(since, 2):
         rig.ran(number, reason)
-    assert rig.service.job("1").allocation is None
+    assert rig.engine.job("1").allocation is None
     job = rig.check()
     assert (job.state, job.allocations[-1].number, job.status.restored) == (then, allocation, False)
     assert [attempt.outcome.reason for attempt in job.attempts[1:]] == since
@@ -82,10 +83,10 @@ def test_an_ended_job_that_was_resumed_since_is_not_started_beside_itself(restor
     rig = restored(State.FAILED)
     rig.ran(2)
     rig.running = {"application_7": "1-bcdfg-2"}
-    rig.service.handle(ev.JobResumed(rig.service.job("1")))
+    rig.engine.handle(ev.JobResumed(rig.engine.job("1")))
     job = rig.check()
     assert job.allocation is None
-    assert "application_7" in rig.service.core.explain(job, time.time()).message
+    assert "application_7" in rig.engine.explain(job, time.time()).message
     rig.folder.records.check_claim(2)
 
 
@@ -133,7 +134,7 @@ def test_a_job_whose_spec_changed_since_waits_for_its_owner(restored, journal):
 def test_a_job_that_crashed_and_then_completed_in_one_allocation_is_not_run_again(restored):
     """The core takes that outcome for a master that waited in vain after the crash."""
     rig = restored()
-    rig.service.job("1").allocations[0].outcome = jobs.Outcome(jobs.EndReason.RANK_FAILED, "")
+    rig.engine.job("1").allocations[0].outcome = jobs.Outcome(jobs.EndReason.RANK_FAILED, "")
     rig.folder.store.remove("outcomes")
     done = Outcome(reason=job_pb2.END_REASON_COMPLETED, exits_confirmed=True, attempt=2)
     rig.folder.write_outcome(1, done)
@@ -152,7 +153,7 @@ def test_only_a_restored_job_is_believed_about_an_attempt_that_the_journal_lacks
 
 def test_a_job_that_is_pruned_before_it_could_be_checked_is_dropped(restored, journal):
     rig = restored()
-    rig.service.handle(ev.CancelRequested("1-bcdfg"))
-    journal.forget([rig.service.job("1")])
+    rig.engine.handle(ev.CancelRequested("1-bcdfg"))
+    journal.forget([rig.engine.job("1")])
     asyncio.run(rig.catch_up.check())
     assert journal.job("1") is None

@@ -5,12 +5,13 @@ import contextlib
 import time
 
 import pytest
-from past import past_job, record, service_on
+from past import engine_on, past_job, record
 
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu.v1.gang_pb2 import Outcome
 from yarn_gpu_scheduler.core.model.jobs import Condition, State, Sweep
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.reconcile.restore_recovery import CatchUp
 from yarn_gpu_scheduler.state.journal import Journal
 
@@ -37,14 +38,14 @@ def restore(tmp_path):
             folder.records.claim(1)
             code = job_pb2.EndReason.Value(f"END_REASON_{reason}")
             folder.write_outcome(1, Outcome(reason=code, exits_confirmed=True, attempt=1))
-        service = service_on(journal)
-        assert not list(service.core.placed())
+        engine = engine_on(journal)
+        assert not list(engine.placed())
         labels = {f"application_{number}": f"{number}-bcdfg-1" for number in running}
-        catch_up = CatchUp(service, lambda: labels)
+        catch_up = CatchUp(engine, Stores(), lambda: labels)
         for _ in range(2):
             asyncio.run(catch_up.check())
-        found = [service.job(job.id) for job in jobs]
-        return ["placed" if j.allocation else service.core.waiting_reason(j).reason for j in found]
+        found = [engine.job(job.id) for job in jobs]
+        return ["placed" if j.allocation else engine.waiting_reason(j).reason for j in found]
 
     with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
         yield call

@@ -1,11 +1,9 @@
 """The scheduler's own time, while the wall clock is set and the scheduler or its host restarts."""
 
 import contextlib
-from types import SimpleNamespace
 
 import pytest
 
-from yarn_gpu.base.clocks import wall
 from yarn_gpu_scheduler.state import clock as clock_module
 from yarn_gpu_scheduler.state.journal import Journal
 
@@ -16,6 +14,15 @@ class Host:
     def __init__(self, journal):
         self.journal, self.wall_s, self.up_s, self.boot = journal, START_S, 500, "first"
 
+    def monotonic_s(self):
+        return self.up_s
+
+    def wall_clock_lead_s(self):
+        return self.wall_s - self.up_s
+
+    def boot_id(self):
+        return self.boot
+
     def wait(self, seconds):
         self.wall_s += seconds
         self.up_s += seconds
@@ -25,20 +32,15 @@ class Host:
         self.up_s, self.boot = 20, f"after {self.boot}"
 
     def start(self):
-        clock = clock_module.Clock(self.journal)
+        clock = clock_module.Clock(self.journal, self)
         clock.follow_wall_clock()
         return clock
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
+def host(tmp_path):
     with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
-        host = Host(journal)
-        time = SimpleNamespace(time=lambda: host.wall_s, monotonic=lambda: host.up_s)
-        monkeypatch.setattr(wall, "time", time)
-        monkeypatch.setattr(clock_module, "time", time)
-        monkeypatch.setattr(clock_module, "boot_id", lambda: host.boot)
-        yield host
+        yield Host(journal)
 
 
 @pytest.mark.parametrize("step_s", [2 * HOUR_S, -2 * HOUR_S])
@@ -69,7 +71,7 @@ def test_a_host_that_boots_with_an_old_date_takes_no_time_back(host):
 def test_a_host_that_boots_with_a_late_date_makes_nothing_old_enough_to_prune(host):
     host.start()
     host.reboot(1000 * HOUR_S)
-    assert clock_module.Clock(host.journal).unproven_s == 1000 * HOUR_S
+    assert clock_module.Clock(host.journal, host).unproven_s == 1000 * HOUR_S
     host.start()
     clock = host.start()
     assert clock.surely_ago_s(HOUR_S) < START_S

@@ -49,7 +49,7 @@ def test_only_queued_jobs_keep_their_copies(tmp_path, monkeypatch, mishap):
     made = threading.Event()
     monkeypatch.setattr(Checkpoints, "copy_origin", copy_origin)
     asyncio.run(scene())
-    queued = set(site.service.core.jobs)
+    queued = set(site.engine.jobs)
     site.journal.close()
     assert len(queued) == (3 if mishap in (None, "repeat wins") else 0)
     assert mishap == "repeat wins" or made.wait(60)

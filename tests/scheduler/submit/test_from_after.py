@@ -17,7 +17,7 @@ from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, State
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
-from yarn_gpu_scheduler.files.stores import folder_of
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.submit import checkpoint_copy
 
 # Its loss is lowest at the step $BEST, and lower for a higher $BEST. It saves every step.
@@ -96,7 +96,7 @@ class Pipeline(Site):
     def __init__(self, folder):
         super().__init__(folder)
         self.train, self._saves = self.submit(name="train"), 0
-        self._folder = folder_of(self.journal.task(self.train.id))
+        self._folder = Stores().folder_of(self.journal.task(self.train.id))
 
     def save(self, text):
         """It keeps only its newest checkpoint."""
@@ -134,13 +134,13 @@ class Pipeline(Site):
                     await asyncio.sleep(0.005)
 
         # Its queue belongs to one event loop, so each run has its own.
-        copier = checkpoint_copy.Origins(self.service, Checkpoints(self.config))
+        copier = checkpoint_copy.Origins(self.engine, Checkpoints(self.config, Stores()))
         asyncio.run(scene())
 
     def weights(self, job):
         """Lets the copy be made, and returns what the job would start from."""
         self.copy_until(lambda: self.reason(job) != "COPYING_CHECKPOINT")
-        task, checkpoints = self.journal.task(job.id), Checkpoints(self.config)
+        task, checkpoints = self.journal.task(job.id), Checkpoints(self.config, Stores())
         [kept] = checkpoints.kept(task).values()
         return b"".join(checkpoints.download(task, kept.name)[1]).decode()
 
@@ -166,7 +166,7 @@ def test_a_copy_that_a_crash_left_unrecorded_is_not_made_again(site):
     job = site.submit_from()
     site.save("final")
     site.end(site.train)
-    checkpoints = Checkpoints(site.config)
+    checkpoints = Checkpoints(site.config, Stores())
     found = checkpoints.open(site.journal.task(site.train.id), "")
     checkpoints.copy_origin(site.journal.task(job.id), found)
     site.save("of a later resume")
@@ -189,7 +189,7 @@ def test_a_repaired_pipeline_takes_the_checkpoint_of_the_repaired_job(site):
 def test_a_job_that_is_freed_of_its_after_still_gets_its_copy(site):
     job = site.submit_from()
     site.save("so far")
-    site.service.handle(ev.SuspendRequested(job.id))
+    site.engine.handle(ev.SuspendRequested(job.id))
     site.resume(job, after=None)
     assert (site.weights(job), site.reason(job)) == ("so far", "placed")
 
@@ -199,7 +199,7 @@ def test_a_missing_checkpoint_fails_the_job_and_a_resume_looks_again(site):
     later = site.submit(after=After(failed=job.id))
     site.end(site.train)
     site.copy_until(lambda: site.reason(job) == "CHECKPOINT_FAILED")
-    failed = site.service.job(job.id)
+    failed = site.engine.job(job.id)
     assert (failed.state, failed.allocations, site.reason(later)) == (State.FAILED, [], "placed")
     assert f"Job {site.train.id} has no checkpoint 'last'. It has saved none." in failed.message
     site.save("found")
@@ -220,7 +220,7 @@ def test_an_outage_delays_the_copy_with_a_stated_cause(site, monkeypatch):
         real(self, task, origin)
 
     def placed():
-        wait = site.service.core.waiting_reason(site.service.job(job.id))
+        wait = site.engine.waiting_reason(site.engine.job(job.id))
         told.extend([wait] * ("HDFS is in safe mode" in wait.message))
         return site.reason(job) == "placed"
 
@@ -255,7 +255,7 @@ def test_a_job_that_is_cancelled_during_its_copy_stays_cancelled(site, monkeypat
 
     def second_is_placed():
         if copying.is_set() and not go_on.is_set():
-            site.service.handle(ev.CancelRequested(first.id))
+            site.engine.handle(ev.CancelRequested(first.id))
             go_on.set()
         return site.reason(second) == "placed"
 

@@ -5,7 +5,7 @@ import contextlib
 import shutil
 
 import pytest
-from past import service_on
+from past import engine_on, submissions_on
 
 from yarn_gpu.spec import JobSpec, Sweep
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
@@ -15,22 +15,20 @@ from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.config.operations import Retention
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
-from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.operations.pruning import Pruning
 from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.spool import Spool
-from yarn_gpu_scheduler.submit.submissions import Submissions
 
 
 class Rig:
     def __init__(self, folder, journal):
         config = Config(state_dir=str(folder), backend="local", access=Access(trust_all_users=True))
         spool = Spool(folder)
-        self.root, self.service = folder / "jobs", service_on(journal)
-        self.folders = JobFolders(self.service, spool)
-        self._submissions = Submissions(
-            config, self.service, spool, self.folders, Checkpoints(config)
-        )
+        self.root, self.engine = folder / "jobs", engine_on(journal)
+        self.journal = journal
+        self.folders = JobFolders(self.engine, spool, Stores())
+        self._submissions = submissions_on(config, self.engine, spool, self.folders)
 
     async def submit(self, user, size):
         """The sweep's folder, and its jobs."""
@@ -44,7 +42,7 @@ class Rig:
             snapshot_id=await self._submissions.upload(pieces(), user),
         )
         first = await self._submissions.submit(request, Caller(user, False, "token"), None)
-        return self.root / first.sweep.id, self.service.journal.sweep_jobs(first.sweep.id)
+        return self.root / first.sweep.id, self.engine.sweep_jobs(first.sweep.id)
 
     async def write_all(self):
         while not self.folders._unwritten.empty():
@@ -52,10 +50,10 @@ class Rig:
 
     def cancel(self, ids):
         for job_id in reversed(ids):
-            self.service.handle(ev.CancelRequested(job_id))
-            if job := self.service.core.jobs.get(job_id):
+            self.engine.handle(ev.CancelRequested(job_id))
+            if job := self.engine.jobs.get(job_id):
                 name = ev.AllocationId(job_id, job.allocations[-1].number)
-                self.service.handle(ev.ApplicationGone(name))
+                self.engine.handle(ev.ApplicationGone(name))
 
     def copies(self):
         return {path.parent.parent for path in self.root.glob("*/snapshots/*")}
@@ -82,17 +80,19 @@ def test_a_cancelled_sweep_stores_only_that_copy_which_goes_with_its_last_job(ri
         folder, ids = await rig.submit("ada", 200)
         rig.cancel(ids)
         await rig.write_all()
-        ended = [job_id for job_id in ids if rig.service.job(job_id).state.ended]
+        ended = [job_id for job_id in ids if rig.engine.job(job_id).state.ended]
         assert (len(ended), list(rig.root.iterdir()), rig.copies()) == (200, [folder], {folder})
 
         def prune(*running):
             applications = {job_id: f"{job_id}-1" for job_id in running}
-            return Pruning(Retention(jobs_s=86400), rig.service, lambda: applications).prune()
+            return Pruning(
+                Retention(jobs_s=86400), rig.engine, rig.journal, Stores(), lambda: applications
+            ).prune()
 
-        later_s = rig.service.clock.now_s() + 2 * 86400
-        monkeypatch.setattr(rig.service.clock, "now_s", lambda: later_s)
+        later_s = rig.engine.clock.now_s() + 2 * 86400
+        monkeypatch.setattr(rig.engine.clock, "now_s", lambda: later_s)
         assert await prune(ids[150])
-        assert rig.service.journal.sweep_jobs(folder.name) == [ids[150]]
+        assert rig.engine.sweep_jobs(folder.name) == [ids[150]]
         assert rig.copies() == {folder}
         assert await prune()
         assert list(rig.root.iterdir()) == []

@@ -4,7 +4,7 @@ import asyncio
 import math
 
 import pytest
-from past import service_on
+from past import engine_on, submissions_on
 from people import refused
 
 from yarn_gpu.spec import After, JobSpec, Ranking, Sweep
@@ -20,10 +20,9 @@ from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
 from yarn_gpu_scheduler.core.model.training import Progress
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
 from yarn_gpu_scheduler.engine.sweeps import jobs_of
-from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.spool import Spool
-from yarn_gpu_scheduler.submit.submissions import Submissions
 
 OWNER, OTHER, ADMIN = Caller("owner", False), Caller("other", False), Caller("admin", True)
 
@@ -40,10 +39,10 @@ class Site:
         self.restart()
 
     def restart(self):
-        self.service = service = service_on(self.journal)
-        folders, checkpoints = JobFolders(service, self.spool), Checkpoints(self.config)
-        self.submissions = Submissions(self.config, service, self.spool, folders, checkpoints)
-        self.references = References(service)
+        self.engine = engine = engine_on(self.journal)
+        folders = JobFolders(engine, self.spool, Stores())
+        self.submissions = submissions_on(self.config, engine, self.spool, folders)
+        self.references = References(engine)
 
     def submit(self, caller=OWNER, request_id="", values=None, **keys):
         spec = JobSpec(**{"command": "true", **keys}).to_proto()
@@ -56,17 +55,17 @@ class Site:
         return asyncio.run(self.submissions.resume(request, OWNER))
 
     def end(self, job, reason=EndReason.COMPLETED, **metrics):
-        job = self.service.job(job.id)
+        job = self.engine.job(job.id)
         job.status.progress = Progress(1, metrics=metrics)
         name = ev.AllocationId(job.id, job.allocations[-1].number)
-        self.service.handle(ev.AllocationEnded(name, Outcome(reason, "", exits_confirmed=True)))
+        self.engine.handle(ev.AllocationEnded(name, Outcome(reason, "", exits_confirmed=True)))
 
     def reason(self, job):
-        job = self.service.job(job.id)
-        return "placed" if job.allocation else self.service.core.waiting_reason(job).reason
+        job = self.engine.job(job.id)
+        return "placed" if job.allocation else self.engine.waiting_reason(job).reason
 
     def jobs(self, first):
-        return jobs_of(self.service, first.sweep.id)
+        return jobs_of(self.engine, first.sweep.id)
 
 
 @pytest.fixture
@@ -96,7 +95,7 @@ def test_a_sweep_is_queued_once_and_each_job_has_its_own_params_and_secrets(site
 def test_an_operators_own_secrets_never_reach_a_job_that_they_resume(site):
     job = site.submit(secrets=("KEY",), values={"KEY": "the owner's"})
     request = ResumeJobRequest(job_id=job.id, secrets={"KEY": "the operator's"}, from_start=True)
-    site.service.handle(ev.SuspendRequested(job.id))
+    site.engine.handle(ev.SuspendRequested(job.id))
     asyncio.run(site.submissions.resume(request, ADMIN))
     assert site.submissions.task(job.id).secrets == {"KEY": "the owner's"}
     site.end(job)
@@ -112,7 +111,7 @@ def test_a_sweep_that_is_refused_leaves_nothing(site):
         site.submit(sweep=grid(999), env={"A": "x" * 40_000})
     with refused("BAD_INPUT", "command: is empty"):
         site.submit(command=("${params.a}",), sweep=Sweep(grid={"a": ("true", "")}))
-    assert site.journal.last_number() == len(site.service.core.jobs) == 1
+    assert site.journal.last_number() == len(site.engine.jobs) == 1
 
 
 def test_jobs_are_ranked_and_the_best_can_be_resumed_under_the_cap(site):
@@ -125,12 +124,12 @@ def test_jobs_are_ranked_and_the_best_can_be_resumed_under_the_cap(site):
     site.end(jobs[2], loss=0.5, top=1)
     site.end(jobs[3], loss=0.3, top=0)
     site.restart()
-    sweep = describe_sweep(site.service, jobs[0].sweep.id)
+    sweep = describe_sweep(site.engine, jobs[0].sweep.id)
     assert [row.params for row in sweep.jobs] == [{"lr": lr} for lr in "32104"]
     assert math.isnan(sweep.jobs[3].progress.metrics["loss"])
     assert (sweep.state, sweep.best_job_id) == (JOB_STATE_RUNNING, jobs[3].id)
     assert sweep.message == "5 jobs: 1 starting, 3 succeeded, 1 failed."
-    by_top = describe_sweep(site.service, sweep.id, Ranking(metric="top", direction="max"))
+    by_top = describe_sweep(site.engine, sweep.id, Ranking(metric="top", direction="max"))
     assert by_top.best_job_id == jobs[2].id
 
     winner = site.references.job("net/best", OWNER)
@@ -140,7 +139,7 @@ def test_jobs_are_ranked_and_the_best_can_be_resumed_under_the_cap(site):
     assert site.references.job("final", OWNER).id == jobs[3].id
     site.end(jobs[4])
     site.end(winner)
-    assert describe_sweep(site.service, sweep.id).state == JOB_STATE_FAILED
+    assert describe_sweep(site.engine, sweep.id).state == JOB_STATE_FAILED
 
 
 def test_names_mean_the_callers_newest_and_tell_nothing_of_others(site):
@@ -184,7 +183,7 @@ def test_after_is_pinned_to_ids_and_judged_at_once_for_what_has_ended(site):
     assert site.reason(job) == "placed"
     site.end(job)
     assert site.reason(site.resume(job)) == "placed"
-    assert describe_sweep(site.service, swept.sweep.id).message == "2 jobs: 1 succeeded, 1 pruned."
+    assert describe_sweep(site.engine, swept.sweep.id).message == "2 jobs: 1 succeeded, 1 pruned."
     with refused("JOB_NOT_FOUND", "has been pruned"):
         site.submit(after=After(succeeded="net"))
 
@@ -197,10 +196,10 @@ def test_a_broken_pipeline_is_mended_by_resuming_in_order(site):
     site.restart()
     with refused("AFTER_UNMET", "that job failed. Resume that first"):
         site.resume(second)
-    assert site.service.job(second.id).state == State.CANCELLED
+    assert site.engine.job(second.id).state == State.CANCELLED
     jobs = [site.resume(job) for job in (first, second, third)]
     assert [site.reason(job) for job in jobs] == ["placed", "AFTER", "AFTER"]
-    site.service.handle(ev.CancelRequested(second.id))
+    site.engine.handle(ev.CancelRequested(second.id))
     assert site.reason(site.resume(third, after=None)) == "placed"
 
 
@@ -208,7 +207,7 @@ def test_no_resume_makes_a_job_wait_for_itself(site):
     first = site.submit(name="net", sweep=grid(2))
     middle = site.submit(after=After(ended="net"), sweep=grid(2))
     last, apart = site.submit(after=After(ended="last")), site.submit()
-    site.service.handle(ev.SuspendRequested(first.id))
+    site.engine.handle(ev.SuspendRequested(first.id))
     for target in (first.id, first.sweep.id, middle.id, middle.sweep.id, last.id):
         with refused("AFTER_CYCLE", f"by way of {target}"):
             site.resume(first, after=After(ended=(apart.id, target)))

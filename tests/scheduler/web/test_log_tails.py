@@ -6,14 +6,15 @@ import random
 from dataclasses import replace
 
 import pytest
-from past import past_job, record, service_on
+from past import engine_on, past_job, record
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.log_files import Line, LogFiles, encode_line
 from yarn_gpu.v1.api_pb2 import StreamLogsRequest
 from yarn_gpu.v1.gang_pb2 import Output
-from yarn_gpu_scheduler.api.logs import stream_logs
+from yarn_gpu_scheduler.api.logs import LogsApi
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.journal import Journal
 
 
@@ -47,12 +48,14 @@ def read(tmp_path):
 
     async def collect(**fields):
         request = StreamLogsRequest(job_id=job.id, **fields)
-        responses = [response async for response in stream_logs(service, ask, request)]
+        responses = [
+            response async for response in LogsApi(engine, Stores(), ask).StreamLogs(request, None)
+        ]
         return [line.text for response in responses for line in response.lines], responses
 
     with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
         record(journal, [job], job_root=tmp_path)
-        service = service_on(journal)
+        engine = engine_on(journal)
         yield lambda **fields: asyncio.run(collect(**fields))
 
 

@@ -28,8 +28,8 @@ from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings, round_up
-from yarn_gpu_scheduler.files import stores
 from yarn_gpu_scheduler.files.owners.impersonation import Impersonation
+from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop import login
 from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_JVM
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
@@ -81,7 +81,7 @@ class YarnBackend:
             with self._driver.client():
                 started.pop_all()
         self._owners = Impersonation(config, conf) if impersonates else None
-        stores.act_for(self._owners)
+        self.stores = Stores(self._owners)
         self._homes = conf.get("fs.defaultFS", "").rstrip("/") + conf.get(_HOMES_KEY, "/user")
         self._staging = StagingCleaner(self._resource_manager, self._tag, self._staging_of)
         if not impersonates:
@@ -113,7 +113,7 @@ class YarnBackend:
         python, queue = self._config.yarn.python, self._config.queues.get(spec.queue)
         if queue is None:
             raise YarnGpuError(f"The queue {spec.queue} is no longer configured.")
-        extras = localized.extras_for(self._config, launch.task)
+        extras = localized.extras_for(self.stores, launch.task)
         user, file_systems, account = "", [], self._published.account
         if self._owners:
             self._owners.check_owner(user := launch.task.owner)
@@ -210,13 +210,12 @@ class YarnBackend:
         return self._resource_manager.explain_pending(application_id, wanted)
 
     def _staging_of(self, user: str) -> Store:
-        return stores.store_for(f"{self._homes}/{user}/.skein", user)
+        return self.stores.store_for(f"{self._homes}/{user}/.skein", user)
 
     def close(self) -> None:
         self._staging.close()
         self._cluster.close()
         self._driver.close()
-        stores.act_for(None)
 
 
 def _as_tag(url: str) -> list[str]:

@@ -9,9 +9,9 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import Runtime
 from yarn_gpu.spec.wire import from_proto
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.files.environments import default_file_system
 from yarn_gpu_scheduler.files.runtimes import check_readable
+from yarn_gpu_scheduler.files.stores import Stores
 
 # skein cuts a URL at "#" or "?", and YARN puts a file's name into a shell script as it is.
 _PLAIN_PATH = re.compile(r"(/[\w.=+@-]+)+", re.ASCII)
@@ -22,7 +22,7 @@ class Extras(NamedTuple):
     env: dict[str, str]
 
 
-def extras_for(config: Config, task: Task) -> Extras:
+def extras_for(stores: Stores, task: Task) -> Extras:
     """A worker fetches for itself, with the job's own rights, whatever is left out here."""
     if not task.spec.HasField("runtime"):
         return Extras({}, {})
@@ -32,7 +32,7 @@ def extras_for(config: Config, task: Task) -> Extras:
         if not (url := _on_default_file_system(resource.url, default)):
             continue
         try:
-            check_readable(resource, task.owner)
+            check_readable(stores, resource, task.owner)
         except BadInputError:
             # skein would refuse the application, and the job would try again for ever.
             continue

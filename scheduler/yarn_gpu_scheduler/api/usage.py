@@ -9,13 +9,11 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.v1 import usage_pb2 as pb
 from yarn_gpu.v1.usage_pb2_grpc import UsageServiceServicer
 from yarn_gpu_scheduler.access.callers import caller_of
-from yarn_gpu_scheduler.api.errors import refusals
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.engine.wire import timestamp
 from yarn_gpu_scheduler.state.clock import Clock
 from yarn_gpu_scheduler.state.journal_file import reading
 
-SERVICE_NAME = "yarn_gpu.v1.UsageService"
 _DEFAULT_PERIOD_S = 30 * 24 * 3600
 # The end of the year 9999, past which a Timestamp is none.
 _LATEST_S = 253_402_300_799
@@ -55,26 +53,25 @@ class UsageApi(UsageServiceServicer):
         self._journal_path, self._clock = journal_path, clock
 
     async def ListUsage(self, request: pb.ListUsageRequest, context: Any) -> pb.ListUsageResponse:
-        async with refusals(context):
-            start_s, end_s = _period(request)
-            caller, size = caller_of(context), page_size(request.page_size)
-            token = request.page_token
-            rows = await in_thread(
-                usage_between,
-                self._journal_path,
-                self._clock.from_wall_s(start_s),
-                self._clock.from_wall_s(end_s),
-                self._clock.now_s(),
-                owner=None if caller.is_operator else caller.name,
-                after=decode_token(token, tuple[str, str]) if token else ("", ""),
-                limit=size + 1,
-            )
-            response = pb.ListUsageResponse(
-                start_time=timestamp(start_s), end_time=timestamp(end_s), usage=rows[:size]
-            )
-            if len(rows) > size:
-                response.next_page_token = encode_token((rows[size - 1].user, rows[size - 1].queue))
-            return response
+        start_s, end_s = _period(request)
+        caller, size = caller_of(context), page_size(request.page_size)
+        token = request.page_token
+        rows = await in_thread(
+            usage_between,
+            self._journal_path,
+            self._clock.from_wall_s(start_s),
+            self._clock.from_wall_s(end_s),
+            self._clock.now_s(),
+            owner=None if caller.is_operator else caller.name,
+            after=decode_token(token, tuple[str, str]) if token else ("", ""),
+            limit=size + 1,
+        )
+        response = pb.ListUsageResponse(
+            start_time=timestamp(start_s), end_time=timestamp(end_s), usage=rows[:size]
+        )
+        if len(rows) > size:
+            response.next_page_token = encode_token((rows[size - 1].user, rows[size - 1].queue))
+        return response
 
 
 def _period(request: pb.ListUsageRequest) -> tuple[float, float]:

@@ -1,0 +1,167 @@
+"""The public API's calls on jobs.
+
+The guard has already checked the caller against any job that a request names, and has put that
+job's id in the request.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.v1 import api_pb2 as api
+from yarn_gpu.v1 import job_pb2
+from yarn_gpu_scheduler.access.callers import caller_of
+from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
+from yarn_gpu_scheduler.core.explain.messages import smaller_gang
+from yarn_gpu_scheduler.core.model.events import CancelRequested, SuspendRequested
+from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.engine import wire
+from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.submit.submissions import Submissions
+
+# Below gRPC's default limit on a message, which other languages' clients will have.
+_MAX_PAGE_BYTES = 3 << 20
+# Why a job waits changes with other jobs' events, of which its watchers do not hear.
+_WATCH_WAITING_S = 1.0
+
+
+class JobsApi:
+    """Submits, shows and controls single jobs."""
+
+    def __init__(self, engine: Engine, submissions: Submissions) -> None:
+        self._engine = engine
+        self._submissions = submissions
+
+    def _message(self, job: Job) -> job_pb2.Job:
+        message = wire.job_to_proto(job, self._engine.task(job.id), self._engine.clock)
+        message.reason, message.message = self._engine.waiting_reason(job)
+        message.gpu_use.extend(self._engine.gpu_use.get(job.id, ()))
+        return message
+
+    async def UploadSnapshot(
+        self, request_iterator: AsyncIterator[api.UploadSnapshotRequest], context: Any
+    ) -> api.UploadSnapshotResponse:
+        pieces = (request.data async for request in request_iterator)
+        snapshot_id = await self._submissions.upload(pieces, caller_of(context).name)
+        return api.UploadSnapshotResponse(snapshot_id=snapshot_id)
+
+    async def SubmitJob(self, request: api.SubmitJobRequest, context: Any) -> api.SubmitJobResponse:
+        caller = caller_of(context)
+        origin = await self._submissions.find_origin(request, caller)
+        job = await self._submissions.submit(request, caller, origin)
+        return api.SubmitJobResponse(job=self._message(job))
+
+    async def GetJob(self, request: api.GetJobRequest, context: Any) -> api.GetJobResponse:
+        return api.GetJobResponse(job=self._message(self._engine.job(request.job_id)))
+
+    async def ExplainJob(
+        self, request: api.ExplainJobRequest, context: Any
+    ) -> api.ExplainJobResponse:
+        if request.HasField("job_id"):
+            return _explain_job(self._engine, self._engine.job(request.job_id))
+        if not request.HasField("spec"):
+            raise BadInputError("Give a job_id or a spec.")
+        job = await self._submissions.rehearse(request.spec, caller_of(context))
+        return _explain_unsubmitted(self._engine, job)
+
+    async def CancelJob(self, request: api.CancelJobRequest, context: Any) -> api.CancelJobResponse:
+        job = self._engine.job(request.job_id)
+        self._engine.handle(CancelRequested(job.id))
+        return api.CancelJobResponse(job=self._message(job))
+
+    async def SuspendJob(
+        self, request: api.SuspendJobRequest, context: Any
+    ) -> api.SuspendJobResponse:
+        job = self._engine.job(request.job_id)
+        if job.state.ended:
+            raise YarnGpuError(f"Job {job.id} has ended: {job.state}.", reason="WRONG_STATE")
+        if job.attempt and not job.request.can_save:
+            raise YarnGpuError(
+                f"Job {job.id} has no `checkpoint`, so suspending it would lose its work. "
+                "To end it anyway, cancel it; a cancelled job can be resumed too.",
+                reason="CANNOT_SAVE",
+            )
+        self._engine.handle(SuspendRequested(job.id))
+        return api.SuspendJobResponse(job=self._message(job))
+
+    async def ResumeJob(self, request: api.ResumeJobRequest, context: Any) -> api.ResumeJobResponse:
+        job = await self._submissions.resume(request, caller_of(context))
+        return api.ResumeJobResponse(job=self._message(job))
+
+    async def ListJobs(self, request: api.ListJobsRequest, context: Any) -> api.ListJobsResponse:
+        size = page_size(request.page_size)
+        before = self._engine.last_number() + 1
+        if request.page_token:
+            before = max(0, min(before, decode_token(request.page_token, int)))
+        names = {number: name for name, number in job_pb2.JobState.items()}
+        states = {names.get(state, "").removeprefix("JOB_STATE_") for state in request.states}
+        response, page_bytes = api.ListJobsResponse(), 0
+        caller = caller_of(context)
+        if request.owner and not caller.acts_for(request.owner):
+            problem = f"Only operators may list others' jobs, and {caller.name} is not one."
+            raise YarnGpuError(problem, reason="NOT_OPERATOR")
+        for job in self._engine.newest(
+            states,
+            before=before,
+            limit=size + 1,
+            owner=request.owner if caller.is_operator else caller.name,
+            name=request.name,
+            queue=request.queue,
+            sweep=request.sweep_id,
+        ):
+            message = self._message(self._engine.current(job))
+            page_bytes += message.ByteSize()
+            if len(response.jobs) == size or (response.jobs and page_bytes > _MAX_PAGE_BYTES):
+                response.next_page_token = encode_token(job.number + 1)
+                break
+            response.jobs.append(message)
+        return response
+
+    async def WatchJob(
+        self, request: api.WatchJobRequest, context: Any
+    ) -> AsyncIterator[api.WatchJobResponse]:
+        job_id, changed = self._engine.job(request.job_id).id, asyncio.Event()
+        with self._engine.watching(job_id, changed.set):
+            sent = None
+            while True:
+                changed.clear()
+                job = self._engine.job(job_id)
+                state = job.state
+                if sent != (sent := self._message(job)):
+                    yield api.WatchJobResponse(job=sent)
+                if state.ended:
+                    return
+                with contextlib.suppress(TimeoutError):
+                    patience_s = _WATCH_WAITING_S if state == State.PENDING else None
+                    await asyncio.wait_for(changed.wait(), patience_s)
+
+
+def _explain_job(engine: Engine, job: Job) -> api.ExplainJobResponse:
+    now_s = engine.clock.now_s()
+    why = engine.explain(job, now_s)
+    response = api.ExplainJobResponse(
+        job_id=job.id,
+        state=job_pb2.JobState.Value(f"JOB_STATE_{job.state}"),
+        reason=why.reason,
+        message=why.message,
+        nodes=why.nodes,
+        warnings=job.status.warnings,
+    )
+    if why.position:
+        response.position, response.no_estimate = why.position, why.no_estimate
+        if why.start_s is not None:
+            response.start_time.FromMilliseconds(int(engine.clock.to_wall_s(why.start_s) * 1000))
+            response.start_in.CopyFrom(wire.duration(why.start_s - now_s))
+    return response
+
+
+def _explain_unsubmitted(engine: Engine, job: Job) -> api.ExplainJobResponse:
+    response = _explain_job(engine, job)
+    response.ClearField("job_id")
+    if not response.reason:
+        response.ClearField("position")
+        if len(response.nodes) < job.workers:
+            response.warnings.append(smaller_gang(len(response.nodes), job.workers))
+    return response

@@ -1,0 +1,81 @@
+"""The parts of the scheduler that run jobs. The real process and the simulation share them."""
+
+from collections.abc import Coroutine
+from dataclasses import replace
+from pathlib import Path
+
+from yarn_gpu.protocol.credentials import MasterCredentials
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
+from yarn_gpu_scheduler.api.master_connections import MasterConnections
+from yarn_gpu_scheduler.api.masters import MastersApi
+from yarn_gpu_scheduler.backends.backend import Backend
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.core.model.events import AllocationId
+from yarn_gpu_scheduler.core.policies import POLICIES
+from yarn_gpu_scheduler.core.scheduler import Scheduler
+from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.engine.job_folders import JobFolders
+from yarn_gpu_scheduler.files.environments import Environments
+from yarn_gpu_scheduler.files.storage_watch import StorageWatch
+from yarn_gpu_scheduler.operations.queues import apply_queues
+from yarn_gpu_scheduler.reconcile.reconciler import Reconciler
+from yarn_gpu_scheduler.state.host import Host
+from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.state.journal import RECENT_JOBS, Journal
+from yarn_gpu_scheduler.state.spool import Spool
+from yarn_gpu_scheduler.submit.submissions import Submissions
+
+
+class Parts:
+    """Connects the engine to submitting, reconciling and the masters.
+
+    Everything outside the process is reached through the `host`, the `journal` and the `backend`.
+    """
+
+    # Where masters reach the scheduler. Whoever binds the server sets this, before the first poll.
+    endpoint: Endpoint
+
+    def __init__(
+        self, config: Config, identity: Identity, journal: Journal, backend: Backend, host: Host
+    ) -> None:
+        self._identity, self._host, stores = identity, host, backend.stores
+        unfinished, finished = journal.unfinished(), journal.finished(RECENT_JOBS)
+        core = Scheduler(
+            replace(backend.settings, queues=apply_queues(config, unfinished, journal.task)),
+            POLICIES[config.policy](),
+            unfinished,
+            finished,
+            journal.drains(),
+        )
+        self.engine = engine = Engine(core, journal, host)
+        spool = Spool(Path(config.state_dir))
+        self._folders = folders = JobFolders(engine, spool, stores)
+        self.environments = Environments(config, stores)
+        self.submissions = Submissions(
+            config, engine, spool, folders, stores, self.environments, host.rng
+        )
+        self._storage = StorageWatch(config.job_root, stores.as_scheduler)
+        self.reconciler = Reconciler(
+            engine, backend, self._new_credentials, folders.write, self._storage
+        )
+        self.connections = MasterConnections(engine)
+        self.masters = MastersApi(
+            engine, identity, self.submissions, folders, self.reconciler, self.connections, stores
+        )
+
+    def loops(self) -> list[Coroutine[None, None, None]]:
+        """Return the background work. None of it ever returns."""
+        return [
+            self.reconciler.keep_time(),
+            self.reconciler.keep_polling(),
+            self._storage.keep_watching(),
+            self._folders.keep_writing(),
+            self.submissions.keep_pruning(),
+            self.submissions.origins.keep_copying(),
+        ]
+
+    def _new_credentials(self, allocation: AllocationId, early: bool) -> MasterCredentials:
+        token = self._identity.master_token(allocation, early=early)
+        scheduler = replace(self.endpoint, token=token)
+        worker_token = self._host.rng.randbytes(32).hex()
+        return MasterCredentials(scheduler, self._host.new_key_pair(), worker_token, early)

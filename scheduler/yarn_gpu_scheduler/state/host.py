@@ -1,0 +1,37 @@
+"""What the scheduler takes from the machine that it runs on."""
+
+import contextlib
+import os
+import random
+import time
+import uuid
+from pathlib import Path
+from typing import NoReturn
+
+from yarn_gpu.base.clocks.wall import wall_clock_lead_s
+from yarn_gpu.protocol.rpc.server import KeyPair
+from yarn_gpu_scheduler.state.certificates import new_key_pair
+
+
+class Host:
+    """The machine's clocks, its randomness and the way to exit. A simulation passes its own."""
+
+    rng: random.Random = random.SystemRandom()
+
+    def monotonic_s(self) -> float:
+        return time.monotonic()
+
+    def wall_clock_lead_s(self) -> float:
+        return wall_clock_lead_s()
+
+    def boot_id(self) -> str:
+        """The monotonic clock runs on for as long as this stays the same. Only Linux has one."""
+        with contextlib.suppress(OSError):
+            return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return uuid.uuid4().hex
+
+    def new_key_pair(self) -> KeyPair:
+        return new_key_pair()
+
+    def exit_at_once(self) -> NoReturn:
+        os._exit(1)
