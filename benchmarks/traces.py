@@ -2,7 +2,7 @@
 
     python benchmarks/traces.py FOLDER [--policy NAME]... [--case NAME]... [--checkpoint-share 0.5]
 
-FOLDER holds venus.csv, itp-03.csv, itp-04.csv and thetagpu.csv. docs/policy-results.md says where
+FOLDER holds venus.csv, itp-03.csv, itp-04.csv and thetagpu.csv. docs/simulate.md says where
 they come from.
 """
 

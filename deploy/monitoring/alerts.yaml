@@ -1,5 +1,5 @@
 # Name this file under `rule_files`, and scrape the scheduler with `job_name: yarn-gpu`.
-# docs/monitoring.md lists the metrics. The thresholds are starting points.
+# docs/operating.md lists the metrics. The thresholds are starting points.
 groups:
   - name: yarn-gpu
     rules:

@@ -249,7 +249,7 @@ def test_async_streams_outlast_a_restart_and_lists_are_whole(scheduler):
 
 
 def test_both_clients_have_the_methods_of_the_manual():
-    page = (ROOT / "docs/python.md").read_text()
+    page = (ROOT / "docs/api.md").read_text()
     for name in (name for name in vars(AsyncClient) if not name.startswith("_")):
         assert f"`{name}(" in page or f"`{name}`" in page, name
         blocking, other = (inspect.signature(getattr(c, name)) for c in (Client, AsyncClient))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 _BLOCK = re.compile(r"(<!-- not run: .*-->\s*)?^( *)```(\w*)\n((?s:.*?))^\2```$", re.MULTILINE)
 _FILE = re.compile(r"# ([\w./-]+\.(?:yaml|py))\n")

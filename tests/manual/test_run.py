@@ -17,18 +17,15 @@ from yarn_gpu_scheduler.state.certificates import new_key_pair
 
 pytestmark = pytest.mark.slow
 
-# Each page, whose commands must all succeed, and something that following it prints.
+# Each page, whose commands must all succeed, and what following it prints.
 PAGES = {
-    "checkpoints.md": "resumed after step",
-    "cli.md": "\ndone\n",
-    "coming-from.md": "rank 3 of 4",
-    "dashboard.md": "step 200 loss",
-    "debugging.md": 'Rank 0:\n  File "train.py"',
-    "job-file.md": "-",
-    "metrics.md": " at step 200, min ",
-    "files.md": "accuracy 0.97",
-    "python.md": "best: {'lr': '0.3'}\nlast point: 200 ",
-    "sweeps.md": "SUCCEEDED",
+    "checkpoints.md": ["accuracy 0.97", "resumed after step"],
+    "cli.md": ["\ndone\n"],
+    "concepts.md": ["rank 3 of 4"],
+    "job-file.md": ["-"],
+    "metrics.md": [" at step 200, min ", "https://127.0.0.1:"],
+    "sweeps.md": ["SUCCEEDED"],
+    "troubleshooting.md": ['Rank 0:\n  File "train.py"'],
 }
 
 
@@ -95,7 +92,14 @@ def follow(text, cluster, folder, **env):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page(scheduler, tmp_path, page):
-    assert PAGES[page] in follow(section(page), scheduler, tmp_path / "example")
+    printed = follow(section(page), scheduler, tmp_path / "example")
+    for text in PAGES[page]:
+        assert text in printed
+
+
+def test_the_python_client(scheduler, tmp_path):
+    printed = follow(section("api.md", end="## The gRPC API"), scheduler, tmp_path / "example")
+    assert "best: {'lr': '0.3'}\nlast point: 200 " in printed
 
 
 def test_the_quick_start_with_nothing_set_up(tmp_path):
@@ -113,7 +117,8 @@ def test_the_quick_start_with_nothing_set_up(tmp_path):
 
 def test_grpcurl_with_tls_and_a_token(scheduler, tmp_path):
     need(shutil.which("grpcurl"), "grpcurl")
-    printed = follow(section("api.md", end="## Go"), scheduler, tmp_path / "example")
+    page = section("api.md", "## The gRPC API", "### Go")
+    printed = follow(page, scheduler, tmp_path / "example")
     assert "yarn_gpu.v1.SchedulerService" in printed
     assert '"text": "hello from rank 0"' in printed
     assert "JOB_STATE_SUCCEEDED" in printed
@@ -124,8 +129,8 @@ def test_the_go_client_with_tls_and_a_token(scheduler, tmp_path):
     need(shutil.which("go"), "Go")
     for folder in ("proto", "examples/go-client"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("gen"))
-    credentials = section("api.md", end="## grpcurl")
-    printed = follow(credentials + section("api.md", "## Go"), scheduler, tmp_path)
+    credentials = section("api.md", "## The gRPC API", "### grpcurl")
+    printed = follow(credentials + section("api.md", "### Go"), scheduler, tmp_path)
     assert printed.endswith("\nhello from rank 0\n")
 
     def run(line, token):

@@ -1,4 +1,4 @@
-"""The Python client, which the command line uses too. docs/python.md says what is public."""
+"""The Python client, which the command line uses too. docs/api.md says what is public."""
 
 from yarn_gpu.client.blocking import Client
 from yarn_gpu.client.job_calls import has_ended

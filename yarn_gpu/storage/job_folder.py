@@ -1,4 +1,4 @@
-"""One job's files. docs/architecture.md gives the layout, which is a stored format."""
+"""One job's files. docs/internals.md gives the layout, which is a stored format."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Exact stops and resumes for a Lightning trainer. See docs/lightning.md."""
+"""Exact stops and resumes for a Lightning trainer. See docs/frameworks.md."""
 
 from __future__ import annotations
 

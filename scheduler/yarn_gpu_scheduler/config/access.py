@@ -1,4 +1,4 @@
-"""The `access` section of the scheduler's configuration. docs/security.md explains each key."""
+"""The `access` section of the scheduler's configuration. docs/operating.md explains each key."""
 
 import msgspec
 

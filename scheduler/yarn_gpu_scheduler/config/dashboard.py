@@ -1,4 +1,4 @@
-"""The `dashboard` section of the scheduler's configuration. docs/dashboard.md explains each key."""
+"""The `dashboard` section of the scheduler's configuration. docs/operating.md explains each key."""
 
 import re
 

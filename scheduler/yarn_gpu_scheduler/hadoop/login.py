@@ -51,7 +51,7 @@ def log_in(yarn: Yarn, conf: HadoopConf, folder: Path) -> None:
         if is_secure(conf):
             raise BadInputError(
                 f"The cluster in {conf.folder} has Kerberos, so the scheduler needs "
-                "yarn.principal and yarn.keytab_file. See docs/kerberos.md."
+                "yarn.principal and yarn.keytab_file. See docs/install.md."
             )
         return
     try:

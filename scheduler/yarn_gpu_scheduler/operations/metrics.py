@@ -1,4 +1,4 @@
-"""Prometheus metrics. docs/monitoring.md lists them. None names a user or a job."""
+"""Prometheus metrics. docs/operating.md lists them. None names a user or a job."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence

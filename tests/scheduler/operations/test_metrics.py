@@ -136,7 +136,7 @@ def lively(rig):
 
 
 def test_the_metrics_are_well_formed_and_all_in_the_manual(lively):
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs" / "operating.md").read_text()
     names = set(re.findall(r"# TYPE yarn_gpu_(\w+)", lively[1].text))
     assert names == set(re.findall(r"^\| `yarn_gpu_(\w+)`", manual, re.MULTILINE))
     assert all(f"`{rule['alert']}`" in manual for rule in RULES)
