@@ -221,7 +221,7 @@ def submit_short_jobs(cluster, report, done):
     spec = JobSpec(command="true", time_limit_s=60).to_proto()
     while True:
         began_s = time.time()
-        job = cluster.client.submit(spec)
+        job = cluster.client.submit_message(spec)
         report.add("A short job", "submit answered", time.time() - began_s)
         started = cluster.client.wait(job.id).attempts[0].start_time
         report.add("A short job", "running", started.ToNanoseconds() / 1e9 - began_s)

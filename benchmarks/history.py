@@ -93,14 +93,14 @@ class Subject:
             return list(itertools.islice(client.list_jobs(states, page_size=LISTED), LISTED))
 
         def invoke(stub, method, request):
-            client.invoke(lambda channel, m: getattr(stub(channel), method)(request, metadata=m))
+            client.unary(getattr(client.stub(stub), method), request, timeout_s=3600)
 
         # So that the jobs only queue, and no launch competes for the processor.
         drain = DrainNodeRequest(node="simulated-1", reason="benchmark")
         invoke(SchedulerServiceStub, "DrainNode", drain)
         ended = (job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED)
         for _ in range(CALLS):
-            client.cancel(self.timed("submit", lambda: client.submit(SPEC)).id)
+            client.cancel(self.timed("submit", lambda: client.submit_message(SPEC)).id)
             self.timed("status", lambda: client.get_job("10"))
             self.timed("list", listed)
             self.timed("list by state", lambda: listed(*ended))

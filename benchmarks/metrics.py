@@ -5,8 +5,6 @@ import time
 
 import common
 
-from yarn_gpu.client.metrics import export_metrics, get_metrics
-
 TRAIN = """
     import random, sys, time
     from yarn_gpu import training
@@ -31,7 +29,7 @@ def measure(cluster, report, points, names):
     cluster.succeeds(job)
     shape = f"{names} metrics" if names > 1 else "1 metric"
     report.add("CPU for log and step_done", shape, float(cluster.lines(job)[-1]), unit="us")
-    read = functools.partial(get_metrics, cluster.client, job)
+    read = functools.partial(cluster.client.thinned_metrics, job)
     # The scheduler has never read this job's files.
     first, cold_s = timed(read)
     assert sum(series.total_points for series in first.series) == points
@@ -40,7 +38,7 @@ def measure(cluster, report, points, names):
     report.add("Poll", shape, timed(lambda: read(known_version=first.version))[1])
     middle = points // names // 2
     report.add("Zoom", shape, timed(lambda: read(min_step=middle, max_step=middle + 999))[1])
-    count, export_s = timed(lambda: sum(len(s.steps) for s in export_metrics(cluster.client, job)))
+    count, export_s = timed(lambda: sum(len(s.steps) for s in cluster.client.export_metrics(job)))
     assert count == points
     report.add("Export", shape, export_s)
 

@@ -38,7 +38,7 @@ class Ours:
             resources=ResourceRequest(gpus=gpus, cpus=CPUS * gpus, memory_mib=MEMORY_MIB * gpus),
             checkpoint=CheckpointPolicy() if self._saves else None,
         )
-        self._ids[job] = self._client.submit(spec.to_proto()).id
+        self._ids[job] = self._client.submit_message(spec.to_proto()).id
 
     def has_ended(self, job):
         status = self._client.get_job(self._ids[job])

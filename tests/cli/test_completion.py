@@ -90,7 +90,7 @@ def test_no_scheduler_is_started_and_no_error_shown(home, capsys):
 
 def test_a_silent_scheduler_is_not_waited_for(home, monkeypatch):
     monkeypatch.setattr(completion, "_PATIENCE_S", 0.1)
-    monkeypatch.setattr(transport, "_GREETING_DEADLINE_S", 3600)
+    monkeypatch.setattr(transport, "_HEALTH_CHECK_TIMEOUT_S", 3600)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         write_endpoint(home / "client.yaml", Endpoint(address, "token"))

@@ -2,14 +2,13 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 from fake_scheduler import make_job
 
-from yarn_gpu.client import Client, transport
+from yarn_gpu.client import Client, discovery, transport
 from yarn_gpu.errors import UnreachableError
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
-from yarn_gpu.v1.api_pb2 import GetJobRequest
+from yarn_gpu.v1.api_pb2 import GetJobRequest, WatchJobRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 
 
@@ -36,10 +35,12 @@ def test_reconnecting_is_bounded(scheduler):
             next(changes)
 
 
-def test_a_scheduler_that_has_gone_is_revived(scheduler, monkeypatch):
-    monkeypatch.setattr(transport, "_REVIVE_AFTER_S", 0)
+def test_a_scheduler_that_has_gone_is_restarted(scheduler, monkeypatch):
+    monkeypatch.setattr(transport, "_RESTART_AFTER_S", 0)
     scheduler.put(make_job())
-    with Client(scheduler.endpoint, revive=scheduler.start) as client:
+    monkeypatch.setattr(discovery, "existing_endpoint", lambda *_, **__: scheduler.endpoint)
+    monkeypatch.setattr(discovery, "restart_personal", scheduler.start)
+    with Client(local=True) as client:
         scheduler.stop()
         changes = client.watch("1")
         assert next(changes) == make_job()
@@ -49,7 +50,7 @@ def test_a_scheduler_that_has_gone_is_revived(scheduler, monkeypatch):
 
 
 def test_a_reopened_stream_repeats_nothing(scheduler, monkeypatch):
-    monkeypatch.setattr(transport, "_STREAM_DEADLINE_S", 0.2)
+    monkeypatch.setattr(transport, "_REOPEN_STREAM_S", 0.2)
     scheduler.put(make_job())
     with Client(scheduler.endpoint) as client:
         assert list(client.watch("1", timeout_s=1)) == [make_job()]
@@ -57,20 +58,16 @@ def test_a_reopened_stream_repeats_nothing(scheduler, monkeypatch):
 
 
 def test_a_server_that_never_answers_is_unreachable(monkeypatch):
-    monkeypatch.setattr(transport, "_GREETING_DEADLINE_S", 0.2)
+    monkeypatch.setattr(transport, "_HEALTH_CHECK_TIMEOUT_S", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = Endpoint(f"127.0.0.1:{silent.getsockname()[1]}", "token")
         with Client(endpoint) as client, pytest.raises(UnreachableError, match="did not answer"):
             client.get_job("1")
 
 
-def test_invoke_gives_a_channel_that_does_what_grpcs_own_does(scheduler):
-    def ask(channel, metadata):
-        grpc.channel_ready_future(channel).result(30)
-        stub = SchedulerServiceStub(channel)
-        return stub.GetJob.with_call(GetJobRequest(job_id="1"), metadata=metadata)
-
-    scheduler.put(make_job())
+def test_any_rpc_can_be_made_with_unary_or_stream(scheduler):
+    scheduler.put(job := make_job(state="SUCCEEDED"))
     with Client(scheduler.endpoint) as client:
-        response, call = client.invoke(ask)
-    assert (response.job, call.code()) == (make_job(), grpc.StatusCode.OK)
+        stub = client.stub(SchedulerServiceStub)
+        assert client.unary(stub.GetJob, GetJobRequest(job_id="1")).job == job
+        assert next(client.stream(stub.WatchJob, WatchJobRequest(job_id=job.id))).job == job

@@ -167,7 +167,7 @@ def test_a_deadline_ends_a_stream_that_was_opened_before_it(observed):
 
 
 def test_a_deadline_ends_a_call_to_a_silent_server(monkeypatch):
-    monkeypatch.setattr(transport, "_GREETING_DEADLINE_S", 3600)
+    monkeypatch.setattr(transport, "_HEALTH_CHECK_TIMEOUT_S", 3600)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = Endpoint(f"127.0.0.1:{silent.getsockname()[1]}", "token")
         with Client(endpoint) as client, pytest.raises(errors.DeadlineError), deadline(0.05):

@@ -32,9 +32,7 @@ def chromium():
 
 def login(client, job=""):
     request = CreateLoginRequest(job_id=job)
-    return client.invoke(
-        lambda channel, sent: DashboardServiceStub(channel).CreateLogin(request, metadata=sent)
-    )
+    return client.unary(client.stub(DashboardServiceStub).CreateLogin, request)
 
 
 @contextlib.contextmanager

@@ -151,11 +151,8 @@ class Cluster:
         """A node where another job failed is suspect, and gets no restart in place."""
         for node in self.client.list_nodes():
             request = UndrainNodeRequest(node=node.name)
-            self.client.invoke(
-                lambda channel, metadata, request=request: SchedulerServiceStub(
-                    channel
-                ).UndrainNode(request, timeout=60, metadata=metadata)
-            )
+            undrain = self.client.stub(SchedulerServiceStub).UndrainNode
+            self.client.unary(undrain, request, timeout_s=60)
 
     def close(self):
         if self._client:

@@ -37,9 +37,7 @@ class Person(Cluster):
 
 def with_token(cluster, user, lifetime_s=3600):
     request = CreateTokenRequest(user=user, lifetime={"seconds": lifetime_s})
-    made = cluster.client.invoke(
-        lambda channel, metadata: TokenServiceStub(channel).CreateToken(request, metadata=metadata)
-    )
+    made = cluster.client.unary(cluster.client.stub(TokenServiceStub).CreateToken, request)
     person = Person(cluster, {"YARN_GPU_TOKEN": made.secret})
     person.token_id = made.token.id
     return person

@@ -11,7 +11,6 @@ import pytest
 from harness import BIN, ROOT, need
 from trainers import suspend
 
-from yarn_gpu.client.metrics import get_metrics
 from yarn_gpu.worker.launchers.accelerate import wrap_accelerate
 
 pytestmark = pytest.mark.slow
@@ -90,7 +89,7 @@ def test_a_trainer_attached_by_hand_takes_each_step_once_and_keeps_the_best(clus
     progress = cluster.succeeds(job)["progress"]
     assert (progress["step"], progress["total_steps"]) == (30, 30)
     assert {"loss", metric} <= progress["metrics"].keys()
-    curves = {series.name: series for series in get_metrics(cluster.client, job).series}
+    curves = {series.name: series for series in cluster.client.thinned_metrics(job).series}
     assert (curves[metric].steps, curves[metric].values) == ([10, 20, 30], [10, 0, 10])
     assert (curves["loss"].steps[-1], set(curves["loss"].attempts)) == (30, {1, 2})
     assert said(cluster, job, "world") == ["2"] * 4

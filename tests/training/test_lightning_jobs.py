@@ -10,8 +10,6 @@ from harness import need
 from lightning_attempts import ENV, PROGRAMS
 from trainers import suspend
 
-from yarn_gpu.client.metrics import get_metrics
-
 pytestmark = pytest.mark.slow
 SCRIPT = PROGRAMS / "lightning_plain.py"
 RESULTS = ("step ", "weights ", "tested ")
@@ -66,7 +64,7 @@ def test_a_script_that_is_suspended_in_mid_epoch_ends_as_if_never_stopped(
     assert results(cluster.lines(job)) == uninterrupted
     assert (status["progress"]["step"], status["progress"]["total_steps"]) == (36, 36)
     assert [attempt["warnings"] for attempt in status["attempts"]] == [[], []]
-    curves = {series.name: series for series in get_metrics(cluster.client, job).series}
+    curves = {series.name: series for series in cluster.client.thinned_metrics(job).series}
     assert curves["val_loss"].steps == [12, 24, 36]
     assert curves["loss"].steps == list(range(1, 37))
     # Only the weights that earned a score have it.

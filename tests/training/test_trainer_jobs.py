@@ -8,8 +8,6 @@ import pytest
 from harness import need
 from trainers import suspend
 
-from yarn_gpu.client.metrics import get_metrics
-
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).with_name("programs")
 FILES = {"train.py": (PROGRAMS / "trainer_best.py").read_text()}
@@ -83,7 +81,7 @@ def test_two_programs_in_one_command_each_go_on_from_their_own_state(cluster):
     assert numbers(cluster, job, "weight first") == [step / 4 for step in range(6)]
     assert numbers(cluster, job, "weight second") == [step / 4 for step in range(60)]
     assert numbers(cluster, job, "final", attempt=2) == [1, 1]
-    curves = {series.name: series for series in get_metrics(cluster.client, job).series}
+    curves = {series.name: series for series in cluster.client.thinned_metrics(job).series}
     assert curves["eval_loss"].steps == [4, 6, *range(10, 67, 4)]
 
 

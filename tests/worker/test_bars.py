@@ -9,7 +9,6 @@ from harness import need
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from yarn_gpu.client.metrics import get_metrics
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.metrics.curves import Cache, Curves
 from yarn_gpu.v1.checkpoint_pb2 import Progress
@@ -63,7 +62,7 @@ def test_each_loss_lands_at_its_own_step(cluster, script):
         need(importlib.util.find_spec("tqdm"), "tqdm")
     job = cluster.submit("python train.py", {"train.py": script}, metrics=PATTERNS)
     assert cluster.succeeds(job)["progress"]["step"] == 200
-    (loss,) = get_metrics(cluster.client, job).series
+    (loss,) = cluster.client.thinned_metrics(job).series
     assert list(loss.steps) == list(range(10, 201, 10))
     assert list(loss.values) == [step / 1000 for step in loss.steps]
 

@@ -12,8 +12,8 @@ from yarn_gpu.spec import JobSpec
 if TYPE_CHECKING:
     from yarn_gpu.client.shipping import Shipment
 
-_PATIENCE_S = 2.0
-_RUNTIME_PATIENCE_S = 10.0
+_TIMEOUT_S = 2.0
+_RUNTIME_TIMEOUT_S = 10.0
 _UNKNOWN = "Cannot say where or when it would start."
 
 
@@ -31,13 +31,11 @@ def preview(spec: JobSpec, shipment: "Shipment | None", *, local: bool) -> list[
         with Client(endpoint) as client:
             # Nothing has been uploaded, and the runtime has no bearing on the job's place.
             bare = replace(spec, runtime=None).to_proto()
-            lines = explanation.of_spec(client.rehearse(bare, timeout_s=_PATIENCE_S))
+            lines = explanation.of_spec(client.dry_run(bare, timeout_s=_TIMEOUT_S))
             if shipment:
-                shipment.check(client, _RUNTIME_PATIENCE_S)
+                shipment.check(client, _RUNTIME_TIMEOUT_S)
             return lines
     except UnreachableError as error:
         return [f"{_UNKNOWN} {error}"]
     except YarnGpuError as error:
-        if error.reason == "UNIMPLEMENTED":
-            return [f"{_UNKNOWN} The scheduler is too old to tell."]
         return [f"Warning: the scheduler would refuse it. {error}"]

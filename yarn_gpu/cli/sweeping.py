@@ -8,11 +8,10 @@ from yarn_gpu.base import output
 from yarn_gpu.cli import options
 from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.cli.render import sweeps as render_sweeps
-from yarn_gpu.client import Client, sweeps
+from yarn_gpu.client import Client, has_ended
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.job_pb2 import JOB_STATE_PENDING, JOB_STATE_SUCCEEDED, Job
-from yarn_gpu.v1.spec_pb2 import DIRECTION_MAX, DIRECTION_MIN, Ranking
 from yarn_gpu.v1.sweep_pb2 import Sweep
 
 lowest = click.option(
@@ -28,9 +27,12 @@ def find(client: Client, text: str, lowest: str | None, highest: str | None) -> 
     if lowest and highest:
         raise BadInputError("A sweep is ranked by one metric. Give only one of --min and --max.")
     if metric := lowest or highest:
-        direction = DIRECTION_MIN if lowest else DIRECTION_MAX
-        return sweeps.get_sweep(client, text, Ranking(metric=metric, direction=direction))
-    return sweeps.find(client, text)
+        # Imported here because the spec is slow to import, and a plain `status` does not need it.
+        from yarn_gpu.spec import Ranking
+
+        best = Ranking(metric=metric, direction="min" if lowest else "max")
+        return client.get_sweep(text, best=best)
+    return client.get_job_or_sweep(text)
 
 
 def show(sweep: Sweep, as_json: bool) -> None:
@@ -41,7 +43,7 @@ def show(sweep: Sweep, as_json: bool) -> None:
 
 
 def wait(client: Client, sweep: Sweep, *, timeout_s: float, as_json: bool) -> NoReturn:
-    sweep = sweeps.wait_for_sweep(client, sweep.id, timeout_s=timeout_s)
+    sweep = client.wait_for_sweep(sweep.id, timeout_s=timeout_s)
     for job in client.list_jobs(sweep_id=sweep.id):
         for warning in render_jobs.work_warnings(job.attempts):
             output.note(f"Job {job.id}: Warning: {warning}")
@@ -50,13 +52,13 @@ def wait(client: Client, sweep: Sweep, *, timeout_s: float, as_json: bool) -> No
 
 
 def cancel(client: Client, sweep: Sweep, *, timeout_s: float, local: bool, as_json: bool) -> None:
-    sweeps.cancel_sweep(client, sweep.id)
-    *_, sweep = sweeps.watch_sweep(client, sweep.id, timeout_s=timeout_s)
+    client.cancel_sweep(sweep.id)
+    *_, sweep = client.watch_sweep(sweep.id, timeout_s=timeout_s)
     if as_json:
         output.json_document(to_plain(sweep))
     else:
         output.show(render_sweeps.headline(sweep))
-    if not sweeps.is_over(sweep):
+    if not has_ended(sweep):
         wait = f"yarn-gpu wait {sweep.id}{' --local' * local}"
         output.note(f"Some jobs are still stopping. `{wait}` returns when they have ended.")
 
@@ -68,7 +70,7 @@ def submitted(client: Client, first: Job, *, follow: bool, local: bool, as_json:
     for warning in first.warnings:
         output.note(f"Warning: {warning}")
     if as_json:
-        output.json_line(to_plain(sweeps.get_sweep(client, first.sweep_id)))
+        output.json_line(to_plain(client.get_sweep(first.sweep_id)))
     if not follow:
         return
     try:
@@ -90,7 +92,7 @@ def submitted(client: Client, first: Job, *, follow: bool, local: bool, as_json:
 def _follow(client: Client, sweep_id: str) -> Sweep:
     """Tells of each job's changes. Their outputs together would be too much to read."""
     shown: dict[str, int] = {}
-    for sweep in sweeps.watch_sweep(client, sweep_id, every_s=1):
+    for sweep in client.watch_sweep(sweep_id, every_s=1):
         if not shown:
             output.note("\n".join(render_sweeps.headline(sweep)))
         for job in sweep.jobs:

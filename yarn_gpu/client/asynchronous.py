@@ -1,4 +1,4 @@
-"""The asyncio client: each call is the blocking client's, in a thread, and ends with its task."""
+"""The asyncio client, which runs each of the blocking client's methods in a thread."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.client.blocking import Client
-from yarn_gpu.client.job_calls import PAGE_SIZE
+from yarn_gpu.client.client import PAGE_SIZE, Client
 from yarn_gpu.client.scopes import Scope
 from yarn_gpu.client.transport import RECONNECT_S
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
@@ -29,7 +28,8 @@ async def _run(call: Callable[[], Result]) -> Result:
             return call()
 
     try:
-        # Not the loop's pool, which a few long waits would fill. The context has any deadline.
+        # Each call has its own thread, because a few long waits would fill the loop's pool. The
+        # copied context carries the caller's deadline.
         return await in_thread(contextvars.copy_context().run, scoped)
     except asyncio.CancelledError:
         scope.end("The task was cancelled.")
@@ -49,14 +49,14 @@ def _awaitable(
 
 
 def _streamed(
-    method: Callable[Concatenate[Client, Arguments], Iterator[Result]], at_once: int = 1
+    method: Callable[Concatenate[Client, Arguments], Iterator[Result]], batch_size: int = 1
 ) -> "Callable[Concatenate[AsyncClient, Arguments], AsyncGenerator[Result, None]]":
     @functools.wraps(method)
     async def stream(
         self: "AsyncClient", /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> AsyncGenerator[Result, None]:
         items = method(self._client, *args, **kwargs)
-        while some := await _run(lambda: list(itertools.islice(items, at_once))):
+        while some := await _run(lambda: list(itertools.islice(items, batch_size))):
             for item in some:
                 yield item
 
@@ -113,7 +113,7 @@ class AsyncClient:
         tail: int | None = None,
     ) -> AsyncGenerator[LogLine, None]:
         """Yield the job's output, or its last `tail` lines; with `follow`, until it has ended."""
-        # By batches, since a thread for each line would be slow.
+        # This reads batches, because starting a thread for each line would be slow.
         batches = self.logs(job_id, follow=follow, rank=rank, attempt=attempt, tail=tail)
         async with contextlib.aclosing(batches):
             async for batch in batches:

@@ -38,10 +38,6 @@ class _OneReply:
             return self._method(*args, **kwargs)
         return self.future(*args, **kwargs).result()
 
-    def with_call(self, *args: Any, **kwargs: Any) -> tuple[Any, "_Call"]:
-        call = self.future(*args, **kwargs)
-        return call.result(), call
-
     def future(self, *args: Any, **kwargs: Any) -> "_Call":
         scopes.check()
         return _Call(self._method.future(*args, **kwargs))

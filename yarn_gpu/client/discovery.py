@@ -1,17 +1,18 @@
-"""Which scheduler a command talks to."""
+"""Finds the scheduler that a client talks to, and starts the personal one when it is needed."""
 
 import enum
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from yarn_gpu.base.files import private_folder
 from yarn_gpu.base.home import home
-from yarn_gpu.errors import BadInputError
+from yarn_gpu.errors import BadInputError, UnreachableError
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, read_endpoint, stays_on_this_machine
 from yarn_gpu.protocol.rpc.pem import certificates_in, read_pem
 
-# Where an operator puts the scheduler's public-client.yaml for all users of a host.
+# This is where an operator puts the scheduler's public-client.yaml for all users of a host.
 SITE_FILE = Path("/etc/yarn-gpu/client.yaml")
 _SYSTEM_HADOOP_CONFIG = "/etc/hadoop/conf"
 
@@ -24,10 +25,12 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Location:
+    """The scheduler that the caller's configuration names."""
+
     kind: Kind
     # None for the personal scheduler, which is started on demand.
     endpoint: Endpoint | None
-    # What to do if it does not answer.
+    # What the user should do if the scheduler does not answer.
     advice: str
 
 
@@ -49,7 +52,7 @@ def endpoint_file(kind: Kind) -> Path:
 
 
 def locate(*, local: bool = False) -> Location:
-    """Choose by configuration alone, so that a dead scheduler never sends a job elsewhere."""
+    """Choose a scheduler by configuration alone, so that its outage never sends a job elsewhere."""
     if not local:
         if address := os.environ.get("YARN_GPU_ADDRESS", "").strip():
             return _named(address)
@@ -68,7 +71,7 @@ def locate(*, local: bool = False) -> Location:
 
 
 def hadoop_config() -> Path | None:
-    """The folder that shows this host to be a client of a Hadoop cluster, if there is one."""
+    """Return this host's Hadoop configuration folder, if it has one."""
     hadoop_home = os.environ.get("HADOOP_HOME")
     folders = (
         os.environ.get("HADOOP_CONF_DIR"),
@@ -77,6 +80,69 @@ def hadoop_config() -> Path | None:
         _SYSTEM_HADOOP_CONFIG,
     )
     return next((Path(folder) for folder in folders if folder and os.path.isdir(folder)), None)
+
+
+def is_new(location: Location) -> bool:
+    """Return whether this is a personal scheduler that has never run."""
+    return location.endpoint is None and not endpoint_file(Kind.PERSONAL).exists()
+
+
+def refuse_on_hadoop_host(location: Location, *, local: bool) -> None:
+    """Refuse the personal scheduler on an edge node, where the user surely means the cluster."""
+    if location.endpoint is None and not local and (config := hadoop_config()):
+        raise UnreachableError(
+            f"This host has a Hadoop configuration ({config}), but no scheduler is configured.\n"
+            f"  To reach the cluster's, copy its public-client.yaml to "
+            f"{endpoint_file(Kind.CLUSTER)}, or set YARN_GPU_ADDRESS.\n"
+            "  To start one for the cluster, run `yarn-gpu serve --config FILE`.\n"
+            "  To run on this machine only, add --local.",
+            reason="NO_SCHEDULER",
+        )
+
+
+def existing_endpoint(location: Location, *, local: bool) -> Endpoint:
+    """Return the endpoint of the scheduler that has the caller's jobs. Never make a new one."""
+    if is_new(location):
+        raise _no_scheduler(local)
+    return location.endpoint or personal_endpoint()
+
+
+def personal_endpoint(say: Callable[[str], object] | None = None) -> Endpoint:
+    """Return the personal scheduler's endpoint, and start that scheduler if it is not running."""
+    # Imported here because `subprocess` is slow to import, and a cluster's users never need it.
+    from yarn_gpu.client import personal
+    from yarn_gpu.protocol import passed_variables
+
+    folder = personal_folder()
+    if endpoint := personal.running(folder):
+        return endpoint
+    private_folder(home())
+    endpoint, started = personal.start(folder, passed_variables.for_scheduler())
+    if started and say:
+        say(
+            "Started a personal scheduler in the background. It runs jobs on this machine only, "
+            f"keeps its state in {folder} and exits when idle."
+        )
+    return endpoint
+
+
+def restart_personal() -> None:
+    # A user who has removed the scheduler's state does not want it started again.
+    if endpoint_file(Kind.PERSONAL).exists():
+        personal_endpoint()
+
+
+def _no_scheduler(local: bool) -> UnreachableError:
+    files = map(endpoint_file, (Kind.SANDBOX, Kind.CLUSTER))
+    places = [] if local else ["YARN_GPU_ADDRESS", *files, SITE_FILE]
+    places.append(endpoint_file(Kind.PERSONAL))
+    return UnreachableError(
+        "No scheduler was found. Looked at:\n"
+        + "".join(f"  {place}\n" for place in places)
+        + "`yarn-gpu submit FILE` starts a personal one. To reach a cluster's, copy its "
+        f"public-client.yaml to {endpoint_file(Kind.CLUSTER)}.",
+        reason="NO_SCHEDULER",
+    )
 
 
 def _named(address: str) -> Location:
@@ -92,7 +158,7 @@ def _named(address: str) -> Location:
 
 
 def _known_at(address: str, *, strict: bool) -> Iterator[tuple[Kind, Endpoint, Path]]:
-    """A stored token only ever goes to the address that it was stored with."""
+    """Yield the stored endpoints for `address`. A stored token never goes to another address."""
     for kind, path in (*((kind, endpoint_file(kind)) for kind in Kind), (Kind.CLUSTER, SITE_FILE)):
         if path.exists():
             try:
@@ -125,7 +191,7 @@ def _certificate() -> str:
 
 
 def _with_credentials(endpoint: Endpoint, path: Path) -> Endpoint:
-    """YARN_GPU_TOKEN outranks the file's token, and either outranks Kerberos."""
+    """Choose the credentials: YARN_GPU_TOKEN, or else the file's token, or else Kerberos."""
     token = _token() or endpoint.token
     if not (token or endpoint.principal):
         raise BadInputError(

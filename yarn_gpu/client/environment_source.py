@@ -7,21 +7,13 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 from yarn_gpu.base.files import write_private
 from yarn_gpu.bundles.environment import archives, layout, listing, packing
 from yarn_gpu.client import environment_cache, requirements
+from yarn_gpu.client.reporting import Reporter
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import Runtime
-
-
-class Reporter(Protocol):
-    def say(self, text: str) -> None: ...
-
-    def count(
-        self, verb: str, total_bytes: int, done_bytes: int = 0
-    ) -> contextlib.AbstractContextManager[Callable[[int], None]]: ...
 
 
 class Source:

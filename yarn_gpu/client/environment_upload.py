@@ -1,17 +1,15 @@
-"""The client's half of RuntimeService."""
+"""Checks a job's runtime with the scheduler, and uploads its environment."""
 
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
-
-import grpc
+from typing import Any, BinaryIO
 
 from yarn_gpu.client import RECONNECT_S, Client, scopes
-from yarn_gpu.client.environment_source import Reporter
-from yarn_gpu.errors import UnreachableError, YarnGpuError
+from yarn_gpu.client.reporting import Reporter
+from yarn_gpu.errors import UnreachableError
 from yarn_gpu.spec import Runtime
 from yarn_gpu.spec.wire import to_proto
 from yarn_gpu.v1 import runtime_pb2 as wire
@@ -19,54 +17,35 @@ from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.v1.runtime_pb2_grpc import RuntimeServiceStub
 
 _PIECE_BYTES = 1 << 20
-# Either may have to wait while the scheduler stores an earlier upload.
-_CALL_DEADLINE_S = 3600.0
-_UPLOAD_DEADLINE_S = 86400.0
+# Either call may have to wait while the scheduler stores an earlier upload.
+_STATE_TIMEOUT_S = 3600.0
+_UPLOAD_TIMEOUT_S = 86400.0
 _PAUSE_S = 0.5
 _SLOW_TO_STORE_BYTES = 256 << 20
-
-_Metadata = tuple[tuple[str, str], ...]
 
 
 def check(client: Client, runtime: Runtime, timeout_s: float) -> wire.CheckRuntimeResponse:
     request = wire.CheckRuntimeRequest(runtime=to_proto(runtime, spec_pb2.Runtime))
-    try:
-        return client.invoke(
-            lambda channel, metadata: RuntimeServiceStub(channel).CheckRuntime(
-                request, timeout=timeout_s, metadata=metadata
-            )
-        )
-    except YarnGpuError as error:
-        if error.reason == "UNIMPLEMENTED":
-            raise YarnGpuError("The scheduler is too old for `runtime`. Upgrade it.") from None
-        raise
+    return client.unary(client.stub(RuntimeServiceStub).CheckRuntime, request, timeout_s=timeout_s)
 
 
 def state_of(client: Client, environment_id: str) -> wire.GetEnvironmentResponse:
-    return client.invoke(lambda channel, metadata: _state(channel, metadata, environment_id))
-
-
-def _state(
-    channel: grpc.Channel, metadata: _Metadata, environment_id: str
-) -> wire.GetEnvironmentResponse:
     request = wire.GetEnvironmentRequest(environment_id=environment_id)
-    return RuntimeServiceStub(channel).GetEnvironment(
-        request, timeout=_CALL_DEADLINE_S, metadata=metadata
-    )
+    method = client.stub(RuntimeServiceStub).GetEnvironment
+    return client.unary(method, request, timeout_s=_STATE_TIMEOUT_S)
 
 
 def upload(client: Client, environment_id: str, archive: Path, reporter: Reporter) -> None:
-    """Goes on from wherever the scheduler has got to, also after the scheduler's restart."""
+    """Upload the bytes that the scheduler lacks, and continue after the scheduler's restart."""
     received, give_up_s = -1, 0.0
 
-    def send(channel: grpc.Channel, metadata: _Metadata) -> None:
+    def send(file: BinaryIO, **call_options: Any) -> None:
+        """Make the call as a stub's method would, and show its progress."""
         size = os.fstat(file.fileno()).st_size
         with reporter.count("Uploading", size, received) as sent:
             over = threading.Event()
             pieces = _pieces(file, environment_id, received, size, sent, over)
-            call = RuntimeServiceStub(channel).UploadEnvironment.future(
-                pieces, timeout=_UPLOAD_DEADLINE_S, metadata=metadata
-            )
+            call = client.stub(RuntimeServiceStub).UploadEnvironment.future(pieces, **call_options)
             call.add_done_callback(lambda _: over.set())
             with scopes.cancelling(call.cancel):
                 over.wait()
@@ -86,7 +65,7 @@ def upload(client: Client, environment_id: str, archive: Path, reporter: Reporte
                 if state.received_bytes > received:
                     give_up_s, lost = time.monotonic() + RECONNECT_S, False
                 received = state.received_bytes
-                client.invoke(send)
+                client.unary(send, file, timeout_s=_UPLOAD_TIMEOUT_S)
                 return
             except UnreachableError as error:
                 if time.monotonic() >= give_up_s:
@@ -107,9 +86,9 @@ def _pieces(
     sent: Callable[[int], None],
     over: threading.Event,
 ) -> Iterator[wire.UploadEnvironmentRequest]:
-    """At least one, since an upload that has all its bytes may still have to be stored."""
+    """Yield at least one request, because a complete upload may still have to be stored."""
     while True:
-        # By offset, since gRPC may still be reading for the try before.
+        # Each try has its own offset, because gRPC may still be reading for the previous try.
         data = os.pread(file.fileno(), _PIECE_BYTES, offset)
         yield wire.UploadEnvironmentRequest(
             environment_id=environment_id, size_bytes=size, offset=offset, data=data

@@ -1,20 +1,33 @@
-"""What a client has to tell while it works. The command line has a reporter of its own."""
+"""How a client reports to its user while it works. The command line has its own reporter."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from yarn_gpu.client import scopes
 
 
+class Reporter(Protocol):
+    """Receives a client's notices, and the progress of its long transfers."""
+
+    def say(self, text: str) -> None: ...
+
+    def count(
+        self, verb: str, total_bytes: int, done_bytes: int = 0
+    ) -> contextlib.AbstractContextManager[Callable[[int], None]]: ...
+
+
 class LogReporter:
+    """Sends notices to the logger `yarn_gpu`, and shows no progress."""
+
     def say(self, text: str) -> None:
-        # These are few, and explain a wait or a surprise, so they show with no logging set up.
+        # Notices are rare and explain a wait or a surprise. As warnings they show by default.
         logging.getLogger("yarn_gpu").warning("%s", text)
 
     @contextlib.contextmanager
     def count(
         self, verb: str, total_bytes: int, done_bytes: int = 0
     ) -> Iterator[Callable[[int], None]]:
-        # Packing an environment can take minutes, and makes no call that a deadline would end.
+        # The deadline is checked here, because packing an environment takes minutes without a call.
         yield lambda _count: scopes.check()

@@ -1,4 +1,4 @@
-"""Getting a job's `runtime` to the scheduler. Imported only for a job that has one."""
+"""Gets a job's `runtime` to the scheduler."""
 
 import contextlib
 from pathlib import Path
@@ -6,15 +6,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from yarn_gpu.client import Client, environment_upload
-from yarn_gpu.client.environment_source import Reporter, Source
+from yarn_gpu.client.environment_source import Source
+from yarn_gpu.client.reporting import Reporter
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec, Runtime
 
-_CHECK_DEADLINE_S = 120.0
+_CHECK_TIMEOUT_S = 120.0
 
 
 class Shipment:
-    """Making one checks what can be checked on this machine."""
+    """One job's runtime on its way to the scheduler. The constructor runs the local checks."""
 
     def __init__(self, spec: JobSpec, kept: Runtime | None, reporter: Reporter) -> None:
         """`kept` is the runtime of a job that is resumed with the environment that it has."""
@@ -27,7 +28,7 @@ class Shipment:
         if self._runtime.local_source and not self._runtime.environment_id:
             self._source = Source(self._runtime, Path(spec.workdir), reporter)
 
-    def check(self, client: Client, timeout_s: float = _CHECK_DEADLINE_S) -> None:
+    def check(self, client: Client, timeout_s: float = _CHECK_TIMEOUT_S) -> None:
         nodes = environment_upload.check(client, self._runtime, timeout_s)
         if nodes.environment_id and not self._runtime.environment_id:
             self._runtime = replace(self._runtime, environment_id=nodes.environment_id)
@@ -42,13 +43,14 @@ class Shipment:
             )
 
     def send(self, client: Client) -> JobSpec:
-        """The spec to submit."""
-        # The scheduler answers for the caller, and an operator may be resuming another's job.
+        """Upload the environment if the scheduler lacks it, and return the spec to submit."""
+        # The check uses the caller's rights, so an unchanged runtime skips it: an operator may be
+        # resuming another user's job.
         if self._is_new:
             self.check(client)
         runtime = self._runtime
         if runtime.environment_id and runtime.local_source:
-            # A scheduler that was restored from a backup learns from this that it is still there.
+            # This call makes a scheduler that was restored from a backup find the environment.
             with contextlib.suppress(YarnGpuError):
                 environment_upload.state_of(client, runtime.environment_id)
         elif self._source:

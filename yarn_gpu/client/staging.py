@@ -1,30 +1,29 @@
-"""From a spec to what a submit or a resume sends: its snapshot, its runtime and its secrets."""
+"""Prepares a submit or a resume: uploads the snapshot and the runtime, and reads the secrets."""
 
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, TypedDict
 
 from yarn_gpu.bundles import snapshot
 from yarn_gpu.bundles.environment import layout
 from yarn_gpu.client import discovery, scopes
+from yarn_gpu.client.reporting import Reporter
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol import passed_variables
 from yarn_gpu.spec import JobSpec, Runtime, load_spec, override_spec
 from yarn_gpu.spec.command.checks import check_command
 from yarn_gpu.spec.job_file import check_evaluated_params
-from yarn_gpu.v1 import job_pb2, spec_pb2
+from yarn_gpu.v1 import api_pb2, job_pb2, spec_pb2
 
 if TYPE_CHECKING:
-    from yarn_gpu.client.blocking import Client, Overrides
-    from yarn_gpu.client.environment_source import Reporter
+    from yarn_gpu.client.client import Client
     from yarn_gpu.client.shipping import Shipment
 
-# Setting one of these, even to what it was, takes the environment afresh.
+# Setting one of these keys on resume, even to its old value, packs the environment again.
 _ENVIRONMENT_KEYS = {
     "runtime",
     *(f"runtime.{key}" for key in ("venv", "conda", "requirements", "python")),
@@ -32,18 +31,21 @@ _ENVIRONMENT_KEYS = {
 _LINKS_NAMED = 10
 
 
-@dataclass(frozen=True)
-class Staged:
-    """A job whose files the scheduler has."""
+# A mapping such as {"params.lr": 0.1}, or a list as `--set` takes it: ["params.lr=0.1"].
+Overrides = Mapping[str, object] | Sequence[str]
+
+
+class Staged(TypedDict):
+    """The arguments of `Client.submit_message` for a job whose files have been uploaded."""
 
     spec: spec_pb2.JobSpec
     snapshot_id: str
-    secrets: Mapping[str, str] = field(repr=False)
-    local_env: Mapping[str, str] = field(default_factory=dict)
+    secrets: Mapping[str, str]
+    local_env: dict[str, str]
 
 
-def resolve(job: JobSpec | str | os.PathLike[str], overrides: "Overrides") -> JobSpec:
-    """A spec's relative paths start at the current folder, as a file's do at its own."""
+def resolve(job: JobSpec | str | os.PathLike[str], overrides: Overrides) -> JobSpec:
+    """Return the spec with overrides applied. A JobSpec's paths start at the current folder."""
     if isinstance(job, JobSpec):
         return override_spec(job, [f"workdir={job.workdir}", *_as_flags(overrides)])
     if not isinstance(job, str | os.PathLike):
@@ -52,7 +54,7 @@ def resolve(job: JobSpec | str | os.PathLike[str], overrides: "Overrides") -> Jo
 
 
 def stage(client: "Client", spec: JobSpec, secrets: Mapping[str, str] | None = None) -> Staged:
-    """All that can be checked here is, before a scheduler is started or sent anything."""
+    """Upload a job's files. Every local check runs before a scheduler is started or called."""
     runtime = shipment(spec, client.reporter)
     values = _secrets(spec, secrets)
     if unset := [name for name in spec.secrets if name not in values]:
@@ -62,27 +64,31 @@ def stage(client: "Client", spec: JobSpec, secrets: Mapping[str, str] | None = N
         )
     client.check_may_submit()
     is_here = client.location.kind is not discovery.Kind.CLUSTER
-    local_env = _sendable(_local_env(spec)) if is_here else {}
+    local_env = dict(_sendable(_local_env(spec))) if is_here else {}
     with tempfile.TemporaryFile() as archive:
         pack(spec, archive, client.reporter)
         client.start_scheduler()
         if runtime:
             spec = runtime.send(client)
-        return Staged(spec.to_proto(), client.upload_snapshot(archive), values, local_env)
+        snapshot_id = client.upload_snapshot(archive)
+    return Staged(
+        spec=spec.to_proto(), snapshot_id=snapshot_id, secrets=values, local_env=local_env
+    )
 
 
 def restage(
     client: "Client",
     job: job_pb2.Job,
-    overrides: "Overrides",
+    overrides: Overrides,
     secrets: Mapping[str, str] | None,
     *,
     update_code: bool,
-) -> Staged:
+) -> api_pb2.ResumeJobRequest:
+    """Apply the overrides to a job, upload what has changed, and return the request to send."""
     old, flags = JobSpec.from_proto(job.spec), _as_flags(overrides)
     keys = {each.partition("=")[0].strip() for each in flags}
     if job.attempts and "workers" in keys:
-        # So that a job that started smaller can be given the very number that it first asked for.
+        # This lets a job that started with fewer workers get the number that it first asked for.
         flags = ["min_workers=null", *flags]
     spec, snapshot_id = override_spec(old, flags), ""
     values = _secrets(spec, secrets)
@@ -101,18 +107,21 @@ def restage(
         raise BadInputError("A new `include` has no effect without --update-code. Add that.")
     if runtime:
         spec = runtime.send(client)
-    return Staged(spec.to_proto(), snapshot_id, values)
+    return api_pb2.ResumeJobRequest(
+        job_id=job.id, spec=spec.to_proto(), snapshot_id=snapshot_id, secrets=values
+    )
 
 
-def shipment(spec: JobSpec, reporter: "Reporter", kept: Runtime | None = None) -> "Shipment | None":
+def shipment(spec: JobSpec, reporter: Reporter, kept: Runtime | None = None) -> "Shipment | None":
     if spec.runtime is None:
         return None
+    # Imported here because it is slow to import, and only a job with a runtime needs it.
     from yarn_gpu.client.shipping import Shipment
 
     return Shipment(spec, kept, reporter)
 
 
-def pack(spec: JobSpec, out: BinaryIO, reporter: "Reporter") -> snapshot.Listing:
+def pack(spec: JobSpec, out: BinaryIO, reporter: Reporter) -> snapshot.Listing:
     # The scheduler checks the command too, but it cannot read the scripts that the command runs.
     check_command(next(spec.jobs()), Path(spec.workdir))
     check_evaluated_params(spec)
@@ -137,7 +146,7 @@ def pack(spec: JobSpec, out: BinaryIO, reporter: "Reporter") -> snapshot.Listing
 
 
 def _local_env(spec: JobSpec) -> dict[str, str]:
-    """For a job on this machine, whose worker moves paths in the workdir to the snapshot."""
+    """Return the variables for a job on this machine. Its worker points them at the snapshot."""
     env = passed_variables.for_job()
     python = shutil.which("python", path=env["PATH"])
     if python and not (spec.runtime and spec.runtime.kind):
@@ -160,7 +169,7 @@ def _sendable(variables: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def _secrets(spec: JobSpec, given: Mapping[str, str] | None) -> Mapping[str, str]:
-    """Those of the spec's that have a value, given or in the environment."""
+    """Return the spec's secrets that have a value, either given or in the environment."""
     if unknown := sorted(set(given or ()) - set(spec.secrets)):
         raise BadInputError(f"secrets: the job does not list {', '.join(unknown)}. Add it there.")
     if wrong := [name for name, value in (given or {}).items() if not isinstance(value, str)]:
@@ -169,8 +178,8 @@ def _secrets(spec: JobSpec, given: Mapping[str, str] | None) -> Mapping[str, str
     return _sendable({name: known[name] for name in spec.secrets if name in known})
 
 
-def _as_flags(overrides: "Overrides") -> Sequence[str]:
-    """As `--set` takes them."""
+def _as_flags(overrides: Overrides) -> Sequence[str]:
+    """Return the overrides in the form that `--set` takes."""
     if isinstance(overrides, str):
         return [overrides]
     if not isinstance(overrides, Mapping):

@@ -1,11 +1,13 @@
-"""One channel to a scheduler, with deadlines, safe retries and streams that outlive its restart."""
+"""The connection to a scheduler, and the two ways to call it: `unary` and `stream`."""
 
 import contextlib
+import enum
+import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar, cast
 
 import grpc
 
@@ -14,133 +16,223 @@ from yarn_gpu.client.channel import scoped
 from yarn_gpu.errors import UnreachableError, YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_channel
 from yarn_gpu.protocol.rpc.status import error_from
-from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 
 Response = TypeVar("Response")
+Stub = TypeVar("Stub")
 
 RECONNECT_S = 300.0
 _RETRY_S = 1.0
-# Bounded, in case it is the call that brings the scheduler down.
-_RESTARTS = 3
+# A call is repeated through only this many restarts, in case it is what crashes the scheduler.
+_MAX_RESTARTS = 3
 _PAUSE_S = 0.1
 _CLOSE_S = 0.5
-_GREETING_DEADLINE_S = 5.0
-_CALL_DEADLINE_S = 30.0
-# A stream is reopened this often, or a host that vanished would look like a quiet job.
-_STREAM_DEADLINE_S = 300.0
-# Long enough for someone who is restarting the scheduler by hand to get there first.
-_REVIVE_AFTER_S = 5.0
+_HEALTH_CHECK_TIMEOUT_S = 5.0
+_CALL_TIMEOUT_S = 30.0
+# A stream is reopened this often. Otherwise a host that has vanished would look like a quiet job.
+_REOPEN_STREAM_S = 300.0
+# Someone who is restarting the scheduler by hand has this long before the client does it.
+_RESTART_AFTER_S = 5.0
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _SILENT = grpc.StatusCode.DEADLINE_EXCEEDED
 
 
-class Transport:
-    """Threads may share it.
+class Retry(enum.Enum):
+    """What a call does when it loses the scheduler. All but NEVER need a call that may repeat."""
 
-    `advice` ends the message of an UnreachableError. `revive` starts a scheduler that has gone.
-    `on_lost` hears that a stream or a submit broke, which is then tried again for `reconnect_s`.
+    NEVER = enum.auto()
+    # Try again for a second. A stream is not tried again once its first response has come.
+    BRIEFLY = enum.auto()
+    # Wait for the scheduler to come back, and then give the unary call its whole timeout again.
+    AFTER_RESTART = enum.auto()
+    # Reconnect as often as needed until the timeout, which is that of the user's whole wait.
+    UNTIL_TIMEOUT = enum.auto()
+
+
+class Transport:
+    """Holds the channel to one scheduler, and adds timeouts, retries and errors to its calls.
+
+    Threads may share it. It calls `find_endpoint` when the first stub is needed, `restart` to start
+    a scheduler that has gone, and `on_lost` when it begins to reconnect, which it does for at most
+    `reconnect_s`. `advice` ends the message of an UnreachableError.
     """
 
     def __init__(
         self,
-        endpoint: Endpoint,
+        find_endpoint: Callable[[], Endpoint],
         *,
         advice: str,
-        revive: Callable[[], object] | None,
+        restart: Callable[[], object] | None,
         on_lost: Callable[[], object] | None,
         reconnect_s: float,
     ) -> None:
-        self._address = endpoint.address
-        self.metadata = endpoint.metadata
+        self._find_endpoint = find_endpoint
         self._advice = advice
-        self._revive = revive
+        self._restart = restart
         self._on_lost = on_lost
         self._reconnect_s = reconnect_s
-        self.channel = scoped(open_channel(endpoint))
-        self.stub = SchedulerServiceStub(self.channel)
-        # Raw bytes in and out, which spares the import of the health service's messages.
-        self._check: Callable[..., bytes] = self.channel.unary_unary("/grpc.health.v1.Health/Check")
-        self._greeted = False
+        self._endpoint = Endpoint("")
+        self._channel: grpc.Channel | None = None
+        self._stubs: dict[object, Any] = {}
+        self._has_answered = False
         self._closed = threading.Event()
+        self._opening = threading.Lock()
         self._reconnecting = threading.Lock()
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
     def close(self) -> None:
-        self._closed.set()
-        # gRPC waits for every call to be finished off, and one that Ctrl-C cut short never is.
-        closer = threading.Thread(target=self.channel.close, daemon=True)
-        closer.start()
-        closer.join(_CLOSE_S)
+        with self._opening:
+            self._closed.set()
+        if self._channel:
+            # gRPC waits for every call to finish, and a call that Ctrl-C cut short never does.
+            closer = threading.Thread(target=self._channel.close, daemon=True)
+            closer.start()
+            closer.join(_CLOSE_S)
 
-    def call(
-        self, method: Callable[..., Response], request: object, timeout_s: float = _CALL_DEADLINE_S
-    ) -> Response:
-        return self.retry(lambda: method(request, timeout=timeout_s, metadata=self.metadata))
+    def stub(self, stub_type: Callable[[grpc.Channel], Stub]) -> Stub:
+        """Return a service's stub, whose methods are to be given to `unary` or `stream`."""
+        if stub_type not in self._stubs:
+            self._stubs[stub_type] = self._while_open(lambda: stub_type(self._open_channel()))
+        return cast(Stub, self._stubs[stub_type])
 
-    def call_once(
-        self, method: Callable[..., Response], request: object, timeout_s: float
+    def unary(
+        self,
+        method: Callable[..., Response],
+        request: object,
+        *,
+        timeout_s: float = _CALL_TIMEOUT_S,
+        retry: Retry = Retry.BRIEFLY,
     ) -> Response:
+        """Make a call that has one response.
+
+        For an upload, `request` is a function that returns the requests anew for each try.
+        """
         try:
-            return method(request, timeout=timeout_s, metadata=self.metadata)
+            if retry is Retry.NEVER:
+                return self._send(method, request, timeout_s)
+            if retry is Retry.AFTER_RESTART:
+                # A scheduler that has never answered is not waited for.
+                self._retry_briefly(lambda: None)
+                for _ in range(_MAX_RESTARTS):
+                    try:
+                        return self._send(method, request, timeout_s)
+                    except grpc.RpcError as error:
+                        if error.code() == _SILENT:
+                            raise
+                        self._reconnect(error, math.inf)
+            if retry is Retry.UNTIL_TIMEOUT:
+                deadline = time.monotonic() + timeout_s
+                while self._has_answered and (left_s := deadline - time.monotonic()) > 0:
+                    try:
+                        return self._send(method, request, min(left_s, _REOPEN_STREAM_S))
+                    except grpc.RpcError as error:
+                        self._reconnect(error, deadline)
+                    self.pause()
+                # Even a wait of 0 seconds gets one answer.
+                timeout_s = _CALL_TIMEOUT_S
+            return self._retry_briefly(lambda: self._send(method, request, timeout_s))
         except grpc.RpcError as error:
-            raise self.explain(error) from None
+            raise self._explain(error) from None
 
-    def call_patiently(
-        self, method: Callable[..., Response], request: object, deadline: float
-    ) -> Response:
-        """For the start of a stream: as patient as the stream would be, if we were connected."""
-        while self._greeted and time.monotonic() < deadline:
-            try:
-                return self.open(method, request, deadline)
-            except grpc.RpcError as error:
-                self.recover(error, deadline)
-            self.pause()
-        return self.call(method, request)
+    def stream(
+        self,
+        method: Callable[..., Iterator[Response]],
+        request: object,
+        *,
+        timeout_s: float = math.inf,
+        retry: Retry = Retry.BRIEFLY,
+    ) -> Generator[Response, None, None]:
+        """Yield the responses of a streaming call.
 
-    def open(self, method: Callable[..., Response], request: object, deadline: float) -> Response:
-        timeout_s = min(_STREAM_DEADLINE_S, deadline - time.monotonic())
-        return self._while_open(lambda: method(request, timeout=timeout_s, metadata=self.metadata))
+        With UNTIL_TIMEOUT, the stream ends quietly at the timeout. Until then a broken stream is
+        reopened with `request` as it then is, so the caller can keep a cursor in it.
+        """
 
-    def insist(self, call: Callable[[], Response]) -> Response:
-        """Once the scheduler has answered, wait out its restart as a stream would."""
-        self.retry(lambda: None)
-        for _ in range(_RESTARTS):
-            try:
-                return self._while_open(call)
-            except grpc.RpcError as error:
-                if error.code() == _SILENT:
-                    raise self.explain(error) from None
-                self.recover(error, math.inf)
-        return self.retry(call)
+        def start() -> Iterator[Response]:
+            responses = self._responses(method, request, timeout_s)
+            return itertools.chain(list(itertools.islice(responses, 1)), responses)
 
-    def retry(self, call: Callable[[], Response]) -> Response:
-        give_up, revive = math.inf, self._revive
+        try:
+            if retry is Retry.UNTIL_TIMEOUT:
+                deadline = time.monotonic() + timeout_s
+                while (left_s := deadline - time.monotonic()) > 0:
+                    try:
+                        yield from self._responses(method, request, min(left_s, _REOPEN_STREAM_S))
+                        return
+                    except grpc.RpcError as error:
+                        self._reconnect(error, deadline)
+                    self.pause()
+            elif retry is Retry.NEVER:
+                yield from self._responses(method, request, timeout_s)
+            else:
+                yield from self._retry_briefly(start)
+        except grpc.RpcError as error:
+            raise self._explain(error) from None
+
+    def pause(self) -> None:
+        self._closed.wait(_PAUSE_S)
+
+    def _open_channel(self) -> grpc.Channel:
+        if self._channel:
+            return self._channel
+        if self.is_closed:
+            raise _closed_error()
+        # This is outside the lock, because it may wait for a scheduler to start.
+        endpoint = self._find_endpoint()
+        with self._opening:
+            if self.is_closed:
+                raise _closed_error()
+            if self._channel is None:
+                self._endpoint, self._channel = endpoint, scoped(open_channel(endpoint))
+            return self._channel
+
+    def _send(self, method: Callable[..., Response], request: object, timeout_s: float) -> Response:
+        sent = request() if callable(request) else request
+        timeout = None if timeout_s == math.inf else timeout_s
+        # Under Kerberos the metadata is empty, and the channel adds a header to each call.
+        metadata = self._endpoint.metadata
+        return self._while_open(lambda: method(sent, timeout=timeout, metadata=metadata))
+
+    def _responses(
+        self, method: Callable[..., Any], request: object, timeout_s: float
+    ) -> Iterator[Any]:
+        call = self._send(method, request, timeout_s)
+        try:
+            yield from call
+        finally:
+            call.cancel()
+
+    def _retry_briefly(self, call: Callable[[], Response]) -> Response:
+        give_up, restart = math.inf, self._restart
         while True:
             try:
-                if not self._greeted:
-                    self._greet(_GREETING_DEADLINE_S)
-                return self._while_open(call)
+                if not self._has_answered:
+                    self._check_health(_HEALTH_CHECK_TIMEOUT_S)
+                return call()
             except grpc.RpcError as error:
                 if error.code() not in _LOST:
-                    raise self.explain(error) from None
+                    raise
                 give_up = min(give_up, time.monotonic() + _RETRY_S)
                 if time.monotonic() >= give_up:
-                    if revive is None or self._closed.is_set():
-                        raise self.explain(error) from None
-                    revive()
-                    # gRPC may wait a second before it dials again.
-                    give_up, revive = time.monotonic() + 3 * _RETRY_S, None
+                    if restart is None or self.is_closed:
+                        raise
+                    restart()
+                    # gRPC may wait a second before it connects again.
+                    give_up, restart = time.monotonic() + 3 * _RETRY_S, None
                 self.pause()
 
-    def recover(self, error: grpc.RpcError, deadline: float) -> None:
-        """Return when a broken stream is worth opening again, or at the caller's `deadline`."""
+    def _reconnect(self, error: grpc.RpcError, deadline: float) -> None:
+        """Wait until the scheduler answers again after `error`, or until the caller's deadline."""
         if error.code() not in (*_LOST, _SILENT):
             raise error_from(error) from None
         lost_at = time.monotonic()
-        with self._turn(deadline):
-            on_lost, revive = self._on_lost, self._revive
+        with self._reconnecting_alone(deadline):
+            on_lost, restart = self._on_lost, self._restart
             while (left_s := deadline - time.monotonic()) > _PAUSE_S:
                 try:
-                    self._greet(min(_GREETING_DEADLINE_S, left_s))
+                    self._check_health(min(_HEALTH_CHECK_TIMEOUT_S, left_s))
                 except grpc.RpcError as again:
                     cause = _cause(again)
                 else:
@@ -151,22 +243,22 @@ class Transport:
                 if on_lost:
                     on_lost()
                     on_lost = None
-                if revive and away_s >= _REVIVE_AFTER_S:
-                    revive()
-                    revive = None
+                if restart and away_s >= _RESTART_AFTER_S:
+                    restart()
+                    restart = None
 
-    def pause(self) -> None:
-        self._closed.wait(_PAUSE_S)
-
-    def explain(self, error: grpc.RpcError) -> YarnGpuError:
+    def _explain(self, error: grpc.RpcError) -> YarnGpuError:
         if error.code() == _SILENT:
             return self._unreachable("it did not answer in time")
         return self._unreachable(_cause(error)) if error.code() in _LOST else error_from(error)
 
     @contextlib.contextmanager
-    def _turn(self, deadline: float) -> Iterator[None]:
-        """Streams break together. One of them reports it and revives the scheduler, and the others
-        wait for that one, each until its own deadline."""
+    def _reconnecting_alone(self, deadline: float) -> Iterator[None]:
+        """Let one thread at a time reconnect, because all the streams break together.
+
+        The first thread reports the loss and restarts the scheduler. Each of the others waits for
+        it until its own deadline.
+        """
         while not (held := self._reconnecting.acquire(timeout=_PAUSE_S)):
             scopes.check()
             if time.monotonic() >= deadline:
@@ -181,31 +273,35 @@ class Transport:
         try:
             return call()
         except ValueError:
-            if self._closed.is_set():
-                raise closed_error() from None
+            if self.is_closed:
+                raise _closed_error() from None
             raise
 
-    def _greet(self, timeout_s: float) -> None:
-        """Find a frozen scheduler sooner than a real call's deadline would. Any reply will do."""
+    def _check_health(self, timeout_s: float) -> None:
+        """Detect a frozen scheduler sooner than a real call's timeout would. Any reply will do."""
         try:
-            self._while_open(lambda: self._check(b"", timeout=timeout_s, metadata=self.metadata))
+            self._send(self.stub(_health_check), b"", timeout_s)
         except grpc.RpcError as error:
             if error.code() in (*_LOST, _SILENT):
                 raise
-        self._greeted = True
+        self._has_answered = True
 
     def _unreachable(self, cause: str) -> UnreachableError:
-        return UnreachableError(
-            f"Cannot reach the scheduler at {self._address}: {cause}. {self._advice}".rstrip()
-        )
+        text = f"Cannot reach the scheduler at {self._endpoint.address}: {cause}. {self._advice}"
+        return UnreachableError(text.rstrip())
 
 
-def closed_error() -> UnreachableError:
+def _health_check(channel: grpc.Channel) -> Callable[..., bytes]:
+    # The method takes and returns raw bytes, which avoids importing the health service's messages.
+    return channel.unary_unary("/grpc.health.v1.Health/Check")
+
+
+def _closed_error() -> UnreachableError:
     return UnreachableError("The connection has been closed.")
 
 
 def _cause(error: grpc.RpcError) -> str:
-    """The part of gRPC's long account that says what is wrong."""
+    """Return the part of gRPC's long message that says what is wrong."""
     details = error.details() or "the connection was lost"
     if "Connection refused" in details or "No such file" in details:
         return "nothing is listening there"

@@ -44,9 +44,7 @@ def test_a_job_runs_as_its_owner_after_the_driver_was_killed_and_then_frozen(yar
     yarn.hdfs("-chown", "user1", "/user/user1")
     yarn.reconfigure(job_root=f"{hdfs}/shared", yarn={"impersonate": True})
     request = CreateTokenRequest(user="user1", lifetime={"seconds": 3600})
-    token = yarn.client.invoke(
-        lambda channel, metadata: TokenServiceStub(channel).CreateToken(request, metadata=metadata)
-    ).secret
+    token = yarn.client.unary(yarn.client.stub(TokenServiceStub).CreateToken, request).secret
 
     [frozen] = drivers(yarn)
     frozen.send_signal(signal.SIGSTOP)

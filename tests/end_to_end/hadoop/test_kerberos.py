@@ -225,11 +225,8 @@ def test_a_job_may_name_only_the_operators_file_systems(cluster, users):
 
 
 def test_a_user_whom_the_scheduler_may_not_act_for_is_told_so(cluster, users):
-    token = cluster.client.invoke(
-        lambda channel, metadata: TokenServiceStub(channel).CreateToken(
-            CreateTokenRequest(user="user3", lifetime={"seconds": 3600}), metadata=metadata
-        )
-    )
+    request = CreateTokenRequest(user="user3", lifetime={"seconds": 3600})
+    token = cluster.client.unary(cluster.client.stub(TokenServiceStub).CreateToken, request)
     env = {"YARN_GPU_TOKEN": token.secret}
     job = cluster.run("submit", cluster.job_file("true"), env=env).stdout.strip()
     until(lambda: "hadoop.proxyuser" in json.dumps(cluster.status(job)))

@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from yarn_gpu.client.metrics import get_metrics
-
 pytestmark = pytest.mark.hadoop
 
 TRAIN = """
@@ -26,7 +24,7 @@ def test_curves_and_outputs_come_back_even_under_names_that_hdfs_refuses(yarn, t
     job = yarn.submit("python train.py", {"train.py": TRAIN}, metrics=[r"score (?P<score>\S+)"])
     status = yarn.succeeds(job)
     assert status["progress"]["metrics"] == {"loss": 1, "score": 0.5}
-    loss, score = get_metrics(yarn.client, job).series
+    loss, score = yarn.client.thinned_metrics(job).series
     assert (loss.total_points, max(loss.values), score.values) == (50_000, 9, [0.5])
     folder = Path(yarn.run("outputs", job, "--download", tmp_path).stdout.strip())
     assert [file.read_text() == file.name for file in folder.iterdir()] == [True] * 3

@@ -68,7 +68,9 @@ def test_the_submitters_search_paths_lead_to_the_snapshot(cluster, gate, monkeyp
     monkeypatch.setenv("PATH", f"{venv}/bin:{folder}/bin:{cluster.program.parent}:{os.defpath}")
     monkeypatch.setenv("PYTHONPATH", f"{folder}/lib")
     # As the client sends it to a personal scheduler.
-    job = cluster.client.submit(file, local_env=staging._local_env(load_spec(file))).id
+    staged = staging.stage(cluster.client, load_spec(file))
+    staged["local_env"] = staging._local_env(load_spec(file))
+    job = cluster.client.submit_message(**staged).id
     edit("edited")
     gate.touch()
     cluster.succeeds(job)

@@ -8,8 +8,6 @@ import pytest
 from harness import LocalCluster
 from people import audited, refused, with_token
 
-from yarn_gpu.client import sweeps
-
 pytestmark = pytest.mark.slow
 
 TRAIN = """
@@ -51,9 +49,9 @@ def test_a_sweep_outlives_its_scheduler_and_is_its_owners_alone(tmp_path, gate):
             assert "waiting to join the queue (SWEEP_CAP)" in owner.run("why", 2).stdout
             owner.run("wait", "net", "--timeout", 0, code=4)
 
-            for call in (sweeps.get_sweep, sweeps.cancel_sweep):
+            for call in (other.client.get_sweep, other.client.cancel_sweep):
                 with refused("NOT_OWNER"):
-                    call(other.client, sweep_id)
+                    call(sweep_id)
             with refused("NOT_OWNER"):
                 next(other.client.list_jobs(sweep_id=sweep_id))
             with refused("NOT_OPERATOR"):

@@ -58,7 +58,7 @@ def test_where_jobs_can_read_the_state_other_users_need_the_operators_word(tmp_p
         cluster.kill()
         cluster.start()
         for attempt in (
-            lambda: user.client.submit(JobSpec(command="true").to_proto()),
+            lambda: user.client.submit_message(JobSpec(command="true").to_proto()),
             lambda: user.client.resume(job.id),
             lambda: cluster.client.resume(job.id),
             lambda: with_token(cluster, "user2"),

@@ -63,7 +63,7 @@ def test_only_a_named_principal_with_an_instance_is_a_user(kerberized, realm, mo
             monkeypatch.setenv(variable, value)
         return Person(kerberized, {}).client
 
-    assert log_in("owner/cron").submit({"shell": "true"}).owner == "owner"
+    assert log_in("owner/cron").submit_message({"shell": "true"}).owner == "owner"
     # Within a deadline, calls take another path through gRPC, and are signed there too.
     client = log_in("owner/cron")
     with deadline(600), tempfile.TemporaryFile() as empty:
@@ -71,7 +71,7 @@ def test_only_a_named_principal_with_an_instance_is_a_user(kerberized, realm, mo
         empty.write(gzip.compress(bytes(1024)))
         assert client.upload_snapshot(empty)
     with refused("UNAUTHENTICATED", "access.principals"):
-        log_in("owner/admin").submit({"shell": "true"})
+        log_in("owner/admin").submit_message({"shell": "true"})
 
 
 def test_a_header_is_good_once_and_only_for_this_scheduler(kerberized, realm, monkeypatch):

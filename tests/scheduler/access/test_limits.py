@@ -44,14 +44,14 @@ def upload(client, size):
 
 def test_one_users_jobs_are_limited_and_nobody_elses(limited):
     user, other = with_token(limited, "user1").client, with_token(limited, "user2").client
-    first, second = (user.submit(SLEEP, request_id=key).id for key in "ab")
+    first, second = (user.submit_message(SLEEP, request_id=key).id for key in "ab")
     with refused("TOO_MANY_JOBS", "limit is 2"):
-        user.submit(SLEEP)
-    assert user.submit(SLEEP, request_id="b").id == second
-    other.submit(SLEEP)
+        user.submit_message(SLEEP)
+    assert user.submit_message(SLEEP, request_id="b").id == second
+    other.submit_message(SLEEP)
     user.cancel(first)
     user.wait(first)
-    user.submit(SLEEP)
+    user.submit_message(SLEEP)
     with refused("TOO_MANY_JOBS"):
         user.resume(first)
     limited.cancel_all()
@@ -59,11 +59,11 @@ def test_one_users_jobs_are_limited_and_nobody_elses(limited):
 
 def test_a_request_that_is_too_large_is_refused_with_its_limit(limited):
     with refused("MESSAGE_TOO_LARGE", "16MiB"):
-        limited.client.submit({"shell": "x" * MAX_MESSAGE_BYTES})
+        limited.client.submit_message({"shell": "x" * MAX_MESSAGE_BYTES})
     with refused("BAD_INPUT", "limit"):
-        limited.client.submit({"shell": "x" * MIB})
+        limited.client.submit_message({"shell": "x" * MIB})
     with refused("BAD_INPUT", "limit is 65536"):
-        limited.client.submit({"shell": "true", "workers": 4096, "ranks_per_worker": 1024})
+        limited.client.submit_message({"shell": "true", "workers": 4096, "ranks_per_worker": 1024})
     # A client in another language has no limit of its own.
     with grpc.insecure_channel(limited.endpoint.address) as channel:
         request = api.SubmitJobRequest(spec={"shell": "x" * MAX_MESSAGE_BYTES})
@@ -129,11 +129,11 @@ def test_a_client_that_stops_reading_holds_little_and_hurts_nobody(limited, gate
     """The streams have 200 MB to send between them, and their client reads one message of each."""
     idler, other = with_token(limited, "idler"), with_token(limited, "other").client
     save = 'head -c 50000000 /dev/zero > "$YARN_GPU_CHECKPOINT_DIR/weights"'
-    done = idler.client.wait(idler.client.submit({"shell": save, "checkpoint": {}}).id)
+    done = idler.client.wait(idler.client.submit_message({"shell": save, "checkpoint": {}}).id)
     logs, chunk = JobFolder(done.folder).logs(1, 0), encode_line(Line(1, 0, "stdout", "x" * 999))
     for number in range(1, 51):
         logs.write(number * 1000 * len(chunk), 1000 * chunk)
-    running = idler.client.submit({"shell": GATED, "env": {"GATE": str(gate)}}).id
+    running = idler.client.submit_message({"shell": GATED, "env": {"GATE": str(gate)}}).id
     scheduler = psutil.Process(limited.scheduler.pid)
     before = scheduler.memory_info().rss
 
@@ -154,7 +154,7 @@ def test_a_client_that_stops_reading_holds_little_and_hurts_nobody(limited, gate
             next(call)
         with refused("TOO_MANY_STREAMS", f"{STREAMS} streams"):
             list(idler.client.logs(done.id))
-        job = other.submit({"shell": "echo unhurt"}).id
+        job = other.submit_message({"shell": "echo unhurt"}).id
         assert [line.text for lines in other.logs(job, follow=True) for line in lines] == ["unhurt"]
         # Time enough for all of it to pile up, were it going to: as much is read here.
         assert sum(map(len, limited.client.download_checkpoint(done.id, "")[1])) == 50_000_000

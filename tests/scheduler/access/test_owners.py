@@ -16,6 +16,8 @@ from people import audited, refused, with_token
 from yarn_gpu import JobSpec
 from yarn_gpu.bundles import snapshot
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.v1.api_pb2 import ResumeJobRequest
+from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 from yarn_gpu_scheduler.access.authentication import Authenticator
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.config.access import Access
@@ -32,29 +34,33 @@ def spec(**keys):
     return JobSpec(command="sleep 600", **keys).to_proto()
 
 
+def send_resume(client, **fields):
+    client.unary(client.stub(SchedulerServiceStub).ResumeJob, ResumeJobRequest(**fields))
+
+
 def test_request_ids_and_uploads_give_nothing_to_another_user(shared, tmp_path):
     owner, other = with_token(shared, "owner").client, with_token(shared, "other").client
     (tmp_path / "private.txt").write_text("the owner's code")
     with tempfile.TemporaryFile() as archive:
         snapshot.pack(tmp_path, archive)
         uploaded = owner.upload_snapshot(archive)
-        first = owner.submit(spec(), snapshot_id=uploaded, request_id="key")
+        first = owner.submit_message(spec(), snapshot_id=uploaded, request_id="key")
         with refused("SNAPSHOT_NOT_FOUND"):
-            other.submit(spec(), snapshot_id=uploaded)
-        second = other.submit(spec(), request_id="key")
+            other.submit_message(spec(), snapshot_id=uploaded)
+        second = other.submit_message(spec(), request_id="key")
         assert (second.owner, second.id != first.id) == ("other", True)
         other.cancel(second.id)
         other.wait(second.id)
         with refused("SNAPSHOT_NOT_FOUND"):
-            other.resume(second.id, snapshot_id=uploaded)
+            send_resume(other, job_id=second.id, snapshot_id=uploaded)
         assert other.upload_snapshot(archive) == uploaded
-        other.resume(second.id, snapshot_id=uploaded)
+        send_resume(other, job_id=second.id, snapshot_id=uploaded)
     assert {job.owner for job in other.list_jobs(page_size=1)} == {"other"}
 
 
 def test_an_operator_controls_any_job_and_that_is_audited(shared):
     owner, admin = with_token(shared, "owner"), with_token(shared, "admin")
-    job = owner.client.submit(spec()).id
+    job = owner.client.submit_message(spec()).id
     assert job in [each.id for each in admin.client.list_jobs()]
     admin.client.cancel(job.partition("-")[0])
     admin.client.wait(job)
@@ -73,8 +79,8 @@ def test_an_operator_controls_any_job_and_that_is_audited(shared):
 
 def test_a_queue_says_who_may_use_it_also_on_resume(shared):
     owner, other = with_token(shared, "owner").client, with_token(shared, "other").client
-    owner.submit(spec(queue="closed"))
-    job = other.submit(spec(priority=5)).id
+    owner.submit_message(spec(queue="closed"))
+    job = other.submit_message(spec(priority=5)).id
     other.cancel(job)
     other.wait(job)
     for bad, reason, said in (
@@ -82,11 +88,11 @@ def test_a_queue_says_who_may_use_it_also_on_resume(shared):
         (spec(priority=6), "PRIORITY_NOT_ALLOWED", "at most 5"),
     ):
         with refused(reason, said):
-            other.submit(bad)
+            other.submit_message(bad)
         with refused(reason, said):
-            other.rehearse(bad, timeout_s=30)
+            other.dry_run(bad, timeout_s=30)
         with refused(reason, said):
-            other.resume(job, bad)
+            send_resume(other, job_id=job, spec=bad)
         assert audited(shared, action="ResumeJob", job_id=job, outcome=reason)
     assert other.get_job(job).spec == spec(priority=5)
 
@@ -97,7 +103,7 @@ def test_a_reload_changes_who_may_use_a_queue(shared):
 
     def refusal():
         try:
-            other.rehearse(spec(queue="reloaded"), timeout_s=30)
+            other.dry_run(spec(queue="reloaded"), timeout_s=30)
         except YarnGpuError as error:
             return error.reason
         return None

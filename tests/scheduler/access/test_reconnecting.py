@@ -80,7 +80,7 @@ def test_submits_in_flight_across_a_kill_make_one_job_each(realm, tmp_path, monk
         client = Person(cluster, {}).client
         # It takes every GPU, so that only the first job ever starts.
         spec = {"shell": "sleep 600", "workers": 2, "resources": {"gpus": 4}}
-        submits = [pool.submit(client.submit, {**spec, "name": str(n)}) for n in range(40)]
+        submits = [pool.submit(client.submit_message, {**spec, "name": str(n)}) for n in range(40)]
         submits[8].result(60)
         cluster.kill()
         assert not submits[-1].done()

@@ -19,11 +19,7 @@ from yarn_gpu_scheduler.state.tokens import Tokens
 
 def call(person, method, **fields):
     request = getattr(pb, f"{method}Request")(**fields)
-    return person.client.invoke(
-        lambda channel, metadata: getattr(TokenServiceStub(channel), method)(
-            request, metadata=metadata
-        )
-    )
+    return person.client.unary(getattr(person.client.stub(TokenServiceStub), method), request)
 
 
 @pytest.mark.slow
@@ -82,7 +78,7 @@ def test_a_bad_request_makes_no_token(shared, fields):
 @pytest.mark.slow
 def test_revocation_and_expiry_end_open_streams(shared, gate):
     revoked = with_token(shared, "owner")
-    job = revoked.client.submit({"shell": GATED, "env": {"GATE": str(gate)}}).id
+    job = revoked.client.submit_message({"shell": GATED, "env": {"GATE": str(gate)}}).id
     shared.until_printed(job, "up")
     brief = with_token(shared, "owner", lifetime_s=3)
     with ThreadPoolExecutor() as pool:

@@ -127,7 +127,7 @@ def test_a_refusal_has_a_standard_code_and_a_stable_reason(cluster, fields, stat
 def test_a_repeated_request_gives_the_same_job_and_lists_page(cluster, gate):
     cluster.gated(gate, workers=2, resources={"gpus": 4})
     spec = JobSpec(command="true", resources=ResourceRequest(gpus=1)).to_proto()
-    ids = [cluster.client.submit(spec, request_id=f"key-{n % 5}").id for n in range(10)]
+    ids = [cluster.client.submit_message(spec, request_id=f"key-{n % 5}").id for n in range(10)]
     assert ids[:5] == ids[5:]
     pending = cluster.client.list_jobs([job_pb2.JOB_STATE_PENDING], page_size=2)
     assert [job.id for job in pending] == ids[:4:-1]

@@ -41,10 +41,8 @@ def send(client, environment_id, data, size=None, offset=0):
     piece = UploadEnvironmentRequest(
         environment_id=environment_id, size_bytes=size or len(data), offset=offset, data=data
     )
-    return client.invoke(
-        lambda channel, metadata: RuntimeServiceStub(channel).UploadEnvironment(
-            iter([piece]), metadata=metadata
-        )
+    return client.unary(
+        client.stub(RuntimeServiceStub).UploadEnvironment, lambda: iter([piece])
     ).complete
 
 
@@ -73,7 +71,7 @@ def test_one_users_upload_is_nothing_to_another(shared):
     assert send(owner, name, data)
     assert state(other, name) == (False, 0)
     with pytest.raises(YarnGpuError, match="does not have the environment"):
-        other.submit(spec(venv="/venv", environment_id=name))
+        other.submit_message(spec(venv="/venv", environment_id=name))
     with pytest.raises(BadInputError, match="does not match its id"):
         send(other, name, archive("something else")[0])
     assert (state(owner, name), state(other, name)) == ((True, 0), (False, 0))
@@ -99,9 +97,9 @@ def test_bad_uploads_are_refused_and_leave_nothing(shared):
         send(client, "../journal.db", data)
     assert not [p for p in shared.state_dir.rglob("*") if p.name.startswith((name, "outside"))]
     with pytest.raises(BadInputError, match="never opens a path of yours"):
-        client.submit(spec(venv=str(shared.state_dir)))
+        client.submit_message(spec(venv=str(shared.state_dir)))
     with pytest.raises(YarnGpuError, match="needs YARN's Docker runtime"):
-        client.submit(spec(image="team/train"))
+        client.submit_message(spec(image="team/train"))
 
 
 def test_a_user_has_few_unfinished_uploads(shared):
@@ -127,7 +125,7 @@ def test_only_what_is_long_unused_and_needed_by_no_job_is_pruned(shared):
     )
     assert {path.stem for path in folder.iterdir()} == {needed, recent}
     with pytest.raises(YarnGpuError, match=r"Send it again with `--set runtime\.venv=PATH`"):
-        client.submit(spec(venv="/venv", environment_id=old))
+        client.submit_message(spec(venv="/venv", environment_id=old))
     client.close()
 
 

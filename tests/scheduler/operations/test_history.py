@@ -47,7 +47,7 @@ def test_work_and_memory_do_not_grow_with_finished_jobs(tmp_path):
     def cost():
         before = tally.stat().st_size
         cluster.start()
-        job = cluster.client.submit(JobSpec(command="true").to_proto())
+        job = cluster.client.submit_message(JobSpec(command="true").to_proto())
         cluster.succeeds(job.id)
         assert cluster.status("1")["state"] == "SUCCEEDED"
         ended = [job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED]

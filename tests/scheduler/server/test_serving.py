@@ -114,9 +114,9 @@ def test_queues_follow_a_reload_and_jobs_run_on(watched, gate):
     assert "Only a restart changes policy" in str(log_of(watched))
     assert scrape(watched)("reload_failed") == 0
     with refused("QUEUE_NOT_FOUND"):
-        user.client.submit(spec(queue="old"))
+        user.client.submit_message(spec(queue="old"))
     with refused("QUEUE_NOT_ALLOWED"):
-        user.client.submit(spec(queue="new"))
+        user.client.submit_message(spec(queue="new"))
     user.close()
     usage = json.loads(watched.run("usage", "--since", "1h", "--json").stdout)
     assert 0 < usage["gpu_hours"] * HOUR < time.time() - began_s

@@ -52,7 +52,7 @@ def queue_job(person, gpus, workers=1, **keys):
     spec = JobSpec(
         command="sleep 600", workers=workers, resources=ResourceRequest(gpus=gpus), **keys
     )
-    return person.client.submit(spec.to_proto()).id
+    return person.client.submit_message(spec.to_proto()).id
 
 
 def test_open_keeps_the_link_out_of_the_browsers_arguments(served, page, tmp_path):

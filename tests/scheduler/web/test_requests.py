@@ -28,7 +28,7 @@ WITHOUT_A_JOB = {"ListNodes", "ListJobs", "ListHolders", "ListQueue", "GetSweep"
 @pytest.mark.slow
 def test_a_session_can_do_no_more_than_its_user_and_only_from_our_pages(served):
     owner, other = with_token(served, "user1"), with_token(served, "user2")
-    job = owner.client.submit(JobSpec(command="echo up; sleep 600").to_proto()).id
+    job = owner.client.submit_message(JobSpec(command="echo up; sleep 600").to_proto()).id
     owner.until_printed(job, "up")
     own, theirs = Session(login(owner.client).link), Session(login(other.client).link)
 

@@ -3,7 +3,7 @@ import click
 from yarn_gpu.base import output
 from yarn_gpu.cli import connection, options, sweeping
 from yarn_gpu.cli.render import jobs as render_jobs
-from yarn_gpu.client import has_ended, sweeps
+from yarn_gpu.client import has_ended
 from yarn_gpu.protocol.plain import state_name, to_plain
 from yarn_gpu.v1.job_pb2 import JOB_STATE_CANCELLED
 from yarn_gpu.v1.sweep_pb2 import Sweep
@@ -18,7 +18,7 @@ _WAIT_S = 15
 def command(job_id: str, local: bool, as_json: bool) -> None:
     """Cancel a job or a whole sweep, and wait briefly for it to end."""
     with connection.connect(local=local) as client:
-        found = sweeps.find(client, job_id)
+        found = client.get_job_or_sweep(job_id)
         if isinstance(found, Sweep):
             sweeping.cancel(client, found, timeout_s=_WAIT_S, local=local, as_json=as_json)
             return

@@ -43,9 +43,11 @@ def command(reference: str, save: bool, folder: Path | None, local: bool, as_jso
             if not folder:
                 _show(checkpoint, name, as_json)
         if folder:
-            from yarn_gpu.client.download import download
+            # Imported here because the storage package is slow to import.
+            from yarn_gpu.client.downloads import write_checkpoint
 
-            checkpoint, path = download(client, job_id, name, folder)
+            checkpoint, pieces = client.download_checkpoint(job_id, name)
+            path = write_checkpoint(checkpoint, pieces, folder)
             _show(checkpoint, str(path), as_json, path=str(path))
         elif not save:
             _list(client, job_id, as_json)

@@ -6,13 +6,10 @@ from yarn_gpu.base import output
 from yarn_gpu.base.files import private_folder, write_private
 from yarn_gpu.base.home import home
 from yarn_gpu.cli import connection, options
-from yarn_gpu.client import Client, discovery
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.plain import to_plain
-from yarn_gpu.v1.dashboard_pb2 import CreateLoginRequest, CreateLoginResponse
+from yarn_gpu.v1.dashboard_pb2 import CreateLoginRequest
 from yarn_gpu.v1.dashboard_pb2_grpc import DashboardServiceStub
-
-_DEADLINE_S = 30
 
 
 @click.command("dashboard")
@@ -28,17 +25,14 @@ _DEADLINE_S = 30
 @options.as_json
 def command(job_id: str | None, open_it: bool, local: bool, as_json: bool) -> None:
     """Print a link that signs a browser in to the dashboard, at a job or a sweep if given."""
-    location = discovery.locate(local=local)
-    is_new = connection.is_new(location)
-    if is_new:
-        connection.refuse_on_hadoop_host(location, local=local)
-    with connection.open_client(location, announce=is_new) as client:
+    with connection.connect(local=local, start=True) as client:
+        create = client.stub(DashboardServiceStub).CreateLogin
         try:
-            login = _create(client, CreateLoginRequest(job_id=job_id or ""))
+            login = client.unary(create, CreateLoginRequest(job_id=job_id or ""))
         except YarnGpuError as error:
             if error.reason != "NOT_A_JOB":
                 raise
-            login = _create(client, CreateLoginRequest(sweep_id=job_id or ""))
+            login = client.unary(create, CreateLoginRequest(sweep_id=job_id or ""))
     if as_json:
         output.json_document(to_plain(login))
     else:
@@ -68,11 +62,3 @@ def _page_leading_to(link: str) -> str:
     page = f'<meta http-equiv="refresh" content="0; url={target}"><a href="{target}">Sign in</a>'
     write_private(path, page.encode())
     return path.as_uri()
-
-
-def _create(client: Client, request: CreateLoginRequest) -> CreateLoginResponse:
-    return client.invoke(
-        lambda channel, metadata: DashboardServiceStub(channel).CreateLogin(
-            request, timeout=_DEADLINE_S, metadata=metadata
-        )
-    )

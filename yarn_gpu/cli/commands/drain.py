@@ -17,11 +17,7 @@ def command(node: str, reason: str, local: bool, as_json: bool) -> None:
     """Take a node out of service. Its jobs save and move; those that cannot save run to the end."""
     request = DrainNodeRequest(node=node, reason=reason)
     with connection.connect(local=local) as client:
-        drained = client.invoke(
-            lambda channel, metadata: SchedulerServiceStub(channel).DrainNode(
-                request, timeout=30, metadata=metadata
-            )
-        ).node
+        drained = client.unary(client.stub(SchedulerServiceStub).DrainNode, request).node
     if as_json:
         output.json_document(to_plain(drained))
     else:

@@ -63,10 +63,8 @@ def command(
     """List jobs, newest first."""
     client = click.get_current_context().with_resource(connection.connect(local=local))
     if sweep and watch:
-        from yarn_gpu.client.sweeps import get_sweep
-
-        # A name could come to mean another.
-        sweep = get_sweep(client, sweep).id
+        # The name is resolved once, because it could later mean another sweep.
+        sweep = client.get_sweep(sweep).id
 
     def fetch() -> _Listing:
         found = client.list_jobs(

@@ -6,7 +6,7 @@ from yarn_gpu.base import output
 from yarn_gpu.base.units import format_bytes
 from yarn_gpu.cli import connection, options
 from yarn_gpu.cli.render import jobs as render_jobs
-from yarn_gpu.client.outputs import download_outputs, list_outputs, no_outputs
+from yarn_gpu.client.downloads import no_outputs, write_outputs
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol.plain import to_plain
 
@@ -43,12 +43,14 @@ def command(
     with connection.connect(local=local) as client:
         job = client.get_job(job_id)
         job_id = job.id
-        listing = list_outputs(client, job_id, attempt=attempt)
+        listing = client.list_outputs(job_id, attempt=attempt)
         attempts = (a for a in job.attempts if attempt in (None, a.number))
         warnings = [*render_jobs.work_warnings(attempts), *listing.warnings]
         for warning in warnings:
             output.note(f"Warning: {warning}")
-        path = folder and download_outputs(client, job_id, folder, paths, attempt=attempt)
+        path = folder and write_outputs(
+            job_id, client.download_outputs(job_id, paths, attempt), folder
+        )
     if as_json:
         found = {"path": str(path)} if path else {"files": list(map(to_plain, listing.files))}
         output.json_document({**found, "warnings": warnings})

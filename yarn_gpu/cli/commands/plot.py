@@ -10,8 +10,7 @@ from yarn_gpu.base import output
 from yarn_gpu.cli import connection, destination, options
 from yarn_gpu.cli.render import charts, exports
 from yarn_gpu.cli.render.checkpoints import losses_first
-from yarn_gpu.client import Client, sweeps
-from yarn_gpu.client.metrics import export_metrics, get_metrics
+from yarn_gpu.client import Client
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.storage.metrics.points import FEWEST_POINTS, MAX_STEP
 from yarn_gpu.v1.metric_pb2 import Series
@@ -87,13 +86,8 @@ def command(
             del names[_CHARTS:]
         curves: charts.Curves = {name: {} for name in names}
         for job_id, label in labels.items():
-            found = get_metrics(
-                client,
-                job_id,
-                names,
-                max_points=_DRAWN_POINTS,
-                min_step=min_step,
-                max_step=max_step,
+            found = client.thinned_metrics(
+                job_id, names, max_points=_DRAWN_POINTS, min_step=min_step, max_step=max_step
             )
             for warning in found.warnings:
                 output.note(f"Warning: job {job_id}: {warning}")
@@ -111,7 +105,7 @@ def command(
 def _labels(client: Client, references: Sequence[str]) -> dict[str, str]:
     """By job. A sweep's jobs come best first."""
     labels = {}
-    for found in (sweeps.find(client, reference) for reference in references):
+    for found in (client.get_job_or_sweep(reference) for reference in references):
         if isinstance(found, Sweep):
             for job in found.jobs:
                 params = (f"{name}={value}" for name, value in sorted(job.params.items()))
@@ -122,7 +116,7 @@ def _labels(client: Client, references: Sequence[str]) -> dict[str, str]:
 
 
 def _names(client: Client, jobs: list[str], wanted: Sequence[str]) -> list[str]:
-    listings = (get_metrics(client, job, max_points=FEWEST_POINTS) for job in jobs)
+    listings = (client.thinned_metrics(job, max_points=FEWEST_POINTS) for job in jobs)
     known = sorted({name for listing in listings for name in listing.names})
     subject, it = (
         (f"Job {jobs[0]} has", "It has") if len(jobs) == 1 else ("The jobs have", "They have")
@@ -147,7 +141,7 @@ def _names(client: Client, jobs: list[str], wanted: Sequence[str]) -> list[str]:
 def _every_point(
     client: Client, job_id: str, names: list[str], low: int, high: int
 ) -> Iterator[Series]:
-    for piece in export_metrics(client, job_id, names):
+    for piece in client.export_metrics(job_id, names):
         start, end = bisect.bisect_left(piece.steps, low), bisect.bisect_right(piece.steps, high)
         for column in (piece.steps, piece.values, piece.times, piece.attempts):
             del column[end:], column[:start]

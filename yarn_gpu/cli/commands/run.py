@@ -71,14 +71,10 @@ def command(
     with Ending() as ending, contextlib.ExitStack() as stack:
         client = stack.enter_context(connection.connect(local=local))
         staged = staging.stage(client, spec)
-        # So that no job is left behind whose id we never learnt.
+        staged["local_env"] |= devices.local_env(device)
+        # Signals wait until the job's id is known, so that no job is left behind.
         with ending.held():
-            job = client.submit(
-                staged.spec,
-                snapshot_id=staged.snapshot_id,
-                secrets=staged.secrets,
-                local_env={**staged.local_env, **devices.local_env(device)},
-            )
+            job = client.submit_message(**staged)
             cancel = stack.enter_context(contextlib.ExitStack())
             cancel.callback(_cancel, client, job.id)
         for warning in job.warnings:

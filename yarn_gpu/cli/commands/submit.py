@@ -3,10 +3,13 @@ import os
 from pathlib import Path
 
 import click
+import yaml
 
 from yarn_gpu.base import output
-from yarn_gpu.cli import connection, devices, options, preview, sending
+from yarn_gpu.cli import connection, devices, options, preview, sending, sweeping
 from yarn_gpu.cli.render import snapshot as render_snapshot
+from yarn_gpu.cli.render import sweeps as render_sweeps
+from yarn_gpu.client import staging
 from yarn_gpu.spec import JobSpec, load_spec
 
 
@@ -46,7 +49,7 @@ def command(
     spec = load_spec(file, overrides)
     if dry_run:
         shipment = sending.shipment(spec)
-        _rehearse(spec, as_json)
+        _show_dry_run(spec, as_json)
         for line in preview.preview(spec, shipment, local=local):
             output.note(line)
         for flag, value in (("--from", origin), ("--device", device)):
@@ -55,23 +58,23 @@ def command(
         return
     client = click.get_current_context().with_resource(connection.connect(local=local))
     local_env = devices.local_env(device)
-    job = client.submit(spec, request_id=request_id, origin=origin or "", local_env=local_env)
+    staged = staging.stage(client, spec)
+    staged["local_env"] |= local_env
+    job = client.submit_message(**staged, request_id=request_id, origin=origin or "")
     if job.reason == "AFTER_UNMET":
         output.note(f"Warning: it is cancelled already. {job.message}")
     if (spec.sweep and not job.sweep_id) or (spec.after and not job.spec.HasField("after")):
         output.note(
-            f"Warning: job {job.id} is queued without the file's `sweep` or `after`. Either the "
-            "scheduler is too old for them, or the request id was used before."
+            f"Warning: job {job.id} is queued without the file's `sweep` or `after`. The request "
+            "id was used before."
         )
     if job.sweep_id:
-        from yarn_gpu.cli import sweeping
-
         sweeping.submitted(client, job, follow=follow, local=local, as_json=as_json)
     else:
         sending.finish(client, job, follow=follow, local=local, as_json=as_json)
 
 
-def _rehearse(spec: JobSpec, as_json: bool) -> None:
+def _show_dry_run(spec: JobSpec, as_json: bool) -> None:
     jobs = list(spec.jobs())
     listing = sending.dry_snapshot(spec)
     # A job file can be checked where its secrets are not, as in CI.
@@ -80,12 +83,8 @@ def _rehearse(spec: JobSpec, as_json: bool) -> None:
     if as_json:
         output.json_document({**spec.to_dict(), "snapshot": render_snapshot.document(listing)})
     else:
-        import yaml
-
         text = yaml.safe_dump(spec.to_dict(), sort_keys=False, allow_unicode=True, width=math.inf)
         output.show(text.splitlines())
         output.note("\n".join(render_snapshot.lines(listing)))
     if spec.sweep:
-        from yarn_gpu.cli.render import sweeps as render_sweeps
-
         output.note("\n".join(render_sweeps.expansion(spec.sweep, jobs)))

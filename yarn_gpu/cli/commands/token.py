@@ -1,20 +1,16 @@
-from collections.abc import Iterator
-from typing import Any
-
 import click
 
 from yarn_gpu.base import output
 from yarn_gpu.base.output import local_time
 from yarn_gpu.base.units import parse_duration_s
 from yarn_gpu.cli import connection, options
-from yarn_gpu.client import Client
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol.plain import enum_name, to_plain
 from yarn_gpu.v1 import token_pb2 as pb
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
 
-# Far above the scheduler's limit, and within what the protocol can carry.
-_LONGEST_S = 10**9
+# This is far above the scheduler's limit, and within what the protocol can carry.
+_MAX_LIFETIME_S = 10**9
 
 
 @click.group("token")
@@ -33,11 +29,11 @@ def create(user: str, lifetime: str | None, note: str | None, local: bool, as_js
     request = pb.CreateTokenRequest(user=user, note=note or "")
     if lifetime is not None:
         try:
-            request.lifetime.seconds = round(min(parse_duration_s(lifetime), _LONGEST_S))
+            request.lifetime.seconds = round(min(parse_duration_s(lifetime), _MAX_LIFETIME_S))
         except ValueError as error:
             raise BadInputError(f"--lifetime: {error}") from None
     with connection.connect(local=local) as client:
-        made = _call(client, "CreateToken", request)
+        made = client.unary(client.stub(TokenServiceStub).CreateToken, request)
     if as_json:
         output.json_document(to_plain(made))
         return
@@ -54,7 +50,9 @@ def create(user: str, lifetime: str | None, note: str | None, local: bool, as_js
 def list_tokens(local: bool, as_json: bool) -> None:
     """List your tokens, or as an operator everyone's."""
     with connection.connect(local=local) as client:
-        tokens = list(_tokens(client))
+        request = pb.ListTokensRequest(page_size=1000)
+        pages = client.pages(client.stub(TokenServiceStub).ListTokens, request)
+        tokens = [token for page in pages for token in page.tokens]
     if as_json:
         output.json_document({"tokens": [to_plain(token) for token in tokens]})
     elif tokens:
@@ -70,30 +68,13 @@ def list_tokens(local: bool, as_json: bool) -> None:
 @options.as_json
 def revoke(token_id: str, local: bool, as_json: bool) -> None:
     """End a token and its open streams. Jobs that it submitted carry on."""
+    request = pb.RevokeTokenRequest(token_id=token_id)
     with connection.connect(local=local) as client:
-        token = _call(client, "RevokeToken", pb.RevokeTokenRequest(token_id=token_id)).token
+        token = client.unary(client.stub(TokenServiceStub).RevokeToken, request).token
     if as_json:
         output.json_document(to_plain(token))
     else:
         output.show([f"Token {token.id}, of {token.user}, is revoked."])
-
-
-def _call(client: Client, method: str, request: object) -> Any:
-    return client.invoke(
-        lambda channel, metadata: getattr(TokenServiceStub(channel), method)(
-            request, timeout=30, metadata=metadata
-        )
-    )
-
-
-def _tokens(client: Client) -> Iterator[pb.Token]:
-    request = pb.ListTokensRequest(page_size=1000)
-    while True:
-        page = _call(client, "ListTokens", request)
-        yield from page.tokens
-        if not page.next_page_token:
-            return
-        request.page_token = page.next_page_token
 
 
 def _state(token: pb.Token) -> str:

@@ -14,12 +14,9 @@ from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 @options.as_json
 def command(node: str, local: bool, as_json: bool) -> None:
     """Put a node back in service, and forget its failures."""
+    request = UndrainNodeRequest(node=node)
     with connection.connect(local=local) as client:
-        opened = client.invoke(
-            lambda channel, metadata: SchedulerServiceStub(channel).UndrainNode(
-                UndrainNodeRequest(node=node), timeout=30, metadata=metadata
-            )
-        ).node
+        opened = client.unary(client.stub(SchedulerServiceStub).UndrainNode, request).node
     if as_json:
         output.json_document(to_plain(opened))
     else:

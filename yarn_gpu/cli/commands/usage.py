@@ -40,18 +40,11 @@ def command(since: Timestamp | None, until: Timestamp | None, local: bool, as_js
     request = ListUsageRequest(start_time=since, end_time=until, page_size=1000)
     rows: list[Usage] = []
     with connection.connect(local=local) as client:
-        while True:
-            page = client.invoke(
-                lambda channel, metadata: UsageServiceStub(channel).ListUsage(
-                    request, timeout=60, metadata=metadata
-                )
-            )
+        for page in client.pages(client.stub(UsageServiceStub).ListUsage, request, timeout_s=60):
             rows += page.usage
-            if not page.next_page_token:
-                break
+            # Later pages must cover the same period, although "now" moves on.
             request.start_time.CopyFrom(page.start_time)
             request.end_time.CopyFrom(page.end_time)
-            request.page_token = page.next_page_token
     total = sum(row.gpu_hours for row in rows)
     if as_json:
         period = {key: to_plain(page)[key] for key in ("start_time", "end_time")}

@@ -5,7 +5,6 @@ import click
 from yarn_gpu.base import output
 from yarn_gpu.cli import connection, following, options, sweeping
 from yarn_gpu.cli.render import jobs as render_jobs
-from yarn_gpu.client import sweeps
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.sweep_pb2 import Sweep
 
@@ -33,7 +32,7 @@ def _seconds(_context: click.Context, _parameter: click.Parameter, value: float 
 def command(job_id: str, timeout_s: float, local: bool, as_json: bool) -> None:
     """Wait for a job, or all of a sweep's, to end. Exit 0 only if they succeeded."""
     with connection.connect(local=local) as client:
-        found = sweeps.find(client, job_id)
+        found = client.get_job_or_sweep(job_id)
         if isinstance(found, Sweep):
             sweeping.wait(client, found, timeout_s=timeout_s, as_json=as_json)
         job = client.wait(found, timeout_s=timeout_s)

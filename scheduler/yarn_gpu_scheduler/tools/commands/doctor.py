@@ -67,7 +67,9 @@ def _client_of(state_dir: Path, *, submits: bool) -> Client:
     own = _location()
     if own and own.endpoint and own.endpoint.address == endpoint.address:
         # Only a job needs the caller's ticket, which the scheduler's own account lacks.
-        return connection.open_client(own) if own.endpoint.token or submits else Client(endpoint)
+        return (
+            connection.connect(local=False) if own.endpoint.token or submits else Client(endpoint)
+        )
     return Client(endpoint)
 
 

@@ -104,7 +104,7 @@ class TestGang:
 
     def _obstacle(self, spec: JobSpec) -> str:
         try:
-            rehearsal = self._client.rehearse(spec.to_proto(), timeout_s=30)
+            rehearsal = self._client.dry_run(spec.to_proto(), timeout_s=30)
         except YarnGpuError as error:
             if error.reason != "NEVER_FITS":
                 raise
@@ -112,7 +112,7 @@ class TestGang:
         return rehearsal.message if rehearsal.reason else ""
 
     def _run(self, spec: JobSpec, nodes: Sequence[api_pb2.Node]) -> None:
-        job = self._client.submit(spec.to_proto(), snapshot_id=self._upload())
+        job = self._client.submit_message(spec.to_proto(), snapshot_id=self._upload())
         self._progress(f"Job {job.id} tests {', '.join(node.name for node in nodes)}.")
         try:
             job = self._until_known(job)
