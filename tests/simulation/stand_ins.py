@@ -20,14 +20,13 @@ from simulation import threads as fake_threads
 from simulation.network import Channel, Server
 from simulation.storage import MemoryStore
 from yarn_gpu.base import threads
-from yarn_gpu.protocol import node_names
-from yarn_gpu.protocol.rpc import endpoint, server
+from yarn_gpu.containers.host import Host
 from yarn_gpu.storage.entries import DamagedError
 from yarn_gpu.storage.hdfs import store
 from yarn_gpu.v1.gang_pb2 import VisibleGpu
 from yarn_gpu.worker import attempt, generation, worker
-from yarn_gpu.worker.checkpoints import job_files, pauser, save_parts
-from yarn_gpu.worker.files import folder_sync, folders
+from yarn_gpu.worker.checkpoints import job_files, pauser
+from yarn_gpu.worker.files import folders
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.processes.procfs import OpenFile
 from yarn_gpu.worker.ranks import ranks
@@ -55,6 +54,27 @@ class Nothing:
 NOTHING = Nothing()
 
 
+class ContainerHost(Host):
+    def __init__(self, world):
+        self._world, self._process = world, world.clock.process
+
+    def node(self):
+        return self._process.host
+
+    def monotonic_s(self):
+        return self._process.time()
+
+    def open_channel(self, endpoint):
+        return Channel(self._world.network, endpoint)
+
+    def bind(self, gate, address, keys):
+        server = Server(self._world.network, gate)
+        return server, self._world.network.listen(server, address, keys)
+
+    def open_store(self, url):
+        return MemoryStore(self._world.storage, url)
+
+
 class _Log(logging.Handler):
     def __init__(self, world):
         super().__init__()
@@ -72,7 +92,7 @@ class _Log(logging.Handler):
 
 def _everywhere(world):
     """Each is replaced in every module of the product that has imported it."""
-    clock, network, rng = world.clock, world.network, world.rng
+    clock, rng = world.clock, world.rng
     fake_time = SimpleNamespace(
         time=lambda: clock.wall_s(clock.process.host),
         monotonic=lambda: clock.process.time(),
@@ -90,10 +110,6 @@ def _everywhere(world):
         concurrent.futures.wait: functools.partial(fake_threads.wait, clock),
         random: rng,
         store.HdfsStore: lambda url, *_, **__: MemoryStore(world.storage, url),
-        endpoint.open_async_channel: functools.partial(Channel, network),
-        server.new_server: lambda gate, *_, **__: Server(network, gate),
-        server.listen: network.listen,
-        node_names.this_node: lambda: clock.process.host,
     }
 
 
@@ -189,14 +205,6 @@ def _in_workers(world):
             "variables_to_leave_out": NOTHING,
             "oom_kills": int,
             "shutil": NOTHING,
-        },
-        save_parts: {
-            "_Save": lambda *args, real=save_parts._Save: real(*args, clock.process.time())
-        },
-        folder_sync: {
-            "PendingListing": lambda *args, real=folder_sync.PendingListing: real(
-                *args, fake_threads.Event(clock)
-            )
         },
         job_files: {"files_being_written": files_being_written},
         folders: {"_found": found},

@@ -19,7 +19,7 @@ from simulation.network import Network
 from simulation.promises import Promises
 from simulation.scheduler import ADDRESS, Scheduler
 from simulation.scheduler import HOST as SCHEDULER
-from simulation.stand_ins import standing_in
+from simulation.stand_ins import ContainerHost, standing_in
 from simulation.users import Users
 from simulation.yarn import Node, Yarn
 from yarn_gpu.master.early import await_allocation
@@ -190,19 +190,21 @@ class World:
         """As the two `__main__` modules."""
         credentials, process = container.application.launch.credentials, container.process
         self.note(f"{process.name} starts on {process.host}")
+        host = ContainerHost(self)
         if container.worker is None:
             self.moment("claim", process)
             try:
                 containers = Containers(self, container)
-                if credentials := await await_allocation(credentials, containers):
+                if credentials := await await_allocation(credentials, containers, host):
                     self.moment("admit", process)
-                    await run_master(credentials, containers)
+                    await run_master(credentials, containers, host)
             except grpc.aio.AioRpcError as error:
                 self.note(f"{process.name} got no gang: {error.code()} {error.details()}")
         else:
             master = Endpoint(container.env[MASTER_ADDRESS_VARIABLE], credentials.worker_token)
             silence_s = float(container.env[SILENCE_VARIABLE])
-            await Worker(container.worker, master, Path(process.folder, "scratch"), silence_s).run()
+            scratch = Path(process.folder, "scratch")
+            await Worker(container.worker, master, scratch, silence_s, host).run()
         self.note(f"{process.name} exits")
         process.kill()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import grpc
 
 from yarn_gpu.base.clocks.awake import run_awake
+from yarn_gpu.containers.host import Host
 from yarn_gpu.containers.interface import Containers
 from yarn_gpu.master.early import await_allocation
 from yarn_gpu.master.master import run_master
@@ -28,10 +29,10 @@ def _containers(backend: str) -> Containers:
 async def _main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s master: %(message)s")
     credentials, containers = read_master_credentials(Path()), _containers(sys.argv[1])
-    failed = True
+    host, failed = Host(), True
     try:
-        if admitted := await await_allocation(credentials, containers):
-            failed = (await run_master(admitted, containers)).reason != END_REASON_COMPLETED
+        if admitted := await await_allocation(credentials, containers, host):
+            failed = (await run_master(admitted, containers, host)).reason != END_REASON_COMPLETED
         else:
             failed = False
     except grpc.aio.AioRpcError as error:

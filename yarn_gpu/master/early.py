@@ -6,9 +6,9 @@ from typing import Any
 
 import grpc
 
+from yarn_gpu.containers.host import Host
 from yarn_gpu.containers.interface import Containers
 from yarn_gpu.protocol.credentials import MasterCredentials
-from yarn_gpu.protocol.rpc.endpoint import open_async_channel
 from yarn_gpu.protocol.rpc.retry import call_with_retry
 from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest
 from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceStub
@@ -19,12 +19,12 @@ _TIMEOUT_S = 120
 
 
 async def await_allocation(
-    credentials: MasterCredentials, containers: Containers
+    credentials: MasterCredentials, containers: Containers, host: Host
 ) -> MasterCredentials | None:
     """The credentials to claim the allocation with; or None if this master is no longer wanted."""
     if not credentials.early:
         return credentials
-    scheduler: Any = EarlyMasterServiceStub(open_async_channel(credentials.scheduler))
+    scheduler: Any = EarlyMasterServiceStub(host.open_channel(credentials.scheduler))
     request = AwaitAllocationRequest(application_id=containers.application_id, node=containers.node)
     _log.info("Started early. It asks for no container until the job is admitted.")
     while True:

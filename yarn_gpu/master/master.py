@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import hmac
 import logging
-import time
 from collections.abc import Coroutine
 from typing import Any
 
 from yarn_gpu.base.threads import in_thread
+from yarn_gpu.containers.host import Host
 from yarn_gpu.containers.interface import Containers
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.master.checkpoints.publisher import Publisher, UncertainError
@@ -25,12 +25,10 @@ from yarn_gpu.protocol.credentials import (
 )
 from yarn_gpu.protocol.rpc.endpoint import (
     join_address,
-    open_async_channel,
     split_address,
     stays_on_this_machine,
 )
 from yarn_gpu.protocol.rpc.retry import call_with_retry
-from yarn_gpu.protocol.rpc.server import listen, new_server
 from yarn_gpu.protocol.rpc.sync import Outbox, run_stream_with_retry
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
 from yarn_gpu.storage.job_folder import JobFolder
@@ -52,15 +50,15 @@ _QUIET_POLL_S = 2.5
 _OUTCOME_TIMEOUT_S = 3600
 
 
-async def run_master(credentials: MasterCredentials, containers: Containers) -> Outcome:
-    scheduler: Any = AllocationServiceStub(open_async_channel(credentials.scheduler))
+async def run_master(credentials: MasterCredentials, containers: Containers, host: Host) -> Outcome:
+    scheduler: Any = AllocationServiceStub(host.open_channel(credentials.scheduler))
     claim = await call_with_retry(
         scheduler.ClaimAllocation,
         wire.ClaimAllocationRequest(application_id=containers.application_id, node=containers.node),
         credentials.scheduler,
         leases.CLAIM_S,
     )
-    return await _Master(credentials, containers, scheduler, claim).run()
+    return await _Master(credentials, containers, host, scheduler, claim).run()
 
 
 class _Master:
@@ -68,19 +66,23 @@ class _Master:
         self,
         credentials: MasterCredentials,
         containers: Containers,
+        host: Host,
         scheduler: Any,
         claim: wire.ClaimAllocationResponse,
     ) -> None:
         self._credentials = credentials
         self._containers = containers
+        self._now_s = host.monotonic_s
+        self._bind = host.bind
         self._scheduler = scheduler
         self._claim = claim
-        self._folder = JobFolder(claim.task.folder)
-        self._heard_s = time.monotonic()
+        self._folder = JobFolder(claim.task.folder, host.open_store(claim.task.folder))
+        self._heard_s = self._now_s()
         policy = JobSpec.from_proto(claim.task.spec).checkpoint
-        self._retries = Retries()
-        opener = self._retries.open_store
-        self._publisher = Publisher(claim.task, policy or CheckpointPolicy(), opener)
+        self._retries = Retries(host.open_store)
+        self._publisher = Publisher(
+            claim.task, policy or CheckpointPolicy(), self._retries.open_store, host.open_store
+        )
         self._save_every_s = policy.every_s if policy else None
         self._folder_work: asyncio.Queue[ev.Publish | ev.ReopenFolder] = asyncio.Queue()
         self._service = GangService(
@@ -96,7 +98,7 @@ class _Master:
         )
         self._outbox = Outbox(
             lambda: wire.SyncAllocationRequest(
-                report=self._generations.report, sent_s=time.monotonic(), takes_errands=True
+                report=self._generations.report, sent_s=self._now_s(), takes_errands=True
             )
         )
         self._pacer = Pacer(self._outbox)
@@ -105,20 +107,23 @@ class _Master:
 
     async def run(self) -> Outcome:
         token = self._credentials.worker_token.encode()
-        server = new_server(lambda _method, given: hmac.compare_digest(given.encode(), token))
-        add_GangServiceServicer_to_server(self._service, server)
         # Where the scheduler is on loopback, the whole cluster is.
         alone = stays_on_this_machine(self._credentials.scheduler.address)
-        host, bound = ("127.0.0.1", "127.0.0.1:0") if alone else (self._containers.host, "[::]:0")
-        _, port = split_address(listen(server, bound, self._credentials.keys))
-        address = join_address(host, port)
+        name, bound = ("127.0.0.1", "127.0.0.1:0") if alone else (self._containers.host, "[::]:0")
+        server, bound = self._bind(
+            lambda _method, given: hmac.compare_digest(given.encode(), token),
+            bound,
+            self._credentials.keys,
+        )
+        add_GangServiceServicer_to_server(self._service, server)
+        address = join_address(name, split_address(bound)[1])
         self._generations: Generations = Generations(
             self._claim, self._heard_s, self._save_every_s, "" if alone else address
         )
         await server.start()
         tasks = [
-            asyncio.create_task(self._guarded(task))
-            for task in (
+            asyncio.create_task(self._guarded(work))
+            for work in (
                 self._watch_containers(address),
                 self._talk_to_scheduler(),
                 self._hold_lease(),
@@ -143,7 +148,7 @@ class _Master:
             self._service.send_order(worker)
 
     async def _store(self, outcome: Outcome, told: asyncio.Task[None]) -> None:
-        give_up_s = time.monotonic() + _OUTCOME_TIMEOUT_S
+        give_up_s = self._now_s() + _OUTCOME_TIMEOUT_S
         while True:
             try:
                 async with asyncio.timeout(leases.CLEANUP_S):
@@ -154,11 +159,11 @@ class _Master:
             except OSError as error:
                 _log.error("The outcome could not be stored: %r", error)
             await asyncio.wait([told], timeout=2 * leases.HEARTBEAT_S)
-            if told.done() or time.monotonic() >= give_up_s:
+            if told.done() or self._now_s() >= give_up_s:
                 return
 
     def _handle(self, event: ev.Event) -> None:
-        for instruction in self._generations.handle(event, time.monotonic()):
+        for instruction in self._generations.handle(event, self._now_s()):
             match instruction:
                 case ev.SendOrder():
                     self._service.send_order(instruction.worker)
@@ -170,10 +175,10 @@ class _Master:
                     self._outcome.set_result(instruction.outcome)
         self._retries.gives_up = self._generations.gang.gives_up_storage
 
-    async def _guarded(self, task: Coroutine[None, None, None]) -> None:
+    async def _guarded(self, work: Coroutine[None, None, None]) -> None:
         """Whatever goes wrong, the gang ends in order and the job's status says why."""
         try:
-            await task
+            await work
         except SupersededError:
             self._handle(ev.MasterFailed(job.END_REASON_MASTER_LOST, "A later master took over."))
         except (OutageError, UncertainError) as error:
@@ -247,7 +252,7 @@ class _Master:
         self._handle(ev.FolderClaimed(checkpoints, self._publisher.record_numbers))
         while True:
             await asyncio.sleep(leases.MASTER_LEASE_S / 10)
-            checked_s = time.monotonic()
+            checked_s = self._now_s()
             if checked_s - self._heard_s > 3 * self._outbox.heartbeat_s:
                 try:
                     await in_thread(self._folder.records.check_claim, self._claim.task.allocation)

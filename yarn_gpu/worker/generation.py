@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 
 from yarn_gpu.base.threads import in_thread
+from yarn_gpu.containers.host import Host
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.protocol.node_names import this_node
 from yarn_gpu.storage.entries import DamagedError, printable
 from yarn_gpu.storage.retries import Retries
 from yarn_gpu.storage.store import OutageError, cause_of
@@ -31,19 +31,22 @@ class Generation:
 
     def __init__(
         self,
+        host: Host,
         report: wire.WorkerReport,
         scratch: Path,
         config: Awaitable[tuple[Task, CheckpointDir]],
         changed: Callable[[], None],
     ) -> None:
         self.report = report
+        self.worker_name = f"Worker {report.worker} on {host.node() or 'this machine'}"
+        self._node = host.node()
         self.attempt: Attempt | None = None
         self.shims = Shims(scratch, container_env())
         self._scratch = scratch
         self._config = config
         self._changed = changed
         self._transferred_bytes = 0
-        self._retries = Retries()
+        self._retries = Retries(host.open_store)
         # Until ranks have run there is no work to keep, so the job waits for room in the queue.
         self._retries.waits_for_room = False
         self._order = wire.WorkerOrder()
@@ -109,10 +112,9 @@ class Generation:
             reason = job.END_REASON_STORAGE_LOST
         elif not isinstance(error, YarnGpuError):
             _log.error("The worker failed", exc_info=error)
-        where = f"Worker {self.report.worker} on {this_node() or 'this machine'}"
-        message = f"{where} failed: {error}"
+        message = f"{self.worker_name} failed: {error}"
         if isinstance(error, OutageError):
-            message = f"{where} could not use storage: {cause_of(error)}."
+            message = f"{self.worker_name} could not use storage: {cause_of(error)}."
         elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             message += ". The disk of its container is full: ask the operator to free space there."
         self.report.faults.add(reason=reason, message=message)
@@ -168,6 +170,7 @@ class Generation:
             prepare,
             task,
             report.worker,
+            self._node,
             report.address,
             self._scratch,
             checkpoint_dir,

@@ -5,15 +5,14 @@ import contextlib
 import logging
 import shutil
 import signal
-import time
 from pathlib import Path
 from typing import Any
 
 import grpc
 
+from yarn_gpu.containers.host import Host
 from yarn_gpu.protocol import leases
-from yarn_gpu.protocol.node_names import this_node
-from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_async_channel, stays_on_this_machine
+from yarn_gpu.protocol.rpc.endpoint import Endpoint, stays_on_this_machine
 from yarn_gpu.protocol.rpc.retry import call_with_retry
 from yarn_gpu.protocol.rpc.sync import Outbox, run_stream_with_retry
 from yarn_gpu.v1 import worker_pb2 as wire
@@ -33,15 +32,18 @@ _LEASE_CHECK_S = 2.0
 
 
 class Worker:
-    def __init__(self, index: int, master: Endpoint, scratch: Path, silence_s: float) -> None:
+    def __init__(
+        self, index: int, master: Endpoint, scratch: Path, silence_s: float, host: Host
+    ) -> None:
+        self._host = host
         self._index = index
         self._master = master
-        self._stub: Any = GangServiceStub(open_async_channel(master))
+        self._stub: Any = GangServiceStub(host.open_channel(master))
         self._scratch = scratch
         self._container = Path.cwd()
         self._outbox = Outbox(self._current_report)
         self._lease_s = leases.worker_lease_s(silence_s)
-        self._lease_end_s = time.monotonic() + self._lease_s
+        self._lease_end_s = self._host.monotonic_s() + self._lease_s
         self._scheduler: Endpoint | None = None
         self._lease_return: asyncio.Task[None] | None = None
         self._order = wire.WorkerOrder()
@@ -79,9 +81,9 @@ class Worker:
             worker=self._index,
             round=self._order.round,
             phase=wire.WORKER_PHASE_PREPARING,
-            address="127.0.0.1" if alone else this_node().rpartition(":")[0],
+            address="127.0.0.1" if alone else self._host.node().rpartition(":")[0],
         )
-        return Generation(report, self._scratch, self._config, self._outbox.changed)
+        return Generation(self._host, report, self._scratch, self._config, self._outbox.changed)
 
     def _begin_next_generation(self) -> None:
         self._generation.close()
@@ -103,7 +105,7 @@ class Worker:
 
     async def _return_lease(self, scheduler: Endpoint) -> None:
         """The master may be gone. If this call fails, the scheduler waits for the lease to end."""
-        stub: Any = AllocationServiceStub(open_async_channel(scheduler))
+        stub: Any = AllocationServiceStub(self._host.open_channel(scheduler))
         await self._generation.until_killed()
         with contextlib.suppress(grpc.aio.AioRpcError):
             request = ReturnLeaseRequest(worker=self._index)
@@ -114,14 +116,16 @@ class Worker:
         if lost := self._loss():
             # Whatever ranks died of, here or on other workers, this came first.
             del self._generation.report.faults[:]
-            message = f"Worker {self._index} on {this_node() or 'this machine'} lost {lost}."
+            message = f"{self._generation.worker_name} lost {lost}."
             self._generation.report.faults.add(reason=END_REASON_NODE_LOST, message=message)
-        return wire.SyncWorkerRequest(report=self._generation.report, sent_s=time.monotonic())
+        return wire.SyncWorkerRequest(
+            report=self._generation.report, sent_s=self._host.monotonic_s()
+        )
 
     def _loss(self) -> str:
         if self._generation.report.phase == wire.WORKER_PHASE_SUCCEEDED:
             return ""
-        if time.monotonic() >= self._lease_end_s:
+        if self._host.monotonic_s() >= self._lease_end_s:
             return "contact with its master, and its ranks were killed"
         if not self._container.exists():
             return "its container's folder, as happens when a NodeManager restarts without recovery"
@@ -148,7 +152,7 @@ class Worker:
         self._leave("the master has exited, or does not know this worker")
 
     def _from_master(self, message: wire.SyncWorkerResponse) -> None:
-        if time.monotonic() >= self._lease_end_s:
+        if self._host.monotonic_s() >= self._lease_end_s:
             # The shims are killing the ranks, and the GPUs may be another job's by now.
             return
         self._lease_end_s = max(self._lease_end_s, message.lease_from_s + self._lease_s)
@@ -191,7 +195,7 @@ class Worker:
             _log.exception("An errand failed")
 
     async def _hold_lease(self) -> None:
-        while (left_s := self._lease_end_s - time.monotonic()) > 0:
+        while (left_s := self._lease_end_s - self._host.monotonic_s()) > 0:
             # The loop's clock stands still during a pause, and the lease does not.
             await asyncio.sleep(min(left_s, _LEASE_CHECK_S))
         self._leave(f"the master at {self._master.address} is silent")

@@ -37,8 +37,11 @@ class UncertainError(Exception):
 
 
 class Publisher:
-    def __init__(self, task: Task, policy: CheckpointPolicy, opener: Opener) -> None:
-        """`opener` gives stores that ride out outages."""
+    def __init__(
+        self, task: Task, policy: CheckpointPolicy, opener: Opener, open_once: Opener = open_store
+    ) -> None:
+        """The stores of `opener` retry during an outage. Those of `open_once` do not."""
+        self._open_once = open_once
         self._task = task
         self._allocation = task.allocation
         self._policy = policy
@@ -217,7 +220,7 @@ class Publisher:
         except SupersededError:
             # Only one try: by a second one, the later master could have taken the name.
             with contextlib.suppress(OSError):
-                open_store(checkpoint.place).remove("")
+                self._open_once(checkpoint.place).remove("")
             raise
         except OSError as error:
             raise UncertainError(f"a manifest could not be written: {error}") from error

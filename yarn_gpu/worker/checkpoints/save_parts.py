@@ -33,7 +33,7 @@ _POLL_S = 0.005
 class _Save:
     folder: Path
     part: wire.SavePart
-    opened_s: float = field(default_factory=time.monotonic)
+    opened_s: float
     # Ranks by their order of attaching, each with its number in the job.
     entered: dict[int, int] = field(default_factory=dict)
     left: set[int] = field(default_factory=set)
@@ -188,7 +188,7 @@ class SaveParts:
         if key not in self._saves:
             name = f"{'capture' if key.capture else 'step'}-{key.step}-{key.repeat}"
             part = wire.SavePart(id=id_of(key), phase=wire.SAVE_PHASE_WRITING)
-            self._saves[key] = _Save(_new_folder(name), part)
+            self._saves[key] = _Save(_new_folder(name), part, time.monotonic())
             self.on_open()
         return self._saves[key]
 

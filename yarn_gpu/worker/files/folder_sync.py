@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -41,7 +41,7 @@ class PendingListing:
     state: State
     copies: Copies
     # Set once a listing has its small files, or the upload has failed.
-    has_listing: threading.Event = field(default_factory=threading.Event)
+    has_listing: threading.Event
     # The store's error, if that came before such a listing.
     error: OSError | None = None
 
@@ -96,7 +96,8 @@ class FolderSync:
             self._pending_count += 1
             number = next(self._numbers)
         listing = ListingId(attempt=self._attempt, worker=self._worker, number=number)
-        return PendingListing(listing, state, copies or Copies(state, self._folders.file))
+        copies = copies or Copies(state, self._folders.file)
+        return PendingListing(listing, state, copies, threading.Event())
 
     def end(self, pending: PendingListing) -> None:
         pending.has_listing.set()

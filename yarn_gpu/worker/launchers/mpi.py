@@ -103,7 +103,7 @@ class Mpi:
             f"{runtime}_keep_fqdn_hostnames": "1",
             "plm": shell,
         }
-        flags = [word for context in settings.items() for word in (flag, *context)]
+        flags = [word for setting in settings.items() for word in (flag, *setting)]
         # A daemon that detached would leave the process group that its shim can end.
         flags.append("--leave-session-attached")
         # Other jobs share the node, and each would bind to the same first cores.

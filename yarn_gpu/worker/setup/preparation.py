@@ -8,7 +8,7 @@ from pathlib import Path
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.gpu.discovery import visible_gpus
-from yarn_gpu.protocol.node_names import is_node, this_node
+from yarn_gpu.protocol.node_names import is_node
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
@@ -179,6 +179,7 @@ def _container(scratch: Path) -> Path:
 def prepare(
     task: Task,
     worker: int,
+    actual_node: str,
     address: str,
     scratch: Path,
     checkpoint_dir: CheckpointDir,
@@ -186,7 +187,7 @@ def prepare(
 ) -> WorkerContext:
     node = task.nodes[worker]
     # skein checks a grant's memory, but not its node.
-    if this_node() and not is_node(this_node(), node):
+    if actual_node and not is_node(actual_node, node):
         raise YarnGpuError(f"it was meant for {node}. Does YARN's scheduler honour locality?")
     gpus = (
         visible_gpus(node, may_simulate=task.simulated_gpus) if task.worker_resources.gpus else []
