@@ -149,6 +149,25 @@ def test_an_upload_that_fails_keeps_what_it_had_and_says_so(tmp_path, monkeypatc
     assert listing(tmp_path)[1][0].endswith("was cut short. Files not stored: 1.")
 
 
+def test_a_renamed_file_outlives_a_checkpoint_that_is_pruned_while_it_is_compared(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(folder_sync, "_EDITION_EVERY_S", 0.01)
+    worker = Worker(tmp_path).write({"work/last": LARGE})
+    old, listings = worker.store(True), Listings(worker.job)
+    (worker.root / "work/last").rename(worker.root / "work/best")
+
+    def slow_checksum(uploader, source, real=Uploader.checksum):
+        newest = until(lambda: [name for name in listings.names() if name.number == 2])[0]
+        new = Checkpoint(attempt=1, listings=[{"attempt": 1, "number": newest.number}])
+        listings.prune([old], [new])
+        return real(uploader, source)
+
+    monkeypatch.setattr(Uploader, "checksum", slow_checksum)
+    worker.store(True)
+    assert content(tmp_path) == {"best": LARGE}
+
+
 def test_pruning_keeps_checkpoints_results_and_output_folders_and_nothing_else(tmp_path):
     def texts():
         return sorted(file.read_text() for file in stored(tmp_path))

@@ -86,10 +86,19 @@ class Listings:
             ListingName(int(m[1]), int(m[2]), int(m[3]), int(m[4]), bool(m[5])) for m in matches
         ]
 
-    def write(self, name: ListingName, header: Header, entries: Sequence[Entry]) -> None:
-        """Fills in `header.stored`. Safe to repeat."""
+    def write(
+        self,
+        name: ListingName,
+        header: Header,
+        entries: Sequence[Entry],
+        reserved: Sequence[Entry] = (),
+    ) -> None:
+        """Fills in `header.stored`, the content that pruning must leave. Safe to repeat.
+
+        That includes the content of `reserved`, which a later listing may need.
+        """
         stored: dict[str, set[str]] = {}
-        for entry in entries:
+        for entry in (*entries, *reserved):
             if entry.kind == Kind.FILE:
                 stored.setdefault(top_of(entry.path), set()).add(entry.stored_path)
         header.stored = {folder: sorted(paths) for folder, paths in stored.items()}

@@ -74,6 +74,8 @@ class FolderSync:
         self._uploading: dict[str, tuple[Found, Future[Uploaded]]] = {}
         # By path, the number of the moment that stored it.
         self._stored_at: dict[str, int] = {}
+        # Stored files that an upload in progress may turn out to equal, as after a rename.
+        self._reusable: dict[Future[Uploaded], list[Entry]] = {}
         self._numbers, self._editions, self._names = (itertools.count(1) for _ in range(3))
         self._pending_count = 0
         # Our listings with the content of each, and the newest in full.
@@ -141,6 +143,7 @@ class FolderSync:
                         errors[path] = result
                     else:
                         entries[path] = self._note_stored(path, pending, result)
+                self._reusable.pop(upload, None)
             left = [path for paths in uploads.values() for path, _ in paths]
             is_awaited = not pending.has_listing.is_set() and not any(
                 p in pending.copies for p in left
@@ -194,6 +197,8 @@ class FolderSync:
         for batch in _smallest_first(groups):
             upload = self._uploader.submit(functools.partial(self._upload, batch, large), batch)
             uploads[upload] = []
+            size_bytes = batch[0].entry.size_bytes
+            self._reusable[upload] = [entry for entry in large if entry.size_bytes == size_bytes]
             for path in (source.entry.path for source in batch):
                 self._uploading[path] = (pending.state[path], upload)
                 uploads[upload] += [(each, path) for each in (path, *twins.get(path, ()))]
@@ -260,7 +265,8 @@ class FolderSync:
 
     def _write_as(self, number: int, header: Header, entries: list[Entry]) -> None:
         name = ListingName(self._attempt, self._worker, number, next(self._editions))
-        self._listings.write(name, header, entries)
+        reusable = [entry for each in list(self._reusable.values()) for entry in each]
+        self._listings.write(name, header, entries, reusable)
         with self._lock:
             self._written[name] = set().union(*header.stored.values())
             if self._newest is None or name > self._newest[0]:
