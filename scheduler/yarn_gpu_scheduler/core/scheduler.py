@@ -11,7 +11,7 @@ from yarn_gpu_scheduler.core.cluster.sizing import Request, size_worker
 from yarn_gpu_scheduler.core.explain.estimates import estimate
 from yarn_gpu_scheduler.core.explain.messages import current_cause
 from yarn_gpu_scheduler.core.explain.reasons import Reasons
-from yarn_gpu_scheduler.core.lifecycle import retry_policy, slices
+from yarn_gpu_scheduler.core.lifecycle import retry_policy
 from yarn_gpu_scheduler.core.lifecycle.lifecycle import Lifecycle
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
@@ -22,7 +22,7 @@ from yarn_gpu_scheduler.core.model.stops import deadline_s
 from yarn_gpu_scheduler.core.planning import upcoming
 from yarn_gpu_scheduler.core.planning.gates import Gates
 from yarn_gpu_scheduler.core.planning.holds import RESTORED, hold_on
-from yarn_gpu_scheduler.core.planning.planner import Admit, Planner
+from yarn_gpu_scheduler.core.planning.planner import Planner
 from yarn_gpu_scheduler.core.planning.timers import Timers
 from yarn_gpu_scheduler.core.planning.waiting import Place
 
@@ -51,12 +51,12 @@ class Scheduler:
         self.settings = settings
         self.cluster = Cluster(settings, health)
         self._planner = Planner(self.cluster, policy)
-        self._lifecycle = Lifecycle(self.cluster, self._track, self.may_stay)
+        self._lifecycle = Lifecycle(self.cluster)
         self._reasons = Reasons(self._planner)
         self._deadlines = Timers()
         # Sizing visits every node, and most jobs ask for what another has just asked for.
         self._size = functools.lru_cache(1024)(self._work_out_size)
-        self.gates = Gates(self.jobs, self._lifecycle.save)
+        self.gates = Gates(self.jobs, self._save)
         for job in self.jobs.values():
             # There is no clock until the next event, which ranks every job again.
             self._lifecycle.now_s = job.allocation.start_s if job.allocation else job.arrival[0]
@@ -85,6 +85,7 @@ class Scheduler:
         lifecycle.now_s = now_s
         for event in events:
             self._apply(event, now_s)
+            self._track_changes()
         if now_s >= health.next_s:
             health.expire(now_s)
         while health.changed:
@@ -93,11 +94,9 @@ class Scheduler:
             planner.track(self.jobs[job_id], now_s)
         self.gates.settle(now_s)
         if not (self.blind or self.restore_hold):
-            for order in planner.plan(now_s):
-                if isinstance(order, Admit):
-                    lifecycle.admit(order)
-                else:
-                    lifecycle.preempt(order)
+            while plan := planner.plan(now_s):
+                lifecycle.apply(plan)
+                self._track_changes()
         if self.gates.unsettled:
             # A job ended as it was stopped for another.
             return self.handle_all((), now_s)
@@ -107,7 +106,8 @@ class Scheduler:
     def _take_in_nodes(self) -> None:
         cluster = self.cluster
         before = cluster.nodes.facts
-        self._planner.stale |= cluster.see()
+        if cluster.see():
+            self._planner.cluster_changed()
         if cluster.nodes.facts is not before:
             for name, node in cluster.nodes.facts.items():
                 if node.closed and not (name in before and before[name].closed):
@@ -119,6 +119,7 @@ class Scheduler:
                 self._planner.track(holder.job, self._lifecycle.now_s)
             elif allocation := holder.job.allocation:
                 self._lifecycle.node_closed(holder.job, allocation, name)
+                self._track_changes()
 
     @property
     def wake_s(self) -> float:
@@ -145,7 +146,7 @@ class Scheduler:
 
     def may_stay(self, job: Job) -> bool:
         """Whether it would keep its containers for another time slice."""
-        return slices.may_stay(self._planner, job, self._lifecycle.now_s)
+        return self._planner.may_stay(job, self._lifecycle.now_s)
 
     def is_awaited(self, job: Job) -> bool:
         """Whether it is stopping, and another job counts on having its GPUs within the grace."""
@@ -204,8 +205,10 @@ class Scheduler:
         match event:
             case ev.AllocationEvent() if live := self.live(event.allocation):
                 version = cluster.nodes.version
-                lifecycle.handle(event, *live)
-                self._planner.stale |= cluster.nodes.version != version
+                may_stay = isinstance(event, ev.AttemptEnded) and self.may_stay(live[0])
+                lifecycle.handle(event, *live, may_stay=may_stay)
+                if cluster.nodes.version != version:
+                    self._planner.cluster_changed()
             case ev.JobSubmitted() | ev.JobCaughtUp():
                 self.jobs[event.job.id] = event.job
                 lifecycle.save(event.job)
@@ -218,6 +221,7 @@ class Scheduler:
             case ev.TimePassed():
                 for job_id in self._deadlines.due(now_s):
                     lifecycle.deadline_passed(self.jobs[job_id], self.jobs[job_id].allocations[-1])
+                    self._track_changes()
             case ev.DowntimeEstimated():
                 for job, allocation in self.placed():
                     lifecycle.downtime_estimated(job, allocation, event.seconds)
@@ -228,7 +232,8 @@ class Scheduler:
                 self.blind = event.obstacle
             case ev.YarnLimitsSeen():
                 cluster.grants.confirm(now_s if event.asked_s is None else event.asked_s)
-                self._planner.stale |= cluster.quotas.see(event.headroom, cluster.grants.by_queue)
+                if cluster.quotas.see(event.headroom, cluster.grants.by_queue):
+                    self._planner.cluster_changed()
             case ev.ClusterUnreachable():
                 self.blind = event.cause
             case ev.HoldsChanged():
@@ -251,6 +256,14 @@ class Scheduler:
                 if attempt := self.jobs[event.job_id].attempt:
                     attempt.save_requests += 1
                     lifecycle.save(self.jobs[event.job_id])
+
+    def _save(self, job: Job) -> None:
+        self._lifecycle.save(job)
+        self._track_changes()
+
+    def _track_changes(self) -> None:
+        for job in self._lifecycle.take_changed():
+            self._track(job)
 
     def _track(self, job: Job) -> None:
         self._planner.track(job, self._lifecycle.now_s)

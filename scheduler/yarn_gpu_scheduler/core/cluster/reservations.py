@@ -31,6 +31,8 @@ class Holder:
     gives_back: bool
     # It stops for a higher priority.
     stoppable: bool
+    # A nomination has no allocation yet, and so no number.
+    allocation_number: int = 0
     promised: bool = False
     # It is stopping already, and will be gone within `max_grace`.
     leaving: bool = False

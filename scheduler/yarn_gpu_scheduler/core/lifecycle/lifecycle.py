@@ -1,23 +1,23 @@
 """An allocation's life, from its admission to its release."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from yarn_gpu.base.units import format_duration
 from yarn_gpu.protocol import leases
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.explain import messages
-from yarn_gpu_scheduler.core.lifecycle import adoption, blame, retry_policy, slices
+from yarn_gpu_scheduler.core.lifecycle import adoption, blame, retry_policy
 from yarn_gpu_scheduler.core.lifecycle.device_ledger import Barrier, Refusal
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, EndReason, Job, Outcome, State
+from yarn_gpu_scheduler.core.model.plans import Admit, Plan, Preempt
 from yarn_gpu_scheduler.core.model.stops import PATIENCE_S, give_up_s, outweighs
 from yarn_gpu_scheduler.core.model.training import Training
 from yarn_gpu_scheduler.core.model.transitions import transition
 from yarn_gpu_scheduler.core.planning.holds import hold_on
-from yarn_gpu_scheduler.core.planning.planner import Admit, Preempt
 
 _ALLOCATIONS_KEPT = 10
 # If the job folder cannot be fenced, YARN's own timeouts have ended every container by then.
@@ -25,12 +25,14 @@ _UNFENCED_S = 20 * 60
 
 
 class Lifecycle:
-    def __init__(
-        self, cluster: Cluster, changed: Callable[[Job], None], may_stay: Callable[[Job], bool]
-    ) -> None:
-        """`changed` hears of every change that has to be saved."""
-        self.cluster, self.settings, self._changed = cluster, cluster.settings, changed
-        self._may_stay = may_stay
+    """Applies plans and allocation events to jobs, and collects the instructions that follow.
+
+    It knows nothing of the planner. The scheduler passes the jobs from `take_changed` on to that.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster, self.settings = cluster, cluster.settings
+        self._changed: dict[str, Job] = {}
         # The time of the event in hand.
         self.now_s = -math.inf
         self._records: dict[str, ev.SaveJob | ev.ShowJob] = {}
@@ -42,19 +44,32 @@ class Lifecycle:
         self._records, self._orders = {}, []
         return instructions
 
+    def take_changed(self) -> Iterable[Job]:
+        """Returns the jobs that have changed since the last call."""
+        changed, self._changed = self._changed, {}
+        return changed.values()
+
+    def apply(self, plan: Plan) -> None:
+        if isinstance(plan, Admit):
+            self._admit(plan)
+        else:
+            for order in plan:
+                self._preempt(order)
+
     def save(self, job: Job) -> None:
         self._records[job.id] = ev.SaveJob(job)
-        self._changed(job)
+        self._changed[job.id] = job
 
     def order(self, instruction: ev.Instruction) -> None:
         self._orders.append(instruction)
 
-    def handle(self, event: ev.Event, job: Job, allocation: Allocation) -> None:
+    def handle(self, event: ev.Event, job: Job, allocation: Allocation, *, may_stay: bool) -> None:
+        """`may_stay` says whether the job may keep its containers for another time slice."""
         match event:
             case ev.AllocationEnded():
                 self._allocation_ended(job, allocation, event)
             case ev.AttemptEnded():
-                self._attempt_ended(job, allocation, event.outcome)
+                self._attempt_ended(job, allocation, event.outcome, may_stay)
             case ev.AllocationFenced() if allocation.unfenced:
                 self._expire(job, allocation, leases.fenced_ranks_gone_s(allocation.silence_s))
             case ev.WorkersGone():
@@ -146,7 +161,7 @@ class Lifecycle:
         else:
             self.save(job)
 
-    def admit(self, order: Admit) -> None:
+    def _admit(self, order: Admit) -> None:
         job, nodes = order.job, order.nodes
         if len(nodes) < job.workers:
             job.status.warnings += (messages.smaller_gang(len(nodes), job.workers),)
@@ -198,7 +213,7 @@ class Lifecycle:
         self.barrier.own(adoption.adopt(job, allocation, found, lifetime_s, self.now_s))
         self.save(job)
 
-    def preempt(self, order: Preempt) -> None:
+    def _preempt(self, order: Preempt) -> None:
         job = order.job
         start = ev.StartApplication(ev.AllocationId(job.id, job.allocations[-1].number))
         if job.attempt is None and start in self._orders:
@@ -212,10 +227,10 @@ class Lifecycle:
         elif outweighs(EndReason.PREEMPTED, job.status.stop) and not job.allocations[-1].outcome:
             job.status.stop_message = order.message
             job.status.displaced_s = self.now_s if order.displaced else job.status.displaced_s
-            self.stop(job, EndReason.PREEMPTED, order.most_grace_s)
-        elif job.status.stop_grace_s and job.status.stop_grace_s > order.most_grace_s:
-            job.status.stop_grace_s = order.most_grace_s
-            deadline_s = self.now_s + order.most_grace_s + PATIENCE_S
+            self.stop(job, EndReason.PREEMPTED, order.max_grace_s)
+        elif job.status.stop_grace_s and job.status.stop_grace_s > order.max_grace_s:
+            job.status.stop_grace_s = order.max_grace_s
+            deadline_s = self.now_s + order.max_grace_s + PATIENCE_S
             job.status.stop_deadline_s = min(deadline_s, job.status.stop_deadline_s or math.inf)
             self.save(job)
 
@@ -274,13 +289,15 @@ class Lifecycle:
         allocation.deadline_s = max(allocation.deadline_s, self.now_s + PATIENCE_S)
         if job.status.stop:
             job.status.stop_deadline_s = self.now_s + (job.status.stop_grace_s or 0) + PATIENCE_S
-        self._changed(job)
+        self._changed[job.id] = job
 
-    def _attempt_ended(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
+    def _attempt_ended(
+        self, job: Job, allocation: Allocation, outcome: Outcome, may_stay: bool
+    ) -> None:
         if not (attempt := job.attempt) or attempt.number != outcome.attempt:
             return
         outcome, health = replace(outcome, exits_confirmed=True), self.cluster.health
-        stays = slices.ended_well(job, attempt, outcome, self.now_s) and self._may_stay(job)
+        stays = may_stay and retry_policy.slice_ended_well(job, attempt, outcome, self.now_s)
         if (
             allocation.outcome
             or not (stays or retry_policy.may_restart(job, outcome.reason, self.now_s))
@@ -293,7 +310,8 @@ class Lifecycle:
         self._close_attempt(job, allocation, outcome)
         allocation.ended_attempt = attempt.number
         allocation.deadline_s = self.now_s + self.settings.start_timeout_s
-        (slices.begin_next if stays else retry_policy.restart)(job, outcome, attempt, self.now_s)
+        go_on = retry_policy.begin_next_slice if stays else retry_policy.restart
+        go_on(job, outcome, attempt, self.now_s)
         self.save(job)
 
     def _allocation_ended(
@@ -374,7 +392,7 @@ class Lifecycle:
                 job.status.slice_stop_s = None
                 self.save(job)
             else:
-                self.admit(Admit(job, allocation.nodes, allocation.yields_to_earlier))
+                self._admit(Admit(job, allocation.nodes, allocation.yields_to_earlier))
 
     def _settle(self, job: Job, outcome: Outcome, attempt: Attempt | None) -> None:
         retry_policy.settle(job, outcome, attempt, self.now_s)

@@ -211,6 +211,19 @@ def starts_over(job: Job, attempt: Attempt) -> bool:
     return attempt.repeats_steps and attempt.first_step == job.retry.slice_first_step
 
 
+def slice_ended_well(job: Job, attempt: Attempt, outcome: Outcome, now_s: float) -> bool:
+    """Whether the attempt ran for its whole time slice, and saved something new."""
+    over = outcome.reason == EndReason.TIME_SLICE and now_s >= (attempt.stop_at_s or 0)
+    return over and saved_anew(job, attempt) and not starts_over(job, attempt)
+
+
+def begin_next_slice(job: Job, outcome: Outcome, attempt: Attempt, now_s: float) -> None:
+    """Ends the time slice as usual, and starts the next in the same containers."""
+    settle(job, outcome, attempt, now_s)
+    message = "Its time slice is over and no job waits, so it goes on in the same containers."
+    transition(job, State.STARTING, job.reason, message)
+
+
 def _end_slice(job: Job, attempt: Attempt | None, advanced: bool, now_s: float) -> None:
     job.retry.idle_slices += not advanced
     is_stuck = job.retry.idle_slices >= MAX_IDLE_SLICES

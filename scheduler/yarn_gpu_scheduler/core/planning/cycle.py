@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
@@ -45,20 +45,25 @@ class Round:
         # The first job that waits for each cap.
         self._capped: dict[Scope, Place] = {}
         self._heap: list[Place] = []
+        self._returning: set[str] = set()
 
-    def starts(self, firsts: list[Place], returning: Sequence[Place]) -> Iterator[Start]:
-        """`firsts` head the lines. `returning` are stopping, and will need their turn again."""
-        heap = self._heap = [*firsts, *returning]
-        heapq.heapify(heap)
-        absent = {place.job.id for place in returning}
-        while heap:
-            first = heapq.heappop(heap)
-            if first.job.id in absent:
+    def begin(self, firsts: list[Place], returning: Sequence[Place]) -> None:
+        """`firsts` head the class queues. `returning` jobs are stopping, and will queue again."""
+        self._heap = [*firsts, *returning]
+        heapq.heapify(self._heap)
+        self._returning = {place.job.id for place in returning}
+
+    def next_start(self) -> Start | None:
+        """Goes on down the queue to the next job that can start."""
+        while self._heap:
+            first = heapq.heappop(self._heap)
+            if first.job.id in self._returning:
                 self._block(first, ready=True)
             elif start := self.decide(first):
-                yield start
                 if following := first.line.next_after(first.rank):
-                    heapq.heappush(heap, following)
+                    heapq.heappush(self._heap, following)
+                return start
+        return None
 
     def held_back_by(self, first: Place) -> Place | None:
         """The earlier job that keeps it from what is free."""

@@ -1,14 +1,15 @@
 """Keeps the queue and the cluster in step with the jobs, and says who starts and who stops."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import Counter, deque
+from dataclasses import dataclass, field
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.placement import capacity, demand
 from yarn_gpu_scheduler.core.cluster.reservations import Holder
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
+from yarn_gpu_scheduler.core.model.plans import Admit, Plan, Preempt
 from yarn_gpu_scheduler.core.model.policy import Policy, Rank
 from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.core.planning.candidates import Prospect
@@ -19,25 +20,31 @@ from yarn_gpu_scheduler.core.planning.waiting import Line, Place, Waiting, shape
 
 # Order, priority and guarantees can form a ring among three jobs that have not even started.
 _MOST_STOPS_AT_ONCE = 4
-# Time alone can change a plan, but not so little.
-_PLAN_LASTS_S = 0.1
 
 
-class Admit(NamedTuple):
-    job: Job
-    nodes: tuple[str, ...]
-    yields_to_earlier: bool
+@dataclass(slots=True)
+class _Progress:
+    """How far the planning for the current event has got."""
 
-
-class Preempt(NamedTuple):
-    job: Job
-    message: str
-    most_grace_s: float
-    # For a priority or a guarantee, rather than to give way.
-    displaced: bool
+    # The jobs that were nominated before this event. Each can lose its nomination only once.
+    old_promises: set[str]
+    # The nominations that have yet to be checked before the next cycle begins.
+    unchecked: deque[Start] = field(default_factory=deque)
+    cycle: Round | None = None
+    # The job that the last plan preempted others for. It is nominated once they have been told.
+    nominee: Start | None = None
+    # How often each job has been a victim.
+    stops: Counter[str] = field(default_factory=Counter)
+    reranked: bool = False
 
 
 class Planner:
+    """Decides which waiting job starts next, and which jobs stop for it. It never changes a job.
+
+    The scheduler tells it of every change to a job with `track`, and then calls `plan` until there
+    is no plan left.
+    """
+
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
         self.cluster, self.policy = cluster, policy
         self._settings = cluster.settings
@@ -47,10 +54,10 @@ class Planner:
         # When a job's rank changes, or its back-off ends.
         self.timers = Timers()
         # Something has happened that could let a job start.
-        self.stale = False
+        self._stale = False
         self._prospects: dict[Line, Prospect] = {}
         self.last_round = self._empty_round = Round(cluster, {}, policy.strict, 0)
-        self._planned_s = -math.inf
+        self._progress: _Progress | None = None
         # The jobs that are stopping for others.
         self._returning: dict[str, Place] = {}
 
@@ -63,10 +70,9 @@ class Planner:
     def track(self, job: Job, now_s: float) -> None:
         """Call after every change to a job, and when its timer is due."""
         holder, allocation = self.cluster.holders.get(job.id), job.allocation
-        is_new = not holder and job.id not in self.waiting.places
-        if holder and not (allocation and not holder.promised):
+        if holder and not (allocation and holder.allocation_number == allocation.number):
             self._release(holder, now_s)
-            holder = None
+            holder, self._stale = None, True
         self._dequeue(job)
         until_s, queued_as = math.inf, None
         if allocation:
@@ -82,56 +88,111 @@ class Planner:
                     until_s = min(until_s, change_s)
         if self.cluster.claims.track(job, queued_as) and queued_as is not None:
             self.waiting.add(job, queued_as, now_s)
-        # In a burst of submits, most join a line behind a job that has just been passed over.
-        is_idle = is_new and 0 <= now_s - self._planned_s < _PLAN_LASTS_S
-        self.stale |= not allocation and not (is_idle and self.waiting.is_shadowed(job))
+        self._stale |= not allocation
         self.timers.set(job.id, until_s)
 
-    def plan(self, now_s: float) -> Iterator[Admit | Preempt]:
-        """Each order must be carried out, and its job tracked, before the next is taken."""
-        stops: dict[str, int] = {}
-        restless: set[str] = set()
-        reranked = False
-        for job in self.cluster.claims.settle():
-            self.track(job, now_s)
-        old_promises = set(self.promises)
+    def cluster_changed(self) -> None:
+        """Call after a change to the nodes or the limits that could let a job start."""
+        self._stale = True
+
+    def plan(self, now_s: float) -> Plan | None:
+        """Returns the next plan, or None if no more jobs can start now.
+
+        The caller applies the plan, and tracks the jobs that it changed, before calling again.
+        """
+        if self._progress is None:
+            for job in self.cluster.claims.settle():
+                self.track(job, now_s)
+            if not self._stale:
+                return None
+            self._progress = _Progress(set(self.promises))
+            self._end_cycle(self._progress)
+        progress = self._progress
+        while True:
+            if progress.nominee:
+                self._promise(progress.nominee, now_s)
+                progress.nominee = None
+                if self._stale:
+                    self._end_cycle(progress)
+            while progress.unchecked:
+                nomination = progress.unchecked.popleft()
+                if admit := self._check_nomination(nomination, progress.old_promises, now_s):
+                    return admit
+            progress.cycle = progress.cycle or self._begin_cycle(progress, now_s)
+            if progress.cycle and (start := progress.cycle.next_start()):
+                if plan := self._plan_for(start, progress, now_s):
+                    return plan
+            elif self._stale:
+                self._end_cycle(progress)
+            else:
+                self._progress = None
+                return None
+
+    def _begin_cycle(self, progress: _Progress, now_s: float) -> Round | None:
+        self._stale, self.last_round = False, self._empty_round
+        if not self.waiting.lines and not self._returning:
+            return None
+
+        stops = progress.stops
 
         def may_stop_others(job_id: str) -> bool:
-            return job_id not in restless and len(self.promises) < self.policy.most_promises
+            preempted_too_often = stops[job_id] >= _MOST_STOPS_AT_ONCE
+            return not preempted_too_often and len(self.promises) < self.policy.most_promises
 
-        while self.stale:
-            if self.promises:
-                yield from self._keep_promises(old_promises, now_s)
-            self.stale = False
-            if not self.waiting.lines and not self._returning:
-                self.last_round = self._empty_round
-                return
-            walk = Round(self.cluster, self._prospects, self.policy.strict, now_s, may_stop_others)
-            self.last_round, self._planned_s = walk, now_s
-            firsts = [line.places[0] for line in self.waiting.lines.values()]
-            for start in walk.starts(firsts, list(self._returning.values())):
-                if not start.victims:
-                    yield Admit(
-                        start.place.job, start.nodes, start.place.line.shape.yields_to_earlier
-                    )
-                    continue
-                if not reranked and self._rests_on_old_ranks(start, now_s):
-                    # Or each victim, ranked afresh as it queues, would go on to stop the next.
-                    reranked = self.stale = True
-                    for holder in [h for h in self.cluster.holders.values() if not h.promised]:
-                        self.track(holder.job, now_s)
-                    break
-                for victim in start.victims:
-                    stops[victim.job.id] = stops.get(victim.job.id, 0) + 1
-                    if stops[victim.job.id] >= _MOST_STOPS_AT_ONCE:
-                        restless.add(victim.job.id)
-                    if victim.promised:
-                        self.track(victim.job, now_s)
-                    elif not victim.leaving:
-                        yield self._preempt(victim, start)
-                self._promise(start, now_s)
-                if self.stale:
-                    break
+        cycle = Round(self.cluster, self._prospects, self.policy.strict, now_s, may_stop_others)
+        firsts = [line.places[0] for line in self.waiting.lines.values()]
+        cycle.begin(firsts, list(self._returning.values()))
+        self.last_round = cycle
+        return cycle
+
+    def _end_cycle(self, progress: _Progress) -> None:
+        """Makes planning start over: first the nominations, then the queue from its head."""
+        progress.cycle = None
+        progress.unchecked.extend(sorted(self.promises.values(), key=lambda s: s.place.rank))
+
+    def _plan_for(self, start: Start, progress: _Progress, now_s: float) -> Plan | None:
+        if not start.victims:
+            return Admit(start.place.job, start.nodes, start.place.line.shape.yields_to_earlier)
+        if not progress.reranked and self._rests_on_old_ranks(start, now_s):
+            # Otherwise each victim would get a better key as it queues, and preempt the next one.
+            progress.reranked = self._stale = True
+            for holder in [h for h in self.cluster.holders.values() if not h.promised]:
+                self.track(holder.job, now_s)
+            self._end_cycle(progress)
+            return None
+        progress.nominee = start
+        progress.stops.update(victim.job.id for victim in start.victims)
+        for victim in start.victims:
+            if victim.promised:
+                self.track(victim.job, now_s)
+        return [self._preempt(v, start) for v in start.victims if not (v.promised or v.leaving)]
+
+    def may_stay(self, job: Job, now_s: float) -> bool:
+        """Whether it is stopping at its slice's end, and would be admitted to the same nodes again."""
+        attempt, allocation, cluster = job.attempt, job.allocation, self.cluster
+        if not (attempt and allocation and job.status.stop == EndReason.TIME_SLICE):
+            return False
+        if self.anyone_waits or allocation.outcome:
+            return False
+        if job.time_left_s is not None and job.time_left_s <= now_s - attempt.start_s:
+            return False
+        # New tokens cost least between slices.
+        lifetime_s = cluster.settings.token_lifetime_s
+        if (
+            lifetime_s
+            and now_s + (job.request.time_slice_s or 0) > allocation.start_s + lifetime_s / 2
+        ):
+            return False
+        # The queues may have been reloaded since it was admitted.
+        caps = cluster.quotas.caps(job, cluster.holders[job.id].gives_back)
+        return (
+            not hold_on(job, cluster.settings)
+            and all(cap.most.holds(cap.used) for cap in caps)
+            and cluster.nodes.hosts(
+                job.request.size, job.request.constraints, job.request.queue
+            ).names
+            >= {*allocation.nodes}
+        )
 
     def _rests_on_old_ranks(self, start: Start, now_s: float) -> bool:
         """Whether a victim would go first after all, given what the policy has learnt since."""
@@ -189,31 +250,27 @@ class Planner:
         message = f"It gives way to job {job.id}, which is before it in the queue."
         return Preempt(victim.job, message, grace_s, displaced=False)
 
-    def _keep_promises(self, old: set[str], now_s: float) -> Iterator[Admit]:
-        """The `old` ones were made before this event. Each is doubted at most once."""
-        holders = self.cluster.holders
-        for start in sorted(self.promises.values(), key=lambda start: start.place.rank):
-            place, job = start.place, start.place.job
-            shape = place.line.shape
-            if all(holders.get(victim.job.id) is not victim for victim in start.victims):
-                self._release(holders[job.id], now_s)
-                if (
-                    job.id in old
-                    and not shape.yields_to_earlier
-                    and self.last_round.held_back_by(place)
-                ):
-                    old.remove(job.id)
-                    # An earlier job has come meanwhile, and this one could not make way for it.
-                    self.track(job, now_s)
-                elif self._still_fits(start):
-                    yield Admit(job, start.nodes, shape.yields_to_earlier)
-                elif again := self._leaving_on(start):
-                    # Its room is on its way, from jobs that are stopping for others.
-                    self._promise(start._replace(victims=again), now_s)
-                else:
-                    self.track(job, now_s)
-            elif self._fits_elsewhere(start):
+    def _check_nomination(self, start: Start, old: set[str], now_s: float) -> Admit | None:
+        """Admits a nominated job whose victims have gone, or queues it again if that is better."""
+        holders, place, job = self.cluster.holders, start.place, start.place.job
+        if any(holders.get(victim.job.id) is victim for victim in start.victims):
+            if self._fits_elsewhere(start):
                 self.track(job, now_s)
+            return None
+        self._release(holders[job.id], now_s)
+        yields = place.line.shape.yields_to_earlier
+        if job.id in old and not yields and self.last_round.held_back_by(place):
+            # An earlier job has come meanwhile, and this job could not give way to it.
+            old.remove(job.id)
+            self.track(job, now_s)
+        elif self._still_fits(start):
+            return Admit(job, start.nodes, yields)
+        elif again := self._leaving_on(start):
+            # Jobs that are stopping for others will free the room that it needs.
+            self._promise(start._replace(victims=again), now_s)
+        else:
+            self.track(job, now_s)
+        return None
 
     def _fits_elsewhere(self, start: Start) -> bool:
         """Then it need not wait for the saves."""
@@ -263,12 +320,12 @@ class Planner:
             if allocation.claim_s is not None or allocation.granted_s:
                 cluster.grants.track(job, allocation, settings.master)
         if holder and held in (None, holder.held):
-            self.stale |= rank > holder.rank or (leaving and not holder.leaving)
+            self._stale |= rank > holder.rank or (leaving and not holder.leaving)
             cluster.update(holder, rank, ends_by_s, leaving)
         elif held:
             if holder:
                 cluster.release(holder)
-                self.stale = True
+                self._stale = True
             stop_any = settings.limits(job.request.queue).stop_any
             cluster.hold(
                 Holder(
@@ -281,6 +338,7 @@ class Planner:
                     allocation.yields_to_earlier,
                     gives_back=allocation.yields_to_earlier or stop_any,
                     stoppable=job.request.can_save or stop_any,
+                    allocation_number=allocation.number,
                     leaving=leaving,
                 )
             )

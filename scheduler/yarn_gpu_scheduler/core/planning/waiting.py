@@ -125,14 +125,6 @@ class Waiting:
                 del self.lines[line.shape]
         return place
 
-    def is_shadowed(self, job: Job) -> bool:
-        """Whether an earlier job of its line could start wherever and whenever it could."""
-        place = self.places.get(job.id)
-        if not place or place.line.places[-1] is not place:
-            return False
-        # One of those that are no longer is its own.
-        return bisect_right(place.line.spans_s, place.span_s) > 1
-
     def ahead_of(self, rank: Rank) -> list[Place]:
         """In no order."""
         return [
