@@ -85,7 +85,7 @@ class Load:
         self.settle(ev.NodesSeen(tuple(nodes), self.now_s))
 
     def fill(self, waiting: int) -> None:
-        while len(self.core.jobs) - len(self.core.cluster.holders) < waiting:
+        while len(self.core.jobs) - len(self.core.cluster.reservations) < waiting:
             self.submit()
 
 

@@ -10,9 +10,9 @@ from collections import defaultdict
 from simulation.kept_files import KeptFiles
 from simulation.ranks import Gang
 from simulation.scripts import advance
-from yarn_gpu_scheduler.core.lifecycle import fallback
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import State
+from yarn_gpu_scheduler.core.policies import fallback
 
 _OWN_FAULTS = (
     "RANK_FAILED",
@@ -278,7 +278,9 @@ class Promises:
         jobs = self.world.scheduler.journal.newest((), before=1000, limit=1000)
         self.require(len(jobs) == len(self.world.users.wishes), "6", "a submit made two jobs")
         held = [name for name in core.cluster.total if any(core.cluster.reserved(name))]
-        self.require(not held and not core.cluster.holders, "held", f"{held} are still reserved")
+        self.require(
+            not held and not core.cluster.reservations, "held", f"{held} are still reserved"
+        )
 
     def _ended_right(self, wish, job):
         gangs = self._gangs_of(job)

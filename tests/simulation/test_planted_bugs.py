@@ -17,10 +17,11 @@ from yarn_gpu.storage.retries import Retries
 from yarn_gpu.worker.checkpoints.job_files import JobFiles
 from yarn_gpu.worker.checkpoints.pauser import Pauser
 from yarn_gpu.worker.files.save_detector import SaveDetector
-from yarn_gpu_scheduler.core.lifecycle import lifecycle, retry_policy
-from yarn_gpu_scheduler.core.lifecycle.device_ledger import Barrier
+from yarn_gpu_scheduler.core.lifecycle import lifecycle
+from yarn_gpu_scheduler.core.lifecycle.device_ledger import DeviceLedger
 from yarn_gpu_scheduler.core.model.jobs import EndReason, State
-from yarn_gpu_scheduler.core.model.policy import Wait
+from yarn_gpu_scheduler.core.model.queries import Wait
+from yarn_gpu_scheduler.core.policies import retry_policy
 from yarn_gpu_scheduler.core.scheduler import Scheduler
 from yarn_gpu_scheduler.reconcile import reports
 from yarn_gpu_scheduler.reconcile.failure_detector import Silences
@@ -36,8 +37,8 @@ def one_ready_worker_opens_the_barrier(patch):
 
 
 def gpus_that_are_given_out_are_not_noted(patch):
-    patch(Barrier, "own", lambda *_: None)
-    patch(Barrier, "_problem", lambda _barrier, gpu, _allocation: gpu.defect)
+    patch(DeviceLedger, "own", lambda *_: None)
+    patch(DeviceLedger, "_problem", lambda _ledger, gpu, _allocation: gpu.defect)
 
 
 def gpus_come_free_before_the_leases_end(patch):
@@ -73,7 +74,11 @@ def an_allocation_is_launched_before_it_is_journaled(patch):
 
 def nothing_is_said_while_the_cluster_is_out_of_reach(patch):
     real = Scheduler.waiting_reason
-    patch(Scheduler, "waiting_reason", lambda s, job: Wait("", "") if s.blind else real(s, job))
+    patch(
+        Scheduler,
+        "waiting_reason",
+        lambda s, job: Wait("", "") if s.paused_reason else real(s, job),
+    )
 
 
 def a_lost_node_spends_a_retry(patch):

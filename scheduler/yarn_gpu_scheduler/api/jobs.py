@@ -14,9 +14,9 @@ from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu_scheduler.access.callers import caller_of
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
-from yarn_gpu_scheduler.core.explain.messages import smaller_gang
 from yarn_gpu_scheduler.core.model.events import CancelRequested, SuspendRequested
 from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.core.model.messages import smaller_gang
 from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.submit.submissions import Submissions

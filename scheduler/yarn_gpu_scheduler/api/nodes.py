@@ -5,7 +5,7 @@ from typing import Any
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu_scheduler.access.callers import caller_of
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
-from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.scheduler import Cluster
 from yarn_gpu_scheduler.engine import drains, wire
 from yarn_gpu_scheduler.engine.engine import Engine
 
@@ -45,9 +45,9 @@ class NodesApi:
             message=cluster.health.condition(name).message,
             simulated=self._simulated_gpus,
             job_ids=[
-                holder.job.id
-                for holder in cluster.on_node.get(name, ())
-                if not holder.promised and name in holder.job.allocations[-1].nodes
+                reservation.job.id
+                for reservation in cluster.on_node.get(name, ())
+                if not reservation.nominated and name in reservation.job.allocations[-1].nodes
             ],
         )
         if facts := cluster.nodes.facts.get(name):

@@ -7,24 +7,28 @@ from itertools import islice
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.health import Health
-from yarn_gpu_scheduler.core.cluster.sizing import Request, size_worker
+from yarn_gpu_scheduler.core.cluster.sizing import size_worker
 from yarn_gpu_scheduler.core.explain.estimates import estimate
-from yarn_gpu_scheduler.core.explain.messages import current_cause
 from yarn_gpu_scheduler.core.explain.reasons import Reasons
-from yarn_gpu_scheduler.core.lifecycle import retry_policy
 from yarn_gpu_scheduler.core.lifecycle.lifecycle import Lifecycle
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.holds import RESTORED, hold_on
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
-from yarn_gpu_scheduler.core.model.policy import Policy, Wait, Why
+from yarn_gpu_scheduler.core.model.messages import current_cause
+from yarn_gpu_scheduler.core.model.policy import Policy
+from yarn_gpu_scheduler.core.model.queries import SizeRequest, Wait, Why
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import UNLIMITED, Settings
 from yarn_gpu_scheduler.core.model.stops import deadline_s
 from yarn_gpu_scheduler.core.planning import upcoming
 from yarn_gpu_scheduler.core.planning.gates import Gates
-from yarn_gpu_scheduler.core.planning.holds import RESTORED, hold_on
 from yarn_gpu_scheduler.core.planning.planner import Planner
 from yarn_gpu_scheduler.core.planning.timers import Timers
-from yarn_gpu_scheduler.core.planning.waiting import Place
+from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
+from yarn_gpu_scheduler.core.policies import retry_policy
+
+# The types that `Scheduler` hands out are exported too, for its callers' annotations.
+__all__ = ["Cluster", "Gates", "QueueEntry", "Scheduler"]
 
 
 class Scheduler:
@@ -40,7 +44,7 @@ class Scheduler:
         # A job leaves when it ends.
         self.jobs = {job.id: job for job in sorted(jobs, key=lambda job: job.arrival)}
         # Why nothing can start; or "".
-        self.blind = "The scheduler has not yet seen the cluster."
+        self.paused_reason = "The scheduler has not yet seen the cluster."
         # Why nothing may start after a restore; or "".
         self.restore_hold = ""
         for job in sorted(finished, key=lambda job: job.status.end_s or 0):
@@ -62,7 +66,7 @@ class Scheduler:
             self._lifecycle.now_s = job.allocation.start_s if job.allocation else job.arrival[0]
             self._track(job)
             if job.attempt:
-                self._lifecycle.barrier.own(job.attempt)
+                self._lifecycle.device_ledger.own(job.attempt)
             self._planner.timers.set(job.id, job.submit_s)
 
     def handle(self, event: ev.Event, now_s: float) -> list[ev.Instruction]:
@@ -76,7 +80,7 @@ class Scheduler:
         self._assemble(settings, self._planner.policy, old.health)
         self.cluster.nodes.found = old.nodes.found
         self.cluster.quotas.yarn_ceilings = old.quotas.yarn_ceilings
-        self.cluster.grants.confirm(now_s)
+        self.cluster.confirmed_usage.confirm(now_s)
         old.health.changed = True
 
     def handle_all(self, events: Iterable[ev.Event], now_s: float) -> list[ev.Instruction]:
@@ -93,11 +97,11 @@ class Scheduler:
         for job_id in planner.timers.due(now_s):
             planner.track(self.jobs[job_id], now_s)
         self.gates.settle(now_s)
-        if not (self.blind or self.restore_hold):
+        if not (self.paused_reason or self.restore_hold):
             while plan := planner.plan(now_s):
                 lifecycle.apply(plan)
                 self._track_changes()
-        if self.gates.unsettled:
+        if self.gates.has_work:
             # A job ended as it was stopped for another.
             return self.handle_all((), now_s)
         self._reasons.forget()
@@ -114,11 +118,11 @@ class Scheduler:
                     self._clear_node(name)
 
     def _clear_node(self, name: str) -> None:
-        for holder in list(self.cluster.on_node.get(name, ())):
-            if holder.promised:
-                self._planner.track(holder.job, self._lifecycle.now_s)
-            elif allocation := holder.job.allocation:
-                self._lifecycle.node_closed(holder.job, allocation, name)
+        for reservation in list(self.cluster.on_node.get(name, ())):
+            if reservation.nominated:
+                self._planner.track(reservation.job, self._lifecycle.now_s)
+            elif allocation := reservation.job.allocation:
+                self._lifecycle.node_closed(reservation.job, allocation, name)
                 self._track_changes()
 
     @property
@@ -135,14 +139,14 @@ class Scheduler:
 
     def placed(self) -> Iterator[tuple[Job, Allocation]]:
         """Events may be handled between its items. An allocation may then have ended."""
-        for holder in list(self.cluster.holders.values()):
-            if not holder.promised:
-                yield holder.job, holder.job.allocations[-1]
+        for reservation in list(self.cluster.reservations.values()):
+            if not reservation.nominated:
+                yield reservation.job, reservation.job.allocations[-1]
 
-    def queued(self) -> list[Place]:
+    def queued(self) -> list[QueueEntry]:
         """The places of the waiting jobs, in no order."""
         planner = self._planner
-        return [*planner.waiting.places.values(), *(s.place for s in planner.promises.values())]
+        return [*planner.waiting.entries.values(), *(s.entry for s in planner.nominations.values())]
 
     def may_stay(self, job: Job) -> bool:
         """Whether it would keep its containers for another time slice."""
@@ -154,22 +158,24 @@ class Scheduler:
             return False
         if job.status.stop == EndReason.TIME_SLICE and self._planner.anyone_waits:
             return True
-        starts = self._planner.promises.values()
+        starts = self._planner.nominations.values()
         return any(victim.job is job for start in starts for victim in start.victims)
 
-    def upcoming(self, most: int) -> list[Job]:
+    def upcoming(self, limit: int) -> list[Job]:
         """The jobs that are likeliest to be admitted next."""
-        return list(islice(upcoming.jobs(self._planner, self._lifecycle.now_s), most))
+        return list(islice(upcoming.jobs(self._planner, self._lifecycle.now_s), limit))
 
-    def likely_nodes(self, job: Job, most: int) -> tuple[str, ...]:
-        return upcoming.nodes(self._planner, job, most, self._lifecycle.now_s)
+    def likely_nodes(self, job: Job, limit: int) -> tuple[str, ...]:
+        return upcoming.nodes(self._planner, job, limit, self._lifecycle.now_s)
 
-    def size(self, request: Request) -> tuple[Resources, tuple[str, ...]]:
+    def size(self, request: SizeRequest) -> tuple[Resources, tuple[str, ...]]:
         """One worker's resources, and warnings. Raises if the job could never run."""
         return self._size(request, self.cluster.nodes.version)
 
-    def _work_out_size(self, request: Request, _version: int) -> tuple[Resources, tuple[str, ...]]:
-        totals = self.cluster.nodes.totals_when_well(request.constraints, request.queue)
+    def _work_out_size(
+        self, request: SizeRequest, _version: int
+    ) -> tuple[Resources, tuple[str, ...]]:
+        totals = self.cluster.nodes.totals_when_healthy(request.constraints, request.queue)
         keepable_gpus = UNLIMITED
         if not request.can_save and not self.settings.limits(request.queue).stop_any:
             keepable_gpus = self.cluster.quotas.keepable_gpus(request.queue, idle=True)
@@ -184,8 +190,8 @@ class Scheduler:
             return Wait(RESTORED, self.restore_hold)
         if job.state != State.PENDING or job.retry.not_before_s > now_s:
             return current_cause(job)
-        if self.blind:
-            return Wait("CLUSTER_UNREACHABLE", self.blind)
+        if self.paused_reason:
+            return Wait("CLUSTER_UNREACHABLE", self.paused_reason)
         return self._reasons.of(job, now_s)
 
     def explain(self, job: Job, now_s: float) -> Why:
@@ -226,16 +232,16 @@ class Scheduler:
                 for job, allocation in self.placed():
                     lifecycle.downtime_estimated(job, allocation, event.seconds)
             case ev.NodesSeen():
-                cluster.grants.confirm(event.asked_s)
+                cluster.confirmed_usage.confirm(event.asked_s)
                 cluster.health.see(event.nodes, now_s)
                 self._take_in_nodes()
-                self.blind = event.obstacle
+                self.paused_reason = event.obstacle
             case ev.YarnLimitsSeen():
-                cluster.grants.confirm(now_s if event.asked_s is None else event.asked_s)
-                if cluster.quotas.see(event.headroom, cluster.grants.by_queue):
+                cluster.confirmed_usage.confirm(now_s if event.asked_s is None else event.asked_s)
+                if cluster.quotas.see(event.headroom, cluster.confirmed_usage.by_queue):
                     self._planner.cluster_changed()
             case ev.ClusterUnreachable():
-                self.blind = event.cause
+                self.paused_reason = event.cause
             case ev.HoldsChanged():
                 self.restore_hold = event.cause
                 cluster.health.withhold_gpus(event.nodes)

@@ -10,12 +10,10 @@ from typing import NoReturn
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import GpuUse
-from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
-from yarn_gpu_scheduler.core.planning.gates import Gates
-from yarn_gpu_scheduler.core.scheduler import Scheduler
+from yarn_gpu_scheduler.core.scheduler import Cluster, Gates, Scheduler
 from yarn_gpu_scheduler.state.clock import Clock
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.journal import Journal
@@ -173,7 +171,7 @@ class Engine:
     @property
     def is_paused(self) -> bool:
         """Whether no job can start, because the cluster is out of reach or after a restore."""
-        return bool(self._core.blind or self._core.restore_hold)
+        return bool(self._core.paused_reason or self._core.restore_hold)
 
     def find(self, id_or_number: str) -> Job | None:
         job = self.jobs.get(id_or_number) or self._journal.job(id_or_number)

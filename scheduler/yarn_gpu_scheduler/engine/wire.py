@@ -11,8 +11,7 @@ from yarn_gpu.storage.metrics.limits import MAX_METRICS
 from yarn_gpu.v1 import checkpoint_pb2, gang_pb2
 from yarn_gpu.v1 import job_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.core.explain import messages
-from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model import messages, timing
 from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Gpu, Job, Outcome, RankFailure
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.training import Checkpoint, Choice, KeptFiles, Progress, Training

@@ -12,8 +12,8 @@ from yarn_gpu.protocol.references import is_sweep_id
 from yarn_gpu_scheduler.backends.backend import job_id_in
 from yarn_gpu_scheduler.config.operations import Retention
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.holds import awaited_copy
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.planning.gates import awaited_copy
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.journal import Journal, PrunedFolder

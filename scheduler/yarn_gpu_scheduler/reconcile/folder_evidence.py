@@ -7,10 +7,17 @@ from dataclasses import dataclass, replace
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
 from yarn_gpu.v1 import gang_pb2
-from yarn_gpu_scheduler.core.lifecycle import retry_policy
-from yarn_gpu_scheduler.core.lifecycle.adoption import UNTOLD, unrecorded
-from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, EndReason, Job, Outcome, State
+from yarn_gpu_scheduler.core.model.jobs import (
+    UNKNOWN_OUTCOME,
+    Allocation,
+    Attempt,
+    EndReason,
+    Job,
+    Outcome,
+    State,
+)
 from yarn_gpu_scheduler.core.model.transitions import transition
+from yarn_gpu_scheduler.core.policies import retry_policy
 from yarn_gpu_scheduler.engine import wire
 
 # The job's user can write any number into its folder.
@@ -69,12 +76,12 @@ def replay(job: Job, traces: Traces, now_s: float) -> None:
     if known:
         # The journal may have its last allocation, yet lack attempts that were made in it.
         attempt, told = _add_attempts(job, known, traces, now_s), job.allocations[-1].outcome
-        outcome = (attempt and attempt.outcome) or UNTOLD
-        if told and outcome.reason not in (UNTOLD.reason, told.reason):
+        outcome = (attempt and attempt.outcome) or UNKNOWN_OUTCOME
+        if told and outcome.reason not in (UNKNOWN_OUTCOME.reason, told.reason):
             _settle(job, outcome, attempt, now_s)
     for number in range(known + 1, traces.allocation + 1):
         given = traces.outcomes.get(number)
-        outcome = wire.outcome_from_proto(given) if given else UNTOLD
+        outcome = wire.outcome_from_proto(given) if given else UNKNOWN_OUTCOME
         job.allocations.append(Allocation(number, (), now_s, now_s, outcome=outcome, end_s=now_s))
         attempt = _add_attempts(job, number, traces, now_s)
         if given:
@@ -90,7 +97,7 @@ def _settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) -
     if job.state != State.PENDING:
         retry_policy.requeue(job, now_s)
     job.status.stop = outcome.reason if outcome.reason in _STOPS else None
-    retry_policy.settle(job, outcome, attempt, now_s)
+    retry_policy.on_attempt_end(job, outcome, attempt, now_s)
 
 
 def _add_attempts(job: Job, allocation: int, traces: Traces, now_s: float) -> Attempt | None:
@@ -100,7 +107,7 @@ def _add_attempts(job: Job, allocation: int, traces: Traces, now_s: float) -> At
     last = traces.attempt if allocation == traces.allocation else min(given.attempt, traces.attempt)
     attempt = None
     for number in range(len(job.attempts) + 1, last + 1):
-        attempt = unrecorded(job, allocation, ("",) * job.workers, now_s)
+        attempt = job.unrecorded_attempt(allocation, ("",) * job.workers, now_s)
         if outcome := told.get(number):
             attempt.outcome = wire.outcome_from_proto(outcome)
             run_s = outcome.run_time.seconds + outcome.run_time.nanos / 1e9

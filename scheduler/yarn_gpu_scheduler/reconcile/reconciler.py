@@ -86,7 +86,7 @@ class Reconciler:
                     await self._poll_now.wait()
             self._poll_now.clear()
             await self.poll()
-            if rest_s := heartbeat.rest_s(len(self._engine.cluster.holders)):
+            if rest_s := heartbeat.rest_s(len(self._engine.cluster.reservations)):
                 await asyncio.sleep(rest_s)
 
     async def poll(self) -> None:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from yarn_gpu.v1 import gang_pb2
 from yarn_gpu.v1.master_pb2 import AllocationOrder, AllocationReport
 from yarn_gpu_scheduler.backends.described import posing
-from yarn_gpu_scheduler.core.lifecycle import retry_policy
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, Outcome
+from yarn_gpu_scheduler.core.policies import retry_policy
 from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.engine.engine import Engine
 

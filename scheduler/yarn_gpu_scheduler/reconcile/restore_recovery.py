@@ -14,9 +14,9 @@ from yarn_gpu.storage.records import SupersededError
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.backends.backend import job_id_in
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.holds import RESTORED
 from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.model.transitions import transition
-from yarn_gpu_scheduler.core.planning.holds import RESTORED
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.reconcile.folder_evidence import Traces, read_traces, replay, surely_over

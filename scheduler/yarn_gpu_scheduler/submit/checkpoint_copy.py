@@ -16,9 +16,9 @@ from yarn_gpu.storage.store import OutageError
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.holds import COPYING_CHECKPOINT, awaited_copy, awaited_ends
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.core.model.transitions import finish, transition
-from yarn_gpu_scheduler.core.planning.gates import COPYING_CHECKPOINT, awaited_copy, awaited_ends
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
 

@@ -11,8 +11,8 @@ from yarn_gpu.gpu.device_lists import (
     named_devices,
     visible_devices,
 )
-from yarn_gpu_scheduler.core.cluster.cluster import Cluster
-from yarn_gpu_scheduler.core.cluster.sizing import Request
+from yarn_gpu_scheduler.core.model.queries import SizeRequest
+from yarn_gpu_scheduler.core.scheduler import Cluster
 
 
 def allowed_devices(local_env: Mapping[str, str], cluster: Cluster) -> tuple[str, ...] | None:
@@ -39,8 +39,8 @@ def without_devices(local_env: Mapping[str, str]) -> dict[str, str]:
 
 
 def within_devices(
-    asked: Request, devices: tuple[str, ...] | None
-) -> tuple[Request, tuple[str, ...]]:
+    asked: SizeRequest, devices: tuple[str, ...] | None
+) -> tuple[SizeRequest, tuple[str, ...]]:
     """The request made as much smaller as it allows and the devices demand, and warnings."""
     if devices is None or asked.gpus * asked.workers <= len(devices):
         return asked, ()

@@ -9,9 +9,9 @@ from yarn_gpu.protocol.references import BEST, is_sweep_id
 from yarn_gpu.spec import After, JobSpec
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.access.references import References
+from yarn_gpu_scheduler.core.model.holds import COPIED, awaited_copy, awaited_ends, judge
 from yarn_gpu_scheduler.core.model.jobs import Condition, EndReason, Job, State
 from yarn_gpu_scheduler.core.model.transitions import finish
-from yarn_gpu_scheduler.core.planning.gates import COPIED, awaited_copy, awaited_ends, judge
 from yarn_gpu_scheduler.engine.engine import Engine
 
 _ENDED = [state for state in State if state.ended]

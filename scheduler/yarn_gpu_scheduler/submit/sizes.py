@@ -1,13 +1,13 @@
 """What a spec asks of the core."""
 
 from yarn_gpu.spec import JobSpec
-from yarn_gpu_scheduler.core.cluster.sizing import Request
 from yarn_gpu_scheduler.core.model.jobs import Constraints, Job
+from yarn_gpu_scheduler.core.model.queries import SizeRequest
 
 
-def request_for(spec: JobSpec, fixed_workers: int | None) -> Request:
+def request_for(spec: JobSpec, fixed_workers: int | None) -> SizeRequest:
     asked = spec.resources
-    return Request(
+    return SizeRequest(
         workers=fixed_workers or spec.workers,
         min_workers=None if fixed_workers else spec.min_workers,
         gpus=asked.gpus,

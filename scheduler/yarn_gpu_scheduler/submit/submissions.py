@@ -16,9 +16,9 @@ from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.core.explain.messages import smaller_gang, token_warnings
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest
+from yarn_gpu_scheduler.core.model.messages import smaller_gang, token_warnings
 from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.engine import sweeps
 from yarn_gpu_scheduler.engine.engine import Engine

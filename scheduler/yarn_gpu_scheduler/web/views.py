@@ -11,7 +11,7 @@ from yarn_gpu.v1.job_pb2 import JobState
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.api.in_process import InProcessChannel
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Job, State
-from yarn_gpu_scheduler.core.planning.waiting import Place
+from yarn_gpu_scheduler.core.scheduler import QueueEntry
 from yarn_gpu_scheduler.engine.engine import Engine
 
 _ROWS = 50
@@ -69,13 +69,15 @@ class Views:
         return response
 
 
-def _in_order(places: list[Place], jobs: list[Job], caller: Caller) -> list[tuple[Job, int | None]]:
+def _in_order(
+    entries: list[QueueEntry], jobs: list[Job], caller: Caller
+) -> list[tuple[Job, int | None]]:
     """Off the event loop, since it touches every waiting job. It reads only single fields."""
-    places.sort(key=attrgetter("rank"))
+    entries.sort(key=attrgetter("sort_key"))
     rows: list[tuple[Job, int | None]] = [
-        (place.job, position)
-        for position, place in enumerate(places, 1)
-        if caller.acts_for(place.job.owner)
+        (entry.job, position)
+        for position, entry in enumerate(entries, 1)
+        if caller.acts_for(entry.job.owner)
     ]
     placed = {job.id for job, _ in rows}
     return rows + [

@@ -4,9 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.core.cluster.sizing import Request, size_worker
+from yarn_gpu_scheduler.core.cluster.sizing import size_worker
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, State
+from yarn_gpu_scheduler.core.model.queries import SizeRequest
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 
@@ -121,14 +122,18 @@ def test_nothing_starts_while_the_cluster_cannot_be_seen():
 @pytest.mark.parametrize(
     ("request_", "nodes", "said"),
     [
-        (Request(1, 5), [NODE] * 2, "resources.gpus asks for 5 GPUs .* largest node has 4 GPUs"),
-        (Request(1, 1), [NODE._replace(gpus=0)], "no node has a GPU.*min_gpus: 0.*sandbox up"),
-        (Request(1, 1, memory_mib=65536), [NODE], "resources.memory .* 64GiB .* has 32GiB"),
-        (Request(1, 1, memory_mib=32768), [NODE], "31.5GiB of memory beside a master"),
-        (Request(1, 0, cpus=20), [NODE._replace(cpus=64)], "resources.cpus .* at most 16 CPUs"),
-        (Request(3, 4), [NODE] * 2, "workers is 3, but the idle cluster holds at most 2"),
-        (Request(1, 8, min_gpus=6), [NODE], "6 GPUs .* largest node has 4"),
-        (Request(1, 0), [], "no running node"),
+        (
+            SizeRequest(1, 5),
+            [NODE] * 2,
+            "resources.gpus asks for 5 GPUs .* largest node has 4 GPUs",
+        ),
+        (SizeRequest(1, 1), [NODE._replace(gpus=0)], "no node has a GPU.*min_gpus: 0.*sandbox up"),
+        (SizeRequest(1, 1, memory_mib=65536), [NODE], "resources.memory .* 64GiB .* has 32GiB"),
+        (SizeRequest(1, 1, memory_mib=32768), [NODE], "31.5GiB of memory beside a master"),
+        (SizeRequest(1, 0, cpus=20), [NODE._replace(cpus=64)], "resources.cpus .* at most 16 CPUs"),
+        (SizeRequest(3, 4), [NODE] * 2, "workers is 3, but the idle cluster holds at most 2"),
+        (SizeRequest(1, 8, min_gpus=6), [NODE], "6 GPUs .* largest node has 4"),
+        (SizeRequest(1, 0), [], "no running node"),
     ],
 )
 def test_a_job_that_can_never_fit_is_refused_naming_the_key_and_the_limit(request_, nodes, said):
@@ -139,12 +144,12 @@ def test_a_job_that_can_never_fit_is_refused_naming_the_key_and_the_limit(reques
 @pytest.mark.parametrize(
     ("request_", "size", "warned"),
     [
-        (Request(1, 1), Resources(1, 3, 7680), False),
-        (Request(2, 4), Resources(4, 12, 30720), False),
-        (Request(1, 0), Resources(0, 1, 2048), False),
-        (Request(1, 1, memory_mib=1000), Resources(1, 3, 1024), False),
-        (Request(2, 8, min_gpus=0), Resources(4, 12, 30720), True),
-        (Request(4, 4, min_gpus=1), Resources(2, 6, 15360), True),
+        (SizeRequest(1, 1), Resources(1, 3, 7680), False),
+        (SizeRequest(2, 4), Resources(4, 12, 30720), False),
+        (SizeRequest(1, 0), Resources(0, 1, 2048), False),
+        (SizeRequest(1, 1, memory_mib=1000), Resources(1, 3, 1024), False),
+        (SizeRequest(2, 8, min_gpus=0), Resources(4, 12, 30720), True),
+        (SizeRequest(4, 4, min_gpus=1), Resources(2, 6, 15360), True),
     ],
 )
 def test_defaults_rounding_and_min_gpus(request_, size, warned):

@@ -7,9 +7,9 @@ from core_harness import Rig
 
 from yarn_gpu.protocol import leases
 from yarn_gpu.v1.master_pb2 import AllocationReport
-from yarn_gpu_scheduler.core.lifecycle.retry_policy import MAX_INFRA_FAILURES
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
+from yarn_gpu_scheduler.core.policies.retry_policy import MAX_INFRA_FAILURES
 from yarn_gpu_scheduler.reconcile import reports
 
 

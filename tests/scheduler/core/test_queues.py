@@ -2,9 +2,9 @@ import pytest
 from core_harness import Rig
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.core.cluster.sizing import Request
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Constraints, State
+from yarn_gpu_scheduler.core.model.queries import SizeRequest
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 
@@ -90,11 +90,14 @@ def test_a_partition_confines_its_queue():
 @pytest.mark.parametrize(
     ("request_", "said"),
     [
-        (Request(2, 2, queue="small"), "queue small allows its jobs at most 3"),
-        (Request(2, 4, queue="a", can_save=False), "all beyond 4 are guaranteed to other queues"),
-        (Request(1, 1, constraints=Constraints(label="x")), "no node has label x"),
-        (Request(2, 4, constraints=Constraints(avoid=("n1",))), "at most 1 .* other than n1"),
-        (Request(9, 4, min_workers=3), "holds at most 2"),
+        (SizeRequest(2, 2, queue="small"), "queue small allows its jobs at most 3"),
+        (
+            SizeRequest(2, 4, queue="a", can_save=False),
+            "all beyond 4 are guaranteed to other queues",
+        ),
+        (SizeRequest(1, 1, constraints=Constraints(label="x")), "no node has label x"),
+        (SizeRequest(2, 4, constraints=Constraints(avoid=("n1",))), "at most 1 .* other than n1"),
+        (SizeRequest(9, 4, min_workers=3), "holds at most 2"),
     ],
 )
 def test_a_job_that_could_never_start_is_refused(request_, said):
@@ -105,5 +108,5 @@ def test_a_job_that_could_never_start_is_refused(request_, said):
 
 def test_min_workers_lets_a_gang_larger_than_the_cap_in():
     rig = Rig(queues={"default": QueueLimits(max_gpus=5)})
-    assert rig.core.size(Request(9, 2, min_workers=2))[0].gpus == 2
+    assert rig.core.size(SizeRequest(9, 2, min_workers=2))[0].gpus == 2
     assert rig.submit(2, workers=9, min_workers=2).workers == 2

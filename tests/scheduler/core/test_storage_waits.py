@@ -7,9 +7,9 @@ from core_harness import Rig
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.store import OutageError
-from yarn_gpu_scheduler.core.lifecycle.retry_policy import MAX_INFRA_FAILURES
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
+from yarn_gpu_scheduler.core.policies.retry_policy import MAX_INFRA_FAILURES
 from yarn_gpu_scheduler.files.storage_watch import launch_failure
 
 QUOTA = "The DiskSpace quota of /user/ann is exceeded"

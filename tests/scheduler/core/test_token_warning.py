@@ -1,7 +1,7 @@
 import pytest
 from past import past_job
 
-from yarn_gpu_scheduler.core.explain.messages import token_warnings
+from yarn_gpu_scheduler.core.model.messages import token_warnings
 from yarn_gpu_scheduler.core.model.settings import Settings
 
 

@@ -9,8 +9,8 @@ from yarn_gpu.spec import After, JobSpec
 from yarn_gpu_scheduler.api.usage import usage_between
 from yarn_gpu_scheduler.config.operations import Retention
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.holds import COPIED
 from yarn_gpu_scheduler.core.model.jobs import Condition, State, Sweep
-from yarn_gpu_scheduler.core.planning.gates import COPIED
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.operations import pruning
 

@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from yarn_gpu_scheduler.core.cluster.confirmed_usage import Grants
+from yarn_gpu_scheduler.core.cluster.confirmed_usage import ConfirmedUsage
 from yarn_gpu_scheduler.core.cluster.health import Health
 from yarn_gpu_scheduler.core.cluster.nodes import Nodes
-from yarn_gpu_scheduler.core.cluster.pinned_devices import Claims
+from yarn_gpu_scheduler.core.cluster.pinned_devices import PinnedDevices
 from yarn_gpu_scheduler.core.cluster.placement import Offers
 from yarn_gpu_scheduler.core.cluster.quotas import Quotas
-from yarn_gpu_scheduler.core.cluster.reservations import Holder, Ranked
-from yarn_gpu_scheduler.core.model.policy import Rank
+from yarn_gpu_scheduler.core.cluster.reservations import PreemptibleIndex, Reservation
+from yarn_gpu_scheduler.core.model.policy import SortKey
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 
@@ -24,15 +24,15 @@ class Cluster:
         self.nodes = Nodes(settings)
         self.total: dict[str, Resources] = {}
         self.other_use: dict[str, Resources] = {}
-        self.grants = Grants()
-        self.claims = Claims()
+        self.confirmed_usage = ConfirmedUsage()
+        self.pinned_devices = PinnedDevices()
         self.offers = Offers()
-        self.quotas = Quotas(settings, self.nodes, lambda holder: self._note(holder.held))
+        self.quotas = Quotas(settings, self.nodes, lambda reservation: self._note(reservation.held))
         # By job id.
-        self.holders: dict[str, Holder] = {}
-        self.on_node: dict[str, list[Holder]] = defaultdict(list)
-        self.leaving: dict[str, Holder] = {}
-        self.ranked = Ranked()
+        self.reservations: dict[str, Reservation] = {}
+        self.on_node: dict[str, list[Reservation]] = defaultdict(list)
+        self.terminating: dict[str, Reservation] = {}
+        self.preemptible = PreemptibleIndex()
         # How many holders have each.
         self.priorities: Counter[int] = Counter()
         self._reserved: dict[str, Resources] = defaultdict(Resources)
@@ -43,9 +43,9 @@ class Cluster:
     def reserved(self, node: str) -> Resources:
         """By allocations. What is only promised to a waiting job is left out."""
         reserved = self._reserved.get(node, NOTHING)
-        for holder in self.on_node.get(node, ()):
-            if holder.promised:
-                reserved = reserved.minus(holder.held[node])
+        for reservation in self.on_node.get(node, ()):
+            if reservation.nominated:
+                reserved = reserved.minus(reservation.held[node])
         return reserved
 
     def free(self, node: str) -> Resources:
@@ -60,44 +60,50 @@ class Cluster:
             total[2] - others[2] - ours[2],
         ]
 
-    def hold(self, holder: Holder) -> None:
-        self.holders[holder.job.id] = holder
-        self.priorities[holder.job.request.priority] += 1
-        self.ranked.add(holder)
-        if holder.leaving:
-            self.leaving[holder.job.id] = holder
-        for node, held in holder.held.items():
+    def hold(self, reservation: Reservation) -> None:
+        self.reservations[reservation.job.id] = reservation
+        self.priorities[reservation.job.request.priority] += 1
+        self.preemptible.add(reservation)
+        if reservation.terminating:
+            self.terminating[reservation.job.id] = reservation
+        for node, held in reservation.held.items():
             self._reserved[node] = self._reserved[node].plus(held)
-            self.on_node[node].append(holder)
+            self.on_node[node].append(reservation)
             self._offer(node)
-        self._note(holder.held)
-        self.quotas.add(holder)
+        self._note(reservation.held)
+        self.quotas.add(reservation)
 
-    def release(self, holder: Holder) -> None:
-        del self.holders[holder.job.id]
-        self.priorities -= Counter([holder.job.request.priority])
-        self.ranked.remove(holder)
-        self.leaving.pop(holder.job.id, None)
-        for node, held in holder.held.items():
+    def release(self, reservation: Reservation) -> None:
+        del self.reservations[reservation.job.id]
+        self.priorities -= Counter([reservation.job.request.priority])
+        self.preemptible.remove(reservation)
+        self.terminating.pop(reservation.job.id, None)
+        for node, held in reservation.held.items():
             self._reserved[node] = self._reserved[node].minus(held)
-            self.on_node[node].remove(holder)
+            self.on_node[node].remove(reservation)
             self._offer(node)
-        self._note(holder.held)
-        self.quotas.remove(holder)
+        self._note(reservation.held)
+        self.quotas.remove(reservation)
 
-    def update(self, holder: Holder, rank: Rank, ends_by_s: float, leaving: bool) -> None:
-        if (rank, ends_by_s, leaving) == (holder.rank, holder.ends_by_s, holder.leaving):
+    def update(
+        self, reservation: Reservation, sort_key: SortKey, ends_by_s: float, terminating: bool
+    ) -> None:
+        if (sort_key, ends_by_s, terminating) == (
+            reservation.sort_key,
+            reservation.ends_by_s,
+            reservation.terminating,
+        ):
             return
-        if rank != holder.rank:
-            self.ranked.remove(holder)
-            holder.rank = rank
-            self.ranked.add(holder)
-        holder.ends_by_s, holder.leaving = ends_by_s, leaving
-        if leaving:
-            self.leaving[holder.job.id] = holder
+        if sort_key != reservation.sort_key:
+            self.preemptible.remove(reservation)
+            reservation.sort_key = sort_key
+            self.preemptible.add(reservation)
+        reservation.ends_by_s, reservation.terminating = ends_by_s, terminating
+        if terminating:
+            self.terminating[reservation.job.id] = reservation
         else:
-            self.leaving.pop(holder.job.id, None)
-        self._note(holder.held)
+            self.terminating.pop(reservation.job.id, None)
+        self._note(reservation.held)
 
     def changed_since(self, change_count: int) -> Iterable[str]:
         missed = self.change_count - change_count
@@ -111,7 +117,11 @@ class Cluster:
         Use that is not surely ours counts as other applications'. So a container of ours that we
         have not heard of yet counts twice for a moment, which errs on the safe side.
         """
-        ours, doubtful, self.health.changed = self.grants.by_node, self.health.changed, False
+        ours, doubtful, self.health.changed = (
+            self.confirmed_usage.by_node,
+            self.health.changed,
+            False,
+        )
         if reshaped := doubtful and self.nodes.see(self.health):
             self.total = {name: node.total for name, node in self.nodes.facts.items()}
             self.other_use, self.offers = {}, Offers()

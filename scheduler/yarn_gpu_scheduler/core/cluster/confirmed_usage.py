@@ -17,7 +17,7 @@ class _Grant(NamedTuple):
     size: Resources
 
 
-class Grants:
+class ConfirmedUsage:
     def __init__(self) -> None:
         self.by_node: dict[str, Resources] = defaultdict(Resources)
         self.by_queue: dict[str, Resources] = defaultdict(Resources)

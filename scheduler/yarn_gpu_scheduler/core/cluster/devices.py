@@ -21,12 +21,14 @@ def choose_gpus(
         if 0 < count < len(free) and all(len(gpu.near) == len(gpus) for gpu in gpus):
             free = _closest(count, free, [gpu.near for gpu in gpus])
         picked = [gpus[index] for index in free[:count]]
-        chosen.append(tuple([_alone(gpu) if gpu.near or gpu.occupied else gpu for gpu in picked]))
+        chosen.append(
+            tuple([_without_context(gpu) if gpu.near or gpu.occupied else gpu for gpu in picked])
+        )
         given.update([gpu.uuid for gpu in picked])
     return chosen
 
 
-def _alone(gpu: Gpu) -> Gpu:
+def _without_context(gpu: Gpu) -> Gpu:
     """Without what holds only for the list and the moment that it came in."""
     return replace(gpu, near=(), occupied="")
 

@@ -14,7 +14,7 @@ from yarn_gpu_scheduler.core.model.resources import Resources
 # So many jobs failing on a node in a row get it avoided.
 STRIKES = 3
 FIRST_AVOIDANCE_S = 600
-_LONGEST_AVOIDANCE_S = 4 * 3600
+_MAX_AVOIDANCE_S = 4 * 3600
 # Only a worker can tell that a GPU is fit again, so after this one is let try.
 UNFIT_GPUS_S = 600
 # A node that has gone, or has shrunk, is shown so for this long.
@@ -30,7 +30,7 @@ class Condition(NamedTuple):
         return self.state not in ("READY", "DEGRADED")
 
 
-class _Spell(NamedTuple):
+class _TimedCondition(NamedTuple):
     until_s: float
     message: str
     gpus: int = 0
@@ -47,12 +47,12 @@ class Health:
         # Something here has changed since the cluster last took it in.
         self.changed = False
         self.reports: dict[str, NodeReport] = {}
-        self._gone: dict[str, _Spell] = {}
-        self._shrunk: dict[str, _Spell] = {}
-        self._unfit: dict[str, _Spell] = {}
+        self._gone: dict[str, _TimedCondition] = {}
+        self._shrunk: dict[str, _TimedCondition] = {}
+        self._unfit: dict[str, _TimedCondition] = {}
         # By node: why its GPUs may be in use by a job that the scheduler does not know.
         self._withheld: Mapping[str, str] = {}
-        self._avoided: dict[str, _Spell] = {}
+        self._avoided: dict[str, _TimedCondition] = {}
         # By node: the id of each job that has failed there since one last got on well, by key.
         self._strikes: dict[str, dict[str, str]] = defaultdict(dict)
         self._avoidances: dict[str, int] = defaultdict(int)
@@ -86,10 +86,10 @@ class Health:
 
     def expire(self, now_s: float) -> None:
         kinds = (self._gone, self._shrunk, self._unfit, self._avoided)
-        for spells in kinds:
-            for name in [name for name, spell in spells.items() if spell.until_s <= now_s]:
-                del spells[name]
-                if spells is self._gone:
+        for by_node in kinds:
+            for name in [name for name, timed in by_node.items() if timed.until_s <= now_s]:
+                del by_node[name]
+                if by_node is self._gone:
                     del self.reports[name]
         self.next_s = min((s.until_s for kind in kinds for s in kind.values()), default=math.inf)
         self.changed = True
@@ -106,8 +106,8 @@ class Health:
         if name in self._withheld and self.reports[name].total.gpus:
             return Condition("DEGRADED", self._withheld[name])
         if name in self._shrunk or name in self._unfit:
-            spells = (kind[name] for kind in (self._shrunk, self._unfit) if name in kind)
-            return Condition("DEGRADED", " ".join(spell.message for spell in spells))
+            by_node = (kind[name] for kind in (self._shrunk, self._unfit) if name in kind)
+            return Condition("DEGRADED", " ".join(timed.message for timed in by_node))
         return READY
 
     def lost_gpus(self, name: str) -> int:
@@ -160,7 +160,7 @@ class Health:
         # A fault that is really the whole cluster's must not close the whole cluster.
         spare = 2 * (len(self._avoided) + 1) <= len(self.reports)
         if len(strikes) >= STRIKES and spare and name not in self._avoided:
-            for_s = min(_LONGEST_AVOIDANCE_S, FIRST_AVOIDANCE_S << self._avoidances[name])
+            for_s = min(_MAX_AVOIDANCE_S, FIRST_AVOIDANCE_S << self._avoidances[name])
             self._avoidances[name] += 1
             message = (
                 f"Jobs {', '.join(strikes.values())} failed on it in a row. It is tried again "
@@ -177,7 +177,12 @@ class Health:
         self._avoidances.pop(name, None)
 
     def _begin(
-        self, spells: dict[str, _Spell], name: str, until_s: float, message: str, gpus: int = 0
+        self,
+        by_node: dict[str, _TimedCondition],
+        name: str,
+        until_s: float,
+        message: str,
+        gpus: int = 0,
     ) -> None:
-        spells[name] = _Spell(until_s, message, gpus)
+        by_node[name] = _TimedCondition(until_s, message, gpus)
         self.next_s, self.changed = min(self.next_s, until_s), True

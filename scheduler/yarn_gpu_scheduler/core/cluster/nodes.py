@@ -42,7 +42,7 @@ class Nodes:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.facts: dict[str, Node] = {}
-        self._ailing: list[str] = []
+        self._unhealthy: list[str] = []
         # Grows whenever an answer of `hosts` may have changed.
         self.version = 0
         # The models and memory sizes that workers have found on each node.
@@ -70,7 +70,9 @@ class Nodes:
         if facts == self.facts:
             return False
         self.facts = facts
-        self._ailing = sorted(name for name, node in facts.items() if node.closed or node.lost_gpus)
+        self._unhealthy = sorted(
+            name for name, node in facts.items() if node.closed or node.lost_gpus
+        )
         self._forget()
         return True
 
@@ -117,14 +119,14 @@ class Nodes:
     def totals(self, constraints: Constraints, queue: str) -> list[Resources]:
         return [total for total, names in self.accepted(constraints, queue).items() for _ in names]
 
-    def ailing(self, constraints: Constraints, queue: str) -> list[str]:
+    def unhealthy(self, constraints: Constraints, queue: str) -> list[str]:
         """The nodes that would suit a job, but for now are closed or short of GPUs."""
         partition = self._settings.limits(queue).partition
-        return [name for name in self._ailing if self._suits(name, constraints, partition)]
+        return [name for name in self._unhealthy if self._suits(name, constraints, partition)]
 
-    def totals_when_well(self, constraints: Constraints, queue: str) -> list[Resources]:
+    def totals_when_healthy(self, constraints: Constraints, queue: str) -> list[Resources]:
         totals = self.totals(constraints, queue)
-        for node in map(self.facts.__getitem__, self.ailing(constraints, queue)):
+        for node in map(self.facts.__getitem__, self.unhealthy(constraints, queue)):
             if not node.closed:
                 totals.remove(node.total)
             totals.append(node.total.plus(Resources(node.lost_gpus)))

@@ -78,7 +78,7 @@ def room(offers: Sequence[Offer], size: Resources, master: Resources) -> int:
     return sum([capacity(offer.free, size, master) * len(offer.names) for offer in offers])
 
 
-def place(
+def place_gang(
     size: Resources, workers: int, offers: Sequence[Offer], master: Resources
 ) -> tuple[str, ...] | None:
     """The node of each worker; or None, since a gang is whole.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from yarn_gpu_scheduler.core.cluster.nodes import Nodes
-from yarn_gpu_scheduler.core.cluster.reservations import Holder, Scope
+from yarn_gpu_scheduler.core.cluster.reservations import Reservation, Scope
 from yarn_gpu_scheduler.core.model.jobs import ANYWHERE, Job
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import UNLIMITED, Settings
@@ -15,17 +15,19 @@ class Cap(NamedTuple):
     # As in a waiting job's reason.
     reason: str
     scope: Scope
-    most: Resources
+    limit: Resources
     used: Resources
 
     def excess(self, wanted: Resources) -> Resources:
         """Only in what is wanted: a queue that is over in GPUs may still start a job with none."""
-        over = self.used.plus(wanted).minus(self.most)
+        over = self.used.plus(wanted).minus(self.limit)
         return Resources(*(o if w else 0 for o, w in zip(over, wanted, strict=True)))
 
 
 class Quotas:
-    def __init__(self, settings: Settings, nodes: Nodes, changed: Callable[[Holder], None]) -> None:
+    def __init__(
+        self, settings: Settings, nodes: Nodes, changed: Callable[[Reservation], None]
+    ) -> None:
         """`changed` hears of each holder that comes into its queue's guarantee, or leaves it."""
         self._settings, self._nodes, self._changed = settings, nodes, changed
         self._has_guarantees = any(limits.guaranteed_gpus for limits in settings.queues.values())
@@ -35,8 +37,8 @@ class Quotas:
         self._kept_gpus: Counter[str] = Counter()
         self._charged_gpus: Counter[str] = Counter()
         # By queue, the jobs that can give back: those within the guarantee, and those beyond it.
-        self._within: dict[str, list[Holder]] = defaultdict(list)
-        self._beyond: dict[str, list[Holder]] = defaultdict(list)
+        self._within: dict[str, list[Reservation]] = defaultdict(list)
+        self._beyond: dict[str, list[Reservation]] = defaultdict(list)
 
     def see(self, headroom: Mapping[str, Resources], granted: Mapping[str, Resources]) -> bool:
         """True if anything changed."""
@@ -50,14 +52,14 @@ class Quotas:
         guaranteed = self._settings.limits(queue).guaranteed_gpus
         return 0 < gpus <= guaranteed - self._charged_gpus[queue]
 
-    def caps(self, job: Job, gives_back: bool) -> list[Cap]:
+    def caps(self, job: Job, reclaimable: bool) -> list[Cap]:
         queue, limits, caps = job.request.queue, self._settings.limits(job.request.queue), []
         if limits.max_gpus_per_user is not None:
             used = self._used[queue, job.owner]
             caps.append(Cap("USER_CAP", (queue, job.owner), _gpus(limits.max_gpus_per_user), used))
         if limits.max_gpus is not None:
             caps.append(Cap("QUEUE_CAP", (queue,), _gpus(limits.max_gpus), self._used[queue,]))
-        if self._has_guarantees and not gives_back:
+        if self._has_guarantees and not reclaimable:
             used = Resources(self._kept_gpus[queue])
             caps.append(Cap("QUEUE_SHARE", (queue,), _gpus(self.keepable_gpus(queue)), used))
         if queue in self.yarn_ceilings:
@@ -71,7 +73,7 @@ class Quotas:
         settings = self._settings
         own = settings.limits(queue)
         if idle:
-            gpus = sum(total.gpus for total in self._nodes.totals_when_well(ANYWHERE, queue))
+            gpus = sum(total.gpus for total in self._nodes.totals_when_healthy(ANYWHERE, queue))
         else:
             accepted = self._nodes.accepted(ANYWHERE, queue)
             gpus = sum(total.gpus * len(names) for total, names in accepted.items())
@@ -81,32 +83,36 @@ class Quotas:
                 gpus -= max(limits.guaranteed_gpus, 0 if idle else self._kept_gpus[other])
         return max(gpus, own.guaranteed_gpus)
 
-    def add(self, holder: Holder) -> None:
-        job, gpus = holder.job, holder.total.gpus
+    def add(self, reservation: Reservation) -> None:
+        job, gpus = reservation.job, reservation.total.gpus
         for scope in ((job.request.queue,), (job.request.queue, job.owner)):
-            self._used[scope] = self._used[scope].plus(holder.total)
+            self._used[scope] = self._used[scope].plus(reservation.total)
         if not self._has_guarantees or not gpus:
             return
-        holder.guaranteed = self.within_guarantee(job.request.queue, gpus)
-        if holder.guaranteed or not holder.gives_back:
+        reservation.guaranteed = self.within_guarantee(job.request.queue, gpus)
+        if reservation.guaranteed or not reservation.reclaimable:
             self._charged_gpus[job.request.queue] += gpus
-        if holder.gives_back:
-            (self._within if holder.guaranteed else self._beyond)[job.request.queue].append(holder)
+        if reservation.reclaimable:
+            (self._within if reservation.guaranteed else self._beyond)[job.request.queue].append(
+                reservation
+            )
         else:
             self._kept_gpus[job.request.queue] += gpus
             self._rebalance(job.request.queue)
 
-    def remove(self, holder: Holder) -> None:
-        job, gpus = holder.job, holder.total.gpus
+    def remove(self, reservation: Reservation) -> None:
+        job, gpus = reservation.job, reservation.total.gpus
         for scope in ((job.request.queue,), (job.request.queue, job.owner)):
-            self._used[scope] = self._used[scope].minus(holder.total)
+            self._used[scope] = self._used[scope].minus(reservation.total)
         if not self._has_guarantees or not gpus:
             return
-        if holder.gives_back:
-            (self._within if holder.guaranteed else self._beyond)[job.request.queue].remove(holder)
+        if reservation.reclaimable:
+            (self._within if reservation.guaranteed else self._beyond)[job.request.queue].remove(
+                reservation
+            )
         else:
             self._kept_gpus[job.request.queue] -= gpus
-        if holder.guaranteed or not holder.gives_back:
+        if reservation.guaranteed or not reservation.reclaimable:
             self._charged_gpus[job.request.queue] -= gpus
             self._rebalance(job.request.queue)
 
@@ -117,19 +123,19 @@ class Quotas:
         while left < 0 and within:
             beyond.insert(0, within.pop())
             left -= self._move(beyond[0], guaranteed=False)
-        for holder in list(beyond):
+        for reservation in list(beyond):
             if left <= 0:
                 break
-            if holder.total.gpus <= left:
-                beyond.remove(holder)
-                within.append(holder)
-                left -= self._move(holder, guaranteed=True)
+            if reservation.total.gpus <= left:
+                beyond.remove(reservation)
+                within.append(reservation)
+                left -= self._move(reservation, guaranteed=True)
 
-    def _move(self, holder: Holder, *, guaranteed: bool) -> int:
-        gpus = holder.total.gpus if guaranteed else -holder.total.gpus
-        holder.guaranteed = guaranteed
-        self._charged_gpus[holder.job.request.queue] += gpus
-        self._changed(holder)
+    def _move(self, reservation: Reservation, *, guaranteed: bool) -> int:
+        gpus = reservation.total.gpus if guaranteed else -reservation.total.gpus
+        reservation.guaranteed = guaranteed
+        self._charged_gpus[reservation.job.request.queue] += gpus
+        self._changed(reservation)
         return gpus
 
 

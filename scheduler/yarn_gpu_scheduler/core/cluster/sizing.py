@@ -1,34 +1,20 @@
 """From what a job asks for to what each worker gets, or to why it can never run."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from yarn_gpu.base.units import counted, format_size
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.core.cluster.placement import capacity
-from yarn_gpu_scheduler.core.model.jobs import ANYWHERE, Constraints
+from yarn_gpu_scheduler.core.model.jobs import Constraints
+from yarn_gpu_scheduler.core.model.queries import SizeRequest
 from yarn_gpu_scheduler.core.model.resources import KEYS, Resources, amount
 from yarn_gpu_scheduler.core.model.settings import UNLIMITED, Settings, round_up
 
 _MEMORY_WITHOUT_GPUS_MIB = 2048
 
 
-@dataclass(frozen=True)
-class Request:
-    workers: int
-    gpus: int
-    min_gpus: int | None = None
-    cpus: int | None = None
-    memory_mib: int | None = None
-    min_workers: int | None = None
-    constraints: Constraints = ANYWHERE
-    queue: str = "default"
-    # Only a job that can save may borrow the guarantees of other queues.
-    can_save: bool = True
-
-
 def size_worker(
-    request: Request,
+    request: SizeRequest,
     totals: Collection[Resources],
     settings: Settings,
     keepable_gpus: int = UNLIMITED,
@@ -49,10 +35,10 @@ def size_worker(
             reason="NO_NODES",
         )
     workers = min(request.workers, request.min_workers or request.workers)
-    fewest = request.gpus if request.min_gpus is None else request.min_gpus
-    most = max(fewest, min(request.gpus, max(total.gpus for total in totals)))
+    min_gpus = request.gpus if request.min_gpus is None else request.min_gpus
+    max_gpus = max(min_gpus, min(request.gpus, max(total.gpus for total in totals)))
     problem = ""
-    for gpus in range(most, fewest - 1, -1):
+    for gpus in range(max_gpus, min_gpus - 1, -1):
         size = _fill_defaults(request, gpus, totals, settings)
         problem = never_fits(size, workers, totals, settings) or _over_cap(
             gpus * workers, request.queue, settings, keepable_gpus
@@ -70,7 +56,7 @@ def size_worker(
 
 
 def _fill_defaults(
-    request: Request, gpus: int, totals: Collection[Resources], settings: Settings
+    request: SizeRequest, gpus: int, totals: Collection[Resources], settings: Settings
 ) -> Resources:
     master, maximum = settings.master, settings.maximum
     hosts = [total for total in totals if gpus and total.gpus >= gpus]
@@ -128,10 +114,10 @@ def never_fits(
 
 def _over_cap(gpus: int, queue: str, settings: Settings, keepable_gpus: int) -> str:
     limits = settings.limits(queue)
-    for most, whom in ((limits.max_gpus, "its jobs"), (limits.max_gpus_per_user, "each user")):
-        if most is not None and gpus > most:
+    for cap, whom in ((limits.max_gpus, "its jobs"), (limits.max_gpus_per_user, "each user")):
+        if cap is not None and gpus > cap:
             return (
-                f"it needs {counted(gpus, 'GPU')}, but queue {queue} allows {whom} at most {most}. "
+                f"it needs {counted(gpus, 'GPU')}, but queue {queue} allows {whom} at most {cap}. "
                 "Ask for fewer, or use another queue."
             )
     if gpus > keepable_gpus:

@@ -9,33 +9,33 @@ from typing import NamedTuple
 
 from yarn_gpu.base.units import counted
 from yarn_gpu_scheduler.core.cluster.pinned_devices import DEVICES
-from yarn_gpu_scheduler.core.cluster.placement import Offers, demand, place
+from yarn_gpu_scheduler.core.cluster.placement import Offers, demand, place_gang
 from yarn_gpu_scheduler.core.cluster.reservations import Scope
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.model.policy import Wait, Why
+from yarn_gpu_scheduler.core.model.queries import Wait, Why
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
-from yarn_gpu_scheduler.core.planning.candidates import Prospect
-from yarn_gpu_scheduler.core.planning.cycle import Round, Start
+from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
+from yarn_gpu_scheduler.core.planning.cycle import SchedulingCycle, Start
 from yarn_gpu_scheduler.core.planning.planner import Planner
-from yarn_gpu_scheduler.core.planning.waiting import Place
+from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 
 # The scheduler does nothing else while it works an estimate out.
-_MOST_JOBS_AHEAD = 2000
+_MAX_JOBS_AHEAD = 2000
 
 
 def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
-    own = planner.waiting.places.get(job.id) or planner.waiting.place_for(
-        job, planner.policy.rank(job, now_s).rank, now_s
+    own = planner.waiting.entries.get(job.id) or planner.waiting.entry_for(
+        job, planner.policy.sort_key(job, now_s).sort_key, now_s
     )
-    ahead = sorted(planner.waiting.ahead_of(own.rank), key=lambda place: place.rank)
-    promised = sum(start.place.rank < own.rank for start in planner.promises.values())
-    why = Why(1 + len(ahead) + promised * (job.id not in planner.promises), *wait)
+    ahead = sorted(planner.waiting.ahead_of(own.sort_key), key=lambda entry: entry.sort_key)
+    nominated = sum(start.entry.sort_key < own.sort_key for start in planner.nominations.values())
+    why = Why(1 + len(ahead) + nominated * (job.id not in planner.nominations), *wait)
     if wait.reason in ("CLUSTER_UNREACHABLE", "NODES_MISSING"):
         return why._replace(no_estimate="Nothing says when the nodes that it needs will be there.")
     if wait.reason == DEVICES:
         return why._replace(no_estimate="It waits for particular GPUs.")
-    start = planner.promises.get(job.id)
-    if not start and job.id not in planner.waiting.places and job.retry.not_before_s <= now_s:
+    start = planner.nominations.get(job.id)
+    if not start and job.id not in planner.waiting.entries and job.retry.not_before_s <= now_s:
         start = _start_at_once(planner, own, now_s)
         if start and start.victims:
             message = f"It would stop {counted(len(start.victims), 'job')} and then start."
@@ -44,16 +44,16 @@ def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
             why = why._replace(reason="", message="It would start at once.")
     if start:
         return why._replace(start_s=now_s + planner.longest_stop_s(start), nodes=start.nodes)
-    return _Future(planner, own, now_s).play(ahead, why)
+    return _Forecast(planner, own, now_s).play(ahead, why)
 
 
-def _start_at_once(planner: Planner, own: Place, now_s: float) -> Start | None:
+def _start_at_once(planner: Planner, own: QueueEntry, now_s: float) -> Start | None:
     """What the next round would decide, if the job were submitted."""
-    rehearsal = Round(planner.cluster, {}, planner.policy.strict, now_s)
-    firsts = [line.places[0] for line in planner.waiting.lines.values()]
-    for first in sorted(first for first in firsts if first.rank < own.rank):
-        rehearsal.decide(first)
-    return rehearsal.decide(own)
+    dry_run = SchedulingCycle(planner.cluster, {}, planner.policy.strict, now_s)
+    firsts = [class_queue.entries[0] for class_queue in planner.waiting.class_queues.values()]
+    for first in sorted(first for first in firsts if first.sort_key < own.sort_key):
+        dry_run.decide(first)
+    return dry_run.decide(own)
 
 
 class _Ending(NamedTuple):
@@ -64,13 +64,13 @@ class _Ending(NamedTuple):
     total: Resources
 
 
-class _Future:
+class _Forecast:
     """The queue played forward in strict order. Jobs that pass cannot make it later."""
 
-    def __init__(self, planner: Planner, own: Place, now_s: float) -> None:
+    def __init__(self, planner: Planner, own: QueueEntry, now_s: float) -> None:
         cluster = self._cluster = planner.cluster
         self._own, self._now_s = own, now_s
-        self._hosts = own.line.hosts(cluster.nodes)
+        self._hosts = own.class_queue.hosts(cluster.nodes)
         self._offers = Offers()
         self._held: dict[str, Resources] = dict(cluster.other_use)
         self._used: dict[Scope, Resources] = defaultdict(Resources)
@@ -81,24 +81,29 @@ class _Future:
         for name in cluster.total:
             self._offer(name)
         guaranteed = cluster.quotas.within_guarantee(own.job.request.queue, own.job.total().gpus)
-        prospect = Prospect(cluster, own.line.shape, self._hosts, own.rank, guaranteed)
-        for holder in cluster.holders.values():
-            if not planner.policy.strict and prospect.may_stop(holder):
-                self._grace_s = max(self._grace_s, planner.stop_s(holder, own.job))
+        candidates = PreemptionCandidates(
+            cluster, own.class_queue.request_class, self._hosts, own.sort_key, guaranteed
+        )
+        for reservation in cluster.reservations.values():
+            if not planner.policy.strict and candidates.may_stop(reservation):
+                self._grace_s = max(self._grace_s, planner.stop_s(reservation, own.job))
             else:
-                self._hold(holder.job, holder.held, holder.total, holder.ends_by_s)
+                self._hold(
+                    reservation.job, reservation.held, reservation.total, reservation.ends_by_s
+                )
 
-    def play(self, ahead: list[Place], why: Why) -> Why:
+    def play(self, ahead: list[QueueEntry], why: Why) -> Why:
         own, nodes = self._own, self._cluster.nodes
         rivals = [
-            place
-            for place in ahead
-            if (hosts := place.line.hosts(nodes)).room >= place.line.shape.fewest
+            entry
+            for entry in ahead
+            if (hosts := entry.class_queue.hosts(nodes)).room
+            >= entry.class_queue.request_class.min_workers
             and (hosts is self._hosts or not hosts.names.isdisjoint(self._hosts.names))
-            and (place.job.request.queue == own.job.request.queue or not self._over_cap(place))
+            and (entry.job.request.queue == own.job.request.queue or not self._over_cap(entry))
         ]
-        if len(rivals) > _MOST_JOBS_AHEAD:
-            return why._replace(no_estimate=f"More than {_MOST_JOBS_AHEAD} jobs are before it.")
+        if len(rivals) > _MAX_JOBS_AHEAD:
+            return why._replace(no_estimate=f"More than {_MAX_JOBS_AHEAD} jobs are before it.")
         for rival in rivals:
             if not self._start(rival):
                 return why._replace(no_estimate=self._unknown(f"job {rival.job.id}, before it,"))
@@ -107,13 +112,16 @@ class _Future:
             return why._replace(no_estimate=self._unknown("it"))
         return why._replace(start_s=self._now_s + self._grace_s, nodes=placed)
 
-    def _start(self, first: Place) -> tuple[str, ...] | None:
+    def _start(self, first: QueueEntry) -> tuple[str, ...] | None:
         """Move on to when it fits, and start it."""
-        shape, master = first.line.shape, self._cluster.settings.master
-        hosts = first.line.hosts(self._cluster.nodes).names
+        request_class, master = first.class_queue.request_class, self._cluster.settings.master
+        hosts = first.class_queue.hosts(self._cluster.nodes).names
         while self._over_cap(first) or not (
-            nodes := place(
-                shape.size, shape.fewest, self._offers.holding(shape.size, hosts), master
+            nodes := place_gang(
+                request_class.size,
+                request_class.min_workers,
+                self._offers.holding(request_class.size, hosts),
+                master,
             )
         ):
             if not self._endings or self._endings[0].at_s == math.inf:
@@ -125,17 +133,19 @@ class _Future:
             for name in ending.held.keys() & self._held.keys():
                 self._held[name] = self._held[name].minus(ending.held[name])
                 self._offer(name)
-        held = demand([shape.size] * shape.fewest, nodes, master)
-        total = shape.size.times(shape.fewest).plus(master)
-        self._hold(first.job, held, total, self._now_s + self._grace_s + first.span_s)
+        held = demand([request_class.size] * request_class.min_workers, nodes, master)
+        total = request_class.size.times(request_class.min_workers).plus(master)
+        self._hold(first.job, held, total, self._now_s + self._grace_s + first.max_run_s)
         return nodes
 
-    def _over_cap(self, first: Place) -> bool:
-        shape = first.line.shape
-        wanted = shape.size.times(shape.fewest).plus(self._cluster.settings.master)
+    def _over_cap(self, first: QueueEntry) -> bool:
+        request_class = first.class_queue.request_class
+        wanted = request_class.size.times(request_class.min_workers).plus(
+            self._cluster.settings.master
+        )
         return any(
             cap._replace(used=self._used[cap.scope]).excess(wanted) != NOTHING
-            for cap in self._cluster.quotas.caps(first.job, shape.gives_back)
+            for cap in self._cluster.quotas.caps(first.job, request_class.reclaimable)
         )
 
     def _hold(

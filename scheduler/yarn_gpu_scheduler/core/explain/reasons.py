@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 
 from yarn_gpu.base.units import counted
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.placement import room
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
 from yarn_gpu_scheduler.core.cluster.sizing import accepted_nodes, never_fits
-from yarn_gpu_scheduler.core.explain.messages import other_users
-from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.model.policy import Wait
+from yarn_gpu_scheduler.core.model.jobs import Allocation, Job
+from yarn_gpu_scheduler.core.model.messages import other_users
+from yarn_gpu_scheduler.core.model.queries import Wait
 from yarn_gpu_scheduler.core.model.resources import KEYS, NOTHING, Resources, amount
 from yarn_gpu_scheduler.core.planning.planner import Planner
-from yarn_gpu_scheduler.core.planning.waiting import Place, Shape
+from yarn_gpu_scheduler.core.planning.waiting import QueueEntry, RequestClass
 
 _VICTIMS_NAMED = 5
 
@@ -20,7 +21,7 @@ class Reasons:
     def __init__(self, planner: Planner) -> None:
         self._planner, self._cluster = planner, planner.cluster
         self._settings = planner.cluster.settings
-        self._lacks: dict[Shape, Wait | None] = {}
+        self._lacks: dict[RequestClass, Wait | None] = {}
 
     def forget(self) -> None:
         self._lacks.clear()
@@ -31,24 +32,26 @@ class Reasons:
 
     def _cause(self, job: Job, now_s: float) -> Wait:
         planner = self._planner
-        if wait := self._cluster.claims.wait_of(job):
+        if wait := self._cluster.pinned_devices.wait_of(job):
             return wait
-        if start := planner.promises.get(job.id):
-            holders = self._cluster.holders
-            ids = [v.job.id for v in start.victims if holders.get(v.job.id) is v]
+        if start := planner.nominations.get(job.id):
+            reservations = self._cluster.reservations
+            ids = [v.job.id for v in start.victims if reservations.get(v.job.id) is v]
             named = ", ".join(ids[:_VICTIMS_NAMED]) + " and others" * (len(ids) > _VICTIMS_NAMED)
             message = f"Its nodes are held for it, and it waits for {counted(len(ids), 'job')}"
-            victims = (holders[victim_id].job for victim_id in ids)
+            victims = (reservations[victim_id].job for victim_id in ids)
             return Wait("PREEMPTING", f"{message} to stop: {named}.{_storage_delay(victims)}")
-        place = planner.waiting.places.get(job.id) or planner.waiting.place_for(
-            job, planner.policy.rank(job, now_s).rank, now_s
+        entry = planner.waiting.entries.get(job.id) or planner.waiting.entry_for(
+            job, planner.policy.sort_key(job, now_s).sort_key, now_s
         )
-        shape = place.line.shape
-        if shape not in self._lacks:
-            self._lacks[shape] = self._missing(place) or self._capped(place) or self._short(place)
-        if lack := self._lacks[shape]:
+        request_class = entry.class_queue.request_class
+        if request_class not in self._lacks:
+            self._lacks[request_class] = (
+                self._missing(entry) or self._capped(entry) or self._short(entry)
+            )
+        if lack := self._lacks[request_class]:
             return lack
-        if not (earlier := planner.last_round.held_back_by(place)):
+        if not (earlier := planner.last_cycle.held_back_by(entry)):
             return Wait("QUEUE_ORDER", "It is behind earlier jobs.")
         message = f"It is behind job {earlier.job.id}, which is waiting for resources."
         if not planner.policy.strict:
@@ -58,82 +61,101 @@ class Reasons:
             )
         return Wait("QUEUE_ORDER", message)
 
-    def _missing(self, place: Place) -> Wait | None:
-        shape, nodes = place.line.shape, self._cluster.nodes
-        if place.line.hosts(nodes).room >= shape.fewest:
+    def _missing(self, entry: QueueEntry) -> Wait | None:
+        request_class, nodes = entry.class_queue.request_class, self._cluster.nodes
+        if entry.class_queue.hosts(nodes).room >= request_class.min_workers:
             return None
-        totals = nodes.totals(shape.constraints, shape.queue)
-        terms = accepted_nodes(shape.constraints, shape.queue, self._settings)
-        if ailing := nodes.ailing(shape.constraints, shape.queue):
-            well = nodes.totals_when_well(shape.constraints, shape.queue)
-            if not never_fits(shape.size, shape.fewest, well, self._settings):
-                state, message = self._cluster.health.condition(ailing[0])
-                more = f" `yarn-gpu nodes` shows {len(ailing) - 1} more." * (len(ailing) > 1)
-                lead = f"It needs nodes that are out of service. {ailing[0]} is {state.lower()}"
+        totals = nodes.totals(request_class.constraints, request_class.queue)
+        terms = accepted_nodes(request_class.constraints, request_class.queue, self._settings)
+        if unhealthy := nodes.unhealthy(request_class.constraints, request_class.queue):
+            well = nodes.totals_when_healthy(request_class.constraints, request_class.queue)
+            if not never_fits(request_class.size, request_class.min_workers, well, self._settings):
+                state, message = self._cluster.health.condition(unhealthy[0])
+                more = f" `yarn-gpu nodes` shows {len(unhealthy) - 1} more." * (len(unhealthy) > 1)
+                lead = f"It needs nodes that are out of service. {unhealthy[0]} is {state.lower()}"
                 return Wait("NODES_MISSING", f"{lead}: {message}{more}")
         if terms and not totals:
             return Wait("NODES_MISSING", f"No node has {terms}.")
-        problem = never_fits(shape.size, shape.fewest, totals, self._settings)
+        problem = never_fits(request_class.size, request_class.min_workers, totals, self._settings)
         lead = f"Too few nodes have {terms}" if terms else "The cluster has shrunk"
         return Wait("NODES_MISSING", f"{lead}: {problem}")
 
-    def _capped(self, place: Place) -> Wait | None:
-        job, shape = place.job, place.line.shape
-        wanted = job.total(shape.fewest).plus(self._settings.master)
-        for cap in self._cluster.quotas.caps(job, shape.gives_back):
+    def _capped(self, entry: QueueEntry) -> Wait | None:
+        job, request_class = entry.job, entry.class_queue.request_class
+        wanted = job.total(request_class.min_workers).plus(self._settings.master)
+        for cap in self._cluster.quotas.caps(job, request_class.reclaimable):
             if (excess := cap.excess(wanted)) != NOTHING:
                 position = next(index for index, over in enumerate(excess) if over)
                 return Wait(cap.reason, _over(job, cap, wanted, position))
         return None
 
-    def _short(self, place: Place) -> Wait | None:
-        cluster, shape, master = self._cluster, place.line.shape, self._settings.master
-        hosts = place.line.hosts(cluster.nodes).names
-        count = room(cluster.offers.holding(shape.size, hosts), shape.size, master)
-        if count >= shape.fewest:
+    def _short(self, entry: QueueEntry) -> Wait | None:
+        cluster, request_class, master = (
+            self._cluster,
+            entry.class_queue.request_class,
+            self._settings.master,
+        )
+        hosts = entry.class_queue.hosts(cluster.nodes).names
+        count = room(cluster.offers.holding(request_class.size, hosts), request_class.size, master)
+        if count >= request_class.min_workers:
             return None
-        terms = accepted_nodes(shape.constraints, shape.queue, self._settings)
-        accepted = cluster.nodes.accepted(shape.constraints, shape.queue)
+        terms = accepted_nodes(request_class.constraints, request_class.queue, self._settings)
+        accepted = cluster.nodes.accepted(request_class.constraints, request_class.queue)
         names = frozenset[str]().union(*accepted.values())
         offers = cluster.offers.holding(NOTHING, names)
         for position, key in enumerate(KEYS):
-            needed = shape.size[position] * shape.fewest
+            needed = request_class.size[position] * request_class.min_workers
             spare = sum(max(0, o.free[position] - master[position]) * len(o.names) for o in offers)
             if spare < needed:
                 others = sum(cluster.other_use[name][position] for name in names)
                 who = other_users(position, self._settings)
-                reason, message = (
-                    key.upper(),
-                    (
-                        f"It needs {amount(position, needed)}, and "
-                        + (f"the nodes with {terms} have" if terms else "the cluster has")
-                        + f" {amount(position, spare)} free."
-                        + f" Other {who} use {amount(position, others)}." * bool(others)
-                    ),
-                )
-                break
-        else:
-            reason, message = (
-                "FRAGMENTED",
-                (
-                    f"It needs {counted(shape.fewest, 'worker')} of {shape.size.describe()}. "
-                    f"Enough is free in total, but the nodes have room for only {count}."
-                ),
-            )
-        return Wait(reason, message + self._why_nobody_stops(place))
+                where = f"the nodes with {terms} have" if terms else "the cluster has"
+                message = f"It needs {amount(position, needed)}, and {where} "
+                message += f"{amount(position, spare)} free."
+                if others:
+                    message += f" Other {who} use {amount(position, others)}."
+                return Wait(key.upper(), message + self._why_nobody_stops(entry))
+        workers = counted(request_class.min_workers, "worker")
+        message = (
+            f"It needs {workers} of {request_class.size.describe()}. "
+            f"Enough is free in total, but the nodes have room for only {count}."
+        )
+        return Wait("FRAGMENTED", message + self._why_nobody_stops(entry))
 
-    def _why_nobody_stops(self, place: Place) -> str:
-        shape = place.line.shape
+    def _why_nobody_stops(self, entry: QueueEntry) -> str:
+        request_class = entry.class_queue.request_class
         if self._planner.policy.strict:
             return ""
-        if not shape.stops_others:
+        if not request_class.may_preempt:
             return " YARN refused its last gang, so for now it stops nobody."
-        if not any(priority < shape.priority for priority in self._cluster.priorities):
+        if not any(priority < request_class.priority for priority in self._cluster.priorities):
             return ""
-        if self._planner.last_round.held_back_by(place) and not shape.yields_to_earlier:
+        if self._planner.last_cycle.held_back_by(entry) and not request_class.yields_to_earlier:
             return ""
-        nodes = "no single node" if shape.fewest == 1 else "too few nodes"
+        nodes = "no single node" if request_class.min_workers == 1 else "too few nodes"
         return f" Nothing is preempted, since {nodes} can be freed by the jobs that it may stop."
+
+
+def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
+    """Why a node that had room when the gang was placed has none now; or ""."""
+    missing = {
+        node for worker, node in enumerate(allocation.nodes) if worker not in allocation.granted_s
+    }
+    for node in sorted(missing):
+        if node not in cluster.total:
+            return f"Node {node} has left the cluster."
+        total, others = cluster.total[node], cluster.other_use[node]
+        for position in range(len(KEYS)):
+            short = cluster.reserved(node)[position] + others[position] - total[position]
+            if short > 0 and job.request.size[position]:
+                who = other_users(position, cluster.settings)
+                taker = (
+                    f"other {who} use {amount(position, others[position])} there"
+                    if others[position]
+                    else "masters landed there"
+                )
+                return f"Node {node} is now {amount(position, short)} short: {taker}."
+    return ""
 
 
 def _storage_delay(victims: Iterable[Job]) -> str:
@@ -148,15 +170,15 @@ def _storage_delay(victims: Iterable[Job]) -> str:
 
 
 def _over(job: Job, cap: Cap, wanted: Resources, position: int) -> str:
-    most, used = amount(position, cap.most[position]), amount(position, cap.used[position])
+    limit, used = amount(position, cap.limit[position]), amount(position, cap.used[position])
     queue = job.request.queue
     rule = {
-        "USER_CAP": f"Queue {queue} allows each user {most}, and {job.owner} holds {used}.",
-        "QUEUE_CAP": f"Queue {queue} is capped at {most}, and holds {used}.",
+        "USER_CAP": f"Queue {queue} allows each user {limit}, and {job.owner} holds {used}.",
+        "QUEUE_CAP": f"Queue {queue} is capped at {limit}, and holds {used}.",
         "QUEUE_SHARE": (
-            f"Queue {queue} has {most} for jobs that cannot save and give them back, and those "
+            f"Queue {queue} has {limit} for jobs that cannot save and give them back, and those "
             f"hold {used}. The rest is kept for other queues."
         ),
-        "YARN_LIMIT": f"Its YARN queue leaves {most} for queue {queue}, which holds {used}.",
+        "YARN_LIMIT": f"Its YARN queue leaves {limit} for queue {queue}, which holds {used}.",
     }[cap.reason]
     return f"It needs {amount(position, wanted[position])}. {rule}"

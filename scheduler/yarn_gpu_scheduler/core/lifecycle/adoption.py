@@ -7,24 +7,14 @@ from yarn_gpu_scheduler.core.model.events import AttemptFound
 from yarn_gpu_scheduler.core.model.jobs import (
     Allocation,
     Attempt,
-    EndReason,
     Gpu,
     Job,
-    Outcome,
     State,
 )
 from yarn_gpu_scheduler.core.model.transitions import transition
 
-UNTOLD = Outcome(EndReason.MASTER_LOST, "It ended after the backup, and left no outcome.")
 # Masters are not trusted, and each attempt makes the job's record longer.
-_MOST_ATTEMPTS_MISSED = 100
-
-
-def unrecorded(job: Job, allocation: int, nodes: tuple[str, ...], now_s: float) -> Attempt:
-    """The job's next attempt, of which it is known only that it is over."""
-    number, gpus = len(job.attempts) + 1, ((),) * len(nodes)
-    ranks = job.request.ranks_per_worker
-    return Attempt(number, allocation, nodes, gpus, now_s, ranks, end_s=now_s, outcome=UNTOLD)
+_MAX_ATTEMPTS_MISSED = 100
 
 
 def may_adopt(job: Job, allocation: Allocation, found: AttemptFound) -> bool:
@@ -32,7 +22,7 @@ def may_adopt(job: Job, allocation: Allocation, found: AttemptFound) -> bool:
     missed = found.attempt - len(job.attempts)
     return (
         job.status.restored
-        and 0 < missed <= _MOST_ATTEMPTS_MISSED - here
+        and 0 < missed <= _MAX_ATTEMPTS_MISSED - here
         and len(found.gpus) == job.total().gpus
     )
 
@@ -42,12 +32,12 @@ def adopt(
 ) -> Attempt:
     """Call once the job has no attempt. `lifetime_s` is that of its tokens."""
     while len(job.attempts) < found.attempt - 1:
-        job.attempts.append(unrecorded(job, allocation.number, allocation.nodes, now_s))
+        job.attempts.append(job.unrecorded_attempt(allocation.number, allocation.nodes, now_s))
     if found.earlier and job.attempts and found.earlier.attempt == job.attempts[-1].number:
         job.attempts[-1].outcome = found.earlier
     uuids = iter(found.gpus)
     gpus = tuple(tuple(Gpu(next(uuids)) for _ in range(size.gpus)) for size in job.worker_sizes)
-    blank = unrecorded(job, allocation.number, allocation.nodes, now_s)
+    blank = job.unrecorded_attempt(allocation.number, allocation.nodes, now_s)
     attempt = replace(blank, gpus=gpus, end_s=None, outcome=None)
     timing.plan_stop(job, attempt, lifetime_s)
     job.attempts.append(attempt)

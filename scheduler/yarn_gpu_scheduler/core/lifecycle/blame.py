@@ -1,24 +1,24 @@
 """What the end of a try says about its nodes, and where the job should not go next."""
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
-from yarn_gpu_scheduler.core.lifecycle import retry_policy
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, Outcome
-from yarn_gpu_scheduler.core.planning.waiting import shunning
+from yarn_gpu_scheduler.core.planning.waiting import avoiding_failed_nodes
+from yarn_gpu_scheduler.core.policies import retry_policy
 
 # The longest that a job waits for other nodes while one that it failed on stands idle.
-SHUN_S = 120
-_NODES_FAULTS = (EndReason.START_FAILED, EndReason.NODE_LOST)
-_EITHERS_FAULTS = (EndReason.RANK_FAILED, EndReason.STALLED, EndReason.LAUNCH_FAILED)
+AVOID_NODES_S = 120
+_NODE_FAULTS = (EndReason.START_FAILED, EndReason.NODE_LOST)
+_NODE_OR_JOB_FAULTS = (EndReason.RANK_FAILED, EndReason.STALLED, EndReason.LAUNCH_FAILED)
 _NODES_KEPT = 8
 
 
 def blamed_node(allocation: Allocation, outcome: Outcome) -> str:
-    if outcome.worker is None or outcome.reason not in (*_NODES_FAULTS, *_EITHERS_FAULTS):
+    if outcome.worker is None or outcome.reason not in (*_NODE_FAULTS, *_NODE_OR_JOB_FAULTS):
         return ""
     return allocation.nodes[outcome.worker] if outcome.worker < len(allocation.nodes) else ""
 
 
-def weigh(
+def record_node_outcome(
     cluster: Cluster, job: Job, allocation: Allocation, outcome: Outcome, now_s: float
 ) -> None:
     """Call while the attempt, if there was one, is still the job's."""
@@ -30,9 +30,12 @@ def weigh(
     job.retry.avoid_nodes_until_s = 0
     if not node:
         return
-    cluster.health.failed(job, node, own_fault=outcome.reason in _EITHERS_FAULTS, now_s=now_s)
+    cluster.health.failed(job, node, own_fault=outcome.reason in _NODE_OR_JOB_FAULTS, now_s=now_s)
     job.retry.failed_on = (*(other for other in job.retry.failed_on if other != node), node)[
         -_NODES_KEPT:
     ]
-    if cluster.nodes.hosts(job.request.size, shunning(job), job.request.queue).room >= job.workers:
-        job.retry.avoid_nodes_until_s = now_s + SHUN_S
+    if (
+        cluster.nodes.hosts(job.request.size, avoiding_failed_nodes(job), job.request.queue).room
+        >= job.workers
+    ):
+        job.retry.avoid_nodes_until_s = now_s + AVOID_NODES_S

@@ -5,21 +5,21 @@ from typing import NamedTuple
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.devices import choose_gpus
-from yarn_gpu_scheduler.core.explain import messages
+from yarn_gpu_scheduler.core.model import messages
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, Gpu, Job
 
 
-class Refusal(NamedTuple):
+class StartProblem(NamedTuple):
     worker: int
     message: str
     # The node has a fault. Otherwise it only does not suit this job.
     faulty: bool
 
 
-class Barrier:
+class DeviceLedger:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._owned = cluster.claims.owned
+        self._owned = cluster.pinned_devices.owned
         # When each device was last given up. A worker may have looked while it was still in use.
         self._freed_s: dict[str, float] = {}
 
@@ -32,7 +32,7 @@ class Barrier:
 
     def assign(
         self, job: Job, allocation: Allocation, visible: Sequence[Sequence[Gpu]], now_s: float
-    ) -> list[tuple[Gpu, ...]] | Refusal:
+    ) -> list[tuple[Gpu, ...]] | StartProblem:
         if not job.request.size.gpus:
             return [()] * job.workers
         nodes, workers = self._cluster.nodes, list(zip(allocation.nodes, visible, strict=True))
@@ -40,7 +40,7 @@ class Barrier:
             nodes.learn(node, seen)
         for worker, (node, seen) in enumerate(workers):
             if nodes.gpus_suit(node, job.request.constraints) is False:
-                return Refusal(worker, messages.wrong_gpus(node, seen), faulty=False)
+                return StartProblem(worker, messages.wrong_gpus(node, seen), faulty=False)
         unfit = {
             gpu.uuid: problem
             for seen in visible
@@ -48,29 +48,29 @@ class Barrier:
             if (gpu.defect or gpu.occupied) and (problem := self._problem(gpu, allocation))
         }
         counts = [size.gpus for size in job.worker_sizes]
-        claims = self._cluster.claims
-        closed = claims.closed_to(job, (gpu.uuid for seen in visible for gpu in seen))
+        pinned_devices = self._cluster.pinned_devices
+        closed = pinned_devices.closed_to(job, (gpu.uuid for seen in visible for gpu in seen))
         taken = self._owned | closed | unfit.keys() if unfit or closed else self._owned
         chosen = choose_gpus(counts, visible, taken)
-        if wanted := claims.wanted():
+        if wanted := pinned_devices.wanted():
             spare = choose_gpus(counts, visible, taken | wanted)
             chosen = spare if list(map(len, spare)) == counts else chosen
         if job.request.devices and list(map(len, chosen)) != counts:
             fit = {gpu.uuid for seen in visible for gpu in seen} - unfit.keys()
             if fit.issuperset(job.request.devices):
-                return Refusal(0, "Another job took the GPUs that it may use.", faulty=False)
-        refusal = None
+                return StartProblem(0, "Another job took the GPUs that it may use.", faulty=False)
+        start_problem = None
         for worker, (node, seen) in enumerate(workers):
             short = counts[worker] - len(chosen[worker])
             if unfit or short:
                 problems = [f"{gpu.uuid} {unfit[gpu.uuid]}" for gpu in seen if gpu.uuid in unfit]
                 self._mark(node, len(seen), counts[worker], problems, now_s)
-                if short and not refusal:
+                if short and not start_problem:
                     message = messages.missing_gpus(
                         node, counts[worker], short, len(seen), problems
                     )
-                    refusal = Refusal(worker, message, faulty=True)
-        return refusal or chosen
+                    start_problem = StartProblem(worker, message, faulty=True)
+        return start_problem or chosen
 
     def _problem(self, gpu: Gpu, allocation: Allocation) -> str:
         ours = gpu.uuid in self._owned or self._freed_s.get(gpu.uuid, -1) >= allocation.start_s - 10

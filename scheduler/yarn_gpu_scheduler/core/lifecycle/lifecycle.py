@@ -7,17 +7,26 @@ from dataclasses import replace
 from yarn_gpu.base.units import format_duration
 from yarn_gpu.protocol import leases
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
-from yarn_gpu_scheduler.core.explain import messages
-from yarn_gpu_scheduler.core.lifecycle import adoption, blame, retry_policy
-from yarn_gpu_scheduler.core.lifecycle.device_ledger import Barrier, Refusal
+from yarn_gpu_scheduler.core.explain.reasons import crowded_node
+from yarn_gpu_scheduler.core.lifecycle import adoption, blame
+from yarn_gpu_scheduler.core.lifecycle.device_ledger import DeviceLedger, StartProblem
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model import timing
-from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, EndReason, Job, Outcome, State
+from yarn_gpu_scheduler.core.model import messages, timing
+from yarn_gpu_scheduler.core.model.holds import hold_on
+from yarn_gpu_scheduler.core.model.jobs import (
+    UNKNOWN_OUTCOME,
+    Allocation,
+    Attempt,
+    EndReason,
+    Job,
+    Outcome,
+    State,
+)
 from yarn_gpu_scheduler.core.model.plans import Admit, Plan, Preempt
-from yarn_gpu_scheduler.core.model.stops import PATIENCE_S, give_up_s, outweighs
+from yarn_gpu_scheduler.core.model.stops import DEADLINE_MARGIN_S, give_up_s, outweighs
 from yarn_gpu_scheduler.core.model.training import Training
 from yarn_gpu_scheduler.core.model.transitions import transition
-from yarn_gpu_scheduler.core.planning.holds import hold_on
+from yarn_gpu_scheduler.core.policies import retry_policy
 
 _ALLOCATIONS_KEPT = 10
 # If the job folder cannot be fenced, YARN's own timeouts have ended every container by then.
@@ -37,7 +46,7 @@ class Lifecycle:
         self.now_s = -math.inf
         self._records: dict[str, ev.SaveJob | ev.ShowJob] = {}
         self._orders: list[ev.Instruction] = []
-        self.barrier = Barrier(cluster)
+        self.device_ledger = DeviceLedger(cluster)
 
     def take_instructions(self) -> list[ev.Instruction]:
         instructions = [*self._records.values(), *self._orders]
@@ -100,7 +109,7 @@ class Lifecycle:
                     allocation.granted_s.update(dict.fromkeys(sorted(new), self.now_s))
                     self._save_progress(job, allocation)
             case ev.DelayExplained() if job.state == State.STARTING:
-                cause = event.cause or messages.crowded_node(job, allocation, self.cluster)
+                cause = event.cause or crowded_node(job, allocation, self.cluster)
                 if cause not in ("", allocation.delay):
                     allocation.delay = cause
                     self._save_progress(job, allocation)
@@ -182,8 +191,8 @@ class Lifecycle:
     def _start_attempt(self, job: Job, allocation: Allocation, event: ev.GangReady) -> None:
         if (len(event.visible), event.after_attempt) != (job.workers, allocation.ended_attempt):
             return
-        gpus = self.barrier.assign(job, allocation, event.visible, self.now_s)
-        if isinstance(gpus, Refusal):
+        gpus = self.device_ledger.assign(job, allocation, event.visible, self.now_s)
+        if isinstance(gpus, StartProblem):
             allocation.misplaced = not gpus.faulty
             blamed = gpus.worker if gpus.faulty else None
             self._end(job, allocation, Outcome(EndReason.START_FAILED, gpus.message, worker=blamed))
@@ -199,7 +208,7 @@ class Lifecycle:
         )
         timing.plan_stop(job, attempt, self.settings.token_lifetime_s)
         job.attempts.append(attempt)
-        self.barrier.own(attempt)
+        self.device_ledger.own(attempt)
         transition(job, State.RUNNING)
         job.status.workers_fixed, job.status.displaced_s, job.status.stop_message = True, None, ""
         job.retry.ungranted_placements, job.retry.no_preemption_until_s = 0, 0
@@ -207,10 +216,10 @@ class Lifecycle:
 
     def _adopt(self, job: Job, allocation: Allocation, found: ev.AttemptFound) -> None:
         if ended := job.attempt:
-            ended.end_s, ended.outcome = self.now_s, adoption.UNTOLD
-            self.barrier.free(ended, self.now_s)
+            ended.end_s, ended.outcome = self.now_s, UNKNOWN_OUTCOME
+            self.device_ledger.free(ended, self.now_s)
         lifetime_s = self.settings.token_lifetime_s
-        self.barrier.own(adoption.adopt(job, allocation, found, lifetime_s, self.now_s))
+        self.device_ledger.own(adoption.adopt(job, allocation, found, lifetime_s, self.now_s))
         self.save(job)
 
     def _preempt(self, order: Preempt) -> None:
@@ -230,24 +239,24 @@ class Lifecycle:
             self.stop(job, EndReason.PREEMPTED, order.max_grace_s)
         elif job.status.stop_grace_s and job.status.stop_grace_s > order.max_grace_s:
             job.status.stop_grace_s = order.max_grace_s
-            deadline_s = self.now_s + order.max_grace_s + PATIENCE_S
+            deadline_s = self.now_s + order.max_grace_s + DEADLINE_MARGIN_S
             job.status.stop_deadline_s = min(deadline_s, job.status.stop_deadline_s or math.inf)
             self.save(job)
 
-    def stop(self, job: Job, reason: EndReason, most_grace_s: float = math.inf) -> None:
+    def stop(self, job: Job, reason: EndReason, max_grace_s: float = math.inf) -> None:
         """A later request may give a stop a stronger reason, but never more time."""
         if not outweighs(reason, job.status.stop):
             return
         saves = job.request.can_save and reason != EndReason.CANCELLED
         grace_s = (
-            min(most_grace_s, job.status.stop_grace_s or timing.grace_s(job)) if saves else None
+            min(max_grace_s, job.status.stop_grace_s or timing.grace_s(job)) if saves else None
         )
-        deadline_s = self.now_s + (grace_s or 0) + PATIENCE_S
+        deadline_s = self.now_s + (grace_s or 0) + DEADLINE_MARGIN_S
         job.status.stop, job.status.stop_grace_s = reason, grace_s
         job.status.stop_deadline_s = min(deadline_s, job.status.stop_deadline_s or math.inf)
         outcome = Outcome(reason, messages.stopping(job, reason, grace_s if job.attempt else None))
         if job.allocation is None:
-            self._settle(job, outcome, None)
+            self._on_attempt_end(job, outcome, None)
         elif job.attempt is None:
             self._end(job, job.allocation, outcome)
         else:
@@ -286,9 +295,11 @@ class Lifecycle:
 
     def _out_of_reach(self, job: Job, allocation: Allocation) -> None:
         """Not saved, since a restart does the same."""
-        allocation.deadline_s = max(allocation.deadline_s, self.now_s + PATIENCE_S)
+        allocation.deadline_s = max(allocation.deadline_s, self.now_s + DEADLINE_MARGIN_S)
         if job.status.stop:
-            job.status.stop_deadline_s = self.now_s + (job.status.stop_grace_s or 0) + PATIENCE_S
+            job.status.stop_deadline_s = (
+                self.now_s + (job.status.stop_grace_s or 0) + DEADLINE_MARGIN_S
+            )
         self._changed[job.id] = job
 
     def _attempt_ended(
@@ -359,7 +370,7 @@ class Lifecycle:
         """The first outcome is the cause. Resources come free once no rank can be running."""
         if allocation.outcome is None:
             if outcome.reason == EndReason.NOT_GRANTED:
-                cause = allocation.delay or messages.crowded_node(job, allocation, self.cluster)
+                cause = allocation.delay or crowded_node(job, allocation, self.cluster)
                 outcome = replace(outcome, message=f"{outcome.message} {cause}".strip())
             allocation.outcome = outcome
             if not outcome.exits_confirmed:
@@ -371,21 +382,21 @@ class Lifecycle:
             self._release(job, allocation, allocation.outcome)
 
     def _close_attempt(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
-        blame.weigh(self.cluster, job, allocation, outcome, self.now_s)
+        blame.record_node_outcome(self.cluster, job, allocation, outcome, self.now_s)
         if attempt := job.attempt:
             ended_s = math.inf if outcome.run_s is None else attempt.start_s + outcome.run_s
             # A master is not trusted to excuse more time than it may wait.
             waited_s = min(outcome.storage_wait_s, allocation.storage_allowance_s)
             attempt.end_s = min(self.now_s, ended_s)
             attempt.outcome = replace(outcome, storage_wait_s=waited_s)
-            self.barrier.free(attempt, attempt.end_s)
+            self.device_ledger.free(attempt, attempt.end_s)
 
     def _release(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
         attempt = job.attempt
         self._close_attempt(job, allocation, outcome)
         allocation.end_s, allocation.unfenced = self.now_s, False
         _restore_workers(job)
-        self._settle(job, outcome, attempt)
+        self._on_attempt_end(job, outcome, attempt)
         if (job.state, job.reason) == (State.PENDING, EndReason.TOKENS_EXPIRING):
             closed = any(self.cluster.health.condition(node).closed for node in allocation.nodes)
             if closed or hold_on(job, self.settings):
@@ -394,8 +405,8 @@ class Lifecycle:
             else:
                 self._admit(Admit(job, allocation.nodes, allocation.yields_to_earlier))
 
-    def _settle(self, job: Job, outcome: Outcome, attempt: Attempt | None) -> None:
-        retry_policy.settle(job, outcome, attempt, self.now_s)
+    def _on_attempt_end(self, job: Job, outcome: Outcome, attempt: Attempt | None) -> None:
+        retry_policy.on_attempt_end(job, outcome, attempt, self.now_s)
         self.save(job)
 
     def _save_progress(self, job: Job, allocation: Allocation) -> None:

@@ -113,6 +113,9 @@ class Outcome:
     storage_wait_s: float = 0
 
 
+UNKNOWN_OUTCOME = Outcome(EndReason.MASTER_LOST, "It ended after the backup, and left no outcome.")
+
+
 @dataclass(frozen=True, slots=True)
 class Sweep:
     """Each of its jobs has this, so a sweep needs no record of its own."""
@@ -388,6 +391,12 @@ class Job:
         if self.request.last_gpus is None:
             return total
         return total._replace(gpus=total.gpus - self.request.size.gpus + self.request.last_gpus)
+
+    def unrecorded_attempt(self, allocation: int, nodes: tuple[str, ...], now_s: float) -> Attempt:
+        """Returns a stand-in for the next attempt, which a restored backup lacks."""
+        number, gpus = len(self.attempts) + 1, ((),) * len(nodes)
+        attempt = Attempt(number, allocation, nodes, gpus, now_s, self.request.ranks_per_worker)
+        return replace(attempt, end_s=now_s, outcome=UNKNOWN_OUTCOME)
 
     def ran_s(self, now_s: float, since_s: float = -math.inf) -> float:
         ran_s = 0.0

@@ -16,9 +16,9 @@ _STOPS = (
     EndReason.CANCELLED,
 )
 # A master enforces each deadline itself, and knows more of the cause. It is not trusted to, though.
-PATIENCE_S = leases.CLEANUP_S + 10
+DEADLINE_MARGIN_S = leases.CLEANUP_S + 10
 # A master lets a download that is making progress outlast the start timeout, but not by more.
-_DOWNLOAD_PATIENCE_S = 3600
+_DOWNLOAD_MARGIN_S = 3600
 
 
 def outweighs(reason: EndReason, other: EndReason | None) -> bool:
@@ -35,8 +35,8 @@ def deadline_s(job: Job) -> float:
     if attempt is None:
         start_by_s = allocation.deadline_s + allocation.storage_allowance_s
         if len(allocation.granted_s) == job.workers:
-            return start_by_s + _DOWNLOAD_PATIENCE_S
-        return start_by_s + (0 if allocation.claim_s is None else PATIENCE_S)
+            return start_by_s + _DOWNLOAD_MARGIN_S
+        return start_by_s + (0 if allocation.claim_s is None else DEADLINE_MARGIN_S)
     at_s = give_up_s(job, allocation)
     if attempt.stop_reason and outweighs(attempt.stop_reason, job.status.stop):
         at_s = min(at_s, (attempt.stop_at_s or 0) + attempt.unproven_s + leases.HEARTBEAT_S)

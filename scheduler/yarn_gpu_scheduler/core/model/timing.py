@@ -6,9 +6,9 @@ from typing import NamedTuple
 from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Job
 
 _UNMEASURED_GRACE_S = 120.0
-_LEAST_GRACE_S = 30.0
+_MIN_GRACE_S = 30.0
 # Save times come from masters, which are not trusted to set their own deadlines.
-_MOST_GRACE_S = 1800.0
+_MAX_GRACE_S = 1800.0
 _WORTHWHILE_S = 300.0
 
 
@@ -26,17 +26,17 @@ def grace_s(job: Job) -> float:
         return job.request.grace_s
     if job.status.save_s is None:
         return _UNMEASURED_GRACE_S
-    return min(_MOST_GRACE_S, _LEAST_GRACE_S + 3 * job.status.save_s)
+    return min(_MAX_GRACE_S, _MIN_GRACE_S + 3 * job.status.save_s)
 
 
-def saves_within(job: Job, most_s: float) -> bool:
+def saves_within(job: Job, limit_s: float) -> bool:
     """Whether it can be asked to stop that quickly, and so may borrow what others wait for."""
     if not job.request.can_save:
         return False
     # A save may take longer than the last, and waits for a step to end.
     return (
         2 * (job.status.save_s or 0) if job.request.grace_s is None else job.request.grace_s
-    ) <= most_s
+    ) <= limit_s
 
 
 def planned_stop(job: Job, start_s: float = 0) -> PlannedStop | None:

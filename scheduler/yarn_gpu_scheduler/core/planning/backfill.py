@@ -7,39 +7,41 @@ from collections.abc import Callable, Sequence
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.placement import Offer, capacity
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
-from yarn_gpu_scheduler.core.planning.waiting import Place
+from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 
 
-class Blocked:
+class BlockedJobs:
     """The blocked jobs met so far in one round. Each answer is worked out only when asked for."""
 
-    def __init__(self, cluster: Cluster, now_s: float, due_s: Callable[[Place], float]) -> None:
+    def __init__(
+        self, cluster: Cluster, now_s: float, due_s: Callable[[QueueEntry], float]
+    ) -> None:
         self._cluster, self._now_s, self._due_s = cluster, now_s, due_s
-        self.first: Place | None = None
+        self.first: QueueEntry | None = None
         # Each with whether it could start as soon as there is room.
-        self._untimed: list[tuple[Place, bool]] = []
+        self._untimed: list[tuple[QueueEntry, bool]] = []
         self._window_s = math.inf
-        self._unweighed: list[Place] = []
+        self._unchecked: list[QueueEntry] = []
         # What they might need on each node, by the nodes that they could use and a node's total.
         self._needs: dict[frozenset[str], dict[Resources, Resources]] = defaultdict(dict)
         # The nodes whose GPUs they could use.
         self._gpu_hosts: dict[frozenset[str], None] = {}
 
-    def add(self, place: Place, *, ready: bool) -> None:
-        self.first = self.first or place
-        self._untimed.append((place, ready))
-        self._unweighed.append(place)
-        if place.line.shape.size.gpus:
-            self._gpu_hosts[place.line.hosts(self._cluster.nodes).names] = None
+    def add(self, entry: QueueEntry, *, ready: bool) -> None:
+        self.first = self.first or entry
+        self._untimed.append((entry, ready))
+        self._unchecked.append(entry)
+        if entry.class_queue.request_class.size.gpus:
+            self._gpu_hosts[entry.class_queue.hosts(self._cluster.nodes).names] = None
 
     def window_s(self, wanted_s: float) -> float:
         """For how long idle resources may be borrowed. Below `wanted_s`, only an upper bound."""
         grace_s = self._cluster.settings.max_grace_s
         while self._untimed and self._window_s >= wanted_s:
-            place, ready = self._untimed.pop(0)
-            if ready or place.span_s <= self._window_s:
+            entry, ready = self._untimed.pop(0)
+            if ready or entry.max_run_s <= self._window_s:
                 # With no limit to go by, it could start at any moment.
-                wait_s = self._due_s(place) - self._now_s
+                wait_s = self._due_s(entry) - self._now_s
                 wait_s = wait_s if math.isfinite(wait_s) else grace_s
                 self._window_s = min(self._window_s, wait_s)
         return self._window_s
@@ -53,7 +55,7 @@ class Blocked:
     def spare(self, offers: Sequence[Offer], size: Resources) -> Sequence[Offer]:
         """Less what they might use, on any node that could ever hold one of their workers."""
         if offers:
-            self._weigh()
+            self._add_up_needs()
         for hosts, needs in self._needs.items():
             spare = []
             for free, total, rack, names in offers:
@@ -65,14 +67,17 @@ class Blocked:
             offers = spare
         return offers
 
-    def _weigh(self) -> None:
+    def _add_up_needs(self) -> None:
         nodes, master = self._cluster.nodes, self._cluster.settings.master
-        for place in self._unweighed:
-            shape, needs = place.line.shape, self._needs[place.line.hosts(nodes).names]
-            for total in nodes.accepted(shape.constraints, shape.queue):
-                if count := min(shape.workers, capacity(total, shape.size, master)):
-                    needed = shape.size.times(count).plus(master)
+        for entry in self._unchecked:
+            request_class, needs = (
+                entry.class_queue.request_class,
+                self._needs[entry.class_queue.hosts(nodes).names],
+            )
+            for total in nodes.accepted(request_class.constraints, request_class.queue):
+                if count := min(request_class.workers, capacity(total, request_class.size, master)):
+                    needed = request_class.size.times(count).plus(master)
                     # Any GPU here could be the one that it waits for.
                     needed = needed._replace(gpus=total.gpus * bool(needed.gpus))
                     needs[total] = needs.get(total, NOTHING).plus(needed)
-        self._unweighed.clear()
+        self._unchecked.clear()

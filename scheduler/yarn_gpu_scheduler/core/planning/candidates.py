@@ -7,87 +7,92 @@ from operator import attrgetter
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.nodes import Hosts
 from yarn_gpu_scheduler.core.cluster.placement import capacity
-from yarn_gpu_scheduler.core.cluster.reservations import Holder
-from yarn_gpu_scheduler.core.model.policy import Rank
-from yarn_gpu_scheduler.core.planning.waiting import Shape
+from yarn_gpu_scheduler.core.cluster.reservations import Reservation
+from yarn_gpu_scheduler.core.model.policy import SortKey
+from yarn_gpu_scheduler.core.planning.waiting import RequestClass
 
 # How many nodes beyond those that a gang needs are weighed for cheaper victims.
 _SPARE_CHOICES = 24
 
 
-class Prospect:
+class PreemptionCandidates:
     """Kept for the first job of each line, and brought up to date only where nodes changed."""
 
     def __init__(
-        self, cluster: Cluster, shape: Shape, hosts: Hosts, rank: Rank, guaranteed: bool
+        self,
+        cluster: Cluster,
+        request_class: RequestClass,
+        hosts: Hosts,
+        sort_key: SortKey,
+        guaranteed: bool,
     ) -> None:
-        self.cluster, self.shape, self.hosts = cluster, shape, hosts
-        self.rank, self.guaranteed = rank, guaranteed
+        self.cluster, self.request_class, self.hosts = cluster, request_class, hosts
+        self.sort_key, self.guaranteed = sort_key, guaranteed
         # Nobody is stopped for a node that may have the wrong GPUs, if others will do.
-        self.nodes = hosts.known if hosts.known_room >= shape.fewest else hosts.names
+        self.nodes = hosts.known if hosts.known_room >= request_class.min_workers else hosts.names
         self._change_count = cluster.change_count
         # How many workers each node would hold, and the nodes for which that is not known.
         self._rooms: dict[str, int] = {}
         self._room = 0
-        self._unweighed: dict[str, None] | None = None
+        self._unchecked: dict[str, None] | None = None
         # When time limits make room for each further worker on a node.
         self._openings_s: dict[str, list[float]] = {}
         self._untimed: set[str] | None = None
 
-    def may_stop(self, holder: Holder) -> bool:
-        if holder.leaving:
+    def may_stop(self, reservation: Reservation) -> bool:
+        if reservation.terminating:
             return True
-        shape = self.shape
-        if not (holder.stoppable and shape.stops_others):
+        request_class = self.request_class
+        if not (reservation.preemptible and request_class.may_preempt):
             return False
-        if holder.job.request.queue != shape.queue:
-            if holder.guaranteed:
+        if reservation.job.request.queue != request_class.queue:
+            if reservation.guaranteed:
                 return False
-            if self.guaranteed and holder.gives_back and holder.total.gpus:
+            if self.guaranteed and reservation.reclaimable and reservation.total.gpus:
                 return True
-        if holder.rank < self.rank:
+        if reservation.sort_key < self.sort_key:
             return False
-        if holder.promised or holder.job.request.priority < shape.priority:
+        if reservation.nominated or reservation.job.request.priority < request_class.priority:
             return True
-        return holder.yields_to_earlier and holder.start_s > shape.spares_until_s
+        return reservation.yields_to_earlier and reservation.start_s > request_class.spares_until_s
 
-    def move_to(self, rank: Rank) -> None:
+    def move_to(self, sort_key: SortKey) -> None:
         """Another job is now the first of the line."""
-        if rank != self.rank:
-            for holder in self.cluster.ranked.between(rank, self.rank):
-                self._doubt(holder.held)
-            self.rank = rank
+        if sort_key != self.sort_key:
+            for reservation in self.cluster.preemptible.between(sort_key, self.sort_key):
+                self._invalidate(reservation.held)
+            self.sort_key = sort_key
 
     def cleared(self, node: str) -> list[int]:
         """What the node would have free."""
         free = self.cluster.balance(node)
-        for holder in self.cluster.on_node[node]:
-            if self.may_stop(holder):
-                gpus, cpus, memory_mib = holder.held[node]
+        for reservation in self.cluster.on_node[node]:
+            if self.may_stop(reservation):
+                gpus, cpus, memory_mib = reservation.held[node]
                 free = [free[0] + gpus, free[1] + cpus, free[2] + memory_mib]
         return free
 
     def rooms(self, *, every: bool = False) -> tuple[int, dict[str, int]]:
         """How many workers fit in all, and on each node. With room to spare, only some nodes."""
         self._catch_up()
-        cluster, size, rooms = self.cluster, self.shape.size, self._rooms
-        if self._unweighed is None:
+        cluster, size, rooms = self.cluster, self.request_class.size, self._rooms
+        if self._unchecked is None:
             rooms.clear()
-            self._room, self._unweighed = 0, self._promising()
-        enough = math.inf if every else self.shape.workers + _SPARE_CHOICES
-        for node in self._unweighed:
+            self._room, self._unchecked = 0, self._promising()
+        enough = math.inf if every else self.request_class.workers + _SPARE_CHOICES
+        for node in self._unchecked:
             self._room -= rooms.pop(node, 0)
-        for node in self._unweighed:
+        for node in self._unchecked:
             if len(rooms) >= enough:
                 # Next time, other jobs will be the last in rank.
-                self._unweighed = None
+                self._unchecked = None
                 return self._room, rooms
             if node in self.nodes and (
                 count := capacity(self.cleared(node), size, cluster.settings.master)
             ):
                 rooms[node] = count
                 self._room += count
-        self._unweighed.clear()
+        self._unchecked.clear()
         return self._room, rooms
 
     def due_s(self) -> float:
@@ -97,40 +102,48 @@ class Prospect:
             self._openings_s[node] = self._openings_on(node)
         self._untimed = set()
         openings_s = sorted([at_s for times in self._openings_s.values() for at_s in times])
-        fewest = self.shape.fewest
-        return openings_s[fewest - 1] if len(openings_s) >= fewest else math.inf
+        min_workers = self.request_class.min_workers
+        return openings_s[min_workers - 1] if len(openings_s) >= min_workers else math.inf
 
     def _openings_on(self, node: str) -> list[float]:
-        size, fewest, master = self.shape.size, self.shape.fewest, self.cluster.settings.master
+        size, min_workers, master = (
+            self.request_class.size,
+            self.request_class.min_workers,
+            self.cluster.settings.master,
+        )
         free = self.cleared(node)
-        openings_s = [-math.inf] * min(fewest, capacity(free, size, master))
-        for holder in sorted(self.cluster.on_node[node], key=attrgetter("ends_by_s")):
-            if holder.ends_by_s == math.inf or len(openings_s) == fewest:
+        openings_s = [-math.inf] * min(min_workers, capacity(free, size, master))
+        for reservation in sorted(self.cluster.on_node[node], key=attrgetter("ends_by_s")):
+            if reservation.ends_by_s == math.inf or len(openings_s) == min_workers:
                 break
-            if not self.may_stop(holder):
-                gpus, cpus, memory_mib = holder.held[node]
+            if not self.may_stop(reservation):
+                gpus, cpus, memory_mib = reservation.held[node]
                 free = [free[0] + gpus, free[1] + cpus, free[2] + memory_mib]
-                count = min(fewest, capacity(free, size, master))
-                openings_s += [holder.ends_by_s] * (count - len(openings_s))
+                count = min(min_workers, capacity(free, size, master))
+                openings_s += [reservation.ends_by_s] * (count - len(openings_s))
         return openings_s
 
     def _promising(self) -> dict[str, None]:
         """Every node that could have room, those with the cheapest victims first."""
         cluster = self.cluster
-        offers = cluster.offers.holding(self.shape.size, self.nodes)
-        later = cluster.ranked.after(None if self.guaranteed else self.rank)
+        offers = cluster.offers.holding(self.request_class.size, self.nodes)
+        later = cluster.preemptible.after(None if self.guaranteed else self.sort_key)
         return dict.fromkeys(
             [node for offer in offers for node in offer.names]
-            + [node for holder in (*cluster.leaving.values(), *later) for node in holder.held]
+            + [
+                node
+                for reservation in (*cluster.terminating.values(), *later)
+                for node in reservation.held
+            ]
         )
 
     def _catch_up(self) -> None:
         if self._change_count != self.cluster.change_count:
-            self._doubt(self.cluster.changed_since(self._change_count))
+            self._invalidate(self.cluster.changed_since(self._change_count))
             self._change_count = self.cluster.change_count
 
-    def _doubt(self, nodes: Iterable[str]) -> None:
-        if self._unweighed is not None:
-            self._unweighed.update(dict.fromkeys(nodes))
+    def _invalidate(self, nodes: Iterable[str]) -> None:
+        if self._unchecked is not None:
+            self._unchecked.update(dict.fromkeys(nodes))
         if self._untimed is not None:
             self._untimed.update(nodes)

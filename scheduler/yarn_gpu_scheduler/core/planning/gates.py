@@ -8,90 +8,21 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from yarn_gpu.base.units import counted
-from yarn_gpu.protocol.references import is_sweep_id
+from yarn_gpu_scheduler.core.model.holds import ENDINGS, awaited_ends, judge
 from yarn_gpu_scheduler.core.model.jobs import Condition, EndReason, Job, State
-from yarn_gpu_scheduler.core.model.policy import Wait
 from yarn_gpu_scheduler.core.model.transitions import finish
-
-_VERBS = {"succeeded": "succeed", "failed": "fail", "ended": "end"}
-_PAST = {State.SUCCEEDED: "succeeded", State.FAILED: "failed", State.CANCELLED: "was cancelled"}
-_CONDITIONS_NAMED = 5
-# The ending of a condition that waits for a copy of its target's checkpoint, which `submit --from`
-# asks for. No job's end meets it: origins.py removes it once it has made the copy.
-COPIED = "copied"
-COPYING_CHECKPOINT = "COPYING_CHECKPOINT"
-
-
-def awaited_ends(job: Job) -> tuple[Condition, ...]:
-    """The conditions of its spec's `after` that have yet to be met."""
-    return tuple(condition for condition in job.status.after if condition.ending != COPIED)
-
-
-def awaited_copy(job: Job) -> str:
-    """The id of the job or the sweep whose checkpoint it has yet to get, or ""."""
-    return next(
-        (condition.target for condition in job.status.after if condition.ending == COPIED), ""
-    )
-
-
-def gate_of(job: Job) -> Wait:
-    ends = awaited_ends(job)
-    if job.status.after and not ends:
-        source = awaited_copy(job)
-        source = f"the best job of {source}" if is_sweep_id(source) else f"job {source}"
-        message = f"It waits for its copy of the checkpoint of {source}."
-        if job.reason == COPYING_CHECKPOINT:
-            message += f" {job.message}"
-        return Wait(COPYING_CHECKPOINT, message)
-    if ends or not job.sweep:
-        more = len(ends) - _CONDITIONS_NAMED
-        named = " and ".join(map(_awaited, ends[:_CONDITIONS_NAMED]))
-        return Wait("AFTER", f"It waits for {named}{f', and for {more} more' * (more > 0)}.")
-    most = counted(job.sweep.max_running or 0, "job")
-    return Wait("SWEEP_CAP", f"Its sweep runs at most {most} at once, and others go first.")
-
-
-def unmet(condition: Condition, job: Job) -> str:
-    """`job` is the condition's target, or the job of that sweep which decides it."""
-    cause = f"job {job.id} {_PAST[job.state]}"
-    if job.id == condition.target:
-        cause = f"that job {_PAST[job.state]}"
-    elif condition.ending == "failed":
-        cause = "all of its jobs ended and none failed"
-    return f"It was to wait for {_awaited(condition)}, but {cause}."
-
-
-def _awaited(condition: Condition) -> str:
-    kind = "" if is_sweep_id(condition.target) else "job "
-    return f"{kind}{condition.target} to {_VERBS[condition.ending]}"
-
-
-def judge(condition: Condition, ended: Iterable[Job], *, all_ended: bool) -> Condition | str | None:
-    """Given jobs of its target that have ended: what is left to wait for, or why it can no longer
-    be met, or None if it is met."""
-    job = None
-    for job in ended:
-        if condition.ending == "succeeded" and job.state != State.SUCCEEDED:
-            return unmet(condition, job)
-        if condition.ending == "failed" and job.state == State.FAILED:
-            # So that nothing more need be remembered of the jobs that have ended.
-            condition = Condition(condition.target, "ended")
-    if not all_ended:
-        return condition
-    return unmet(condition, job) if job and condition.ending == "failed" else None
 
 
 @dataclass(slots=True)
 class _Members:
     """The ids of a sweep's unfinished jobs."""
 
-    most: int | None
+    max_running: int | None
     unfinished: dict[str, None] = field(default_factory=dict)
     # In the queue or running. One that is preempted or retried stays here.
-    let_in: set[str] = field(default_factory=set)
+    released: set[str] = field(default_factory=set)
     # They wait for nothing but room.
-    in_line: OrderedDict[str, None] = field(default_factory=OrderedDict)
+    awaiting_room: OrderedDict[str, None] = field(default_factory=OrderedDict)
 
 
 class Gates:
@@ -108,7 +39,7 @@ class Gates:
         self._moved: dict[str, None] = {}
 
     @property
-    def unsettled(self) -> bool:
+    def has_work(self) -> bool:
         return bool(self._ended or self._free or self._moved)
 
     def is_unfinished(self, target: str) -> bool:
@@ -157,23 +88,25 @@ class Gates:
         for condition in conditions:
             self._waiters.setdefault(condition, {})[job_id] = None
 
-    def _count(self, job: Job, sweep_id: str, most: int | None, *, ready: bool) -> None:
-        members = self._sweeps.get(sweep_id) or self._sweeps.setdefault(sweep_id, _Members(most))
+    def _count(self, job: Job, sweep_id: str, max_running: int | None, *, ready: bool) -> None:
+        members = self._sweeps.get(sweep_id) or self._sweeps.setdefault(
+            sweep_id, _Members(max_running)
+        )
         if job.status.gated or job.state.ended or job.state == State.SUSPENDED:
-            members.let_in.discard(job.id)
+            members.released.discard(job.id)
         else:
-            members.let_in.add(job.id)
+            members.released.add(job.id)
         if ready:
-            members.in_line[job.id] = None
+            members.awaiting_room[job.id] = None
         else:
-            members.in_line.pop(job.id, None)
+            members.awaiting_room.pop(job.id, None)
         if job.state.ended:
             members.unfinished.pop(job.id, None)
         else:
             members.unfinished[job.id] = None
         if not members.unfinished:
             del self._sweeps[sweep_id]
-        elif _has_turn(members):
+        elif _has_room(members):
             self._moved[sweep_id] = None
 
     def settle(self, now_s: float) -> None:
@@ -184,15 +117,15 @@ class Gates:
             return
         for job_id in self._free:
             if (free := self._jobs.get(job_id)) and free.state == State.PENDING:
-                self._let_in(free, now_s)
+                self._release(free, now_s)
         for sweep_id in list(self._moved):
-            while (members := self._sweeps.get(sweep_id)) and _has_turn(members):
-                self._let_in(self._jobs[next(iter(members.in_line))], now_s)
+            while (members := self._sweeps.get(sweep_id)) and _has_room(members):
+                self._release(self._jobs[next(iter(members.awaiting_room))], now_s)
         self._free, self._moved = {}, {}
 
     def _decide(self, target: str, ended: list[Job], now_s: float) -> None:
         all_ended = target not in self._sweeps
-        for condition in (Condition(target, ending) for ending in _VERBS):
+        for condition in (Condition(target, ending) for ending in ENDINGS):
             if condition not in self._waiters:
                 continue
             if (left := judge(condition, ended, all_ended=all_ended)) == condition:
@@ -207,10 +140,12 @@ class Gates:
                     job.status.after = (*others, left) if isinstance(left, Condition) else others
                 self._save(job)
 
-    def _let_in(self, job: Job, now_s: float) -> None:
+    def _release(self, job: Job, now_s: float) -> None:
         job.status.gated, job.status.requeue_s = False, now_s
         self._save(job)
 
 
-def _has_turn(members: _Members) -> bool:
-    return bool(members.in_line) and (members.most is None or len(members.let_in) < members.most)
+def _has_room(members: _Members) -> bool:
+    return bool(members.awaiting_room) and (
+        members.max_running is None or len(members.released) < members.max_running
+    )

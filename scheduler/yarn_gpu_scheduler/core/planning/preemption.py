@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from yarn_gpu_scheduler.core.cluster.placement import capacity
-from yarn_gpu_scheduler.core.cluster.reservations import Holder
+from yarn_gpu_scheduler.core.cluster.reservations import Reservation
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.resources import Resources
-from yarn_gpu_scheduler.core.planning.candidates import Prospect
+from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
 
 _Cost = tuple[float, ...]
 
@@ -19,16 +19,18 @@ class _Option(NamedTuple):
 
     cost: _Cost
     # So that workers share nodes, and fill the fullest.
-    less_workers: int
+    negated_workers: int
     spare_gpus: int
     node: str
-    victims: list[Holder]
+    victims: list[Reservation]
 
 
-class Rehearsal:
-    def __init__(self, prospect: Prospect, now_s: float, victims: Iterable[Holder] = ()) -> None:
-        self._prospect, self._now_s = prospect, now_s
-        self._cluster = prospect.cluster
+class PreemptionPlan:
+    def __init__(
+        self, candidates: PreemptionCandidates, now_s: float, victims: Iterable[Reservation] = ()
+    ) -> None:
+        self._candidates, self._now_s = candidates, now_s
+        self._cluster = candidates.cluster
         self.victims = dict.fromkeys(victims)
         # Of each worker so far.
         self.nodes: list[str] = []
@@ -61,56 +63,69 @@ class Rehearsal:
         cluster, count = self._cluster, self._workers[node] + 1
         free, needed = cluster.balance(node), size.times(count).plus(cluster.settings.master)
         spare = [free[0] - needed[0], free[1] - needed[1], free[2] - needed[2]]
-        candidates = []
-        for holder in cluster.on_node[node]:
-            if holder in self.victims:
-                _give(spare, holder.held[node])
-            elif self._prospect.may_stop(holder):
-                candidates.append(holder)
+        possible = []
+        for reservation in cluster.on_node[node]:
+            if reservation in self.victims:
+                _give(spare, reservation.held[node])
+            elif self._candidates.may_stop(reservation):
+                possible.append(reservation)
         if min(spare) >= 0:
             return _Option((), -count, spare[0], node, [])
-        choices = [[holder] for holder in candidates if _covers(spare, holder.held[node])]
-        for holder in candidates:
-            _give(spare, holder.held[node])
+        choices = [
+            [reservation] for reservation in possible if _covers(spare, reservation.held[node])
+        ]
+        for reservation in possible:
+            _give(spare, reservation.held[node])
         if min(spare) < 0:
             return None
-        if len(choices) < len(candidates):
+        if len(choices) < len(possible):
             # The costliest to stop are reprieved first, and among equals the smallest, which
             # leaves the fewest victims.
-            candidates.sort(key=lambda holder: self._cost([holder], 1), reverse=True)
-            choices.append(_unreprieved(node, candidates, spare))
+            possible.sort(key=lambda reservation: self._cost([reservation], 1), reverse=True)
+            choices.append(_needed_victims(node, possible, spare))
             if len(choices[-1]) > 1:
-                candidates.sort(key=lambda holder: (_is_going(holder), holder.held[node].gpus))
-                choices.append(_unreprieved(node, candidates, spare))
+                possible.sort(
+                    key=lambda reservation: (_is_going(reservation), reservation.held[node].gpus)
+                )
+                choices.append(_needed_victims(node, possible, spare))
         cost, index = min((self._cost(c, missing), index) for index, c in enumerate(choices))
         return _Option(cost, -count, spare[0], node, choices[index])
 
-    def _cost(self, victims: Sequence[Holder], missing: int) -> _Cost:
+    def _cost(self, victims: Sequence[Reservation], missing: int) -> _Cost:
         real = [victim for victim in victims if not _is_going(victim)]
         if not real:
-            return (-1e18, sum(victim.promised for victim in victims))
-        first = min([victim.rank for victim in real])
+            return (-1e18, sum(victim.nominated for victim in victims))
+        first = min([victim.sort_key for victim in real])
         # A victim with several nodes makes room for several workers.
         count = sum([1 / min(len(victim.held), missing) for victim in real])
-        if -first.less_priority == self._prospect.shape.priority:
+        if -first.negated_priority == self._candidates.request_class.priority:
             # A job that gives way makes later ones give way in turn, so the last go first.
-            return (-first.less_priority, -first.level, -first.arrival_s, -first.number, count)
+            return (-first.negated_priority, -first.level, -first.arrival_s, -first.number, count)
         lost_gpu_s = sum(
             victim.total.gpus
             * (timing.unsaved_s(victim.job, self._now_s) + (victim.job.status.save_s or 0))
             for victim in real
         )
         unsaving = sum(not victim.job.request.can_save for victim in real)
-        return (-first.less_priority, unsaving, count, lost_gpu_s, -first.arrival_s, -first.number)
+        return (
+            -first.negated_priority,
+            unsaving,
+            count,
+            lost_gpu_s,
+            -first.arrival_s,
+            -first.number,
+        )
 
 
-def room_if_cleared(prospect: Prospect, size: Resources, nodes: Iterable[str]) -> list[str]:
-    master = prospect.cluster.settings.master
-    return [node for node in sorted(nodes) if capacity(prospect.cleared(node), size, master)]
+def room_if_cleared(
+    candidates: PreemptionCandidates, size: Resources, nodes: Iterable[str]
+) -> list[str]:
+    master = candidates.cluster.settings.master
+    return [node for node in sorted(nodes) if capacity(candidates.cleared(node), size, master)]
 
 
-def _is_going(holder: Holder) -> bool:
-    return holder.promised or holder.job.status.stop is not None
+def _is_going(reservation: Reservation) -> bool:
+    return reservation.nominated or reservation.job.status.stop is not None
 
 
 def _give(spare: list[int], held: Resources) -> None:
@@ -123,14 +138,16 @@ def _covers(spare: list[int], held: Resources) -> bool:
     return spare[0] + held[0] >= 0 and spare[1] + held[1] >= 0 and spare[2] + held[2] >= 0
 
 
-def _unreprieved(node: str, candidates: Sequence[Holder], spare: Sequence[int]) -> list[Holder]:
+def _needed_victims(
+    node: str, possible: Sequence[Reservation], spare: Sequence[int]
+) -> list[Reservation]:
     """`spare` is what is left over with all of them gone. Each in turn stays if it still fits."""
     gpus, cpus, memory_mib = spare
     victims = []
-    for holder in candidates:
-        held = holder.held[node]
+    for reservation in possible:
+        held = reservation.held[node]
         if held[0] <= gpus and held[1] <= cpus and held[2] <= memory_mib:
             gpus, cpus, memory_mib = gpus - held[0], cpus - held[1], memory_mib - held[2]
         else:
-            victims.append(holder)
+            victims.append(reservation)
     return victims

@@ -15,18 +15,18 @@ _SLICE_LEAD_S = 30
 
 def jobs(planner: Planner, now_s: float) -> Iterator[Job]:
     """The likeliest first. Taking a few costs as much as there are lines, however long each is."""
-    promised = sorted(planner.promises.values(), key=lambda start: start.place.rank)
-    lines = [
-        line.places
-        for line in planner.waiting.lines.values()
-        if line.hosts(planner.cluster.nodes).room >= line.shape.fewest
+    nominated = sorted(planner.nominations.values(), key=lambda start: start.entry.sort_key)
+    class_queues = [
+        class_queue.entries
+        for class_queue in planner.waiting.class_queues.values()
+        if class_queue.hosts(planner.cluster.nodes).room >= class_queue.request_class.min_workers
     ]
-    waiting = heapq.merge(*lines, key=lambda place: place.rank)
-    for place in itertools.chain((start.place for start in promised), waiting):
-        yield place.job
+    waiting = heapq.merge(*class_queues, key=lambda entry: entry.sort_key)
+    for entry in itertools.chain((start.entry for start in nominated), waiting):
+        yield entry.job
     # With nobody waiting, a job keeps its master from one slice to the next.
-    for holder in planner.cluster.holders.values() if planner.anyone_waits else ():
-        job, attempt = holder.job, holder.job.attempt
+    for reservation in planner.cluster.reservations.values() if planner.anyone_waits else ():
+        job, attempt = reservation.job, reservation.job.attempt
         if (
             attempt
             and attempt.stop_reason == EndReason.TIME_SLICE
@@ -36,23 +36,25 @@ def jobs(planner: Planner, now_s: float) -> Iterator[Job]:
             yield job
 
 
-def nodes(planner: Planner, job: Job, most: int, now_s: float) -> tuple[str, ...]:
+def nodes(planner: Planner, job: Job, limit: int, now_s: float) -> tuple[str, ...]:
     """Those that it has or is promised, however many, and then others up to `most`."""
     cluster = planner.cluster
     own: tuple[str, ...] = ()
-    if start := planner.promises.get(job.id):
+    if start := planner.nominations.get(job.id):
         own = start.nodes
     elif job.allocation:
         own = job.allocation.nodes
     own = tuple(dict.fromkeys(own))
-    place = planner.waiting.place_for(job, planner.policy.rank(job, now_s).rank, now_s)
-    others = place.line.hosts(cluster.nodes).names.difference(own)
-    best = heapq.nsmallest(most - len(own), others, key=lambda node: _odds(cluster, job, node))
+    entry = planner.waiting.entry_for(job, planner.policy.sort_key(job, now_s).sort_key, now_s)
+    others = entry.class_queue.hosts(cluster.nodes).names.difference(own)
+    best = heapq.nsmallest(limit - len(own), others, key=lambda node: _odds(cluster, job, node))
     return (*own, *best)
 
 
 def _odds(cluster: Cluster, job: Job, node: str) -> tuple[bool, float, int, str]:
     """Smaller is likelier."""
     free = cluster.free(node)
-    ends_s = min((holder.ends_by_s for holder in cluster.on_node.get(node, ())), default=math.inf)
+    ends_s = min(
+        (reservation.ends_by_s for reservation in cluster.on_node.get(node, ())), default=math.inf
+    )
     return not free.holds(job.request.size), ends_s, -free.gpus, node

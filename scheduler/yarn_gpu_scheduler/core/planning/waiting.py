@@ -13,19 +13,19 @@ from typing import NamedTuple
 from yarn_gpu_scheduler.core.cluster.nodes import Hosts, Nodes
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.jobs import Constraints, Job
-from yarn_gpu_scheduler.core.model.policy import Rank
+from yarn_gpu_scheduler.core.model.policy import SortKey
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 
-_RANK = attrgetter("rank")
+_SORT_KEY = attrgetter("sort_key")
 
 
-class Shape(NamedTuple):
+class RequestClass(NamedTuple):
     """All that decides whether a job can start, but for its rank and its time limit."""
 
     size: Resources
     workers: int
-    fewest: int
+    min_workers: int
     last_gpus: int | None
     constraints: Constraints
     queue: str
@@ -33,27 +33,29 @@ class Shape(NamedTuple):
     owner: str
     priority: int
     yields_to_earlier: bool
-    gives_back: bool
-    stops_others: bool
+    reclaimable: bool
+    may_preempt: bool
     # It leaves alone the jobs of its own priority that started by then.
     spares_until_s: float
 
 
-def shunning(job: Job) -> Constraints:
+def avoiding_failed_nodes(job: Job) -> Constraints:
     return replace(
         job.request.constraints, avoid=job.request.constraints.avoid + job.retry.failed_on
     )
 
 
-def shape_of(job: Job, settings: Settings, now_s: float) -> Shape:
+def request_class_of(job: Job, settings: Settings, now_s: float) -> RequestClass:
     limits = settings.limits(job.request.queue)
     yields_to_earlier = timing.saves_within(job, settings.max_grace_s)
-    return Shape(
+    return RequestClass(
         job.request.size,
         job.workers,
         min(job.workers, job.min_workers or job.workers),
         job.request.last_gpus,
-        shunning(job) if now_s < job.retry.avoid_nodes_until_s else job.request.constraints,
+        avoiding_failed_nodes(job)
+        if now_s < job.retry.avoid_nodes_until_s
+        else job.request.constraints,
         job.request.queue,
         "" if limits.max_gpus_per_user is None else job.owner,
         job.request.priority,
@@ -65,70 +67,81 @@ def shape_of(job: Job, settings: Settings, now_s: float) -> Shape:
 
 
 @dataclass(slots=True, eq=False)
-class Line:
-    shape: Shape
-    places: list["Place"] = field(default_factory=list)
+class ClassQueue:
+    request_class: RequestClass
+    entries: list["QueueEntry"] = field(default_factory=list)
     # Of every place, shortest first.
-    spans_s: list[float] = field(default_factory=list)
+    max_runs_s: list[float] = field(default_factory=list)
     _hosts: tuple[int, Hosts] | None = None
 
     def hosts(self, nodes: Nodes) -> Hosts:
         if not self._hosts or self._hosts[0] != nodes.version:
-            hosts = nodes.hosts(self.shape.size, self.shape.constraints, self.shape.queue)
+            hosts = nodes.hosts(
+                self.request_class.size, self.request_class.constraints, self.request_class.queue
+            )
             self._hosts = (nodes.version, hosts)
         return self._hosts[1]
 
-    def next_after(self, rank: Rank, longest_s: float = math.inf) -> "Place | None":
-        if self.places and self.spans_s[0] <= longest_s:
-            for index in range(bisect_right(self.places, rank, key=_RANK), len(self.places)):
-                if self.places[index].span_s <= longest_s:
-                    return self.places[index]
+    def next_after(self, sort_key: SortKey, longest_s: float = math.inf) -> "QueueEntry | None":
+        if self.entries and self.max_runs_s[0] <= longest_s:
+            for index in range(
+                bisect_right(self.entries, sort_key, key=_SORT_KEY), len(self.entries)
+            ):
+                if self.entries[index].max_run_s <= longest_s:
+                    return self.entries[index]
         return None
 
 
-class Place(NamedTuple):
+class QueueEntry(NamedTuple):
     """A job's place in its line."""
 
-    rank: Rank
+    sort_key: SortKey
     # How long it could hold its nodes.
-    span_s: float
+    max_run_s: float
     job: Job
-    line: Line
+    class_queue: ClassQueue
 
 
-class Waiting:
+class WaitingJobs:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.lines: dict[Shape, Line] = {}
+        self.class_queues: dict[RequestClass, ClassQueue] = {}
         # By job id.
-        self.places: dict[str, Place] = {}
+        self.entries: dict[str, QueueEntry] = {}
 
-    def place_for(self, job: Job, rank: Rank, now_s: float) -> Place:
+    def entry_for(self, job: Job, sort_key: SortKey, now_s: float) -> QueueEntry:
         """Where it would stand. Nothing changes."""
-        shape = shape_of(job, self._settings, now_s)
-        return Place(rank, timing.ends_by_s(job, 0), job, self.lines.get(shape) or Line(shape))
+        request_class = request_class_of(job, self._settings, now_s)
+        return QueueEntry(
+            sort_key,
+            timing.ends_by_s(job, 0),
+            job,
+            self.class_queues.get(request_class) or ClassQueue(request_class),
+        )
 
-    def add(self, job: Job, rank: Rank, now_s: float) -> None:
-        place = self.places[job.id] = self.place_for(job, rank, now_s)
-        line = place.line
-        if not line.places:
-            self.lines[line.shape] = line
-        insort(line.places, place, key=_RANK)
-        insort(line.spans_s, place.span_s)
+    def add(self, job: Job, sort_key: SortKey, now_s: float) -> None:
+        entry = self.entries[job.id] = self.entry_for(job, sort_key, now_s)
+        class_queue = entry.class_queue
+        if not class_queue.entries:
+            self.class_queues[class_queue.request_class] = class_queue
+        insort(class_queue.entries, entry, key=_SORT_KEY)
+        insort(class_queue.max_runs_s, entry.max_run_s)
 
-    def remove(self, job: Job) -> Place | None:
-        if place := self.places.pop(job.id, None):
-            line = place.line
-            del line.places[bisect_left(line.places, place.rank, key=_RANK)]
-            del line.spans_s[bisect_right(line.spans_s, place.span_s) - 1]
-            if not line.places:
-                del self.lines[line.shape]
-        return place
+    def remove(self, job: Job) -> QueueEntry | None:
+        if entry := self.entries.pop(job.id, None):
+            class_queue = entry.class_queue
+            del class_queue.entries[bisect_left(class_queue.entries, entry.sort_key, key=_SORT_KEY)]
+            del class_queue.max_runs_s[bisect_right(class_queue.max_runs_s, entry.max_run_s) - 1]
+            if not class_queue.entries:
+                del self.class_queues[class_queue.request_class]
+        return entry
 
-    def ahead_of(self, rank: Rank) -> list[Place]:
+    def ahead_of(self, sort_key: SortKey) -> list[QueueEntry]:
         """In no order."""
         return [
-            place
-            for line in self.lines.values()
-            for place in line.places[: bisect_left(line.places, rank, key=_RANK)]
+            entry
+            for class_queue in self.class_queues.values()
+            for entry in class_queue.entries[
+                : bisect_left(class_queue.entries, sort_key, key=_SORT_KEY)
+            ]
         ]

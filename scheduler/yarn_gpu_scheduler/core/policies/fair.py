@@ -3,15 +3,15 @@
 import math
 
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.model.policy import Rank, Ranking
+from yarn_gpu_scheduler.core.model.policy import SortKey, SortKeyResult
 from yarn_gpu_scheduler.core.policies.run_times import RunTimes
 
 # What a start or a stop is taken to cost.
-_TURN_S = 40
+_SWITCH_COST_S = 40
 # A job's cost is halved after this long in the queue, a third after twice that, and so on.
 _AGEING_S = 3600
 # After this long in the queue, it goes before all that have waited less, until it ends.
-_PATIENCE_S = 24 * 3600
+_STARVATION_S = 24 * 3600
 # A running job gives way only to one that costs less than this much of its own cost.
 _WORTH_A_STOP = 0.6
 # A waiting job is ranked again when it has waited half as long again, but no sooner than this.
@@ -23,26 +23,26 @@ class Fair:
 
     strict = False
     # Jobs that started together change rank together, and would otherwise all save at once.
-    most_promises: float = 32
+    max_nominations: float = 32
 
     def __init__(self) -> None:
         self._run_times = RunTimes()
 
-    def rank(self, job: Job, now_s: float) -> Ranking:
+    def sort_key(self, job: Job, now_s: float) -> SortKeyResult:
         queued_s = job.arrival[0]
         waited_s = max(0.0, now_s - queued_s - job.ran_s(now_s, since_s=queued_s))
         # With a second to spare, since the timer that was set for this may round down.
-        if waited_s >= _PATIENCE_S - 1:
-            return Ranking(Rank(-job.request.priority, 0, *job.arrival))
+        if waited_s >= _STARVATION_S - 1:
+            return SortKeyResult(SortKey(-job.request.priority, 0, *job.arrival))
         ran_s = job.ran_s(now_s)
         cost_s, until_ran_s = self._run_times.outlook(job, ran_s)
-        level = max(1, job.total().gpus) * (cost_s + _TURN_S) / (1 + waited_s / _AGEING_S)
+        level = max(1, job.total().gpus) * (cost_s + _SWITCH_COST_S) / (1 + waited_s / _AGEING_S)
         if job.allocation:
             level *= _WORTH_A_STOP
             next_s = until_ran_s - ran_s if job.attempt else math.inf
         else:
-            next_s = min(_PATIENCE_S - waited_s, max(_REVIEW_S, waited_s / 2))
-        return Ranking(Rank(-job.request.priority, level, *job.arrival), now_s + next_s)
+            next_s = min(_STARVATION_S - waited_s, max(_REVIEW_S, waited_s / 2))
+        return SortKeyResult(SortKey(-job.request.priority, level, *job.arrival), now_s + next_s)
 
     def learn(self, job: Job) -> None:
         if job.attempts and job.status.end_s is not None:

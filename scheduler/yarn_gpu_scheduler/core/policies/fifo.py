@@ -3,17 +3,17 @@
 import math
 
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.model.policy import Rank, Ranking
+from yarn_gpu_scheduler.core.model.policy import SortKey, SortKeyResult
 
 
 class Fifo:
     """The first job that does not fit blocks the rest. Priorities are ignored."""
 
     strict = True
-    most_promises = math.inf
+    max_nominations = math.inf
 
-    def rank(self, job: Job, now_s: float) -> Ranking:
-        return Ranking(Rank(0, 0, *job.arrival))
+    def sort_key(self, job: Job, now_s: float) -> SortKeyResult:
+        return SortKeyResult(SortKey(0, 0, *job.arrival))
 
     def learn(self, job: Job) -> None:
         pass

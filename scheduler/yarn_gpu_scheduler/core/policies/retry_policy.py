@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from yarn_gpu.base.units import format_duration
-from yarn_gpu_scheduler.core.lifecycle import fallback
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Job, Outcome, RetryState, State
 from yarn_gpu_scheduler.core.model.training import Checkpoint
 from yarn_gpu_scheduler.core.model.transitions import finish, transition
+from yarn_gpu_scheduler.core.policies import fallback
 
 # The job's own faults. Every other failure is the cluster's, and spends no retry.
 OWN_FAULTS = (
@@ -19,14 +19,14 @@ OWN_FAULTS = (
 )
 MAX_IDLE_SLICES = 3
 MAX_INFRA_FAILURES = 5
-_LONGEST_BACK_OFF_S = 600
+_MAX_BACKOFF_S = 600
 # So a job starts within about a minute of its store having room again.
 _MAX_STORAGE_DOUBLINGS = 5
 # A run that saves, or lasts this long, has shown that earlier setbacks were not a loop.
 _HEALTHY_RUN_S = 3600
 
 
-def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) -> None:
+def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) -> None:
     """`attempt` is the one that has just ended, if the allocation served one."""
     stop, job.status.stop, job.status.stop_grace_s, job.status.stop_deadline_s = (
         job.status.stop,
@@ -39,7 +39,7 @@ def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) ->
     slice_stop_s = job.status.slice_stop_s if timing.slice_has_room(job, now_s) else now_s
     job.status.slice_stop_s = None
     older = _fallback_target(job, attempt, outcome.reason, now_s) if attempt else None
-    advanced = _take_stock(job, attempt, outcome.reason, now_s)
+    advanced = _record_progress(job, attempt, outcome.reason, now_s)
     if outcome.reason == EndReason.COMPLETED:
         finish(job, State.SUCCEEDED, outcome.reason, outcome.message, now_s)
     elif stop == EndReason.CANCELLED:
@@ -65,7 +65,7 @@ def settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) ->
         transition(job, State.PENDING, outcome.reason, outcome.message)
     elif outcome.reason == EndReason.NOT_GRANTED:
         job.retry.ungranted_placements += 1
-        job.retry.no_preemption_until_s = now_s + _LONGEST_BACK_OFF_S * 2 ** min(
+        job.retry.no_preemption_until_s = now_s + _MAX_BACKOFF_S * 2 ** min(
             job.retry.ungranted_placements - 1, 6
         )
         _back_off(job, outcome, "It keeps its place", 5, job.retry.ungranted_placements, now_s)
@@ -167,7 +167,7 @@ def may_restart(job: Job, reason: EndReason, now_s: float) -> bool:
 
 
 def restart(job: Job, outcome: Outcome, attempt: Attempt, now_s: float) -> None:
-    _take_stock(job, attempt, outcome.reason, now_s)
+    _record_progress(job, attempt, outcome.reason, now_s)
     message = f"{outcome.message} {_charge(job, outcome)} and starts again in the same containers."
     transition(job, State.STARTING, outcome.reason, message)
 
@@ -187,7 +187,7 @@ def saved_anew(job: Job, attempt: Attempt) -> bool:
     return bool(attempt.saved) and step > job.retry.highest_step
 
 
-def _take_stock(job: Job, attempt: Attempt | None, reason: EndReason, now_s: float) -> bool:
+def _record_progress(job: Job, attempt: Attempt | None, reason: EndReason, now_s: float) -> bool:
     """True if the attempt saved something new."""
     if attempt is None:
         return False
@@ -219,7 +219,7 @@ def slice_ended_well(job: Job, attempt: Attempt, outcome: Outcome, now_s: float)
 
 def begin_next_slice(job: Job, outcome: Outcome, attempt: Attempt, now_s: float) -> None:
     """Ends the time slice as usual, and starts the next in the same containers."""
-    settle(job, outcome, attempt, now_s)
+    on_attempt_end(job, outcome, attempt, now_s)
     message = "Its time slice is over and no job waits, so it goes on in the same containers."
     transition(job, State.STARTING, job.reason, message)
 
@@ -264,11 +264,11 @@ def requeue(job: Job, now_s: float) -> None:
 def _back_off(
     job: Job, outcome: Outcome, plan: str, first_s: float, count: int, now_s: float
 ) -> None:
-    wait_s = min(_LONGEST_BACK_OFF_S, first_s * 2 ** min(count - 1, 16))
+    wait_s = min(_MAX_BACKOFF_S, first_s * 2 ** min(count - 1, 16))
     if count > 1:
         # A job that keeps failing would otherwise stop the same victims at every try.
         job.retry.no_preemption_until_s = max(
-            job.retry.no_preemption_until_s, now_s + _LONGEST_BACK_OFF_S
+            job.retry.no_preemption_until_s, now_s + _MAX_BACKOFF_S
         )
     job.retry.not_before_s = now_s + wait_s
     message = f"{outcome.message} {plan} and tries again after {format_duration(wait_s)}."

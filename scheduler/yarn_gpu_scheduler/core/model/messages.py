@@ -4,10 +4,8 @@ import math
 from collections.abc import Sequence
 
 from yarn_gpu.base.units import counted, format_duration, format_size
-from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Gpu, Job, Outcome, State
-from yarn_gpu_scheduler.core.model.policy import Wait
-from yarn_gpu_scheduler.core.model.resources import KEYS, amount
+from yarn_gpu_scheduler.core.model.queries import Wait
 from yarn_gpu_scheduler.core.model.settings import Settings
 
 
@@ -72,28 +70,6 @@ def other_users(position: int, settings: Settings) -> str:
     """A master of ours that has yet to call, or is slow to exit, looks like any other tenant."""
     masters = ", or masters that are starting or exiting," * bool(settings.master[position])
     return f"YARN applications{masters}"
-
-
-def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
-    """Why a node that had room when the gang was placed has none now; or ""."""
-    missing = {
-        node for worker, node in enumerate(allocation.nodes) if worker not in allocation.granted_s
-    }
-    for node in sorted(missing):
-        if node not in cluster.total:
-            return f"Node {node} has left the cluster."
-        total, others = cluster.total[node], cluster.other_use[node]
-        for position in range(len(KEYS)):
-            short = cluster.reserved(node)[position] + others[position] - total[position]
-            if short > 0 and job.request.size[position]:
-                who = other_users(position, cluster.settings)
-                taker = (
-                    f"other {who} use {amount(position, others[position])} there"
-                    if others[position]
-                    else "masters landed there"
-                )
-                return f"Node {node} is now {amount(position, short)} short: {taker}."
-    return ""
 
 
 def smaller_gang(workers: int, asked: int) -> str:

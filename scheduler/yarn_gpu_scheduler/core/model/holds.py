@@ -1,0 +1,90 @@
+"""What keeps a waiting job out of the queue: its `after`, its sweep's cap, or a restore."""
+
+from collections.abc import Iterable
+
+from yarn_gpu.base.units import counted
+from yarn_gpu.protocol.references import is_sweep_id
+from yarn_gpu_scheduler.core.model.jobs import Condition, Job, State
+from yarn_gpu_scheduler.core.model.queries import Wait
+from yarn_gpu_scheduler.core.model.settings import Settings
+
+ENDINGS = {"succeeded": "succeed", "failed": "fail", "ended": "end"}
+_PAST = {State.SUCCEEDED: "succeeded", State.FAILED: "failed", State.CANCELLED: "was cancelled"}
+_CONDITIONS_NAMED = 5
+# The ending of a condition that waits for a copy of its target's checkpoint, which `submit --from`
+# asks for. No job's end meets it: origins.py removes it once it has made the copy.
+COPIED = "copied"
+COPYING_CHECKPOINT = "COPYING_CHECKPOINT"
+RESTORED = "RESTORED"
+
+
+def hold_on(job: Job, settings: Settings) -> Wait | None:
+    if job.status.restored:
+        message = "The scheduler was restored, and is checking what the job did since the backup."
+        return Wait(RESTORED, job.message if job.reason == RESTORED else message)
+    if settings.limits(job.request.queue).removed:
+        return Wait(
+            "QUEUE_REMOVED",
+            f"Queue {job.request.queue} has been removed. To move the job, suspend it, then run "
+            f"`yarn-gpu resume {job.id} --set queue=NAME`.",
+        )
+    return _gate_of(job) if job.status.gated else None
+
+
+def awaited_ends(job: Job) -> tuple[Condition, ...]:
+    """The conditions of its spec's `after` that have yet to be met."""
+    return tuple(condition for condition in job.status.after if condition.ending != COPIED)
+
+
+def awaited_copy(job: Job) -> str:
+    """The id of the job or the sweep whose checkpoint it has yet to get, or ""."""
+    return next(
+        (condition.target for condition in job.status.after if condition.ending == COPIED), ""
+    )
+
+
+def _gate_of(job: Job) -> Wait:
+    ends = awaited_ends(job)
+    if job.status.after and not ends:
+        source = awaited_copy(job)
+        source = f"the best job of {source}" if is_sweep_id(source) else f"job {source}"
+        message = f"It waits for its copy of the checkpoint of {source}."
+        if job.reason == COPYING_CHECKPOINT:
+            message += f" {job.message}"
+        return Wait(COPYING_CHECKPOINT, message)
+    if ends or not job.sweep:
+        more = len(ends) - _CONDITIONS_NAMED
+        named = " and ".join(map(_awaited, ends[:_CONDITIONS_NAMED]))
+        return Wait("AFTER", f"It waits for {named}{f', and for {more} more' * (more > 0)}.")
+    max_running = counted(job.sweep.max_running or 0, "job")
+    return Wait("SWEEP_CAP", f"Its sweep runs at most {max_running} at once, and others go first.")
+
+
+def unmet(condition: Condition, job: Job) -> str:
+    """`job` is the condition's target, or the job of that sweep which decides it."""
+    cause = f"job {job.id} {_PAST[job.state]}"
+    if job.id == condition.target:
+        cause = f"that job {_PAST[job.state]}"
+    elif condition.ending == "failed":
+        cause = "all of its jobs ended and none failed"
+    return f"It was to wait for {_awaited(condition)}, but {cause}."
+
+
+def _awaited(condition: Condition) -> str:
+    kind = "" if is_sweep_id(condition.target) else "job "
+    return f"{kind}{condition.target} to {ENDINGS[condition.ending]}"
+
+
+def judge(condition: Condition, ended: Iterable[Job], *, all_ended: bool) -> Condition | str | None:
+    """Given jobs of its target that have ended: what is left to wait for, or why it can no longer
+    be met, or None if it is met."""
+    job = None
+    for job in ended:
+        if condition.ending == "succeeded" and job.state != State.SUCCEEDED:
+            return unmet(condition, job)
+        if condition.ending == "failed" and job.state == State.FAILED:
+            # So that nothing more need be remembered of the jobs that have ended.
+            condition = Condition(condition.target, "ended")
+    if not all_ended:
+        return condition
+    return unmet(condition, job) if job and condition.ending == "failed" else None

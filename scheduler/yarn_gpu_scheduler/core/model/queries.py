@@ -1,0 +1,39 @@
+"""The questions that the core is asked about a job, and its answers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from yarn_gpu_scheduler.core.model.jobs import ANYWHERE, Constraints
+
+
+@dataclass(frozen=True)
+class SizeRequest:
+    """What a job file asks for. Sizing fills in what it leaves open."""
+
+    workers: int
+    gpus: int
+    min_gpus: int | None = None
+    cpus: int | None = None
+    memory_mib: int | None = None
+    min_workers: int | None = None
+    constraints: Constraints = ANYWHERE
+    queue: str = "default"
+    # Only a job that can save may borrow the guarantees of other queues.
+    can_save: bool = True
+
+
+class Wait(NamedTuple):
+    reason: str
+    message: str
+
+
+class Why(NamedTuple):
+    # Among the waiting jobs, from 1; 0 for a job that is not waiting.
+    position: int
+    reason: str
+    message: str
+    start_s: float | None = None
+    # Why there is no `start_s`.
+    no_estimate: str = ""
+    # The node of each worker, where it is known.
+    nodes: tuple[str, ...] = ()
