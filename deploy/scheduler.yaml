@@ -49,6 +49,8 @@ yarn:
   #system_users: [hive, spark]
   # Under Kerberos, others that jobs may name beside the default and the site's name services.
   #file_systems: [hdfs://archive.example.com:8020]
+  # Under Kerberos, start even if WebHDFS would carry delegation tokens over plain HTTP.
+  #allow_plain_http: false
   # How long delegation tokens last. By default the scheduler asks the NameNode.
   #token_lifetime: 7d
   # The nodes' Python, of the same minor version as the scheduler's. By default it is looked for.

@@ -21,6 +21,8 @@ class Yarn(msgspec.Struct, frozen=True, kw_only=True):
     system_users: tuple[str, ...] = ()
     # Those that jobs may name under Kerberos, beside the default and the site's name services.
     file_systems: tuple[str, ...] = ()
+    # Under Kerberos, use WebHDFS even if it carries delegation tokens over plain HTTP.
+    allow_plain_http: bool = False
     # By default that of a delegation token from the default file system.
     token_lifetime_s: Seconds | None = None
 

@@ -31,6 +31,7 @@ from yarn_gpu_scheduler.core.model.settings import Settings, round_up
 from yarn_gpu_scheduler.files.owners.impersonation import Impersonation
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop import login
+from yarn_gpu_scheduler.hadoop.file_systems import check_token_privacy
 from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_JVM
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
 from yarn_gpu_scheduler.hadoop.token_lifetime import usable_lifetime_s
@@ -56,6 +57,7 @@ class YarnBackend:
         self._tag = f"yarn-gpu-scheduler-{scheduler_id}"
         conf = HadoopConf.load()
         impersonates = login.impersonates(config.yarn, conf)
+        check_token_privacy(conf, config)
         login.log_in(config.yarn, conf, Path(config.state_dir) / "kerberos")
         # Of skein's read-only page, beside the owner. Without Kerberos a browser has no name.
         self._ui_users = [] if login.is_secure(conf) else ["*"]

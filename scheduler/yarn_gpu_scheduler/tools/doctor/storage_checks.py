@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu.hadoop.namenodes import mount_table, name_service, split_url, web_scheme
+from yarn_gpu.hadoop.namenodes import name_service, split_url, web_scheme
 from yarn_gpu.hadoop.site import Site as Settings
 from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu_scheduler.backends.yarn.job_root import SHARED_MODE, is_shared
 from yarn_gpu_scheduler.hadoop import login
+from yarn_gpu_scheduler.hadoop.file_systems import exposes_tokens, hdfs_clusters
 from yarn_gpu_scheduler.tools.doctor.findings import (
     Finding,
     Fix,
@@ -41,24 +42,17 @@ def state_dir(site: Site) -> Iterator[Finding]:
 def webhdfs(site: Site) -> Iterator[Finding]:
     """All files go through WebHDFS, so each NameNode's web server must be known, and answer."""
     conf, config = site.files, site.known_config
-    urls = [conf.get("fs.defaultFS", "")]
-    if config:
-        urls += [config.job_root or "", *config.yarn.file_systems]
-    file_systems = set()
-    for url in urls:
-        if url.startswith("viewfs://"):
-            mounts = mount_table(conf, split_url(url)[0]).values()
-            file_systems |= {split_url(at)[0] for at in mounts if at.startswith("hdfs://")}
-        elif url.startswith("hdfs://") and not url.startswith("hdfs:///"):
-            file_systems.add(split_url(url)[0])
-    if not file_systems:
+    if not (file_systems := hdfs_clusters(conf, config)):
         raise UnseenError("The default file system is not HDFS.")
-    for file_system in sorted(file_systems):
+    for file_system in file_systems:
         yield _answers(conf, file_system)
     if login.is_secure(conf) and web_scheme(conf) == "http":
-        yield warning(
+        is_allowed = config and config.yarn.allow_plain_http
+        report = failed if exposes_tokens(conf, config) and not is_allowed else warning
+        yield report(
             "WebHDFS carries users' delegation tokens and files over plain HTTP, where anyone who "
-            "can watch the network reads them.",
+            "can watch the network reads them. Beyond one machine, the scheduler starts only with "
+            "HTTPS or with yarn.allow_plain_http.",
             Fix("hdfs-site.xml", "the NameNodes, DataNodes and clients", _POLICY, "HTTPS_ONLY"),
         )
 
