@@ -11,7 +11,7 @@ from yarn_gpu.protocol.rpc.sync import Outbox
 from yarn_gpu.v1.master_pb2 import AllocationReport
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.reconcile import heartbeat
-from yarn_gpu_scheduler.reconcile.failure_detector import Silences
+from yarn_gpu_scheduler.reconcile.failure_detector import FailureDetector
 
 MASTERS = [(ev.AllocationId(str(number), 1), 20) for number in range(2000)]
 FIRST = MASTERS[0][0]
@@ -50,7 +50,7 @@ def test_a_master_keeps_to_a_pace_that_its_lease_allows(asked_s, kept_s):
 
 
 def test_a_slow_heartbeat_is_not_quiet_and_silence_is_found_as_soon():
-    silences, found = Silences(), {}
+    silences, found = FailureDetector(), {}
     for now_s in range(0, 100, 2):
         for name, _ in MASTERS[now_s > 60 :] if now_s % 4 == 0 else ():
             silences.heard_from(name, now_s)
@@ -62,7 +62,7 @@ def test_a_slow_heartbeat_is_not_quiet_and_silence_is_found_as_soon():
 
 
 def test_a_master_is_given_time_to_hear_of_a_quicker_pace():
-    silences = Silences()
+    silences = FailureDetector()
     silences.check(MASTERS, 0, cut_off=False)
     for now_s in range(1, 60):
         silences.check(MASTERS[:1], now_s, cut_off=False)

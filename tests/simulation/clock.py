@@ -115,11 +115,6 @@ class Clock:
         self.ready.extend(waiting)
         waiting.clear()
 
-    async def in_thread(self, function, *args, **kwargs):
-        future = self.process.create_future()
-        self.start_thread(future, functools.partial(function, *args, **kwargs))
-        return await future
-
     def start_thread(self, future, work):
         process = self.process
 
@@ -226,6 +221,10 @@ class Process(asyncio.AbstractEventLoop):
 
     def create_future(self):
         return asyncio.Future(loop=self)
+
+    def run_in_executor(self, executor, func, *args):
+        self.clock.start_thread(future := self.create_future(), functools.partial(func, *args))
+        return future
 
     def create_task(self, coro, **options):
         self.tasks.append(task := asyncio.Task(coro, loop=self))

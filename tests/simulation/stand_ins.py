@@ -91,7 +91,7 @@ class _Log(logging.Handler):
 
 
 def _everywhere(world):
-    """Each is replaced in every module of the product that has imported it."""
+    """Each is replaced in every module of `yarn_gpu` that has imported it."""
     clock, rng = world.clock, world.rng
     fake_time = SimpleNamespace(
         time=lambda: clock.wall_s(clock.process.host),
@@ -101,9 +101,8 @@ def _everywhere(world):
     )
     return {
         time: fake_time,
-        secrets: SimpleNamespace(choice=rng.choice, token_hex=lambda count: "0" * count),
+        secrets: SimpleNamespace(token_hex=lambda count: "0" * count),
         uuid: SimpleNamespace(uuid4=lambda: uuid.UUID(int=rng.getrandbits(128))),
-        threads.in_thread: clock.in_thread,
         threads.start_thread: functools.partial(fake_threads.start_thread, clock),
         threading: fake_threads.fake_threading(clock),
         concurrent.futures.ThreadPoolExecutor: functools.partial(fake_threads.Executor, clock),
@@ -218,7 +217,7 @@ def standing_in(world):
     replacements = {id(real): fake for real, fake in _everywhere(world).items()}
     changes = _particular(world)
     for name, module in list(sys.modules.items()):
-        if name.startswith("yarn_gpu"):
+        if name.startswith("yarn_gpu."):
             for key, value in vars(module).items():
                 if id(value) in replacements:
                     changes.setdefault(module, {}).setdefault(key, replacements[id(value)])

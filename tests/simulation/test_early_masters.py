@@ -108,7 +108,7 @@ def test_one_is_replaced_after_a_reload(scene):
 
 
 def test_one_that_lacks_the_jobs_nodes_does_not_serve(scene, monkeypatch):
-    monkeypatch.setattr(early_masters, "MOST_NODES", 1)
+    monkeypatch.setattr(early_masters, "MAX_NODES", 1)
     scene.submit(0, "first", 10)
     wish = scene.submit(3, "wide", 2)
     scene.play()

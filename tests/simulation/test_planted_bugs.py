@@ -24,7 +24,7 @@ from yarn_gpu_scheduler.core.model.queries import Wait
 from yarn_gpu_scheduler.core.policies import retry_policy
 from yarn_gpu_scheduler.core.scheduler import Scheduler
 from yarn_gpu_scheduler.reconcile import reports
-from yarn_gpu_scheduler.reconcile.failure_detector import Silences
+from yarn_gpu_scheduler.reconcile.failure_detector import FailureDetector
 from yarn_gpu_scheduler.state import clock
 from yarn_gpu_scheduler.state.journal import Journal
 
@@ -86,8 +86,8 @@ def a_lost_node_spends_a_retry(patch):
 
 
 def a_recovering_resource_manager_is_believed(patch):
-    patch(Silences, "is_quiet", lambda *_: True)
-    patch(Silences, "is_missing", lambda *_: True)
+    patch(FailureDetector, "is_quiet", lambda *_: True)
+    patch(FailureDetector, "is_missing", lambda *_: True)
     return ["resource_manager_restarts"]
 
 

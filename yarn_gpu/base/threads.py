@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import threading
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -14,7 +15,8 @@ async def in_thread(
     function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Result:
     """Like `asyncio.to_thread`, but a call that hangs holds up no other call and no exit."""
-    return await asyncio.wrap_future(start_thread(function, *args, **kwargs))
+    call = functools.partial(function, *args, **kwargs)
+    return await asyncio.get_running_loop().run_in_executor(_DaemonThreads(), call)
 
 
 def start_thread(
@@ -31,3 +33,12 @@ def start_thread(
 
     threading.Thread(target=call, daemon=True).start()
     return future
+
+
+class _DaemonThreads(concurrent.futures.Executor):
+    """Gives each call a daemon thread of its own."""
+
+    def submit(
+        self, fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> concurrent.futures.Future[Result]:
+        return start_thread(fn, *args, **kwargs)

@@ -48,7 +48,7 @@ class Audit:
         subject: Mapping[str, str],
     ) -> None:
         user = caller.name if caller else ""
-        if outcome != "OK" and not self._may_refuse(user):
+        if outcome != "OK" and not self._may_log_refusal(user):
             return
         entry: dict[str, object] = {
             "format": FORMAT,
@@ -70,7 +70,7 @@ class Audit:
             # A full disk must not keep an operator from cancelling the job that filled it.
             _log.error("Cannot write to %s (%s), so here it is: %s", self._path, error, line)
 
-    def _may_refuse(self, user: str) -> bool:
+    def _may_log_refusal(self, user: str) -> bool:
         if self._minute != (minute := int(time.monotonic() // 60)):
             self._minute = minute
             self._refusals.clear()

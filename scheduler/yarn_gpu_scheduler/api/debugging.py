@@ -46,16 +46,18 @@ class DebugApi(DebugServiceServicer):
         attempt = self._running(job)
         self._check(request, job, attempt)
         self._check_room(job)
-        errand = Errand(id=secrets.token_hex(16), attempt=attempt.number, session=request)
-        session = self._sessions[errand.id] = Session(self._engine, self._masters, job, errand)
-        context.subject["session"] = errand.id[:8]
+        debug_request = Errand(id=secrets.token_hex(16), attempt=attempt.number, session=request)
+        session = self._sessions[debug_request.id] = Session(
+            self._engine, self._masters, job, debug_request
+        )
+        context.subject["session"] = debug_request.id[:8]
 
         def lapse() -> None:
             if not session.attached:
-                del self._sessions[errand.id]
+                del self._sessions[debug_request.id]
 
         asyncio.get_running_loop().call_later(_LAPSE_S, lapse)
-        return api.OpenSessionResponse(session_id=errand.id)
+        return api.OpenSessionResponse(session_id=debug_request.id)
 
     async def AttachSession(  # type: ignore[override]
         self, request_iterator: AsyncIterator[api.AttachSessionRequest], context: Any

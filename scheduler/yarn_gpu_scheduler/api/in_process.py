@@ -68,7 +68,7 @@ class InProcessChannel:
         guarded = self._guard.guarded(method, caller, handler)
         return await (guarded.unary_unary or guarded.unary_stream)(request, _Context(peer, write))
 
-    async def turn_away(self, method: str, peer: str) -> None:
+    async def audit_refusal(self, method: str, peer: str) -> None:
         """Has the guard treat it as any call with no credentials, so that it is audited."""
         refusal = await self._guard.intercept_service(cast(Any, None), cast(Any, _Details(method)))
         with contextlib.suppress(RefusedError):

@@ -63,7 +63,7 @@ class JobsApi:
             return _explain_job(self._engine, self._engine.job(request.job_id))
         if not request.HasField("spec"):
             raise BadInputError("Give a job_id or a spec.")
-        job = await self._submissions.rehearse(request.spec, caller_of(context))
+        job = await self._submissions.dry_run(request.spec, caller_of(context))
         return _explain_unsubmitted(self._engine, job)
 
     async def CancelJob(self, request: api.CancelJobRequest, context: Any) -> api.CancelJobResponse:
@@ -134,8 +134,8 @@ class JobsApi:
                 if state.ended:
                     return
                 with contextlib.suppress(TimeoutError):
-                    patience_s = _WATCH_WAITING_S if state == State.PENDING else None
-                    await asyncio.wait_for(changed.wait(), patience_s)
+                    timeout_s = _WATCH_WAITING_S if state == State.PENDING else None
+                    await asyncio.wait_for(changed.wait(), timeout_s)
 
 
 def _explain_job(engine: Engine, job: Job) -> api.ExplainJobResponse:

@@ -18,7 +18,7 @@ Ask = Callable[[int, int], Awaitable[Output | None]]
 # A worker that answers with this much may have more.
 PIECE_BYTES = 1 << 20
 # No worker of ours holds more.
-_MOST_LIVE_PIECES = 33
+_MAX_LIVE_PIECES = 33
 _LINES_AT_A_TIME = 1000
 
 
@@ -57,7 +57,7 @@ class Backwards:
 
     async def open(self, ask: Ask | None) -> None:
         offset = 0
-        for _ in range(_MOST_LIVE_PIECES):
+        for _ in range(_MAX_LIVE_PIECES):
             live = await ask(self.worker, offset) if ask else None
             if live is None or live.offset < offset or live.offset >= 1 << 61:
                 break

@@ -149,17 +149,17 @@ class MastersApi(AllocationServiceServicer):
             if not outbox.is_due and ordered != order():
                 outbox.changed()
             if allocation.end_s is not None:
-                talk.cancel()
+                stream.cancel()
 
-        talk = asyncio.ensure_future(run_stream(context, request_iterator, outbox, receive))
+        stream = asyncio.ensure_future(run_stream(context, request_iterator, outbox, receive))
         try:
             with (
                 self._connections.connected(job.id, outbox),
                 self._engine.watching(job.id, changed, progress=False),
             ):
-                await asyncio.wait([talk])
+                await asyncio.wait([stream])
         finally:
-            talk.cancel()
+            stream.cancel()
         if allocation.end_s is not None:
             await self._caller(context)
 

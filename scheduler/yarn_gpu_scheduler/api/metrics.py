@@ -9,7 +9,7 @@ from yarn_gpu.storage.metrics.points import FEWEST_POINTS, MAX_STEP
 from yarn_gpu.v1 import metric_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.metric_pb2_grpc import MetricServiceServicer
-from yarn_gpu_scheduler.api.per_user_limiter import Turns
+from yarn_gpu_scheduler.api.per_user_limiter import PerUserLimiter
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.stores import Stores
 
@@ -24,20 +24,20 @@ class MetricsApi(MetricServiceServicer):
     def __init__(self, engine: Engine, stores: Stores) -> None:
         self._engine, self._stores = engine, stores
         self._cache = Cache()
-        self._turns = Turns()
+        self._limiter = PerUserLimiter()
 
     async def GetMetrics(
         self, request: api.GetMetricsRequest, context: Any
     ) -> api.GetMetricsResponse:
         task = self._task(request.job_id)
-        return await self._turns.read(task.owner, lambda: self._get(task, request))
+        return await self._limiter.read(task.owner, lambda: self._get(task, request))
 
     async def ExportMetrics(
         self, request: api.ExportMetricsRequest, context: Any
     ) -> AsyncIterator[api.ExportMetricsResponse]:
         task = self._task(request.job_id)
         pieces = self._export(task, request.names)
-        while piece := await self._turns.read(task.owner, lambda: next(pieces, None)):
+        while piece := await self._limiter.read(task.owner, lambda: next(pieces, None)):
             yield api.ExportMetricsResponse(series=piece)
 
     def _task(self, job_id: str) -> Task:

@@ -18,7 +18,7 @@ from yarn_gpu.storage.store import Store
 from yarn_gpu.v1 import output_pb2 as api
 from yarn_gpu.v1.output_pb2_grpc import OutputServiceServicer
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
-from yarn_gpu_scheduler.api.per_user_limiter import Turns
+from yarn_gpu_scheduler.api.per_user_limiter import PerUserLimiter
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.stores import Stores
 
@@ -39,7 +39,7 @@ class _Listing(NamedTuple):
 class OutputsApi(OutputServiceServicer):
     def __init__(self, engine: Engine, stores: Stores) -> None:
         self._engine, self._stores = engine, stores
-        self._turns = Turns()
+        self._limiter = PerUserLimiter()
         self._paging: dict[tuple[str, int | None], _Listing] = {}
 
     async def ListOutputs(
@@ -87,7 +87,7 @@ class OutputsApi(OutputServiceServicer):
             raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
         task = self._engine.task(job.id)
         store = await in_thread(self._stores.store_for, task.folder, task.owner)
-        outputs, warnings = await self._turns.read(
+        outputs, warnings = await self._limiter.read(
             task.owner, lambda: OutputFiles(store).listing(only)
         )
         return _Listing(store, outputs, warnings)

@@ -12,16 +12,16 @@ Result = TypeVar("Result")
 _READS_PER_OWNER = 2
 
 
-class Turns:
+class PerUserLimiter:
     def __init__(self) -> None:
-        self._turns: dict[str, asyncio.Semaphore] = defaultdict(
+        self._slots: dict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_READS_PER_OWNER)
         )
 
     async def read(self, owner: str, blocking: Callable[[], Result]) -> Result:
-        turn = self._turns[owner]
-        await turn.acquire()
+        slots = self._slots[owner]
+        await slots.acquire()
         # The thread goes on if its caller hangs up, so it keeps the turn.
         reading = asyncio.ensure_future(in_thread(blocking))
-        reading.add_done_callback(lambda _: turn.release())
+        reading.add_done_callback(lambda _: slots.release())
         return await asyncio.shield(reading)

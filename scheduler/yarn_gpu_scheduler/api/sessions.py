@@ -26,13 +26,13 @@ _LINGER_S = 2.0
 
 class Session:
     def __init__(
-        self, engine: Engine, masters: MasterConnections, job: Job, errand: Errand
+        self, engine: Engine, masters: MasterConnections, job: Job, request: Errand
     ) -> None:
         self.job = job
         self.attached = False
         self._engine = engine
         self._masters = masters
-        self._errand = errand
+        self._request = request
         self._joined: asyncio.Future[tuple[Any, AsyncIterator[SessionOutput]]] = asyncio.Future()
         self._over = asyncio.Event()
         self._room = asyncio.Semaphore(_REQUESTS_AHEAD)
@@ -45,7 +45,7 @@ class Session:
         tasks: list[asyncio.Task[None]] = []
         try:
             with self._masters.debug_request(
-                self.job.id, self._errand, Answers(session=self._join)
+                self.job.id, self._request, Answers(session=self._join)
             ):
                 if not (await asyncio.wait([self._joined], timeout=_JOIN_S))[0]:
                     raise self._lost("did not answer")
@@ -62,7 +62,7 @@ class Session:
                 task.cancel()
                 task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
             self._over.set()
-            if not (self._errand.session.argv or self._settled) and tasks:
+            if not (self._request.session.argv or self._settled) and tasks:
                 # Rank 0 has lost its terminal, and no other can take its place.
                 self._engine.handle(CancelRequested(self.job.id))
 
@@ -91,7 +91,7 @@ class Session:
     async def _to_worker(
         self, first: AttachSessionRequest, requests: AsyncIterator[Any], master: Any
     ) -> None:
-        on_terminal = self._errand.session.HasField("terminal")
+        on_terminal = self._request.session.HasField("terminal")
         request: AttachSessionRequest | None = first
         with contextlib.suppress(*BROKEN):
             # The worker waits for this before it runs anything.
@@ -116,7 +116,7 @@ class Session:
     async def _watch_attempt(self) -> None:
         changed = asyncio.Event()
         with self._engine.watching(self.job.id, changed.set):
-            while (attempt := self.job.attempt) and attempt.number == self._errand.attempt:
+            while (attempt := self.job.attempt) and attempt.number == self._request.attempt:
                 await changed.wait()
                 changed.clear()
         await asyncio.sleep(_LINGER_S)
@@ -124,7 +124,7 @@ class Session:
 
     def _lost(self, what: str) -> YarnGpuError:
         return YarnGpuError(
-            f"Worker {self._errand.session.worker} of job {self.job.id} {what}, so the session is "
+            f"Worker {self._request.session.worker} of job {self.job.id} {what}, so the session is "
             f"over. See `yarn-gpu status {self.job.id}`.",
             reason="SESSION_LOST",
         )

@@ -63,9 +63,9 @@ async def collect_stacks(
     masters: MasterConnections, job_id: str, attempt: Attempt
 ) -> GetStacksResponse:
     grouping = Grouping(len(attempt.nodes), attempt.ranks_per_worker)
-    errand = Errand(id=secrets.token_hex(16), attempt=attempt.number)
+    request = Errand(id=secrets.token_hex(16), attempt=attempt.number)
     with (
-        masters.debug_request(job_id, errand, Answers(grouping.add)),
+        masters.debug_request(job_id, request, Answers(grouping.add)),
         contextlib.suppress(TimeoutError),
     ):
         await asyncio.wait_for(grouping.complete.wait(), _WAIT_S)

@@ -27,7 +27,7 @@ class Launch:
 
     @property
     def label(self) -> str:
-        return f"{self.allocation}{EARLY * self.credentials.early}"
+        return f"{self.allocation}{EARLY}" if self.credentials.early else str(self.allocation)
 
 
 def job_id_in(label: str) -> str:

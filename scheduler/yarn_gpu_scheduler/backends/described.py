@@ -36,7 +36,7 @@ def _matching(name: str, patterns: Mapping[str, Node]) -> list[Node]:
     ]
 
 
-def posing(gpus: tuple[Gpu, ...], model: str) -> tuple[Gpu, ...]:
+def with_described_model(gpus: tuple[Gpu, ...], model: str) -> tuple[Gpu, ...]:
     """Simulated GPUs pass for the model that their node is described as having."""
     return tuple(
         replace(gpu, model=f"Simulated {model}") if gpu.simulated and model else gpu for gpu in gpus

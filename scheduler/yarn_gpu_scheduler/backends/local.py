@@ -82,7 +82,7 @@ class LocalBackend:
         with self._lock:
             ended = [name for name, master in self._masters.items() if not _is_alive(master)]
             for application_id in ended:
-                self._bury(application_id)
+                self._record_ending(application_id)
             running = {name: name.removeprefix("local-") for name in self._masters}
         for application_id in ended:
             shutil.rmtree(self._folder / application_id, ignore_errors=True)
@@ -91,7 +91,7 @@ class LocalBackend:
     def worker_nodes(self, application_id: str) -> frozenset[str]:
         return frozenset((self._folder / application_id / "gpu-nodes").read_text().splitlines())
 
-    def _bury(self, application_id: str) -> None:
+    def _record_ending(self, application_id: str) -> None:
         # None if it ended while no scheduler ran. Its pid may then be another process's.
         master = self._masters.pop(application_id)
         _kill_group(master)

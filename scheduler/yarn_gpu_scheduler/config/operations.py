@@ -9,7 +9,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol.rpc.endpoint import split_address
 
 # Long enough for a job's last processes to be gone, and to catch `90m` meant as months.
-_LEAST_KEPT_S = 24 * 3600
+_MIN_KEPT_S = 24 * 3600
 
 
 class Monitoring(msgspec.Struct, frozen=True, kw_only=True):
@@ -31,5 +31,5 @@ class Retention(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         for key, kept_s in (("jobs", self.jobs_s), ("environments", self.environments_s)):
-            if kept_s is not None and kept_s < _LEAST_KEPT_S:
+            if kept_s is not None and kept_s < _MIN_KEPT_S:
                 raise BadKeyError(key, "must be at least 1d. Leave it out to keep them for ever.")

@@ -60,9 +60,9 @@ class Engine:
         self.gpu_use: dict[str, Sequence[GpuUse]] = {}
         self._logged: dict[str, dict[str, str]] = {}
         self._watchers: dict[str, list[tuple[Callable[[], None], bool]]] = defaultdict(list)
-        self._together = False
+        self._in_batch = False
         self._transaction: contextlib.ExitStack | None = None
-        self._untold: list[ev.Instruction] = []
+        self._uncommitted: list[ev.Instruction] = []
         if self.clock.unproven_s:
             self.handle(ev.DowntimeEstimated(self.clock.unproven_s))
         self.follow_wall_clock()
@@ -96,8 +96,8 @@ class Engine:
                     self._journal.save_drain(drain.node, drain.reason)
         except Exception as error:
             self._stop(error)
-        self._untold += instructions
-        if not self._together:
+        self._uncommitted += instructions
+        if not self._in_batch:
             self._commit()
 
     def _write_tasks(self, event: ev.Event, tasks: Sequence[Task], request_id: str) -> None:
@@ -110,22 +110,22 @@ class Engine:
                 self._journal.replace_task(task)
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def batch(self) -> Iterator[None]:
         """The events that are handled inside share one commit, even if the block then raises.
 
         Nothing inside may await, or tell anyone what it sees.
         """
-        nested, self._together = self._together, True
+        nested, self._in_batch = self._in_batch, True
         try:
             yield
         finally:
-            self._together = nested
+            self._in_batch = nested
             if not nested:
                 self._commit()
 
     def _commit(self) -> None:
         transaction, self._transaction = self._transaction, None
-        instructions, self._untold = self._untold, []
+        instructions, self._uncommitted = self._uncommitted, []
         if transaction:
             try:
                 transaction.close()

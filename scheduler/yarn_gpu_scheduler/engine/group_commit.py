@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 # How long the first call of a group waits for others to join it.
 _WINDOW_S = 0.001
 # A group holds up the event loop for as long as all its members take.
-_LARGEST = 32
+_MAX_GROUP = 32
 
 
 class GroupCommit:
@@ -27,7 +27,7 @@ class GroupCommit:
         """What `work` returns or raises, once the events that it handled are durable."""
         done: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         if not self._waiting:
-            self._gathering = asyncio.create_task(self._keep_committing())
+            self._committing = asyncio.create_task(self._keep_committing())
         self._waiting.append((work, done))
         return await done
 
@@ -37,19 +37,19 @@ class GroupCommit:
             self._commit()
 
     def _commit(self) -> None:
-        group, self._waiting = self._waiting[:_LARGEST], self._waiting[_LARGEST:]
+        group, self._waiting = self._waiting[:_MAX_GROUP], self._waiting[_MAX_GROUP:]
         # Callers resume in a later turn of the loop, and so after the commit.
         try:
-            with self._engine.together():
+            with self._engine.batch():
                 for work, done in group:
                     if not done.cancelled():
-                        _settle(done, work)
+                        _run_into(done, work)
         except Exception:
             # It is durable, and the calls that still wait must have their turn.
             _log.exception("A listener failed")
 
 
-def _settle(done: asyncio.Future[Result], work: Callable[[], Result]) -> None:
+def _run_into(done: asyncio.Future[Result], work: Callable[[], Result]) -> None:
     try:
         done.set_result(work())
     except Exception as error:

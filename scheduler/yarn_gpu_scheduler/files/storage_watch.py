@@ -12,7 +12,7 @@ from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome
 _EVERY_S = 3.0
 _TIMEOUT_S = 8.0
 # Probes that hang are threads that cannot be ended.
-_MOST_HUNG = 8
+_MAX_HUNG = 8
 # What Hadoop's own client says when HDFS refuses the files that skein uploads for an application.
 _HDFS_REFUSAL = re.compile(
     r"(The (?:NameSpace|DiskSpace) quota .*?is exceeded|Quota by storage type .*?is exceeded"
@@ -41,7 +41,7 @@ class StorageWatch:
             writes = self._doubted.is_set() or bool(self.problem)
             self._doubted.clear()
             hung = {probe for probe in hung if not probe.done()}
-            if not self._root or len(hung) >= _MOST_HUNG:
+            if not self._root or len(hung) >= _MAX_HUNG:
                 continue
             probe = asyncio.ensure_future(in_thread(_probe, self._opener, self._root, writes))
             _, late = await asyncio.wait([probe], timeout=_TIMEOUT_S)

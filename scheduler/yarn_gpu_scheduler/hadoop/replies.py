@@ -9,7 +9,7 @@ GPU = "yarn.io/gpu"
 UNLIMITED = 2**63 - 1
 CAPACITY_PREFIX = "yarn.scheduler.capacity"
 # What reading a reply of an unexpected shape can raise.
-MISSHAPEN = (AttributeError, KeyError, TypeError, ValueError)
+SHAPE_ERRORS = (AttributeError, KeyError, TypeError, ValueError)
 
 Json = dict[str, Any]
 # A leaf queue and then its ancestors, each with its full path.

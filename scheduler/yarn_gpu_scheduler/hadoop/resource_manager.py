@@ -14,7 +14,7 @@ from yarn_gpu_scheduler.core.model.settings import round_up
 from yarn_gpu_scheduler.hadoop import pending
 from yarn_gpu_scheduler.hadoop.replies import (
     GPU,
-    MISSHAPEN,
+    SHAPE_ERRORS,
     UNLIMITED,
     Json,
     entries,
@@ -25,7 +25,7 @@ from yarn_gpu_scheduler.hadoop.replies import (
 from yarn_gpu_scheduler.hadoop.web import Web, WebError, document
 
 _UNFINISHED = ("NEW", "NEW_SAVING", "SUBMITTED", "ACCEPTED", "RUNNING")
-_AILING = {
+_UNHEALTHY = {
     "UNHEALTHY": "YARN holds it unhealthy",
     "DECOMMISSIONING": "YARN is decommissioning it",
     "DECOMMISSIONED": "YARN has decommissioned it",
@@ -55,7 +55,7 @@ class YarnNode:
     web_address: str = field(default="", compare=False)
     checked_s: float = field(default=0, compare=False)
     """When it last checked its own health."""
-    pulse: str = field(default="", compare=False)
+    readings: str = field(default="", compare=False)
     """What only its own heartbeats can change."""
 
 
@@ -110,13 +110,13 @@ class ResourceManager:
             minimum = round_up(Resources(*map(max, minimum, step)), step)
         return Limits(minimum, limit("maximum", 4, 8192, UNLIMITED))
 
-    def nodes(self, *, ailing: bool = False) -> list[YarnNode]:
+    def nodes(self, *, unhealthy: bool = False) -> list[YarnNode]:
         """The nodes that can take containers, by name; and those that for now cannot, if asked.
 
         A name comes twice if its NodeManager restarted on another port.
         """
         with_port = self._conf.get_bool("yarn.scheduler.include-port-in-node-name", False)
-        states = ("RUNNING", *(_AILING if ailing else ()))
+        states = ("RUNNING", *(_UNHEALTHY if unhealthy else ()))
 
         def wanted(node: Json) -> bool:
             if node["state"] == "RUNNING":
@@ -174,9 +174,9 @@ class ResourceManager:
                 return ""
             scheduler = self.get("scheduler")
             if not self.counts_gpus:
-                wanted = Resources(0, wanted.cpus * is_fair(scheduler), wanted.memory_mib)
+                wanted = Resources(0, wanted.cpus if is_fair(scheduler) else 0, wanted.memory_mib)
             return pending.explain(application, scheduler, wanted)
-        except (YarnGpuError, *MISSHAPEN) as error:
+        except (YarnGpuError, *SHAPE_ERRORS) as error:
             log.debug("cannot tell why %s is pending: %r", application_id, error)
             return ""
 
@@ -192,7 +192,7 @@ class ResourceManager:
                 result = read(body)
             except WebError as error:
                 causes.append(f"{url} ({_NOT_ACTIVE if error.status == 200 else error})")
-            except MISSHAPEN:
+            except SHAPE_ERRORS:
                 causes.append(f"{url} ({_NOT_ACTIVE})")
             else:
                 # A standby may spell the active one's host another way. Then try the next in turn.
@@ -240,7 +240,7 @@ def _web_urls(conf: HadoopConf, scheme: str) -> list[str]:
 
 def _node(reply: Json, with_port: bool) -> YarnNode:
     problem = ""
-    if what := _AILING.get(reply["state"]):
+    if what := _UNHEALTHY.get(reply["state"]):
         report = " ".join((reply.get("healthReport") or "").split())[:500].rstrip(".")
         problem = f"{what}: {report}." if report else f"{what}."
     # The scheduler of YARN forgets a node that is not running, and so shows no use on it.
@@ -261,7 +261,7 @@ def _node(reply: Json, with_port: bool) -> YarnNode:
         id=reply["id"],
         web_address=reply.get("nodeHTTPAddress") or "",
         checked_s=_checked_s(reply),
-        pulse=repr([reply.get("lastHealthUpdate"), reply.get("resourceUtilization")]),
+        readings=repr([reply.get("lastHealthUpdate"), reply.get("resourceUtilization")]),
     )
 
 

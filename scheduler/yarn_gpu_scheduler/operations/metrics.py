@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from yarn_gpu_scheduler.api.nodes import node_state
 from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.engine.engine import Engine
-from yarn_gpu_scheduler.operations.tallies import Tallies, waiting_since_s
+from yarn_gpu_scheduler.operations.counters import Counters, waiting_since_s
 
 _UNFINISHED = [state for state in State if not state.ended]
 
@@ -30,7 +30,7 @@ class Metrics(Collector):
     ) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._engine = engine
-        self._troubles: dict[str, tuple[str, Callable[[], int]]] = {
+        self._alarms: dict[str, tuple[str, Callable[[], int]]] = {
             "blocked": (
                 "1 while nothing can start.",
                 lambda: engine.is_paused,
@@ -42,12 +42,12 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self._tallies = Tallies(self._registry, engine.jobs.values())
-        engine.listeners.append(self._tallies.hear)
+        self._counters = Counters(self._registry, engine.jobs.values())
+        engine.listeners.append(self._counters.on_instruction)
 
     def render(self) -> bytes:
         for queue in self._engine.settings.queues:
-            self._tallies.expect(queue)
+            self._counters.expect(queue)
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -58,7 +58,7 @@ class Metrics(Collector):
         yield from self._waiting(queues)
         yield from self._gpus(queues)
         yield from self._nodes()
-        for name, (meaning, read) in self._troubles.items():
+        for name, (meaning, read) in self._alarms.items():
             yield _gauge(name, meaning, [], {(): read()})
 
     def _waiting(self, queues: Mapping[str, Sequence[Job]]) -> Iterator[GaugeMetricFamily]:

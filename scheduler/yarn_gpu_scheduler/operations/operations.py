@@ -16,7 +16,7 @@ from yarn_gpu_scheduler.operations.pruning import Pruning
 from yarn_gpu_scheduler.operations.queues import Reloader
 from yarn_gpu_scheduler.reconcile.reconciler import Reconciler
 from yarn_gpu_scheduler.reconcile.restore_holds import RestoreHolds
-from yarn_gpu_scheduler.reconcile.restore_recovery import CatchUp
+from yarn_gpu_scheduler.reconcile.restore_recovery import RestoreRecovery
 from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.tokens import Tokens
 
@@ -39,7 +39,7 @@ class Operations:
         self._config, self._engine, self._reconciler = config, engine, reconciler
         self._environments = environments
         self._reloader = config_path and Reloader(config, config_path, engine)
-        self._catch_up = CatchUp(engine, backend.stores, backend.applications)
+        self._recovery = RestoreRecovery(engine, backend.stores, backend.applications)
         self._holds = RestoreHolds(config, engine, journal, backend, tokens)
         reconciler.on_heard.append(self._holds.heard_from)
         self._pruning = Pruning(
@@ -66,7 +66,7 @@ class Operations:
 
     def loops(self) -> list[Coroutine[None, None, None]]:
         """None of them ever returns."""
-        return [self._catch_up.keep_checking(), self._holds.keep_checking(), self._keep_pruning()]
+        return [self._recovery.keep_checking(), self._holds.keep_checking(), self._keep_pruning()]
 
     async def _keep_pruning(self) -> None:
         while True:

@@ -37,7 +37,7 @@ class Pruning:
         self._journal, self._stores = journal, stores
         # By unfinished job, the ids that it mentions. Dropped whenever the job changes.
         self._mentions: dict[str, set[str]] = {}
-        engine.listeners.append(self._hear)
+        engine.listeners.append(self._on_instruction)
 
     async def prune(self) -> bool:
         """False if something was left undone. The next pass takes that up."""
@@ -115,7 +115,7 @@ class Pruning:
         ids.update(text.removeprefix("sweep-") for text in list(ids))
         return ids.union(*map(self._journal.sweep_jobs, sweep_ids))
 
-    def _hear(self, instruction: ev.Instruction) -> None:
+    def _on_instruction(self, instruction: ev.Instruction) -> None:
         if isinstance(instruction, ev.SaveJob):
             self._mentions.pop(instruction.job.id, None)
 

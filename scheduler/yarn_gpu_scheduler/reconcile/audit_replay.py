@@ -52,7 +52,7 @@ class AuditReplay:
                     self._drains[entry.node] = entry
                 case "RevokeToken" if token := self._tokens.get(entry.token_id):
                     self._tokens.revoke(token)
-        with self._engine.together():
+        with self._engine.batch():
             for job_id, action in jobs.items():
                 if action != "ResumeJob" and job_id in self._engine.jobs:
                     _log.info("Repeating %s on job %s, from the audit log", action, job_id)

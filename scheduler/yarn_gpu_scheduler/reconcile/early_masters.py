@@ -22,8 +22,8 @@ from yarn_gpu_scheduler.engine.engine import Engine
 
 _log = logging.getLogger(__name__)
 # skein fixes an application's nodes at submission, and each costs its driver about 10 ms.
-MOST_NODES = 64
-LONGEST_WAIT_S = 3600.0
+MAX_NODES = 64
+MAX_WAIT_S = 3600.0
 # Tokens are taken to last from the admission. A stop for new ones leaves a tenth of them spare.
 _SHARE_OF_TOKENS = 0.02
 _WORTHWHILE_S = 60.0
@@ -31,16 +31,16 @@ _WORTHWHILE_S = 60.0
 _HOLD_S = 5.0
 _ANSWER_S = 2.0
 # A gang that has just been handed its master gets YARN to itself for so long.
-_LULL_S = 3.0
+_PAUSE_AFTER_USE_S = 3.0
 _RETRY_S = 600.0
 _CHANGED = "the job, its queue or its nodes have changed"
 
 
 @dataclass(eq=False)
-class _Early:
+class _EarlyMaster:
     launch: Launch
     # What its application was made from. If that changes, it cannot serve.
-    basis: object
+    inputs: object
     launch_s: float
     launched: asyncio.Event = field(default_factory=asyncio.Event)
     application_id: str = ""
@@ -62,11 +62,11 @@ class EarlyMasters:
     ) -> None:
         self._engine, self._backend = engine, backend
         self._describe, self._kill = describe, kill
-        self._waiting: dict[AllocationId, _Early] = {}
+        self._waiting: dict[AllocationId, _EarlyMaster] = {}
         # Given up, but the backend may list them still.
-        self._leaving: list[_Early] = []
+        self._leaving: list[_EarlyMaster] = []
         self._launching: asyncio.Task[None] | None = None
-        self._lull_end_s = -math.inf
+        self._paused_until_s = -math.inf
         # By job, when to try again after its early master failed.
         self._retry_s: dict[str, float] = {}
 
@@ -110,23 +110,23 @@ class EarlyMasters:
             self._give_up(early, "its allocation has ended")
         elif not {*live[1].nodes} <= {*early.launch.nodes}:
             self._give_up(early, "the job was placed on other nodes")
-        elif early.basis != self._basis(live[0], early.launch.nodes):
+        elif early.inputs != self._launch_inputs(live[0], early.launch.nodes):
             self._give_up(early, _CHANGED)
         if self._waiting.get(name) is not early:
             return ""
         del self._waiting[name]
         early.answer.set()
-        self._lull_end_s = self._engine.clock.now_s() + _LULL_S
+        self._paused_until_s = self._engine.clock.now_s() + _PAUSE_AFTER_USE_S
         return early.application_id
 
-    def bury(self, application_ids: Collection[str]) -> None:
+    def forget(self, application_ids: Collection[str]) -> None:
         """The backend no longer lists these."""
         for early in list(self._waiting.values()):
             if early.application_id in application_ids:
                 self._give_up(early, "its application ended", failed=True)
         self._leaving = [e for e in self._leaving if e.application_id not in application_ids]
 
-    def tend(self) -> None:
+    def reconcile(self) -> None:
         """Gives up those that are of no more use, and starts at most one."""
         if not (most := self._engine.settings.early_masters) or self._longest_s < _WORTHWHILE_S:
             return
@@ -140,7 +140,7 @@ class EarlyMasters:
             elif self._is_on_a_closed_node(early):
                 # YARN could well put the next one there too.
                 self._give_up(early, f"{early.node} is drained or unwell", failed=True)
-            elif early.basis != self._basis(wanted[name], early.launch.nodes):
+            elif early.inputs != self._launch_inputs(wanted[name], early.launch.nodes):
                 self._give_up(early, _CHANGED)
             elif stuck:
                 self._give_up(early, "another job's start is held up")
@@ -154,7 +154,7 @@ class EarlyMasters:
                 self._kill(early.application_id)
         self._retry_s = {job_id: at_s for job_id, at_s in self._retry_s.items() if at_s > now_s}
         blocked = self._engine.is_paused
-        busy = self._launching or stuck or blocked or now_s < self._lull_end_s
+        busy = self._launching or stuck or blocked or now_s < self._paused_until_s
         if busy or len(self._all()) >= most:
             return
         taken = {early.launch.allocation for early in self._all()}
@@ -169,7 +169,7 @@ class EarlyMasters:
         cluster = self._engine.cluster
         needed = {
             node
-            for _, allocation in self._unsupplied()
+            for _, allocation in self._awaiting_containers()
             for worker, node in enumerate(allocation.nodes)
             if worker not in allocation.granted_s
         }
@@ -193,15 +193,15 @@ class EarlyMasters:
             return False
         if not self._backend.has_spare_master(job.request.queue):
             return False
-        nodes = self._engine.likely_nodes(job, MOST_NODES)
+        nodes = self._engine.likely_nodes(job, MAX_NODES)
         launch = self._describe(name, job, nodes, True)
-        early = self._waiting[name] = _Early(
-            launch, self._basis(job, nodes), self._engine.clock.now_s()
+        early = self._waiting[name] = _EarlyMaster(
+            launch, self._launch_inputs(job, nodes), self._engine.clock.now_s()
         )
         self._launching = asyncio.create_task(self._launch(early))
         return True
 
-    async def _launch(self, early: _Early) -> None:
+    async def _launch(self, early: _EarlyMaster) -> None:
         try:
             early.application_id = await in_thread(self._backend.launch, early.launch)
         except (YarnGpuError, OSError) as error:
@@ -214,7 +214,7 @@ class EarlyMasters:
             self._launching = None
             early.launched.set()
 
-    def _give_up(self, early: _Early, cause: str, *, failed: bool = False) -> None:
+    def _give_up(self, early: _EarlyMaster, cause: str, *, failed: bool = False) -> None:
         name = early.launch.allocation
         if self._waiting.get(name) is not early:
             return
@@ -224,26 +224,26 @@ class EarlyMasters:
         if failed:
             self._retry_s[name.job_id] = self._engine.clock.now_s() + _RETRY_S
 
-    def _is_on_a_closed_node(self, early: _Early) -> bool:
+    def _is_on_a_closed_node(self, early: _EarlyMaster) -> bool:
         facts = self._engine.cluster.nodes.facts.get(early.node)
         return bool(facts and facts.closed)
 
-    def _all(self) -> list[_Early]:
+    def _all(self) -> list[_EarlyMaster]:
         return [*self._waiting.values(), *self._leaving]
 
     @property
     def _longest_s(self) -> float:
         lifetime_s = self._engine.settings.token_lifetime_s or math.inf
-        return min(LONGEST_WAIT_S, _SHARE_OF_TOKENS * lifetime_s)
+        return min(MAX_WAIT_S, _SHARE_OF_TOKENS * lifetime_s)
 
-    def _basis(self, job: Job, nodes: Iterable[str]) -> object:
+    def _launch_inputs(self, job: Job, nodes: Iterable[str]) -> object:
         facts = self._engine.cluster.nodes.facts
         labels = [facts[node].label if node in facts else "" for node in nodes]
         revision = self._engine.task(job.id).revision
         # The core makes a new cluster whenever the queues are reloaded.
         return revision, job.request.size, labels, self._engine.cluster
 
-    def _unsupplied(self) -> list[tuple[Job, Allocation]]:
+    def _awaiting_containers(self) -> list[tuple[Job, Allocation]]:
         return [
             (job, allocation)
             for job, allocation in self._engine.placed()
@@ -253,7 +253,7 @@ class EarlyMasters:
     def _a_start_is_stuck(self) -> bool:
         """Early masters could be the cause, through any of YARN's limits."""
         since_s = self._engine.clock.now_s() - self._engine.settings.start_timeout_s / 4
-        return any(each.delay or each.start_s < since_s for _, each in self._unsupplied())
+        return any(each.delay or each.start_s < since_s for _, each in self._awaiting_containers())
 
 
 def _next_allocation(job: Job) -> AllocationId:

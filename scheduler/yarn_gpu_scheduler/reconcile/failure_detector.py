@@ -9,7 +9,7 @@ from yarn_gpu_scheduler.core.model.jobs import Allocation
 from yarn_gpu_scheduler.reconcile import heartbeat
 
 # The clock is read several times a second. After a longer gap, the scheduler was not running.
-_AWAY_S = 3.0
+_PAUSED_AFTER_S = 3.0
 # A stream that an outage broke can take this long to be found broken and dialled again.
 _REDIAL_S = 20.0
 _MIN_SILENCE_S = leases.master_silence_s(leases.MIN_SILENCE_S)
@@ -20,12 +20,12 @@ def allowed_silence_s(allocation: Allocation) -> float:
     return math.inf if allocation.claim_s is None else leases.master_silence_s(allocation.silence_s)
 
 
-class Silences:
+class FailureDetector:
     def __init__(self) -> None:
         self._heard_s: dict[ev.AllocationId, float] = {}
         self._checked_s = -math.inf
         # When the scheduler was last paused or cut off.
-        self._deaf_s = -math.inf
+        self._outage_s = -math.inf
         self._heartbeat_s = leases.HEARTBEAT_S
 
     def heard_from(self, name: ev.AllocationId, now_s: float) -> None:
@@ -38,7 +38,9 @@ class Silences:
     def is_missing(self, name: ev.AllocationId, now_s: float) -> bool:
         """It is quiet, and no outage of the scheduler's own could be the cause."""
         heard_s = self._heard_s.get(name, now_s)
-        excused = now_s - self._checked_s > _AWAY_S or now_s < self._excused_until_s(heard_s)
+        excused = now_s - self._checked_s > _PAUSED_AFTER_S or now_s < self._excused_until_s(
+            heard_s
+        )
         return self.is_quiet(name, now_s) and not excused
 
     def check(
@@ -49,11 +51,11 @@ class Silences:
         # It falls slowly, since a master hears of a quicker pace only after its next heartbeat.
         fallen_s = self._heartbeat_s - (now_s - self._checked_s) / 10
         self._heartbeat_s = max(fallen_s, heartbeat.heartbeat_s(len(masters)))
-        was_away, self._checked_s = now_s - self._checked_s > _AWAY_S, now_s
+        was_away, self._checked_s = now_s - self._checked_s > _PAUSED_AFTER_S, now_s
         if was_away:
             self._heard_s.clear()
         if was_away or cut_off:
-            self._deaf_s = now_s
+            self._outage_s = now_s
         self._heard_s = {name: self._heard_s.get(name, now_s) for name, _ in masters}
         events: list[ev.Event] = []
         oldest_s = min(self._heard_s.values(), default=now_s)
@@ -67,8 +69,10 @@ class Silences:
         return events
 
     def _silent_at_s(self, heard_s: float, silence_s: float) -> float:
-        return max(max(heard_s, self._deaf_s) + silence_s, self._excused_until_s(heard_s))
+        return max(max(heard_s, self._outage_s) + silence_s, self._excused_until_s(heard_s))
 
     def _excused_until_s(self, heard_s: float) -> float:
         """One that has spoken since the outage is connected again, and needs no excuse."""
-        return -math.inf if heard_s > self._deaf_s else self._deaf_s + _MIN_SILENCE_S + _REDIAL_S
+        return (
+            -math.inf if heard_s > self._outage_s else self._outage_s + _MIN_SILENCE_S + _REDIAL_S
+        )

@@ -21,12 +21,12 @@ from yarn_gpu_scheduler.core.policies import retry_policy
 from yarn_gpu_scheduler.engine import wire
 
 # The job's user can write any number into its folder.
-_MOST_MISSED = 3000
+_MAX_MISSED = 3000
 _STOPS = (EndReason.CANCELLED, EndReason.SUSPENDED, EndReason.PREEMPTED, EndReason.DRAINED)
 
 
 @dataclass(frozen=True)
-class Traces:
+class FolderEvidence:
     """The highest number of each kind that has been used."""
 
     allocation: int
@@ -36,11 +36,11 @@ class Traces:
     outcomes: dict[int, gang_pb2.Outcome]
 
 
-def read_traces(folder: JobFolder, allocation: int, attempt: int) -> Traces:
+def read_evidence(folder: JobFolder, allocation: int, attempt: int) -> FolderEvidence:
     """Given the journal's last numbers. Blocks."""
     known, store = allocation, folder.store
     ended = _highest(r"allocation-(\d+)\.json", store.names("outcomes"), known)
-    for allocation in range(ended, known + _MOST_MISSED + 1):
+    for allocation in range(ended, known + _MAX_MISSED + 1):
         try:
             folder.records.check_claim(allocation)
             break
@@ -53,37 +53,39 @@ def read_traces(folder: JobFolder, allocation: int, attempt: int) -> Traces:
     }
     named = [f"attempt-{outcome.attempt}" for outcome in outcomes.values()]
     attempt = _highest(r"attempt-(\d+)", [*store.names("logs"), *named], attempt)
-    return Traces(allocation, attempt, _highest(r"job-v(\d+)\.json", store.names(""), 0), outcomes)
+    return FolderEvidence(
+        allocation, attempt, _highest(r"job-v(\d+)\.json", store.names(""), 0), outcomes
+    )
 
 
 def _highest(pattern: str, names: Iterable[str], known: int) -> int:
     found = (int(match[1]) for name in names if (match := re.fullmatch(pattern, name)))
-    return max([known, *(number for number in found if number <= known + _MOST_MISSED)])
+    return max([known, *(number for number in found if number <= known + _MAX_MISSED)])
 
 
-def surely_over(job: Job, traces: Traces) -> bool:
+def surely_over(job: Job, evidence: FolderEvidence) -> bool:
     """Whether no rank can be running, given that YARN lists no application of the job's."""
-    outcome = traces.outcomes.get(traces.allocation)
-    if traces.allocation == 0 or (outcome and outcome.exits_confirmed):
+    outcome = evidence.outcomes.get(evidence.allocation)
+    if evidence.allocation == 0 or (outcome and outcome.exits_confirmed):
         return True
     # The core has waited for the leases of every attempt that it knows of.
-    return bool(job.attempts) and job.attempts[-1].allocation == traces.allocation
+    return bool(job.attempts) and job.attempts[-1].allocation == evidence.allocation
 
 
-def replay(job: Job, traces: Traces, now_s: float) -> None:
+def replay(job: Job, evidence: FolderEvidence, now_s: float) -> None:
     """Takes the job through what it missed, so that no number is used twice."""
     before, known = replace(job.status), job.last_allocation_number
     if known:
         # The journal may have its last allocation, yet lack attempts that were made in it.
-        attempt, told = _add_attempts(job, known, traces, now_s), job.allocations[-1].outcome
+        attempt, told = _add_attempts(job, known, evidence, now_s), job.allocations[-1].outcome
         outcome = (attempt and attempt.outcome) or UNKNOWN_OUTCOME
         if told and outcome.reason not in (UNKNOWN_OUTCOME.reason, told.reason):
             _settle(job, outcome, attempt, now_s)
-    for number in range(known + 1, traces.allocation + 1):
-        given = traces.outcomes.get(number)
+    for number in range(known + 1, evidence.allocation + 1):
+        given = evidence.outcomes.get(number)
         outcome = wire.outcome_from_proto(given) if given else UNKNOWN_OUTCOME
         job.allocations.append(Allocation(number, (), now_s, now_s, outcome=outcome, end_s=now_s))
-        attempt = _add_attempts(job, number, traces, now_s)
+        attempt = _add_attempts(job, number, evidence, now_s)
         if given:
             _settle(job, outcome, attempt, now_s)
         elif attempt and job.state != State.PENDING:
@@ -100,11 +102,17 @@ def _settle(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) -
     retry_policy.on_attempt_end(job, outcome, attempt, now_s)
 
 
-def _add_attempts(job: Job, allocation: int, traces: Traces, now_s: float) -> Attempt | None:
+def _add_attempts(
+    job: Job, allocation: int, evidence: FolderEvidence, now_s: float
+) -> Attempt | None:
     """Returns the last that it added. The folder says how long they ran, but not when or where."""
-    given = traces.outcomes.get(allocation, gang_pb2.Outcome())
+    given = evidence.outcomes.get(allocation, gang_pb2.Outcome())
     told = {given.earlier.attempt: given.earlier, given.attempt: given}
-    last = traces.attempt if allocation == traces.allocation else min(given.attempt, traces.attempt)
+    last = (
+        evidence.attempt
+        if allocation == evidence.allocation
+        else min(given.attempt, evidence.attempt)
+    )
     attempt = None
     for number in range(len(job.attempts) + 1, last + 1):
         attempt = job.unrecorded_attempt(allocation, ("",) * job.workers, now_s)

@@ -19,14 +19,14 @@ from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.storage_watch import StorageWatch, launch_failure
 from yarn_gpu_scheduler.reconcile import heartbeat, reports
 from yarn_gpu_scheduler.reconcile.early_masters import EarlyMasters
-from yarn_gpu_scheduler.reconcile.failure_detector import Silences, allowed_silence_s
+from yarn_gpu_scheduler.reconcile.failure_detector import FailureDetector, allowed_silence_s
 
 _log = logging.getLogger(__name__)
 _POLL_S = 1.0
 # A start that takes longer than this is worth asking about.
 _SLOW_START_S = 3.0
 # In one poll. Each takes a thread and calls to the ResourceManager, so more take turns.
-_MOST_EXPLAINED = 16
+_MAX_EXPLAINED = 16
 # An application ends by itself soon after its allocation. One that does not is killed.
 _STALE_S = 15.0
 
@@ -47,7 +47,7 @@ class Reconciler:
         self._write_folder = write_folder
         self._storage = storage
         self.early = EarlyMasters(engine, backend, self._describe, self._kill)
-        self._silences = Silences()
+        self._detector = FailureDetector()
         self._cut_off = False
         self._explained = 0
         # The applications that have our tag but are not in the journal.
@@ -57,21 +57,21 @@ class Reconciler:
         self._stale_since_s: dict[str, float] = {}
         self._busy: dict[tuple[str, object], asyncio.Task[None]] = {}
         self._poll_now = asyncio.Event()
-        engine.listeners.append(self._obey)
+        engine.listeners.append(self._execute)
 
     def heard_from(self, allocation: ev.AllocationId) -> None:
         for listener in self.on_heard:
             listener(allocation)
-        self._silences.heard_from(allocation, self._engine.clock.now_s())
+        self._detector.heard_from(allocation, self._engine.clock.now_s())
 
-    async def keep_time(self) -> None:
+    async def keep_ticking(self) -> None:
         while True:
             masters = [
                 (ev.AllocationId(job.id, allocation.number), allowed_silence_s(allocation))
                 for job, allocation in self._engine.placed()
                 if allocation.outcome is None
             ]
-            for event in self._silences.check(
+            for event in self._detector.check(
                 masters, self._engine.clock.now_s(), cut_off=self._cut_off
             ):
                 self._engine.handle(event)
@@ -86,12 +86,12 @@ class Reconciler:
                     await self._poll_now.wait()
             self._poll_now.clear()
             await self.poll()
-            if rest_s := heartbeat.rest_s(len(self._engine.cluster.reservations)):
-                await asyncio.sleep(rest_s)
+            if delay_s := heartbeat.extra_poll_delay_s(len(self._engine.cluster.reservations)):
+                await asyncio.sleep(delay_s)
 
     async def poll(self) -> None:
         try:
-            await self._look()
+            await self._compare()
             self._cut_off = False
         except (YarnGpuError, OSError) as error:
             if not self._cut_off:
@@ -102,9 +102,9 @@ class Reconciler:
             if allocation.unfenced:
                 name = ev.AllocationId(job.id, allocation.number)
                 self._spawn("fence", name, self._fence(name))
-        self.early.tend()
+        self.early.reconcile()
 
-    async def _look(self) -> None:
+    async def _compare(self) -> None:
         """Applications first: after a restart, what still runs is known before anything starts."""
         settled = [
             name
@@ -113,18 +113,18 @@ class Reconciler:
         ]
         early = self.early.application_ids()
         running = await in_thread(self._backend.applications)
-        self.early.bury(early - running.keys())
+        self.early.forget(early - running.keys())
         slow: list[ev.AllocationId] = []
         for name in settled:
             self._check(name, running, slow)
         self._explained = self._explained if self._explained < len(slow) else 0
-        for name in slow[self._explained : self._explained + _MOST_EXPLAINED]:
+        for name in slow[self._explained : self._explained + _MAX_EXPLAINED]:
             self._spawn("explain", name, self._explain(name))
-        self._explained += _MOST_EXPLAINED
+        self._explained += _MAX_EXPLAINED
         self._end_stale(running)
-        await self._look_at_nodes()
+        await self._read_nodes()
 
-    async def _look_at_nodes(self) -> None:
+    async def _read_nodes(self) -> None:
         """What early masters use is shown as free, since they give way to any job that wants it."""
         asked_s, use = self._engine.clock.now_s(), self.early.use()
         nodes = [
@@ -146,11 +146,11 @@ class Reconciler:
         if not allocation.application_id:
             # The scheduler stopped between submitting it and recording that.
             # An early master gets nothing before it is recorded, but a backup may lack that record.
-            labels = (str(name), f"{name}{EARLY * job.status.restored}")
+            labels = (str(name), f"{name}{EARLY}") if job.status.restored else (str(name),)
             for application_id in (key for key in running if running[key] in labels):
                 self._engine.handle(ev.ApplicationSubmitted(name, application_id))
         if allocation.application_id not in running:
-            self._spawn("mourn", name, self._mourn(name, allocation.application_id))
+            self._spawn("end", name, self._on_application_gone(name, allocation.application_id))
         elif allocation.outcome:
             self._kill(allocation.application_id)
         elif (
@@ -189,7 +189,7 @@ class Reconciler:
                 )
         self._stale_since_s, self.unknown = stale, unknown
 
-    def _obey(self, instruction: ev.Instruction) -> None:
+    def _execute(self, instruction: ev.Instruction) -> None:
         match instruction:
             case ev.StartApplication(name):
                 self._spawn("start", name, self._start(name))
@@ -226,7 +226,7 @@ class Reconciler:
             folder.cancel()
             self._engine.handle(ev.AllocationEnded(name, launch_failure(error)))
 
-    async def _mourn(self, name: ev.AllocationId, application_id: str) -> None:
+    async def _on_application_gone(self, name: ev.AllocationId, application_id: str) -> None:
         """YARN does not list the application."""
         # An owner who may not be impersonated must not hold the GPUs for ever.
         with contextlib.suppress(YarnGpuError):
@@ -235,11 +235,11 @@ class Reconciler:
             return
         # A ResourceManager that is recovering may not have loaded the application yet.
         unwanted = live[1].claim_s is None or live[1].outcome
-        if unwanted or self._silences.is_quiet(name, self._engine.clock.now_s()):
+        if unwanted or self._detector.is_quiet(name, self._engine.clock.now_s()):
             ending = Ending("The scheduler stopped while launching it.", master_exited=False)
             if application_id:
                 ending = await in_thread(self._backend.ending, application_id)
-            missing = self._silences.is_missing(name, self._engine.clock.now_s())
+            missing = self._detector.is_missing(name, self._engine.clock.now_s())
             if unwanted or missing or ending.master_exited:
                 gone = ev.ApplicationGone(name, ending.diagnostics, ending.master_exited)
                 self._engine.handle(gone)

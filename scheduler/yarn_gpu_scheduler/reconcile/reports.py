@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from yarn_gpu.v1 import gang_pb2
 from yarn_gpu.v1.master_pb2 import AllocationOrder, AllocationReport
-from yarn_gpu_scheduler.backends.described import posing
+from yarn_gpu_scheduler.backends.described import with_described_model
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, Outcome
@@ -52,7 +52,9 @@ def events_of_report(
         facts = engine.cluster.nodes.facts
         models = (facts[node].gpu_model if node in facts else "" for node in live[1].nodes)
         seen = (wire.gpus_from_proto(worker.gpus) for worker in report.ready)
-        yield ev.GangReady(name, tuple(map(posing, seen, models)), report.earlier.attempt)
+        yield ev.GangReady(
+            name, tuple(map(with_described_model, seen, models)), report.earlier.attempt
+        )
 
 
 def events_of_outcome(

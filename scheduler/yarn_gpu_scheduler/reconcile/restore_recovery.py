@@ -19,14 +19,19 @@ from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.model.transitions import transition
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.stores import Stores
-from yarn_gpu_scheduler.reconcile.folder_evidence import Traces, read_traces, replay, surely_over
+from yarn_gpu_scheduler.reconcile.folder_evidence import (
+    FolderEvidence,
+    read_evidence,
+    replay,
+    surely_over,
+)
 from yarn_gpu_scheduler.state.journal import Journal
 
 _log = logging.getLogger(__name__)
 _EVERY_S = 1.0
 _JOB_ID = re.compile(r"([0-9]{1,12})-[a-z]{5}")
 # Any user can make a folder of any name in job_root.
-_MOST_LOST = 1_000_000
+_MAX_LOST = 1_000_000
 
 
 def skip_lost_numbers(journal: Journal, stores: Stores, job_root: str) -> None:
@@ -40,14 +45,14 @@ def skip_lost_numbers(journal: Journal, stores: Stores, job_root: str) -> None:
         return
     known = journal.last_number()
     found = {int(match[1]): match[0] for match in map(_JOB_ID.fullmatch, names) if match}
-    lost = {number: found[number] for number in found if 0 < number - known <= _MOST_LOST}
+    lost = {number: found[number] for number in found if 0 < number - known <= _MAX_LOST}
     for number in sorted(lost):
         message = "Job %s is later than the backup, so only its folder under %s is left"
         _log.warning(message, lost[number], job_root, extra={"job": lost[number]})
     journal.skip_numbers(max(lost, default=0))
 
 
-class CatchUp:
+class RestoreRecovery:
     def __init__(
         self, engine: Engine, stores: Stores, applications: Callable[[], Mapping[str, str]]
     ) -> None:
@@ -55,10 +60,10 @@ class CatchUp:
         # In order of arrival, so that the queue keeps its order as they are let go.
         self._due = dict.fromkeys(job.id for job in engine.jobs.values() if job.status.restored)
         # By job: what its folder held when it was fenced, then when, and how long its leases last.
-        self._fenced: dict[str, tuple[Traces, float, float]] = {}
-        engine.listeners.append(self._hear)
+        self._fenced: dict[str, tuple[FolderEvidence, float, float]] = {}
+        engine.listeners.append(self._on_instruction)
 
-    def _hear(self, instruction: ev.Instruction) -> None:
+    def _on_instruction(self, instruction: ev.Instruction) -> None:
         if isinstance(instruction, ev.SaveJob) and instruction.job.status.restored:
             self._due.setdefault(instruction.job.id)
 
@@ -101,33 +106,33 @@ class CatchUp:
         job, task = self._engine.job(job_id), self._engine.task(job_id)
         if job_id not in self._fenced:
             known = (job.last_allocation_number, len(job.attempts))
-            traces = await in_thread(lambda: read_traces(self._stores.folder_of(task), *known))
+            evidence = await in_thread(lambda: read_evidence(self._stores.folder_of(task), *known))
             wait_s = 0.0
-            if not surely_over(job, traces):
+            if not surely_over(job, evidence):
                 silence_s = await in_thread(
                     lambda: self._stores.folder_of(task).records.last_silence_s()
                 )
                 wait_s = leases.fenced_ranks_gone_s(silence_s)
                 with contextlib.suppress(SupersededError):
                     await in_thread(
-                        lambda: self._stores.folder_of(task).records.claim(traces.allocation + 1)
+                        lambda: self._stores.folder_of(task).records.claim(evidence.allocation + 1)
                     )
-            self._fenced[job_id] = (traces, self._engine.clock.now_s(), wait_s)
-        traces, fenced_s, wait_s = self._fenced[job_id]
+            self._fenced[job_id] = (evidence, self._engine.clock.now_s(), wait_s)
+        evidence, fenced_s, wait_s = self._fenced[job_id]
         if self._engine.clock.now_s() < fenced_s + wait_s:
             wait = format_duration(wait_s)
             self._explain(job_id, f"The job waits {wait}, until its last ranks are surely gone.")
         else:
             del self._fenced[job_id], self._due[job_id]
-            self._let_go(self._engine.job(job_id), self._engine.task(job_id), traces)
+            self._release(self._engine.job(job_id), self._engine.task(job_id), evidence)
 
-    def _let_go(self, job: Job, task: Task, traces: Traces) -> None:
+    def _release(self, job: Job, task: Task, evidence: FolderEvidence) -> None:
         job.status.restored = False
         if job.reason == RESTORED:
             job.status.reason = job.status.message = ""
-        replay(job, traces, self._engine.clock.now_s())
-        if traces.revision > task.revision:
-            task.revision = traces.revision + 1
+        replay(job, evidence, self._engine.clock.now_s())
+        if evidence.revision > task.revision:
+            task.revision = evidence.revision + 1
             if job.state == State.PENDING:
                 message = (
                     "The scheduler was restored, and has lost the changes with which the job was "

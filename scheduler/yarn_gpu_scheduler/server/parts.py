@@ -66,12 +66,12 @@ class Parts:
     def loops(self) -> list[Coroutine[None, None, None]]:
         """Return the background work. None of it ever returns."""
         return [
-            self.reconciler.keep_time(),
+            self.reconciler.keep_ticking(),
             self.reconciler.keep_polling(),
             self._storage.keep_watching(),
             self._folders.keep_writing(),
             self.submissions.keep_pruning(),
-            self.submissions.origins.keep_copying(),
+            self.submissions.copier.keep_copying(),
         ]
 
     def _new_credentials(self, allocation: AllocationId, early: bool) -> MasterCredentials:

@@ -72,4 +72,4 @@ class Identity(msgspec.Struct, kw_only=True):
 
 
 def _master(allocation: str, early: bool) -> str:
-    return f"{'early ' * early}master {allocation}"
+    return f"early master {allocation}" if early else f"master {allocation}"

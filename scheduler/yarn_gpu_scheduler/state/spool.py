@@ -21,7 +21,7 @@ KEEP_SNAPSHOTS_S = 24 * 3600
 # For a user who needs the room: long enough for the submit that follows an upload.
 _KEEP_AT_QUOTA_S = 600
 # Tiny uploads count as this much, or they could use up the disk's inodes.
-_LEAST_BYTES = 64 << 10
+_MIN_BYTES = 64 << 10
 # The limit is on the files; data that does not compress gains tar's headers on top.
 _MAX_ARCHIVE_BYTES = snapshot.MAX_BYTES * 5 // 4
 
@@ -66,7 +66,7 @@ class Spool:
                 os.link(file.name, self._snapshots / snapshot_id)
         mark = private_folder(self._uploads / user) / snapshot_id
         if user in self._kept and not mark.exists():
-            self._kept[user] += max(size, _LEAST_BYTES)
+            self._kept[user] += max(size, _MIN_BYTES)
         mark.touch()
         for folder in (self._snapshots, mark.parent):
             sync_folder(folder)
@@ -81,7 +81,7 @@ class Spool:
         def fits() -> bool:
             if user not in self._kept:
                 stored = filter(None, (self.snapshot(mark.name) for mark in self._marks(user)))
-                self._kept[user] = sum(max(path.stat().st_size, _LEAST_BYTES) for path in stored)
+                self._kept[user] = sum(max(path.stat().st_size, _MIN_BYTES) for path in stored)
             return self._kept[user] + self._arriving[user] <= quota_mib << 20
 
         if fits():

@@ -57,7 +57,7 @@ class Admission:
         """Nothing may be awaited between this and queueing the job."""
         jobs, most = self.unfinished(owner), self._config.access.max_jobs_per_user
         if len(jobs) + count > most and job_id not in jobs:
-            sweep = f", the sweep has {count}" * (count > 1)
+            sweep = f", the sweep has {count}" if count > 1 else ""
             raise YarnGpuError(
                 f"{owner} has {len(jobs)} unfinished jobs{sweep}, and the limit is {most} "
                 "(access.max_jobs_per_user). Wait for some to end, or cancel some.",

@@ -29,7 +29,7 @@ _RETRY_S = 5
 _MAX_COPIES_AT_ONCE = 16
 
 
-class Origins:
+class CheckpointCopier:
     """Finds the checkpoints that jobs start from, and copies those that waited for `after`.
 
     A `source` is the id of a job, or of a sweep, which stands for its best job.
@@ -41,10 +41,10 @@ class Origins:
         # The ids of the jobs that are due a copy, by submit. The jobs of a sweep take turns.
         self._due: dict[str, dict[str, None]] = {}
         self._new_submits: asyncio.Queue[str] = asyncio.Queue()
-        self._turns = asyncio.Semaphore(_MAX_COPIES_AT_ONCE)
+        self._slots = asyncio.Semaphore(_MAX_COPIES_AT_ONCE)
         for job in engine.jobs.values():
             self._note(job)
-        engine.listeners.append(self._hear)
+        engine.listeners.append(self._on_instruction)
 
     async def find(self, source: str, name: str) -> CheckpointContent:
         task = self._engine.task(self._references.origin_job(source).id)
@@ -73,7 +73,7 @@ class Origins:
             while True:
                 tasks.create_task(self._copy_for_submit(await self._new_submits.get()))
 
-    def _hear(self, instruction: ev.Instruction) -> None:
+    def _on_instruction(self, instruction: ev.Instruction) -> None:
         if isinstance(instruction, ev.SaveJob):
             self._note(instruction.job)
 
@@ -90,7 +90,7 @@ class Origins:
             job_id = next(iter(due))
             del due[job_id]
             try:
-                async with self._turns:
+                async with self._slots:
                     if not (job := self._due_job(job_id)):
                         continue
                     origin = await self._copy(job, origin)
@@ -103,7 +103,7 @@ class Origins:
                     _log.exception("Job %s: its checkpoint could not be copied", job_id)
                 self._fail(job_id, error)
             else:
-                self._let_go(job_id)
+                self._release(job_id)
         del self._due[submit]
 
     async def _copy(self, job: Job, origin: CheckpointContent | None) -> CheckpointContent | None:
@@ -129,7 +129,7 @@ class Origins:
         job = self._engine.jobs.get(job_id)
         return job if job and _is_due(job) else None
 
-    def _let_go(self, job_id: str) -> None:
+    def _release(self, job_id: str) -> None:
         if job := self._due_job(job_id):
             job.status.after = ()
             transition(job, State.PENDING)

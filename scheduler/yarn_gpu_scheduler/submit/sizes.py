@@ -1,8 +1,20 @@
-"""What a spec asks of the core."""
+"""Turns a spec into a request for the core, within the GPUs that its submitter allows."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+from yarn_gpu.base.units import counted
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.gpu.device_lists import (
+    CUDA_VARIABLE,
+    DEVICES_VARIABLE,
+    named_devices,
+    visible_devices,
+)
 from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.core.model.jobs import Constraints, Job
 from yarn_gpu_scheduler.core.model.queries import SizeRequest
+from yarn_gpu_scheduler.core.scheduler import Cluster
 
 
 def request_for(spec: JobSpec, fixed_workers: int | None) -> SizeRequest:
@@ -29,3 +41,50 @@ def kept_workers(job: Job, before: JobSpec, after: JobSpec) -> int | None:
     """The size that a resumed job keeps, since its checkpoint may suit no other."""
     unchanged = (before.workers, before.min_workers) == (after.workers, after.min_workers)
     return job.workers if unchanged and job.min_workers is None else None
+
+
+def allowed_devices(local_env: Mapping[str, str], cluster: Cluster) -> tuple[str, ...] | None:
+    """None: any."""
+    nodes = cluster.health.reports.values()
+    uuids = next(iter(nodes)).devices if len(nodes) == 1 else None
+    if DEVICES_VARIABLE in local_env:
+        if uuids is None:
+            raise BadInputError(
+                "--device names GPUs of one machine, and this scheduler runs a cluster, where a "
+                "job asks for a number of GPUs. Leave it out, or add --local to run here.",
+                reason="NOT_LOCAL",
+            )
+        allowed = named_devices(local_env[DEVICES_VARIABLE], uuids)
+    elif uuids and CUDA_VARIABLE in local_env:
+        allowed = visible_devices(local_env[CUDA_VARIABLE], uuids)
+    else:
+        return None
+    return None if set(allowed) >= set(filter(None, uuids)) else allowed
+
+
+def without_devices(local_env: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in local_env.items() if k not in (CUDA_VARIABLE, DEVICES_VARIABLE)}
+
+
+def within_devices(
+    asked: SizeRequest, devices: tuple[str, ...] | None
+) -> tuple[SizeRequest, tuple[str, ...]]:
+    """The request made as much smaller as it allows and the devices demand, and warnings."""
+    if devices is None or asked.gpus * asked.workers <= len(devices):
+        return asked, ()
+    limit = f"--device or {CUDA_VARIABLE} left it {counted(len(devices), 'GPU')} at submit"
+    workers = min(
+        asked.workers, max(asked.min_workers or asked.workers, len(devices) // asked.gpus)
+    )
+    gpus = min(asked.gpus, len(devices) // workers)
+    if gpus < (asked.gpus if asked.min_gpus is None else asked.min_gpus):
+        raise YarnGpuError(
+            f"This job can never run: it needs {counted(asked.gpus * workers, 'GPU')}, but "
+            f"{limit}. Ask for fewer, or submit it with more.",
+            reason="NEVER_FITS",
+        )
+    smaller = replace(asked, workers=workers, gpus=gpus)
+    if gpus == asked.gpus:
+        return smaller, ()
+    warning = f"Each worker gets {counted(gpus, 'GPU')}, not the {asked.gpus} asked for: {limit}."
+    return smaller, (warning,)

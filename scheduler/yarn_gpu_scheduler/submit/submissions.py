@@ -32,10 +32,15 @@ from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.spool import KEEP_SNAPSHOTS_S, Spool
 from yarn_gpu_scheduler.submit import resuming
 from yarn_gpu_scheduler.submit.admission import Admission
-from yarn_gpu_scheduler.submit.checkpoint_copy import Origins, copied
-from yarn_gpu_scheduler.submit.devices import allowed_devices, within_devices, without_devices
+from yarn_gpu_scheduler.submit.checkpoint_copy import CheckpointCopier, copied
 from yarn_gpu_scheduler.submit.pipelines import Pipelines
-from yarn_gpu_scheduler.submit.sizes import kept_workers, request_for
+from yarn_gpu_scheduler.submit.sizes import (
+    allowed_devices,
+    kept_workers,
+    request_for,
+    within_devices,
+    without_devices,
+)
 
 # No vowels, so no words; no "l", so nothing that looks like a digit.
 _ID_LETTERS = "bcdfghjkmnpqrstvwxz"
@@ -44,7 +49,7 @@ _MAX_VARIABLES_BYTES = 1 << 20
 _PRUNE_EVERY_S = 3600
 
 
-class _Made(NamedTuple):
+class _NewJobs(NamedTuple):
     """A submit's jobs, not yet queued, and the spec of the first."""
 
     jobs: tuple[Job, ...]
@@ -71,7 +76,7 @@ class Submissions:
         self._checkpoints = checkpoints = Checkpoints(config, stores)
         self._admission = Admission(config, engine)
         self._pipelines = Pipelines(engine)
-        self.origins = Origins(engine, checkpoints)
+        self.copier = CheckpointCopier(engine, checkpoints)
         self._group = GroupCommit(engine)
         self._job_root = (config.job_root or f"{config.state_dir}/jobs").rstrip("/")
         self._last_number = engine.last_number()
@@ -96,9 +101,9 @@ class Submissions:
         if not request.from_job_id or self.repeated(request, caller.name):
             return None
         if self._pipelines.is_unmet(JobSpec.from_proto(request.spec), caller):
-            self.origins.check_can_exist(request.from_job_id, request.from_checkpoint)
+            self.copier.check_can_exist(request.from_job_id, request.from_checkpoint)
             return None
-        return await self.origins.find(request.from_job_id, request.from_checkpoint)
+        return await self.copier.find(request.from_job_id, request.from_checkpoint)
 
     async def submit(
         self, request: SubmitJobRequest, caller: Caller, origin: CheckpointContent | None
@@ -113,7 +118,7 @@ class Submissions:
                 return first
             raise
 
-        def queue(made: _Made | None = None) -> Job:
+        def queue(made: _NewJobs | None = None) -> Job:
             if first := self.repeated(request, owner):
                 return first
             made = made or self._make(request, caller, whole, spec)
@@ -130,7 +135,7 @@ class Submissions:
 
     def _make(
         self, request: SubmitJobRequest, caller: Caller, whole: JobSpec, spec: JobSpec
-    ) -> _Made:
+    ) -> _NewJobs:
         owner = caller.name
         self._check_snapshot(request.snapshot_id, caller)
         _check_variables(request.local_env)
@@ -155,9 +160,9 @@ class Submissions:
         made = sweeps.expand(whole, job, task, ids)
         jobs = tuple(job for job, _ in made)
         self._last_number = jobs[-1].number
-        return _Made(jobs, tuple(task for _, task in made), spec)
+        return _NewJobs(jobs, tuple(task for _, task in made), spec)
 
-    def _queue(self, request: SubmitJobRequest, made: _Made, copy_from: str) -> Job:
+    def _queue(self, request: SubmitJobRequest, made: _NewJobs, copy_from: str) -> Job:
         jobs, tasks, spec = made
         ids = [job.id for job in jobs]
         self._admission.check_room(jobs[0].owner, ids[0], len(ids))
@@ -172,7 +177,7 @@ class Submissions:
         await self._admission.check(caller, caller.name, whole)
         return whole, await in_thread(sweeps.first_of, whole, request) if whole.sweep else whole
 
-    async def rehearse(self, message: spec_pb2.JobSpec, caller: Caller) -> Job:
+    async def dry_run(self, message: spec_pb2.JobSpec, caller: Caller) -> Job:
         """The first job that a submit would queue now, or its refusal."""
         owner = caller.name
         whole, spec = await self._admit(SubmitJobRequest(spec=message), caller)

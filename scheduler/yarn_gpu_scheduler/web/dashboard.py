@@ -78,7 +78,7 @@ class Dashboard(DashboardServiceServicer):
         if request.sweep_id:
             path = f"/sweeps/{request.sweep_id}"
         site = await self._open()
-        code = self._sessions.invite(caller_of(context))
+        code = self._sessions.new_link(caller_of(context))
         return pb.CreateLoginResponse(
             link=f"{site.url}{path}#login={code}",
             url=f"{site.url}{path}",

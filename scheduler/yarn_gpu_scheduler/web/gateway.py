@@ -67,10 +67,10 @@ class Gateway:
         self._cookie, self._secure = cookie, secure
         self._turn = asyncio.Lock()
         self.routes = [
-            web.post("/session", _answering(self._sign_in)),
-            web.get("/session", _answering(self._who)),
-            web.delete("/session", _answering(self._sign_out)),
-            web.post("/api/{call}", _answering(self._call)),
+            web.post("/session", _with_json_errors(self._sign_in)),
+            web.get("/session", _with_json_errors(self._who)),
+            web.delete("/session", _with_json_errors(self._sign_out)),
+            web.post("/api/{call}", _with_json_errors(self._call)),
         ]
 
     async def _sign_in(self, request: web.Request) -> web.Response:
@@ -118,7 +118,7 @@ class Gateway:
         try:
             session, caller = await self._signed_in(request)
         except YarnGpuError:
-            await self._channel.turn_away(path, peer)
+            await self._channel.audit_refusal(path, peer)
             raise
         method = descriptor_pool.Default().FindMethodByName(f"yarn_gpu.v1.{service}.{name}")
         given = _parse(await request.read(), method, fields)
@@ -212,7 +212,7 @@ async def _encode(message: Message) -> bytes:
     return encode() if message.ByteSize() <= _INLINE_BYTES else await in_thread(encode)
 
 
-def _answering(handler: Handler) -> Handler:
+def _with_json_errors(handler: Handler) -> Handler:
     """Failures take the form that `--json` gives them."""
 
     async def answer(request: web.Request) -> web.StreamResponse:

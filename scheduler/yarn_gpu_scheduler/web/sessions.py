@@ -18,17 +18,17 @@ from yarn_gpu_scheduler.access.callers import Caller
 LINK_S = 300
 SESSION_S = 12 * 3600
 # Of links, and of sessions. One more ends that user's oldest.
-MOST_PER_USER = 20
+MAX_PER_USER = 20
 
 
 @dataclass(eq=False)
-class Pass:
+class Login:
     caller: Caller
     end_s: float
 
 
 @dataclass(eq=False)
-class Session(Pass):
+class Session(Login):
     key: str = field(default_factory=lambda: secrets.token_urlsafe(32), repr=False)
     # Each is called if it is ended early.
     watchers: set[Callable[[], None]] = field(default_factory=set)
@@ -37,25 +37,25 @@ class Session(Pass):
         return hmac.compare_digest(_hash(key), _hash(self.key))
 
 
-_Pass = TypeVar("_Pass", bound=Pass)
+_Login = TypeVar("_Login", bound=Login)
 
 
-class _Passes(Generic[_Pass]):
+class _Logins(Generic[_Login]):
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._by_hash: dict[bytes, _Pass] = {}
+        self._by_hash: dict[bytes, _Login] = {}
 
-    def add(self, new: _Pass) -> str:
+    def add(self, new: _Login) -> str:
         """Returns its secret."""
         own = [key for key, each in self._by_hash.items() if each.caller.name == new.caller.name]
         over = [key for key, each in self._by_hash.items() if each.end_s <= self._clock()]
-        for key in (*over, *own[: 1 - MOST_PER_USER]):
+        for key in (*over, *own[: 1 - MAX_PER_USER]):
             self._drop(key)
         secret = secrets.token_urlsafe(32)
         self._by_hash[_hash(secret)] = new
         return secret
 
-    def get(self, secret: str) -> _Pass | None:
+    def get(self, secret: str) -> _Login | None:
         found = self._by_hash.get(_hash(secret))
         return found if found and self._clock() < found.end_s else None
 
@@ -71,12 +71,12 @@ class _Passes(Generic[_Pass]):
 class Sessions:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
-        self._links = _Passes[Pass](clock)
-        self._sessions = _Passes[Session](clock)
+        self._links = _Logins[Login](clock)
+        self._sessions = _Logins[Session](clock)
 
-    def invite(self, caller: Caller) -> str:
+    def new_link(self, caller: Caller) -> str:
         """The secret of a login link."""
-        return self._links.add(Pass(caller, self._clock() + LINK_S))
+        return self._links.add(Login(caller, self._clock() + LINK_S))
 
     def sign_in(self, code: str) -> tuple[Session, str]:
         """The session and its cookie."""

@@ -180,8 +180,8 @@ def _checks(url: str) -> Middleware:
             raise web.HTTPMisdirectedRequest(
                 text=f"This dashboard answers at {url}. For another name, set dashboard.url.\n"
             )
-        origins = (own_origin, f"{request.scheme}://{named}")
-        if request.method not in ("GET", "HEAD") and request.headers.get("Origin") not in origins:
+        copier = (own_origin, f"{request.scheme}://{named}")
+        if request.method not in ("GET", "HEAD") and request.headers.get("Origin") not in copier:
             raise web.HTTPForbidden(text=f"Only pages of {url} may make this request.\n")
         return await handler(request)
 

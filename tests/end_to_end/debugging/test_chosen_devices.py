@@ -12,7 +12,7 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.gpu.device_lists import named_devices, visible_devices
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.queries import SizeRequest
-from yarn_gpu_scheduler.submit.devices import within_devices
+from yarn_gpu_scheduler.submit.sizes import within_devices
 
 UUIDS = ("GPU-aa1", "GPU-aa2", "", "GPU-b")
 

@@ -93,7 +93,7 @@ def test_nodes_are_expected_back_for_a_while_after_a_failover(yarn, monkeypatch)
 
 def test_probes_find_a_dead_and_a_frozen_node_and_spare_one_with_a_closed_port(yarn, monkeypatch):
     monkeypatch.setattr(liveness, "STILL_S", 0)
-    monkeypatch.setattr(probes, "_ROUND_S", 0.01)
+    monkeypatch.setattr(probes, "_EVERY_S", 0.01)
     monkeypatch.setattr(probes, "_TIMEOUT_S", 1)
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket()) for _ in range(4)]

@@ -1,6 +1,6 @@
 """Which nodes count as dead, second by second, with no network and no clock."""
 
-from yarn_gpu_scheduler.backends.yarn.liveness import ROUND, Answer, Liveness
+from yarn_gpu_scheduler.backends.yarn.liveness import MAX_PROBES, Answer, Liveness
 
 
 class World:
@@ -9,7 +9,7 @@ class World:
     def __init__(self, count):
         self.names = [f"n{number}" for number in range(count)]
         self.liveness, self.now_s, self.probes = Liveness(), 0, 0
-        self.pulses = dict.fromkeys(self.names, 0)
+        self.readings = dict.fromkeys(self.names, 0)
         self.still, self.answers = set(), {}
 
     def die(self, names, answer=Answer.REFUSED):
@@ -29,11 +29,11 @@ class World:
         for _ in range(seconds):
             self.now_s += 1
             if yarn:
-                self.pulses |= {n: self.now_s // 3 for n in self.names if n not in self.still}
-                self.liveness.see(self.pulses, self.now_s)
+                self.readings |= {n: self.now_s // 3 for n in self.names if n not in self.still}
+                self.liveness.see(self.readings, self.now_s)
                 accused |= self.liveness.dead().keys()
             due = self.liveness.due(self.now_s)
-            assert len(due) <= ROUND
+            assert len(due) <= MAX_PROBES
             self.probes += len(due)
             self.liveness.record({n: self.answers.get(n, Answer.YES) for n in due}, self.now_s)
         return accused

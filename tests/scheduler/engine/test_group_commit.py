@@ -84,7 +84,7 @@ def test_submits_share_a_commit_and_each_gets_its_own_answer(rig):
 
 
 def test_a_crowd_is_committed_in_groups_of_bounded_size(rig, monkeypatch):
-    monkeypatch.setattr(group_commit, "_LARGEST", 3)
+    monkeypatch.setattr(group_commit, "_MAX_GROUP", 3)
     # Not even a listener that fails leaves the rest waiting.
     rig.engine.listeners.append(lambda _: 1 / 0)
 

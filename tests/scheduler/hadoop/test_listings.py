@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from yarn_gpu_scheduler.hadoop.replies import MISSHAPEN, entries
+from yarn_gpu_scheduler.hadoop.replies import SHAPE_ERRORS, entries
 
 APP = {"id": "a", "queue": None}
 
@@ -24,7 +24,7 @@ def test_a_list_of_one_may_be_bare():
 
 @pytest.mark.parametrize("body", [b"", b"<html>", b"[]", b'{"apps": 1}'])
 def test_anything_else_is_misshapen(body):
-    with pytest.raises(MISSHAPEN):
+    with pytest.raises(SHAPE_ERRORS):
         entries(body, "apps", "app")
 
 

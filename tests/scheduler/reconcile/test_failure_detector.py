@@ -1,11 +1,11 @@
 from yarn_gpu_scheduler.core.model.events import AllocationId
-from yarn_gpu_scheduler.reconcile.failure_detector import Silences
+from yarn_gpu_scheduler.reconcile.failure_detector import FailureDetector
 
 NAME = AllocationId("1-job", 1)
 
 
 def watched(seconds, cut_off=(), last_word_s=0):
-    silences = Silences()
+    silences = FailureDetector()
     for now_s in range(-60, seconds + 1):
         silences.check([(NAME, 20)], now_s, cut_off=now_s in cut_off)
         if now_s <= last_word_s:

@@ -26,7 +26,9 @@ class Restored:
         record(journal, [past_job(1, state=state, can_save=True)], root)
         journal.mark_restored(time.time())
         self.engine, self.running = engine_on(journal), {}
-        self.catch_up = restore_recovery.CatchUp(self.engine, Stores(), lambda: self.applications())
+        self.catch_up = restore_recovery.RestoreRecovery(
+            self.engine, Stores(), lambda: self.applications()
+        )
         self.folder = JobFolder(f"{root}/1-bcdfg")
         self.ran(1, "TIME_SLICE")
 

@@ -12,7 +12,7 @@ from yarn_gpu.v1 import job_pb2
 from yarn_gpu.v1.gang_pb2 import Outcome
 from yarn_gpu_scheduler.core.model.jobs import Condition, State, Sweep
 from yarn_gpu_scheduler.files.stores import Stores
-from yarn_gpu_scheduler.reconcile.restore_recovery import CatchUp
+from yarn_gpu_scheduler.reconcile.restore_recovery import RestoreRecovery
 from yarn_gpu_scheduler.state.journal import Journal
 
 
@@ -41,7 +41,7 @@ def restore(tmp_path):
         engine = engine_on(journal)
         assert not list(engine.placed())
         labels = {f"application_{number}": f"{number}-bcdfg-1" for number in running}
-        catch_up = CatchUp(engine, Stores(), lambda: labels)
+        catch_up = RestoreRecovery(engine, Stores(), lambda: labels)
         for _ in range(2):
             asyncio.run(catch_up.check())
         found = [engine.job(job.id) for job in jobs]

@@ -134,7 +134,7 @@ class Pipeline(Site):
                     await asyncio.sleep(0.005)
 
         # Its queue belongs to one event loop, so each run has its own.
-        copier = checkpoint_copy.Origins(self.engine, Checkpoints(self.config, Stores()))
+        copier = checkpoint_copy.CheckpointCopier(self.engine, Checkpoints(self.config, Stores()))
         asyncio.run(scene())
 
     def weights(self, job):

@@ -80,11 +80,11 @@ def test_a_session_can_do_no_more_than_its_user_and_only_from_our_pages(served):
 def test_links_and_sessions_expire_and_each_user_has_only_so_many():
     now_s = 0
     kept, user = sessions.Sessions(lambda: now_s), Caller("user1", False)
-    late = kept.invite(user)
-    theirs, their_cookie = kept.sign_in(kept.invite(Caller("user2", False)))
-    made = [kept.sign_in(kept.invite(user)) for _ in range(sessions.MOST_PER_USER + 1)]
+    late = kept.new_link(user)
+    theirs, their_cookie = kept.sign_in(kept.new_link(Caller("user2", False)))
+    made = [kept.sign_in(kept.new_link(user)) for _ in range(sessions.MAX_PER_USER + 1)]
     alive = [bool(kept.find(cookie, session.key)) for session, cookie in made]
-    assert alive == [False] + [True] * sessions.MOST_PER_USER
+    assert alive == [False] + [True] * sessions.MAX_PER_USER
 
     now_s = sessions.LINK_S
     with pytest.raises(YarnGpuError, match="over 5 minutes old"):

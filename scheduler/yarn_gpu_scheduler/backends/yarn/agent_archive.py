@@ -76,10 +76,12 @@ exit {code}
 
 def explain_exit(diagnostics: str) -> str:
     """What YARN's account of an application means, if its master found no Python; or ""."""
+    if f"driver failed with exit code {_NO_PYTHON_CODE}," not in diagnostics:
+        return ""
     return (
         f"The master's node has no Python {_WANTED}, which yarn-gpu needs on every node, like its "
         "scheduler. The operator must install it, or name it in yarn.python. "
-    ) * (f"driver failed with exit code {_NO_PYTHON_CODE}," in diagnostics)
+    )
 
 
 def publish(store: Store, site: bytes) -> str:

@@ -13,7 +13,7 @@ from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.hadoop import ceilings, partitions
-from yarn_gpu_scheduler.hadoop.replies import GPU, MISSHAPEN, UNLIMITED, Json, is_fair
+from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, UNLIMITED, Json, is_fair
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager, YarnNode
 
 _log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class YarnCluster:
         self._models = GpuModels(resource_manager.web)
 
     def nodes(self) -> list[NodeReport]:
-        listed = self._resource_manager.nodes(ailing=True)
+        listed = self._resource_manager.nodes(unhealthy=True)
         dead = self._probes.problems([node for node in listed if not node.problem])
         listed = [
             replace(n, problem=dead[n.id]) if n.id in dead and not n.problem else n for n in listed
@@ -70,7 +70,7 @@ class YarnCluster:
             try:
                 label = queue.node_label or ""
                 room = ceilings.headroom(self._queues, queue.yarn_queue, user, largest, label)
-            except MISSHAPEN as error:
+            except SHAPE_ERRORS as error:
                 _log.debug("cannot read the limits of YARN queue %s: %r", queue.yarn_queue, error)
                 continue
             if room is None:
@@ -88,7 +88,7 @@ class YarnCluster:
             room = ceilings.master_room(self._queues, queue.yarn_queue)
             # See `headroom`.
             exact = self._counted or is_fair(self._queues)
-        except MISSHAPEN:
+        except SHAPE_ERRORS:
             return False
         return room.holds(wanted if exact else wanted._replace(cpus=0))
 
@@ -134,7 +134,7 @@ class YarnCluster:
         )
         try:
             causes = [partitions.why_barred(self._queues, name, label) for name in names]
-        except MISSHAPEN:
+        except SHAPE_ERRORS:
             return ""
         if causes and all(causes):
             return causes[0]

@@ -19,7 +19,7 @@ _PING_EVERY_S = 1.0
 _PING_TIMEOUT_S = 4.0
 _RETRY_S = 1.0
 # It serves no more, and a call must not spend its deadline waiting there.
-_MOST_AT_ONCE = 2
+_MAX_AT_ONCE = 2
 # Each call for another user opens clients that skein never closes.
 _CALLS_PER_RUN = 500
 _SETTINGS = {
@@ -92,7 +92,7 @@ class Driver:
 
     def _take(self) -> DriverProcess:
         def ready() -> bool:
-            return bool(self._failure or (self._process and self._calling < _MOST_AT_ONCE))
+            return bool(self._failure or (self._process and self._calling < _MAX_AT_ONCE))
 
         with self._changed:
             if not self._changed.wait_for(ready, java.TIMEOUT_S + CALL_TIMEOUT_S):

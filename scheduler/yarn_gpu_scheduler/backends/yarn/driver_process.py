@@ -49,7 +49,7 @@ class DriverProcess:
                     raise
         except (OSError, subprocess.SubprocessError, skein.SkeinError) as error:
             raise YarnGpuError(
-                f"skein's driver did not start: {error}. {self._last_words()} "
+                f"skein's driver did not start: {error}. {self._last_error()} "
                 f"It needs Java, and Hadoop's `yarn` command on PATH. Its log is {self._log}.",
                 reason="NO_DRIVER",
             ) from error
@@ -61,11 +61,11 @@ class DriverProcess:
         except skein.SkeinError:
             if (code := self._process.poll()) is not None:
                 return f"exited with {code}"
-            if not self._shakes_hands(timeout_s):
+            if not self._accepts_connections(timeout_s):
                 return "stopped answering"
         return ""
 
-    def _shakes_hands(self, timeout_s: float) -> bool:
+    def _accepts_connections(self, timeout_s: float) -> bool:
         """A ping waits behind slow calls, but other threads take a new connection."""
         keys = self.client.security
         credentials = grpc.ssl_channel_credentials(keys.cert_bytes, keys.key_bytes, keys.cert_bytes)
@@ -127,7 +127,7 @@ class DriverProcess:
                     return int.from_bytes(stream.read(4))
         raise ChildProcessError(f"it exited with {self._process.returncode}")
 
-    def _last_words(self) -> str:
+    def _last_error(self) -> str:
         """Its last exception, since the last line is only a frame of that."""
         with contextlib.suppress(OSError):
             lines = self._log.read_text(errors="replace").splitlines()

@@ -8,7 +8,7 @@ import time
 from typing import NamedTuple
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.hadoop.replies import MISSHAPEN, Json, listed
+from yarn_gpu_scheduler.hadoop.replies import SHAPE_ERRORS, Json, listed
 from yarn_gpu_scheduler.hadoop.resource_manager import YarnNode
 from yarn_gpu_scheduler.hadoop.web import Web, WebError
 
@@ -58,7 +58,7 @@ class GpuModels:
             try:
                 reply = self._web.get(f"{self._web.scheme}://{node.web_address}{_PATH}")
                 self._known[node.name] = model_in(reply)
-            except (WebError, YarnGpuError, *MISSHAPEN) as error:
+            except (WebError, YarnGpuError, *SHAPE_ERRORS) as error:
                 _log.debug("%s did not say which GPUs it has: %r", node.name, error)
 
 

@@ -11,15 +11,15 @@ from enum import Enum
 
 # A node takes its readings every 3 s, and they reach us two polls later.
 STILL_S = 6.0
-STRIKES = 3
+MISSES_UNTIL_DEAD = 3
 # The most probes in one round.
-ROUND = 200
-_WITNESSES = 3
-_FEWEST_ROUTINE = 10
+MAX_PROBES = 200
+_CONTROL_NODES = 3
+_MIN_ROUTINE = 10
 _WHEN_STILL_S = 3.0
 _OTHERWISE_S = 60.0
 # After a longer gap in the ResourceManager's replies, a still pulse says nothing.
-_BLIND_S = 10.0
+_MAX_GAP_S = 10.0
 
 
 class Answer(Enum):
@@ -32,20 +32,20 @@ class Answer(Enum):
 
 @dataclass
 class _Node:
-    pulse: Hashable
+    readings: Hashable
     changed_s: float
-    beats: bool = False
+    has_changed: bool = False
     probed_s: float = -math.inf
     answered_s: float = -math.inf
     last: Answer = Answer.YES
     # Misses since its pulse last changed, and those of them that cannot be our own fault.
     misses: int = 0
-    strikes: int = 0
+    confirmed_misses: int = 0
     # How often its pulse has changed after a miss, since it last answered.
     contradictions: int = 0
 
     @property
-    def hidden(self) -> bool:
+    def firewalled(self) -> bool:
         """Once may be the last heartbeat before a death. Twice is a firewall."""
         return self.contradictions >= 2
 
@@ -55,23 +55,24 @@ class Liveness:
         self._nodes: dict[str, _Node] = {}
         self._seen_s = -math.inf
 
-    def see(self, pulses: Mapping[str, Hashable], now_s: float) -> None:
+    def see(self, readings: Mapping[str, Hashable], now_s: float) -> None:
         """Take in the nodes that the ResourceManager holds to be running."""
-        was_blind, self._seen_s = now_s - self._seen_s > _BLIND_S, now_s
+        had_gap, self._seen_s = now_s - self._seen_s > _MAX_GAP_S, now_s
         self._nodes = {
-            name: self._nodes.get(name) or _Node(pulse, now_s) for name, pulse in pulses.items()
+            name: self._nodes.get(name) or _Node(readings, now_s)
+            for name, readings in readings.items()
         }
         for name, node in self._nodes.items():
-            if node.pulse != pulses[name]:
+            if node.readings != readings[name]:
                 node.contradictions += bool(node.misses)
-                node.pulse, node.changed_s, node.beats = pulses[name], now_s, True
-                node.misses = node.strikes = 0
-            elif was_blind and node.strikes < STRIKES:
-                node.strikes = 0
+                node.readings, node.changed_s, node.has_changed = readings[name], now_s, True
+                node.misses = node.confirmed_misses = 0
+            elif had_gap and node.confirmed_misses < MISSES_UNTIL_DEAD:
+                node.confirmed_misses = 0
 
     def due(self, now_s: float) -> list[str]:
         """The nodes to probe next, all at once."""
-        if now_s - self._seen_s > _BLIND_S:
+        if now_s - self._seen_s > _MAX_GAP_S:
             return []
         nodes = self._nodes
         ranked = sorted(
@@ -79,45 +80,50 @@ class Liveness:
             for name, node in nodes.items()
             if now_s - node.probed_s >= _interval_s(node, self._seen_s)
         )
-        due = [name for _, _, name in ranked[: ROUND - _WITNESSES]]
+        due = [name for _, _, name in ranked[: MAX_PROBES - _CONTROL_NODES]]
         # Spread over the minute, since hundreds at once would hold up the scheduler's calls.
         routine = [name for name in due if _is_routine(nodes[name], self._seen_s)]
-        later = set(routine[_FEWEST_ROUTINE + int(len(nodes) / _OTHERWISE_S) :])
+        later = set(routine[_MIN_ROUTINE + int(len(nodes) / _OTHERWISE_S) :])
         due = [name for name in due if name not in later]
         if not due:
             return []
         well = (name for name, node in nodes.items() if node.answered_s == node.probed_s)
-        witnesses = sorted(well, key=lambda name: -nodes[name].answered_s)[:_WITNESSES]
-        return list(dict.fromkeys([*due, *witnesses]))
+        controls = sorted(well, key=lambda name: -nodes[name].answered_s)[:_CONTROL_NODES]
+        return list(dict.fromkeys([*due, *controls]))
 
     def record(self, answers: Mapping[str, Answer], now_s: float) -> None:
         # If nobody answers, the fault is more likely between us and all of them.
-        witnessed = Answer.YES in answers.values()
+        others_answered = Answer.YES in answers.values()
         for name, answer in answers.items():
             if (node := self._nodes.get(name)) is None:
                 continue
             node.probed_s, node.last = now_s, answer
             if answer is Answer.YES:
-                node.answered_s, node.misses, node.strikes, node.contradictions = now_s, 0, 0, 0
+                node.answered_s, node.misses, node.confirmed_misses, node.contradictions = (
+                    now_s,
+                    0,
+                    0,
+                    0,
+                )
                 continue
             node.misses += 1
             # Its own host says that the port which used to answer is closed.
-            closed = answer is Answer.REFUSED and node.beats and node.answered_s > -math.inf
-            node.strikes += witnessed or closed
+            closed = answer is Answer.REFUSED and node.has_changed and node.answered_s > -math.inf
+            node.confirmed_misses += others_answered or closed
 
     def dead(self) -> dict[str, Answer]:
         return {
             name: node.last
             for name, node in self._nodes.items()
-            if node.strikes >= STRIKES
-            and not node.hidden
+            if node.confirmed_misses >= MISSES_UNTIL_DEAD
+            and not node.firewalled
             and self._seen_s - node.changed_s >= STILL_S
         }
 
 
 def _is_suspect(node: _Node) -> bool:
     """It has just begun to miss probes, so its case is still open."""
-    return node.last is not Answer.YES and not node.hidden and node.misses < STRIKES
+    return node.last is not Answer.YES and not node.firewalled and node.misses < MISSES_UNTIL_DEAD
 
 
 def _is_routine(node: _Node, seen_s: float) -> bool:
@@ -127,7 +133,7 @@ def _is_routine(node: _Node, seen_s: float) -> bool:
 
 
 def _interval_s(node: _Node, seen_s: float) -> float:
-    if node.hidden:
+    if node.firewalled:
         return _OTHERWISE_S
     if _is_suspect(node):
         return 0

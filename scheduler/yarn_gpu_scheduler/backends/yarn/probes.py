@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from yarn_gpu_scheduler.backends.yarn.liveness import Answer, Liveness
 from yarn_gpu_scheduler.hadoop.resource_manager import YarnNode
 
-_ROUND_S = 1.0
+_EVERY_S = 1.0
 _TIMEOUT_S = 2.0
 # Hadoop's RPC port turns this away politely and logs nothing, and so does a web port with or
 # without TLS. A connection alone would not do: the kernel accepts it for a frozen process.
@@ -30,7 +30,7 @@ class Probes:
         """Of the nodes that YARN holds to be running, what is wrong with the dead, by id."""
         with self._lock:
             self._web_addresses = {node.id: node.web_address for node in running}
-            self._liveness.see({node.id: node.pulse for node in running}, time.monotonic())
+            self._liveness.see({node.id: node.readings for node in running}, time.monotonic())
             dead = self._liveness.dead()
         return {
             name: f"Its NodeManager {answer.value}, though YARN still lists it."
@@ -42,7 +42,7 @@ class Probes:
 
     def _keep_probing(self) -> None:
         with asyncio.Runner() as runner:
-            while not self._closed.wait(_ROUND_S):
+            while not self._closed.wait(_EVERY_S):
                 with self._lock:
                     due = self._liveness.due(time.monotonic())
                     addresses = {name: (name, self._web_addresses[name]) for name in due}

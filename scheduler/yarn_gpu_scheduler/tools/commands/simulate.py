@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from yarn_gpu_scheduler.tools.simulator.engine import TraceJob
     from yarn_gpu_scheduler.tools.simulator.report import Summary
 
-_MOST_NODES = 100_000
+_MAX_NODES = 100_000
 _LOAD = 0.8
 _FILE = click.Path(path_type=Path, dir_okay=False, readable=False)
 
@@ -28,9 +28,9 @@ def _partitions(
     partitions: dict[str, int] = {}
     for part in text.strip(", ").split(","):
         match = re.fullmatch(r"\s*([^=]*[^=\s])\s*=\s*([0-9]{1,9})\s*", part)
-        if not (match and match[1].isprintable() and 1 <= int(match[2]) <= _MOST_NODES):
+        if not (match and match[1].isprintable() and 1 <= int(match[2]) <= _MAX_NODES):
             raise click.BadParameter(
-                f"{part!r} is not NAME=NODES with 1 to {_MOST_NODES:,} nodes. "
+                f"{part!r} is not NAME=NODES with 1 to {_MAX_NODES:,} nodes. "
                 "Write it like vision=8,speech=4."
             )
         if match[1] in partitions:
@@ -68,7 +68,7 @@ def _not_nan(_context: click.Context, _parameter: click.Parameter, value: float 
     help=f"How much of the cluster the made-up jobs ask for. Default: {_LOAD}.",
 )
 @click.option("--history", is_flag=True, help="In place of TRACE, the scheduler's finished jobs.")
-@click.option("--nodes", type=click.IntRange(1, _MOST_NODES), metavar="N", help="One pool.")
+@click.option("--nodes", type=click.IntRange(1, _MAX_NODES), metavar="N", help="One pool.")
 @click.option(
     "--partitions",
     callback=_partitions,

@@ -155,6 +155,6 @@ def _scheduler(nodes: list[api_pb2.Node]) -> Iterator[Finding]:
     kind = "simulated GPU" if any(node.simulated for node in nodes) else "GPU"
     report = ok if gpus else warning
     yield report(f"It answers, and has {counted(gpus, kind)} on {counted(len(nodes), 'node')}.")
-    if ailing := [node for node in nodes if node.state != api_pb2.NODE_STATE_READY]:
-        names = some(node.name for node in ailing)
+    if unhealthy := [node for node in nodes if node.state != api_pb2.NODE_STATE_READY]:
+        names = some(node.name for node in unhealthy)
         yield warning(f"Not ready: {names}. `yarn-gpu nodes` says why.")

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from yarn_gpu.base.threads import start_thread
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.hadoop.replies import MISSHAPEN
+from yarn_gpu_scheduler.hadoop.replies import SHAPE_ERRORS
 
 T = TypeVar("T")
 Subject = TypeVar("Subject")
@@ -40,7 +40,7 @@ class Finding:
     check: str = ""
 
 
-class UnseenError(Exception):
+class CannotCheckError(Exception):
     """What a check needs cannot be seen from here. The message says why."""
 
 
@@ -68,11 +68,11 @@ def run_check(
     try:
         for finding in check(subject):
             findings.append(finding)
-    except UnseenError as error:
+    except CannotCheckError as error:
         findings.append(unknown(str(error)))
     except YarnGpuError as error:
         findings.append(failed(str(error)))
-    except MISSHAPEN as error:
+    except SHAPE_ERRORS as error:
         findings.append(unknown(f"A reply or a file has a form that is not known: {error!r}."))
     return [replace(one, check=name) for one in findings]
 

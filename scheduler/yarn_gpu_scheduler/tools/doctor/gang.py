@@ -76,9 +76,9 @@ class TestGang:
         """Smaller and smaller, until it can start at once: it must not queue or stop anyone."""
         gpus = math.gcd(*(node.free.gpus for node in nodes))
         # No key spreads a gang. One that takes every free GPU has a worker on every node.
-        sizes = [(sum(node.free.gpus for node in nodes) // gpus, gpus)] + [(1, 1)] * (
-            len(nodes) < 2
-        )
+        sizes = [(sum(node.free.gpus for node in nodes) // gpus, gpus)]
+        if len(nodes) == 1:
+            sizes.append((1, 1))
         for size in sizes:
             if not (obstacle := self._obstacle(spec := self._spec(nodes, *size))):
                 self._run(spec, nodes)
@@ -104,12 +104,12 @@ class TestGang:
 
     def _obstacle(self, spec: JobSpec) -> str:
         try:
-            rehearsal = self._client.dry_run(spec.to_proto(), timeout_s=30)
+            preview = self._client.dry_run(spec.to_proto(), timeout_s=30)
         except YarnGpuError as error:
             if error.reason != "NEVER_FITS":
                 raise
             return str(error)
-        return rehearsal.message if rehearsal.reason else ""
+        return preview.message if preview.reason else ""
 
     def _run(self, spec: JobSpec, nodes: Sequence[api_pb2.Node]) -> None:
         job = self._client.submit_message(spec.to_proto(), snapshot_id=self._upload())

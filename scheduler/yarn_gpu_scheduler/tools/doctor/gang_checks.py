@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from yarn_gpu.base.units import counted
 from yarn_gpu_scheduler.tools.doctor.findings import (
+    CannotCheckError,
     Finding,
     Fix,
-    UnseenError,
     failed,
     ok,
     some,
@@ -60,7 +60,7 @@ def reachability(trial: Trial | None) -> Iterator[Finding]:
 
 def _started(trial: Trial | None) -> str:
     if trial is None:
-        raise UnseenError(_NOT_RUN)
+        raise CannotCheckError(_NOT_RUN)
     if not trial.nodes:
-        raise UnseenError("The test gang did not run.")
+        raise CannotCheckError("The test gang did not run.")
     return some(node.name for node in trial.nodes)

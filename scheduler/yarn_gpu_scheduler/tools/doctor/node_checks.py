@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.hadoop.replies import GPU
 from yarn_gpu_scheduler.tools.doctor.findings import (
+    CannotCheckError,
     Finding,
     Fix,
-    UnseenError,
     failed,
     ok,
     some,
@@ -30,7 +30,7 @@ def _each_node(site: Site, judge: Callable[[HadoopConf], Finding]) -> Iterator[F
     groups: dict[Finding, list[str]] = {}
     unseen = {}
     for name, conf in site.node_confs.items():
-        if isinstance(conf, UnseenError):
+        if isinstance(conf, CannotCheckError):
             unseen[name] = str(conf)
         else:
             groups.setdefault(judge(conf), []).append(name)

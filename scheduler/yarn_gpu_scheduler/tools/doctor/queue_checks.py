@@ -10,9 +10,9 @@ from yarn_gpu_scheduler.hadoop.partitions import why_barred
 from yarn_gpu_scheduler.hadoop.replies import fair_maximum, resources
 from yarn_gpu_scheduler.tools.doctor import yarn_queues
 from yarn_gpu_scheduler.tools.doctor.findings import (
+    CannotCheckError,
     Finding,
     Fix,
-    UnseenError,
     failed,
     ok,
     some,
@@ -29,7 +29,7 @@ def queues(site: Site) -> Iterator[Finding]:
         if queue is None:
             yield _missing(site, name)
         else:
-            yield from list(_troubles(site, queue)) or [ok(f"{queue.path} takes jobs.")]
+            yield from list(_alarms(site, queue)) or [ok(f"{queue.path} takes jobs.")]
 
 
 def _missing(site: Site, name: str) -> Finding:
@@ -42,7 +42,7 @@ def _missing(site: Site, name: str) -> Finding:
     return failed(f"YARN has no leaf queue {name}.", fix)
 
 
-def _troubles(site: Site, queue: YarnQueue) -> Iterator[Finding]:
+def _alarms(site: Site, queue: YarnQueue) -> Iterator[Finding]:
     reply = queue.reply
     if reply.get("state", "RUNNING") != "RUNNING":
         yield failed(f"{queue.path} is stopped.", queue.fix("state", "", "RUNNING"))
@@ -117,7 +117,9 @@ def _master_limit(site: Site, queue: YarnQueue) -> tuple[Resources | None, Resou
     if not queue.is_fair:
         limit = resources(queue.reply.get("AMResourceLimit"))
         if limit == NOTHING:
-            raise UnseenError(f"YARN has not yet worked out the masters' share of {queue.path}.")
+            raise CannotCheckError(
+                f"YARN has not yet worked out the masters' share of {queue.path}."
+            )
         # The calculator that counts only memory shows one CPU.
         if not site.yarn_counts_gpus:
             limit = limit._replace(cpus=max(limit.cpus, limit.memory_mib))

@@ -75,7 +75,8 @@ def _wrapped(words: str, first: str, rest: str) -> list[str]:
 
 def _row(node: NodeReport) -> tuple[str, ...]:
     kinds = Counter(
-        (gpu.model or "unknown model") + (f", {format_size(gpu.memory_mib)}" * bool(gpu.memory_mib))
+        (gpu.model or "unknown model")
+        + (f", {format_size(gpu.memory_mib)}" if gpu.memory_mib else "")
         for gpu in node.gpus
     )
     gpus = "; ".join(f"{count} x {kind}" for kind, count in kinds.items())

@@ -15,9 +15,9 @@ from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.config.yarn import Yarn
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import round_up
-from yarn_gpu_scheduler.hadoop.replies import GPU, MISSHAPEN, Json
+from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, Json
 from yarn_gpu_scheduler.hadoop.resource_manager import Limits, ResourceManager, YarnNode
-from yarn_gpu_scheduler.tools.doctor.findings import Fix, UnseenError
+from yarn_gpu_scheduler.tools.doctor.findings import CannotCheckError, Fix
 
 T = TypeVar("T")
 RESOURCE_MANAGERS = "the ResourceManagers"
@@ -33,9 +33,9 @@ def _seen_once(look: Callable[["Site"], T]) -> "functools.cached_property[T]":
         if look.__name__ not in site.unseen:
             try:
                 return look(site)
-            except (UnseenError, YarnGpuError) as error:
+            except (CannotCheckError, YarnGpuError) as error:
                 site.unseen[look.__name__] = str(error)
-        raise UnseenError(site.unseen[look.__name__])
+        raise CannotCheckError(site.unseen[look.__name__])
 
     return functools.cached_property(functools.wraps(look)(remembering))
 
@@ -54,7 +54,9 @@ class Site:
     @property
     def config(self) -> Config:
         if self.known_config is None:
-            raise UnseenError("It needs the scheduler's configuration; give that with --config.")
+            raise CannotCheckError(
+                "It needs the scheduler's configuration; give that with --config."
+            )
         return self.known_config
 
     def own_fix(self, key: str, value: str) -> Fix:
@@ -75,7 +77,7 @@ class Site:
     @_seen_once
     def listed_nodes(self) -> list[YarnNode]:
         self._need_resource_manager()
-        return list(map(self._with_gpus, self.resource_manager.nodes(ailing=True)))
+        return list(map(self._with_gpus, self.resource_manager.nodes(unhealthy=True)))
 
     @_seen_once
     def conf(self) -> HadoopConf:
@@ -87,7 +89,7 @@ class Site:
         """With a sentence to add to a finding, if it rests on files."""
         try:
             return self.conf, ""
-        except UnseenError:
+        except CannotCheckError:
             return self.files, f" That is by the files in {self.files.folder}, not by a daemon."
 
     @_seen_once
@@ -96,9 +98,9 @@ class Site:
         for url in _name_node_urls(self.files):
             try:
                 return self._conf_at(url, "The NameNode")
-            except UnseenError as error:
+            except CannotCheckError as error:
                 causes.append(str(error))
-        raise UnseenError(" ".join(causes))
+        raise CannotCheckError(" ".join(causes))
 
     @property
     def nodes(self) -> list[YarnNode]:
@@ -108,25 +110,25 @@ class Site:
     def gpu_nodes(self) -> list[YarnNode]:
         if nodes := [node for node in self.nodes if node.total.gpus]:
             return nodes
-        raise UnseenError("No running node is known to have a GPU.")
+        raise CannotCheckError("No running node is known to have a GPU.")
 
     @property
     def yarn_counts_gpus(self) -> bool:
         return GPU in self.conf_or_files()[0].get_list("yarn.resource-types")
 
     @_seen_once
-    def node_confs(self) -> dict[str, HadoopConf | UnseenError]:
+    def node_confs(self) -> dict[str, HadoopConf | CannotCheckError]:
         scheme = self.resource_manager.web.scheme
 
-        def read(node: YarnNode) -> HadoopConf | UnseenError:
+        def read(node: YarnNode) -> HadoopConf | CannotCheckError:
             try:
                 return self._conf_at(f"{scheme}://{node.web_address}", "The NodeManager")
-            except UnseenError as error:
+            except CannotCheckError as error:
                 return error
 
         nodes = [node for node in self.nodes if node.total.gpus] or self.nodes
         if not nodes:
-            raise UnseenError("No node is running.")
+            raise CannotCheckError("No node is running.")
         with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
             return dict(zip((node.id for node in nodes), pool.map(read, nodes), strict=True))
 
@@ -147,15 +149,15 @@ class Site:
     def _need_resource_manager(self) -> None:
         try:
             _ = self.info
-        except UnseenError:
-            raise UnseenError("The ResourceManager did not answer.") from None
+        except CannotCheckError:
+            raise CannotCheckError("The ResourceManager did not answer.") from None
 
     def _conf_at(self, url: str, who: str) -> HadoopConf:
         try:
             entries = self.resource_manager.web.get(f"{url}/conf")["properties"]
             values = {entry["key"]: entry["value"].strip() for entry in entries if entry["value"]}
-        except (OSError, YarnGpuError, *MISSHAPEN) as error:
-            raise UnseenError(f"{who} at {url} did not show its settings: {error}.") from None
+        except (OSError, YarnGpuError, *SHAPE_ERRORS) as error:
+            raise CannotCheckError(f"{who} at {url} did not show its settings: {error}.") from None
         return HadoopConf(self.files.folder, values)
 
     def _with_gpus(self, node: YarnNode) -> YarnNode:
@@ -171,4 +173,4 @@ def _name_node_urls(conf: HadoopConf) -> tuple[str, ...]:
         file_system, _ = locate(conf, *split_url(f"{conf.get('fs.defaultFS', '')}/user"))
         return name_service(conf, file_system).web_urls
     except OSError as error:
-        raise UnseenError(f"{error}.") from None
+        raise CannotCheckError(f"{error}.") from None

@@ -14,9 +14,9 @@ from yarn_gpu_scheduler.backends.yarn.job_root import SHARED_MODE, is_shared
 from yarn_gpu_scheduler.hadoop import login
 from yarn_gpu_scheduler.hadoop.file_systems import exposes_tokens, hdfs_clusters
 from yarn_gpu_scheduler.tools.doctor.findings import (
+    CannotCheckError,
     Finding,
     Fix,
-    UnseenError,
     failed,
     ok,
     warning,
@@ -43,7 +43,7 @@ def webhdfs(site: Site) -> Iterator[Finding]:
     """All files go through WebHDFS, so each NameNode's web server must be known, and answer."""
     conf, config = site.files, site.known_config
     if not (file_systems := hdfs_clusters(conf, config)):
-        raise UnseenError("The default file system is not HDFS.")
+        raise CannotCheckError("The default file system is not HDFS.")
     for file_system in file_systems:
         yield _answers(conf, file_system)
     if login.is_secure(conf) and web_scheme(conf) == "http":
@@ -86,10 +86,10 @@ def job_root(site: Site) -> Iterator[Finding]:
 def hdfs_home(site: Site) -> Iterator[Finding]:
     """skein keeps each application's files in the home of the user that it runs as."""
     if login.impersonates(site.config.yarn, site.files):
-        raise UnseenError("Each user needs a home on HDFS. --test-gang tries the caller's.")
+        raise CannotCheckError("Each user needs a home on HDFS. --test-gang tries the caller's.")
     default = site.files.get("fs.defaultFS", "").rstrip("/")
     if not default.startswith(("hdfs://", "viewfs://")):
-        raise UnseenError("The default file system is not HDFS.")
+        raise CannotCheckError("The default file system is not HDFS.")
     yield _writable(site, f"{default}/user/{login.hadoop_user(site.config.yarn)}", shared=False)
 
 

@@ -10,9 +10,9 @@ from yarn_gpu_scheduler.hadoop.replies import GPU
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
 from yarn_gpu_scheduler.tools.doctor import yarn_queues
 from yarn_gpu_scheduler.tools.doctor.findings import (
+    CannotCheckError,
     Finding,
     Fix,
-    UnseenError,
     failed,
     ok,
     some,
@@ -41,7 +41,7 @@ _OVERRIDING_KEYS = (
 def resource_manager(site: Site) -> Iterator[Finding]:
     try:
         version = site.info["hadoopVersion"]
-    except UnseenError as error:
+    except CannotCheckError as error:
         if site.known_config is None and "it wants Kerberos" in str(error):
             yield unknown("The ResourceManager wants a Kerberos ticket. Run kinit.")
         else:
@@ -54,8 +54,8 @@ def resource_manager(site: Site) -> Iterator[Finding]:
         yield warning(f"{where}. Only 3.3, 3.4 and 3.5 have been tested.")
     else:
         yield ok(f"{where}, with {counted(len(site.nodes), 'running node')}.")
-    if ailing := [node for node in site.listed_nodes if node.problem]:
-        names, first = some(node.id for node in ailing), ailing[0]
+    if unhealthy := [node for node in site.listed_nodes if node.problem]:
+        names, first = some(node.id for node in unhealthy), unhealthy[0]
         yield warning(f"Out of service: {names}. Of {first.id}, {first.problem}")
 
 
@@ -83,7 +83,7 @@ def resource_calculator(site: Site) -> Iterator[Finding]:
 def _capacity_calculator(site: Site) -> Finding:
     file = site.side_file("capacity-scheduler.xml")
     if file is None:
-        raise UnseenError(f"There is no capacity-scheduler.xml in {site.files.folder}.")
+        raise CannotCheckError(f"There is no capacity-scheduler.xml in {site.files.folder}.")
     path = file.folder / "capacity-scheduler.xml"
     if file.get(_CALCULATOR) == _DOMINANT:
         return ok(f"{path} has the dominant calculator.")

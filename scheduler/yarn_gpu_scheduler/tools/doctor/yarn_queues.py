@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.hadoop.replies import GPU, Json, listed, resources
-from yarn_gpu_scheduler.tools.doctor.findings import Fix, UnseenError
+from yarn_gpu_scheduler.tools.doctor.findings import CannotCheckError, Fix
 from yarn_gpu_scheduler.tools.doctor.site import RESOURCE_MANAGERS, Site
 
 
@@ -42,7 +42,7 @@ def used(site: Site) -> dict[str, YarnQueue | None]:
     """By the name that the scheduler gives. Without its configuration, all of YARN's."""
     info = site.scheduler
     if info.get("type") == "fifoScheduler":
-        raise UnseenError("The FifoScheduler has no queues.")
+        raise CannotCheckError("The FifoScheduler has no queues.")
     leaves = list(_leaves(info.get("rootQueue", info), "root", "rootQueue" in info))
     if site.known_config is None:
         return {leaf.path: leaf for leaf in leaves}
@@ -71,7 +71,7 @@ def fair_allocations(site: Site) -> ElementTree.Element:
     try:
         return ElementTree.parse(path).getroot()
     except (OSError, ElementTree.ParseError) as error:
-        raise UnseenError(f"The Fair Scheduler's file cannot be read here: {error}.") from None
+        raise CannotCheckError(f"The Fair Scheduler's file cannot be read here: {error}.") from None
 
 
 def fair_setting(allocations: ElementTree.Element, path: str, key: str) -> str | None:

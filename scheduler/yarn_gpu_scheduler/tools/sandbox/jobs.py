@@ -13,7 +13,7 @@ from yarn_gpu.v1 import job_pb2
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
 
 # A job's default grace, with time to store its files.
-_PATIENCE_S = 150
+_TIMEOUT_S = 150
 _POLL_S = 0.2
 _LIVE = (
     job_pb2.JOB_STATE_PENDING,
@@ -28,7 +28,7 @@ def stop_jobs(layout: Layout, progress: Callable[[str], None]) -> None:
     with contextlib.suppress(YarnGpuError), Client(read_endpoint(layout.client_config)) as client:
         # In a thread, since the client waits for a scheduler that does not answer.
         stopping = start_thread(_stop_all, client, progress)
-        concurrent.futures.wait([stopping], _PATIENCE_S)
+        concurrent.futures.wait([stopping], _TIMEOUT_S)
         if not stopping.done() or stopping.exception():
             progress("Some jobs have not stopped. They run again at the next `sandbox up`.")
 

@@ -28,7 +28,7 @@ SCHEDULER = "yarn-gpu/localhost"
 # A client asks for a ticket for the host as it was written.
 _WEB = ("HTTP/localhost", f"HTTP/{LOOPBACK}")
 DEFAULT_TOKEN_LIFETIME_S = 7 * 86400
-_LEAST_TOKEN_LIFETIME_S = 80
+_MIN_TOKEN_LIFETIME_S = 80
 # What containers inherit. They get no tickets.
 INHERITED = ("KRB5_CONFIG", "JDK_JAVA_OPTIONS")
 
@@ -43,9 +43,9 @@ class Kerberos:
             lifetime_s = parse_duration_s(lifetime) if lifetime else DEFAULT_TOKEN_LIFETIME_S
         except ValueError as error:
             raise BadInputError(f"--token-lifetime: {error}") from None
-        if not _LEAST_TOKEN_LIFETIME_S <= lifetime_s <= 365 * 86400:
+        if not _MIN_TOKEN_LIFETIME_S <= lifetime_s <= 365 * 86400:
             raise BadInputError(
-                f"--token-lifetime must be from {_LEAST_TOKEN_LIFETIME_S}s to 365d: a job cannot "
+                f"--token-lifetime must be from {_MIN_TOKEN_LIFETIME_S}s to 365d: a job cannot "
                 "use a token in its last minute, and needs time to start and to save."
             )
         return cls(round(lifetime_s))

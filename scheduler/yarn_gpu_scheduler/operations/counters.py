@@ -24,7 +24,7 @@ class _Seen(NamedTuple):
         return cls(attempts, attempts - bool(job.attempt), allocations - bool(job.allocation))
 
 
-class Tallies:
+class Counters:
     def __init__(self, registry: CollectorRegistry, jobs: Iterable[Job]) -> None:
         def counter(name: str, meaning: str, label: str) -> Counter:
             return Counter(f"yarn_gpu_{name}", meaning, ["queue", label], registry=registry)
@@ -54,7 +54,7 @@ class Tallies:
             if state.ended:
                 self._ended.labels(queue, state.value)
 
-    def hear(self, instruction: ev.Instruction) -> None:
+    def on_instruction(self, instruction: ev.Instruction) -> None:
         if not isinstance(instruction, ev.SaveJob):
             return
         job = instruction.job
