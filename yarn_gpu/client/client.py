@@ -60,7 +60,7 @@ class Client:
     """Submits, follows and controls jobs, over one connection to a scheduler. Threads may share it.
 
     A `job_id` is whatever the command line takes for JOB, or a `Job`. A `sweep_id` may also be a
-    sweep's name, or any of its jobs. Only the methods in docs/python.md are public.
+    sweep's name, or any of its jobs. Only the methods in docs/api.md are public.
 
     Every RPC is made with `unary` or `stream`, which `Transport` describes:
 
