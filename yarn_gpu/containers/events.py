@@ -14,11 +14,11 @@ class ContainerGranted:
 class ContainerExited:
     worker: int
     diagnostics: str
-    # Where YARN says why it ended the container.
+    # This is set only if YARN says why it ended the container.
     reason: EndReason.ValueType = END_REASON_UNSPECIFIED
-    # Its node saw the process end. YARN also writes off containers that are still running.
+    # The node saw the process end. YARN also reports containers as lost that are still running.
     confirmed: bool = True
-    # The Python that it lacked, if it turns out never to have made contact.
+    # The Python that the container lacked. It counts only if the worker never made contact.
     missing_python: str = ""
-    # YARN fetched an archive for it, and could not unpack that.
+    # YARN fetched an archive for the container, and could not unpack it.
     bad_archive: bool = False

@@ -7,7 +7,7 @@ from yarn_gpu.containers.events import ContainerExited, ContainerGranted
 
 
 class Containers(Protocol):
-    """Every method may block."""
+    """Starts and watches the containers of a master's workers. Every method may block."""
 
     application_id: str
     # Where the master runs, as the backend names the node and as workers reach it.
@@ -17,7 +17,7 @@ class Containers(Protocol):
     def request(self, worker: int, node: str, env: Mapping[str, str]) -> None: ...
 
     def poll(self) -> list[ContainerGranted | ContainerExited]:
-        """What is true now, whether or not it was said before."""
+        """The present state of each container, whether or not an earlier call has reported it."""
 
     def close(self) -> None:
         """The master is about to exit, and no container may outlive it."""

@@ -1,5 +1,7 @@
-"""For a container that skein asked for before our master was up, and so started with no env of
-ours. The master leaves that in skein's key-value store, under the container's id."""
+"""Fetches the variables of a container that skein requested before our master was up.
+
+The master leaves them in skein's key-value store, under the container's id.
+"""
 
 import asyncio
 import json

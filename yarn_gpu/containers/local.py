@@ -15,6 +15,8 @@ _EXIT_WAIT_S = 1.0
 
 
 class LocalContainers:
+    """Runs each worker as a child process of the master."""
+
     node = ""
     host = "127.0.0.1"
 

@@ -1,6 +1,6 @@
 """Import skein from here.
 
-It wants `distutils`, which Python 3.12 dropped, only to ask whether gRPC is older than 1.18. The
+skein imports `distutils`, which Python 3.12 dropped, only to ask whether gRPC is older than 1.18. The
 copy in setuptools is not in our runtime's archive, and takes a quarter of a second to load.
 """
 
@@ -9,7 +9,7 @@ from types import ModuleType
 
 __all__ = ["SERVER_NAME", "skein"]
 
-# What its clients expect in a certificate.
+# The name that skein's clients expect in a certificate.
 SERVER_NAME = "skein-internal"
 
 

@@ -21,6 +21,8 @@ _BAD_ARCHIVE = re.compile(
 
 
 class YarnContainers:
+    """Requests each worker's container from skein, and interprets what YARN says of its exit."""
+
     def __init__(self) -> None:
         self._application = skein.ApplicationClient.from_current()
         self.application_id: str = self._application.id
@@ -38,7 +40,7 @@ class YarnContainers:
 
     def request(self, worker: int, node: str, env: Mapping[str, str]) -> None:
         if container := next(self._unassigned[node], None):
-            # See `worker.late_env`.
+            # See `late_env`.
             self._application.kv[container] = json.dumps(dict(env)).encode()
         else:
             container = self._application.add_container(self._services[node], dict(env)).id
@@ -61,7 +63,7 @@ class YarnContainers:
                 reason = job.END_REASON_YARN_PREEMPTED
                 events.append(ContainerExited(worker, diagnostics, reason, confirmed=False))
             elif container.state == "SUCCEEDED":
-                # The start script's way to say so, since skein hides every other code.
+                # The start script exits with 0 if Python is missing, as skein hides other codes.
                 python = f"{sys.version_info[0]}.{sys.version_info[1]} on {os.uname().machine}"
                 said = diagnostics.removeprefix(cause).strip()
                 events.append(ContainerExited(worker, said, missing_python=python))
@@ -77,6 +79,6 @@ class YarnContainers:
 
 
 def _root_cause(message: str) -> str:
-    """A failed download comes as a Java stack trace, which says what matters last."""
+    """The last cause in a Java stack trace, which is how YARN reports a failed download."""
     causes = re.findall(r"^Caused by: (.*)", message, re.MULTILINE)
     return f"YARN says: {causes[-1].strip()}" if causes else message.strip()

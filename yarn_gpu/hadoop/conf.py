@@ -22,6 +22,8 @@ _NEXT_STEP = (
 
 
 class HadoopConf:
+    """The properties of a site's XML files, with includes, final values and variables applied."""
+
     def __init__(self, folder: Path, values: Mapping[str, str]) -> None:
         self.folder = folder
         self._values = values
@@ -98,7 +100,7 @@ class HadoopConf:
 
 
 def default_folder() -> Path | None:
-    """The one that Hadoop's commands would use."""
+    """The configuration folder that Hadoop's commands would use."""
     if named := os.environ.get("HADOOP_CONF_DIR") or os.environ.get("YARN_CONF_DIR"):
         return Path(named)
     home = os.environ.get("HADOOP_HOME")

@@ -124,7 +124,7 @@ def web_scheme(conf: HadoopConf) -> str:
 
 
 def _asks_for_encryption(conf: HadoopConf) -> str | None:
-    """The setting that does."""
+    """The name of the setting that asks for encrypted transfers, if one does."""
     if conf.get_bool(key := "dfs.encrypt.data.transfer", False):
         return key
     key = "dfs.data.transfer.protection"

@@ -16,7 +16,7 @@ from yarn_gpu.hadoop.conf import SYSTEM_FOLDER, HadoopConf, default_folder
 from yarn_gpu.hadoop.namenodes import web_scheme
 from yarn_gpu.hadoop.trust import Trust, certificates
 
-# Its name in the archive.
+# The name of the settings' file in the archive.
 SHIPPED_FILE = "yarn_gpu/hadoop/site.json"
 # Every user can read the archive, so it gets only these, of which none is a secret.
 _SHIPPED_KEYS = re.compile(
@@ -27,6 +27,8 @@ _SHIPPED_KEYS = re.compile(
 
 
 class Site(NamedTuple):
+    """A site's Hadoop settings, and the certificates to trust there."""
+
     conf: HadoopConf
     trust: Trust
 

@@ -8,7 +8,7 @@ _COOKIE = re.compile(r"hadoop\.auth=[^;]{3,}")
 
 
 class NoTicketError(OSError):
-    """Its text is a phrase, to follow the address of the server."""
+    """This process has no Kerberos ticket. The text is meant to follow a server's address."""
 
 
 def authorization(host: str) -> str:
@@ -32,6 +32,6 @@ def authorization(host: str) -> str:
 
 
 def cookie_in(headers: http.client.HTTPMessage) -> str | None:
-    """It spares the server a Kerberos exchange on each later request."""
+    """The login cookie of a reply, which spares later requests a Kerberos exchange."""
     found = _COOKIE.search(";".join(headers.get_all("Set-Cookie", [])))
     return found[0] if found else None

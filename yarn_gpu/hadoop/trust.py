@@ -21,7 +21,10 @@ _REREAD_S = 60
 
 
 class Trust:
-    """Thread-safe. Its methods raise BadInputError if the site's trust store cannot be read."""
+    """Makes the TLS context for Hadoop's web servers.
+
+    It is thread-safe. Its methods raise BadInputError if the site's trust store cannot be read.
+    """
 
     def __init__(self, conf: HadoopConf, given: str | None = None) -> None:
         """`given` certificates spare it reading the trust store, until a server's is refused."""
@@ -65,7 +68,7 @@ class Trust:
 
 
 def certificates(conf: HadoopConf) -> str:
-    """As PEM, from the trust store in ssl-client.xml. With none, from the system's and Java's."""
+    """The certificates of ssl-client.xml's trust store as PEM, or the system's and Java's."""
     name = conf.get("hadoop.ssl.client.conf", "ssl-client.xml")
     client = HadoopConf.load(conf.folder, [name]) if os.path.exists(conf.folder / name) else None
     if not client or not (location := client.get(f"{_PREFIX}.location")):

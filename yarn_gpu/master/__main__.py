@@ -1,4 +1,4 @@
-"""Started by a backend, in a folder that holds the credentials: `-m yarn_gpu.master BACKEND`."""
+"""The master's entry point. A backend runs `-m yarn_gpu.master BACKEND` beside its credentials."""
 
 import logging
 import os

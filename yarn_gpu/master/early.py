@@ -1,4 +1,4 @@
-"""A master that is started while its job still waits. It holds nothing until its turn comes."""
+"""Waits for a job's admission, in a master that was started while the job was still queued."""
 
 import logging
 from dataclasses import replace
@@ -14,7 +14,7 @@ from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest
 from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceStub
 
 _log = logging.getLogger(__name__)
-# A scheduler that is away for longer finds it gone.
+# An early master exits if the scheduler is away for longer than this.
 _TIMEOUT_S = 120
 
 

@@ -62,6 +62,9 @@ async def run_master(credentials: MasterCredentials, containers: Containers, hos
 
 
 class _Master:
+    """Does the I/O of one allocation: it turns what happens into events, and executes instructions.
+    """
+
     def __init__(
         self,
         credentials: MasterCredentials,
@@ -141,13 +144,14 @@ class _Master:
         return outcome
 
     async def _dismiss(self, told: asyncio.Task[None]) -> None:
-        """The scheduler has the outcome, and hangs up once the next gang has asked for our room."""
+        """Dismiss the workers once the scheduler has the outcome, or has had time to get it."""
         await asyncio.wait([told], timeout=leases.HEARTBEAT_S)
         self._may_dismiss = True
         for worker in range(len(self._claim.task.nodes)):
             self._service.send_order(worker)
 
     async def _store(self, outcome: Outcome, told: asyncio.Task[None]) -> None:
+        """Write the outcome to the job folder. Retry until that works or the scheduler has it."""
         give_up_s = self._now_s() + _OUTCOME_TIMEOUT_S
         while True:
             try:
@@ -176,7 +180,7 @@ class _Master:
         self._retries.gives_up = self._generations.gang.gives_up_storage
 
     async def _guarded(self, work: Coroutine[None, None, None]) -> None:
-        """Whatever goes wrong, the gang ends in order and the job's status says why."""
+        """Turn an error of a background task into an orderly end, whose status gives the cause."""
         try:
             await work
         except SupersededError:
@@ -244,7 +248,10 @@ class _Master:
                     await self._service.someone_is_away.wait()
 
     async def _hold_lease(self) -> None:
-        """The job folder vouches for the master while the scheduler is away."""
+        """Claim the job folder.
+
+        While the scheduler is away, renew the lease by checking that claim.
+        """
         # Until ranks have run there is no work to keep, so the job waits for room in the queue.
         self._retries.waits_for_room = False
         checkpoints = await in_thread(self._publisher.claim)

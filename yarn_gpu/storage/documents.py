@@ -22,7 +22,7 @@ def to_fields(message: Message) -> dict[str, Any]:
 
 
 def from_fields(fields: object, message: M) -> M | None:
-    """None if they are no such message. The job's user can write anything into its folder."""
+    """Parse `fields` into `message`, or return None. A user can write anything into the folder."""
     from google.protobuf.json_format import ParseDict, ParseError
 
     if not isinstance(fields, dict):

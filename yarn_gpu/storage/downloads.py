@@ -32,7 +32,7 @@ class Reader:
         self._closing.close()
 
     def read(self, entry: Entry) -> Iterator[bytes]:
-        """In pieces, and never more than the entry's size. Raises DamagedError."""
+        """The entry's content in pieces, and never more than its size. Raises DamagedError."""
         digest, name = hashlib.sha256(), printable(entry.path)
         try:
             source = self._seek(entry)
@@ -138,7 +138,7 @@ class TreeWriter:
                 file.symlink_to(self._link_target(entry))
             except (FileExistsError, FileNotFoundError, ValueError):
                 raise DamagedError(f"the link {printable(entry.path)} cannot be made") from None
-        # Innermost first, since a folder may be read-only.
+        # The innermost folders come first, since an outer one may be read-only.
         for entry in reversed(self._entries):
             if entry.kind == Kind.FOLDER and entry.mode is not None:
                 self._local(entry.path).chmod(entry.mode & 0o1777)

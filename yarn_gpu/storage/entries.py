@@ -26,6 +26,8 @@ class Kind(IntEnum):
 
 
 class Origin(IntEnum):
+    """Where a file came from, which decides whose copy wins when workers' files are merged."""
+
     WRITTEN = 0
     # It came back with a checkpoint, and this attempt has left it alone.
     RESTORED = 1
@@ -34,7 +36,10 @@ class Origin(IntEnum):
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    """Listings store these fields in this order. A name that is not UTF-8 has surrogate escapes."""
+    """One stored file, folder or link.
+
+    Listings store these fields in this order. A name that is not UTF-8 has surrogate escapes.
+    """
 
     path: str
     kind: Kind = Kind.FILE
@@ -95,12 +100,12 @@ def tree_for(entries: Iterable[Entry], worker: int) -> dict[str, Entry]:
 
 
 def is_within(path: str, tops: Collection[str]) -> bool:
-    """Whether it is one of `tops`, or lies below one."""
+    """Whether `path` is one of `tops`, or lies below one."""
     return bool(tops) and (path in tops or any(folder in tops for folder in folders_of(path)))
 
 
 def folders_of(path: str) -> Iterator[str]:
-    """Outermost first."""
+    """The folders above `path`, outermost first."""
     end = path.find("/")
     while end >= 0:
         yield path[:end]
@@ -112,12 +117,12 @@ def top_of(path: str) -> str:
 
 
 def checked_path(path: str) -> str:
-    """A job's owner can write anything into its folder, so a stored path may lead anywhere."""
+    """Refuse a stored path that leads out of its folder, since a job's owner can write any."""
     if "\0" in path or {"", ".", ".."} & set(path.split("/")):
         raise DamagedError(f"its manifest has the path {path!r}")
     return path
 
 
 def printable(name: str) -> str:
-    """As UTF-8 text, with escapes such as \\xff for other bytes."""
+    """The name as UTF-8 text, with escapes such as \\xff for other bytes."""
     return os.fsencode(name).decode(errors="backslashreplace")

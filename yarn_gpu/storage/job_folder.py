@@ -14,13 +14,18 @@ from yarn_gpu.v1.gang_pb2 import Outcome, Task
 
 
 class JobFolder:
+    """Reads and writes a job's specification, snapshots, logs and outcomes."""
+
     def __init__(self, url: str, store: Store | None = None) -> None:
         self.url = url
         self.store = store or open_store(url)
         self.records = Records(self.store)
 
     def create(self, task: Task, owner: str, spec: Mapping[str, Any]) -> None:
-        """Safe to repeat, as is `add_snapshot`."""
+        """Create the folder with the job's specification.
+
+        Like `add_snapshot`, it is safe to repeat.
+        """
         self.store.make_folder(0o700)
         name = f"job-v{task.revision}.json" if task.revision else "job.json"
         if name not in self.store.names(""):
@@ -42,7 +47,7 @@ class JobFolder:
         return LogFiles(self.store, f"logs/attempt-{attempt}/worker-{worker}")
 
     def write_outcome(self, allocation: int, outcome: Outcome) -> None:
-        """For a scheduler that was not listening when the gang ended."""
+        """Store the outcome, for a scheduler that was not listening when the gang ended."""
         fields = {"format": FORMAT, "outcome": to_fields(outcome)}
         # Only this master writes it, so one that is there is from a try whose reply was lost.
         with contextlib.suppress(FileExistsError):

@@ -65,7 +65,7 @@ def content_folder(attempt: int, worker: int) -> str:
 
 
 def resolve(wanted: ListingId, names: Iterable[ListingName]) -> ListingName | None:
-    """A moment has no listing of its own if nothing had changed, or its upload was cut short."""
+    """The stored listing for `wanted`: an earlier one if nothing changed or its upload failed."""
     own = (name for name in names if name[:2] == (wanted.attempt, wanted.worker))
     return max((name for name in own if name.number <= wanted.number), default=None)
 
@@ -76,6 +76,8 @@ def latest(names: Iterable[ListingName]) -> list[ListingName]:
 
 
 class Listings:
+    """Writes, reads and prunes the listings of one job."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self._headers: dict[ListingName, Header] = {}
@@ -103,7 +105,7 @@ class Listings:
                 stored.setdefault(top_of(entry.path), set()).add(entry.stored_path)
         header.stored = {folder: sorted(paths) for folder, paths in stored.items()}
         with tempfile.SpooledTemporaryFile(4 << 20) as file:
-            # Python's own JSON, since it keeps the surrogates of names that are not UTF-8.
+            # Python's own JSON is used, since it keeps the surrogates of names that are not UTF-8.
             with gzip.open(file, "wt", compresslevel=1) as lines:
                 print(json.dumps(msgspec.structs.asdict(header)), file=lines)
                 for start in range(0, len(entries), _ENTRIES_IN_A_LINE):
@@ -185,7 +187,7 @@ class Listings:
             garbage.update(f"{folder}/{name}" for name in self.store.names(folder))
         garbage -= self._content(name for name in needed | last if name and name not in expired)
         garbage -= self._content(name._replace(expired=True) for name in expired)
-        # In this order, so that no listing ever refers to content that is gone.
+        # This order ensures that no listing ever refers to content that is gone.
         for name in removed:
             self.store.remove(name.path)
         for name in expired:
@@ -223,7 +225,7 @@ def _header(fields: object) -> Header:
 def _was_continued(
     attempt: int, dropped: Iterable[Checkpoint], kept: Collection[Checkpoint]
 ) -> bool:
-    """Whether it lies between a dropped checkpoint and the first kept one after that."""
+    """Whether the attempt lies between a dropped checkpoint and the next kept one."""
     return any(
         old.attempt
         <= attempt

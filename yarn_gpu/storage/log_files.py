@@ -31,6 +31,8 @@ def encode_line(line: Line) -> bytes:
 
 
 class LogFiles:
+    """Writes and reads the chunks of one worker's log."""
+
     def __init__(self, store: Store, folder: str) -> None:
         self._store = store
         self._folder = folder
@@ -66,7 +68,7 @@ class LogFiles:
     def _read(
         self, choose: Callable[[list[_Span]], _Span | None]
     ) -> tuple[_Span, bytes | None] | None:
-        """No bytes for a chunk that is too large to be one of ours."""
+        """The chosen chunk and its bytes, which are None if it is too large to be one of ours."""
         retries_left = 5
         while True:
             matches = map(_NAME.fullmatch, self._store.names(self._folder))

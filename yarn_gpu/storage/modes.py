@@ -22,12 +22,12 @@ _NO_ID = 0xFFFFFFFF
 
 
 def mode_of_parents(mode: int) -> int:
-    """For the missing parents of a folder with `mode`. Others must reach one that is for them."""
+    """The mode for the missing parents of a folder, which let others reach a shared one."""
     return 0o755 if mode & 0o077 else PRIVATE_FOLDER
 
 
 def make_folders(folder: Path, mode: int = PRIVATE_FOLDER) -> None:
-    """One level at a time, since `mkdir` would give the parents the default mode."""
+    """Create one level at a time, since `mkdir` would give the parents the default mode."""
     if not folder.parent.exists():
         make_folders(folder.parent, mode_of_parents(mode))
     try:
@@ -72,7 +72,7 @@ def _admit_path_users(created: Path | int, mode: int) -> None:
 
 @functools.cache
 def _user_ids(names: str) -> list[int]:
-    """Of those that have an account on this machine, other than our own."""
+    """The ids of those users who have an account on this machine, other than our own."""
     found = set()
     for name in filter(None, names.split(",")):
         with contextlib.suppress(KeyError):

@@ -70,6 +70,8 @@ class _Sources(NamedTuple):
 
 
 class OutputFiles:
+    """Lists a job's outputs, by merging the listings of all its attempts and workers."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._listings = Listings(store)
@@ -87,7 +89,7 @@ class OutputFiles:
         )
 
     def listing(self, only: int | None = None) -> tuple[list[Output], list[str]]:
-        """By path, each from the last attempt that had it; and the warnings."""
+        """The outputs by path, each from the last attempt that had it, and any warnings."""
         for _ in range(_TRIES - 1):
             # A running job replaces its listing now and then.
             with contextlib.suppress(FileNotFoundError):
@@ -113,7 +115,7 @@ class OutputFiles:
         return outputs, warnings[:_MAX_WARNINGS]
 
     def _attempt_tree(self, attempt: int, sources: _Sources) -> tuple["_Tree", set[str]]:
-        """Its files, and the paths of earlier attempts' files that it deleted."""
+        """The attempt's files, and the paths of earlier attempts' files that it deleted."""
         by_worker: dict[int, list[tuple[str, Entry]]] = {}
         for worker in sorted({each[1] for each in sources.manifests if each[0] == attempt}):
             numbers = [each[2] for each in sources.manifests if each[:2] == (attempt, worker)]
@@ -273,7 +275,7 @@ class _Tree:
         self._folders.update(folders_of(output.path))
 
     def add_beside(self, output: Output) -> None:
-        """Under `worker-N/` if other content already has its path."""
+        """Add the file, under `worker-N/` if other content already has its path."""
         path, version = output.path, 0
         if path in self.files and self.files[path].entry.sha256 == output.entry.sha256:
             return

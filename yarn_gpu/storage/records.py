@@ -20,11 +20,13 @@ class SupersededError(Exception):
 
 
 class Records:
+    """Reads and appends a job's records, which is how one master shuts out an earlier one."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def kept(self) -> dict[int, Checkpoint]:
-        """By record number, newest first."""
+        """The checkpoints that are kept, by record number, newest first."""
         return self._manifests(self._last()[1]["kept"])
 
     def claim(self, allocation: int, silence_s: float = 0) -> tuple[int, dict[int, Checkpoint]]:
@@ -75,7 +77,7 @@ class Records:
         return number, last
 
     def _read(self, number: int) -> dict[str, Any]:
-        """A record that cannot be read is stood in for from the one before."""
+        """Read a record. If it cannot be read, take its state from the record before it."""
         for earlier in range(number, 0, -1):
             with contextlib.suppress(
                 ValueError, KeyError, TypeError, FileNotFoundError, TooLargeError, CorruptFileError
@@ -89,7 +91,7 @@ class Records:
         return {"allocation": 0, "kept": [number] if number else []}
 
     def manifest(self, number: int) -> Checkpoint:
-        """One that cannot be read comes back with no place, and is then found to be damaged."""
+        """Read a manifest. An unreadable one has no place, and is later found to be damaged."""
         found = from_fields(self._read(number).get("checkpoint"), Checkpoint())
         return found or Checkpoint(name=f"record-{number}")
 

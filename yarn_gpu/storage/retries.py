@@ -40,7 +40,7 @@ class Retries:
     def __init__(self, opener: Opener = open_store) -> None:
         # When set, each call raises its next error.
         self.gives_up = False
-        # When not set, only a full store's error is raised at once.
+        # When this is not set, a full store's error is raised at once.
         self.waits_for_room = True
         self._opener = opener
         self._numbers = itertools.count()

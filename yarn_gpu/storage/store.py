@@ -18,7 +18,7 @@ from yarn_gpu.storage.modes import PRIVATE_FOLDER, make_folders, open_private
 PIECE_BYTES = 1 << 20
 # A worker runs several uploads at once, each of which holds a few pieces.
 UPLOAD_PIECE_BYTES = 256 << 10
-# Of a file that is read whole. Users can write anything into their folders.
+# The limit on a file that is read whole. Users can write anything into their folders.
 MAX_READ_BYTES = 32 << 20
 # What a shared disk gives while its server is away.
 _LOST_SERVER = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
@@ -40,11 +40,11 @@ class CorruptFileError(OSError):
 
 
 class TooLargeError(OSError):
-    """The file is none of ours."""
+    """The file is too large to be one that yarn-gpu wrote."""
 
 
 class Store(ABC):
-    """Paths are relative to the folder."""
+    """A folder of write-once files, on HDFS or a shared path. Paths are relative to the folder."""
 
     url: str
 
@@ -64,11 +64,14 @@ class Store(ABC):
 
     @abstractmethod
     def remove(self, path: str) -> None:
-        """A file or a whole folder, if it is there."""
+        """Remove a file or a whole folder, if it is there."""
 
     @abstractmethod
     def move(self, source: str, target: str) -> None:
-        """A file or a folder, in one step. Raises FileExistsError rather than replace anything."""
+        """Move a file or folder in one step.
+
+        Raises FileExistsError rather than replace anything.
+        """
 
     def check_room(self, size_bytes: int, what: str) -> None:  # noqa: B027
         """Raises StoreFullError if the store knows that so many more bytes will not fit."""
@@ -90,7 +93,7 @@ class Store(ABC):
             return bytes(data)
 
     def names(self, path: str) -> list[str]:
-        """Sorted, without files still being written. A missing folder is empty."""
+        """The folder's names, sorted, without files still being written. A missing one is empty."""
         try:
             return sorted(name for name in self._names(path) if not name.endswith(UNFINISHED))
         except (FileNotFoundError, NotADirectoryError):
@@ -133,7 +136,7 @@ def shortage(where: object, free_bytes: int, needed_bytes: int, what: str) -> st
 
 
 def file_of(pieces: Iterator[bytes]) -> IO[bytes]:
-    """A file to read them from. None of them may be empty."""
+    """A file that reads from `pieces`, none of which may be empty."""
     return io.BufferedReader(_Pieces(pieces))
 
 
@@ -214,7 +217,7 @@ class _PathStore(Store):
 
     def open(self, path: str) -> IO[bytes]:
         file = (self._root / path).open("rb")
-        # Asked of the open file, since a link could be changed between a check and its use.
+        # The open file is checked, since a link could change between a check and its use.
         if _closed and Path(os.readlink(f"/proc/self/fd/{file.fileno()}")).is_relative_to(_closed):
             file.close()
             raise PermissionError(errno.EACCES, "A link leads out of the store", file.name)

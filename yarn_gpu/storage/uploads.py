@@ -133,7 +133,7 @@ def batches(sources: Iterable[Source], *, pack: bool = True) -> Iterator[list[So
 
 
 def read_source(source: Source) -> Iterator[bytes]:
-    """In pieces. Raises ChangedError unless they are the content that the entry describes."""
+    """Read the file in pieces. Raises ChangedError if it is not as its entry describes."""
     entry = source.entry
 
     def check(found: os.stat_result) -> None:
@@ -161,6 +161,6 @@ def read_source(source: Source) -> Iterator[bytes]:
 
 
 def check_space(where: object, free_bytes: int, needed_bytes: int, what: str) -> None:
-    """For a local disk."""
+    """Raise ENOSPC if a local disk lacks the room."""
     if problem := shortage(where, free_bytes, needed_bytes, what):
         raise OSError(errno.ENOSPC, problem)

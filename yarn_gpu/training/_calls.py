@@ -111,7 +111,7 @@ class Call:
         self.superseded = index < self._restored_call
         #: The folder that this call saved into, or None if it starts afresh.
         self.resume_from = self._restored_files(index)
-        #: It goes on from where another job left it, as by `--from`.
+        #: The call goes on from where another job left it, as by `--from`.
         self.from_another_job = (
             index == self._restored_call and os.environ.get(ORIGIN_VARIABLE) == "another job"
         )
@@ -165,7 +165,10 @@ class Call:
             self.run._log(metrics, self._jobs_step(step))
 
     def save_is_due(self, step: int, *, validated: bool, last: bool) -> bool:
-        """After each step. It is always true of the `last`, which is saved as `finished`."""
+        """Call it after each step.
+
+        It is always true of the `last`, which is saved as `finished`.
+        """
         run = self.run
         # With its total, `step_done` would forget a stop that falls on the last step.
         total, run.total_steps = run.total_steps, None
@@ -194,7 +197,7 @@ class Call:
                 link_tree(files, folder / _FINISHED / str(index), skip=[_FINISHED])
 
     def still_working(self) -> None:
-        """After each batch of an evaluation, so that a long one is no stall but a hung one is."""
+        """Call it after each evaluation batch, so that only a hung evaluation is a stall."""
         self.run._report_if_due()
         self.run._pause_until(self.run._pause_until_s)
 
@@ -222,8 +225,10 @@ class Call:
 
 
 def link_tree(source: Path, target: Path, skip: Iterable[str] = ()) -> None:
-    """Hard links, which the worker need not upload again. Several ranks may do this at once, and
-    each finds at least the files that it wrote itself."""
+    """Copy a folder as hard links, which the worker need not upload again.
+
+    Several ranks may do this at once, and each finds at least the files that it wrote itself.
+    """
     target.mkdir(parents=True, exist_ok=True)
     for name in set(os.listdir(source)).difference(skip):
         with contextlib.suppress(FileExistsError, FileNotFoundError):
@@ -239,7 +244,7 @@ def _read(folder: Path) -> _Record:
 
 
 def _write(file: Path, text: str, drafts: Path | None = None) -> None:
-    """In one step, since another rank may be reading the file or linking to it."""
+    """Write the file in one step, since another rank may be reading it or linking to it."""
     draft = (drafts or file.parent) / f"draft-{os.getpid()}"
     draft.write_text(text)
     draft.replace(file)

@@ -19,8 +19,8 @@ from typing import Any, Dict, Tuple
 from yarn_gpu.training._slot import Slot
 
 SOCKET_VARIABLE = "YARN_GPU_WORKER_SOCKET"
-# One that no program uses, and that does nothing to a process which has dropped our handler.
-# worker/setup/rank_path/sitecustomize.py repeats these two.
+# No program uses this signal, and it does nothing to a process that has dropped our handler.
+# worker/setup/rank_path/sitecustomize.py repeats these two values.
 STACK_SIGNAL = signal.SIGURG
 STACK_VARIABLE = "YARN_GPU_STACK_FILE"
 # A step, a time, and what was logged at that step.
@@ -28,7 +28,7 @@ Row = Tuple[int, float, Dict[str, Any]]
 
 
 class WorkerHost:
-    """JSON lines over the worker's socket, and the slot for what must cost nothing."""
+    """A run's link to its worker: JSON lines over a socket, and a slot for each step's number."""
 
     def __init__(self, path: str, rank: int, world_size: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
@@ -53,7 +53,7 @@ class WorkerHost:
             self._send("report", total_steps=total_steps, metrics=metrics)
 
     def record(self, rows: list[Row]) -> None:
-        """As the columns that the worker stores, which spares both sides a float's digits."""
+        """Send the rows as the columns that the worker stores, so that no float becomes text."""
         series: dict[str, tuple[array[int], array[float], array[float]]] = {}
         for step, time_s, metrics in rows:
             for name, value in metrics.items():
@@ -68,7 +68,7 @@ class WorkerHost:
             self._send("points", series=texts)
 
     def expect_pause(self, seconds: float | None) -> None:
-        """None: any length. 0: the pause is over."""
+        """Announce a time with no steps. None means any length, and 0 that the pause is over."""
         with self._lock:
             self._send("pause", seconds=seconds)
 
@@ -98,7 +98,10 @@ class WorkerHost:
 
 
 class FolderHost:
-    """It resumes only when told to, so running a script twice trains twice and replaces nothing."""
+    """Keeps checkpoints in a local folder, for a script that runs outside yarn-gpu.
+
+    It resumes only when told to, so running a script twice trains twice and replaces nothing.
+    """
 
     def __init__(self, rank: int, world_size: int) -> None:
         self._root = Path(os.environ.get("YARN_GPU_CHECKPOINT_DIR") or "checkpoints").absolute()

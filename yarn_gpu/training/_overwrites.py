@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-# Of the folder beside the save. The worker removes both.
+# The suffix of the folder beside the save. The worker removes both.
 VERSIONS_SUFFIX = ".versions"
 
 # A rank announces a write just before it makes it. One that has not shown by then has failed.
@@ -160,7 +160,7 @@ class _Watch:
 
     @contextlib.contextmanager
     def _replacing(self, path: str, *, in_place: bool) -> Iterator[None]:
-        """Before this rank truncates the file at `path`, or else renames another onto it."""
+        """Keep another rank's version before this rank truncates or replaces the file."""
         with self._locked(path) as claim:
             is_others = claim.read_text().partition(" ")[0] not in ("", self._rank)
             # A rank that has read the file is updating it on purpose.
@@ -199,7 +199,7 @@ class _Watch:
 
 
 def _identity(path: str) -> str:
-    """It changes when the file is created, replaced or truncated."""
+    """A value that changes when the file is created, replaced or truncated."""
     try:
         status = os.stat(path)
     except OSError:

@@ -18,7 +18,7 @@ class Placement(NamedTuple):
 
 
 class _Gang(NamedTuple):
-    # Of the command that this process descends from.
+    # The rank of the command that this process descends from.
     rank: int
     workers: int
     ranks_per_worker: int

@@ -19,7 +19,7 @@ from yarn_gpu.training._placement import Placement, check_one_gang, find_placeme
 
 # Reading a value on a GPU waits for the GPU, so logged values are read no more often than this.
 _REPORT_EVERY_S = 1.0
-# Or sooner, once so many are waiting.
+# They are read sooner once this many points are waiting.
 _REPORT_POINTS = 4096
 # Up to here a float holds every whole number.
 _MAX_STEP = 2**53
@@ -47,7 +47,10 @@ def attach(total_steps: int | None = None) -> Run:
 
 
 class Run:
-    """Made by `attach`."""
+    """A rank's handle on its job, for reporting steps and metrics and for saving.
+
+    `attach` makes it.
+    """
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -73,7 +76,7 @@ class Run:
         self._last_save = (-1, 0)
         self._names: set[str] = set()
         self._dropped_a_name = False
-        # What waits for its step, and what has one and waits for the next report.
+        # The metrics that wait for their step, and the rows that wait for the next report.
         self._unplaced: dict[str, Any] = {}
         self._rows: list[Row] = []
         self._points = self._counted = 0
@@ -129,14 +132,16 @@ class Run:
         if place is None:
             self._log({**metrics, "step": step})
         else:
-            # No curve, but `status` and `checkpoint.best` know it as a metric.
+            # The step gets no curve, but `status` and `checkpoint.best` know it as a metric.
             if "step" in self._names or self._admit("step"):
                 self._latest["step"] = float(place)
             self._log(metrics, place)
 
     def _as_place(self, step: Any, names: Iterable[str]) -> int | None:
-        """None for what is an ordinary metric, such as a count within an epoch: as a step, it
-        would replace the points after it."""
+        """The value as a step, or None if it is an ordinary metric, such as a count in an epoch.
+
+        As a step, such a count would replace the points after it.
+        """
         if not hasattr(step, "__float__") or not getattr(step, "is_cpu", True):
             return None
         number = float(step)
@@ -180,7 +185,7 @@ class Run:
         self._add_row(step, metrics)
 
     def _place_last(self) -> None:
-        """No step follows what was logged since the last one, as after a validation."""
+        """Give the last step to what was logged after it, as by a validation."""
         counting = self._counted and not self._stepped
         self._place(self.step + self._counted + 1 if counting else self.step)
 

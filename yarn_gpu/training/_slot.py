@@ -11,14 +11,17 @@ import os
 import struct
 import time
 
-# The rank writes these: its last step boundary, and the last fence whose save it has reached.
+# The rank writes its last step, and the last save barrier whose save it has reached.
 _RANK = struct.Struct("=qq")
-# The worker writes these: the last fence set, the last announced, its step, and whether it stops.
+# The worker writes the last save barrier that was set, the last whose step was announced, that
+# step, and whether a stop follows.
 _WORKER = struct.Struct("=qqqq")
 _POLL_S = 0.0005
 
 
 class Slot:
+    """The shared memory through which a rank publishes its step, and learns when to save."""
+
     def __init__(self, path: str) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         os.ftruncate(self._file, _RANK.size + _WORKER.size)
@@ -30,10 +33,11 @@ class Slot:
         os.close(self._file)
 
     def pass_boundary(self, step: int) -> bool | None:
-        """For the rank: None unless a save is agreed at `step`, and then whether a stop follows.
+        """Publish the rank's step. Returns None, or if a save is due, whether a stop follows.
 
-        Publishing and looking are one act. So either the worker's fence saw this step, and the
-        agreed one is later, or the rank sees the fence and waits for the announcement.
+        The rank publishes and looks under one lock. So either the worker saw this step when it set
+        the barrier, and the agreed step is later, or the rank sees the barrier and waits for the
+        announcement.
         """
         while True:
             fcntl.flock(self._file, fcntl.LOCK_EX)
@@ -52,12 +56,15 @@ class Slot:
             time.sleep(_POLL_S)
 
     def read(self) -> tuple[int, int]:
-        """For the worker: the rank's last step, and the last fence that it has served."""
+        """For the worker: the rank's last step, and the last save barrier that it has served."""
         step, served = _RANK.unpack_from(self._memory, 0)
         return step, served
 
     def write(self, barrier: int, announced: int, after_step: int, stops: bool) -> bool:
-        """For the worker. False if the rank holds the lock, since a frozen rank would for ever."""
+        """For the worker.
+
+        Returns False rather than wait for the lock, which a frozen rank keeps.
+        """
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""Started in a container whose folder holds the worker's credentials: `-m yarn_gpu.worker`."""
+"""The worker's entry point. A container runs `-m yarn_gpu.worker` beside its credentials."""
 
 import logging
 import os
@@ -29,8 +29,8 @@ async def _main() -> None:
     master = read_worker_credentials(Path(), os.environ[MASTER_ADDRESS_VARIABLE])
     index = int(os.environ[WORKER_VARIABLE])
     silence_s = float(os.environ.get(SILENCE_VARIABLE, leases.MIN_SILENCE_S))
-    # Not in the container's folder: a socket's path must be short, and MPI splits one at spaces.
-    # In memory if possible, because Open MPI's ranks talk through files there.
+    # The container's folder will not do: a socket's path must be short, and MPI splits one at
+    # spaces. Memory is preferred, because Open MPI's ranks talk through files there.
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
     with tempfile.TemporaryDirectory(prefix="yarn-gpu-", dir=parent) as scratch:
         dismissed = await Worker(index, master, Path(scratch), silence_s, Host()).run()

@@ -30,15 +30,18 @@ from yarn_gpu.worker.setup.adapters import Adapters
 from yarn_gpu.worker.setup.network import network_env, under
 from yarn_gpu.worker.setup.preparation import WorkerContext
 
-# For what the ranks logged and printed last to become points.
+# How long the ranks' last output and logged values get to become points of metrics.
 _DRAIN_S = 5.0
-# After a signalled program has ended, for the rest of its pipeline, such as `tee`, to end too.
+# How long the rest of a pipeline, such as `tee`, gets to end after the signalled program.
 _PIPELINE_S = 1.0
 _POLL_S = 0.05
 
 
 class Attempt:
-    """Writes what happens into the worker's report, and calls `changed` each time."""
+    """Connects the parts of a running attempt, and passes the master's orders on to them.
+
+    It writes what happens into the worker's report, and calls `changed` each time.
+    """
 
     def __init__(
         self,
@@ -95,7 +98,7 @@ class Attempt:
         self._adapters = Adapters(context)
 
     def background_work(self) -> list[Coroutine[None, None, None]]:
-        """What goes on beside the ranks, until the attempt is closed."""
+        """The coroutines that run beside the ranks until the attempt is closed."""
         return [
             self._server.keep_watching(),
             self._files.keep_storing(),
@@ -129,7 +132,7 @@ class Attempt:
             self._ranks.start_daemon(order.daemon_command)
         if order.release and not self._report.stopped:
             self._expect_exits()
-            # Or `train && release` would take the exit for the end of training.
+            # Otherwise `train && release` would take the exit for the end of training.
             if self._shims.hold_shells():
                 self._server.on_all_closed = self._ranks.end_well
         self._pauser.obey(order)
@@ -162,7 +165,7 @@ class Attempt:
 
     async def _serve_stops(self) -> None:
         await self._pauser.keep_serving()
-        # The shells around the signalled programs are held, so no exit of a rank tells of these.
+        # The shells around the signalled programs are held, so no rank exits when they end.
         if self._signalled:
             while any(map(is_alive, self._signalled)):
                 await asyncio.sleep(_POLL_S)

@@ -1,4 +1,4 @@
-"""One round of a worker: prepare, wait at the barrier, run the ranks, and end them all."""
+"""One use of a worker's container: prepare, wait at the barrier, run the ranks, and end them."""
 
 import asyncio
 import errno
@@ -27,7 +27,10 @@ _log = logging.getLogger(__name__)
 
 
 class Generation:
-    """Writes what happens into `report`, and calls `changed` each time."""
+    """Takes a worker from preparation to the end of one attempt. A restart makes a new one.
+
+    It writes what happens into `report`, and calls `changed` each time.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A worker's life: hold a lease from the master, and serve its rounds until dismissed."""
+"""A worker's life: it holds a lease from the master, and runs generations until it is dismissed."""
 
 import asyncio
 import contextlib
@@ -32,6 +32,8 @@ _LEASE_CHECK_S = 2.0
 
 
 class Worker:
+    """Exchanges reports and orders with the master, and kills its ranks if it loses its lease."""
+
     def __init__(
         self, index: int, master: Endpoint, scratch: Path, silence_s: float, host: Host
     ) -> None:
@@ -52,11 +54,11 @@ class Worker:
         self._generation = self._new_generation()
         self._leaving = False
         self._debug_tasks: set[asyncio.Task[None]] = set()
-        # The round is settled: the worker is dismissed, or wanted for another.
+        # The generation is over: the worker is dismissed, or wanted for another.
         self._released = asyncio.Event()
 
     async def run(self) -> bool:
-        """False if it left without being dismissed."""
+        """Returns False if the worker left without being dismissed."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave, "SIGTERM came")
         tasks = [asyncio.create_task(d) for d in (self._talk_to_master(), self._hold_lease())]
         for task in tasks:
@@ -95,7 +97,7 @@ class Worker:
         self._generation.obey(self._order)
 
     def _leave(self, cause: str) -> None:
-        """At once, and without a report: YARN, or our silence, tells the master why."""
+        """Kill the ranks and exit without a report. YARN, or our silence, tells the master why."""
         _log.info("Ending: %s", cause)
         self._leaving = True
         self._released.set()
@@ -104,7 +106,7 @@ class Worker:
             self._lease_return = asyncio.create_task(self._return_lease(self._scheduler))
 
     async def _return_lease(self, scheduler: Endpoint) -> None:
-        """The master may be gone. If this call fails, the scheduler waits for the lease to end."""
+        """Tell the scheduler that the ranks are gone, so that it need not wait out the lease."""
         stub: Any = AllocationServiceStub(self._host.open_channel(scheduler))
         await self._generation.until_killed()
         with contextlib.suppress(grpc.aio.AioRpcError):
@@ -114,7 +116,7 @@ class Worker:
     def _current_report(self) -> wire.SyncWorkerRequest:
         self._generation.refresh()
         if lost := self._loss():
-            # Whatever ranks died of, here or on other workers, this came first.
+            # This loss came first, and is the cause of whatever the ranks died of.
             del self._generation.report.faults[:]
             message = f"{self._generation.worker_name} lost {lost}."
             self._generation.report.faults.add(reason=END_REASON_NODE_LOST, message=message)
@@ -163,7 +165,7 @@ class Worker:
             if attempt and attempt.number == asked.attempt:
                 offset, data = attempt.log.read(asked.offset)
             else:
-                # All that there is of that attempt is in the job folder.
+                # The whole log of that attempt is in the job folder.
                 offset, data = asked.offset + 1, b""
             output = Output(id=asked.id, offset=offset, data=data)
             self._outbox.put(wire.SyncWorkerRequest(output=output))
@@ -192,7 +194,7 @@ class Worker:
                 self._outbox.put(wire.SyncWorkerRequest(stacks=stacks))
         except Exception:
             # Looking into a job must never end it.
-            _log.exception("An errand failed")
+            _log.exception("A debug request failed")
 
     async def _hold_lease(self) -> None:
         while (left_s := self._lease_end_s - self._host.monotonic_s()) > 0:

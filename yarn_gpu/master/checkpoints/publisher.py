@@ -37,6 +37,8 @@ class UncertainError(Exception):
 
 
 class Publisher:
+    """Merges the workers' uploads into a checkpoint, records its manifest, and prunes old ones."""
+
     def __init__(
         self, task: Task, policy: CheckpointPolicy, opener: Opener, open_once: Opener = open_store
     ) -> None:
@@ -53,7 +55,7 @@ class Publisher:
         self._kept: dict[int, Checkpoint] = {}
 
     def claim(self) -> list[Checkpoint]:
-        """The checkpoints to resume from, newest first."""
+        """Shut out earlier masters. Returns the checkpoints to resume from, newest first."""
         self._number, self._kept = self._records.claim(self._allocation, self._task.silence_s)
         self._retention = Retention(self._task, self._policy, self._kept.values())
         history = self.reopen()
@@ -65,7 +67,7 @@ class Publisher:
         return {checkpoint.name: number for number, checkpoint in self._kept.items()}
 
     def reopen(self) -> list[Checkpoint]:
-        """The claim holds for every attempt of the allocation."""
+        """Prepare for another attempt. The allocation's claim still holds for it."""
         self.tidy()
         return self._retention.history(self._kept.values())
 
@@ -84,8 +86,8 @@ class Publisher:
         damaged: Collection[str],
         logged: Progress | None = None,
     ) -> Checkpoint | None:
-        """None if there is no file. With no parts, it only clears away a save that failed."""
-        # A damaged checkpoint takes no kept one's turn. Its data stays, for its owner to look at.
+        """Returns None if the save has no file. With no parts, it only removes a failed save."""
+        # A damaged checkpoint does not count toward `keep`. Its data stays for its owner to see.
         self._kept = {n: kept for n, kept in self._kept.items() if kept.name not in damaged}
         staging = self._layout.staging(save)
         try:
@@ -103,8 +105,8 @@ class Publisher:
             taken = {*damaged, *(kept.name for kept in self._kept.values())}
             self._records.check_claim(self._allocation)
             checkpoint.name, checkpoint.place = self._layout.settle(f"{staging}/0", name, taken)
-            # A move that was retried takes a folder of that name for its own. That is certain only
-            # if no later master has run, and only then may `_commit` remove the folder.
+            # A retried move assumes that a folder of that name is its own. That is certain only if
+            # no later master has run, and only then may `_commit` remove the folder.
             self._records.check_claim(self._allocation)
             self._commit(checkpoint)
             return checkpoint
@@ -125,7 +127,7 @@ class Publisher:
         return False
 
     def _describe(self, save: SaveId, parts: Sequence[SavePart], attempt: int) -> Checkpoint:
-        """All but its files."""
+        """The checkpoint's manifest, as yet without its files."""
         checkpoint = Checkpoint(
             attempt=attempt,
             step=None if save.capture else save.step,
@@ -195,7 +197,7 @@ class Publisher:
                 self._layout.store.move(f"{staging}/{source}", f"{staging}/{target}")
 
     def _earlier_content(self) -> dict[str, Entry]:
-        """By checksum. Workers upload no file again that a kept checkpoint has."""
+        """The files of the kept checkpoints, by checksum. Workers do not upload those again."""
         content = {}
         for checkpoint in reversed(self._kept.values()):
             with contextlib.suppress(DamagedError):
@@ -203,7 +205,8 @@ class Publisher:
         return content
 
     def _check_present(self, staged: str, checkpoint: Checkpoint) -> None:
-        """A worker's upload also succeeds into a path that only its own node can see."""
+        """Check that the uploads are here, since a worker may write to a path that only it can see.
+        """
         listed = functools.cache(lambda folder: set(self._layout.store.names(f"{staged}/{folder}")))
         for file in checkpoint.files:
             folder, _, name = (file.stored_path or file.path).rpartition("/")
@@ -218,7 +221,7 @@ class Publisher:
         try:
             self._records.publish(number, self._allocation, checkpoint, kept)
         except SupersededError:
-            # Only one try: by a second one, the later master could have taken the name.
+            # This is not retried, since by then the later master could have taken the name.
             with contextlib.suppress(OSError):
                 self._open_once(checkpoint.place).remove("")
             raise

@@ -10,14 +10,14 @@ _PAUSE_S = 3 * leases.HEARTBEAT_S
 
 
 class GangClock:
-    """Three readings of the same moment, for three kinds of timeout."""
+    """Keeps three clocks, since a pause must count toward some timeouts and not toward others."""
 
     def __init__(self, now_s: float) -> None:
-        # Never stops. Leases and time limits run by it.
+        # This clock never stops. Leases and time limits run by it.
         self.real_s = now_s
-        # Stops while the master is paused. A worker's silence is measured by it.
+        # This clock stops while the master is paused. It measures a worker's silence.
         self.listening_s = now_s
-        # Also stops while any worker seems paused. Graces and all other timeouts run by it.
+        # This clock also stops while any worker seems paused. All other timeouts run by it.
         self.working_s = now_s
         self._is_worker_paused = False
 
@@ -30,7 +30,10 @@ class GangClock:
             self.working_s += passed_s
 
     def look_at(self, workers: Iterable[WorkerState]) -> None:
-        """A worker that stays silent is given up, so it cannot stop the clock for long."""
+        """Note whether a worker seems paused.
+
+        A silent one is soon given up, which ends the pause.
+        """
         self._is_worker_paused = any(
             worker.heard_s is not None and self.listening_s - worker.heard_s > _PAUSE_S
             for worker in workers

@@ -8,7 +8,8 @@ _LONGEST_S = 10**10
 
 
 class EtaEstimator:
-    """The mean since the first step that was seen, so start-up is left out and saves count."""
+    """Estimates the time left from the mean time of a step, which includes saves but not start-up.
+    """
 
     def __init__(self) -> None:
         self._first: tuple[float, int] | None = None

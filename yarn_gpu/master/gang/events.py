@@ -1,4 +1,4 @@
-"""The master's vocabulary. Events are facts; instructions are orders."""
+"""The events that a gang takes in, and the instructions that it gives out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from yarn_gpu.v1.worker_pb2 import SaveId, SavePart, WorkerReport
 @dataclass(frozen=True)
 class WorkerReported:
     report: WorkerReport
-    # By the worker's own clock.
+    # When the worker sent the report, by its own clock.
     sent_s: float = 0
 
 
@@ -25,9 +25,9 @@ class SchedulerOrdered:
 
 @dataclass(frozen=True)
 class FolderClaimed:
-    # Those that are kept, newest first.
+    # The checkpoints that are kept, newest first.
     checkpoints: Sequence[Checkpoint] = ()
-    # The number of each one's record, by its name.
+    # The number of each checkpoint's record, by the checkpoint's name.
     records: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -42,7 +42,7 @@ class Published:
 
 @dataclass(frozen=True)
 class LeaseRenewed:
-    """Since then the scheduler has vouched for it, or the job folder shown no later claim."""
+    """At `checked_s` the scheduler confirmed this master, or the job folder had no later claim."""
 
     checked_s: float
 
@@ -87,13 +87,13 @@ class SendReport:
 @dataclass(frozen=True)
 class Publish:
     save: SaveId
-    # Of each worker. None at all: the save failed, so only clear its uploads away.
+    # Each worker's part. With no parts the save has failed, and its uploads are only removed.
     parts: Sequence[SavePart]
 
 
 @dataclass(frozen=True)
 class ReopenFolder:
-    """For another attempt in the same containers. The answer is FolderClaimed."""
+    """Prepare the job folder for another attempt in the same containers. FolderClaimed follows."""
 
 
 @dataclass(frozen=True)

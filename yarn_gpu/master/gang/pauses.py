@@ -1,4 +1,4 @@
-"""Has a command that does not use the library paused between two of its own saves. Pure."""
+"""Pauses a plain command, one that does not use the library, between two of its saves. Pure."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from yarn_gpu.v1 import worker_pb2 as wire
 
 
 class PauseCoordinator:
-    """First every worker waits for a quiet moment, and then all pause their ranks together."""
+    """Has every worker wait until its files are quiet, and then pause its ranks with the others."""
 
     def __init__(self, order: wire.Pause) -> None:
         """`order` is the part of the workers' order that this fills in."""
@@ -25,7 +25,7 @@ class PauseCoordinator:
         self._order.Clear()
 
     def are_all_paused(self, reports: Sequence[wire.PauseReport], *, hurry: bool) -> bool:
-        """Moves the order on. With `hurry`, a save in progress is no longer waited for."""
+        """Advance the order. With `hurry`, the workers no longer wait for a save in progress."""
         order = self._order
         phases = {report.phase if report.number == order.number else 0 for report in reports}
         if wire.PAUSE_PHASE_MISSED in phases:

@@ -24,18 +24,21 @@ class _StepAt(NamedTuple):
 
 
 class Resumption:
+    """Compares the steps that an attempt reports with the step of the checkpoint that it restored.
+    """
+
     def __init__(self, task: Task) -> None:
         self._task = task
         self._restored_step = self._restored_total = self._total = 0
         self._first: _StepAt | None = None
         self._last = _StepAt(0, 0)
-        # When it last took a step that its checkpoint had reached already.
+        # When the attempt last took a step that its checkpoint had already reached.
         self._repeated_until_s: float | None = None
         self._counts_whole_run = True
 
     @property
     def logged(self) -> Progress | None:
-        """For a checkpoint that is stored now. None if the steps say nothing of the whole run."""
+        """The progress to record in a new checkpoint, or None if the steps count only an epoch."""
         if not self._counts_whole_run:
             return None
         return Progress(step=self._last.step, total_steps=self._total)

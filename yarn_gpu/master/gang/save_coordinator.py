@@ -1,4 +1,9 @@
-"""The master's side of saving: agreeing on a step, and seeing each save through. Pure."""
+"""Decides when a gang saves, and follows each save until it is published. Pure.
+
+A script that uses the training library saves at a step that all ranks agree on, through a save
+barrier (the protocol's `Fence`). A plain command saves by itself, so its ranks are paused between
+two saves and its files are stored as they are. That is called a capture.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +22,7 @@ from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Training
 from yarn_gpu.v1.spec_pb2 import JobSpec
 
-# The latest of each worker.
+# The latest report of each worker.
 Reports = Sequence[wire.WorkerReport]
 
 _MAX_WARNINGS = 5
@@ -34,7 +39,7 @@ _BLOCKED_S = 180.0
 @dataclass(eq=False)
 class _OpenSave:
     began_s: float
-    # The last request to save that it answers.
+    # The number of the last request to save that this save answers.
     request: int = 0
     measured: bool = True
     # Logs alone do not make the first checkpoint of a job that has finished.
@@ -42,6 +47,8 @@ class _OpenSave:
 
 
 class SaveCoordinator:
+    """Starts saves when they are due or a stop needs one, and publishes them in order."""
+
     def __init__(self, spec: JobSpec, every_s: float | None) -> None:
         policy = spec.checkpoint
         self.training = Training()
@@ -50,7 +57,7 @@ class SaveCoordinator:
         self.uses_library = False
         self.last_error = ""
         self.last_was_outage = False
-        # The last save failed for want of a worker.
+        # The last save failed because a worker was lost.
         self.lost_worker = False
         self._needs_last_capture = spec.HasField("checkpoint")
         self.publishing: SaveKey | None = None
@@ -62,7 +69,7 @@ class SaveCoordinator:
         self._requested = 0
         self._latest = _OpenSave(0)
         self._stop_s: float | None = None
-        # When ranks that have not entered the stop's save are taken to have no files.
+        # From this time, ranks that have not entered the stop's save are taken to have no files.
         self._give_up_s = math.inf
         self._abandoned = self._dropped = False
         self._awaits_agreed_save = False
@@ -109,7 +116,7 @@ class SaveCoordinator:
         return "It stopped with nothing new saved."
 
     def final_error(self) -> str:
-        """Once every rank has finished: why what they left is not stored; or ""."""
+        """Why the files of ranks that have all finished are not stored, or "" if they are."""
         if not self.idle:
             return "Its last save stalled."
         if self._dropped or (self._needs_last_capture and not self.uses_library):
@@ -133,7 +140,7 @@ class SaveCoordinator:
         self._hurry_at_s = now_s + grace_s / 2
 
     def postpone(self, delay_s: float) -> None:
-        """The store held the gang up for so long, which says nothing of how long a save takes."""
+        """Leave out time in which the store held the gang up, so that it counts toward no save."""
         self._give_up_s += delay_s
         if self._stop_s is not None:
             self._stop_s += delay_s
@@ -149,13 +156,13 @@ class SaveCoordinator:
             return
         self.warn("The grace ran out before it had saved and exited. Raise checkpoint.grace.")
         if self.uses_library and self._stop_s is not None:
-            # It needs at least this long, so the default grace grows.
+            # The job needs at least this long to save, so its default grace grows.
             self._measure(now_s - self._stop_s)
             self.abandon()
         self._stop_s = None
 
     def ask(self, reports: Reports, now_s: float) -> None:
-        """While ranks run: begin a save if one is due."""
+        """Begin a save if one is due. This is called only while the ranks run."""
         barrier, libraries = self.order.fence, [report.library for report in reports]
         stops = self._stop_s is not None
         wanted = stops or now_s >= self._due_s or self._requested > self._latest.request
@@ -167,7 +174,7 @@ class SaveCoordinator:
             if not (stops and may_step and now_s < self._signal_at_s):
                 self._ask_plain(reports, now_s, wanted=wanted)
         elif self._pauses.is_wanted:
-            # Its first step came while we waited for a capture.
+            # The script took its first step while we waited for a capture.
             self._pauses.end()
             self._due_s = now_s
         elif barrier.number and not barrier.HasField("after_step"):
@@ -177,13 +184,13 @@ class SaveCoordinator:
             if wanted:
                 self._miss_ranks(libraries, now_s)
         elif any(library.attached and library.served != barrier.number for library in libraries):
-            pass  # A rank that has yet to reach the last fence's save would miss it.
+            pass  # A rank that has yet to reach the last barrier's save would miss it.
         elif wanted and not barrier.stops:
             self._begin_save(now_s)
             self._awaits_agreed_save = True
             barrier.CopyFrom(wire.Fence(number=barrier.number + 1, stops=stops))
         elif self._due_s == math.inf and self.idle:
-            # The script may ignore this round, and then nothing else would restart the clock.
+            # The script may ignore this save, and then nothing else would restart the clock.
             self._due_s = now_s + self._every_s
 
     def _ask_plain(self, reports: Reports, now_s: float, *, wanted: bool) -> None:
@@ -304,7 +311,7 @@ class SaveCoordinator:
     def _is_checkpoint(self, key: SaveKey, shares: list[wire.SavePart]) -> bool:
         """Whether a capture has a state that is fit to resume from, and new."""
         if self._has_library_saves:
-            # It began before the script's first step, and a save of the library's has overtaken it.
+            # The capture began before the script's first step, and a library save has overtaken it.
             return False
         if unfinished := next((share.unfinished for share in shares if share.unfinished), ""):
             self._unfinished[key] = unfinished

@@ -15,11 +15,13 @@ _STACKS_WAIT_S = 6.0
 
 
 class StallDetector:
+    """Watches each rank's steps. After a stall it gathers their stacks, and names the culprit."""
+
     def __init__(self, timeout_s: float | None) -> None:
         self._timeout_s = timeout_s or STALL_TIMEOUT_S
-        # Unasked, a script that never steps is left alone: it may use the library only to log.
+        # Without a stall_timeout, a script that never steps is left alone, as it may only log.
         self._armed = timeout_s is not None
-        # By rank: its last pulse, and since when it has been the same.
+        # Each rank's last step and count of events, and since when they have been the same.
         self._since: dict[int, tuple[tuple[int, int], float]] = {}
         self._stalled: list[tuple[wire.RankPulse, WorkerState]] = []
         self._verdict_s = math.inf
@@ -62,7 +64,7 @@ class StallDetector:
         places = Counter(tuple(stack.frames) for stack in stacks.values())
 
         def innocence(candidate: tuple[wire.RankPulse, WorkerState]) -> tuple[int, ...]:
-            """Ranks in lockstep all stop after the same step, so their stacks have to decide."""
+            """Sorts the culprit first. Ranks in lockstep stop at one step, so stacks decide."""
             pulse, stack = candidate[0], stacks.get(candidate[0].rank, wire.RankStack())
             waits = stack.in_collective
             return waits, pulse.step, bool(stack.frames), places[tuple(stack.frames)], pulse.rank

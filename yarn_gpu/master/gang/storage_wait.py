@@ -16,7 +16,7 @@ class StorageWait:
     def __init__(self, timeout_s: float, now_s: float) -> None:
         # What the gang is waiting for now, or "".
         self.cause = ""
-        # What it was waiting for when the timeout came.
+        # What the gang was waiting for when the timeout came.
         self.gave_up_on = ""
         self.is_ending = False
         self._waited_s = 0.0

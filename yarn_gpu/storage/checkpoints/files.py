@@ -64,14 +64,14 @@ def from_message(file: CheckpointFile, place: str = "") -> Entry:
 
 
 def entries_of(checkpoint: Checkpoint) -> list[Entry]:
-    """As a download has them: where workers saved different content, each has a name of its own."""
+    """The entries as a download has them, with a name of its own for each worker's version."""
     if not checkpoint.place:
         raise DamagedError("its manifest cannot be read")
     return [from_message(file, checkpoint.place) for file in _messages(checkpoint)]
 
 
 def merged_entries_of(checkpoint: Checkpoint) -> list[Entry]:
-    """As `entries.merge` gave them: a worker's own content is at the path that it saved."""
+    """The entries as `entries.merge` gave them, each at the path that its worker saved."""
     merged = [
         replace(entry, path=checked_path(os.fsdecode(file.worker_path)), worker=file.worker)
         if file.HasField("worker")
@@ -86,7 +86,7 @@ def _messages(checkpoint: Checkpoint) -> list[CheckpointFile]:
 
 
 def side_by_side(merged: Sequence[Entry]) -> list[Entry]:
-    """In the same order, with a free version of the name for each worker's own entry."""
+    """The same entries, with a free version of the name for each worker's own one."""
     taken = {entry.path for entry in merged}
     named = []
     for entry in merged:
@@ -112,7 +112,10 @@ def versions(name: str, suffix: str = "") -> Iterator[str]:
 
 
 def stored_name(path: str, place: str, others: Collection[str]) -> str:
-    """Its own path wherever the store allows that. `others` are the checkpoint's paths."""
+    """The name to store a file under: its own path if the store allows that.
+
+    `others` are the checkpoint's paths.
+    """
 
     def is_allowed(name: str) -> bool:
         refused_by_hdfs = ":" in name or name in _HDFS_RESERVED

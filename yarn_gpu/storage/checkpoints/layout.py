@@ -1,4 +1,7 @@
-"""Where one job's checkpoints lie. Other jobs, and unrelated files, may share the folder."""
+"""Where one job's checkpoints lie. Other jobs, and unrelated files, may share the folder.
+
+A checkpoint's place is the URL of its own folder.
+"""
 
 import contextlib
 import functools
@@ -38,7 +41,7 @@ def move_to_free_name(
 
 
 def best_of(checkpoints: Iterable[Checkpoint], best: BestCheckpoint | None) -> Checkpoint | None:
-    """Only finite values rank. Of equals, the oldest wins, given newest first."""
+    """The checkpoint with the best finite value. Given newest first, the oldest wins a tie."""
     if best is None:
         return None
     sign = 1 if best.direction == "min" else -1
@@ -47,6 +50,8 @@ def best_of(checkpoints: Iterable[Checkpoint], best: BestCheckpoint | None) -> C
 
 
 class CheckpointLayout:
+    """Names, stages and removes the folders of one job's checkpoints."""
+
     def __init__(self, task: Task, opener: Opener = open_store) -> None:
         self._open = opener
         self._root = task.spec.checkpoint.dir.rstrip("/") or f"{task.folder}/checkpoints"
@@ -105,16 +110,16 @@ class CheckpointLayout:
         return version, f"{self._root}/{version}"
 
     def remove_unsettled(self, is_superseded: Callable[[], bool]) -> None:
-        """What a failed `settle` moved after all. Call before its staged folder is removed."""
+        """Remove what a failed `settle` moved after all. Call it before removing its source."""
         for staged, version in list(self._in_doubt.items()):
-            # In this order: a later master may have cleared the one away, and saved as the other.
+            # The order matters: a later master may have removed one, and saved as the other.
             moved = not self.store.names(staged) and self._mark in self.store.names(version)
             if moved and not is_superseded():
                 self.store.remove(version)
             self._in_doubt.pop(staged, None)
 
     def remove_partial(self) -> None:
-        """What this allocation and earlier ones left unfinished. A later one's is not ours."""
+        """Remove what this allocation and earlier ones left unfinished, but not a later one's."""
         for name in self.store.names(""):
             if name.startswith(self._partial):
                 allocation = name.removeprefix(self._partial).partition("-")[0]

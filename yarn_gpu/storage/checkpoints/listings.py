@@ -19,7 +19,7 @@ class CheckpointFolders(NamedTuple):
 
 
 def read_folders(checkpoint: Checkpoint, listings: Listings) -> CheckpointFolders:
-    """Raises DamagedError."""
+    """Merge the workers' listings that belong to the checkpoint. Raises DamagedError."""
     if not checkpoint.listings:
         return CheckpointFolders([], 0)
     stored = listings.names()

@@ -22,7 +22,7 @@ from yarn_gpu.storage.store import (
 
 
 class Status(NamedTuple):
-    """A rename changes none of these."""
+    """What HDFS says of a file. A rename changes none of these fields."""
 
     owner: str
     mode: int
@@ -32,6 +32,8 @@ class Status(NamedTuple):
 
 
 class HdfsStore(Store):
+    """Writes each file under a temporary name and renames it, so that it appears whole."""
+
     def __init__(
         self,
         url: str,
@@ -133,7 +135,8 @@ class HdfsStore(Store):
                 raise FileExistsError(f"{self._file_system}{target} is already there") from error
 
     def _make(self, folder: PurePosixPath, mode: int = PRIVATE_FOLDER) -> None:
-        """One level at a time: parents that HDFS makes by itself inherit their mode."""
+        """Create one level at a time, since parents that HDFS makes by itself inherit their mode.
+        """
         if found := self._status(folder):
             if not found.is_folder:
                 raise NotADirectoryError(f"{self._file_system}{folder} is a file")

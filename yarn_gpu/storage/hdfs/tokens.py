@@ -46,7 +46,7 @@ class Token(NamedTuple):
         return cls(b"", *(_read_bytes(data) for _ in range(4)))
 
     def for_url(self) -> str:
-        """As WebHDFS takes it."""
+        """The token in the form that WebHDFS takes."""
         fields = (self.identifier, self.password, self.kind, self.service)
         packed = b"".join(_number(len(field)) + field for field in fields)
         return base64.urlsafe_b64encode(packed).decode().rstrip("=")

@@ -21,8 +21,8 @@ from yarn_gpu.storage.store import CorruptFileError, OutageError
 
 # Hadoop's client waits for a DataNode that hangs for 60 s, and for 5 s more for each replica.
 PATIENT_S = 150.0
-# How long each try in turn bears silence. A new try often gets other DataNodes, so the first ones
-# give up early. The last outlasts Hadoop's own wait.
+# The timeout of each try in turn. A new try often gets other DataNodes, so the first ones give up
+# early. The last outlasts Hadoop's own wait.
 TIMEOUTS_S = (5.0, 5.0, 5.0, 10.0, 20.0, PATIENT_S)
 # A healthy DataNode accepts a request at once.
 _MAX_GREETING_S = 20.0
@@ -73,7 +73,7 @@ def _begin_upload(connection: http.client.HTTPConnection, target: str) -> None:
     connection.putheader("Transfer-Encoding", "chunked")
     connection.putheader("Expect", "100-continue")
     connection.endheaders()
-    # Unbuffered, or it could swallow the reply that follows.
+    # The read is unbuffered, or it could swallow the reply that follows.
     with connection.sock.makefile("rb", buffering=0) as lines:
         status = lines.readline(200)
         if status.split()[1:2] != [b"100"]:

@@ -46,7 +46,10 @@ class _Reply(NamedTuple):
 
 
 class WebHdfs:
-    """Thread-safe. It uses no proxy, since one meant for the internet would not reach a cluster."""
+    """A thread-safe client of one HDFS, which finds the active NameNode and logs in.
+
+    It uses no proxy, since one meant for the internet would not reach a cluster.
+    """
 
     def __init__(self, site: Site, file_system: str, user: str | None) -> None:
         """With `user`, it acts for that user rather than as this process."""
@@ -57,7 +60,7 @@ class WebHdfs:
         self._service = name_service(site.conf, file_system)
         self._servers = list(self._service.web_urls)
         self._cookies: dict[str, str] = {}
-        # With the time at which to fetch another.
+        # The token that we fetched, and the time at which to fetch another.
         self._fetched_token: tuple[str, float] | None = None
 
     def call(self, method: str, operation: str, path: PurePosixPath, **options: str) -> Any:
@@ -82,7 +85,7 @@ class WebHdfs:
         return location._replace(path=_target(path)).geturl()
 
     def connection(self, server: str, timeout_s: float) -> http.client.HTTPConnection:
-        """It connects when it is first used."""
+        """A connection to `server`, which is opened when it is first used."""
         parts = urlsplit(server)
         if parts.scheme != "https":
             return http.client.HTTPConnection(parts.netloc, timeout=timeout_s)
@@ -209,12 +212,12 @@ class WebHdfs:
 
 @functools.lru_cache(maxsize=1024)
 def client(site: Site, file_system: str, user: str | None) -> WebHdfs:
-    """Shared, so that all calls know the active NameNode, and log in once."""
+    """A shared client, so that all calls know the active NameNode and log in only once."""
     return WebHdfs(site, file_system, user)
 
 
 def checked(path: PurePosixPath) -> str:
-    """HDFS refuses these names, but a web server would first turn them into other ones."""
+    """Refuse a path that HDFS forbids, before a web server can turn it into another."""
     if ".." in path.parts or any("\ud800" <= letter <= "\udfff" for letter in str(path)):
         raise OSError(errno.EINVAL, f"HDFS does not allow the path {str(path)!r}")
     return str(path)

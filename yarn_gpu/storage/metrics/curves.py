@@ -24,7 +24,7 @@ _SERIES_BYTES = 600
 _MAX_FILES = 20_000
 _MAX_SUMMARY_BYTES = 256 << 20
 _THREADS = 4
-# Of the points to send, how many times as many are gathered before short runs are thinned too.
+# Short runs are thinned too once this many times the points to send have been gathered.
 _HELD_TIMES = 10
 _EXPORT_POINTS = 50_000
 
@@ -34,7 +34,7 @@ class ReplacedError(OSError):
 
 
 class Cache:
-    """Files never change, so what was read stays true. Threads may share it."""
+    """Keeps what was read from metric files, which never change. Threads may share it."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[object, tuple[Any, int]] = OrderedDict()
@@ -57,7 +57,7 @@ class Cache:
 
 
 class _Run(NamedTuple):
-    """What stands of one series in one file: its points from step `low` to step `high`."""
+    """The points of one series in one file that no later file replaces, from `low` to `high`."""
 
     file: File
     summary: Summary
@@ -71,7 +71,7 @@ class _Run(NamedTuple):
 
 
 class Curves:
-    """As they were when this was made, which costs one listing. `load` comes before the rest."""
+    """A job's metrics as they were when this object was made. Call `load` before the rest."""
 
     def __init__(self, store: Store, cache: Cache, before_attempt: float = math.inf) -> None:
         self._store = store
@@ -90,7 +90,7 @@ class Curves:
         speakers: dict[tuple[int, str], int] = {}
         for file, summaries in self._summaries():
             for name, summary in summaries.items():
-                # Where workers log one name, the lowest speaks for all.
+                # Where several workers log one name, only the lowest worker's points count.
                 if speakers.setdefault((file.attempt, name), file.worker) != file.worker:
                     continue
                 if name in self._runs or len(self._runs) < MAX_METRICS:
@@ -122,7 +122,7 @@ class Curves:
                 part = self._points(run, name)
                 count = len(part)
             if count > most or len(points) > _HELD_TIMES * most:
-                # Early, so that memory does not grow with the job. Twice thinned needs some spare.
+                # Thinning early bounds the memory. Spare points are kept for the second thinning.
                 part = part if len(runs) == 1 else thinned(part, max(8, 4 * share))
             points.extend(part)
             total += count
@@ -186,7 +186,7 @@ class Curves:
 
 
 def _telling(standing: list[File]) -> list[File]:
-    """Without the files whose names all belong to a lower worker, as most of a large gang's do."""
+    """Drop the files whose names all belong to a lower worker, as most of a large gang's do."""
     lowest = {(file.attempt, file.digest): file.worker for file in reversed(standing)}
     return [file for file in standing if lowest[file.attempt, file.digest] == file.worker]
 

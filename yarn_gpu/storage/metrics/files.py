@@ -52,10 +52,10 @@ class _Header(msgspec.Struct):
 
 
 class Summary(NamedTuple):
-    """Its points include the series' first and last."""
+    """A few points that outline a series, among them its first and its last."""
 
     points: Points
-    # How many it stands for.
+    # How many points the whole series has.
     total: int
 
 
@@ -64,7 +64,7 @@ def digest_of(names: Iterable[str]) -> str:
 
 
 def standing_files(names: Iterable[str]) -> list[File]:
-    """By attempt, worker and start, less those that a longer one has replaced."""
+    """The files that no longer one has replaced, sorted by attempt, worker and start."""
     matches = filter(None, map(_NAME.fullmatch, names))
     files = [File(int(m[1]), int(m[2]), int(m[3]), int(m[4]), m[5]) for m in matches]
     standing: list[File] = []

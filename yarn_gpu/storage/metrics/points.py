@@ -16,7 +16,7 @@ FEWEST_POINTS = 5
 
 @dataclass(slots=True)
 class Points:
-    """In order of step, and no step twice."""
+    """One metric's points as three columns, in order of step and with no step twice."""
 
     steps: "array[int]" = field(default_factory=lambda: array("Q"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
@@ -51,7 +51,7 @@ class Points:
         )
 
     def extend(self, later: "Points") -> None:
-        """They replace what was there from their first step on."""
+        """Append `later`, which replaces the points from its first step on."""
         if not later:
             return
         start = bisect.bisect_left(self.steps, later.steps[0])
@@ -74,7 +74,7 @@ def settled(logged: Points) -> Points:
 
 
 def thinned(points: Points, most: int) -> Points:
-    """At most `most`, from stretches of equally many steps."""
+    """Choose at most `max_points`, from stretches of equally many steps."""
     if len(points) <= most:
         return points
     first, span = points.steps[0], points.steps[-1] - points.steps[0] + 1

@@ -27,6 +27,8 @@ _CHUNK_BYTES = 64 << 20
 
 
 class BestModels:
+    """Saves, restores and shares the files and the states of the ModelCheckpoint callbacks."""
+
     def __init__(self, trainer: Any, still_working: Callable[[], None]) -> None:
         self._trainer = trainer
         self._still_working = still_working
@@ -114,8 +116,11 @@ class BestModels:
         return [callback for callback in callbacks if "://" not in str(callback.dirpath)]
 
     def _write(self, save: Callable[..., None], trainer: Any, filepath: str, **more: Any) -> None:
-        """Writing in place would change a checkpoint that is linked to the old file, and would
-        leave other workers with an old copy."""
+        """Remove the old file before a callback writes its new one.
+
+        Writing in place would change a checkpoint that is linked to the old file, and would leave
+        other workers with an old copy.
+        """
         if trainer.local_rank == 0 and (place_of(filepath) or _is_linked(Path(filepath))):
             _remove(Path(filepath))
         trainer.strategy.barrier()

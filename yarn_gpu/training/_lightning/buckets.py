@@ -15,6 +15,8 @@ import torch
 
 
 class Buckets:
+    """Notes the order in which gradients became ready, and teaches it to DDP after a resume."""
+
     def __init__(self, trainer: Any) -> None:
         model = self._model = trainer.strategy.model
         regroups = (

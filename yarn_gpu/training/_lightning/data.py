@@ -12,6 +12,8 @@ from yarn_gpu.training._lightning.loaders import Follower, StatefulFollower, fol
 
 
 class TrainingData:
+    """Saves and restores the position of all training loaders, through one Follower for each."""
+
     def __init__(self, trainer: Any) -> None:
         #: While this is set, the loaders seem empty. Lightning starts them before a resume has
         #: put them in their place, which would start workers and use up batches.

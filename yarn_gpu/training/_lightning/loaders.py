@@ -162,8 +162,11 @@ class StatefulFollower(Follower):
         return {**super().state(), "own": copy.deepcopy(self.loader.state_dict())}
 
     def pass_has_ended(self) -> bool:
-        """It uses up a batch. A loader that is restored to its end may begin its next pass, and
-        without a length nothing else shows that it is there."""
+        """Whether the pass is over. Asking uses up a batch.
+
+        A loader that is restored to its end may begin its next pass, and without a length nothing
+        else shows that it is there.
+        """
         return not length_of(self.loader) and next(self._batches, _END) is _END
 
     def resume_between_epochs(self, saved: dict[str, Any]) -> None:
@@ -282,7 +285,7 @@ class DataLoaderFollower(Follower):
         return batches if self._has_sampler or self.loader.num_workers else self._drawn(batches)
 
     def _new_iterator(self) -> Any:
-        """From a copy of the loader, so that the script's own stays as it made it."""
+        """Iterate a copy of the loader, so that the script's own stays unchanged."""
         loader = copy.copy(self.loader)
         settings = vars(loader)
         del settings["_get_iterator"]
@@ -341,7 +344,7 @@ class _Sampler:
 
 
 def length_of(loader: Any) -> int:
-    """0 if it is unknown."""
+    """The loader's length, or 0 if it is unknown."""
     try:
         return len(loader)
     except (TypeError, NotImplementedError):

@@ -17,7 +17,10 @@ _SUMS = ("value", "cumulated_batch_size")
 
 
 class RankState:
-    """Make it before training starts, when the model is as the script has set it up."""
+    """Saves and restores a rank's random states, frozen parts and running sums of metrics.
+
+    Make it before training starts, when the model is as the script has set it up.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer

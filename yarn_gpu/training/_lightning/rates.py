@@ -23,7 +23,10 @@ suggested_rates: list[float] = []
 
 
 class Rates:
-    """Make it after `configure_optimizers`, and before a checkpoint is loaded."""
+    """Notes the configured settings of the optimizers, and applies changed ones after a resume.
+
+    Make it after `configure_optimizers`, and before a checkpoint is loaded.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer

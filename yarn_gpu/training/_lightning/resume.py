@@ -29,6 +29,8 @@ _NO_WEIGHTS_ONLY = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 
 
 class Resume:
+    """Loads one checkpoint into a trainer, in stages that `Steps` calls from Lightning's loop."""
+
     def __init__(self, trainer: Any, state: FitState, folder: Path) -> None:
         self.path = str(folder / LIGHTNING_FILE)
         if not os.path.exists(self.path):
@@ -138,7 +140,7 @@ class Resume:
         self._restore_rank()
 
     def _read_own(self) -> dict[str, Any]:
-        """Empty for a rank that keeps the random states which its script gave it."""
+        """This rank's saved state. It is empty if the rank keeps its script's random states."""
         own = read_rank(self._folder, self._trainer.global_rank)
         # An unseeded script has another seed each time. But for a new job, that may be the point.
         if own and self._same_job:

@@ -24,6 +24,8 @@ _RANKS = "ranks"
 
 
 class FitState:
+    """Gathers the parts of a fit's state, and writes them beside Lightning's own checkpoint."""
+
     # These exist once the model has been set up.
     rates: Rates
     rank: RankState
@@ -90,7 +92,7 @@ def _wait_for_writes(plugin: Any) -> None:
 
 
 def read_rank(folder: Path, rank: int) -> dict[str, Any]:
-    """Empty if the checkpoint has nothing of that rank's."""
+    """The state that a rank saved, which is empty if the checkpoint has none."""
     file = folder / _RANKS / f"{rank}.pt"
     return dict(torch.load(file, map_location="cpu", weights_only=False)) if file.exists() else {}
 

@@ -17,7 +17,10 @@ from yarn_gpu.training._lightning.state import FitState
 
 
 class Steps:
-    """A step ends after any validation and end of epoch that follow it, so a stop skips neither."""
+    """Wraps Lightning's fit loop, to report each step and to save where one ends.
+
+    A step ends after any validation and end of epoch that follow it, so a stop skips neither.
+    """
 
     def __init__(self, trainer: Any, call: Call, state: FitState, resume: Resume | None) -> None:
         self._trainer, self._call, self._state = trainer, call, state

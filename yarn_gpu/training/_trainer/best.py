@@ -32,7 +32,7 @@ class _Holding(NamedTuple):
 
 
 class BestModel:
-    """Every rank must call each method at the same point."""
+    """Saves and loads the Trainer's best model. Every rank must call each method together."""
 
     def __init__(self, trainer: Any, call: Call) -> None:
         self._trainer = trainer
@@ -147,7 +147,7 @@ def _files(folder: Path) -> list[str]:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """In one step, since workers that do share the folder all copy into it."""
+    """Copy the file in one step, since workers that share the folder all copy into it."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}-{socket.gethostname()}-{os.getpid()}")
     shutil.copy2(source, draft)

@@ -200,7 +200,7 @@ def _set_epoch(loader: Any, epoch: int) -> None:
 
 
 def _random_state() -> list[Any]:
-    """Of the generators that loading can use. It has only types that `torch.load` accepts."""
+    """The states of the global generators, in only the types that `torch.load` accepts."""
     legacy: Any = numpy.random.get_state()
     name, keys, *rest = legacy
     return [
@@ -211,7 +211,7 @@ def _random_state() -> list[Any]:
 
 
 def _generators(loader: Any) -> list[Any]:
-    """Those that the loader and its nested samplers have of their own."""
+    """The generators that the loader and its nested samplers have of their own."""
     found, holders = [], [loader]
     for holder in holders:
         if isinstance(generator := getattr(holder, "generator", None), torch.Generator):

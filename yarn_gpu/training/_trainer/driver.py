@@ -33,10 +33,10 @@ torch.serialization.register_package(
 
 
 class Driver(TrainerCallback):  # type: ignore[misc]
-    """A callback alone can neither resume, nor act once a step's evaluation is over, so this one
-    also wraps some of the trainer's methods while the call lasts.
+    """Resumes, saves and stops a Trainer, as a callback that also wraps some of its methods.
 
-    It saves the Trainer's own `checkpoint-STEP`, and beside it `rank-N.pt` with what that lacks.
+    A callback alone can neither resume, nor act once a step's evaluation is over. The driver saves
+    the Trainer's own `checkpoint-STEP`, and beside it `rank-N.pt` with what that lacks.
     """
 
     def __init__(self, trainer: Any, call: Call) -> None:
@@ -184,7 +184,7 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
     def _restore_callbacks(self) -> None:
-        """In place, so that the script's references hold and changed arguments apply."""
+        """Restore them in place, so that the script's references and new arguments hold."""
         saved = self._trainer.state.stateful_callbacks
         for name, states in saved.items():
             states = states if isinstance(states, list) else [states]

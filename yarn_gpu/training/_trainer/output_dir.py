@@ -26,7 +26,7 @@ def install(_: ModuleType) -> None:
 
 
 def record_output_dir(output_dir: str, folder: Path) -> None:
-    """By its relative path, since the working folder is elsewhere in the next attempt."""
+    """Record it by its relative path, since the working folder moves between attempts."""
     path = Path(output_dir).resolve()
     with contextlib.suppress(ValueError):
         path = path.relative_to(Path.cwd())

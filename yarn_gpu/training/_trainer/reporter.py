@@ -11,6 +11,8 @@ from yarn_gpu.training._calls import Call
 
 
 class Reporter(TrainerCallback):  # type: ignore[misc]
+    """A callback that reports the Trainer's logged numbers to the job."""
+
     def __init__(self) -> None:
         #: The trainer's latest call of `train`.
         self.call: Call | None = None

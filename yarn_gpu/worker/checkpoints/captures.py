@@ -1,4 +1,4 @@
-"""Checkpoints of a command that does not use the library: its own files, between two saves."""
+"""Captures: checkpoints of a plain command's own files, taken between two of its saves."""
 
 import asyncio
 import hashlib
@@ -28,7 +28,7 @@ _PREFIX = f"{CHECKPOINT}/"
 
 
 class _Digests(NamedTuple):
-    """Over a worker's files, to tell what has changed since the last checkpoint."""
+    """Checksums of a worker's files, which show what has changed since the last checkpoint."""
 
     everything: str
     without_logs: str
@@ -61,7 +61,7 @@ class Captures:
         self._unpublished: dict[int, _Capture] = {}
 
     async def ranks_ended(self, *, finished: bool, ends_with_save: bool) -> None:
-        """Takes the last look, and begins to store what it shows."""
+        """Scan the folders for the last time, and begin to store what they hold."""
         self._finished = finished
         await self._pauser.ranks_ended()
         await self._files.finish(finished=finished, ends_with_save=ends_with_save)
@@ -149,7 +149,7 @@ class Captures:
         ]
 
     def _checkpoint_dir(self, state: State, left_out: set[str]) -> State:
-        """By the paths in that folder. Of the workers that share it, only one stores it."""
+        """The checkpoint folder's files, by their paths in it. Only its owner stores them."""
         return {
             path[len(_PREFIX) :]: found
             for path, found in state.items()

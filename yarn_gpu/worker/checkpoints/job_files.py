@@ -1,4 +1,8 @@
-"""One attempt's kept folders on one worker: stored while it runs, with each save and at its end."""
+"""Stores a worker's kept folders during an attempt, with each save, and at the attempt's end.
+
+The kept folders are the working, output and checkpoint folders. A look is one scan of them,
+together with the list of files that are open for writing.
+"""
 
 import asyncio
 import contextlib
@@ -57,7 +61,10 @@ class Final(NamedTuple):
 
 
 class JobFiles:
-    """Writes into the worker's report, and calls `changed` when that should not wait."""
+    """Decides when the kept folders are scanned and uploaded, and reports what is stored.
+
+    It writes into the worker's report, and calls `changed` when that should not wait.
+    """
 
     def __init__(
         self,
@@ -76,7 +83,7 @@ class JobFiles:
         self._changed = changed
         self._on_bytes = on_bytes
         self._mask = mask
-        # Each has its own threads, so that a save never queues behind a large working folder.
+        # Each uploader has its own threads, so that a save never queues behind a large folder.
         self._uploaders = for_folders, for_saves = Uploader(on_bytes), Uploader(on_bytes)
         listed = {path: each for path, each in restored.kept.items() if not each[1].place}
         self.sync = FolderSync(
@@ -102,7 +109,7 @@ class JobFiles:
             steady_ns=self.clock.steady_ns,
         )
         self._limit = SizeLimit(task.max_kept_bytes, task.max_kept_files)
-        # Hold it to look, and to ask the detector.
+        # Hold this lock to look at the folders, and to ask the detector.
         self.lock = threading.RLock()
         # Calls of the detector from the event loop, which must not wait for a long look.
         self.before_next_look: deque[Callable[[], None]] = deque()
@@ -128,11 +135,14 @@ class JobFiles:
             uploader.close()
 
     def look(self, open_files: Mapping[str, OpenFile] | None = None, at_s: float = 0) -> State:
-        """It blocks. The arguments tell of an earlier moment, at which the ranks were killed."""
+        """Scan the folders.
+
+        It blocks. Arguments describe the earlier time when the ranks were killed.
+        """
         with self.lock:
             while self.before_next_look:
                 self.before_next_look.popleft()()
-            # From before the scan, since the program may write again while we look.
+            # The time is read before the scan, since the program may write again meanwhile.
             now_s = at_s or self.paused_at_s or self.clock.now_s()
             state = self.folders.scan()
             if open_files is None:
@@ -146,7 +156,7 @@ class JobFiles:
             return self.state
 
     def begin_listing(self, copies: Copies | None = None) -> PendingListing:
-        """For the state of the last look. It blocks. Hold the lock from that look on."""
+        """Begin a listing of the last look. It blocks. Hold the lock from that look on."""
         # A write through a memory map changes the file's time only if its page was on the disk.
         for path in (path for path, file in self._writing.items() if file.also_reads):
             with contextlib.suppress(OSError), open(self.folders.file(path), "rb") as file:
@@ -163,7 +173,7 @@ class JobFiles:
         }
 
     def listed(self, state: State) -> State:
-        """The part of it that this worker's listings have."""
+        """The part of `state` that belongs in this worker's listings."""
         if self.saves_by_library and self._context.checkpoint_dir.is_owner:
             return state
         return {path: found for path, found in state.items() if top_of(path) != CHECKPOINT}
@@ -173,7 +183,7 @@ class JobFiles:
         return Header(finished=finished, has_output_dir=has_output_dir, warnings=warnings or [])
 
     async def keep_storing(self) -> None:
-        """So that a stop has little left to send, and `outputs` works on a running job."""
+        """Upload now and then, so that a stop has little to send and `outputs` works meanwhile."""
         start_s = store_at_s = time.monotonic()
         look_s = 0.0
 
@@ -191,7 +201,7 @@ class JobFiles:
             if self.final:
                 return
             if self.paused_at_s:
-                # The watcher has looked, and the detector must keep what it saw until the signal.
+                # The pauser has looked, and the detector must keep what it saw until the signal.
                 continue
             began_s = time.monotonic()
             state = await in_thread(self.look)
@@ -216,7 +226,7 @@ class JobFiles:
         self.sync.collect_garbage()
 
     async def _describe(self, state: State) -> None:
-        """For `status`."""
+        """Put the number and size of the kept files into the report, for `status`."""
 
         def measure() -> tuple[list[int], int, str]:
             listed = self.listed(state)
@@ -240,7 +250,8 @@ class JobFiles:
             self._changed()
 
     def _has_files(self, state: State, folder: str, but: State) -> bool:
-        """Other than the snapshot's, and those that are as in `but`."""
+        """Whether the job has written a file in `folder`, not counting those that are as in `but`.
+        """
         return any(
             top_of(path) == folder
             and found.is_file
@@ -250,7 +261,7 @@ class JobFiles:
         )
 
     def begin_save(self) -> PendingListing | None:
-        """The kept folders beside a save of the library's, as they are now. It blocks."""
+        """Begin to store the kept folders as they are now, beside a library save. It blocks."""
         self.saves_by_library = True
         if not self._context.spec.checkpoint:
             return None
@@ -275,7 +286,7 @@ class JobFiles:
     def upload_save(
         self, folder: Path, part: wire.SavePart, beside: Future[PendingListing | None]
     ) -> None:
-        """The folder of a `checkpoint()` block. It blocks, and raises OSError."""
+        """Upload the folder of a `checkpoint()` block. It blocks, and raises OSError."""
         state = self.folders.scan_save(folder)
         sources = {
             path: Source(f"{folder}/{path}", found.entry(path)) for path, found in state.items()
@@ -288,7 +299,7 @@ class JobFiles:
             part.listing.CopyFrom(pending.id)
 
     def _wait_for_listing(self, pending: PendingListing) -> None:
-        """A large folder must not hold up a save, but an outage must not cost it small files."""
+        """Wait briefly for a large folder, but through an outage for the small files."""
         waited_s = 0.0
         while waited_s < _LISTING_WAIT_S and not pending.has_listing.wait(_LISTING_POLL_S):
             if not (pending.copies.any and self._context.retries.cause):
@@ -302,7 +313,7 @@ class JobFiles:
             self._last_save = {path: (None, entry) for path, (_, entry) in share.items()}
 
     async def finish(self, *, finished: bool, ends_with_save: bool) -> None:
-        """Once no rank is left, after the last look. The upload goes on when this returns.
+        """Begin the last upload, once no rank is left and the last look is taken.
 
         With `ends_with_save`, no step followed the library's last save. What the ranks wrote or
         flushed on their way out then belongs to that save.
@@ -363,7 +374,7 @@ class JobFiles:
         self._changed()
 
     async def while_showing_progress(self, work: Awaitable[Result]) -> Result:
-        """Looking through a million files moves no bytes, but is no stall."""
+        """Report progress during `work`, since a long scan moves no bytes but is no stall."""
         task = asyncio.ensure_future(work)
         while not (await asyncio.wait([task], timeout=1))[0]:
             self._on_bytes(1)

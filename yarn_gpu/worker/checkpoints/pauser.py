@@ -104,7 +104,7 @@ class Pauser:
         return self.paused_s is not None and not self._shims.stopping
 
     def look_again(self) -> None:
-        """Raises UnfinishedError if a save has begun. It blocks.
+        """Check that no save has begun, or raise UnfinishedError. It blocks.
 
         Another worker of this node shares the checkpoint folder, and may have been paused later.
         """
@@ -166,7 +166,7 @@ class Pauser:
                 self._resume()
             if is_last:
                 return False
-            # At random, or the looks could keep step with the program's saves.
+            # The wait is random, or the looks could keep step with the program's saves.
             time.sleep(_pause_between_looks(began_s, None) * random.uniform(0.2, 1))
         self._pause()
         return True
@@ -186,7 +186,8 @@ class Pauser:
             self._files.before_next_look.append(lambda: self._detector.was_paused(seconds))
 
     def _note_signal(self) -> None:
-        """Once the signal has killed a program, nothing shows what it was writing."""
+        """Note what the program is writing, since nothing shows that once the signal has killed it.
+        """
         # The look that followed a pause still holds for our ranks. Another look could show the
         # handler of another worker's ranks at work in the checkpoint folder, which they share.
         needs_look = not self._files.paused_at_s
@@ -219,7 +220,7 @@ class Pauser:
         self._files.before_next_look.append(self._detector.writer_died)
 
     async def ranks_ended(self) -> None:
-        """Takes the last look."""
+        """Take the last look at the folders."""
 
         def look() -> None:
             with self._files.lock:

@@ -1,4 +1,4 @@
-"""This worker's share of each save, from its ranks' first file until the master settles it."""
+"""This worker's part of each save, from its ranks' first file until the master publishes it."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from yarn_gpu.worker.checkpoints.job_files import JobFiles, explained
 from yarn_gpu.worker.files.folder_sync import PendingListing
 
 _log = logging.getLogger(__name__)
-# Beyond this many unsettled saves a rank waits, or a slow store would fill the node's disk.
+# With this many saves unpublished a rank waits, or a slow store would fill the node's disk.
 _MAX_OPEN = 2
 # A rank that has saved waits for its worker's other ranks, and then for a look at the kept folders.
 # Otherwise the files of its next step would come back with this one. It waits so long for a rank
@@ -34,7 +34,7 @@ class _Save:
     folder: Path
     part: wire.SavePart
     opened_s: float
-    # Ranks by their order of attaching, each with its number in the job.
+    # The ranks that have entered, by their order of attaching, each with its number in the job.
     entered: dict[int, int] = field(default_factory=dict)
     left: set[int] = field(default_factory=set)
     metrics: dict[int, dict[str, float]] = field(default_factory=dict)
@@ -44,6 +44,8 @@ class _Save:
 
 
 class SaveParts:
+    """Follows the ranks into and out of each save, and uploads its files once all have left."""
+
     def __init__(
         self,
         files: JobFiles,

@@ -1,4 +1,4 @@
-"""The worker's end of the training library: attached ranks, their steps and their fences."""
+"""The worker's end of the training library: attached ranks, their steps and save barriers."""
 
 import asyncio
 import base64
@@ -33,19 +33,22 @@ class _Rank:
     pid: int
     stack_file: Path
     slot: Slot
-    # A fence from before it attached is none of its business.
+    # The rank ignores a save barrier from before it attached.
     first_barrier: int
     has_saved: bool = False
     closed: bool = False
-    # Its signs of life other than steps.
+    # How many signs of life it has given, other than steps.
     events: int = 0
     paused_until_s: float = 0
-    # It expects no step after this one.
+    # The rank has said that no step follows this one.
     rests_at: int | None = None
 
 
 class TrainingServer:
-    """Writes into `report`, and calls `changed` when that should not wait for the heartbeat."""
+    """Answers the ranks' calls of the training library, and reads their steps from their slots.
+
+    It writes into `report`, and calls `changed` when that should not wait for the heartbeat.
+    """
 
     def __init__(
         self,
@@ -130,8 +133,11 @@ class TrainingServer:
         self._changed()
 
     def _training_ranks(self) -> dict[int, _Rank]:
-        """By order of attaching. Other processes may attach under a rank's number too: a spawned
-        data loader, a launching parent, or the script before it in the command."""
+        """The processes that train, by their order of attaching.
+
+        Others may attach under a rank's number too: a spawned data loader, a launching parent, or
+        an earlier script of the command.
+        """
         by_number: dict[int, dict[int, _Rank]] = defaultdict(dict)
         largest = max((rank.world_size for rank in self._ranks), default=0)
         for index, rank in enumerate(self._ranks):
@@ -150,7 +156,7 @@ class TrainingServer:
         return chosen
 
     async def keep_watching(self) -> None:
-        """Quick while a fence or a save is open, and otherwise asleep."""
+        """Poll the slots while a save barrier or a save is open, and otherwise sleep."""
         written = wire.Fence()
         while True:
             self._wake.clear()
@@ -171,7 +177,7 @@ class TrainingServer:
             for r in self._ranks
         ]
         if all(written) and self._report.fence != barrier.number:
-            # No fenced rank publishes a step, so these stand until the announcement.
+            # A rank at the barrier publishes no step, so these hold until one is agreed.
             steps = (rank.slot.read()[0] for rank in self._training_ranks().values())
             self._report.highest_step = max(steps, default=0)
             self._report.fence = barrier.number
@@ -234,7 +240,7 @@ class TrainingServer:
                         reply(folder=str(await self._saves.begin(key, index, rank.number)))
                         rank.events += 1
                     case {"verb": "end", "metrics": metrics, "stops": stops}:
-                        # Or a crash would leave a gap before the step that is resumed from.
+                        # Otherwise a crash would leave a gap before the step that is resumed from.
                         self._recorder.store_soon()
                         await self._saves.end(key, index, _bounded(metrics), stops=stops)
                         rank.events += 1

@@ -19,11 +19,11 @@ _POLL_S = 0.02
 
 
 async def serve_session(call: Any, request: Errand, current: Generation) -> None:
-    """The process lives no longer than `call`, which the scheduler ends once it has the result."""
+    """Run a session's process. It lives no longer than `call`, which the scheduler ends."""
     try:
         with contextlib.suppress(*BROKEN):
             await call.write(SessionOutput(errand_id=request.id))
-            # The scheduler answers only while the client still waits. A late errand runs nothing.
+            # The scheduler answers only while the client still waits. A late request runs nothing.
             if await anext(messages := aiter(call), None) is None:
                 return
             try:

@@ -1,4 +1,4 @@
-"""Where the ranks of a running job are, for `yarn-gpu stacks`."""
+"""Collects the stacks of a running job's ranks, for `yarn-gpu stacks`."""
 
 import asyncio
 import contextlib

@@ -1,7 +1,7 @@
 """YARN_GPU_CHECKPOINT_DIR: where a command that does not use the library keeps its state.
 
 Programs write the path into their files, so it has one spelling on every node and in every attempt.
-It is a link into a container. Workers of one node therefore share it, and the first one keeps it.
+It is a link into a container. Workers of one node therefore share it, and the first one owns it.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ from yarn_gpu.errors import YarnGpuError
 
 
 class CheckpointDir:
+    """Creates and removes the link. The worker that owns it also restores and stores its files."""
+
     def __init__(self, job_id: str, allocation: int) -> None:
         self.path = Path(f"/tmp/yarn-gpu-{job_id}/checkpoint")
         self.target = Path(f"checkpoint-{allocation}").absolute()
@@ -29,7 +31,7 @@ class CheckpointDir:
         if folder.is_symlink() or folder.stat().st_uid != os.getuid():
             raise OSError(f"{folder} belongs to another user")
         if self._held is None:
-            # Kept open: systemd leaves a locked folder alone when it clears old files out of /tmp.
+            # The folder is kept locked, so that systemd leaves it alone when it clears /tmp.
             self._held = os.open(folder, os.O_RDONLY)
             fcntl.flock(self._held, fcntl.LOCK_SH)
         with (folder / "lock").open("w") as lock:

@@ -17,7 +17,7 @@ from yarn_gpu.storage.uploads import SMALL_BYTES, Source, Uploaded, Uploader, ba
 from yarn_gpu.v1.worker_pb2 import SaveId
 from yarn_gpu.worker.files.folders import Found, State
 
-# In place of an entry's place: the master finds the content in a checkpoint that it keeps.
+# As an entry's place, this tells the master to find the content in a kept checkpoint.
 _EARLIER = "earlier"
 # A few small files cost little, and are handier under their own names.
 _PACK_FROM_FILES = 17
@@ -26,6 +26,8 @@ Share = dict[str, tuple[Found | None, Entry]]
 
 
 class CheckpointUpload:
+    """Uploads the files of a save that differ from those of the last checkpoint."""
+
     def __init__(
         self, layout: CheckpointLayout, uploader: Uploader, worker: int, *, own_dir: bool
     ) -> None:

@@ -15,6 +15,8 @@ _MAX_FILES = 2000
 
 
 class Copies:
+    """Copies files that may change during their upload, and says where to read each file."""
+
     def __init__(self, state: State, local: Callable[[str], str]) -> None:
         self.state = state
         self._local = local
@@ -29,7 +31,7 @@ class Copies:
         return bool(self._copied)
 
     def make(self, paths: Iterable[str], *, whatever_the_size: bool = False) -> None:
-        """Newest first, since those are the likeliest to change again."""
+        """Copy the newest files first, since those are the likeliest to change again."""
         bytes_left = _MAX_BYTES
         for path in sorted(paths, key=lambda path: self.state[path].changed_ns, reverse=True):
             size_bytes = self.state[path].size_bytes

@@ -32,7 +32,7 @@ class _Period(NamedTuple):
 
 
 class FileClock:
-    """It reads as the wall clock until that steps. Only `now_s` may be called from any thread."""
+    """A clock that equals the wall clock until that steps. Only `now_s` is thread-safe."""
 
     def __init__(self, restored: State) -> None:
         self._awake = awake.AwakeClock()
@@ -85,7 +85,10 @@ class FileClock:
         return replace(found, changed_ns=changed_ns, modified_ns=modified_ns)
 
     def steady_ns(self, stamp_ns: int) -> int:
-        """For a time up to the last look. Where it fits several periods, the latest reading."""
+        """Put a file's time, up to the last look, on this clock.
+
+        Of several fits the latest wins.
+        """
         if len(self._periods) == 1:
             return stamp_ns
         readings = (

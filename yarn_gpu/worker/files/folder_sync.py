@@ -1,6 +1,6 @@
 """Stores one worker's kept folders in the job folder, again and again. Calls block.
 
-Several moments may be stored at once, each from a thread of its own, so that a checkpoint never
+Several listings may be stored at once, each from a thread of its own, so that a checkpoint never
 waits for a large upload that it does not need.
 """
 
@@ -35,7 +35,7 @@ _CLOCK_TICK_S = 0.02
 
 @dataclass
 class PendingListing:
-    """The folders at one time, on their way to the store."""
+    """The state of the folders at one time, while its files and its listing are being stored."""
 
     id: ListingId
     state: State
@@ -53,6 +53,8 @@ class Stored(NamedTuple):
 
 
 class FolderSync:
+    """Uploads the files that have changed, writes listings, and removes content that none needs."""
+
     def __init__(
         self,
         listings: Listings,
@@ -72,7 +74,7 @@ class FolderSync:
         # By path, the last version that is in the store, and the one that is being uploaded.
         self._stored = dict(restored)
         self._uploading: dict[str, tuple[Found, Future[Uploaded]]] = {}
-        # By path, the number of the moment that stored it.
+        # By path, the number of the listing that stored it.
         self._stored_at: dict[str, int] = {}
         # Stored files that an upload in progress may turn out to equal, as after a rename.
         self._reusable: dict[Future[Uploaded], list[Entry]] = {}
@@ -93,7 +95,7 @@ class FolderSync:
         return found.is_file and self._stored.get(path, (None,))[0] != found
 
     def begin(self, state: State, copies: Copies | None = None) -> PendingListing:
-        """Give the state its place in the order of listings. Follow with `store` or `end`."""
+        """Give the state its number in the order of listings. Follow with `store` or `end`."""
         with self._lock:
             self._pending_count += 1
             number = next(self._numbers)
@@ -115,7 +117,7 @@ class FolderSync:
         *,
         for_checkpoint: bool = False,
     ) -> Stored:
-        """Upload what is new but `skip`, and write the listing. Raises an error of the store.
+        """Upload what is new, except `skip`, and write the listing. Raises an error of the store.
 
         A listing that is `for_checkpoint` is the master's to prune.
         """
@@ -152,7 +154,7 @@ class FolderSync:
             if uploads and is_due:
                 edition = replace(header, files_left=len(left) + len(errors) + len(skip))
                 self._write(pending, edition, entries)
-                # Ever more seldom, so that a long upload costs few listings.
+                # Editions become ever rarer, so that a long upload costs few of them.
                 count += 1
                 due_s = time.monotonic() + _EDITION_EVERY_S * 2**count
                 if is_awaited:
@@ -208,7 +210,7 @@ class FolderSync:
         first = batch[0].entry
         if max(source.entry.modified_ns for source in batch) / 1e9 > time.time() - _CLOCK_TICK_S:
             time.sleep(_CLOCK_TICK_S)
-        # It may only have been renamed, touched or saved again as it was.
+        # The file may only have been renamed, touched or saved again unchanged.
         if same_size := [entry for entry in large if entry.size_bytes == first.size_bytes]:
             try:
                 checksum = self._uploader.checksum(batch[0])
@@ -223,7 +225,7 @@ class FolderSync:
         return self._uploader.upload(self._store, "", name, batch)
 
     def _note_stored(self, path: str, pending: PendingListing, content: Entry) -> Entry:
-        """Two moments may each upload a file, and finish in either order.
+        """Two listings may each upload a file, and finish in either order.
 
         The master prunes content that the newer listings lack, so no listing may go back to it.
         """
@@ -257,7 +259,7 @@ class FolderSync:
                     header,
                     entries,
                 )
-            # A listing of a moment before this one could yet come, and would then stand for it.
+            # An earlier listing that is still pending could otherwise be taken for this one.
             if is_same and self._pending_count == 1:
                 return entries
         self._write_as(pending.id.number, header, entries)
@@ -273,9 +275,9 @@ class FolderSync:
                 self._newest = (name, header, entries)
 
     def repeat_as(self, listing: ListingId) -> None:
-        """Make the newest listing that of an earlier moment too."""
+        """Write the newest listing again under the number of an earlier one."""
         with self._lock:
-            # Or that moment's own upload could write a later edition.
+            # Otherwise that listing's own upload could write a later edition.
             self._lock.wait_for(lambda: not self._pending_count)
         if self._newest and self._newest[0].number > listing.number:
             self._write_as(listing.number, *self._newest[1:])
@@ -308,7 +310,7 @@ class FolderSync:
 
 
 def _smallest_first(groups: Mapping[tuple[str, bool], list[Source]]) -> Iterator[list[Source]]:
-    """So that a stop which cuts the upload short loses the fewest files."""
+    """Order the uploads so that a stop which cuts them short loses the fewest files."""
     found = (
         batch
         for sources in groups.values()

@@ -20,7 +20,7 @@ class Found(msgspec.Struct, frozen=True, gc=False):
     modified_ns: int = 0
     changed_ns: int = 0
     inode: int = 0
-    # As in an Entry.
+    # These two mean the same as in an Entry.
     target: str = ""
     kept_target: str = ""
 
@@ -33,7 +33,7 @@ class Found(msgspec.Struct, frozen=True, gc=False):
         return stat.S_ISDIR(self.mode)
 
     def entry(self, path: str, origin: Origin = Origin.WRITTEN) -> Entry:
-        """Without its content."""
+        """The entry for this file, as yet without a checksum or a stored path."""
         return Entry(
             path,
             _KINDS[stat.S_IFMT(self.mode)],
@@ -63,7 +63,7 @@ class Folders:
     """The working folder, the output folder and YARN_GPU_CHECKPOINT_DIR, as one tree of paths."""
 
     def __init__(self, work: Path, output: Path, checkpoint: Path, scratch: Scratch) -> None:
-        """What they hold now is the snapshot and what we laid out, so it is no write."""
+        """What the folders hold now is the snapshot and our own files, and counts as unwritten."""
         # The output folder may be inside the working folder, so it has to come first.
         self._spelled = {OUTPUT: output, CHECKPOINT: checkpoint, WORK: work}
         self._real = {top: os.path.realpath(path) for top, path in self._spelled.items()}
@@ -82,7 +82,7 @@ class Folders:
         return self._real[top] + slash + rest
 
     def kept_path(self, file: str) -> str:
-        """Of a real path; empty if that is in none of the folders."""
+        """The kept path of a real path, or "" if that is in none of the folders."""
         for top, folder in self._real.items():
             if file == folder or file.startswith(f"{folder}/"):
                 return top + file[len(folder) :]
@@ -98,7 +98,7 @@ class Folders:
         return str(self._spelled[top] / rest)
 
     def expect(self, paths: Iterable[str]) -> None:
-        """These were restored, so a scan that misses one reports it as removed."""
+        """Note restored paths, so that a scan which misses one reports it as removed."""
         self._expected.update(paths)
 
     def origin(self, path: str, found: Found) -> Origin:
@@ -111,14 +111,14 @@ class Folders:
             missing.discard(path)
             if self._snapshot.get(path) != found or top_of(path) == OUTPUT:
                 state[path] = found
-        # One that is still there has become scratch, or cannot be read.
+        # A missing path that still exists has become scratch, or cannot be read.
         state.update((path, REMOVED) for path in missing if _is_gone(self.file(path)))
         self._follow_output_links(state)
         self.errors = errors
         return state
 
     def scan_save(self, folder: Path) -> State:
-        """The folder of a `checkpoint()` block, by its own paths. Raises OSError."""
+        """Scan the folder of a `checkpoint()` block, with paths relative to it. Raises OSError."""
         errors: dict[str, str] = {}
         real = os.path.realpath(folder)
         state = {}

@@ -34,12 +34,12 @@ def name_of(path: str) -> str:
 
 
 def is_log(path: str) -> bool:
-    """It grows while the program runs, and is usable at any length."""
+    """Whether the file grows while the program runs, and is usable at any length."""
     return bool(_LOG.search(name_of(path)) or _LOG_FOLDER.search(path))
 
 
 def is_database(path: str) -> bool:
-    """It stays open, and recovers from whatever state a crash leaves it in."""
+    """Whether the file stays open, and recovers from whatever state a crash leaves it in."""
     return bool(_DATABASE.search(path))
 
 
@@ -48,12 +48,12 @@ def is_weights(path: str) -> bool:
 
 
 def is_temporary(name: str) -> bool:
-    """It gets its real name once it is complete."""
+    """Whether the file gets its real name only once it is complete."""
     return bool(_TEMPORARY.search(name))
 
 
 def is_numbered_save(name: str, *, is_folder: bool = False) -> bool:
-    """Such as checkpoint-500. Each save makes another, and leaves the earlier ones alone."""
+    """Whether the name is like checkpoint-500, of which each save makes another."""
     return bool(_NUMBERED_FOLDER.search(name) or (not is_folder and _NUMBERED_FILE.search(name)))
 
 
@@ -62,12 +62,12 @@ def holds_saves(folder_name: str) -> bool:
 
 
 def is_report(path: str) -> bool:
-    """Programs add such a file to only some of their saves, and do not need it to resume."""
+    """Whether programs add such a file to only some saves, and do not need it to resume."""
     return is_log(path) or bool(_REPORT.search(name_of(path)))
 
 
 def is_shard(path: str) -> bool:
-    """Its number says which part of a save it is, and not which save."""
+    """Whether the file's number says which part of a save it is, and not which save."""
     return bool(_SHARD.search(name_of(path)))
 
 

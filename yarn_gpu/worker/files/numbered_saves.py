@@ -14,7 +14,7 @@ from yarn_gpu.worker.files.folders import Found, State
 
 # How many files of each name a save has, with the numbers taken out of the names.
 _Shape = Counter[str]
-# The newest save must have what so many before it had in common.
+# The newest save must have the files that this many earlier saves had in common.
 _COMPARED = 2
 # Numbered files that were written closer together than this are shares of one save.
 _APART_NS = 2 * 10**9
@@ -31,7 +31,10 @@ class _Save(NamedTuple):
 
 
 class NumberedSaves:
-    """A series is the saves in one folder whose names differ only in their numbers."""
+    """Compares the newest save of each series with earlier ones, to see whether it lacks files.
+
+    A series is the saves in one folder whose names differ only in their numbers.
+    """
 
     def __init__(self, pattern: str, restored: State, *, alone: bool) -> None:
         """Unless the worker is `alone`, restored saves also have the other workers' files."""
@@ -53,7 +56,7 @@ class NumberedSaves:
         return names.is_numbered_save(name, is_folder=is_folder)
 
     def folder_around(self, path: str) -> str:
-        """The innermost such folder above it; or ""."""
+        """The innermost numbered save that `path` lies in, or ""."""
         folders = reversed([*folders_of(path)])
         return next((folder for folder in folders if self.is_save(folder, is_folder=True)), "")
 
@@ -69,14 +72,14 @@ class NumberedSaves:
         self._newest = {}
         for series, saves in by_series.items():
             *earlier, self._newest[series] = sorted(saves, key=lambda save: save[:3])
-            # One that the program is deleting has been seen with more files.
+            # A save that the program is deleting has been seen with more files.
             known = self._earlier.get(series, {})
             for save in earlier[-_COMPARED:]:
                 if save.path not in known or known[save.path].shape < save.shape:
                     self._remember(series, save)
 
     def note_whole(self, state: State) -> None:
-        """The newest saves that this state has are whole."""
+        """Remember the newest saves that `state` has as complete."""
         for series, save in self._newest.items():
             if save.path in state:
                 self._remember(series, save)
@@ -95,7 +98,7 @@ class NumberedSaves:
                 yield save.path
 
     def is_in_first_save(self, path: str) -> bool:
-        """Nothing shows yet which files such a save has."""
+        """Whether `path` is in the first save of its series, whose files are not yet known."""
         return any(
             (path == save.path or path.startswith(f"{save.path}/"))
             and not self._before(series, save)
@@ -125,7 +128,7 @@ class NumberedSaves:
                 yield f"{parent}/{names.without_numbers(name)}", _save(folder, inside)
 
     def _groups_of_files(self, own: State) -> Iterator[tuple[str, _Save]]:
-        """Such as model-20.pt with optimizer-20.pt. Their series is named by their folder."""
+        """Saves such as model-20.pt with optimizer-20.pt. Their folder names their series."""
         groups: dict[tuple[str, int], list[tuple[str, Found]]] = {}
         for path, found in own.items():
             if names.is_weights(path) and not self.folder_around(path):

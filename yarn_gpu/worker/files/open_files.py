@@ -30,7 +30,10 @@ class _Open:
 
 
 class OpenFiles:
-    """A stream is a file that stays open, such as a log. It is usable as it is at any moment."""
+    """Sorts the files that are open for writing into streams and files that are being saved.
+
+    A stream stays open, as a log does, and is usable as it is at any moment.
+    """
 
     def __init__(self, has_name_of_save: Callable[[str], bool]) -> None:
         self.being_saved: set[str] = set()
@@ -97,5 +100,5 @@ class OpenFiles:
 
 
 def _has_repeats(path: str, saves: Counter[str]) -> bool:
-    """Files with a name like its own may be the other ranks' shares of the same save."""
+    """Whether another file was saved twice. Files named like `path` may be other ranks' shards."""
     return any(count >= 2 for save, count in saves.items() if save != names.without_numbers(path))

@@ -58,7 +58,7 @@ def restore(
     *,
     keeps_checkpoint_dir: bool,
 ) -> Restored:
-    """Into fresh folders. A save of the library's has a `save_folder`. Raises DamagedError."""
+    """Restore into fresh folders. A library save goes to `save_folder`. Raises DamagedError."""
     restored = Restored()
     own = merged_entries_of(checkpoint)
     kept, files_left = read_folders(checkpoint, Listings(opener(task.folder)))
@@ -82,7 +82,7 @@ def restore(
     tops = (WORK, OUTPUT, CHECKPOINT) if keeps_checkpoint_dir else (WORK, OUTPUT)
     tree = {path: e for path, e in tree_for(kept, worker).items() if top_of(path) in tops}
     if checkpoint.attempt == 0:
-        # It is another job's, whose files must not replace this job's code.
+        # The checkpoint is another job's, whose files must not replace this job's code.
         tree = {p: e for p, e in tree.items() if not _is_code(e, folders.local(p))}
     elif checkpoint.snapshot_id != task.snapshot_id:
         tree = _without_old_code(tree, checkpoint.snapshot_id, task, folders, opener)

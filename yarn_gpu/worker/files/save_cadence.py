@@ -18,7 +18,10 @@ _NEW_FILES = 8
 
 
 class SaveCadence:
-    """It learns only during a watch, since looks come too seldom at other times."""
+    """Measures the pauses between a program's writes while a checkpoint or a stop is due.
+
+    It learns only during such a watch, since looks come too seldom at other times.
+    """
 
     def __init__(self) -> None:
         self._since_s: float | None = None
@@ -70,9 +73,10 @@ class SaveCadence:
 
     @property
     def never_rests(self) -> bool:
-        """Most looks find its one file just replaced. Its few pauses are waits for a busy CPU.
+        """Whether most looks find the program's one file just replaced.
 
-        With several files, a save that takes most of the time would look the same.
+        Its few pauses are then waits for a busy CPU. With several files, a save that takes most of
+        the time would look the same.
         """
         if sum(not names.is_temporary(names.name_of(path)) for path in self._changes) != 1:
             return False

@@ -20,14 +20,14 @@ from yarn_gpu.worker.processes.procfs import OpenFile
 
 # After so long with no change, a save has ended.
 QUIET_S = 2.0
-# The same, where a file that the program rewrites has not had its turn in this save.
+# The wait is longer if a file that the program rewrites has not changed in this save.
 _LONG_QUIET_S = 10.0
-# The same for a stop, where the program has a handler for the signal that its job file names.
+# The wait is shorter at a stop, if the program handles the signal that its job file names.
 _HANDLED_QUIET_S = 0.25
 # A handler that returns from our signal goes on saving. One that exits closes its file at once.
 _HANDLER_S = 1.0
 _NS = 10**9
-# From creating a small file to writing it.
+# The time from creating a small file to writing it.
 _WRITE_NS = 20 * 10**6
 
 
@@ -109,12 +109,12 @@ class SaveDetector:
         return bool(self._changed_s or self.open_files.being_saved)
 
     def was_paused(self, seconds: float) -> None:
-        """The program could not write meanwhile, so that time shows nothing."""
+        """Do not count time in which the program was paused as time in which it was quiet."""
         if self._changed_s and self._quiet_s < _LONG_QUIET_S:
             self._changed_s += seconds
 
     def is_between_saves(self, *, or_before_this_save: bool = False) -> bool:
-        """With the option, it is enough that the state before the save in progress is there."""
+        """With `or_before_this_save`, it is enough that the state before the save is intact."""
         if not self._is_quiet() or (self._in_the_way() and not or_before_this_save):
             return False
         try:
@@ -136,7 +136,7 @@ class SaveDetector:
         return lost and f"{_shown(lost)} was deleted, and nothing has replaced it"
 
     def signalled(self) -> None:
-        """We signal the program now, in the state of the last look."""
+        """Note that the program gets our signal now, in the state of the last look."""
         for path in self.open_files.being_saved:
             self._cut[path] = (self._state[path], self._now_s + _HANDLER_S)
             if not self.open_files.looks_like_a_save(path):
@@ -234,13 +234,13 @@ class SaveDetector:
         return self.open_files.being_saved | self._cut.keys() | folders
 
     def _in_the_way(self) -> set[str]:
-        """A program that saves without pause always has a temporary file, so that is not."""
+        """The unfinished paths, less the temporary file that a constant saver always has."""
         if not self.cadence.is_known:
             return self._unfinished()
         return {path for path in self._unfinished() if not self._temporary_around(path)}
 
     def _is_trusted(self, folder: str) -> bool:
-        """It is as a checkpoint had it, or the handler of our signal wrote it."""
+        """Whether the folder is as a checkpoint had it, or the handler of our signal wrote it."""
         inside = [path for path in self._state if f"{path}/".startswith(f"{folder}/")]
         newest_s = max((self._state[path].changed_ns for path in inside), default=0) / _NS
         if self._signalled_s is not None and newest_s > self._signalled_s:
@@ -253,7 +253,7 @@ class SaveDetector:
         )
 
     def _save_around(self, path: str) -> str:
-        """The numbered save that it is, or the new one that it is part of; or ""."""
+        """The numbered save that `path` is, or the new one that it is part of, or ""."""
         if (folder := self._numbered.folder_around(path)) and self._is_new(folder):
             return folder
         is_folder = path in self._state and self._state[path].is_folder
@@ -266,7 +266,7 @@ class SaveDetector:
         return next(filter(self._is_new, folders), "")
 
     def _is_new(self, folder: str) -> bool:
-        """A folder whose files are rewritten holds a whole run, whatever its name."""
+        """Whether the folder is a new save. One whose files are rewritten holds a whole run."""
         has_rewrites = any(path.startswith(f"{folder}/") for path in self._rewritten)
         return folder not in self._checkpointed and not has_rewrites
 
@@ -280,7 +280,7 @@ class SaveDetector:
             return {save, *self._new_with_same_number(save)}
         if names.is_log(path):
             return {path}
-        # It can be new only if its folder got an entry after all else was finished.
+        # The file can be new only if its folder got an entry after all else was finished.
         others = self._saved_files(self._state) - self._cut.keys()
         newest_ns = max((self._state[other].changed_ns for other in others), default=0)
         may_be_new = self._folder_changed_ns(path) + _WRITE_NS >= newest_ns

@@ -20,7 +20,7 @@ _MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 
 class Scratch:
-    """The job's `scratch` patterns, which add to the defaults or with `!` take one back."""
+    """Applies the job's `scratch` patterns, which add to the defaults or with `!` undo one."""
 
     def __init__(self, patterns: Sequence[str], own_paths: Collection[str] = ()) -> None:
         """`own_paths` are left out whatever the patterns say."""

@@ -17,13 +17,13 @@ _NAMED_FOLDERS = 3
 
 
 class SizeLimit(NamedTuple):
-    """The output folder and the checkpoint folder do not count. 0 means no limit."""
+    """Limits the working folder, but not the output or checkpoint folder. 0 means no limit."""
 
     max_bytes: int
     max_files: int
 
     def apply(self, state: State) -> tuple[State, str]:
-        """What is stored, newest files first; and if that is not all, a sentence that says so."""
+        """The newest files that fit, and a warning if any are left out."""
         files = _working_files(state)
         bytes_left, files_left = self.max_bytes or float("inf"), self.max_files or float("inf")
         if sum(files.values()) <= bytes_left and len(files) <= files_left:

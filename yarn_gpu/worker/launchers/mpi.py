@@ -23,6 +23,8 @@ _RANK_COMMAND = ("/bin/sh", "-c", f'eval exec "${_SHIM_VARIABLE}"')
 
 
 class Mpi:
+    """Builds the commands and variables for mpiexec and its daemons, for MPICH and Open MPI."""
+
     def __init__(self, env: Mapping[str, str], workdir: Path, scratch: Path) -> None:
         """Raises unless the job's PATH has an mpiexec that we can drive."""
         search = ":".join(str(workdir / entry) for entry in env.get("PATH", "").split(":"))
@@ -41,7 +43,7 @@ class Mpi:
         self._open_mpi_version = 0
 
     def identify(self, env: Mapping[str, str]) -> None:
-        """Worker 0 only."""
+        """Find out which MPI the job has. Only worker 0 needs to know."""
         done = subprocess.run(
             [self._mpiexec, "--version"], env=env, capture_output=True, timeout=60, check=False
         )
@@ -64,7 +66,7 @@ class Mpi:
         }
 
     def rank_env(self) -> dict[str, str | None]:
-        """None takes away what was meant for the daemon alone."""
+        """The variables for a rank. None unsets one that was meant for the daemon alone."""
         # In the scratch folder, Open MPI's shared memory is freed however the ranks end.
         parts = ("btl_sm", "btl_vader", "osc_sm", "osc_rdma")
         return {
@@ -73,7 +75,7 @@ class Mpi:
         }
 
     def install_agent(self, agent_command: Sequence[str]) -> None:
-        """On every worker: Open MPI's daemons look for it too, though they never call it."""
+        """Install the agent on this worker. Open MPI's daemons look for it, but never call it."""
         # The scratch folder has a plain name, but is often mounted `noexec`.
         script = Path("mpi-agent").absolute()
         script.write_text(f'#!/bin/sh\nexec {shlex.join(agent_command)} "$@"\n')

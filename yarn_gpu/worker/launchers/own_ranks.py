@@ -8,9 +8,10 @@ from yarn_gpu.spec.command.programs import programs_of
 
 
 def variables_to_leave_out(spec: JobSpec, workdir: Path) -> tuple[str, ...]:
-    """LOCAL_RANK, for a command that loses the hooks of worker/setup/launch_path, which hide it.
+    """The variables to unset for a command that replaces or ignores PYTHONPATH.
 
-    That is one that replaces or ignores PYTHONPATH. With the variable, Lightning would hang.
+    Such a command loses the hooks of worker/setup/launch_path, which hide LOCAL_RANK. Lightning
+    would hang if it saw that variable.
     """
     if spec.launcher != "none" or spec.ranks_per_worker is not None:
         return ()
@@ -20,7 +21,7 @@ def variables_to_leave_out(spec: JobSpec, workdir: Path) -> tuple[str, ...]:
     texts = [text for command in commands for text in (*command.words, *command.assigned.values())]
     if any(re.search(r"\$\{?LOCAL_RANK\b", text) for text in texts):
         return ()
-    # The first stands for the job's `env`, whose PYTHONPATH goes after ours.
+    # The first command stands for the job's `env`, whose PYTHONPATH goes after ours.
     for command in commands[1:]:
         replaces_path = "PYTHONPATH" not in command.assigned.get("PYTHONPATH", "PYTHONPATH")
         if replaces_path or re.match(r"\S*python[\d.]* (-\w+ )*-\w*[IE]", " ".join(command.words)):

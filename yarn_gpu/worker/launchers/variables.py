@@ -8,7 +8,7 @@ from yarn_gpu.v1.worker_pb2 import Start
 
 
 def launcher_env(launcher: str, env: Mapping[str, str], start: Start) -> dict[str, str]:
-    """Defaults only: a job's own `env` may replace them."""
+    """The launcher's variables. They are defaults, which the job's `env` may replace."""
     if launcher == "tensorflow":
         return _tensorflow(env, start)
     if launcher == "mpi":

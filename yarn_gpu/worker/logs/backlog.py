@@ -11,7 +11,7 @@ _LENGTH = struct.Struct("I")
 
 
 class Backlog:
-    """First in, first out. It is true while it has a record."""
+    """A first-in, first-out queue of records in a temporary file. It is true unless it is empty."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
@@ -21,7 +21,7 @@ class Backlog:
         return self._start < self._end
 
     def put(self, record: bytes) -> bool:
-        """False if there is no room for it."""
+        """Returns False if there is no room for the record."""
         data = _LENGTH.pack(len(record)) + record
         if self._end + len(data) > MAX_BYTES:
             return False

@@ -28,6 +28,8 @@ class _Wipe:
 
 
 class BarOrder:
+    """Holds a rank's lines briefly, so that each follows the redraw that shows its step."""
+
     def __init__(self, hear: Callable[[str, bool], None]) -> None:
         """`hear` gets each text, and whether it is a state of the bar rather than a line."""
         self._hear = hear
@@ -104,7 +106,7 @@ class BarOrder:
         return pairs[-1][0] if pairs else None
 
     def _place_early(self, wipe: _Wipe | None) -> None:
-        """They have no wipe of their own, as with a plain `print` or a text of several lines."""
+        """Place the lines that have no wipe of their own, such as those of a plain `print`."""
         lines, self._early = self._early, []
         if wipe:
             wipe.lines += lines

@@ -21,6 +21,8 @@ _MEMORY_BYTES = 8 << 20
 
 
 class Log:
+    """Collects the lines of a worker's ranks, and writes them to the job folder in chunks."""
+
     def __init__(self, files: LogFiles, secrets: Iterable[str]) -> None:
         # The job's patterns, if it has any. They take a rank, a text, and whether a bar drew it.
         self.on_line: Callable[[int, str, bool], None] | None = None

@@ -65,6 +65,8 @@ _ENCODINGS: tuple[Callable[[str], str], ...] = (
 
 
 class Secrets:
+    """Masks each secret in all the ways in which programs commonly quote or encode text."""
+
     def __init__(self, values: Iterable[str]) -> None:
         whole = {value.strip() for value in values}
         lines = {line.strip() for value in whole for line in value.splitlines()}

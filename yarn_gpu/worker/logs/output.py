@@ -23,12 +23,14 @@ _LINES_PER_TURN = 256
 # Output that is thrown away is read slowly, so that a flood does not take a core as well.
 _DROPPED_BYTES_PER_S = 16 << 20
 _REST_PER_WORK = 20
-# Or a backlog of tiny writes would hold up the news of the rank's exit behind it.
+# Reading is never slower than this, or tiny writes would delay the news of the rank's exit.
 _SLOWEST_BYTES_PER_S = 32 << 10
 _SHORTEST_REST_S = 0.004
 
 
 class ProcessOutput:
+    """Decodes and masks one process's output, and passes it to the log and the patterns."""
+
     def __init__(self, log: Log, rank: int | None) -> None:
         self._log = log
         self.rank = rank
@@ -50,7 +52,7 @@ class ProcessOutput:
 
     async def write(self, stream: str, data: bytes) -> None:
         began_s = time.thread_time()
-        # Masked before it is cut up, so that no cut falls inside a secret.
+        # The text is masked before it is cut up, so that no cut falls inside a secret.
         text = self._log.mask(self._unfinished[stream] + self._decoders[stream].decode(data))
         self._match(stream, text)
         *lines, rest = text.split("\n")

@@ -1,4 +1,4 @@
-"""One process's share of the log, so that a flood fills no disk and delays no other rank."""
+"""Limits one process's share of the log, so that a flood fills no disk and delays no other rank."""
 
 import asyncio
 import time
@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from yarn_gpu.worker.logs.log import Log
 
-# All count bytes as they are stored, so that empty lines and binary data are not free.
+# These limits count bytes as they are stored, so that empty lines and binary data are not free.
 BURST_BYTES = 32 << 20
 BYTES_PER_S = 256 << 10
-# Even the first rate would fill a disk in the days that a job runs.
+# The rate drops after this quota, or it would fill a disk in the days that a job runs.
 QUOTA_BYTES = 1 << 30
 BYTES_PER_S_OVER_QUOTA = 2 << 10
 MIN_PAUSE_S = 5.0
-# Of each stream, since the end of a flood often says what went wrong.
+# Each stream's last lines are kept, since the end of a flood often says what went wrong.
 _TAIL_LINES = 100
 _TAIL_CHARACTERS = 1000
 _HEAVY_BYTES = 1 << 20
@@ -41,7 +41,7 @@ class RateLimiter:
 
     @property
     def is_heavy(self) -> bool:
-        """It has lately printed much more than its rate."""
+        """Whether the process has lately printed much more than its rate."""
         return self._left_bytes < BURST_BYTES - _HEAVY_BYTES
 
     def add(self, stream: str, lines: Sequence[str]) -> None:

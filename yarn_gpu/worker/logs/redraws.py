@@ -16,7 +16,7 @@ def is_inner(state: str) -> bool:
 
 
 class Redraws:
-    """Follows one stream."""
+    """Splits one stream into printed lines and states of progress bars."""
 
     def __init__(self) -> None:
         # What the unfinished row shows, if that has been given out as a state of a bar.

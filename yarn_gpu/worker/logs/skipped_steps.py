@@ -14,9 +14,9 @@ class Point(NamedTuple):
 
 
 class SkippedSteps:
-    """A bar skips steps, and values that all got the step it shows would replace each other.
+    """Holds a metric's values until the next redraw, and spreads them over the skipped steps.
 
-    So a metric's further values wait for the next redraw, and are spread over the steps between.
+    A bar skips steps, and values that all got the step that it shows would replace each other.
     """
 
     def __init__(self) -> None:

@@ -5,8 +5,8 @@ _SETTLED_AFTER_S = 20.0
 
 
 def store_every_s(least_s: float, age_s: float) -> float:
-    """Often while an attempt is young, when most failures come and someone is likely watching.
+    """The interval is short early in an attempt, when most failures come and someone may watch.
 
-    Later less often, since on HDFS each store costs the worker and the NameNode six calls.
+    Later it is longer, since on HDFS each store costs the worker and the NameNode six calls.
     """
     return max(least_s, _SETTLED_EVERY_S * min(1, age_s / _SETTLED_AFTER_S))

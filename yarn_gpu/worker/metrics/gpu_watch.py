@@ -12,12 +12,14 @@ from yarn_gpu.v1.job_pb2 import Gpu, GpuUse
 READ_EVERY_S = 5.0
 # After so many periods without an answer, the last one no longer stands for the present.
 _STALE_PERIODS = 3
-# Long enough for a start or an ordinary save to pass unremarked.
+# This is long enough for a start or an ordinary save not to count as idle.
 IDLE_AFTER_S = 120
 _IDLE_PERCENT = 2
 
 
 class GpuWatch:
+    """Reads the load and memory of a worker's GPUs in the background, and notes idle ones."""
+
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         self._closed = threading.Event()
         self._idle_since_s: dict[str, float] = {}
@@ -27,7 +29,7 @@ class GpuWatch:
         }
 
     def latest(self) -> list[GpuUse]:
-        """Never blocks."""
+        """The last readings. It never blocks."""
         return [self._use(uuid, *gauges) for uuid, gauges in self._gauges.items()]
 
     def _use(self, uuid: str, busy: "_Gauge", used: "_Gauge") -> GpuUse:
@@ -36,7 +38,7 @@ class GpuWatch:
         if not use.HasField("busy_percent") or use.busy_percent > _IDLE_PERCENT:
             self._idle_since_s.pop(uuid, None)
         elif (idle_s := now_s - self._idle_since_s.setdefault(uuid, now_s)) >= IDLE_AFTER_S:
-            # Whole minutes, or the report would be news every second.
+            # Only whole minutes are reported, or the report would change every second.
             use.idle_for.FromSeconds(int(idle_s // 60 * 60))
         return use
 

@@ -4,7 +4,7 @@ from yarn_gpu.v1 import worker_pb2 as wire
 
 
 class LoggedSteps:
-    """Follows the lowest source, since the counts of different ranks need not be in step."""
+    """Follows the steps of the lowest rank that gives any, since ranks' counts may differ."""
 
     def __init__(self) -> None:
         self.summary = wire.LoggedSteps()

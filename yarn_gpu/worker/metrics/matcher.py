@@ -10,7 +10,7 @@ import re
 import signal
 import sys
 
-# Of CPU time, for one pattern on one line. Up to twice this may pass before it is noticed.
+# The CPU time for one pattern on one line. Up to twice this may pass before it is noticed.
 TIMEOUT_S = 0.5
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[mK]")
 

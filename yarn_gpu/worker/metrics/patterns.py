@@ -33,13 +33,16 @@ class _Line(NamedTuple):
     rank: int
     time_s: float
     text: str
-    # It is a state of a progress bar.
+    # The text is a state of a progress bar.
     is_drawn: bool
 
 
 class Patterns:
-    """`last_steps` blocks, and gives each metric's last step in the attempts that this one goes on
-    from. `note` writes to the log."""
+    """Matches the ranks' lines in batches, and records the numbers that it finds as points.
+
+    `last_steps` blocks, and gives each metric's last step in the attempts that this one resumes
+    from. `note` writes to the log.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class Patterns:
 
     @property
     def step(self) -> int:
-        """That of the lowest rank that prints one."""
+        """The step of the lowest rank that prints one."""
         return self._steps[min(self._steps)] if self._steps else 0
 
     def hear(self, rank: int, text: str, is_drawn: bool = False) -> None:
@@ -231,7 +234,7 @@ class Patterns:
         process, self._process = self._process, None
         if process:
             process.kill()
-            # Not here, since a thread may still be reading from it.
+            # Another thread reaps the process, since a thread may still be reading from it.
             start_thread(_reap, process)
 
 

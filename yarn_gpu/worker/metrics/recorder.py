@@ -1,5 +1,4 @@
-"""A worker's metrics of one attempt: the latest values for its report, and every point for the
-job folder."""
+"""Records a worker's metrics of one attempt."""
 
 import asyncio
 import contextlib
@@ -19,26 +18,27 @@ from yarn_gpu.worker.logs.backlog import Backlog
 from yarn_gpu.worker.logs.store_interval import store_every_s
 from yarn_gpu.worker.metrics.logged_steps import LoggedSteps
 
-# A rank, and whether it was a pattern that found the value. Of those with one name, the lowest
-# speaks for all.
+# A rank, and whether a pattern found the value. Only a metric's lowest source is recorded.
 Source = tuple[int, bool]
 
 _log = logging.getLogger(__name__)
 STORE_EVERY_S = 2.0
-# What other workers than the first log is seldom read.
+# Workers other than the first store less often, since their metrics are seldom read.
 _OTHERS_EVERY_S = 10.0
 # Files cannot grow, so the newest is written anew until it is a piece. Pieces are later merged
 # into a segment, which leaves a reader few files.
 PIECE_POINTS = 1 << 13
 SEGMENT_POINTS = 1 << 17
-# Past this a rank waits for the store. Past the next, which a store that hangs leads to, points
-# wait on the container's disk.
+# Past the first limit a rank waits for the store. Past the second, which is reached only if the
+# store hangs, points wait on the container's disk.
 _BACKLOG_POINTS = 1 << 16
 _MAX_POINTS = 1 << 18
 _TIMEOUT_S = 10
 
 
 class Recorder:
+    """Puts each metric's latest value into the report, and every point into the job folder."""
+
     def __init__(self, store: Store, attempt: int, worker: int, progress: Progress) -> None:
         self.steps = LoggedSteps()
         self._store = store
@@ -169,7 +169,7 @@ class Recorder:
             self._store.create(file.path, files.encode(series))
         for old in [old for old in self._replaceable if old.start >= start and old != file]:
             self._replaceable.remove(old)
-            # One that stays is only clutter.
+            # An old file that cannot be removed does no harm.
             with contextlib.suppress(OSError):
                 self._store.remove(old.path)
         if merge or end - start >= PIECE_POINTS:

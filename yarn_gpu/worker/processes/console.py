@@ -16,11 +16,13 @@ _MAX_CELLS = 0xFFFF
 
 
 class Console:
+    """Connects a process to a user's session, in place of the log."""
+
     def __init__(self, terminal: Terminal | None) -> None:
         self.env: dict[str, str] = {}
         # What the shim inherits.
         self.pipes: list[int] = []
-        # As a shell reports it.
+        # The exit code is as a shell would report it.
         self.exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self.closed = asyncio.Event()
         self._signal: Callable[[int], None] | None = None
@@ -45,7 +47,10 @@ class Console:
             self._hang_up()
 
     def ended(self, code: int | None) -> None:
-        """With no descendant left. `code` is as in `Program.ended`."""
+        """Note that the process and all its descendants are gone.
+
+        `code` is as in `Program.ended`.
+        """
         self._signal = None
         _close_all(self._theirs)
         code = -signal.SIGKILL if code is None else code
@@ -53,7 +58,7 @@ class Console:
             self.exit_code.set_result(code if code >= 0 else 128 - code)
 
     async def read(self, stream: str) -> bytes:
-        """Empty once the process has ended and all is read."""
+        """The next piece of output. It is empty once the process has ended and all is read."""
         descriptor, loop = self.outputs[stream], asyncio.get_running_loop()
         while True:
             try:
@@ -61,7 +66,7 @@ class Console:
             except BlockingIOError:
                 await _ready(descriptor, loop.add_reader, loop.remove_reader)
             except OSError:
-                # How a terminal says it.
+                # A terminal reports its end with an error.
                 return b""
 
     async def write(self, data: bytes) -> None:
@@ -75,7 +80,10 @@ class Console:
                 return
 
     async def end_input(self) -> None:
-        """A terminal has no lasting end, so there this goes on until it is cancelled."""
+        """Close the input.
+
+        A terminal cannot be closed, so it gets Ctrl-D until this is cancelled.
+        """
         while not self.pipes:
             await self.write(b"\x04")
             await asyncio.sleep(_REPEAT_END_S)

@@ -66,7 +66,10 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def files_being_written(is_wanted: Callable[[str], object]) -> dict[str, OpenFile]:
-    """By real path, for every process that we may look at, since workers share a folder."""
+    """The files that are open for writing, by real path.
+
+    It covers every process that we may look at, since the workers of a node share a folder.
+    """
     found: dict[str, OpenFile] = {}
     for pid in all_pids():
         with contextlib.suppress(OSError):
@@ -114,7 +117,7 @@ def pause_below(parents: Collection[int]) -> list[int]:
 
 
 def _is_running(pid: int) -> bool:
-    """A thread stops only once its system call, such as a large write, has returned."""
+    """Whether a thread has yet to stop, which it does only once its system call returns."""
     try:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
@@ -134,7 +137,7 @@ def _state(name: str) -> str:
 
 
 def free_mpich_memory(pids: Iterable[int]) -> None:
-    """MPICH unlinks its shared memory only in MPI_Finalize, which these will not reach."""
+    """Unlink MPICH's shared memory for processes that will not reach MPI_Finalize."""
     for pid in pids:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
             for path in {line.split()[-1] for line in maps}:
@@ -143,6 +146,8 @@ def free_mpich_memory(pids: Iterable[int]) -> None:
 
 
 class ProcessTree:
+    """A snapshot of the machine's processes, which decides who gets a stop's signal."""
+
     def __init__(self) -> None:
         self._children: dict[int, list[_Process]] = defaultdict(list)
         for pid in all_pids():
@@ -173,7 +178,7 @@ class ProcessTree:
         ]
 
     def shells(self, parent: int) -> Iterator[int]:
-        """Those that wrap a program, and none that a program started."""
+        """The shells that wrap a program, but none that a program started."""
         for child in self._children[parent]:
             if child.is_shell:
                 yield child.pid
@@ -190,7 +195,7 @@ class ProcessTree:
             handles = _has(child.handles, number)
             is_launcher = not child.is_shell and _is_launcher(child.pid)
             if handles and not (child.is_shell or is_launcher):
-                # Not its children: data loaders inherit their handler.
+                # Its children get no signal, since data loaders inherit their handler.
                 plan.signalled.append(child.pid)
                 continue
             inner = self.handlers(child.pid, number)
@@ -205,7 +210,7 @@ class ProcessTree:
         return plan
 
     def _may_be_held(self, process: _Process) -> bool:
-        """A program that reads its child's output would block that child's save."""
+        """Whether it can stay paused. One that reads its child's output would block the save."""
         outputs = {_output(child.pid) for child in self._children[process.pid]}
         is_piped = any(each.startswith("pipe:") for each in outputs - {_output(process.pid)})
         return process.is_shell or not is_piped

@@ -121,7 +121,7 @@ def _keep(
 
 
 def _become(argv: list[str], env: dict[str, str | None], cwd: str, stdio: str | list[int]) -> None:
-    """In the child. Descriptors that MPI passed down stay open."""
+    """Replace the forked child with the program. Descriptors that MPI passed down stay open."""
     try:
         if isinstance(stdio, str):
             descriptors = [_take_terminal(stdio)] * 3
@@ -162,7 +162,10 @@ def _wake_on_news(worker: socket.socket) -> None:
 
 
 class _Link:
-    """No send blocks, so that the lease is renewed, or ends, however slowly the worker reads."""
+    """The shim's connection to its worker.
+
+    No send blocks, so that the lease is renewed, or ends, however slowly the worker reads.
+    """
 
     def __init__(self, worker: socket.socket, lease_end_s: float) -> None:
         worker.setblocking(False)

@@ -1,4 +1,4 @@
-"""The worker's end of its shims: starts them, hears them and ends them."""
+"""The worker's end of its shims: it starts them, reads their output and ends them."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,8 @@ TERMINAL_WAIT_S = 60.0
 
 @dataclass(frozen=True)
 class Program:
+    """What a shim runs, and where its output and its exit go."""
+
     argv: Sequence[str]
     # Laid over what the shim inherits, which under MPI is how a rank finds its peers.
     # None unsets a variable.
@@ -41,7 +43,7 @@ class Program:
 
 @dataclass
 class _Running:
-    # Of the shim.
+    # The pid is the shim's.
     pid: int
     is_rank: bool
     has_console: bool
@@ -49,6 +51,8 @@ class _Running:
 
 
 class Shims:
+    """Runs each of a worker's processes under a shim, and pauses, signals and kills them."""
+
     def __init__(self, scratch: Path, env: Mapping[str, str]) -> None:
         self.on_agent: Callable[[Sequence[str]], None] = lambda _arguments: None
         # A rank died of a signal that was not ours, so many seconds ago.
@@ -209,7 +213,7 @@ class Shims:
             if running.has_console and number == signal.SIGTERM:
                 # An interactive shell ignores SIGTERM.
                 writer.write(bytes([signal.SIGHUP]))
-            # One that is held must not live to run the rest of its line.
+            # A process that is held must not live to run the rest of its line.
             held = self._held.intersection(tree.outliving(running.pid, number))
             procfs.send(held, signal.SIGKILL)
             procfs.send(found, number)
@@ -302,7 +306,7 @@ class Shims:
             if console:
                 writer.close()
                 console.ended(code)
-                # The end of a rank can end the attempt, before its last words have arrived.
+                # The end of a rank can end the attempt, before its last output has arrived.
                 await console.closed.wait()
             if not self.stopping:
                 program.ended(code)

@@ -1,6 +1,6 @@
-"""Where a Python process is, asked by a signal that faulthandler answers.
+"""Takes the stack of a Python process, through a signal that faulthandler answers.
 
-That needs no GIL, so it works inside a collective too. Only the main thread is read: reading
+That needs no GIL, so it works inside a collective too. Only the main thread is read, since reading
 others as they run can crash Python. Calls block.
 """
 
@@ -19,7 +19,7 @@ from yarn_gpu.v1.debug_pb2 import Frame
 from yarn_gpu.v1.worker_pb2 import RankStack
 from yarn_gpu.worker.processes.procfs import send
 
-# For all the processes of a rank, and for one.
+# The first timeout is for all the processes of a rank, and the second for each one.
 TIMEOUT_S = 4.5
 _EACH_S = 2.0
 _POLL_S = 0.02
@@ -35,14 +35,14 @@ _COLLECTIVE = re.compile(
 
 
 def take_stack(pid: int, file: Path, until_s: float, mask: Callable[[str], str]) -> list[Frame]:
-    """Innermost last. Empty if it did not answer by `until_s`."""
+    """The frames, innermost last. There are none if the process did not answer by `until_s`."""
     return list(_frames(pid, _ask(pid, file, until_s), mask))
 
 
 def stalled_stack(
     rank: int, pid: int, file: Path, mask: Callable[[str], str]
 ) -> tuple[RankStack, list[str]]:
-    """For the master, and as lines for the log."""
+    """A stalled rank's stack, as a message for the master and as lines for the log."""
     frames = take_stack(pid, file, time.monotonic() + TIMEOUT_S, mask)
     lines = [f"{frame.file}:{frame.line} in {frame.function}" for frame in frames]
     if frames and frames[-1].source:

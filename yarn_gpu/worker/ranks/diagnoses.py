@@ -115,13 +115,13 @@ _MODULE_SUFFIX = re.compile(r"\.py$|(?:\.[\w-]+)?\.so$")
 
 
 def diagnose(code: int | None, lines: Sequence[str]) -> str:
-    """From a rank's exit code and its recent output; "" if they show nothing that we know."""
+    """Advice based on a rank's exit code and recent output, or "" if they show nothing known."""
     advice = (advice_for(line) or _unrunnable(code, line) for line in _closing_lines(lines))
     return next(filter(None, advice), "")
 
 
 def left_out_advice(lines: Sequence[str], left_out: Mapping[str, str], workdir: Path) -> str:
-    """For a rank that missed a file which the submitter has; otherwise ""."""
+    """Advice for a rank that missed a file which the snapshot left out, or ""."""
     absent = [name for name in left_out if not os.path.lexists(workdir / name)]
     for line in _closing_lines(lines):
         if _MISSING.search(line) and (name := _missed_in(line[:2000], absent, workdir)):
@@ -165,7 +165,7 @@ def _closing_lines(lines: Sequence[str]) -> Iterator[str]:
         if _RELAYED.search(line):
             reach = len(lines)
         elif _EXCEPTION.match(line):
-            # It died of this, and survived whatever it printed earlier.
+            # The rank died of this exception, and survived whatever it printed earlier.
             break
         elif line.startswith(("frame #", " ", "\t")):
             # A long stack may follow the error.

@@ -1,4 +1,8 @@
-"""From the way a process ended to a fault that the master can weigh."""
+"""Turns the way in which a process ended into a fault for the master.
+
+A fault that may only follow from another rank's death is a secondary failure, which the protocol
+calls an `echo`.
+"""
 
 import re
 import signal
@@ -62,7 +66,7 @@ def rank_fault(rank: int, node: str, code: int | None, lines: list[str], advice:
 def memory_fault(
     rank: int, node: str, code: int | None, lines: list[str], memory_mib: int
 ) -> Fault | None:
-    """Once the kernel has killed for want of memory. None if this rank lost no process."""
+    """The fault after the kernel has killed for lack of memory, if this rank lost a process."""
     if not (_was_killed(code) or any(map(_CHILD_KILLED.search, lines[-2 * _LAST_LINES :]))):
         return None
     message = (
@@ -74,7 +78,7 @@ def memory_fault(
 
 
 def launcher_fault(name: str, node: str, code: int | None, lines: list[str]) -> Fault:
-    """Always an echo: a launcher also fails when a rank does, and then the rank is the cause."""
+    """A launcher's fault is always secondary, since it also fails when a rank does."""
     said = " ".join(line.strip() for line in lines[-_LAST_LINES:] if line.strip(" -="))[-1000:]
     return Fault(
         reason=job.END_REASON_LAUNCH_FAILED,

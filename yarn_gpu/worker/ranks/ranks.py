@@ -18,12 +18,12 @@ from yarn_gpu.worker.ranks.faults import abort_fault, launcher_fault, memory_fau
 from yarn_gpu.worker.setup.preparation import WorkerContext
 from yarn_gpu.worker.setup.variables import rank_env
 
-# A gang of many ranks can echo one fault many times.
+# One fault can cause a secondary failure in each of many ranks.
 _MAX_FAULTS = 16
 
 
 class Ranks:
-    """Writes what happens into the worker's report, and calls `changed` each time."""
+    """Starts the ranks with their variables, and reports their success or their faults."""
 
     def __init__(
         self,

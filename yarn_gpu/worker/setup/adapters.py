@@ -44,7 +44,7 @@ class Adapters:
 
     def __init__(self, context: WorkerContext) -> None:
         self._context = context
-        # Beside the saves, since files are hard-linked between the two.
+        # The folder lies beside the saves, since files are hard-linked between the two.
         self._folder = context.python_path[0] / ".adapters"
         self._warned = False
 

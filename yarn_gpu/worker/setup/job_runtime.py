@@ -90,7 +90,7 @@ def _environment(resource: localized.Resource, opener: Opener, *, is_upload: boo
 
 
 def _own_copy(resource: localized.Resource, opener: Opener) -> Path:
-    """Of an extra file or archive, so that what the job does to it stays in this container."""
+    """Copy an extra file or archive, so that the job's changes to it stay in this container."""
     if os.path.lexists(copy := Path(f"{resource.link}.copy").absolute()):
         return copy
     if "://" in resource.url or resource.is_archive:
@@ -126,7 +126,7 @@ def _is_intact(path: Path, renamed_last: Path) -> bool:
 
 
 def _fetched(resource: localized.Resource, opener: Opener) -> Path:
-    """Into this container, once."""
+    """Fetch the resource into this container, unless that has been done."""
     if (path := Path(f"{resource.link}.own").absolute()).exists():
         return path
     source = Path(resource.url)
@@ -151,7 +151,7 @@ def _place(link: Path, target: Path) -> None:
 
 
 def _stand_in(prefix: Path, source: Path, submitted: Path, workdir: Path) -> None:
-    """So that a command such as `.venv/bin/python train.py` works as it does at home."""
+    """Link the environment where it was at submit, so that `.venv/bin/python train.py` works."""
     if source.is_relative_to(submitted) and not _ARCHIVE.search(source.name):
         link = workdir / source.relative_to(submitted)
         if link.parent.resolve().is_relative_to(workdir.resolve()):

@@ -1,4 +1,4 @@
-"""Keeps ranks off addresses that lead nowhere. Only on Linux does it find any."""
+"""Chooses the network interface and the ports of a gang's ranks."""
 
 import contextlib
 import fcntl
@@ -52,13 +52,13 @@ def network_env(own: str, peers: Sequence[str], ambiguous: Sequence[str]) -> dic
 
 
 def under(defaults: dict[str, str], env: dict[str, str]) -> dict[str, str]:
-    """Open MPI refuses to have both a list to include and one to exclude."""
+    """Add defaults to `env`. Open MPI refuses a list to exclude beside one to include."""
     wanted = {k: v for k, v in defaults.items() if k.replace("exclude", "include") not in env}
     return wanted | env
 
 
 def _source_toward(host: str) -> str:
-    """Connecting a datagram socket picks a route, and sends nothing."""
+    """Our address on the route to `host`. Connecting a datagram socket sends nothing."""
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
         return str(probe.getsockname()[0])

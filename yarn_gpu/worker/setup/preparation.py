@@ -34,6 +34,9 @@ _RANK_PATH = Path(__file__).absolute().with_name("rank_path")
 
 @dataclass
 class WorkerContext:
+    """All that a worker has prepared for an attempt: its folders, variables, GPUs and checkpoint.
+    """
+
     task: Task
     spec: JobSpec
     gpus: list[VisibleGpu]
@@ -46,7 +49,7 @@ class WorkerContext:
     worker: int
     output_dir: Path
     folders: Folders
-    # By path, why it is not in the snapshot.
+    # Why each path that was left out is not in the snapshot.
     left_out: dict[str, str]
     retries: Retries
     # As in the protocol's Start.
@@ -60,7 +63,7 @@ class WorkerContext:
 
     @property
     def resumes_from_library(self) -> bool:
-        """A plain command may start from a save of the library's, and then says that it is one."""
+        """Whether the job goes on with library saves. A pattern or a signal makes it plain."""
         is_plain = self.policy.pattern or self.policy.stop_signal != "SIGTERM"
         return self.save_folder is not None and not is_plain
 
@@ -101,7 +104,7 @@ class WorkerContext:
             )
 
     def folder_env(self) -> dict[str, str]:
-        """Only after the barrier, when the node's keeper has restored the shared folder."""
+        """The folders' variables. Call it after the barrier, when the shared one is restored."""
         env = {
             "YARN_GPU_CHECKPOINT_DIR": str(self.checkpoint_dir.path),
             "YARN_GPU_OUTPUT_DIR": str(self.output_dir),
@@ -161,14 +164,14 @@ def _folders(
 
 
 def _remove(folder: Path) -> None:
-    """Even where the job has made folders read-only."""
+    """Remove the folder, or move it aside if the job has made parts of it read-only."""
     shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():
         folder.rename(f"{folder}-{uuid.uuid4().hex}")
 
 
 def _container(scratch: Path) -> Path:
-    """By a path with no colon, at which PATH and PYTHONPATH would split."""
+    """A path to the container's folder with no colon, at which PATH would split."""
     if ":" not in str(folder := Path.cwd()):
         return folder
     (link := scratch / "container").unlink(missing_ok=True)

@@ -18,7 +18,7 @@ _YARN_HOME = "/home/"
 
 
 def container_env() -> dict[str, str]:
-    """The container's own, less what was meant for the worker."""
+    """The container's variables, without those that were meant for the worker."""
     ours = ("SKEIN_", "YARN_GPU_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     if env.get("HOME", _YARN_HOME) == _YARN_HOME:
@@ -27,7 +27,7 @@ def container_env() -> dict[str, str]:
 
 
 def job_env(task: Task, spec: JobSpec, address: str) -> dict[str, str]:
-    """The same for each of the job's processes on this worker."""
+    """The variables that all of the job's processes on this worker share."""
     cpus = min(task.worker_resources.cpus, os.cpu_count() or 1)
     threads = str(max(1, cpus // task.ranks_per_worker))
     defaults = {

@@ -57,7 +57,7 @@ def _fill_template(workdir: Path, name: str, spec: JobSpec) -> None:
         with path.open("rb") as file:
             data = file.read(MAX_TEMPLATE_BYTES + 1)
         text = data.decode(errors="surrogateescape")
-        # Measured, not built: many references to a long value could fill the memory.
+        # The size is computed first, since many references to a long value could fill memory.
         sizes = {key: len(value.encode()) for key, value in spec.params.items()}
         growth = sum(sizes.get(match[1], 0) for match in params.REFERENCE.finditer(text))
         if len(data) + growth > MAX_TEMPLATE_BYTES:

@@ -13,7 +13,7 @@ if os.environ.get("YARN_GPU_STACK_FILE"):
 
         _flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         _file = os.open(os.environ["YARN_GPU_STACK_FILE"], _flags, 0o600)
-        # See worker/stacks.py. With a handler for SIGWINCH, curses would not set its own.
+        # See worker/processes/stack_signal.py. A handler for SIGWINCH would disturb curses.
         faulthandler.register(_signal.SIGURG, _file, all_threads=False)
     except (ImportError, OSError, AttributeError, RuntimeError):
         pass
