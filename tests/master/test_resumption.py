@@ -6,7 +6,7 @@ from yarn_gpu.master.gang.resumption import Resumption
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task, Training
 from yarn_gpu.v1.worker_pb2 import WorkerReport
-from yarn_gpu.worker.metrics.logged_steps import LoggedSteps
+from yarn_gpu.worker.metrics.recorder import LoggedSteps
 
 
 class Resumed:

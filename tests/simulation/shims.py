@@ -127,7 +127,7 @@ class TrainingServer:
     def close(self):
         pass
 
-    def obey(self, fence):
+    def apply_order(self, fence):
         self.fence, report = fence, self._report
         if fence.number != report.fence:
             report.fence, report.highest_step = fence.number, self._rank.step if self._rank else 0

@@ -96,7 +96,7 @@ def test_what_is_logged_later_replaces_from_its_step_on(tmp_path_factory, monkey
     assert list(zip(series.steps, series.values, series.attempts, strict=True)) == wanted
     assert series.total_points == len(wanted)
     names = store.names("metrics")
-    assert len(names) == len(files.standing_files(names))
+    assert len(names) == len(files.current_files(names))
 
 
 @given(st.lists(st.floats(), min_size=1, max_size=200), st.integers(5, 30))
@@ -148,7 +148,7 @@ def test_points_outlast_an_outage_and_those_that_do_not_fit_are_counted(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(backlog, "MAX_BYTES", room)
     monkeypatch.setattr(recorder_module, "STORE_EVERY_S", 0.001)
-    monkeypatch.setattr(recorder_module, "_MOST_POINTS", 3)
+    monkeypatch.setattr(recorder_module, "_MAX_POINTS", 3)
     create = store.create
 
     def lose_the_reply(path, data):

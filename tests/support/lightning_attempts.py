@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import ROOT
 
-from yarn_gpu.worker.setup.ports import reserve_port
+from yarn_gpu.worker.setup.network import reserve_port
 
 PROGRAMS = ROOT / "tests/training/programs"
 FAILED, STOPPED = 1, 3

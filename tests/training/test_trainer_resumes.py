@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT, need
 
-from yarn_gpu.worker.setup.ports import reserve_port
+from yarn_gpu.worker.setup.network import reserve_port
 
 pytestmark = pytest.mark.slow
 OLDEST = ROOT / ".venv/oldest/bin/python"

@@ -13,8 +13,8 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.training import Run
 from yarn_gpu.v1.checkpoint_pb2 import Progress
-from yarn_gpu.worker.metrics.logged_steps import LoggedSteps
 from yarn_gpu.worker.metrics.patterns import Patterns
+from yarn_gpu.worker.metrics.recorder import LoggedSteps
 
 CAFFE = """\
 max_iter: 10000

@@ -1,7 +1,7 @@
-"""Import skein from here.
+"""Imports skein. Other modules take it from here.
 
-skein imports `distutils`, which Python 3.12 dropped, only to ask whether gRPC is older than 1.18. The
-copy in setuptools is not in our runtime's archive, and takes a quarter of a second to load.
+skein imports `distutils`, which Python 3.12 dropped, only to ask whether gRPC is older than 1.18.
+The copy in setuptools is not in our runtime's archive, and takes a quarter of a second to load.
 """
 
 import sys

@@ -16,8 +16,7 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class GangService(GangServiceServicer):
-    """Gives each worker the job's configuration, and holds a stream of reports and orders with it.
-    """
+    """Gives each worker the job's configuration, and exchanges reports and orders with it."""
 
     def __init__(
         self,

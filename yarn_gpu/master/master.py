@@ -62,8 +62,7 @@ async def run_master(credentials: MasterCredentials, containers: Containers, hos
 
 
 class _Master:
-    """Does the I/O of one allocation: it turns what happens into events, and executes instructions.
-    """
+    """Does an allocation's I/O: it turns what happens into events, and executes instructions."""
 
     def __init__(
         self,

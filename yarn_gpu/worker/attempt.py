@@ -27,7 +27,7 @@ from yarn_gpu.worker.processes.procfs import is_alive
 from yarn_gpu.worker.processes.shims import Shims
 from yarn_gpu.worker.ranks.ranks import Ranks
 from yarn_gpu.worker.setup.adapters import Adapters
-from yarn_gpu.worker.setup.network import network_env, under
+from yarn_gpu.worker.setup.network import network_env, with_defaults
 from yarn_gpu.worker.setup.preparation import WorkerContext
 
 # How long the ranks' last output and logged values get to become points of metrics.
@@ -113,7 +113,7 @@ class Attempt:
             network = await in_thread(
                 network_env, self._report.address, start.addresses, start.ambiguous_addresses
             )
-            context.env = under(network, context.env)
+            context.env = with_defaults(network, context.env)
             for note in self._start.notes:
                 self.log.note(note)
             env = {**self._context.folder_env(), SOCKET_VARIABLE: str(self._server.socket)}
@@ -122,9 +122,9 @@ class Attempt:
         finally:
             # Even after a failed start, the master's saves need an answer.
             self._started.set()
-        self.obey(self._order)
+        self.apply_order(self._order)
 
-    def obey(self, order: wire.WorkerOrder) -> None:
+    def apply_order(self, order: wire.WorkerOrder) -> None:
         self._order = order
         if not self._started.is_set():
             return
@@ -135,13 +135,13 @@ class Attempt:
             # Otherwise `train && release` would take the exit for the end of training.
             if self._shims.hold_shells():
                 self._server.on_all_closed = self._ranks.end_well
-        self._pauser.obey(order)
+        self._pauser.apply_order(order)
         if order.want_stacks and self._stacks is None:
             self._stacks = asyncio.create_task(
                 self._server.report_stacks(lambda rank, text: self.log.add(rank, "stderr", text))
             )
-        self._server.obey(order.fence)
-        self._saves.obey(order)
+        self._server.apply_order(order.fence)
+        self._saves.apply_order(order)
 
     def refresh(self) -> None:
         self._server.refresh()

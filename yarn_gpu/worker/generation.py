@@ -18,8 +18,7 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.worker.attempt import Attempt
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.processes.shims import Shims
-from yarn_gpu.worker.setup.network import interfaces
-from yarn_gpu.worker.setup.ports import reserve_port
+from yarn_gpu.worker.setup.network import interfaces, reserve_port
 from yarn_gpu.worker.setup.preparation import WorkerContext, prepare
 from yarn_gpu.worker.setup.variables import container_env
 
@@ -74,7 +73,7 @@ class Generation:
             self.attempt.close()
             self.attempt = None
 
-    def obey(self, order: wire.WorkerOrder) -> None:
+    def apply_order(self, order: wire.WorkerOrder) -> None:
         self._order = order
         self._ordered.set()
         self._retries.gives_up = order.give_up_storage
@@ -83,7 +82,7 @@ class Generation:
         if order.kill:
             self.shims.kill()
         if self.attempt:
-            self.attempt.obey(order)
+            self.attempt.apply_order(order)
 
     def kill(self) -> None:
         self._retries.gives_up = True
@@ -160,7 +159,7 @@ class Generation:
                 self._changed,
                 self._count_bytes,
             )
-            self.attempt.obey(self._order)
+            self.attempt.apply_order(self._order)
             self.enter(wire.WORKER_PHASE_RUNNING)
             for work in self.attempt.background_work():
                 self._start_task(work)
@@ -182,7 +181,7 @@ class Generation:
         report.keeps_checkpoint_dir = checkpoint_dir.is_owner
         report.gpus.extend(context.gpus)
         report.host_addresses.extend(interfaces())
-        count = 1 + task.ranks_per_worker * (context.spec.launcher == "tensorflow")
+        count = 1 + task.ranks_per_worker if context.spec.launcher == "tensorflow" else 1
         ports, self._port_holders = zip(*(reserve_port() for _ in range(count)), strict=True)
         report.ports.extend(ports)
         return context

@@ -94,7 +94,7 @@ class Worker:
         self._released.clear()
         self._generation = self._new_generation()
         self._generation.shims.renew_leases(self._lease_end_s)
-        self._generation.obey(self._order)
+        self._generation.apply_order(self._order)
 
     def _leave(self, cause: str) -> None:
         """Kill the ranks and exit without a report. YARN, or our silence, tells the master why."""
@@ -178,7 +178,7 @@ class Worker:
             return
         self._order = order = message.order
         if order.round == current.report.round:
-            current.obey(order)
+            current.apply_order(order)
         if order.dismissed or order.round > current.report.round:
             self._released.set()
 

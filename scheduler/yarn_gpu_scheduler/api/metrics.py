@@ -5,7 +5,7 @@ from typing import Any
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.storage.metrics.curves import Cache, Curves, ReplacedError
-from yarn_gpu.storage.metrics.points import FEWEST_POINTS, MAX_STEP
+from yarn_gpu.storage.metrics.points import MAX_STEP, MIN_POINTS
 from yarn_gpu.v1 import metric_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.metric_pb2_grpc import MetricServiceServicer
@@ -58,7 +58,7 @@ class MetricsApi(MetricServiceServicer):
                 curves.load()
                 names = _chosen(curves, request.names)
                 most = min(request.max_points or _DEFAULT_POINTS, _MAX_POINTS)
-                most = max(FEWEST_POINTS, min(most, _MAX_POINTS_IN_ALL // max(1, len(names))))
+                most = max(MIN_POINTS, min(most, _MAX_POINTS_IN_ALL // max(1, len(names))))
                 series = [curves.series(name, most, request.min_step, high) for name in names]
             except ReplacedError:
                 continue

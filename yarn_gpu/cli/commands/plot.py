@@ -12,7 +12,7 @@ from yarn_gpu.cli.render import charts, exports
 from yarn_gpu.cli.render.checkpoints import losses_first
 from yarn_gpu.client import Client
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.storage.metrics.points import FEWEST_POINTS, MAX_STEP
+from yarn_gpu.storage.metrics.points import MAX_STEP, MIN_POINTS
 from yarn_gpu.v1.metric_pb2 import Series
 from yarn_gpu.v1.sweep_pb2 import Sweep
 
@@ -116,7 +116,7 @@ def _labels(client: Client, references: Sequence[str]) -> dict[str, str]:
 
 
 def _names(client: Client, jobs: list[str], wanted: Sequence[str]) -> list[str]:
-    listings = (client.thinned_metrics(job, max_points=FEWEST_POINTS) for job in jobs)
+    listings = (client.thinned_metrics(job, max_points=MIN_POINTS) for job in jobs)
     known = sorted({name for listing in listings for name in listing.names})
     subject, it = (
         (f"Job {jobs[0]} has", "It has") if len(jobs) == 1 else ("The jobs have", "They have")

@@ -205,8 +205,7 @@ class Publisher:
         return content
 
     def _check_present(self, staged: str, checkpoint: Checkpoint) -> None:
-        """Check that the uploads are here, since a worker may write to a path that only it can see.
-        """
+        """Check that the uploads are here, since a worker's path may be local to its node."""
         listed = functools.cache(lambda folder: set(self._layout.store.names(f"{staged}/{folder}")))
         for file in checkpoint.files:
             folder, _, name = (file.stored_path or file.path).rpartition("/")

@@ -8,8 +8,7 @@ _LONGEST_S = 10**10
 
 
 class EtaEstimator:
-    """Estimates the time left from the mean time of a step, which includes saves but not start-up.
-    """
+    """Estimates the time left from the mean time of a step, with saves but without start-up."""
 
     def __init__(self) -> None:
         self._first: tuple[float, int] | None = None

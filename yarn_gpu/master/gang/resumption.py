@@ -24,8 +24,7 @@ class _StepAt(NamedTuple):
 
 
 class Resumption:
-    """Compares the steps that an attempt reports with the step of the checkpoint that it restored.
-    """
+    """Compares the steps that an attempt reports with the step of its restored checkpoint."""
 
     def __init__(self, task: Task) -> None:
         self._task = task

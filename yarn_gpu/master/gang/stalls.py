@@ -61,15 +61,21 @@ class StallDetector:
 
     def _verdict(self, libraries: Sequence[wire.LibraryReport]) -> Outcome:
         stacks = {stack.rank: stack for library in libraries for stack in library.stacks}
-        places = Counter(tuple(stack.frames) for stack in stacks.values())
+        stack_counts = Counter(tuple(stack.frames) for stack in stacks.values())
 
-        def innocence(candidate: tuple[wire.RankPulse, WorkerState]) -> tuple[int, ...]:
+        def culprit_first(candidate: tuple[wire.RankPulse, WorkerState]) -> tuple[int, ...]:
             """Sorts the culprit first. Ranks in lockstep stop at one step, so stacks decide."""
             pulse, stack = candidate[0], stacks.get(candidate[0].rank, wire.RankStack())
             waits = stack.in_collective
-            return waits, pulse.step, bool(stack.frames), places[tuple(stack.frames)], pulse.rank
+            return (
+                waits,
+                pulse.step,
+                bool(stack.frames),
+                stack_counts[tuple(stack.frames)],
+                pulse.rank,
+            )
 
-        pulse, worker = min(self._stalled, key=innocence)
+        pulse, worker = min(self._stalled, key=culprit_first)
         stack = stacks.get(pulse.rank, wire.RankStack())
         since = f"after step {pulse.step}" if pulse.step else "since it attached"
         message = (

@@ -73,7 +73,7 @@ class HdfsStore(Store):
         for tries, timeout_s in enumerate(transfers.TIMEOUTS_S, 1):
             try:
                 self._create(
-                    target, content, timeout_s if content.is_small else transfers.PATIENT_S
+                    target, content, timeout_s if content.is_small else transfers.LONG_TIMEOUT_S
                 )
                 break
             except NoAnswerError:
@@ -135,8 +135,7 @@ class HdfsStore(Store):
                 raise FileExistsError(f"{self._file_system}{target} is already there") from error
 
     def _make(self, folder: PurePosixPath, mode: int = PRIVATE_FOLDER) -> None:
-        """Create one level at a time, since parents that HDFS makes by itself inherit their mode.
-        """
+        """Create one level at a time, since parents that HDFS makes itself inherit their mode."""
         if found := self._status(folder):
             if not found.is_folder:
                 raise NotADirectoryError(f"{self._file_system}{folder} is a file")

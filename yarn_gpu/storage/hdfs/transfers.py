@@ -20,10 +20,10 @@ from yarn_gpu.storage.hdfs.webhdfs import WebHdfs
 from yarn_gpu.storage.store import CorruptFileError, OutageError
 
 # Hadoop's client waits for a DataNode that hangs for 60 s, and for 5 s more for each replica.
-PATIENT_S = 150.0
+LONG_TIMEOUT_S = 150.0
 # The timeout of each try in turn. A new try often gets other DataNodes, so the first ones give up
 # early. The last outlasts Hadoop's own wait.
-TIMEOUTS_S = (5.0, 5.0, 5.0, 10.0, 20.0, PATIENT_S)
+TIMEOUTS_S = (5.0, 5.0, 5.0, 10.0, 20.0, LONG_TIMEOUT_S)
 # A healthy DataNode accepts a request at once.
 _MAX_GREETING_S = 20.0
 _AVOID_S = 300.0

@@ -131,7 +131,7 @@ class WebHdfs:
             query = {**query, **self._identity()}
         target = f"{_target(path)}?{urlencode(query, quote_via=quote)}"
         with_ticket = self._secure and "delegation" not in query and not tokens.own_tokens()
-        deadline_s = time.monotonic() + FAILOVER_S * (len(self._servers) > 1)
+        deadline_s = time.monotonic() + (FAILOVER_S if len(self._servers) > 1 else 0)
         while True:
             failures = []
             for server in self._servers:

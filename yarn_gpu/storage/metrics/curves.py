@@ -76,8 +76,10 @@ class Curves:
     def __init__(self, store: Store, cache: Cache, before_attempt: float = math.inf) -> None:
         self._store = store
         self._cache = cache
-        standing = files.standing_files(store.names(files.FOLDER))
-        self._files = _telling([file for file in standing if file.attempt < before_attempt])
+        current = files.current_files(store.names(files.FOLDER))
+        self._files = _without_duplicates(
+            [file for file in current if file.attempt < before_attempt]
+        )
         self._runs: dict[str, list[_Run]] = {}
         self.version = hashlib.sha256(repr(self._files).encode()).hexdigest()[:16]
         self.warnings: list[str] = []
@@ -87,11 +89,11 @@ class Curves:
         return sorted(self._runs)
 
     def load(self) -> None:
-        speakers: dict[tuple[int, str], int] = {}
+        lowest_workers: dict[tuple[int, str], int] = {}
         for file, summaries in self._summaries():
             for name, summary in summaries.items():
                 # Where several workers log one name, only the lowest worker's points count.
-                if speakers.setdefault((file.attempt, name), file.worker) != file.worker:
+                if lowest_workers.setdefault((file.attempt, name), file.worker) != file.worker:
                     continue
                 if name in self._runs or len(self._runs) < MAX_METRICS:
                     first, last = summary.points.steps[0], summary.points.steps[-1]
@@ -105,29 +107,29 @@ class Curves:
     def last_steps(self) -> dict[str, int]:
         return {name: runs[-1].high for name, runs in self._runs.items()}
 
-    def series(self, name: str, most: int, low: int = 0, high: int = MAX_STEP) -> Series:
+    def series(self, name: str, max_points: int, low: int = 0, high: int = MAX_STEP) -> Series:
         runs = [
             run._replace(low=max(low, run.low), high=min(high, run.high))
             for run in self._runs[name]
             if max(low, run.low) <= min(high, run.high)
         ]
         span = runs[-1].high - runs[0].low + 1 if runs else 1
-        few = sum(run.summary.total for run in runs if run.is_whole) <= most
+        few = sum(run.summary.total for run in runs if run.is_whole) <= max_points
         points, total, attempts = Points(), 0, []
         for run in runs:
             # The run's share of the points to send, by its share of the steps.
-            share = most * (run.high - run.low + 1) // span + 1
+            share = max_points * (run.high - run.low + 1) // span + 1
             part, count = run.summary
             if not run.is_whole or 2 * len(part) < share or few:
                 part = self._points(run, name)
                 count = len(part)
-            if count > most or len(points) > _HELD_TIMES * most:
+            if count > max_points or len(points) > _HELD_TIMES * max_points:
                 # Thinning early bounds the memory. Spare points are kept for the second thinning.
                 part = part if len(runs) == 1 else thinned(part, max(8, 4 * share))
             points.extend(part)
             total += count
             attempts.append((run.high, run.file.attempt))
-        points = thinned(points, most)
+        points = thinned(points, max_points)
         message = _message(name, points, total)
         for last, attempt in attempts:
             count = len(points.between(0, last)) - len(message.attempts)
@@ -175,7 +177,7 @@ class Curves:
         except OutageError:
             raise
         except (OSError, ValueError) as error:
-            if file not in files.standing_files(self._store.names(files.FOLDER)):
+            if file not in files.current_files(self._store.names(files.FOLDER)):
                 raise ReplacedError from None
             self._warn(f"{file.path} was skipped: {getattr(error, 'strerror', None) or error}.")
             return {}
@@ -185,10 +187,10 @@ class Curves:
             self.warnings.append(text)
 
 
-def _telling(standing: list[File]) -> list[File]:
+def _without_duplicates(current: list[File]) -> list[File]:
     """Drop the files whose names all belong to a lower worker, as most of a large gang's do."""
-    lowest = {(file.attempt, file.digest): file.worker for file in reversed(standing)}
-    return [file for file in standing if lowest[file.attempt, file.digest] == file.worker]
+    lowest = {(file.attempt, file.digest): file.worker for file in reversed(current)}
+    return [file for file in current if lowest[file.attempt, file.digest] == file.worker]
 
 
 def _message(name: str, points: Points, total: int) -> Series:

@@ -23,7 +23,7 @@ MAX_FILE_POINTS = 1 << 19
 _NAME = re.compile(r"(\d{1,9})-(\d{1,9})-(\d{1,18})-(\d{1,18})-([0-9a-f]{16})\.points", re.ASCII)
 _MAX_HEADER_BYTES = 128 << 10
 _STRETCH_POINTS = 256
-_FEWEST_STRETCHES = 64
+_MIN_STRETCHES = 64
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_FILE_POINTS)]
 
@@ -63,15 +63,15 @@ def digest_of(names: Iterable[str]) -> str:
     return hashlib.sha256(msgspec.json.encode(sorted(names))).hexdigest()[:16]
 
 
-def standing_files(names: Iterable[str]) -> list[File]:
+def current_files(names: Iterable[str]) -> list[File]:
     """The files that no longer one has replaced, sorted by attempt, worker and start."""
     matches = filter(None, map(_NAME.fullmatch, names))
     files = [File(int(m[1]), int(m[2]), int(m[3]), int(m[4]), m[5]) for m in matches]
-    standing: list[File] = []
+    current: list[File] = []
     for file in sorted(files, key=lambda file: (file[:3], -file.end)):
-        if not standing or standing[-1][:2] != file[:2] or standing[-1].end < file.end:
-            standing.append(file)
-    return standing
+        if not current or current[-1][:2] != file[:2] or current[-1].end < file.end:
+            current.append(file)
+    return current
 
 
 def encode(series: Mapping[str, Points]) -> bytes:
@@ -93,7 +93,7 @@ def read_points(source: IO[bytes]) -> dict[str, Points]:
 
 
 def _summary(points: Points) -> Points:
-    size = min(_STRETCH_POINTS, len(points) // _FEWEST_STRETCHES)
+    size = min(_STRETCH_POINTS, len(points) // _MIN_STRETCHES)
     return extremes(points, range(size, len(points) + size, size)) if size > 2 else points
 
 

@@ -11,7 +11,7 @@ from typing import Self
 MAX_STEP = 2**64 - 1
 POINT_BYTES = 24
 # The ends, and one stretch's lowest, highest and not finite.
-FEWEST_POINTS = 5
+MIN_POINTS = 5
 
 
 @dataclass(slots=True)
@@ -73,16 +73,16 @@ def settled(logged: Points) -> Points:
     return logged.pick(kept[::-1])
 
 
-def thinned(points: Points, most: int) -> Points:
+def thinned(points: Points, max_points: int) -> Points:
     """Choose at most `max_points`, from stretches of equally many steps."""
-    if len(points) <= most:
+    if len(points) <= max_points:
         return points
     first, span = points.steps[0], points.steps[-1] - points.steps[0] + 1
     # A stretch gives a third point only if it has one that is not finite.
-    for stretches in ((most - 2) // 2, (most - 2) // 3):
+    for stretches in ((max_points - 2) // 2, (max_points - 2) // 3):
         ends = (first + span * (index + 1) // stretches for index in range(stretches))
         chosen = extremes(points, (bisect.bisect_left(points.steps, end) for end in ends))
-        if len(chosen) <= most:
+        if len(chosen) <= max_points:
             break
     return chosen
 

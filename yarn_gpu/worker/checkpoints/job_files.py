@@ -250,8 +250,7 @@ class JobFiles:
             self._changed()
 
     def _has_files(self, state: State, folder: str, but: State) -> bool:
-        """Whether the job has written a file in `folder`, not counting those that are as in `but`.
-        """
+        """Whether the job has written a file in `folder`, other than those that match `but`."""
         return any(
             top_of(path) == folder
             and found.is_file

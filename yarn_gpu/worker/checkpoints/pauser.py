@@ -22,7 +22,7 @@ from yarn_gpu.worker.processes.shims import Shims
 
 _POLL_S = 0.05
 # How long a worker tries to pause its ranks between two saves, while the others' are paused.
-_CATCH_S = 3.0
+_TRY_PAUSE_S = 3.0
 # How long ranks that are being ended, with no stop to save for, may go on with a save.
 _LAST_SAVE_S = QUIET_S + 2
 # A periodic checkpoint waits this long for a save to end, but no longer than the checkpoints' own
@@ -60,7 +60,7 @@ class Pauser:
         self._crashed_s: float | None = None
         self._killed: tuple[Mapping[str, OpenFile], float] | None = None
 
-    def obey(self, order: wire.WorkerOrder) -> None:
+    def apply_order(self, order: wire.WorkerOrder) -> None:
         self._order = order
         self._ordered.set()
 
@@ -85,11 +85,15 @@ class Pauser:
             elif not pause.hold:
                 began_s = time.monotonic()
                 is_quiet, obstacle = await in_thread(self._is_quiet, pause)
-                self._tell(wire.PAUSE_PHASE_QUIET if is_quiet else 0, obstacle)
-                wait_s = _pause_between_looks(began_s, self._watching_s)
+                self._report_phase(wire.PAUSE_PHASE_QUIET if is_quiet else 0, obstacle)
+                wait_s = _wait_between_looks_s(began_s, self._watching_s)
             elif report.phase < wire.PAUSE_PHASE_PAUSED:
-                is_paused = await in_thread(self._catch, pause, 0 if pause.hurry else _CATCH_S)
-                self._tell(wire.PAUSE_PHASE_PAUSED if is_paused else wire.PAUSE_PHASE_MISSED)
+                is_paused = await in_thread(
+                    self._pause_between_saves, pause, 0 if pause.hurry else _TRY_PAUSE_S
+                )
+                self._report_phase(
+                    wire.PAUSE_PHASE_PAUSED if is_paused else wire.PAUSE_PHASE_MISSED
+                )
                 continue
             if self._order.signal:
                 # MPI has yet to start some ranks, and may be among the paused.
@@ -113,7 +117,7 @@ class Pauser:
         if self._shims.has_ranks and not (is_between_saves and is_still):
             raise UnfinishedError("a save had just begun")
 
-    def _tell(self, phase: int, obstacle: str = "") -> None:
+    def _report_phase(self, phase: int, obstacle: str = "") -> None:
         report = self._report.pause
         if (report.phase, report.obstacle) != (phase, obstacle):
             report.phase, report.obstacle = wire.PausePhase.ValueType(phase), obstacle
@@ -146,7 +150,7 @@ class Pauser:
             is_over = self._report.phase >= wire.WORKER_PHASE_SUCCEEDED
             return is_over or self._detector.is_between_saves(or_before_this_save=may_settle)
 
-    def _catch(self, pause: wire.Pause, for_s: float) -> bool:
+    def _pause_between_saves(self, pause: wire.Pause, for_s: float) -> bool:
         """Pause the ranks between two saves. With `pause.hurry` they are paused in any case."""
         give_up_s = time.monotonic() + for_s
         while self._shims.has_ranks:
@@ -167,7 +171,7 @@ class Pauser:
             if is_last:
                 return False
             # The wait is random, or the looks could keep step with the program's saves.
-            time.sleep(_pause_between_looks(began_s, None) * random.uniform(0.2, 1))
+            time.sleep(_wait_between_looks_s(began_s, None) * random.uniform(0.2, 1))
         self._pause()
         return True
 
@@ -186,8 +190,7 @@ class Pauser:
             self._files.before_next_look.append(lambda: self._detector.was_paused(seconds))
 
     def _note_signal(self) -> None:
-        """Note what the program is writing, since nothing shows that once the signal has killed it.
-        """
+        """Note what the program is writing, since nothing shows that once it has been killed."""
         # The look that followed a pause still holds for our ranks. Another look could show the
         # handler of another worker's ranks at work in the checkpoint folder, which they share.
         needs_look = not self._files.paused_at_s
@@ -202,7 +205,9 @@ class Pauser:
         """The ranks are about to get SIGTERM, after a fault or a cancel. They stay paused."""
         if self._is_watched() and self._report.phase < wire.WORKER_PHASE_SUCCEEDED:
             self._resume()
-            await in_thread(self._catch, wire.Pause(stops=True, hurry=True), _LAST_SAVE_S)
+            await in_thread(
+                self._pause_between_saves, wire.Pause(stops=True, hurry=True), _LAST_SAVE_S
+            )
             await in_thread(self._note_signal)
 
     def before_killing(self) -> None:
@@ -235,7 +240,7 @@ class Pauser:
         await self._files.while_showing_progress(in_thread(look))
 
 
-def _pause_between_looks(look_began_s: float, watching_since_s: float | None) -> float:
+def _wait_between_looks_s(look_began_s: float, watching_since_s: float | None) -> float:
     """Looks take at most half of a core, and become rare if a save never seems to end."""
     now_s = time.monotonic()
     watched_s = 0 if watching_since_s is None else now_s - watching_since_s

@@ -82,7 +82,7 @@ class SaveParts:
         last = self._last_saved_step
         return last is not None and max(self._steps.values(), default=0) <= last
 
-    def obey(self, order: wire.WorkerOrder) -> None:
+    def apply_order(self, order: wire.WorkerOrder) -> None:
         for key in map(key_of, order.open_saves):
             self._open(key)
         for key in map(key_of, (*order.published_saves, *order.failed_saves)):
@@ -90,7 +90,7 @@ class SaveParts:
                 settle = self._captures.settled if key.capture else self._files.save_settled
                 settle(save.part.id, order)
                 self._settled.set()
-                self._publish()
+                self._update_report()
         self._lone_saver, self._stopping = order.lone_saver, order.fence.stops
         self._everyone_attached = order.all_attached
         if order.release:
@@ -108,12 +108,12 @@ class SaveParts:
         save = self._open(key)
         if save.uploading:
             save.part.error = f"rank {number} entered checkpoint() after it was given up"
-            self._publish()
+            self._update_report()
             return _new_folder(f"late-{key.step}-{key.repeat}")
         save.entered[rank] = number
         self._savers.add(rank)
         save.part.entered = len(save.entered)
-        self._publish()
+        self._update_report()
         return save.folder
 
     async def end(self, key: SaveKey, rank: int, metrics: dict[str, float], *, stops: bool) -> None:
@@ -122,7 +122,7 @@ class SaveParts:
             save.metrics[save.entered[rank]] = metrics
             save.part.stops |= stops
             self._last_saved_step = key.step
-            self._publish()
+            self._update_report()
             self.on_open()
             await self._note_folders(key, save)
         if stops:
@@ -196,7 +196,7 @@ class SaveParts:
 
     def _enter_upload(self, save: _Save) -> None:
         save.part.phase = wire.SAVE_PHASE_UPLOADING
-        self._publish()
+        self._update_report()
 
     async def _upload(self, key: SaveKey, save: _Save) -> None:
         part = wire.SavePart(id=save.part.id)
@@ -215,11 +215,11 @@ class SaveParts:
             part.metrics.update(save.metrics[number])
         save.part.MergeFrom(part)
         save.part.phase = wire.SAVE_PHASE_DONE
-        self._publish()
+        self._update_report()
         await in_thread(shutil.rmtree, save.folder, ignore_errors=True)
         await in_thread(shutil.rmtree, f"{save.folder}{VERSIONS_SUFFIX}", ignore_errors=True)
 
-    def _publish(self) -> None:
+    def _update_report(self) -> None:
         del self._report.saves[:]
         self._report.saves.extend(save.part for save in self._saves.values())
         self._changed()

@@ -91,7 +91,7 @@ class TrainingServer:
         while not all(rank.closed for rank in self._ranks):
             await asyncio.sleep(_POLL_S)
 
-    def obey(self, barrier: wire.Fence) -> None:
+    def apply_order(self, barrier: wire.Fence) -> None:
         if barrier != self._barrier:
             self._barrier = barrier
             self._wake.set()
@@ -171,7 +171,7 @@ class TrainingServer:
                     await self._wake.wait()
 
     def _write(self, barrier: wire.Fence) -> bool:
-        announced = barrier.number - (not barrier.HasField("after_step"))
+        announced = barrier.number if barrier.HasField("after_step") else barrier.number - 1
         written = [
             r.slot.write(barrier.number, announced, barrier.after_step, barrier.stops)
             for r in self._ranks

@@ -33,7 +33,7 @@ async def serve_session(call: Any, request: Errand, current: Generation) -> None
                 async for _ in messages:
                     pass
             else:
-                await _converse(call, messages, console)
+                await _relay_console(call, messages, console)
     finally:
         call.cancel()
 
@@ -66,7 +66,7 @@ async def _start(request: Errand, current: Generation) -> Console:
     return console
 
 
-async def _converse(call: Any, messages: Any, console: Console) -> None:
+async def _relay_console(call: Any, messages: Any, console: Console) -> None:
     # gRPC takes one write at a time.
     turn = asyncio.Lock()
 

@@ -56,7 +56,7 @@ def restore(
     opener: Opener,
     on_bytes: OnBytes,
     *,
-    keeps_checkpoint_dir: bool,
+    owns_checkpoint_dir: bool,
 ) -> Restored:
     """Restore into fresh folders. A library save goes to `save_folder`. Raises DamagedError."""
     restored = Restored()
@@ -79,7 +79,7 @@ def restore(
         worker = 0
     if not save_folder:
         kept += (replace(entry, path=f"{CHECKPOINT}/{entry.path}") for entry in own)
-    tops = (WORK, OUTPUT, CHECKPOINT) if keeps_checkpoint_dir else (WORK, OUTPUT)
+    tops = (WORK, OUTPUT, CHECKPOINT) if owns_checkpoint_dir else (WORK, OUTPUT)
     tree = {path: e for path, e in tree_for(kept, worker).items() if top_of(path) in tops}
     if checkpoint.attempt == 0:
         # The checkpoint is another job's, whose files must not replace this job's code.

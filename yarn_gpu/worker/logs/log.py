@@ -98,9 +98,9 @@ class Log:
             if not self._store_works or not (self._closing or len(self._data) >= _CHUNK_BYTES):
                 self._urgent.clear()
                 # A long chunk is rewritten less often, which bounds the bytes written a second.
-                least_s = _STORE_EVERY_S * (1 + 4 * self._stored / _CHUNK_BYTES)
+                min_s = _STORE_EVERY_S * (1 + 4 * self._stored / _CHUNK_BYTES)
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(store_every_s(least_s, time.monotonic() - began_s)):
+                    async with asyncio.timeout(store_every_s(min_s, time.monotonic() - began_s)):
                         await self._urgent.wait()
             if self._stored < len(self._data):
                 await self._store()

@@ -76,8 +76,8 @@ class ProcessOutput:
         self._limiter.add(stream, lines)
         if self._limiter.is_dropping or (redraw >= 0 and not lines):
             earned_s = _REST_PER_WORK * (time.thread_time() - began_s)
-            least_s, most_s = len(data) / _DROPPED_BYTES_PER_S, len(data) / _SLOWEST_BYTES_PER_S
-            self._rest_s += min(max(least_s, earned_s), most_s)
+            min_s, max_s = len(data) / _DROPPED_BYTES_PER_S, len(data) / _SLOWEST_BYTES_PER_S
+            self._rest_s += min(max(min_s, earned_s), max_s)
         elif self._limiter.is_heavy:
             await self._log.wait_for_room()
         await self._rest()

@@ -59,7 +59,7 @@ class Redraws:
         if is_finished or last:
             self._is_below_bar = is_finished and is_drawn
         is_repeat = bool(parts) and parts[0][0] == shown
-        return _without_blanks(parts[is_repeat:])
+        return _without_blanks(parts[1:] if is_repeat else parts)
 
 
 def _without_blanks(parts: list[tuple[str, bool]]) -> list[tuple[str, bool]]:

@@ -16,9 +16,9 @@ from yarn_gpu.base.threads import in_thread, start_thread
 from yarn_gpu.storage.metrics.points import MAX_STEP, Points
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.worker.logs.redraws import is_inner
-from yarn_gpu.worker.logs.skipped_steps import Point, SkippedSteps
 from yarn_gpu.worker.metrics import matcher
 from yarn_gpu.worker.metrics.recorder import Recorder
+from yarn_gpu.worker.metrics.skipped_steps import Point, SkippedSteps
 
 MAX_LINE_CHARACTERS = 4096
 _MATCH_EVERY_S = 1.0

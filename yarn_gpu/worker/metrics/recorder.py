@@ -13,10 +13,10 @@ from yarn_gpu.storage.metrics import files
 from yarn_gpu.storage.metrics.limits import MAX_METRICS, MAX_NAME_CHARACTERS
 from yarn_gpu.storage.metrics.points import MAX_STEP, Points, settled
 from yarn_gpu.storage.store import Store
+from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.worker.logs.backlog import Backlog
 from yarn_gpu.worker.logs.store_interval import store_every_s
-from yarn_gpu.worker.metrics.logged_steps import LoggedSteps
 
 # A rank, and whether a pattern found the value. Only a metric's lowest source is recorded.
 Source = tuple[int, bool]
@@ -34,6 +34,25 @@ SEGMENT_POINTS = 1 << 17
 _BACKLOG_POINTS = 1 << 16
 _MAX_POINTS = 1 << 18
 _TIMEOUT_S = 10
+
+
+class LoggedSteps:
+    """Follows the steps of the lowest rank that gives any, since ranks' counts may differ."""
+
+    def __init__(self) -> None:
+        self.summary = wire.LoggedSteps()
+        self._source: Source | None = None
+
+    def add(self, source: Source, step: int) -> None:
+        if self._source is None or source < self._source:
+            self._source = source
+            self.summary.Clear()
+        if source == self._source:
+            summary = self.summary
+            # A progress bar draws 0 before it learns where the job resumes, so 0 is not a start.
+            summary.first = summary.first or step
+            summary.went_back |= step < summary.last
+            summary.last = step
 
 
 class Recorder:
@@ -54,7 +73,7 @@ class Recorder:
         self._replaceable: list[files.File] = []
         self._backlog = Backlog()
         # Points that are in the backlog, or that it had no room for.
-        self._set_aside = 0
+        self._deferred = 0
         self._store_works = True
         self._last_error = ""
         self._closing = False
@@ -65,24 +84,24 @@ class Recorder:
 
     @property
     def loss(self) -> str:
-        if not (lost := self._count - self._stored + self._set_aside):
+        if not (lost := self._count - self._stored + self._deferred):
             return ""
         cause = self._last_error or "the job folder did not answer"
         return f"lost {lost:,} points of its metrics: {cause}."
 
     def show(self, source: Source, name: str, value: float) -> None:
-        if self._speaks(source, name := plain_name(name)):
+        if self._is_lowest_source(source, name := plain_name(name)):
             self._progress.metrics[name] = value
         # The training library passes on the step of `run.log(step=...)` under this name.
         if name == "step" and 0 <= value <= MAX_STEP:
             self.steps.add(source, int(value))
 
     def add(self, source: Source, name: str, logged: Points) -> None:
-        if not (logged and self._speaks(source, name := plain_name(name))):
+        if not (logged and self._is_lowest_source(source, name := plain_name(name))):
             return
         if self._backlog or self._count - self._stored >= _MAX_POINTS:
             self._backlog.put(pickle.dumps((name, logged)))
-            self._set_aside += len(logged)
+            self._deferred += len(logged)
         else:
             self._queue(name, logged)
 
@@ -112,7 +131,7 @@ class Recorder:
         self._urgent.set()
         await self._task
 
-    def _speaks(self, source: Source, name: str) -> bool:
+    def _is_lowest_source(self, source: Source, name: str) -> bool:
         if name not in self._sources and len(self._sources) >= MAX_METRICS:
             return False
         self._sources[name] = min(source, self._sources.get(name, source))
@@ -151,7 +170,7 @@ class Recorder:
             self._store_works, self._stored = True, end
             while self._backlog and self._count - self._stored < _MAX_POINTS:
                 name, logged = pickle.loads(self._backlog.take())
-                self._set_aside -= len(logged)
+                self._deferred -= len(logged)
                 self._queue(name, logged)
 
     def _write(self, fresh: dict[str, Points], end: int, closing: bool) -> None:

@@ -61,10 +61,10 @@ def main(socket_path: str, role: str, *arguments: str) -> int:
         if not (ahead := worker.recv(1 << 16, socket.MSG_PEEK)):
             return 1
         answer += worker.recv(ahead.find(b"\n") + 1 or len(ahead))
-    return _keep(worker, **json.loads(answer))
+    return _supervise(worker, **json.loads(answer))
 
 
-def _keep(
+def _supervise(
     worker: socket.socket,
     argv: list[str],
     env: dict[str, str | None],
@@ -85,7 +85,7 @@ def _keep(
     (out, child_out), (err, child_err) = os.pipe(), os.pipe()
     child = os.fork()
     if child == 0:
-        _become(argv, env, cwd, stdio or [os.open(os.devnull, os.O_RDONLY), child_out, child_err])
+        _exec(argv, env, cwd, stdio or [os.open(os.devnull, os.O_RDONLY), child_out, child_err])
     os.close(child_out)
     os.close(child_err)
     pipes = {out: STDOUT, err: STDERR}
@@ -120,7 +120,7 @@ def _keep(
     return _exit_code(status)
 
 
-def _become(argv: list[str], env: dict[str, str | None], cwd: str, stdio: str | list[int]) -> None:
+def _exec(argv: list[str], env: dict[str, str | None], cwd: str, stdio: str | list[int]) -> None:
     """Replace the forked child with the program. Descriptors that MPI passed down stay open."""
     try:
         if isinstance(stdio, str):

@@ -57,7 +57,7 @@ def activate_runtime(task: Task, env: dict[str, str], workdir: Path, opener: Ope
                 env.setdefault("UV_NO_SYNC", "1")
                 env.setdefault("UV_PROJECT_ENVIRONMENT", str(prefix))
             if runtime.local_source and not runtime.requirements:
-                _stand_in(prefix, Path(runtime.local_source), Path(spec.workdir), workdir)
+                _link_local_source(prefix, Path(runtime.local_source), Path(spec.workdir), workdir)
 
 
 def _prefix(
@@ -150,7 +150,7 @@ def _place(link: Path, target: Path) -> None:
     link.symlink_to(target)
 
 
-def _stand_in(prefix: Path, source: Path, submitted: Path, workdir: Path) -> None:
+def _link_local_source(prefix: Path, source: Path, submitted: Path, workdir: Path) -> None:
     """Link the environment where it was at submit, so that `.venv/bin/python train.py` works."""
     if source.is_relative_to(submitted) and not _ARCHIVE.search(source.name):
         link = workdir / source.relative_to(submitted)

@@ -4,12 +4,15 @@ import contextlib
 import fcntl
 import ipaddress
 import os
+import random
 import socket
 import struct
 import sys
 from collections.abc import Sequence
 
 _SIOCGIFADDR = 0x8915
+# Below Linux's range for outgoing connections, which could take the port before rank 0 binds it.
+_PORTS = range(20000, 29000)
 
 
 def interfaces() -> dict[str, str]:
@@ -33,25 +36,25 @@ def network_env(own: str, peers: Sequence[str], ambiguous: Sequence[str]) -> dic
     working = names.get(_source_toward(peer)) if peer else None
     if working is None:
         return {}
-    shunned = sorted({names[ip] for ip in ambiguous if ip in names} - {working})
+    avoided = sorted({names[ip] for ip in ambiguous if ip in names} - {working})
     env = {}
     # Gloo announces whatever the host's name resolves to, which is often loopback.
-    if names.get(_resolved(socket.gethostname())) in (None, *shunned):
+    if names.get(_resolved(socket.gethostname())) in (None, *avoided):
         env["GLOO_SOCKET_IFNAME"] = working
-    if shunned:
-        excluded = ",".join(["lo", *shunned])
+    if avoided:
+        excluded = ",".join(["lo", *avoided])
         env |= dict.fromkeys(("FI_TCP_IFACE", "FI_SOCKETS_IFACE"), working)
         env |= dict.fromkeys(("PRTE_MCA_prte_if_exclude", "OMPI_MCA_oob_tcp_if_exclude"), excluded)
         env["OMPI_MCA_btl_tcp_if_exclude"] = excluded
         if not os.path.exists("/sys/class/infiniband"):
             env["UCX_NET_DEVICES"] = working
         # NCCL knows to keep off Docker's own.
-        if not all(name.startswith("docker") for name in shunned):
+        if not all(name.startswith("docker") for name in avoided):
             env["NCCL_SOCKET_IFNAME"] = f"^docker,{excluded}"
     return env
 
 
-def under(defaults: dict[str, str], env: dict[str, str]) -> dict[str, str]:
+def with_defaults(defaults: dict[str, str], env: dict[str, str]) -> dict[str, str]:
     """Add defaults to `env`. Open MPI refuses a list to exclude beside one to include."""
     wanted = {k: v for k, v in defaults.items() if k.replace("exclude", "include") not in env}
     return wanted | env
@@ -69,3 +72,20 @@ def _resolved(host: str) -> str:
     with contextlib.suppress(OSError):
         return socket.gethostbyname(host)
     return ""
+
+
+def reserve_port() -> tuple[int, socket.socket]:
+    """A free TCP port, and a socket to keep open for as long as it is needed.
+
+    Holding the TCP port itself would shut out rank 0. Workers hold its UDP twin instead, which
+    keeps two jobs that start together from choosing the same one.
+    """
+    for port in random.SystemRandom().sample(_PORTS, 1000):
+        with contextlib.ExitStack() as unless_kept, contextlib.suppress(OSError):
+            twin = unless_kept.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            twin.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("", port))
+            unless_kept.pop_all()
+            return port, twin
+    raise OSError(f"no port from {_PORTS.start} to {_PORTS.stop - 1} is free")

@@ -34,8 +34,7 @@ _RANK_PATH = Path(__file__).absolute().with_name("rank_path")
 
 @dataclass
 class WorkerContext:
-    """All that a worker has prepared for an attempt: its folders, variables, GPUs and checkpoint.
-    """
+    """What a worker has prepared for an attempt: its folders, variables, GPUs and checkpoint."""
 
     task: Task
     spec: JobSpec
@@ -100,7 +99,7 @@ class WorkerContext:
                 self.save_folder,
                 opener,
                 on_bytes,
-                keeps_checkpoint_dir=self.checkpoint_dir.is_owner,
+                owns_checkpoint_dir=self.checkpoint_dir.is_owner,
             )
 
     def folder_env(self) -> dict[str, str]:
