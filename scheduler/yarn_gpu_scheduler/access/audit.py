@@ -15,10 +15,11 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu_scheduler.access.callers import Caller
 
 FORMAT = 1
-# For each user, and for all strangers together, so that nobody can fill the disk with them.
+# The limit holds for each user, and for all unknown callers together. It keeps anyone from filling
+# the disk with refusals.
 MAX_REFUSALS_A_MINUTE = 120
 _MAX_VALUE_CHARACTERS = 300
-# Nothing else of a call is ever written, so no secret can be.
+# Only these fields of a call are logged, so a secret cannot reach the log.
 _REQUEST_FIELDS = ("job_id", "from_job_id", "sweep_id", "node", "reason", "user")
 _RESPONSE_FIELDS = ("job", "token")
 
@@ -26,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 
 class Audit:
+    """Appends entries to the audit log, and limits how many refusals it records."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._minute = 0
@@ -81,7 +84,7 @@ class Audit:
         return False
 
     def _append(self, data: bytes) -> None:
-        # Opened each time, so that rotating it is only a rename.
+        # The file is opened for each entry, so that an operator can rotate it by renaming it.
         descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
             while data:
@@ -96,6 +99,6 @@ def subject_of_request(request: Message) -> dict[str, str]:
 
 
 def subject_of_response(response: object) -> dict[str, str]:
-    """The id of what a call made or changed."""
+    """Return the ids of what a call created or changed."""
     parts = {name: getattr(response, name, None) for name in _RESPONSE_FIELDS}
     return {f"{name}_id": part.id for name, part in parts.items() if part and hasattr(part, "id")}

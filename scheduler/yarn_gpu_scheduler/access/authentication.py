@@ -1,4 +1,4 @@
-"""From a call's `authorization` header to its caller."""
+"""Finds out who is calling, from the call's `authorization` header."""
 
 import getpass
 from pathlib import Path
@@ -14,6 +14,8 @@ from yarn_gpu_scheduler.state.tokens import Token, Tokens, ended
 
 
 class Authenticator:
+    """Accepts a Kerberos ticket, a user's token, or the operator's token from the state folder."""
+
     def __init__(self, access: Access, state_dir: Path, identity: Identity) -> None:
         self.tokens = Tokens(state_dir / "tokens.json")
         self._state_dir = state_dir
@@ -45,7 +47,7 @@ class Authenticator:
         raise YarnGpuError(f"{problem} {advice}", reason="UNAUTHENTICATED")
 
     async def again(self, caller: Caller) -> Caller:
-        """Someone who proved who they are a while ago, with the rights that they have now."""
+        """Check a caller who signed in earlier, and return them with their present rights."""
         if caller.proof == "operator-token":
             return caller
         token = self.tokens.get(caller.credential) if caller.proof == "token" else None

@@ -1,4 +1,4 @@
-"""Who made the call in hand."""
+"""The authenticated user who made a call."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,6 @@ class Caller(NamedTuple):
 
 
 def caller_of(context: Any) -> Caller:
-    """Only a context that has passed the guard has one."""
+    """Return the caller that the guard has attached to a handler's context."""
     caller: Caller = context.caller
     return caller

@@ -1,4 +1,4 @@
-"""What every call to the scheduler passes: who is it, may they, and is it written down?"""
+"""Authenticates, authorizes and audits every call to the scheduler."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
 
 
 class _Call:
-    """The context that handlers get: gRPC's own, with the caller, and audited as it ends."""
+    """The context that handlers get. It adds the caller to gRPC's, and writes the audit entry."""
 
     def __init__(self, context: Any, method: str, caller: Caller | None, audit: Audit) -> None:
         self.caller = caller
@@ -54,6 +54,12 @@ class _Call:
 
 
 class Guard(grpc.aio.ServerInterceptor):
+    """The interceptor in front of every handler.
+
+    It applies the call's row of `RULES`, replaces the names of jobs by their ids, limits each
+    user's streams, and turns a handler's YarnGpuError or OSError into a gRPC status.
+    """
+
     def __init__(
         self,
         authenticator: Authenticator,
@@ -94,7 +100,7 @@ class Guard(grpc.aio.ServerInterceptor):
         return self.guarded(method, caller, handler)
 
     def guarded(self, method: str, caller: Caller, handler: Any) -> Any:
-        """`handler` behind the method's rule, for a caller who has proved who they are."""
+        """Wrap `handler` in the method's rule, for a caller who is already authenticated."""
         self.used_s, rule = time.monotonic(), RULES[method]
         name, make = _KINDS[handler.request_streaming, handler.response_streaming]
 
@@ -120,7 +126,7 @@ class Guard(grpc.aio.ServerInterceptor):
         return make(serve, handler.request_deserializer, handler.response_serializer)
 
     def _refusal(self, method: str, caller: Caller | None, error: YarnGpuError) -> Any:
-        """It reads nothing of the request, so a stranger's message costs no memory."""
+        """Return a handler that refuses without reading the request, which thus costs no memory."""
 
         async def refuse(_requests: object, context: Any) -> NoReturn:
             await abort(_Call(context, method, caller, self._audit), error)
@@ -136,7 +142,8 @@ class Guard(grpc.aio.ServerInterceptor):
                 f"Only operators may do this, and {caller.name} is not one. Ask an operator.",
                 reason="NOT_OPERATOR",
             )
-        # Handlers see ids alone, since a name may mean another job by the time that they look.
+        # Handlers get only ids, because a name may mean another job by the time that they look it
+        # up.
         for field in JOB_FIELDS:
             if given := getattr(request, field, ""):
                 if field == "from_job_id":

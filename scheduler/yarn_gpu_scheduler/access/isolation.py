@@ -19,7 +19,10 @@ _LOOK_EVERY_S = 10.0
 
 
 class Isolation:
-    """A job that reads `state_dir` has the operator's token, so its owner must be trusted."""
+    """Refuses untrusted users wherever their jobs could read `state_dir`.
+
+    A job that reads that folder gets the operator's token.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -42,7 +45,7 @@ class Isolation:
         )
 
     async def _find_exposure(self) -> str:
-        # One that was found is kept, since a NodeManager that has stopped may come back.
+        # An exposure is remembered for good, because a NodeManager that has stopped may come back.
         if not self._exposure and time.monotonic() >= self._next_look_s:
             found = await in_thread(find_exposure, self._config)
             self._exposure, self._next_look_s = found, time.monotonic() + _LOOK_EVERY_S
@@ -50,7 +53,7 @@ class Isolation:
 
 
 def find_exposure(config: Config) -> str:
-    """Sentences that say why jobs can read `state_dir` and how to prevent it; or "". It blocks."""
+    """Say why jobs can read `state_dir` and how to prevent it, or return "". This blocks."""
     harm = "so they can read its state folder and become an operator"
     if config.backend == "local":
         return f"On the local backend jobs run as the scheduler's account, {harm}."

@@ -13,7 +13,7 @@ from yarn_gpu_scheduler.config.accounts import is_name
 
 
 def own_principal(access: Access) -> str:
-    """In full, as callers must name it; or "" without Kerberos."""
+    """Return the scheduler's full principal, as callers must name it, or "" without Kerberos."""
     if not access.principal:
         return ""
     gssapi, given = load_gssapi("access.principal"), access.principal
@@ -30,7 +30,7 @@ def own_principal(access: Access) -> str:
 
 
 class Acceptor:
-    """Needs only the keytab: it never calls the KDC."""
+    """Checks callers' Kerberos tickets. It needs only the keytab, and never calls the KDC."""
 
     def __init__(self, access: Access, state_dir: Path) -> None:
         principal = own_principal(access)
@@ -44,7 +44,8 @@ class Acceptor:
             self._credentials = gssapi.Credentials(
                 name=gssapi.Name(principal, gssapi.NameType.kerberos_principal),
                 usage="accept",
-                # Kerberos alone: SPNEGO would let in whatever other mechanism the host has.
+                # Only Kerberos is accepted, because SPNEGO would allow any other mechanism of the
+                # host.
                 mechs=[gssapi.MechType.kerberos],
                 store={"keytab": f"FILE:{access.keytab_file}"},
             )

@@ -1,4 +1,4 @@
-"""From what a caller calls a job or a sweep to the job itself, if it is theirs to see."""
+"""Resolves a caller's name for a job or a sweep, and checks that the caller may see it."""
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.references import BEST, LAST, is_number, is_sweep_id
@@ -9,7 +9,10 @@ from yarn_gpu_scheduler.engine.sweeps import jobs_of, ranked, value_of
 
 
 class References:
-    """Names and `last` are looked up among the caller's own jobs, even for an operator."""
+    """Resolves ids, numbers, names, `last` and SWEEP/best.
+
+    Names and `last` are looked up among the caller's own jobs, even for an operator.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -28,7 +31,7 @@ class References:
         raise _not_found(text, caller)
 
     def sweep(self, text: str, caller: Caller) -> tuple[Sweep, str]:
-        """By its id or by any of its jobs. Also gives its owner."""
+        """Return a sweep and its owner, given the sweep's id or any of its jobs."""
         if not (job := self._find(text, caller)):
             raise _not_found(text, caller)
         if not job.sweep:
@@ -39,7 +42,7 @@ class References:
         return job.sweep, job.owner
 
     def target(self, text: str, caller: Caller) -> str:
-        """The id of a job or a sweep."""
+        """Return the id of the job or the sweep that `text` names."""
         if not (job := self._find(text, caller)):
             raise _not_found(text, caller)
         return _sweep_meant(text, job) or job.id
@@ -96,7 +99,7 @@ class References:
 
 
 def _sweep_meant(text: str, job: Job) -> str | None:
-    """A sweep's name finds the newest of its jobs, which is no more likely meant than the rest."""
+    """Return the sweep's id if `text` names the whole sweep, and not just `job`."""
     if job.sweep and text in (job.sweep.id, job.sweep.name, LAST):
         return None if text == job.id or is_number(text) else job.sweep.id
     return None

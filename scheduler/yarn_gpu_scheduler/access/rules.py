@@ -12,13 +12,13 @@ class Who(enum.Enum):
     # Anyone who has proved who they are.
     USER = enum.auto()
     OPERATOR = enum.auto()
-    # With the token of a live allocation, of its workers or of an early master, and nobody else.
+    # Only a holder of the token of a live allocation, of its workers or of an early master.
     MASTER = enum.auto()
 
 
 class Rule(NamedTuple):
     who: Who
-    # It changes something, so every call of it goes to the audit log.
+    # The call changes something, so every use of it goes to the audit log.
     audited: bool = False
 
 

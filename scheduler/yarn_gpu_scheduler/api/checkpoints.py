@@ -17,6 +17,8 @@ from yarn_gpu_scheduler.files.checkpoints import Checkpoints, damaged
 
 
 class CheckpointsApi:
+    """Lists, requests and downloads a job's checkpoints."""
+
     def __init__(self, engine: Engine, checkpoints: Checkpoints) -> None:
         self._engine = engine
         self._checkpoints = checkpoints

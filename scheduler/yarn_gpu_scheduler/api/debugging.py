@@ -25,11 +25,13 @@ _LAPSE_S = 30.0
 
 
 class DebugApi(DebugServiceServicer):
+    """Opens sessions in a job's workers, and collects its ranks' stacks."""
+
     def __init__(self, engine: Engine, masters: MasterConnections) -> None:
         self._engine = engine
         self._masters = masters
         self._sessions: dict[str, Session] = {}
-        # By job. Those who ask at the same time share one answer.
+        # These are the collections under way, by job. Simultaneous callers share one.
         self._collecting: dict[str, asyncio.Future[api.GetStacksResponse]] = {}
 
     async def OpenSession(

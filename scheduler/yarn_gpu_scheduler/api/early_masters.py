@@ -1,4 +1,4 @@
-"""What a master calls that was started while its job still waits."""
+"""The call with which an early master waits for its job to be admitted."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ from yarn_gpu_scheduler.state.identity import Identity
 
 
 class EarlyMastersApi(EarlyMasterServiceServicer):
+    """Holds an early master's call, and gives it a master's token once its job is admitted."""
+
     def __init__(self, engine: Engine, identity: Identity, early: EarlyMasters) -> None:
         self._engine, self._identity, self._early = engine, identity, early
 
@@ -39,6 +41,9 @@ class EarlyMastersApi(EarlyMasterServiceServicer):
         return pb.AwaitAllocationResponse()
 
     def _serves(self, name: AllocationId, application_id: str) -> bool:
-        """By the journal alone, so a restart between the choice and this call loses nothing."""
+        """Whether the journal gives this application to the allocation.
+
+        The answer rests on the journal alone, so it survives a restart of the scheduler.
+        """
         live = self._engine.live(name)
         return bool(live and application_id and live[1].application_id == application_id)

@@ -1,4 +1,4 @@
-"""The gRPC server's own handlers, called from within the process and behind the same guard."""
+"""Calls the gRPC server's handlers from within the process, through the same guard."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterable
@@ -16,7 +16,7 @@ Write = Callable[[Message], Awaitable[None]]
 
 
 class RefusedError(Exception):
-    """No YarnGpuError, which the guard would catch and refuse a second time."""
+    """A refused call. It is not a YarnGpuError, which the guard would refuse a second time."""
 
     def __init__(self, code: grpc.StatusCode, reason: str, message: str) -> None:
         super().__init__(message)
@@ -29,7 +29,7 @@ class _Details(NamedTuple):
 
 
 class _Context:
-    """As much of gRPC's as our handlers use."""
+    """The part of gRPC's servicer context that our handlers use."""
 
     def __init__(self, peer: str, write: Write | None = None) -> None:
         self._peer, self.write = peer, write
@@ -61,7 +61,7 @@ class InProcessChannel:
     async def call(
         self, method: str, request: Message, caller: Caller, peer: str, write: Write | None = None
     ) -> Any:
-        """A stream's responses go to `write`. Raises RefusedError."""
+        """Make a call, and pass a stream's responses to `write`. A refusal raises RefusedError."""
         handlers = (service.service(_Details(method)) for service in self.services)
         if (handler := next(filter(None, handlers), None)) is None:
             raise RefusedError(grpc.StatusCode.UNIMPLEMENTED, "UNKNOWN_CALL", f"No call {method}.")
@@ -69,7 +69,7 @@ class InProcessChannel:
         return await (guarded.unary_unary or guarded.unary_stream)(request, _Context(peer, write))
 
     async def audit_refusal(self, method: str, peer: str) -> None:
-        """Has the guard treat it as any call with no credentials, so that it is audited."""
+        """Have the guard audit a request without credentials, as it would a gRPC call."""
         refusal = await self._guard.intercept_service(cast(Any, None), cast(Any, _Details(method)))
         with contextlib.suppress(RefusedError):
             await refusal.stream_stream(None, _Context(peer))

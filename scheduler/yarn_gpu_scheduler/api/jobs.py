@@ -23,7 +23,7 @@ from yarn_gpu_scheduler.submit.submissions import Submissions
 
 # Below gRPC's default limit on a message, which other languages' clients will have.
 _MAX_PAGE_BYTES = 3 << 20
-# Why a job waits changes with other jobs' events, of which its watchers do not hear.
+# Other jobs' events change why a job waits, and do not wake its watchers. So they poll.
 _WATCH_WAITING_S = 1.0
 
 

@@ -29,7 +29,7 @@ _MAX_SOCKET_BYTES = 100
 
 
 def bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoint:
-    """Returns what the operator needs to call us, and writes what everyone else needs."""
+    """Bind the server, write the users' client file, and return the operator's endpoint."""
     endpoint = _bind(server, config, identity)
     public = replace(endpoint, token="", principal=own_principal(config.access))
     write_endpoint(Path(config.state_dir) / PUBLIC_CLIENT_FILE, public)
@@ -37,7 +37,7 @@ def bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoin
 
 
 def keys_for(address: str, config: Config, identity: Identity) -> KeyPair | None:
-    """Beyond loopback, or with Kerberos, there is no way to turn TLS off."""
+    """Return the TLS keys for an address. Only loopback without Kerberos may go without TLS."""
     if config.tls:
         return _read_keys(config.tls)
     return None if stays_on_this_machine(address) and not config.access.principal else identity.keys

@@ -12,18 +12,18 @@ from yarn_gpu.base.threads import in_thread
 from yarn_gpu.storage.log_files import LogFiles
 from yarn_gpu.v1.gang_pb2 import Output
 
-# Given a worker and an offset: what it holds in memory from there on.
+# Asks a worker for the log that it holds in memory, from an offset on.
 Ask = Callable[[int, int], Awaitable[Output | None]]
 
 # A worker that answers with this much may have more.
 PIECE_BYTES = 1 << 20
-# No worker of ours holds more.
+# A genuine worker never holds more pieces than this.
 _MAX_LIVE_PIECES = 33
 _LINES_AT_A_TIME = 1000
 
 
 class StoredLine(msgspec.Struct):
-    """The job's user can write to the job folder, so a stored line is checked."""
+    """One line of a log. Its fields are checked, because the job's owner can edit the file."""
 
     time: Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
     rank: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)] | None
@@ -41,7 +41,7 @@ def decode_line(text: bytes) -> StoredLine | None:
 
 
 class Backwards:
-    """One worker's log, from an offset or from its end towards its start."""
+    """Reads one worker's log line by line towards its start, from an offset or from its end."""
 
     def __init__(self, worker: int, files: LogFiles, before: int | None) -> None:
         self.worker = worker
@@ -52,7 +52,7 @@ class Backwards:
         self._files = files
         self._before = before
         self._live: list[tuple[int, bytes]] = []
-        # The piece in hand, and how much of it is still unread.
+        # These are the current piece's offset and bytes, and how much of it is still unread.
         self._start, self._data, self._left = 0, b"", 0
 
     async def open(self, ask: Ask | None) -> None:
@@ -97,7 +97,7 @@ class Backwards:
 
 
 async def take_last(logs: list[Backwards], count: int, rank: int | None) -> int:
-    """Takes the latest lines until `count` were of `rank`, and returns how many are lacking."""
+    """Take the latest lines until `count` were of `rank`, and return how many are still missing."""
     heads = [(-log.line.time, -index) for index, log in enumerate(logs) if log.line]
     heapq.heapify(heads)
     taken = 0

@@ -32,11 +32,11 @@ from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.wire import timestamp
 from yarn_gpu_scheduler.files.stores import Stores
 
-# Given a job, an attempt, a worker and an offset.
+# Asks for a running worker's log, given a job, an attempt, a worker and an offset.
 AskWorker = Callable[[str, int, int, int], Awaitable[Output | None]]
 
 _FOLLOW_EVERY_S = 0.2
-# A client that takes this long over one batch no longer has a chunk of each worker's kept for it.
+# If a client takes this long over one batch, we free what we have read ahead for it.
 _STALLED_S = 2.0
 _BATCH_LINES = 1000
 _BATCH_BYTES = 1 << 20
@@ -50,10 +50,12 @@ class _Cursor(msgspec.Struct, array_like=True):
 
 
 class _WorkerLog:
+    """Reads one worker's log forwards, from the job folder and then from the worker's memory."""
+
     def __init__(self, worker: int, files: LogFiles, offset: int, end: float) -> None:
         self.worker = worker
         self.caught_up = offset >= end
-        # Each with the offset just after it.
+        # Each line comes with the offset just after it.
         self.lines: deque[tuple[StoredLine, int]] = deque()
         self._files = files
         self._offset = self._taken = offset
@@ -93,6 +95,8 @@ class _WorkerLog:
 
 
 class LogsApi:
+    """Streams a job's log, merged from all of its workers."""
+
     def __init__(self, engine: Engine, stores: Stores, ask_worker: AskWorker) -> None:
         self._engine, self._stores, self._ask_worker = engine, stores, ask_worker
 
@@ -123,7 +127,7 @@ class LogsApi:
         folder, changed = self._stores.folder_of(task), asyncio.Event()
         if request.HasField("tail") and not request.cursor:
             cursor, found_end, more = await _tail(job, folder, ask_worker, request, end)
-            # Or lines that are printed meanwhile would make it longer than asked.
+            # The end is fixed here, or lines that are printed meanwhile would lengthen the tail.
             end = None if request.follow else found_end
             token = encode_token(cursor)
             yield api.StreamLogsResponse(cursor=token, earlier=token if more else "")
@@ -137,7 +141,8 @@ class LogsApi:
                 changed.clear()
                 job = engine.job(job.id)
                 if cursor.attempt <= len(job.attempts):
-                    # Settled before reading: a log is whole once its attempt has ended.
+                    # This is decided before reading, because a log is complete only once its
+                    # attempt has ended.
                     attempt = job.attempts[cursor.attempt - 1]
                     running = attempt.end_s is None
                     logs = [
@@ -177,7 +182,7 @@ async def _tail(
     request: api.StreamLogsRequest,
     before: _Cursor | None,
 ) -> tuple[_Cursor, _Cursor, bool]:
-    """Where the tail begins and ends, and whether anything may come before it."""
+    """Return where the tail begins, where it ends, and whether earlier lines may exist."""
     rank = request.rank if request.HasField("rank") else None
     first = request.attempt or 1
     last = min(request.attempt or len(job.attempts), len(job.attempts))
@@ -205,7 +210,7 @@ async def _merge(
     cursor: _Cursor,
     rank: int | None,
 ) -> AsyncIterator[api.StreamLogsResponse]:
-    """All that the workers have so far, in order of time."""
+    """Yield all the lines that the workers have so far, in order of time."""
     forgotten = False
 
     async def read_ahead() -> list[tuple[float, int]]:

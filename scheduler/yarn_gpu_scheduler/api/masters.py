@@ -1,4 +1,4 @@
-"""What masters call. They run as users, so nothing they say reaches beyond their own allocation."""
+"""The calls that masters make. Each runs as a user, and may affect only its own allocation."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -33,6 +33,8 @@ _MAX_ID_CHARACTERS = 200
 
 
 class MastersApi(AllocationServiceServicer):
+    """Hands a master its job, and then exchanges reports and orders with it."""
+
     def __init__(
         self,
         engine: Engine,
@@ -53,7 +55,7 @@ class MastersApi(AllocationServiceServicer):
         self._connections = connections
 
     def admits(self, token: str) -> bool:
-        """A token dies with its allocation."""
+        """Whether a token belongs to an allocation that has not ended, or to an early master."""
         if name := self._identity.allocation_of_worker(token):
             return bool(self._engine.live(name))
         if not (name := self._identity.allocation_of(token)):
@@ -63,7 +65,8 @@ class MastersApi(AllocationServiceServicer):
     async def _caller(self, context: Any) -> tuple[ev.AllocationId, Job, Allocation]:
         name = self._identity.allocation_of(token_of(context.invocation_metadata()))
         if name and not self._engine.knows(name):
-            # A master that is disowned ends its gang. This one goes on by its job folder's lease.
+            # UNAUTHENTICATED would make the master end its gang. After a restore it should go on,
+            # and renew its lease from its job folder.
             await context.abort(grpc.StatusCode.UNAVAILABLE, "The journal lacks its allocation.")
         if not name or not (live := self._engine.live(name)):
             await abort(
@@ -115,6 +118,10 @@ class MastersApi(AllocationServiceServicer):
     async def SyncAllocation(  # type: ignore[override]
         self, request_iterator: AsyncIterator[pb.SyncAllocationRequest], context: Any
     ) -> None:
+        """Turn the master's reports into events, and send it the order whenever that changes.
+
+        The order is also sent at each heartbeat, which renews the master's lease.
+        """
         name, job, allocation = await self._caller(context)
         last, ordered = pb.AllocationReport(), pb.AllocationOrder()
         from_s = 0.0
@@ -145,7 +152,7 @@ class MastersApi(AllocationServiceServicer):
                 self._reported(name, job, last)
 
         def changed() -> None:
-            # Most changes are the master's own news, and need no answer.
+            # Most changes come from the master's own report, and leave its order as it is.
             if not outbox.is_due and ordered != order():
                 outbox.changed()
             if allocation.end_s is not None:

@@ -21,6 +21,8 @@ _TRIES = 5
 
 
 class MetricsApi(MetricServiceServicer):
+    """Reads the metrics that a job has logged from its folder."""
+
     def __init__(self, engine: Engine, stores: Stores) -> None:
         self._engine, self._stores = engine, stores
         self._cache = Cache()
@@ -68,7 +70,7 @@ class MetricsApi(MetricServiceServicer):
         raise _too_busy(task)
 
     def _export(self, task: Task, wanted: Sequence[str]) -> Iterator[api.Series]:
-        """A running job replaces files under a slow reader, who then goes on where it was."""
+        """Yield every point. If a running job replaces a file, go on from the same step."""
         name, step, tries = "", 0, 0
         while (tries := tries + 1) <= _TRIES:
             curves = self._curves(task)

@@ -16,6 +16,8 @@ def node_state(cluster: Cluster, name: str) -> str:
 
 
 class NodesApi:
+    """Lists, drains and undrains nodes."""
+
     def __init__(self, engine: Engine, simulated_gpus: bool) -> None:
         self._engine = engine
         self._simulated_gpus = simulated_gpus

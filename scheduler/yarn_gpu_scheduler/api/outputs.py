@@ -37,6 +37,8 @@ class _Listing(NamedTuple):
 
 
 class OutputsApi(OutputServiceServicer):
+    """Lists and downloads a job's output files."""
+
     def __init__(self, engine: Engine, stores: Stores) -> None:
         self._engine, self._stores = engine, stores
         self._limiter = PerUserLimiter()

@@ -1,4 +1,4 @@
-"""Opaque tokens that say where a list or a stream goes on."""
+"""Opaque tokens that say where the next page of a list, or the rest of a stream, begins."""
 
 import base64
 from typing import TypeVar

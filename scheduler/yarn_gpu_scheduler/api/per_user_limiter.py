@@ -1,4 +1,4 @@
-"""Parsing job folders takes the interpreter's time, which the event loop needs too."""
+"""Limits how many job folders are parsed at once for one user."""
 
 import asyncio
 from collections import defaultdict
@@ -13,6 +13,8 @@ _READS_PER_OWNER = 2
 
 
 class PerUserLimiter:
+    """Runs blocking reads in threads. Parsing takes CPU time that the event loop needs too."""
+
     def __init__(self) -> None:
         self._slots: dict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_READS_PER_OWNER)
@@ -21,7 +23,7 @@ class PerUserLimiter:
     async def read(self, owner: str, blocking: Callable[[], Result]) -> Result:
         slots = self._slots[owner]
         await slots.acquire()
-        # The thread goes on if its caller hangs up, so it keeps the turn.
+        # The thread runs on if its caller hangs up, so the slot is held until the thread ends.
         reading = asyncio.ensure_future(in_thread(blocking))
         reading.add_done_callback(lambda _: slots.release())
         return await asyncio.shield(reading)

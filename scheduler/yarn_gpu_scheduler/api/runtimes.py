@@ -22,6 +22,8 @@ from yarn_gpu_scheduler.files.stores import Stores
 
 
 class RuntimesApi(RuntimeServiceServicer):
+    """Receives uploaded environments, and checks a `runtime` before it is submitted."""
+
     def __init__(self, config: Config, stores: Stores, environments: Environments) -> None:
         self._config, self._stores, self._environments = config, stores, environments
 
@@ -49,7 +51,7 @@ class RuntimesApi(RuntimeServiceServicer):
     ) -> api.CheckRuntimeResponse:
         runtime = from_proto(request.runtime, Runtime, "runtime")
         environment_id = await in_thread(self._check, runtime, caller_of(context).name)
-        # Our own workers need the same of every node.
+        # Every node has the scheduler's version of Python, because our workers need it.
         version = f"{sys.version_info.major}.{sys.version_info.minor}"
         return api.CheckRuntimeResponse(
             node_python=version if self._config.backend == "yarn" else "",

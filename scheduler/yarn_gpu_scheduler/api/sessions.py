@@ -20,11 +20,13 @@ from yarn_gpu_scheduler.engine.engine import Engine
 
 _JOIN_S = 20.0
 _REQUESTS_AHEAD = 16
-# For output that is still on its way when the attempt ends.
+# After the attempt ends, output that is still on its way gets this long to arrive.
 _LINGER_S = 2.0
 
 
 class Session:
+    """Relays one `exec` or terminal between a client and a worker, until either side ends."""
+
     def __init__(
         self, engine: Engine, masters: MasterConnections, job: Job, request: Errand
     ) -> None:
@@ -36,7 +38,7 @@ class Session:
         self._joined: asyncio.Future[tuple[Any, AsyncIterator[SessionOutput]]] = asyncio.Future()
         self._over = asyncio.Event()
         self._room = asyncio.Semaphore(_REQUESTS_AHEAD)
-        # The worker has sent its last word.
+        # This is set once the worker has sent an exit code or a refusal.
         self._settled = False
 
     async def run(
@@ -110,7 +112,7 @@ class Session:
             if on_terminal:
                 raise YarnGpuError("The terminal hung up.", reason="SESSION_LOST")
             await master.write(AttachSessionRequest(end_of_input=True))
-        # The other direction tells how it ends.
+        # `_to_client` decides how the session ends.
         await self._over.wait()
 
     async def _watch_attempt(self) -> None:

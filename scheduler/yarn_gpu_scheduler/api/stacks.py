@@ -1,4 +1,4 @@
-"""Asking a job's workers where their ranks are. Their answers are untrusted."""
+"""Collects the stacks of a job's ranks from its workers, whose answers are untrusted."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,8 @@ _LEFT_OUT = Stack(missing="The answer has no room for more stacks.").SerializeTo
 
 
 class Grouping:
+    """Groups the ranks that have equal stacks, within a limit on the answer's size."""
+
     def __init__(self, workers: int, ranks_per_worker: int) -> None:
         self.complete = asyncio.Event()
         self._unheard = set(range(workers))

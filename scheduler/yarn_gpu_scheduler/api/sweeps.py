@@ -1,4 +1,4 @@
-"""A sweep as one. The guard has already checked the caller, and put the id in the request."""
+"""The public API's calls on sweeps. The guard has checked the caller and resolved the id."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,11 +28,13 @@ _STATES = {
     State.CANCELLED: (State.CANCELLED,),
     State.SUCCEEDED: (State.SUCCEEDED,),
 }
-# So that any sweep fits in one message.
+# The params are cut to this total, so that any sweep fits in one message.
 _PARAMS_CHARACTERS = 750_000
 
 
 class SweepsApi(SweepServiceServicer):
+    """Shows or cancels all the jobs of a sweep together."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
@@ -97,7 +99,7 @@ def _row(
 
 
 def _varied(params: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
-    """Of each job, the params that not all of them share."""
+    """Return each job's params, leaving out those that all the jobs share."""
     pairs = [set(each.items()) for each in params]
     differing = set.union(*pairs) - set.intersection(*pairs)
     names = sorted({name for name, _ in differing})[: 2 * MAX_SWEPT_PARAMS]

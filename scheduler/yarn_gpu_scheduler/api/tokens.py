@@ -19,6 +19,8 @@ _MAX_NOTE_CHARACTERS = 200
 
 
 class TokensApi(TokenServiceServicer):
+    """Creates, lists and revokes users' tokens."""
+
     def __init__(self, tokens: Tokens, isolation: Isolation) -> None:
         self._tokens = tokens
         self._isolation = isolation
@@ -27,7 +29,7 @@ class TokensApi(TokenServiceServicer):
         self, request: pb.CreateTokenRequest, context: Any
     ) -> pb.CreateTokenResponse:
         if (caller := caller_of(context)).proof == "token":
-            # Or whoever stole one could outlast its revocation.
+            # Otherwise a thief could use a stolen token to keep access after its revocation.
             raise YarnGpuError(
                 "A token cannot make tokens. Use Kerberos, or the client.yaml in the "
                 "scheduler's state folder.",
@@ -42,7 +44,7 @@ class TokensApi(TokenServiceServicer):
             lifetime_s = request.lifetime.seconds + request.lifetime.nanos / 1e9
         if not 1 <= lifetime_s <= _MAX_DAYS * _DAY_S:
             raise BadInputError(f"A token's lifetime must be from 1s to {_MAX_DAYS}d.")
-        # The operator can fix this, and should hear of it before the user does.
+        # If this user's jobs would be refused, the operator should learn that now.
         await self._isolation.check(request.user)
         token, secret = self._tokens.create(request.user, lifetime_s, request.note, caller.name)
         return pb.CreateTokenResponse(token=_message(token), secret=secret)

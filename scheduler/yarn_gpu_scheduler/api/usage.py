@@ -15,9 +15,9 @@ from yarn_gpu_scheduler.state.clock import Clock
 from yarn_gpu_scheduler.state.journal_file import reading
 
 _DEFAULT_PERIOD_S = 30 * 24 * 3600
-# The end of the year 9999, past which a Timestamp is none.
+# A protobuf Timestamp cannot go past the end of the year 9999.
 _LATEST_S = 253_402_300_799
-# In two parts, so that each is a range of the index.
+# The query has two parts, so that each reads one range of the index.
 _QUERY = """
 SELECT owner, queue,
     total(gpus * max(0, min(coalesce(end_s, :now), :end) - max(start_s, :start))) / 3600,
@@ -41,7 +41,7 @@ def usage_between(
     after: tuple[str, str] = ("", ""),
     limit: int = -1,
 ) -> list[pb.Usage]:
-    """The times are by the scheduler's clock. Blocks, for as long as the period has attempts."""
+    """Sum the usage in a period, given by the scheduler's clock. This blocks."""
     values = {"now": now_s, "start": start_s, "end": end_s, "owner": owner, "limit": limit}
     with reading(journal_path) as db:
         rows = db.execute(_QUERY, values | {"user": after[0], "queue": after[1]}).fetchall()
@@ -49,6 +49,8 @@ def usage_between(
 
 
 class UsageApi(UsageServiceServicer):
+    """Reports usage. It reads the journal in a thread, through a connection of its own."""
+
     def __init__(self, journal_path: Path, clock: Clock) -> None:
         self._journal_path, self._clock = journal_path, clock
 

@@ -16,12 +16,14 @@ EARLY = ".early"
 
 @dataclass(frozen=True)
 class Launch:
+    """What a backend needs in order to start one allocation's master."""
+
     allocation: AllocationId
-    # Without its secrets.
+    # The task has no secrets here. The master gets those when it claims its allocation.
     task: Task
-    # Of one worker.
+    # This is the size of one worker.
     size: Resources
-    # Of each worker; or, for an early master, all that its workers may come to be on.
+    # The node of each worker. For an early master, every node that its workers may get.
     nodes: tuple[str, ...]
     credentials: MasterCredentials
 
@@ -35,18 +37,24 @@ def job_id_in(label: str) -> str:
 
 
 class Ending(NamedTuple):
+    """How an application ended."""
+
     # What is known of why an application ended; or "".
     diagnostics: str
-    # Its node saw the master's process end. YARN also gives up on masters that it cannot reach.
+    # Whether its node saw the master's process end. YARN also ends applications whose master it
+    # merely cannot reach.
     master_exited: bool
     # Every worker has been sent SIGKILL too.
     workers_killed: bool = False
 
 
 class Backend(Protocol):
-    """A method may block, may be called from any thread, and raises YarnGpuError or OSError."""
+    """A cluster on which allocations run.
 
-    # With the sizes of masters and containers filled in.
+    A method may block, may be called from any thread, and raises YarnGpuError or OSError.
+    """
+
+    # The scheduler's settings, with this cluster's sizes of masters and containers filled in.
     settings: Settings
     # Opens users' files with the rights that their jobs have on this cluster.
     stores: Stores
@@ -71,10 +79,10 @@ class Backend(Protocol):
     def kill(self, application_id: str) -> None: ...
 
     def ending(self, application_id: str) -> Ending:
-        """Of an application that is no longer listed."""
+        """Say how an application that is no longer listed has ended."""
 
     def explain_delay(self, application_id: str, wanted: Resources) -> str:
         """What holds back an application's containers; or ""."""
 
     def close(self) -> None:
-        """Leaves the applications running."""
+        """Release the backend's resources, and leave the applications running."""

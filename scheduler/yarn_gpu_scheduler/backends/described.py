@@ -10,7 +10,7 @@ from yarn_gpu_scheduler.core.model.jobs import Gpu
 
 
 def described(report: NodeReport, patterns: Mapping[str, Node]) -> NodeReport:
-    """Of the patterns that match a node's name or host, a later one overrides an earlier."""
+    """Add the configured facts to a node's report. A later pattern overrides an earlier one."""
     for node in _matching(report.name, patterns):
         report = replace(
             report,
@@ -37,7 +37,7 @@ def _matching(name: str, patterns: Mapping[str, Node]) -> list[Node]:
 
 
 def with_described_model(gpus: tuple[Gpu, ...], model: str) -> tuple[Gpu, ...]:
-    """Simulated GPUs pass for the model that their node is described as having."""
+    """Name simulated GPUs after the model that the configuration gives their node."""
     return tuple(
         replace(gpu, model=f"Simulated {model}") if gpu.simulated and model else gpu for gpu in gpus
     )

@@ -30,7 +30,10 @@ _ENDINGS_KEPT = 1000
 
 
 class LocalBackend:
-    """An application is a folder, and the process group of the master that runs in it."""
+    """Runs allocations on this machine.
+
+    An application is a folder, and the process group of the master that runs in it.
+    """
 
     def __init__(self, config: Config, settings: Settings) -> None:
         self.settings = settings
@@ -92,7 +95,8 @@ class LocalBackend:
         return frozenset((self._folder / application_id / "gpu-nodes").read_text().splitlines())
 
     def _record_ending(self, application_id: str) -> None:
-        # None if it ended while no scheduler ran. Its pid may then be another process's.
+        # The master is None if it ended while no scheduler ran. Its pid may then belong to another
+        # process.
         master = self._masters.pop(application_id)
         _kill_group(master)
         if child := self._children.pop(application_id, None):
@@ -146,7 +150,7 @@ def _simulated_nodes(local: Local) -> list[NodeReport]:
 
 
 def _adopt(folder: Path) -> psutil.Process | None:
-    """A master that an earlier scheduler started. By now its pid could be anybody's."""
+    """Find the master that an earlier scheduler started here, unless its pid has been reused."""
     with contextlib.suppress(OSError, ValueError, psutil.Error):
         pid, created = (folder / "master.pid").read_text().split()
         master = psutil.Process(int(pid))
@@ -175,7 +179,7 @@ def _is_alive(master: psutil.Process | None) -> bool:
 
 
 def _kill_group(master: psutil.Process | None) -> None:
-    """Workers are in their master's group. Each shim ends its rank once its worker is gone."""
+    """Kill a master and its workers. Each shim then ends its rank, since its worker is gone."""
     if master:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(master.pid, signal.SIGKILL)

@@ -7,16 +7,16 @@ from yarn_gpu_scheduler.config.accounts import NAME_RULE, is_name
 
 
 class Access(msgspec.Struct, frozen=True, kw_only=True):
-    # What Kerberos callers get a ticket for. Without it, only tokens are accepted.
+    # The principal for which Kerberos callers get a ticket. Without it, only tokens are accepted.
     principal: str | None = None
     keytab_file: str | None = None
-    # In these, NAME@REALM is the user NAME. By default only the realm of `principal`.
+    # In these realms, NAME@REALM is the user NAME. The default is the realm of `principal`.
     realms: tuple[str, ...] = ()
-    # The user of any other principal.
+    # Maps any other principal to its user.
     principals: dict[str, str] = msgspec.field(default_factory=dict)
     operators: tuple[str, ...] = ()
     operator_groups: tuple[str, ...] = ()
-    # Serve users who are no operators even where their jobs can read the scheduler's state.
+    # Serve ordinary users even where their jobs can read the scheduler's state.
     trust_all_users: bool = False
     audit_file: str | None = None
     max_jobs_per_user: int = 10_000

@@ -28,7 +28,10 @@ def is_name(text: str) -> bool:
 
 
 def is_system_account(name: str, others: Iterable[str] = ()) -> bool:
-    """Case is ignored, since Active Directory gives `HDFS` a ticket as readily as `hdfs`."""
+    """Whether no job may run as this account.
+
+    Case is ignored, since Active Directory gives `HDFS` a ticket as readily as `hdfs`.
+    """
     if name.lower() in {each.lower() for each in (*_SYSTEM_NAMES, getpass.getuser(), *others)}:
         return True
     try:
@@ -38,7 +41,7 @@ def is_system_account(name: str, others: Iterable[str] = ()) -> bool:
 
 
 class Groups:
-    """From this host's accounts, as Hadoop's default mapping has them."""
+    """Looks up users' groups on this host, as Hadoop does by default, and caches them briefly."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[float, frozenset[str]]] = {}
@@ -54,6 +57,8 @@ class Groups:
 
 
 class SystemAccounts:
+    """Calls `is_system_account` in a thread, and caches the answers briefly."""
+
     def __init__(self, others: Iterable[str]) -> None:
         self._others = list(others)
         self._known: dict[str, tuple[float, bool]] = {}

@@ -13,9 +13,10 @@ _ORIGIN = re.compile(r"https?://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1
 
 class Dashboard(msgspec.Struct, frozen=True, kw_only=True):
     enabled: bool = True
-    # By default a free port on loopback, if the API stays on this machine too; and else none.
+    # If the API stays on this machine, the default is a free port on loopback. Otherwise no port
+    # opens by default.
     listen: str | None = None
-    # What browsers open, where a proxy stands between.
+    # The address that browsers open, if a proxy stands in between.
     url: str | None = None
 
     def __post_init__(self) -> None:

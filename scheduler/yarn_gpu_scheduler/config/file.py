@@ -23,6 +23,8 @@ _Section = TypeVar("_Section", bound=msgspec.Struct)
 
 
 class Queue(msgspec.Struct, frozen=True, kw_only=True):
+    """One of the scheduler's queues: its YARN queue, its quotas, and who may use it."""
+
     yarn_queue: str = "default"
     guaranteed_gpus: int = 0
     max_gpus: int | None = None
@@ -30,7 +32,7 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
     node_label: str | None = None
     stop_any: bool = False
     time_slice_s: Seconds | None = None
-    # Who may submit to it. With neither, everyone.
+    # These may submit to the queue. If both are empty, everyone may.
     users: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     # Without it, operators may give any priority, and other users none above 0.
@@ -89,6 +91,8 @@ class Local(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
+    """The whole configuration file. Only `queues` changes while the scheduler runs."""
+
     state_dir: str
     backend: Literal["yarn", "local"] = "yarn"
     listen: str | None = None
@@ -144,7 +148,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def load_config(path: Path) -> Config:
-    """With its paths made absolute; a relative one starts at the file's folder."""
+    """Read the file, and make its paths absolute. A relative path starts at the file's folder."""
     config = yamlfile.load(path, Config)
 
     def absolute(name: str) -> str:
@@ -160,7 +164,7 @@ def load_config(path: Path) -> Config:
 
 
 def _with_files(section: _Section, absolute: Callable[[str], str]) -> _Section:
-    """In any section, a key that ends in `_file` is a path."""
+    """Make the value of each key that ends in `_file` absolute, in any section."""
     changes: dict[str, object] = {}
     for key, value in msgspec.structs.asdict(section).items():
         if isinstance(value, msgspec.Struct):

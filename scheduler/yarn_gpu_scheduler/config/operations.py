@@ -8,7 +8,7 @@ from yarn_gpu.base.yamlfile import BadKeyError, Seconds
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol.rpc.endpoint import split_address
 
-# Long enough for a job's last processes to be gone, and to catch `90m` meant as months.
+# This is long enough for a job's last processes to be gone. It also catches `90m` meant as months.
 _MIN_KEPT_S = 24 * 3600
 
 

@@ -17,13 +17,14 @@ class Yarn(msgspec.Struct, frozen=True, kw_only=True):
     keytab_file: str | None = None
     # Run each job as its owner. By default only under Kerberos, where it cannot be turned off.
     impersonate: bool | None = None
-    # Never impersonated, beside Hadoop's own accounts, root and the scheduler's.
+    # These users are never impersonated. Nor are Hadoop's accounts, root and the scheduler's own.
     system_users: tuple[str, ...] = ()
-    # Those that jobs may name under Kerberos, beside the default and the site's name services.
+    # Under Kerberos, jobs may name these file systems besides the default one and the site's name
+    # services.
     file_systems: tuple[str, ...] = ()
     # Under Kerberos, use WebHDFS even if it carries delegation tokens over plain HTTP.
     allow_plain_http: bool = False
-    # By default that of a delegation token from the default file system.
+    # The default is the lifetime of a delegation token from the default file system.
     token_lifetime_s: Seconds | None = None
 
     def __post_init__(self) -> None:

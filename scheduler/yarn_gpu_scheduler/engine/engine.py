@@ -56,7 +56,7 @@ class Engine:
         self.listeners: list[Callable[[ev.Instruction], None]] = []
         # Each indexer is called with a changed job before the commit, so it may only change memory.
         self.indexers: list[Callable[[Job], None]] = []
-        # By running job. Readings are not worth a journal entry.
+        # The latest GPU readings of each running job. They are not worth a journal entry.
         self.gpu_use: dict[str, Sequence[GpuUse]] = {}
         self._logged: dict[str, dict[str, str]] = {}
         self._watchers: dict[str, list[tuple[Callable[[], None], bool]]] = defaultdict(list)
@@ -111,9 +111,10 @@ class Engine:
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
-        """The events that are handled inside share one commit, even if the block then raises.
+        """Let the events that are handled in the block share one commit, even if it then raises.
 
-        Nothing inside may await, or tell anyone what it sees.
+        The block must not await, or tell anyone what it sees, since nothing is durable until it
+        ends.
         """
         nested, self._in_batch = self._in_batch, True
         try:
@@ -186,18 +187,22 @@ class Engine:
         return job
 
     def knows(self, name: ev.AllocationId) -> bool:
-        """False for an allocation that was made after the backup that has been restored."""
+        """Whether the journal has this allocation. A restore loses those since the backup."""
         job = self.find(name.job_id)
         return bool(job and job.allocations and name.number <= job.allocations[-1].number)
 
     def current(self, job: Job) -> Job:
-        """The journal lacks why a job waits now, so an unfinished one comes from the core."""
+        """Return the core's own object for a job from the journal, if there is one."""
         return self._core.jobs.get(job.id, job)
 
     @contextlib.contextmanager
     def watching(
         self, job_id: str, changed: Callable[[], None], *, progress: bool = True
     ) -> Iterator[None]:
+        """Call `changed` after each change of the job, for as long as the block runs.
+
+        Without `progress`, changes that are not worth a journal entry are left out.
+        """
         self._watchers[job_id].append((changed, progress))
         try:
             yield
@@ -207,7 +212,7 @@ class Engine:
                 del self._watchers[job_id]
 
     def _stop(self, error: Exception) -> NoReturn:
-        """Memory is now ahead of the journal. A restart is safe; going on is not."""
+        """Exit at once. Memory is now ahead of the journal, so only a restart is safe."""
         expected = isinstance(error, sqlite3.OperationalError)
         _log.critical("Stopping: cannot record an event: %s", error, exc_info=not expected)
         self._host.exit_at_once()

@@ -1,4 +1,4 @@
-"""Lets calls that come together wait for the disk once."""
+"""Lets calls that arrive at about the same time share one write to the disk."""
 
 import asyncio
 import logging
@@ -12,19 +12,22 @@ Result = TypeVar("Result")
 _log = logging.getLogger(__name__)
 # How long the first call of a group waits for others to join it.
 _WINDOW_S = 0.001
-# A group holds up the event loop for as long as all its members take.
+# A group blocks the event loop until all its members are done, so its size is limited.
 _MAX_GROUP = 32
 
 
 class GroupCommit:
-    """A call waits before it changes anything, so nobody sees what is not yet durable."""
+    """Collects work for a short window, and then runs it all in one transaction.
+
+    A call waits before it changes anything, so nobody sees what is not yet durable.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
 
     async def join(self, work: Callable[[], Result]) -> Result:
-        """What `work` returns or raises, once the events that it handled are durable."""
+        """Run `work` in the next group, and return its result once its events are durable."""
         done: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         if not self._waiting:
             self._committing = asyncio.create_task(self._keep_committing())
@@ -45,7 +48,7 @@ class GroupCommit:
                     if not done.cancelled():
                         _run_into(done, work)
         except Exception:
-            # It is durable, and the calls that still wait must have their turn.
+            # The group has been committed, and the calls that still wait must be served.
             _log.exception("A listener failed")
 
 

@@ -16,6 +16,8 @@ _log = logging.getLogger(__name__)
 
 
 class JobFolders:
+    """Creates each job's folder, with its frozen spec and its snapshot."""
+
     def __init__(self, engine: Engine, spool: Spool, stores: Stores) -> None:
         self._stores = stores
         self._engine = engine
@@ -52,7 +54,7 @@ class JobFolders:
         await self._once((snapshot_folder(task, task.snapshot_id), task.snapshot_id), store)
 
     async def _once(self, key: Hashable, write: Callable[[], None]) -> None:
-        """Callers that come together share one write."""
+        """Run `write` in a thread, or wait for the one that is running under the same key."""
         if key not in self._writing:
             self._writing[key] = asyncio.ensure_future(in_thread(write))
             self._writing[key].add_done_callback(lambda _: self._writing.pop(key))

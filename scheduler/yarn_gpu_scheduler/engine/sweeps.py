@@ -13,12 +13,12 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.jobs import Job, State, Sweep
 from yarn_gpu_scheduler.engine.engine import Engine
 
-# They are all written in one commit, which holds up everything else.
+# A sweep's specs are written in one commit, which holds up everything else.
 _MAX_SWEEP_MIB = 32
 
 
 def first_of(spec: JobSpec, request: SubmitJobRequest) -> JobSpec:
-    """The spec of a sweep's first job, once all of them have been checked. Blocks."""
+    """Check every job of a spec, and return the first one's spec. This blocks."""
     if sweep := spec.sweep:
         swept = sum(len(name + value) for point in sweep.points() for name, value in point.items())
         shared = request.ByteSize() - request.spec.sweep.ByteSize()
@@ -34,7 +34,7 @@ def first_of(spec: JobSpec, request: SubmitJobRequest) -> JobSpec:
 
 
 def expand(spec: JobSpec, job: Job, task: Task, ids: Sequence[str]) -> list[tuple[Job, Task]]:
-    """The jobs differ in nothing but their params, so the rest are copies of the first."""
+    """Make all of a sweep's jobs as copies of the first, since only their params differ."""
     if not spec.sweep:
         return [(job, task)]
     best = spec.sweep.best or (spec.checkpoint.best if spec.checkpoint else None)
@@ -55,17 +55,17 @@ def expand(spec: JobSpec, job: Job, task: Task, ids: Sequence[str]) -> list[tupl
 
 
 def jobs_of(engine: Engine, sweep_id: str) -> list[Job]:
-    """In the order of their numbers."""
+    """Return a sweep's jobs in the order of their numbers."""
     return [engine.job(job_id) for job_id in engine.sweep_jobs(sweep_id)]
 
 
 def value_of(job: Job, metric: str) -> float | None:
-    """None too where it is not finite."""
+    """Return the job's last value of a metric, or None if it has no finite one."""
     return job.status.progress.metrics.get(metric) if job.status.progress and metric else None
 
 
 def ranked(jobs: Iterable[Job], metric: str, direction: str) -> list[Job]:
-    """Best first. A value from a job that was cut short is not trusted over the others'."""
+    """Sort jobs with the best first. Failed and cancelled jobs come after the others."""
 
     def key(job: Job) -> tuple[int, float, int]:
         if (value := value_of(job, metric)) is None:

@@ -1,4 +1,4 @@
-"""Between the core's classes and the protocol's messages."""
+"""Converts between the core's classes and the protocol's messages."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -147,7 +147,7 @@ def duration(seconds: float) -> Duration:
 
 
 def bounded_use(reported: pb.GpuUse) -> pb.GpuUse:
-    """It is passed on in lists of everyone's jobs, so it must be small and fit into JSON."""
+    """Cut a master's GPU reading to size. It appears in lists of all jobs, and must fit JSON."""
     use = pb.GpuUse()
     use.CopyFrom(reported)
     use.DiscardUnknownFields()

@@ -45,7 +45,8 @@ class CheckpointContent(NamedTuple):
     """A checkpoint, and what `submit --from` and a download take of it."""
 
     checkpoint: Checkpoint
-    # Merged, each with its place. For a job that saved nothing else, these are its kept folders.
+    # The files of all workers, each with where it is stored. For a job that saved nothing else,
+    # these are its kept folders.
     entries: list[Entry]
 
     @property
@@ -54,7 +55,7 @@ class CheckpointContent(NamedTuple):
 
 
 class Checkpoints:
-    """Every method but `check_place` blocks."""
+    """Finds, downloads and copies checkpoints. Every method but `check_place` blocks."""
 
     def __init__(self, config: Config, stores: Stores) -> None:
         self._stores = stores
@@ -63,7 +64,10 @@ class Checkpoints:
         self._roots = config.checkpoint_roots
 
     def check_place(self, place: str, task: Task) -> None:
-        """Users write specs and manifests, and must not steer us to the scheduler's own files."""
+        """Refuse a path that the operator has not allowed for checkpoints.
+
+        Users write specs and manifests, and must not steer us to the scheduler's own files.
+        """
         if self._any_path or "://" in place:
             return
         real = Path(os.path.realpath(place))
@@ -112,7 +116,7 @@ class Checkpoints:
         return saved
 
     def download(self, task: Task, name: str) -> tuple[Checkpoint, Iterator[bytes]]:
-        """Its manifest as one folder, and then the content of those files in turn."""
+        """Return the checkpoint's manifest as one folder, and the content of its files in order."""
         saved = self.open(task, name)
         manifest = summary(saved.checkpoint)
         entries = sorted(_as_one_folder(saved), key=reading_order)
@@ -127,7 +131,8 @@ class Checkpoints:
             )
 
         def content() -> Iterator[bytes]:
-            # As the job's owner, who may have written any place into the manifest.
+            # Files are read as the job's owner, who may have written any location into the
+            # manifest.
             with contextlib.closing(Reader(self._opener(task), task.folder)) as reader:
                 for entry in entries:
                     if entry.kind == Kind.FILE:
@@ -136,7 +141,7 @@ class Checkpoints:
         return manifest, content()
 
     def copy_origin(self, task: Task, origin: CheckpointContent) -> None:
-        """As the job's first record, so that the other job's pruning cannot take it away."""
+        """Copy `origin` into a new job as its first checkpoint, safe from any pruning."""
         folder = self._stores.folder_of(task)
         folder.store.make_folder(0o700)
         reader = functools.partial(Reader, self._opener(task), task.folder)
@@ -183,7 +188,7 @@ def _copy_files(
 
 
 def _copy_folders(reader: _NewReader, merged: list[Entry], store: Store, copy: Checkpoint) -> None:
-    """They become listings of attempt 0: one for all workers, and one for each that differs."""
+    """Copy kept folders as listings of attempt 0: one for all workers, and one per exception."""
     # An earlier copy may have been cut short.
     store.remove("files")
     top = content_folder(0, 0)
@@ -199,7 +204,7 @@ def _copy_folders(reader: _NewReader, merged: list[Entry], store: Store, copy: C
 
 
 def _as_one_folder(saved: CheckpointContent) -> list[Entry]:
-    """The working folder's files are at the top, as among the job's outputs."""
+    """Lay out the files for a download, with the working folder's at the top, as in outputs."""
     entries = [entry for entry in saved.entries if entry.kind != Kind.REMOVED]
     if not saved.has_only_folders:
         prefixes = {CHECKPOINT: ""}

@@ -38,7 +38,7 @@ _SPARE_BYTES = 1 << 30
 
 
 class Environment:
-    """Every method but `use` blocks."""
+    """One user's upload of one environment. Every method but `use` blocks."""
 
     def __init__(self, config: Config, stores: Stores, owner: str, environment_id: str) -> None:
         if not ENVIRONMENT_ID.fullmatch(environment_id):
@@ -59,13 +59,13 @@ class Environment:
         return f"{self._folder_url}/{self._id}.tar" if self._folder_url else str(self._unpacked)
 
     def use(self) -> bool:
-        """False if it is not known to be there."""
+        """Record a use, and return False if the environment is not known to be stored."""
         if known := self._mark.exists():
             self._mark.touch()
         return known
 
     def find(self) -> bool:
-        """Asks the store itself, which outlives a restore of the state folder. Counts as a use."""
+        """Look in the store itself, which outlives a restore, and record a use."""
         with self._locked():
             return self._find()
 
@@ -76,7 +76,10 @@ class Environment:
             return 0
 
     def add(self, size_bytes: int, offset: int, data: bytes) -> bool:
-        """True once it is whole, checked and stored. Two callers may send the same one at once."""
+        """Append a piece, and return True once the archive is whole, checked and stored.
+
+        Two callers may send the same environment at once.
+        """
         if not offset + len(data) <= size_bytes <= limits.MAX_BYTES:
             raise BadInputError(
                 f"An environment may have {limits.shown(limits.MAX_BYTES)}, and no more data than "
@@ -109,7 +112,7 @@ class Environment:
             if self._folder_url:
                 self._store().remove(f"{self._id}.tar")
             elif self._unpacked.exists():
-                # In one step, so that half of it is never taken for the whole.
+                # The folder is renamed first, so that half of it is never taken for the whole.
                 shutil.rmtree(self._unpacked.rename(self._scratch()))
             self._archive.unlink(missing_ok=True)
             self._mark.unlink()
@@ -172,7 +175,7 @@ class Environment:
 
     def _store(self) -> Store:
         store = self._stores.store_for(self._folder_url, self._owner)
-        # Every time, since this also refuses a folder that someone else has made.
+        # This is done every time, because it also refuses a folder that someone else has made.
         store.make_folder(0o700)
         return store
 
@@ -216,7 +219,10 @@ def _root(config: Config) -> Path:
 
 
 def _archives_root(config: Config) -> str:
-    """YARN cannot cache a file of a path. With one as job_root, no job runs as its owner."""
+    """Return the HDFS folder for archives. YARN cannot cache a file from a local path.
+
+    If job_root is such a path, no job runs as its owner, so the scheduler's home will do.
+    """
     if "://" in (job_root := config.job_root or ""):
         return job_root.rstrip("/")
     return f"{default_file_system()}/user/{login.hadoop_user(config.yarn)}/.yarn-gpu"
@@ -228,7 +234,7 @@ def default_file_system() -> str:
 
 
 def _age_s(path: Path) -> float:
-    """Of a file that is not there, less than any."""
+    """Return a file's age, or minus infinity if it is missing."""
     try:
         return time.time() - path.stat().st_mtime
     except FileNotFoundError:

@@ -43,7 +43,7 @@ def check_runtime(config: Config, stores: Stores, environments: Environments, ta
 
 
 def check_readable(stores: Stores, resource: Resource, owner: str) -> None:
-    """Of a URL, never of a path. It blocks."""
+    """Refuse a URL that the owner cannot read. Never pass a local path. This blocks."""
     folder, _, name = resource.url.rpartition("/")
     try:
         with stores.store_for(f"{folder}/", owner).open(name) as file:
@@ -78,7 +78,10 @@ async def replaced_environment(stores: Stores, task: Task) -> str:
 
 
 def remote_version(stores: Stores, runtime: Runtime, owner: str) -> str:
-    """Empty if there is no such file to be seen, which a worker reports."""
+    """Identify the version of an environment on HDFS.
+
+    The result is empty if the file cannot be seen, which a worker will report.
+    """
     if not runtime.remote_source:
         return ""
     folder, _, name = runtime.remote_source.rpartition("/")

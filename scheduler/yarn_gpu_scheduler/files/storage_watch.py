@@ -11,7 +11,7 @@ from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome
 
 _EVERY_S = 3.0
 _TIMEOUT_S = 8.0
-# Probes that hang are threads that cannot be ended.
+# A probe that hangs is a thread that cannot be ended, so their number is limited.
 _MAX_HUNG = 8
 # What Hadoop's own client says when HDFS refuses the files that skein uploads for an application.
 _HDFS_REFUSAL = re.compile(
@@ -22,6 +22,8 @@ _HDFS_REFUSAL = re.compile(
 
 
 class StorageWatch:
+    """Probes job_root every few seconds, and keeps the result in `problem`."""
+
     def __init__(self, job_root: str | None, opener: Opener) -> None:
         # Why nothing can start; or "".
         self.problem = ""
@@ -29,7 +31,7 @@ class StorageWatch:
         self._doubted = asyncio.Event()
 
     def doubt(self) -> None:
-        """A store that answers may still take no writes, so try one."""
+        """Probe now, and with a write, because a store that answers may still refuse writes."""
         self._doubted.set()
 
     async def keep_watching(self) -> None:
@@ -51,7 +53,7 @@ class StorageWatch:
 
 
 def launch_failure(error: Exception) -> Outcome:
-    """A job that storage kept from starting waits for it, and is charged no fault."""
+    """Turn a failed launch into an outcome. If storage is the cause, the job is not charged."""
     cause = str(error).rstrip(".")
     if outage := as_outage(error, "the scheduler's state_dir or job_root"):
         return Outcome(EndReason.STORAGE_LOST, f"It is waiting for storage: {cause_of(outage)}.")
@@ -67,7 +69,8 @@ def _probe(opener: Opener, root: str, writes: bool) -> str:
             store.create(name := f".probe-{uuid.uuid4().hex}", b"\n")
             store.remove(name)
         else:
-            # A folder that is not there, since listing the root would grow with the history.
+            # This lists a missing folder, because listing the root would take longer with every
+            # job.
             store.names(".probe")
     except OSError as error:
         if outage := as_outage(error, root):

@@ -16,9 +16,10 @@ from yarn_gpu_scheduler.hadoop.replies import (
 def headroom(
     scheduler: Json, name: str, user: str, container: Resources, label: str = ""
 ) -> Resources | None:
-    """None if the queue has no ceiling. `container` is the largest that could be asked for.
+    """Return how much more the queue may get, or None if it has no ceiling.
 
-    It errs high: what we hold back is never tried, whereas YARN's refusal is an ordinary event.
+    `container` is the largest that could be asked for. The estimate errs high: a job that we hold
+    back is never tried, whereas a refusal by YARN is an ordinary event.
     """
     queues = [queue for _, queue in lineage(scheduler, name)]
     if is_fair(scheduler):
@@ -66,5 +67,5 @@ def _room_of_user(queue: Json, factor: float, user: str, container: Resources) -
 
 
 def _room(limit: Resources, held: Resources) -> Resources:
-    """YARN shows 0 where it has set no limit."""
+    """Return what is left of a limit. YARN shows 0 where it has set none."""
     return Resources(*(max(0, a - b) if a else UNLIMITED for a, b in zip(limit, held, strict=True)))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 # These JVMs do little work, so a quick start is worth more than a fast steady state.
 QUICK_JVM = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData")
-# In the container of skein's master. See `job_root.publish_master_jar`.
+# The jar's name in the container of skein's master. See `job_root.publish_master_jar`.
 MASTER_JAR = "master.jar"
 MASTER_JVM = (
     *QUICK_JVM,

@@ -41,10 +41,10 @@ def short_name(name: str) -> str:
 
 
 def log_in(yarn: Yarn, conf: HadoopConf, folder: Path) -> None:
-    """For this process and its children, with the tickets kept in `folder`.
+    """Log this process and its children in to Kerberos, with the tickets kept in `folder`.
 
-    Given a client keytab, Kerberos's library gets a new ticket by itself whenever one is used
-    past half of its life.
+    Given a client keytab, Kerberos's library gets a new ticket by itself whenever one is used past
+    half of its life.
     """
     name = principal(yarn)
     if not (name and yarn.keytab_file):

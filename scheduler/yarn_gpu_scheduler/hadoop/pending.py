@@ -16,7 +16,7 @@ from yarn_gpu_scheduler.hadoop.replies import (
 
 
 def explain(application: Json, scheduler: Json, wanted: Resources) -> str:
-    """One sentence, or "" if no limit is known to be the cause."""
+    """Name the limit that holds the application back, or return "" if none is known to."""
     queues = lineage(scheduler, application["queue"])
     path = queues[0][0] if queues else application["queue"]
     if is_fair(scheduler):
@@ -33,7 +33,7 @@ def explain(application: Json, scheduler: Json, wanted: Resources) -> str:
 
 
 def _fair(application: Json, queues: Lineage, wanted: Resources) -> str:
-    """The Fair Scheduler shows neither an application's GPUs nor what it still asks for."""
+    """Explain under the Fair Scheduler, which shows no application's GPUs or requests."""
     path, diagnostics = application["queue"], application.get("diagnostics") or ""
     fix = "in the Fair Scheduler's allocation file."
     if application["state"] != "RUNNING":

@@ -17,7 +17,10 @@ Lineage = list[tuple[str, Json]]
 
 
 def listed(parent: Json, wrapper: str, key: str) -> list[Json]:
-    """`parent[wrapper][key]`. An empty list may be null, `{}` or absent, and a list of one bare."""
+    """Return `parent[wrapper][key]` as a list.
+
+    An empty list may be null, `{}` or absent, and a list of one may be its bare element.
+    """
     found = (parent.get(wrapper) or {}).get(key) or []
     return found if isinstance(found, list) else [found]
 
@@ -38,7 +41,7 @@ def resources(reply: Json | None) -> Resources:
 
 
 def fair_maximum(queue: Json) -> Resources:
-    """YARN shows the whole cluster's amount of a resource on which a Fair queue has no limit."""
+    """Return a Fair queue's limits. Where it has none, YARN shows the whole cluster's amount."""
     pairs = zip(resources(queue["maxResources"]), resources(queue["clusterResources"]), strict=True)
     return Resources(*(most if most < whole else UNLIMITED for most, whole in pairs))
 
@@ -68,12 +71,14 @@ def in_partition(queue: Json, label: str) -> Json:
 
 
 def is_fair(scheduler: Json) -> bool:
-    """From the reply of `/scheduler`."""
+    """Whether the reply of `/scheduler` comes from the Fair Scheduler."""
     return "rootQueue" in scheduler["scheduler"]["schedulerInfo"]
 
 
 def lineage(scheduler: Json, name: str) -> Lineage:
-    """From the reply of `/scheduler`. Empty if it has no such queue."""
+    """Find a queue and its ancestors in the reply of `/scheduler`. The list is empty if it is
+    missing.
+    """
     info = scheduler["scheduler"]["schedulerInfo"]
     if is_fair(scheduler):
         path = name if name.startswith("root.") else f"root.{name}"

@@ -56,7 +56,7 @@ class YarnNode:
     checked_s: float = field(default=0, compare=False)
     """When it last checked its own health."""
     readings: str = field(default="", compare=False)
-    """What only its own heartbeats can change."""
+    """Figures that only the node's own heartbeats can change."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ class Limits:
 
 
 class ResourceManager:
+    """Reads nodes, applications and queues from whichever ResourceManager is active."""
+
     def __init__(self, conf: HadoopConf, *, timeout_s: float = 5) -> None:
         self._conf = conf
         self.web = Web(conf, timeout_s=timeout_s)
@@ -145,7 +147,7 @@ class ResourceManager:
         return [app for app in found if app.state in _UNFINISHED and tag in app.tags]
 
     def application(self, application_id: str) -> YarnApplication | None:
-        """None only if the ResourceManager says that it knows no such application."""
+        """Look up an application. None means that YARN itself says it does not know it."""
         return self._get(
             f"apps/{quote(application_id, safe='')}",
             lambda body: _application(reply["app"]) if (reply := document(body)) else None,
@@ -266,7 +268,7 @@ def _node(reply: Json, with_port: bool) -> YarnNode:
 
 
 def _containers(body: bytes) -> list[Json]:
-    """Hadoop's versions differ in whether the list has a wrapper."""
+    """Parse a list of containers. Hadoop's versions differ in whether it has a wrapper."""
     reply = document(body)
     found = listed(
         reply if "containers" in reply else {"containers": reply}, "containers", "container"

@@ -31,7 +31,7 @@ def usable_lifetime_s(yarn: Yarn, conf: HadoopConf) -> float | None:
 
 
 def _of_a_real_token() -> float | None:
-    """A client's configuration often lacks what only the NameNode needs."""
+    """Fetch a token to see its lifetime, which a client's configuration often does not give."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tokens")
         try:

@@ -17,7 +17,7 @@ _MAX_REDIRECTS = 3
 
 
 class WebError(OSError):
-    """Its text is a phrase, to follow the address that was asked."""
+    """A failed request. Its text is a phrase that can follow the address in a message."""
 
     def __init__(self, cause: str, status: int = 0, body: bytes = b"") -> None:
         super().__init__(cause)
@@ -32,9 +32,10 @@ class _Reply(NamedTuple):
 
 
 class Web:
-    """Thread-safe. It uses no proxy, since one meant for the internet would not reach a cluster.
+    """Gets pages from Hadoop's daemons. It is thread-safe.
 
-    A client's configuration often omits how the servers authenticate, so their challenge decides.
+    It uses no proxy, since one meant for the internet would not reach a cluster. A client's
+    configuration often omits how the servers authenticate, so their challenge decides.
     """
 
     def __init__(self, conf: HadoopConf, *, timeout_s: float = 5) -> None:

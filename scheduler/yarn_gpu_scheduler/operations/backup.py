@@ -22,14 +22,14 @@ SECRETS, SNAPSHOTS = FOLDERS = ("secrets", "snapshots")
 
 
 def back_up(state_dir: Path, target: Path) -> None:
-    """Runs in the caller's own process, whether or not a scheduler is using the state."""
+    """Write a backup. This runs in the caller's process, whether or not a scheduler is running."""
     if not all((state_dir / name).is_file() for name in (JOURNAL, IDENTITY)):
         raise YarnGpuError(f"{state_dir} holds no scheduler's state. Check state_dir.")
     check_account(state_dir)
     if not target.parent.is_dir():
         raise BadInputError(f"There is no folder {target.parent}. Create it first.")
     _check_free(target)
-    # Beside the target, so that a backup cannot fill the scheduler's disk.
+    # The scratch folder is beside the target, so that a backup cannot fill the scheduler's disk.
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".yarn-gpu-backup-") as scratch:
         archive = Path(scratch, "archive")
         archive.touch(0o600)
@@ -44,7 +44,7 @@ def back_up(state_dir: Path, target: Path) -> None:
 
 
 def check_account(state_dir: Path) -> None:
-    """Root would leave files there that the scheduler cannot open."""
+    """Refuse any account but the folder's owner. Root would leave files that it cannot open."""
     if state_dir.exists() and (uid := state_dir.stat().st_uid) != os.geteuid():
         raise YarnGpuError(
             f"{state_dir} belongs to another account (uid {uid}). Run this as that account, "
@@ -60,7 +60,8 @@ def _check_free(target: Path) -> None:
 
 def _fill(tar: tarfile.TarFile, state_dir: Path, copy: Path) -> None:
     _add_bytes(tar, MANIFEST, json.dumps({"format": FORMAT, "time": time.time()}).encode())
-    # Before and after, since a job's secrets come before its record and go when it ends.
+    # Secrets are read before and after the copy, because a job's secrets are written before its
+    # record and removed when it ends.
     secrets = _secrets(state_dir)
     with reading(state_dir / JOURNAL) as source, contextlib.closing(sqlite3.connect(copy)) as db:
         try:
@@ -70,7 +71,8 @@ def _fill(tar: tarfile.TarFile, state_dir: Path, copy: Path) -> None:
             raise YarnGpuError(f"Cannot write to {copy.parent.parent}: {error}. {advice}") from None
     secrets |= _secrets(state_dir)
     check_whole(copy, str(state_dir / JOURNAL))
-    # Before opening it upgrades it, or the release that wrote it could not restore it.
+    # The copy is archived before we open it. Opening upgrades it, and then the release that wrote
+    # it could not restore it.
     _add_file(tar, JOURNAL, copy)
     with contextlib.closing(Journal(copy)) as journal:
         tasks = [journal.task(job.id) for job in journal.unfinished()]
@@ -79,7 +81,7 @@ def _fill(tar: tarfile.TarFile, state_dir: Path, copy: Path) -> None:
         _add_bytes(tar, f"{SECRETS}/{job_id}", secrets[job_id])
     snapshots = {f"{SNAPSHOTS}/{task.snapshot_id}" for task in tasks if task.snapshot_id}
     for name in (TOKENS, *sorted(snapshots)):
-        # A snapshot that has left the state folder is in its job's.
+        # A snapshot that has left the state folder is already in its job's folder.
         with contextlib.suppress(FileNotFoundError):
             _add_file(tar, name, state_dir / name)
 

@@ -1,4 +1,4 @@
-"""The metrics that add up what has happened since the scheduler started."""
+"""The metrics that count what has happened since the scheduler started."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _WAITS_S = (5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 72 * 3600
 
 
 class _Seen(NamedTuple):
-    """The numbers up to which a job has been counted."""
+    """How many of a job's attempts and allocations have been counted."""
 
     started: int
     ended: int
@@ -25,6 +25,8 @@ class _Seen(NamedTuple):
 
 
 class Counters:
+    """Updates Prometheus counters by comparing each saved job with what was counted before."""
+
     def __init__(self, registry: CollectorRegistry, jobs: Iterable[Job]) -> None:
         def counter(name: str, meaning: str, label: str) -> Counter:
             return Counter(f"yarn_gpu_{name}", meaning, ["queue", label], registry=registry)
@@ -45,7 +47,7 @@ class Counters:
         self._seen = {job.id: _Seen.of(job) for job in jobs}
 
     def expect(self, queue: str) -> None:
-        """Prometheus misses the first increase of a series that did not start at zero."""
+        """Create a queue's series at zero, or Prometheus would miss their first increase."""
         self._waits.labels(queue)
         for reason in EndReason:
             for counter in (self._stops, self._failed_starts, self._lost):
@@ -59,11 +61,11 @@ class Counters:
             return
         job = instruction.job
         now = _Seen.of(job)
-        # A job that is resumed brings a past that has been counted.
+        # A resumed job has no entry here, and its earlier attempts have already been counted.
         before = self._seen.pop(job.id, None)
         if not job.state.ended:
             self._seen[job.id] = now
-        # One whose `after` can never be met ends as it is submitted.
+        # A job whose `after` can never be met ends as it is submitted.
         if job.state.ended and (before or job.status.end_s == job.submit_s):
             self._ended.labels(job.request.queue, job.state.value).inc()
         if before is None:
@@ -90,7 +92,7 @@ class Counters:
 
 
 def waiting_since_s(job: Job) -> float:
-    """A job that was stopped for another keeps its arrival, but has not waited while it ran."""
+    """Return when the job began to wait. A preempted job did not wait while it ran."""
     return max([job.arrival[0], *(attempt.end_s or 0 for attempt in job.attempts[-2:])])
 
 

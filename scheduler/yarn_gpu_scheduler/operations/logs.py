@@ -27,7 +27,7 @@ def _is_no_hang_up(record: logging.LogRecord) -> bool:
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """A user's text in a message must not pass for an entry of its own."""
+        """Escape line breaks, so that a user's text cannot pass for an entry of its own."""
         return printable(super().formatMessage(record))
 
 

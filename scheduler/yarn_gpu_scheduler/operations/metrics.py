@@ -18,7 +18,7 @@ _UNFINISHED = [state for state in State if not state.ended]
 
 
 class Metrics(Collector):
-    """Used from the event loop alone, so a scrape sees one instant."""
+    """Computes the gauges on the event loop, so that each scrape sees one instant."""
 
     def __init__(
         self,

@@ -25,6 +25,8 @@ _PRUNE_EVERY_S = 3600
 
 
 class Operations:
+    """Runs the work beside scheduling: metrics, reloads, pruning, and recovery after a restore."""
+
     def __init__(
         self,
         config: Config,
@@ -65,7 +67,7 @@ class Operations:
             self._scrapes = await serve_metrics(self._config.monitoring.listen, metrics.render)
 
     def loops(self) -> list[Coroutine[None, None, None]]:
-        """None of them ever returns."""
+        """Return the background work. None of it ever returns."""
         return [self._recovery.keep_checking(), self._holds.keep_checking(), self._keep_pruning()]
 
     async def _keep_pruning(self) -> None:

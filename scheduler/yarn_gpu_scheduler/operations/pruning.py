@@ -19,12 +19,14 @@ from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.journal import Journal, PrunedFolder
 
 _log = logging.getLogger(__name__)
-# The scheduler does nothing else while it forgets so many.
+# The event loop is blocked while one batch is removed from the journal.
 _BATCH = 100
 _JOB_ID = re.compile(r"(?:sweep-)?(?<![0-9])[0-9]+-[a-z]{5}")
 
 
 class Pruning:
+    """Removes the jobs that are past their retention, unless another job still needs them."""
+
     def __init__(
         self,
         retention: Retention,
@@ -35,12 +37,12 @@ class Pruning:
     ) -> None:
         self._retention, self._engine, self._applications = retention, engine, applications
         self._journal, self._stores = journal, stores
-        # By unfinished job, the ids that it mentions. Dropped whenever the job changes.
+        # This caches the ids that each unfinished job mentions, until that job changes.
         self._mentions: dict[str, set[str]] = {}
         engine.listeners.append(self._on_instruction)
 
     async def prune(self) -> bool:
-        """False if something was left undone. The next pass takes that up."""
+        """Make one pass. Return False if something was left undone, which the next pass retries."""
         if (kept_s := self._retention.jobs_s) is None:
             return True
         try:
@@ -67,7 +69,7 @@ class Pruning:
         return whole
 
     def _without_later_sweeps(self, jobs: list[Job], end_s: float) -> list[Job]:
-        """A sweep is as old as its last job. With some gone, its best job would be another."""
+        """Keep a sweep until its last job is old enough, or its best job could change."""
         ids = {job.sweep.id for job in jobs if job.sweep}
         over = {each for each in ids if self._journal.sweep_ended_before(each, end_s)}
         return [job for job in jobs if not job.sweep or job.sweep.id in over]
@@ -85,7 +87,7 @@ class Pruning:
         return dry or await self._remove(folders)
 
     async def _remove_leftovers(self) -> bool:
-        """Those that a crash or a failure left."""
+        """Remove the folders that a crash or a failure left behind."""
         whole, after = True, ""
         while folders := self._journal.pruned_folders(after=after, limit=_BATCH):
             whole &= await self._remove(folders)
@@ -100,10 +102,10 @@ class Pruning:
         return len(removed) == len(folders)
 
     def _mentioned(self) -> set[str]:
-        """A job may read another's folder by its path, or keep its own checkpoints there.
-        It may also have yet to copy the other's checkpoint.
+        """Return the ids of the jobs whose folders an unfinished job may still need.
 
-        The id of a sweep, as in `after`, stands for all its jobs.
+        A job may read another's folder by its path, keep its own checkpoints there, or have yet to
+        copy the other's checkpoint. The id of a sweep, as in `after`, stands for all its jobs.
         """
         for job in self._engine.jobs.values():
             if job.id not in self._mentions:
@@ -121,7 +123,7 @@ class Pruning:
 
 
 def _remove(stores: Stores, folder: PrunedFolder) -> bool:
-    """By the path that we gave it. Nothing in it is followed: neither a link nor a manifest."""
+    """Remove a job's folder by the path that we gave it, following no link and no manifest."""
     if not folder.url.endswith(f"/{folder.job_id}"):
         _log.warning("Leaving %s, which is not named after job %s", folder.url, folder.job_id)
         return True

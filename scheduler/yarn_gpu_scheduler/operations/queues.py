@@ -30,7 +30,7 @@ def apply_queues(
         _log.warning("Queue %s is not configured, and has %s. None of them starts", name, left)
     for job in jobs:
         queue = config.queues.get(job.request.queue)
-        # One that cannot save keeps the limit that it was told of when it was submitted.
+        # A job that cannot save keeps the limit that it was told of when it was submitted.
         if queue and job.request.can_save and (queue.time_slice_s or job.request.time_slice_s):
             own_s = task_of(job.id).spec.time_slice.ToMilliseconds() / 1000
             slice_s = min(filter(None, (own_s, queue.time_slice_s)), default=None)
@@ -39,6 +39,8 @@ def apply_queues(
 
 
 class Reloader:
+    """Reads the configuration file again on SIGHUP, and applies its queues."""
+
     def __init__(self, config: Config, path: Path, engine: Engine) -> None:
         self._config, self._path, self._engine = config, path, engine
         self.failed = False
@@ -51,7 +53,8 @@ class Reloader:
             _log.error("Keeping the old queues: %s", error)
             return
         config, engine = self._config, self._engine
-        # Everyone shares this Config. A new dict, since threads may be reading the old one.
+        # Every part shares this Config. The dict is replaced whole, because threads may be reading
+        # the old one.
         msgspec.structs.force_setattr(config, "queues", new.queues)
         engine.change_queues(apply_queues(config, engine.jobs.values(), engine.task))
         self.failed = False

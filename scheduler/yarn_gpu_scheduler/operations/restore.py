@@ -1,4 +1,4 @@
-"""Puts a backup into a state folder. catch_up.py does the rest, once a scheduler runs on it."""
+"""Puts a backup into a state folder. `reconcile` does the rest, once a scheduler runs on it."""
 
 import contextlib
 import gzip
@@ -59,7 +59,7 @@ class _Manifest(msgspec.Struct):
 
 
 def restore(state_dir: Path, backup: Path) -> Restored:
-    """Changes nothing until the whole backup has been read and checked. Safe to repeat."""
+    """Restore a backup. Nothing changes until all of it has been checked, and a repeat is safe."""
     check_account(state_dir)
     with only_scheduler(state_dir):
         unpacked = state_dir / _UNPACKED
@@ -76,14 +76,14 @@ def restore(state_dir: Path, backup: Path) -> Restored:
 
 
 def check_state(state_dir: Path) -> None:
-    """For a scheduler that is starting: it must not take lost state for a fresh start."""
+    """Refuse to start on incomplete state, which must not be taken for a fresh start."""
     if (state_dir / _UNDER_WAY).exists():
         raise YarnGpuError(
             f"A restore into {state_dir} was cut short. Run `yarn-gpu restore` again.",
             reason="RESTORE_UNFINISHED",
         )
     journal = state_dir / JOURNAL
-    # The journal is the first to be made.
+    # The journal is created before the identity, so an identity alone means that it was lost.
     if (state_dir / IDENTITY).exists() and not (journal.exists() and journal.stat().st_size):
         raise damaged(journal, "it is empty" if journal.exists() else "it is missing")
 

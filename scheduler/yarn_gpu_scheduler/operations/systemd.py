@@ -6,8 +6,10 @@ import socket
 
 
 class Systemd:
+    """The connection to systemd's notification socket, if there is one."""
+
     def __init__(self) -> None:
-        # Taken away, so that no child can speak for us.
+        # The variable is removed, so that no child process can notify systemd in our name.
         address = os.environ.pop("NOTIFY_SOCKET", "")
         self._address = f"\0{address[1:]}" if address.startswith("@") else address
 

@@ -30,7 +30,10 @@ class _Entry(msgspec.Struct):
 
 
 class AuditReplay:
-    """Only the last action on each job or node counts, so a replay can safely be repeated."""
+    """Repeats the cancels, suspensions, revocations and drains that a backup lacks.
+
+    Only the last action on each job or node counts, so a replay can safely be repeated.
+    """
 
     def __init__(self, engine: Engine, tokens: Tokens) -> None:
         self._engine, self._tokens = engine, tokens
@@ -60,7 +63,7 @@ class AuditReplay:
                     self._engine.handle(stop(job_id))
 
     def repeat_drains(self) -> None:
-        """Call it once the scheduler knows the cluster's nodes."""
+        """Drain and undrain nodes. Call it once the scheduler knows the cluster's nodes."""
         drains, self._drains = self._drains, {}
         for name, entry in drains.items():
             try:

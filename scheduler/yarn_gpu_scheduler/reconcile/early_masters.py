@@ -24,13 +24,14 @@ _log = logging.getLogger(__name__)
 # skein fixes an application's nodes at submission, and each costs its driver about 10 ms.
 MAX_NODES = 64
 MAX_WAIT_S = 3600.0
-# Tokens are taken to last from the admission. A stop for new ones leaves a tenth of them spare.
+# The core counts the tokens' lifetime from the admission, and stops a job for new ones with a tenth
+# of it left. An early master may use up this share beforehand.
 _SHARE_OF_TOKENS = 0.02
 _WORTHWHILE_S = 60.0
-# How long a call is held. Each new one shows that the master is alive.
+# A master's call is held open for this long. Each new call shows that the master is alive.
 _HOLD_S = 5.0
 _ANSWER_S = 2.0
-# A gang that has just been handed its master gets YARN to itself for so long.
+# No early master is launched for this long after one was used, so that YARN serves that gang first.
 _PAUSE_AFTER_USE_S = 3.0
 _RETRY_S = 600.0
 _CHANGED = "the job, its queue or its nodes have changed"
@@ -39,20 +40,22 @@ _CHANGED = "the job, its queue or its nodes have changed"
 @dataclass(eq=False)
 class _EarlyMaster:
     launch: Launch
-    # What its application was made from. If that changes, it cannot serve.
+    # What the application was made from. If any of that changes, it cannot be used.
     inputs: object
     launch_s: float
     launched: asyncio.Event = field(default_factory=asyncio.Event)
     application_id: str = ""
-    # Where it landed, and when it last called. Unknown until it does.
+    # The master's node, and when it last called. Both are unknown until its first call.
     node: str = ""
     heard_s: float | None = None
     called: asyncio.Event = field(default_factory=asyncio.Event)
-    # Ends the call that is being held.
+    # Setting this ends the call that is being held.
     answer: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class EarlyMasters:
+    """Launches masters for upcoming jobs, and hands each over or gives it up."""
+
     def __init__(
         self,
         engine: Engine,
@@ -63,7 +66,7 @@ class EarlyMasters:
         self._engine, self._backend = engine, backend
         self._describe, self._kill = describe, kill
         self._waiting: dict[AllocationId, _EarlyMaster] = {}
-        # Given up, but the backend may list them still.
+        # These have been given up, but the backend may still list them.
         self._leaving: list[_EarlyMaster] = []
         self._launching: asyncio.Task[None] | None = None
         self._paused_until_s = -math.inf
@@ -74,7 +77,7 @@ class EarlyMasters:
         return {early.application_id for early in self._all()} - {""}
 
     def use(self) -> dict[str, Resources]:
-        """By node, what the backend's reports include and the core is not to see."""
+        """Return what early masters use on each node. The core is to see that as free."""
         counts = Counter(early.node for early in self._all() if early.node)
         return {node: self._engine.settings.master.times(count) for node, count in counts.items()}
 
@@ -82,7 +85,7 @@ class EarlyMasters:
         return name in self._waiting
 
     async def hold(self, name: AllocationId, application_id: str, node: str) -> bool:
-        """Returns once there is news for the master, or after a while. False if it is unwanted."""
+        """Hold a master's call until there is news or a timeout. Return False if it is unwanted."""
         early = self._waiting.get(name)
         if not early or early.application_id not in ("", application_id):
             return False
@@ -95,13 +98,14 @@ class EarlyMasters:
         return True
 
     async def take(self, name: AllocationId) -> str:
-        """The application to serve an allocation that has just been admitted; or ""."""
+        """Return the early master's application for a new allocation, or "" if none fits."""
         self.make_room()
         if not (early := self._waiting.get(name)):
             return ""
         await early.launched.wait()
         if early.heard_s is not None:
-            # It has to call once more, or a job could pay for a master that died while it waited.
+            # The master must call once more, or the job could be charged for one that died while it
+            # waited.
             early.called.clear()
             early.answer.set()
             if not await _wait(early.called, _ANSWER_S):
@@ -120,14 +124,14 @@ class EarlyMasters:
         return early.application_id
 
     def forget(self, application_ids: Collection[str]) -> None:
-        """The backend no longer lists these."""
+        """Drop the early masters whose applications the backend no longer lists."""
         for early in list(self._waiting.values()):
             if early.application_id in application_ids:
                 self._give_up(early, "its application ended", failed=True)
         self._leaving = [e for e in self._leaving if e.application_id not in application_ids]
 
     def reconcile(self) -> None:
-        """Gives up those that are of no more use, and starts at most one."""
+        """Give up the early masters that are of no more use, and launch at most one."""
         if not (most := self._engine.settings.early_masters) or self._longest_s < _WORTHWHILE_S:
             return
         now_s, stuck = self._engine.clock.now_s(), self._a_start_is_stuck()
@@ -163,7 +167,7 @@ class EarlyMasters:
                 return
 
     def make_room(self) -> None:
-        """Gives up those that sit where a gang is still to get its containers and has no room."""
+        """Give up the early masters whose room on a node is needed by a starting gang."""
         if not (use := self.use()):
             return
         cluster = self._engine.cluster
@@ -185,7 +189,8 @@ class EarlyMasters:
 
     def _start(self, name: AllocationId, job: Job) -> bool:
         lifetime_s = self._engine.settings.token_lifetime_s or math.inf
-        # Older tokens would fail a job that was told of no such risk.
+        # An early master's tokens expire sooner. That could fail a job that was not warned of the
+        # risk.
         if (
             not job.request.can_save
             and 0 < lifetime_s - (job.time_left_s or math.inf) <= self._longest_s
@@ -251,7 +256,7 @@ class EarlyMasters:
         ]
 
     def _a_start_is_stuck(self) -> bool:
-        """Early masters could be the cause, through any of YARN's limits."""
+        """Whether a gang is slow to get containers, for which early masters may be to blame."""
         since_s = self._engine.clock.now_s() - self._engine.settings.start_timeout_s / 4
         return any(each.delay or each.start_s < since_s for _, each in self._awaiting_containers())
 

@@ -1,4 +1,4 @@
-"""Tells a master that has fallen silent from one that the scheduler could not have heard. Pure."""
+"""Tells a master that has fallen silent from one that the scheduler could not have heard."""
 
 import math
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Allocation
 from yarn_gpu_scheduler.reconcile import heartbeat
 
-# The clock is read several times a second. After a longer gap, the scheduler was not running.
+# `check` is called at least once a second. After a longer gap than this, the scheduler was paused.
 _PAUSED_AFTER_S = 3.0
 # A stream that an outage broke can take this long to be found broken and dialled again.
 _REDIAL_S = 20.0
@@ -16,11 +16,16 @@ _MIN_SILENCE_S = leases.master_silence_s(leases.MIN_SILENCE_S)
 
 
 def allowed_silence_s(allocation: Allocation) -> float:
-    """Until its master has claimed it, only the start timeout applies."""
+    """Return how long a master may be silent. Before its claim, only the start timeout applies."""
     return math.inf if allocation.claim_s is None else leases.master_silence_s(allocation.silence_s)
 
 
 class FailureDetector:
+    """Records when each master was last heard, and reports those that are overdue.
+
+    It does no I/O and reads no clock.
+    """
+
     def __init__(self) -> None:
         self._heard_s: dict[ev.AllocationId, float] = {}
         self._checked_s = -math.inf
@@ -32,11 +37,11 @@ class FailureDetector:
         self._heard_s[name] = now_s
 
     def is_quiet(self, name: ev.AllocationId, now_s: float) -> bool:
-        """It has missed a few heartbeats. A master that talks is alive, whatever YARN says."""
+        """Whether the master has missed a few heartbeats. If not, it lives, whatever YARN says."""
         return now_s - self._heard_s.get(name, now_s) > 3 * self._heartbeat_s
 
     def is_missing(self, name: ev.AllocationId, now_s: float) -> bool:
-        """It is quiet, and no outage of the scheduler's own could be the cause."""
+        """Whether the master is quiet, and no outage of the scheduler could be the cause."""
         heard_s = self._heard_s.get(name, now_s)
         excused = now_s - self._checked_s > _PAUSED_AFTER_S or now_s < self._excused_until_s(
             heard_s
@@ -46,9 +51,10 @@ class FailureDetector:
     def check(
         self, masters: Iterable[tuple[ev.AllocationId, float]], now_s: float, *, cut_off: bool
     ) -> list[ev.Event]:
-        """`masters` are the live allocations, each with how long it may be silent."""
+        """Return events for overdue masters. `masters` has each one's allowed silence."""
         masters = list(masters)
-        # It falls slowly, since a master hears of a quicker pace only after its next heartbeat.
+        # The expected interval shrinks slowly, because a master learns of a shorter one only with
+        # our next message.
         fallen_s = self._heartbeat_s - (now_s - self._checked_s) / 10
         self._heartbeat_s = max(fallen_s, heartbeat.heartbeat_s(len(masters)))
         was_away, self._checked_s = now_s - self._checked_s > _PAUSED_AFTER_S, now_s
@@ -72,7 +78,7 @@ class FailureDetector:
         return max(max(heard_s, self._outage_s) + silence_s, self._excused_until_s(heard_s))
 
     def _excused_until_s(self, heard_s: float) -> float:
-        """One that has spoken since the outage is connected again, and needs no excuse."""
+        """Return until when an outage excuses a master that has not spoken since."""
         return (
             -math.inf if heard_s > self._outage_s else self._outage_s + _MIN_SILENCE_S + _REDIAL_S
         )

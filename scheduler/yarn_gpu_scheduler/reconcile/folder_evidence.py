@@ -27,17 +27,17 @@ _STOPS = (EndReason.CANCELLED, EndReason.SUSPENDED, EndReason.PREEMPTED, EndReas
 
 @dataclass(frozen=True)
 class FolderEvidence:
-    """The highest number of each kind that has been used."""
+    """The highest allocation, attempt and revision that a job folder shows, and its outcomes."""
 
     allocation: int
     attempt: int
     revision: int
-    # By allocation, from the last that the journal has.
+    # The outcomes by allocation, starting with the last allocation that the journal has.
     outcomes: dict[int, gang_pb2.Outcome]
 
 
 def read_evidence(folder: JobFolder, allocation: int, attempt: int) -> FolderEvidence:
-    """Given the journal's last numbers. Blocks."""
+    """Read a job's folder, given the last numbers that the journal has. This blocks."""
     known, store = allocation, folder.store
     ended = _highest(r"allocation-(\d+)\.json", store.names("outcomes"), known)
     for allocation in range(ended, known + _MAX_MISSED + 1):

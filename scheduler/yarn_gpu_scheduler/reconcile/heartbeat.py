@@ -1,4 +1,4 @@
-"""How often to hear from each master and to poll YARN, so that size does not swamp us. Pure."""
+"""Slows heartbeats and polls on a large cluster, so that they do not swamp the scheduler."""
 
 from yarn_gpu.protocol import leases
 
@@ -6,10 +6,10 @@ _HEARTBEATS_A_SECOND = 500
 
 
 def heartbeat_s(masters: int) -> float:
-    """FailureDetector and leases are as long at any pace, so a failure is found as soon."""
+    """Return the interval between heartbeats. Leases and timeouts do not depend on it."""
     return min(leases.SLOWEST_HEARTBEAT_S, max(leases.HEARTBEAT_S, masters / _HEARTBEATS_A_SECOND))
 
 
 def extra_poll_delay_s(masters: int) -> float:
-    """What to add between polls. The ResourceManager writes 1.5 kB for each master in each."""
+    """Return the added delay between polls, each of which brings 1.5 kB for every master."""
     return min(2.0, heartbeat_s(masters) - leases.HEARTBEAT_S)

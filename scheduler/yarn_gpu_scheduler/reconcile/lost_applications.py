@@ -18,16 +18,19 @@ _log = logging.getLogger(__name__)
 @dataclass
 class _Lost:
     allocation: AllocationId
-    # None while the cluster cannot say, and then it may be on any node.
+    # This is None while the cluster cannot say, and then the application may be on any node.
     nodes: frozenset[str] | None = None
     # When it was first missing from the cluster's list.
     gone_s: float | None = None
-    # The longest, until its job folder has said which it had.
+    # The longest possible value is assumed until the job folder gives the real one.
     silence_s: float = leases.MAX_SILENCE_S
 
 
 class LostApplications:
-    """The scheduler chooses devices, and cannot know which ones these were given."""
+    """Tracks the applications that the journal lacks, until their ranks are surely gone.
+
+    The scheduler chooses devices, and cannot know which ones these applications were given.
+    """
 
     def __init__(self, engine: Engine, backend: Backend, job_root: str) -> None:
         self._engine, self._backend = engine, backend
@@ -40,7 +43,7 @@ class LostApplications:
         return self.has_looked and not self._lost
 
     def nodes(self) -> dict[str, str]:
-        """Why each node's GPUs must not be given out."""
+        """Return the nodes whose GPUs must not be given out, each with the reason."""
         everywhere = self._engine.cluster.health.reports
         return {
             node: f"Job {lost.allocation.job_id} may be using its GPUs as {application_id}, which "
@@ -50,7 +53,7 @@ class LostApplications:
         }
 
     async def look(self) -> None:
-        """Raises if the cluster cannot be asked. Nothing may start before the first look."""
+        """Ask the cluster, which may raise. No job may start before the first success."""
         labels = await in_thread(self._backend.applications)
         if not self.has_looked:
             for application_id, label in labels.items():
@@ -75,7 +78,7 @@ class LostApplications:
             return None
 
     async def _has_left(self, lost: _Lost) -> bool:
-        """Ranks can outlive their application, until their leases are over."""
+        """Whether an ended application's ranks are gone. They can run on until their leases end."""
         if lost.gone_s is not None:
             return self._engine.clock.now_s() - lost.gone_s >= leases.fenced_ranks_gone_s(
                 lost.silence_s

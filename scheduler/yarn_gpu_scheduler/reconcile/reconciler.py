@@ -23,15 +23,22 @@ from yarn_gpu_scheduler.reconcile.failure_detector import FailureDetector, allow
 
 _log = logging.getLogger(__name__)
 _POLL_S = 1.0
-# A start that takes longer than this is worth asking about.
+# If a start takes longer than this, we ask YARN what holds it back.
 _SLOW_START_S = 3.0
-# In one poll. Each takes a thread and calls to the ResourceManager, so more take turns.
+# At most this many slow starts are explained in one poll, since each takes a thread and several
+# calls to the ResourceManager. The rest follow in later polls.
 _MAX_EXPLAINED = 16
 # An application ends by itself soon after its allocation. One that does not is killed.
 _STALE_S = 15.0
 
 
 class Reconciler:
+    """Makes the cluster match the journal, and tells the core what happens on the cluster.
+
+    It launches and kills applications as the core instructs. It also polls the backend, so whatever
+    failed or was missed during a restart is put right at a later poll.
+    """
+
     def __init__(
         self,
         engine: Engine,
@@ -52,7 +59,7 @@ class Reconciler:
         self._explained = 0
         # The applications that have our tag but are not in the journal.
         self.unknown: set[str] = set()
-        # Each is told of every message from a master.
+        # Each of these is called for every message from a master.
         self.on_heard: list[Callable[[ev.AllocationId], None]] = []
         self._stale_since_s: dict[str, float] = {}
         self._busy: dict[tuple[str, object], asyncio.Task[None]] = {}
@@ -65,6 +72,7 @@ class Reconciler:
         self._detector.heard_from(allocation, self._engine.clock.now_s())
 
     async def keep_ticking(self) -> None:
+        """Report silent masters and the passing of time to the core."""
         while True:
             masters = [
                 (ev.AllocationId(job.id, allocation.number), allowed_silence_s(allocation))
@@ -105,7 +113,10 @@ class Reconciler:
         self.early.reconcile()
 
     async def _compare(self) -> None:
-        """Applications first: after a restart, what still runs is known before anything starts."""
+        """Compare the backend's applications with the allocations, and then read the nodes.
+
+        In that order, a restarted scheduler knows what still runs before it starts anything.
+        """
         settled = [
             name
             for job, allocation in self._engine.placed()
@@ -125,7 +136,7 @@ class Reconciler:
         await self._read_nodes()
 
     async def _read_nodes(self) -> None:
-        """What early masters use is shown as free, since they give way to any job that wants it."""
+        """Report the nodes. What early masters use is shown as free, as they yield to jobs."""
         asked_s, use = self._engine.clock.now_s(), self.early.use()
         nodes = [
             replace(node, used=node.used.minus(use[node.name])) if node.name in use else node
@@ -140,6 +151,7 @@ class Reconciler:
     def _check(
         self, name: ev.AllocationId, running: Mapping[str, str], slow: list[ev.AllocationId]
     ) -> None:
+        """Compare one allocation with what runs, and add it to `slow` if it is delayed."""
         if not (live := self._engine.live(name)):
             return
         job, allocation = live
@@ -161,6 +173,7 @@ class Reconciler:
             slow.append(name)
 
     def _end_stale(self, running: Mapping[str, str]) -> None:
+        """Kill the applications that have outlived their allocations, and note the unknown ones."""
         now_s = self._engine.clock.now_s()
         stale, unknown = {}, set()
         early = self.early.application_ids()
@@ -178,7 +191,8 @@ class Reconciler:
                     self._kill(application_id)
                 continue
             if label.endswith(EARLY) and not overdue:
-                # One that an earlier scheduler left waiting is turned away, and exits.
+                # An early master that an earlier scheduler left waiting will be refused, and then
+                # exits.
                 continue
             unknown.add(application_id)
             if application_id not in self.unknown:
@@ -227,7 +241,7 @@ class Reconciler:
             self._engine.handle(ev.AllocationEnded(name, launch_failure(error)))
 
     async def _on_application_gone(self, name: ev.AllocationId, application_id: str) -> None:
-        """YARN does not list the application."""
+        """End an allocation that YARN no longer lists, unless its master still talks."""
         # An owner who may not be impersonated must not hold the GPUs for ever.
         with contextlib.suppress(YarnGpuError):
             await self._read_outcome(name)
@@ -247,10 +261,10 @@ class Reconciler:
                     self._engine.handle(ev.WorkersGone(name, tuple(range(len(live[1].nodes)))))
 
     async def _read_outcome(self, name: ev.AllocationId) -> None:
-        """A master that ended while we were not listening left its outcome in the job folder."""
+        """Read the outcome that a master left in the job folder while we were not listening."""
         task = self._engine.task(name.job_id)
         outcome = None
-        # For an owner whom we may no longer act for, waiting would hold its GPUs for ever.
+        # If we may no longer act for the owner, waiting would hold the job's GPUs for ever.
         with contextlib.suppress(YarnGpuError):
             outcome = await in_thread(
                 lambda: self._stores.folder_of(task).read_outcome(name.number)
@@ -279,7 +293,7 @@ class Reconciler:
         self._spawn("kill", application_id, in_thread(self._backend.kill, application_id))
 
     def _spawn(self, verb: str, subject: object, work: Coroutine[None, None, None]) -> None:
-        """One at a time for each verb and subject. A later poll repeats work that failed."""
+        """Start `work` unless it is already running. A later poll repeats work that failed."""
         if (verb, subject) in self._busy:
             work.close()
             return

@@ -1,4 +1,4 @@
-"""What a master says, as the core's events; and what the core wants, as a master's order."""
+"""Turns a master's reports into the core's events, and the core's state into the master's order."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _MAX_CAUSE_CHARACTERS = 500
 def events_of_report(
     engine: Engine, name: ev.AllocationId, report: AllocationReport
 ) -> Iterator[ev.Event]:
-    """Each is to be handled before the next is taken."""
+    """Yield a report's events. Handle each before taking the next, which depends on the result."""
     if (live := engine.live(name)) and len(live[1].granted_s) < live[0].workers:
         yield ev.WorkersGranted(name, tuple(report.granted))
     if report.HasField("outcome"):
@@ -78,7 +78,7 @@ def _training(name: ev.AllocationId, outcome: gang_pb2.Outcome) -> Iterator[ev.E
 
 
 def _timed(outcome: gang_pb2.Outcome) -> Outcome:
-    """For news that may be old, so that the job is not charged for the scheduler's absence."""
+    """Convert an outcome with its run time, so that a late report does not charge the job extra."""
     run_s = max(0, outcome.run_time.seconds + outcome.run_time.nanos / 1e9)
     return replace(wire.outcome_from_proto(outcome), run_s=run_s)
 

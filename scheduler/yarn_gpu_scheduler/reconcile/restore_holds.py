@@ -20,6 +20,8 @@ _EVERY_S = 1.0
 
 
 class RestoreHolds:
+    """Pauses starts after a restore, and withholds the nodes whose GPUs may be in use."""
+
     def __init__(
         self, config: Config, engine: Engine, journal: Journal, backend: Backend, tokens: Tokens
     ) -> None:
@@ -30,12 +32,13 @@ class RestoreHolds:
         self._lost = LostApplications(engine, backend, job_root)
         self._journal = journal
         self._backup_s = journal.restored_backup_s()
-        # Their ranks may have been given other devices since the backup. Their masters will say.
+        # These allocations' masters have not yet reported. Their ranks may have been given other
+        # devices since the backup.
         self._unheard: set[ev.AllocationId] = set()
         self._holds = ev.HoldsChanged("", {})
 
     def start(self) -> None:
-        """Call it before the scheduler sees the cluster or takes a call."""
+        """Set the holds. Call it before the scheduler sees the cluster or takes a call."""
         if self._backup_s is None:
             return
         placed = self._engine.placed()

@@ -35,7 +35,7 @@ _MAX_LOST = 1_000_000
 
 
 def skip_lost_numbers(journal: Journal, stores: Stores, job_root: str) -> None:
-    """A job's number alone names it on the command line, so those of lost jobs stay spent."""
+    """Skip the numbers of the jobs that a restore lost, since a number alone names a job."""
     if not journal.numbers_in_doubt():
         return
     try:
@@ -53,13 +53,16 @@ def skip_lost_numbers(journal: Journal, stores: Stores, job_root: str) -> None:
 
 
 class RestoreRecovery:
+    """Updates each restored job from its folder, and then lets it run again."""
+
     def __init__(
         self, engine: Engine, stores: Stores, applications: Callable[[], Mapping[str, str]]
     ) -> None:
         self._engine, self._stores, self._applications = engine, stores, applications
-        # In order of arrival, so that the queue keeps its order as they are let go.
+        # The jobs are in order of arrival, so that the queue keeps its order as they are released.
         self._due = dict.fromkeys(job.id for job in engine.jobs.values() if job.status.restored)
-        # By job: what its folder held when it was fenced, then when, and how long its leases last.
+        # For each fenced job: what its folder held, when it was fenced, and how long its leases
+        # last.
         self._fenced: dict[str, tuple[FolderEvidence, float, float]] = {}
         engine.listeners.append(self._on_instruction)
 
@@ -73,7 +76,7 @@ class RestoreRecovery:
             await asyncio.sleep(_EVERY_S)
 
     async def check(self) -> None:
-        # The core itself sees a live allocation to its end.
+        # A job with a live allocation is left to the core until that allocation ends.
         placed = {job.id for job, _ in self._engine.placed()} if self._due else ()
         idle = [job_id for job_id in self._due if job_id not in placed]
         if not idle:

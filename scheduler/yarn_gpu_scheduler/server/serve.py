@@ -64,7 +64,7 @@ PERSONAL_IDLE_S = 30 * 60
 
 
 def serve(config_path: Path) -> None:
-    """Until SIGTERM or SIGINT. Jobs run on, and a later scheduler adopts them."""
+    """Serve until SIGTERM or SIGINT. Jobs then run on, and a later scheduler adopts them."""
     # Until there are queues to reload, SIGHUP must at least not end the process.
     signal.signal(signal.SIGHUP, lambda *_: None)
     run(load_config(config_path), config_path)

@@ -19,7 +19,8 @@ def new_key_pair(name: str = PINNED_NAME) -> KeyPair:
         .issuer_name(subject)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
-        # Callers pin it, so dates would add nothing but failures where a clock is wrong.
+        # Callers pin the certificate, so real dates would only cause failures where a clock is
+        # wrong.
         .not_valid_before(datetime(1970, 1, 1, tzinfo=UTC))
         .not_valid_after(datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC))
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)

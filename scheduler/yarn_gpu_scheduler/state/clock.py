@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 
 
 class Clock:
+    """Tells the scheduler's time, and converts it to and from the wall clock."""
+
     def __init__(self, journal: Journal, host: Host) -> None:
         self._journal, self._host = journal, host
         self._spans = journal.clock_spans()
@@ -54,12 +56,12 @@ class Clock:
         self.unproven_s = 0
 
     def to_wall_s(self, at_s: float) -> float:
-        """What the wall clock showed then, or will show."""
+        """Return what the wall clock showed, or will show, at a moment of the scheduler's time."""
         index = bisect.bisect_right(self._spans, at_s, key=lambda span: span.since_s)
         return at_s + self._spans[index - 1].skew_s if index else at_s
 
     def from_wall_s(self, wall_s: float) -> float:
-        """The last moment at which the wall clock showed that, or stepped over it."""
+        """Return the last moment at which the wall clock showed `wall_s`, or stepped over it."""
         until_s = math.inf
         for span in reversed(self._spans):
             if wall_s - span.skew_s >= span.since_s:

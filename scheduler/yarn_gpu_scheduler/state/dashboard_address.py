@@ -19,7 +19,7 @@ FORMAT = 1
 
 
 class Address(msgspec.Struct, frozen=True, kw_only=True):
-    """Stored, so that links outlive a restart."""
+    """The dashboard's port and URL. They are stored, so that links outlive a restart."""
 
     format: int = FORMAT
     port: int
@@ -28,7 +28,10 @@ class Address(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def listen_address(config: Config) -> tuple[str, int] | None:
-    """None if it is off. No port opens to the network unless the operator names it."""
+    """Return the host and port, or None if the dashboard is off.
+
+    No port opens to the network unless the operator names it.
+    """
     if not config.dashboard.enabled:
         return None
     if config.dashboard.listen:
@@ -49,7 +52,7 @@ def remember(config: Config, address: Address) -> None:
 
 
 def remembered(config: Config) -> Address | None:
-    # Losing it costs only a new port.
+    # If the file is lost or damaged, the dashboard only moves to a new port.
     with contextlib.suppress(OSError, msgspec.DecodeError):
         address = msgspec.json.decode(_path(config).read_bytes(), type=Address)
         if address.format == FORMAT and 0 < address.port <= 65535:
@@ -58,7 +61,7 @@ def remembered(config: Config) -> Address | None:
 
 
 def job_page(config: Config, job_id: str) -> str:
-    """Its URL; or "" if the dashboard is off."""
+    """Return the URL of a job's page, or "" if the dashboard is off."""
     address = remembered(config) if listen_address(config) else None
     return f"{address.url}/jobs/{job_id}" if address else ""
 

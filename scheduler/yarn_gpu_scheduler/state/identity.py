@@ -14,13 +14,15 @@ from yarn_gpu_scheduler.state.certificates import new_key_pair
 
 
 class Identity(msgspec.Struct, kw_only=True):
+    """The scheduler's id, secret and TLS keys. It signs and checks the tokens derived from them."""
+
     format: int = 1
     # Tags our YARN applications.
     id: str
     # The operator's and masters' tokens derive from it, so none has to be stored.
     secret: str
     keys: KeyPair
-    # Where the configuration leaves the port open, the one that was taken first.
+    # If the configuration leaves the port open, this is the port that was taken at the first start.
     port: int = 0
     # An operator adds 1 to replace the token in client.yaml. Masters' tokens stay as they are.
     operator_token_number: int = 1
@@ -47,7 +49,7 @@ class Identity(msgspec.Struct, kw_only=True):
         return hmac.compare_digest(token.encode(), self.client_token.encode())
 
     def master_token(self, allocation: AllocationId, *, early: bool = False) -> str:
-        """An early master's is good only for waiting to be given the other."""
+        """Return a master's token. An early master's only lets it wait for the ordinary one."""
         return f"{allocation}.{self._sign(_master(str(allocation), early))}"
 
     def allocation_of(self, token: str, *, early: bool = False) -> AllocationId | None:
@@ -58,7 +60,7 @@ class Identity(msgspec.Struct, kw_only=True):
         return None
 
     def worker_token(self, allocation: AllocationId) -> str:
-        """It is good only for returning a lease."""
+        """Return the token of an allocation's workers, which only lets them return a lease."""
         return f"{allocation}.{self._sign(f'worker {allocation}')}"
 
     def allocation_of_worker(self, token: str) -> AllocationId | None:

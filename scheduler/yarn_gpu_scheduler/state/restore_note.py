@@ -14,8 +14,8 @@ COMMAND = "`yarn-gpu restore --confirm --config FILE`"
 
 class Unconfirmed(msgspec.Struct, frozen=True):
     backup_s: float
-    # The tokens up to this time come from the backup, and may have been revoked since. It is 0
-    # if the state folder still had its own.
+    # Tokens created up to this time come from the backup, and may have been revoked since. It is 0
+    # if the state folder still had its own tokens.
     old_tokens_until_s: float
 
     @property

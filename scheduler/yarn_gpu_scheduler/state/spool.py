@@ -18,7 +18,8 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 
 _SNAPSHOT_ID = re.compile(r"[0-9a-f]{64}")
 KEEP_SNAPSHOTS_S = 24 * 3600
-# For a user who needs the room: long enough for the submit that follows an upload.
+# At a user's quota, unused uploads are kept only for this long. That is enough for the submit that
+# follows an upload.
 _KEEP_AT_QUOTA_S = 600
 # Tiny uploads count as this much, or they could use up the disk's inodes.
 _MIN_BYTES = 64 << 10
@@ -27,11 +28,13 @@ _MAX_ARCHIVE_BYTES = snapshot.MAX_BYTES * 5 // 4
 
 
 class Spool:
+    """Keeps uploaded snapshots and jobs' secrets as private files in the state folder."""
+
     def __init__(self, state_dir: Path) -> None:
         self._snapshots = private_folder(state_dir / "snapshots")
         # An empty file USER/SNAPSHOT for each upload. Equal content is stored once.
         self._uploads = private_folder(state_dir / "uploads")
-        # Files and not rows, since SQLite's log would keep a deleted secret.
+        # Secrets are kept in files, because SQLite's log would keep a deleted row.
         self._secrets = private_folder(state_dir / "secrets")
         # Bytes by user, of uploads that are kept and of those under way.
         self._kept: dict[str, int] = {}
@@ -44,7 +47,7 @@ class Spool:
         quota_mib: int,
         needed: Callable[[], Collection[str]],
     ) -> str:
-        """`needed` gives the snapshots of the user's unfinished jobs."""
+        """Store an upload and return its id. `needed` gives the snapshots that must stay."""
         digest, size = hashlib.sha256(), 0
         with tempfile.NamedTemporaryFile(dir=self._snapshots) as file:
             try:
@@ -56,7 +59,8 @@ class Spool:
                     digest.update(piece)
                     file.write(piece)
                 file.flush()
-                # Also for known content, or the time taken would tell that it was known.
+                # Known content is synced too, or the time taken would reveal that someone had
+                # uploaded it.
                 await in_thread(os.fsync, file.fileno())
             finally:
                 self._arriving[user] -= size
@@ -112,7 +116,7 @@ class Spool:
         self, job_id: str, secrets: Mapping[str, str], also: Collection[str] = ()
     ) -> None:
         write_private(self._secrets / job_id, json.dumps(dict(secrets)).encode())
-        # Links, since a sweep's thousand files would each wait for the disk.
+        # The other jobs get links, because a sweep's thousand files would each wait for the disk.
         for other in also:
             os.link(self._secrets / job_id, self._secrets / other)
         if also:

@@ -15,9 +15,9 @@ from yarn_gpu.errors import YarnGpuError
 
 FORMAT = 1
 MAX_TOKENS = 10_000
-# Lets a scanner for leaked secrets know one.
+# The prefix lets a scanner for leaked secrets recognize a token.
 _PREFIX = "ygt"
-# So that a refusal can still say what became of a token.
+# An ended token is kept for this long, so that a refusal can say what became of it.
 _KEEP_ENDED_S = 30 * 86400
 
 
@@ -48,6 +48,8 @@ class _File(_Format):
 
 
 class Tokens:
+    """Creates, checks and revokes users' tokens, and keeps them in one file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._tokens = {token.id: token for token in _read(path)}
@@ -86,7 +88,8 @@ class Tokens:
             token = msgspec.structs.replace(
                 token, revoked=True, end_s=min(token.end_s, time.time())
             )
-        # It stops working even if the disk is full. The caller hears of that, and repeats this.
+        # The token stops working even if the write fails. The caller then gets the error, and can
+        # repeat the call.
         self._tokens[token.id] = token
         for revoked, token_id in list(self._watchers.items()):
             if token_id == token.id:

@@ -16,7 +16,7 @@ from yarn_gpu_scheduler.engine.engine import Engine
 
 
 class Admission:
-    """Queues are read at each call, since they can be reloaded."""
+    """Applies the operator's rules to a submit. It reads the reloadable queues each time."""
 
     def __init__(self, config: Config, engine: Engine) -> None:
         self._config = config
@@ -54,7 +54,7 @@ class Admission:
         _check_priority(caller, queue, spec)
 
     def check_room(self, owner: str, job_id: str, count: int = 1) -> None:
-        """Nothing may be awaited between this and queueing the job."""
+        """Refuse a user who has too many jobs. Do not await between this and queueing the job."""
         jobs, most = self.unfinished(owner), self._config.access.max_jobs_per_user
         if len(jobs) + count > most and job_id not in jobs:
             sweep = f", the sweep has {count}" if count > 1 else ""
@@ -97,7 +97,7 @@ class Admission:
 
 
 def _check_priority(caller: Caller, queue: Queue, spec: JobSpec) -> None:
-    """A higher priority preempts other users' jobs, so somebody in charge must have allowed it."""
+    """Refuse a priority that no operator has allowed, since it preempts other users' jobs."""
     if queue.max_priority is None and spec.priority > 0 and not caller.is_operator:
         raise YarnGpuError(
             f"In queue {spec.queue} only operators may give a priority above 0, such as "

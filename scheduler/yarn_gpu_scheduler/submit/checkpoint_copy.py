@@ -38,7 +38,8 @@ class CheckpointCopier:
     def __init__(self, engine: Engine, checkpoints: Checkpoints) -> None:
         self._engine, self._checkpoints = engine, checkpoints
         self._references = References(engine)
-        # The ids of the jobs that are due a copy, by submit. The jobs of a sweep take turns.
+        # The ids of the jobs that wait for a copy, by submit. A sweep's jobs are copied one after
+        # another.
         self._due: dict[str, dict[str, None]] = {}
         self._new_submits: asyncio.Queue[str] = asyncio.Queue()
         self._slots = asyncio.Semaphore(_MAX_COPIES_AT_ONCE)
@@ -68,7 +69,7 @@ class CheckpointCopier:
             )
 
     async def keep_copying(self) -> None:
-        """Each submit has a task of its own, so that others need not wait for a large copy."""
+        """Make the copies. Each submit gets its own task, so a large copy delays no other."""
         async with asyncio.TaskGroup() as tasks:
             while True:
                 tasks.create_task(self._copy_for_submit(await self._new_submits.get()))
@@ -107,7 +108,9 @@ class CheckpointCopier:
         del self._due[submit]
 
     async def _copy(self, job: Job, origin: CheckpointContent | None) -> CheckpointContent | None:
-        """`origin` is what the sweep's job before this one got, so that all start alike."""
+        """Copy the checkpoint, and return it. A sweep's next job passes it in, so that all start
+        alike.
+        """
         task, source = self._engine.task(job.id), awaited_copy(job)
         # The scheduler may have stopped after the copy, or been restored from before it.
         kept = await in_thread(self._checkpoints.kept, task)
@@ -125,7 +128,7 @@ class CheckpointCopier:
                     raise
 
     def _due_job(self, job_id: str) -> Job | None:
-        """A job can be cancelled, suspended or resumed while its copy is being made."""
+        """Return the job if it still waits for its copy. Its owner may have stopped it."""
         job = self._engine.jobs.get(job_id)
         return job if job and _is_due(job) else None
 
@@ -154,7 +157,7 @@ class CheckpointCopier:
 
 
 def _is_due(job: Job) -> bool:
-    """A restored job is first compared with its folder, since it may have run already."""
+    """Whether only its copy is missing. A restored job is first checked, as it may have run."""
     waits_for_copy_alone = bool(job.status.after) and not awaited_ends(job)
     return waits_for_copy_alone and job.state == State.PENDING and not job.status.restored
 
@@ -166,7 +169,10 @@ async def copied(
     tasks: Sequence[Task],
     is_queued: Callable[[], object],
 ) -> AsyncIterator[None]:
-    """Unless the block queues the jobs, their folders go again: pruning knows only of jobs."""
+    """Copy `origin` into each job's folder, and remove those unless the block queues the jobs.
+
+    Pruning would never find a folder that has no job.
+    """
     copies: _Copies = []
     try:
         for task in tasks:
@@ -180,7 +186,7 @@ async def copied(
 
 def _discard(checkpoints: Checkpoints, copies: _Copies) -> None:
     for task, copy in copies:
-        # A caller who hangs up leaves one under way.
+        # If the caller hung up, a copy may still be under way.
         concurrent.futures.wait([copy])
         try:
             checkpoints.discard_copy(task)

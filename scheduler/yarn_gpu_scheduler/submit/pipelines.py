@@ -1,4 +1,4 @@
-"""From a spec's `after` to the conditions that the core keeps."""
+"""Turns a spec's `after` into the conditions that the core keeps."""
 
 from collections.abc import Iterable, Sequence
 
@@ -19,14 +19,14 @@ _RUN_ANYWAY = "To run it anyway, add `--set after=null`."
 
 
 class Pipelines:
-    """Nothing may be awaited between gating a job and queueing it."""
+    """Sets a job's conditions. Do not await between gating a job and queueing it."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._references = References(engine)
 
     def pinned(self, spec: JobSpec, caller: Caller) -> JobSpec:
-        """With ids in `after`, since a name can come to mean another job."""
+        """Replace the names in `after` by ids, since a name can come to mean another job."""
         if not spec.after:
             return spec
         ids: dict[str, dict[str, None]] = {}
@@ -48,7 +48,7 @@ class Pipelines:
         return bool(self._left(_conditions(self.pinned(spec, caller))))
 
     def gate_new(self, jobs: Sequence[Job], spec: JobSpec, copy_from: str = "") -> None:
-        """What can no longer be met cancels the jobs, just as it would have a moment later.
+        """Set new jobs' conditions, and cancel the jobs if one can no longer be met.
 
         `copy_from` is the job or the sweep whose checkpoint they get once `after` is met.
         """
@@ -65,7 +65,7 @@ class Pipelines:
                 finish(job, State.CANCELLED, EndReason.AFTER_UNMET, unmet, job.submit_s)
 
     def gate_resumed(self, job: Job, before: JobSpec, spec: JobSpec, *, from_start: bool) -> None:
-        """What has been met stays met, unless `after` is changed."""
+        """Set a resumed job's conditions. What was met stays met, unless `after` is changed."""
         conditions = awaited_ends(job) if spec.after == before.after else _conditions(spec)
         left = self._left(conditions)
         if isinstance(left, str):
@@ -77,7 +77,7 @@ class Pipelines:
         _gate(job, left, "" if from_start else awaited_copy(job))
 
     def _left(self, conditions: Iterable[Condition]) -> tuple[Condition, ...] | str:
-        """Those that have yet to be met, or why one cannot be."""
+        """Return the conditions that have yet to be met, or a message if one cannot be."""
         left: dict[Condition, None] = {}
         for condition in conditions:
             all_ended = not self._engine.gates.is_unfinished(condition.target)
@@ -89,7 +89,7 @@ class Pipelines:
         return tuple(left)
 
     def _ended(self, condition: Condition) -> list[Job]:
-        """One job of its target for each way in which any has ended."""
+        """Return one job of the condition's target for each state in which any has ended."""
         engine, target = self._engine, condition.target
         if is_sweep_id(target):
             jobs = [j for state in _ENDED for j in engine.newest([state], limit=1, sweep=target)]

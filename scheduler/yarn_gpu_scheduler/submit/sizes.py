@@ -38,13 +38,13 @@ def request_for(spec: JobSpec, fixed_workers: int | None) -> SizeRequest:
 
 
 def kept_workers(job: Job, before: JobSpec, after: JobSpec) -> int | None:
-    """The size that a resumed job keeps, since its checkpoint may suit no other."""
+    """Return the worker count that a resumed job must keep, as its checkpoint may suit no other."""
     unchanged = (before.workers, before.min_workers) == (after.workers, after.min_workers)
     return job.workers if unchanged and job.min_workers is None else None
 
 
 def allowed_devices(local_env: Mapping[str, str], cluster: Cluster) -> tuple[str, ...] | None:
-    """None: any."""
+    """Return the UUIDs of the GPUs that the submitter allows, or None if any will do."""
     nodes = cluster.health.reports.values()
     uuids = next(iter(nodes)).devices if len(nodes) == 1 else None
     if DEVICES_VARIABLE in local_env:
@@ -69,7 +69,7 @@ def without_devices(local_env: Mapping[str, str]) -> dict[str, str]:
 def within_devices(
     asked: SizeRequest, devices: tuple[str, ...] | None
 ) -> tuple[SizeRequest, tuple[str, ...]]:
-    """The request made as much smaller as it allows and the devices demand, and warnings."""
+    """Shrink the request, as far as it allows, to fit the devices. Return it with warnings."""
     if devices is None or asked.gpus * asked.workers <= len(devices):
         return asked, ()
     limit = f"--device or {CUDA_VARIABLE} left it {counted(len(devices), 'GPU')} at submit"

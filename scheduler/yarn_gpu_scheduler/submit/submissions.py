@@ -1,4 +1,4 @@
-"""From a request to a queued job."""
+"""Turns a request to submit or resume into a queued job."""
 
 import asyncio
 import functools
@@ -42,7 +42,7 @@ from yarn_gpu_scheduler.submit.sizes import (
     without_devices,
 )
 
-# No vowels, so no words; no "l", so nothing that looks like a digit.
+# Ids have no vowels, so they spell no words, and no "l", which looks like a digit.
 _ID_LETTERS = "bcdfghjkmnpqrstvwxz"
 _MAX_REQUEST_ID_CHARACTERS = 256
 _MAX_VARIABLES_BYTES = 1 << 20
@@ -58,6 +58,8 @@ class _NewJobs(NamedTuple):
 
 
 class Submissions:
+    """Checks submits and resumes, builds their jobs and tasks, and hands them to the engine."""
+
     def __init__(
         self,
         config: Config,
@@ -91,6 +93,7 @@ class Submissions:
         return await self._spool.add_snapshot(pieces, user, quota_mib, needed)
 
     def repeated(self, request: SubmitJobRequest, owner: str) -> Job | None:
+        """Return the job that an earlier submit with the same request id created, if any."""
         first = request.request_id and self._engine.requested(owner, request.request_id)
         return self._engine.current(first) if first else None
 
@@ -108,7 +111,7 @@ class Submissions:
     async def submit(
         self, request: SubmitJobRequest, caller: Caller, origin: CheckpointContent | None
     ) -> Job:
-        """Of a sweep, its first job."""
+        """Queue the request's job and return it. For a sweep, queue all and return the first."""
         owner = caller.name
         try:
             whole, spec = await self._admit(request, caller)
@@ -172,13 +175,13 @@ class Submissions:
         return jobs[0]
 
     async def _admit(self, request: SubmitJobRequest, caller: Caller) -> tuple[JobSpec, JobSpec]:
-        """The spec as it was given, and that of its first job."""
+        """Check the request, and return the spec as it was given and that of its first job."""
         whole = JobSpec.from_proto(request.spec)
         await self._admission.check(caller, caller.name, whole)
         return whole, await in_thread(sweeps.first_of, whole, request) if whole.sweep else whole
 
     async def dry_run(self, message: spec_pb2.JobSpec, caller: Caller) -> Job:
-        """The first job that a submit would queue now, or its refusal."""
+        """Return the first job that a submit would queue now, or raise its refusal."""
         owner = caller.name
         whole, spec = await self._admit(SubmitJobRequest(spec=message), caller)
         spec = self._pipelines.pinned(spec, caller)
@@ -271,7 +274,7 @@ class Submissions:
         given: Mapping[str, str],
         fixed_workers: int | None = None,
     ) -> Job:
-        """The job as `spec` makes it, or a refusal. Fills in the rest of the task."""
+        """Return the job as `spec` describes it, or refuse it. Also fill in the task."""
         task.spec.CopyFrom(spec.to_proto())
         queue = self._admission.queue(spec.queue)
         self._admission.check_room(job.owner, job.id)
@@ -331,14 +334,14 @@ class Submissions:
             self._checkpoints.check_place(spec.checkpoint.dir, task)
 
     def _check_snapshot(self, snapshot_id: str, caller: Caller) -> None:
-        """Knowing the id of somebody else's upload neither gives it nor shows that it exists."""
+        """Refuse a snapshot that the caller has not uploaded, and hide whether it exists."""
         if snapshot_id and not self._spool.has_uploaded(caller.name, snapshot_id):
             raise YarnGpuError(
                 "The scheduler has no such snapshot. Upload it again.", reason="SNAPSHOT_NOT_FOUND"
             )
 
     def task(self, job_id: str) -> Task:
-        """With the secrets, for the job's master alone."""
+        """Return the job's task with its secrets. Only the job's master may be given this."""
         task = self._engine.task(job_id)
         if task.spec.secrets:
             task.secrets.update(self._spool.secrets(job_id))
@@ -361,7 +364,7 @@ class Submissions:
 
 
 def _new_id(number: int, rng: random.Random) -> str:
-    """The random part keeps an id from being reused after a restore."""
+    """Return a job's id. The random part keeps an id from being reused after a restore."""
     return f"{number}-{''.join(rng.choices(_ID_LETTERS, k=5))}"
 
 

@@ -27,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 
 class Dashboard(DashboardServiceServicer):
+    """Opens the dashboard's port, makes login links, and serves its pages' own calls."""
+
     def __init__(
         self, config: Config, identity: Identity, engine: Engine, channel: InProcessChannel
     ) -> None:
@@ -38,7 +40,7 @@ class Dashboard(DashboardServiceServicer):
         self._site: Site | None = None
 
     async def start(self) -> None:
-        """A local scheduler whose dashboard nobody has opened is spared the port and the import."""
+        """Open the port if it is wanted. A local scheduler waits until someone asks for it."""
         config = self._config
         if listen_address(config) is None:
             return

@@ -23,7 +23,8 @@ from yarn_gpu_scheduler.web.sessions import SESSION_S, Session, Sessions
 
 KEY_HEADER = "X-Session-Key"
 _ANY = None
-# With the fields that may be set. None of them runs new code or makes a credential.
+# These are the calls that a browser may make, each with its service and the fields that may be set.
+# None of them runs new code or makes a credential.
 CALLS: dict[str, tuple[str, set[str] | None]] = {
     "ListNodes": ("SchedulerService", _ANY),
     "ListJobs": ("SchedulerService", _ANY),
@@ -41,7 +42,8 @@ CALLS: dict[str, tuple[str, set[str] | None]] = {
     "ListHolders": ("DashboardService", _ANY),
     "ListQueue": ("DashboardService", _ANY),
 }
-# Each can hold the event loop for long, so they take turns, and leave it this many times as long.
+# These calls can block the event loop for long, so they run one at a time. After each, the next
+# waits `_REST_FACTOR` times as long as that one took.
 _COSTLY = {"ExplainJob"}
 _REST_FACTOR = 4
 _INLINE_BYTES = 4096
@@ -60,6 +62,8 @@ class _SignIn(msgspec.Struct):
 
 
 class Gateway:
+    """Signs browsers in, and translates their HTTP requests into calls of the API."""
+
     def __init__(
         self, sessions: Sessions, channel: InProcessChannel, cookie: str, secure: bool
     ) -> None:
@@ -143,11 +147,11 @@ class Gateway:
 
 
 class _Stream:
-    """A line of JSON for each response; or if `raw`, the bytes of their `data`."""
+    """Sends a streamed answer as one line of JSON per response, or if `raw`, as their `data`."""
 
     def __init__(self, request: web.Request, *, raw: bool) -> None:
         kind = "application/octet-stream" if raw else "application/x-ndjson"
-        # The second asks nginx not to hold lines back.
+        # X-Accel-Buffering asks nginx not to hold lines back.
         self.response = web.StreamResponse(
             headers={"Content-Type": kind, "X-Accel-Buffering": "no"}
         )
@@ -156,13 +160,15 @@ class _Stream:
     async def write(self, message: Any) -> None:
         await self.response.prepare(self._request)
         await self.response.write(message.data if self._raw else await _encode(message) + b"\n")
-        # A socket that keeps up never makes us wait.
+        # A write to a fast client never yields, so this lets other calls run.
         await asyncio.sleep(0)
 
     @contextlib.asynccontextmanager
     async def closing(self) -> AsyncIterator[None]:
-        """Once the status is sent, only a broken connection can say that the rest is missing.
-        The page's next call learns why."""
+        """Break the connection if the call fails after the HTTP status was sent.
+
+        Nothing else can tell the page that the rest is missing. Its next call learns why.
+        """
         try:
             yield
         except (RefusedError, YarnGpuError):
@@ -213,7 +219,7 @@ async def _encode(message: Message) -> bytes:
 
 
 def _with_json_errors(handler: Handler) -> Handler:
-    """Failures take the form that `--json` gives them."""
+    """Wrap a handler so that its errors have the form that `--json` gives them."""
 
     async def answer(request: web.Request) -> web.StreamResponse:
         try:

@@ -17,12 +17,14 @@ from yarn_gpu_scheduler.access.callers import Caller
 
 LINK_S = 300
 SESSION_S = 12 * 3600
-# Of links, and of sessions. One more ends that user's oldest.
+# A user may have this many links, and as many sessions. One more ends their oldest.
 MAX_PER_USER = 20
 
 
 @dataclass(eq=False)
 class Login:
+    """A caller's right to use the dashboard until `end_s`."""
+
     caller: Caller
     end_s: float
 
@@ -30,7 +32,7 @@ class Login:
 @dataclass(eq=False)
 class Session(Login):
     key: str = field(default_factory=lambda: secrets.token_urlsafe(32), repr=False)
-    # Each is called if it is ended early.
+    # Each watcher is called if the session is ended early.
     watchers: set[Callable[[], None]] = field(default_factory=set)
 
     def has_key(self, key: str) -> bool:
@@ -41,6 +43,8 @@ _Login = TypeVar("_Login", bound=Login)
 
 
 class _Logins(Generic[_Login]):
+    """Keeps logins by the hash of their secret."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._by_hash: dict[bytes, _Login] = {}
@@ -69,6 +73,8 @@ class _Logins(Generic[_Login]):
 
 
 class Sessions:
+    """Exchanges a one-time login link for a session, and finds the session of a request."""
+
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
         self._links = _Logins[Login](clock)

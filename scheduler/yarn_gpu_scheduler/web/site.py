@@ -52,7 +52,7 @@ _HEADERS = {
 @dataclass(frozen=True)
 class Site:
     url: str
-    # Of a self-signed certificate that browsers will see; or "".
+    # The SHA-256 of the self-signed certificate that browsers will see, or "".
     fingerprint: str
     warnings: tuple[str, ...]
     close: Callable[[], Awaitable[None]]
@@ -102,7 +102,7 @@ async def open_site(
 def _bind(
     config: Config, host: str, port: int, *, tls: bool
 ) -> tuple[socket.socket, str, tuple[str, ...]]:
-    """The socket, the URL and warnings. Where the port is left open, last time's comes first."""
+    """Return the socket, the URL and warnings. With no port configured, try the last one first."""
     last, warnings = dashboard_address.remembered(config), []
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -146,7 +146,7 @@ def _tls(keys: KeyPair, state_dir: str) -> ssl.SSLContext:
 
 
 def _read_files() -> dict[str, Handler]:
-    """Once, so that an upgrade on disk does not give browsers scripts for a newer scheduler."""
+    """Read the pages once, so that browsers get no newer scripts after an upgrade on disk."""
     folder = Path(__file__).with_name("static")
     return {path.name: _file(path) for path in folder.iterdir() if path.suffix in _TYPES}
 
@@ -169,13 +169,13 @@ def _checks(url: str) -> Middleware:
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        """A name that is not ours may have been pointed here by a page that wants to read us."""
+        """Refuse foreign hosts and origins. A hostile page may have pointed its own name at us."""
         named = request.headers.get("Host", "").lower()
         try:
             host = urlsplit(f"//{named}").hostname or ""
         except ValueError:
             host = ""
-        # Any port of loopback, for `ssh -L` and proxies.
+        # Any port of loopback is allowed, for `ssh -L` and proxies.
         if host != own_host and not is_loopback(host):
             raise web.HTTPMisdirectedRequest(
                 text=f"This dashboard answers at {url}. For another name, set dashboard.url.\n"
@@ -194,7 +194,7 @@ async def _add_headers(_request: web.Request, response: web.StreamResponse) -> N
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Anyone can send bad HTTP or hang up, and must not fill the log by it."""
+    """Filter the log. Anyone can send bad HTTP or hang up, and must not fill the log that way."""
     return not (
         record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | ConnectionError)
     )

@@ -20,6 +20,8 @@ _NAMES_KEPT = 20_000
 
 
 class Views:
+    """Builds the dashboard's lists of running jobs and of waiting jobs."""
+
     def __init__(self, engine: Engine, channel: InProcessChannel) -> None:
         self._engine, self._channel = engine, channel
         self._name = functools.lru_cache(_NAMES_KEPT)(self._read_name)
@@ -34,7 +36,7 @@ class Views:
         return response
 
     def _read_name(self, job_id: str, _allocation: int) -> str:
-        """A resume can change it, but not within one allocation."""
+        """Read a job's name. It is cached by allocation, since only a resume can change it."""
         return self._engine.task(job_id).spec.name
 
     def _fill(self, holder: pb.Holder, job: Job, allocation: Allocation) -> None:
@@ -46,7 +48,7 @@ class Views:
         readings = {use.uuid: use for use in self._engine.gpu_use.get(job.id, ())}
         for gpus in job.attempt.gpus if job.attempt and readings else ():
             for use in (readings.get(gpu.uuid) for gpu in gpus):
-                # A master's word, so of any size.
+                # These figures come from a master, so they may have any size.
                 busy = use.busy_percent if use and use.HasField("busy_percent") else -1
                 used = use.used_memory_mib if use and use.HasField("used_memory_mib") else -1
                 holder.busy_percent.append(min(busy, 100))
@@ -72,7 +74,10 @@ class Views:
 def _in_order(
     entries: list[QueueEntry], jobs: list[Job], caller: Caller
 ) -> list[tuple[Job, int | None]]:
-    """Off the event loop, since it touches every waiting job. It reads only single fields."""
+    """List the caller's waiting jobs with their positions.
+
+    This runs in a thread, since it touches every waiting job. So it reads only single fields.
+    """
     entries.sort(key=attrgetter("sort_key"))
     rows: list[tuple[Job, int | None]] = [
         (entry.job, position)

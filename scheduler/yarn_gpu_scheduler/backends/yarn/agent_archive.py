@@ -48,7 +48,7 @@ _USED_BY_PATH = (
 _UNNEEDED_SUFFIXES = (".pyc", ".pyi", ".jar", ".proto")
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _WANTED = f"{_VERSION} on {platform.machine()}"
-# It may meet any Python, so it keeps to what all of them can parse.
+# The probe may meet any version of Python, so it uses syntax that all of them know.
 _PROBE = 'import os, sys; print("%d.%d on %s" % (sys.version_info[:2] + (os.uname()[4],)))'
 _MAIN = Path(__file__).with_name("agent_main.py")
 _NO_PYTHON_CODE = 78
@@ -57,10 +57,11 @@ _NO_PYTHON_CODE = 78
 def start_script(python: str | None, *arguments: str) -> str:
     """The shell script that runs one of our modules in a container."""
     usual = [str(Path(sys.base_prefix, "bin", f"python{_VERSION}")), f"python{_VERSION}", "python3"]
-    # Of a worker's exit, skein tells its master only whether the code was 0. A worker that has run
-    # gives that code only once dismissed, so before its first contact it can mean this.
+    # skein tells a master only whether its worker's exit code was 0. A worker that has started
+    # exits with 0 only once it is dismissed. So a 0 before its first contact can mean "no Python".
     code = 0 if "yarn_gpu.worker" in arguments else _NO_PYTHON_CODE
-    # Isolated, so that nothing installed on the node or set for the job can clash with ours.
+    # Python runs isolated, so that nothing on the node or in the job's variables can clash with our
+    # code.
     return f"""\
 set -- {shlex.join([python] if python else usual)}
 [ "$YARN_CONTAINER_RUNTIME_TYPE" = docker ] && set -- "$@" {shlex.join(usual)}
@@ -75,7 +76,7 @@ exit {code}
 
 
 def explain_exit(diagnostics: str) -> str:
-    """What YARN's account of an application means, if its master found no Python; or ""."""
+    """Explain YARN's diagnostics if they show that the master found no Python, or return ""."""
     if f"driver failed with exit code {_NO_PYTHON_CODE}," not in diagnostics:
         return ""
     return (
@@ -85,9 +86,10 @@ def explain_exit(diagnostics: str) -> str:
 
 
 def publish(store: Store, site: bytes) -> str:
-    """The archive's name in `store`. It follows the content, so YARN's cache is never stale.
+    """Store the archive unless it is there already, and return its name.
 
-    `site` tells containers how to reach HDFS.
+    The name is a hash of the content, so YARN's cache is never stale. `site` tells containers how
+    to reach HDFS.
     """
     files = sorted(_files())
     digest = hashlib.sha256(_MAIN.read_bytes() + site)
@@ -118,7 +120,7 @@ def _files() -> Iterator[tuple[str, Path]]:
 
 
 def _pack(files: list[tuple[str, Path]], site: bytes, out: IO[bytes]) -> None:
-    """Mostly one zip, since a NodeManager may start a `chmod` for each file that it unpacks."""
+    """Write the archive. Most files go into one zip, as YARN may run `chmod` for each file."""
     modules = io.BytesIO()
     with tarfile.open(fileobj=out, mode="w") as archive:
 

@@ -52,6 +52,12 @@ _CLASSPATH = (
 
 
 class YarnBackend:
+    """Runs each allocation as a YARN application.
+
+    It submits and kills through skein's driver, and reads the cluster's state from the
+    ResourceManager's REST API.
+    """
+
     def __init__(self, config: Config, settings: Settings, scheduler_id: str) -> None:
         self._config = config
         self._tag = f"yarn-gpu-scheduler-{scheduler_id}"
@@ -59,11 +65,12 @@ class YarnBackend:
         impersonates = login.impersonates(config.yarn, conf)
         check_token_privacy(conf, config)
         login.log_in(config.yarn, conf, Path(config.state_dir) / "kerberos")
-        # Of skein's read-only page, beside the owner. Without Kerberos a browser has no name.
+        # These users may see skein's read-only page, besides the owner. Without Kerberos a browser
+        # has no name, so everyone may.
         self._ui_users = [] if login.is_secure(conf) else ["*"]
         self._resource_manager = ResourceManager(conf)
         self._cluster = YarnCluster(config, self._resource_manager)
-        # Fails at once if there is no cluster, where the slow steps below would retry for minutes.
+        # This fails at once if there is no cluster. The slow steps below would retry for minutes.
         self.nodes()
         limits = self._resource_manager.limits()
         master = round_up(Resources(0, 1, config.yarn.master_memory_mib), limits.minimum)
@@ -221,7 +228,7 @@ class YarnBackend:
 
 
 def _as_tag(url: str) -> list[str]:
-    """YARN's page shows tags to everyone, even after the end. It refuses one that is too long."""
+    """Return the URL as a tag if YARN accepts it. YARN's page shows tags even after the end."""
     return [url] if url and url.isascii() and len(url) <= 100 else []
 
 

@@ -22,6 +22,8 @@ _EXPECTED_S = 45
 
 
 class YarnCluster:
+    """Combines the ResourceManager's replies, our probes and the configuration into reports."""
+
     def __init__(self, config: Config, resource_manager: ResourceManager) -> None:
         self._config = config
         self._resource_manager = resource_manager
@@ -81,7 +83,7 @@ class YarnCluster:
         return rooms
 
     def holds_masters(self, name: str, wanted: Resources) -> bool:
-        """Whether, when last read, a queue's share for masters had so much left."""
+        """Whether the queue's share for masters had room for `wanted` when it was last read."""
         if not (queue := self._config.queues.get(name)):
             return False
         try:
@@ -104,7 +106,10 @@ class YarnCluster:
         self._models.close()
 
     def _with_expected(self, listed: dict[str, YarnNode]) -> list[YarnNode]:
-        """A ResourceManager that has just taken over lists a node only once that has called it."""
+        """Add the nodes that were listed a moment ago.
+
+        After a failover, the new ResourceManager lists a node only once that node has called it.
+        """
         now_s = time.monotonic()
         missing = {name: self._missing_s.get(name, now_s) for name in self._nodes.keys() - listed}
         self._missing_s = {
@@ -128,7 +133,10 @@ class YarnCluster:
         return described(report, self._config.nodes)
 
     def _why_barred(self, label: str) -> str:
-        """A request for another tenant's partition would fail the job's whole application."""
+        """Say why none of our queues may use nodes with this label, or return "".
+
+        A request for such a node would fail the job's whole application.
+        """
         names = sorted(
             {q.yarn_queue for q in self._config.queues.values() if q.node_label in (None, label)}
         )

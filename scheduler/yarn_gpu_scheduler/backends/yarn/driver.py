@@ -18,9 +18,10 @@ _log = logging.getLogger(__name__)
 _PING_EVERY_S = 1.0
 _PING_TIMEOUT_S = 4.0
 _RETRY_S = 1.0
-# It serves no more, and a call must not spend its deadline waiting there.
+# The driver serves only this many calls at once. A call must not spend its deadline waiting there.
 _MAX_AT_ONCE = 2
-# Each call for another user opens clients that skein never closes.
+# The driver is restarted after this many calls, because each call for another user opens clients
+# that skein never closes.
 _CALLS_PER_RUN = 500
 _SETTINGS = {
     # By default HDFS sleeps 400 ms while closing each of the small files of a submit.
@@ -33,7 +34,7 @@ _SETTINGS = {
 
 
 def site_xml(settings: Mapping[str, str]) -> str:
-    """For a `hadoop-site.xml`, which Hadoop reads from the classpath beside the site's files."""
+    """Return a `hadoop-site.xml`, which Hadoop reads from the classpath beside the site's files."""
     properties = "".join(
         f"<property><name>{key}</name><value>{escape(value)}</value><final>true</final></property>"
         for key, value in settings.items()
@@ -42,7 +43,7 @@ def site_xml(settings: Mapping[str, str]) -> str:
 
 
 class Driver:
-    """Starts at once, in the background."""
+    """Keeps one driver running in the background, and replaces it when it fails."""
 
     def __init__(self, folder: Path, yarn: Yarn | None = None) -> None:
         self._folder = private_folder(folder)
@@ -60,7 +61,7 @@ class Driver:
 
     @contextlib.contextmanager
     def client(self) -> Iterator[skein.Client]:
-        """For one call. Waits for the JVM if need be, and turns skein's errors into ours."""
+        """Lend the client for one call, once the JVM is up. skein's errors become ours."""
         process = self._take()
         try:
             yield process.client
@@ -110,7 +111,7 @@ class Driver:
             except YarnGpuError as error:
                 self._publish(None, error)
                 self._closed.wait(_RETRY_S)
-                # Calls wait for the next try rather than fail for the last.
+                # The failure is cleared, so that new calls wait for the next try.
                 self._publish(None, None)
                 continue
             self._publish(process, None)

@@ -33,8 +33,10 @@ class _Client(skein.Client):  # type: ignore[misc]
 
 
 class DriverProcess:
+    """One JVM that runs skein's driver, and a client that is connected to it."""
+
     def __init__(self, folder: Path, login: Sequence[str], given_up: Callable[[], bool]) -> None:
-        """It dies with the calling thread."""
+        """Start the JVM and wait until it serves. It dies with the calling thread."""
         self._log = folder / "driver.log"
         # Its key stays in this process. Each application gets another.
         security = new_security()
@@ -55,7 +57,7 @@ class DriverProcess:
             ) from error
 
     def problem(self, timeout_s: float) -> str:
-        """Why it cannot be used; or ""."""
+        """Say why the driver cannot be used, or return ""."""
         try:
             self.client._call("ping", skein.proto.Empty(), timeout_s)
         except skein.SkeinError:
@@ -66,7 +68,7 @@ class DriverProcess:
         return ""
 
     def _accepts_connections(self, timeout_s: float) -> bool:
-        """A ping waits behind slow calls, but other threads take a new connection."""
+        """Tell a busy driver from a dead one. A ping waits behind slow calls; this does not."""
         keys = self.client.security
         credentials = grpc.ssl_channel_credentials(keys.cert_bytes, keys.key_bytes, keys.cert_bytes)
         options = [
@@ -81,7 +83,7 @@ class DriverProcess:
         return True
 
     def kill(self) -> None:
-        """The calls that wait for it then fail at once."""
+        """Kill the JVM, which makes the calls that wait for it fail at once."""
         self._process.kill()
         self._process.wait()
         assert self._process.stdin
@@ -128,7 +130,7 @@ class DriverProcess:
         raise ChildProcessError(f"it exited with {self._process.returncode}")
 
     def _last_error(self) -> str:
-        """Its last exception, since the last line is only a frame of that."""
+        """Return the log's last unindented line, which skips the frames of a stack trace."""
         with contextlib.suppress(OSError):
             lines = self._log.read_text(errors="replace").splitlines()
             return next((line for line in reversed(lines) if line[:1].strip()), "")[:500]

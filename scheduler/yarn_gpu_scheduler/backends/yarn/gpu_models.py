@@ -20,14 +20,17 @@ _THREADS = 4
 
 
 class Model(NamedTuple):
-    """Each part is unknown when empty."""
+    """A node's kind of GPU. An empty field is unknown."""
 
     name: str = ""
     memory_mib: int = 0
 
 
 class GpuModels:
-    """Nodes are asked in the background. One without the plugin answers with an empty record."""
+    """Asks nodes for their GPU model in the background, and caches the answers.
+
+    A node without the plugin answers with an empty record.
+    """
 
     def __init__(self, web: Web) -> None:
         self._web = web
@@ -63,7 +66,10 @@ class GpuModels:
 
 
 def model_in(reply: Json) -> Model:
-    """What holds for all its GPUs. The plugin describes them only if it may grant them all."""
+    """Return what all of a node's GPUs have in common.
+
+    The plugin describes the GPUs only if it may grant all of them.
+    """
     # Hadoop 3.5 keeps nvidia-smi's own names and units.
     gpus = [gpu for key in ("gpus", "gpu") for gpu in listed(reply, "gpuDeviceInformation", key)]
     names = {str(gpu.get("productName") or gpu.get("product_name", "N/A")) for gpu in gpus}

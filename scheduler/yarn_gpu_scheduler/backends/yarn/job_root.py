@@ -23,6 +23,8 @@ SHARED_MODE = 0o1733
 
 
 class Published(NamedTuple):
+    """The files that the scheduler has stored on HDFS for its containers."""
+
     runtime: skein.File
     master_jar: skein.File
     # What Hadoop calls the scheduler.
@@ -30,7 +32,7 @@ class Published(NamedTuple):
 
 
 def publish(config: Config, conf: HadoopConf) -> Published:
-    """skein copies a file for each application unless it is on the default file system."""
+    """Store the containers' files on the default file system, where skein need not copy them."""
     default = conf.get("fs.defaultFS", "").rstrip("/")
     if not default.startswith(("hdfs://", "viewfs://")):
         raise YarnGpuError(f"skein needs HDFS as fs.defaultFS, but it is {default!r}.")

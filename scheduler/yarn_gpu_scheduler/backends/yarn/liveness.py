@@ -1,7 +1,7 @@
-"""Tells a dead NodeManager from one that only the scheduler cannot reach. Pure.
+"""Tells a dead NodeManager from one that only the scheduler cannot reach. It does no I/O.
 
-There are two witnesses. Our probe is one. The other is a node's pulse: the readings that it sends
-to the ResourceManager, which change every few seconds while it lives. Both must have stopped.
+A node counts as dead only if two signs agree. It must miss our probes, and the readings that it
+sends to the ResourceManager, which change every few seconds while it lives, must stay the same.
 """
 
 import math
@@ -18,12 +18,12 @@ _CONTROL_NODES = 3
 _MIN_ROUTINE = 10
 _WHEN_STILL_S = 3.0
 _OTHERWISE_S = 60.0
-# After a longer gap in the ResourceManager's replies, a still pulse says nothing.
+# After a longer gap in the ResourceManager's replies, unchanged readings prove nothing.
 _MAX_GAP_S = 10.0
 
 
 class Answer(Enum):
-    """The most telling first."""
+    """The result of a probe. The most informative comes first."""
 
     YES = "yes"
     REFUSED = "refuses connections"
@@ -38,19 +38,25 @@ class _Node:
     probed_s: float = -math.inf
     answered_s: float = -math.inf
     last: Answer = Answer.YES
-    # Misses since its pulse last changed, and those of them that cannot be our own fault.
+    # These count the probes that it has missed since its readings last changed. A miss is confirmed
+    # if the fault cannot be on our side.
     misses: int = 0
     confirmed_misses: int = 0
-    # How often its pulse has changed after a miss, since it last answered.
+    # This counts how often its readings changed after a miss, since it last answered.
     contradictions: int = 0
 
     @property
     def firewalled(self) -> bool:
-        """Once may be the last heartbeat before a death. Twice is a firewall."""
+        """Whether the node lives although it misses probes.
+
+        Its readings may change once after a miss if that was its last heartbeat, but not twice.
+        """
         return self.contradictions >= 2
 
 
 class Liveness:
+    """Chooses which nodes to probe, and concludes from the answers which are dead."""
+
     def __init__(self) -> None:
         self._nodes: dict[str, _Node] = {}
         self._seen_s = -math.inf
@@ -81,7 +87,8 @@ class Liveness:
             if now_s - node.probed_s >= _interval_s(node, self._seen_s)
         )
         due = [name for _, _, name in ranked[: MAX_PROBES - _CONTROL_NODES]]
-        # Spread over the minute, since hundreds at once would hold up the scheduler's calls.
+        # Routine probes are spread over the minute, because hundreds at once would delay the
+        # scheduler's calls.
         routine = [name for name in due if _is_routine(nodes[name], self._seen_s)]
         later = set(routine[_MIN_ROUTINE + int(len(nodes) / _OTHERWISE_S) :])
         due = [name for name in due if name not in later]
@@ -107,7 +114,8 @@ class Liveness:
                 )
                 continue
             node.misses += 1
-            # Its own host says that the port which used to answer is closed.
+            # A refusal comes from the node's own host, so it confirms that a port which used to
+            # answer is closed.
             closed = answer is Answer.REFUSED and node.has_changed and node.answered_s > -math.inf
             node.confirmed_misses += others_answered or closed
 
@@ -122,7 +130,7 @@ class Liveness:
 
 
 def _is_suspect(node: _Node) -> bool:
-    """It has just begun to miss probes, so its case is still open."""
+    """Whether the node has begun to miss probes, and we do not yet know why."""
     return node.last is not Answer.YES and not node.firewalled and node.misses < MISSES_UNTIL_DEAD
 
 
@@ -137,7 +145,8 @@ def _interval_s(node: _Node, seen_s: float) -> float:
         return _OTHERWISE_S
     if _is_suspect(node):
         return 0
-    # A node whose pulse beats needs no probe, so a busy cluster costs almost nothing.
-    # It is still only if we have seen it so. Polls of a large cluster are seconds apart.
+    # A node whose readings change needs few probes, so a busy cluster costs almost nothing. The
+    # readings' age is measured at the last poll, because polls of a large cluster are seconds
+    # apart.
     still = seen_s - node.changed_s > _WHEN_STILL_S + 1
     return _WHEN_STILL_S if still or node.last is not Answer.YES else _OTHERWISE_S

@@ -23,7 +23,10 @@ class Extras(NamedTuple):
 
 
 def extras_for(stores: Stores, task: Task) -> Extras:
-    """A worker fetches for itself, with the job's own rights, whatever is left out here."""
+    """Return the files that YARN can localize, and the variables that select a Docker image.
+
+    A worker fetches whatever is left out here by itself, with the job's own rights.
+    """
     if not task.spec.HasField("runtime"):
         return Extras({}, {})
     runtime, files = from_proto(task.spec.runtime, Runtime, "runtime"), {}
@@ -44,7 +47,10 @@ def extras_for(stores: Stores, task: Task) -> Extras:
 
 
 def _on_default_file_system(url: str, default: str) -> str | None:
-    """skein would copy any other through the scheduler, and a local one with its rights."""
+    """Return the full URL of a file on the default file system, or else None.
+
+    skein would copy any other file through the scheduler, and read a local one with its rights.
+    """
     scheme = default.partition("://")[0]
     for prefix in (default, f"{scheme}://") if scheme in ("hdfs", "viewfs") else ():
         if url.startswith(prefix) and _PLAIN_PATH.fullmatch(url, len(prefix)):

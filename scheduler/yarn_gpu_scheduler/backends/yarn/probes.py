@@ -17,7 +17,7 @@ _QUESTION = b"GET /ws/v1/node/info HTTP/1.0\r\n\r\n"
 
 
 class Probes:
-    """They run on a thread of their own, so that a silent node delays nobody."""
+    """Probes NodeManagers from a thread of its own, so that a silent node delays nobody."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -27,7 +27,7 @@ class Probes:
         threading.Thread(target=self._keep_probing, name="probes", daemon=True).start()
 
     def problems(self, running: Sequence[YarnNode]) -> dict[str, str]:
-        """Of the nodes that YARN holds to be running, what is wrong with the dead, by id."""
+        """Given the nodes that YARN lists as running, describe the dead ones, by id."""
         with self._lock:
             self._web_addresses = {node.id: node.web_address for node in running}
             self._liveness.see({node.id: node.readings for node in running}, time.monotonic())
@@ -57,7 +57,7 @@ async def _ask_all(addresses: dict[str, tuple[str, str]]) -> dict[str, Answer]:
 
 
 async def _ask_either(rpc: str, web: str) -> Answer:
-    """A firewall may open only one of a node's ports to us."""
+    """Probe both of a node's ports, because a firewall may open only one of them to us."""
     first = asyncio.ensure_future(_ask(rpc, _TIMEOUT_S))
     await asyncio.wait([first], timeout=_TIMEOUT_S / 2)
     if (first.done() and first.result() is Answer.YES) or not web:

@@ -25,7 +25,7 @@ _WORKER_SCRIPT = "node0.sh"
 
 
 class StagingCleaner:
-    """Looks at a user's folders whenever one of their applications has come or gone."""
+    """Cleans a user's staging folders whenever one of their applications has started or ended."""
 
     def __init__(
         self, resource_manager: ResourceManager, tag: str, staging_of: Callable[[str], Store]

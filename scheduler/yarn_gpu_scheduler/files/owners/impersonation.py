@@ -21,6 +21,8 @@ _DAEMONS_PRINCIPALS = (
 
 
 class Impersonation:
+    """Opens HDFS as a job's owner, and refuses accounts and servers for which that is unsafe."""
+
     def __init__(self, config: Config, conf: HadoopConf) -> None:
         self._secure = login.is_secure(conf)
         self._system_users = (
@@ -44,7 +46,7 @@ class Impersonation:
             )
 
     def check_url(self, url: str) -> None:
-        """A server that we log in to chooses the ticket it is shown, and could pass that on."""
+        """Refuse a file system that is not configured. Its server could pass our ticket on."""
         if self._secure and self._named_by(url) not in self._file_systems:
             raise YarnGpuError(
                 f"{_file_system(url)[:200]} is not one of the scheduler's file systems "

@@ -24,7 +24,7 @@ from yarn_gpu.protocol.rpc.endpoint import read_endpoint
 )
 @options.as_json
 def command(config_path: Path | None, test_gang: bool, queue: str | None, as_json: bool) -> None:
-    """Check a cluster for what would keep jobs from running, and say how to mend it."""
+    """Check a cluster for what would keep jobs from running, and say how to fix it."""
     if queue and not test_gang:
         raise click.UsageError("--queue is the test gang's, so add --test-gang.")
     from yarn_gpu_scheduler.config.file import load_config
@@ -60,7 +60,7 @@ def command(config_path: Path | None, test_gang: bool, queue: str | None, as_jso
 
 
 def _client_of(state_dir: Path, *, submits: bool) -> Client:
-    """As the caller, if their client is set up for that scheduler; otherwise as its operator."""
+    """Connect as the caller if their client is set up for that scheduler, else as its operator."""
     if not os.path.exists(path := state_dir / "client.yaml"):
         raise UnreachableError(f"No scheduler has written {path}.")
     endpoint = read_endpoint(path)
@@ -74,7 +74,7 @@ def _client_of(state_dir: Path, *, submits: bool) -> Client:
 
 
 def _location() -> discovery.Location | None:
-    """None if the caller's client is set up wrongly, which the check of the scheduler reports."""
+    """Find the caller's scheduler, or return None if their client is set up wrongly."""
     try:
         return discovery.locate()
     except BadInputError:

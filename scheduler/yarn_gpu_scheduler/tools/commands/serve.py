@@ -41,7 +41,8 @@ def command(config: Path | None, device: str | None, local: bool) -> None:
 
         kept[CUDA_VARIABLE] = ",".join(named_devices(device, uuids_by_index(indexed_gpus())))
     elif CUDA_VARIABLE in os.environ:
-        # One that `submit` starts is not limited so, since it goes on to serve other shells.
+        # A scheduler that `submit` starts ignores this variable, because it goes on to serve other
+        # shells.
         kept[CUDA_VARIABLE] = os.environ[CUDA_VARIABLE]
     os.environ.clear()
     os.environ.update(kept)

@@ -1,1 +1,1 @@
-"""`yarn-gpu doctor`: what in a cluster would keep jobs from running, and how to mend it."""
+"""`yarn-gpu doctor`: what in a cluster would keep jobs from running, and how to fix it."""

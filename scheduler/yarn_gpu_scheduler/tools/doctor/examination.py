@@ -73,7 +73,7 @@ class Report:
 def examine_hadoop(
     config: Config | None, config_path: Path | None, variables: Mapping[str, str]
 ) -> list[Finding]:
-    """With `variables` added to the environment."""
+    """Run every check of Hadoop and of this host, with `variables` added to the environment."""
     if config and config.backend != "yarn":
         trust = Fix(str(config_path), THIS_HOST, *identity_checks.TRUST)
         return [replace(identity_checks.privacy_under(config, trust), check="state-privacy")]
@@ -83,7 +83,8 @@ def examine_hadoop(
         except BadInputError as error:
             unseen = unknown("No Hadoop configuration can be read here. HADOOP_CONF_DIR names it.")
             found = dict.fromkeys(SITE_CHECKS, unseen)
-            # A user needs none, but the scheduler does; and a broken one is worth a word.
+            # A user needs no Hadoop configuration, but the scheduler does. A broken one is reported
+            # either way.
             if config or discovery.hadoop_config():
                 found["client-files"] = (failed if config else warning)(str(error))
             return [replace(finding, check=name) for name, finding in found.items()]
@@ -92,7 +93,7 @@ def examine_hadoop(
 
 @contextlib.contextmanager
 def _own_environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """The scheduler's Kerberos login must not outlast these checks: the caller's comes next."""
+    """Restore the environment afterwards, so that the caller's Kerberos login is used again."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
@@ -104,7 +105,7 @@ def _own_environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def combined(of_hadoop: list[Finding], of_scheduler: Report) -> Report:
-    """A gang that ran has proved rights that no daemon shows, or shows an old copy of."""
+    """Join both reports. A test gang that ran proves the rights that the daemons did not show."""
 
     def proved(finding: Finding) -> Finding:
         doubted = finding.result in (Result.FAILED, Result.UNKNOWN)
@@ -123,7 +124,7 @@ def examine_scheduler(
     gang_queue: str | None,
     progress: Callable[[str], None],
 ) -> Report:
-    """With `gang_queue`, the test gang runs in it."""
+    """Check the running scheduler. With `gang_queue`, also run the test gang in that queue."""
     report, trial = Report(), None
     try:
         with connect() as client:

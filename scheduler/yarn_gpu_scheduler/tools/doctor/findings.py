@@ -25,6 +25,8 @@ class Result(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Fix:
+    """A setting that the operator should change."""
+
     file: str
     # The machines whose copy of the file matters.
     where: str
@@ -34,6 +36,8 @@ class Fix:
 
 @dataclass(frozen=True)
 class Finding:
+    """One result of a check, with the fixes for it."""
+
     result: Result
     message: str
     fixes: tuple[Fix, ...] = ()
@@ -63,7 +67,7 @@ def unknown(message: str) -> Finding:
 def run_check(
     name: str, check: Callable[[Subject], Iterable[Finding]], subject: Subject
 ) -> list[Finding]:
-    """What it found before it met something unseen is kept."""
+    """Run one check. If it fails halfway, keep its findings so far and add the failure."""
     findings = []
     try:
         for finding in check(subject):
@@ -78,12 +82,12 @@ def run_check(
 
 
 def within(timeout_s: float, call: Callable[[], T]) -> T:
-    """Hadoop's clients retry for many minutes. Raises TimeoutError, and leaves the call behind."""
+    """Give up on a call with TimeoutError, since Hadoop's clients retry for many minutes."""
     return start_thread(call).result(timeout_s)
 
 
 def some(names: Iterable[str]) -> str:
-    """A list that stays short on a large cluster."""
+    """Join a few names and count the rest, so that a message stays short on a large cluster."""
     names = list(names)
     more = len(names) - _NAMED
     return ", ".join(names[:_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -19,7 +19,8 @@ from yarn_gpu_scheduler.tools.doctor import probe
 
 _NODES_PER_GANG = 8
 _MEMORY_MIB = 512
-# Beyond the scheduler's default start_timeout, so that its own account of a failure comes first.
+# This exceeds the default start_timeout, so that the scheduler's own account of a failure comes
+# first.
 _TIMEOUT_S = 180
 _IN_SERVICE = (api_pb2.NODE_STATE_READY, api_pb2.NODE_STATE_DEGRADED)
 _NO_PYTHON = "no python3 on PATH"
@@ -37,7 +38,7 @@ class NodeReport:
     # The version of `python3` on a job's PATH.
     python: str | None
     reached: list[str]
-    # Why, by node.
+    # The reason for each node that could not be reached.
     unreached: dict[str, str]
 
 
@@ -47,11 +48,13 @@ class Trial:
 
     nodes: list[NodeReport]
     failures: list[str]
-    # Why, by node.
+    # The reason for each node that was not tried.
     untried: dict[str, str]
 
 
 class TestGang:
+    """Runs small jobs across the idle nodes, and collects what their ranks report."""
+
     def __init__(self, client: Client, queue: str, progress: Callable[[str], None]) -> None:
         self._client = client
         self._queue = queue
@@ -73,9 +76,10 @@ class TestGang:
         return self._trial
 
     def _try(self, nodes: Sequence[api_pb2.Node]) -> None:
-        """Smaller and smaller, until it can start at once: it must not queue or stop anyone."""
+        """Run a gang on these nodes, halving it until it can start at once and stop nobody."""
         gpus = math.gcd(*(node.free.gpus for node in nodes))
-        # No key spreads a gang. One that takes every free GPU has a worker on every node.
+        # No job-file key spreads a gang. But a gang that takes every free GPU has a worker on every
+        # node.
         sizes = [(sum(node.free.gpus for node in nodes) // gpus, gpus)]
         if len(nodes) == 1:
             sizes.append((1, 1))
@@ -129,7 +133,7 @@ class TestGang:
             self._trial.failures.append(f"Job {job.id} did not run to its end. {cause}")
 
     def _until_known(self, job: job_pb2.Job) -> job_pb2.Job:
-        """The scheduler would try again after a failed start, and we want only the cause."""
+        """Wait for the job's end or its first failed start. The scheduler would try again."""
         for job in self._client.watch(job.id, timeout_s=_TIMEOUT_S):  # noqa: B020
             ended = {allocation.end_reason for allocation in job.allocations}
             fine = {job_pb2.END_REASON_UNSPECIFIED, job_pb2.END_REASON_COMPLETED}
@@ -145,7 +149,7 @@ class TestGang:
 
 
 def batches(nodes: Sequence[api_pb2.Node]) -> Iterator[Sequence[api_pb2.Node]]:
-    """Of one label and of even sizes, so that no node is left alone without need."""
+    """Split the nodes into batches of one label and of even sizes, so that few are left alone."""
     ordered = sorted(nodes, key=lambda node: (node.label, node.free.gpus, node.name))
     for _, group in itertools.groupby(ordered, lambda node: node.label):
         alike = list(group)

@@ -39,7 +39,7 @@ def java(site: Site) -> Iterator[Finding]:
 
 
 def address(site: Site) -> Iterator[Finding]:
-    """What is sure to keep masters from the scheduler. A firewall shows only to a test gang."""
+    """Check the address that masters will dial. Only a test gang can find a firewall."""
     config = site.config
     listen = config.listen or "unix:"
     host = "localhost" if listen.startswith("unix:") else split_address(listen)[0]

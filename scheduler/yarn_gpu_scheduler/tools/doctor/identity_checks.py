@@ -27,7 +27,7 @@ TRUST = ("access.trust_all_users", "true")
 
 
 def kerberos(site: Site) -> Iterator[Finding]:
-    """It leaves this process logged in as the scheduler, for the checks that follow."""
+    """Check the logins. This process stays logged in as the scheduler for the later checks."""
     yarn, access = site.config.yarn, site.config.access
     if login.is_secure(site.files) and not yarn.principal:
         yield failed(

@@ -26,7 +26,7 @@ _TOPOLOGY_KEYS = (
 
 
 def _each_node(site: Site, judge: Callable[[HadoopConf], Finding]) -> Iterator[Finding]:
-    """Nodes with the same finding are told of together, in place of its `{nodes}`."""
+    """Judge every node, and report equal findings once, with the names in place of `{nodes}`."""
     groups: dict[Finding, list[str]] = {}
     unseen = {}
     for name, conf in site.node_confs.items():
@@ -46,7 +46,7 @@ def _fix(key: str, value: str) -> Fix:
 
 
 def _left_to_cgroups(conf: HadoopConf) -> bool:
-    """Then the NodeManager's own checks of memory are skipped, even if there are no cgroups."""
+    """Whether the NodeManager skips its own memory checks. It does so even without cgroups."""
     elastic = conf.get_bool(f"{_PREFIX}.elastic-memory-control.enabled", False)
     return conf.get_bool(f"{_PREFIX}.resource.memory.enforced", True) and not elastic
 
@@ -106,7 +106,7 @@ def gpu_isolation(site: Site) -> Iterator[Finding]:
 
 
 def racks(site: Site) -> Iterator[Finding]:
-    """A master works out a node's rack from the files of the node that it runs on."""
+    """Check that all nodes map racks alike. A master uses the files of the node that it runs on."""
 
     def judge(conf: HadoopConf) -> Finding:
         fixes = [

@@ -52,7 +52,7 @@ class Rank:
                     self.served.add(rank)
 
     def call(self, rank: int, last: bool) -> str:
-        """Why it failed; or ""."""
+        """Call another rank. Return why that failed, or ""."""
         if rank not in self.ports:
             return "its port was not learnt, since one of the two cannot reach the first worker"
         address = (self.hosts[rank], self.ports[rank])
@@ -66,7 +66,7 @@ class Rank:
 
     def run(self) -> None:
         threading.Thread(target=self.serve, daemon=True).start()
-        # Everyone's port goes round through the first rank.
+        # The first rank collects everyone's port and passes the list on.
         deadline = time.monotonic() + _TIMEOUT_S
         while time.monotonic() < deadline:
             problem = self.call(0, False) if self.number else ""

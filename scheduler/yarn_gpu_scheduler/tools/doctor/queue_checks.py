@@ -70,7 +70,7 @@ def _alarms(site: Site, queue: YarnQueue) -> Iterator[Finding]:
 
 
 def _labels(site: Site, queue: YarnQueue) -> set[str]:
-    """Those of the GPU nodes on which the queue's jobs may be placed. "" is no label."""
+    """Return the labels of the GPU nodes that the queue's jobs may use. "" means no label."""
     labels = {node.label for node in site.nodes if node.total.gpus}
     partitions = {ours.node_label for ours in _ours(site, queue)}
     return labels if not partitions or None in partitions else labels & partitions
@@ -93,11 +93,11 @@ def _gpus_within_reach(site: Site, queue: YarnQueue) -> int:
 
 
 def am_share(site: Site) -> Iterator[Finding]:
-    """Each GPU may belong to another job, and each job has a master."""
+    """Check that the queue has room for one master per GPU, since each GPU may run its own job."""
     for queue in filter(None, yarn_queues.used(site).values()):
         jobs = _gpus_within_reach(site, queue)
         limit, share = _master_limit(site, queue)
-        # The Capacity Scheduler always lets one in.
+        # The Capacity Scheduler always admits at least one master.
         room = jobs if limit is None else max(limit.count_of(site.master), int(not queue.is_fair))
         if room >= jobs:
             yield ok(f"{queue.path} has room for the masters of {counted(jobs, 'one-GPU job')}.")
@@ -113,7 +113,7 @@ def am_share(site: Site) -> Iterator[Finding]:
 
 
 def _master_limit(site: Site, queue: YarnQueue) -> tuple[Resources | None, Resources]:
-    """What its masters may hold together, and what that is a fraction of."""
+    """Return what the queue's masters may hold together, and what that is a fraction of."""
     if not queue.is_fair:
         limit = resources(queue.reply.get("AMResourceLimit"))
         if limit == NOTHING:

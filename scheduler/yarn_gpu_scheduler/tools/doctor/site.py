@@ -1,4 +1,4 @@
-"""What can be seen of a Hadoop cluster. A daemon's own word outranks this host's files."""
+"""What can be seen of a Hadoop cluster. What a daemon reports overrides this host's files."""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _PARALLEL_CALLS = 32
 
 
 def _seen_once(look: Callable[["Site"], T]) -> "functools.cached_property[T]":
-    """Remembers a failure too, so that a silent daemon costs one timeout and not one per check."""
+    """Cache a property, and its failure too, so that a silent daemon costs only one timeout."""
 
     def remembering(site: "Site") -> T:
         if look.__name__ not in site.unseen:
@@ -41,6 +41,8 @@ def _seen_once(look: Callable[["Site"], T]) -> "functools.cached_property[T]":
 
 
 class Site:
+    """The facts that checks read: this host's files, and what the daemons report."""
+
     def __init__(
         self, files: HadoopConf, config: Config | None, config_path: Path | None, scratch: Path
     ) -> None:
@@ -86,7 +88,7 @@ class Site:
         return self._conf_at(self.resource_manager.active_url, "The ResourceManager")
 
     def conf_or_files(self) -> tuple[HadoopConf, str]:
-        """With a sentence to add to a finding, if it rests on files."""
+        """Return the ResourceManager's settings, or this host's and a sentence that says so."""
         try:
             return self.conf, ""
         except CannotCheckError:
@@ -142,7 +144,7 @@ class Site:
         return round_up(Resources(0, 1, yarn.master_memory_mib), self.limits.minimum)
 
     def side_file(self, name: str) -> HadoopConf | None:
-        """One that only the ResourceManager reads, and so may be missing here."""
+        """Load a file that only the ResourceManager reads, or return None if it is missing here."""
         exists = (self.files.folder / name).exists()
         return HadoopConf.load(self.files.folder, files=[name]) if exists else None
 

@@ -40,7 +40,7 @@ def state_dir(site: Site) -> Iterator[Finding]:
 
 
 def webhdfs(site: Site) -> Iterator[Finding]:
-    """All files go through WebHDFS, so each NameNode's web server must be known, and answer."""
+    """Check that each NameNode's web server is known and answers. All files go through WebHDFS."""
     conf, config = site.files, site.known_config
     if not (file_systems := hdfs_clusters(conf, config)):
         raise CannotCheckError("The default file system is not HDFS.")
@@ -84,7 +84,7 @@ def job_root(site: Site) -> Iterator[Finding]:
 
 
 def hdfs_home(site: Site) -> Iterator[Finding]:
-    """skein keeps each application's files in the home of the user that it runs as."""
+    """Check the home folder, in which skein keeps the files of each of that user's applications."""
     if login.impersonates(site.config.yarn, site.files):
         raise CannotCheckError("Each user needs a home on HDFS. --test-gang tries the caller's.")
     default = site.files.get("fs.defaultFS", "").rstrip("/")
@@ -117,7 +117,7 @@ def _nearest_path(folder: Path) -> Path:
 
 
 def _write_near(root: str) -> tuple[bool, int]:
-    """In the nearest folder that is there. Returns whether that is `root`, and its mode."""
+    """Write in the nearest folder that exists. Return whether that is `root`, and its mode."""
     if "://" in root:
         file_system, path = split_url(root)
         found = ((at, HdfsStore(f"{file_system}{at}").status("")) for at in (path, *path.parents))

@@ -158,7 +158,7 @@ def gpu_resource(site: Site) -> Iterator[Finding]:
 
 
 def allocation_maxima(site: Site) -> Iterator[Finding]:
-    """A worker should be able to take a whole node."""
+    """Check that YARN lets one worker take a whole node."""
     conf, source = site.conf_or_files()
     nodes, maximum = site.gpu_nodes, site.limits.maximum
     short = False
@@ -193,7 +193,7 @@ def _limit_fix(conf: HadoopConf, where: str, end: str, position: int, value: int
 
 
 def client_files(site: Site) -> Iterator[Finding]:
-    """The scheduler sizes containers and names nodes by this host's files."""
+    """Check that this host's files agree with the cluster, since the scheduler goes by them."""
     ours, theirs = ResourceManager(site.files).limits(), ResourceManager(site.conf).limits()
     fixes = [
         _limit_fix(site.files, THIS_HOST, end, position, value)

@@ -22,7 +22,7 @@ class YarnQueue:
 
     @property
     def largest(self) -> Resources:
-        """Its own limit on a container. 0 is none."""
+        """Return the queue's own limit on a container, in which 0 means no limit."""
         key = "maxContainerAllocation" if self.is_fair else "maximumAllocation"
         return resources(self.reply.get(key))
 
@@ -39,7 +39,7 @@ class YarnQueue:
 
 
 def used(site: Site) -> dict[str, YarnQueue | None]:
-    """By the name that the scheduler gives. Without its configuration, all of YARN's."""
+    """Return the YARN queues that the scheduler uses, by name. Without its configuration, all."""
     info = site.scheduler
     if info.get("type") == "fifoScheduler":
         raise CannotCheckError("The FifoScheduler has no queues.")
@@ -65,7 +65,7 @@ def _leaves(reply: Json, path: str, is_fair: bool) -> Iterator[YarnQueue]:
 
 
 def fair_allocations(site: Site) -> ElementTree.Element:
-    """No daemon shows this file, so it is this host's copy."""
+    """Read this host's copy of the allocation file, since no daemon shows that file."""
     name = site.conf.get("yarn.scheduler.fair.allocation.file", "fair-scheduler.xml")
     path = site.files.folder / name.removeprefix("file://")
     try:

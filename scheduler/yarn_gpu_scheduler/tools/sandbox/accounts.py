@@ -26,7 +26,7 @@ def check_alone() -> None:
 
 
 def other_accounts() -> list[str]:
-    """Root is left out, since nothing keeps root out."""
+    """Return the other people's accounts. Root is left out, since nothing keeps root out."""
     found = (process.info["uids"] for process in psutil.process_iter(["uids"]))
     active = {uids.real for uids in found if uids}
     accounts = {account.pw_uid: account for account in pwd.getpwall()}
@@ -47,7 +47,7 @@ def other_accounts() -> list[str]:
 
 
 def _is_leftover(account: pwd.struct_passwd) -> bool:
-    """Many system images come with an account that nobody has ever used, or can log in to."""
+    """Whether this is an unused account that came with the system image, and has no login."""
     home = Path(account.pw_dir)
     try:
         is_older = home.stat().st_mtime < psutil.Process(1).create_time()

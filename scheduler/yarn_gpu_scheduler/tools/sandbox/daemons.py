@@ -28,6 +28,8 @@ _EXCEPTION = re.compile(
 
 
 class Daemons:
+    """Runs a sandbox's daemons, and records their ids so that a later command can stop them."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Layout:
+    """The paths within a sandbox's folder."""
+
     root: Path
 
     @property
@@ -50,12 +52,12 @@ class Layout:
 
     @property
     def client_config(self) -> Path:
-        """While this exists, the CLI talks to the sandbox."""
+        """The file that makes the command line talk to the sandbox, for as long as it exists."""
         return self.scheduler_state / "client.yaml"
 
     @property
     def summary(self) -> Path:
-        """Written last, so it marks a start that ran to its end."""
+        """The file that is written last, and so marks a start that ran to its end."""
         return self.root / "sandbox.json"
 
 

@@ -54,6 +54,8 @@ _SERVER = """\
 
 @dataclass(frozen=True)
 class Kdc:
+    """One realm's files, and the commands that create and serve it."""
+
     folder: Path
 
     @property
@@ -85,7 +87,7 @@ class Kdc:
                 for name in names
             ),
         )
-        # Given commands on its input, it exits with 0 whatever became of them.
+        # When kadmin reads commands from its input, it exits with 0 even if they fail.
         if not all(self.keytab(name).exists() for name in names):
             raise _failure("kadmin.local", said)
 

@@ -23,7 +23,7 @@ class Label(msgspec.Struct, frozen=True):
 
 
 def label_in_use(layout: Layout, label: Label) -> None:
-    """From now on the data in the sandbox is worth keeping."""
+    """Mark the sandbox's data as worth keeping at the next `down`."""
     write_private(layout.root / _LABEL, msgspec.json.encode(label))
 
 
@@ -45,7 +45,7 @@ def put_away(layout: Layout, unlabelled: Label | None) -> None:
 
 
 def bring_back(layout: Layout, kind: str) -> Label | None:
-    """Returns None if nothing of this kind was kept."""
+    """Move kept data of this kind back into the sandbox, and return its label if there was any."""
     folder = layout.kept / kind
     if (label := _read_label(folder)) is None:
         return None
@@ -74,7 +74,7 @@ def _read_label(folder: Path) -> Label | None:
 
 
 def _forget_addresses(state: Path) -> None:
-    """Another program may have the scheduler's ports by now, and may have been sent its token."""
+    """Drop the old ports and token. Another program may have the ports, and have seen the token."""
     (state / "dashboard.json").unlink(missing_ok=True)
     if (path := state / "identity.json").exists():
         identity = Identity.load(path)

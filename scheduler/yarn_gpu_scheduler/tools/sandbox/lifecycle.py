@@ -213,7 +213,7 @@ def _stop(layout: Layout) -> bool:
         kept.label_in_use(layout, summary.label)
     layout.summary.unlink(missing_ok=True)
     stopped = Daemons(layout).stop_all()
-    # Only now, when no scheduler is left to write it again.
+    # The file is removed only now, when no scheduler is left to write it again.
     layout.client_config.unlink(missing_ok=True)
     # Release 0.1.0 left the jobs of a sandbox without Hadoop here, with nothing to say so.
     has_local_jobs = (layout.scheduler_state / "jobs").exists()
@@ -238,7 +238,7 @@ def _read_summary(layout: Layout) -> _Summary | None:
 
 
 def _check_same(layout: Layout, running: _Shape, wanted: _Shape) -> None:
-    """Replacing a live sandbox would end its jobs, so that is left to the user."""
+    """Refuse to replace a running sandbox of another shape, since that would end its jobs."""
     next_step = "Run `yarn-gpu sandbox down` first, which stops its jobs."
     daemons = Daemons(layout)
     for name in daemons.names():

@@ -20,6 +20,8 @@ _NODE_MANAGER = "org.apache.hadoop.yarn.server.nodemanager.NodeManager"
 
 @dataclass
 class Daemon:
+    """How to start one of Hadoop's daemons."""
+
     # What follows `java`: its class, and any options before and arguments after that.
     main: list[str]
     # These override the site's files.
@@ -35,6 +37,8 @@ class Daemon:
 
 @dataclass
 class Plan:
+    """The files and daemons of a sandbox's Hadoop. A `Variant` may change it before the start."""
+
     layout: Layout
     ports: Iterator[int]
     # By file name.

@@ -70,7 +70,8 @@ def start_kdc(layout: Layout, port: int, wanted: Kerberos) -> None:
     kdc = Kdc(layout.kerberos)
     kdc.start(Daemons(layout), [*USERS, OPERATOR, HDFS, YARN, *_WEB], port)
     kdc.share_keytab(*_WEB)
-    # So that what outlives the tokens has outlived the scheduler's first ticket too.
+    # The ticket is as short as the tokens, so a job that outlives them also tests the ticket's
+    # renewal.
     kdc.add(SCHEDULER, ticket_lifetime_s=min(wanted.token_lifetime_s, 86400))
     write_private(_web_secret(layout), secrets.token_hex().encode())
 
@@ -136,7 +137,7 @@ def secured(files: Mapping[str, Settings], layout: Layout, wanted: Kerberos) -> 
 
 
 def java_options(layout: Layout) -> list[str]:
-    """None unless the sandbox has a KDC. Java does not read KRB5_CONFIG."""
+    """Return the option that names the sandbox's KDC, if any. Java does not read KRB5_CONFIG."""
     config = Kdc(layout.kerberos).config
     return [f"-Djava.security.krb5.conf={config}"] if config.exists() else []
 
@@ -148,7 +149,7 @@ def daemon_variables(layout: Layout) -> dict[str, str]:
 
 
 def client_variables(layout: Layout) -> dict[str, str]:
-    """With a ticket cache of the sandbox's own, so that kinit spares the user's real tickets."""
+    """Return a client's variables. They name a separate ticket cache, to spare the user's own."""
     if not (options := java_options(layout)):
         return {}
     return {
@@ -179,7 +180,7 @@ def scheduler_settings(layout: Layout) -> dict[str, object]:
 
 
 def make_folders(layout: Layout, hdfs_url: str) -> None:
-    """What an operator would: a private home for each user, and the scheduler's job_root."""
+    """Create a private home for each user, and the scheduler's job_root, as an operator would."""
     hdfs = WebHdfs(Site.of(HadoopConf.load(layout.conf)), hdfs_url, None)
     folders = {
         "/user": ("hdfs", 0o755),
@@ -194,7 +195,7 @@ def make_folders(layout: Layout, hdfs_url: str) -> None:
 
 @contextmanager
 def as_superuser(layout: Layout) -> Iterator[None]:
-    """Kerberos's library takes its settings from the environment alone."""
+    """Act as HDFS's superuser in the block, by setting Kerberos's environment variables."""
     kdc = Kdc(layout.kerberos)
     if not kdc.config.exists():
         yield
