@@ -132,7 +132,7 @@ def a_lease_does_not_outlast_a_pause(patch):
 
 
 def the_scheduler_keeps_time_by_the_wall_clock(patch):
-    patch(clock.Clock, "now_s", lambda _: clock.time.time())
+    patch(clock.Clock, "now_s", lambda c: c._host.monotonic_s() + c._host.wall_clock_lead_s())
     return ["clock_steps"]
 
 
