@@ -7,7 +7,8 @@ import zipfile
 
 import pytest
 
-from yarn_gpu.bundles.environment import archives, limits
+from yarn_gpu.bundles import archives
+from yarn_gpu.bundles.environment import limits
 from yarn_gpu.errors import BadInputError
 
 FILE, FOLDER, SYMLINK, HARDLINK = tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE

@@ -116,7 +116,7 @@ def test_both_sides_agree_on_the_limits(tmp_path, monkeypatch):
     snapshot.unpack(io.BytesIO(data), tmp_path / "at-the-limits")
 
     monkeypatch.setattr(snapshot_limits, "MAX_BYTES", 3)
-    with pytest.raises(BadInputError, match=r"over the limit of \d+ MiB"):
+    with pytest.raises(BadInputError, match=r"over the limit of \d+ KiB"):
         snapshot.unpack(io.BytesIO(data), tmp_path / "bytes")
     monkeypatch.setattr(snapshot_limits, "MAX_FILES", 2)
     with pytest.raises(BadInputError, match=r"limit of 2 files.*images/ \(3\)"):
@@ -156,8 +156,8 @@ def test_an_unreadable_file_is_named(tmp_path):
         (lambda out: [(f"{out}/a", {})], "outside its folder"),
         (lambda out: [("l", link(out)), ("l/a", {})], "not a real folder"),
         (lambda out: [("l", link(out)), ("l/a", {"type": tarfile.DIRTYPE})], "not a real folder"),
-        (lambda out: [("l", link(out / "a")), ("l", {"size": 1})], "File exists"),
-        (lambda out: [("d/a", {}), ("d", link(out))], "File exists"),
+        (lambda out: [("l", link(out / "a")), ("l", {"size": 1})], "is there twice"),
+        (lambda out: [("d/a", {}), ("d", link(out))], "is there twice"),
         (lambda out: [("h", {**link(out / "kept"), "type": tarfile.LNKTYPE})], "is not a file"),
         (lambda out: [("p", {"type": tarfile.FIFOTYPE})], "is not a file"),
         (lambda out: [(".", link(out))], "is not a file"),
@@ -170,6 +170,16 @@ def test_unpacking_stays_inside_its_folder(tmp_path, members, cause):
     with pytest.raises(BadInputError, match=cause):
         snapshot.unpack(archive(*members(outside)), tmp_path / "dest")
     assert {path.name: path.read_text() for path in outside.iterdir()} == {"kept": "kept"}
+
+
+@pytest.mark.parametrize(("name", "cause"), [("l/a", "not a real folder"), ("l", "File exists")])
+def test_unpacking_follows_no_link_that_was_there_before(tmp_path, name, cause):
+    (outside := tmp_path / "outside").mkdir()
+    (dest := tmp_path / "dest").mkdir()
+    (dest / "l").symlink_to(outside if "/" in name else outside / "a")
+    with pytest.raises(BadInputError, match=cause):
+        snapshot.unpack(archive((name, {})), dest)
+    assert not list(outside.iterdir())
 
 
 @pytest.mark.parametrize(

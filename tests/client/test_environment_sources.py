@@ -84,7 +84,7 @@ def test_a_source_that_is_no_environment_is_refused(workdir, venv):
         ({"venv": workdir / "none"}, "No such file"),
         ({"venv": workdir}, "no pyvenv.cfg"),
         ({"conda": venv}, "Name it under `venv`"),
-        ({"venv": workdir / "notes.tgz"}, "no tar or zip"),
+        ({"venv": workdir / "notes.tgz"}, "not an archive"),
         ({"conda": workdir / "plain.tar"}, "Make the archive with conda-pack"),
         ({"requirements": workdir / "notes.tgz", "python": "3.99"}, "no working Python '3.99'"),
     ):

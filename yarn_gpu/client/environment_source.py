@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from yarn_gpu.base.files import write_private
-from yarn_gpu.bundles.environment import archives, layout, listing, packing
+from yarn_gpu.bundles import archives
+from yarn_gpu.bundles.environment import layout, listing, packing
 from yarn_gpu.client import environment_cache, requirements
 from yarn_gpu.client.reporting import Reporter
 from yarn_gpu.errors import BadInputError, YarnGpuError

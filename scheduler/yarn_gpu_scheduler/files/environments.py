@@ -20,7 +20,8 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from yarn_gpu.base.files import private_folder
-from yarn_gpu.bundles.environment import archives, limits
+from yarn_gpu.bundles import archives
+from yarn_gpu.bundles.environment import limits
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.spec.runtime_checks import ENVIRONMENT_ID

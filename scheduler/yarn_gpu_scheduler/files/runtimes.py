@@ -4,7 +4,7 @@ import hashlib
 import shlex
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.bundles.environment import archives
+from yarn_gpu.bundles import archives
 from yarn_gpu.bundles.environment.localized import Resource, resources_of
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import Runtime

@@ -1,4 +1,4 @@
-"""A snapshot's note of what was left out of it, by which a worker explains a failure."""
+"""A snapshot's note of the paths that were left out, which a worker uses to explain a failure."""
 
 import json
 import posixpath
@@ -6,14 +6,12 @@ import tarfile
 from collections import Counter
 from collections.abc import Mapping
 
-# tar ignores this header, and so do older workers.
-_HEADER = "comment"
-# Well below what a reader allows for one member's headers.
+# This is well below what `archives` allows for one member's headers.
 _MAX_BYTES = 32 * 1024
 
 
 def add_note(member: tarfile.TarInfo, left_out: Mapping[str, str]) -> None:
-    """If not all fit, thousands of files under one rule must not crowd out the others."""
+    """Put the note in a member's header. If it is too long, each rule and folder keeps a share."""
     seen: Counter[tuple[str, str]] = Counter()
     ranked = []
     for name, cause in sorted(left_out.items()):
@@ -26,13 +24,14 @@ def add_note(member: tarfile.TarInfo, left_out: Mapping[str, str]) -> None:
         if size_bytes > _MAX_BYTES:
             break
         names_by_cause.setdefault(cause, []).append(name)
-    member.pax_headers = {_HEADER: json.dumps(names_by_cause)}
+    # tar ignores the header "comment".
+    member.pax_headers = {"comment": json.dumps(names_by_cause)}
 
 
-def read_note(member: tarfile.TarInfo) -> dict[str, str]:
-    """Why each path was left out. Another program's archive may have any comment."""
+def read_note(comment: str) -> dict[str, str]:
+    """Return why each path was left out. Another program's archive may have any comment."""
     try:
-        names_by_cause = json.loads(member.pax_headers.get(_HEADER, "{}"))
+        names_by_cause = json.loads(comment or "{}")
         return {str(name): cause for cause, names in names_by_cause.items() for name in names}
     except (ValueError, AttributeError, TypeError, RecursionError):
         return {}

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from yarn_gpu.bundles import archives
 from yarn_gpu.bundles.environment import (
     activation,
-    archives,
     copying,
     layout,
     localized,
