@@ -82,6 +82,8 @@ TEXT = "title: |\n  café 😀\n  two\nport: 1\n"
     [
         *[TEXT.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")],
         ("\ufeff" + TEXT).encode("utf-16-be"),
+        TEXT.encode("utf-16-le"),
+        json.dumps({"title": "café 😀\ntwo\n", "port": 1}, indent="\t"),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\r"),
         TEXT.replace("port: 1", "port:\t1\t# tabs"),
@@ -92,6 +94,11 @@ TEXT = "title: |\n  café 😀\n  two\nport: 1\n"
 )
 def test_however_it_was_saved(load, content):
     assert load(content) == Config(title="café 😀\ntwo\n", port=1)
+
+
+def test_tabs_and_question_marks_stay_in_values(load):
+    config = load("title: a\tb\t\nadmins: [http://a/b?c=1,\tc\td, '\\ud83d\\ude00']")
+    assert config == Config(title="a\tb", admins=("http://a/b?c=1", "c\td", "\\ud83d\\ude00"))
 
 
 ALIAS_BOMB = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(9))
@@ -128,7 +135,8 @@ ALIAS_BOMB = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n
         ("title: &x y\nlabels: {<<: *x}", "c.yaml:2: labels: << takes a mapping"),
         ("port: 1\n---\nport: 2", "c.yaml:3: a second document starts here"),
         ("port: 1\ntitle: café".encode("latin-1"), "c.yaml:2: byte 0xE9 is not UTF-8"),
-        ("port: 1".encode("utf-16-le"), "c.yaml:1: control character U+0000"),
+        (b"\xef\xbb\xbfport: 1\ntitle: caf\xe9", "c.yaml:2: byte 0xE9 is not UTF-8"),
+        ("port: 1\0", "c.yaml:1: control character U+0000"),
         ("labels:\n\xa0\xa0a: b", "c.yaml:2: U+00A0 is not a plain space"),
         pytest.param(
             "a: " + "[" * 40 + "]" * 40, "c.yaml:1: nested more than 32 levels", id="deep"

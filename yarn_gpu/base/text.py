@@ -1,22 +1,17 @@
-"""Text that passes between us, editors and spreadsheets."""
+"""Text that users save with an editor, or open in a spreadsheet."""
 
-import codecs
+import json
 import re
 
-# UTF-32 goes first, since its little-endian mark starts with UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 # Where the list separator is a semicolon, a cell may begin after one.
 _FORMULA = re.compile(r'(?:^|(?<=;))(?=[\t\r]|[\s"]*[-=+@])')
 
 
-def wide_encoding(data: bytes) -> str | None:
-    """UTF-16 or UTF-32, if a byte-order mark says so."""
-    return next((name for name, marks in _MARKS.items() if data.startswith(marks)), None)
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, as `json.loads` does."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def escape_formula(cell: str) -> str:
-    """A spreadsheet would run text that begins like a formula."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     return _FORMULA.sub("'", cell)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from yarn_gpu.base.text import wide_encoding
+from yarn_gpu.base.text import decode
 
 _OPTIONS = {
     "requirement": "-r",
@@ -114,12 +114,11 @@ class _Reader:
 
 
 def _lines(content: bytes) -> Iterator[str]:
-    declared = re.match(rb"(?:.*\n)??#.*coding[:=]\s*([-\w.]+)", content)
-    encoding = wide_encoding(content) or (declared[1].decode() if declared else "utf-8-sig")
-    try:
-        text = content.decode(encoding, errors="replace")
-    except LookupError:
-        text = content.decode(errors="replace")
+    text = decode(content, "replace")
+    # pip lets a comment in the first two lines declare the encoding.
+    if declared := re.match(rb"(?:.*\n)??#.*coding[:=]\s*([-\w.]+)", content):
+        with contextlib.suppress(LookupError):
+            text = content.decode(declared[1].decode(), "replace")
     # A comment that ends in a backslash does not go on in the next line.
     written = (line for line in text.splitlines() if not line.lstrip().startswith("#"))
     for joined in "\n".join([*written, ""]).replace("\\\n", "").splitlines():

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from yarn_gpu.base.text import wide_encoding
+from yarn_gpu.base.text import decode
 from yarn_gpu.base.yamlfile.fields import join_key
 from yarn_gpu.base.yamlfile.nodes import Entries, Items, Node, Scalar, located
 from yarn_gpu.errors import BadInputError
@@ -33,7 +33,13 @@ def parse_file(path: str | os.PathLike[str]) -> Node:
         raise BadInputError(f"cannot read {name}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise located(name, "", f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-    return parse_text(_decode(data, name), lambda line: f"{name}:{line}")
+    try:
+        text = decode(data)
+    except UnicodeDecodeError as error:
+        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
+        problem = f"byte 0x{byte:02X} is not {error.encoding.upper()}; save the file as UTF-8"
+        raise located(f"{name}:{line}", "", problem) from None
+    return parse_text(text, lambda line: f"{name}:{line}")
 
 
 def parse_text(text: str, where: Callable[[int], str]) -> Node:
@@ -46,9 +52,7 @@ def parse_text(text: str, where: Callable[[int], str]) -> Node:
         problem = f"U+{ord(match[1]):04X} is not a plain space, as YAML needs here; retype it"
         raise located(where(text.count("\n", 0, match.start()) + 1), "", problem)
 
-    # libyaml is faster and allows tabs between words, but refuses JSON's surrogate pairs.
-    fast = yaml.__with_libyaml__ and not re.search(r"\\u[dD][89a-fA-F]", text)
-    events = yaml.parse(text, yaml.CSafeLoader if fast else yaml.SafeLoader)
+    events = yaml.parse(text, _Parser)
     try:
         return _Composer(events, where).document()
     except yaml.MarkedYAMLError as error:
@@ -57,16 +61,22 @@ def parse_text(text: str, where: Callable[[int], str]) -> Node:
         raise located(where(1), "", f"not valid YAML: {error}") from None
 
 
-def _decode(data: bytes, name: str) -> str:
-    encoding = wide_encoding(data) or "utf-8"
-    try:
-        return data.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        problem = (
-            f"byte 0x{data[error.start]:02X} is not {encoding.upper()}; save the file as UTF-8"
-        )
-        raise located(f"{name}:{line}", "", problem) from None
+class _Parser(yaml.SafeLoader):
+    """PyYAML's own parser, which unlike libyaml reads JSON's surrogate pairs.
+
+    It is extended to allow what YAML and JSON do: tabs between tokens, and `[a?b]`.
+    """
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._indenting_tabs = {tab.end() - 1 for tab in re.finditer(r"^ *\t", text, re.MULTILINE)}
+
+    def peek(self, index: int = 0) -> str:
+        # The scanner decides by `peek`, but copies values from the text, so they stay as written.
+        char: str = self.buffer[self.pointer + index]
+        if char == "\t" and (self.flow_level or self.pointer + index not in self._indenting_tabs):
+            return " "
+        return "_" if char == "?" and self.flow_level else char
 
 
 def _syntax_error(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from yarn_gpu.base.text import wide_encoding
+from yarn_gpu.base.text import decode
 from yarn_gpu.base.yamlfile.suggest import closest
 from yarn_gpu.errors import BadInputError
 
@@ -83,24 +83,15 @@ def _text(path: Path) -> str:
     for start, kind in _NOT_CSV.items():
         if data.startswith(start):
             raise bad_file(path, f"is {kind}.")
-    for encoding in _encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            # DOS ends a file with Ctrl-Z.
-            return text.replace("\ufeff", "").rstrip("\x1a")
-    raise bad_file(path, "is not text. Save it as CSV in UTF-8.")
-
-
-def _encodings(data: bytes) -> list[str]:
-    if encoding := wide_encoding(data):
-        return [encoding]
-    if b"\0" in data[:2]:
-        return ["utf-16-le" if data[0] else "utf-16-be"]
-    # A wrong guess at an old code page only misspells names.
-    return ["utf-8", "cp1252", "latin-1"]
+    try:
+        text = decode(data)
+    except UnicodeDecodeError:
+        # Excel on Windows saves CSV in this code page.
+        text = data.decode("cp1252", "backslashreplace")
+    if "\0" in text:
+        raise bad_file(path, "is not text. Save it as CSV in UTF-8.")
+    # Joined files have a byte-order mark in the middle, and DOS ends a file with Ctrl-Z.
+    return text.replace("\ufeff", "").rstrip("\x1a")
 
 
 def _find_header(
