@@ -53,7 +53,8 @@ _MODULES = {
 
 
 def _load(name: str) -> object:
-    # On demand, because ranks import this package where only the standard library is present.
+    # Names are imported on first use, because ranks import this package
+    # where only the standard library is present.
     if name in __all__:
         return getattr(importlib.import_module(f"yarn_gpu.{_MODULES.get(name, 'spec')}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

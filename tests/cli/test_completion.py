@@ -43,7 +43,7 @@ def offered(*words):
 
 @pytest.fixture
 def jobs(scheduler, monkeypatch):
-    monkeypatch.setattr(completion, "_PATIENCE_S", 60)
+    monkeypatch.setattr(completion, "_TIMEOUT_S", 60)
     for number, name in enumerate(["resnet", "$(touch x)", "a b", "*", "--local", "resnet"], 1):
         scheduler.put(make_job(f"{number}-abcd", spec={"name": name, "shell": "true"}))
 
@@ -89,7 +89,7 @@ def test_no_scheduler_is_started_and_no_error_shown(home, capsys):
 
 
 def test_a_silent_scheduler_is_not_waited_for(home, monkeypatch):
-    monkeypatch.setattr(completion, "_PATIENCE_S", 0.1)
+    monkeypatch.setattr(completion, "_TIMEOUT_S", 0.1)
     monkeypatch.setattr(transport, "_HEALTH_CHECK_TIMEOUT_S", 3600)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"

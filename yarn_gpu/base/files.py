@@ -38,7 +38,7 @@ def sync_folder(path: Path) -> None:
 
 
 def last_line(log: Path) -> str:
-    """What a process said last, which is usually why it died; or ""."""
+    """Return a log's last line, which usually says why its process died, or else ""."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - 1000))

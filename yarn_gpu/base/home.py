@@ -5,5 +5,5 @@ from pathlib import Path
 
 
 def home() -> Path:
-    """The folder for this user's state. It may not exist yet."""
+    """Return the folder for this user's state. It may not exist yet."""
     return Path(os.path.expanduser(os.environ.get("YARN_GPU_HOME") or "~/.yarn-gpu")).absolute()

@@ -1,4 +1,4 @@
-"""Taking turns with other processes."""
+"""A file lock that lets one process at a time do something."""
 
 import contextlib
 import fcntl
@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def locked(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
-    """Hold a lock that the system drops with its holder, so it is never stale."""
+    """Hold a lock on `path`. The system releases it when its holder dies, so it is never stale."""
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

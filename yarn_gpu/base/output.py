@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-# A control sequence, or else one control character or one that reorders the text around it.
+# This matches an escape sequence, a control character, or a character that reorders text.
 _CONTROL = re.compile(
     r"\x1b\[([0-?]{0,100})([ -/]{0,9}[@-~])|[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 )
-# Colours, with bold, faint, italic, underlined and inverse text. Hidden text is not among them.
+# This allows colours and bold, faint, italic, underlined and inverse text, but not hidden text.
 _COLOUR = (
     r"[345]8[;:](?:5[;:]\d+|2[;:]:?\d+[;:]\d+[;:]\d+)|0*[0-47]?|2[2-7]|[34][0-79]|(?:9|10)[0-7]"
 )
@@ -30,7 +30,7 @@ def printable(text: str) -> str:
 
 
 def only_colours(line: str) -> str:
-    """Other control sequences are dropped, and lone control characters are spelled out."""
+    """Keep a line's colours, drop its other escape sequences, and spell out control characters."""
 
     def replace(control: re.Match[str]) -> str:
         if not control[2]:
@@ -38,7 +38,7 @@ def only_colours(line: str) -> str:
         return control[0] if control[2] == "m" and _COLOURS.fullmatch(control[1]) else ""
 
     line = _CONTROL.sub(replace, line)
-    # Or a colour would go on into the next rank's line, and into the reader's prompt.
+    # Without a reset, a colour would continue into the next rank's line and the reader's prompt.
     is_left_on = "\x1b" in line and not line[line.rindex("\x1b") :].startswith(_RESET)
     return line + _RESET if is_left_on else line
 
@@ -52,7 +52,7 @@ def show(lines: Iterable[str]) -> None:
 
 
 def verbatim(lines: Iterable[str], stream: TextIO | None = None) -> None:
-    """A pipe or a file gets the lines as they are, and a terminal only their text and colours."""
+    """Print lines unchanged to a pipe or a file. A terminal gets only their text and colours."""
     stream = stream or sys.stdout
     if stream.isatty():
         lines = (only_colours(part) for line in lines for part in line.split("\n"))
@@ -60,7 +60,7 @@ def verbatim(lines: Iterable[str], stream: TextIO | None = None) -> None:
 
 
 def note(text: str) -> None:
-    # One write, so that notes from two threads do not mix.
+    # The note is written at once, so that notes from two threads do not mix.
     safe = "".join(f"{printable(line)}\n" for line in text.split("\n"))
     print(safe, end="", file=sys.stderr, flush=True)
 

@@ -1,4 +1,4 @@
-"""Blocking calls that may never return."""
+"""Runs blocking calls that may never return, each in a daemon thread of its own."""
 
 import asyncio
 import concurrent.futures
@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 async def in_thread(
     function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Result:
-    """Like `asyncio.to_thread`, but a call that hangs holds up no other call and no exit."""
+    """Work like `asyncio.to_thread`, except that a hung call blocks no other call and no exit."""
     call = functools.partial(function, *args, **kwargs)
     return await asyncio.get_running_loop().run_in_executor(_DaemonThreads(), call)
 

@@ -66,7 +66,7 @@ def parse_duration_s(text: str) -> float:
 
 
 def format_size(mib: int) -> str:
-    """Short and exact: `32GiB`, `1.5GiB`, `1000MiB`."""
+    """Return a short and exact size: `32GiB`, `1.5GiB`, `1000MiB`."""
     for unit, unit_mib in (("TiB", 2**20), ("GiB", 2**10)):
         if mib >= unit_mib and mib * 4 % unit_mib == 0:
             return f"{_trim(mib / unit_mib)}{unit}"
@@ -74,13 +74,13 @@ def format_size(mib: int) -> str:
 
 
 def format_bytes(size_bytes: int) -> str:
-    """Rounded: `512B`, `1.465KiB`, `100GiB`."""
+    """Return a rounded size: `512B`, `1.465KiB`, `100GiB`."""
     power = min(4, max(0, (size_bytes.bit_length() - 1) // 10))
     return f"{size_bytes / 1024**power:.4g}{('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def format_duration(seconds: float) -> str:
-    """Exact to the millisecond: `1h30m`, `2.5s`, `500ms`. Round first for a shorter text."""
+    """Return a duration that is exact to the millisecond: `1h30m`, `2.5s`, `500ms`."""
     ms = round(seconds * 1000)
     if ms < 0:
         return "-" + format_duration(-seconds)

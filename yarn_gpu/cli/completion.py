@@ -1,4 +1,7 @@
-"""Answering a shell's Tab key, which must be quick and quiet and must start nothing."""
+"""Answers a shell's Tab key. This must be quick and quiet, and must start no scheduler.
+
+The functions import what they need, so that completing a command or a flag does not load gRPC.
+"""
 
 import concurrent.futures
 import itertools
@@ -9,9 +12,9 @@ from click.shell_completion import CompletionItem, get_completion_class, shell_c
 
 SHELLS = ("bash", "zsh", "fish")
 VARIABLE = "_YARN_GPU_COMPLETE"
-_PATIENCE_S = 1.5
+_TIMEOUT_S = 1.5
 _NEWEST = 200
-# bash puts what we offer on the line as it is, and an operator is offered everyone's names.
+# Only plain words are offered: bash inserts them unquoted, and an operator sees everyone's names.
 _PLAIN_WORD = re.compile(r"\w[\w.+-]*")
 
 
@@ -26,12 +29,12 @@ def answer(root: click.Command, instruction: str) -> int:
 
 
 def jobs(start: str, *, local: bool) -> list[CompletionItem]:
-    """The ids and names that begin with `start`, or none if they cannot be had at once."""
+    """Return the ids and names that begin with `start`, or none if the scheduler is slow."""
     from yarn_gpu.base.threads import start_thread
 
-    # In a thread, since a name server or a KDC keeps no deadline of ours.
+    # This runs in a thread, because a name server or a KDC ignores gRPC's deadlines.
     asking = start_thread(_words, local)
-    concurrent.futures.wait([asking], _PATIENCE_S)
+    concurrent.futures.wait([asking], _TIMEOUT_S)
     if not asking.done() or asking.exception():
         return []
     return [

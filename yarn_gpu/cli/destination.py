@@ -53,5 +53,5 @@ def write(path: Path, data: bytes) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """Such as a pipe or /dev/null, which a rename would destroy."""
+    """Return whether the path is a pipe or a device, which a rename would destroy."""
     return path.exists() and not path.is_file()

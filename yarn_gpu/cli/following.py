@@ -1,4 +1,4 @@
-"""Showing a job's output, and its changes of state beside it."""
+"""Shows a job's output, and its changes of state beside it."""
 
 import contextlib
 import threading
@@ -63,7 +63,7 @@ def narrate(client: Client, job_id: str) -> None:
     # The main thread meets the same failures, and reports them.
     with contextlib.suppress(YarnGpuError, BrokenPipeError):
         for job in client.watch(job_id):
-            # The end is told after the last line of output.
+            # The job's end is reported by the caller, after the last line of output.
             if not has_ended(job) and (lines := render_jobs.headline(job)) != shown:
                 output.note("\n".join(lines))
                 shown = lines

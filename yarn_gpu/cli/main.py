@@ -28,7 +28,7 @@ PIPE_CLOSED = 141
 
 @functools.cache
 def _operator_commands() -> dict[str, "EntryPoint"]:
-    """The scheduler's package registers these, so that this package never imports it."""
+    """Return the commands that the scheduler's package registers, without importing it."""
     # Imported here because it is slow, and most commands do not need it.
     from importlib.metadata import distribution
 
@@ -76,7 +76,7 @@ def main() -> NoReturn:
             stream.reconfigure(errors="backslashreplace")
     try:
         if instruction := os.environ.get("_YARN_GPU_COMPLETE"):
-            from yarn_gpu.cli import completion
+            from yarn_gpu.cli import completion  # only the Tab key needs it
 
             code = completion.answer(root, instruction)
         else:
@@ -85,13 +85,13 @@ def main() -> NoReturn:
         # Python flushes once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = PIPE_CLOSED
-    # Spares the exit a collection over everything that was imported.
+    # This saves a garbage collection at exit over everything that was imported.
     gc.freeze()
     sys.exit(code)
 
 
 def run(args: list[str]) -> int:
-    # Not left to the parser, because its own errors must be JSON too.
+    # --json is detected before parsing, because the parser's own errors must be JSON too.
     as_json = "--json" in (args[: args.index("--")] if "--" in args else args)
     try:
         with root.make_context("yarn-gpu", list(args)) as context:

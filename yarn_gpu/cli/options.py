@@ -27,7 +27,7 @@ def texts(
 def complete_job(
     context: click.Context, _parameter: click.Parameter, start: str
 ) -> "list[CompletionItem]":
-    from yarn_gpu.cli import completion
+    from yarn_gpu.cli import completion  # only the Tab key needs it
 
     return completion.jobs(start, local=bool(context.params.get("local")))
 
@@ -49,6 +49,12 @@ request_id = click.option(
 )
 local = click.option(
     "--local", is_flag=True, help="Use the personal scheduler, whatever else is configured."
+)
+device = click.option(
+    "--device",
+    metavar="LIST",
+    callback=text,
+    help="On this machine, use only these GPUs, such as 0,2. Default: CUDA_VISIBLE_DEVICES.",
 )
 scheduler_config = click.option(
     "--config",

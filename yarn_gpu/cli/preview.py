@@ -1,4 +1,4 @@
-"""What a scheduler would do with a spec. A dry run asks once, and never starts a scheduler."""
+"""Asks a scheduler what it would do with a spec. A dry run never starts a scheduler."""
 
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ _UNKNOWN = "Cannot say where or when it would start."
 
 
 def preview(spec: JobSpec, shipment: "Shipment | None", *, local: bool) -> list[str]:
-    """Nothing if there is no scheduler. The spec is good in itself, so no answer is an error."""
+    """Return the lines to show. The spec itself is valid, so even a refusal is only a warning."""
     try:
         location = discovery.locate(local=local)
         endpoint = location.endpoint or personal.running(discovery.personal_folder())
@@ -29,7 +29,7 @@ def preview(spec: JobSpec, shipment: "Shipment | None", *, local: bool) -> list[
         return []
     try:
         with Client(endpoint) as client:
-            # Nothing has been uploaded, and the runtime has no bearing on the job's place.
+            # The runtime is left out, because it is not uploaded and does not affect placement.
             bare = replace(spec, runtime=None).to_proto()
             lines = explanation.of_spec(client.dry_run(bare, timeout_s=_TIMEOUT_S))
             if shipment:

@@ -1,4 +1,4 @@
-"""Long transfers, on stderr: one line that changes on a terminal, and few lines in a log."""
+"""Shows long transfers on stderr: as one changing line on a terminal, and as few lines in a log."""
 
 import contextlib
 import sys
@@ -13,6 +13,8 @@ _LOG_EVERY_S = 10.0
 
 
 class Progress:
+    """The command line's `Reporter`."""
+
     def say(self, text: str) -> None:
         output.note(text)
 

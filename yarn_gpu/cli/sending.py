@@ -1,32 +1,13 @@
-"""What `submit` and `resume` share: packing a job, and telling of it once it is queued."""
-
-import os
-from typing import TYPE_CHECKING
+"""Reports a job that `submit` or `resume` has queued, and follows it if asked to."""
 
 import click
 
 from yarn_gpu.base import output
-from yarn_gpu.bundles.snapshot import Listing
 from yarn_gpu.cli import following
-from yarn_gpu.cli.progress import Progress
 from yarn_gpu.cli.render import jobs as render_jobs
-from yarn_gpu.client import Client, staging
+from yarn_gpu.client import Client
 from yarn_gpu.protocol.plain import to_plain
-from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.job_pb2 import Job
-
-if TYPE_CHECKING:
-    from yarn_gpu.client.shipping import Shipment
-
-
-def dry_snapshot(spec: JobSpec) -> Listing:
-    """Reads every file, so that an unreadable one is found."""
-    with open(os.devnull, "wb") as nowhere:
-        return staging.pack(spec, nowhere, Progress())
-
-
-def shipment(spec: JobSpec) -> "Shipment | None":
-    return staging.shipment(spec, Progress())
 
 
 def finish(

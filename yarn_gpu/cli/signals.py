@@ -1,4 +1,4 @@
-"""Ending in order, whichever signal asks for it."""
+"""Lets a command clean up before it exits on a signal."""
 
 import contextlib
 import signal
@@ -10,14 +10,14 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Ending:
-    """Makes each an exception, so that `finally` runs, and then a shell's exit code."""
+    """Turns a signal into an exception, so that `finally` runs, and then into an exit code."""
 
     def __init__(self) -> None:
         self._number = 0
         self._holding = False
 
     def __enter__(self) -> "Ending":
-        # Whoever used nohup meant it.
+        # A signal that is ignored, as under nohup, stays ignored.
         numbers = [n for n in _ENDING if signal.getsignal(n) != signal.SIG_IGN]
         self._before = {number: signal.signal(number, self._came) for number in numbers}
         return self
@@ -30,7 +30,7 @@ class Ending:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """A signal waits for the end of the block, unless it is the second Ctrl-C."""
+        """Delay a signal until the end of the block, unless it is the second Ctrl-C."""
         before, self._holding = self._number, True
         try:
             yield

@@ -23,7 +23,7 @@ highest = click.option(
 
 
 def find(client: Client, text: str, lowest: str | None, highest: str | None) -> Job | Sweep:
-    """Given a metric to rank by, a job stands for its sweep."""
+    """Return the job or sweep that `text` names. With a metric, a job stands for its sweep."""
     if lowest and highest:
         raise BadInputError("A sweep is ranked by one metric. Give only one of --min and --max.")
     if metric := lowest or highest:
@@ -59,7 +59,7 @@ def cancel(client: Client, sweep: Sweep, *, timeout_s: float, local: bool, as_js
     else:
         output.show(render_sweeps.headline(sweep))
     if not has_ended(sweep):
-        wait = f"yarn-gpu wait {sweep.id}{' --local' * local}"
+        wait = f"yarn-gpu wait {sweep.id} --local" if local else f"yarn-gpu wait {sweep.id}"
         output.note(f"Some jobs are still stopping. `{wait}` returns when they have ended.")
 
 
@@ -76,7 +76,7 @@ def submitted(client: Client, first: Job, *, follow: bool, local: bool, as_json:
     try:
         sweep = _follow(client, first.sweep_id)
     except KeyboardInterrupt:
-        target = first.sweep_id + " --local" * local
+        target = f"{first.sweep_id} --local" if local else first.sweep_id
         output.note(
             f"\nDetached. Sweep {first.sweep_id} carries on.\n"
             f"  Watch it:  yarn-gpu list --watch --sweep {target}\n"
@@ -90,7 +90,7 @@ def submitted(client: Client, first: Job, *, follow: bool, local: bool, as_json:
 
 
 def _follow(client: Client, sweep_id: str) -> Sweep:
-    """Tells of each job's changes. Their outputs together would be too much to read."""
+    """Report each job's changes of state. The jobs' output together would be too much to read."""
     shown: dict[str, int] = {}
     for sweep in client.watch_sweep(sweep_id, every_s=1):
         if not shown:
@@ -103,6 +103,6 @@ def _follow(client: Client, sweep_id: str) -> Sweep:
 
 
 def _exit(sweep: Sweep) -> NoReturn:
-    # Nobody knows how a job ended that has been pruned.
+    # A sweep with pruned jobs does not count as a success, because their outcomes are unknown.
     whole = len(sweep.jobs) == sweep.size
     raise click.exceptions.Exit(0 if sweep.state == JOB_STATE_SUCCEEDED and whole else 1)

@@ -1,4 +1,4 @@
-"""Joining this process's input and output to a session."""
+"""Connects this process's input and output to a session."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ def check_words(argv: Sequence[str]) -> None:
 
 
 def run_session(client: Client, job_id: str, worker: int, argv: Sequence[str], *, pty: bool) -> int:
-    """Run `argv`, or with none be rank 0's terminal. Returns the exit code."""
+    """Run `argv`, or attach to rank 0's terminal if it is empty. Return the exit code."""
     kind = os.environ.get("TERM", "").encode("ascii", "ignore").decode()
     terminal = Terminal(kind=kind, size=_size()) if pty else None
     session_id = debugging.open_session(client, job_id, worker, argv, terminal)
@@ -65,7 +65,7 @@ def _size() -> WindowSize:
 
 
 def _inputs(terminal: Terminal | None, over: threading.Event) -> Iterator[AttachSessionRequest]:
-    """gRPC asks for the next only once the last has left, so the command sets the pace."""
+    """Yield input and window sizes. gRPC asks for more only as fast as the command reads."""
     size = terminal.size if terminal else None
     sources, spoke_s = [0], time.monotonic()
     while not over.is_set():

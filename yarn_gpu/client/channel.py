@@ -1,4 +1,4 @@
-"""A gRPC channel whose calls obey the caller's scopes, whichever service's stub makes them."""
+"""Wraps a gRPC channel so that each call ends when one of the caller's scopes does."""
 
 from collections.abc import Callable
 from typing import Any, Self, cast
@@ -53,7 +53,7 @@ class _ManyReplies:
 
 
 class _Call:
-    """A call in progress. Each wait looks at the scopes afresh, since a stream may outlive one."""
+    """A call in progress. Each wait checks the current scopes, because a stream may outlive one."""
 
     def __init__(self, call: Any) -> None:
         self._call = call

@@ -1,4 +1,4 @@
-"""The client's memory of what it has built and packed. All of it can be made again."""
+"""The client's cache of environments that it has built and packed. Deleting it loses nothing."""
 
 import contextlib
 import fcntl
@@ -14,13 +14,13 @@ from yarn_gpu.base.home import home
 from yarn_gpu.base.locks import locked
 
 _KEEP_S = 30 * 86400
-# Part of every key, so a version that keeps other things there gets other folders.
+# This is part of every key, so a version with another layout uses other folders.
 _FORMAT = 1
 
 
 @contextlib.contextmanager
 def held(key: object, on_wait: Callable[[], None]) -> Iterator[Path]:
-    """The folder for `key`, kept from other processes, such as a sweep's other submits."""
+    """Lock and give the folder for `key`. Another process that wants it waits."""
     root = private_folder(private_folder(home()) / "environments")
     folder = root / hashlib.sha256(ascii((_FORMAT, key)).encode()).hexdigest()[:16]
     with locked(folder.with_suffix(".lock"), on_wait):

@@ -1,4 +1,4 @@
-"""From the path in a job's `runtime` to an archive, doing nothing twice."""
+"""Turns the path in a job's `runtime` into an archive, and reuses earlier work where it can."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from yarn_gpu.spec import Runtime
 
 
 class Source:
-    """An environment of the submitter's. Making one checks it, which is all that a dry run does."""
+    """An environment on the submitter's machine. The constructor checks it, for a dry run too."""
 
     def __init__(self, runtime: Runtime, workdir: Path, reporter: Reporter) -> None:
         assert runtime.local_source
@@ -40,7 +40,7 @@ class Source:
                 raise BadInputError("it is neither a folder nor an archive")
 
     def check_platform(self, platform: str) -> None:
-        """An archive may come from another machine, so only workers judge it."""
+        """Refuse an environment for another platform. Only workers can judge an archive."""
         with self._explained():
             if self._kind == "venv" and self.path.is_dir():
                 layout.check_wheels(self.path, platform)
@@ -52,12 +52,12 @@ class Source:
 
     @property
     def python_needed(self) -> str:
-        """The version that nodes must have; empty if none, or if it is not known yet."""
+        """The Python version that nodes must have, or "" if none is needed or known yet."""
         is_venv = self._kind == "venv" and self.path.is_dir()
         return layout.python_version(self.path) if is_venv else ""
 
     def ship(self, is_there: Callable[[str], bool], send: Callable[[str, Path], None]) -> str:
-        """Returns its id. The archive is kept only until `send` succeeds."""
+        """Pack and send the environment unless the scheduler has it, and return its id."""
         with contextlib.ExitStack() as stack:
             with self._explained():
                 key = (
@@ -97,7 +97,7 @@ class Source:
         return listing.fingerprint(listed)
 
     def _pack(self, origin: Path, archive: Path, fingerprint: str) -> tuple[str, str]:
-        """The id, and what to remember it by."""
+        """Write the archive, and return its id and the key under which the cache remembers it."""
         scratch = archive.with_name("scratch")
         archive.unlink(missing_ok=True)
         shutil.rmtree(scratch, ignore_errors=True)
@@ -119,8 +119,9 @@ class Source:
                 raise BadInputError("it changed while it was being packed. Submit again")
             (scratch / "tar").rename(archive)
             # What an archive's editable installs become depends on the workdir.
-            is_tied = bool(changed) and origin.is_file()
-            return environment_id, fingerprint + str(self._workdir) * is_tied
+            if changed and origin.is_file():
+                fingerprint += str(self._workdir)
+            return environment_id, fingerprint
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -159,14 +160,14 @@ def _remembered(note: Path) -> dict[str, str]:
 
 
 def _conda_pack(prefix: Path, output: Path, reporter: Reporter) -> Path:
-    import conda_pack
+    import conda_pack  # slow to import, and only a conda environment needs it
 
     try:
         with warnings.catch_warnings(record=True, action="always") as warned:
             environment = conda_pack.CondaEnv.from_prefix(
                 os.path.realpath(prefix), ignore_editable_packages=True
             )
-            # Its order follows that of a set, and ends up in bin/conda-unpack.
+            # conda-pack's order of files is random, and it ends up in bin/conda-unpack.
             environment.files.sort(key=lambda file: file.target)
             environment.pack(str(output), format="tar")
     except conda_pack.CondaPackException as error:

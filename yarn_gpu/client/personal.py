@@ -19,7 +19,7 @@ _CAUSE_LINES = 10
 
 
 def running(folder: Path) -> Endpoint | None:
-    """The endpoint of the scheduler whose state is in `folder`, if it is listening."""
+    """Return the endpoint of the scheduler whose state is in `folder`, if it is listening."""
     path = folder / "client.yaml"
     if not path.exists():
         return None
@@ -44,7 +44,8 @@ def start(folder: Path, env: Mapping[str, str]) -> tuple[Endpoint, bool]:
                     child.wait()
                 raise _failure(f"did not listen within {_START_TIMEOUT_S:g} s", log, log_start)
             if child is None:
-                # A holder that is not listening is on its way up or down. Wait to see which.
+                # A scheduler that has the lock but does not listen is starting or stopping. Wait to
+                # see which.
                 if not _is_held(folder):
                     child = _spawn(folder, env)
             elif (code := child.poll()) is not None:
@@ -56,8 +57,8 @@ def start(folder: Path, env: Mapping[str, str]) -> tuple[Endpoint, bool]:
 
 
 def _spawn(folder: Path, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    # It keeps nothing of the caller's: a held pipe would hang `$(yarn-gpu submit ...)`, Ctrl-C
-    # would end every job, and files in the project could shadow our modules.
+    # The scheduler inherits nothing from the caller. An open pipe would hang `$(yarn-gpu submit
+    # ...)`, Ctrl-C would end every job, and files in the project could shadow our modules.
     with open(folder / LOG_NAME, "ab") as log:
         return subprocess.Popen(
             [sys.executable, "-m", "yarn_gpu_scheduler", "--personal", str(folder)],
@@ -84,7 +85,7 @@ def _is_listening(address: str) -> bool:
 
 
 def _is_held(folder: Path) -> bool:
-    """Whether a scheduler has the state folder. The pid in the file may be a stale one."""
+    """Return whether a scheduler has locked the state folder. The pid in the file may be stale."""
     try:
         with open(folder / "lock", "rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -37,6 +37,8 @@ _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 @dataclass
 class PipInputs:
+    """Everything outside a package index that decides what pip installs."""
+
     # The lines of the requirements files, with variables filled in.
     lines: list[str] = field(default_factory=list)
     settings: list[tuple[str, str]] = field(default_factory=list)
@@ -49,7 +51,7 @@ class PipInputs:
 
 
 def pip_inputs(file: Path) -> PipInputs:
-    """pip runs in the file's folder."""
+    """Find the inputs of a requirements file, for a pip that runs in the file's folder."""
     reader = _Reader(file.parent)
     reader.include(file)
     for name, value in _settings():
@@ -60,12 +62,12 @@ def pip_inputs(file: Path) -> PipInputs:
 
 
 def without_logins(text: str) -> str:
-    """A token in a URL may be renewed every day, and is no change of what is installed."""
+    """Remove logins from URLs. A token may be renewed daily without changing what is installed."""
     return _LOGIN.sub("", text)
 
 
 def as_source(text: str, folder: Path) -> str:
-    """An absolute path, unless it is a URL of something other than a file."""
+    """Return an absolute path, or the text itself if it is a URL of something other than a file."""
     if text.lower().startswith("file:"):
         text = unquote(urlsplit(text).path)
     return text if _URL.match(text) else os.path.realpath(folder / os.path.expanduser(text))
@@ -127,7 +129,7 @@ def _lines(content: bytes) -> Iterator[str]:
 
 
 def _options(text: str) -> Iterator[tuple[str, str]]:
-    """Those of `_OPTIONS`, by their full names. pip accepts any unique start of a name."""
+    """Yield the options in `_OPTIONS` by their full names. pip accepts any unique prefix."""
     try:
         words = iter(shlex.split(text))
     except ValueError:
@@ -141,7 +143,7 @@ def _options(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _settings() -> list[tuple[str, str]]:
-    """From pip's configuration files and variables. One that is overridden does no harm here."""
+    """Return pip's settings from its files and variables, including overridden ones."""
     found = []
     for path in _configuration_files():
         parser = configparser.RawConfigParser()

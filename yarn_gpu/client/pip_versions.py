@@ -13,21 +13,21 @@ from urllib.parse import unquote, urlsplit, urlunsplit
 
 from yarn_gpu.base.home import home
 
-_PATIENCE_S = 15
-# A build may write the same content again, so small files go by their content. A project's folder
-# may also hold a data set, which would take too long to read.
+_TIMEOUT_S = 15
+# Small files are compared by content, because a build may write the same content again. Larger or
+# further files are not read, because a project's folder may hold a data set.
 _MAX_READ_BYTES = 1 << 20
 _MAX_READ_FILES = 10_000
 _BUILD_PRODUCT = re.compile(r"(build|dist)$|(.*/)?(__pycache__|\.[^/]*|[^/]*\.egg-info)$")
 _NOT_SOURCES = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
-# An editable install reads its modules from the snapshot. These decide about the rest of it.
+# An editable install reads its modules from the snapshot, so only these files make it stale.
 _BUILD_INPUT = re.compile(
     r"(pyproject\.toml|setup\.(py|cfg)|VERSION(\.txt)?|MANIFEST\.in|Cargo\.(toml|lock))$"
     r"|.*requirements.*\.(txt|in)$"
     r"|.*(\.(c|cc|cpp|cxx|cu|cuh|h|hpp|pyx|pxd|rs|f|f90|cmake)|CMakeLists\.txt|meson\.build)$"
 )
 _PACKAGE = re.compile(r"(src/)?[^/]+/__init__\.py$")
-# By what a folder is used for, the files in it that count.
+# For each use of a folder, this matches the files whose changes matter.
 _READ = {
     "source": re.compile(""),
     "editable": _BUILD_INPUT,
@@ -36,7 +36,7 @@ _READ = {
 
 
 def version_of(source: str, use: str = "source") -> str | None:
-    """Any change gives another text. None for a URL that cannot be asked now."""
+    """Return a text that changes whenever `source` does, or None for an unreachable URL."""
     if source.startswith("git+"):
         return _commit(source.removeprefix("git+"))
     if source.startswith(("http://", "https://")):
@@ -56,7 +56,7 @@ def version_of(source: str, use: str = "source") -> str | None:
 
 
 def files_in(top: str) -> Iterator[str]:
-    """In a fixed order, without what building or using a project leaves in its folder."""
+    """Yield a project's files in a fixed order, without build products and caches."""
     seen = {os.path.realpath(home()), os.path.realpath(top)}
     for folder, folders, files in os.walk(top, followlinks=True):
         prefix = os.path.join(folder, "").removeprefix(os.path.join(top, ""))
@@ -84,7 +84,7 @@ def _file(path: str, *, may_read: bool) -> str:
 
 
 def _commit(url: str) -> str | None:
-    """What a branch or a tag points at."""
+    """Return the commit that a git URL's branch or tag points at."""
     parts = urlsplit(url)
     path, _, revision = parts.path.rpartition("@") if "@" in parts.path else (parts.path, "", "")
     if re.fullmatch(r"[0-9a-f]{40}", revision):
@@ -96,7 +96,7 @@ def _commit(url: str) -> str | None:
             env={**os.environ, "GIT_TERMINAL_PROMPT": "0"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_PATIENCE_S,
+            timeout=_TIMEOUT_S,
             check=True,
         ).stdout.decode(errors="replace")
     except (OSError, subprocess.SubprocessError):
@@ -104,7 +104,7 @@ def _commit(url: str) -> str | None:
 
 
 def _download(url: str) -> str | None:
-    """A digest of the content, or for a large file of its start and of the server's headers."""
+    """Return a digest of a URL's content, or for a large file of its start and its headers."""
     parts = urlsplit(url)
     if re.search(r"(^|&)(sha\d+|md5)=", parts.fragment):
         return parts.fragment
@@ -115,7 +115,7 @@ def _download(url: str) -> str | None:
         login = unquote(f"{parts.username}:{parts.password or ''}").encode()
         request.add_unredirected_header("Authorization", f"Basic {b64encode(login).decode()}")
     try:
-        with urllib.request.urlopen(request, timeout=_PATIENCE_S) as response:
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
             start = response.read(_MAX_READ_BYTES)
             is_whole = len(start) < _MAX_READ_BYTES
             names = () if is_whole else ("ETag", "Last-Modified", "Content-Length")

@@ -18,7 +18,7 @@ from yarn_gpu.errors import BadInputError
 
 _SOURCE_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz|txz|tlz|tar\.\w+)($|[#?])", re.IGNORECASE)
 # Settings that would put the packages elsewhere.
-_PLACES = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT")
+_DESTINATION_VARIABLES = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT")
 
 
 def find_python(name: str | None) -> str:
@@ -26,7 +26,7 @@ def find_python(name: str | None) -> str:
         return os.path.realpath(sys.executable)
     program = shutil.which(f"python{name}" if re.fullmatch(r"[0-9.]+t?", name) else name)
     if program:
-        # Asked, since it may be a shim that picks a version.
+        # The program is asked for its real path, because it may be a shim that picks a version.
         ask = [program, "-I", "-c", "import os, sys; print(os.path.realpath(sys.executable))"]
         done = subprocess.run(ask, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         if done.returncode == 0 and done.stdout.strip():
@@ -54,9 +54,9 @@ class Recipe:
         self.key = (python, inputs.lines, paths, sorted(self._editables))
 
     def build(self, venv: Path, say: Callable[[str], None]) -> None:
-        """Unless it is up to date. In place, since a virtualenv cannot be renamed."""
+        """Build the virtualenv unless it is up to date. It is built in place, as it cannot move."""
         note = venv.with_suffix(".json")
-        # Before the build, so that an edit during it brings another.
+        # The versions are read before the build, so that an edit during it causes another build.
         uses = {"source": self._sources, "editable": self._editables, "links": self._inputs.links}
         versions = {
             f"{use} {without_logins(source)}": version_of(source, use)
@@ -78,7 +78,7 @@ class Recipe:
         write_private(note, json.dumps({"named": versions, "further": further}).encode())
 
     def _install(self, venv: Path) -> set[str]:
-        """Returns the paths that pip took packages from, as for a dependency of a local project."""
+        """Install the requirements, and return the local paths that pip took packages from."""
         folder, report = self._file.parent, venv.with_name("report.json")
         report.unlink(missing_ok=True)
         _run([self._python, "-I", "-m", "venv", str(venv)], folder, f"{self._python} -m venv")
@@ -87,7 +87,7 @@ class Recipe:
         if _has_source_archive(self._sources | self._inputs.links):
             # pip would reuse the wheel that it built from an earlier archive of the same name.
             pip.append("--no-cache-dir")
-        # As a variable, which a pip before 22.2 ignores.
+        # The report is requested in a variable, which a pip before 22.2 ignores.
         _run([*pip, "-r", str(self._file)], folder, "pip", PIP_REPORT=str(report))
         installed = json.loads(report.read_bytes())["install"] if report.exists() else []
         urls = [each["download_info"]["url"] for each in installed]
@@ -121,8 +121,8 @@ def _has_source_archive(sources: Iterable[str]) -> bool:
 
 
 def _run(command: list[str], folder: Path, name: str, **variables: str) -> None:
-    """Its output is the progress to show, but stdout is for the job's id alone."""
-    env = {key: os.environ[key] for key in os.environ.keys() - _PLACES} | variables
+    """Run a command with its output on stderr, because stdout is only for the job's id."""
+    env = {key: os.environ[key] for key in os.environ.keys() - _DESTINATION_VARIABLES} | variables
     code = subprocess.call(
         command, cwd=folder, env=env | {"PIP_USER": "0"}, stdin=subprocess.DEVNULL, stdout=2
     )

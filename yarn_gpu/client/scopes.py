@@ -1,4 +1,4 @@
-"""Ending calls from outside: at a deadline, or when an asyncio task is cancelled."""
+"""Ends calls from outside: at a deadline, or when an asyncio task is cancelled."""
 
 import contextlib
 import contextvars
@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 
 from yarn_gpu.errors import BadInputError, DeadlineError
 
-# Innermost last.
+# These are the open scopes, with the innermost last.
 _open: contextvars.ContextVar[tuple["Scope", ...]] = contextvars.ContextVar("scopes", default=())
 
 
 class Scope:
-    """The calls made within a block, which any thread may end."""
+    """Tracks the calls that are made within a block, so that any thread can end them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -87,7 +87,7 @@ def check() -> None:
 
 @contextlib.contextmanager
 def cancelling(cancel: Callable[[], object]) -> Iterator[None]:
-    """Have `cancel` break the block's wait if a scope ends, and raise that in its place."""
+    """If a scope ends during the block, call `cancel` and raise the scope's `DeadlineError`."""
     with contextlib.ExitStack() as stack:
         for scope in _open.get():
             stack.enter_context(scope.holding(cancel))

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from yarn_gpu.errors import BadInputError
 
 CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
-# Carries `--device` in a submit's local_env, and a scheduler's own GPUs to its workers.
+# This carries `--device` in a submit's local_env, and a scheduler's own GPUs to its workers.
 DEVICES_VARIABLE = "YARN_GPU_DEVICES"
 
 
 def named_devices(text: str, uuids: Sequence[str]) -> tuple[str, ...]:
-    """For `--device`. `uuids` is by index, with "" for a GPU that may not be used."""
+    """Return the UUIDs that `--device` names. `uuids` is by index, with "" for a forbidden GPU."""
     found = []
     for word in text.split(","):
         if not (uuid := _find(word.strip(), uuids)):
@@ -24,11 +24,11 @@ def named_devices(text: str, uuids: Sequence[str]) -> tuple[str, ...]:
 
 
 def visible_devices(text: str, uuids: Sequence[str]) -> tuple[str, ...]:
-    """As for CUDA, the list ends before its first entry that is no GPU, such as -1."""
+    """Read CUDA_VISIBLE_DEVICES as CUDA does: it ends at an entry that is no GPU, such as -1."""
     found = []
     for word in text.split(","):
         uuid = _find(word.strip(), uuids)
-        # It may be the UUID of one that we are not to use.
+        # An unknown UUID does not end the list if it may be that of a forbidden GPU.
         if uuid is None and not (word.strip().startswith("GPU-") and "" in uuids):
             break
         found += [uuid] if uuid else []

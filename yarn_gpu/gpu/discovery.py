@@ -1,6 +1,7 @@
-"""Which GPUs this container can see, and whether they are fit to use.
+"""Finds the GPUs that this container can see, and checks whether they are fit to use.
 
 Any NVML call may be forbidden, unsupported or never return, so each has a thread and a deadline.
+Functions import pynvml themselves, because it is slow to import and simulated GPUs do not need it.
 """
 
 import contextlib
@@ -20,12 +21,12 @@ from yarn_gpu.v1.job_pb2 import Gpu
 
 T = TypeVar("T")
 
-# Set by the nodes of a sandbox: how many GPUs to pretend.
+# A sandbox's nodes set this to the number of GPUs to simulate.
 SIMULATED_VARIABLE = "YARN_GPU_SIMULATED_GPUS"
 # Without persistence mode the driver first has to wake every GPU.
 LIST_TIMEOUT_S = 40.0
 DETAILS_TIMEOUT_S = 5.0
-# More than an idle CUDA context, such as a monitor's or an MPS server's.
+# A GPU is occupied above this, which is more than a monitor's or an MPS server's idle context.
 OCCUPIED_MIB = 1024
 # Distances are NVML's topology levels, from 0 for one board to 50 for different CPU sockets.
 _OVER_NVLINK = 5
@@ -41,19 +42,21 @@ def visible_gpus(node: str, *, may_simulate: bool) -> list[VisibleGpu]:
 
 
 def simulated_gpu(node: str, index: int) -> Gpu:
-    # A real device's form, so that CUDA finds no such device rather than a syntax error.
+    # The UUID has the real form, so that CUDA reports a missing device and not a syntax error.
     name = uuid.uuid5(uuid.NAMESPACE_OID, f"{node}/{index}")
     return Gpu(uuid=f"GPU-{name}", model="Simulated GPU", simulated=True)
 
 
 def uuids_by_index(gpus: Mapping[int, VisibleGpu]) -> tuple[str, ...]:
-    """With "" for a GPU that is not among them."""
+    """Return the UUID at each index, with "" for a GPU that is not in `gpus`."""
     return tuple(gpus.get(i, VisibleGpu()).gpu.uuid for i in range(max(gpus, default=-1) + 1))
 
 
 def indexed_gpus(only: Collection[str] | None = None) -> dict[int, VisibleGpu]:
-    """By NVML's index, which nvidia-smi shows. CUDA may number them differently, so all else,
-    `only` included, goes by UUID."""
+    """Return the GPUs by NVML's index, which nvidia-smi shows.
+
+    CUDA may number them differently, so everything else, including `only`, uses UUIDs.
+    """
     import pynvml
 
     until_s = time.monotonic() + LIST_TIMEOUT_S
@@ -79,14 +82,14 @@ def indexed_gpus(only: Collection[str] | None = None) -> dict[int, VisibleGpu]:
     handles = [handle for handle, _ in devices.values()]
     described = [_describe(queries, handle, name, handles) for handle, name in devices.values()]
     gpus = {index: answer() for index, answer in zip(devices, described, strict=True)}
-    # NVML must not be taken away from under a call that may yet return.
+    # NVML is not shut down while a call that hangs may still return.
     if queries.all_returned:
         queries.ask(pynvml.nvmlShutdown, otherwise=None)()
     return gpus
 
 
 def memory_mib(handle: Any) -> tuple[int, int]:
-    """The total, and how much is in use. Only the newer call leaves out the driver's own share."""
+    """Return the total and used memory. Only NVML's newer call leaves out the driver's share."""
     import pynvml
 
     try:
@@ -97,7 +100,7 @@ def memory_mib(handle: Any) -> tuple[int, int]:
 
 
 class _Queries:
-    """Calls that run side by side, so that one which hangs takes no other answer with it."""
+    """Runs NVML calls in parallel, so that one that hangs does not delay the others' answers."""
 
     def __init__(self, until_s: float) -> None:
         self.until_s = until_s
@@ -108,7 +111,7 @@ class _Queries:
         return all(call.done() for call in self._calls)
 
     def ask(self, query: Callable[..., T], *arguments: Any, otherwise: T) -> Callable[[], T]:
-        """Returns a function that waits for the answer."""
+        """Start a call, and return a function that waits for its answer or gives `otherwise`."""
         import pynvml
 
         self._calls.append(call := start_thread(query, *arguments))
@@ -163,7 +166,7 @@ def _describe(
 
 
 def _display_mib(handle: Any) -> int:
-    """A workstation's desktop is no rival for its GPU."""
+    """Return the memory that a desktop uses, which does not make a GPU count as occupied."""
     import pynvml
 
     programs = pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
@@ -182,7 +185,7 @@ def _defect(check: Callable[[Any], str], handle: Any) -> str:
 
 
 def _memory_errors(handle: Any) -> str:
-    """Corrected errors did no harm, and the lifetime count includes those that a reset mended."""
+    """Describe uncorrected memory errors since the last reset. Others do no harm."""
     import pynvml
 
     count = pynvml.nvmlDeviceGetTotalEccErrors(

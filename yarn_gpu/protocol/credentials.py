@@ -13,7 +13,7 @@ from yarn_gpu.protocol.rpc.server import KeyPair
 
 MASTER_FILE = "master.json"
 WORKER_FILE = "worker.json"
-# What a master tells a container through its environment. None is secret.
+# A master gives these to a container in its environment. None of them is secret.
 MASTER_ADDRESS_VARIABLE = "YARN_GPU_MASTER_ADDRESS"
 WORKER_VARIABLE = "YARN_GPU_WORKER"
 SILENCE_VARIABLE = "YARN_GPU_SILENCE_S"
@@ -21,11 +21,13 @@ SILENCE_VARIABLE = "YARN_GPU_SILENCE_S"
 
 @dataclass(frozen=True)
 class MasterCredentials:
-    # Its token is good for this allocation alone.
+    """What a master needs to call the scheduler, and to serve its workers over TLS."""
+
+    # The endpoint's token is valid only for this master's allocation.
     scheduler: Endpoint
     keys: KeyPair
     worker_token: str = field(repr=False)
-    # Its job still waits, and the token is good only for waiting with it.
+    # An early master's job is still queued, and its token only allows it to wait for that job.
     early: bool = False
 
 
@@ -38,7 +40,7 @@ def write_credentials(folder: Path, credentials: MasterCredentials) -> None:
 def read_master_credentials(folder: Path) -> MasterCredentials:
     fields = json.loads((folder / MASTER_FILE).read_bytes())
     scheduler, keys = Endpoint(**fields["scheduler"]), KeyPair(**fields["keys"])
-    return MasterCredentials(scheduler, keys, fields["worker_token"], fields.get("early", False))
+    return MasterCredentials(scheduler, keys, fields["worker_token"], fields["early"])
 
 
 def read_worker_credentials(folder: Path, master_address: str) -> Endpoint:

@@ -1,30 +1,32 @@
-"""How long each part trusts the others' silence. The scheduler, master and worker must agree.
+"""The timeouts and leases on which the scheduler, masters and workers must agree.
 
 An allocation's timeouts all follow from the `silence_timeout` that it was admitted with, which the
-functions below take as `silence_s`. The first release had the least one, and no lease shrinks as
-it grows. So the scheduler also waits long enough for a master that does not know the setting.
+functions below take as `silence_s`. The first release always used the minimum, and no lease shrinks
+as the setting grows. The scheduler therefore also waits long enough for a master of that release.
 """
 
 HEARTBEAT_S = 1.0
-# A scheduler with many masters asks them for fewer heartbeats, but for no fewer than this.
+# A scheduler with many masters asks for fewer heartbeats, but never for a longer interval than
+# this.
 SLOWEST_HEARTBEAT_S = 4.0
 # A master gives up a worker that has been silent this long. The default outlasts a pause of 30 s
 # that begins just before the slowest heartbeat, and the time to connect again afterwards.
 DEFAULT_SILENCE_S = 45.0
 MIN_SILENCE_S = 8.0
 MAX_SILENCE_S = 300.0
-# A master renews its workers' leases only for this long after the scheduler or the job folder has
-# vouched for it. The lease can lapse and be renewed, so it need not outlast a pause.
+# A master renews its workers' leases only for this long after the scheduler or the job folder last
+# confirmed that it owns the job. This lease can lapse and be renewed, so it need not outlast a
+# pause.
 MASTER_LEASE_S = 30.0
-# From the end of a worker's lease, or from its SIGKILL, until its ranks are surely gone.
+# A worker's ranks are surely gone this long after its lease ends or it sends SIGKILL.
 KILL_MARGIN_S = 2.0
 # A new master tries for this long to claim its allocation.
 CLAIM_S = 120.0
-# Between SIGTERM and SIGKILL, when ranks are ended.
+# Ranks that are being ended get SIGKILL this long after SIGTERM.
 KILL_AFTER_S = 5.0
-# For a worker to end its ranks and store its log.
+# A worker has this long to end its ranks and store its log.
 CLEANUP_S = 30.0
-# A transfer outlasts the start and clean-up timeouts for as long as it pauses less than this.
+# A transfer may exceed the start and clean-up timeouts while it never pauses for this long.
 STALL_S = 30.0
 # How long a save waits for ranks that have not attached to the library.
 ATTACH_WAIT_S = 30.0
@@ -46,15 +48,15 @@ def master_silence_s(silence_s: float) -> float:
 
 
 def lapsed_lease_timeout_s(silence_s: float) -> float:
-    """A master ends its gang when its own lease has lapsed for this long."""
+    """A master ends its gang when its own lease has been lapsed for this long."""
     return silence_s - MIN_SILENCE_S
 
 
 def ranks_gone_s(silence_s: float) -> float:
-    """From the last renewal that a master can have given until every rank is surely gone."""
+    """Every rank is surely gone this long after the last renewal that a master can have given."""
     return worker_lease_s(silence_s) + KILL_MARGIN_S
 
 
 def fenced_ranks_gone_s(silence_s: float) -> float:
-    """The same from a later claim in the job folder, for a master that may be running still."""
+    """Every rank is surely gone this long after a new master fences one that may still run."""
     return MASTER_LEASE_S + ranks_gone_s(silence_s)

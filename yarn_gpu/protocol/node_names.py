@@ -2,18 +2,18 @@
 
 import os
 
-# From the scheduler, which knows yarn.http.policy.
+# The scheduler sets this variable, because it knows yarn.http.policy.
 WEB_SCHEME_VARIABLE = "YARN_GPU_WEB_SCHEME"
 
 
 def this_node() -> str:
-    """As HOST:PORT. Empty outside YARN."""
+    """Return this container's node as HOST:PORT, or "" outside YARN."""
     host = os.environ.get("NM_HOST")
     return f"{host}:{os.environ.get('NM_PORT')}" if host else ""
 
 
 def is_node(node: str, name: str) -> bool:
-    """Whether HOST:PORT is the node that YARN calls `name`, which may lack the port."""
+    """Return whether HOST:PORT is the node that YARN calls `name`, which may lack the port."""
     return name in (node, node.rpartition(":")[0])
 
 

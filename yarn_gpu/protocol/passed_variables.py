@@ -21,12 +21,12 @@ _FOR_DOWNLOADS = ("MAVEN_OPTS", "MAVEN_ARGS", *_PROXIES, *map(str.upper, _PROXIE
 
 
 def for_job() -> dict[str, str]:
-    """What a job on this machine needs to find the submitter's programs, and keep to their GPUs."""
+    """Return the variables that give a job on this machine the submitter's programs and GPUs."""
     return {"PATH": _search_path(), **_pick((*_FOR_JOBS, "CUDA_VISIBLE_DEVICES"))}
 
 
 def without_scheduler_paths(env: Mapping[str, str], sent: Mapping[str, str]) -> dict[str, str]:
-    """If the submitter `sent` their variables, those of the scheduler's shell must not add code."""
+    """Drop the scheduler's own search paths from `env`, if the submitter has `sent` theirs."""
     stale = _FOR_JOBS if "PATH" in sent else ()
     return {name: value for name, value in env.items() if name not in stale}
 
@@ -49,7 +49,7 @@ def _pick(names: Iterable[str]) -> dict[str, str]:
 
 
 def _search_path() -> str:
-    """PATH as if the virtualenv that we were run from had been activated."""
+    """Return PATH as it would be if the virtualenv of this program had been activated."""
     path = os.environ.get("PATH") or os.defpath
     program = sys.argv[0] if os.path.basename(sys.argv[0]) == "yarn-gpu" else sys.executable
     # Links stay unresolved: pipx links to a private virtualenv that is not the user's own.

@@ -27,7 +27,7 @@ def end_reason_name(end_reason: int) -> str | None:
 
 
 def enum_name(enum: EnumDescriptor, number: int) -> str | None:
-    """None while unspecified. A value from a newer scheduler is given by its number."""
+    """Return a value's name without its prefix: None for 0, and UNKNOWN_n for a newer value."""
     if number == 0:
         return None
     if number not in enum.values_by_number:
@@ -62,7 +62,7 @@ def _value(value: Any, field: FieldDescriptor) -> Any:
         case "google.protobuf.Duration":
             return value.seconds + value.nanos / 1e9
         case "yarn_gpu.v1.JobSpec":
-            # Imported here, since log lines and nodes do without it.
+            # This is imported here because it is slow, and only jobs need it.
             from yarn_gpu.spec import JobSpec
 
             return JobSpec.from_proto(value).to_dict()

@@ -5,7 +5,7 @@ import re
 from yarn_gpu.errors import BadInputError
 
 LAST = "last"
-# After whatever names a sweep: its best job.
+# This suffix, after a sweep's id or name, means the sweep's best job.
 BEST = "/best"
 _SWEEP_ID = re.compile(r"sweep-[0-9]+-[b-df-hj-np-tv-xz]{5}")
 
@@ -19,7 +19,7 @@ def is_sweep_id(text: str) -> bool:
 
 
 def split_checkpoint(text: str) -> tuple[str, str]:
-    """The two parts of JOB:CHECKPOINT. The second is empty if only a job is named."""
+    """Split JOB:CHECKPOINT. The second part is empty if only a job is named."""
     job, colon, checkpoint = text.partition(":")
     # An unset shell variable must not turn a choice into the default.
     if colon and not (job and checkpoint):

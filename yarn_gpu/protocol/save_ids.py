@@ -1,4 +1,4 @@
-"""A save's id as a key that sorts in the order of saving."""
+"""Converts a save's id to a key that sorts in the order of saving, and back."""
 
 from typing import NamedTuple
 

@@ -22,7 +22,7 @@ __all__ = [
 
 def load_spec(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> JobSpec:
     """Read a job file and apply each `KEY=VALUE` of `overrides`. Raises `BadInputError`."""
-    # On demand, because workers use specs and must not pay for PyYAML.
+    # This is imported here because PyYAML is slow to import, and workers never read a job file.
     from yarn_gpu.spec.job_file import read_job_file
 
     return read_job_file(path, overrides)
@@ -30,6 +30,6 @@ def load_spec(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Jo
 
 def override_spec(spec: JobSpec, overrides: Sequence[str]) -> JobSpec:
     """Apply each `KEY=VALUE` to a spec that was submitted before, whose files may be elsewhere."""
-    from yarn_gpu.spec.job_file import override
+    from yarn_gpu.spec.job_file import override  # imported here as in `load_spec`
 
     return override(spec, overrides)

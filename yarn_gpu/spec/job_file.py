@@ -34,7 +34,7 @@ def read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> Job
             "workdir": Scalar(written.where, "."),
         }
         entries = defaults | written.entries
-        # What `submit --dry-run --json` prints is a job file too, apart from this report.
+        # The output of `submit --dry-run --json` is a job file too, apart from its `snapshot` key.
         if isinstance(report := entries.get("snapshot"), Entries) and "shipped" in report.entries:
             del entries["snapshot"]
         written = Entries(written.where, entries)
@@ -63,14 +63,14 @@ def override(spec: JobSpec, overrides: Sequence[str]) -> JobSpec:
         root = _resolve_path(root, key, Path())
     changed = convert(root, JobSpec)
     _check_new_params(changed, _params_in_keys(changed), written, root)
-    # Its templates may be elsewhere, and may use any param.
+    # A submitted job's templates may be on another machine, so they count as using every param.
     unseen = set(changed.sweep.names if changed.sweep and changed.templates else ())
     _check_swept_params(changed, _params_in_keys(changed) | unseen, written, root)
     return changed
 
 
 def _resolve_paths(root: Node, written: Node, folder: Path) -> Node:
-    """A path from the file starts at the file's folder, and one from --set at the current one."""
+    """Make paths absolute: from the file's folder, or for --set from the current folder."""
 
     def base(key: str) -> Path:
         return folder if find(root, key) is find(written, key) else Path()
@@ -94,7 +94,7 @@ def _resolve_path(root: Node, key: str, base: Path) -> Node:
         return root  # a program on PATH
     path = os.path.abspath(os.path.join(base, os.path.expanduser(node.text)))
     if section_name == "runtime":
-        # As workdir is, so that one can be seen to hold the other.
+        # Symlinks are resolved as they are for workdir, so that the two paths can be compared.
         path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
     resolved = section.with_entry(name, Scalar(node.where, path, quoted=True))
     return root.with_entry(section_name, resolved)
@@ -125,7 +125,7 @@ def _params_in_keys(spec: JobSpec) -> set[str]:
 
 
 def _params_in_templates(spec: JobSpec, root: Node) -> set[str]:
-    """Reads the templates, so that a mistake in one fails now and not after a wait in the queue."""
+    """Return the params that the templates use. A mistake in one fails now, not after queueing."""
     used = set()
     for index, template in enumerate(spec.templates):
         key, path = f"templates[{index}]", Path(spec.workdir, template)
@@ -144,7 +144,7 @@ def _params_in_templates(spec: JobSpec, root: Node) -> set[str]:
 
 
 def check_evaluated_params(spec: JobSpec) -> None:
-    """`check_params`, with the templates that can be read. Others are refused elsewhere."""
+    """Run `check_params` with the readable templates. Other checks refuse the unreadable ones."""
     templates = {}
     for name in spec.templates:
         with contextlib.suppress(OSError, ValueError):
@@ -167,7 +167,7 @@ def _read_template(path: Path) -> str:
 
 
 def _check_new_params(spec: JobSpec, used: set[str], written: Node, root: Node) -> None:
-    """A misspelt `--set params.X` would otherwise run the job with the file's value."""
+    """Refuse a misspelt `--set params.X`, which would run the job with the file's value."""
     node = written.entries.get("params") if isinstance(written, Entries) else None
     defined = set(node.entries) if isinstance(node, Entries) else set()
     for name in spec.params:
@@ -178,7 +178,10 @@ def _check_new_params(spec: JobSpec, used: set[str], written: Node, root: Node) 
 
 
 def _check_swept_params(spec: JobSpec, used: set[str], written: Node, root: Node) -> None:
-    """Either mistake would spend a whole sweep's GPU time on what nobody asked for."""
+    """Refuse a swept param that the job does not use, or that --set tries to change.
+
+    Either mistake would spend a whole sweep's GPU time on jobs that nobody asked for.
+    """
     if not spec.sweep:
         return
     for name in spec.sweep.names:

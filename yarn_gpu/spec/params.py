@@ -1,4 +1,4 @@
-"""`${params.NAME}` in plain text."""
+"""Finds and fills in `${params.NAME}` in plain text."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from yarn_gpu.base.yamlfile.suggest import closest
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 PREFIX = "${params."
-# Also matches a malformed reference, so that it is refused instead of passed on.
+# This also matches a malformed reference, so that it is refused instead of passed on.
 REFERENCE = re.compile(rf"{re.escape(PREFIX)}(?:({NAME.pattern})\}})?")
 
 
@@ -16,7 +16,7 @@ class ParamError(ValueError):
 
 
 def name_in(reference: re.Match[str], params: Mapping[str, str]) -> str:
-    """The name that a match of `REFERENCE` refers to, which is one of `params`."""
+    """Return the param that a match of `REFERENCE` names, or raise if `params` lacks it."""
     name = reference[1]
     if name is None:
         text = reference.string[reference.start() :][:40].splitlines()[0]

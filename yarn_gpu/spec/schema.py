@@ -9,7 +9,7 @@ from yarn_gpu.spec import JobSpec
 
 Schema = dict[str, Any]
 
-# The reader takes `0.1` and `no` as text where text is wanted, and "8" as a number.
+# The job file's reader takes `0.1` and `no` as text where text is wanted, and "8" as a number.
 _TYPES = {
     str: ["string", "number", "boolean"],
     int: ["integer", "string"],

@@ -1,9 +1,9 @@
 """What clients, the scheduler and workers must agree on for `exec` and `run --pty`."""
 
-# In a job's `env`: rank 0 waits for a terminal, and runs on it.
+# When a job's `env` has this variable, rank 0 waits for a terminal and runs on it.
 PTY_VARIABLE = "YARN_GPU_PTY"
-# Of input or output, in one message.
+# One message carries at most this much input or output.
 PIECE_BYTES = 64 << 10
-# A client on a terminal speaks this often, and counts as gone after this much silence.
+# A client sends a message at least every KEEPALIVE_S, and counts as gone after SILENCE_S.
 KEEPALIVE_S = 10.0
 SILENCE_S = 60.0

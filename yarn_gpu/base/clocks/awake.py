@@ -6,12 +6,12 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-# The clock must be read this often.
+# The clock must be read this often, because it takes a longer gap between readings for a pause.
 TICK_S = 0.6
 
 
 class AwakeClock:
-    """It starts out equal to the monotonic clock. Any thread may read it."""
+    """A monotonic clock that does not count this process's pauses. Any thread may read it."""
 
     def __init__(self) -> None:
         self._read_s = time.monotonic()
@@ -40,9 +40,9 @@ class _AwakeLoop(asyncio.SelectorEventLoop):
 
 
 def run_awake(main: Coroutine[Any, Any, None]) -> None:
-    """Like `asyncio.run`, but a pause of the process uses up no timeout and no sleep.
+    """Work like `asyncio.run`, except that a pause of the process uses up no timeout or sleep.
 
-    A lease must not be timed that way, so it is compared with `time.monotonic`.
+    A lease also expires during a pause, so it must be timed with `time.monotonic`.
     """
     with asyncio.Runner(loop_factory=_AwakeLoop) as runner:
         runner.run(main)

@@ -9,9 +9,9 @@ _READING_S = 0.01
 
 
 def wall_clock_lead_s() -> float:
-    """The wall clock less the monotonic clock. It changes only when the wall clock is set."""
+    """Return the wall clock minus the monotonic clock. Only setting the wall clock changes it."""
     before_s, after_s, wall_s = 0.0, math.inf, 0.0
-    # A pause between the readings would look like a step.
+    # The clocks are read again after a pause between the readings, which would look like a step.
     while after_s - before_s > _READING_S:
         before_s, wall_s, after_s = time.monotonic(), time.time(), time.monotonic()
     return wall_s - after_s

@@ -19,7 +19,8 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 def load(path: str | os.PathLike[str], struct: type[S], overrides: Sequence[str] = ()) -> S:
     """Read `path`, then apply each `KEY=VALUE` of `overrides`. Raises `BadInputError`."""
-    # On demand, because workers use the field types and must not pay for PyYAML.
+    # These are imported here because PyYAML is slow to import, and workers need only the field
+    # types.
     from yarn_gpu.base.yamlfile.convert import convert
     from yarn_gpu.base.yamlfile.overrides import apply_overrides
     from yarn_gpu.base.yamlfile.parse import parse_file

@@ -1,4 +1,4 @@
-"""Give nodes the meaning that a struct's types ask for."""
+"""Converts a file's nodes to the values that a struct's types ask for."""
 
 import re
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -83,14 +83,14 @@ class _Converter:
             name, problem = error.key, error.problem
         except (ValueError, BadInputError) as error:
             problem = str(error)
-            # A plain error is about the first key that it mentions.
+            # An error that names no key is attributed to the first key that its text mentions.
             keys = {field.name: key for key, field in fields.items()} | {key: key for key in fields}
             name = next((keys[word] for word in re.findall(r"\w+", problem) if word in keys), "")
         raise located(find(node, name).where, join_key(parent, name), problem)
 
 
 def _check_null(node: Scalar, shape: Shape, key: str) -> None:
-    """Under a key of the struct's own, `null` could mean the default as well as that text."""
+    """Refuse `null` for a required text, where it could mean the default or the word "null"."""
     if shape.scalar is str and not shape.optional:
         text = f', or write "{node.text}" for that text' if node.text else ""
         raise located(node.where, key, f"has no value; give one or remove the key{text}")

@@ -41,7 +41,7 @@ class BadKeyError(BadInputError):
 
 
 class Shape(NamedTuple):
-    """The ways in which a type may be written. `None` rules a way out."""
+    """The forms in which a type may be written in a file. A form that is None is not allowed."""
 
     optional: bool = False
     scalar: Any = None
@@ -96,7 +96,7 @@ def join_key(parent: str, key: str) -> str:
 
 
 def to_dict(struct: msgspec.Struct) -> dict[str, Any]:
-    """The file's keys and values, fit for JSON, which `load` reads back to an equal struct."""
+    """Return a struct as JSON-ready keys and values, from which `load` gives an equal struct."""
     return {
         key: _plain(getattr(struct, field.name), field.type)
         for key, field in fields_by_key(type(struct)).items()

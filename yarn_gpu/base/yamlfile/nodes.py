@@ -26,7 +26,7 @@ class Entries(msgspec.Struct, frozen=True):
     entries: "dict[str, Node]"
 
     def with_entry(self, key: str, node: "Node") -> "Entries":
-        # A copy, since an alias may share this node.
+        # This returns a copy, because a YAML alias may share this node.
         return Entries(self.where, {**self.entries, key: node})
 
 
@@ -39,12 +39,12 @@ def located(where: str, key: str, problem: str) -> BadInputError:
 
 
 def _short(text: str) -> str:
-    """A message may quote a value of any length, and ends with the fix."""
+    """Shorten a message in the middle, because it may quote a long value and ends with the fix."""
     return text if len(text) <= 1000 else f"{text[:400]}...{text[-400:]}"
 
 
 def find(node: Node, key: str) -> Node:
-    """The node at a key such as `env.HOME` or `secrets[1]`, or else the nearest one above it."""
+    """Return the node at a key such as `env.HOME` or `secrets[1]`, or else its nearest parent."""
     if isinstance(node, Entries):
         for name in sorted(node.entries, key=len, reverse=True):
             if key == name or key.startswith((f"{name}.", f"{name}[")):

@@ -13,7 +13,7 @@ from yarn_gpu.errors import BadInputError
 
 
 def apply_overrides(root: Node, struct: type[msgspec.Struct], overrides: Sequence[str]) -> Node:
-    """Later overrides win. Each replaces the whole value at its key."""
+    """Apply each `KEY=VALUE` in order. Each replaces the whole value at its key."""
     for override in overrides:
         where = f"--set {override if override.isprintable() else repr(override)}"
         key, equals, text = override.partition("=")
@@ -55,7 +55,8 @@ def _value(text: str, shape: Shape, where: str) -> Node:
         word = Scalar(where, text.strip())
         return word if word.is_null else parse_text(text, lambda _: where)
     if shape.sequence and re.match(r"\[\[?\s", text):
-        # Either a list with roomy brackets, or text such as the shell's `[ -f x ] && ...`.
+        # This is either a list with spaces in its brackets, or shell text such as `[ -f x ] &&
+        # ...`.
         try:
             node = parse_text(text, lambda _: where)
             if isinstance(node, Items) and len(node.items) > 1:

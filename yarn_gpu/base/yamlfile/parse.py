@@ -1,4 +1,4 @@
-"""Turn a file into nodes. PyYAML parses; it never gets to guess a type."""
+"""Turns a YAML file into nodes. PyYAML only parses, and never guesses a value's type."""
 
 import os
 import re
@@ -43,7 +43,7 @@ def parse_file(path: str | os.PathLike[str]) -> Node:
 
 
 def parse_text(text: str, where: Callable[[int], str]) -> Node:
-    """`where` turns a line number into the place that a message names."""
+    """Parse YAML text. `where` turns a line number into the location that an error names."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if match := _CONTROL.search(text):
         problem = f"control character U+{ord(match[0]):04X}; remove it, or save the file as UTF-8"
@@ -116,7 +116,7 @@ def _syntax_error(
 
 
 class _Composer:
-    """Unlike PyYAML's composer, it is bounded, and sees duplicate keys and explicit tags."""
+    """Builds nodes from events. Unlike PyYAML's, it has limits and refuses duplicate keys."""
 
     def __init__(self, events: Iterator[Any], where: Callable[[int], str]) -> None:
         self._events = events

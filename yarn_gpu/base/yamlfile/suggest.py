@@ -1,4 +1,4 @@
-"""Did you mean...?"""
+"""Suggests what the user meant by a misspelt word or key."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,7 +9,7 @@ from yarn_gpu.base.yamlfile.nodes import Entries, Node
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-    """The known word of which `word` is probably a misspelling."""
+    """Return the known word of which `word` is probably a misspelling."""
     import difflib  # only errors need it
 
     by_fold = {_fold(name): name for name in sorted(known)}
@@ -33,7 +33,7 @@ def unknown_key(
     root: Node,
     root_type: type[msgspec.Struct],
 ) -> str:
-    """What to say about `name`, which `struct` lacks. It may belong on another level."""
+    """Return the message for a key that `struct` lacks. The key may belong on another level."""
     siblings = fields_by_key(struct)
     elsewhere: dict[str, str] = {}
     for leaf, key in _keys(root, root_type, ""):
@@ -54,7 +54,7 @@ def unknown_key(
 
 
 def _keys(node: Node | None, annotation: object, parent: str) -> Iterator[tuple[str, str]]:
-    """Each key that the type allows or the file defines: its last part, and the whole."""
+    """Yield each key that the type allows or the file defines, as its last part and in full."""
     shape = shape_of(annotation)
     written = node.entries if isinstance(node, Entries) else {}
     if shape.struct:

@@ -1,4 +1,4 @@
-"""The variables that `activate` would set for an environment."""
+"""Sets the variables that an environment's `activate` script would set."""
 
 import json
 import os
@@ -11,8 +11,8 @@ from pathlib import Path
 from yarn_gpu.bundles.environment import layout
 from yarn_gpu.errors import BadInputError
 
-_PATIENCE_S = 100
-# Those of another environment, such as the submitter's on the local backend.
+_TIMEOUT_S = 100
+# These variables would point at another environment, such as the submitter's.
 _STALE = ("PYTHONHOME", "VIRTUAL_ENV", "CONDA_PREFIX")
 _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD")
 _SOURCE_ALL = """\
@@ -22,7 +22,7 @@ exec "$0" -I -S -c 'import json, os; print(json.dumps(dict(os.environ)))'
 
 
 def activate(prefix: Path, env: dict[str, str], own: Collection[str]) -> None:
-    """Changes `env`. The job's `own` variables stand, though PATH gains a first folder."""
+    """Change `env` in place. The job's `own` variables win, though PATH gains a first folder."""
     kept = {name: env[name] for name in own if name in env and name != "PATH"}
     for name in _STALE:
         env.pop(name, None)
@@ -43,7 +43,7 @@ def activate(prefix: Path, env: dict[str, str], own: Collection[str]) -> None:
 
 
 def _conda_variables(prefix: Path) -> dict[str, str]:
-    """Those of its packages, and then those of `conda env config vars`."""
+    """Return the variables that packages set, overridden by those of `conda env config vars`."""
     found: dict[str, object] = {}
     try:
         for path in sorted(prefix.glob("etc/conda/env_vars.d/*.json")):
@@ -56,7 +56,7 @@ def _conda_variables(prefix: Path) -> dict[str, str]:
 
 
 def _check_python(prefix: Path, env: dict[str, str]) -> None:
-    """A broken link would let the ranks fall through to another Python on PATH."""
+    """Check the environment's Python. With a broken link, ranks would silently run another."""
     python, wanted = prefix / "bin/python", layout.python_version(prefix)
     if not os.path.lexists(python):
         return
@@ -80,7 +80,7 @@ def _run(command: list[str], env: dict[str, str], name: str) -> bytes:
             env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_PATIENCE_S,
+            timeout=_TIMEOUT_S,
             check=False,
         )
         if done.returncode == 0 and done.stdout:
@@ -89,5 +89,5 @@ def _run(command: list[str], env: dict[str, str], name: str) -> bytes:
     except OSError as error:
         said = str(error.strerror)
     except subprocess.TimeoutExpired:
-        said = f"it took over {_PATIENCE_S} s"
+        said = f"it took over {_TIMEOUT_S} s"
     raise BadInputError(f"{name} does not run on this node, a {layout.this_platform()}: {said}")

@@ -24,24 +24,24 @@ _Found = tuple[str, os.stat_result]
 
 
 def is_changed(path: Path, cached_ns: int) -> bool:
-    """Whether anything in it was written, added, removed or given another mode since then."""
+    """Return whether anything in `path` was written, added, removed or given another mode."""
     if path.stat().st_ctime_ns > cached_ns:
         return True
     return path.is_dir() and any(status.st_ctime_ns > cached_ns for _, status in _walk(path))
 
 
 def copy_environment(source: Path, target: Path) -> None:
-    """The copies are writable."""
+    """Copy an environment. The copied files are writable."""
     _copy(source, target, list(_walk(source)), stat.S_IWUSR, _must_be_real)
 
 
 def _must_be_real(name: str) -> bool:
-    """A program finds its libraries, and a module its data, from where it really is."""
+    """Return whether a file must be copied: programs and modules find files by their real path."""
     return name.startswith(("bin/", "libexec/")) or name.endswith(".py")
 
 
 def copy_data(source: Path, target: Path) -> None:
-    """A file or a folder. The copies are read-only, since a job's changes to them are not kept."""
+    """Copy a file or a folder as read-only, because a job's changes to it are not kept."""
     if source.is_dir():
         found = list(itertools.islice(_walk(source), MAX_DATA_FILES + 1))
         if len(found) <= MAX_DATA_FILES:
@@ -77,7 +77,7 @@ def _copy(
 
 
 def _copy_file(source: str, target: str, status: os.stat_result, write_bit: int) -> None:
-    """With few system calls, since an environment has tens of thousands of small files."""
+    """Copy a file with few system calls, because an environment has very many small files."""
     mode = status.st_mode & 0o555 | write_bit
     created = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     with open(created, "wb", io.DEFAULT_BUFFER_SIZE) as copy, open(source, "rb", 0) as original:
@@ -87,7 +87,7 @@ def _copy_file(source: str, target: str, status: os.stat_result, write_bit: int)
 
 
 def _walk(root: Path) -> Iterator[_Found]:
-    """Each folder before its content."""
+    """Yield all that is below `root`, each folder before its content."""
     folders = [""]
     while folders:
         prefix = folders.pop()

@@ -1,4 +1,4 @@
-"""What the files of a virtualenv or a conda environment say about it."""
+"""Reads facts about a virtualenv or a conda environment from its files."""
 
 import json
 import os
@@ -28,12 +28,14 @@ _WHEEL_PLATFORM = re.compile(
 
 
 class Editable(NamedTuple):
+    """A package that was installed with `pip install -e`, and its source folder."""
+
     name: str
     source: str
 
 
 def find_root(folder: Path, kind: str) -> Path:
-    """`folder`, or the only folder in it, as `tar czf env.tgz .venv` leaves it."""
+    """Return `folder`, or the only folder in it, which is what `tar czf env.tgz .venv` leaves."""
     inside = [path for path in folder.iterdir() if not path.name.startswith(("._", "__MACOSX"))]
     nested = len(inside) == 1 and not inside[0].is_symlink() and (inside[0] / "bin").is_dir()
     root = inside[0] if nested else folder
@@ -57,7 +59,7 @@ def check_kind(root: Path, kind: str) -> None:
 
 
 def settings(root: Path) -> dict[str, str]:
-    """Of a virtualenv."""
+    """Return the settings in a virtualenv's pyvenv.cfg."""
     lines = (root / "pyvenv.cfg").read_text(errors="replace").splitlines()
     pairs = (line.partition("=") for line in lines)
     return {key.strip(): value.strip() for key, _, value in pairs}
@@ -74,13 +76,13 @@ def site_packages(root: Path) -> Path | None:
 
 
 def python_version(root: Path) -> str:
-    """Such as 3.11, or 3.13t; empty for an environment with no Python."""
+    """Return a version such as 3.11 or 3.13t, or "" for an environment with no Python."""
     site = site_packages(root)
     return site.parent.name.removeprefix("python") if site else ""
 
 
 def path_files(root: Path) -> list[Path]:
-    """Those that tell Python of packages outside site-packages."""
+    """Return the files that tell Python of packages outside site-packages."""
     site = site_packages(root)
     patterns = (*_PATH_FILES, "*.dist-info/direct_url.json")
     found = {path for pattern in patterns for path in site.glob(pattern)} if site else set()
@@ -97,7 +99,7 @@ def editables(root: Path) -> Iterator[Editable]:
 
 
 def import_folders(root: Path) -> list[str]:
-    """The real paths of the folders that its editable installs import from."""
+    """Return the real paths of the folders that the editable installs import from."""
     found = []
     for path in path_files(root):
         text = os.fsdecode(path.read_bytes())
@@ -120,7 +122,7 @@ def _editable_source(path: Path) -> str:
 
 
 def is_ours(editable: Editable) -> bool:
-    """Workers supply the training library themselves, so this one is not missed."""
+    """Return whether this is yarn-gpu itself, which workers supply and so need not be shipped."""
     return editable.name.lower().replace("-", "_") == "yarn_gpu"
 
 
@@ -142,7 +144,7 @@ def check_wheels(root: Path, platform: str) -> None:
 
 
 def with_paths_replaced(content: bytes, replacements: dict[str, str]) -> bytes:
-    """Whole folders only, and the deepest first."""
+    """Replace folders' paths in `content`. Only whole folder names match, the deepest first."""
     table = {os.fsencode(old): os.fsencode(new) for old, new in replacements.items()}
     olds = b"|".join(map(re.escape, sorted(table, key=len, reverse=True)))
     pattern = rb"(?:(?<![\w./-])|(?<=file://))(" + olds + rb")(?=[/'\"\r\n]|\Z)"

@@ -1,4 +1,4 @@
-"""An environment is copied to the disk of every node that runs the job."""
+"""Limits on an environment, which is copied to the disk of every node that runs the job."""
 
 MAX_BYTES = 32 * 2**30  # of its uncompressed archive
 MAX_FILES = 500_000  # folders and links included

@@ -15,15 +15,17 @@ _NOT_CONDAS = frozenset({"pkgs", "envs", "conda-bld"})
 
 
 class Entry(NamedTuple):
+    """One file, folder or link of an environment."""
+
     name: str
     path: str
     status: os.stat_result
-    # Of a symlink.
+    # Only a symlink has a target.
     target: str = ""
 
 
 def entries(root: Path, *, follow: bool, compiled: bool) -> Iterator[Entry]:
-    """In a fixed order, each folder before its content.
+    """Yield an environment's entries in a fixed order, each folder before its content.
 
     With `follow`, a symlink that leaves the environment is replaced by what it points at.
     """
@@ -76,12 +78,12 @@ def _followed(link: Entry, top: str, above: tuple[str, ...]) -> Entry:
 
 
 def fingerprint(listed: Iterable[Entry]) -> str:
-    """It changes if any file may have."""
+    """Return a digest that changes whenever any of the listed files may have changed."""
     digest = hashlib.sha256()
     for name, _, status, target in listed:
-        # A copy over a file may keep its size and its time of modification, but not this time.
+        # Copying over a file may keep its size and its mtime, but it always changes its ctime.
         facts = (status.st_size, status.st_ctime_ns, status.st_ino)
-        # Not a folder's time, which Python changes by compiling a module in it.
+        # A folder's time is left out, because Python changes it by compiling a module there.
         line = (name, target, status.st_mode, facts if stat.S_ISREG(status.st_mode) else None)
         digest.update(ascii(line).encode())
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""What a runtime has on HDFS, and the names by which a worker looks for it in its container."""
+"""Lists a runtime's files on HDFS, with the names under which YARN puts them in a container."""
 
 from typing import NamedTuple
 
@@ -7,24 +7,26 @@ from yarn_gpu.v1.gang_pb2 import Task
 
 
 class Resource(NamedTuple):
-    # Ours, since YARN puts it into a shell script.
+    """One file or archive that YARN downloads for a container."""
+
+    # yarn-gpu chooses this name, because YARN puts it into a shell script without quoting it.
     link: str
     url: str
     is_archive: bool
-    # In the job file.
+    # This is the job-file key that names the resource.
     key: str
-    # In the working folder. None for the environment.
+    # This is its name in the working folder, or None for the environment.
     name: str | None = None
 
     @property
     def zip_link(self) -> str | None:
-        """YARN unpacks a zip's symlinks as plain files, so a worker gets the zip too, to check."""
+        """The name of the packed zip. YARN unpacks symlinks as files, so workers check for them."""
         is_zip = self.is_archive and self.url.lower().endswith(".zip")
         return f"{self.link}-zip" if is_zip else None
 
 
 def environment_of(runtime: Runtime, task: Task | None = None) -> Resource | None:
-    """Without `task`, only one that the user has put on HDFS."""
+    """Return the environment's archive on HDFS: the user's own, or else the uploaded one."""
     url = runtime.remote_source or (task.environment_url if task else "")
     return Resource("job-environment", url, True, f"runtime.{runtime.kind}") if url else None
 

@@ -26,14 +26,14 @@ _PYC_HEADER = struct.Struct("<4sIII")
 
 
 def compile_modules(root: Path) -> None:
-    """Or every rank would compile them at every start. Those that are compiled are skipped."""
+    """Compile the modules that are not compiled yet, so that ranks need not at every start."""
     command = [f"{root}/bin/python", "-I", "-m", "compileall", "-qq", "-j0", f"{root}/lib"]
     with contextlib.suppress(OSError):
         subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
 
 
 def portable_paths(root: Path, workdir: Path) -> dict[str, bytes]:
-    """New content for the files that name the submitter's folders, by their names."""
+    """Return new content, by file name, for the files that name the submitter's folders."""
     marks = {str(workdir): layout.WORKDIR_MARK, os.path.realpath(root): layout.ENVIRONMENT_MARK}
     marks.pop("/", None)
     aliases = {}
@@ -60,7 +60,7 @@ def portable_paths(root: Path, workdir: Path) -> dict[str, bytes]:
 def pack(
     entries: Sequence[Entry], changed: dict[str, bytes], out: BinaryIO, wrote: Callable[[int], None]
 ) -> str:
-    """Returns the SHA-256 of what it wrote."""
+    """Write the entries to `out` as a tar, and return its SHA-256."""
     hashed = _Hashed(out, wrote)
     statuses = {entry.name: entry.status for entry in entries if entry.name not in changed}
     with tarfile.open(fileobj=cast(BinaryIO, hashed), mode="w", format=tarfile.PAX_FORMAT) as tar:
@@ -97,7 +97,7 @@ def _add_file(tar: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
 
 
 def _redated(entry: Entry, statuses: dict[str, os.stat_result]) -> bytes | None:
-    """A compiled module that fits its source's time in the archive; None for a stale one."""
+    """Return a compiled module dated to match its archived source, or None if it is stale."""
     folder, _, base = entry.name.rpartition("__pycache__/")
     source = statuses.get(f"{folder}{base.partition('.')[0]}.py")
     content = Path(entry.path).read_bytes()

@@ -9,11 +9,11 @@ from pathlib import Path
 from yarn_gpu.bundles.environment import layout
 from yarn_gpu.errors import BadInputError
 
-_PATIENCE_S = 60
-# It may meet any Python, another virtualenv's, or a shim that picks one.
+_TIMEOUT_S = 60
+# This script may run in any Python: an old one, a virtualenv's, or a shim that picks one.
 _PROBE = """\
 import os, sys
-version = "%d.%d%s" % (sys.version_info[:2] + ("t" * ("t" in getattr(sys, "abiflags", "")),))
+version = "%d.%d%s" % (sys.version_info[:2] + ("t" if "t" in getattr(sys, "abiflags", "") else "",))
 base = os.path.join(getattr(sys, "base_prefix", sys.prefix), "bin", "python" + version)
 print(version + " " + os.path.realpath(base if os.path.exists(base) else sys.executable))
 """
@@ -56,7 +56,7 @@ def _probe(python: str, env: Mapping[str, str]) -> str:
             cwd="/",
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_PATIENCE_S,
+            timeout=_TIMEOUT_S,
             check=True,
         )
     except (OSError, subprocess.SubprocessError):

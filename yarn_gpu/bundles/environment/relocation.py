@@ -1,4 +1,4 @@
-"""Copies a cached environment into a container, and tells it of its new place."""
+"""Copies a cached environment into a container, and rewrites the paths in it to its new folder."""
 
 import ast
 import os
@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from yarn_gpu.bundles.environment import copying, layout, pythons
 from yarn_gpu.errors import BadInputError
 
-# As pip and uv write it: plainly, or through the shell if the path is long or has a space.
+# pip and uv write a plain shebang, or one through the shell if the path is long or has a space.
 _SHEBANG = re.compile(
     rb"#! ?\S*/python[0-9.t]*(?P<flags>( +-\S+)*) *\n"
     rb"|#!/bin/sh\n'''exec' [^\n]*python[0-9.t]*['\"]?(?P<sh_flags>( +-\S+)*)"
@@ -42,15 +42,15 @@ def relocate(source: Path, prefix: Path, kind: str, workdir: Path, env: Mapping[
         copying.copy_environment(source, prefix)
         _adopt_python(source, prefix, python)
     else:
-        placed = _files_with_prefix(source)
+        with_prefix = _files_with_prefix(source)
         copying.copy_environment(source, prefix)
-        _conda_unpack(source, prefix, placed)
+        _conda_unpack(source, prefix, with_prefix)
     for name, content in rewritten.items():
         _replace(prefix, name, content)
 
 
 def _replace(prefix: Path, name: str, content: bytes) -> None:
-    """Never through a link, which would change the cache for every other job."""
+    """Replace a file without following a link, which would change the cache for every other job."""
     path = prefix / name
     if not path.parent.resolve().is_relative_to(prefix.resolve()):
         raise BadInputError(f"its file {name[:200]!r} is outside it")
@@ -81,9 +81,13 @@ def _adopt_script(prefix: Path, path: Path, version: str) -> None:
     with path.open("rb") as file:
         shebang = _SHEBANG.match(file.read(_HEAD_BYTES))
     if shebang:
-        # By PATH, since a container's folder is often too long for a first line.
+        # Python is found on PATH, because a container's folder is often too long for a shebang.
         flags = shebang["flags"] or shebang["sh_flags"] or b""
-        line = b"#!/usr/bin/env %spython%s%s\n" % (b"-S " * bool(flags), version.encode(), flags)
+        line = b"#!/usr/bin/env %spython%s%s\n" % (
+            b"-S " if flags else b"",
+            version.encode(),
+            flags,
+        )
         _replace(prefix, f"bin/{path.name}", line + path.read_bytes()[shebang.end() :])
 
 
@@ -96,11 +100,11 @@ def _files_with_prefix(source: Path) -> list[str]:
         raise BadInputError("its bin/conda-unpack is not conda-pack's. Pack it again") from None
 
 
-def _conda_unpack(source: Path, prefix: Path, placed: list[str]) -> None:
+def _conda_unpack(source: Path, prefix: Path, with_prefix: list[str]) -> None:
     # conda-unpack writes to these, and a large one may be a link into the cache.
-    for name in placed:
+    for name in with_prefix:
         _replace(prefix, name, (source / name).read_bytes())
-    # With our Python, since it rewrites libraries that the environment's own would have loaded.
+    # The worker's Python runs it, because it rewrites libraries that the environment's would load.
     command = [sys.executable, "-E", "-S", "-B", str(prefix / layout.CONDA_UNPACK)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if done.returncode:

@@ -1,4 +1,4 @@
-"""Patterns in gitignore's syntax, where there is no repository to ask git about."""
+"""Matches patterns in gitignore's syntax, for folders that are not in a git repository."""
 
 import codecs
 import os
@@ -12,7 +12,7 @@ from yarn_gpu.errors import BadInputError
 # pathspec lets a pattern match all that lies below a folder, while git judges each level alone,
 # which matters for `!`. No name has a NUL, so one after both pattern and path pins the match.
 _END = "\0"
-# pathspec lacks these.
+# pathspec lacks these POSIX character classes.
 _CLASSES = {
     "alnum": "a-zA-Z0-9",
     "alpha": "a-zA-Z",
@@ -26,6 +26,8 @@ _CLASSES = {
 
 
 class Rule(NamedTuple):
+    """One line of a .gitignore."""
+
     source: str  # file and line
     folder: str  # absolute, ending in a slash
     regex: re.Pattern[str]
@@ -34,7 +36,7 @@ class Rule(NamedTuple):
 
 
 def read(file: Path) -> bytes:
-    """An ignore file's content, if any. Refuses one that git would silently misread."""
+    """Return an ignore file's content, if any. Refuse a file that git would silently misread."""
     if os.path.islink(file) or not os.path.isfile(file):  # git does not follow a link here either
         return b""
     data = file.read_bytes()
@@ -50,7 +52,7 @@ def read(file: Path) -> bytes:
 
 
 def rules_in(folder: Path) -> list[Rule]:
-    """Those of the folder's own .gitignore. A later rule wins."""
+    """Return the rules of the folder's own .gitignore. A later rule overrides an earlier one."""
     file = folder / ".gitignore"
     lines = read(file).removeprefix(codecs.BOM_UTF8).decode("latin-1").split("\n")
     rules = (_rule(line, f"{file}:{n}", folder) for n, line in enumerate(lines, start=1) if line)
@@ -58,7 +60,7 @@ def rules_in(folder: Path) -> list[Rule]:
 
 
 def rules_of(patterns: Iterable[str]) -> list[Rule]:
-    """As if they were the lines of a .gitignore in the root folder."""
+    """Return the rules of patterns, as if they were a .gitignore in the root folder."""
     rules = (_rule(_bytewise(pattern), pattern, Path("/")) for pattern in patterns)
     return [rule for rule in rules if rule]
 
@@ -72,7 +74,7 @@ def last_match(rules: list[Rule], path: str, *, is_folder: bool) -> Rule | None:
 
 
 def _bytewise(path: str) -> str:
-    """git matches bytes, so make each one a character."""
+    """Turn each byte of a path into one character, because git matches bytes."""
     return os.fsencode(path).decode("latin-1")
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Includes(NamedTuple):
-    """Each pattern, with the names that it has yet to match below the path that was reached."""
+    """The `include` patterns, each with the names that it must still match below one path."""
 
     remaining: frozenset[tuple[str, tuple[str, ...]]] = frozenset()
 
@@ -15,7 +15,10 @@ class Includes(NamedTuple):
         return cls(frozenset((pattern, _names(pattern)) for pattern in patterns))
 
     def below(self, name: str, *, only_if_named: bool = False) -> "Includes":
-        """With `only_if_named`, neither a wildcard nor a folder that matched above takes `name`."""
+        """Return the patterns that remain one level down, at `name`.
+
+        With `only_if_named`, only a pattern that spells out `name` matches it.
+        """
         following = set()
         for pattern, names in self.remaining:
             if not only_if_named and names[:1] in ((), ("**",)):

@@ -20,11 +20,13 @@ _FIX = (
 
 
 class Listing(NamedTuple):
-    # Sorted by name, so each folder is before its content.
+    """What a snapshot has, and what was left out of it."""
+
+    # The entries are sorted by name, so each folder comes before its content.
     entries: list[Entry]
-    # By name, the reason, such as "is ignored by /project/.gitignore:3".
+    # This gives the reason for each name, such as "is ignored by /project/.gitignore:3".
     left_out: dict[str, str]
-    # By name, the target of each link whose content is not shipped.
+    # This gives the target of each link whose content is not shipped.
     outside_links: dict[str, str]
 
 
@@ -36,7 +38,7 @@ def list_entries(
     leave_out: Sequence[str],
     archive: os.stat_result | None,
 ) -> Listing:
-    """`workdir` has no symlink in it."""
+    """List what is shipped from `workdir`, which must be a real path."""
     home = os.path.realpath(os.path.expanduser(os.environ.get("YARN_GPU_HOME") or "~/.yarn-gpu"))
     if str(workdir) == home:
         raise BadInputError(f"{workdir} holds yarn-gpu's own keys; set 'workdir' to another folder")

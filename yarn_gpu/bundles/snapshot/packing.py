@@ -45,7 +45,7 @@ def pack(
 
     entries, total = listing.entries, 0
     with (
-        # A low level, since the user is waiting and higher ones gain little.
+        # The level is low, because the user is waiting and higher levels gain little.
         gzip.GzipFile(filename="", mode="wb", compresslevel=3, fileobj=out, mtime=0) as zipped,
         tarfile.open(fileobj=zipped, mode="w", format=tarfile.PAX_FORMAT) as tar,
     ):
@@ -91,7 +91,7 @@ def _add(tar: tarfile.TarFile, member: tarfile.TarInfo, entry: Entry) -> int:
 
 
 def _status_of(out: BinaryIO) -> os.stat_result | None:
-    """So that an archive inside the workdir does not contain itself."""
+    """Identify the archive's file, so that an archive in the workdir does not contain itself."""
     try:
         return os.fstat(out.fileno())
     except (OSError, AttributeError):

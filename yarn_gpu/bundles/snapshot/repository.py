@@ -20,7 +20,7 @@ _CHECK_IGNORE = ("check-ignore", "--no-index", "--stdin", "-z", "--verbose", "--
 
 
 class Repository:
-    """Paths are absolute, and lie below `top`."""
+    """Says what one git repository tracks and ignores. Paths are absolute, and below `top`."""
 
     def __init__(self, top: str, tracked: bytes, checker: "subprocess.Popen[bytes]") -> None:
         self.top = top
@@ -33,11 +33,11 @@ class Repository:
                 name = name.rpartition("/")[0]
 
     def tracks(self, path: str) -> bool:
-        """A folder counts if git tracks anything in it."""
+        """Return whether git tracks this file, or anything in this folder."""
         return path.removeprefix(self._prefix) in self._tracked
 
     def ignoring_rule(self, path: str) -> str | None:
-        """The file and line of the pattern that ignores `path` or a folder above it."""
+        """Return the file and line of the pattern that ignores `path` or a folder above it."""
         questions, answers = self._checker.stdin, self._checker.stdout
         assert questions
         assert answers
@@ -57,7 +57,7 @@ class Repository:
 
 @contextlib.contextmanager
 def repository_at(folder: str) -> Iterator[Repository | None]:
-    """None unless `folder` is the top of a repository, a worktree or a submodule."""
+    """Open the repository, worktree or submodule whose top is `folder`, or give None."""
     if not os.path.exists(f"{folder}/.git"):
         yield None
         return
@@ -86,7 +86,7 @@ def repository_at(folder: str) -> Iterator[Repository | None]:
         ) from None
     said = " ".join(listed.stderr.decode(errors="replace").split())
     if "not a git repository" in said or "invalid gitfile format" in said:
-        # As in a copy of a worktree, whose .git points at a folder that is not on this machine.
+        # This happens in a copy of a worktree, whose .git points at a folder that is not here.
         yield None
         return
     if listed.returncode:

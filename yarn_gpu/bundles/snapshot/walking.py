@@ -19,20 +19,22 @@ _NEVER_SHIPPED = (".git", "__pycache__")
 
 
 class Entry(NamedTuple):
+    """One file, folder or link of a snapshot."""
+
     name: str  # relative to the workdir
     mode: int
     size: int
-    # Where it is on this machine, which for the content of a link is not below the workdir.
+    # This is its path on this machine. A link's content may be outside the workdir.
     source: str
-    # Of a link.
+    # Only a link has a target.
     target: str = ""
 
 
 class _Scope(NamedTuple):
-    """What decides about the entries of one folder."""
+    """The rules that decide which entries of one folder are shipped."""
 
     repository: Repository | None = None
-    # Where git is not asked what it ignores, the rules of the .gitignore files seen so far.
+    # Where git is not asked, these are the rules of the .gitignore files seen so far.
     rules: list[gitignore.Rule] | None = None
     includes: Includes = Includes()
     # Why the folder is left out, if it is only entered for its tracked or included files.
@@ -40,39 +42,42 @@ class _Scope(NamedTuple):
 
 
 class Walk:
+    """One walk over a workdir, which yields the entries to ship and notes what is left out."""
+
     def __init__(
         self, workdir: str, home: str, environments: Sequence[str], stack: contextlib.ExitStack
     ) -> None:
-        """All paths are real. `stack` ends the git processes."""
+        """All paths must be real paths. Closing `stack` ends the git processes."""
         self._workdir = workdir
         self._home = home
         self._environments = environments
         self._stack = stack
         self._repositories: dict[str, Repository | None] = {}
-        # By path on this machine, the name that it has in the snapshot.
+        # This maps a path on this machine to its name in the snapshot.
         self._names = {workdir: "."}
-        # A heap, by the depth of each link's target. A linked folder is then shipped before
-        # anything in it, and no file is moved away from its neighbours by a second link to it.
+        # The links are a heap, ordered by the depth of their targets. A linked folder is thus
+        # shipped before anything in it, and a second link to a file does not move it from its
+        # neighbours.
         self._links: list[tuple[int, Entry, Includes]] = []
         self.left_out: dict[str, str] = {}
-        # By name, the target of each link whose content is not shipped.
+        # This gives the target of each link whose content is not shipped.
         self.outside_links: dict[str, str] = {}
         self.matched_patterns: set[str] = set()
 
     def entries(self, include: Sequence[str]) -> Iterator[Entry]:
         yield from self._content(self._workdir, "", self._top(self._workdir, Includes.of(include)))
-        # Links come last, since one to something that is shipped anyway can stay a link.
+        # Links come last, because a link to something that is shipped anyway can stay a link.
         while self._links:
             _, link, includes = heapq.heappop(self._links)
             yield from self._link(link, includes)
 
     def _top(self, folder: str, includes: Includes) -> _Scope:
-        """For a folder that the user chose, as the workdir or by linking to it."""
+        """Return the scope of a folder that the user chose, as the workdir or by linking to it."""
         repository = next(self._repositories_above(folder), None)
         if repository is None:
             return _Scope(None, [], includes)
         if repository.top != folder and repository.ignoring_rule(folder):
-            # Asking git would leave nothing of it.
+            # git ignores this whole folder, so only the .gitignore files inside it apply.
             return _Scope(repository, [], includes)
         gitignore.read(Path(repository.top, ".git/info/exclude"))
         for parent in Path(folder).parents:
@@ -112,14 +117,14 @@ class Walk:
                 cause = None  # a submodule
         inner = scope._replace(includes=includes, cause=cause)
         if cause is None:
-            yield from self._place(path, name, inner)
+            yield from self._add(path, name, inner)
         elif is_folder and (is_tracked or (includes.remaining and os.access(path, os.R_OK))):
             yield from self._part_of(path, name, inner)
         else:
             self.left_out[name] = cause
 
     def _part_of(self, folder: str, name: str, scope: _Scope) -> Iterator[Entry]:
-        """Of a folder that is left out, the files that are tracked or included."""
+        """Yield the tracked or included files of a folder that is otherwise left out."""
         assert scope.cause
         before = len(self.left_out), len(self._links)
         content = self._content(folder, f"{name}/", scope)
@@ -134,9 +139,10 @@ class Walk:
                 self.left_out.popitem()
             self.left_out[name] = scope.cause
 
-    def _place(self, path: str, name: str, scope: _Scope) -> Iterator[Entry]:
+    def _add(self, path: str, name: str, scope: _Scope) -> Iterator[Entry]:
         status = os.lstat(path)
-        entry = Entry(name, status.st_mode, status.st_size * stat.S_ISREG(status.st_mode), path)
+        size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+        entry = Entry(name, status.st_mode, size, path)
         if path in self._names:
             # A second way to one file or folder stays a link, which also ends every cycle.
             yield _as_link(entry, _relative(self._names[path], name))
@@ -152,7 +158,7 @@ class Walk:
 
     def _link(self, link: Entry, includes: Includes) -> Iterator[Entry]:
         real = os.path.realpath(link.source)
-        # What the link names, which may be a link itself.
+        # This is the link's direct target, which may be a link itself.
         named = os.path.normpath(
             os.path.join(os.path.dirname(link.source), os.readlink(link.source))
         )
@@ -165,18 +171,19 @@ class Walk:
             yield _as_link(link, _relative(os.path.relpath(named, self._workdir), link.name))
         elif self._is_shipped_for_a_link(real):
             scope = self._top(real, includes) if os.path.isdir(real) else _Scope()
-            yield from self._place(real, link.name, scope)
-        elif not os.path.exists(real) and (name := self._name_to_come(real)):
+            yield from self._add(real, link.name, scope)
+        elif not os.path.exists(real) and (name := self._future_name(real)):
             # The job may be about to create it.
             yield _as_link(link, _relative(name, link.name))
         else:
-            # In full, since the job's folder has other neighbours than the workdir.
+            # The target is absolute, because the job's folder has other neighbours than the
+            # workdir.
             target = real if _inside(named, self._workdir) else named
             self.outside_links[link.name] = target
             yield _as_link(link, target)
 
-    def _name_to_come(self, path: str) -> str | None:
-        """The name that it would have in the snapshot, if a folder above it is shipped."""
+    def _future_name(self, path: str) -> str | None:
+        """Return the name that a missing path would have, if a folder above it is shipped."""
         for folder in map(str, Path(path).parents):
             if folder in self._names:
                 return posixpath.join(self._names[folder], os.path.relpath(path, folder))
@@ -209,7 +216,7 @@ class Walk:
         return any(_inside(path, environment) for environment in self._environments)
 
     def _repositories_above(self, folder: str) -> Iterator[Repository]:
-        """The nearest first, which may be at `folder` itself."""
+        """Yield the repositories at or above `folder`, nearest first."""
         return filter(None, map(self._repository_at, [folder, *map(str, Path(folder).parents)]))
 
     def _repository_at(self, folder: str) -> Repository | None:

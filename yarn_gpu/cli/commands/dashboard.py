@@ -1,4 +1,5 @@
 import html
+import webbrowser
 
 import click
 
@@ -48,15 +49,12 @@ def command(job_id: str | None, open_it: bool, local: bool, as_json: bool) -> No
             )
         for warning in login.warnings:
             output.note(f"Warning: {warning}")
-    if open_it:
-        import webbrowser
-
-        if not webbrowser.open(_page_leading_to(login.link)):
-            output.note("No browser was found here. Open the link yourself.")
+    if open_it and not webbrowser.open(_page_leading_to(login.link)):
+        output.note("No browser was found here. Open the link yourself.")
 
 
 def _page_leading_to(link: str) -> str:
-    """A private file's URL. Every account on this machine can read the browser's arguments."""
+    """Hide the link in a private file, because every account can read a browser's arguments."""
     path = private_folder(home() / "dashboard") / "sign-in.html"
     target = html.escape(link)
     page = f'<meta http-equiv="refresh" content="0; url={target}"><a href="{target}">Sign in</a>'

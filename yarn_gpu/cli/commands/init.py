@@ -12,7 +12,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec.schema import job_schema
 
 _STARTERS = Path(__file__).parent.with_name("starters")
-# The first line of each job.yaml names it.
+# The first line of each starter's job.yaml names this file.
 _SCHEMA = "job.schema.json"
 
 
@@ -44,7 +44,7 @@ def command(folder: Path, example: bool, as_json: bool) -> None:
 
 
 def _create_all(files: Mapping[Path, bytes]) -> None:
-    """Or none, so that a second try after a full disk is not refused."""
+    """Create all the files or none, so that a second try after a full disk is not refused."""
     made = []
     try:
         for path, content in files.items():

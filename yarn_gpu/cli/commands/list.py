@@ -96,7 +96,7 @@ def command(
 
 
 def _watch(fetch: Callable[[], _Listing], nothing: str, as_json: bool) -> None:
-    """A terminal is redrawn. Anything else gets the list again when a job's state changes."""
+    """Keep redrawing a terminal. Other outputs get the list again when a job's state changes."""
     redraw, shown, heard_s = sys.stdout.isatty() and not as_json, None, None
     while True:
         start_s, lost = time.monotonic(), ""
@@ -106,7 +106,9 @@ def _watch(fetch: Callable[[], _Listing], nothing: str, as_json: bool) -> None:
             if heard_s is None or start_s - heard_s > RECONNECT_S:
                 raise
             lost = f"Lost the scheduler. Trying again for {RECONNECT_S:g} s."
-        lines = listing.lines() + [_MORE] * listing.more if listing.jobs else [nothing]
+        lines = listing.lines() if listing.jobs else [nothing]
+        if listing.more:
+            lines.append(_MORE)
         now = lost or [(job.id, job.state, job.reason) for job in listing.jobs]
         if redraw:
             _redraw([lost or f"{time.strftime('%H:%M:%S')}  Ctrl-C ends this.", "", *lines])
@@ -125,6 +127,6 @@ def _redraw(lines: list[str]) -> None:
     width, height = shutil.get_terminal_size()
     if len(lines) >= height > 2:
         lines = [*lines[: height - 2], f"... and {len(lines) - height + 2} more lines"]
-    # Written over the last, since clearing first would flicker.
+    # The new list is written over the old one, because clearing first would flicker.
     text = "".join(f"\x1b[2K{output.printable(line)[:width]}\n" for line in lines)
     print(f"\x1b[H{text}\x1b[J", end="", flush=True)

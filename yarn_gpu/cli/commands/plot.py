@@ -94,7 +94,7 @@ def command(
             for series in found.series:
                 curves[series.name][label] = series
     if picture:
-        from yarn_gpu.cli.render.pictures import draw
+        from yarn_gpu.cli.render.pictures import draw  # matplotlib is optional, and slow
 
         file_format = picture.suffix[1:].lower()
         destination.write(picture, draw(curves, list(labels.values()), log_scale, file_format))
@@ -103,7 +103,7 @@ def command(
 
 
 def _labels(client: Client, references: Sequence[str]) -> dict[str, str]:
-    """By job. A sweep's jobs come best first."""
+    """Return a label for each job id. A sweep's jobs come best first."""
     labels = {}
     for found in (client.get_job_or_sweep(reference) for reference in references):
         if isinstance(found, Sweep):

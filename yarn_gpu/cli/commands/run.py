@@ -11,11 +11,12 @@ import click
 from msgspec.structs import replace
 
 from yarn_gpu.base import output
-from yarn_gpu.cli import connection, devices, following, options, terminal
+from yarn_gpu.cli import connection, following, options, terminal
 from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.cli.signals import Ending
 from yarn_gpu.client import Client, has_ended, staging
 from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE
 from yarn_gpu.spec import JobSpec, override_spec
 from yarn_gpu.spec.session_terms import PTY_VARIABLE
 from yarn_gpu.v1.api_pb2 import LOG_STREAM_STDOUT, LogLine
@@ -51,7 +52,7 @@ def _flags(function: Callable[..., None]) -> Callable[..., None]:
 @_flags
 @click.option("--include", metavar="PATH", multiple=True, help="Ship this although git ignores it.")
 @options.overrides
-@devices.option
+@options.device
 @terminal.pty_option
 @options.local
 def command(
@@ -71,7 +72,8 @@ def command(
     with Ending() as ending, contextlib.ExitStack() as stack:
         client = stack.enter_context(connection.connect(local=local))
         staged = staging.stage(client, spec)
-        staged["local_env"] |= devices.local_env(device)
+        if device:
+            staged["local_env"][DEVICES_VARIABLE] = device
         # Signals wait until the job's id is known, so that no job is left behind.
         with ending.held():
             job = client.submit_message(**staged)
@@ -149,7 +151,7 @@ def _print(lines: Iterable[LogLine], *, labelled: bool) -> None:
 
 
 def _on_terminal(client: Client, job: Job) -> tuple[Job, int | None]:
-    """The job once it has ended, and rank 0's exit code if that came."""
+    """Attach to the job, and return it once it has ended, with rank 0's exit code if known."""
     shown: list[str] = []
     for now in client.watch(job.id):
         if has_ended(now):
@@ -165,7 +167,7 @@ def _on_terminal(client: Client, job: Job) -> tuple[Job, int | None]:
             return now, None
         raise
     for now in client.watch(job.id):
-        # As after a fault of the cluster. Another attempt would wait for a terminal in vain.
+        # A fault may have queued the job again. It is cancelled, because no terminal would attach.
         if now.state not in (JOB_STATE_RUNNING, JOB_STATE_STOPPING):
             break
     return now if has_ended(now) else client.cancel(job.id, wait=True), code

@@ -6,10 +6,12 @@ import click
 import yaml
 
 from yarn_gpu.base import output
-from yarn_gpu.cli import connection, devices, options, preview, sending, sweeping
+from yarn_gpu.cli import connection, options, preview, sending, sweeping
+from yarn_gpu.cli.progress import Progress
 from yarn_gpu.cli.render import snapshot as render_snapshot
 from yarn_gpu.cli.render import sweeps as render_sweeps
 from yarn_gpu.client import staging
+from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE
 from yarn_gpu.spec import JobSpec, load_spec
 
 
@@ -31,7 +33,7 @@ from yarn_gpu.spec import JobSpec, load_spec
     help="Submit nothing. Print the spec and its files, and ask a scheduler when it would start.",
 )
 @options.request_id
-@devices.option
+@options.device
 @options.local
 @options.as_json
 def command(
@@ -48,7 +50,7 @@ def command(
     """Queue the job or the sweep in FILE and print its id."""
     spec = load_spec(file, overrides)
     if dry_run:
-        shipment = sending.shipment(spec)
+        shipment = staging.shipment(spec, Progress())
         _show_dry_run(spec, as_json)
         for line in preview.preview(spec, shipment, local=local):
             output.note(line)
@@ -57,9 +59,9 @@ def command(
                 output.note(f"Warning: a dry run neither checks {flag} nor allows for it.")
         return
     client = click.get_current_context().with_resource(connection.connect(local=local))
-    local_env = devices.local_env(device)
     staged = staging.stage(client, spec)
-    staged["local_env"] |= local_env
+    if device:
+        staged["local_env"][DEVICES_VARIABLE] = device
     job = client.submit_message(**staged, request_id=request_id, origin=origin or "")
     if job.reason == "AFTER_UNMET":
         output.note(f"Warning: it is cancelled already. {job.message}")
@@ -76,7 +78,9 @@ def command(
 
 def _show_dry_run(spec: JobSpec, as_json: bool) -> None:
     jobs = list(spec.jobs())
-    listing = sending.dry_snapshot(spec)
+    # Packing reads every file, and so finds an unreadable one.
+    with open(os.devnull, "wb") as nowhere:
+        listing = staging.pack(spec, nowhere, Progress())
     # A job file can be checked where its secrets are not, as in CI.
     if unset := ", ".join(name for name in spec.secrets if name not in os.environ):
         output.note(f"Warning: a real submit needs {unset} in the environment.")

@@ -11,7 +11,7 @@ from yarn_gpu.v1.job_pb2 import JOB_STATE_STOPPING, Job
 
 
 def _until_stopped(client: Client, job: Job) -> Job:
-    """Tells what holds the stop up, such as a store that is out of service."""
+    """Wait for the job to stop, and report what delays it, such as a store that is down."""
     shown = None
     for seen in itertools.chain([job], client.watch(job.id)):
         if seen.state != JOB_STATE_STOPPING:

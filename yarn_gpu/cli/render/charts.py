@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from yarn_gpu.base.output import printable
 from yarn_gpu.v1.metric_pb2 import Series
 
-# By metric, and then by the label of its job.
+# Curves are keyed by metric, and then by the label of their job.
 Curves = dict[str, dict[str, Series]]
 
 _COLOURS = (33, 208, 34, 160, 135, 130, 205, 244, 142, 37)
@@ -23,11 +23,12 @@ _DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))
 
 
 def draw(curves: Curves, labels: Sequence[str], log_scale: bool) -> Iterator[str]:
-    """Lines that are safe to print as they are."""
+    """Yield the charts' lines, which are safe to print as they are."""
     style = _Style(labels)
     for index, (name, jobs) in enumerate(curves.items()):
-        yield from [""] * bool(index)
-        yield printable(name) + " (log scale)" * log_scale
+        if index:
+            yield ""
+        yield printable(f"{name} (log scale)" if log_scale else name)
         yield from _chart(jobs, style, log_scale)
         for label, series in jobs.items():
             text = printable(f"{label}: {facts(series, log_scale)}")
@@ -51,7 +52,7 @@ def facts(series: Series, log_scale: bool) -> str:
 
 
 class _Style:
-    """Dots are finer, but without colour only characters can tell jobs apart."""
+    """Chooses the finer Braille dots, or characters, which tell jobs apart without colour."""
 
     def __init__(self, labels: Sequence[str]) -> None:
         self._indexes = {label: index for index, label in enumerate(labels)}
@@ -71,7 +72,7 @@ class _Style:
 
 
 def _chart(jobs: dict[str, Series], style: _Style, log_scale: bool) -> Iterator[str]:
-    # Halved, so that the span of any two finite values is finite.
+    # Values are halved, so that the span of any two finite values is finite.
     scale, unscale = (math.log10, _power) if log_scale else (lambda v: v / 2, lambda v: v * 2)
     heights = {
         label: [scale(value) if drawable(value, log_scale) else None for value in series.values]
@@ -89,12 +90,15 @@ def _chart(jobs: dict[str, Series], style: _Style, log_scale: bool) -> Iterator[
         dots = [
             None
             if height is None
-            else (_place(step, first, last, 2 * style.columns), _place(height, low, high, 4 * rows))
+            else (
+                _dot_index(step, first, last, 2 * style.columns),
+                _dot_index(height, low, high, 4 * rows),
+            )
             for step, height in zip(series.steps, heights[label], strict=True)
         ]
         for x, y in _joined(dots):
             owner, bits = cells.get((x // 2, y // 4), (label, 0))
-            cells[x // 2, y // 4] = (label, bits * (owner == label) | _DOTS[x % 2][y % 4])
+            cells[x // 2, y // 4] = (label, (bits if owner == label else 0) | _DOTS[x % 2][y % 4])
     tick, wall, corner, floor = "┤│└─" if style.unicode else "+|+-"
     for row in reversed(range(rows)):
         marked = row in (0, rows // 2, rows - 1)
@@ -113,12 +117,12 @@ def _power(exponent: float) -> float:
     return float(10 ** min(exponent, 308))
 
 
-def _place(value: float, low: float, high: float, dots: int) -> int:
+def _dot_index(value: float, low: float, high: float, dots: int) -> int:
     return round((value - low) / (high - low) * (dots - 1)) if high > low else 0
 
 
 def _joined(dots: list[tuple[int, int] | None]) -> Iterator[tuple[int, int]]:
-    """With the dots between neighbours. None leaves a gap."""
+    """Yield the dots, and those on the lines between them. None leaves a gap."""
     for before, dot in itertools.pairwise([None, *dots]):
         if dot:
             (x0, y0), (x1, y1) = before or dot, dot

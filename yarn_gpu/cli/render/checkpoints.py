@@ -73,5 +73,5 @@ def _metrics_in_a_row(metrics: Mapping[str, float]) -> str:
 
 
 def losses_first(names: Iterable[str]) -> list[str]:
-    """For where not all can be shown."""
+    """Sort metrics with the losses first, for places where not all of them can be shown."""
     return sorted(names, key=lambda name: ("loss" not in name.lower(), name))

@@ -49,7 +49,7 @@ def _estimate(why: ExplainJobResponse) -> str:
         left_s = round(why.start_time.seconds - time.time())
     if left_s <= 0:
         return f"Estimated start: now{_on(why)}."
-    # Seconds would claim more than an estimate knows.
+    # A long wait is rounded to minutes, because the estimate is not more exact than that.
     rounded_s = left_s if left_s < 120 else round(left_s / 60) * 60
     moment = local_time(why.start_time.seconds)
     return f"Estimated start: {moment}, in {format_duration(rounded_s)}{_on(why)}."

@@ -10,7 +10,7 @@ from yarn_gpu.base import output
 from yarn_gpu.base.text import escape_formula
 from yarn_gpu.v1.metric_pb2 import Series
 
-# By job, its series in pieces.
+# This maps each job's id to its series, in pieces.
 Jobs = Mapping[str, Iterable[Series]]
 
 _PLAIN = re.compile(r"[\w./-]*")
@@ -26,7 +26,7 @@ def print_csv(jobs: Jobs) -> None:
 
 
 def print_json(jobs: Jobs) -> None:
-    """Whole or not at all, so that an error is the only document."""
+    """Print only after all the data has come, so that an error is the only document."""
     found = [
         {
             "id": job_id,
@@ -53,7 +53,7 @@ def _joined(name: str, pieces: Iterable[Series]) -> dict[str, object]:
 
 
 def _values(series: Series) -> list[float | str]:
-    """JSON has no NaN. Python's float() and JavaScript's Number() read these words."""
+    """Return the values, with NaN and infinities as words that Python and JavaScript can read."""
     return [value if math.isfinite(value) else json.dumps(value) for value in series.values]
 
 

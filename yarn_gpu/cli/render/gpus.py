@@ -33,7 +33,7 @@ def idleness(job: Job) -> str:
 
 
 def each_gpu(job: Job) -> list[str]:
-    """Those that have a reading. Of many, the least busy."""
+    """Return a table of the GPUs that have a reading. If there are many, show the least busy."""
     readings = {use.uuid: use for use in job.gpu_use if len(use.ListFields()) > 1}
     found = [
         (worker, index, gpu, readings[gpu.uuid])
@@ -43,8 +43,9 @@ def each_gpu(job: Job) -> list[str]:
     ]
     if not found:
         return []
-    more = [f"These are the least busy of {len(found)}. --json has all."] * (len(found) > _ROWS)
-    if more:
+    more = []
+    if len(found) > _ROWS:
+        more = [f"These are the least busy of {len(found)}. --json has all."]
         found.sort(key=lambda row: row[3].busy_percent if row[3].HasField("busy_percent") else 101)
     rows = [
         (str(worker.index), worker.node, str(index), *_cells(use, gpu.memory_mib))
@@ -54,7 +55,9 @@ def each_gpu(job: Job) -> list[str]:
 
 
 def _cells(use: GpuUse, total_mib: int) -> tuple[str, str, str]:
-    memory = f"{use.used_memory_mib / 1024:.1f}" + f" of {total_mib / 1024:.1f}" * bool(total_mib)
+    memory = f"{use.used_memory_mib / 1024:.1f}"
+    if total_mib:
+        memory += f" of {total_mib / 1024:.1f}"
     return (
         f"{use.busy_percent}%" if use.HasField("busy_percent") else "-",
         f"{memory} GiB" if use.HasField("used_memory_mib") else "-",

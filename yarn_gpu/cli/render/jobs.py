@@ -64,20 +64,20 @@ def status(job: Job) -> list[str]:
 
 
 def headline(job: Job) -> list[str]:
-    """The job's state and its cause."""
+    """Return the job's state and its cause."""
     text = f"Job {job.id}: {_state(job)}" + (f". {job.message}" if job.message else "")
     return text.splitlines()
 
 
 def outcome(job: Job) -> list[str]:
-    """The headline, and for a failed rank what it last said."""
+    """Return the headline, and the last lines of a rank that failed."""
     if job.state == JOB_STATE_FAILED and job.attempts and job.attempts[-1].HasField("failure"):
         return [*headline(job), *_failure(job.attempts[-1].failure)]
     return headline(job)
 
 
 def work_warnings(attempts: Iterable[Attempt]) -> list[str]:
-    """What these attempts lost or could not store, each told once."""
+    """Return what these attempts lost or could not store, without repeats."""
     warnings: dict[str, int] = {}
     for attempt in attempts:
         for warning in attempt.warnings:

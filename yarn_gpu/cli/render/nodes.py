@@ -25,7 +25,7 @@ def node_table(nodes: Iterable[Node]) -> list[str]:
     header = ("NODE", "GPUS FREE", "CPUS FREE", "MEMORY FREE", "OTHER APPLICATIONS", "JOBS")
     nodes = list(nodes)
     columns = [[title, *map(cell, nodes)] for title, cell in _NODE_FACTS.items()]
-    # Most clusters have none of these.
+    # A column is shown only if some node has a value for it.
     known = [[cell or "-" for cell in column] for column in columns if any(column[1:])]
     rows = zip([header, *map(_node_row, nodes)], *known, strict=True)
     notes = [f"{node.name}: {node.message}" for node in nodes if node.message]
@@ -51,5 +51,5 @@ def _state(node: Node) -> str:
 
 
 def _memory(mib: int) -> str:
-    """Rounded down, so that a column has one unit and never promises more than is there."""
+    """Format memory in GiB, rounded down so that it never shows more than there is."""
     return f"{mib * 10 // 1024 / 10:g}GiB"

@@ -53,7 +53,7 @@ def draw(curves: Curves, labels: Sequence[str], log_scale: bool, file_format: st
 
 
 def _curve(axes: Axes, series: Series, colour: str, log_scale: bool) -> bool:
-    """False if none of its values can be drawn."""
+    """Draw one series, and return False if none of its values can be drawn."""
     steps = list(map(float, series.steps))
     values = [
         v if drawable(v, log_scale) and abs(v) < _LARGEST else math.nan for v in series.values

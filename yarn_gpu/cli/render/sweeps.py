@@ -40,7 +40,7 @@ def change(job: SweepJob) -> str:
 
 
 def expansion(sweep: "spec.Sweep", jobs: Sequence["spec.JobSpec"]) -> list[str]:
-    """The jobs that a submit would queue."""
+    """Return a table of the jobs that a submit would queue."""
     names = sweep.names
     cap = f", at most {sweep.max_running} running at once" if sweep.max_running else ""
     rows = [

@@ -1,5 +1,6 @@
 """Where a gRPC server is, and what proves each side to the other."""
 
+import binascii
 import ipaddress
 import json
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import grpc
 
 from yarn_gpu.base.files import write_private
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.protocol.rpc.kerberos import Negotiator
 
 MAX_MESSAGE_BYTES = 16 << 20
 MESSAGE_OPTIONS = (
@@ -17,8 +19,7 @@ MESSAGE_OPTIONS = (
 )
 # To size its window gRPC would ping after each message, which adds half to a heartbeat's cost.
 FIXED_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 << 20))
-# The name in certificates that we make ourselves. Callers pin the certificate, so it holds for
-# whichever host the server lands on.
+# Self-signed certificates have this name. Callers pin the certificate, so it is valid on any host.
 PINNED_NAME = "yarn-gpu.invalid"
 
 _CHANNEL_OPTIONS = (
@@ -38,11 +39,13 @@ _CHANNEL_OPTIONS = (
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's address, with the credentials for calling it."""
+
     address: str
     token: str = field(default="", repr=False)
-    # PEM. Without one, a server beyond loopback must have a certificate the system trusts.
+    # This is PEM text. Without it, a remote server needs a certificate that the system trusts.
     certificate: str = field(default="", repr=False)
-    # The server's Kerberos principal. A caller with no token proves itself to that.
+    # This is the server's Kerberos principal, which a caller with no token authenticates to.
     principal: str = ""
 
     @property
@@ -80,13 +83,11 @@ def open_channel(endpoint: Endpoint) -> grpc.Channel:
     channel = grpc.secure_channel(endpoint.address, credentials, options)
     if endpoint.token or not endpoint.principal:
         return channel
-    from yarn_gpu.protocol.rpc.kerberos import Negotiator
-
     return grpc.intercept_channel(channel, Negotiator(endpoint.principal))
 
 
 def open_async_channel(endpoint: Endpoint, *more: tuple[str, int]) -> grpc.aio.Channel:
-    """For masters and workers."""
+    """Open the asyncio channel that a master or a worker uses."""
     credentials, options = _settings(endpoint)
     options += [*FIXED_WINDOW, *more]
     if credentials is None:
@@ -98,18 +99,16 @@ def _settings(
     endpoint: Endpoint,
 ) -> tuple[grpc.ChannelCredentials | None, list[tuple[str, int | str]]]:
     options: list[tuple[str, int | str]] = list(_CHANNEL_OPTIONS)
-    # A Kerberos header never goes in the clear: whoever held the port could pass it on.
+    # A Kerberos header always goes over TLS, because whoever held the port could pass it on.
     if stays_on_this_machine(endpoint.address) and not (endpoint.certificate or endpoint.principal):
         return None, options
-    if _is_ours(endpoint.certificate):
+    if _has_pinned_name(endpoint.certificate):
         options.append(("grpc.ssl_target_name_override", PINNED_NAME))
     return grpc.ssl_channel_credentials(endpoint.certificate.encode() or None), options
 
 
-def _is_ours(certificate: str) -> bool:
+def _has_pinned_name(certificate: str) -> bool:
     # Looking for the name in the DER bytes spares every command the import of an X.509 parser.
-    import binascii
-
     body = "".join(line for line in certificate.splitlines() if not line.startswith("-----"))
     try:
         return PINNED_NAME.encode() in binascii.a2b_base64(body)
@@ -132,6 +131,7 @@ def read_endpoint(path: Path) -> Endpoint:
             return Endpoint(**fields)
     except (OSError, ValueError, TypeError, AttributeError):
         pass  # Edited by hand, or wrong: the full reader accepts it or says why not.
-    from yarn_gpu.protocol.rpc.endpoint_file import load_endpoint
+    # Imported here because the YAML reader is slow to import, and most files are plain JSON.
+    from yarn_gpu.protocol.rpc.endpoint_file import load_fields
 
-    return load_endpoint(path)
+    return Endpoint(**load_fields(path))

@@ -1,11 +1,10 @@
-"""A `client.yaml` that somebody wrote by hand."""
+"""Reads a `client.yaml` that somebody wrote by hand."""
 
 from pathlib import Path
 
 import msgspec
 
 from yarn_gpu.base import yamlfile
-from yarn_gpu.protocol.rpc.endpoint import Endpoint
 
 
 class _EndpointFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -15,5 +14,5 @@ class _EndpointFile(msgspec.Struct, frozen=True, kw_only=True):
     principal: str = ""
 
 
-def load_endpoint(path: Path) -> Endpoint:
-    return Endpoint(**msgspec.structs.asdict(yamlfile.load(path, _EndpointFile)))
+def load_fields(path: Path) -> dict[str, str]:
+    return msgspec.structs.asdict(yamlfile.load(path, _EndpointFile))

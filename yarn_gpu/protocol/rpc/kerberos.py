@@ -1,4 +1,4 @@
-"""Proving the caller with a Kerberos ticket. Imported only by those who use it."""
+"""Authenticates a caller with a Kerberos ticket."""
 
 import base64
 import os
@@ -11,6 +11,7 @@ from yarn_gpu.errors import AccessError, YarnGpuError
 
 
 def load_gssapi(needed_by: str) -> Any:
+    """Import gssapi, which is an optional dependency, or explain how to install it."""
     try:
         import gssapi
     except ImportError as error:
@@ -24,7 +25,7 @@ def load_gssapi(needed_by: str) -> Any:
 
 
 def cause_of(error: Any) -> str:
-    """Of a GSSError, whose own text is mostly numbers."""
+    """Return the cause of a GSSError, whose own text is mostly numbers."""
     said = error.get_all_statuses(error.min_code, False) if error.min_code else []
     if said in ([], ["Success"]):
         said = error.get_all_statuses(error.maj_code, True)
@@ -32,13 +33,16 @@ def cause_of(error: Any) -> str:
 
 
 def negotiate(principal: str) -> str:
-    """An `authorization` header for one call. The ticket cache is read each time, so a `kinit`
-    in another terminal is enough for a command that is running."""
+    """Return the `authorization` header for one call.
+
+    The ticket cache is read each time, so a `kinit` in another terminal helps a running command.
+    """
     gssapi = load_gssapi("This scheduler")
     try:
-        # A whole principal, and not a host's service, so that DNS has no say in it.
+        # The name is a whole principal and not a host's service, so that DNS cannot change it.
         target = gssapi.Name(principal, gssapi.NameType.kerberos_principal)
-        # Neither delegation nor a reply: TLS has already proved the scheduler.
+        # The flags ask for neither delegation nor a reply, because TLS has authenticated the
+        # scheduler.
         token = gssapi.raw.init_sec_context(
             target, mech=gssapi.MechType.kerberos, flags=[gssapi.RequirementFlag.integrity]
         ).token

@@ -1,4 +1,4 @@
-"""PEM files, however an editor saved them."""
+"""Reads PEM files, however an editor saved them."""
 
 import re
 from pathlib import Path
@@ -7,10 +7,10 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE
 
 
 def read_pem(path: Path) -> str:
-    """PEM is ASCII, so dropping all else undoes a byte order mark, UTF-16 and CRLF alike."""
+    """Read only a file's ASCII, which is all PEM has. This undoes UTF-16, its mark and CRLF."""
     return path.read_bytes().translate(None, b"\0\r").decode("ascii", errors="ignore")
 
 
 def certificates_in(pem: str) -> str:
-    """Without the private key that the same file often holds."""
+    """Return the certificates, without the private key that the same file often holds."""
     return "".join(f"{certificate}\n" for certificate in _CERTIFICATE.findall(pem))

@@ -1,4 +1,4 @@
-"""Joining a call that we serve to one that we make."""
+"""Connects a call that this process serves to a call that it makes."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
 async def relay(context: Any, requests: AsyncIterator[Any], call: Any) -> None:
-    """Until either side ends. One message is held each way, so the reader sets the pace."""
+    """Copy messages both ways until either side ends. A slow reader slows the writer down."""
 
     async def pump(messages: Any, stream: Any) -> None:
         with contextlib.suppress(*BROKEN):

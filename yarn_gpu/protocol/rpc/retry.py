@@ -14,7 +14,11 @@ _AGAIN_S = 0.2
 async def call_with_retry(
     method: Any, request: Any, server: Endpoint, timeout_s: float | None = None
 ) -> Any:
-    """gRPC waits for a server that is not up yet, but not for one that goes during the call."""
+    """Make a call, and repeat it while the server is unavailable.
+
+    gRPC's `wait_for_ready` covers a server that is not up yet, but not one that goes during the
+    call.
+    """
     start_s = time.monotonic()
     while True:
         left_s = None if timeout_s is None else max(0, start_s + timeout_s - time.monotonic())

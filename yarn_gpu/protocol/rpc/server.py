@@ -1,4 +1,4 @@
-"""gRPC servers that are closed by default."""
+"""gRPC servers that refuse every call that is not explicitly allowed."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from yarn_gpu.protocol.rpc.endpoint import (
 )
 from yarn_gpu.protocol.rpc.status import abort
 
-# Given a method's full name and a token: may this caller make this call?
+# A gate takes a method's full name and a token, and returns whether the call is allowed.
 Gate = Callable[[str, str], bool]
 
 _OPTIONS = (
@@ -32,14 +32,14 @@ _OPTIONS = (
 
 @dataclass(frozen=True)
 class KeyPair:
-    """Both in PEM."""
+    """A TLS certificate and its private key, both as PEM text."""
 
     certificate: str
     key: str = field(repr=False)
 
 
 def authorization_of(metadata: Any) -> tuple[str, str]:
-    """The header's scheme, in lower case, and its value."""
+    """Return the `authorization` header's scheme, in lower case, and its value."""
     for key, value in metadata or ():
         if key == "authorization":
             scheme, _, rest = str(value).partition(" ")
@@ -53,7 +53,7 @@ def token_of(metadata: Any) -> str:
 
 
 def new_server(gate: Gate) -> grpc.aio.Server:
-    """Every call passes the gate first, so a service added later cannot be left open."""
+    """Make a server whose every call must pass `gate`, so that no new service is left open."""
     return guarded_server(_Guard(gate))
 
 

@@ -1,4 +1,7 @@
-"""Errors on the wire: a standard code, a stable reason and a message for people."""
+"""Converts errors to and from gRPC: a standard code, a stable reason and a message for people.
+
+The functions import `google.rpc` themselves, because it is slow to import and only errors need it.
+"""
 
 from typing import Any, NoReturn
 

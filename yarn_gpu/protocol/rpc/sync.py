@@ -15,12 +15,12 @@ Received = TypeVar("Received")
 
 _log = logging.getLogger(__name__)
 _REDIAL_S = 0.2
-# Side messages are requests that time out, so a peer that stops reading costs no memory.
+# Side messages are requests that time out, so the oldest are dropped if the peer stops reading.
 _MAX_SIDE_MESSAGES = 4096
 
 
 class Outbox(Generic[Sent]):
-    """What to say next. A state that is overtaken before it leaves is never sent."""
+    """Holds what one side of a stream sends next. Only the newest state is ever sent."""
 
     def __init__(self, state: Callable[[], Sent]) -> None:
         self.heartbeat_s = HEARTBEAT_S
@@ -51,7 +51,7 @@ class Outbox(Generic[Sent]):
             await stream.write(state)
             while self._side_messages:
                 await stream.write(self._side_messages.popleft())
-            # A timeout would cost an exception, and garbage, for each heartbeat.
+            # A timer is cheaper than a timeout, which would raise an exception for each heartbeat.
             timer = asyncio.get_running_loop().call_later(self.heartbeat_s, self._wake.set)
             try:
                 await self._wake.wait()
@@ -65,7 +65,7 @@ async def run_stream(
     outbox: Outbox[Sent],
     receive: Callable[[Received], None],
 ) -> None:
-    """Talk until the other side stops. `stream` is a client's call or a server's context."""
+    """Send and receive until the peer stops. `stream` is a client's call or a server's context."""
     writer = asyncio.create_task(outbox.write_to(stream))
     try:
         async for message in incoming:
@@ -79,9 +79,9 @@ async def run_stream(
 async def run_stream_with_retry(
     dial: Callable[[], Any], outbox: Outbox[Sent], receive: Callable[[Received], None]
 ) -> None:
-    """Redial whenever the stream breaks. Returns if the server has disowned the caller.
+    """Reopen the stream whenever it breaks, and return once the server refuses the caller's token.
 
-    Where `dial` does not wait for the server to be ready, it also returns if the port is closed.
+    If `dial` does not wait for the server to be ready, this also returns when the port is closed.
     """
     while True:
         call = dial()

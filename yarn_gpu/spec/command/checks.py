@@ -1,7 +1,7 @@
 """Refuses a command that would hang, or run separate copies of a script in place of one gang.
 
-Each rank runs the job's command. So a launcher in it, such as torchrun, is right only if its
-instances join each other. This is no rule of the spec, since a stored job must always load.
+Each rank runs the job's command. A launcher in it, such as torchrun, is therefore right only if its
+instances join each other. `JobSpec` does not run this check, because a stored job must always load.
 """
 
 import posixpath
@@ -29,7 +29,7 @@ _FAMILIES = {
     **dict.fromkeys(("mpirun.openmpi", "mpiexec.openmpi", "mpirun.mpich", "mpiexec.mpich"), "mpi"),
     "srun": "srun",
 }
-# Flags that take no value, with `-` for `_`. The first other word is the script.
+# These flags take no value (`-` also stands for `_`). The first word after the flags is the script.
 _SWITCH = re.compile(
     r"-[mq]|--(standalone|module|no-python|run-path|virtual-local-rank|quiet|cpu|multi-gpu|tpu"
     r"|use-.*|same-network|debug|enable-cpu-affinity|dynamo-use-.*|downcast-bf16|no-ssh.*"
@@ -50,7 +50,7 @@ class _Launch(NamedTuple):
     name: str
     family: str
     path: str
-    # By name, without the leading dashes. A switch has the value "".
+    # The keys are names without the leading dashes. A flag that takes no value has "".
     flags: dict[str, str]
     # The script and its arguments.
     rest: list[str]
@@ -60,7 +60,7 @@ class _Launch(NamedTuple):
 
 
 def check_command(spec: JobSpec, workdir: Path | None = None) -> None:
-    """Raises `BadKeyError`. With `workdir`, it also reads the scripts that the command runs."""
+    """Raise `BadKeyError` for a wrong launcher. With `workdir`, also read the command's scripts."""
     problems = []
     has_gang = depends_on_rank = False
     variables: dict[str, str] = {}
@@ -117,7 +117,7 @@ def _mentions_rank(command: Command, launch: _Launch | None) -> bool:
 
 
 def _problem(launch: _Launch, spec: JobSpec) -> str:
-    """What goes wrong and how to fix it, or "" if the launcher suits the job."""
+    """Return what would go wrong and how to fix it, or "" if the launcher suits the job."""
     per_worker = spec.ranks_for(spec.resources.gpus)
     ranks = spec.workers * per_worker
     if ranks == 1:
@@ -174,7 +174,7 @@ def _problem(launch: _Launch, spec: JobSpec) -> str:
 
 
 def _wrong_flag(launch: _Launch, spec: JobSpec) -> str:
-    """A flag whose fixed value cannot be right on every one of several workers."""
+    """Return a flag whose fixed value cannot be right on all of several workers, or ""."""
     is_static = launch.flag("rdzv-backend") in (None, "static")
     for name, value in launch.flags.items():
         if name in ("nnodes", "nnode", "num-machines"):

@@ -2,7 +2,7 @@
 
 The job's own shell takes each value from a variable. But `sh -c`, `eval` and a template that is a
 script get the value as part of their text. There it must have no character that could end a quote
-or start a command. This is no rule of the spec, since a stored job must always load.
+or start a command. `JobSpec` does not run this check, because a stored job must always load.
 """
 
 import posixpath
@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 from yarn_gpu.base.yamlfile.fields import BadKeyError
 from yarn_gpu.spec.command import shell
-from yarn_gpu.spec.command.shell import Place, SimpleCommand
+from yarn_gpu.spec.command.shell import Quoting, SimpleCommand
 from yarn_gpu.spec.model import JobSpec
 from yarn_gpu.spec.params import PREFIX, REFERENCE, ParamError
 
-# Each finds a character that has a meaning in that place.
+# Each pattern finds a character that is special in that quoting context.
 _ANYWHERE = re.compile(r"[^\w@%+=:,./-]")
-_IN_PLACE = {
-    Place.DOUBLE: re.compile(r'["$`\\\r\n]'),
-    Place.SINGLE: re.compile(r"['\r\n]"),
+_SPECIAL_IN = {
+    Quoting.DOUBLE: re.compile(r'["$`\\\r\n]'),
+    Quoting.SINGLE: re.compile(r"['\r\n]"),
 }
 _IN_A_PROGRAM = re.compile(r"[^\w+=:,./ \[\]-]")
 
@@ -52,7 +52,7 @@ class _Use(NamedTuple):
 
 
 def check_params(spec: JobSpec, templates: Mapping[str, str] | None = None) -> None:
-    """Raises `BadKeyError`. `templates` has their texts by name, where those are at hand."""
+    """Raise `BadKeyError` for an unsafe value. `templates` has the templates' texts by name."""
     values: dict[str, set[str]] = {}
     for point in spec.sweep.points() if spec.sweep else [{}]:
         for name, value in (spec.params | point).items():
@@ -85,7 +85,7 @@ class _Finder:
 
     def __init__(self, spec: JobSpec, names: Iterable[str]) -> None:
         self._spec = spec
-        # Only the places matter here, and a number is allowed in all of them.
+        # Only the quoting contexts matter here, and a number is allowed in all of them.
         self._params = dict.fromkeys(names, "1")
         # The params that each variable may hold.
         self._variables = {name: _named_in(value) for name, value in spec.env.items()}
@@ -105,7 +105,7 @@ class _Finder:
         return []
 
     def _in_text(self, text: str, reader: str, depth: int) -> Iterator[_Use]:
-        """With a `reader`, the values are pasted into `text` before that shell reads it."""
+        """Yield the uses in shell text. With a `reader`, values are pasted in before it is read."""
         try:
             reading = shell.read(text, self._params)
         except ParamError:
@@ -113,10 +113,10 @@ class _Finder:
             return
         if reader:
             # The scanner passes over comments and escaped references, but they are filled in too.
-            if len(reading.places) != text.count(PREFIX) or f"${PREFIX}" in text:
+            if len(reading.references) != text.count(PREFIX) or f"${PREFIX}" in text:
                 yield from (_Use(name, _ANYWHERE, reader) for name in _named_in(text))
-            for name, place in reading.places:
-                yield _Use(name, _IN_PLACE.get(place, _ANYWHERE), reader)
+            for name, quoting in reading.references:
+                yield _Use(name, _SPECIAL_IN.get(quoting, _ANYWHERE), reader)
         commands = reading.commands
         for command in commands:
             self._scripts.update(_scripts_run_by(command))
@@ -146,7 +146,7 @@ class _Finder:
     def _in_simple_command(
         self, command: SimpleCommand, given: set[str], depth: int
     ) -> Iterator[_Use]:
-        """`given` has the params that may reach its standard input."""
+        """Yield the uses in one command. `given` has the params that may reach its input."""
         words, names = command.words, _names(command)
         for at, name in enumerate(names):
             rest = (
@@ -181,7 +181,7 @@ class _Finder:
                 yield from (_Use(param, _ANYWHERE, f"`{name}`") for param in given)
 
     def _in_word(self, word: str, reader: str, depth: int) -> Iterator[_Use]:
-        """`word`, without its quotes, is a shell's text."""
+        """Yield the uses in a word that, without its quotes, is run by a shell."""
         expanded = _expanded_parts(word)
         if depth >= _MAX_DEPTH or "$(" in expanded or "`" in expanded or word.startswith("$'"):
             yield from self._anywhere([word], reader)
@@ -194,7 +194,7 @@ class _Finder:
         return [_Use(name, _ANYWHERE, reader) for name in sorted(self._held_by(words))]
 
     def _held_by(self, words: Iterable[str]) -> set[str]:
-        """The params whose values may end up in these words."""
+        """Return the params whose values may end up in these words."""
         held = set()
         for word in words:
             held |= _named_in(word)
@@ -223,13 +223,13 @@ def _names(command: SimpleCommand) -> list[str]:
 
 
 def _is_program(words: list[str], at: int) -> bool:
-    """Whether the word is run, rather than being an argument such as in `train.py eval`."""
+    """Return whether the word is run, and is not an argument as in `train.py eval`."""
     before = (word for word in words[: min(at, _MAX_FLAGS)] if not _ASSIGNMENT.match(word))
     return all(word in _PREFIXES or re.match(r"[-\d]", word) for word in before)
 
 
 def _flag_value(arguments: list[str], flag: str) -> str | None:
-    """The first operand after the flag, unless a script comes before it."""
+    """Return the first operand after the flag, unless a script comes before it."""
     has_flag = False
     for before, word in zip(["", *arguments], arguments, strict=False):
         if re.fullmatch(flag, _unquoted(word)):

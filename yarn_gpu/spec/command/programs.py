@@ -39,9 +39,9 @@ _PYTHON = re.compile(r"python[\d.]*")
 
 
 def programs_of(spec: JobSpec, workdir: Path | None = None) -> list[Command]:
-    """What the job's command runs, in order. `python -m MODULE` counts as the program MODULE.
+    """Return what the job's command runs, in order. `python -m MODULE` counts as MODULE.
 
-    With `workdir`, the shell scripts there that the command runs are followed too.
+    With `workdir`, this also reads the shell scripts there that the command runs.
     """
     env = {name: spec.fill(value) for name, value in spec.env.items()}
     if isinstance(spec.command, str):
@@ -94,7 +94,7 @@ def _unwrapped(words: list[str], assigned: Mapping[str, str]) -> tuple[list[str]
 
 
 def _shell_text(words: list[str], workdir: Path | None) -> str:
-    """The text that this command gives to a shell, or ""."""
+    """Return the text that this command gives to a shell, or ""."""
     if posixpath.basename(words[0]) not in (*_SHELLS, "source", "."):
         text = _read(workdir, words[0]) if "/" in words[0] else ""
         return text if _SHEBANG.match(text) else ""

@@ -25,7 +25,9 @@ _BACKTICKS = re.compile(r"`((?:\\[\s\S]|[^\\`])*)`")
 _BRACE_OPERATOR = re.compile(r"\$\{(?:\w+(?:\[[\w@*]+\])?|[@*])(?:(:?[-=+?])|[#%/])")
 
 
-class Place(enum.Enum):
+class Quoting(enum.Enum):
+    """The quoting context in which a reference stands."""
+
     BARE = enum.auto()
     DOUBLE = enum.auto()  # also a here-document
     SINGLE = enum.auto()
@@ -33,13 +35,13 @@ class Place(enum.Enum):
     ARITHMETIC = enum.auto()
 
 
-# What expands a variable to exactly its value.
+# In each context, this text expands a variable to exactly its value.
 _EXPANSIONS = {
-    Place.BARE: '"${%s}"',
-    Place.DOUBLE: "${%s}",
-    Place.SINGLE: "'\"${%s}\"'",
-    Place.DOLLAR_SINGLE: "'\"${%s}\"$'",
-    Place.ARITHMETIC: "${%s}",
+    Quoting.BARE: '"${%s}"',
+    Quoting.DOUBLE: "${%s}",
+    Quoting.SINGLE: "'\"${%s}\"'",
+    Quoting.DOLLAR_SINGLE: "'\"${%s}\"$'",
+    Quoting.ARITHMETIC: "${%s}",
 }
 
 
@@ -50,7 +52,7 @@ class ShellLine(NamedTuple):
 
 @dataclass
 class SimpleCommand:
-    # As they are written, with their quotes. A redirection's operator is a word too.
+    # The words are as written, with their quotes. A redirection's operator is a word too.
     words: list[str] = field(default_factory=list)
     heredocs: list[str] = field(default_factory=list)
     follows_pipe: bool = False
@@ -63,12 +65,12 @@ class Reading:
     # The variable that carries each param.
     variables: dict[str, str] = field(default_factory=dict)
     # The param of each reference, and where it stands.
-    places: list[tuple[str, Place]] = field(default_factory=list)
+    references: list[tuple[str, Quoting]] = field(default_factory=list)
     commands: list[SimpleCommand] = field(default_factory=list)
 
 
 def read(text: str, params: Mapping[str, str]) -> Reading:
-    """Raises `ParamError`."""
+    """Scan shell text for its commands and references. Raises `ParamError`."""
     reading = Reading()
     _Scanner(text, params, reading, depth=0).commands()
     reading.commands = [command for command in reading.commands if command.words]
@@ -94,7 +96,7 @@ class _Heredoc(NamedTuple):
 
 
 class _Scanner:
-    """Copies shell text, following its quoting just far enough to place each reference."""
+    """Copies shell text, and follows its quoting just far enough to rewrite each reference."""
 
     def __init__(self, text: str, params: Mapping[str, str], reading: Reading, depth: int) -> None:
         self._text = text
@@ -157,7 +159,7 @@ class _Scanner:
             raise ParamError("a $( is never closed")
 
     def _note_operator(self, char: str, command: SimpleCommand) -> SimpleCommand:
-        """Returns the command that the next word belongs to."""
+        """Record an operator, and return the command that the next word belongs to."""
         if char in "<>":
             if command.words[-1:] != [char]:
                 command.words.append(char)
@@ -173,27 +175,27 @@ class _Scanner:
 
     def _word_part(self) -> None:
         if self._sees("$'"):
-            self._quoted(2, Place.DOLLAR_SINGLE)
+            self._quoted(2, Quoting.DOLLAR_SINGLE)
         elif self._sees("'"):
-            self._quoted(1, Place.SINGLE)
+            self._quoted(1, Quoting.SINGLE)
         elif self._sees('"'):
-            self._quoted(1, Place.DOUBLE)
+            self._quoted(1, Quoting.DOUBLE)
         else:
-            self._expansion(Place.BARE)
+            self._expansion(Quoting.BARE)
 
-    def _quoted(self, opener: int, place: Place) -> None:
+    def _quoted(self, opener: int, quoting: Quoting) -> None:
         self._copy(opener)
         quote = self._text[self._at - 1]
         while self._peek(closing=quote) != quote:
             if quote == '"':
-                self._expansion(place)
-            elif not self._reference(place):
-                self._copy(2 if place is Place.DOLLAR_SINGLE and self._sees("\\") else 1)
+                self._expansion(quoting)
+            elif not self._reference(quoting):
+                self._copy(2 if quoting is Quoting.DOLLAR_SINGLE and self._sees("\\") else 1)
         self._copy(1)
 
-    def _expansion(self, place: Place) -> None:
+    def _expansion(self, quoting: Quoting) -> None:
         """Pass one character, or one construct that starts with a backslash, `$` or backtick."""
-        if self._reference(place):
+        if self._reference(quoting):
             return
         self._depth = self._deeper()
         if self._sees("$" + PREFIX):
@@ -209,28 +211,28 @@ class _Scanner:
             self._copy(2)
             self.commands(until_paren=True)
         elif self._sees("${"):
-            self._braces(place)
+            self._braces(quoting)
         elif self._sees("`"):
             self._backticks()
         else:
             self._copy(1)
         self._depth -= 1
 
-    def _reference(self, place: Place) -> bool:
+    def _reference(self, quoting: Quoting) -> bool:
         reference = REFERENCE.match(self._text, self._at)
         if not reference:
             return False
         name = name_in(reference, self._params)
         # bash evaluates what a variable holds here, and that can run a command.
-        if place is Place.ARITHMETIC and not _INTEGER.fullmatch(self._params[name]):
+        if quoting is Quoting.ARITHMETIC and not _INTEGER.fullmatch(self._params[name]):
             raise ParamError(
                 f"{reference[0]} is used in shell arithmetic, so it must be a whole number "
                 f"with no leading zero, not {self._params[name]!r}"
             )
         variables = self._reading.variables
         variable = variables.setdefault(name, f"YARN_GPU_PARAM_{len(variables)}")
-        self._reading.places.append((name, place))
-        self._out.append(_EXPANSIONS[place] % variable)
+        self._reading.references.append((name, quoting))
+        self._out.append(_EXPANSIONS[quoting] % variable)
         self._at = reference.end()
         return True
 
@@ -240,16 +242,16 @@ class _Scanner:
         while level:
             char = self._peek(closing=left)
             level += (char == left) - (char == right)
-            self._expansion(Place.ARITHMETIC)
+            self._expansion(Quoting.ARITHMETIC)
 
-    def _braces(self, place: Place) -> None:
+    def _braces(self, quoting: Quoting) -> None:
         operator = _BRACE_OPERATOR.match(self._text, self._at)
         self._copy(2)
         while (char := self._peek(closing="${")) != "}":
-            if not operator or place is Place.ARITHMETIC:  # an index or an offset
-                self._expansion(Place.ARITHMETIC)
-            elif place is Place.DOUBLE and operator[1] and char != '"':
-                self._expansion(place)  # single quotes are plain text here
+            if not operator or quoting is Quoting.ARITHMETIC:  # an index or an offset
+                self._expansion(Quoting.ARITHMETIC)
+            elif quoting is Quoting.DOUBLE and operator[1] and char != '"':
+                self._expansion(quoting)  # single quotes are plain text here
             else:
                 self._word_part()
         self._copy(1)
@@ -279,11 +281,12 @@ class _Scanner:
         return _Heredoc(delimiter, delimiter != match[2], bool(match[1]), len(self._out) - 1)
 
     def _heredoc_body(self, heredoc: _Heredoc) -> str:
-        """Returns it as it is written."""
+        """Copy a here-document's body, and return it as it was written."""
         lines = []
         while line := self._match(_LINE if heredoc.quoted else _CONTINUED_LINE):
             self._at += len(line)
-            if line.lstrip("\t" * heredoc.strips_tabs).removesuffix("\n") == heredoc.delimiter:
+            stripped = line.lstrip("\t") if heredoc.strips_tabs else line
+            if stripped.removesuffix("\n") == heredoc.delimiter:
                 break
             lines.append(line)
         body = written = "".join(lines)
@@ -297,11 +300,11 @@ class _Scanner:
             delimiter = "YARN_GPU_END"
             while delimiter in body:
                 delimiter *= 2
-            self._out[heredoc.operator_at] = "<<" + "-" * heredoc.strips_tabs + delimiter
+            self._out[heredoc.operator_at] = ("<<-" if heredoc.strips_tabs else "<<") + delimiter
             line = line and delimiter + "\n"
         inner = self._nested(body)
         while inner._peek():
-            inner._expansion(Place.DOUBLE)
+            inner._expansion(Quoting.DOUBLE)
         self._out += [inner.result(), line]
         return written
 

@@ -41,7 +41,7 @@ _SETTERS = ("source", ".", "eval", "read", "unset", "getopts", "declare", "local
 class Command(NamedTuple):
     # The program and its arguments, without quotes, redirections or leading assignments.
     words: list[str]
-    # What is assigned in front of it. With no words, the assignments stay in force.
+    # These variables are assigned before the command. With no words, they stay in force.
     assigned: Mapping[str, str]
     # Whether it is in a branch or a function, and so may never run.
     conditional: bool = False
@@ -54,7 +54,7 @@ class _UnreadableError(Exception):
 def commands_in(
     text: str, params: Mapping[str, str], variables: Mapping[str, str]
 ) -> list[Command]:
-    """The simple commands of `text` in order, up to the first one that cannot be read."""
+    """Return the simple commands of `text` in order, up to the first that cannot be read."""
     commands = []
     with contextlib.suppress(_UnreadableError):
         for command in _Reader(text, params, variables).commands():
@@ -63,16 +63,18 @@ def commands_in(
 
 
 def split_assignments(words: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The leading `NAME=VALUE` words, and the rest."""
+    """Return the leading `NAME=VALUE` words, and the rest."""
     assigned: dict[str, str] = {}
     for index, word in enumerate(words):
         if not (match := _ASSIGNMENT.fullmatch(word)):
             return assigned, words[index:]
-        assigned[match[1]] = UNKNOWN * len(match[2]) + match[3]
+        assigned[match[1]] = UNKNOWN + match[3] if match[2] else match[3]
     return assigned, []
 
 
 class _Reader:
+    """Splits shell text into commands, and tracks its variables and its blocks."""
+
     def __init__(self, text: str, params: Mapping[str, str], variables: Mapping[str, str]) -> None:
         self._text = text
         self._params = params
@@ -102,7 +104,8 @@ class _Reader:
             if program in _SETTERS:
                 self._variables.clear()
             if not words:
-                assigned = {name: UNKNOWN * conditional + text for name, text in assigned.items()}
+                if conditional:
+                    assigned = {name: UNKNOWN + text for name, text in assigned.items()}
                 self._variables.update(assigned)
             if (words or assigned) and program not in functions:
                 yield Command(words, assigned, conditional)
@@ -137,7 +140,7 @@ class _Reader:
         self._guarded = False
 
     def _simple_command(self) -> tuple[list[str], str]:
-        """The words up to the next operator, and that operator."""
+        """Read the words up to the next operator, and that operator."""
         words: list[str] = []
         while self._take(_BLANK) and self._at < len(self._text):
             if redirection := self._take(_REDIRECTION):
@@ -158,7 +161,7 @@ class _Reader:
         return words, ""
 
     def _word(self, *, split: bool) -> list[str]:
-        """One word, or several where an unquoted variable has spaces in it."""
+        """Read one word, or several where an unquoted variable has spaces in it."""
         start, words = self._at, [""]
         while part := self._take(_WORD_PART):
             text = part[part.lastgroup or 0]
@@ -178,7 +181,7 @@ class _Reader:
                 words[-1] += text
         if self._at == start:
             raise _UnreadableError
-        return [word for word in words if word] or [""] * (self._text[start] != "$")
+        return [word for word in words if word] or ([] if self._text[start] == "$" else [""])
 
     def _expand(self, expansion: str) -> str:
         if reference := REFERENCE.match(expansion):

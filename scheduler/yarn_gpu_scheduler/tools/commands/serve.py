@@ -5,7 +5,7 @@ import click
 
 from yarn_gpu.base.files import private_folder
 from yarn_gpu.base.home import home
-from yarn_gpu.cli import devices, options
+from yarn_gpu.cli import options
 from yarn_gpu.client import discovery
 from yarn_gpu.gpu.device_lists import CUDA_VARIABLE, named_devices
 from yarn_gpu.protocol import passed_variables
@@ -18,7 +18,7 @@ from yarn_gpu.protocol import passed_variables
     metavar="FILE",
     help="The scheduler's configuration. Without it, the personal scheduler runs.",
 )
-@devices.option
+@options.device
 @options.local
 def command(config: Path | None, device: str | None, local: bool) -> None:
     """Run a scheduler in the foreground."""
