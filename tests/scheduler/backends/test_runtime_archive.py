@@ -43,7 +43,7 @@ def test_it_has_few_files_and_all_that_masters_and_workers_import_or_run(tmp_pat
     lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
     on_disk = dict(map(str.split, lines))
     assert on_disk["yarn_gpu.master.master"] == "False"
-    by_path = ("", ".worker.shim", ".worker.matcher", ".worker.preparation")
+    by_path = ("", ".worker.processes.shim", ".worker.metrics.matcher", ".worker.setup.preparation")
     assert {on_disk[f"yarn_gpu{name}"] for name in by_path} == {"True"}
     assert (tmp_path / "runtime/yarn_gpu/worker/setup/rank_path/sitecustomize.py").is_file()
     assert (tmp_path / "runtime/yarn_gpu/training/__init__.py").is_file()
