@@ -13,12 +13,12 @@ def test_a_worker_that_wakes_up_late_leaves_the_folder_of_a_later_allocation_alo
         return folder
 
     first, late = in_container("a", 1), in_container("b", 2)
-    keeper, neighbour = in_container("c", 3), in_container("d", 3)
-    for folder in (first, keeper, neighbour):
+    owner, neighbour = in_container("c", 3), in_container("d", 3)
+    for folder in (first, owner, neighbour):
         folder.link()
     with pytest.raises(YarnGpuError, match="a later start"):
         late.link()
     for folder in (first, late):
         folder.unlink()
-    assert (keeper.is_keeper, neighbour.is_keeper) == (True, False)
-    assert keeper.path.readlink() == keeper.target
+    assert (owner.is_owner, neighbour.is_owner) == (True, False)
+    assert owner.path.readlink() == owner.target
