@@ -32,6 +32,13 @@ __all__ = ["Cluster", "Gates", "QueueEntry", "Scheduler"]
 
 
 class Scheduler:
+    """Takes events, changes the unfinished jobs, and returns the instructions that follow.
+
+    It does no I/O and reads no clock, so the service, the simulator and the tests share it. For
+    each event, the lifecycle first updates the jobs. Then the planner makes plans, and the
+    lifecycle applies each one. This class passes the plans and the changed jobs between the two.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -40,12 +47,12 @@ class Scheduler:
         finished: Iterable[Job] = (),
         drains: Mapping[str, str] | None = None,
     ) -> None:
-        """After a restart, the journal's unfinished `jobs`, and `finished` ones to learn from."""
-        # A job leaves when it ends.
+        """After a restart, `jobs` are the unfinished jobs. The policy learns from `finished`."""
+        # A job is removed from here when it ends.
         self.jobs = {job.id: job for job in sorted(jobs, key=lambda job: job.arrival)}
-        # Why nothing can start; or "".
+        # Why the state of the cluster lets no job start, or "" if jobs can start.
         self.paused_reason = "The scheduler has not yet seen the cluster."
-        # Why nothing may start after a restore; or "".
+        # Why no job may start after a restore, or "" if jobs may start.
         self.restore_hold = ""
         for job in sorted(finished, key=lambda job: job.status.end_s or 0):
             policy.learn(job)
@@ -62,7 +69,7 @@ class Scheduler:
         self._size = functools.lru_cache(1024)(self._work_out_size)
         self.gates = Gates(self.jobs, self._save)
         for job in self.jobs.values():
-            # There is no clock until the next event, which ranks every job again.
+            # The time is unknown until the next event, which computes every sort key again.
             self._lifecycle.now_s = job.allocation.start_s if job.allocation else job.arrival[0]
             self._track(job)
             if job.attempt:
@@ -75,7 +82,7 @@ class Scheduler:
         return self.handle_all((event,), now_s)
 
     def _change_queues(self, event: ev.QueuesChanged, now_s: float) -> None:
-        """As a restart would, but keeping what has been learnt of the cluster."""
+        """Rebuilds all indexes for the new queues, and keeps what is known of the cluster."""
         old, settings = self.cluster, replace(self.settings, queues=dict(event.queues))
         self._assemble(settings, self._planner.policy, old.health)
         self.cluster.nodes.found = old.nodes.found
@@ -84,7 +91,7 @@ class Scheduler:
         old.health.changed = True
 
     def handle_all(self, events: Iterable[ev.Event], now_s: float) -> list[ev.Instruction]:
-        """For events of the same instant: it plans once, after the last."""
+        """Handles events of the same instant, and plans once after the last of them."""
         lifecycle, planner, health = self._lifecycle, self._planner, self.cluster.health
         lifecycle.now_s = now_s
         for event in events:
@@ -102,7 +109,7 @@ class Scheduler:
                 lifecycle.apply(plan)
                 self._track_changes()
         if self.gates.has_work:
-            # A job ended as it was stopped for another.
+            # A preempted job has ended, which may release jobs that waited for it.
             return self.handle_all((), now_s)
         self._reasons.forget()
         return lifecycle.take_instructions()
@@ -127,7 +134,7 @@ class Scheduler:
 
     @property
     def wake_s(self) -> float:
-        """Until then, `TimePassed` changes nothing."""
+        """The earliest time at which `TimePassed` would change anything."""
         timers = self._planner.timers
         return min(timers.next_s(), self._deadlines.next_s(), self.cluster.health.next_s)
 
@@ -138,22 +145,25 @@ class Scheduler:
         return None
 
     def placed(self) -> Iterator[tuple[Job, Allocation]]:
-        """Events may be handled between its items. An allocation may then have ended."""
+        """Yields each job that has an allocation, with that allocation.
+
+        The caller may handle events between items, and an allocation may then have ended.
+        """
         for reservation in list(self.cluster.reservations.values()):
             if not reservation.nominated:
                 yield reservation.job, reservation.job.allocations[-1]
 
     def queued(self) -> list[QueueEntry]:
-        """The places of the waiting jobs, in no order."""
+        """Returns the entries of the waiting jobs, in no particular order."""
         planner = self._planner
         return [*planner.waiting.entries.values(), *(s.entry for s in planner.nominations.values())]
 
     def may_stay(self, job: Job) -> bool:
-        """Whether it would keep its containers for another time slice."""
+        """Whether the job would keep its containers for another time slice."""
         return self._planner.may_stay(job, self._lifecycle.now_s)
 
     def is_awaited(self, job: Job) -> bool:
-        """Whether it is stopping, and another job counts on having its GPUs within the grace."""
+        """Whether the job is stopping, and another job counts on getting its GPUs in time."""
         if job.status.stop is None:
             return False
         if job.status.stop == EndReason.TIME_SLICE and self._planner.anyone_waits:
@@ -162,14 +172,14 @@ class Scheduler:
         return any(victim.job is job for start in starts for victim in start.victims)
 
     def upcoming(self, limit: int) -> list[Job]:
-        """The jobs that are likeliest to be admitted next."""
+        """Returns the jobs that are likeliest to be admitted next."""
         return list(islice(upcoming.jobs(self._planner, self._lifecycle.now_s), limit))
 
     def likely_nodes(self, job: Job, limit: int) -> tuple[str, ...]:
         return upcoming.nodes(self._planner, job, limit, self._lifecycle.now_s)
 
     def size(self, request: SizeRequest) -> tuple[Resources, tuple[str, ...]]:
-        """One worker's resources, and warnings. Raises if the job could never run."""
+        """Returns one worker's resources, and warnings. Raises if the job could never run."""
         return self._size(request, self.cluster.nodes.version)
 
     def _work_out_size(
@@ -182,7 +192,7 @@ class Scheduler:
         return size_worker(request, totals, self.settings, keepable_gpus)
 
     def waiting_reason(self, job: Job) -> Wait:
-        """A waiting job's own `reason` is only why it last queued. This is why it waits now."""
+        """Returns why the job waits now. The job's own `reason` only says why it last queued."""
         now_s = self._lifecycle.now_s
         if job.state == State.PENDING and (hold := hold_on(job, self.settings)):
             return hold
@@ -195,7 +205,7 @@ class Scheduler:
         return self._reasons.of(job, now_s)
 
     def explain(self, job: Job, now_s: float) -> Why:
-        """Changes nothing, and also answers for a job that has not been submitted."""
+        """Says why a job waits and when it may start. The job need not have been submitted."""
         if allocation := job.allocation:
             return Why(0, *current_cause(job), allocation.start_s, nodes=allocation.nodes)
         if job.state != State.PENDING:

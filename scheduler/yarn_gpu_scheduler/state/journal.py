@@ -1,4 +1,4 @@
-"""The scheduler's durable state, in SQLite. No call's work grows with the finished jobs."""
+"""The scheduler's durable state, in SQLite."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -18,7 +18,7 @@ RECENT_JOBS = 1000
 
 
 class PrunedFolder(NamedTuple):
-    """Its job's record is gone, and it has yet to be removed."""
+    """The folder of a pruned job, which has yet to be removed."""
 
     job_id: str
     owner: str
@@ -29,16 +29,21 @@ class ClockSpan(NamedTuple):
     """How the scheduler's time relates to the host's clocks, from `since_s` to the next span."""
 
     since_s: float
-    # The wall clock less the scheduler's time.
+    # The wall clock minus the scheduler's time.
     skew_s: float
     boot: str
-    # The scheduler's time less the monotonic clock of that boot.
+    # The scheduler's time minus the monotonic clock of that boot.
     offset_s: float
-    # How much of the time just before the span rests on the wall clock alone.
+    # How much of the time just before the span only the wall clock vouches for.
     unproven_s: float
 
 
 class Journal:
+    """Stores the jobs, their history and usage, and the drains, so that they survive a restart.
+
+    Its queries use indexes, so a long history of finished jobs does not slow them.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with failures_of(path):
@@ -54,7 +59,7 @@ class Journal:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """What is written inside is on disk, all of it or none, when the block ends."""
+        """Commits everything that the block writes, or nothing, when the block ends."""
         self._db.execute("BEGIN IMMEDIATE")
         with self._db:
             yield
@@ -110,7 +115,7 @@ class Journal:
         self.finished(RECENT_JOBS)
 
     def save_drain(self, node: str, reason: str) -> None:
-        """With no reason, the node is no longer drained."""
+        """Records that the node is drained. An empty reason undrains it."""
         self._db.execute("DELETE FROM drains WHERE node = ?", (node,))
         if reason:
             self._db.execute("INSERT INTO drains VALUES (?, ?)", (node, reason))
@@ -129,7 +134,7 @@ class Journal:
         return float(rows[0][0]) if rows else 0
 
     def last_number(self) -> int:
-        """The highest that was ever given out, as far as is known."""
+        """Returns the highest job number that is known to have been given out."""
         ((highest,),) = self._rows("SELECT coalesce(max(number), 0) FROM jobs")
         return max(int(highest), self._mark("last_number"))
 
@@ -138,12 +143,12 @@ class Journal:
         return next(iter(found), None)
 
     def named(self, owner: str, name: str) -> Job | None:
-        """The newest."""
+        """Returns the owner's newest job of this name."""
         found = self._jobs("owner = ? AND name = ? ORDER BY number DESC LIMIT 1", owner, name)
         return next(iter(found), None)
 
     def sweep_jobs(self, sweep_id: str) -> list[str]:
-        """Their ids, oldest first."""
+        """Returns the ids of the sweep's jobs, oldest first."""
         rows = self._rows("SELECT id FROM jobs WHERE sweep = ? ORDER BY number", sweep_id)
         return [job_id for (job_id,) in rows]
 
@@ -160,7 +165,7 @@ class Journal:
         return sorted(jobs, key=lambda job: -job.number)
 
     def finished(self, limit: int) -> list[Job]:
-        """Those among the newest `limit` jobs."""
+        """Returns the finished jobs among the newest `limit` jobs."""
         newest = self.newest((), limit=limit)
         return [job for job in newest if job.state.ended]
 
@@ -175,13 +180,13 @@ class Journal:
         queue: str = "",
         sweep: str = "",
     ) -> list[Job]:
-        """In the given states, or in any if none is given. An empty filter matches every job."""
-        # The first that is given picks the index, so the most telling comes first.
+        """Returns the newest jobs that match. An empty filter, or empty `states`, matches all."""
+        # The first filter that is given picks the index, so the most selective comes first.
         filters = {"sweep": sweep, "name": name, "queue": queue, "owner": owner}
         given = {column: value for column, value in filters.items() if value}
         table = f"jobs INDEXED BY jobs_by_{next(iter(given), 'state')}"
         where = "".join(f"{column} = ? AND " for column in given) + "state = ? AND number < ?"
-        # A query for each state, since one for several would sort all that they have.
+        # Each state has its own query, because one query for several would sort all their jobs.
         query = f"SELECT number FROM {table} WHERE {where} ORDER BY 1 DESC LIMIT ?"
         numbers = [
             number
@@ -200,7 +205,10 @@ class Journal:
     def ended_before(
         self, end_s: float, *, after: tuple[float, int], limit: int
     ) -> list[tuple[float, int, str]]:
-        """Each one's end, number and id, oldest first. `after` is where the last page stopped."""
+        """Returns the end time, number and id of jobs that ended before `end_s`, oldest first.
+
+        `after` is where the last page stopped.
+        """
         query = (
             "SELECT end_s, number, id FROM jobs WHERE end_s < ? AND (end_s, number) > (?, ?) "
             "ORDER BY end_s, number LIMIT ?"
@@ -208,9 +216,10 @@ class Journal:
         return self._rows(query, end_s, *after, limit)
 
     def forget(self, jobs: Collection[Job]) -> list[PrunedFolder]:
-        """Their usage stays, their numbers stay spent, and their folders are noted for removal.
+        """Deletes the jobs, and notes their folders for removal.
 
-        A sweep's folder goes with the last of its jobs.
+        Their usage stays, and their numbers are not reused. A sweep's folder goes with its last
+        job.
         """
         folders = []
         with failures_of(self.path), self.transaction():
@@ -235,7 +244,7 @@ class Journal:
             self._db.executemany("DELETE FROM pruned_folders WHERE job_id = ?", zip(job_ids))
 
     def mark_restored(self, now_s: float, backup_s: float = 0) -> None:
-        """Any job may have moved on since the backup, an ended one too. Rewrites every record."""
+        """Marks every job as restored, since even an ended job may have moved on after the backup."""
         with failures_of(self.path), self.transaction():
             self._db.execute(
                 "UPDATE jobs SET end_s = CASE WHEN end_s IS NOT NULL THEN ? END, record = "
@@ -246,7 +255,7 @@ class Journal:
             self._set_mark("restored_backup_s", max(1, int(backup_s)))
 
     def restored_backup_s(self) -> float | None:
-        """The time of the backup that was restored, until `finish_restore`."""
+        """Returns the time of the restored backup, or None after `finish_restore`."""
         return self._mark("restored_backup_s") or None
 
     def finish_restore(self) -> None:
@@ -254,7 +263,7 @@ class Journal:
             self._set_mark("restored_backup_s", 0)
 
     def numbers_in_doubt(self) -> bool:
-        """After a restore, and until `skip_numbers`."""
+        """Whether lost jobs may have used higher numbers: from a restore until `skip_numbers`."""
         return bool(self._mark("numbers_in_doubt"))
 
     def skip_numbers(self, up_to: int) -> None:

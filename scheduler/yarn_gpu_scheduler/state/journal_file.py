@@ -77,7 +77,7 @@ _RESTORE_ADVICE = (
 
 
 def open_journal(path: Path) -> sqlite3.Connection:
-    # SQLite gives its side files the same mode.
+    # The file is made owner-only first, and SQLite gives its side files the same mode.
     if not path.exists():
         path.touch(0o600)
     db = sqlite3.connect(path, isolation_level=None)
@@ -109,14 +109,14 @@ def upgrade(db: sqlite3.Connection, check_records: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """For another thread or process. It holds up no write of the scheduler's."""
+    """Opens the journal read-only for another thread or process, without blocking writes."""
     url = f"{path.absolute().as_uri()}?mode=ro"
     with failures_of(path), contextlib.closing(sqlite3.connect(url, uri=True)) as db:
         yield db
 
 
 def check_whole(path: Path, called: str) -> None:
-    """Reads every page, so it is not for a scheduler that is starting."""
+    """Checks the journal's integrity. It reads every page, so it is too slow for a start."""
     with failures_of(called), contextlib.closing(sqlite3.connect(path)) as db:
         _check_format(db, called)
         (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()

@@ -119,7 +119,10 @@ def _values(source: object, names: list[str]) -> dict[str, Any]:
 
 
 def _refuse_unknown_fields(stored: bytes, record: JobRecord, journal: Path) -> None:
-    """msgspec's `forbid_unknown_fields` does not reach the dataclasses inside a record."""
+    """Raises if decoding skipped a field, at any depth.
+
+    msgspec's `forbid_unknown_fields` does not reach the dataclasses inside a record.
+    """
     understood = msgspec.json.encode(record)
     if understood == stored:
         return
@@ -135,7 +138,7 @@ def _refuse_unknown_fields(stored: bytes, record: JobRecord, journal: Path) -> N
 
 
 def _unknown_fields(stored: Any, understood: Any) -> Iterator[str]:
-    """The paths, such as `.attempts[0].host`, that `stored` has and `understood` lacks."""
+    """Yields the paths, such as `.attempts[0].host`, that `stored` has and `understood` lacks."""
     if stored == understood:
         return
     if isinstance(stored, dict):

@@ -1,1 +1,1 @@
-"""What the nodes have, who holds it, and where a gang fits."""
+"""What the nodes have, which jobs hold it, and where a gang fits."""

@@ -1,4 +1,4 @@
-"""What each node has, what we hold on it and what other applications use."""
+"""What each node has, what our jobs hold on it, and what other applications use."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -18,6 +18,11 @@ _CHANGES_KEPT = 4096
 
 
 class Cluster:
+    """The core's view of the cluster: its nodes, and the reservations that jobs hold on them.
+
+    It keeps the indexes that planning reads up to date with every change.
+    """
+
     def __init__(self, settings: Settings, health: Health) -> None:
         self.settings = settings
         self.health = health
@@ -28,20 +33,20 @@ class Cluster:
         self.pinned_devices = PinnedDevices()
         self.offers = Offers()
         self.quotas = Quotas(settings, self.nodes, lambda reservation: self._note(reservation.held))
-        # By job id.
+        # Each reservation is kept under its job's id.
         self.reservations: dict[str, Reservation] = {}
         self.on_node: dict[str, list[Reservation]] = defaultdict(list)
         self.terminating: dict[str, Reservation] = {}
         self.preemptible = PreemptibleIndex()
-        # How many holders have each.
+        # How many reservations have each priority.
         self.priorities: Counter[int] = Counter()
         self._reserved: dict[str, Resources] = defaultdict(Resources)
-        # The nodes that changed, oldest first, so that a search can redo only those.
+        # The nodes that changed, oldest first. A cached search repeats its work only for those.
         self._changes: list[str] = []
         self.change_count = 0
 
     def reserved(self, node: str) -> Resources:
-        """By allocations. What is only promised to a waiting job is left out."""
+        """Returns what allocations hold on the node, without what is held for nominated jobs."""
         reserved = self._reserved.get(node, NOTHING)
         for reservation in self.on_node.get(node, ()):
             if reservation.nominated:
@@ -52,7 +57,7 @@ class Cluster:
         return self.offers.free(node)
 
     def balance(self, node: str) -> list[int]:
-        """What is free, but below zero where the node is overbooked or promised."""
+        """Returns what is free on the node. It is negative where the node is overbooked."""
         total, others, ours = self.total[node], self.other_use[node], self._reserved[node]
         return [
             total[0] - others[0] - ours[0],
@@ -112,10 +117,11 @@ class Cluster:
         return self._changes[len(self._changes) - missed :]
 
     def see(self) -> bool:
-        """Take in the backend's latest view and the nodes' health; true if anything changed.
+        """Takes in the backend's latest report and the nodes' health. Returns True if anything
+        changed.
 
-        Use that is not surely ours counts as other applications'. So a container of ours that we
-        have not heard of yet counts twice for a moment, which errs on the safe side.
+        Use that is not surely ours counts as other applications' use. So a container of ours that
+        has not been reported yet counts twice for a moment, which is the safe error.
         """
         ours, doubtful, self.health.changed = (
             self.confirmed_usage.by_node,

@@ -1,4 +1,4 @@
-"""Which of our containers the backend's reports surely include."""
+"""Which of our containers are surely included in the backend's reports of use."""
 
 from collections import defaultdict, deque
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Job
 from yarn_gpu_scheduler.core.model.resources import Resources
 
-# YARN shows a container in use for a moment after its ranks are gone. Taking that for another
-# application's use would stop more jobs to make the same room.
+# YARN shows a container as in use for a moment after its ranks are gone. If the scheduler took that
+# for another application's use, it would stop more jobs to make the same room.
 _LINGER_S = 10
 
 
@@ -18,6 +18,11 @@ class _Grant(NamedTuple):
 
 
 class ConfirmedUsage:
+    """Adds up our containers by node and by queue, so that other applications' use can be derived.
+
+    A container counts only once a report was requested after the scheduler learnt of it.
+    """
+
     def __init__(self) -> None:
         self.by_node: dict[str, Resources] = defaultdict(Resources)
         self.by_queue: dict[str, Resources] = defaultdict(Resources)
@@ -48,7 +53,7 @@ class ConfirmedUsage:
             self.by_queue[queue] = self.by_queue[queue].minus(size)
 
     def confirm(self, asked_s: float) -> None:
-        """Count what we had learnt of by the time that a report was asked for."""
+        """Counts the containers that were known at `asked_s`, when a report was requested."""
         while self._lingering and self._lingering[0][0] <= asked_s:
             self._uncount(*self._lingering.popleft()[1:])
         unsure, self._unsure = self._unsure, {}

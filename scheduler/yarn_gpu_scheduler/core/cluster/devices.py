@@ -9,9 +9,9 @@ from yarn_gpu_scheduler.core.model.jobs import Gpu
 def choose_gpus(
     counts: Sequence[int], visible: Sequence[Sequence[Gpu]], taken: Set[str]
 ) -> list[tuple[Gpu, ...]]:
-    """Up to its count of devices for each worker, of those it can see and nobody owns.
+    """Chooses up to `counts` GPUs for each worker, from those that it sees and nobody has taken.
 
-    Where YARN isolates GPUs a worker sees exactly its own, so the same rule serves.
+    Where YARN isolates GPUs, a worker sees exactly its own, so the same rule works there.
     """
     given: set[str] = set()
     chosen = []
@@ -29,12 +29,15 @@ def choose_gpus(
 
 
 def _without_context(gpu: Gpu) -> Gpu:
-    """Without what holds only for the list and the moment that it came in."""
+    """Drops the fields that are true only for the report that the GPU came in."""
     return replace(gpu, near=(), occupied="")
 
 
 def _closest(count: int, free: list[int], near: list[tuple[int, ...]]) -> list[int]:
-    """The tightest group; among equals the one farthest from the rest, which keeps those close."""
+    """Returns the group of GPUs that are closest to each other.
+
+    Among equal groups it takes the farthest from the other GPUs, so that those stay close together.
+    """
 
     def grown_from(seed: int) -> list[int]:
         group = [seed]

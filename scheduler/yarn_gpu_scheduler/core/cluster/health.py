@@ -11,17 +11,19 @@ from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.resources import Resources
 
-# So many jobs failing on a node in a row get it avoided.
+# A node is avoided after this many jobs in a row have failed on it.
 STRIKES = 3
 FIRST_AVOIDANCE_S = 600
 _MAX_AVOIDANCE_S = 4 * 3600
-# Only a worker can tell that a GPU is fit again, so after this one is let try.
+# Only a worker can tell that a GPU is usable again, so one is allowed to try after this time.
 UNFIT_GPUS_S = 600
-# A node that has gone, or has shrunk, is shown so for this long.
+# A node that has gone or has lost GPUs is reported as such for this long.
 REMEMBERED_S = 24 * 3600
 
 
-class Condition(NamedTuple):
+class NodeCondition(NamedTuple):
+    """A node's health, and the reason that users are shown for it."""
+
     state: Literal["READY", "DEGRADED", "AVOIDED", "DRAINED", "DOWN"]
     message: str = ""
 
@@ -31,32 +33,38 @@ class Condition(NamedTuple):
 
 
 class _TimedCondition(NamedTuple):
+    """A problem of a node that is forgotten at `until_s`."""
+
     until_s: float
     message: str
     gpus: int = 0
 
 
-READY = Condition("READY")
+READY = NodeCondition("READY")
 
 
 class Health:
-    """Drains are the journal's. The rest is learnt again after a restart."""
+    """Tracks which nodes are down, drained, avoided or short of GPUs.
+
+    The journal stores the drains. Everything else is learnt again after a restart.
+    """
 
     def __init__(self, drains: Mapping[str, str]) -> None:
         self.drains = dict(drains)
-        # Something here has changed since the cluster last took it in.
+        # The health of some node has changed since `Cluster.see` last ran.
         self.changed = False
         self.reports: dict[str, NodeReport] = {}
         self._gone: dict[str, _TimedCondition] = {}
         self._shrunk: dict[str, _TimedCondition] = {}
         self._unfit: dict[str, _TimedCondition] = {}
-        # By node: why its GPUs may be in use by a job that the scheduler does not know.
+        # For each node, why its GPUs may be in use by a job that the scheduler does not know.
         self._withheld: Mapping[str, str] = {}
         self._avoided: dict[str, _TimedCondition] = {}
-        # By node: the id of each job that has failed there since one last got on well, by key.
+        # For each node, the jobs that have failed there since its last healthy run. The inner key
+        # says who is blamed, so that one cause counts once.
         self._strikes: dict[str, dict[str, str]] = defaultdict(dict)
         self._avoidances: dict[str, int] = defaultdict(int)
-        # When the next spell is over.
+        # When the next timed condition expires.
         self.next_s = math.inf
 
     def see(self, reports: Iterable[NodeReport], now_s: float) -> None:
@@ -79,10 +87,10 @@ class Health:
                 # YARN shows no resources for a node that it has lost.
                 self.reports[name] = replace(report, total=last.total)
             elif report.total.gpus != last.total.gpus:
-                most = self._shrunk.pop(name).gpus if name in self._shrunk else last.total.gpus
-                if report.total.gpus < most:
-                    message = f"It had {counted(most, 'GPU')}, and now has {report.total.gpus}."
-                    self._begin(self._shrunk, name, now_s + REMEMBERED_S, message, most)
+                max_gpus = self._shrunk.pop(name).gpus if name in self._shrunk else last.total.gpus
+                if report.total.gpus < max_gpus:
+                    message = f"It had {counted(max_gpus, 'GPU')}, and now has {report.total.gpus}."
+                    self._begin(self._shrunk, name, now_s + REMEMBERED_S, message, max_gpus)
 
     def expire(self, now_s: float) -> None:
         kinds = (self._gone, self._shrunk, self._unfit, self._avoided)
@@ -94,20 +102,20 @@ class Health:
         self.next_s = min((s.until_s for kind in kinds for s in kind.values()), default=math.inf)
         self.changed = True
 
-    def condition(self, name: str) -> Condition:
+    def condition(self, name: str) -> NodeCondition:
         if reason := self.drains.get(name):
-            return Condition("DRAINED", reason)
+            return NodeCondition("DRAINED", reason)
         if name in self._gone or name not in self.reports:
-            return Condition("DOWN", "YARN no longer lists it.")
+            return NodeCondition("DOWN", "YARN no longer lists it.")
         if problem := self.reports[name].problem:
-            return Condition("DOWN", problem)
+            return NodeCondition("DOWN", problem)
         if name in self._avoided:
-            return Condition("AVOIDED", self._avoided[name].message)
+            return NodeCondition("AVOIDED", self._avoided[name].message)
         if name in self._withheld and self.reports[name].total.gpus:
-            return Condition("DEGRADED", self._withheld[name])
+            return NodeCondition("DEGRADED", self._withheld[name])
         if name in self._shrunk or name in self._unfit:
             by_node = (kind[name] for kind in (self._shrunk, self._unfit) if name in kind)
-            return Condition("DEGRADED", " ".join(timed.message for timed in by_node))
+            return NodeCondition("DEGRADED", " ".join(timed.message for timed in by_node))
         return READY
 
     def lost_gpus(self, name: str) -> int:
@@ -119,7 +127,7 @@ class Health:
         self._withheld, self.changed = reasons, True
 
     def drain(self, name: str, reason: str) -> None:
-        """With no reason, the operator vouches for the node."""
+        """Drains the node. An empty reason undrains it, and clears its other problems too."""
         if reason:
             self.drains[name] = reason
         else:
@@ -129,7 +137,7 @@ class Health:
         self.changed = True
 
     def lose_gpus(self, name: str, count: int, problems: str, now_s: float) -> None:
-        # A worker that came later must not put off the next try for ever.
+        # A later report of the same problem must not keep postponing the next try.
         if count > self.lost_gpus(name):
             message = f"{counted(count, 'GPU')} cannot be used: {problems}."
             self._begin(self._unfit, name, now_s + UNFIT_GPUS_S, message, count)
@@ -138,26 +146,26 @@ class Health:
         return any(other != job.id for other in self._strikes.get(name, {}).values())
 
     def failed(self, job: Job, name: str, *, own_fault: bool, now_s: float) -> None:
-        """Call before `job.retry.failed_on` has the node."""
+        """Records that the job failed on the node. Call it before `failed_on` has that node."""
         if set(job.retry.failed_on) - {name}:
-            # It fails everywhere, which says nothing of any node.
+            # The job fails on several nodes, so its failures say nothing about any of them.
             self._withdraw(job)
         else:
-            # One user's broken script, submitted again and again, is one piece of evidence.
+            # A broken script that one user submits again and again counts as one failure.
             self._strike(name, f"user {job.owner}" if own_fault else job.id, job, now_s)
 
     def went_well(self, job: Job, names: Sequence[str], now_s: float) -> None:
         if self._strikes:
             for name in names:
                 self._clear(name)
-        # The script is sound, so the nodes where it failed are not.
+        # The job's script works, so the nodes on which it failed earlier were at fault.
         for name in sorted(set(job.retry.failed_on) - set(names)):
             self._strike(name, job.id, job, now_s)
 
     def _strike(self, name: str, key: str, job: Job, now_s: float) -> None:
         strikes = {k: other for k, other in self._strikes[name].items() if other != job.id}
         self._strikes[name] = strikes = dict([*strikes.items(), (key, job.id)][-STRIKES:])
-        # A fault that is really the whole cluster's must not close the whole cluster.
+        # At most half of the nodes are avoided, since the fault may be the whole cluster's.
         spare = 2 * (len(self._avoided) + 1) <= len(self.reports)
         if len(strikes) >= STRIKES and spare and name not in self._avoided:
             for_s = min(_MAX_AVOIDANCE_S, FIRST_AVOIDANCE_S << self._avoidances[name])

@@ -15,35 +15,39 @@ _ANSWERS_KEPT = 20_000
 
 
 class Node(NamedTuple):
+    """What planning needs to know of a node, apart from its current use."""
+
     total: Resources
     rack: str
     label: str
     gpu_model: str
     gpu_memory_mib: int
-    # Unfit for now, and left out of `total`.
+    # These GPUs are unusable for now, and are left out of `total`.
     lost_gpus: int
-    # It takes no workers for now.
+    # The node takes no workers for now.
     closed: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Hosts:
-    """The nodes that would take one worker of a job, were they idle."""
+    """The nodes that could take one worker of a job if they were idle."""
 
     names: frozenset[str]
-    # Without those whose GPUs are not known to suit it.
+    # The nodes among `names` whose GPUs are known to suit the job.
     known: frozenset[str]
-    # How many workers all of them hold, and the known ones.
+    # How many workers fit on all of these nodes, and how many fit on the known ones.
     room: int
     known_room: int
 
 
 class Nodes:
+    """Finds the nodes that suit a job's size and constraints, and caches the answers."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.facts: dict[str, Node] = {}
         self._unhealthy: list[str] = []
-        # Grows whenever an answer of `hosts` may have changed.
+        # The version grows whenever an answer of `hosts` may have changed.
         self.version = 0
         # The models and memory sizes that workers have found on each node.
         self.found: dict[str, set[tuple[str, int]]] = defaultdict(set)
@@ -53,7 +57,7 @@ class Nodes:
         self._sets: dict[frozenset[str], frozenset[str]] = {}
 
     def see(self, health: Health) -> bool:
-        """True if anything changed."""
+        """Takes in the nodes' reports and health. Returns True if anything changed."""
         facts = {
             name: Node(
                 node.total.minus(Resources(lost)) if lost else node.total,
@@ -77,7 +81,7 @@ class Nodes:
         return True
 
     def learn(self, name: str, gpus: Sequence[Gpu]) -> bool:
-        """Take in what a worker saw; true if that is news."""
+        """Records the GPUs that a worker found on the node. Returns True if they are news."""
         found = {(gpu.model, gpu.memory_mib) for gpu in gpus}
         if found <= self.found[name]:
             return False
@@ -88,7 +92,10 @@ class Nodes:
         return True
 
     def gpus_suit(self, name: str, constraints: Constraints) -> bool | None:
-        """Whether all its GPUs do, since YARN may grant any of them; None if that is unknown."""
+        """Whether every GPU of the node meets the constraints, or None if that is unknown.
+
+        Every GPU must meet them, because YARN may grant any of them.
+        """
         if not constraints.names_gpus:
             return True
         node = self.facts.get(name)
@@ -104,7 +111,7 @@ class Nodes:
         return None if (wanted and not model) or (least_mib and not memory_mib) else True
 
     def accepted(self, constraints: Constraints, queue: str) -> dict[Resources, frozenset[str]]:
-        """The nodes that a job may be tried on, by their totals."""
+        """Returns the nodes that a job may be tried on, grouped by their total resources."""
         partition = self._settings.limits(queue).partition
         if (constraints, partition) not in self._accepted:
             by_total = defaultdict(list)
@@ -120,7 +127,7 @@ class Nodes:
         return [total for total, names in self.accepted(constraints, queue).items() for _ in names]
 
     def unhealthy(self, constraints: Constraints, queue: str) -> list[str]:
-        """The nodes that would suit a job, but for now are closed or short of GPUs."""
+        """Returns the nodes that would suit a job, but are closed or short of GPUs for now."""
         partition = self._settings.limits(queue).partition
         return [name for name in self._unhealthy if self._suits(name, constraints, partition)]
 

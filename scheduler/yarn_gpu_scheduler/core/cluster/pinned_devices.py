@@ -1,8 +1,4 @@
-"""Jobs that may use only some of a machine's GPUs.
-
-Planning only counts GPUs, so such a job enters the queue only while it has a claim on enough free
-ones. The claim becomes firm once the job is placed, and the barrier then keeps others off it.
-"""
+"""Support for jobs that may use only some of a machine's GPUs."""
 
 from collections.abc import Iterable
 
@@ -15,10 +11,17 @@ DEVICES = "DEVICES"
 
 
 class PinnedDevices:
+    """Sets particular GPUs aside for the jobs that are limited to them.
+
+    Planning only counts GPUs, so such a job enters the queue only while enough free GPUs are pinned
+    for it. The pins are tentative while the job waits. They become firm when it is placed, and the
+    device ledger then keeps other jobs off those GPUs.
+    """
+
     def __init__(self) -> None:
-        # By any attempt. The barrier keeps this.
+        # The GPUs that running attempts own. The device ledger updates this set.
         self.owned: set[str] = set()
-        # Each by job id.
+        # These three are keyed by job id.
         self._waiting: dict[str, tuple[SortKey, Job]] = {}
         self._tentative: dict[str, frozenset[str]] = {}
         self._firm: dict[str, frozenset[str]] = {}
@@ -29,7 +32,10 @@ class PinnedDevices:
         return bool(self._waiting)
 
     def track(self, job: Job, sort_key: SortKey | None) -> bool:
-        """Call after every change to a job, with a rank if it would queue. True if it may."""
+        """Notes a change to a job, and returns whether the job may enter the queue.
+
+        The caller gives `sort_key` only if nothing else keeps the job out of the queue.
+        """
         self._needs_replan = True
         if job.request.devices is None:
             return True
@@ -46,7 +52,7 @@ class PinnedDevices:
         return True
 
     def settle(self) -> list[Job]:
-        """Hand out claims in the queue's order. Returns the jobs that gained or lost one."""
+        """Pins GPUs in the queue's order. Returns the jobs that gained or lost their pins."""
         needs_replan, self._needs_replan = self._needs_replan, False
         if not (needs_replan and self._waiting):
             return []
@@ -55,7 +61,7 @@ class PinnedDevices:
         for _, job in sorted(self._waiting.values(), key=lambda entry: entry[0]):
             needed = job.total().gpus
             free = [uuid for uuid in job.request.devices or () if uuid not in taken][:needed]
-            # Even too few, or smaller jobs could pass it for ever.
+            # The GPUs are kept even if they are too few, or smaller jobs could starve this one.
             taken.update(free)
             if len(free) == needed:
                 self._tentative[job.id] = frozenset(free)
@@ -74,7 +80,7 @@ class PinnedDevices:
         )
 
     def wanted(self) -> set[str]:
-        """By jobs that wait. Others should take these last."""
+        """Returns the GPUs that waiting jobs are limited to. Other jobs take these last."""
         return {uuid for _, job in self._waiting.values() for uuid in job.request.devices or ()}
 
     def wait_of(self, job: Job) -> Wait | None:

@@ -1,4 +1,4 @@
-"""Which nodes a gang goes to. Works on offers, never on the cluster itself."""
+"""Chooses the nodes for a gang. It reads offers of free resources, and changes nothing."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -12,7 +12,7 @@ _USABLE_SHARE = 0.25
 
 
 class Offer(NamedTuple):
-    """Nodes that are alike in all that placement looks at."""
+    """A group of nodes that placement cannot tell apart."""
 
     free: Resources
     total: Resources
@@ -21,7 +21,7 @@ class Offer(NamedTuple):
 
 
 class Offers:
-    """What is free, grouped so that a search need not visit every node."""
+    """The free resources of all nodes, grouped so that a search need not visit every node."""
 
     def __init__(self) -> None:
         self._of_node: dict[str, Offer] = {}
@@ -62,7 +62,10 @@ def only(offers: Sequence[Offer], among: Set[str]) -> list[Offer]:
 
 
 def capacity(free: Sequence[int], size: Resources, master: Resources) -> int:
-    """How many workers a node holds. A master may land on any node, so each leaves it room."""
+    """Returns how many workers fit on a node.
+
+    Room is left for a master, which may land anywhere.
+    """
     gpus, cpus, memory_mib = free[0] - master[0], free[1] - master[1], free[2] - master[2]
     if gpus < size[0] or cpus < size[1] or memory_mib < size[2]:
         return 0
@@ -81,10 +84,10 @@ def room(offers: Sequence[Offer], size: Resources, master: Resources) -> int:
 def place_gang(
     size: Resources, workers: int, offers: Sequence[Offer], master: Resources
 ) -> tuple[str, ...] | None:
-    """The node of each worker; or None, since a gang is whole.
+    """Returns the node of each worker, or None if the whole gang does not fit.
 
-    In order of weight: off GPU nodes if it needs no GPU, in one rack, stranding no GPU, on few
-    nodes, and on the fullest, which keeps whole nodes free.
+    The preferences, strongest first, are: no GPU node for a job that needs no GPU, one rack, no
+    stranded GPU, few nodes, and the fullest nodes, which keeps other nodes wholly free.
     """
     if room(offers, size, master) < workers:
         return None
@@ -107,6 +110,8 @@ def place_gang(
 
 
 class _Filling(NamedTuple):
+    """A possible placement, with the figures by which placements are compared."""
+
     stranded_gpus: int
     node_count: int
     free_gpus: int
@@ -124,17 +129,21 @@ def _fill(size: Resources, workers: int, offers: Sequence[Offer], master: Resour
             free, total, _, names = offers[index]
             if holds and used[index] < len(names):
                 count = min(holds, missing)
-                harm = _stranded(free, total, size, count) - _stranded(free, total, size, 0)
+                newly_stranded = _stranded(free, total, size, count) - _stranded(
+                    free, total, size, 0
+                )
                 wastes = not size.gpus and total.gpus > 0
-                choices.append((wastes, max(0, harm), -count, free, names[used[index]], index))
-        # Until fewer workers are missing than some node holds, the order stays as it is.
-        most = -min(choice[2] for choice in choices)
-        for _, harm, less, free, _, index in sorted(choices):
+                choices.append(
+                    (wastes, max(0, newly_stranded), -count, free, names[used[index]], index)
+                )
+        # The order of the choices stays valid until fewer workers are missing than a node holds.
+        per_node = -min(choice[2] for choice in choices)
+        for _, newly_stranded, negated_count, free, _, index in sorted(choices):
             names = offers[index].names
-            while used[index] < len(names) and workers - len(nodes) >= most:
-                nodes += [names[used[index]]] * -less
+            while used[index] < len(names) and workers - len(nodes) >= per_node:
+                nodes += [names[used[index]]] * -negated_count
                 used[index] += 1
-                stranded, free_gpus = stranded + harm, free_gpus + free.gpus
+                stranded, free_gpus = stranded + newly_stranded, free_gpus + free.gpus
     return _Filling(stranded, sum(used), free_gpus, tuple(nodes))
 
 
@@ -150,7 +159,10 @@ def _stranded(free: Resources, total: Resources, size: Resources, count: int) ->
 def demand(
     sizes: Sequence[Resources], nodes: Sequence[str], master: Resources, master_node: str = ""
 ) -> dict[str, Resources]:
-    """What a placed gang holds on each node. Until its master lands, assume the first."""
+    """Returns what a placed gang holds on each node.
+
+    Until the master has landed, it is counted on the gang's first node.
+    """
     held = {master_node or nodes[0]: master}
     for name, size in zip(nodes, sizes, strict=True):
         held[name] = held[name].plus(size) if name in held else size

@@ -12,36 +12,45 @@ from yarn_gpu_scheduler.core.model.settings import UNLIMITED, Settings
 
 
 class Cap(NamedTuple):
-    # As in a waiting job's reason.
+    """One limit that applies to a job, and how much of it is in use."""
+
+    # The reason that is shown for a job that waits for this cap.
     reason: str
     scope: Scope
     limit: Resources
     used: Resources
 
     def excess(self, wanted: Resources) -> Resources:
-        """Only in what is wanted: a queue that is over in GPUs may still start a job with none."""
+        """Returns how far `wanted` would go over the cap.
+
+        Only resources that are wanted count, so a queue that has too many GPUs may still start a
+        job that needs none.
+        """
         over = self.used.plus(wanted).minus(self.limit)
         return Resources(*(o if w else 0 for o, w in zip(over, wanted, strict=True)))
 
 
 class Quotas:
+    """Counts what each queue and user holds, and decides which jobs a guarantee protects."""
+
     def __init__(
         self, settings: Settings, nodes: Nodes, changed: Callable[[Reservation], None]
     ) -> None:
-        """`changed` hears of each holder that comes into its queue's guarantee, or leaves it."""
+        """`changed` is called for each reservation that enters or leaves its queue's guarantee."""
         self._settings, self._nodes, self._changed = settings, nodes, changed
         self._has_guarantees = any(limits.guaranteed_gpus for limits in settings.queues.values())
         self._used: dict[Scope, Resources] = defaultdict(Resources)
         self.yarn_ceilings: dict[str, Resources] = {}
-        # By queue: the GPUs of jobs that cannot give them back, and all that use up the guarantee.
+        # For each queue: the GPUs that cannot be reclaimed, and the GPUs that count against its
+        # guarantee.
         self._kept_gpus: Counter[str] = Counter()
         self._charged_gpus: Counter[str] = Counter()
-        # By queue, the jobs that can give back: those within the guarantee, and those beyond it.
+        # For each queue: the reclaimable reservations within its guarantee, and those beyond it.
         self._within: dict[str, list[Reservation]] = defaultdict(list)
         self._beyond: dict[str, list[Reservation]] = defaultdict(list)
 
     def see(self, headroom: Mapping[str, Resources], granted: Mapping[str, Resources]) -> bool:
-        """True if anything changed."""
+        """Takes in YARN's headroom for each queue. Returns True if a ceiling changed."""
         before = self.yarn_ceilings
         self.yarn_ceilings = {
             queue: room.plus(granted.get(queue, NOTHING)) for queue, room in headroom.items()
@@ -67,7 +76,10 @@ class Quotas:
         return caps
 
     def keepable_gpus(self, queue: str, *, idle: bool = False) -> int:
-        """The most for a queue's jobs that cannot give back: its own share, and nobody's."""
+        """Returns how many GPUs the queue may give to jobs that cannot give them back.
+
+        That is its own guarantee, and the GPUs that are guaranteed to no queue.
+        """
         if not self._has_guarantees:
             return UNLIMITED
         settings = self._settings
@@ -117,7 +129,7 @@ class Quotas:
             self._rebalance(job.request.queue)
 
     def _rebalance(self, queue: str) -> None:
-        """The guarantee goes first to jobs that cannot give back, then to the longest running."""
+        """Shares out a guarantee: first to jobs that cannot give GPUs back, then to the oldest."""
         within, beyond = self._within[queue], self._beyond[queue]
         left = self._settings.limits(queue).guaranteed_gpus - self._charged_gpus[queue]
         while left < 0 and within:

@@ -1,4 +1,4 @@
-"""Who holds resources, in the terms that planning needs."""
+"""The resources that each job holds, in the form that planning needs."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Mapping
@@ -9,39 +9,42 @@ from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.policy import SortKey
 from yarn_gpu_scheduler.core.model.resources import Resources
 
-# Everyone, a queue, or one user in a queue.
+# A scope is `()` for all jobs, `(queue,)` for one queue, or `(queue, user)` for one user.
 Scope = tuple[str, ...]
 _SORT_KEY = attrgetter("sort_key")
 
 
 @dataclass(slots=True, eq=False)
 class Reservation:
-    """A live allocation; or a promise, to a waiting job, of what others are stopping to free."""
+    """The resources that one job holds: those of its live allocation, or of its nomination.
+
+    A nomination keeps nodes for a waiting job while other jobs stop to free them.
+    """
 
     job: Job
     held: Mapping[str, Resources]
     total: Resources
     sort_key: SortKey
     start_s: float
-    # By its time limit; infinite without one.
+    # When the job's time limit or slice ends the reservation. It is infinite without either.
     ends_by_s: float
-    # It stops for any job that ranks before it.
+    # The job stops for any job that sorts before it.
     yields_to_earlier: bool
-    # It stops for a queue that wants its guarantee back.
+    # The job stops when another queue wants its guarantee back.
     reclaimable: bool
-    # It stops for a higher priority.
+    # The job stops for a job of a higher priority.
     preemptible: bool
     # A nomination has no allocation yet, and so no number.
     allocation_number: int = 0
     nominated: bool = False
-    # It is stopping already, and will be gone within `max_grace`.
+    # The job is stopping already, and will be gone within `max_grace`.
     terminating: bool = False
-    # It is within its queue's guarantee, so no other queue's job stops it.
+    # The job is within its queue's guarantee, so no job of another queue can stop it.
     guaranteed: bool = False
 
 
 class PreemptibleIndex:
-    """The holders that could be stopped, in order of rank within each scope."""
+    """The reservations that could be preempted, ordered by sort key within each scope."""
 
     def __init__(self) -> None:
         self._scopes: dict[Scope, list[Reservation]] = {}
@@ -66,7 +69,7 @@ class PreemptibleIndex:
         return reservations[-1].sort_key > sort_key if reservations else False
 
     def after(self, sort_key: SortKey | None, scope: Scope = ()) -> list[Reservation]:
-        """The last comes first. With no rank, all of them."""
+        """Returns the reservations that sort after the key, last first. None selects all."""
         reservations = self._scopes.get(scope, [])
         return reservations[
             bisect_right(reservations, sort_key, key=_SORT_KEY) if sort_key else 0 :

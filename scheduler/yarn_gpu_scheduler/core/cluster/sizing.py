@@ -1,4 +1,4 @@
-"""From what a job asks for to what each worker gets, or to why it can never run."""
+"""Works out each worker's resources from a job's request, or why the job can never run."""
 
 from collections.abc import Collection
 
@@ -19,9 +19,9 @@ def size_worker(
     settings: Settings,
     keepable_gpus: int = UNLIMITED,
 ) -> tuple[Resources, tuple[str, ...]]:
-    """One worker's resources, and warnings. Raises if even an idle cluster has no room.
+    """Returns one worker's resources, and warnings. Raises if even an idle cluster has no room.
 
-    `totals` are of the nodes that the job accepts.
+    `totals` are the total resources of the nodes that the job accepts.
     """
     terms = accepted_nodes(request.constraints, request.queue, settings)
     if not totals and terms:
@@ -86,7 +86,7 @@ def _round_down(value: int, step: int) -> int:
 def never_fits(
     size: Resources, workers: int, totals: Collection[Resources], settings: Settings
 ) -> str:
-    """Why an idle cluster has no room for the gang, naming the key and the limit; or ""."""
+    """Says why an idle cluster has no room for the gang, or returns "" if it has room."""
     if not totals:
         return "the cluster has no running node."
     for position, key in enumerate(KEYS):
@@ -129,7 +129,7 @@ def _over_cap(gpus: int, queue: str, settings: Settings, keepable_gpus: int) -> 
 
 
 def accepted_nodes(constraints: Constraints, queue: str, settings: Settings) -> str:
-    """What narrows a job's choice of nodes, in words; or ""."""
+    """Describes what limits a job's choice of nodes, or returns "" if nothing does."""
     partition, memory_mib = settings.limits(queue).partition, constraints.min_gpu_memory_mib
     terms = (
         (constraints.gpu_model, f"GPU model {constraints.gpu_model}"),
@@ -143,7 +143,9 @@ def accepted_nodes(constraints: Constraints, queue: str, settings: Settings) -> 
 
 def _node_limit(position: int, largest: int, usable: int) -> str:
     if KEYS[position] != "gpus":
-        beside = f", of which {amount(position, usable)} beside a master" * (usable < largest)
+        beside = (
+            f", of which {amount(position, usable)} beside a master" if usable < largest else ""
+        )
         return f"the largest node has {amount(position, largest)}{beside}. Ask for less."
     if largest == 0:
         return (

@@ -1,4 +1,4 @@
-"""When a waiting job starts at the latest, if every job before it runs to its time limit."""
+"""Estimates a waiting job's latest start, if every job before it runs to its time limit."""
 
 import heapq
 import itertools
@@ -19,7 +19,7 @@ from yarn_gpu_scheduler.core.planning.cycle import SchedulingCycle, Start
 from yarn_gpu_scheduler.core.planning.planner import Planner
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 
-# The scheduler does nothing else while it works an estimate out.
+# An estimate blocks the scheduler while it is computed, so its work is limited.
 _MAX_JOBS_AHEAD = 2000
 
 
@@ -29,7 +29,7 @@ def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
     )
     ahead = sorted(planner.waiting.ahead_of(own.sort_key), key=lambda entry: entry.sort_key)
     nominated = sum(start.entry.sort_key < own.sort_key for start in planner.nominations.values())
-    why = Why(1 + len(ahead) + nominated * (job.id not in planner.nominations), *wait)
+    why = Why(1 + len(ahead) + (0 if job.id in planner.nominations else nominated), *wait)
     if wait.reason in ("CLUSTER_UNREACHABLE", "NODES_MISSING"):
         return why._replace(no_estimate="Nothing says when the nodes that it needs will be there.")
     if wait.reason == DEVICES:
@@ -48,7 +48,7 @@ def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
 
 
 def _start_at_once(planner: Planner, own: QueueEntry, now_s: float) -> Start | None:
-    """What the next round would decide, if the job were submitted."""
+    """Returns what the next scheduling cycle would decide if the job were submitted now."""
     dry_run = SchedulingCycle(planner.cluster, {}, planner.policy.strict, now_s)
     firsts = [class_queue.entries[0] for class_queue in planner.waiting.class_queues.values()]
     for first in sorted(first for first in firsts if first.sort_key < own.sort_key):
@@ -57,6 +57,8 @@ def _start_at_once(planner: Planner, own: QueueEntry, now_s: float) -> Start | N
 
 
 class _Ending(NamedTuple):
+    """The time at which a job in the forecast frees its resources."""
+
     at_s: float
     order: int
     job: Job
@@ -65,7 +67,10 @@ class _Ending(NamedTuple):
 
 
 class _Forecast:
-    """The queue played forward in strict order. Jobs that pass cannot make it later."""
+    """Plays the queue forward in strict order, to find when one job starts.
+
+    Backfilled jobs are left out, because they cannot delay that job.
+    """
 
     def __init__(self, planner: Planner, own: QueueEntry, now_s: float) -> None:
         cluster = self._cluster = planner.cluster
@@ -76,7 +81,7 @@ class _Forecast:
         self._used: dict[Scope, Resources] = defaultdict(Resources)
         self._endings: list[_Ending] = []
         self._order = itertools.count()
-        # How long the jobs that it would stop may take to save.
+        # How long the jobs that this job would preempt may take to save.
         self._grace_s = 0.0
         for name in cluster.total:
             self._offer(name)
@@ -113,7 +118,7 @@ class _Forecast:
         return why._replace(start_s=self._now_s + self._grace_s, nodes=placed)
 
     def _start(self, first: QueueEntry) -> tuple[str, ...] | None:
-        """Move on to when it fits, and start it."""
+        """Advances the time until the job fits, and starts it. Returns None if it never fits."""
         request_class, master = first.class_queue.request_class, self._cluster.settings.master
         hosts = first.class_queue.hosts(self._cluster.nodes).names
         while self._over_cap(first) or not (

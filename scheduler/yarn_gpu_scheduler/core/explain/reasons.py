@@ -1,4 +1,4 @@
-"""Why a job waits, with numbers. Worked out on reading, so that no event rewrites the queue."""
+"""Says why a job waits, with numbers."""
 
 from collections.abc import Iterable
 
@@ -18,6 +18,11 @@ _VICTIMS_NAMED = 5
 
 
 class Reasons:
+    """Works out why a job waits when somebody asks, so that no event has to update every job.
+
+    Jobs of one request class share an answer, which is cached until `forget`.
+    """
+
     def __init__(self, planner: Planner) -> None:
         self._planner, self._cluster = planner, planner.cluster
         self._settings = planner.cluster.settings
@@ -37,7 +42,9 @@ class Reasons:
         if start := planner.nominations.get(job.id):
             reservations = self._cluster.reservations
             ids = [v.job.id for v in start.victims if reservations.get(v.job.id) is v]
-            named = ", ".join(ids[:_VICTIMS_NAMED]) + " and others" * (len(ids) > _VICTIMS_NAMED)
+            named = ", ".join(ids[:_VICTIMS_NAMED])
+            if len(ids) > _VICTIMS_NAMED:
+                named += " and others"
             message = f"Its nodes are held for it, and it waits for {counted(len(ids), 'job')}"
             victims = (reservations[victim_id].job for victim_id in ids)
             return Wait("PREEMPTING", f"{message} to stop: {named}.{_storage_delay(victims)}")
@@ -68,12 +75,15 @@ class Reasons:
         totals = nodes.totals(request_class.constraints, request_class.queue)
         terms = accepted_nodes(request_class.constraints, request_class.queue, self._settings)
         if unhealthy := nodes.unhealthy(request_class.constraints, request_class.queue):
-            well = nodes.totals_when_healthy(request_class.constraints, request_class.queue)
-            if not never_fits(request_class.size, request_class.min_workers, well, self._settings):
+            healthy = nodes.totals_when_healthy(request_class.constraints, request_class.queue)
+            if not never_fits(
+                request_class.size, request_class.min_workers, healthy, self._settings
+            ):
                 state, message = self._cluster.health.condition(unhealthy[0])
-                more = f" `yarn-gpu nodes` shows {len(unhealthy) - 1} more." * (len(unhealthy) > 1)
+                if len(unhealthy) > 1:
+                    message += f" `yarn-gpu nodes` shows {len(unhealthy) - 1} more."
                 lead = f"It needs nodes that are out of service. {unhealthy[0]} is {state.lower()}"
-                return Wait("NODES_MISSING", f"{lead}: {message}{more}")
+                return Wait("NODES_MISSING", f"{lead}: {message}")
         if terms and not totals:
             return Wait("NODES_MISSING", f"No node has {terms}.")
         problem = never_fits(request_class.size, request_class.min_workers, totals, self._settings)
@@ -137,7 +147,7 @@ class Reasons:
 
 
 def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
-    """Why a node that had room when the gang was placed has none now; or ""."""
+    """Says why a node has lost the room that it had for the gang, or returns ""."""
     missing = {
         node for worker, node in enumerate(allocation.nodes) if worker not in allocation.granted_s
     }
@@ -161,7 +171,7 @@ def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
 def _storage_delay(victims: Iterable[Job]) -> str:
     for victim in victims:
         if victim.allocation and victim.allocation.storage_wait:
-            # The cause may name its owner's paths, so it stays in that job's own status.
+            # The cause may name the victim's paths, so only the victim's own status shows it.
             return (
                 f" Job {victim.id} is waiting for storage, and may outlast max_grace so that its "
                 "work is not lost."

@@ -1,4 +1,4 @@
-"""After a restore, a master may be running an attempt that began later than the backup."""
+"""Adopts an attempt that a master is running, but that a restored backup does not have."""
 
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ def may_adopt(job: Job, allocation: Allocation, found: AttemptFound) -> bool:
 def adopt(
     job: Job, allocation: Allocation, found: AttemptFound, lifetime_s: float | None, now_s: float
 ) -> Attempt:
-    """Call once the job has no attempt. `lifetime_s` is that of its tokens."""
+    """Adds the attempt to a job that has no running one. `lifetime_s` is that of its tokens."""
     while len(job.attempts) < found.attempt - 1:
         job.attempts.append(job.unrecorded_attempt(allocation.number, allocation.nodes, now_s))
     if found.earlier and job.attempts and found.earlier.attempt == job.attempts[-1].number:

@@ -1,11 +1,11 @@
-"""What the end of a try says about its nodes, and where the job should not go next."""
+"""Decides whether a node is to blame for a failure, and which nodes the job then avoids."""
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, Outcome
 from yarn_gpu_scheduler.core.planning.waiting import avoiding_failed_nodes
 from yarn_gpu_scheduler.core.policies import retry_policy
 
-# The longest that a job waits for other nodes while one that it failed on stands idle.
+# The longest that a job waits for other nodes while a node that it failed on is idle.
 AVOID_NODES_S = 120
 _NODE_FAULTS = (EndReason.START_FAILED, EndReason.NODE_LOST)
 _NODE_OR_JOB_FAULTS = (EndReason.RANK_FAILED, EndReason.STALLED, EndReason.LAUNCH_FAILED)
@@ -21,7 +21,10 @@ def blamed_node(allocation: Allocation, outcome: Outcome) -> str:
 def record_node_outcome(
     cluster: Cluster, job: Job, allocation: Allocation, outcome: Outcome, now_s: float
 ) -> None:
-    """Call while the attempt, if there was one, is still the job's."""
+    """Updates the nodes' health, and the nodes that the job avoids, from an outcome.
+
+    Call it before the attempt, if there was one, is marked as ended.
+    """
     attempt, node = job.attempt, blamed_node(allocation, outcome)
     completed = outcome.reason == EndReason.COMPLETED
     if attempt and (completed or retry_policy.went_well(job, attempt, now_s)):

@@ -1,4 +1,4 @@
-"""A whole gang is ready: it gets its devices, or learns why it cannot start."""
+"""Assigns GPUs to a gang whose workers are all ready."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,17 +10,21 @@ from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, Gpu, Job
 
 
 class StartProblem(NamedTuple):
+    """Why a gang that is ready cannot start."""
+
     worker: int
     message: str
-    # The node has a fault. Otherwise it only does not suit this job.
+    # The node has a fault. Otherwise the node only does not suit this job.
     faulty: bool
 
 
 class DeviceLedger:
+    """Records which GPUs running attempts own, so that no GPU is given to two of them."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._owned = cluster.pinned_devices.owned
-        # When each device was last given up. A worker may have looked while it was still in use.
+        # When each GPU was last freed. A worker may have seen it while our job still used it.
         self._freed_s: dict[str, float] = {}
 
     def own(self, attempt: Attempt) -> None:
@@ -77,15 +81,17 @@ class DeviceLedger:
         return gpu.defect or ("" if ours else gpu.occupied)
 
     def _mark(self, node: str, seen: int, needed: int, problems: list[str], now_s: float) -> None:
-        """Count the node as having fewer GPUs, so that later gangs are not sent there in vain."""
+        """Counts the node as having fewer GPUs, so that later gangs are not sent there in vain."""
         if (facts := self._cluster.nodes.facts.get(node)) is None:
             return
         counted = facts.total.gpus + facts.lost_gpus
-        # A worker that sees exactly its share may be isolated, and says nothing of the rest.
+        # A worker that sees exactly its share may be isolated, so it cannot tell that GPUs are
+        # missing.
         missing = 0 if seen == needed else max(0, counted - seen)
-        problems = [*problems, *[f"NVML shows only {seen}"] * bool(missing)]
+        lost = min(counted, missing + len(problems))
+        if missing:
+            problems = [*problems, f"NVML shows only {seen}"]
         if problems:
-            lost = min(counted, missing + len(problems) - bool(missing))
             self._cluster.health.lose_gpus(node, lost, "; ".join(problems[:3]), now_s)
 
 

@@ -1,4 +1,4 @@
-"""An allocation's life, from its admission to its release."""
+"""Takes an allocation from its admission to its release."""
 
 import math
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ from yarn_gpu_scheduler.core.model.transitions import transition
 from yarn_gpu_scheduler.core.policies import retry_policy
 
 _ALLOCATIONS_KEPT = 10
-# If the job folder cannot be fenced, YARN's own timeouts have ended every container by then.
+# If the job folder cannot be fenced, YARN's own timeouts end every container within this time.
 _UNFENCED_S = 20 * 60
 
 
@@ -42,7 +42,7 @@ class Lifecycle:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.settings = cluster, cluster.settings
         self._changed: dict[str, Job] = {}
-        # The time of the event in hand.
+        # The time of the event that is being handled.
         self.now_s = -math.inf
         self._records: dict[str, ev.SaveJob | ev.ShowJob] = {}
         self._orders: list[ev.Instruction] = []
@@ -73,7 +73,10 @@ class Lifecycle:
         self._orders.append(instruction)
 
     def handle(self, event: ev.Event, job: Job, allocation: Allocation, *, may_stay: bool) -> None:
-        """`may_stay` says whether the job may keep its containers for another time slice."""
+        """Applies an event to the job's live allocation.
+
+        `may_stay` says whether the job may keep its containers for another time slice.
+        """
         match event:
             case ev.AllocationEnded():
                 self._allocation_ended(job, allocation, event)
@@ -133,7 +136,10 @@ class Lifecycle:
             self.save(job)
 
     def downtime_estimated(self, job: Job, allocation: Allocation, seconds: float) -> None:
-        """That time ends no lease and no attempt. The master knows how long an attempt has run."""
+        """Keeps an uncertain downtime from ending a lease or an attempt.
+
+        The master knows how long the attempt has really run, and will stop it on time.
+        """
         if allocation.release_s is not None:
             allocation.release_s += seconds
         if job.attempt:
@@ -164,7 +170,7 @@ class Lifecycle:
         job.status.checkpoint = checkpoint = training.checkpoint or job.status.checkpoint
         if checkpoint and checkpoint.attempt == attempt.number and checkpoint.name != attempt.saved:
             attempt.saved, attempt.saved_s = checkpoint.name, self.now_s
-        # Progress alone comes every second, and will come again.
+        # Progress alone is not worth a write, because the master reports it every second.
         if attempt == before:
             self._records.setdefault(job.id, ev.ShowJob(job))
         else:
@@ -226,7 +232,7 @@ class Lifecycle:
         job = order.job
         start = ev.StartApplication(ev.AllocationId(job.id, job.allocations[-1].number))
         if job.attempt is None and start in self._orders:
-            # Nobody has heard of this allocation yet.
+            # The allocation was made for this same event, so it can be taken back without a trace.
             self._orders.remove(start)
             job.allocations.pop()
             job.status.slice_stop_s = None
@@ -244,7 +250,7 @@ class Lifecycle:
             self.save(job)
 
     def stop(self, job: Job, reason: EndReason, max_grace_s: float = math.inf) -> None:
-        """A later request may give a stop a stronger reason, but never more time."""
+        """Asks the job to stop. A later request can strengthen the reason, but never adds time."""
         if not outweighs(reason, job.status.stop):
             return
         saves = job.request.can_save and reason != EndReason.CANCELLED
@@ -264,7 +270,7 @@ class Lifecycle:
             self.save(job)
 
     def deadline_passed(self, job: Job, allocation: Allocation) -> None:
-        """See `stops.deadline_s`."""
+        """Acts on the deadline that `stops.deadline_s` gave for the job."""
         if allocation.outcome:
             self._release(job, allocation, allocation.outcome)
         elif job.attempt is None:
@@ -275,7 +281,10 @@ class Lifecycle:
             self.stop(job, job.attempt.stop_reason)
 
     def node_closed(self, job: Job, allocation: Allocation, node: str) -> None:
-        """Running ranks are left alone unless the node is drained: they are the better witness."""
+        """Moves a job off a node that takes no more workers.
+
+        Running ranks are stopped only for a drain, since they show that the node still works.
+        """
         state, cause = self.cluster.health.condition(node)
         message = f"Node {node} is {state.lower()}: {cause}"
         if allocation.outcome:
@@ -294,7 +303,10 @@ class Lifecycle:
             self.stop(job, EndReason.DRAINED)
 
     def _out_of_reach(self, job: Job, allocation: Allocation) -> None:
-        """Not saved, since a restart does the same."""
+        """Extends the deadlines of a master that the scheduler could not reach.
+
+        The change is not saved, because a restart of the scheduler extends them too.
+        """
         allocation.deadline_s = max(allocation.deadline_s, self.now_s + DEADLINE_MARGIN_S)
         if job.status.stop:
             job.status.stop_deadline_s = (
@@ -330,16 +342,16 @@ class Lifecycle:
     ) -> None:
         outcome, earlier = event.outcome, event.earlier
         if earlier and job.attempt and earlier.attempt == job.attempt.number:
-            # Its master waited in vain for our leave to start again.
+            # The master ended that attempt, and never got the scheduler's permission to restart.
             outcome = replace(earlier, exits_confirmed=True)
         if allocation.outcome and outcome.reason == EndReason.COMPLETED and job.attempt:
-            # We gave up on a master that then finished.
+            # The scheduler gave up on a master that then completed the job.
             allocation.outcome = outcome
         self._end(job, allocation, outcome)
         if event.unconfirmed_workers and allocation.end_s is None:
             confirmed = set(range(job.workers)).difference(event.unconfirmed_workers)
             self._workers_gone(job, allocation, tuple(confirmed))
-        # It has told its workers to stop, and those that cannot hear it lose their lease.
+        # The master has told its workers to stop. A worker that cannot hear it loses its lease.
         after_s = leases.ranks_gone_s(allocation.silence_s)
         self._expire(job, allocation, min(after_s, event.lease_left_s + leases.KILL_MARGIN_S))
 
@@ -360,14 +372,17 @@ class Lifecycle:
             self.save(job)
 
     def _expire(self, job: Job, allocation: Allocation, after_s: float) -> None:
-        """No lease of the allocation's can last longer."""
+        """Schedules the allocation's release, given that no lease outlasts `after_s`."""
         release_s = min(self.now_s + after_s, allocation.release_s or math.inf)
         if allocation.end_s is None and (allocation.unfenced or release_s != allocation.release_s):
             allocation.unfenced, allocation.release_s = False, release_s
             self.save(job)
 
     def _end(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
-        """The first outcome is the cause. Resources come free once no rank can be running."""
+        """Ends the allocation, and releases its resources once no rank can be running.
+
+        Only the first outcome is kept, because later ones are its consequences.
+        """
         if allocation.outcome is None:
             if outcome.reason == EndReason.NOT_GRANTED:
                 cause = allocation.delay or crowded_node(job, allocation, self.cluster)
@@ -385,7 +400,7 @@ class Lifecycle:
         blame.record_node_outcome(self.cluster, job, allocation, outcome, self.now_s)
         if attempt := job.attempt:
             ended_s = math.inf if outcome.run_s is None else attempt.start_s + outcome.run_s
-            # A master is not trusted to excuse more time than it may wait.
+            # A master is not trusted, so it can excuse no more time than it was allowed to wait.
             waited_s = min(outcome.storage_wait_s, allocation.storage_allowance_s)
             attempt.end_s = min(self.now_s, ended_s)
             attempt.outcome = replace(outcome, storage_wait_s=waited_s)
@@ -416,7 +431,7 @@ class Lifecycle:
 
 
 def _restore_workers(job: Job) -> None:
-    """A smaller gang that never ran has fixed nothing."""
+    """Returns the job to its requested size if its smaller gang never ran."""
     if job.status.granted_workers and not job.status.workers_fixed:
         warning = messages.smaller_gang(job.workers, job.request.workers)
         job.status.warnings = tuple(other for other in job.status.warnings if other != warning)

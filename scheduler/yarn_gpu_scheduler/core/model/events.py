@@ -1,4 +1,4 @@
-"""The core's vocabulary. Events are facts; instructions are orders."""
+"""The core's input and output. Events state facts, and instructions give orders."""
 
 import math
 from collections.abc import Mapping
@@ -12,6 +12,8 @@ from yarn_gpu_scheduler.core.model.training import Training
 
 
 class AllocationId(NamedTuple):
+    """Names one allocation of one job."""
+
     job_id: str
     number: int
 
@@ -26,40 +28,44 @@ class AllocationId(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeReport:
+    """What the backend reports about one node."""
+
     name: str
     total: Resources
-    # By every application, ours included.
+    # What all applications use on the node, ours included.
     used: Resources = NOTHING
-    # Each is unknown when empty.
+    # Each of these four is empty or 0 when it is unknown.
     rack: str = ""
     label: str = ""
     gpu_model: str = ""
     gpu_memory_mib: int = 0
-    # Why it can take no containers now, though YARN may still list it.
+    # Why the node can take no containers now, though YARN may still list it.
     problem: str = ""
-    # Only the local backend knows: each GPU's UUID by index, or "" for one that we do not use.
+    # Each GPU's UUID by index, or "" for an unused GPU. Only the local backend knows these.
     devices: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
 class NodesSeen:
+    """The backend has reported every node of the cluster."""
+
     nodes: tuple[NodeReport, ...]
-    # When the question was asked: grants learnt later may be missing from the answer.
+    # When the report was requested. Containers that were granted later may be missing from it.
     asked_s: float
-    # Why nothing can start all the same, such as HDFS being down.
+    # Why no job can start although the nodes are known, such as HDFS being down.
     obstacle: str = ""
 
 
 @dataclass(frozen=True)
 class YarnLimitsSeen:
-    """What YARN would still grant to each of our queues: its YARN queue's ceiling less all use.
+    """YARN has reported how much more it would grant to each of our queues.
 
-    It replaces the last report. A queue that is left out has no ceiling, and a resource with
-    none is given as a huge number.
+    The event replaces the last report. A queue that is left out has no ceiling, and a resource with
+    no ceiling is given as a huge number.
     """
 
     headroom: Mapping[str, Resources]
-    # As in `NodesSeen`. By default, now.
+    # When the report was requested. The default is the time of the event.
     asked_s: float | None = None
 
 
@@ -76,17 +82,17 @@ class QueuesChanged:
 @dataclass(frozen=True)
 class DrainChanged:
     node: str
-    # Empty: it is no longer drained.
+    # An empty reason means that the node is no longer drained.
     reason: str
 
 
 @dataclass(frozen=True)
 class HoldsChanged:
-    """What must wait after a restore. Jobs that are running go on."""
+    """The holds that follow a restore have changed. Running jobs are not affected."""
 
-    # Why no job may start; or "".
+    # Why no job may start, or "" if jobs may start.
     cause: str
-    # By node: why none of its GPUs may be given out.
+    # For each node, why none of its GPUs may be given out.
     nodes: Mapping[str, str]
 
 
@@ -117,14 +123,14 @@ class SuspendRequested:
 
 @dataclass(frozen=True)
 class JobResumed:
-    """A suspended or ended job, with whatever its owner changed."""
+    """The owner has resumed a suspended or ended job, perhaps with a changed request."""
 
     job: Job
 
 
 @dataclass(frozen=True)
 class JobCaughtUp:
-    """A job with no allocation has changed: after a restore, or by the copy for `--from`."""
+    """The recovery after a restore, or the copy for `--from`, has changed a job that is not placed."""
 
     job: Job
 
@@ -141,7 +147,10 @@ class TimePassed:
 
 @dataclass(frozen=True)
 class AllocationEvent:
-    """Ignored unless that allocation is still live, so a late or repeated one does no harm."""
+    """An event about one allocation.
+
+    It is ignored unless that allocation is still live, so a late or repeated event does no harm.
+    """
 
     allocation: AllocationId
 
@@ -153,6 +162,8 @@ class ApplicationSubmitted(AllocationEvent):
 
 @dataclass(frozen=True)
 class MasterClaimed(AllocationEvent):
+    """The allocation's master has made its first contact."""
+
     application_id: str
     node: str
 
@@ -164,29 +175,33 @@ class WorkersGranted(AllocationEvent):
 
 @dataclass(frozen=True)
 class DelayExplained(AllocationEvent):
+    """The backend has said why the start is slow."""
+
     cause: str
 
 
 @dataclass(frozen=True)
 class StorageWaitChanged(AllocationEvent):
-    # Empty: the gang is no longer waiting for its store.
+    # An empty cause means that the gang no longer waits for its store.
     cause: str
 
 
 @dataclass(frozen=True)
 class GangReady(AllocationEvent):
+    """Every worker has its container, and is ready to start its ranks."""
+
     # The GPUs that each worker can see.
     visible: tuple[tuple[Gpu, ...], ...]
-    # The attempt that had ended in these containers before.
+    # The number of the attempt that last ended in these containers, or 0.
     after_attempt: int = 0
 
 
 @dataclass(frozen=True)
 class AttemptFound(AllocationEvent):
-    """Its ranks are running already, but the journal that was restored does not have it."""
+    """A master is running an attempt that the restored journal does not have."""
 
     attempt: int
-    # The UUIDs of all its workers' GPUs, in order.
+    # The UUIDs of the workers' GPUs, in the order of the workers.
     gpus: tuple[str, ...]
     earlier: Outcome | None = None
 
@@ -199,7 +214,7 @@ class TrainingReported(AllocationEvent):
 
 @dataclass(frozen=True)
 class StopBegun(AllocationEvent):
-    """The master's own clock reached the end of the slice or the limit."""
+    """The master has begun a stop, because its clock reached the end of the slice or the limit."""
 
     reason: EndReason
     attempt: int
@@ -207,29 +222,32 @@ class StopBegun(AllocationEvent):
 
 @dataclass(frozen=True)
 class AttemptEnded(AllocationEvent):
-    """Its ranks are gone, and its master keeps the containers for another attempt."""
+    """An attempt's ranks are gone, and its master keeps the containers for another attempt."""
 
     outcome: Outcome
 
 
 @dataclass(frozen=True)
 class AllocationEnded(AllocationEvent):
+    """The master has reported its final outcome."""
+
     outcome: Outcome
-    # Of the attempt before in the same containers, in case that is news.
+    # The outcome of the previous attempt in these containers, in case the scheduler missed it.
     earlier: Outcome | None = None
-    # Whose ranks may still run, and what is left of their leases. An older master says neither.
+    # The workers whose ranks may still run, and how long their leases last. An older master reports
+    # neither.
     unconfirmed_workers: tuple[int, ...] = ()
     lease_left_s: float = math.inf
 
 
 @dataclass(frozen=True)
 class MasterOutOfReach(AllocationEvent):
-    """The scheduler itself was away or cut off, so the master may not have heard its orders."""
+    """The scheduler was down or cut off, so the master may not have heard its orders."""
 
 
 @dataclass(frozen=True)
 class AllocationFenced(AllocationEvent):
-    """The job folder now has a later claim, so it renews the master's lease no more."""
+    """The job folder has a later claim now, so it no longer renews this master's lease."""
 
 
 @dataclass(frozen=True)
@@ -239,21 +257,23 @@ class MasterFellSilent(AllocationEvent):
 
 @dataclass(frozen=True)
 class ApplicationGone(AllocationEvent):
+    """YARN no longer runs the allocation's application."""
+
     diagnostics: str = ""
-    # Otherwise YARN has only given up on the master.
+    # False means that YARN has given up on a master that may still be running.
     master_exited: bool = True
 
 
 @dataclass(frozen=True)
 class WorkersGone(AllocationEvent):
-    """They have left for good, and their ranks have ended or have been sent SIGKILL."""
+    """These workers have left for good, and their ranks have ended or were sent SIGKILL."""
 
     workers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class DowntimeEstimated:
-    """The scheduler's host has restarted, and only its wall clock says that so much time passed."""
+    """The scheduler's host has restarted, and only its wall clock says how long it was down."""
 
     seconds: float
 
@@ -281,14 +301,14 @@ Event = (
 
 @dataclass(frozen=True)
 class SaveJob:
-    """Make the job durable before obeying any other instruction of the same batch."""
+    """Write the job to the journal before following any other instruction of the same batch."""
 
     job: Job
 
 
 @dataclass(frozen=True)
 class ShowJob:
-    """Only the explanation changed, and that can be worked out again."""
+    """Show the job's watchers a change that need not be saved, such as its progress."""
 
     job: Job
 

@@ -11,8 +11,9 @@ from yarn_gpu_scheduler.core.model.settings import Settings
 ENDINGS = {"succeeded": "succeed", "failed": "fail", "ended": "end"}
 _PAST = {State.SUCCEEDED: "succeeded", State.FAILED: "failed", State.CANCELLED: "was cancelled"}
 _CONDITIONS_NAMED = 5
-# The ending of a condition that waits for a copy of its target's checkpoint, which `submit --from`
-# asks for. No job's end meets it: origins.py removes it once it has made the copy.
+# This ending marks a condition that waits for a copy of its target's checkpoint, which `submit
+# --from` asks for. No job's end meets it. `submit/checkpoint_copy.py` removes the condition once it
+# has made the copy.
 COPIED = "copied"
 COPYING_CHECKPOINT = "COPYING_CHECKPOINT"
 RESTORED = "RESTORED"
@@ -32,12 +33,12 @@ def hold_on(job: Job, settings: Settings) -> Wait | None:
 
 
 def awaited_ends(job: Job) -> tuple[Condition, ...]:
-    """The conditions of its spec's `after` that have yet to be met."""
+    """Returns the conditions of the job's `after` that have yet to be met."""
     return tuple(condition for condition in job.status.after if condition.ending != COPIED)
 
 
 def awaited_copy(job: Job) -> str:
-    """The id of the job or the sweep whose checkpoint it has yet to get, or ""."""
+    """Returns the id of the job or sweep whose checkpoint this job still needs, or ""."""
     return next(
         (condition.target for condition in job.status.after if condition.ending == COPIED), ""
     )
@@ -53,15 +54,19 @@ def _gate_of(job: Job) -> Wait:
             message += f" {job.message}"
         return Wait(COPYING_CHECKPOINT, message)
     if ends or not job.sweep:
-        more = len(ends) - _CONDITIONS_NAMED
         named = " and ".join(map(_awaited, ends[:_CONDITIONS_NAMED]))
-        return Wait("AFTER", f"It waits for {named}{f', and for {more} more' * (more > 0)}.")
+        if len(ends) > _CONDITIONS_NAMED:
+            named += f", and for {len(ends) - _CONDITIONS_NAMED} more"
+        return Wait("AFTER", f"It waits for {named}.")
     max_running = counted(job.sweep.max_running or 0, "job")
     return Wait("SWEEP_CAP", f"Its sweep runs at most {max_running} at once, and others go first.")
 
 
 def unmet(condition: Condition, job: Job) -> str:
-    """`job` is the condition's target, or the job of that sweep which decides it."""
+    """Says why a condition can no longer be met.
+
+    `job` is the condition's target, or the job that decided it if the target is a sweep.
+    """
     cause = f"job {job.id} {_PAST[job.state]}"
     if job.id == condition.target:
         cause = f"that job {_PAST[job.state]}"
@@ -76,14 +81,18 @@ def _awaited(condition: Condition) -> str:
 
 
 def judge(condition: Condition, ended: Iterable[Job], *, all_ended: bool) -> Condition | str | None:
-    """Given jobs of its target that have ended: what is left to wait for, or why it can no longer
-    be met, or None if it is met."""
+    """Checks a condition against the jobs of its target that have ended.
+
+    Returns None if the condition is met, a sentence if it can no longer be met, and otherwise the
+    condition that is left to wait for.
+    """
     job = None
     for job in ended:
         if condition.ending == "succeeded" and job.state != State.SUCCEEDED:
             return unmet(condition, job)
         if condition.ending == "failed" and job.state == State.FAILED:
-            # So that nothing more need be remembered of the jobs that have ended.
+            # One job has failed, so only the end is left to wait for, and this job can be
+            # forgotten.
             condition = Condition(condition.target, "ended")
     if not all_ended:
         return condition

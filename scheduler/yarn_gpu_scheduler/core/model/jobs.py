@@ -16,6 +16,8 @@ from yarn_gpu_scheduler.core.model.training import Checkpoint, Choice, Fallback,
 
 
 class State(StrEnum):
+    """A job's state. `transitions.py` says which state can follow which."""
+
     PENDING = "PENDING"
     STARTING = "STARTING"
     RUNNING = "RUNNING"
@@ -31,7 +33,7 @@ class State(StrEnum):
 
 
 class EndReason(StrEnum):
-    """As in the protocol, which explains each."""
+    """Why an attempt, an allocation or a job ended. The protocol explains each reason."""
 
     COMPLETED = "COMPLETED"
     CANCELLED = "CANCELLED"
@@ -59,13 +61,15 @@ class EndReason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    """One GPU, as a worker reported it."""
+
     uuid: str
     model: str = ""
     simulated: bool = False
     memory_mib: int = 0
-    # The distance to each GPU of the list that it came in, itself included. Smaller is closer.
+    # The distance to each GPU of the same report, this one included. Smaller is closer.
     near: tuple[int, ...] = ()
-    # As in the protocol's VisibleGpu.
+    # The protocol's VisibleGpu explains these two.
     defect: str = ""
     occupied: str = ""
 
@@ -74,7 +78,7 @@ class Gpu:
 class Constraints:
     """Which nodes a job accepts."""
 
-    # Part of the model's name, in any case.
+    # A part of the model's name, in upper or lower case.
     gpu_model: str = ""
     min_gpu_memory_mib: int = 0
     label: str = ""
@@ -99,17 +103,19 @@ class RankFailure:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """How an attempt or an allocation ended."""
+
     reason: EndReason
     message: str
     failure: RankFailure | None = None
     exits_confirmed: bool = False
-    # Only where the scheduler learns of the end late.
+    # How long the attempt ran. It is set only if the scheduler learnt of the end late.
     run_s: float | None = None
-    # The attempt that it ended, as its master numbers it; 0 if it names none.
+    # The master's number for the attempt that ended, or 0 if the master named none.
     attempt: int = 0
     # The worker whose node may be to blame.
     worker: int | None = None
-    # How long its stop or its end waited for the store.
+    # How long the attempt waited for the store while it was stopping or ending.
     storage_wait_s: float = 0
 
 
@@ -118,19 +124,21 @@ UNKNOWN_OUTCOME = Outcome(EndReason.MASTER_LOST, "It ended after the backup, and
 
 @dataclass(frozen=True, slots=True)
 class Sweep:
-    """Each of its jobs has this, so a sweep needs no record of its own."""
+    """Describes a sweep. Each job of the sweep has a copy, so the sweep has no record itself."""
 
     id: str
     name: str
     size: int
     max_running: int | None = None
-    # What its jobs are ranked by, if anything.
+    # The metric by which the sweep's jobs are compared, if it has one.
     metric: str = ""
     direction: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Condition:
+    """One entry of a job's `after`: a job or a sweep that must end in a certain way."""
+
     # The id of a job or a sweep.
     target: str
     # "succeeded", "failed" or "ended".
@@ -138,38 +146,39 @@ class Condition:
 
 
 class Allocation(msgspec.Struct):
-    """One application on fixed nodes. It holds its resources until `end_s` is set."""
+    """One YARN application of a job, on fixed nodes. It holds resources until `end_s` is set."""
 
     number: int
     # The node of each worker.
     nodes: tuple[str, ...]
     start_s: float
-    # By when the whole gang must be ready.
+    # The time by which the whole gang must be ready.
     deadline_s: float
-    # The last attempt that has ended in it while it kept its containers.
+    # The last attempt that ended while this allocation kept its containers.
     ended_attempt: int = 0
-    # Fixed at its start, so that no later report of a slow save can take the promise back.
+    # The job stops for any earlier job that needs its resources. This is fixed at admission, so
+    # that a later report of a slow save cannot undo it.
     yields_to_earlier: bool = msgspec.field(default=False, name="gives_way")
-    # One of its nodes turned out not to suit, so the job is placed again at no cost.
+    # One of the nodes turned out not to suit the job, so the job is placed again at no cost.
     misplaced: bool = False
     application_id: str = ""
     master_node: str = ""
     claim_s: float | None = None
-    # When we learnt of each worker's container.
+    # When the scheduler learnt of each worker's container.
     granted_s: dict[int, float] = msgspec.field(default_factory=dict)
     # What the backend says about a slow start.
     delay: str = ""
-    # Why its gang is waiting for the store now.
+    # Why the gang is waiting for the store, if it is.
     storage_wait: str = ""
-    # Added to its deadlines, once its gang has had to wait for the store.
+    # This time is added to the deadlines once the gang has had to wait for the store.
     storage_allowance_s: float = 0
     outcome: Outcome | None = None
-    # Its master may be running still, and the job folder would go on renewing its lease.
+    # The master may still be running, and the job folder would go on renewing its lease.
     unfenced: bool = False
-    # When the leases of workers that never confirmed their exit have run out.
+    # When the leases run out of the workers that never confirmed their exit.
     release_s: float | None = None
     end_s: float | None = None
-    # Fixed at its start, since its master and workers hold leases that follow from it.
+    # The silence timeout is fixed at admission, since the gang's leases are derived from it.
     silence_s: float = leases.MIN_SILENCE_S
     # The workers that have left for good, and have killed their ranks.
     gone_workers: tuple[int, ...] = ()
@@ -177,34 +186,35 @@ class Allocation(msgspec.Struct):
 
 @dataclass(slots=True)
 class Attempt:
-    """One start of the ranks."""
+    """One run of a job's ranks, from their start until they are gone."""
 
     number: int
     allocation: int
     nodes: tuple[str, ...]
-    # Of each worker.
+    # The GPUs of each worker.
     gpus: tuple[tuple[Gpu, ...], ...]
     start_s: float
     ranks_per_worker: int = 1
-    # When its master is to stop it by its own clock, and why.
+    # When the master is to stop the attempt by its own clock, and why.
     stop_at_s: float | None = None
     stop_reason: EndReason | None = None
     end_s: float | None = None
     outcome: Outcome | None = None
     resumed_from: str = ""
-    # Its last checkpoint, and when we learnt of it.
+    # The name of the attempt's last checkpoint, and when the scheduler learnt of it.
     saved: str = ""
     saved_s: float | None = None
     warnings: tuple[str, ...] = ()
     save_requests: int = 0
     save_answered: int = 0
     save_error: str = ""
-    # As in Training. `fallback` is dropped once the attempt has ended, to keep the record small.
+    # These four are copied from `Training`. `fallback` is dropped when the attempt ends, to keep
+    # the record small.
     fallback: Checkpoint | None = None
     wrote_state: bool = False
     first_step: int = 0
     repeats_steps: bool = False
-    # How much of its time so far rests on the wall clock alone. See `DowntimeEstimated`.
+    # How much of the attempt's time only the wall clock vouches for. See `DowntimeEstimated`.
     unproven_s: float = 0
 
 
@@ -254,7 +264,7 @@ class JobStatus:
     stop: EndReason | None = None
     stop_grace_s: float | None = None
     stop_deadline_s: float | None = None
-    # Names the job or the node that caused the stop. It is kept while the job waits again.
+    # This sentence names the job or the node that caused the stop. It stays while the job waits.
     stop_message: str = ""
     # When the job was preempted for a priority or a guarantee. Its next attempt clears this.
     displaced_s: float | None = None
@@ -362,7 +372,7 @@ class Job:
 
     @property
     def allocation(self) -> Allocation | None:
-        """The one that holds resources now."""
+        """The allocation that holds resources now, if there is one."""
         if self.allocations and self.allocations[-1].end_s is None:
             return self.allocations[-1]
         return None
@@ -373,7 +383,7 @@ class Job:
 
     @property
     def attempt(self) -> Attempt | None:
-        """The one whose ranks may be running now."""
+        """The attempt whose ranks may be running now, if there is one."""
         if self.attempts and self.attempts[-1].end_s is None:
             return self.attempts[-1]
         return None
@@ -386,7 +396,7 @@ class Job:
         return sizes
 
     def total(self, workers: int | None = None) -> Resources:
-        """Of the whole gang, or of one with fewer workers."""
+        """Returns the resources of the whole gang, or of a gang of only `workers`."""
         total = self.request.size.times(workers or self.workers)
         if self.request.last_gpus is None:
             return total
@@ -407,14 +417,14 @@ class Job:
 
     @property
     def time_left_s(self) -> float | None:
-        """Of the time limit, not counting the attempt that is running."""
+        """What is left of the time limit, without counting the attempt that is running."""
         if self.request.time_limit_s is None:
             return None
         return max(0.0, self.request.time_limit_s - self.time_used_s)
 
     @property
     def time_used_s(self) -> float:
-        """Without the time in which an attempt that was ending waited for the store."""
+        """How long the ended attempts ran, without the time that they waited for the store."""
         return sum(
             max(0, a.end_s - a.start_s - (a.outcome.storage_wait_s if a.outcome else 0))
             for a in self.attempts

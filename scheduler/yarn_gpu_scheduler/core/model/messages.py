@@ -1,4 +1,4 @@
-"""Sentences on how a start or a stop is going, or why it went wrong."""
+"""The sentences that tell users how a start or a stop is going, or why it went wrong."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def start_progress(job: Job, allocation: Allocation) -> Wait:
 
 
 def current_cause(job: Job) -> Wait:
-    """The job's own reason and message, and what its gang is waiting for if that is the store."""
+    """Returns the job's reason and message, and adds any wait for the store."""
     allocation = job.allocation
     if not allocation or not allocation.storage_wait or allocation.outcome:
         return Wait(job.reason, job.message)
@@ -67,9 +67,10 @@ def application_gone(allocation: Allocation, diagnostics: str) -> Outcome:
 
 
 def other_users(position: int, settings: Settings) -> str:
-    """A master of ours that has yet to call, or is slow to exit, looks like any other tenant."""
-    masters = ", or masters that are starting or exiting," * bool(settings.master[position])
-    return f"YARN applications{masters}"
+    """Names who else uses a resource. Our own masters look like others as they start or exit."""
+    if settings.master[position]:
+        return "YARN applications, or masters that are starting or exiting,"
+    return "YARN applications"
 
 
 def smaller_gang(workers: int, asked: int) -> str:

@@ -1,4 +1,4 @@
-"""What a policy decides, and how the core answers for it."""
+"""The interface of a scheduling policy."""
 
 import math
 from typing import NamedTuple, Protocol
@@ -7,7 +7,7 @@ from yarn_gpu_scheduler.core.model.jobs import Job
 
 
 class SortKey(NamedTuple):
-    """A job's place among all others, running or waiting. The smallest goes first."""
+    """A job's position among all jobs, running or waiting. The smallest key goes first."""
 
     negated_priority: int
     level: float
@@ -16,19 +16,26 @@ class SortKey(NamedTuple):
 
 
 class SortKeyResult(NamedTuple):
+    """A job's sort key, and how long that key is valid."""
+
     sort_key: SortKey
-    # When to ask again, unless the job starts or stops before.
+    # The planner asks again at this time, or earlier if the job starts or stops.
     until_s: float = math.inf
 
 
 class Policy(Protocol):
-    # The first job that does not fit blocks the rest, and nobody is stopped.
+    """Orders the jobs. The planner decides from that order which jobs start and which stop."""
+
+    # In a strict policy, the first job that does not fit blocks the rest, and no job is preempted.
     strict: bool
-    # How many jobs may wait at once for others to stop.
+    # How many jobs may wait at once for their victims to stop.
     max_nominations: float
 
     def sort_key(self, job: Job, now_s: float) -> SortKeyResult:
-        """A start must not make it worse, or two jobs would stop each other for ever."""
+        """Returns the job's sort key.
+
+        A start must not make the key worse, or two jobs would preempt each other for ever.
+        """
 
     def learn(self, job: Job) -> None:
-        """`job` has ended."""
+        """Takes note of a job that has ended."""

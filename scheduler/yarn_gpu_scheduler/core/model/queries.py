@@ -23,17 +23,21 @@ class SizeRequest:
 
 
 class Wait(NamedTuple):
+    """Why a job waits: a stable reason for programs, and a message for people."""
+
     reason: str
     message: str
 
 
 class Why(NamedTuple):
-    # Among the waiting jobs, from 1; 0 for a job that is not waiting.
+    """The answer to `yarn-gpu why`: why a job waits, and when and where it may start."""
+
+    # The position among the waiting jobs, from 1. It is 0 for a job that is not waiting.
     position: int
     reason: str
     message: str
     start_s: float | None = None
-    # Why there is no `start_s`.
+    # This sentence says why `start_s` is None.
     no_estimate: str = ""
     # The node of each worker, where it is known.
     nodes: tuple[str, ...] = ()

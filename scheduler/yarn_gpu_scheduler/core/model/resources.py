@@ -6,6 +6,8 @@ from yarn_gpu.base.units import counted, format_size
 
 
 class Resources(NamedTuple):
+    """An amount of GPUs, CPUs and memory."""
+
     gpus: int = 0
     cpus: int = 0
     memory_mib: int = 0
@@ -14,7 +16,7 @@ class Resources(NamedTuple):
         return Resources(self[0] + other[0], self[1] + other[1], self[2] + other[2])
 
     def minus(self, other: "Resources") -> "Resources":
-        """What is left. Never below zero, so an overbooked node just reads as full."""
+        """Returns what is left. It is never negative, so an overbooked node reads as full."""
         return Resources(
             max(0, self[0] - other[0]), max(0, self[1] - other[1]), max(0, self[2] - other[2])
         )
@@ -26,7 +28,7 @@ class Resources(NamedTuple):
         return self[0] >= other[0] and self[1] >= other[1] and self[2] >= other[2]
 
     def count_of(self, part: "Resources") -> int:
-        """How many of `part`, which is not empty, fit side by side."""
+        """Returns how many times `part` fits. `part` must not be empty."""
         return min(have // need for have, need in zip(self, part, strict=True) if need)
 
     def describe(self) -> str:
@@ -39,7 +41,7 @@ KEYS = ("gpus", "cpus", "memory")
 
 
 def amount(position: int, value: int) -> str:
-    """One resource in words, such as "1 GPU" or "32GiB of memory"."""
+    """Puts one resource in words, such as "1 GPU" or "32GiB of memory"."""
     if KEYS[position] == "memory":
         return f"{format_size(value)} of memory"
     return counted(value, ("GPU", "CPU")[position])

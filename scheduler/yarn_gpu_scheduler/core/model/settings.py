@@ -11,15 +11,17 @@ UNLIMITED = 1 << 62
 
 @dataclass(frozen=True)
 class QueueLimits:
+    """The guarantee, the caps and the other rules of one queue."""
+
     # Other queues may borrow these while they are idle, and must give them back.
     guaranteed_gpus: int = 0
     max_gpus: int | None = None
     max_gpus_per_user: int | None = None
-    # The node label that its jobs are confined to.
+    # The queue's jobs run only on nodes with this label.
     partition: str | None = None
-    # Its jobs may be stopped for others even if they cannot save.
+    # The queue's jobs may be stopped for others even if they cannot save.
     stop_any: bool = False
-    # It is no longer configured, but still has unfinished jobs. None of them starts.
+    # The queue is no longer configured, but still has unfinished jobs. None of them starts.
     removed: bool = False
 
 
@@ -28,6 +30,8 @@ _NO_LIMITS = QueueLimits()
 
 @dataclass(frozen=True)
 class Settings:
+    """The core's settings, which come from the configuration and from the backend."""
+
     start_timeout_s: float = 120
     # The longest that a later job may keep GPUs from an earlier one.
     max_grace_s: float = 120
@@ -35,12 +39,12 @@ class Settings:
     silence_s: float = leases.DEFAULT_SILENCE_S
     # A gang that waits for its store may outlast each of its deadlines by this much.
     storage_timeout_s: float = 1800
-    # What a master takes, already rounded.
+    # The resources of one master, rounded as YARN rounds them.
     master: Resources = NOTHING
     # A container is a multiple of the minimum, and at most the maximum.
     minimum: Resources = NOTHING
     maximum: Resources = Resources(UNLIMITED, UNLIMITED, UNLIMITED)  # noqa: RUF009
-    # How long an application's delegation tokens last, where it has any.
+    # How long an application's delegation tokens last, if it has any.
     token_lifetime_s: float | None = None
     # How many waiting jobs may have their masters started already. Planning ignores them.
     early_masters: int = 0
@@ -51,7 +55,7 @@ class Settings:
 
 
 def round_up(size: Resources, minimum: Resources) -> Resources:
-    """As YARN rounds a request."""
+    """Rounds a size up to multiples of `minimum`, as YARN rounds a request."""
     return Resources(
         *(
             max(step, -(-value // step) * step) if step else value

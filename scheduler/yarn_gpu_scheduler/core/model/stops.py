@@ -5,7 +5,7 @@ import math
 from yarn_gpu.protocol import leases
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job
 
-# Weakest first.
+# The reasons to stop a job are listed from the weakest to the strongest.
 _STOPS = (
     EndReason.TOKENS_EXPIRING,
     EndReason.PREEMPTED,
@@ -15,9 +15,10 @@ _STOPS = (
     EndReason.TIME_LIMIT,
     EndReason.CANCELLED,
 )
-# A master enforces each deadline itself, and knows more of the cause. It is not trusted to, though.
+# A master enforces each deadline itself, and can say more about the cause. The scheduler steps in
+# this much later, in case the master does not.
 DEADLINE_MARGIN_S = leases.CLEANUP_S + 10
-# A master lets a download that is making progress outlast the start timeout, but not by more.
+# A download that makes progress may outlast the start timeout by at most this much.
 _DOWNLOAD_MARGIN_S = 3600
 
 
@@ -26,7 +27,7 @@ def outweighs(reason: EndReason, other: EndReason | None) -> bool:
 
 
 def deadline_s(job: Job) -> float:
-    """When the scheduler has to act on a job's allocation, if nothing happens before."""
+    """Returns when the scheduler has to act on a job's allocation, if nothing happens before."""
     allocation, attempt = job.allocation, job.attempt
     if allocation is None:
         return math.inf
@@ -44,9 +45,9 @@ def deadline_s(job: Job) -> float:
 
 
 def give_up_s(job: Job, allocation: Allocation) -> float:
-    """When a master that was asked to stop is given up.
+    """Returns when the scheduler gives up on a master that was asked to stop.
 
-    Its grace stands still during a pause, and while it waits for the store.
+    The master's grace period does not run while it is paused or waits for the store.
     """
     if not job.status.stop:
         return math.inf

@@ -13,13 +13,15 @@ _WORTHWHILE_S = 300.0
 
 
 class PlannedStop(NamedTuple):
-    # From the attempt's start.
+    """The stop that a time limit or a time slice will cause."""
+
+    # The time is counted from the attempt's start.
     after_s: float
     reason: EndReason
 
 
 def grace_s(job: Job) -> float:
-    """From the request to stop until the ranks are killed."""
+    """Returns the job's grace period: the time from a request to stop until the ranks are killed."""
     if not job.request.can_save:
         return 0
     if job.request.grace_s is not None:
@@ -30,17 +32,17 @@ def grace_s(job: Job) -> float:
 
 
 def saves_within(job: Job, limit_s: float) -> bool:
-    """Whether it can be asked to stop that quickly, and so may borrow what others wait for."""
+    """Whether the job can save and stop within `limit_s`. Such a job may borrow idle GPUs."""
     if not job.request.can_save:
         return False
-    # A save may take longer than the last, and waits for a step to end.
+    # The factor allows for a save that is slower than the last, and for the step to end first.
     return (
         2 * (job.status.save_s or 0) if job.request.grace_s is None else job.request.grace_s
     ) <= limit_s
 
 
 def planned_stop(job: Job, start_s: float = 0) -> PlannedStop | None:
-    """For the job's next attempt, were it to start then."""
+    """Returns the stop that would end the job's next attempt, if that began at `start_s`."""
     if job.request.time_limit_s is None and not job.request.time_slice_s:
         return None
     stops = []
@@ -55,13 +57,14 @@ def _slice_stop_s(job: Job, start_s: float) -> float:
     if job.status.slice_stop_s is not None:
         return max(start_s, job.status.slice_stop_s)
     slice_s = job.request.time_slice_s or math.inf
-    # A slice includes its save. A short one is not given over to a grace that it will not need.
+    # A slice includes its save, so the stop begins before the slice ends. In a short slice it
+    # begins less than a whole grace period before.
     lead_s = min(grace_s(job), max(slice_s / 5, 2 * (job.status.save_s or 0)), slice_s / 2)
     return start_s + slice_s - lead_s
 
 
 def plan_stop(job: Job, attempt: Attempt, token_lifetime_s: float | None) -> None:
-    """Set when and why the master is to stop an attempt that starts now."""
+    """Sets when and why the master is to stop an attempt that starts now."""
     start_s = attempt.start_s
     if planned := planned_stop(job, start_s):
         attempt.stop_at_s, attempt.stop_reason = start_s + planned.after_s, planned.reason
@@ -75,13 +78,13 @@ def plan_stop(job: Job, attempt: Attempt, token_lifetime_s: float | None) -> Non
 
 
 def slice_has_room(job: Job, now_s: float) -> bool:
-    """Whether enough of its slice is left to be worth another start."""
+    """Whether enough of the job's time slice is left to be worth another start."""
     least_s = min(_WORTHWHILE_S, (job.request.time_slice_s or 0) / 3)
     return job.status.slice_stop_s is None or job.status.slice_stop_s - now_s >= least_s
 
 
 def ends_by_s(job: Job, now_s: float) -> float:
-    """When its ranks will be gone at the latest, if they run now; infinite without a limit."""
+    """Returns when the job's ranks will be gone at the latest, or infinity if it has no limit."""
     attempt, allocation = job.attempt, job.allocation
     if attempt and attempt.stop_reason != EndReason.TOKENS_EXPIRING:
         return math.inf if attempt.stop_at_s is None else attempt.stop_at_s + grace_s(job)
@@ -93,6 +96,6 @@ def ends_by_s(job: Job, now_s: float) -> float:
 
 
 def unsaved_s(job: Job, now_s: float) -> float:
-    """The running time that a crash would lose."""
+    """Returns the running time that a crash would lose."""
     attempt = job.attempt
     return max(0.0, now_s - (attempt.saved_s or attempt.start_s)) if attempt else 0

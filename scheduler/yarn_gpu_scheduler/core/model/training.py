@@ -7,7 +7,7 @@ from yarn_gpu.storage.metrics.limits import MAX_METRICS
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """The job folder has the manifest."""
+    """A summary of one checkpoint. Its manifest is in the job folder."""
 
     name: str
     place: str = ""
@@ -23,7 +23,7 @@ class Checkpoint:
 class Choice:
     """The checkpoint that a job goes on from, in place of its newest, until it saves again."""
 
-    # Empty: the job starts from nothing.
+    # An empty name means that the job starts from nothing.
     checkpoint: str
     # The job's last attempt when the choice was made.
     after_attempt: int
@@ -42,14 +42,16 @@ class Fallback:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
+    """The step and the metrics that a job last reported."""
+
     step: int
     total_steps: int | None = None
-    # None where a value is not finite, which JSON cannot hold.
+    # A value that is not finite is None, because JSON cannot hold it.
     metrics: dict[str, float | None] = field(default_factory=dict)
     time_left_s: int | None = None
 
     def after(self, earlier: "Progress | None") -> "Progress":
-        """With the latest values that an earlier attempt logged, and this one has not yet."""
+        """Adds the metrics that an earlier attempt logged and this attempt has not logged yet."""
         if earlier is None or earlier.metrics.keys() <= self.metrics.keys():
             return self
         old = [item for item in earlier.metrics.items() if item[0] not in self.metrics]
@@ -59,7 +61,7 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class KeptFiles:
-    """As in the protocol."""
+    """A summary of the files that are kept for a job. The protocol explains the fields."""
 
     count: int
     size_bytes: int
@@ -68,7 +70,7 @@ class KeptFiles:
 
 @dataclass(frozen=True, slots=True)
 class Training:
-    """What a master says of its attempt's training and saving."""
+    """What a master reports about its attempt's training and saving."""
 
     progress: Progress | None = None
     checkpoint: Checkpoint | None = None

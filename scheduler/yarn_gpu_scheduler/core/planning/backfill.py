@@ -1,4 +1,4 @@
-"""What a job that cannot give way may take without delaying the blocked jobs before it."""
+"""Backfill: what a job that cannot give way may use without delaying earlier, blocked jobs."""
 
 import math
 from collections import defaultdict
@@ -11,20 +11,25 @@ from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 
 
 class BlockedJobs:
-    """The blocked jobs met so far in one round. Each answer is worked out only when asked for."""
+    """The jobs that a scheduling cycle has found blocked, and what they leave for later jobs.
+
+    Each answer is computed only when it is asked for.
+    """
 
     def __init__(
         self, cluster: Cluster, now_s: float, due_s: Callable[[QueueEntry], float]
     ) -> None:
         self._cluster, self._now_s, self._due_s = cluster, now_s, due_s
         self.first: QueueEntry | None = None
-        # Each with whether it could start as soon as there is room.
+        # The blocked jobs that `window_s` has yet to take into account. The flag says whether the
+        # job could start as soon as there is room.
         self._untimed: list[tuple[QueueEntry, bool]] = []
         self._window_s = math.inf
         self._unchecked: list[QueueEntry] = []
-        # What they might need on each node, by the nodes that they could use and a node's total.
+        # What the blocked jobs might need on one node, keyed by the set of nodes that they could
+        # use and then by a node's total resources.
         self._needs: dict[frozenset[str], dict[Resources, Resources]] = defaultdict(dict)
-        # The nodes whose GPUs they could use.
+        # The sets of nodes whose GPUs the blocked jobs could use.
         self._gpu_hosts: dict[frozenset[str], None] = {}
 
     def add(self, entry: QueueEntry, *, ready: bool) -> None:
@@ -35,25 +40,29 @@ class BlockedJobs:
             self._gpu_hosts[entry.class_queue.hosts(self._cluster.nodes).names] = None
 
     def window_s(self, wanted_s: float) -> float:
-        """For how long idle resources may be borrowed. Below `wanted_s`, only an upper bound."""
+        """Returns for how long idle resources may be borrowed.
+
+        A result below `wanted_s` is only an upper bound, because the search stops there.
+        """
         grace_s = self._cluster.settings.max_grace_s
         while self._untimed and self._window_s >= wanted_s:
             entry, ready = self._untimed.pop(0)
             if ready or entry.max_run_s <= self._window_s:
-                # With no limit to go by, it could start at any moment.
+                # If no time limit says when the blocked job can start, it could start at any
+                # moment.
                 wait_s = self._due_s(entry) - self._now_s
                 wait_s = wait_s if math.isfinite(wait_s) else grace_s
                 self._window_s = min(self._window_s, wait_s)
         return self._window_s
 
     def unwanted(self, nodes: frozenset[str]) -> frozenset[str]:
-        """Of `nodes`, those where no blocked job could use a GPU."""
+        """Returns those of `nodes` on which no blocked job could use a GPU."""
         if nodes in self._gpu_hosts:
             return frozenset()
         return nodes.difference(*self._gpu_hosts)
 
     def spare(self, offers: Sequence[Offer], size: Resources) -> Sequence[Offer]:
-        """Less what they might use, on any node that could ever hold one of their workers."""
+        """Returns the offers without what blocked jobs might need on any node that suits them."""
         if offers:
             self._add_up_needs()
         for hosts, needs in self._needs.items():
@@ -77,7 +86,7 @@ class BlockedJobs:
             for total in nodes.accepted(request_class.constraints, request_class.queue):
                 if count := min(request_class.workers, capacity(total, request_class.size, master)):
                     needed = request_class.size.times(count).plus(master)
-                    # Any GPU here could be the one that it waits for.
-                    needed = needed._replace(gpus=total.gpus * bool(needed.gpus))
+                    # Any GPU of this node could be the one that the blocked job waits for.
+                    needed = needed._replace(gpus=total.gpus if needed.gpus else 0)
                     needs[total] = needs.get(total, NOTHING).plus(needed)
         self._unchecked.clear()

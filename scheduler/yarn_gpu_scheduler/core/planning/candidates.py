@@ -1,4 +1,4 @@
-"""Where a waiting job would fit if the jobs that it may stop were gone, now and later."""
+"""Finds where a waiting job would fit if the jobs that it may preempt were gone."""
 
 import math
 from collections.abc import Iterable
@@ -11,12 +11,16 @@ from yarn_gpu_scheduler.core.cluster.reservations import Reservation
 from yarn_gpu_scheduler.core.model.policy import SortKey
 from yarn_gpu_scheduler.core.planning.waiting import RequestClass
 
-# How many nodes beyond those that a gang needs are weighed for cheaper victims.
+# The search looks at this many nodes more than a gang needs, to find cheaper victims.
 _SPARE_CHOICES = 24
 
 
 class PreemptionCandidates:
-    """Kept for the first job of each line, and brought up to date only where nodes changed."""
+    """The jobs that one waiting job may preempt, and the room that this would make on each node.
+
+    One instance is kept for the head of each class queue. It recomputes only the nodes that
+    changed.
+    """
 
     def __init__(
         self,
@@ -28,14 +32,15 @@ class PreemptionCandidates:
     ) -> None:
         self.cluster, self.request_class, self.hosts = cluster, request_class, hosts
         self.sort_key, self.guaranteed = sort_key, guaranteed
-        # Nobody is stopped for a node that may have the wrong GPUs, if others will do.
+        # No job is preempted for a node that may have the wrong GPUs, if other nodes will do.
         self.nodes = hosts.known if hosts.known_room >= request_class.min_workers else hosts.names
         self._change_count = cluster.change_count
-        # How many workers each node would hold, and the nodes for which that is not known.
+        # How many workers each node would hold, their sum, and the nodes that must be checked
+        # again.
         self._rooms: dict[str, int] = {}
         self._room = 0
         self._unchecked: dict[str, None] | None = None
-        # When time limits make room for each further worker on a node.
+        # For each node, the times at which time limits make room for one more worker.
         self._openings_s: dict[str, list[float]] = {}
         self._untimed: set[str] | None = None
 
@@ -57,14 +62,14 @@ class PreemptionCandidates:
         return reservation.yields_to_earlier and reservation.start_s > request_class.spares_until_s
 
     def move_to(self, sort_key: SortKey) -> None:
-        """Another job is now the first of the line."""
+        """Switches to the job with this key, which is the new head of the class queue."""
         if sort_key != self.sort_key:
             for reservation in self.cluster.preemptible.between(sort_key, self.sort_key):
                 self._invalidate(reservation.held)
             self.sort_key = sort_key
 
     def cleared(self, node: str) -> list[int]:
-        """What the node would have free."""
+        """Returns what the node would have free if every job that may be preempted were gone."""
         free = self.cluster.balance(node)
         for reservation in self.cluster.on_node[node]:
             if self.may_stop(reservation):
@@ -73,7 +78,10 @@ class PreemptionCandidates:
         return free
 
     def rooms(self, *, every: bool = False) -> tuple[int, dict[str, int]]:
-        """How many workers fit in all, and on each node. With room to spare, only some nodes."""
+        """Returns how many workers would fit in all, and on each node.
+
+        If there is plenty of room, the search stops early, unless `every` is set.
+        """
         self._catch_up()
         cluster, size, rooms = self.cluster, self.request_class.size, self._rooms
         if self._unchecked is None:
@@ -84,7 +92,7 @@ class PreemptionCandidates:
             self._room -= rooms.pop(node, 0)
         for node in self._unchecked:
             if len(rooms) >= enough:
-                # Next time, other jobs will be the last in rank.
+                # The next call starts over, because the cheapest victims may have changed by then.
                 self._unchecked = None
                 return self._room, rooms
             if node in self.nodes and (
@@ -96,7 +104,7 @@ class PreemptionCandidates:
         return self._room, rooms
 
     def due_s(self) -> float:
-        """When time limits make room for the job; infinite if they never do."""
+        """Returns when time limits make room for the job, or infinity if they never do."""
         self._catch_up()
         for node in self.nodes if self._untimed is None else self._untimed & self.nodes:
             self._openings_s[node] = self._openings_on(node)
@@ -124,7 +132,7 @@ class PreemptionCandidates:
         return openings_s
 
     def _promising(self) -> dict[str, None]:
-        """Every node that could have room, those with the cheapest victims first."""
+        """Returns every node that could have room, those with the cheapest victims first."""
         cluster = self.cluster
         offers = cluster.offers.holding(self.request_class.size, self.nodes)
         later = cluster.preemptible.after(None if self.guaranteed else self.sort_key)

@@ -1,4 +1,4 @@
-"""One walk down the queue, which decides for each job whether it starts, and at whose cost."""
+"""One pass down the queue, which decides which jobs can start and which must stop for them."""
 
 import heapq
 import math
@@ -18,16 +18,22 @@ from yarn_gpu_scheduler.core.planning.waiting import ClassQueue, QueueEntry
 
 
 class Start(NamedTuple):
+    """A cycle's decision that a job can start on these nodes."""
+
     entry: QueueEntry
     nodes: tuple[str, ...]
-    # These must be gone first.
+    # These jobs must be gone before the job starts.
     victims: Sequence[Reservation] = ()
-    # It takes back its queue's guarantee.
+    # The job is taking back its queue's guarantee.
     guaranteed: bool = False
 
 
 class SchedulingCycle:
-    """Changes nothing itself. Whoever takes a start from it must apply that before the next."""
+    """Visits the waiting jobs in order, and remembers which are blocked so later jobs respect them.
+
+    A cycle changes no job and no reservation. Its caller applies each start before it asks for the
+    next.
+    """
 
     def __init__(
         self,
@@ -42,13 +48,16 @@ class SchedulingCycle:
         self._now_s = now_s
         self._master = cluster.settings.master
         self._blocked: dict[Scope, BlockedJobs] = {}
-        # The first job that waits for each cap.
+        # For each cap, the first job that waits for it.
         self._capped: dict[Scope, QueueEntry] = {}
         self._heap: list[QueueEntry] = []
         self._returning: set[str] = set()
 
     def begin(self, firsts: list[QueueEntry], returning: Sequence[QueueEntry]) -> None:
-        """`firsts` head the class queues. `returning` jobs are stopping, and will queue again."""
+        """Fills the cycle with the head of each class queue, and with the `returning` jobs.
+
+        Those are stopping for others now, and keep their turn because they will queue again.
+        """
         self._heap = [*firsts, *returning]
         heapq.heapify(self._heap)
         self._returning = {entry.job.id for entry in returning}
@@ -66,7 +75,7 @@ class SchedulingCycle:
         return None
 
     def held_back_by(self, first: QueueEntry) -> QueueEntry | None:
-        """The earlier job that keeps it from what is free."""
+        """Returns the earlier job that keeps this job from using what is free, if there is one."""
         job = first.job
         blocked = self._blocked.get(())
         for earlier in (
@@ -84,13 +93,13 @@ class SchedulingCycle:
         # 1. A job that no longer fits the cluster blocks nobody.
         if hosts.room < request_class.min_workers:
             return None
-        # 2. One that waits for a cap blocks only those under the same cap.
+        # 2. A job that waits for a cap blocks only the jobs under the same cap.
         workers, forced = request_class.workers, list[Reservation]()
         if caps := cluster.quotas.caps(job, request_class.reclaimable):
             workers, forced = self._under_caps(first, caps)
             if not workers:
                 return None
-        # 3. The earlier jobs that it has to mind. One that gives way delays nobody.
+        # 3. Behind blocked jobs, a job can only backfill, unless it will give way to them.
         blocked = None
         if self._blocked and (self._strict or not request_class.yields_to_earlier):
             blocked = self._blocked.get((job.request.queue,) if self._guaranteed(first) else ())
@@ -99,7 +108,7 @@ class SchedulingCycle:
         offers: Sequence[Offer] = cluster.offers.holding(request_class.size, hosts.names)
         if blocked:
             return self._backfill(first, workers, forced, offers, blocked)
-        # 4. All of it in what is free; or else as much as stopping others allows.
+        # 4. The whole gang starts on free resources, or else as much of it as preemption allows.
         nodes = None if forced else self.place_in(first, workers, offers)
         if not nodes or len(nodes) < workers:
             start = self._plan_preemption(first, workers, forced, None)
@@ -113,7 +122,7 @@ class SchedulingCycle:
     def place_in(
         self, first: QueueEntry, workers: int, offers: Sequence[Offer] | None = None
     ) -> tuple[str, ...] | None:
-        """As many of `workers` as fit, on GPUs that are known to suit if they can be had."""
+        """Places as many of `workers` as fit, preferring nodes whose GPUs are known to suit."""
         request_class, master = first.class_queue.request_class, self._master
         hosts = first.class_queue.hosts(self._cluster.nodes)
         if offers is None:
@@ -150,7 +159,7 @@ class SchedulingCycle:
         offers: Sequence[Offer],
         blocked: BlockedJobs,
     ) -> Start | None:
-        """Past blocked jobs: if it ends in time, or on what they do not need."""
+        """Starts a job ahead of blocked ones, if it ends in time or uses nothing that they need."""
         class_queue, size = first.class_queue, first.class_queue.request_class.size
         unwanted = blocked.unwanted(class_queue.hosts(self._cluster.nodes).names)
         fits = (
@@ -176,7 +185,10 @@ class SchedulingCycle:
             heapq.heappush(self._heap, shorter)
 
     def _under_caps(self, first: QueueEntry, caps: list[Cap]) -> tuple[int, list[Reservation]]:
-        """How many workers its caps allow, or 0; and the later jobs that must stop for that."""
+        """Returns how many workers the job's caps allow, and which later jobs must stop for that.
+
+        The count is 0 if the job has to wait.
+        """
         job, request_class = first.job, first.class_queue.request_class
         if self._capped and (self._strict or not request_class.yields_to_earlier):
             for cap in caps:
@@ -197,7 +209,7 @@ class SchedulingCycle:
             if cap.limit.minus(cap.used).holds(wanted):
                 continue
             excess = cap.excess(wanted)
-            # Jobs that could give back count for nothing in a queue's share.
+            # Preempting does not help here, since reclaimable jobs do not count in a queue's share.
             if not self._strict and cap.reason != "QUEUE_SHARE":
                 later = self._cluster.preemptible.after(first.sort_key, cap.scope)
                 candidates = self._candidates(first) if later else None
@@ -241,7 +253,8 @@ class SchedulingCycle:
         if among is not None:
             rooms = {node: held for node, held in rooms.items() if node in among}
             count = sum(rooms.values())
-        uneven = request_class.last_gpus is not None
+        # A last worker with fewer GPUs is placed separately.
+        uneven = 0 if request_class.last_gpus is None else 1
         if count < request_class.min_workers - uneven:
             return None
         dry_run = PreemptionPlan(candidates, self._now_s, forced)

@@ -1,7 +1,7 @@
 """Keeps jobs out of the queue until their `after` is met and their sweep has room.
 
-Policies never see a gated job, so it blocks nobody. It joins the queue at the back, so it takes
-nothing from those that came while it was away. An event costs as much as the jobs that it moves.
+Policies never see a gated job, so it blocks nobody. A released job joins the back of the queue, so
+it does not pass jobs that came while it was gated.
 """
 
 from collections import OrderedDict
@@ -19,21 +19,27 @@ class _Members:
 
     max_running: int | None
     unfinished: dict[str, None] = field(default_factory=dict)
-    # In the queue or running. One that is preempted or retried stays here.
+    # The jobs that are queued or running. A job stays here when it is preempted or retried.
     released: set[str] = field(default_factory=set)
-    # They wait for nothing but room.
+    # The jobs that wait only for room under the sweep's `max_running`.
     awaiting_room: OrderedDict[str, None] = field(default_factory=OrderedDict)
 
 
 class Gates:
+    """Releases or cancels gated jobs as the jobs that they wait for end.
+
+    The work for an event grows only with the number of jobs that it moves.
+    """
+
     def __init__(self, jobs: Mapping[str, Job], save: Callable[[Job], None]) -> None:
-        """`jobs` are the unfinished ones. `save` leads back to `track`."""
+        """`jobs` are the unfinished jobs. `save` records a changed job, and must call `track`."""
         self._jobs, self._save = jobs, save
         self._sweeps: dict[str, _Members] = {}
-        # The ids of the jobs that wait for each, and the other way round.
+        # The ids of the jobs that wait for each condition, and the conditions of each job.
         self._waiters: dict[Condition, dict[str, None]] = {}
         self._awaited: dict[str, tuple[Condition, ...]] = {}
-        # What `settle` has yet to see to: each target's ended jobs, jobs to let in, and sweeps.
+        # The work that is left for `settle`: each target's ended jobs, the jobs to release, and the
+        # sweeps that have room.
         self._ended: OrderedDict[str, list[Job]] = OrderedDict()
         self._free: dict[str, None] = {}
         self._moved: dict[str, None] = {}
@@ -50,7 +56,7 @@ class Gates:
         return [self._jobs[job_id] for job_id in members.unfinished] if members else []
 
     def leads_to(self, targets: Iterable[str], job: Job) -> str | None:
-        """The first that is the job or its sweep, or waits for either, however indirectly."""
+        """Returns the first target that would make the job wait for itself, however indirectly."""
         own, seen = {job.id, job.sweep.id if job.sweep else job.id}, set[str]()
         for target in targets:
             due = {target} - seen
@@ -64,7 +70,7 @@ class Gates:
         return None
 
     def track(self, job: Job) -> None:
-        """Call after every change to a job."""
+        """Updates the indexes. Call it after every change to a job."""
         ended = job.state.ended
         if job.status.after or job.id in self._awaited:
             self._index(job.id, () if ended else job.status.after)
@@ -110,7 +116,10 @@ class Gates:
             self._moved[sweep_id] = None
 
     def settle(self, now_s: float) -> None:
-        """In a loop and not by recursion, since a pipeline may be thousands of jobs long."""
+        """Releases and cancels the jobs that the tracked changes have decided.
+
+        It loops instead of recursing, since a pipeline may be thousands of jobs long.
+        """
         while self._ended:
             self._decide(*self._ended.popitem(last=False), now_s)
         if not (self._free or self._moved):

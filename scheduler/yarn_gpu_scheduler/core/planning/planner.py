@@ -1,4 +1,4 @@
-"""Keeps the queue and the cluster in step with the jobs, and says who starts and who stops."""
+"""Keeps the queue and the reservations in step with the jobs, and makes plans from them."""
 
 import math
 from collections import Counter, deque
@@ -23,7 +23,8 @@ from yarn_gpu_scheduler.core.planning.waiting import (
     request_class_of,
 )
 
-# Order, priority and guarantees can form a ring among three jobs that have not even started.
+# Order, priority and guarantees can make three jobs preempt each other in a ring before any has
+# started. A job that was a victim this often for one event preempts nobody.
 _MAX_STOPS_PER_EVENT = 4
 
 
@@ -56,19 +57,19 @@ class Planner:
         self.waiting = WaitingJobs(cluster.settings)
         # By job id, the starts that wait for their victims to go.
         self.nominations: dict[str, Start] = {}
-        # When a job's rank changes, or its back-off ends.
+        # The timers say when each job's sort key changes, or its backoff ends.
         self.timers = Timers()
         # Something has happened that could let a job start.
         self._needs_replan = False
         self._candidates_by_class: dict[ClassQueue, PreemptionCandidates] = {}
         self.last_cycle = self._empty_cycle = SchedulingCycle(cluster, {}, policy.strict, 0)
         self._progress: _Progress | None = None
-        # The jobs that are stopping for others.
+        # The jobs that are being preempted, and will return to the queue.
         self._returning: dict[str, QueueEntry] = {}
 
     @property
     def anyone_waits(self) -> bool:
-        """In the queue, or about to be back in it."""
+        """Whether any job is in the queue, or is about to return to it."""
         pinned_devices = self.cluster.pinned_devices
         return bool(
             self.waiting.class_queues
@@ -78,7 +79,10 @@ class Planner:
         )
 
     def track(self, job: Job, now_s: float) -> None:
-        """Call after every change to a job, and when its timer is due."""
+        """Updates the job's queue entry and reservation.
+
+        Call it after every change to a job, and when the job's timer is due.
+        """
         reservation, allocation = self.cluster.reservations.get(job.id), job.allocation
         if reservation and not (allocation and reservation.allocation_number == allocation.number):
             self._release(reservation, now_s)
@@ -194,14 +198,14 @@ class Planner:
             return False
         if job.time_left_s is not None and job.time_left_s <= now_s - attempt.start_s:
             return False
-        # New tokens cost least between slices.
+        # A new allocation brings new tokens, and costs least between two slices.
         lifetime_s = cluster.settings.token_lifetime_s
         if (
             lifetime_s
             and now_s + (job.request.time_slice_s or 0) > allocation.start_s + lifetime_s / 2
         ):
             return False
-        # The queues may have been reloaded since it was admitted.
+        # The queues may have been reloaded since the job was admitted.
         caps = cluster.quotas.caps(job, cluster.reservations[job.id].reclaimable)
         return (
             not hold_on(job, cluster.settings)
@@ -213,7 +217,7 @@ class Planner:
         )
 
     def _rests_on_old_keys(self, start: Start, now_s: float) -> bool:
-        """Whether a victim would go first after all, given what the policy has learnt since."""
+        """Whether a victim would sort before the starting job if its key were computed again."""
         return any(
             self.policy.sort_key(victim.job, now_s).sort_key
             < start.entry.sort_key
@@ -223,7 +227,7 @@ class Planner:
         )
 
     def stop_s(self, victim: Reservation, job: Job) -> float:
-        """How long `victim` may take to stop for `job`."""
+        """Returns how long `victim` may take to stop for `job`."""
         if victim.nominated or not victim.job.attempt:
             return 0
         grace_s = victim.job.status.stop_grace_s or timing.grace_s(victim.job)
@@ -235,7 +239,7 @@ class Planner:
         return max((self.stop_s(victim, start.entry.job) for victim in start.victims), default=0)
 
     def _nominate(self, start: Start, now_s: float) -> None:
-        """Hold its nodes for it, so that nobody else takes what its victims free."""
+        """Reserves the job's nodes, so that no other job takes what its victims free."""
         entry, job = start.entry, start.entry.job
         self._dequeue(job)
         self.timers.set(job.id, math.inf)
@@ -297,9 +301,9 @@ class Planner:
         return None
 
     def _fits_elsewhere(self, start: Start) -> bool:
-        """Then it need not wait for the saves."""
+        """Whether a nominated job fits on free resources, and so need not wait for its victims."""
         entry, request_class = start.entry, start.entry.class_queue.request_class
-        # What it is promised is counted as used already.
+        # The job's nomination is already counted in what each cap has in use.
         caps = self.cluster.quotas.caps(entry.job, request_class.reclaimable)
         return (
             all(cap.limit.holds(cap.used) for cap in caps)
@@ -332,7 +336,8 @@ class Planner:
     ) -> None:
         cluster, settings = self.cluster, self._settings
         ends_by_s = timing.ends_by_s(job, now_s)
-        # One whose exits are in doubt stays for as long as its leases do.
+        # An allocation whose exits are unconfirmed is not terminating, since it stays until its
+        # leases run out.
         terminating = (
             job.status.stop not in (None, EndReason.TOKENS_EXPIRING)
             and not allocation.outcome

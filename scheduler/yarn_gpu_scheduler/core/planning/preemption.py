@@ -1,4 +1,4 @@
-"""Whom to stop for a job. It is all rehearsed, so nobody is stopped unless that frees a fit."""
+"""Chooses the jobs to preempt for a waiting job."""
 
 import heapq
 from collections import Counter
@@ -18,7 +18,7 @@ class _Option(NamedTuple):
     """A way to put one more worker on a node."""
 
     cost: _Cost
-    # So that workers share nodes, and fill the fullest.
+    # These two make workers share nodes, and prefer the fullest node.
     negated_workers: int
     spare_gpus: int
     node: str
@@ -26,18 +26,23 @@ class _Option(NamedTuple):
 
 
 class PreemptionPlan:
+    """Places a gang on paper, and collects the cheapest victims that make room for it.
+
+    It changes nothing, so no job is stopped unless the whole gang then fits.
+    """
+
     def __init__(
         self, candidates: PreemptionCandidates, now_s: float, victims: Iterable[Reservation] = ()
     ) -> None:
         self._candidates, self._now_s = candidates, now_s
         self._cluster = candidates.cluster
         self.victims = dict.fromkeys(victims)
-        # Of each worker so far.
+        # The node of each worker that has been placed so far.
         self.nodes: list[str] = []
         self._workers: Counter[str] = Counter()
 
     def add(self, size: Resources, workers: int, nodes: Collection[str]) -> bool:
-        """Place more workers, each where it costs least given the victims so far."""
+        """Places more workers, each where it costs least. Returns False if not all of them fit."""
         options = {node: o for node in nodes if (o := self._option(node, size, workers))}
         heap = [(option[:4], node) for node, option in options.items()]
         heapq.heapify(heap)
@@ -79,8 +84,8 @@ class PreemptionPlan:
         if min(spare) < 0:
             return None
         if len(choices) < len(possible):
-            # The costliest to stop are reprieved first, and among equals the smallest, which
-            # leaves the fewest victims.
+            # The jobs that cost most to stop are spared first. The second order spares the smallest
+            # first, which can leave fewer victims.
             possible.sort(key=lambda reservation: self._cost([reservation], 1), reverse=True)
             choices.append(_needed_victims(node, possible, spare))
             if len(choices[-1]) > 1:
@@ -99,7 +104,7 @@ class PreemptionPlan:
         # A victim with several nodes makes room for several workers.
         count = sum([1 / min(len(victim.held), missing) for victim in real])
         if -first.negated_priority == self._candidates.request_class.priority:
-            # A job that gives way makes later ones give way in turn, so the last go first.
+            # A job that gives way makes later jobs give way in turn, so the latest job is cheapest.
             return (-first.negated_priority, -first.level, -first.arrival_s, -first.number, count)
         lost_gpu_s = sum(
             victim.total.gpus
@@ -141,7 +146,10 @@ def _covers(spare: list[int], held: Resources) -> bool:
 def _needed_victims(
     node: str, possible: Sequence[Reservation], spare: Sequence[int]
 ) -> list[Reservation]:
-    """`spare` is what is left over with all of them gone. Each in turn stays if it still fits."""
+    """Spares each possible victim in turn if the gang still fits, and returns the others.
+
+    `spare` is what the node would have left over if all of them were gone.
+    """
     gpus, cpus, memory_mib = spare
     victims = []
     for reservation in possible:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 class Timers:
-    """One time for each job. Setting it again replaces it."""
+    """Keeps one timer for each job. Setting a job's timer again replaces it."""
 
     def __init__(self) -> None:
         self._at_s: dict[str, float] = {}

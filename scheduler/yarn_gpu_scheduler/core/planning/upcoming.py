@@ -1,4 +1,4 @@
-"""Which jobs are likely to start next, and where. These are guesses, and decide nothing."""
+"""Guesses which jobs start next, and where, so that their masters can be started early."""
 
 import heapq
 import itertools
@@ -9,12 +9,15 @@ from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job
 from yarn_gpu_scheduler.core.planning.planner import Planner
 
-# So long before its slice ends, a running job counts as about to start again.
+# This long before its slice ends, a running job counts as about to start again.
 _SLICE_LEAD_S = 30
 
 
 def jobs(planner: Planner, now_s: float) -> Iterator[Job]:
-    """The likeliest first. Taking a few costs as much as there are lines, however long each is."""
+    """Yields the jobs that may start soon, the likeliest first.
+
+    Taking a few costs one step for each class queue, however long those are.
+    """
     nominated = sorted(planner.nominations.values(), key=lambda start: start.entry.sort_key)
     class_queues = [
         class_queue.entries
@@ -24,7 +27,7 @@ def jobs(planner: Planner, now_s: float) -> Iterator[Job]:
     waiting = heapq.merge(*class_queues, key=lambda entry: entry.sort_key)
     for entry in itertools.chain((start.entry for start in nominated), waiting):
         yield entry.job
-    # With nobody waiting, a job keeps its master from one slice to the next.
+    # If no job waits, a job keeps its master from one slice to the next.
     for reservation in planner.cluster.reservations.values() if planner.anyone_waits else ():
         job, attempt = reservation.job, reservation.job.attempt
         if (
@@ -37,7 +40,7 @@ def jobs(planner: Planner, now_s: float) -> Iterator[Job]:
 
 
 def nodes(planner: Planner, job: Job, limit: int, now_s: float) -> tuple[str, ...]:
-    """Those that it has or is promised, however many, and then others up to `most`."""
+    """Returns all the nodes that the job holds, and then likely others up to `limit`."""
     cluster = planner.cluster
     own: tuple[str, ...] = ()
     if start := planner.nominations.get(job.id):
@@ -52,7 +55,7 @@ def nodes(planner: Planner, job: Job, limit: int, now_s: float) -> tuple[str, ..
 
 
 def _odds(cluster: Cluster, job: Job, node: str) -> tuple[bool, float, int, str]:
-    """Smaller is likelier."""
+    """Returns a key by which the nodes that the job is likeliest to get sort first."""
     free = cluster.free(node)
     ends_s = min(
         (reservation.ends_by_s for reservation in cluster.on_node.get(node, ())), default=math.inf

@@ -1,7 +1,7 @@
-"""The waiting jobs, in lines of jobs that ask for the same.
+"""The waiting jobs, grouped into class queues of jobs that ask for the same.
 
-If the first of a line cannot start, the rest cannot either. So planning costs as much as there
-are lines, however long each is.
+If the head of a class queue cannot start, the jobs behind it cannot either. So the cost of planning
+grows with the number of classes, and not with the number of jobs.
 """
 
 import math
@@ -21,7 +21,7 @@ _SORT_KEY = attrgetter("sort_key")
 
 
 class RequestClass(NamedTuple):
-    """All that decides whether a job can start, but for its rank and its time limit."""
+    """Everything that decides whether a job can start, except its sort key and its time limit."""
 
     size: Resources
     workers: int
@@ -29,13 +29,13 @@ class RequestClass(NamedTuple):
     last_gpus: int | None
     constraints: Constraints
     queue: str
-    # Only where users have caps.
+    # The owner is set only in a queue that caps each user.
     owner: str
     priority: int
     yields_to_earlier: bool
     reclaimable: bool
     may_preempt: bool
-    # It leaves alone the jobs of its own priority that started by then.
+    # The job does not preempt jobs of its own priority that had started by this time.
     spares_until_s: float
 
 
@@ -68,9 +68,11 @@ def request_class_of(job: Job, settings: Settings, now_s: float) -> RequestClass
 
 @dataclass(slots=True, eq=False)
 class ClassQueue:
+    """The waiting jobs of one request class, in the order of their sort keys."""
+
     request_class: RequestClass
     entries: list["QueueEntry"] = field(default_factory=list)
-    # Of every place, shortest first.
+    # The `max_run_s` of every entry, shortest first.
     max_runs_s: list[float] = field(default_factory=list)
     _hosts: tuple[int, Hosts] | None = None
 
@@ -93,24 +95,26 @@ class ClassQueue:
 
 
 class QueueEntry(NamedTuple):
-    """A job's place in its line."""
+    """One waiting job in its class queue."""
 
     sort_key: SortKey
-    # How long it could hold its nodes.
+    # The longest that the job could hold its nodes.
     max_run_s: float
     job: Job
     class_queue: ClassQueue
 
 
 class WaitingJobs:
+    """All the jobs that are in the queue, indexed by request class and by id."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.class_queues: dict[RequestClass, ClassQueue] = {}
-        # By job id.
+        # Each entry is kept under its job's id.
         self.entries: dict[str, QueueEntry] = {}
 
     def entry_for(self, job: Job, sort_key: SortKey, now_s: float) -> QueueEntry:
-        """Where it would stand. Nothing changes."""
+        """Returns the entry that the job would get, without adding it."""
         request_class = request_class_of(job, self._settings, now_s)
         return QueueEntry(
             sort_key,
@@ -137,7 +141,7 @@ class WaitingJobs:
         return entry
 
     def ahead_of(self, sort_key: SortKey) -> list[QueueEntry]:
-        """In no order."""
+        """Returns the entries that sort before the key, in no particular order."""
         return [
             entry
             for class_queue in self.class_queues.values()

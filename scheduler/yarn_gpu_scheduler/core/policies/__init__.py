@@ -1,4 +1,4 @@
-"""Who goes first."""
+"""The policies: which job goes first, and whether a job that has stopped tries again."""
 
 from collections.abc import Callable
 

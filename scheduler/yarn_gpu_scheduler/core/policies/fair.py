@@ -1,4 +1,4 @@
-"""Least waiting overall: small and probably short jobs first, and nobody for ever."""
+"""The `fair` policy: small and probably short jobs go first, and no job starves."""
 
 import math
 
@@ -6,23 +6,23 @@ from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.policy import SortKey, SortKeyResult
 from yarn_gpu_scheduler.core.policies.run_times import RunTimes
 
-# What a start or a stop is taken to cost.
+# The assumed cost of starting or stopping a job.
 _SWITCH_COST_S = 40
-# A job's cost is halved after this long in the queue, a third after twice that, and so on.
+# A job's cost falls to a half after this long in the queue, to a third after twice that, and so on.
 _AGEING_S = 3600
-# After this long in the queue, it goes before all that have waited less, until it ends.
+# A job that has waited this long goes before all jobs that have waited less, until it ends.
 _STARVATION_S = 24 * 3600
-# A running job gives way only to one that costs less than this much of its own cost.
+# A running job gives way only to a job that costs less than this share of its own cost.
 _WORTH_A_STOP = 0.6
-# A waiting job is ranked again when it has waited half as long again, but no sooner than this.
+# A waiting job gets a new key when its wait has grown by half, but no more often than this.
 _REVIEW_S = 300
 
 
 class Fair:
-    """A job's level is the GPU time that it is likely to take yet, less for having waited."""
+    """Orders jobs by the GPU time that they probably still need, discounted for their wait."""
 
     strict = False
-    # Jobs that started together change rank together, and would otherwise all save at once.
+    # Jobs that started together get new keys together, and would otherwise all save at once.
     max_nominations: float = 32
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Fair:
     def sort_key(self, job: Job, now_s: float) -> SortKeyResult:
         queued_s = job.arrival[0]
         waited_s = max(0.0, now_s - queued_s - job.ran_s(now_s, since_s=queued_s))
-        # With a second to spare, since the timer that was set for this may round down.
+        # The extra second allows for rounding in the timer that was set for this moment.
         if waited_s >= _STARVATION_S - 1:
             return SortKeyResult(SortKey(-job.request.priority, 0, *job.arrival))
         ran_s = job.ran_s(now_s)

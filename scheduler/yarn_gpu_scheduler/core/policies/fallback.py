@@ -1,4 +1,4 @@
-"""Falling back: a job that fails right after a resume tries the checkpoint before, once."""
+"""Falling back: a job that fails right after a resume tries the previous checkpoint once."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ def is_trying(job: Job) -> bool:
 
 
 def target(job: Job, attempt: Attempt, reason: EndReason) -> Checkpoint | None:
-    """The checkpoint to try if the attempt has ended for this reason. None: do not fall back."""
+    """Returns the checkpoint to try after this end, or None if the job should not fall back."""
     older = attempt.fallback
     if older is None or reason not in _FAILURES or is_trying(job):
         return None
@@ -24,14 +24,14 @@ def target(job: Job, attempt: Attempt, reason: EndReason) -> Checkpoint | None:
         and job.status.choice.checkpoint == attempt.resumed_from
     ):
         return None
-    # Otherwise a job that spoils every save would go round for ever at no cost.
+    # Without this check, a job that spoils every save would fall back for ever at no cost.
     if job.status.fallback and job.status.fallback.tried == older.name:
         return None
     return older
 
 
 def begin(job: Job, attempt: Attempt, older: Checkpoint) -> str:
-    """Returns what happens next, for the job's message."""
+    """Makes the job fall back to `older`, and returns a sentence for its message."""
     failed = f"Attempt {attempt.number} failed right after it resumed from {attempt.resumed_from}"
     job.status.fallback = Fallback(older.name, job.status.checkpoint)
     _choose(job, older, f"{failed}, so the job falls back to {older.name}. That spends no retry.")
@@ -42,8 +42,10 @@ def begin(job: Job, attempt: Attempt, older: Checkpoint) -> str:
 
 
 def give_up(job: Job) -> str:
-    """After a failure of the job's own. Returns a sentence for its message, or "" if it was not
-    trying an older checkpoint."""
+    """Returns the job to its newest checkpoint, because it failed from the older one too.
+
+    Returns a sentence for its message, or "" if the job was not trying an older checkpoint.
+    """
     if not (job.status.fallback and (newest := job.status.fallback.skipped)):
         return ""
     said = f"It failed from the older checkpoint {job.status.fallback.tried} too, so it returns to "
@@ -54,7 +56,7 @@ def give_up(job: Job) -> str:
 
 
 def conclude(job: Job) -> None:
-    """The older checkpoint is no longer on trial."""
+    """Ends the trial of the older checkpoint."""
     job.status.fallback = (
         replace(job.status.fallback, skipped=None) if job.status.fallback else None
     )
@@ -62,5 +64,5 @@ def conclude(job: Job) -> None:
 
 def _choose(job: Job, checkpoint: Checkpoint, note: str) -> None:
     job.status.choice = Choice(checkpoint.name, len(job.attempts), note=note)
-    # The steps that it takes again count as progress.
+    # The highest step is reset, so that the steps that the job repeats count as progress.
     job.status.checkpoint, job.retry.highest_step = checkpoint, -1

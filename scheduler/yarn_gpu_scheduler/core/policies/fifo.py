@@ -1,4 +1,4 @@
-"""The baseline: strict arrival order."""
+"""The `fifo` policy, a baseline with strict arrival order."""
 
 import math
 

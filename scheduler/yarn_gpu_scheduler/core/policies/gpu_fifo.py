@@ -1,4 +1,4 @@
-"""The default: arrival order within a priority, and idle GPUs filled without delaying anyone."""
+"""The default policy, `gpu-fifo`: arrival order within each priority, with backfill."""
 
 import math
 
@@ -7,7 +7,7 @@ from yarn_gpu_scheduler.core.model.policy import SortKey, SortKeyResult
 
 
 class GpuFifo:
-    """A job's rank never changes, so only a higher priority or a guarantee can push it back."""
+    """A job's key never changes, so only a higher priority or a guarantee can push the job back."""
 
     strict = False
     max_nominations = math.inf

@@ -1,4 +1,4 @@
-"""What becomes of a job once an attempt or its allocation has ended."""
+"""Decides what becomes of a job when an attempt or an allocation has ended."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from yarn_gpu_scheduler.core.model.training import Checkpoint
 from yarn_gpu_scheduler.core.model.transitions import finish, transition
 from yarn_gpu_scheduler.core.policies import fallback
 
-# The job's own faults. Every other failure is the cluster's, and spends no retry.
+# These failures are the job's own. Every other is the cluster's, and spends no retry.
 OWN_FAULTS = (
     EndReason.RANK_FAILED,
     EndReason.LAUNCH_FAILED,
@@ -20,14 +20,17 @@ OWN_FAULTS = (
 MAX_IDLE_SLICES = 3
 MAX_INFRA_FAILURES = 5
 _MAX_BACKOFF_S = 600
-# So a job starts within about a minute of its store having room again.
+# This limit lets a job start within about a minute of its store having room again.
 _MAX_STORAGE_DOUBLINGS = 5
-# A run that saves, or lasts this long, has shown that earlier setbacks were not a loop.
+# A run that saves, or lasts this long, shows that earlier failures were not a crash loop.
 _HEALTHY_RUN_S = 3600
 
 
 def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) -> None:
-    """`attempt` is the one that has just ended, if the allocation served one."""
+    """Moves the job to its next state: it ends, is suspended, or queues again.
+
+    `attempt` is the attempt that has just ended, or None if the ranks never started.
+    """
     stop, job.status.stop, job.status.stop_grace_s, job.status.stop_deadline_s = (
         job.status.stop,
         None,
@@ -58,7 +61,7 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
         requeue_s = job.status.requeue_s
         _end_slice(job, attempt, advanced, now_s)
         if job.state == State.PENDING and slice_stop_s != now_s:
-            # Its turn goes on.
+            # The job's time slice is not over, so the job keeps its position and its slice.
             transition(job, State.PENDING, outcome.reason, "It moves to new Hadoop tokens.")
             job.status.requeue_s, job.status.slice_stop_s = requeue_s, slice_stop_s
     elif job.allocations and job.allocations[-1].misplaced:
@@ -82,7 +85,7 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
         )
         finish(job, State.FAILED, outcome.reason, message, now_s)
     elif not job.retry.infra_failures:
-        # Any pause would hand its GPUs to later jobs, for a fault that was not its own.
+        # A backoff would hand the job's GPUs to later jobs, for a fault that was not its own.
         message = f"{outcome.message} {_charge(job, outcome)} and tries again."
         transition(job, State.PENDING, outcome.reason, message)
     else:
@@ -91,7 +94,10 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
 
 
 def _met_outage(job: Job, outcome: Outcome, now_s: float) -> bool:
-    """A gang that held its containers for the whole storage timeout counts as a fault instead."""
+    """Whether the start failed because the store was unavailable, which costs the job nothing.
+
+    A gang that held its containers for the whole storage timeout counts as a fault instead.
+    """
     if outcome.reason != EndReason.STORAGE_LOST:
         return False
     last = job.allocations[-1]
@@ -99,7 +105,7 @@ def _met_outage(job: Job, outcome: Outcome, now_s: float) -> bool:
 
 
 def _wait_for_storage(job: Job, outcome: Outcome, now_s: float) -> None:
-    """No rank has run, so nothing is lost however often the job tries."""
+    """Backs off without counting a failure. No rank has run, so no work is lost."""
     recent = [each.outcome.reason for each in job.allocations if each.outcome]
     count = min(recent.count(EndReason.STORAGE_LOST), _MAX_STORAGE_DOUBLINGS + 1)
     _back_off(job, outcome, "It keeps its place", 2, count, now_s)
@@ -141,24 +147,24 @@ def _passed_trial(attempt: Attempt, reason: EndReason, now_s: float) -> bool:
 
 
 def _ran_long(attempt: Attempt, now_s: float) -> bool:
-    """The time for which the scheduler was away after its end does not count."""
+    """Whether the attempt ran long enough to count as healthy, up to its real end."""
     return (attempt.end_s or now_s) - attempt.start_s >= _HEALTHY_RUN_S
 
 
 def went_well(job: Job, attempt: Attempt, now_s: float) -> bool:
-    """It saved something new, or ran long."""
+    """Whether the attempt saved something new, or ran long enough to count as healthy."""
     return saved_anew(job, attempt) or now_s - attempt.start_s >= _HEALTHY_RUN_S
 
 
 def may_restart(job: Job, reason: EndReason, now_s: float) -> bool:
-    """Whether the attempt that is running would be followed by one in the same containers."""
+    """Whether the job would restart in the same containers if its attempt ended for `reason`."""
     attempt, allocation = job.attempt, job.allocation
     if not attempt or not allocation or job.status.stop or not timing.slice_has_room(job, now_s):
         return False
     if attempt.stop_at_s is not None and now_s >= attempt.stop_at_s:
         return False
     well = went_well(job, attempt, now_s)
-    # A job in a loop of crashes backs off, and holds no GPUs meanwhile.
+    # A job in a crash loop backs off, and holds no GPUs meanwhile.
     if allocation.ended_attempt and not well:
         return False
     if reason == EndReason.STALLED:
@@ -188,7 +194,7 @@ def saved_anew(job: Job, attempt: Attempt) -> bool:
 
 
 def _record_progress(job: Job, attempt: Attempt | None, reason: EndReason, now_s: float) -> bool:
-    """True if the attempt saved something new."""
+    """Resets the counters that the attempt's progress clears. Returns True if it saved anew."""
     if attempt is None:
         return False
     attempt.fallback = None
@@ -225,7 +231,8 @@ def begin_next_slice(job: Job, outcome: Outcome, attempt: Attempt, now_s: float)
 
 
 def _end_slice(job: Job, attempt: Attempt | None, advanced: bool, now_s: float) -> None:
-    job.retry.idle_slices += not advanced
+    if not advanced:
+        job.retry.idle_slices += 1
     is_stuck = job.retry.idle_slices >= MAX_IDLE_SLICES
     if attempt and (starts_over(job, attempt) or (is_stuck and attempt.repeats_steps)):
         message = (
@@ -253,7 +260,7 @@ def _resume_point(job: Job) -> str:
 
 
 def requeue(job: Job, now_s: float) -> None:
-    """After a resume it starts afresh, at the back of the queue."""
+    """Puts a resumed job at the back of the queue, with its counters reset."""
     transition(job, State.PENDING)
     job.status.requeue_s, job.status.stop_message, job.status.displaced_s = now_s, "", None
     job.retry = RetryState()

@@ -1,4 +1,4 @@
-"""What finished jobs say about how much longer a job will run."""
+"""Predicts from finished jobs how much longer a job will run."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from yarn_gpu_scheduler.core.model.jobs import Job
 
-# Run times are counted in bins that end here: from two minutes to half a year, two to a doubling.
+# Run times are counted in bins that end at these times. They go from two minutes to half a year,
+# with two bins for each doubling.
 _EDGES_S = tuple(round(120 * 2 ** (step / 2)) for step in range(35))
 # With no evidence, a job is a little less likely to end in each bin than in the one before.
 _FIRST_GUESS = tuple(0.85**step for step in range(len(_EDGES_S)))
-# With each job, older ones of its kind count for this much less.
+# Each new job multiplies the weight of the older jobs of its kind by this factor.
 _MEMORY = 0.99
 # How many jobs' worth of evidence a broader kind lends to a narrower one.
 _PRIOR_JOBS = 3
@@ -19,15 +20,19 @@ _KINDS_KEPT = 20_000
 
 
 class Outlook(NamedTuple):
-    # The running time that has to be spent on such jobs for each one that ends.
+    """What the run times of finished jobs predict for one job."""
+
+    # The running time that is spent on such jobs for each one that ends.
     cost_s: float
-    # The job's running time at which to ask again.
+    # The prediction holds until the job has run for this long.
     until_ran_s: float
 
 
 class RunTimes:
+    """Keeps histograms of run times for all jobs, for each user, and for each user's job sizes."""
+
     def __init__(self) -> None:
-        # The most recently used comes last.
+        # The most recently updated histogram comes last.
         self._counts: dict[Hashable, list[float]] = {}
 
     def learn(self, job: Job, ran_s: float) -> None:
@@ -40,10 +45,10 @@ class RunTimes:
             del self._counts[next(iter(self._counts))]
 
     def outlook(self, job: Job, ran_s: float) -> Outlook:
-        """The inverse of the Gittins index.
+        """Predicts the job's cost, which is the inverse of its Gittins index.
 
-        It assumes that we give up on the job at the best moment, so one that is probably short
-        goes early even if it may be very long.
+        The index assumes that the job is given up at the best moment, so a job that is probably
+        short goes early even if it may be very long.
         """
         first = bisect_right(_EDGES_S, ran_s + 1)
         if first == len(_EDGES_S):
@@ -65,7 +70,7 @@ class RunTimes:
         return Outlook(best_s, _EDGES_S[first])
 
     def _odds(self, job: Job, first: int) -> list[float]:
-        """Of ending in each bin from `first` on."""
+        """Returns the odds that the job ends in each bin from `first` on."""
         odds = list(_FIRST_GUESS[first:])
         for kind in _kinds(job):
             if counts := self._counts.get(kind):
@@ -75,5 +80,5 @@ class RunTimes:
 
 
 def _kinds(job: Job) -> tuple[Hashable, ...]:
-    """From the broadest to the narrowest."""
+    """Returns the keys of the job's histograms, from the broadest to the narrowest."""
     return (), (job.owner,), (job.owner, job.total().gpus, job.request.time_limit_s)

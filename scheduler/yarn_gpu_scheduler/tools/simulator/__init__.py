@@ -1,1 +1,1 @@
-"""Tries a policy on a trace, with the core that the service runs."""
+"""Replays a trace of jobs under a policy, with the same core that the service runs."""

@@ -1,4 +1,4 @@
-"""Dates in a trace. Only those with the year first are read, since 01/02 has two meanings."""
+"""Reads the dates in a trace. The year must come first, since 01/02 has two meanings."""
 
 import re
 from datetime import UTC, datetime
@@ -7,7 +7,10 @@ _DATE_AND_TIME = re.compile(r"([0-9]{4})[-/]([0-9]{2})[-/]([0-9]{2})[T ]([0-9]{1
 
 
 def parse_date_s(text: str) -> float:
-    """Raises ValueError. With no zone it is UTC, so that every machine gives the same result."""
+    """Returns a date as seconds since 1970, or raises ValueError.
+
+    A date with no time zone is read as UTC, so that every machine gives the same result.
+    """
     if not (match := _DATE_AND_TIME.fullmatch(text)):
         raise ValueError(text)
     year, month, day, hour, rest = match.groups()

@@ -21,9 +21,11 @@ _LARGE_STOP_COST_S = 60.0
 
 @dataclass(frozen=True, slots=True)
 class TraceJob:
+    """One job of a trace."""
+
     name: str
     submit_s: float
-    # If it is never stopped.
+    # How long the job runs if it is never stopped.
     duration_s: float
     gpus: int
     user: str = ""
@@ -32,10 +34,12 @@ class TraceJob:
 
 
 class JobResult(NamedTuple):
+    """What became of one job in a replay."""
+
     name: str
     gpus: int
     submit_s: float
-    # Cut short by its time limit, if that is less.
+    # The job's duration, or its time limit if that is shorter.
     duration_s: float
     end_s: float
     stops: int
@@ -43,7 +47,9 @@ class JobResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
-    # In the trace's order.
+    """The outcome of a replay: each job's result, and what ran on which node."""
+
+    # The jobs are in the order of the trace.
     jobs: list[JobResult]
     schedule: list[ScheduleRow]
 
@@ -60,7 +66,11 @@ def simulate(
     seed: int = 0,
     stop_cost_s: float | None = None,
 ) -> Result:
-    """`partitions` are in nodes; {"": N} is one pool. With `lend`, each is a queue's guarantee."""
+    """Replays the jobs under a policy.
+
+    `partitions` gives each queue's number of nodes, and {"": N} is one shared pool. With `lend`,
+    all queues share the nodes, and each partition becomes its queue's guarantee.
+    """
     if policy not in POLICIES:
         raise BadInputError(f"There is no policy {policy!r}. Use one of: {', '.join(POLICIES)}.")
     pooled = set(partitions) == {""}
@@ -99,7 +109,7 @@ def simulate(
         queues = {name: QueueLimits(count * gpus_per_node) for name, count in partitions.items()}
     settings = Settings(start_timeout_s=launch_delay_s + Settings.start_timeout_s, queues=queues)
     schedule = []
-    # Partitions that do not lend never meet, so each has a scheduler and a policy of its own.
+    # Partitions that do not lend are independent, so each has its own scheduler and policy.
     for name, its_runs in by_pool.items():
         pool = Pool(settings, POLICIES[policy](), nodes[name], gpus_per_node, launch_delay_s)
         schedule += pool.replay(its_runs)

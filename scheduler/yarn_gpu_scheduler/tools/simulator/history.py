@@ -1,4 +1,4 @@
-"""A scheduler's own finished jobs as a trace."""
+"""Turns a scheduler's own finished jobs into a trace."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from yarn_gpu_scheduler.tools.simulator.engine import TraceJob
 
 
 def from_history(newest_first: Iterable[Job]) -> list[TraceJob]:
-    """The jobs that ran on GPUs and have ended, oldest first, the first submitted at 0."""
+    """Returns the ended jobs that ran on GPUs, oldest first. The first is submitted at time 0."""
     found = [_job(job) for job in newest_first if has_ended(job) and job.attempts]
     jobs = [job for job in reversed(found) if job.gpus]
     if not jobs:

@@ -1,11 +1,11 @@
-"""Numbers as spreadsheets write them, where 1,234 may be a thousand times 1.234."""
+"""Reads numbers as spreadsheets write them, where 1,234 may mean 1234 or 1.234."""
 
 import math
 import re
 from collections.abc import Sequence
 
 _OTHER = {".": ",", ",": "."}
-# Grouped in threes, or in India's twos before the last three.
+# Digits may be grouped in threes or, as in India, in twos before the last three.
 _FORMS = {
     decimal: re.compile(
         rf"[+-]?(?=[{decimal}]?[0-9])"
@@ -18,11 +18,13 @@ _LOOKALIKES = str.maketrans("\u00a0\u202f\u2009\u2019\u2212", "   '-")
 
 
 class AmbiguousError(ValueError):
+    """A number has two readings, and the file does not show which one is meant."""
+
     pass
 
 
 def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str) -> str | None:
-    """The mark that a file's numbers show it to use, if they do."""
+    """Returns the decimal mark that a file's numbers use, or None if they do not show it."""
     shown: set[str] = set()
     hinted: set[str] = set()
     for cells in columns:
@@ -42,7 +44,10 @@ def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str) -> str | None
 
 
 def parse_number(text: str, mark: str | None) -> float:
-    """Raises ValueError. The file's decimal `mark` decides only where there are two readings."""
+    """Returns the number, or raises ValueError.
+
+    The file's decimal `mark` matters only if the text has two readings.
+    """
     readings = _readings(text)
     values = set(readings.values())
     if not values:
@@ -55,7 +60,7 @@ def parse_number(text: str, mark: str | None) -> float:
 
 
 def _readings(text: str) -> dict[str, float]:
-    """The value of `text` under each decimal mark that allows it."""
+    """Returns the value of `text` under each decimal mark that allows it."""
     text = text.translate(_LOOKALIKES)
     readings = {}
     for decimal, form in _FORMS.items():

@@ -1,4 +1,4 @@
-"""Pictures of a replay. Only this module needs matplotlib."""
+"""Draws the charts of a replay. Only this module needs matplotlib."""
 
 import io
 import itertools
@@ -36,8 +36,8 @@ def draw(result: Result, gpus: int, title: str, file_format: str) -> bytes:
 
 def _waiting(axes: Axes, result: Result) -> None:
     right_s = max(60, 1.5 * max(map(delay_s, result.jobs)))
-    for label, fewest, most in _SIZES:
-        delays = sorted(delay_s(job) for job in result.jobs if fewest <= job.gpus <= most)
+    for label, min_gpus, max_gpus in _SIZES:
+        delays = sorted(delay_s(job) for job in result.jobs if min_gpus <= job.gpus <= max_gpus)
         if delays:
             shares = np.arange(len(delays) + 1) / len(delays)
             label = f"{label} ({len(delays):,} jobs)"
@@ -61,7 +61,7 @@ def _utilisation(axes: Axes, result: Result, gpus: int) -> None:
         changes[row.end_s - first_s] -= row.gpus
     times = sorted(changes)
     held = list(itertools.accumulate(changes[time] for time in times))
-    # Averaged over each period, since a sample would miss short jobs.
+    # The use is averaged over each period, since sampling it would miss short jobs.
     served = np.concatenate(([0], np.cumsum(np.diff(times) * held[:-1])))
     edges = np.linspace(0, span_s, _PERIODS + 1)
     shares = np.diff(np.interp(edges, times, served)) / np.diff(edges) / gpus

@@ -1,4 +1,4 @@
-"""Stands in for YARN and the masters: it feeds the scheduler's core events, and obeys it."""
+"""Stands in for YARN and the masters during a replay."""
 
 import heapq
 import math
@@ -14,13 +14,15 @@ from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.core.scheduler import Scheduler
 
-# Traces know only GPUs, so nothing else may run short.
+# Traces record only GPUs, so a node has so many CPUs that they never run short.
 _PLENTY = 1 << 20
 _COMPLETED = Outcome(EndReason.COMPLETED, "", exits_confirmed=True)
 _STOPPED = Outcome(EndReason.PREEMPTED, "", exits_confirmed=True)
 
 
 class ScheduleRow(NamedTuple):
+    """One worker of one attempt: where it ran, and for how long."""
+
     job: str
     attempt: int
     node: str
@@ -40,7 +42,7 @@ class Run:
     left_s: float = 0
     end_s: float = math.nan
     stops: int = 0
-    # Of its live allocation.
+    # These four describe the job's live allocation.
     allocation: ev.AllocationId | None = None
     nodes: tuple[str, ...] = field(default=())
     held_s: float = 0
@@ -48,6 +50,11 @@ class Run:
 
 
 class Pool:
+    """A simulated set of nodes with a core of its own.
+
+    It sends the core the events that YARN and the masters would, and follows its instructions.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -74,13 +81,13 @@ class Pool:
     def job(
         number: int, submit_s: float, gpus: int, gpus_per_node: int, owner: str, **fields: Any
     ) -> Job:
-        """A large job takes whole nodes, and part of one more for any remainder."""
+        """Makes the core's job. A large one takes whole nodes, and part of one for the rest."""
         workers = max(1, -(-gpus // gpus_per_node))
         request = JobRequest(
             workers=workers,
             size=Resources(min(gpus, gpus_per_node), cpus=0 if gpus else 1),
             last_gpus=gpus % gpus_per_node or None if workers > 1 else None,
-            # A stop takes no time here.
+            # A simulated job stops at once. Its cost is added to the job's remaining time.
             grace_s=0,
             **fields,
         )
@@ -106,7 +113,7 @@ class Pool:
                 events.append(ev.JobSubmitted(run.job))
             if wake_s <= now_s:
                 events.append(ev.TimePassed())
-            # Gangs get ready last, so that one that is displaced in the same instant never ran.
+            # Gangs become ready last, so a gang that is preempted in the same instant never runs.
             self._handle(events or self._ready_gangs())
         return self._schedule
 
@@ -132,7 +139,7 @@ class Pool:
         return events
 
     def _handle(self, events: list[ev.Event]) -> None:
-        """Until the core has no more to say at this instant."""
+        """Handles the events, and those that follow from them in the same instant."""
         while events:
             instructions, events = self._core.handle_all(events, self._now_s), []
             for order in instructions:
@@ -160,7 +167,7 @@ class Pool:
         run.left_s += run.stop_cost_s
         run.stops += 1
         if (limit_s := run.job.request.time_limit_s) is not None:
-            # The trace says that it finished, so the cost of a stop must not make it time out.
+            # The job finished in the trace, so the cost of a stop must not make it time out.
             run.job.request = replace(run.job.request, time_limit_s=limit_s + run.stop_cost_s)
 
     def _record(self, run: Run) -> None:

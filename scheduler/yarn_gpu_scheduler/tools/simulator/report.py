@@ -1,4 +1,4 @@
-"""What a replay came to, as figures and as a schedule."""
+"""Reports a replay as summary figures and as a schedule."""
 
 import csv
 import io
@@ -12,18 +12,20 @@ from yarn_gpu_scheduler.tools.simulator.engine import JobResult, Result
 
 @dataclass(frozen=True)
 class Summary:
+    """The figures by which policies are compared."""
+
     jobs: int
     mean_completion_s: float
     mean_delay_s: float
     p95_delay_s: float
     max_delay_s: float
     stops: int
-    # Of all GPU time from the first submit to the last end, the share that jobs held.
+    # The share of all GPU time, from the first submit to the last end, that jobs held.
     utilisation: float
 
 
 def delay_s(job: JobResult) -> float:
-    """Completion time less run time, so it includes the cost of every stop."""
+    """Returns the completion time minus the run time, which includes the cost of every stop."""
     return max(0.0, round(job.end_s - job.submit_s - job.duration_s, 6))
 
 

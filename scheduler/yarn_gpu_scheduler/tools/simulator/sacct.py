@@ -1,4 +1,4 @@
-"""Jobs from what Slurm's `sacct -P` prints, under its own headers."""
+"""Reads a trace from the output of Slurm's `sacct -P`."""
 
 import re
 from collections import Counter
@@ -12,7 +12,8 @@ from yarn_gpu_scheduler.tools.simulator.table import Table, bad_file, bad_line
 
 COMMAND = "sacct -aXP -S DATE -o JobID,User,Partition,Submit,Elapsed,Timelimit,AllocTRES"
 ID_COLUMNS = ("jobid", "jobidraw")
-# Older releases of Slurm list GPUs under GRES. What was granted goes before what was asked for.
+# Older releases of Slurm list GPUs under GRES. The columns for what was granted are preferred to
+# those for what was requested.
 _GRANTED = ("alloctres", "allocgres")
 _RESOURCES = (*_GRANTED, "reqtres", "reqgres")
 _GPUS = re.compile(r"(?:gres[/:])?gpu(:[^=]+?)??(?:[=:]([0-9]{1,9}))?(?:\(.*)?")
@@ -22,7 +23,7 @@ _NO_DATE = {"", "none", "unknown"}
 
 
 def read_sacct(path: Path, table: Table, note: Callable[[str], None]) -> list[TraceJob]:
-    """`note` is told how many jobs cannot be replayed, and why."""
+    """Returns the jobs that ran on GPUs. `note` is told how many were left out, and why."""
     _check_columns(path, set(table.columns))
     jobs: list[TraceJob] = []
     runs: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""Made-up workloads shaped like real ones: most jobs are small and short, and a few are neither."""
+"""Makes up workloads that resemble real ones, in which most jobs are small and short."""
 
 import math
 import random
@@ -7,27 +7,32 @@ from dataclasses import replace
 
 from yarn_gpu_scheduler.tools.simulator.engine import TraceJob
 
-# In a hundred jobs, how many ask for each number of GPUs.
+# The percentage of jobs that ask for each number of GPUs.
 _SIZES = {1: 50, 2: 15, 4: 12, 8: 15, 16: 5, 32: 2, 64: 1}
 _USERS = 20
 _MEDIAN_S = 1200
-_LONGEST_S = 3 * 86400
-# In powers of e: how run times differ between users, and between one user's jobs.
+_MAX_DURATION_S = 3 * 86400
+# The standard deviations of the log of run times: between users, and among one user's jobs.
 _SPREAD_OF_USERS = 1.0
 _SPREAD_OF_JOBS = 1.5
 
 
 def make_workload(count: int, gpus: Mapping[str, int], load: float, seed: int) -> list[TraceJob]:
-    """`count` jobs for partitions of so many `gpus`, which together ask for `load` of them."""
+    """Returns `count` jobs that together ask for the share `load` of the GPUs.
+
+    `gpus` gives the number of GPUs in each partition.
+    """
     rng = random.Random(seed)
-    habits = [rng.gauss(math.log(_MEDIAN_S), _SPREAD_OF_USERS) for _ in range(_USERS)]
+    log_medians = [rng.gauss(math.log(_MEDIAN_S), _SPREAD_OF_USERS) for _ in range(_USERS)]
     jobs = []
     clock = 0.0
     for number in range(1, count + 1):
         queue = rng.choices(list(gpus), list(gpus.values()))[0]
         sizes = [size for size in _SIZES if size <= gpus[queue]]
         user = rng.randrange(_USERS)
-        duration_s = min(_LONGEST_S, math.ceil(rng.lognormvariate(habits[user], _SPREAD_OF_JOBS)))
+        duration_s = min(
+            _MAX_DURATION_S, math.ceil(rng.lognormvariate(log_medians[user], _SPREAD_OF_JOBS))
+        )
         # Half of the jobs have a limit, and it is generous.
         limit_s = math.ceil(duration_s * rng.uniform(1, 4) / 3600) * 3600
         jobs.append(

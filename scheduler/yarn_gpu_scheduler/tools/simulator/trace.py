@@ -1,4 +1,4 @@
-"""Jobs from a trace: a CSV file with a row for each."""
+"""Reads a trace from a CSV file that has a row for each job."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,16 +13,16 @@ from yarn_gpu_scheduler.tools.simulator.table import Row, bad_file, bad_line, re
 
 _REQUIRED = ("job", "submit_s", "duration_s", "gpus")
 _NUMBERS = ("submit_s", "duration_s", "gpus", "time_limit_s")
-# How exports and other schedulers say that a job has no time limit.
+# Exports and other schedulers use these words to say that a job has no time limit.
 _NO_LIMIT = {"", "-", "-1", "#n/a", "\\n", "inf", "n/a", "na", "nan", "none", "null", "unlimited"}
 _NO_LIMIT |= {"partition_limit", "invalid"}
 _TOTALS = {"total", "totals", "grand total", "sum"}
-# Three centuries. More is a time in the wrong unit.
-_MOST = 1e10
+# This many seconds are three centuries, so a larger time must be in the wrong unit.
+_MAX_VALUE = 1e10
 
 
 def read_trace(path: str | Path, note: Callable[[str], None] = lambda _: None) -> list[TraceJob]:
-    """The jobs in the order of the file. Raises BadInputError rather than guess.
+    """Returns the jobs in the order of the file, and raises BadInputError rather than guess.
 
     `note` is told of any jobs that are left out.
     """
@@ -87,7 +87,7 @@ def _number(row: Row, column: str, mark: str | None) -> float:
         if column == "gpus":
             raise ValueError(f"{said}. Write a whole number.") from None
         with contextlib.suppress(ValueError):
-            if (value := parse_duration_s(text)) <= _MOST:
+            if (value := parse_duration_s(text)) <= _MAX_VALUE:
                 return value
         if column == "submit_s":
             with contextlib.suppress(ValueError):
@@ -98,6 +98,6 @@ def _number(row: Row, column: str, mark: str | None) -> float:
         raise ValueError(f"{said}. Write a number of seconds.") from None
     if value < 0:
         raise ValueError(f"{said}. Write 0 or more, or delete the row.")
-    if value > _MOST:
+    if value > _MAX_VALUE:
         raise ValueError(f"{said}, which is too large. Check its unit: times are in seconds.")
     return value
