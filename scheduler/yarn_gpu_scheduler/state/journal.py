@@ -244,7 +244,7 @@ class Journal:
             self._db.executemany("DELETE FROM pruned_folders WHERE job_id = ?", zip(job_ids))
 
     def mark_restored(self, now_s: float, backup_s: float = 0) -> None:
-        """Marks every job as restored, since even an ended job may have moved on after the backup."""
+        """Marks every job as restored, since even an ended job may have run after the backup."""
         with failures_of(self.path), self.transaction():
             self._db.execute(
                 "UPDATE jobs SET end_s = CASE WHEN end_s IS NOT NULL THEN ? END, record = "

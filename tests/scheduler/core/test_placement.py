@@ -1,6 +1,6 @@
 from core_harness import NODE, Rig
 
-from yarn_gpu_scheduler.core.cluster.devices import choose_gpus
+from yarn_gpu_scheduler.core.lifecycle.device_ledger import choose_gpus
 from yarn_gpu_scheduler.core.model.jobs import Constraints, Gpu, State
 
 A100 = Constraints(gpu_model="a100")

@@ -93,11 +93,8 @@ class Cluster:
     def update(
         self, reservation: Reservation, sort_key: SortKey, ends_by_s: float, terminating: bool
     ) -> None:
-        if (sort_key, ends_by_s, terminating) == (
-            reservation.sort_key,
-            reservation.ends_by_s,
-            reservation.terminating,
-        ):
+        before = (reservation.sort_key, reservation.ends_by_s, reservation.terminating)
+        if (sort_key, ends_by_s, terminating) == before:
             return
         if sort_key != reservation.sort_key:
             self.preemptible.remove(reservation)

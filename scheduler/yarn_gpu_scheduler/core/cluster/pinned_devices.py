@@ -73,11 +73,8 @@ class PinnedDevices:
         closed = set[str]().union(
             *(pinned for other, pinned in self._firm.items() if other != job.id)
         )
-        return (
-            closed
-            if job.request.devices is None
-            else closed | set(uuids).difference(job.request.devices)
-        )
+        devices = job.request.devices
+        return closed if devices is None else closed | set(uuids).difference(devices)
 
     def wanted(self) -> set[str]:
         """Returns the GPUs that waiting jobs are limited to. Other jobs take these last."""

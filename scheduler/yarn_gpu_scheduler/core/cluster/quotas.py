@@ -96,37 +96,33 @@ class Quotas:
         return max(gpus, own.guaranteed_gpus)
 
     def add(self, reservation: Reservation) -> None:
-        job, gpus = reservation.job, reservation.total.gpus
-        for scope in ((job.request.queue,), (job.request.queue, job.owner)):
+        queue, gpus = reservation.job.request.queue, reservation.total.gpus
+        for scope in ((queue,), (queue, reservation.job.owner)):
             self._used[scope] = self._used[scope].plus(reservation.total)
         if not self._has_guarantees or not gpus:
             return
-        reservation.guaranteed = self.within_guarantee(job.request.queue, gpus)
+        reservation.guaranteed = self.within_guarantee(queue, gpus)
         if reservation.guaranteed or not reservation.reclaimable:
-            self._charged_gpus[job.request.queue] += gpus
+            self._charged_gpus[queue] += gpus
         if reservation.reclaimable:
-            (self._within if reservation.guaranteed else self._beyond)[job.request.queue].append(
-                reservation
-            )
+            (self._within if reservation.guaranteed else self._beyond)[queue].append(reservation)
         else:
-            self._kept_gpus[job.request.queue] += gpus
-            self._rebalance(job.request.queue)
+            self._kept_gpus[queue] += gpus
+            self._rebalance(queue)
 
     def remove(self, reservation: Reservation) -> None:
-        job, gpus = reservation.job, reservation.total.gpus
-        for scope in ((job.request.queue,), (job.request.queue, job.owner)):
+        queue, gpus = reservation.job.request.queue, reservation.total.gpus
+        for scope in ((queue,), (queue, reservation.job.owner)):
             self._used[scope] = self._used[scope].minus(reservation.total)
         if not self._has_guarantees or not gpus:
             return
         if reservation.reclaimable:
-            (self._within if reservation.guaranteed else self._beyond)[job.request.queue].remove(
-                reservation
-            )
+            (self._within if reservation.guaranteed else self._beyond)[queue].remove(reservation)
         else:
-            self._kept_gpus[job.request.queue] -= gpus
+            self._kept_gpus[queue] -= gpus
         if reservation.guaranteed or not reservation.reclaimable:
-            self._charged_gpus[job.request.queue] -= gpus
-            self._rebalance(job.request.queue)
+            self._charged_gpus[queue] -= gpus
+            self._rebalance(queue)
 
     def _rebalance(self, queue: str) -> None:
         """Shares out a guarantee: first to jobs that cannot give GPUs back, then to the oldest."""

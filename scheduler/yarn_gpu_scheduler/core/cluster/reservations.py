@@ -71,9 +71,8 @@ class PreemptibleIndex:
     def after(self, sort_key: SortKey | None, scope: Scope = ()) -> list[Reservation]:
         """Returns the reservations that sort after the key, last first. None selects all."""
         reservations = self._scopes.get(scope, [])
-        return reservations[
-            bisect_right(reservations, sort_key, key=_SORT_KEY) if sort_key else 0 :
-        ][::-1]
+        first = bisect_right(reservations, sort_key, key=_SORT_KEY) if sort_key else 0
+        return reservations[first:][::-1]
 
     def between(self, one: SortKey, other: SortKey) -> list[Reservation]:
         reservations = self._scopes.get((), [])

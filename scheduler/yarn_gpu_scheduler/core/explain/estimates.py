@@ -87,7 +87,7 @@ class _Forecast:
             self._offer(name)
         guaranteed = cluster.quotas.within_guarantee(own.job.request.queue, own.job.total().gpus)
         candidates = PreemptionCandidates(
-            cluster, own.class_queue.request_class, self._hosts, own.sort_key, guaranteed
+            cluster, own.request_class, self._hosts, own.sort_key, guaranteed
         )
         for reservation in cluster.reservations.values():
             if not planner.policy.strict and candidates.may_stop(reservation):
@@ -102,8 +102,7 @@ class _Forecast:
         rivals = [
             entry
             for entry in ahead
-            if (hosts := entry.class_queue.hosts(nodes)).room
-            >= entry.class_queue.request_class.min_workers
+            if (hosts := entry.class_queue.hosts(nodes)).room >= entry.request_class.min_workers
             and (hosts is self._hosts or not hosts.names.isdisjoint(self._hosts.names))
             and (entry.job.request.queue == own.job.request.queue or not self._over_cap(entry))
         ]
@@ -119,7 +118,7 @@ class _Forecast:
 
     def _start(self, first: QueueEntry) -> tuple[str, ...] | None:
         """Advances the time until the job fits, and starts it. Returns None if it never fits."""
-        request_class, master = first.class_queue.request_class, self._cluster.settings.master
+        request_class, master = first.request_class, self._cluster.settings.master
         hosts = first.class_queue.hosts(self._cluster.nodes).names
         while self._over_cap(first) or not (
             nodes := place_gang(
@@ -144,10 +143,9 @@ class _Forecast:
         return nodes
 
     def _over_cap(self, first: QueueEntry) -> bool:
-        request_class = first.class_queue.request_class
-        wanted = request_class.size.times(request_class.min_workers).plus(
-            self._cluster.settings.master
-        )
+        request_class = first.request_class
+        master = self._cluster.settings.master
+        wanted = request_class.size.times(request_class.min_workers).plus(master)
         return any(
             cap._replace(used=self._used[cap.scope]).excess(wanted) != NOTHING
             for cap in self._cluster.quotas.caps(first.job, request_class.reclaimable)

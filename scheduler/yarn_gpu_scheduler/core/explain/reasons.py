@@ -51,7 +51,7 @@ class Reasons:
         entry = planner.waiting.entries.get(job.id) or planner.waiting.entry_for(
             job, planner.policy.sort_key(job, now_s).sort_key, now_s
         )
-        request_class = entry.class_queue.request_class
+        request_class = entry.request_class
         if request_class not in self._lacks:
             self._lacks[request_class] = (
                 self._missing(entry) or self._capped(entry) or self._short(entry)
@@ -69,7 +69,7 @@ class Reasons:
         return Wait("QUEUE_ORDER", message)
 
     def _missing(self, entry: QueueEntry) -> Wait | None:
-        request_class, nodes = entry.class_queue.request_class, self._cluster.nodes
+        request_class, nodes = entry.request_class, self._cluster.nodes
         if entry.class_queue.hosts(nodes).room >= request_class.min_workers:
             return None
         totals = nodes.totals(request_class.constraints, request_class.queue)
@@ -91,7 +91,7 @@ class Reasons:
         return Wait("NODES_MISSING", f"{lead}: {problem}")
 
     def _capped(self, entry: QueueEntry) -> Wait | None:
-        job, request_class = entry.job, entry.class_queue.request_class
+        job, request_class = entry.job, entry.request_class
         wanted = job.total(request_class.min_workers).plus(self._settings.master)
         for cap in self._cluster.quotas.caps(job, request_class.reclaimable):
             if (excess := cap.excess(wanted)) != NOTHING:
@@ -100,11 +100,7 @@ class Reasons:
         return None
 
     def _short(self, entry: QueueEntry) -> Wait | None:
-        cluster, request_class, master = (
-            self._cluster,
-            entry.class_queue.request_class,
-            self._settings.master,
-        )
+        cluster, request_class, master = self._cluster, entry.request_class, self._settings.master
         hosts = entry.class_queue.hosts(cluster.nodes).names
         count = room(cluster.offers.holding(request_class.size, hosts), request_class.size, master)
         if count >= request_class.min_workers:
@@ -133,7 +129,7 @@ class Reasons:
         return Wait("FRAGMENTED", message + self._why_nobody_stops(entry))
 
     def _why_nobody_stops(self, entry: QueueEntry) -> str:
-        request_class = entry.class_queue.request_class
+        request_class = entry.request_class
         if self._planner.policy.strict:
             return ""
         if not request_class.may_preempt:

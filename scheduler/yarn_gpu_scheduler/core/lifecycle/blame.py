@@ -34,11 +34,8 @@ def record_node_outcome(
     if not node:
         return
     cluster.health.failed(job, node, own_fault=outcome.reason in _NODE_OR_JOB_FAULTS, now_s=now_s)
-    job.retry.failed_on = (*(other for other in job.retry.failed_on if other != node), node)[
-        -_NODES_KEPT:
-    ]
-    if (
-        cluster.nodes.hosts(job.request.size, avoiding_failed_nodes(job), job.request.queue).room
-        >= job.workers
-    ):
+    others = [other for other in job.retry.failed_on if other != node]
+    job.retry.failed_on = (*others, node)[-_NODES_KEPT:]
+    elsewhere = cluster.nodes.hosts(job.request.size, avoiding_failed_nodes(job), job.request.queue)
+    if elsewhere.room >= job.workers:
         job.retry.avoid_nodes_until_s = now_s + AVOID_NODES_S

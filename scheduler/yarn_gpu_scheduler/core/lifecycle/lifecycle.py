@@ -160,11 +160,8 @@ class Lifecycle:
         attempt.save_answered, attempt.save_error = training.save_answered, training.save_error
         attempt.fallback, attempt.wrote_state = training.fallback, training.wrote_state
         attempt.first_step, attempt.repeats_steps = training.first_step, training.repeats_steps
-        job.status.progress = (
-            training.progress.after(job.status.progress)
-            if training.progress
-            else job.status.progress
-        )
+        if training.progress:
+            job.status.progress = training.progress.after(job.status.progress)
         job.status.kept_files = training.kept_files or job.status.kept_files
         job.status.save_s = training.save_s or job.status.save_s
         job.status.checkpoint = checkpoint = training.checkpoint or job.status.checkpoint
@@ -254,9 +251,8 @@ class Lifecycle:
         if not outweighs(reason, job.status.stop):
             return
         saves = job.request.can_save and reason != EndReason.CANCELLED
-        grace_s = (
-            min(max_grace_s, job.status.stop_grace_s or timing.grace_s(job)) if saves else None
-        )
+        usual_s = job.status.stop_grace_s or timing.grace_s(job)
+        grace_s = min(max_grace_s, usual_s) if saves else None
         deadline_s = self.now_s + (grace_s or 0) + DEADLINE_MARGIN_S
         job.status.stop, job.status.stop_grace_s = reason, grace_s
         job.status.stop_deadline_s = min(deadline_s, job.status.stop_deadline_s or math.inf)
@@ -309,9 +305,8 @@ class Lifecycle:
         """
         allocation.deadline_s = max(allocation.deadline_s, self.now_s + DEADLINE_MARGIN_S)
         if job.status.stop:
-            job.status.stop_deadline_s = (
-                self.now_s + (job.status.stop_grace_s or 0) + DEADLINE_MARGIN_S
-            )
+            grace_s = job.status.stop_grace_s or 0
+            job.status.stop_deadline_s = self.now_s + grace_s + DEADLINE_MARGIN_S
         self._changed[job.id] = job
 
     def _attempt_ended(

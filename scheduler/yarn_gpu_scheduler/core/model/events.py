@@ -130,7 +130,7 @@ class JobResumed:
 
 @dataclass(frozen=True)
 class JobCaughtUp:
-    """The recovery after a restore, or the copy for `--from`, has changed a job that is not placed."""
+    """A restore's recovery, or the copy for `--from`, has changed a job with no allocation."""
 
     job: Job
 

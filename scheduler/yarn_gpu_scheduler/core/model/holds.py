@@ -39,9 +39,7 @@ def awaited_ends(job: Job) -> tuple[Condition, ...]:
 
 def awaited_copy(job: Job) -> str:
     """Returns the id of the job or sweep whose checkpoint this job still needs, or ""."""
-    return next(
-        (condition.target for condition in job.status.after if condition.ending == COPIED), ""
-    )
+    return next((each.target for each in job.status.after if each.ending == COPIED), "")
 
 
 def _gate_of(job: Job) -> Wait:

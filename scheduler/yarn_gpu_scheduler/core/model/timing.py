@@ -21,7 +21,7 @@ class PlannedStop(NamedTuple):
 
 
 def grace_s(job: Job) -> float:
-    """Returns the job's grace period: the time from a request to stop until the ranks are killed."""
+    """Returns the time from a request to stop until the job's ranks are killed."""
     if not job.request.can_save:
         return 0
     if job.request.grace_s is not None:
@@ -36,9 +36,8 @@ def saves_within(job: Job, limit_s: float) -> bool:
     if not job.request.can_save:
         return False
     # The factor allows for a save that is slower than the last, and for the step to end first.
-    return (
-        2 * (job.status.save_s or 0) if job.request.grace_s is None else job.request.grace_s
-    ) <= limit_s
+    grace_s = job.request.grace_s
+    return (2 * (job.status.save_s or 0) if grace_s is None else grace_s) <= limit_s
 
 
 def planned_stop(job: Job, start_s: float = 0) -> PlannedStop | None:

@@ -36,7 +36,7 @@ class BlockedJobs:
         self.first = self.first or entry
         self._untimed.append((entry, ready))
         self._unchecked.append(entry)
-        if entry.class_queue.request_class.size.gpus:
+        if entry.request_class.size.gpus:
             self._gpu_hosts[entry.class_queue.hosts(self._cluster.nodes).names] = None
 
     def window_s(self, wanted_s: float) -> float:
@@ -79,10 +79,8 @@ class BlockedJobs:
     def _add_up_needs(self) -> None:
         nodes, master = self._cluster.nodes, self._cluster.settings.master
         for entry in self._unchecked:
-            request_class, needs = (
-                entry.class_queue.request_class,
-                self._needs[entry.class_queue.hosts(nodes).names],
-            )
+            request_class = entry.request_class
+            needs = self._needs[entry.class_queue.hosts(nodes).names]
             for total in nodes.accepted(request_class.constraints, request_class.queue):
                 if count := min(request_class.workers, capacity(total, request_class.size, master)):
                     needed = request_class.size.times(count).plus(master)

@@ -86,7 +86,7 @@ class PreemptionCandidates:
         cluster, size, rooms = self.cluster, self.request_class.size, self._rooms
         if self._unchecked is None:
             rooms.clear()
-            self._room, self._unchecked = 0, self._promising()
+            self._room, self._unchecked = 0, self._nodes_to_check()
         enough = math.inf if every else self.request_class.workers + _SPARE_CHOICES
         for node in self._unchecked:
             self._room -= rooms.pop(node, 0)
@@ -114,11 +114,8 @@ class PreemptionCandidates:
         return openings_s[min_workers - 1] if len(openings_s) >= min_workers else math.inf
 
     def _openings_on(self, node: str) -> list[float]:
-        size, min_workers, master = (
-            self.request_class.size,
-            self.request_class.min_workers,
-            self.cluster.settings.master,
-        )
+        size, min_workers = self.request_class.size, self.request_class.min_workers
+        master = self.cluster.settings.master
         free = self.cleared(node)
         openings_s = [-math.inf] * min(min_workers, capacity(free, size, master))
         for reservation in sorted(self.cluster.on_node[node], key=attrgetter("ends_by_s")):
@@ -131,7 +128,7 @@ class PreemptionCandidates:
                 openings_s += [reservation.ends_by_s] * (count - len(openings_s))
         return openings_s
 
-    def _promising(self) -> dict[str, None]:
+    def _nodes_to_check(self) -> dict[str, None]:
         """Returns every node that could have room, those with the cheapest victims first."""
         cluster = self.cluster
         offers = cluster.offers.holding(self.request_class.size, self.nodes)

@@ -10,6 +10,7 @@ from yarn_gpu_scheduler.core.cluster.nodes import Hosts
 from yarn_gpu_scheduler.core.cluster.placement import Offer, only, place_gang, room
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
 from yarn_gpu_scheduler.core.cluster.reservations import Reservation, Scope
+from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.planning.backfill import BlockedJobs
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
@@ -26,6 +27,10 @@ class Start(NamedTuple):
     victims: Sequence[Reservation] = ()
     # The job is taking back its queue's guarantee.
     guaranteed: bool = False
+
+    @property
+    def job(self) -> Job:
+        return self.entry.job
 
 
 class SchedulingCycle:
@@ -88,7 +93,7 @@ class SchedulingCycle:
         return None
 
     def decide(self, first: QueueEntry) -> Start | None:
-        cluster, job, request_class = self._cluster, first.job, first.class_queue.request_class
+        cluster, job, request_class = self._cluster, first.job, first.request_class
         hosts = first.class_queue.hosts(cluster.nodes)
         # 1. A job that no longer fits the cluster blocks nobody.
         if hosts.room < request_class.min_workers:
@@ -123,7 +128,7 @@ class SchedulingCycle:
         self, first: QueueEntry, workers: int, offers: Sequence[Offer] | None = None
     ) -> tuple[str, ...] | None:
         """Places as many of `workers` as fit, preferring nodes whose GPUs are known to suit."""
-        request_class, master = first.class_queue.request_class, self._master
+        request_class, master = first.request_class, self._master
         hosts = first.class_queue.hosts(self._cluster.nodes)
         if offers is None:
             offers = self._cluster.offers.holding(request_class.size, hosts.names)
@@ -132,9 +137,8 @@ class SchedulingCycle:
         if not offers:
             return None
         if request_class.min_workers < workers:
-            workers = max(
-                request_class.min_workers, min(workers, room(offers, request_class.size, master))
-            )
+            fitting = room(offers, request_class.size, master)
+            workers = max(request_class.min_workers, min(workers, fitting))
         if hosts.known is not hosts.names and (
             nodes := place_gang(request_class.size, workers, only(offers, hosts.known), master)
         ):
@@ -160,11 +164,9 @@ class SchedulingCycle:
         blocked: BlockedJobs,
     ) -> Start | None:
         """Starts a job ahead of blocked ones, if it ends in time or uses nothing that they need."""
-        class_queue, size = first.class_queue, first.class_queue.request_class.size
+        class_queue, size = first.class_queue, first.request_class.size
         unwanted = blocked.unwanted(class_queue.hosts(self._cluster.nodes).names)
-        fits = (
-            not forced and room(offers, size, self._master) >= class_queue.request_class.min_workers
-        )
+        fits = not forced and room(offers, size, self._master) >= first.request_class.min_workers
         if fits:
             in_time = first.max_run_s < math.inf and first.max_run_s <= blocked.window_s(
                 first.max_run_s
@@ -189,7 +191,7 @@ class SchedulingCycle:
 
         The count is 0 if the job has to wait.
         """
-        job, request_class = first.job, first.class_queue.request_class
+        job, request_class = first.job, first.request_class
         if self._capped and (self._strict or not request_class.yields_to_earlier):
             for cap in caps:
                 earlier = self._capped.get(cap.scope)
@@ -199,10 +201,8 @@ class SchedulingCycle:
         for cap in caps:
             left = cap.limit.minus(cap.used)
             if request_class.min_workers < workers:
-                workers = max(
-                    request_class.min_workers,
-                    min(workers, left.minus(self._master).count_of(job.request.size)),
-                )
+                allowed = left.minus(self._master).count_of(job.request.size)
+                workers = max(request_class.min_workers, min(workers, allowed))
         wanted = job.total(workers).plus(self._master)
         forced: dict[Reservation, None] = {}
         for cap in caps:
@@ -239,7 +239,7 @@ class SchedulingCycle:
         forced: list[Reservation],
         among: frozenset[str] | None,
     ) -> Start | None:
-        cluster, request_class = self._cluster, first.class_queue.request_class
+        cluster, request_class = self._cluster, first.request_class
         if self._strict or not self._may_stop_others(first.job.id):
             return None
         if not (
@@ -272,9 +272,8 @@ class SchedulingCycle:
     def _guaranteed(self, first: QueueEntry) -> bool:
         if not self._cluster.settings.queues:
             return False
-        return self._cluster.quotas.within_guarantee(
-            first.job.request.queue, first.job.total().gpus
-        )
+        job = first.job
+        return self._cluster.quotas.within_guarantee(job.request.queue, job.total().gpus)
 
     def _candidates(self, first: QueueEntry) -> PreemptionCandidates:
         class_queue, guaranteed = first.class_queue, self._guaranteed(first)

@@ -143,9 +143,7 @@ class Gates:
                 if isinstance(left, str) and job.allocation is None:
                     finish(job, State.CANCELLED, EndReason.AFTER_UNMET, left, now_s)
                 else:
-                    others = tuple(
-                        each for each in job.status.after if each not in (condition, left)
-                    )
+                    others = tuple(c for c in job.status.after if c not in (condition, left))
                     job.status.after = (*others, left) if isinstance(left, Condition) else others
                 self._save(job)
 

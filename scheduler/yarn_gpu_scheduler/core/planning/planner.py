@@ -29,7 +29,7 @@ _MAX_STOPS_PER_EVENT = 4
 
 
 @dataclass(slots=True)
-class _Progress:
+class _PlanningState:
     """How far the planning for the current event has got."""
 
     # The jobs that were nominated before this event. Each can lose its nomination only once.
@@ -63,7 +63,7 @@ class Planner:
         self._needs_replan = False
         self._candidates_by_class: dict[ClassQueue, PreemptionCandidates] = {}
         self.last_cycle = self._empty_cycle = SchedulingCycle(cluster, {}, policy.strict, 0)
-        self._progress: _Progress | None = None
+        self._progress: _PlanningState | None = None
         # The jobs that are being preempted, and will return to the queue.
         self._returning: dict[str, QueueEntry] = {}
 
@@ -119,7 +119,7 @@ class Planner:
                 self.track(job, now_s)
             if not self._needs_replan:
                 return None
-            self._progress = _Progress(set(self.nominations))
+            self._progress = _PlanningState(set(self.nominations))
             self._end_cycle(self._progress)
         progress = self._progress
         while True:
@@ -142,11 +142,10 @@ class Planner:
                 self._progress = None
                 return None
 
-    def _begin_cycle(self, progress: _Progress, now_s: float) -> SchedulingCycle | None:
+    def _begin_cycle(self, progress: _PlanningState, now_s: float) -> SchedulingCycle | None:
         self._needs_replan, self.last_cycle = False, self._empty_cycle
         if not self.waiting.class_queues and not self._returning:
             return None
-
         stops = progress.stops
 
         def may_stop_others(job_id: str) -> bool:
@@ -161,23 +160,20 @@ class Planner:
         self.last_cycle = cycle
         return cycle
 
-    def _end_cycle(self, progress: _Progress) -> None:
+    def _end_cycle(self, progress: _PlanningState) -> None:
         """Makes planning start over: first the nominations, then the queue from its head."""
         progress.cycle = None
         progress.unchecked.extend(sorted(self.nominations.values(), key=lambda s: s.entry.sort_key))
 
-    def _plan_for(self, start: Start, progress: _Progress, now_s: float) -> Plan | None:
+    def _plan_for(self, start: Start, progress: _PlanningState, now_s: float) -> Plan | None:
         if not start.victims:
-            return Admit(
-                start.entry.job,
-                start.nodes,
-                start.entry.class_queue.request_class.yields_to_earlier,
-            )
+            return Admit(start.job, start.nodes, start.entry.request_class.yields_to_earlier)
         if not progress.keys_refreshed and self._rests_on_old_keys(start, now_s):
             # Otherwise each victim would get a better key as it queues, and preempt the next one.
             progress.keys_refreshed = self._needs_replan = True
-            for reservation in [h for h in self.cluster.reservations.values() if not h.nominated]:
-                self.track(reservation.job, now_s)
+            placed = [each.job for each in self.cluster.reservations.values() if not each.nominated]
+            for job in placed:
+                self.track(job, now_s)
             self._end_cycle(progress)
             return None
         progress.nominee = start
@@ -200,20 +196,16 @@ class Planner:
             return False
         # A new allocation brings new tokens, and costs least between two slices.
         lifetime_s = cluster.settings.token_lifetime_s
-        if (
-            lifetime_s
-            and now_s + (job.request.time_slice_s or 0) > allocation.start_s + lifetime_s / 2
-        ):
+        next_end_s = now_s + (job.request.time_slice_s or 0)
+        if lifetime_s and next_end_s > allocation.start_s + lifetime_s / 2:
             return False
         # The queues may have been reloaded since the job was admitted.
         caps = cluster.quotas.caps(job, cluster.reservations[job.id].reclaimable)
+        hosts = cluster.nodes.hosts(job.request.size, job.request.constraints, job.request.queue)
         return (
             not hold_on(job, cluster.settings)
             and all(cap.limit.holds(cap.used) for cap in caps)
-            and cluster.nodes.hosts(
-                job.request.size, job.request.constraints, job.request.queue
-            ).names
-            >= {*allocation.nodes}
+            and hosts.names >= {*allocation.nodes}
         )
 
     def _rests_on_old_keys(self, start: Start, now_s: float) -> bool:
@@ -236,18 +228,18 @@ class Planner:
         return min(grace_s, self._settings.max_grace_s)
 
     def longest_stop_s(self, start: Start) -> float:
-        return max((self.stop_s(victim, start.entry.job) for victim in start.victims), default=0)
+        return max((self.stop_s(victim, start.job) for victim in start.victims), default=0)
 
     def _nominate(self, start: Start, now_s: float) -> None:
         """Reserves the job's nodes, so that no other job takes what its victims free."""
-        entry, job = start.entry, start.entry.job
+        entry, job = start.entry, start.job
         self._dequeue(job)
         self.timers.set(job.id, math.inf)
         self.nominations[job.id] = start
         sizes = job.worker_sizes[: len(start.nodes)]
         held = demand(sizes, start.nodes, self._settings.master)
         total = job.total(len(sizes)).plus(self._settings.master)
-        request_class, ends_by_s = entry.class_queue.request_class, now_s + entry.max_run_s
+        request_class, ends_by_s = entry.request_class, now_s + entry.max_run_s
         self.cluster.hold(
             Reservation(
                 job,
@@ -264,12 +256,9 @@ class Planner:
         )
 
     def _preempt(self, victim: Reservation, start: Start) -> Preempt:
-        job, grace_s = start.entry.job, self._settings.max_grace_s
-        if (
-            start.guaranteed
-            and victim.job.request.queue != job.request.queue
-            and victim.reclaimable
-        ):
+        job, grace_s = start.job, self._settings.max_grace_s
+        other_queue = victim.job.request.queue != job.request.queue
+        if start.guaranteed and other_queue and victim.reclaimable:
             message = f"It gives GPUs back to queue {job.request.queue}, for job {job.id}."
             return Preempt(victim.job, message, grace_s, displaced=True)
         if victim.job.request.priority < job.request.priority:
@@ -280,13 +269,13 @@ class Planner:
 
     def _check_nomination(self, start: Start, old: set[str], now_s: float) -> Admit | None:
         """Admits a nominated job whose victims have gone, or queues it again if that is better."""
-        reservations, entry, job = self.cluster.reservations, start.entry, start.entry.job
+        reservations, entry, job = self.cluster.reservations, start.entry, start.job
         if any(reservations.get(victim.job.id) is victim for victim in start.victims):
             if self._fits_elsewhere(start):
                 self.track(job, now_s)
             return None
         self._release(reservations[job.id], now_s)
-        yields = entry.class_queue.request_class.yields_to_earlier
+        yields = entry.request_class.yields_to_earlier
         if job.id in old and not yields and self.last_cycle.held_back_by(entry):
             # An earlier job has come meanwhile, and this job could not give way to it.
             old.remove(job.id)
@@ -302,7 +291,7 @@ class Planner:
 
     def _fits_elsewhere(self, start: Start) -> bool:
         """Whether a nominated job fits on free resources, and so need not wait for its victims."""
-        entry, request_class = start.entry, start.entry.class_queue.request_class
+        entry, request_class = start.entry, start.entry.request_class
         # The job's nomination is already counted in what each cap has in use.
         caps = self.cluster.quotas.caps(entry.job, request_class.reclaimable)
         return (
@@ -313,14 +302,16 @@ class Planner:
 
     def _terminating_on(self, start: Start) -> list[Reservation]:
         on_node = self.cluster.on_node
-        return list({h: None for node in start.nodes for h in on_node[node] if h.terminating})
+        return list(
+            {each: None for node in start.nodes for each in on_node[node] if each.terminating}
+        )
 
     def _still_fits(self, start: Start) -> bool:
-        cluster, job, master = self.cluster, start.entry.job, self._settings.master
+        cluster, job, master = self.cluster, start.job, self._settings.master
         hosts = start.entry.class_queue.hosts(cluster.nodes).names
         sizes = job.worker_sizes[: len(start.nodes)]
         wanted = job.total(len(sizes)).plus(master)
-        caps = cluster.quotas.caps(job, start.entry.class_queue.request_class.reclaimable)
+        caps = cluster.quotas.caps(job, start.entry.request_class.reclaimable)
         return all(cap.excess(wanted) == NOTHING for cap in caps) and all(
             node in hosts and capacity(cluster.free(node), held, master)
             for node, held in demand(sizes, start.nodes, NOTHING).items()
@@ -354,9 +345,8 @@ class Planner:
             if allocation.claim_s is not None or allocation.granted_s:
                 cluster.confirmed_usage.track(job, allocation, settings.master)
         if reservation and held in (None, reservation.held):
-            self._needs_replan |= sort_key > reservation.sort_key or (
-                terminating and not reservation.terminating
-            )
+            began_to_stop = terminating and not reservation.terminating
+            self._needs_replan |= began_to_stop or sort_key > reservation.sort_key
             cluster.update(reservation, sort_key, ends_by_s, terminating)
         elif held:
             if reservation:

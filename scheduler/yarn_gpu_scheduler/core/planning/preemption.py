@@ -76,9 +76,7 @@ class PreemptionPlan:
                 possible.append(reservation)
         if min(spare) >= 0:
             return _Option((), -count, spare[0], node, [])
-        choices = [
-            [reservation] for reservation in possible if _covers(spare, reservation.held[node])
-        ]
+        choices = [[victim] for victim in possible if _covers(spare, victim.held[node])]
         for reservation in possible:
             _give(spare, reservation.held[node])
         if min(spare) < 0:
@@ -89,9 +87,7 @@ class PreemptionPlan:
             possible.sort(key=lambda reservation: self._cost([reservation], 1), reverse=True)
             choices.append(_needed_victims(node, possible, spare))
             if len(choices[-1]) > 1:
-                possible.sort(
-                    key=lambda reservation: (_is_going(reservation), reservation.held[node].gpus)
-                )
+                possible.sort(key=lambda victim: (_is_going(victim), victim.held[node].gpus))
                 choices.append(_needed_victims(node, possible, spare))
         cost, index = min((self._cost(c, missing), index) for index, c in enumerate(choices))
         return _Option(cost, -count, spare[0], node, choices[index])

@@ -57,7 +57,5 @@ def nodes(planner: Planner, job: Job, limit: int, now_s: float) -> tuple[str, ..
 def _odds(cluster: Cluster, job: Job, node: str) -> tuple[bool, float, int, str]:
     """Returns a key by which the nodes that the job is likeliest to get sort first."""
     free = cluster.free(node)
-    ends_s = min(
-        (reservation.ends_by_s for reservation in cluster.on_node.get(node, ())), default=math.inf
-    )
+    ends_s = min((each.ends_by_s for each in cluster.on_node.get(node, ())), default=math.inf)
     return not free.holds(job.request.size), ends_s, -free.gpus, node

@@ -40,9 +40,8 @@ class RequestClass(NamedTuple):
 
 
 def avoiding_failed_nodes(job: Job) -> Constraints:
-    return replace(
-        job.request.constraints, avoid=job.request.constraints.avoid + job.retry.failed_on
-    )
+    constraints = job.request.constraints
+    return replace(constraints, avoid=constraints.avoid + job.retry.failed_on)
 
 
 def request_class_of(job: Job, settings: Settings, now_s: float) -> RequestClass:
@@ -78,9 +77,8 @@ class ClassQueue:
 
     def hosts(self, nodes: Nodes) -> Hosts:
         if not self._hosts or self._hosts[0] != nodes.version:
-            hosts = nodes.hosts(
-                self.request_class.size, self.request_class.constraints, self.request_class.queue
-            )
+            wanted = self.request_class
+            hosts = nodes.hosts(wanted.size, wanted.constraints, wanted.queue)
             self._hosts = (nodes.version, hosts)
         return self._hosts[1]
 
@@ -103,6 +101,10 @@ class QueueEntry(NamedTuple):
     job: Job
     class_queue: ClassQueue
 
+    @property
+    def request_class(self) -> RequestClass:
+        return self.class_queue.request_class
+
 
 class WaitingJobs:
     """All the jobs that are in the queue, indexed by request class and by id."""
@@ -116,12 +118,8 @@ class WaitingJobs:
     def entry_for(self, job: Job, sort_key: SortKey, now_s: float) -> QueueEntry:
         """Returns the entry that the job would get, without adding it."""
         request_class = request_class_of(job, self._settings, now_s)
-        return QueueEntry(
-            sort_key,
-            timing.ends_by_s(job, 0),
-            job,
-            self.class_queues.get(request_class) or ClassQueue(request_class),
-        )
+        class_queue = self.class_queues.get(request_class) or ClassQueue(request_class)
+        return QueueEntry(sort_key, timing.ends_by_s(job, 0), job, class_queue)
 
     def add(self, job: Job, sort_key: SortKey, now_s: float) -> None:
         entry = self.entries[job.id] = self.entry_for(job, sort_key, now_s)

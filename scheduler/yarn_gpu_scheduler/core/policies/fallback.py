@@ -18,11 +18,8 @@ def target(job: Job, attempt: Attempt, reason: EndReason) -> Checkpoint | None:
     older = attempt.fallback
     if older is None or reason not in _FAILURES or is_trying(job):
         return None
-    if (
-        job.status.choice
-        and job.status.choice.by_owner
-        and job.status.choice.checkpoint == attempt.resumed_from
-    ):
+    choice = job.status.choice
+    if choice and choice.by_owner and choice.checkpoint == attempt.resumed_from:
         return None
     # Without this check, a job that spoils every save would fall back for ever at no cost.
     if job.status.fallback and job.status.fallback.tried == older.name:
@@ -57,9 +54,8 @@ def give_up(job: Job) -> str:
 
 def conclude(job: Job) -> None:
     """Ends the trial of the older checkpoint."""
-    job.status.fallback = (
-        replace(job.status.fallback, skipped=None) if job.status.fallback else None
-    )
+    if job.status.fallback:
+        job.status.fallback = replace(job.status.fallback, skipped=None)
 
 
 def _choose(job: Job, checkpoint: Checkpoint, note: str) -> None:

@@ -31,12 +31,8 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
 
     `attempt` is the attempt that has just ended, or None if the ranks never started.
     """
-    stop, job.status.stop, job.status.stop_grace_s, job.status.stop_deadline_s = (
-        job.status.stop,
-        None,
-        None,
-        None,
-    )
+    stop = job.status.stop
+    job.status.stop = job.status.stop_grace_s = job.status.stop_deadline_s = None
     if stop not in (EndReason.PREEMPTED, EndReason.DRAINED):
         job.status.stop_message, job.status.displaced_s = "", None
     slice_stop_s = job.status.slice_stop_s if timing.slice_has_room(job, now_s) else now_s
@@ -68,9 +64,8 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
         transition(job, State.PENDING, outcome.reason, outcome.message)
     elif outcome.reason == EndReason.NOT_GRANTED:
         job.retry.ungranted_placements += 1
-        job.retry.no_preemption_until_s = now_s + _MAX_BACKOFF_S * 2 ** min(
-            job.retry.ungranted_placements - 1, 6
-        )
+        doublings = min(job.retry.ungranted_placements - 1, 6)
+        job.retry.no_preemption_until_s = now_s + _MAX_BACKOFF_S * 2**doublings
         _back_off(job, outcome, "It keeps its place", 5, job.retry.ungranted_placements, now_s)
     elif attempt is None and _met_outage(job, outcome, now_s):
         _wait_for_storage(job, outcome, now_s)
@@ -80,9 +75,8 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
     elif outcome.reason in OWN_FAULTS:
         _retry_or_fail(job, outcome, now_s)
     elif job.retry.infra_failures >= MAX_INFRA_FAILURES:
-        message = (
-            f"{outcome.message} That makes {MAX_INFRA_FAILURES + 1} such faults with no progress."
-        )
+        count = MAX_INFRA_FAILURES + 1
+        message = f"{outcome.message} That makes {count} such faults with no progress."
         finish(job, State.FAILED, outcome.reason, message, now_s)
     elif not job.retry.infra_failures:
         # A backoff would hand the job's GPUs to later jobs, for a fault that was not its own.
@@ -274,9 +268,8 @@ def _back_off(
     wait_s = min(_MAX_BACKOFF_S, first_s * 2 ** min(count - 1, 16))
     if count > 1:
         # A job that keeps failing would otherwise stop the same victims at every try.
-        job.retry.no_preemption_until_s = max(
-            job.retry.no_preemption_until_s, now_s + _MAX_BACKOFF_S
-        )
+        until_s = now_s + _MAX_BACKOFF_S
+        job.retry.no_preemption_until_s = max(job.retry.no_preemption_until_s, until_s)
     job.retry.not_before_s = now_s + wait_s
     message = f"{outcome.message} {plan} and tries again after {format_duration(wait_s)}."
     transition(job, State.PENDING, outcome.reason, message)

@@ -20,8 +20,6 @@ _LOOKALIKES = str.maketrans("\u00a0\u202f\u2009\u2019\u2212", "   '-")
 class AmbiguousError(ValueError):
     """A number has two readings, and the file does not show which one is meant."""
 
-    pass
-
 
 def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str) -> str | None:
     """Returns the decimal mark that a file's numbers use, or None if they do not show it."""
