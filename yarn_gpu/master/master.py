@@ -104,7 +104,6 @@ class _Master:
             )
         )
         self._pacer = Pacer(self._outbox)
-        self._may_dismiss = False
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> Outcome:
@@ -135,19 +134,13 @@ class _Master:
         ]
         outcome = await self._outcome
         _log.info("%s: %s", job.EndReason.Name(outcome.reason), outcome.message)
-        await asyncio.gather(self._store(outcome, told=tasks[1]), self._dismiss(told=tasks[1]))
-        # Each worker hangs up once it is dismissed.
+        await self._store(outcome, told=tasks[1])
+        # The scheduler hangs up once it has the outcome, and each worker once it is dismissed.
+        await asyncio.wait([tasks[1]], timeout=leases.HEARTBEAT_S)
         await server.stop(leases.HEARTBEAT_S)
         for task in tasks:
             task.cancel()
         return outcome
-
-    async def _dismiss(self, told: asyncio.Task[None]) -> None:
-        """Dismiss the workers once the scheduler has the outcome, or has had time to get it."""
-        await asyncio.wait([told], timeout=leases.HEARTBEAT_S)
-        self._may_dismiss = True
-        for worker in range(len(self._claim.task.nodes)):
-            self._service.send_order(worker)
 
     async def _store(self, outcome: Outcome, told: asyncio.Task[None]) -> None:
         """Write the outcome to the job folder. Retry until that works or the scheduler has it."""
@@ -196,11 +189,7 @@ class _Master:
 
     def _to_worker(self, worker: int) -> SyncWorkerResponse:
         from_s = self._generations.gang.lease_from_s(worker)
-        response = SyncWorkerResponse(
-            order=self._generations.order_for(worker), lease_from_s=from_s
-        )
-        response.order.dismissed &= self._may_dismiss
-        return response
+        return SyncWorkerResponse(order=self._generations.order_for(worker), lease_from_s=from_s)
 
     def _from_worker(self, message: SyncWorkerRequest) -> None:
         if message.HasField("output"):

@@ -6,14 +6,14 @@ from yarn_gpu.v1.master_pb2 import AllocationReport, SyncAllocationRequest
 
 
 class Pacer:
-    """News goes at once. On a large cluster, progress and readings wait for the next heartbeat."""
+    """Sends a changed report at once. On a large cluster, mere progress waits for a heartbeat."""
 
     def __init__(self, outbox: Outbox[SyncAllocationRequest]) -> None:
         self._outbox = outbox
         self._news = AllocationReport()
 
     def follow(self, heartbeat_s: float) -> None:
-        """What the scheduler asks for. An older one asks for nothing, which reads as 0."""
+        """Use the interval that the scheduler asks for, within what the leases allow."""
         asked_s = min(heartbeat_s, leases.SLOWEST_HEARTBEAT_S)
         self._outbox.heartbeat_s = max(leases.HEARTBEAT_S, asked_s)
 
