@@ -1,4 +1,4 @@
-"""The rows of a CSV file, however a spreadsheet saved it."""
+"""Reads the rows of a CSV file, however a spreadsheet saved it."""
 
 import csv
 import io
@@ -12,11 +12,11 @@ from yarn_gpu.base.yamlfile.suggest import closest
 from yarn_gpu.errors import BadInputError
 
 _DELIMITERS = ",;\t|"
-# Programs that divide cells by these seldom quote them, so a quote may be part of a name.
+# Programs that use these delimiters seldom quote cells, so a quote may be part of a name.
 _UNQUOTED = "\t|"
-# sacct prints these as their users wrote them, with any bars and line ends in them.
+# sacct prints these columns as users wrote them, including any bars and line ends.
 _FREE_TEXT = ("jobname", "submitline", "comment", "constraints", "workdir")
-# How far down a title may push the header.
+# The header must be within this many lines, which leaves room for a title above it.
 _HEADER_WITHIN = 50
 _NOT_CSV = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV",
@@ -28,20 +28,20 @@ _NOT_CSV = {
 @dataclass(frozen=True)
 class Row:
     line: int
-    # By column. A short row has empty cells.
+    # The cells are keyed by column. A short row gets empty cells.
     cells: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Table:
     delimiter: str
-    # In lower case, with underscores between the words.
+    # The names are in lower case, with underscores between the words.
     columns: list[str]
     rows: list[Row]
 
 
 def read_table(path: Path, required: Sequence[str], or_any_of: Sequence[str] = ()) -> Table:
-    """Read what follows the first line that names every `required` column.
+    """Reads the rows below the first line that names every `required` column.
 
     A line that names hardly any of them, but one in `or_any_of`, is a header too.
     """
@@ -121,7 +121,7 @@ def _find_header(
 def _records(
     path: Path, lines: Sequence[str], start: int, delimiter: str, columns: Sequence[str]
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each record's first line, and its cells."""
+    """Yields each record's first line number, and its cells."""
     free_text = next((columns.index(name) for name in _FREE_TEXT if name in columns), None)
     is_raw = delimiter == "|" and free_text is not None and '"' not in lines[start - 1]
     at = start
@@ -137,7 +137,7 @@ def _records(
         elif '"' in lines[at]:
             cells = [_without_quotes(cell.strip()) for cell in cells]
         if is_raw and free_text is not None and count == 1:
-            cells, count = _mended(cells, lines, at, free_text, len(columns))
+            cells, count = _rejoined(cells, lines, at, free_text, len(columns))
         yield at + 1, [_cell(cell) for cell in cells]
         at += count
 
@@ -145,10 +145,10 @@ def _records(
 def _quoted_record(
     lines: Sequence[str], at: int, delimiter: str, width: int
 ) -> tuple[list[str], int]:
-    """The cells of the record that begins at a line, and how many lines it takes."""
+    """Returns the cells of the record that begins at line `at`, and how many lines it takes."""
     padded = re.compile(rf'(?<=") +(?=$|{re.escape(delimiter)})')
     tidy = (padded.sub("", lines[index]) for index in range(at, len(lines)))
-    # Strict, or a quote that is never closed would swallow the rest of the file.
+    # Without `strict`, a quote that is never closed would swallow the rest of the file.
     reader = csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True)
     cells = next(reader, [])
     taken = lines[at : at + reader.line_num]
@@ -157,10 +157,10 @@ def _quoted_record(
     return cells, len(taken)
 
 
-def _mended(
+def _rejoined(
     cells: list[str], lines: Sequence[str], at: int, free_text: int, width: int
 ) -> tuple[list[str], int]:
-    """Joins again what the bars and line ends in the cell `free_text` have divided."""
+    """Rejoins the cell `free_text` where bars and line ends inside it have split it."""
     end = at + 1
     while free_text < len(cells) < width and any(map(str.strip, cells)) and end < len(lines):
         first, *others = lines[end].split("|")
@@ -179,7 +179,7 @@ def _without_quotes(cell: str) -> str:
 
 def _cell(text: str) -> str:
     text = text.strip().strip("\u200b")
-    # How exports keep a spreadsheet from reading an id as a number.
+    # Exports write ="007" to keep a spreadsheet from reading an id as a number.
     return text[2:-1] if text.startswith('="') and text.endswith('"') else text
 
 
