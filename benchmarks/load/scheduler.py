@@ -26,6 +26,8 @@ class WithoutSkein(backend.YarnBackend):
         self._resource_manager = ResourceManager(HadoopConf(Path(config.state_dir), site))
         self._cluster = YarnCluster(config, self._resource_manager)
         self.stores = Stores()
+        # It is never started, since no application has a folder on HDFS.
+        self._staging = backend.StagingCleaner(self._resource_manager, self._tag, self._staging_of)
         # With no early masters, which are skein's to start.
         self.settings = dataclasses.replace(settings, master=Resources(0, 1, 1024))
 
