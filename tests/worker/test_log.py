@@ -137,3 +137,21 @@ def test_a_secret_is_masked_however_it_is_spelled(tmp_path, how):
 )
 def test_a_secret_is_masked_over_several_lines(tmp_path, secret, pieces, lines):
     assert logged(tmp_path, pieces, [secret]) == lines
+
+
+def test_a_fence_that_comes_late_does_not_end_the_next_allocation(tmp_path):
+    folder = JobFolder(str(tmp_path))
+    records, create = folder.records, folder.store.create
+    records.claim(1)
+
+    def create_after_the_next_master(path, data):
+        folder.store.create = create
+        records.claim(2)
+        create(path, data)
+
+    folder.store.create = create_after_the_next_master
+    records.fence(1)
+    assert folder.store.names("records") == ["00000001.json", "00000002.json"]
+    records.fence(2)
+    with pytest.raises(SupersededError):
+        records.check_claim(2)

@@ -262,7 +262,7 @@ class _Master:
                 checkpoints = await in_thread(self._publisher.reopen)
                 self._handle(ev.FolderClaimed(checkpoints, self._publisher.record_numbers))
                 continue
-            published = ev.Published(None, "the master could not go on")
+            published = ev.Published(None, "the master could not go on", outage=True)
             try:
                 arguments = (order.save, order.parts, gang.report.attempt, tuple(gang.damaged))
                 logged = gang.resumption.logged

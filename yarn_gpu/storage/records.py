@@ -37,6 +37,21 @@ class Records:
                 self._create(number + 1, "claim", allocation, last["kept"], silence_s=silence_s)
                 return number + 1, self._manifests(last["kept"])
 
+    def fence(self, allocation: int) -> None:
+        """Claim the folder for the allocation after this one, unless a later one has claimed it.
+
+        That master may be running already, and a second claim would end it.
+        """
+        while True:
+            try:
+                number, last = self._last(allocation)
+                self._create(number + 1, "claim", allocation + 1, last["kept"], silence_s=0)
+                return
+            except FileExistsError:
+                continue
+            except SupersededError:
+                return
+
     def check_claim(self, allocation: int) -> None:
         self._last(allocation)
 

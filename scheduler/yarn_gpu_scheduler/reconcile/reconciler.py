@@ -10,7 +10,6 @@ from dataclasses import replace
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.credentials import MasterCredentials
-from yarn_gpu.storage.records import SupersededError
 from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending, Launch
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
@@ -276,10 +275,7 @@ class Reconciler:
     async def _fence(self, name: ev.AllocationId) -> None:
         """Claim the job folder for the next allocation, whenever that may come."""
         task = self._engine.task(name.job_id)
-        with contextlib.suppress(SupersededError):
-            # After a restore the next one may be running, and a second claim would end it.
-            await in_thread(lambda: self._stores.folder_of(task).records.check_claim(name.number))
-            await in_thread(lambda: self._stores.folder_of(task).records.claim(name.number + 1))
+        await in_thread(lambda: self._stores.folder_of(task).records.fence(name.number))
         self._engine.handle(ev.AllocationFenced(name))
 
     async def _explain(self, name: ev.AllocationId) -> None:

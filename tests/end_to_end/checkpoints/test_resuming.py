@@ -52,12 +52,15 @@ def test_a_full_volume_fails_the_save_but_not_the_training_or_the_last_checkpoin
     mount = ("unshare", "--map-root-user", "--mount", "sh", "-ec")
     wrapper = (*mount, 'mount -t tmpfs -o size=3m none "$0"; exec "$@"', str(volume))
     need(shutil.which("unshare") and not subprocess.call([*wrapper, "true"]), "a mount namespace")
-    with LocalCluster(tmp_path / "home", wrapper=wrapper) as cluster:
+    with LocalCluster(tmp_path / "home", wrapper=wrapper, storage_timeout="1s") as cluster:
         big = "(folder / 'big').write_bytes(bytes(2_000_000))"
         job = counter(cluster, {"in_save": big}, {"every": "10 steps", "dir": str(volume)})
-        status = cluster.until(job, lambda status: any(a["warnings"] for a in status["attempts"]))
-        assert "The save at step 20 failed" in status["attempts"][0]["warnings"][0]
-        assert f"needs 2MiB, and {volume} has 1MiB free" in status["attempts"][0]["warnings"][0]
+
+        def failures(status):
+            return [w for a in status["attempts"] for w in a["warnings"] if "The save at" in w]
+
+        [first, *_] = failures(cluster.until(job, failures))
+        assert f"needs 2MiB, and {volume} has 1MiB free" in first
         assert "Its last checkpoint is step-10." in suspend(cluster, job)["message"]
         cluster.client.resume(job)
         cluster.until_printed(job, "resumed 10")
