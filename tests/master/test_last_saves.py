@@ -52,3 +52,14 @@ def test_a_report_from_a_replaced_stream_opens_no_settled_save_again():
     rig.report([0, 1], "RUNNING", library=LIBRARY)
     rig.handle(old)
     assert not rig.orders[1].open_saves
+
+
+def test_a_worker_that_wakes_up_does_not_reopen_a_save_that_failed_without_it():
+    rig = GangRig(workers=2).start()
+    rig.report([0], "RUNNING", library=LIBRARY, saves=part("DONE"))
+    rig.wait(10, silent=[1])
+    assert [publish.parts for publish in rig.published] == [()]
+    rig.handle(ev.Published(None))
+    rig.report([0], "RUNNING", library=LIBRARY)
+    rig.report([1], "RUNNING", library=LIBRARY, saves=part("WRITING"))
+    assert not rig.orders[0].open_saves

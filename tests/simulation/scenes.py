@@ -78,7 +78,7 @@ class Scene(World):
         self.scheduler = Scheduler(self, self._config, self._token_lifetime_s)
         self._look()
         self.clock.run()
-        assert not self.failure, "\n".join(self.story)
+        assert not self.failure, "\n".join([*self.story, str(self.failure)])
 
     def job(self, wish):
         return self.scheduler.journal.job(wish.id)

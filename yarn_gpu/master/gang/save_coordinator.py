@@ -82,6 +82,9 @@ class SaveCoordinator:
         self._ranks_ended = self._restored_only_folders = False
         self._open: dict[SaveKey, _OpenSave] = {}
         self._settled: dict[SaveKey, bool] = {}
+        # Saves that failed because a worker was lost. That worker may wake up and report its part,
+        # which must not reopen the save: the other workers have deleted theirs by then.
+        self._without_worker: set[SaveKey] = set()
         self._failures: dict[SaveKey, ev.Published] = {}
         self._unfinished: dict[SaveKey, str] = {}
         self._first_step: tuple[float, int] | None = None
@@ -277,7 +280,8 @@ class SaveCoordinator:
             )
             self._open[key] = self._latest if agreed else _OpenSave(now_s - self._step_s)
             self._awaits_agreed_save &= not agreed
-        self._settled = {key: good for key, good in self._settled.items() if key in mentioned}
+        needed = mentioned | self._without_worker
+        self._settled = {key: good for key, good in self._settled.items() if key in needed}
         publish = None
         for key in sorted(self._open):
             shares = [own.get(key, wire.SavePart()) for own in parts]
@@ -300,6 +304,8 @@ class SaveCoordinator:
         if not all(lost[index] for index in waiting):
             return None
         self.lost_worker = bool(waiting)
+        if waiting:
+            self._without_worker.add(key)
         errors = [f"worker {index} was lost" for index in waiting]
         errors += [f"on worker {index}, {s.error}" for index, s in enumerate(shares) if s.error]
         if errors:

@@ -157,7 +157,12 @@ class SaveDetector:
 
     def crashed(self, at_s: float) -> None:
         """The program died then, so the files that it wrote last may be cut short."""
-        for path in self._saved_files(self._state):
+        temporary = {
+            path
+            for path, found in self._state.items()
+            if found.is_file and names.is_temporary(names.name_of(path))
+        }
+        for path in self._saved_files(self._state) | temporary:
             if self._state[path].modified_ns >= (at_s - QUIET_S) * _NS:
                 self._cut.setdefault(path, (self._state[path], 0))
         self._signalled_s = None
