@@ -8,7 +8,7 @@ from harness import ROOT, need
 
 from yarn_gpu_scheduler.core.policies import POLICIES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 def test_every_benchmark_is_in_the_suite_and_has_a_test():

@@ -4,7 +4,7 @@ import pytest
 from benchmark_runs import medians, tiny
 from harness import need
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 def test_service_load(tmp_path):

@@ -116,7 +116,7 @@ def test_a_reload_changes_who_may_use_a_queue(shared):
 
 
 def admit(config, caller, queue="default"):
-    admission = Admission(config, SimpleNamespace(core=SimpleNamespace(jobs={}), indexers=[]))
+    admission = Admission(config, SimpleNamespace(jobs={}, indexers=[]))
     asyncio.run(admission.check(caller, caller.name, JobSpec(command="true", queue=queue)))
 
 
