@@ -34,6 +34,7 @@ def test_hdfs_clients(tmp_path):
     assert medians(found, "dead: writes that worked")["WebHDFS"] == 1
 
 
+@pytest.mark.extended
 def test_start_latency(yarn, tmp_path):
     found = tiny("start_latency", tmp_path, "--sandbox", yarn.home)
     assert medians(found, "Submit to running").keys() == {"yarn-gpu", "plain skein"}
