@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from yarn_gpu.base.home import home
+from yarn_gpu.base.files import home
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent

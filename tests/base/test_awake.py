@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from yarn_gpu.base.clocks import awake
+from yarn_gpu.base import clocks
 
 
 def test_a_pause_uses_up_no_timeout_and_waiting_still_does(monkeypatch):
     paused_s = 0
     fake = SimpleNamespace(monotonic=lambda: time.monotonic() + paused_s)
-    monkeypatch.setattr(awake, "time", fake)
+    monkeypatch.setattr(clocks, "time", fake)
 
     async def main():
         nonlocal paused_s
@@ -20,4 +20,4 @@ def test_a_pause_uses_up_no_timeout_and_waiting_still_does(monkeypatch):
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(asyncio.Event().wait(), 0.01)
 
-    awake.run_awake(main())
+    clocks.run_awake(main())

@@ -2,7 +2,8 @@ import pytest
 from harness import ROOT
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.spec import JobSpec, load_spec, override_spec
+from yarn_gpu.spec import JobSpec, load_spec
+from yarn_gpu.spec.job_file import override_spec
 
 JOB = """\
 command: train --lr ${params.lr} --depth ${params.depth} --seed ${params.seed}

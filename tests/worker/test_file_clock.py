@@ -16,7 +16,7 @@ def host(monkeypatch):
     host.time = lambda: START_S + host.up_s + host.step_s
     monkeypatch.setattr(file_clock, "time", host)
     # These tests let time pass without ticks, and mean no pause by it.
-    monkeypatch.setattr(file_clock.awake.AwakeClock, "now_s", lambda _: host.up_s)
+    monkeypatch.setattr(file_clock.clocks.AwakeClock, "now_s", lambda _: host.up_s)
     return host
 
 

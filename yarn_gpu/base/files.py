@@ -1,6 +1,9 @@
 """Small helpers for local files."""
 
+import contextlib
+import fcntl
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
@@ -45,3 +48,20 @@ def last_line(log: Path) -> str:
             return file.read().decode(errors="replace").strip().rpartition("\n")[2]
     except OSError:
         return ""
+
+
+def home() -> Path:
+    """Return the folder for this user's yarn-gpu state. It may not exist yet."""
+    return Path(os.path.expanduser(os.environ.get("YARN_GPU_HOME") or "~/.yarn-gpu")).absolute()
+
+
+@contextlib.contextmanager
+def locked(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
+    """Hold a lock on `path`. The system releases it when its holder dies, so it is never stale."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield

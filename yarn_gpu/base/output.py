@@ -65,6 +65,11 @@ def note(text: str) -> None:
     print(safe, end="", file=sys.stderr, flush=True)
 
 
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        note(f"Warning: {warning}")
+
+
 def json_document(value: object) -> None:
     verbatim([json.dumps(value, indent=2)])
 

@@ -36,7 +36,7 @@ def start_thread(
 
 
 class _DaemonThreads(concurrent.futures.Executor):
-    """Gives each call a daemon thread of its own."""
+    """Gives each call a daemon thread. As an executor, it lets a simulated loop run the call."""
 
     def submit(
         self, fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs

@@ -1,18 +1,74 @@
-"""Opens the client that a command uses, which reports to the terminal."""
+"""What all commands that call a scheduler share: the client, `--local` and `--json`."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+from google.protobuf.message import Message
 
 from yarn_gpu.base import output
+from yarn_gpu.cli import options
 from yarn_gpu.cli.progress import Progress
 from yarn_gpu.client import RECONNECT_S, Client, discovery
+from yarn_gpu.protocol.plain import to_plain
+
+Result = TypeVar("Result", bound=Message)
 
 
-def connect(*, local: bool, start: bool = False) -> Client:
-    """With `start`, also start a personal scheduler that has never run, as a submit would."""
-    client = Client(local=local, on_lost=_lost, reporter=Progress())
-    if start and discovery.is_new(client.location):
-        client.check_may_submit()
-        client.start_scheduler()
-    return client
+class Invocation:
+    """One run of a command, with its connection and the form in which it prints its result."""
+
+    def __init__(self, *, local: bool, as_json: bool) -> None:
+        self.local = local
+        self.as_json = as_json
+
+    @functools.cached_property
+    def client(self) -> Client:
+        """The client, which is made on first use and closed when the command ends."""
+        return click.get_current_context().with_resource(connect(local=self.local))
+
+    def start_new_scheduler(self) -> None:
+        """Start a personal scheduler that has never run, as a submit would."""
+        if discovery.is_new(self.client.location):
+            self.client.check_may_submit()
+            self.client.start_scheduler()
+
+    def target(self, job_id: str) -> str:
+        """Return the arguments that name a job or a sweep in a command that a message suggests."""
+        return f"{job_id} --local" if self.local else job_id
+
+    def show(self, result: Result, render: Callable[[Result], Iterable[str]]) -> None:
+        if self.as_json:
+            output.json_document(to_plain(result))
+        else:
+            output.show(render(result))
+
+    def show_list(
+        self, key: str, rows: list[Result], render: Callable[[list[Result]], list[str]], empty: str
+    ) -> None:
+        """Print the rows, in JSON under `key`. If there are none, people get the note `empty`."""
+        if self.as_json:
+            output.json_document({key: [to_plain(row) for row in rows]})
+        elif rows:
+            output.show(render(rows))
+        else:
+            output.note(empty)
 
 
-def _lost() -> None:
-    output.note(f"Lost the scheduler. Trying again for {RECONNECT_S:g} s.")
+def with_invocation(function: Callable[..., None]) -> Callable[..., None]:
+    """Add `--local` and `--json` to a command, and give it an `Invocation` in their place."""
+
+    @options.local
+    @options.as_json
+    @functools.wraps(function)
+    def command(local: bool, as_json: bool, **arguments: Any) -> None:
+        function(Invocation(local=local, as_json=as_json), **arguments)
+
+    return command
+
+
+def connect(*, local: bool) -> Client:
+    """Return a client that reports to the terminal."""
+    lost = f"Lost the scheduler. Trying again for {RECONNECT_S:g} s."
+    return Client(local=local, on_lost=lambda: output.note(lost), reporter=Progress())

@@ -1,16 +1,47 @@
-"""Shows a job's output, and its changes of state beside it."""
+"""Reports a queued job, and shows a job's output with its changes of state beside it."""
 
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 
+import click
+
 from yarn_gpu.base import output
+from yarn_gpu.cli.connection import Invocation
 from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client import Client, has_ended
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.api_pb2 import LogLine
 from yarn_gpu.v1.job_pb2 import JOB_STATE_SUCCEEDED, Attempt, Job
+
+
+def report_queued(cli: Invocation, job: Job, *, follow: bool, first_attempt: int = 1) -> None:
+    """Print a job that `submit` or `resume` has queued. With `follow`, exit as the job does."""
+    client, as_json = cli.client, cli.as_json
+    if not follow:
+        _acknowledge(job, as_json)
+        return
+    with detachable(cli, job.id):
+        _acknowledge(job, as_json)
+        with narrated(client, job.id):
+            batches = client.logs(job.id, follow=True)
+            new = ([line for line in lines if line.attempt >= first_attempt] for lines in batches)
+            print_logs(new, as_json=as_json)
+            job = client.wait(job.id)
+    if as_json:
+        output.json_line(to_plain(job))
+    warn_of_lost_work(a for a in job.attempts if a.number >= first_attempt)
+    output.note("\n".join(render_jobs.outcome(job)))
+    raise click.exceptions.Exit(exit_code(job))
+
+
+def _acknowledge(job: Job, as_json: bool) -> None:
+    if as_json:
+        output.json_line(to_plain(job))
+    else:
+        output.show([job.id])
+    output.warn(job.warnings)
 
 
 def print_logs(batches: Iterable[Sequence[LogLine]], *, as_json: bool) -> None:
@@ -22,8 +53,7 @@ def print_logs(batches: Iterable[Sequence[LogLine]], *, as_json: bool) -> None:
 
 
 def warn_of_lost_work(attempts: Iterable[Attempt]) -> None:
-    for warning in render_jobs.work_warnings(attempts):
-        output.note(f"Warning: {warning}")
+    output.warn(render_jobs.work_warnings(attempts))
 
 
 def exit_code(job: Job) -> int:
@@ -31,12 +61,12 @@ def exit_code(job: Job) -> int:
 
 
 @contextlib.contextmanager
-def detachable(job_id: str, *, local: bool) -> Iterator[None]:
+def detachable(cli: Invocation, job_id: str) -> Iterator[None]:
     """On Ctrl-C, say that the job was not touched."""
     try:
         yield
     except KeyboardInterrupt:
-        target = f"{job_id} --local" if local else job_id
+        target = cli.target(job_id)
         output.note(
             f"\nDetached. Job {job_id} carries on.\n"
             f"  Follow it again: yarn-gpu logs {target} --follow\n"

@@ -1,7 +1,8 @@
 """Arguments and options that several commands share."""
 
+import functools
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,19 +10,12 @@ if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
 
-def text(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str | None:
+def text(_context: click.Context, _parameter: click.Parameter, value: Any) -> Any:
     """Refuse what an unset shell variable leaves, and bytes that the protocol cannot carry."""
-    if value is not None and not (value and value.isprintable()):
-        raise click.BadParameter("it must be printable text, and not empty.")
+    for each in value if isinstance(value, tuple) else [value]:
+        if each is not None and not (each and each.isprintable()):
+            raise click.BadParameter("it must be printable text, and not empty.")
     return value
-
-
-def texts(
-    context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
-) -> tuple[str, ...]:
-    for value in values:
-        text(context, parameter, value)
-    return values
 
 
 def complete_job(
@@ -32,7 +26,16 @@ def complete_job(
     return completion.jobs(start, local=bool(context.params.get("local")))
 
 
-job = click.argument("job_id", metavar="JOB", callback=text, shell_complete=complete_job)
+job_argument = functools.partial(click.argument, callback=text, shell_complete=complete_job)
+job = job_argument("job_id", metavar="JOB")
+job_and_checkpoint = job_argument("reference", metavar="JOB[:CHECKPOINT]")
+download = click.option(
+    "--download",
+    "folder",
+    metavar="FOLDER",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="Fetch the files into a new folder in FOLDER, and print that folder's path.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, failures included.")
 follow = click.option(
     "--follow", "-f", is_flag=True, help="Stream the output, and exit as `wait` does."

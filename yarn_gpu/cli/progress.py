@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 
 from yarn_gpu.base import output
 from yarn_gpu.bundles.environment.limits import shown
+from yarn_gpu.client.reporting import Reporter
 
 _TERMINAL_EVERY_S = 0.2
 _LOG_EVERY_S = 10.0
 
 
-class Progress:
+class Progress(Reporter):
     """The command line's `Reporter`."""
 
     def say(self, text: str) -> None:

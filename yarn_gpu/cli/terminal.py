@@ -1,8 +1,9 @@
-"""Connects this process's input and output to a session."""
+"""Connects this process's input, output and signals to a command that runs in a job."""
 
 import contextlib
 import os
 import select
+import signal
 import termios
 import threading
 import time
@@ -21,6 +22,7 @@ _POLL_S = 0.1
 pty_option = click.option(
     "--pty", is_flag=True, help="Run on a terminal, for a shell or a debugger. Ctrl-C goes there."
 )
+_EXIT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def check_words(argv: Sequence[str]) -> None:
@@ -67,7 +69,7 @@ def _size() -> WindowSize:
 def _inputs(terminal: Terminal | None, over: threading.Event) -> Iterator[AttachSessionRequest]:
     """Yield input and window sizes. gRPC asks for more only as fast as the command reads."""
     size = terminal.size if terminal else None
-    sources, spoke_s = [0], time.monotonic()
+    sources, sent_s = [0], time.monotonic()
     while not over.is_set():
         request = AttachSessionRequest()
         try:
@@ -82,9 +84,9 @@ def _inputs(terminal: Terminal | None, over: threading.Event) -> Iterator[Attach
             sources = []
         if size is not None and size != (size := _size()):
             request.resize.CopyFrom(size)
-        if request.ByteSize() or time.monotonic() - spoke_s >= KEEPALIVE_S:
+        if request.ByteSize() or time.monotonic() - sent_s >= KEEPALIVE_S:
             yield request
-            spoke_s = time.monotonic()
+            sent_s = time.monotonic()
 
 
 def _write(descriptor: int, data: bytes) -> None:
@@ -93,3 +95,40 @@ def _write(descriptor: int, data: bytes) -> None:
             data = data[os.write(descriptor, data) :]
         except BlockingIOError:
             select.select([], [descriptor], [])
+
+
+class ExitOnSignal:
+    """Turns a signal into an exception, so that `finally` runs, and then into an exit code."""
+
+    def __init__(self) -> None:
+        self._number = 0
+        self._holding = False
+
+    def __enter__(self) -> "ExitOnSignal":
+        # A signal that is ignored, as under nohup, stays ignored.
+        numbers = [n for n in _EXIT_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
+        self._before = {number: signal.signal(number, self._on_signal) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+        if self._number:
+            raise click.exceptions.Exit(128 + self._number)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Delay a signal until the end of the block, unless it is the second Ctrl-C."""
+        before, self._holding = self._number, True
+        try:
+            yield
+        finally:
+            self._holding = False
+        if self._number and not before:
+            raise KeyboardInterrupt
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        repeated, self._number = bool(self._number), self._number or number
+        # A terminal that closes sends SIGHUP twice.
+        if number == signal.SIGINT if repeated else not self._holding:
+            raise KeyboardInterrupt

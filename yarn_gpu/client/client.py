@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeVar, cast
 
 from yarn_gpu.client import discovery, scopes
-from yarn_gpu.client.reporting import LogReporter, Reporter
+from yarn_gpu.client.reporting import Reporter
 from yarn_gpu.client.transport import RECONNECT_S, Retry, Transport
 from yarn_gpu.errors import (
     BadInputError,
@@ -85,7 +85,7 @@ class Client:
             self.location = discovery.Location(discovery.Kind.CLUSTER, endpoint, "")
         else:
             self.location = discovery.locate(local=local)
-        self.reporter: Reporter = reporter or LogReporter()
+        self.reporter = reporter or Reporter()
         self._local = local
         self._transport = Transport(
             functools.partial(discovery.existing_endpoint, self.location, local=local),

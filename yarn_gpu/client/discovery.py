@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from yarn_gpu.base.files import private_folder
-from yarn_gpu.base.home import home
+from yarn_gpu.base.files import home, private_folder
 from yarn_gpu.errors import BadInputError, UnreachableError
-from yarn_gpu.protocol.rpc.endpoint import Endpoint, read_endpoint, stays_on_this_machine
-from yarn_gpu.protocol.rpc.pem import certificates_in, read_pem
+from yarn_gpu.protocol.rpc.endpoint import (
+    Endpoint,
+    certificates_in,
+    read_endpoint,
+    read_pem,
+    stays_on_this_machine,
+)
 
 # This is where an operator puts the scheduler's public-client.yaml for all users of a host.
 SITE_FILE = Path("/etc/yarn-gpu/client.yaml")

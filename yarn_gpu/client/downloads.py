@@ -3,6 +3,7 @@
 The folder appears only when it is complete, and it replaces nothing.
 """
 
+import contextlib
 import hashlib
 import os
 import shutil
@@ -22,45 +23,37 @@ from yarn_gpu.v1.output_pb2 import DownloadOutputsResponse, OutputFile
 
 
 def write_checkpoint(checkpoint: Checkpoint, pieces: Iterator[bytes], parent: Path) -> Path:
-    parent.mkdir(parents=True, exist_ok=True)
-    check_space(
-        parent,
-        shutil.disk_usage(parent).free,
-        sum(file.size_bytes for file in checkpoint.files),
-        "the checkpoint",
-    )
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".partial-") as partial:
-        staged = Path(partial, "files")
+    with _staging_folder(parent, "CHECKPOINT_DAMAGED") as staged:
+        size_bytes = sum(file.size_bytes for file in checkpoint.files)
+        check_space(parent, shutil.disk_usage(parent).free, size_bytes, "the checkpoint")
         staged.mkdir()
-        try:
-            messages = (*checkpoint.files, *checkpoint.links_and_folders)
-            writer = TreeWriter(map(from_message, messages), staged.joinpath)
-            writer.prepare()
-            for file in checkpoint.files:
-                writer.write(from_message(file), _content(file, pieces), lambda _count: None)
-            writer.finish()
-            wanted = checked_path(checkpoint.name).replace("/", "-")
-        except DamagedError as error:
-            raise YarnGpuError(
-                f"The download is damaged: {error}.", reason="CHECKPOINT_DAMAGED"
-            ) from None
-        return _publish(staged, parent, wanted)
+        messages = (*checkpoint.files, *checkpoint.links_and_folders)
+        writer = TreeWriter(map(from_message, messages), staged.joinpath)
+        writer.prepare()
+        for file in checkpoint.files:
+            writer.write(from_message(file), _content(file, pieces), lambda _count: None)
+        writer.finish()
+        return _publish(staged, parent, checked_path(checkpoint.name).replace("/", "-"))
 
 
 def write_outputs(job_id: str, parts: Iterator[DownloadOutputsResponse], parent: Path) -> Path:
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".partial-") as partial:
-        staged = Path(partial, "files")
-        try:
-            for part in parts:
-                _write_output(staged, part.file, (piece.data for piece in parts))
-            name = checked_path(f"{job_id}-outputs".replace("/", "-"))
-        except DamagedError as error:
-            message = f"The download is damaged: {error}."
-            raise YarnGpuError(message, reason="OUTPUT_DAMAGED") from None
+    with _staging_folder(parent, "OUTPUT_DAMAGED") as staged:
+        for part in parts:
+            _write_output(staged, part.file, (piece.data for piece in parts))
         if not staged.exists():
             raise YarnGpuError(no_outputs(job_id), reason="OUTPUT_NOT_FOUND")
-        return _publish(staged, parent, name)
+        return _publish(staged, parent, checked_path(f"{job_id}-outputs".replace("/", "-")))
+
+
+@contextlib.contextmanager
+def _staging_folder(parent: Path, damage_reason: str) -> Iterator[Path]:
+    """Give a temporary path to download into, which does not exist yet."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=".partial-") as partial:
+        try:
+            yield Path(partial, "files")
+        except DamagedError as error:
+            raise YarnGpuError(f"The download is damaged: {error}.", reason=damage_reason) from None
 
 
 def no_outputs(job_id: str) -> str:

@@ -1,20 +1,30 @@
-"""Turns the path in a job's `runtime` into an archive, and reuses earlier work where it can."""
+"""Turns the path in a job's `runtime` into an archive, and reuses earlier work where it can.
+
+What has been built or packed is cached under YARN_GPU_HOME. Deleting that cache loses nothing.
+"""
 
 import contextlib
+import fcntl
+import hashlib
 import json
 import os
 import shutil
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from yarn_gpu.base.files import write_private
+from yarn_gpu.base.files import home, locked, private_folder, write_private
 from yarn_gpu.bundles import archives
 from yarn_gpu.bundles.environment import layout, listing, packing
-from yarn_gpu.client import environment_cache, requirements
+from yarn_gpu.client import requirements
 from yarn_gpu.client.reporting import Reporter
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import Runtime
+
+_CACHE_KEEP_S = 30 * 86400
+# This is part of every cache key, so a version with another layout uses other folders.
+_CACHE_FORMAT = 1
 
 
 class Source:
@@ -63,7 +73,7 @@ class Source:
                 key = (
                     self._recipe.key if self._recipe else (self._kind, os.path.realpath(self.path))
                 )
-                folder = stack.enter_context(environment_cache.held(key, self._waiting))
+                folder = stack.enter_context(_cache_folder(key, self._waiting))
                 origin = self.path
                 if self._recipe:
                     self._recipe.build(origin := folder / "venv", self._reporter.say)
@@ -178,3 +188,23 @@ def _conda_pack(prefix: Path, output: Path, reporter: Reporter) -> Path:
             f"will still look for files in {prefix}. If the job needs those, install them again."
         )
     return output
+
+
+@contextlib.contextmanager
+def _cache_folder(key: object, on_wait: Callable[[], None]) -> Iterator[Path]:
+    """Lock and give the folder for `key`. Another process that wants it waits."""
+    root = private_folder(private_folder(home()) / "environments")
+    folder = root / hashlib.sha256(ascii((_CACHE_FORMAT, key)).encode()).hexdigest()[:16]
+    with locked(folder.with_suffix(".lock"), on_wait):
+        os.utime(private_folder(folder))
+        _evict(root)
+        yield folder
+
+
+def _evict(root: Path) -> None:
+    for folder in filter(Path.is_dir, root.iterdir()):
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _CACHE_KEEP_S:
+                with folder.with_suffix(".lock").open("a") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)

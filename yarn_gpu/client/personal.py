@@ -1,4 +1,4 @@
-"""Starting the personal scheduler in the background."""
+"""Starts the personal scheduler in the background."""
 
 import fcntl
 import socket

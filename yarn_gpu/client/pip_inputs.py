@@ -26,7 +26,7 @@ _OPTIONS = {
 }
 _INCLUDES = ("requirement", "constraint", "build-constraint")
 # Settings that have no bearing on what is installed.
-_IDLE_SETTING = re.compile(
+_IRRELEVANT_SETTING = re.compile(
     r"timeout|retries|cert|proxy|cache|log|quiet|verbose|progress|color|version-check|root-user"
     r"|require-v|no-input|keyring|trusted-host|^(target|prefix|user|root|report)$"
 )
@@ -154,7 +154,7 @@ def _settings() -> list[tuple[str, str]]:
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith("PIP_"))
     found += [(name.removeprefix("PIP_"), value) for name, value in variables]
     named = ((name.lower().replace("_", "-").removeprefix("--"), value) for name, value in found)
-    return [(name, value) for name, value in named if not _IDLE_SETTING.search(name)]
+    return [(name, value) for name, value in named if not _IRRELEVANT_SETTING.search(name)]
 
 
 def _configuration_files() -> list[str]:

@@ -11,7 +11,7 @@ from base64 import b64encode
 from collections.abc import Iterator
 from urllib.parse import unquote, urlsplit, urlunsplit
 
-from yarn_gpu.base.home import home
+from yarn_gpu.base.files import home
 
 _TIMEOUT_S = 15
 # Small files are compared by content, because a build may write the same content again. Larger or

@@ -3,23 +3,12 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 from yarn_gpu.client import scopes
 
 
-class Reporter(Protocol):
-    """Receives a client's notices, and the progress of its long transfers."""
-
-    def say(self, text: str) -> None: ...
-
-    def count(
-        self, verb: str, total_bytes: int, done_bytes: int = 0
-    ) -> contextlib.AbstractContextManager[Callable[[int], None]]: ...
-
-
-class LogReporter:
-    """Sends notices to the logger `yarn_gpu`, and shows no progress."""
+class Reporter:
+    """Sends a client's notices to the logger `yarn_gpu`, and shows no progress of its transfers."""
 
     def say(self, text: str) -> None:
         # Notices are rare and explain a wait or a surprise. As warnings they show by default.

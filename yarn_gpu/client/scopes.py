@@ -93,8 +93,6 @@ def cancelling(cancel: Callable[[], object]) -> Iterator[None]:
             stack.enter_context(scope.holding(cancel))
         try:
             yield
-        except StopIteration:
-            raise
         except Exception:
             check()
             raise

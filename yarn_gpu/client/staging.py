@@ -13,10 +13,11 @@ from yarn_gpu.bundles.environment import layout
 from yarn_gpu.client import discovery, scopes
 from yarn_gpu.client.reporting import Reporter
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE
 from yarn_gpu.protocol import passed_variables
-from yarn_gpu.spec import JobSpec, Runtime, load_spec, override_spec
+from yarn_gpu.spec import JobSpec, Runtime, load_spec
 from yarn_gpu.spec.command.checks import check_command
-from yarn_gpu.spec.job_file import check_evaluated_params
+from yarn_gpu.spec.job_file import RUNTIME_PATHS, check_evaluated_params, override_spec
 from yarn_gpu.v1 import api_pb2, job_pb2, spec_pb2
 
 if TYPE_CHECKING:
@@ -24,10 +25,7 @@ if TYPE_CHECKING:
     from yarn_gpu.client.shipping import Shipment
 
 # Setting one of these keys on resume, even to its old value, packs the environment again.
-_ENVIRONMENT_KEYS = {
-    "runtime",
-    *(f"runtime.{key}" for key in ("venv", "conda", "requirements", "python")),
-}
+_ENVIRONMENT_KEYS = {"runtime", *RUNTIME_PATHS}
 _LINKS_NAMED = 10
 
 
@@ -53,7 +51,13 @@ def resolve(job: JobSpec | str | os.PathLike[str], overrides: Overrides) -> JobS
     return load_spec(job, _as_flags(overrides))
 
 
-def stage(client: "Client", spec: JobSpec, secrets: Mapping[str, str] | None = None) -> Staged:
+def stage(
+    client: "Client",
+    spec: JobSpec,
+    secrets: Mapping[str, str] | None = None,
+    *,
+    device: str | None = None,
+) -> Staged:
     """Upload a job's files. Every local check runs before a scheduler is started or called."""
     runtime = shipment(spec, client.reporter)
     values = _secrets(spec, secrets)
@@ -65,6 +69,8 @@ def stage(client: "Client", spec: JobSpec, secrets: Mapping[str, str] | None = N
     client.check_may_submit()
     is_here = client.location.kind is not discovery.Kind.CLUSTER
     local_env = dict(_sendable(_local_env(spec))) if is_here else {}
+    if device:
+        local_env[DEVICES_VARIABLE] = device
     with tempfile.TemporaryFile() as archive:
         pack(spec, archive, client.reporter)
         client.start_scheduler()

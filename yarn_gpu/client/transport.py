@@ -12,7 +12,6 @@ from typing import Any, TypeVar, cast
 import grpc
 
 from yarn_gpu.client import scopes
-from yarn_gpu.client.channel import scoped
 from yarn_gpu.errors import UnreachableError, YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_channel
 from yarn_gpu.protocol.rpc.status import error_from
@@ -34,6 +33,7 @@ _REOPEN_STREAM_S = 300.0
 _RESTART_AFTER_S = 5.0
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _SILENT = grpc.StatusCode.DEADLINE_EXCEEDED
+_ONE_RESPONSE = (grpc.UnaryUnaryMultiCallable, grpc.StreamUnaryMultiCallable)
 
 
 class Retry(enum.Enum):
@@ -185,10 +185,22 @@ class Transport:
             if self.is_closed:
                 raise _closed_error()
             if self._channel is None:
-                self._endpoint, self._channel = endpoint, scoped(open_channel(endpoint))
+                self._endpoint, self._channel = endpoint, open_channel(endpoint)
             return self._channel
 
     def _send(self, method: Callable[..., Response], request: object, timeout_s: float) -> Response:
+        """Make a call that has one response, and cancel it if one of the caller's scopes ends."""
+        # Only a future can be cancelled, but it costs gRPC a thread.
+        if not (scopes.any_open() and isinstance(method, _ONE_RESPONSE)):
+            return self._start(method, request, timeout_s)
+        call = self._start(method.future, request, timeout_s)
+        with scopes.cancelling(call.cancel):
+            return cast(Response, call.result())
+
+    def _start(
+        self, method: Callable[..., Response], request: object, timeout_s: float
+    ) -> Response:
+        scopes.check()
         sent = request() if callable(request) else request
         timeout = None if timeout_s == math.inf else timeout_s
         # Under Kerberos the metadata is empty, and the channel adds a header to each call.
@@ -198,9 +210,15 @@ class Transport:
     def _responses(
         self, method: Callable[..., Any], request: object, timeout_s: float
     ) -> Iterator[Any]:
-        call = self._send(method, request, timeout_s)
+        call = self._start(method, request, timeout_s)
         try:
-            yield from call
+            while True:
+                # Each wait looks up the scopes again, because a stream may outlive one.
+                with scopes.cancelling(call.cancel):
+                    response = next(call, None)
+                if response is None:
+                    return
+                yield response
         finally:
             call.cancel()
 

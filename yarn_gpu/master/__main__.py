@@ -7,7 +7,7 @@ from pathlib import Path
 
 import grpc
 
-from yarn_gpu.base.clocks.awake import run_awake
+from yarn_gpu.base.clocks import run_awake
 from yarn_gpu.containers.host import Host
 from yarn_gpu.containers.interface import Containers
 from yarn_gpu.master.early import await_allocation

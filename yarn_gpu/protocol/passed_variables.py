@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 
-from yarn_gpu.base.home import home
+from yarn_gpu.base.files import home
 
 _FOR_JOBS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 _FOR_SCHEDULER = (

@@ -16,7 +16,6 @@ __all__ = [
     "Runtime",
     "Sweep",
     "load_spec",
-    "override_spec",
 ]
 
 
@@ -26,10 +25,3 @@ def load_spec(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Jo
     from yarn_gpu.spec.job_file import read_job_file
 
     return read_job_file(path, overrides)
-
-
-def override_spec(spec: JobSpec, overrides: Sequence[str]) -> JobSpec:
-    """Apply each `KEY=VALUE` to a spec that was submitted before, whose files may be elsewhere."""
-    from yarn_gpu.spec.job_file import override  # imported here as in `load_spec`
-
-    return override(spec, overrides)

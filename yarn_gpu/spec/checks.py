@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -54,6 +54,13 @@ _FILE_SYSTEM = re.compile(r"[a-z][a-z0-9]{0,15}://[A-Za-z0-9_.:-]{1,261}/?")
 _VARIABLE_RULE = "use up to 128 letters, digits and _, not starting with a digit"
 NAME_RULE = "use up to 128 letters, digits and _ . -, not starting with . or -"
 
+MAX_PATTERNS = 20
+MAX_PATTERN_CHARS = 500
+_MAX_SCRATCH_PATTERNS = 200
+# The scheduler compiles patterns to check them, and each range beyond Latin-1 takes milliseconds.
+_MAX_WIDE_RANGES = 8
+_WIDE_RANGE = re.compile(r"-(?:\\?[^\x00-\xff]|\\[uUN])")
+
 
 def check_resources(resources: "ResourceRequest") -> None:
     check_fields(resources)
@@ -104,8 +111,8 @@ def check_fields(struct: msgspec.Struct) -> None:
             value = msgspec.convert(value, field.type)
         except (msgspec.ValidationError, UnicodeError) as error:
             raise BadKeyError(key, str(error)) from None
-        if isinstance(value, dict | tuple) and len(value) > MAX_ENTRIES:
-            raise BadKeyError(key, f"has {len(value)} entries, and the limit is {MAX_ENTRIES}")
+        if isinstance(value, dict | tuple):
+            check_count(key, value, "entries", MAX_ENTRIES)
         bounds = annotations[key].bounds
         if bounds and value is not None and not bounds[0] <= value <= bounds[1]:
             show = unit.format if (unit := shape_of(field.type).unit) else str
@@ -114,6 +121,11 @@ def check_fields(struct: msgspec.Struct) -> None:
         if isinstance(value, float) and field.name.endswith("_s"):
             value = round(value, 3)  # every form of the spec keeps milliseconds, and no more
         msgspec.structs.force_setattr(struct, field.name, value)
+
+
+def check_count(key: str, items: Sized, noun: str, limit: int) -> None:
+    if len(items) > limit:
+        raise BadKeyError(key, f"has {len(items)} {noun}, and the limit is {limit}")
 
 
 def check_text(key: str, text: str) -> None:
@@ -278,3 +290,45 @@ def _check_command(spec: "JobSpec") -> None:
 
 def _entry_key(parent: str, name: str) -> str:
     return f"{parent}.{name[:200]}" if name.isprintable() else f"{parent}.{name[:200]!r}"
+
+
+def check_results(spec: "JobSpec") -> None:
+    """Check the keys `metrics`, `output_dir` and `scratch`."""
+    check_count("metrics", spec.metrics, "patterns", MAX_PATTERNS)
+    if sum(len(_WIDE_RANGE.findall(pattern)) for pattern in spec.metrics) > _MAX_WIDE_RANGES:
+        problem = f"has over {_MAX_WIDE_RANGES} ranges of characters beyond Latin-1; use \\w or ."
+        raise BadKeyError("metrics", problem)
+    for index, pattern in enumerate(spec.metrics):
+        _check_pattern(f"metrics[{index}]", pattern)
+    if spec.output_dir is not None:
+        check_text("output_dir", spec.output_dir)
+        path = posixpath.normpath(spec.output_dir)
+        if path == "." or path.startswith(("/", "~")) or ".." in spec.output_dir.split("/"):
+            problem = "must be a folder inside workdir, such as results, without .."
+            raise BadKeyError("output_dir", problem)
+    check_count("scratch", spec.scratch, "patterns", _MAX_SCRATCH_PATTERNS)
+    for index, pattern in enumerate(spec.scratch):
+        _check_scratch(f"scratch[{index}]", pattern)
+
+
+def _check_scratch(key: str, pattern: str) -> None:
+    check_text(key, pattern)
+    path = pattern.removeprefix("!")
+    if "\n" in pattern.strip("\n") or pattern.startswith("#"):
+        raise BadKeyError(key, "must be one pattern, such as data/. Write a list for several")
+    if path.startswith(("~/", "$")) or {".", ".."} & set(path.split("/")):
+        problem = (
+            "would match nothing. Patterns start at workdir, as in .gitignore: data/ or /data/"
+        )
+        raise BadKeyError(key, problem)
+
+
+def _check_pattern(key: str, pattern: str) -> None:
+    if len(pattern) > MAX_PATTERN_CHARS:
+        raise BadKeyError(key, f"is over the limit of {MAX_PATTERN_CHARS} characters")
+    try:
+        groups = re.compile(pattern).groupindex
+    except (re.error, OverflowError, RecursionError, ValueError) as error:
+        raise BadKeyError(key, f"is not one of Python's regular expressions: {error}") from None
+    if not groups:
+        raise BadKeyError(key, r"has no named group; write one such as 'loss = (?P<loss>\S+)'")

@@ -19,7 +19,8 @@ from yarn_gpu.spec.command.evaluation import check_params
 from yarn_gpu.spec.model import JobSpec
 from yarn_gpu.spec.snapshot_limits import MAX_TEMPLATE_BYTES
 
-_RUNTIME_PATHS = ("runtime.venv", "runtime.conda", "runtime.requirements", "runtime.python")
+RUNTIME_PATHS = ("runtime.venv", "runtime.conda", "runtime.requirements", "runtime.python")
+_SECTION_PATHS = ("checkpoint.dir", *RUNTIME_PATHS)
 
 
 def read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> JobSpec:
@@ -53,13 +54,13 @@ def read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> Job
     return spec
 
 
-def override(spec: JobSpec, overrides: Sequence[str]) -> JobSpec:
+def override_spec(spec: JobSpec, overrides: Sequence[str]) -> JobSpec:
+    """Apply each `KEY=VALUE` to a spec that was submitted before, whose files may be elsewhere."""
     written = parse_text(json.dumps(spec.to_dict()), lambda _: "the job's spec")
     root = apply_overrides(written, JobSpec, overrides)
     if find(root, "workdir") is not find(written, "workdir"):
         root = _resolve_workdir(root, Path())
-    root = _resolve_path(root, "checkpoint.dir", Path())
-    for key in _RUNTIME_PATHS:
+    for key in _SECTION_PATHS:
         root = _resolve_path(root, key, Path())
     changed = convert(root, JobSpec)
     _check_new_params(changed, _params_in_keys(changed), written, root)
@@ -75,7 +76,7 @@ def _resolve_paths(root: Node, written: Node, folder: Path) -> Node:
     def base(key: str) -> Path:
         return folder if find(root, key) is find(written, key) else Path()
 
-    bases = {key: base(key) for key in ("checkpoint.dir", *_RUNTIME_PATHS)}
+    bases = {key: base(key) for key in _SECTION_PATHS}
     root = _resolve_workdir(root, base("workdir"))
     for key, start in bases.items():
         root = _resolve_path(root, key, start)

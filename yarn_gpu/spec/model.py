@@ -12,7 +12,7 @@ import msgspec
 from yarn_gpu.base.units import parse_duration_s
 from yarn_gpu.base.yamlfile import Key, Seconds, SizeMib, to_dict
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.spec import checkpoint_checks, checks, result_checks, runtime_checks
+from yarn_gpu.spec import checks, section_checks
 from yarn_gpu.spec.command.shell import bind
 from yarn_gpu.spec.params import ParamError, fill
 from yarn_gpu.spec.sweeps import After, Direction, Sweep
@@ -88,7 +88,7 @@ class CheckpointPolicy(msgspec.Struct, frozen=True, kw_only=True):
     ] = "auto"
 
     def __post_init__(self) -> None:
-        checkpoint_checks.check_policy(self)
+        section_checks.check_policy(self)
 
     @property
     def stop_signal(self) -> str:
@@ -101,7 +101,7 @@ class CheckpointPolicy(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def every_steps(self) -> int | None:
-        return checkpoint_checks.steps_in(self.every)
+        return section_checks.steps_in(self.every)
 
     @property
     def every_s(self) -> float | None:
@@ -127,22 +127,20 @@ class Runtime(msgspec.Struct, frozen=True, kw_only=True):
     image: Annotated[str | None, Key("A Docker image.")] = None
     files: Annotated[
         dict[str, str], Key("From a name in the working folder to a URL, or a path on the nodes.")
-    ] = msgspec.field(default_factory=dict)
-    archives: Annotated[dict[str, str], Key("As `files`, but each is unpacked.")] = msgspec.field(
-        default_factory=dict
-    )
+    ] = {}
+    archives: Annotated[dict[str, str], Key("As `files`, but each is unpacked.")] = {}
     # For `remote_source`, this is the version that the archive had at submit.
     environment_id: Annotated[
         str | None, Key("Filled in at submit: what the environment was uploaded as.")
     ] = None
 
     def __post_init__(self) -> None:
-        runtime_checks.check_runtime(self)
+        section_checks.check_runtime(self)
 
     @property
     def kind(self) -> str | None:
         """The name of the key that gives the environment, such as "venv"."""
-        return next((key for key in runtime_checks.KINDS if getattr(self, key)), None)
+        return next((key for key in section_checks.KINDS if getattr(self, key)), None)
 
     @property
     def local_source(self) -> str | None:
@@ -181,15 +179,11 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     ranks_per_worker: Annotated[
         int | None, Key("Default: one for each GPU under mpi and torch, otherwise 1.", (1, 1024))
     ] = None
-    params: Annotated[dict[str, str], Key("Values for ${params.NAME}.")] = msgspec.field(
-        default_factory=dict
-    )
+    params: Annotated[dict[str, str], Key("Values for ${params.NAME}.")] = {}
     templates: Annotated[
         tuple[str, ...], Key("Files whose ${params.NAME} are filled in for each attempt.")
     ] = ()
-    env: Annotated[dict[str, str], Key("Variables for every rank.")] = msgspec.field(
-        default_factory=dict
-    )
+    env: Annotated[dict[str, str], Key("Variables for every rank.")] = {}
     secrets: Annotated[
         tuple[str, ...], Key("Names of variables to take from your environment at submit.")
     ] = ()
@@ -248,7 +242,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         checks.check_job(self)
-        result_checks.check_results(self)
+        checks.check_results(self)
 
     def with_params(self, point: dict[str, str]) -> "JobSpec":
         """Return the spec of one job of this sweep: the job whose params are `point`."""

@@ -38,9 +38,7 @@ class Ranking(msgspec.Struct, frozen=True, kw_only=True):
 class Sweep(msgspec.Struct, frozen=True, kw_only=True):
     """Expands a spec into one job for each entry of `list` with each combination of `grid`."""
 
-    grid: Annotated[dict[str, tuple[str, ...]], Key("From a param's name to its values.")] = (
-        msgspec.field(default_factory=dict)
-    )
+    grid: Annotated[dict[str, tuple[str, ...]], Key("From a param's name to its values.")] = {}
     list: Annotated[tuple[dict[str, str], ...], Key("Sets of params that go together.")] = ()
     max_running: Annotated[
         int | None, Key("How many of its jobs may run at once. Default: all.", (1, MAX_SWEEP_JOBS))

@@ -129,17 +129,10 @@ class FolderHost:
     def pass_boundary(self, step: int) -> bool | None:
         return None
 
-    def report(self, total_steps: int | None, metrics: dict[str, float]) -> None:
-        pass
+    def _ignore(self, *_: object) -> None:
+        """Outside a job, there is no worker to tell."""
 
-    def record(self, rows: list[Row]) -> None:
-        pass
-
-    def expect_pause(self, seconds: float | None) -> None:
-        pass
-
-    def expect_no_steps(self) -> None:
-        pass
+    report = record = expect_pause = expect_no_steps = end = _ignore
 
     def begin(self, step: int, repeat: int) -> Path:
         for version in itertools.count():
@@ -161,9 +154,6 @@ class FolderHost:
             (claims / f"{self._rank}-of-{self._world_size}").touch(exist_ok=False)
             return True
         return False
-
-    def end(self, metrics: dict[str, float], stops: bool) -> None:
-        pass
 
     def abort(self, cause: str) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

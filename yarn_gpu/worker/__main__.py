@@ -6,7 +6,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from yarn_gpu.base.clocks.awake import run_awake
+from yarn_gpu.base.clocks import run_awake
 from yarn_gpu.containers.host import Host
 from yarn_gpu.protocol import leases
 from yarn_gpu.protocol.credentials import (

@@ -12,12 +12,13 @@ from yarn_gpu.base.files import private_folder
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import (
     Endpoint,
+    certificates_in,
     join_address,
+    read_pem,
     split_address,
     stays_on_this_machine,
     write_endpoint,
 )
-from yarn_gpu.protocol.rpc.pem import certificates_in, read_pem
 from yarn_gpu.protocol.rpc.server import KeyPair, listen
 from yarn_gpu_scheduler.access.kerberos import own_principal
 from yarn_gpu_scheduler.config.file import Config, Tls

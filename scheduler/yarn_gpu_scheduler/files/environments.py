@@ -24,7 +24,7 @@ from yarn_gpu.bundles import archives
 from yarn_gpu.bundles.environment import limits
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu.spec.runtime_checks import ENVIRONMENT_ID
+from yarn_gpu.spec.section_checks import ENVIRONMENT_ID
 from yarn_gpu.storage.store import Store
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import Config

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from yarn_gpu.base.clocks.awake import run_awake
+from yarn_gpu.base.clocks import run_awake
 from yarn_gpu.protocol.rpc.endpoint import write_endpoint
 from yarn_gpu.storage.store import close_to_stores
 from yarn_gpu.v1.api_pb2_grpc import add_SchedulerServiceServicer_to_server

@@ -9,7 +9,7 @@ import bisect
 import logging
 import math
 
-from yarn_gpu.base.clocks.wall import MIN_STEP_S
+from yarn_gpu.base.clocks import MIN_STEP_S
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.journal import ClockSpan, Journal
 

@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 from typing import NoReturn
 
-from yarn_gpu.base.clocks.wall import wall_clock_lead_s
+from yarn_gpu.base.clocks import wall_clock_lead_s
 from yarn_gpu.protocol.rpc.server import KeyPair
 from yarn_gpu_scheduler.state.certificates import new_key_pair
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from yarn_gpu.base.clocks import awake
+from yarn_gpu.base import clocks
 from yarn_gpu.worker.files import file_clock
 from yarn_gpu.worker.files.folders import Found
 from yarn_gpu.worker.files.save_detector import QUIET_S, SaveDetector
@@ -15,7 +15,7 @@ class Node:
     def __init__(self, monkeypatch):
         self.wall_s, self.up_s, self.state = 1_800_000_000.0, 500.0, {}
         time = SimpleNamespace(time=lambda: self.wall_s, monotonic=lambda: self.up_s)
-        for module in (awake, file_clock):
+        for module in (clocks, file_clock):
             monkeypatch.setattr(module, "time", time)
         self.clock = file_clock.FileClock({})
         self.detector = SaveDetector({}, "", str, alone=True, steady_ns=self.clock.steady_ns)

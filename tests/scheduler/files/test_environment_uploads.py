@@ -12,7 +12,7 @@ from people import with_token
 
 from yarn_gpu import JobSpec, Runtime
 from yarn_gpu.bundles.environment import limits
-from yarn_gpu.client import environment_upload
+from yarn_gpu.client import shipping
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.runtime_pb2 import UploadEnvironmentRequest
@@ -47,7 +47,7 @@ def send(client, environment_id, data, size=None, offset=0):
 
 
 def state(client, environment_id):
-    found = environment_upload.state_of(client, environment_id)
+    found = shipping.state_of(client, environment_id)
     return found.complete, found.received_bytes
 
 

@@ -1,5 +1,6 @@
 """Apply `--set KEY=VALUE` to a file's nodes."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 
@@ -55,14 +56,11 @@ def _value(text: str, shape: Shape, where: str) -> Node:
         word = Scalar(where, text.strip())
         return word if word.is_null else parse_text(text, lambda _: where)
     if shape.sequence and re.match(r"\[\[?\s", text):
-        # This is either a list with spaces in its brackets, or shell text such as `[ -f x ] &&
-        # ...`.
-        try:
+        # This is either a list with spaces in its brackets, or shell text such as `[ -f x ]`.
+        with contextlib.suppress(BadInputError):
             node = parse_text(text, lambda _: where)
             if isinstance(node, Items) and len(node.items) > 1:
                 return node
-        except BadInputError:
-            pass
     elif shape.sequence and text.startswith("["):
         return parse_text(text, lambda _: where)
     clears = shape.optional and text == "null"

@@ -14,7 +14,7 @@ from yarn_gpu.errors import BadInputError
 _TIMEOUT_S = 100
 # These variables would point at another environment, such as the submitter's.
 _STALE = ("PYTHONHOME", "VIRTUAL_ENV", "CONDA_PREFIX")
-_SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD")
+_SET_BY_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
 _SOURCE_ALL = """\
 for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$script" >&2; done
 exec "$0" -I -S -c 'import json, os; print(json.dumps(dict(os.environ)))'
@@ -34,7 +34,7 @@ def activate(prefix: Path, env: dict[str, str], own: Collection[str]) -> None:
             shell = shutil.which("bash") or "/bin/sh"
             said = _run([shell, "-c", _SOURCE_ALL, sys.executable], env, "an activation script")
             env |= {
-                name: text for name, text in json.loads(said).items() if name not in _SHELLS_OWN
+                name: text for name, text in json.loads(said).items() if name not in _SET_BY_SHELL
             }
     elif (prefix / "pyvenv.cfg").is_file():
         env["VIRTUAL_ENV"] = str(prefix)
@@ -76,12 +76,7 @@ def _check_python(prefix: Path, env: dict[str, str]) -> None:
 def _run(command: list[str], env: dict[str, str], name: str) -> bytes:
     try:
         done = subprocess.run(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_TIMEOUT_S,
-            check=False,
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S
         )
         if done.returncode == 0 and done.stdout:
             return done.stdout

@@ -11,7 +11,7 @@ from yarn_gpu.bundles.environment import layout, limits
 from yarn_gpu.errors import BadInputError
 
 # What a base conda installation holds besides its own environment.
-_NOT_CONDAS = frozenset({"pkgs", "envs", "conda-bld"})
+_BASE_CONDA_FOLDERS = frozenset({"pkgs", "envs", "conda-bld"})
 
 
 class Entry(NamedTuple):
@@ -37,7 +37,7 @@ def entries(root: Path, *, follow: bool, compiled: bool) -> Iterator[Entry]:
             return compiled
         if is_venv:
             return not (prefix == "bin/" and layout.INTERPRETER.fullmatch(name))
-        return bool(prefix) or name not in _NOT_CONDAS
+        return bool(prefix) or name not in _BASE_CONDA_FOLDERS
 
     def walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[Entry]:
         for base in sorted(os.listdir(folder)):

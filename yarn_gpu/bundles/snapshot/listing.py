@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from yarn_gpu.base.files import home
 from yarn_gpu.bundles.snapshot.walking import Entry, Walk
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import snapshot_limits
@@ -39,8 +40,8 @@ def list_entries(
     archive: os.stat_result | None,
 ) -> Listing:
     """List what is shipped from `workdir`, which must be a real path."""
-    home = os.path.realpath(os.path.expanduser(os.environ.get("YARN_GPU_HOME") or "~/.yarn-gpu"))
-    if str(workdir) == home:
+    own_folder = os.path.realpath(home())
+    if str(workdir) == own_folder:
         raise BadInputError(f"{workdir} holds yarn-gpu's own keys; set 'workdir' to another folder")
 
     environments = [
@@ -49,7 +50,7 @@ def list_entries(
     ]
     entries: list[Entry] = []
     with contextlib.ExitStack() as stack:
-        walk = Walk(str(workdir), home, environments, stack)
+        walk = Walk(str(workdir), own_folder, environments, stack)
         for entry in walk.entries(include):
             if archive and os.path.samestat(os.lstat(entry.source), archive):
                 continue
@@ -103,9 +104,8 @@ def _too_many(workdir: Path, entries: list[Entry]) -> BadInputError:
     counts = Counter(map(_top, entries)).most_common(5)
     most = ", ".join(f"{name} ({count})" for name, count in counts if count > 1) or "the top level"
     return BadInputError(
-        f"the snapshot of {workdir} would be over the limit of "
-        f"{snapshot_limits.MAX_FILES} files and "
-        f"folders. Most of those seen are in: {most}. {_FIX}"
+        f"the snapshot of {workdir} would be over the limit of {snapshot_limits.MAX_FILES} files "
+        f"and folders. Most of those seen are in: {most}. {_FIX}"
     )
 
 

@@ -1,18 +1,29 @@
-"""Write a snapshot."""
+"""Writes and reads a snapshot. `archives` has the checks that make reading safe.
+
+The first member has a note of the paths that were left out, which a worker uses to explain a
+failure.
+"""
 
 import gzip
+import hashlib
+import json
 import os
+import posixpath
 import stat
 import tarfile
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
-from yarn_gpu.bundles.snapshot.left_out import add_note
+from yarn_gpu.bundles import archives
 from yarn_gpu.bundles.snapshot.listing import Listing, check_size, list_entries
 from yarn_gpu.bundles.snapshot.walking import Entry
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import snapshot_limits
+
+# This is well below what `archives` allows for one member's headers.
+_MAX_NOTE_BYTES = 32 * 1024
 
 
 def pack(
@@ -53,7 +64,7 @@ def pack(
             on_entry()
             member = tarfile.TarInfo(entry.name)
             if index == 0 and listing.left_out:
-                add_note(member, listing.left_out)
+                _add_note(member, listing.left_out)
             size = _add(tar, member, entry)
             entries[index] = entry._replace(size=size)
             total += size
@@ -103,3 +114,53 @@ def _unreadable(error: OSError) -> BadInputError:
         f"cannot snapshot {error.filename}: {error.strerror}. "
         "Make it readable, or list it in .gitignore."
     )
+
+
+def unpack(archive: IO[bytes], dest: Path) -> dict[str, str]:
+    """Create the snapshot's entries under `dest`, and return why each other path was left out."""
+    dest.mkdir(parents=True, exist_ok=True)
+    left_out: dict[str, str] = {}
+    with archives.open_snapshot(archive) as members:
+        for member in members:
+            left_out = left_out or _read_note(member.comment)
+            archives.create(member, dest)
+    return left_out
+
+
+def checksums(archive: IO[bytes]) -> dict[str, str]:
+    """Return the SHA-256 of each file, and the target of each link, by path."""
+    found = {}
+    with archives.open_snapshot(archive) as members:
+        for member in members:
+            if member.kind == "symlink":
+                found[member.name] = member.target
+            elif member.kind == "file":
+                found[member.name] = hashlib.file_digest(member.open(), "sha256").hexdigest()
+    return found
+
+
+def _add_note(member: tarfile.TarInfo, left_out: Mapping[str, str]) -> None:
+    """Put the note in a member's header. If it is too long, each rule and folder keeps a share."""
+    seen: Counter[tuple[str, str]] = Counter()
+    ranked = []
+    for name, cause in sorted(left_out.items()):
+        seen[group := (posixpath.dirname(name), cause)] += 1
+        ranked.append((seen[group], name.count("/"), name, cause))
+    names_by_cause: dict[str, list[str]] = {}
+    size_bytes = 0
+    for *_, name, cause in sorted(ranked):
+        size_bytes += len(json.dumps([name] if cause in names_by_cause else [name, cause])) + 4
+        if size_bytes > _MAX_NOTE_BYTES:
+            break
+        names_by_cause.setdefault(cause, []).append(name)
+    # tar ignores the header "comment".
+    member.pax_headers = {"comment": json.dumps(names_by_cause)}
+
+
+def _read_note(comment: str) -> dict[str, str]:
+    """Return why each path was left out. Another program's archive may have any comment."""
+    try:
+        names_by_cause = json.loads(comment or "{}")
+        return {str(name): cause for cause, names in names_by_cause.items() for name in names}
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        return {}

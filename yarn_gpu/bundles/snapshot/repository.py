@@ -77,7 +77,6 @@ def repository_at(folder: str) -> Iterator[Repository | None]:
             env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            check=False,
         )
     except FileNotFoundError:
         raise BadInputError(

@@ -4,40 +4,30 @@ import webbrowser
 import click
 
 from yarn_gpu.base import output
-from yarn_gpu.base.files import private_folder, write_private
-from yarn_gpu.base.home import home
-from yarn_gpu.cli import connection, options
+from yarn_gpu.base.files import home, private_folder, write_private
+from yarn_gpu.cli import options
+from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.dashboard_pb2 import CreateLoginRequest
 from yarn_gpu.v1.dashboard_pb2_grpc import DashboardServiceStub
 
 
 @click.command("dashboard")
-@click.argument(
-    "job_id",
-    metavar="[JOB]",
-    required=False,
-    callback=options.text,
-    shell_complete=options.complete_job,
-)
+@options.job_argument("job_id", metavar="[JOB]", required=False)
 @click.option("--open", "open_it", is_flag=True, help="Open the link in a browser too.")
-@options.local
-@options.as_json
-def command(job_id: str | None, open_it: bool, local: bool, as_json: bool) -> None:
+@with_invocation
+def command(cli: Invocation, job_id: str | None, open_it: bool) -> None:
     """Print a link that signs a browser in to the dashboard, at a job or a sweep if given."""
-    with connection.connect(local=local, start=True) as client:
-        create = client.stub(DashboardServiceStub).CreateLogin
-        try:
-            login = client.unary(create, CreateLoginRequest(job_id=job_id or ""))
-        except YarnGpuError as error:
-            if error.reason != "NOT_A_JOB":
-                raise
-            login = client.unary(create, CreateLoginRequest(sweep_id=job_id or ""))
-    if as_json:
-        output.json_document(to_plain(login))
-    else:
-        output.show([login.link])
+    cli.start_new_scheduler()
+    create = cli.client.stub(DashboardServiceStub).CreateLogin
+    try:
+        login = cli.client.unary(create, CreateLoginRequest(job_id=job_id or ""))
+    except YarnGpuError as error:
+        if error.reason != "NOT_A_JOB":
+            raise
+        login = cli.client.unary(create, CreateLoginRequest(sweep_id=job_id or ""))
+    cli.show(login, lambda _: [login.link])
+    if not cli.as_json:
         output.note(
             f"It signs one browser in as you, within {login.valid_s // 60} minutes. "
             "Do not pass it on."
@@ -47,8 +37,7 @@ def command(job_id: str | None, open_it: bool, local: bool, as_json: bool) -> No
                 "The certificate is self-signed, so the browser will warn. Go on only if it shows "
                 f"this SHA-256 fingerprint: {login.certificate_sha256}"
             )
-        for warning in login.warnings:
-            output.note(f"Warning: {warning}")
+        output.warn(login.warnings)
     if open_it and not webbrowser.open(_page_leading_to(login.link)):
         output.note("No browser was found here. Open the link yourself.")
 

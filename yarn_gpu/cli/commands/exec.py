@@ -1,7 +1,6 @@
 import click
 
 from yarn_gpu.cli import connection, options, terminal
-from yarn_gpu.cli.signals import Ending
 
 
 @click.command("exec")
@@ -18,6 +17,6 @@ def command(job_id: str, argv: tuple[str, ...], worker: int, pty: bool, local: b
     It has their folder, environment and GPUs. For a shell: yarn-gpu exec JOB --pty -- bash
     """
     terminal.check_words(argv)
-    with Ending(), connection.connect(local=local) as client:
+    with terminal.ExitOnSignal(), connection.connect(local=local) as client:
         code = terminal.run_session(client, job_id, worker, argv, pty=pty)
     raise click.exceptions.Exit(code)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import click
 
 from yarn_gpu.base import output
-from yarn_gpu.cli import connection, options
+from yarn_gpu.cli import options
+from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client import RECONNECT_S
 from yarn_gpu.errors import UnreachableError
@@ -47,9 +48,9 @@ class _Listing(NamedTuple):
 @click.option("--queue", metavar="QUEUE", callback=options.text, help="Only jobs in this queue.")
 @click.option("--sweep", metavar="SWEEP", callback=options.text, help="Only this sweep's jobs.")
 @click.option("--watch", "-w", is_flag=True, help="Keep the list up to date, until Ctrl-C.")
-@options.local
-@options.as_json
+@with_invocation
 def command(
+    cli: Invocation,
     everything: bool,
     states: tuple[str, ...],
     name: str | None,
@@ -57,17 +58,14 @@ def command(
     queue: str | None,
     sweep: str | None,
     watch: bool,
-    local: bool,
-    as_json: bool,
 ) -> None:
     """List jobs, newest first."""
-    client = click.get_current_context().with_resource(connection.connect(local=local))
     if sweep and watch:
         # The name is resolved once, because it could later mean another sweep.
-        sweep = client.get_sweep(sweep).id
+        sweep = cli.client.get_sweep(sweep).id
 
     def fetch() -> _Listing:
-        found = client.list_jobs(
+        found = cli.client.list_jobs(
             [_STATES[state] for state in states],
             name=name or "",
             owner=user or "",
@@ -82,10 +80,10 @@ def command(
     if name or user or queue or sweep:
         nothing = "No job matches."
     if watch:
-        _watch(fetch, nothing, as_json)
+        _watch(fetch, nothing, cli.as_json)
         return
     listing = fetch()
-    if as_json:
+    if cli.as_json:
         output.json_document(listing.plain())
     elif listing.jobs:
         output.show(listing.lines())

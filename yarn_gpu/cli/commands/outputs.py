@@ -4,7 +4,8 @@ import click
 
 from yarn_gpu.base import output
 from yarn_gpu.base.units import format_bytes
-from yarn_gpu.cli import connection, options
+from yarn_gpu.cli import options
+from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client.downloads import no_outputs, write_outputs
 from yarn_gpu.errors import BadInputError
@@ -13,26 +14,14 @@ from yarn_gpu.protocol.plain import to_plain
 
 @click.command("outputs")
 @options.job
-@click.argument("paths", metavar="[PATH]...", nargs=-1, callback=options.texts)
-@click.option(
-    "--download",
-    "folder",
-    metavar="FOLDER",
-    type=click.Path(path_type=Path, file_okay=False),
-    help="Fetch the files into a new folder in FOLDER, and print that folder's path.",
-)
+@click.argument("paths", metavar="[PATH]...", nargs=-1, callback=options.text)
+@options.download
 @click.option(
     "--attempt", type=click.IntRange(1, 2**31), metavar="N", help="Only what this attempt left."
 )
-@options.local
-@options.as_json
+@with_invocation
 def command(
-    job_id: str,
-    paths: tuple[str, ...],
-    folder: Path | None,
-    attempt: int | None,
-    local: bool,
-    as_json: bool,
+    cli: Invocation, job_id: str, paths: tuple[str, ...], folder: Path | None, attempt: int | None
 ) -> None:
     """List or download the files that a job wrote.
 
@@ -40,18 +29,16 @@ def command(
     """
     if paths and not folder:
         raise BadInputError("A PATH goes with --download. Add that, or leave it out.")
-    with connection.connect(local=local) as client:
-        job = client.get_job(job_id)
-        job_id = job.id
-        listing = client.list_outputs(job_id, attempt=attempt)
-        attempts = (a for a in job.attempts if attempt in (None, a.number))
-        warnings = [*render_jobs.work_warnings(attempts), *listing.warnings]
-        for warning in warnings:
-            output.note(f"Warning: {warning}")
-        path = folder and write_outputs(
-            job_id, client.download_outputs(job_id, paths, attempt), folder
-        )
-    if as_json:
+    job = cli.client.get_job(job_id)
+    job_id = job.id
+    listing = cli.client.list_outputs(job_id, attempt=attempt)
+    attempts = (a for a in job.attempts if attempt in (None, a.number))
+    warnings = [*render_jobs.work_warnings(attempts), *listing.warnings]
+    output.warn(warnings)
+    path = folder and write_outputs(
+        job_id, cli.client.download_outputs(job_id, paths, attempt), folder
+    )
+    if cli.as_json:
         found = {"path": str(path)} if path else {"files": list(map(to_plain, listing.files))}
         output.json_document({**found, "warnings": warnings})
     elif path:

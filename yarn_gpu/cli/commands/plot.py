@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from yarn_gpu.base import output
-from yarn_gpu.cli import connection, destination, options
+from yarn_gpu.cli import destination, options
+from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.render import charts, exports
 from yarn_gpu.cli.render.checkpoints import losses_first
 from yarn_gpu.client import Client
@@ -22,14 +23,7 @@ _STEP = click.IntRange(0, MAX_STEP)
 
 
 @click.command("plot")
-@click.argument(
-    "references",
-    metavar="JOB...",
-    nargs=-1,
-    required=True,
-    callback=options.texts,
-    shell_complete=options.complete_job,
-)
+@options.job_argument("references", metavar="JOB...", nargs=-1, required=True)
 @click.option(
     "--metric",
     "-m",
@@ -50,9 +44,9 @@ _STEP = click.IntRange(0, MAX_STEP)
     help="Draw to a .png, .svg or .pdf file.",
 )
 @click.option("--csv", "as_csv", is_flag=True, help="Print every point as CSV.")
-@options.local
-@options.as_json
+@with_invocation
 def command(
+    cli: Invocation,
     references: tuple[str, ...],
     wanted: tuple[str, ...],
     min_step: int,
@@ -60,39 +54,37 @@ def command(
     log_scale: bool,
     picture: Path | None,
     as_csv: bool,
-    local: bool,
-    as_json: bool,
 ) -> None:
     """Draw and compare the metrics of jobs or sweeps, or export them."""
-    if as_csv + as_json + bool(picture) > 1:
+    if as_csv + cli.as_json + bool(picture) > 1:
         raise BadInputError("Give only one of --output, --csv and --json.")
     if min_step > max_step:
         raise BadInputError(f"--min-step {min_step} is above --max-step {max_step}.")
     if picture:
         destination.check_picture("--output", picture, {})
-    with connection.connect(local=local) as client:
-        labels = _labels(client, references)
-        if not (as_csv or as_json) and len(labels) > charts.MAX_JOBS:
-            output.note(f"Drawing the first {charts.MAX_JOBS} of {len(labels)} jobs.")
-            labels = dict(list(labels.items())[: charts.MAX_JOBS])
-        if as_csv or as_json:
-            names = _names(client, list(labels), wanted) if wanted else []
-            jobs = {job: _every_point(client, job, names, min_step, max_step) for job in labels}
-            (exports.print_json if as_json else exports.print_csv)(jobs)
-            return
-        names = _names(client, list(labels), wanted)
-        if not wanted and len(names) > _CHARTS:
-            output.note(f"Not drawn: {', '.join(names[_CHARTS:])}. Choose with --metric.")
-            del names[_CHARTS:]
-        curves: charts.Curves = {name: {} for name in names}
-        for job_id, label in labels.items():
-            found = client.thinned_metrics(
-                job_id, names, max_points=_DRAWN_POINTS, min_step=min_step, max_step=max_step
-            )
-            for warning in found.warnings:
-                output.note(f"Warning: job {job_id}: {warning}")
-            for series in found.series:
-                curves[series.name][label] = series
+    client = cli.client
+    labels = _labels(client, references)
+    if not (as_csv or cli.as_json) and len(labels) > charts.MAX_JOBS:
+        output.note(f"Drawing the first {charts.MAX_JOBS} of {len(labels)} jobs.")
+        labels = dict(list(labels.items())[: charts.MAX_JOBS])
+    if as_csv or cli.as_json:
+        names = _names(client, list(labels), wanted) if wanted else []
+        jobs = {job: _every_point(client, job, names, min_step, max_step) for job in labels}
+        (exports.print_json if cli.as_json else exports.print_csv)(jobs)
+        return
+    names = _names(client, list(labels), wanted)
+    if not wanted and len(names) > _CHARTS:
+        output.note(f"Not drawn: {', '.join(names[_CHARTS:])}. Choose with --metric.")
+        del names[_CHARTS:]
+    curves: charts.Curves = {name: {} for name in names}
+    for job_id, label in labels.items():
+        found = client.thinned_metrics(
+            job_id, names, max_points=_DRAWN_POINTS, min_step=min_step, max_step=max_step
+        )
+        for warning in found.warnings:
+            output.note(f"Warning: job {job_id}: {warning}")
+        for series in found.series:
+            curves[series.name][label] = series
     if picture:
         from yarn_gpu.cli.render.pictures import draw  # matplotlib is optional, and slow
 

@@ -13,11 +13,10 @@ from msgspec.structs import replace
 from yarn_gpu.base import output
 from yarn_gpu.cli import connection, following, options, terminal
 from yarn_gpu.cli.render import jobs as render_jobs
-from yarn_gpu.cli.signals import Ending
 from yarn_gpu.client import Client, has_ended, staging
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE
-from yarn_gpu.spec import JobSpec, override_spec
+from yarn_gpu.spec import JobSpec
+from yarn_gpu.spec.job_file import override_spec
 from yarn_gpu.spec.session_terms import PTY_VARIABLE
 from yarn_gpu.v1.api_pb2 import LOG_STREAM_STDOUT, LogLine
 from yarn_gpu.v1.job_pb2 import (
@@ -69,27 +68,21 @@ def command(
     Ctrl-C cancels the job. For a shell on a GPU: yarn-gpu run --gpus 1 --pty -- bash
     """
     spec = _spec(argv, include, flags, overrides, pty=pty)
-    with Ending() as ending, contextlib.ExitStack() as stack:
+    with terminal.ExitOnSignal() as signals, contextlib.ExitStack() as stack:
         client = stack.enter_context(connection.connect(local=local))
-        staged = staging.stage(client, spec)
-        if device:
-            staged["local_env"][DEVICES_VARIABLE] = device
+        staged = staging.stage(client, spec, device=device)
         # Signals wait until the job's id is known, so that no job is left behind.
-        with ending.held():
+        with signals.held():
             job = client.submit_message(**staged)
             cancel = stack.enter_context(contextlib.ExitStack())
             cancel.callback(_cancel, client, job.id)
-        for warning in job.warnings:
-            output.note(f"Warning: {warning}")
+        output.warn(job.warnings)
         job, code = _on_terminal(client, job) if pty else (_follow(client, job), None)
         cancel.pop_all()
     following.warn_of_lost_work(job.attempts)
     # A failed rank's last lines have been shown already, unless only rank 0's were.
-    output.note(
-        "\n".join(
-            render_jobs.outcome(job) if pty and _failed_rank(job) else render_jobs.headline(job)
-        )
-    )
+    render = render_jobs.outcome if pty and _failed_rank(job) else render_jobs.headline
+    output.note("\n".join(render(job)))
     raise click.exceptions.Exit(code or _exit_code(job))
 
 

@@ -3,25 +3,19 @@ from itertools import groupby
 
 import click
 
-from yarn_gpu.base import output
-from yarn_gpu.cli import connection, options
+from yarn_gpu.cli import options
+from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.client import debugging
-from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.debug_pb2 import StackGroup
 
 
 @click.command("stacks")
 @options.job
-@options.local
-@options.as_json
-def command(job_id: str, local: bool, as_json: bool) -> None:
+@with_invocation
+def command(cli: Invocation, job_id: str) -> None:
     """Show where each rank of a running job is. Ranks at the same place are shown once."""
-    with connection.connect(local=local) as client:
-        found = debugging.stacks(client, job_id)
-    if as_json:
-        output.json_document(to_plain(found))
-    else:
-        output.show([line for group in found.groups for line in ("", *_lines(group))][1:])
+    found = debugging.stacks(cli.client, job_id)
+    cli.show(found, lambda _: [line for group in found.groups for line in ("", *_lines(group))][1:])
 
 
 def _lines(group: StackGroup) -> Iterator[str]:

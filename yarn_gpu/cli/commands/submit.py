@@ -1,18 +1,29 @@
 import math
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 import yaml
+from msgspec.structs import replace
 
 from yarn_gpu.base import output
-from yarn_gpu.cli import connection, options, preview, sending, sweeping
+from yarn_gpu.cli import following, options, sweeping
+from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.progress import Progress
+from yarn_gpu.cli.render import explanation
 from yarn_gpu.cli.render import snapshot as render_snapshot
 from yarn_gpu.cli.render import sweeps as render_sweeps
-from yarn_gpu.client import staging
-from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE
+from yarn_gpu.client import Client, discovery, personal, staging
+from yarn_gpu.errors import BadInputError, UnreachableError, YarnGpuError
 from yarn_gpu.spec import JobSpec, load_spec
+
+if TYPE_CHECKING:
+    from yarn_gpu.client.shipping import Shipment
+
+_PREVIEW_TIMEOUT_S = 2.0
+_RUNTIME_TIMEOUT_S = 10.0
+_UNKNOWN = "Cannot say where or when it would start."
 
 
 @click.command("submit")
@@ -34,9 +45,9 @@ from yarn_gpu.spec import JobSpec, load_spec
 )
 @options.request_id
 @options.device
-@options.local
-@options.as_json
+@with_invocation
 def command(
+    cli: Invocation,
     file: Path,
     overrides: tuple[str, ...],
     origin: str | None,
@@ -44,25 +55,20 @@ def command(
     dry_run: bool,
     request_id: str | None,
     device: str | None,
-    local: bool,
-    as_json: bool,
 ) -> None:
     """Queue the job or the sweep in FILE and print its id."""
     spec = load_spec(file, overrides)
     if dry_run:
         shipment = staging.shipment(spec, Progress())
-        _show_dry_run(spec, as_json)
-        for line in preview.preview(spec, shipment, local=local):
+        _show_dry_run(spec, cli.as_json)
+        for line in _preview(spec, shipment, local=cli.local):
             output.note(line)
         for flag, value in (("--from", origin), ("--device", device)):
             if value:
                 output.note(f"Warning: a dry run neither checks {flag} nor allows for it.")
         return
-    client = click.get_current_context().with_resource(connection.connect(local=local))
-    staged = staging.stage(client, spec)
-    if device:
-        staged["local_env"][DEVICES_VARIABLE] = device
-    job = client.submit_message(**staged, request_id=request_id, origin=origin or "")
+    staged = staging.stage(cli.client, spec, device=device)
+    job = cli.client.submit_message(**staged, request_id=request_id, origin=origin or "")
     if job.reason == "AFTER_UNMET":
         output.note(f"Warning: it is cancelled already. {job.message}")
     if (spec.sweep and not job.sweep_id) or (spec.after and not job.spec.HasField("after")):
@@ -71,9 +77,9 @@ def command(
             "id was used before."
         )
     if job.sweep_id:
-        sweeping.submitted(client, job, follow=follow, local=local, as_json=as_json)
+        sweeping.report_queued(cli, job, follow=follow)
     else:
-        sending.finish(client, job, follow=follow, local=local, as_json=as_json)
+        following.report_queued(cli, job, follow=follow)
 
 
 def _show_dry_run(spec: JobSpec, as_json: bool) -> None:
@@ -92,3 +98,27 @@ def _show_dry_run(spec: JobSpec, as_json: bool) -> None:
         output.note("\n".join(render_snapshot.lines(listing)))
     if spec.sweep:
         output.note("\n".join(render_sweeps.expansion(spec.sweep, jobs)))
+
+
+def _preview(spec: JobSpec, shipment: "Shipment | None", *, local: bool) -> list[str]:
+    """Ask a running scheduler what it would do. The spec is valid, so a refusal is a warning."""
+    try:
+        location = discovery.locate(local=local)
+        endpoint = location.endpoint or personal.running(discovery.personal_folder())
+    except BadInputError as error:
+        return [f"{_UNKNOWN} {error}"]
+    # On a Hadoop host, a submit would not go to the personal scheduler unasked.
+    if not endpoint or not (location.endpoint or local or not discovery.hadoop_config()):
+        return []
+    try:
+        with Client(endpoint) as client:
+            # The runtime is left out, because it is not uploaded and does not affect placement.
+            bare = replace(spec, runtime=None).to_proto()
+            lines = explanation.of_spec(client.dry_run(bare, timeout_s=_PREVIEW_TIMEOUT_S))
+            if shipment:
+                shipment.check(client, _RUNTIME_TIMEOUT_S)
+            return lines
+    except UnreachableError as error:
+        return [f"{_UNKNOWN} {error}"]
+    except YarnGpuError as error:
+        return [f"Warning: the scheduler would refuse it. {error}"]

@@ -3,10 +3,10 @@ import itertools
 import click
 
 from yarn_gpu.base import output
-from yarn_gpu.cli import connection, following, options
+from yarn_gpu.cli import following, options
+from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client import Client
-from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.job_pb2 import JOB_STATE_STOPPING, Job
 
 
@@ -24,16 +24,12 @@ def _until_stopped(client: Client, job: Job) -> Job:
 
 @click.command("suspend")
 @options.job
-@options.local
-@options.as_json
-def command(job_id: str, local: bool, as_json: bool) -> None:
+@with_invocation
+def command(cli: Invocation, job_id: str) -> None:
     """Have a job save and give up its GPUs, until `resume`. Returns once it has."""
-    with connection.connect(local=local) as client, following.detachable(job_id, local=local):
-        job = client.suspend(job_id)
+    with following.detachable(cli, job_id):
+        job = cli.client.suspend(job_id)
         if job.state == JOB_STATE_STOPPING:
-            job = _until_stopped(client, job)
+            job = _until_stopped(cli.client, job)
             following.warn_of_lost_work(job.attempts[-1:])
-    if as_json:
-        output.json_document(to_plain(job))
-    else:
-        output.show(render_jobs.headline(job))
+    cli.show(job, render_jobs.headline)

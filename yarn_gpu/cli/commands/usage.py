@@ -7,7 +7,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from yarn_gpu.base import output
 from yarn_gpu.base.units import parse_duration_s
-from yarn_gpu.cli import connection, options
+from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.usage_pb2 import ListUsageRequest, Usage
 from yarn_gpu.v1.usage_pb2_grpc import UsageServiceStub
@@ -33,20 +33,20 @@ def _time(_context: click.Context, _option: click.Parameter, text: str | None) -
     "before the end.",
 )
 @click.option("--until", metavar="TIME", callback=_time, help="Likewise. Default: now.")
-@options.local
-@options.as_json
-def command(since: Timestamp | None, until: Timestamp | None, local: bool, as_json: bool) -> None:
+@with_invocation
+def command(cli: Invocation, since: Timestamp | None, until: Timestamp | None) -> None:
     """Show GPU-hours by user and queue."""
     request = ListUsageRequest(start_time=since, end_time=until, page_size=1000)
     rows: list[Usage] = []
-    with connection.connect(local=local) as client:
-        for page in client.pages(client.stub(UsageServiceStub).ListUsage, request, timeout_s=60):
-            rows += page.usage
-            # Later pages must cover the same period, although "now" moves on.
-            request.start_time.CopyFrom(page.start_time)
-            request.end_time.CopyFrom(page.end_time)
+    for page in cli.client.pages(
+        cli.client.stub(UsageServiceStub).ListUsage, request, timeout_s=60
+    ):
+        rows += page.usage
+        # Later pages must cover the same period, although "now" moves on.
+        request.start_time.CopyFrom(page.start_time)
+        request.end_time.CopyFrom(page.end_time)
     total = sum(row.gpu_hours for row in rows)
-    if as_json:
+    if cli.as_json:
         period = {key: to_plain(page)[key] for key in ("start_time", "end_time")}
         output.json_document({**period, "usage": list(map(to_plain, rows)), "gpu_hours": total})
         return

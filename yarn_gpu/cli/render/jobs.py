@@ -185,9 +185,7 @@ def _run_time_s(attempt: Attempt) -> int:
 
 
 def _moment(moment: Timestamp) -> str:
-    if not moment.seconds:
-        return ""
-    return local_time(moment.seconds)
+    return local_time(moment.seconds) if moment.seconds else ""
 
 
 def _paragraph(label: str, text: str) -> list[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """Nodes as text for people."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from yarn_gpu.base.output import table
 from yarn_gpu.cli.render.jobs import resources
@@ -16,14 +16,13 @@ _NODE_FACTS: dict[str, Callable[[Node], str]] = {
 }
 
 
-def headline(node: Node) -> str:
+def headline(node: Node) -> list[str]:
     jobs = f" Jobs on it: {', '.join(node.job_ids)}." if node.job_ids else ""
-    return f"Node {node.name}: {_state(node)}. {node.message}".rstrip() + jobs
+    return [f"Node {node.name}: {_state(node)}. {node.message}".rstrip() + jobs]
 
 
-def node_table(nodes: Iterable[Node]) -> list[str]:
+def node_table(nodes: list[Node]) -> list[str]:
     header = ("NODE", "GPUS FREE", "CPUS FREE", "MEMORY FREE", "OTHER APPLICATIONS", "JOBS")
-    nodes = list(nodes)
     columns = [[title, *map(cell, nodes)] for title, cell in _NODE_FACTS.items()]
     # A column is shown only if some node has a value for it.
     known = [[cell or "-" for cell in column] for column in columns if any(column[1:])]

@@ -3,6 +3,7 @@
 import binascii
 import ipaddress
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,6 +36,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.keepalive_timeout_ms", 35_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,24 @@ def read_endpoint(path: Path) -> Endpoint:
     except (OSError, ValueError, TypeError, AttributeError):
         pass  # Edited by hand, or wrong: the full reader accepts it or says why not.
     # Imported here because the YAML reader is slow to import, and most files are plain JSON.
-    from yarn_gpu.protocol.rpc.endpoint_file import load_fields
+    import msgspec
 
-    return Endpoint(**load_fields(path))
+    from yarn_gpu.base import yamlfile
+
+    class EndpointFile(msgspec.Struct, frozen=True, kw_only=True):
+        address: str
+        token: str = ""
+        certificate: str = ""
+        principal: str = ""
+
+    return Endpoint(**msgspec.structs.asdict(yamlfile.load(path, EndpointFile)))
+
+
+def read_pem(path: Path) -> str:
+    """Read only a file's ASCII, which is all PEM has. This undoes UTF-16, its mark and CRLF."""
+    return path.read_bytes().translate(None, b"\0\r").decode("ascii", errors="ignore")
+
+
+def certificates_in(pem: str) -> str:
+    """Return the certificates, without the private key that the same file often holds."""
+    return "".join(f"{certificate}\n" for certificate in _CERTIFICATE.findall(pem))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from yarn_gpu.base.clocks import awake
+from yarn_gpu.base import clocks
 from yarn_gpu.worker.files.folders import Found, State
 
 _NS = 10**9
@@ -35,7 +35,7 @@ class FileClock:
     """A clock that equals the wall clock until that steps. Only `now_s` is thread-safe."""
 
     def __init__(self, restored: State) -> None:
-        self._awake = awake.AwakeClock()
+        self._awake = clocks.AwakeClock()
         self._offset_s = time.time() - self._awake.now_s()
         self._periods = [_Period(-math.inf, self.now_s(), 0)]
         # By path, each file as the last look found it. And those whose times we have changed.
@@ -61,7 +61,7 @@ class FileClock:
 
     async def keep_ticking(self) -> None:
         while True:
-            await asyncio.sleep(awake.TICK_S)
+            await asyncio.sleep(clocks.TICK_S)
             self.now_s()
 
     def steady_state(self, state: State) -> State:

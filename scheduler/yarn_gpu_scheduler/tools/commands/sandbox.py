@@ -4,8 +4,7 @@ import shlex
 import click
 
 from yarn_gpu.base import output
-from yarn_gpu.base.files import private_folder
-from yarn_gpu.base.home import home
+from yarn_gpu.base.files import home, private_folder
 from yarn_gpu.cli import options
 from yarn_gpu.client import discovery
 from yarn_gpu.protocol import passed_variables

@@ -3,8 +3,7 @@ from pathlib import Path
 
 import click
 
-from yarn_gpu.base.files import private_folder
-from yarn_gpu.base.home import home
+from yarn_gpu.base.files import home, private_folder
 from yarn_gpu.cli import options
 from yarn_gpu.client import discovery
 from yarn_gpu.gpu.device_lists import CUDA_VARIABLE, named_devices

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from yarn_gpu.base.locks import locked
+from yarn_gpu.base.files import locked
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.tools.sandbox.folders import remove_folder
 

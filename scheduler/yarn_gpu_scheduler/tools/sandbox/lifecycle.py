@@ -9,8 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from yarn_gpu.base.files import private_folder, write_private
-from yarn_gpu.base.locks import locked
+from yarn_gpu.base.files import locked, private_folder, write_private
 from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu_scheduler.tools.sandbox import accounts, kept

@@ -1,17 +1,21 @@
-"""Time that stands still while this process is paused, as by SIGSTOP or swapping."""
+"""Measures time in a process that may be paused, on a host whose wall clock may be set."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Coroutine
 from typing import Any
 
-# The clock must be read this often, because it takes a longer gap between readings for a pause.
+# An AwakeClock must be read this often, because it takes a longer gap for a pause.
 TICK_S = 0.6
+# A smaller change of the wall clock is taken for an error of the reading.
+MIN_STEP_S = 0.5
+_READING_S = 0.01
 
 
 class AwakeClock:
-    """A monotonic clock that does not count this process's pauses. Any thread may read it."""
+    """A thread-safe monotonic clock that stops while the process is paused, as by SIGSTOP."""
 
     def __init__(self) -> None:
         self._read_s = time.monotonic()
@@ -46,3 +50,12 @@ def run_awake(main: Coroutine[Any, Any, None]) -> None:
     """
     with asyncio.Runner(loop_factory=_AwakeLoop) as runner:
         runner.run(main)
+
+
+def wall_clock_lead_s() -> float:
+    """Return the wall clock minus the monotonic clock. Only setting the wall clock changes it."""
+    before_s, after_s, wall_s = 0.0, math.inf, 0.0
+    # The clocks are read again after a pause between the readings, which would look like a step.
+    while after_s - before_s > _READING_S:
+        before_s, wall_s, after_s = time.monotonic(), time.time(), time.monotonic()
+    return wall_s - after_s
