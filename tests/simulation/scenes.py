@@ -14,7 +14,7 @@ from simulation.world import World, scratch_folder
 from simulation.yarn import Node, Yarn
 from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
 from yarn_gpu_scheduler.config.file import Queue
-from yarn_gpu_scheduler.config.yarn import Yarn as YarnConfig
+from yarn_gpu_scheduler.config.file import Yarn as YarnConfig
 from yarn_gpu_scheduler.core.model.resources import Resources
 
 

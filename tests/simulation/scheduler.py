@@ -139,7 +139,7 @@ class Scheduler:
         # Only masters call over the network. Users call the scheduler's parts directly.
         server = Server(self.world.network, lambda _method, token: parts.masters.admits(token))
         add_AllocationServiceServicer_to_server(parts.masters, server)
-        add_EarlyMasterServiceServicer_to_server(parts.masters.early, server)
+        add_EarlyMasterServiceServicer_to_server(parts.masters, server)
         server.address, parts.endpoint = ADDRESS, Endpoint(ADDRESS, "")
         await parts.reconciler.poll()
         await server.start()

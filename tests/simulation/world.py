@@ -28,9 +28,8 @@ from yarn_gpu.protocol import leases
 from yarn_gpu.protocol.credentials import MASTER_ADDRESS_VARIABLE, SILENCE_VARIABLE
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.worker.worker import Worker
-from yarn_gpu_scheduler.config.access import Access
-from yarn_gpu_scheduler.config.file import Config, Queue
-from yarn_gpu_scheduler.config.yarn import Yarn as YarnConfig
+from yarn_gpu_scheduler.config.file import Access, Config, Queue
+from yarn_gpu_scheduler.config.file import Yarn as YarnConfig
 from yarn_gpu_scheduler.core.model.resources import Resources
 
 # Long after the last fault has healed, and after the longest back-off that can follow it.

@@ -54,8 +54,6 @@ class HadoopConf:
     def get(self, key: str) -> str | None: ...
     @overload
     def get(self, key: str, default: str) -> str: ...
-    @overload
-    def get(self, key: str, default: None) -> str | None: ...
     def get(self, key: str, default: str | None = None) -> str | None:
         """The value with its ${variables} filled in. Unknown variables stay as written."""
         value = self._values.get(key, default)
@@ -79,6 +77,15 @@ class HadoopConf:
     def get_bool(self, key: str, default: bool) -> bool:
         # Hadoop takes any other word as the default too, and we must agree with it.
         return {"true": True, "false": False}.get(self.get(key, "").lower(), default)
+
+    @property
+    def is_secure(self) -> bool:
+        """Whether the cluster uses Kerberos."""
+        return self.get("hadoop.security.authentication", "").lower() == "kerberos"
+
+    @property
+    def default_file_system(self) -> str:
+        return self.get("fs.defaultFS", "").rstrip("/")
 
     def _expand(self, text: str, trail: tuple[str, ...]) -> str:
         def fill(match: re.Match[str]) -> str:

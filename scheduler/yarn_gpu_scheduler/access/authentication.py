@@ -6,8 +6,8 @@ from pathlib import Path
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.access.kerberos import Acceptor
-from yarn_gpu_scheduler.config.access import Access
 from yarn_gpu_scheduler.config.accounts import Groups
+from yarn_gpu_scheduler.config.file import Access
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.restore_note import COMMAND, read_unconfirmed
 from yarn_gpu_scheduler.state.tokens import Token, Tokens, ended

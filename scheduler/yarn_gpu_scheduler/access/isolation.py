@@ -11,7 +11,6 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.config.accounts import Groups
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.hadoop.login import is_secure
 
 _NODE_MANAGER = "org.apache.hadoop.yarn.server.nodemanager.NodeManager"
 _NONSECURE = "yarn.nodemanager.linux-container-executor.nonsecure-mode"
@@ -80,7 +79,7 @@ def _may_run_as_scheduler(conf: HadoopConf, node_managers: set[int]) -> bool:
     executor = conf.get("yarn.nodemanager.container-executor.class", "")
     if not executor.endswith(".LinuxContainerExecutor"):
         return not node_managers.isdisjoint({0, os.geteuid()})
-    if is_secure(conf):
+    if conf.is_secure:
         # Each container runs as its owner, and no system account may own a job.
         return False
     if conf.get_bool(f"{_NONSECURE}.limit-users", True):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.rpc.kerberos import cause_of, load_gssapi
-from yarn_gpu_scheduler.config.access import Access
 from yarn_gpu_scheduler.config.accounts import is_name
+from yarn_gpu_scheduler.config.file import Access
 
 
 def own_principal(access: Access) -> str:

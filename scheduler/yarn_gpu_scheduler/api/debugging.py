@@ -2,18 +2,21 @@
 
 import asyncio
 import secrets
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any
 
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec.session_terms import PTY_VARIABLE
 from yarn_gpu.v1 import debug_pb2 as api
+from yarn_gpu.v1.debug_pb2 import GetStacksResponse, Stack, StackGroup
 from yarn_gpu.v1.debug_pb2_grpc import DebugServiceServicer
-from yarn_gpu.v1.gang_pb2 import Errand
+from yarn_gpu.v1.gang_pb2 import Errand, WorkerStacks
 from yarn_gpu_scheduler.access.callers import caller_of
-from yarn_gpu_scheduler.api.master_connections import MasterConnections
+from yarn_gpu_scheduler.api.master_connections import Answers, MasterConnections
+from yarn_gpu_scheduler.api.paging import MAX_PAGE_BYTES
 from yarn_gpu_scheduler.api.sessions import Session
-from yarn_gpu_scheduler.api.stacks import collect_stacks
 from yarn_gpu_scheduler.core.model.jobs import Attempt, Job
 from yarn_gpu_scheduler.engine.engine import Engine
 
@@ -21,7 +24,13 @@ MAX_SESSIONS_PER_JOB = 8
 MAX_SESSIONS_PER_USER = 32
 MAX_SESSIONS = 256
 _MAX_REQUEST_BYTES = 128 << 10
+# A session that nobody has attached to by then is dropped.
 _LAPSE_S = 30.0
+_STACKS_TIMEOUT_S = 10.0
+_MAX_STACKS_PER_RANK = 32
+_MAX_GROUPS_PER_WORKER = 512
+_SILENT = Stack(missing="Its worker did not answer.").SerializeToString()
+_LEFT_OUT = Stack(missing="The answer has no room for more stacks.").SerializeToString()
 
 
 class DebugApi(DebugServiceServicer):
@@ -128,3 +137,55 @@ class DebugApi(DebugServiceServicer):
                     f"{who} has {most} sessions, which is the limit. End an `exec`, and try again.",
                     reason="TOO_MANY_STREAMS",
                 )
+
+
+class Grouping:
+    """Groups the ranks that have equal stacks, within a size limit. Workers are untrusted."""
+
+    def __init__(self, workers: int, ranks_per_worker: int) -> None:
+        self.complete = asyncio.Event()
+        self._unheard = set(range(workers))
+        self._each = ranks_per_worker
+        self._ranks: dict[bytes, set[int]] = defaultdict(set)
+        self._bytes = 0
+
+    def add(self, answer: WorkerStacks) -> None:
+        if answer.worker not in self._unheard:
+            return
+        self._unheard.remove(answer.worker)
+        own = self._ranks_of(answer.worker)
+        unplaced = set(own)
+        for group in answer.groups[: min(_MAX_GROUPS_PER_WORKER, _MAX_STACKS_PER_RANK * len(own))]:
+            ranks = {rank for rank in group.ranks[: len(own)] if rank in own}
+            key = group.stack.SerializeToString(deterministic=True)
+            cost = 4 * len(ranks) + (0 if key in self._ranks else len(key) + 16)
+            if ranks and self._bytes + cost <= MAX_PAGE_BYTES:
+                self._bytes += cost
+                self._ranks[key] |= ranks
+                unplaced -= ranks
+        self._ranks[_LEFT_OUT] |= unplaced
+        if not self._unheard:
+            self.complete.set()
+
+    def groups(self) -> list[StackGroup]:
+        for worker in self._unheard:
+            self._ranks[_SILENT].update(self._ranks_of(worker))
+        groups = [
+            StackGroup(ranks=sorted(ranks), stack=Stack.FromString(key))
+            for key, ranks in self._ranks.items()
+            if ranks
+        ]
+        return sorted(groups, key=lambda group: (group.stack.child, group.ranks[0]))
+
+    def _ranks_of(self, worker: int) -> range:
+        return range(worker * self._each, (worker + 1) * self._each)
+
+
+async def collect_stacks(
+    masters: MasterConnections, job_id: str, attempt: Attempt
+) -> GetStacksResponse:
+    grouping = Grouping(len(attempt.nodes), attempt.ranks_per_worker)
+    request = Errand(id=secrets.token_hex(16), attempt=attempt.number)
+    with masters.debug_request(job_id, request, Answers(grouping.add)):
+        await wait_for_event(grouping.complete, _STACKS_TIMEOUT_S)
+    return GetStacksResponse(job_id=job_id, attempt=attempt.number, groups=grouping.groups())

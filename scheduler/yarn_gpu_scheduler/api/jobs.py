@@ -5,15 +5,15 @@ job's id in the request.
 """
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu_scheduler.access.callers import caller_of
-from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
+from yarn_gpu_scheduler.api.paging import MAX_PAGE_BYTES, decode_token, encode_token, page_size
 from yarn_gpu_scheduler.core.model.events import CancelRequested, SuspendRequested
 from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.model.messages import smaller_gang
@@ -21,8 +21,6 @@ from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.submit.submissions import Submissions
 
-# Below gRPC's default limit on a message, which other languages' clients will have.
-_MAX_PAGE_BYTES = 3 << 20
 # Other jobs' events change why a job waits, and do not wake its watchers. So they poll.
 _WATCH_WAITING_S = 1.0
 
@@ -64,7 +62,13 @@ class JobsApi:
         if not request.HasField("spec"):
             raise BadInputError("Give a job_id or a spec.")
         job = await self._submissions.dry_run(request.spec, caller_of(context))
-        return _explain_unsubmitted(self._engine, job)
+        response = _explain_job(self._engine, job)
+        response.ClearField("job_id")
+        if not response.reason:
+            response.ClearField("position")
+            if len(response.nodes) < job.workers:
+                response.warnings.append(smaller_gang(len(response.nodes), job.workers))
+        return response
 
     async def CancelJob(self, request: api.CancelJobRequest, context: Any) -> api.CancelJobResponse:
         job = self._engine.job(request.job_id)
@@ -113,7 +117,7 @@ class JobsApi:
         ):
             message = self._message(self._engine.current(job))
             page_bytes += message.ByteSize()
-            if len(response.jobs) == size or (response.jobs and page_bytes > _MAX_PAGE_BYTES):
+            if len(response.jobs) == size or (response.jobs and page_bytes > MAX_PAGE_BYTES):
                 response.next_page_token = encode_token(job.number + 1)
                 break
             response.jobs.append(message)
@@ -133,9 +137,7 @@ class JobsApi:
                     yield api.WatchJobResponse(job=sent)
                 if state.ended:
                     return
-                with contextlib.suppress(TimeoutError):
-                    timeout_s = _WATCH_WAITING_S if state == State.PENDING else None
-                    await asyncio.wait_for(changed.wait(), timeout_s)
+                await wait_for_event(changed, _WATCH_WAITING_S if state == State.PENDING else None)
 
 
 def _explain_job(engine: Engine, job: Job) -> api.ExplainJobResponse:
@@ -154,14 +156,4 @@ def _explain_job(engine: Engine, job: Job) -> api.ExplainJobResponse:
         if why.start_s is not None:
             response.start_time.FromMilliseconds(int(engine.clock.to_wall_s(why.start_s) * 1000))
             response.start_in.CopyFrom(wire.duration(why.start_s - now_s))
-    return response
-
-
-def _explain_unsubmitted(engine: Engine, job: Job) -> api.ExplainJobResponse:
-    response = _explain_job(engine, job)
-    response.ClearField("job_id")
-    if not response.reason:
-        response.ClearField("position")
-        if len(response.nodes) < job.workers:
-            response.warnings.append(smaller_gang(len(response.nodes), job.workers))
     return response

@@ -1,7 +1,6 @@
 """A job's log as one stream: what its workers have stored, then what they still hold in memory."""
 
 import asyncio
-import contextlib
 import functools
 import heapq
 import math
@@ -13,19 +12,14 @@ import msgspec
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.base.units import counted
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.log_files import LogFiles
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Output
-from yarn_gpu_scheduler.api.log_tails import (
-    PIECE_BYTES,
-    Ask,
-    Backwards,
-    StoredLine,
-    decode_line,
-    take_last,
-)
+from yarn_gpu_scheduler.api import log_tails
+from yarn_gpu_scheduler.api.log_tails import PIECE_BYTES, Ask, Backwards, StoredLine, decode_line
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token
 from yarn_gpu_scheduler.core.model.jobs import Attempt, Job
 from yarn_gpu_scheduler.engine.engine import Engine
@@ -52,7 +46,10 @@ class _Cursor(msgspec.Struct, array_like=True):
 class _WorkerLog:
     """Reads one worker's log forwards, from the job folder and then from the worker's memory."""
 
-    def __init__(self, worker: int, files: LogFiles, offset: int, end: float) -> None:
+    def __init__(
+        self, worker: int, files: LogFiles, starts: dict[int, int], ends: dict[int, int] | None
+    ) -> None:
+        offset, end = starts.get(worker, 0), math.inf if ends is None else ends.get(worker, 0)
         self.worker = worker
         self.caught_up = offset >= end
         # Each line comes with the offset just after it.
@@ -145,15 +142,9 @@ class LogsApi:
                     # attempt has ended.
                     attempt = job.attempts[cursor.attempt - 1]
                     running = attempt.end_s is None
+                    ends = end.offsets if end and end.attempt == cursor.attempt else None
                     logs = [
-                        _WorkerLog(
-                            w,
-                            folder.logs(cursor.attempt, w),
-                            cursor.offsets.get(w, 0),
-                            end.offsets.get(w, 0)
-                            if end and end.attempt == cursor.attempt
-                            else math.inf,
-                        )
+                        _WorkerLog(w, folder.logs(cursor.attempt, w), cursor.offsets, ends)
                         for w in _workers(attempt, rank)
                     ]
                     async for response in _merge(logs, ask if running else None, cursor, rank):
@@ -165,9 +156,7 @@ class LogsApi:
                     return
                 if not request.follow:
                     return
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_FOLLOW_EVERY_S if job.attempt else None):
-                        await changed.wait()
+                await wait_for_event(changed, _FOLLOW_EVERY_S if job.attempt else None)
 
 
 def _workers(attempt: Attempt, rank: int | None) -> list[int]:
@@ -197,7 +186,7 @@ async def _tail(
         ask = functools.partial(ask_worker, job.id, number) if attempt.end_s is None else None
         await asyncio.gather(*(log.open(ask) for log in logs))
         end = end or _Cursor(number, {log.worker: log.end for log in logs})
-        lacking = await take_last(logs, lacking, rank)
+        lacking = await log_tails.take_last(logs, lacking, rank)
         start = _Cursor(number, {log.worker: log.taken for log in logs})
         if not lacking:
             return start, end, number > first or any(log.line for log in logs)
@@ -205,10 +194,7 @@ async def _tail(
 
 
 async def _merge(
-    logs: list[_WorkerLog],
-    ask: Ask | None,
-    cursor: _Cursor,
-    rank: int | None,
+    logs: list[_WorkerLog], ask: Ask | None, cursor: _Cursor, rank: int | None
 ) -> AsyncIterator[api.StreamLogsResponse]:
     """Yield all the lines that the workers have so far, in order of time."""
     forgotten = False

@@ -12,9 +12,10 @@ from yarn_gpu.protocol.rpc.server import token_of
 from yarn_gpu.protocol.rpc.status import abort
 from yarn_gpu.protocol.rpc.sync import Outbox, run_stream
 from yarn_gpu.v1 import master_pb2 as pb
+from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest, AwaitAllocationResponse
+from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceServicer
 from yarn_gpu.v1.gang_pb2 import SessionOutput
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceServicer
-from yarn_gpu_scheduler.api.early_masters import EarlyMastersApi
 from yarn_gpu_scheduler.api.master_connections import MasterConnections
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, Outcome
@@ -32,7 +33,7 @@ from yarn_gpu_scheduler.submit.submissions import Submissions
 _MAX_ID_CHARACTERS = 200
 
 
-class MastersApi(AllocationServiceServicer):
+class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
     """Hands a master its job, and then exchanges reports and orders with it."""
 
     def __init__(
@@ -51,16 +52,16 @@ class MastersApi(AllocationServiceServicer):
         self._folders = folders
         self._stores = stores
         self._reconciler = reconciler
-        self.early = EarlyMastersApi(engine, identity, reconciler.early)
         self._connections = connections
 
     def admits(self, token: str) -> bool:
         """Whether a token belongs to an allocation that has not ended, or to an early master."""
         if name := self._identity.allocation_of_worker(token):
             return bool(self._engine.live(name))
-        if not (name := self._identity.allocation_of(token)):
-            return self.early.admits(token)
-        return bool(self._engine.live(name) or not self._engine.knows(name))
+        if name := self._identity.allocation_of(token):
+            return bool(self._engine.live(name) or not self._engine.knows(name))
+        name = self._identity.allocation_of(token, early=True)
+        return bool(name and (self._reconciler.early.expects(name) or self._engine.live(name)))
 
     async def _caller(self, context: Any) -> tuple[ev.AllocationId, Job, Allocation]:
         name = self._identity.allocation_of(token_of(context.invocation_metadata()))
@@ -74,12 +75,30 @@ class MastersApi(AllocationServiceServicer):
             )
         return name, *live
 
+    def _node_of(self, reported: str) -> str:
+        """Return the cluster's name for the node that a master reports, or "" if it has none."""
+        return next((node for node in self._engine.nodes if is_node(reported, node)), "")
+
+    async def AwaitAllocation(
+        self, request: AwaitAllocationRequest, context: Any
+    ) -> AwaitAllocationResponse:
+        """Hold an early master's call, and give it a master's token once its job is admitted."""
+        name = self._identity.allocation_of(token_of(context.invocation_metadata()), early=True)
+        application_id, node = request.application_id, self._node_of(request.node)
+        held = name and await self._reconciler.early.hold(name, application_id, node)
+        # The answer rests on the journal alone, so it survives a restart of the scheduler.
+        live = self._engine.live(name) if name else None
+        if name and live and application_id and live[1].application_id == application_id:
+            return AwaitAllocationResponse(token=self._identity.master_token(name))
+        if not held:
+            await abort(context, YarnGpuError("It is no longer wanted.", reason="UNAUTHENTICATED"))
+        return AwaitAllocationResponse()
+
     async def ClaimAllocation(
         self, request: pb.ClaimAllocationRequest, context: Any
     ) -> pb.ClaimAllocationResponse:
         name, job, allocation = await self._caller(context)
-        nodes = self._engine.cluster.total
-        node = next((node for node in nodes if is_node(request.node, node)), allocation.nodes[0])
+        node = self._node_of(request.node) or allocation.nodes[0]
         application_id = request.application_id[:_MAX_ID_CHARACTERS]
         self._engine.handle(ev.MasterClaimed(name, application_id, node))
         if allocation.application_id != application_id or allocation.outcome:
@@ -176,9 +195,8 @@ class MastersApi(AllocationServiceServicer):
         _, job, _ = await self._caller(context)
         messages = aiter(request_iterator)
         first = await anext(messages, SessionOutput())
-        if (answers := self._connections.answers(job.id, first.errand_id)) and (
-            join := answers.session
-        ):
+        answers = self._connections.answers(job.id, first.errand_id)
+        if answers and (join := answers.session):
             answers.session = None
             await join(context, messages)
 

@@ -5,14 +5,8 @@ from typing import Any
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu_scheduler.access.callers import caller_of
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
-from yarn_gpu_scheduler.core.scheduler import Cluster
 from yarn_gpu_scheduler.engine import drains, wire
 from yarn_gpu_scheduler.engine.engine import Engine
-
-
-def node_state(cluster: Cluster, name: str) -> str:
-    state = cluster.health.condition(name).state
-    return "DRAINING" if state == "DRAINED" and cluster.on_node.get(name) else state
 
 
 class NodesApi:
@@ -35,28 +29,24 @@ class NodesApi:
     async def ListNodes(self, request: api.ListNodesRequest, context: Any) -> api.ListNodesResponse:
         size = page_size(request.page_size)
         after = decode_token(request.page_token, str) if request.page_token else ""
-        names = sorted(name for name in drains.node_names(self._engine) if name > after)
+        names = sorted(name for name in self._engine.node_names() if name > after)
         token = encode_token(names[size - 1]) if len(names) > size else ""
         return api.ListNodesResponse(nodes=map(self._message, names[:size]), next_page_token=token)
 
     def _message(self, name: str) -> api.Node:
-        cluster = self._engine.cluster
+        status = self._engine.node_status(name)
         node = api.Node(
             name=name,
-            state=api.NodeState.Value(f"NODE_STATE_{node_state(cluster, name)}"),
-            message=cluster.health.condition(name).message,
+            state=api.NodeState.Value(f"NODE_STATE_{status.state}"),
+            message=status.message,
             simulated=self._simulated_gpus,
-            job_ids=[
-                reservation.job.id
-                for reservation in cluster.on_node.get(name, ())
-                if not reservation.nominated and name in reservation.job.allocations[-1].nodes
-            ],
+            job_ids=status.job_ids,
         )
-        if facts := cluster.nodes.facts.get(name):
+        if facts := self._engine.nodes.get(name):
             node.total.CopyFrom(wire.resources_to_proto(facts.total))
-            node.reserved.CopyFrom(wire.resources_to_proto(cluster.reserved(name)))
-            node.other_use.CopyFrom(wire.resources_to_proto(cluster.other_use[name]))
-            node.free.CopyFrom(wire.resources_to_proto(cluster.free(name)))
+            node.reserved.CopyFrom(wire.resources_to_proto(status.reserved))
+            node.other_use.CopyFrom(wire.resources_to_proto(status.other_use))
+            node.free.CopyFrom(wire.resources_to_proto(status.free))
             node.rack, node.label = facts.rack, facts.label
             node.gpu_model, node.gpu_memory_mib = facts.gpu_model, facts.gpu_memory_mib
         return node

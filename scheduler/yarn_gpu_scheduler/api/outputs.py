@@ -17,14 +17,12 @@ from yarn_gpu.storage.output_files import Output, OutputFiles
 from yarn_gpu.storage.store import Store
 from yarn_gpu.v1 import output_pb2 as api
 from yarn_gpu.v1.output_pb2_grpc import OutputServiceServicer
-from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
+from yarn_gpu_scheduler.api.paging import MAX_PAGE_BYTES, decode_token, encode_token, page_size
 from yarn_gpu_scheduler.api.per_user_limiter import PerUserLimiter
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.stores import Stores
 
 _Request = api.ListOutputsRequest | api.DownloadOutputsRequest
-# Below gRPC's default limit on a message.
-_MAX_PAGE_BYTES = 3 << 20
 # A client that asks for one page after another gets them all from one reading, within this time.
 _REUSE_S = 30.0
 _REUSED_LISTINGS = 4
@@ -56,7 +54,7 @@ class OutputsApi(OutputServiceServicer):
         while end < min(len(outputs), start + page_size(request.page_size)):
             response.files.append(file := outputs[end].to_message())
             end += 1
-            if (size_bytes := size_bytes + file.ByteSize()) > _MAX_PAGE_BYTES:
+            if (size_bytes := size_bytes + file.ByteSize()) > MAX_PAGE_BYTES:
                 break
         if end < len(outputs):
             response.next_page_token = encode_token(response.files[-1].path)

@@ -10,6 +10,10 @@ from yarn_gpu.errors import BadInputError
 Position = TypeVar("Position")
 
 
+# This is below gRPC's default limit on a message, which other languages' clients will have.
+MAX_PAGE_BYTES = 3 << 20
+
+
 def page_size(asked: int) -> int:
     return min(asked or 100, 1000)
 

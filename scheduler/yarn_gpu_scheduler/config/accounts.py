@@ -1,5 +1,6 @@
 """Users' names, and what this host knows of them."""
 
+import contextlib
 import getpass
 import grp
 import os
@@ -77,8 +78,6 @@ def _groups_of(user: str) -> frozenset[str]:
         return frozenset()
     names = set()
     for number in numbers:
-        try:
+        with contextlib.suppress(KeyError):
             names.add(grp.getgrgid(number).gr_name)
-        except KeyError:
-            continue
     return frozenset(names)

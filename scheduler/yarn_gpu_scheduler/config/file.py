@@ -1,5 +1,7 @@
 """The scheduler's configuration file. docs/operating.md explains each key."""
 
+import re
+import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -11,15 +13,121 @@ from yarn_gpu.base.units import format_duration
 from yarn_gpu.base.yamlfile import BadKeyError, Seconds, SizeMib
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol import leases
-from yarn_gpu.protocol.rpc.endpoint import stays_on_this_machine
+from yarn_gpu.protocol.rpc.endpoint import split_address, stays_on_this_machine
 from yarn_gpu.spec.checks import check_label
-from yarn_gpu_scheduler.config.access import Access
-from yarn_gpu_scheduler.config.dashboard import Dashboard
-from yarn_gpu_scheduler.config.operations import Monitoring, Retention
-from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.config.accounts import NAME_RULE, is_name
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 
 _Section = TypeVar("_Section", bound=msgspec.Struct)
+# This is long enough for a job's last processes to be gone. It also catches `90m` meant as months.
+_MIN_KEPT_S = 24 * 3600
+_ORIGIN = re.compile(r"https?://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1,5}))?/?", re.I)
+
+
+class Access(msgspec.Struct, frozen=True, kw_only=True):
+    # The principal for which Kerberos callers get a ticket. Without it, only tokens are accepted.
+    principal: str | None = None
+    keytab_file: str | None = None
+    # In these realms, NAME@REALM is the user NAME. The default is the realm of `principal`.
+    realms: tuple[str, ...] = ()
+    # Maps any other principal to its user.
+    principals: dict[str, str] = msgspec.field(default_factory=dict)
+    operators: tuple[str, ...] = ()
+    operator_groups: tuple[str, ...] = ()
+    # Serve ordinary users even where their jobs can read the scheduler's state.
+    trust_all_users: bool = False
+    audit_file: str | None = None
+    max_jobs_per_user: int = 10_000
+    max_uploads_per_user_mib: SizeMib = 20 * 1024
+    max_streams_per_user: int = 256
+
+    def __post_init__(self) -> None:
+        if self.principal and not self.keytab_file:
+            raise BadKeyError("principal", "needs keytab_file beside it.")
+        for key in ("keytab_file", "realms", "principals"):
+            if getattr(self, key) and not self.principal:
+                raise BadKeyError(key, "needs principal beside it.")
+        for principal in self.principals:
+            if "@" not in principal:
+                raise BadKeyError("principals", f"{principal!r} needs its realm: NAME@REALM.")
+        for key, names in (("operators", self.operators), ("principals", self.principals.values())):
+            for name in names:
+                if not is_name(name):
+                    raise BadKeyError(key, f"{name!r} is not a user's name. {NAME_RULE}")
+        for key in ("max_jobs_per_user", "max_streams_per_user"):
+            if getattr(self, key) < 1:
+                raise BadKeyError(key, "must be at least 1.")
+
+
+class Dashboard(msgspec.Struct, frozen=True, kw_only=True):
+    enabled: bool = True
+    # If the API stays on this machine, the default is a free port on loopback. Otherwise no port
+    # opens by default.
+    listen: str | None = None
+    # The address that browsers open, if a proxy stands in between.
+    url: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_listen(self.listen, example="0.0.0.0:7392")
+        if self.url is not None:
+            if not (match := _ORIGIN.fullmatch(self.url)) or int(match["port"] or 0) > 65535:
+                raise BadKeyError("url", "must be https://HOST or https://HOST:PORT, with no path.")
+            if self.listen is None:
+                raise BadKeyError("url", "needs listen beside it.")
+
+
+class Monitoring(msgspec.Struct, frozen=True, kw_only=True):
+    listen: str | None = None
+    log_format: Literal["text", "json"] = "text"
+
+    def __post_init__(self) -> None:
+        _check_listen(self.listen, example="127.0.0.1:7391")
+
+
+class Retention(msgspec.Struct, frozen=True, kw_only=True):
+    jobs_s: Seconds | None = None
+    environments_s: Seconds | None = None
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        for key, kept_s in (("jobs", self.jobs_s), ("environments", self.environments_s)):
+            if kept_s is not None and kept_s < _MIN_KEPT_S:
+                raise BadKeyError(key, "must be at least 1d. Leave it out to keep them for ever.")
+
+
+class Yarn(msgspec.Struct, frozen=True, kw_only=True):
+    python: str | None = None
+    master_memory_mib: SizeMib = 512
+    master_heartbeat_s: Seconds = 0.2
+    # How many waiting jobs may have their masters started already.
+    early_masters: int = 4
+    principal: str | None = None
+    keytab_file: str | None = None
+    # Run each job as its owner. By default only under Kerberos, where it cannot be turned off.
+    impersonate: bool | None = None
+    # These users are never impersonated. Nor are Hadoop's accounts, root and the scheduler's own.
+    system_users: tuple[str, ...] = ()
+    # Under Kerberos, jobs may name these file systems besides the default one and the site's name
+    # services.
+    file_systems: tuple[str, ...] = ()
+    # Under Kerberos, use WebHDFS even if it carries delegation tokens over plain HTTP.
+    allow_plain_http: bool = False
+    # The default is the lifetime of a delegation token from the default file system.
+    token_lifetime_s: Seconds | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.early_masters <= 100:
+            raise BadKeyError("early_masters", "must be from 0 to 100.")
+        if self.principal and not self.keytab_file:
+            raise BadKeyError("principal", "needs keytab_file beside it.")
+        if self.keytab_file and not self.principal:
+            raise BadKeyError("keytab_file", "needs principal beside it.")
+        for index, url in enumerate(self.file_systems):
+            if not re.fullmatch(r"[a-z][a-z0-9]*://[\w.:@-]+/?", url, re.ASCII):
+                problem = "is not a file system; write one such as hdfs://archive:8020."
+                raise BadKeyError(f"file_systems[{index}]", problem)
+        if self.token_lifetime_s is not None and self.token_lifetime_s < 1:
+            raise BadKeyError("token_lifetime", "must be at least 1s.")
 
 
 class Queue(msgspec.Struct, frozen=True, kw_only=True):
@@ -145,6 +253,28 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
             stays_on_this_machine(self.listen or "unix:")
         except BadInputError as error:
             raise BadKeyError("listen", str(error)) from None
+
+    @property
+    def job_folders(self) -> str:
+        """The folder that holds every job's folder: `job_root`, or its default."""
+        return (self.job_root or f"{self.state_dir}/jobs").rstrip("/")
+
+    @property
+    def audit_file(self) -> Path:
+        return Path(self.access.audit_file or Path(self.state_dir, "audit.log"))
+
+    def advertised_host(self, listening_on: str) -> str:
+        """Return the name under which other machines reach a port that is bound to this host."""
+        is_wildcard = listening_on in ("0.0.0.0", "::")
+        return self.advertise or (socket.getfqdn() if is_wildcard else listening_on)
+
+
+def _check_listen(address: str | None, example: str) -> None:
+    try:
+        if address is not None:
+            split_address(address)
+    except BadInputError:
+        raise BadKeyError("listen", f"must be HOST:PORT. Try {example}.") from None
 
 
 def load_config(path: Path) -> Config:

@@ -7,6 +7,7 @@ from itertools import islice
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.health import Health
+from yarn_gpu_scheduler.core.cluster.nodes import Node
 from yarn_gpu_scheduler.core.cluster.sizing import size_worker
 from yarn_gpu_scheduler.core.explain.estimates import estimate
 from yarn_gpu_scheduler.core.explain.reasons import Reasons
@@ -28,7 +29,7 @@ from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 from yarn_gpu_scheduler.core.policies import retry_policy
 
 # The types that `Scheduler` hands out are exported too, for its callers' annotations.
-__all__ = ["Cluster", "Gates", "QueueEntry", "Scheduler"]
+__all__ = ["Node", "QueueEntry", "Scheduler"]
 
 
 class Scheduler:

@@ -9,7 +9,7 @@ _MAX_REASON_CHARACTERS = 300
 
 
 def drain(engine: Engine, node: str, reason: str, operator: str) -> str:
-    """Returns the node's full name."""
+    """Drain a node, and return its full name."""
     name, reason = _find(engine, node), reason.strip()
     if not 0 < len(reason) <= _MAX_REASON_CHARACTERS or CONTROL.search(reason):
         raise BadInputError(
@@ -20,19 +20,14 @@ def drain(engine: Engine, node: str, reason: str, operator: str) -> str:
 
 
 def undrain(engine: Engine, node: str) -> str:
-    """Returns the node's full name."""
+    """Put a node back into service, and return its full name."""
     name = _find(engine, node)
     engine.handle(DrainChanged(name, ""))
     return name
 
 
-def node_names(engine: Engine) -> set[str]:
-    cluster = engine.cluster
-    return {*cluster.total, *cluster.health.drains}
-
-
 def _find(engine: Engine, given: str) -> str:
-    names = node_names(engine)
+    names = engine.node_names()
     if given in names:
         return given
     found = sorted(name for name in names if name.rpartition(":")[0] == given != "")

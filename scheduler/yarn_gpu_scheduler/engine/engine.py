@@ -4,21 +4,34 @@ import contextlib
 import logging
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, NoReturn
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import GpuUse
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
-from yarn_gpu_scheduler.core.scheduler import Cluster, Gates, Scheduler
+from yarn_gpu_scheduler.core.scheduler import Node, Scheduler
 from yarn_gpu_scheduler.state.clock import Clock
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.journal import Journal
 
 _log = logging.getLogger(__name__)
+
+
+class NodeStatus(NamedTuple):
+    """A node's state, the jobs that run on it, and how its resources are used."""
+
+    state: str
+    message: str
+    job_ids: list[str]
+    reserved: Resources = NOTHING
+    other_use: Resources = NOTHING
+    free: Resources = NOTHING
 
 
 class Engine:
@@ -58,6 +71,8 @@ class Engine:
         self.indexers: list[Callable[[Job], None]] = []
         # The latest GPU readings of each running job. They are not worth a journal entry.
         self.gpu_use: dict[str, Sequence[GpuUse]] = {}
+        # How often the queues have been reloaded.
+        self.queue_changes = 0
         self._logged: dict[str, dict[str, str]] = {}
         self._watchers: dict[str, list[tuple[Callable[[], None], bool]]] = defaultdict(list)
         self._in_batch = False
@@ -153,6 +168,7 @@ class Engine:
             self._logged[job.id] = fields
 
     def change_queues(self, queues: Mapping[str, QueueLimits]) -> None:
+        self.queue_changes += 1
         self.handle(ev.QueuesChanged(queues))
 
     @property
@@ -160,14 +176,39 @@ class Engine:
         return self._core.settings
 
     @property
-    def cluster(self) -> Cluster:
-        """The nodes and their use, for reading only. A reload of the queues replaces the object."""
-        return self._core.cluster
+    def nodes(self) -> Mapping[str, Node]:
+        """The nodes that planning knows, by name."""
+        return self._core.cluster.nodes.facts
 
     @property
-    def gates(self) -> Gates:
-        """Which jobs wait for which others, for reading only."""
-        return self._core.gates
+    def node_reports(self) -> Mapping[str, NodeReport]:
+        """What the backend last reported of each node. It is empty until the first report."""
+        return self._core.cluster.health.reports
+
+    def node_names(self) -> set[str]:
+        """Return the names of all nodes, including drained ones that the cluster no longer has."""
+        return {*self.nodes, *self._core.cluster.health.drains}
+
+    def node_status(self, name: str) -> NodeStatus:
+        cluster = self._core.cluster
+        condition, reservations = cluster.health.condition(name), cluster.on_node.get(name, ())
+        state = "DRAINING" if condition.state == "DRAINED" and reservations else condition.state
+        jobs = (reservation.job for reservation in reservations if not reservation.nominated)
+        job_ids = [job.id for job in jobs if name in job.allocations[-1].nodes]
+        if name not in self.nodes:
+            return NodeStatus(state, condition.message, job_ids)
+        use = cluster.reserved(name), cluster.other_use[name], cluster.free(name)
+        return NodeStatus(state, condition.message, job_ids, *use)
+
+    def reservation_count(self) -> int:
+        return len(self._core.cluster.reservations)
+
+    def is_unfinished(self, job_or_sweep_id: str) -> bool:
+        return self._core.gates.is_unfinished(job_or_sweep_id)
+
+    def leads_to(self, targets: Iterable[str], job: Job) -> str | None:
+        """Return the first target that would make the job wait for itself, however indirectly."""
+        return self._core.gates.leads_to(targets, job)
 
     @property
     def is_paused(self) -> bool:

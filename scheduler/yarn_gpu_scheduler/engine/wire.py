@@ -53,12 +53,9 @@ def job_to_proto(job: Job, task: Task, clock: Clock) -> pb.Job:
     if job.status.kept_files:
         message.kept_files.CopyFrom(checkpoint_pb2.KeptFiles(**asdict(job.status.kept_files)))
     if progress := job.status.progress:
-        metrics = _metrics_to_proto(progress.metrics)
-        message.progress.CopyFrom(
-            checkpoint_pb2.Progress(
-                step=progress.step, total_steps=progress.total_steps, metrics=metrics
-            )
-        )
+        given = checkpoint_pb2.Progress(step=progress.step, total_steps=progress.total_steps)
+        message.progress.CopyFrom(given)
+        message.progress.metrics.update(_metrics_to_proto(progress.metrics))
         if progress.time_left_s is not None and job.attempt:
             message.progress.time_left.FromSeconds(progress.time_left_s)
     for allocation in job.allocations:
@@ -177,11 +174,9 @@ def gpus_from_proto(visible: Iterable[gang_pb2.VisibleGpu]) -> tuple[Gpu, ...]:
 
 
 def reason_from_proto(number: int) -> EndReason | None:
-    return (
-        next((reason for reason in EndReason if reason_to_proto(reason) == number), None)
-        if number
-        else None
-    )
+    if not number:
+        return None
+    return next((reason for reason in EndReason if reason_to_proto(reason) == number), None)
 
 
 def training_from_proto(message: gang_pb2.Training) -> Training:

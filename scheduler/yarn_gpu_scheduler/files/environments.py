@@ -231,7 +231,7 @@ def _archives_root(config: Config) -> str:
 
 @functools.cache
 def default_file_system() -> str:
-    return HadoopConf.load().get("fs.defaultFS", "").rstrip("/")
+    return HadoopConf.load().default_file_system
 
 
 def _age_s(path: Path) -> float:

@@ -1,11 +1,11 @@
 """Notices that the job folders' store is down. A job that started then would only fail."""
 
 import asyncio
-import contextlib
 import re
 import uuid
 
 from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.storage.store import Opener, as_outage, cause_of
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome
 
@@ -37,9 +37,7 @@ class StorageWatch:
     async def keep_watching(self) -> None:
         hung: set[asyncio.Future[str]] = set()
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_EVERY_S / 3 if self.problem else _EVERY_S):
-                    await self._doubted.wait()
+            await wait_for_event(self._doubted, _EVERY_S / 3 if self.problem else _EVERY_S)
             writes = self._doubted.is_set() or bool(self.problem)
             self._doubted.clear()
             hung = {probe for probe in hung if not probe.done()}

@@ -3,7 +3,7 @@
 from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
 from yarn_gpu.storage.store import Opener, Store, open_store
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.files.owners.impersonation import Impersonation
+from yarn_gpu_scheduler.files.impersonation import Impersonation
 
 
 class Stores:

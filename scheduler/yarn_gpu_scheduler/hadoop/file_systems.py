@@ -7,7 +7,6 @@ from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.namenodes import mount_table, name_service, split_url, web_scheme
 from yarn_gpu.protocol.rpc.endpoint import is_loopback
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.hadoop.login import is_secure
 
 
 def hdfs_clusters(conf: HadoopConf, config: Config | None) -> list[str]:
@@ -27,7 +26,7 @@ def hdfs_clusters(conf: HadoopConf, config: Config | None) -> list[str]:
 
 def exposes_tokens(conf: HadoopConf, config: Config | None) -> bool:
     """Whether WebHDFS would carry users' delegation tokens over the network unencrypted."""
-    if not is_secure(conf) or web_scheme(conf) == "https":
+    if not conf.is_secure or web_scheme(conf) == "https":
         return False
     urls = (
         url for each in hdfs_clusters(conf, config) for url in name_service(conf, each).web_urls

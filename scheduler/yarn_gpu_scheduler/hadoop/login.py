@@ -9,20 +9,17 @@ from pathlib import Path
 from yarn_gpu.base.files import private_folder
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler.config.yarn import Yarn
-
-
-def is_secure(conf: HadoopConf) -> bool:
-    return conf.get("hadoop.security.authentication", "").lower() == "kerberos"
+from yarn_gpu.protocol.rpc.kerberos import load_gssapi
+from yarn_gpu_scheduler.config.file import Yarn
 
 
 def impersonates(yarn: Yarn, conf: HadoopConf) -> bool:
-    if is_secure(conf) and yarn.impersonate is False:
+    if conf.is_secure and yarn.impersonate is False:
         raise BadInputError(
             "yarn.impersonate cannot be false on a cluster with Kerberos: every job would get the "
             "scheduler's own rights. Remove the key."
         )
-    return is_secure(conf) or bool(yarn.impersonate)
+    return conf.is_secure or bool(yarn.impersonate)
 
 
 def principal(yarn: Yarn) -> str | None:
@@ -48,19 +45,13 @@ def log_in(yarn: Yarn, conf: HadoopConf, folder: Path) -> None:
     """
     name = principal(yarn)
     if not (name and yarn.keytab_file):
-        if is_secure(conf):
+        if conf.is_secure:
             raise BadInputError(
                 f"The cluster in {conf.folder} has Kerberos, so the scheduler needs "
                 "yarn.principal and yarn.keytab_file. See docs/install.md."
             )
         return
-    try:
-        import gssapi
-    except ImportError:
-        raise YarnGpuError(
-            "yarn.principal needs Python's gssapi. Install yarn-gpu with its `kerberos` extra.",
-            reason="KERBEROS_MISSING",
-        ) from None
+    gssapi = load_gssapi("yarn.principal")
     try:
         Path(yarn.keytab_file).open("rb").close()
     except OSError as error:

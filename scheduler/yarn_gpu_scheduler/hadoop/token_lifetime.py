@@ -9,9 +9,8 @@ from pathlib import Path
 from yarn_gpu.base.units import format_duration
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.storage.hdfs import tokens
-from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.config.file import Yarn
 from yarn_gpu_scheduler.hadoop import java
-from yarn_gpu_scheduler.hadoop.login import is_secure
 
 _log = logging.getLogger(__name__)
 _KEY = "dfs.namenode.delegation.token.max-lifetime"
@@ -19,7 +18,7 @@ _FETCHER = "org.apache.hadoop.hdfs.tools.DelegationTokenFetcher"
 
 
 def usable_lifetime_s(yarn: Yarn, conf: HadoopConf) -> float | None:
-    if not is_secure(conf):
+    if not conf.is_secure:
         return yarn.token_lifetime_s
     lifetime_s, source = yarn.token_lifetime_s, "yarn.token_lifetime"
     if lifetime_s is None:

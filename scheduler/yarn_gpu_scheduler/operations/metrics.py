@@ -1,20 +1,20 @@
 """Prometheus metrics. docs/operating.md lists them. None names a user or a job."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from yarn_gpu_scheduler.api.nodes import node_state
-from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Job, State
 from yarn_gpu_scheduler.engine.engine import Engine
-from yarn_gpu_scheduler.operations.counters import Counters, waiting_since_s
 
 _UNFINISHED = [state for state in State if not state.ended]
+_WAITS_S = (5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 72 * 3600)
 
 
 class Metrics(Collector):
@@ -31,10 +31,7 @@ class Metrics(Collector):
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._engine = engine
         self._alarms: dict[str, tuple[str, Callable[[], int]]] = {
-            "blocked": (
-                "1 while nothing can start.",
-                lambda: engine.is_paused,
-            ),
+            "blocked": ("1 while nothing can start.", lambda: engine.is_paused),
             "unknown_applications": ("Ours, but not in the journal.", unknown_applications),
             "reload_failed": ("1 if the last reload was refused.", reload_failed),
             "pruning_failed": ("1 if the last pruning left something undone.", pruning_failed),
@@ -51,7 +48,7 @@ class Metrics(Collector):
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        queues: dict[str, list[Job]] = defaultdict(list)
+        queues: dict[str, list[Job]] = collections.defaultdict(list)
         queues.update((name, []) for name in self._engine.settings.queues)
         for job in self._engine.jobs.values():
             queues[job.request.queue].append(job)
@@ -63,7 +60,9 @@ class Metrics(Collector):
 
     def _waiting(self, queues: Mapping[str, Sequence[Job]]) -> Iterator[GaugeMetricFamily]:
         now_s = self._engine.clock.now_s()
-        counts = Counter((job.request.queue, job.state) for jobs in queues.values() for job in jobs)
+        counts = collections.Counter(
+            (job.request.queue, job.state) for jobs in queues.values() for job in jobs
+        )
         states = {(q, state.value): counts[q, state] for q in queues for state in _UNFINISHED}
         yield _gauge("jobs", "Unfinished jobs.", ["queue", "state"], states)
         waiting = {
@@ -99,13 +98,13 @@ class Metrics(Collector):
         yield _by_queue("busy_gpus", "The sum of the measured GPUs' utilisations.", busy)
 
     def _nodes(self) -> Iterator[GaugeMetricFamily]:
-        cluster = self._engine.cluster
-        names = sorted({*cluster.total, *cluster.health.drains})
-        states = {(name, node_state(cluster, name)): 1 for name in names}
+        engine = self._engine
+        statuses = {name: engine.node_status(name) for name in sorted(engine.node_names())}
+        states = {(name, status.state): 1 for name, status in statuses.items()}
         yield _gauge("node_state", "1 for the state that a node is in.", ["node", "state"], states)
-        up = [name for name, node in cluster.nodes.facts.items() if not node.closed]
-        total = sum(cluster.total[name].gpus for name in up)
-        free = sum(cluster.free(name).gpus for name in up)
+        up = [name for name, node in engine.nodes.items() if not node.closed]
+        total = sum(engine.nodes[name].total.gpus for name in up)
+        free = sum(statuses[name].free.gpus for name in up)
         yield _gauge("usable_gpus", "On nodes that take workers.", [], {(): total})
         yield _gauge("free_gpus", "Usable GPUs that no application holds.", [], {(): free})
 
@@ -121,3 +120,95 @@ def _gauge(
     for key, value in values.items():
         family.add_metric(key, value)
     return family
+
+
+class _Seen(NamedTuple):
+    """How many of a job's attempts and allocations have been counted."""
+
+    started: int
+    ended: int
+    released: int
+
+    @classmethod
+    def of(cls, job: Job) -> "_Seen":
+        attempts, allocations = len(job.attempts), job.last_allocation_number
+        return cls(attempts, attempts - bool(job.attempt), allocations - bool(job.allocation))
+
+
+class Counters:
+    """Updates Prometheus counters by comparing each saved job with what was counted before."""
+
+    def __init__(self, registry: CollectorRegistry, jobs: Iterable[Job]) -> None:
+        def counter(name: str, meaning: str, label: str) -> Counter:
+            return Counter(f"yarn_gpu_{name}", meaning, ["queue", label], registry=registry)
+
+        self._stops = counter("attempts_ended", "Attempts that have ended.", "reason")
+        self._failed_starts = counter(
+            "failed_starts", "Allocations that ended before any rank started.", "reason"
+        )
+        self._lost = counter("lost_gpu_seconds", "GPU time that no checkpoint kept.", "reason")
+        self._ended = counter("jobs_ended", "Jobs that have ended.", "state")
+        self._waits = Histogram(
+            "yarn_gpu_wait_seconds",
+            "From queueing until the ranks start.",
+            ["queue"],
+            buckets=_WAITS_S,
+            registry=registry,
+        )
+        self._seen = {job.id: _Seen.of(job) for job in jobs}
+
+    def expect(self, queue: str) -> None:
+        """Create a queue's series at zero, or Prometheus would miss their first increase."""
+        self._waits.labels(queue)
+        for reason in EndReason:
+            for counter in (self._stops, self._failed_starts, self._lost):
+                counter.labels(queue, reason.value)
+        for state in State:
+            if state.ended:
+                self._ended.labels(queue, state.value)
+
+    def on_instruction(self, instruction: ev.Instruction) -> None:
+        if not isinstance(instruction, ev.SaveJob):
+            return
+        job, queue = instruction.job, instruction.job.request.queue
+        now = _Seen.of(job)
+        # A resumed job has no entry here, and its earlier attempts have already been counted.
+        before = self._seen.pop(job.id, None)
+        if not job.state.ended:
+            self._seen[job.id] = now
+        # A job whose `after` can never be met ends as it is submitted.
+        if job.state.ended and (before or job.status.end_s == job.submit_s):
+            self._ended.labels(queue, job.state.value).inc()
+        if before is None:
+            return
+        if now.started > before.started and (attempt := job.attempt):
+            earlier = job.attempts[-2] if attempt.number > 1 else None
+            if not earlier or earlier.allocation != attempt.allocation:
+                waited_s = attempt.start_s - waiting_since_s(job)
+                self._waits.labels(queue).observe(max(0, waited_s))
+        for attempt in job.attempts[before.ended : now.ended]:
+            if attempt.outcome:
+                reason = attempt.outcome.reason.value
+                self._stops.labels(queue, reason).inc()
+                self._lost.labels(queue, reason).inc(job.total().gpus * _lost_s(job, attempt))
+        for allocation in job.allocations:
+            if (
+                before.released < allocation.number <= now.released
+                and allocation.outcome
+                and all(attempt.allocation != allocation.number for attempt in job.attempts)
+            ):
+                self._failed_starts.labels(queue, allocation.outcome.reason.value).inc()
+
+
+def waiting_since_s(job: Job) -> float:
+    """Return when the job began to wait. A preempted job did not wait while it ran."""
+    return max([job.arrival[0], *(attempt.end_s or 0 for attempt in job.attempts[-2:])])
+
+
+def _lost_s(job: Job, attempt: Attempt) -> float:
+    if attempt.end_s is None or (attempt.outcome and attempt.outcome.reason == EndReason.COMPLETED):
+        return 0
+    step = job.status.checkpoint.step if job.status.checkpoint and attempt.saved else None
+    if step is not None and job.status.progress and job.status.progress.step <= step:
+        return 0
+    return max(0, attempt.end_s - (attempt.saved_s or attempt.start_s))

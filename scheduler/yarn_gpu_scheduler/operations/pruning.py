@@ -10,15 +10,17 @@ from yarn_gpu.base.units import counted, format_duration
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.references import is_sweep_id
 from yarn_gpu_scheduler.backends.backend import job_id_in
-from yarn_gpu_scheduler.config.operations import Retention
+from yarn_gpu_scheduler.config.file import Retention
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.holds import awaited_copy
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.journal import Journal, PrunedFolder
 
 _log = logging.getLogger(__name__)
+_EVERY_S = 3600
 # The event loop is blocked while one batch is removed from the journal.
 _BATCH = 100
 _JOB_ID = re.compile(r"(?:sweep-)?(?<![0-9])[0-9]+-[a-z]{5}")
@@ -39,7 +41,21 @@ class Pruning:
         self._journal, self._stores = journal, stores
         # This caches the ids that each unfinished job mentions, until that job changes.
         self._mentions: dict[str, set[str]] = {}
+        # Whether the last pass left something undone.
+        self.failed = False
         engine.listeners.append(self._on_instruction)
+
+    async def keep_pruning(self, environments: Environments) -> None:
+        """Prune jobs, and the environments that no job has used for long."""
+        retention, engine = self._retention, self._engine
+        while True:
+            self.failed = not await self.prune()
+            if retention.environments_s and not retention.dry_run:
+                tasks = [engine.task(job_id) for job_id in engine.jobs]
+                unused_s = engine.clock.wall_age_s(retention.environments_s)
+                if count := await in_thread(environments.prune, tasks, unused_s):
+                    _log.info("Pruned %s", counted(count, "unused environment"))
+            await asyncio.sleep(_EVERY_S)
 
     async def prune(self) -> bool:
         """Make one pass. Return False if something was left undone, which the next pass retries."""

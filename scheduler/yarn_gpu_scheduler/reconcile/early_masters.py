@@ -5,7 +5,6 @@ job nothing. One becomes part of an allocation only when the journal has its app
 """
 
 import asyncio
-import contextlib
 import logging
 import math
 from collections import Counter
@@ -13,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.backends.backend import Backend, Launch
 from yarn_gpu_scheduler.core.model.events import AllocationId
@@ -94,7 +94,7 @@ class EarlyMasters:
         early.answer.clear()
         if first:
             self.make_room()
-        await _wait(early.answer, _HOLD_S)
+        await wait_for_event(early.answer, _HOLD_S)
         return True
 
     async def take(self, name: AllocationId) -> str:
@@ -108,7 +108,7 @@ class EarlyMasters:
             # waited.
             early.called.clear()
             early.answer.set()
-            if not await _wait(early.called, _ANSWER_S):
+            if not await wait_for_event(early.called, _ANSWER_S):
                 self._give_up(early, "it does not answer")
         if not (live := self._engine.live(name)) or live[1].outcome:
             self._give_up(early, "its allocation has ended")
@@ -135,15 +135,16 @@ class EarlyMasters:
         if not (most := self._engine.settings.early_masters) or self._longest_s < _WORTHWHILE_S:
             return
         now_s, stuck = self._engine.clock.now_s(), self._a_start_is_stuck()
-        wanted = {_next_allocation(job): job for job in self._engine.upcoming(most)}
+        upcoming = self._engine.upcoming(most)
+        wanted = {AllocationId(job.id, job.last_allocation_number + 1): job for job in upcoming}
         for name, early in list(self._waiting.items()):
             if self._engine.live(name):
                 continue
             if name not in wanted:
                 self._give_up(early, "the job is no longer among the next to start")
-            elif self._is_on_a_closed_node(early):
+            elif (node := self._engine.nodes.get(early.node)) and node.closed:
                 # YARN could well put the next one there too.
-                self._give_up(early, f"{early.node} is drained or unwell", failed=True)
+                self._give_up(early, f"{early.node} is drained or unhealthy", failed=True)
             elif early.inputs != self._launch_inputs(wanted[name], early.launch.nodes):
                 self._give_up(early, _CHANGED)
             elif stuck:
@@ -157,9 +158,8 @@ class EarlyMasters:
             if early.application_id:
                 self._kill(early.application_id)
         self._retry_s = {job_id: at_s for job_id, at_s in self._retry_s.items() if at_s > now_s}
-        blocked = self._engine.is_paused
-        busy = self._launching or stuck or blocked or now_s < self._paused_until_s
-        if busy or len(self._all()) >= most:
+        paused = self._engine.is_paused or now_s < self._paused_until_s
+        if self._launching or stuck or paused or len(self._all()) >= most:
             return
         taken = {early.launch.allocation for early in self._all()}
         for name, job in wanted.items():
@@ -170,20 +170,20 @@ class EarlyMasters:
         """Give up the early masters whose room on a node is needed by a starting gang."""
         if not (use := self.use()):
             return
-        cluster = self._engine.cluster
         needed = {
             node
             for _, allocation in self._awaiting_containers()
             for worker, node in enumerate(allocation.nodes)
             if worker not in allocation.granted_s
         }
-        for node in needed & use.keys() & cluster.total.keys():
+        for node in needed & use.keys() & self._engine.nodes.keys():
             there = [
                 early
                 for name, early in self._waiting.items()
                 if early.node == node and not self._engine.live(name)
             ]
-            left = cluster.total[node].minus(cluster.other_use[node]).minus(cluster.reserved(node))
+            status = self._engine.node_status(node)
+            left = self._engine.nodes[node].total.minus(status.other_use).minus(status.reserved)
             while there and not left.holds(self._engine.settings.master.times(len(there))):
                 self._give_up(there.pop(), f"a gang needs its room on {node}")
 
@@ -229,10 +229,6 @@ class EarlyMasters:
         if failed:
             self._retry_s[name.job_id] = self._engine.clock.now_s() + _RETRY_S
 
-    def _is_on_a_closed_node(self, early: _EarlyMaster) -> bool:
-        facts = self._engine.cluster.nodes.facts.get(early.node)
-        return bool(facts and facts.closed)
-
     def _all(self) -> list[_EarlyMaster]:
         return [*self._waiting.values(), *self._leaving]
 
@@ -242,11 +238,10 @@ class EarlyMasters:
         return min(MAX_WAIT_S, _SHARE_OF_TOKENS * lifetime_s)
 
     def _launch_inputs(self, job: Job, nodes: Iterable[str]) -> object:
-        facts = self._engine.cluster.nodes.facts
+        facts = self._engine.nodes
         labels = [facts[node].label if node in facts else "" for node in nodes]
         revision = self._engine.task(job.id).revision
-        # The core makes a new cluster whenever the queues are reloaded.
-        return revision, job.request.size, labels, self._engine.cluster
+        return revision, job.request.size, labels, self._engine.queue_changes
 
     def _awaiting_containers(self) -> list[tuple[Job, Allocation]]:
         return [
@@ -259,14 +254,3 @@ class EarlyMasters:
         """Whether a gang is slow to get containers, for which early masters may be to blame."""
         since_s = self._engine.clock.now_s() - self._engine.settings.start_timeout_s / 4
         return any(each.delay or each.start_s < since_s for _, each in self._awaiting_containers())
-
-
-def _next_allocation(job: Job) -> AllocationId:
-    return AllocationId(job.id, job.last_allocation_number + 1)
-
-
-async def _wait(event: asyncio.Event, timeout_s: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            return await event.wait()
-    return False

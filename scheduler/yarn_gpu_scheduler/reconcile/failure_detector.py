@@ -42,11 +42,9 @@ class FailureDetector:
 
     def is_missing(self, name: ev.AllocationId, now_s: float) -> bool:
         """Whether the master is quiet, and no outage of the scheduler could be the cause."""
-        heard_s = self._heard_s.get(name, now_s)
-        excused = now_s - self._checked_s > _PAUSED_AFTER_S or now_s < self._excused_until_s(
-            heard_s
-        )
-        return self.is_quiet(name, now_s) and not excused
+        was_paused = now_s - self._checked_s > _PAUSED_AFTER_S
+        excused = now_s < self._excused_until_s(self._heard_s.get(name, now_s))
+        return self.is_quiet(name, now_s) and not (was_paused or excused)
 
     def check(
         self, masters: Iterable[tuple[ev.AllocationId, float]], now_s: float, *, cut_off: bool

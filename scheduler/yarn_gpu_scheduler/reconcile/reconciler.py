@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 
 from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.credentials import MasterCredentials
 from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending, Launch
@@ -88,12 +89,10 @@ class Reconciler:
 
     async def keep_polling(self) -> None:
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_S):
-                    await self._poll_now.wait()
+            await wait_for_event(self._poll_now, _POLL_S)
             self._poll_now.clear()
             await self.poll()
-            if delay_s := heartbeat.extra_poll_delay_s(len(self._engine.cluster.reservations)):
+            if delay_s := heartbeat.extra_poll_delay_s(self._engine.reservation_count()):
                 await asyncio.sleep(delay_s)
 
     async def poll(self) -> None:
@@ -241,9 +240,7 @@ class Reconciler:
 
     async def _on_application_gone(self, name: ev.AllocationId, application_id: str) -> None:
         """End an allocation that YARN no longer lists, unless its master still talks."""
-        # An owner who may not be impersonated must not hold the GPUs for ever.
-        with contextlib.suppress(YarnGpuError):
-            await self._read_outcome(name)
+        await self._read_outcome(name)
         if not (live := self._engine.live(name)):
             return
         # A ResourceManager that is recovering may not have loaded the application yet.

@@ -49,7 +49,7 @@ def events_of_report(
     if stopping := wire.reason_from_proto(report.stopping):
         yield ev.StopBegun(name, stopping, report.attempt)
     if report.ready and (live := engine.live(name)):
-        facts = engine.cluster.nodes.facts
+        facts = engine.nodes
         models = (facts[node].gpu_model if node in facts else "" for node in live[1].nodes)
         seen = (wire.gpus_from_proto(worker.gpus) for worker in report.ready)
         yield ev.GangReady(

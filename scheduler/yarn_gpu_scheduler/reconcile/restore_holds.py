@@ -1,22 +1,111 @@
 """What a restored scheduler holds back: all starts at first, and then the GPUs in doubt."""
 
 import asyncio
+import contextlib
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.backends.backend import Backend
+from yarn_gpu.protocol import leases
+from yarn_gpu.storage.job_folder import JobFolder
+from yarn_gpu_scheduler.backends.backend import EARLY, Backend
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.events import AllocationId
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.reconcile.audit_replay import AuditReplay
-from yarn_gpu_scheduler.reconcile.lost_applications import LostApplications
 from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.restore_note import COMMAND, read_unconfirmed
 from yarn_gpu_scheduler.state.tokens import Tokens
 
 _log = logging.getLogger(__name__)
 _EVERY_S = 1.0
+
+
+@dataclass
+class _Lost:
+    allocation: AllocationId
+    # This is None while the cluster cannot say, and then the application may be on any node.
+    nodes: frozenset[str] | None = None
+    # When it was first missing from the cluster's list.
+    gone_s: float | None = None
+    # The longest possible value is assumed until the job folder gives the real one.
+    silence_s: float = leases.MAX_SILENCE_S
+
+
+class LostApplications:
+    """Tracks the applications that the journal lacks, until their ranks are surely gone.
+
+    The scheduler chooses devices, and cannot know which ones these applications were given.
+    """
+
+    def __init__(self, engine: Engine, backend: Backend, job_root: str) -> None:
+        self._engine, self._backend = engine, backend
+        self._job_root = job_root
+        self._lost: dict[str, _Lost] = {}
+        self.has_looked = False
+
+    @property
+    def are_over(self) -> bool:
+        return self.has_looked and not self._lost
+
+    def nodes(self) -> dict[str, str]:
+        """Return the nodes whose GPUs must not be given out, each with the reason."""
+        everywhere = self._engine.node_reports
+        return {
+            node: f"Job {lost.allocation.job_id} may be using its GPUs as {application_id}, which "
+            "the restored backup does not show. They come back when that ends or is killed."
+            for application_id, lost in self._lost.items()
+            for node in (everywhere if lost.nodes is None else lost.nodes)
+        }
+
+    async def look(self) -> None:
+        """Ask the cluster, which may raise. No job may start before the first success."""
+        labels = await in_thread(self._backend.applications)
+        if not self.has_looked:
+            for application_id, label in labels.items():
+                with contextlib.suppress(ValueError):
+                    name = AllocationId.parse(label.removesuffix(EARLY))
+                    if not self._engine.knows(name):
+                        self._lost[application_id] = _Lost(name)
+            self.has_looked = True
+        for application_id, lost in list(self._lost.items()):
+            if application_id in labels:
+                lost.gone_s = None
+                if lost.nodes is None:
+                    lost.nodes = await self._find_nodes(application_id)
+            elif await self._has_left(lost):
+                del self._lost[application_id]
+
+    async def _find_nodes(self, application_id: str) -> frozenset[str] | None:
+        try:
+            return await in_thread(self._backend.worker_nodes, application_id)
+        except (YarnGpuError, OSError) as error:
+            _log.debug("Cannot tell where %s runs: %s", application_id, error)
+            return None
+
+    async def _has_left(self, lost: _Lost) -> bool:
+        """Whether an ended application's ranks are gone. They can run on until their leases end."""
+        if lost.gone_s is not None:
+            return self._engine.clock.now_s() - lost.gone_s >= leases.fenced_ranks_gone_s(
+                lost.silence_s
+            )
+        lost.gone_s = self._engine.clock.now_s()
+        job_id, stores = lost.allocation.job_id, self._backend.stores
+        task = self._engine.task(job_id) if self._engine.find(job_id) else None
+        url = f"{self._job_root}/{job_id}"
+
+        def exits_confirmed() -> bool:
+            folder = stores.folder_of(task) if task else JobFolder(url, stores.as_scheduler(url))
+            lost.silence_s = folder.records.last_silence_s()
+            outcome = folder.read_outcome(lost.allocation.number)
+            return bool(outcome and outcome.exits_confirmed)
+
+        with contextlib.suppress(YarnGpuError, OSError):
+            return await in_thread(exits_confirmed)
+        return False
 
 
 class RestoreHolds:
@@ -26,10 +115,9 @@ class RestoreHolds:
         self, config: Config, engine: Engine, journal: Journal, backend: Backend, tokens: Tokens
     ) -> None:
         self._state_dir, self._engine = Path(config.state_dir), engine
-        self._audit_file = Path(config.access.audit_file or self._state_dir / "audit.log")
+        self._audit_file = config.audit_file
         self._replay = AuditReplay(engine, tokens)
-        job_root = config.job_root or f"{config.state_dir}/jobs"
-        self._lost = LostApplications(engine, backend, job_root)
+        self._lost = LostApplications(engine, backend, config.job_folders)
         self._journal = journal
         self._backup_s = journal.restored_backup_s()
         # These allocations' masters have not yet reported. Their ranks may have been given other
@@ -62,7 +150,7 @@ class RestoreHolds:
             if not self._lost.has_looked:
                 self._hold(f"The scheduler was restored, and cannot see what runs: {error}")
                 return
-        if not self._engine.cluster.health.reports:
+        if not self._engine.node_reports:
             return
         self._replay.repeat_drains()
         self._hold("")

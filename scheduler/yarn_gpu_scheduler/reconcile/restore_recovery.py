@@ -19,12 +19,8 @@ from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.model.transitions import transition
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.stores import Stores
-from yarn_gpu_scheduler.reconcile.folder_evidence import (
-    FolderEvidence,
-    read_evidence,
-    replay,
-    surely_over,
-)
+from yarn_gpu_scheduler.reconcile import folder_evidence
+from yarn_gpu_scheduler.reconcile.folder_evidence import FolderEvidence, read_evidence
 from yarn_gpu_scheduler.state.journal import Journal
 
 _log = logging.getLogger(__name__)
@@ -109,17 +105,15 @@ class RestoreRecovery:
         job, task = self._engine.job(job_id), self._engine.task(job_id)
         if job_id not in self._fenced:
             known = (job.last_allocation_number, len(job.attempts))
-            evidence = await in_thread(lambda: read_evidence(self._stores.folder_of(task), *known))
+            folder = await in_thread(self._stores.folder_of, task)
+            evidence = await in_thread(read_evidence, folder, *known)
             wait_s = 0.0
-            if not surely_over(job, evidence):
-                silence_s = await in_thread(
-                    lambda: self._stores.folder_of(task).records.last_silence_s()
-                )
-                wait_s = leases.fenced_ranks_gone_s(silence_s)
+            if not folder_evidence.surely_over(job, evidence):
+                wait_s = leases.fenced_ranks_gone_s(await in_thread(folder.records.last_silence_s))
+                # This is `claim` and not `fence`: the job is held, so a master that claims the
+                # next allocation meanwhile is one that the journal lacks, and must be ended too.
                 with contextlib.suppress(SupersededError):
-                    await in_thread(
-                        lambda: self._stores.folder_of(task).records.claim(evidence.allocation + 1)
-                    )
+                    await in_thread(folder.records.claim, evidence.allocation + 1)
             self._fenced[job_id] = (evidence, self._engine.clock.now_s(), wait_s)
         evidence, fenced_s, wait_s = self._fenced[job_id]
         if self._engine.clock.now_s() < fenced_s + wait_s:
@@ -133,7 +127,7 @@ class RestoreRecovery:
         job.status.restored = False
         if job.reason == RESTORED:
             job.status.reason = job.status.message = ""
-        replay(job, evidence, self._engine.clock.now_s())
+        folder_evidence.replay(job, evidence, self._engine.clock.now_s())
         if evidence.revision > task.revision:
             task.revision = evidence.revision + 1
             if job.state == State.PENDING:

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
+import socket
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from yarn_gpu.base.clocks import run_awake
@@ -32,13 +33,12 @@ from yarn_gpu_scheduler.api.checkpoints import CheckpointsApi
 from yarn_gpu_scheduler.api.debugging import DebugApi
 from yarn_gpu_scheduler.api.in_process import InProcessChannel
 from yarn_gpu_scheduler.api.jobs import JobsApi
-from yarn_gpu_scheduler.api.listening import PUBLIC_CLIENT_FILE, bind
 from yarn_gpu_scheduler.api.logs import LogsApi
 from yarn_gpu_scheduler.api.metrics import MetricsApi
 from yarn_gpu_scheduler.api.nodes import NodesApi
 from yarn_gpu_scheduler.api.outputs import OutputsApi
 from yarn_gpu_scheduler.api.runtimes import RuntimesApi
-from yarn_gpu_scheduler.api.server import Servicer, build_server
+from yarn_gpu_scheduler.api.server import PUBLIC_CLIENT_FILE, Servicer, bind, build_server
 from yarn_gpu_scheduler.api.sweeps import SweepsApi
 from yarn_gpu_scheduler.api.tokens import TokensApi
 from yarn_gpu_scheduler.api.usage import UsageApi
@@ -48,10 +48,11 @@ from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
 from yarn_gpu_scheduler.operations.logs import start_logging
-from yarn_gpu_scheduler.operations.operations import Operations
+from yarn_gpu_scheduler.operations.pruning import Pruning
+from yarn_gpu_scheduler.operations.queues import Reloader
 from yarn_gpu_scheduler.operations.restore import check_state
-from yarn_gpu_scheduler.operations.systemd import Systemd
-from yarn_gpu_scheduler.reconcile.restore_recovery import skip_lost_numbers
+from yarn_gpu_scheduler.reconcile.restore_holds import RestoreHolds
+from yarn_gpu_scheduler.reconcile.restore_recovery import RestoreRecovery, skip_lost_numbers
 from yarn_gpu_scheduler.server.parts import Parts
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import Identity
@@ -77,19 +78,21 @@ def serve_personal(state_dir: Path, *, exit_when_idle: bool) -> None:
 
 def run(config: Config, config_path: Path | None, idle_s: float | None = None) -> None:
     start_logging(config.monitoring.log_format)
-    state_dir, systemd = Path(config.state_dir), Systemd()
+    state_dir = Path(config.state_dir)
+    # The variable is removed, so that no child process can notify systemd in our name.
+    systemd_socket = os.environ.pop("NOTIFY_SOCKET", "")
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_scheduler(state_dir))
         check_state(state_dir)
         journal = stack.enter_context(contextlib.closing(Journal(state_dir / "journal.db")))
         identity = Identity.load(state_dir / "identity.json")
         backend = stack.enter_context(contextlib.closing(_backend(config, identity)))
-        skip_lost_numbers(journal, backend.stores, config.job_root or f"{state_dir}/jobs")
+        skip_lost_numbers(journal, backend.stores, config.job_folders)
         process = _Process(config, config_path, identity, journal, backend)
         # Most of the scheduler's objects live long, so frequent collections would find little.
         gc.freeze()
         gc.set_threshold(50_000)
-        run_awake(process.run(idle_s, systemd.ready))
+        run_awake(process.run(idle_s, systemd_socket))
 
 
 def _backend(config: Config, identity: Identity) -> Backend:
@@ -126,32 +129,30 @@ class _Process:
         self._config, self._identity, self._stores = config, identity, backend.stores
         self._journal_path = journal.path
         self._parts = parts = Parts(config, identity, journal, backend, Host())
-        access, state_dir, engine = config.access, Path(config.state_dir), parts.engine
-        authenticator = Authenticator(access, state_dir, identity)
+        engine, stores = parts.engine, backend.stores
+        authenticator = Authenticator(config.access, Path(config.state_dir), identity)
         self._tokens = authenticator.tokens
         self._guard = Guard(
             authenticator,
-            Audit(Path(access.audit_file or state_dir / "audit.log")),
+            Audit(config.audit_file),
             references=References(engine),
             is_master=parts.masters.admits,
-            max_streams=access.max_streams_per_user,
+            max_streams=config.access.max_streams_per_user,
         )
         self._channel = InProcessChannel(self._guard, authenticator)
         self._dashboard = Dashboard(config, identity, engine, self._channel)
-        self._operations = Operations(
-            config,
-            config_path,
-            engine,
-            journal,
-            backend,
-            parts.reconciler,
-            self._tokens,
-            parts.environments,
-        )
+        self._reloader = config_path and Reloader(config, config_path, engine)
+        self._recovery = RestoreRecovery(engine, stores, backend.applications)
+        self._holds = RestoreHolds(config, engine, journal, backend, self._tokens)
+        parts.reconciler.on_heard.append(self._holds.heard_from)
+        self._pruning = Pruning(config.retention, engine, journal, stores, backend.applications)
 
     def _servicers(self) -> list[Servicer]:
         """Return every gRPC service that the scheduler offers."""
         config, parts, engine, stores = self._config, self._parts, self._parts.engine, self._stores
+        runtimes = RuntimesApi(config, stores, parts.environments)
+        tokens = TokensApi(self._tokens, Isolation(config))
+        usage = UsageApi(self._journal_path, engine.clock)
         return [
             Servicer(
                 add_SchedulerServiceServicer_to_server,
@@ -164,30 +165,25 @@ class _Process:
             Servicer(add_MetricServiceServicer_to_server, MetricsApi(engine, stores)),
             Servicer(add_OutputServiceServicer_to_server, OutputsApi(engine, stores)),
             Servicer(add_DebugServiceServicer_to_server, DebugApi(engine, parts.connections)),
-            Servicer(
-                add_RuntimeServiceServicer_to_server,
-                RuntimesApi(config, stores, parts.environments),
-            ),
-            Servicer(
-                add_TokenServiceServicer_to_server, TokensApi(self._tokens, Isolation(config))
-            ),
-            Servicer(
-                add_UsageServiceServicer_to_server, UsageApi(self._journal_path, engine.clock)
-            ),
+            Servicer(add_RuntimeServiceServicer_to_server, runtimes),
+            Servicer(add_TokenServiceServicer_to_server, tokens),
+            Servicer(add_UsageServiceServicer_to_server, usage),
             Servicer(add_DashboardServiceServicer_to_server, self._dashboard, is_public=False),
             Servicer(add_AllocationServiceServicer_to_server, parts.masters, is_public=False),
-            Servicer(
-                add_EarlyMasterServiceServicer_to_server, parts.masters.early, is_public=False
-            ),
+            Servicer(add_EarlyMasterServiceServicer_to_server, parts.masters, is_public=False),
         ]
 
-    async def run(self, idle_s: float | None, ready: Callable[[], None]) -> None:
+    async def run(self, idle_s: float | None, systemd_socket: str) -> None:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         server = await build_server(self._guard, self._channel, self._servicers())
         self._parts.endpoint = endpoint = bind(server, self._config, self._identity)
-        await self._operations.start()
+        self._holds.start()
+        if self._reloader:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.reload)
+        if self._config.monitoring.listen:
+            self._scrapes = await self._serve_metrics(self._config.monitoring.listen)
         await self._dashboard.start()
         await self._parts.reconciler.poll()
         await server.start()
@@ -195,8 +191,15 @@ class _Process:
         write_endpoint(client_file, endpoint)
         public_file = client_file.with_name(PUBLIC_CLIENT_FILE)
         _log.info("Serving at %s. Users need %s", endpoint.address, public_file)
-        ready()
-        loops = [stop.wait(), *self._parts.loops(), *self._operations.loops()]
+        _notify_systemd(systemd_socket)
+
+        loops = [
+            stop.wait(),
+            *self._parts.loops(),
+            self._recovery.keep_checking(),
+            self._holds.keep_checking(),
+            self._pruning.keep_pruning(self._parts.environments),
+        ]
         if idle_s:
             loops.append(self._wait_until_idle(idle_s))
         tasks = [asyncio.ensure_future(loop) for loop in loops]
@@ -209,6 +212,19 @@ class _Process:
         for task in ended:
             task.result()
 
+    async def _serve_metrics(self, address: str) -> asyncio.Server:
+        # A personal scheduler serves no metrics, and starts faster without these imports.
+        from yarn_gpu_scheduler.operations.metrics import Metrics
+        from yarn_gpu_scheduler.operations.scrapes import serve_metrics
+
+        metrics = Metrics(
+            self._parts.engine,
+            unknown_applications=lambda: len(self._parts.reconciler.unknown),
+            reload_failed=lambda: bool(self._reloader and self._reloader.failed),
+            pruning_failed=lambda: self._pruning.failed,
+        )
+        return await serve_metrics(address, metrics.render)
+
     async def _wait_until_idle(self, idle_s: float) -> None:
         while time.monotonic() - self._guard.used_s < idle_s:
             await asyncio.sleep(idle_s / 10)
@@ -216,3 +232,13 @@ class _Process:
             if any(job.state != State.SUSPENDED and not job.status.gated for job in jobs):
                 self._guard.used_s = time.monotonic()
         _log.info("Exiting after a long idle spell")
+
+
+def _notify_systemd(address: str) -> None:
+    """Tell systemd that the scheduler serves, so that `systemctl start` fails if it never does."""
+    if address:
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel,
+        ):
+            channel.sendto(b"READY=1", f"\0{address[1:]}" if address.startswith("@") else address)

@@ -1,7 +1,6 @@
 """Where the dashboard listens, and how it was last reached."""
 
 import contextlib
-import socket
 from pathlib import Path
 
 import msgspec
@@ -43,7 +42,7 @@ def public_url(config: Config, host: str, port: int, *, tls: bool) -> str:
     if config.dashboard.url:
         return config.dashboard.url.lower().rstrip("/")
     if not is_loopback(host):
-        host = config.advertise or (socket.getfqdn() if host in ("0.0.0.0", "::") else host)
+        host = config.advertised_host(host)
     return f"{'https' if tls else 'http'}://{join_address(host.lower(), port)}"
 
 

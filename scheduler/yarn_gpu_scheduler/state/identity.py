@@ -30,9 +30,8 @@ class Identity(msgspec.Struct, kw_only=True):
     @classmethod
     def load(cls, path: Path) -> "Identity":
         if not path.exists():
-            cls(id=secrets.token_hex(6), secret=secrets.token_hex(32), keys=new_key_pair()).save(
-                path
-            )
+            new = cls(id=secrets.token_hex(6), secret=secrets.token_hex(32), keys=new_key_pair())
+            new.save(path)
         try:
             return msgspec.json.decode(path.read_bytes(), type=cls)
         except msgspec.DecodeError as error:
@@ -50,28 +49,26 @@ class Identity(msgspec.Struct, kw_only=True):
 
     def master_token(self, allocation: AllocationId, *, early: bool = False) -> str:
         """Return a master's token. An early master's only lets it wait for the ordinary one."""
-        return f"{allocation}.{self._sign(_master(str(allocation), early))}"
+        return self._token("early master" if early else "master", str(allocation))
 
     def allocation_of(self, token: str, *, early: bool = False) -> AllocationId | None:
         """The one allocation that a master's token speaks for."""
-        name, _, signature = token.rpartition(".")
-        if hmac.compare_digest(signature.encode(), self._sign(_master(name, early)).encode()):
-            return AllocationId.parse(name)
-        return None
+        return self._verify("early master" if early else "master", token)
 
     def worker_token(self, allocation: AllocationId) -> str:
         """Return the token of an allocation's workers, which only lets them return a lease."""
-        return f"{allocation}.{self._sign(f'worker {allocation}')}"
+        return self._token("worker", str(allocation))
 
     def allocation_of_worker(self, token: str) -> AllocationId | None:
-        name, _, signature = token.rpartition(".")
-        if hmac.compare_digest(signature.encode(), self._sign(f"worker {name}").encode()):
-            return AllocationId.parse(name)
-        return None
+        return self._verify("worker", token)
+
+    def _token(self, role: str, allocation: str) -> str:
+        return f"{allocation}.{self._sign(f'{role} {allocation}')}"
+
+    def _verify(self, role: str, token: str) -> AllocationId | None:
+        name = token.rpartition(".")[0]
+        is_genuine = hmac.compare_digest(token.encode(), self._token(role, name).encode())
+        return AllocationId.parse(name) if is_genuine else None
 
     def _sign(self, subject: str) -> str:
         return hmac.digest(self.secret.encode(), subject.encode(), "sha256").hex()
-
-
-def _master(allocation: str, early: bool) -> str:
-    return f"early master {allocation}" if early else f"master {allocation}"

@@ -77,9 +77,7 @@ class Spool:
         return snapshot_id
 
     def has_uploaded(self, user: str, snapshot_id: str) -> bool:
-        # Each submit asks, and pathlib would take five times as long.
-        paths = (f"{self._snapshots}/{snapshot_id}", f"{self._uploads}/{user}/{snapshot_id}")
-        return bool(_SNAPSHOT_ID.fullmatch(snapshot_id)) and all(map(os.path.exists, paths))
+        return bool(self.snapshot(snapshot_id)) and (self._uploads / user / snapshot_id).exists()
 
     def _make_room(self, user: str, quota_mib: int, needed: Callable[[], Collection[str]]) -> None:
         def fits() -> bool:

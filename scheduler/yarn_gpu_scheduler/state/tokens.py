@@ -99,7 +99,7 @@ class Tokens:
 
     def check(self, secret: str) -> Token | None:
         """The token with this secret, whatever its state."""
-        token = self._tokens.get(id_in(secret))
+        token = self._tokens.get(secret.removeprefix(f"{_PREFIX}_").partition("_")[0])
         return token if token and hmac.compare_digest(token.sha256, _hash(secret)) else None
 
     @contextlib.contextmanager
@@ -113,10 +113,6 @@ class Tokens:
     def _write(self, tokens: dict[str, Token]) -> None:
         write_private(self._path, msgspec.json.encode(_File(FORMAT, list(tokens.values()))))
         self._tokens = tokens
-
-
-def id_in(secret: str) -> str:
-    return secret.removeprefix(f"{_PREFIX}_").partition("_")[0]
 
 
 def ended(token: Token) -> YarnGpuError:

@@ -71,7 +71,7 @@ class Pipelines:
         if isinstance(left, str):
             message = f"Job {job.id} cannot run. {left} Resume that first. {_RUN_ANYWAY}"
             raise YarnGpuError(message, reason="AFTER_UNMET")
-        if target := self._engine.gates.leads_to((c.target for c in left), job):
+        if target := self._engine.leads_to((c.target for c in left), job):
             problem = f"job {job.id} would wait for itself, by way of {target}. Take that out."
             raise BadInputError(f"after: {problem}", reason="AFTER_CYCLE")
         _gate(job, left, "" if from_start else awaited_copy(job))
@@ -80,7 +80,7 @@ class Pipelines:
         """Return the conditions that have yet to be met, or a message if one cannot be."""
         left: dict[Condition, None] = {}
         for condition in conditions:
-            all_ended = not self._engine.gates.is_unfinished(condition.target)
+            all_ended = not self._engine.is_unfinished(condition.target)
             verdict = judge(condition, self._ended(condition), all_ended=all_ended)
             if isinstance(verdict, str):
                 return verdict

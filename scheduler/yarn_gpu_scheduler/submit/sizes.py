@@ -1,6 +1,6 @@
 """Turns a spec into a request for the core, within the GPUs that its submitter allows."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from yarn_gpu.base.units import counted
@@ -12,9 +12,9 @@ from yarn_gpu.gpu.device_lists import (
     visible_devices,
 )
 from yarn_gpu.spec import JobSpec
+from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.jobs import Constraints, Job
 from yarn_gpu_scheduler.core.model.queries import SizeRequest
-from yarn_gpu_scheduler.core.scheduler import Cluster
 
 
 def request_for(spec: JobSpec, fixed_workers: int | None) -> SizeRequest:
@@ -43,9 +43,10 @@ def kept_workers(job: Job, before: JobSpec, after: JobSpec) -> int | None:
     return job.workers if unchanged and job.min_workers is None else None
 
 
-def allowed_devices(local_env: Mapping[str, str], cluster: Cluster) -> tuple[str, ...] | None:
+def allowed_devices(
+    local_env: Mapping[str, str], nodes: Collection[NodeReport]
+) -> tuple[str, ...] | None:
     """Return the UUIDs of the GPUs that the submitter allows, or None if any will do."""
-    nodes = cluster.health.reports.values()
     uuids = next(iter(nodes)).devices if len(nodes) == 1 else None
     if DEVICES_VARIABLE in local_env:
         if uuids is None:

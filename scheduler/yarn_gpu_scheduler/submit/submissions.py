@@ -30,17 +30,10 @@ from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.runtimes import check_runtime
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.spool import KEEP_SNAPSHOTS_S, Spool
-from yarn_gpu_scheduler.submit import resuming
+from yarn_gpu_scheduler.submit import resuming, sizes
 from yarn_gpu_scheduler.submit.admission import Admission
 from yarn_gpu_scheduler.submit.checkpoint_copy import CheckpointCopier, copied
 from yarn_gpu_scheduler.submit.pipelines import Pipelines
-from yarn_gpu_scheduler.submit.sizes import (
-    allowed_devices,
-    kept_workers,
-    request_for,
-    within_devices,
-    without_devices,
-)
 
 # Ids have no vowels, so they spell no words, and no "l", which looks like a digit.
 _ID_LETTERS = "bcdfghjkmnpqrstvwxz"
@@ -75,12 +68,12 @@ class Submissions:
         self._spool = spool
         self._folders = folders
         self._stores, self._environments, self._rng = stores, environments, rng
-        self._checkpoints = checkpoints = Checkpoints(config, stores)
+        self._checkpoints = Checkpoints(config, stores)
         self._admission = Admission(config, engine)
         self._pipelines = Pipelines(engine)
-        self.copier = CheckpointCopier(engine, checkpoints)
+        self.copier = CheckpointCopier(engine, self._checkpoints)
         self._group = GroupCommit(engine)
-        self._job_root = (config.job_root or f"{config.state_dir}/jobs").rstrip("/")
+        self._job_root = config.job_folders
         self._last_number = engine.last_number()
         engine.listeners.append(self._forget_ended)
 
@@ -143,22 +136,21 @@ class Submissions:
         self._check_snapshot(request.snapshot_id, caller)
         _check_variables(request.local_env)
         number, spec = self._last_number + 1, self._pipelines.pinned(spec, caller)
-        ids = [
-            _new_id(number + index, self._rng)
-            for index in range(whole.sweep.size if whole.sweep else 1)
-        ]
+        count = whole.sweep.size if whole.sweep else 1
+        ids = [_new_id(number + index, self._rng) for index in range(count)]
         self._admission.check_room(owner, ids[0], len(ids))
         task = Task(
             job_id=ids[0],
             owner=owner,
             folder=f"{self._job_root}/{ids[0]}",
             from_checkpoint=request.from_checkpoint,
-            node_env=without_devices(request.local_env) if self._config.backend == "local" else {},
+            node_env=sizes.without_devices(request.local_env)
+            if self._config.backend == "local"
+            else {},
         )
-        blank = Job(ids[0], number, owner, self._engine.clock.now_s(), JobRequest(0, NOTHING))
-        blank.request = replace(
-            blank.request, devices=allowed_devices(request.local_env, self._engine.cluster)
-        )
+        devices = sizes.allowed_devices(request.local_env, self._engine.node_reports.values())
+        unsized = JobRequest(0, NOTHING, devices=devices)
+        blank = Job(ids[0], number, owner, self._engine.clock.now_s(), unsized)
         job = self._apply(blank, task, spec, request, request.secrets)
         made = sweeps.expand(whole, job, task, ids)
         jobs = tuple(job for job, _ in made)
@@ -239,7 +231,7 @@ class Submissions:
         job = old.copy()
         job.status.resume_request_id = request.request_id
         resuming.set_choice(job, chosen, from_start=request.from_start)
-        job = self._apply(job, task, spec, request, given, kept_workers(old, before, spec))
+        job = self._apply(job, task, spec, request, given, sizes.kept_workers(old, before, spec))
         task.revision += (before, snapshot_id) != (spec, task.snapshot_id)
         if job.time_left_s == 0:
             raise YarnGpuError(
@@ -279,7 +271,9 @@ class Submissions:
         queue = self._admission.queue(spec.queue)
         self._admission.check_room(job.owner, job.id)
         self._check(request, spec, task, given)
-        asked, fewer = within_devices(request_for(spec, fixed_workers), job.request.devices)
+        asked, fewer = sizes.within_devices(
+            sizes.request_for(spec, fixed_workers), job.request.devices
+        )
         size, warnings = self._engine.size(asked)
         warnings += fewer
         if asked.workers < spec.workers:
@@ -302,11 +296,8 @@ class Submissions:
             grace_s=spec.checkpoint.grace_s if spec.checkpoint else None,
             retries=spec.retries,
         )
-        job.status.warnings, job.status.granted_workers, job.status.workers_fixed = (
-            warnings,
-            None,
-            False,
-        )
+        job.status.warnings = warnings
+        job.status.granted_workers, job.status.workers_fixed = None, False
         _impose_slice(job, queue.time_slice_s)
         job.status.warnings += token_warnings(job, self._engine.settings)
         check_runtime(self._config, self._stores, self._environments, task)

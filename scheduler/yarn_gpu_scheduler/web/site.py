@@ -20,7 +20,7 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import is_loopback, join_address
 from yarn_gpu.protocol.rpc.server import KeyPair
 from yarn_gpu_scheduler.api.in_process import InProcessChannel
-from yarn_gpu_scheduler.api.listening import keys_for
+from yarn_gpu_scheduler.api.server import keys_for
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.state import dashboard_address
 from yarn_gpu_scheduler.state.identity import Identity
@@ -180,8 +180,8 @@ def _checks(url: str) -> Middleware:
             raise web.HTTPMisdirectedRequest(
                 text=f"This dashboard answers at {url}. For another name, set dashboard.url.\n"
             )
-        copier = (own_origin, f"{request.scheme}://{named}")
-        if request.method not in ("GET", "HEAD") and request.headers.get("Origin") not in copier:
+        origins = (own_origin, f"{request.scheme}://{named}")
+        if request.method not in ("GET", "HEAD") and request.headers.get("Origin") not in origins:
             raise web.HTTPForbidden(text=f"Only pages of {url} may make this request.\n")
         return await handler(request)
 

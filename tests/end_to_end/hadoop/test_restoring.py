@@ -12,7 +12,7 @@ from past import DAY, engine_on
 from sandbox_harness import Sandbox
 
 from yarn_gpu.protocol.plain import to_plain
-from yarn_gpu_scheduler.config.operations import Retention
+from yarn_gpu_scheduler.config.file import Retention
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.operations import pruning
 from yarn_gpu_scheduler.state.clock import Clock

@@ -15,7 +15,7 @@ from yarn_gpu_scheduler.access.authentication import Authenticator
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.access.guard import Guard
 from yarn_gpu_scheduler.access.rules import RULES
-from yarn_gpu_scheduler.config.access import Access
+from yarn_gpu_scheduler.config.file import Access
 from yarn_gpu_scheduler.state.identity import Identity
 
 

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from yarn_gpu.protocol.rpc.endpoint import open_async_channel, read_endpoint
 from yarn_gpu.protocol.rpc.server import new_server
-from yarn_gpu_scheduler.api.listening import PUBLIC_CLIENT_FILE, bind
+from yarn_gpu_scheduler.api.server import PUBLIC_CLIENT_FILE, bind
 from yarn_gpu_scheduler.config.file import Config, Tls
 from yarn_gpu_scheduler.state.identity import Identity
 

@@ -4,9 +4,8 @@ import pytest
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.config.yarn import Yarn
-from yarn_gpu_scheduler.files.owners.impersonation import Impersonation
+from yarn_gpu_scheduler.config.file import Config, Yarn
+from yarn_gpu_scheduler.files.impersonation import Impersonation
 from yarn_gpu_scheduler.hadoop import login
 
 SITE = HadoopConf(

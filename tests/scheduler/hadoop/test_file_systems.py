@@ -2,8 +2,7 @@ import pytest
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.config.file import Config, Yarn
 from yarn_gpu_scheduler.hadoop.file_systems import check_token_privacy, exposes_tokens
 
 

@@ -10,7 +10,7 @@ from harness import need, until
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.config.file import Yarn
 from yarn_gpu_scheduler.hadoop import login
 from yarn_gpu_scheduler.tools.sandbox import kdc
 

@@ -7,7 +7,7 @@ from past import DAY, engine_on, past_job, record
 
 from yarn_gpu.spec import After, JobSpec
 from yarn_gpu_scheduler.api.usage import usage_between
-from yarn_gpu_scheduler.config.operations import Retention
+from yarn_gpu_scheduler.config.file import Retention
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.holds import COPIED
 from yarn_gpu_scheduler.core.model.jobs import Condition, State, Sweep

@@ -10,9 +10,7 @@ from past import engine_on, submissions_on
 from yarn_gpu.spec import JobSpec, Sweep
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
 from yarn_gpu_scheduler.access.callers import Caller
-from yarn_gpu_scheduler.config.access import Access
-from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.config.operations import Retention
+from yarn_gpu_scheduler.config.file import Access, Config, Retention
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
 from yarn_gpu_scheduler.files.stores import Stores

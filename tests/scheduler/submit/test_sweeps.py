@@ -13,8 +13,7 @@ from yarn_gpu.v1.job_pb2 import JOB_STATE_FAILED, JOB_STATE_RUNNING
 from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.api.sweeps import describe_sweep
-from yarn_gpu_scheduler.config.access import Access
-from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.config.file import Access, Config
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
 from yarn_gpu_scheduler.core.model.training import Progress

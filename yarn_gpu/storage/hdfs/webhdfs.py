@@ -56,7 +56,7 @@ class WebHdfs:
         self.url = file_system
         self._site = site
         self._user = user
-        self._secure = site.conf.get("hadoop.security.authentication", "").lower() == "kerberos"
+        self._secure = site.conf.is_secure
         self._service = name_service(site.conf, file_system)
         self._servers = list(self._service.web_urls)
         self._cookies: dict[str, str] = {}

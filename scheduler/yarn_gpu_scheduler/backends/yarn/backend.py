@@ -28,7 +28,7 @@ from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings, round_up
-from yarn_gpu_scheduler.files.owners.impersonation import Impersonation
+from yarn_gpu_scheduler.files.impersonation import Impersonation
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop import login
 from yarn_gpu_scheduler.hadoop.file_systems import check_token_privacy
@@ -67,7 +67,7 @@ class YarnBackend:
         login.log_in(config.yarn, conf, Path(config.state_dir) / "kerberos")
         # These users may see skein's read-only page, besides the owner. Without Kerberos a browser
         # has no name, so everyone may.
-        self._ui_users = [] if login.is_secure(conf) else ["*"]
+        self._ui_users = [] if conf.is_secure else ["*"]
         self._resource_manager = ResourceManager(conf)
         self._cluster = YarnCluster(config, self._resource_manager)
         # This fails at once if there is no cluster. The slow steps below would retry for minutes.
@@ -91,7 +91,7 @@ class YarnBackend:
                 started.pop_all()
         self._owners = Impersonation(config, conf) if impersonates else None
         self.stores = Stores(self._owners)
-        self._homes = conf.get("fs.defaultFS", "").rstrip("/") + conf.get(_HOMES_KEY, "/user")
+        self._homes = conf.default_file_system + conf.get(_HOMES_KEY, "/user")
         self._staging = StagingCleaner(self._resource_manager, self._tag, self._staging_of)
         if not impersonates:
             self._staging.visit(self._published.account)

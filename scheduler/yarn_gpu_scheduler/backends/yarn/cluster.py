@@ -12,7 +12,7 @@ from yarn_gpu_scheduler.backends.yarn.probes import Probes
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
-from yarn_gpu_scheduler.hadoop import ceilings, partitions
+from yarn_gpu_scheduler.hadoop import ceilings
 from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, UNLIMITED, Json, is_fair
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager, YarnNode
 
@@ -141,7 +141,7 @@ class YarnCluster:
             {q.yarn_queue for q in self._config.queues.values() if q.node_label in (None, label)}
         )
         try:
-            causes = [partitions.why_barred(self._queues, name, label) for name in names]
+            causes = [ceilings.why_barred(self._queues, name, label) for name in names]
         except SHAPE_ERRORS:
             return ""
         if causes and all(causes):

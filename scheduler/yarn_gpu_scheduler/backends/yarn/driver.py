@@ -11,7 +11,7 @@ from yarn_gpu.base.files import private_folder
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.backends.yarn.driver_process import CALL_TIMEOUT_S, DriverProcess
-from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.config.file import Yarn
 from yarn_gpu_scheduler.hadoop import java, login
 
 _log = logging.getLogger(__name__)

@@ -33,7 +33,7 @@ class Published(NamedTuple):
 
 def publish(config: Config, conf: HadoopConf) -> Published:
     """Store the containers' files on the default file system, where skein need not copy them."""
-    default = conf.get("fs.defaultFS", "").rstrip("/")
+    default = conf.default_file_system
     if not default.startswith(("hdfs://", "viewfs://")):
         raise YarnGpuError(f"skein needs HDFS as fs.defaultFS, but it is {default!r}.")
     account, shared = login.hadoop_user(config.yarn), login.impersonates(config.yarn, conf)

@@ -106,12 +106,8 @@ class Liveness:
                 continue
             node.probed_s, node.last = now_s, answer
             if answer is Answer.YES:
-                node.answered_s, node.misses, node.confirmed_misses, node.contradictions = (
-                    now_s,
-                    0,
-                    0,
-                    0,
-                )
+                node.answered_s = now_s
+                node.misses = node.confirmed_misses = node.contradictions = 0
                 continue
             node.misses += 1
             # A refusal comes from the node's own host, so it confirms that a port which used to

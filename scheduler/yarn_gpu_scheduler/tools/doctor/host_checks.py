@@ -43,7 +43,7 @@ def address(site: Site) -> Iterator[Finding]:
     config = site.config
     listen = config.listen or "unix:"
     host = "localhost" if listen.startswith("unix:") else split_address(listen)[0]
-    name = config.advertise or (socket.getfqdn() if host in ("0.0.0.0", "::") else host)
+    name = config.advertised_host(host)
     advertise = site.own_fix("advertise", "a name or address of this host that nodes can reach")
     if not is_this_host(host):
         yield failed(f"{host} is no address of this host.", site.own_fix("listen", "0.0.0.0:7390"))

@@ -29,7 +29,7 @@ TRUST = ("access.trust_all_users", "true")
 def kerberos(site: Site) -> Iterator[Finding]:
     """Check the logins. This process stays logged in as the scheduler for the later checks."""
     yarn, access = site.config.yarn, site.config.access
-    if login.is_secure(site.files) and not yarn.principal:
+    if site.files.is_secure and not yarn.principal:
         yield failed(
             "Hadoop has Kerberos, and the scheduler has no login.",
             site.own_fix("yarn.principal", "yarn-gpu/HOST@REALM"),
@@ -41,7 +41,7 @@ def kerberos(site: Site) -> Iterator[Finding]:
     if access.principal:
         Acceptor(access, site.scratch)
         yield ok(f"Its keytab can check tickets for {access.principal}.")
-    elif yarn.principal or not login.is_secure(site.files):
+    elif yarn.principal or not site.files.is_secure:
         yield ok("Users prove who they are with tokens.")
 
 

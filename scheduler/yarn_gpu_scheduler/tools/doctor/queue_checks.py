@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from yarn_gpu.base.units import counted, format_duration
 from yarn_gpu_scheduler.config.file import Queue
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
-from yarn_gpu_scheduler.hadoop.partitions import why_barred
+from yarn_gpu_scheduler.hadoop.ceilings import why_barred
 from yarn_gpu_scheduler.hadoop.replies import fair_maximum, resources
 from yarn_gpu_scheduler.tools.doctor import yarn_queues
 from yarn_gpu_scheduler.tools.doctor.findings import (

@@ -11,8 +11,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.namenodes import locate, name_service, split_url
 from yarn_gpu_scheduler.backends.described import described_gpus
-from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.config.yarn import Yarn
+from yarn_gpu_scheduler.config.file import Config, Yarn
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import round_up
 from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, Json

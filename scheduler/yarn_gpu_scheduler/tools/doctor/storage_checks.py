@@ -46,7 +46,7 @@ def webhdfs(site: Site) -> Iterator[Finding]:
         raise CannotCheckError("The default file system is not HDFS.")
     for file_system in file_systems:
         yield _answers(conf, file_system)
-    if login.is_secure(conf) and web_scheme(conf) == "http":
+    if conf.is_secure and web_scheme(conf) == "http":
         is_allowed = config and config.yarn.allow_plain_http
         report = failed if exposes_tokens(conf, config) and not is_allowed else warning
         yield report(
@@ -87,7 +87,7 @@ def hdfs_home(site: Site) -> Iterator[Finding]:
     """Check the home folder, in which skein keeps the files of each of that user's applications."""
     if login.impersonates(site.config.yarn, site.files):
         raise CannotCheckError("Each user needs a home on HDFS. --test-gang tries the caller's.")
-    default = site.files.get("fs.defaultFS", "").rstrip("/")
+    default = site.files.default_file_system
     if not default.startswith(("hdfs://", "viewfs://")):
         raise CannotCheckError("The default file system is not HDFS.")
     yield _writable(site, f"{default}/user/{login.hadoop_user(site.config.yarn)}", shared=False)

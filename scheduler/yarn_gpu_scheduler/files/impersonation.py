@@ -24,7 +24,7 @@ class Impersonation:
     """Opens HDFS as a job's owner, and refuses accounts and servers for which that is unsafe."""
 
     def __init__(self, config: Config, conf: HadoopConf) -> None:
-        self._secure = login.is_secure(conf)
+        self._secure = conf.is_secure
         self._system_users = (
             *config.yarn.system_users,
             login.hadoop_user(config.yarn),

@@ -1,1 +1,0 @@
-"""Reaching HDFS as a job's owner."""
