@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 from harness import Cluster, LocalCluster, need
+from kdc_harness import has_kerberos, running_kdc
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import read_endpoint
@@ -45,10 +46,10 @@ def with_token(cluster, user, lifetime_s=3600):
 
 @contextlib.contextmanager
 def running_realm(folder):
-    need(kdc.installed(), "MIT Kerberos")
+    need(has_kerberos(), "MIT Kerberos")
     need(importlib.util.find_spec("gssapi"), "gssapi")
     names = (SERVICE, "other/localhost", "owner", "other", "admin", "owner/cron", "owner/admin")
-    with kdc.running_kdc(folder, *names) as running:
+    with running_kdc(folder, *names) as running:
         yield running
 
 

@@ -1,6 +1,7 @@
 """Sizes, durations and counts as people write them."""
 
 import re
+from collections.abc import Iterable
 
 # The digits are bounded so that no text overflows a float.
 _NUMBER = r"(?:[0-9]{1,18}(?:\.[0-9]{1,18})?|\.[0-9]{1,18})"
@@ -96,6 +97,13 @@ def format_duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    """Join the first few names and count the rest, so that a message stays short."""
+    names = list(names)
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _tidy(text: str) -> str:

@@ -83,7 +83,7 @@ class LocalBackend:
 
     def applications(self) -> dict[str, str]:
         with self._lock:
-            ended = [name for name, master in self._masters.items() if not _is_alive(master)]
+            ended = [name for name, master in self._masters.items() if not is_alive(master)]
             for application_id in ended:
                 self._record_ending(application_id)
             running = {name: name.removeprefix("local-") for name in self._masters}
@@ -167,14 +167,14 @@ def _is_group_gone(folder: Path) -> bool:
         return False
     for process in psutil.process_iter():
         with contextlib.suppress(OSError):
-            if os.getpgid(process.pid) == group and _is_alive(process):
+            if os.getpgid(process.pid) == group and is_alive(process):
                 return False
     return True
 
 
-def _is_alive(master: psutil.Process | None) -> bool:
+def is_alive(process: psutil.Process | None) -> bool:
     with contextlib.suppress(psutil.Error):
-        return bool(master and master.is_running() and master.status() != psutil.STATUS_ZOMBIE)
+        return bool(process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     return False
 
 

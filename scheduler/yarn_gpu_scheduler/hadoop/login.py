@@ -1,9 +1,11 @@
 """Who the scheduler is to Hadoop, and its Kerberos login."""
 
+import contextlib
 import getpass
 import os
 import re
 import socket
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from yarn_gpu.base.files import private_folder
@@ -74,3 +76,16 @@ def log_in(yarn: Yarn, conf: HadoopConf, folder: Path) -> None:
             f"Try `kinit -kt {yarn.keytab_file} {name}`, which says more.",
             reason="LOGIN_FAILED",
         ) from None
+
+
+@contextlib.contextmanager
+def temporary_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for a block, and then undo every change. Kerberos takes its login from them."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

@@ -3,6 +3,7 @@
 import posixpath
 from pathlib import Path
 
+from yarn_gpu.base.units import some
 from yarn_gpu.bundles import snapshot
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.storage.checkpoints.listings import read_folders
@@ -73,15 +74,12 @@ def check_new_code(
     both = []
     for path in sorted(path for path in old.keys() | new.keys() if old.get(path) != new.get(path)):
         entry = next((changed[each] for each in (path, *folders_of(path)) if each in changed), None)
-        if entry and (entry.sha256 or entry.target or None) not in (
-            old.get(path, ""),
-            new.get(path),
-        ):
+        versions = (old.get(path, ""), new.get(path))
+        if entry and (entry.sha256 or entry.target or None) not in versions:
             both.append(printable(path)[:200])
     if both:
-        more = f" and {len(both) - 5:,} more" if len(both) > 5 else ""
         raise YarnGpuError(
-            f"Both you and job {task.job_id} have changed {', '.join(both[:5])}{more}, so one "
+            f"Both you and job {task.job_id} have changed {some(both, 5)}, so one "
             "version would be lost. Undo your change there, or start over with --from-start.",
             reason="CODE_CONFLICT",
         )

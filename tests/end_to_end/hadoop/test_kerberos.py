@@ -16,13 +16,14 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import Cluster, need, until
+from kdc_harness import has_kerberos
 from sandbox_harness import Sandbox
 from trainers import COUNTER, steps
 
 from yarn_gpu.base.units import format_duration
 from yarn_gpu.v1.token_pb2 import CreateTokenRequest
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
-from yarn_gpu_scheduler.tools.sandbox import kdc, secure
+from yarn_gpu_scheduler.tools.sandbox import secure
 
 pytestmark = [pytest.mark.hadoop, pytest.mark.timeout(600)]
 
@@ -74,7 +75,7 @@ class User(Cluster):
 
 @pytest.fixture(scope="module")
 def cluster():
-    need(kdc.installed() and importlib.util.find_spec("gssapi"), "MIT Kerberos, gssapi")
+    need(has_kerberos() and importlib.util.find_spec("gssapi"), "MIT Kerberos, gssapi")
     with Sandbox.started(kerberos=True, token_lifetime=f"{LIFETIME_S}s") as sandbox:
         sandbox.hdfs_url = sandbox.conf.get("fs.defaultFS")
         sandbox.by_name = sandbox.hdfs_url.replace("127.0.0.1", "localhost")

@@ -10,6 +10,7 @@ import environments
 import pytest
 import variants
 from harness import need, until
+from kdc_harness import has_kerberos
 from sandbox_harness import Sandbox
 from trainers import counter, steps, suspend
 
@@ -39,7 +40,7 @@ CELLS = [
 def test_the_main_path(cell):
     version, *traits = cell.split("-")
     options = {"kerberos": True} if "kerberos" in traits else {}
-    need(not options or kdc.installed(), "MIT Kerberos")
+    need(not options or has_kerberos(), "MIT Kerberos")
     changes = [getattr(variants, name) for name in traits if name not in ("capacity", "kerberos")]
     with Sandbox.started(hadoop=VERSIONS[version], variants=changes, **options) as yarn:
         for check in checks(traits):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 from harness import need, until
+from kdc_harness import has_kerberos, running_kdc
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
@@ -22,8 +23,8 @@ NAME = f"brief/localhost@{kdc.REALM}"
 
 @pytest.fixture(scope="module")
 def _realm(tmp_path_factory):
-    need(kdc.installed() and importlib.util.find_spec("gssapi"), "MIT Kerberos, gssapi")
-    with kdc.running_kdc(tmp_path_factory.mktemp("kdc"), "HTTP/localhost") as realm:
+    need(has_kerberos() and importlib.util.find_spec("gssapi"), "MIT Kerberos, gssapi")
+    with running_kdc(tmp_path_factory.mktemp("kdc"), "HTTP/localhost") as realm:
         realm.add("brief/localhost", ticket_lifetime_s=3)
         # The login must not go by the first principal of its keytab.
         realm.share_keytab("HTTP/localhost", "brief/localhost")

@@ -9,6 +9,7 @@ import pytest
 import variants
 from cryptography.hazmat.primitives import serialization
 from harness import need
+from kdc_harness import has_kerberos, running_kdc
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import HadoopConf
@@ -96,7 +97,7 @@ def test_simple_authentication_names_the_user(serve, tmp_path, monkeypatch):
 
 
 def test_spnego_is_spoken_once_for_each_cookie(serve, tmp_path, monkeypatch):
-    need(kdc.installed(), "MIT Kerberos")
+    need(has_kerberos(), "MIT Kerberos")
     gssapi = pytest.importorskip("gssapi")
     callers = []
 
@@ -111,7 +112,7 @@ def test_spnego_is_spoken_once_for_each_cookie(serve, tmp_path, monkeypatch):
         return 200, '{"by": "ticket"}', ("Set-Cookie", f'hadoop.auth="u={len(callers)}"; HttpOnly')
 
     url, client = f"http://{serve({'/page': page}).address}/page", web(tmp_path)
-    with kdc.running_kdc(tmp_path / "kdc", "user1", "HTTP/127.0.0.1") as realm:
+    with running_kdc(tmp_path / "kdc", "user1", "HTTP/127.0.0.1") as realm:
         monkeypatch.setenv("KRB5_CONFIG", str(realm.config))
         monkeypatch.setenv("KRB5_KTNAME", str(realm.keytab("HTTP/127.0.0.1")))
         monkeypatch.setenv("KRB5RCACHETYPE", "none")

@@ -61,12 +61,9 @@ def up(
     as_json: bool,
 ) -> None:
     """Start the sandbox. Later commands use it."""
-    if hadoop and no_hadoop:
-        raise click.UsageError("Give --hadoop or --no-hadoop, not both.")
-    if kerberos and no_hadoop:
-        raise click.UsageError("Give --kerberos or --no-hadoop, not both.")
-    if datanodes and no_hadoop:
-        raise click.UsageError("Give --datanodes or --no-hadoop, not both.")
+    for name, given in (("hadoop", hadoop), ("kerberos", kerberos), ("datanodes", datanodes)):
+        if given and no_hadoop:
+            raise click.UsageError(f"Give --{name} or --no-hadoop, not both.")
     if token_lifetime and not kerberos:
         raise click.UsageError("--token-lifetime needs --kerberos.")
     from yarn_gpu_scheduler.tools import sandbox

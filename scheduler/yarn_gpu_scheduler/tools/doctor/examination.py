@@ -1,20 +1,21 @@
 """Which checks there are, and in which order they run."""
 
-import contextlib
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
-from yarn_gpu.base.units import counted
+from yarn_gpu.base.units import counted, some
 from yarn_gpu.client import Client, discovery
 from yarn_gpu.errors import BadInputError, UnreachableError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.v1 import api_pb2
 from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.hadoop import login
+from yarn_gpu_scheduler.hadoop.replies import SHAPE_ERRORS
 from yarn_gpu_scheduler.tools.doctor import (
-    gang_checks,
+    gang,
     host_checks,
     identity_checks,
     node_checks,
@@ -28,13 +29,13 @@ from yarn_gpu_scheduler.tools.doctor.findings import (
     Result,
     failed,
     ok,
-    run_check,
-    some,
     unknown,
     warning,
 )
 from yarn_gpu_scheduler.tools.doctor.gang import NodeReport, TestGang, Trial
-from yarn_gpu_scheduler.tools.doctor.site import THIS_HOST, Site
+from yarn_gpu_scheduler.tools.doctor.site import THIS_HOST, CannotCheckError, Site
+
+Subject = TypeVar("Subject")
 
 # The names are public.
 SITE_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
@@ -70,6 +71,23 @@ class Report:
     nodes: list[NodeReport] = field(default_factory=list)
 
 
+def run_check(
+    name: str, check: Callable[[Subject], Iterable[Finding]], subject: Subject
+) -> list[Finding]:
+    """Run one check. If it fails halfway, keep its findings so far and add the failure."""
+    findings = []
+    try:
+        for finding in check(subject):
+            findings.append(finding)
+    except CannotCheckError as error:
+        findings.append(unknown(str(error)))
+    except YarnGpuError as error:
+        findings.append(failed(str(error)))
+    except SHAPE_ERRORS as error:
+        findings.append(unknown(f"A reply or a file has a form that is not known: {error!r}."))
+    return [replace(one, check=name) for one in findings]
+
+
 def examine_hadoop(
     config: Config | None, config_path: Path | None, variables: Mapping[str, str]
 ) -> list[Finding]:
@@ -77,7 +95,8 @@ def examine_hadoop(
     if config and config.backend != "yarn":
         trust = Fix(str(config_path), THIS_HOST, *identity_checks.TRUST)
         return [replace(identity_checks.privacy_under(config, trust), check="state-privacy")]
-    with _own_environment(variables), tempfile.TemporaryDirectory() as scratch:
+    # The checks log in as the scheduler. Afterwards the caller's own login must hold again.
+    with login.temporary_environment(variables), tempfile.TemporaryDirectory() as scratch:
         try:
             site = Site(HadoopConf.load(), config, config_path, Path(scratch))
         except BadInputError as error:
@@ -89,19 +108,6 @@ def examine_hadoop(
                 found["client-files"] = (failed if config else warning)(str(error))
             return [replace(finding, check=name) for name, finding in found.items()]
         return [one for name, check in SITE_CHECKS.items() for one in run_check(name, check, site)]
-
-
-@contextlib.contextmanager
-def _own_environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Restore the environment afterwards, so that the caller's Kerberos login is used again."""
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def combined(of_hadoop: list[Finding], of_scheduler: Report) -> Report:
@@ -131,7 +137,7 @@ def examine_scheduler(
             report.findings += run_check("scheduler", _scheduler, list(client.list_nodes()))
             if gang_queue is not None:
                 trial = _try_gang(client, gang_queue, progress)
-                report.findings += run_check("test-gang", gang_checks.gang, trial)
+                report.findings += run_check("test-gang", gang.connectivity, trial)
                 report.nodes = trial.nodes
     except YarnGpuError as error:
         if must_run or not isinstance(error, UnreachableError):
@@ -139,8 +145,8 @@ def examine_scheduler(
         else:
             finding = unknown(f"It may not have been started. {error}")
         report.findings.append(replace(finding, check="scheduler"))
-    report.findings += run_check("node-python", gang_checks.node_python, trial)
-    report.findings += run_check("reachability", gang_checks.reachability, trial)
+    report.findings += run_check("node-python", gang.node_python, trial)
+    report.findings += run_check("reachability", gang.reachability, trial)
     return report
 
 

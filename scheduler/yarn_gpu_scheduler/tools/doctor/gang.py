@@ -1,4 +1,4 @@
-"""The test gang: ordinary jobs that take the idle GPUs for a few seconds."""
+"""The test gang, whose ordinary jobs take the idle GPUs for a few seconds, and what it shows."""
 
 import contextlib
 import itertools
@@ -10,12 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from yarn_gpu.base.units import counted, some
 from yarn_gpu.bundles import snapshot
 from yarn_gpu.client import Client, has_ended
 from yarn_gpu.errors import UnreachableError, YarnGpuError
 from yarn_gpu.spec import JobSpec, ResourceRequest
 from yarn_gpu.v1 import api_pb2, job_pb2
 from yarn_gpu_scheduler.tools.doctor import probe
+from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, unknown, warning
+from yarn_gpu_scheduler.tools.doctor.site import GPU_NODES, CannotCheckError
 
 _NODES_PER_GANG = 8
 _MEMORY_MIB = 512
@@ -29,6 +32,9 @@ _COMMAND = (
     f"command -v python3 > /dev/null && exec python3 probe.py; echo '{_NO_PYTHON}'; "
     'exec "$(readlink /proc/$PPID/exe)" probe.py'
 )
+_NOT_RUN = "Only a container can tell. Add --test-gang once the scheduler runs."
+# yarn.nodemanager.env-whitelist cannot pass PATH on: the container's shell has set its own.
+_PATH_FIX = Fix("yarn-site.xml", GPU_NODES, "yarn.nodemanager.admin-env.PATH", "FOLDERS")
 
 
 @dataclass(frozen=True)
@@ -175,3 +181,48 @@ def _reports(
             reached=[other for other in names if said and other not in (name, *unreached)],
             unreached=unreached,
         )
+
+
+def connectivity(trial: Trial) -> Iterator[Finding]:
+    yield from map(failed, trial.failures)
+    for node in trial.nodes:
+        for other, why in node.unreached.items():
+            yield failed(
+                f"A worker on {node.name} cannot reach one on {other}: {why}. Ranks listen on "
+                "ephemeral ports, so open those between the nodes."
+            )
+    if linked := [node for node in trial.nodes if node.reached and not node.unreached]:
+        yield ok(f"Workers on {counted(len(linked), 'node')} reached all others of their gang.")
+    alone = [node.name for node in trial.nodes if not node.reached and not node.unreached]
+    if alone and len(trial.nodes) + len(trial.untried) > 1:
+        yield unknown(f"No other node could join the gang on {some(alone)}, to be called.")
+    elif alone:
+        yield ok(f"It ran on {alone[0]}, the only GPU node.")
+    for why in dict.fromkeys(trial.untried.values()):
+        names = some(name for name, cause in trial.untried.items() if cause == why)
+        yield unknown(f"It did not run on {names}. {why}")
+    if not (trial.nodes or trial.failures or trial.untried):
+        yield unknown("No node has a GPU.")
+
+
+def node_python(trial: Trial | None) -> Iterator[Finding]:
+    names = _started(trial)
+    yield ok(f"Workers start on {names}.")
+    if trial and (lacking := [node.name for node in trial.nodes if not node.python]):
+        yield warning(
+            f"A job has no python3 on its PATH on {some(lacking)}, so it must bring its own.",
+            _PATH_FIX,
+        )
+
+
+def reachability(trial: Trial | None) -> Iterator[Finding]:
+    _started(trial)
+    yield ok("The test gang's master called the scheduler from its node.")
+
+
+def _started(trial: Trial | None) -> str:
+    if trial is None:
+        raise CannotCheckError(_NOT_RUN)
+    if not trial.nodes:
+        raise CannotCheckError("The test gang did not run.")
+    return some(node.name for node in trial.nodes)

@@ -7,10 +7,11 @@ import shutil
 import socket
 from collections.abc import Iterator
 
+from yarn_gpu.base.units import some
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import is_loopback, split_address, stays_on_this_machine
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
-from yarn_gpu_scheduler.tools.doctor.findings import Finding, failed, ok, some, warning
+from yarn_gpu_scheduler.tools.doctor.findings import Finding, failed, ok, warning
 from yarn_gpu_scheduler.tools.doctor.site import Site
 
 

@@ -6,20 +6,13 @@ from collections.abc import Iterator
 
 import psutil
 
+from yarn_gpu.base.units import some
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.access.isolation import find_exposure
 from yarn_gpu_scheduler.access.kerberos import Acceptor
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.hadoop import login
-from yarn_gpu_scheduler.tools.doctor.findings import (
-    Finding,
-    Fix,
-    failed,
-    ok,
-    some,
-    unknown,
-    warning,
-)
+from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, unknown, warning
 from yarn_gpu_scheduler.tools.doctor.host_checks import is_this_host
 from yarn_gpu_scheduler.tools.doctor.site import THIS_HOST, Site
 

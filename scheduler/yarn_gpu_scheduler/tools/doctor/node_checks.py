@@ -2,19 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
+from yarn_gpu.base.units import some
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.hadoop.replies import GPU
-from yarn_gpu_scheduler.tools.doctor.findings import (
-    CannotCheckError,
-    Finding,
-    Fix,
-    failed,
-    ok,
-    some,
-    unknown,
-    warning,
-)
-from yarn_gpu_scheduler.tools.doctor.site import GPU_NODES, Site
+from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, unknown, warning
+from yarn_gpu_scheduler.tools.doctor.site import GPU_NODES, CannotCheckError, Site
 
 _PREFIX = "yarn.nodemanager"
 _LINUX_EXECUTOR = "org.apache.hadoop.yarn.server.nodemanager.LinuxContainerExecutor"
@@ -25,20 +17,26 @@ _TOPOLOGY_KEYS = (
 )
 
 
-def _each_node(site: Site, judge: Callable[[HadoopConf], Finding]) -> Iterator[Finding]:
-    """Judge every node, and report equal findings once, with the names in place of `{nodes}`."""
-    groups: dict[Finding, list[str]] = {}
-    unseen = {}
-    for name, conf in site.node_confs.items():
-        if isinstance(conf, CannotCheckError):
-            unseen[name] = str(conf)
-        else:
-            groups.setdefault(judge(conf), []).append(name)
-    for finding, names in groups.items():
-        nodes = "every node" if len(names) == len(site.node_confs) else some(names)
-        yield Finding(finding.result, finding.message.replace("{nodes}", nodes), finding.fixes)
-    if unseen:
-        yield unknown(f"Nothing is known of {some(unseen)}. {next(iter(unseen.values()))}")
+def _on_each_node(
+    judge: Callable[[Site, HadoopConf], Finding],
+) -> Callable[[Site], Iterator[Finding]]:
+    """Make a check that judges every node. It reports equal findings once, filling in `{nodes}`."""
+
+    def check(site: Site) -> Iterator[Finding]:
+        groups: dict[Finding, list[str]] = {}
+        unseen = {}
+        for name, conf in site.node_confs.items():
+            if isinstance(conf, CannotCheckError):
+                unseen[name] = str(conf)
+            else:
+                groups.setdefault(judge(site, conf), []).append(name)
+        for finding, names in groups.items():
+            nodes = "every node" if len(names) == len(site.node_confs) else some(names)
+            yield Finding(finding.result, finding.message.replace("{nodes}", nodes), finding.fixes)
+        if unseen:
+            yield unknown(f"Nothing is known of {some(unseen)}. {next(iter(unseen.values()))}")
+
+    return check
 
 
 def _fix(key: str, value: str) -> Fix:
@@ -51,75 +49,64 @@ def _left_to_cgroups(conf: HadoopConf) -> bool:
     return conf.get_bool(f"{_PREFIX}.resource.memory.enforced", True) and not elastic
 
 
-def virtual_memory(site: Site) -> Iterator[Finding]:
-    def judge(conf: HadoopConf) -> Finding:
-        if not conf.get_bool(f"{_PREFIX}.vmem-check-enabled", True):
-            return ok("The check is off on {nodes}.")
-        ratio = conf.get(f"{_PREFIX}.vmem-pmem-ratio", "2.1")
-        return failed(
-            f"The check is on for {{nodes}}. It allows a container {ratio} times its memory in "
-            "address space, and CUDA maps far more.",
-            _fix("vmem-check-enabled", "false"),
-        )
-
-    return _each_node(site, judge)
+@_on_each_node
+def virtual_memory(_site: Site, conf: HadoopConf) -> Finding:
+    if not conf.get_bool(f"{_PREFIX}.vmem-check-enabled", True):
+        return ok("The check is off on {nodes}.")
+    ratio = conf.get(f"{_PREFIX}.vmem-pmem-ratio", "2.1")
+    return failed(
+        f"The check is on for {{nodes}}. It allows a container {ratio} times its memory in "
+        "address space, and CUDA maps far more.",
+        _fix("vmem-check-enabled", "false"),
+    )
 
 
-def physical_memory(site: Site) -> Iterator[Finding]:
-    def judge(conf: HadoopConf) -> Finding:
-        fixes = []
-        if not _left_to_cgroups(conf):
-            if not conf.get_bool(f"{_PREFIX}.pmem-check-enabled", True):
-                fixes.append(_fix("pmem-check-enabled", "true"))
-        elif not (
-            _has_cgroups(conf) and conf.get_bool(f"{_PREFIX}.resource.memory.enabled", False)
-        ):
-            fixes.append(_fix("resource.memory.enforced", "false"))
-        if fixes:
-            return warning("Nothing holds a container to its memory on {nodes}.", *fixes)
-        return ok("A container is held to its memory on {nodes}.")
-
-    return _each_node(site, judge)
+@_on_each_node
+def physical_memory(_site: Site, conf: HadoopConf) -> Finding:
+    fixes = []
+    if not _left_to_cgroups(conf):
+        if not conf.get_bool(f"{_PREFIX}.pmem-check-enabled", True):
+            fixes.append(_fix("pmem-check-enabled", "true"))
+    elif not (_has_cgroups(conf) and conf.get_bool(f"{_PREFIX}.resource.memory.enabled", False)):
+        fixes.append(_fix("resource.memory.enforced", "false"))
+    if fixes:
+        return warning("Nothing holds a container to its memory on {nodes}.", *fixes)
+    return ok("A container is held to its memory on {nodes}.")
 
 
 def _has_cgroups(conf: HadoopConf) -> bool:
     return conf.get(f"{_PREFIX}.container-executor.class") == _LINUX_EXECUTOR
 
 
-def gpu_isolation(site: Site) -> Iterator[Finding]:
-    def judge(conf: HadoopConf) -> Finding:
-        if GPU not in conf.get_list(f"{_PREFIX}.resource-plugins"):
-            return ok("On {nodes} the scheduler picks the devices, and nothing enforces that.")
-        if not _has_cgroups(conf):
-            return warning(
-                "The GPU plugin isolates nothing on {nodes}, which lack the Linux executor.",
-                _fix("container-executor.class", _LINUX_EXECUTOR),
-            )
-        if conf.get_bool(f"{_PREFIX}.linux-container-executor.cgroups.v2.enabled", False):
-            return warning(
-                "The GPU plugin needs the `devices` controller of cgroup v1, and {nodes} have v2 "
-                "turned on. Make sure that both are mounted."
-            )
-        return ok("On {nodes} YARN's plugin picks the devices.")
-
-    return _each_node(site, judge)
+@_on_each_node
+def gpu_isolation(_site: Site, conf: HadoopConf) -> Finding:
+    if GPU not in conf.get_list(f"{_PREFIX}.resource-plugins"):
+        return ok("On {nodes} the scheduler picks the devices, and nothing enforces that.")
+    if not _has_cgroups(conf):
+        return warning(
+            "The GPU plugin isolates nothing on {nodes}, which lack the Linux executor.",
+            _fix("container-executor.class", _LINUX_EXECUTOR),
+        )
+    if conf.get_bool(f"{_PREFIX}.linux-container-executor.cgroups.v2.enabled", False):
+        return warning(
+            "The GPU plugin needs the `devices` controller of cgroup v1, and {nodes} have v2 "
+            "turned on. Make sure that both are mounted."
+        )
+    return ok("On {nodes} YARN's plugin picks the devices.")
 
 
-def racks(site: Site) -> Iterator[Finding]:
+@_on_each_node
+def racks(site: Site, conf: HadoopConf) -> Finding:
     """Check that all nodes map racks alike. A master uses the files of the node that it runs on."""
-
-    def judge(conf: HadoopConf) -> Finding:
-        fixes = [
-            Fix("core-site.xml", "every node", key, site.conf.get(key, ""))
-            for key in _TOPOLOGY_KEYS
-            if conf.get(key) != site.conf.get(key)
-        ]
-        if fixes:
-            return warning(
-                "Racks are mapped otherwise on {nodes} than on the ResourceManager. If the two "
-                "differ on a node's rack, YARN never grants a worker there.",
-                *fixes,
-            )
-        return ok("Racks are mapped on {nodes} as on the ResourceManager.")
-
-    return _each_node(site, judge)
+    fixes = [
+        Fix("core-site.xml", "every node", key, site.conf.get(key, ""))
+        for key in _TOPOLOGY_KEYS
+        if conf.get(key) != site.conf.get(key)
+    ]
+    if fixes:
+        return warning(
+            "Racks are mapped otherwise on {nodes} than on the ResourceManager. If the two "
+            "differ on a node's rack, YARN never grants a worker there.",
+            *fixes,
+        )
+    return ok("Racks are mapped on {nodes} as on the ResourceManager.")

@@ -34,7 +34,7 @@ class Rank:
         fields = {"job": self.job, "rank": self.number, "ports": dict(self.ports), "last": last}
         return json.dumps(fields).encode() + b"\n"
 
-    def on_instruction(self, connection: socket.socket) -> "tuple[int, bool]":
+    def receive(self, connection: socket.socket) -> "tuple[int, bool]":
         fields = json.loads(connection.makefile("rb").readline(1 << 20))
         if fields["job"] != self.job:
             raise ValueError("another program answered")
@@ -46,7 +46,7 @@ class Rank:
             connection, _ = self.server.accept()
             with connection, contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 connection.settimeout(2)
-                rank, last = self.on_instruction(connection)
+                rank, last = self.receive(connection)
                 connection.sendall(self.message(False))
                 if last:
                     self.served.add(rank)
@@ -59,7 +59,7 @@ class Rank:
         try:
             with socket.create_connection(address, _TIMEOUT_S / 3) as connection:
                 connection.sendall(self.message(last))
-                self.on_instruction(connection)
+                self.receive(connection)
         except (OSError, ValueError, KeyError, TypeError) as error:
             return f"{address[0]} port {address[1]}: {error}"
         return ""

@@ -3,22 +3,14 @@
 import math
 from collections.abc import Iterator
 
-from yarn_gpu.base.units import counted, format_duration
+from yarn_gpu.base.units import counted, format_duration, some
 from yarn_gpu_scheduler.config.file import Queue
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.hadoop.ceilings import why_barred
 from yarn_gpu_scheduler.hadoop.replies import fair_maximum, resources
 from yarn_gpu_scheduler.tools.doctor import yarn_queues
-from yarn_gpu_scheduler.tools.doctor.findings import (
-    CannotCheckError,
-    Finding,
-    Fix,
-    failed,
-    ok,
-    some,
-    warning,
-)
-from yarn_gpu_scheduler.tools.doctor.site import RESOURCE_MANAGERS, Site
+from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, warning
+from yarn_gpu_scheduler.tools.doctor.site import RESOURCE_MANAGERS, CannotCheckError, Site
 from yarn_gpu_scheduler.tools.doctor.yarn_queues import YarnQueue
 
 _FAIR_MASTER_SHARE = "0.5"

@@ -16,13 +16,17 @@ from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import round_up
 from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, Json
 from yarn_gpu_scheduler.hadoop.resource_manager import Limits, ResourceManager, YarnNode
-from yarn_gpu_scheduler.tools.doctor.findings import CannotCheckError, Fix
+from yarn_gpu_scheduler.tools.doctor.findings import Fix
 
 T = TypeVar("T")
 RESOURCE_MANAGERS = "the ResourceManagers"
 GPU_NODES = "the GPU nodes"
 THIS_HOST = "the scheduler's host"
 _PARALLEL_CALLS = 32
+
+
+class CannotCheckError(Exception):
+    """What a check needs cannot be seen from here. The message says why."""
 
 
 def _seen_once(look: Callable[["Site"], T]) -> "functools.cached_property[T]":

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from yarn_gpu.base.threads import start_thread
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.namenodes import name_service, split_url, web_scheme
 from yarn_gpu.hadoop.site import Site as Settings
@@ -13,16 +14,8 @@ from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu_scheduler.backends.yarn.job_root import SHARED_MODE, is_shared
 from yarn_gpu_scheduler.hadoop import login
 from yarn_gpu_scheduler.hadoop.file_systems import exposes_tokens, hdfs_clusters
-from yarn_gpu_scheduler.tools.doctor.findings import (
-    CannotCheckError,
-    Finding,
-    Fix,
-    failed,
-    ok,
-    warning,
-    within,
-)
-from yarn_gpu_scheduler.tools.doctor.site import Site
+from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, warning
+from yarn_gpu_scheduler.tools.doctor.site import CannotCheckError, Site
 
 _TIMEOUT_S = 30
 _POLICY = "dfs.http.policy"
@@ -96,7 +89,8 @@ def hdfs_home(site: Site) -> Iterator[Finding]:
 def _writable(site: Site, url: str, *, shared: bool) -> Finding:
     account = login.hadoop_user(site.config.yarn)
     try:
-        exists, mode = within(_TIMEOUT_S, lambda: _write_near(url))
+        # The write runs in a thread, since Hadoop's clients retry for many minutes.
+        exists, mode = start_thread(_write_near, url).result(_TIMEOUT_S)
     except (TimeoutError, OutageError) as error:
         return failed(f"{url} takes no writes: {str(error) or 'no answer'}. Check that it is up.")
     except OSError as error:

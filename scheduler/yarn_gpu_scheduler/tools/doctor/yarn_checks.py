@@ -3,23 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from yarn_gpu.base.units import counted
+from yarn_gpu.base.units import counted, some
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.core.model.resources import amount
 from yarn_gpu_scheduler.hadoop.replies import GPU
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
 from yarn_gpu_scheduler.tools.doctor import yarn_queues
-from yarn_gpu_scheduler.tools.doctor.findings import (
+from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, unknown, warning
+from yarn_gpu_scheduler.tools.doctor.site import (
+    GPU_NODES,
+    RESOURCE_MANAGERS,
+    THIS_HOST,
     CannotCheckError,
-    Finding,
-    Fix,
-    failed,
-    ok,
-    some,
-    unknown,
-    warning,
+    Site,
 )
-from yarn_gpu_scheduler.tools.doctor.site import GPU_NODES, RESOURCE_MANAGERS, THIS_HOST, Site
 
 _CALCULATOR = "yarn.scheduler.capacity.resource-calculator"
 _DOMINANT = "org.apache.hadoop.yarn.util.resource.DominantResourceCalculator"
@@ -61,16 +58,12 @@ def resource_manager(site: Site) -> Iterator[Finding]:
 
 def resource_calculator(site: Site) -> Iterator[Finding]:
     conf, source = site.conf_or_files()
-    kind = conf.get("yarn.resourcemanager.scheduler.class", _CAPACITY).rpartition(".")[2]
+    key = "yarn.resourcemanager.scheduler.class"
+    kind = conf.get(key, _CAPACITY).rpartition(".")[2]
     if kind == "FifoScheduler":
         yield failed(
             f"The FifoScheduler ignores both GPUs and requests for a given node.{source}",
-            Fix(
-                "yarn-site.xml",
-                RESOURCE_MANAGERS,
-                "yarn.resourcemanager.scheduler.class",
-                _CAPACITY,
-            ),
+            Fix("yarn-site.xml", RESOURCE_MANAGERS, key, _CAPACITY),
         )
     elif kind == "FairScheduler":
         yield from _fair_policies(site)
@@ -96,7 +89,7 @@ def _capacity_calculator(site: Site) -> Finding:
 
 def _fair_policies(site: Site) -> Iterator[Finding]:
     queues = [queue for queue in yarn_queues.used(site).values() if queue]
-    if others := [queue.path for queue in queues if queue.policy.lower() != "drf"]:
+    if others := [q.path for q in queues if q.reply.get("schedulingPolicy", "").lower() != "drf"]:
         yield warning(
             f"The Fair Scheduler shares {some(others)} by memory alone, whoever holds the GPUs.",
             Fix("fair-scheduler.xml", RESOURCE_MANAGERS, "defaultQueueSchedulingPolicy", "drf"),
@@ -201,9 +194,8 @@ def client_files(site: Site) -> Iterator[Finding]:
         for position, value in enumerate(getattr(theirs, end))
         if value != getattr(ours, end)[position]
     ]
-    if (with_port := site.conf.get_bool(_WITH_PORT, False)) != site.files.get_bool(
-        _WITH_PORT, False
-    ):
+    with_port = site.conf.get_bool(_WITH_PORT, False)
+    if with_port != site.files.get_bool(_WITH_PORT, False):
         fixes.append(Fix("yarn-site.xml", THIS_HOST, _WITH_PORT, str(with_port).lower()))
     if fixes:
         yield failed(

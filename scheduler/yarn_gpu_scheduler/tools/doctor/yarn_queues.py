@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.hadoop.replies import GPU, Json, listed, resources
-from yarn_gpu_scheduler.tools.doctor.findings import CannotCheckError, Fix
-from yarn_gpu_scheduler.tools.doctor.site import RESOURCE_MANAGERS, Site
+from yarn_gpu_scheduler.tools.doctor.findings import Fix
+from yarn_gpu_scheduler.tools.doctor.site import RESOURCE_MANAGERS, CannotCheckError, Site
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,6 @@ class YarnQueue:
     path: str
     is_fair: bool
     reply: Json
-
-    @property
-    def policy(self) -> str:
-        return str(self.reply.get("schedulingPolicy", ""))
 
     @property
     def largest(self) -> Resources:

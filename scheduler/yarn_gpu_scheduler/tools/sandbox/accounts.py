@@ -1,11 +1,13 @@
 """The other people on this machine, whom a Hadoop without Kerberos cannot keep out."""
 
+import contextlib
 import os
 import pwd
 from pathlib import Path
 
 import psutil
 
+from yarn_gpu.base.units import some
 from yarn_gpu.errors import YarnGpuError
 
 _FIRST_PERSON_UID = 1000
@@ -16,11 +18,10 @@ _SKELETON = Path("/etc/skel")
 
 def check_alone() -> None:
     if names := other_accounts():
-        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
         raise YarnGpuError(
-            f"This machine has other accounts ({listed}). Without Kerberos, any of them could read "
-            "the sandbox's HDFS and run programs as you. Keep them out with --kerberos or "
-            "--no-hadoop, or go on with --trust-all-users.",
+            f"This machine has other accounts ({some(names, 5)}). Without Kerberos, any of them "
+            "could read the sandbox's HDFS and run programs as you. Keep them out with --kerberos "
+            "or --no-hadoop, or go on with --trust-all-users.",
             reason="SANDBOX_NOT_PRIVATE",
         )
 
@@ -32,10 +33,8 @@ def other_accounts() -> list[str]:
     accounts = {account.pw_uid: account for account in pwd.getpwall()}
     # A directory service often lists nobody, but answers for each uid.
     for uid in active - accounts.keys():
-        try:
+        with contextlib.suppress(KeyError):
             accounts[uid] = pwd.getpwuid(uid)
-        except KeyError:
-            continue
     return sorted(
         account.pw_name
         for uid, account in accounts.items()

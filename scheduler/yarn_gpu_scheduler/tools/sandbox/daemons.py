@@ -13,6 +13,7 @@ import psutil
 
 from yarn_gpu.base.files import private_folder, write_private
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu_scheduler.backends.local import is_alive
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout, remove_folder
 
 START_TIMEOUT_S = 180
@@ -165,21 +166,14 @@ def _recorded(path: Path) -> psutil.Process | None:
     try:
         record = json.loads(path.read_bytes())
         process = psutil.Process(record["pid"])
-        return process if _created(process.pid) == record["created"] and _runs(process) else None
+        return process if _created(process.pid) == record["created"] and is_alive(process) else None
     except (FileNotFoundError, ValueError, KeyError, TypeError, psutil.Error):
         return None
 
 
-def _runs(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
 def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
     found = set(processes)
-    for process in filter(_runs, processes):
+    for process in filter(is_alive, processes):
         with contextlib.suppress(psutil.Error):
             found.update(process.children(recursive=True))
-    return set(filter(_runs, found))
+    return set(filter(is_alive, found))

@@ -2,63 +2,29 @@
 
 import os
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 
-@dataclass(frozen=True)
 class Layout:
     """The paths within a sandbox's folder."""
 
-    root: Path
-
-    @property
-    def hadoop(self) -> Path:
-        """HADOOP_HOME, which also holds the daemons' data."""
-        return self.root / "hadoop"
-
-    @property
-    def conf(self) -> Path:
-        return self.hadoop / "etc" / "hadoop"
-
-    @property
-    def data(self) -> Path:
-        return self.hadoop / "data"
-
-    @property
-    def classpath(self) -> list[str]:
-        return [str(self.conf), str(self.hadoop / "share"), f"{self.hadoop}/lib/*"]
-
-    @property
-    def kerberos(self) -> Path:
-        return self.root / "kerberos"
-
-    @property
-    def kept(self) -> Path:
-        """The jobs and files of sandboxes that are down."""
-        return self.root / "kept"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
-
-    @property
-    def pids(self) -> Path:
-        return self.root / "pids"
-
-    @property
-    def scheduler_state(self) -> Path:
-        return self.root / "scheduler"
-
-    @property
-    def client_config(self) -> Path:
-        """The file that makes the command line talk to the sandbox, for as long as it exists."""
-        return self.scheduler_state / "client.yaml"
-
-    @property
-    def summary(self) -> Path:
-        """The file that is written last, and so marks a start that ran to its end."""
-        return self.root / "sandbox.json"
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        # This is HADOOP_HOME, which also holds the daemons' data.
+        self.hadoop = root / "hadoop"
+        self.conf = self.hadoop / "etc" / "hadoop"
+        self.data = self.hadoop / "data"
+        self.classpath = [str(self.conf), str(self.hadoop / "share"), f"{self.hadoop}/lib/*"]
+        self.kerberos = root / "kerberos"
+        # The jobs and files of sandboxes that are down.
+        self.kept = root / "kept"
+        self.logs = root / "logs"
+        self.pids = root / "pids"
+        self.scheduler_state = root / "scheduler"
+        # The command line talks to the sandbox for as long as this file exists.
+        self.client_config = self.scheduler_state / "client.yaml"
+        # This file is written last, and so marks a start that ran to its end.
+        self.summary = root / "sandbox.json"
 
 
 def remove_folder(path: Path) -> None:

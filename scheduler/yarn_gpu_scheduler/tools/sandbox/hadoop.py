@@ -12,15 +12,15 @@ from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.namenodes import locate, name_service, split_url
+from yarn_gpu.protocol.rpc.kerberos import load_gssapi
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
 from yarn_gpu_scheduler.hadoop.web import Web, WebError
-from yarn_gpu_scheduler.tools.sandbox import secure
+from yarn_gpu_scheduler.tools.sandbox import kdc, secure
 from yarn_gpu_scheduler.tools.sandbox.daemons import START_TIMEOUT_S, Daemons
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
-from yarn_gpu_scheduler.tools.sandbox.hadoop_home import java_command, write_home
+from yarn_gpu_scheduler.tools.sandbox.hadoop_home import find_java_home, java_command, write_home
 from yarn_gpu_scheduler.tools.sandbox.jars import cached_jars
-from yarn_gpu_scheduler.tools.sandbox.java import find_java_home
-from yarn_gpu_scheduler.tools.sandbox.plan import Plan, Variant
+from yarn_gpu_scheduler.tools.sandbox.plan import Plan, Shape, Variant
 from yarn_gpu_scheduler.tools.sandbox.ports import free_ports
 
 
@@ -44,14 +44,9 @@ class Hadoop:
 
 def start_hadoop(
     layout: Layout,
-    *,
-    version: str,
-    nodes: int,
-    gpus: int,
-    datanodes: int = 1,
-    kerberos: secure.Kerberos | None = None,
-    variants: Sequence[Variant] = (),
-    kept_hdfs_url: str = "",
+    shape: Shape,
+    variants: Sequence[Variant],
+    kept_hdfs_url: str,
     env: Mapping[str, str],
     progress: Callable[[str], None],
 ) -> tuple[Hadoop, Plan]:
@@ -59,18 +54,20 @@ def start_hadoop(
 
     With `kept_hdfs_url`, the data of an earlier HDFS at that address is in place.
     """
+    version, nodes, kerberos = shape.version, shape.nodes, shape.kerberos
+    assert version
     _check_path(layout.root)
     if kerberos:
-        secure.check_prerequisites()
+        kdc.check_installed()
+        load_gssapi("--kerberos")
     # The caller's own variables say where Java, the cache and a proxy for Maven are.
     tools_env = {**os.environ, **env}
     java_home = find_java_home(tools_env)
     jars = cached_jars(version, {**tools_env, "JAVA_HOME": str(java_home)}, progress)
 
     progress(f"Starting Hadoop {version}: HDFS, a ResourceManager and {counted(nodes, 'node')}")
-    path = env.get("PATH", os.defpath)
     ports = (port for port in free_ports() if not kept_hdfs_url.endswith(f":{port}"))
-    plan = Plan.usual(layout, ports, nodes=nodes, gpus=gpus, datanodes=datanodes, path=path)
+    plan = Plan.usual(layout, ports, shape, env.get("PATH", os.defpath))
     if kept_hdfs_url:
         plan.files["core-site.xml"]["fs.defaultFS"] = kept_hdfs_url
     if kerberos:
@@ -97,7 +94,7 @@ def start_hadoop(
         for step in plan.after_start:
             step()
         daemons.wait_until(
-            lambda: hdfs_ready(conf, yarn.web, datanodes), "HDFS", plan.first_namenode
+            lambda: hdfs_ready(conf, yarn.web, shape.datanodes), "HDFS", plan.first_namenode
         )
     if kerberos:
         secure.make_folders(layout, hdfs_url)

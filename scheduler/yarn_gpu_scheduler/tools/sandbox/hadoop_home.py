@@ -1,10 +1,14 @@
-"""A HADOOP_HOME made from bare jars: configuration files and the `yarn` and `hdfs` commands."""
+"""A HADOOP_HOME made from a Java and bare jars: its configuration, and `yarn` and `hdfs`."""
 
+import re
 import shlex
+import shutil
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from xml.etree import ElementTree
 
+from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.hadoop.java import QUICK_JVM
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
 from yarn_gpu_scheduler.tools.sandbox.jars import install_jars
@@ -41,6 +45,9 @@ log4j.logger.org.apache.hadoop.util.NativeCodeLoader=ERROR
 log4j.logger.http.requests=WARN
 log4j.logger.datanode.webhdfs=WARN
 """
+_OLDEST_JAVA = 17
+# Java 23 disables Subject.getSubject, on which Hadoop's logins rest.
+_NEWEST_JAVA = 22
 
 
 def write_home(layout: Layout, java_home: Path, jars: Path, files: Mapping[str, Settings]) -> None:
@@ -99,3 +106,40 @@ def _script(name: str, subcommands: Mapping[str, str], layout: Layout, java_home
         "esac",
     ]
     return "\n".join(lines) + "\n"
+
+
+def find_java_home(env: Mapping[str, str]) -> Path:
+    if home := env.get("JAVA_HOME"):
+        java = shutil.which(Path(home, "bin", "java"))
+        if java is None:
+            raise _unusable(f"JAVA_HOME is {home}, which has no bin/java")
+    elif (java := shutil.which("java", path=env.get("PATH"))) is None:
+        raise _unusable("there is no `java` on PATH and JAVA_HOME is not set")
+    try:
+        output = subprocess.run(
+            [java, "-XshowSettings:properties", "-version"],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=60,
+        ).stderr
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise _unusable(f"{java} did not run ({error})") from error
+    # Java 8 calls itself 1.8.
+    version = re.search(r"java\.specification\.version = (?:1\.)?(\d+)", output)
+    found_home = re.search(r"java\.home = (.+)", output)
+    if not (version and found_home):
+        raise _unusable(f"{java} did not give its version ({output.strip()[-200:] or 'no output'})")
+    if not _OLDEST_JAVA <= int(version[1]) <= _NEWEST_JAVA:
+        raise _unusable(f"{java} is Java {version[1]}")
+    return Path(found_home[1])
+
+
+def _unusable(cause: str) -> YarnGpuError:
+    return YarnGpuError(
+        f"The sandbox's Hadoop needs Java {_OLDEST_JAVA} to {_NEWEST_JAVA}, but {cause}. "
+        "Install Java 17 (on Debian or Ubuntu, `apt install openjdk-17-jre-headless`) and point "
+        "JAVA_HOME at it, or use `yarn-gpu sandbox up --no-hadoop`.",
+        reason="JAVA_UNUSABLE",
+    )

@@ -5,16 +5,14 @@ import secrets
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from yarn_gpu.base.files import private_folder, write_private
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.tools.sandbox.daemons import Daemons
-from yarn_gpu_scheduler.tools.sandbox.folders import Layout
-from yarn_gpu_scheduler.tools.sandbox.ports import LOOPBACK, free_ports
+from yarn_gpu_scheduler.tools.sandbox.ports import LOOPBACK
 
 REALM = "SANDBOX.TEST"
 _PROGRAMS = ("krb5kdc", "kdb5_util", "kadmin.local", "kinit")
@@ -116,22 +114,6 @@ class Kdc:
         if done.returncode:
             raise _failure(name, done.stderr)
         return done.stderr
-
-
-@contextmanager
-def running_kdc(folder: Path, *names: str) -> Iterator[Kdc]:
-    """A KDC on its own, for as long as the block lasts."""
-    layout = Layout(private_folder(folder).resolve())
-    kdc, daemons = Kdc(layout.kerberos), Daemons(layout)
-    try:
-        kdc.start(daemons, names, next(free_ports()))
-        yield kdc
-    finally:
-        daemons.stop_all()
-
-
-def installed() -> bool:
-    return all(map(_find, _PROGRAMS))
 
 
 def check_installed() -> None:

@@ -7,7 +7,7 @@ import msgspec
 
 from yarn_gpu.base.files import private_folder, write_private
 from yarn_gpu_scheduler.state.identity import Identity
-from yarn_gpu_scheduler.tools.sandbox.folders import Layout, remove_folder
+from yarn_gpu_scheduler.tools.sandbox.folders import Layout
 
 NO_HADOOP = "no-hadoop"
 _LABEL = "data.json"
@@ -60,10 +60,6 @@ def bring_back(layout: Layout, kind: str) -> Label | None:
 
 def kinds(layout: Layout) -> list[str]:
     return sorted(path.parent.name for path in layout.kept.glob(f"*/{_LABEL}"))
-
-
-def delete(layout: Layout) -> None:
-    remove_folder(layout.kept)
 
 
 def _read_label(folder: Path) -> Label | None:

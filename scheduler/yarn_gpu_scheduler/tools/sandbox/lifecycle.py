@@ -1,72 +1,32 @@
 """Bringing a sandbox up and down."""
 
+import json
 import os
-import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from yarn_gpu.base.files import locked, private_folder, write_private
-from yarn_gpu.base.units import counted
-from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu_scheduler.tools.sandbox import accounts, kept
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu_scheduler.tools.sandbox import accounts, kept, secure
 from yarn_gpu_scheduler.tools.sandbox.daemons import Daemons
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout, remove_folder
 from yarn_gpu_scheduler.tools.sandbox.hadoop import Hadoop, start_hadoop
 from yarn_gpu_scheduler.tools.sandbox.jobs import stop_jobs
-from yarn_gpu_scheduler.tools.sandbox.plan import Variant
-from yarn_gpu_scheduler.tools.sandbox.scheduler import start_scheduler
+from yarn_gpu_scheduler.tools.sandbox.plan import DEFAULT_HADOOP, Plan, Shape, Variant
+from yarn_gpu_scheduler.tools.sandbox.ports import LOOPBACK
 from yarn_gpu_scheduler.tools.sandbox.secure import Kerberos
+from yarn_gpu_scheduler.tools.sandbox.settings import NODE_CPUS, NODE_MEMORY_MIB
 
-DEFAULT_HADOOP = "3.4.1"
-
-
-@dataclass(frozen=True)
-class _Shape:
-    nodes: int
-    gpus: int
-    version: str | None
-    kerberos: Kerberos | None = None
-    datanodes: int = 1
-
-    def check(self) -> None:
-        if self.nodes < 1:
-            raise BadInputError(f"A sandbox needs at least 1 node, not {self.nodes}.")
-        if self.gpus < 0:
-            raise BadInputError(f"A node has 0 GPUs or more, not {self.gpus}.")
-        if self.datanodes < 1:
-            raise BadInputError(f"A sandbox needs at least 1 DataNode, not {self.datanodes}.")
-        if self.version is not None and not re.fullmatch(r"3\.[0-9]+\.[0-9]+", self.version):
-            raise BadInputError(
-                f"{self.version!r} is not a Hadoop 3 release. Give all three numbers, as in "
-                f"{DEFAULT_HADOOP}."
-            )
-
-    @property
-    def kind(self) -> str:
-        """What must be the same for a sandbox to read the data of an earlier one."""
-        if self.version is None:
-            return kept.NO_HADOOP
-        parts = [f"hadoop-{self.version}"]
-        if self.kerberos:
-            parts.append("kerberos")
-        if self.datanodes > 1:
-            parts.append(f"datanodes-{self.datanodes}")
-        return "-".join(parts)
-
-    def describe(self) -> str:
-        hadoop = f"on Hadoop {self.version}" if self.version else "without Hadoop"
-        hadoop += f" with {self.kerberos.describe()}" if self.kerberos else ""
-        hadoop += f" ({self.datanodes} DataNodes)" if self.datanodes > 1 else ""
-        return f"{counted(self.nodes, 'node')} of {counted(self.gpus, 'simulated GPU')}, {hadoop}"
+_WAITING = "Waiting for another command that is starting or stopping this sandbox"
 
 
 @dataclass(frozen=True)
 class _Summary:
-    shape: _Shape
+    shape: Shape
     hadoop: Hadoop | None
 
     @property
@@ -93,11 +53,11 @@ def up(
     `env` is every daemon's environment, and containers inherit its PATH. With `hadoop=None`
     there is only the scheduler, on simulated nodes.
     """
-    shape = _Shape(nodes, gpus, hadoop, kerberos, datanodes)
+    shape = Shape(nodes, gpus, hadoop, kerberos, datanodes)
     shape.check()
     try:
         layout = Layout(private_folder(folder).resolve())
-        with _lock(layout, progress):
+        with locked(layout.root / "lock", lambda: progress(_WAITING)):
             if summary := _running(layout):
                 _check_same(layout, summary.shape, shape)
                 progress(f"The sandbox is already up: {shape.describe()}")
@@ -122,7 +82,7 @@ def down(folder: Path, *, delete: bool = False, progress: Callable[[str], None])
     if not folder.is_dir():
         return False
     layout = Layout(folder.resolve())
-    with _lock(layout, progress):
+    with locked(layout.root / "lock", lambda: progress(_WAITING)):
         if _running(layout):
             progress("Stopping the sandbox and its jobs")
             daemons = Daemons(layout)
@@ -130,7 +90,7 @@ def down(folder: Path, *, delete: bool = False, progress: Callable[[str], None])
                 stop_jobs(layout, progress)
         stopped = _stop(layout)
         if delete:
-            kept.delete(layout)
+            remove_folder(layout.kept)
         elif kept.kinds(layout):
             progress(
                 f"Its jobs and their files are kept in {layout.kept} for the next `sandbox up`. "
@@ -159,7 +119,7 @@ def environment(folder: Path) -> dict[str, str]:
 
 def _start(
     layout: Layout,
-    shape: _Shape,
+    shape: Shape,
     variants: Sequence[Variant],
     trust_all_users: bool,
     env: Mapping[str, str],
@@ -177,34 +137,51 @@ def _start(
             )
         hadoop = plan = None
         if shape.version:
-            hadoop, plan = start_hadoop(
-                layout,
-                version=shape.version,
-                nodes=shape.nodes,
-                gpus=shape.gpus,
-                datanodes=shape.datanodes,
-                kerberos=shape.kerberos,
-                variants=variants,
-                kept_hdfs_url=earlier.hdfs_url if earlier else "",
-                env=env,
-                progress=progress,
-            )
+            hdfs_url = earlier.hdfs_url if earlier else ""
+            hadoop, plan = start_hadoop(layout, shape, variants, hdfs_url, env, progress)
         progress("Starting the scheduler")
-        start_scheduler(
-            layout,
-            hadoop,
-            plan,
-            nodes=shape.nodes,
-            gpus=shape.gpus,
-            trust_all_users=trust_all_users,
-            env=env,
-        )
+        _start_scheduler(layout, shape, hadoop, plan, trust_all_users, env)
         summary = _Summary(shape, hadoop)
         kept.label_in_use(layout, summary.label)
         write_private(layout.summary, msgspec.json.encode(summary))
     except BaseException:
         _stop(layout)
         raise
+
+
+def _start_scheduler(
+    layout: Layout,
+    shape: Shape,
+    hadoop: Hadoop | None,
+    plan: Plan | None,
+    trust_all_users: bool,
+    env: Mapping[str, str],
+) -> None:
+    """Start the scheduler, on `hadoop` or else on simulated nodes, and wait until it serves."""
+    config: dict[str, object] = {
+        "state_dir": str(layout.scheduler_state),
+        "listen": f"{LOOPBACK}:0",
+        "simulated_gpus": True,
+    }
+    if trust_all_users:
+        config["access"] = {"trust_all_users": True}
+    if hadoop:
+        config |= {"backend": "yarn", "job_root": f"{hadoop.hdfs_url}/yarn-gpu"}
+        config |= secure.scheduler_settings(layout)
+        env = {**env, **hadoop.variables(layout, env.get("PATH", os.defpath))}
+    else:
+        node = {"gpus": shape.gpus, "cpus": NODE_CPUS, "memory": f"{NODE_MEMORY_MIB // 1024}GiB"}
+        config |= {"backend": "local", "local": {"nodes": shape.nodes, **node}}
+    path = layout.root / "scheduler.yaml"
+    command = [sys.executable, "-m", "yarn_gpu_scheduler", str(path)]
+    if plan:
+        config |= plan.scheduler_config
+        command = [*plan.scheduler_wrapper, *command]
+    # YAML does not join the surrogate pairs into which JSON would escape some characters.
+    write_private(path, json.dumps(config, indent=2, ensure_ascii=False).encode() + b"\n")
+    daemons = Daemons(layout)
+    daemons.start("scheduler", command, env)
+    daemons.wait_until(layout.client_config.exists, "its scheduler", "scheduler")
 
 
 def _stop(layout: Layout) -> bool:
@@ -236,7 +213,7 @@ def _read_summary(layout: Layout) -> _Summary | None:
         return None
 
 
-def _check_same(layout: Layout, running: _Shape, wanted: _Shape) -> None:
+def _check_same(layout: Layout, running: Shape, wanted: Shape) -> None:
     """Refuse to replace a running sandbox of another shape, since that would end its jobs."""
     next_step = "Run `yarn-gpu sandbox down` first, which stops its jobs."
     daemons = Daemons(layout)
@@ -253,8 +230,3 @@ def _check_same(layout: Layout, running: _Shape, wanted: _Shape) -> None:
             f"{wanted.describe()}. {next_step}",
             reason="SANDBOX_ALREADY_UP",
         )
-
-
-def _lock(layout: Layout, progress: Callable[[str], None]) -> AbstractContextManager[None]:
-    waiting = "Waiting for another command that is starting or stopping this sandbox"
-    return locked(layout.root / "lock", lambda: progress(waiting))

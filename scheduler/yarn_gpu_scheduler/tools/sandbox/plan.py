@@ -1,10 +1,15 @@
-"""What a sandbox's Hadoop will consist of, while that can still be changed."""
+"""What a sandbox will consist of, while that can still be changed."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from yarn_gpu.base.units import counted
+from yarn_gpu.errors import BadInputError
 from yarn_gpu.gpu.discovery import SIMULATED_VARIABLE
+from yarn_gpu_scheduler.tools.sandbox import kept
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
+from yarn_gpu_scheduler.tools.sandbox.secure import Kerberos
 from yarn_gpu_scheduler.tools.sandbox.settings import (
     Settings,
     datanode_settings,
@@ -12,10 +17,53 @@ from yarn_gpu_scheduler.tools.sandbox.settings import (
     site_files,
 )
 
+DEFAULT_HADOOP = "3.4.1"
 NAMENODE = "org.apache.hadoop.hdfs.server.namenode.NameNode"
 _DATANODE = "org.apache.hadoop.hdfs.server.datanode.DataNode"
 _RESOURCE_MANAGER = "org.apache.hadoop.yarn.server.resourcemanager.ResourceManager"
 _NODE_MANAGER = "org.apache.hadoop.yarn.server.nodemanager.NodeManager"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What `sandbox up` was asked for. `version` is Hadoop's, or None for no Hadoop."""
+
+    nodes: int
+    gpus: int
+    version: str | None
+    kerberos: Kerberos | None = None
+    datanodes: int = 1
+
+    def check(self) -> None:
+        if self.nodes < 1:
+            raise BadInputError(f"A sandbox needs at least 1 node, not {self.nodes}.")
+        if self.gpus < 0:
+            raise BadInputError(f"A node has 0 GPUs or more, not {self.gpus}.")
+        if self.datanodes < 1:
+            raise BadInputError(f"A sandbox needs at least 1 DataNode, not {self.datanodes}.")
+        if self.version is not None and not re.fullmatch(r"3\.[0-9]+\.[0-9]+", self.version):
+            raise BadInputError(
+                f"{self.version!r} is not a Hadoop 3 release. Give all three numbers, as in "
+                f"{DEFAULT_HADOOP}."
+            )
+
+    @property
+    def kind(self) -> str:
+        """What must be the same for a sandbox to read the data of an earlier one."""
+        if self.version is None:
+            return kept.NO_HADOOP
+        parts = [f"hadoop-{self.version}"]
+        if self.kerberos:
+            parts.append("kerberos")
+        if self.datanodes > 1:
+            parts.append(f"datanodes-{self.datanodes}")
+        return "-".join(parts)
+
+    def describe(self) -> str:
+        hadoop = f"on Hadoop {self.version}" if self.version else "without Hadoop"
+        hadoop += f" with {self.kerberos.describe()}" if self.kerberos else ""
+        hadoop += f" ({self.datanodes} DataNodes)" if self.datanodes > 1 else ""
+        return f"{counted(self.nodes, 'node')} of {counted(self.gpus, 'simulated GPU')}, {hadoop}"
 
 
 @dataclass
@@ -53,19 +101,11 @@ class Plan:
     after_start: list[Callable[[], object]] = field(default_factory=list)
 
     @classmethod
-    def usual(
-        cls,
-        layout: Layout,
-        ports: Iterator[int],
-        *,
-        nodes: int,
-        gpus: int,
-        path: str,
-        datanodes: int = 1,
-    ) -> "Plan":
+    def usual(cls, layout: Layout, ports: Iterator[int], shape: Shape, path: str) -> "Plan":
         """`path` is the PATH of containers."""
+        gpus, datanodes = shape.gpus, shape.datanodes
         daemons = {"resourcemanager": Daemon([_RESOURCE_MANAGER])}
-        for number in range(1, nodes + 1):
+        for number in range(1, shape.nodes + 1):
             name = f"nodemanager-{number}"
             settings = node_settings(layout, name, ports, path)
             daemons[name] = Daemon([_NODE_MANAGER], settings, {SIMULATED_VARIABLE: str(gpus)})

@@ -1,21 +1,21 @@
 """What makes the sandbox's Hadoop a secure one: principals, settings and home folders."""
 
-import os
 import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from yarn_gpu.base.files import write_private
 from yarn_gpu.base.units import format_duration, parse_duration_s
-from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.site import Site
 from yarn_gpu.storage.hdfs.webhdfs import WebHdfs
+from yarn_gpu_scheduler.hadoop.login import temporary_environment
 from yarn_gpu_scheduler.tools.sandbox.daemons import Daemons
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
-from yarn_gpu_scheduler.tools.sandbox.kdc import REALM, Kdc, check_installed
+from yarn_gpu_scheduler.tools.sandbox.kdc import REALM, Kdc
 from yarn_gpu_scheduler.tools.sandbox.ports import LOOPBACK
 from yarn_gpu_scheduler.tools.sandbox.settings import Settings
 
@@ -52,18 +52,6 @@ class Kerberos:
 
     def describe(self) -> str:
         return f"Kerberos and tokens of {format_duration(self.token_lifetime_s)}"
-
-
-def check_prerequisites() -> None:
-    check_installed()
-    try:
-        import gssapi  # noqa: F401
-    except ImportError:
-        raise YarnGpuError(
-            "The sandbox needs Python's gssapi for --kerberos. Install yarn-gpu with its "
-            "`kerberos` extra (on Debian or Ubuntu, after `apt install libkrb5-dev`).",
-            reason="KERBEROS_MISSING",
-        ) from None
 
 
 def start_kdc(layout: Layout, port: int, wanted: Kerberos) -> None:
@@ -193,26 +181,15 @@ def make_folders(layout: Layout, hdfs_url: str) -> None:
             hdfs.call("PUT", "SETOWNER", PurePosixPath(path), owner=owner)
 
 
-@contextmanager
-def as_superuser(layout: Layout) -> Iterator[None]:
+def as_superuser(layout: Layout) -> AbstractContextManager[None]:
     """Act as HDFS's superuser in the block, by setting Kerberos's environment variables."""
     kdc = Kdc(layout.kerberos)
-    if not kdc.config.exists():
-        yield
-        return
     variables = {
         "KRB5_CONFIG": str(kdc.config),
         "KRB5CCNAME": f"FILE:{kdc.keytab(HDFS).with_suffix('.tickets')}",
         "KRB5_CLIENT_KTNAME": str(kdc.keytab(HDFS)),
     }
-    before = {key: os.environ[key] for key in variables if key in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for key in variables:
-            del os.environ[key]
-        os.environ.update(before)
+    return temporary_environment(variables if kdc.config.exists() else {})
 
 
 def _web_secret(layout: Layout) -> Path:

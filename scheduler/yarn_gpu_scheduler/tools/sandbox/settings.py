@@ -12,14 +12,7 @@ NODE_MEMORY_MIB = 32 * 1024
 Settings = dict[str, str | int]
 
 _REPLICATION = 3
-_INHERITED = (
-    "JAVA_HOME",
-    "HADOOP_HOME",
-    "HADOOP_CONF_DIR",
-    "LANG",
-    "TZ",
-    SIMULATED_VARIABLE,
-)
+_INHERITED = ("JAVA_HOME", "HADOOP_HOME", "HADOOP_CONF_DIR", "LANG", "TZ", SIMULATED_VARIABLE)
 
 
 def site_files(

@@ -12,8 +12,7 @@ from yarn_gpu_scheduler.access import isolation
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
 from yarn_gpu_scheduler.config.file import load_config
 from yarn_gpu_scheduler.tools.doctor import host_checks
-from yarn_gpu_scheduler.tools.doctor.examination import SITE_CHECKS
-from yarn_gpu_scheduler.tools.doctor.findings import run_check
+from yarn_gpu_scheduler.tools.doctor.examination import SITE_CHECKS, run_check
 from yarn_gpu_scheduler.tools.doctor.site import Site
 
 DEPLOY = ROOT / "deploy/hadoop"
