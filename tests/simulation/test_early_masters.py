@@ -4,7 +4,7 @@ import pytest
 
 from simulation.scenes import staged
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 from yarn_gpu_scheduler.reconcile import early_masters

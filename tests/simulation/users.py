@@ -6,7 +6,7 @@ from simulation.scripts import SCRATCH, STYLES, Script
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import State
 

@@ -1,5 +1,6 @@
 """The audit log: who changed what, and who was refused. One JSON object a line."""
 
+import functools
 import json
 import logging
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 from google.protobuf.message import Message
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 
 FORMAT = 1
 # The limit holds for each user, and for all unknown callers together. It keeps anyone from filling
@@ -85,12 +86,8 @@ class Audit:
 
     def _append(self, data: bytes) -> None:
         # The file is opened for each entry, so that an operator can rotate it by renaming it.
-        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            while data:
-                data = data[os.write(descriptor, data) :]
-        finally:
-            os.close(descriptor)
+        with open(self._path, "ab", opener=functools.partial(os.open, mode=0o600)) as file:
+            file.write(data)
 
 
 def subject_of_request(request: Message) -> dict[str, str]:

@@ -2,15 +2,32 @@
 
 import getpass
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.access.callers import Caller
 from yarn_gpu_scheduler.access.kerberos import Acceptor
 from yarn_gpu_scheduler.config.accounts import Groups
 from yarn_gpu_scheduler.config.file import Access
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.restore_note import COMMAND, read_unconfirmed
 from yarn_gpu_scheduler.state.tokens import Token, Tokens, ended
+
+
+class Caller(NamedTuple):
+    name: str
+    is_operator: bool
+    proof: Literal["operator-token", "token", "kerberos"] = "operator-token"
+    # The token's id, or the whole principal.
+    credential: str = ""
+
+    def acts_for(self, user: str) -> bool:
+        return self.is_operator or self.name == user
+
+
+def caller_of(context: Any) -> Caller:
+    """Return the caller that the guard has attached to a handler's context."""
+    caller: Caller = context.caller
+    return caller
 
 
 class Authenticator:
@@ -50,10 +67,15 @@ class Authenticator:
         """Check a caller who signed in earlier, and return them with their present rights."""
         if caller.proof == "operator-token":
             return caller
+        self.active_token_of(caller)
+        return caller._replace(is_operator=await self._is_operator(caller.name))
+
+    def active_token_of(self, caller: Caller) -> Token | None:
+        """Return the token that the caller came with, if any. Refuse one that has ended since."""
         token = self.tokens.get(caller.credential) if caller.proof == "token" else None
         if token and token.state != "ACTIVE":
             raise ended(token)
-        return caller._replace(is_operator=await self._is_operator(caller.name))
+        return token
 
     def _check_not_in_doubt(self, token: Token) -> None:
         if self._unconfirmed:

@@ -14,11 +14,10 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.server import authorization_of
 from yarn_gpu.protocol.rpc.status import abort, reason_in
 from yarn_gpu_scheduler.access.audit import Audit, subject_of_request, subject_of_response
-from yarn_gpu_scheduler.access.authentication import Authenticator
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Authenticator, Caller
 from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.access.rules import JOB_FIELDS, RULES, Rule, Who
-from yarn_gpu_scheduler.state.tokens import Token, ended
+from yarn_gpu_scheduler.state.tokens import ended
 
 _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
     (False, False): ("unary_unary", grpc.unary_unary_rpc_method_handler),
@@ -110,10 +109,8 @@ class Guard(grpc.aio.ServerInterceptor):
                 if not handler.request_streaming:
                     call.subject = subject_of_request(request)
                 self._authorize(rule, caller, request, call)
-                if handler.request_streaming or handler.response_streaming:
-                    async with self._stream(caller):
-                        response = await _run(getattr(handler, name), request, call)
-                else:
+                is_stream = handler.request_streaming or handler.response_streaming
+                async with self._stream(caller) if is_stream else contextlib.nullcontext():
                     response = await _run(getattr(handler, name), request, call)
                 call.subject |= subject_of_response(response)
                 call.record("OK")
@@ -135,8 +132,7 @@ class Guard(grpc.aio.ServerInterceptor):
 
     def _authorize(self, rule: Rule, caller: Caller, request: Any, call: _Call) -> None:
         # A request can arrive long after the header that the token came in.
-        if (token := self._token_of(caller)) and token.state != "ACTIVE":
-            raise ended(token)
+        self._authenticator.active_token_of(caller)
         if rule.who is Who.OPERATOR and not caller.is_operator:
             raise YarnGpuError(
                 f"Only operators may do this, and {caller.name} is not one. Ask an operator.",
@@ -157,16 +153,10 @@ class Guard(grpc.aio.ServerInterceptor):
             sweep, call.subject["owner"] = self._references.sweep(given, caller)
             request.sweep_id = call.subject["sweep_id"] = sweep.id
 
-    def _token_of(self, caller: Caller) -> Token | None:
-        return (
-            self._authenticator.tokens.get(caller.credential) if caller.proof == "token" else None
-        )
-
     @contextlib.asynccontextmanager
     async def _stream(self, caller: Caller) -> AsyncIterator[None]:
         """Counts an open stream, and ends it when its token ends."""
-        tokens = self._authenticator.tokens
-        token = self._token_of(caller)
+        tokens, token = self._authenticator.tokens, self._authenticator.active_token_of(caller)
         with self._counted(caller.name):
             if token is None:
                 yield

@@ -2,7 +2,7 @@
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.references import BEST, LAST, is_number, is_sweep_id
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.core.model.jobs import Job, Sweep
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.sweeps import jobs_of, ranked, value_of

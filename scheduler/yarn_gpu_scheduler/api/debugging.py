@@ -13,7 +13,7 @@ from yarn_gpu.v1 import debug_pb2 as api
 from yarn_gpu.v1.debug_pb2 import GetStacksResponse, Stack, StackGroup
 from yarn_gpu.v1.debug_pb2_grpc import DebugServiceServicer
 from yarn_gpu.v1.gang_pb2 import Errand, WorkerStacks
-from yarn_gpu_scheduler.access.callers import caller_of
+from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.api.master_connections import Answers, MasterConnections
 from yarn_gpu_scheduler.api.paging import MAX_PAGE_BYTES
 from yarn_gpu_scheduler.api.sessions import Session

@@ -8,8 +8,7 @@ import grpc
 from google.protobuf.message import Message
 
 from yarn_gpu.protocol.rpc.status import reason_in
-from yarn_gpu_scheduler.access.authentication import Authenticator
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Authenticator, Caller
 from yarn_gpu_scheduler.access.guard import Guard
 
 Write = Callable[[Message], Awaitable[None]]

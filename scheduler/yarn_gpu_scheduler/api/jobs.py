@@ -12,7 +12,7 @@ from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1 import job_pb2
-from yarn_gpu_scheduler.access.callers import caller_of
+from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.api.paging import MAX_PAGE_BYTES, decode_token, encode_token, page_size
 from yarn_gpu_scheduler.core.model.events import CancelRequested, SuspendRequested
 from yarn_gpu_scheduler.core.model.jobs import Job, State

@@ -3,7 +3,7 @@
 from typing import Any
 
 from yarn_gpu.v1 import api_pb2 as api
-from yarn_gpu_scheduler.access.callers import caller_of
+from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.engine import drains, wire
 from yarn_gpu_scheduler.engine.engine import Engine

@@ -11,10 +11,8 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import Runtime
 from yarn_gpu.spec.wire import from_proto
 from yarn_gpu.v1 import runtime_pb2 as api
-from yarn_gpu.v1.runtime_pb2_grpc import (
-    RuntimeServiceServicer,
-)
-from yarn_gpu_scheduler.access.callers import caller_of
+from yarn_gpu.v1.runtime_pb2_grpc import RuntimeServiceServicer
+from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.runtimes import check_backend, check_readable, remote_version
@@ -60,7 +58,7 @@ class RuntimesApi(RuntimeServiceServicer):
         )
 
     def _check(self, runtime: Runtime, owner: str) -> str:
-        """Returns the id of an environment on HDFS."""
+        """Refuse a runtime that cannot be had. Return its id if the environment is on HDFS."""
         check_backend(self._config, runtime)
         environment_id = ""
         for resource in resources_of(runtime):

@@ -5,7 +5,7 @@ from typing import Any
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.v1 import token_pb2 as pb
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceServicer
-from yarn_gpu_scheduler.access.callers import caller_of
+from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.access.isolation import Isolation
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.config.accounts import NAME_RULE, is_name

@@ -8,7 +8,7 @@ from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.v1 import usage_pb2 as pb
 from yarn_gpu.v1.usage_pb2_grpc import UsageServiceServicer
-from yarn_gpu_scheduler.access.callers import caller_of
+from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.engine.wire import timestamp
 from yarn_gpu_scheduler.state.clock import Clock

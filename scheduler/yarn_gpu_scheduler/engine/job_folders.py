@@ -34,7 +34,7 @@ class JobFolders:
         await self._once((job_id, task.revision), lambda: self._create(task, owner))
         await self._store_snapshot(task)
 
-    async def _write_unasked(self, job_id: str) -> None:
+    async def _write_in_background(self, job_id: str) -> None:
         task = self._engine.task(job_id)
         if task.sweep_folder and self._engine.job(job_id).state.ended:
             # A resume would write the folder, but may come after the spool has lost the snapshot.
@@ -67,7 +67,7 @@ class JobFolders:
         while True:
             job_id = await self._unwritten.get()
             try:
-                await self._write_unasked(job_id)
+                await self._write_in_background(job_id)
             except Exception as error:  # One job's folder must not stop the scheduler.
                 _log.warning(
                     "Job %s: its folder is left for its launch to write: %s", job_id, error

@@ -32,6 +32,7 @@ from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop import login
 
 _log = logging.getLogger(__name__)
+_FOLDER = "environments"
 _MAX_UNFINISHED = 4
 _KEEP_UNFINISHED_S = 86400
 # The journal shares the disk.
@@ -49,7 +50,7 @@ class Environment:
         self._stores = stores
         self._lock = threading.Lock()
         name = f"environments-{quote(owner, safe='')}"
-        self._unpacked = _root(config) / name / environment_id
+        self._unpacked = Path(config.state_dir, _FOLDER, name, environment_id)
         self._part = self._unpacked.with_suffix(".part")
         self._mark = self._unpacked.with_suffix(".used")
         self._archive = self._unpacked.with_suffix(".tar")
@@ -203,7 +204,8 @@ class Environments:
     def prune(self, tasks: Iterable[Task], unused_s: float) -> int:
         """Remove those that none of `tasks` needs and that were last used `unused_s` ago."""
         needed, removed = {(task.owner, task.spec.runtime.environment_id) for task in tasks}, 0
-        for path in sorted({path.with_suffix("") for path in _root(self._config).glob("*/*.*")}):
+        files = Path(self._config.state_dir, _FOLDER).glob("*/*.*")
+        for path in sorted({path.with_suffix("") for path in files}):
             owner, name = unquote(path.parent.name.removeprefix("environments-")), path.name
             try:
                 if (owner, name) in needed:
@@ -213,10 +215,6 @@ class Environments:
             except (YarnGpuError, OSError) as error:
                 _log.warning("Could not prune the environment %s of %s: %s", name, owner, error)
         return removed
-
-
-def _root(config: Config) -> Path:
-    return Path(config.state_dir) / "environments"
 
 
 def _archives_root(config: Config) -> str:

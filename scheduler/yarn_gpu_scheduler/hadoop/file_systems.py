@@ -10,7 +10,7 @@ from yarn_gpu_scheduler.config.file import Config
 
 
 def hdfs_clusters(conf: HadoopConf, config: Config | None) -> list[str]:
-    """As URLs with no path. A ViewFS stands for the clusters behind its mount points."""
+    """Return each HDFS's URL, with no path. A ViewFS stands for the clusters that it mounts."""
     urls = [conf.get("fs.defaultFS", "")]
     if config:
         urls += [config.job_root or "", *config.yarn.file_systems]

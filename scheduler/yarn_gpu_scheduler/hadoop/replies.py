@@ -76,9 +76,7 @@ def is_fair(scheduler: Json) -> bool:
 
 
 def lineage(scheduler: Json, name: str) -> Lineage:
-    """Find a queue and its ancestors in the reply of `/scheduler`. The list is empty if it is
-    missing.
-    """
+    """Find a queue and its ancestors in the reply of `/scheduler`, or return an empty list."""
     info = scheduler["scheduler"]["schedulerInfo"]
     if is_fair(scheduler):
         path = name if name.startswith("root.") else f"root.{name}"

@@ -257,7 +257,7 @@ def _node(reply: Json, with_port: bool) -> YarnNode:
         total=total,
         used=total.minus(available) if reply.get("availableResource") else Resources(),
         rack=reply.get("rack") or "",
-        # A node has at most one.
+        # A node has at most one label.
         label=labels if isinstance(labels, str) else labels[0],
         problem=problem,
         id=reply["id"],

@@ -16,7 +16,6 @@ def start_logging(log_format: str) -> None:
     handler.setFormatter(_Json() if log_format == "json" else text)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.captureWarnings(True)
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
 
 

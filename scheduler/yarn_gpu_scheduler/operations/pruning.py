@@ -64,7 +64,7 @@ class Pruning:
         try:
             labels = (await in_thread(self._applications)).values()
             running = set(map(job_id_in, labels))
-            whole = self._retention.dry_run or await self._remove_leftovers()
+            complete = self._retention.dry_run or await self._remove_leftovers()
             count, after, before_s = 0, (0.0, 0), self._engine.clock.surely_ago_s(kept_s)
             while page := self._journal.ended_before(before_s, after=after, limit=_BATCH):
                 after = page[-1][:2]
@@ -72,7 +72,7 @@ class Pruning:
                 needed = running | self._mentioned()
                 jobs = [self._engine.job(job_id) for *_, job_id in page if job_id not in needed]
                 jobs = self._without_later_sweeps(jobs, before_s)
-                whole &= await self._forget(jobs)
+                complete &= await self._forget(jobs)
                 count += len(jobs)
                 await asyncio.sleep(0.001)
         except (YarnGpuError, OSError) as error:
@@ -82,7 +82,7 @@ class Pruning:
             done = "Would prune" if self._retention.dry_run else "Pruned"
             age = format_duration(kept_s)
             _log.info("%s %s that ended over %s ago", done, counted(count, "job"), age)
-        return whole
+        return complete
 
     def _without_later_sweeps(self, jobs: list[Job], end_s: float) -> list[Job]:
         """Keep a sweep until its last job is old enough, or its best job could change."""
@@ -104,11 +104,11 @@ class Pruning:
 
     async def _remove_leftovers(self) -> bool:
         """Remove the folders that a crash or a failure left behind."""
-        whole, after = True, ""
+        complete, after = True, ""
         while folders := self._journal.pruned_folders(after=after, limit=_BATCH):
-            whole &= await self._remove(folders)
+            complete &= await self._remove(folders)
             after = folders[-1].job_id
-        return whole
+        return complete
 
     async def _remove(self, folders: list[PrunedFolder]) -> bool:
         removed = [

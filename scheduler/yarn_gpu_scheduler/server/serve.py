@@ -47,10 +47,10 @@ from yarn_gpu_scheduler.config.file import Config, load_config
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.operations.backup import check_state
 from yarn_gpu_scheduler.operations.logs import start_logging
 from yarn_gpu_scheduler.operations.pruning import Pruning
 from yarn_gpu_scheduler.operations.queues import Reloader
-from yarn_gpu_scheduler.operations.restore import check_state
 from yarn_gpu_scheduler.reconcile.restore_holds import RestoreHolds
 from yarn_gpu_scheduler.reconcile.restore_recovery import RestoreRecovery, skip_lost_numbers
 from yarn_gpu_scheduler.server.parts import Parts
@@ -126,12 +126,10 @@ class _Process:
         journal: Journal,
         backend: Backend,
     ) -> None:
-        self._config, self._identity, self._stores = config, identity, backend.stores
-        self._journal_path = journal.path
+        self._config, self._identity = config, identity
         self._parts = parts = Parts(config, identity, journal, backend, Host())
         engine, stores = parts.engine, backend.stores
         authenticator = Authenticator(config.access, Path(config.state_dir), identity)
-        self._tokens = authenticator.tokens
         self._guard = Guard(
             authenticator,
             Audit(config.audit_file),
@@ -143,17 +141,14 @@ class _Process:
         self._dashboard = Dashboard(config, identity, engine, self._channel)
         self._reloader = config_path and Reloader(config, config_path, engine)
         self._recovery = RestoreRecovery(engine, stores, backend.applications)
-        self._holds = RestoreHolds(config, engine, journal, backend, self._tokens)
+        self._holds = RestoreHolds(config, engine, journal, backend, authenticator.tokens)
         parts.reconciler.on_heard.append(self._holds.heard_from)
         self._pruning = Pruning(config.retention, engine, journal, stores, backend.applications)
 
-    def _servicers(self) -> list[Servicer]:
-        """Return every gRPC service that the scheduler offers."""
-        config, parts, engine, stores = self._config, self._parts, self._parts.engine, self._stores
         runtimes = RuntimesApi(config, stores, parts.environments)
-        tokens = TokensApi(self._tokens, Isolation(config))
-        usage = UsageApi(self._journal_path, engine.clock)
-        return [
+        tokens = TokensApi(authenticator.tokens, Isolation(config))
+        usage = UsageApi(journal.path, engine.clock)
+        self._servicers = [
             Servicer(
                 add_SchedulerServiceServicer_to_server,
                 JobsApi(engine, parts.submissions),
@@ -177,7 +172,7 @@ class _Process:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        server = await build_server(self._guard, self._channel, self._servicers())
+        server = await build_server(self._guard, self._channel, self._servicers)
         self._parts.endpoint = endpoint = bind(server, self._config, self._identity)
         self._holds.start()
         if self._reloader:

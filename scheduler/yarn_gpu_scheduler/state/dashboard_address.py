@@ -15,6 +15,7 @@ from yarn_gpu.protocol.rpc.endpoint import (
 from yarn_gpu_scheduler.config.file import Config
 
 FORMAT = 1
+FILE = "dashboard.json"
 
 
 class Address(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,13 +48,13 @@ def public_url(config: Config, host: str, port: int, *, tls: bool) -> str:
 
 
 def remember(config: Config, address: Address) -> None:
-    write_private(_path(config), msgspec.json.encode(address))
+    write_private(Path(config.state_dir, FILE), msgspec.json.encode(address))
 
 
 def remembered(config: Config) -> Address | None:
     # If the file is lost or damaged, the dashboard only moves to a new port.
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        address = msgspec.json.decode(_path(config).read_bytes(), type=Address)
+        address = msgspec.json.decode(Path(config.state_dir, FILE).read_bytes(), type=Address)
         if address.format == FORMAT and 0 < address.port <= 65535:
             return address
     return None
@@ -63,7 +64,3 @@ def job_page(config: Config, job_id: str) -> str:
     """Return the URL of a job's page, or "" if the dashboard is off."""
     address = remembered(config) if listen_address(config) else None
     return f"{address.url}/jobs/{job_id}" if address else ""
-
-
-def _path(config: Config) -> Path:
-    return Path(config.state_dir) / "dashboard.json"

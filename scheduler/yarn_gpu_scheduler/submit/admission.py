@@ -7,7 +7,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.spec.command.checks import check_command
 from yarn_gpu.spec.command.evaluation import check_params
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.access.isolation import Isolation
 from yarn_gpu_scheduler.config.accounts import Groups, SystemAccounts
 from yarn_gpu_scheduler.config.file import Config, Queue

@@ -108,9 +108,7 @@ class CheckpointCopier:
         del self._due[submit]
 
     async def _copy(self, job: Job, origin: CheckpointContent | None) -> CheckpointContent | None:
-        """Copy the checkpoint, and return it. A sweep's next job passes it in, so that all start
-        alike.
-        """
+        """Copy the checkpoint and return it, so that a sweep's next job can get the same one."""
         task, source = self._engine.task(job.id), awaited_copy(job)
         # The scheduler may have stopped after the copy, or been restored from before it.
         kept = await in_thread(self._checkpoints.kept, task)

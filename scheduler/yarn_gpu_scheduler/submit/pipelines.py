@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.references import BEST, is_sweep_id
 from yarn_gpu.spec import After, JobSpec
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.core.model.holds import COPIED, awaited_copy, awaited_ends, judge
 from yarn_gpu_scheduler.core.model.jobs import Condition, EndReason, Job, State

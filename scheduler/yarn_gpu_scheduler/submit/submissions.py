@@ -14,7 +14,7 @@ from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest
@@ -232,7 +232,8 @@ class Submissions:
         job.status.resume_request_id = request.request_id
         resuming.set_choice(job, chosen, from_start=request.from_start)
         job = self._apply(job, task, spec, request, given, sizes.kept_workers(old, before, spec))
-        task.revision += (before, snapshot_id) != (spec, task.snapshot_id)
+        if (before, snapshot_id) != (spec, task.snapshot_id):
+            task.revision += 1
         if job.time_left_s == 0:
             raise YarnGpuError(
                 f"Job {job.id} has used all of its time limit, which counts every attempt. "

@@ -16,7 +16,7 @@ from yarn_gpu.v1 import dashboard_pb2 as pb
 from yarn_gpu.v1.api_pb2 import GetJobRequest
 from yarn_gpu.v1.dashboard_pb2_grpc import DashboardServiceServicer
 from yarn_gpu.v1.job_pb2 import JobState
-from yarn_gpu_scheduler.access.callers import Caller, caller_of
+from yarn_gpu_scheduler.access.authentication import Caller, caller_of
 from yarn_gpu_scheduler.api.in_process import InProcessChannel
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Job, State

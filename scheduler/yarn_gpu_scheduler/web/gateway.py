@@ -17,7 +17,7 @@ from google.protobuf.message import Message
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.plain import to_plain
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.api.in_process import InProcessChannel, RefusedError
 from yarn_gpu_scheduler.web.sessions import SESSION_S, Session, Sessions
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 
 LINK_S = 300
 SESSION_S = 12 * 3600

@@ -11,8 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from yarn_gpu.protocol.rpc.server import guarded_server, listen
 from yarn_gpu_scheduler.access import audit as audit_module
 from yarn_gpu_scheduler.access.audit import Audit
-from yarn_gpu_scheduler.access.authentication import Authenticator
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Authenticator, Caller
 from yarn_gpu_scheduler.access.guard import Guard
 from yarn_gpu_scheduler.access.rules import RULES
 from yarn_gpu_scheduler.config.file import Access

@@ -1,7 +1,6 @@
 """The API's limits, and clients that stop reading."""
 
 import asyncio
-import math
 import os
 import tempfile
 
@@ -111,7 +110,7 @@ def test_a_stalled_log_stream_drops_what_it_read_ahead_and_loses_nothing(tmp_pat
         files = JobFolder(str(tmp_path)).logs(1, worker)
         lines = (Line(number, worker, "stdout", str(number)) for number in range(worker, 60, 3))
         files.write(0, b"".join(map(encode_line, lines)))
-        logs.append(logs_module._WorkerLog(worker, files, 0, math.inf))
+        logs.append(logs_module._WorkerLog(worker, files, {}, None))
 
     async def read_slowly():
         texts = []

@@ -18,8 +18,7 @@ from yarn_gpu.bundles import snapshot
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
-from yarn_gpu_scheduler.access.authentication import Authenticator
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Authenticator, Caller
 from yarn_gpu_scheduler.config.file import Access, Config, Queue, Yarn, load_config
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.submit.admission import Admission

@@ -10,7 +10,7 @@ from past import submissions_on
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.config.file import Access, Config
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.resources import Resources

@@ -11,8 +11,7 @@ from past import long_past, past_job, record
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.core.model.jobs import State
-from yarn_gpu_scheduler.operations.backup import back_up
-from yarn_gpu_scheduler.operations.restore import check_state, restore
+from yarn_gpu_scheduler.operations.backup import back_up, check_state, restore
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import Journal
 

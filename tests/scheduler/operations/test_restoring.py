@@ -10,8 +10,7 @@ from people import refused, with_token
 from trainers import counter, steps, suspend, until_stepping
 
 from yarn_gpu.client import Client
-from yarn_gpu_scheduler.operations.backup import back_up
-from yarn_gpu_scheduler.operations.restore import restore
+from yarn_gpu_scheduler.operations.backup import back_up, restore
 
 pytestmark = pytest.mark.slow
 SMALL = {"cpus": 1, "memory": "1GiB"}

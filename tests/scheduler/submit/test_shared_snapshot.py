@@ -9,7 +9,7 @@ from past import engine_on, submissions_on
 
 from yarn_gpu.spec import JobSpec, Sweep
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.config.file import Access, Config, Retention
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
@@ -44,7 +44,7 @@ class Rig:
 
     async def write_all(self):
         while not self.folders._unwritten.empty():
-            await self.folders._write_unasked(self.folders._unwritten.get_nowait())
+            await self.folders._write_in_background(self.folders._unwritten.get_nowait())
 
     def cancel(self, ids):
         for job_id in reversed(ids):

@@ -10,7 +10,7 @@ from people import refused
 from yarn_gpu.spec import After, JobSpec, Ranking, Sweep
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.job_pb2 import JOB_STATE_FAILED, JOB_STATE_RUNNING
-from yarn_gpu_scheduler.access.callers import Caller
+from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.api.sweeps import describe_sweep
 from yarn_gpu_scheduler.config.file import Access, Config

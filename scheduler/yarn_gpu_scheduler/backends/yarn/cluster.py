@@ -88,7 +88,7 @@ class YarnCluster:
             return False
         try:
             room = ceilings.master_room(self._queues, queue.yarn_queue)
-            # See `headroom`.
+            # CPUs count only if YARN's calculator counts them, as in `headroom`.
             exact = self._counted or is_fair(self._queues)
         except SHAPE_ERRORS:
             return False

@@ -106,7 +106,7 @@ class StagingCleaner:
             raise OutageError(str(error)) from error
 
     def _is_ours(self, store: Store, name: str) -> bool:
-        """By its content, since another YARN may share this HDFS."""
+        """Judge a folder by its content, since another YARN may share this HDFS."""
         try:
             if _DESCRIPTION in store.names(name):
                 return self._tag.encode() in store.read(f"{name}/{_DESCRIPTION}")

@@ -16,7 +16,7 @@ from yarn_gpu_scheduler.tools.doctor.site import Site
 
 
 def java(site: Site) -> Iterator[Finding]:
-    _ = site.config
+    _ = site.config  # This skips the check if no configuration was given.
     home = os.environ.get("JAVA_HOME")
     program = shutil.which("java" if home is None else f"{home}/bin/java")
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
@@ -33,7 +33,7 @@ def java(site: Site) -> Iterator[Finding]:
             with contextlib.closing(driver), driver.client():
                 pass
         except YarnGpuError as error:
-            # Its log goes with our scratch folder.
+            # The message names a log that is deleted with our scratch folder.
             yield failed(str(error).partition(" Its log is ")[0])
         else:
             yield ok(f"skein's driver starts on {program}.")

@@ -174,7 +174,7 @@ class Site:
 
 def _name_node_urls(conf: HadoopConf) -> tuple[str, ...]:
     try:
-        # Under ViewFS, the one with the users' homes.
+        # Under ViewFS, this finds the HDFS that holds the users' homes.
         file_system, _ = locate(conf, *split_url(f"{conf.get('fs.defaultFS', '')}/user"))
         return name_service(conf, file_system).web_urls
     except OSError as error:

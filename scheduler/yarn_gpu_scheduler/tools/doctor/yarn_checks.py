@@ -142,7 +142,7 @@ def gpu_resource(site: Site) -> Iterator[Finding]:
             Fix("yarn-site.xml", GPU_NODES, f"yarn.nodemanager.resource-type.{GPU}", "COUNT"),
         )
     else:
-        _ = site.config
+        _ = site.config  # This skips the check if no configuration was given.
         yield failed(
             "Neither YARN nor the scheduler knows of a GPU. Make either of these changes.",
             Fix("resource-types.xml", "every host", "yarn.resource-types", types),

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from yarn_gpu.base.files import private_folder, write_private
+from yarn_gpu_scheduler.state import dashboard_address
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
 
@@ -71,7 +72,7 @@ def _read_label(folder: Path) -> Label | None:
 
 def _forget_addresses(state: Path) -> None:
     """Drop the old ports and token. Another program may have the ports, and have seen the token."""
-    (state / "dashboard.json").unlink(missing_ok=True)
+    (state / dashboard_address.FILE).unlink(missing_ok=True)
     if (path := state / "identity.json").exists():
         identity = Identity.load(path)
         identity.port = 0

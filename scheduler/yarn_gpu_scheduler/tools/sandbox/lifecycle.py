@@ -1,8 +1,11 @@
 """Bringing a sandbox up and down."""
 
+import concurrent.futures
+import contextlib
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,18 +13,30 @@ from pathlib import Path
 import msgspec
 
 from yarn_gpu.base.files import locked, private_folder, write_private
+from yarn_gpu.base.threads import start_thread
+from yarn_gpu.client import Client
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.protocol.rpc.endpoint import read_endpoint
+from yarn_gpu.v1 import job_pb2
 from yarn_gpu_scheduler.tools.sandbox import accounts, kept, secure
 from yarn_gpu_scheduler.tools.sandbox.daemons import Daemons
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout, remove_folder
 from yarn_gpu_scheduler.tools.sandbox.hadoop import Hadoop, start_hadoop
-from yarn_gpu_scheduler.tools.sandbox.jobs import stop_jobs
 from yarn_gpu_scheduler.tools.sandbox.plan import DEFAULT_HADOOP, Plan, Shape, Variant
 from yarn_gpu_scheduler.tools.sandbox.ports import LOOPBACK
 from yarn_gpu_scheduler.tools.sandbox.secure import Kerberos
 from yarn_gpu_scheduler.tools.sandbox.settings import NODE_CPUS, NODE_MEMORY_MIB
 
 _WAITING = "Waiting for another command that is starting or stopping this sandbox"
+# A job's default grace, with time to store its files.
+_STOP_JOBS_TIMEOUT_S = 150
+_POLL_S = 0.2
+_LIVE = (
+    job_pb2.JOB_STATE_PENDING,
+    job_pb2.JOB_STATE_STARTING,
+    job_pb2.JOB_STATE_RUNNING,
+    job_pb2.JOB_STATE_STOPPING,
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +102,7 @@ def down(folder: Path, *, delete: bool = False, progress: Callable[[str], None])
             progress("Stopping the sandbox and its jobs")
             daemons = Daemons(layout)
             if not delete and all(map(daemons.process, daemons.names())):
-                stop_jobs(layout, progress)
+                _stop_jobs(layout, progress)
         stopped = _stop(layout)
         if delete:
             remove_folder(layout.kept)
@@ -230,3 +245,36 @@ def _check_same(layout: Layout, running: Shape, wanted: Shape) -> None:
             f"{wanted.describe()}. {next_step}",
             reason="SANDBOX_ALREADY_UP",
         )
+
+
+def _stop_jobs(layout: Layout, progress: Callable[[str], None]) -> None:
+    """Suspend each job, or cancel it if it cannot save, while HDFS can still store its files."""
+    with contextlib.suppress(YarnGpuError), Client(read_endpoint(layout.client_config)) as client:
+        # In a thread, since the client waits for a scheduler that does not answer.
+        stopping = start_thread(_stop_until_none_is_left, client, progress)
+        concurrent.futures.wait([stopping], _STOP_JOBS_TIMEOUT_S)
+        if not stopping.done() or stopping.exception():
+            progress("Some jobs have not stopped. They run again at the next `sandbox up`.")
+
+
+def _stop_until_none_is_left(client: Client, progress: Callable[[str], None]) -> None:
+    asked: set[str] = set()
+    while live := list(client.list_jobs(_LIVE)):
+        # Waiting jobs go first, or they would take the GPUs that come free.
+        for job in sorted(live, key=lambda job: _LIVE.index(job.state)):
+            if job.id not in asked:
+                asked.add(job.id)
+                _stop_job(client, job.id, progress)
+        time.sleep(_POLL_S)
+
+
+def _stop_job(client: Client, job_id: str, progress: Callable[[str], None]) -> None:
+    try:
+        client.suspend(job_id)
+        progress(f"Suspending job {job_id}")
+    except YarnGpuError as error:
+        if error.reason == "CANNOT_SAVE":
+            client.cancel(job_id)
+            progress(f"Cancelling job {job_id}")
+        elif error.reason != "WRONG_STATE":
+            raise

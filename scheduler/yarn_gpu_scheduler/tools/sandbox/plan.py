@@ -7,15 +7,10 @@ from dataclasses import dataclass, field
 from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.gpu.discovery import SIMULATED_VARIABLE
-from yarn_gpu_scheduler.tools.sandbox import kept
+from yarn_gpu_scheduler.tools.sandbox import kept, settings
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
 from yarn_gpu_scheduler.tools.sandbox.secure import Kerberos
-from yarn_gpu_scheduler.tools.sandbox.settings import (
-    Settings,
-    datanode_settings,
-    node_settings,
-    site_files,
-)
+from yarn_gpu_scheduler.tools.sandbox.settings import Settings
 
 DEFAULT_HADOOP = "3.4.1"
 NAMENODE = "org.apache.hadoop.hdfs.server.namenode.NameNode"
@@ -107,13 +102,13 @@ class Plan:
         daemons = {"resourcemanager": Daemon([_RESOURCE_MANAGER])}
         for number in range(1, shape.nodes + 1):
             name = f"nodemanager-{number}"
-            settings = node_settings(layout, name, ports, path)
-            daemons[name] = Daemon([_NODE_MANAGER], settings, {SIMULATED_VARIABLE: str(gpus)})
+            own = settings.node_settings(layout, name, ports, path)
+            daemons[name] = Daemon([_NODE_MANAGER], own, {SIMULATED_VARIABLE: str(gpus)})
         daemons["namenode"] = Daemon([NAMENODE])
         for number in range(1, datanodes + 1):
             name = f"datanode-{number}" if datanodes > 1 else "datanode"
-            daemons[name] = Daemon([_DATANODE], datanode_settings(layout, name, ports))
-        files = site_files(layout, ports, gpus=gpus, datanodes=datanodes)
+            daemons[name] = Daemon([_DATANODE], settings.datanode_settings(layout, name, ports))
+        files = settings.site_files(layout, ports, gpus=gpus, datanodes=datanodes)
         return cls(layout, ports, files, daemons)
 
     @property
