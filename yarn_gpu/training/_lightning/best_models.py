@@ -19,7 +19,8 @@ from typing import Any, Callable
 import torch
 
 from yarn_gpu.training._lightning.folders import Place, place_of
-from yarn_gpu.training._lightning.internals import callbacks_of, wrapped
+from yarn_gpu.training._lightning.internals import callbacks_of
+from yarn_gpu.training._patches import wrapped
 
 _FOLDER = "model-checkpoints"
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
@@ -37,8 +38,8 @@ class BestModels:
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for callback in self._callbacks():
-                stack.enter_context(wrapped(callback, "_save_checkpoint", self._write))
-                stack.enter_context(wrapped(callback, "_remove_checkpoint", self._delete))
+                stack.enter_context(wrapped(callback, _save_checkpoint=self._write))
+                stack.enter_context(wrapped(callback, _remove_checkpoint=self._delete))
             yield
 
     @contextlib.contextmanager
@@ -50,7 +51,7 @@ class BestModels:
                 load = functools.partial(
                     self._load, callback, folder / _FOLDER / key, saved.get(key), same_job
                 )
-                stack.enter_context(wrapped(callback, "load_state_dict", load))
+                stack.enter_context(wrapped(callback, load_state_dict=load))
             yield
 
     def state(self) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from yarn_gpu.training._lightning import generators
-from yarn_gpu.training._lightning.internals import lightning_class, replaced, wrapped
+from yarn_gpu.training._lightning.internals import lightning_class
 from yarn_gpu.training._lightning.loaders import Follower, StatefulFollower, follow, length_of
+from yarn_gpu.training._patches import replaced, wrapped
 
 
 class TrainingData:
@@ -37,11 +38,11 @@ class TrainingData:
             for follower in followers:
                 follower.begin_epoch()
             stand_ins = [_Held(f.loader) for f in followers] if self.on_hold else followers
-            with replaced(combined, "_flattened", stand_ins):
+            with replaced(combined, _flattened=stand_ins):
                 return original(combined)
 
-        building = wrapped(self._loop, "setup_data", self._build_loaders)
-        with building, replaced(combined_class, "__iter__", start):
+        building = wrapped(self._loop, setup_data=self._build_loaders)
+        with building, replaced(combined_class, __iter__=start):
             yield
 
     def state(self) -> dict[str, Any]:

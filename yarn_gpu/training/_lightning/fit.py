@@ -13,17 +13,12 @@ from yarn_gpu.training._adapter import check_world_size
 from yarn_gpu.training._calls import Call, training_call
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.training._lightning.folders import localize_paths
-from yarn_gpu.training._lightning.internals import (
-    callbacks_of,
-    lightning_class,
-    package_of,
-    replaced,
-    wrapped,
-)
+from yarn_gpu.training._lightning.internals import callbacks_of, lightning_class, package_of
 from yarn_gpu.training._lightning.rates import suggested_rates
 from yarn_gpu.training._lightning.resume import Resume
 from yarn_gpu.training._lightning.state import FitState
 from yarn_gpu.training._lightning.steps import Steps
+from yarn_gpu.training._patches import replaced, wrapped
 from yarn_gpu.training._run import Stopped
 
 WORLD_SIZE_REMEDY = (
@@ -50,7 +45,7 @@ def drive(trainer: Any, fit: Callable[[], Any]) -> Any:
             return fit()
         # This is pickled with the trainer for ranks that Lightning spawns.
         run_rank = functools.partial(_run_rank, trainer, call, os.getpid())
-        with replaced(trainer, "_run", run_rank):
+        with replaced(trainer, _run=run_rank):
             result = fit()
         if vars(trainer.state).pop(_STOPPED, False):
             raise Stopped
@@ -122,16 +117,16 @@ def _run(trainer: Any, call: Call, model: Any, options: dict[str, Any]) -> Any:
     def run_stage(run: Callable[[], Any]) -> Any:
         if resume and loads_late:
             trainer._checkpoint_connector.restore(resume.path)
-        with wrapped(trainer.fit_loop, "run", Steps(trainer, call, state, resume).run):
+        with wrapped(trainer.fit_loop, run=Steps(trainer, call, state, resume).run):
             return run()
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(state.following_setup())
-        stack.enter_context(wrapped(trainer, "_run_stage", run_stage))
+        stack.enter_context(wrapped(trainer, _run_stage=run_stage))
         if resume:
             # The job's checkpoint wins over `ckpt_path`, which is where the first attempt starts.
             options["ckpt_path"] = None if loads_late else resume.path
             state.data.on_hold = not loads_late
             stack.enter_context(resume.loading())
-            stack.enter_context(replaced(trainer, "_run_sanity_check", lambda: None))
+            stack.enter_context(replaced(trainer, _run_sanity_check=lambda: None))
         return type(trainer)._run(trainer, model, **options)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import importlib
 import operator
 import sys
-from collections.abc import Iterator
-from typing import Any, Callable
+from typing import Any
 
 _NEEDED = (
     "_run",
@@ -64,28 +61,6 @@ def lightning_class(trainer: Any, path: str) -> Any:
 def callbacks_of(trainer: Any, *paths: str) -> list[Any]:
     classes = tuple(lightning_class(trainer, path) for path in paths)
     return [callback for callback in trainer.callbacks if isinstance(callback, classes)]
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    had_own, own = name in attributes, attributes.get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if had_own:
-            setattr(owner, name, own)
-        else:
-            delattr(owner, name)
-
-
-def wrapped(
-    owner: Any, name: str, wrapper: Callable[..., Any]
-) -> contextlib.AbstractContextManager[None]:
-    """Within the block, a call of the method goes to `wrapper`, with the method as its first
-    argument."""
-    return replaced(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
 
 def say(trainer: Any, message: str) -> None:

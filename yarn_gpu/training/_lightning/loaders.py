@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from yarn_gpu.training._lightning import generators
 from yarn_gpu.training._lightning.attributes import Attributes
-from yarn_gpu.training._lightning.internals import replaced
 from yarn_gpu.training._lightning.loader_workers import WorkerState, WorkerStates
+from yarn_gpu.training._patches import replaced
 
 _END = object()
 
@@ -280,7 +280,7 @@ class DataLoaderFollower(Follower):
         self._sampler_starts = 0
         reuses_workers = self.loader.persistent_workers and self.loader._iterator is not None
         self._starts_workers = not (reuses_workers or self._restarts_workers)
-        with replaced(self.loader, "_get_iterator", self._new_iterator):
+        with replaced(self.loader, _get_iterator=self._new_iterator):
             batches = self._draws.draw("open", self.loader.__iter__)
         return batches if self._has_sampler or self.loader.num_workers else self._drawn(batches)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
 
 from yarn_gpu.training._lightning import generators
-from yarn_gpu.training._lightning.internals import lightning_class, wrapped
+from yarn_gpu.training._lightning.internals import lightning_class
+from yarn_gpu.training._patches import wrapped
 
 # What a logged value has added up over the epoch.
 _SUMS = ("value", "cumulated_batch_size")
@@ -31,10 +31,8 @@ class RankState:
         # Saved sums of values that have not been logged again yet.
         self._sums: dict[str, dict[str, Any]] = {}
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with wrapped(self._results, "update_metrics", self._add_to_saved_sum):
-            yield
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return wrapped(self._results, update_metrics=self._add_to_saved_sum)
 
     def state(self) -> dict[str, Any]:
         device, flags = self._trainer.strategy.root_device, self._flags()

@@ -19,8 +19,9 @@ import torch
 
 from yarn_gpu.training._calls import ORIGIN_VARIABLE
 from yarn_gpu.training._lightning import generators
-from yarn_gpu.training._lightning.internals import package_of, replaced, say, wrapped
+from yarn_gpu.training._lightning.internals import package_of, say
 from yarn_gpu.training._lightning.state import LIGHTNING_FILE, FitState, limits_of, read_rank
+from yarn_gpu.training._patches import replaced, wrapped
 
 _START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 # Of Lightning's own callbacks, only these change the model or the optimizer in those hooks.
@@ -57,15 +58,14 @@ class Resume:
         same_limits = self._common.get("limits") == limits_of(self._trainer)
         return self._same_job and same_limits and bool(self._common["should_stop"])
 
-    @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
+    def loading(self) -> contextlib.AbstractContextManager[None]:
         """Lightning loads the checkpoint within this block."""
-        connector = self._trainer._checkpoint_connector
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(wrapped(connector, "resume_start", self._read_file))
-            stack.enter_context(wrapped(connector, "restore_callbacks", self._restore_callbacks))
-            stack.enter_context(wrapped(connector, "restore_loops", self._restore_loops))
-            yield
+        return wrapped(
+            self._trainer._checkpoint_connector,
+            resume_start=self._read_file,
+            restore_callbacks=self._restore_callbacks,
+            restore_loops=self._restore_loops,
+        )
 
     def prepare(self) -> None:
         """Work out the saved position, and build the loaders."""
@@ -205,7 +205,7 @@ class Resume:
         ):
             return
         connector = trainer._checkpoint_connector
-        with replaced(connector, "restore_loops", lambda: None):
+        with replaced(connector, restore_loops=lambda: None):
             connector.restore(self.path)
         if self._trains_on:
             self._state.rates.apply_changes(self._common.get("configured"), quietly=True)
@@ -235,7 +235,7 @@ class Resume:
             restore()
             return
         # Lightning would refuse a checkpoint that is past `max_epochs`, with no useful advice.
-        with replaced(loop, "max_epochs", -1):
+        with replaced(loop, max_epochs=-1):
             restore()
         self._loader_states = getattr(loop, "_combined_loader_states_to_load", [])
         loop._combined_loader_states_to_load = []

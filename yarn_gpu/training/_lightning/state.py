@@ -14,9 +14,9 @@ from yarn_gpu.training._lightning.best_models import BestModels
 from yarn_gpu.training._lightning.buckets import Buckets
 from yarn_gpu.training._lightning.data import TrainingData
 from yarn_gpu.training._lightning.folders import saving_into
-from yarn_gpu.training._lightning.internals import wrapped
 from yarn_gpu.training._lightning.rank_state import RankState
 from yarn_gpu.training._lightning.rates import Rates
+from yarn_gpu.training._patches import wrapped
 
 #: Lightning's own checkpoint, with nothing of ours in it.
 LIGHTNING_FILE = "lightning.ckpt"
@@ -40,7 +40,7 @@ class FitState:
 
     @contextlib.contextmanager
     def following_setup(self) -> Iterator[None]:
-        with self.data.following(), wrapped(self._trainer.strategy, "setup", self._set_up):
+        with self.data.following(), wrapped(self._trainer.strategy, setup=self._set_up):
             yield
 
     @contextlib.contextmanager

@@ -11,9 +11,9 @@ import torch
 
 from yarn_gpu.training._calls import Call
 from yarn_gpu.training._lightning import generators
-from yarn_gpu.training._lightning.internals import wrapped
 from yarn_gpu.training._lightning.resume import Resume
 from yarn_gpu.training._lightning.state import FitState
+from yarn_gpu.training._patches import wrapped
 
 
 class Steps:
@@ -103,7 +103,7 @@ class Steps:
             (self._loop, "on_advance_end", self._end_epoch),
             (self._loop, "on_run_end", self._end_training),
         ):
-            stack.enter_context(wrapped(owner, name, hook))
+            stack.enter_context(wrapped(owner, **{name: hook}))
         return stack
 
     def _begin_epoch(self, begin: Callable[[], None]) -> None:

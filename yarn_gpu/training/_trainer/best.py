@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch.distributed as distributed
 
 from yarn_gpu.training._calls import Call, link_tree
-from yarn_gpu.training._trainer.patches import changed
+from yarn_gpu.training._patches import replaced
 
 _FOLDER = "best"
 # Loading the best model reads none of these, and the optimizer is twice the model's size.
@@ -98,7 +98,7 @@ class BestModel:
                 (whole / name).parent.mkdir(parents=True, exist_ok=True)
             self._send(best / name, owner, whole / name if writes else None)
         self._trainer.accelerator.wait_for_everyone()
-        with changed(self._trainer.state, best_model_checkpoint=str(whole)):
+        with replaced(self._trainer.state, best_model_checkpoint=str(whole)):
             load_best_model()
         self._trainer.accelerator.wait_for_everyone()
         if writes:

@@ -17,7 +17,7 @@ from accelerate import skip_first_batches
 from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import DataLoader, IterableDataset
 
-from yarn_gpu.training._trainer.patches import changed
+from yarn_gpu.training._patches import replaced
 
 
 class TrackedLoader:
@@ -186,7 +186,7 @@ def _start_workers(loader: Any) -> None:
 
 def _seeds_aside(loader: Any) -> ContextManager[None]:
     """The loader's workers start without drawing from the script's random numbers."""
-    return changed(_within(loader), generator=torch.Generator())
+    return replaced(_within(loader), generator=torch.Generator())
 
 
 def _within(loader: Any) -> Any:

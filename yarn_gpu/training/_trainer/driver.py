@@ -15,6 +15,7 @@ import transformers.trainer
 from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerState
 
 from yarn_gpu.training._calls import Call
+from yarn_gpu.training._patches import replaced, wrapped
 from yarn_gpu.training._trainer import rates
 from yarn_gpu.training._trainer.best import BestModel
 from yarn_gpu.training._trainer.data import TrackedLoader
@@ -23,7 +24,6 @@ from yarn_gpu.training._trainer.output_dir import (
     remove_link,
     trainers_checkpoint,
 )
-from yarn_gpu.training._trainer.patches import changed, wrapped
 from yarn_gpu.training._trainer.reporter import reporter_of
 
 # On several CPU ranks, transformers 4 loads its optimizer onto "cpu:0", which PyTorch refuses.
@@ -87,14 +87,14 @@ class Driver(TrainerCallback):  # type: ignore[misc]
             # The adapter restores the data, the random state and the callbacks itself.
             settings = {"ignore_data_skip": True, "restore_callback_states_from_checkpoint": False}
             patches += [
-                changed(trainer.args, eval_on_start=False, **settings),
-                changed(trainer, _load_rng_state=lambda _: None),
+                replaced(trainer.args, eval_on_start=False, **settings),
+                replaced(trainer, _load_rng_state=lambda _: None),
                 wrapped(trainer, log=self._log),
                 wrapped(trainer.callback_handler, on_step_end=self._correct_epoch),
             ]
         if self._call.superseded:
             # The output folder has moved on, and the Trainer must not tidy it for this call.
-            patches.append(changed(trainer.args, save_total_limit=None))
+            patches.append(replaced(trainer.args, save_total_limit=None))
         return patches
 
     def _read_saved(self) -> dict[str, Any]:
@@ -289,10 +289,10 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         states = self._callback_states()
         with contextlib.ExitStack() as undo:
             for patch in (
-                changed(trainer.args, save_strategy=never, save_total_limit=None, **off),
-                changed(trainer.state, best_model_checkpoint=None, stateful_callbacks=states),
-                changed(trainer, _get_output_dir=lambda trial: str(folder)),
-                changed(model, **_saving_with_present_names(model)),
+                replaced(trainer.args, save_strategy=never, save_total_limit=None, **off),
+                replaced(trainer.state, best_model_checkpoint=None, stateful_callbacks=states),
+                replaced(trainer, _get_output_dir=lambda trial: str(folder)),
+                replaced(model, **_saving_with_present_names(model)),
             ):
                 undo.enter_context(patch)
             trainer._save_checkpoint(trainer.model_wrapped, None)
