@@ -3,16 +3,14 @@
 import re
 
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources, amount
-from yarn_gpu_scheduler.hadoop.replies import (
+from yarn_gpu_scheduler.hadoop.queues import (
     CAPACITY_PREFIX,
-    Json,
     Lineage,
     fair_maximum,
     is_fair,
     lineage,
-    listed,
-    resources,
 )
+from yarn_gpu_scheduler.hadoop.replies import Json, listed, resources
 
 
 def explain(application: Json, scheduler: Json, wanted: Resources) -> str:

@@ -12,13 +12,13 @@ from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import round_up
 from yarn_gpu_scheduler.hadoop import pending
+from yarn_gpu_scheduler.hadoop.queues import is_fair
 from yarn_gpu_scheduler.hadoop.replies import (
     GPU,
     SHAPE_ERRORS,
     UNLIMITED,
     Json,
     entries,
-    is_fair,
     listed,
     resources,
 )

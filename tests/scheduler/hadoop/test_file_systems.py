@@ -3,7 +3,7 @@ import pytest
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.config.file import Config, Yarn
-from yarn_gpu_scheduler.hadoop.file_systems import check_token_privacy, exposes_tokens
+from yarn_gpu_scheduler.hadoop.delegation_tokens import check_token_privacy, exposes_tokens
 
 
 def site(host="192.0.2.7", authentication="kerberos", policy="HTTP_ONLY"):

@@ -7,7 +7,7 @@ from web_servers import vector
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.core.model.resources import Resources
-from yarn_gpu_scheduler.hadoop import ceilings
+from yarn_gpu_scheduler.hadoop import queues
 from yarn_gpu_scheduler.hadoop.resource_manager import (
     UNLIMITED,
     Limits,
@@ -274,8 +274,8 @@ def test_a_queues_headroom_is_the_least_that_any_limit_leaves(serve, leaf, paren
     } | parent
     root = {"queueName": "root", "queues": {"queue": parent}}
     reply, container = {"scheduler": {"schedulerInfo": root}}, Resources(4, 16, 4096)
-    assert ceilings.headroom(reply, "small", "ann", container) == room
-    assert ceilings.headroom(reply, "elsewhere", "ann", container) is None
+    assert queues.headroom(reply, "small", "ann", container) == room
+    assert queues.headroom(reply, "elsewhere", "ann", container) is None
 
 
 def test_the_fair_scheduler_rounds_to_its_own_step():

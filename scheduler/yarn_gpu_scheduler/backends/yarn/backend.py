@@ -31,10 +31,9 @@ from yarn_gpu_scheduler.core.model.settings import Settings, round_up
 from yarn_gpu_scheduler.files.impersonation import Impersonation
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop import login
-from yarn_gpu_scheduler.hadoop.file_systems import check_token_privacy
+from yarn_gpu_scheduler.hadoop.delegation_tokens import check_token_privacy, usable_lifetime_s
 from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_JVM
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
-from yarn_gpu_scheduler.hadoop.token_lifetime import usable_lifetime_s
 from yarn_gpu_scheduler.state.dashboard_address import job_page
 
 _ALLOCATION_TAG = "yarn-gpu-allocation-"

@@ -12,8 +12,8 @@ from yarn_gpu_scheduler.backends.yarn.probes import Probes
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
-from yarn_gpu_scheduler.hadoop import ceilings
-from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, UNLIMITED, Json, is_fair
+from yarn_gpu_scheduler.hadoop import queues
+from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, UNLIMITED, Json
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager, YarnNode
 
 _log = logging.getLogger(__name__)
@@ -71,14 +71,14 @@ class YarnCluster:
                 continue
             try:
                 label = queue.node_label or ""
-                room = ceilings.headroom(self._queues, queue.yarn_queue, user, largest, label)
+                room = queues.headroom(self._queues, queue.yarn_queue, user, largest, label)
             except SHAPE_ERRORS as error:
                 _log.debug("cannot read the limits of YARN queue %s: %r", queue.yarn_queue, error)
                 continue
             if room is None:
                 continue
             # Without GPUs the Capacity Scheduler may have its stock calculator, which ignores CPUs.
-            exact = self._counted or is_fair(self._queues)
+            exact = self._counted or queues.is_fair(self._queues)
             rooms[name] = room if exact else room._replace(cpus=UNLIMITED)
         return rooms
 
@@ -87,9 +87,9 @@ class YarnCluster:
         if not (queue := self._config.queues.get(name)):
             return False
         try:
-            room = ceilings.master_room(self._queues, queue.yarn_queue)
+            room = queues.master_room(self._queues, queue.yarn_queue)
             # CPUs count only if YARN's calculator counts them, as in `headroom`.
-            exact = self._counted or is_fair(self._queues)
+            exact = self._counted or queues.is_fair(self._queues)
         except SHAPE_ERRORS:
             return False
         return room.holds(wanted if exact else wanted._replace(cpus=0))
@@ -141,7 +141,7 @@ class YarnCluster:
             {q.yarn_queue for q in self._config.queues.values() if q.node_label in (None, label)}
         )
         try:
-            causes = [ceilings.why_barred(self._queues, name, label) for name in names]
+            causes = [queues.why_barred(self._queues, name, label) for name in names]
         except SHAPE_ERRORS:
             return ""
         if causes and all(causes):

@@ -65,11 +65,10 @@ def _client_of(state_dir: Path, *, submits: bool) -> Client:
         raise UnreachableError(f"No scheduler has written {path}.")
     endpoint = read_endpoint(path)
     own = _location()
-    if own and own.endpoint and own.endpoint.address == endpoint.address:
-        # Only a job needs the caller's ticket, which the scheduler's own account lacks.
-        return (
-            connection.connect(local=False) if own.endpoint.token or submits else Client(endpoint)
-        )
+    theirs = own.endpoint if own else None
+    # Only a job needs the caller's ticket, which the scheduler's own account lacks.
+    if theirs and theirs.address == endpoint.address and (theirs.token or submits):
+        return connection.connect(local=False)
     return Client(endpoint)
 
 

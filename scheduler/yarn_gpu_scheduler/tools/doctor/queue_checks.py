@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Iterator
+from xml.etree import ElementTree
 
 from yarn_gpu.base.units import counted, format_duration, some
 from yarn_gpu_scheduler.config.file import Queue
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
-from yarn_gpu_scheduler.hadoop.ceilings import why_barred
-from yarn_gpu_scheduler.hadoop.replies import fair_maximum, resources
-from yarn_gpu_scheduler.tools.doctor import yarn_queues
+from yarn_gpu_scheduler.hadoop.queues import fair_maximum, why_barred
+from yarn_gpu_scheduler.hadoop.replies import resources
 from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, warning
-from yarn_gpu_scheduler.tools.doctor.site import RESOURCE_MANAGERS, CannotCheckError, Site
-from yarn_gpu_scheduler.tools.doctor.yarn_queues import YarnQueue
+from yarn_gpu_scheduler.tools.doctor.site import (
+    RESOURCE_MANAGERS,
+    CannotCheckError,
+    Site,
+    YarnQueue,
+)
 
 _FAIR_MASTER_SHARE = "0.5"
 
 
 def queues(site: Site) -> Iterator[Finding]:
-    for name, queue in yarn_queues.used(site).items():
+    for name, queue in site.queues().items():
         if queue is None:
             yield _missing(site, name)
         else:
@@ -69,7 +73,7 @@ def _labels(site: Site, queue: YarnQueue) -> set[str]:
 
 
 def _ours(site: Site, queue: YarnQueue) -> list[Queue]:
-    names = [name for name, one in yarn_queues.used(site).items() if one == queue]
+    names = [name for name, one in site.queues().items() if one == queue]
     configured = site.known_config.queues.values() if site.known_config else ()
     return [ours for ours in configured if ours.yarn_queue in names]
 
@@ -86,7 +90,7 @@ def _gpus_within_reach(site: Site, queue: YarnQueue) -> int:
 
 def am_share(site: Site) -> Iterator[Finding]:
     """Check that the queue has room for one master per GPU, since each GPU may run its own job."""
-    for queue in filter(None, yarn_queues.used(site).values()):
+    for queue in filter(None, site.queues().values()):
         jobs = _gpus_within_reach(site, queue)
         limit, share = _master_limit(site, queue)
         # The Capacity Scheduler always admits at least one master.
@@ -117,8 +121,8 @@ def _master_limit(site: Site, queue: YarnQueue) -> tuple[Resources | None, Resou
             limit = limit._replace(cpus=max(limit.cpus, limit.memory_mib))
         return limit, resources(queue.reply.get("minEffectiveCapacity"))
     # The reply's own figure moves with the other queues' load, and is 0 until a job has run.
-    allocations = yarn_queues.fair_allocations(site)
-    text = yarn_queues.fair_setting(allocations, queue.path, "maxAMShare")
+    allocations = site.fair_allocations()
+    text = _fair_setting(allocations, queue.path, "maxAMShare")
     fraction = float(text or allocations.findtext("queueMaxAMShareDefault") or _FAIR_MASTER_SHARE)
     share, cluster = (
         resources(queue.reply[f"{key}Resources"]) for key in ("steadyFair", "cluster")
@@ -128,8 +132,20 @@ def _master_limit(site: Site, queue: YarnQueue) -> tuple[Resources | None, Resou
     return (None if fraction < 0 else limit), share
 
 
+def _fair_setting(allocations: ElementTree.Element, path: str, key: str) -> str | None:
+    def child(parent: ElementTree.Element | None, name: str) -> ElementTree.Element | None:
+        entries = [] if parent is None else [*parent.findall("queue"), *parent.findall("pool")]
+        return next((entry for entry in entries if entry.get("name") == name), None)
+
+    root = child(allocations, "root")
+    queue: ElementTree.Element | None = allocations if root is None else root
+    for name in path.split(".")[1:]:
+        queue = child(queue, name)
+    return None if queue is None else queue.findtext(key)
+
+
 def user_limit(site: Site) -> Iterator[Finding]:
-    for queue in filter(None, yarn_queues.used(site).values()):
+    for queue in filter(None, site.queues().values()):
         troubles = list((_fair_caps if queue.is_fair else _capacity_caps)(site, queue))
         yield from troubles or [ok(f"One user may fill {queue.path}.")]
 
@@ -154,7 +170,7 @@ def _fair_caps(site: Site, queue: YarnQueue) -> Iterator[Finding]:
             queue.fix("", "maxRunningApps", str(jobs)),
         )
     key = "userMaxAppsDefault"
-    if (most := int(yarn_queues.fair_allocations(site).findtext(key) or jobs)) < jobs:
+    if (most := int(site.fair_allocations().findtext(key) or jobs)) < jobs:
         yield warning(
             f"Each user runs {counted(most, 'application')} at once, {lead}.",
             Fix("fair-scheduler.xml", RESOURCE_MANAGERS, key, str(jobs)),

@@ -1,11 +1,12 @@
 """What can be seen of a Hadoop cluster. What a daemon reports overrides this host's files."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
+from xml.etree import ElementTree
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
@@ -14,7 +15,7 @@ from yarn_gpu_scheduler.backends.described import described_gpus
 from yarn_gpu_scheduler.config.file import Config, Yarn
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import round_up
-from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, Json
+from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, Json, listed, resources
 from yarn_gpu_scheduler.hadoop.resource_manager import Limits, ResourceManager, YarnNode
 from yarn_gpu_scheduler.tools.doctor.findings import Fix
 
@@ -27,6 +28,30 @@ _PARALLEL_CALLS = 32
 
 class CannotCheckError(Exception):
     """What a check needs cannot be seen from here. The message says why."""
+
+
+@dataclass(frozen=True)
+class YarnQueue:
+    path: str
+    is_fair: bool
+    reply: Json
+
+    @property
+    def largest(self) -> Resources:
+        """Return the queue's own limit on a container, in which 0 means no limit."""
+        key = "maxContainerAllocation" if self.is_fair else "maximumAllocation"
+        return resources(self.reply.get(key))
+
+    def fix(self, capacity_key: str, fair_key: str, value: str) -> Fix:
+        if self.is_fair:
+            setting = f"{fair_key} of queue {self.path}"
+            return Fix("fair-scheduler.xml", RESOURCE_MANAGERS, setting, value)
+        setting = f"yarn.scheduler.capacity.{self.path}.{capacity_key}"
+        return Fix("capacity-scheduler.xml", RESOURCE_MANAGERS, setting, value)
+
+    def fix_largest(self, size: Resources) -> Fix:
+        value = f"memory-mb={size.memory_mib},vcores={size.cpus},{GPU}={size.gpus}"
+        return self.fix("maximum-allocation", "maxContainerAllocation", value)
 
 
 def _seen_once(look: Callable[["Site"], T]) -> "functools.cached_property[T]":
@@ -151,6 +176,30 @@ class Site:
         exists = (self.files.folder / name).exists()
         return HadoopConf.load(self.files.folder, files=[name]) if exists else None
 
+    def queues(self) -> dict[str, YarnQueue | None]:
+        """Return the YARN queues that the scheduler uses, or all if it is not known which."""
+        info = self.scheduler
+        if info.get("type") == "fifoScheduler":
+            raise CannotCheckError("The FifoScheduler has no queues.")
+        leaves = list(_leaves(info.get("rootQueue", info), "root", "rootQueue" in info))
+        if self.known_config is None:
+            return {leaf.path: leaf for leaf in leaves}
+        names = dict.fromkeys(queue.yarn_queue for queue in self.known_config.queues.values())
+        return {
+            name: next((leaf for leaf in leaves if _is_named(leaf, name)), None) for name in names
+        }
+
+    def fair_allocations(self) -> ElementTree.Element:
+        """Read this host's copy of the allocation file, since no daemon shows that file."""
+        name = self.conf.get("yarn.scheduler.fair.allocation.file", "fair-scheduler.xml")
+        path = self.files.folder / name.removeprefix("file://")
+        try:
+            return ElementTree.parse(path).getroot()
+        except (OSError, ElementTree.ParseError) as error:
+            raise CannotCheckError(
+                f"The Fair Scheduler's file cannot be read here: {error}."
+            ) from None
+
     def _need_resource_manager(self) -> None:
         try:
             _ = self.info
@@ -179,3 +228,17 @@ def _name_node_urls(conf: HadoopConf) -> tuple[str, ...]:
         return name_service(conf, file_system).web_urls
     except OSError as error:
         raise CannotCheckError(f"{error}.") from None
+
+
+def _is_named(queue: YarnQueue, name: str) -> bool:
+    short = queue.path.removeprefix("root.") if queue.is_fair else queue.path.rpartition(".")[2]
+    return name in (queue.path, short)
+
+
+def _leaves(reply: Json, path: str, is_fair: bool) -> Iterator[YarnQueue]:
+    children = listed(reply, "childQueues" if is_fair else "queues", "queue")
+    if not children and path != "root":
+        yield YarnQueue(path, is_fair, reply)
+    for child in children:
+        name = child["queueName"]
+        yield from _leaves(child, name if is_fair else f"{path}.{name}", is_fair)

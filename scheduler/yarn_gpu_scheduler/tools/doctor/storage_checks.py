@@ -13,7 +13,7 @@ from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu_scheduler.backends.yarn.job_root import SHARED_MODE, is_shared
 from yarn_gpu_scheduler.hadoop import login
-from yarn_gpu_scheduler.hadoop.file_systems import exposes_tokens, hdfs_clusters
+from yarn_gpu_scheduler.hadoop.delegation_tokens import exposes_tokens, hdfs_clusters
 from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, warning
 from yarn_gpu_scheduler.tools.doctor.site import CannotCheckError, Site
 

@@ -8,7 +8,6 @@ from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.core.model.resources import amount
 from yarn_gpu_scheduler.hadoop.replies import GPU
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
-from yarn_gpu_scheduler.tools.doctor import yarn_queues
 from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, unknown, warning
 from yarn_gpu_scheduler.tools.doctor.site import (
     GPU_NODES,
@@ -88,7 +87,7 @@ def _capacity_calculator(site: Site) -> Finding:
 
 
 def _fair_policies(site: Site) -> Iterator[Finding]:
-    queues = [queue for queue in yarn_queues.used(site).values() if queue]
+    queues = [queue for queue in site.queues().values() if queue]
     if others := [q.path for q in queues if q.reply.get("schedulingPolicy", "").lower() != "drf"]:
         yield warning(
             f"The Fair Scheduler shares {some(others)} by memory alone, whoever holds the GPUs.",
@@ -166,7 +165,7 @@ def allocation_maxima(site: Site) -> Iterator[Finding]:
                 f"has {node.total.describe()}.{source}",
                 _limit_fix(conf, RESOURCE_MANAGERS, "maximum", position, node.total[position]),
             )
-        for queue in filter(None, yarn_queues.used(site).values()):
+        for queue in filter(None, site.queues().values()):
             if 0 < queue.largest[position] < min(usable, maximum[position]):
                 short = True
                 yield warning(
