@@ -1,5 +1,6 @@
 """Every rank has finished, and then the cluster fails before their files are stored."""
 
+import pytest
 from gang_harness import GangRig
 
 from yarn_gpu.containers.events import ContainerExited
@@ -63,3 +64,22 @@ def test_a_worker_that_wakes_up_does_not_reopen_a_save_that_failed_without_it():
     rig.report([0], "RUNNING", library=LIBRARY)
     rig.report([1], "RUNNING", library=LIBRARY, saves=part("WRITING"))
     assert not rig.orders[0].open_saves
+
+
+@pytest.mark.parametrize(("finished", "reason"), [([0, 1], "COMPLETED"), ([0], "TIME_LIMIT")])
+def test_a_time_limit_does_not_fail_ranks_whose_end_is_reported_late(finished, reason):
+    rig = GangRig(workers=2).start(run_for={"seconds": 3}, run_for_reason="END_REASON_TIME_LIMIT")
+    rig.wait(3)
+    assert all(order.stop for order in rig.orders)
+    for worker in (0, 1):
+        rig.report([worker], "CLEAN", finished=worker in finished)
+    rig.clean()
+    assert rig.reason == reason
+
+
+def test_a_full_store_is_not_the_jobs_fault_if_its_master_ends_the_wait_early():
+    rig = GangRig(workers=1).start()
+    rig.report([0], "SUCCEEDED", storing_files=True)
+    rig.handle(ev.MasterFailed(END_REASON_MASTER_LOST, "It lost its lease."))
+    rig.report([0], "CLEAN", files_error="could not store its files: the quota is exceeded.")
+    assert rig.reason == "STORAGE_LOST"

@@ -100,3 +100,11 @@ def test_the_steps_of_one_epoch_are_not_recorded_in_a_checkpoint():
 
 def test_the_step_of_another_jobs_checkpoint_is_not_this_jobs():
     assert not Resumed(Checkpoint(name="a", logged_step=100)).logs(1, 2, 3).repeats_steps
+
+
+@pytest.mark.parametrize(("given", "repeats"), [({"logged_step": 7}, False), ({"step": 7}, True)])
+def test_a_script_that_had_no_library_save_to_load_is_not_starting_over(given, repeats):
+    attempt = Resumed(saved("a", **given))
+    for step in range(1, 6):
+        attempt.report(pulses=[{"step": step}])
+    assert attempt.publishes(saved("b", step=5)).repeats_steps == repeats

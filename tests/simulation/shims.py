@@ -17,7 +17,7 @@ class Shims:
     def __init__(self, world, *_):
         self._world, self._process = world, world.clock.process
         self._rank = self._program = None
-        self.stopping = self.has_ranks = False
+        self.stopping = self.has_ranks = self.has_interrupted = False
         self._end_s = 0
         self._killing, self._idle = asyncio.Event(), asyncio.Event()
         self._signalled = False
@@ -43,7 +43,7 @@ class Shims:
         number = signal.SIGKILL if code is None else -code
         if number > 0 and not (self._signalled and (self.stopping or number != signal.SIGKILL)):
             self.on_crashed(self._world.clock.now_s - at_s)
-        if not self.stopping:
+        if not self.stopping or (code == 0 and not self.has_interrupted):
             self._program.ended(code)
 
     def renew_leases(self, end_s):
@@ -76,6 +76,7 @@ class Shims:
     def _signal(self, number):
         if self.has_ranks:
             self._signalled = True
+            self.has_interrupted |= self.stopping
             self._rank.take_signal(number)
 
     def hold_shells(self):

@@ -13,7 +13,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.storage import retries as retries_module
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.retries import Retries
-from yarn_gpu.storage.store import OutageError, Store, StoreFullError, open_store
+from yarn_gpu.storage.store import OutageError, Store, StoreFullError, is_unreachable, open_store
 from yarn_gpu.v1.gang_pb2 import Task
 
 
@@ -100,6 +100,17 @@ def test_a_call_says_why_it_waits_until_it_is_told_to_give_up(tmp_path):
     retries.gives_up = True
     assert isinstance(call.exception(60), StoreFullError)
     assert not retries.cause
+
+
+def test_a_full_store_counts_as_an_outage_for_a_worker_that_leaves_early(tmp_path):
+    def fault():
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    retries, store = flaky(tmp_path, fault)
+    retries.close()
+    with pytest.raises(OSError, match="Disk quota exceeded") as raised:
+        store.create("a", b"")
+    assert is_unreachable(raised.value)
 
 
 def test_a_call_that_hangs_counts_as_waiting(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import itertools
 import posixpath
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from yarn_gpu.storage.store import (
     PIECE_BYTES,
@@ -40,6 +40,7 @@ class Retries:
     def __init__(self, opener: Opener = open_store) -> None:
         # When set, each call raises its next error.
         self.gives_up = False
+        self._is_closed = False
         # When this is not set, a full store's error is raised at once.
         self.waits_for_room = True
         self._opener = opener
@@ -51,10 +52,14 @@ class Retries:
     def open_store(self, url: str) -> Store:
         return _RetryingStore(self._opener(url), self)
 
+    def close(self) -> None:
+        """Give up for good, before the timeout. A full store then counts as an outage."""
+        self._is_closed = True
+
     @property
     def cause(self) -> str:
         """Why a call is waiting for its store, or "" if none is."""
-        calls = [] if self.gives_up else list(self._calls.values())
+        calls = [] if self.gives_up or self._is_closed else list(self._calls.values())
         if error := next((error for _, error in calls if error), ""):
             return error
         if calls and time.monotonic() - self._progress_s >= _NO_ANSWER_S:
@@ -79,6 +84,8 @@ class Retries:
                 except OSError as error:
                     if not (outage := as_outage(error, url)):
                         raise
+                    if self._is_closed:
+                        raise OutageError(cause_of(outage)) from None
                     is_full = isinstance(outage, StoreFullError)
                     if self.gives_up or (is_full and not self.waits_for_room):
                         raise outage from None
@@ -183,8 +190,5 @@ class _RetryingStore(Store):
         self._run(lambda: self._store.check_room(size_bytes, what))
 
 
-def _checksum(file: IO[bytes]) -> bytes:
-    digest = hashlib.sha256()
-    while piece := file.read(PIECE_BYTES):
-        digest.update(piece)
-    return digest.digest()
+def _checksum(file: Any) -> bytes:
+    return hashlib.file_digest(file, "sha256").digest()

@@ -260,6 +260,7 @@ class WorkerReport(_message.Message):
     WROTE_CHECKPOINT_DIR_FIELD_NUMBER: _builtins.int
     STORAGE_WAIT_FIELD_NUMBER: _builtins.int
     KEEPS_CHECKPOINT_DIR_FIELD_NUMBER: _builtins.int
+    FINISHED_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
     phase: Global___WorkerPhase.ValueType
     address: _builtins.str
@@ -290,6 +291,8 @@ class WorkerReport(_message.Message):
     """Why one of its uploads or downloads is waiting for the store."""
     keeps_checkpoint_dir: _builtins.bool
     """Of the workers that share a checkpoint folder, this is the one that stores it."""
+    finished: _builtins.bool
+    """Every rank had exited with code 0 before any of its processes was signalled."""
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Free ports: one for the ranks to meet on, then under TensorFlow one for each rank."""
@@ -355,10 +358,11 @@ class WorkerReport(_message.Message):
         wrote_checkpoint_dir: _builtins.bool = ...,
         storage_wait: _builtins.str = ...,
         keeps_checkpoint_dir: _builtins.bool = ...,
+        finished: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kept_files", b"kept_files", "library", b"library", "pause", b"pause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "files_error", b"files_error", "files_outage", b"files_outage", "gpu_use", b"gpu_use", "gpus", b"gpus", "has_results", b"has_results", "host_addresses", b"host_addresses", "keeps_checkpoint_dir", b"keeps_checkpoint_dir", "kept_files", b"kept_files", "library", b"library", "log_error", b"log_error", "over_limit", b"over_limit", "pause", b"pause", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storage_wait", b"storage_wait", "storing_files", b"storing_files", "transferred_bytes", b"transferred_bytes", "warnings", b"warnings", "worker", b"worker", "wrote_checkpoint_dir", b"wrote_checkpoint_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "files_error", b"files_error", "files_outage", b"files_outage", "finished", b"finished", "gpu_use", b"gpu_use", "gpus", b"gpus", "has_results", b"has_results", "host_addresses", b"host_addresses", "keeps_checkpoint_dir", b"keeps_checkpoint_dir", "kept_files", b"kept_files", "library", b"library", "log_error", b"log_error", "over_limit", b"over_limit", "pause", b"pause", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storage_wait", b"storage_wait", "storing_files", b"storing_files", "transferred_bytes", b"transferred_bytes", "warnings", b"warnings", "worker", b"worker", "wrote_checkpoint_dir", b"wrote_checkpoint_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -195,12 +195,12 @@ class Attempt:
         self._server.refresh()
         self._report.storing_files = True
         ended_well = self._report.phase == wire.WORKER_PHASE_SUCCEEDED
+        finished = ended_well and not self._report.stopped
+        self._report.finished = finished and not self._shims.has_interrupted
+        ends_with_save = ended_well and self._saves.is_at_last_save
         await asyncio.gather(
             self._close_log(),
-            self._captures.ranks_ended(
-                finished=ended_well and not self._report.stopped,
-                ends_with_save=ended_well and self._saves.is_at_last_save,
-            ),
+            self._captures.ranks_ended(finished=finished, ends_with_save=ends_with_save),
         )
 
     async def _close_log(self) -> None:

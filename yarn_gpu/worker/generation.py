@@ -65,7 +65,7 @@ class Generation:
             await self.attempt.end()
 
     def close(self) -> None:
-        self._retries.gives_up = True
+        self._retries.close()
         for task in self._tasks:
             task.cancel()
         self.shims.close()
@@ -85,7 +85,7 @@ class Generation:
             self.attempt.apply_order(order)
 
     def kill(self) -> None:
-        self._retries.gives_up = True
+        self._retries.close()
         self.shims.kill()
         self._stop.set()
 

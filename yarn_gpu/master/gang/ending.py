@@ -10,6 +10,7 @@ from yarn_gpu.protocol import leases
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1.gang_pb2 import Outcome
 
+COMPLETED_MESSAGE = "Every rank exited with code 0."
 # How long a secondary failure, such as a broken connection, waits for the fault that caused it.
 ROOT_CAUSE_WAIT_S = 3.0
 # Merging thousands of files on HDFS moves no bytes, but is no stall.
@@ -37,6 +38,12 @@ class Ending:
         """The first cause stands, since later ones follow from ending the gang."""
         if self.cause is None:
             self.cause, self.deadline_s = cause, now_s + leases.CLEANUP_S
+
+    def complete_if_finished(self) -> None:
+        """A stop is not the cause if every rank had finished before it reached them."""
+        was_stopped = self.cause and self.cause.reason == self._stop.reason
+        if was_stopped and all(worker.report.finished for worker in self._workers):
+            self.cause = Outcome(reason=job.END_REASON_COMPLETED, message=COMPLETED_MESSAGE)
 
     def note_progress(self, now_s: float) -> None:
         """An upload that is moving may outlast the time for the clean-up."""
@@ -93,7 +100,7 @@ class Ending:
             self._add_leases(outcome, real_s)
         if cause.reason == job.END_REASON_COMPLETED and (error := saves.final_error()):
             outcome.reason = self._why_unsaved()
-            outcome.message = f"Every rank exited with code 0. {error}"
+            outcome.message = f"{COMPLETED_MESSAGE} {error}"
         elif not cause.message:
             outcome.message = saves.stop_message()
         return outcome
@@ -109,13 +116,15 @@ class Ending:
             elif report.storing_files:
                 reason, problem = job.END_REASON_STORAGE_LOST, "stalled while it stored its files."
             elif report.files_error:
-                reason = job.END_REASON_STORAGE_LOST if report.files_outage else reason
+                # A master that fails ends the wait for a full store before its timeout.
+                if report.files_outage or self.master_failed:
+                    reason = job.END_REASON_STORAGE_LOST
                 problem = report.files_error
             elif report.over_limit and not has_results:
                 problem = report.over_limit
             else:
                 continue
-            message = f"Every rank exited with code 0. {worker.name} {problem}"
+            message = f"{COMPLETED_MESSAGE} {worker.name} {problem}"
             culprit = worker.index if worker.lost else None
             return Outcome(reason=reason, message=message, worker=culprit)
         return None

@@ -8,7 +8,7 @@ from yarn_gpu.base.units import format_duration
 from yarn_gpu.containers.events import ContainerExited, ContainerGranted
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.master.gang.clock import GangClock
-from yarn_gpu.master.gang.ending import Ending
+from yarn_gpu.master.gang.ending import COMPLETED_MESSAGE, Ending
 from yarn_gpu.master.gang.resumption import Resumption
 from yarn_gpu.master.gang.save_coordinator import SaveCoordinator
 from yarn_gpu.master.gang.stalls import StallDetector
@@ -223,7 +223,9 @@ class Gang:
             if any(each.report.stopped for each in self._workers):
                 self._end(self._stop.reason)
             else:
-                self._end(job.END_REASON_COMPLETED, "Every rank exited with code 0.")
+                self._end(job.END_REASON_COMPLETED, COMPLETED_MESSAGE)
+        elif self._ending.cause:
+            self._ending.complete_if_finished()
         elif report.phase == wire.WORKER_PHASE_CLEAN:
             message = f"{worker.name} ended its ranks when it lost contact with the master."
             self._lose(worker, message)

@@ -34,6 +34,7 @@ class Resumption:
         # When the attempt last took a step that its checkpoint had already reached.
         self._repeated_until_s: float | None = None
         self._counts_whole_run = True
+        self._restored_library_save = False
 
     @property
     def logged(self) -> Progress | None:
@@ -50,6 +51,7 @@ class Resumption:
         if not history:
             return
         self._restored_step = step_of(history[0]) or 0
+        self._restored_library_save = history[0].HasField("step")
         self._restored_total = history[0].logged_total_steps
         # After a change of code or settings, that change is the likelier cause of a failure.
         if (change := last_change(history)) and change[0].revision == self._task.revision:
@@ -65,7 +67,9 @@ class Resumption:
         if training.wrote_state or went_further:
             training.ClearField("fallback")
         training.first_step = self._first.step if self._first else 0
-        training.repeats_steps = self._repeats_steps()
+        # A script that uses the library has nothing to load until its first save.
+        is_first_save = saved.HasField("step") and not self._restored_library_save
+        training.repeats_steps = self._repeats_steps() and not is_first_save
 
     def _follow_steps(self, libraries: Sequence[wire.LibraryReport], now_s: float) -> None:
         step = first = max((pulse.step for each in libraries for pulse in each.pulses), default=0)

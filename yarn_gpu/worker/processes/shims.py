@@ -66,6 +66,8 @@ class Shims:
         # For rank 0 of a job that has PTY_VARIABLE.
         self.terminal: asyncio.Future[Console] = asyncio.get_running_loop().create_future()
         self.stopping = False
+        # `stop` has found a process that was still running.
+        self.has_interrupted = False
         # Every process has been sent SIGKILL, and no other will be started.
         self.killed = asyncio.Event()
         self._socket = scratch / "worker.sock"
@@ -202,6 +204,7 @@ class Shims:
     def _signal(self, number: int) -> None:
         if not self._running:
             return
+        self.has_interrupted = True
         self.pause()
         if number == signal.SIGKILL:
             self.before_killing()
@@ -308,7 +311,8 @@ class Shims:
                 console.ended(code)
                 # The end of a rank can end the attempt, before its last output has arrived.
                 await console.closed.wait()
-            if not self.stopping:
+            # A worker that was paused may read the order to stop before an earlier exit.
+            if not self.stopping or (code == 0 and not self.has_interrupted):
                 program.ended(code)
 
 
