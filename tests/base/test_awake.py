@@ -9,8 +9,8 @@ from yarn_gpu.base import clocks
 
 def test_a_pause_uses_up_no_timeout_and_waiting_still_does(monkeypatch):
     paused_s = 0
-    fake = SimpleNamespace(monotonic=lambda: time.monotonic() + paused_s)
-    monkeypatch.setattr(clocks, "time", fake)
+    fake = SimpleNamespace(monotonic_s=lambda: time.monotonic() + paused_s)
+    monkeypatch.setattr(clocks, "REAL_SYSTEM", fake)
 
     async def main():
         nonlocal paused_s

@@ -16,6 +16,8 @@ from greenlet import GreenletExit, getcurrent, greenlet
 EPOCH_S = 1_800_000_000
 # The periods of the product's heartbeats, ticks and polls.
 _PERIODS_S = (0.25, 0.5, 1.0)
+# How often a worker looks whether a script is between two saves.
+_LOOK_PERIOD_S = 0.05
 
 
 class Killed(BaseException):
@@ -214,6 +216,8 @@ class Process(asyncio.AbstractEventLoop):
     def call_later(self, delay, callback, *args, context=None):
         if round(delay, 7) in _PERIODS_S:
             delay = max(delay, self.clock.tick_s)
+        elif round(delay, 7) == _LOOK_PERIOD_S:
+            delay = max(delay, self.clock.tick_s / 6)
         return self.clock.after(max(delay, 0) + 1e-6, callback, *args, process=self)
 
     def call_at(self, when, callback, *args, context=None):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import msgspec
 
+from simulation.host import NOTHING, logging_into
 from simulation.scheduler import Scheduler
 from simulation.scripts import Script
-from simulation.stand_ins import NOTHING, standing_in
 from simulation.users import Users, Wish
 from simulation.world import World, scratch_folder
 from simulation.yarn import Node, Yarn
@@ -100,7 +100,7 @@ class Scene(World):
 def staged(**settings):
     with scratch_folder() as folder:
         scene = Scene(Path(folder).resolve(), **settings)
-        with standing_in(scene):
+        with logging_into(scene):
             try:
                 yield scene
             finally:

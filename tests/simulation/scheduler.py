@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import shutil
-import sqlite3
 
 from simulation.backend import Backend
 from simulation.clock import Killed, Process
@@ -25,21 +24,11 @@ KEYS = KeyPair("", "")
 CRASH_POINTS = ("before commit", "torn commit", "after commit")
 
 
-class Connection(sqlite3.Connection):
-    """Only a process dies here, never the machine, so waiting for the disk would show nothing."""
-
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.execute("PRAGMA locking_mode = EXCLUSIVE")
-        self.execute("PRAGMA synchronous = OFF")
-
-    def execute(self, sql, *values):
-        return super().execute(sql.replace("synchronous = FULL", "synchronous = OFF"), *values)
-
-
 class _Journal(Journal):
     def __init__(self, path, scheduler):
         super().__init__(path)
+        # Only a process dies here, never the machine, so waiting for the disk would show nothing.
+        self._db.execute("PRAGMA synchronous = OFF")
         self._db.execute("PRAGMA wal_autocheckpoint = 0")
         self._scheduler, self._log = scheduler, f"{path}-wal"
 

@@ -7,6 +7,7 @@ import signal
 from simulation.ranks import Rank
 from yarn_gpu.protocol import leases
 from yarn_gpu.v1 import worker_pb2 as wire
+from yarn_gpu.worker.processes.procfs import OpenFile
 
 
 class Shims:
@@ -14,7 +15,7 @@ class Shims:
 
     expects_ranks = False
 
-    def __init__(self, world, *_):
+    def __init__(self, world):
         self._world, self._process = world, world.clock.process
         self._rank = self._program = None
         self.stopping = self.has_ranks = self.has_interrupted = False
@@ -64,6 +65,10 @@ class Shims:
     def resume(self):
         if self._rank:
             self._rank.process.resume(signal.SIGSTOP)
+
+    def files_being_written(self, is_wanted):
+        files = (file for rank in self._world.promises.running for file in rank.files.open)
+        return dict.fromkeys(filter(is_wanted, files), OpenFile())
 
     def all_handle(self, number):
         return not self._rank or self._rank.handles(number)

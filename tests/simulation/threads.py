@@ -2,8 +2,6 @@
 
 import concurrent.futures
 import functools
-import threading
-from types import SimpleNamespace
 
 from greenlet import getcurrent
 
@@ -74,12 +72,12 @@ def start_thread(clock, function, *args, **kwargs):
 class Executor(concurrent.futures.Executor):
     """It has a thread for every call."""
 
-    def __init__(self, clock, *_, **__):
+    def __init__(self, clock):
         self.submit = functools.partial(start_thread, clock)
 
 
-def wait(clock, futures, timeout=None, return_when="ALL_COMPLETED"):
-    """It gives lists, since the order of a set would differ from run to run."""
+def wait(clock, futures, return_when, timeout):
+    """It gives a list, since the order of a set would differ from run to run."""
     futures, condition = list(futures), Condition(clock)
 
     def is_over():
@@ -93,13 +91,4 @@ def wait(clock, futures, timeout=None, return_when="ALL_COMPLETED"):
         future.add_done_callback(lambda _: condition.notify_all())
     with condition:
         condition.wait_for(is_over, timeout)
-    return SimpleNamespace(
-        done=[future for future in futures if future.done()],
-        not_done=[future for future in futures if not future.done()],
-    )
-
-
-def fake_threading(clock):
-    lock = functools.partial(Condition, clock)
-    fakes = {"Lock": lock, "RLock": lock, "Condition": lock, "Event": lambda: Event(clock)}
-    return SimpleNamespace(**vars(threading) | fakes)
+    return [future for future in futures if future.done()]

@@ -15,11 +15,11 @@ from simulation import storage
 from simulation.backend import Containers
 from simulation.clock import Clock, Killed
 from simulation.faults import Faults
+from simulation.host import ContainerHost, logging_into
 from simulation.network import Network
 from simulation.promises import Promises
 from simulation.scheduler import ADDRESS, Scheduler
 from simulation.scheduler import HOST as SCHEDULER
-from simulation.stand_ins import ContainerHost, standing_in
 from simulation.users import Users
 from simulation.yarn import Node, Yarn
 from yarn_gpu.master.early import await_allocation
@@ -68,7 +68,7 @@ def simulate(seed, faults=()):
         # What a seed leaves is collected after it, which is quicker.
         gc.disable()
         try:
-            with standing_in(world):
+            with logging_into(world):
                 world.run(faults)
         finally:
             gc.enable()

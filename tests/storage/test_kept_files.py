@@ -8,6 +8,7 @@ import os
 import pytest
 from harness import until
 
+from yarn_gpu.base.system import REAL_SYSTEM
 from yarn_gpu.storage import output_files
 from yarn_gpu.storage.downloads import Reader
 from yarn_gpu.storage.entries import DamagedError
@@ -30,10 +31,10 @@ class Worker:
         tops = [self.root / top for top in ("work", "output", "checkpoint")]
         for top in tops:
             top.mkdir(parents=True)
-        self.folders = Folders(*tops, Scratch(()))
+        self.folders = Folders(*tops, Scratch(()), REAL_SYSTEM)
         self.job = open_store(str(tmp_path / "job"))
         self.owner = ListingId(attempt=attempt, worker=worker)
-        uploader = Uploader(lambda _: None)
+        uploader = Uploader(lambda _: None, REAL_SYSTEM)
         self.sync = FolderSync(Listings(self.job), uploader, self.folders, self.owner, {})
 
     def write(self, files):

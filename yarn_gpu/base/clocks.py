@@ -7,6 +7,8 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
+from yarn_gpu.base.system import REAL_SYSTEM, System
+
 # An AwakeClock must be read this often, because it takes a longer gap for a pause.
 TICK_S = 0.6
 # A smaller change of the wall clock is taken for an error of the reading.
@@ -17,14 +19,15 @@ _READING_S = 0.01
 class AwakeClock:
     """A thread-safe monotonic clock that stops while the process is paused, as by SIGSTOP."""
 
-    def __init__(self) -> None:
-        self._read_s = time.monotonic()
+    def __init__(self, system: System) -> None:
+        self._monotonic_s = system.monotonic_s
+        self._read_s = self._monotonic_s()
         self._away_s = 0.0
         self._lock = threading.RLock()
 
     def now_s(self) -> float:
         with self._lock:
-            before_s, self._read_s = self._read_s, time.monotonic()
+            before_s, self._read_s = self._read_s, self._monotonic_s()
             if self._read_s - before_s > 2 * TICK_S:
                 self._away_s += self._read_s - before_s - TICK_S
             return self._read_s - self._away_s
@@ -32,7 +35,7 @@ class AwakeClock:
 
 class _AwakeLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
-        self._awake = AwakeClock()
+        self._awake = AwakeClock(REAL_SYSTEM)
         super().__init__()
         self._tick()
 
@@ -46,7 +49,7 @@ class _AwakeLoop(asyncio.SelectorEventLoop):
 def run_awake(main: Coroutine[Any, Any, None]) -> None:
     """Work like `asyncio.run`, except that a pause of the process uses up no timeout or sleep.
 
-    A lease also expires during a pause, so it must be timed with `time.monotonic`.
+    A lease also expires during a pause, so it must be timed with the monotonic clock.
     """
     with asyncio.Runner(loop_factory=_AwakeLoop) as runner:
         runner.run(main)

@@ -1,25 +1,20 @@
 """What a master or a worker takes from the machine that it runs on."""
 
-import time
-
 import grpc
 
+from yarn_gpu.base.system import System
 from yarn_gpu.protocol.node_names import this_node
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_async_channel
 from yarn_gpu.protocol.rpc.server import Gate, KeyPair, listen, new_server
 from yarn_gpu.storage.store import Store, open_store
 
 
-class Host:
-    """The machine's name, its clock, the network and the store. A simulation passes its own."""
+class Host(System):
+    """Adds the node's name, the network and the store. A simulation passes its own."""
 
     def node(self) -> str:
         """The node's name in YARN, or "" with the local backend."""
         return this_node()
-
-    def monotonic_s(self) -> float:
-        """Leases run by this clock, which unlike the event loop's goes on during a pause."""
-        return time.monotonic()
 
     def open_channel(self, endpoint: Endpoint) -> grpc.aio.Channel:
         return open_async_channel(endpoint)

@@ -81,7 +81,7 @@ class _Master:
         self._folder = JobFolder(claim.task.folder, host.open_store(claim.task.folder))
         self._heard_s = self._now_s()
         policy = JobSpec.from_proto(claim.task.spec).checkpoint
-        self._retries = Retries(host.open_store)
+        self._retries = Retries(host.open_store, host)
         self._publisher = Publisher(
             claim.task, policy or CheckpointPolicy(), self._retries.open_store, host.open_store
         )

@@ -6,10 +6,10 @@ import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
+from yarn_gpu.base.system import System
 from yarn_gpu.storage.entries import DamagedError, Entry, Kind, checked_path, printable
 from yarn_gpu.storage.store import PIECE_BYTES, CorruptFileError, Opener
 from yarn_gpu.storage.uploads import OnBytes, check_space
@@ -151,7 +151,9 @@ class TreeWriter:
         return (found.st_size, found.st_mtime_ns) == (entry.size_bytes, entry.modified_ns)
 
 
-def fetch(writer: TreeWriter, new_reader: Callable[[], Reader], on_bytes: OnBytes) -> None:
+def fetch(
+    writer: TreeWriter, new_reader: Callable[[], Reader], on_bytes: OnBytes, system: System
+) -> None:
     """Lay out stored entries in this container, reading several files or packs at once."""
     needed_bytes = sum(entry.size_bytes for entry in writer.files)
     check_space(Path.cwd(), shutil.disk_usage(Path.cwd()).free, needed_bytes, "the checkpoint")
@@ -164,7 +166,7 @@ def fetch(writer: TreeWriter, new_reader: Callable[[], Reader], on_bytes: OnByte
     ordered = sorted(writer.files, key=reading_order)
     groups = itertools.groupby(ordered, lambda entry: reading_order(entry)[:2])
     writer.prepare()
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with system.thread_pool(_THREADS) as pool:
         list(pool.map(fetch_group, (list(group) for _, group in groups)))
     writer.finish(relink=True)
 

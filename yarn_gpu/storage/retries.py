@@ -9,10 +9,10 @@ import hashlib
 import io
 import itertools
 import posixpath
-import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
+from yarn_gpu.base.system import REAL_SYSTEM, System
 from yarn_gpu.storage.store import (
     PIECE_BYTES,
     Opener,
@@ -37,13 +37,14 @@ _NO_ANSWER_S = 3.0
 class Retries:
     """Opens stores whose calls are retried, and knows whether any of those calls is waiting."""
 
-    def __init__(self, opener: Opener = open_store) -> None:
+    def __init__(self, opener: Opener = open_store, system: System = REAL_SYSTEM) -> None:
         # When set, each call raises its next error.
         self.gives_up = False
         self._is_closed = False
         # When this is not set, a full store's error is raised at once.
         self.waits_for_room = True
         self._opener = opener
+        self._system = system
         self._numbers = itertools.count()
         # The calls in progress, each with its store's URL and its last error.
         self._calls: dict[int, tuple[str, str]] = {}
@@ -62,12 +63,12 @@ class Retries:
         calls = [] if self.gives_up or self._is_closed else list(self._calls.values())
         if error := next((error for _, error in calls if error), ""):
             return error
-        if calls and time.monotonic() - self._progress_s >= _NO_ANSWER_S:
+        if calls and self._system.monotonic_s() - self._progress_s >= _NO_ANSWER_S:
             return f"{calls[0][0]} is slow to answer"
         return ""
 
     def note_progress(self) -> None:
-        self._progress_s = time.monotonic()
+        self._progress_s = self._system.monotonic_s()
 
     def run(
         self, url: str, call: Callable[[], Result], again: Callable[[], Result] | None = None
@@ -90,7 +91,7 @@ class Retries:
                     if self.gives_up or (is_full and not self.waits_for_room):
                         raise outage from None
                     self._calls[number] = (url, cause_of(outage))
-                time.sleep(pause_s)
+                self._system.sleep(pause_s)
                 call, pause_s = again or call, min(_MAX_PAUSE_S, 2 * pause_s)
         finally:
             self.note_progress()

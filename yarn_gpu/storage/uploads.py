@@ -5,11 +5,12 @@ import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from yarn_gpu.base.system import System
 from yarn_gpu.storage.entries import Entry, printable
 from yarn_gpu.storage.store import UPLOAD_PIECE_BYTES, Store, shortage
 
@@ -47,11 +48,12 @@ class Source(NamedTuple):
 class Uploader:
     """Runs uploads in parallel. Small ones never wait behind large ones."""
 
-    def __init__(self, on_bytes: OnBytes) -> None:
+    def __init__(self, on_bytes: OnBytes, system: System) -> None:
+        self.system = system
         self._on_bytes = on_bytes
-        self._large = ThreadPoolExecutor(_LARGE_THREADS)
-        self._packs = ThreadPoolExecutor(_LARGE_THREADS)
-        self._small = ThreadPoolExecutor(_SMALL_THREADS)
+        self._large = system.thread_pool(_LARGE_THREADS)
+        self._packs = system.thread_pool(_LARGE_THREADS)
+        self._small = system.thread_pool(_SMALL_THREADS)
 
     def submit(self, work: Callable[[], Uploaded], sources: Sequence[Source]) -> Future[Uploaded]:
         """Run `work`, which uploads `sources`, in the threads that suit their size."""

@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 from yarn_gpu.base.clocks import run_awake
-from yarn_gpu.containers.host import Host
 from yarn_gpu.protocol import leases
 from yarn_gpu.protocol.credentials import (
     MASTER_ADDRESS_VARIABLE,
@@ -15,6 +14,7 @@ from yarn_gpu.protocol.credentials import (
     WORKER_VARIABLE,
     read_worker_credentials,
 )
+from yarn_gpu.worker.host import WorkerHost
 from yarn_gpu.worker.processes.shim import adopt_orphans
 from yarn_gpu.worker.worker import Worker
 
@@ -33,7 +33,7 @@ async def _main() -> None:
     # spaces. Memory is preferred, because Open MPI's ranks talk through files there.
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
     with tempfile.TemporaryDirectory(prefix="yarn-gpu-", dir=parent) as scratch:
-        dismissed = await Worker(index, master, Path(scratch), silence_s, Host()).run()
+        dismissed = await Worker(index, master, Path(scratch), silence_s, WorkerHost()).run()
     # gRPC's own shutdown can take seconds, while YARN keeps the container's GPUs.
     # After YARN's own SIGTERM, any other code would replace the cause that it has recorded.
     os._exit(0 if dismissed else 128 + signal.SIGTERM)

@@ -8,9 +8,6 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.protocol import leases
-from yarn_gpu.storage.job_folder import JobFolder
-from yarn_gpu.storage.metrics.curves import Cache, Curves
 from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.v1 import worker_pb2 as wire
@@ -18,20 +15,14 @@ from yarn_gpu.worker.checkpoints.captures import Captures
 from yarn_gpu.worker.checkpoints.job_files import JobFiles
 from yarn_gpu.worker.checkpoints.pauser import Pauser
 from yarn_gpu.worker.checkpoints.save_parts import SaveParts
-from yarn_gpu.worker.checkpoints.training_server import TrainingServer
-from yarn_gpu.worker.logs.log import Log
-from yarn_gpu.worker.metrics.gpu_watch import GpuWatch
-from yarn_gpu.worker.metrics.patterns import Patterns
-from yarn_gpu.worker.metrics.recorder import Recorder
+from yarn_gpu.worker.host import WorkerHost
 from yarn_gpu.worker.processes.procfs import is_alive
 from yarn_gpu.worker.processes.shims import Shims
 from yarn_gpu.worker.ranks.ranks import Ranks
 from yarn_gpu.worker.setup.adapters import Adapters
-from yarn_gpu.worker.setup.network import network_env, with_defaults
+from yarn_gpu.worker.setup.network import with_defaults
 from yarn_gpu.worker.setup.preparation import WorkerContext
 
-# How long the ranks' last output and logged values get to become points of metrics.
-_DRAIN_S = 5.0
 # How long the rest of a pipeline, such as `tee`, gets to end after the signalled program.
 _PIPELINE_S = 1.0
 _POLL_S = 0.05
@@ -45,6 +36,7 @@ class Attempt:
 
     def __init__(
         self,
+        host: WorkerHost,
         context: WorkerContext,
         start: wire.Start,
         scratch: Path,
@@ -55,21 +47,17 @@ class Attempt:
     ) -> None:
         task, restored, folder = context.task, context.restored, context.save_folder
         self.number = start.attempt
+        self._host = host
         self._context = context
         self._start = start
         self._shims = shims
         self._report = report
         self._changed = changed
-        self._store = store = context.retries.open_store(task.folder)
-        job_folder, progress = JobFolder(task.folder, store), report.library.progress
-        self.log = Log(job_folder.logs(start.attempt, report.worker), task.secrets.values())
-        self._recorder = Recorder(store, start.attempt, report.worker, progress)
-        last_steps = self._last_steps if start.attempt > 1 else None
-        self._patterns = Patterns(
-            context.spec.metrics, self._recorder, progress, self.log.note, last_steps
+        self._monitor = monitor = host.new_monitor(
+            task, context.spec, start, context.retries, report
         )
-        self.log.on_line = self._patterns.hear if context.spec.metrics else None
-        self._files = JobFiles(context, start.attempt, report, changed, on_bytes, self.log.mask)
+        self.log = log = monitor.log
+        self._files = JobFiles(context, shims, start.attempt, report, changed, on_bytes, log.mask)
         self._pauser = Pauser(self._files, shims, context.policy, report, changed)
         self._captures = Captures(context, self._files, self._pauser)
         self._pauser.on_signal = self._signal_ranks
@@ -83,10 +71,10 @@ class Attempt:
             "gpus": sum(not gpu.simulated for gpu in start.gpus),
             "cpus": min(task.worker_resources.cpus, os.cpu_count() or 1),
         }
-        self._server = TrainingServer(
-            scratch, facts, self._saves, self._recorder, report.library, changed, self.log.mask
+        self._server = host.new_training_server(
+            scratch, facts, self._saves, monitor.recorder, report.library, changed, log.mask
         )
-        self._ranks = Ranks(context, shims, self.log, report, self._ranks_changed)
+        self._ranks = Ranks(context, shims, monitor.new_output, report, self._ranks_changed)
         shims.on_crashed = self._pauser.rank_crashed
         shims.before_terminating = self._pauser.before_terminating
         shims.before_killing = self._pauser.before_killing
@@ -94,7 +82,6 @@ class Attempt:
         self._order = wire.WorkerOrder()
         self._signalled: list[int] = []
         self._stacks: asyncio.Task[None] | None = None
-        self._gpus = GpuWatch(start.gpus)
         self._adapters = Adapters(context)
 
     def background_work(self) -> list[Coroutine[None, None, None]]:
@@ -110,9 +97,8 @@ class Attempt:
         try:
             await self._server.listen()
             start, context = self._start, self._context
-            network = await in_thread(
-                network_env, self._report.address, start.addresses, start.ambiguous_addresses
-            )
+            addresses = (self._report.address, start.addresses, start.ambiguous_addresses)
+            network = await in_thread(self._host.network_env, *addresses)
             context.env = with_defaults(network, context.env)
             for note in self._start.notes:
                 self.log.note(note)
@@ -146,15 +132,10 @@ class Attempt:
     def refresh(self) -> None:
         self._server.refresh()
         self._report.warnings.extend(map(self.log.mask, self._adapters.new_warnings()))
-        if self._patterns.step and not self._report.library.attached:
-            self._report.library.progress.step = self._patterns.step
-        if self._recorder.steps.summary.first:
-            self._report.library.logged.CopyFrom(self._recorder.steps.summary)
-        del self._report.gpu_use[:]
-        self._report.gpu_use.extend(self._gpus.latest())
+        self._monitor.refresh()
 
     def close(self) -> None:
-        self._gpus.close()
+        self._monitor.close()
         self._server.close()
         self._files.close()
 
@@ -199,28 +180,6 @@ class Attempt:
         self._report.finished = finished and not self._shims.has_interrupted
         ends_with_save = ended_well and self._saves.is_at_last_save
         await asyncio.gather(
-            self._close_log(),
+            self._monitor.finish(self._server.drain()),
             self._captures.ranks_ended(finished=finished, ends_with_save=ends_with_save),
         )
-
-    async def _close_log(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_DRAIN_S):
-                draining = (self._server.drain(), self._patterns.close())
-                await asyncio.gather(*draining, return_exceptions=True)
-        closing = asyncio.gather(self.log.close(), self._recorder.close(), return_exceptions=True)
-        # Time in which the store holds them up does not count. The master limits that.
-        left_s = leases.CLEANUP_S / 2
-        while left_s > 0 and not (await asyncio.wait([closing], timeout=1))[0]:
-            if not self._context.retries.cause:
-                left_s -= 1
-        closing.cancel()
-        self._report.log_error = self.log.error
-        self._report.warnings.extend(filter(None, (*self._patterns.losses, self._recorder.loss)))
-
-    def _last_steps(self) -> dict[str, int]:
-        if not self._context.restored:
-            return {}
-        curves = Curves(self._store, Cache(), before_attempt=self.number)
-        curves.load()
-        return curves.last_steps()

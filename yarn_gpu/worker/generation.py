@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.containers.host import Host
 from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.protocol.node_names import is_node
 from yarn_gpu.storage.entries import DamagedError, printable
 from yarn_gpu.storage.retries import Retries
 from yarn_gpu.storage.store import OutageError, cause_of
@@ -17,9 +17,9 @@ from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.worker.attempt import Attempt
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
-from yarn_gpu.worker.processes.shims import Shims
-from yarn_gpu.worker.setup.network import interfaces, reserve_port
-from yarn_gpu.worker.setup.preparation import WorkerContext, prepare
+from yarn_gpu.worker.host import WorkerHost
+from yarn_gpu.worker.setup.network import interfaces
+from yarn_gpu.worker.setup.preparation import WorkerContext
 from yarn_gpu.worker.setup.variables import container_env
 
 _log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Generation:
 
     def __init__(
         self,
-        host: Host,
+        host: WorkerHost,
         report: wire.WorkerReport,
         scratch: Path,
         config: Awaitable[tuple[Task, CheckpointDir]],
@@ -41,14 +41,14 @@ class Generation:
     ) -> None:
         self.report = report
         self.worker_name = f"Worker {report.worker} on {host.node() or 'this machine'}"
-        self._node = host.node()
+        self._host = host
         self.attempt: Attempt | None = None
-        self.shims = Shims(scratch, container_env())
+        self.shims = host.new_shims(scratch, container_env())
         self._scratch = scratch
         self._config = config
         self._changed = changed
         self._transferred_bytes = 0
-        self._retries = Retries(host.open_store)
+        self._retries = Retries(host.open_store, host)
         # Until ranks have run there is no work to keep, so the job waits for room in the queue.
         self._retries.waits_for_room = False
         self._order = wire.WorkerOrder()
@@ -151,6 +151,7 @@ class Generation:
             self._retries.waits_for_room = True
             context.omits_restored_files = self._order.start.omits_restored_files
             self.attempt = Attempt(
+                self._host,
                 context,
                 self._order.start,
                 self._scratch,
@@ -167,21 +168,19 @@ class Generation:
 
     async def _prepare(self) -> WorkerContext:
         task, checkpoint_dir = await asyncio.shield(self._config)
-        report = self.report
-        context = await in_thread(
-            prepare,
-            task,
-            report.worker,
-            self._node,
-            report.address,
-            self._scratch,
-            checkpoint_dir,
-            self._retries,
-        )
+        host, report = self._host, self.report
+        node = task.nodes[report.worker]
+        # skein checks a grant's memory, but not its node.
+        if host.node() and not is_node(host.node(), node):
+            raise YarnGpuError(f"it was meant for {node}. Does YARN's scheduler honour locality?")
+        if task.worker_resources.gpus:
+            gpus = await in_thread(host.visible_gpus, node, may_simulate=task.simulated_gpus)
+            report.gpus.extend(gpus)
+        arguments = (task, report.worker, report.address, self._scratch, checkpoint_dir)
+        context = await in_thread(host.prepare, *arguments, self._retries, host)
         report.keeps_checkpoint_dir = checkpoint_dir.is_owner
-        report.gpus.extend(context.gpus)
         report.host_addresses.extend(interfaces())
         count = 1 + task.ranks_per_worker if context.spec.launcher == "tensorflow" else 1
-        ports, self._port_holders = zip(*(reserve_port() for _ in range(count)), strict=True)
+        ports, self._port_holders = zip(*(host.reserve_port() for _ in range(count)), strict=True)
         report.ports.extend(ports)
         return context

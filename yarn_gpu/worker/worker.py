@@ -10,7 +10,6 @@ from typing import Any
 
 import grpc
 
-from yarn_gpu.containers.host import Host
 from yarn_gpu.protocol import leases
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, stays_on_this_machine
 from yarn_gpu.protocol.rpc.retry import call_with_retry
@@ -25,6 +24,7 @@ from yarn_gpu.worker.debug.sessions import serve_session
 from yarn_gpu.worker.debug.stack_dump import dump_stacks
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.generation import Generation
+from yarn_gpu.worker.host import WorkerHost
 
 _log = logging.getLogger(__name__)
 _RETURN_S = 1.0
@@ -35,7 +35,7 @@ class Worker:
     """Exchanges reports and orders with the master, and kills its ranks if it loses its lease."""
 
     def __init__(
-        self, index: int, master: Endpoint, scratch: Path, silence_s: float, host: Host
+        self, index: int, master: Endpoint, scratch: Path, silence_s: float, host: WorkerHost
     ) -> None:
         self._host = host
         self._index = index
@@ -140,7 +140,7 @@ class Worker:
             self._scheduler = Endpoint(
                 answer.scheduler_address, answer.scheduler_token, answer.scheduler_certificate
             )
-        self._checkpoint_dir = CheckpointDir(task.job_id, task.allocation)
+        self._checkpoint_dir = self._host.new_checkpoint_dir(task.job_id, task.allocation)
         return task, self._checkpoint_dir
 
     async def _talk_to_master(self) -> None:

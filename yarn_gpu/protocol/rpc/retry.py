@@ -1,7 +1,6 @@
 """Single calls between a scheduler, a master and a worker, all of which are safe to repeat."""
 
 import asyncio
-import time
 from typing import Any
 
 import grpc
@@ -19,9 +18,10 @@ async def call_with_retry(
     gRPC's `wait_for_ready` covers a server that is not up yet, but not one that goes during the
     call.
     """
-    start_s = time.monotonic()
+    now_s = asyncio.get_running_loop().time
+    start_s = now_s()
     while True:
-        left_s = None if timeout_s is None else max(0, start_s + timeout_s - time.monotonic())
+        left_s = None if timeout_s is None else max(0, start_s + timeout_s - now_s())
         try:
             return await method(
                 request, metadata=server.metadata, wait_for_ready=True, timeout=left_s

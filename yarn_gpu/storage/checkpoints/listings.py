@@ -1,9 +1,9 @@
 """The kept folders that belong to a checkpoint. Calls block."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from yarn_gpu.base.system import REAL_SYSTEM, System
 from yarn_gpu.storage.entries import DamagedError, Entry, Origin, is_within, merge
 from yarn_gpu.storage.listings import Header, ListingName, Listings, resolve
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
@@ -18,7 +18,9 @@ class CheckpointFolders(NamedTuple):
     files_left: int
 
 
-def read_folders(checkpoint: Checkpoint, listings: Listings) -> CheckpointFolders:
+def read_folders(
+    checkpoint: Checkpoint, listings: Listings, system: System = REAL_SYSTEM
+) -> CheckpointFolders:
     """Merge the workers' listings that belong to the checkpoint. Raises DamagedError."""
     if not checkpoint.listings:
         return CheckpointFolders([], 0)
@@ -33,7 +35,7 @@ def read_folders(checkpoint: Checkpoint, listings: Listings) -> CheckpointFolder
         except FileNotFoundError:
             raise DamagedError("the list of its files is missing") from None
 
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with system.thread_pool(_THREADS) as pool:
         by_worker = dict(pool.map(read, filter(None, names)))
     left_out = set(map(os.fsdecode, checkpoint.left_out))
     return CheckpointFolders(

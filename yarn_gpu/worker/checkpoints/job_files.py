@@ -8,8 +8,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import threading
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
@@ -18,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from yarn_gpu.base.threads import in_thread, start_thread
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.storage.checkpoints.files import to_message
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.entries import CHECKPOINT, OUTPUT, WORK, Origin, printable, top_of
@@ -34,7 +32,8 @@ from yarn_gpu.worker.files.folder_sync import FolderSync, PendingListing, Stored
 from yarn_gpu.worker.files.folders import State
 from yarn_gpu.worker.files.save_detector import SaveDetector
 from yarn_gpu.worker.files.size_limit import SizeLimit, downloaded_data
-from yarn_gpu.worker.processes.procfs import OpenFile, files_being_written
+from yarn_gpu.worker.processes.procfs import OpenFile
+from yarn_gpu.worker.processes.shims import Shims
 from yarn_gpu.worker.setup.preparation import WorkerContext
 
 Result = TypeVar("Result")
@@ -69,6 +68,7 @@ class JobFiles:
     def __init__(
         self,
         context: WorkerContext,
+        shims: Shims,
         attempt: int,
         report: wire.WorkerReport,
         changed: Callable[[], None],
@@ -78,13 +78,15 @@ class JobFiles:
         task, restored, policy = context.task, context.restored_files, context.policy
         opener = context.retries.open_store
         self.folders = context.folders
+        self.system = system = context.folders.system
         self._context = context
+        self._shims = shims
         self._report = report
         self._changed = changed
         self._on_bytes = on_bytes
         self._mask = mask
         # Each uploader has its own threads, so that a save never queues behind a large folder.
-        self._uploaders = for_folders, for_saves = Uploader(on_bytes), Uploader(on_bytes)
+        self._uploaders = for_folders, for_saves = [Uploader(on_bytes, system) for _ in range(2)]
         listed = {path: each for path, each in restored.kept.items() if not each[1].place}
         self.sync = FolderSync(
             Listings(opener(task.folder)),
@@ -100,7 +102,7 @@ class JobFiles:
         self.resumed_folders = (
             (WORK, OUTPUT, CHECKPOINT) if context.spec.checkpoint else (CHECKPOINT,)
         )
-        self.clock = FileClock(resumed := self._resumed(restored.state))
+        self.clock = FileClock(resumed := self._resumed(restored.state), system)
         self.detector = SaveDetector(
             self.clock.steady_state(resumed),
             policy.pattern or "",
@@ -110,7 +112,7 @@ class JobFiles:
         )
         self._limit = SizeLimit(task.max_kept_bytes, task.max_kept_files)
         # Hold this lock to look at the folders, and to ask the detector.
-        self.lock = threading.RLock()
+        self.lock = system.condition()
         # Calls of the detector from the event loop, which must not wait for a long look.
         self.before_next_look: deque[Callable[[], None]] = deque()
         # While the ranks are paused the detector's clock stands still.
@@ -164,7 +166,7 @@ class JobFiles:
         return self.sync.begin(self.listed(self.state), copies)
 
     def open_files(self) -> dict[str, OpenFile]:
-        found = files_being_written(self.folders.kept_path)
+        found = self._shims.files_being_written(self.folders.kept_path)
         return {self.folders.kept_path(file): each for file, each in found.items()}
 
     def _resumed(self, state: State) -> State:
@@ -184,31 +186,32 @@ class JobFiles:
 
     async def keep_storing(self) -> None:
         """Upload now and then, so that a stop has little to send and `outputs` works meanwhile."""
-        start_s = store_at_s = time.monotonic()
+        monotonic_s = self.system.monotonic_s
+        start_s = store_at_s = monotonic_s()
         look_s = 0.0
 
         async def store() -> None:
             nonlocal store_at_s
-            began_s = time.monotonic()
+            began_s = monotonic_s()
             await in_thread(self._store_meanwhile)
-            now_s = time.monotonic()
+            now_s = monotonic_s()
             pause_s = min(_STORE_EVERY_S, (now_s - start_s) / 4)
             store_at_s = now_s + max(pause_s, (now_s - began_s) * (1 / _STORE_SHARE - 1))
 
         while True:
-            age_s = time.monotonic() - start_s
+            age_s = monotonic_s() - start_s
             await asyncio.sleep(max(1, min(_LOOK_EVERY_S, age_s / 4), look_s / _LOOK_SHARE))
             if self.final:
                 return
             if self.paused_at_s:
                 # The pauser has looked, and the detector must keep what it saw until the signal.
                 continue
-            began_s = time.monotonic()
+            began_s = monotonic_s()
             state = await in_thread(self.look)
-            look_s = time.monotonic() - began_s
+            look_s = monotonic_s() - began_s
             await self._describe(state)
             is_idle = self._storing is None or self._storing.done()
-            if is_idle and time.monotonic() >= store_at_s and not self.final:
+            if is_idle and monotonic_s() >= store_at_s and not self.final:
                 self._storing = asyncio.ensure_future(store())
 
     def _store_meanwhile(self) -> None:
@@ -271,7 +274,7 @@ class JobFiles:
         # Without a copy, a file is read where it lies.
         with contextlib.suppress(OSError):
             pending.copies.make(self.sync.unstored(pending.state))
-        start_thread(self._store_beside_save, pending)
+        self.system.start_thread(lambda: self._store_beside_save(pending))
         return pending
 
     def _store_beside_save(self, pending: PendingListing) -> None:

@@ -7,9 +7,7 @@ state for a capture, or signal the ranks, and let them go on.
 
 import asyncio
 import contextlib
-import random
 import signal
-import time
 from collections.abc import Callable, Mapping
 
 from yarn_gpu.base.threads import in_thread
@@ -49,6 +47,7 @@ class Pauser:
         self._files = files
         self._detector = files.detector
         self._now_s = files.clock.now_s
+        self._system = files.system
         self._shims = shims
         self._report = report
         self._changed = changed
@@ -83,10 +82,10 @@ class Pauser:
             if not pause.number:
                 self._end_watch()
             elif not pause.hold:
-                began_s = time.monotonic()
+                began_s = self._system.monotonic_s()
                 is_quiet, obstacle = await in_thread(self._is_quiet, pause)
                 self._report_phase(wire.PAUSE_PHASE_QUIET if is_quiet else 0, obstacle)
-                wait_s = _wait_between_looks_s(began_s, self._watching_s)
+                wait_s = self._wait_between_looks_s(began_s, self._watching_s)
             elif report.phase < wire.PAUSE_PHASE_PAUSED:
                 is_paused = await in_thread(
                     self._pause_between_saves, pause, 0 if pause.hurry else _TRY_PAUSE_S
@@ -124,7 +123,7 @@ class Pauser:
             self._changed()
 
     def _begin_watch(self) -> None:
-        self._watching_s = self._watching_s or time.monotonic()
+        self._watching_s = self._watching_s or self._system.monotonic_s()
         cadence = self._detector.cadence
         self._files.before_next_look.append(lambda: cadence.begin_watch(self._now_s()))
 
@@ -145,16 +144,16 @@ class Pauser:
         with self._files.lock:
             self._begin_watch()
             self._files.look()
-            has_waited = time.monotonic() - (self._watching_s or 0) >= self._wait_s
+            has_waited = self._system.monotonic_s() - (self._watching_s or 0) >= self._wait_s
             may_settle = has_waited and not pause.stops
             is_over = self._report.phase >= wire.WORKER_PHASE_SUCCEEDED
             return is_over or self._detector.is_between_saves(or_before_this_save=may_settle)
 
     def _pause_between_saves(self, pause: wire.Pause, for_s: float) -> bool:
         """Pause the ranks between two saves. With `pause.hurry` they are paused in any case."""
-        give_up_s = time.monotonic() + for_s
+        give_up_s = self._system.monotonic_s() + for_s
         while self._shims.has_ranks:
-            began_s = time.monotonic()
+            began_s = self._system.monotonic_s()
             is_last = began_s >= give_up_s
             # Pausing the ranks for each look would slow them, unless nothing else can succeed.
             with self._files.lock:
@@ -171,12 +170,13 @@ class Pauser:
             if is_last:
                 return False
             # The wait is random, or the looks could keep step with the program's saves.
-            time.sleep(_wait_between_looks_s(began_s, None) * random.uniform(0.2, 1))
+            share = self._system.rng.uniform(0.2, 1)
+            self._system.sleep(share * self._wait_between_looks_s(began_s, None))
         self._pause()
         return True
 
     def _pause(self, *, really: bool = True) -> None:
-        self.paused_s = self.paused_s or time.monotonic()
+        self.paused_s = self.paused_s or self._system.monotonic_s()
         if really and not self._files.paused_at_s:
             # Pausing takes a while, which must not pass for a pause of the program's own.
             self._files.paused_at_s = self._now_s()
@@ -239,9 +239,8 @@ class Pauser:
         self.paused_s = self._files.paused_at_s = None
         await self._files.while_showing_progress(in_thread(look))
 
-
-def _wait_between_looks_s(look_began_s: float, watching_since_s: float | None) -> float:
-    """Looks take at most half of a core, and become rare if a save never seems to end."""
-    now_s = time.monotonic()
-    watched_s = 0 if watching_since_s is None else now_s - watching_since_s
-    return max(_POLL_S, now_s - look_began_s, min(5, watched_s / 200))
+    def _wait_between_looks_s(self, look_began_s: float, watching_since_s: float | None) -> float:
+        """Looks take at most half of a core, and become rare if a save never seems to end."""
+        now_s = self._system.monotonic_s()
+        watched_s = 0 if watching_since_s is None else now_s - watching_since_s
+        return max(_POLL_S, now_s - look_began_s, min(5, watched_s / 200))

@@ -3,13 +3,12 @@
 import asyncio
 import logging
 import shutil
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from yarn_gpu.base.threads import in_thread, start_thread
+from yarn_gpu.base.threads import in_thread
 from yarn_gpu.protocol.leases import ATTACH_WAIT_S
 from yarn_gpu.protocol.save_ids import SaveKey, id_of, key_of
 from yarn_gpu.storage.store import is_unreachable
@@ -56,6 +55,7 @@ class SaveParts:
         self.on_open: Callable[[], None] = lambda: None
         self.released = asyncio.Event()
         self._files = files
+        self._now_s = files.system.monotonic_s
         self._captures = captures
         self._report = report
         self._changed = changed
@@ -129,8 +129,8 @@ class SaveParts:
             await self.released.wait()
 
     async def _note_folders(self, key: SaveKey, save: _Save) -> None:
-        began_s = time.monotonic()
-        while not save.pending and time.monotonic() < began_s + self._wait_for_others_s(key, save):
+        began_s = self._now_s()
+        while not save.pending and self._now_s() < began_s + self._wait_for_others_s(key, save):
             await asyncio.sleep(_POLL_S)
         # A rank that is still saving has them noted when it leaves.
         if save.pending or save.entered.keys() <= save.left:
@@ -146,7 +146,7 @@ class SaveParts:
         return _NEWCOMER_WAIT_S if others else 0
 
     def _pending_listing(self, save: _Save) -> Future[PendingListing | None]:
-        save.pending = save.pending or start_thread(self._files.begin_save)
+        save.pending = save.pending or self._files.system.start_thread(self._files.begin_save)
         return save.pending
 
     def abort(self, key: SaveKey, rank: int, cause: str) -> None:
@@ -167,7 +167,7 @@ class SaveParts:
                 if self._ranks_ended is not None:
                     if not self._ranks_ended or save.entered.keys() - save.left:
                         save.part.error = save.part.error or "a rank ended before it had saved"
-                elif self._everyone_attached or time.monotonic() < save.opened_s + ATTACH_WAIT_S:
+                elif self._everyone_attached or self._now_s() < save.opened_s + ATTACH_WAIT_S:
                     continue
                 else:
                     save.part.error = "not every rank of the job has called attach()"
@@ -190,7 +190,7 @@ class SaveParts:
         if key not in self._saves:
             name = f"{'capture' if key.capture else 'step'}-{key.step}-{key.repeat}"
             part = wire.SavePart(id=id_of(key), phase=wire.SAVE_PHASE_WRITING)
-            self._saves[key] = _Save(_new_folder(name), part, time.monotonic())
+            self._saves[key] = _Save(_new_folder(name), part, self._now_s())
             self.on_open()
         return self._saves[key]
 

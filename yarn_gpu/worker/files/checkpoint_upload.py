@@ -6,7 +6,7 @@ Those are the folder of a `checkpoint()` block, or a plain command's YARN_GPU_CH
 import functools
 import itertools
 from collections.abc import Mapping
-from concurrent.futures import wait
+from concurrent.futures import ALL_COMPLETED, FIRST_EXCEPTION
 
 from msgspec.structs import replace
 
@@ -94,8 +94,9 @@ class CheckpointUpload:
             work = functools.partial(self._uploader.upload, store, folder, name, batch)
             uploads.append(self._uploader.submit(work, batch))
         # The master clears a failed save away, so nothing may arrive after we have reported it.
-        for upload in wait(uploads, return_when="FIRST_EXCEPTION").not_done:
+        self._uploader.system.wait(uploads, FIRST_EXCEPTION)
+        for upload in uploads:
             upload.cancel()
-        wait(uploads)
+        self._uploader.system.wait(uploads, ALL_COMPLETED)
         done = (upload.result() for upload in uploads if not upload.cancelled())
         return {path: result for results in done for path, result in results.items()}

@@ -7,12 +7,12 @@ of the node would also look like a long rest, so this clock treats it as a step.
 
 import asyncio
 import math
-import time
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from yarn_gpu.base import clocks
+from yarn_gpu.base.system import System
 from yarn_gpu.worker.files.folders import Found, State
 
 _NS = 10**9
@@ -34,9 +34,10 @@ class _Period(NamedTuple):
 class FileClock:
     """A clock that equals the wall clock until that steps. Only `now_s` is thread-safe."""
 
-    def __init__(self, restored: State) -> None:
-        self._awake = clocks.AwakeClock()
-        self._offset_s = time.time() - self._awake.now_s()
+    def __init__(self, restored: State, system: System) -> None:
+        self._wall_s = system.wall_s
+        self._awake = clocks.AwakeClock(system)
+        self._offset_s = self._wall_s() - self._awake.now_s()
         self._periods = [_Period(-math.inf, self.now_s(), 0)]
         # By path, each file as the last look found it. And those whose times we have changed.
         self._found = restored
@@ -100,7 +101,7 @@ class FileClock:
 
     def _notice_step(self) -> None:
         # This thread may be held up between any two of these.
-        before_s, wall_s, now_s = self.now_s(), time.time(), self.now_s()
+        before_s, wall_s, now_s = self.now_s(), self._wall_s(), self.now_s()
         last = self._periods[-1]
         self._periods[-1] = last._replace(end_s=now_s)
         if not before_s - _TICK_S <= wall_s + last.shift_s <= now_s + _TICK_S:

@@ -9,9 +9,8 @@ import functools
 import itertools
 import os
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote
@@ -68,9 +67,10 @@ class FolderSync:
         self._listings = listings
         self._uploader = uploader
         self._folders = folders
+        self._system = uploader.system
         self._attempt = owner.attempt
         self._worker = owner.worker
-        self._lock = threading.Condition()
+        self._lock = self._system.condition()
         # By path, the last version that is in the store, and the one that is being uploaded.
         self._stored = dict(restored)
         self._uploading: dict[str, tuple[Found, Future[Uploaded]]] = {}
@@ -101,7 +101,7 @@ class FolderSync:
             number = next(self._numbers)
         listing = ListingId(attempt=self._attempt, worker=self._worker, number=number)
         copies = copies or Copies(state, self._folders.file)
-        return PendingListing(listing, state, copies, threading.Event())
+        return PendingListing(listing, state, copies, self._system.event())
 
     def end(self, pending: PendingListing) -> None:
         pending.has_listing.set()
@@ -136,9 +136,9 @@ class FolderSync:
         with self._lock:
             entries, uploads = self._plan(pending, skip)
         errors: dict[str, OSError] = {}
-        count, due_s = 0, time.monotonic() + _EDITION_EVERY_S
+        count, due_s = 0, self._system.monotonic_s() + _EDITION_EVERY_S
         while uploads:
-            for upload in wait(uploads, _EDITION_EVERY_S, FIRST_COMPLETED).done:
+            for upload in self._system.wait(uploads, FIRST_COMPLETED, _EDITION_EVERY_S):
                 results = upload.result()
                 for path, uploaded_as in uploads.pop(upload):
                     if isinstance(result := results[uploaded_as], OSError):
@@ -150,13 +150,14 @@ class FolderSync:
             is_awaited = not pending.has_listing.is_set() and not any(
                 p in pending.copies for p in left
             )
-            is_due = time.monotonic() >= due_s or (is_awaited and count == 0 and pending.copies.any)
+            now_s = self._system.monotonic_s()
+            is_due = now_s >= due_s or (is_awaited and count == 0 and pending.copies.any)
             if uploads and is_due:
                 edition = replace(header, files_left=len(left) + len(errors) + len(skip))
                 self._write(pending, edition, entries)
                 # Editions become ever rarer, so that a long upload costs few of them.
                 count += 1
-                due_s = time.monotonic() + _EDITION_EVERY_S * 2**count
+                due_s = self._system.monotonic_s() + _EDITION_EVERY_S * 2**count
                 if is_awaited:
                     pending.has_listing.set()
         listed = self._write(pending, replace(header, files_left=len(errors) + len(skip)), entries)
@@ -208,8 +209,9 @@ class FolderSync:
 
     def _upload(self, batch: list[Source], large: list[Entry]) -> Uploaded:
         first = batch[0].entry
-        if max(source.entry.modified_ns for source in batch) / 1e9 > time.time() - _CLOCK_TICK_S:
-            time.sleep(_CLOCK_TICK_S)
+        newest_s = max(source.entry.modified_ns for source in batch) / 1e9
+        if newest_s > self._system.wall_s() - _CLOCK_TICK_S:
+            self._system.sleep(_CLOCK_TICK_S)
         # The file may only have been renamed, touched or saved again unchanged.
         if same_size := [entry for entry in large if entry.size_bytes == first.size_bytes]:
             try:
@@ -284,7 +286,7 @@ class FolderSync:
 
     def collect_garbage(self, *, at_end: bool = False) -> None:
         """Remove our listings that were replaced, and then the content that only they needed."""
-        now_s = time.monotonic()
+        now_s = self._system.monotonic_s()
         with self._lock:
             if not self._lock.wait_for(lambda: not self._pending_count, None if at_end else 0):
                 return

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from yarn_gpu.base.system import System
 from yarn_gpu.storage.entries import CHECKPOINT, OUTPUT, WORK, Entry, Kind, Origin, top_of
 from yarn_gpu.worker.files.scratch import Scratch
 
@@ -62,12 +63,15 @@ _Skip = Callable[[str, str, Found], bool]
 class Folders:
     """The working folder, the output folder and YARN_GPU_CHECKPOINT_DIR, as one tree of paths."""
 
-    def __init__(self, work: Path, output: Path, checkpoint: Path, scratch: Scratch) -> None:
+    def __init__(
+        self, work: Path, output: Path, checkpoint: Path, scratch: Scratch, system: System
+    ) -> None:
         """What the folders hold now is the snapshot and our own files, and counts as unwritten."""
         # The output folder may be inside the working folder, so it has to come first.
         self._spelled = {OUTPUT: output, CHECKPOINT: checkpoint, WORK: work}
         self._real = {top: os.path.realpath(path) for top, path in self._spelled.items()}
         self._scratch = scratch
+        self.system = system
         # By kept path, why the last scan could not look there.
         self.errors: dict[str, str] = {}
         self._snapshot: State = {}
@@ -162,7 +166,7 @@ class Folders:
                     for each in listing:
                         path = f"{folder_path}/{each.name}"
                         try:
-                            found = _found(each.stat(follow_symlinks=False))
+                            found = self._found(each.stat(follow_symlinks=False))
                             if stat.S_ISLNK(found.mode):
                                 found = self._link(each.path, top if follow else None, followed)
                         except FileNotFoundError:
@@ -184,12 +188,12 @@ class Folders:
         if top is None or f"{(real := os.path.realpath(file))}/".startswith(f"{top}/"):
             return link
         if os.path.isfile(real):
-            return _with_content(link, real)
+            return self._with_content(link, real)
         local = (os.path.dirname(self._real[WORK]), tempfile.gettempdir())
         is_local = any(real.startswith(f"{folder}/") for folder in local)
         if is_local and os.path.isdir(real) and not (real in followed or top.startswith(real)):
             followed.add(real)
-            return _found(os.stat(real))
+            return self._found(os.stat(real))
         return link
 
     def _follow_output_links(self, state: State) -> None:
@@ -198,23 +202,20 @@ class Folders:
             if found.kept_target and found.kept_target not in state and top_of(path) == OUTPUT:
                 real = os.path.realpath(self.file(path))
                 if self.kept_path(real) and os.path.isfile(real):
-                    state[path] = _with_content(found, real)
+                    state[path] = self._with_content(found, real)
 
+    def _found(self, status: os.stat_result) -> Found:
+        if not stat.S_ISREG(status.st_mode):
+            return Found(status.st_mode)
+        changed_ns = self.system.changed_ns(status)
+        return Found(status.st_mode, status.st_size, status.st_mtime_ns, changed_ns, status.st_ino)
 
-def _found(status: os.stat_result) -> Found:
-    if not stat.S_ISREG(status.st_mode):
-        return Found(status.st_mode)
-    return Found(
-        status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-    )
-
-
-def _with_content(link: Found, file: str) -> Found:
-    try:
-        content = _found(os.stat(file))
-    except OSError:
-        return link
-    return msgspec.structs.replace(content, target=link.target, kept_target=link.kept_target)
+    def _with_content(self, link: Found, file: str) -> Found:
+        try:
+            content = self._found(os.stat(file))
+        except OSError:
+            return link
+        return msgspec.structs.replace(content, target=link.target, kept_target=link.kept_target)
 
 
 def _one_hop(link: str, target: str) -> str:

@@ -61,7 +61,7 @@ def restore(
     """Restore into fresh folders. A library save goes to `save_folder`. Raises DamagedError."""
     restored = Restored()
     own = merged_entries_of(checkpoint)
-    kept, files_left = read_folders(checkpoint, Listings(opener(task.folder)))
+    kept, files_left = read_folders(checkpoint, Listings(opener(task.folder)), folders.system)
     if files_left and worker == 0:
         restored.warnings.append(
             f"got checkpoint {checkpoint.name} without the last changes to {files_left:,} files "
@@ -91,7 +91,7 @@ def restore(
         writer = TreeWriter(
             entries, local, lambda entry: folders.link_target(entry, local(entry.path))
         )
-        fetch(writer, lambda: Reader(opener, task.folder), on_bytes)
+        fetch(writer, lambda: Reader(opener, task.folder), on_bytes, folders.system)
 
     lay_out(tree.values(), folders.local)
     if save_folder:

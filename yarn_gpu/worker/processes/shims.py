@@ -136,6 +136,9 @@ class Shims:
     def has_ranks(self) -> bool:
         return bool(self.rank_pids)
 
+    def files_being_written(self, is_wanted: Callable[[str], object]) -> dict[str, procfs.OpenFile]:
+        return procfs.files_being_written(is_wanted)
+
     def pause(self) -> None:
         """Stop every process of every rank, until `resume`. It blocks, and suits any thread."""
         with self._pausing:

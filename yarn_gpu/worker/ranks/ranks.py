@@ -8,7 +8,6 @@ from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.launchers.mpi import Mpi
 from yarn_gpu.worker.launchers.own_ranks import variables_to_leave_out
 from yarn_gpu.worker.launchers.variables import launcher_env
-from yarn_gpu.worker.logs.log import Log
 from yarn_gpu.worker.logs.output import ProcessOutput
 from yarn_gpu.worker.processes import shim
 from yarn_gpu.worker.processes.oom import oom_kills
@@ -29,13 +28,13 @@ class Ranks:
         self,
         context: WorkerContext,
         shims: Shims,
-        log: Log,
+        new_output: Callable[[int | None], ProcessOutput],
         report: wire.WorkerReport,
         changed: Callable[[], None],
     ) -> None:
         self._context = context
         self._shims = shims
-        self._log = log
+        self._new_output = new_output
         self._report = report
         self._changed = changed
         self._node = context.task.nodes[report.worker]
@@ -90,7 +89,7 @@ class Ranks:
             env |= context.mpi.rank_env()
         python_path = (*map(str, context.python_path), env.get("PYTHONPATH"))
         env["PYTHONPATH"] = ":".join(filter(None, python_path))
-        output = self._outputs[rank] = ProcessOutput(self._log, rank)
+        output = self._outputs[rank] = self._new_output(rank)
 
         def ended(code: int | None) -> None:
             if code != 0 and not self._report.stopped:
@@ -112,7 +111,7 @@ class Ranks:
         return fault or rank_fault(rank, self._node, code, lines, advice)
 
     def _run_launcher(self, mpi: Mpi, name: str, argv: Sequence[str]) -> None:
-        output = ProcessOutput(self._log, None)
+        output = self._new_output(None)
 
         def ended(code: int | None) -> None:
             if code != 0 and not self._report.stopped:

@@ -6,9 +6,8 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.gpu.discovery import visible_gpus
-from yarn_gpu.protocol.node_names import is_node
+from yarn_gpu.base.system import System
+from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
@@ -17,7 +16,7 @@ from yarn_gpu.storage.retries import Retries
 from yarn_gpu.storage.store import Opener
 from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
-from yarn_gpu.v1.gang_pb2 import Task, VisibleGpu
+from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir, newest_match
 from yarn_gpu.worker.files.folders import Folders
 from yarn_gpu.worker.files.restoring import Restored, restore
@@ -34,11 +33,10 @@ _RANK_PATH = Path(__file__).absolute().with_name("rank_path")
 
 @dataclass
 class WorkerContext:
-    """What a worker has prepared for an attempt: its folders, variables, GPUs and checkpoint."""
+    """What a worker has prepared for an attempt: its folders, variables and checkpoint."""
 
     task: Task
     spec: JobSpec
-    gpus: list[VisibleGpu]
     env: dict[str, str]
     # Goes before the job's own PYTHONPATH.
     python_path: list[Path]
@@ -85,9 +83,8 @@ class WorkerContext:
         if self.restored:
             _lay_out(self.task, self.spec, dict(self.env), self.workdir, opener)
             self.output_dir = _make_output_dir(self.workdir, self.spec.output_dir)
-            self.folders = _folders(
-                self.spec, self.env, self.workdir, self.output_dir, self.checkpoint_dir
-            )
+            tops = (self.workdir, self.output_dir, self.checkpoint_dir.path)
+            self.folders = _folders(self.spec, self.env, *tops, self.folders.system)
         self.restored = Records(opener(self.task.folder)).manifest(record) if record else None
         self.restored_files = Restored()
         if self.restored:
@@ -151,7 +148,12 @@ def _make_output_dir(workdir: Path, name: str | None) -> Path:
 
 
 def _folders(
-    spec: JobSpec, env: dict[str, str], workdir: Path, output: Path, checkpoint_dir: CheckpointDir
+    spec: JobSpec,
+    env: dict[str, str],
+    workdir: Path,
+    output: Path,
+    checkpoint: Path,
+    system: System,
 ) -> Folders:
     # A job may point these two into its working folder.
     private = [env[name] for name in ("HOME", "TMPDIR") if env.get(name)]
@@ -159,7 +161,7 @@ def _folders(
     ours = {
         os.path.relpath(os.path.realpath(workdir / p), real) for p in (*spec.templates, *private)
     }
-    return Folders(workdir, output, checkpoint_dir.path, Scratch(spec.scratch, ours))
+    return Folders(workdir, output, checkpoint, Scratch(spec.scratch, ours), system)
 
 
 def _remove(folder: Path) -> None:
@@ -181,19 +183,12 @@ def _container(scratch: Path) -> Path:
 def prepare(
     task: Task,
     worker: int,
-    actual_node: str,
     address: str,
     scratch: Path,
     checkpoint_dir: CheckpointDir,
     retries: Retries,
+    system: System,
 ) -> WorkerContext:
-    node = task.nodes[worker]
-    # skein checks a grant's memory, but not its node.
-    if actual_node and not is_node(actual_node, node):
-        raise YarnGpuError(f"it was meant for {node}. Does YARN's scheduler honour locality?")
-    gpus = (
-        visible_gpus(node, may_simulate=task.simulated_gpus) if task.worker_resources.gpus else []
-    )
     # Each attempt starts as it would in a new container.
     for name in ("python", "wrappers", "saves"):
         _remove(Path(name))
@@ -213,11 +208,10 @@ def prepare(
     elif spec.launcher == "none":
         wrap_accelerate(env, workdir, container / "wrappers")
     output = _make_output_dir(workdir, spec.output_dir)
-    folders = _folders(spec, env, workdir, output, checkpoint_dir)
+    folders = _folders(spec, env, workdir, output, checkpoint_dir.path, system)
     return WorkerContext(
         task,
         spec,
-        gpus,
         env,
         python_path,
         workdir,
