@@ -5,6 +5,7 @@ import hashlib
 import pytest
 
 from yarn_gpu import BestCheckpoint, CheckpointPolicy
+from yarn_gpu.base.system import REAL_SYSTEM
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.master.checkpoints.publisher import Publisher
 from yarn_gpu.storage import downloads
@@ -28,7 +29,7 @@ def entry(path, text):
 
 def fetch(checkpoint, folder):
     writer = downloads.TreeWriter(entries_of(checkpoint), folder.joinpath)
-    downloads.fetch(writer, lambda: downloads.Reader(open_store, ""), lambda _: None)
+    downloads.fetch(writer, lambda: downloads.Reader(open_store, ""), lambda _: None, REAL_SYSTEM)
 
 
 class Master:
