@@ -157,7 +157,8 @@ class ResourceManager:
         """Where its containers are, apart from its master's: each as HOST and as HOST:PORT."""
         path = f"apps/{quote(application_id, safe='')}/appattempts"
         nodes = set()
-        for attempt in self._get(path, lambda body: entries(body, "appAttempts", "appAttempt")):
+        attempts = self._get(path, lambda body: [*entries(body, "appAttempts", "appAttempt")])
+        for attempt in attempts:
             name = attempt.get("appAttemptId") or ""
             for container in self._get(f"{path}/{quote(name, safe='')}/containers", _containers):
                 if container["containerId"] != attempt.get("containerId"):

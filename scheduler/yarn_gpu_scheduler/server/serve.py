@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -92,6 +93,9 @@ def run(config: Config, config_path: Path | None, idle_s: float | None = None) -
         # Most of the scheduler's objects live long, so frequent collections would find little.
         gc.freeze()
         gc.set_threshold(50_000)
+        # The event loop gives up the interpreter at each system call, many times in one RPC. By
+        # default, a thread that reads YARN's replies would then keep it for 5 ms each time.
+        sys.setswitchinterval(0.0002)
         run_awake(process.run(idle_s, systemd_socket))
 
 

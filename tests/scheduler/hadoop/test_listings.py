@@ -10,7 +10,7 @@ APP = {"id": "a", "queue": None}
 
 
 def apps(inner):
-    return entries(json.dumps({"apps": inner}).encode(), "apps", "app")
+    return list(entries(json.dumps({"apps": inner}).encode(), "apps", "app"))
 
 
 @pytest.mark.parametrize("inner", [None, {}, {"app": None}, {"app": []}])
@@ -30,5 +30,6 @@ def test_anything_else_is_misshapen(body):
 
 def test_text_that_is_no_unicode_hides_no_application():
     """Java cuts diagnostics anywhere, in the middle of a surrogate pair too."""
-    found = apps({"app": [APP | {"diagnostics": "\ud83d cut"}, APP]})
-    assert [app["id"] for app in found] == ["a", "a"]
+    texts = ["\ud83d cut", "\ude00", "\U0001f600"]
+    found = apps({"app": [APP | {"diagnostics": text} for text in texts]})
+    assert [app["diagnostics"] for app in found] == ["\ufffd cut", "\ufffd", "\U0001f600"]
