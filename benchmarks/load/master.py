@@ -6,8 +6,7 @@ import time
 
 from yarn_gpu.master.pacer import Pacer
 from yarn_gpu.protocol.rpc import endpoint
-from yarn_gpu.protocol.rpc.retry import call_with_retry
-from yarn_gpu.protocol.rpc.sync import Outbox, run_stream_with_retry
+from yarn_gpu.protocol.rpc.calls import Outbox, call_with_retry, run_stream_with_retry
 from yarn_gpu.v1 import gang_pb2, job_pb2, master_pb2
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
 from yarn_gpu.worker.metrics.gpu_watch import READ_EVERY_S

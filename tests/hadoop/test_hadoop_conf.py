@@ -21,7 +21,7 @@ def test_a_later_file_wins_unless_the_earlier_is_final(tmp_path):
     write(tmp_path / "yarn-site.xml", entry("a", "\n  2\n"), entry("b", 2))
     write(tmp_path / "resource-types.xml", entry("d", "x, y,"))
     conf = HadoopConf.load(tmp_path)
-    assert [conf.get(key) for key in "abce"] == ["2", "1", "3", None]
+    assert [conf.get(key) for key in "abce"] == ["2", "1", "3", ""]
     assert conf.get_list("d") == ["x", "y"]
 
 

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from gang_harness import GangRig
 
-from yarn_gpu.containers.events import ContainerExited, ContainerGranted
+from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.worker.ranks.faults import launcher_fault, rank_fault
 

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from gang_harness import GangRig
 
-from yarn_gpu.containers.events import ContainerExited
+from yarn_gpu.containers.interface import ContainerExited
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.v1 import job_pb2
 

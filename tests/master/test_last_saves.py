@@ -3,7 +3,7 @@
 import pytest
 from gang_harness import GangRig
 
-from yarn_gpu.containers.events import ContainerExited
+from yarn_gpu.containers.interface import ContainerExited
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.job_pb2 import END_REASON_MASTER_LOST

@@ -9,7 +9,7 @@ from yarn_gpu.v1.master_pb2 import AllocationOrder
 
 def vouched_s(rig, sent_s):
     rig.handle(ev.WorkerReported(rig.reports[0], sent_s))
-    return rig.gang.gang.lease_from_s(0)
+    return rig.gang.lease_from_s(0)
 
 
 def test_orders_that_come_late_do_not_keep_a_master_alive():

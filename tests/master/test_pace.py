@@ -7,7 +7,7 @@ from simulation.world import simulate
 
 from yarn_gpu.master.pacer import Pacer
 from yarn_gpu.protocol import leases
-from yarn_gpu.protocol.rpc.sync import Outbox
+from yarn_gpu.protocol.rpc.calls import Outbox
 from yarn_gpu.v1.master_pb2 import AllocationReport
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.reconcile import heartbeat

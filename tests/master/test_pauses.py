@@ -31,7 +31,7 @@ def test_the_gang_runs_on_and_its_leases_are_renewed(who, seconds):
     pause(rig, who, seconds)
     rig.wait(2)
     assert not rig.orders[0].stop
-    assert rig.gang.gang.lease_from_s(1) == rig.now_s
+    assert rig.gang.lease_from_s(1) == rig.now_s
 
 
 def test_a_master_blames_no_worker_for_its_own_pause_at_any_setting():
@@ -98,6 +98,6 @@ def test_a_master_whose_lease_has_lapsed_renews_no_worker_and_ends_the_gang_in_t
     rig = gang().start()
     rig.wait(60, scheduler=False)
     assert not rig.orders[0].stop
-    assert rig.gang.gang.lease_from_s(0) < leases.MASTER_LEASE_S
+    assert rig.gang.lease_from_s(0) < leases.MASTER_LEASE_S
     rig.wait(10, scheduler=False)
     assert rig.orders[0].stop

@@ -22,8 +22,7 @@ from simulation.scheduler import ADDRESS, Scheduler
 from simulation.scheduler import HOST as SCHEDULER
 from simulation.users import Users
 from simulation.yarn import Node, Yarn
-from yarn_gpu.master.early import await_allocation
-from yarn_gpu.master.master import run_master
+from yarn_gpu.master.master import await_allocation, run_master
 from yarn_gpu.protocol import leases
 from yarn_gpu.protocol.credentials import MASTER_ADDRESS_VARIABLE, SILENCE_VARIABLE
 from yarn_gpu.protocol.rpc.endpoint import Endpoint

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass, field
 
 from simulation.clock import Process
-from yarn_gpu.containers.events import ContainerExited, ContainerGranted
+from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu.v1.job_pb2 import END_REASON_UNSPECIFIED
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 

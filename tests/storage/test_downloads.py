@@ -45,7 +45,7 @@ def test_only_a_corrupt_block_makes_a_file_damaged(tmp_path, monkeypatch, conten
         redirect = (307, start({PATH: content}).address)
         namenode = start({PATH: lambda asked: redirect if "OPEN" in asked.query["op"] else blocks})
         values = {"fs.defaultFS": "hdfs://127.0.0.1", "dfs.namenode.http-address": namenode.address}
-        site = Site.of(HadoopConf(tmp_path, values))
+        site = Site(HadoopConf(tmp_path, values))
         reader = Reader(lambda url: HdfsStore(url, settings=site), "hdfs:///job")
         checksum = hashlib.sha256(b"data").hexdigest()
         with pytest.raises(error):

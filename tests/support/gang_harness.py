@@ -17,14 +17,18 @@ class GangRig:
         )
         self.workers = range(workers)
         self.now_s = self.round = 0
-        self.gang = Generations(claim, 0, save_every_s)
+        self.generations = Generations(claim, 0, save_every_s)
         self.reports = {}
         self.published = []
         self.order = AllocationOrder()
         self.handle(ev.FolderClaimed())
 
+    @property
+    def gang(self):
+        return self.generations.gang
+
     def handle(self, event):
-        instructions = self.gang.handle(event, self.now_s)
+        instructions = self.generations.handle(event, self.now_s)
         for instruction in instructions:
             if isinstance(instruction, ev.Publish):
                 self.published.append(instruction)

@@ -82,7 +82,7 @@ class Sandbox(Cluster):
             }
             self.run("sandbox", "up", *(k if v is True else f"{k}={v}" for k, v in flags.items()))
         self.conf = HadoopConf.load(self.layout.conf)
-        self._site = Site.of(self.conf)
+        self._site = Site(self.conf)
         self.resource_manager = ResourceManager(self.conf, timeout_s=30)
         self.hadoop_env = {**self.env, **sandbox.environment(self.layout.root)}
         self.hadoop_env["PATH"] = f"{self.program.parent}:{self.hadoop_env['PATH']}"

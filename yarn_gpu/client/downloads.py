@@ -16,8 +16,7 @@ from yarn_gpu.storage.checkpoints.files import from_message
 from yarn_gpu.storage.checkpoints.layout import move_to_free_name
 from yarn_gpu.storage.downloads import TreeWriter
 from yarn_gpu.storage.entries import DamagedError, checked_path
-from yarn_gpu.storage.store import open_store
-from yarn_gpu.storage.uploads import check_space
+from yarn_gpu.storage.store import check_space, open_store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 from yarn_gpu.v1.output_pb2 import DownloadOutputsResponse, OutputFile
 

@@ -5,7 +5,7 @@ import grpc
 from yarn_gpu.base.system import System
 from yarn_gpu.protocol.node_names import this_node
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_async_channel
-from yarn_gpu.protocol.rpc.server import Gate, KeyPair, listen, new_server
+from yarn_gpu.protocol.rpc.server import KeyPair, TokenCheck, TokenGuard, guarded_server, listen
 from yarn_gpu.storage.store import Store, open_store
 
 
@@ -19,9 +19,11 @@ class Host(System):
     def open_channel(self, endpoint: Endpoint) -> grpc.aio.Channel:
         return open_async_channel(endpoint)
 
-    def bind(self, gate: Gate, address: str, keys: KeyPair | None) -> tuple[grpc.aio.Server, str]:
+    def bind(
+        self, allows: TokenCheck, address: str, keys: KeyPair | None
+    ) -> tuple[grpc.aio.Server, str]:
         """A server that has yet to be started, and the address with the port that it took."""
-        server = new_server(gate)
+        server = guarded_server(TokenGuard(allows))
         return server, listen(server, address, keys)
 
     def open_store(self, url: str) -> Store:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from yarn_gpu.base.files import last_line, private_folder
-from yarn_gpu.containers.events import ContainerExited, ContainerGranted
+from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu.protocol.credentials import WORKER_FILE
 
 _EXIT_WAIT_S = 1.0

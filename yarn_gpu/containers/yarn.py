@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 
-from yarn_gpu.containers.events import ContainerExited, ContainerGranted
+from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE, offer_link
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.protocol.node_names import container_log_url, this_node

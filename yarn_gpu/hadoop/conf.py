@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import overload
 from xml.etree import ElementTree
 
 from yarn_gpu.errors import BadInputError
@@ -50,22 +49,15 @@ class HadoopConf:
                     final.add(key)
         return cls(folder, values)
 
-    @overload
-    def get(self, key: str) -> str | None: ...
-    @overload
-    def get(self, key: str, default: str) -> str: ...
-    def get(self, key: str, default: str | None = None) -> str | None:
+    def get(self, key: str, default: str = "") -> str:
         """The value with its ${variables} filled in. Unknown variables stay as written."""
-        value = self._values.get(key, default)
-        if value is None:
-            return None
-        return self._expand(value, (key,))
+        return self._expand(self._values.get(key, default), (key,))
 
     def names(self) -> list[str]:
         return sorted(self._values)
 
     def get_list(self, key: str) -> list[str]:
-        return [part.strip() for part in self.get(key, "").split(",") if part.strip()]
+        return [part.strip() for part in self.get(key).split(",") if part.strip()]
 
     def get_int(self, key: str, default: int) -> int:
         text = self.get(key)
@@ -76,16 +68,16 @@ class HadoopConf:
 
     def get_bool(self, key: str, default: bool) -> bool:
         # Hadoop takes any other word as the default too, and we must agree with it.
-        return {"true": True, "false": False}.get(self.get(key, "").lower(), default)
+        return {"true": True, "false": False}.get(self.get(key).lower(), default)
 
     @property
     def is_secure(self) -> bool:
         """Whether the cluster uses Kerberos."""
-        return self.get("hadoop.security.authentication", "").lower() == "kerberos"
+        return self.get("hadoop.security.authentication").lower() == "kerberos"
 
     @property
     def default_file_system(self) -> str:
-        return self.get("fs.defaultFS", "").rstrip("/")
+        return self.get("fs.defaultFS").rstrip("/")
 
     def _expand(self, text: str, trail: tuple[str, ...]) -> str:
         def fill(match: re.Match[str]) -> str:

@@ -58,7 +58,7 @@ def split_url(url: str) -> tuple[str, PurePosixPath]:
 
 def locate(conf: HadoopConf, file_system: str, path: PurePosixPath) -> tuple[str, PurePosixPath]:
     """The HDFS that holds `path`, and the path there, after defaults and ViewFS's mount table."""
-    default = "/".join(conf.get("fs.defaultFS", "").split("/")[:3])
+    default = "/".join(conf.get("fs.defaultFS").split("/")[:3])
     if file_system.endswith("//") and default.startswith(file_system):
         file_system = default
     if file_system == "hdfs://":
@@ -85,9 +85,9 @@ def mount_table(conf: HadoopConf, file_system: str) -> dict[PurePosixPath, str]:
     prefix, mounts = f"fs.viewfs.mounttable.{name}.link", {}
     for key in conf.names():
         if key.startswith(f"{prefix}./"):
-            mounts[PurePosixPath(key.removeprefix(f"{prefix}."))] = conf.get(key, "")
+            mounts[PurePosixPath(key.removeprefix(f"{prefix}."))] = conf.get(key)
         elif key in (f"{prefix}Fallback", f"{prefix}MergeSlash"):
-            mounts[PurePosixPath("/")] = conf.get(key, "")
+            mounts[PurePosixPath("/")] = conf.get(key)
     return mounts
 
 
@@ -120,7 +120,7 @@ def name_service(conf: HadoopConf, file_system: str) -> NameService:
 
 
 def web_scheme(conf: HadoopConf) -> str:
-    return "https" if "HTTPS" in conf.get("dfs.http.policy", "").upper() else "http"
+    return "https" if "HTTPS" in conf.get("dfs.http.policy").upper() else "http"
 
 
 def _asks_for_encryption(conf: HadoopConf) -> str | None:
@@ -128,7 +128,7 @@ def _asks_for_encryption(conf: HadoopConf) -> str | None:
     if conf.get_bool(key := "dfs.encrypt.data.transfer", False):
         return key
     key = "dfs.data.transfer.protection"
-    return key if conf.get(key, "").lower() == "privacy" else None
+    return key if conf.get(key).lower() == "privacy" else None
 
 
 def _configured(conf: HadoopConf) -> Iterator[tuple[str, list[_NameNode]]]:
@@ -139,7 +139,7 @@ def _configured(conf: HadoopConf) -> Iterator[tuple[str, list[_NameNode]]]:
         suffixes = [f".{name}.{each}" for each in conf.get_list(_HA_IDS + name)] or [f".{name}"]
         found = ((conf.get(f"dfs.namenode.rpc-address{suffix}"), suffix) for suffix in suffixes)
         yield name, [_at(address, suffix) for address, suffix in found if address]
-    default = urlsplit(conf.get("fs.defaultFS", ""))
+    default = urlsplit(conf.get("fs.defaultFS"))
     if default.scheme == "hdfs" and (node := _at(default.netloc, "")).host not in names:
         yield "", [node]
     elif address := conf.get("dfs.namenode.rpc-address"):
@@ -159,10 +159,10 @@ def _host_and_port(address: str) -> tuple[str, str]:
 def _web_url(conf: HadoopConf, node: _NameNode) -> str:
     scheme = web_scheme(conf)
     key = f"dfs.namenode.{scheme}-address"
-    address = "" if node.suffix is None else conf.get(key + node.suffix, "")
-    if node.suffix and not address and _host_and_port(conf.get(key, ""))[0] in _ANY_HOST:
+    address = "" if node.suffix is None else conf.get(key + node.suffix)
+    if node.suffix and not address and _host_and_port(conf.get(key))[0] in _ANY_HOST:
         # A setting with no suffix and no host holds for every NameNode.
-        address = conf.get(key, "")
+        address = conf.get(key)
     host, port = _host_and_port(address)
     if not port and node.port not in _USUAL_RPC_PORTS:
         missing = (

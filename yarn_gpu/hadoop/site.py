@@ -9,7 +9,6 @@ import json
 import pkgutil
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import SYSTEM_FOLDER, HadoopConf, default_folder
@@ -26,15 +25,12 @@ _SHIPPED_KEYS = re.compile(
 )
 
 
-class Site(NamedTuple):
+class Site:
     """A site's Hadoop settings, and the certificates to trust there."""
 
-    conf: HadoopConf
-    trust: Trust
-
-    @classmethod
-    def of(cls, conf: HadoopConf) -> "Site":
-        return cls(conf, Trust(conf))
+    def __init__(self, conf: HadoopConf, trusted: str | None = None) -> None:
+        self.conf = conf
+        self.trust = Trust(conf, trusted)
 
 
 def for_containers(conf: HadoopConf) -> bytes:
@@ -58,7 +54,7 @@ def current() -> Site:
 @functools.cache
 def _read(folder: Path | None) -> Site:
     # Without any files, a URL that names its NameNode's host still works.
-    return Site.of(HadoopConf.load(folder) if folder else HadoopConf(SYSTEM_FOLDER, {}))
+    return Site(HadoopConf.load(folder) if folder else HadoopConf(SYSTEM_FOLDER, {}))
 
 
 @functools.cache
@@ -68,4 +64,4 @@ def _shipped() -> Site | None:
     except OSError:
         return None
     conf = HadoopConf(Path(shipped["folder"]), shipped["settings"])
-    return Site(conf, Trust(conf, shipped["certificates"]))
+    return Site(conf, shipped["certificates"])

@@ -58,7 +58,7 @@ class Trust:
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         # Java trusts any certificate in a store, whether or not it is a root.
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        verifier = self._conf.get("hadoop.ssl.hostname.verifier", "")
+        verifier = self._conf.get("hadoop.ssl.hostname.verifier")
         context.check_hostname = verifier.upper() != "ALLOW_ALL"
         if _SYSTEM in trusted:
             context.load_default_certs()
@@ -74,7 +74,7 @@ def certificates(conf: HadoopConf) -> str:
     if not client or not (location := client.get(f"{_PREFIX}.location")):
         return f"{_SYSTEM}{_keytool(['-cacerts'], '')[0]}\n"
     options = ["-keystore", location, "-storetype", client.get(f"{_PREFIX}.type", "jks")]
-    found, said = _keytool(options, client.get(f"{_PREFIX}.password", ""))
+    found, said = _keytool(options, client.get(f"{_PREFIX}.password"))
     if not found:
         raise BadInputError(
             f"No certificate could be read from the trust store {location}: {said}. Check "

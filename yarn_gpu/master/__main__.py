@@ -10,20 +10,18 @@ import grpc
 from yarn_gpu.base.clocks import run_awake
 from yarn_gpu.containers.host import Host
 from yarn_gpu.containers.interface import Containers
-from yarn_gpu.master.early import await_allocation
-from yarn_gpu.master.master import run_master
+from yarn_gpu.containers.local import LocalContainers
+from yarn_gpu.master.master import await_allocation, run_master
 from yarn_gpu.protocol.credentials import read_master_credentials
 from yarn_gpu.v1.job_pb2 import END_REASON_COMPLETED
 
 
 def _containers(backend: str) -> Containers:
-    if backend == "yarn":
-        from yarn_gpu.containers.yarn import YarnContainers
+    if backend != "yarn":
+        return LocalContainers()
+    from yarn_gpu.containers.yarn import YarnContainers
 
-        return YarnContainers()
-    from yarn_gpu.containers.local import LocalContainers
-
-    return LocalContainers()
+    return YarnContainers()
 
 
 async def _main() -> None:

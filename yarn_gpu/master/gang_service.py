@@ -6,8 +6,7 @@ from typing import Any
 
 import grpc
 
-from yarn_gpu.protocol.rpc.relay import relay
-from yarn_gpu.protocol.rpc.sync import Outbox, run_stream
+from yarn_gpu.protocol.rpc.calls import Outbox, relay, run_stream
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Errand, OutputRequest, SessionOutput
 from yarn_gpu.v1.worker_pb2_grpc import GangServiceServicer
@@ -30,8 +29,8 @@ class GangService(GangServiceServicer):
         self._response_for = response_for
         self._receive = receive
         self._outboxes: dict[int, Outbox[wire.SyncWorkerResponse]] = {}
-        self.someone_is_away = asyncio.Event()
-        self.someone_is_away.set()
+        self.has_disconnected_worker = asyncio.Event()
+        self.has_disconnected_worker.set()
 
     def send_order(self, worker: int) -> None:
         if worker in self._outboxes:
@@ -64,11 +63,11 @@ class GangService(GangServiceServicer):
         outbox = Outbox(lambda: self._response_for(worker))
         self._outboxes[worker] = outbox
         if len(self._outboxes) == len(self._task.nodes):
-            self.someone_is_away.clear()
+            self.has_disconnected_worker.clear()
         try:
             self._receive(first)
             await run_stream(context, request_iterator, outbox, self._receive)
         finally:
             if self._outboxes.get(worker) is outbox:
                 del self._outboxes[worker]
-                self.someone_is_away.set()
+                self.has_disconnected_worker.set()

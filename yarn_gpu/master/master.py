@@ -5,7 +5,10 @@ import contextlib
 import hmac
 import logging
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
+
+import grpc
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.containers.host import Host
@@ -23,13 +26,8 @@ from yarn_gpu.protocol.credentials import (
     WORKER_VARIABLE,
     MasterCredentials,
 )
-from yarn_gpu.protocol.rpc.endpoint import (
-    join_address,
-    split_address,
-    stays_on_this_machine,
-)
-from yarn_gpu.protocol.rpc.retry import call_with_retry
-from yarn_gpu.protocol.rpc.sync import Outbox, run_stream_with_retry
+from yarn_gpu.protocol.rpc.calls import Outbox, call_with_retry, run_stream_with_retry
+from yarn_gpu.protocol.rpc.endpoint import join_address, split_address, stays_on_this_machine
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.records import SupersededError
@@ -37,6 +35,8 @@ from yarn_gpu.storage.retries import Retries
 from yarn_gpu.storage.store import OutageError, cause_of, is_unreachable
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import master_pb2 as wire
+from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest
+from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceStub
 from yarn_gpu.v1.gang_pb2 import Outcome
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
 from yarn_gpu.v1.worker_pb2 import GetTaskResponse, SyncWorkerRequest, SyncWorkerResponse
@@ -48,6 +48,35 @@ _TICK_S = 0.25
 _QUIET_POLL_S = 2.5
 # With both the scheduler and the job folder away, a master waits this long to tell either.
 _OUTCOME_TIMEOUT_S = 3600
+# An early master exits if the scheduler is away for longer than this.
+_EARLY_TIMEOUT_S = 120
+
+
+async def await_allocation(
+    credentials: MasterCredentials, containers: Containers, host: Host
+) -> MasterCredentials | None:
+    """Wait for the job's admission, if this master was started while the job was still queued.
+
+    Returns the credentials to claim the allocation with, or None if the master is no longer wanted.
+    """
+    if not credentials.early:
+        return credentials
+    scheduler: Any = EarlyMasterServiceStub(host.open_channel(credentials.scheduler))
+    request = AwaitAllocationRequest(application_id=containers.application_id, node=containers.node)
+    _log.info("Started early. It asks for no container until the job is admitted.")
+    while True:
+        try:
+            answer = await call_with_retry(
+                scheduler.AwaitAllocation, request, credentials.scheduler, _EARLY_TIMEOUT_S
+            )
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNAUTHENTICATED:
+                raise
+            _log.info("No longer wanted. If the job still waits, it gets another master.")
+            return None
+        if answer.token:
+            endpoint = replace(credentials.scheduler, token=answer.token)
+            return replace(credentials, scheduler=endpoint, early=False)
 
 
 async def run_master(credentials: MasterCredentials, containers: Containers, host: Host) -> Outcome:
@@ -100,7 +129,7 @@ class _Master:
         )
         self._outbox = Outbox(
             lambda: wire.SyncAllocationRequest(
-                report=self._generations.report, sent_s=self._now_s(), takes_errands=True
+                report=self._generations.gang.report, sent_s=self._now_s(), takes_errands=True
             )
         )
         self._pacer = Pacer(self._outbox)
@@ -134,7 +163,7 @@ class _Master:
         ]
         outcome = await self._outcome
         _log.info("%s: %s", job.EndReason.Name(outcome.reason), outcome.message)
-        await self._store(outcome, told=tasks[1])
+        await self._store(outcome, scheduler_stream=tasks[1])
         # The scheduler hangs up once it has the outcome, and each worker once it is dismissed.
         await asyncio.wait([tasks[1]], timeout=leases.HEARTBEAT_S)
         await server.stop(leases.HEARTBEAT_S)
@@ -142,7 +171,7 @@ class _Master:
             task.cancel()
         return outcome
 
-    async def _store(self, outcome: Outcome, told: asyncio.Task[None]) -> None:
+    async def _store(self, outcome: Outcome, scheduler_stream: asyncio.Task[None]) -> None:
         """Write the outcome to the job folder. Retry until that works or the scheduler has it."""
         give_up_s = self._now_s() + _OUTCOME_TIMEOUT_S
         while True:
@@ -154,8 +183,8 @@ class _Master:
                 return
             except OSError as error:
                 _log.error("The outcome could not be stored: %r", error)
-            await asyncio.wait([told], timeout=2 * leases.HEARTBEAT_S)
-            if told.done() or self._now_s() >= give_up_s:
+            await asyncio.wait([scheduler_stream], timeout=2 * leases.HEARTBEAT_S)
+            if scheduler_stream.done() or self._now_s() >= give_up_s:
                 return
 
     def _handle(self, event: ev.Event) -> None:
@@ -164,7 +193,7 @@ class _Master:
                 case ev.SendOrder():
                     self._service.send_order(instruction.worker)
                 case ev.SendReport():
-                    self._pacer.changed(self._generations.report)
+                    self._pacer.changed(self._generations.gang.report)
                 case ev.Publish() | ev.ReopenFolder():
                     self._folder_work.put_nowait(instruction)
                 case ev.Finish():
@@ -188,8 +217,9 @@ class _Master:
             self._handle(ev.MasterFailed(job.END_REASON_MASTER_LOST, f"Its master failed: {error}"))
 
     def _to_worker(self, worker: int) -> SyncWorkerResponse:
-        from_s = self._generations.gang.lease_from_s(worker)
-        return SyncWorkerResponse(order=self._generations.order_for(worker), lease_from_s=from_s)
+        gang = self._generations.gang
+        from_s = gang.lease_from_s(worker)
+        return SyncWorkerResponse(order=gang.order_for(worker), lease_from_s=from_s)
 
     def _from_worker(self, message: SyncWorkerRequest) -> None:
         if message.HasField("output"):
@@ -233,7 +263,7 @@ class _Master:
             await asyncio.sleep(2 * _TICK_S)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_QUIET_POLL_S):
-                    await self._service.someone_is_away.wait()
+                    await self._service.has_disconnected_worker.wait()
 
     async def _hold_lease(self) -> None:
         """Claim the job folder.

@@ -1,7 +1,7 @@
 """When a master speaks to its scheduler."""
 
 from yarn_gpu.protocol import leases
-from yarn_gpu.protocol.rpc.sync import Outbox
+from yarn_gpu.protocol.rpc.calls import Outbox
 from yarn_gpu.v1.master_pb2 import AllocationReport, SyncAllocationRequest
 
 

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from google.protobuf.message import Message
 
-FORMAT = 2
+FORMAT: Final = 2
 
 M = TypeVar("M", bound=Message)
 

@@ -11,8 +11,8 @@ from typing import IO
 
 from yarn_gpu.base.system import System
 from yarn_gpu.storage.entries import DamagedError, Entry, Kind, checked_path, printable
-from yarn_gpu.storage.store import PIECE_BYTES, CorruptFileError, Opener
-from yarn_gpu.storage.uploads import OnBytes, check_space
+from yarn_gpu.storage.store import PIECE_BYTES, CorruptFileError, Opener, check_space, remove_path
+from yarn_gpu.storage.uploads import OnBytes
 
 _THREADS = 4
 
@@ -91,14 +91,14 @@ class TreeWriter:
         """Make the folders, and clear the way for the rest."""
         for entry in self._entries:
             if entry.kind == Kind.REMOVED:
-                _remove(self._local(entry.path))
+                remove_path(self._local(entry.path))
         made: set[str] = set()
         for entry in self._entries:
             if entry.kind != Kind.REMOVED:
                 is_folder = entry.kind == Kind.FOLDER
                 self._make_folder(entry.path if is_folder else os.path.dirname(entry.path), made)
                 if not is_folder:
-                    _remove(self._local(entry.path))
+                    remove_path(self._local(entry.path))
 
     def _make_folder(self, path: str, made: set[str]) -> None:
         missing = []
@@ -169,11 +169,3 @@ def fetch(
     with system.thread_pool(_THREADS) as pool:
         list(pool.map(fetch_group, (list(group) for _, group in groups)))
     writer.finish(relink=True)
-
-
-def _remove(path: Path) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path)
-    else:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            path.unlink()

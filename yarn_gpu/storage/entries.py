@@ -53,7 +53,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False, array_like=True):
     offset: int | None = None
     # What a link points to. A file has this if it was a link out of its folder.
     target: str = ""
-    # The same as a kept path, if it is in one of the job's folders, since those move.
+    # The target as a kept path, if it is in one of the job's folders, whose local paths change.
     kept_target: str = ""
     # The URL of the store. Empty: the job folder.
     place: str = ""

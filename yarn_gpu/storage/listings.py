@@ -14,7 +14,7 @@ import re
 import tempfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 import msgspec
 
@@ -47,12 +47,12 @@ class ListingName(NamedTuple):
 class Header(msgspec.Struct):
     """A listing's first line."""
 
-    format: int = FORMAT
+    format: Literal[2] = FORMAT
     # By folder, the stored files and packs that its entries refer to.
     stored: dict[str, list[str]] = {}
     # How many files were not stored, or are here as they were at an earlier moment.
     files_left: int = 0
-    # Set in the last listing of an attempt, and the second only if its ranks finished their work.
+    # Both are set only in an attempt's last listing, and `finished` only if its ranks finished.
     is_last: bool = False
     finished: bool = False
     # The job had `output_dir`, so only that folder's files are outputs.
@@ -120,7 +120,7 @@ class Listings:
     def header(self, name: ListingName) -> Header:
         if name not in self._headers:
             with self._lines(name) as lines:
-                self._headers[name] = _header(next(lines, None))
+                self._headers[name] = msgspec.convert(next(lines, None), Header)
         return self._headers[name]
 
     def read(
@@ -129,7 +129,7 @@ class Listings:
         """Raises DamagedError, or FileNotFoundError if a later listing has just replaced it."""
         entries: list[Entry] = []
         with self._lines(name) as lines:
-            header = _header(next(lines, None))
+            header = msgspec.convert(next(lines, None), Header)
             for line in lines:
                 for entry in msgspec.convert(line, list[Entry]):
                     if entry.place or entry.worker is not None or "/" not in entry.path:
@@ -213,13 +213,6 @@ class Listings:
         except DamagedError:
             # Nobody can use its content. Its owner may want to look at it, so it stays as it is.
             return Header(finished=True)
-
-
-def _header(fields: object) -> Header:
-    header = msgspec.convert(fields, Header)
-    if header.format != FORMAT:
-        raise ValueError(header.format)
-    return header
 
 
 def _was_continued(

@@ -62,13 +62,6 @@ class Output(NamedTuple):
         )
 
 
-class _Sources(NamedTuple):
-    """The stored files that a job's outputs are read from."""
-
-    listings: tuple[ListingName, ...]
-    manifests: tuple[tuple[int, ...], ...]
-
-
 class OutputFiles:
     """Lists a job's outputs, by merging the listings of all its attempts and workers."""
 
@@ -78,32 +71,26 @@ class OutputFiles:
         self._budget = _MAX_LISTED
         self._warnings: list[str] = []
 
-    def _sources(self, only: int | None = None) -> _Sources:
-        """Attempt 0 has only what `submit --from` copied, which is no output of this job."""
-        names = (name for name in latest(self._listings.names()) if name.attempt)
-        matches = filter(None, map(_MANIFEST_NAME.fullmatch, self._store.names(_MANIFESTS)))
-        numbers = sorted(tuple(map(int, match.groups())) for match in matches)
-        return _Sources(
-            tuple(name for name in names if only in (None, name.attempt)),
-            tuple(each for each in numbers if only in (None, each[0])),
-        )
-
     def listing(self, only: int | None = None) -> tuple[list[Output], list[str]]:
         """The outputs by path, each from the last attempt that had it, and any warnings."""
         for _ in range(_TRIES - 1):
             # A running job replaces its listing now and then.
             with contextlib.suppress(FileNotFoundError):
-                return self._listing(self._sources(only))
-        return self._listing(self._sources(only))
+                return self._listing(only)
+        return self._listing(only)
 
-    def _listing(self, sources: _Sources) -> tuple[list[Output], list[str]]:
+    def _listing(self, only: int | None) -> tuple[list[Output], list[str]]:
         self._budget, self._warnings = _MAX_LISTED, []
+        # Attempt 0 has only what `submit --from` copied, which is no output of this job.
+        names = [name for name in latest(self._listings.names()) if name.attempt]
+        matches = filter(None, map(_MANIFEST_NAME.fullmatch, self._store.names(_MANIFESTS)))
+        manifests = sorted(tuple(map(int, match.groups())) for match in matches)
+        attempts = {each[0] for each in (*names, *manifests) if only in (None, each[0])}
         tree, removed = _Tree(), set[str]()
-        attempts = {each[0] for each in (*sources.listings, *sources.manifests)}
         for attempt in sorted(attempts, reverse=True):
             if self._budget <= 0:
                 break
-            own, own_removed = self._attempt_tree(attempt, sources)
+            own, own_removed = self._attempt_tree(attempt, names, manifests)
             for output in own.files.values():
                 if output.path not in removed and tree.is_free(output.path):
                     tree.add(output)
@@ -114,13 +101,15 @@ class OutputFiles:
         outputs = sorted(tree.files.values(), key=lambda output: printable(output.path))
         return outputs, warnings[:_MAX_WARNINGS]
 
-    def _attempt_tree(self, attempt: int, sources: _Sources) -> tuple["_Tree", set[str]]:
+    def _attempt_tree(
+        self, attempt: int, names: list[ListingName], manifests: list[tuple[int, ...]]
+    ) -> tuple["_Tree", set[str]]:
         """The attempt's files, and the paths of earlier attempts' files that it deleted."""
         by_worker: dict[int, list[tuple[str, Entry]]] = {}
-        for worker in sorted({each[1] for each in sources.manifests if each[0] == attempt}):
-            numbers = [each[2] for each in sources.manifests if each[:2] == (attempt, worker)]
+        for worker in sorted({each[1] for each in manifests if each[0] == attempt}):
+            numbers = [each[2] for each in manifests if each[:2] == (attempt, worker)]
             by_worker[worker] = self._read_manifests(attempt, worker, numbers)
-        for name in sources.listings:
+        for name in names:
             if name.attempt == attempt and self._budget > 0:
                 by_worker[name.worker] = self._read_listing(name)
         written = {

@@ -31,26 +31,23 @@ class Records:
 
     def claim(self, allocation: int, silence_s: float = 0) -> tuple[int, dict[int, Checkpoint]]:
         """Take the next number. Returns it, and what is kept, which nobody else can now change."""
-        while True:
-            number, last = self._last(allocation)
-            with contextlib.suppress(FileExistsError):
-                self._create(number + 1, "claim", allocation, last["kept"], silence_s=silence_s)
-                return number + 1, self._manifests(last["kept"])
+        number, kept = self._claim(allocation, allocation, silence_s)
+        return number, self._manifests(kept)
 
     def fence(self, allocation: int) -> None:
         """Claim the folder for the allocation after this one, unless a later one has claimed it.
 
         That master may be running already, and a second claim would end it.
         """
+        with contextlib.suppress(SupersededError):
+            self._claim(allocation, allocation + 1, silence_s=0)
+
+    def _claim(self, allocation: int, owner: int, silence_s: float) -> tuple[int, list[int]]:
         while True:
-            try:
-                number, last = self._last(allocation)
-                self._create(number + 1, "claim", allocation + 1, last["kept"], silence_s=0)
-                return
-            except FileExistsError:
-                continue
-            except SupersededError:
-                return
+            number, last = self._last(allocation)
+            with contextlib.suppress(FileExistsError):
+                self._create(number + 1, "claim", owner, last["kept"], silence_s=silence_s)
+                return number + 1, last["kept"]
 
     def check_claim(self, allocation: int) -> None:
         self._last(allocation)
@@ -66,15 +63,13 @@ class Records:
     def publish(
         self, number: int, allocation: int, checkpoint: Checkpoint, kept: Collection[int]
     ) -> None:
+        fields = to_fields(checkpoint)
         try:
-            self._create(number, "checkpoint", allocation, kept, checkpoint=to_fields(checkpoint))
+            self._create(number, "checkpoint", allocation, kept, checkpoint=fields)
         except FileExistsError:
             # After an error of the store, the first try may have worked all the same.
             found = self._read(number)
-            if (found["allocation"], found.get("checkpoint")) != (
-                allocation,
-                to_fields(checkpoint),
-            ):
+            if found["allocation"] != allocation or found.get("checkpoint") != fields:
                 raise SupersededError from None
 
     def _create(

@@ -20,6 +20,8 @@ PIECE_BYTES = 1 << 20
 UPLOAD_PIECE_BYTES = 256 << 10
 # The limit on a file that is read whole. Users can write anything into their folders.
 MAX_READ_BYTES = 32 << 20
+# The end of the name of a file that is still being written.
+UNFINISHED = ".yarn-gpu-unfinished"
 # What a shared disk gives while its server is away.
 _LOST_SERVER = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
 
@@ -100,9 +102,6 @@ class Store(ABC):
             return []
 
 
-UNFINISHED = ".yarn-gpu-unfinished"
-
-
 def temporary_name() -> str:
     return f".{uuid.uuid4().hex}{UNFINISHED}"
 
@@ -127,12 +126,22 @@ def cause_of(error: OSError) -> str:
     return (error.strerror or str(error)).rstrip(".")
 
 
-def shortage(where: object, free_bytes: int, needed_bytes: int, what: str) -> str:
-    """A sentence on what does not fit, or "" if it fits."""
-    if free_bytes >= needed_bytes:
-        return ""
-    needed, free = format_size(-(-needed_bytes >> 20)), format_size(free_bytes >> 20)
-    return f"{what} needs {needed}, and {where} has {free} free"
+def check_space(
+    where: object, free_bytes: int, needed_bytes: int, what: str, error: type[OSError] = OSError
+) -> None:
+    """Raise an `error` with ENOSPC if a disk lacks the room."""
+    if free_bytes < needed_bytes:
+        needed, free = format_size(-(-needed_bytes >> 20)), format_size(free_bytes >> 20)
+        raise error(errno.ENOSPC, f"{what} needs {needed}, and {where} has {free} free")
+
+
+def remove_path(path: Path) -> None:
+    """Remove a local file, link or whole folder, if it is there."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def file_of(pieces: Iterator[bytes]) -> IO[bytes]:
@@ -156,7 +165,6 @@ class _Pieces(io.RawIOBase):
 
 
 Opener = Callable[[str], Store]
-
 
 _closed: Path | None = None
 
@@ -212,8 +220,7 @@ class _PathStore(Store):
 
     def check_room(self, size_bytes: int, what: str) -> None:
         nearest = next(path for path in (self._root, *self._root.parents) if path.exists())
-        if problem := shortage(self.url, shutil.disk_usage(nearest).free, size_bytes, what):
-            raise StoreFullError(errno.ENOSPC, problem)
+        check_space(self.url, shutil.disk_usage(nearest).free, size_bytes, what, StoreFullError)
 
     def open(self, path: str) -> IO[bytes]:
         file = (self._root / path).open("rb")
@@ -227,9 +234,4 @@ class _PathStore(Store):
         return os.listdir(self._root / path)
 
     def remove(self, path: str) -> None:
-        target = self._root / path
-        with contextlib.suppress(FileNotFoundError):
-            if target.is_dir() and not target.is_symlink():
-                shutil.rmtree(target)
-            else:
-                target.unlink()
+        remove_path(self._root / path)

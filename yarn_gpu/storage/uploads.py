@@ -1,6 +1,5 @@
 """Uploads local files to a store, for checkpoints and kept folders alike. Calls block."""
 
-import errno
 import hashlib
 import os
 import stat
@@ -12,9 +11,9 @@ from msgspec.structs import replace
 
 from yarn_gpu.base.system import System
 from yarn_gpu.storage.entries import Entry, printable
-from yarn_gpu.storage.store import UPLOAD_PIECE_BYTES, Store, shortage
+from yarn_gpu.storage.store import UPLOAD_PIECE_BYTES, Store
 
-# Hears how many more bytes have moved. Called from several threads.
+# This is called, from several threads, with how many more bytes have moved.
 OnBytes = Callable[[int], None]
 # What became of each file of one upload, by path.
 Uploaded = dict[str, Entry | OSError]
@@ -160,9 +159,3 @@ def read_source(source: Source) -> Iterator[bytes]:
         check(os.fstat(descriptor))
     finally:
         os.close(descriptor)
-
-
-def check_space(where: object, free_bytes: int, needed_bytes: int, what: str) -> None:
-    """Raise ENOSPC if a local disk lacks the room."""
-    if problem := shortage(where, free_bytes, needed_bytes, what):
-        raise OSError(errno.ENOSPC, problem)

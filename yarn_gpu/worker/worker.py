@@ -11,9 +11,8 @@ from typing import Any
 import grpc
 
 from yarn_gpu.protocol import leases
+from yarn_gpu.protocol.rpc.calls import Outbox, call_with_retry, run_stream_with_retry
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, stays_on_this_machine
-from yarn_gpu.protocol.rpc.retry import call_with_retry
-from yarn_gpu.protocol.rpc.sync import Outbox, run_stream_with_retry
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Errand, Output, Task
 from yarn_gpu.v1.job_pb2 import END_REASON_NODE_LOST

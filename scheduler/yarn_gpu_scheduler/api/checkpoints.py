@@ -6,7 +6,7 @@ from typing import Any
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.storage.checkpoints.summaries import summary
+from yarn_gpu.storage.checkpoints.manifests import summary
 from yarn_gpu.storage.entries import DamagedError
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size

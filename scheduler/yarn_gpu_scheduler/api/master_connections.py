@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.protocol.rpc.sync import Outbox
+from yarn_gpu.protocol.rpc.calls import Outbox
 from yarn_gpu.v1.gang_pb2 import Errand, Output, OutputRequest, SessionOutput, WorkerStacks
 from yarn_gpu.v1.master_pb2 import SyncAllocationResponse
 from yarn_gpu_scheduler.engine.engine import Engine

@@ -8,9 +8,9 @@ import grpc
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.node_names import is_node
+from yarn_gpu.protocol.rpc.calls import Outbox, run_stream
 from yarn_gpu.protocol.rpc.server import token_of
 from yarn_gpu.protocol.rpc.status import abort
-from yarn_gpu.protocol.rpc.sync import Outbox, run_stream
 from yarn_gpu.v1 import master_pb2 as pb
 from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest, AwaitAllocationResponse
 from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceServicer

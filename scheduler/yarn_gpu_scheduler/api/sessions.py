@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
-from yarn_gpu.protocol.rpc.relay import BROKEN
+from yarn_gpu.protocol.rpc.calls import BROKEN
 from yarn_gpu.spec.session_terms import PIECE_BYTES, SILENCE_S
 from yarn_gpu.v1.debug_pb2 import AttachSessionRequest
 from yarn_gpu.v1.gang_pb2 import Errand, SessionOutput

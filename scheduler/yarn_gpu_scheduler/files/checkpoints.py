@@ -13,9 +13,8 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.storage.checkpoints import files
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout, best_of
-from yarn_gpu.storage.checkpoints.lineage import lineage
 from yarn_gpu.storage.checkpoints.listings import read_folders
-from yarn_gpu.storage.checkpoints.summaries import summary
+from yarn_gpu.storage.checkpoints.manifests import lineage, summary
 from yarn_gpu.storage.copying import copy_content
 from yarn_gpu.storage.downloads import Reader, reading_order
 from yarn_gpu.storage.entries import (

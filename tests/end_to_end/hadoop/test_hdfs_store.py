@@ -47,7 +47,7 @@ def works(store):
 
 def with_settings(yarn, url, **changes):
     values = {key: yarn.conf.get(key) for key in yarn.conf.names()}
-    return HdfsStore(url, settings=Site.of(HadoopConf(yarn.conf.folder, values | changes)))
+    return HdfsStore(url, settings=Site(HadoopConf(yarn.conf.folder, values | changes)))
 
 
 def test_nothing_is_replaced_or_moved_into_a_folder(store):
@@ -106,7 +106,7 @@ def test_a_source_that_fails_leaves_nothing_and_is_no_outage(store):
 
 
 def test_all_is_private_under_an_open_parent_with_a_default_acl(yarn, store, folder):
-    hdfs = webhdfs.WebHdfs(Site.of(yarn.conf), yarn.conf.get("fs.defaultFS"), None)
+    hdfs = webhdfs.WebHdfs(Site(yarn.conf), yarn.conf.get("fs.defaultFS"), None)
     hdfs.call("PUT", "SETPERMISSION", PurePosixPath(folder), permission="1777")
     acl = "default:user:user2:rwx,default:group::rwx,default:other::rwx"
     hdfs.call("PUT", "MODIFYACLENTRIES", PurePosixPath(folder), aclspec=acl)

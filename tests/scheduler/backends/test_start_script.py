@@ -6,7 +6,7 @@ import sys
 import pytest
 from gang_harness import GangRig
 
-from yarn_gpu.containers.events import ContainerExited, ContainerGranted
+from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu_scheduler.backends.yarn import agent_archive
 
 

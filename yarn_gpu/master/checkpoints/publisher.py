@@ -45,18 +45,16 @@ class Publisher:
         """The stores of `opener` retry during an outage. Those of `open_once` do not."""
         self._open_once = open_once
         self._task = task
-        self._allocation = task.allocation
         self._policy = policy
         self._records = Records(opener(task.folder))
         self._layout = CheckpointLayout(task, opener)
         self._listings = Listings(opener(task.folder))
-        self._snapshot_id = task.snapshot_id
         self._number = 0
         self._kept: dict[int, Checkpoint] = {}
 
     def claim(self) -> list[Checkpoint]:
         """Shut out earlier masters. Returns the checkpoints to resume from, newest first."""
-        self._number, self._kept = self._records.claim(self._allocation, self._task.silence_s)
+        self._number, self._kept = self._records.claim(self._task.allocation, self._task.silence_s)
         self._retention = Retention(self._task, self._policy, self._kept.values())
         history = self.reopen()
         self._layout.check_writable()
@@ -103,11 +101,11 @@ class Publisher:
             self._check_present(f"{staging}/0", checkpoint)
             name = f"save-{self._number + 1}" if save.capture else f"step-{save.step}"
             taken = {*damaged, *(kept.name for kept in self._kept.values())}
-            self._records.check_claim(self._allocation)
+            self._records.check_claim(self._task.allocation)
             checkpoint.name, checkpoint.place = self._layout.settle(f"{staging}/0", name, taken)
             # A retried move assumes that a folder of that name is its own. That is certain only if
             # no later master has run, and only then may `_commit` remove the folder.
-            self._records.check_claim(self._allocation)
+            self._records.check_claim(self._task.allocation)
             self._commit(checkpoint)
             return checkpoint
         finally:
@@ -121,7 +119,7 @@ class Publisher:
 
     def _is_superseded(self) -> bool:
         try:
-            self._records.check_claim(self._allocation)
+            self._records.check_claim(self._task.allocation)
         except SupersededError:
             return True
         return False
@@ -132,7 +130,7 @@ class Publisher:
             attempt=attempt,
             step=None if save.capture else save.step,
             workers=len(parts),
-            snapshot_id=self._snapshot_id,
+            snapshot_id=self._task.snapshot_id,
             only_logs_changed=save.capture and not any(part.state_changed for part in parts),
             listings=[part.listing for part in parts if part.HasField("listing")],
             left_out=sorted({path for part in parts for path in part.left_out}),
@@ -185,12 +183,9 @@ class Publisher:
 
     def _move_uploads(self, staging: str, parts: Sequence[SavePart], moves: dict[str, str]) -> None:
         # Worker 0 may have uploaded a file of a save that another worker had not finished.
-        for entry in map(files.from_message, parts[0].files if parts else ()):
-            if (
-                entry.kind == Kind.FILE
-                and not entry.place
-                and f"0/{entry.stored_path}" not in moves
-            ):
+        for entry in map(files.from_message, parts[0].files):
+            was_uploaded = entry.kind == Kind.FILE and not entry.place
+            if was_uploaded and f"0/{entry.stored_path}" not in moves:
                 self._layout.store.remove(f"{staging}/0/{entry.stored_path}")
         for source, target in moves.items():
             if source != target:
@@ -218,7 +213,7 @@ class Publisher:
         candidates = {number: checkpoint, **self._kept}
         kept = self._retention.to_keep(candidates)
         try:
-            self._records.publish(number, self._allocation, checkpoint, kept)
+            self._records.publish(number, self._task.allocation, checkpoint, kept)
         except SupersededError:
             # This is not retried, since by then the later master could have taken the name.
             with contextlib.suppress(OSError):

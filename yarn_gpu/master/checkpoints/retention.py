@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from yarn_gpu.spec import CheckpointPolicy
 from yarn_gpu.storage.checkpoints.layout import best_of
-from yarn_gpu.storage.checkpoints.lineage import last_change, lineage, step_of
+from yarn_gpu.storage.checkpoints.manifests import last_change, lineage, step_of
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, Progress
 from yarn_gpu.v1.gang_pb2 import Task
 

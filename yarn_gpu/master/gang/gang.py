@@ -2,10 +2,10 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from copy import deepcopy
 
 from yarn_gpu.base.units import format_duration
-from yarn_gpu.containers.events import ContainerExited, ContainerGranted
+from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.master.gang.clock import GangClock
 from yarn_gpu.master.gang.ending import COMPLETED_MESSAGE, Ending
@@ -48,17 +48,6 @@ class Phase(enum.Enum):
     FINISHED = enum.auto()
 
 
-@dataclass(frozen=True)
-class Carryover:
-    """What a gang takes over from the one that ran before it in the same containers."""
-
-    generation: int
-    workers: list[WorkerState]
-    lease_end_s: float
-    damaged: list[str]
-    outcome: Outcome | None
-
-
 class Gang:
     """Decides what the workers of one attempt do, and what the scheduler is told.
 
@@ -72,21 +61,22 @@ class Gang:
         save_every_s: float | None,
         address: str,
         now_s: float,
-        before: Carryover | None = None,
+        before: "Gang | None" = None,
     ) -> None:
-        """`address` is where workers call the master."""
+        """`address` is where workers call the master. `before` ran last in the same containers."""
         task, timeout_s = claim.task, claim.start_timeout.ToNanoseconds() / 1e9
-        if before:
-            timeout_s = max(timeout_s, _MIN_RESTART_S)
-        else:
-            workers = [WorkerState(index, node) for index, node in enumerate(task.nodes)]
-            before = Carryover(0, workers, now_s + leases.MASTER_LEASE_S, [], None)
         self.report = AllocationReport()
         # The names of checkpoints that could not be restored.
-        self.damaged = before.damaged
+        self.damaged: list[str] = before.damaged if before else []
+        self._generation: int = before._generation + 1 if before else 0
+        self._earlier: Outcome | None = None
+        self._workers = [WorkerState(index, node) for index, node in enumerate(task.nodes)]
+        if before:
+            timeout_s = max(timeout_s, _MIN_RESTART_S)
+            self._earlier = deepcopy(before.report.outcome)
+            self._earlier.ClearField("earlier")
+            self._workers = [worker.for_next_generation(now_s) for worker in before._workers]
         self.resumption = Resumption(task)
-        self._generation, self._earlier = before.generation, before.outcome
-        self._workers = before.workers
         self._address = address
         self._runtime = task.spec.runtime
         self._silence_s = task.silence_s or leases.MIN_SILENCE_S
@@ -98,7 +88,7 @@ class Gang:
         self._stop = Stop()
         self._ending = Ending(self._workers, self._saves, self._stop)
         # These three are by the real clock. All other times are by the working clock.
-        self._lease_end_s = before.lease_end_s
+        self._lease_end_s: float = before._lease_end_s if before else now_s + leases.MASTER_LEASE_S
         self._start_s = now_s
         self._time_limit_s = math.inf
 
@@ -127,8 +117,9 @@ class Gang:
     def lease_from_s(self, worker: int) -> float:
         return self._workers[worker].lease_from_s
 
-    def carryover(self, now_s: float) -> Carryover | None:
-        """What the next gang needs, if this one has finished and is restarted in its containers."""
+    @property
+    def restarts_in_place(self) -> bool:
+        """Whether this gang has finished, and another is to follow it in its containers."""
         reason, order = self.report.outcome.reason, self._stop.order
         is_wanted = {
             job.END_REASON_RANK_FAILED: order.restart_crashed,
@@ -136,16 +127,10 @@ class Gang:
             job.END_REASON_TIME_SLICE: order.restart_sliced,
         }.get(reason, False)
         if not (is_wanted and self._barrier.is_open and self._saves.idle):
-            return None
+            return False
         is_whole = all(worker.gone and not worker.lost for worker in self._workers)
         was_stopped = self._stop.reason not in (job.END_REASON_UNSPECIFIED, reason)
-        if was_stopped or self._ending.master_failed or not is_whole:
-            return None
-        outcome = Outcome()
-        outcome.CopyFrom(self.report.outcome)
-        outcome.ClearField("earlier")
-        workers = [worker.for_next_generation(now_s) for worker in self._workers]
-        return Carryover(self._generation + 1, workers, self._lease_end_s, self.damaged, outcome)
+        return is_whole and not (was_stopped or self._ending.master_failed)
 
     def handle(self, event: ev.Event, now_s: float) -> list[ev.Instruction]:
         if self.phase is Phase.FINISHED:

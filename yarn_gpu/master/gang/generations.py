@@ -4,8 +4,7 @@ import functools
 
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.master.gang.gang import Gang
-from yarn_gpu.v1.master_pb2 import AllocationReport, ClaimAllocationResponse
-from yarn_gpu.v1.worker_pb2 import WorkerOrder
+from yarn_gpu.v1.master_pb2 import ClaimAllocationResponse
 
 
 class Generations:
@@ -24,17 +23,10 @@ class Generations:
         self._new_gang = functools.partial(Gang, claim, save_every_s, address)
         self.gang = self._new_gang(now_s)
 
-    @property
-    def report(self) -> AllocationReport:
-        return self.gang.report
-
-    def order_for(self, worker: int) -> WorkerOrder:
-        return self.gang.order_for(worker)
-
     def handle(self, event: ev.Event, now_s: float) -> list[ev.Instruction]:
         instructions = self.gang.handle(event, now_s)
-        if not (instructions and (carryover := self.gang.carryover(now_s))):
+        if not (instructions and self.gang.restarts_in_place):
             return instructions
         # Orders and reports are read only when they are sent, so the old gang's last are dropped.
-        self.gang = self._new_gang(now_s, carryover)
+        self.gang = self._new_gang(now_s, before=self.gang)
         return [ev.ReopenFolder(), *self.gang.handle(ev.TimePassed(), now_s)]

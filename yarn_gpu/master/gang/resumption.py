@@ -7,8 +7,7 @@ starts over in every time slice.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from yarn_gpu.storage.checkpoints.lineage import last_change, step_of
-from yarn_gpu.storage.checkpoints.summaries import summary
+from yarn_gpu.storage.checkpoints.manifests import last_change, step_of, summary
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, Progress
 from yarn_gpu.v1.gang_pb2 import Task, Training
@@ -79,9 +78,9 @@ class Resumption:
             step, first = library.logged.last, library.logged.first
             self._total = library.progress.total_steps
             if self._total and self._restored_total not in (0, self._total):
-                # A bar over the steps that are left counts from 1 again in each attempt.
+                # A progress bar over the steps that are left starts at 1 in each attempt.
                 self._restored_step = 0
-            # A bar that is full while the job goes on counts one epoch.
+            # A progress bar that is full while the job goes on counts one epoch.
             is_full = 0 < self._total <= step
             self._counts_whole_run = not (library.logged.went_back or is_full)
         if step and step != self._last.step:

@@ -15,7 +15,7 @@ from yarn_gpu.master.gang.eta import EtaEstimator
 from yarn_gpu.master.gang.pauses import PauseCoordinator
 from yarn_gpu.protocol.leases import ATTACH_WAIT_S
 from yarn_gpu.protocol.save_ids import SaveKey, id_of, key_of
-from yarn_gpu.storage.checkpoints.summaries import summary
+from yarn_gpu.storage.checkpoints.manifests import summary
 from yarn_gpu.storage.metrics.limits import MAX_METRICS
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint

@@ -66,14 +66,8 @@ class StallDetector:
         def culprit_first(candidate: tuple[wire.RankPulse, WorkerState]) -> tuple[int, ...]:
             """Sorts the culprit first. Ranks in lockstep stop at one step, so stacks decide."""
             pulse, stack = candidate[0], stacks.get(candidate[0].rank, wire.RankStack())
-            waits = stack.in_collective
-            return (
-                waits,
-                pulse.step,
-                bool(stack.frames),
-                stack_counts[tuple(stack.frames)],
-                pulse.rank,
-            )
+            frames = tuple(stack.frames)
+            return stack.in_collective, pulse.step, bool(frames), stack_counts[frames], pulse.rank
 
         pulse, worker = min(self._stalled, key=culprit_first)
         stack = stacks.get(pulse.rank, wire.RankStack())

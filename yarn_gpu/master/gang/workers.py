@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from yarn_gpu.containers.events import ContainerExited
+from yarn_gpu.containers.interface import ContainerExited
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Outcome

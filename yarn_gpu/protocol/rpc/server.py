@@ -15,8 +15,8 @@ from yarn_gpu.protocol.rpc.endpoint import (
 )
 from yarn_gpu.protocol.rpc.status import abort
 
-# A gate takes a method's full name and a token, and returns whether the call is allowed.
-Gate = Callable[[str, str], bool]
+# Takes a method's full name and a token, and returns whether the call is allowed.
+TokenCheck = Callable[[str, str], bool]
 
 _OPTIONS = (
     *MESSAGE_OPTIONS,
@@ -52,12 +52,8 @@ def token_of(metadata: Any) -> str:
     return token if scheme == "bearer" else ""
 
 
-def new_server(gate: Gate) -> grpc.aio.Server:
-    """Make a server whose every call must pass `gate`, so that no new service is left open."""
-    return guarded_server(_Guard(gate))
-
-
 def guarded_server(guard: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
+    """Make a server whose every call must pass `guard`, so that no new service is left open."""
     return grpc.aio.server(interceptors=[guard], options=_OPTIONS)
 
 
@@ -78,9 +74,9 @@ def listen(server: grpc.aio.Server, address: str, keys: KeyPair | None) -> str:
     return address if address.startswith("unix:") else join_address(split_address(address)[0], port)
 
 
-class _Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+class TokenGuard(grpc.aio.ServerInterceptor):
+    def __init__(self, allows: TokenCheck) -> None:
+        self._allows = allows
 
     async def intercept_service(
         self,
@@ -88,7 +84,7 @@ class _Guard(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         token = token_of(handler_call_details.invocation_metadata)
-        if self._gate(handler_call_details.method, token):
+        if self._allows(handler_call_details.method, token):
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(_refuse)
 

@@ -94,10 +94,9 @@ class _Finder:
 
     def in_command(self) -> list[_Use]:
         command = self._spec.command
-        if isinstance(command, str):
-            return list(self._in_text(command, "", depth=0))
         # Quoted like this, a shell would pass on each word as the list does.
-        return list(self._in_text(shlex.join(command), "", depth=0))
+        text = command if isinstance(command, str) else shlex.join(command)
+        return list(self._in_text(text, "", depth=0))
 
     def in_template(self, name: str, text: str) -> list[_Use]:
         if _is_script(name, self._scripts) or _SHEBANG.match(text):
@@ -149,11 +148,8 @@ class _Finder:
         """Yield the uses in one command. `given` has the params that may reach its input."""
         words, names = command.words, _names(command)
         for at, name in enumerate(names):
-            rest = (
-                words[at + 1 :]
-                if name in _EVALUATORS and at < _MAX_FLAGS
-                else words[at + 1 : at + _MAX_FLAGS]
-            )
+            reads_all = name in _EVALUATORS and at < _MAX_FLAGS
+            rest = words[at + 1 : None if reads_all else at + _MAX_FLAGS]
             if name in _SHELLS or name in _WITH_COMMAND_FLAG:
                 if (code := _flag_value(rest, r"-[a-zA-Z]*c[a-zA-Z]*|--command")) is not None:
                     yield from self._in_word(code, f"`{name} -c`", depth)
@@ -263,9 +259,8 @@ def _scripts_run_by(command: SimpleCommand) -> Iterator[str]:
     names = _names(command)
     for at, name in enumerate(names):
         if name in _SHELLS or (name in ("source", ".") and _is_program(command.words, at)):
-            operands = (
-                each for each in names[at + 1 : at + _MAX_FLAGS] if not each.startswith(("-", "<"))
-            )
+            rest = names[at + 1 : at + _MAX_FLAGS]
+            operands = (each for each in rest if not each.startswith(("-", "<")))
             yield next((each for each in operands if each != "pipefail"), "")
 
 

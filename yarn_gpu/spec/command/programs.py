@@ -84,8 +84,7 @@ def _unwrapped(words: list[str], assigned: Mapping[str, str]) -> tuple[list[str]
         elif _PYTHON.fullmatch(name):
             while at < len(words) and re.match("-[^mc]*$", words[at]):
                 at += 1 + (words[at] in ("-W", "-X"))
-            module = re.fullmatch("-[A-Za-ln-z]*m(.*)", "".join(words[at : at + 1]))
-            if module:
+            if module := re.fullmatch("-[A-Za-ln-z]*m(.*)", "".join(words[at : at + 1])):
                 return [*filter(None, module.groups()), *words[at + 1 :]], assigned
             break
         else:

@@ -1,5 +1,6 @@
 """The files of a checkpoint's manifest as entries, and their names in the checkpoint's place."""
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -139,9 +140,7 @@ def locations(checkpoints: Iterable[Checkpoint]) -> set[tuple[str, str]]:
     found = set()
     for checkpoint in checkpoints:
         for file in checkpoint.files:
-            try:
+            with contextlib.suppress(DamagedError):
                 path = checked_path(file.stored_path or file.path)
-            except DamagedError:
-                continue
-            found.add((file.stored_place or checkpoint.place, path))
+                found.add((file.stored_place or checkpoint.place, path))
     return found

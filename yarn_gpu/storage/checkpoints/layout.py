@@ -26,7 +26,7 @@ def move_to_free_name(
     taken: Collection[str] = (),
     on_doubt: Callable[[str], None] = lambda _version: None,
 ) -> str:
-    """`on_doubt` hears the name of a move that failed, and may have been made all the same."""
+    """`on_doubt` is given the name of a move that failed, but may have been made all the same."""
     for version in versions(name):
         if version not in taken:
             try:

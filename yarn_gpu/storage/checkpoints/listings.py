@@ -14,7 +14,7 @@ _THREADS = 4
 class CheckpointFolders(NamedTuple):
     # As `entries.merge` gives them.
     entries: list[Entry]
-    # Beside a save of the library's, the upload of large files may have been cut short.
+    # After a save through the training library, the upload of large files may have been cut short.
     files_left: int
 
 
@@ -38,16 +38,9 @@ def read_folders(
     with system.thread_pool(_THREADS) as pool:
         by_worker = dict(pool.map(read, filter(None, names)))
     left_out = set(map(os.fsdecode, checkpoint.left_out))
-    return CheckpointFolders(
-        merge(
-            {
-                worker: (
-                    entry
-                    for entry in entries
-                    if entry.origin != Origin.SNAPSHOT and not is_within(entry.path, left_out)
-                )
-                for worker, (_, entries) in by_worker.items()
-            }
-        ),
-        sum(header.files_left for header, _ in by_worker.values()),
-    )
+
+    def belongs(entry: Entry) -> bool:
+        return entry.origin != Origin.SNAPSHOT and not is_within(entry.path, left_out)
+
+    kept = merge({worker: filter(belongs, entries) for worker, (_, entries) in by_worker.items()})
+    return CheckpointFolders(kept, sum(header.files_left for header, _ in by_worker.values()))

@@ -56,7 +56,7 @@ def error_in(file_system: str, server: str, status: int, body: bytes) -> OSError
         # The rest is a Java stack trace.
         said = (remote.get("message") or "").partition("\n")[0][:400]
     except (ValueError, LookupError, TypeError, AttributeError):
-        return _of_another_page(file_system, server, status, body)
+        return _error_in_other_reply(file_system, server, status, body)
     if kind == "SecurityException":
         # It names the error that was raised while the server worked out who we are.
         kind = [kind, *re.findall(r"[.$ ](\w+Exception|InvalidToken)\b", said)][-1]
@@ -92,7 +92,7 @@ def _denial(said: str) -> OSError:
     return PermissionError(f"HDFS refused: {said}")
 
 
-def _of_another_page(file_system: str, server: str, status: int, body: bytes) -> OSError:
+def _error_in_other_reply(file_system: str, server: str, status: int, body: bytes) -> OSError:
     """The reply is the web server's own, or that of a filter in front of WebHDFS."""
     if b"StandbyException" in body or status >= 500 or status in (408, 429):
         return outage(file_system, f"{server} answered with HTTP {status}", NoAnswerError)

@@ -8,6 +8,7 @@ since the NameNode offers a dead one for ten minutes.
 import contextlib
 import http.client
 import io
+import itertools
 import socket
 import time
 from collections.abc import Iterable
@@ -51,13 +52,10 @@ def upload(
             _failed_at_s[server] = time.monotonic()
             raise
         connection.sock.settimeout(timeout_s)
-        for piece in pieces:
+        for piece in itertools.chain(pieces, [b""]):
             with hdfs.talking_to(server):
                 if not _send(connection, piece):
                     break
-        else:
-            with hdfs.talking_to(server):
-                _send(connection, b"")
         with hdfs.talking_to(server), connection.getresponse() as reply:
             body = reply.read()
     if reply.status != 201:

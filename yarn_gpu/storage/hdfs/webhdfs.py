@@ -18,15 +18,8 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop import spnego
 from yarn_gpu.hadoop.namenodes import name_service
 from yarn_gpu.hadoop.site import Site
-from yarn_gpu.storage.hdfs import tokens
-from yarn_gpu.storage.hdfs.errors import (
-    LoginError,
-    NoAnswerError,
-    NoLoginError,
-    NoNameNodeError,
-    error_in,
-    outage,
-)
+from yarn_gpu.storage.hdfs import errors, tokens
+from yarn_gpu.storage.hdfs.errors import NoAnswerError, NoLoginError, NoNameNodeError, outage
 from yarn_gpu.storage.store import OutageError
 
 # How long a NameNode may be silent.
@@ -109,8 +102,8 @@ class WebHdfs:
             raise outage(self.url, f"{server}: {error}", NoAnswerError) from None
 
     def error_in(self, server: str, status: int, body: bytes) -> OSError:
-        error = error_in(self.url, server, status, body)
-        if not isinstance(error, LoginError):
+        error = errors.error_in(self.url, server, status, body)
+        if not isinstance(error, errors.LoginError):
             return error
         if advice := tokens.advice():
             return PermissionError(f"{self.url} took no login: {advice}")

@@ -1,11 +1,11 @@
 """The files of a job's metrics, a stored format.
 
 `metrics/ATTEMPT-WORKER-START-END-DIGEST.points` holds what one worker was given from its START-th
-point until its END-th. Of files that overlap, the longer holds. DIGEST stands for the set of names.
+point until its END-th. Where files overlap, the longer is used. DIGEST is a hash of the names.
 
 A file is a line of JSON, then each series' summary, then each series' points. Both are three
 little-endian columns of 8 bytes a point: steps, values and times. So the head of a file is enough
-to draw it from afar.
+to draw an outline of its curves.
 """
 
 import hashlib

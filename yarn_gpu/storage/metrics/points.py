@@ -10,7 +10,7 @@ from typing import Self
 
 MAX_STEP = 2**64 - 1
 POINT_BYTES = 24
-# The ends, and one stretch's lowest, highest and not finite.
+# The first and the last point, and the lowest, highest and a non-finite one between them.
 MIN_POINTS = 5
 
 

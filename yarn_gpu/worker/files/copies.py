@@ -5,7 +5,8 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 
-from yarn_gpu.storage.uploads import ChangedError, Source, check_space, read_source
+from yarn_gpu.storage.store import check_space
+from yarn_gpu.storage.uploads import ChangedError, Source, read_source
 from yarn_gpu.worker.files import names
 from yarn_gpu.worker.files.folders import State
 

@@ -53,7 +53,7 @@ def webhdfs(site: Site) -> Iterator[Finding]:
 def _answers(conf: HadoopConf, file_system: str) -> Finding:
     try:
         urls = name_service(conf, file_system).web_urls
-        root = HdfsStore(f"{file_system}/", settings=Settings.of(conf)).status("")
+        root = HdfsStore(f"{file_system}/", settings=Settings(conf)).status("")
     except OutageError as error:
         return failed(
             f"{error}. Check that it is up, and that {_POLICY} and the NameNodes' web addresses "

@@ -169,7 +169,7 @@ def scheduler_settings(layout: Layout) -> dict[str, object]:
 
 def make_folders(layout: Layout, hdfs_url: str) -> None:
     """Create a private home for each user, and the scheduler's job_root, as an operator would."""
-    hdfs = WebHdfs(Site.of(HadoopConf.load(layout.conf)), hdfs_url, None)
+    hdfs = WebHdfs(Site(HadoopConf.load(layout.conf)), hdfs_url, None)
     folders = {
         "/user": ("hdfs", 0o755),
         **{f"/user/{name}": (name, 0o700) for name in (*USERS, OPERATOR, "yarn-gpu")},

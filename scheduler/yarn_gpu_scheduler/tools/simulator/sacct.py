@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from yarn_gpu.base.units import counted
-from yarn_gpu_scheduler.tools.simulator.dates import parse_date_s
+from yarn_gpu_scheduler.tools.simulator.cells import parse_date_s
 from yarn_gpu_scheduler.tools.simulator.engine import TraceJob
 from yarn_gpu_scheduler.tools.simulator.table import Table, bad_file, bad_line
 

@@ -6,10 +6,14 @@ from pathlib import Path
 
 from yarn_gpu.base.units import parse_duration_s
 from yarn_gpu_scheduler.tools.simulator import sacct
-from yarn_gpu_scheduler.tools.simulator.dates import parse_date_s
+from yarn_gpu_scheduler.tools.simulator.cells import (
+    AmbiguousError,
+    decimal_mark,
+    parse_date_s,
+    parse_number,
+)
 from yarn_gpu_scheduler.tools.simulator.engine import TraceJob
-from yarn_gpu_scheduler.tools.simulator.numerals import AmbiguousError, decimal_mark, parse_number
-from yarn_gpu_scheduler.tools.simulator.table import Row, bad_file, bad_line, read_table
+from yarn_gpu_scheduler.tools.simulator.table import bad_file, bad_line, read_table
 
 _REQUIRED = ("job", "submit_s", "duration_s", "gpus")
 _NUMBERS = ("submit_s", "duration_s", "gpus", "time_limit_s")
@@ -43,7 +47,7 @@ def read_trace(path: str | Path, note: Callable[[str], None] = lambda _: None) -
         if row is table.rows[-1] and jobs and row.cells["job"].lower().strip(":") in _TOTALS:
             break
         try:
-            jobs.append(job := _job(row, mark))
+            jobs.append(job := _job(row.cells, mark))
             if lines.setdefault(job.name, row.line) != row.line:
                 raise ValueError(
                     f"job {job.name!r} is on line {lines[job.name]} too. Give each its own name."
@@ -53,28 +57,27 @@ def read_trace(path: str | Path, note: Callable[[str], None] = lambda _: None) -
     return jobs
 
 
-def _job(row: Row, mark: str | None) -> TraceJob:
-    cells = row.cells
+def _job(cells: dict[str, str], mark: str | None) -> TraceJob:
     for column in _REQUIRED:
         if not cells[column]:
             raise ValueError(f"{column} is empty. Fill it in, or delete the row if it is no job.")
-    gpus = _number(row, "gpus", mark)
+    gpus = _number(cells, "gpus", mark)
     if not gpus.is_integer():
         raise ValueError(f"gpus is {cells['gpus']!r}. Write a whole number.")
     has_limit = cells.get("time_limit_s", "").lower() not in _NO_LIMIT
     return TraceJob(
         name=cells["job"],
-        submit_s=_number(row, "submit_s", mark),
-        duration_s=_number(row, "duration_s", mark),
+        submit_s=_number(cells, "submit_s", mark),
+        duration_s=_number(cells, "duration_s", mark),
         gpus=int(gpus),
         user=cells.get("user", ""),
         queue=cells.get("queue", ""),
-        time_limit_s=(_number(row, "time_limit_s", mark) or None) if has_limit else None,
+        time_limit_s=(_number(cells, "time_limit_s", mark) or None) if has_limit else None,
     )
 
 
-def _number(row: Row, column: str, mark: str | None) -> float:
-    text = row.cells[column]
+def _number(cells: dict[str, str], column: str, mark: str | None) -> float:
+    text = cells[column]
     said = f"{column} is {text[:40]!r}"
     try:
         value = float(text) if text.isascii() and text.isdigit() else parse_number(text, mark)

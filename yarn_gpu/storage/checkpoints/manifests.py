@@ -1,8 +1,17 @@
-"""Which of a job's checkpoints a checkpoint follows from. Every list is newest first."""
+"""What manifests say of checkpoints, apart from their files. Lists are newest first. Pure."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
+
+
+def summary(checkpoint: Checkpoint) -> Checkpoint:
+    """A copy of the checkpoint without its files, as jobs and lists show it."""
+    short = Checkpoint()
+    short.CopyFrom(checkpoint)
+    del short.files[:], short.links_and_folders[:], short.listings[:], short.left_out[:]
+    return short
 
 
 def lineage(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
@@ -18,10 +27,8 @@ def lineage(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
 
 def last_change(history: Sequence[Checkpoint]) -> tuple[Checkpoint, Checkpoint] | None:
     """The newest checkpoint in which more than logs changed, and the checkpoint before it."""
-    for index, checkpoint in enumerate(history[:-1]):
-        if not checkpoint.only_logs_changed:
-            return checkpoint, history[index + 1]
-    return None
+    pairs = itertools.pairwise(history)
+    return next(((new, old) for new, old in pairs if not new.only_logs_changed), None)
 
 
 def step_of(checkpoint: Checkpoint) -> int | None:

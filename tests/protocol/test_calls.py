@@ -1,6 +1,6 @@
 import asyncio
 
-from yarn_gpu.protocol.rpc.sync import Outbox, run_stream
+from yarn_gpu.protocol.rpc.calls import Outbox, run_stream
 
 
 def test_a_state_that_cannot_be_built_is_logged(caplog):

@@ -1,6 +1,10 @@
-"""Two-way streams on which each side sends its whole state, on a change and as a heartbeat."""
+"""The calls between a scheduler, a master and a worker, all of which are safe to repeat.
+
+On a two-way stream, each side sends its whole state, on a change and as a heartbeat.
+"""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
@@ -9,14 +13,39 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from yarn_gpu.protocol.leases import HEARTBEAT_S
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
 
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
 
+# What reading or writing raises once the other side has gone.
+BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 _log = logging.getLogger(__name__)
-_REDIAL_S = 0.2
+_AGAIN_S = 0.2
 # Side messages are requests that time out, so the oldest are dropped if the peer stops reading.
 _MAX_SIDE_MESSAGES = 4096
+
+
+async def call_with_retry(
+    method: Any, request: Any, server: Endpoint, timeout_s: float | None = None
+) -> Any:
+    """Make a call, and repeat it while the server is unavailable.
+
+    gRPC's `wait_for_ready` covers a server that is not up yet, but not one that goes during the
+    call.
+    """
+    now_s = asyncio.get_running_loop().time
+    start_s = now_s()
+    while True:
+        left_s = None if timeout_s is None else max(0, start_s + timeout_s - now_s())
+        try:
+            return await method(
+                request, metadata=server.metadata, wait_for_ready=True, timeout=left_s
+            )
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNAVAILABLE:
+                raise
+        await asyncio.sleep(_AGAIN_S)
 
 
 class Outbox(Generic[Sent]):
@@ -46,7 +75,7 @@ class Outbox(Generic[Sent]):
                 state = self._state()
             except Exception:
                 # `run_stream` drops a writer's error, and the other side would see only silence.
-                _log.exception("Cannot say our state, so this stream falls silent")
+                _log.exception("Cannot build the next message, so this stream falls silent")
                 raise
             await stream.write(state)
             while self._side_messages:
@@ -61,7 +90,7 @@ class Outbox(Generic[Sent]):
 
 async def run_stream(
     stream: Any,
-    incoming: AsyncIterable[Received] | AsyncIterator[Received],
+    incoming: AsyncIterable[Received],
     outbox: Outbox[Sent],
     receive: Callable[[Received], None],
 ) -> None:
@@ -93,4 +122,21 @@ async def run_stream_with_retry(
                 return
         finally:
             call.cancel()
-        await asyncio.sleep(_REDIAL_S)
+        await asyncio.sleep(_AGAIN_S)
+
+
+async def relay(context: Any, requests: AsyncIterator[Any], call: Any) -> None:
+    """Connect a call that we serve to one that we make. A slow reader slows the writer down."""
+
+    async def pump(messages: Any, stream: Any) -> None:
+        with contextlib.suppress(*BROKEN):
+            async for message in messages:
+                await stream.write(message)
+
+    pumps = [asyncio.create_task(pump(*ends)) for ends in ((requests, call), (call, context))]
+    try:
+        await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        call.cancel()
+        for task in pumps:
+            task.cancel()

@@ -1,9 +1,12 @@
-"""Reads numbers as spreadsheets write them, where 1,234 may mean 1234 or 1.234."""
+"""Reads dates and numbers as spreadsheets write them, where 1,234 may mean 1234 or 1.234."""
 
 import math
 import re
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
+# The year must come first, since 01/02 has two meanings.
+_DATE_AND_TIME = re.compile(r"([0-9]{4})[-/]([0-9]{2})[-/]([0-9]{2})[T ]([0-9]{1,2})(:[0-9].*)")
 _OTHER = {".": ",", ",": "."}
 # Digits may be grouped in threes or, as in India, in twos before the last three.
 _FORMS = {
@@ -19,6 +22,18 @@ _LOOKALIKES = str.maketrans("\u00a0\u202f\u2009\u2019\u2212", "   '-")
 
 class AmbiguousError(ValueError):
     """A number has two readings, and the file does not show which one is meant."""
+
+
+def parse_date_s(text: str) -> float:
+    """Returns a date as seconds since 1970, or raises ValueError.
+
+    A date with no time zone is read as UTC, so that every machine gives the same result.
+    """
+    if not (match := _DATE_AND_TIME.fullmatch(text)):
+        raise ValueError(text)
+    year, month, day, hour, rest = match.groups()
+    moment = datetime.fromisoformat(f"{year}-{month}-{day}T{hour:0>2}{rest}")
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str) -> str | None:
