@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 from common import Report, either_cluster, is_ours, options, parse
 
+from yarn_gpu.base.system import REAL_SYSTEM
 from yarn_gpu.worker.files.folders import Folders
 from yarn_gpu.worker.files.scratch import Scratch
 
@@ -67,11 +68,11 @@ def find_changes(report, count, rounds):
         tops = [Path(scratch, name) for name in ("work", "output", "checkpoint")]
         for top in tops:
             top.mkdir()
-        cases = {"all new": Folders(*tops, Scratch(["data/", "*.tmp", "wandb/"]))}
+        cases = {"all new": Folders(*tops, Scratch(["data/", "*.tmp", "wandb/"]), REAL_SYSTEM)}
         for number in range(count):
             (folder := tops[0] / f"d{number // 100}").mkdir(exist_ok=True)
             (folder / f"{number}.txt").write_text("text")
-        cases["one changed"] = Folders(*tops, Scratch(["data/", "*.tmp", "wandb/"]))
+        cases["one changed"] = Folders(*tops, Scratch(["data/", "*.tmp", "wandb/"]), REAL_SYSTEM)
         (tops[0] / "d0/0.txt").write_text("changed")
         for _ in range(rounds):
             for case, folders in cases.items():

@@ -135,8 +135,11 @@ def test_a_pass_that_crashes_or_fails_is_finished_by_the_next(
 
 
 def test_a_job_that_is_resumed_during_a_pass_stays(journal, add, left):
+    async def resume():
+        engine.handle(ev.JobResumed(engine.job("1")))
+
     def applications():
-        loop.call_soon_threadsafe(lambda: engine.handle(ev.JobResumed(engine.job("1"))))
+        asyncio.run_coroutine_threadsafe(resume(), loop).result()
         return {}
 
     add(1, 2)

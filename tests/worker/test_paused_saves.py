@@ -5,19 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from yarn_gpu.base import clocks
 from yarn_gpu.worker.files import file_clock
 from yarn_gpu.worker.files.folders import Found
 from yarn_gpu.worker.files.save_detector import QUIET_S, SaveDetector
 
 
 class Node:
-    def __init__(self, monkeypatch):
+    def __init__(self):
         self.wall_s, self.up_s, self.state = 1_800_000_000.0, 500.0, {}
-        time = SimpleNamespace(time=lambda: self.wall_s, monotonic=lambda: self.up_s)
-        for module in (clocks, file_clock):
-            monkeypatch.setattr(module, "time", time)
-        self.clock = file_clock.FileClock({})
+        system = SimpleNamespace(wall_s=lambda: self.wall_s, monotonic_s=lambda: self.up_s)
+        self.clock = file_clock.FileClock({}, system)
         self.detector = SaveDetector({}, "", str, alone=True, steady_ns=self.clock.steady_ns)
 
     def pause(self, seconds):
@@ -46,8 +43,8 @@ class Node:
     ("upset", "seconds"), [("pause", 9), ("pause", 30), ("step", 7200), ("step", -7200)]
 )
 @pytest.mark.parametrize("written", ["and seen before", "before", "just after"])
-def test_a_save_ends_only_after_a_real_rest(monkeypatch, upset, seconds, written):
-    node = Node(monkeypatch)
+def test_a_save_ends_only_after_a_real_rest(upset, seconds, written):
+    node = Node()
     node.run(20)
     if written != "just after":
         node.write("model.pt")
