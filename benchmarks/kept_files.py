@@ -17,8 +17,7 @@ import psutil
 from common import Report, either_cluster, is_ours, options, parse
 
 from yarn_gpu.base.system import REAL_SYSTEM
-from yarn_gpu.worker.files.folders import Folders
-from yarn_gpu.worker.files.scratch import Scratch
+from yarn_gpu.worker.files.folders import Folders, Scratch
 
 # Written outside the working folder and moved in last, so that all of it is stored after the exit.
 WRITE = """

@@ -11,7 +11,6 @@ from yarn_gpu.storage.entries import DamagedError
 from yarn_gpu.v1.gang_pb2 import VisibleGpu
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.host import WorkerHost
-from yarn_gpu.worker.setup.preparation import WorkerContext, prepare
 
 
 class Nothing:
@@ -100,8 +99,17 @@ class ContainerHost(WorkerHost):
     def network_env(self, *_):
         return {}
 
-    def prepare(self, *args):
-        return _Context(self._world, prepare(*args))
+    def restore(self, context, record):
+        """It tells the checks how each restore went."""
+        container, promises = self._process.container, self._world.promises
+        self._clock.block(self.rng.uniform(0, 0.5))
+        try:
+            super().restore(context, record)
+        except DamagedError as error:
+            promises.found_damaged(context.restored, error)
+            raise
+        container.context = context
+        promises.worker_ready(container)
 
     def new_checkpoint_dir(self, job_id, allocation):
         return _CheckpointDir(self._world, job_id, allocation)
@@ -142,26 +150,6 @@ class _CheckpointDir(CheckpointDir):
         others = (each for each in own.application.workers if each is not own)
         if not any(each.running and each.node is own.node for each in others):
             super().unlink()
-
-
-class _Context(WorkerContext):
-    """It tells the checks how each restore went."""
-
-    def __init__(self, world, prepared):
-        super().__init__(**vars(prepared))
-        self._world = world
-
-    def restore(self, *args):
-        world = self._world
-        container = world.clock.process.container
-        world.clock.block(world.rng.uniform(0, 0.5))
-        try:
-            super().restore(*args)
-        except DamagedError as error:
-            world.promises.found_damaged(self.restored, error)
-            raise
-        container.context = self
-        world.promises.worker_ready(container)
 
 
 class _Log(logging.Handler):

@@ -116,10 +116,10 @@ class TrainingServer:
 
     socket = "training.sock"
 
-    def __init__(self, world, _scratch, _facts, saves, _recorder, report, changed, _mask):
+    def __init__(self, world, context, _start, saves, _monitor):
         self._world, self._process = world, world.clock.process
         self._process.container.library = self
-        self._saves, self._report, self._changed = saves, report, changed
+        self._saves, self._report, self._changed = saves, context.report.library, context.changed
         saves.on_open = lambda: self._process.call_soon(self.refresh)
         self.fence = wire.Fence()
         self._rank = None
@@ -159,7 +159,7 @@ class TrainingServer:
         if self._saves.writing or not self._report.steps:
             self._process.call_soon(self.refresh)
 
-    async def report_stacks(self, _log):
+    async def report_stacks(self):
         if self._rank:
             self._report.stacks.add(rank=self._rank.index, in_collective=not self._rank.hung)
             self._changed()

@@ -19,8 +19,7 @@ from yarn_gpu.storage.uploads import SMALL_BYTES, ChangedError, Uploader
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, ListingId
 from yarn_gpu.worker.files import folder_sync
 from yarn_gpu.worker.files.folder_sync import FolderSync
-from yarn_gpu.worker.files.folders import Folders
-from yarn_gpu.worker.files.scratch import Scratch
+from yarn_gpu.worker.files.folders import Folders, Scratch
 
 LARGE = "x" * SMALL_BYTES
 

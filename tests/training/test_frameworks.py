@@ -11,7 +11,7 @@ import pytest
 from harness import BIN, ROOT, need
 from trainers import suspend
 
-from yarn_gpu.worker.launchers.accelerate import wrap_accelerate
+from yarn_gpu.worker.launchers.own_ranks import wrap_accelerate
 
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).with_name("programs")

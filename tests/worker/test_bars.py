@@ -82,7 +82,7 @@ def curves(tmp_path, reads, patterns=PATTERNS):
     async def attempt():
         log, progress = Log(folder.logs(1, 0), ()), Progress()
         recorder = Recorder(folder.store, 1, 0, progress)
-        matching = Patterns(patterns, recorder, progress, log.note, None)
+        matching = Patterns(patterns, recorder, log.note, None)
         log.on_line = matching.hear
         output = ProcessOutput(log, 0)
         for stream, text in reads:

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from yarn_gpu.v1.job_pb2 import END_REASON_OUT_OF_MEMORY
-from yarn_gpu.worker.processes.oom import oom_kills
+from yarn_gpu.worker.processes.procfs import oom_kills
 from yarn_gpu.worker.ranks.diagnoses import diagnose
 from yarn_gpu.worker.ranks.faults import memory_fault, rank_fault
 

@@ -49,7 +49,7 @@ def matched(patterns, text, last_steps=None):
     heard = Heard()
 
     async def attempt():
-        matching = Patterns(patterns, heard, heard.progress, heard.notes.append, last_steps)
+        matching = Patterns(patterns, heard, heard.notes.append, last_steps)
         for line in text.splitlines():
             matching.hear(0, line)
         await matching.close()

@@ -1,4 +1,4 @@
-from yarn_gpu.worker.logs.store_interval import store_every_s
+from yarn_gpu.worker.logs.log import store_every_s
 
 
 def test_storing_slows_as_an_attempt_ages_but_only_so_far():

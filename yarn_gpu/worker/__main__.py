@@ -7,13 +7,7 @@ import tempfile
 from pathlib import Path
 
 from yarn_gpu.base.clocks import run_awake
-from yarn_gpu.protocol import leases
-from yarn_gpu.protocol.credentials import (
-    MASTER_ADDRESS_VARIABLE,
-    SILENCE_VARIABLE,
-    WORKER_VARIABLE,
-    read_worker_credentials,
-)
+from yarn_gpu.protocol import credentials, leases
 from yarn_gpu.worker.host import WorkerHost
 from yarn_gpu.worker.processes.shim import adopt_orphans
 from yarn_gpu.worker.worker import Worker
@@ -22,13 +16,14 @@ from yarn_gpu.worker.worker import Worker
 async def _main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s worker: %(message)s")
     adopt_orphans()
-    if WORKER_VARIABLE not in os.environ:
+    if credentials.WORKER_VARIABLE not in os.environ:
         from yarn_gpu.containers.late_env import late_env
 
         os.environ.update(await late_env())
-    master = read_worker_credentials(Path(), os.environ[MASTER_ADDRESS_VARIABLE])
-    index = int(os.environ[WORKER_VARIABLE])
-    silence_s = float(os.environ.get(SILENCE_VARIABLE, leases.MIN_SILENCE_S))
+    address = os.environ[credentials.MASTER_ADDRESS_VARIABLE]
+    master = credentials.read_worker_credentials(Path(), address)
+    index = int(os.environ[credentials.WORKER_VARIABLE])
+    silence_s = float(os.environ.get(credentials.SILENCE_VARIABLE, leases.MIN_SILENCE_S))
     # The container's folder will not do: a socket's path must be short, and MPI splits one at
     # spaces. Memory is preferred, because Open MPI's ranks talk through files there.
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"

@@ -2,13 +2,10 @@
 
 import asyncio
 import contextlib
-import os
 import signal
-from collections.abc import Callable, Coroutine
-from pathlib import Path
+from collections.abc import Coroutine
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.checkpoints.captures import Captures
@@ -29,52 +26,26 @@ _POLL_S = 0.05
 
 
 class Attempt:
-    """Connects the parts of a running attempt, and passes the master's orders on to them.
-
-    It writes what happens into the worker's report, and calls `changed` each time.
-    """
+    """Connects the parts of a running attempt, and passes the master's orders on to them."""
 
     def __init__(
-        self,
-        host: WorkerHost,
-        context: WorkerContext,
-        start: wire.Start,
-        scratch: Path,
-        shims: Shims,
-        report: wire.WorkerReport,
-        changed: Callable[[], None],
-        on_bytes: OnBytes,
+        self, host: WorkerHost, context: WorkerContext, start: wire.Start, shims: Shims
     ) -> None:
-        task, restored, folder = context.task, context.restored, context.save_folder
         self.number = start.attempt
         self._host = host
         self._context = context
         self._start = start
         self._shims = shims
-        self._report = report
-        self._changed = changed
-        self._monitor = monitor = host.new_monitor(
-            task, context.spec, start, context.retries, report
-        )
-        self.log = log = monitor.log
-        self._files = JobFiles(context, shims, start.attempt, report, changed, on_bytes, log.mask)
-        self._pauser = Pauser(self._files, shims, context.policy, report, changed)
-        self._captures = Captures(context, self._files, self._pauser)
+        self._report = context.report
+        self._monitor = host.new_monitor(context, start)
+        self.log = self._monitor.log
+        self._files = JobFiles(context, shims, start.attempt, self.log.mask)
+        self._pauser = Pauser(context, self._files, shims)
+        self._captures = Captures(context, start, self._files, self._pauser)
         self._pauser.on_signal = self._signal_ranks
-        self._saves = SaveParts(self._files, self._captures, report, changed)
-        facts = {
-            "step": restored.step if restored else 0,
-            "resume_from": str(folder) if folder else None,
-            "params": context.spec.params,
-            "every_steps": context.policy.every_steps,
-            "keeps_best": context.policy.best is not None,
-            "gpus": sum(not gpu.simulated for gpu in start.gpus),
-            "cpus": min(task.worker_resources.cpus, os.cpu_count() or 1),
-        }
-        self._server = host.new_training_server(
-            scratch, facts, self._saves, monitor.recorder, report.library, changed, log.mask
-        )
-        self._ranks = Ranks(context, shims, monitor.new_output, report, self._ranks_changed)
+        self._saves = SaveParts(context, self._files, self._captures)
+        self._server = host.new_training_server(context, start, self._saves, self._monitor)
+        self._ranks = Ranks(context, shims, self._monitor, self._ranks_changed)
         shims.on_crashed = self._pauser.rank_crashed
         shims.before_terminating = self._pauser.before_terminating
         shims.before_killing = self._pauser.before_killing
@@ -100,11 +71,11 @@ class Attempt:
             addresses = (self._report.address, start.addresses, start.ambiguous_addresses)
             network = await in_thread(self._host.network_env, *addresses)
             context.env = with_defaults(network, context.env)
-            for note in self._start.notes:
+            for note in start.notes:
                 self.log.note(note)
-            env = {**self._context.folder_env(), SOCKET_VARIABLE: str(self._server.socket)}
+            env = {**context.folder_env(), SOCKET_VARIABLE: str(self._server.socket)}
             env |= await in_thread(self._adapters.prepare)
-            self._ranks.start(self._start, env)
+            self._ranks.start(start, env)
         finally:
             # Even after a failed start, the master's saves need an answer.
             self._started.set()
@@ -123,9 +94,7 @@ class Attempt:
                 self._server.on_all_closed = self._ranks.end_well
         self._pauser.apply_order(order)
         if order.want_stacks and self._stacks is None:
-            self._stacks = asyncio.create_task(
-                self._server.report_stacks(lambda rank, text: self.log.add(rank, "stderr", text))
-            )
+            self._stacks = asyncio.create_task(self._server.report_stacks())
         self._server.apply_order(order.fence)
         self._saves.apply_order(order)
 
@@ -160,14 +129,14 @@ class Attempt:
     def _expect_exits(self) -> None:
         if self._report.phase == wire.WORKER_PHASE_RUNNING and not self._report.stopped:
             self._report.stopped = True
-            self._changed()
+            self._context.changed()
 
     def _ranks_changed(self) -> None:
         if self._report.phase == wire.WORKER_PHASE_SUCCEEDED:
             self._saves.ranks_ended(well=not self._report.stopped)
             # Until the last look says otherwise, the loss of this worker would lose results.
             self._report.storing_files |= self._files.final is None
-        self._changed()
+        self._context.changed()
 
     async def end(self) -> None:
         """Returns once no process is left and the log is stored. Uploads go on."""

@@ -139,7 +139,7 @@ class Generation:
                     await in_thread(context.check_checkpoint_dir)
                 restored, damage = wanted.name, ""
                 try:
-                    await in_thread(context.restore, record, self._count_bytes)
+                    await in_thread(self._host.restore, context, record)
                 except DamagedError as error:
                     damage = str(error)
                 self.report.restored, self.report.damage = restored, damage
@@ -149,17 +149,7 @@ class Generation:
                 await self._ordered.wait()
         if not self._stop.is_set():
             self._retries.waits_for_room = True
-            context.omits_restored_files = self._order.start.omits_restored_files
-            self.attempt = Attempt(
-                self._host,
-                context,
-                self._order.start,
-                self._scratch,
-                self.shims,
-                self.report,
-                self._changed,
-                self._count_bytes,
-            )
+            self.attempt = Attempt(self._host, context, self._order.start, self.shims)
             self.attempt.apply_order(self._order)
             self.enter(wire.WORKER_PHASE_RUNNING)
             for work in self.attempt.background_work():
@@ -176,8 +166,8 @@ class Generation:
         if task.worker_resources.gpus:
             gpus = await in_thread(host.visible_gpus, node, may_simulate=task.simulated_gpus)
             report.gpus.extend(gpus)
-        arguments = (task, report.worker, report.address, self._scratch, checkpoint_dir)
-        context = await in_thread(host.prepare, *arguments, self._retries, host)
+        shared = (task, report, self._changed, self._count_bytes, self._scratch, checkpoint_dir)
+        context = await in_thread(WorkerContext, *shared, self._retries, host)
         report.keeps_checkpoint_dir = checkpoint_dir.is_owner
         report.host_addresses.extend(interfaces())
         count = 1 + task.ranks_per_worker if context.spec.launcher == "tensorflow" else 1

@@ -4,18 +4,18 @@ from yarn_gpu.containers.host import Host
 from yarn_gpu.gpu import discovery
 from yarn_gpu.worker.checkpoints.training_server import TrainingServer
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
-from yarn_gpu.worker.metrics.monitor import Monitor
 from yarn_gpu.worker.processes.shims import Shims
-from yarn_gpu.worker.setup import network, preparation
+from yarn_gpu.worker.ranks.monitor import Monitor
+from yarn_gpu.worker.setup import network, restoring
 
 
 class WorkerHost(Host):
-    """The parts that use real processes, GPUs, ports and /tmp. A simulation passes its own."""
+    """The parts that use real processes, GPUs, ports and disks. A simulation passes its own."""
 
     visible_gpus = staticmethod(discovery.visible_gpus)
     reserve_port = staticmethod(network.reserve_port)
     network_env = staticmethod(network.network_env)
-    prepare = staticmethod(preparation.prepare)
+    restore = staticmethod(restoring.restore)
     new_checkpoint_dir = CheckpointDir
     new_shims = Shims
     new_training_server = TrainingServer

@@ -113,15 +113,14 @@ class Worker:
             await call_with_retry(stub.ReturnLease, request, scheduler, _RETURN_S)
 
     def _current_report(self) -> wire.SyncWorkerRequest:
-        self._generation.refresh()
+        current = self._generation
+        current.refresh()
         if lost := self._loss():
             # This loss came first, and is the cause of whatever the ranks died of.
-            del self._generation.report.faults[:]
-            message = f"{self._generation.worker_name} lost {lost}."
-            self._generation.report.faults.add(reason=END_REASON_NODE_LOST, message=message)
-        return wire.SyncWorkerRequest(
-            report=self._generation.report, sent_s=self._host.monotonic_s()
-        )
+            del current.report.faults[:]
+            message = f"{current.worker_name} lost {lost}."
+            current.report.faults.add(reason=END_REASON_NODE_LOST, message=message)
+        return wire.SyncWorkerRequest(report=current.report, sent_s=self._host.monotonic_s())
 
     def _loss(self) -> str:
         if self._generation.report.phase == wire.WORKER_PHASE_SUCCEEDED:
@@ -170,9 +169,8 @@ class Worker:
             self._outbox.put(wire.SyncWorkerRequest(output=output))
             return
         if message.HasField("errand"):
-            self._debug_tasks.add(
-                task := asyncio.create_task(self._serve_debug_request(message.errand))
-            )
+            task = asyncio.create_task(self._serve_debug_request(message.errand))
+            self._debug_tasks.add(task)
             task.add_done_callback(self._debug_tasks.discard)
             return
         self._order = order = message.order

@@ -15,8 +15,8 @@ BURST_BYTES = 1 << 20
 RIGGING = f"""
 import os, pathlib
 if "YARN_GPU_WORKER" in os.environ:
-    import yarn_gpu.worker.processes.oom, yarn_gpu.worker.logs.rate_limit
-    yarn_gpu.worker.processes.oom.oom_kills.__defaults__ = (pathlib.Path("work"),)
+    import yarn_gpu.worker.processes.procfs, yarn_gpu.worker.logs.rate_limit
+    yarn_gpu.worker.processes.procfs.oom_kills.__defaults__ = (pathlib.Path("work"),)
     yarn_gpu.worker.logs.rate_limit.BURST_BYTES = {BURST_BYTES}
 """
 FLOODS = """

@@ -43,12 +43,14 @@ class _Capture(NamedTuple):
 class Captures:
     """Uploads this worker's share of each capture, and knows what the last checkpoint has."""
 
-    def __init__(self, context: WorkerContext, files: JobFiles, pauser: Pauser) -> None:
-        self._omits_restored = context.omits_restored_files
+    def __init__(
+        self, context: WorkerContext, start: wire.Start, files: JobFiles, pauser: Pauser
+    ) -> None:
+        self._omits_restored = start.omits_restored_files
         self._files = files
         self._detector = files.detector
         self._pauser = pauser
-        self._worker = context.worker
+        self._worker = context.report.worker
         self._owns_checkpoint_dir = context.checkpoint_dir.is_owner
         self._ended = asyncio.Event()
         self._finished = False
@@ -109,7 +111,7 @@ class Captures:
         def store(pending: PendingListing, left_out: set[str]) -> Stored:
             if len(files.resumed_folders) == 1:
                 files.sync.end(pending)
-                return Stored([], {})
+                return Stored(pending.id, [], {})
             skip = [path for path in pending.state if is_within(path, left_out)]
             return files.sync.store(pending, files.header(), skip, for_checkpoint=True)
 
@@ -121,9 +123,7 @@ class Captures:
         finally:
             await asyncio.wait([storing])
             await in_thread(copies.remove)
-        await in_thread(
-            self._describe, part, copies.state, left_out, share, pending.id, storing.result()
-        )
+        await in_thread(self._describe, part, copies.state, left_out, share, storing.result())
 
     async def _capture_at_end(self, part: wire.SavePart) -> None:
         await self._ended.wait()
@@ -132,10 +132,10 @@ class Captures:
         left_out = await in_thread(self._left_out)
         copies = Copies(files.state, files.folders.file)
         share = await in_thread(self._upload_checkpoint_dir, part, copies, left_out)
-        listing, stored = ListingId(), Stored([], {})
+        stored = Stored(ListingId(), [], {})
         if len(files.resumed_folders) > 1:
-            listing, stored, _ = await asyncio.shield(files.final)
-        await in_thread(self._describe, part, files.state, left_out, share, listing, stored)
+            stored = await asyncio.shield(files.final)
+        await in_thread(self._describe, part, files.state, left_out, share, stored)
 
     def _left_out(self) -> set[str]:
         with self._files.lock:
@@ -166,13 +166,7 @@ class Captures:
         return self._files.checkpoint_upload.upload(part.id, state, sources, self._last.share)
 
     def _describe(
-        self,
-        part: wire.SavePart,
-        state: State,
-        left_out: set[str],
-        share: Share,
-        listing: ListingId,
-        stored: Stored,
+        self, part: wire.SavePart, state: State, left_out: set[str], share: Share, stored: Stored
     ) -> None:
         for path, error in stored.errors.items():
             if not is_within(path, left_out):
@@ -193,7 +187,7 @@ class Captures:
         part.changed = digests.everything != self._last.digests.everything
         part.state_changed = digests.without_logs != self._last.digests.without_logs
         if listed:
-            part.listing.CopyFrom(listing)
+            part.listing.CopyFrom(stored.id)
             part.listing_sha256 = digests.everything
             # What was only restored is on every worker, and counts once.
             counted = (e for e in listed if e.origin == Origin.WRITTEN or not self._worker)

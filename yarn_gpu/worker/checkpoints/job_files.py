@@ -9,10 +9,9 @@ import contextlib
 import logging
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -22,7 +21,7 @@ from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.entries import CHECKPOINT, OUTPUT, WORK, Origin, printable, top_of
 from yarn_gpu.storage.listings import Header, Listings
 from yarn_gpu.storage.store import is_unreachable
-from yarn_gpu.storage.uploads import OnBytes, Source, Uploader
+from yarn_gpu.storage.uploads import Source, Uploader
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import ListingId
 from yarn_gpu.worker.files.checkpoint_upload import CheckpointUpload, Share
@@ -30,13 +29,12 @@ from yarn_gpu.worker.files.copies import Copies
 from yarn_gpu.worker.files.file_clock import FileClock
 from yarn_gpu.worker.files.folder_sync import FolderSync, PendingListing, Stored
 from yarn_gpu.worker.files.folders import State
+from yarn_gpu.worker.files.names import shown
 from yarn_gpu.worker.files.save_detector import SaveDetector
-from yarn_gpu.worker.files.size_limit import SizeLimit, downloaded_data
+from yarn_gpu.worker.files.size_limit import downloaded_data, within_limit
 from yarn_gpu.worker.processes.procfs import OpenFile
 from yarn_gpu.worker.processes.shims import Shims
 from yarn_gpu.worker.setup.preparation import WorkerContext
-
-Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
 # Looks and uploads begin often, and slow down to these as the attempt gets older.
@@ -51,49 +49,26 @@ _LISTING_POLL_S = 1.0
 _MAX_WARNINGS = 10
 
 
-class Final(NamedTuple):
-    """The last listing of the attempt."""
-
-    listing: ListingId
-    stored: Stored
-    warnings: list[str]
-
-
 class JobFiles:
-    """Decides when the kept folders are scanned and uploaded, and reports what is stored.
-
-    It writes into the worker's report, and calls `changed` when that should not wait.
-    """
+    """Decides when the kept folders are scanned and uploaded, and reports what is stored."""
 
     def __init__(
-        self,
-        context: WorkerContext,
-        shims: Shims,
-        attempt: int,
-        report: wire.WorkerReport,
-        changed: Callable[[], None],
-        on_bytes: OnBytes,
-        mask: Callable[[str], str],
+        self, context: WorkerContext, shims: Shims, attempt: int, mask: Callable[[str], str]
     ) -> None:
         task, restored, policy = context.task, context.restored_files, context.policy
-        opener = context.retries.open_store
+        opener, report, system = context.retries.open_store, context.report, context.system
         self.folders = context.folders
-        self.system = system = context.folders.system
         self._context = context
         self._shims = shims
         self._report = report
-        self._changed = changed
-        self._on_bytes = on_bytes
         self._mask = mask
         # Each uploader has its own threads, so that a save never queues behind a large folder.
-        self._uploaders = for_folders, for_saves = [Uploader(on_bytes, system) for _ in range(2)]
+        self._uploaders = [Uploader(context.on_bytes, system) for _ in range(2)]
+        for_folders, for_saves = self._uploaders
         listed = {path: each for path, each in restored.kept.items() if not each[1].place}
+        owner = ListingId(attempt=attempt, worker=report.worker)
         self.sync = FolderSync(
-            Listings(opener(task.folder)),
-            for_folders,
-            self.folders,
-            ListingId(attempt=attempt, worker=report.worker),
-            listed,
+            Listings(opener(task.folder)), for_folders, self.folders, owner, listed
         )
         self.checkpoint_upload = CheckpointUpload(
             CheckpointLayout(task, opener), for_saves, report.worker, own_dir=bool(policy.dir)
@@ -110,7 +85,6 @@ class JobFiles:
             alone=len(task.nodes) == 1,
             steady_ns=self.clock.steady_ns,
         )
-        self._limit = SizeLimit(task.max_kept_bytes, task.max_kept_files)
         # Hold this lock to look at the folders, and to ask the detector.
         self.lock = system.condition()
         # Calls of the detector from the event loop, which must not wait for a long look.
@@ -129,7 +103,8 @@ class JobFiles:
         self._unpublished: dict[tuple[int, int], Share] = {}
         self._last_save_listing: ListingId | None = None
         self._storing: asyncio.Future[None] | None = None
-        self.final: asyncio.Future[Final] | None = None
+        # The last listing of the attempt.
+        self.final: asyncio.Future[Stored] | None = None
         report.warnings.extend(restored.warnings)
 
     def close(self) -> None:
@@ -149,7 +124,7 @@ class JobFiles:
             state = self.folders.scan()
             if open_files is None:
                 open_files = self.open_files() if state else {}
-            self.state, self.over_limit = self._limit.apply(state)
+            self.state, self.over_limit = within_limit(state, self._context.task)
             self._writing = open_files
             self._ever_mapped.update(path for path, file in open_files.items() if file.also_reads)
             if not self.saves_by_library:
@@ -170,9 +145,8 @@ class JobFiles:
         return {self.folders.kept_path(file): each for file, each in found.items()}
 
     def _resumed(self, state: State) -> State:
-        return {
-            path: found for path, found in state.items() if top_of(path) in self.resumed_folders
-        }
+        folders = self.resumed_folders
+        return {path: found for path, found in state.items() if top_of(path) in folders}
 
     def listed(self, state: State) -> State:
         """The part of `state` that belongs in this worker's listings."""
@@ -186,7 +160,7 @@ class JobFiles:
 
     async def keep_storing(self) -> None:
         """Upload now and then, so that a stop has little to send and `outputs` works meanwhile."""
-        monotonic_s = self.system.monotonic_s
+        monotonic_s = self._context.system.monotonic_s
         start_s = store_at_s = monotonic_s()
         look_s = 0.0
 
@@ -243,14 +217,14 @@ class JobFiles:
         kept = self._report.kept_files
         kept.count, kept.size_bytes, kept.unstored_bytes = len(sizes), sum(sizes), unstored_bytes
         self._report.wrote_checkpoint_dir = self._has_files(state, CHECKPOINT, self._restored)
-        self.warn_once("limit", self.over_limit)
-        self.warn_once("data", data)
+        self._warn_once("limit", self.over_limit)
+        self._warn_once("data", data)
 
-    def warn_once(self, topic: str, warning: str) -> None:
+    def _warn_once(self, topic: str, warning: str) -> None:
         if warning and topic not in self._advised:
             self._advised.add(topic)
             self._report.warnings.append(self._mask(warning))
-            self._changed()
+            self._context.changed()
 
     def _has_files(self, state: State, folder: str, but: State) -> bool:
         """Whether the job has written a file in `folder`, other than those that match `but`."""
@@ -274,7 +248,7 @@ class JobFiles:
         # Without a copy, a file is read where it lies.
         with contextlib.suppress(OSError):
             pending.copies.make(self.sync.unstored(pending.state))
-        self.system.start_thread(lambda: self._store_beside_save(pending))
+        self._context.system.start_thread(lambda: self._store_beside_save(pending))
         return pending
 
     def _store_beside_save(self, pending: PendingListing) -> None:
@@ -304,7 +278,7 @@ class JobFiles:
         """Wait briefly for a large folder, but through an outage for the small files."""
         waited_s = 0.0
         while waited_s < _LISTING_WAIT_S and not pending.has_listing.wait(_LISTING_POLL_S):
-            if not (pending.copies.any and self._context.retries.cause):
+            if not (pending.copies.made and self._context.retries.cause):
                 waited_s += _LISTING_POLL_S
         if pending.error and is_unreachable(pending.error):
             raise pending.error
@@ -326,22 +300,21 @@ class JobFiles:
         await self._describe(self.state)
         report = self._report
         report.over_limit = self._mask(self.over_limit)
-        report.has_results = any(
-            self._has_files(self.state, top, {}) for top in (OUTPUT, CHECKPOINT)
-        )
+        result_folders = (OUTPUT, CHECKPOINT)
+        report.has_results = any(self._has_files(self.state, top, {}) for top in result_folders)
         with_save = self._last_save_listing if ends_with_save else None
         self.final = asyncio.ensure_future(in_thread(self._store_last, finished, with_save))
         self.final.add_done_callback(self._report_end)
 
-    def _store_last(self, finished: bool, with_save: ListingId | None) -> Final:
+    def _store_last(self, finished: bool, with_save: ListingId | None) -> Stored:
         with self.lock:
             state = self.listed(self.state)
             pending = self.sync.begin(state)
         unreadable = [
-            f"{_shown(path)} was not kept: {why}." for path, why in self.folders.errors.items()
+            f"{shown(path)} was not kept: {why}." for path, why in self.folders.errors.items()
         ]
         links = [
-            f"{_shown(path)} was not kept: it is a link out of the folders that are stored."
+            f"{shown(path)} was not kept: it is a link out of the folders that are stored."
             for path, found in state.items()
             if top_of(path) == OUTPUT and found.target and not found.is_file
             if found.kept_target not in state
@@ -352,9 +325,9 @@ class JobFiles:
             self.sync.repeat_as(with_save)
         self.sync.collect_garbage(at_end=True)
         errors = {path: OSError(why) for path, why in self.folders.errors.items()} | stored.errors
-        return Final(pending.id, Stored(stored.entries, errors), warnings)
+        return stored._replace(errors=errors)
 
-    def _report_end(self, final: asyncio.Future[Final]) -> None:
+    def _report_end(self, final: asyncio.Future[Stored]) -> None:
         if final.cancelled():
             return
         report, cause = self._report, ""
@@ -362,9 +335,9 @@ class JobFiles:
             if not isinstance(error, OSError):
                 _log.error("The job's files could not be stored", exc_info=error)
             cause, report.files_outage = explained(error), is_unreachable(error)
-        elif errors := final.result().stored.errors:
+        elif errors := final.result().errors:
             others = f" (and {len(errors) - 1:,} more)" if len(errors) > 1 else ""
-            cause = f"{_shown(min(errors))}{others}: {explained(errors[min(errors)])}"
+            cause = f"{shown(min(errors))}{others}: {explained(errors[min(errors)])}"
         else:
             report.kept_files.unstored_bytes = 0
             for warning in final.result().warnings[:1]:
@@ -373,20 +346,8 @@ class JobFiles:
             report.files_error = self._mask(f"could not store its files: {cause.rstrip('.')}.")
             report.warnings.append(report.files_error)
         report.storing_files = False
-        self._changed()
-
-    async def while_showing_progress(self, work: Awaitable[Result]) -> Result:
-        """Report progress during `work`, since a long scan moves no bytes but is no stall."""
-        task = asyncio.ensure_future(work)
-        while not (await asyncio.wait([task], timeout=1))[0]:
-            self._on_bytes(1)
-        return task.result()
+        self._context.changed()
 
 
 def explained(error: BaseException) -> str:
     return printable(getattr(error, "strerror", None) or str(error))[:500]
-
-
-def _shown(path: str) -> str:
-    top, _, rest = path.partition("/")
-    return printable(rest)[:300] or f"The {top} folder"

@@ -6,17 +6,17 @@ state for a capture, or signal the ranks, and let them go on.
 """
 
 import asyncio
-import contextlib
 import signal
 from collections.abc import Callable, Mapping
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.spec import CheckpointPolicy
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.checkpoints.job_files import JobFiles
 from yarn_gpu.worker.files.save_detector import QUIET_S, UnfinishedError
 from yarn_gpu.worker.processes.procfs import OpenFile
 from yarn_gpu.worker.processes.shims import Shims
+from yarn_gpu.worker.setup.preparation import WorkerContext
 
 _POLL_S = 0.05
 # How long a worker tries to pause its ranks between two saves, while the others' are paused.
@@ -31,15 +31,8 @@ _MIN_WAIT_S, _MAX_WAIT_S = 10.0, 120.0
 class Pauser:
     """Follows the master's `Pause` orders, and tells the detector how the ranks ended."""
 
-    def __init__(
-        self,
-        files: JobFiles,
-        shims: Shims,
-        policy: CheckpointPolicy,
-        report: wire.WorkerReport,
-        changed: Callable[[], None],
-    ) -> None:
-        """It writes into `report`, and calls `changed` each time."""
+    def __init__(self, context: WorkerContext, files: JobFiles, shims: Shims) -> None:
+        policy = context.policy
         # Called with the ranks paused, once the master orders the job's signal.
         self.on_signal: Callable[[], None] = lambda: None
         # Since when the ranks are paused, if they are.
@@ -47,10 +40,11 @@ class Pauser:
         self._files = files
         self._detector = files.detector
         self._now_s = files.clock.now_s
-        self._system = files.system
+        self._system = context.system
         self._shims = shims
-        self._report = report
-        self._changed = changed
+        self._report = context.report
+        self._changed = context.changed
+        self._on_bytes = context.on_bytes
         self._wait_s = min(_MAX_WAIT_S, max(_MIN_WAIT_S, policy.every_s or 0))
         self._named_signal = signal.Signals[policy.signal] if policy.signal else None
         self._order = wire.WorkerOrder()
@@ -87,20 +81,15 @@ class Pauser:
                 self._report_phase(wire.PAUSE_PHASE_QUIET if is_quiet else 0, obstacle)
                 wait_s = self._wait_between_looks_s(began_s, self._watching_s)
             elif report.phase < wire.PAUSE_PHASE_PAUSED:
-                is_paused = await in_thread(
-                    self._pause_between_saves, pause, 0 if pause.hurry else _TRY_PAUSE_S
-                )
-                self._report_phase(
-                    wire.PAUSE_PHASE_PAUSED if is_paused else wire.PAUSE_PHASE_MISSED
-                )
+                try_for_s = 0 if pause.hurry else _TRY_PAUSE_S
+                paused = await in_thread(self._pause_between_saves, pause, try_for_s)
+                self._report_phase(wire.PAUSE_PHASE_PAUSED if paused else wire.PAUSE_PHASE_MISSED)
                 continue
             if self._order.signal:
                 # MPI has yet to start some ranks, and may be among the paused.
                 self._resume()
                 wait_s = _POLL_S
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(wait_s):
-                    await self._ordered.wait()
+            await wait_for_event(self._ordered, wait_s)
 
     @property
     def is_paused_for_capture(self) -> bool:
@@ -122,11 +111,6 @@ class Pauser:
             report.phase, report.obstacle = wire.PausePhase.ValueType(phase), obstacle
             self._changed()
 
-    def _begin_watch(self) -> None:
-        self._watching_s = self._watching_s or self._system.monotonic_s()
-        cadence = self._detector.cadence
-        self._files.before_next_look.append(lambda: cadence.begin_watch(self._now_s()))
-
     def _end_watch(self) -> None:
         if self._watching_s is not None:
             self._watching_s = None
@@ -142,7 +126,9 @@ class Pauser:
 
     def _is_between_saves(self, pause: wire.Pause) -> bool:
         with self._files.lock:
-            self._begin_watch()
+            self._watching_s = self._watching_s or self._system.monotonic_s()
+            cadence = self._detector.cadence
+            self._files.before_next_look.append(lambda: cadence.begin_watch(self._now_s()))
             self._files.look()
             has_waited = self._system.monotonic_s() - (self._watching_s or 0) >= self._wait_s
             may_settle = has_waited and not pause.stops
@@ -203,20 +189,20 @@ class Pauser:
 
     async def before_terminating(self) -> None:
         """The ranks are about to get SIGTERM, after a fault or a cancel. They stay paused."""
-        if self._is_watched() and self._report.phase < wire.WORKER_PHASE_SUCCEEDED:
+        if self._may_be_saving():
             self._resume()
-            await in_thread(
-                self._pause_between_saves, wire.Pause(stops=True, hurry=True), _LAST_SAVE_S
-            )
+            pause = wire.Pause(stops=True, hurry=True)
+            await in_thread(self._pause_between_saves, pause, _LAST_SAVE_S)
             await in_thread(self._note_signal)
 
     def before_killing(self) -> None:
         """The paused ranks are about to get SIGKILL, which must not wait for a look."""
-        if self._is_watched() and self._report.phase < wire.WORKER_PHASE_SUCCEEDED:
+        if self._may_be_saving():
             self._killed = self._files.open_files(), self._now_s()
 
-    def _is_watched(self) -> bool:
-        return self._shims.has_ranks and not self._files.saves_by_library
+    def _may_be_saving(self) -> bool:
+        is_running = self._shims.has_ranks and self._report.phase < wire.WORKER_PHASE_SUCCEEDED
+        return is_running and not self._files.saves_by_library
 
     def rank_crashed(self, ago_s: float) -> None:
         """A rank died of a signal that was not ours. If it was paused, its work ended earlier."""
@@ -237,7 +223,11 @@ class Pauser:
                     self._detector.crashed(self._crashed_s)
 
         self.paused_s = self._files.paused_at_s = None
-        await self._files.while_showing_progress(in_thread(look))
+        looking = asyncio.ensure_future(in_thread(look))
+        # A long scan moves no bytes, and the master must not take it for a stall.
+        while not (await asyncio.wait([looking], timeout=1))[0]:
+            self._on_bytes(1)
+        looking.result()
 
     def _wait_between_looks_s(self, look_began_s: float, watching_since_s: float | None) -> float:
         """Looks take at most half of a core, and become rare if a save never seems to end."""

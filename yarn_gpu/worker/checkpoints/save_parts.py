@@ -17,6 +17,7 @@ from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.checkpoints.captures import Captures
 from yarn_gpu.worker.checkpoints.job_files import JobFiles, explained
 from yarn_gpu.worker.files.folder_sync import PendingListing
+from yarn_gpu.worker.setup.preparation import WorkerContext
 
 _log = logging.getLogger(__name__)
 # With this many saves unpublished a rank waits, or a slow store would fill the node's disk.
@@ -45,20 +46,15 @@ class _Save:
 class SaveParts:
     """Follows the ranks into and out of each save, and uploads its files once all have left."""
 
-    def __init__(
-        self,
-        files: JobFiles,
-        captures: Captures,
-        report: wire.WorkerReport,
-        changed: Callable[[], None],
-    ) -> None:
+    def __init__(self, context: WorkerContext, files: JobFiles, captures: Captures) -> None:
         self.on_open: Callable[[], None] = lambda: None
         self.released = asyncio.Event()
         self._files = files
-        self._now_s = files.system.monotonic_s
+        self._start_thread = context.system.start_thread
+        self._now_s = context.system.monotonic_s
         self._captures = captures
-        self._report = report
-        self._changed = changed
+        self._report = context.report
+        self._changed = context.changed
         self._saves: dict[SaveKey, _Save] = {}
         # A script may enter `checkpoint()` on rank 0 alone. Its other ranks then go on to the next
         # step, where at a stop they wait for rank 0 for ever. So note who enters, and who passes.
@@ -134,9 +130,8 @@ class SaveParts:
             await asyncio.sleep(_POLL_S)
         # A rank that is still saving has them noted when it leaves.
         if save.pending or save.entered.keys() <= save.left:
-            await asyncio.wait(
-                [asyncio.wrap_future(self._pending_listing(save))], timeout=_LOOK_WAIT_S
-            )
+            looking = asyncio.wrap_future(self._pending_listing(save))
+            await asyncio.wait([looking], timeout=_LOOK_WAIT_S)
 
     def _wait_for_others_s(self, key: SaveKey, save: _Save) -> float:
         others = self._steps.keys() - save.left - self._non_savers
@@ -146,7 +141,7 @@ class SaveParts:
         return _NEWCOMER_WAIT_S if others else 0
 
     def _pending_listing(self, save: _Save) -> Future[PendingListing | None]:
-        save.pending = save.pending or self._files.system.start_thread(self._files.begin_save)
+        save.pending = save.pending or self._start_thread(self._files.begin_save)
         return save.pending
 
     def abort(self, key: SaveKey, rank: int, cause: str) -> None:
@@ -204,9 +199,8 @@ class SaveParts:
             if key.capture:
                 await self._captures.capture(part, lambda: self._enter_upload(save))
             elif not save.part.error:
-                await in_thread(
-                    self._files.upload_save, save.folder, part, self._pending_listing(save)
-                )
+                beside = self._pending_listing(save)
+                await in_thread(self._files.upload_save, save.folder, part, beside)
         except Exception as error:
             if not isinstance(error, OSError):
                 _log.exception("A save failed")

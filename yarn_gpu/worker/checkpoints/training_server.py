@@ -5,6 +5,7 @@ import base64
 import contextlib
 import json
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,14 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.protocol.save_ids import SaveKey
 from yarn_gpu.storage.metrics.limits import MAX_METRICS
 from yarn_gpu.storage.metrics.points import Points
 from yarn_gpu.training._slot import Slot
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.checkpoints.save_parts import SaveParts
-from yarn_gpu.worker.metrics.recorder import Recorder, plain_name
+from yarn_gpu.worker.metrics.recorder import plain_name
 from yarn_gpu.worker.processes.stack_signal import stalled_stack
+from yarn_gpu.worker.ranks.monitor import Monitor
+from yarn_gpu.worker.setup.preparation import WorkerContext
 
 _MAX_LINE_BYTES = 1 << 20
 _POLL_S = 0.02
@@ -45,30 +49,28 @@ class _Rank:
 
 
 class TrainingServer:
-    """Answers the ranks' calls of the training library, and reads their steps from their slots.
-
-    It writes into `report`, and calls `changed` when that should not wait for the heartbeat.
-    """
+    """Answers the ranks' calls of the training library, and reads their steps from their slots."""
 
     def __init__(
-        self,
-        scratch: Path,
-        facts: dict[str, Any],
-        saves: SaveParts,
-        recorder: Recorder,
-        report: wire.LibraryReport,
-        changed: Callable[[], None],
-        mask: Callable[[str], str],
+        self, context: WorkerContext, start: wire.Start, saves: SaveParts, monitor: Monitor
     ) -> None:
         self.on_all_closed: Callable[[], None] = lambda: None
-        self._mask = mask
-        self.socket = scratch / "training.sock"
-        self._scratch = scratch
-        self._facts = facts
+        self.socket = context.scratch / "training.sock"
+        # What each rank is told when it attaches.
+        self._facts: dict[str, Any] = {
+            "step": context.restored.step if context.restored else 0,
+            "resume_from": str(context.save_folder) if context.save_folder else None,
+            "params": context.spec.params,
+            "every_steps": context.policy.every_steps,
+            "keeps_best": context.policy.best is not None,
+            "gpus": sum(not gpu.simulated for gpu in start.gpus),
+            "cpus": min(context.task.worker_resources.cpus, os.cpu_count() or 1),
+        }
         self._saves = saves
-        self._recorder = recorder
-        self._report = report
-        self._changed = changed
+        self._recorder = monitor.recorder
+        self._log = monitor.log
+        self._report = context.report.library
+        self._changed = context.changed
         self._server: asyncio.Server | None = None
         self._ranks: list[_Rank] = []
         self._barrier = wire.Fence()
@@ -97,7 +99,7 @@ class TrainingServer:
             self._wake.set()
 
     def refresh(self) -> None:
-        """Read the slots. A save is looked at too, since a rank may go past one without a word."""
+        """Read the slots. The saves are checked too, since a rank may pass one without a call."""
         ranks = self._training_ranks()
         steps = {index: rank.slot.read()[0] for index, rank in ranks.items()}
         if ranks:
@@ -120,15 +122,15 @@ class TrainingServer:
             report.pulses.add(rank=rank.number, step=step, events=rank.events, done=done)
         report.in_long_phase = any(r.paused_until_s > now_s and not r.closed for r in self._ranks)
 
-    async def report_stacks(self, log: Callable[[int, str], object]) -> None:
+    async def report_stacks(self) -> None:
         alive = [rank for rank in self._training_ranks().values() if not rank.closed]
-        taken = await asyncio.gather(
-            *(in_thread(stalled_stack, r.number, r.pid, r.stack_file, self._mask) for r in alive)
-        )
+        mask = self._log.mask
+        asked = (in_thread(stalled_stack, r.number, r.pid, r.stack_file, mask) for r in alive)
+        taken = await asyncio.gather(*asked)
         for stack, lines in taken:
             title = "was here when the job stalled:" if lines else "gave no stack."
             for line in (f"yarn-gpu: Rank {stack.rank} {title}", *lines):
-                log(stack.rank, line)
+                self._log.add(stack.rank, "stderr", line)
         self._report.stacks.extend(stack for stack, _ in taken)
         self._changed()
 
@@ -145,12 +147,12 @@ class TrainingServer:
             if rank.world_size >= largest or rank.has_saved or rank.slot.read()[0]:
                 by_number[rank.number][index] = rank
         chosen: dict[int, _Rank] = {}
-        for twins in by_number.values():
-            alive = {index: rank for index, rank in twins.items() if not rank.closed} or twins
+        for same_number in by_number.values():
+            alive = {i: rank for i, rank in same_number.items() if not rank.closed} or same_number
             active = {i: rank for i, rank in alive.items() if rank.has_saved or rank.slot.read()[0]}
             if not active:
                 active = {min(alive): alive[min(alive)]}
-            elif all(rank.closed for rank in twins.values()):
+            elif all(rank.closed for rank in same_number.values()):
                 active = {max(active): active[max(active)]}
             chosen |= active
         return chosen
@@ -166,9 +168,7 @@ class TrainingServer:
             self.refresh()
             unserved = self._ranks and self._report.served != barrier.number
             busy = barrier != written or unserved or self._saves.writing
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_S if busy else None):
-                    await self._wake.wait()
+            await wait_for_event(self._wake, _POLL_S if busy else None)
 
     def _write(self, barrier: wire.Fence) -> bool:
         announced = barrier.number if barrier.HasField("after_step") else barrier.number - 1
@@ -194,17 +194,15 @@ class TrainingServer:
             contextlib.suppress(EOFError, ConnectionError),
         ):
             hello = json.loads(await reader.readuntil())
-            path = self._scratch / f"slot-{len(self._ranks)}"
-            index, rank = (
-                len(self._ranks),
-                _Rank(
-                    hello["rank"],
-                    hello["world_size"],
-                    hello["pid"],
-                    Path(hello.get("stack_file", "")),
-                    Slot(str(path)),
-                    self._report.fence,
-                ),
+            index = len(self._ranks)
+            path = self.socket.with_name(f"slot-{index}")
+            rank = _Rank(
+                hello["rank"],
+                hello["world_size"],
+                hello["pid"],
+                Path(hello.get("stack_file", "")),
+                Slot(str(path)),
+                self._report.fence,
             )
             self._ranks.append(rank)
             at_end.callback(self._closed, rank)
@@ -242,11 +240,13 @@ class TrainingServer:
                     case {"verb": "end", "metrics": metrics, "stops": stops}:
                         # Otherwise a crash would leave a gap before the step that is resumed from.
                         self._recorder.store_soon()
-                        await self._saves.end(key, index, _bounded(metrics), stops=stops)
+                        first = list(metrics)[:MAX_METRICS]
+                        kept = {plain_name(name): metrics[name] for name in first}
+                        await self._saves.end(key, index, kept, stops=stops)
                         rank.events += 1
                         reply()
                     case {"verb": "abort", "cause": cause}:
-                        cause = self._mask(cause)[:300].encode(errors="replace").decode()
+                        cause = self._log.mask(cause)[:300].encode(errors="replace").decode()
                         self._saves.abort(key, index, f"rank {rank.number} raised {cause}")
                         reply()
 
@@ -254,7 +254,3 @@ class TrainingServer:
         rank.closed = True
         if all(each.closed for each in self._ranks):
             self.on_all_closed()
-
-
-def _bounded(metrics: dict[str, float]) -> dict[str, float]:
-    return {plain_name(name): value for name, value in list(metrics.items())[:MAX_METRICS]}

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from yarn_gpu.base.threads import in_thread
@@ -47,7 +47,7 @@ def _of_rank(
     file = file.resolve()
     pythons = [pid for pid in below if _writes_to(pid, file)][:_MAX_PROCESSES]
     if not pythons:
-        names = ", ".join(sorted(set(_names(below)))[:5]) or "nothing"
+        names = ", ".join(sorted(set(map(procfs.name_of, below)) - {""})[:5]) or "nothing"
         missing = f"It runs {names}: no Python 3, or one that ignores PYTHONPATH."
         return [Stack(missing=mask(missing))]
     children = {child for pid in pythons for child in tree.below(pid)}
@@ -69,9 +69,3 @@ def _writes_to(pid: int, file: Path) -> bool:
                 if os.readlink(entry) == str(file):
                     return True
     return False
-
-
-def _names(pids: list[int]) -> Iterator[str]:
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            yield Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()

@@ -36,7 +36,9 @@ class CheckpointDir:
             fcntl.flock(self._held, fcntl.LOCK_SH)
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            owner = self._owner()
+            # The owner is the allocation whose container the link leads into.
+            number = self.path.resolve().name.removeprefix("checkpoint-")
+            owner = int(number) if number.isdecimal() and self.path.exists() else -1
             if owner > self._allocation:
                 # This worker was given up while it was paused, and the job has moved on.
                 raise YarnGpuError("a later start of the job has taken over its checkpoint folder")
@@ -45,11 +47,6 @@ class CheckpointDir:
                 self.path.unlink(missing_ok=True)
                 self.path.symlink_to(self.target)
                 self.is_owner = True
-
-    def _owner(self) -> int:
-        """The allocation whose container the link leads into, or -1."""
-        number = self.path.resolve().name.removeprefix("checkpoint-")
-        return int(number) if number.isdecimal() and self.path.exists() else -1
 
     def unlink(self) -> None:
         with contextlib.suppress(OSError):

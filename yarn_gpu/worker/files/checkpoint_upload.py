@@ -87,10 +87,8 @@ class CheckpointUpload:
         pack_names = (f"{OUR_PREFIX}pack-{self._worker}-{number}" for number in itertools.count())
         uploads = []
         for batch in batches(sources, pack=small >= _PACK_FROM_FILES and not self._own_dir):
-            is_pack = len(batch) > 1
-            name = (
-                next(pack_names) if is_pack else stored_name(batch[0].entry.path, store.url, state)
-            )
+            path = batch[0].entry.path
+            name = next(pack_names) if len(batch) > 1 else stored_name(path, store.url, state)
             work = functools.partial(self._uploader.upload, store, folder, name, batch)
             uploads.append(self._uploader.submit(work, batch))
         # The master clears a failed save away, so nothing may arrive after we have reported it.

@@ -22,21 +22,15 @@ class Copies:
         self.state = state
         self._local = local
         self._folder: str | None = None
-        self._copied: dict[str, str] = {}
-
-    def __contains__(self, path: str) -> bool:
-        return path in self._copied
-
-    @property
-    def any(self) -> bool:
-        return bool(self._copied)
+        # By kept path, the file that has its copy.
+        self.made: dict[str, str] = {}
 
     def make(self, paths: Iterable[str], *, whatever_the_size: bool = False) -> None:
         """Copy the newest files first, since those are the likeliest to change again."""
         bytes_left = _MAX_BYTES
         for path in sorted(paths, key=lambda path: self.state[path].changed_ns, reverse=True):
             size_bytes = self.state[path].size_bytes
-            if size_bytes <= bytes_left and len(self._copied) < _MAX_FILES:
+            if size_bytes <= bytes_left and len(self.made) < _MAX_FILES:
                 bytes_left -= size_bytes
             elif not whatever_the_size or names.is_log(path):
                 continue
@@ -48,18 +42,18 @@ class Copies:
 
     def _copy(self, path: str) -> None:
         self._folder = self._folder or tempfile.mkdtemp(prefix="copies-", dir=os.getcwd())
-        source, copy = self.source(path), f"{self._folder}/{len(self._copied)}"
+        source, copy = self.source(path), f"{self._folder}/{len(self.made)}"
         free_bytes = shutil.disk_usage(self._folder).free
         check_space("the container's disk", free_bytes, source.entry.size_bytes, "a copy")
         with open(copy, "wb") as file:
             file.writelines(read_source(source))
         os.utime(copy, ns=(source.entry.modified_ns,) * 2)
-        self._copied[path] = copy
+        self.made[path] = copy
 
     def source(self, path: str) -> Source:
         entry = self.state[path].entry(path)
-        if path in self._copied:
-            return Source(self._copied[path], entry)
+        if path in self.made:
+            return Source(self.made[path], entry)
         return Source(self._local(path), entry, may_grow=names.is_log(path))
 
     def remove(self) -> None:

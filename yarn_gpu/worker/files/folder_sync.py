@@ -9,7 +9,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from yarn_gpu.worker.files import names
 from yarn_gpu.worker.files.copies import Copies
 from yarn_gpu.worker.files.folders import Folders, Found, State
 
+# While files upload, a listing is written again and again. Each version is an edition.
 _EDITION_EVERY_S = 1.0
 # Someone may still be downloading content that a running job has just replaced.
 _GARBAGE_AGE_S = 120.0
@@ -46,9 +47,13 @@ class PendingListing:
 
 
 class Stored(NamedTuple):
+    """A listing that has been written."""
+
+    id: ListingId
     entries: list[Entry]
     # Of local files. The listing has such a file as it was stored before, if it was.
     errors: dict[str, OSError]
+    warnings: Sequence[str] = ()
 
 
 class FolderSync:
@@ -147,11 +152,10 @@ class FolderSync:
                         entries[path] = self._note_stored(path, pending, result)
                 self._reusable.pop(upload, None)
             left = [path for paths in uploads.values() for path, _ in paths]
-            is_awaited = not pending.has_listing.is_set() and not any(
-                p in pending.copies for p in left
-            )
+            has_copies_left = any(path in pending.copies.made for path in left)
+            is_awaited = not (pending.has_listing.is_set() or has_copies_left)
             now_s = self._system.monotonic_s()
-            is_due = now_s >= due_s or (is_awaited and count == 0 and pending.copies.any)
+            is_due = now_s >= due_s or (is_awaited and count == 0 and bool(pending.copies.made))
             if uploads and is_due:
                 edition = replace(header, files_left=len(left) + len(errors) + len(skip))
                 self._write(pending, edition, entries)
@@ -161,7 +165,7 @@ class FolderSync:
                 if is_awaited:
                     pending.has_listing.set()
         listed = self._write(pending, replace(header, files_left=len(errors) + len(skip)), entries)
-        return Stored(listed, errors)
+        return Stored(pending.id, listed, errors, header.warnings)
 
     def _plan(
         self, pending: PendingListing, skip: set[str]
@@ -172,7 +176,7 @@ class FolderSync:
         groups: dict[tuple[str, bool], list[Source]] = {}
         # Hard links, and links that were followed, are one file.
         first_paths: dict[tuple[int, int, int], str] = {}
-        twins: dict[str, list[str]] = {}
+        same_files: dict[str, list[str]] = {}
         self._uploading = {p: each for p, each in self._uploading.items() if not each[1].done()}
         for path, found in pending.state.items():
             known = self._stored.get(path)
@@ -183,28 +187,32 @@ class FolderSync:
             if not self._lacks(path, found) or path in skip:
                 continue
             running = self._uploading.get(path)
-            if running and running[0] == found and path not in pending.copies:
+            if running and running[0] == found and path not in pending.copies.made:
                 uploads.setdefault(running[1], []).append((path, path))
                 continue
             identity = (found.inode, found.size_bytes, found.modified_ns)
             if found.size_bytes >= SMALL_BYTES and first_paths.setdefault(identity, path) != path:
-                twins.setdefault(first_paths[identity], []).append(path)
+                same_files.setdefault(first_paths[identity], []).append(path)
                 continue
             # Files that the job rewrites get packs of their own, which are soon garbage as a whole.
             groups.setdefault((top_of(path), bool(known)), []).append(pending.copies.source(path))
         large = [e for _, e in self._stored.values() if e.size_bytes >= SMALL_BYTES]
-        self._stored = {
-            path: known for path, known in self._stored.items() if path in pending.state
-        }
+        self._stored = {path: each for path, each in self._stored.items() if path in pending.state}
         self._stored_at = {path: at for path, at in self._stored_at.items() if path in self._stored}
-        for batch in _smallest_first(groups):
+        planned = (
+            batch
+            for sources in groups.values()
+            for batch in batches(sorted(sources, key=lambda source: source.entry.path))
+        )
+        # The smallest go first, so that a stop which cuts the uploads short loses the fewest files.
+        for batch in sorted(planned, key=lambda batch: max(s.entry.size_bytes for s in batch)):
             upload = self._uploader.submit(functools.partial(self._upload, batch, large), batch)
             uploads[upload] = []
             size_bytes = batch[0].entry.size_bytes
             self._reusable[upload] = [entry for entry in large if entry.size_bytes == size_bytes]
             for path in (source.entry.path for source in batch):
                 self._uploading[path] = (pending.state[path], upload)
-                uploads[upload] += [(each, path) for each in (path, *twins.get(path, ()))]
+                uploads[upload] += [(each, path) for each in (path, *same_files.get(path, ()))]
         return entries, uploads
 
     def _upload(self, batch: list[Source], large: list[Entry]) -> Uploaded:
@@ -257,10 +265,8 @@ class FolderSync:
         with self._lock:
             is_same = not (entries or header.warnings or header.files_left)
             if self._newest:
-                is_same = (replace(self._newest[1], stored={}), self._newest[2]) == (
-                    header,
-                    entries,
-                )
+                _, newest_header, newest_entries = self._newest
+                is_same = replace(newest_header, stored={}) == header and newest_entries == entries
             # An earlier listing that is still pending could otherwise be taken for this one.
             if is_same and self._pending_count == 1:
                 return entries
@@ -309,13 +315,3 @@ class FolderSync:
                 self._store.remove(path)
                 with self._lock:
                     self._content.pop(path, None)
-
-
-def _smallest_first(groups: Mapping[tuple[str, bool], list[Source]]) -> Iterator[list[Source]]:
-    """Order the uploads so that a stop which cuts them short loses the fewest files."""
-    found = (
-        batch
-        for sources in groups.values()
-        for batch in batches(sorted(sources, key=lambda source: source.entry.path))
-    )
-    yield from sorted(found, key=lambda batch: max(each.entry.size_bytes for each in batch))

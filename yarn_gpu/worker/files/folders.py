@@ -3,14 +3,27 @@
 import os
 import stat
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from yarn_gpu.base.system import System
+from yarn_gpu.bundles.snapshot.gitignore import last_match, rules_of
 from yarn_gpu.storage.entries import CHECKPOINT, OUTPUT, WORK, Entry, Kind, Origin, top_of
-from yarn_gpu.worker.files.scratch import Scratch
+
+_CACHES = {
+    "__pycache__",
+    ".cache",
+    ".ipynb_checkpoints",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+    ".venv",
+}
+_BYTECODE = (".pyc", ".pyo")
+# A folder that has one of these is a virtualenv, a conda environment or a cache.
+_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 
 class Found(msgspec.Struct, frozen=True, gc=False):
@@ -60,6 +73,29 @@ State = dict[str, Found]
 _Skip = Callable[[str, str, Found], bool]
 
 
+class Scratch:
+    """Says which files of the working folder are never stored.
+
+    The job's `scratch` patterns add to the defaults, or with `!` undo one.
+    """
+
+    def __init__(self, patterns: Sequence[str], own_paths: Collection[str] = ()) -> None:
+        """`own_paths` are left out whatever the patterns say."""
+        self._rules = rules_of(patterns)
+        self._own_paths = own_paths
+
+    def covers(self, path: str, file: str, *, is_folder: bool) -> bool:
+        """`path` starts at the working folder, and `file` is the same as an absolute path."""
+        if path in self._own_paths:
+            return True
+        if self._rules and (rule := last_match(self._rules, f"/{path}", is_folder=is_folder)):
+            return not rule.negated
+        if not is_folder:
+            return path.endswith(_BYTECODE)
+        is_named = path.rpartition("/")[2] in _CACHES
+        return is_named or any(os.access(f"{file}/{mark}", os.F_OK) for mark in _MARKS)
+
+
 class Folders:
     """The working folder, the output folder and YARN_GPU_CHECKPOINT_DIR, as one tree of paths."""
 
@@ -71,7 +107,7 @@ class Folders:
         self._spelled = {OUTPUT: output, CHECKPOINT: checkpoint, WORK: work}
         self._real = {top: os.path.realpath(path) for top, path in self._spelled.items()}
         self._scratch = scratch
-        self.system = system
+        self._system = system
         # By kept path, why the last scan could not look there.
         self.errors: dict[str, str] = {}
         self._snapshot: State = {}
@@ -183,8 +219,8 @@ class Folders:
     def _link(self, file: str, top: str | None, followed: set[str]) -> Found:
         """With `top`, a link out of that folder is followed if its target may not outlive us."""
         target = os.readlink(file)
-        link = Found(stat.S_IFLNK | 0o777, target=target)
-        link = msgspec.structs.replace(link, kept_target=self.kept_path(_one_hop(file, target)))
+        kept_target = self.kept_path(_one_hop(file, target))
+        link = Found(stat.S_IFLNK | 0o777, target=target, kept_target=kept_target)
         if top is None or f"{(real := os.path.realpath(file))}/".startswith(f"{top}/"):
             return link
         if os.path.isfile(real):
@@ -207,7 +243,7 @@ class Folders:
     def _found(self, status: os.stat_result) -> Found:
         if not stat.S_ISREG(status.st_mode):
             return Found(status.st_mode)
-        changed_ns = self.system.changed_ns(status)
+        changed_ns = self._system.changed_ns(status)
         return Found(status.st_mode, status.st_size, status.st_mtime_ns, changed_ns, status.st_ino)
 
     def _with_content(self, link: Found, file: str) -> Found:

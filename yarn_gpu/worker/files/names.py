@@ -2,6 +2,8 @@
 
 import re
 
+from yarn_gpu.storage.entries import printable
+
 _LOG = re.compile(
     r"\.(log|out|err|csv|tsv|jsonl|ndjson|wandb|lock|pid)$|tfevents"
     r"|(^|[-_.])(logs?|stdout|stderr)([-_.\d]*|[-_.].*\.txt|[-_.\d]*\.txt)$",
@@ -31,6 +33,12 @@ _NUMBER = re.compile(r"\d+")
 
 def name_of(path: str) -> str:
     return path.rpartition("/")[2]
+
+
+def shown(path: str) -> str:
+    """A kept path as a message names it."""
+    top, _, rest = path.partition("/")
+    return printable(rest)[:300] or f"The {top} folder"
 
 
 def is_log(path: str) -> bool:

@@ -106,9 +106,8 @@ class NumberedSaves:
         )
 
     def _before(self, series: str, save: _Save) -> list[_Shape]:
-        earlier = [
-            each for each in self._earlier.get(series, {}).values() if each.path != save.path
-        ]
+        known = self._earlier.get(series, {})
+        earlier = [each for path, each in known.items() if path != save.path]
         if series.endswith("/"):
             earlier = [each for each in earlier if each.newest_ns < save.newest_ns - _APART_NS]
         return [each.shape for each in earlier[-_COMPARED:]]
@@ -143,6 +142,5 @@ class NumberedSaves:
 def _save(path: str, files: list[tuple[str, Found]]) -> _Save:
     newest_ns = max((found.modified_ns for _, found in files), default=float("inf"))
     needed = (name for name, _ in files if not names.is_report(name))
-    return _Save(
-        newest_ns, names.numbers_in(path), path, Counter(map(names.without_numbers, needed))
-    )
+    shape = Counter(map(names.without_numbers, needed))
+    return _Save(newest_ns, names.numbers_in(path), path, shape)

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from yarn_gpu.worker.files import names
 from yarn_gpu.worker.files.folders import State
 
-# Pauses are remembered for this long, so that one slow step does not set the bar for good.
+# Pauses are remembered for this long, so that one slow step does not set the threshold for good.
 _WINDOW_S = 15.0
 # After this long the pauses alone decide, since some programs' file times never allow a capture.
 _FILE_TIMES_S = 60.0
@@ -87,7 +87,7 @@ class SaveCadence:
         """How long a pause must have lasted to be the one between two saves."""
         if self.never_rests:
             return 0
-        # A program with uneven pauses seldom gets late into its longest, so the bar drops in time.
+        # A program with uneven pauses seldom gets late into its longest, so the threshold drops.
         enough_s = self.longest_pause_s * (0.75 if self.watched_s < _WINDOW_S / 2 else 0.55)
         if self.watched_s >= _FILE_TIMES_S:
             return enough_s

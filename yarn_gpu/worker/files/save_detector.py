@@ -10,9 +10,10 @@ import os
 import posixpath
 from collections.abc import Callable, Collection, Mapping
 
-from yarn_gpu.storage.entries import folders_of, is_within, printable
+from yarn_gpu.storage.entries import folders_of, is_within
 from yarn_gpu.worker.files import names
 from yarn_gpu.worker.files.folders import Found, State
+from yarn_gpu.worker.files.names import shown
 from yarn_gpu.worker.files.numbered_saves import NumberedSaves
 from yarn_gpu.worker.files.open_files import OpenFiles
 from yarn_gpu.worker.files.save_cadence import SaveCadence
@@ -131,9 +132,9 @@ class SaveDetector:
     def obstacle(self) -> str:
         """What shows a save in progress, other than a recent change; or ""."""
         if unfinished := self._in_the_way():
-            return f"{_shown(min(unfinished))} is still being written"
+            return f"{shown(min(unfinished))} is still being written"
         lost = self._lost_save()
-        return lost and f"{_shown(lost)} was deleted, and nothing has replaced it"
+        return lost and f"{shown(lost)} was deleted, and nothing has replaced it"
 
     def signalled(self) -> None:
         """Note that the program gets our signal now, in the state of the last look."""
@@ -177,10 +178,10 @@ class SaveDetector:
             if is_within(path, left_out):
                 continue
             if not (save := self._new_save_around(path)):
-                raise UnfinishedError(f"{_shown(path)} was still being written")
+                raise UnfinishedError(f"{shown(path)} was still being written")
             left_out |= save
         if lost := self._lost_save(left_out):
-            raise UnfinishedError(f"{_shown(lost)} was deleted, and nothing had replaced it yet")
+            raise UnfinishedError(f"{shown(lost)} was deleted, and nothing had replaced it yet")
         return left_out
 
     def checkpointed(self, state: State) -> None:
@@ -197,7 +198,7 @@ class SaveDetector:
             self._rewritten.add(path)
         if path in self.open_files.being_saved:
             return
-        # Only a file says when it changed. For the rest, and for a close, the look stands in.
+        # Only a file says when it changed. Otherwise, and for a close, we use the look's time.
         at_s = self._now_s
         if found and found.is_file and found != before:
             at_s = min(at_s, found.changed_ns / _NS)
@@ -337,7 +338,3 @@ class SaveDetector:
             except OSError:
                 continue
         return 0
-
-
-def _shown(path: str) -> str:
-    return printable(path.partition("/")[2])[:300]

@@ -2,11 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from typing import NamedTuple
 
 from yarn_gpu.base.units import format_bytes
 from yarn_gpu.storage.entries import WORK, folders_of, printable, top_of
+from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.worker.files.folders import State
 
 _DATA_FOLDER = re.compile(r"(^|[-_.])(data|datasets?|downloads?|raw|corpus|cache)($|[-_.])", re.I)
@@ -16,32 +15,34 @@ _LARGE_FILES = 10_000
 _NAMED_FOLDERS = 3
 
 
-class SizeLimit(NamedTuple):
-    """Limits the working folder, but not the output or checkpoint folder. 0 means no limit."""
+def within_limit(state: State, task: Task) -> tuple[State, str]:
+    """The newest files that fit, and a warning if any are left out.
 
-    max_bytes: int
-    max_files: int
-
-    def apply(self, state: State) -> tuple[State, str]:
-        """The newest files that fit, and a warning if any are left out."""
-        files = _working_files(state)
-        bytes_left, files_left = self.max_bytes or float("inf"), self.max_files or float("inf")
-        if sum(files.values()) <= bytes_left and len(files) <= files_left:
-            return state, ""
-        within = dict(state)
-        for path in sorted(files, key=lambda path: state[path].changed_ns, reverse=True):
-            if files[path] <= bytes_left and files_left >= 1:
-                bytes_left, files_left = bytes_left - files[path], files_left - 1
-            else:
-                del within[path]
-        sizes, counts = _by_top_folder(files)
-        largest = (counts if files_left < 1 else sizes).most_common(_NAMED_FOLDERS)
-        named = ", ".join(_describe(name, sizes[name], counts[name]) for name, _ in largest)
-        return within, (
-            f"wrote more in its working folder than the limit of {format_bytes(self.max_bytes)} "
-            f"and {self.max_files:,} files, so only the newest files are stored. The largest: "
-            f"{named}. List what need not be kept under `scratch`."
-        )
+    It limits the working folder, but not the output or checkpoint folder. 0 means no limit.
+    """
+    max_bytes, max_files = task.max_kept_bytes, task.max_kept_files
+    files = _working_files(state)
+    bytes_left, files_left = max_bytes or float("inf"), max_files or float("inf")
+    if sum(files.values()) <= bytes_left and len(files) <= files_left:
+        return state, ""
+    within = dict(state)
+    for path in sorted(files, key=lambda path: state[path].changed_ns, reverse=True):
+        if files[path] <= bytes_left and files_left >= 1:
+            bytes_left, files_left = bytes_left - files[path], files_left - 1
+        else:
+            del within[path]
+    sizes, counts = Counter[str](), Counter[str]()
+    for path, size_bytes in files.items():
+        name, slash, _ = path.partition("/")[2].partition("/")
+        sizes[name + slash] += size_bytes
+        counts[name + slash] += 1
+    largest = (counts if files_left < 1 else sizes).most_common(_NAMED_FOLDERS)
+    named = ", ".join(_describe(name, sizes[name], counts[name]) for name, _ in largest)
+    return within, (
+        f"wrote more in its working folder than the limit of {format_bytes(max_bytes)} "
+        f"and {max_files:,} files, so only the newest files are stored. The largest: "
+        f"{named}. List what need not be kept under `scratch`."
+    )
 
 
 def downloaded_data(state: State) -> str:
@@ -69,15 +70,6 @@ def _working_files(state: State) -> dict[str, int]:
         for path, found in state.items()
         if found.is_file and top_of(path) == WORK
     }
-
-
-def _by_top_folder(files: Mapping[str, int]) -> tuple[Counter[str], Counter[str]]:
-    sizes, counts = Counter[str](), Counter[str]()
-    for path, size_bytes in files.items():
-        name, slash, _ = path.partition("/")[2].partition("/")
-        sizes[name + slash] += size_bytes
-        counts[name + slash] += 1
-    return sizes, counts
 
 
 def _describe(name: str, size_bytes: int, count: int) -> str:

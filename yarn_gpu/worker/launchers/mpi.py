@@ -88,16 +88,16 @@ class Mpi:
         if self._open_mpi_version:
             flags = [*self._open_mpi_flags(agent), "--host", hosts]
         else:
-            flags = [*_mpich_flags(agent, address), "-hosts", hosts]
+            flags = ["-launcher", "rsh", "-launcher-exec", str(agent), "-rmk", "user"]
+            # Without -genvnone it copies worker 0's environment, GPUs included, over every other's.
+            flags += ["-localhost", address, "-genvnone", "-bind-to", "none", "-hosts", hosts]
         count = str(workers * ranks_per_worker)
         return [self._mpiexec, *flags, "-n", count, "-wdir", "/", *_RANK_COMMAND]
 
     def _open_mpi_flags(self, agent: Path) -> list[str]:
-        flag, shell, runtime = (
-            ("--prtemca", "ssh", "prte")
-            if self._open_mpi_version >= 5
-            else ("--mca", "rsh", "orte")
-        )
+        flag, shell, runtime = "--prtemca", "ssh", "prte"
+        if self._open_mpi_version < 5:
+            flag, shell, runtime = "--mca", "rsh", "orte"
         settings = {
             f"plm_{shell}_agent": str(agent),
             f"plm_{shell}_no_tree_spawn": "1",
@@ -132,9 +132,3 @@ class Mpi:
         for marker, path in self._paths.items():
             request = request.replace(marker, path)
         return ["/bin/sh", "-c", request]
-
-
-def _mpich_flags(agent: Path, address: str) -> list[str]:
-    # Without -genvnone it copies worker 0's environment, GPUs included, over every other's.
-    launcher = ["-launcher", "rsh", "-launcher-exec", str(agent), "-rmk", "user"]
-    return [*launcher, "-localhost", address, "-genvnone", "-bind-to", "none"]

@@ -1,10 +1,27 @@
 """Prepares a worker whose one process may start ranks of its own, as Lightning does."""
 
+import os
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.spec.command.programs import programs_of
+
+# The command's own flags come later, and so win. DeepSpeed's default launcher would need ssh.
+_WRAPPER = """\
+#!/bin/sh
+if [ "$1" = launch ]; then
+  shift
+  [ "$ACCELERATE_USE_CPU" = true ] && set -- --cpu "$@"
+  set -- launch --num_machines "$PET_NNODES" --machine_rank "$PET_NODE_RANK" \\
+    --num_processes "$((PET_NNODES * PET_NPROC_PER_NODE))" --same_network \\
+    --main_process_ip "$PET_MASTER_ADDR" --main_process_port "$PET_MASTER_PORT" \\
+    --deepspeed_multinode_launcher standard "$@"
+fi
+exec {program} "$@"
+"""
 
 
 def variables_to_leave_out(spec: JobSpec, workdir: Path) -> tuple[str, ...]:
@@ -27,3 +44,19 @@ def variables_to_leave_out(spec: JobSpec, workdir: Path) -> tuple[str, ...]:
         if replaces_path or re.match(r"\S*python[\d.]* (-\w+ )*-\w*[IE]", " ".join(command.words)):
             return ("LOCAL_RANK",)
     return ()
+
+
+def wrap_accelerate(env: dict[str, str], workdir: Path, folder: Path) -> None:
+    """Tell `accelerate launch` the shape of the gang. Changes PATH, if the job has accelerate.
+
+    It reads no variables for that. Its default config file can be moved only together with the
+    whole Hugging Face cache, and would hide the user's own. So a wrapper on PATH adds flags.
+    """
+    path = env.get("PATH", os.defpath)
+    entries = (str(workdir / entry) for entry in path.split(":"))
+    if program := shutil.which("accelerate", path=":".join(entries)):
+        folder.mkdir()
+        wrapper = folder / "accelerate"
+        wrapper.write_text(_WRAPPER.format(program=shlex.quote(program)))
+        wrapper.chmod(0o700)
+        env["PATH"] = f"{folder}:{path}"

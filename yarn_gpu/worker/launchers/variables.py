@@ -12,17 +12,14 @@ def launcher_env(launcher: str, env: Mapping[str, str], start: Start) -> dict[st
     if launcher == "tensorflow":
         return _tensorflow(env, start)
     if launcher == "mpi":
-        return _mpi(env)
-    return {"torch": _torch, "none": _none}[launcher](env) | _trainers(env, start)
-
-
-def _trainers(env: Mapping[str, str], start: Start) -> dict[str, str]:
-    """Without these Lightning, and on CPUs accelerate, would train a separate copy in each rank."""
-    on_cpus = env["WORLD_SIZE"] != "1" and all(gpu.simulated for gpu in start.gpus)
-    return {
-        "PL_TRAINER_NUM_NODES": env["NNODES"],
-        **({"ACCELERATE_USE_CPU": "true"} if on_cpus else {}),
-    }
+        # MPICH's older device would tell its peers the made-up name that mpiexec knows it by.
+        return {"MPIR_CVAR_CH3_INTERFACE_HOSTNAME": start.addresses[int(env["NODE_RANK"])]}
+    variables = _torch(env) if launcher == "torch" else _none(env)
+    # Without these Lightning, and on CPUs accelerate, would train a separate copy in each rank.
+    variables["PL_TRAINER_NUM_NODES"] = env["NNODES"]
+    if env["WORLD_SIZE"] != "1" and all(gpu.simulated for gpu in start.gpus):
+        variables["ACCELERATE_USE_CPU"] = "true"
+    return variables
 
 
 def _torch(env: Mapping[str, str]) -> dict[str, str]:
@@ -64,9 +61,3 @@ def _none(env: Mapping[str, str]) -> dict[str, str]:
         "PET_MASTER_PORT": env["MASTER_PORT"],
         "PET_RDZV_ID": env["YARN_GPU_JOB_ID"],
     }
-
-
-def _mpi(env: Mapping[str, str]) -> dict[str, str]:
-    """MPICH's older device would tell its peers the made-up name that mpiexec knows it by."""
-    address = env["YARN_GPU_HOSTS"].split(",")[int(env["NODE_RANK"])]
-    return {"MPIR_CVAR_CH3_INTERFACE_HOSTNAME": address}

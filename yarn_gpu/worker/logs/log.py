@@ -1,16 +1,15 @@
 """A worker's log of one attempt. Its end is in memory, for live readers, until it is stored."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable
 
 from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.storage.log_files import Line, LogFiles, encode_line
 from yarn_gpu.worker.logs.backlog import Backlog
 from yarn_gpu.worker.logs.masking import Secrets
-from yarn_gpu.worker.logs.store_interval import store_every_s
 
 _log = logging.getLogger(__name__)
 _STORE_EVERY_S = 2.0
@@ -18,6 +17,8 @@ _CHUNK_BYTES = 1 << 20
 # Past this, lines wait on the container's disk. A rank that prints much also waits for a store that
 # works, as it would for a slow disk.
 _MEMORY_BYTES = 8 << 20
+_SETTLED_EVERY_S = 5.0
+_SETTLED_AFTER_S = 20.0
 
 
 class Log:
@@ -28,6 +29,7 @@ class Log:
         self.on_line: Callable[[int, str, bool], None] | None = None
         self._files = files
         self.secrets = Secrets(secrets)
+        self.mask = self.secrets.mask
         # The chunk being filled: where it starts, its content, and how much of that is stored.
         self._start = 0
         self._data = bytearray()
@@ -47,16 +49,9 @@ class Log:
         unstored = self._stored < len(self._data) or self._dropped
         return (self._last_error or "the job folder did not answer") if unstored else ""
 
-    def mask(self, text: str) -> str:
-        return self.secrets.mask(text)
-
     def add(self, rank: int | None, stream: str, text: str) -> int:
         """Returns the line's size as it is stored."""
         line = encode_line(Line(round(time.time(), 6), rank, stream, text))
-        self._append(line)
-        return len(line)
-
-    def _append(self, line: bytes) -> None:
         if not self._backlog and len(self._data) < _MEMORY_BYTES:
             self._data += line
         elif not self._backlog.put(line):
@@ -64,18 +59,15 @@ class Log:
             self._dropped += 1
         if len(self._data) >= _CHUNK_BYTES:
             self._urgent.set()
+        return len(line)
 
     def note(self, text: str) -> None:
-        text = f"yarn-gpu: {self.mask(text)}"
-        self._append(encode_line(Line(round(time.time(), 6), None, "stderr", text)))
+        self.add(None, "stderr", f"yarn-gpu: {self.mask(text)}")
 
     async def wait_for_room(self) -> None:
         if len(self._data) >= _MEMORY_BYTES and self._store_works:
             self._has_room.clear()
-            try:
-                async with asyncio.timeout(10):
-                    await self._has_room.wait()
-            except TimeoutError:
+            if not await wait_for_event(self._has_room, 10):
                 self._store_works = False
 
     def read(self, offset: int) -> tuple[int, bytes]:
@@ -99,9 +91,7 @@ class Log:
                 self._urgent.clear()
                 # A long chunk is rewritten less often, which bounds the bytes written a second.
                 min_s = _STORE_EVERY_S * (1 + 4 * self._stored / _CHUNK_BYTES)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(store_every_s(min_s, time.monotonic() - began_s)):
-                        await self._urgent.wait()
+                await wait_for_event(self._urgent, store_every_s(min_s, time.monotonic() - began_s))
             if self._stored < len(self._data):
                 await self._store()
 
@@ -125,3 +115,11 @@ class Log:
                 dropped, self._dropped = self._dropped, 0
                 self.note(f"{dropped:,} lines were dropped while the job folder took none.")
         self._has_room.set()
+
+
+def store_every_s(min_s: float, age_s: float) -> float:
+    """The interval is short early in an attempt, when most failures come and someone may watch.
+
+    Later it is longer, since on HDFS each store costs the worker and the NameNode six calls.
+    """
+    return max(min_s, _SETTLED_EVERY_S * min(1, age_s / _SETTLED_AFTER_S))

@@ -80,7 +80,10 @@ class ProcessOutput:
             self._rest_s += min(max(min_s, earned_s), max_s)
         elif self._limiter.is_heavy:
             await self._log.wait_for_room()
-        await self._rest()
+        # Short rests add up until they are worth a sleep.
+        rest_s = self._rest_s if self._rest_s >= _SHORTEST_REST_S else 0
+        self._rest_s -= rest_s
+        await asyncio.sleep(rest_s)
 
     def close(self) -> None:
         for stream, rest in self._unfinished.items():
@@ -107,8 +110,3 @@ class ProcessOutput:
             for line in lines
             for start in range(0, len(line) or 1, MAX_LINE_CHARACTERS)
         ]
-
-    async def _rest(self) -> None:
-        rest_s = self._rest_s if self._rest_s >= _SHORTEST_REST_S else 0
-        self._rest_s -= rest_s
-        await asyncio.sleep(rest_s)

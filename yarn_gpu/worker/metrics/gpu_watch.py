@@ -30,17 +30,16 @@ class GpuWatch:
 
     def latest(self) -> list[GpuUse]:
         """The last readings. It never blocks."""
-        return [self._use(uuid, *gauges) for uuid, gauges in self._gauges.items()]
-
-    def _use(self, uuid: str, busy: "_Gauge", used: "_Gauge") -> GpuUse:
-        use = GpuUse(uuid=uuid, busy_percent=busy.value, used_memory_mib=used.value)
-        now_s = time.monotonic()
-        if not use.HasField("busy_percent") or use.busy_percent > _IDLE_PERCENT:
-            self._idle_since_s.pop(uuid, None)
-        elif (idle_s := now_s - self._idle_since_s.setdefault(uuid, now_s)) >= IDLE_AFTER_S:
-            # Only whole minutes are reported, or the report would change every second.
-            use.idle_for.FromSeconds(int(idle_s // 60 * 60))
-        return use
+        uses, now_s = [], time.monotonic()
+        for uuid, (busy, used) in self._gauges.items():
+            use = GpuUse(uuid=uuid, busy_percent=busy.value, used_memory_mib=used.value)
+            if not use.HasField("busy_percent") or use.busy_percent > _IDLE_PERCENT:
+                self._idle_since_s.pop(uuid, None)
+            elif (idle_s := now_s - self._idle_since_s.setdefault(uuid, now_s)) >= IDLE_AFTER_S:
+                # Only whole minutes are reported, or the report would change every second.
+                use.idle_for.FromSeconds(int(idle_s // 60 * 60))
+            uses.append(use)
+        return uses
 
     def close(self) -> None:
         self._closed.set()

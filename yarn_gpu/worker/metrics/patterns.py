@@ -8,17 +8,16 @@ import string
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from yarn_gpu.base.threads import in_thread, start_thread
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.storage.metrics.points import MAX_STEP, Points
-from yarn_gpu.v1.checkpoint_pb2 import Progress
-from yarn_gpu.worker.logs.redraws import is_inner
+from yarn_gpu.worker.logs.bars import is_inner
 from yarn_gpu.worker.metrics import matcher
 from yarn_gpu.worker.metrics.recorder import Recorder
-from yarn_gpu.worker.metrics.skipped_steps import Point, SkippedSteps
 
 MAX_LINE_CHARACTERS = 4096
 _MATCH_EVERY_S = 1.0
@@ -27,6 +26,7 @@ _BATCH_LINES = 500
 _BACKLOG_BYTES = 8 << 20
 # What a line costs in memory beside its text.
 _LINE_BYTES = 150
+_MAX_WAITING = 10_000
 
 
 class _Line(NamedTuple):
@@ -35,6 +35,43 @@ class _Line(NamedTuple):
     text: str
     # The text is a state of a progress bar.
     is_drawn: bool
+
+
+class Point(NamedTuple):
+    name: str
+    step: int
+    value: float
+    time_s: float
+
+
+class _SkippedSteps:
+    """Holds a metric's values until the next redraw, and spreads them over the skipped steps.
+
+    A bar skips steps, and values that all got the step that it shows would replace each other.
+    """
+
+    def __init__(self) -> None:
+        # By the name of each metric that has a point at the bar's step.
+        self._waiting: dict[str, deque[Point]] = {}
+
+    def add(self, point: Point) -> list[Point]:
+        if point.name in self._waiting:
+            self._waiting[point.name].append(point)
+            return []
+        self._waiting[point.name] = deque(maxlen=_MAX_WAITING)
+        return [point]
+
+    def move_to(self, step: int) -> list[Point]:
+        """The bar now shows another step. Returns the points that waited."""
+        placed = []
+        waiting, self._waiting = self._waiting, {}
+        for points in filter(None, waiting.values()):
+            shown = points[0].step
+            distance = max(1, step - shown)
+            # With more values than steps, a later value replaces an earlier one as usual.
+            for index, point in enumerate(points, 1):
+                placed.append(point._replace(step=shown + index * distance // (len(points) + 1)))
+        return placed
 
 
 class Patterns:
@@ -48,7 +85,6 @@ class Patterns:
         self,
         patterns: Sequence[str],
         recorder: Recorder,
-        progress: Progress,
         note: Callable[[str], None],
         last_steps: Callable[[], dict[str, int]] | None,
     ) -> None:
@@ -56,7 +92,6 @@ class Patterns:
         self._patterns = list(patterns)
         self._has_steps = any("step" in re.compile(each).groupindex for each in patterns)
         self._recorder = recorder
-        self._progress = progress
         self._note = note
         self._last_steps = last_steps
         self._resumed = last_steps is not None
@@ -64,7 +99,7 @@ class Patterns:
         self._backlog_bytes = self._skipped = 0
         self._steps: dict[int, int] = {}
         # For each rank whose step was last given by a progress bar.
-        self._bars: dict[int, SkippedSteps] = {}
+        self._bars: dict[int, _SkippedSteps] = {}
         # By rank: the total of the outer bar that last gave its step, or 0; and that total when it
         # last printed a value.
         self._outer_totals: dict[int, int] = {}
@@ -114,9 +149,7 @@ class Patterns:
     async def _keep_matching(self) -> None:
         while self._lines or not self._closing.is_set():
             await self._any.wait()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_MATCH_EVERY_S):
-                    await self._closing.wait()
+            await wait_for_event(self._closing, _MATCH_EVERY_S)
             try:
                 while self._lines:
                     await self._match(self._lines[:_BATCH_LINES])
@@ -172,7 +205,7 @@ class Patterns:
         moved = self._steps[rank] != before or not line.is_drawn
         waited = self._bars.pop(rank).move_to(self._steps[rank]) if bar and moved else []
         if line.is_drawn:
-            self._bars.setdefault(rank, SkippedSteps())
+            self._bars.setdefault(rank, _SkippedSteps())
         return waited + points
 
     def _take_bar(self, line: _Line, groups: dict[str, str]) -> bool:
@@ -196,7 +229,7 @@ class Patterns:
                     self._steps[rank] = _whole(text)
                     self._recorder.steps.add((rank, True), self._steps[rank])
                 elif name == "total_steps":
-                    self._progress.total_steps = _whole(text)
+                    self._recorder.progress.total_steps = _whole(text)
                 else:
                     values[name] = float(text.rstrip(string.punctuation))
             except ValueError:

@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 
 from yarn_gpu.base.threads import in_thread
+from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.storage.metrics import files
 from yarn_gpu.storage.metrics.limits import MAX_METRICS, MAX_NAME_CHARACTERS
 from yarn_gpu.storage.metrics.points import MAX_STEP, Points, settled
@@ -16,7 +17,7 @@ from yarn_gpu.storage.store import Store
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import Progress
 from yarn_gpu.worker.logs.backlog import Backlog
-from yarn_gpu.worker.logs.store_interval import store_every_s
+from yarn_gpu.worker.logs.log import store_every_s
 
 # A rank, and whether a pattern found the value. Only a metric's lowest source is recorded.
 Source = tuple[int, bool]
@@ -63,7 +64,7 @@ class Recorder:
         self._store = store
         self._attempt = attempt
         self._worker = worker
-        self._progress = progress
+        self.progress = progress
         self._sources: dict[str, Source] = {}
         self._fresh: dict[str, Points] = defaultdict(Points)
         self._piece: dict[str, Points] = defaultdict(Points)
@@ -91,7 +92,7 @@ class Recorder:
 
     def show(self, source: Source, name: str, value: float) -> None:
         if self._is_lowest_source(source, name := plain_name(name)):
-            self._progress.metrics[name] = value
+            self.progress.metrics[name] = value
         # The training library passes on the step of `run.log(step=...)` under this name.
         if name == "step" and 0 <= value <= MAX_STEP:
             self.steps.add(source, int(value))
@@ -118,10 +119,7 @@ class Recorder:
     async def wait_for_room(self) -> None:
         if self._count - self._stored >= _BACKLOG_POINTS and self._store_works:
             self._has_room.clear()
-            try:
-                async with asyncio.timeout(_TIMEOUT_S):
-                    await self._has_room.wait()
-            except TimeoutError:
+            if not await wait_for_event(self._has_room, _TIMEOUT_S):
                 self._store_works = False
 
     async def close(self) -> None:
@@ -143,13 +141,9 @@ class Recorder:
             if not self._closing:
                 await self._any.wait()
                 # A long piece is rewritten less often.
-                every_s = STORE_EVERY_S * (
-                    1 + 2 * (self._stored - self._piece_start) / PIECE_POINTS
-                )
-                every_s = store_every_s(every_s, time.monotonic() - began_s)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_OTHERS_EVERY_S if self._worker else every_s):
-                        await self._urgent.wait()
+                min_s = STORE_EVERY_S * (1 + 2 * (self._stored - self._piece_start) / PIECE_POINTS)
+                every_s = store_every_s(min_s, time.monotonic() - began_s)
+                await wait_for_event(self._urgent, _OTHERS_EVERY_S if self._worker else every_s)
                 self._any.clear()
                 self._urgent.clear()
             if self._stored < self._count or (self._closing and len(self._replaceable) > 1):

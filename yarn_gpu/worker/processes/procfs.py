@@ -21,6 +21,7 @@ _LAUNCHER = re.compile(
 _SHARED_MAP = re.compile(rb" rw-s \S+ \S+ \d+ +(/.*)")
 _PAUSE_WAIT_S = 1.0
 _PAUSE_PASSES = 10
+_OOM_KILLS = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
 
 
 class _Process(NamedTuple):
@@ -92,7 +93,7 @@ def files_being_written(is_wanted: Callable[[str], object]) -> dict[str, OpenFil
 def _open_file(pid: int, descriptor: str) -> OpenFile:
     words = Path(f"/proc/{pid}/fdinfo/{descriptor}").read_text().split()
     flags = int(words[words.index("flags:") + 1], 8)
-    is_output = descriptor in ("1", "2") or Path(f"/proc/{pid}/comm").read_bytes() == b"tee\n"
+    is_output = descriptor in ("1", "2") or name_of(pid) == "tee"
     return OpenFile(bool(flags & os.O_APPEND), flags & os.O_ACCMODE == os.O_RDWR, is_output)
 
 
@@ -129,11 +130,20 @@ def is_alive(pid: int) -> bool:
     return _state(str(pid)) not in "ZX"
 
 
+def name_of(pid: int) -> str:
+    return _read(f"/proc/{pid}/comm").strip()
+
+
 def _state(name: str) -> str:
+    return _read(f"/proc/{name}/stat").rpartition(") ")[2][:1] or "X"
+
+
+def _read(file: str | Path) -> str:
+    """The file's text, or "" if it is gone or hidden from us."""
     try:
-        return Path(f"/proc/{name}/stat").read_bytes().rpartition(b") ")[2][:1].decode()
+        return Path(file).read_text(errors="replace")
     except OSError:
-        return "X"
+        return ""
 
 
 def free_mpich_memory(pids: Iterable[int]) -> None:
@@ -143,6 +153,25 @@ def free_mpich_memory(pids: Iterable[int]) -> None:
             for path in {line.split()[-1] for line in maps}:
                 if path.startswith(b"/dev/shm/mpich_shm_"):
                     Path(os.fsdecode(path)).unlink(missing_ok=True)
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes the kernel has killed for lack of memory.
+
+    It counts in this process's cgroup, or on the whole machine if the cgroup does not say.
+    """
+    counters, mount = [], root / "sys/fs/cgroup"
+    with contextlib.suppress(ValueError):
+        for line in _read(root / "proc/self/cgroup").splitlines():
+            _, controllers, group = line.split(":", 2)
+            if "memory" in controllers.split(","):
+                counters.append(mount / "memory" / group.lstrip("/") / "memory.oom_control")
+            elif not controllers:
+                counters.append(mount / group.lstrip("/") / "memory.events")
+    for counter in (*counters, root / "proc/vmstat"):
+        if match := _OOM_KILLS.search(_read(counter)):
+            return int(match[1])
+    return 0
 
 
 class ProcessTree:
@@ -221,10 +250,7 @@ def _has(signals: int, number: int) -> bool:
 
 
 def _is_launcher(pid: int) -> bool:
-    try:
-        words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
-    except OSError:
-        return False
+    words = _read(f"/proc/{pid}/cmdline").split("\0")
     return bool(_LAUNCHER.match(" ".join(word.replace(" ", "_") for word in words[:8]) + " "))
 
 

@@ -88,7 +88,6 @@ _SYMPTOMS = [
         "data-loader workers.",
     ),
 ]
-_PATTERNS = [(re.compile(pattern), advice) for pattern, advice in _SYMPTOMS]
 # Shells keep these codes for a command that they cannot run.
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 _UNRUNNABLE = re.compile(
@@ -116,7 +115,7 @@ _MODULE_SUFFIX = re.compile(r"\.py$|(?:\.[\w-]+)?\.so$")
 
 def diagnose(code: int | None, lines: Sequence[str]) -> str:
     """Advice based on a rank's exit code and recent output, or "" if they show nothing known."""
-    advice = (advice_for(line) or _unrunnable(code, line) for line in _closing_lines(lines))
+    advice = (_advice_for(code, line) for line in _closing_lines(lines))
     return next(filter(None, advice), "")
 
 
@@ -172,14 +171,10 @@ def _closing_lines(lines: Sequence[str]) -> Iterator[str]:
             reach += 1
 
 
-def advice_for(error: str) -> str:
-    for pattern, advice in _PATTERNS:
-        if match := pattern.search(error):
+def _advice_for(code: int | None, line: str) -> str:
+    for pattern, advice in _SYMPTOMS:
+        if match := re.search(pattern, line):
             return advice.format(*match.groups())
-    return ""
-
-
-def _unrunnable(code: int | None, line: str) -> str:
     if code not in (_NOT_FOUND, _NOT_EXECUTABLE) or not (match := _UNRUNNABLE.search(line)):
         return ""
     if code == _NOT_EXECUTABLE:

@@ -49,9 +49,7 @@ def rank_fault(rank: int, node: str, code: int | None, lines: list[str], advice:
         failure.exit_code = code
     else:
         failure.signal = _signal_name(code)
-    is_secondary = code in _PEER_FAILURE_CODES or any(
-        _PEER_FAILURE.search(line) for line in last_lines
-    )
+    is_secondary = code in _PEER_FAILURE_CODES or any(map(_PEER_FAILURE.search, last_lines))
     advice = advice or diagnose(code, lines)
     if _was_killed(code):
         advice = "If nobody killed it, the node was probably short of memory: look at its dmesg."

@@ -10,10 +10,11 @@ from yarn_gpu.worker.launchers.own_ranks import variables_to_leave_out
 from yarn_gpu.worker.launchers.variables import launcher_env
 from yarn_gpu.worker.logs.output import ProcessOutput
 from yarn_gpu.worker.processes import shim
-from yarn_gpu.worker.processes.oom import oom_kills
+from yarn_gpu.worker.processes.procfs import oom_kills
 from yarn_gpu.worker.processes.shims import Program, Shims
 from yarn_gpu.worker.ranks.diagnoses import left_out_advice
 from yarn_gpu.worker.ranks.faults import abort_fault, launcher_fault, memory_fault, rank_fault
+from yarn_gpu.worker.ranks.monitor import Monitor
 from yarn_gpu.worker.setup.preparation import WorkerContext
 from yarn_gpu.worker.setup.variables import rank_env
 
@@ -25,19 +26,14 @@ class Ranks:
     """Starts the ranks with their variables, and reports their success or their faults."""
 
     def __init__(
-        self,
-        context: WorkerContext,
-        shims: Shims,
-        new_output: Callable[[int | None], ProcessOutput],
-        report: wire.WorkerReport,
-        changed: Callable[[], None],
+        self, context: WorkerContext, shims: Shims, monitor: Monitor, changed: Callable[[], None]
     ) -> None:
         self._context = context
         self._shims = shims
-        self._new_output = new_output
-        self._report = report
+        self._new_output = monitor.new_output
+        self._report = context.report
         self._changed = changed
-        self._node = context.task.nodes[report.worker]
+        self._node = context.task.nodes[context.report.worker]
         self._unfinished = context.task.ranks_per_worker
         self._outputs: dict[int, ProcessOutput] = {}
         self._addresses: list[str] = []
@@ -49,11 +45,8 @@ class Ranks:
         self._addresses = list(start.addresses)
         for local_rank in range(task.ranks_per_worker):
             rank = self._report.worker * task.ranks_per_worker + local_rank
-            program = self._rank(
-                rank,
-                start,
-                rank_env(task, start, self._report.worker, local_rank) | dict(shared_env),
-            )
+            own_env = rank_env(task, start, self._report.worker, local_rank) | dict(shared_env)
+            program = self._rank(rank, start, own_env)
             if mpi:
                 self._shims.expect_mpi_rank(rank, program)
             else:

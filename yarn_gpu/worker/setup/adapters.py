@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-from pathlib import Path
 
 from yarn_gpu.training._adapter import WARNING_FILE
 from yarn_gpu.training._calls import FOLDER_VARIABLE, ORIGIN_VARIABLE, STEP_VARIABLE
@@ -74,17 +73,11 @@ class Adapters:
         path = context.env.get("PATH", os.defpath)
         searched = ":".join(str(context.workdir / entry) for entry in path.split(":"))
         folder.mkdir()
+        python_path = shlex.quote(":".join(map(str, context.python_path)))
+        quoted = {"python_path": python_path, "folder": shlex.quote(str(folder))}
         for program in _PROGRAMS:
             if shutil.which(program, path=searched):
-                _write_wrapper(folder / program, context.python_path)
+                wrapper = folder / program
+                wrapper.write_bytes(os.fsencode(_WRAPPER.format(program=program, **quoted)))
+                wrapper.chmod(0o700)
         return f"{folder}:{path}"
-
-
-def _write_wrapper(file: Path, python_path: list[Path]) -> None:
-    text = _WRAPPER.format(
-        python_path=shlex.quote(":".join(map(str, python_path))),
-        folder=shlex.quote(str(file.parent)),
-        program=file.name,
-    )
-    file.write_bytes(os.fsencode(text))
-    file.chmod(0o700)

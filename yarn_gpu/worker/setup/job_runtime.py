@@ -11,13 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from yarn_gpu.bundles import archives
-from yarn_gpu.bundles.environment import (
-    activation,
-    copying,
-    layout,
-    localized,
-    relocation,
-)
+from yarn_gpu.bundles.environment import activation, copying, layout, localized, relocation
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import JobSpec, Runtime
 from yarn_gpu.storage.store import Opener
@@ -107,11 +101,8 @@ def _cached(resource: localized.Resource) -> Path | None:
     """What YARN has localized, unless it has lost its symlinks or a job has changed it."""
     if not os.path.exists(resource.link):
         return None
-    if (
-        (zipped := resource.zip_link)
-        and os.path.exists(zipped)
-        and archives.has_symlinks(Path(zipped))
-    ):
+    zipped = resource.zip_link
+    if zipped and os.path.exists(zipped) and archives.has_symlinks(Path(zipped)):
         return None
     path = Path(resource.link).resolve()
     # YARN downloads each resource into a folder of its own, and renames that folder last.

@@ -3,60 +3,105 @@
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from yarn_gpu import training
 from yarn_gpu.base.system import System
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
+from yarn_gpu.storage.entries import Entry
 from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
-from yarn_gpu.storage.records import Records
 from yarn_gpu.storage.retries import Retries
-from yarn_gpu.storage.store import Opener
 from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.v1.worker_pb2 import WorkerReport
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir, newest_match
-from yarn_gpu.worker.files.folders import Folders
-from yarn_gpu.worker.files.restoring import Restored, restore
-from yarn_gpu.worker.files.scratch import Scratch
-from yarn_gpu.worker.launchers.accelerate import wrap_accelerate
+from yarn_gpu.worker.files.folders import Folders, Found, Scratch, State
 from yarn_gpu.worker.launchers.mpi import Mpi
+from yarn_gpu.worker.launchers.own_ranks import wrap_accelerate
 from yarn_gpu.worker.setup.job_runtime import activate_runtime
-from yarn_gpu.worker.setup.library_path import install_library
 from yarn_gpu.worker.setup.variables import job_env
 from yarn_gpu.worker.setup.workdir import move_search_paths, prepare_workdir
 
 _RANK_PATH = Path(__file__).absolute().with_name("rank_path")
+# The job may have its own copy of yarn-gpu. Everything but `training` should come from that one.
+_PACKAGE = """\
+import os, pkgutil
+__path__ = pkgutil.extend_path(__path__, __name__)
+for _other in __path__[1:2]:
+    with open(os.path.join(_other, "__init__.py")) as _file:
+        exec(_file.read())
+"""
 
 
 @dataclass
-class WorkerContext:
-    """What a worker has prepared for an attempt: its folders, variables and checkpoint."""
+class Restored:
+    """What an attempt starts with."""
 
-    task: Task
-    spec: JobSpec
-    env: dict[str, str]
-    # Goes before the job's own PYTHONPATH.
-    python_path: list[Path]
-    workdir: Path
-    mpi: Mpi | None
-    checkpoint_dir: CheckpointDir
-    worker: int
-    output_dir: Path
-    folders: Folders
-    # Why each path that was left out is not in the snapshot.
-    left_out: dict[str, str]
-    retries: Retries
-    # As in the protocol's Start.
-    omits_restored_files: bool = False
-    restored: Checkpoint | None = None
-    restored_files: Restored = field(default_factory=Restored)
+    # By kept path: what is on disk, and the entry that it came from.
+    kept: dict[str, tuple[Found, Entry]] = field(default_factory=dict)
+    # The files of a save of the library's, which lie in a folder of their own.
+    saved: dict[str, Entry] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     @property
-    def policy(self) -> CheckpointPolicy:
-        return self.spec.checkpoint or CheckpointPolicy()
+    def state(self) -> State:
+        return {path: found for path, (found, _) in self.kept.items()}
+
+
+class WorkerContext:
+    """What the parts of an attempt share: the worker's folders, variables, checkpoint and report.
+
+    Creating it prepares the container. The parts write what happens into `report`, and call
+    `changed` when that should not wait for the heartbeat.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        report: WorkerReport,
+        changed: Callable[[], None],
+        on_bytes: OnBytes,
+        scratch: Path,
+        checkpoint_dir: CheckpointDir,
+        retries: Retries,
+        system: System,
+    ) -> None:
+        self.task = task
+        self.spec = spec = JobSpec.from_proto(task.spec)
+        self.policy = spec.checkpoint or CheckpointPolicy()
+        self.report = report
+        self.changed = changed
+        self.on_bytes = on_bytes
+        self.scratch = scratch
+        self.checkpoint_dir = checkpoint_dir
+        self.retries = retries
+        self.system = system
+        self.restored: Checkpoint | None = None
+        self.restored_files = Restored()
+        # Each attempt starts as it would in a new container.
+        for name in ("python", "wrappers", "saves"):
+            _remove(Path(name))
+        container = _container(scratch)
+        self.workdir = container / "work"
+        checkpoint_dir.link()
+        # These go before the job's own PYTHONPATH.
+        self.python_path = [container / "python", _RANK_PATH]
+        _install_library(self.python_path[0])
+        if spec.launcher == "none" and task.ranks_per_worker == 1:
+            self.python_path.insert(-1, _RANK_PATH.with_name("launch_path"))
+        self.env = job_env(task, spec, report.address)
+        self._lay_out(self.env)
+        self.mpi = Mpi(self.env, self.workdir, scratch) if spec.launcher == "mpi" else None
+        if self.mpi and report.worker == 0:
+            self.mpi.identify(self.env)
+        if spec.launcher == "none":
+            wrap_accelerate(self.env, self.workdir, container / "wrappers")
+        self._make_kept_folders()
 
     @property
     def resumes_from_library(self) -> bool:
@@ -71,33 +116,17 @@ class WorkerContext:
         return Path("resume").absolute() if is_library else None
 
     def check_checkpoint_dir(self) -> None:
-        CheckpointLayout(self.task, self.retries.open_store).check_shared(self.worker)
+        CheckpointLayout(self.task, self.retries.open_store).check_shared(self.report.worker)
 
-    def restore(self, record: int, on_bytes: OnBytes) -> None:
-        """Restores the checkpoint of that record, or with 0 none, in place of any earlier one."""
-        opener = self.retries.open_store
+    def clear_restored(self) -> None:
+        """Remove the files of an earlier restore, which may have been cut short."""
         _remove(Path("resume"))
         if self.checkpoint_dir.is_owner:
             _remove(self.checkpoint_dir.target)
             self.checkpoint_dir.target.mkdir()
         if self.restored:
-            _lay_out(self.task, self.spec, dict(self.env), self.workdir, opener)
-            self.output_dir = _make_output_dir(self.workdir, self.spec.output_dir)
-            tops = (self.workdir, self.output_dir, self.checkpoint_dir.path)
-            self.folders = _folders(self.spec, self.env, *tops, self.folders.system)
-        self.restored = Records(opener(self.task.folder)).manifest(record) if record else None
-        self.restored_files = Restored()
-        if self.restored:
-            self.restored_files = restore(
-                self.restored,
-                self.task,
-                self.worker,
-                self.folders,
-                self.save_folder,
-                opener,
-                on_bytes,
-                owns_checkpoint_dir=self.checkpoint_dir.is_owner,
-            )
+            self._lay_out(dict(self.env))
+            self._make_kept_folders()
 
     def folder_env(self) -> dict[str, str]:
         """The folders' variables. Call it after the barrier, when the shared one is restored."""
@@ -119,20 +148,25 @@ class WorkerContext:
             )
         return folder if self.save_folder or any(folder.iterdir()) else None
 
+    def _lay_out(self, env: dict[str, str]) -> None:
+        """Make a fresh working folder, with the snapshot and the runtime's files. Changes `env`."""
+        task, opener = self.task, self.retries.open_store
+        _remove(self.workdir)
+        url = snapshot_folder(task, task.snapshot_id)
+        folder = JobFolder(url, opener(url))
+        # Why each path that was left out is not in the snapshot.
+        self.left_out = prepare_workdir(self.workdir, folder, task.snapshot_id, self.spec)
+        move_search_paths(env, self.spec.workdir, self.workdir)
+        activate_runtime(task, env, self.workdir, opener)
 
-def _lay_out(
-    task: Task, spec: JobSpec, env: dict[str, str], workdir: Path, opener: Opener
-) -> dict[str, str]:
-    """A fresh working folder, with the snapshot and the runtime's files. Changes `env`.
-
-    Returns what was left out of the snapshot.
-    """
-    _remove(workdir)
-    url = snapshot_folder(task, task.snapshot_id)
-    left_out = prepare_workdir(workdir, JobFolder(url, opener(url)), task.snapshot_id, spec)
-    move_search_paths(env, spec.workdir, workdir)
-    activate_runtime(task, env, workdir, opener)
-    return left_out
+    def _make_kept_folders(self) -> None:
+        spec, workdir = self.spec, self.workdir
+        self.output_dir = output = _make_output_dir(workdir, spec.output_dir)
+        # A job may point these two into its working folder.
+        private = [self.env[name] for name in ("HOME", "TMPDIR") if self.env.get(name)]
+        ours = (os.path.realpath(workdir / path) for path in (*spec.templates, *private))
+        scratch = Scratch(spec.scratch, {os.path.relpath(path, workdir.resolve()) for path in ours})
+        self.folders = Folders(workdir, output, self.checkpoint_dir.path, scratch, self.system)
 
 
 def _make_output_dir(workdir: Path, name: str | None) -> Path:
@@ -145,23 +179,6 @@ def _make_output_dir(workdir: Path, name: str | None) -> Path:
     except (FileExistsError, NotADirectoryError):
         raise BadInputError(f"output_dir: {name} is a file. Name a folder.") from None
     return folder
-
-
-def _folders(
-    spec: JobSpec,
-    env: dict[str, str],
-    workdir: Path,
-    output: Path,
-    checkpoint: Path,
-    system: System,
-) -> Folders:
-    # A job may point these two into its working folder.
-    private = [env[name] for name in ("HOME", "TMPDIR") if env.get(name)]
-    real = os.path.realpath(workdir)
-    ours = {
-        os.path.relpath(os.path.realpath(workdir / p), real) for p in (*spec.templates, *private)
-    }
-    return Folders(workdir, output, checkpoint, Scratch(spec.scratch, ours), system)
 
 
 def _remove(folder: Path) -> None:
@@ -180,46 +197,9 @@ def _container(scratch: Path) -> Path:
     return link
 
 
-def prepare(
-    task: Task,
-    worker: int,
-    address: str,
-    scratch: Path,
-    checkpoint_dir: CheckpointDir,
-    retries: Retries,
-    system: System,
-) -> WorkerContext:
-    # Each attempt starts as it would in a new container.
-    for name in ("python", "wrappers", "saves"):
-        _remove(Path(name))
-    container = _container(scratch)
-    spec, workdir = JobSpec.from_proto(task.spec), container / "work"
-    checkpoint_dir.link()
-    python_path = [container / "python", _RANK_PATH]
-    install_library(python_path[0])
-    if spec.launcher == "none" and task.ranks_per_worker == 1:
-        python_path.insert(-1, _RANK_PATH.with_name("launch_path"))
-    env, mpi = job_env(task, spec, address), None
-    left_out = _lay_out(task, spec, env, workdir, retries.open_store)
-    if spec.launcher == "mpi":
-        mpi = Mpi(env, workdir, scratch)
-        if worker == 0:
-            mpi.identify(env)
-    elif spec.launcher == "none":
-        wrap_accelerate(env, workdir, container / "wrappers")
-    output = _make_output_dir(workdir, spec.output_dir)
-    folders = _folders(spec, env, workdir, output, checkpoint_dir.path, system)
-    return WorkerContext(
-        task,
-        spec,
-        env,
-        python_path,
-        workdir,
-        mpi,
-        checkpoint_dir,
-        worker,
-        output,
-        folders,
-        left_out,
-        retries,
-    )
+def _install_library(folder: Path) -> None:
+    """Put `yarn_gpu.training`, and nothing else of ours, on a job's Python path."""
+    package = folder / "yarn_gpu"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text(_PACKAGE)
+    (package / "training").symlink_to(Path(training.__file__).absolute().parent)

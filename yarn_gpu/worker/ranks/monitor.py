@@ -5,17 +5,15 @@ import contextlib
 from collections.abc import Awaitable
 
 from yarn_gpu.protocol import leases
-from yarn_gpu.spec import JobSpec
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.metrics.curves import Cache, Curves
-from yarn_gpu.storage.retries import Retries
 from yarn_gpu.v1 import worker_pb2 as wire
-from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.worker.logs.log import Log
 from yarn_gpu.worker.logs.output import ProcessOutput
 from yarn_gpu.worker.metrics.gpu_watch import GpuWatch
 from yarn_gpu.worker.metrics.patterns import Patterns
 from yarn_gpu.worker.metrics.recorder import Recorder
+from yarn_gpu.worker.setup.preparation import WorkerContext
 
 # How long the ranks' last output and logged values get to become points of metrics.
 _DRAIN_S = 5.0
@@ -24,20 +22,14 @@ _DRAIN_S = 5.0
 class Monitor:
     """Stores the attempt's log and metrics, and writes the latest of them into the report."""
 
-    def __init__(
-        self,
-        task: Task,
-        spec: JobSpec,
-        start: wire.Start,
-        retries: Retries,
-        report: wire.WorkerReport,
-    ) -> None:
-        store, progress = retries.open_store(task.folder), report.library.progress
-        self._retries = retries
+    def __init__(self, context: WorkerContext, start: wire.Start) -> None:
+        task, spec, report = context.task, context.spec, context.report
+        store = context.retries.open_store(task.folder)
+        self._retries = context.retries
         self._report = report
         logs = JobFolder(task.folder, store).logs(start.attempt, report.worker)
         self.log = Log(logs, task.secrets.values())
-        self.recorder = Recorder(store, start.attempt, report.worker, progress)
+        self.recorder = Recorder(store, start.attempt, report.worker, report.library.progress)
 
         def last_steps() -> dict[str, int]:
             if not report.restored:
@@ -47,7 +39,7 @@ class Monitor:
             return curves.last_steps()
 
         earlier = last_steps if start.attempt > 1 else None
-        self._patterns = Patterns(spec.metrics, self.recorder, progress, self.log.note, earlier)
+        self._patterns = Patterns(spec.metrics, self.recorder, self.log.note, earlier)
         self.log.on_line = self._patterns.hear if spec.metrics else None
         self._gpus = GpuWatch(start.gpus)
 

@@ -1,8 +1,9 @@
 """Brings a checkpoint back onto a worker, before the barrier. Calls block."""
 
+import bisect
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -24,44 +25,34 @@ from yarn_gpu.storage.entries import (
 )
 from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
 from yarn_gpu.storage.listings import Listings
-from yarn_gpu.storage.store import Opener
-from yarn_gpu.storage.uploads import OnBytes
-from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
-from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu.worker.files.folders import Folders, Found, State
-from yarn_gpu.worker.files.pointers import update_pointers
+from yarn_gpu.storage.records import Records
+from yarn_gpu.worker.files import names
+from yarn_gpu.worker.files.folders import Folders
+from yarn_gpu.worker.setup.preparation import Restored, WorkerContext
+
+# Only such small text files are searched for paths into an earlier container.
+_MAX_TEXT_BYTES = 1 << 20
+_TEXT_SUFFIXES = ("", ".txt", ".json", ".yaml", ".yml")
+# A container's folder is named so by YARN and by the local backend.
+_OLD_PATH = re.compile(
+    rb"""(?<![^\s"'=\[,])/[^\s"']*/(?:container_\w+|worker-\d+)/(work|outputs)/([^\s"',\]]+)"""
+)
 
 
-@dataclass
-class Restored:
-    """What an attempt starts with."""
+def restore(context: WorkerContext, record: int) -> None:
+    """Restore the checkpoint of that record, or with 0 none, in place of any earlier one.
 
-    # By kept path: what is on disk, and the entry that it came from.
-    kept: dict[str, tuple[Found, Entry]] = field(default_factory=dict)
-    # The files of a save of the library's, which lie in a folder of their own.
-    saved: dict[str, Entry] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def state(self) -> State:
-        return {path: found for path, (found, _) in self.kept.items()}
-
-
-def restore(
-    checkpoint: Checkpoint,
-    task: Task,
-    worker: int,
-    folders: Folders,
-    save_folder: Path | None,
-    opener: Opener,
-    on_bytes: OnBytes,
-    *,
-    owns_checkpoint_dir: bool,
-) -> Restored:
-    """Restore into fresh folders. A library save goes to `save_folder`. Raises DamagedError."""
-    restored = Restored()
+    Raises DamagedError.
+    """
+    context.clear_restored()
+    task, folders, opener = context.task, context.folders, context.retries.open_store
+    checkpoint = Records(opener(task.folder)).manifest(record) if record else None
+    context.restored, context.restored_files = checkpoint, Restored()
+    if checkpoint is None:
+        return
+    restored, worker, save_folder = Restored(), context.report.worker, context.save_folder
     own = merged_entries_of(checkpoint)
-    kept, files_left = read_folders(checkpoint, Listings(opener(task.folder)), folders.system)
+    kept, files_left = read_folders(checkpoint, Listings(opener(task.folder)), context.system)
     if files_left and worker == 0:
         restored.warnings.append(
             f"got checkpoint {checkpoint.name} without the last changes to {files_left:,} files "
@@ -79,19 +70,19 @@ def restore(
         worker = 0
     if not save_folder:
         kept += (replace(entry, path=f"{CHECKPOINT}/{entry.path}") for entry in own)
-    tops = (WORK, OUTPUT, CHECKPOINT) if owns_checkpoint_dir else (WORK, OUTPUT)
+    tops = (WORK, OUTPUT, CHECKPOINT) if context.checkpoint_dir.is_owner else (WORK, OUTPUT)
     tree = {path: e for path, e in tree_for(kept, worker).items() if top_of(path) in tops}
     if checkpoint.attempt == 0:
         # The checkpoint is another job's, whose files must not replace this job's code.
         tree = {p: e for p, e in tree.items() if not _is_code(e, folders.local(p))}
     elif checkpoint.snapshot_id != task.snapshot_id:
-        tree = _without_old_code(tree, checkpoint.snapshot_id, task, folders, opener)
+        tree = _without_old_code(tree, checkpoint.snapshot_id, context)
 
     def lay_out(entries: Iterable[Entry], local: Callable[[str], Path]) -> None:
         writer = TreeWriter(
             entries, local, lambda entry: folders.link_target(entry, local(entry.path))
         )
-        fetch(writer, lambda: Reader(opener, task.folder), on_bytes, folders.system)
+        fetch(writer, lambda: Reader(opener, task.folder), context.on_bytes, context.system)
 
     lay_out(tree.values(), folders.local)
     if save_folder:
@@ -100,7 +91,7 @@ def restore(
         restored.saved = tree_for(shown, worker)
         save_folder.mkdir()
         lay_out(restored.saved.values(), save_folder.joinpath)
-    update_pointers(tree, folders)
+    _update_pointers(tree, folders)
     folders.expect(tree)
     # Where workers have their own versions of a file, no later write of one replaces another's.
     contested = {entry.path for entry in kept if entry.worker is not None and is_same_size}
@@ -108,17 +99,17 @@ def restore(
         if path in tree:
             origin = Origin.WRITTEN if path in contested else Origin.RESTORED
             restored.kept[path] = (found, replace(tree[path], origin=origin, worker=None))
-    return restored
+    context.restored_files = restored
 
 
 def _without_old_code(
-    tree: dict[str, Entry], old_id: str, task: Task, folders: Folders, opener: Opener
+    tree: dict[str, Entry], old_id: str, context: WorkerContext
 ) -> dict[str, Entry]:
     """A file of the old snapshot that the job only touched or made executable gets its new text."""
     if not (tree and old_id.isalnum()):
         return tree
-    url = snapshot_folder(task, old_id)
-    with JobFolder(url, opener(url)).open_snapshot(old_id) as archive:
+    folders, url = context.folders, snapshot_folder(context.task, old_id)
+    with JobFolder(url, context.retries.open_store(url)).open_snapshot(old_id) as archive:
         old = snapshot.checksums(archive)
     rest = {}
     for path, entry in tree.items():
@@ -133,3 +124,33 @@ def _without_old_code(
 
 def _is_code(entry: Entry, file: Path) -> bool:
     return os.path.lexists(file) and not (entry.kind == Kind.FOLDER and file.is_dir())
+
+
+def _update_pointers(tree: Mapping[str, Entry], folders: Folders) -> None:
+    """Update the absolute paths that a job has written into small text files.
+
+    Many programs note their newest save in a file such as `last_checkpoint`. The working and output
+    folders lie in the container, so those paths lead nowhere in the next attempt. Only a path that
+    leads to one of the restored files or folders is changed.
+    """
+    paths = sorted(tree)
+
+    def moved(match: re.Match[bytes]) -> bytes:
+        top = WORK if match[1] == b"work" else OUTPUT
+        file = folders.file(f"{top}/{os.fsdecode(match[2])}")
+        # TensorFlow notes only the start of its files' names.
+        kept = folders.kept_path(file)
+        index = bisect.bisect_left(paths, kept)
+        return os.fsencode(file) if paths[index:] and paths[index].startswith(kept) else match[0]
+
+    for path, entry in tree.items():
+        is_text = os.path.splitext(path)[1] in _TEXT_SUFFIXES and not names.is_log(path)
+        if entry.kind == Kind.FILE and is_text and entry.size_bytes <= _MAX_TEXT_BYTES:
+            file = folders.local(path)
+            if file.is_symlink() or not os.access(file, os.R_OK | os.W_OK):
+                continue
+            text = file.read_bytes()
+            may_have_one = b"\0" not in text and (b"/work/" in text or b"/outputs/" in text)
+            if may_have_one and (updated := _OLD_PATH.sub(moved, text)) != text:
+                file.write_bytes(updated)
+                os.utime(file, ns=(entry.modified_ns, entry.modified_ns))
