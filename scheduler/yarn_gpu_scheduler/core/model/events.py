@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
@@ -45,8 +47,11 @@ class NodeReport:
     devices: tuple[str, ...] | None = None
 
 
-@dataclass(frozen=True)
-class NodesSeen:
+class Event(Struct, frozen=True):
+    """A fact that the core is told."""
+
+
+class NodesSeen(Event, frozen=True):
     """The backend has reported every node of the cluster."""
 
     nodes: tuple[NodeReport, ...]
@@ -56,8 +61,7 @@ class NodesSeen:
     obstacle: str = ""
 
 
-@dataclass(frozen=True)
-class YarnLimitsSeen:
+class YarnLimitsSeen(Event, frozen=True):
     """YARN has reported how much more it would grant to each of our queues.
 
     The event replaces the last report. A queue that is left out has no ceiling, and a resource with
@@ -69,25 +73,21 @@ class YarnLimitsSeen:
     asked_s: float | None = None
 
 
-@dataclass(frozen=True)
-class ClusterUnreachable:
+class ClusterUnreachable(Event, frozen=True):
     cause: str
 
 
-@dataclass(frozen=True)
-class QueuesChanged:
+class QueuesChanged(Event, frozen=True):
     queues: Mapping[str, QueueLimits]
 
 
-@dataclass(frozen=True)
-class DrainChanged:
+class DrainChanged(Event, frozen=True):
     node: str
     # An empty reason means that the node is no longer drained.
     reason: str
 
 
-@dataclass(frozen=True)
-class HoldsChanged:
+class HoldsChanged(Event, frozen=True):
     """The holds that follow a restore have changed. Running jobs are not affected."""
 
     # Why no job may start, or "" if jobs may start.
@@ -96,57 +96,47 @@ class HoldsChanged:
     nodes: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class JobSubmitted:
+class JobSubmitted(Event, frozen=True):
     job: Job
 
 
-@dataclass(frozen=True)
-class SweepSubmitted:
+class SweepSubmitted(Event, frozen=True):
     jobs: tuple[Job, ...]
 
 
-@dataclass(frozen=True)
-class SweepCancelled:
+class SweepCancelled(Event, frozen=True):
     sweep_id: str
 
 
-@dataclass(frozen=True)
-class CancelRequested:
+class CancelRequested(Event, frozen=True):
     job_id: str
 
 
-@dataclass(frozen=True)
-class SuspendRequested:
+class SuspendRequested(Event, frozen=True):
     job_id: str
 
 
-@dataclass(frozen=True)
-class JobResumed:
+class JobResumed(Event, frozen=True):
     """The owner has resumed a suspended or ended job, perhaps with a changed request."""
 
     job: Job
 
 
-@dataclass(frozen=True)
-class JobCaughtUp:
+class JobCaughtUp(Event, frozen=True):
     """A restore's recovery, or the copy for `--from`, has changed a job with no allocation."""
 
     job: Job
 
 
-@dataclass(frozen=True)
-class SaveRequested:
+class SaveRequested(Event, frozen=True):
     job_id: str
 
 
-@dataclass(frozen=True)
-class TimePassed:
+class TimePassed(Event, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class AllocationEvent:
+class AllocationEvent(Event, frozen=True):
     """An event about one allocation.
 
     It is ignored unless that allocation is still live, so a late or repeated event does no harm.
@@ -155,39 +145,33 @@ class AllocationEvent:
     allocation: AllocationId
 
 
-@dataclass(frozen=True)
-class ApplicationSubmitted(AllocationEvent):
+class ApplicationSubmitted(AllocationEvent, frozen=True):
     application_id: str
 
 
-@dataclass(frozen=True)
-class MasterClaimed(AllocationEvent):
+class MasterClaimed(AllocationEvent, frozen=True):
     """The allocation's master has made its first contact."""
 
     application_id: str
     node: str
 
 
-@dataclass(frozen=True)
-class WorkersGranted(AllocationEvent):
+class WorkersGranted(AllocationEvent, frozen=True):
     workers: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class DelayExplained(AllocationEvent):
+class DelayExplained(AllocationEvent, frozen=True):
     """The backend has said why the start is slow."""
 
     cause: str
 
 
-@dataclass(frozen=True)
-class StorageWaitChanged(AllocationEvent):
+class StorageWaitChanged(AllocationEvent, frozen=True):
     # An empty cause means that the gang no longer waits for its store.
     cause: str
 
 
-@dataclass(frozen=True)
-class GangReady(AllocationEvent):
+class GangReady(AllocationEvent, frozen=True):
     """Every worker has its container, and is ready to start its ranks."""
 
     # The GPUs that each worker can see.
@@ -196,8 +180,7 @@ class GangReady(AllocationEvent):
     after_attempt: int = 0
 
 
-@dataclass(frozen=True)
-class AttemptFound(AllocationEvent):
+class AttemptFound(AllocationEvent, frozen=True):
     """A master is running an attempt that the restored journal does not have."""
 
     attempt: int
@@ -206,29 +189,25 @@ class AttemptFound(AllocationEvent):
     earlier: Outcome | None = None
 
 
-@dataclass(frozen=True)
-class TrainingReported(AllocationEvent):
+class TrainingReported(AllocationEvent, frozen=True):
     training: Training
     attempt: int
 
 
-@dataclass(frozen=True)
-class StopBegun(AllocationEvent):
+class StopBegun(AllocationEvent, frozen=True):
     """The master has begun a stop, because its clock reached the end of the slice or the limit."""
 
     reason: EndReason
     attempt: int
 
 
-@dataclass(frozen=True)
-class AttemptEnded(AllocationEvent):
+class AttemptEnded(AllocationEvent, frozen=True):
     """An attempt's ranks are gone, and its master keeps the containers for another attempt."""
 
     outcome: Outcome
 
 
-@dataclass(frozen=True)
-class AllocationEnded(AllocationEvent):
+class AllocationEnded(AllocationEvent, frozen=True):
     """The master has reported its final outcome."""
 
     outcome: Outcome
@@ -240,23 +219,19 @@ class AllocationEnded(AllocationEvent):
     lease_left_s: float = math.inf
 
 
-@dataclass(frozen=True)
-class MasterOutOfReach(AllocationEvent):
+class MasterOutOfReach(AllocationEvent, frozen=True):
     """The scheduler was down or cut off, so the master may not have heard its orders."""
 
 
-@dataclass(frozen=True)
-class AllocationFenced(AllocationEvent):
+class AllocationFenced(AllocationEvent, frozen=True):
     """The job folder has a later claim now, so it no longer renews this master's lease."""
 
 
-@dataclass(frozen=True)
-class MasterFellSilent(AllocationEvent):
+class MasterFellSilent(AllocationEvent, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class ApplicationGone(AllocationEvent):
+class ApplicationGone(AllocationEvent, frozen=True):
     """YARN no longer runs the allocation's application."""
 
     diagnostics: str = ""
@@ -264,69 +239,42 @@ class ApplicationGone(AllocationEvent):
     master_exited: bool = True
 
 
-@dataclass(frozen=True)
-class WorkersGone(AllocationEvent):
+class WorkersGone(AllocationEvent, frozen=True):
     """These workers have left for good, and their ranks have ended or were sent SIGKILL."""
 
     workers: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class DowntimeEstimated:
+class DowntimeEstimated(Event, frozen=True):
     """The scheduler's host has restarted, and only its wall clock says how long it was down."""
 
     seconds: float
 
 
-Event = (
-    NodesSeen
-    | YarnLimitsSeen
-    | DowntimeEstimated
-    | ClusterUnreachable
-    | QueuesChanged
-    | DrainChanged
-    | HoldsChanged
-    | JobSubmitted
-    | SweepSubmitted
-    | SweepCancelled
-    | JobResumed
-    | JobCaughtUp
-    | CancelRequested
-    | SuspendRequested
-    | SaveRequested
-    | TimePassed
-    | AllocationEvent
-)
+class Instruction(Struct, frozen=True):
+    """An order that the core gives."""
 
 
-@dataclass(frozen=True)
-class SaveJob:
+class SaveJob(Instruction, frozen=True):
     """Write the job to the journal before following any other instruction of the same batch."""
 
     job: Job
 
 
-@dataclass(frozen=True)
-class ShowJob:
+class ShowJob(Instruction, frozen=True):
     """Show the job's watchers a change that need not be saved, such as its progress."""
 
     job: Job
 
 
-@dataclass(frozen=True)
-class StartApplication:
+class StartApplication(Instruction, frozen=True):
     allocation: AllocationId
 
 
-@dataclass(frozen=True)
-class KillApplication:
+class KillApplication(Instruction, frozen=True):
     allocation: AllocationId
 
 
-@dataclass(frozen=True)
-class SaveDrain:
+class SaveDrain(Instruction, frozen=True):
     node: str
     reason: str
-
-
-Instruction = SaveJob | SaveDrain | ShowJob | StartApplication | KillApplication
