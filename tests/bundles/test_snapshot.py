@@ -116,7 +116,7 @@ def test_both_sides_agree_on_the_limits(tmp_path, monkeypatch):
     snapshot.unpack(io.BytesIO(data), tmp_path / "at-the-limits")
 
     monkeypatch.setattr(snapshot_limits, "MAX_BYTES", 3)
-    with pytest.raises(BadInputError, match=r"over the limit of \d+ KiB"):
+    with pytest.raises(BadInputError, match=r"over the limit of 3B"):
         snapshot.unpack(io.BytesIO(data), tmp_path / "bytes")
     monkeypatch.setattr(snapshot_limits, "MAX_FILES", 2)
     with pytest.raises(BadInputError, match=r"limit of 2 files.*images/ \(3\)"):

@@ -10,7 +10,7 @@ from yarn_gpu import JobSpec
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import load_spec
 from yarn_gpu.spec.command.evaluation import check_params
-from yarn_gpu.worker.setup.workdir import _fill_template
+from yarn_gpu.worker.setup.preparation import _fill_template
 
 CODE = "a'\" $(touch ran); touch ran"
 # @ stands for the reference.

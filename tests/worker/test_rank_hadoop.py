@@ -5,7 +5,7 @@ import time
 import pytest
 
 from yarn_gpu.storage.hdfs import tokens
-from yarn_gpu.worker.setup.hadoop import hadoop_env
+from yarn_gpu.worker.setup.variables import hadoop_env
 
 
 def token_file(path, ends_s):

@@ -8,8 +8,8 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.worker.setup.preparation import prepare_workdir
 from yarn_gpu.worker.setup.variables import job_env
-from yarn_gpu.worker.setup.workdir import prepare_workdir
 
 
 def filled(tmp_path, template, value):

@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, BinaryIO, Literal, NamedTuple, cast
 
+from yarn_gpu.base.units import format_bytes
 from yarn_gpu.bundles.environment import limits
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import snapshot_limits
@@ -247,7 +248,7 @@ def _checked(
     for count, member in enumerate(members, start=1):
         total_bytes += max(0, member.size)
         if total_bytes > max_bytes:
-            raise _RefusedError(f"is over the limit of {limits.shown(max_bytes)}")
+            raise _RefusedError(f"is over the limit of {format_bytes(max_bytes)}")
         name = _normalised(member.name, member, max_name_chars)
         if member.kind == "other" or member.size < 0 or not (name or member.kind == "folder"):
             raise _refused(member, "is not a file, a folder or an allowed link")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from yarn_gpu.base import output
-from yarn_gpu.bundles.environment.limits import shown
+from yarn_gpu.base.units import format_bytes
 from yarn_gpu.client.reporting import Reporter
 
 _TERMINAL_EVERY_S = 0.2
@@ -29,7 +29,7 @@ class Progress(Reporter):
 
         def show() -> None:
             part = min(done, total_bytes)
-            line = f"{verb} the environment: {shown(part)} of {shown(total_bytes)}"
+            line = f"{verb} the environment: {format_bytes(part)} of {format_bytes(total_bytes)}"
             line += f" ({100 * part // max(1, total_bytes)}%)"
             sys.stderr.write(f"\r{line}\x1b[K" if on_terminal else f"{line}\n")
             sys.stderr.flush()

@@ -1,7 +1,6 @@
 """Finds the GPUs that this container can see, and checks whether they are fit to use.
 
 Any NVML call may be forbidden, unsupported or never return, so each has a thread and a deadline.
-Functions import pynvml themselves, because it is slow to import and simulated GPUs do not need it.
 """
 
 import contextlib
@@ -11,6 +10,8 @@ import uuid
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
+
+import pynvml
 
 from yarn_gpu.base.threads import start_thread
 from yarn_gpu.base.units import counted, format_duration, format_size
@@ -57,8 +58,6 @@ def indexed_gpus(only: Collection[str] | None = None) -> dict[int, VisibleGpu]:
 
     CUDA may number them differently, so everything else, including `only`, uses UUIDs.
     """
-    import pynvml
-
     until_s = time.monotonic() + LIST_TIMEOUT_S
     try:
         count = start_thread(_count).result(LIST_TIMEOUT_S)
@@ -90,8 +89,6 @@ def indexed_gpus(only: Collection[str] | None = None) -> dict[int, VisibleGpu]:
 
 def memory_mib(handle: Any) -> tuple[int, int]:
     """Return the total and used memory. Only NVML's newer call leaves out the driver's share."""
-    import pynvml
-
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
     except pynvml.NVMLError:
@@ -112,8 +109,6 @@ class _Queries:
 
     def ask(self, query: Callable[..., T], *arguments: Any, otherwise: T) -> Callable[[], T]:
         """Start a call, and return a function that waits for its answer or gives `otherwise`."""
-        import pynvml
-
         self._calls.append(call := start_thread(query, *arguments))
 
         def answer() -> T:
@@ -126,15 +121,11 @@ class _Queries:
 
 
 def _count() -> int:
-    import pynvml
-
     pynvml.nvmlInit()
     return int(pynvml.nvmlDeviceGetCount())
 
 
 def _identify(index: int) -> tuple[Any, str] | None:
-    import pynvml
-
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     return handle, pynvml.nvmlDeviceGetUUID(handle)
 
@@ -142,8 +133,6 @@ def _identify(index: int) -> tuple[Any, str] | None:
 def _describe(
     queries: _Queries, handle: Any, name: str, handles: list[Any]
 ) -> Callable[[], VisibleGpu]:
-    import pynvml
-
     unknown = [0 if other is handle else _UNKNOWN_DISTANCE for other in handles]
     model = queries.ask(pynvml.nvmlDeviceGetName, handle, otherwise="")
     memory = queries.ask(memory_mib, handle, otherwise=(0, 0))
@@ -167,15 +156,11 @@ def _describe(
 
 def _display_mib(handle: Any) -> int:
     """Return the memory that a desktop uses, which does not make a GPU count as occupied."""
-    import pynvml
-
     programs = pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
     return sum(program.usedGpuMemory or 0 for program in programs) >> 20
 
 
 def _defect(check: Callable[[Any], str], handle: Any) -> str:
-    import pynvml
-
     try:
         return check(handle)
     except pynvml.NVMLError_GpuIsLost:
@@ -186,8 +171,6 @@ def _defect(check: Callable[[Any], str], handle: Any) -> str:
 
 def _memory_errors(handle: Any) -> str:
     """Describe uncorrected memory errors since the last reset. Others do no harm."""
-    import pynvml
-
     count = pynvml.nvmlDeviceGetTotalEccErrors(
         handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
     )
@@ -196,8 +179,6 @@ def _memory_errors(handle: Any) -> str:
 
 
 def _failed_repair(handle: Any) -> str:
-    import pynvml
-
     _, uncorrectable, pending, failed = pynvml.nvmlDeviceGetRemappedRows(handle)
     if failed:
         return "has bad memory that it could not remap"
@@ -205,8 +186,6 @@ def _failed_repair(handle: Any) -> str:
 
 
 def _prohibited(handle: Any) -> str:
-    import pynvml
-
     closed = pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_PROHIBITED
     return "has the compute mode Prohibited" if closed else ""
 
@@ -216,8 +195,6 @@ def _distances(handle: Any, handles: list[Any]) -> list[int]:
 
 
 def _distance(one: Any, other: Any) -> int:
-    import pynvml
-
     with contextlib.suppress(pynvml.NVMLError):
         link = pynvml.nvmlDeviceGetP2PStatus(one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
         if link == pynvml.NVML_P2P_STATUS_OK:

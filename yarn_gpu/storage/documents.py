@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, Final, TypeVar
 
+from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 from google.protobuf.message import Message
 
 FORMAT: Final = 2
@@ -16,15 +17,11 @@ def encode(fields: Mapping[str, Any]) -> bytes:
 
 
 def to_fields(message: Message) -> dict[str, Any]:
-    from google.protobuf.json_format import MessageToDict
-
     return MessageToDict(message, preserving_proto_field_name=True)
 
 
 def from_fields(fields: object, message: M) -> M | None:
     """Parse `fields` into `message`, or return None. A user can write anything into the folder."""
-    from google.protobuf.json_format import ParseDict, ParseError
-
     if not isinstance(fields, dict):
         return None
     try:

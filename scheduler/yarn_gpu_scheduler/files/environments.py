@@ -20,6 +20,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from yarn_gpu.base.files import private_folder
+from yarn_gpu.base.units import format_bytes
 from yarn_gpu.bundles import archives
 from yarn_gpu.bundles.environment import limits
 from yarn_gpu.errors import BadInputError, YarnGpuError
@@ -84,7 +85,7 @@ class Environment:
         """
         if not offset + len(data) <= size_bytes <= limits.MAX_BYTES:
             raise BadInputError(
-                f"An environment may have {limits.shown(limits.MAX_BYTES)}, and no more data than "
+                f"An environment may have {format_bytes(limits.MAX_BYTES)}, and no more data than "
                 "its stated size."
             )
         with self._locked():
@@ -139,7 +140,7 @@ class Environment:
         if shutil.disk_usage(self._part.parent).free < wanted_bytes + _SPARE_BYTES:
             raise YarnGpuError(
                 "The disk of the scheduler's state folder has no room for this environment. It "
-                f"needs {limits.shown(wanted_bytes + _SPARE_BYTES)} free.",
+                f"needs {format_bytes(wanted_bytes + _SPARE_BYTES)} free.",
                 reason="STORAGE",
             )
 

@@ -2,24 +2,18 @@
 
 import contextlib
 import os
-import random
-import time
 import uuid
 from pathlib import Path
 from typing import NoReturn
 
 from yarn_gpu.base.clocks import wall_clock_lead_s
+from yarn_gpu.base.system import System
 from yarn_gpu.protocol.rpc.server import KeyPair
 from yarn_gpu_scheduler.state.certificates import new_key_pair
 
 
-class Host:
-    """The machine's clocks, its randomness and the way to exit. A simulation passes its own."""
-
-    rng: random.Random = random.SystemRandom()
-
-    def monotonic_s(self) -> float:
-        return time.monotonic()
+class Host(System):
+    """Adds the boot, new keys and the way to exit. A simulation passes its own."""
 
     def wall_clock_lead_s(self) -> float:
         return wall_clock_lead_s()

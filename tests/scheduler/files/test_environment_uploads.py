@@ -91,7 +91,7 @@ def test_bad_uploads_are_refused_and_leave_nothing(shared):
     client, (data, name) = shared.client, archive("../outside")
     with pytest.raises(BadInputError, match="is outside its folder"):
         send(client, name, data)
-    with pytest.raises(BadInputError, match="may have 32 GiB"):
+    with pytest.raises(BadInputError, match="may have 32GiB"):
         send(client, name, data, limits.MAX_BYTES + 1)
     with pytest.raises(BadInputError, match="SHA-256"):
         send(client, "../journal.db", data)

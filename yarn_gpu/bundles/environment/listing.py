@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from yarn_gpu.base.units import format_bytes
 from yarn_gpu.bundles.environment import layout, limits
 from yarn_gpu.errors import BadInputError
 
@@ -58,7 +59,7 @@ def entries(root: Path, *, follow: bool, compiled: bool) -> Iterator[Entry]:
         total += entry.status.st_size + 1024  # and its header
         if count > limits.MAX_FILES or total > limits.MAX_BYTES:
             raise BadInputError(
-                f"it is over the limit of {limits.shown(limits.MAX_BYTES)} and {limits.MAX_FILES} "
+                f"it is over the limit of {format_bytes(limits.MAX_BYTES)} and {limits.MAX_FILES} "
                 "files. Move data out of it, or put it on the nodes and name it under `installed`"
             )
         yield entry

@@ -1,7 +1,8 @@
 """The events that a gang takes in, and the instructions that it gives out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
@@ -11,28 +12,31 @@ from yarn_gpu.v1.master_pb2 import AllocationOrder
 from yarn_gpu.v1.worker_pb2 import SaveId, SavePart, WorkerReport
 
 
-@dataclass(frozen=True)
-class WorkerReported:
+class Fact(Struct, frozen=True):
+    """An event that is not about a container."""
+
+
+Event = ContainerGranted | ContainerExited | Fact
+
+
+class WorkerReported(Fact, frozen=True):
     report: WorkerReport
     # When the worker sent the report, by its own clock.
     sent_s: float = 0
 
 
-@dataclass(frozen=True)
-class SchedulerOrdered:
+class SchedulerOrdered(Fact, frozen=True):
     order: AllocationOrder
 
 
-@dataclass(frozen=True)
-class FolderClaimed:
+class FolderClaimed(Fact, frozen=True):
     # The checkpoints that are kept, newest first.
     checkpoints: Sequence[Checkpoint] = ()
     # The number of each checkpoint's record, by the checkpoint's name.
     records: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Published:
+class Published(Fact, frozen=True):
     """The answer to Publish. With no checkpoint and no error, there was nothing new."""
 
     checkpoint: Checkpoint | None
@@ -40,67 +44,47 @@ class Published:
     outage: bool = False
 
 
-@dataclass(frozen=True)
-class LeaseRenewed:
+class LeaseRenewed(Fact, frozen=True):
     """At `checked_s` the scheduler confirmed this master, or the job folder had no later claim."""
 
     checked_s: float
 
 
-@dataclass(frozen=True)
-class MasterFailed:
+class MasterFailed(Fact, frozen=True):
     """The master cannot or may not go on."""
 
     reason: EndReason.ValueType
     message: str
 
 
-@dataclass(frozen=True)
-class TimePassed:
+class TimePassed(Fact, frozen=True):
     # Why the master's own calls are waiting for the store, if they are.
     storage_wait: str = ""
 
 
-Event = (
-    ContainerGranted
-    | ContainerExited
-    | WorkerReported
-    | SchedulerOrdered
-    | FolderClaimed
-    | Published
-    | LeaseRenewed
-    | MasterFailed
-    | TimePassed
-)
+class Instruction(Struct, frozen=True):
+    """An order that a gang gives."""
 
 
-@dataclass(frozen=True)
-class SendOrder:
+class SendOrder(Instruction, frozen=True):
     worker: int
 
 
-@dataclass(frozen=True)
-class SendReport:
+class SendReport(Instruction, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Publish:
+class Publish(Instruction, frozen=True):
     save: SaveId
     # Each worker's part. With no parts the save has failed, and its uploads are only removed.
     parts: Sequence[SavePart]
 
 
-@dataclass(frozen=True)
-class ReopenFolder:
+class ReopenFolder(Instruction, frozen=True):
     """Prepare the job folder for another attempt in the same containers. FolderClaimed follows."""
 
 
-@dataclass(frozen=True)
-class Finish:
+class Finish(Instruction, frozen=True):
     """Record the outcome and end the application, and with it every container that is left."""
 
     outcome: Outcome
-
-
-Instruction = SendOrder | SendReport | Publish | ReopenFolder | Finish

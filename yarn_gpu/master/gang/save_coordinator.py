@@ -87,8 +87,6 @@ class SaveCoordinator:
         self._without_worker: set[SaveKey] = set()
         self._failures: dict[SaveKey, ev.Published] = {}
         self._unfinished: dict[SaveKey, str] = {}
-        self._first_step: tuple[float, int] | None = None
-        self._step_s = 0.0
         self._eta = EtaEstimator()
 
     @property
@@ -278,7 +276,7 @@ class SaveCoordinator:
                 and barrier.HasField("after_step")
                 and key.step > barrier.after_step
             )
-            self._open[key] = self._latest if agreed else _OpenSave(now_s - self._step_s)
+            self._open[key] = self._latest if agreed else _OpenSave(now_s - self._eta.step_s)
             self._awaits_agreed_save &= not agreed
         needed = mentioned | self._without_worker
         self._settled = {key: good for key, good in self._settled.items() if key in needed}
@@ -387,10 +385,6 @@ class SaveCoordinator:
         self.uses_library = self._has_library_saves or (is_driven and not self.order.signal)
         everyone = max(library.world_size for library in libraries)
         self.order.all_attached = sum(library.attached for library in libraries) >= everyone
-        if step and self._first_step is None:
-            self._first_step = (now_s, step)
-        elif self._first_step and step > self._first_step[1]:
-            self._step_s = (now_s - self._first_step[0]) / (step - self._first_step[1])
 
     def _add_up_files(self, reports: Reports) -> None:
         self._wrote_checkpoint_dir = any(report.wrote_checkpoint_dir for report in reports)

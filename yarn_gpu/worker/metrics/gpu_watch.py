@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import pynvml
+
 from yarn_gpu.base.threads import start_thread
 from yarn_gpu.gpu.discovery import memory_mib
 from yarn_gpu.v1.job_pb2 import Gpu, GpuUse
@@ -59,8 +61,6 @@ class _Gauge:
         return value if time.monotonic() - read_s < _STALE_PERIODS * READ_EVERY_S else None
 
     def _keep_reading(self, uuid: str, read: Callable[[Any], int], closed: threading.Event) -> None:
-        import pynvml
-
         started, handle = False, None
         while not closed.is_set():
             try:
@@ -77,8 +77,6 @@ class _Gauge:
 
 
 def _busy(handle: Any) -> int:
-    import pynvml
-
     return int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
 
 

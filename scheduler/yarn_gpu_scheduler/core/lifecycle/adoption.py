@@ -4,13 +4,7 @@ from dataclasses import replace
 
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.events import AttemptFound
-from yarn_gpu_scheduler.core.model.jobs import (
-    Allocation,
-    Attempt,
-    Gpu,
-    Job,
-    State,
-)
+from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, Gpu, Job, State
 from yarn_gpu_scheduler.core.model.transitions import transition
 
 # Masters are not trusted, and each attempt makes the job's record longer.
