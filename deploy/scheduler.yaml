@@ -23,8 +23,13 @@ job_root: hdfs:///yarn-gpu
 # Shared paths under which a job may put its checkpoint.dir.
 #checkpoint_roots: [/shared/checkpoints]
 
-# Or fifo, or fair.
+# Or fifo, fair or fair-share.
 #policy: gpu-fifo
+#fair_share:
+  # After this long, a user's GPU time counts half.
+  #half_life: 7d
+  # Users who are not named have a weight of 1.
+  #weights: {user1: 2}
 # From admission until the whole gang must be ready.
 #start_timeout: 2m
 # The longest that a later job may keep GPUs from an earlier one.
@@ -116,6 +121,9 @@ queues:
     #max_gpus_per_user: 16
     # Its jobs run only on nodes with this YARN label.
     #node_label: gpu
+    # For jobs that set no time_limit, and the most that a job may set.
+    #default_time_limit: 8h
+    #max_time_limit: 2d
     # Imposed on its jobs. For one that cannot save it is a time limit.
     #time_slice: 12h
     # Its jobs may be stopped for others even if they cannot save.

@@ -96,7 +96,7 @@ def test_status_flags_a_gpu_that_has_long_been_idle_but_not_one_that_is_unknown(
         job = Job(id="1-a", gpu_use=watch.latest())
         assert any(use.HasField("idle_for") for use in job.gpu_use) == (now_s == 1130)
     job.attempts.add().workers.add(node="gpu7", gpus=gpus)
-    job.progress.time_left.seconds, job.spec.time_limit.seconds = 7210, 3600
+    job.progress.time_left.seconds, job.time_limit.seconds = 7210, 3600
     shown = [" ".join(line.split()) for line in render_jobs.status(job)]
     assert "0 gpu7 1 2% 2.0 of 80.0 GiB idle for 2m" in shown
     assert "0 gpu7 0 0% 2.0 of 80.0 GiB" in shown

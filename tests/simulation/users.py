@@ -157,7 +157,11 @@ class Users:
         node = self.world.rng.choice(list(self.world.yarn.nodes))
         self.world.count("operator drains", node)
         self._later(self.world.rng.uniform(3, 20), self._undrain, node)
-        scheduler.engine.handle(ev.DrainChanged(node, "Repairs."))
+        if self.world.rng.random() < 0.5:
+            at_s = scheduler.engine.clock.now_s() + self.world.rng.uniform(1, 40)
+            scheduler.engine.handle(ev.DrainPlanned(node, "Repairs.", at_s))
+        else:
+            scheduler.engine.handle(ev.DrainChanged(node, "Repairs."))
         return True
 
     async def _undrain(self, node, scheduler):

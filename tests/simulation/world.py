@@ -105,7 +105,7 @@ class World:
             listen=ADDRESS,
             access=Access(trust_all_users=True),
             job_root="hdfs:///jobs",
-            policy=rng.choice(("gpu-fifo", "gpu-fifo", "fifo", "fair")),
+            policy=rng.choice(("gpu-fifo", "gpu-fifo", "fifo", "fair", "fair-share")),
             start_timeout_s=rng.choice((20, 60)),
             max_grace_s=rng.choice((25, 120)),
             silence_timeout_s=rng.choice((leases.MIN_SILENCE_S, leases.DEFAULT_SILENCE_S)),

@@ -3,6 +3,8 @@
 import dataclasses
 from collections import Counter
 
+import msgspec
+
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import (
     EndReason,
@@ -13,6 +15,7 @@ from yarn_gpu_scheduler.core.model.jobs import (
     Outcome,
     State,
 )
+from yarn_gpu_scheduler.core.model.node_health import NodeHealth
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.core.policies import POLICIES
@@ -38,11 +41,18 @@ class Rig:
         self.core = Scheduler(Settings(**settings), POLICIES[policy]())
         self.now_s = 0.0
         self.jobs = []
+        # What the journal would hold of the nodes.
+        self.drains, self.health = {}, {}
         self.totals = {f"n{number + 1}": node for number in range(nodes)}
         self.see()
 
     def handle(self, event):
         instructions = self.core.handle(event, self.now_s)
+        for order in instructions:
+            if isinstance(order, ev.SaveDrain):
+                self.drains[order.node] = order.reason
+            elif isinstance(order, ev.SaveHealth):
+                self.health[order.node] = order.health and msgspec.json.encode(order.health)
         owners = Counter(
             gpu.uuid
             for job in self.jobs
@@ -75,7 +85,10 @@ class Rig:
         """From records that have been through JSON, which then replace `jobs`."""
         self.jobs = [decode_job(encode_job(job), "journal.db") for job in self.jobs]
         unfinished = [job for job in self.jobs if not job.state.ended]
-        self.core = Scheduler(self.core.settings, POLICIES[self.policy](), unfinished)
+        drains = {node: reason for node, reason in self.drains.items() if reason}
+        health = {n: msgspec.json.decode(r, type=NodeHealth) for n, r in self.health.items() if r}
+        policy = POLICIES[self.policy]()
+        self.core = Scheduler(self.core.settings, policy, unfinished, (), drains, health)
         self.see()
 
     def job(self, gpus, workers=1, cpus=1, memory_mib=1024, owner="user", **fields):

@@ -963,22 +963,28 @@ class DrainNodeRequest(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    DRAIN_TIME_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """A node's name, or a host that has just one node."""
     reason: _builtins.str
     """Required. Everyone sees it."""
     request_id: _builtins.str
     """Accepted for uniformity: draining twice is the same as once."""
+    @_builtins.property
+    def drain_time(self) -> _timestamp_pb2.Timestamp:
+        """Plans the drain for this future time, in place of any that was planned. Absent: drain now."""
+
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
         reason: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        drain_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drain_time", b"drain_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain_time", b"drain_time", "node", b"node", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1064,6 +1070,7 @@ class Node(_message.Message):
     GPU_MEMORY_MIB_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    DRAIN_TIME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     simulated: _builtins.bool
     """The GPUs are not real."""
@@ -1074,7 +1081,7 @@ class Node(_message.Message):
     gpu_memory_mib: _builtins.int
     state: Global___NodeState.ValueType
     message: _builtins.str
-    """Why it is not ready."""
+    """Why it is not ready, and when and why it will be drained."""
     @_builtins.property
     def total(self) -> _job_pb2.Resources: ...
     @_builtins.property
@@ -1090,6 +1097,10 @@ class Node(_message.Message):
     @_builtins.property
     def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The jobs with a worker here."""
+
+    @_builtins.property
+    def drain_time(self) -> _timestamp_pb2.Timestamp:
+        """Absent unless a drain is planned."""
 
     def __init__(
         self,
@@ -1107,11 +1118,195 @@ class Node(_message.Message):
         gpu_memory_mib: _builtins.int = ...,
         state: Global___NodeState.ValueType = ...,
         message: _builtins.str = ...,
+        drain_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["free", b"free", "other_use", b"other_use", "reserved", b"reserved", "total", b"total"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drain_time", b"drain_time", "free", b"free", "other_use", b"other_use", "reserved", b"reserved", "total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free", b"free", "gpu_memory_mib", b"gpu_memory_mib", "gpu_model", b"gpu_model", "job_ids", b"job_ids", "label", b"label", "message", b"message", "name", b"name", "other_use", b"other_use", "rack", b"rack", "reserved", b"reserved", "simulated", b"simulated", "state", b"state", "total", b"total"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain_time", b"drain_time", "free", b"free", "gpu_memory_mib", b"gpu_memory_mib", "gpu_model", b"gpu_model", "job_ids", b"job_ids", "label", b"label", "message", b"message", "name", b"name", "other_use", b"other_use", "rack", b"rack", "reserved", b"reserved", "simulated", b"simulated", "state", b"state", "total", b"total"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Node: _TypeAlias = Node  # noqa: Y015
+
+@_typing.final
+class ListQueuesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    """Of users. Default 100, at most 1,000."""
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListQueuesRequest: _TypeAlias = ListQueuesRequest  # noqa: Y015
+
+@_typing.final
+class ListQueuesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUES_FIELD_NUMBER: _builtins.int
+    USERS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
+    HALF_LIFE_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    policy: _builtins.str
+    """Shares decide the order of jobs only if this is "fair-share"."""
+    @_builtins.property
+    def queues(self) -> _containers.RepeatedCompositeFieldContainer[Global___Queue]:
+        """All of them, on every page."""
+
+    @_builtins.property
+    def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___UserShare]:
+        """By name: those who have unfinished jobs or recent use."""
+
+    @_builtins.property
+    def half_life(self) -> _duration_pb2.Duration:
+        """Use counts half after this long."""
+
+    def __init__(
+        self,
+        *,
+        queues: _abc.Iterable[Global___Queue] | None = ...,
+        users: _abc.Iterable[Global___UserShare] | None = ...,
+        next_page_token: _builtins.str = ...,
+        policy: _builtins.str = ...,
+        half_life: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["half_life", b"half_life"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["half_life", b"half_life", "next_page_token", b"next_page_token", "policy", b"policy", "queues", b"queues", "users", b"users"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListQueuesResponse: _TypeAlias = ListQueuesResponse  # noqa: Y015
+
+@_typing.final
+class Queue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    GUARANTEED_GPUS_FIELD_NUMBER: _builtins.int
+    MAX_GPUS_FIELD_NUMBER: _builtins.int
+    MAX_GPUS_PER_USER_FIELD_NUMBER: _builtins.int
+    DEFAULT_TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    MAX_TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    guaranteed_gpus: _builtins.int
+    max_gpus: _builtins.int
+    """Each of these four is absent if there is no such limit."""
+    max_gpus_per_user: _builtins.int
+    removed: _builtins.bool
+    """It is no longer configured, but had unfinished jobs."""
+    @_builtins.property
+    def default_time_limit(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def max_time_limit(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def use(self) -> Global___JobCounts: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        guaranteed_gpus: _builtins.int = ...,
+        max_gpus: _builtins.int | None = ...,
+        max_gpus_per_user: _builtins.int | None = ...,
+        default_time_limit: _duration_pb2.Duration | None = ...,
+        max_time_limit: _duration_pb2.Duration | None = ...,
+        use: Global___JobCounts | None = ...,
+        removed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_gpus", b"_max_gpus", "_max_gpus_per_user", b"_max_gpus_per_user", "default_time_limit", b"default_time_limit", "max_gpus", b"max_gpus", "max_gpus_per_user", b"max_gpus_per_user", "max_time_limit", b"max_time_limit", "use", b"use"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_gpus", b"_max_gpus", "_max_gpus_per_user", b"_max_gpus_per_user", "default_time_limit", b"default_time_limit", "guaranteed_gpus", b"guaranteed_gpus", "max_gpus", b"max_gpus", "max_gpus_per_user", b"max_gpus_per_user", "max_time_limit", b"max_time_limit", "name", b"name", "removed", b"removed", "use", b"use"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_gpus: _TypeAlias = _typing.Literal["max_gpus"]  # noqa: Y015
+    _WhichOneofArgType__max_gpus: _TypeAlias = _typing.Literal["_max_gpus", b"_max_gpus"]  # noqa: Y015
+    _WhichOneofReturnType__max_gpus_per_user: _TypeAlias = _typing.Literal["max_gpus_per_user"]  # noqa: Y015
+    _WhichOneofArgType__max_gpus_per_user: _TypeAlias = _typing.Literal["_max_gpus_per_user", b"_max_gpus_per_user"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_gpus) -> _WhichOneofReturnType__max_gpus | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_gpus_per_user) -> _WhichOneofReturnType__max_gpus_per_user | None: ...
+
+Global___Queue: _TypeAlias = Queue  # noqa: Y015
+
+@_typing.final
+class UserShare(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    RECENT_GPU_HOURS_FIELD_NUMBER: _builtins.int
+    RECENT_SHARE_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    weight: _builtins.float
+    share: _builtins.float
+    """From 0 to 1: the user's part of the weights of all who have unfinished jobs or recent use."""
+    recent_gpu_hours: _builtins.float
+    recent_share: _builtins.float
+    """From 0 to 1: the user's part of everyone's recent GPU-hours."""
+    @_builtins.property
+    def use(self) -> Global___JobCounts: ...
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        weight: _builtins.float = ...,
+        share: _builtins.float = ...,
+        recent_gpu_hours: _builtins.float = ...,
+        recent_share: _builtins.float = ...,
+        use: Global___JobCounts | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["use", b"use"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["recent_gpu_hours", b"recent_gpu_hours", "recent_share", b"recent_share", "share", b"share", "use", b"use", "user", b"user", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UserShare: _TypeAlias = UserShare  # noqa: Y015
+
+@_typing.final
+class JobCounts(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNNING_JOBS_FIELD_NUMBER: _builtins.int
+    ALLOCATED_GPUS_FIELD_NUMBER: _builtins.int
+    WAITING_JOBS_FIELD_NUMBER: _builtins.int
+    WAITING_GPUS_FIELD_NUMBER: _builtins.int
+    running_jobs: _builtins.int
+    """Jobs that are starting or stopping count as running."""
+    allocated_gpus: _builtins.int
+    waiting_jobs: _builtins.int
+    """All pending jobs, including those that wait for others."""
+    waiting_gpus: _builtins.int
+    def __init__(
+        self,
+        *,
+        running_jobs: _builtins.int = ...,
+        allocated_gpus: _builtins.int = ...,
+        waiting_jobs: _builtins.int = ...,
+        waiting_gpus: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocated_gpus", b"allocated_gpus", "running_jobs", b"running_jobs", "waiting_gpus", b"waiting_gpus", "waiting_jobs", b"waiting_jobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobCounts: _TypeAlias = JobCounts  # noqa: Y015

@@ -119,6 +119,11 @@ class SchedulerServiceStub:
                 request_serializer=yarn__gpu_dot_v1_dot_api__pb2.UndrainNodeRequest.SerializeToString,
                 response_deserializer=yarn__gpu_dot_v1_dot_api__pb2.UndrainNodeResponse.FromString,
                 _registered_method=True)
+        self.ListQueues = channel.unary_unary(
+                '/yarn_gpu.v1.SchedulerService/ListQueues',
+                request_serializer=yarn__gpu_dot_v1_dot_api__pb2.ListQueuesRequest.SerializeToString,
+                response_deserializer=yarn__gpu_dot_v1_dot_api__pb2.ListQueuesResponse.FromString,
+                _registered_method=True)
 
 
 class SchedulerServiceServicer:
@@ -232,7 +237,14 @@ class SchedulerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def UndrainNode(self, request, context):
-        """For operators. Also forgets the node's failures.
+        """For operators. Also forgets the node's failures, and cancels a planned drain.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListQueues(self, request, context):
+        """Every queue's limits and use. Operators get every user's share, and other callers their own.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -320,6 +332,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.UndrainNode,
                     request_deserializer=yarn__gpu_dot_v1_dot_api__pb2.UndrainNodeRequest.FromString,
                     response_serializer=yarn__gpu_dot_v1_dot_api__pb2.UndrainNodeResponse.SerializeToString,
+            ),
+            'ListQueues': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListQueues,
+                    request_deserializer=yarn__gpu_dot_v1_dot_api__pb2.ListQueuesRequest.FromString,
+                    response_serializer=yarn__gpu_dot_v1_dot_api__pb2.ListQueuesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -759,6 +776,33 @@ class SchedulerService:
             '/yarn_gpu.v1.SchedulerService/UndrainNode',
             yarn__gpu_dot_v1_dot_api__pb2.UndrainNodeRequest.SerializeToString,
             yarn__gpu_dot_v1_dot_api__pb2.UndrainNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListQueues(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/yarn_gpu.v1.SchedulerService/ListQueues',
+            yarn__gpu_dot_v1_dot_api__pb2.ListQueuesRequest.SerializeToString,
+            yarn__gpu_dot_v1_dot_api__pb2.ListQueuesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -67,7 +67,9 @@ class SchedulerServiceStub:
     DrainNode: _grpc.UnaryUnaryMultiCallable[_api_pb2.DrainNodeRequest, _api_pb2.DrainNodeResponse]
     """For operators. No worker starts on the node, and jobs there that can save are moved off."""
     UndrainNode: _grpc.UnaryUnaryMultiCallable[_api_pb2.UndrainNodeRequest, _api_pb2.UndrainNodeResponse]
-    """For operators. Also forgets the node's failures."""
+    """For operators. Also forgets the node's failures, and cancels a planned drain."""
+    ListQueues: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListQueuesRequest, _api_pb2.ListQueuesResponse]
+    """Every queue's limits and use. Operators get every user's share, and other callers their own."""
 
 @_typing.type_check_only
 class SchedulerServiceAsyncStub(SchedulerServiceStub):
@@ -108,7 +110,9 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     DrainNode: _aio.UnaryUnaryMultiCallable[_api_pb2.DrainNodeRequest, _api_pb2.DrainNodeResponse]  # type: ignore[assignment]
     """For operators. No worker starts on the node, and jobs there that can save are moved off."""
     UndrainNode: _aio.UnaryUnaryMultiCallable[_api_pb2.UndrainNodeRequest, _api_pb2.UndrainNodeResponse]  # type: ignore[assignment]
-    """For operators. Also forgets the node's failures."""
+    """For operators. Also forgets the node's failures, and cancels a planned drain."""
+    ListQueues: _aio.UnaryUnaryMultiCallable[_api_pb2.ListQueuesRequest, _api_pb2.ListQueuesResponse]  # type: ignore[assignment]
+    """Every queue's limits and use. Operators get every user's share, and other callers their own."""
 
 class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
     """The public API.
@@ -242,6 +246,14 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _api_pb2.UndrainNodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.UndrainNodeResponse, _abc.Awaitable[_api_pb2.UndrainNodeResponse]]:
-        """For operators. Also forgets the node's failures."""
+        """For operators. Also forgets the node's failures, and cancels a planned drain."""
+
+    @_abc_1.abstractmethod
+    def ListQueues(
+        self,
+        request: _api_pb2.ListQueuesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.ListQueuesResponse, _abc.Awaitable[_api_pb2.ListQueuesResponse]]:
+        """Every queue's limits and use. Operators get every user's share, and other callers their own."""
 
 def add_SchedulerServiceServicer_to_server(servicer: SchedulerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

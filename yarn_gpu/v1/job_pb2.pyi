@@ -170,6 +170,7 @@ class Job(_message.Message):
     GPU_USE_FIELD_NUMBER: _builtins.int
     SWEEP_ID_FIELD_NUMBER: _builtins.int
     KEPT_FILES_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     owner: _builtins.str
     state: Global___JobState.ValueType
@@ -232,6 +233,10 @@ class Job(_message.Message):
     def kept_files(self) -> _checkpoint_pb2.KeptFiles:
         """Of the last attempt."""
 
+    @_builtins.property
+    def time_limit(self) -> _duration_pb2.Duration:
+        """For all attempts together: the spec's limit, or the one that its queue gives it."""
+
     def __init__(
         self,
         *,
@@ -258,10 +263,11 @@ class Job(_message.Message):
         gpu_use: _abc.Iterable[Global___GpuUse] | None = ...,
         sweep_id: _builtins.str = ...,
         kept_files: _checkpoint_pb2.KeptFiles | None = ...,
+        time_limit: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "end_time", b"end_time", "grace", b"grace", "kept_files", b"kept_files", "progress", b"progress", "save_time", b"save_time", "spec", b"spec", "submit_time", b"submit_time", "unsaved", b"unsaved", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "end_time", b"end_time", "grace", b"grace", "kept_files", b"kept_files", "progress", b"progress", "save_time", b"save_time", "spec", b"spec", "submit_time", b"submit_time", "time_limit", b"time_limit", "unsaved", b"unsaved", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "attempts", b"attempts", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "kept_files", b"kept_files", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "attempts", b"attempts", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "kept_files", b"kept_files", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "time_limit", b"time_limit", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from google.protobuf.message import Message
 
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.v1.api_pb2 import DrainNodeRequest
 from yarn_gpu_scheduler.access.authentication import Caller
 
 FORMAT = 1
@@ -92,6 +93,8 @@ class Audit:
 
 def subject_of_request(request: Message) -> dict[str, str]:
     values = {name: getattr(request, name, "") for name in _REQUEST_FIELDS}
+    if isinstance(request, DrainNodeRequest) and request.HasField("drain_time"):
+        values["drain_time"] = str(request.drain_time.seconds)
     return {name: value for name, value in values.items() if value and isinstance(value, str)}
 
 

@@ -39,6 +39,7 @@ _OURS = {
     "SchedulerService/DownloadCheckpoint": Rule(Who.USER),
     "SchedulerService/StreamLogs": Rule(Who.USER),
     "SchedulerService/ListNodes": Rule(Who.USER),
+    "SchedulerService/ListQueues": Rule(Who.USER),
     "SchedulerService/DrainNode": Rule(Who.OPERATOR, audited=True),
     "SchedulerService/UndrainNode": Rule(Who.OPERATOR, audited=True),
     "MetricService/GetMetrics": Rule(Who.USER),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from yarn_gpu.base.units import format_duration
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
@@ -17,7 +18,9 @@ class NodesApi:
         self._simulated_gpus = simulated_gpus
 
     async def DrainNode(self, request: api.DrainNodeRequest, context: Any) -> api.DrainNodeResponse:
-        name = drains.drain(self._engine, request.node, request.reason, caller_of(context).name)
+        wall_s = request.drain_time.seconds if request.HasField("drain_time") else None
+        operator = caller_of(context).name
+        name = drains.drain(self._engine, request.node, request.reason, operator, wall_s)
         return api.DrainNodeResponse(node=self._message(name))
 
     async def UndrainNode(
@@ -42,6 +45,12 @@ class NodesApi:
             simulated=self._simulated_gpus,
             job_ids=status.job_ids,
         )
+        if window := self._engine.planned_drain(name):
+            clock = self._engine.clock
+            node.drain_time.FromSeconds(round(clock.to_wall_s(window.at_s)))
+            left = format_duration(max(0, round(window.at_s - clock.now_s())))
+            when = f"{node.drain_time.ToDatetime():%Y-%m-%d %H:%M:%S} UTC, in {left}"
+            node.message = f"{node.message} It will be drained at {when}: {window.reason}".lstrip()
         if facts := self._engine.nodes.get(name):
             node.total.CopyFrom(wire.resources_to_proto(facts.total))
             node.reserved.CopyFrom(wire.resources_to_proto(status.reserved))

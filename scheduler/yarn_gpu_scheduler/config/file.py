@@ -17,6 +17,7 @@ from yarn_gpu.protocol.rpc.endpoint import split_address, stays_on_this_machine
 from yarn_gpu.spec.checks import check_label
 from yarn_gpu_scheduler.config.accounts import NAME_RULE, is_name
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
+from yarn_gpu_scheduler.core.model.shares import DEFAULT_HALF_LIFE_S
 
 _Section = TypeVar("_Section", bound=msgspec.Struct)
 # This is long enough for a job's last processes to be gone. It also catches `90m` meant as months.
@@ -140,6 +141,8 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
     node_label: str | None = None
     stop_any: bool = False
     time_slice_s: Seconds | None = None
+    default_time_limit_s: Seconds | None = None
+    max_time_limit_s: Seconds | None = None
     # These may submit to the queue. If both are empty, everyone may.
     users: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
@@ -147,8 +150,12 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
     max_priority: int | None = None
 
     def __post_init__(self) -> None:
-        if self.time_slice_s is not None and self.time_slice_s < 1:
-            raise BadKeyError("time_slice", "must be at least 1s.")
+        for key in ("time_slice", "default_time_limit", "max_time_limit"):
+            if (seconds := getattr(self, f"{key}_s")) is not None and seconds < 1:
+                raise BadKeyError(key, "must be at least 1s.")
+        if self.max_time_limit_s and (self.default_time_limit_s or 0) > self.max_time_limit_s:
+            most = format_duration(self.max_time_limit_s)
+            raise BadKeyError("default_time_limit", f"must be at most max_time_limit, {most}.")
         for key in ("guaranteed_gpus", "max_gpus", "max_gpus_per_user"):
             if (getattr(self, key) or 0) < 0:
                 raise BadKeyError(key, "must be at least 0.")
@@ -156,6 +163,11 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
             raise BadKeyError("guaranteed_gpus", f"must be at most max_gpus, {self.max_gpus}.")
         if self.node_label:
             check_label("node_label", self.node_label)
+
+    @property
+    def time_limit_s(self) -> float | None:
+        """The time limit of a job that sets none."""
+        return self.default_time_limit_s or self.max_time_limit_s
 
     @property
     def limits(self) -> QueueLimits:
@@ -166,6 +178,21 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
             partition=self.node_label,
             stop_any=self.stop_any,
         )
+
+
+class FairShare(msgspec.Struct, frozen=True, kw_only=True):
+    """How recent GPU time is counted, and how much of it each user is due."""
+
+    half_life_s: Seconds = DEFAULT_HALF_LIFE_S
+    # A user who is not named has a weight of 1.
+    weights: dict[str, float] = msgspec.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.half_life_s < 1:
+            raise BadKeyError("half_life", "must be at least 1s.")
+        for user, weight in self.weights.items():
+            if not 1e-6 <= weight <= 1e6:
+                raise BadKeyError(f"weights.{user}", "must be between 0.000001 and 1000000.")
 
 
 class Node(msgspec.Struct, frozen=True, kw_only=True):
@@ -208,7 +235,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     tls: Tls | None = None
     job_root: str | None = None
     checkpoint_roots: tuple[str, ...] = ()
-    policy: Literal["gpu-fifo", "fifo", "fair"] = "gpu-fifo"
+    policy: Literal["gpu-fifo", "fifo", "fair", "fair-share"] = "gpu-fifo"
+    fair_share: FairShare = msgspec.field(default_factory=FairShare)
     start_timeout_s: Seconds = 120
     max_grace_s: Seconds = 120
     silence_timeout_s: Seconds = leases.DEFAULT_SILENCE_S

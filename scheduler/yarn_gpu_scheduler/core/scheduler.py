@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.health import Health
@@ -16,6 +16,7 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.holds import RESTORED, hold_on
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
 from yarn_gpu_scheduler.core.model.messages import current_cause
+from yarn_gpu_scheduler.core.model.node_health import NodeHealth, Window
 from yarn_gpu_scheduler.core.model.policy import Policy
 from yarn_gpu_scheduler.core.model.queries import SizeRequest, Wait, Why
 from yarn_gpu_scheduler.core.model.resources import Resources
@@ -47,6 +48,7 @@ class Scheduler:
         jobs: Iterable[Job] = (),
         finished: Iterable[Job] = (),
         drains: Mapping[str, str] | None = None,
+        health: Mapping[str, NodeHealth] | None = None,
     ) -> None:
         """After a restart, `jobs` are the unfinished jobs. The policy learns from `finished`."""
         # A job is removed from here when it ends.
@@ -57,7 +59,7 @@ class Scheduler:
         self.restore_hold = ""
         for job in sorted(finished, key=lambda job: job.status.end_s or 0):
             policy.learn(job)
-        self._assemble(settings, policy, Health(drains or {}))
+        self._assemble(settings, policy, Health(drains or {}, health or {}))
 
     def _assemble(self, settings: Settings, policy: Policy, health: Health) -> None:
         self.settings = settings
@@ -66,9 +68,12 @@ class Scheduler:
         self._lifecycle = Lifecycle(self.cluster)
         self._reasons = Reasons(self._planner)
         self._deadlines = Timers()
+        # When each running job has to save, to be off a node before that is drained.
+        self._moves = Timers()
+        self._windows_changed = False
         # Sizing visits every node, and most jobs ask for what another has just asked for.
         self._size = functools.lru_cache(1024)(self._work_out_size)
-        self.gates = Gates(self.jobs, self._save)
+        self.gates = Gates(self.jobs, self._save, take_turns=not policy.strict)
         for job in self.jobs.values():
             # The time is unknown until the next event, which computes every sort key again.
             self._lifecycle.now_s = job.allocation.start_s if job.allocation else job.arrival[0]
@@ -93,11 +98,31 @@ class Scheduler:
 
     def handle_all(self, events: Iterable[ev.Event], now_s: float) -> list[ev.Instruction]:
         """Handles events of the same instant, and plans once after the last of them."""
-        lifecycle, planner, health = self._lifecycle, self._planner, self.cluster.health
+        lifecycle, health = self._lifecycle, self.cluster.health
         lifecycle.now_s = now_s
         for event in events:
             self._apply(event, now_s)
             self._track_changes()
+        for name in health.maintenance.due(now_s):
+            self._drain(name, health.maintenance.windows[name].reason)
+        self._track_changes()
+        if self._windows_changed:
+            self._follow_windows()
+        for job_id in self._moves.due(now_s):
+            lifecycle.move_before_drain(self.jobs[job_id], self.jobs[job_id].allocations[-1])
+        self._track_changes()
+        while True:
+            self._plan(now_s)
+            # A job that has started or ended may release jobs that waited for it.
+            if not self.gates.has_work:
+                break
+        for order in health.take_unsaved():
+            lifecycle.order(order)
+        self._reasons.forget()
+        return lifecycle.take_instructions()
+
+    def _plan(self, now_s: float) -> None:
+        lifecycle, planner, health = self._lifecycle, self._planner, self.cluster.health
         if now_s >= health.next_s:
             health.expire(now_s)
         while health.changed:
@@ -109,11 +134,8 @@ class Scheduler:
             while plan := planner.plan(now_s):
                 lifecycle.apply(plan)
                 self._track_changes()
-        if self.gates.has_work:
-            # A preempted job has ended, which may release jobs that waited for it.
-            return self.handle_all((), now_s)
-        self._reasons.forget()
-        return lifecycle.take_instructions()
+        for start in planner.nominations.values():
+            self.gates.nominated(start.job)
 
     def _take_in_nodes(self) -> None:
         cluster = self.cluster
@@ -124,6 +146,24 @@ class Scheduler:
             for name, node in cluster.nodes.facts.items():
                 if node.closed and not (name in before and before[name].closed):
                     self._clear_node(name)
+
+    def _drain(self, name: str, reason: str) -> None:
+        health = self.cluster.health
+        was_planned = name in health.maintenance.windows
+        health.drain(name, reason)
+        self._lifecycle.order(ev.SaveDrain(name, reason))
+        if reason:
+            self._clear_node(name)
+        if was_planned:
+            self._windows_changed = True
+
+    def _follow_windows(self) -> None:
+        """Works out again which nodes each job may use, and when it has to leave them."""
+        self._windows_changed = False
+        for job in self.jobs.values():
+            self._moves.set(job.id, self.cluster.health.maintenance.move_s(job))
+            if not job.allocation:
+                self._planner.track(job, self._lifecycle.now_s)
 
     def _clear_node(self, name: str) -> None:
         for reservation in list(self.cluster.on_node.get(name, ())):
@@ -136,8 +176,8 @@ class Scheduler:
     @property
     def wake_s(self) -> float:
         """The earliest time at which `TimePassed` would change anything."""
-        timers = self._planner.timers
-        return min(timers.next_s(), self._deadlines.next_s(), self.cluster.health.next_s)
+        timers, health = (self._planner.timers, self._deadlines, self._moves), self.cluster.health
+        return min(*(each.next_s() for each in timers), health.next_s, health.maintenance.next_s)
 
     def live(self, allocation_id: ev.AllocationId) -> tuple[Job, Allocation] | None:
         job = self.jobs.get(allocation_id.job_id)
@@ -157,7 +197,8 @@ class Scheduler:
     def queued(self) -> list[QueueEntry]:
         """Returns the entries of the waiting jobs, in no particular order."""
         planner = self._planner
-        return [*planner.waiting.entries.values(), *(s.entry for s in planner.nominations.values())]
+        nominated = [start.entry for start in planner.nominations.values()]
+        return planner.queued(self._lifecycle.now_s) + nominated
 
     def may_stay(self, job: Job) -> bool:
         """Whether the job would keep its containers for another time slice."""
@@ -174,7 +215,8 @@ class Scheduler:
 
     def upcoming(self, limit: int) -> list[Job]:
         """Returns the jobs that are likeliest to be admitted next."""
-        return list(islice(upcoming.jobs(self._planner, self._lifecycle.now_s), limit))
+        queued = upcoming.jobs(self._planner, self._lifecycle.now_s)
+        return list(islice(chain(queued, self.gates.next_in_turn()), limit))
 
     def likely_nodes(self, job: Job, limit: int) -> tuple[str, ...]:
         return upcoming.nodes(self._planner, job, limit, self._lifecycle.now_s)
@@ -195,7 +237,7 @@ class Scheduler:
     def waiting_reason(self, job: Job) -> Wait:
         """Returns why the job waits now. The job's own `reason` only says why it last queued."""
         now_s = self._lifecycle.now_s
-        if job.state == State.PENDING and (hold := hold_on(job, self.settings)):
+        if job.state == State.PENDING and (hold := self._hold_on(job)):
             return hold
         if job.state == State.PENDING and self.restore_hold:
             return Wait(RESTORED, self.restore_hold)
@@ -211,11 +253,15 @@ class Scheduler:
             return Why(0, *current_cause(job), allocation.start_s, nodes=allocation.nodes)
         if job.state != State.PENDING:
             return Why(0, job.reason, job.message, no_estimate="It is not waiting.")
-        if hold := hold_on(job, self.settings):
+        if hold := self._hold_on(job):
             return Why(0, *hold, no_estimate="It is not in the queue.")
         if self.restore_hold:
             return Why(0, RESTORED, self.restore_hold, no_estimate="No job is being started.")
         return estimate(self._planner, job, self.waiting_reason(job), now_s)
+
+    def _hold_on(self, job: Job) -> Wait | None:
+        hold = hold_on(job, self.settings)
+        return (self.gates.turn_of(job) or hold) if hold and hold.reason == "SWEEP_CAP" else hold
 
     def _apply(self, event: ev.Event, now_s: float) -> None:
         lifecycle, cluster = self._lifecycle, self.cluster
@@ -231,6 +277,7 @@ class Scheduler:
                 lifecycle.save(event.job)
             case ev.SweepSubmitted():
                 for job in event.jobs:
+                    job.status.gated |= self.gates.take_turns
                     self._apply(ev.JobSubmitted(job), now_s)
             case ev.SweepCancelled():
                 for job in self.gates.unfinished(event.sweep_id):
@@ -257,10 +304,10 @@ class Scheduler:
                 self.restore_hold = event.cause
                 cluster.health.withhold_gpus(event.nodes)
             case ev.DrainChanged():
-                cluster.health.drain(event.node, event.reason)
-                lifecycle.order(ev.SaveDrain(event.node, event.reason))
-                if event.reason:
-                    self._clear_node(event.node)
+                self._drain(event.node, event.reason)
+            case ev.DrainPlanned():
+                cluster.health.plan_drain(event.node, Window(event.at_s, event.reason))
+                self._windows_changed = True
             case ev.JobResumed():
                 retry_policy.requeue(event.job, now_s)
                 self.jobs[event.job.id] = event.job
@@ -285,6 +332,7 @@ class Scheduler:
     def _track(self, job: Job) -> None:
         self._planner.track(job, self._lifecycle.now_s)
         self._deadlines.set(job.id, deadline_s(job))
+        self._moves.set(job.id, self.cluster.health.maintenance.move_s(job))
         self.gates.track(job)
         if job.status.end_s is not None and job.state.ended:
             del self.jobs[job.id]

@@ -13,6 +13,7 @@ from yarn_gpu.v1.job_pb2 import GpuUse
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.node_health import Window
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
 from yarn_gpu_scheduler.core.scheduler import Node, Scheduler
@@ -97,8 +98,8 @@ class Engine:
         try:
             instructions = self._core.handle(event, now_s)
             saved = [order.job for order in instructions if isinstance(order, ev.SaveJob)]
-            drains = [order for order in instructions if isinstance(order, ev.SaveDrain)]
-            if saved or drains:
+            nodes = [o for o in instructions if isinstance(o, ev.SaveDrain | ev.SaveHealth)]
+            if saved or nodes:
                 if not self._transaction:
                     self._transaction = contextlib.ExitStack()
                     self._transaction.enter_context(self._journal.transaction())
@@ -107,8 +108,11 @@ class Engine:
                     self._journal.save(job, type(event).__name__, now_s)
                     for indexer in self.indexers:
                         indexer(job)
-                for drain in drains:
-                    self._journal.save_drain(drain.node, drain.reason)
+                for order in nodes:
+                    if isinstance(order, ev.SaveDrain):
+                        self._journal.save_drain(order.node, order.reason)
+                    else:
+                        self._journal.save_health(order.node, order.health)
         except Exception as error:
             self._stop(error)
         self._uncommitted += instructions
@@ -187,7 +191,11 @@ class Engine:
 
     def node_names(self) -> set[str]:
         """Return the names of all nodes, including drained ones that the cluster no longer has."""
-        return {*self.nodes, *self._core.cluster.health.drains}
+        health = self._core.cluster.health
+        return {*self.nodes, *health.drains, *health.maintenance.windows}
+
+    def planned_drain(self, name: str) -> Window | None:
+        return self._core.cluster.health.maintenance.windows.get(name)
 
     def node_status(self, name: str) -> NodeStatus:
         cluster = self._core.cluster

@@ -49,6 +49,7 @@ def job_to_proto(job: Job, task: Task, clock: Clock) -> pb.Job:
         save_time=duration(job.status.save_s) if job.status.save_s else None,
         grace=duration(timing.grace_s(job)) if job.request.can_save else None,
         sweep_id=job.sweep.id if job.sweep else "",
+        time_limit=duration(job.request.time_limit_s) if job.request.time_limit_s else None,
     )
     if job.status.kept_files:
         message.kept_files.CopyFrom(checkpoint_pb2.KeptFiles(**asdict(job.status.kept_files)))

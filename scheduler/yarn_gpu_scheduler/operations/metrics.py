@@ -66,7 +66,7 @@ class Metrics(Collector):
         states = {(q, state.value): counts[q, state] for q in queues for state in _UNFINISHED}
         yield _gauge("jobs", "Unfinished jobs.", ["queue", "state"], states)
         waiting = {
-            q: [j for j in jobs if j.state == State.PENDING and not j.status.gated]
+            q: [j for j in jobs if j.state == State.PENDING and not _is_held(j)]
             for q, jobs in queues.items()
         }
         wanted = {q: sum(job.total().gpus for job in jobs) for q, jobs in waiting.items()}
@@ -212,3 +212,8 @@ def _lost_s(job: Job, attempt: Attempt) -> float:
     if step is not None and job.status.progress and job.status.progress.step <= step:
         return 0
     return max(0, attempt.end_s - (attempt.saved_s or attempt.start_s))
+
+
+def _is_held(job: Job) -> bool:
+    """Whether the job waits for `after` or for its sweep's cap, and not only for its turn."""
+    return job.status.gated and bool(job.status.after or (job.sweep and job.sweep.max_running))

@@ -27,6 +27,8 @@ class _Entry(msgspec.Struct):
     token_id: str = ""
     node: str = ""
     reason: str = ""
+    # The time of a planned drain, in seconds since 1970.
+    drain_time: str = "0"
 
 
 class AuditReplay:
@@ -68,7 +70,9 @@ class AuditReplay:
         for name, entry in drains.items():
             try:
                 if entry.action == "DrainNode":
-                    drain(self._engine, name, entry.reason, entry.caller or "an operator")
+                    clock, wall_s = self._engine.clock, int(entry.drain_time)
+                    later_s = wall_s if clock.from_wall_s(wall_s) > clock.now_s() + 1 else None
+                    drain(self._engine, name, entry.reason, entry.caller or "an operator", later_s)
                 else:
                     undrain(self._engine, name)
             except YarnGpuError as error:

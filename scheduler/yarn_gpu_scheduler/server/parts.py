@@ -11,7 +11,10 @@ from yarn_gpu_scheduler.api.masters import MastersApi
 from yarn_gpu_scheduler.backends.backend import Backend
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.events import AllocationId
+from yarn_gpu_scheduler.core.model.policy import Policy
+from yarn_gpu_scheduler.core.model.shares import Shares
 from yarn_gpu_scheduler.core.policies import POLICIES
+from yarn_gpu_scheduler.core.policies.fair_share import FairShare
 from yarn_gpu_scheduler.core.scheduler import Scheduler
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
@@ -42,10 +45,11 @@ class Parts:
         unfinished, finished = journal.unfinished(), journal.finished(RECENT_JOBS)
         core = Scheduler(
             replace(backend.settings, queues=apply_queues(config, unfinished, journal.task)),
-            POLICIES[config.policy](),
+            _policy(config, journal),
             unfinished,
             finished,
             journal.drains(),
+            journal.health(),
         )
         self.engine = engine = Engine(core, journal, host)
         spool = Spool(Path(config.state_dir))
@@ -79,3 +83,11 @@ class Parts:
         scheduler = replace(self.endpoint, token=token)
         worker_token = self._host.rng.randbytes(32).hex()
         return MasterCredentials(scheduler, self._host.new_key_pair(), worker_token, early)
+
+
+def _policy(config: Config, journal: Journal) -> Policy:
+    if config.policy != "fair-share":
+        return POLICIES[config.policy]()
+    half_life_s = config.fair_share.half_life_s
+    earlier = journal.ended_uses(half_life_s)
+    return FairShare(Shares(half_life_s, config.fair_share.weights, earlier))

@@ -38,6 +38,7 @@ from yarn_gpu_scheduler.api.logs import LogsApi
 from yarn_gpu_scheduler.api.metrics import MetricsApi
 from yarn_gpu_scheduler.api.nodes import NodesApi
 from yarn_gpu_scheduler.api.outputs import OutputsApi
+from yarn_gpu_scheduler.api.queues import QueuesApi
 from yarn_gpu_scheduler.api.runtimes import RuntimesApi
 from yarn_gpu_scheduler.api.server import PUBLIC_CLIENT_FILE, Servicer, bind, build_server
 from yarn_gpu_scheduler.api.sweeps import SweepsApi
@@ -159,6 +160,7 @@ class _Process:
                 CheckpointsApi(engine, Checkpoints(config, stores)),
                 LogsApi(engine, stores, parts.connections.ask_worker),
                 NodesApi(engine, config.simulated_gpus),
+                QueuesApi(config, engine, journal.path),
             ),
             Servicer(add_SweepServiceServicer_to_server, SweepsApi(engine)),
             Servicer(add_MetricServiceServicer_to_server, MetricsApi(engine, stores)),

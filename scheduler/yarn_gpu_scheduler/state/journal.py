@@ -5,16 +5,23 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.references import is_number
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.jobs import Job, State
-from yarn_gpu_scheduler.state.journal_file import failures_of, open_journal, upgrade
+from yarn_gpu_scheduler.core.model.node_health import NodeHealth
+from yarn_gpu_scheduler.core.model.shares import Use
+from yarn_gpu_scheduler.state.journal_file import failures_of, open_journal, reading, upgrade
 from yarn_gpu_scheduler.state.journal_records import decode_job, encode_job
 
 # How many of the newest jobs a scheduler reads when it starts, besides the unfinished ones.
 # It is bounded so that a long history does not slow the start.
 RECENT_JOBS = 1000
+# Use that is older than this many half-lives counts for less than a thousandth.
+_HALF_LIVES_READ = 10
+_ENDED_USES = "SELECT owner, gpus, start_s, end_s FROM usage WHERE end_s > ?"
 
 
 class PrunedFolder(NamedTuple):
@@ -39,7 +46,7 @@ class ClockSpan(NamedTuple):
 
 
 class Journal:
-    """Stores the jobs, their history and usage, and the drains, so that they survive a restart.
+    """Stores the jobs, their history and usage, and the nodes' drains and health.
 
     Its queries use indexes, so a long history of finished jobs does not slow them.
     """
@@ -122,6 +129,23 @@ class Journal:
 
     def drains(self) -> dict[str, str]:
         return dict(self._rows("SELECT node, reason FROM drains"))
+
+    def save_health(self, node: str, health: NodeHealth | None) -> None:
+        self._db.execute("DELETE FROM health WHERE node = ?", (node,))
+        if health:
+            record = msgspec.json.encode(health)
+            self._db.execute("INSERT INTO health VALUES (?, ?)", (node, record))
+
+    def health(self) -> dict[str, NodeHealth]:
+        rows = self._rows("SELECT node, record FROM health")
+        with failures_of(self.path):
+            return {node: msgspec.json.decode(record, type=NodeHealth) for node, record in rows}
+
+    def ended_uses(self, half_life_s: float) -> Iterator[Use]:
+        """Yields the ended attempts that still count for a share."""
+        since_s = self.last_event_s() - _HALF_LIVES_READ * half_life_s
+        with failures_of(self.path):
+            yield from map(Use._make, self._db.execute(_ENDED_USES, (since_s,)))
 
     def clock_spans(self) -> list[ClockSpan]:
         return [ClockSpan(*row) for row in self._rows("SELECT * FROM clock ORDER BY rowid")]
@@ -285,6 +309,16 @@ class Journal:
     def _rows(self, query: str, *values: object) -> list[Any]:
         with failures_of(self.path):
             return self._db.execute(query, values).fetchall()
+
+
+def recent_uses(path: Path, half_life_s: float, now_s: float) -> Iterator[Use]:
+    """Yields the attempts that count for a share, running ones too. Any thread may call it."""
+    running = "SELECT owner, gpus, start_s, ? FROM usage WHERE end_s IS NULL"
+    since_s = now_s - _HALF_LIVES_READ * half_life_s
+    with reading(path) as db:
+        yield from map(
+            Use._make, db.execute(f"{_ENDED_USES} UNION ALL {running}", (since_s, now_s))
+        )
 
 
 def _labels(task: Task) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from yarn_gpu.errors import YarnGpuError
 # A release that adds a field to the jobs' records raises this, so that the release before it
 # refuses the journal instead of dropping that field.
 FORMAT = 4
-# The format of the first release. Format 4 has more fields in its records, and one more table.
+# The format of the first release. Format 4 has more fields in its records, and more tables.
 _OLDEST_FORMAT = 3
 
 _TABLES = """
@@ -70,6 +70,7 @@ _CLOCK_TABLE = """
         unproven_s REAL NOT NULL
     )
 """
+_HEALTH_TABLE = "CREATE TABLE IF NOT EXISTS health (node TEXT PRIMARY KEY, record BLOB NOT NULL)"
 _RESTORE_ADVICE = (
     "Bring back a backup with `yarn-gpu restore`, which keeps the present files, or name an "
     "empty state_dir to start with no jobs."
@@ -103,6 +104,7 @@ def upgrade(db: sqlite3.Connection, check_records: Callable[[], None]) -> None:
                 for statement in _TABLES.split(";"):
                     db.execute(statement)
             db.execute(_CLOCK_TABLE)
+            db.execute(_HEALTH_TABLE)
             check_records()
             db.execute(f"PRAGMA user_version = {FORMAT}")
 

@@ -77,6 +77,7 @@ class JobRecord(msgspec.Struct):
     choice: training.Choice | None = None
     fallback: training.Fallback | None = None
     kept_files: training.KeptFiles | None = None
+    last_turn_s: float | None = None
 
 
 _DECODER = msgspec.json.Decoder(JobRecord)

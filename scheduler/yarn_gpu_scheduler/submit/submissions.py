@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.base.units import format_duration
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1 import spec_pb2
@@ -34,6 +33,7 @@ from yarn_gpu_scheduler.submit import resuming, sizes
 from yarn_gpu_scheduler.submit.admission import Admission
 from yarn_gpu_scheduler.submit.checkpoint_copy import CheckpointCopier, copied
 from yarn_gpu_scheduler.submit.pipelines import Pipelines
+from yarn_gpu_scheduler.submit.queue_times import impose_times
 
 # Ids have no vowels, so they spell no words, and no "l", which looks like a digit.
 _ID_LETTERS = "bcdfghjkmnpqrstvwxz"
@@ -299,7 +299,7 @@ class Submissions:
         )
         job.status.warnings = warnings
         job.status.granted_workers, job.status.workers_fixed = None, False
-        _impose_slice(job, queue.time_slice_s)
+        impose_times(job, queue)
         job.status.warnings += token_warnings(job, self._engine.settings)
         check_runtime(self._config, self._stores, self._environments, task)
         return job
@@ -366,17 +366,3 @@ def _check_variables(variables: Mapping[str, str]) -> None:
         raise BadInputError("A secret or local variable has a NUL, or a name that is no name.")
     if len(text.encode()) > _MAX_VARIABLES_BYTES:
         raise BadInputError("The secrets or local variables are over the limit of 1MiB.")
-
-
-def _impose_slice(job: Job, slice_s: float | None) -> None:
-    if slice_s is None:
-        return
-    if job.request.can_save:
-        slice_s = min(slice_s, job.request.time_slice_s or slice_s)
-        job.request = replace(job.request, time_slice_s=slice_s)
-    elif job.time_left_s is None or job.time_left_s > slice_s:
-        job.request = replace(job.request, time_limit_s=slice_s + job.time_used_s)
-        job.status.warnings += (
-            f"Queue {job.request.queue} has time slices of {format_duration(slice_s)}. This job "
-            "has no `checkpoint`, so it fails if it runs longer than one.",
-        )

@@ -1,7 +1,10 @@
 import copy
 
+import pytest
 from core_harness import Rig
 
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 
 
@@ -58,3 +61,43 @@ def test_a_new_job_rewrites_no_other():
     waiting = [rig.submit(1) for _ in range(20)]
     assert len(rig.see(n1=rig.totals["n1"])) == 0
     assert rig.why(waiting[-1]).position == 20
+
+
+SHARES = {"ours": QueueLimits(), "theirs": QueueLimits(guaranteed_gpus=2)}
+
+
+@pytest.mark.parametrize("submitted", [False, True])
+def test_a_job_that_waits_for_another_queues_share_gets_that_cause_and_an_estimate(submitted):
+    rig = Rig(queues=SHARES)
+    rig.run(0, queue="ours")
+    rig.run(3, workers=2, queue="theirs", time_limit_s=500)
+    why = rig.why((rig.submit if submitted else rig.job)(4, queue="ours"))
+    assert (why.reason, why.start_s) == ("QUEUE_SHARE", 500)
+    assert "held by their jobs" in why.message
+
+
+def test_jobs_that_can_give_gpus_back_do_not_count_in_the_forecast_of_a_share():
+    rig = Rig(queues=SHARES)
+    rig.run(2, queue="ours", can_save=True)
+    rig.run(1, workers=2, queue="ours", time_limit_s=500)
+    assert rig.why(rig.submit(1, workers=6, queue="ours")).start_s == 500
+
+
+@pytest.mark.parametrize("queues", [{}, {"default": QueueLimits(max_gpus=4)}])
+def test_only_a_job_that_holds_what_is_lacking_is_named_for_the_missing_estimate(queues):
+    rig = Rig(nodes=1, queues=queues)
+    rig.run(0)
+    rig.run(4)
+    assert rig.why(rig.job(1)).no_estimate.endswith("1 job with no time limit, such as 2-job.")
+
+
+def test_other_applications_are_blamed_only_if_they_are_the_cause():
+    rig = Rig(nodes=1)
+    rig.run(0)
+    rig.see(n1=Resources(4, 2, 2048))
+    assert rig.why(rig.job(1)).no_estimate == "What it needs is used by other YARN applications."
+    rig.see(n1=Resources(0, 1, 1024))
+    rig.handle(ev.CancelRequested("1-job"))
+    rig.let_stop()
+    rig.handle(ev.YarnLimitsSeen({"default": Resources(1, 99, 99999)}))
+    assert rig.why(rig.job(2)).no_estimate == "What it needs is more than its YARN queue has left."

@@ -67,6 +67,38 @@ def test_a_job_that_is_let_in_joins_at_the_back_and_stops_nobody(policy):
     assert (running.state, reasons([queued, second])) == (State.RUNNING, ["placed", "GPUS"])
 
 
+@pytest.mark.parametrize(
+    ("policy", "order"), [("gpu-fifo", [1, 2, 4, 7, 3, 5, 6]), ("fifo", [1, 2, 3, 4, 5, 6, 7])]
+)
+def test_sweeps_take_turns_with_each_other_and_with_single_jobs(policy, order):
+    rig, started = Rig(nodes=1, policy=policy), []
+    for size in (3, 3):
+        sweep(rig, size, gpus=4)
+        rig.wait(1)
+    rig.submit(4)
+    while placed := [job for job in rig.jobs if job.allocation]:
+        started.append(placed[0].number)
+        rig.wait(1)
+        finish(rig, placed[0])
+        rig.restart()
+    assert started == order
+
+
+def test_a_sweep_fills_an_idle_cluster_in_one_event_and_the_rest_say_whose_turn_it_is():
+    rig = Rig(nodes=300)
+    jobs = sweep(rig, 1203)
+    assert reasons(jobs[1199:]) == ["placed", "GPUS", "SWEEP_TURN", "SWEEP_TURN"]
+    assert rig.why(jobs[-1]).message.endswith("Job 1201-job is the next to start.")
+    assert rig.core.upcoming(2) == jobs[1200:1202]
+
+
+def test_the_jobs_of_a_sweep_preempt_at_the_same_time():
+    rig = Rig(nodes=1)
+    victims = [rig.run(1, can_save=True) for _ in range(4)]
+    sweep(rig, 5, priority=1)
+    assert rig.stopping() == victims
+
+
 def test_a_preempted_job_keeps_its_place_in_its_sweep_across_a_restart():
     rig = Rig(nodes=1)
     first, second = sweep(rig, 2, most=1, gpus=4, can_save=True)
@@ -209,4 +241,5 @@ def test_whatever_happens_caps_hold_and_no_job_is_left_behind(acts):
             let_in = sum(not other.status.gated for other in kin)
             assert not job.sweep or let_in <= job.sweep.max_running
             if job.status.gated and not job.status.after and job.state == State.PENDING:
-                assert let_in == job.sweep.max_running
+                is_next = any(not (other.status.gated or other.allocations) for other in kin)
+                assert let_in == job.sweep.max_running or is_next

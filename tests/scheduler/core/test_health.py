@@ -2,7 +2,7 @@
 
 from core_harness import NODE, Rig
 
-from yarn_gpu_scheduler.core.cluster.health import FIRST_AVOIDANCE_S
+from yarn_gpu_scheduler.core.cluster.health import FIRST_AVOIDANCE_S, REMEMBERED_S
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
 from yarn_gpu_scheduler.core.model.resources import Resources
@@ -51,6 +51,39 @@ def test_a_node_that_fails_every_job_is_avoided_and_later_tried_again():
     assert [tries(), tries()] == [["n1", "n2"], ["n2"]]
     rig.handle(ev.DrainChanged("n1", ""))
     assert condition(rig, "n1").state == "READY"
+
+
+def test_strikes_and_avoidances_survive_restarts():
+    rig = Rig()
+
+    def fail_on_n1():
+        run_out(rig, rig.submit(1, retries=1), fails=lambda node: node == "n1")
+        rig.restart()
+        return condition(rig, "n1").state
+
+    assert [fail_on_n1() for _ in range(3)] == ["READY", "READY", "AVOIDED"]
+    rig.wait(FIRST_AVOIDANCE_S)
+    rig.restart()
+    assert (condition(rig, "n1").state, fail_on_n1()) == ("READY", "AVOIDED")
+    assert "tried again after 20m" in condition(rig, "n1").message
+    rig.handle(ev.DrainChanged("n1", ""))
+    assert not any(rig.health.values())
+
+
+def test_nodes_that_shrank_or_went_are_remembered_until_they_recover_or_a_day_has_passed():
+    rig = Rig(nodes=3)
+    rig.totals = {"n1": NODE._replace(gpus=3)}
+    rig.see()
+    rig.restart()
+    assert condition(rig, "n1") == ("DEGRADED", "It had 4 GPUs, and now has 3.")
+    assert sorted(rig.core.cluster.total) == ["n1", "n2", "n3"]
+    rig.totals = {"n1": NODE, "n2": NODE}
+    rig.restart()
+    assert [condition(rig, name).state for name in ("n1", "n2", "n3")] == ["READY", "READY", "DOWN"]
+    rig.now_s += REMEMBERED_S
+    rig.restart()
+    rig.wait(REMEMBERED_S)
+    assert (sorted(rig.core.cluster.total), any(rig.health.values())) == (["n1", "n2"], False)
 
 
 def test_a_script_that_fails_everywhere_gets_no_node_avoided():

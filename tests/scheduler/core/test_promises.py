@@ -59,7 +59,7 @@ def test_no_later_job_keeps_gpus_from_an_earlier_one(seed, share):
         assert min(free.values()) >= 0
 
 
-@pytest.mark.parametrize("policy", ["fifo", "gpu-fifo", "fair"])
+@pytest.mark.parametrize("policy", ["fifo", "gpu-fifo", "fair", "fair-share"])
 @pytest.mark.parametrize("seed", range(5))
 def test_a_job_holds_its_gpus_for_its_run_time_and_the_cost_of_its_stops(seed, policy):
     trace = random_trace(random.Random(seed), 3)
@@ -117,7 +117,7 @@ def test_room_is_on_its_way_to_every_job_that_later_ones_keep_it_from(seed):
             earlier_waits |= job.state in (State.PENDING, State.STOPPING)
 
 
-@pytest.mark.parametrize("policy", ["fifo", "gpu-fifo", "fair"])
+@pytest.mark.parametrize("policy", ["fifo", "gpu-fifo", "fair", "fair-share"])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_limits_hold_through_faults_and_restarts_and_then_it_drains(seed, policy):
     chance = random.Random(seed)

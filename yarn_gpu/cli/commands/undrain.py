@@ -11,7 +11,7 @@ from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 @click.argument("node", callback=options.text)
 @with_invocation
 def command(cli: Invocation, node: str) -> None:
-    """Put a node back in service, and forget its failures."""
+    """Put a node back in service, forget its failures, and cancel a planned drain."""
     request = UndrainNodeRequest(node=node)
     opened = cli.client.unary(cli.client.stub(SchedulerServiceStub).UndrainNode, request).node
     cli.show(opened, render_nodes.headline)

@@ -156,8 +156,8 @@ def _time_left(job: Job) -> str:
         return ""
     left_s = job.progress.time_left.seconds
     text = f"about {format_duration(left_s if left_s < 600 else round(left_s / 60) * 60)}"
-    allowed_s = job.spec.time_limit.seconds - sum(map(_run_time_s, job.attempts))
-    if job.spec.HasField("time_limit") and allowed_s < left_s:
+    allowed_s = job.time_limit.seconds - sum(map(_run_time_s, job.attempts))
+    if job.HasField("time_limit") and allowed_s < left_s:
         text += f", but its time_limit ends it in {format_duration(max(0, allowed_s))}"
     return text
 

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from yarn_gpu.base.units import counted, format_duration
-from yarn_gpu_scheduler.core.model.events import NodeReport
+from yarn_gpu_scheduler.core.cluster.maintenance import Maintenance
+from yarn_gpu_scheduler.core.model.events import NodeReport, SaveHealth
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.node_health import NodeHealth, TimedCondition, Window
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 
 # A node is avoided after this many jobs in a row have failed on it.
 STRIKES = 3
@@ -32,48 +34,95 @@ class NodeCondition(NamedTuple):
         return self.state not in ("READY", "DEGRADED")
 
 
-class _TimedCondition(NamedTuple):
-    """A problem of a node that is forgotten at `until_s`."""
-
-    until_s: float
-    message: str
-    gpus: int = 0
-
-
 READY = NodeCondition("READY")
 
 
 class Health:
     """Tracks which nodes are down, drained, avoided or short of GPUs.
 
-    The journal stores the drains. Everything else is learnt again after a restart.
+    The journal stores the drains, and a record of each node that has a problem or a planned drain.
     """
 
-    def __init__(self, drains: Mapping[str, str]) -> None:
+    def __init__(self, drains: Mapping[str, str], saved: Mapping[str, NodeHealth]) -> None:
         self.drains = dict(drains)
+        self.maintenance = Maintenance()
         # The health of some node has changed since `Cluster.see` last ran.
         self.changed = False
         self.reports: dict[str, NodeReport] = {}
-        self._gone: dict[str, _TimedCondition] = {}
-        self._shrunk: dict[str, _TimedCondition] = {}
-        self._unfit: dict[str, _TimedCondition] = {}
+        self._gone: dict[str, TimedCondition] = {}
+        self._shrunk: dict[str, TimedCondition] = {}
+        self._unfit: dict[str, TimedCondition] = {}
         # For each node, why its GPUs may be in use by a job that the scheduler does not know.
         self._withheld: Mapping[str, str] = {}
-        self._avoided: dict[str, _TimedCondition] = {}
+        self._avoided: dict[str, TimedCondition] = {}
         # For each node, the jobs that have failed there since its last healthy run. The inner key
         # says who is blamed, so that one cause counts once.
         self._strikes: dict[str, dict[str, str]] = defaultdict(dict)
         self._avoidances: dict[str, int] = defaultdict(int)
         # When the next timed condition expires.
         self.next_s = math.inf
+        # The records that the journal has, and the nodes whose records may be out of date.
+        self._saved = dict(saved)
+        self._touched: set[str] = set()
+        # After a restart, the first report is compared with these.
+        self._last_seen = {
+            name: NodeReport(name, record.total, label=record.label)
+            for name, record in saved.items()
+        }
+        for name, record in saved.items():
+            self._load(name, record)
+
+    def _load(self, name: str, record: NodeHealth) -> None:
+        conditions = (record.gone, record.shrunk, record.unfit, record.avoided)
+        for by_node, timed in zip(self._timed, conditions, strict=True):
+            if timed:
+                by_node[name] = timed
+                self.next_s = min(self.next_s, timed.until_s)
+        if record.strikes:
+            self._strikes[name] = record.strikes
+        self._avoidances[name] = record.avoidances
+        if record.window:
+            self.maintenance.set(name, record.window)
+
+    def take_unsaved(self) -> list[SaveHealth]:
+        """Returns the records that have changed since the last call."""
+        orders = []
+        for name in sorted(self._touched):
+            report = self.reports.get(name) or self._last_seen.get(name) or NodeReport("", NOTHING)
+            healthy = NodeHealth(report.total, report.label)
+            record = replace(
+                healthy,
+                window=self.maintenance.windows.get(name),
+                gone=self._gone.get(name),
+                shrunk=self._shrunk.get(name),
+                unfit=self._unfit.get(name),
+                avoided=self._avoided.get(name),
+                strikes=self._strikes.get(name, {}),
+                avoidances=self._avoidances.get(name, 0),
+            )
+            before = self._saved.pop(name, healthy)
+            if record != healthy:
+                self._saved[name] = record
+            if record != before:
+                orders.append(SaveHealth(name, self._saved.get(name)))
+        self._touched.clear()
+        return orders
+
+    @property
+    def _timed(self) -> tuple[dict[str, TimedCondition], ...]:
+        return self._gone, self._shrunk, self._unfit, self._avoided
 
     def see(self, reports: Iterable[NodeReport], now_s: float) -> None:
         before, self.reports = self.reports, {report.name: report for report in reports}
         self.changed |= not self.reports.keys() <= before.keys()
+        if self._last_seen:
+            before, self._last_seen, self.changed = self._last_seen, {}, True
         for name, last in before.items():
             report = self.reports.get(name)
             if report == last and name not in self._gone:
                 continue
+            if name in self._saved:
+                self._touched.add(name)
             self.changed |= (
                 name in self._gone or not report or replace(report, used=last.used) != last
             )
@@ -93,12 +142,15 @@ class Health:
                     self._begin(self._shrunk, name, now_s + REMEMBERED_S, message, max_gpus)
 
     def expire(self, now_s: float) -> None:
-        kinds = (self._gone, self._shrunk, self._unfit, self._avoided)
+        kinds = self._timed
         for by_node in kinds:
             for name in [name for name, timed in by_node.items() if timed.until_s <= now_s]:
                 del by_node[name]
+                self._touched.add(name)
                 if by_node is self._gone:
-                    del self.reports[name]
+                    self.reports.pop(name, None)
+                    self._last_seen.pop(name, None)
+                    self._clear(name)
         self.next_s = min((s.until_s for kind in kinds for s in kind.values()), default=math.inf)
         self.changed = True
 
@@ -128,6 +180,7 @@ class Health:
 
     def drain(self, name: str, reason: str) -> None:
         """Drains the node. An empty reason undrains it, and clears its other problems too."""
+        self.plan_drain(name, None)
         if reason:
             self.drains[name] = reason
         else:
@@ -135,6 +188,10 @@ class Health:
                 known.pop(name, None)
             self._clear(name)
         self.changed = True
+
+    def plan_drain(self, name: str, window: Window | None) -> None:
+        self.maintenance.set(name, window)
+        self._touched.add(name)
 
     def lose_gpus(self, name: str, count: int, problems: str, now_s: float) -> None:
         # A later report of the same problem must not keep postponing the next try.
@@ -165,6 +222,7 @@ class Health:
     def _strike(self, name: str, key: str, job: Job, now_s: float) -> None:
         strikes = {k: other for k, other in self._strikes[name].items() if other != job.id}
         self._strikes[name] = strikes = dict([*strikes.items(), (key, job.id)][-STRIKES:])
+        self._touched.add(name)
         # At most half of the nodes are avoided, since the fault may be the whole cluster's.
         spare = 2 * (len(self._avoided) + 1) <= len(self.reports)
         if len(strikes) >= STRIKES and spare and name not in self._avoided:
@@ -179,18 +237,21 @@ class Health:
     def _withdraw(self, job: Job) -> None:
         for name in self._strikes.keys() & job.retry.failed_on:
             self._strikes[name] = {k: v for k, v in self._strikes[name].items() if v != job.id}
+            self._touched.add(name)
 
     def _clear(self, name: str) -> None:
         self._strikes.pop(name, None)
         self._avoidances.pop(name, None)
+        self._touched.add(name)
 
     def _begin(
         self,
-        by_node: dict[str, _TimedCondition],
+        by_node: dict[str, TimedCondition],
         name: str,
         until_s: float,
         message: str,
         gpus: int = 0,
     ) -> None:
-        by_node[name] = _TimedCondition(until_s, message, gpus)
+        by_node[name] = TimedCondition(until_s, message, gpus)
+        self._touched.add(name)
         self.next_s, self.changed = min(self.next_s, until_s), True

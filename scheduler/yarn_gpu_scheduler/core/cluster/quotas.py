@@ -75,24 +75,27 @@ class Quotas:
             caps.append(Cap("YARN_LIMIT", (queue,), self.yarn_ceilings[queue], self._used[queue,]))
         return caps
 
-    def keepable_gpus(self, queue: str, *, idle: bool = False) -> int:
+    def keepable_gpus(
+        self, queue: str, *, idle: bool = False, kept_gpus: Counter[str] | None = None
+    ) -> int:
         """Returns how many GPUs the queue may give to jobs that cannot give them back.
 
-        That is its own guarantee, and the GPUs that are guaranteed to no queue.
+        That is its own guarantee, and the GPUs that are guaranteed to no queue. A forecast gives
+        its own `kept_gpus`, which are what such jobs hold in each queue.
         """
         if not self._has_guarantees:
             return UNLIMITED
-        settings = self._settings
+        settings, kept_gpus = self._settings, self._kept_gpus if kept_gpus is None else kept_gpus
         own = settings.limits(queue)
         if idle:
             gpus = sum(total.gpus for total in self._nodes.totals_when_healthy(ANYWHERE, queue))
         else:
             accepted = self._nodes.accepted(ANYWHERE, queue)
             gpus = sum(total.gpus * len(names) for total, names in accepted.items())
-        for other in {*settings.queues, *self._kept_gpus} - {queue}:
+        for other in {*settings.queues, *kept_gpus} - {queue}:
             limits = settings.limits(other)
             if own.partition in (None, limits.partition):
-                gpus -= max(limits.guaranteed_gpus, 0 if idle else self._kept_gpus[other])
+                gpus -= max(limits.guaranteed_gpus, 0 if idle else kept_gpus[other])
         return max(gpus, own.guaranteed_gpus)
 
     def add(self, reservation: Reservation) -> None:

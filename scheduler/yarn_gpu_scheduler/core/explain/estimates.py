@@ -3,13 +3,14 @@
 import heapq
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from yarn_gpu.base.units import counted
 from yarn_gpu_scheduler.core.cluster.pinned_devices import DEVICES
 from yarn_gpu_scheduler.core.cluster.placement import Offers, demand, place_gang
+from yarn_gpu_scheduler.core.cluster.quotas import Cap
 from yarn_gpu_scheduler.core.cluster.reservations import Scope
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.queries import Wait, Why
@@ -21,16 +22,23 @@ from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 
 # An estimate blocks the scheduler while it is computed, so its work is limited.
 _MAX_JOBS_AHEAD = 2000
+_BEYOND = {
+    "USER_CAP": "more than its queue allows one user",
+    "QUEUE_CAP": "more than its queue's cap",
+    "QUEUE_SHARE": "guaranteed to other queues",
+    "YARN_LIMIT": "more than its YARN queue has left",
+}
 
 
 def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
     own = planner.waiting.entries.get(job.id) or planner.waiting.entry_for(
         job, planner.policy.sort_key(job, now_s).sort_key, now_s
     )
-    ahead = sorted(planner.waiting.ahead_of(own.sort_key), key=lambda entry: entry.sort_key)
+    own = own._replace(sort_key=planner.true_key(own, now_s))
+    ahead = sorted(planner.ahead_of(own.sort_key, now_s), key=lambda entry: entry.sort_key)
     nominated = sum(start.entry.sort_key < own.sort_key for start in planner.nominations.values())
     why = Why(1 + len(ahead) + (0 if job.id in planner.nominations else nominated), *wait)
-    if wait.reason in ("CLUSTER_UNREACHABLE", "NODES_MISSING"):
+    if wait.reason in ("CLUSTER_UNREACHABLE", "NODES_MISSING", "MAINTENANCE"):
         return why._replace(no_estimate="Nothing says when the nodes that it needs will be there.")
     if wait.reason == DEVICES:
         return why._replace(no_estimate="It waits for particular GPUs.")
@@ -64,6 +72,8 @@ class _Ending(NamedTuple):
     job: Job
     held: Mapping[str, Resources]
     total: Resources
+    # The GPUs that the job could not give back to another queue.
+    kept_gpus: int
 
 
 class _Forecast:
@@ -79,6 +89,7 @@ class _Forecast:
         self._offers = Offers()
         self._held: dict[str, Resources] = dict(cluster.other_use)
         self._used: dict[Scope, Resources] = defaultdict(Resources)
+        self._kept_gpus: Counter[str] = Counter()
         self._endings: list[_Ending] = []
         self._order = itertools.count()
         # How long the jobs that this job would preempt may take to save.
@@ -90,12 +101,15 @@ class _Forecast:
             cluster, own.request_class, self._hosts, own.sort_key, guaranteed
         )
         for reservation in cluster.reservations.values():
+            job, end_s = reservation.job, reservation.ends_by_s
+            kept_gpus = 0 if reservation.reclaimable else reservation.total.gpus
             if not planner.policy.strict and candidates.may_stop(reservation):
                 self._grace_s = max(self._grace_s, planner.stop_s(reservation, own.job))
+                if kept_gpus and not reservation.terminating:
+                    # No job is stopped to make room in a queue's share.
+                    self._hold(job, {}, NOTHING, end_s, kept_gpus)
             else:
-                self._hold(
-                    reservation.job, reservation.held, reservation.total, reservation.ends_by_s
-                )
+                self._hold(job, reservation.held, reservation.total, end_s, kept_gpus)
 
     def play(self, ahead: list[QueueEntry], why: Why) -> Why:
         own, nodes = self._own, self._cluster.nodes
@@ -110,21 +124,20 @@ class _Forecast:
             return why._replace(no_estimate=f"More than {_MAX_JOBS_AHEAD} jobs are before it.")
         for rival in rivals:
             if not self._start(rival):
-                return why._replace(no_estimate=self._unknown(f"job {rival.job.id}, before it,"))
+                return why._replace(no_estimate=self._unknown(rival))
         self._now_s = max(self._now_s, own.job.retry.not_before_s)
         if not (placed := self._start(own)):
-            return why._replace(no_estimate=self._unknown("it"))
+            return why._replace(no_estimate=self._unknown(own))
         return why._replace(start_s=self._now_s + self._grace_s, nodes=placed)
 
     def _start(self, first: QueueEntry) -> tuple[str, ...] | None:
         """Advances the time until the job fits, and starts it. Returns None if it never fits."""
         request_class, master = first.request_class, self._cluster.settings.master
-        hosts = first.class_queue.hosts(self._cluster.nodes).names
         while self._over_cap(first) or not (
             nodes := place_gang(
                 request_class.size,
                 request_class.min_workers,
-                self._offers.holding(request_class.size, hosts),
+                self._offers.holding(request_class.size, self._open_to(first)),
                 master,
             )
         ):
@@ -132,6 +145,7 @@ class _Forecast:
                 return None
             ending = heapq.heappop(self._endings)
             self._now_s = max(self._now_s, ending.at_s)
+            self._kept_gpus[ending.job.request.queue] -= ending.kept_gpus
             for scope in _scopes(ending.job):
                 self._used[scope] = self._used[scope].minus(ending.total)
             for name in ending.held.keys() & self._held.keys():
@@ -139,22 +153,35 @@ class _Forecast:
                 self._offer(name)
         held = demand([request_class.size] * request_class.min_workers, nodes, master)
         total = request_class.size.times(request_class.min_workers).plus(master)
-        self._hold(first.job, held, total, self._now_s + self._grace_s + first.max_run_s)
+        end_s = self._now_s + self._grace_s + first.max_run_s
+        self._hold(first.job, held, total, end_s, 0 if request_class.reclaimable else total.gpus)
         return nodes
 
-    def _over_cap(self, first: QueueEntry) -> bool:
-        request_class = first.request_class
+    def _open_to(self, first: QueueEntry) -> frozenset[str]:
+        """Returns the nodes that the job could use at the forecast's time."""
+        hosts = first.class_queue.hosts(self._cluster.nodes).names
+        closed = self._cluster.health.maintenance.closed_to(first.job, self._now_s)
+        return hosts.difference(closed) if closed else hosts
+
+    def _over_cap(self, first: QueueEntry) -> Cap | None:
+        request_class, quotas = first.request_class, self._cluster.quotas
         master = self._cluster.settings.master
         wanted = request_class.size.times(request_class.min_workers).plus(master)
-        return any(
-            cap._replace(used=self._used[cap.scope]).excess(wanted) != NOTHING
-            for cap in self._cluster.quotas.caps(first.job, request_class.reclaimable)
-        )
+        for cap in quotas.caps(first.job, request_class.reclaimable):
+            limit, used = cap.limit, self._used[cap.scope]
+            if cap.reason == "QUEUE_SHARE":
+                keepable_gpus = quotas.keepable_gpus(request_class.queue, kept_gpus=self._kept_gpus)
+                limit = limit._replace(gpus=keepable_gpus)
+                used = Resources(self._kept_gpus[request_class.queue])
+            if (then := cap._replace(limit=limit, used=used)).excess(wanted) != NOTHING:
+                return then
+        return None
 
     def _hold(
-        self, job: Job, held: Mapping[str, Resources], total: Resources, end_s: float
+        self, job: Job, held: Mapping[str, Resources], total: Resources, end_s: float, kept: int
     ) -> None:
-        heapq.heappush(self._endings, _Ending(end_s, next(self._order), job, held, total))
+        heapq.heappush(self._endings, _Ending(end_s, next(self._order), job, held, total, kept))
+        self._kept_gpus[job.request.queue] += kept
         for scope in _scopes(job):
             self._used[scope] = self._used[scope].plus(total)
         for name in held.keys() & self._held.keys():
@@ -165,12 +192,52 @@ class _Forecast:
         node = self._cluster.nodes.facts[name]
         self._offers.set(name, node.total.minus(self._held[name]), node.total, node.rack)
 
-    def _unknown(self, who: str) -> str:
-        if not self._endings:
-            return f"What {who} needs is used by other YARN applications, or over a limit."
-        endless = counted(len(self._endings), "job")
-        example = self._endings[0].job.id
-        return f"What {who} needs may be held by {endless} with no time limit, such as {example}."
+    def _unknown(self, first: QueueEntry) -> str:
+        """Says what still keeps a job from starting when every time limit has passed."""
+        what = (
+            "What it needs" if first is self._own else f"What job {first.job.id}, before it, needs"
+        )
+        cap = self._over_cap(first)
+        if holders := self._under(cap) if cap else self._in_the_way(first):
+            endless, example = counted(len(holders), "job"), min(holders).job.id
+            return f"{what} may be held by {endless} with no time limit, such as {example}."
+        if not cap and self._open_to(first) != first.class_queue.hosts(self._cluster.nodes).names:
+            return f"{what} may not be free in time before a planned drain."
+        return f"{what} is {_BEYOND[cap.reason] if cap else 'used by other YARN applications'}."
+
+    def _under(self, cap: Cap) -> list[_Ending]:
+        """Returns the jobs whose end would make room under a cap."""
+        if cap.reason != "QUEUE_SHARE":
+            within = [each for each in self._endings if cap.scope in _scopes(each.job)]
+            return [each for each in within if each.total.gpus or cap.reason == "YARN_LIMIT"]
+        limits = self._cluster.settings.limits
+        return [
+            each
+            for each in self._endings
+            for queue in [each.job.request.queue]
+            if each.kept_gpus
+            and ((queue,) == cap.scope or self._kept_gpus[queue] > limits(queue).guaranteed_gpus)
+        ]
+
+    def _in_the_way(self, first: QueueEntry) -> list[_Ending]:
+        """Returns the jobs that hold some of what a job lacks, on the nodes that it accepts."""
+        size, master = first.request_class.size, self._cluster.settings.master
+        hosts = self._open_to(first)
+        free = [self._offers.free(name).minus(master) for name in hosts]
+        wanted = [position for position, amount in enumerate(size) if amount]
+        lacking = [
+            position
+            for position in wanted
+            if sum(each[position] // size[position] for each in free)
+            < first.request_class.min_workers
+        ]
+        # If GPUs are lacking, a job that holds none of them is not the cause.
+        positions = lacking[:1] or wanted
+        return [
+            each
+            for each in self._endings
+            if any(each.held[name][at] for name in each.held.keys() & hosts for at in positions)
+        ]
 
 
 def _scopes(job: Job) -> tuple[Scope, Scope]:

@@ -1,8 +1,9 @@
 """Says why a job waits, with numbers."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
-from yarn_gpu.base.units import counted
+from yarn_gpu.base.units import counted, format_duration
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.placement import room
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
@@ -15,6 +16,8 @@ from yarn_gpu_scheduler.core.planning.planner import Planner
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry, RequestClass
 
 _VICTIMS_NAMED = 5
+# A job that waits for one of these reasons starts when it is first and enough is free.
+_WAITS_IN_ORDER = (*map(str.upper, KEYS), "FRAGMENTED", "QUEUE_ORDER")
 
 
 class Reasons:
@@ -27,13 +30,56 @@ class Reasons:
         self._planner, self._cluster = planner, planner.cluster
         self._settings = planner.cluster.settings
         self._lacks: dict[RequestClass, Wait | None] = {}
+        # Under `fair-share`, the sorted levels of the users who have waiting jobs.
+        self._levels: list[float] | None = None
 
     def forget(self) -> None:
         self._lacks.clear()
+        self._levels = None
 
     def of(self, job: Job, now_s: float) -> Wait:
         reason, message = self._cause(job, now_s)
-        return Wait(reason, f"{job.status.stop_message} {message}".strip())
+        sentences = [job.status.stop_message, message]
+        if reason in _WAITS_IN_ORDER:
+            sentences += (self._drains_ahead(job, now_s), self._share(job, now_s))
+        return Wait(reason, " ".join(filter(None, sentences)))
+
+    def _drains_ahead(self, job: Job, now_s: float) -> str:
+        """Says which of the nodes that the job accepts it could not leave before their drain."""
+        maintenance, request = self._cluster.health.maintenance, job.request
+        if not (closed := maintenance.closed_to(job, now_s)):
+            return ""
+        hosts = self._cluster.nodes.hosts(request.size, request.constraints, request.queue)
+        if not (names := [name for name in closed if name in hosts.names]):
+            return ""
+        window = maintenance.windows[names[0]]
+        left = format_duration(max(1, round(window.at_s - now_s)))
+        if request.can_save:
+            cause = "It could not save and move by then"
+        elif request.time_limit_s is None:
+            cause = "It has no time_limit or checkpoint, so it might still run then"
+        else:
+            cause = "Its time_limit would end too late"
+        more = f", or {counted(len(names) - 1, 'other such node')}" if len(names) > 1 else ""
+        return (
+            f"Node {names[0]} will be drained in {left}: {window.reason} "
+            f"{cause}, and it cannot use that node{more}."
+        )
+
+    def _share(self, job: Job, now_s: float) -> str:
+        if not (turns := self._planner.turns):
+            return ""
+        if job.turn_s is not None:
+            return "It has got its turn, so shares no longer move it back."
+        if self._levels is None:
+            self._levels = sorted(turns.levels(now_s).values())
+        shares = turns.shares
+        before = bisect_left(self._levels, shares.level(job.owner, now_s))
+        used = f"{shares.gpu_s(job.owner, now_s) / 3600:,.2f} recent GPU-hours"
+        others = "No other waiting user has less for their weight."
+        if before:
+            others = f"The jobs of {counted(before, 'user')} with less for their weight go first."
+        return f"{job.owner} has {used} and a weight of {shares.weight(job.owner):g}. {others}"
 
     def _cause(self, job: Job, now_s: float) -> Wait:
         planner = self._planner
@@ -51,7 +97,13 @@ class Reasons:
         entry = planner.waiting.entries.get(job.id) or planner.waiting.entry_for(
             job, planner.policy.sort_key(job, now_s).sort_key, now_s
         )
-        request_class = entry.request_class
+        request_class, nodes, request = entry.request_class, self._cluster.nodes, job.request
+        if (
+            entry.class_queue.hosts(nodes).room
+            < request_class.min_workers
+            <= nodes.hosts(request.size, request.constraints, request.queue).room
+        ) and (drains := self._drains_ahead(job, now_s)):
+            return Wait("MAINTENANCE", f"{drains} Too few other nodes suit it.")
         if request_class not in self._lacks:
             self._lacks[request_class] = (
                 self._missing(entry) or self._capped(entry) or self._short(entry)
@@ -183,7 +235,7 @@ def _over(job: Job, cap: Cap, wanted: Resources, position: int) -> str:
         "QUEUE_CAP": f"Queue {queue} is capped at {limit}, and holds {used}.",
         "QUEUE_SHARE": (
             f"Queue {queue} has {limit} for jobs that cannot save and give them back, and those "
-            f"hold {used}. The rest is kept for other queues."
+            f"hold {used}. The rest is guaranteed to other queues, or held by their jobs."
         ),
         "YARN_LIMIT": f"Its YARN queue leaves {limit} for queue {queue}, which holds {used}.",
     }[cap.reason]

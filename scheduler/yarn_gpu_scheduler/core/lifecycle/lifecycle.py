@@ -44,6 +44,7 @@ class Lifecycle:
         self._changed: dict[str, Job] = {}
         # The time of the event that is being handled.
         self.now_s = -math.inf
+        self._last_turn_s = -math.inf
         self._records: dict[str, ev.SaveJob | ev.ShowJob] = {}
         self._orders: list[ev.Instruction] = []
         self.device_ledger = DeviceLedger(cluster)
@@ -175,6 +176,11 @@ class Lifecycle:
 
     def _admit(self, order: Admit) -> None:
         job, nodes = order.job, order.nodes
+        for each in order.turns:
+            # Turns of the same instant keep their order.
+            self._last_turn_s = max(self.now_s, math.nextafter(self._last_turn_s, math.inf))
+            each.status.last_turn_s = self._last_turn_s
+            self.save(each)
         if len(nodes) < job.workers:
             job.status.warnings += (messages.smaller_gang(len(nodes), job.workers),)
             job.status.granted_workers = len(nodes)
@@ -193,6 +199,12 @@ class Lifecycle:
 
     def _start_attempt(self, job: Job, allocation: Allocation, event: ev.GangReady) -> None:
         if (len(event.visible), event.after_attempt) != (job.workers, allocation.ended_attempt):
+            return
+        closed = self.cluster.health.maintenance.closed_to(job, self.now_s)
+        if node := min({*closed}.intersection(allocation.nodes), default=""):
+            # The job would have been in time when it was placed, but its start took too long.
+            allocation.misplaced = True
+            self._end(job, allocation, Outcome(EndReason.DRAINED, self._drain_is_near(node)))
             return
         gpus = self.device_ledger.assign(job, allocation, event.visible, self.now_s)
         if isinstance(gpus, StartProblem):
@@ -297,6 +309,16 @@ class Lifecycle:
         ):
             job.status.stop_message = message
             self.stop(job, EndReason.DRAINED)
+
+    def move_before_drain(self, job: Job, allocation: Allocation) -> None:
+        """Has a running job save now, so that it has left by the time of a planned drain."""
+        node = self.cluster.health.maintenance.first_among(allocation.nodes)
+        job.status.stop_message = self._drain_is_near(node)
+        self.stop(job, EndReason.DRAINED)
+
+    def _drain_is_near(self, node: str) -> str:
+        window = self.cluster.health.maintenance.windows[node]
+        return f"Node {node} is about to be drained: {window.reason}"
 
     def _out_of_reach(self, job: Job, allocation: Allocation) -> None:
         """Extends the deadlines of a master that the scheduler could not reach.

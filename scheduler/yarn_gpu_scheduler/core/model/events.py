@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome
+from yarn_gpu_scheduler.core.model.node_health import NodeHealth
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 from yarn_gpu_scheduler.core.model.training import Training
@@ -85,6 +86,14 @@ class DrainChanged(Event, frozen=True):
     node: str
     # An empty reason means that the node is no longer drained.
     reason: str
+
+
+class DrainPlanned(Event, frozen=True):
+    """An operator wants the node to be drained, and empty, at a later time."""
+
+    node: str
+    reason: str
+    at_s: float
 
 
 class HoldsChanged(Event, frozen=True):
@@ -278,3 +287,9 @@ class KillApplication(Instruction, frozen=True):
 class SaveDrain(Instruction, frozen=True):
     node: str
     reason: str
+
+
+class SaveHealth(Instruction, frozen=True):
+    node: str
+    # None means that there is nothing to remember about the node.
+    health: NodeHealth | None

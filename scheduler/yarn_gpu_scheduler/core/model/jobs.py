@@ -255,6 +255,8 @@ class JobStatus:
     end_s: float | None = None
     # When the job last went to the back of the queue, if that was after its submit.
     requeue_s: float | None = None
+    # Under `fair-share`, when the job last got its turn.
+    last_turn_s: float | None = None
     # The size of the gang, if `min_workers` let it start smaller than was requested.
     granted_workers: int | None = None
     # An attempt has started, so the gang keeps its size until the job is resumed.
@@ -369,6 +371,14 @@ class Job:
         """The job's position in the order of arrival."""
         requeue_s = self.status.requeue_s
         return self.submit_s if requeue_s is None else requeue_s, self.number
+
+    @property
+    def turn_s(self) -> float | None:
+        """When the job got its turn, unless it has ended an attempt or been resumed since."""
+        if (turn_s := self.status.last_turn_s) is None:
+            return None
+        ends_s = [attempt.end_s or 0 for attempt in self.attempts[-2:]]
+        return turn_s if turn_s >= max([self.arrival[0], *ends_s]) else None
 
     @property
     def allocation(self) -> Allocation | None:

@@ -11,6 +11,8 @@ class Admit(NamedTuple):
     job: Job
     nodes: tuple[str, ...]
     yields_to_earlier: bool
+    # Under `fair-share`, the jobs that get their turn by this start, in order.
+    turns: tuple[Job, ...] = ()
 
 
 class Preempt(NamedTuple):

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple, Protocol
 
 from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.shares import Shares
 
 
 class SortKey(NamedTuple):
@@ -30,6 +31,10 @@ class Policy(Protocol):
     strict: bool
     # How many jobs may wait at once for their victims to stop.
     max_nominations: float
+
+    @property
+    def shares(self) -> Shares | None:
+        """The users' shares, if the policy orders the waiting jobs by them."""
 
     def sort_key(self, job: Job, now_s: float) -> SortKeyResult:
         """Returns the job's sort key.

@@ -94,6 +94,14 @@ def ends_by_s(job: Job, now_s: float) -> float:
     return math.inf if planned is None else start_s + planned.after_s + grace_s(job)
 
 
+def leaves_within_s(job: Job) -> float:
+    """Returns how long the job needs to end, or else to save and move, once it has started."""
+    if not job.request.can_save:
+        return math.inf if job.time_left_s is None else job.time_left_s
+    # A quick save does not shorten this, or a job that has left a node would be let back in.
+    return max(grace_s(job), _UNMEASURED_GRACE_S if job.request.grace_s is None else 0)
+
+
 def unsaved_s(job: Job, now_s: float) -> float:
     """Returns the running time that a crash would lose."""
     attempt = job.attempt

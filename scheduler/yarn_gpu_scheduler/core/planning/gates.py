@@ -1,15 +1,17 @@
-"""Keeps jobs out of the queue until their `after` is met and their sweep has room.
+"""Keeps jobs out of the queue until their `after` is met and it is their turn in their sweep.
 
 Policies never see a gated job, so it blocks nobody. A released job joins the back of the queue, so
 it does not pass jobs that came while it was gated.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
-from yarn_gpu_scheduler.core.model.holds import ENDINGS, awaited_ends, judge
+from yarn_gpu_scheduler.core.model.holds import ENDINGS, RESTORED, awaited_ends, judge
 from yarn_gpu_scheduler.core.model.jobs import Condition, EndReason, Job, State
+from yarn_gpu_scheduler.core.model.queries import Wait
 from yarn_gpu_scheduler.core.model.transitions import finish
 
 
@@ -21,7 +23,9 @@ class _Members:
     unfinished: dict[str, None] = field(default_factory=dict)
     # The jobs that are queued or running. A job stays here when it is preempted or retried.
     released: set[str] = field(default_factory=set)
-    # The jobs that wait only for room under the sweep's `max_running`.
+    # The released jobs that have yet to get nodes. If sweeps take turns, no other is released.
+    unplaced: set[str] = field(default_factory=set)
+    # The jobs that wait only for their turn, and for room under the sweep's `max_running`.
     awaiting_room: OrderedDict[str, None] = field(default_factory=OrderedDict)
 
 
@@ -31,9 +35,14 @@ class Gates:
     The work for an event grows only with the number of jobs that it moves.
     """
 
-    def __init__(self, jobs: Mapping[str, Job], save: Callable[[Job], None]) -> None:
-        """`jobs` are the unfinished jobs. `save` records a changed job, and must call `track`."""
-        self._jobs, self._save = jobs, save
+    def __init__(
+        self, jobs: Mapping[str, Job], save: Callable[[Job], None], *, take_turns: bool
+    ) -> None:
+        """`jobs` are the unfinished jobs. `save` records a changed job, and must call `track`.
+
+        With `take_turns`, a sweep's next job is released when the one before it gets nodes.
+        """
+        self._jobs, self._save, self.take_turns = jobs, save, take_turns
         self._sweeps: dict[str, _Members] = {}
         # The ids of the jobs that wait for each condition, and the conditions of each job.
         self._waiters: dict[Condition, dict[str, None]] = {}
@@ -54,6 +63,29 @@ class Gates:
     def unfinished(self, sweep_id: str) -> list[Job]:
         members = self._sweeps.get(sweep_id)
         return [self._jobs[job_id] for job_id in members.unfinished] if members else []
+
+    def turn_of(self, job: Job) -> Wait | None:
+        """Says which job of its sweep the job waits for, if nothing else keeps it gated."""
+        members = self._sweeps.get(job.sweep.id) if job.sweep else None
+        if not (members and job.id in members.awaiting_room and _is_under_cap(members)):
+            return None
+        return Wait(
+            "SWEEP_TURN",
+            "Its sweep takes turns with other jobs, so it joins the queue when the one before it "
+            f"starts. Job {min(members.unplaced, default=job.id)} is the next to start.",
+        )
+
+    def next_in_turn(self) -> Iterator[Job]:
+        """Yields the jobs that will join the queue as the earlier jobs of their sweeps start."""
+        for members in self._sweeps.values():
+            room = members.max_running and max(0, members.max_running - len(members.released))
+            yield from (self._jobs[job_id] for job_id in islice(members.awaiting_room, room))
+
+    def nominated(self, job: Job) -> None:
+        """Passes the turn on, so that a sweep's jobs need not preempt one after another."""
+        if job.sweep and job.id in (members := self._sweeps[job.sweep.id]).unplaced:
+            members.unplaced.remove(job.id)
+            self._moved[job.sweep.id] = None
 
     def leads_to(self, targets: Iterable[str], job: Job) -> str | None:
         """Returns the first target that would make the job wait for itself, however indirectly."""
@@ -102,6 +134,13 @@ class Gates:
             members.released.discard(job.id)
         else:
             members.released.add(job.id)
+        # A resumed job may ask for more than the rest of its sweep, and a restored one may be found
+        # to have started. Neither holds up the rest.
+        is_new = not (job.allocations or job.status.resume_request_id or job.reason == RESTORED)
+        if self.take_turns and is_new and job.id in members.released:
+            members.unplaced.add(job.id)
+        else:
+            members.unplaced.discard(job.id)
         if ready:
             members.awaiting_room[job.id] = None
         else:
@@ -153,6 +192,8 @@ class Gates:
 
 
 def _has_room(members: _Members) -> bool:
-    return bool(members.awaiting_room) and (
-        members.max_running is None or len(members.released) < members.max_running
-    )
+    return bool(members.awaiting_room) and not members.unplaced and _is_under_cap(members)
+
+
+def _is_under_cap(members: _Members) -> bool:
+    return members.max_running is None or len(members.released) < members.max_running

@@ -16,6 +16,7 @@ from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
 from yarn_gpu_scheduler.core.planning.cycle import SchedulingCycle, Start
 from yarn_gpu_scheduler.core.planning.timers import Timers
+from yarn_gpu_scheduler.core.planning.user_turns import UserTurns
 from yarn_gpu_scheduler.core.planning.waiting import (
     ClassQueue,
     QueueEntry,
@@ -54,7 +55,8 @@ class Planner:
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
         self.cluster, self.policy = cluster, policy
         self._settings = cluster.settings
-        self.waiting = WaitingJobs(cluster.settings)
+        self.waiting = WaitingJobs(cluster.settings, cluster.health.maintenance)
+        self.turns = policy.shares and UserTurns(cluster, self.waiting, policy.shares)
         # By job id, the starts that wait for their victims to go.
         self.nominations: dict[str, Start] = {}
         # The timers say when each job's sort key changes, or its backoff ends.
@@ -88,6 +90,8 @@ class Planner:
             self._release(reservation, now_s)
             reservation, self._needs_replan = None, True
         self._dequeue(job)
+        if self.turns:
+            self.turns.track(job)
         until_s, queued_as = math.inf, None
         if allocation:
             sort_key, until_s = self.policy.sort_key(job, now_s)
@@ -97,13 +101,29 @@ class Planner:
         elif job.state == State.PENDING and not hold_on(job, self._settings):
             sort_key, until_s = self.policy.sort_key(job, now_s)
             queued_as = sort_key
+            until_s = min(until_s, self.cluster.health.maintenance.next_closing_s(job, now_s))
             for change_s in (job.retry.no_preemption_until_s, job.retry.avoid_nodes_until_s):
                 if change_s > now_s:
                     until_s = min(until_s, change_s)
         if self.cluster.pinned_devices.track(job, queued_as) and queued_as is not None:
             self.waiting.add(job, queued_as, now_s)
+            if self.turns:
+                self.turns.add(self.waiting.entries[job.id])
         self._needs_replan |= not allocation
         self.timers.set(job.id, until_s)
+
+    def queued(self, now_s: float) -> list[QueueEntry]:
+        """Returns the entries of the jobs in the queue, with their true keys, in no order."""
+        entries = self.waiting.entries.values()
+        return self.turns.with_true_keys(entries, now_s) if self.turns else list(entries)
+
+    def true_key(self, entry: QueueEntry, now_s: float) -> SortKey:
+        return self.policy.sort_key(entry.job, now_s).sort_key if self.turns else entry.sort_key
+
+    def ahead_of(self, sort_key: SortKey, now_s: float) -> list[QueueEntry]:
+        if not self.turns:
+            return self.waiting.ahead_of(sort_key)
+        return [entry for entry in self.queued(now_s) if entry.sort_key < sort_key]
 
     def cluster_changed(self) -> None:
         """Call after a change to the nodes or the limits that could let a job start."""
@@ -146,6 +166,8 @@ class Planner:
         self._needs_replan, self.last_cycle = False, self._empty_cycle
         if not self.waiting.class_queues and not self._returning:
             return None
+        if self.turns:
+            self.turns.refresh(now_s)
         stops = progress.stops
 
         def may_stop_others(job_id: str) -> bool:
@@ -166,8 +188,13 @@ class Planner:
         progress.unchecked.extend(sorted(self.nominations.values(), key=lambda s: s.entry.sort_key))
 
     def _plan_for(self, start: Start, progress: _PlanningState, now_s: float) -> Plan | None:
+        if self.turns:
+            # A start changes its owner's share, and with it the order of the queue.
+            progress.cycle, self._needs_replan = None, True
         if not start.victims:
-            return Admit(start.job, start.nodes, start.entry.request_class.yields_to_earlier)
+            turns = self.turns.taken_by(start.entry, start.nodes) if self.turns else ()
+            yields = start.entry.request_class.yields_to_earlier
+            return Admit(start.job, start.nodes, yields, turns)
         if not progress.keys_refreshed and self._rests_on_old_keys(start, now_s):
             # Otherwise each victim would get a better key as it queues, and preempt the next one.
             progress.keys_refreshed = self._needs_replan = True
@@ -206,6 +233,7 @@ class Planner:
             not hold_on(job, cluster.settings)
             and all(cap.limit.holds(cap.used) for cap in caps)
             and hosts.names >= {*allocation.nodes}
+            and {*allocation.nodes}.isdisjoint(cluster.health.maintenance.closed_to(job, now_s))
         )
 
     def _rests_on_old_keys(self, start: Start, now_s: float) -> bool:
@@ -370,7 +398,10 @@ class Planner:
             )
 
     def _dequeue(self, job: Job) -> None:
-        if (entry := self.waiting.remove(job)) and not entry.class_queue.entries:
+        entry = self.waiting.remove(job)
+        if entry and self.turns:
+            self.turns.remove(entry)
+        if entry and not entry.class_queue.entries:
             self._candidates_by_class.pop(entry.class_queue, None)
 
     def _release(self, reservation: Reservation, now_s: float) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import NamedTuple
 
+from yarn_gpu_scheduler.core.cluster.maintenance import Maintenance
 from yarn_gpu_scheduler.core.cluster.nodes import Hosts, Nodes
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.jobs import Constraints, Job
@@ -109,8 +110,8 @@ class QueueEntry(NamedTuple):
 class WaitingJobs:
     """All the jobs that are in the queue, indexed by request class and by id."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, maintenance: Maintenance) -> None:
+        self._settings, self._maintenance = settings, maintenance
         self.class_queues: dict[RequestClass, ClassQueue] = {}
         # Each entry is kept under its job's id.
         self.entries: dict[str, QueueEntry] = {}
@@ -118,6 +119,10 @@ class WaitingJobs:
     def entry_for(self, job: Job, sort_key: SortKey, now_s: float) -> QueueEntry:
         """Returns the entry that the job would get, without adding it."""
         request_class = request_class_of(job, self._settings, now_s)
+        if closed := self._maintenance.closed_to(job, now_s):
+            constraints = request_class.constraints
+            constraints = replace(constraints, avoid=constraints.avoid + closed)
+            request_class = request_class._replace(constraints=constraints)
         class_queue = self.class_queues.get(request_class) or ClassQueue(request_class)
         return QueueEntry(sort_key, timing.ends_by_s(job, 0), job, class_queue)
 
@@ -137,6 +142,12 @@ class WaitingJobs:
             if not class_queue.entries:
                 del self.class_queues[class_queue.request_class]
         return entry
+
+    def move(self, entry: QueueEntry, sort_key: SortKey) -> None:
+        entries = entry.class_queue.entries
+        del entries[bisect_left(entries, entry.sort_key, key=_SORT_KEY)]
+        self.entries[entry.job.id] = entry = entry._replace(sort_key=sort_key)
+        insort(entries, entry, key=_SORT_KEY)
 
     def ahead_of(self, sort_key: SortKey) -> list[QueueEntry]:
         """Returns the entries that sort before the key, in no particular order."""

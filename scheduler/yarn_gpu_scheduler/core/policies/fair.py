@@ -22,6 +22,7 @@ class Fair:
     """Orders jobs by the GPU time that they probably still need, discounted for their wait."""
 
     strict = False
+    shares = None
     # Jobs that started together get new keys together, and would otherwise all save at once.
     max_nominations: float = 32
 

@@ -10,6 +10,7 @@ class Fifo:
     """The first job that does not fit blocks the rest. Priorities are ignored."""
 
     strict = True
+    shares = None
     max_nominations = math.inf
 
     def sort_key(self, job: Job, now_s: float) -> SortKeyResult:

@@ -10,6 +10,7 @@ class GpuFifo:
     """A job's key never changes, so only a higher priority or a guarantee can push the job back."""
 
     strict = False
+    shares = None
     max_nominations = math.inf
 
     def sort_key(self, job: Job, now_s: float) -> SortKeyResult:

@@ -79,7 +79,10 @@ def _not_nan(_context: click.Context, _parameter: click.Parameter, value: float 
     "--gpus-per-node", type=click.IntRange(1, 1024), default=8, show_default=True, metavar="N"
 )
 @click.option(
-    "--policy", default="gpu-fifo", metavar="NAME", help="fifo, gpu-fifo (default) or fair."
+    "--policy",
+    default="gpu-fifo",
+    metavar="NAME",
+    help="fifo, gpu-fifo (default), fair or fair-share.",
 )
 @click.option(
     "--lend", is_flag=True, help="Lend a partition's idle GPUs to other partitions' jobs."

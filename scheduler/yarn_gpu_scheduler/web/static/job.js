@@ -127,7 +127,7 @@ function summary(job, why) {
     .at(-1)
     ?.workers.some(({ gpus }) => gpus.some((gpu) => gpu.simulated));
   const total = progress?.total_steps;
-  const limit = job.spec.time_limit ? ` of ${job.spec.time_limit}` : "";
+  const limit = job.time_limit ? ` of ${duration(job.time_limit)}` : "";
   const left = progress?.time_left == null ? "" : `About ${duration(progress.time_left)} left`;
   const unsaved = job.unsaved == null ? "" : ` · ${duration(job.unsaved)} unsaved`;
   const waits = job.state === "PENDING" && why;
