@@ -93,6 +93,17 @@ def test_a_priority_goes_before_a_share():
     assert (light.state, urgent.state) == (State.PENDING, State.STARTING)
 
 
+def test_jobs_that_were_preempted_at_different_times_do_not_make_planning_cost_more():
+    rig = rig_with()
+    for _ in range(4):
+        rig.run(1, can_save=True)
+    for _ in range(4):
+        rig.wait(1)
+        rig.submit(1, priority=1)
+        rig.let_stop()
+    assert len({entry.request_class for entry in rig.core.queued()}) == 1
+
+
 def test_busy_users_get_gpu_time_in_proportion_to_their_weights_and_nobody_is_stopped():
     rig = rig_with(Shares(10 * HOUR, {"ann": 3}))
     for owner in ("ann", "bob"):

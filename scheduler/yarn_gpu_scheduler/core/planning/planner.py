@@ -55,7 +55,9 @@ class Planner:
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
         self.cluster, self.policy = cluster, policy
         self._settings = cluster.settings
-        self.waiting = WaitingJobs(cluster.settings, cluster.health.maintenance)
+        self.waiting = WaitingJobs(
+            cluster.settings, cluster.health.maintenance, bool(policy.shares)
+        )
         self.turns = policy.shares and UserTurns(cluster, self.waiting, policy.shares)
         # By job id, the starts that wait for their victims to go.
         self.nominations: dict[str, Start] = {}

@@ -110,8 +110,8 @@ class QueueEntry(NamedTuple):
 class WaitingJobs:
     """All the jobs that are in the queue, indexed by request class and by id."""
 
-    def __init__(self, settings: Settings, maintenance: Maintenance) -> None:
-        self._settings, self._maintenance = settings, maintenance
+    def __init__(self, settings: Settings, maintenance: Maintenance, by_shares: bool) -> None:
+        self._settings, self._maintenance, self._by_shares = settings, maintenance, by_shares
         self.class_queues: dict[RequestClass, ClassQueue] = {}
         # Each entry is kept under its job's id.
         self.entries: dict[str, QueueEntry] = {}
@@ -119,6 +119,9 @@ class WaitingJobs:
     def entry_for(self, job: Job, sort_key: SortKey, now_s: float) -> QueueEntry:
         """Returns the entry that the job would get, without adding it."""
         request_class = request_class_of(job, self._settings, now_s)
+        if self._by_shares and sort_key.level:
+            # Before its turn a job stops nobody of its priority, so it needs no class of its own.
+            request_class = request_class._replace(spares_until_s=-math.inf)
         if closed := self._maintenance.closed_to(job, now_s):
             constraints = request_class.constraints
             constraints = replace(constraints, avoid=constraints.avoid + closed)
