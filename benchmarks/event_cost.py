@@ -77,15 +77,15 @@ class Load:
         self.settle(ev.JobSubmitted(job))
 
     def poll(self) -> None:
-        reserved = self.core.cluster.reserved
+        allocated = self.core.cluster.allocated
         nodes = [
-            ev.NodeReport(name, NODE, reserved(name), rack=f"rack-{index // 40}")
+            ev.NodeReport(name, NODE, allocated(name), rack=f"rack-{index // 40}")
             for index, name in enumerate(self.names)
         ]
         self.settle(ev.NodesSeen(tuple(nodes), self.now_s))
 
     def fill(self, waiting: int) -> None:
-        while len(self.core.jobs) - len(self.core.cluster.reservations) < waiting:
+        while len(self.core.jobs) - len(self.core.cluster.holdings) < waiting:
             self.submit()
 
 

@@ -277,10 +277,8 @@ class Promises:
                 self._check_results(job)
         jobs = self.world.scheduler.journal.newest((), before=1000, limit=1000)
         self.require(len(jobs) == len(self.world.users.wishes), "6", "a submit made two jobs")
-        held = [name for name in core.cluster.total if any(core.cluster.reserved(name))]
-        self.require(
-            not held and not core.cluster.reservations, "held", f"{held} are still reserved"
-        )
+        held = [name for name in core.cluster.total if any(core.cluster.allocated(name))]
+        self.require(not held and not core.cluster.holdings, "held", f"{held} are still held")
 
     def _ended_right(self, wish, job):
         gangs = self._gangs_of(job)

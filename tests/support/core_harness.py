@@ -62,7 +62,7 @@ class Rig:
         )
         assert all(count == 1 for count in owners.values()), f"a GPU has two owners after {event}"
         for name, total in self.totals.items():
-            assert self.core.cluster.reserved(name).gpus <= total.gpus, f"{name} is overbooked"
+            assert self.core.cluster.allocated(name).gpus <= total.gpus, f"{name} is overbooked"
         for job in self.jobs:
             # As the service does when a job is read.
             job.status.reason, job.status.message = self.core.waiting_reason(job)

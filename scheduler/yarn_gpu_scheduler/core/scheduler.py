@@ -166,11 +166,11 @@ class Scheduler:
                 self._planner.track(job, self._lifecycle.now_s)
 
     def _clear_node(self, name: str) -> None:
-        for reservation in list(self.cluster.on_node.get(name, ())):
-            if reservation.nominated:
-                self._planner.track(reservation.job, self._lifecycle.now_s)
-            elif allocation := reservation.job.allocation:
-                self._lifecycle.node_closed(reservation.job, allocation, name)
+        for holding in list(self.cluster.on_node.get(name, ())):
+            if holding.nominated:
+                self._planner.track(holding.job, self._lifecycle.now_s)
+            elif allocation := holding.job.allocation:
+                self._lifecycle.node_closed(holding.job, allocation, name)
                 self._track_changes()
 
     @property
@@ -190,9 +190,9 @@ class Scheduler:
 
         The caller may handle events between items, and an allocation may then have ended.
         """
-        for reservation in list(self.cluster.reservations.values()):
-            if not reservation.nominated:
-                yield reservation.job, reservation.job.allocations[-1]
+        for holding in list(self.cluster.holdings.values()):
+            if not holding.nominated:
+                yield holding.job, holding.job.allocations[-1]
 
     def queued(self) -> list[QueueEntry]:
         """Returns the entries of the waiting jobs, in no particular order."""

@@ -199,17 +199,17 @@ class Engine:
 
     def node_status(self, name: str) -> NodeStatus:
         cluster = self._core.cluster
-        condition, reservations = cluster.health.condition(name), cluster.on_node.get(name, ())
-        state = "DRAINING" if condition.state == "DRAINED" and reservations else condition.state
-        jobs = (reservation.job for reservation in reservations if not reservation.nominated)
+        condition, holdings = cluster.health.condition(name), cluster.on_node.get(name, ())
+        state = "DRAINING" if condition.state == "DRAINED" and holdings else condition.state
+        jobs = (holding.job for holding in holdings if not holding.nominated)
         job_ids = [job.id for job in jobs if name in job.allocations[-1].nodes]
         if name not in self.nodes:
             return NodeStatus(state, condition.message, job_ids)
-        use = cluster.reserved(name), cluster.other_use[name], cluster.free(name)
+        use = cluster.allocated(name), cluster.other_use[name], cluster.free(name)
         return NodeStatus(state, condition.message, job_ids, *use)
 
-    def reservation_count(self) -> int:
-        return len(self._core.cluster.reservations)
+    def holding_count(self) -> int:
+        return len(self._core.cluster.holdings)
 
     def is_unfinished(self, job_or_sweep_id: str) -> bool:
         return self._core.gates.is_unfinished(job_or_sweep_id)

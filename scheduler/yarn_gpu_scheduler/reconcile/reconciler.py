@@ -92,7 +92,7 @@ class Reconciler:
             await wait_for_event(self._poll_now, _POLL_S)
             self._poll_now.clear()
             await self.poll()
-            if delay_s := heartbeat.extra_poll_delay_s(self._engine.reservation_count()):
+            if delay_s := heartbeat.extra_poll_delay_s(self._engine.holding_count()):
                 await asyncio.sleep(delay_s)
 
     async def poll(self) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 from yarn_gpu_scheduler.core.cluster.confirmed_usage import ConfirmedUsage
 from yarn_gpu_scheduler.core.cluster.health import Health
+from yarn_gpu_scheduler.core.cluster.holdings import Holding, PreemptibleIndex
 from yarn_gpu_scheduler.core.cluster.nodes import Nodes
 from yarn_gpu_scheduler.core.cluster.pinned_devices import PinnedDevices
 from yarn_gpu_scheduler.core.cluster.placement import Offers
 from yarn_gpu_scheduler.core.cluster.quotas import Quotas
-from yarn_gpu_scheduler.core.cluster.reservations import PreemptibleIndex, Reservation
 from yarn_gpu_scheduler.core.model.policy import SortKey
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
@@ -18,7 +18,7 @@ _CHANGES_KEPT = 4096
 
 
 class Cluster:
-    """The core's view of the cluster: its nodes, and the reservations that jobs hold on them.
+    """The core's view of the cluster: its nodes, and the holdings that jobs hold on them.
 
     It keeps the indexes that planning reads up to date with every change.
     """
@@ -32,80 +32,80 @@ class Cluster:
         self.confirmed_usage = ConfirmedUsage()
         self.pinned_devices = PinnedDevices()
         self.offers = Offers()
-        self.quotas = Quotas(settings, self.nodes, lambda reservation: self._note(reservation.held))
-        # Each reservation is kept under its job's id.
-        self.reservations: dict[str, Reservation] = {}
-        self.on_node: dict[str, list[Reservation]] = defaultdict(list)
-        self.terminating: dict[str, Reservation] = {}
+        self.quotas = Quotas(settings, self.nodes, lambda holding: self._note(holding.held))
+        # Each holding is kept under its job's id.
+        self.holdings: dict[str, Holding] = {}
+        self.on_node: dict[str, list[Holding]] = defaultdict(list)
+        self.terminating: dict[str, Holding] = {}
         self.preemptible = PreemptibleIndex()
-        # How many reservations have each priority.
+        # How many holdings have each priority.
         self.priorities: Counter[int] = Counter()
-        self._reserved: dict[str, Resources] = defaultdict(Resources)
+        self._held: dict[str, Resources] = defaultdict(Resources)
         # The nodes that changed, oldest first. A cached search repeats its work only for those.
         self._changes: list[str] = []
         self.change_count = 0
 
-    def reserved(self, node: str) -> Resources:
+    def allocated(self, node: str) -> Resources:
         """Returns what allocations hold on the node, without what is held for nominated jobs."""
-        reserved = self._reserved.get(node, NOTHING)
-        for reservation in self.on_node.get(node, ()):
-            if reservation.nominated:
-                reserved = reserved.minus(reservation.held[node])
-        return reserved
+        allocated = self._held.get(node, NOTHING)
+        for holding in self.on_node.get(node, ()):
+            if holding.nominated:
+                allocated = allocated.minus(holding.held[node])
+        return allocated
 
     def free(self, node: str) -> Resources:
         return self.offers.free(node)
 
     def balance(self, node: str) -> list[int]:
         """Returns what is free on the node. It is negative where the node is overbooked."""
-        total, others, ours = self.total[node], self.other_use[node], self._reserved[node]
+        total, others, ours = self.total[node], self.other_use[node], self._held[node]
         return [
             total[0] - others[0] - ours[0],
             total[1] - others[1] - ours[1],
             total[2] - others[2] - ours[2],
         ]
 
-    def hold(self, reservation: Reservation) -> None:
-        self.reservations[reservation.job.id] = reservation
-        self.priorities[reservation.job.request.priority] += 1
-        self.preemptible.add(reservation)
-        if reservation.terminating:
-            self.terminating[reservation.job.id] = reservation
-        for node, held in reservation.held.items():
-            self._reserved[node] = self._reserved[node].plus(held)
-            self.on_node[node].append(reservation)
+    def hold(self, holding: Holding) -> None:
+        self.holdings[holding.job.id] = holding
+        self.priorities[holding.job.request.priority] += 1
+        self.preemptible.add(holding)
+        if holding.terminating:
+            self.terminating[holding.job.id] = holding
+        for node, held in holding.held.items():
+            self._held[node] = self._held[node].plus(held)
+            self.on_node[node].append(holding)
             self._offer(node)
-        self._note(reservation.held)
-        self.quotas.add(reservation)
+        self._note(holding.held)
+        self.quotas.add(holding)
 
-    def release(self, reservation: Reservation) -> None:
-        del self.reservations[reservation.job.id]
-        self.priorities -= Counter([reservation.job.request.priority])
-        self.preemptible.remove(reservation)
-        self.terminating.pop(reservation.job.id, None)
-        for node, held in reservation.held.items():
-            self._reserved[node] = self._reserved[node].minus(held)
-            self.on_node[node].remove(reservation)
+    def release(self, holding: Holding) -> None:
+        del self.holdings[holding.job.id]
+        self.priorities -= Counter([holding.job.request.priority])
+        self.preemptible.remove(holding)
+        self.terminating.pop(holding.job.id, None)
+        for node, held in holding.held.items():
+            self._held[node] = self._held[node].minus(held)
+            self.on_node[node].remove(holding)
             self._offer(node)
-        self._note(reservation.held)
-        self.quotas.remove(reservation)
+        self._note(holding.held)
+        self.quotas.remove(holding)
 
     def update(
-        self, reservation: Reservation, sort_key: SortKey, ends_by_s: float, terminating: bool
+        self, holding: Holding, sort_key: SortKey, ends_by_s: float, terminating: bool
     ) -> None:
-        before = (reservation.sort_key, reservation.ends_by_s, reservation.terminating)
+        before = (holding.sort_key, holding.ends_by_s, holding.terminating)
         if (sort_key, ends_by_s, terminating) == before:
             return
-        if sort_key != reservation.sort_key:
-            self.preemptible.remove(reservation)
-            reservation.sort_key = sort_key
-            self.preemptible.add(reservation)
-        reservation.ends_by_s, reservation.terminating = ends_by_s, terminating
+        if sort_key != holding.sort_key:
+            self.preemptible.remove(holding)
+            holding.sort_key = sort_key
+            self.preemptible.add(holding)
+        holding.ends_by_s, holding.terminating = ends_by_s, terminating
         if terminating:
-            self.terminating[reservation.job.id] = reservation
+            self.terminating[holding.job.id] = holding
         else:
-            self.terminating.pop(reservation.job.id, None)
-        self._note(reservation.held)
+            self.terminating.pop(holding.job.id, None)
+        self._note(holding.held)
 
     def changed_since(self, change_count: int) -> Iterable[str]:
         missed = self.change_count - change_count

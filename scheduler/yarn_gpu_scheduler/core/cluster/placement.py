@@ -41,7 +41,7 @@ class Offers:
     def free(self, name: str) -> Resources:
         return self._of_node[name].free
 
-    def holding(self, size: Resources, among: Set[str]) -> list[Offer]:
+    def fitting(self, size: Resources, among: Set[str]) -> list[Offer]:
         gpus, cpus, memory_mib = size
         offers = [
             offer

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from yarn_gpu_scheduler.core.cluster.holdings import Holding, Scope
 from yarn_gpu_scheduler.core.cluster.nodes import Nodes
-from yarn_gpu_scheduler.core.cluster.reservations import Reservation, Scope
 from yarn_gpu_scheduler.core.model.jobs import ANYWHERE, Job
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import UNLIMITED, Settings
@@ -34,9 +34,9 @@ class Quotas:
     """Counts what each queue and user holds, and decides which jobs a guarantee protects."""
 
     def __init__(
-        self, settings: Settings, nodes: Nodes, changed: Callable[[Reservation], None]
+        self, settings: Settings, nodes: Nodes, changed: Callable[[Holding], None]
     ) -> None:
-        """`changed` is called for each reservation that enters or leaves its queue's guarantee."""
+        """`changed` is called for each holding that enters or leaves its queue's guarantee."""
         self._settings, self._nodes, self._changed = settings, nodes, changed
         self._has_guarantees = any(limits.guaranteed_gpus for limits in settings.queues.values())
         self._used: dict[Scope, Resources] = defaultdict(Resources)
@@ -45,9 +45,9 @@ class Quotas:
         # guarantee.
         self._kept_gpus: Counter[str] = Counter()
         self._charged_gpus: Counter[str] = Counter()
-        # For each queue: the reclaimable reservations within its guarantee, and those beyond it.
-        self._within: dict[str, list[Reservation]] = defaultdict(list)
-        self._beyond: dict[str, list[Reservation]] = defaultdict(list)
+        # For each queue: the reclaimable holdings within its guarantee, and those beyond it.
+        self._within: dict[str, list[Holding]] = defaultdict(list)
+        self._beyond: dict[str, list[Holding]] = defaultdict(list)
 
     def see(self, headroom: Mapping[str, Resources], granted: Mapping[str, Resources]) -> bool:
         """Takes in YARN's headroom for each queue. Returns True if a ceiling changed."""
@@ -98,32 +98,32 @@ class Quotas:
                 gpus -= max(limits.guaranteed_gpus, 0 if idle else kept_gpus[other])
         return max(gpus, own.guaranteed_gpus)
 
-    def add(self, reservation: Reservation) -> None:
-        queue, gpus = reservation.job.request.queue, reservation.total.gpus
-        for scope in ((queue,), (queue, reservation.job.owner)):
-            self._used[scope] = self._used[scope].plus(reservation.total)
+    def add(self, holding: Holding) -> None:
+        queue, gpus = holding.job.request.queue, holding.total.gpus
+        for scope in ((queue,), (queue, holding.job.owner)):
+            self._used[scope] = self._used[scope].plus(holding.total)
         if not self._has_guarantees or not gpus:
             return
-        reservation.guaranteed = self.within_guarantee(queue, gpus)
-        if reservation.guaranteed or not reservation.reclaimable:
+        holding.guaranteed = self.within_guarantee(queue, gpus)
+        if holding.guaranteed or not holding.reclaimable:
             self._charged_gpus[queue] += gpus
-        if reservation.reclaimable:
-            (self._within if reservation.guaranteed else self._beyond)[queue].append(reservation)
+        if holding.reclaimable:
+            (self._within if holding.guaranteed else self._beyond)[queue].append(holding)
         else:
             self._kept_gpus[queue] += gpus
             self._rebalance(queue)
 
-    def remove(self, reservation: Reservation) -> None:
-        queue, gpus = reservation.job.request.queue, reservation.total.gpus
-        for scope in ((queue,), (queue, reservation.job.owner)):
-            self._used[scope] = self._used[scope].minus(reservation.total)
+    def remove(self, holding: Holding) -> None:
+        queue, gpus = holding.job.request.queue, holding.total.gpus
+        for scope in ((queue,), (queue, holding.job.owner)):
+            self._used[scope] = self._used[scope].minus(holding.total)
         if not self._has_guarantees or not gpus:
             return
-        if reservation.reclaimable:
-            (self._within if reservation.guaranteed else self._beyond)[queue].remove(reservation)
+        if holding.reclaimable:
+            (self._within if holding.guaranteed else self._beyond)[queue].remove(holding)
         else:
             self._kept_gpus[queue] -= gpus
-        if reservation.guaranteed or not reservation.reclaimable:
+        if holding.guaranteed or not holding.reclaimable:
             self._charged_gpus[queue] -= gpus
             self._rebalance(queue)
 
@@ -134,19 +134,19 @@ class Quotas:
         while left < 0 and within:
             beyond.insert(0, within.pop())
             left -= self._move(beyond[0], guaranteed=False)
-        for reservation in list(beyond):
+        for holding in list(beyond):
             if left <= 0:
                 break
-            if reservation.total.gpus <= left:
-                beyond.remove(reservation)
-                within.append(reservation)
-                left -= self._move(reservation, guaranteed=True)
+            if holding.total.gpus <= left:
+                beyond.remove(holding)
+                within.append(holding)
+                left -= self._move(holding, guaranteed=True)
 
-    def _move(self, reservation: Reservation, *, guaranteed: bool) -> int:
-        gpus = reservation.total.gpus if guaranteed else -reservation.total.gpus
-        reservation.guaranteed = guaranteed
-        self._charged_gpus[reservation.job.request.queue] += gpus
-        self._changed(reservation)
+    def _move(self, holding: Holding, *, guaranteed: bool) -> int:
+        gpus = holding.total.gpus if guaranteed else -holding.total.gpus
+        holding.guaranteed = guaranteed
+        self._charged_gpus[holding.job.request.queue] += gpus
+        self._changed(holding)
         return gpus
 
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from yarn_gpu.base.units import counted
+from yarn_gpu_scheduler.core.cluster.holdings import Scope
 from yarn_gpu_scheduler.core.cluster.pinned_devices import DEVICES
 from yarn_gpu_scheduler.core.cluster.placement import Offers, demand, place_gang
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
-from yarn_gpu_scheduler.core.cluster.reservations import Scope
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.queries import Wait, Why
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
@@ -100,16 +100,16 @@ class _Forecast:
         candidates = PreemptionCandidates(
             cluster, own.request_class, self._hosts, own.sort_key, guaranteed
         )
-        for reservation in cluster.reservations.values():
-            job, end_s = reservation.job, reservation.ends_by_s
-            kept_gpus = 0 if reservation.reclaimable else reservation.total.gpus
-            if not planner.policy.strict and candidates.may_stop(reservation):
-                self._grace_s = max(self._grace_s, planner.stop_s(reservation, own.job))
-                if kept_gpus and not reservation.terminating:
+        for holding in cluster.holdings.values():
+            job, end_s = holding.job, holding.ends_by_s
+            kept_gpus = 0 if holding.reclaimable else holding.total.gpus
+            if not planner.policy.strict and candidates.may_stop(holding):
+                self._grace_s = max(self._grace_s, planner.stop_s(holding, own.job))
+                if kept_gpus and not holding.terminating:
                     # No job is stopped to make room in a queue's share.
                     self._hold(job, {}, NOTHING, end_s, kept_gpus)
             else:
-                self._hold(job, reservation.held, reservation.total, end_s, kept_gpus)
+                self._hold(job, holding.held, holding.total, end_s, kept_gpus)
 
     def play(self, ahead: list[QueueEntry], why: Why) -> Why:
         own, nodes = self._own, self._cluster.nodes
@@ -137,7 +137,7 @@ class _Forecast:
             nodes := place_gang(
                 request_class.size,
                 request_class.min_workers,
-                self._offers.holding(request_class.size, self._open_to(first)),
+                self._offers.fitting(request_class.size, self._open_to(first)),
                 master,
             )
         ):

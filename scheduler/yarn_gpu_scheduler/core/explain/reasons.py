@@ -86,13 +86,13 @@ class Reasons:
         if wait := self._cluster.pinned_devices.wait_of(job):
             return wait
         if start := planner.nominations.get(job.id):
-            reservations = self._cluster.reservations
-            ids = [v.job.id for v in start.victims if reservations.get(v.job.id) is v]
+            holdings = self._cluster.holdings
+            ids = [v.job.id for v in start.victims if holdings.get(v.job.id) is v]
             named = ", ".join(ids[:_VICTIMS_NAMED])
             if len(ids) > _VICTIMS_NAMED:
                 named += " and others"
             message = f"Its nodes are held for it, and it waits for {counted(len(ids), 'job')}"
-            victims = (reservations[victim_id].job for victim_id in ids)
+            victims = (holdings[victim_id].job for victim_id in ids)
             return Wait("PREEMPTING", f"{message} to stop: {named}.{_storage_delay(victims)}")
         entry = planner.waiting.entries.get(job.id) or planner.waiting.entry_for(
             job, planner.policy.sort_key(job, now_s).sort_key, now_s
@@ -154,13 +154,13 @@ class Reasons:
     def _short(self, entry: QueueEntry) -> Wait | None:
         cluster, request_class, master = self._cluster, entry.request_class, self._settings.master
         hosts = entry.class_queue.hosts(cluster.nodes).names
-        count = room(cluster.offers.holding(request_class.size, hosts), request_class.size, master)
+        count = room(cluster.offers.fitting(request_class.size, hosts), request_class.size, master)
         if count >= request_class.min_workers:
             return None
         terms = accepted_nodes(request_class.constraints, request_class.queue, self._settings)
         accepted = cluster.nodes.accepted(request_class.constraints, request_class.queue)
         names = frozenset[str]().union(*accepted.values())
-        offers = cluster.offers.holding(NOTHING, names)
+        offers = cluster.offers.fitting(NOTHING, names)
         for position, key in enumerate(KEYS):
             needed = request_class.size[position] * request_class.min_workers
             spare = sum(max(0, o.free[position] - master[position]) * len(o.names) for o in offers)
@@ -204,7 +204,7 @@ def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
             return f"Node {node} has left the cluster."
         total, others = cluster.total[node], cluster.other_use[node]
         for position in range(len(KEYS)):
-            short = cluster.reserved(node)[position] + others[position] - total[position]
+            short = cluster.allocated(node)[position] + others[position] - total[position]
             if short > 0 and job.request.size[position]:
                 who = other_users(position, cluster.settings)
                 taker = (

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.cluster.holdings import Holding
 from yarn_gpu_scheduler.core.cluster.nodes import Hosts
 from yarn_gpu_scheduler.core.cluster.placement import capacity
-from yarn_gpu_scheduler.core.cluster.reservations import Reservation
 from yarn_gpu_scheduler.core.model.policy import SortKey
 from yarn_gpu_scheduler.core.planning.waiting import RequestClass
 
@@ -44,36 +44,36 @@ class PreemptionCandidates:
         self._openings_s: dict[str, list[float]] = {}
         self._untimed: set[str] | None = None
 
-    def may_stop(self, reservation: Reservation) -> bool:
-        if reservation.terminating:
+    def may_stop(self, holding: Holding) -> bool:
+        if holding.terminating:
             return True
         request_class = self.request_class
-        if not (reservation.preemptible and request_class.may_preempt):
+        if not (holding.preemptible and request_class.may_preempt):
             return False
-        if reservation.job.request.queue != request_class.queue:
-            if reservation.guaranteed:
+        if holding.job.request.queue != request_class.queue:
+            if holding.guaranteed:
                 return False
-            if self.guaranteed and reservation.reclaimable and reservation.total.gpus:
+            if self.guaranteed and holding.reclaimable and holding.total.gpus:
                 return True
-        if reservation.sort_key < self.sort_key:
+        if holding.sort_key < self.sort_key:
             return False
-        if reservation.nominated or reservation.job.request.priority < request_class.priority:
+        if holding.nominated or holding.job.request.priority < request_class.priority:
             return True
-        return reservation.yields_to_earlier and reservation.start_s > request_class.spares_until_s
+        return holding.yields_to_earlier and holding.start_s > request_class.spares_until_s
 
     def move_to(self, sort_key: SortKey) -> None:
         """Switches to the job with this key, which is the new head of the class queue."""
         if sort_key != self.sort_key:
-            for reservation in self.cluster.preemptible.between(sort_key, self.sort_key):
-                self._invalidate(reservation.held)
+            for holding in self.cluster.preemptible.between(sort_key, self.sort_key):
+                self._invalidate(holding.held)
             self.sort_key = sort_key
 
     def cleared(self, node: str) -> list[int]:
         """Returns what the node would have free if every job that may be preempted were gone."""
         free = self.cluster.balance(node)
-        for reservation in self.cluster.on_node[node]:
-            if self.may_stop(reservation):
-                gpus, cpus, memory_mib = reservation.held[node]
+        for holding in self.cluster.on_node[node]:
+            if self.may_stop(holding):
+                gpus, cpus, memory_mib = holding.held[node]
                 free = [free[0] + gpus, free[1] + cpus, free[2] + memory_mib]
         return free
 
@@ -118,28 +118,24 @@ class PreemptionCandidates:
         master = self.cluster.settings.master
         free = self.cleared(node)
         openings_s = [-math.inf] * min(min_workers, capacity(free, size, master))
-        for reservation in sorted(self.cluster.on_node[node], key=attrgetter("ends_by_s")):
-            if reservation.ends_by_s == math.inf or len(openings_s) == min_workers:
+        for holding in sorted(self.cluster.on_node[node], key=attrgetter("ends_by_s")):
+            if holding.ends_by_s == math.inf or len(openings_s) == min_workers:
                 break
-            if not self.may_stop(reservation):
-                gpus, cpus, memory_mib = reservation.held[node]
+            if not self.may_stop(holding):
+                gpus, cpus, memory_mib = holding.held[node]
                 free = [free[0] + gpus, free[1] + cpus, free[2] + memory_mib]
                 count = min(min_workers, capacity(free, size, master))
-                openings_s += [reservation.ends_by_s] * (count - len(openings_s))
+                openings_s += [holding.ends_by_s] * (count - len(openings_s))
         return openings_s
 
     def _nodes_to_check(self) -> dict[str, None]:
         """Returns every node that could have room, those with the cheapest victims first."""
         cluster = self.cluster
-        offers = cluster.offers.holding(self.request_class.size, self.nodes)
+        offers = cluster.offers.fitting(self.request_class.size, self.nodes)
         later = cluster.preemptible.after(None if self.guaranteed else self.sort_key)
         return dict.fromkeys(
             [node for offer in offers for node in offer.names]
-            + [
-                node
-                for reservation in (*cluster.terminating.values(), *later)
-                for node in reservation.held
-            ]
+            + [node for holding in (*cluster.terminating.values(), *later) for node in holding.held]
         )
 
     def _catch_up(self) -> None:

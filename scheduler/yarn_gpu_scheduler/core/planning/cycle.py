@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.cluster.holdings import Holding, Scope
 from yarn_gpu_scheduler.core.cluster.nodes import Hosts
 from yarn_gpu_scheduler.core.cluster.placement import Offer, only, place_gang, room
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
-from yarn_gpu_scheduler.core.cluster.reservations import Reservation, Scope
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.planning.backfill import BlockedJobs
@@ -24,7 +24,7 @@ class Start(NamedTuple):
     entry: QueueEntry
     nodes: tuple[str, ...]
     # These jobs must be gone before the job starts.
-    victims: Sequence[Reservation] = ()
+    victims: Sequence[Holding] = ()
     # The job is taking back its queue's guarantee.
     guaranteed: bool = False
 
@@ -36,7 +36,7 @@ class Start(NamedTuple):
 class SchedulingCycle:
     """Visits the waiting jobs in order, and remembers which are blocked so later jobs respect them.
 
-    A cycle changes no job and no reservation. Its caller applies each start before it asks for the
+    A cycle changes no job and no holding. Its caller applies each start before it asks for the
     next.
     """
 
@@ -99,7 +99,7 @@ class SchedulingCycle:
         if hosts.room < request_class.min_workers:
             return None
         # 2. A job that waits for a cap blocks only the jobs under the same cap.
-        workers, forced = request_class.workers, list[Reservation]()
+        workers, forced = request_class.workers, list[Holding]()
         if caps := cluster.quotas.caps(job, request_class.reclaimable):
             workers, forced = self._under_caps(first, caps)
             if not workers:
@@ -110,7 +110,7 @@ class SchedulingCycle:
             blocked = self._blocked.get((job.request.queue,) if self._guaranteed(first) else ())
             if self._strict:
                 return None
-        offers: Sequence[Offer] = cluster.offers.holding(request_class.size, hosts.names)
+        offers: Sequence[Offer] = cluster.offers.fitting(request_class.size, hosts.names)
         if blocked:
             return self._backfill(first, workers, forced, offers, blocked)
         # 4. The whole gang starts on free resources, or else as much of it as preemption allows.
@@ -131,7 +131,7 @@ class SchedulingCycle:
         request_class, master = first.request_class, self._master
         hosts = first.class_queue.hosts(self._cluster.nodes)
         if offers is None:
-            offers = self._cluster.offers.holding(request_class.size, hosts.names)
+            offers = self._cluster.offers.fitting(request_class.size, hosts.names)
         if request_class.last_gpus is not None:
             return self._place_uneven(first, offers, hosts)
         if not offers:
@@ -151,7 +151,7 @@ class SchedulingCycle:
         *sizes, last = first.job.worker_sizes
         if not (nodes := place_gang(sizes[0], len(sizes), offers, self._master)):
             return None
-        rest = self._cluster.offers.holding(last, hosts.names.difference(nodes))
+        rest = self._cluster.offers.fitting(last, hosts.names.difference(nodes))
         node = place_gang(last, 1, rest, self._master)
         return nodes + node if node else None
 
@@ -159,7 +159,7 @@ class SchedulingCycle:
         self,
         first: QueueEntry,
         workers: int,
-        forced: list[Reservation],
+        forced: list[Holding],
         offers: Sequence[Offer],
         blocked: BlockedJobs,
     ) -> Start | None:
@@ -186,7 +186,7 @@ class SchedulingCycle:
         if shorter := first.class_queue.next_after(first.sort_key, window_s):
             heapq.heappush(self._heap, shorter)
 
-    def _under_caps(self, first: QueueEntry, caps: list[Cap]) -> tuple[int, list[Reservation]]:
+    def _under_caps(self, first: QueueEntry, caps: list[Cap]) -> tuple[int, list[Holding]]:
         """Returns how many workers the job's caps allow, and which later jobs must stop for that.
 
         The count is 0 if the job has to wait.
@@ -204,7 +204,7 @@ class SchedulingCycle:
                 allowed = left.minus(self._master).count_of(job.request.size)
                 workers = max(request_class.min_workers, min(workers, allowed))
         wanted = job.total(workers).plus(self._master)
-        forced: dict[Reservation, None] = {}
+        forced: dict[Holding, None] = {}
         for cap in caps:
             if cap.limit.minus(cap.used).holds(wanted):
                 continue
@@ -213,21 +213,21 @@ class SchedulingCycle:
             if not self._strict and cap.reason != "QUEUE_SHARE":
                 later = self._cluster.preemptible.after(first.sort_key, cap.scope)
                 candidates = self._candidates(first) if later else None
-                for reservation in later:
+                for holding in later:
                     if excess == NOTHING:
                         break
                     if (
                         candidates
-                        and candidates.may_stop(reservation)
-                        and excess.minus(reservation.total) != excess
+                        and candidates.may_stop(holding)
+                        and excess.minus(holding.total) != excess
                     ):
-                        forced[reservation], excess = None, excess.minus(reservation.total)
+                        forced[holding], excess = None, excess.minus(holding.total)
             if excess != NOTHING:
                 if cap.limit.holds(wanted):
                     self._capped.setdefault(cap.scope, first)
                 return 0, []
         for spared in reversed(list(forced)):
-            rest = [reservation for reservation in forced if reservation is not spared]
+            rest = [holding for holding in forced if holding is not spared]
             if all(_freed(rest, cap).holds(cap.excess(wanted)) for cap in caps):
                 del forced[spared]
         return workers, list(forced)
@@ -236,7 +236,7 @@ class SchedulingCycle:
         self,
         first: QueueEntry,
         workers: int,
-        forced: list[Reservation],
+        forced: list[Holding],
         among: frozenset[str] | None,
     ) -> Start | None:
         cluster, request_class = self._cluster, first.request_class
@@ -301,9 +301,9 @@ class SchedulingCycle:
         return self._candidates(first).due_s() if first.class_queue.entries else math.inf
 
 
-def _freed(reservations: list[Reservation], cap: Cap) -> Resources:
+def _freed(holdings: list[Holding], cap: Cap) -> Resources:
     freed = NOTHING
-    for reservation in reservations:
-        if (reservation.job.request.queue, reservation.job.owner)[: len(cap.scope)] == cap.scope:
-            freed = freed.plus(reservation.total)
+    for holding in holdings:
+        if (holding.job.request.queue, holding.job.owner)[: len(cap.scope)] == cap.scope:
+            freed = freed.plus(holding.total)
     return freed

@@ -1,12 +1,12 @@
-"""Keeps the queue and the reservations in step with the jobs, and makes plans from them."""
+"""Keeps the queue and the holdings in step with the jobs, and makes plans from them."""
 
 import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.cluster.holdings import Holding
 from yarn_gpu_scheduler.core.cluster.placement import capacity, demand
-from yarn_gpu_scheduler.core.cluster.reservations import Reservation
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.holds import hold_on
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
@@ -83,21 +83,21 @@ class Planner:
         )
 
     def track(self, job: Job, now_s: float) -> None:
-        """Updates the job's queue entry and reservation.
+        """Updates the job's queue entry and holding.
 
         Call it after every change to a job, and when the job's timer is due.
         """
-        reservation, allocation = self.cluster.reservations.get(job.id), job.allocation
-        if reservation and not (allocation and reservation.allocation_number == allocation.number):
-            self._release(reservation, now_s)
-            reservation, self._needs_replan = None, True
+        holding, allocation = self.cluster.holdings.get(job.id), job.allocation
+        if holding and not (allocation and holding.allocation_number == allocation.number):
+            self._release(holding, now_s)
+            holding, self._needs_replan = None, True
         self._dequeue(job)
         if self.turns:
             self.turns.track(job)
         until_s, queued_as = math.inf, None
         if allocation:
             sort_key, until_s = self.policy.sort_key(job, now_s)
-            self._hold(job, allocation, reservation, sort_key, now_s)
+            self._hold(job, allocation, holding, sort_key, now_s)
         elif job.state == State.PENDING and job.retry.not_before_s > now_s:
             until_s = job.retry.not_before_s
         elif job.state == State.PENDING and not hold_on(job, self._settings):
@@ -200,7 +200,7 @@ class Planner:
         if not progress.keys_refreshed and self._rests_on_old_keys(start, now_s):
             # Otherwise each victim would get a better key as it queues, and preempt the next one.
             progress.keys_refreshed = self._needs_replan = True
-            placed = [each.job for each in self.cluster.reservations.values() if not each.nominated]
+            placed = [each.job for each in self.cluster.holdings.values() if not each.nominated]
             for job in placed:
                 self.track(job, now_s)
             self._end_cycle(progress)
@@ -229,7 +229,7 @@ class Planner:
         if lifetime_s and next_end_s > allocation.start_s + lifetime_s / 2:
             return False
         # The queues may have been reloaded since the job was admitted.
-        caps = cluster.quotas.caps(job, cluster.reservations[job.id].reclaimable)
+        caps = cluster.quotas.caps(job, cluster.holdings[job.id].reclaimable)
         hosts = cluster.nodes.hosts(job.request.size, job.request.constraints, job.request.queue)
         return (
             not hold_on(job, cluster.settings)
@@ -248,7 +248,7 @@ class Planner:
             if not (victim.nominated or victim.terminating)
         )
 
-    def stop_s(self, victim: Reservation, job: Job) -> float:
+    def stop_s(self, victim: Holding, job: Job) -> float:
         """Returns how long `victim` may take to stop for `job`."""
         if victim.nominated or not victim.job.attempt:
             return 0
@@ -261,7 +261,7 @@ class Planner:
         return max((self.stop_s(victim, start.job) for victim in start.victims), default=0)
 
     def _nominate(self, start: Start, now_s: float) -> None:
-        """Reserves the job's nodes, so that no other job takes what its victims free."""
+        """Holds the job's nodes, so that no other job takes what its victims free."""
         entry, job = start.entry, start.job
         self._dequeue(job)
         self.timers.set(job.id, math.inf)
@@ -271,7 +271,7 @@ class Planner:
         total = job.total(len(sizes)).plus(self._settings.master)
         request_class, ends_by_s = entry.request_class, now_s + entry.max_run_s
         self.cluster.hold(
-            Reservation(
+            Holding(
                 job,
                 held,
                 total,
@@ -285,7 +285,7 @@ class Planner:
             )
         )
 
-    def _preempt(self, victim: Reservation, start: Start) -> Preempt:
+    def _preempt(self, victim: Holding, start: Start) -> Preempt:
         job, grace_s = start.job, self._settings.max_grace_s
         other_queue = victim.job.request.queue != job.request.queue
         if start.guaranteed and other_queue and victim.reclaimable:
@@ -299,12 +299,12 @@ class Planner:
 
     def _check_nomination(self, start: Start, old: set[str], now_s: float) -> Admit | None:
         """Admits a nominated job whose victims have gone, or queues it again if that is better."""
-        reservations, entry, job = self.cluster.reservations, start.entry, start.job
-        if any(reservations.get(victim.job.id) is victim for victim in start.victims):
+        holdings, entry, job = self.cluster.holdings, start.entry, start.job
+        if any(holdings.get(victim.job.id) is victim for victim in start.victims):
             if self._fits_elsewhere(start):
                 self.track(job, now_s)
             return None
-        self._release(reservations[job.id], now_s)
+        self._release(holdings[job.id], now_s)
         yields = entry.request_class.yields_to_earlier
         if job.id in old and not yields and self.last_cycle.held_back_by(entry):
             # An earlier job has come meanwhile, and this job could not give way to it.
@@ -330,7 +330,7 @@ class Planner:
             and len(self.last_cycle.place_in(entry, len(start.nodes)) or ()) == len(start.nodes)
         )
 
-    def _terminating_on(self, start: Start) -> list[Reservation]:
+    def _terminating_on(self, start: Start) -> list[Holding]:
         on_node = self.cluster.on_node
         return list(
             {each: None for node in start.nodes for each in on_node[node] if each.terminating}
@@ -351,7 +351,7 @@ class Planner:
         self,
         job: Job,
         allocation: Allocation,
-        reservation: Reservation | None,
+        holding: Holding | None,
         sort_key: SortKey,
         now_s: float,
     ) -> None:
@@ -368,23 +368,23 @@ class Planner:
             class_queue = ClassQueue(request_class_of(job, settings, now_s))
             self._returning[job.id] = QueueEntry(sort_key, math.inf, job, class_queue)
         held = None
-        if not reservation or allocation.claim_s is not None:
+        if not holding or allocation.claim_s is not None:
             held = demand(
                 job.worker_sizes, allocation.nodes, settings.master, allocation.master_node
             )
             if allocation.claim_s is not None or allocation.granted_s:
                 cluster.confirmed_usage.track(job, allocation, settings.master)
-        if reservation and held in (None, reservation.held):
-            began_to_stop = terminating and not reservation.terminating
-            self._needs_replan |= began_to_stop or sort_key > reservation.sort_key
-            cluster.update(reservation, sort_key, ends_by_s, terminating)
+        if holding and held in (None, holding.held):
+            began_to_stop = terminating and not holding.terminating
+            self._needs_replan |= began_to_stop or sort_key > holding.sort_key
+            cluster.update(holding, sort_key, ends_by_s, terminating)
         elif held:
-            if reservation:
-                cluster.release(reservation)
+            if holding:
+                cluster.release(holding)
                 self._needs_replan = True
             stop_any = settings.limits(job.request.queue).stop_any
             cluster.hold(
-                Reservation(
+                Holding(
                     job,
                     held,
                     job.total().plus(settings.master),
@@ -406,8 +406,8 @@ class Planner:
         if entry and not entry.class_queue.entries:
             self._candidates_by_class.pop(entry.class_queue, None)
 
-    def _release(self, reservation: Reservation, now_s: float) -> None:
-        self.cluster.release(reservation)
-        self.cluster.confirmed_usage.forget(reservation.job, now_s)
-        self.nominations.pop(reservation.job.id, None)
-        self._returning.pop(reservation.job.id, None)
+    def _release(self, holding: Holding, now_s: float) -> None:
+        self.cluster.release(holding)
+        self.cluster.confirmed_usage.forget(holding.job, now_s)
+        self.nominations.pop(holding.job.id, None)
+        self._returning.pop(holding.job.id, None)

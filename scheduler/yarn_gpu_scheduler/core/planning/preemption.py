@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from yarn_gpu_scheduler.core.cluster.holdings import Holding
 from yarn_gpu_scheduler.core.cluster.placement import capacity
-from yarn_gpu_scheduler.core.cluster.reservations import Reservation
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
@@ -22,7 +22,7 @@ class _Option(NamedTuple):
     negated_workers: int
     spare_gpus: int
     node: str
-    victims: list[Reservation]
+    victims: list[Holding]
 
 
 class PreemptionPlan:
@@ -32,7 +32,7 @@ class PreemptionPlan:
     """
 
     def __init__(
-        self, candidates: PreemptionCandidates, now_s: float, victims: Iterable[Reservation] = ()
+        self, candidates: PreemptionCandidates, now_s: float, victims: Iterable[Holding] = ()
     ) -> None:
         self._candidates, self._now_s = candidates, now_s
         self._cluster = candidates.cluster
@@ -69,22 +69,22 @@ class PreemptionPlan:
         free, needed = cluster.balance(node), size.times(count).plus(cluster.settings.master)
         spare = [free[0] - needed[0], free[1] - needed[1], free[2] - needed[2]]
         possible = []
-        for reservation in cluster.on_node[node]:
-            if reservation in self.victims:
-                _give(spare, reservation.held[node])
-            elif self._candidates.may_stop(reservation):
-                possible.append(reservation)
+        for holding in cluster.on_node[node]:
+            if holding in self.victims:
+                _give(spare, holding.held[node])
+            elif self._candidates.may_stop(holding):
+                possible.append(holding)
         if min(spare) >= 0:
             return _Option((), -count, spare[0], node, [])
         choices = [[victim] for victim in possible if _covers(spare, victim.held[node])]
-        for reservation in possible:
-            _give(spare, reservation.held[node])
+        for holding in possible:
+            _give(spare, holding.held[node])
         if min(spare) < 0:
             return None
         if len(choices) < len(possible):
             # The jobs that cost most to stop are spared first. The second order spares the smallest
             # first, which can leave fewer victims.
-            possible.sort(key=lambda reservation: self._cost([reservation], 1), reverse=True)
+            possible.sort(key=lambda holding: self._cost([holding], 1), reverse=True)
             choices.append(_needed_victims(node, possible, spare))
             if len(choices[-1]) > 1:
                 possible.sort(key=lambda victim: (_is_going(victim), victim.held[node].gpus))
@@ -92,7 +92,7 @@ class PreemptionPlan:
         cost, index = min((self._cost(c, missing), index) for index, c in enumerate(choices))
         return _Option(cost, -count, spare[0], node, choices[index])
 
-    def _cost(self, victims: Sequence[Reservation], missing: int) -> _Cost:
+    def _cost(self, victims: Sequence[Holding], missing: int) -> _Cost:
         real = [victim for victim in victims if not _is_going(victim)]
         if not real:
             return (-1e18, sum(victim.nominated for victim in victims))
@@ -125,8 +125,8 @@ def room_if_cleared(
     return [node for node in sorted(nodes) if capacity(candidates.cleared(node), size, master)]
 
 
-def _is_going(reservation: Reservation) -> bool:
-    return reservation.nominated or reservation.job.status.stop is not None
+def _is_going(holding: Holding) -> bool:
+    return holding.nominated or holding.job.status.stop is not None
 
 
 def _give(spare: list[int], held: Resources) -> None:
@@ -139,19 +139,17 @@ def _covers(spare: list[int], held: Resources) -> bool:
     return spare[0] + held[0] >= 0 and spare[1] + held[1] >= 0 and spare[2] + held[2] >= 0
 
 
-def _needed_victims(
-    node: str, possible: Sequence[Reservation], spare: Sequence[int]
-) -> list[Reservation]:
+def _needed_victims(node: str, possible: Sequence[Holding], spare: Sequence[int]) -> list[Holding]:
     """Spares each possible victim in turn if the gang still fits, and returns the others.
 
     `spare` is what the node would have left over if all of them were gone.
     """
     gpus, cpus, memory_mib = spare
     victims = []
-    for reservation in possible:
-        held = reservation.held[node]
+    for holding in possible:
+        held = holding.held[node]
         if held[0] <= gpus and held[1] <= cpus and held[2] <= memory_mib:
             gpus, cpus, memory_mib = gpus - held[0], cpus - held[1], memory_mib - held[2]
         else:
-            victims.append(reservation)
+            victims.append(holding)
     return victims

@@ -28,8 +28,8 @@ def jobs(planner: Planner, now_s: float) -> Iterator[Job]:
     for entry in itertools.chain((start.entry for start in nominated), waiting):
         yield entry.job
     # If no job waits, a job keeps its master from one slice to the next.
-    for reservation in planner.cluster.reservations.values() if planner.anyone_waits else ():
-        job, attempt = reservation.job, reservation.job.attempt
+    for holding in planner.cluster.holdings.values() if planner.anyone_waits else ():
+        job, attempt = holding.job, holding.job.attempt
         if (
             attempt
             and attempt.stop_reason == EndReason.TIME_SLICE

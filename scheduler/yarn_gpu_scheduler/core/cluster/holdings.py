@@ -15,7 +15,7 @@ _SORT_KEY = attrgetter("sort_key")
 
 
 @dataclass(slots=True, eq=False)
-class Reservation:
+class Holding:
     """The resources that one job holds: those of its live allocation, or of its nomination.
 
     A nomination keeps nodes for a waiting job while other jobs stop to free them.
@@ -26,7 +26,7 @@ class Reservation:
     total: Resources
     sort_key: SortKey
     start_s: float
-    # When the job's time limit or slice ends the reservation. It is infinite without either.
+    # When the job's time limit or slice ends the holding. It is infinite without either.
     ends_by_s: float
     # The job stops for any job that sorts before it.
     yields_to_earlier: bool
@@ -44,40 +44,38 @@ class Reservation:
 
 
 class PreemptibleIndex:
-    """The reservations that could be preempted, ordered by sort key within each scope."""
+    """The holdings that could be preempted, ordered by sort key within each scope."""
 
     def __init__(self) -> None:
-        self._scopes: dict[Scope, list[Reservation]] = {}
+        self._scopes: dict[Scope, list[Holding]] = {}
 
-    def add(self, reservation: Reservation) -> None:
-        if reservation.preemptible:
-            for scope in _scopes(reservation.job):
-                insort(self._scopes.setdefault(scope, []), reservation, key=_SORT_KEY)
+    def add(self, holding: Holding) -> None:
+        if holding.preemptible:
+            for scope in _scopes(holding.job):
+                insort(self._scopes.setdefault(scope, []), holding, key=_SORT_KEY)
 
-    def remove(self, reservation: Reservation) -> None:
-        if reservation.preemptible:
-            for scope in _scopes(reservation.job):
-                reservations = self._scopes[scope]
-                del reservations[
-                    reservations.index(
-                        reservation, bisect_left(reservations, reservation.sort_key, key=_SORT_KEY)
-                    )
+    def remove(self, holding: Holding) -> None:
+        if holding.preemptible:
+            for scope in _scopes(holding.job):
+                holdings = self._scopes[scope]
+                del holdings[
+                    holdings.index(holding, bisect_left(holdings, holding.sort_key, key=_SORT_KEY))
                 ]
 
     def any_after(self, sort_key: SortKey) -> bool:
-        reservations = self._scopes.get(())
-        return reservations[-1].sort_key > sort_key if reservations else False
+        holdings = self._scopes.get(())
+        return holdings[-1].sort_key > sort_key if holdings else False
 
-    def after(self, sort_key: SortKey | None, scope: Scope = ()) -> list[Reservation]:
-        """Returns the reservations that sort after the key, last first. None selects all."""
-        reservations = self._scopes.get(scope, [])
-        first = bisect_right(reservations, sort_key, key=_SORT_KEY) if sort_key else 0
-        return reservations[first:][::-1]
+    def after(self, sort_key: SortKey | None, scope: Scope = ()) -> list[Holding]:
+        """Returns the holdings that sort after the key, last first. None selects all."""
+        holdings = self._scopes.get(scope, [])
+        first = bisect_right(holdings, sort_key, key=_SORT_KEY) if sort_key else 0
+        return holdings[first:][::-1]
 
-    def between(self, one: SortKey, other: SortKey) -> list[Reservation]:
-        reservations = self._scopes.get((), [])
-        first = bisect_left(reservations, min(one, other), key=_SORT_KEY)
-        return reservations[first : bisect_right(reservations, max(one, other), key=_SORT_KEY)]
+    def between(self, one: SortKey, other: SortKey) -> list[Holding]:
+        holdings = self._scopes.get((), [])
+        first = bisect_left(holdings, min(one, other), key=_SORT_KEY)
+        return holdings[first : bisect_right(holdings, max(one, other), key=_SORT_KEY)]
 
 
 def _scopes(job: Job) -> tuple[Scope, ...]:
