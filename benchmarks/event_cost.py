@@ -4,6 +4,7 @@
 
 It measures CPU time, without the journal. The seeded workload mixes gang sizes, priorities, users,
 queues, time limits, and jobs that can and cannot save. A job is submitted for each that ends.
+With --waited 2h, the queue is that old when the measuring begins, so nodes are reserved.
 """
 
 import random
@@ -13,6 +14,7 @@ from collections import defaultdict, deque
 
 import common
 
+from yarn_gpu.base.units import parse_duration_s
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, JobRequest, Outcome, State
 from yarn_gpu_scheduler.core.model.resources import Resources
@@ -94,10 +96,14 @@ def ended(job: Job, reason: EndReason) -> ev.Event:
     return ev.AllocationEnded(name, Outcome(reason, "", exits_confirmed=True))
 
 
-def measure(policy: str, nodes: int, waiting: int, seconds: int) -> dict[str, list[float]]:
+def measure(
+    policy: str, nodes: int, waiting: int, seconds: int, waited_s: float
+) -> dict[str, list[float]]:
     load = Load(policy, nodes)
     load.poll()
     load.fill(waiting)
+    load.now_s += waited_s
+    load.settle(ev.TimePassed())
     load.costs_ms.clear()
     for second in range(seconds):
         load.now_s += 1
@@ -116,12 +122,13 @@ def main() -> None:
     parser.add_argument("--waiting", type=int, nargs="+", default=[1000, 10000])
     parser.add_argument("--policy", choices=POLICIES, action="append")
     parser.add_argument("--seconds", type=int, default=1000, help="simulated; one job ends in each")
+    parser.add_argument("--waited", type=parse_duration_s, default=0, metavar="DURATION")
     parser.add_argument("--by-event", action="store_true", help="a row for each kind of event too")
     args = common.parse(parser, nodes=20, waiting=[30], seconds=10)
     report = common.Report("event_cost", args)
     for policy in args.policy or POLICIES:
         for waiting in args.waiting:
-            by_event = measure(policy, args.nodes, waiting, args.seconds)
+            by_event = measure(policy, args.nodes, waiting, args.seconds, args.waited)
             rows = {policy: [cost for costs in by_event.values() for cost in costs]}
             for name, costs in (rows | by_event if args.by_event else rows).items():
                 case = f"{name if name == policy else f'{policy}, {name}'}, {waiting:,} waiting"

@@ -1,12 +1,14 @@
 """Replays traces of real clusters under each policy, and prints a table of delays.
 
-    python benchmarks/traces.py FOLDER [--policy NAME]... [--case NAME]... [--checkpoint-share 0.5]
+    python benchmarks/traces.py FOLDER [--policy NAME]... [--case NAME]... [--checkpoint-share 0]...
 
+Each case runs with no, half and all jobs saving. `first-fit` is `gpu-fifo` with no reservations.
 FOLDER holds venus.csv, itp-03.csv, itp-04.csv and thetagpu.csv. docs/simulate.md says where
 they come from.
 """
 
-import statistics
+import itertools
+import math
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -16,10 +18,11 @@ import common
 from yarn_gpu.errors import BadInputError
 from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.tools.simulator.engine import simulate
-from yarn_gpu_scheduler.tools.simulator.report import delay_s
+from yarn_gpu_scheduler.tools.simulator.report import summarise
 from yarn_gpu_scheduler.tools.simulator.trace import read_trace
 
 TINY_JOBS = 100
+MEASURES = ("Mean delay", "Of jobs that save", "Of other jobs", "Worst delay", "Stops", "CPU time")
 VENUS = {
     "vcEwI": 9,
     "vcWoR": 5,
@@ -55,12 +58,41 @@ CASES = {
 }
 
 
+# The baselines never stop a job, so it makes no difference to them which jobs can save.
+BASELINES = {"fifo": ("fifo", None), "first-fit": ("gpu-fifo", math.inf)}
+CONTENDERS = BASELINES | {name: (name, None) for name in POLICIES}
+
+
+def replay(jobs, case, contender, share):
+    policy, reserve_after = CONTENDERS[contender]
+    before_s = time.process_time()
+    result = simulate(
+        jobs,
+        partitions=case.partitions,
+        policy=policy,
+        reserve_after=reserve_after,
+        lend=case.lend,
+        checkpoint_share=share,
+    )
+    cpu_s = time.process_time() - before_s
+    summary = summarise(result, 8 * sum(case.partitions.values()))
+    figures = (
+        summary.mean_delay_s,
+        summary.mean_delay_saving_s,
+        summary.mean_delay_not_saving_s,
+        summary.max_delay_s,
+        summary.stops,
+        cpu_s,
+    )
+    return dict(zip(MEASURES, figures, strict=True))
+
+
 def main():
     parser = common.options(__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--policy", choices=POLICIES, action="append")
+    parser.add_argument("--policy", choices=CONTENDERS, action="append")
     parser.add_argument("--case", choices=CASES, action="append")
-    parser.add_argument("--checkpoint-share", type=float, default=1.0)
+    parser.add_argument("--checkpoint-share", type=float, action="append")
     args = common.parse(parser)
     cases = {name: CASES[name] for name in args.case or CASES}
     try:
@@ -68,33 +100,20 @@ def main():
     except BadInputError as error:
         parser.error(f"{error} --case picks the traces that you have.")
     report = common.Report("traces", args)
-    print("| Case | Policy | Mean completion | Mean delay | Worst delay | Stops | CPU time |")
-    print("| --- " * 7 + "|")
-    for name, case in cases.items():
-        for policy in args.policy or POLICIES:
-            before_s = time.process_time()
-            results = simulate(
-                traces[case.file][: TINY_JOBS if args.tiny else None],
-                partitions=case.partitions,
-                policy=policy,
-                lend=case.lend,
-                checkpoint_share=args.checkpoint_share,
-            ).jobs
-            cpu_s = time.process_time() - before_s
-            delays_s = [delay_s(job) for job in results]
-            row = {
-                "Mean completion": statistics.fmean(job.end_s - job.submit_s for job in results),
-                "Mean delay": statistics.fmean(delays_s),
-                "Worst delay": max(delays_s),
-                "Stops": sum(job.stops for job in results),
-                "CPU time": cpu_s,
-            }
-            print(f"| {name} | `{policy}` |", *(f"{v:,.0f} |" for v in row.values()), flush=True)
+    print("| Case | Policy |", *(f"{measure} |" for measure in MEASURES))
+    print("| --- " * (2 + len(MEASURES)) + "|")
+    for (name, case), policy in itertools.product(cases.items(), args.policy or CONTENDERS):
+        for share in [0] if policy in BASELINES else args.checkpoint_share or [0, 0.5, 1]:
+            row = replay(traces[case.file][: TINY_JOBS if args.tiny else None], case, policy, share)
+            contender = policy if policy in BASELINES else f"{policy}, {share:.0%} saving"
+            cells = ("|" if value is None else f"{value:,.0f} |" for value in row.values())
+            print(f"| {name} | {contender} |", *cells, flush=True)
             for measure, value in row.items():
-                unit = "stops" if measure == "Stops" else "s"
-                report.add(f"{measure}, {name}", policy, value, unit=unit)
+                if value is not None:
+                    unit = "stops" if measure == "Stops" else "s"
+                    report.add(f"{measure}, {name}", contender, value, unit=unit)
             report.save()
-    report.plot(*(f"Mean delay, {name}" for name in cases), ours=lambda name: name != "fifo")
+    report.plot(*(f"Mean delay, {name}" for name in cases), ours=lambda name: name not in BASELINES)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ job_root: hdfs:///yarn-gpu
 
 # Or fifo, fair or fair-share.
 #policy: gpu-fifo
+# Later jobs may pass the first in the queue until it has waited this long. Or strict, or never.
+#reserve_after: 1h
 #fair_share:
   # After this long, a user's GPU time counts half.
   #half_life: 7d

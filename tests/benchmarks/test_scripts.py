@@ -59,8 +59,8 @@ def test_traces(tmp_path):
     rows = ["job,submit_s,duration_s,gpus", "a,0,100,8", "b,1,100,176", "c,2,10,1"]
     (tmp_path / "itp-03.csv").write_text("\n".join(rows))
     delays_s = medians(tiny("traces", tmp_path, tmp_path, "--case=itp-03"), "Mean delay, itp-03")
-    assert delays_s.keys() == POLICIES.keys()
-    assert (delays_s["fifo"], delays_s["gpu-fifo"]) == (99, 33)
+    assert {name.partition(",")[0] for name in delays_s} == {*POLICIES, "first-fit"}
+    assert [delays_s[name] for name in ("fifo", "first-fit", "gpu-fifo, 0% saving")] == [99, 33, 33]
     assert "venus.csv" in run("traces", tmp_path, code=2).stderr
 
 

@@ -106,6 +106,8 @@ class World:
             access=Access(trust_all_users=True),
             job_root="hdfs:///jobs",
             policy=rng.choice(("gpu-fifo", "gpu-fifo", "fifo", "fair", "fair-share")),
+            # This draws nothing, so that every seed keeps its story.
+            reserve_after_s=(None, 0, 30, "strict")[seed % 4],
             start_timeout_s=rng.choice((20, 60)),
             max_grace_s=rng.choice((25, 120)),
             silence_timeout_s=rng.choice((leases.MIN_SILENCE_S, leases.DEFAULT_SILENCE_S)),

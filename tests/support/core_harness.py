@@ -35,16 +35,25 @@ def new_job(id, number, owner, submit_s, **fields):
 
 
 class Rig:
-    def __init__(self, nodes=2, node=NODE, policy="gpu-fifo", facts=None, **settings):
+    def __init__(
+        self, nodes=2, node=NODE, policy="gpu-fifo", facts=None, reserve_after=None, **settings
+    ):
         """`facts` has, by node, more fields of its report."""
         self.policy, self.facts = policy, facts or {}
-        self.core = Scheduler(Settings(**settings), POLICIES[policy]())
+        self.reserve_after = reserve_after
+        self.core = Scheduler(Settings(**settings), self._new_policy())
         self.now_s = 0.0
         self.jobs = []
         # What the journal would hold of the nodes.
         self.drains, self.health = {}, {}
         self.totals = {f"n{number + 1}": node for number in range(nodes)}
         self.see()
+
+    def _new_policy(self):
+        policy = POLICIES[self.policy]()
+        if self.reserve_after is not None:
+            policy.reserve_after = self.reserve_after
+        return policy
 
     def handle(self, event):
         instructions = self.core.handle(event, self.now_s)
@@ -87,7 +96,7 @@ class Rig:
         unfinished = [job for job in self.jobs if not job.state.ended]
         drains = {node: reason for node, reason in self.drains.items() if reason}
         health = {n: msgspec.json.decode(r, type=NodeHealth) for n, r in self.health.items() if r}
-        policy = POLICIES[self.policy]()
+        policy = self._new_policy()
         self.core = Scheduler(self.core.settings, policy, unfinished, (), drains, health)
         self.see()
 

@@ -25,18 +25,17 @@ def resumed_whole(cluster, job):
 def give_way(cluster, folder):
     """
     1. A job holds one node, so a gang that needs both waits.
-    2. A later job that cannot save waits behind the gang; one that can takes the idle node.
+    2. A later job that cannot save passes the gang and ends. One that can takes the idle node.
     3. The first job ends. The saver stops, the gang runs, and the saver goes on.
     """
     first = cluster.gated(folder / "first", resources={"gpus": 4})
     cluster.until_state(first, "RUNNING")
     gang = cluster.submit("true", workers=2, resources={"gpus": 4})
-    plain = cluster.submit("true", resources={"gpus": 1})
+    cluster.succeeds(cluster.submit("true", resources={"gpus": 1}))
     saver = submit_saver(cluster, workers=2, resources={"gpus": 1})
-    assert [cluster.status(job)["reason"] for job in (gang, plain)] == ["GPUS", "QUEUE_ORDER"]
+    assert cluster.status(gang)["reason"] == "GPUS"
 
     (folder / "first").touch()
     [ran] = cluster.succeeds(gang)["attempts"]
     before, after = resumed_whole(cluster, saver)
     assert before["end_time"] < ran["start_time"] < ran["end_time"] < after["start_time"]
-    cluster.succeeds(plain)

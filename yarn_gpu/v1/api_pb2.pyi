@@ -310,6 +310,7 @@ class ExplainJobResponse(_message.Message):
     START_IN_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    START_IS_GUESS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     """Empty for a spec."""
     state: _job_pb2.JobState.ValueType
@@ -319,6 +320,8 @@ class ExplainJobResponse(_message.Message):
     """As in Job."""
     message: _builtins.str
     no_estimate: _builtins.str
+    start_is_guess: _builtins.bool
+    """`start_time` rests on the run times of finished jobs, because time limits give no answer."""
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
         """For a job that waits, either an estimate or why there is none."""
@@ -346,10 +349,11 @@ class ExplainJobResponse(_message.Message):
         start_in: _duration_pb2.Duration | None = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        start_is_guess: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_position", b"_position", "position", b"position", "start_in", b"start_in", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_position", b"_position", "job_id", b"job_id", "message", b"message", "no_estimate", b"no_estimate", "nodes", b"nodes", "position", b"position", "reason", b"reason", "start_in", b"start_in", "start_time", b"start_time", "state", b"state", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_position", b"_position", "job_id", b"job_id", "message", b"message", "no_estimate", b"no_estimate", "nodes", b"nodes", "position", b"position", "reason", b"reason", "start_in", b"start_in", "start_is_guess", b"start_is_guess", "start_time", b"start_time", "state", b"state", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__position: _TypeAlias = _typing.Literal["position"]  # noqa: Y015
     _WhichOneofArgType__position: _TypeAlias = _typing.Literal["_position", b"_position"]  # noqa: Y015

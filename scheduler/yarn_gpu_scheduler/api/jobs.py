@@ -155,5 +155,6 @@ def _explain_job(engine: Engine, job: Job) -> api.ExplainJobResponse:
         response.position, response.no_estimate = why.position, why.no_estimate
         if why.start_s is not None:
             response.start_time.FromMilliseconds(int(engine.clock.to_wall_s(why.start_s) * 1000))
+            response.start_is_guess = why.start_is_guess
             response.start_in.CopyFrom(wire.duration(why.start_s - now_s))
     return response

@@ -1,21 +1,23 @@
 """The scheduler's configuration file. docs/operating.md explains each key."""
 
+import math
 import re
 import socket
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
 from yarn_gpu.base import yamlfile
-from yarn_gpu.base.units import format_duration
-from yarn_gpu.base.yamlfile import BadKeyError, Seconds, SizeMib
+from yarn_gpu.base.units import format_duration, parse_duration_s
+from yarn_gpu.base.yamlfile import BadKeyError, Seconds, SizeMib, Unit
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol import leases
 from yarn_gpu.protocol.rpc.endpoint import split_address, stays_on_this_machine
 from yarn_gpu.spec.checks import check_label
 from yarn_gpu_scheduler.config.accounts import NAME_RULE, is_name
+from yarn_gpu_scheduler.core.model.policy import ReserveAfter
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 from yarn_gpu_scheduler.core.model.shares import DEFAULT_HALF_LIFE_S
 
@@ -225,6 +227,23 @@ class Local(msgspec.Struct, frozen=True, kw_only=True):
                 raise BadKeyError(key, f"must be at least {least}.")
 
 
+def parse_reserve_after(text: str) -> ReserveAfter:
+    word = text.strip().lower()
+    if word in ("strict", "never"):
+        return "strict" if word == "strict" else math.inf
+    try:
+        return parse_duration_s(text)
+    except ValueError as error:
+        raise ValueError(f"{error}. It may also be strict or never") from None
+
+
+def _format_reserve_after(value: ReserveAfter) -> str:
+    return value if value == "strict" else "never" if value == math.inf else format_duration(value)
+
+
+_RESERVE_AFTER = Unit("_s", parse_reserve_after, _format_reserve_after)
+
+
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     """The whole configuration file. Only `queues` changes while the scheduler runs."""
 
@@ -236,6 +255,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     job_root: str | None = None
     checkpoint_roots: tuple[str, ...] = ()
     policy: Literal["gpu-fifo", "fifo", "fair", "fair-share"] = "gpu-fifo"
+    # Without it, the policy's default applies.
+    reserve_after_s: Annotated[ReserveAfter, _RESERVE_AFTER] | None = None
     fair_share: FairShare = msgspec.field(default_factory=FairShare)
     start_timeout_s: Seconds = 120
     max_grace_s: Seconds = 120

@@ -13,6 +13,7 @@ from yarn_gpu_scheduler.core.explain.estimates import estimate
 from yarn_gpu_scheduler.core.explain.reasons import Reasons
 from yarn_gpu_scheduler.core.lifecycle.lifecycle import Lifecycle
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.guesses import Guesses
 from yarn_gpu_scheduler.core.model.holds import RESTORED, hold_on
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
 from yarn_gpu_scheduler.core.model.messages import current_cause
@@ -50,21 +51,23 @@ class Scheduler:
         drains: Mapping[str, str] | None = None,
         health: Mapping[str, NodeHealth] | None = None,
     ) -> None:
-        """After a restart, `jobs` are the unfinished jobs. The policy learns from `finished`."""
+        """After a restart, `jobs` are the unfinished jobs. `finished` teach run times."""
         # A job is removed from here when it ends.
         self.jobs = {job.id: job for job in sorted(jobs, key=lambda job: job.arrival)}
         # Why the state of the cluster lets no job start, or "" if jobs can start.
         self.paused_reason = "The scheduler has not yet seen the cluster."
         # Why no job may start after a restore, or "" if jobs may start.
         self.restore_hold = ""
+        self._guesses = Guesses()
         for job in sorted(finished, key=lambda job: job.status.end_s or 0):
             policy.learn(job)
+            self._guesses.learn(job)
         self._assemble(settings, policy, Health(drains or {}, health or {}))
 
     def _assemble(self, settings: Settings, policy: Policy, health: Health) -> None:
         self.settings = settings
         self.cluster = Cluster(settings, health)
-        self._planner = Planner(self.cluster, policy)
+        self._planner = Planner(self.cluster, policy, self._guesses)
         self._lifecycle = Lifecycle(self.cluster)
         self._reasons = Reasons(self._planner)
         self._deadlines = Timers()
@@ -337,3 +340,4 @@ class Scheduler:
         if job.status.end_s is not None and job.state.ended:
             del self.jobs[job.id]
             self._planner.policy.learn(job)
+            self._guesses.learn(job)

@@ -43,9 +43,12 @@ class Parts:
     ) -> None:
         self._identity, self._host, stores = identity, host, backend.stores
         unfinished, finished = journal.unfinished(), journal.finished(RECENT_JOBS)
+        policy = _policy(config, journal)
+        if config.reserve_after_s is not None:
+            policy.reserve_after = config.reserve_after_s
         core = Scheduler(
             replace(backend.settings, queues=apply_queues(config, unfinished, journal.task)),
-            _policy(config, journal),
+            policy,
             unfinished,
             finished,
             journal.drains(),

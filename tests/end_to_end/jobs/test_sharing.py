@@ -51,7 +51,14 @@ def test_a_job_starts_smaller_and_keeps_that_size_until_its_owner_changes_it(clu
         assert bool(status["warnings"]) == (workers == 2)
 
 
-def test_why_gives_the_position_the_cause_and_an_estimate(cluster, gate):
+@pytest.fixture
+def reserving(tmp_path):
+    with LocalCluster(tmp_path / "home", reserve_after="0s") as cluster:
+        yield cluster
+
+
+def test_why_gives_the_position_the_cause_and_an_estimate(reserving, gate):
+    cluster = reserving
     file = cluster.job_file("true", workers=2, **NODE)
     dry_run = cluster.run("submit", file, "--dry-run", "--json")
     assert dry_run.stderr == "The job would start now, on simulated-1, simulated-2.\n"
@@ -66,7 +73,10 @@ def test_why_gives_the_position_the_cause_and_an_estimate(cluster, gate):
 
     first, second = why(cluster, gang), why(cluster, behind)
     assert (first["position"], first["reason"]) == (1, "GPUS")
-    assert first["message"] == "It needs 8 GPUs, and the cluster has 4 GPUs free."
+    assert first["message"] == (
+        "It needs 8 GPUs, and the cluster has 4 GPUs free. It has waited for reserve_after, so "
+        "nodes simulated-1, simulated-2 are reserved for it."
+    )
     assert 3500 < datetime.fromisoformat(first["start_time"]).timestamp() - time.time() < 3900
     assert (second["position"], second["reason"], second["start_time"]) == (2, "QUEUE_ORDER", None)
     assert "no time limit" in second["no_estimate"]
@@ -79,6 +89,14 @@ def test_why_gives_the_position_the_cause_and_an_estimate(cluster, gate):
     # Nothing happens to the gang itself, yet whoever watches it hears the new numbers.
     cluster.gated(gate, time_limit="10m", resources={"gpus": 1})
     assert "3 GPUs free" in next(watched).message
+
+
+def test_why_marks_an_estimate_from_finished_jobs_as_a_guess(cluster, gate):
+    cluster.succeeds(cluster.submit("true"))
+    cluster.until_state(cluster.gated(gate, **NODE), "RUNNING")
+    gang = cluster.submit("true", workers=2, **NODE)
+    assert why(cluster, gang)["start_is_guess"]
+    assert "This is a guess from the run times of finished jobs." in cluster.run("why", gang).stdout
 
 
 def test_queues_and_nodes_are_as_the_operator_described_them(tmp_path, gate):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from yarn_gpu.errors import BadInputError
@@ -25,6 +27,14 @@ def test_a_queue_has_its_limits(load):
     )
 
 
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("", None), ("90m", 5400), ("0s", 0), ("Strict", "strict"), ("never", math.inf)],
+)
+def test_reserve_after_is_a_duration_or_a_word(load, text, value):
+    assert load(f"reserve_after: {text}").reserve_after_s == value
+
+
 def test_a_later_pattern_overrides_an_earlier(load):
     config = load(
         'nodes: {"gpu-*": {gpu_model: A100, gpu_memory: 40G}, gpu-2.lan: {gpu_memory: 80G}}'
@@ -41,6 +51,8 @@ def test_a_later_pattern_overrides_an_earlier(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("reserve_after: soon", "reserve_after: .* not a duration.* strict or never"),
+        ("reserve_after: 60", "reserve_after: .* has no unit"),
         ("queues: {a: {max_gpus: -1}}", "queues.a.max_gpus: must be at least 0"),
         ("queues: {a: {guaranteed_gpus: 3, max_gpus: 2}}", "must be at most max_gpus, 2"),
         ("queues: {a: {node_label: a b}}", "is not a YARN node label"),

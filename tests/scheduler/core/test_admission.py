@@ -67,9 +67,9 @@ def test_every_node_of_a_gang_keeps_room_for_the_master():
     assert rig.submit(1, memory_mib=16384).reason == "MEMORY"
 
 
-def test_fifo_lets_nobody_pass_and_gpu_fifo_only_those_who_delay_nobody():
+def test_fifo_lets_nobody_pass_and_strict_gpu_fifo_only_those_who_delay_nobody():
     def passers(policy):
-        rig = Rig(policy=policy)
+        rig = Rig(policy=policy, reserve_after="strict")
         rig.run(4, time_limit_s=3600)
         rig.submit(4, workers=2)
         later = {
@@ -84,8 +84,8 @@ def test_fifo_lets_nobody_pass_and_gpu_fifo_only_those_who_delay_nobody():
     assert passers("gpu-fifo") == {"ends in time", "needs no GPU"}
 
 
-def test_behind_a_job_with_no_limit_only_max_grace_may_be_borrowed():
-    rig = Rig(max_grace_s=120)
+def test_behind_a_job_with_no_limit_strict_lends_only_max_grace():
+    rig = Rig(reserve_after="strict", max_grace_s=120)
     rig.run(4)
     rig.submit(4, workers=2)
     assert rig.submit(1, time_limit_s=600).reason == "QUEUE_ORDER"

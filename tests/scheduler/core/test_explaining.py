@@ -9,7 +9,7 @@ from yarn_gpu_scheduler.core.model.settings import QueueLimits
 
 
 def test_a5_each_job_has_its_position_its_cause_and_an_estimate_or_why_not():
-    rig = Rig(queues={"small": QueueLimits(max_gpus=1)})
+    rig = Rig(reserve_after="strict", queues={"small": QueueLimits(max_gpus=1)})
     rig.run(1, queue="small", memory_mib=20000, time_limit_s=500)
     rig.run(1, memory_mib=20000, time_limit_s=1000)
     waiting = [
@@ -101,3 +101,33 @@ def test_other_applications_are_blamed_only_if_they_are_the_cause():
     rig.let_stop()
     rig.handle(ev.YarnLimitsSeen({"default": Resources(1, 99, 99999)}))
     assert rig.why(rig.job(2)).no_estimate == "What it needs is more than its YARN queue has left."
+
+
+def test_without_limits_the_estimate_is_a_guess_from_finished_jobs():
+    rig = Rig(nodes=1)
+    first, second, third = rig.run(4), rig.submit(4), rig.submit(4)
+    assert "no time limit" in rig.why(second).no_estimate
+    rig.wait(1000)
+    rig.end(first)
+    rig.start(second)
+    rig.wait(100)
+    whys = rig.why(third), rig.why(rig.job(4))
+    assert [(why.start_s, why.start_is_guess) for why in whys] == [(2000, True), (3000, True)]
+    rig.wait(1900)
+    assert rig.why(third).start_s == 5000
+
+
+def test_an_estimate_from_limits_is_no_guess():
+    rig = Rig(nodes=1)
+    rig.end(rig.run(4))
+    rig.run(4, time_limit_s=600)
+    why = rig.why(rig.submit(4))
+    assert (why.start_s, why.start_is_guess) == (600, False)
+
+
+def test_an_estimate_lets_a_job_pass_a_larger_one_until_that_has_its_reservation():
+    for limit_s, start_s in (600, 600), (5000, 9100):
+        rig = Rig(nodes=1)
+        rig.run(3, time_limit_s=9000), rig.run(1, time_limit_s=limit_s)
+        rig.submit(4, time_limit_s=100)
+        assert rig.why(rig.submit(1)).start_s == start_s

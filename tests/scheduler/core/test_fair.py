@@ -1,7 +1,12 @@
+from statistics import fmean
+
+import pytest
 from core_harness import Rig
 
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.tools.simulator.engine import TraceJob, simulate
+from yarn_gpu_scheduler.tools.simulator.report import delay_s
+from yarn_gpu_scheduler.tools.simulator.synthetic import make_workload
 
 HOUR_S = 3600
 
@@ -39,6 +44,32 @@ def test_a_stream_of_small_jobs_starves_no_large_one():
     large = TraceJob("large", 1, 20 * HOUR_S, 16)
     result = simulate([large, *stream], partitions={"": 2}, policy="fair")
     assert result.jobs[0].end_s - large.duration_s < 25 * HOUR_S
+
+
+def test_in_an_overload_a_short_job_passes_those_that_have_waited_for_days():
+    backlog = [TraceJob(f"long-{n}", n, 12 * HOUR_S, 4, "slow") for n in range(30)]
+    short = [TraceJob(f"short-{n}", 12 * HOUR_S * n, 60, 1, "quick") for n in range(8)]
+    result = simulate([*short, *backlog], partitions={"": 1}, policy="fair")
+    assert max(map(delay_s, result.jobs[:8])) == 0
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_an_overload_costs_far_less_than_under_fifo_and_nobody_waits_much_longer(share):
+    jobs = make_workload(300, {"": 8}, load=2.5, seed=1)
+    fifo, fair = (
+        [*map(delay_s, simulate(jobs, partitions={"": 1}, policy=p, checkpoint_share=share).jobs)]
+        for p in ("fifo", "fair")
+    )
+    assert max(fifo) > 72 * HOUR_S
+    assert fmean(fair) < fmean(fifo) / 3
+    assert max(fair) < 1.5 * max(fifo)
+
+
+def test_a_job_that_can_save_goes_before_a_like_one_that_cannot():
+    rig = Rig(nodes=1, policy="fair")
+    running, plain, saver = rig.run(4), rig.submit(4), rig.submit(4, can_save=True)
+    rig.end(running)
+    assert (plain.state, saver.state) == (State.PENDING, State.STARTING)
 
 
 def test_nothing_that_happens_later_changes_an_earlier_decision():

@@ -44,7 +44,7 @@ def test_a_borrower_gives_way_keeps_its_place_and_spends_no_retry():
     ],
 )
 def test_only_a_job_that_saves_within_max_grace_borrows(fields, borrows):
-    rig, running, _ = blocked_rig(max_grace_s=60)
+    rig, running, _ = blocked_rig(max_grace_s=60, reserve_after=0)
     job = rig.submit(1, **fields)
     assert (job.state == State.STARTING) == borrows
     if borrows:
@@ -98,8 +98,9 @@ def test_a_restart_in_the_middle_of_giving_way_stops_nobody_else():
     assert (big.state, borrower.state) == (State.STARTING, State.PENDING)
 
 
-def test_a_job_passes_on_nodes_that_no_earlier_job_could_use():
-    rig = Rig(facts={"n1": {"label": "fast"}})
+@pytest.mark.parametrize("reserve_after", ["strict", 0])
+def test_a_job_passes_on_nodes_that_no_earlier_job_could_use(reserve_after):
+    rig = Rig(reserve_after=reserve_after, facts={"n1": {"label": "fast"}})
     fast = Constraints(label="fast")
     rig.run(2, constraints=fast)
     rig.submit(4, constraints=fast)
@@ -107,8 +108,8 @@ def test_a_job_passes_on_nodes_that_no_earlier_job_could_use():
     assert rig.submit(2, constraints=fast).reason == "QUEUE_ORDER"
 
 
-def test_a4_a_whole_cluster_job_starts_by_its_first_estimate():
-    rig = Rig()
+def test_under_strict_a_whole_cluster_job_starts_by_its_first_estimate():
+    rig = Rig(reserve_after="strict")
     rig.run(1, time_limit_s=1000)
     big = rig.submit(4, workers=2, time_limit_s=100)
     first_estimate_s = rig.why(big).start_s

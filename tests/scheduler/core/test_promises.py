@@ -37,12 +37,18 @@ def fits(gpus, free):
 
 @pytest.mark.parametrize("share", [1, 0.5, 0])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_later_job_keeps_gpus_from_an_earlier_one(seed, share):
+def test_under_strict_no_later_job_keeps_gpus_from_an_earlier_one(seed, share):
     """Judged from the schedule alone. A stop takes no time there, so no grace is allowed for."""
     chance = random.Random(seed)
     nodes = chance.randint(1, 5)
     trace = random_trace(chance, nodes)
-    result = simulate(trace, partitions={"": nodes}, policy="gpu-fifo", checkpoint_share=share)
+    result = simulate(
+        trace,
+        partitions={"": nodes},
+        policy="gpu-fifo",
+        reserve_after="strict",
+        checkpoint_share=share,
+    )
     for now_s in {row.end_s for row in result.schedule} | {job.submit_s for job in trace}:
         rows = [row for row in result.schedule if row.start_s <= now_s < row.end_s]
         free = {f"n{number + 1}": 8 for number in range(nodes)}
@@ -91,11 +97,12 @@ def act(rig, chance, submit):
     return action
 
 
+@pytest.mark.parametrize("reserve_after", ["strict", 3600])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_room_is_on_its_way_to_every_job_that_later_ones_keep_it_from(seed):
+def test_room_is_on_its_way_to_every_job_that_later_ones_keep_it_from(seed, reserve_after):
     """Here stops take time: the later jobs must have been told to go within max_grace."""
     chance = random.Random(seed)
-    rig = Rig(nodes=chance.randint(2, 4), max_grace_s=60)
+    rig = Rig(nodes=chance.randint(2, 4), max_grace_s=60, reserve_after=reserve_after)
 
     def submit():
         gpus, workers = chance.randint(1, 4), chance.randint(1, 2)
@@ -105,7 +112,10 @@ def test_room_is_on_its_way_to_every_job_that_later_ones_keep_it_from(seed):
         act(rig, chance, submit)
         assert all(job.status.stop_grace_s <= 60 for job in rig.stopping())
         free, earlier_waits = dict(rig.totals), False
-        for job in rig.jobs:
+        # Unless the rule is strict, a later job that cannot save keeps what it has got.
+        kept = [job for job in rig.jobs if job.allocation and not job.request.can_save]
+        kept = [] if reserve_after == "strict" else kept
+        for job in kept + [job for job in rig.jobs if job not in kept]:
             if job.allocation:
                 for node in job.allocation.nodes:
                     free[node] = free[node].minus(job.request.size)
@@ -114,7 +124,8 @@ def test_room_is_on_its_way_to_every_job_that_later_ones_keep_it_from(seed):
                     free[node] = free[node].minus(job.request.size)
             elif job.state == State.PENDING and (job.request.can_save or not earlier_waits):
                 assert sum(node.count_of(job.request.size) for node in free.values()) < job.workers
-            earlier_waits |= job.state in (State.PENDING, State.STOPPING)
+            if reserve_after == "strict":
+                earlier_waits |= job.state in (State.PENDING, State.STOPPING)
 
 
 @pytest.mark.parametrize("policy", ["fifo", "gpu-fifo", "fair", "fair-share"])
@@ -122,7 +133,14 @@ def test_room_is_on_its_way_to_every_job_that_later_ones_keep_it_from(seed):
 def test_limits_hold_through_faults_and_restarts_and_then_it_drains(seed, policy):
     chance = random.Random(seed)
     facts = {f"n{n}": {"rack": chance.choice("xy")} for n in range(1, 5)}
-    rig = Rig(4, policy=policy, facts=facts, queues=QUEUES, master=Resources(0, 1, 512))
+    rig = Rig(
+        4,
+        policy=policy,
+        facts=facts,
+        queues=QUEUES,
+        master=Resources(0, 1, 512),
+        reserve_after=[0, 2, "strict", None][seed % 4],
+    )
 
     def submit():
         rig.submit(

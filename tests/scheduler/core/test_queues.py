@@ -60,8 +60,9 @@ def test_a_capped_user_blocks_nobody_else():
     assert second.state == State.STARTING
 
 
-def test_later_jobs_do_not_keep_a_queues_cap_from_an_earlier_one():
-    rig = Rig(queues={"default": QueueLimits(max_gpus=4)})
+@pytest.mark.parametrize("reserve_after", ["strict", 0])
+def test_later_jobs_do_not_keep_a_queues_cap_from_an_earlier_one(reserve_after):
+    rig = Rig(reserve_after=reserve_after, queues={"default": QueueLimits(max_gpus=4)})
     running, big = rig.run(2), rig.submit(4)
     keeper, borrower = rig.submit(1), rig.run(1, can_save=True)
     assert (big.reason, keeper.reason) == ("QUEUE_CAP", "QUEUE_ORDER")

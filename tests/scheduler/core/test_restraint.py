@@ -11,8 +11,8 @@ from yarn_gpu_scheduler.core.model.settings import QueueLimits
 @pytest.mark.parametrize(
     "cluster", [{"nodes": 1}, {"queues": {"default": QueueLimits(max_gpus=4)}}]
 )
-def test_jobs_shorter_than_max_grace_cannot_overlap_for_ever(cluster):
-    rig = Rig(**cluster)
+def test_under_strict_jobs_shorter_than_max_grace_cannot_overlap_for_ever(cluster):
+    rig = Rig(reserve_after="strict", **cluster)
     rig.run(1, time_limit_s=100)
     big = rig.submit(4, time_limit_s=100)
     while not big.allocation and rig.now_s < 3600:
@@ -49,8 +49,9 @@ def test_one_victim_that_satisfies_two_caps_is_enough():
     assert rig.stopping() == [own]
 
 
-def test_a_job_that_was_promised_nodes_does_not_pass_a_higher_priority_that_came_meanwhile():
-    rig = Rig()
+@pytest.mark.parametrize("reserve_after", ["strict", 0])
+def test_a_nominated_job_does_not_pass_a_higher_priority_that_came_meanwhile(reserve_after):
+    rig = Rig(reserve_after=reserve_after)
     other = rig.run(4)
     rig.run(4, can_save=True, grace_s=600, priority=-1)
     promised, urgent = rig.submit(4), rig.submit(4, workers=2, priority=9)

@@ -124,7 +124,7 @@ def test_the_cluster_and_the_queue_follow_jobs_and_hide_those_of_others(served, 
     visit(page, f"{first.url}queue")
     row = region(page, "Waiting").locator("tbody tr")
     expect(row.locator("td").first).to_have_text("2")
-    for text in (waiting, MARKUP, "It needs 8 GPUs", re.compile("Within [12]h")):
+    for text in (waiting, MARKUP, "It needs 8 GPUs", re.compile("In about [12]h")):
         expect(row).to_contain_text(text)
     expect(region(page, "Running").get_by_role("link")).to_have_text([own])
     user.client.cancel(waiting)

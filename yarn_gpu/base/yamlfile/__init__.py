@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import msgspec
 
-from yarn_gpu.base.yamlfile.fields import BadKeyError, Key, Seconds, SizeMib, to_dict
+from yarn_gpu.base.yamlfile.fields import BadKeyError, Key, Seconds, SizeMib, Unit, to_dict
 
-__all__ = ["BadKeyError", "Key", "Seconds", "SizeMib", "load", "to_dict"]
+__all__ = ["BadKeyError", "Key", "Seconds", "SizeMib", "Unit", "load", "to_dict"]
 
 S = TypeVar("S", bound=msgspec.Struct)
 

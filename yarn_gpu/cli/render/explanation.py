@@ -47,12 +47,13 @@ def _estimate(why: ExplainJobResponse) -> str:
     left_s = why.start_in.seconds
     if not why.HasField("start_in"):
         left_s = round(why.start_time.seconds - time.time())
+    guess = " This is a guess from the run times of finished jobs." if why.start_is_guess else ""
     if left_s <= 0:
-        return f"Estimated start: now{_on(why)}."
+        return f"Estimated start: now{_on(why)}.{guess}"
     # A long wait is rounded to minutes, because the estimate is not more exact than that.
     rounded_s = left_s if left_s < 120 else round(left_s / 60) * 60
     moment = local_time(why.start_time.seconds)
-    return f"Estimated start: {moment}, in {format_duration(rounded_s)}{_on(why)}."
+    return f"Estimated start: {moment}, in {format_duration(rounded_s)}{_on(why)}.{guess}"
 
 
 def _on(why: ExplainJobResponse) -> str:

@@ -40,6 +40,7 @@ class Quotas:
         self._settings, self._nodes, self._changed = settings, nodes, changed
         self._has_guarantees = any(limits.guaranteed_gpus for limits in settings.queues.values())
         self._used: dict[Scope, Resources] = defaultdict(Resources)
+        self._holdings: dict[Scope, dict[Holding, None]] = defaultdict(dict)
         self.yarn_ceilings: dict[str, Resources] = {}
         # For each queue: the GPUs that cannot be reclaimed, and the GPUs that count against its
         # guarantee.
@@ -75,6 +76,24 @@ class Quotas:
             caps.append(Cap("YARN_LIMIT", (queue,), self.yarn_ceilings[queue], self._used[queue,]))
         return caps
 
+    def could_hold(self, cap: Cap, wanted: Resources) -> bool:
+        """Whether the cap would have room for that much once all running jobs had ended."""
+        if cap.limit.holds(wanted) or cap.reason != "QUEUE_SHARE":
+            return cap.limit.holds(wanted)
+        return wanted.gpus <= self.keepable_gpus(cap.scope[0], kept_gpus=Counter())
+
+    def counted_by(self, cap: Cap) -> list[Holding]:
+        """Returns the holdings whose end would make room under a cap."""
+        if cap.reason != "QUEUE_SHARE":
+            return list(self._holdings[cap.scope])
+        return [
+            holding
+            for queue, gpus in self._kept_gpus.items()
+            if (queue,) == cap.scope or gpus > self._settings.limits(queue).guaranteed_gpus
+            for holding in self._holdings[queue,]
+            if not holding.reclaimable
+        ]
+
     def keepable_gpus(
         self, queue: str, *, idle: bool = False, kept_gpus: Counter[str] | None = None
     ) -> int:
@@ -102,6 +121,7 @@ class Quotas:
         queue, gpus = holding.job.request.queue, holding.total.gpus
         for scope in ((queue,), (queue, holding.job.owner)):
             self._used[scope] = self._used[scope].plus(holding.total)
+            self._holdings[scope][holding] = None
         if not self._has_guarantees or not gpus:
             return
         holding.guaranteed = self.within_guarantee(queue, gpus)
@@ -117,6 +137,7 @@ class Quotas:
         queue, gpus = holding.job.request.queue, holding.total.gpus
         for scope in ((queue,), (queue, holding.job.owner)):
             self._used[scope] = self._used[scope].minus(holding.total)
+            del self._holdings[scope][holding]
         if not self._has_guarantees or not gpus:
             return
         if holding.reclaimable:

@@ -1,4 +1,4 @@
-"""Estimates a waiting job's latest start, if every job before it runs to its time limit."""
+"""Estimates a waiting job's start: from time limits, or else from learnt run times."""
 
 import heapq
 import itertools
@@ -52,12 +52,18 @@ def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
             why = why._replace(reason="", message="It would start at once.")
     if start:
         return why._replace(start_s=now_s + planner.longest_stop_s(start), nodes=start.nodes)
-    return _Forecast(planner, own, now_s).play(ahead, why)
+    by_limits = _Forecast(planner, own, now_s, guess=False).play(ahead, why)
+    if by_limits.start_s is None:
+        guessed = _Forecast(planner, own, now_s, guess=True).play(ahead, why)
+        if guessed.start_s is not None:
+            return guessed._replace(start_is_guess=True)
+    return by_limits
 
 
 def _start_at_once(planner: Planner, own: QueueEntry, now_s: float) -> Start | None:
     """Returns what the next scheduling cycle would decide if the job were submitted now."""
-    dry_run = SchedulingCycle(planner.cluster, {}, planner.policy.strict, now_s)
+    reservations = planner.reservations and planner.reservations.copy()
+    dry_run = SchedulingCycle(planner.cluster, {}, planner.policy.strict, reservations, now_s)
     firsts = [class_queue.entries[0] for class_queue in planner.waiting.class_queues.values()]
     for first in sorted(first for first in firsts if first.sort_key < own.sort_key):
         dry_run.decide(first)
@@ -77,13 +83,15 @@ class _Ending(NamedTuple):
 
 
 class _Forecast:
-    """Plays the queue forward in strict order, to find when one job starts.
+    """Plays the queue forward in order, to find when one job starts.
 
-    Backfilled jobs are left out, because they cannot delay that job.
+    Only that job passes others. Later jobs are left out.
     """
 
-    def __init__(self, planner: Planner, own: QueueEntry, now_s: float) -> None:
+    def __init__(self, planner: Planner, own: QueueEntry, now_s: float, *, guess: bool) -> None:
+        """With `guess`, jobs end when they are likely to. Otherwise they run to their limits."""
         cluster = self._cluster = planner.cluster
+        self._planner, self._guess, self._asked_s = planner, guess, now_s
         self._own, self._now_s = own, now_s
         self._hosts = own.class_queue.hosts(cluster.nodes)
         self._offers = Offers()
@@ -101,7 +109,7 @@ class _Forecast:
             cluster, own.request_class, self._hosts, own.sort_key, guaranteed
         )
         for holding in cluster.holdings.values():
-            job, end_s = holding.job, holding.ends_by_s
+            job, end_s = holding.job, min(holding.ends_by_s, now_s + self._likely_s(holding.job))
             kept_gpus = 0 if holding.reclaimable else holding.total.gpus
             if not planner.policy.strict and candidates.may_stop(holding):
                 self._grace_s = max(self._grace_s, planner.stop_s(holding, own.job))
@@ -122,40 +130,65 @@ class _Forecast:
         ]
         if len(rivals) > _MAX_JOBS_AHEAD:
             return why._replace(no_estimate=f"More than {_MAX_JOBS_AHEAD} jobs are before it.")
-        for rival in rivals:
-            if not self._start(rival):
-                return why._replace(no_estimate=self._unknown(rival))
+        # A rival that is no larger would take any room before this job could.
+        gpus = own.job.total().gpus
+        last_small = max(
+            (i for i, r in enumerate(rivals) if r.job.total().gpus <= gpus), default=-1
+        )
+        for index, rival in enumerate(rivals):
+            while not (placed := self._place(rival)):
+                if index > last_small and self._may_pass(rival) and (placed := self._place(own)):
+                    return why._replace(start_s=self._now_s + self._grace_s, nodes=placed)
+                if not self._end_next_job():
+                    return why._replace(no_estimate=self._unknown(rival))
+            self._start(rival, placed)
         self._now_s = max(self._now_s, own.job.retry.not_before_s)
-        if not (placed := self._start(own)):
-            return why._replace(no_estimate=self._unknown(own))
+        while not (placed := self._place(own)):
+            if not self._end_next_job():
+                return why._replace(no_estimate=self._unknown(own))
         return why._replace(start_s=self._now_s + self._grace_s, nodes=placed)
 
-    def _start(self, first: QueueEntry) -> tuple[str, ...] | None:
-        """Advances the time until the job fits, and starts it. Returns None if it never fits."""
+    def _likely_s(self, job: Job) -> float:
+        return self._planner.guesses.left_s(job, self._asked_s) if self._guess else math.inf
+
+    def _may_pass(self, rival: QueueEntry) -> bool:
+        """Whether the job could start before a blocked rival, at the forecast's time."""
+        planner, own = self._planner, self._own
+        if planner.policy.strict or self._now_s < own.job.retry.not_before_s:
+            return False
+        if own.request_class.yields_to_earlier:
+            return True
+        reservations = planner.reservations
+        return bool(reservations and self._now_s < reservations.due_s(rival, self._asked_s))
+
+    def _place(self, first: QueueEntry) -> tuple[str, ...] | None:
+        """Returns the nodes on which the job could start at the forecast's time, if any."""
+        if self._over_cap(first):
+            return None
         request_class, master = first.request_class, self._cluster.settings.master
-        while self._over_cap(first) or not (
-            nodes := place_gang(
-                request_class.size,
-                request_class.min_workers,
-                self._offers.fitting(request_class.size, self._open_to(first)),
-                master,
-            )
-        ):
-            if not self._endings or self._endings[0].at_s == math.inf:
-                return None
-            ending = heapq.heappop(self._endings)
-            self._now_s = max(self._now_s, ending.at_s)
-            self._kept_gpus[ending.job.request.queue] -= ending.kept_gpus
-            for scope in _scopes(ending.job):
-                self._used[scope] = self._used[scope].minus(ending.total)
-            for name in ending.held.keys() & self._held.keys():
-                self._held[name] = self._held[name].minus(ending.held[name])
-                self._offer(name)
+        offers = self._offers.fitting(request_class.size, self._open_to(first))
+        return place_gang(request_class.size, request_class.min_workers, offers, master)
+
+    def _end_next_job(self) -> bool:
+        """Advances the time to the next end of a job. Returns False if no job has an end."""
+        if not self._endings or self._endings[0].at_s == math.inf:
+            return False
+        ending = heapq.heappop(self._endings)
+        self._now_s = max(self._now_s, ending.at_s)
+        self._kept_gpus[ending.job.request.queue] -= ending.kept_gpus
+        for scope in _scopes(ending.job):
+            self._used[scope] = self._used[scope].minus(ending.total)
+        for name in ending.held.keys() & self._held.keys():
+            self._held[name] = self._held[name].minus(ending.held[name])
+            self._offer(name)
+        return True
+
+    def _start(self, first: QueueEntry, nodes: tuple[str, ...]) -> None:
+        request_class, master = first.request_class, self._cluster.settings.master
         held = demand([request_class.size] * request_class.min_workers, nodes, master)
         total = request_class.size.times(request_class.min_workers).plus(master)
-        end_s = self._now_s + self._grace_s + first.max_run_s
+        end_s = self._now_s + self._grace_s + min(first.max_run_s, self._likely_s(first.job))
         self._hold(first.job, held, total, end_s, 0 if request_class.reclaimable else total.gpus)
-        return nodes
 
     def _open_to(self, first: QueueEntry) -> frozenset[str]:
         """Returns the nodes that the job could use at the forecast's time."""

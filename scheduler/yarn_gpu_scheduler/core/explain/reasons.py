@@ -1,7 +1,7 @@
 """Says why a job waits, with numbers."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from yarn_gpu.base.units import counted, format_duration
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
@@ -13,9 +13,10 @@ from yarn_gpu_scheduler.core.model.messages import other_users
 from yarn_gpu_scheduler.core.model.queries import Wait
 from yarn_gpu_scheduler.core.model.resources import KEYS, NOTHING, Resources, amount
 from yarn_gpu_scheduler.core.planning.planner import Planner
+from yarn_gpu_scheduler.core.planning.reserved_room import ReservedRoom
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry, RequestClass
 
-_VICTIMS_NAMED = 5
+_MOST_NAMED = 5
 # A job that waits for one of these reasons starts when it is first and enough is free.
 _WAITS_IN_ORDER = (*map(str.upper, KEYS), "FRAGMENTED", "QUEUE_ORDER")
 
@@ -40,6 +41,9 @@ class Reasons:
     def of(self, job: Job, now_s: float) -> Wait:
         reason, message = self._cause(job, now_s)
         sentences = [job.status.stop_message, message]
+        reserved = self._planner.last_cycle.reserved
+        if reserved and job.id in reserved.by_job:
+            sentences.append(_reserved_for(reserved.by_job[job.id]))
         if reason in _WAITS_IN_ORDER:
             sentences += (self._drains_ahead(job, now_s), self._share(job, now_s))
         return Wait(reason, " ".join(filter(None, sentences)))
@@ -88,12 +92,9 @@ class Reasons:
         if start := planner.nominations.get(job.id):
             holdings = self._cluster.holdings
             ids = [v.job.id for v in start.victims if holdings.get(v.job.id) is v]
-            named = ", ".join(ids[:_VICTIMS_NAMED])
-            if len(ids) > _VICTIMS_NAMED:
-                named += " and others"
             message = f"Its nodes are held for it, and it waits for {counted(len(ids), 'job')}"
             victims = (holdings[victim_id].job for victim_id in ids)
-            return Wait("PREEMPTING", f"{message} to stop: {named}.{_storage_delay(victims)}")
+            return Wait("PREEMPTING", f"{message} to stop: {_named(ids)}.{_storage_delay(victims)}")
         entry = planner.waiting.entries.get(job.id) or planner.waiting.entry_for(
             job, planner.policy.sort_key(job, now_s).sort_key, now_s
         )
@@ -110,6 +111,8 @@ class Reasons:
             )
         if lack := self._lacks[request_class]:
             return lack
+        if (reserved := planner.last_cycle.reserved) and (rooms := reserved.before(entry)):
+            return Wait("QUEUE_ORDER", _kept_out_by(rooms))
         if not (earlier := planner.last_cycle.held_back_by(entry)):
             return Wait("QUEUE_ORDER", "It is behind earlier jobs.")
         message = f"It is behind job {earlier.job.id}, which is waiting for resources."
@@ -214,6 +217,32 @@ def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
                 )
                 return f"Node {node} is now {amount(position, short)} short: {taker}."
     return ""
+
+
+def _named(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + (" and others" if len(names) > _MOST_NAMED else "")
+
+
+def _what_is_reserved(reserved: ReservedRoom) -> str:
+    if not (nodes := sorted(reserved.needs())):
+        return "the room that comes free under its caps is"
+    return f"node {nodes[0]} is" if len(nodes) == 1 else f"nodes {_named(nodes)} are"
+
+
+def _reserved_for(reserved: ReservedRoom) -> str:
+    return f"It has waited for reserve_after, so {_what_is_reserved(reserved)} reserved for it."
+
+
+def _kept_out_by(rooms: Sequence[ReservedRoom]) -> str:
+    """Says why a job that fits does not start, and what would let it."""
+    first = min(rooms, key=ReservedRoom.window_s)
+    way = "a checkpoint that it can save within the scheduler's max_grace"
+    if first.window_s() >= 60:
+        way = f"a time_limit under {format_duration(first.window_s() // 60 * 60)}, or with {way}"
+    return (
+        f"It is behind job {first.entry.job.id}, which has waited for reserve_after, so "
+        f"{_what_is_reserved(first)} reserved for that job. It could pass with {way}."
+    )
 
 
 def _storage_delay(victims: Iterable[Job]) -> str:

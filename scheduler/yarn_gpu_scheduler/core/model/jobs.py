@@ -425,6 +425,11 @@ class Job:
                 ran_s += (now_s if attempt.end_s is None else attempt.end_s) - attempt.start_s
         return ran_s
 
+    def waiting_since_s(self, now_s: float) -> float:
+        """Returns the job's arrival, moved later by the time that it has run since."""
+        queued_s = self.arrival[0]
+        return queued_s + self.ran_s(now_s, since_s=queued_s)
+
     @property
     def time_left_s(self) -> float | None:
         """What is left of the time limit, without counting the attempt that is running."""

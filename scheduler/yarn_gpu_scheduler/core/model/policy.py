@@ -1,10 +1,16 @@
 """The interface of a scheduling policy."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.shares import Shares
+
+# How long a blocked job waits until nodes are reserved for it, in seconds. Infinity means never.
+# With "strict", no job passes a blocked one unless time limits prove that it delays nobody.
+ReserveAfter = float | Literal["strict"]
+# Most jobs that wait at all start within the hour, so few nodes stand idle for a reservation.
+DEFAULT_RESERVE_AFTER_S = 3600
 
 
 class SortKey(NamedTuple):
@@ -29,6 +35,8 @@ class Policy(Protocol):
 
     # In a strict policy, the first job that does not fit blocks the rest, and no job is preempted.
     strict: bool
+    # Each policy has its default, which the operator's setting replaces.
+    reserve_after: ReserveAfter
     # How many jobs may wait at once for their victims to stop.
     max_nominations: float
 

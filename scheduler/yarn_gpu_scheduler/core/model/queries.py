@@ -41,3 +41,5 @@ class Why(NamedTuple):
     no_estimate: str = ""
     # The node of each worker, where it is known.
     nodes: tuple[str, ...] = ()
+    # `start_s` rests on the run times of finished jobs, because time limits give no answer.
+    start_is_guess: bool = False

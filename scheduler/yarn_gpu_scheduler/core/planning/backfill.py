@@ -1,4 +1,7 @@
-"""Backfill: what a job that cannot give way may use without delaying earlier, blocked jobs."""
+"""Backfill under `reserve_after: strict`: what a job that cannot give way may use.
+
+It must not delay any earlier, blocked job, and only time limits count as proof.
+"""
 
 import math
 from collections import defaultdict

@@ -15,7 +15,8 @@ from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.planning.backfill import BlockedJobs
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
 from yarn_gpu_scheduler.core.planning.preemption import PreemptionPlan, room_if_cleared
-from yarn_gpu_scheduler.core.planning.waiting import ClassQueue, QueueEntry
+from yarn_gpu_scheduler.core.planning.reservations import Reservations, ReservationsInForce
+from yarn_gpu_scheduler.core.planning.waiting import ClassQueue, QueueEntry, ends_within
 
 
 class Start(NamedTuple):
@@ -45,9 +46,11 @@ class SchedulingCycle:
         cluster: Cluster,
         candidates: dict[ClassQueue, PreemptionCandidates],
         strict: bool,
+        reservations: Reservations | None,
         now_s: float,
         may_stop_others: Callable[[str], bool] = lambda _job_id: True,
     ) -> None:
+        """Without `reservations`, a job that cannot give way has to respect every blocked job."""
         self._may_stop_others = may_stop_others
         self._cluster, self._candidates_by_class, self._strict = cluster, candidates, strict
         self._now_s = now_s
@@ -55,6 +58,9 @@ class SchedulingCycle:
         self._blocked: dict[Scope, BlockedJobs] = {}
         # For each cap, the first job that waits for it.
         self._capped: dict[Scope, QueueEntry] = {}
+        self.reserved = reservations and ReservationsInForce(
+            reservations, cluster, now_s, self._candidates
+        )
         self._heap: list[QueueEntry] = []
         self._returning: set[str] = set()
 
@@ -72,7 +78,8 @@ class SchedulingCycle:
         while self._heap:
             first = heapq.heappop(self._heap)
             if first.job.id in self._returning:
-                self._block(first, ready=True)
+                if not self.reserved:
+                    self._block(first, ready=True)
             elif start := self.decide(first):
                 if following := first.class_queue.next_after(first.sort_key):
                     heapq.heappush(self._heap, following)
@@ -81,6 +88,8 @@ class SchedulingCycle:
 
     def held_back_by(self, first: QueueEntry) -> QueueEntry | None:
         """Returns the earlier job that keeps this job from using what is free, if there is one."""
+        if self.reserved:
+            return next((each.entry for each in self.reserved.before(first)), None)
         job = first.job
         blocked = self._blocked.get(())
         for earlier in (
@@ -104,7 +113,7 @@ class SchedulingCycle:
             workers, forced = self._under_caps(first, caps)
             if not workers:
                 return None
-        # 3. Behind blocked jobs, a job can only backfill, unless it will give way to them.
+        # 3. Under the strict rules, a job behind blocked ones can only backfill or give way.
         blocked = None
         if self._blocked and (self._strict or not request_class.yields_to_earlier):
             blocked = self._blocked.get((job.request.queue,) if self._guaranteed(first) else ())
@@ -113,15 +122,61 @@ class SchedulingCycle:
         offers: Sequence[Offer] = cluster.offers.fitting(request_class.size, hosts.names)
         if blocked:
             return self._backfill(first, workers, forced, offers, blocked)
-        # 4. The whole gang starts on free resources, or else as much of it as preemption allows.
+        # 4. Any job that fits may start, but it has to respect reservations or give way.
+        start = self._find_start(first, workers, forced, offers, None)
+        if start and self.reserved and not request_class.yields_to_earlier:
+            start = self._respect(self.reserved, start, workers, forced, offers)
+        # 5. A blocked job that has waited long enough gets a reservation.
+        if not start and self.reserved:
+            self.reserved.wait_for_nodes(first, caps)
+        elif not start:
+            self._block(first, ready=True)
+        return start
+
+    def _find_start(
+        self,
+        first: QueueEntry,
+        workers: int,
+        forced: list[Holding],
+        offers: Sequence[Offer],
+        among: frozenset[str] | None,
+    ) -> Start | None:
+        """Puts the whole gang on free resources, or else as much of it as preemption allows."""
         nodes = None if forced else self.place_in(first, workers, offers)
         if not nodes or len(nodes) < workers:
-            start = self._plan_preemption(first, workers, forced, None)
+            start = self._plan_preemption(first, workers, forced, among)
             if start and len(start.nodes) > len(nodes or ()):
                 return start
-        if nodes:
-            return Start(first, nodes)
-        self._block(first, ready=True)
+        return Start(first, nodes) if nodes else None
+
+    def _respect(
+        self,
+        reserved: ReservationsInForce,
+        start: Start,
+        workers: int,
+        forced: list[Holding],
+        offers: Sequence[Offer],
+    ) -> Start | None:
+        """Lets a job borrow what is reserved if it is likely to end in time, or else moves it."""
+        first, guesses = start.entry, reserved.guesses
+        on_nodes, on_caps = reserved.on_nodes_of(first), reserved.on_caps_of(first)
+        touched = on_caps + [each for each in on_nodes if each.needs().keys() & start.nodes]
+        if not touched:
+            return start
+        window_s = min(each.window_s() for each in touched)
+        if ends_within(first, guesses.left_s(first.job, self._now_s), window_s):
+            return start
+        if not on_caps:
+            others = first.class_queue.hosts(self._cluster.nodes).names
+            for each in on_nodes:
+                offers = each.spare(offers, first.request_class.size)
+                others = others.difference(each.needs())
+            if elsewhere := self._find_start(first, workers, forced, offers, others):
+                return elsewhere
+        if window_s > 0 and (
+            shorter := first.class_queue.next_likely_within(first.sort_key, window_s, guesses)
+        ):
+            heapq.heappush(self._heap, shorter)
         return None
 
     def place_in(
@@ -223,7 +278,9 @@ class SchedulingCycle:
                     ):
                         forced[holding], excess = None, excess.minus(holding.total)
             if excess != NOTHING:
-                if cap.limit.holds(wanted):
+                if self.reserved and self._cluster.quotas.could_hold(cap, wanted):
+                    self.reserved.wait_for_cap(first, cap)
+                elif cap.limit.holds(wanted):
                     self._capped.setdefault(cap.scope, first)
                 return 0, []
         for spared in reversed(list(forced)):

@@ -8,6 +8,7 @@ from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.holdings import Holding
 from yarn_gpu_scheduler.core.cluster.placement import capacity, demand
 from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.guesses import Guesses
 from yarn_gpu_scheduler.core.model.holds import hold_on
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
 from yarn_gpu_scheduler.core.model.plans import Admit, Plan, Preempt
@@ -15,6 +16,7 @@ from yarn_gpu_scheduler.core.model.policy import Policy, SortKey
 from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
 from yarn_gpu_scheduler.core.planning.cycle import SchedulingCycle, Start
+from yarn_gpu_scheduler.core.planning.reservations import Reservations
 from yarn_gpu_scheduler.core.planning.timers import Timers
 from yarn_gpu_scheduler.core.planning.user_turns import UserTurns
 from yarn_gpu_scheduler.core.planning.waiting import (
@@ -52,8 +54,11 @@ class Planner:
     is no plan left.
     """
 
-    def __init__(self, cluster: Cluster, policy: Policy) -> None:
-        self.cluster, self.policy = cluster, policy
+    def __init__(self, cluster: Cluster, policy: Policy, guesses: Guesses) -> None:
+        self.cluster, self.policy, self.guesses = cluster, policy, guesses
+        self.reservations: Reservations | None = None
+        if not policy.strict and policy.reserve_after != "strict":
+            self.reservations = Reservations(policy.reserve_after, guesses)
         self._settings = cluster.settings
         self.waiting = WaitingJobs(
             cluster.settings, cluster.health.maintenance, bool(policy.shares)
@@ -61,12 +66,12 @@ class Planner:
         self.turns = policy.shares and UserTurns(cluster, self.waiting, policy.shares)
         # By job id, the starts that wait for their victims to go.
         self.nominations: dict[str, Start] = {}
-        # The timers say when each job's sort key changes, or its backoff ends.
+        # The timers say when each job's sort key changes, its backoff ends or it may reserve.
         self.timers = Timers()
         # Something has happened that could let a job start.
         self._needs_replan = False
         self._candidates_by_class: dict[ClassQueue, PreemptionCandidates] = {}
-        self.last_cycle = self._empty_cycle = SchedulingCycle(cluster, {}, policy.strict, 0)
+        self.last_cycle = self._empty_cycle = SchedulingCycle(cluster, {}, policy.strict, None, 0)
         self._progress: _PlanningState | None = None
         # The jobs that are being preempted, and will return to the queue.
         self._returning: dict[str, QueueEntry] = {}
@@ -111,6 +116,8 @@ class Planner:
             self.waiting.add(job, queued_as, now_s)
             if self.turns:
                 self.turns.add(self.waiting.entries[job.id])
+        elif self.reservations:
+            self.reservations.by_job.pop(job.id, None)
         self._needs_replan |= not allocation
         self.timers.set(job.id, until_s)
 
@@ -161,6 +168,9 @@ class Planner:
             elif self._needs_replan:
                 self._end_cycle(progress)
             else:
+                if reserved := self.last_cycle.reserved:
+                    due_s, job_id = reserved.next_due
+                    self.timers.bring_forward(job_id, due_s)
                 self._progress = None
                 return None
 
@@ -177,7 +187,12 @@ class Planner:
             return not preempted_too_often and len(self.nominations) < self.policy.max_nominations
 
         cycle = SchedulingCycle(
-            self.cluster, self._candidates_by_class, self.policy.strict, now_s, may_stop_others
+            self.cluster,
+            self._candidates_by_class,
+            self.policy.strict,
+            self.reservations,
+            now_s,
+            may_stop_others,
         )
         firsts = [class_queue.entries[0] for class_queue in self.waiting.class_queues.values()]
         cycle.begin(firsts, list(self._returning.values()))

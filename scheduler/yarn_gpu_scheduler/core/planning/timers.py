@@ -21,6 +21,9 @@ class Timers:
             if len(self._heap) > 64 + 4 * len(self._at_s):
                 self._heap = sorted((at_s, job_id) for job_id, at_s in self._at_s.items())
 
+    def bring_forward(self, job_id: str, at_s: float) -> None:
+        self.set(job_id, min(at_s, self._at_s.get(job_id, math.inf)))
+
     def next_s(self) -> float:
         heap = self._heap
         while heap and self._at_s.get(heap[0][1]) != heap[0][0]:

@@ -13,12 +13,17 @@ from typing import NamedTuple
 from yarn_gpu_scheduler.core.cluster.maintenance import Maintenance
 from yarn_gpu_scheduler.core.cluster.nodes import Hosts, Nodes
 from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.guesses import Guesses, Kinds, kinds_of
 from yarn_gpu_scheduler.core.model.jobs import Constraints, Job
 from yarn_gpu_scheduler.core.model.policy import SortKey
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 
 _SORT_KEY = attrgetter("sort_key")
+# Guesses change as jobs end, so they have no index, and a search through them has to be limited.
+_GUESSES_PER_SEARCH = 1000
+# A guess is a mean, which a few long jobs raise, so most jobs end a little before it.
+_TYPICAL_SHARE = 0.9
 
 
 class RequestClass(NamedTuple):
@@ -92,6 +97,16 @@ class ClassQueue:
                     return self.entries[index]
         return None
 
+    def next_likely_within(
+        self, sort_key: SortKey, longest_s: float, guesses: Guesses
+    ) -> "QueueEntry | None":
+        """Returns the next entry that its limit or a guess says will run for at most that long."""
+        first = bisect_right(self.entries, sort_key, key=_SORT_KEY)
+        for entry in self.entries[first : first + _GUESSES_PER_SEARCH]:
+            if ends_within(entry, guesses.run_s(entry.kinds), longest_s):
+                return entry
+        return self.next_after(sort_key, longest_s)
+
 
 class QueueEntry(NamedTuple):
     """One waiting job in its class queue."""
@@ -101,10 +116,17 @@ class QueueEntry(NamedTuple):
     max_run_s: float
     job: Job
     class_queue: ClassQueue
+    # The jobs from whose run times this job's is guessed.
+    kinds: Kinds = ()
 
     @property
     def request_class(self) -> RequestClass:
         return self.class_queue.request_class
+
+
+def ends_within(entry: QueueEntry, guess_s: float, window_s: float) -> bool:
+    """Whether a job is likely to end in time, by its limit or by a guess of its run time."""
+    return entry.max_run_s <= window_s or guess_s * _TYPICAL_SHARE <= window_s
 
 
 class WaitingJobs:
@@ -127,7 +149,7 @@ class WaitingJobs:
             constraints = replace(constraints, avoid=constraints.avoid + closed)
             request_class = request_class._replace(constraints=constraints)
         class_queue = self.class_queues.get(request_class) or ClassQueue(request_class)
-        return QueueEntry(sort_key, timing.ends_by_s(job, 0), job, class_queue)
+        return QueueEntry(sort_key, timing.ends_by_s(job, 0), job, class_queue, kinds_of(job))
 
     def add(self, job: Job, sort_key: SortKey, now_s: float) -> None:
         entry = self.entries[job.id] = self.entry_for(job, sort_key, now_s)

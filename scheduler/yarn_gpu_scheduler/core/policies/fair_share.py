@@ -3,7 +3,12 @@
 import math
 
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.model.policy import SortKey, SortKeyResult
+from yarn_gpu_scheduler.core.model.policy import (
+    DEFAULT_RESERVE_AFTER_S,
+    ReserveAfter,
+    SortKey,
+    SortKeyResult,
+)
 from yarn_gpu_scheduler.core.model.shares import Shares
 
 
@@ -16,6 +21,7 @@ class FairShare:
     """
 
     strict = False
+    reserve_after: ReserveAfter = DEFAULT_RESERVE_AFTER_S
     max_nominations = math.inf
 
     def __init__(self, shares: Shares | None = None) -> None:

@@ -3,13 +3,14 @@
 import math
 
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.model.policy import SortKey, SortKeyResult
+from yarn_gpu_scheduler.core.model.policy import ReserveAfter, SortKey, SortKeyResult
 
 
 class Fifo:
     """The first job that does not fit blocks the rest. Priorities are ignored."""
 
     strict = True
+    reserve_after: ReserveAfter = "strict"
     shares = None
     max_nominations = math.inf
 

@@ -1,15 +1,21 @@
-"""The default policy, `gpu-fifo`: arrival order within each priority, with backfill."""
+"""The default policy, `gpu-fifo`: arrival order within each priority, where later jobs may pass."""
 
 import math
 
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.model.policy import SortKey, SortKeyResult
+from yarn_gpu_scheduler.core.model.policy import (
+    DEFAULT_RESERVE_AFTER_S,
+    ReserveAfter,
+    SortKey,
+    SortKeyResult,
+)
 
 
 class GpuFifo:
     """A job's key never changes, so only a higher priority or a guarantee can push the job back."""
 
     strict = False
+    reserve_after: ReserveAfter = DEFAULT_RESERVE_AFTER_S
     shares = None
     max_nominations = math.inf
 

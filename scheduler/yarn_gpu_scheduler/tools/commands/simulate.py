@@ -12,6 +12,7 @@ from yarn_gpu.cli import destination, options
 from yarn_gpu.errors import BadInputError
 
 if TYPE_CHECKING:
+    from yarn_gpu_scheduler.core.model.policy import ReserveAfter
     from yarn_gpu_scheduler.tools.simulator.engine import TraceJob
     from yarn_gpu_scheduler.tools.simulator.report import Summary
 
@@ -41,9 +42,22 @@ def _partitions(
 
 def _seconds(_context: click.Context, _parameter: click.Parameter, text: str | None) -> Any:
     try:
-        return text if text is None else parse_duration_s(re.sub(r"^([0-9.]+)$", r"\1s", text))
+        return text if text is None else parse_duration_s(_with_unit(text))
     except ValueError as error:
         raise click.BadParameter(f"{error}.") from None
+
+
+def _reserve_after(_context: click.Context, _parameter: click.Parameter, text: str | None) -> Any:
+    from yarn_gpu_scheduler.config.file import parse_reserve_after
+
+    try:
+        return text if text is None else parse_reserve_after(_with_unit(text))
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+def _with_unit(text: str) -> str:
+    return re.sub(r"^([0-9.]+)$", r"\1s", text)
 
 
 def _not_nan(_context: click.Context, _parameter: click.Parameter, value: float | None) -> Any:
@@ -83,6 +97,13 @@ def _not_nan(_context: click.Context, _parameter: click.Parameter, value: float 
     default="gpu-fifo",
     metavar="NAME",
     help="fifo, gpu-fifo (default), fair or fair-share.",
+)
+@click.option(
+    "--reserve-after",
+    callback=_reserve_after,
+    metavar="DURATION",
+    help="The wait after which nodes are reserved for the first job, or strict, or never. "
+    "Default: 1h, or 1d under fair.",
 )
 @click.option(
     "--lend", is_flag=True, help="Lend a partition's idle GPUs to other partitions' jobs."
@@ -126,6 +147,7 @@ def command(
     partitions: dict[str, int] | None,
     gpus_per_node: int,
     policy: str,
+    reserve_after: "ReserveAfter | None",
     lend: bool,
     launch_delay_s: float,
     stop_cost_s: float | None,
@@ -162,6 +184,7 @@ def command(
             jobs,
             partitions=partitions,
             policy=policy,
+            reserve_after=reserve_after,
             gpus_per_node=gpus_per_node,
             lend=lend,
             launch_delay_s=launch_delay_s,
@@ -223,12 +246,19 @@ def _history(local: bool) -> "list[TraceJob]":
 
 
 def _describe(policy: str, summary: "Summary") -> list[str]:
+    by_kind = []
+    if summary.mean_delay_saving_s is not None and summary.mean_delay_not_saving_s is not None:
+        by_kind = [
+            ("Mean delay, jobs that save", _time(summary.mean_delay_saving_s)),
+            ("Mean delay, other jobs", _time(summary.mean_delay_not_saving_s)),
+        ]
     return output.table(
         [
             ("Policy", policy),
             ("Jobs", f"{summary.jobs:,}"),
             ("Mean completion", _time(summary.mean_completion_s)),
             ("Mean delay", _time(summary.mean_delay_s)),
+            *by_kind,
             ("95% delayed at most", _time(summary.p95_delay_s)),
             ("Worst delay", _time(summary.max_delay_s)),
             ("Stops", f"{summary.stops:,}"),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError
+from yarn_gpu_scheduler.core.model.policy import ReserveAfter
 from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
 from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.tools.simulator.pool import Pool, Run, ScheduleRow
@@ -43,6 +44,7 @@ class JobResult(NamedTuple):
     duration_s: float
     end_s: float
     stops: int
+    can_save: bool
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ def simulate(
     *,
     partitions: Mapping[str, int],
     policy: str,
+    reserve_after: ReserveAfter | None = None,
     gpus_per_node: int = 8,
     lend: bool = False,
     launch_delay_s: float = 0,
@@ -69,7 +72,8 @@ def simulate(
     """Replays the jobs under a policy.
 
     `partitions` gives each queue's number of nodes, and {"": N} is one shared pool. With `lend`,
-    all queues share the nodes, and each partition becomes its queue's guarantee.
+    all queues share the nodes, and each partition becomes its queue's guarantee. Without
+    `reserve_after`, the policy's default applies.
     """
     if policy not in POLICIES:
         raise BadInputError(f"There is no policy {policy!r}. Use one of: {', '.join(POLICIES)}.")
@@ -111,12 +115,23 @@ def simulate(
     schedule = []
     # Partitions that do not lend are independent, so each has its own scheduler and policy.
     for name, its_runs in by_pool.items():
-        pool = Pool(settings, POLICIES[policy](), nodes[name], gpus_per_node, launch_delay_s)
+        ordering = POLICIES[policy]()
+        if reserve_after is not None:
+            ordering.reserve_after = reserve_after
+        pool = Pool(settings, ordering, nodes[name], gpus_per_node, launch_delay_s)
         schedule += pool.replay(its_runs)
     schedule.sort(key=lambda row: row.start_s)
     return Result(
         [
-            JobResult(job.name, job.gpus, job.submit_s, run.duration_s, run.end_s, run.stops)
+            JobResult(
+                job.name,
+                job.gpus,
+                job.submit_s,
+                run.duration_s,
+                run.end_s,
+                run.stops,
+                run.job.request.can_save,
+            )
             for job, run in zip(jobs, runs, strict=True)
         ],
         schedule,

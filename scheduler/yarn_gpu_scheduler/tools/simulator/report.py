@@ -17,6 +17,9 @@ class Summary:
     jobs: int
     mean_completion_s: float
     mean_delay_s: float
+    # The same for the jobs that can checkpoint, and for the others. Each is None with no such job.
+    mean_delay_saving_s: float | None
+    mean_delay_not_saving_s: float | None
     p95_delay_s: float
     max_delay_s: float
     stops: int
@@ -29,6 +32,10 @@ def delay_s(job: JobResult) -> float:
     return max(0.0, round(job.end_s - job.submit_s - job.duration_s, 6))
 
 
+def _mean_delay_s(jobs: list[JobResult]) -> float | None:
+    return round(statistics.fmean(map(delay_s, jobs)), 3) if jobs else None
+
+
 def summarise(result: Result, gpus: int) -> Summary:
     jobs = result.jobs
     delays = sorted(map(delay_s, jobs))
@@ -38,6 +45,8 @@ def summarise(result: Result, gpus: int) -> Summary:
         jobs=len(jobs),
         mean_completion_s=round(statistics.fmean(job.end_s - job.submit_s for job in jobs), 3),
         mean_delay_s=round(statistics.fmean(delays), 3),
+        mean_delay_saving_s=_mean_delay_s([job for job in jobs if job.can_save]),
+        mean_delay_not_saving_s=_mean_delay_s([job for job in jobs if not job.can_save]),
         p95_delay_s=round(delays[math.ceil(0.95 * len(delays)) - 1], 3),
         max_delay_s=round(delays[-1], 3),
         stops=sum(job.stops for job in jobs),

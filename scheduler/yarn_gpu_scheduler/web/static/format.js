@@ -48,3 +48,10 @@ export function moment(s) {
   const day = DAY.format(s * 1000);
   return day === DAY.format() ? clock(s) : `${day}, ${clock(s)}`;
 }
+
+/** When a waiting job may start, and what that rests on, from the answer to `ExplainJob`. */
+export function startEstimate(why) {
+  if (!why.start_time) return ["No estimate", why.no_estimate];
+  const basis = why.start_is_guess ? "a guess from finished jobs" : "by time limits";
+  return [`In about ${duration(why.start_in)}`, `${moment(seconds(why.start_time))}, ${basis}`];
+}

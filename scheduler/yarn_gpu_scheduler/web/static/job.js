@@ -3,7 +3,7 @@
 import { call, poll } from "./api.js";
 import { curves } from "./curves.js";
 import { h, patch } from "./dom.js";
-import { ago, count, counted, duration, moment, seconds } from "./format.js";
+import { ago, count, counted, duration, startEstimate } from "./format.js";
 import { logs } from "./logs.js";
 import { checkpoints, details, gpuUse, outputs, sweep } from "./panels.js";
 import {
@@ -131,12 +131,13 @@ function summary(job, why) {
   const left = progress?.time_left == null ? "" : `About ${duration(progress.time_left)} left`;
   const unsaved = job.unsaved == null ? "" : ` · ${duration(job.unsaved)} unsaved`;
   const waits = job.state === "PENDING" && why;
+  const [estimate, basis] = waits ? startEstimate(why) : [];
   return [
     waits &&
       stat(
         why.position ? `Number ${count(why.position)} in the queue` : "Not in the queue yet",
-        why.start_time ? `Within ${duration(why.start_in)}` : "No estimate",
-        note(why.start_time ? `Starts by ${moment(seconds(why.start_time))}` : why.no_estimate),
+        estimate,
+        note(basis),
       ),
     stat(
       "Step",

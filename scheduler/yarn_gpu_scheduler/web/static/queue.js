@@ -2,7 +2,7 @@
 
 import { Refusal, call, poll } from "./api.js";
 import { h, patch } from "./dom.js";
-import { ago, count, duration, moment, seconds, words } from "./format.js";
+import { ago, count, duration, startEstimate, words } from "./format.js";
 import {
   button,
   empty,
@@ -95,10 +95,9 @@ function waiting(parent, common) {
   function starts(job) {
     const { why } = estimates.get(job.id) ?? {};
     if (!why) return h("span.muted", "…");
-    if (!why.start_time)
-      return [h("span.muted", "No estimate"), h("span.muted.small.block", why.no_estimate)];
-    const at = seconds(why.start_time);
-    return [`Within ${duration(why.start_in)}`, h("span.muted.small.block", `By ${moment(at)}`)];
+    const [estimate, basis] = startEstimate(why);
+    const headline = why.start_time ? estimate : h("span.muted", estimate);
+    return [headline, h("span.muted.small.block", basis)];
   }
 
   function draw() {

@@ -42,6 +42,8 @@ def test_fifo_gives_the_figures_and_the_schedule_worked_out_on_paper(figures):
         "jobs": 3,
         "mean_completion_s": round((1000 + 1090 + 1130) / 3, 3),
         "mean_delay_s": (990 + 1080) / 3,
+        "mean_delay_saving_s": (990 + 1080) / 3,
+        "mean_delay_not_saving_s": None,
         "p95_delay_s": 1080,
         "max_delay_s": 1080,
         "stops": 0,
@@ -61,7 +63,11 @@ def test_fifo_gives_the_figures_and_the_schedule_worked_out_on_paper(figures):
     ("flags", "mean_delay_s"),
     [
         ("--nodes 1", 990 / 3),
-        ("--nodes 1 --checkpoint-share 0", (990 + 1080) / 3),
+        ("--nodes 1 --checkpoint-share 0", 990 / 3),
+        ("--nodes 1 --checkpoint-share 0 --reserve-after never", 990 / 3),
+        ("--nodes 1 --checkpoint-share 0 --reserve-after 11s", 990 / 3),
+        ("--nodes 1 --checkpoint-share 0 --reserve-after 10", (990 + 1080) / 3),
+        ("--nodes 1 --checkpoint-share 0 --reserve-after strict", (990 + 1080) / 3),
         ("--nodes 1 --gpus-per-node 16", 0),
         ("--nodes 2 --launch-delay 1m", 60),
         ("--partitions vision=1,speech=1", 990 / 3),
@@ -70,6 +76,19 @@ def test_fifo_gives_the_figures_and_the_schedule_worked_out_on_paper(figures):
 )
 def test_each_option_reaches_the_replay(figures, flags, mean_delay_s):
     assert figures(f"t.csv {flags}")["mean_delay_s"] == mean_delay_s
+
+
+def test_a_wrong_reserve_after_names_what_is_allowed(simulate):
+    result = simulate("t.csv --nodes 1 --reserve-after soon")
+    assert (result.returncode, "strict or never" in result.stderr) == (2, True)
+
+
+def test_jobs_that_save_and_those_that_do_not_each_have_their_delay(simulate, figures):
+    # This seed lets only `big` save.
+    line = "t.csv --nodes 1 --checkpoint-share 0.5 --seed 10"
+    found = figures(line)
+    assert (found["mean_delay_saving_s"], found["mean_delay_not_saving_s"]) == (990, 0)
+    assert "Mean delay, jobs that save  990 s" in simulate(line).stdout
 
 
 def test_a_stop_lengthens_the_next_attempt(figures):
