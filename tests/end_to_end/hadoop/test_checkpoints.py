@@ -44,7 +44,6 @@ def test_a_job_of_three_slices_ends_with_the_weights_of_an_uninterrupted_run(yar
 PACE = '        say(f"step {step}"), time.sleep(0.15)\n'
 
 
-@pytest.mark.extended
 def test_shards_merge_on_hdfs_a_taken_name_is_kept_and_damage_is_skipped(yarn):
     yarn.hdfs("-mkdir", "-p", "/models/step-10")
     odd = "(folder / 'a #?%20 é').write_text(str(run.rank))"
@@ -64,7 +63,6 @@ def test_shards_merge_on_hdfs_a_taken_name_is_kept_and_damage_is_skipped(yarn):
     ]
 
 
-@pytest.mark.extended
 def test_a_checkpoint_with_a_corrupt_block_is_skipped(yarn):
     save = "(folder / 'weights').write_text(f'the weights of step {step}' * 100)"
     job = counter(yarn, {"steps": 10, "step_s": 0, "in_save": save}, {"every": "5 steps"})

@@ -7,7 +7,6 @@ from harness import until
 pytestmark = pytest.mark.hadoop
 
 
-@pytest.mark.extended
 def test_yarns_pages_for_the_application_lead_to_the_jobs_page(yarn, gate):
     job = yarn.gated(gate)
     application = yarn.until_state(job, "RUNNING")["allocations"][-1]["application_id"]

@@ -7,7 +7,6 @@ from harness import ROOT
 pytestmark = pytest.mark.hadoop
 
 
-@pytest.mark.extended
 def test_doctor_finds_the_one_trap_in_the_sandbox_and_runs_its_gang(yarn, tmp_path):
     config = json.loads((yarn.layout.root / "scheduler.yaml").read_text())
     config["queues"] = {"default": {}, "small": {"yarn_queue": "limited"}}

@@ -37,7 +37,6 @@ def gone(process):
     return True
 
 
-@pytest.mark.extended
 def test_a_job_runs_as_its_owner_after_the_driver_was_killed_and_then_frozen(yarn):
     hdfs = yarn.conf.get("fs.defaultFS")
     yarn.hdfs("-mkdir", "-p", "/user/user1")
@@ -69,7 +68,6 @@ def test_a_job_runs_as_its_owner_after_the_driver_was_killed_and_then_frozen(yar
     until(lambda: gone(driver), 30)
 
 
-@pytest.mark.extended
 def test_a_driver_that_waits_for_yarn_is_not_taken_for_frozen(yarn, tmp_path):
     """It has two threads for calls, so here its ping gets no answer."""
 

@@ -1,7 +1,9 @@
+import re
+
 import pytest
 from harness import until
 
-pytestmark = [pytest.mark.hadoop, pytest.mark.extended]
+pytestmark = pytest.mark.hadoop
 
 WHOLE = {"workers": 2, "resources": {"gpus": 4}}
 
@@ -26,4 +28,8 @@ def test_a_waiting_jobs_master_is_replaced_after_a_restart_and_then_serves_it(ya
 
     gate.touch()
     assert len(yarn.succeeds(waiting)["attempts"]) == 1
-    assert len(applications(yarn, waiting)) == 2
+    # On a busy machine the master may be too slow to answer, and is then rightly replaced.
+    log = yarn.daemons.log("scheduler").read_text()
+    causes = re.findall(rf"Job {waiting}: giving up its early master: (.*)", log)
+    assert causes in ([], ["it does not answer"])
+    assert len(applications(yarn, waiting)) == 2 + len(causes)

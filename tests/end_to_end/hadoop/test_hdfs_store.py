@@ -185,7 +185,6 @@ def test_safe_mode_is_an_outage_for_writes_alone(yarn, store):
     assert (store.read("new") == LARGE, store._names("")) == (True, ["new", "old"])
 
 
-@pytest.mark.extended
 def test_a_frozen_namenode_is_an_outage(yarn, store, monkeypatch):
     yarn.freeze("namenode")
     with monkeypatch.context() as patch:
@@ -194,7 +193,6 @@ def test_a_frozen_namenode_is_an_outage(yarn, store, monkeypatch):
             store.names("")
 
 
-@pytest.mark.extended
 def test_having_no_datanode_is_an_outage_for_reads_and_writes(yarn, store):
     yarn.kill("datanode")
     with pytest.raises(OutageError):

@@ -12,7 +12,6 @@ from environments import uploaded
 pytestmark = pytest.mark.hadoop
 
 
-@pytest.mark.extended
 def test_a_virtualenv_with_mpi_is_uploaded_once_and_cached_by_each_node(yarn, tmp_path):
     venv = environments.venv(tmp_path / "venv")
     (tmp_path / "requirements.txt").write_text(environments.MPI_REQUIREMENTS)
@@ -63,7 +62,6 @@ def test_a_virtualenv_with_mpi_is_uploaded_once_and_cached_by_each_node(yarn, tm
     assert [line.count("/filecache/") for line in cached[0]] == [2, 2]
 
 
-@pytest.mark.extended
 def test_a_job_does_not_run_on_the_node_where_yarn_ignores_its_image(yarn):
     job = yarn.submit("echo ran", runtime={"image": "team/train:1"})
     status = yarn.until_state(job, "FAILED")
