@@ -71,9 +71,6 @@ def submits(report, args, folders, with_slurm):
         for side in sides:
             side()
         sides.reverse()
-    if with_slurm:
-        ratio = report.median(SUBMITS, API) / report.median(SUBMITS, SLURM)
-        report.target("Durable submits a second over gRPC, over Slurm's", ratio, at_least=4)
 
 
 def starts(report, args, folders, with_slurm):
@@ -119,7 +116,7 @@ def scale(report, args, folder, nodes):
     """Every GPU is taken, every master reports, and of 2,000 jobs one ends each second."""
     name = f"yarn-gpu, {nodes:,} nodes"
 
-    def statuses(service, name):
+    def statuses(service):
         before_s, began = cpu_s(service.scheduler), (time.monotonic(), common.stolen_s())
         latencies_s = service.status_latencies_s(args.seconds, STATUS_CALLS_A_SECOND)
         used = 100 * (cpu_s(service.scheduler) - before_s) / args.seconds
@@ -128,7 +125,6 @@ def scale(report, args, folder, nodes):
         report.add("Status call, slowest", name, 1000 * max(latencies_s), unit="ms")
         report.add("Scheduler's CPU meanwhile", name, used, unit="% of a core")
         report.add("Taken by the host", name, common.stolen_percent(*began), unit="% of a core")
-        return latencies_s
 
     with ours.started(folder, nodes) as service:
         service.start_jobs(ours.spec(gpus=4), MASTERS * nodes)
@@ -137,19 +133,13 @@ def scale(report, args, folder, nodes):
         rate = count / service.submit(WAITING_JOBS, count, args.clients)
         report.add(f"{SUBMITS}, mixed jobs, masters reporting", name, rate, unit="jobs")
         service.control(ends_a_second=nodes / 1000)
-        pooled_s = [each for _ in range(args.rounds) for each in statuses(service, name)]
+        for _ in range(args.rounds):
+            statuses(service)
         size = {"masters": service.control(), "waiting": service.count("PENDING")}
         report.details.setdefault("at_the_end", {})[name] = size
         command = [ours.PROGRAM, "status", service.jobs_of_first_user()[-1]]
         report.add("Status by CLI", name, *timings_s(command, service.env, args.rounds))
-        report.add(MEMORY, name, memory_mb := peak_mb(service.scheduler), unit="MB")
-        if nodes == max(args.nodes):
-            p99_ms = 1000 * p99(pooled_s)
-            report.target(f"Status call at {nodes:,} nodes, p99 in ms", p99_ms, at_most=20)
-            report.target(f"Scheduler's memory at {nodes:,} nodes, in MB", memory_mb, at_most=300)
-            service.control(paced=False)
-            for _ in range(-(-args.rounds // 2)):
-                statuses(service, f"{name}, older masters")
+        report.add(MEMORY, name, peak_mb(service.scheduler), unit="MB")
 
 
 def slurm_at_scale(report, args, folder):

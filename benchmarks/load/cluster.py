@@ -37,8 +37,6 @@ class Application:
 
 class Cluster:
     def __init__(self):
-        # False: masters report each second whatever they are told, as older ones do.
-        self.paced = True
         self._ends_a_second = 0
         self._addresses, self._used, self._pages = {}, {}, {}
         self._applications = {}
@@ -132,7 +130,6 @@ class Cluster:
 
     def post_control(self, **changes):
         """Returns how many masters have their ranks running."""
-        self.paced = changes.get("paced", self.paced)
         self._ends_a_second = changes.get("ends_a_second", self._ends_a_second)
         return len(self._running())
 

@@ -59,7 +59,7 @@ class Master:
             self.report.ready.add(gpus=gpus)
 
     def _hear(self, message):
-        self._pacer.follow(message.heartbeat_s if self._cluster.paced else 0)
+        self._pacer.follow(message.heartbeat_s)
         if message.order.stop:
             self.end(message.order.stop)
         elif message.order.attempt and not self.report.attempt:

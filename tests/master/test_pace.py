@@ -1,6 +1,7 @@
 """Heartbeats slow down on a large cluster, and neither news nor finding a failure does."""
 
 import math
+from collections import Counter
 
 import pytest
 from simulation.world import simulate
@@ -69,6 +70,12 @@ def test_a_master_is_given_time_to_hear_of_a_quicker_pace():
         assert now_s > 2 * leases.SLOWEST_HEARTBEAT_S or not silences.is_quiet(FIRST, now_s)
     silences.heard_from(FIRST, 60)
     assert silences.is_quiet(FIRST, 63.5)
+
+
+def test_heartbeats_that_a_pause_has_bunched_up_spread_out_again():
+    waits_s = [heartbeat.until_heartbeat_s(4, number, 1234.5) for number in range(2000)]
+    assert all(0 < wait_s <= 4 for wait_s in waits_s)
+    assert max(Counter(int(10 * wait_s) for wait_s in waits_s).values()) <= 60
 
 
 @pytest.mark.slow

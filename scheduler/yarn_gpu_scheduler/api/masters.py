@@ -151,7 +151,8 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         def state() -> pb.SyncAllocationResponse:
             nonlocal ordered
             ordered, beat_s = order(), heartbeat.heartbeat_s(len(self._connections))
-            outbox.heartbeat_s = beat_s
+            now_s = self._engine.clock.now_s()
+            outbox.heartbeat_s = heartbeat.until_heartbeat_s(beat_s, job.number, now_s)
             return pb.SyncAllocationResponse(order=ordered, lease_from_s=from_s, heartbeat_s=beat_s)
 
         outbox = Outbox(state)

@@ -3,11 +3,22 @@
 from yarn_gpu.protocol import leases
 
 _HEARTBEATS_A_SECOND = 500
+_TURNS = 499
 
 
 def heartbeat_s(masters: int) -> float:
     """Return the interval between heartbeats. Leases and timeouts do not depend on it."""
     return min(leases.SLOWEST_HEARTBEAT_S, max(leases.HEARTBEAT_S, masters / _HEARTBEATS_A_SECOND))
+
+
+def until_heartbeat_s(beat_s: float, job_number: int, now_s: float) -> float:
+    """Return how long until a master's turn. On a large cluster each has its own part of the beat.
+
+    Timers that restart when they fire would bunch up at each pause, and then block other calls.
+    """
+    if beat_s == leases.HEARTBEAT_S:
+        return beat_s
+    return beat_s - (now_s - beat_s * (job_number % _TURNS) / _TURNS) % beat_s
 
 
 def extra_poll_delay_s(masters: int) -> float:
