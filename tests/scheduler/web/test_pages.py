@@ -127,6 +127,9 @@ def test_the_cluster_and_the_queue_follow_jobs_and_hide_those_of_others(served, 
     for text in (waiting, MARKUP, "It needs 8 GPUs", re.compile("In about [12]h")):
         expect(row).to_contain_text(text)
     expect(region(page, "Running").get_by_role("link")).to_have_text([own])
+    visit(page, f"{first.url}jobs/{waiting}")
+    expect(region(page, "Summary")).to_contain_text("Number 2 in the queue")
+    visit(page, f"{first.url}queue")
     user.client.cancel(waiting)
     expect(region(page, "Waiting")).to_contain_text("No job is waiting")
     expect(region(page, "Recent").locator("tbody tr").first).to_contain_text("Cancelled")
@@ -148,11 +151,11 @@ def test_the_cluster_and_the_queue_follow_jobs_and_hide_those_of_others(served, 
     visit(page, login(served.client).link.replace("/#", "/queue#"))
     expect(region(page, "Running")).to_contain_text("hidden-name")
     press(page, "Next page of waiting jobs")
-    expect(region(page, "Waiting").locator("tbody td:first-child")).to_have_text(["26", "27"])
+    expect(region(page, "Waiting").locator("tbody td b")).to_have_text(["Sweep turn"] * 2)
     region(page, "Waiting").locator("a.mono").last.press("Enter")
     expect(region(page, "Sweep")).to_contain_text(swept)
     expect(region(page, "Sweep").locator("[aria-current]")).to_contain_text("lr=25")
-    expect(region(page, "Summary")).to_contain_text("Number 27 in the queue")
+    expect(page.locator("main")).to_contain_text("Its sweep takes turns with other jobs")
     for url in (f"{first.url}jobs/{swept}", served.run("dashboard", "last").stdout.strip()):
         page.goto(url, wait_until="commit")
         expect(region(page, "Jobs").locator("td.mono")).to_have_text(list(map(str, range(26))))
