@@ -1,1 +1,1 @@
-"""The ApplicationMaster: gets the containers, holds the barrier and reports the outcome."""
+"""The master: gets a gang's containers, starts its ranks together and reports the outcome."""

@@ -270,7 +270,7 @@ class _Master:
 
         While the scheduler is away, renew the lease by checking that claim.
         """
-        # Until ranks have run there is no work to keep, so the job waits for room in the queue.
+        # No work is at stake yet, so a full store sends the job back to the queue at once.
         self._retries.waits_for_room = False
         checkpoints = await in_thread(self._publisher.claim)
         self._retries.waits_for_room = True

@@ -25,7 +25,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Task(_message.Message):
-    """What the scheduler, masters and workers all speak of. Not part of the public API.
+    """The messages that the scheduler, masters and workers share. Not part of the public API.
 
     All that a gang needs to know of its job.
     """
@@ -119,7 +119,7 @@ class Task(_message.Message):
     """The most that a worker stores of its working folder."""
     max_kept_files: _builtins.int
     silence_s: _builtins.float
-    """The allocation's `silence_timeout`, which its leases follow from. 0 stands for the least."""
+    """The allocation's `silence_timeout`, which its leases follow from. 0 means the minimum."""
     storage_timeout_s: _builtins.float
     """How long the gang may wait for a store that is out of service or full."""
     @_builtins.property

@@ -209,7 +209,7 @@ class AllocationReport(_message.Message):
 
     @_builtins.property
     def ready(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReadyWorker]:
-        """At the barrier, until GPUs are assigned: every worker."""
+        """Every worker, from when all are at the start barrier until their GPUs are assigned."""
 
     @_builtins.property
     def outcome(self) -> _gang_pb2.Outcome:
@@ -219,7 +219,7 @@ class AllocationReport(_message.Message):
     def training(self) -> _gang_pb2.Training: ...
     @_builtins.property
     def earlier(self) -> _gang_pb2.Outcome:
-        """The last attempt that has ended in these containers. All else is about the next one."""
+        """The last attempt that has ended in these containers. The other fields are about the next one."""
 
     @_builtins.property
     def gpu_use(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.GpuUse]: ...
@@ -295,7 +295,7 @@ class AllocationOrder(_message.Message):
     """Another job is waiting for this stop. Otherwise an upload may outlast the grace."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Worker]:
-        """With the GPUs that each may use."""
+        """The workers, with the GPUs that each may use."""
 
     @_builtins.property
     def run_for(self) -> _duration_pb2.Duration:

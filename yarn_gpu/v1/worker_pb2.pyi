@@ -266,14 +266,14 @@ class WorkerReport(_message.Message):
     address: _builtins.str
     """Where the other workers reach this one."""
     transferred_bytes: _builtins.int
-    """Grows while a download or an upload gets on."""
+    """It grows while a download or an upload makes progress."""
     restored: _builtins.str
     """Of the checkpoint last ordered: its name, and what is wrong with it if it is damaged."""
     damage: _builtins.str
     stopped: _builtins.bool
     """Its ranks were told to stop while some still ran, so their exits are no completion."""
     round: _builtins.int
-    """As last ordered. All else is about that round."""
+    """The generation, as last ordered. The rest of the report is about that generation."""
     log_error: _builtins.str
     """Why the end of its log could not be stored."""
     storing_files: _builtins.bool
@@ -311,13 +311,13 @@ class WorkerReport(_message.Message):
     def library(self) -> Global___LibraryReport: ...
     @_builtins.property
     def saves(self) -> _containers.RepeatedCompositeFieldContainer[Global___SavePart]:
-        """Until the master has settled them."""
+        """Each is listed until the master has published the save or given it up."""
 
     @_builtins.property
     def gpu_use(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.GpuUse]: ...
     @_builtins.property
     def host_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """This host's IP addresses, so that one which several hosts have can be shunned."""
+        """This host's IP addresses. The gang avoids any that several of its hosts have."""
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -465,7 +465,7 @@ class LibraryReport(_message.Message):
     def pulses(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankPulse]: ...
     @_builtins.property
     def stacks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStack]:
-        """Once they have been asked for and written to the log."""
+        """The ranks' stacks, once they have been asked for and written to the log."""
 
     @_builtins.property
     def logged(self) -> Global___LoggedSteps: ...
@@ -593,7 +593,7 @@ class SaveId(_message.Message):
     repeat: _builtins.int
     """Counts saves at one step, or captures."""
     capture: _builtins.bool
-    """A capture of the job's own folders, and no save of the library's."""
+    """This is a capture of a plain command's folders, not a save through the library."""
     def __init__(
         self,
         *,
@@ -611,7 +611,7 @@ Global___SaveId: _TypeAlias = SaveId  # noqa: Y015
 
 @_typing.final
 class SavePart(_message.Message):
-    """One worker's share of a save."""
+    """One worker's part of a save."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -787,7 +787,7 @@ class WorkerOrder(_message.Message):
     """The gang has waited for its store for as long as it may, so no call is retried."""
     @_builtins.property
     def start(self) -> Global___Start:
-        """Set once the barrier is passed."""
+        """It is set once the start barrier has opened."""
 
     @_builtins.property
     def restore(self) -> _checkpoint_pb2.Checkpoint:
@@ -807,7 +807,7 @@ class WorkerOrder(_message.Message):
     def pause(self) -> Global___Pause: ...
     @_builtins.property
     def left_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """As in the last checkpoint that was published."""
+        """The paths that the last published checkpoint left out."""
 
     def __init__(
         self,
@@ -843,7 +843,7 @@ Global___WorkerOrder: _TypeAlias = WorkerOrder  # noqa: Y015
 
 @_typing.final
 class Fence(_message.Message):
-    """One round of agreeing on a step to save at."""
+    """A save barrier, through which the ranks agree on a step to save at."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -889,11 +889,11 @@ class Start(_message.Message):
     """A lower worker tells the master of the files that all of them have only restored."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of each worker."""
+        """The address of each worker."""
 
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Gpu]:
-        """This worker's own."""
+        """This worker's own GPUs."""
 
     @_builtins.property
     def rank_ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -901,7 +901,7 @@ class Start(_message.Message):
 
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For the top of the log."""
+        """Lines for the top of the log."""
 
     @_builtins.property
     def ambiguous_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -1,1 +1,1 @@
-"""One for each container: prepares it, then starts and watches its ranks."""
+"""The worker: prepares its container, and then starts and watches its ranks."""

@@ -134,7 +134,7 @@ class Attempt:
     def _ranks_changed(self) -> None:
         if self._report.phase == wire.WORKER_PHASE_SUCCEEDED:
             self._saves.ranks_ended(well=not self._report.stopped)
-            # Until the last look says otherwise, the loss of this worker would lose results.
+            # Until the last scan of its folders shows otherwise, this worker has unstored results.
             self._report.storing_files |= self._files.final is None
         self._context.changed()
 

@@ -1,4 +1,4 @@
-"""One use of a worker's container: prepare, wait at the barrier, run the ranks, and end them."""
+"""One use of a worker's container: prepare, wait at the start barrier, run and end the ranks."""
 
 import asyncio
 import errno
@@ -49,7 +49,7 @@ class Generation:
         self._changed = changed
         self._transferred_bytes = 0
         self._retries = Retries(host.open_store, host)
-        # Until ranks have run there is no work to keep, so the job waits for room in the queue.
+        # No work is at stake yet, so a full store sends the job back to the queue at once.
         self._retries.waits_for_room = False
         self._order = wire.WorkerOrder()
         self._ordered = asyncio.Event()

@@ -97,7 +97,7 @@ class Engine:
         now_s = self.clock.now_s()
         try:
             instructions = self._core.handle(event, now_s)
-            saved = [order.job for order in instructions if isinstance(order, ev.SaveJob)]
+            saved = [each.job for each in instructions if isinstance(each, ev.SaveJob)]
             nodes = [o for o in instructions if isinstance(o, ev.SaveDrain | ev.SaveHealth)]
             if saved or nodes:
                 if not self._transaction:
@@ -108,11 +108,11 @@ class Engine:
                     self._journal.save(job, type(event).__name__, now_s)
                     for indexer in self.indexers:
                         indexer(job)
-                for order in nodes:
-                    if isinstance(order, ev.SaveDrain):
-                        self._journal.save_drain(order.node, order.reason)
+                for instruction in nodes:
+                    if isinstance(instruction, ev.SaveDrain):
+                        self._journal.save_drain(instruction.node, instruction.reason)
                     else:
-                        self._journal.save_health(order.node, order.health)
+                        self._journal.save_health(instruction.node, instruction.health)
         except Exception as error:
             self._stop(error)
         self._uncommitted += instructions
@@ -151,17 +151,17 @@ class Engine:
                 transaction.close()
             except Exception as error:
                 self._stop(error)
-        for order in instructions:
-            if isinstance(order, ev.SaveJob):
-                self._log_change(order.job)
-                if order.job.attempt is None:
-                    self.gpu_use.pop(order.job.id, None)
-        for order in instructions:
+        for instruction in instructions:
+            if isinstance(instruction, ev.SaveJob):
+                self._log_change(instruction.job)
+                if instruction.job.attempt is None:
+                    self.gpu_use.pop(instruction.job.id, None)
+        for instruction in instructions:
             for listener in self.listeners:
-                listener(order)
-            if isinstance(order, ev.SaveJob | ev.ShowJob):
-                for watcher, progress in self._watchers.get(order.job.id, ()):
-                    if progress or isinstance(order, ev.SaveJob):
+                listener(instruction)
+            if isinstance(instruction, ev.SaveJob | ev.ShowJob):
+                for watcher, progress in self._watchers.get(instruction.job.id, ()):
+                    if progress or isinstance(instruction, ev.SaveJob):
                         watcher()
 
     def _log_change(self, job: Job) -> None:

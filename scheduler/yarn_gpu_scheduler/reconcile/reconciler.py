@@ -115,7 +115,7 @@ class Reconciler:
 
         In that order, a restarted scheduler knows what still runs before it starts anything.
         """
-        settled = [
+        launched = [
             name
             for job, allocation in self._engine.placed()
             if ("start", name := ev.AllocationId(job.id, allocation.number)) not in self._busy
@@ -124,7 +124,7 @@ class Reconciler:
         running = await in_thread(self._backend.applications)
         self.early.forget(early - running.keys())
         slow: list[ev.AllocationId] = []
-        for name in settled:
+        for name in launched:
             self._check(name, running, slow)
         self._explained = self._explained if self._explained < len(slow) else 0
         for name in slow[self._explained : self._explained + _MAX_EXPLAINED]:

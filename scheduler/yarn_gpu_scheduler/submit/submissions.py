@@ -30,8 +30,8 @@ from yarn_gpu_scheduler.files.runtimes import check_runtime
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.spool import KEEP_SNAPSHOTS_S, Spool
 from yarn_gpu_scheduler.submit import resuming, sizes
-from yarn_gpu_scheduler.submit.admission import Admission
 from yarn_gpu_scheduler.submit.checkpoint_copy import CheckpointCopier, copied
+from yarn_gpu_scheduler.submit.eligibility import Eligibility
 from yarn_gpu_scheduler.submit.pipelines import Pipelines
 from yarn_gpu_scheduler.submit.queue_times import impose_times
 
@@ -69,7 +69,7 @@ class Submissions:
         self._folders = folders
         self._stores, self._environments, self._rng = stores, environments, rng
         self._checkpoints = Checkpoints(config, stores)
-        self._admission = Admission(config, engine)
+        self._eligibility = Eligibility(config, engine)
         self._pipelines = Pipelines(engine)
         self.copier = CheckpointCopier(engine, self._checkpoints)
         self._group = GroupCommit(engine)
@@ -79,7 +79,7 @@ class Submissions:
 
     async def upload(self, pieces: AsyncIterable[bytes], user: str) -> str:
         def needed() -> set[str]:
-            jobs = self._admission.unfinished(user)
+            jobs = self._eligibility.unfinished(user)
             return {self._engine.task(job_id).snapshot_id for job_id in jobs}
 
         quota_mib = self._config.access.max_uploads_per_user_mib
@@ -107,7 +107,7 @@ class Submissions:
         """Queue the request's job and return it. For a sweep, queue all and return the first."""
         owner = caller.name
         try:
-            whole, spec = await self._admit(request, caller)
+            whole, spec = await self._checked_specs(request, caller)
         except YarnGpuError:
             # A repeat gets its job, even if the rules have changed since.
             if first := self.repeated(request, owner):
@@ -138,7 +138,7 @@ class Submissions:
         number, spec = self._last_number + 1, self._pipelines.pinned(spec, caller)
         count = whole.sweep.size if whole.sweep else 1
         ids = [_new_id(number + index, self._rng) for index in range(count)]
-        self._admission.check_room(owner, ids[0], len(ids))
+        self._eligibility.check_room(owner, ids[0], len(ids))
         task = Task(
             job_id=ids[0],
             owner=owner,
@@ -160,27 +160,29 @@ class Submissions:
     def _queue(self, request: SubmitJobRequest, made: _NewJobs, copy_from: str) -> Job:
         jobs, tasks, spec = made
         ids = [job.id for job in jobs]
-        self._admission.check_room(jobs[0].owner, ids[0], len(ids))
+        self._eligibility.check_room(jobs[0].owner, ids[0], len(ids))
         self._pipelines.gate_new(jobs, spec, copy_from)
         event = ev.SweepSubmitted(jobs) if jobs[0].sweep else ev.JobSubmitted(jobs[0])
         self._enqueue(event, tasks, request.secrets, request.request_id)
         return jobs[0]
 
-    async def _admit(self, request: SubmitJobRequest, caller: Caller) -> tuple[JobSpec, JobSpec]:
+    async def _checked_specs(
+        self, request: SubmitJobRequest, caller: Caller
+    ) -> tuple[JobSpec, JobSpec]:
         """Check the request, and return the spec as it was given and that of its first job."""
         whole = JobSpec.from_proto(request.spec)
-        await self._admission.check(caller, caller.name, whole)
+        await self._eligibility.check(caller, caller.name, whole)
         return whole, await in_thread(sweeps.first_of, whole, request) if whole.sweep else whole
 
     async def dry_run(self, message: spec_pb2.JobSpec, caller: Caller) -> Job:
         """Return the first job that a submit would queue now, or raise its refusal."""
         owner = caller.name
-        whole, spec = await self._admit(SubmitJobRequest(spec=message), caller)
+        whole, spec = await self._checked_specs(SubmitJobRequest(spec=message), caller)
         spec = self._pipelines.pinned(spec, caller)
         blank = Job(
             "new", self._last_number + 1, owner, self._engine.clock.now_s(), JobRequest(0, NOTHING)
         )
-        self._admission.check_room(owner, blank.id, whole.sweep.size if whole.sweep else 1)
+        self._eligibility.check_room(owner, blank.id, whole.sweep.size if whole.sweep else 1)
         task = Task(job_id=blank.id, owner=owner, folder=f"{self._job_root}/{blank.id}")
         job = self._apply(blank, task, spec, SubmitJobRequest(), dict.fromkeys(spec.secrets, ""))
         self._pipelines.gate_new([job], spec)
@@ -198,7 +200,7 @@ class Submissions:
             if checked == (spec, len(old.attempts), old.state):
                 break
             checked = (spec, len(old.attempts), old.state)
-            await self._admission.check(caller, old.owner, spec)
+            await self._eligibility.check(caller, old.owner, spec)
             resuming.check_request(old, request)
             if request.checkpoint:
                 chosen = await in_thread(self._checkpoints.find, task, request.checkpoint)
@@ -269,8 +271,8 @@ class Submissions:
     ) -> Job:
         """Return the job as `spec` describes it, or refuse it. Also fill in the task."""
         task.spec.CopyFrom(spec.to_proto())
-        queue = self._admission.queue(spec.queue)
-        self._admission.check_room(job.owner, job.id)
+        queue = self._eligibility.queue(spec.queue)
+        self._eligibility.check_room(job.owner, job.id)
         self._check(request, spec, task, given)
         asked, fewer = sizes.within_devices(
             sizes.request_for(spec, fixed_workers), job.request.devices

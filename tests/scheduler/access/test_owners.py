@@ -21,7 +21,7 @@ from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 from yarn_gpu_scheduler.access.authentication import Authenticator, Caller
 from yarn_gpu_scheduler.config.file import Access, Config, Queue, Yarn, load_config
 from yarn_gpu_scheduler.state.identity import Identity
-from yarn_gpu_scheduler.submit.admission import Admission
+from yarn_gpu_scheduler.submit.eligibility import Eligibility
 
 OWN_GROUP = grp.getgrgid(os.getgid()).gr_name
 TRUSTING = Access(trust_all_users=True)
@@ -113,8 +113,8 @@ def test_a_reload_changes_who_may_use_a_queue(shared):
 
 
 def admit(config, caller, queue="default"):
-    admission = Admission(config, SimpleNamespace(jobs={}, indexers=[]))
-    asyncio.run(admission.check(caller, caller.name, JobSpec(command="true", queue=queue)))
+    eligibility = Eligibility(config, SimpleNamespace(jobs={}, indexers=[]))
+    asyncio.run(eligibility.check(caller, caller.name, JobSpec(command="true", queue=queue)))
 
 
 def test_groups_come_from_the_hosts_accounts(tmp_path):

@@ -1,4 +1,4 @@
-"""A job's working folder, frozen at submit as a gzipped tar."""
+"""A job's `workdir`, frozen at submit as a gzipped tar."""
 
 from yarn_gpu.bundles.snapshot.listing import Listing
 from yarn_gpu.bundles.snapshot.packing import checksums, pack, unpack

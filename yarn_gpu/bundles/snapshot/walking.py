@@ -1,4 +1,4 @@
-"""Walks a working folder, and decides for each path whether it is shipped. Reads no content."""
+"""Walks a job's `workdir`, and decides for each path whether it is shipped. Reads no content."""
 
 import contextlib
 import heapq

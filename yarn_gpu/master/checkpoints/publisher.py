@@ -145,7 +145,7 @@ class Publisher:
         """Add the workers' files to the checkpoint, and move their uploads into one folder."""
         left_out = set(map(os.fsdecode, checkpoint.left_out))
         # Until it is moved, an upload's path begins with its worker's folder.
-        shares = {
+        by_worker = {
             worker: [
                 replace(entry, stored_path=f"{worker}/{entry.stored_path}")
                 for entry in map(files.from_message, part.files)
@@ -153,7 +153,7 @@ class Publisher:
             ]
             for worker, part in enumerate(parts)
         }
-        merged = [entry for entry in merge(shares) if entry.kind != Kind.REMOVED]
+        merged = [entry for entry in merge(by_worker) if entry.kind != Kind.REMOVED]
         if len(merged) > files.MAX_FILES:
             raise OSError(f"a checkpoint may have {files.MAX_FILES:,} files and folders")
         shown, earlier = files.side_by_side(merged), self._earlier_content()

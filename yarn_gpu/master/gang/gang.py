@@ -87,7 +87,7 @@ class Gang:
         self._storage = StorageWait(task.storage_timeout_s, now_s)
         self._stop = Stop()
         self._ending = Ending(self._workers, self._saves, self._stop)
-        # These three are by the real clock. All other times are by the working clock.
+        # These three are by `GangClock.real_s`. All other times are by its `working_s`.
         self._lease_end_s: float = before._lease_end_s if before else now_s + leases.MASTER_LEASE_S
         self._start_s = now_s
         self._time_limit_s = math.inf
@@ -191,7 +191,7 @@ class Gang:
         return is_current and report != worker.report
 
     def _take_report(self, worker: WorkerState, report: wire.WorkerReport) -> bool:
-        """Returns False if only progress changed. That can wait, and a large gang has much."""
+        """Returns False if only progress changed, which is frequent and can wait for a tick."""
         before, worker.granted, worker.report = worker.report, True, report
         if report.transferred_bytes > before.transferred_bytes:
             self._barrier.note_progress(self._now_s)

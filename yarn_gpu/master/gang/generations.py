@@ -27,6 +27,6 @@ class Generations:
         instructions = self.gang.handle(event, now_s)
         if not (instructions and self.gang.restarts_in_place):
             return instructions
-        # Orders and reports are read only when they are sent, so the old gang's last are dropped.
+        # Orders and reports are read only when they are sent, so the old gang's are dropped.
         self.gang = self._new_gang(now_s, before=self.gang)
         return [ev.ReopenFolder(), *self.gang.handle(ev.TimePassed(), now_s)]

@@ -95,7 +95,7 @@ class SaveCoordinator:
 
     def start(self, restored: Checkpoint, now_s: float) -> None:
         self._due_s = now_s + self._every_s
-        # Until such a job attaches, stray files must not become its newest checkpoint.
+        # If the library made the checkpoint, no capture of stray files may take its place.
         self._resumed_from_library = restored.HasField("step") and not self._has_pattern_or_signal
         if restored.name:
             self._restored_only_folders = not (restored.files or restored.HasField("step"))
@@ -137,7 +137,7 @@ class SaveCoordinator:
         self._stop_s = now_s
         self._give_up_s = now_s + 0.75 * grace_s
         self._signal_at_s = now_s + min(_FIRST_STEP_S, grace_s / 4)
-        # The other half is for the program's handler, and for the upload.
+        # The second half of the grace is left for the program's signal handler and the upload.
         self._hurry_at_s = now_s + grace_s / 2
 
     def postpone(self, delay_s: float) -> None:
@@ -195,7 +195,7 @@ class SaveCoordinator:
             self._due_s = now_s + self._every_s
 
     def _ask_plain(self, reports: Reports, now_s: float, *, wanted: bool) -> None:
-        """Capture the folders of a command that saves by itself, or for a stop signal it."""
+        """Pause a plain command. Then capture its folders, or signal it if it has to stop."""
         stops = self._stop_s is not None
         if stops and not self.order.pause.stops:
             self._pauses.begin(stops=True)
@@ -246,7 +246,7 @@ class SaveCoordinator:
     def _capture(self, now_s: float) -> SaveKey:
         self._begin_save(now_s)
         self._captures += 1
-        # Only after a signal does its time say how long the program needs.
+        # Only a capture for a stop includes the time that the program needs to save.
         measured = self._stop_s is not None
         key = SaveKey(True, 0, self._captures)
         self._open[key] = _OpenSave(self._latest.began_s, self._requested, measured)
@@ -258,14 +258,14 @@ class SaveCoordinator:
 
     def follow(self, reports: Reports, lost: Sequence[bool], now_s: float) -> ev.Publish | None:
         """Take in the workers' reports. Saves are published in order, one at a time."""
-        parts = [{key_of(part.id): part for part in report.saves} for report in reports]
-        mentioned = set[SaveKey]().union(*parts)
+        by_worker = [{key_of(part.id): part for part in report.saves} for report in reports]
+        mentioned = set[SaveKey]().union(*by_worker)
         new = mentioned - self._open.keys() - self._settled.keys()
         self._dropped |= self._abandoned and bool(new)
         if any(not key.capture for key in new):
             self._has_library_saves = self.uses_library = True
         if key := self._paused_for:
-            phases = (own.get(key, wire.SavePart()).phase for own in parts)
+            phases = (own.get(key, wire.SavePart()).phase for own in by_worker)
             if all(phase > wire.SAVE_PHASE_WRITING for phase in phases):
                 self._paused_for = None
                 self._pauses.end()
@@ -282,48 +282,48 @@ class SaveCoordinator:
         self._settled = {key: good for key, good in self._settled.items() if key in needed}
         publish = None
         for key in sorted(self._open):
-            shares = [own.get(key, wire.SavePart()) for own in parts]
-            if any(share.stops for share in shares):
-                alone = sum(share.entered for share in shares) == 1
+            parts = [own.get(key, wire.SavePart()) for own in by_worker]
+            if any(part.stops for part in parts):
+                alone = sum(part.entered for part in parts) == 1
                 self.order.lone_saver = alone and now_s >= self._give_up_s
-                self.order.release |= all(s.phase > wire.SAVE_PHASE_WRITING for s in shares)
+                self.order.release |= all(s.phase > wire.SAVE_PHASE_WRITING for s in parts)
             slow_s = (now_s - self._open[key].began_s) // _SLOW_SAVE_S * _SLOW_SAVE_S
             if slow_s > self.training.save_time.seconds:
                 self._measure(slow_s)
             if self.publishing is None and key == min(self._open):
-                publish = self._publish(key, shares, lost)
+                publish = self._publish(key, parts, lost)
         self._write_order()
         return publish
 
     def _publish(
-        self, key: SaveKey, shares: list[wire.SavePart], lost: Sequence[bool]
+        self, key: SaveKey, parts: list[wire.SavePart], lost: Sequence[bool]
     ) -> ev.Publish | None:
-        waiting = [index for index, s in enumerate(shares) if s.phase != wire.SAVE_PHASE_DONE]
+        waiting = [index for index, s in enumerate(parts) if s.phase != wire.SAVE_PHASE_DONE]
         if not all(lost[index] for index in waiting):
             return None
         self.lost_worker = bool(waiting)
         if waiting:
             self._without_worker.add(key)
         errors = [f"worker {index} was lost" for index in waiting]
-        errors += [f"on worker {index}, {s.error}" for index, s in enumerate(shares) if s.error]
+        errors += [f"on worker {index}, {s.error}" for index, s in enumerate(parts) if s.error]
         if errors:
-            self._failures[key] = ev.Published(None, errors[0], any(s.outage for s in shares))
+            self._failures[key] = ev.Published(None, errors[0], any(s.outage for s in parts))
         self.publishing = key
-        is_wanted = not errors and (not key.capture or self._is_checkpoint(key, shares))
-        return ev.Publish(id_of(key), tuple(shares) if is_wanted else ())
+        is_wanted = not errors and (not key.capture or self._is_checkpoint(key, parts))
+        return ev.Publish(id_of(key), tuple(parts) if is_wanted else ())
 
-    def _is_checkpoint(self, key: SaveKey, shares: list[wire.SavePart]) -> bool:
+    def _is_checkpoint(self, key: SaveKey, parts: list[wire.SavePart]) -> bool:
         """Whether a capture has a state that is fit to resume from, and new."""
         if self._has_library_saves:
             # The capture began before the script's first step, and a library save has overtaken it.
             return False
-        if unfinished := next((share.unfinished for share in shares if share.unfinished), ""):
+        if unfinished := next((part.unfinished for part in parts if part.unfinished), ""):
             self._unfinished[key] = unfinished
             return False
         # What a job puts in its checkpoint folder is meant to come back, whatever its name.
         if self._open[key].needs_new_state and not self._wrote_checkpoint_dir:
-            return any(share.state_changed for share in shares)
-        return any(share.changed for share in shares)
+            return any(part.state_changed for part in parts)
+        return any(part.changed for part in parts)
 
     def published(self, result: ev.Published, now_s: float) -> None:
         key, self.publishing = self.publishing, None

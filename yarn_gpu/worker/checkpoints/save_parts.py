@@ -22,10 +22,10 @@ from yarn_gpu.worker.setup.preparation import WorkerContext
 _log = logging.getLogger(__name__)
 # With this many saves unpublished a rank waits, or a slow store would fill the node's disk.
 _MAX_OPEN = 2
-# A rank that has saved waits for its worker's other ranks, and then for a look at the kept folders.
-# Otherwise the files of its next step would come back with this one. It waits so long for a rank
-# that takes part in saves, for one that has yet to show whether it does, and for the look.
-_SAVER_WAIT_S, _NEWCOMER_WAIT_S, _LOOK_WAIT_S = 30.0, 1.0, 2.0
+# A rank that has saved waits for its worker's other ranks, and then for a scan of the kept folders.
+# Otherwise the files of its next step would be restored with this one. These are the longest waits
+# for a rank that takes part in saves, for one that has yet to show whether it does, and for a scan.
+_SAVER_WAIT_S, _NEWCOMER_WAIT_S, _SCAN_WAIT_S = 30.0, 1.0, 2.0
 _POLL_S = 0.005
 
 
@@ -130,8 +130,8 @@ class SaveParts:
             await asyncio.sleep(_POLL_S)
         # A rank that is still saving has them noted when it leaves.
         if save.pending or save.entered.keys() <= save.left:
-            looking = asyncio.wrap_future(self._pending_listing(save))
-            await asyncio.wait([looking], timeout=_LOOK_WAIT_S)
+            scanning = asyncio.wrap_future(self._pending_listing(save))
+            await asyncio.wait([scanning], timeout=_SCAN_WAIT_S)
 
     def _wait_for_others_s(self, key: SaveKey, save: _Save) -> float:
         others = self._steps.keys() - save.left - self._non_savers

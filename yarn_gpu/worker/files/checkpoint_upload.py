@@ -1,4 +1,4 @@
-"""Uploads one worker's share of the files that lie in a checkpoint's own place. Calls block.
+"""Uploads one worker's part of the files that lie in a checkpoint's own place. Calls block.
 
 Those are the folder of a `checkpoint()` block, or a plain command's YARN_GPU_CHECKPOINT_DIR.
 """

@@ -1,1 +1,1 @@
-"""Prepares a container before the barrier: its folders, environment and variables."""
+"""Prepares a container before the start barrier: its folders, environment and variables."""

@@ -1,4 +1,4 @@
-"""What a worker gets ready before the barrier. Calls block."""
+"""What a worker gets ready before the start barrier. Calls block."""
 
 import hashlib
 import os
@@ -133,7 +133,7 @@ class WorkerContext:
             self._make_kept_folders()
 
     def folder_env(self) -> dict[str, str]:
-        """The folders' variables. Call it after the barrier, when the shared one is restored."""
+        """Call it after the start barrier, when a shared checkpoint folder has been restored."""
         env = {
             "YARN_GPU_CHECKPOINT_DIR": str(self.checkpoint_dir.path),
             "YARN_GPU_OUTPUT_DIR": str(self.output_dir),

@@ -1,4 +1,4 @@
-"""Brings a checkpoint back onto a worker, before the barrier. Calls block."""
+"""Brings a checkpoint back onto a worker, before the start barrier. Calls block."""
 
 import bisect
 import os

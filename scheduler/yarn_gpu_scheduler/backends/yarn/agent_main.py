@@ -1,4 +1,4 @@
-"""The `__main__.py` of the runtime's archive: `python runtime MODULE [ARGUMENT...]`."""
+"""The `__main__.py` of the agent archive: `python runtime MODULE [ARGUMENT...]`."""
 
 import os
 import runpy

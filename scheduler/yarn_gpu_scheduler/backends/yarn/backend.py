@@ -142,7 +142,7 @@ class YarnBackend:
                 script=agent_archive.start_script(python, "yarn_gpu.worker"),
                 files={
                     **extras.files,
-                    agent_archive.FOLDER: self._published.runtime,
+                    agent_archive.FOLDER: self._published.agent_archive,
                     WORKER_FILE: str(credentials_dir / WORKER_FILE),
                 },
                 env={**env, "CLASSPATH": self._classpath, **extras.env},
@@ -160,7 +160,7 @@ class YarnBackend:
             resources=_resources(self.settings.master),
             script=agent_archive.start_script(python, "yarn_gpu.master", "yarn"),
             files={
-                agent_archive.FOLDER: self._published.runtime,
+                agent_archive.FOLDER: self._published.agent_archive,
                 MASTER_JAR: self._published.master_jar,
                 MASTER_FILE: str(credentials_dir / MASTER_FILE),
             },

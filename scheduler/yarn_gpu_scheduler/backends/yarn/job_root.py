@@ -13,7 +13,7 @@ from yarn_gpu.hadoop import site
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.storage.store import Store
-from yarn_gpu_scheduler.backends.yarn import agent_archive as runtime
+from yarn_gpu_scheduler.backends.yarn import agent_archive
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.hadoop import login
@@ -25,7 +25,7 @@ SHARED_MODE = 0o1733
 class Published(NamedTuple):
     """The files that the scheduler has stored on HDFS for its containers."""
 
-    runtime: skein.File
+    agent_archive: skein.File
     master_jar: skein.File
     # What Hadoop calls the scheduler.
     account: str
@@ -41,11 +41,11 @@ def publish(config: Config, conf: HadoopConf) -> Published:
     try:
         if shared:
             account = _share(url)
-        url = _runtime_folder(url, default, account)
+        url = _agent_folder(url, default, account)
         # Whoever owned this folder could put their code into every user's containers.
         store = HdfsStore(url, account if shared else None, file_mode=0o644)
         store.make_folder(0o755)
-        archive = runtime.publish(store, site.for_containers(conf))
+        archive = agent_archive.publish(store, site.for_containers(conf))
         jar = publish_master_jar(store, config.yarn.master_heartbeat_s)
     except OSError as error:
         raise YarnGpuError(f"Cannot write to {url}: {error}. Check job_root.") from error
@@ -82,7 +82,7 @@ def _share(job_root: str) -> str:
     return (ours or found).owner
 
 
-def _runtime_folder(job_root: str, default_file_system: str, account: str) -> str:
+def _agent_folder(job_root: str, default_file_system: str, account: str) -> str:
     scheme = default_file_system.partition("://")[0]
     if job_root.startswith(f"{scheme}:///"):
         job_root = default_file_system + job_root.removeprefix(f"{scheme}://")

@@ -15,7 +15,7 @@ from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine.engine import Engine
 
 
-class Admission:
+class Eligibility:
     """Applies the operator's rules to a submit. It reads the reloadable queues each time."""
 
     def __init__(self, config: Config, engine: Engine) -> None:
