@@ -30,7 +30,8 @@ QUEUES = ("a", "b", "c")
 
 
 class Load:
-    def __init__(self, policy: str, nodes: int) -> None:
+    def __init__(self, policy: str, nodes: int, checkpoint_share: float) -> None:
+        self.checkpoint_share = checkpoint_share
         queues = {name: QueueLimits(guaranteed_gpus=nodes) for name in QUEUES}
         self.core = Scheduler(Settings(master=MASTER, queues=queues), POLICIES[policy]())
         self.names = [f"n{number}" for number in range(nodes)]
@@ -73,7 +74,7 @@ class Load:
             queue=chance.choice(QUEUES),
             priority=int(chance.random() < 0.05),
             time_limit_s=chance.choice([None, chance.uniform(3600, 86400)]),
-            can_save=chance.random() < 0.7,
+            can_save=chance.random() < self.checkpoint_share,
         )
         job = Job(str(self.submitted), self.submitted, owner, self.now_s, request)
         self.settle(ev.JobSubmitted(job))
@@ -96,10 +97,7 @@ def ended(job: Job, reason: EndReason) -> ev.Event:
     return ev.AllocationEnded(name, Outcome(reason, "", exits_confirmed=True))
 
 
-def measure(
-    policy: str, nodes: int, waiting: int, seconds: int, waited_s: float
-) -> dict[str, list[float]]:
-    load = Load(policy, nodes)
+def measure(load: Load, waiting: int, seconds: int, waited_s: float) -> dict[str, list[float]]:
     load.poll()
     load.fill(waiting)
     load.now_s += waited_s
@@ -123,12 +121,14 @@ def main() -> None:
     parser.add_argument("--policy", choices=POLICIES, action="append")
     parser.add_argument("--seconds", type=int, default=1000, help="simulated; one job ends in each")
     parser.add_argument("--waited", type=parse_duration_s, default=0, metavar="DURATION")
+    parser.add_argument("--checkpoint-share", type=float, default=0.7)
     parser.add_argument("--by-event", action="store_true", help="a row for each kind of event too")
     args = common.parse(parser, nodes=20, waiting=[30], seconds=10)
     report = common.Report("event_cost", args)
     for policy in args.policy or POLICIES:
         for waiting in args.waiting:
-            by_event = measure(policy, args.nodes, waiting, args.seconds, args.waited)
+            load = Load(policy, args.nodes, args.checkpoint_share)
+            by_event = measure(load, waiting, args.seconds, args.waited)
             rows = {policy: [cost for costs in by_event.values() for cost in costs]}
             for name, costs in (rows | by_event if args.by_event else rows).items():
                 case = f"{name if name == policy else f'{policy}, {name}'}, {waiting:,} waiting"

@@ -112,7 +112,7 @@ class Reasons:
         if lack := self._lacks[request_class]:
             return lack
         if (reserved := planner.last_cycle.reserved) and (rooms := reserved.before(entry)):
-            return Wait("QUEUE_ORDER", _kept_out_by(rooms))
+            return Wait("QUEUE_ORDER", _kept_out_by(rooms, now_s))
         if not (earlier := planner.last_cycle.held_back_by(entry)):
             return Wait("QUEUE_ORDER", "It is behind earlier jobs.")
         message = f"It is behind job {earlier.job.id}, which is waiting for resources."
@@ -233,12 +233,12 @@ def _reserved_for(reserved: ReservedRoom) -> str:
     return f"It has waited for reserve_after, so {_what_is_reserved(reserved)} reserved for it."
 
 
-def _kept_out_by(rooms: Sequence[ReservedRoom]) -> str:
+def _kept_out_by(rooms: Sequence[ReservedRoom], now_s: float) -> str:
     """Says why a job that fits does not start, and what would let it."""
-    first = min(rooms, key=ReservedRoom.window_s)
+    first = min(rooms, key=ReservedRoom.lent_until_s)
     way = "a checkpoint that it can save within the scheduler's max_grace"
-    if first.window_s() >= 60:
-        way = f"a time_limit under {format_duration(first.window_s() // 60 * 60)}, or with {way}"
+    if (window_s := first.lent_until_s() - now_s) >= 60:
+        way = f"a time_limit under {format_duration(window_s // 60 * 60)}, or with {way}"
     return (
         f"It is behind job {first.entry.job.id}, which has waited for reserve_after, so "
         f"{_what_is_reserved(first)} reserved for that job. It could pass with {way}."

@@ -18,6 +18,10 @@ from yarn_gpu_scheduler.core.planning.preemption import PreemptionPlan, room_if_
 from yarn_gpu_scheduler.core.planning.reservations import Reservations, ReservationsInForce
 from yarn_gpu_scheduler.core.planning.waiting import ClassQueue, QueueEntry, ends_within
 
+# Guesses change as jobs end, so they have no index. The class queues share this many of them in
+# their search for jobs that are short enough to borrow what is reserved.
+_GUESSES_PER_CYCLE = 2000
+
 
 class Start(NamedTuple):
     """A cycle's decision that a job can start on these nodes."""
@@ -61,6 +65,7 @@ class SchedulingCycle:
         self.reserved = reservations and ReservationsInForce(
             reservations, cluster, now_s, self._candidates
         )
+        self._depth = 0
         self._heap: list[QueueEntry] = []
         self._returning: set[str] = set()
 
@@ -71,6 +76,7 @@ class SchedulingCycle:
         """
         self._heap = [*firsts, *returning]
         heapq.heapify(self._heap)
+        self._depth = _GUESSES_PER_CYCLE // max(1, len(firsts))
         self._returning = {entry.job.id for entry in returning}
 
     def next_start(self) -> Start | None:
@@ -163,7 +169,7 @@ class SchedulingCycle:
         touched = on_caps + [each for each in on_nodes if each.needs().keys() & start.nodes]
         if not touched:
             return start
-        window_s = min(each.window_s() for each in touched)
+        window_s = min(each.lent_until_s() for each in touched) - self._now_s
         if ends_within(first, guesses.left_s(first.job, self._now_s), window_s):
             return start
         if not on_caps:
@@ -174,7 +180,9 @@ class SchedulingCycle:
             if elsewhere := self._find_start(first, workers, forced, offers, others):
                 return elsewhere
         if window_s > 0 and (
-            shorter := first.class_queue.next_likely_within(first.sort_key, window_s, guesses)
+            shorter := first.class_queue.next_likely_within(
+                first.sort_key, window_s, guesses, self._depth
+            )
         ):
             heapq.heappush(self._heap, shorter)
         return None

@@ -13,7 +13,7 @@ from yarn_gpu_scheduler.core.cluster.quotas import Cap
 from yarn_gpu_scheduler.core.model.guesses import Guesses
 from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
-from yarn_gpu_scheduler.core.planning.reserved_room import Reservation, ReservedRoom
+from yarn_gpu_scheduler.core.planning.reserved_room import LikelyEnds, Reservation, ReservedRoom
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 
 
@@ -22,6 +22,7 @@ class Reservations:
 
     def __init__(self, after_s: float, guesses: Guesses) -> None:
         self.after_s, self.guesses = after_s, guesses
+        self.ends = LikelyEnds(guesses)
         self.by_job: dict[str, Reservation] = {}
 
     def copy(self) -> "Reservations":
@@ -80,8 +81,9 @@ class ReservationsInForce:
             self.next_due = min(self.next_due, (due_s, job_id))
             return None
         kept = self._reservations.by_job.setdefault(job_id, Reservation(now_s))
+        ends = self._reservations.ends
         room = self.by_job[job_id] = ReservedRoom(
-            entry, kept, self.guesses, now_s, self._candidates, waits_for=waits_for, rivals=rivals
+            entry, kept, ends, now_s, self._candidates, waits_for=waits_for, rivals=rivals
         )
         return room
 

@@ -32,9 +32,32 @@ _AGE_TO_MOVE = 1 / 3
 _AGE_TO_LEND = 1 / 2
 # Ten run times say little about the rare long job, so a running job's own age counts as two more.
 _DOUBT = 2
-# Guessing for every node is slow in a large cluster, so the time between such reviews grows by this
-# much for each node. In between, only the nodes that changed are looked at again.
-_REVIEW_S_PER_NODE = 0.05
+# Guessing is too slow to repeat for a large cluster at every event. So one cycle looks at only this
+# many nodes more than the job needs, and a guess is kept a little longer for each further node.
+_NODES_PER_CYCLE = 150
+_KEPT_S_PER_NODE = 0.05
+
+
+class LikelyEnds:
+    """Guesses when running jobs will end, for all reservations."""
+
+    def __init__(self, guesses: Guesses) -> None:
+        self._guesses = guesses
+        self._ends_s: dict[Holding, float] = {}
+        self._guessed_s = -math.inf
+        # The version grows whenever the guesses are dropped.
+        self.version = 0
+
+    def expire(self, now_s: float, nodes: int) -> None:
+        if now_s >= self._guessed_s + _KEPT_S_PER_NODE * max(0, nodes - _NODES_PER_CYCLE):
+            self._ends_s, self._guessed_s, self.version = {}, now_s, self.version + 1
+
+    def of(self, holding: Holding, now_s: float) -> float:
+        if (end_s := self._ends_s.get(holding)) is None:
+            end_s = self._ends_s[holding] = now_s + self._guesses.left_s(holding.job, now_s, _DOUBT)
+        end_s = min(end_s, holding.ends_by_s)
+        # With no limit and nothing learnt, a job is taken to be halfway through.
+        return end_s if end_s < math.inf else 2 * now_s - holding.start_s
 
 
 @dataclass(slots=True)
@@ -48,8 +71,10 @@ class Reservation:
     taken_s: dict[str, float] = field(default_factory=dict)
     # For each node that the job accepts, when it is likely to have room for one more worker.
     openings_s: dict[str, list[float]] = field(default_factory=dict)
-    # When all the openings were last guessed, and the cluster's change count when any were.
-    reviewed_s: float = -math.inf
+    # If the job waits for a cap, the jobs that are likely to make room under it.
+    under_cap: list[Holding] | None = None
+    # The version of the likely ends and the cluster's change count that those two rest on.
+    ends_version: int = 0
     change_count: int = 0
 
 
@@ -63,7 +88,7 @@ class ReservedRoom:
         self,
         entry: QueueEntry,
         kept: Reservation,
-        guesses: Guesses,
+        ends: LikelyEnds,
         now_s: float,
         candidates: Callable[[QueueEntry], PreemptionCandidates],
         *,
@@ -72,10 +97,10 @@ class ReservedRoom:
     ) -> None:
         """`rivals` are the reservations of earlier jobs, which have the first choice of nodes."""
         self.entry, self.waits_for, self._rivals = entry, waits_for, rivals
-        self._guesses, self._now_s, self._candidates = guesses, now_s, candidates
+        self._ends, self._now_s, self._candidates = ends, now_s, candidates
         self._kept = kept
         self._needs: dict[str, Resources] | None = None
-        self._window_s = -math.inf
+        self._lent_until_s = -math.inf
 
     def needs(self) -> dict[str, Resources]:
         """Returns what the job needs on each reserved node."""
@@ -83,10 +108,10 @@ class ReservedRoom:
             self._needs = self._work_out()
         return self._needs
 
-    def window_s(self) -> float:
-        """Returns for how long a later job may borrow what is reserved."""
+    def lent_until_s(self) -> float:
+        """Returns the time by which a job that borrows what is reserved has to end."""
         self.needs()
-        return self._window_s
+        return self._lent_until_s
 
     def spare(self, offers: Sequence[Offer], size: Resources) -> list[Offer]:
         """Returns the offers without what is reserved."""
@@ -101,15 +126,18 @@ class ReservedRoom:
 
     def _work_out(self) -> dict[str, Resources]:
         candidates, kept, now_s = self._candidates(self.entry), self._kept, self._now_s
+        self._ends.expire(now_s, len(candidates.cluster.total))
+        if kept.ends_version != self._ends.version:
+            kept.openings_s, kept.under_cap, kept.ends_version = {}, None, self._ends.version
         if self.waits_for:
-            self._widen_window(self._under_cap(candidates, self.waits_for), kept.since_s)
+            self._lend_behind(self._under_cap(candidates, self.waits_for), kept.since_s)
             return {}
         nodes = candidates.nodes.difference(*(rival.needs() for rival in self._rivals))
         if not (kept.workers and nodes >= kept.workers.keys()) or self._may_move(candidates):
             kept.workers = self._choose(candidates, nodes)
             kept.taken_s = {node: kept.taken_s.get(node, now_s) for node in kept.workers}
         for node, taken_s in kept.taken_s.items():
-            self._widen_window(self._in_the_way(candidates, node), taken_s)
+            self._lend_behind(self._in_the_way(candidates, node), taken_s)
         size, master = self.entry.request_class.size, candidates.cluster.settings.master
         return {node: size.times(count).plus(master) for node, count in kept.workers.items()}
 
@@ -123,24 +151,26 @@ class ReservedRoom:
             for _, holding in self._in_the_way(candidates, node)
         )
 
-    def _widen_window(self, ends: Iterable[tuple[float, Holding | None]], taken_s: float) -> None:
+    def _lend_behind(self, ends: Iterable[tuple[float, Holding | None]], taken_s: float) -> None:
         """Lends the room until these jobs end. One that started after `taken_s` is a borrower."""
         for end_s, holding in ends:
             if holding and (holding.start_s < taken_s or self._has_run_for(holding, _AGE_TO_LEND)):
-                self._window_s = max(self._window_s, end_s - self._now_s)
+                self._lent_until_s = max(self._lent_until_s, end_s)
 
     def _choose(self, candidates: PreemptionCandidates, nodes: frozenset[str]) -> Counter[str]:
         """Returns the nodes that are likely to clear first, or none if there are too few."""
         kept, cluster = self._kept, candidates.cluster
         wanted = self.entry.request_class.min_workers
-        if self._now_s >= kept.reviewed_s + _REVIEW_S_PER_NODE * len(nodes):
-            kept.openings_s, kept.reviewed_s = {}, self._now_s
         for node in cluster.changed_since(kept.change_count) if kept.openings_s else ():
             kept.openings_s.pop(node, None)
         kept.change_count = cluster.change_count
-        for node in nodes.difference(kept.openings_s):
+        unknown = sorted(
+            nodes.difference(kept.openings_s),
+            key=lambda node: (node not in kept.workers, -cluster.free(node).gpus, node),
+        )
+        for node in unknown[: wanted + _NODES_PER_CYCLE]:
             kept.openings_s[node] = self._openings_on(candidates, node)
-        openings = [(at_s, node) for node in nodes for at_s in kept.openings_s[node]]
+        openings = [(at_s, node) for node in nodes for at_s in kept.openings_s.get(node, ())]
         first = heapq.nsmallest(wanted, openings) if len(openings) >= wanted else []
         return Counter(node for _, node in first)
 
@@ -180,20 +210,22 @@ class ReservedRoom:
                 return
         yield math.inf, None
 
-    def _under_cap(
-        self, candidates: PreemptionCandidates, cap: Cap
-    ) -> Iterator[tuple[float, Holding]]:
-        """Yields the jobs that have to end before the cap has room."""
-        excess = cap.excess(self.wanted(candidates.cluster.settings.master))
-        holdings = candidates.cluster.quotas.counted_by(cap)
-        for holding in filter(candidates.may_stop, holdings):
-            excess = excess.minus(holding.total)
-        for end_s, holding in self._by_end(candidates, holdings):
-            if excess == NOTHING:
-                break
-            if excess.minus(holding.total) != excess:
+    def _under_cap(self, candidates: PreemptionCandidates, cap: Cap) -> list[tuple[float, Holding]]:
+        """Returns the jobs that have to end before the cap has room."""
+        kept, cluster = self._kept, candidates.cluster
+        if kept.under_cap is None:
+            excess = cap.excess(self.wanted(cluster.settings.master))
+            holdings, kept.under_cap = cluster.quotas.counted_by(cap), []
+            for holding in filter(candidates.may_stop, holdings):
                 excess = excess.minus(holding.total)
-                yield end_s, holding
+            for _, holding in self._by_end(candidates, holdings):
+                if excess == NOTHING:
+                    break
+                if excess.minus(holding.total) != excess:
+                    excess = excess.minus(holding.total)
+                    kept.under_cap.append(holding)
+        left = [each for each in kept.under_cap if cluster.holdings.get(each.job.id) is each]
+        return self._by_end(candidates, left)
 
     def wanted(self, master: Resources) -> Resources:
         """Returns what the job needs under each of its caps."""
@@ -203,12 +235,6 @@ class ReservedRoom:
         self, candidates: PreemptionCandidates, holdings: Iterable[Holding]
     ) -> list[tuple[float, Holding]]:
         """Returns the jobs that would not give way, with their likely ends, earliest first."""
-        now_s, ends = self._now_s, []
-        for holding in holdings:
-            if not candidates.may_stop(holding):
-                left_s = self._guesses.left_s(holding.job, now_s, _DOUBT)
-                end_s = min(holding.ends_by_s, now_s + left_s)
-                # With no limit and nothing learnt, a job is taken to be halfway through.
-                ends.append((end_s if end_s < math.inf else 2 * now_s - holding.start_s, holding))
-        ends.sort(key=itemgetter(0))
-        return ends
+        staying = [holding for holding in holdings if not candidates.may_stop(holding)]
+        ends = [(self._ends.of(holding, self._now_s), holding) for holding in staying]
+        return sorted(ends, key=itemgetter(0))

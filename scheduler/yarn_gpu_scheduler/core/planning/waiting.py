@@ -20,8 +20,6 @@ from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 
 _SORT_KEY = attrgetter("sort_key")
-# Guesses change as jobs end, so they have no index, and a search through them has to be limited.
-_GUESSES_PER_SEARCH = 1000
 # A guess is a mean, which a few long jobs raise, so most jobs end a little before it.
 _TYPICAL_SHARE = 0.9
 
@@ -98,11 +96,14 @@ class ClassQueue:
         return None
 
     def next_likely_within(
-        self, sort_key: SortKey, longest_s: float, guesses: Guesses
+        self, sort_key: SortKey, longest_s: float, guesses: Guesses, depth: int
     ) -> "QueueEntry | None":
-        """Returns the next entry that its limit or a guess says will run for at most that long."""
+        """Returns the next entry that its limit or a guess says will run for at most that long.
+
+        Only the next `depth` entries get a guess.
+        """
         first = bisect_right(self.entries, sort_key, key=_SORT_KEY)
-        for entry in self.entries[first : first + _GUESSES_PER_SEARCH]:
+        for entry in self.entries[first : first + depth]:
             if ends_within(entry, guesses.run_s(entry.kinds), longest_s):
                 return entry
         return self.next_after(sort_key, longest_s)
