@@ -27,7 +27,7 @@ STACK_VARIABLE = "YARN_GPU_STACK_FILE"
 Row = Tuple[int, float, Dict[str, Any]]
 
 
-class WorkerHost:
+class WorkerLink:
     """A run's link to its worker: JSON lines over a socket, and a slot for each step's number."""
 
     def __init__(self, path: str, rank: int, world_size: int) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from yarn_gpu.training._hosts import SOCKET_VARIABLE, FolderHost, Row, WorkerHost
+from yarn_gpu.training._hosts import SOCKET_VARIABLE, FolderHost, Row, WorkerLink
 from yarn_gpu.training._overwrites import refusing_overwrites
 from yarn_gpu.training._placement import Placement, check_one_gang, find_placement, torch_group
 
@@ -56,10 +56,10 @@ class Run:
         self._pid = os.getpid()
         self._placement = find_placement()
         rank, world_size = self._placement.rank, self._placement.world_size
-        self._host: WorkerHost | FolderHost
+        self._host: WorkerLink | FolderHost
         if path := os.environ.get(SOCKET_VARIABLE):
             check_one_gang(self._placement)
-            self._host = WorkerHost(path, rank, world_size)
+            self._host = WorkerLink(path, rank, world_size)
         else:
             self._host = FolderHost(rank, world_size)
         facts = self._host.facts
@@ -114,7 +114,7 @@ class Run:
         found, known = find_placement(), self._placement
         # Once a group has ended, the variables describe the process that started it again.
         if found != known and (found.world_size > known.world_size or torch_group()):
-            if isinstance(self._host, WorkerHost):
+            if isinstance(self._host, WorkerLink):
                 check_one_gang(found)
             self._placement = found
             self._host.move(found.rank, found.world_size)
@@ -240,7 +240,7 @@ class Run:
         if self._saving:
             raise RuntimeError("One checkpoint() block cannot be inside another.")
         placement = self._current_placement()
-        shares_folder = placement.local_size > 1 and isinstance(self._host, WorkerHost)
+        shares_folder = placement.local_size > 1 and isinstance(self._host, WorkerLink)
         last_step, repeat = self._last_save
         self._last_save = (self.step, repeat + 1 if self.step == last_step else 0)
         folder = self._host.begin(*self._last_save)
