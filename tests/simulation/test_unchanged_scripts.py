@@ -6,6 +6,7 @@ import pytest
 
 from simulation.scenes import staged
 from simulation.scripts import STYLES, Script
+from yarn_gpu_scheduler.core.model.events import CancelRequested
 
 pytestmark = pytest.mark.slow
 
@@ -87,3 +88,20 @@ def test_a_crash_in_a_save_leaves_no_torn_checkpoint_if_the_worker_hears_of_it_l
         scene.play()
         assert scene.counts["rank crashes while saving"] == 1
         assert [gang.ranks[0].first_step for gang in scene.promises.gangs.values()] == [0, 6]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_job_that_is_cancelled_in_its_last_save_does_not_succeed_without_that_save(style):
+    """Its other worker may own the shared checkpoint folder, and have scanned it too early."""
+    with staged() as scene:
+        script = Script(2, 0.1, False, 99, False, False, False, style, "", "checkpoint")
+        wish = scene.submit_unchanged(script, workers=2, gpus=0)
+
+        def cancel_while_saving(moment, _application):
+            if moment == "save" and all(rank.step == 2 for rank in scene.promises.running):
+                wish.cancelled = True
+                scene.at(0, lambda: scene.scheduler.engine.handle(CancelRequested(wish.id)))
+
+        scene.faults.moment = cancel_while_saving
+        scene.play()
+        assert scene.job(wish).state == "CANCELLED"

@@ -292,7 +292,9 @@ class WorkerReport(_message.Message):
     keeps_checkpoint_dir: _builtins.bool
     """Of the workers that share a checkpoint folder, this is the one that stores it."""
     finished: _builtins.bool
-    """Every rank had exited with code 0 before any of its processes was signalled."""
+    """Every rank had exited with code 0 before any process was signalled, and all that they wrote
+    will be stored.
+    """
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Free ports: one for the ranks to meet on, then under TensorFlow one for each rank."""

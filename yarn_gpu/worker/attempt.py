@@ -146,9 +146,11 @@ class Attempt:
         self._report.storing_files = True
         ended_well = self._report.phase == wire.WORKER_PHASE_SUCCEEDED
         finished = ended_well and not self._report.stopped
-        self._report.finished = finished and not self._shims.has_interrupted
         ends_with_save = ended_well and self._saves.is_at_last_save
         await asyncio.gather(
             self._monitor.finish(self._server.drain()),
             self._captures.ranks_ended(finished=finished, ends_with_save=ends_with_save),
         )
+        # The worker that stores a shared checkpoint folder may have missed our last writes.
+        may_lose_files = self._report.wrote_checkpoint_dir and not self._report.keeps_checkpoint_dir
+        self._report.finished = finished and not (self._shims.has_interrupted or may_lose_files)
