@@ -195,7 +195,7 @@ def measure(cluster, args, report):
                     report.add("Page load", name, loaded_ms / 1000)
                     assert page.locator(selector).count() >= least, page.inner_text("main")
                     if path == "queue":
-                        page.wait_for_selector("td.estimate:has-text('Within')")
+                        page.wait_for_selector("td.estimate:has-text('In about')")
                         report.add("First estimate", "", page.evaluate("performance.now()") / 1000)
                     if path.startswith("jobs"):
                         label = page.locator(".chart svg").get_attribute("aria-label")

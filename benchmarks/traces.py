@@ -58,7 +58,7 @@ CASES = {
 }
 
 
-# The baselines never stop a job, so it makes no difference to them which jobs can save.
+# The baselines stand for schedulers that know nothing of checkpoints, so they run with none.
 BASELINES = {"fifo": ("fifo", None), "first-fit": ("gpu-fifo", math.inf)}
 CONTENDERS = BASELINES | {name: (name, None) for name in POLICIES}
 

@@ -170,6 +170,14 @@ def test_jobs_that_want_different_nodes_each_get_a_reservation():
     assert [rig.submit(1, constraints=each).reason for each in labels] == ["QUEUE_ORDER"] * 2
 
 
+def test_a_job_that_needs_a_node_that_is_reserved_for_another_has_no_reservation_yet():
+    rig = Rig(facts={"n1": {"label": "a"}})
+    rig.run(1, constraints=Constraints(label="a"))
+    first, second = rig.submit(4, constraints=Constraints(label="a")), rig.submit(4, workers=2)
+    rig.wait(HOUR_S)
+    assert ("reserved" in first.message, "reserved" in second.message) == (True, False)
+
+
 def test_a_reservation_does_not_keep_another_queue_from_its_guarantee():
     rig = Rig(queues={"a": QueueLimits(), "b": QueueLimits(guaranteed_gpus=2)})
     rig.run(1, queue="a"), rig.submit(4, workers=2, queue="a", can_save=True)

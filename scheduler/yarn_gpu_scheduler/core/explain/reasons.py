@@ -42,8 +42,8 @@ class Reasons:
         reason, message = self._cause(job, now_s)
         sentences = [job.status.stop_message, message]
         reserved = self._planner.last_cycle.reserved
-        if reserved and job.id in reserved.by_job:
-            sentences.append(_reserved_for(reserved.by_job[job.id]))
+        if reserved and (own := reserved.by_job.get(job.id)) and own.keeps_anything():
+            sentences.append(_reserved_for(own))
         if reason in _WAITS_IN_ORDER:
             sentences += (self._drains_ahead(job, now_s), self._share(job, now_s))
         return Wait(reason, " ".join(filter(None, sentences)))
@@ -235,7 +235,7 @@ def _reserved_for(reserved: ReservedRoom) -> str:
 
 def _kept_out_by(rooms: Sequence[ReservedRoom], now_s: float) -> str:
     """Says why a job that fits does not start, and what would let it."""
-    first = min(rooms, key=ReservedRoom.lent_until_s)
+    first = min(rooms, key=lambda each: (not each.keeps_anything(), each.lent_until_s()))
     way = "a checkpoint that it can save within the scheduler's max_grace"
     if (window_s := first.lent_until_s() - now_s) >= 60:
         way = f"a time_limit under {format_duration(window_s // 60 * 60)}, or with {way}"

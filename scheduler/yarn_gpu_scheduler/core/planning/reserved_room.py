@@ -108,6 +108,10 @@ class ReservedRoom:
             self._needs = self._work_out()
         return self._needs
 
+    def keeps_anything(self) -> bool:
+        """It is False if earlier reservations leave the job too few nodes."""
+        return bool(self.waits_for or self.needs())
+
     def lent_until_s(self) -> float:
         """Returns the time by which a job that borrows what is reserved has to end."""
         self.needs()
