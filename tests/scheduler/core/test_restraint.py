@@ -3,6 +3,7 @@
 import pytest
 from core_harness import Rig
 
+from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, State
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
@@ -79,3 +80,17 @@ def test_what_fair_learns_sets_off_no_chain_of_stops():
     rig.run(1, can_save=True)
     rig.submit(1, can_save=True)
     assert rig.stopping() == []
+
+
+def test_a_job_does_not_keep_giving_up_its_nomination_for_room_that_its_victim_takes_back():
+    """
+    1. A job takes its guarantee from one job that is stopping and one that has yet to start.
+    2. The second is withdrawn at once, and frees enough room by itself.
+    3. If the job queues again for that room, the earlier victim gets it first.
+    """
+    rig = Rig(nodes=4, queues={"lab": QueueLimits(guaranteed_gpus=8)})
+    stopping, starting = rig.run(4, can_save=True), rig.submit(4, workers=3, can_save=True)
+    rig.handle(ev.SuspendRequested(stopping.id))
+    owner = rig.submit(4, workers=2, queue="lab")
+    rig.let_stop()
+    assert (owner.state, starting.state) == (State.STARTING, State.PENDING)

@@ -62,9 +62,9 @@ class SchedulingCycle:
         self._blocked: dict[Scope, BlockedJobs] = {}
         # For each cap, the first job that waits for it.
         self._capped: dict[Scope, QueueEntry] = {}
-        self.reserved = reservations and ReservationsInForce(
-            reservations, cluster, now_s, self._candidates
-        )
+        self.reserved: ReservationsInForce | None = None
+        if reservations:
+            self.reserved = ReservationsInForce(reservations, cluster, now_s, self._candidates)
         self._depth = 0
         self._heap: list[QueueEntry] = []
         self._returning: set[str] = set()

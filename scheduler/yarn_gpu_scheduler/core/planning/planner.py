@@ -29,6 +29,9 @@ from yarn_gpu_scheduler.core.planning.waiting import (
 # Order, priority and guarantees can make three jobs preempt each other in a ring before any has
 # started. A job that was a victim this often for one event preempts nobody.
 _MAX_STOPS_PER_EVENT = 4
+# A job that gives up its nomination for free room can lose that room to its own victim, and preempt
+# it again. After this many nominations for one event, a job keeps the last and gets no other.
+_MAX_NOMINATIONS_PER_EVENT = 4
 
 
 @dataclass(slots=True)
@@ -44,6 +47,8 @@ class _PlanningState:
     nominee: Start | None = None
     # How often each job has been a victim.
     stops: Counter[str] = field(default_factory=Counter)
+    # How often each job has preempted others.
+    nominations: Counter[str] = field(default_factory=Counter)
     keys_refreshed: bool = False
 
 
@@ -159,7 +164,7 @@ class Planner:
                     self._end_cycle(progress)
             while progress.unchecked:
                 nomination = progress.unchecked.popleft()
-                if admit := self._check_nomination(nomination, progress.old_nominations, now_s):
+                if admit := self._check_nomination(nomination, progress, now_s):
                     return admit
             progress.cycle = progress.cycle or self._begin_cycle(progress, now_s)
             if progress.cycle and (start := progress.cycle.next_start()):
@@ -180,11 +185,13 @@ class Planner:
             return None
         if self.turns:
             self.turns.refresh(now_s)
-        stops = progress.stops
 
         def may_stop_others(job_id: str) -> bool:
-            preempted_too_often = stops[job_id] >= _MAX_STOPS_PER_EVENT
-            return not preempted_too_often and len(self.nominations) < self.policy.max_nominations
+            return (
+                progress.stops[job_id] < _MAX_STOPS_PER_EVENT
+                and progress.nominations[job_id] < _MAX_NOMINATIONS_PER_EVENT
+                and len(self.nominations) < self.policy.max_nominations
+            )
 
         cycle = SchedulingCycle(
             self.cluster,
@@ -221,6 +228,7 @@ class Planner:
             self._end_cycle(progress)
             return None
         progress.nominee = start
+        progress.nominations[start.job.id] += 1
         progress.stops.update(victim.job.id for victim in start.victims)
         for victim in start.victims:
             if victim.nominated:
@@ -312,15 +320,18 @@ class Planner:
         message = f"It gives way to job {job.id}, which is before it in the queue."
         return Preempt(victim.job, message, grace_s, displaced=False)
 
-    def _check_nomination(self, start: Start, old: set[str], now_s: float) -> Admit | None:
+    def _check_nomination(
+        self, start: Start, progress: _PlanningState, now_s: float
+    ) -> Admit | None:
         """Admits a nominated job whose victims have gone, or queues it again if that is better."""
         holdings, entry, job = self.cluster.holdings, start.entry, start.job
         if any(holdings.get(victim.job.id) is victim for victim in start.victims):
-            if self._fits_elsewhere(start):
+            may_retry = progress.nominations[job.id] < _MAX_NOMINATIONS_PER_EVENT
+            if may_retry and self._fits_elsewhere(start):
                 self.track(job, now_s)
             return None
         self._release(holdings[job.id], now_s)
-        yields = entry.request_class.yields_to_earlier
+        yields, old = entry.request_class.yields_to_earlier, progress.old_nominations
         if job.id in old and not yields and self.last_cycle.held_back_by(entry):
             # An earlier job has come meanwhile, and this job could not give way to it.
             old.remove(job.id)
