@@ -45,6 +45,15 @@ def test_the_wait_does_not_use_up_the_time_limit(claimed_s, used_s):
     assert (victim.state, victim.time_used_s) == (State.PENDING, used_s)
 
 
+@pytest.mark.parametrize(("waited_s", "state"), [(1600, State.PENDING), (500, State.FAILED)])
+def test_a_time_limit_that_passes_during_the_wait_fails_only_a_job_that_used_it(waited_s, state):
+    rig, victim, _ = preempted_into_an_outage(time_limit_s=1000)
+    rig.wait(1600)
+    outcome = Outcome(victim.status.stop, "", exits_confirmed=True, storage_wait_s=waited_s)
+    rig.handle(ev.AllocationEnded(rig.name(victim), outcome))
+    assert victim.state == state
+
+
 @pytest.mark.parametrize(
     ("error", "cause"),
     [

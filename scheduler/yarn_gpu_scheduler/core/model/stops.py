@@ -23,6 +23,10 @@ _DOWNLOAD_MARGIN_S = 3600
 
 
 def outweighs(reason: EndReason, other: EndReason | None) -> bool:
+    if reason == EndReason.TIME_LIMIT:
+        # A job that is stopping may be waiting for the store, which uses none of its limit. Only
+        # the attempt's end shows whether any time is left.
+        return other is None
     return other is None or _STOPS.index(reason) > _STOPS.index(other)
 
 
