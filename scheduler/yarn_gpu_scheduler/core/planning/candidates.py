@@ -1,7 +1,8 @@
 """Finds where a waiting job would fit if the jobs that it may preempt were gone."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from operator import attrgetter
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
@@ -84,13 +85,15 @@ class PreemptionCandidates:
         """
         self._catch_up()
         cluster, size, rooms = self.cluster, self.request_class.size, self._rooms
+        enough = math.inf if every else self.request_class.workers + _SPARE_CHOICES
+        unchecked: Iterable[str]
         if self._unchecked is None:
             rooms.clear()
-            self._room, self._unchecked = 0, self._nodes_to_check()
-        enough = math.inf if every else self.request_class.workers + _SPARE_CHOICES
-        for node in self._unchecked:
-            self._room -= rooms.pop(node, 0)
-        for node in self._unchecked:
+            self._room, unchecked = 0, self._nodes_to_check()
+        else:
+            unchecked = self._unchecked
+            self._room -= sum([rooms.pop(node, 0) for node in unchecked])
+        for node in unchecked:
             if len(rooms) >= enough:
                 # The next call starts over, because the cheapest victims may have changed by then.
                 self._unchecked = None
@@ -100,7 +103,7 @@ class PreemptionCandidates:
             ):
                 rooms[node] = count
                 self._room += count
-        self._unchecked.clear()
+        self._unchecked = {}
         return self._room, rooms
 
     def due_s(self) -> float:
@@ -128,15 +131,16 @@ class PreemptionCandidates:
                 openings_s += [holding.ends_by_s] * (count - len(openings_s))
         return openings_s
 
-    def _nodes_to_check(self) -> dict[str, None]:
-        """Returns every node that could have room, those with the cheapest victims first."""
-        cluster = self.cluster
+    def _nodes_to_check(self) -> Iterator[str]:
+        """Yields every node that could have room, those with the cheapest victims first."""
+        cluster, seen = self.cluster, set[str]()
         offers = cluster.offers.fitting(self.request_class.size, self.nodes)
         later = cluster.preemptible.after(None if self.guaranteed else self.sort_key)
-        return dict.fromkeys(
-            [node for offer in offers for node in offer.names]
-            + [node for holding in (*cluster.terminating.values(), *later) for node in holding.held]
-        )
+        held = (holding.held for holding in chain(cluster.terminating.values(), later))
+        for node in chain.from_iterable(chain((offer.names for offer in offers), held)):
+            if node not in seen:
+                seen.add(node)
+                yield node
 
     def _catch_up(self) -> None:
         if self._change_count != self.cluster.change_count:
