@@ -137,6 +137,8 @@ class Scheduler:
             while plan := planner.plan(now_s):
                 lifecycle.apply(plan)
                 self._track_changes()
+                # A sweep's next job must join the queue before others get the remaining room.
+                self.gates.settle(now_s)
         for start in planner.nominations.values():
             self.gates.nominated(start.job)
 

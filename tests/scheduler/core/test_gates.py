@@ -92,6 +92,20 @@ def test_a_sweep_fills_an_idle_cluster_in_one_event_and_the_rest_say_whose_turn_
     assert rig.core.upcoming(2) == jobs[1200:1202]
 
 
+@pytest.mark.parametrize(
+    ("policy", "claim"),
+    [("gpu-fifo", {"priority": 1}), ("fair", {"priority": 1}), ("fair-share", {"owner": "new"})],
+)
+def test_a_sweep_that_goes_first_gets_all_the_room_that_comes_free_at_once(policy, claim):
+    rig = Rig(nodes=1, policy=policy)
+    running = rig.run(4)
+    rig.wait(100)
+    others = [rig.submit(1) for _ in range(4)]
+    jobs = sweep(rig, 4, **claim)
+    finish(rig, running)
+    assert reasons(jobs + others) == ["placed"] * 4 + ["GPUS"] * 4
+
+
 def test_the_jobs_of_a_sweep_preempt_at_the_same_time():
     rig = Rig(nodes=1)
     victims = [rig.run(1, can_save=True) for _ in range(4)]

@@ -212,8 +212,8 @@ class Planner:
         progress.unchecked.extend(sorted(self.nominations.values(), key=lambda s: s.entry.sort_key))
 
     def _plan_for(self, start: Start, progress: _PlanningState, now_s: float) -> Plan | None:
-        if self.turns:
-            # A start changes its owner's share, and with it the order of the queue.
+        if self.turns or (start.job.sweep and not self.policy.strict):
+            # The order changes with the owner's share, or as the sweep's next job joins the queue.
             progress.cycle, self._needs_replan = None, True
         if not start.victims:
             turns = self.turns.taken_by(start.entry, start.nodes) if self.turns else ()
