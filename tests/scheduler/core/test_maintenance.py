@@ -101,3 +101,21 @@ def test_an_undrain_cancels_the_window_for_good():
     rig.restart()
     rig.wait(2000)
     assert (job.state, rig.core.cluster.health.condition("n1").state) == (State.RUNNING, "READY")
+
+
+def test_a_job_that_needs_a_drained_node_is_told_so_although_another_drain_is_planned():
+    rig = Rig()
+    rig.handle(ev.DrainPlanned("n1", "New disks.", 1000))
+    rig.handle(ev.DrainChanged("n2", "A broken fan."))
+    job = rig.submit(4, workers=2)
+    assert job.reason == "NODES_MISSING"
+    assert job.message == "It needs nodes that are out of service. n2 is drained: A broken fan."
+
+
+def test_a_message_names_only_a_few_of_the_nodes_that_will_be_drained():
+    rig = Rig(nodes=41)
+    for number in range(2, 42):
+        rig.handle(ev.DrainPlanned(f"n{number}", "New disks.", 1000))
+    rig.run(4)
+    job = rig.submit(4)
+    assert "a name other than n2, n3, n4, n5, n6 and 35 more have 0 GPUs free" in job.message

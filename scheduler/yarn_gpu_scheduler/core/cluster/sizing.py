@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from yarn_gpu.base.units import counted, format_size
+from yarn_gpu.base.units import counted, format_size, some
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.core.cluster.placement import capacity
 from yarn_gpu_scheduler.core.model.jobs import Constraints
@@ -135,7 +135,7 @@ def accepted_nodes(constraints: Constraints, queue: str, settings: Settings) -> 
         (constraints.gpu_model, f"GPU model {constraints.gpu_model}"),
         (memory_mib, f"{format_size(memory_mib)} of GPU memory"),
         (constraints.label, f"label {constraints.label}"),
-        (constraints.avoid, f"a name other than {', '.join(constraints.avoid)}"),
+        (constraints.avoid, f"a name other than {some(constraints.avoid, 5)}"),
         (partition is not None, f"queue {queue}'s partition {partition!r}"),
     )
     return " and ".join(text for applies, text in terms if applies)

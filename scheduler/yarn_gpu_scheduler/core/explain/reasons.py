@@ -127,13 +127,16 @@ class Reasons:
         request_class, nodes = entry.request_class, self._cluster.nodes
         if entry.class_queue.hosts(nodes).room >= request_class.min_workers:
             return None
-        totals = nodes.totals(request_class.constraints, request_class.queue)
-        terms = accepted_nodes(request_class.constraints, request_class.queue, self._settings)
-        if unhealthy := nodes.unhealthy(request_class.constraints, request_class.queue):
-            healthy = nodes.totals_when_healthy(request_class.constraints, request_class.queue)
-            if not never_fits(
-                request_class.size, request_class.min_workers, healthy, self._settings
-            ):
+        size, workers, queue = request_class.size, request_class.min_workers, request_class.queue
+        constraints, own = request_class.constraints, entry.job.request.constraints
+        if nodes.hosts(size, own, queue).room < workers:
+            # It would not fit even with the nodes that it avoids, so those are not the cause.
+            constraints = own
+        totals = nodes.totals(constraints, queue)
+        terms = accepted_nodes(constraints, queue, self._settings)
+        if unhealthy := nodes.unhealthy(constraints, queue):
+            healthy = nodes.totals_when_healthy(constraints, queue)
+            if not never_fits(size, workers, healthy, self._settings):
                 state, message = self._cluster.health.condition(unhealthy[0])
                 if len(unhealthy) > 1:
                     message += f" `yarn-gpu nodes` shows {len(unhealthy) - 1} more."
@@ -141,7 +144,7 @@ class Reasons:
                 return Wait("NODES_MISSING", f"{lead}: {message}")
         if terms and not totals:
             return Wait("NODES_MISSING", f"No node has {terms}.")
-        problem = never_fits(request_class.size, request_class.min_workers, totals, self._settings)
+        problem = never_fits(size, workers, totals, self._settings)
         lead = f"Too few nodes have {terms}" if terms else "The cluster has shrunk"
         return Wait("NODES_MISSING", f"{lead}: {problem}")
 
