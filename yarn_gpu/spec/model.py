@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 _WORKERS = (1, 4096)
 _GPUS = (0, 1024)
 _MEMORY_MIB = (1, 2**30)
-_TIME_S = (1, 3650 * 86400)
+MAX_TIME_S = 3650 * 86400
+_TIME_S = (1, MAX_TIME_S)
 
 
 class ResourceRequest(msgspec.Struct, frozen=True, kw_only=True):

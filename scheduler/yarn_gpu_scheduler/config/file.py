@@ -16,6 +16,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol import leases
 from yarn_gpu.protocol.rpc.endpoint import split_address, stays_on_this_machine
 from yarn_gpu.spec.checks import check_label
+from yarn_gpu.spec.model import MAX_TIME_S
 from yarn_gpu_scheduler.config.accounts import NAME_RULE, is_name
 from yarn_gpu_scheduler.core.model.policy import ReserveAfter
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
@@ -155,6 +156,10 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
         for key in ("time_slice", "default_time_limit", "max_time_limit"):
             if (seconds := getattr(self, f"{key}_s")) is not None and seconds < 1:
                 raise BadKeyError(key, "must be at least 1s.")
+        for key in ("default_time_limit", "max_time_limit"):
+            if (getattr(self, f"{key}_s") or 0) > MAX_TIME_S:
+                most = format_duration(MAX_TIME_S)
+                raise BadKeyError(key, f"must be at most {most}. For no limit, leave it out.")
         if self.max_time_limit_s and (self.default_time_limit_s or 0) > self.max_time_limit_s:
             most = format_duration(self.max_time_limit_s)
             raise BadKeyError("default_time_limit", f"must be at most max_time_limit, {most}.")

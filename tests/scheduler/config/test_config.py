@@ -53,6 +53,8 @@ def test_a_later_pattern_overrides_an_earlier(load):
     [
         ("reserve_after: soon", "reserve_after: .* not a duration.* strict or never"),
         ("reserve_after: 60", "reserve_after: .* has no unit"),
+        ("queues: {a: {max_time_limit: 9999999d}}", "max_time_limit: must be at most 3650d"),
+        ("queues: {a: {default_time_limit: 3651d}}", "default_time_limit: must be at most 3650d"),
         ("queues: {a: {max_gpus: -1}}", "queues.a.max_gpus: must be at least 0"),
         ("queues: {a: {guaranteed_gpus: 3, max_gpus: 2}}", "must be at most max_gpus, 2"),
         ("queues: {a: {node_label: a b}}", "is not a YARN node label"),
