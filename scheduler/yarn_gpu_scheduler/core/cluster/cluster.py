@@ -18,7 +18,7 @@ _CHANGES_KEPT = 4096
 
 
 class Cluster:
-    """The core's view of the cluster: its nodes, and the holdings that jobs hold on them.
+    """The core's view of the cluster: its nodes, and what jobs hold on them.
 
     It keeps the indexes that planning reads up to date with every change.
     """
