@@ -299,3 +299,29 @@ def test_the_first_job_starts_in_time_and_until_it_is_due_whatever_fits_starts(s
             if job is first or job.can_save or not anyone_due:
                 room = sum(gpus >= min(job.gpus, 8) for gpus in free)
                 assert room < max(1, job.gpus // 8), f"job {job.name} fits at {now_s}"
+
+
+def test_nodes_are_not_kept_idle_while_another_application_is_in_the_way():
+    rig = Rig()
+    rig.see(n1=Resources(1, 1, 1024))
+    big = rig.submit(4, workers=2)
+    rig.wait(2 * HOUR_S)
+    longer = rig.submit(1, time_limit_s=3 * HOUR_S)
+    shorter = rig.run(1, time_limit_s=HOUR_S)
+    assert longer.state == State.PENDING
+    rig.see()
+    assert rig.submit(1, time_limit_s=2 * HOUR_S).state == State.PENDING
+    rig.end(shorter)
+    assert big.state == State.STARTING
+
+
+def test_a_borrower_that_yarn_reports_early_does_not_pass_for_another_application():
+    rig = Rig(nodes=1)
+    first = rig.run(1, time_limit_s=2 * HOUR_S)
+    rig.submit(4)
+    rig.wait(HOUR_S)
+    assert rig.submit(1, time_limit_s=600).state == State.STARTING
+    rig.end(first)
+    rig.wait(1)
+    rig.see(n1=Resources(2, 2, 2048))
+    assert rig.submit(1, time_limit_s=1800).state == State.PENDING

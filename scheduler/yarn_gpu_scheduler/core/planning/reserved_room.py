@@ -36,6 +36,8 @@ _DOUBT = 2
 # many nodes more than the job needs, and a guess is kept a little longer for each further node.
 _NODES_PER_CYCLE = 150
 _KEPT_S_PER_NODE = 0.05
+# After this long, YARN's reports surely tell a job's containers from those of other applications.
+_UNREPORTED_S = 30
 
 
 class LikelyEnds:
@@ -141,7 +143,10 @@ class ReservedRoom:
             kept.workers = self._choose(candidates, nodes)
             kept.taken_s = {node: kept.taken_s.get(node, now_s) for node in kept.workers}
         for node, taken_s in kept.taken_s.items():
-            self._lend_behind(self._in_the_way(candidates, node), taken_s)
+            ends = list(self._in_the_way(candidates, node))
+            self._lend_behind(ends, taken_s)
+            if ends and not ends[-1][1]:
+                self._lend_behind_others(candidates.cluster.on_node[node])
         size, master = self.entry.request_class.size, candidates.cluster.settings.master
         return {node: size.times(count).plus(master) for node, count in kept.workers.items()}
 
@@ -160,6 +165,20 @@ class ReservedRoom:
         for end_s, holding in ends:
             if holding and (holding.start_s < taken_s or self._has_run_for(holding, _AGE_TO_LEND)):
                 self._lent_until_s = max(self._lent_until_s, end_s)
+
+    def _lend_behind_others(self, on_node: Iterable[Holding]) -> None:
+        """Another YARN application is in the way. It is taken to stay as long as the job waited.
+
+        A job of ours that has just started looks like one until YARN's next report, and lending
+        behind that could go on for ever.
+        """
+        now_s = self._now_s
+        for holding in (each for each in on_node if each.start_s < now_s):
+            attempt = holding.job.attempt
+            if not attempt or now_s - attempt.start_s < _UNREPORTED_S:
+                return
+        waited_s = now_s - self.entry.job.waiting_since_s(now_s)
+        self._lent_until_s = max(self._lent_until_s, now_s + waited_s)
 
     def _choose(self, candidates: PreemptionCandidates, nodes: frozenset[str]) -> Counter[str]:
         """Returns the nodes that are likely to clear first, or none if there are too few."""
