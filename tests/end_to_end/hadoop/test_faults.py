@@ -43,6 +43,7 @@ def test_a_job_notices_no_restart_of_the_scheduler_the_resource_manager_or_hdfs(
     assert taken == list(range(1, len(taken) + 1))
 
 
+@pytest.mark.extended
 def test_a_job_whose_node_loses_power_goes_on_elsewhere_and_spends_no_retry(yarn):
     job = counter(yarn, {"step_s": 0.1}, EVERY_SECOND, resources={"gpus": 4})
     node = until_saved_again(yarn, job)["attempts"][0]["workers"][0]["node"]
