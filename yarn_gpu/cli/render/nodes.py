@@ -8,7 +8,6 @@ from yarn_gpu.v1.api_pb2 import Node, NodeState
 
 _JOBS_PER_NODE = 4
 _NODE_FACTS: dict[str, Callable[[Node], str]] = {
-    "STATE": lambda node: _state(node) if node.message else "",
     "RACK": lambda node: "" if node.rack == "/default-rack" else node.rack,
     "LABEL": lambda node: node.label,
     "GPU MODEL": lambda node: node.gpu_model,
@@ -24,6 +23,8 @@ def headline(node: Node) -> list[str]:
 def node_table(nodes: list[Node]) -> list[str]:
     header = ("NODE", "GPUS FREE", "CPUS FREE", "MEMORY FREE", "OTHER APPLICATIONS", "JOBS")
     columns = [[title, *map(cell, nodes)] for title, cell in _NODE_FACTS.items()]
+    if any(node.message for node in nodes):
+        columns.insert(0, ["STATE", *map(_state, nodes)])
     # A column is shown only if some node has a value for it.
     known = [[cell or "-" for cell in column] for column in columns if any(column[1:])]
     rows = zip([header, *map(_node_row, nodes)], *known, strict=True)
