@@ -13,6 +13,10 @@ from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.spool import Spool
 
 _log = logging.getLogger(__name__)
+# A large backlog is written at a limited rate. At full speed it would take half of the scheduler's
+# CPU time from its calls, and a launch writes its own folder in any case.
+_LARGE_BACKLOG = 100
+_MAX_FOLDERS_A_SECOND = 20
 
 
 class JobFolders:
@@ -65,6 +69,8 @@ class JobFolders:
 
     async def keep_writing(self) -> None:
         while True:
+            if self._unwritten.qsize() > _LARGE_BACKLOG:
+                await asyncio.sleep(1 / _MAX_FOLDERS_A_SECOND)
             job_id = await self._unwritten.get()
             try:
                 await self._write_in_background(job_id)
