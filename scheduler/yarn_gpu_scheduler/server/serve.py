@@ -91,9 +91,10 @@ def run(config: Config, config_path: Path | None, idle_s: float | None = None) -
         backend = stack.enter_context(contextlib.closing(_backend(config, identity)))
         skip_lost_numbers(journal, backend.stores, config.job_folders)
         process = _Process(config, config_path, identity, journal, backend)
-        # Most of the scheduler's objects live long, so frequent collections would find little.
+        # Most of the scheduler's objects live long, so a full collection finds little, and stops
+        # all calls while it visits every job. Small collections are short if they are frequent.
         gc.freeze()
-        gc.set_threshold(50_000)
+        gc.set_threshold(700, 10, 1000)
         # The event loop gives up the interpreter at each system call, many times in one RPC. By
         # default, a thread that reads YARN's replies would then keep it for 5 ms each time.
         sys.setswitchinterval(0.0002)
