@@ -73,6 +73,8 @@ class Reservation:
     taken_s: dict[str, float] = field(default_factory=dict)
     # For each node that the job accepts, when it is likely to have room for one more worker.
     openings_s: dict[str, list[float]] = field(default_factory=dict)
+    # When the nodes were last chosen.
+    chosen_s: float = -math.inf
     # If the job waits for a cap, the jobs that are likely to make room under it.
     under_cap: list[Holding] | None = None
     # The version of the likely ends and the cluster's change count that those two rest on.
@@ -139,8 +141,11 @@ class ReservedRoom:
             self._lend_behind(self._under_cap(candidates, self.waits_for), kept.since_s)
             return {}
         nodes = candidates.nodes.difference(*(rival.needs() for rival in self._rivals))
-        if not (kept.workers and nodes >= kept.workers.keys()) or self._may_move(candidates):
-            kept.workers = self._choose(candidates, nodes)
+        # One event can take many cycles. In a large cluster, only the first looks for better nodes.
+        is_fresh = kept.openings_s and kept.chosen_s == now_s
+        is_valid = kept.workers and nodes >= kept.workers.keys()
+        if not is_valid or (not is_fresh and self._may_move(candidates)):
+            kept.workers, kept.chosen_s = self._choose(candidates, nodes), now_s
             kept.taken_s = {node: kept.taken_s.get(node, now_s) for node in kept.workers}
         for node, taken_s in kept.taken_s.items():
             ends = list(self._in_the_way(candidates, node))
