@@ -75,13 +75,14 @@ def test_the_node_that_clears_first_is_reserved_and_the_others_stay_in_use():
     assert big.allocation.nodes == ("n2",)
 
 
-def test_in_a_large_cluster_a_few_cycles_find_the_node_that_clears_first():
+def test_in_a_large_cluster_a_few_events_find_the_node_that_clears_first():
     rig = Rig(nodes=200, reserve_after=0)
     jobs = [rig.job(3, time_limit_s=9 * HOUR_S) for _ in range(199)] + [rig.job(3, time_limit_s=60)]
     for number, job in enumerate(jobs):
         job.id, job.number = f"running-{number}", number - len(jobs)
     rig.core.handle_all(map(ev.JobSubmitted, jobs), rig.now_s)
     big = rig.submit(4)
+    rig.wait(1)
     rig.submit(1)
     assert f"node {jobs[-1].allocation.nodes[0]} is reserved" in big.message
 

@@ -32,9 +32,9 @@ _AGE_TO_MOVE = 1 / 3
 _AGE_TO_LEND = 1 / 2
 # Ten run times say little about the rare long job, so a running job's own age counts as two more.
 _DOUBT = 2
-# Guessing is too slow to repeat for a large cluster at every event. So one cycle looks at only this
+# Guessing is too slow to repeat for a large cluster at every event. So one event looks at only this
 # many nodes more than the job needs, and a guess is kept a little longer for each further node.
-_NODES_PER_CYCLE = 150
+_NODES_PER_EVENT = 150
 _KEPT_S_PER_NODE = 0.05
 # After this long, YARN's reports surely tell a job's containers from those of other applications.
 _UNREPORTED_S = 30
@@ -51,7 +51,7 @@ class LikelyEnds:
         self.version = 0
 
     def expire(self, now_s: float, nodes: int) -> None:
-        if now_s >= self._guessed_s + _KEPT_S_PER_NODE * max(0, nodes - _NODES_PER_CYCLE):
+        if now_s >= self._guessed_s + _KEPT_S_PER_NODE * max(0, nodes - _NODES_PER_EVENT):
             self._ends_s, self._guessed_s, self.version = {}, now_s, self.version + 1
 
     def of(self, holding: Holding, now_s: float) -> float:
@@ -196,7 +196,7 @@ class ReservedRoom:
             nodes.difference(kept.openings_s),
             key=lambda node: (node not in kept.workers, -cluster.free(node).gpus, node),
         )
-        for node in unknown[: wanted + _NODES_PER_CYCLE]:
+        for node in unknown[: wanted + _NODES_PER_EVENT]:
             kept.openings_s[node] = self._openings_on(candidates, node)
         openings = [(at_s, node) for node in nodes for at_s in kept.openings_s.get(node, ())]
         first = heapq.nsmallest(wanted, openings) if len(openings) >= wanted else []
