@@ -72,10 +72,8 @@ class Report:
     def median(self, measure, contender):
         return statistics.median(self.samples[measure][contender])
 
-    def target(self, name, value, *, at_most=None, at_least=None):
-        bound = {"at_most": at_most} if at_least is None else {"at_least": at_least}
-        met = value <= at_most if at_least is None else value >= at_least
-        self.targets[name] = {"value": value, **bound, "met": bool(met)}
+    def target(self, name, value, *, at_most):
+        self.targets[name] = {"value": value, "at_most": at_most, "met": bool(value <= at_most)}
 
     def save(self):
         """Call it as often as you like, so that a run that is cut short still counts."""
@@ -112,9 +110,8 @@ class Report:
 
 
 def describe(target):
-    kind = "at_most" if "at_most" in target else "at_least"
     verdict = "met" if target["met"] else "MISSED"
-    return f"{target['value']:.4g} ({kind.replace('_', ' ')} {target[kind]:g}: {verdict})"
+    return f"{target['value']:.4g} (at most {target['at_most']:g}: {verdict})"
 
 
 def spread(values):
