@@ -145,13 +145,13 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         last, ordered = pb.AllocationReport(), pb.AllocationOrder()
         from_s = 0.0
 
-        def order() -> pb.AllocationOrder:
-            return reports.order_for(self._engine, job, allocation, self._engine.clock.now_s())
+        def order(now_s: float) -> pb.AllocationOrder:
+            return reports.order_for(self._engine, job, allocation, now_s)
 
         def state() -> pb.SyncAllocationResponse:
             nonlocal ordered
-            ordered, beat_s = order(), heartbeat.heartbeat_s(len(self._connections))
             now_s = self._engine.clock.now_s()
+            ordered, beat_s = order(now_s), heartbeat.heartbeat_s(len(self._connections))
             outbox.heartbeat_s = heartbeat.until_heartbeat_s(beat_s, job.number, now_s)
             return pb.SyncAllocationResponse(order=ordered, lease_from_s=from_s, heartbeat_s=beat_s)
 
@@ -173,7 +173,7 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
 
         def changed() -> None:
             # Most changes come from the master's own report, and leave its order as it is.
-            if not outbox.is_due and ordered != order():
+            if not outbox.is_due and ordered != order(self._engine.clock.now_s()):
                 outbox.changed()
             if allocation.end_s is not None:
                 stream.cancel()
