@@ -9,24 +9,18 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from yarn_gpu import training
 
-FEATURES, CLASSES, BATCH_SIZE = 32, 10, 64
+ROWS, FEATURES, CLASSES, GLOBAL_BATCH = 50_000, 32, 10, 128
 
 
-class Batches(Dataset):
-    """A rank's batch depends only on the step, so a resumed run sees the data it would have."""
-
-    def __init__(self, rank, world_size):
-        self.rank, self.world_size = rank, world_size
-        self.truth = torch.randn(FEATURES, CLASSES, generator=torch.Generator().manual_seed(0))
-
-    def __getitem__(self, step):
-        generator = torch.Generator().manual_seed(step * self.world_size + self.rank)
-        inputs = torch.randn(BATCH_SIZE, FEATURES, generator=generator)
-        return inputs, (inputs @ self.truth).argmax(dim=1)
+def make_data():
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(ROWS, FEATURES, generator=generator)
+    truth = torch.randn(FEATURES, CLASSES, generator=generator)
+    return TensorDataset(inputs, (inputs @ truth).argmax(dim=1))
 
 
 def main():
@@ -61,17 +55,15 @@ def train(run, device, args):
     parallel = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     print(f"rank {run.rank} of {dist.get_world_size()} on {device}, after step {run.step}")
 
-    steps = range(run.step + 1, args.steps + 1)
-    batches = DataLoader(
-        Batches(run.rank, run.world_size),
-        batch_size=None,
-        sampler=steps,
-        num_workers=run.data_workers,
-    )
-    for step, (inputs, labels) in zip(steps, batches, strict=True):
+    # A step's batch is the same in every attempt, and with any number of ranks.
+    data = make_data()
+    shares = (indices for _, indices in run.batches(len(data), global_batch=GLOBAL_BATCH))
+    loader = DataLoader(data, batch_sampler=shares, num_workers=run.data_workers)
+    for step, (inputs, labels) in enumerate(loader, start=run.step + 1):
         loss = nn.functional.cross_entropy(parallel(inputs.to(device)), labels.to(device))
         optimizer.zero_grad()
-        loss.backward()
+        # DDP averages over the ranks, whose shares can differ by one row.
+        (loss * (len(labels) * run.world_size / GLOBAL_BATCH)).backward()
         optimizer.step()
         run.log(loss=loss)
         if run.rank == 0 and step % 100 == 0:

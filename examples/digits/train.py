@@ -1,10 +1,11 @@
 """Synchronous data-parallel training of a small network on 8x8 handwritten digits.
 
-Each rank keeps a shard of the images and a copy of the weights. In each step the ranks add up
-their gradients, so the copies stay equal. It also runs under plain `mpiexec -n 4`.
+Each rank keeps a copy of the weights, and takes its share of each batch. In each step the ranks add
+up their gradients, so the copies stay equal. It also runs under plain `mpiexec -n 4`.
 """
 
 import argparse
+import math
 import os
 import socket
 import time
@@ -32,30 +33,26 @@ def main():
     host = socket.gethostname()
     say(f"rank {world.rank} of {world.size} on {host}, CUDA_VISIBLE_DEVICES={devices}")
 
-    (images, labels), test_set = load_shard()
-    batch_size = min(max(1, args.batch_size // world.size), len(labels))
-    steps_per_epoch = len(labels) // batch_size
+    (images, labels), test_set = load_images()
+    steps_per_epoch = math.ceil(len(labels) / args.batch_size)
     weights = initial_weights()
     velocity = np.zeros_like(weights)
 
-    total = args.epochs * steps_per_epoch
-    run = training.attach(total_steps=total)
+    run = training.attach()
     if run.resume_from:
         weights, velocity = np.load(run.resume_from / "state.npy")
 
-    for step in range(run.step + 1, total + 1):
-        # The batch depends on the step alone, so the weights and velocity are all the state.
-        epoch, position = divmod(step - 1, steps_per_epoch)
-        order = np.random.default_rng([SEED, epoch, world.rank]).permutation(len(labels))
-        batch = order[position * batch_size : (position + 1) * batch_size]
-
-        mean = average_over_ranks(loss_and_gradient(weights, images[batch], labels[batch]))
+    # The batch depends on the step alone, so the weights and velocity are all the state.
+    batches = run.batches(len(labels), global_batch=args.batch_size, epochs=args.epochs, seed=SEED)
+    for step, share in batches:
+        own = loss_and_gradient(weights, images[share], labels[share])
+        mean = sum_over_ranks(own * len(share)) / args.batch_size
         loss, gradient = mean[0], mean[1:]
         velocity = MOMENTUM * velocity + gradient
         weights -= args.lr * velocity
 
         if world.rank == 0 and step % steps_per_epoch == 0:
-            say(f"epoch {epoch + 1}/{args.epochs} step {step} loss {loss:.4f}")
+            say(f"epoch {step // steps_per_epoch}/{args.epochs} step {step} loss {loss:.4f}")
         run.log(loss=loss)
         if run.step_done(step):
             with run.checkpoint() as folder:
@@ -81,9 +78,9 @@ def say(line):
     print(f"{line}\n", end="", flush=True)
 
 
-def load_shard():
-    """Return this rank's training images and labels, and on rank 0 the test set."""
-    shards = test_set = None
+def load_images():
+    """Return the training images and labels, and on rank 0 the test set."""
+    training_set = test_set = None
     if world.rank == 0:
         # Slow to import, so only one rank does.
         from sklearn.datasets import load_digits
@@ -91,19 +88,17 @@ def load_shard():
         images, labels = load_digits(return_X_y=True)
         images = images / 16 - 0.5
         test, train = np.split(np.random.default_rng(SEED).permutation(len(labels)), [TEST_IMAGES])
-        # Equal shards give every rank the same number of steps.
-        train = train[: len(train) - len(train) % world.size]
-        shards = [(images[shard], labels[shard]) for shard in np.split(train, world.size)]
+        training_set = images[train], labels[train]
         test_set = images[test], labels[test]
     wait(world.Ibarrier())
-    return world.scatter(shards), test_set
+    return world.bcast(training_set), test_set
 
 
-def average_over_ranks(values):
+def sum_over_ranks(values):
     """Add as integers. A sum of floats would depend on the order in which MPI adds them."""
     total = np.rint(values * FIXED_POINT).astype(np.int64)
     wait(world.Iallreduce(MPI.IN_PLACE, total, op=MPI.SUM))
-    return total / (FIXED_POINT * world.size)
+    return total / FIXED_POINT
 
 
 def wait(request):

@@ -30,13 +30,13 @@ from typing import Any, NamedTuple
 
 from yarn_gpu.training import _run
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
+from yarn_gpu.training._origin import is_from_another_job, nothing_to_train
 from yarn_gpu.training._placement import find_placement
 
 # The worker sets these: a folder that lasts for the attempt; and, if a library checkpoint was
-# restored, its step and whether "this job" or "another job" saved it.
+# restored, its step.
 FOLDER_VARIABLE = "YARN_GPU_ADAPTER_DIR"
 STEP_VARIABLE = "YARN_GPU_RESUME_STEP"
-ORIGIN_VARIABLE = "YARN_GPU_RESUME_ORIGIN"
 _RECORD = "call.json"
 _FINISHED = "finished-calls"
 # This file exists once a stop has fallen on a call's last step, so that the next call must stop.
@@ -112,9 +112,7 @@ class Call:
         #: The folder that this call saved into, or None if it starts afresh.
         self.resume_from = self._restored_files(index)
         #: The call goes on from where another job left it, as by `--from`.
-        self.from_another_job = (
-            index == self._restored_call and os.environ.get(ORIGIN_VARIABLE) == "another job"
-        )
+        self.from_another_job = index == self._restored_call and is_from_another_job()
         self._record = _read(self.resume_from) if self.resume_from else _Record(index)
         self._stop_owed = False
 
@@ -148,7 +146,7 @@ class Call:
         extended = total is not None and record.total is not None and total > record.total
         over = (record.finished and not extended) or (total is not None and step >= total)
         if over and self.from_another_job:
-            raise RuntimeError(_nothing_to_train(step, total))
+            raise RuntimeError(nothing_to_train(step, total))
         self._record = record._replace(total=total)
         self._stop_owed = (self._work_dir / _STOP_OWED).exists()
         run.total_steps = None if total is None else record.offset + total
@@ -248,16 +246,3 @@ def _write(file: Path, text: str, drafts: Path | None = None) -> None:
     draft = (drafts or file.parent) / f"draft-{os.getpid()}"
     draft.write_text(text)
     draft.replace(file)
-
-
-def _nothing_to_train(step: int, total: int | None) -> str:
-    if total is not None and step >= total:
-        cause = f"is at step {step}, and this job ends at step {total}"
-    else:
-        cause = f"is of a training that ended at step {step}"
-    return (
-        f"The checkpoint that --from named {cause}, so this job would train nothing. To train on, "
-        "raise its steps or epochs. To take only the weights, download them with "
-        "`yarn-gpu checkpoints JOB --download FOLDER`, load them in the script, and submit "
-        "without --from."
-    )

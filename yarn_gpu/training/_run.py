@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
 import math
 import operator
 import os
@@ -13,7 +14,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from yarn_gpu.training._batches import BatchOrder, whole_number
 from yarn_gpu.training._hosts import SOCKET_VARIABLE, FolderHost, Row, WorkerLink
+from yarn_gpu.training._origin import is_from_another_job, nothing_to_train
 from yarn_gpu.training._overwrites import refusing_overwrites
 from yarn_gpu.training._placement import Placement, check_one_gang, find_placement, torch_group
 
@@ -119,6 +122,39 @@ class Run:
             self._placement = found
             self._host.move(found.rank, found.world_size)
         return self._placement
+
+    def batches(
+        self, size: int, *, global_batch: int, epochs: int | None = None, seed: int = 0
+    ) -> Iterator[tuple[int, list[int]]]:
+        """Each step that is left, with this rank's share of its batch, as indices below `size`.
+
+        The whole batch depends only on the step, at any world size. The steps end with `epochs` or
+        at `total_steps`, whichever comes first. If `total_steps` is not known yet, this sets it.
+        """
+        order, last = BatchOrder(size, global_batch, seed), self.total_steps
+        if epochs is not None:
+            end = whole_number("epochs", epochs, least=0) * order.steps_per_epoch
+            last = end if last is None else min(last, end)
+        if last is not None and self.step >= last:
+            if self._stepped:
+                raise ValueError(
+                    f"These batches end at step {last}, and the run has done step {self.step}. "
+                    "Call run.batches once for all epochs, not once for each."
+                )
+            if is_from_another_job():
+                raise RuntimeError(nothing_to_train(self.step, last))
+        if self.total_steps is None:
+            self.total_steps = last
+            self._report()
+        steps = itertools.count(self.step + 1) if last is None else range(self.step + 1, last + 1)
+
+        def shares() -> Iterator[tuple[int, list[int]]]:
+            # The script may start its ranks between this call and its loop.
+            share = order.share_of(self.rank, self.world_size)
+            for step in steps:
+                yield step, order.items(step, share)
+
+        return shares()
 
     def log(self, /, step: Any = None, **metrics: Any) -> None:
         """Note numbers such as `loss=loss`, for `step` or else for the step that is done next.

@@ -29,7 +29,7 @@ def test_a_job_of_three_slices_ends_with_the_weights_of_an_uninterrupted_run(yar
     status = yarn.succeeds(job)
     *stopped, last = (attempt["end_reason"] for attempt in status["attempts"])
     assert (set(stopped), len(stopped) >= 2, last) == ({"TIME_SLICE"}, True, "COMPLETED")
-    assert steps(yarn, job, rank=3) == list(range(1, 221))
+    assert steps(yarn, job, rank=3) == list(range(1, 241))
     stored = yarn.hdfs("-ls", "-C", f"/yarn-gpu/{job}/checkpoints").split()
     assert sorted(Path(path).name for path in stored) == sorted(names(yarn, job))
 
@@ -37,11 +37,11 @@ def test_a_job_of_three_slices_ends_with_the_weights_of_an_uninterrupted_run(yar
     plain = [BIN / "mpiexec", "-n", "4", "python", example / "train.py"]
     subprocess.run(plain, env=env, cwd=tmp_path, check=True, capture_output=True)
     found = Path(yarn.run("checkpoints", job, "--download", tmp_path).stdout.strip())
-    expected = tmp_path / "checkpoints/step-220/state.npy"
+    expected = tmp_path / "checkpoints/step-240/state.npy"
     assert (found / "state.npy").read_bytes() == expected.read_bytes()
 
 
-PACE = '        say(f"step {step}"), time.sleep(0.15)\n'
+PACE = '        say(f"step {step}"), time.sleep(0.14)\n'
 
 
 def test_shards_merge_on_hdfs_a_taken_name_is_kept_and_damage_is_skipped(yarn):

@@ -17,10 +17,10 @@ from typing import Any, Callable
 
 import torch
 
-from yarn_gpu.training._calls import ORIGIN_VARIABLE
 from yarn_gpu.training._lightning import generators
 from yarn_gpu.training._lightning.internals import package_of, say
 from yarn_gpu.training._lightning.state import LIGHTNING_FILE, FitState, limits_of, read_rank
+from yarn_gpu.training._origin import is_from_another_job
 from yarn_gpu.training._patches import replaced, wrapped
 
 _START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
@@ -42,7 +42,7 @@ class Resume:
             )
         self._trainer, self._state, self._folder = trainer, state, folder
         self._loop = trainer.fit_loop
-        self._same_job = os.environ.get(ORIGIN_VARIABLE) != "another job"
+        self._same_job = not is_from_another_job()
         # Rank 0's state has what all ranks must agree on. Older checkpoints have none.
         self._common = read_rank(folder, 0)
         self._own: dict[str, Any] = {}

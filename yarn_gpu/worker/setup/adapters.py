@@ -5,7 +5,8 @@ import shlex
 import shutil
 
 from yarn_gpu.training._adapter import WARNING_FILE
-from yarn_gpu.training._calls import FOLDER_VARIABLE, ORIGIN_VARIABLE, STEP_VARIABLE
+from yarn_gpu.training._calls import FOLDER_VARIABLE, STEP_VARIABLE
+from yarn_gpu.training._origin import ORIGIN_VARIABLE
 from yarn_gpu.worker.setup.preparation import WorkerContext
 
 _MAX_WARNING_CHARS = 500

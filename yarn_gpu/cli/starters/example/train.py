@@ -11,6 +11,12 @@ from yarn_gpu import training
 HIDDEN = 8
 BATCH = 32
 Weights = list[list[float]]
+Point = tuple[float, float]
+
+
+def make_points() -> list[Point]:
+    draw = random.Random(1)
+    return [(draw.uniform(-2, 2), draw.uniform(-2, 2)) for _ in range(2000)]
 
 
 def first_weights() -> Weights:
@@ -19,14 +25,11 @@ def first_weights() -> Weights:
     return [[draw.gauss(0, 0.5) for _ in range(4)] for _ in range(HIDDEN)]
 
 
-def train_one_step(weights: Weights, step: int, lr: float) -> tuple[float, float]:
+def train_one_step(weights: Weights, batch: list[Point], lr: float) -> tuple[float, float]:
     """One update by gradient descent. Returns the batch's loss and accuracy."""
-    # Seeded by the step, so that a resumed run sees the batches that an unbroken one would.
-    draw = random.Random(step)
     gradient = [[0.0] * 4 for _ in weights]
     loss, right = 0.0, 0
-    for _ in range(BATCH):
-        x, y = draw.uniform(-2, 2), draw.uniform(-2, 2)
+    for x, y in batch:
         inside = math.hypot(x, y) < 1.6
         hidden = [max(0.0, wx * x + wy * y + bias) for wx, wy, bias, _ in weights]
         score = sum(weights[unit][3] * hidden[unit] for unit in range(HIDDEN))
@@ -40,8 +43,8 @@ def train_one_step(weights: Weights, step: int, lr: float) -> tuple[float, float
                 gradient[unit][index] += part
     for unit, row in enumerate(gradient):
         for index, part in enumerate(row):
-            weights[unit][index] -= lr * part / BATCH
-    return loss / BATCH, right / BATCH
+            weights[unit][index] -= lr * part / len(batch)
+    return loss / len(batch), right / len(batch)
 
 
 def main() -> None:
@@ -52,13 +55,14 @@ def main() -> None:
     options = parser.parse_args()
 
     run = training.attach(total_steps=options.steps)
-    weights = first_weights()
+    points, weights = make_points(), first_weights()
     if run.resume_from:
         weights = json.loads((run.resume_from / "weights.json").read_text())
         print(f"resumed after step {run.step}", flush=True)
 
-    for step in range(run.step + 1, options.steps + 1):
-        loss, accuracy = train_one_step(weights, step, options.lr)
+    # A shuffled order that goes on after a resume exactly where it was.
+    for step, indices in run.batches(len(points), global_batch=BATCH):
+        loss, accuracy = train_one_step(weights, [points[i] for i in indices], options.lr)
         run.log(loss=loss, accuracy=accuracy)
         if step % 20 == 0:
             print(f"step {step} loss {loss:.4f} accuracy {accuracy:.2f}", flush=True)
