@@ -6,7 +6,19 @@ import subprocess
 import sys
 
 import pytest
-from nvml_stub import BLOCK, FORBIDDEN, LOST, NOT_SUPPORTED, RESET_REQUIRED, Driver
+from nvml_stub import (
+    BLOCK,
+    CARDS,
+    FORBIDDEN,
+    INSTANCES,
+    LOST,
+    NOT_SUPPORTED,
+    RESET_REQUIRED,
+    Driver,
+)
+
+from yarn_gpu.gpu.device_lists import named_devices, visible_devices
+from yarn_gpu.gpu.memory_sizes import nominal_mib
 
 LIST = """
 import json, sys
@@ -132,3 +144,41 @@ def test_a_reading_is_unavailable_while_its_query_fails_or_blocks(driver):
     driver.reset(2)
     driver.set(2, memory="81920 2000 500")
     assert run(driver, WATCH).splitlines() == ["0", "error 4", "70", "block"]
+
+
+def test_each_mig_instance_is_a_device_with_its_own_memory_and_its_cards_faults(driver):
+    driver.plug_in(["3g.20gb", "1g.5gb", "1g.5gb"], "T4", [], ["1g.5gb"])
+    driver.set(101, handle=FORBIDDEN)
+    driver.set(2, mig="0 1")
+    driver.set(4, rows=RESET_REQUIRED)
+    no_instance = "is in MIG mode, with no instance to use"
+    assert found(driver, "uuid", "index", "model", "memory_mib", "defect") == [
+        ["MIG-100", 0, "NVIDIA A100-SXM4-40GB MIG 3g.20gb", 20096, ""],
+        ["GPU-2", 1, "Tesla T4", 15360, ""],
+        ["GPU-3", 2, "NVIDIA A100-SXM4-40GB", 0, no_instance],
+        ["MIG-400", 3, "NVIDIA A100-SXM4-40GB MIG 1g.5gb", 4864, "needs a reset"],
+        ["MIG-102", 0, "NVIDIA A100-SXM4-40GB MIG 1g.5gb", 4864, ""],
+    ]
+    survey = "import json, yarn_gpu.gpu.discovery as d; print(json.dumps(d.survey_gpus()))"
+    assert json.loads(run(driver, survey)) == {
+        "mig": ["MIG-100", "MIG-400", "MIG-102"],
+        "unfit": [f"GPU-3 {no_instance}", "MIG-400 needs a reset"],
+    }
+
+
+def test_a_list_of_devices_can_name_an_instance():
+    uuids = ("MIG-100", "GPU-2", "MIG-102")
+    assert named_devices("MIG-102,1", uuids) == ("MIG-102", "GPU-2")
+    assert visible_devices("MIG-102", uuids) == ("MIG-102",)
+
+
+@pytest.mark.parametrize(("name", "mib", "sold_as_gib"), [*CARDS.values(), *INSTANCES.values()])
+def test_a_card_has_the_memory_that_it_is_sold_with(name, mib, sold_as_gib):
+    assert nominal_mib(mib) == nominal_mib(sold_as_gib * 1024) == sold_as_gib * 1024
+    if name in (card[0] for card in CARDS.values()):
+        # YARN's plugin leaves out what the driver reserves.
+        assert nominal_mib(mib - 600) == sold_as_gib * 1024
+
+
+def test_a_card_of_an_odd_size_is_not_taken_for_a_larger_one():
+    assert [nominal_mib(gib * 1024) // 1024 for gib in (0, 11, 20, 40)] == [0, 11, 20, 40]

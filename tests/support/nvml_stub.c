@@ -2,7 +2,8 @@
  *
  * A query about device N is answered from the file $NVML_STUB/N.QUERY, read at each call, and one
  * about no device from all.QUERY. It holds numbers, "error CODE" or "block". Without it the query
- * is not supported. Device N has the UUID GPU-N, and N counts from 1. */
+ * is not supported. Device N has the UUID GPU-N, and N counts from 1. Its MIG instances are the
+ * devices from 100 * N on, with UUIDs such as MIG-100. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,8 +13,12 @@ typedef unsigned long long number;
 enum { UNINITIALIZED = 1, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7 };
 static _Atomic int users;
 
+/* The last answer, as it was written. */
+static _Thread_local char text[128];
+
 static int ask(long device, const char *query, number *n, int without_file) {
-    char path[4096], text[128] = "";
+    char path[4096];
+    text[0] = 0;
     int code;
     if (!users && strcmp(query, "init")) return UNINITIALIZED;
     if (device) snprintf(path, sizeof path, "%s/%ld.%s", getenv("NVML_STUB"), device, query);
@@ -43,18 +48,31 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *device) {
     return 0;
 }
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *device) {
-    if (sscanf(uuid, "GPU-%ld", device) != 1) return NOT_FOUND;
+    if (sscanf(uuid, "%*3s-%ld", device) != 1) return NOT_FOUND;
     ASK(*device, "by_uuid", 0);
     return 0;
 }
 int nvmlDeviceGetUUID(long device, char *out, unsigned size) {
     ASK(device, "uuid", 0);
-    return snprintf(out, size, "GPU-%ld", device) < 0;
+    return snprintf(out, size, "%s-%ld", device < 100 ? "GPU" : "MIG", device) < 0;
 }
-/* The model's number. */
 int nvmlDeviceGetName(long device, char *out, unsigned size) {
     ASK(device, "name", NOT_SUPPORTED);
-    return snprintf(out, size, "H%llu", n[0]) < 0;
+    return snprintf(out, size, "%s", text) < 0;
+}
+int nvmlSystemGetDriverVersion(char *out, unsigned size) {
+    return snprintf(out, size, "a stand-in") < 0;
+}
+int nvmlDeviceGetMigMode(long device, unsigned *current, unsigned *pending) {
+    ASK(device, "mig", NOT_SUPPORTED);
+    *current = n[0], *pending = n[1];
+    return 0;
+}
+int nvmlDeviceGetMaxMigDeviceCount(long device, unsigned *count) { *count = 7; return 0; }
+int nvmlDeviceGetMigDeviceHandleByIndex(long device, unsigned slot, long *instance) {
+    ASK(100 * device + slot, "handle", NOT_FOUND);
+    *instance = 100 * device + slot;
+    return 0;
 }
 /* In MiB: the total, what programs use, and what the driver reserves. */
 int nvmlDeviceGetMemoryInfo(long device, number *out) {

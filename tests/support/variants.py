@@ -253,7 +253,7 @@ def plugin(plan):
     for number, node in enumerate(plan.nodes):
         first, model = 1 + number * gpus, 200 if node is plan.nodes[-1] else 100
         for device in range(first, first + gpus):
-            driver.set(device, name=model)
+            driver.set(device, name=f"H{model}")
         listing = "".join(_SMI_GPU.format(model, first + minor, minor) for minor in range(gpus))
         smi = ["echo", f"<nvidia_smi_log>{listing}</nvidia_smi_log>"]
         stand_in = [sys.executable, "-IS", Path(__file__).with_name("container_executor.py")]

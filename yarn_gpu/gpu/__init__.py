@@ -1,1 +1,1 @@
-"""Finds this machine's GPUs, and reads lists of them."""
+"""Finds this machine's GPUs, and reads lists and sizes of GPUs."""

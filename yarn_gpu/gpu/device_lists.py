@@ -7,6 +7,12 @@ from yarn_gpu.errors import BadInputError
 CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
 # This carries `--device` in a submit's local_env, and a scheduler's own GPUs to its workers.
 DEVICES_VARIABLE = "YARN_GPU_DEVICES"
+_PREFIXES = ("GPU-", "MIG-")
+
+
+def is_mig_instance(uuid: str) -> bool:
+    """Whether the device is one part of a GPU that is in Multi-Instance GPU mode."""
+    return uuid.startswith("MIG-")
 
 
 def named_devices(text: str, uuids: Sequence[str]) -> tuple[str, ...]:
@@ -29,7 +35,7 @@ def visible_devices(text: str, uuids: Sequence[str]) -> tuple[str, ...]:
     for word in text.split(","):
         uuid = _find(word.strip(), uuids)
         # An unknown UUID does not end the list if it may be that of a forbidden GPU.
-        if uuid is None and not (word.strip().startswith("GPU-") and "" in uuids):
+        if uuid is None and not (word.strip().startswith(_PREFIXES) and "" in uuids):
             break
         found += [uuid] if uuid else []
     return tuple(dict.fromkeys(found))
@@ -38,5 +44,5 @@ def visible_devices(text: str, uuids: Sequence[str]) -> tuple[str, ...]:
 def _find(word: str, uuids: Sequence[str]) -> str | None:
     if word.isascii() and word.isdecimal() and len(word) < 6:
         return uuids[int(word)] if int(word) < len(uuids) else None
-    matches = [uuid for uuid in uuids if word.startswith("GPU-") and uuid.startswith(word)]
+    matches = [uuid for uuid in uuids if word.startswith(_PREFIXES) and uuid.startswith(word)]
     return matches[0] if len(matches) == 1 else None

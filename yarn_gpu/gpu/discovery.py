@@ -9,14 +9,14 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 
 from yarn_gpu.base.threads import start_thread
 from yarn_gpu.base.units import counted, format_duration, format_size
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE
+from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE, is_mig_instance
 from yarn_gpu.v1.gang_pb2 import VisibleGpu
 from yarn_gpu.v1.job_pb2 import Gpu
 
@@ -34,12 +34,31 @@ _OVER_NVLINK = 5
 _UNKNOWN_DISTANCE = 60
 
 
+class _Device(NamedTuple):
+    """A whole GPU or a MIG instance. Faults and links belong to its card."""
+
+    uuid: str
+    handle: Any
+    card: Any
+    card_index: int
+    defect: str = ""
+
+
 def visible_gpus(node: str, *, may_simulate: bool) -> list[VisibleGpu]:
     count = os.environ.get(SIMULATED_VARIABLE, "")
     if may_simulate and count.isdecimal():
-        return [VisibleGpu(gpu=simulated_gpu(node, index)) for index in range(int(count))]
+        return [VisibleGpu(gpu=simulated_gpu(node, n), index=n) for n in range(int(count))]
     only = os.environ.get(DEVICES_VARIABLE)
     return list(indexed_gpus(None if only is None else only.split(",")).values())
+
+
+def survey_gpus() -> dict[str, list[str]]:
+    """Return the UUIDs of the MIG instances here, and a sentence for each device that is unfit."""
+    gpus = indexed_gpus().values()
+    return {
+        "mig": [each.gpu.uuid for each in gpus if is_mig_instance(each.gpu.uuid)],
+        "unfit": [f"{each.gpu.uuid} {each.defect}" for each in gpus if each.defect],
+    }
 
 
 def simulated_gpu(node: str, index: int) -> Gpu:
@@ -56,7 +75,8 @@ def uuids_by_index(gpus: Mapping[int, VisibleGpu]) -> tuple[str, ...]:
 def indexed_gpus(only: Collection[str] | None = None) -> dict[int, VisibleGpu]:
     """Return the GPUs by NVML's index, which nvidia-smi shows.
 
-    CUDA may number them differently, so everything else, including `only`, uses UUIDs.
+    CUDA may number them differently, so everything else, including `only`, uses UUIDs. A card in
+    MIG mode is replaced by its first instance, and its other instances follow the last card.
     """
     until_s = time.monotonic() + LIST_TIMEOUT_S
     try:
@@ -70,16 +90,16 @@ def indexed_gpus(only: Collection[str] | None = None) -> dict[int, VisibleGpu]:
 
     # A device that a cgroup denies, or that has fallen off the bus, is not ours to use.
     queries = _Queries(until_s)
-    listed = [queries.ask(_identify, index, otherwise=None) for index in range(count)]
-    devices = {
-        index: device
-        for index, answer in enumerate(listed)
-        if (device := answer()) and (only is None or device[1] in only)
-    }
+    unusable: list[_Device] = []
+    listed = [queries.ask(_devices_of_card, index, otherwise=unusable) for index in range(count)]
+    cards = [card for answer in listed if (card := answer())]
+    devices = {card[0].card_index: card[0] for card in cards}
+    devices.update(enumerate((device for card in cards for device in card[1:]), start=count))
+    devices = {n: device for n, device in devices.items() if only is None or device.uuid in only}
 
     queries.until_s = time.monotonic() + DETAILS_TIMEOUT_S
-    handles = [handle for handle, _ in devices.values()]
-    described = [_describe(queries, handle, name, handles) for handle, name in devices.values()]
+    handles = [device.card for device in devices.values()]
+    described = [_describe(queries, device, handles) for device in devices.values()]
     gpus = {index: answer() for index, answer in zip(devices, described, strict=True)}
     # NVML is not shut down while a call that hangs may still return.
     if queries.all_returned:
@@ -125,29 +145,46 @@ def _count() -> int:
     return int(pynvml.nvmlDeviceGetCount())
 
 
-def _identify(index: int) -> tuple[Any, str] | None:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    return handle, pynvml.nvmlDeviceGetUUID(handle)
+def _devices_of_card(index: int) -> list[_Device]:
+    card = pynvml.nvmlDeviceGetHandleByIndex(index)
+    whole = _Device(pynvml.nvmlDeviceGetUUID(card), card, card, index)
+    if not _is_in_mig_mode(card):
+        return [whole]
+    instances = []
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+        # A slot may be empty, or closed to this user.
+        with contextlib.suppress(pynvml.NVMLError):
+            handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
+            instances.append(_Device(pynvml.nvmlDeviceGetUUID(handle), handle, card, index))
+    return instances or [whole._replace(defect="is in MIG mode, with no instance to use")]
 
 
-def _describe(
-    queries: _Queries, handle: Any, name: str, handles: list[Any]
-) -> Callable[[], VisibleGpu]:
-    unknown = [0 if other is handle else _UNKNOWN_DISTANCE for other in handles]
+def _is_in_mig_mode(card: Any) -> bool:
+    try:
+        current, _pending = pynvml.nvmlDeviceGetMigMode(card)
+    except pynvml.NVMLError:
+        return False
+    return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
+def _describe(queries: _Queries, device: _Device, cards: list[Any]) -> Callable[[], VisibleGpu]:
+    handle, card = device.handle, device.card
+    unknown = [0 if other is card else _UNKNOWN_DISTANCE for other in cards]
     model = queries.ask(pynvml.nvmlDeviceGetName, handle, otherwise="")
     memory = queries.ask(memory_mib, handle, otherwise=(0, 0))
     for_display = queries.ask(_display_mib, handle, otherwise=0)
-    distances = queries.ask(_distances, handle, handles, otherwise=unknown)
+    distances = queries.ask(_distances, card, cards, otherwise=unknown)
     checks = (_memory_errors, _failed_repair, _prohibited)
-    defects = [queries.ask(_defect, check, handle, otherwise="") for check in checks]
+    defects = [queries.ask(_defect, check, card, otherwise="") for check in checks]
 
     def answer() -> VisibleGpu:
         total, used = memory()
         held = used - for_display()
         return VisibleGpu(
-            gpu=Gpu(uuid=name, model=model(), memory_mib=total),
+            gpu=Gpu(uuid=device.uuid, model=model(), memory_mib=total),
+            index=device.card_index,
             distances=distances(),
-            defect=next(filter(None, (defect() for defect in defects)), ""),
+            defect=next(filter(None, (defect() for defect in defects)), device.defect),
             occupied=f"has {format_size(held)} in use" if held > OCCUPIED_MIB else "",
         )
 

@@ -214,10 +214,13 @@ class VisibleGpu(_message.Message):
     DISTANCES_FIELD_NUMBER: _builtins.int
     DEFECT_FIELD_NUMBER: _builtins.int
     OCCUPIED_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
     defect: _builtins.str
     """What makes it unfit for any job, such as "has 3 uncorrectable memory errors"."""
     occupied: _builtins.str
     """Set if some process holds its memory, such as "has 12GiB in use". It may be another job's."""
+    index: _builtins.int
+    """The number that NVML and nvidia-smi give its card. MIG instances of one card share it."""
     @_builtins.property
     def gpu(self) -> _job_pb2.Gpu: ...
     @_builtins.property
@@ -231,10 +234,11 @@ class VisibleGpu(_message.Message):
         distances: _abc.Iterable[_builtins.int] | None = ...,
         defect: _builtins.str = ...,
         occupied: _builtins.str = ...,
+        index: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defect", b"defect", "distances", b"distances", "gpu", b"gpu", "occupied", b"occupied"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defect", b"defect", "distances", b"distances", "gpu", b"gpu", "index", b"index", "occupied", b"occupied"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

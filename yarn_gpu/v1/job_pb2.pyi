@@ -71,7 +71,7 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     END_REASON_START_FAILED: _EndReason.ValueType  # 7
     """A container was granted, but its worker never became ready."""
     END_REASON_NODE_LOST: _EndReason.ValueType  # 8
-    """A worker died or fell silent while ranks ran."""
+    """A worker died or fell silent while ranks ran, or its node's GPUs or driver failed."""
     END_REASON_MASTER_LOST: _EndReason.ValueType  # 9
     END_REASON_OUT_OF_MEMORY: _EndReason.ValueType  # 10
     """YARN ended a container that used more than its memory."""
@@ -84,7 +84,7 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     END_REASON_PREEMPTED: _EndReason.ValueType  # 15
     """It was stopped for another job, and keeps its place in the queue."""
     END_REASON_STALLED: _EndReason.ValueType  # 16
-    """A rank stopped stepping."""
+    """A rank stopped stepping, or a collective timed out."""
     END_REASON_DRAINED: _EndReason.ValueType  # 17
     """An operator drained one of its nodes. It keeps its place in the queue."""
     END_REASON_YARN_PREEMPTED: _EndReason.ValueType  # 18
@@ -113,7 +113,7 @@ END_REASON_NOT_GRANTED: EndReason.ValueType  # 6
 END_REASON_START_FAILED: EndReason.ValueType  # 7
 """A container was granted, but its worker never became ready."""
 END_REASON_NODE_LOST: EndReason.ValueType  # 8
-"""A worker died or fell silent while ranks ran."""
+"""A worker died or fell silent while ranks ran, or its node's GPUs or driver failed."""
 END_REASON_MASTER_LOST: EndReason.ValueType  # 9
 END_REASON_OUT_OF_MEMORY: EndReason.ValueType  # 10
 """YARN ended a container that used more than its memory."""
@@ -126,7 +126,7 @@ END_REASON_NO_PROGRESS: EndReason.ValueType  # 14
 END_REASON_PREEMPTED: EndReason.ValueType  # 15
 """It was stopped for another job, and keeps its place in the queue."""
 END_REASON_STALLED: EndReason.ValueType  # 16
-"""A rank stopped stepping."""
+"""A rank stopped stepping, or a collective timed out."""
 END_REASON_DRAINED: EndReason.ValueType  # 17
 """An operator drained one of its nodes. It keeps its place in the queue."""
 END_REASON_YARN_PREEMPTED: EndReason.ValueType  # 18

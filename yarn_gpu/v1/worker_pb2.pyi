@@ -261,6 +261,7 @@ class WorkerReport(_message.Message):
     STORAGE_WAIT_FIELD_NUMBER: _builtins.int
     KEEPS_CHECKPOINT_DIR_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
+    TOOK_STACKS_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
     phase: Global___WorkerPhase.ValueType
     address: _builtins.str
@@ -295,6 +296,8 @@ class WorkerReport(_message.Message):
     """Every rank had exited with code 0 before any process was signalled, and all that they wrote
     will be stored.
     """
+    took_stacks: _builtins.bool
+    """It has answered `want_stacks`, with those in `library.stacks` or with none."""
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Free ports: one for the ranks to meet on, then under TensorFlow one for each rank."""
@@ -361,10 +364,11 @@ class WorkerReport(_message.Message):
         storage_wait: _builtins.str = ...,
         keeps_checkpoint_dir: _builtins.bool = ...,
         finished: _builtins.bool = ...,
+        took_stacks: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kept_files", b"kept_files", "library", b"library", "pause", b"pause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "files_error", b"files_error", "files_outage", b"files_outage", "finished", b"finished", "gpu_use", b"gpu_use", "gpus", b"gpus", "has_results", b"has_results", "host_addresses", b"host_addresses", "keeps_checkpoint_dir", b"keeps_checkpoint_dir", "kept_files", b"kept_files", "library", b"library", "log_error", b"log_error", "over_limit", b"over_limit", "pause", b"pause", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storage_wait", b"storage_wait", "storing_files", b"storing_files", "transferred_bytes", b"transferred_bytes", "warnings", b"warnings", "worker", b"worker", "wrote_checkpoint_dir", b"wrote_checkpoint_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "files_error", b"files_error", "files_outage", b"files_outage", "finished", b"finished", "gpu_use", b"gpu_use", "gpus", b"gpus", "has_results", b"has_results", "host_addresses", b"host_addresses", "keeps_checkpoint_dir", b"keeps_checkpoint_dir", "kept_files", b"kept_files", "library", b"library", "log_error", b"log_error", "over_limit", b"over_limit", "pause", b"pause", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storage_wait", b"storage_wait", "storing_files", b"storing_files", "took_stacks", b"took_stacks", "transferred_bytes", b"transferred_bytes", "warnings", b"warnings", "worker", b"worker", "wrote_checkpoint_dir", b"wrote_checkpoint_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -467,7 +471,9 @@ class LibraryReport(_message.Message):
     def pulses(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankPulse]: ...
     @_builtins.property
     def stacks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStack]:
-        """The ranks' stacks, once they have been asked for and written to the log."""
+        """The ranks' stacks, once they have been asked for and written to the log. They are also given
+        where no rank uses the library.
+        """
 
     @_builtins.property
     def logged(self) -> Global___LoggedSteps: ...
@@ -884,9 +890,12 @@ class Start(_message.Message):
     RANK_PORTS_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     AMBIGUOUS_ADDRESSES_FIELD_NUMBER: _builtins.int
+    HAS_ISOLATED_NEIGHBOUR_FIELD_NUMBER: _builtins.int
     OMITS_RESTORED_FILES_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     port: _builtins.int
+    has_isolated_neighbour: _builtins.bool
+    """Another worker is on this host, and the two are denied each other's GPUs."""
     omits_restored_files: _builtins.bool
     """A lower worker tells the master of the files that all of them have only restored."""
     @_builtins.property
@@ -919,11 +928,12 @@ class Start(_message.Message):
         rank_ports: _abc.Iterable[_builtins.int] | None = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         ambiguous_addresses: _abc.Iterable[_builtins.str] | None = ...,
+        has_isolated_neighbour: _builtins.bool = ...,
         omits_restored_files: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "ambiguous_addresses", b"ambiguous_addresses", "attempt", b"attempt", "gpus", b"gpus", "notes", b"notes", "omits_restored_files", b"omits_restored_files", "port", b"port", "rank_ports", b"rank_ports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "ambiguous_addresses", b"ambiguous_addresses", "attempt", b"attempt", "gpus", b"gpus", "has_isolated_neighbour", b"has_isolated_neighbour", "notes", b"notes", "omits_restored_files", b"omits_restored_files", "port", b"port", "rank_ports", b"rank_ports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

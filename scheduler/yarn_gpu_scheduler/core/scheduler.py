@@ -233,6 +233,7 @@ class Scheduler:
     def _work_out_size(
         self, request: SizeRequest, _version: int
     ) -> tuple[Resources, tuple[str, ...]]:
+        request = replace(request, constraints=self.cluster.nodes.worth_naming(request.constraints))
         totals = self.cluster.nodes.totals_when_healthy(request.constraints, request.queue)
         keepable_gpus = UNLIMITED
         if not request.can_save and not self.settings.limits(request.queue).stop_any:

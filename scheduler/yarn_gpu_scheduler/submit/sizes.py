@@ -8,6 +8,7 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.gpu.device_lists import (
     CUDA_VARIABLE,
     DEVICES_VARIABLE,
+    is_mig_instance,
     named_devices,
     visible_devices,
 )
@@ -31,6 +32,7 @@ def request_for(spec: JobSpec, fixed_workers: int | None) -> SizeRequest:
             min_gpu_memory_mib=asked.min_gpu_memory_mib or 0,
             label=spec.node_label or "",
             avoid=spec.avoid_nodes,
+            whole_gpus=asked.gpus * (fixed_workers or spec.workers) > 1,
         ),
         queue=spec.queue,
         can_save=spec.checkpoint is not None,
@@ -47,7 +49,7 @@ def allowed_devices(
     local_env: Mapping[str, str], nodes: Collection[NodeReport]
 ) -> tuple[str, ...] | None:
     """Return the UUIDs of the GPUs that the submitter allows, or None if any will do."""
-    uuids = next(iter(nodes)).devices if len(nodes) == 1 else None
+    uuids = _machines_devices(nodes)
     if DEVICES_VARIABLE in local_env:
         if uuids is None:
             raise BadInputError(
@@ -68,20 +70,45 @@ def without_devices(local_env: Mapping[str, str]) -> dict[str, str]:
 
 
 def within_devices(
-    asked: SizeRequest, devices: tuple[str, ...] | None
-) -> tuple[SizeRequest, tuple[str, ...]]:
-    """Shrink the request, as far as it allows, to fit the devices. Return it with warnings."""
-    if devices is None or asked.gpus * asked.workers <= len(devices):
-        return asked, ()
+    asked: SizeRequest, devices: tuple[str, ...] | None, nodes: Collection[NodeReport]
+) -> tuple[SizeRequest, tuple[str, ...] | None, tuple[str, ...]]:
+    """Fit the request to the devices that it may use. Return it, those devices and warnings."""
+    usable = devices if devices is not None else tuple(filter(None, _machines_devices(nodes) or ()))
+    whole = tuple(uuid for uuid in usable if not is_mig_instance(uuid))
+    if asked.constraints.whole_gpus and (devices is not None or whole != usable):
+        # The list of devices keeps the job off the instances, so the machine itself suits it.
+        asked = replace(asked, constraints=replace(asked.constraints, whole_gpus=False))
+        if whole != usable:
+            limit = (
+                f"it can use either {counted(len(whole), 'whole GPU')} or one MIG instance, "
+                "since CUDA and NCCL cannot join instances"
+            )
+            asked, warnings = _shrunk(asked, max(1, len(whole)), limit, "Ask for fewer.")
+            return asked, whole or devices, warnings
+    if devices is None:
+        return asked, None, ()
     limit = f"--device or {CUDA_VARIABLE} left it {counted(len(devices), 'GPU')} at submit"
-    workers = min(
-        asked.workers, max(asked.min_workers or asked.workers, len(devices) // asked.gpus)
-    )
-    gpus = min(asked.gpus, len(devices) // workers)
+    asked, warnings = _shrunk(asked, len(devices), limit, "Ask for fewer, or submit it with more.")
+    return asked, devices, warnings
+
+
+def _machines_devices(nodes: Collection[NodeReport]) -> tuple[str, ...] | None:
+    """Return the UUID at each index if the scheduler runs on one machine, and otherwise None."""
+    return next(iter(nodes)).devices if len(nodes) == 1 else None
+
+
+def _shrunk(
+    asked: SizeRequest, count: int, limit: str, advice: str
+) -> tuple[SizeRequest, tuple[str, ...]]:
+    """Shrink the request, as far as it allows, to `count` GPUs. Return it with warnings."""
+    if asked.gpus * asked.workers <= count:
+        return asked, ()
+    workers = min(asked.workers, max(asked.min_workers or asked.workers, count // asked.gpus))
+    gpus = min(asked.gpus, count // workers)
     if gpus < (asked.gpus if asked.min_gpus is None else asked.min_gpus):
         raise YarnGpuError(
             f"This job can never run: it needs {counted(asked.gpus * workers, 'GPU')}, but "
-            f"{limit}. Ask for fewer, or submit it with more.",
+            f"{limit}. {advice}",
             reason="NEVER_FITS",
         )
     smaller = replace(asked, workers=workers, gpus=gpus)

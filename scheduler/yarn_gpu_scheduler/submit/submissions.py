@@ -274,8 +274,10 @@ class Submissions:
         queue = self._eligibility.queue(spec.queue)
         self._eligibility.check_room(job.owner, job.id)
         self._check(request, spec, task, given)
-        asked, fewer = sizes.within_devices(
-            sizes.request_for(spec, fixed_workers), job.request.devices
+        asked, devices, fewer = sizes.within_devices(
+            sizes.request_for(spec, fixed_workers),
+            job.request.devices,
+            self._engine.node_reports.values(),
         )
         size, warnings = self._engine.size(asked)
         warnings += fewer
@@ -289,6 +291,7 @@ class Submissions:
             workers=asked.workers,
             min_workers=asked.min_workers,
             constraints=asked.constraints,
+            devices=devices,
             size=size,
             ranks_per_worker=task.ranks_per_worker,
             queue=spec.queue,

@@ -39,10 +39,10 @@ def test_the_flag_names_only_gpus_that_are_there(text):
 
 
 def test_a_job_shrinks_to_its_devices_only_if_it_may():
-    assert within_devices(SizeRequest(2, 4, min_gpus=0), ())[0].gpus == 0
-    assert within_devices(SizeRequest(4, 1, min_workers=1), ("a", "b"))[0].workers == 2
+    assert within_devices(SizeRequest(2, 4, min_gpus=0), (), ())[0].gpus == 0
+    assert within_devices(SizeRequest(4, 1, min_workers=1), ("a", "b"), ())[0].workers == 2
     with pytest.raises(YarnGpuError, match=r"needs 2 GPUs, but .* left it 1 GPU"):
-        within_devices(SizeRequest(2, 1), ("a",))
+        within_devices(SizeRequest(2, 1), ("a",), ())
 
 
 def given(job):

@@ -109,7 +109,7 @@ def test_a_fast_restart_ignores_its_own_memory_but_leaves_a_gpu_that_broke(machi
 
 def test_readings_belong_to_the_uuid_that_was_assigned(machine, driver, gate):
     """CUDA calls the job's one GPU device 0, and NVML's device 0 is another, of another model."""
-    driver.set(1, name=200, busy=11, memory="143360 111 500", mode=2)
+    driver.set(1, name="H200", busy=11, memory="143360 111 500", mode=2)
     driver.set(2, busy=22, memory="81920 222 500")
     job = submit(machine, GATED, 1, env={"GATE": str(gate)})
     assert machine.until_printed(job, "up") == ["up GPU-2"]
@@ -155,3 +155,21 @@ def test_queries_that_fail_or_block_stop_neither_training_nor_heartbeats_nor_exi
     gate.touch()
     assert len(machine.succeeds(job)["attempts"]) == 1
     until(lambda: not machine.containers("yarn_gpu.worker"), 20)
+
+
+def test_a_card_in_mig_mode_runs_a_job_on_each_instance_and_none_across_them(tmp_path, gate):
+    driver = Driver(tmp_path / "nvml")
+    driver.plug_in(["3g.20gb", "1g.5gb"])
+    config = {"env": driver.env, "local": None, "simulated_gpus": False}
+    with LocalCluster(tmp_path / "home", **config) as machine:
+        small = {"gpus": 1, "cpus": 1, "memory": "64MiB"}
+        jobs = [machine.gated(gate, resources=small) for _ in range(2)]
+        said = [machine.until_printed(job, "up")[0] for job in jobs]
+        assert sorted(said) == ["up MIG-100", "up MIG-101"]
+        gpus = [machine.status(job)["attempts"][0]["workers"][0]["gpus"][0] for job in jobs]
+        assert {gpu["uuid"]: gpu["memory_mib"] for gpu in gpus} == {
+            "MIG-100": 20096,
+            "MIG-101": 4864,
+        }
+        refusal = machine.run("submit", machine.job_file(SHOW, workers=2, resources=small), code=1)
+        assert "CUDA and NCCL cannot join instances" in refusal.stderr

@@ -208,7 +208,9 @@ def test_a_nodes_model_is_what_all_its_gpus_share_in_each_shape():
     a100 = {"productName": "A100", "gpuMemoryUsage": {"totalMemoryMiB": 81053}}
     t4 = {"productName": "T4", "gpuMemoryUsage": {"totalMemoryMiB": 15400}}
     h100 = {"product_name": "H100", "fb_memory_usage": {"free": "81420 MiB", "used": "10 MiB"}}
-    assert model_in({"gpuDeviceInformation": {"gpus": [a100, a100]}}) == ("A100", 81920)
-    assert model_in({"gpuDeviceInformation": {"gpus": [a100, t4]}}) == ("", 16384)
-    assert model_in({"gpuDeviceInformation": {"gpu": [h100]}}) == ("H100", 81920)
-    assert model_in({"gpuDeviceInformation": None}) == model_in({}) == ("", 0)
+    assert model_in({"gpuDeviceInformation": {"gpus": [a100, a100]}}) == ("A100", 81920, True)
+    assert model_in({"gpuDeviceInformation": {"gpus": [a100, t4]}}) == ("", 16384, True)
+    assert model_in({"gpuDeviceInformation": {"gpu": [h100]}}) == ("H100", 81920, True)
+    assert model_in({"gpuDeviceInformation": None}) == model_in({}) == ("", 0, False)
+    # With `allowed-gpu-devices`, the plugin lists its GPUs but does not describe them.
+    assert model_in({"totalGpuDevices": [{"index": 1, "minorNumber": 1}]}) == ("", 0, True)

@@ -129,7 +129,17 @@ class YarnCluster:
                     "cluster's resource-types.xml there, and restart the scheduler."
                 )
         model = self._models.of(node, alive=not node.problem)
-        report = NodeReport(node.name, total, node.used, node.rack, node.label, *model, problem)
+        report = NodeReport(
+            node.name,
+            total,
+            node.used,
+            node.rack,
+            node.label,
+            model.name,
+            model.memory_mib,
+            problem,
+            has_gpu_plugin=model.has_plugin,
+        )
         return described(report, self._config.nodes)
 
     def _why_barred(self, label: str) -> str:

@@ -1,13 +1,13 @@
 """Which GPUs each node has, as YARN's GPU plugin tells on the NodeManager's own web port."""
 
 import logging
-import math
 import queue
 import threading
 import time
 from typing import NamedTuple
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.gpu.memory_sizes import nominal_mib
 from yarn_gpu_scheduler.hadoop.replies import SHAPE_ERRORS, Json, listed
 from yarn_gpu_scheduler.hadoop.resource_manager import YarnNode
 from yarn_gpu_scheduler.hadoop.web import Web, WebError
@@ -24,6 +24,7 @@ class Model(NamedTuple):
 
     name: str = ""
     memory_mib: int = 0
+    has_plugin: bool = False
 
 
 class GpuModels:
@@ -75,9 +76,9 @@ def model_in(reply: Json) -> Model:
     names = {str(gpu.get("productName") or gpu.get("product_name", "N/A")) for gpu in gpus}
     sizes = list(map(_memory_mib, gpus))
     alike = len(names) == 1 and "N/A" not in names
-    # Hadoop leaves out what the driver reserves. Erring low would refuse jobs that do fit.
-    gib = math.ceil(max(0, min(sizes, default=0)) / 1024)
-    return Model(names.pop() if alike else "", gib * 1024)
+    has_plugin = bool(gpus or reply.get("totalGpuDevices"))
+    memory_mib = nominal_mib(max(0, min(sizes, default=0)))
+    return Model(names.pop() if alike else "", memory_mib, has_plugin)
 
 
 def _memory_mib(gpu: Json) -> int:

@@ -199,6 +199,17 @@ class Health:
             message = f"{counted(count, 'GPU')} cannot be used: {problems}."
             self._begin(self._unfit, name, now_s + UNFIT_GPUS_S, message, count)
 
+    def lose_all_gpus(self, name: str, problems: str, now_s: float) -> None:
+        """YARN's plugin knows nothing of health, and would grant the same unfit GPU again."""
+        count = self.reports[name].total.gpus
+        if count > self.lost_gpus(name):
+            message = (
+                f"It takes no job that needs GPUs, since YARN would grant one that is unfit: "
+                f"{problems}. Fix that, or leave the GPU out of the node's "
+                "yarn.nodemanager.resource-plugins.gpu.allowed-gpu-devices."
+            )
+            self._begin(self._unfit, name, now_s + UNFIT_GPUS_S, message, count)
+
     def is_suspect(self, name: str, job: Job) -> bool:
         return any(other != job.id for other in self._strikes.get(name, {}).values())
 

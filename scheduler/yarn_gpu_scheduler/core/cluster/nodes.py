@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from yarn_gpu.gpu.device_lists import is_mig_instance
+from yarn_gpu.gpu.memory_sizes import nominal_mib
 from yarn_gpu_scheduler.core.cluster.health import Health
 from yarn_gpu_scheduler.core.cluster.placement import capacity
 from yarn_gpu_scheduler.core.model.jobs import Constraints, Gpu
@@ -51,6 +53,8 @@ class Nodes:
         self.version = 0
         # The models and memory sizes that workers have found on each node.
         self.found: dict[str, set[tuple[str, int]]] = defaultdict(set)
+        # The nodes whose last worker found MIG instances among the GPUs that jobs may be given.
+        self._with_mig: set[str] = set()
         self._accepted: dict[tuple[Constraints, str | None], dict[Resources, frozenset[str]]] = {}
         self._hosts: dict[tuple[Resources, Constraints, str | None], Hosts] = {}
         # Equal sets are one object, so that comparing them is cheap.
@@ -83,7 +87,10 @@ class Nodes:
     def learn(self, name: str, gpus: Sequence[Gpu]) -> bool:
         """Records the GPUs that a worker found on the node. Returns True if they are news."""
         found = {(gpu.model, gpu.memory_mib) for gpu in gpus}
-        if found <= self.found[name]:
+        if any(is_mig_instance(gpu.uuid) for gpu in gpus) != (name in self._with_mig):
+            self._with_mig ^= {name}
+            self._forget()
+        elif found <= self.found[name]:
             return False
         self.found[name] |= found
         self.version += 1
@@ -96,6 +103,8 @@ class Nodes:
 
         Every GPU must meet them, because YARN may grant any of them.
         """
+        if constraints.whole_gpus and name in self._with_mig:
+            return False
         if not constraints.names_gpus:
             return True
         node = self.facts.get(name)
@@ -103,12 +112,17 @@ class Nodes:
         wanted, least_mib = constraints.gpu_model.casefold(), constraints.min_gpu_memory_mib
         if found := self.found.get(name):
             return all(
-                wanted in (its_model or model).casefold() and (its_mib or memory_mib) >= least_mib
+                wanted in (its_model or model).casefold()
+                and nominal_mib(its_mib or memory_mib) >= least_mib
                 for its_model, its_mib in found
             )
-        if (model and wanted not in model.casefold()) or 0 < memory_mib < least_mib:
+        if (model and wanted not in model.casefold()) or 0 < nominal_mib(memory_mib) < least_mib:
             return False
         return None if (wanted and not model) or (least_mib and not memory_mib) else True
+
+    def worth_naming(self, constraints: Constraints) -> Constraints:
+        """Returns the constraints for a message, which mentions MIG only if some node has it."""
+        return constraints if self._with_mig else replace(constraints, whole_gpus=False)
 
     def accepted(self, constraints: Constraints, queue: str) -> dict[Resources, frozenset[str]]:
         """Returns the nodes that a job may be tried on, grouped by their total resources."""

@@ -134,6 +134,7 @@ def accepted_nodes(constraints: Constraints, queue: str, settings: Settings) -> 
     terms = (
         (constraints.gpu_model, f"GPU model {constraints.gpu_model}"),
         (memory_mib, f"{format_size(memory_mib)} of GPU memory"),
+        (constraints.whole_gpus, "whole GPUs (a job can use only one MIG instance)"),
         (constraints.label, f"label {constraints.label}"),
         (constraints.avoid, f"a name other than {some(constraints.avoid, 5)}"),
         (partition is not None, f"queue {queue}'s partition {partition!r}"),

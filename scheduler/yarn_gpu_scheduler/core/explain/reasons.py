@@ -133,7 +133,7 @@ class Reasons:
             # It would not fit even with the nodes that it avoids, so those are not the cause.
             constraints = own
         totals = nodes.totals(constraints, queue)
-        terms = accepted_nodes(constraints, queue, self._settings)
+        terms = accepted_nodes(nodes.worth_naming(constraints), queue, self._settings)
         if unhealthy := nodes.unhealthy(constraints, queue):
             healthy = nodes.totals_when_healthy(constraints, queue)
             if not never_fits(size, workers, healthy, self._settings):
@@ -163,7 +163,8 @@ class Reasons:
         count = room(cluster.offers.fitting(request_class.size, hosts), request_class.size, master)
         if count >= request_class.min_workers:
             return None
-        terms = accepted_nodes(request_class.constraints, request_class.queue, self._settings)
+        constraints = cluster.nodes.worth_naming(request_class.constraints)
+        terms = accepted_nodes(constraints, request_class.queue, self._settings)
         accepted = cluster.nodes.accepted(request_class.constraints, request_class.queue)
         names = frozenset[str]().union(*accepted.values())
         offers = cluster.offers.fitting(NOTHING, names)

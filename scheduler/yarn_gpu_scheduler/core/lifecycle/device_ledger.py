@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
+from yarn_gpu.gpu.device_lists import is_mig_instance
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.model import messages
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, Gpu, Job
@@ -14,8 +15,27 @@ class StartProblem(NamedTuple):
 
     worker: int
     message: str
-    # The node has a fault. Otherwise the node only does not suit this job.
+    # It counts as a failed start. Otherwise the job is only placed again.
     faulty: bool
+
+
+class _View(NamedTuple):
+    """What one worker has found on its node."""
+
+    node: str
+    needed: int
+    # How many GPUs the node is said to have.
+    counted: int
+    # The devices that the worker sees, without the MIG instances that no job may be given.
+    offered: Sequence[Gpu]
+    # By UUID, what keeps a device from being used.
+    unfit: dict[str, str]
+    # YARN has picked the worker's devices, and denies it all others.
+    is_isolated: bool
+
+    @property
+    def problems(self) -> list[str]:
+        return [f"{uuid} {problem}" for uuid, problem in self.unfit.items()]
 
 
 class DeviceLedger:
@@ -39,60 +59,93 @@ class DeviceLedger:
     ) -> list[tuple[Gpu, ...]] | StartProblem:
         if not job.request.size.gpus:
             return [()] * job.workers
-        nodes, workers = self._cluster.nodes, list(zip(allocation.nodes, visible, strict=True))
-        for node, seen in workers:
-            nodes.learn(node, seen)
-        for worker, (node, seen) in enumerate(workers):
-            if nodes.gpus_suit(node, job.request.constraints) is False:
-                return StartProblem(worker, messages.wrong_gpus(node, seen), faulty=False)
-        unfit = {
-            gpu.uuid: problem
-            for seen in visible
-            for gpu in seen
-            if (gpu.defect or gpu.occupied) and (problem := self._problem(gpu, allocation))
-        }
-        counts = [size.gpus for size in job.worker_sizes]
-        pinned_devices = self._cluster.pinned_devices
-        closed = pinned_devices.closed_to(job, (gpu.uuid for seen in visible for gpu in seen))
-        taken = self._owned | closed | unfit.keys() if unfit or closed else self._owned
-        chosen = choose_gpus(counts, visible, taken)
-        if wanted := pinned_devices.wanted():
-            spare = choose_gpus(counts, visible, taken | wanted)
-            chosen = spare if list(map(len, spare)) == counts else chosen
+        nodes, counts = self._cluster.nodes, [size.gpus for size in job.worker_sizes]
+        views = [
+            self._view(allocation, *worker)
+            for worker in zip(allocation.nodes, visible, counts, strict=True)
+        ]
+        for view in views:
+            nodes.learn(view.node, view.offered)
+        for worker, view in enumerate(views):
+            if nodes.gpus_suit(view.node, job.request.constraints) is False:
+                message = messages.wrong_gpus(view.node, view.offered)
+                return StartProblem(worker, message, faulty=False)
+        chosen = self._choose(job, counts, visible, views)
         if job.request.devices and list(map(len, chosen)) != counts:
-            fit = {gpu.uuid for seen in visible for gpu in seen} - unfit.keys()
+            fit = {gpu.uuid for view in views for gpu in view.offered if gpu.uuid not in view.unfit}
             if fit.issuperset(job.request.devices):
                 return StartProblem(0, "Another job took the GPUs that it may use.", faulty=False)
         start_problem = None
-        for worker, (node, seen) in enumerate(workers):
-            short = counts[worker] - len(chosen[worker])
-            if unfit or short:
-                problems = [f"{gpu.uuid} {unfit[gpu.uuid]}" for gpu in seen if gpu.uuid in unfit]
-                self._mark(node, len(seen), counts[worker], problems, now_s)
+        for worker, view in enumerate(views):
+            short = view.needed - len(chosen[worker])
+            if view.unfit or short:
+                is_closed = self._mark(view, now_s)
                 if short and not start_problem:
                     message = messages.missing_gpus(
-                        node, counts[worker], short, len(seen), problems
+                        view.node, view.needed, short, len(view.offered), view.problems
                     )
-                    start_problem = StartProblem(worker, message, faulty=True)
+                    # The job cannot be sent back to a node that was closed, so it pays nothing.
+                    start_problem = StartProblem(worker, message, faulty=not is_closed)
         return start_problem or chosen
+
+    def _view(self, allocation: Allocation, node: str, seen: Sequence[Gpu], needed: int) -> _View:
+        report = self._cluster.health.reports.get(node)
+        counted = report.total.gpus if report else 0
+        whole = [gpu for gpu in seen if not is_mig_instance(gpu.uuid)]
+        has_plugin = report is not None and report.has_gpu_plugin and len(whole) <= needed
+        # A node whose count of GPUs leaves out its instances keeps them from all jobs.
+        offered = whole if has_plugin or 0 < counted <= len(whole) else seen
+        unfit = {
+            gpu.uuid: problem
+            for gpu in offered
+            if (gpu.defect or gpu.occupied) and (problem := self._problem(gpu, allocation))
+        }
+        if has_plugin:
+            cause = "is a MIG instance, but YARN's plugin grants only whole GPUs"
+            unfit |= {gpu.uuid: cause for gpu in seen if is_mig_instance(gpu.uuid)}
+        # A firewall may keep the node from saying that it has the plugin.
+        is_isolated = has_plugin or len(seen) == needed < counted
+        return _View(node, needed, counted, offered, unfit, is_isolated)
+
+    def _choose(
+        self, job: Job, counts: list[int], visible: Sequence[Sequence[Gpu]], views: list[_View]
+    ) -> list[tuple[Gpu, ...]]:
+        pinned_devices = self._cluster.pinned_devices
+        uuids = [gpu.uuid for seen in visible for gpu in seen]
+        closed = pinned_devices.closed_to(job, uuids).union(*(view.unfit for view in views))
+        if instances := set(filter(is_mig_instance, uuids)):
+            # A process can use only one instance, and NCCL cannot join two.
+            usable = (gpu.uuid for view in views for gpu in view.offered if sum(counts) == 1)
+            closed |= instances.difference(usable)
+        taken = self._owned | closed if closed else self._owned
+        chosen = choose_gpus(counts, visible, taken)
+        # A whole GPU is better than an instance, and one that no other job waits for is best.
+        wanted = pinned_devices.wanted()
+        for avoided in filter(None, (instances, wanted, wanted and wanted | instances)):
+            spare = choose_gpus(counts, visible, taken | avoided)
+            chosen = spare if list(map(len, spare)) == counts else chosen
+        return chosen
 
     def _problem(self, gpu: Gpu, allocation: Allocation) -> str:
         ours = gpu.uuid in self._owned or self._freed_s.get(gpu.uuid, -1) >= allocation.start_s - 10
         return gpu.defect or ("" if ours else gpu.occupied)
 
-    def _mark(self, node: str, seen: int, needed: int, problems: list[str], now_s: float) -> None:
-        """Counts the node as having fewer GPUs, so that later gangs are not sent there in vain."""
-        if (facts := self._cluster.nodes.facts.get(node)) is None:
-            return
-        counted = facts.total.gpus + facts.lost_gpus
-        # A worker that sees exactly its share may be isolated, so it cannot tell that GPUs are
-        # missing.
-        missing = 0 if seen == needed else max(0, counted - seen)
-        lost = min(counted, missing + len(problems))
-        if missing:
-            problems = [*problems, f"NVML shows only {seen}"]
-        if problems:
-            self._cluster.health.lose_gpus(node, lost, "; ".join(problems[:3]), now_s)
+    def _mark(self, view: _View, now_s: float) -> bool:
+        """Counts the node as having fewer GPUs, so that later gangs are not sent there in vain.
+
+        Returns True if the node now takes no job that needs a GPU.
+        """
+        seen, problems = len(view.offered), view.problems
+        if seen < (view.needed if view.is_isolated else view.counted):
+            problems.append(f"NVML shows only {seen}")
+        if not (problems and view.counted):
+            return False
+        health, cause = self._cluster.health, "; ".join(problems[:3])
+        if view.is_isolated:
+            health.lose_all_gpus(view.node, cause, now_s)
+        else:
+            health.lose_gpus(view.node, view.counted - seen + len(view.unfit), cause, now_s)
+        return view.is_isolated
 
 
 def choose_gpus(

@@ -83,6 +83,8 @@ class Constraints:
     min_gpu_memory_mib: int = 0
     label: str = ""
     avoid: tuple[str, ...] = ()
+    # The job has several GPUs, so a node that gives out MIG instances does not suit it.
+    whole_gpus: bool = False
 
     @property
     def names_gpus(self) -> bool:

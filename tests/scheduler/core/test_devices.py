@@ -1,0 +1,130 @@
+"""Which devices a gang gets: nominal memory, MIG, and unfit GPUs that YARN's plugin picks."""
+
+import pytest
+from core_harness import Rig
+from nvml_stub import CARDS
+
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.spec import JobSpec, ResourceRequest
+from yarn_gpu_scheduler.core.cluster.health import UNFIT_GPUS_S
+from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.jobs import Constraints, Gpu, State
+from yarn_gpu_scheduler.core.model.queries import SizeRequest
+from yarn_gpu_scheduler.submit.sizes import request_for, within_devices
+
+SEVERAL = Constraints(whole_gpus=True)
+BAD = Gpu("GPU-0", defect="needs a reset")
+PLUGIN = {"n1": {"has_gpu_plugin": True}}
+
+
+def ready(rig, job, *seen):
+    """Its one worker reports the devices. Returns the UUIDs that it was given."""
+    rig.claim(job)
+    gpus = tuple(Gpu(each) if isinstance(each, str) else each for each in seen)
+    rig.handle(ev.GangReady(rig.name(job), (gpus,)))
+    return job.attempt and [gpu.uuid for gpu in job.attempt.gpus[0]]
+
+
+def condition(rig):
+    return rig.core.cluster.health.condition("n1")
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+@pytest.mark.parametrize(("name", "mib", "sold_as_gib"), CARDS.values())
+def test_a_card_suits_a_job_that_asks_for_the_size_on_its_box(name, mib, sold_as_gib, is_listed):
+    rig = Rig(nodes=1, facts={"n1": {"gpu_memory_mib": mib * is_listed}})
+    job = rig.submit(1, constraints=Constraints(min_gpu_memory_mib=sold_as_gib * 1024))
+    assert ready(rig, job, Gpu("GPU-0", name, memory_mib=mib)) == ["GPU-0"]
+    greedy = rig.submit(1, constraints=Constraints(min_gpu_memory_mib=(sold_as_gib + 1) * 1024))
+    assert greedy.state == State.PENDING
+
+
+@pytest.mark.parametrize("facts", [PLUGIN, {}])
+def test_an_unfit_gpu_that_yarn_would_grant_again_draws_no_job(facts):
+    rig = Rig(facts=facts)
+    first = rig.submit(1)
+    assert not ready(rig, first, BAD)
+    assert [job.allocation.nodes for job in (first, rig.submit(1))] == [("n2",), ("n2",)]
+    assert condition(rig).state == "DEGRADED"
+    assert "GPU-0 needs a reset" in condition(rig).message
+    assert "allowed-gpu-devices" in condition(rig).message
+
+
+def test_a_job_waits_at_no_cost_for_its_only_node_to_be_fixed():
+    rig = Rig(nodes=1)
+    job = rig.submit(1)
+    for _ in range(10):
+        assert not ready(rig, job, BAD)
+        assert (job.state, job.retry.infra_failures) == (State.PENDING, 0)
+        assert "GPU-0 needs a reset" in job.message
+        rig.wait(UNFIT_GPUS_S)
+    assert ready(rig, job, "GPU-0") == ["GPU-0"]
+
+
+def test_a_node_with_an_unfit_gpu_still_runs_its_jobs_and_those_without_gpus():
+    rig = Rig(nodes=1)
+    running = rig.submit(1)
+    ready(rig, running, "GPU-1")
+    ready(rig, rig.submit(1), BAD)
+    assert (running.state, rig.submit(0).state) == (State.RUNNING, State.STARTING)
+
+
+def test_under_the_plugin_mig_is_named_as_the_cause():
+    rig = Rig(nodes=1, facts=PLUGIN)
+    job = rig.submit(1)
+    assert not ready(rig, job, "MIG-0", "MIG-1")
+    assert job.state == State.PENDING
+    assert "MIG-0 is a MIG instance, but YARN's plugin grants only whole" in condition(rig).message
+
+
+def test_jobs_of_one_gpu_get_an_instance_each_once_the_whole_gpus_are_taken():
+    rig = Rig(nodes=1)
+    given = [ready(rig, rig.submit(1), "MIG-0", "GPU-1", "MIG-1", "MIG-2") for _ in range(4)]
+    assert given == [["GPU-1"], ["MIG-0"], ["MIG-1"], ["MIG-2"]]
+    assert condition(rig).state == "READY"
+
+
+def test_a_job_of_several_gpus_leaves_a_node_with_instances_for_good():
+    rig = Rig()
+    job = rig.submit(2, constraints=SEVERAL)
+    assert not ready(rig, job, "MIG-0", "MIG-1", "MIG-2", "MIG-3")
+    assert (job.allocation.nodes, job.retry.infra_failures) == (("n2",), 0)
+    waiting = rig.submit(4, constraints=SEVERAL)
+    assert waiting.state == State.PENDING
+    assert "MIG" in waiting.message
+
+
+def test_mig_is_mentioned_only_once_a_node_has_it():
+    rig = Rig(nodes=1)
+    request = SizeRequest(workers=1, gpus=5, constraints=SEVERAL)
+    with pytest.raises(YarnGpuError) as refusal:
+        rig.core.size(request)
+    assert "MIG" not in str(refusal.value)
+    ready(rig, rig.submit(1), "MIG-0", "MIG-1", "MIG-2", "MIG-3")
+    with pytest.raises(YarnGpuError, match="no node has whole GPUs"):
+        rig.core.size(request)
+
+
+def test_a_node_whose_count_leaves_out_its_mig_cards_takes_gangs():
+    rig = Rig(nodes=1)
+    whole = [f"GPU-{number}" for number in range(1, 5)]
+    empty = Gpu("GPU-5", defect="is in MIG mode, with no instance to use")
+    assert ready(rig, rig.submit(4, constraints=SEVERAL), "MIG-0", *whole, empty) == whole
+    assert condition(rig).state == "READY"
+
+
+def on_one_machine(devices, workers=1, **resources):
+    spec = JobSpec(command="true", workers=workers, resources=ResourceRequest(**resources))
+    node = ev.NodeReport("here", None, devices=devices)
+    asked, allowed, _ = within_devices(request_for(spec, None), None, [node])
+    return asked.gpus, asked.constraints.whole_gpus, allowed
+
+
+def test_on_one_machine_a_job_of_several_gpus_is_kept_to_the_whole_ones():
+    mixed, split = ("MIG-0", "GPU-1", "GPU-2", "MIG-1"), ("MIG-0", "MIG-1")
+    assert on_one_machine(mixed, gpus=1) == (1, False, None)
+    assert on_one_machine(mixed, gpus=2) == (2, False, ("GPU-1", "GPU-2"))
+    assert on_one_machine(split, gpus=2, min_gpus=1) == (1, False, None)
+    for devices, workers, gpus in [(split, 1, 2), (split, 2, 1), (mixed, 1, 3)]:
+        with pytest.raises(YarnGpuError, match="or one MIG instance"):
+            on_one_machine(devices, workers, gpus=gpus)
