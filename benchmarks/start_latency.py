@@ -25,7 +25,7 @@ from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.storage.store import open_store
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
 from yarn_gpu_scheduler.backends.yarn.job_root import publish_master_jar
-from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_JVM
+from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_VARIABLES
 
 OURS, PLAIN, TUNED = "yarn-gpu", "plain skein", "skein with our tuning"
 START, GAP = "Submit to running", "GPUs idle between queued gangs"
@@ -164,7 +164,7 @@ class Bench:
         }
         master = skein.Master()
         if tuned:
-            env = {"JAVA_TOOL_OPTIONS": " ".join(MASTER_JVM)}
+            env = dict(MASTER_VARIABLES)
             master = skein.Master(files={MASTER_JAR: self._jar}, env=env)
         return skein.ApplicationSpec(services, master=master, name=f"skein {gang.folder.name}")
 

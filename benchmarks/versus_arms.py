@@ -56,13 +56,13 @@ class Plain:
     def __init__(self, yarn, client):
         from yarn_gpu.storage.store import open_store
         from yarn_gpu_scheduler.backends.yarn.job_root import publish_master_jar
-        from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_JVM
+        from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_VARIABLES
 
         folder = f"{yarn.conf.get('fs.defaultFS')}/benchmark"
         jar = f"{folder}/{publish_master_jar(open_store(folder), 0.2)}"
         self._master = skein.Master(
             files={MASTER_JAR: skein.File(jar, visibility="private")},
-            env={"JAVA_TOOL_OPTIONS": " ".join(MASTER_JVM)},
+            env=dict(MASTER_VARIABLES),
         )
         self._yarn, self._client, self._ids = yarn, client, {}
 

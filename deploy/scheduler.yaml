@@ -60,7 +60,7 @@ yarn:
   #allow_plain_http: false
   # How long delegation tokens last. By default the scheduler asks the NameNode.
   #token_lifetime: 7d
-  # The nodes' Python, of the same minor version as the scheduler's. By default it is looked for.
+  # A Python on the nodes, of the scheduler's minor version, to use in place of the shipped one.
   #python: /usr/bin/python3.11
   #master_memory: 512MiB
   # Slower eases the ResourceManager's load, and delays each start by as much.

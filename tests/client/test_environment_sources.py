@@ -6,11 +6,14 @@ import subprocess
 import sys
 import tarfile
 
+import conda_forge
 import environments
 import pytest
 from environments import site
 
 from yarn_gpu import JobSpec, Runtime
+from yarn_gpu.bundles.environment import base_python
+from yarn_gpu.bundles.environment.interpreter import BROUGHT_ARCHIVE
 from yarn_gpu.cli.progress import Progress
 from yarn_gpu.client.environment_source import Source
 from yarn_gpu.errors import BadInputError
@@ -185,3 +188,18 @@ def test_an_extra_file_replaces_nothing_and_a_missing_one_is_named(workdir, tmp_
         run(workdir, "true", files={"b": "/none"})
     with pytest.raises(BadInputError, match=r"runtime\.files\.a: .* has that name too"):
         run(workdir, "true", files={"a": sys.executable})
+
+
+@pytest.mark.slow
+def test_a_virtualenv_brings_its_python_for_nodes_that_lack_it(workdir, monkeypatch):
+    prefix = environments.venv(workdir / "venv", conda_forge.python("3.10"))
+    source, sent = Source(Runtime(venv=str(prefix)), workdir, Progress()), workdir / "sent.tar"
+    for node_python, brings in (("3.10", False), ("", False), ("3.11", True)):
+        source.ship(lambda _: False, lambda _, path: path.rename(sent), node_python)
+        with tarfile.open(sent) as archive:
+            assert (BROUGHT_ARCHIVE in archive.getnames()) == brings
+    monkeypatch.setattr(base_python, "_candidates", lambda *_: iter([sys.executable]))
+    ask = "python -c 'import sqlite3, ssl, sys; print(sys.version[:4], ssl.__file__)'"
+    version, module = run(workdir, ask, sent, venv=str(prefix)).split()
+    assert version == "3.10"
+    assert module.startswith(f"{workdir.with_name('container')}/")

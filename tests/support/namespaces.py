@@ -1,7 +1,7 @@
 """A sandbox whose nodes are machines of their own, as far as Linux's namespaces can make them.
 
-Each node has its own network, host name and view of the files. It sees the system, Hadoop and a
-bare Python, and nothing of this checkout, its virtualenv, the scheduler or the other nodes.
+Each node has its own network, host name and view of the files. It sees the system, Java and Hadoop.
+It has no Python at all, and sees nothing of this checkout, the scheduler or the other nodes.
 """
 
 import contextlib
@@ -104,10 +104,14 @@ class Machines(Sandbox):
         hadoop = [self.layout.hadoop / name for name in ("bin", "etc", "lib", "share")]
         for folder in (*hadoop, *own):
             folder.mkdir(parents=True, exist_ok=True)
-        kept = [*hadoop, *own, self.shared, Path(sys.base_prefix)]
+        kept = [*hadoop, *own, self.shared]
         kept += map(Path, filter(None, [os.environ.get("JAVA_HOME")]))
         hidden = [ROOT, sys.prefix, Path.home(), tempfile.gettempdir(), "/tmp", "/dev/shm"]
+        hidden += Path(sys.base_prefix).glob("lib/python3*/")
         steps = [["mount", "-t", "tmpfs", "stash", "/run"]]
+        folders = [*SYSTEM_PATH.split(":"), f"{sys.base_prefix}/bin"]
+        pythons = {path.resolve() for name in folders for path in Path(name).glob("python*")}
+        steps += [["mount", "--bind", os.devnull, path] for path in pythons if path.is_file()]
         for number, folder in enumerate(kept):
             steps += [["mkdir", f"/run/{number}"], ["mount", "--bind", folder, f"/run/{number}"]]
         # Inner folders first, while they can still be found.

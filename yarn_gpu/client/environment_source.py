@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,7 +17,8 @@ from pathlib import Path
 
 from yarn_gpu.base.files import home, locked, private_folder, write_private
 from yarn_gpu.bundles import archives
-from yarn_gpu.bundles.environment import layout, listing, packing
+from yarn_gpu.bundles.environment import base_python, layout, listing, packing
+from yarn_gpu.bundles.environment.interpreter import BROUGHT_ARCHIVE, Interpreter
 from yarn_gpu.client import requirements
 from yarn_gpu.client.reporting import Reporter
 from yarn_gpu.errors import BadInputError, YarnGpuError
@@ -60,14 +62,16 @@ class Source:
                     "Make the environment on a machine like them"
                 )
 
-    @property
-    def python_needed(self) -> str:
-        """The Python version that nodes must have, or "" if none is needed or known yet."""
-        is_venv = self._kind == "venv" and self.path.is_dir()
-        return layout.python_version(self.path) if is_venv else ""
+    def ship(
+        self,
+        is_there: Callable[[str], bool],
+        send: Callable[[str, Path], None],
+        node_python: str = "",
+    ) -> str:
+        """Pack and send the environment unless the scheduler has it, and return its id.
 
-    def ship(self, is_there: Callable[[str], bool], send: Callable[[str, Path], None]) -> str:
-        """Pack and send the environment unless the scheduler has it, and return its id."""
+        A virtualenv brings its Python unless that has the version `node_python`.
+        """
         with contextlib.ExitStack() as stack:
             with self._explained():
                 key = (
@@ -80,13 +84,18 @@ class Source:
                 fingerprint = self._fingerprint(origin)
             archive, note = folder / "environment.tar", folder / "packed.json"
             known = _remembered(note)
-            environment_id = known.get(fingerprint) or known.get(fingerprint + str(self._workdir))
+            cached_as = f"{fingerprint} for Python {node_python}"
+            environment_id = known.get(cached_as) or known.get(cached_as + str(self._workdir))
             if not (environment_id and is_there(environment_id)):
                 if not (environment_id and archive.exists()):
                     with self._explained():
                         note.unlink(missing_ok=True)
-                        environment_id, valid_for = self._pack(origin, archive, fingerprint)
-                        write_private(note, json.dumps({valid_for: environment_id}).encode())
+                        environment_id, only_here = self._pack(
+                            origin, archive, fingerprint, node_python
+                        )
+                        if only_here:
+                            cached_as += str(self._workdir)
+                        write_private(note, json.dumps({cached_as: environment_id}).encode())
                 try:
                     send(environment_id, archive)
                 except BadInputError:
@@ -106,8 +115,10 @@ class Source:
         listed.append(listing.Entry(ascii(changed), "", origin.stat()))
         return listing.fingerprint(listed)
 
-    def _pack(self, origin: Path, archive: Path, fingerprint: str) -> tuple[str, str]:
-        """Write the archive, and return its id and the key under which the cache remembers it."""
+    def _pack(
+        self, origin: Path, archive: Path, fingerprint: str, node_python: str
+    ) -> tuple[str, bool]:
+        """Write the archive. Return its id, and whether it is valid only for this workdir."""
         scratch = archive.with_name("scratch")
         archive.unlink(missing_ok=True)
         shutil.rmtree(scratch, ignore_errors=True)
@@ -119,6 +130,8 @@ class Source:
             packing.compile_modules(root)
             # An archive's links were not made for this machine, and must not reach its files.
             entries = list(listing.entries(root, follow=root == origin, compiled=True))
+            if self._kind == "venv" and node_python not in ("", layout.python_version(root)):
+                entries += self._python_of(root, scratch)
             total = sum(entry.status.st_size for entry in entries)
             with (
                 self._reporter.count("Packing", total) as wrote,
@@ -129,11 +142,26 @@ class Source:
                 raise BadInputError("it changed while it was being packed. Submit again")
             (scratch / "tar").rename(archive)
             # What an archive's editable installs become depends on the workdir.
-            if changed and origin.is_file():
-                fingerprint += str(self._workdir)
-            return environment_id, fingerprint
+            return environment_id, bool(changed) and origin.is_file()
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+    def _python_of(self, venv: Path, scratch: Path) -> list[listing.Entry]:
+        """Pack a virtualenv's Python as one file, which only a node that lacks it unpacks."""
+        if (venv / BROUGHT_ARCHIVE).exists():
+            return []
+        version = layout.python_version(venv)
+        program = base_python.installed(venv, os.environ).get(version)
+        if program is None or sys.platform != "linux":
+            self._reporter.say(
+                f"Warning: {self.path} needs Python {version} for Linux. This machine has none to "
+                "send along, so the job can run only on nodes that have it."
+            )
+            return []
+        python = Interpreter.of(program)
+        with (path := scratch / BROUGHT_ARCHIVE).open("wb") as out:
+            packing.pack([*python.relinked(scratch), *python.library], {}, out)
+        return [listing.Entry(BROUGHT_ARCHIVE, str(path), path.stat())]
 
     def _as_folder(self, origin: Path, scratch: Path) -> Path:
         if origin.is_dir() and self._kind == "venv":

@@ -39,6 +39,7 @@ class Shipment:
         self._reporter = reporter
         self._runtime = spec.runtime if kept else replace(spec.runtime, environment_id=None)
         self._is_new = spec.runtime != kept
+        self._node_python = ""
         self._source = None
         if self._runtime.local_source and not self._runtime.environment_id:
             self._source = Source(self._runtime, Path(spec.workdir), reporter)
@@ -49,21 +50,15 @@ class Shipment:
         nodes = client.unary(method, request, timeout_s=timeout_s)
         if nodes.environment_id and not self._runtime.environment_id:
             self._runtime = replace(self._runtime, environment_id=nodes.environment_id)
-        if self._source is None or self._runtime.image:
-            return
-        self._source.check_platform(nodes.node_platform)
-        needed = self._source.python_needed
-        if needed and nodes.node_python and needed != nodes.node_python:
-            self._reporter.say(
-                f"Warning: {self._source.path} needs Python {needed} on the nodes, which are only "
-                f"known to have {nodes.node_python}. A conda environment brings its own."
-            )
+        self._node_python = nodes.node_python
+        if self._source and not self._runtime.image:
+            self._source.check_platform(nodes.node_platform)
 
     def send(self, client: Client) -> JobSpec:
         """Upload the environment if the scheduler lacks it, and return the spec to submit."""
         # The check uses the caller's rights, so an unchanged runtime skips it: an operator may be
         # resuming another user's job.
-        if self._is_new:
+        if self._is_new or self._source:
             self.check(client)
         runtime = self._runtime
         if runtime.environment_id and runtime.local_source:
@@ -74,6 +69,7 @@ class Shipment:
             environment_id = self._source.ship(
                 lambda known: state_of(client, known).complete,
                 lambda new, archive: _upload(client, new, archive, self._reporter),
+                self._node_python,
             )
             runtime = replace(runtime, environment_id=environment_id)
         return replace(self._spec, runtime=runtime)

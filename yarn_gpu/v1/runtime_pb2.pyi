@@ -140,7 +140,9 @@ class CheckRuntimeResponse(_message.Message):
     NODE_PLATFORM_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_ID_FIELD_NUMBER: _builtins.int
     node_python: _builtins.str
-    """What every node is known to have, such as "3.11". Empty if jobs run on the scheduler's machine."""
+    """The version that every container gets, such as "3.11". A virtualenv of another version has to
+    bring its own. Empty if jobs run on the scheduler's machine.
+    """
     node_platform: _builtins.str
     """Such as "linux x86_64"."""
     environment_id: _builtins.str

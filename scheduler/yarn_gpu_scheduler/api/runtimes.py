@@ -1,11 +1,10 @@
 """The public API's calls that check a job's `runtime` and upload its environment."""
 
-import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.bundles.environment.layout import this_platform
+from yarn_gpu.bundles.environment.layout import this_platform, this_python_version
 from yarn_gpu.bundles.environment.localized import resources_of
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import Runtime
@@ -49,10 +48,8 @@ class RuntimesApi(RuntimeServiceServicer):
     ) -> api.CheckRuntimeResponse:
         runtime = from_proto(request.runtime, Runtime, "runtime")
         environment_id = await in_thread(self._check, runtime, caller_of(context).name)
-        # Every node has the scheduler's version of Python, because our workers need it.
-        version = f"{sys.version_info.major}.{sys.version_info.minor}"
         return api.CheckRuntimeResponse(
-            node_python=version if self._config.backend == "yarn" else "",
+            node_python=this_python_version() if self._config.backend == "yarn" else "",
             node_platform=this_platform(),
             environment_id=environment_id,
         )

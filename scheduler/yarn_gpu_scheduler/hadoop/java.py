@@ -8,12 +8,12 @@ from pathlib import Path
 QUICK_JVM = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData")
 # The jar's name in the container of skein's master. See `job_root.publish_master_jar`.
 MASTER_JAR = "master.jar"
-MASTER_JVM = (
-    *QUICK_JVM,
-    f"-Xbootclasspath/a:{MASTER_JAR}",
-    # From Java 17 on, its web page fails without this once it has a link to show.
-    "--add-opens=java.base/java.util=ALL-UNNAMED",
-)
+MASTER_VARIABLES = {
+    "JAVA_TOOL_OPTIONS": " ".join((*QUICK_JVM, f"-Xbootclasspath/a:{MASTER_JAR}")),
+    # From Java 17 on, the master's web page fails without this once it has a link to show. Java 8
+    # would refuse the option, but does not read this variable.
+    "JDK_JAVA_OPTIONS": "--add-opens=java.base/java.util=ALL-UNNAMED",
+}
 TIMEOUT_S = 90
 
 

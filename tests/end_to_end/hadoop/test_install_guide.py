@@ -15,7 +15,7 @@ from sandbox_harness import Sandbox
 
 pytestmark = [pytest.mark.hadoop, pytest.mark.extended, pytest.mark.timeout(900)]
 
-# What the guide takes for given: Hadoop's commands, a system Python, systemd and a user.
+# What the guide takes for given: Hadoop's commands, micromamba, systemd and a user.
 _HOST = """
 set -ex
 for folder in etc opt usr/local var/lib var/log home; do
@@ -29,6 +29,7 @@ ln -s "$SANDBOX_CONF" /etc/hadoop/conf
 { echo '#!/usr/bin/python3'; cat tests/support/systemctl.py; } > /usr/local/bin/systemctl
 chmod 755 /usr/local/bin/systemctl
 useradd --create-home user1
+[ -e /usr/local/bin/micromamba ] || ln -s "$(command -v micromamba)" /usr/local/bin
 export PATH=/usr/local/bin:/opt/hadoop/bin:/usr/sbin:/usr/bin:/bin
 trap 'systemctl stop yarn-gpu; cat /var/lib/yarn-gpu.log' EXIT
 """
@@ -54,7 +55,7 @@ def as_user(script):
 
 def test_the_guide_leads_to_a_first_job_and_through_an_upgrade(tmp_path):
     need(os.geteuid() == 0 and shutil.which("unshare"), "root, unshare")
-    need(not subprocess.call(["/usr/bin/python3", "-c", "import ensurepip"]), "python3-venv")
+    need(shutil.which("micromamba"), "micromamba")
     folders, install, check, start, token, first_job, upgrade = plain_blocks()
     long_job = f"--set 'command=until [ -e {tmp_path}/gate ]; do sleep 0.2; done; echo upgraded'"
     script = [

@@ -70,11 +70,12 @@ def test_an_idle_node_that_dies_is_noticed_long_before_yarn_does(machines):
     until(lambda: not any(messages()), 30)
 
 
-def test_a_rank_that_is_cut_off_is_gone_before_its_successor_starts(machines):
+def test_a_rank_that_is_cut_off_is_gone_before_its_successor_starts(machines, venv):
     # Masters go to node1 all the same, since node2 has a label.
     machines.run("drain", "node1", "--reason", "to put the worker on node2")
     command = ["python3", "alone.py", str(machines.shared)]
-    job = machines.submit(command, {"alone.py": ALONE}, resources={"gpus": 4})
+    keys = {"resources": {"gpus": 4}, "runtime": {"venv": str(venv)}}
+    job = machines.submit(command, {"alone.py": ALONE}, **keys)
     machines.until_printed(job, "up")
     machines.run("undrain", "node1")
     machines.on("node2", "ip link set eth0 down")

@@ -6,11 +6,13 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import conda_forge
 import environments
 import pytest
 import variants
-from harness import need, until
+from harness import ROOT, need, until
 from kdc_harness import has_kerberos
+from namespaces import Machines
 from sandbox_harness import Sandbox
 from trainers import counter, steps, suspend
 
@@ -20,11 +22,13 @@ from yarn_gpu_scheduler.tools.sandbox.hadoop_home import java_command
 
 pytestmark = pytest.mark.hadoop
 
-VERSIONS = {"3.3": "3.3.6", "3.4": "3.4.1", "3.5": "3.5.0"}
+VERSIONS = {"3.1": "3.1.4", "3.2": "3.2.4", "3.3": "3.3.6", "3.4": "3.4.1", "3.5": "3.5.0"}
 # `scripts/test --all` runs these. The other tests run on 3.4 and 3.5 with Capacity.
-ALWAYS = ["3.3-uncounted-fair-https-failover"]
+ALWAYS = ["3.3-uncounted-fair-https-failover-java11"]
 CELLS = [
     *ALWAYS,
+    "3.1-capacity-java8",
+    "3.2-capacity-java8",
     "3.3-capacity-labels-plugin",
     "3.4-capacity-https-kerberos-two_namenodes-kms",
     "3.4-fair-viewfs",
@@ -39,6 +43,8 @@ CELLS = [
 @pytest.mark.extended
 def test_the_main_path(cell):
     version, *traits = cell.split("-")
+    if traits[-1].startswith("java"):
+        os.environ["JAVA_HOME"] = str(conda_forge.java(traits.pop().removeprefix("java")))
     options = {"kerberos": True} if "kerberos" in traits else {}
     need(not options or has_kerberos(), "MIT Kerberos")
     changes = [getattr(variants, name) for name in traits if name not in ("capacity", "kerberos")]
@@ -46,6 +52,54 @@ def test_the_main_path(cell):
         for check in checks(traits):
             print(f"{cell}: {check.__name__}", flush=True)
             check(yarn, traits)
+        assert "Traceback" not in yarn.daemons.log("scheduler").read_text()
+
+
+# It knows nothing of yarn-gpu, and saves into its own folder.
+PLAIN_SCRIPT = """
+    import json, os, pathlib, ssl, sys, sysconfig, time
+    assert ssl.create_default_context().get_ca_certs()
+    assert pathlib.Path(sysconfig.get_path("include"), "Python.h").exists()
+    state = pathlib.Path("state.json")
+    step = json.loads(state.read_text()) if state.exists() else 0
+    print("on", os.uname().nodename, "%d.%d" % sys.version_info[:2], "from", step)
+    if not step:
+        state.write_text(json.dumps(7))
+        print("saved")
+        time.sleep(600)
+"""
+
+
+@mock.patch.dict(os.environ)
+def test_nodes_with_java_8_and_no_python(tmp_path):
+    """The scheduler's host has Java 8 too. Only one virtualenv has its version of Python."""
+    os.environ["JAVA_HOME"] = str(conda_forge.java(8))
+    with_mpi = environments.venv(tmp_path / "mpi")
+    environments.install(with_mpi, "-c", ROOT / "constraints.txt", "mpich", "mpi4py")
+    older = environments.venv(tmp_path / "older", conda_forge.python("3.10"))
+    with Machines.started() as yarn:
+        for node in ("node1", "node2"):
+            yarn.on(node, "! python3 -V && ! python -V")
+        in_step = "step == 1 and __import__('mpi4py.MPI').MPI.COMM_WORLD.barrier()"
+        params = {"step_s": 0.2, "in_step": in_step}
+        whole = {"workers": 2, "resources": {"gpus": 3}, "runtime": {"venv": str(with_mpi)}}
+        gang = counter(yarn, params, launcher="mpi", ranks_per_worker=1, **whole)
+        keys = {"resources": {"gpus": 1}, "runtime": {"venv": str(older)}, "checkpoint": {}}
+        plain = yarn.submit("python train.py", {"train.py": PLAIN_SCRIPT}, **keys)
+        yarn.until_printed(gang, "step 2", 2)
+        [attempt] = suspend(yarn, gang)["attempts"]
+        assert {worker["node"] for worker in attempt["workers"]} == {"node1", "node2"}
+        saved = steps(yarn, gang, rank=1)[-1]
+        yarn.run("resume", gang, "--set", f"params.steps={saved + 2}")
+        yarn.until_printed(plain, "saved")
+        suspend(yarn, plain)
+        yarn.run("resume", plain)
+
+        assert len(yarn.succeeds(gang)["attempts"]) == 2
+        assert steps(yarn, gang, rank=1) == list(range(1, saved + 3))
+        yarn.succeeds(plain)
+        starts = [line.split(" ", 2)[2] for line in yarn.lines(plain) if line.startswith("on ")]
+        assert starts == ["3.10 from 0", "3.10 from 7"]
         assert "Traceback" not in yarn.daemons.log("scheduler").read_text()
 
 

@@ -1,5 +1,6 @@
 """Before a worker's first contact: its node's Python, and the download of its runtime."""
 
+import os
 import subprocess
 import sys
 
@@ -7,39 +8,55 @@ import pytest
 from gang_harness import GangRig
 
 from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
-from yarn_gpu_scheduler.backends.yarn import agent_archive
+from yarn_gpu_scheduler.backends.yarn import agent_archive, python_archive, start_script
+
+NAME = f"python{sys.version_info.major}.{sys.version_info.minor}"
+RIGHT = f"{NAME.removeprefix('python')} on {os.uname().machine}"
 
 
-def start(tmp_path, python, module, **env):
+def start(tmp_path, python, module):
     (tmp_path / agent_archive.FOLDER).mkdir(exist_ok=True)
     (tmp_path / agent_archive.FOLDER / "__main__.py").write_text("import sys; print(sys.argv[1:])")
-    command = ["/bin/sh", "-c", agent_archive.start_script(python, module)]
+    command = ["/bin/sh", "-c", start_script.start_script(python and str(python), module)]
+    env = {"PATH": str(tmp_path)}
     return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
 
 
-def test_the_start_script_runs_only_a_python_like_the_schedulers(tmp_path):
-    old = tmp_path / "old $python"
-    old.write_text("#!/bin/sh\necho 3.6 on x86_64\n")
-    old.chmod(0o755)
-    assert start(tmp_path, sys.executable, "yarn_gpu.master").stdout == "['yarn_gpu.master']\n"
+def program(path, version):
+    """It answers the probe with `version`, and otherwise prints its own folder's name."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'#!/bin/sh\n[ "$1" = -E ] && echo {version} || echo {path.parent.name}\n')
+    path.chmod(0o755)
+    return path
 
-    master, worker = (start(tmp_path, str(old), f"yarn_gpu.{m}") for m in ("master", "worker"))
-    assert f"{old} is 3.6 on x86_64." in master.stderr
+
+def test_the_operators_python_comes_first_then_the_shipped_one_and_then_the_nodes(tmp_path):
+    shipped = program(tmp_path / python_archive.FOLDER / "bin" / NAME, RIGHT)
+    chosen = program(tmp_path / "chosen/a $python", RIGHT)
+    assert start(tmp_path, chosen, "yarn_gpu.master").stdout == "chosen\n"
+    assert start(tmp_path, None, "yarn_gpu.master").stdout == "bin\n"
+    # yarn.python names a path on the nodes, which an image need not have.
+    assert start(tmp_path, "/no/python", "yarn_gpu.master").stdout == "bin\n"
+    shipped.write_text("#!/bin/sh\nexit 127\n")
+    assert start(tmp_path, None, "yarn_gpu.master").stdout == "['yarn_gpu.master']\n"
+
+
+def test_the_start_script_runs_only_a_python_like_the_schedulers(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
+    program(tmp_path / "python3", "3.6 on x86_64")
+    master, worker = (start(tmp_path, None, f"yarn_gpu.{m}") for m in ("master", "worker"))
+    assert "python3 is 3.6 on x86_64." in master.stderr
     assert (worker.returncode, worker.stdout, worker.stderr) == (0, "", master.stderr)
     said = f"Application driver failed with exit code {master.returncode}, see logs"
-    assert "has no Python 3." in agent_archive.explain_exit(said)
-    assert agent_archive.explain_exit("Application driver failed with exit code 1, see logs") == ""
-
-    # yarn.python names a path on the nodes, which an image need not have.
-    in_image = start(tmp_path, str(old), "yarn_gpu.worker", YARN_CONTAINER_RUNTIME_TYPE="docker")
-    assert in_image.stdout == "['yarn_gpu.worker']\n"
+    assert "cannot run the scheduler's Python 3." in start_script.explain_exit(said)
+    assert start_script.explain_exit("Application driver failed with exit code 1, see logs") == ""
 
 
 @pytest.mark.parametrize(
     ("image", "reason", "said"),
     [
-        ("", "START_FAILED", "Node n1 has no Python 3.11 on x86_64"),
-        ("team/train", "LAUNCH_FAILED", "The image team/train has no Python 3.11 on x86_64"),
+        ("", "START_FAILED", "Node n1 cannot run Python 3.11 on x86_64"),
+        ("team/train", "LAUNCH_FAILED", "The image team/train cannot run Python 3.11 on x86_64"),
     ],
 )
 def test_a_missing_python_is_the_nodes_fault_or_the_images(image, reason, said):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from yarn_gpu.base.certificates import system_bundle
 from yarn_gpu.bundles.environment import layout
 from yarn_gpu.errors import BadInputError
 
@@ -38,6 +39,8 @@ def activate(prefix: Path, env: dict[str, str], own: Collection[str]) -> None:
             }
     elif (prefix / "pyvenv.cfg").is_file():
         env["VIRTUAL_ENV"] = str(prefix)
+        if layout.brought_python(prefix).is_dir() and (bundle := system_bundle()):
+            env.setdefault("SSL_CERT_FILE", bundle)
     env |= kept
     _check_python(prefix, env)
 

@@ -13,6 +13,8 @@ import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from yarn_gpu.bundles.environment.interpreter import BROUGHT_ARCHIVE
+
 # Files up to this size are always copied.
 SMALL_BYTES = 1 << 20
 # Larger ones are copied too, the smallest first, up to this total.
@@ -32,7 +34,8 @@ def is_changed(path: Path, cached_ns: int) -> bool:
 
 def copy_environment(source: Path, target: Path) -> None:
     """Copy an environment. The copied files are writable."""
-    _copy(source, target, list(_walk(source)), stat.S_IWUSR, _must_be_real)
+    found = [(name, status) for name, status in _walk(source) if name != BROUGHT_ARCHIVE]
+    _copy(source, target, found, stat.S_IWUSR, _must_be_real)
 
 
 def _must_be_real(name: str) -> bool:

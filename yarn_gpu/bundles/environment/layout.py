@@ -81,6 +81,11 @@ def python_version(root: Path) -> str:
     return site.parent.name.removeprefix("python") if site else ""
 
 
+def brought_python(prefix: Path) -> Path:
+    """Return the folder for the Python of a container's virtualenv, in case the node has none."""
+    return prefix.with_name(f"{prefix.name}-python")
+
+
 def path_files(root: Path) -> list[Path]:
     """Return the files that tell Python of packages outside site-packages."""
     site = site_packages(root)
@@ -124,6 +129,11 @@ def _editable_source(path: Path) -> str:
 def is_ours(editable: Editable) -> bool:
     """Return whether this is yarn-gpu itself, which workers supply and so need not be shipped."""
     return editable.name.lower().replace("-", "_") == "yarn_gpu"
+
+
+def this_python_version() -> str:
+    threading = "t" if "t" in sys.abiflags else ""
+    return f"{sys.version_info.major}.{sys.version_info.minor}{threading}"
 
 
 def this_platform() -> str:

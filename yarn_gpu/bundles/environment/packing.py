@@ -58,7 +58,10 @@ def portable_paths(root: Path, workdir: Path) -> dict[str, bytes]:
 
 
 def pack(
-    entries: Sequence[Entry], changed: dict[str, bytes], out: BinaryIO, wrote: Callable[[int], None]
+    entries: Sequence[Entry],
+    changed: dict[str, bytes],
+    out: BinaryIO,
+    wrote: Callable[[int], None] = lambda _: None,
 ) -> str:
     """Write the entries to `out` as a tar, and return its SHA-256."""
     hashed = _Hashed(out, wrote)

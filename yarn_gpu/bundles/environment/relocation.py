@@ -6,10 +6,10 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from yarn_gpu.bundles.environment import copying, layout
+from yarn_gpu.bundles.environment import base_python, copying, layout
 from yarn_gpu.errors import BadInputError
 
 # pip and uv write a plain shebang, or one through the shell if the path is long or has a space.
@@ -20,14 +20,6 @@ _SHEBANG = re.compile(
 )
 _HEAD_BYTES = 8192
 _PREFIX_RECORDS = re.compile(r"^_prefix_records = (\[$.*?^\])", re.MULTILINE | re.DOTALL)
-_PROBE_TIMEOUT_S = 60
-# This script may run in any Python: an old one, a virtualenv's, or a shim that picks one.
-_PROBE = """\
-import os, sys
-version = "%d.%d%s" % (sys.version_info[:2] + ("t" if "t" in getattr(sys, "abiflags", "") else "",))
-base = os.path.join(getattr(sys, "base_prefix", sys.prefix), "bin", "python" + version)
-print(version + " " + os.path.realpath(base if os.path.exists(base) else sys.executable))
-"""
 
 
 def relocate(source: Path, prefix: Path, kind: str, workdir: Path, env: Mapping[str, str]) -> None:
@@ -46,7 +38,7 @@ def relocate(source: Path, prefix: Path, kind: str, workdir: Path, env: Mapping[
         if (after := layout.with_paths_replaced(before, marks_to_paths)) != before:
             rewritten[path.relative_to(source).as_posix()] = after
     if kind == "venv":
-        python = _matching_python(source, env)
+        python = base_python.provide(source, layout.brought_python(prefix), env)
         copying.copy_environment(source, prefix)
         _adopt_python(source, prefix, python)
     else:
@@ -117,49 +109,3 @@ def _conda_unpack(source: Path, prefix: Path, with_prefix: list[str]) -> None:
         if "negative padding" in said:
             said = f"conda leaves 255 characters for its folder, and {prefix} is longer"
         raise BadInputError(f"conda-unpack failed: {said}")
-
-
-def _matching_python(venv: Path, env: Mapping[str, str]) -> Path:
-    """Find this node's Python for a virtualenv, which has none of its own."""
-    wanted, seen = layout.python_version(venv), {}
-    for candidate in dict.fromkeys(_candidates(venv, wanted, env)):
-        version, _, path = _probe(candidate, env).partition(" ")
-        if version == wanted:
-            return Path(path)
-        if path:
-            seen[version] = f"{version} ({path})"
-    has = ", ".join(seen.values()) or "none"
-    raise BadInputError(
-        f"it needs Python {wanted}, but this node has {has}. Make it with a Python that the nodes "
-        f"have, put their python{wanted} on PATH under `env`, or ship a conda environment, which "
-        "brings its own"
-    )
-
-
-def _candidates(venv: Path, version: str, env: Mapping[str, str]) -> Iterator[str]:
-    folders = [
-        layout.settings(venv).get("home", ""),
-        *env.get("PATH", "").split(":"),
-        os.path.join(sys.base_prefix, "bin"),
-        *("/usr/local/bin", "/usr/bin"),
-    ]
-    for name in (f"python{version}", "python3"):
-        for folder in filter(os.path.isabs, folders):
-            if os.access(path := os.path.join(folder, name), os.X_OK):
-                yield path
-
-
-def _probe(python: str, env: Mapping[str, str]) -> str:
-    try:
-        done = subprocess.run(
-            [python, "-E", "-s", "-c", _PROBE],
-            env=env,
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PROBE_TIMEOUT_S,
-            check=True,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return os.fsdecode(done.stdout).strip().rpartition("\n")[2]

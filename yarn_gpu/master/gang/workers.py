@@ -80,12 +80,16 @@ def explain_exit(worker: WorkerState, event: ContainerExited, runtime: Runtime) 
 
 
 def _no_python(worker: WorkerState, event: ContainerExited, image: str) -> Outcome:
-    needs = f"no Python {event.missing_python}, which yarn-gpu's own worker needs"
+    cannot = f"cannot run Python {event.missing_python}, which the scheduler sent for its worker"
     if image:
-        message = f"The image {image} has {needs}. Add it to the image. {event.diagnostics}"
+        message = (
+            f"The image {image} {cannot}. The usual cause is an old glibc, or none as in Alpine. "
+            f"Use a newer base image, or add that Python to it. {event.diagnostics}"
+        )
         return Outcome(reason=job.END_REASON_LAUNCH_FAILED, message=message.strip())
     message = (
-        f"Node {worker.node} has {needs}. The operator must install it, or name it in yarn.python. "
+        f"Node {worker.node} {cannot}. The usual cause is an older glibc. The operator must "
+        "install the scheduler on conda-forge's Python, as the install guide does. "
         f"{event.diagnostics}"
     )
     return Outcome(reason=job.END_REASON_START_FAILED, message=message.strip(), worker=worker.index)

@@ -1,12 +1,10 @@
-"""Our own code and its libraries as one archive, so that nodes need nothing but Python."""
+"""Our own code and its libraries as one archive, which masters and workers run from."""
 
 import contextlib
 import hashlib
 import importlib.util
 import io
-import platform
 import py_compile
-import shlex
 import sys
 import tarfile
 import tempfile
@@ -46,43 +44,7 @@ _USED_BY_PATH = (
     "yarn_gpu/worker/processes/shim.py",
 )
 _UNNEEDED_SUFFIXES = (".pyc", ".pyi", ".jar", ".proto")
-_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
-_WANTED = f"{_VERSION} on {platform.machine()}"
-# The probe may meet any version of Python, so it uses syntax that all of them know.
-_PROBE = 'import os, sys; print("%d.%d on %s" % (sys.version_info[:2] + (os.uname()[4],)))'
 _MAIN = Path(__file__).with_name("agent_main.py")
-_NO_PYTHON_CODE = 78
-
-
-def start_script(python: str | None, *arguments: str) -> str:
-    """The shell script that runs one of our modules in a container."""
-    usual = [str(Path(sys.base_prefix, "bin", f"python{_VERSION}")), f"python{_VERSION}", "python3"]
-    # skein tells a master only whether its worker's exit code was 0. A worker that has started
-    # exits with 0 only once it is dismissed. So a 0 before its first contact can mean "no Python".
-    code = 0 if "yarn_gpu.worker" in arguments else _NO_PYTHON_CODE
-    # Python runs isolated, so that nothing on the node or in the job's variables can clash with our
-    # code.
-    return f"""\
-set -- {shlex.join([python] if python else usual)}
-[ "$YARN_CONTAINER_RUNTIME_TYPE" = docker ] && set -- "$@" {shlex.join(usual)}
-for python; do
-  found=$("$python" -E -S -c {shlex.quote(_PROBE)} 2> /dev/null)
-  [ "$found" = {shlex.quote(_WANTED)} ] && exec "$python" -I -S {FOLDER} {shlex.join(arguments)}
-  tried="$tried $python is ${{found:-missing}}."
-done
-echo "yarn-gpu needs Python {_WANTED}, like its scheduler.$tried" >&2
-exit {code}
-"""
-
-
-def explain_exit(diagnostics: str) -> str:
-    """Explain YARN's diagnostics if they show that the master found no Python, or return ""."""
-    if f"driver failed with exit code {_NO_PYTHON_CODE}," not in diagnostics:
-        return ""
-    return (
-        f"The master's node has no Python {_WANTED}, which yarn-gpu needs on every node, like its "
-        "scheduler. The operator must install it, or name it in yarn.python. "
-    )
 
 
 def publish(store: Store, site: bytes) -> str:
@@ -102,6 +64,10 @@ def publish(store: Store, site: bytes) -> str:
             archive.seek(0)
             store.create_from(archive_name, archive)
     return archive_name
+
+
+def binaries() -> list[Path]:
+    return [path for _, path in _files() if ".so" in path.suffixes]
 
 
 def _files() -> Iterator[tuple[str, Path]]:

@@ -18,11 +18,12 @@ from yarn_gpu.storage.hdfs.tokens import FILE_SYSTEMS_VARIABLE
 from yarn_gpu.storage.modes import PATH_USERS_VARIABLE
 from yarn_gpu.storage.store import Store
 from yarn_gpu_scheduler.backends.backend import Ending, Launch
-from yarn_gpu_scheduler.backends.yarn import agent_archive, job_root, localized
+from yarn_gpu_scheduler.backends.yarn import job_root, localized
 from yarn_gpu_scheduler.backends.yarn.cluster import YarnCluster
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
 from yarn_gpu_scheduler.backends.yarn.driver_process import new_security
 from yarn_gpu_scheduler.backends.yarn.staging import StagingCleaner
+from yarn_gpu_scheduler.backends.yarn.start_script import explain_exit, start_script
 from yarn_gpu_scheduler.config.accounts import is_name
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.events import NodeReport
@@ -32,7 +33,7 @@ from yarn_gpu_scheduler.files.impersonation import Impersonation
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop import login
 from yarn_gpu_scheduler.hadoop.delegation_tokens import check_token_privacy, usable_lifetime_s
-from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_JVM
+from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_VARIABLES
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
 from yarn_gpu_scheduler.state.dashboard_address import job_page
 
@@ -139,10 +140,10 @@ class YarnBackend:
         services = {
             f"node{number}": skein.Service(
                 resources=_resources(self._cluster.request_for(launch.size)),
-                script=agent_archive.start_script(python, "yarn_gpu.worker"),
+                script=start_script(python, "yarn_gpu.worker"),
                 files={
                     **extras.files,
-                    agent_archive.FOLDER: self._published.agent_archive,
+                    **self._published.archives,
                     WORKER_FILE: str(credentials_dir / WORKER_FILE),
                 },
                 env={**env, "CLASSPATH": self._classpath, **extras.env},
@@ -158,13 +159,13 @@ class YarnBackend:
         page = job_page(self._config, launch.allocation.job_id)
         master = skein.Master(
             resources=_resources(self.settings.master),
-            script=agent_archive.start_script(python, "yarn_gpu.master", "yarn"),
+            script=start_script(python, "yarn_gpu.master", "yarn"),
             files={
-                agent_archive.FOLDER: self._published.agent_archive,
+                **self._published.archives,
                 MASTER_JAR: self._published.master_jar,
                 MASTER_FILE: str(credentials_dir / MASTER_FILE),
             },
-            env={**env, "JAVA_TOOL_OPTIONS": " ".join(MASTER_JVM), JOB_PAGE_VARIABLE: page},
+            env={**env, **MASTER_VARIABLES, JOB_PAGE_VARIABLE: page},
             # By default every container would get the driver's own key.
             security=new_security(),
         )
@@ -210,7 +211,7 @@ class YarnBackend:
         exited = application.state in ("FINISHED", "FAILED") and not _GIVEN_UP.search(
             application.diagnostics
         )
-        cause = agent_archive.explain_exit(application.diagnostics)
+        cause = explain_exit(application.diagnostics)
         said = f"{cause} YARN says of {application_id}: {said or application.state}"
         return Ending(said.strip(), exited)
 

@@ -13,7 +13,7 @@ from yarn_gpu.hadoop import site
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.storage.store import Store
-from yarn_gpu_scheduler.backends.yarn import agent_archive
+from yarn_gpu_scheduler.backends.yarn import agent_archive, python_archive
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.hadoop import login
@@ -25,7 +25,8 @@ SHARED_MODE = 0o1733
 class Published(NamedTuple):
     """The files that the scheduler has stored on HDFS for its containers."""
 
-    agent_archive: skein.File
+    # By their names in a container.
+    archives: dict[str, skein.File]
     master_jar: skein.File
     # What Hadoop calls the scheduler.
     account: str
@@ -45,12 +46,18 @@ def publish(config: Config, conf: HadoopConf) -> Published:
         # Whoever owned this folder could put their code into every user's containers.
         store = HdfsStore(url, account if shared else None, file_mode=0o644)
         store.make_folder(0o755)
-        archive = agent_archive.publish(store, site.for_containers(conf))
+        archives = {
+            agent_archive.FOLDER: agent_archive.publish(store, site.for_containers(conf)),
+            python_archive.FOLDER: python_archive.publish(store, python_archive.own_python()),
+        }
         jar = publish_master_jar(store, config.yarn.master_heartbeat_s)
     except OSError as error:
         raise YarnGpuError(f"Cannot write to {url}: {error}. Check job_root.") from error
     return Published(
-        skein.File(f"{url}/{archive}", type="archive", visibility="private"),
+        {
+            folder: skein.File(f"{url}/{name}", type="archive", visibility="private")
+            for folder, name in archives.items()
+        },
         skein.File(f"{url}/{jar}", type="file", visibility="private"),
         account,
     )

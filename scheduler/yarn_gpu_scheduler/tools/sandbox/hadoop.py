@@ -62,7 +62,7 @@ def start_hadoop(
         load_gssapi("--kerberos")
     # The caller's own variables say where Java, the cache and a proxy for Maven are.
     tools_env = {**os.environ, **env}
-    java_home = find_java_home(tools_env)
+    java_home = find_java_home(tools_env, version)
     jars = cached_jars(version, {**tools_env, "JAVA_HOME": str(java_home)}, progress)
 
     progress(f"Starting Hadoop {version}: HDFS, a ResourceManager and {counted(nodes, 'node')}")

@@ -45,7 +45,6 @@ log4j.logger.org.apache.hadoop.util.NativeCodeLoader=ERROR
 log4j.logger.http.requests=WARN
 log4j.logger.datanode.webhdfs=WARN
 """
-_OLDEST_JAVA = 17
 # Java 23 disables Subject.getSubject, on which Hadoop's logins rest.
 _NEWEST_JAVA = 22
 
@@ -70,6 +69,8 @@ def java_command(layout: Layout, java_home: Path) -> list[str]:
     """A JVM that favours a quick start and a small size, and writes only in the sandbox."""
     return [
         str(java_home / "bin" / "java"),
+        # Java 8 neither knows nor needs the next option.
+        "-XX:+IgnoreUnrecognizedVMOptions",
         "--add-opens=java.base/java.lang=ALL-UNNAMED",
         "-Xmx512m",
         *QUICK_JVM,
@@ -108,13 +109,16 @@ def _script(name: str, subcommands: Mapping[str, str], layout: Layout, java_home
     return "\n".join(lines) + "\n"
 
 
-def find_java_home(env: Mapping[str, str]) -> Path:
+def find_java_home(env: Mapping[str, str], hadoop: str) -> Path:
+    """Return the home of the caller's Java, if this version of Hadoop runs on it."""
+    oldest = 17 if int(hadoop.split(".")[1]) >= 5 else 8
+    needs = f"The sandbox's Hadoop {hadoop} needs Java {oldest} to {_NEWEST_JAVA}"
     if home := env.get("JAVA_HOME"):
         java = shutil.which(Path(home, "bin", "java"))
         if java is None:
-            raise _unusable(f"JAVA_HOME is {home}, which has no bin/java")
+            raise _unusable(needs, f"JAVA_HOME is {home}, which has no bin/java")
     elif (java := shutil.which("java", path=env.get("PATH"))) is None:
-        raise _unusable("there is no `java` on PATH and JAVA_HOME is not set")
+        raise _unusable(needs, "there is no `java` on PATH and JAVA_HOME is not set")
     try:
         output = subprocess.run(
             [java, "-XshowSettings:properties", "-version"],
@@ -125,20 +129,22 @@ def find_java_home(env: Mapping[str, str]) -> Path:
             timeout=60,
         ).stderr
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise _unusable(f"{java} did not run ({error})") from error
+        raise _unusable(needs, f"{java} did not run ({error})") from error
     # Java 8 calls itself 1.8.
     version = re.search(r"java\.specification\.version = (?:1\.)?(\d+)", output)
     found_home = re.search(r"java\.home = (.+)", output)
     if not (version and found_home):
-        raise _unusable(f"{java} did not give its version ({output.strip()[-200:] or 'no output'})")
-    if not _OLDEST_JAVA <= int(version[1]) <= _NEWEST_JAVA:
-        raise _unusable(f"{java} is Java {version[1]}")
+        raise _unusable(
+            needs, f"{java} did not give its version ({output.strip()[-200:] or 'no output'})"
+        )
+    if not oldest <= int(version[1]) <= _NEWEST_JAVA:
+        raise _unusable(needs, f"{java} is Java {version[1]}")
     return Path(found_home[1])
 
 
-def _unusable(cause: str) -> YarnGpuError:
+def _unusable(needs: str, cause: str) -> YarnGpuError:
     return YarnGpuError(
-        f"The sandbox's Hadoop needs Java {_OLDEST_JAVA} to {_NEWEST_JAVA}, but {cause}. "
+        f"{needs}, but {cause}. "
         "Install Java 17 (on Debian or Ubuntu, `apt install openjdk-17-jre-headless`) and point "
         "JAVA_HOME at it, or use `yarn-gpu sandbox up --no-hadoop`.",
         reason="JAVA_UNUSABLE",

@@ -34,9 +34,9 @@ def install_java(tmp_path, version, otherwise=""):
     install(tmp_path, "java", body)
 
 
-def refusal(tmp_path, env):
+def refusal(tmp_path, env, **options):
     with pytest.raises(YarnGpuError) as raised:
-        sandbox.up(tmp_path / "sandbox", trust_all_users=True, env=env, progress=print)
+        sandbox.up(tmp_path / "sandbox", trust_all_users=True, env=env, progress=print, **options)
     assert sandbox.down(tmp_path / "sandbox", progress=print) is False
     return str(raised.value)
 
@@ -52,10 +52,12 @@ def test_with_a_wrong_java_home(tmp_path, env):
     assert "which has no bin/java" in refusal(tmp_path, {**env, "JAVA_HOME": str(tmp_path)})
 
 
-@pytest.mark.parametrize(("version", "named"), [("1.8", 8), ("11", 11), ("25", 25)])
-def test_with_a_java_that_hadoop_cannot_use(tmp_path, env, version, named):
+@pytest.mark.parametrize(
+    ("hadoop", "version", "named"), [("3.4.1", "1.7", 7), ("3.5.0", "11", 11), ("3.4.1", "25", 25)]
+)
+def test_with_a_java_that_hadoop_cannot_use(tmp_path, env, hadoop, version, named):
     install_java(tmp_path, version)
-    assert f"{tmp_path}/bin/java is Java {named}." in refusal(tmp_path, env)
+    assert f"{tmp_path}/bin/java is Java {named}." in refusal(tmp_path, env, hadoop=hadoop)
 
 
 def test_without_maven(tmp_path, env):
