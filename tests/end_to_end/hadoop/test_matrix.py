@@ -81,7 +81,7 @@ def test_nodes_with_java_8_and_no_python(tmp_path):
         for node in ("node1", "node2"):
             yarn.on(node, "! python3 -V && ! python -V")
         in_step = "step == 1 and __import__('mpi4py.MPI').MPI.COMM_WORLD.barrier()"
-        params = {"step_s": 0.2, "in_step": in_step}
+        params = {"step_s": 0.2, "steps": 1_000_000, "in_step": in_step}
         whole = {"workers": 2, "resources": {"gpus": 3}, "runtime": {"venv": str(with_mpi)}}
         gang = counter(yarn, params, launcher="mpi", ranks_per_worker=1, **whole)
         keys = {"resources": {"gpus": 1}, "runtime": {"venv": str(older)}, "checkpoint": {}}
