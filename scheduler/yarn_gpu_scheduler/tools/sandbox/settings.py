@@ -53,6 +53,8 @@ def node_settings(layout: Layout, name: str, ports: Iterator[int], path: str) ->
         "yarn.nodemanager.log-dirs": str(layout.logs / name),
         # The whitelist cannot pass PATH on: the container's shell has set its own by then.
         "yarn.nodemanager.admin-env.PATH": path,
+        # Hadoop 3.1 knows only this form.
+        "yarn.nodemanager.admin-env": f"MALLOC_ARENA_MAX=$MALLOC_ARENA_MAX,PATH={path}",
     }
 
 
