@@ -26,6 +26,7 @@ BENCHMARKS = {
     "kept_files": (True, []),
     "hdfs_clients": (True, []),
     "metrics": (True, []),
+    "port_forward": (True, []),
     "recovery": (True, []),
     "history": (True, []),
     "event_cost": (False, ["--seconds", "400"]),

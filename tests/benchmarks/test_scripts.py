@@ -96,3 +96,9 @@ def test_dashboard(tmp_path):
     found = tiny("dashboard", tmp_path)
     assert len(medians(found, "Page load")) >= 3
     assert "Printed line to logs --follow" in found["measures"]
+
+
+def test_port_forward(tmp_path):
+    found = tiny("port_forward", tmp_path)
+    assert medians(found, "Download").keys() == {"direct", "forwarded"}
+    assert len(found["targets"]) == 2

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 _COMMANDS = sorted(
-    name.removesuffix(".py")
+    name.removesuffix(".py").replace("_", "-")
     for name in os.listdir(os.path.join(os.path.dirname(__file__), "commands"))
     if name.endswith(".py") and not name.startswith("_")
 )
@@ -44,7 +44,7 @@ class _LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
-            module_name = f"yarn_gpu.cli.commands.{cmd_name}"
+            module_name = f"yarn_gpu.cli.commands.{cmd_name.replace('-', '_')}"
         elif cmd_name in _operator_commands():
             module_name = _operator_commands()[cmd_name].module
         else:

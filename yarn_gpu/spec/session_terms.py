@@ -1,4 +1,4 @@
-"""What clients, the scheduler and workers must agree on for `exec` and `run --pty`."""
+"""What clients, the scheduler and workers must agree on for `exec`, terminals and tunnels."""
 
 # When a job's `env` has this variable, rank 0 waits for a terminal and runs on it.
 PTY_VARIABLE = "YARN_GPU_PTY"

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,33 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _PortState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PortStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PortState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PORT_STATE_UNSPECIFIED: _PortState.ValueType  # 0
+    PORT_STATE_OPEN: _PortState.ValueType  # 1
+    """The job listens on it."""
+    PORT_STATE_CLOSED: _PortState.ValueType  # 2
+    PORT_STATE_FOREIGN: _PortState.ValueType  # 3
+    """Some other program on the node listens on it, and no connection is made to that."""
+    PORT_STATE_UNKNOWABLE: _PortState.ValueType  # 4
+    """The worker's system does not say who listens, so no connection is made."""
+
+class PortState(_PortState, metaclass=_PortStateEnumTypeWrapper): ...
+
+PORT_STATE_UNSPECIFIED: PortState.ValueType  # 0
+PORT_STATE_OPEN: PortState.ValueType  # 1
+"""The job listens on it."""
+PORT_STATE_CLOSED: PortState.ValueType  # 2
+PORT_STATE_FOREIGN: PortState.ValueType  # 3
+"""Some other program on the node listens on it, and no connection is made to that."""
+PORT_STATE_UNKNOWABLE: PortState.ValueType  # 4
+"""The worker's system does not say who listens, so no connection is made."""
+Global___PortState: _TypeAlias = PortState  # noqa: Y015
 
 @_typing.final
 class OpenSessionRequest(_message.Message):
@@ -120,6 +148,99 @@ class OpenSessionResponse(_message.Message):
 Global___OpenSessionResponse: _TypeAlias = OpenSessionResponse  # noqa: Y015
 
 @_typing.final
+class OpenTunnelRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    worker: _builtins.int
+    port: _builtins.int
+    """One of the job's processes on that worker must listen on it."""
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        worker: _builtins.int = ...,
+        port: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "port", b"port", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenTunnelRequest: _TypeAlias = OpenTunnelRequest  # noqa: Y015
+
+@_typing.final
+class OpenTunnelResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenTunnelResponse: _TypeAlias = OpenTunnelResponse  # noqa: Y015
+
+@_typing.final
+class TunnelFrame(_message.Message):
+    """Both directions of a tunnel consist of these."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONNECTION_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    WRITTEN_BYTES_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
+    PORT_STATE_FIELD_NUMBER: _builtins.int
+    connection: _builtins.int
+    """The client numbers its connections from 1, and has at most 256 open."""
+    open: _builtins.bool
+    """From the client, first."""
+    data: _builtins.bytes
+    """At most 64 KiB, and at most 1 MiB ahead of what `written_bytes` has confirmed."""
+    written_bytes: _builtins.int
+    """So many more bytes of the other side's `data` have been written to the socket."""
+    end: _builtins.bool
+    """No more `data` follows. The other direction stays open."""
+    reset: _builtins.bool
+    """The connection has broken, or could not be made."""
+    port_state: Global___PortState.ValueType
+    """From the worker, with no `connection`: first, and then at each change."""
+    def __init__(
+        self,
+        *,
+        connection: _builtins.int = ...,
+        open: _builtins.bool = ...,
+        data: _builtins.bytes = ...,
+        written_bytes: _builtins.int = ...,
+        end: _builtins.bool = ...,
+        reset: _builtins.bool = ...,
+        port_state: Global___PortState.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "event", b"event", "open", b"open", "port_state", b"port_state", "reset", b"reset", "written_bytes", b"written_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "data", b"data", "end", b"end", "event", b"event", "open", b"open", "port_state", b"port_state", "reset", b"reset", "written_bytes", b"written_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["open", "data", "written_bytes", "end", "reset", "port_state"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___TunnelFrame: _TypeAlias = TunnelFrame  # noqa: Y015
+
+@_typing.final
 class AttachSessionRequest(_message.Message):
     """One with no field set is a sign of life."""
 
@@ -129,6 +250,7 @@ class AttachSessionRequest(_message.Message):
     STDIN_FIELD_NUMBER: _builtins.int
     END_OF_INPUT_FIELD_NUMBER: _builtins.int
     RESIZE_FIELD_NUMBER: _builtins.int
+    FRAME_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """In the first message only."""
     stdin: _builtins.bytes
@@ -137,6 +259,10 @@ class AttachSessionRequest(_message.Message):
     """After `stdin`. Without a terminal, closing the stream of requests means the same."""
     @_builtins.property
     def resize(self) -> Global___WindowSize: ...
+    @_builtins.property
+    def frame(self) -> Global___TunnelFrame:
+        """In a tunnel, in place of the three fields above."""
+
     def __init__(
         self,
         *,
@@ -144,10 +270,11 @@ class AttachSessionRequest(_message.Message):
         stdin: _builtins.bytes = ...,
         end_of_input: _builtins.bool = ...,
         resize: Global___WindowSize | None = ...,
+        frame: Global___TunnelFrame | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resize", b"resize"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame", "resize", b"resize"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_of_input", b"end_of_input", "resize", b"resize", "session_id", b"session_id", "stdin", b"stdin"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_of_input", b"end_of_input", "frame", b"frame", "resize", b"resize", "session_id", b"session_id", "stdin", b"stdin"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -160,22 +287,28 @@ class AttachSessionResponse(_message.Message):
     STDOUT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
+    FRAME_FIELD_NUMBER: _builtins.int
     stdout: _builtins.bytes
     stderr: _builtins.bytes
     exit_code: _builtins.int
     """The last message. As a shell reports it: 128 more than the number of a fatal signal."""
+    @_builtins.property
+    def frame(self) -> Global___TunnelFrame:
+        """A tunnel sends only these."""
+
     def __init__(
         self,
         *,
         stdout: _builtins.bytes = ...,
         stderr: _builtins.bytes = ...,
         exit_code: _builtins.int = ...,
+        frame: Global___TunnelFrame | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "exit_code", b"exit_code", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "exit_code", b"exit_code", "frame", b"frame", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "exit_code", b"exit_code", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "exit_code", b"exit_code", "frame", b"frame", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["stdout", "stderr", "exit_code"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["stdout", "stderr", "exit_code", "frame"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

@@ -40,6 +40,11 @@ class DebugServiceStub:
                 request_serializer=yarn__gpu_dot_v1_dot_debug__pb2.OpenSessionRequest.SerializeToString,
                 response_deserializer=yarn__gpu_dot_v1_dot_debug__pb2.OpenSessionResponse.FromString,
                 _registered_method=True)
+        self.OpenTunnel = channel.unary_unary(
+                '/yarn_gpu.v1.DebugService/OpenTunnel',
+                request_serializer=yarn__gpu_dot_v1_dot_debug__pb2.OpenTunnelRequest.SerializeToString,
+                response_deserializer=yarn__gpu_dot_v1_dot_debug__pb2.OpenTunnelResponse.FromString,
+                _registered_method=True)
         self.AttachSession = channel.stream_stream(
                 '/yarn_gpu.v1.DebugService/AttachSession',
                 request_serializer=yarn__gpu_dot_v1_dot_debug__pb2.AttachSessionRequest.SerializeToString,
@@ -64,9 +69,17 @@ class DebugServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenTunnel(self, request, context):
+        """Opens a session that carries TCP connections to a port of the job's, under the same rules.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AttachSession(self, request_iterator, context):
         """Runs a session's command, once, for whoever opened it. The command and its descendants end
-        with the call. On a terminal, a caller that sends nothing for a minute counts as gone.
+        with the call. On a terminal or in a tunnel, a caller that sends nothing for a minute counts as
+        gone.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -87,6 +100,11 @@ def add_DebugServiceServicer_to_server(servicer, server):
                     servicer.OpenSession,
                     request_deserializer=yarn__gpu_dot_v1_dot_debug__pb2.OpenSessionRequest.FromString,
                     response_serializer=yarn__gpu_dot_v1_dot_debug__pb2.OpenSessionResponse.SerializeToString,
+            ),
+            'OpenTunnel': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenTunnel,
+                    request_deserializer=yarn__gpu_dot_v1_dot_debug__pb2.OpenTunnelRequest.FromString,
+                    response_serializer=yarn__gpu_dot_v1_dot_debug__pb2.OpenTunnelResponse.SerializeToString,
             ),
             'AttachSession': grpc.stream_stream_rpc_method_handler(
                     servicer.AttachSession,
@@ -127,6 +145,33 @@ class DebugService:
             '/yarn_gpu.v1.DebugService/OpenSession',
             yarn__gpu_dot_v1_dot_debug__pb2.OpenSessionRequest.SerializeToString,
             yarn__gpu_dot_v1_dot_debug__pb2.OpenSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenTunnel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/yarn_gpu.v1.DebugService/OpenTunnel',
+            yarn__gpu_dot_v1_dot_debug__pb2.OpenTunnelRequest.SerializeToString,
+            yarn__gpu_dot_v1_dot_debug__pb2.OpenTunnelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,9 +37,12 @@ class DebugServiceStub:
     """For the job's owner alone, and not for operators. Nothing runs until AttachSession, and a
     session that is not attached within 30 seconds lapses.
     """
+    OpenTunnel: _grpc.UnaryUnaryMultiCallable[_debug_pb2.OpenTunnelRequest, _debug_pb2.OpenTunnelResponse]
+    """Opens a session that carries TCP connections to a port of the job's, under the same rules."""
     AttachSession: _grpc.StreamStreamMultiCallable[_debug_pb2.AttachSessionRequest, _debug_pb2.AttachSessionResponse]
     """Runs a session's command, once, for whoever opened it. The command and its descendants end
-    with the call. On a terminal, a caller that sends nothing for a minute counts as gone.
+    with the call. On a terminal or in a tunnel, a caller that sends nothing for a minute counts as
+    gone.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     GetStacks: _grpc.UnaryUnaryMultiCallable[_debug_pb2.GetStacksRequest, _debug_pb2.GetStacksResponse]
@@ -54,9 +57,12 @@ class DebugServiceAsyncStub(DebugServiceStub):
     """For the job's owner alone, and not for operators. Nothing runs until AttachSession, and a
     session that is not attached within 30 seconds lapses.
     """
+    OpenTunnel: _aio.UnaryUnaryMultiCallable[_debug_pb2.OpenTunnelRequest, _debug_pb2.OpenTunnelResponse]  # type: ignore[assignment]
+    """Opens a session that carries TCP connections to a port of the job's, under the same rules."""
     AttachSession: _aio.StreamStreamMultiCallable[_debug_pb2.AttachSessionRequest, _debug_pb2.AttachSessionResponse]  # type: ignore[assignment]
     """Runs a session's command, once, for whoever opened it. The command and its descendants end
-    with the call. On a terminal, a caller that sends nothing for a minute counts as gone.
+    with the call. On a terminal or in a tunnel, a caller that sends nothing for a minute counts as
+    gone.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     GetStacks: _aio.UnaryUnaryMultiCallable[_debug_pb2.GetStacksRequest, _debug_pb2.GetStacksResponse]  # type: ignore[assignment]
@@ -76,13 +82,22 @@ class DebugServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def OpenTunnel(
+        self,
+        request: _debug_pb2.OpenTunnelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_debug_pb2.OpenTunnelResponse, _abc.Awaitable[_debug_pb2.OpenTunnelResponse]]:
+        """Opens a session that carries TCP connections to a port of the job's, under the same rules."""
+
+    @_abc_1.abstractmethod
     def AttachSession(
         self,
         request_iterator: _MaybeAsyncIterator[_debug_pb2.AttachSessionRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_debug_pb2.AttachSessionResponse], _abc.AsyncIterator[_debug_pb2.AttachSessionResponse]]:
         """Runs a session's command, once, for whoever opened it. The command and its descendants end
-        with the call. On a terminal, a caller that sends nothing for a minute counts as gone.
+        with the call. On a terminal or in a tunnel, a caller that sends nothing for a minute counts as
+        gone.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
 

@@ -457,9 +457,12 @@ class Errand(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unguessable, and repeated in the answer."""
     attempt: _builtins.int
+    port: _builtins.int
+    """Not 0: the session is a tunnel to this port, and has no command."""
     @_builtins.property
     def session(self) -> _debug_pb2.OpenSessionRequest:
         """Present: the worker that it names joins the session. Absent: every worker sends its stacks."""
@@ -470,10 +473,11 @@ class Errand(_message.Message):
         id: _builtins.str = ...,
         attempt: _builtins.int = ...,
         session: _debug_pb2.OpenSessionRequest | None = ...,
+        port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "id", b"id", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "id", b"id", "port", b"port", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

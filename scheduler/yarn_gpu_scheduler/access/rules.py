@@ -56,6 +56,7 @@ _OURS = {
     "RuntimeService/CheckRuntime": Rule(Who.USER),
     # The handlers admit only the job's owner, and no operator.
     "DebugService/OpenSession": Rule(Who.USER, audited=True),
+    "DebugService/OpenTunnel": Rule(Who.USER, audited=True),
     "DebugService/AttachSession": Rule(Who.USER, audited=True),
     "DebugService/GetStacks": Rule(Who.USER),
     "TokenService/CreateToken": Rule(Who.OPERATOR, audited=True),

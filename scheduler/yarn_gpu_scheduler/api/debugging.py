@@ -1,4 +1,4 @@
-"""`exec` and `stacks`. The guard has already checked the caller against any job that is named."""
+"""`exec`, `port-forward` and `stacks`. The guard has checked the caller against the job."""
 
 import asyncio
 import secrets
@@ -56,8 +56,31 @@ class DebugApi(DebugServiceServicer):
             )
         attempt = self._running(job)
         self._check(request, job, attempt)
+        debug_request = Errand(attempt=attempt.number, session=request)
+        return api.OpenSessionResponse(session_id=self._open(job, debug_request, context))
+
+    async def OpenTunnel(
+        self, request: api.OpenTunnelRequest, context: Any
+    ) -> api.OpenTunnelResponse:
+        job = self._engine.job(request.job_id)
+        context.subject.update(worker=str(request.worker), port=str(request.port))
+        if caller_of(context).name != job.owner:
+            raise YarnGpuError(
+                f"Job {job.id} is {job.owner}'s. A server there acts with their rights and "
+                "secrets, so not even operators may reach its ports.",
+                reason="NOT_OWNER",
+            )
+        if not 0 < request.port <= 65535:
+            raise BadInputError("A port is a number from 1 to 65535.")
+        workers = len(job.attempt.nodes) if job.attempt else job.request.workers
+        _check_worker(job, request.worker, workers)
+        session = api.OpenSessionRequest(job_id=job.id, worker=request.worker)
+        errand = Errand(attempt=self._running(job).number, session=session, port=request.port)
+        return api.OpenTunnelResponse(session_id=self._open(job, errand, context))
+
+    def _open(self, job: Job, debug_request: Errand, context: Any) -> str:
         self._check_room(job)
-        debug_request = Errand(id=secrets.token_hex(16), attempt=attempt.number, session=request)
+        debug_request.id = secrets.token_hex(16)
         session = self._sessions[debug_request.id] = Session(
             self._engine, self._masters, job, debug_request
         )
@@ -68,7 +91,7 @@ class DebugApi(DebugServiceServicer):
                 del self._sessions[debug_request.id]
 
         asyncio.get_running_loop().call_later(_LAPSE_S, lapse)
-        return api.OpenSessionResponse(session_id=debug_request.id)
+        return debug_request.id
 
     async def AttachSession(  # type: ignore[override]
         self, request_iterator: AsyncIterator[api.AttachSessionRequest], context: Any
@@ -107,12 +130,7 @@ class DebugApi(DebugServiceServicer):
         return job.attempt
 
     def _check(self, request: api.OpenSessionRequest, job: Job, attempt: Attempt) -> None:
-        if request.worker >= len(attempt.nodes):
-            raise BadInputError(
-                f"Job {job.id} has no worker {request.worker}. "
-                f"Its last is {len(attempt.nodes) - 1}.",
-                reason="WORKER_NOT_FOUND",
-            )
+        _check_worker(job, request.worker, len(attempt.nodes))
         if request.ByteSize() > _MAX_REQUEST_BYTES:
             raise BadInputError("The command is over the limit of 128KiB. Send it as input.")
         if any("\0" in word for word in (*request.argv, request.terminal.kind)):
@@ -134,9 +152,18 @@ class DebugApi(DebugServiceServicer):
         ):
             if count >= most:
                 raise YarnGpuError(
-                    f"{who} has {most} sessions, which is the limit. End an `exec`, and try again.",
+                    f"{who} has {most} sessions, which is the limit. End an `exec` or a "
+                    "`port-forward`, and try again.",
                     reason="TOO_MANY_STREAMS",
                 )
+
+
+def _check_worker(job: Job, worker: int, workers: int) -> None:
+    if worker >= workers:
+        raise BadInputError(
+            f"Job {job.id} has no worker {worker}. Its last is {workers - 1}.",
+            reason="WORKER_NOT_FOUND",
+        )
 
 
 class Grouping:

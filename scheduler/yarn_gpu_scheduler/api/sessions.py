@@ -22,10 +22,12 @@ _JOIN_S = 20.0
 _REQUESTS_AHEAD = 16
 # After the attempt ends, output that is still on its way gets this long to arrive.
 _LINGER_S = 2.0
+# A worker that knows tunnels never refuses one.
+_NO_TUNNELS = "This attempt began under an older yarn-gpu. Try again from the job's next start."
 
 
 class Session:
-    """Relays one `exec` or terminal between a client and a worker, until either side ends."""
+    """Relays one `exec`, terminal or tunnel between a client and a worker, until either ends."""
 
     def __init__(
         self, engine: Engine, masters: MasterConnections, job: Job, request: Errand
@@ -64,7 +66,7 @@ class Session:
                 task.cancel()
                 task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
             self._over.set()
-            if not (self._request.session.argv or self._settled) and tasks:
+            if not (self._request.session.argv or self._request.port or self._settled) and tasks:
                 # Rank 0 has lost its terminal, and no other can take its place.
                 self._engine.handle(CancelRequested(self.job.id))
 
@@ -78,7 +80,8 @@ class Session:
             async for output in outputs:
                 if output.HasField("refusal"):
                     self._settled = True
-                    raise YarnGpuError(output.refusal, reason="SESSION_REFUSED")
+                    refusal = _NO_TUNNELS if self._request.port else output.refusal
+                    raise YarnGpuError(refusal, reason="SESSION_REFUSED")
                 if output.taken:
                     self._room.release()
                     continue
@@ -93,7 +96,9 @@ class Session:
     async def _to_worker(
         self, first: AttachSessionRequest, requests: AsyncIterator[Any], master: Any
     ) -> None:
-        on_terminal = self._request.session.HasField("terminal")
+        is_tunnel = bool(self._request.port)
+        keeps_alive = is_tunnel or self._request.session.HasField("terminal")
+        client = "client" if is_tunnel else "terminal"
         request: AttachSessionRequest | None = first
         with contextlib.suppress(*BROKEN):
             # The worker waits for this before it runs anything.
@@ -101,16 +106,18 @@ class Session:
             while request is not None:
                 if request.ByteSize() > PIECE_BYTES + 1024:
                     raise BadInputError("Send at most 64KiB of input in one message.")
-                await self._room.acquire()
+                # A tunnel has windows of its own, so its worker can always read on.
+                if not is_tunnel:
+                    await self._room.acquire()
                 await master.write(request)
                 try:
-                    async with asyncio.timeout(SILENCE_S if on_terminal else None):
+                    async with asyncio.timeout(SILENCE_S if keeps_alive else None):
                         request = await anext(requests, None)
                 except TimeoutError:
-                    message = f"The terminal was silent for {SILENCE_S:g} s, so its session ended."
+                    message = f"The {client} was silent for {SILENCE_S:g} s, so its session ended."
                     raise YarnGpuError(message, reason="SESSION_LOST") from None
-            if on_terminal:
-                raise YarnGpuError("The terminal hung up.", reason="SESSION_LOST")
+            if keeps_alive:
+                raise YarnGpuError(f"The {client} hung up.", reason="SESSION_LOST")
             await master.write(AttachSessionRequest(end_of_input=True))
         # `_to_client` decides how the session ends.
         await self._over.wait()

@@ -1,1 +1,1 @@
-"""A worker's part in `exec`, `run --pty` and `stacks`."""
+"""A worker's part in `exec`, `run --pty`, `port-forward` and `stacks`."""

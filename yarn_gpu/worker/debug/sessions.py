@@ -1,4 +1,4 @@
-"""A worker's end of a session: a user's command beside the ranks, or rank 0 on their terminal."""
+"""A worker's end of a session: a user's command, rank 0 on their terminal, or a tunnel."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ from yarn_gpu.spec.session_terms import PTY_VARIABLE
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.v1.debug_pb2 import AttachSessionRequest, AttachSessionResponse
 from yarn_gpu.v1.gang_pb2 import Errand, SessionOutput
+from yarn_gpu.worker.debug.ports import serve_tunnel
 from yarn_gpu.worker.generation import Generation
 from yarn_gpu.worker.processes.console import Console
 from yarn_gpu.worker.processes.shims import Program
@@ -25,6 +26,9 @@ async def serve_session(call: Any, request: Errand, current: Generation) -> None
             await call.write(SessionOutput(errand_id=request.id))
             # The scheduler answers only while the client still waits. A late request runs nothing.
             if await anext(messages := aiter(call), None) is None:
+                return
+            if request.port:
+                await serve_tunnel(call, messages, request.port)
                 return
             try:
                 console = await _start(request, current)

@@ -19,6 +19,7 @@ _LAUNCHER = re.compile(
     r"|torch\.distributed\.(run|launch)|(accelerate\.commands|deepspeed\.launcher)\.launch) "
 )
 _SHARED_MAP = re.compile(rb" rw-s \S+ \S+ \d+ +(/.*)")
+_SOCKET = re.compile(r"socket:\[(\d+)\]")
 _PAUSE_WAIT_S = 1.0
 _PAUSE_PASSES = 10
 _OOM_KILLS = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
@@ -95,6 +96,18 @@ def _open_file(pid: int, descriptor: str) -> OpenFile:
     flags = int(words[words.index("flags:") + 1], 8)
     is_output = descriptor in ("1", "2") or name_of(pid) == "tee"
     return OpenFile(bool(flags & os.O_APPEND), flags & os.O_ACCMODE == os.O_RDWR, is_output)
+
+
+def sockets_below(parent: int) -> set[int]:
+    """The inodes of the sockets that the process's descendants have open."""
+    inodes = set()
+    for pid in ProcessTree().below(parent):
+        with contextlib.suppress(OSError):
+            for entry in list(os.scandir(f"/proc/{pid}/fd")):
+                with contextlib.suppress(OSError):
+                    if match := _SOCKET.fullmatch(os.readlink(entry)):
+                        inodes.add(int(match[1]))
+    return inodes
 
 
 def pause_below(parents: Collection[int]) -> list[int]:
