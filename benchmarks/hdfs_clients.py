@@ -125,9 +125,10 @@ class Repeated(io.RawIOBase):
 def take_turn(name, verb, folder, files, size):
     """What has not ended by the deadline counts as failed."""
     if name == OURS:
+        from yarn_gpu.hadoop import site
         from yarn_gpu.storage.hdfs.store import HdfsStore
 
-        store = HdfsStore(f"hdfs://{folder}")
+        store = HdfsStore(f"hdfs://{folder}", settings=site.current())
     else:
         store = Native(folder)
 

@@ -2,10 +2,12 @@ import contextlib
 
 import environments
 import pytest
+from hadoop_files import read_plain
 from harness import LocalCluster
 from hypothesis import settings
 from web_servers import servers
 
+from yarn_gpu.hadoop import resolver
 from yarn_gpu_scheduler.state.journal import Journal
 
 pytest.register_assert_rewrite("upgrade.scenario")
@@ -51,6 +53,12 @@ def gate(tmp_path):
 def serve():
     with servers() as start:
         yield start
+
+
+@pytest.fixture
+def plain_hadoop_files(monkeypatch):
+    """For tests of what the settings lead to, which should not need Java to read them."""
+    monkeypatch.setattr(resolver, "settings", lambda folder, also, _: read_plain(folder, also))
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Finding the web servers behind a URL in each form of Hadoop's configuration. None is dialled."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,6 @@ import pytest
 from yarn_gpu.hadoop import site
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.namenodes import locate, name_service, split_url
-from yarn_gpu_scheduler.backends.yarn.driver import site_xml
 
 RPC, HTTP = "dfs.namenode.rpc-address", "dfs.namenode.http-address"
 SINGLE = {"fs.defaultFS": "hdfs://127.0.0.1:7000/", HTTP: "0.0.0.0:7001"}
@@ -84,13 +84,17 @@ def test_a_token_is_found_by_name_service_host_or_address():
     assert name_service(conf, "hdfs://prod").token_services == wanted
 
 
-def test_includes_variables_and_yarn_conf_dir_count(tmp_path, monkeypatch):
-    (tmp_path / "services.xml").write_text(site_xml(MOUNTS | {"fs.defaultFS": " viewfs://${v} "}))
-    (tmp_path / "hdfs-site.xml").write_text(site_xml({"v": "site"}))
-    (tmp_path / "core-site.xml").write_text(
-        '<configuration xmlns:xi="http://www.w3.org/2001/XInclude">'
-        '<xi:include href="services.xml"/></configuration>'
-    )
-    monkeypatch.delenv("HADOOP_CONF_DIR", raising=False)
-    monkeypatch.setenv("YARN_CONF_DIR", str(tmp_path))
-    assert resolved(site.current().conf, "viewfs:///data/a") == (BOTH, "/warehouse/a")
+def test_containers_get_the_mount_table_and_no_secret():
+    secrets = {
+        "fs.viewfs.mounttable.site.link./keyed": "s3a://key:hidden/part@bucket/a",
+        "fs.s3a.secret.key": "hidden",
+        "ssl.client.truststore.password": "hidden",
+        "hadoop.security.group.mapping.ldap.bind.password": "hidden",
+    }
+    conf = HadoopConf(Path("/conf"), MOUNTS | secrets)
+    shipped = site.for_containers(conf)
+    assert b"hidden" not in shipped
+    in_container = HadoopConf(conf.folder, json.loads(shipped)["settings"])
+    assert resolved(in_container, "viewfs:///data/a") == (BOTH, "/warehouse/a")
+    with pytest.raises(OSError, match="mounted from s3a://bucket/a,"):
+        resolved(conf, "viewfs:///keyed")

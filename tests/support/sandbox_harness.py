@@ -14,6 +14,7 @@ import psutil
 from harness import Cluster, need, until
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.hadoop import resolver
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.site import Site
 from yarn_gpu.storage.hdfs.store import HdfsStore
@@ -81,12 +82,13 @@ class Sandbox(Cluster):
                 if value is not False
             }
             self.run("sandbox", "up", *(k if v is True else f"{k}={v}" for k, v in flags.items()))
-        self.conf = HadoopConf.load(self.layout.conf)
-        self._site = Site(self.conf)
-        self.resource_manager = ResourceManager(self.conf, timeout_s=30)
         self.hadoop_env = {**self.env, **sandbox.environment(self.layout.root)}
         self.hadoop_env["PATH"] = f"{self.program.parent}:{self.hadoop_env['PATH']}"
         self.hadoop_env["SKEIN_CONFIG"] = str(self.home / "skein")
+        folder = self.layout.conf
+        self.conf = HadoopConf(folder, resolver.settings(folder, (), self.hadoop_env))
+        self._site = Site(self.conf)
+        self.resource_manager = ResourceManager(self.conf, timeout_s=30)
         self._config = json.loads((self.layout.root / "scheduler.yaml").read_text())
         self._reconfigured = False
         self.active_namenode = self.named("namenode")[0]

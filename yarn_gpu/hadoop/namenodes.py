@@ -1,6 +1,7 @@
 """Which NameNodes serve an hdfs:// or viewfs:// URL, and where their web servers listen."""
 
 import contextlib
+import re
 import socket
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -85,10 +86,15 @@ def mount_table(conf: HadoopConf, file_system: str) -> dict[PurePosixPath, str]:
     prefix, mounts = f"fs.viewfs.mounttable.{name}.link", {}
     for key in conf.names():
         if key.startswith(f"{prefix}./"):
-            mounts[PurePosixPath(key.removeprefix(f"{prefix}."))] = conf.get(key)
+            mounts[PurePosixPath(key.removeprefix(f"{prefix}."))] = without_login(conf.get(key))
         elif key in (f"{prefix}Fallback", f"{prefix}MergeSlash"):
-            mounts[PurePosixPath("/")] = conf.get(key)
+            mounts[PurePosixPath("/")] = without_login(conf.get(key))
     return mounts
+
+
+def without_login(urls: str) -> str:
+    """Leave out the secret that a mount point's URL may hold, as in s3a://KEY:SECRET@BUCKET."""
+    return re.sub(r"(?<=://)(?<!hdfs://)[^,]*@", "", urls)
 
 
 def name_service(conf: HadoopConf, file_system: str) -> NameService:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import SYSTEM_FOLDER, HadoopConf, default_folder
-from yarn_gpu.hadoop.namenodes import web_scheme
+from yarn_gpu.hadoop.namenodes import web_scheme, without_login
 from yarn_gpu.hadoop.trust import Trust, certificates
 
 # The name of the settings' file in the archive.
@@ -21,7 +21,7 @@ SHIPPED_FILE = "yarn_gpu/hadoop/site.json"
 _SHIPPED_KEYS = re.compile(
     r"fs\.defaultFS|fs\.viewfs\.mounttable\..*|dfs\.nameservices|dfs\.ha\.namenodes\..*"
     r"|dfs\.namenode\.(rpc|https?)-address.*|dfs\.http\.policy|hadoop\.security\.authentication"
-    r"|hadoop\.ssl\.(hostname\.verifier|client\.conf)"
+    r"|hadoop\.ssl\.(hostname\.verifier|client\.conf)|ssl\.client\.truststore\.(location|type)"
 )
 
 
@@ -35,7 +35,8 @@ class Site:
 
 def for_containers(conf: HadoopConf) -> bytes:
     """The content of SHIPPED_FILE."""
-    settings = {key: conf.get(key) for key in conf.names() if _SHIPPED_KEYS.fullmatch(key)}
+    keys = filter(_SHIPPED_KEYS.fullmatch, conf.names())
+    settings = {key: without_login(conf.get(key)) for key in keys}
     trusted = certificates(conf) if web_scheme(conf) == "https" else None
     shipped = {"folder": str(conf.folder), "settings": settings, "certificates": trusted}
     return json.dumps(shipped).encode()

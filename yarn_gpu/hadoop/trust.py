@@ -69,13 +69,12 @@ class Trust:
 
 def certificates(conf: HadoopConf) -> str:
     """The certificates of ssl-client.xml's trust store as PEM, or the system's and Java's."""
-    name = conf.get("hadoop.ssl.client.conf", "ssl-client.xml")
-    client = HadoopConf.load(conf.folder, [name]) if os.path.exists(conf.folder / name) else None
-    if not client or not (location := client.get(f"{_PREFIX}.location")):
+    if not (location := conf.get(f"{_PREFIX}.location")):
         return f"{_SYSTEM}{_keytool(['-cacerts'], '')[0]}\n"
-    options = ["-keystore", location, "-storetype", client.get(f"{_PREFIX}.type", "jks")]
-    found, said = _keytool(options, client.get(f"{_PREFIX}.password"))
+    options = ["-keystore", location, "-storetype", conf.get(f"{_PREFIX}.type", "jks")]
+    found, said = _keytool(options, conf.get(f"{_PREFIX}.password"))
     if not found:
+        name = conf.get("hadoop.ssl.client.conf", "ssl-client.xml")
         raise BadInputError(
             f"No certificate could be read from the trust store {location}: {said}. Check "
             f"{_PREFIX}.location, .type and .password in {conf.folder / name}."

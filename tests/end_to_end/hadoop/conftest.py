@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from sandbox_harness import Sandbox
 
@@ -12,5 +14,6 @@ def _sandbox():
 def yarn(_sandbox, monkeypatch):
     # So that `open_store` in the test's own process finds the NameNode's web server.
     monkeypatch.setenv("HADOOP_CONF_DIR", str(_sandbox.layout.conf))
+    monkeypatch.setenv("PATH", str(_sandbox.layout.hadoop / "bin"), prepend=os.pathsep)
     yield _sandbox
     _sandbox.restore()

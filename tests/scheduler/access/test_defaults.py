@@ -90,7 +90,7 @@ def test_where_jobs_can_read_the_state_other_users_need_the_operators_word(tmp_p
     ],
 )
 def test_on_yarn_it_depends_on_whom_this_hosts_containers_run_as(
-    tmp_path, monkeypatch, node_managers, settings, is_exposed
+    tmp_path, monkeypatch, plain_hadoop_files, node_managers, settings, is_exposed
 ):
     for name in ("core-site.xml", "yarn-site.xml"):
         (tmp_path / name).write_text(site_xml(settings))

@@ -12,7 +12,7 @@ from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.storage.store import open_store
 from yarn_gpu_scheduler.backends.yarn import agent_archive
 
-CONF = HadoopConf(Path("/conf"), {"fs.defaultFS": "hdfs://${a}", "a": "prod", "a.password": "b"})
+CONF = HadoopConf(Path("/conf"), {"fs.defaultFS": "hdfs://prod", "a.password": "b"})
 CHECK = """
 import importlib, os, pkgutil, sys
 sys.modules['distutils'] = None  # As from Python 3.12 on.

@@ -42,12 +42,8 @@ def site(tmp_path, serve):
 
 def web(folder, store="trust.p12", password=variants.PASSWORD, values=None):
     settings = {"location": folder / store, "password": password} if store else {}
-    entries = (
-        f'<property name="ssl.client.truststore.{key}" value="{value}"/>'
-        for key, value in settings.items()
-    )
-    (folder / "ssl-client.xml").write_text(f"<configuration>{''.join(entries)}</configuration>")
-    return Web(HadoopConf(folder, values or {}))
+    trust = {f"ssl.client.truststore.{key}": str(value) for key, value in settings.items()}
+    return Web(HadoopConf(folder, trust | (values or {})))
 
 
 def test_the_sites_trust_store_is_used_and_no_other_certificate(site, tmp_path):

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.namenodes import locate, name_service, split_url
+from yarn_gpu.hadoop.resolver import values_in
 from yarn_gpu_scheduler.backends.described import described_gpus
 from yarn_gpu_scheduler.config.file import Config, Yarn
 from yarn_gpu_scheduler.core.model.resources import Resources
@@ -174,7 +175,7 @@ class Site:
     def side_file(self, name: str) -> HadoopConf | None:
         """Load a file that only the ResourceManager reads, or return None if it is missing here."""
         exists = (self.files.folder / name).exists()
-        return HadoopConf.load(self.files.folder, files=[name]) if exists else None
+        return HadoopConf.load(self.files.folder, also=(name,)) if exists else None
 
     def queues(self) -> dict[str, YarnQueue | None]:
         """Return the YARN queues that the scheduler uses, or all if it is not known which."""
@@ -208,8 +209,7 @@ class Site:
 
     def _conf_at(self, url: str, who: str) -> HadoopConf:
         try:
-            entries = self.resource_manager.web.get(f"{url}/conf")["properties"]
-            values = {entry["key"]: entry["value"].strip() for entry in entries if entry["value"]}
+            values = values_in(self.resource_manager.web.get(f"{url}/conf"))
         except (OSError, YarnGpuError, *SHAPE_ERRORS) as error:
             raise CannotCheckError(f"{who} at {url} did not show its settings: {error}.") from None
         return HadoopConf(self.files.folder, values)

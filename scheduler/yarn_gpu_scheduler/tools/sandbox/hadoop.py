@@ -76,6 +76,8 @@ def start_hadoop(
     for variant in variants:
         variant(plan)
     write_home(layout, java_home, jars, plan.files)
+    for step in plan.after_write:
+        step()
     java = java_command(layout, java_home)
     env = {**env, **_locations(layout, str(java_home)), **secure.daemon_variables(layout)}
     daemons = Daemons(layout)
@@ -86,7 +88,7 @@ def start_hadoop(
                 step()
         daemons.start(name, daemon.command(java), {**env, **daemon.env})
 
-    conf = HadoopConf.load(layout.conf)
+    conf = plan.conf
     yarn, hdfs_url = ResourceManager(conf), conf.get("fs.defaultFS", "")
     with secure.as_superuser(layout):
         daemons.wait_until(lambda: _yarn_ready(yarn, nodes), "YARN's nodes", "nodemanager-1")
@@ -97,7 +99,7 @@ def start_hadoop(
             lambda: hdfs_ready(conf, yarn.web, shape.datanodes), "HDFS", plan.first_namenode
         )
     if kerberos:
-        secure.make_folders(layout, hdfs_url)
+        secure.make_folders(layout, conf)
     progress(f"HDFS is up at {hdfs_url}")
     return Hadoop(str(java_home), hdfs_url), plan
 

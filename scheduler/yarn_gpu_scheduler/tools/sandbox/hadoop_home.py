@@ -94,15 +94,18 @@ def _xml(settings: Settings) -> bytes:
 
 def _script(name: str, subcommands: Mapping[str, str], layout: Layout, java_home: Path) -> str:
     java = shlex.join([*java_command(layout, java_home), "-Dsandbox.log.level=WARN"])
+    classpath = shlex.quote(":".join(layout.classpath))
     usage = f"The sandbox's {name} has these commands: classpath, {', '.join(subcommands)}"
     lines = [
         "#!/bin/sh",
         'case "$1" in',
-        f"  classpath) printf '%s\\n' {shlex.quote(':'.join(layout.classpath))} ;;",
+        f"  classpath) printf '%s\\n' {classpath} ;;",
         *(
             f'  {subcommand}) shift; exec {java} org.apache.hadoop.{main} "$@" ;;'
             for subcommand, main in subcommands.items()
         ),
+        # Like Hadoop's own, it runs any class, with the configuration that the caller names.
+        f'  *.*) exec {java} -cp "${{HADOOP_CONF_DIR:+$HADOOP_CONF_DIR:}}"{classpath} "$@" ;;',
         f"  *) echo {shlex.quote(usage)} >&2; exit 2 ;;",
         "esac",
     ]

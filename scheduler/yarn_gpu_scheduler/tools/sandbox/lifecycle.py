@@ -182,7 +182,7 @@ def _start_scheduler(
         config["access"] = {"trust_all_users": True}
     if hadoop:
         config |= {"backend": "yarn", "job_root": f"{hadoop.hdfs_url}/yarn-gpu"}
-        config |= secure.scheduler_settings(layout)
+        config |= secure.scheduler_settings(layout, hadoop.hdfs_url)
         env = {**env, **hadoop.variables(layout, env.get("PATH", os.defpath))}
     else:
         node = {"gpus": shape.gpus, "cpus": NODE_CPUS, "memory": f"{NODE_MEMORY_MIB // 1024}GiB"}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.gpu.discovery import SIMULATED_VARIABLE
+from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.tools.sandbox import kept, settings
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
 from yarn_gpu_scheduler.tools.sandbox.secure import Kerberos
@@ -90,6 +91,8 @@ class Plan:
     daemons: dict[str, Daemon]
     scheduler_config: dict[str, object] = field(default_factory=dict)
     scheduler_wrapper: list[str] = field(default_factory=list)
+    # Steps that rewrite the files without changing what they mean, before any daemon reads them.
+    after_write: list[Callable[[], object]] = field(default_factory=list)
     # Steps that need the NameNode's storage formatted, and no NameNode running yet.
     after_format: list[Callable[[], object]] = field(default_factory=list)
     # Steps that need the daemons started, and without which HDFS would not serve.
@@ -110,6 +113,12 @@ class Plan:
             daemons[name] = Daemon([_DATANODE], settings.datanode_settings(layout, name, ports))
         files = settings.site_files(layout, ports, gpus=gpus, datanodes=datanodes)
         return cls(layout, ports, files, daemons)
+
+    @property
+    def conf(self) -> HadoopConf:
+        """What the files say, without the cost of having Hadoop read them."""
+        values = {key: str(file[key]) for file in self.files.values() for key in file}
+        return HadoopConf(self.layout.conf, values)
 
     @property
     def first_namenode(self) -> str:

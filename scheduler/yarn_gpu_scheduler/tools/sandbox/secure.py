@@ -10,6 +10,7 @@ from yarn_gpu.base.files import write_private
 from yarn_gpu.base.units import format_duration, parse_duration_s
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.namenodes import locate, split_url
 from yarn_gpu.hadoop.site import Site
 from yarn_gpu.storage.hdfs.webhdfs import WebHdfs
 from yarn_gpu_scheduler.hadoop.login import temporary_environment
@@ -154,12 +155,12 @@ def kinit_commands(folder: Path) -> list[str]:
     return [f"kinit -kt {kdc.keytab(name)} {name}" for name in names]
 
 
-def scheduler_settings(layout: Layout) -> dict[str, object]:
+def scheduler_settings(layout: Layout, hdfs_url: str) -> dict[str, object]:
     if not java_options(layout):
         return {}
     keytab = Kdc(layout.kerberos).keytab(SCHEDULER)
     login = {"principal": f"{SCHEDULER}@{REALM}", "keytab_file": str(keytab)}
-    by_name = HadoopConf.load(layout.conf).get("fs.defaultFS", "").replace(LOOPBACK, "localhost")
+    by_name = hdfs_url.replace(LOOPBACK, "localhost")
     return {
         "yarn": {**login, "file_systems": [by_name]},
         # Its users are made up, and only the sandbox's owner has their keytabs.
@@ -167,9 +168,9 @@ def scheduler_settings(layout: Layout) -> dict[str, object]:
     }
 
 
-def make_folders(layout: Layout, hdfs_url: str) -> None:
+def make_folders(layout: Layout, conf: HadoopConf) -> None:
     """Create a private home for each user, and the scheduler's job_root, as an operator would."""
-    hdfs = WebHdfs(Site(HadoopConf.load(layout.conf)), hdfs_url, None)
+    hdfs = WebHdfs(Site(conf), locate(conf, *split_url(conf.default_file_system))[0], None)
     folders = {
         "/user": ("hdfs", 0o755),
         **{f"/user/{name}": (name, 0o700) for name in (*USERS, OPERATOR, "yarn-gpu")},

@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+from hadoop_files import read_plain
 from hadoop_pages import GPU, capacity, cluster, fair, vector
 from harness import ROOT
 
@@ -26,12 +27,11 @@ IMPERSONATING = {"yarn": {"impersonate": True}}
 
 
 def deployed(*folders):
-    confs = [HadoopConf.load(DEPLOY / folder) for folder in folders]
-    return {key: conf.get(key) for conf in confs for key in conf.names()}
+    return {key: value for name in folders for key, value in read_plain(DEPLOY / name).items()}
 
 
 @pytest.fixture
-def examine(tmp_path, monkeypatch):
+def examine(tmp_path, monkeypatch, plain_hadoop_files):
     monkeypatch.setenv("HADOOP_USER_NAME", "yarn-gpu")
     # Another test may have a sandbox running.
     monkeypatch.setattr(isolation, "node_manager_uids", set)

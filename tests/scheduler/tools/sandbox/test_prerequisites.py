@@ -5,9 +5,9 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hadoop_files import read_plain
 
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.tools import sandbox
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
 from yarn_gpu_scheduler.tools.sandbox.hadoop_home import write_home
@@ -97,6 +97,6 @@ def test_a_failed_start_stops_the_daemons_that_did_start(tmp_path, env):
 def test_text_stays_text_in_the_scripts_and_the_xml(tmp_path):
     layout = Layout(tmp_path / "it's $HOME & <more>")
     write_home(layout, tmp_path, tmp_path, {"yarn-site.xml": {"key": str(layout.root)}})
-    assert HadoopConf.load(layout.conf).get("key") == str(layout.root)
+    assert read_plain(layout.conf) == {"key": str(layout.root)}
     printed = subprocess.check_output([layout.hadoop / "bin/yarn", "classpath"], text=True)
     assert printed == ":".join(layout.classpath) + "\n"
