@@ -5,6 +5,7 @@ import sys
 import pytest
 from fake_scheduler import make_job
 
+from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1 import api_pb2
 
 GPU = {"uuid": "GPU-1", "model": "Fake", "simulated": True, "memory_mib": 0}
@@ -164,3 +165,15 @@ def test_status_imports_nothing_heavy(scheduler):
     imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
     assert "grpc" in imported
     assert not imported & {"yaml", "msgspec", "cryptography", "pathspec", "yarn_gpu_scheduler"}
+
+
+def test_with_local_the_commands_that_a_message_suggests_have_it_too(cli, monkeypatch):
+    def refuse(*_):
+        raise YarnGpuError(
+            "Run `yarn-gpu resume 1-bcdfg`, `yarn-gpu list --local` or `yarn-gpu init`."
+        )
+
+    monkeypatch.setattr("yarn_gpu.client.Client.explain", refuse)
+    said = "Run `yarn-gpu resume 1-bcdfg --local`, `yarn-gpu list --local` or `yarn-gpu init`."
+    assert said in cli("why", "1", "--local").stderr
+    assert "`yarn-gpu resume 1-bcdfg`" in cli("why", "1").stderr

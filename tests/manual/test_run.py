@@ -23,6 +23,7 @@ PAGES = {
     "cli.md": ["\ndone\n"],
     "concepts.md": ["rank 3 of 4"],
     "job-file.md": ["-"],
+    "managing.md": ["time_limit 2h.", "Deleted 1 job"],
     "metrics.md": [" at step 200, min ", "https://127.0.0.1:"],
     "sweeps.md": ["SUCCEEDED"],
     "troubleshooting.md": ['Rank 0:\n  File "train.py"'],

@@ -97,3 +97,17 @@ def test_the_job_folder_keeps_the_lease_alive_and_without_it_the_gang_ends():
     assert not rig.orders[0].stop
     rig.wait(30, scheduler=False)
     assert rig.orders[0].stop
+
+
+@pytest.mark.parametrize(("new_s", "stops_at_s"), [(40, 40), (15, 15), (None, None)])
+def test_a_running_attempt_follows_a_new_time_limit_and_says_so(new_s, stops_at_s):
+    rig = GangRig().start(run_for=timedelta(seconds=20), run_for_reason="END_REASON_TIME_LIMIT")
+    rig.wait(10)
+    rig.order.ClearField("run_for")
+    if new_s is None:
+        rig.order.ClearField("run_for_reason")
+    rig.command(run_for=new_s and timedelta(seconds=new_s))
+    assert rig.gang.report.run_for_s == (new_s or float("inf"))
+    while rig.now_s < 60 and not rig.gang.report.stopping:
+        rig.wait(1)
+    assert rig.now_s == (stops_at_s or 60)

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from simulation.scripts import SCRATCH, STYLES, Script
+from yarn_gpu.client.staging import update_request
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
+from yarn_gpu.v1.job_pb2 import Job
 from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import State
@@ -40,6 +44,8 @@ class Users:
                 (self._submit, self._cancel, self._suspend, self._drain, self._save)
             )
             self._later(rng.uniform(2, 18), action, rng.choice(self.wishes))
+        for wish in self.wishes if world.seed % 10 == 7 else ():
+            self._later(rng.uniform(2, 25), self._update, wish)
 
     def _draw(self, name, queues):
         rng, nodes = self.world.rng, list(self.world.yarn.nodes.values())
@@ -151,6 +157,17 @@ class Users:
         if wish.id and wish.spec.checkpoint:
             self.world.count("user asks for a save", wish.id)
             scheduler.engine.handle(ev.SaveRequested(wish.id))
+        return True
+
+    async def _update(self, wish, scheduler):
+        """It only ever gives more time, since a repeated call must not end the job sooner."""
+        if not wish.id or scheduler.engine.job(wish.id).state.ended:
+            return bool(wish.id)
+        self.world.count("user updates", wish.id)
+        keys = {"priority": self.world.rng.randint(0, 2), "time_limit": "1h"}
+        request = update_request(Job(id=wish.id, spec=wish.spec.to_proto()), keys)
+        await scheduler.submissions.updates.update(request, Caller(wish.owner, True))
+        wish.spec = replace(wish.spec, time_limit_s=3600)
         return True
 
     async def _drain(self, _wish, scheduler):

@@ -78,6 +78,7 @@ def simulate(seed, faults=()):
 
 class World:
     def __init__(self, seed, folder):
+        self.seed = seed
         self.rng = rng = random.Random(seed)
         self.folder = folder
         self.story, self.counts, self.harms, self.failure = [], Counter(), [], None

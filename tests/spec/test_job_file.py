@@ -187,3 +187,15 @@ def test_a_checkpoint_section_with_no_keys_still_counts(load, folder):
     assert load("command: x\ncheckpoint:\n  # every: 5m").checkpoint.every_s == 600
     assert load("command: x\ncheckpoint: null").checkpoint is None
     assert load("command: x\ncheckpoint: {dir: out}").checkpoint.dir == str(folder / "out")
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("body", ["", "srun python train.py", "echo done: yes", "x=[1\n: }"])
+def test_a_script_for_sbatch_is_pointed_to_the_slurm_page(tmp_path, body, line_end):
+    file = tmp_path / "train.sh"
+    file.write_text(f"#!/bin/bash\n#SBATCH --gpus=2\n{body}\n", newline=line_end)
+    with pytest.raises(BadInputError, match=r"train.sh: this is a script .* \"Coming from Slurm\""):
+        load_spec(file)
+    file.write_text("#SBATCH --gpus=2\ncommand: train\nwokers: 2\n", newline=line_end)
+    with pytest.raises(BadInputError, match="wokers"):
+        load_spec(file)

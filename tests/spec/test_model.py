@@ -108,7 +108,7 @@ def test_a_message_is_validated(fields, message):
         ({"workers": "2"}, "workers: Expected `int`, got `str`"),
         ({"workers": True}, "workers: Expected `int`, got `bool`"),
         ({"launcher": "jax"}, "launcher: Invalid enum value"),
-        ({"params": {"lr": 0.1}}, "params: Expected `str`, got `float`"),
+        ({"params": {"lr": [0.1]}}, "params: Expected `str`, got `array`"),
         ({"params": {"a b": ""}}, "params.a b: not a param's name"),
         ({"workers": 4096, "ranks_per_worker": 17}, "workers: the job has 69632 ranks"),
         ({"min_workers": 2}, "min_workers: 2 is more than workers, 1"),
@@ -199,3 +199,16 @@ def test_little_is_imported(code, unwanted):
     script = f"{code}\nimport sys; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert unwanted & set(modules) == set()
+
+
+def test_numbers_from_python_become_the_text_that_a_job_file_would_have():
+    spec = JobSpec(
+        command="train ${params.lr} ${params.seed} ${params.depth}",
+        params={"lr": 1e-3, "steps": 100, "amp": True},
+        env={"OMP_NUM_THREADS": 4},
+        sweep=Sweep(grid={"seed": [1, 2]}, list=[{"depth": 18}]),
+        after=After(succeeded=42),
+    )
+    assert spec.params == {"lr": "0.001", "steps": "100", "amp": "true"}
+    assert (spec.env, spec.after.succeeded) == ({"OMP_NUM_THREADS": "4"}, ("42",))
+    assert next(spec.sweep.points()) == {"depth": "18", "seed": "1"}

@@ -1,10 +1,12 @@
 """The entry point: picks the command, and turns each way of ending into an exit code."""
 
+import contextlib
 import functools
 import gc
 import importlib
 import io
 import os
+import re
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
@@ -21,6 +23,10 @@ _COMMANDS = sorted(
     for name in os.listdir(os.path.join(os.path.dirname(__file__), "commands"))
     if name.endswith(".py") and not name.startswith("_")
 )
+_ASK_A_SCHEDULER = (
+    "cancel|checkpoints|delete|list|logs|nodes|outputs|resume|stacks|status|undrain|update|wait|why"
+)
+_SUGGESTED_COMMAND = re.compile(rf"`(yarn-gpu (?:{_ASK_A_SCHEDULER})\b(?![^`]* --local)[^`]*)`")
 # What a shell reports for a death by SIGINT and by SIGPIPE.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
@@ -91,8 +97,18 @@ def main() -> NoReturn:
 
 
 def run(args: list[str]) -> int:
-    # --json is detected before parsing, because the parser's own errors must be JSON too.
-    as_json = "--json" in (args[: args.index("--")] if "--" in args else args)
+    # These are detected before parsing, because they apply to the parser's own errors too.
+    flags = args[: args.index("--")] if "--" in args else args
+    with output.rewriting(_with_local) if "--local" in flags else contextlib.nullcontext():
+        return _run(args, as_json="--json" in flags)
+
+
+def _with_local(text: str) -> str:
+    """Add --local to the commands that a message suggests, or they would ask another scheduler."""
+    return _SUGGESTED_COMMAND.sub(r"`\1 --local`", text)
+
+
+def _run(args: list[str], *, as_json: bool) -> int:
     try:
         with root.make_context("yarn-gpu", list(args)) as context:
             root.invoke(context)

@@ -1,6 +1,7 @@
 """Arguments and options that several commands share."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,27 @@ def complete_job(
     return completion.jobs(start, local=bool(context.params.get("local")))
 
 
+def job_filters(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options with which `list` and `cancel` choose jobs."""
+    # Imported here because protobuf is slow to import, and some commands do not need it.
+    from yarn_gpu.protocol.plain import state_name
+    from yarn_gpu.v1.job_pb2 import JobState
+
+    for flag, only in (
+        ("sweep", "this sweep's jobs"),
+        ("queue", "jobs in this queue"),
+        ("user", "this user's jobs"),
+        ("name", "jobs of this name"),
+    ):
+        option = click.option(
+            f"--{flag}", metavar=flag.upper(), callback=text, help=f"Only {only}."
+        )
+        command = option(command)
+    states = click.Choice([state_name(each) for each in JobState.values() if each], False)
+    only = "Only jobs in this state. Repeatable."
+    return click.option("--state", "states", multiple=True, type=states, help=only)(command)
+
+
 job_argument = functools.partial(click.argument, callback=text, shell_complete=complete_job)
 job = job_argument("job_id", metavar="JOB")
 job_and_checkpoint = job_argument("reference", metavar="JOB[:CHECKPOINT]")
@@ -37,6 +59,7 @@ download = click.option(
     help="Fetch the files into a new folder in FOLDER, and print that folder's path.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, failures included.")
+yes = click.option("--yes", "-y", is_flag=True, help="Go on without asking.")
 follow = click.option(
     "--follow", "-f", is_flag=True, help="Stream the output, and exit as `wait` does."
 )

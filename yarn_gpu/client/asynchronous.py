@@ -93,6 +93,8 @@ class AsyncClient:
     cancel = _awaitable(Client.cancel)
     suspend = _awaitable(Client.suspend)
     resume = _awaitable(Client.resume)
+    update = _awaitable(Client.update)
+    delete = _awaitable(Client.delete)
     list_checkpoints = _awaitable(Client.list_checkpoints)
     save_checkpoint = _awaitable(Client.save_checkpoint)
     fetch_checkpoint = _awaitable(Client.fetch_checkpoint)

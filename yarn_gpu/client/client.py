@@ -235,18 +235,24 @@ class Client:
         owner: str = "",
         queue: str = "",
         sweep_id: str | Job = "",
+        with_storage: bool = False,
         page_size: int = PAGE_SIZE,
     ) -> Iterator[Job]:
-        """Yield jobs, newest first. A page is fetched only when it is reached."""
+        """Yield jobs, newest first. A page is fetched only when it is reached.
+
+        `with_storage` fills in each job's `stored_bytes`.
+        """
         request = api_pb2.ListJobsRequest(
             states=map(_state, states),
             name=name,
             owner=owner,
             queue=queue,
             sweep_id=_id_of(sweep_id) if sweep_id else "",
+            with_storage=with_storage,
             page_size=page_size,
         )
-        for page in self.pages(self._scheduler.ListJobs, request):
+        timeout_s = _SUBMIT_TIMEOUT_S if with_storage else 30.0
+        for page in self.pages(self._scheduler.ListJobs, request, timeout_s):
             yield from page.jobs
 
     def list_nodes(self) -> Iterator[api_pb2.Node]:
@@ -331,6 +337,18 @@ class Client:
         if wait:
             return next(now for now in self.watch(job) if now.state != job_pb2.JOB_STATE_STOPPING)
         return job
+
+    def update(self, job_id: str | Job, *, overrides: "Overrides") -> Job:
+        """Change `time_limit`, `priority`, `retries` or `name`, or a waiting job's `queue`."""
+        from yarn_gpu.client import staging
+
+        request = staging.update_request(self.get_job(job_id), overrides)
+        return self.unary(self._scheduler.UpdateJob, request).job
+
+    def delete(self, job_id: str | Job, *, dry_run: bool = False) -> api_pb2.DeleteJobResponse:
+        """Remove an ended job and its files for good. A `dry_run` only says what would go."""
+        request = api_pb2.DeleteJobRequest(job_id=self._stable_id(job_id), dry_run=dry_run)
+        return self.unary(self._scheduler.DeleteJob, request, timeout_s=_SUBMIT_TIMEOUT_S)
 
     # Checkpoints, outputs and metrics
 

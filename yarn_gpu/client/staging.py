@@ -118,6 +118,15 @@ def restage(
     )
 
 
+def update_request(job: job_pb2.Job, overrides: Overrides) -> api_pb2.UpdateJobRequest:
+    """Name only the keys that are set, so that two updates at once do not undo each other."""
+    flags = _as_flags(overrides)
+    spec = override_spec(JobSpec.from_proto(job.spec), flags)
+    request = api_pb2.UpdateJobRequest(job_id=job.id, spec=spec.to_proto())
+    request.update_mask.paths.extend(sorted({each.partition("=")[0].strip() for each in flags}))
+    return request
+
+
 def shipment(spec: JobSpec, reporter: Reporter, kept: Runtime | None = None) -> "Shipment | None":
     if spec.runtime is None:
         return None

@@ -1,5 +1,6 @@
 """Checks a job spec. The constructor runs these checks, so every spec has passed them."""
 
+import numbers
 import posixpath
 import re
 from collections.abc import Iterator, Sized
@@ -72,6 +73,7 @@ def check_resources(resources: "ResourceRequest") -> None:
 
 
 def check_job(spec: "JobSpec") -> None:
+    numbers_to_text(spec, "params", "env")
     check_fields(spec)
     _check_numbers(spec)
     if spec.sweep:
@@ -121,6 +123,26 @@ def check_fields(struct: msgspec.Struct) -> None:
         if isinstance(value, float) and field.name.endswith("_s"):
             value = round(value, 3)  # every form of the spec keeps milliseconds, and no more
         msgspec.structs.force_setattr(struct, field.name, value)
+
+
+def numbers_to_text(struct: msgspec.Struct, *names: str) -> None:
+    """Let Python give these fields numbers, as a job file can. Call it before `check_fields`."""
+    for name in names:
+        msgspec.structs.force_setattr(struct, name, _as_text(getattr(struct, name)))
+
+
+def _as_text(value: object, depth: int = 0) -> object:
+    if isinstance(value, str) or depth > 2:
+        return value
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, numbers.Number):
+        return str(value)
+    if isinstance(value, dict):
+        return {key: _as_text(each, depth + 1) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_text(each, depth + 1) for each in value]
+    return value
 
 
 def check_count(key: str, items: Sized, noun: str, limit: int) -> None:

@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from yarn_gpu.base.text import decode
 from yarn_gpu.base.yamlfile.convert import convert
 from yarn_gpu.base.yamlfile.fields import BadKeyError
 from yarn_gpu.base.yamlfile.nodes import Entries, Node, Scalar, find, located
 from yarn_gpu.base.yamlfile.overrides import apply_overrides
-from yarn_gpu.base.yamlfile.parse import parse_file, parse_text
+from yarn_gpu.base.yamlfile.parse import MAX_FILE_BYTES, parse_file, parse_text
 from yarn_gpu.base.yamlfile.suggest import closest
+from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import params
 from yarn_gpu.spec.checks import CONTROL, MAX_NAME_CHARS
 from yarn_gpu.spec.command.checks import check_command
@@ -21,9 +24,35 @@ from yarn_gpu.spec.snapshot_limits import MAX_TEMPLATE_BYTES
 
 RUNTIME_PATHS = ("runtime.venv", "runtime.conda", "runtime.requirements", "runtime.python")
 _SECTION_PATHS = ("checkpoint.dir", *RUNTIME_PATHS)
+_SBATCH_LINE = re.compile(r"(?:^|[\r\n])[ \t]*#SBATCH\b")
+_COMMAND_KEY = re.compile(r"(?:^|[\r\n])command *:")
 
 
 def read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> JobSpec:
+    try:
+        return _read_job_file(path, overrides)
+    except BadInputError:
+        if not _is_sbatch_script(Path(path)):
+            raise
+    problem = (
+        "this is a script for Slurm's sbatch, and yarn-gpu takes a job file. `yarn-gpu init` "
+        'writes one, and "Coming from Slurm" in the manual (docs/concepts.md) has the key for '
+        "each #SBATCH option"
+    )
+    raise located(os.fspath(path), "", problem)
+
+
+def _is_sbatch_script(path: Path) -> bool:
+    """A job file that keeps such lines as comments is not one."""
+    # A pipe cannot be read again.
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
+            text = decode(path.read_bytes(), errors="replace")
+            return bool(_SBATCH_LINE.search(text)) and not _COMMAND_KEY.search(text)
+    return False
+
+
+def _read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> JobSpec:
     file = Path(path).absolute()
     if file.parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")):
         file = Path.cwd() / "job.yaml"  # a pipe has no folder or name of its own

@@ -10,7 +10,14 @@ import msgspec
 
 from yarn_gpu.base.yamlfile.fields import BadKeyError, Key
 from yarn_gpu.spec import params
-from yarn_gpu.spec.checks import MAX_NAME_CHARS, NAME_RULE, SURROGATE, check_fields, check_text
+from yarn_gpu.spec.checks import (
+    MAX_NAME_CHARS,
+    NAME_RULE,
+    SURROGATE,
+    check_fields,
+    check_text,
+    numbers_to_text,
+)
 
 MAX_SWEEP_JOBS = 1000
 MAX_SWEPT_PARAMS = 32
@@ -46,6 +53,7 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
     best: Annotated[Ranking | None, Key("What ranks its jobs. Default: as checkpoint.best.")] = None
 
     def __post_init__(self) -> None:
+        numbers_to_text(self, "grid", "list")
         check_fields(self)
         _check_grid(self)
         _check_list(self)
@@ -84,6 +92,7 @@ class After(msgspec.Struct, frozen=True, kw_only=True):
     ended: Annotated[str | tuple[str, ...], Key("Ids or names that must all end, in any way.")] = ()
 
     def __post_init__(self) -> None:
+        numbers_to_text(self, *ENDINGS)
         check_fields(self)
         for ending in ENDINGS:
             if isinstance(one := getattr(self, ending), str):

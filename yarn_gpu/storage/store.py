@@ -75,6 +75,10 @@ class Store(ABC):
         Raises FileExistsError rather than replace anything.
         """
 
+    def size_bytes(self) -> int:
+        """The size of all the folder's files. A missing folder has none."""
+        raise NotImplementedError("Only the stores that `open_store` returns can be measured.")
+
     def check_room(self, size_bytes: int, what: str) -> None:  # noqa: B027
         """Raises StoreFullError if the store knows that so many more bytes will not fit."""
 
@@ -218,6 +222,9 @@ class _PathStore(Store):
             old.unlink()
         sync_folder(new.parent)
 
+    def size_bytes(self) -> int:
+        return 0 if self._root.is_symlink() else _size_of(self._root)
+
     def check_room(self, size_bytes: int, what: str) -> None:
         nearest = next(path for path in (self._root, *self._root.parents) if path.exists())
         check_space(self.url, shutil.disk_usage(nearest).free, size_bytes, what, StoreFullError)
@@ -235,3 +242,17 @@ class _PathStore(Store):
 
     def remove(self, path: str) -> None:
         remove_path(self._root / path)
+
+
+def _size_of(root: Path) -> int:
+    """It follows no link, and leaves out what a running job removes meanwhile."""
+    size, folders = 0, [str(root)]
+    while folders:
+        with contextlib.suppress(FileNotFoundError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                    else:
+                        size += entry.stat(follow_symlinks=False).st_size
+    return size

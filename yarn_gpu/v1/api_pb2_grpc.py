@@ -84,6 +84,16 @@ class SchedulerServiceStub:
                 request_serializer=yarn__gpu_dot_v1_dot_api__pb2.ResumeJobRequest.SerializeToString,
                 response_deserializer=yarn__gpu_dot_v1_dot_api__pb2.ResumeJobResponse.FromString,
                 _registered_method=True)
+        self.UpdateJob = channel.unary_unary(
+                '/yarn_gpu.v1.SchedulerService/UpdateJob',
+                request_serializer=yarn__gpu_dot_v1_dot_api__pb2.UpdateJobRequest.SerializeToString,
+                response_deserializer=yarn__gpu_dot_v1_dot_api__pb2.UpdateJobResponse.FromString,
+                _registered_method=True)
+        self.DeleteJob = channel.unary_unary(
+                '/yarn_gpu.v1.SchedulerService/DeleteJob',
+                request_serializer=yarn__gpu_dot_v1_dot_api__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=yarn__gpu_dot_v1_dot_api__pb2.DeleteJobResponse.FromString,
+                _registered_method=True)
         self.ListCheckpoints = channel.unary_unary(
                 '/yarn_gpu.v1.SchedulerService/ListCheckpoints',
                 request_serializer=yarn__gpu_dot_v1_dot_api__pb2.ListCheckpointsRequest.SerializeToString,
@@ -197,6 +207,21 @@ class SchedulerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateJob(self, request, context):
+        """Changes an unfinished job with no restart. A waiting job keeps its place.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteJob(self, request, context):
+        """Removes an ended job and its folder for good, unless another job uses its files. A repeat
+        finds no such job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListCheckpoints(self, request, context):
         """Newest first.
         """
@@ -297,6 +322,16 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.ResumeJob,
                     request_deserializer=yarn__gpu_dot_v1_dot_api__pb2.ResumeJobRequest.FromString,
                     response_serializer=yarn__gpu_dot_v1_dot_api__pb2.ResumeJobResponse.SerializeToString,
+            ),
+            'UpdateJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateJob,
+                    request_deserializer=yarn__gpu_dot_v1_dot_api__pb2.UpdateJobRequest.FromString,
+                    response_serializer=yarn__gpu_dot_v1_dot_api__pb2.UpdateJobResponse.SerializeToString,
+            ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=yarn__gpu_dot_v1_dot_api__pb2.DeleteJobRequest.FromString,
+                    response_serializer=yarn__gpu_dot_v1_dot_api__pb2.DeleteJobResponse.SerializeToString,
             ),
             'ListCheckpoints': grpc.unary_unary_rpc_method_handler(
                     servicer.ListCheckpoints,
@@ -587,6 +622,60 @@ class SchedulerService:
             '/yarn_gpu.v1.SchedulerService/ResumeJob',
             yarn__gpu_dot_v1_dot_api__pb2.ResumeJobRequest.SerializeToString,
             yarn__gpu_dot_v1_dot_api__pb2.ResumeJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/yarn_gpu.v1.SchedulerService/UpdateJob',
+            yarn__gpu_dot_v1_dot_api__pb2.UpdateJobRequest.SerializeToString,
+            yarn__gpu_dot_v1_dot_api__pb2.UpdateJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/yarn_gpu.v1.SchedulerService/DeleteJob',
+            yarn__gpu_dot_v1_dot_api__pb2.DeleteJobRequest.SerializeToString,
+            yarn__gpu_dot_v1_dot_api__pb2.DeleteJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,6 +57,12 @@ class SchedulerServiceStub:
     """The job saves, gives up its GPUs and waits for ResumeJob."""
     ResumeJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.ResumeJobRequest, _api_pb2.ResumeJobResponse]
     """Queues a suspended or ended job again. By default it goes on from its last checkpoint."""
+    UpdateJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.UpdateJobRequest, _api_pb2.UpdateJobResponse]
+    """Changes an unfinished job with no restart. A waiting job keeps its place."""
+    DeleteJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.DeleteJobRequest, _api_pb2.DeleteJobResponse]
+    """Removes an ended job and its folder for good, unless another job uses its files. A repeat
+    finds no such job.
+    """
     ListCheckpoints: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListCheckpointsRequest, _api_pb2.ListCheckpointsResponse]
     """Newest first."""
     SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_api_pb2.SaveCheckpointRequest, _api_pb2.SaveCheckpointResponse]
@@ -100,6 +106,12 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     """The job saves, gives up its GPUs and waits for ResumeJob."""
     ResumeJob: _aio.UnaryUnaryMultiCallable[_api_pb2.ResumeJobRequest, _api_pb2.ResumeJobResponse]  # type: ignore[assignment]
     """Queues a suspended or ended job again. By default it goes on from its last checkpoint."""
+    UpdateJob: _aio.UnaryUnaryMultiCallable[_api_pb2.UpdateJobRequest, _api_pb2.UpdateJobResponse]  # type: ignore[assignment]
+    """Changes an unfinished job with no restart. A waiting job keeps its place."""
+    DeleteJob: _aio.UnaryUnaryMultiCallable[_api_pb2.DeleteJobRequest, _api_pb2.DeleteJobResponse]  # type: ignore[assignment]
+    """Removes an ended job and its folder for good, unless another job uses its files. A repeat
+    finds no such job.
+    """
     ListCheckpoints: _aio.UnaryUnaryMultiCallable[_api_pb2.ListCheckpointsRequest, _api_pb2.ListCheckpointsResponse]  # type: ignore[assignment]
     """Newest first."""
     SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_api_pb2.SaveCheckpointRequest, _api_pb2.SaveCheckpointResponse]  # type: ignore[assignment]
@@ -194,6 +206,24 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.ResumeJobResponse, _abc.Awaitable[_api_pb2.ResumeJobResponse]]:
         """Queues a suspended or ended job again. By default it goes on from its last checkpoint."""
+
+    @_abc_1.abstractmethod
+    def UpdateJob(
+        self,
+        request: _api_pb2.UpdateJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.UpdateJobResponse, _abc.Awaitable[_api_pb2.UpdateJobResponse]]:
+        """Changes an unfinished job with no restart. A waiting job keeps its place."""
+
+    @_abc_1.abstractmethod
+    def DeleteJob(
+        self,
+        request: _api_pb2.DeleteJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.DeleteJobResponse, _abc.Awaitable[_api_pb2.DeleteJobResponse]]:
+        """Removes an ended job and its folder for good, unless another job uses its files. A repeat
+        finds no such job.
+        """
 
     @_abc_1.abstractmethod
     def ListCheckpoints(

@@ -94,6 +94,8 @@ class Task(_message.Message):
     CHOICE_FIELD_NUMBER: _builtins.int
     SILENCE_S_FIELD_NUMBER: _builtins.int
     STORAGE_TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    SUBMITTED_DIGEST_FIELD_NUMBER: _builtins.int
+    SUBMITTED_SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
     """The URL of the job folder."""
@@ -122,6 +124,9 @@ class Task(_message.Message):
     """The allocation's `silence_timeout`, which its leases follow from. 0 means the minimum."""
     storage_timeout_s: _builtins.float
     """How long the gang may wait for a store that is out of service or full."""
+    submitted_digest: _builtins.bytes
+    """What was submitted, to compare with a repeat of the request id. Empty for an older job."""
+    submitted_snapshot_id: _builtins.str
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec: ...
     @_builtins.property
@@ -165,10 +170,12 @@ class Task(_message.Message):
         choice: Global___CheckpointChoice | None = ...,
         silence_s: _builtins.float = ...,
         storage_timeout_s: _builtins.float = ...,
+        submitted_digest: _builtins.bytes = ...,
+        submitted_snapshot_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "submitted_digest", b"submitted_digest", "submitted_snapshot_id", b"submitted_snapshot_id", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -171,6 +171,7 @@ class Job(_message.Message):
     SWEEP_ID_FIELD_NUMBER: _builtins.int
     KEPT_FILES_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     owner: _builtins.str
     state: Global___JobState.ValueType
@@ -185,6 +186,10 @@ class Job(_message.Message):
     """Fewer than the spec's if `min_workers` let it start smaller."""
     sweep_id: _builtins.str
     """Empty unless it is one of a sweep's jobs."""
+    stored_bytes: _builtins.int
+    """The size of its folder before replication, with its part of a sweep's snapshot. Only ListJobs
+    sets it, if it is asked to and the folder can be read.
+    """
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec:
         """As frozen at submit, or at the last resume that changed it."""
@@ -264,12 +269,15 @@ class Job(_message.Message):
         sweep_id: _builtins.str = ...,
         kept_files: _checkpoint_pb2.KeptFiles | None = ...,
         time_limit: _duration_pb2.Duration | None = ...,
+        stored_bytes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "end_time", b"end_time", "grace", b"grace", "kept_files", b"kept_files", "progress", b"progress", "save_time", b"save_time", "spec", b"spec", "submit_time", b"submit_time", "time_limit", b"time_limit", "unsaved", b"unsaved", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes", "checkpoint", b"checkpoint", "end_time", b"end_time", "grace", b"grace", "kept_files", b"kept_files", "progress", b"progress", "save_time", b"save_time", "spec", b"spec", "stored_bytes", b"stored_bytes", "submit_time", b"submit_time", "time_limit", b"time_limit", "unsaved", b"unsaved", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "attempts", b"attempts", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "kept_files", b"kept_files", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "time_limit", b"time_limit", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes", "allocations", b"allocations", "attempts", b"attempts", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "kept_files", b"kept_files", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "time_limit", b"time_limit", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__stored_bytes: _TypeAlias = _typing.Literal["stored_bytes"]  # noqa: Y015
+    _WhichOneofArgType__stored_bytes: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stored_bytes) -> _WhichOneofReturnType__stored_bytes | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
 

@@ -197,12 +197,17 @@ class AllocationReport(_message.Message):
     EARLIER_FIELD_NUMBER: _builtins.int
     GPU_USE_FIELD_NUMBER: _builtins.int
     STORAGE_WAIT_FIELD_NUMBER: _builtins.int
+    RUN_FOR_S_FIELD_NUMBER: _builtins.int
     stopping: _job_pb2.EndReason.ValueType
     """Set once the master has begun a planned stop by its own clock."""
     attempt: _builtins.int
     """The attempt that `training` and `stopping` are about; 0 until its ranks have started."""
     storage_wait: _builtins.str
     """Why the gang is waiting for its store. Its deadlines are postponed meanwhile."""
+    run_for_s: _builtins.float
+    """The order's `run_for` that the master keeps to, or infinity. An older master sends none, and
+    keeps to the first.
+    """
     @_builtins.property
     def granted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The workers whose containers have been granted."""
@@ -235,10 +240,11 @@ class AllocationReport(_message.Message):
         earlier: _gang_pb2.Outcome | None = ...,
         gpu_use: _abc.Iterable[_job_pb2.GpuUse] | None = ...,
         storage_wait: _builtins.str = ...,
+        run_for_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["earlier", b"earlier", "outcome", b"outcome", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "earlier", b"earlier", "gpu_use", b"gpu_use", "granted", b"granted", "outcome", b"outcome", "ready", b"ready", "stopping", b"stopping", "storage_wait", b"storage_wait", "training", b"training"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "earlier", b"earlier", "gpu_use", b"gpu_use", "granted", b"granted", "outcome", b"outcome", "ready", b"ready", "run_for_s", b"run_for_s", "stopping", b"stopping", "storage_wait", b"storage_wait", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -299,7 +305,9 @@ class AllocationOrder(_message.Message):
 
     @_builtins.property
     def run_for(self) -> _duration_pb2.Duration:
-        """How long after the attempt's start to stop it, even if the scheduler is away; and why."""
+        """How long after the attempt's start to stop it, even if the scheduler is away; and why.
+        An update of the job's time limit changes these while the attempt runs.
+        """
 
     @_builtins.property
     def grace(self) -> _duration_pb2.Duration:

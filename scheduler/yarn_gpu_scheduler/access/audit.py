@@ -13,7 +13,7 @@ from pathlib import Path
 from google.protobuf.message import Message
 
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.v1.api_pb2 import DrainNodeRequest
+from yarn_gpu.v1.api_pb2 import DrainNodeRequest, UpdateJobRequest
 from yarn_gpu_scheduler.access.authentication import Caller
 
 FORMAT = 1
@@ -95,7 +95,26 @@ def subject_of_request(request: Message) -> dict[str, str]:
     values = {name: getattr(request, name, "") for name in _REQUEST_FIELDS}
     if isinstance(request, DrainNodeRequest) and request.HasField("drain_time"):
         values["drain_time"] = str(request.drain_time.seconds)
+    if isinstance(request, UpdateJobRequest):
+        values |= _new_values(request)
+    if getattr(request, "dry_run", False):
+        values["dry_run"] = "true"
     return {name: value for name, value in values.items() if value and isinstance(value, str)}
+
+
+def _new_values(request: UpdateJobRequest) -> dict[str, str]:
+    """Return what an update sets, with each value as `--set` takes it."""
+    spec, limit = request.spec, request.spec.time_limit
+    values = {
+        "time_limit": f"{limit.seconds + limit.nanos / 1e9:.3f}s"
+        if spec.HasField("time_limit")
+        else "null",
+        "priority": str(spec.priority),
+        "retries": str(spec.retries),
+        "name": spec.name,
+        "queue": spec.queue,
+    }
+    return {key: value for key, value in values.items() if key in request.update_mask.paths}
 
 
 def subject_of_response(response: object) -> dict[str, str]:

@@ -20,9 +20,10 @@ class References:
     def job(self, text: str, caller: Caller) -> Job:
         if job := self._find(text, caller):
             if sweep_id := _sweep_meant(text, job):
+                best = f", or {sweep_id}{BEST}" if job.sweep and job.sweep.metric else ""
                 raise YarnGpuError(
                     f"{text} is a sweep, and this takes one job. Name one of those that "
-                    f"`yarn-gpu status {sweep_id}` shows, or {sweep_id}{BEST}.",
+                    f"`yarn-gpu status {sweep_id}` shows{best}.",
                     reason="NOT_A_JOB",
                 )
             return job
@@ -62,7 +63,7 @@ class References:
             return self._engine.job(origin)
         newest = self._engine.newest((), limit=1, sweep=origin)
         if not (newest and newest[0].sweep):
-            raise YarnGpuError(f"{origin} has been pruned.", reason="JOB_NOT_FOUND")
+            raise YarnGpuError(f"{origin} has been deleted or pruned.", reason="JOB_NOT_FOUND")
         return self._best(newest[0].sweep)
 
     def _find(self, text: str, caller: Caller) -> Job | None:

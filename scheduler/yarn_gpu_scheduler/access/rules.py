@@ -34,6 +34,8 @@ _OURS = {
     "SchedulerService/CancelJob": Rule(Who.USER, audited=True),
     "SchedulerService/SuspendJob": Rule(Who.USER, audited=True),
     "SchedulerService/ResumeJob": Rule(Who.USER, audited=True),
+    "SchedulerService/UpdateJob": Rule(Who.USER, audited=True),
+    "SchedulerService/DeleteJob": Rule(Who.USER, audited=True),
     "SchedulerService/ListCheckpoints": Rule(Who.USER),
     "SchedulerService/SaveCheckpoint": Rule(Who.USER, audited=True),
     "SchedulerService/DownloadCheckpoint": Rule(Who.USER),

@@ -49,9 +49,10 @@ class DebugApi(DebugServiceServicer):
         job, user = self._engine.job(request.job_id), caller_of(context).name
         context.subject["worker"] = str(request.worker)
         if user != job.owner:
+            advice = " `yarn-gpu stacks` shows where it is." if job.attempt else ""
             raise YarnGpuError(
                 f"Job {job.id} is {job.owner}'s. A command there would have their rights and "
-                "secrets, so not even operators may run one. `yarn-gpu stacks` shows where it is.",
+                f"secrets, so not even operators may run one.{advice}",
                 reason="NOT_OWNER",
             )
         attempt = self._running(job)

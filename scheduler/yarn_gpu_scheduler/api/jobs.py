@@ -19,20 +19,25 @@ from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.model.messages import smaller_gang
 from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.engine.stored_sizes import stored_sizes
+from yarn_gpu_scheduler.files.stores import Stores
+from yarn_gpu_scheduler.submit import repeats
 from yarn_gpu_scheduler.submit.submissions import Submissions
 
 # Other jobs' events change why a job waits, and do not wake its watchers. So they poll.
 _WATCH_WAITING_S = 1.0
+_MAX_MEASURED_JOBS = 100
 
 
 class JobsApi:
     """Submits, shows and controls single jobs."""
 
-    def __init__(self, engine: Engine, submissions: Submissions) -> None:
+    def __init__(self, engine: Engine, submissions: Submissions, stores: Stores) -> None:
         self._engine = engine
         self._submissions = submissions
+        self._stores = stores
 
-    def _message(self, job: Job) -> job_pb2.Job:
+    def describe(self, job: Job) -> job_pb2.Job:
         message = wire.job_to_proto(job, self._engine.task(job.id), self._engine.clock)
         message.reason, message.message = self._engine.waiting_reason(job)
         message.gpu_use.extend(self._engine.gpu_use.get(job.id, ()))
@@ -49,10 +54,12 @@ class JobsApi:
         caller = caller_of(context)
         origin = await self._submissions.find_origin(request, caller)
         job = await self._submissions.submit(request, caller, origin)
-        return api.SubmitJobResponse(job=self._message(job))
+        response = api.SubmitJobResponse(job=self.describe(job))
+        response.job.warnings.extend(repeats.submit_warnings(self._engine.task(job.id), request))
+        return response
 
     async def GetJob(self, request: api.GetJobRequest, context: Any) -> api.GetJobResponse:
-        return api.GetJobResponse(job=self._message(self._engine.job(request.job_id)))
+        return api.GetJobResponse(job=self.describe(self._engine.job(request.job_id)))
 
     async def ExplainJob(
         self, request: api.ExplainJobRequest, context: Any
@@ -73,7 +80,7 @@ class JobsApi:
     async def CancelJob(self, request: api.CancelJobRequest, context: Any) -> api.CancelJobResponse:
         job = self._engine.job(request.job_id)
         self._engine.handle(CancelRequested(job.id))
-        return api.CancelJobResponse(job=self._message(job))
+        return api.CancelJobResponse(job=self.describe(job))
 
     async def SuspendJob(
         self, request: api.SuspendJobRequest, context: Any
@@ -88,21 +95,29 @@ class JobsApi:
                 reason="CANNOT_SAVE",
             )
         self._engine.handle(SuspendRequested(job.id))
-        return api.SuspendJobResponse(job=self._message(job))
+        return api.SuspendJobResponse(job=self.describe(job))
 
     async def ResumeJob(self, request: api.ResumeJobRequest, context: Any) -> api.ResumeJobResponse:
+        last_id = self._engine.job(request.job_id).status.resume_request_id
         job = await self._submissions.resume(request, caller_of(context))
-        return api.ResumeJobResponse(job=self._message(job))
+        response = api.ResumeJobResponse(job=self.describe(job))
+        if request.request_id and request.request_id == last_id:
+            response.job.warnings.extend(
+                repeats.resume_warnings(self._engine.task(job.id), request)
+            )
+        return response
 
     async def ListJobs(self, request: api.ListJobsRequest, context: Any) -> api.ListJobsResponse:
         size = page_size(request.page_size)
+        if request.with_storage:
+            size = min(size, _MAX_MEASURED_JOBS)
         before = self._engine.last_number() + 1
         if request.page_token:
             before = max(0, min(before, decode_token(request.page_token, int)))
         names = {number: name for name, number in job_pb2.JobState.items()}
         states = {names.get(state, "").removeprefix("JOB_STATE_") for state in request.states}
-        response, page_bytes = api.ListJobsResponse(), 0
         caller = caller_of(context)
+        response, page_bytes = api.ListJobsResponse(caller=caller.name), 0
         if request.owner and not caller.acts_for(request.owner):
             problem = f"Only operators may list others' jobs, and {caller.name} is not one."
             raise YarnGpuError(problem, reason="NOT_OPERATOR")
@@ -115,12 +130,18 @@ class JobsApi:
             queue=request.queue,
             sweep=request.sweep_id,
         ):
-            message = self._message(self._engine.current(job))
+            message = self.describe(self._engine.current(job))
             page_bytes += message.ByteSize()
             if len(response.jobs) == size or (response.jobs and page_bytes > MAX_PAGE_BYTES):
                 response.next_page_token = encode_token(job.number + 1)
                 break
             response.jobs.append(message)
+        if request.with_storage:
+            jobs = [self._engine.job(message.id) for message in response.jobs]
+            sizes = await stored_sizes(self._engine, self._stores, jobs)
+            for message, size_bytes in zip(response.jobs, sizes, strict=True):
+                if size_bytes is not None:
+                    message.stored_bytes = size_bytes
         return response
 
     async def WatchJob(
@@ -133,7 +154,7 @@ class JobsApi:
                 changed.clear()
                 job = self._engine.job(job_id)
                 state = job.state
-                if sent != (sent := self._message(job)):
+                if sent != (sent := self.describe(job)):
                     yield api.WatchJobResponse(job=sent)
                 if state.ended:
                     return

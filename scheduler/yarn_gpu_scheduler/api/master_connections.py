@@ -39,6 +39,7 @@ class MasterConnections:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._connections: dict[str, _Connection] = {}
+        self._run_for_s: dict[str, float] = {}
         self._answers: dict[tuple[str, str], Answers] = {}
         self._outputs: dict[tuple[str, int], asyncio.Future[Output]] = {}
         self._request_ids = itertools.count(1)
@@ -57,6 +58,14 @@ class MasterConnections:
             connection.closed.set_result(None)
             if self._connections.get(job_id) is connection:
                 del self._connections[job_id]
+                self._run_for_s.pop(job_id, None)
+
+    def note_run_for(self, job_id: str, run_for_s: float) -> None:
+        self._run_for_s[job_id] = run_for_s
+
+    def run_for_s(self, job_id: str) -> float:
+        """Return how long the job's master says that it lets the attempt run, or 0."""
+        return self._run_for_s.get(job_id, 0)
 
     def check_connected(self, job_id: str) -> None:
         if job_id not in self._connections:

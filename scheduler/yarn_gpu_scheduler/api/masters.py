@@ -203,6 +203,7 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
 
     def _reported(self, name: ev.AllocationId, job: Job, report: pb.AllocationReport) -> None:
         if job.attempt and job.attempt.number == report.attempt:
+            self._connections.note_run_for(job.id, report.run_for_s)
             own = {gpu.uuid for gpus in job.attempt.gpus for gpu in gpus}
             readings = {use.uuid: use for use in report.gpu_use if use.uuid in own}
             self._engine.gpu_use[job.id] = list(map(wire.bounded_use, readings.values()))

@@ -61,7 +61,7 @@ def describe_sweep(engine: Engine, sweep_id: str, best: Ranking | None = None) -
     state = next(state for state, among in _STATES.items() if any(counts[each] for each in among))
     parts = [f"{counts[each]} {each.lower()}" for each in State if counts[each]]
     if sweep.size > len(jobs):
-        parts.append(f"{sweep.size - len(jobs)} pruned")
+        parts.append(f"{sweep.size - len(jobs)} deleted or pruned")
     metric, now_s = best.metric if best else "", engine.clock.now_s()
     jobs = ranked(jobs, metric, best.direction if best else "")
     return pb.Sweep(

@@ -23,7 +23,7 @@ from yarn_gpu_scheduler.core.model.queries import SizeRequest, Wait, Why
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import UNLIMITED, Settings
 from yarn_gpu_scheduler.core.model.stops import deadline_s
-from yarn_gpu_scheduler.core.planning import upcoming
+from yarn_gpu_scheduler.core.planning import extensions, upcoming
 from yarn_gpu_scheduler.core.planning.gates import Gates
 from yarn_gpu_scheduler.core.planning.planner import Planner
 from yarn_gpu_scheduler.core.planning.timers import Timers
@@ -218,6 +218,10 @@ class Scheduler:
         starts = self._planner.nominations.values()
         return any(victim.job is job for start in starts for victim in start.victims)
 
+    def delayed_job(self, job: Job, ends_by_s: float, now_s: float) -> Job | None:
+        """Returns a job that `job` has passed, and would delay if it ran until `ends_by_s`."""
+        return extensions.delayed_job(self._planner, job, ends_by_s, now_s)
+
     def upcoming(self, limit: int) -> list[Job]:
         """Returns the jobs that are likeliest to be admitted next."""
         queued = upcoming.jobs(self._planner, self._lifecycle.now_s)
@@ -318,6 +322,9 @@ class Scheduler:
                 retry_policy.requeue(event.job, now_s)
                 self.jobs[event.job.id] = event.job
                 lifecycle.save(event.job)
+            case ev.JobUpdated() if event.job_id in self.jobs:
+                self._planner.before_update(self.jobs[event.job_id], event.request, now_s)
+                lifecycle.update(self.jobs[event.job_id], event)
             case ev.CancelRequested() if event.job_id in self.jobs:
                 lifecycle.stop(self.jobs[event.job_id], EndReason.CANCELLED)
             case ev.SuspendRequested() if event.job_id in self.jobs:

@@ -59,6 +59,7 @@ class Engine:
         self.likely_nodes = core.likely_nodes
         self.may_stay = core.may_stay
         self.is_awaited = core.is_awaited
+        self.delayed_job = core.delayed_job
         # These go to the journal, which has the finished jobs too.
         self.task = journal.task
         self.newest = journal.newest
@@ -72,6 +73,8 @@ class Engine:
         self.indexers: list[Callable[[Job], None]] = []
         # The latest GPU readings of each running job. They are not worth a journal entry.
         self.gpu_use: dict[str, Sequence[GpuUse]] = {}
+        # For each copy of a checkpoint that is under way, a text with the ids of its jobs.
+        self.copies: list[str] = []
         # How often the queues have been reloaded.
         self.queue_changes = 0
         self._logged: dict[str, dict[str, str]] = {}
@@ -259,6 +262,15 @@ class Engine:
             self._watchers[job_id].remove((changed, progress))
             if not self._watchers[job_id]:
                 del self._watchers[job_id]
+
+    @contextlib.contextmanager
+    def copying(self, text: str) -> Iterator[None]:
+        """Keep the jobs and sweeps whose ids are in `text` from being removed during the block."""
+        self.copies.append(text)
+        try:
+            yield
+        finally:
+            self.copies.remove(text)
 
     def _stop(self, error: Exception) -> NoReturn:
         """Exit at once. Memory is now ahead of the journal, so only a restart is safe."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.spec import JobSpec
@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 # CPU time from its calls, and a launch writes its own folder in any case.
 _LARGE_BACKLOG = 100
 _MAX_FOLDERS_A_SECOND = 20
+# A folder's URL, and the revision of the spec or the id of the snapshot that is written to it.
+_Write = tuple[str, int | str]
 
 
 class JobFolders:
@@ -27,7 +29,7 @@ class JobFolders:
         self._engine = engine
         self._spool = spool
         self._unwritten: asyncio.Queue[str] = asyncio.Queue()
-        self._writing: dict[Hashable, asyncio.Future[None]] = {}
+        self._writing: dict[_Write, asyncio.Future[None]] = {}
 
     def write_soon(self, job_id: str) -> None:
         self._unwritten.put_nowait(job_id)
@@ -35,10 +37,20 @@ class JobFolders:
     async def write(self, job_id: str) -> None:
         """Returns once the folder is whole, and the job's snapshot is stored."""
         task, owner = self._engine.task(job_id), self._engine.job(job_id).owner
-        await self._once((job_id, task.revision), lambda: self._create(task, owner))
-        await self._store_snapshot(task)
+        await self._once((task.folder, task.revision), lambda: self._create(task, owner))
+        if self._engine.find(job_id):
+            await self._store_snapshot(task)
+
+    async def until_idle(self, job_id: str) -> None:
+        """Returns once no write is under way that could bring back the job's folder."""
+        task = self._engine.task(job_id)
+        own = (task.folder, task.sweep_folder)
+        while writes := [write for (url, _), write in self._writing.items() if url in own]:
+            await asyncio.wait(writes)
 
     async def _write_in_background(self, job_id: str) -> None:
+        if not self._engine.find(job_id):
+            return
         task = self._engine.task(job_id)
         if task.sweep_folder and self._engine.job(job_id).state.ended:
             # A resume would write the folder, but may come after the spool has lost the snapshot.
@@ -57,7 +69,7 @@ class JobFolders:
 
         await self._once((snapshot_folder(task, task.snapshot_id), task.snapshot_id), store)
 
-    async def _once(self, key: Hashable, write: Callable[[], None]) -> None:
+    async def _once(self, key: _Write, write: Callable[[], None]) -> None:
         """Run `write` in a thread, or wait for the one that is running under the same key."""
         if key not in self._writing:
             self._writing[key] = asyncio.ensure_future(in_thread(write))

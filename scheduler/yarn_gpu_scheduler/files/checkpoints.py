@@ -123,9 +123,13 @@ class Checkpoints:
             place = "" if entry.place == manifest.place else entry.place
             files.add_entry(manifest, replace(entry, place=place))
         if manifest.ByteSize() > _MAX_MANIFEST_BYTES:
+            # A copy that `--from` made belongs to no attempt.
+            advice = "Fetch the outputs of the job that it was copied from."
+            if manifest.attempt:
+                flags = f"--attempt {manifest.attempt} --download ."
+                advice = f"Use `yarn-gpu outputs {task.job_id} {flags}`."
             raise YarnGpuError(
-                f"Checkpoint {manifest.name} has too many files for one download. Use "
-                f"`yarn-gpu outputs {task.job_id} --attempt {manifest.attempt} --download .`.",
+                f"Checkpoint {manifest.name} has too many files for one download. {advice}",
                 reason="TOO_MANY_FILES",
             )
 

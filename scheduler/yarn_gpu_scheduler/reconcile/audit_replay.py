@@ -1,4 +1,4 @@
-"""After a restore, repeats what the audit log shows to have been stopped since the backup."""
+"""After a restore, repeats the stops and changes that the audit log has from after the backup."""
 
 import contextlib
 import logging
@@ -9,10 +9,14 @@ from pathlib import Path
 import msgspec
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.spec import JobSpec
+from yarn_gpu.spec.job_file import override_spec
+from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.engine.drains import drain, undrain
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.state.tokens import Tokens
+from yarn_gpu_scheduler.submit.updates import KEYS, apply_update
 
 _log = logging.getLogger(__name__)
 
@@ -29,25 +33,40 @@ class _Entry(msgspec.Struct):
     reason: str = ""
     # The time of a planned drain, in seconds since 1970.
     drain_time: str = "0"
+    dry_run: str = ""
+    # What an update set.
+    time_limit: str = ""
+    priority: str = ""
+    retries: str = ""
+    name: str = ""
+    queue: str = ""
 
 
 class AuditReplay:
-    """Repeats the cancels, suspensions, revocations and drains that a backup lacks.
+    """Repeats the cancels, suspensions, updates, revocations and drains that a backup lacks.
 
     Only the last action on each job or node counts, so a replay can safely be repeated.
     """
 
-    def __init__(self, engine: Engine, tokens: Tokens) -> None:
-        self._engine, self._tokens = engine, tokens
+    def __init__(self, engine: Engine, tokens: Tokens, config: Config) -> None:
+        self._engine, self._tokens, self._config = engine, tokens, config
+        # By job, the last value of each key.
+        self._updates: dict[str, dict[str, str]] = {}
         self._drains: dict[str, _Entry] = {}
 
     def repeat_stops(self, audit_file: Path, since_s: float) -> None:
-        """Cancels, suspends and revokes. Call it before the scheduler takes any call."""
+        """Cancels, suspends, updates and revokes. Call it before the scheduler takes any call."""
         jobs: dict[str, str] = {}
         for entry in _entries(audit_file, since_s):
             match entry.action:
                 case "CancelJob" | "SuspendJob" | "ResumeJob":
                     jobs[entry.job_id] = entry.action
+                case "UpdateJob":
+                    values = {key: getattr(entry, key) for key in KEYS if getattr(entry, key)}
+                    self._updates.setdefault(entry.job_id, {}).update(values)
+                case "DeleteJob" if not entry.dry_run:
+                    # Its folder is gone, so nothing else shows that the job has ended.
+                    jobs[entry.job_id] = "CancelJob"
                 case "CancelSweep":
                     members = self._engine.sweep_jobs(entry.sweep_id)
                     jobs |= dict.fromkeys(members, "CancelJob")
@@ -63,9 +82,29 @@ class AuditReplay:
                     _log.info("Repeating %s on job %s, from the audit log", action, job_id)
                     stop = ev.CancelRequested if action == "CancelJob" else ev.SuspendRequested
                     self._engine.handle(stop(job_id))
+        # A running job must have its longer time limit before the old one is enforced. Only a
+        # waiting job changes its queue, and that needs the nodes.
+        self._repeat_updates([job_id for job_id in self._updates if not self._moves(job_id)])
+
+    def _moves(self, job_id: str) -> bool:
+        job, queue = self._engine.jobs.get(job_id), self._updates[job_id].get("queue")
+        return bool(job and queue and queue != job.request.queue)
+
+    def _repeat_updates(self, job_ids: list[str]) -> None:
+        engine, queues = self._engine, self._config.queues
+        for job_id in job_ids:
+            values = self._updates.pop(job_id)
+            if job := engine.jobs.get(job_id):
+                try:
+                    flags = [f"{key}={value}" for key, value in values.items()]
+                    spec = override_spec(JobSpec.from_proto(engine.task(job_id).spec), flags)
+                    apply_update(engine, queues, job, spec, values, by_operator=True)
+                except YarnGpuError as error:
+                    _log.warning("Cannot repeat UpdateJob from the audit log: %s", error)
 
     def repeat_drains(self) -> None:
-        """Drain and undrain nodes. Call it once the scheduler knows the cluster's nodes."""
+        """Drain and undrain nodes, and move jobs. Call it once the scheduler knows the nodes."""
+        self._repeat_updates(list(self._updates))
         drains, self._drains = self._drains, {}
         for name, entry in drains.items():
             try:

@@ -116,7 +116,7 @@ class RestoreHolds:
     ) -> None:
         self._state_dir, self._engine = Path(config.state_dir), engine
         self._audit_file = config.audit_file
-        self._replay = AuditReplay(engine, tokens)
+        self._replay = AuditReplay(engine, tokens, config)
         self._lost = LostApplications(engine, backend, config.job_folders)
         self._journal = journal
         self._backup_s = journal.restored_backup_s()

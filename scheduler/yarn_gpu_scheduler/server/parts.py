@@ -56,7 +56,7 @@ class Parts:
         )
         self.engine = engine = Engine(core, journal, host)
         spool = Spool(Path(config.state_dir))
-        self._folders = folders = JobFolders(engine, spool, stores)
+        self.folders = folders = JobFolders(engine, spool, stores)
         self.environments = Environments(config, stores)
         self.submissions = Submissions(
             config, engine, spool, folders, stores, self.environments, host.rng
@@ -76,7 +76,7 @@ class Parts:
             self.reconciler.keep_ticking(),
             self.reconciler.keep_polling(),
             self._storage.keep_watching(),
-            self._folders.keep_writing(),
+            self.folders.keep_writing(),
             self.submissions.keep_pruning(),
             self.submissions.copier.keep_copying(),
         ]

@@ -32,6 +32,7 @@ from yarn_gpu_scheduler.access.isolation import Isolation
 from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.api.checkpoints import CheckpointsApi
 from yarn_gpu_scheduler.api.debugging import DebugApi
+from yarn_gpu_scheduler.api.deletion import DeletionApi
 from yarn_gpu_scheduler.api.in_process import InProcessChannel
 from yarn_gpu_scheduler.api.jobs import JobsApi
 from yarn_gpu_scheduler.api.logs import LogsApi
@@ -43,6 +44,7 @@ from yarn_gpu_scheduler.api.runtimes import RuntimesApi
 from yarn_gpu_scheduler.api.server import PUBLIC_CLIENT_FILE, Servicer, bind, build_server
 from yarn_gpu_scheduler.api.sweeps import SweepsApi
 from yarn_gpu_scheduler.api.tokens import TokensApi
+from yarn_gpu_scheduler.api.updates import UpdatesApi
 from yarn_gpu_scheduler.api.usage import UsageApi
 from yarn_gpu_scheduler.backends.backend import Backend
 from yarn_gpu_scheduler.config.file import Config, load_config
@@ -151,13 +153,16 @@ class _Process:
         parts.reconciler.on_heard.append(self._holds.heard_from)
         self._pruning = Pruning(config.retention, engine, journal, stores, backend.applications)
 
+        jobs, removal = JobsApi(engine, parts.submissions, stores), self._pruning.removal
         runtimes = RuntimesApi(config, stores, parts.environments)
         tokens = TokensApi(authenticator.tokens, Isolation(config))
         usage = UsageApi(journal.path, engine.clock)
         self._servicers = [
             Servicer(
                 add_SchedulerServiceServicer_to_server,
-                JobsApi(engine, parts.submissions),
+                jobs,
+                UpdatesApi(parts.submissions.updates, parts.connections, jobs.describe),
+                DeletionApi(engine, removal, parts.folders, stores, backend.applications),
                 CheckpointsApi(engine, Checkpoints(config, stores)),
                 LogsApi(engine, stores, parts.connections.ask_worker),
                 NodesApi(engine, config.simulated_gpus),

@@ -25,7 +25,7 @@ _ENDED_USES = "SELECT owner, gpus, start_s, end_s FROM usage WHERE end_s > ?"
 
 
 class PrunedFolder(NamedTuple):
-    """The folder of a pruned job, which has yet to be removed."""
+    """The folder of a pruned or deleted job, which has yet to be removed."""
 
     job_id: str
     owner: str
@@ -224,7 +224,7 @@ class Journal:
         for (task,) in self._rows("SELECT task FROM tasks WHERE job_id = ?", job_id):
             with failures_of(self.path):
                 return Task.FromString(task)
-        raise YarnGpuError(f"Job {job_id} has been pruned.", reason="JOB_NOT_FOUND")
+        raise YarnGpuError(f"Job {job_id} has been deleted or pruned.", reason="JOB_NOT_FOUND")
 
     def ended_before(
         self, end_s: float, *, after: tuple[float, int], limit: int
@@ -319,6 +319,14 @@ def recent_uses(path: Path, half_life_s: float, now_s: float) -> Iterator[Use]:
         yield from map(
             Use._make, db.execute(f"{_ENDED_USES} UNION ALL {running}", (since_s, now_s))
         )
+
+
+def checkpoints_elsewhere(path: Path) -> list[str]:
+    """Returns the jobs whose checkpoint may lie in another's folder. Any thread may call it."""
+    place = "json_extract(CAST(record AS TEXT), '$.checkpoint.place')"
+    query = f"SELECT id FROM jobs WHERE {place} GLOB '*[0-9]-[a-z]*' AND NOT instr({place}, id)"
+    with reading(path) as db:
+        return [job_id for (job_id,) in db.execute(query)]
 
 
 def _labels(task: Task) -> tuple[str, str]:

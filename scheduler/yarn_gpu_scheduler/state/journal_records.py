@@ -78,6 +78,7 @@ class JobRecord(msgspec.Struct):
     fallback: training.Fallback | None = None
     kept_files: training.KeptFiles | None = None
     last_turn_s: float | None = None
+    used_at_resume_s: float = 0
 
 
 _DECODER = msgspec.json.Decoder(JobRecord)

@@ -94,7 +94,8 @@ class CheckpointCopier:
                 async with self._slots:
                     if not (job := self._due_job(job_id)):
                         continue
-                    origin = await self._copy(job, origin)
+                    with self._engine.copying(job.id):
+                        origin = await self._copy(job, origin)
             except OutageError as error:
                 self._explain_outage(job_id, error)
                 due[job_id] = None

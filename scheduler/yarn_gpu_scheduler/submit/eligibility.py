@@ -2,6 +2,7 @@
 
 import getpass
 from collections import defaultdict
+from collections.abc import Mapping
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
@@ -43,6 +44,16 @@ class Eligibility:
         if not spec.sweep:  # A sweep's jobs are checked when they are made.
             check_command(spec)
             check_params(spec)
+        await self._check_queue(caller, owner, spec)
+
+    async def check_change(self, caller: Caller, owner: str, old: JobSpec, new: JobSpec) -> None:
+        """Check only what an update gains, so a job keeps what an operator has given it."""
+        if new.queue != old.queue:
+            await self._check_queue(caller, owner, new)
+        elif new.priority > old.priority:
+            _check_priority(caller, self.queue(new.queue), new)
+
+    async def _check_queue(self, caller: Caller, owner: str, spec: JobSpec) -> None:
         queue = self.queue(spec.queue)
         if not (caller.is_operator or await self._is_open(queue, owner)):
             queues = list(self._config.queues.items())
@@ -64,13 +75,12 @@ class Eligibility:
                 reason="TOO_MANY_JOBS",
             )
 
+    @property
+    def queues(self) -> Mapping[str, Queue]:
+        return self._config.queues
+
     def queue(self, name: str) -> Queue:
-        if name not in (queues := self._config.queues):
-            raise YarnGpuError(
-                f"There is no queue {name!r}. Use one of: {', '.join(queues)}.",
-                reason="QUEUE_NOT_FOUND",
-            )
-        return queues[name]
+        return find_queue(self.queues, name)
 
     async def _is_open(self, queue: Queue, user: str) -> bool:
         if not (queue.users or queue.groups) or user in queue.users:
@@ -85,7 +95,7 @@ class Eligibility:
         if await self._system_accounts.includes(owner):
             raise YarnGpuError(
                 f"{owner} is a system account, and no job runs as one. Submit as an ordinary "
-                "user, with Kerberos or with a token from `yarn-gpu token create USER`.",
+                "user, with Kerberos or with an operator's `yarn-gpu token create USER`.",
                 reason="SYSTEM_ACCOUNT",
             )
 
@@ -94,6 +104,15 @@ class Eligibility:
             self._unfinished[job.owner].discard(job.id)
         else:
             self._unfinished[job.owner].add(job.id)
+
+
+def find_queue(queues: Mapping[str, Queue], name: str) -> Queue:
+    if name not in queues:
+        raise YarnGpuError(
+            f"There is no queue {name!r}. Use one of: {', '.join(queues)}.",
+            reason="QUEUE_NOT_FOUND",
+        )
+    return queues[name]
 
 
 def _check_priority(caller: Caller, queue: Queue, spec: JobSpec) -> None:

@@ -69,7 +69,10 @@ class Pipelines:
         conditions = awaited_ends(job) if spec.after == before.after else _conditions(spec)
         left = self._left(conditions)
         if isinstance(left, str):
-            message = f"Job {job.id} cannot run. {left} Resume that first. {_RUN_ANYWAY}"
+            # Resuming helps only a job that should have succeeded.
+            failed = self._left(each for each in conditions if each.ending == "succeeded")
+            cause = f"{failed} Resume that first." if isinstance(failed, str) else left
+            message = f"Job {job.id} cannot run. {cause} {_RUN_ANYWAY}"
             raise YarnGpuError(message, reason="AFTER_UNMET")
         if target := self._engine.leads_to((c.target for c in left), job):
             problem = f"job {job.id} would wait for itself, by way of {target}. Take that out."
@@ -101,8 +104,8 @@ class Pipelines:
             jobs, known = [job] if job and job.state.ended else [], job is not None
         if not known and condition.ending != "ended":
             raise YarnGpuError(
-                f"after: {target} has been pruned, wholly or in part, so whether it "
-                f"{condition.ending} is no longer known. {_RUN_ANYWAY}",
+                f"after: {target} has been deleted or pruned, wholly or in part, so whether "
+                f"it {condition.ending} is no longer known. {_RUN_ANYWAY}",
                 reason="JOB_NOT_FOUND",
             )
         return jobs

@@ -1,4 +1,4 @@
-"""Applies a queue's time limits and time slice to a job that is submitted or resumed."""
+"""Applies a queue's time limits and time slice to a job that is submitted, resumed or updated."""
 
 import math
 from dataclasses import replace
@@ -9,25 +9,27 @@ from yarn_gpu_scheduler.config.file import Queue
 from yarn_gpu_scheduler.core.model.jobs import Job
 
 
-def impose_times(job: Job, queue: Queue) -> None:
+def impose_times(job: Job, queue: Queue, used_s: float) -> None:
     """Change the job's request and warnings, or refuse the job.
 
-    A job's time limit counts all its attempts, but a queue limits only the time that is still to
-    come. A resumed job queues again like a new one, so it may run as long as a new one.
+    A job's time limit counts all its attempts, but a queue limits only the time beyond `used_s`,
+    which the job had run when it was resumed. It then queues again like a new job, so it may run
+    as long as a new one.
     """
-    name, slice_s, left_s = job.request.queue, queue.time_slice_s, job.time_left_s
+    name, slice_s, own_s = job.request.queue, queue.time_slice_s, job.request.time_limit_s
+    left_s = None if own_s is None else max(0.0, own_s - used_s)
     if left_s is not None and queue.max_time_limit_s and left_s > queue.max_time_limit_s:
-        raise _too_long(job, queue.max_time_limit_s)
+        raise _too_long(job, queue.max_time_limit_s, math.floor(used_s))
     limit_s = queue.time_limit_s if left_s is None else left_s
     if slice_s and not job.request.can_save and (limit_s is None or limit_s > slice_s):
-        _limit(job, slice_s)
+        _limit(job, slice_s, used_s)
         job.status.warnings += (
             f"Queue {name} has time slices of {format_duration(slice_s)}. This job "
             "has no `checkpoint`, so it fails if it runs longer than one.",
         )
     elif left_s is None and limit_s:
-        _limit(job, limit_s)
-        more = " more" if job.time_used_s else ""
+        _limit(job, limit_s, used_s)
+        more = " more" if used_s else ""
         job.status.warnings += (
             f"It has no `time_limit`, so queue {name} lets it run for "
             f"{format_duration(limit_s)}{more}.",
@@ -37,12 +39,16 @@ def impose_times(job: Job, queue: Queue) -> None:
         job.request = replace(job.request, time_slice_s=slice_s)
 
 
-def _limit(job: Job, left_s: float) -> None:
-    job.request = replace(job.request, time_limit_s=left_s + math.floor(job.time_used_s))
+def is_about_time(warning: str) -> bool:
+    """Whether a job's warning may stop being true when its time limit or its queue changes."""
+    return "`time_limit`" in warning or "has time slices" in warning
 
 
-def _too_long(job: Job, max_s: float) -> YarnGpuError:
-    used_s = math.floor(job.time_used_s)
+def _limit(job: Job, left_s: float, used_s: float) -> None:
+    job.request = replace(job.request, time_limit_s=left_s + math.floor(used_s))
+
+
+def _too_long(job: Job, max_s: float, used_s: int) -> YarnGpuError:
     beyond = f" beyond the {format_duration(used_s)} that the job has run" if used_s else ""
     return YarnGpuError(
         f"time_limit: queue {job.request.queue} allows at most {format_duration(max_s)}{beyond}, "

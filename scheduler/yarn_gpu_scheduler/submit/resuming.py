@@ -13,6 +13,7 @@ from yarn_gpu.v1.api_pb2 import ResumeJobRequest
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.core.model.messages import stop_and_resume
 from yarn_gpu_scheduler.core.model.training import Choice
 from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.files.stores import Stores
@@ -24,7 +25,8 @@ def check_request(job: Job, request: ResumeJobRequest) -> None:
     if not (job.state.ended or job.state == State.SUSPENDED):
         raise YarnGpuError(
             f"Job {job.id} is {job.state}, and only a suspended or ended job can be resumed. "
-            "To change it, suspend it first.",
+            "`yarn-gpu update` changes its time limit, priority, retries or name at once. For "
+            f"other keys, {stop_and_resume(job, 'KEY=VALUE')}.",
             reason="WRONG_STATE",
         )
     has_start = job.status.checkpoint or request.checkpoint or request.from_start

@@ -29,11 +29,12 @@ from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.runtimes import check_runtime
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.spool import KEEP_SNAPSHOTS_S, Spool
-from yarn_gpu_scheduler.submit import resuming, sizes
+from yarn_gpu_scheduler.submit import repeats, resuming, sizes
 from yarn_gpu_scheduler.submit.checkpoint_copy import CheckpointCopier, copied
 from yarn_gpu_scheduler.submit.eligibility import Eligibility
 from yarn_gpu_scheduler.submit.pipelines import Pipelines
 from yarn_gpu_scheduler.submit.queue_times import impose_times
+from yarn_gpu_scheduler.submit.updates import Updates
 
 # Ids have no vowels, so they spell no words, and no "l", which looks like a digit.
 _ID_LETTERS = "bcdfghjkmnpqrstvwxz"
@@ -72,6 +73,7 @@ class Submissions:
         self._eligibility = Eligibility(config, engine)
         self._pipelines = Pipelines(engine)
         self.copier = CheckpointCopier(engine, self._checkpoints)
+        self.updates = Updates(engine, self._eligibility)
         self._group = GroupCommit(engine)
         self._job_root = config.job_folders
         self._last_number = engine.last_number()
@@ -124,10 +126,11 @@ class Submissions:
             return await self._group.join(queue)
         made = self._make(request, caller, whole, spec)
         is_queued = functools.partial(self._engine.find, made.jobs[0].id)
-        async with copied(self._checkpoints, origin, made.tasks, is_queued):
-            for job in made.jobs:
-                job.submit_s = self._engine.clock.now_s()
-            return queue(made)
+        with self._engine.copying(f"{request.from_job_id} {made.tasks[0].spec}"):
+            async with copied(self._checkpoints, origin, made.tasks, is_queued):
+                for job in made.jobs:
+                    job.submit_s = self._engine.clock.now_s()
+                return queue(made)
 
     def _make(
         self, request: SubmitJobRequest, caller: Caller, whole: JobSpec, spec: JobSpec
@@ -148,6 +151,7 @@ class Submissions:
             if self._config.backend == "local"
             else {},
         )
+        repeats.note_request(task, request)
         devices = sizes.allowed_devices(request.local_env, self._engine.node_reports.values())
         unsized = JobRequest(0, NOTHING, devices=devices)
         blank = Job(ids[0], number, owner, self._engine.clock.now_s(), unsized)
@@ -304,7 +308,7 @@ class Submissions:
         )
         job.status.warnings = warnings
         job.status.granted_workers, job.status.workers_fixed = None, False
-        impose_times(job, queue)
+        impose_times(job, queue, job.time_used_s)
         job.status.warnings += token_warnings(job, self._engine.settings)
         check_runtime(self._config, self._stores, self._environments, task)
         return job

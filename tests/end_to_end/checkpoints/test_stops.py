@@ -179,4 +179,4 @@ def test_a_job_that_cannot_save_is_not_suspended(cluster, gate):
     job = cluster.gated(gate)
     cluster.until_printed(job, "up")
     assert "would lose its work" in cluster.run("suspend", job, code=1).stderr
-    assert "suspend it first" in cluster.run("resume", job, code=1).stderr
+    assert "cancel it, which loses its work" in cluster.run("resume", job, code=1).stderr

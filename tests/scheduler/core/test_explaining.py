@@ -131,3 +131,12 @@ def test_an_estimate_lets_a_job_pass_a_larger_one_until_that_has_its_reservation
         rig.run(3, time_limit_s=9000), rig.run(1, time_limit_s=limit_s)
         rig.submit(4, time_limit_s=100)
         assert rig.why(rig.submit(1)).start_s == start_s
+
+
+def test_a_start_that_is_too_far_off_to_be_a_date_gets_no_estimate():
+    rig, decade_s = Rig(nodes=1), 3650 * 86400
+    rig.run(4, time_limit_s=decade_s)
+    jobs = [rig.submit(4, time_limit_s=decade_s) for _ in range(11)]
+    assert rig.why(jobs[9]).start_s == 10 * decade_s
+    why = rig.why(jobs[10])
+    assert (why.start_s, why.no_estimate.endswith("over 100 years.")) == (None, True)

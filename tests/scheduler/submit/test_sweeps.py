@@ -156,7 +156,7 @@ def test_names_mean_the_callers_newest_and_tell_nothing_of_others(site):
         with refused("NOT_OWNER"):
             find(text, OWNER)
     for text in ("private", "last", private.sweep.id):
-        with refused("NOT_A_JOB", f"{private.sweep.id}/best"):
+        with refused("NOT_A_JOB", f"`yarn-gpu status {private.sweep.id}` shows.$"):
             find(text, OTHER)
     for text, reason in [(theirs.id, "NOT_OWNER"), ("private", "JOB_NOT_FOUND")]:
         with refused(reason, "after.ended"):
@@ -182,8 +182,9 @@ def test_after_is_pinned_to_ids_and_judged_at_once_for_what_has_ended(site):
     assert site.reason(job) == "placed"
     site.end(job)
     assert site.reason(site.resume(job)) == "placed"
-    assert describe_sweep(site.engine, swept.sweep.id).message == "2 jobs: 1 succeeded, 1 pruned."
-    with refused("JOB_NOT_FOUND", "has been pruned"):
+    summary = describe_sweep(site.engine, swept.sweep.id).message
+    assert summary == "2 jobs: 1 succeeded, 1 deleted or pruned."
+    with refused("JOB_NOT_FOUND", "has been deleted or pruned"):
         site.submit(after=After(succeeded="net"))
 
 

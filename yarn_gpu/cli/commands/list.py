@@ -13,11 +13,10 @@ from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client import RECONNECT_S
 from yarn_gpu.errors import UnreachableError
-from yarn_gpu.protocol.plain import state_name, to_plain
-from yarn_gpu.v1.job_pb2 import Job, JobState
+from yarn_gpu.protocol.plain import to_plain
+from yarn_gpu.v1.job_pb2 import Job
 
 _RECENT = 20
-_STATES = {state_name(state): state for state in JobState.values() if state}
 _WATCH_S = 1.0
 _MORE = f"These are the newest {_RECENT}. Add --all for the rest."
 
@@ -25,28 +24,21 @@ _MORE = f"These are the newest {_RECENT}. Add --all for the rest."
 class _Listing(NamedTuple):
     jobs: list[Job]
     more: bool
+    with_storage: bool
 
     def plain(self) -> dict[str, object]:
         return {"jobs": [to_plain(job) for job in self.jobs], "more": self.more}
 
     def lines(self) -> list[str]:
-        lines, sweeps = render_jobs.job_table(self.jobs), [job.sweep_id for job in self.jobs]
+        lines = render_jobs.job_table(self.jobs, with_storage=self.with_storage)
+        sweeps = [job.sweep_id for job in self.jobs]
         return output.table(zip(lines, ["SWEEP", *sweeps], strict=True)) if any(sweeps) else lines
 
 
 @click.command("list")
 @click.option("--all", "-a", "everything", is_flag=True, help=f"Not only the newest {_RECENT}.")
-@click.option(
-    "--state",
-    "states",
-    multiple=True,
-    type=click.Choice(tuple(_STATES), case_sensitive=False),
-    help="Only jobs in this state. Repeatable.",
-)
-@click.option("--name", metavar="NAME", callback=options.text, help="Only jobs of this name.")
-@click.option("--user", metavar="USER", callback=options.text, help="Only this user's jobs.")
-@click.option("--queue", metavar="QUEUE", callback=options.text, help="Only jobs in this queue.")
-@click.option("--sweep", metavar="SWEEP", callback=options.text, help="Only this sweep's jobs.")
+@options.job_filters
+@click.option("--storage", is_flag=True, help="Also show the size of each job's files.")
 @click.option("--watch", "-w", is_flag=True, help="Keep the list up to date, until Ctrl-C.")
 @with_invocation
 def command(
@@ -57,6 +49,7 @@ def command(
     user: str | None,
     queue: str | None,
     sweep: str | None,
+    storage: bool,
     watch: bool,
 ) -> None:
     """List jobs, newest first."""
@@ -66,15 +59,16 @@ def command(
 
     def fetch() -> _Listing:
         found = cli.client.list_jobs(
-            [_STATES[state] for state in states],
+            states,
             name=name or "",
             owner=user or "",
             queue=queue or "",
             sweep_id=sweep or "",
+            with_storage=storage,
             page_size=1000 if everything else _RECENT + 1,
         )
         jobs = list(itertools.islice(found, None if everything else _RECENT))
-        return _Listing(jobs, next(found, None) is not None)
+        return _Listing(jobs, next(found, None) is not None, storage)
 
     nothing = f"No job is {' or '.join(states)}." if states else "There are no jobs yet."
     if name or user or queue or sweep:

@@ -71,11 +71,6 @@ def command(
     job = cli.client.submit_message(**staged, request_id=request_id, origin=origin or "")
     if job.reason == "AFTER_UNMET":
         output.note(f"Warning: it is cancelled already. {job.message}")
-    if (spec.sweep and not job.sweep_id) or (spec.after and not job.spec.HasField("after")):
-        output.note(
-            f"Warning: job {job.id} is queued without the file's `sweep` or `after`. The request "
-            "id was used before."
-        )
     if job.sweep_id:
         sweeping.report_queued(cli, job, follow=follow)
     else:

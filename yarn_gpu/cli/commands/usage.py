@@ -1,12 +1,13 @@
 import contextlib
 import time
+from collections import defaultdict
 from datetime import UTC, datetime
 
 import click
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from yarn_gpu.base import output
-from yarn_gpu.base.units import parse_duration_s
+from yarn_gpu.base.units import format_bytes, parse_duration_s
 from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.usage_pb2 import ListUsageRequest, Usage
@@ -33,9 +34,40 @@ def _time(_context: click.Context, _option: click.Parameter, text: str | None) -
     "before the end.",
 )
 @click.option("--until", metavar="TIME", callback=_time, help="Likewise. Default: now.")
+@click.option("--storage", is_flag=True, help="Show the size of the jobs' files instead.")
 @with_invocation
-def command(cli: Invocation, since: Timestamp | None, until: Timestamp | None) -> None:
-    """Show GPU-hours by user and queue."""
+def command(
+    cli: Invocation, since: Timestamp | None, until: Timestamp | None, storage: bool
+) -> None:
+    """Show GPU-hours, or the storage that jobs hold, by user and queue."""
+    if storage and (since or until):
+        raise click.UsageError("--storage shows what is stored now, so it takes no period.")
+    if storage:
+        _show_storage(cli)
+    else:
+        _show_gpu_hours(cli, since, until)
+
+
+def _show_storage(cli: Invocation) -> None:
+    sizes: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for job in cli.client.list_jobs(with_storage=True):
+        sizes[job.owner, job.spec.queue].append(job.stored_bytes)
+        if not job.HasField("stored_bytes"):
+            output.note(f"Warning: {job.folder} cannot be read, and counts as empty.")
+    rows = [(user, queue, len(each), sum(each)) for (user, queue), each in sorted(sizes.items())]
+    total = sum(size for *_, size in rows)
+    if cli.as_json:
+        plain = [{"user": u, "queue": q, "jobs": n, "stored_bytes": b} for u, q, n, b in rows]
+        output.json_document({"usage": plain, "stored_bytes": total})
+    elif rows:
+        cells = [(user, queue, f"{jobs:4}", format_bytes(size)) for user, queue, jobs, size in rows]
+        heading = ("USER", "QUEUE", "JOBS", "STORAGE")
+        output.show(output.table([heading, *cells, ("Total", "", "", format_bytes(total))]))
+    else:
+        output.note("There are no jobs yet.")
+
+
+def _show_gpu_hours(cli: Invocation, since: Timestamp | None, until: Timestamp | None) -> None:
     request = ListUsageRequest(start_time=since, end_time=until, page_size=1000)
     rows: list[Usage] = []
     for page in cli.client.pages(

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from yarn_gpu.base.output import local_time, table
-from yarn_gpu.base.units import counted, format_duration, format_size
+from yarn_gpu.base.units import counted, format_bytes, format_duration, format_size
 from yarn_gpu.cli.render import checkpoints as render_checkpoints
 from yarn_gpu.cli.render import gpus as render_gpus
 from yarn_gpu.protocol.plain import end_reason_name, state_name
 from yarn_gpu.v1 import job_pb2
-from yarn_gpu.v1.api_pb2 import LogLine
+from yarn_gpu.v1.api_pb2 import DeleteJobResponse, LogLine
 from yarn_gpu.v1.job_pb2 import JOB_STATE_FAILED, Attempt, Gpu, Job, RankFailure, Resources
 
 _NAME_WIDTH = 40
@@ -88,9 +88,17 @@ def work_warnings(attempts: Iterable[Attempt]) -> list[str]:
     return [f"attempt {number}: {text}" for text, number in warnings.items()]
 
 
-def job_table(jobs: Iterable[Job]) -> list[str]:
+def job_table(jobs: Sequence[Job], *, with_storage: bool = False) -> list[str]:
     header = ("JOB", "NAME", "OWNER", "STATE", "GPUS", "RUN TIME", "SUBMITTED", "REASON")
-    return table([header, *map(_job_row, jobs)])
+    rows = [header, *map(_job_row, jobs)]
+    if with_storage:
+        sizes = ["STORAGE", *map(stored, jobs)]
+        rows = [(*row[:6], size, *row[6:]) for row, size in zip(rows, sizes, strict=True)]
+    return table(rows)
+
+
+def stored(measured: Job | DeleteJobResponse) -> str:
+    return format_bytes(measured.stored_bytes) if measured.HasField("stored_bytes") else "?"
 
 
 def log_line(line: LogLine) -> str:

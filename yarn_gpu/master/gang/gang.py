@@ -87,10 +87,11 @@ class Gang:
         self._storage = StorageWait(task.storage_timeout_s, now_s)
         self._stop = Stop()
         self._ending = Ending(self._workers, self._saves, self._stop)
-        # These three are by `GangClock.real_s`. All other times are by its `working_s`.
+        # These two are by `GangClock.real_s`. All other times are by its `working_s`.
         self._lease_end_s: float = before._lease_end_s if before else now_s + leases.MASTER_LEASE_S
         self._start_s = now_s
-        self._time_limit_s = math.inf
+        # How long after its start the attempt has to stop.
+        self._run_for_s = math.inf
 
     @property
     def phase(self) -> Phase:
@@ -242,6 +243,9 @@ class Gang:
         self._stop.order = order
         if self.phase is Phase.STARTING and order.attempt and not order.stop:
             self._start(order)
+        if order.attempt and order.attempt == self._barrier.attempt:
+            has_limit = bool(order.run_for_reason)
+            self._run_for_s = order.run_for.ToNanoseconds() / 1e9 if has_limit else math.inf
         self._saves.request(order.save_request)
         if order.stop:
             self._begin_stop(order.stop)
@@ -249,8 +253,6 @@ class Gang:
     def _start(self, order: AllocationOrder) -> None:
         self._barrier.open(order)
         self._start_s = self._clock.real_s
-        if order.run_for_reason:
-            self._time_limit_s = self._start_s + order.run_for.ToNanoseconds() / 1e9
         self._storage.reset()
         self._saves.start(self._barrier.checkpoint, self._now_s)
         self.resumption.start(self._barrier.checkpoints or (), self._saves.training)
@@ -297,7 +299,7 @@ class Gang:
 
     def _check_deadlines(self) -> None:
         real_s, stop = self._clock.real_s, self._stop
-        if real_s >= self._time_limit_s and not stop.reason:
+        if real_s >= self._start_s + self._run_for_s and not stop.reason:
             self._begin_stop(stop.order.run_for_reason)
         if stop.is_overdue(self._now_s):
             self._grace_ran_out()
@@ -405,7 +407,7 @@ class Gang:
             report.storage_wait = report.storage_wait or "its last upload is still going on"
         if barrier.is_open:
             report.training.CopyFrom(self._saves.training)
-            report.stopping = self._stop.reason
+            report.stopping, report.run_for_s = self._stop.reason, self._run_for_s
             report.gpu_use.extend(use for worker in workers for use in worker.report.gpu_use)
         if self.phase is Phase.STARTING and barrier.is_ready:
             report.ready.extend(ReadyWorker(gpus=worker.report.gpus) for worker in workers)

@@ -101,6 +101,13 @@ class HdfsStore(Store):
     def remove(self, path: str) -> None:
         self._remove(self._root / path)
 
+    def size_bytes(self) -> int:
+        try:
+            summary = self._call("GET", "GETCONTENTSUMMARY", self._root)["ContentSummary"]
+        except FileNotFoundError:
+            return 0
+        return int(summary["length"])
+
     def _create(self, target: PurePosixPath, content: "_Content", timeout_s: float) -> None:
         # Each try has its own name, since a DataNode that hung may still carry out an earlier one.
         temporary = target.with_name(temporary_name())

@@ -107,6 +107,11 @@ class Cluster:
             self.terminating.pop(holding.job.id, None)
         self._note(holding.held)
 
+    def change_priority(self, holding: Holding, priority: int) -> None:
+        """Call it just before the holding's job gets this priority."""
+        self.priorities[priority] += 1
+        self.priorities -= Counter([holding.job.request.priority])
+
     def changed_since(self, change_count: int) -> Iterable[str]:
         missed = self.change_count - change_count
         if missed > len(self._changes):

@@ -241,7 +241,7 @@ class Health:
             self._avoidances[name] += 1
             message = (
                 f"Jobs {', '.join(strikes.values())} failed on it in a row. It is tried again "
-                f"after {format_duration(for_s)}, or after `yarn-gpu undrain`."
+                f"after {format_duration(for_s)}, or when an operator runs `yarn-gpu undrain`."
             )
             self._begin(self._avoided, name, now_s + for_s, message)
 

@@ -151,7 +151,8 @@ def _node_limit(position: int, largest: int, usable: int) -> str:
     if largest == 0:
         return (
             "no node has a GPU. To run without, add `--set resources.gpus=0`, or put "
-            "`min_gpus: 0` under resources. To try simulated GPUs, run `yarn-gpu sandbox up`."
+            "`min_gpus: 0` under resources. To try simulated GPUs, run "
+            "`yarn-gpu sandbox up --no-hadoop`."
         )
     return (
         f"the largest node has {amount(position, largest)}. Add `--set resources.gpus={largest}` "

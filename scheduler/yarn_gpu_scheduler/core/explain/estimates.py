@@ -22,6 +22,7 @@ from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 
 # An estimate blocks the scheduler while it is computed, so its work is limited.
 _MAX_JOBS_AHEAD = 2000
+_MAX_YEARS = 100
 _BEYOND = {
     "USER_CAP": "more than its queue allows one user",
     "QUEUE_CAP": "more than its queue's cap",
@@ -52,12 +53,20 @@ def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
             why = why._replace(reason="", message="It would start at once.")
     if start:
         return why._replace(start_s=now_s + planner.longest_stop_s(start), nodes=start.nodes)
-    by_limits = _Forecast(planner, own, now_s, guess=False).play(ahead, why)
+    by_limits = _in_sight(_Forecast(planner, own, now_s, guess=False).play(ahead, why), now_s)
     if by_limits.start_s is None:
-        guessed = _Forecast(planner, own, now_s, guess=True).play(ahead, why)
+        guessed = _in_sight(_Forecast(planner, own, now_s, guess=True).play(ahead, why), now_s)
         if guessed.start_s is not None:
             return guessed._replace(start_is_guess=True)
     return by_limits
+
+
+def _in_sight(why: Why, now_s: float) -> Why:
+    """Drops an estimate that is too far off to mean anything, or to be written as a date."""
+    if why.start_s is None or why.start_s - now_s <= _MAX_YEARS * 365 * 86400:
+        return why
+    cause = f"The time limits of the jobs before it add up to over {_MAX_YEARS} years."
+    return why._replace(start_s=None, nodes=(), no_estimate=cause)
 
 
 def _start_at_once(planner: Planner, own: QueueEntry, now_s: float) -> Start | None:

@@ -277,6 +277,13 @@ class Lifecycle:
             transition(job, State.STOPPING, reason, outcome.message)
             self.save(job)
 
+    def update(self, job: Job, event: ev.JobUpdated) -> None:
+        has_new_limit = event.request.time_limit_s != job.request.time_limit_s
+        job.request, job.status.warnings = event.request, event.warnings
+        if has_new_limit and job.attempt:
+            timing.move_stop(job, job.attempt, self.settings.token_lifetime_s)
+        self.save(job)
+
     def deadline_passed(self, job: Job, allocation: Allocation) -> None:
         """Acts on the deadline that `stops.deadline_s` gave for the job."""
         if allocation.outcome:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, Outcome
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, JobRequest, Outcome
 from yarn_gpu_scheduler.core.model.node_health import NodeHealth
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
@@ -131,6 +131,14 @@ class JobResumed(Event, frozen=True):
     """The owner has resumed a suspended or ended job, perhaps with a changed request."""
 
     job: Job
+
+
+class JobUpdated(Event, frozen=True):
+    """An unfinished job has a new request. Its queue and size change only while it waits."""
+
+    job_id: str
+    request: JobRequest
+    warnings: tuple[str, ...]
 
 
 class JobCaughtUp(Event, frozen=True):

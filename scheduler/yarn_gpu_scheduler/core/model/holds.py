@@ -26,8 +26,8 @@ def hold_on(job: Job, settings: Settings) -> Wait | None:
     if settings.limits(job.request.queue).removed:
         return Wait(
             "QUEUE_REMOVED",
-            f"Queue {job.request.queue} has been removed. To move the job, suspend it, then run "
-            f"`yarn-gpu resume {job.id} --set queue=NAME`.",
+            f"Queue {job.request.queue} has been removed. To move the job, run "
+            f"`yarn-gpu update {job.id} --set queue=NAME`.",
         )
     return _gate_of(job) if job.status.gated else None
 

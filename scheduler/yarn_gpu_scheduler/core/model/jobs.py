@@ -218,11 +218,13 @@ class Attempt:
     repeats_steps: bool = False
     # How much of the attempt's time only the wall clock vouches for. See `DowntimeEstimated`.
     unproven_s: float = 0
+    # An update has moved `stop_at_s` later, which the master may not have heard.
+    stop_postponed: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class JobRequest:
-    """What a job asks for. A resume, or a change to its queue's time slice, replaces it whole."""
+    """What a job asks for. A resume, an update or a queue's new time slice replaces it whole."""
 
     workers: int
     # The resources of one worker.
@@ -282,6 +284,8 @@ class JobStatus:
     # The record is from a backup, so the job starts nothing until its folder has been compared.
     restored: bool = False
     resume_request_id: str = ""
+    # How much of its time limit the job had used when it was last resumed.
+    used_at_resume_s: float = 0
 
     progress: Progress | None = None
     # The checkpoint that the job would resume from.

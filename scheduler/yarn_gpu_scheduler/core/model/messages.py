@@ -107,3 +107,23 @@ def token_warnings(job: Job, settings: Settings) -> tuple[str, ...]:
         "runs longer it loses HDFS. Give it a shorter `time_limit`, or a `checkpoint`, with which "
         "it saves and goes on with new ones.",
     )
+
+
+def resume_command(job: Job) -> str:
+    """Returns a command that a suspended or ended job accepts."""
+    command = f"yarn-gpu resume {job.id}"
+    if job.state == State.SUCCEEDED and not job.status.checkpoint:
+        command += " --from-start"
+    if job.reason == EndReason.TIME_LIMIT and job.state.ended:
+        command += " --set time_limit=..."
+    return command
+
+
+def stop_and_resume(job: Job, setting: str) -> str:
+    """Says how to give an unfinished job a `setting` that takes a restart."""
+    resume = f"run `{resume_command(job)} --set {setting}`"
+    if job.state == State.SUSPENDED:
+        return resume
+    if job.allocation and not job.request.can_save:
+        return f"cancel it, which loses its work, and then {resume}"
+    return f"suspend it, and then {resume}"

@@ -76,6 +76,14 @@ def plan_stop(job: Job, attempt: Attempt, token_lifetime_s: float | None) -> Non
             attempt.stop_at_s, attempt.stop_reason = at_s, EndReason.TOKENS_EXPIRING
 
 
+def move_stop(job: Job, attempt: Attempt, token_lifetime_s: float | None) -> None:
+    """Plans a running attempt's stop again, after a change of the job's time limit."""
+    before_s = attempt.stop_at_s or math.inf
+    attempt.stop_at_s = attempt.stop_reason = None
+    plan_stop(job, attempt, token_lifetime_s)
+    attempt.stop_postponed |= (attempt.stop_at_s or math.inf) > before_s
+
+
 def slice_has_room(job: Job, now_s: float) -> bool:
     """Whether enough of the job's time slice is left to be worth another start."""
     least_s = min(_WORTHWHILE_S, (job.request.time_slice_s or 0) / 3)

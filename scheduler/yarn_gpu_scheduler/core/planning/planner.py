@@ -10,7 +10,7 @@ from yarn_gpu_scheduler.core.cluster.placement import capacity, demand
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.guesses import Guesses
 from yarn_gpu_scheduler.core.model.holds import hold_on
-from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
+from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, JobRequest, State
 from yarn_gpu_scheduler.core.model.plans import Admit, Plan, Preempt
 from yarn_gpu_scheduler.core.model.policy import Policy, SortKey
 from yarn_gpu_scheduler.core.model.resources import NOTHING
@@ -125,6 +125,18 @@ class Planner:
             self.reservations.by_job.pop(job.id, None)
         self._needs_replan |= not allocation
         self.timers.set(job.id, until_s)
+
+    def before_update(self, job: Job, request: JobRequest, now_s: float) -> None:
+        """Drops what rests on the job's present request. `track` must follow the change."""
+        holding = self.cluster.holdings.get(job.id)
+        if holding and holding.nominated:
+            self._release(holding, now_s)
+        elif holding:
+            self.cluster.change_priority(holding, request.priority)
+            self._returning.pop(job.id, None)
+        if self.reservations and request.queue != job.request.queue:
+            self.reservations.by_job.pop(job.id, None)
+        self._needs_replan = True
 
     def queued(self, now_s: float) -> list[QueueEntry]:
         """Returns the entries of the jobs in the queue, with their true keys, in no order."""

@@ -1,5 +1,6 @@
 """Decides what becomes of a job when an attempt or an allocation has ended."""
 
+import math
 from dataclasses import replace
 
 from yarn_gpu.base.units import format_duration
@@ -24,6 +25,8 @@ _MAX_BACKOFF_S = 600
 _MAX_STORAGE_DOUBLINGS = 5
 # A run that saves, or lasts this long, shows that earlier failures were not a crash loop.
 _HEALTHY_RUN_S = 3600
+# A master times an attempt by its own clock.
+_CLOCK_SLACK_S = 1
 
 
 def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: float) -> None:
@@ -39,16 +42,20 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
     job.status.slice_stop_s = None
     older = _fallback_target(job, attempt, outcome.reason, now_s) if attempt else None
     advanced = _record_progress(job, attempt, outcome.reason, now_s)
+    stopped_early = bool(attempt and _missed_new_limit(attempt, outcome))
     if outcome.reason == EndReason.COMPLETED:
         finish(job, State.SUCCEEDED, outcome.reason, outcome.message, now_s)
     elif stop == EndReason.CANCELLED:
         finish(job, State.CANCELLED, stop, "It was cancelled.", now_s)
-    elif outcome.reason == EndReason.TIME_LIMIT or job.time_left_s == 0:
+    elif (outcome.reason == EndReason.TIME_LIMIT and not stopped_early) or job.time_left_s == 0:
         message = f"It reached its time limit of {format_duration(job.request.time_limit_s or 0)}."
         finish(job, State.FAILED, EndReason.TIME_LIMIT, message + _resume_point(job), now_s)
     elif stop == EndReason.SUSPENDED:
         message = f"It is suspended until `yarn-gpu resume {job.id}`.{_resume_point(job)}"
         transition(job, State.SUSPENDED, stop, message)
+    elif stopped_early:
+        message = "Its master stopped it at the old time limit, so it goes on in a new attempt."
+        transition(job, State.PENDING, outcome.reason, message)
     elif outcome.reason == EndReason.TIME_SLICE:
         _end_slice(job, attempt, advanced, now_s)
     elif stop in (EndReason.PREEMPTED, EndReason.DRAINED):
@@ -85,6 +92,12 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
     else:
         plan = _charge(job, outcome)
         _back_off(job, outcome, plan, 2, job.retry.infra_failures, now_s)
+
+
+def _missed_new_limit(attempt: Attempt, outcome: Outcome) -> bool:
+    """Whether the master stopped the attempt at a time limit that had been raised."""
+    is_early = (attempt.end_s or 0) < (attempt.stop_at_s or math.inf) - _CLOCK_SLACK_S
+    return outcome.reason == EndReason.TIME_LIMIT and attempt.stop_postponed and is_early
 
 
 def _met_outage(job: Job, outcome: Outcome, now_s: float) -> bool:
@@ -257,7 +270,7 @@ def requeue(job: Job, now_s: float) -> None:
     """Puts a resumed job at the back of the queue, with its counters reset."""
     transition(job, State.PENDING)
     job.status.requeue_s, job.status.stop_message, job.status.displaced_s = now_s, "", None
-    job.retry = RetryState()
+    job.retry, job.status.used_at_resume_s = RetryState(), job.time_used_s
     if not fallback.is_trying(job):
         job.status.fallback = None
 

@@ -41,7 +41,7 @@ def command(file: Path | None, confirm: bool, config: Path, as_json: bool) -> No
             f"Restored the backup of {when}. Unfinished jobs in it: {jobs}.",
             *([f"The files that it replaced are in {replaced}."] if replaced else []),
             "Start the scheduler. Running jobs go on, and no other job starts until you confirm.",
-            "It repeats the cancels, suspends, revocations and drains that are in its audit log.",
+            "It repeats the cancels, suspends, updates, revocations and drains in its audit log.",
             "Look for others with `yarn-gpu list`, `token list` and `nodes`, repeat them, and run:",
             f"  yarn-gpu restore --confirm --config {shlex.quote(str(config))}",
         ]
