@@ -102,6 +102,20 @@ monitoring:
   # Or json.
   #log_format: text
 
+# Where jobs' notices may go. By default nowhere, and a job that asks for one is refused.
+notify:
+  #mail:
+    #server: smtp.example.com:587
+    #sender: yarn-gpu@example.com
+    # Or implicit, the default on port 465. Or none, the default on loopback.
+    #tls: starttls
+    #user: yarn-gpu
+    #password_file: /etc/yarn-gpu/mail-password
+    # Without this, users may name any address.
+    #domains: [example.com]
+  # A job's webhook must be one of these URLs, or below one.
+  #webhooks: [https://chat.example.com/hooks/]
+
 # By default nothing is pruned. A job's logs and the checkpoints in its folder go with it.
 retention:
   #jobs: 90d

@@ -85,7 +85,8 @@ def test_every_job_file_is_valid_and_every_program_compiles(page):
         if "command" in keys or keys <= set(fields_by_key(JobSpec)):
             text = block.text + "command: train\n" * ("command" not in keys)
             convert(parse_text(text, lambda _, where=where: where), JobSpec)
-            jsonschema.validate(yaml.safe_load(text), job_schema())
+            # Editors read YAML 1.2. PyYAML reads 1.1, in which the key `on` is true.
+            jsonschema.validate(yaml.safe_load(re.sub(r"\bon:", '"on":', text)), job_schema())
 
 
 def test_these_checks_find_commands_and_mistakes():

@@ -6,7 +6,7 @@ import pytest
 
 from yarn_gpu import BestCheckpoint, CheckpointPolicy, JobSpec, ResourceRequest, Runtime
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.spec import After, Ranking, Sweep
+from yarn_gpu.spec import After, Notify, Ranking, Sweep
 from yarn_gpu.v1 import spec_pb2
 
 FULL = JobSpec(
@@ -61,6 +61,7 @@ FULL = JobSpec(
     include=("data/train.bin", "*.so"),
     scratch=("data/", "!data/keep"),
     after=After(succeeded="prepare", failed=("1", "2"), ended=("last",)),
+    notify=Notify(on="FAILED", email="me@example.com", webhook="https://example.com/a?b=c"),
 )
 
 

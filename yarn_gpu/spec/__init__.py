@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from yarn_gpu.spec.model import BestCheckpoint, CheckpointPolicy, JobSpec, ResourceRequest, Runtime
+from yarn_gpu.spec.notify import Notify
 from yarn_gpu.spec.sweeps import After, Ranking, Sweep
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "BestCheckpoint",
     "CheckpointPolicy",
     "JobSpec",
+    "Notify",
     "Ranking",
     "ResourceRequest",
     "Runtime",

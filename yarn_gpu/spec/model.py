@@ -14,6 +14,7 @@ from yarn_gpu.base.yamlfile import Key, Seconds, SizeMib, to_dict
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import checks, section_checks
 from yarn_gpu.spec.command.shell import bind
+from yarn_gpu.spec.notify import Notify
 from yarn_gpu.spec.params import ParamError, fill
 from yarn_gpu.spec.sweeps import After, Direction, Sweep
 
@@ -239,6 +240,9 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     after: Annotated[
         After | None, Key("Jobs or sweeps that must end before this job joins the queue.")
+    ] = None
+    notify: Annotated[
+        Notify | None, Key("Who is told, by mail or webhook, when it ends or is suspended.")
     ] = None
 
     def __post_init__(self) -> None:

@@ -96,6 +96,7 @@ class Task(_message.Message):
     STORAGE_TIMEOUT_S_FIELD_NUMBER: _builtins.int
     SUBMITTED_DIGEST_FIELD_NUMBER: _builtins.int
     SUBMITTED_SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    WEBHOOK_URL_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
     """The URL of the job folder."""
@@ -127,6 +128,8 @@ class Task(_message.Message):
     submitted_digest: _builtins.bytes
     """What was submitted, to compare with a repeat of the request id. Empty for an older job."""
     submitted_snapshot_id: _builtins.str
+    webhook_url: _builtins.str
+    """The URL that the spec's `notify.webhook` stands for. It never leaves the journal."""
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec: ...
     @_builtins.property
@@ -172,10 +175,11 @@ class Task(_message.Message):
         storage_timeout_s: _builtins.float = ...,
         submitted_digest: _builtins.bytes = ...,
         submitted_snapshot_id: _builtins.str = ...,
+        webhook_url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "submitted_digest", b"submitted_digest", "submitted_snapshot_id", b"submitted_snapshot_id", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "submitted_digest", b"submitted_digest", "submitted_snapshot_id", b"submitted_snapshot_id", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "webhook_url", b"webhook_url", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

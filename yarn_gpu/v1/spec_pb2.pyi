@@ -156,6 +156,7 @@ class JobSpec(_message.Message):
     OUTPUT_DIR_FIELD_NUMBER: _builtins.int
     SCRATCH_FIELD_NUMBER: _builtins.int
     INCLUDE_FIELD_NUMBER: _builtins.int
+    NOTIFY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     shell: _builtins.str
     """A line for the shell."""
@@ -248,6 +249,8 @@ class JobSpec(_message.Message):
     def include(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Paths that the snapshot has although git ignores them. For the record: the client packs it."""
 
+    @_builtins.property
+    def notify(self) -> Global___Notify: ...
     def __init__(
         self,
         *,
@@ -281,10 +284,11 @@ class JobSpec(_message.Message):
         output_dir: _builtins.str = ...,
         scratch: _abc.Iterable[_builtins.str] | None = ...,
         include: _abc.Iterable[_builtins.str] | None = ...,
+        notify: Global___Notify | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "checkpoint", b"checkpoint", "command", b"command", "min_workers", b"min_workers", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "runtime", b"runtime", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "time_limit", b"time_limit", "time_slice", b"time_slice", "workers", b"workers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "checkpoint", b"checkpoint", "command", b"command", "min_workers", b"min_workers", "notify", b"notify", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "runtime", b"runtime", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "time_limit", b"time_limit", "time_slice", b"time_slice", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "env", b"env", "file_systems", b"file_systems", "include", b"include", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "scratch", b"scratch", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "env", b"env", "file_systems", b"file_systems", "include", b"include", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "notify", b"notify", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "scratch", b"scratch", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_workers: _TypeAlias = _typing.Literal["min_workers"]  # noqa: Y015
     _WhichOneofArgType__min_workers: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers"]  # noqa: Y015
@@ -572,6 +576,38 @@ class After(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___After: _TypeAlias = After  # noqa: Y015
+
+@_typing.final
+class Notify(_message.Message):
+    """Who is told when the job ends or is suspended. It needs `email` or `webhook`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ON_FIELD_NUMBER: _builtins.int
+    EMAIL_FIELD_NUMBER: _builtins.int
+    WEBHOOK_FIELD_NUMBER: _builtins.int
+    webhook: _builtins.str
+    """In a job's own spec, its path and query read "/***". A resume that sends that keeps the URL."""
+    @_builtins.property
+    def on(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Any of "SUCCEEDED", "FAILED", "CANCELLED" and "SUSPENDED". Default: all."""
+
+    @_builtins.property
+    def email(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        on: _abc.Iterable[_builtins.str] | None = ...,
+        email: _abc.Iterable[_builtins.str] | None = ...,
+        webhook: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["email", b"email", "on", b"on", "webhook", b"webhook"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Notify: _TypeAlias = Notify  # noqa: Y015
 
 @_typing.final
 class CheckpointPolicy(_message.Message):

@@ -28,7 +28,7 @@ from yarn_gpu.v1 import job_pb2 as yarn__gpu_dot_v1_dot_job__pb2
 from yarn_gpu.v1 import spec_pb2 as yarn__gpu_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17yarn_gpu/v1/sweep.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cyarn_gpu/v1/checkpoint.proto\x1a\x15yarn_gpu/v1/job.proto\x1a\x16yarn_gpu/v1/spec.proto\"G\n\x0fGetSweepRequest\x12\x10\n\x08sweep_id\x18\x01 \x01(\t\x12\"\n\x04\x62\x65st\x18\x02 \x01(\x0b\x32\x14.yarn_gpu.v1.Ranking\"5\n\x10GetSweepResponse\x12!\n\x05sweep\x18\x01 \x01(\x0b\x32\x12.yarn_gpu.v1.Sweep\":\n\x12\x43\x61ncelSweepRequest\x12\x10\n\x08sweep_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"8\n\x13\x43\x61ncelSweepResponse\x12!\n\x05sweep\x18\x01 \x01(\x0b\x32\x12.yarn_gpu.v1.Sweep\"\xfd\x01\n\x05Sweep\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12$\n\x05state\x18\x04 \x01(\x0e\x32\x15.yarn_gpu.v1.JobState\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x18\n\x0bmax_running\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\"\n\x04\x62\x65st\x18\x07 \x01(\x0b\x32\x14.yarn_gpu.v1.Ranking\x12\x13\n\x0b\x62\x65st_job_id\x18\x08 \x01(\t\x12#\n\x04jobs\x18\t \x03(\x0b\x32\x15.yarn_gpu.v1.SweepJob\x12\x0c\n\x04size\x18\n \x01(\rB\x0e\n\x0c_max_running\"\x84\x02\n\x08SweepJob\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.yarn_gpu.v1.JobState\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x31\n\x06params\x18\x04 \x03(\x0b\x32!.yarn_gpu.v1.SweepJob.ParamsEntry\x12\'\n\x08progress\x18\x05 \x01(\x0b\x32\x15.yarn_gpu.v1.Progress\x12+\n\x08run_time\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xa9\x01\n\x0cSweepService\x12G\n\x08GetSweep\x12\x1c.yarn_gpu.v1.GetSweepRequest\x1a\x1d.yarn_gpu.v1.GetSweepResponse\x12P\n\x0b\x43\x61ncelSweep\x12\x1f.yarn_gpu.v1.CancelSweepRequest\x1a .yarn_gpu.v1.CancelSweepResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17yarn_gpu/v1/sweep.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cyarn_gpu/v1/checkpoint.proto\x1a\x15yarn_gpu/v1/job.proto\x1a\x16yarn_gpu/v1/spec.proto\"G\n\x0fGetSweepRequest\x12\x10\n\x08sweep_id\x18\x01 \x01(\t\x12\"\n\x04\x62\x65st\x18\x02 \x01(\x0b\x32\x14.yarn_gpu.v1.Ranking\"5\n\x10GetSweepResponse\x12!\n\x05sweep\x18\x01 \x01(\x0b\x32\x12.yarn_gpu.v1.Sweep\":\n\x12\x43\x61ncelSweepRequest\x12\x10\n\x08sweep_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"8\n\x13\x43\x61ncelSweepResponse\x12!\n\x05sweep\x18\x01 \x01(\x0b\x32\x12.yarn_gpu.v1.Sweep\"\x90\x02\n\x05Sweep\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12$\n\x05state\x18\x04 \x01(\x0e\x32\x15.yarn_gpu.v1.JobState\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x18\n\x0bmax_running\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\"\n\x04\x62\x65st\x18\x07 \x01(\x0b\x32\x14.yarn_gpu.v1.Ranking\x12\x13\n\x0b\x62\x65st_job_id\x18\x08 \x01(\t\x12#\n\x04jobs\x18\t \x03(\x0b\x32\x15.yarn_gpu.v1.SweepJob\x12\x0c\n\x04size\x18\n \x01(\r\x12\x11\n\x08warnings\x18\x8c\x01 \x03(\tB\x0e\n\x0c_max_running\"\x84\x02\n\x08SweepJob\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.yarn_gpu.v1.JobState\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x31\n\x06params\x18\x04 \x03(\x0b\x32!.yarn_gpu.v1.SweepJob.ParamsEntry\x12\'\n\x08progress\x18\x05 \x01(\x0b\x32\x15.yarn_gpu.v1.Progress\x12+\n\x08run_time\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xa9\x01\n\x0cSweepService\x12G\n\x08GetSweep\x12\x1c.yarn_gpu.v1.GetSweepRequest\x1a\x1d.yarn_gpu.v1.GetSweepResponse\x12P\n\x0b\x43\x61ncelSweep\x12\x1f.yarn_gpu.v1.CancelSweepRequest\x1a .yarn_gpu.v1.CancelSweepResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,11 +46,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CANCELSWEEPRESPONSE']._serialized_start=337
   _globals['_CANCELSWEEPRESPONSE']._serialized_end=393
   _globals['_SWEEP']._serialized_start=396
-  _globals['_SWEEP']._serialized_end=649
-  _globals['_SWEEPJOB']._serialized_start=652
-  _globals['_SWEEPJOB']._serialized_end=912
-  _globals['_SWEEPJOB_PARAMSENTRY']._serialized_start=867
-  _globals['_SWEEPJOB_PARAMSENTRY']._serialized_end=912
-  _globals['_SWEEPSERVICE']._serialized_start=915
-  _globals['_SWEEPSERVICE']._serialized_end=1084
+  _globals['_SWEEP']._serialized_end=668
+  _globals['_SWEEPJOB']._serialized_start=671
+  _globals['_SWEEPJOB']._serialized_end=931
+  _globals['_SWEEPJOB_PARAMSENTRY']._serialized_start=886
+  _globals['_SWEEPJOB_PARAMSENTRY']._serialized_end=931
+  _globals['_SWEEPSERVICE']._serialized_start=934
+  _globals['_SWEEPSERVICE']._serialized_end=1103
 # @@protoc_insertion_point(module_scope)

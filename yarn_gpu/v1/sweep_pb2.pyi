@@ -125,6 +125,7 @@ class Sweep(_message.Message):
     BEST_JOB_ID_FIELD_NUMBER: _builtins.int
     JOBS_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Such as "sweep-42-kxmfq"."""
     name: _builtins.str
@@ -148,6 +149,10 @@ class Sweep(_message.Message):
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___SweepJob]:
         """Best first. Failed and cancelled jobs come after the others, and those with no value last."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Such as a notice that has not arrived."""
+
     def __init__(
         self,
         *,
@@ -161,10 +166,11 @@ class Sweep(_message.Message):
         best_job_id: _builtins.str = ...,
         jobs: _abc.Iterable[Global___SweepJob] | None = ...,
         size: _builtins.int = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_running", b"_max_running", "best", b"best", "max_running", b"max_running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_running", b"_max_running", "best", b"best", "best_job_id", b"best_job_id", "id", b"id", "jobs", b"jobs", "max_running", b"max_running", "message", b"message", "name", b"name", "owner", b"owner", "size", b"size", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_running", b"_max_running", "best", b"best", "best_job_id", b"best_job_id", "id", b"id", "jobs", b"jobs", "max_running", b"max_running", "message", b"message", "name", b"name", "owner", b"owner", "size", b"size", "state", b"state", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_running: _TypeAlias = _typing.Literal["max_running"]  # noqa: Y015
     _WhichOneofArgType__max_running: _TypeAlias = _typing.Literal["_max_running", b"_max_running"]  # noqa: Y015

@@ -21,6 +21,7 @@ from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.stored_sizes import stored_sizes
 from yarn_gpu_scheduler.files.stores import Stores
+from yarn_gpu_scheduler.notify.wording import warnings_about
 from yarn_gpu_scheduler.submit import repeats
 from yarn_gpu_scheduler.submit.submissions import Submissions
 
@@ -40,6 +41,8 @@ class JobsApi:
     def describe(self, job: Job) -> job_pb2.Job:
         message = wire.job_to_proto(job, self._engine.task(job.id), self._engine.clock)
         message.reason, message.message = self._engine.waiting_reason(job)
+        if message.spec.HasField("notify"):
+            message.warnings.extend(warnings_about(self._engine, message.sweep_id or job.id))
         message.gpu_use.extend(self._engine.gpu_use.get(job.id, ()))
         return message
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import Ranking
 from yarn_gpu.spec.sweeps import MAX_SWEPT_CHARS, MAX_SWEPT_PARAMS
@@ -14,20 +13,12 @@ from yarn_gpu.v1 import sweep_pb2 as pb
 from yarn_gpu.v1.job_pb2 import JobState
 from yarn_gpu.v1.sweep_pb2_grpc import SweepServiceServicer
 from yarn_gpu_scheduler.core.model.events import SweepCancelled
-from yarn_gpu_scheduler.core.model.jobs import Job, State
+from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.engine.engine import Engine
-from yarn_gpu_scheduler.engine.sweeps import jobs_of, ranked, value_of
+from yarn_gpu_scheduler.engine.sweeps import jobs_of, ranked, state_of, tally, value_of
+from yarn_gpu_scheduler.notify.wording import warnings_about
 
-# A sweep has the state of the first row that any of its jobs is in.
-_STATES = {
-    State.RUNNING: (State.STARTING, State.RUNNING, State.STOPPING),
-    State.PENDING: (State.PENDING,),
-    State.SUSPENDED: (State.SUSPENDED,),
-    State.FAILED: (State.FAILED,),
-    State.CANCELLED: (State.CANCELLED,),
-    State.SUCCEEDED: (State.SUCCEEDED,),
-}
 # The params are cut to this total, so that any sweep fits in one message.
 _PARAMS_CHARACTERS = 750_000
 
@@ -58,23 +49,20 @@ def describe_sweep(engine: Engine, sweep_id: str, best: Ranking | None = None) -
     params = [dict(engine.task(job.id).spec.params) for job in jobs]
     varied = dict(zip((job.id for job in jobs), _varied(params), strict=True))
     counts = Counter(job.state for job in jobs)
-    state = next(state for state, among in _STATES.items() if any(counts[each] for each in among))
-    parts = [f"{counts[each]} {each.lower()}" for each in State if counts[each]]
-    if sweep.size > len(jobs):
-        parts.append(f"{sweep.size - len(jobs)} deleted or pruned")
     metric, now_s = best.metric if best else "", engine.clock.now_s()
     jobs = ranked(jobs, metric, best.direction if best else "")
     return pb.Sweep(
         id=sweep.id,
         name=sweep.name,
         owner=jobs[0].owner,
-        state=JobState.Value(f"JOB_STATE_{state}"),
-        message=f"{counted(sweep.size, 'job')}: {', '.join(parts)}.",
+        state=JobState.Value(f"JOB_STATE_{state_of(counts)}"),
+        message=tally(sweep, counts),
         max_running=sweep.max_running,
         best=to_proto(best, spec_pb2.Ranking) if best else None,
         best_job_id="" if value_of(jobs[0], metric) is None else jobs[0].id,
         jobs=[_row(engine, job, varied[job.id], metric, now_s) for job in jobs],
         size=sweep.size,
+        warnings=warnings_about(engine, sweep.id),
     )
 
 

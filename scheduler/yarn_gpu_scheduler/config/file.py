@@ -18,6 +18,7 @@ from yarn_gpu.protocol.rpc.endpoint import split_address, stays_on_this_machine
 from yarn_gpu.spec.checks import check_label
 from yarn_gpu.spec.model import MAX_TIME_S
 from yarn_gpu_scheduler.config.accounts import NAME_RULE, is_name
+from yarn_gpu_scheduler.config.notify import Notify
 from yarn_gpu_scheduler.core.model.policy import ReserveAfter
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 from yarn_gpu_scheduler.core.model.shares import DEFAULT_HALF_LIFE_S
@@ -277,6 +278,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     access: Access = msgspec.field(default_factory=Access)
     dashboard: Dashboard = msgspec.field(default_factory=Dashboard)
     monitoring: Monitoring = msgspec.field(default_factory=Monitoring)
+    notify: Notify = msgspec.field(default_factory=Notify)
     retention: Retention = msgspec.field(default_factory=Retention)
     yarn: Yarn = msgspec.field(default_factory=Yarn)
     local: Local | None = None

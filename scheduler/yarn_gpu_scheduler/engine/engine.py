@@ -12,7 +12,7 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import GpuUse
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.events import NodeReport
-from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.model.node_health import Window
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
@@ -33,6 +33,13 @@ class NodeStatus(NamedTuple):
     reserved: Resources = NOTHING
     other_use: Resources = NOTHING
     free: Resources = NOTHING
+
+
+class Halt(NamedTuple):
+    """A job has just ended or been suspended."""
+
+    job: Job
+    was_halted: bool
 
 
 class Engine:
@@ -66,11 +73,15 @@ class Engine:
         self.named = journal.named
         self.requested = journal.requested
         self.sweep_jobs = journal.sweep_jobs
+        self.sweep_states = journal.sweep_states
+        self.notices = journal.notices
         self.last_number = journal.last_number
         # Each listener is called with every instruction, once that is durable.
         self.listeners: list[Callable[[ev.Instruction], None]] = []
         # Each indexer is called with a changed job before the commit, so it may only change memory.
         self.indexers: list[Callable[[Job], None]] = []
+        # Each recorder is called with an event's halts, and what it writes shares their commit.
+        self.recorders: list[Callable[[Sequence[Halt]], None]] = []
         # The latest GPU readings of each running job. They are not worth a journal entry.
         self.gpu_use: dict[str, Sequence[GpuUse]] = {}
         # For each copy of a checkpoint that is under way, a text with the ids of its jobs.
@@ -107,10 +118,13 @@ class Engine:
                     self._transaction = contextlib.ExitStack()
                     self._transaction.enter_context(self._journal.transaction())
                 self._write_tasks(event, tasks, request_id)
+                halts = self._halts(saved)
                 for job in saved:
                     self._journal.save(job, type(event).__name__, now_s)
                     for indexer in self.indexers:
                         indexer(job)
+                for recorder in self.recorders if halts else ():
+                    recorder(halts)
                 for instruction in nodes:
                     if isinstance(instruction, ev.SaveDrain):
                         self._journal.save_drain(instruction.node, instruction.reason)
@@ -121,6 +135,11 @@ class Engine:
         self._uncommitted += instructions
         if not self._in_batch:
             self._commit()
+
+    def _halts(self, unsaved: Sequence[Job]) -> list[Halt]:
+        halted = {job.id: job for job in unsaved if job.state.halted}
+        changes = ((job, self._journal.last_state(job) or State.PENDING) for job in halted.values())
+        return [Halt(job, before.halted) for job, before in changes if before != job.state]
 
     def _write_tasks(self, event: ev.Event, tasks: Sequence[Task], request_id: str) -> None:
         if isinstance(event, ev.JobSubmitted | ev.SweepSubmitted):

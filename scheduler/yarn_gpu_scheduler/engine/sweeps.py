@@ -1,8 +1,10 @@
 """A sweep's jobs: making them from one spec, and ranking them."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from yarn_gpu.base.units import counted
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol.references import sweep_id_from
 from yarn_gpu.spec import JobSpec
@@ -15,6 +17,15 @@ from yarn_gpu_scheduler.engine.engine import Engine
 
 # A sweep's specs are written in one commit, which holds up everything else.
 _MAX_SWEEP_MIB = 32
+# A sweep has the state of the first row that any of its jobs is in.
+_STATES = {
+    State.RUNNING: (State.STARTING, State.RUNNING, State.STOPPING),
+    State.PENDING: (State.PENDING,),
+    State.SUSPENDED: (State.SUSPENDED,),
+    State.FAILED: (State.FAILED,),
+    State.CANCELLED: (State.CANCELLED,),
+    State.SUCCEEDED: (State.SUCCEEDED,),
+}
 
 
 def first_of(spec: JobSpec, request: SubmitJobRequest) -> JobSpec:
@@ -57,6 +68,18 @@ def expand(spec: JobSpec, job: Job, task: Task, ids: Sequence[str]) -> list[tupl
 def jobs_of(engine: Engine, sweep_id: str) -> list[Job]:
     """Return a sweep's jobs in the order of their numbers."""
     return [engine.job(job_id) for job_id in engine.sweep_jobs(sweep_id)]
+
+
+def state_of(counts: Counter[State]) -> State:
+    return next(state for state, among in _STATES.items() if any(counts[each] for each in among))
+
+
+def tally(sweep: Sweep, counts: Counter[State]) -> str:
+    """Say how many of the sweep's jobs are in each state."""
+    parts = [f"{counts[each]} {each.lower()}" for each in State if counts[each]]
+    if sweep.size > counts.total():
+        parts.append(f"{sweep.size - counts.total()} deleted or pruned")
+    return f"{counted(sweep.size, 'job')}: {', '.join(parts)}."
 
 
 def value_of(job: Job, metric: str) -> float | None:

@@ -51,6 +51,8 @@ from yarn_gpu_scheduler.config.file import Config, load_config
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.notify.notifier import Notifier
+from yarn_gpu_scheduler.notify.receipts import Receipts
 from yarn_gpu_scheduler.operations.backup import check_state
 from yarn_gpu_scheduler.operations.logs import start_logging
 from yarn_gpu_scheduler.operations.pruning import Pruning
@@ -147,6 +149,7 @@ class _Process:
         )
         self._channel = InProcessChannel(self._guard, authenticator)
         self._dashboard = Dashboard(config, identity, engine, self._channel)
+        self._notifier = Notifier(config, engine, Receipts(engine, stores, journal.lost_period()))
         self._reloader = config_path and Reloader(config, config_path, engine)
         self._recovery = RestoreRecovery(engine, stores, backend.applications)
         self._holds = RestoreHolds(config, engine, journal, backend, authenticator.tokens)
@@ -203,6 +206,7 @@ class _Process:
         loops = [
             stop.wait(),
             *self._parts.loops(),
+            self._notifier.keep_sending(),
             self._recovery.keep_checking(),
             self._holds.keep_checking(),
             self._pruning.keep_pruning(self._parts.environments),

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from yarn_gpu.base.files import write_private
+from yarn_gpu.protocol.references import is_sweep_id
 from yarn_gpu.protocol.rpc.endpoint import (
     is_loopback,
     join_address,
@@ -61,6 +62,7 @@ def remembered(config: Config) -> Address | None:
 
 
 def job_page(config: Config, job_id: str) -> str:
-    """Return the URL of a job's page, or "" if the dashboard is off."""
+    """Return the URL of a job's or a sweep's page, or "" if the dashboard is off."""
     address = remembered(config) if listen_address(config) else None
-    return f"{address.url}/jobs/{job_id}" if address else ""
+    kind = "sweeps" if is_sweep_id(job_id) else "jobs"
+    return f"{address.url}/{kind}/{job_id}" if address else ""

@@ -1,6 +1,7 @@
 """The scheduler's durable state, in SQLite."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from yarn_gpu_scheduler.core.model.node_health import NodeHealth
 from yarn_gpu_scheduler.core.model.shares import Use
 from yarn_gpu_scheduler.state.journal_file import failures_of, open_journal, reading, upgrade
 from yarn_gpu_scheduler.state.journal_records import decode_job, encode_job
+from yarn_gpu_scheduler.state.notices import Notices
 
 # How many of the newest jobs a scheduler reads when it starts, besides the unfinished ones.
 # It is bounded so that a long history does not slow the start.
@@ -60,6 +62,7 @@ class Journal:
             except BaseException:
                 self._db.close()
                 raise
+        self.notices = Notices(self._db, path)
 
     def close(self) -> None:
         self._db.close()
@@ -157,6 +160,11 @@ class Journal:
         rows = self._rows("SELECT time FROM history ORDER BY rowid DESC LIMIT 1")
         return float(rows[0][0]) if rows else 0
 
+    def last_state(self, job: Job) -> State | None:
+        """Returns the state in which the job was last saved, or None for a new job."""
+        query = "SELECT state FROM history WHERE job = ? ORDER BY rowid DESC LIMIT 1"
+        return next((State(state) for (state,) in self._rows(query, job.number)), None)
+
     def last_number(self) -> int:
         """Returns the highest job number that is known to have been given out."""
         ((highest,),) = self._rows("SELECT coalesce(max(number), 0) FROM jobs")
@@ -175,6 +183,10 @@ class Journal:
         """Returns the ids of the sweep's jobs, oldest first."""
         rows = self._rows("SELECT id FROM jobs WHERE sweep = ? ORDER BY number", sweep_id)
         return [job_id for (job_id,) in rows]
+
+    def sweep_states(self, sweep_id: str) -> Counter[State]:
+        query = "SELECT state, count(*) FROM jobs WHERE sweep = ? GROUP BY +state"
+        return Counter({State(state): count for state, count in self._rows(query, sweep_id)})
 
     def sweep_ended_before(self, sweep_id: str, end_s: float) -> bool:
         query = "SELECT 1 FROM jobs WHERE sweep = ? AND (end_s IS NULL OR +end_s >= ?) LIMIT 1"
@@ -277,6 +289,13 @@ class Journal:
             )
             self._set_mark("numbers_in_doubt", 1)
             self._set_mark("restored_backup_s", max(1, int(backup_s)))
+            self._set_mark("lost_from_ms", int(1000 * backup_s))
+            self._set_mark("lost_until_ms", int(1000 * now_s))
+
+    def lost_period(self) -> tuple[float, float] | None:
+        """Of the last restore: the wall clock's time of its backup, and our time of the restore."""
+        until_ms = self._mark("lost_until_ms")
+        return (self._mark("lost_from_ms") / 1000, until_ms / 1000) if until_ms else None
 
     def restored_backup_s(self) -> float | None:
         """Returns the time of the restored backup, or None after `finish_restore`."""

@@ -71,6 +71,14 @@ _CLOCK_TABLE = """
     )
 """
 _HEALTH_TABLE = "CREATE TABLE IF NOT EXISTS health (node TEXT PRIMARY KEY, record BLOB NOT NULL)"
+_NOTICES_TABLE = """
+    CREATE TABLE IF NOT EXISTS notices (
+        id TEXT PRIMARY KEY,
+        about TEXT NOT NULL,
+        record BLOB NOT NULL
+    )
+"""
+_NOTICES_INDEX = "CREATE INDEX IF NOT EXISTS notices_by_subject ON notices (about)"
 _RESTORE_ADVICE = (
     "Bring back a backup with `yarn-gpu restore`, which keeps the present files, or name an "
     "empty state_dir to start with no jobs."
@@ -105,6 +113,8 @@ def upgrade(db: sqlite3.Connection, check_records: Callable[[], None]) -> None:
                     db.execute(statement)
             db.execute(_CLOCK_TABLE)
             db.execute(_HEALTH_TABLE)
+            db.execute(_NOTICES_TABLE)
+            db.execute(_NOTICES_INDEX)
             check_records()
             db.execute(f"PRAGMA user_version = {FORMAT}")
 

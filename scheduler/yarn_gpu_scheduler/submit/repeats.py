@@ -3,6 +3,7 @@
 import hashlib
 
 from yarn_gpu.spec import JobSpec
+from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.gang_pb2 import Task
 
@@ -25,9 +26,12 @@ def submit_warnings(task: Task, request: SubmitJobRequest) -> list[str]:
 
 def resume_warnings(task: Task, request: ResumeJobRequest) -> list[str]:
     """Warn if `request`, whose id is that of the job's last resume, asks for something else."""
-    if request.HasField("spec") and JobSpec.from_proto(request.spec) != JobSpec.from_proto(
-        task.spec
-    ):
+    asked = spec_pb2.JobSpec()
+    asked.CopyFrom(request.spec)
+    # The task's spec has only the hidden form of its webhook's URL.
+    if task.webhook_url and asked.notify.webhook == task.webhook_url:
+        asked.notify.webhook = task.spec.notify.webhook
+    if request.HasField("spec") and JobSpec.from_proto(asked) != JobSpec.from_proto(task.spec):
         return [_warning(task, "another spec")]
     if request.snapshot_id not in ("", task.snapshot_id):
         return [_warning(task, "other files in its workdir")]

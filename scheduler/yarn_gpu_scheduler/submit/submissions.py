@@ -28,6 +28,7 @@ from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.runtimes import check_runtime
 from yarn_gpu_scheduler.files.stores import Stores
+from yarn_gpu_scheduler.notify.receivers import admit_receivers
 from yarn_gpu_scheduler.state.spool import KEEP_SNAPSHOTS_S, Spool
 from yarn_gpu_scheduler.submit import repeats, resuming, sizes
 from yarn_gpu_scheduler.submit.checkpoint_copy import CheckpointCopier, copied
@@ -275,6 +276,7 @@ class Submissions:
     ) -> Job:
         """Return the job as `spec` describes it, or refuse it. Also fill in the task."""
         task.spec.CopyFrom(spec.to_proto())
+        admit_receivers(self._config.notify, task)
         queue = self._eligibility.queue(spec.queue)
         self._eligibility.check_room(job.owner, job.id)
         self._check(request, spec, task, given)
@@ -346,6 +348,7 @@ class Submissions:
         task = self._engine.task(job_id)
         if task.spec.secrets:
             task.secrets.update(self._spool.secrets(job_id))
+        task.ClearField("webhook_url")
         task.simulated_gpus = self._config.simulated_gpus
         task.max_kept_bytes = self._config.max_kept_size_mib << 20
         task.max_kept_files = self._config.max_kept_files

@@ -66,6 +66,9 @@ class _Converter:
         fields = fields_by_key(struct)
         values = {}
         for name, entry in node.entries.items():
+            # A program that reads YAML 1.1 takes the key `on` for true, and writes it back so.
+            if name.lower() == "true" and "on" in fields:
+                name = "on"
             key = join_key(parent, name)
             if name not in fields:
                 problem = unknown_key(name, parent, struct, self._root, self._root_type)

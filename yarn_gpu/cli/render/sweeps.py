@@ -25,6 +25,7 @@ def status(sweep: Sweep) -> list[str]:
         ("Sweep", sweep.id),
         ("Name", sweep.name),
         ("State", f"{state_name(sweep.state)}. {sweep.message}"),
+        *(("Warning", warning) for warning in sweep.warnings),
         ("Owner", sweep.owner),
         ("Cap", f"{sweep.max_running} at once" if sweep.max_running else ""),
         ("Best", _best(sweep)),

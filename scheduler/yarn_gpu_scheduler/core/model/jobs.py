@@ -31,6 +31,11 @@ class State(StrEnum):
     def ended(self) -> bool:
         return self in (State.SUCCEEDED, State.FAILED, State.CANCELLED)
 
+    @property
+    def halted(self) -> bool:
+        """Whether the job will not run again unless it is resumed."""
+        return self.ended or self == State.SUSPENDED
+
 
 class EndReason(StrEnum):
     """Why an attempt, an allocation or a job ended. The protocol explains each reason."""
