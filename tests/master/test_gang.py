@@ -111,3 +111,12 @@ def test_a_running_attempt_follows_a_new_time_limit_and_says_so(new_s, stops_at_
     while rig.now_s < 60 and not rig.gang.report.stopping:
         rig.wait(1)
     assert rig.now_s == (stops_at_s or 60)
+
+
+def test_workers_are_told_of_a_neighbour_that_sees_other_gpus_than_they_do():
+    rig = GangRig(workers=5)
+    for worker, (host, uuids) in enumerate(["a1", "a2", "b3", ("c", "45"), ("c", "45")]):
+        rig.report([worker], "READY", address=host, gpus=[{"gpu": {"uuid": u}} for u in uuids])
+    rig.command(attempt=1, workers=[{}] * 5)
+    told = [order.start.has_isolated_neighbour for order in rig.orders]
+    assert told == [True, True, False, False, False]

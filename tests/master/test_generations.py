@@ -67,6 +67,39 @@ def test_of_ranks_in_lockstep_the_one_that_waits_for_no_other_is_named():
     assert (rig.reason, rig.outcome.failure.rank) == ("STALLED", 1)
 
 
+def timed_out(rig, worker):
+    fault = {"reason": "END_REASON_STALLED", "message": "Timed out.", "failure": {"rank": worker}}
+    rig.report([worker], "RUNNING", faults=[fault], took_stacks=rig.orders[0].want_stacks)
+
+
+def test_a_collective_that_timed_out_is_a_stall_of_the_rank_that_waits_for_nobody():
+    rig = GangRig(workers=4).start()
+    rig.report([3], "RUNNING", faults=[CRASH[0] | {"echo": True}])
+    timed_out(rig, 0)
+    rig.report([3], "RUNNING", faults=CRASH)
+    rig.wait(4)
+    assert all(order.want_stacks and not order.stop for order in rig.orders)
+    for rank in (1, 2):
+        stack = {"rank": rank, "frames": ["f"], "in_collective": rank == 1}
+        rig.report([rank], "RUNNING", library={"stacks": [stack]}, took_stacks=True)
+    rig.wait(3)
+    rig.clean()
+    assert (rig.reason, rig.outcome.failure.rank, rig.outcome.worker) == ("STALLED", 2, 2)
+
+
+def test_no_node_is_blamed_where_every_rank_is_a_victim():
+    dead, waiting = GangRig(workers=2).start(), watched()
+    for worker in (0, 1, 0):
+        timed_out(dead, worker)
+    pulse(waiting, [5, 5, 5])
+    waiting.wait(11)
+    pulse(waiting, [5, 5, 5], [{"rank": rank, "in_collective": True} for rank in range(3)])
+    for rig in (dead, waiting):
+        rig.wait(1)
+        rig.clean()
+        assert (rig.reason, rig.outcome.HasField("worker")) == ("STALLED", False)
+
+
 def test_with_no_stacks_the_rank_that_lags_is_named():
     rig = watched()
     pulse(rig, [5, 5, 4])

@@ -159,10 +159,8 @@ class TrainingServer:
         if self._saves.writing or not self._report.steps:
             self._process.call_soon(self.refresh)
 
-    async def report_stacks(self):
-        if self._rank:
-            self._report.stacks.add(rank=self._rank.index, in_collective=not self._rank.hung)
-            self._changed()
+    async def take_stacks(self):
+        return [wire.RankStack(rank=self._rank.index, in_collective=not self._rank.hung)]
 
     async def attach(self, rank):
         report = self._report

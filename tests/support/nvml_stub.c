@@ -39,6 +39,8 @@ static int ask(long device, const char *query, number *n, int without_file) {
     if (code) return code
 
 int nvmlInitWithFlags(unsigned flags) { ASK(0, "init", 0); users++; return 0; }
+/* PyTorch calls this one. */
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { ASK(0, "shutdown", 0); users--; return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { ASK(0, "count", 0); *count = n[0]; return 0; }
 

@@ -134,7 +134,7 @@ def test_accelerate_is_told_of_every_gpu_and_the_commands_own_flags_come_last(tm
         "env",
         "launch --num_machines 2 --machine_rank 1 --num_processes 8 --same_network "
         "--main_process_ip a --main_process_port 5 --deepspeed_multinode_launcher standard "
-        "--use_fsdp train.py",
+        "--gpu_ids all --use_fsdp train.py",
     ]
 
 

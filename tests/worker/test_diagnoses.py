@@ -9,6 +9,8 @@ from yarn_gpu.v1.job_pb2 import END_REASON_OUT_OF_MEMORY
 from yarn_gpu.worker.processes.procfs import oom_kills
 from yarn_gpu.worker.ranks.diagnoses import diagnose
 from yarn_gpu.worker.ranks.faults import memory_fault, rank_fault
+from yarn_gpu.worker.ranks.node_faults import node_fault_in
+from yarn_gpu.worker.ranks.timeouts import DYING_S, CollectiveTimeouts
 
 TORCH_OOM = (
     "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a "
@@ -74,11 +76,49 @@ def test_a_real_failure(tmp_path, command, advice):
         ),
         (["OSError: [Errno 122] Disk quota exceeded"], "quota"),
         (["RuntimeError: CUDA error: invalid device ordinal"], "LOCAL_RANK"),
+        (["Last error:", "Cuda failure 101 'invalid device ordinal'"], "one worker for each node"),
+        (["ValueError: invalid literal for int() with base 10: 'GPU-8932f937'"], "expects numbers"),
     ],
 )
 def test_what_a_framework_says(lines, advice):
     said = diagnose(1, lines)
     assert advice in said if advice else not said
+
+
+NOT_READY = (
+    "UserWarning: CUDA initialization: Unexpected error from cudaGetDeviceCount(). Did you run "
+    "some cuda functions before calling NumCudaDevices()? Error 802: system not yet initialized"
+)
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ([NOT_READY, "ValueError: ProcessGroupNCCL is only supported with GPUs"], "Fabric Manager"),
+        (["RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"], "exclu"),
+        (["cudaError: all CUDA-capable devices are busy or unavailable"], "exclusive"),
+        (["Error 803: system has unsupported display driver / cuda driver combination"], "libcuda"),
+        ([ECC, *TORCHRUN_REPORT], "hardware fault"),
+        ([ECC, "ValueError: bad shape"], None),
+        (["RuntimeError: CUDA error: an illegal memory access was encountered"], None),
+        ([TORCH_OOM], None),
+    ],
+)
+def test_a_fault_of_the_node_is_told_from_the_jobs_own(lines, cause):
+    said = node_fault_in(lines)
+    assert cause in said if cause else not said
+
+
+def test_a_rank_is_a_victim_for_a_while_after_its_collective_has_timed_out():
+    now_s = 0
+    timeouts = CollectiveTimeouts(lambda: now_s)
+    timeouts.hear(0, "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=47")
+    timeouts.hear(1, "RuntimeError: Timed out waiting 1800000ms for recv operation to complete")
+    timeouts.hear(2, "Timed out waiting for the data server, and the watchdog restarts it")
+    assert timeouts.victims == {0, 1}
+    now_s = DYING_S
+    assert timeouts.victims == set()
 
 
 def test_the_kernel_is_blamed_only_for_a_rank_that_lost_a_process():

@@ -10,6 +10,7 @@ from yarn_gpu.base.clocks import run_awake
 from yarn_gpu.protocol import credentials, leases
 from yarn_gpu.worker.host import WorkerHost
 from yarn_gpu.worker.processes.shim import adopt_orphans
+from yarn_gpu.worker.setup.scratch import scratch_parent
 from yarn_gpu.worker.worker import Worker
 
 
@@ -24,9 +25,7 @@ async def _main() -> None:
     master = credentials.read_worker_credentials(Path(), address)
     index = int(os.environ[credentials.WORKER_VARIABLE])
     silence_s = float(os.environ.get(credentials.SILENCE_VARIABLE, leases.MIN_SILENCE_S))
-    # The container's folder will not do: a socket's path must be short, and MPI splits one at
-    # spaces. Memory is preferred, because Open MPI's ranks talk through files there.
-    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
+    parent = scratch_parent(os.getuid())
     with tempfile.TemporaryDirectory(prefix="yarn-gpu-", dir=parent) as scratch:
         dismissed = await Worker(index, master, Path(scratch), silence_s, WorkerHost()).run()
     # gRPC's own shutdown can take seconds, while YARN keeps the container's GPUs.

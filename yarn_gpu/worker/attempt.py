@@ -16,9 +16,11 @@ from yarn_gpu.worker.host import WorkerHost
 from yarn_gpu.worker.processes.procfs import is_alive
 from yarn_gpu.worker.processes.shims import Shims
 from yarn_gpu.worker.ranks.ranks import Ranks
+from yarn_gpu.worker.ranks.stalled_stacks import StalledStacks
 from yarn_gpu.worker.setup.adapters import Adapters
 from yarn_gpu.worker.setup.network import with_defaults
 from yarn_gpu.worker.setup.preparation import WorkerContext
+from yarn_gpu.worker.setup.variables import nccl_defaults
 
 # How long the rest of a pipeline, such as `tee`, gets to end after the signalled program.
 _PIPELINE_S = 1.0
@@ -52,7 +54,10 @@ class Attempt:
         self._started = asyncio.Event()
         self._order = wire.WorkerOrder()
         self._signalled: list[int] = []
-        self._stacks: asyncio.Task[None] | None = None
+        self._stacks = StalledStacks(
+            context, shims, self.log, self._ranks.timeouts, self._server.take_stacks
+        )
+        self._stack_report: asyncio.Task[None] | None = None
         self._adapters = Adapters(context)
 
     def background_work(self) -> list[Coroutine[None, None, None]]:
@@ -70,6 +75,7 @@ class Attempt:
             start, context = self._start, self._context
             addresses = (self._report.address, start.addresses, start.ambiguous_addresses)
             network = await in_thread(self._host.network_env, *addresses)
+            network |= nccl_defaults(context.task, start, self._report.worker)
             context.env = with_defaults(network, context.env)
             for note in start.notes:
                 self.log.note(note)
@@ -93,8 +99,8 @@ class Attempt:
             if self._shims.hold_shells():
                 self._server.on_all_closed = self._ranks.end_well
         self._pauser.apply_order(order)
-        if order.want_stacks and self._stacks is None:
-            self._stacks = asyncio.create_task(self._server.report_stacks())
+        if order.want_stacks and self._stack_report is None:
+            self._stack_report = asyncio.create_task(self._stacks.report())
         self._server.apply_order(order.fence)
         self._saves.apply_order(order)
 

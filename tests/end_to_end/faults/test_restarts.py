@@ -1,6 +1,9 @@
 """Ranks that crash or hang, and start again in the containers that they hold."""
 
+import importlib.util
+
 import pytest
+from harness import need
 from trainers import counter, steps
 
 pytestmark = pytest.mark.slow
@@ -22,6 +25,37 @@ IN_LOCKSTEP = """
         if run.step_done(step):
             with run.checkpoint() as folder:
                 (folder / "state").write_text(str(step))
+"""
+
+
+# It does what a rank does under NCCL's watchdog, and does not use the training library.
+WATCHED = """
+    import os, sys, time
+
+    def read_batch():
+        os.mkdir(f"{os.environ['GATE']}/2")
+        time.sleep(600)
+
+    def all_reduce():
+        os.mkdir(f"{os.environ['GATE']}/{os.environ['RANK']}")
+        while len(os.listdir(os.environ["GATE"])) < 4:
+            time.sleep(0.02)
+        print("[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(", file=sys.stderr)
+        print("frame #0: c10d::ProcessGroupNCCL::WorkNCCL::checkTimeout\\n" * 300, file=sys.stderr)
+        os.abort()
+
+    if os.environ["YARN_GPU_ATTEMPT"] == "1":
+        (read_batch if os.environ["RANK"] == "2" else all_reduce)()
+"""
+UNDER_GLOO = """
+    import datetime, os, time, torch, torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    group = dist.new_group(timeout=datetime.timedelta(seconds=5))
+    if (os.environ["YARN_GPU_ATTEMPT"], dist.get_rank()) == ("1", 1):
+        time.sleep(600)
+    dist.all_reduce(torch.ones(1), group=group)
+    dist.destroy_process_group()
 """
 
 
@@ -67,6 +101,39 @@ def test_a_rank_that_stops_stepping_is_named_and_the_gang_restarts_without_a_ret
     for rank in range(4):
         assert any("in <module>" in line for line in cluster.lines(job, attempt=1, rank=rank))
     assert steps(cluster, job, attempt=2, rank=2) == list(range(11, 21))
+
+
+def test_a_watchdogs_abort_is_a_stall_of_the_rank_that_the_others_waited_for(cluster, gate):
+    gate.mkdir()
+    keys = {"launcher": "torch", "workers": 2, "resources": {"gpus": 2}, "env": {"GATE": str(gate)}}
+    job = cluster.submit("python train.py", {"train.py": WATCHED}, **keys)
+    status = cluster.succeeds(job)
+    assert (ends(status), len(status["allocations"])) == (["STALLED", "COMPLETED"], 1)
+    stalled = status["attempts"][0]
+    assert "Rank 2 on simulated-1 seems to be the one that it waited for." in stalled["message"]
+    assert any("in read_batch" in line for line in stalled["failure"]["last_lines"])
+    assert any("in read_batch" in line for line in cluster.lines(job, attempt=1, rank=2))
+
+
+@pytest.mark.extended
+def test_a_real_timeout_under_torchrun_is_a_stall(cluster):
+    need(importlib.util.find_spec("torch"), "torch")
+    keys = {"workers": 2, "resources": {"gpus": 1}}
+    job = cluster.submit("torchrun train.py", {"train.py": UNDER_GLOO}, **keys)
+    status = cluster.succeeds(job)
+    assert ends(status) == ["STALLED", "COMPLETED"]
+    failure = status["attempts"][0]["failure"]
+    assert failure["rank"] == 1
+    assert failure["last_lines"][-1].endswith("time.sleep(600)")
+
+
+def test_a_fault_of_the_node_spends_no_retry_and_the_job_moves(cluster):
+    error = "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"
+    command = f"[ $YARN_GPU_ATTEMPT = 2 ] || {{ echo '{error}'; exit 1; }}"
+    status = cluster.succeeds(cluster.submit(command, resources={"gpus": 1}))
+    assert ends(status) == ["NODE_LOST", "COMPLETED"]
+    assert "because of its node: a GPU is unavailable" in status["attempts"][0]["message"]
+    assert len({attempt["workers"][0]["node"] for attempt in status["attempts"]}) == 2
 
 
 def test_a_declared_long_phase_is_left_alone_until_its_own_timeout(cluster):

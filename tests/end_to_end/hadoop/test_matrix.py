@@ -108,6 +108,8 @@ def checks(traits):
     yield from [a_label_is_read] * ("labels" in traits)
     yield from [models_are_known_before_any_job] * ("plugin" in traits)
     yield a_gang_trains_saves_and_resumes
+    yield from [workers_on_one_node_are_separate_hosts_for_nccl] * ("plugin" in traits)
+    yield from [an_unfit_gpu_draws_no_jobs] * ("plugin" in traits)
     yield from [a_shipped_runtime_runs] * ("kerberos" in traits)
     yield from [checkpoints_lie_in_an_encryption_zone] * ("kms" in traits)
     yield from [doctor_finds_no_fault] * ("plugin" not in traits)
@@ -167,6 +169,28 @@ def a_gang_trains_saves_and_resumes(yarn, traits):
     yarn.run("resume", job, *smaller)
     assert len(yarn.succeeds(job)["attempts"]) == 2
     assert steps(yarn, job, rank=0) == list(range(1, saved + 3))
+
+
+def workers_on_one_node_are_separate_hosts_for_nccl(yarn, _):
+    job = yarn.submit('echo "host $NCCL_HOSTID"', workers=2, resources={"gpus": 1})
+    workers = yarn.succeeds(job)["attempts"][0]["workers"]
+    assert len({worker["node"] for worker in workers}) == 1
+    assert sorted(yarn.lines(job)) == [f"host {job}-worker-0", f"host {job}-worker-1"]
+
+
+def an_unfit_gpu_draws_no_jobs(yarn, _):
+    """The plugin grants a node's GPU 0 first, whatever its health."""
+    bad, good = map(yarn.node_of, ("nodemanager-1", "nodemanager-2"))
+    errors = yarn.layout.data / "plugin" / "answers" / "1.ecc"
+    errors.write_text("0 0 3 3")
+    tied = yarn.submit("true", resources={"gpus": 1}, avoid_nodes=[good])
+    status = yarn.until(tied, lambda status: "allowed-gpu-devices" in status["message"])
+    assert "GPU-1 has 3 uncorrectable memory errors" in status["message"]
+    status = yarn.succeeds(yarn.submit("true", resources={"gpus": 1}))
+    assert [allocation["nodes"] for allocation in status["allocations"]] == [[good]]
+    errors.write_text("0 0 0 0")
+    yarn.run("undrain", bad)
+    assert len(yarn.succeeds(tied)["allocations"]) == 2
 
 
 def fail_over(yarn, job):

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from harness import GATED, LocalCluster, until
-from nvml_stub import BLOCK, FORBIDDEN, NOT_SUPPORTED, Driver
+from harness import BIN, GATED, LocalCluster, need, until
+from nvml_stub import BLOCK, FORBIDDEN, LOST, NOT_SUPPORTED, Driver
 
 from yarn_gpu.protocol.plain import to_plain
 
@@ -105,6 +105,65 @@ def test_a_fast_restart_ignores_its_own_memory_but_leaves_a_gpu_that_broke(machi
     assert machine.until_printed(job, "up", 2)[1] == "up GPU-1,GPU-3,GPU-4"
     assert len(machine.status(job)["allocations"]) == 1
     assert "in use" not in node(machine)["message"]
+
+
+@pytest.mark.parametrize(
+    ("answers", "ends"), [({"ecc": LOST}, ["NODE_LOST", "COMPLETED"]), ({}, ["RANK_FAILED"])]
+)
+def test_a_cuda_error_is_the_nodes_fault_if_nvml_then_finds_the_gpu_broken(
+    machine, driver, gate, answers, ends
+):
+    error = "RuntimeError: CUDA error: unspecified launch failure"
+    command = f'{GATED}; [ "$YARN_GPU_ATTEMPT" = 2 ] || {{ echo "{error}"; exit 1; }}'
+    job = submit(machine, command, 1, env={"GATE": str(gate)})
+    assert machine.until_printed(job, "up") == ["up GPU-1"]
+    driver.set(1, **answers)
+    gate.touch()
+    machine.client.wait(job, timeout_s=180)
+    attempts = machine.status(job)["attempts"]
+    assert [attempt["end_reason"] for attempt in attempts] == ends
+    assert ("GPU-1 has fallen off the bus" in attempts[0]["message"]) == bool(answers)
+
+
+# It prints what CUDA would read.
+PRINT_DEVICES = "import os; os.system('echo rank $LOCAL_RANK has $CUDA_VISIBLE_DEVICES')"
+BOTH = ["rank 0 has GPU-3,GPU-4", "rank 1 has GPU-3,GPU-4"]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("CUDA_VISIBLE_DEVICES=0 python train.py", ["rank 0 has GPU-3"]),
+        *(
+            pytest.param(*case, marks=pytest.mark.extended)
+            for case in [
+                ("accelerate launch --config_file config.yaml train.py", BOTH),
+                ("deepspeed train.py", BOTH),
+                ("PYTHONPATH=. deepspeed --num_gpus 2 train.py", BOTH),
+                ("deepspeed --exclude localhost:0 train.py", ["rank 0 has GPU-4"]),
+                (
+                    "deepspeed --num_gpus 1 --no_python --no_local_rank sh rank.sh",
+                    ["rank 0 has GPU-3"],
+                ),
+                ("python -m deepspeed.launcher.runner train.py", BOTH),
+            ]
+        ),
+    ],
+)
+def test_a_launcher_that_counts_gpus_from_0_stays_off_another_jobs(machine, gate, line, said):
+    for program in ("accelerate", "deepspeed"):
+        need(program not in line or (BIN / program).exists(), program)
+    other = submit(machine, GATED, 2, env={"GATE": str(gate)})
+    assert machine.until_printed(other, "up") == ["up GPU-1,GPU-2"]
+    files = {
+        "train.py": PRINT_DEVICES,
+        "rank.sh": "echo rank $LOCAL_RANK has $CUDA_VISIBLE_DEVICES",
+        "config.yaml": "{distributed_type: MULTI_GPU, gpu_ids: '0,1,2,3', num_processes: 4}",
+    }
+    resources = {"gpus": 2, "memory": "2GiB"}
+    job = machine.submit(line, files, resources=resources, env={"DS_ACCELERATOR": "cuda"})
+    machine.succeeds(job)
+    assert sorted(line for line in machine.lines(job) if line.startswith("rank ")) == said
 
 
 def test_readings_belong_to_the_uuid_that_was_assigned(machine, driver, gate):

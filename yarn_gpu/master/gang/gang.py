@@ -221,7 +221,12 @@ class Gang:
         outcome = Outcome(reason=fault.reason, message=fault.message, worker=worker.index)
         if fault.HasField("failure"):
             outcome.failure.CopyFrom(fault.failure)
-        if fault.echo:
+        if fault.reason == job.END_REASON_STALLED:
+            self._stalls.note_timeout(outcome, self._now_s)
+        elif self._stalls.timeout and (fault.echo or fault.reason == job.END_REASON_RANK_FAILED):
+            # Once one rank has given up, the others fall in many ways.
+            return
+        elif fault.echo:
             self._ending.note_secondary_failure(outcome, self._clock.listening_s)
         else:
             self._end_with(outcome)
@@ -290,6 +295,10 @@ class Gang:
                 silence = format_duration(self._silence_s)
                 self._lose(worker, f"{worker.name} was silent for {silence}.")
         self._clock.look_at(self._workers)
+        if self._stalls.timeout:
+            if stall := self._stalls.explain_timeout(self._workers, self._now_s):
+                self._end_with(stall)
+            return
         if failure := self._ending.unexplained_failure():
             self._end_with(failure)
         if self.phase is Phase.RUNNING and not self._ending.secondary_failure:

@@ -25,10 +25,43 @@ class StallDetector:
         self._since: dict[int, tuple[tuple[int, int], float]] = {}
         self._stalled: list[tuple[wire.RankPulse, WorkerState]] = []
         self._verdict_s = math.inf
+        # The fault of the first rank that died because a collective timed out.
+        self.timeout: Outcome | None = None
 
     @property
     def want_stacks(self) -> bool:
-        return bool(self._stalled)
+        return bool(self._stalled or self.timeout)
+
+    def note_timeout(self, fault: Outcome, now_s: float) -> None:
+        """A framework's own watchdog has found a stall, and needs no training library for that."""
+        if self.timeout is None:
+            self.timeout, self._verdict_s = fault, now_s + _STACKS_WAIT_S
+
+    def explain_timeout(self, workers: Sequence[WorkerState], now_s: float) -> Outcome | None:
+        """Once the stacks are in, the outcome. It blames a node only if the culprit is there."""
+        answered = all(worker.report.took_stacks for worker in workers)
+        if self.timeout is None or not (answered or now_s >= self._verdict_s):
+            return None
+        suspects = [
+            (stack, worker)
+            for worker in workers
+            for stack in worker.report.library.stacks
+            if not stack.in_collective and not _has_died(stack, worker)
+        ]
+        outcome = Outcome(reason=job.END_REASON_STALLED, failure=self.timeout.failure)
+        cause = "No one rank stands out as the cause."
+        if len({worker.index for _, worker in suspects}) == 1:
+            stack, worker = suspects[0]
+            cause = f"Rank {stack.rank} on {worker.node} seems to be the one that it waited for."
+            outcome.failure.CopyFrom(
+                job.RankFailure(rank=stack.rank, host=worker.node, last_lines=stack.frames)
+            )
+            outcome.worker = worker.index
+        outcome.message = (
+            f"{self.timeout.message} {cause} The log has the stacks of the ranks that were left. "
+            "If one was only slow, give init_process_group a longer timeout."
+        )
+        return outcome
 
     def check(
         self, workers: Sequence[WorkerState], now_s: float, *, publishing: bool
@@ -76,13 +109,21 @@ class StallDetector:
             f"Rank {pulse.rank} on {worker.node} made no step for "
             f"{format_duration(self._timeout_s)} {since}."
         )
-        if stack.in_collective and len(self._stalled) > 1:
+        all_wait = stack.in_collective and len(self._stalled) > 1
+        if all_wait:
             message += " Every stalled rank seems to wait for another: suspect the network."
         message += (
             " The log has each rank's stack. If it was only slow, raise stall_timeout or use "
             "run.long_phase()."
         )
         failure = job.RankFailure(rank=pulse.rank, host=worker.node, last_lines=stack.frames)
+        culprit = None if all_wait else worker.index
         return Outcome(
-            reason=job.END_REASON_STALLED, message=message, failure=failure, worker=worker.index
+            reason=job.END_REASON_STALLED, message=message, failure=failure, worker=culprit
         )
+
+
+def _has_died(stack: wire.RankStack, worker: WorkerState) -> bool:
+    """A rank that gave no stack and then reported a broken connection is a victim too."""
+    failures = (fault.failure for fault in worker.report.faults if fault.echo)
+    return not stack.frames and any(failure.rank == stack.rank for failure in failures)

@@ -1,6 +1,6 @@
 """The start of an attempt: no rank runs until every worker is ready. Pure."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from yarn_gpu.master.gang.events import FolderClaimed
@@ -36,6 +36,7 @@ class StartBarrier:
         self._opening_order = AllocationOrder()
         self._rendezvous = wire.Start()
         self._first_dir_owner = 0
+        self._isolated_neighbours: set[int] = set()
 
     @property
     def attempt(self) -> int:
@@ -77,6 +78,7 @@ class StartBarrier:
         )
         owners = (index for index, report in enumerate(reports) if report.keeps_checkpoint_dir)
         self._first_dir_owner = next(owners, 0)
+        self._isolated_neighbours = _isolated_neighbours(reports)
 
     def add_restore(self, order: wire.WorkerOrder) -> None:
         """Until the barrier opens, each worker's order names the checkpoint to restore."""
@@ -90,6 +92,7 @@ class StartBarrier:
         order.start.CopyFrom(self._rendezvous)
         order.start.omits_restored_files = worker > self._first_dir_owner
         order.start.attempt = self.attempt
+        order.start.has_isolated_neighbour = worker in self._isolated_neighbours
         order.start.gpus.extend(self._opening_order.workers[worker].gpus)
 
     def check(self, now_s: float, master_address: str) -> Outcome | None:
@@ -121,6 +124,15 @@ class StartBarrier:
 def _has_downloads(runtime: Runtime) -> bool:
     sources = (runtime.venv, runtime.conda, runtime.requirements, runtime.image)
     return any((*sources, runtime.files, runtime.archives))
+
+
+def _isolated_neighbours(reports: Sequence[wire.WorkerReport]) -> set[int]:
+    """The workers that share a host but see different GPUs there, as under YARN's plugin."""
+    views: dict[str, set[frozenset[str]]] = defaultdict(set)
+    for report in reports:
+        if real := frozenset(each.gpu.uuid for each in report.gpus if not each.gpu.simulated):
+            views[report.address].add(real)
+    return {index for index, report in enumerate(reports) if len(views[report.address]) > 1}
 
 
 def _ambiguous_addresses(reports: Sequence[wire.WorkerReport]) -> list[str]:

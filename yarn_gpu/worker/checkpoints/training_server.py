@@ -24,6 +24,7 @@ from yarn_gpu.worker.checkpoints.save_parts import SaveParts
 from yarn_gpu.worker.metrics.recorder import plain_name
 from yarn_gpu.worker.processes.stack_signal import stalled_stack
 from yarn_gpu.worker.ranks.monitor import Monitor
+from yarn_gpu.worker.ranks.stalled_stacks import log_stacks
 from yarn_gpu.worker.setup.preparation import WorkerContext
 
 _MAX_LINE_BYTES = 1 << 20
@@ -122,17 +123,13 @@ class TrainingServer:
             report.pulses.add(rank=rank.number, step=step, events=rank.events, done=done)
         report.in_long_phase = any(r.paused_until_s > now_s and not r.closed for r in self._ranks)
 
-    async def report_stacks(self) -> None:
+    async def take_stacks(self) -> list[wire.RankStack]:
         alive = [rank for rank in self._training_ranks().values() if not rank.closed]
         mask = self._log.mask
         asked = (in_thread(stalled_stack, r.number, r.pid, r.stack_file, mask) for r in alive)
         taken = await asyncio.gather(*asked)
-        for stack, lines in taken:
-            title = "was here when the job stalled:" if lines else "gave no stack."
-            for line in (f"yarn-gpu: Rank {stack.rank} {title}", *lines):
-                self._log.add(stack.rank, "stderr", line)
-        self._report.stacks.extend(stack for stack, _ in taken)
-        self._changed()
+        log_stacks(self._log, taken)
+        return [stack for stack, _ in taken]
 
     def _training_ranks(self) -> dict[int, _Rank]:
         """The processes that train, by their order of attaching.

@@ -1,8 +1,6 @@
 """Collects the stacks of a running job's ranks, for `yarn-gpu stacks`."""
 
 import asyncio
-import contextlib
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,9 +10,8 @@ from yarn_gpu.v1.debug_pb2 import Stack
 from yarn_gpu.v1.gang_pb2 import WorkerStacks
 from yarn_gpu.worker.processes import procfs
 from yarn_gpu.worker.processes.shims import Shims
-from yarn_gpu.worker.processes.stack_signal import TIMEOUT_S, take_stack
+from yarn_gpu.worker.processes.stack_signal import TIMEOUT_S, pythons_below, take_stack
 
-_MAX_PROCESSES = 32
 _MAX_ANSWER_BYTES = 1 << 20
 
 
@@ -43,16 +40,16 @@ def _of_rank(
         return [Stack(missing="It has exited, or has yet to start.")]
     if not procfs.all_pids():
         return [Stack(missing="Stacks can be taken only on Linux.")]
-    below = list(tree.below(shim))
-    file = file.resolve()
-    pythons = [pid for pid in below if _writes_to(pid, file)][:_MAX_PROCESSES]
+    pythons = pythons_below(tree, shim, file)
     if not pythons:
-        names = ", ".join(sorted(set(map(procfs.name_of, below)) - {""})[:5]) or "nothing"
+        names = (
+            ", ".join(sorted(set(map(procfs.name_of, tree.below(shim))) - {""})[:5]) or "nothing"
+        )
         missing = f"It runs {names}: no Python 3, or one that ignores PYTHONPATH."
         return [Stack(missing=mask(missing))]
     children = {child for pid in pythons for child in tree.below(pid)}
     stacks, until_s = [], time.monotonic() + TIMEOUT_S
-    for pid in sorted(pythons, key=children.__contains__):
+    for pid in pythons:
         stack = Stack(child=pid in children, frames=take_stack(pid, file, until_s, mask))
         if not stack.frames:
             stack.missing = (
@@ -60,12 +57,3 @@ def _of_rank(
             )
         stacks.append(stack)
     return stacks
-
-
-def _writes_to(pid: int, file: Path) -> bool:
-    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
-        for entry in entries:
-            with contextlib.suppress(OSError):
-                if os.readlink(entry) == str(file):
-                    return True
-    return False

@@ -9,7 +9,8 @@ from pathlib import Path
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.spec.command.programs import programs_of
 
-# The command's own flags come later, and so win. DeepSpeed's default launcher would need ssh.
+# The command's own flags come later, and so win. DeepSpeed's default launcher would need ssh,
+# and the `gpu_ids` of a config file are those of another machine.
 _WRAPPER = """\
 #!/bin/sh
 if [ "$1" = launch ]; then
@@ -18,7 +19,7 @@ if [ "$1" = launch ]; then
   set -- launch --num_machines "$PET_NNODES" --machine_rank "$PET_NODE_RANK" \\
     --num_processes "$((PET_NNODES * PET_NPROC_PER_NODE))" --same_network \\
     --main_process_ip "$PET_MASTER_ADDR" --main_process_port "$PET_MASTER_PORT" \\
-    --deepspeed_multinode_launcher standard "$@"
+    --deepspeed_multinode_launcher standard --gpu_ids all "$@"
 fi
 exec {program} "$@"
 """

@@ -5,6 +5,7 @@ import codecs
 import functools
 import time
 from collections import deque
+from collections.abc import Callable
 
 from yarn_gpu.worker.logs.bars import BarOrder
 from yarn_gpu.worker.logs.log import Log
@@ -34,6 +35,8 @@ class ProcessOutput:
     def __init__(self, log: Log, rank: int | None) -> None:
         self._log = log
         self.rank = rank
+        # It gets all the text as it comes, even what a flood keeps out of the log.
+        self.on_text: Callable[[str], None] = lambda _text: None
         self._limiter = RateLimiter(log, rank)
         self._recent: deque[str] = deque(maxlen=_RECENT_LINES)
         decoder = codecs.getincrementaldecoder("utf-8")
@@ -54,6 +57,7 @@ class ProcessOutput:
         began_s = time.thread_time()
         # The text is masked before it is cut up, so that no cut falls inside a secret.
         text = self._log.mask(self._unfinished[stream] + self._decoders[stream].decode(data))
+        self.on_text(text)
         self._match(stream, text)
         *lines, rest = text.split("\n")
         # A last "\r" may be half of a line end.

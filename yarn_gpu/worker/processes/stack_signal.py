@@ -17,7 +17,7 @@ from pathlib import Path
 from yarn_gpu.training._hosts import STACK_SIGNAL
 from yarn_gpu.v1.debug_pb2 import Frame
 from yarn_gpu.v1.worker_pb2 import RankStack
-from yarn_gpu.worker.processes.procfs import send
+from yarn_gpu.worker.processes.procfs import ProcessTree, send
 
 # The first timeout is for all the processes of a rank, and the second for each one.
 TIMEOUT_S = 4.5
@@ -25,13 +25,33 @@ _EACH_S = 2.0
 _POLL_S = 0.02
 _MAX_BYTES = 128 << 10
 _FRAMES_KEPT = 20
+_MAX_PROCESSES = 32
 _FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)$', re.MULTILINE)
-# The calls of torch, mpi4py and our own library in which one rank waits for the others.
+# The calls of torch, mpi4py and our own library in which one rank waits for the others. NCCL's
+# calls return at once, so under it a rank waits where it next needs a result from its GPU.
 _COLLECTIVE = re.compile(
     r"all_?reduce|all_?gather|all_?to_?all|barrier|broadcast|bcast|reduce_scatter|\.(i?recv|gather"
-    r"|scatter|reduce|waitall)\(|_engine_run_backward|distributed_c10d|yarn_gpu/training/",
+    r"|scatter|reduce|waitall)\(|_engine_run_backward|distributed_c10d|yarn_gpu/training/"
+    r"|synchronize\(|\.(item|tolist|cpu)\(\)",
     re.IGNORECASE,
 )
+
+
+def pythons_below(tree: ProcessTree, shim: int, file: Path) -> list[int]:
+    """The processes of a rank that answer the signal in `file`, parents first."""
+    file = file.resolve()
+    pythons = [pid for pid in tree.below(shim) if _writes_to(pid, file)][:_MAX_PROCESSES]
+    children = {child for pid in pythons for child in tree.below(pid)}
+    return sorted(pythons, key=children.__contains__)
+
+
+def _writes_to(pid: int, file: Path) -> bool:
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if os.readlink(entry) == str(file):
+                    return True
+    return False
 
 
 def take_stack(pid: int, file: Path, until_s: float, mask: Callable[[str], str]) -> list[Frame]:
@@ -40,10 +60,10 @@ def take_stack(pid: int, file: Path, until_s: float, mask: Callable[[str], str])
 
 
 def stalled_stack(
-    rank: int, pid: int, file: Path, mask: Callable[[str], str]
+    rank: int, pid: int, file: Path, mask: Callable[[str], str], until_s: float | None = None
 ) -> tuple[RankStack, list[str]]:
     """A stalled rank's stack, as a message for the master and as lines for the log."""
-    frames = take_stack(pid, file, time.monotonic() + TIMEOUT_S, mask)
+    frames = take_stack(pid, file, until_s or time.monotonic() + TIMEOUT_S, mask)
     lines = [f"{frame.file}:{frame.line} in {frame.function}" for frame in frames]
     if frames and frames[-1].source:
         lines[-1] += f": {frames[-1].source}"

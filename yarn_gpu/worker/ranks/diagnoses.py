@@ -74,13 +74,19 @@ _SYMPTOMS = [
         "another with resources.gpu_model.",
     ),
     (
+        r"Cuda failure (?:101 )?'invalid device ordinal'",
+        "NCCL could not reach the GPU of another rank on its node. Use one worker for each node, "
+        "or set NCCL_P2P_DISABLE=1 in env.",
+    ),
+    (
         r"invalid device ordinal|No CUDA GPUs are available|no CUDA-capable device is detected",
         "It asked for a GPU that it does not have. Check resources.gpus, and choose the device by "
         "LOCAL_RANK.",
     ),
     (
-        r"uncorrectable (?:ECC|NVLink) error",
-        "A GPU has a hardware fault. Run the job again, and tell the operator of this node.",
+        r"invalid literal for int\(\) with base 10: '(?:GPU|MIG)-",
+        "It expects numbers in CUDA_VISIBLE_DEVICES, which has UUIDs. Start its Python with "
+        "CUDA_VISIBLE_DEVICES=0,1 or the like, which counts the worker's own GPUs.",
     ),
     (
         r"Too many open files",
@@ -115,14 +121,14 @@ _MODULE_SUFFIX = re.compile(r"\.py$|(?:\.[\w-]+)?\.so$")
 
 def diagnose(code: int | None, lines: Sequence[str]) -> str:
     """Advice based on a rank's exit code and recent output, or "" if they show nothing known."""
-    advice = (_advice_for(code, line) for line in _closing_lines(lines))
+    advice = (_advice_for(code, line) for line in closing_lines(lines))
     return next(filter(None, advice), "")
 
 
 def left_out_advice(lines: Sequence[str], left_out: Mapping[str, str], workdir: Path) -> str:
     """Advice for a rank that missed a file which the snapshot left out, or ""."""
     absent = [name for name in left_out if not os.path.lexists(workdir / name)]
-    for line in _closing_lines(lines):
+    for line in closing_lines(lines):
         if _MISSING.search(line) and (name := _missed_in(line[:2000], absent, workdir)):
             fix = "If the job needs it, list it under `include`, and submit again."
             if "environment" in left_out[name].partition("/")[0]:
@@ -154,7 +160,7 @@ def _missed_in(line: str, names: Sequence[str], workdir: Path) -> str | None:
     return next((name for name in names for path in paths if name.endswith(f"/{path}")), None)
 
 
-def _closing_lines(lines: Sequence[str]) -> Iterator[str]:
+def closing_lines(lines: Sequence[str]) -> Iterator[str]:
     """The lines that may tell why a rank died, the last first."""
     reach = _NEAR_THE_END
     for distance, line in enumerate(reversed(lines)):

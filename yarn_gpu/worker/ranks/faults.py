@@ -75,6 +75,19 @@ def memory_fault(
     return Fault(reason=job.END_REASON_OUT_OF_MEMORY, message=message, failure=failure)
 
 
+def node_fault(rank: int, node: str, code: int | None, lines: list[str], cause: str) -> Fault:
+    message = f"Rank {rank} on {node} {_how(code)} because of its node: {cause}. Tell its operator."
+    failure = rank_fault(rank, node, code, lines).failure
+    return Fault(reason=job.END_REASON_NODE_LOST, message=message, failure=failure)
+
+
+def timeout_fault(rank: int, node: str, code: int | None, lines: list[str]) -> Fault:
+    """The rank is the victim of a stall, whose cause the master looks for."""
+    message = f"Rank {rank} on {node} waited for other ranks until its collective timed out."
+    failure = rank_fault(rank, node, code, lines).failure
+    return Fault(reason=job.END_REASON_STALLED, message=message, failure=failure)
+
+
 def launcher_fault(name: str, node: str, code: int | None, lines: list[str]) -> Fault:
     """A launcher's fault is always secondary, since it also fails when a rank does."""
     said = " ".join(line.strip() for line in lines[-_LAST_LINES:] if line.strip(" -="))[-1000:]

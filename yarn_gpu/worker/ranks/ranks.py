@@ -1,10 +1,12 @@
 """A worker's ranks, and under MPI the daemons that start them."""
 
+import asyncio
 import functools
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 
 from yarn_gpu.v1 import worker_pb2 as wire
+from yarn_gpu.v1.job_pb2 import END_REASON_NODE_LOST, END_REASON_STALLED
 from yarn_gpu.worker.launchers.mpi import Mpi
 from yarn_gpu.worker.launchers.own_ranks import variables_to_leave_out
 from yarn_gpu.worker.launchers.variables import launcher_env
@@ -13,10 +15,19 @@ from yarn_gpu.worker.processes import shim
 from yarn_gpu.worker.processes.procfs import oom_kills
 from yarn_gpu.worker.processes.shims import Program, Shims
 from yarn_gpu.worker.ranks.diagnoses import left_out_advice
-from yarn_gpu.worker.ranks.faults import abort_fault, launcher_fault, memory_fault, rank_fault
+from yarn_gpu.worker.ranks.faults import (
+    abort_fault,
+    launcher_fault,
+    memory_fault,
+    node_fault,
+    rank_fault,
+    timeout_fault,
+)
 from yarn_gpu.worker.ranks.monitor import Monitor
+from yarn_gpu.worker.ranks.node_faults import broken_gpu_among, died_of_cuda, node_fault_in
+from yarn_gpu.worker.ranks.timeouts import CollectiveTimeouts
 from yarn_gpu.worker.setup.preparation import WorkerContext
-from yarn_gpu.worker.setup.variables import rank_env
+from yarn_gpu.worker.setup.variables import own_devices_env, rank_env
 
 # One fault can cause a secondary failure in each of many ranks.
 _MAX_FAULTS = 16
@@ -28,6 +39,7 @@ class Ranks:
     def __init__(
         self, context: WorkerContext, shims: Shims, monitor: Monitor, changed: Callable[[], None]
     ) -> None:
+        self.timeouts = CollectiveTimeouts(context.system.monotonic_s)
         self._context = context
         self._shims = shims
         self._new_output = monitor.new_output
@@ -38,6 +50,7 @@ class Ranks:
         self._outputs: dict[int, ProcessOutput] = {}
         self._addresses: list[str] = []
         self._daemon_started = False
+        self._gpu_checks: list[asyncio.Task[None]] = []
         self._oom_kills = oom_kills()
 
     def start(self, start: wire.Start, shared_env: Mapping[str, str]) -> None:
@@ -75,6 +88,7 @@ class Ranks:
             **launcher_env(context.spec.launcher, own_env, start),
             **context.env,
             **own_env,
+            **own_devices_env(start, self._report.gpus),
             **dict.fromkeys(variables_to_leave_out(context.spec, context.workdir)),
             "PWD": str(context.workdir),
         }
@@ -83,10 +97,11 @@ class Ranks:
         python_path = (*map(str, context.python_path), env.get("PYTHONPATH"))
         env["PYTHONPATH"] = ":".join(filter(None, python_path))
         output = self._outputs[rank] = self._new_output(rank)
+        output.on_text = functools.partial(self.timeouts.hear, rank)
 
         def ended(code: int | None) -> None:
             if code != 0 and not self._report.stopped:
-                self._add_fault(self._rank_fault(rank, code, output.recent_lines))
+                self._rank_failed(rank, code, output.recent_lines, start)
                 return
             self._unfinished -= 1
             if self._unfinished == 0:
@@ -95,11 +110,30 @@ class Ranks:
         argv = context.spec.argv(shutil.which("bash") or "/bin/sh")
         return Program(argv, env, context.workdir, output, ended)
 
+    def _rank_failed(
+        self, rank: int, code: int | None, lines: list[str], start: wire.Start
+    ) -> None:
+        fault = self._rank_fault(rank, code, lines)
+        real_gpus = [gpu.uuid for gpu in start.gpus if not gpu.simulated]
+
+        async def check_gpus() -> None:
+            cause = await broken_gpu_among(real_gpus)
+            self._add_fault(node_fault(rank, self._node, code, lines, cause) if cause else fault)
+
+        if start.gpus and (cause := node_fault_in(lines)):
+            self._add_fault(node_fault(rank, self._node, code, lines, cause))
+        elif real_gpus and died_of_cuda(lines):
+            self._gpu_checks.append(asyncio.create_task(check_gpus()))
+        else:
+            self._add_fault(fault)
+
     def _rank_fault(self, rank: int, code: int | None, lines: list[str]) -> wire.Fault:
         fault = None
         if oom_kills() > self._oom_kills:
             memory_mib = self._context.task.worker_resources.memory_mib
             fault = memory_fault(rank, self._node, code, lines, memory_mib)
+        if not fault and rank in self.timeouts.victims:
+            fault = timeout_fault(rank, self._node, code, lines)
         advice = left_out_advice(lines, self._context.left_out, self._context.workdir)
         return fault or rank_fault(rank, self._node, code, lines, advice)
 
@@ -120,8 +154,9 @@ class Ranks:
 
     def _add_fault(self, fault: wire.Fault) -> None:
         faults = self._report.faults
-        for rank, output in self._outputs.items():
-            fault = abort_fault(rank, self._node, output.recent_lines) or fault
+        if fault.reason not in (END_REASON_NODE_LOST, END_REASON_STALLED):
+            for rank, output in self._outputs.items():
+                fault = abort_fault(rank, self._node, output.recent_lines) or fault
         if len(faults) < _MAX_FAULTS or (not fault.echo and all(known.echo for known in faults)):
             faults.append(fault)
             self._changed()

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+from collections.abc import Iterable
 
 from yarn_gpu.training._adapter import WARNING_FILE
 from yarn_gpu.training._calls import FOLDER_VARIABLE, STEP_VARIABLE
@@ -16,10 +17,10 @@ _PROGRAMS = (
     "python3",
     *(f"python3.{minor}" for minor in range(8, 16)),
     "torchrun",
-    "accelerate",
-    "deepspeed",
     "uv",
 )
+# These write numbers into CUDA_VISIBLE_DEVICES or read them there, so they always need the hook.
+_GPU_LAUNCHERS = ("accelerate", "deepspeed", "vllm")
 # Python finds the import hook on PYTHONPATH, which many commands replace. The wrapper takes itself
 # off PATH, so that a shim such as pyenv's, which searches PATH again, cannot come back to it.
 _WRAPPER = """\
@@ -57,7 +58,10 @@ class Adapters:
             env[STEP_VARIABLE] = str(restored.step)
             env[ORIGIN_VARIABLE] = "this job" if restored.attempt else "another job"
         if policy and policy.attaches_adapter:
-            env |= {"YARN_GPU_ADAPTER": "auto", "PATH": self._wrap_programs()}
+            env["YARN_GPU_ADAPTER"] = "auto"
+            env |= self._wrap_programs({*_PROGRAMS, *_GPU_LAUNCHERS})
+        elif self._context.task.worker_resources.gpus:
+            env |= self._wrap_programs(_GPU_LAUNCHERS)
         return env
 
     def new_warnings(self) -> list[str]:
@@ -68,17 +72,17 @@ class Adapters:
         with file.open(encoding="utf-8", errors="replace") as text:
             return [text.read(_MAX_WARNING_CHARS)]
 
-    def _wrap_programs(self) -> str:
-        """Returns the new PATH. Only programs that the job has get a wrapper."""
+    def _wrap_programs(self, programs: Iterable[str]) -> dict[str, str]:
+        """Returns the new PATH, if there is one. Only programs that the job has get a wrapper."""
         context, folder = self._context, self._folder / "bin"
         path = context.env.get("PATH", os.defpath)
         searched = ":".join(str(context.workdir / entry) for entry in path.split(":"))
         folder.mkdir()
         python_path = shlex.quote(":".join(map(str, context.python_path)))
         quoted = {"python_path": python_path, "folder": shlex.quote(str(folder))}
-        for program in _PROGRAMS:
+        for program in programs:
             if shutil.which(program, path=searched):
                 wrapper = folder / program
                 wrapper.write_bytes(os.fsencode(_WRAPPER.format(program=program, **quoted)))
                 wrapper.chmod(0o700)
-        return f"{folder}:{path}"
+        return {"PATH": f"{folder}:{path}"} if any(folder.iterdir()) else {}

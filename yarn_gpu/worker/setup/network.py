@@ -48,10 +48,21 @@ def network_env(own: str, peers: Sequence[str], ambiguous: Sequence[str]) -> dic
         env["OMPI_MCA_btl_tcp_if_exclude"] = excluded
         if not os.path.exists("/sys/class/infiniband"):
             env["UCX_NET_DEVICES"] = working
-        # NCCL knows to keep off Docker's own.
-        if not all(name.startswith("docker") for name in avoided):
-            env["NCCL_SOCKET_IFNAME"] = f"^docker,{excluded}"
+        env |= nccl_interfaces(list(names.values()), avoided, working)
     return env
+
+
+def nccl_interfaces(names: Sequence[str], avoided: Sequence[str], working: str) -> dict[str, str]:
+    """NCCL's own choice of interfaces without the avoided ones, if it would take any of those."""
+    chosen = [name for name in names if name.startswith("ib")]
+    chosen = chosen or [name for name in names if not name.startswith(("docker", "virbr"))]
+    kept = sorted((name for name in chosen if name not in avoided), key=working.__ne__)
+    # Without "=", NCCL takes each name for a prefix.
+    return (
+        {}
+        if len(kept) == len(chosen)
+        else {"NCCL_SOCKET_IFNAME": "=" + ",".join(kept or [working])}
+    )
 
 
 def with_defaults(defaults: dict[str, str], env: dict[str, str]) -> dict[str, str]:

@@ -4,6 +4,7 @@ import functools
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from yarn_gpu.base.files import write_private
@@ -12,7 +13,7 @@ from yarn_gpu.protocol.rpc.endpoint import is_loopback
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.storage.hdfs import tokens
 from yarn_gpu.training._placement import GANG_VARIABLE
-from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.v1.gang_pb2 import Task, VisibleGpu
 from yarn_gpu.v1.worker_pb2 import Start
 
 # What YARN sets HOME to unless told otherwise. No job can write there.
@@ -37,6 +38,8 @@ def job_env(task: Task, spec: JobSpec, address: str) -> dict[str, str]:
         # Otherwise Python holds back its output, and each rank starts a thread for every core.
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": threads,
+        # CUDA then numbers the GPUs as NVML does, and not by their speed.
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         **(_loopback_only() if is_loopback(address) else {}),
     }
     given = {
@@ -86,6 +89,22 @@ def rank_env(task: Task, start: Start, worker: int, local_rank: int) -> dict[str
         GANG_VARIABLE: f"{rank},{workers},{per_worker}",
     }
     return {name: str(value) for name, value in variables.items()}
+
+
+def own_devices_env(start: Start, visible: Sequence[VisibleGpu]) -> dict[str, str]:
+    """What rank_path/_yarn_gpu_devices.py needs to know of the worker's GPUs."""
+    indexes = {each.gpu.uuid: each.index for each in visible}
+    pairs = (f"{indexes.get(gpu.uuid, 0)}={gpu.uuid}" for gpu in start.gpus)
+    return {"YARN_GPU_OWN_DEVICES": ",".join(pairs)}
+
+
+def nccl_defaults(task: Task, start: Start, worker: int) -> dict[str, str]:
+    """NCCL reaches straight into the GPUs of ranks on its host, which YARN's plugin forbids.
+
+    With a host id of its own, a worker still uses NVLink inside, and the network to the others.
+    """
+    host_id = f"{task.job_id}-worker-{worker}"
+    return {"NCCL_HOSTID": host_id} if start.has_isolated_neighbour else {}
 
 
 def hadoop_env(env: dict[str, str]) -> dict[str, str]:

@@ -18,6 +18,9 @@ if os.environ.get("YARN_GPU_STACK_FILE"):
     except (ImportError, OSError, AttributeError, RuntimeError):
         pass
 
+if sys.version_info >= (3, 8) and "YARN_GPU_OWN_DEVICES" in os.environ:
+    __import__("_yarn_gpu_devices")
+
 # The worker adds this folder to the path only for a command that may start its own ranks.
 _launch_path = os.path.join(os.path.dirname(_here), "launch_path")
 if sys.version_info >= (3, 8) and _launch_path in sys.path:
