@@ -42,6 +42,11 @@ _SYMPTOMS = [
         "resources.memory.",
     ),
     (
+        r"Unable to load lib(?:hdfs|jvm)",
+        "pyarrow cannot reach HDFS, because the node lacks libhdfs. Add the packages hdfs-native "
+        "and fsspec to the job's runtime, and it will use those.",
+    ),
+    (
         r"No module named '?([\w.]{1,100})",
         "Its Python has no module {}. Add it to the job's runtime, or if it is your own code, "
         "check that it is in the workdir.",

@@ -33,6 +33,9 @@ if sys.version_info[0] > 2 and {"PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK"}
 if sys.version_info >= (3, 8) and os.environ.get("YARN_GPU_ADAPTER") == "auto":
     __import__("_yarn_gpu_adapter_hook")
 
+if sys.version_info >= (3, 8):  # noqa: UP036
+    __import__("_yarn_gpu_hdfs_hook")
+
 # The sitecustomize that this file hides runs next, as if this folder had never been on the path.
 # One that is earlier on the path has run already, and may be what started this file.
 _ours = [index for index, entry in enumerate(sys.path) if os.path.abspath(entry) == _here]
