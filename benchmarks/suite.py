@@ -24,6 +24,7 @@ BENCHMARKS = {
     "dashboard": (True, []),
     "checkpoints": (True, []),
     "kept_files": (True, []),
+    "cached_data": (True, []),
     "hdfs_clients": (True, []),
     "metrics": (True, []),
     "port_forward": (True, []),

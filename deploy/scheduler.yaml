@@ -43,6 +43,8 @@ job_root: hdfs:///yarn-gpu
 # The most that one worker stores of its job's working folder.
 #max_kept_size: 100GiB
 #max_kept_files: 1000000
+# The most of `runtime.files` that a node keeps for one user on each of its disks.
+#data_cache_size: 100GiB
 # Only for trying things on a sandbox's Hadoop.
 #simulated_gpus: false
 

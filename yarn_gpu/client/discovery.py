@@ -121,7 +121,7 @@ def personal_endpoint(say: Callable[[str], object] | None = None) -> Endpoint:
     if endpoint := personal.running(folder):
         return endpoint
     private_folder(home())
-    endpoint, started = personal.start(folder, passed_variables.for_scheduler())
+    endpoint, started = personal.start(folder, passed_variables.for_personal_scheduler())
     if started and say:
         say(
             "Started a personal scheduler in the background. It runs jobs on this machine only, "

@@ -45,7 +45,8 @@ class Shipment:
             self._source = Source(self._runtime, Path(spec.workdir), reporter)
 
     def check(self, client: Client, timeout_s: float = _CHECK_TIMEOUT_S) -> None:
-        request = wire.CheckRuntimeRequest(runtime=to_proto(self._runtime, spec_pb2.Runtime))
+        runtime = to_proto(self._runtime, spec_pb2.Runtime)
+        request = wire.CheckRuntimeRequest(runtime=runtime, waits=bool(self._spec.after))
         method = client.stub(RuntimeServiceStub).CheckRuntime
         nodes = client.unary(method, request, timeout_s=timeout_s)
         if nodes.environment_id and not self._runtime.environment_id:

@@ -40,6 +40,11 @@ def for_scheduler() -> dict[str, str]:
     }
 
 
+def for_personal_scheduler() -> dict[str, str]:
+    """Its jobs may name HDFS. A sandbox, in contrast, has a Hadoop of its own."""
+    return {**for_scheduler(), **_pick(("HADOOP_CONF_DIR",))}
+
+
 def for_sandbox() -> dict[str, str]:
     return {**for_scheduler(), **_pick(_FOR_DOWNLOADS)}
 

@@ -128,9 +128,10 @@ class Runtime(msgspec.Struct, frozen=True, kw_only=True):
     )
     image: Annotated[str | None, Key("A Docker image.")] = None
     files: Annotated[
-        dict[str, str], Key("From a name in the working folder to a URL, or a path on the nodes.")
+        dict[str, str],
+        Key("From a name in the working folder to a file, a folder, a glob or a job:// URL."),
     ] = {}
-    archives: Annotated[dict[str, str], Key("As `files`, but each is unpacked.")] = {}
+    archives: Annotated[dict[str, str], Key("From a name to an archive, which is unpacked.")] = {}
     # For `remote_source`, this is the version that the archive had at submit.
     environment_id: Annotated[
         str | None, Key("Filled in at submit: what the environment was uploaded as.")

@@ -7,6 +7,7 @@ import msgspec
 
 from yarn_gpu.base.units import parse_duration_s
 from yarn_gpu.base.yamlfile.fields import BadKeyError
+from yarn_gpu.spec import job_sources
 from yarn_gpu.spec.checks import check_count, check_fields, check_text
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def check_runtime(runtime: "Runtime") -> None:
 
 
 def _check_extras(runtime: "Runtime") -> None:
-    for key, check in (("files", _check_location), ("archives", _check_archive)):
+    for key, check in (("files", _check_source), ("archives", _check_archive)):
         extras: dict[str, str] = getattr(runtime, key)
         check_count(key, extras, "entries", MAX_EXTRAS)
         for name, location in extras.items():
@@ -113,18 +114,21 @@ def _check_extras(runtime: "Runtime") -> None:
         raise BadKeyError(f"archives.{both[0]}", "is also under 'files'; keep only one")
 
 
-def _check_location(key: str, location: str) -> None:
+def _check_source(key: str, location: str) -> None:
     check_text(key, location)
-    if (
-        not _LOCATION.match(location)
-        or location.endswith("/")
-        or {".", ".."} & set(location.split("/"))
-    ):
-        rule = "must be a file's hdfs:// URL, or its absolute path on the nodes, without .."
+    has_dots = {".", ".."} & set(location.split("/"))
+    if location.startswith("job:"):
+        if has_dots or not job_sources.parse(location):
+            raise BadKeyError(key, f"must be {job_sources.FORMS}, with or without a path after it")
+    elif has_dots or not _LOCATION.match(location) or _LOCATION.fullmatch(location):
+        rule = "must be an hdfs:// or job:// URL, or an absolute path on the nodes, without .."
         raise BadKeyError(key, f"{rule}; files of your own go in workdir")
 
 
 def _check_archive(key: str, location: str) -> None:
-    _check_location(key, location)
+    check_text(key, location)
+    if not _LOCATION.match(location) or {".", ".."} & set(location.split("/")):
+        rule = "must be a file's hdfs:// URL, or its absolute path on the nodes, without .."
+        raise BadKeyError(key, f"{rule}; files of your own go in workdir")
     if not location.lower().endswith(_ARCHIVE_SUFFIXES):
         raise BadKeyError(key, f"YARN unpacks only {', '.join(_ARCHIVE_SUFFIXES)}; use one of them")

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -65,7 +66,11 @@ class Output(NamedTuple):
 class OutputFiles:
     """Lists a job's outputs, by merging the listings of all its attempts and workers."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, last_attempt: int = 0) -> None:
+        """With `last_attempt`, the outputs are listed as they stood at that attempt's end."""
+        # Whether the last listing has all the files that were stored.
+        self.is_whole = True
+        self._last_attempt = last_attempt or math.inf
         self._store = store
         self._listings = Listings(store)
         self._budget = _MAX_LISTED
@@ -80,14 +85,14 @@ class OutputFiles:
         return self._listing(only)
 
     def _listing(self, only: int | None) -> tuple[list[Output], list[str]]:
-        self._budget, self._warnings = _MAX_LISTED, []
+        self._budget, self._warnings, self.is_whole = _MAX_LISTED, [], True
         # Attempt 0 has only what `submit --from` copied, which is no output of this job.
         names = [name for name in latest(self._listings.names()) if name.attempt]
         matches = filter(None, map(_MANIFEST_NAME.fullmatch, self._store.names(_MANIFESTS)))
         manifests = sorted(tuple(map(int, match.groups())) for match in matches)
         attempts = {each[0] for each in (*names, *manifests) if only in (None, each[0])}
         tree, removed = _Tree(), set[str]()
-        for attempt in sorted(attempts, reverse=True):
+        for attempt in sorted((a for a in attempts if a <= self._last_attempt), reverse=True):
             if self._budget <= 0:
                 break
             own, own_removed = self._attempt_tree(attempt, names, manifests)
@@ -96,6 +101,7 @@ class OutputFiles:
                     tree.add(output)
             removed |= own_removed
         if self._budget <= 0:
+            self.is_whole = False
             self._warnings.insert(0, "There are too many files to list. Ask for one attempt's.")
         warnings = [printable(text[:_MAX_WARNING_CHARACTERS]) for text in self._warnings]
         outputs = sorted(tree.files.values(), key=lambda output: printable(output.path))
@@ -137,7 +143,8 @@ class OutputFiles:
         try:
             header, entries = self._listings.read(name, self._budget)
         except DamagedError as error:
-            self._warnings.append(f"{who}: {error}, and was skipped.")
+            self.is_whole = False
+            self._warnings.insert(0, f"{who}: {error}, and was skipped.")
             header, entries = Header(), []
         self._budget -= 10
         self._warn(who, header.warnings, header.files_left)
@@ -176,6 +183,7 @@ class OutputFiles:
                 manifest = self._manifest(path)
                 entries = [from_message(file) for file in manifest.files]
             except DamagedError:
+                self.is_whole = False
                 warnings.append(f"{path} cannot be read, and was skipped.")
                 continue
             warnings += manifest.warnings[:_MAX_WARNINGS]

@@ -9,7 +9,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from yarn_gpu.base.files import sync_folder
 from yarn_gpu.base.units import format_size
@@ -43,6 +43,18 @@ class CorruptFileError(OSError):
 
 class TooLargeError(OSError):
     """The file is too large to be one that yarn-gpu wrote."""
+
+
+class Child(NamedTuple):
+    """One file or folder, as the listing of the folder above it shows it."""
+
+    name: str
+    is_folder: bool
+    size_bytes: int
+    modified_ns: int
+    mode: int
+    # With the fields above, this changes when the file is replaced or closed to its readers.
+    version: str
 
 
 class Store(ABC):

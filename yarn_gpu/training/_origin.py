@@ -19,7 +19,6 @@ def nothing_to_train(step: int, total: int | None) -> str:
         cause = f"is of a training that ended at step {step}"
     return (
         f"The checkpoint that --from named {cause}, so this job would train nothing. To train on, "
-        "raise its steps or epochs. To take only the weights, download them with "
-        "`yarn-gpu checkpoints JOB --download FOLDER`, load them in the script, and submit "
-        "without --from."
+        "raise its steps or epochs. To take only the weights, name job://JOB/checkpoints/last "
+        "under runtime.files, load them in the script, and submit without --from."
     )

@@ -72,6 +72,27 @@ class Task(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class BoundSourcesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___BoundSource: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___BoundSource | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     JOB_ID_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     FOLDER_FIELD_NUMBER: _builtins.int
@@ -97,6 +118,8 @@ class Task(_message.Message):
     SUBMITTED_DIGEST_FIELD_NUMBER: _builtins.int
     SUBMITTED_SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
     WEBHOOK_URL_FIELD_NUMBER: _builtins.int
+    BOUND_SOURCES_FIELD_NUMBER: _builtins.int
+    DATA_CACHE_BYTES_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
     """The URL of the job folder."""
@@ -130,6 +153,8 @@ class Task(_message.Message):
     submitted_snapshot_id: _builtins.str
     webhook_url: _builtins.str
     """The URL that the spec's `notify.webhook` stands for. It never leaves the journal."""
+    data_cache_bytes: _builtins.int
+    """The most that the owner's cache of `runtime.files` keeps on one disk of a node."""
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec: ...
     @_builtins.property
@@ -147,6 +172,10 @@ class Task(_message.Message):
     @_builtins.property
     def choice(self) -> Global___CheckpointChoice:
         """Absent: the job goes on from its newest checkpoint."""
+
+    @_builtins.property
+    def bound_sources(self) -> _containers.MessageMap[_builtins.str, Global___BoundSource]:
+        """The `job://` sources of `runtime.files`, by name, as they stand when the allocation starts."""
 
     def __init__(
         self,
@@ -176,14 +205,49 @@ class Task(_message.Message):
         submitted_digest: _builtins.bytes = ...,
         submitted_snapshot_id: _builtins.str = ...,
         webhook_url: _builtins.str = ...,
+        bound_sources: _abc.Mapping[_builtins.str, Global___BoundSource] | None = ...,
+        data_cache_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "choice", b"choice", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "submitted_digest", b"submitted_digest", "submitted_snapshot_id", b"submitted_snapshot_id", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "webhook_url", b"webhook_url", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "bound_sources", b"bound_sources", "choice", b"choice", "data_cache_bytes", b"data_cache_bytes", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "submitted_digest", b"submitted_digest", "submitted_snapshot_id", b"submitted_snapshot_id", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "webhook_url", b"webhook_url", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+@_typing.final
+class BoundSource(_message.Message):
+    """Where the files of another job are."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    FOLDER_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    LAST_ATTEMPT_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    folder: _builtins.str
+    """The URL of its job folder."""
+    checkpoint: _builtins.str
+    """The checkpoint's own name, never `last` or `best`. Empty for the outputs."""
+    last_attempt: _builtins.int
+    """The outputs of later attempts are left out. 0 leaves out none."""
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        folder: _builtins.str = ...,
+        checkpoint: _builtins.str = ...,
+        last_attempt: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "folder", b"folder", "job_id", b"job_id", "last_attempt", b"last_attempt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BoundSource: _TypeAlias = BoundSource  # noqa: Y015
 
 @_typing.final
 class CheckpointChoice(_message.Message):

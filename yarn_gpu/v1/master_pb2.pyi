@@ -198,6 +198,7 @@ class AllocationReport(_message.Message):
     GPU_USE_FIELD_NUMBER: _builtins.int
     STORAGE_WAIT_FIELD_NUMBER: _builtins.int
     RUN_FOR_S_FIELD_NUMBER: _builtins.int
+    FETCHING_FIELD_NUMBER: _builtins.int
     stopping: _job_pb2.EndReason.ValueType
     """Set once the master has begun a planned stop by its own clock."""
     attempt: _builtins.int
@@ -208,6 +209,8 @@ class AllocationReport(_message.Message):
     """The order's `run_for` that the master keeps to, or infinity. An older master sends none, and
     keeps to the first.
     """
+    fetching: _builtins.str
+    """A sentence on how far a worker has come with `runtime.files`."""
     @_builtins.property
     def granted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The workers whose containers have been granted."""
@@ -241,10 +244,11 @@ class AllocationReport(_message.Message):
         gpu_use: _abc.Iterable[_job_pb2.GpuUse] | None = ...,
         storage_wait: _builtins.str = ...,
         run_for_s: _builtins.float = ...,
+        fetching: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["earlier", b"earlier", "outcome", b"outcome", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "earlier", b"earlier", "gpu_use", b"gpu_use", "granted", b"granted", "outcome", b"outcome", "ready", b"ready", "run_for_s", b"run_for_s", "stopping", b"stopping", "storage_wait", b"storage_wait", "training", b"training"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "earlier", b"earlier", "fetching", b"fetching", "gpu_use", b"gpu_use", "granted", b"granted", "outcome", b"outcome", "ready", b"ready", "run_for_s", b"run_for_s", "stopping", b"stopping", "storage_wait", b"storage_wait", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from yarn_gpu.v1 import spec_pb2 as yarn__gpu_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19yarn_gpu/v1/runtime.proto\x12\x0byarn_gpu.v1\x1a\x16yarn_gpu/v1/spec.proto\"/\n\x15GetEnvironmentRequest\x12\x16\n\x0e\x65nvironment_id\x18\x01 \x01(\t\"B\n\x16GetEnvironmentResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x16\n\x0ereceived_bytes\x18\x02 \x01(\x04\"d\n\x18UploadEnvironmentRequest\x12\x16\n\x0e\x65nvironment_id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"-\n\x19UploadEnvironmentResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\"<\n\x13\x43heckRuntimeRequest\x12%\n\x07runtime\x18\x01 \x01(\x0b\x32\x14.yarn_gpu.v1.Runtime\"Z\n\x14\x43heckRuntimeResponse\x12\x13\n\x0bnode_python\x18\x01 \x01(\t\x12\x15\n\rnode_platform\x18\x02 \x01(\t\x12\x16\n\x0e\x65nvironment_id\x18x \x01(\t2\xa6\x02\n\x0eRuntimeService\x12Y\n\x0eGetEnvironment\x12\".yarn_gpu.v1.GetEnvironmentRequest\x1a#.yarn_gpu.v1.GetEnvironmentResponse\x12\x64\n\x11UploadEnvironment\x12%.yarn_gpu.v1.UploadEnvironmentRequest\x1a&.yarn_gpu.v1.UploadEnvironmentResponse(\x01\x12S\n\x0c\x43heckRuntime\x12 .yarn_gpu.v1.CheckRuntimeRequest\x1a!.yarn_gpu.v1.CheckRuntimeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19yarn_gpu/v1/runtime.proto\x12\x0byarn_gpu.v1\x1a\x16yarn_gpu/v1/spec.proto\"/\n\x15GetEnvironmentRequest\x12\x16\n\x0e\x65nvironment_id\x18\x01 \x01(\t\"B\n\x16GetEnvironmentResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x16\n\x0ereceived_bytes\x18\x02 \x01(\x04\"d\n\x18UploadEnvironmentRequest\x12\x16\n\x0e\x65nvironment_id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"-\n\x19UploadEnvironmentResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\"K\n\x13\x43heckRuntimeRequest\x12%\n\x07runtime\x18\x01 \x01(\x0b\x32\x14.yarn_gpu.v1.Runtime\x12\r\n\x05waits\x18\x02 \x01(\x08\"Z\n\x14\x43heckRuntimeResponse\x12\x13\n\x0bnode_python\x18\x01 \x01(\t\x12\x15\n\rnode_platform\x18\x02 \x01(\t\x12\x16\n\x0e\x65nvironment_id\x18x \x01(\t2\xa6\x02\n\x0eRuntimeService\x12Y\n\x0eGetEnvironment\x12\".yarn_gpu.v1.GetEnvironmentRequest\x1a#.yarn_gpu.v1.GetEnvironmentResponse\x12\x64\n\x11UploadEnvironment\x12%.yarn_gpu.v1.UploadEnvironmentRequest\x1a&.yarn_gpu.v1.UploadEnvironmentResponse(\x01\x12S\n\x0c\x43heckRuntime\x12 .yarn_gpu.v1.CheckRuntimeRequest\x1a!.yarn_gpu.v1.CheckRuntimeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,9 +41,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPLOADENVIRONMENTRESPONSE']._serialized_start=285
   _globals['_UPLOADENVIRONMENTRESPONSE']._serialized_end=330
   _globals['_CHECKRUNTIMEREQUEST']._serialized_start=332
-  _globals['_CHECKRUNTIMEREQUEST']._serialized_end=392
-  _globals['_CHECKRUNTIMERESPONSE']._serialized_start=394
-  _globals['_CHECKRUNTIMERESPONSE']._serialized_end=484
-  _globals['_RUNTIMESERVICE']._serialized_start=487
-  _globals['_RUNTIMESERVICE']._serialized_end=781
+  _globals['_CHECKRUNTIMEREQUEST']._serialized_end=407
+  _globals['_CHECKRUNTIMERESPONSE']._serialized_start=409
+  _globals['_CHECKRUNTIMERESPONSE']._serialized_end=499
+  _globals['_RUNTIMESERVICE']._serialized_start=502
+  _globals['_RUNTIMESERVICE']._serialized_end=796
 # @@protoc_insertion_point(module_scope)

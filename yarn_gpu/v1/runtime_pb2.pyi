@@ -115,6 +115,9 @@ class CheckRuntimeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUNTIME_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
+    waits: _builtins.bool
+    """The job has an `after`, so its files and archives on HDFS may have yet to be written."""
     @_builtins.property
     def runtime(self) -> _spec_pb2.Runtime:
         """It needs no environment_id, so this can be asked before an upload."""
@@ -123,10 +126,11 @@ class CheckRuntimeRequest(_message.Message):
         self,
         *,
         runtime: _spec_pb2.Runtime | None = ...,
+        waits: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["runtime", b"runtime"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["runtime", b"runtime", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

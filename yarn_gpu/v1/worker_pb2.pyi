@@ -262,6 +262,9 @@ class WorkerReport(_message.Message):
     KEEPS_CHECKPOINT_DIR_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
     TOOK_STACKS_FIELD_NUMBER: _builtins.int
+    FETCHING_FIELD_NUMBER: _builtins.int
+    FILES_VERSION_FIELD_NUMBER: _builtins.int
+    CHANGED_DATA_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
     phase: Global___WorkerPhase.ValueType
     address: _builtins.str
@@ -298,6 +301,12 @@ class WorkerReport(_message.Message):
     """
     took_stacks: _builtins.bool
     """It has answered `want_stacks`, with those in `library.stacks` or with none."""
+    fetching: _builtins.str
+    """How far it has come with `runtime.files`, in words that follow the worker's name."""
+    files_version: _builtins.str
+    """The same on all workers that have got the same `runtime.files`."""
+    changed_data: _builtins.str
+    """Set if a file that it shares with other jobs was overwritten. It follows the worker's name."""
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Free ports: one for the ranks to meet on, then under TensorFlow one for each rank."""
@@ -365,10 +374,13 @@ class WorkerReport(_message.Message):
         keeps_checkpoint_dir: _builtins.bool = ...,
         finished: _builtins.bool = ...,
         took_stacks: _builtins.bool = ...,
+        fetching: _builtins.str = ...,
+        files_version: _builtins.str = ...,
+        changed_data: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kept_files", b"kept_files", "library", b"library", "pause", b"pause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "files_error", b"files_error", "files_outage", b"files_outage", "finished", b"finished", "gpu_use", b"gpu_use", "gpus", b"gpus", "has_results", b"has_results", "host_addresses", b"host_addresses", "keeps_checkpoint_dir", b"keeps_checkpoint_dir", "kept_files", b"kept_files", "library", b"library", "log_error", b"log_error", "over_limit", b"over_limit", "pause", b"pause", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storage_wait", b"storage_wait", "storing_files", b"storing_files", "took_stacks", b"took_stacks", "transferred_bytes", b"transferred_bytes", "warnings", b"warnings", "worker", b"worker", "wrote_checkpoint_dir", b"wrote_checkpoint_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "changed_data", b"changed_data", "daemon_commands", b"daemon_commands", "damage", b"damage", "faults", b"faults", "fetching", b"fetching", "files_error", b"files_error", "files_outage", b"files_outage", "files_version", b"files_version", "finished", b"finished", "gpu_use", b"gpu_use", "gpus", b"gpus", "has_results", b"has_results", "host_addresses", b"host_addresses", "keeps_checkpoint_dir", b"keeps_checkpoint_dir", "kept_files", b"kept_files", "library", b"library", "log_error", b"log_error", "over_limit", b"over_limit", "pause", b"pause", "phase", b"phase", "ports", b"ports", "restored", b"restored", "round", b"round", "saves", b"saves", "stopped", b"stopped", "storage_wait", b"storage_wait", "storing_files", b"storing_files", "took_stacks", b"took_stacks", "transferred_bytes", b"transferred_bytes", "warnings", b"warnings", "worker", b"worker", "wrote_checkpoint_dir", b"wrote_checkpoint_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -157,6 +157,8 @@ class Attempt:
             self._monitor.finish(self._server.drain()),
             self._captures.ranks_ended(finished=finished, ends_with_save=ends_with_save),
         )
+        if self._context.data.has_copies:
+            self._report.changed_data = await in_thread(self._context.data.find_change)
         # The worker that stores a shared checkpoint folder may have missed our last writes.
         may_lose_files = self._report.wrote_checkpoint_dir and not self._report.keeps_checkpoint_dir
         self._report.finished = finished and not (self._shims.has_interrupted or may_lose_files)

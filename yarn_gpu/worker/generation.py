@@ -18,6 +18,7 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.worker.attempt import Attempt
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.host import WorkerHost
+from yarn_gpu.worker.setup.job_data import JobData
 from yarn_gpu.worker.setup.network import interfaces
 from yarn_gpu.worker.setup.preparation import WorkerContext
 from yarn_gpu.worker.setup.variables import container_env
@@ -51,6 +52,7 @@ class Generation:
         self._retries = Retries(host.open_store, host)
         # No work is at stake yet, so a full store sends the job back to the queue at once.
         self._retries.waits_for_room = False
+        self._data = JobData(self._retries, self._count_bytes)
         self._order = wire.WorkerOrder()
         self._ordered = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -98,6 +100,7 @@ class Generation:
         if self.attempt:
             self.attempt.refresh()
         self.report.transferred_bytes = self._transferred_bytes
+        self.report.fetching = self._data.progress
         self.report.storage_wait = printable(self._retries.cause)[:500]
 
     def enter(self, phase: wire.WorkerPhase.ValueType) -> None:
@@ -167,7 +170,8 @@ class Generation:
             gpus = await in_thread(host.visible_gpus, node, may_simulate=task.simulated_gpus)
             report.gpus.extend(gpus)
         shared = (task, report, self._changed, self._count_bytes, self._scratch, checkpoint_dir)
-        context = await in_thread(WorkerContext, *shared, self._retries, host)
+        context = await in_thread(WorkerContext, *shared, self._data, self._retries, host)
+        report.files_version = self._data.version
         report.keeps_checkpoint_dir = checkpoint_dir.is_owner
         report.host_addresses.extend(interfaces())
         count = 1 + task.ranks_per_worker if context.spec.launcher == "tensorflow" else 1

@@ -111,14 +111,15 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         self._reconciler.heard_from(name)
         try:
             await self._folders.write(job.id)
-            replaced = await replaced_environment(self._stores, task)
+            problem = await replaced_environment(self._stores, task)
+            problem = problem or await self._submissions.sources.bind(task)
         except (OSError, YarnGpuError) as error:
             self._engine.handle(ev.AllocationEnded(name, launch_failure(error)))
             await abort(context, YarnGpuError(str(error), reason="STORAGE"))
-        if replaced:
-            outcome = Outcome(EndReason.LAUNCH_FAILED, replaced)
+        if problem:
+            outcome = Outcome(EndReason.LAUNCH_FAILED, problem)
             self._engine.handle(ev.AllocationEnded(name, outcome))
-            await abort(context, YarnGpuError(replaced, reason="UNAUTHENTICATED"))
+            await abort(context, YarnGpuError(problem, reason="UNAUTHENTICATED"))
         return pb.ClaimAllocationResponse(
             task=task,
             start_timeout=wire.duration(allocation.deadline_s - self._engine.clock.now_s()),

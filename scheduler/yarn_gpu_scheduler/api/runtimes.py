@@ -7,14 +7,14 @@ from yarn_gpu.base.threads import in_thread
 from yarn_gpu.bundles.environment.layout import this_platform, this_python_version
 from yarn_gpu.bundles.environment.localized import resources_of
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.spec import Runtime
+from yarn_gpu.spec import Runtime, job_sources
 from yarn_gpu.spec.wire import from_proto
 from yarn_gpu.v1 import runtime_pb2 as api
 from yarn_gpu.v1.runtime_pb2_grpc import RuntimeServiceServicer
 from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.files.environments import Environments
-from yarn_gpu_scheduler.files.runtimes import check_backend, check_readable, remote_version
+from yarn_gpu_scheduler.files.runtimes import check_backend, check_source, remote_version
 from yarn_gpu_scheduler.files.stores import Stores
 
 
@@ -47,21 +47,25 @@ class RuntimesApi(RuntimeServiceServicer):
         self, request: api.CheckRuntimeRequest, context: Any
     ) -> api.CheckRuntimeResponse:
         runtime = from_proto(request.runtime, Runtime, "runtime")
-        environment_id = await in_thread(self._check, runtime, caller_of(context).name)
+        waits = request.waits or any(map(job_sources.parse, runtime.files.values()))
+        environment_id = await in_thread(self._check, runtime, caller_of(context).name, waits)
         return api.CheckRuntimeResponse(
             node_python=this_python_version() if self._config.backend == "yarn" else "",
             node_platform=this_platform(),
             environment_id=environment_id,
         )
 
-    def _check(self, runtime: Runtime, owner: str) -> str:
+    def _check(self, runtime: Runtime, owner: str, waits: bool) -> str:
         """Refuse a runtime that cannot be had. Return its id if the environment is on HDFS."""
         check_backend(self._config, runtime)
         environment_id = ""
         for resource in resources_of(runtime):
             try:
                 if "://" in resource.url:
-                    check_readable(self._stores, resource, owner)
+                    # An earlier job of a pipeline may write it. The environment's version is
+                    # fixed now, so that has to be there.
+                    may_come_later = waits and resource.name is not None
+                    check_source(self._stores, resource, owner, may_come_later=may_come_later)
                 if resource.url == runtime.remote_source:
                     environment_id = remote_version(self._stores, runtime, owner)
             except OSError as error:

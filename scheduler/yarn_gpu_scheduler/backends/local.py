@@ -15,6 +15,7 @@ import psutil
 from yarn_gpu.base.files import last_line, private_folder, write_private
 from yarn_gpu.gpu.device_lists import CUDA_VARIABLE, DEVICES_VARIABLE, visible_devices
 from yarn_gpu.gpu.discovery import SIMULATED_VARIABLE, indexed_gpus, simulated_gpu, uuids_by_index
+from yarn_gpu.protocol import data_cache
 from yarn_gpu.protocol.credentials import write_credentials
 from yarn_gpu_scheduler.backends.backend import Ending, Launch
 from yarn_gpu_scheduler.backends.described import described
@@ -44,6 +45,7 @@ class LocalBackend:
         self._env = {
             name: value for name, value in os.environ.items() if not name.startswith("NM_")
         }
+        self._env[data_cache.FOLDER_VARIABLE] = str(self._folder.absolute().with_name("data-cache"))
         if config.local:
             self._env[SIMULATED_VARIABLE] = str(config.local.gpus)
         elif CUDA_VARIABLE in os.environ:

@@ -272,6 +272,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     # The most that one worker stores of its working folder.
     max_kept_size_mib: SizeMib = 100 << 10
     max_kept_files: int = 1_000_000
+    # The most of `runtime.files` that a node keeps for one user on one disk.
+    data_cache_size_mib: SizeMib = 100 << 10
     queues: dict[str, Queue] = msgspec.field(default_factory=lambda: {"default": Queue()})
     nodes: dict[str, Node] = msgspec.field(default_factory=dict)
     simulated_gpus: bool = False

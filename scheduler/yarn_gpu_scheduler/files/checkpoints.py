@@ -5,28 +5,23 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.storage.checkpoints import files
+from yarn_gpu.storage.checkpoints.content import CheckpointContent, as_one_folder, read_content
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout, best_of
-from yarn_gpu.storage.checkpoints.listings import read_folders
 from yarn_gpu.storage.checkpoints.manifests import lineage, summary
 from yarn_gpu.storage.copying import copy_content
 from yarn_gpu.storage.downloads import Reader, reading_order
 from yarn_gpu.storage.entries import (
-    CHECKPOINT,
-    OUTPUT,
-    WORK,
     DamagedError,
     Entry,
     Kind,
     Origin,
     checked_path,
-    top_of,
 )
 from yarn_gpu.storage.listings import Header, ListingName, Listings, content_folder
 from yarn_gpu.storage.store import Opener, Store
@@ -38,19 +33,6 @@ from yarn_gpu_scheduler.files.stores import Stores
 # A download begins with one message that lists its files.
 _MAX_MANIFEST_BYTES = 15 << 20
 _NewReader = Callable[[], Reader]
-
-
-class CheckpointContent(NamedTuple):
-    """A checkpoint, and what `submit --from` and a download take of it."""
-
-    checkpoint: Checkpoint
-    # The files of all workers, each with where it is stored. For a job that saved nothing else,
-    # these are its kept folders.
-    entries: list[Entry]
-
-    @property
-    def has_only_folders(self) -> bool:
-        return not (self.checkpoint.files or self.checkpoint.HasField("step"))
 
 
 class Checkpoints:
@@ -101,12 +83,9 @@ class Checkpoints:
         return found
 
     def open(self, task: Task, name: str) -> CheckpointContent:
-        saved = CheckpointContent(found := self.find(task, name), [])
+        found = self.find(task, name)
         try:
-            saved.entries.extend(files.merged_entries_of(found))
-            if saved.has_only_folders and found.listings:
-                kept = read_folders(found, Listings(self._stores.folder_of(task).store)).entries
-                saved.entries[:] = (replace(entry, place=task.folder) for entry in kept)
+            saved = read_content(found, self._stores.folder_of(task))
             stored = {(e.place, e.stored_path) for e in saved.entries if e.kind == Kind.FILE}
             for place, path in stored:
                 self.check_place(f"{place}/{checked_path(path)}", task)
@@ -118,7 +97,7 @@ class Checkpoints:
         """Return the checkpoint's manifest as one folder, and the content of its files in order."""
         saved = self.open(task, name)
         manifest = summary(saved.checkpoint)
-        entries = sorted(_as_one_folder(saved), key=reading_order)
+        entries = sorted(as_one_folder(saved), key=reading_order)
         for entry in entries:
             place = "" if entry.place == manifest.place else entry.place
             files.add_entry(manifest, replace(entry, place=place))
@@ -204,33 +183,6 @@ def _copy_folders(reader: _NewReader, merged: list[Entry], store: Store, copy: C
         own = [entry for entry in entries if (entry.worker or 0) == worker]
         Listings(store).write(ListingName(0, worker, 1, 1), Header(), own)
         copy.listings.add(worker=worker, number=1)
-
-
-def _as_one_folder(saved: CheckpointContent) -> list[Entry]:
-    """Lay out the files for a download, with the working folder's at the top, as in outputs."""
-    entries = [entry for entry in saved.entries if entry.kind != Kind.REMOVED]
-    if not saved.has_only_folders:
-        prefixes = {CHECKPOINT: ""}
-    else:
-        in_work = {e.path.partition("/")[2] for e in entries if top_of(e.path) == WORK}
-        clash = any(top_of(e.path) != WORK and e.path.partition("/")[2] in in_work for e in entries)
-        free = next(name for name in files.versions("output") if name not in in_work)
-        prefixes = {WORK: "", OUTPUT: f"{free}/" if clash else ""}
-
-    def local(path: str) -> str:
-        top, _, rest = path.partition("/")
-        return prefixes[top] + rest
-
-    shown = []
-    for entry in entries:
-        if saved.has_only_folders and top_of(entry.path) not in prefixes:
-            continue
-        path = local(entry.path) if saved.has_only_folders else entry.path
-        target = entry.target
-        if entry.kind == Kind.LINK and top_of(entry.kept_target) in prefixes:
-            target = os.path.relpath(f"/{local(entry.kept_target)}", f"/{os.path.dirname(path)}")
-        shown.append(replace(entry, path=path, target=target))
-    return files.side_by_side(shown)
 
 
 def damaged(checkpoint: Checkpoint, error: DamagedError) -> YarnGpuError:

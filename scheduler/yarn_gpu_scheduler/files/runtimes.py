@@ -1,6 +1,7 @@
 """What the scheduler checks of a job's `runtime`."""
 
 import hashlib
+import itertools
 import shlex
 
 from yarn_gpu.base.threads import in_thread
@@ -10,10 +11,18 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import Runtime
 from yarn_gpu.spec.wire import from_proto
 from yarn_gpu.storage.hdfs.store import HdfsStore
+from yarn_gpu.storage.sources.listing import NoMatchError, find
+from yarn_gpu.storage.store import Child
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.stores import Stores
+
+_MAX_LISTINGS = 200
+
+
+class _LongSearchError(Exception):
+    """A glob has no match near its top. The rest of the search is left to the job's workers."""
 
 
 def check_runtime(config: Config, stores: Stores, environments: Environments, task: Task) -> None:
@@ -42,19 +51,49 @@ def check_runtime(config: Config, stores: Stores, environments: Environments, ta
     task.environment_url = environment.url
 
 
+def check_source(stores: Stores, resource: Resource, owner: str, *, may_come_later: bool) -> None:
+    """Refuse a file, a folder or a glob on HDFS that the owner cannot read. This blocks."""
+    listings = itertools.count()
+
+    def children(url: str) -> list[Child]:
+        if next(listings) == _MAX_LISTINGS:
+            raise _LongSearchError
+        store = stores.store_for(url, owner)
+        assert isinstance(store, HdfsStore)
+        return store.children()
+
+    try:
+        first = next(find(resource.url, children), None)
+    except _LongSearchError:
+        return
+    except (FileNotFoundError, NoMatchError) as error:
+        if may_come_later:
+            return
+        cause = error if isinstance(error, NoMatchError) else "there is no such file or folder"
+        raise _unreadable(resource, owner, cause) from None
+    except (BadInputError, PermissionError, NotADirectoryError) as error:
+        raise _unreadable(resource, owner, error) from None
+    if resource.is_archive or (first and not first.path):
+        check_readable(stores, resource._replace(url=resource.url.rstrip("/")), owner)
+
+
+def _unreadable(resource: Resource, owner: str, cause: object) -> BadInputError:
+    return BadInputError(
+        f"{resource.key}: cannot read {resource.url} as {owner}: {cause}. Check the URL and "
+        "the permissions.",
+        reason="RUNTIME_FILE_UNREADABLE",
+    )
+
+
 def check_readable(stores: Stores, resource: Resource, owner: str) -> None:
-    """Refuse a URL that the owner cannot read. Never pass a local path. This blocks."""
+    """Refuse a URL that is not a file that the owner can read. Never pass a path. This blocks."""
     folder, _, name = resource.url.rpartition("/")
     try:
         with stores.store_for(f"{folder}/", owner).open(name) as file:
             start = file.read(archives.START_BYTES)
     except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         cause = "there is no such file" if isinstance(error, FileNotFoundError) else error
-        raise BadInputError(
-            f"{resource.key}: cannot read {resource.url} as {owner}: {cause}. Check the URL and "
-            "the file's permissions.",
-            reason="RUNTIME_FILE_UNREADABLE",
-        ) from None
+        raise _unreadable(resource, owner, cause) from None
     if resource.is_archive and not archives.fits_name(name, start):
         raise BadInputError(
             f"{resource.key}: {resource.url} is not the kind of archive that its name says, and "

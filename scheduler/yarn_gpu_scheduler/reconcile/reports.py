@@ -44,6 +44,9 @@ def events_of_report(
     storage_wait = report.storage_wait[:_MAX_CAUSE_CHARACTERS]
     if (live := engine.live(name)) and live[1].storage_wait != storage_wait:
         yield ev.StorageWaitChanged(name, storage_wait)
+    fetching = report.fetching[:_MAX_CAUSE_CHARACTERS]
+    if (live := engine.live(name)) and live[1].fetching != fetching:
+        yield ev.FetchProgressed(name, fetching)
     if report.HasField("training"):
         yield ev.TrainingReported(name, wire.training_from_proto(report.training), report.attempt)
     if stopping := wire.reason_from_proto(report.stopping):

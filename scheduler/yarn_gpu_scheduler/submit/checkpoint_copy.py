@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from yarn_gpu.base.threads import in_thread, start_thread
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.references import is_sweep_id
+from yarn_gpu.storage.checkpoints.content import CheckpointContent
 from yarn_gpu.storage.store import OutageError
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.access.references import References
@@ -20,7 +21,7 @@ from yarn_gpu_scheduler.core.model.holds import COPYING_CHECKPOINT, awaited_copy
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.core.model.transitions import finish, transition
 from yarn_gpu_scheduler.engine.engine import Engine
-from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints
 
 _log = logging.getLogger(__name__)
 _Copies = list[tuple[Task, concurrent.futures.Future[None]]]

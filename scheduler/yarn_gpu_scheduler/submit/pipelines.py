@@ -1,4 +1,4 @@
-"""Turns a spec's `after` into the conditions that the core keeps."""
+"""Turns a spec's `after` and its `job://` sources into the conditions that the core keeps."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +13,7 @@ from yarn_gpu_scheduler.core.model.holds import COPIED, awaited_copy, awaited_en
 from yarn_gpu_scheduler.core.model.jobs import Condition, EndReason, Job, State
 from yarn_gpu_scheduler.core.model.transitions import finish
 from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.submit import job_sources
 
 _ENDED = [state for state in State if state.ended]
 _RUN_ANYWAY = "To run it anyway, add `--set after=null`."
@@ -21,12 +22,21 @@ _RUN_ANYWAY = "To run it anyway, add `--set after=null`."
 class Pipelines:
     """Sets a job's conditions. Do not await between gating a job and queueing it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, sources: job_sources.JobSources) -> None:
+        self._engine, self._sources = engine, sources
         self._references = References(engine)
 
     def pinned(self, spec: JobSpec, caller: Caller) -> JobSpec:
-        """Replace the names in `after` by ids, since a name can come to mean another job."""
+        """Replace the names of jobs by ids, since a name can come to mean another job."""
+        return self._sources.pinned(self._with_after_pinned(spec, caller), caller, caller.name)
+
+    def pinned_again(self, spec: JobSpec, before: JobSpec, caller: Caller, owner: str) -> JobSpec:
+        """Pin the names that a resume has changed."""
+        if spec.after != before.after:
+            spec = self._with_after_pinned(spec, caller)
+        return self._sources.pinned(spec, caller, owner, before)
+
+    def _with_after_pinned(self, spec: JobSpec, caller: Caller) -> JobSpec:
         if not spec.after:
             return spec
         ids: dict[str, dict[str, None]] = {}
@@ -57,6 +67,8 @@ class Pipelines:
         for condition in _conditions(spec):
             verdict = self._left([condition])
             if isinstance(verdict, str):
+                if condition in job_sources.conditions_of(spec):
+                    verdict += f" {_take_anyway(condition)}"
                 unmet, verdict = unmet or verdict, (condition,)
             left |= dict.fromkeys(verdict)
         for job in jobs:
@@ -65,8 +77,24 @@ class Pipelines:
                 finish(job, State.CANCELLED, EndReason.AFTER_UNMET, unmet, job.submit_s)
 
     def gate_resumed(self, job: Job, before: JobSpec, spec: JobSpec, *, from_start: bool) -> None:
-        """Set a resumed job's conditions. What was met stays met, unless `after` is changed."""
-        conditions = awaited_ends(job) if spec.after == before.after else _conditions(spec)
+        """Set a resumed job's conditions. What was met stays met, unless `after` is changed.
+
+        A job whose files it takes is waited for again if that is unfinished now.
+        """
+        old, own = job_sources.conditions_of(before), job_sources.conditions_of(spec)
+        awaited = awaited_ends(job)
+        for condition in own:
+            is_open = condition in awaited or condition not in old
+            if is_open and isinstance(unmet := self._left([condition]), str):
+                advice = f"Resume that first. {_take_anyway(condition)}"
+                raise YarnGpuError(
+                    f"Job {job.id} cannot run. {unmet} {advice}", reason="AFTER_UNMET"
+                )
+        old_targets = {condition.target for condition in old}
+        conditions = [condition for condition in awaited if condition.target not in old_targets]
+        if spec.after != before.after:
+            conditions = list(_after(spec))
+        conditions += (c for c in own if self._engine.is_unfinished(c.target))
         left = self._left(conditions)
         if isinstance(left, str):
             # Resuming helps only a job that should have succeeded.
@@ -111,7 +139,15 @@ class Pipelines:
         return jobs
 
 
+def _take_anyway(condition: Condition) -> str:
+    return f"To take the files that it has stored, add `--set after.ended={condition.target}`."
+
+
 def _conditions(spec: JobSpec) -> tuple[Condition, ...]:
+    return (*_after(spec), *job_sources.conditions_of(spec))
+
+
+def _after(spec: JobSpec) -> tuple[Condition, ...]:
     pairs = spec.after.conditions() if spec.after else ()
     return tuple(Condition(target, ending) for ending, target in pairs)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import JobSpec
+from yarn_gpu.storage.checkpoints.content import CheckpointContent
 from yarn_gpu.v1 import spec_pb2
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.gang_pb2 import Task
@@ -24,7 +25,7 @@ from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.group_commit import GroupCommit
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
 from yarn_gpu_scheduler.engine.wire import resources_to_proto
-from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.runtimes import check_runtime
 from yarn_gpu_scheduler.files.stores import Stores
@@ -33,6 +34,7 @@ from yarn_gpu_scheduler.state.spool import KEEP_SNAPSHOTS_S, Spool
 from yarn_gpu_scheduler.submit import repeats, resuming, sizes
 from yarn_gpu_scheduler.submit.checkpoint_copy import CheckpointCopier, copied
 from yarn_gpu_scheduler.submit.eligibility import Eligibility
+from yarn_gpu_scheduler.submit.job_sources import JobSources
 from yarn_gpu_scheduler.submit.pipelines import Pipelines
 from yarn_gpu_scheduler.submit.queue_times import impose_times
 from yarn_gpu_scheduler.submit.updates import Updates
@@ -72,7 +74,8 @@ class Submissions:
         self._stores, self._environments, self._rng = stores, environments, rng
         self._checkpoints = Checkpoints(config, stores)
         self._eligibility = Eligibility(config, engine)
-        self._pipelines = Pipelines(engine)
+        self.sources = JobSources(engine, self._checkpoints)
+        self._pipelines = Pipelines(engine, self.sources)
         self.copier = CheckpointCopier(engine, self._checkpoints)
         self.updates = Updates(engine, self._eligibility)
         self._group = GroupCommit(engine)
@@ -177,6 +180,7 @@ class Submissions:
         """Check the request, and return the spec as it was given and that of its first job."""
         whole = JobSpec.from_proto(request.spec)
         await self._eligibility.check(caller, caller.name, whole)
+        await self.sources.check_checkpoints(whole, caller)
         return whole, await in_thread(sweeps.first_of, whole, request) if whole.sweep else whole
 
     async def dry_run(self, message: spec_pb2.JobSpec, caller: Caller) -> Job:
@@ -223,8 +227,7 @@ class Submissions:
         before, snapshot_id = JobSpec.from_proto(task.spec), task.snapshot_id
         if spec.sweep:
             raise BadInputError("sweep: a resume goes on with one job. To start a sweep, submit.")
-        if spec.after != before.after:
-            spec = self._pipelines.pinned(spec, caller)
+        spec = self._pipelines.pinned_again(spec, before, caller, old.owner)
         given = {name: given[name] for name in spec.secrets if name in given}
         # An operator's client sends whatever their own shell has under these names.
         if caller.name == old.owner:
@@ -352,6 +355,7 @@ class Submissions:
         task.simulated_gpus = self._config.simulated_gpus
         task.max_kept_bytes = self._config.max_kept_size_mib << 20
         task.max_kept_files = self._config.max_kept_files
+        task.data_cache_bytes = self._config.data_cache_size_mib << 20
         task.storage_timeout_s = self._config.storage_timeout_s
         return task
 

@@ -40,3 +40,10 @@ def test_start_latency(yarn, tmp_path):
     assert medians(found, "Submit to running").keys() == {"yarn-gpu", "plain skein"}
     assert medians(found, "GPUs idle between queued gangs").keys() == {"yarn-gpu"}
     assert len(found["targets"]) == 2
+
+
+@pytest.mark.extended
+def test_cached_data(yarn, tmp_path):
+    found = tiny("cached_data", tmp_path, "--sandbox", yarn.home)
+    assert medians(found, "Submit to running").keys() >= {"no data", "cached data"}
+    assert len(found["targets"]) == 1

@@ -9,6 +9,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.store import OutageError
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
+from yarn_gpu_scheduler.core.model.messages import current_cause
 from yarn_gpu_scheduler.core.policies.retry_policy import MAX_INFRA_FAILURES
 from yarn_gpu_scheduler.files.storage_watch import launch_failure
 
@@ -92,3 +93,12 @@ def test_a_stop_is_awaited_only_once_another_job_counts_on_its_gpus():
     assert not rig.core.is_awaited(job)
     rig.submit(4, priority=5)
     assert rig.core.is_awaited(job)
+
+
+def test_a_starting_job_shows_how_far_its_copy_has_come():
+    rig = Rig(nodes=1)
+    job = rig.submit(4)
+    rig.handle(ev.FetchProgressed(rig.name(job), "Worker 0 is copying."))
+    assert current_cause(job).message == f"{job.message} Worker 0 is copying."
+    rig.handle(ev.FetchProgressed(rig.name(job), ""))
+    assert current_cause(job).message == job.message

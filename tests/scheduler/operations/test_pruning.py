@@ -5,7 +5,7 @@ import time
 import pytest
 from past import DAY, engine_on, past_job, record
 
-from yarn_gpu.spec import After, JobSpec
+from yarn_gpu.spec import After, JobSpec, Runtime
 from yarn_gpu_scheduler.api.usage import usage_between
 from yarn_gpu_scheduler.config.file import Retention
 from yarn_gpu_scheduler.core.model import events as ev
@@ -70,6 +70,17 @@ def test_a_sweep_stays_whole_while_an_unfinished_job_names_it(journal, root, add
     add(5, state=State.SUSPENDED, after=After(succeeded="sweep-1-bcdfg"))
     assert prune(journal)
     assert left()[0] == [1, 2, 5]
+
+
+def test_a_job_or_a_sweep_stays_while_an_unfinished_job_takes_its_files(journal, root, add, left):
+    for number in (1, 2):
+        sweep = Sweep("sweep-1-bcdfg", "tuning", 2)
+        record(journal, [past_job(number, end_s=time.time() - 40 * DAY, sweep=sweep)], root)
+    add(3, 4)
+    files = {"a": "job://sweep-1-bcdfg/best/outputs", "b": "job://3-bcdfg/checkpoints/last"}
+    add(5, state=State.SUSPENDED, runtime=Runtime(files=files))
+    assert prune(journal)
+    assert left()[0] == [1, 2, 3, 5]
 
 
 def test_a_job_stays_until_another_has_copied_its_checkpoint(journal, root, add, left):

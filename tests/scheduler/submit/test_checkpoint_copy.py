@@ -8,9 +8,10 @@ from harness import until
 from scheduler.submit.test_sweeps import OWNER, Site, grid
 
 from yarn_gpu.spec import JobSpec
+from yarn_gpu.storage.checkpoints.content import CheckpointContent
 from yarn_gpu.v1.api_pb2 import SubmitJobRequest
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
-from yarn_gpu_scheduler.files.checkpoints import CheckpointContent, Checkpoints
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints
 
 
 @pytest.mark.parametrize("mishap", [None, "storage fails", "caller hangs up", "repeat wins"])

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from yarn_gpu.spec import Runtime
+from yarn_gpu.spec import Runtime, job_sources
 from yarn_gpu.v1.gang_pb2 import Task
 
 
@@ -40,5 +40,7 @@ def extras_of(runtime: Runtime) -> list[Resource]:
 
 
 def resources_of(runtime: Runtime, task: Task | None = None) -> list[Resource]:
+    """Return all that the runtime takes from a file system, and so not from other jobs."""
     environment = environment_of(runtime, task)
-    return [*([environment] if environment else []), *extras_of(runtime)]
+    extras = (extra for extra in extras_of(runtime) if not job_sources.parse(extra.url))
+    return [*([environment] if environment else []), *extras]

@@ -92,7 +92,7 @@ class Ending:
                 )
                 cause = Outcome(reason=self._stop.reason, message=message)
         if cause.reason == job.END_REASON_COMPLETED:
-            cause = self._files_not_stored() or cause
+            cause = self._data_changed() or self._files_not_stored() or cause
         outcome = Outcome(training=saves.training if has_run else None)
         outcome.MergeFrom(cause)
         outcome.exits_confirmed = not has_run or all(worker.gone for worker in self._workers)
@@ -104,6 +104,14 @@ class Ending:
         elif not cause.message:
             outcome.message = saves.stop_message()
         return outcome
+
+    def _data_changed(self) -> Outcome | None:
+        """Results that may come from another job's changes to the data are no success."""
+        for worker in self._workers:
+            if problem := worker.report.changed_data:
+                message = f"{COMPLETED_MESSAGE} {worker.name} {problem}"
+                return Outcome(reason=job.END_REASON_LAUNCH_FAILED, message=message)
+        return None
 
     def _files_not_stored(self) -> Outcome | None:
         has_save = self._saves.training.checkpoint.HasField("step")

@@ -203,6 +203,11 @@ class Gang:
             self._saves.warn(f"{worker.name} lost the end of its log: {report.log_error}.")
         for warning in report.warnings[len(before.warnings) :]:
             self._saves.warn(f"{worker.name} {warning}")
+        if report.changed_data and not before.changed_data:
+            self._saves.warn(f"{worker.name} {report.changed_data}")
+        if report.files_version != before.files_version and self._barrier.has_differing_files:
+            message = "Its workers got different versions of runtime.files, which were changing."
+            self._end(job.END_REASON_START_FAILED, message)
         for fault in report.faults:
             self._take_fault(worker, fault)
         if all(each.report.phase == wire.WORKER_PHASE_SUCCEEDED for each in self._workers):
@@ -410,6 +415,7 @@ class Gang:
             attempt=barrier.attempt,
             earlier=self._earlier,
             storage_wait=self._storage.cause,
+            fetching=barrier.fetching,
         )
         is_uploading = not self._saves.idle or any(each.report.storing_files for each in workers)
         if is_uploading and now_s >= self._stop.grace_end_s and self._stop.may_finish_upload:

@@ -56,6 +56,16 @@ class StartBarrier:
     def is_ready(self) -> bool:
         return self.checkpoints is not None and not self._unready()
 
+    @property
+    def fetching(self) -> str:
+        """How far the first worker that is still copying `runtime.files` has come."""
+        busy = (worker for worker in self._workers if worker.report.fetching)
+        return next((f"{worker.name} {worker.report.fetching}." for worker in busy), "")
+
+    @property
+    def has_differing_files(self) -> bool:
+        return len({worker.report.files_version for worker in self._workers} - {""}) > 1
+
     def _unready(self) -> list[WorkerState]:
         return [worker for worker in self._workers if not worker.is_ready(self.checkpoint.name)]
 

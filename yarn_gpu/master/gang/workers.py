@@ -109,7 +109,7 @@ def without_progress(report: wire.WorkerReport) -> wire.WorkerReport:
     """A copy of the report without the fields that change all the time."""
     rest = wire.WorkerReport()
     rest.CopyFrom(report)
-    for name in ("transferred_bytes", "gpu_use", "kept_files"):
+    for name in ("transferred_bytes", "fetching", "gpu_use", "kept_files"):
         rest.ClearField(name)
     for name_in_library in ("progress", "pulses", "logged"):
         rest.library.ClearField(name_in_library)

@@ -15,6 +15,7 @@ from yarn_gpu.storage.modes import PRIVATE_FILE, PRIVATE_FOLDER, mode_of_parents
 from yarn_gpu.storage.store import (
     PIECE_BYTES,
     UPLOAD_PIECE_BYTES,
+    Child,
     OutageError,
     Store,
     temporary_name,
@@ -58,6 +59,20 @@ class HdfsStore(Store):
 
     def status(self, path: str) -> Status | None:
         return self._status(self._root / path)
+
+    def children(self) -> list[Child]:
+        """What the store's own folder has. If that is a file, it is listed with no name."""
+        return [
+            Child(
+                found["pathSuffix"],
+                found["type"] == "DIRECTORY",
+                found["length"],
+                found["modificationTime"] * 10**6,
+                int(found["permission"], 8),
+                f"{found['fileId']} {found['owner']} {found['group']}",
+            )
+            for found in self._call("GET", "LISTSTATUS", self._root)["FileStatuses"]["FileStatus"]
+        ]
 
     def make_folder(self, mode: int) -> None:
         self._make(self._root, mode)

@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from yarn_gpu.bundles import archives
@@ -24,8 +24,13 @@ _ARCHIVE = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?|zip)$", re.IGNORECASE)
 _preparing = threading.Lock()
 
 
-def activate_runtime(task: Task, env: dict[str, str], workdir: Path, opener: Opener) -> None:
-    """Changes `env`. It blocks, and is called again with a new `workdir` for each attempt."""
+def activate_runtime(
+    task: Task, env: dict[str, str], workdir: Path, opener: Opener, copies: Mapping[str, Path] = {}
+) -> None:
+    """Changes `env`. It blocks, and is called again with a new `workdir` for each attempt.
+
+    `copies` are those of `runtime.files` that are in the container already, by name.
+    """
     spec = JobSpec.from_proto(task.spec)
     if (runtime := spec.runtime) is None:
         return
@@ -37,7 +42,8 @@ def activate_runtime(task: Task, env: dict[str, str], workdir: Path, opener: Ope
     with _preparing:
         for extra in localized.extras_of(runtime):
             with _explained(extra.key, extra.url):
-                _place(workdir / str(extra.name), _own_copy(extra, opener))
+                name = str(extra.name)
+                _place(workdir / name, copies.get(name) or _own_copy(extra, opener))
         if runtime.kind:
             with _explained(f"runtime.{runtime.kind}", getattr(runtime, runtime.kind)):
                 # What a failing script says goes into the job's status, which masks nothing.

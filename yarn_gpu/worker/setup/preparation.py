@@ -28,6 +28,7 @@ from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir, newest_match
 from yarn_gpu.worker.files.folders import Folders, Found, Scratch, State
 from yarn_gpu.worker.launchers.mpi import Mpi
 from yarn_gpu.worker.launchers.own_ranks import wrap_accelerate
+from yarn_gpu.worker.setup.job_data import JobData
 from yarn_gpu.worker.setup.job_runtime import activate_runtime
 from yarn_gpu.worker.setup.variables import job_env
 
@@ -72,6 +73,7 @@ class WorkerContext:
         on_bytes: OnBytes,
         scratch: Path,
         checkpoint_dir: CheckpointDir,
+        data: JobData,
         retries: Retries,
         system: System,
     ) -> None:
@@ -83,6 +85,7 @@ class WorkerContext:
         self.on_bytes = on_bytes
         self.scratch = scratch
         self.checkpoint_dir = checkpoint_dir
+        self.data = data
         self.retries = retries
         self.system = system
         self.restored: Checkpoint | None = None
@@ -161,7 +164,7 @@ class WorkerContext:
         # Why each path that was left out is not in the snapshot.
         self.left_out = prepare_workdir(self.workdir, folder, task.snapshot_id, self.spec)
         move_search_paths(env, self.spec.workdir, self.workdir)
-        activate_runtime(task, env, self.workdir, opener)
+        activate_runtime(task, env, self.workdir, opener, self.data.fetch(task, self.spec.runtime))
 
     def _make_kept_folders(self) -> None:
         spec, workdir = self.spec, self.workdir

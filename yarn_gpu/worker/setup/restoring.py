@@ -19,6 +19,7 @@ from yarn_gpu.storage.entries import (
     Entry,
     Kind,
     Origin,
+    is_within,
     printable,
     top_of,
     tree_for,
@@ -73,7 +74,10 @@ def restore(context: WorkerContext, record: int) -> None:
     tops = (WORK, OUTPUT, CHECKPOINT) if context.checkpoint_dir.is_owner else (WORK, OUTPUT)
     tree = {path: e for path, e in tree_for(kept, worker).items() if top_of(path) in tops}
     if checkpoint.attempt == 0:
-        # The checkpoint is another job's, whose files must not replace this job's code.
+        # The checkpoint is another job's, whose files must not replace this job's code or data.
+        runtime = task.spec.runtime
+        data = {f"{WORK}/{name}" for name in (*runtime.files, *runtime.archives)}
+        tree = {p: e for p, e in tree.items() if not is_within(p, data)}
         tree = {p: e for p, e in tree.items() if not _is_code(e, folders.local(p))}
     elif checkpoint.snapshot_id != task.snapshot_id:
         tree = _without_old_code(tree, checkpoint.snapshot_id, context)

@@ -12,8 +12,10 @@ from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.protocol import data_cache
 from yarn_gpu.protocol.credentials import MASTER_FILE, WORKER_FILE, write_credentials
 from yarn_gpu.protocol.node_names import WEB_SCHEME_VARIABLE
+from yarn_gpu.spec import job_sources
 from yarn_gpu.storage.hdfs.tokens import FILE_SYSTEMS_VARIABLE
 from yarn_gpu.storage.modes import PATH_USERS_VARIABLE
 from yarn_gpu.storage.store import Store
@@ -39,6 +41,7 @@ from yarn_gpu_scheduler.state.dashboard_address import job_page
 
 _ALLOCATION_TAG = "yarn-gpu-allocation-"
 _HOMES_KEY = "dfs.user.home.dir.prefix"
+_MAX_DISK_KEY = "yarn.nodemanager.disk-health-checker.max-disk-utilization-per-disk-percentage"
 _GIVEN_UP = re.compile(r"exitCode: +-10[0-2]\b|timed out")
 # YARN's default. The node fills in the variables.
 _CLASSPATH = (
@@ -91,6 +94,7 @@ class YarnBackend:
                 started.pop_all()
         self._owners = Impersonation(config, conf) if impersonates else None
         self.stores = Stores(self._owners)
+        self._max_disk_percent = conf.get(_MAX_DISK_KEY, "90").strip().rstrip("fF")
         self._homes = conf.default_file_system + conf.get(_HOMES_KEY, "/user")
         self._staging = StagingCleaner(self._resource_manager, self._tag, self._staging_of)
         if not impersonates:
@@ -126,7 +130,8 @@ class YarnBackend:
         user, file_systems, account = "", [], self._published.account
         if self._owners:
             self._owners.check_owner(user := launch.task.owner)
-            sources = (file.source for file in extras.files.values())
+            sources = [file.source for file in extras.files.values()]
+            sources += (url for url in spec.runtime.files.values() if not job_sources.parse(url))
             file_systems = self._owners.tokens_for(
                 (launch.task.folder, spec.checkpoint.dir, *spec.file_systems, *sources)
             )
@@ -135,6 +140,7 @@ class YarnBackend:
         # A scheduler that acts for owners never opens their paths.
         path_users = [launch.task.owner, *([] if self._owners else [getpass.getuser()])]
         env[PATH_USERS_VARIABLE] = ",".join(filter(is_name, path_users))
+        env[data_cache.MAX_PERCENT_VARIABLE] = self._max_disk_percent
         env[WEB_SCHEME_VARIABLE] = self._resource_manager.web.scheme
         # skein fixes a service's nodes at submission, so each node is a service of its own.
         services = {

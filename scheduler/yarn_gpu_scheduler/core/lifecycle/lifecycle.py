@@ -119,6 +119,9 @@ class Lifecycle:
                     self._save_progress(job, allocation)
             case ev.StorageWaitChanged():
                 self._storage_wait_changed(job, allocation, event.cause)
+            case ev.FetchProgressed():
+                allocation.fetching = event.progress
+                self._records.setdefault(job.id, ev.ShowJob(job))
             case ev.GangReady() if job.state == State.STARTING:
                 self._start_attempt(job, allocation, event)
             case ev.AttemptFound() if adoption.may_adopt(job, allocation, event):

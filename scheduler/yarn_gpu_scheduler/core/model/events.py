@@ -190,6 +190,11 @@ class StorageWaitChanged(AllocationEvent, frozen=True):
     cause: str
 
 
+class FetchProgressed(AllocationEvent, frozen=True):
+    # An empty text means that no worker is copying `runtime.files`.
+    progress: str
+
+
 class GangReady(AllocationEvent, frozen=True):
     """Every worker has its container, and is ready to start its ranks."""
 

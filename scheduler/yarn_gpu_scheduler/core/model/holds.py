@@ -8,7 +8,16 @@ from yarn_gpu_scheduler.core.model.jobs import Condition, Job, State
 from yarn_gpu_scheduler.core.model.queries import Wait
 from yarn_gpu_scheduler.core.model.settings import Settings
 
-ENDINGS = {"succeeded": "succeed", "failed": "fail", "ended": "end"}
+# A job that takes files from a sweep's best job waits for this, so one bad trial does not stop it.
+ANY_SUCCEEDED = "any succeeded"
+ENDINGS = {
+    "succeeded": "succeed",
+    "failed": "fail",
+    ANY_SUCCEEDED: "end with a job that succeeds",
+    "ended": "end",
+}
+# These endings need only one job of a sweep to end in this state.
+_ONE_IS_ENOUGH = {"failed": State.FAILED, ANY_SUCCEEDED: State.SUCCEEDED}
 _PAST = {State.SUCCEEDED: "succeeded", State.FAILED: "failed", State.CANCELLED: "was cancelled"}
 _CONDITIONS_NAMED = 5
 # This ending marks a condition that waits for a copy of its target's checkpoint, which `submit
@@ -68,8 +77,8 @@ def unmet(condition: Condition, job: Job) -> str:
     cause = f"job {job.id} {_PAST[job.state]}"
     if job.id == condition.target:
         cause = f"that job {_PAST[job.state]}"
-    elif condition.ending == "failed":
-        cause = "all of its jobs ended and none failed"
+    elif state := _ONE_IS_ENOUGH.get(condition.ending):
+        cause = f"all of its jobs ended and none {_PAST[state]}"
     return f"It was to wait for {_awaited(condition)}, but {cause}."
 
 
@@ -88,10 +97,9 @@ def judge(condition: Condition, ended: Iterable[Job], *, all_ended: bool) -> Con
     for job in ended:
         if condition.ending == "succeeded" and job.state != State.SUCCEEDED:
             return unmet(condition, job)
-        if condition.ending == "failed" and job.state == State.FAILED:
-            # One job has failed, so only the end is left to wait for, and this job can be
-            # forgotten.
+        if job.state == _ONE_IS_ENOUGH.get(condition.ending):
+            # Only the end is left to wait for, and this job can be forgotten.
             condition = Condition(condition.target, "ended")
     if not all_ended:
         return condition
-    return unmet(condition, job) if job and condition.ending == "failed" else None
+    return unmet(condition, job) if job and condition.ending in _ONE_IS_ENOUGH else None

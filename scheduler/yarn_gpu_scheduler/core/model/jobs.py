@@ -148,7 +148,7 @@ class Condition:
 
     # The id of a job or a sweep.
     target: str
-    # "succeeded", "failed" or "ended".
+    # One of `holds.ENDINGS`, or `holds.COPIED`.
     ending: str
 
 
@@ -177,6 +177,8 @@ class Allocation(msgspec.Struct):
     delay: str = ""
     # Why the gang is waiting for the store, if it is.
     storage_wait: str = ""
+    # How far a worker has come with `runtime.files`, while one is copying them.
+    fetching: str = ""
     # This time is added to the deadlines once the gang has had to wait for the store.
     storage_allowance_s: float = 0
     outcome: Outcome | None = None

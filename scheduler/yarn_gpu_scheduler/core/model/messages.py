@@ -22,8 +22,11 @@ def start_progress(job: Job, allocation: Allocation) -> Wait:
 
 
 def current_cause(job: Job) -> Wait:
-    """Returns the job's reason and message, and adds any wait for the store."""
+    """Returns the job's reason and message, and adds any copy or any wait for the store."""
     allocation = job.allocation
+    is_starting = allocation and job.state == State.STARTING and not allocation.outcome
+    if allocation and is_starting and allocation.fetching and not allocation.storage_wait:
+        return Wait(job.reason, f"{job.message} {allocation.fetching}".strip())
     if not allocation or not allocation.storage_wait or allocation.outcome:
         return Wait(job.reason, job.message)
     waiting = f"It is waiting for storage: {allocation.storage_wait}."

@@ -1,0 +1,158 @@
+"""Binds the `job://` sources of `runtime.files`: the job at submit, and its files at each start."""
+
+import contextlib
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from yarn_gpu.base.threads import in_thread
+from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.protocol.references import BEST, is_sweep_id
+from yarn_gpu.spec import JobSpec, job_sources
+from yarn_gpu.spec.job_sources import JobSource
+from yarn_gpu.v1.gang_pb2 import BoundSource, Task
+from yarn_gpu_scheduler.access.authentication import Caller
+from yarn_gpu_scheduler.access.references import References
+from yarn_gpu_scheduler.core.model.holds import ANY_SUCCEEDED
+from yarn_gpu_scheduler.core.model.jobs import Condition, EndReason, Job, State
+from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.engine.sweeps import jobs_of, ranked, value_of
+from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+
+
+class JobSources:
+    """Finds the jobs whose files a spec names.
+
+    A pinned spec has their ids, which is what keeps them from being pruned or deleted.
+    """
+
+    def __init__(self, engine: Engine, checkpoints: Checkpoints) -> None:
+        self._engine, self._checkpoints = engine, checkpoints
+        self._references = References(engine)
+
+    def pinned(
+        self, spec: JobSpec, caller: Caller, owner: str, before: JobSpec | None = None
+    ) -> JobSpec:
+        """Replace the jobs' names by ids. `before` is the spec of a job that is being resumed."""
+        known, urls = set(_sources(before).values()) if before else set(), {}
+        for name, source in _sources(spec).items():
+            with _explained(name):
+                is_new = source not in known
+                target = self._references.origin(source.job, caller) if is_new else _target(source)
+                job = self._any_job(target)
+                # An operator who resumes a job must not hand its owner a third person's files.
+                if is_new and owner not in (caller.name, job.owner):
+                    raise YarnGpuError(f"{target} is not {owner}'s.", reason="NOT_OWNER")
+                self._check_can_exist(source, target, job)
+            urls[name] = source._replace(job=target + BEST if is_sweep_id(target) else target).url
+        if not spec.runtime or not urls:
+            return spec
+        return replace(spec, runtime=replace(spec.runtime, files=spec.runtime.files | urls))
+
+    async def check_checkpoints(self, spec: JobSpec, caller: Caller) -> None:
+        """Refuse at submit a checkpoint that a job which has already succeeded lacks."""
+        for name, source in _sources(self.pinned(spec, caller, caller.name)).items():
+            job = self._engine.find(source.job)
+            if job and job.state == State.SUCCEEDED and source.checkpoint:
+                # While the store is away, the job's start makes this check.
+                with _explained(name), contextlib.suppress(OSError):
+                    await self._bound(source, job, any_ending=False)
+
+    async def bind(self, task: Task) -> str:
+        """Say in the task which files all its workers get. Returns why they cannot, or ""."""
+        if not any(url.startswith(job_sources.SCHEME) for url in task.spec.runtime.files.values()):
+            return ""
+        spec = JobSpec.from_proto(task.spec)
+        try:
+            for name, source in _sources(spec).items():
+                with _explained(name):
+                    any_ending = _target(source) in _named_in_after(spec)
+                    job = self._job(_target(source), any_ending=any_ending)
+                    bound = await self._bound(source, job, any_ending=any_ending)
+                task.bound_sources[name].CopyFrom(bound)
+        except YarnGpuError as error:
+            return str(error)
+        return ""
+
+    async def _bound(self, source: JobSource, job: Job, *, any_ending: bool) -> BoundSource:
+        task = self._engine.task(job.id)
+        bound = BoundSource(job_id=job.id, folder=task.folder)
+        if source.checkpoint:
+            found = await in_thread(self._checkpoints.find, task, source.checkpoint)
+            bound.checkpoint = found.name
+        elif not (any_ending or job.state == State.SUCCEEDED):
+            # The job has been resumed since it succeeded, and its newer outputs may be half done.
+            bound.last_attempt = _last_success(job)
+        return bound
+
+    def _job(self, target: str, *, any_ending: bool) -> Job:
+        job = self._any_job(target)
+        if not (is_sweep_id(target) and job.sweep):
+            return job
+        metric, jobs = job.sweep.metric, jobs_of(self._engine, target)
+        jobs = [j for j in jobs if any_ending or j.state == State.SUCCEEDED or _last_success(j)]
+        if not any(value_of(each, metric) is not None for each in jobs):
+            which = "jobs" if any_ending else "jobs that succeeded"
+            message = f"{target} has no best job: none of its {which} has reported {metric!r}."
+            raise YarnGpuError(message, reason="NO_BEST_JOB")
+        return ranked(jobs, metric, job.sweep.direction)[0]
+
+    def _any_job(self, target: str) -> Job:
+        """Return the job, or one job of the sweep."""
+        ids = self._engine.sweep_jobs(target) if is_sweep_id(target) else [target]
+        if not (ids and (job := self._engine.find(ids[0]))):
+            message = f"{target} has been pruned or deleted, with its files. Name another job."
+            raise YarnGpuError(message, reason="JOB_NOT_FOUND")
+        return job
+
+    def _check_can_exist(self, source: JobSource, target: str, job: Job) -> None:
+        if is_sweep_id(target) and not (job.sweep and job.sweep.metric):
+            raise YarnGpuError(
+                f"{target} will have no best job, because its job file had no `sweep.best`. "
+                "Name one of its jobs.",
+                reason="NO_BEST_JOB",
+            )
+        has_best = self._engine.task(job.id).spec.checkpoint.HasField("best")
+        if source.checkpoint == "best" and not has_best:
+            raise YarnGpuError(
+                f"{target} will have no checkpoint 'best', because its job file had no "
+                "`checkpoint.best`. Take checkpoints/last instead.",
+                reason="CHECKPOINT_NOT_FOUND",
+            )
+
+
+def conditions_of(spec: JobSpec) -> tuple[Condition, ...]:
+    """What a pinned spec waits for because of its sources, unless its `after` says otherwise."""
+    targets = dict.fromkeys(map(_target, _sources(spec).values()))
+    return tuple(
+        Condition(target, ANY_SUCCEEDED if is_sweep_id(target) else "succeeded")
+        for target in targets
+        if target not in _named_in_after(spec)
+    )
+
+
+def _sources(spec: JobSpec) -> dict[str, JobSource]:
+    files = spec.runtime.files if spec.runtime else {}
+    return {name: source for name, url in files.items() if (source := job_sources.parse(url))}
+
+
+def _target(pinned: JobSource) -> str:
+    return pinned.job.removesuffix(BEST)
+
+
+def _named_in_after(spec: JobSpec) -> set[str]:
+    return {target for _, target in spec.after.conditions()} if spec.after else set()
+
+
+def _last_success(job: Job) -> int:
+    """The number of the last attempt that completed, or 0."""
+    ends = ((attempt.number, attempt.outcome) for attempt in job.attempts)
+    return max((n for n, end in ends if end and end.reason == EndReason.COMPLETED), default=0)
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except YarnGpuError as error:
+        raise YarnGpuError(f"runtime.files.{name}: {error}", reason=error.reason) from None
