@@ -738,7 +738,7 @@ class DeleteJobResponse(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     DELETE_FIRST_FIELD_NUMBER: _builtins.int
     folder: _builtins.str
-    """As in Job."""
+    """As in Job. Outside a dry run, a sweep's snapshot counts only for the job that it goes with."""
     stored_bytes: _builtins.int
     kept_folder: _builtins.str
     """The job's `checkpoint.dir`, if that is elsewhere. It is left as it is."""

@@ -52,7 +52,7 @@ class DeletionApi:
                 response.delete_first.extend(users)
         elif refusal:
             raise refusal
-        [size] = await stored_sizes(self._engine, self._stores, [job])
+        [size] = await stored_sizes(self._engine, self._stores, [job], with_shared=request.dry_run)
         if size is not None:
             response.stored_bytes = size
         if not request.dry_run:

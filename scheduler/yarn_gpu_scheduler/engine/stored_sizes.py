@@ -11,10 +11,13 @@ from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.stores import Stores
 
 
-async def stored_sizes(engine: Engine, stores: Stores, jobs: Sequence[Job]) -> list[int | None]:
+async def stored_sizes(
+    engine: Engine, stores: Stores, jobs: Sequence[Job], *, with_shared: bool = True
+) -> list[int | None]:
     """Return the bytes in each job's folder, with an equal part of its sweep's folder.
 
-    A folder that cannot be read gives None. A store that is out of service raises an error.
+    Without `with_shared`, that counts only for a sweep's last job. A folder that cannot be read
+    gives None. A store that is out of service raises an error.
     """
     tasks = [engine.task(job.id) for job in jobs]
     sweep_ids = {job.sweep.id for job in jobs if job.sweep}
@@ -29,7 +32,7 @@ async def stored_sizes(engine: Engine, stores: Stores, jobs: Sequence[Job]) -> l
         for job, task in zip(jobs, tasks, strict=True):
             try:
                 size = size_of(task.folder, job.owner)
-                if job.sweep and task.sweep_folder:
+                if job.sweep and task.sweep_folder and (with_shared or sharers[job.sweep.id] == 1):
                     size += size_of(task.sweep_folder, job.owner) // sharers[job.sweep.id]
             except OutageError:
                 raise

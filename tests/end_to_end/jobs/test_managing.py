@@ -91,7 +91,12 @@ def test_many_jobs_are_changed_cancelled_and_deleted(site, gate, tmp_path):
     declined = answer(owner, "n\n", "delete", "tuning", "holder")
     assert (declined.returncode, declined.stderr.endswith("Nothing was deleted.\n")) == (1, True)
     assert holder.folder in declined.stderr
-    assert answer(owner, "y\n", "delete", "tuning", "holder").stdout.startswith("Deleted 3 jobs")
+    gone = json.loads(answer(owner, "y\n", "delete", "tuning", "holder", "--json").stdout)[
+        "deleted"
+    ]
+    freed = sum(each["stored_bytes"] for each in gone if each["job_id"] != holder.id)
+    held = sum(size for job, size in sizes.items() if job not in (holder.id, single.id))
+    assert (len(gone), freed) == (3, pytest.approx(held, abs=1))
     assert [job.id for job in owner.client.list_jobs()] == [single.id]
     root = Path(holder.folder).parent
     assert not any((root / name).exists() for name in (holder.id, first.id, first.sweep_id))

@@ -81,6 +81,8 @@ def test_a_dry_run_says_what_goes_and_only_the_jobs_own_folder_does(site, tmp_pa
     [
         ({"env": {"WEIGHTS": "hdfs:///jobs/1-bcdfg/checkpoints"}}, {}),
         ({"after": After(ended=SWEEP.id)}, {}),
+        ({"runtime": {"files": {"weights": "job://1-bcdfg/checkpoints/best"}}}, {}),
+        ({"runtime": {"files": {"winner": f"job://{SWEEP.id}/best/outputs"}}}, {}),
         ({}, {"after": (Condition("1-bcdfg", COPIED),), "gated": True}),
     ],
 )
