@@ -32,6 +32,7 @@ params:
 #   grid: {lr: [0.1, 0.01]}
 #   max_running: 2
 # after: {succeeded: prepare} # wait for another job, by its id or name
+# notify: {email: me@example.com}   # when it ends, if the scheduler has a mail server
 
 # time_limit: 3d              # for all attempts together
 # retries: 2                  # after failures
