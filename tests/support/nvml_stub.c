@@ -20,7 +20,7 @@ static int ask(long device, const char *query, number *n, int without_file) {
     char path[4096];
     text[0] = 0;
     int code;
-    if (!users && strcmp(query, "init")) return UNINITIALIZED;
+    if (!users && strncmp(query, "init", 4)) return UNINITIALIZED;
     if (device) snprintf(path, sizeof path, "%s/%ld.%s", getenv("NVML_STUB"), device, query);
     else snprintf(path, sizeof path, "%s/all.%s", getenv("NVML_STUB"), query);
     FILE *file = fopen(path, "r");
@@ -39,8 +39,8 @@ static int ask(long device, const char *query, number *n, int without_file) {
     if (code) return code
 
 int nvmlInitWithFlags(unsigned flags) { ASK(0, "init", 0); users++; return 0; }
-/* PyTorch calls this one. */
-int nvmlInit(void) { return nvmlInitWithFlags(0); }
+/* Only PyTorch calls this one. It would go on to use CUDA, so a test must ask for that. */
+int nvmlInit(void) { ASK(0, "init_for_torch", NOT_SUPPORTED); users++; return 0; }
 int nvmlShutdown(void) { ASK(0, "shutdown", 0); users--; return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { ASK(0, "count", 0); *count = n[0]; return 0; }
 

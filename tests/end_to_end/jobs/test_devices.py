@@ -150,7 +150,10 @@ BOTH = ["rank 0 has GPU-3,GPU-4", "rank 1 has GPU-3,GPU-4"]
         ),
     ],
 )
-def test_a_launcher_that_counts_gpus_from_0_stays_off_another_jobs(machine, gate, line, said):
+def test_a_launcher_that_counts_gpus_from_0_stays_off_another_jobs(
+    machine, driver, gate, line, said
+):
+    driver.set("all", init_for_torch=0)
     for program in ("accelerate", "deepspeed"):
         need(program not in line or (BIN / program).exists(), program)
     other = submit(machine, GATED, 2, env={"GATE": str(gate)})

@@ -135,3 +135,19 @@ def test_attach_fails_in_a_separate_copy(cluster, line, keys, fix):
 def test_torchrun_that_could_only_hang_fails_even_if_the_script_never_attaches(cluster, flag):
     job = submit(cluster, f"python hide.py torchrun {flag} train.py", "", workers=2)
     assert "Remove flags such as --standalone" in cluster.until_state(job, "FAILED")["message"]
+
+
+@slow
+@extended
+def test_spawn_divides_the_default_threads_among_its_children_only(cluster):
+    program = """
+        import os, torch.multiprocessing
+        def say(who):
+            os.write(1, f"threads {who} {os.environ['OMP_NUM_THREADS']}\\n".encode())
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(say, nprocs=2)
+            say("parent")
+    """
+    job = submit(cluster, "python train.py", program)
+    cluster.succeeds(job)
+    assert said(cluster, job, "threads") == ["threads 0 1", "threads 1 1", f"threads parent {CPUS}"]

@@ -132,11 +132,15 @@ def _patch_spawn(module: "Any") -> None:
     def start(original: "Any", /, *args: "Any", **kwargs: "Any") -> "Any":
         if _SPAWN_COUNT in os.environ or not _is_only_process():
             return original(*args, **kwargs)
-        os.environ[_SPAWN_COUNT] = str(args[2] if len(args) > 2 else kwargs.get("nprocs", 1))
+        count = args[2] if len(args) > 2 else kwargs.get("nprocs", 1)
+        os.environ[_SPAWN_COUNT] = str(count)
+        is_shared = _share_threads(max(1, count))
         try:
             return original(*args, **kwargs)
         finally:
             del os.environ[_SPAWN_COUNT]
+            if is_shared:
+                os.environ["OMP_NUM_THREADS"] = os.environ[_DEFAULT_THREADS]
 
     def run_child(original: "Any", function: "Any", index: int, *args: "Any") -> None:
         os.environ.setdefault(_SPAWN_INDEX, str(index))
