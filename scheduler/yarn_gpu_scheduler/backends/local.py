@@ -21,6 +21,7 @@ from yarn_gpu_scheduler.backends.backend import Ending, Launch
 from yarn_gpu_scheduler.backends.described import described
 from yarn_gpu_scheduler.config.file import Config, Local
 from yarn_gpu_scheduler.core.model.events import NodeReport
+from yarn_gpu_scheduler.core.model.jobs import Gpu
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.stores import Stores
@@ -139,6 +140,7 @@ def _this_machine() -> NodeReport:
         gpu_model=models.pop() if len(models) == 1 else "",
         gpu_memory_mib=min((gpu.memory_mib for gpu in gpus), default=0),
         devices=uuids,
+        gpus=tuple(Gpu(gpu.uuid, gpu.model, memory_mib=gpu.memory_mib) for gpu in gpus),
     )
 
 

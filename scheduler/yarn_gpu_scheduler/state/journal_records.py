@@ -79,6 +79,7 @@ class JobRecord(msgspec.Struct):
     kept_files: training.KeptFiles | None = None
     last_turn_s: float | None = None
     used_at_resume_s: float = 0
+    narrowed_from: tuple[str, ...] | None = None
 
 
 _DECODER = msgspec.json.Decoder(JobRecord)

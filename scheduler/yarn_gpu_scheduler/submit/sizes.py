@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from yarn_gpu.base.units import counted
+from yarn_gpu.base.units import counted, format_size
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.gpu.device_lists import (
     CUDA_VARIABLE,
@@ -14,7 +15,7 @@ from yarn_gpu.gpu.device_lists import (
 )
 from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.core.model.events import NodeReport
-from yarn_gpu_scheduler.core.model.jobs import Constraints, Job
+from yarn_gpu_scheduler.core.model.jobs import Constraints, Gpu, Job
 from yarn_gpu_scheduler.core.model.queries import SizeRequest
 
 
@@ -49,7 +50,7 @@ def allowed_devices(
     local_env: Mapping[str, str], nodes: Collection[NodeReport]
 ) -> tuple[str, ...] | None:
     """Return the UUIDs of the GPUs that the submitter allows, or None if any will do."""
-    uuids = _machines_devices(nodes)
+    uuids = next(iter(nodes)).devices if len(nodes) == 1 else None
     if DEVICES_VARIABLE in local_env:
         if uuids is None:
             raise BadInputError(
@@ -69,32 +70,52 @@ def without_devices(local_env: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in local_env.items() if k not in (CUDA_VARIABLE, DEVICES_VARIABLE)}
 
 
+class Fitted(NamedTuple):
+    """A request that fits the devices which it may use. `JobRequest` explains the two lists."""
+
+    asked: SizeRequest
+    warnings: tuple[str, ...] = ()
+    devices: tuple[str, ...] | None = None
+    narrowed_from: tuple[str, ...] | None = None
+
+
 def within_devices(
     asked: SizeRequest, devices: tuple[str, ...] | None, nodes: Collection[NodeReport]
-) -> tuple[SizeRequest, tuple[str, ...] | None, tuple[str, ...]]:
-    """Fit the request to the devices that it may use. Return it, those devices and warnings."""
-    usable = devices if devices is not None else tuple(filter(None, _machines_devices(nodes) or ()))
-    whole = tuple(uuid for uuid in usable if not is_mig_instance(uuid))
-    if asked.constraints.whole_gpus and (devices is not None or whole != usable):
-        # The list of devices keeps the job off the instances, so the machine itself suits it.
-        asked = replace(asked, constraints=replace(asked.constraints, whole_gpus=False))
-        if whole != usable:
-            limit = (
-                f"it can use either {counted(len(whole), 'whole GPU')} or one MIG instance, "
-                "since CUDA and NCCL cannot join instances"
-            )
-            asked, warnings = _shrunk(asked, max(1, len(whole)), limit, "Ask for fewer.")
-            return asked, whole or devices, warnings
+) -> Fitted:
+    """Fit the request to the devices that its submitter allows. None allows any."""
+    gpus = [gpu for node in nodes for gpu in node.gpus]
+    if asked.gpus and any(is_mig_instance(gpu.uuid) for gpu in gpus):
+        allowed = [gpu for gpu in gpus if devices is None or gpu.uuid in devices]
+        if allowed and (asked.constraints.whole_gpus or asked.constraints.names_gpus):
+            return _among_instances(asked, allowed)
     if devices is None:
-        return asked, None, ()
+        return Fitted(asked)
     limit = f"--device or {CUDA_VARIABLE} left it {counted(len(devices), 'GPU')} at submit"
-    asked, warnings = _shrunk(asked, len(devices), limit, "Ask for fewer, or submit it with more.")
-    return asked, devices, warnings
+    advice = "Ask for fewer, or submit it with more."
+    return Fitted(*_shrunk(asked, len(devices), limit, advice), devices)
 
 
-def _machines_devices(nodes: Collection[NodeReport]) -> tuple[str, ...] | None:
-    """Return the UUID at each index if the scheduler runs on one machine, and otherwise None."""
-    return next(iter(nodes)).devices if len(nodes) == 1 else None
+def _among_instances(asked: SizeRequest, allowed: list[Gpu]) -> Fitted:
+    """On a machine with MIG, keep the job to the devices that suit it, since not all will."""
+    wanted = asked.constraints
+    suiting = tuple(gpu.uuid for gpu in allowed if wanted.accepts(gpu.model, gpu.memory_mib))
+    if not suiting:
+        kinds = sorted({f"{gpu.model} with {format_size(gpu.memory_mib)}" for gpu in allowed})
+        raise YarnGpuError(
+            f"This job can never run: it accepts none of the GPUs here: {', '.join(kinds)}. "
+            "Change resources.gpu_model or resources.min_gpu_memory.",
+            reason="NEVER_FITS",
+        )
+    whole = tuple(uuid for uuid in suiting if not is_mig_instance(uuid))
+    limit = (
+        f"it can use either {counted(len(whole), 'whole GPU')} or one MIG instance, since CUDA "
+        "and NCCL cannot join instances"
+    )
+    asked, warnings = _shrunk(asked, max(1, len(whole)), limit, "Ask for fewer.")
+    devices = whole if asked.gpus * asked.workers > 1 else suiting
+    any_gpus = replace(wanted, gpu_model="", min_gpu_memory_mib=0, whole_gpus=False)
+    uuids = tuple(gpu.uuid for gpu in allowed)
+    return Fitted(replace(asked, constraints=any_gpus), warnings, devices, uuids)
 
 
 def _shrunk(

@@ -283,9 +283,9 @@ class Submissions:
         queue = self._eligibility.queue(spec.queue)
         self._eligibility.check_room(job.owner, job.id)
         self._check(request, spec, task, given)
-        asked, devices, fewer = sizes.within_devices(
+        asked, fewer, devices, narrowed_from = sizes.within_devices(
             sizes.request_for(spec, fixed_workers),
-            job.request.devices,
+            job.request.narrowed_from or job.request.devices,
             self._engine.node_reports.values(),
         )
         size, warnings = self._engine.size(asked)
@@ -301,6 +301,7 @@ class Submissions:
             min_workers=asked.min_workers,
             constraints=asked.constraints,
             devices=devices,
+            narrowed_from=narrowed_from,
             size=size,
             ranks_per_worker=task.ranks_per_worker,
             queue=spec.queue,

@@ -97,12 +97,10 @@ def _move(engine: Engine, job: Job, spec: JobSpec, task: Task) -> None:
             reason="WRONG_STATE",
         )
     wanted = sizes.request_for(spec, None if job.min_workers else job.workers)
-    asked, _, fewer = sizes.within_devices(
-        wanted, job.request.devices, engine.node_reports.values()
-    )
-    size, warnings = engine.size(asked)
+    fitted = sizes.within_devices(wanted, job.request.devices, engine.node_reports.values())
+    size, warnings = engine.size(fitted.asked)
     if size != job.request.size:
-        job.status.warnings = warnings + fewer
+        job.status.warnings = warnings + fitted.warnings
         if job.workers < spec.workers:
             job.status.warnings += (messages.smaller_gang(job.workers, spec.workers),)
     task.worker_resources.CopyFrom(resources_to_proto(size))

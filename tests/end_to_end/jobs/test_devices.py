@@ -235,3 +235,8 @@ def test_a_card_in_mig_mode_runs_a_job_on_each_instance_and_none_across_them(tmp
         }
         refusal = machine.run("submit", machine.job_file(SHOW, workers=2, resources=small), code=1)
         assert "CUDA and NCCL cannot join instances" in refusal.stderr
+        large = machine.submit(SHOW, resources=small | {"min_gpu_memory": "20GiB"})
+        assert "MIG mode left it" in machine.status(large)["message"]
+        gate.touch()
+        machine.succeeds(large)
+        assert machine.lines(large) == ["MIG-100"]

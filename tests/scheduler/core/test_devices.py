@@ -113,18 +113,28 @@ def test_a_node_whose_count_leaves_out_its_mig_cards_takes_gangs():
     assert condition(rig).state == "READY"
 
 
+SMALL, LARGE = Gpu("MIG-0", memory_mib=4864), Gpu("MIG-1", memory_mib=20096)
+MIXED = (SMALL, Gpu("GPU-1", memory_mib=40960), Gpu("GPU-2", memory_mib=40960), LARGE)
+
+
 def on_one_machine(devices, workers=1, **resources):
     spec = JobSpec(command="true", workers=workers, resources=ResourceRequest(**resources))
-    node = ev.NodeReport("here", None, devices=devices)
-    asked, allowed, _ = within_devices(request_for(spec, None), None, [node])
-    return asked.gpus, asked.constraints.whole_gpus, allowed
+    node = ev.NodeReport("here", None, gpus=devices)
+    fitted = within_devices(request_for(spec, None), None, [node])
+    assert fitted.asked.constraints == Constraints()
+    return fitted.asked.gpus, fitted.devices
 
 
-def test_on_one_machine_a_job_of_several_gpus_is_kept_to_the_whole_ones():
-    mixed, split = ("MIG-0", "GPU-1", "GPU-2", "MIG-1"), ("MIG-0", "MIG-1")
-    assert on_one_machine(mixed, gpus=1) == (1, False, None)
-    assert on_one_machine(mixed, gpus=2) == (2, False, ("GPU-1", "GPU-2"))
-    assert on_one_machine(split, gpus=2, min_gpus=1) == (1, False, None)
-    for devices, workers, gpus in [(split, 1, 2), (split, 2, 1), (mixed, 1, 3)]:
+def test_on_one_machine_a_job_is_kept_to_the_devices_that_suit_it():
+    assert on_one_machine(MIXED, gpus=1) == (1, None)
+    assert on_one_machine(MIXED, gpus=2, min_gpu_memory_mib=20480) == (2, ("GPU-1", "GPU-2"))
+    assert on_one_machine((SMALL, LARGE), gpus=1, min_gpu_memory_mib=20480) == (1, ("MIG-1",))
+    assert on_one_machine((SMALL, LARGE), gpus=2, min_gpus=1) == (1, ("MIG-0", "MIG-1"))
+
+
+def test_on_one_machine_a_job_that_no_devices_suit_is_refused():
+    for devices, workers, gpus in [((SMALL, LARGE), 1, 2), ((SMALL, LARGE), 2, 1), (MIXED, 1, 3)]:
         with pytest.raises(YarnGpuError, match="or one MIG instance"):
             on_one_machine(devices, workers, gpus=gpus)
+    with pytest.raises(YarnGpuError, match="accepts none of the GPUs here"):
+        on_one_machine(MIXED, gpus=1, gpu_model="H100")

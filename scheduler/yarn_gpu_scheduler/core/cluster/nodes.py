@@ -112,8 +112,7 @@ class Nodes:
         wanted, least_mib = constraints.gpu_model.casefold(), constraints.min_gpu_memory_mib
         if found := self.found.get(name):
             return all(
-                wanted in (its_model or model).casefold()
-                and nominal_mib(its_mib or memory_mib) >= least_mib
+                constraints.accepts(its_model or model, its_mib or memory_mib)
                 for its_model, its_mib in found
             )
         if (model and wanted not in model.casefold()) or 0 < nominal_mib(memory_mib) < least_mib:

@@ -84,8 +84,9 @@ class PinnedDevices:
         if job.id not in self._waiting or job.id in self._tentative:
             return None
         allowed = counted(len(job.request.devices or ()), "GPU")
+        cause = "MIG mode" if job.request.narrowed_from else "--device or CUDA_VISIBLE_DEVICES"
         return Wait(
             DEVICES,
             f"It needs {job.total().gpus} of the {allowed} that "
-            "--device or CUDA_VISIBLE_DEVICES left it, and other jobs have those or come first.",
+            f"{cause} left it, and other jobs have those or come first.",
         )

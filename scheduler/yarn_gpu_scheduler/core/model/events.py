@@ -46,6 +46,8 @@ class NodeReport:
     problem: str = ""
     # Each GPU's UUID by index, or "" for an unused GPU. Only the local backend knows these.
     devices: tuple[str, ...] | None = None
+    # The real GPUs and MIG instances among `devices`.
+    gpus: tuple[Gpu, ...] = ()
     # The node has said that YARN's GPU plugin picks the devices there.
     has_gpu_plugin: bool = False
 

@@ -10,6 +10,7 @@ from enum import StrEnum
 
 import msgspec
 
+from yarn_gpu.gpu.memory_sizes import nominal_mib
 from yarn_gpu.protocol import leases
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.training import Checkpoint, Choice, Fallback, KeptFiles, Progress
@@ -94,6 +95,10 @@ class Constraints:
     @property
     def names_gpus(self) -> bool:
         return bool(self.gpu_model or self.min_gpu_memory_mib)
+
+    def accepts(self, model: str, memory_mib: int) -> bool:
+        is_large_enough = nominal_mib(memory_mib) >= self.min_gpu_memory_mib
+        return is_large_enough and self.gpu_model.casefold() in model.casefold()
 
 
 ANYWHERE = Constraints()
@@ -248,6 +253,8 @@ class JobRequest:
     constraints: Constraints = ANYWHERE
     # On the local backend, the UUIDs of the only GPUs that the job may use. None allows any.
     devices: tuple[str, ...] | None = None
+    # If MIG narrowed `devices`, the ones that the submitter allows. A resume starts from these.
+    narrowed_from: tuple[str, ...] | None = None
     # The job may start with as few workers as this.
     min_workers: int | None = None
     # The GPUs of the last worker, if it has fewer than the others. Only traces have such gangs.
