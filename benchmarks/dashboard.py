@@ -5,8 +5,9 @@
 The scheduler is real, on the local backend, with simulated nodes of 8 GPUs. Jobs of 4 GPUs fill
 them. Those are admitted, but the backend starts no process for them, so they send no reports. They,
 the waiting jobs and the large job's first attempt are written beforehand, in the scheduler's own
-formats. The large job's second attempt really runs, and prints ten lines a second. Meanwhile short
-jobs with no GPU are submitted one after another, pass the queue and really run.
+formats. So is a finished sweep, whose jobs each have a curve. The large job's second attempt really
+runs, and prints ten lines a second. Meanwhile short jobs with no GPU are submitted one after
+another, pass the queue and really run.
 
 A page has loaded when every part of it has been drawn with its data, in a window whose cache is
 empty; the queue's estimates follow, and are timed apart. The first round, which also finds the
@@ -38,12 +39,14 @@ from yarn_gpu.storage.metrics import files
 from yarn_gpu.storage.metrics.points import Points
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import Resources as WorkerResources
-from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest, State
+from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest, State, Sweep
 from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.training import Progress
 from yarn_gpu_scheduler.state.journal import Journal
 
 SERVE = "--as-the-scheduler"
 POINTS_A_FILE = 131_072
+SWEEP_POINTS = 10_000
 CHUNK_BYTES = 1 << 20
 TICKER = "import time\nwhile True: print('tick', time.time(), flush=True); time.sleep(0.1)"
 # Once the page says that it has its data, and the next frame has been drawn.
@@ -57,9 +60,10 @@ def main():
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=10_000)
     parser.add_argument("--points", type=int, default=1_000_000)
+    parser.add_argument("--sweep-jobs", type=int, default=200)
     parser.add_argument("--log-mib", type=int, default=1024)
     parser.add_argument("--screenshots", action="store_true", help="save each page in --out")
-    args = common.parse(parser, nodes=60, jobs=60, points=2000, log_mib=2)
+    args = common.parse(parser, nodes=60, jobs=60, points=2000, sweep_jobs=10, log_mib=2)
     report = common.Report("dashboard", args)
     with common.scratch_home() as scratch:
         cluster = Prepared(scratch / "cluster", args)
@@ -110,6 +114,7 @@ class Prepared(LocalCluster):
                 self.last_holder = self._filler(journal, number, 1, 4)
             for number in range(holders + 1, holders + 1 + self._args.jobs):
                 self._filler(journal, number, 1 + number % 4, 2 ** (number % 3 + 1))
+            self._sweep(journal, holders + 1 + self._args.jobs)
         super().start()
 
     def _add(self, journal, job, spec):
@@ -139,20 +144,23 @@ class Prepared(LocalCluster):
             name="large", command=("python", "-c", TICKER), resources=ResourceRequest(gpus=4)
         )
         folder, start_s = self._add(journal, job, spec), job.submit_s
-        folder.store.make_folder(0o700)
-        chance, total = random.Random(1), self._args.points
-        for start in range(0, total, POINTS_A_FILE):
-            steps = range(start + 1, min(total, start + POINTS_A_FILE) + 1)
-            values = (math.exp(-4 * step / total) + chance.random() / 20 for step in steps)
-            times = (start_s + 3600 * step / total for step in steps)
-            points = Points(array("Q", steps), array("d", values), array("d", times))
-            file = files.File(1, 0, start, steps[-1], files.digest_of(["loss"]))
-            folder.store.create(file.path, files.encode({"loss": points}))
+        write_curve(folder, self._args.points, start_s)
         line = encode_line(Line(start_s, 0, "stdout", "step 123456 loss 0.4321 accuracy 0.8765"))
         chunk = line * -(-CHUNK_BYTES // len(line))
         for index in range(self._args.log_mib):
             folder.logs(1, 0).write(index * len(chunk), chunk)
         return job.id
+
+    def _sweep(self, journal, first):
+        size = self._args.sweep_jobs
+        self.sweep = Sweep(f"sweep-{first}-bcdfg", "tuning", size, None, "loss", "min")
+        self.swept = []
+        for number in range(first, first + size):
+            progress = Progress(SWEEP_POINTS, SWEEP_POINTS, {"loss": 1 / number})
+            job = past_job(number, sweep=self.sweep, progress=progress)
+            spec = JobSpec(name="tuning", command="true ${params.n}", params={"n": str(number)})
+            write_curve(self._add(journal, job, spec), SWEEP_POINTS, job.submit_s)
+            self.swept.append(job.id)
 
     def is_full(self):
         # Admitting a whole cluster's jobs at once can keep the scheduler from answering.
@@ -171,13 +179,30 @@ class Prepared(LocalCluster):
                 process.kill()
 
 
+def write_curve(folder, total, start_s):
+    folder.store.make_folder(0o700)
+    chance = random.Random(1)
+    for start in range(0, total, POINTS_A_FILE):
+        steps = range(start + 1, min(total, start + POINTS_A_FILE) + 1)
+        values = (math.exp(-4 * step / total) + chance.random() / 20 for step in steps)
+        times = (start_s + 3600 * step / total for step in steps)
+        points = Points(array("Q", steps), array("d", values), array("d", times))
+        file = files.File(1, 0, start, steps[-1], files.digest_of(["loss"]))
+        folder.store.create(file.path, files.encode({"loss": points}))
+
+
 def measure(cluster, args, report):
     until(cluster.is_full)
     link = login(cluster.client)
+    compared = [cluster.large, *cluster.swept[:4]]
     pages = {
         "the cluster": ("", ".node", args.nodes),
         "the queue": ("queue", "[aria-label=Waiting] tbody tr", 25),
         "the job": (f"jobs/{cluster.large}", ".log .row", 200),
+        "the search": ("queue?text=FILLER-1", "tbody tr", 10),
+        "the queues and users": ("usage", "[aria-label=Users] tbody tr", 50),
+        "the sweep": (f"sweeps/{cluster.sweep.id}", ".readings li", 8),
+        "the comparison": (f"compare?jobs={','.join(compared)}", ".readings li", len(compared)),
     }
     with chromium() as browser, window(browser) as page:
         page.add_init_script(LOADED)
@@ -198,7 +223,7 @@ def measure(cluster, args, report):
                         page.wait_for_selector("td.estimate:has-text('In about')")
                         report.add("First estimate", "", page.evaluate("performance.now()") / 1000)
                     if path.startswith("jobs"):
-                        label = page.locator(".chart svg").get_attribute("aria-label")
+                        label = page.locator(".chart .plot").get_attribute("aria-label")
                         assert f"{args.points:,} points" in label, label
                     if args.screenshots and args.out:
                         page.screenshot(path=args.out / f"dashboard-{name.split()[1]}.png")

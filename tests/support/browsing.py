@@ -12,6 +12,7 @@ from yarn_gpu.v1.dashboard_pb2 import CreateLoginRequest
 from yarn_gpu.v1.dashboard_pb2_grpc import DashboardServiceStub
 
 PATIENCE_MS = 120_000
+SCREENS = {"laptop": {"width": 1360, "height": 900}, "phone": {"width": 390, "height": 760}}
 _FLAGS = (
     "--disable-background-networking",
     "--no-proxy-server",
@@ -38,7 +39,7 @@ def login(client, job=""):
 @contextlib.contextmanager
 def window(browser, **options):
     """With cookies of its own. A script's error or a breach of the security policy fails."""
-    context = browser.new_context(**{"viewport": {"width": 1360, "height": 900}, **options})
+    context = browser.new_context(**{"viewport": SCREENS["laptop"], **options})
     context.set_default_timeout(PATIENCE_MS)
     page, faults = context.new_page(), []
 
@@ -49,7 +50,7 @@ def window(browser, **options):
 
     page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("console", heard)
-    local = ("http://127.0.0.1:", "https://127.0.0.1:", "blob:http://127.0.0.1:", "file:///")
+    local = ("http://127.0.0.1:", "https://127.0.0.1:", "file:///")
     page.on("request", lambda asked: asked.url.startswith(local) or faults.append(asked.url))
     try:
         yield page
@@ -61,6 +62,17 @@ def window(browser, **options):
 def visit(page, url):
     page.goto(url)
     page.wait_for_selector("main[data-ready]", state="attached")
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def downloaded(button):
+    """Press the button, and return the name and the content of what the browser saves."""
+    with button.page.expect_download() as download:
+        button.click()
+    return download.value.suggested_filename, download.value.path().read_bytes()
 
 
 class Session:

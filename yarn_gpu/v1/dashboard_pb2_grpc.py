@@ -50,6 +50,16 @@ class DashboardServiceStub:
                 request_serializer=yarn__gpu_dot_v1_dot_dashboard__pb2.ListQueueRequest.SerializeToString,
                 response_deserializer=yarn__gpu_dot_v1_dot_dashboard__pb2.ListQueueResponse.FromString,
                 _registered_method=True)
+        self.FindJobs = channel.unary_unary(
+                '/yarn_gpu.v1.DashboardService/FindJobs',
+                request_serializer=yarn__gpu_dot_v1_dot_dashboard__pb2.FindJobsRequest.SerializeToString,
+                response_deserializer=yarn__gpu_dot_v1_dot_dashboard__pb2.FindJobsResponse.FromString,
+                _registered_method=True)
+        self.ListFolder = channel.unary_unary(
+                '/yarn_gpu.v1.DashboardService/ListFolder',
+                request_serializer=yarn__gpu_dot_v1_dot_dashboard__pb2.ListFolderRequest.SerializeToString,
+                response_deserializer=yarn__gpu_dot_v1_dot_dashboard__pb2.ListFolderResponse.FromString,
+                _registered_method=True)
 
 
 class DashboardServiceServicer:
@@ -77,6 +87,20 @@ class DashboardServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindJobs(self, request, context):
+        """Searches the caller's own jobs, or for an operator everyone's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFolder(self, request, context):
+        """One folder of a job's outputs or of one of its checkpoints, as a download lays it out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DashboardServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +118,16 @@ def add_DashboardServiceServicer_to_server(servicer, server):
                     servicer.ListQueue,
                     request_deserializer=yarn__gpu_dot_v1_dot_dashboard__pb2.ListQueueRequest.FromString,
                     response_serializer=yarn__gpu_dot_v1_dot_dashboard__pb2.ListQueueResponse.SerializeToString,
+            ),
+            'FindJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindJobs,
+                    request_deserializer=yarn__gpu_dot_v1_dot_dashboard__pb2.FindJobsRequest.FromString,
+                    response_serializer=yarn__gpu_dot_v1_dot_dashboard__pb2.FindJobsResponse.SerializeToString,
+            ),
+            'ListFolder': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFolder,
+                    request_deserializer=yarn__gpu_dot_v1_dot_dashboard__pb2.ListFolderRequest.FromString,
+                    response_serializer=yarn__gpu_dot_v1_dot_dashboard__pb2.ListFolderResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +212,60 @@ class DashboardService:
             '/yarn_gpu.v1.DashboardService/ListQueue',
             yarn__gpu_dot_v1_dot_dashboard__pb2.ListQueueRequest.SerializeToString,
             yarn__gpu_dot_v1_dot_dashboard__pb2.ListQueueResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/yarn_gpu.v1.DashboardService/FindJobs',
+            yarn__gpu_dot_v1_dot_dashboard__pb2.FindJobsRequest.SerializeToString,
+            yarn__gpu_dot_v1_dot_dashboard__pb2.FindJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFolder(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/yarn_gpu.v1.DashboardService/ListFolder',
+            yarn__gpu_dot_v1_dot_dashboard__pb2.ListFolderRequest.SerializeToString,
+            yarn__gpu_dot_v1_dot_dashboard__pb2.ListFolderResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,10 @@ class DashboardServiceStub:
     """The jobs that hold nodes: the caller's own, or for an operator everyone's."""
     ListQueue: _grpc.UnaryUnaryMultiCallable[_dashboard_pb2.ListQueueRequest, _dashboard_pb2.ListQueueResponse]
     """The jobs that wait, in the queue's order: the caller's own, or for an operator everyone's."""
+    FindJobs: _grpc.UnaryUnaryMultiCallable[_dashboard_pb2.FindJobsRequest, _dashboard_pb2.FindJobsResponse]
+    """Searches the caller's own jobs, or for an operator everyone's."""
+    ListFolder: _grpc.UnaryUnaryMultiCallable[_dashboard_pb2.ListFolderRequest, _dashboard_pb2.ListFolderResponse]
+    """One folder of a job's outputs or of one of its checkpoints, as a download lays it out."""
 
 @_typing.type_check_only
 class DashboardServiceAsyncStub(DashboardServiceStub):
@@ -51,6 +55,10 @@ class DashboardServiceAsyncStub(DashboardServiceStub):
     """The jobs that hold nodes: the caller's own, or for an operator everyone's."""
     ListQueue: _aio.UnaryUnaryMultiCallable[_dashboard_pb2.ListQueueRequest, _dashboard_pb2.ListQueueResponse]  # type: ignore[assignment]
     """The jobs that wait, in the queue's order: the caller's own, or for an operator everyone's."""
+    FindJobs: _aio.UnaryUnaryMultiCallable[_dashboard_pb2.FindJobsRequest, _dashboard_pb2.FindJobsResponse]  # type: ignore[assignment]
+    """Searches the caller's own jobs, or for an operator everyone's."""
+    ListFolder: _aio.UnaryUnaryMultiCallable[_dashboard_pb2.ListFolderRequest, _dashboard_pb2.ListFolderResponse]  # type: ignore[assignment]
+    """One folder of a job's outputs or of one of its checkpoints, as a download lays it out."""
 
 class DashboardServiceServicer(metaclass=_abc_1.ABCMeta):
     """What the web dashboard needs beside the public API. Not part of the public API."""
@@ -78,5 +86,21 @@ class DashboardServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_dashboard_pb2.ListQueueResponse, _abc.Awaitable[_dashboard_pb2.ListQueueResponse]]:
         """The jobs that wait, in the queue's order: the caller's own, or for an operator everyone's."""
+
+    @_abc_1.abstractmethod
+    def FindJobs(
+        self,
+        request: _dashboard_pb2.FindJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_dashboard_pb2.FindJobsResponse, _abc.Awaitable[_dashboard_pb2.FindJobsResponse]]:
+        """Searches the caller's own jobs, or for an operator everyone's."""
+
+    @_abc_1.abstractmethod
+    def ListFolder(
+        self,
+        request: _dashboard_pb2.ListFolderRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_dashboard_pb2.ListFolderResponse, _abc.Awaitable[_dashboard_pb2.ListFolderResponse]]:
+        """One folder of a job's outputs or of one of its checkpoints, as a download lays it out."""
 
 def add_DashboardServiceServicer_to_server(servicer: DashboardServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

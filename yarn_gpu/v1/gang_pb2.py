@@ -29,7 +29,7 @@ from yarn_gpu.v1 import job_pb2 as yarn__gpu_dot_v1_dot_job__pb2
 from yarn_gpu.v1 import spec_pb2 as yarn__gpu_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16yarn_gpu/v1/gang.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cyarn_gpu/v1/checkpoint.proto\x1a\x17yarn_gpu/v1/debug.proto\x1a\x15yarn_gpu/v1/job.proto\x1a\x16yarn_gpu/v1/spec.proto\"\xb2\x07\n\x04Task\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.yarn_gpu.v1.JobSpec\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x04 \x01(\t\x12\x19\n\x11sweep_snapshot_id\x18x \x01(\t\x12\x14\n\x0csweep_folder\x18y \x01(\t\x12/\n\x07secrets\x18\x05 \x03(\x0b\x32\x1e.yarn_gpu.v1.Task.SecretsEntry\x12\x30\n\x08node_env\x18\x06 \x03(\x0b\x32\x1e.yarn_gpu.v1.Task.NodeEnvEntry\x12\x30\n\x10worker_resources\x18\x07 \x01(\x0b\x32\x16.yarn_gpu.v1.Resources\x12\x18\n\x10ranks_per_worker\x18\x08 \x01(\r\x12\r\n\x05nodes\x18\t \x03(\t\x12\x16\n\x0esimulated_gpus\x18\n \x01(\x08\x12\x10\n\x08revision\x18\x0b \x01(\r\x12\x12\n\nallocation\x18\x0c \x01(\r\x12\r\n\x05owner\x18\r \x01(\t\x12\x17\n\x0f\x66rom_checkpoint\x18P \x01(\t\x12\x17\n\x0f\x65nvironment_url\x18\x14 \x01(\t\x12\x16\n\x0emax_kept_bytes\x18\x32 \x01(\x04\x12\x16\n\x0emax_kept_files\x18\x33 \x01(\x04\x12-\n\x06\x63hoice\x18< \x01(\x0b\x32\x1d.yarn_gpu.v1.CheckpointChoice\x12\x11\n\tsilence_s\x18n \x01(\x01\x12\x19\n\x11storage_timeout_s\x18\x46 \x01(\x01\x12\x19\n\x10submitted_digest\x18\x8c\x01 \x01(\x0c\x12\x1e\n\x15submitted_snapshot_id\x18\x8d\x01 \x01(\t\x12\x14\n\x0bwebhook_url\x18\xaf\x01 \x01(\t\x12;\n\rbound_sources\x18\xb4\x01 \x03(\x0b\x32#.yarn_gpu.v1.Task.BoundSourcesEntry\x12\x19\n\x10\x64\x61ta_cache_bytes\x18\xb5\x01 \x01(\x04\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cNodeEnvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aM\n\x11\x42oundSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.yarn_gpu.v1.BoundSource:\x02\x38\x01\"W\n\x0b\x42oundSource\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x12\n\ncheckpoint\x18\x03 \x01(\t\x12\x14\n\x0clast_attempt\x18\x04 \x01(\r\"K\n\x10\x43heckpointChoice\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12\x15\n\rafter_attempt\x18\x02 \x01(\r\x12\x0c\n\x04note\x18\x03 \x01(\t\"o\n\nVisibleGpu\x12\x1d\n\x03gpu\x18\x01 \x01(\x0b\x32\x10.yarn_gpu.v1.Gpu\x12\x11\n\tdistances\x18\x02 \x03(\r\x12\x0e\n\x06\x64\x65\x66\x65\x63t\x18\x03 \x01(\t\x12\x10\n\x08occupied\x18\x04 \x01(\t\x12\r\n\x05index\x18\x05 \x01(\r\"\x98\x03\n\x07Outcome\x12&\n\x06reason\x18\x01 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12)\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x18.yarn_gpu.v1.RankFailure\x12\x17\n\x0f\x65xits_confirmed\x18\x04 \x01(\x08\x12\'\n\x08training\x18\x05 \x01(\x0b\x32\x15.yarn_gpu.v1.Training\x12+\n\x08run_time\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x61ttempt\x18\x07 \x01(\r\x12%\n\x07\x65\x61rlier\x18\x08 \x01(\x0b\x32\x14.yarn_gpu.v1.Outcome\x12\x13\n\x06worker\x18\t \x01(\rH\x00\x88\x01\x01\x12\x1b\n\x13unconfirmed_workers\x18n \x03(\r\x12-\n\nlease_left\x18o \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x16\n\x0estorage_wait_s\x18\x46 \x01(\x01\x42\t\n\x07_worker\"\xf8\x02\n\x08Training\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x15.yarn_gpu.v1.Progress\x12+\n\ncheckpoint\x18\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.Checkpoint\x12\x14\n\x0cresumed_from\x18\x03 \x01(\t\x12,\n\tsave_time\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08warnings\x18\x05 \x03(\t\x12\x15\n\rsave_answered\x18\x06 \x01(\r\x12\x12\n\nsave_error\x18\x07 \x01(\t\x12)\n\x08\x66\x61llback\x18< \x01(\x0b\x32\x17.yarn_gpu.v1.Checkpoint\x12\x13\n\x0bwrote_state\x18= \x01(\x08\x12\x12\n\nfirst_step\x18> \x01(\x04\x12\x15\n\rrepeats_steps\x18? \x01(\x08\x12*\n\nkept_files\x18\x32 \x01(\x0b\x32\x16.yarn_gpu.v1.KeptFiles\"L\n\rOutputRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06worker\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\r\"2\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"e\n\x06\x45rrand\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x30\n\x07session\x18\x03 \x01(\x0b\x32\x1f.yarn_gpu.v1.OpenSessionRequest\x12\x0c\n\x04port\x18\x04 \x01(\r\"\x8b\x01\n\rSessionOutput\x12\x13\n\terrand_id\x18\x01 \x01(\tH\x00\x12\x36\n\x08response\x18\x02 \x01(\x0b\x32\".yarn_gpu.v1.AttachSessionResponseH\x00\x12\x11\n\x07refusal\x18\x03 \x01(\tH\x00\x12\x0f\n\x05taken\x18\x04 \x01(\x08H\x00\x42\t\n\x07message\"Z\n\x0cWorkerStacks\x12\x11\n\terrand_id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\r\x12\'\n\x06groups\x18\x03 \x03(\x0b\x32\x17.yarn_gpu.v1.StackGroupb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16yarn_gpu/v1/gang.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cyarn_gpu/v1/checkpoint.proto\x1a\x17yarn_gpu/v1/debug.proto\x1a\x15yarn_gpu/v1/job.proto\x1a\x16yarn_gpu/v1/spec.proto\"\xe0\x07\n\x04Task\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.yarn_gpu.v1.JobSpec\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x04 \x01(\t\x12\x19\n\x11sweep_snapshot_id\x18x \x01(\t\x12\x14\n\x0csweep_folder\x18y \x01(\t\x12/\n\x07secrets\x18\x05 \x03(\x0b\x32\x1e.yarn_gpu.v1.Task.SecretsEntry\x12\x30\n\x08node_env\x18\x06 \x03(\x0b\x32\x1e.yarn_gpu.v1.Task.NodeEnvEntry\x12\x30\n\x10worker_resources\x18\x07 \x01(\x0b\x32\x16.yarn_gpu.v1.Resources\x12\x18\n\x10ranks_per_worker\x18\x08 \x01(\r\x12\r\n\x05nodes\x18\t \x03(\t\x12\x16\n\x0esimulated_gpus\x18\n \x01(\x08\x12\x10\n\x08revision\x18\x0b \x01(\r\x12,\n\x07\x63hanges\x18\xaa\x01 \x03(\x0b\x32\x1a.yarn_gpu.v1.SettingChange\x12\x12\n\nallocation\x18\x0c \x01(\r\x12\r\n\x05owner\x18\r \x01(\t\x12\x17\n\x0f\x66rom_checkpoint\x18P \x01(\t\x12\x17\n\x0f\x65nvironment_url\x18\x14 \x01(\t\x12\x16\n\x0emax_kept_bytes\x18\x32 \x01(\x04\x12\x16\n\x0emax_kept_files\x18\x33 \x01(\x04\x12-\n\x06\x63hoice\x18< \x01(\x0b\x32\x1d.yarn_gpu.v1.CheckpointChoice\x12\x11\n\tsilence_s\x18n \x01(\x01\x12\x19\n\x11storage_timeout_s\x18\x46 \x01(\x01\x12\x19\n\x10submitted_digest\x18\x8c\x01 \x01(\x0c\x12\x1e\n\x15submitted_snapshot_id\x18\x8d\x01 \x01(\t\x12\x14\n\x0bwebhook_url\x18\xaf\x01 \x01(\t\x12;\n\rbound_sources\x18\xb4\x01 \x03(\x0b\x32#.yarn_gpu.v1.Task.BoundSourcesEntry\x12\x19\n\x10\x64\x61ta_cache_bytes\x18\xb5\x01 \x01(\x04\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cNodeEnvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aM\n\x11\x42oundSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.yarn_gpu.v1.BoundSource:\x02\x38\x01\"W\n\x0b\x42oundSource\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x12\n\ncheckpoint\x18\x03 \x01(\t\x12\x14\n\x0clast_attempt\x18\x04 \x01(\r\"K\n\x10\x43heckpointChoice\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12\x15\n\rafter_attempt\x18\x02 \x01(\r\x12\x0c\n\x04note\x18\x03 \x01(\t\"o\n\nVisibleGpu\x12\x1d\n\x03gpu\x18\x01 \x01(\x0b\x32\x10.yarn_gpu.v1.Gpu\x12\x11\n\tdistances\x18\x02 \x03(\r\x12\x0e\n\x06\x64\x65\x66\x65\x63t\x18\x03 \x01(\t\x12\x10\n\x08occupied\x18\x04 \x01(\t\x12\r\n\x05index\x18\x05 \x01(\r\"\x98\x03\n\x07Outcome\x12&\n\x06reason\x18\x01 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12)\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x18.yarn_gpu.v1.RankFailure\x12\x17\n\x0f\x65xits_confirmed\x18\x04 \x01(\x08\x12\'\n\x08training\x18\x05 \x01(\x0b\x32\x15.yarn_gpu.v1.Training\x12+\n\x08run_time\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x61ttempt\x18\x07 \x01(\r\x12%\n\x07\x65\x61rlier\x18\x08 \x01(\x0b\x32\x14.yarn_gpu.v1.Outcome\x12\x13\n\x06worker\x18\t \x01(\rH\x00\x88\x01\x01\x12\x1b\n\x13unconfirmed_workers\x18n \x03(\r\x12-\n\nlease_left\x18o \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x16\n\x0estorage_wait_s\x18\x46 \x01(\x01\x42\t\n\x07_worker\"\xf8\x02\n\x08Training\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x15.yarn_gpu.v1.Progress\x12+\n\ncheckpoint\x18\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.Checkpoint\x12\x14\n\x0cresumed_from\x18\x03 \x01(\t\x12,\n\tsave_time\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08warnings\x18\x05 \x03(\t\x12\x15\n\rsave_answered\x18\x06 \x01(\r\x12\x12\n\nsave_error\x18\x07 \x01(\t\x12)\n\x08\x66\x61llback\x18< \x01(\x0b\x32\x17.yarn_gpu.v1.Checkpoint\x12\x13\n\x0bwrote_state\x18= \x01(\x08\x12\x12\n\nfirst_step\x18> \x01(\x04\x12\x15\n\rrepeats_steps\x18? \x01(\x08\x12*\n\nkept_files\x18\x32 \x01(\x0b\x32\x16.yarn_gpu.v1.KeptFiles\"L\n\rOutputRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06worker\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\r\"2\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"e\n\x06\x45rrand\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x30\n\x07session\x18\x03 \x01(\x0b\x32\x1f.yarn_gpu.v1.OpenSessionRequest\x12\x0c\n\x04port\x18\x04 \x01(\r\"\x8b\x01\n\rSessionOutput\x12\x13\n\terrand_id\x18\x01 \x01(\tH\x00\x12\x36\n\x08response\x18\x02 \x01(\x0b\x32\".yarn_gpu.v1.AttachSessionResponseH\x00\x12\x11\n\x07refusal\x18\x03 \x01(\tH\x00\x12\x0f\n\x05taken\x18\x04 \x01(\x08H\x00\x42\t\n\x07message\"Z\n\x0cWorkerStacks\x12\x11\n\terrand_id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\r\x12\'\n\x06groups\x18\x03 \x03(\x0b\x32\x17.yarn_gpu.v1.StackGroupb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,31 +43,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TASK_BOUNDSOURCESENTRY']._loaded_options = None
   _globals['_TASK_BOUNDSOURCESENTRY']._serialized_options = b'8\001'
   _globals['_TASK']._serialized_start=174
-  _globals['_TASK']._serialized_end=1120
-  _globals['_TASK_SECRETSENTRY']._serialized_start=947
-  _globals['_TASK_SECRETSENTRY']._serialized_end=993
-  _globals['_TASK_NODEENVENTRY']._serialized_start=995
-  _globals['_TASK_NODEENVENTRY']._serialized_end=1041
-  _globals['_TASK_BOUNDSOURCESENTRY']._serialized_start=1043
-  _globals['_TASK_BOUNDSOURCESENTRY']._serialized_end=1120
-  _globals['_BOUNDSOURCE']._serialized_start=1122
-  _globals['_BOUNDSOURCE']._serialized_end=1209
-  _globals['_CHECKPOINTCHOICE']._serialized_start=1211
-  _globals['_CHECKPOINTCHOICE']._serialized_end=1286
-  _globals['_VISIBLEGPU']._serialized_start=1288
-  _globals['_VISIBLEGPU']._serialized_end=1399
-  _globals['_OUTCOME']._serialized_start=1402
-  _globals['_OUTCOME']._serialized_end=1810
-  _globals['_TRAINING']._serialized_start=1813
-  _globals['_TRAINING']._serialized_end=2189
-  _globals['_OUTPUTREQUEST']._serialized_start=2191
-  _globals['_OUTPUTREQUEST']._serialized_end=2267
-  _globals['_OUTPUT']._serialized_start=2269
-  _globals['_OUTPUT']._serialized_end=2319
-  _globals['_ERRAND']._serialized_start=2321
-  _globals['_ERRAND']._serialized_end=2422
-  _globals['_SESSIONOUTPUT']._serialized_start=2425
-  _globals['_SESSIONOUTPUT']._serialized_end=2564
-  _globals['_WORKERSTACKS']._serialized_start=2566
-  _globals['_WORKERSTACKS']._serialized_end=2656
+  _globals['_TASK']._serialized_end=1166
+  _globals['_TASK_SECRETSENTRY']._serialized_start=993
+  _globals['_TASK_SECRETSENTRY']._serialized_end=1039
+  _globals['_TASK_NODEENVENTRY']._serialized_start=1041
+  _globals['_TASK_NODEENVENTRY']._serialized_end=1087
+  _globals['_TASK_BOUNDSOURCESENTRY']._serialized_start=1089
+  _globals['_TASK_BOUNDSOURCESENTRY']._serialized_end=1166
+  _globals['_BOUNDSOURCE']._serialized_start=1168
+  _globals['_BOUNDSOURCE']._serialized_end=1255
+  _globals['_CHECKPOINTCHOICE']._serialized_start=1257
+  _globals['_CHECKPOINTCHOICE']._serialized_end=1332
+  _globals['_VISIBLEGPU']._serialized_start=1334
+  _globals['_VISIBLEGPU']._serialized_end=1445
+  _globals['_OUTCOME']._serialized_start=1448
+  _globals['_OUTCOME']._serialized_end=1856
+  _globals['_TRAINING']._serialized_start=1859
+  _globals['_TRAINING']._serialized_end=2235
+  _globals['_OUTPUTREQUEST']._serialized_start=2237
+  _globals['_OUTPUTREQUEST']._serialized_end=2313
+  _globals['_OUTPUT']._serialized_start=2315
+  _globals['_OUTPUT']._serialized_end=2365
+  _globals['_ERRAND']._serialized_start=2367
+  _globals['_ERRAND']._serialized_end=2468
+  _globals['_SESSIONOUTPUT']._serialized_start=2471
+  _globals['_SESSIONOUTPUT']._serialized_end=2610
+  _globals['_WORKERSTACKS']._serialized_start=2612
+  _globals['_WORKERSTACKS']._serialized_end=2702
 # @@protoc_insertion_point(module_scope)

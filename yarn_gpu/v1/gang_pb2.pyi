@@ -106,6 +106,7 @@ class Task(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     SIMULATED_GPUS_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     ALLOCATION_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
     FROM_CHECKPOINT_FIELD_NUMBER: _builtins.int
@@ -170,6 +171,8 @@ class Task(_message.Message):
         """The node of each worker."""
 
     @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.SettingChange]: ...
+    @_builtins.property
     def choice(self) -> Global___CheckpointChoice:
         """Absent: the job goes on from its newest checkpoint."""
 
@@ -193,6 +196,7 @@ class Task(_message.Message):
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         simulated_gpus: _builtins.bool = ...,
         revision: _builtins.int = ...,
+        changes: _abc.Iterable[_job_pb2.SettingChange] | None = ...,
         allocation: _builtins.int = ...,
         owner: _builtins.str = ...,
         from_checkpoint: _builtins.str = ...,
@@ -210,7 +214,7 @@ class Task(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "bound_sources", b"bound_sources", "choice", b"choice", "data_cache_bytes", b"data_cache_bytes", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "submitted_digest", b"submitted_digest", "submitted_snapshot_id", b"submitted_snapshot_id", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "webhook_url", b"webhook_url", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "bound_sources", b"bound_sources", "changes", b"changes", "choice", b"choice", "data_cache_bytes", b"data_cache_bytes", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "submitted_digest", b"submitted_digest", "submitted_snapshot_id", b"submitted_snapshot_id", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "webhook_url", b"webhook_url", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -172,6 +172,7 @@ class Job(_message.Message):
     KEPT_FILES_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
     STORED_BYTES_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     owner: _builtins.str
     state: Global___JobState.ValueType
@@ -242,6 +243,10 @@ class Job(_message.Message):
     def time_limit(self) -> _duration_pb2.Duration:
         """For all attempts together: the spec's limit, or the one that its queue gives it."""
 
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SettingChange]:
+        """What its resumes and updates have changed, oldest first."""
+
     def __init__(
         self,
         *,
@@ -270,16 +275,50 @@ class Job(_message.Message):
         kept_files: _checkpoint_pb2.KeptFiles | None = ...,
         time_limit: _duration_pb2.Duration | None = ...,
         stored_bytes: _builtins.int | None = ...,
+        changes: _abc.Iterable[Global___SettingChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes", "checkpoint", b"checkpoint", "end_time", b"end_time", "grace", b"grace", "kept_files", b"kept_files", "progress", b"progress", "save_time", b"save_time", "spec", b"spec", "stored_bytes", b"stored_bytes", "submit_time", b"submit_time", "time_limit", b"time_limit", "unsaved", b"unsaved", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes", "allocations", b"allocations", "attempts", b"attempts", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "kept_files", b"kept_files", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "time_limit", b"time_limit", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes", "allocations", b"allocations", "attempts", b"attempts", "changes", b"changes", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "kept_files", b"kept_files", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "time_limit", b"time_limit", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stored_bytes: _TypeAlias = _typing.Literal["stored_bytes"]  # noqa: Y015
     _WhichOneofArgType__stored_bytes: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stored_bytes) -> _WhichOneofReturnType__stored_bytes | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class SettingChange(_message.Message):
+    """One setting that a job had another value for in its earlier attempts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AFTER_ATTEMPT_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    after_attempt: _builtins.int
+    """The last attempt that ran with `before`."""
+    key: _builtins.str
+    """As in `--set`, such as "params.lr". The key "code" stands for the snapshot."""
+    before: _builtins.str
+    """Empty if the key was not set. Long values are cut short."""
+    after: _builtins.str
+    def __init__(
+        self,
+        *,
+        after_attempt: _builtins.int = ...,
+        key: _builtins.str = ...,
+        before: _builtins.str = ...,
+        after: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "after_attempt", b"after_attempt", "before", b"before", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SettingChange: _TypeAlias = SettingChange  # noqa: Y015
 
 @_typing.final
 class Allocation(_message.Message):
@@ -343,6 +382,7 @@ class Attempt(_message.Message):
     SAVED_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     RUN_TIME_FIELD_NUMBER: _builtins.int
+    RANKS_PER_WORKER_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """From 1."""
     allocation: _builtins.int
@@ -352,6 +392,7 @@ class Attempt(_message.Message):
     resumed_from: _builtins.str
     """The name of the checkpoint that it started from, and of the last one that it saved."""
     saved: _builtins.str
+    ranks_per_worker: _builtins.int
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     @_builtins.property
@@ -385,10 +426,11 @@ class Attempt(_message.Message):
         saved: _builtins.str = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         run_time: _duration_pb2.Duration | None = ...,
+        ranks_per_worker: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "failure", b"failure", "run_time", b"run_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "end_reason", b"end_reason", "end_time", b"end_time", "failure", b"failure", "message", b"message", "number", b"number", "resumed_from", b"resumed_from", "run_time", b"run_time", "saved", b"saved", "start_time", b"start_time", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "end_reason", b"end_reason", "end_time", b"end_time", "failure", b"failure", "message", b"message", "number", b"number", "ranks_per_worker", b"ranks_per_worker", "resumed_from", b"resumed_from", "run_time", b"run_time", "saved", b"saved", "start_time", b"start_time", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

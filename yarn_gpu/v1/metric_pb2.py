@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18yarn_gpu/v1/metric.proto\x12\x0byarn_gpu.v1\"\xa5\x01\n\x11GetMetricsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x12\n\nmax_points\x18\x03 \x01(\r\x12\x15\n\x08min_step\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\x08max_step\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x15\n\rknown_version\x18\x06 \x01(\tB\x0b\n\t_min_stepB\x0b\n\t_max_step\"~\n\x12GetMetricsResponse\x12#\n\x06series\x18\x01 \x03(\x0b\x32\x13.yarn_gpu.v1.Series\x12\r\n\x05names\x18\x02 \x03(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x11\n\tunchanged\x18\x04 \x01(\x08\x12\x10\n\x08warnings\x18\x05 \x03(\t\"5\n\x14\x45xportMetricsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"<\n\x15\x45xportMetricsResponse\x12#\n\x06series\x18\x01 \x01(\x0b\x32\x13.yarn_gpu.v1.Series\"l\n\x06Series\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x03(\x04\x12\x0e\n\x06values\x18\x03 \x03(\x01\x12\r\n\x05times\x18\x04 \x03(\x01\x12\x10\n\x08\x61ttempts\x18\x05 \x03(\r\x12\x14\n\x0ctotal_points\x18\x06 \x01(\x04\x32\xb8\x01\n\rMetricService\x12M\n\nGetMetrics\x12\x1e.yarn_gpu.v1.GetMetricsRequest\x1a\x1f.yarn_gpu.v1.GetMetricsResponse\x12X\n\rExportMetrics\x12!.yarn_gpu.v1.ExportMetricsRequest\x1a\".yarn_gpu.v1.ExportMetricsResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18yarn_gpu/v1/metric.proto\x12\x0byarn_gpu.v1\"\xd1\x01\n\x11GetMetricsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x12\n\nmax_points\x18\x03 \x01(\r\x12\x15\n\x08min_step\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\x08max_step\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x15\n\rknown_version\x18\x06 \x01(\t\x12\x19\n\x0clast_attempt\x18\x07 \x01(\rH\x02\x88\x01\x01\x42\x0b\n\t_min_stepB\x0b\n\t_max_stepB\x0f\n\r_last_attempt\"~\n\x12GetMetricsResponse\x12#\n\x06series\x18\x01 \x03(\x0b\x32\x13.yarn_gpu.v1.Series\x12\r\n\x05names\x18\x02 \x03(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x11\n\tunchanged\x18\x04 \x01(\x08\x12\x10\n\x08warnings\x18\x05 \x03(\t\"5\n\x14\x45xportMetricsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"<\n\x15\x45xportMetricsResponse\x12#\n\x06series\x18\x01 \x01(\x0b\x32\x13.yarn_gpu.v1.Series\"l\n\x06Series\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x03(\x04\x12\x0e\n\x06values\x18\x03 \x03(\x01\x12\r\n\x05times\x18\x04 \x03(\x01\x12\x10\n\x08\x61ttempts\x18\x05 \x03(\r\x12\x14\n\x0ctotal_points\x18\x06 \x01(\x04\x32\xb8\x01\n\rMetricService\x12M\n\nGetMetrics\x12\x1e.yarn_gpu.v1.GetMetricsRequest\x1a\x1f.yarn_gpu.v1.GetMetricsResponse\x12X\n\rExportMetrics\x12!.yarn_gpu.v1.ExportMetricsRequest\x1a\".yarn_gpu.v1.ExportMetricsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,15 +32,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'yarn_gpu.v1.metric_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GETMETRICSREQUEST']._serialized_start=42
-  _globals['_GETMETRICSREQUEST']._serialized_end=207
-  _globals['_GETMETRICSRESPONSE']._serialized_start=209
-  _globals['_GETMETRICSRESPONSE']._serialized_end=335
-  _globals['_EXPORTMETRICSREQUEST']._serialized_start=337
-  _globals['_EXPORTMETRICSREQUEST']._serialized_end=390
-  _globals['_EXPORTMETRICSRESPONSE']._serialized_start=392
-  _globals['_EXPORTMETRICSRESPONSE']._serialized_end=452
-  _globals['_SERIES']._serialized_start=454
-  _globals['_SERIES']._serialized_end=562
-  _globals['_METRICSERVICE']._serialized_start=565
-  _globals['_METRICSERVICE']._serialized_end=749
+  _globals['_GETMETRICSREQUEST']._serialized_end=251
+  _globals['_GETMETRICSRESPONSE']._serialized_start=253
+  _globals['_GETMETRICSRESPONSE']._serialized_end=379
+  _globals['_EXPORTMETRICSREQUEST']._serialized_start=381
+  _globals['_EXPORTMETRICSREQUEST']._serialized_end=434
+  _globals['_EXPORTMETRICSRESPONSE']._serialized_start=436
+  _globals['_EXPORTMETRICSRESPONSE']._serialized_end=496
+  _globals['_SERIES']._serialized_start=498
+  _globals['_SERIES']._serialized_end=606
+  _globals['_METRICSERVICE']._serialized_start=609
+  _globals['_METRICSERVICE']._serialized_end=793
 # @@protoc_insertion_point(module_scope)

@@ -28,6 +28,7 @@ class GetMetricsRequest(_message.Message):
     MIN_STEP_FIELD_NUMBER: _builtins.int
     MAX_STEP_FIELD_NUMBER: _builtins.int
     KNOWN_VERSION_FIELD_NUMBER: _builtins.int
+    LAST_ATTEMPT_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     max_points: _builtins.int
     """For each series. Default 1,000, at least 5 and at most 10,000; fewer if that would make over
@@ -40,6 +41,8 @@ class GetMetricsRequest(_message.Message):
     max_step: _builtins.int
     known_version: _builtins.str
     """From the response to the same request. If nothing has been stored since, the answer is cheap."""
+    last_attempt: _builtins.int
+    """The curves as they were when this attempt ended, before later ones replaced any points."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty: all. A name that the job has not logged gets no series."""
@@ -53,15 +56,20 @@ class GetMetricsRequest(_message.Message):
         min_step: _builtins.int | None = ...,
         max_step: _builtins.int | None = ...,
         known_version: _builtins.str = ...,
+        last_attempt: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_step", b"_max_step", "_min_step", b"_min_step", "max_step", b"max_step", "min_step", b"min_step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_attempt", b"_last_attempt", "_max_step", b"_max_step", "_min_step", b"_min_step", "last_attempt", b"last_attempt", "max_step", b"max_step", "min_step", b"min_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_step", b"_max_step", "_min_step", b"_min_step", "job_id", b"job_id", "known_version", b"known_version", "max_points", b"max_points", "max_step", b"max_step", "min_step", b"min_step", "names", b"names"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_attempt", b"_last_attempt", "_max_step", b"_max_step", "_min_step", b"_min_step", "job_id", b"job_id", "known_version", b"known_version", "last_attempt", b"last_attempt", "max_points", b"max_points", "max_step", b"max_step", "min_step", b"min_step", "names", b"names"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__last_attempt: _TypeAlias = _typing.Literal["last_attempt"]  # noqa: Y015
+    _WhichOneofArgType__last_attempt: _TypeAlias = _typing.Literal["_last_attempt", b"_last_attempt"]  # noqa: Y015
     _WhichOneofReturnType__max_step: _TypeAlias = _typing.Literal["max_step"]  # noqa: Y015
     _WhichOneofArgType__max_step: _TypeAlias = _typing.Literal["_max_step", b"_max_step"]  # noqa: Y015
     _WhichOneofReturnType__min_step: _TypeAlias = _typing.Literal["min_step"]  # noqa: Y015
     _WhichOneofArgType__min_step: _TypeAlias = _typing.Literal["_min_step", b"_min_step"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_attempt) -> _WhichOneofReturnType__last_attempt | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_step) -> _WhichOneofReturnType__max_step | None: ...
     @_typing.overload

@@ -53,6 +53,8 @@ _OURS = {
     "DashboardService/CreateLogin": Rule(Who.USER, audited=True),
     "DashboardService/ListHolders": Rule(Who.USER),
     "DashboardService/ListQueue": Rule(Who.USER),
+    "DashboardService/FindJobs": Rule(Who.USER),
+    "DashboardService/ListFolder": Rule(Who.USER),
     "RuntimeService/GetEnvironment": Rule(Who.USER),
     "RuntimeService/UploadEnvironment": Rule(Who.USER),
     "RuntimeService/CheckRuntime": Rule(Who.USER),

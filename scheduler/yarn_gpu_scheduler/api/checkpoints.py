@@ -67,7 +67,9 @@ class CheckpointsApi:
         self, request: api.DownloadCheckpointRequest, context: Any
     ) -> AsyncIterator[api.DownloadCheckpointResponse]:
         task = self._engine.task(self._engine.job(request.job_id).id)
-        checkpoint, pieces = await in_thread(self._checkpoints.download, task, request.name)
+        checkpoint, pieces = await in_thread(
+            self._checkpoints.download, task, request.name, request.paths
+        )
         yield api.DownloadCheckpointResponse(checkpoint=checkpoint)
         try:
             while piece := await in_thread(lambda: next(pieces, b"")):

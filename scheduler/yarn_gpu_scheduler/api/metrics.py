@@ -1,5 +1,6 @@
 """The public API's calls on the curves of jobs."""
 
+import math
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
@@ -45,15 +46,16 @@ class MetricsApi(MetricServiceServicer):
     def _task(self, job_id: str) -> Task:
         return self._engine.task(self._engine.job(job_id).id)
 
-    def _curves(self, task: Task) -> Curves:
-        return Curves(self._stores.store_for(task.folder, task.owner), self._cache)
+    def _curves(self, task: Task, last_attempt: float = math.inf) -> Curves:
+        store = self._stores.store_for(task.folder, task.owner)
+        return Curves(store, self._cache, before_attempt=last_attempt + 1)
 
     def _get(self, task: Task, request: api.GetMetricsRequest) -> api.GetMetricsResponse:
         high = request.max_step if request.HasField("max_step") else MAX_STEP
         if request.min_step > high:
             raise BadInputError(f"min_step, {request.min_step}, is above max_step, {high}.")
         for _ in range(_TRIES):
-            curves = self._curves(task)
+            curves = self._curves(task, request.last_attempt or math.inf)
             if curves.version == request.known_version:
                 return api.GetMetricsResponse(version=curves.version, unchanged=True)
             try:

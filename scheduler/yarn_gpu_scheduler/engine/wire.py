@@ -49,6 +49,7 @@ def job_to_proto(job: Job, task: Task, clock: Clock) -> pb.Job:
         save_time=duration(job.status.save_s) if job.status.save_s else None,
         grace=duration(timing.grace_s(job)) if job.request.can_save else None,
         sweep_id=job.sweep.id if job.sweep else "",
+        changes=task.changes,
         time_limit=duration(job.request.time_limit_s) if job.request.time_limit_s else None,
     )
     if job.status.kept_files:
@@ -88,6 +89,7 @@ def _attempt_to_proto(attempt: Attempt, clock: Clock) -> pb.Attempt:
         resumed_from=attempt.resumed_from,
         saved=attempt.saved,
         warnings=attempt.warnings,
+        ranks_per_worker=attempt.ranks_per_worker,
     )
     if outcome and (failure := outcome.failure):
         message.failure.CopyFrom(pb.RankFailure(**asdict(failure)))

@@ -22,6 +22,9 @@ from yarn_gpu.storage.entries import (
     Kind,
     Origin,
     checked_path,
+    folders_of,
+    is_within,
+    printable,
 )
 from yarn_gpu.storage.listings import Header, ListingName, Listings, content_folder
 from yarn_gpu.storage.store import Opener, Store
@@ -93,11 +96,20 @@ class Checkpoints:
             raise damaged(found, error) from None
         return saved
 
-    def download(self, task: Task, name: str) -> tuple[Checkpoint, Iterator[bytes]]:
-        """Return the checkpoint's manifest as one folder, and the content of its files in order."""
+    def as_folder(self, task: Task, name: str) -> list[Entry]:
+        """Return the checkpoint's entries under the paths that a download gives them."""
+        return as_one_folder(self.open(task, name))
+
+    def download(
+        self, task: Task, name: str, paths: Sequence[str] = ()
+    ) -> tuple[Checkpoint, Iterator[bytes]]:
+        """Return the checkpoint's manifest as one folder, and the content of its files in order.
+
+        With `paths`, both have only those files and folders.
+        """
         saved = self.open(task, name)
         manifest = summary(saved.checkpoint)
-        entries = sorted(as_one_folder(saved), key=reading_order)
+        entries = sorted(_chosen(as_one_folder(saved), paths, manifest), key=reading_order)
         for entry in entries:
             place = "" if entry.place == manifest.place else entry.place
             files.add_entry(manifest, replace(entry, place=place))
@@ -183,6 +195,17 @@ def _copy_folders(reader: _NewReader, merged: list[Entry], store: Store, copy: C
         own = [entry for entry in entries if (entry.worker or 0) == worker]
         Listings(store).write(ListingName(0, worker, 1, 1), Header(), own)
         copy.listings.add(worker=worker, number=1)
+
+
+def _chosen(entries: list[Entry], paths: Sequence[str], checkpoint: Checkpoint) -> list[Entry]:
+    if not (wanted := {path.rstrip("/") for path in paths}):
+        return entries
+    chosen = [entry for entry in entries if is_within(printable(entry.path), wanted)]
+    shown = [printable(entry.path) for entry in chosen]
+    if missing := wanted.difference(shown, *map(folders_of, shown)):
+        message = f"Checkpoint {checkpoint.name} has no file {min(missing)[:200]!r}."
+        raise YarnGpuError(message, reason="CHECKPOINT_NOT_FOUND")
+    return chosen
 
 
 def damaged(checkpoint: Checkpoint, error: DamagedError) -> YarnGpuError:

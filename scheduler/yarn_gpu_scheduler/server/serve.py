@@ -65,6 +65,8 @@ from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.lock import only_scheduler
 from yarn_gpu_scheduler.web.dashboard import Dashboard
+from yarn_gpu_scheduler.web.folder_lists import FolderLists
+from yarn_gpu_scheduler.web.job_lists import JobLists
 
 _log = logging.getLogger(__name__)
 PERSONAL_IDLE_S = 30 * 60
@@ -148,8 +150,9 @@ class _Process:
             max_streams=config.access.max_streams_per_user,
         )
         self._channel = InProcessChannel(self._guard, authenticator)
-        self._dashboard = Dashboard(config, identity, engine, self._channel)
         self._notifier = Notifier(config, engine, Receipts(engine, stores, journal.lost_period()))
+        lists = JobLists(engine, self._channel, journal.path), FolderLists(config, engine, stores)
+        self._dashboard = Dashboard(config, identity, engine, self._channel, *lists)
         self._reloader = config_path and Reloader(config, config_path, engine)
         self._recovery = RestoreRecovery(engine, stores, backend.applications)
         self._holds = RestoreHolds(config, engine, journal, backend, authenticator.tokens)

@@ -37,6 +37,7 @@ from yarn_gpu_scheduler.submit.eligibility import Eligibility
 from yarn_gpu_scheduler.submit.job_sources import JobSources
 from yarn_gpu_scheduler.submit.pipelines import Pipelines
 from yarn_gpu_scheduler.submit.queue_times import impose_times
+from yarn_gpu_scheduler.submit.setting_changes import record_changes
 from yarn_gpu_scheduler.submit.updates import Updates
 
 # Ids have no vowels, so they spell no words, and no "l", which looks like a digit.
@@ -244,6 +245,7 @@ class Submissions:
         job = self._apply(job, task, spec, request, given, sizes.kept_workers(old, before, spec))
         if (before, snapshot_id) != (spec, task.snapshot_id):
             task.revision += 1
+            record_changes(task, before, snapshot_id, len(job.attempts))
         if job.time_left_s == 0:
             raise YarnGpuError(
                 f"Job {job.id} has used all of its time limit, which counts every attempt. "

@@ -20,6 +20,7 @@ from yarn_gpu_scheduler.engine.wire import resources_to_proto
 from yarn_gpu_scheduler.submit import sizes
 from yarn_gpu_scheduler.submit.eligibility import Eligibility, find_queue
 from yarn_gpu_scheduler.submit.queue_times import impose_times, is_about_time
+from yarn_gpu_scheduler.submit.setting_changes import record_changes
 
 KEYS = ("time_limit", "priority", "retries", "name", "queue")
 
@@ -58,7 +59,10 @@ def apply_update(
 ) -> None:
     """Give an unfinished job `spec`, whose `keys` were set, or refuse it and change nothing."""
     task, changed = engine.task(job.id), job.copy()
+    before = JobSpec.from_proto(task.spec)
     task.spec.CopyFrom(spec.to_proto())
+    # A running attempt goes on with the new values.
+    record_changes(task, before, task.snapshot_id, len(job.attempts) - bool(job.attempt))
     changed.request = replace(job.request, priority=spec.priority, retries=spec.retries)
     is_moved = spec.queue != job.request.queue
     if is_moved:

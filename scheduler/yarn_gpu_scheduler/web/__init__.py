@@ -1,1 +1,1 @@
-"""The web dashboard. Only `site` and `gateway` import aiohttp."""
+"""The web dashboard. Only `site`, `gateway` and `downloads` import aiohttp."""

@@ -4,46 +4,52 @@ Its lists hold nothing that the API would refuse the caller job by job.
 """
 
 import asyncio
-import functools
 import importlib
 import logging
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1 import dashboard_pb2 as pb
-from yarn_gpu.v1.api_pb2 import GetJobRequest
 from yarn_gpu.v1.dashboard_pb2_grpc import DashboardServiceServicer
 from yarn_gpu.v1.job_pb2 import JobState
-from yarn_gpu_scheduler.access.authentication import Caller, caller_of
+from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.api.in_process import InProcessChannel
 from yarn_gpu_scheduler.config.file import Config
-from yarn_gpu_scheduler.core.model.jobs import Allocation, Job, State
-from yarn_gpu_scheduler.core.scheduler import QueueEntry
+from yarn_gpu_scheduler.core.model.events import Instruction, SaveJob
+from yarn_gpu_scheduler.core.model.jobs import Allocation, Job
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.state.dashboard_address import listen_address, remembered
 from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.web.folder_lists import FolderLists
+from yarn_gpu_scheduler.web.job_lists import JobLists
 from yarn_gpu_scheduler.web.sessions import LINK_S, Sessions
 
 if TYPE_CHECKING:
     from yarn_gpu_scheduler.web.site import Site
 
 _log = logging.getLogger(__name__)
-_ROWS = 50
 _HOLDERS_AT_A_TIME = 100
-_NAMES_KEPT = 20_000
 
 
 class Dashboard(DashboardServiceServicer):
     """Opens the dashboard's port, makes login links, and serves its pages' own calls."""
 
     def __init__(
-        self, config: Config, identity: Identity, engine: Engine, channel: InProcessChannel
+        self,
+        config: Config,
+        identity: Identity,
+        engine: Engine,
+        channel: InProcessChannel,
+        jobs: JobLists,
+        folders: FolderLists,
     ) -> None:
+        self._jobs, self._folders = jobs, folders
         self._config, self._identity = config, identity
         self._engine, self._channel = engine, channel
-        self._name = functools.lru_cache(_NAMES_KEPT)(self._read_name)
+        # The names of the holders. Reading one takes a query, so it is kept until its job changes.
+        self._names: dict[str, str] = {}
+        engine.listeners.append(self._forget_name)
         self._sessions = Sessions()
         self._opening: asyncio.Task[Site] | None = None
         self._site: Site | None = None
@@ -109,13 +115,15 @@ class Dashboard(DashboardServiceServicer):
                 await asyncio.sleep(0)
         return response
 
-    def _read_name(self, job_id: str, _allocation: int) -> str:
-        """Read a job's name. It is cached by allocation, since only a resume can change it."""
-        return self._engine.task(job_id).spec.name
+    def _forget_name(self, instruction: Instruction) -> None:
+        if isinstance(instruction, SaveJob):
+            self._names.pop(instruction.job.id, None)
 
     def _fill(self, holder: pb.Holder, job: Job, allocation: Allocation) -> None:
-        holder.id, holder.owner = job.id, job.owner
-        holder.name = self._name(job.id, allocation.number)
+        holder.id, holder.owner, holder.queue = job.id, job.owner, job.request.queue
+        if job.id not in self._names:
+            self._names[job.id] = self._engine.task(job.id).spec.name
+        holder.name = self._names[job.id]
         holder.state = JobState.Value(f"JOB_STATE_{job.state}")
         holder.gpus_per_worker = job.request.size.gpus
         holder.nodes.extend(allocation.nodes)
@@ -129,37 +137,12 @@ class Dashboard(DashboardServiceServicer):
                 holder.used_memory_mib.append(min(used, 1 << 40))
 
     async def ListQueue(self, request: pb.ListQueueRequest, context: Any) -> pb.ListQueueResponse:
-        caller, peer = caller_of(context), context.peer()
-        rows = await in_thread(
-            _in_order, self._engine.queued(), list(self._engine.jobs.values()), caller
-        )
-        response = pb.ListQueueResponse(total=len(rows))
-        size = min(request.page_size or _ROWS, _ROWS)
-        for job, position in rows[request.offset : request.offset + size]:
-            found = await self._channel.call(
-                "/yarn_gpu.v1.SchedulerService/GetJob", GetJobRequest(job_id=job.id), caller, peer
-            )
-            response.rows.add(job=found.job, position=position)
-            await asyncio.sleep(0)
-        return response
+        return await self._jobs.waiting(request, caller_of(context), context.peer())
 
+    async def FindJobs(self, request: pb.FindJobsRequest, context: Any) -> pb.FindJobsResponse:
+        return await self._jobs.find(request, caller_of(context), context.peer())
 
-def _in_order(
-    entries: list[QueueEntry], jobs: list[Job], caller: Caller
-) -> list[tuple[Job, int | None]]:
-    """List the caller's waiting jobs with their positions.
-
-    This runs in a thread, since it touches every waiting job. So it reads only single fields.
-    """
-    entries.sort(key=attrgetter("sort_key"))
-    rows: list[tuple[Job, int | None]] = [
-        (entry.job, position)
-        for position, entry in enumerate(entries, 1)
-        if caller.acts_for(entry.job.owner)
-    ]
-    placed = {job.id for job, _ in rows}
-    return rows + [
-        (job, None)
-        for job in jobs
-        if job.id not in placed and job.state == State.PENDING and caller.acts_for(job.owner)
-    ]
+    async def ListFolder(
+        self, request: pb.ListFolderRequest, context: Any
+    ) -> pb.ListFolderResponse:
+        return await self._folders.list(request)

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, TypeVar
 
 import grpc
 import msgspec
@@ -19,9 +19,11 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.api.in_process import InProcessChannel, RefusedError
-from yarn_gpu_scheduler.web.sessions import SESSION_S, Session, Sessions
+from yarn_gpu_scheduler.web.downloads import Downloads, Wanted
+from yarn_gpu_scheduler.web.sessions import SESSION_S, Session, Sessions, signed_out
 
 KEY_HEADER = "X-Session-Key"
+_Body = TypeVar("_Body")
 _ANY = None
 # These are the calls that a browser may make, each with its service and the fields that may be set.
 # None of them runs new code or makes a credential.
@@ -36,11 +38,13 @@ CALLS: dict[str, tuple[str, set[str] | None]] = {
     "SuspendJob": ("SchedulerService", _ANY),
     "ResumeJob": ("SchedulerService", {"job_id", "request_id", "from_start"}),
     "GetMetrics": ("MetricService", _ANY),
-    "ListOutputs": ("OutputService", _ANY),
-    "DownloadOutputs": ("OutputService", _ANY),
+    "ListQueues": ("SchedulerService", _ANY),
+    "ListUsage": ("UsageService", _ANY),
     "GetSweep": ("SweepService", _ANY),
     "ListHolders": ("DashboardService", _ANY),
     "ListQueue": ("DashboardService", _ANY),
+    "FindJobs": ("DashboardService", _ANY),
+    "ListFolder": ("DashboardService", _ANY),
 }
 # These calls can block the event loop for long, so they run one at a time. After each, the next
 # waits `_REST_FACTOR` times as long as that one took.
@@ -70,21 +74,21 @@ class Gateway:
         self._sessions, self._channel = sessions, channel
         self._cookie, self._secure = cookie, secure
         self._turn = asyncio.Lock()
+        self._downloads = Downloads(channel)
         self.routes = [
             web.post("/session", _with_json_errors(self._sign_in)),
             web.get("/session", _with_json_errors(self._who)),
             web.delete("/session", _with_json_errors(self._sign_out)),
             web.post("/api/{call}", _with_json_errors(self._call)),
+            web.post("/downloads", _with_json_errors(self._offer_download)),
+            web.get("/downloads/{secret}", _with_json_errors(self._download), allow_head=False),
+            web.get("/downloads/{secret}/state", _with_json_errors(self._download_state)),
         ]
 
     async def _sign_in(self, request: web.Request) -> web.Response:
-        try:
-            code = msgspec.json.decode(await request.read(), type=_SignIn).code
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise BadInputError(f"That is no login: {error}") from None
-        session, cookie = self._sessions.sign_in(code)
+        session, cookie = self._sessions.sign_in((await _body(request, _SignIn, "login")).code)
         await self._channel.authenticator.again(session.caller)
-        self._sessions.sign_out(request.cookies.get(self._cookie, ""))
+        self._sessions.replace(request.cookies.get(self._cookie, ""), session)
         response = web.json_response({"key": session.key})
         response.set_cookie(
             self._cookie,
@@ -110,7 +114,7 @@ class Gateway:
     async def _signed_in(self, request: web.Request) -> tuple[Session, Caller]:
         cookie, key = request.cookies.get(self._cookie, ""), request.headers.get(KEY_HEADER, "")
         if (session := self._sessions.find(cookie, key)) is None:
-            raise _signed_out()
+            raise signed_out()
         return session, await self._channel.authenticator.again(session.caller)
 
     async def _call(self, request: web.Request) -> web.StreamResponse:
@@ -118,7 +122,7 @@ class Gateway:
             message = f"The dashboard has no call {name[:100]}."
             raise RefusedError(grpc.StatusCode.UNIMPLEMENTED, "UNKNOWN_CALL", message)
         service, fields = CALLS[name]
-        path, peer = f"/yarn_gpu.v1.{service}/{name}", f"dashboard:{request.remote}"
+        path, peer = f"/yarn_gpu.v1.{service}/{name}", _peer(request)
         try:
             session, caller = await self._signed_in(request)
         except YarnGpuError:
@@ -127,13 +131,45 @@ class Gateway:
         method = descriptor_pool.Default().FindMethodByName(f"yarn_gpu.v1.{service}.{name}")
         given = _parse(await request.read(), method, fields)
         if method.server_streaming:
-            stream = _Stream(request, raw=name == "DownloadOutputs")
-            async with stream.closing(), _while_signed_in(session):
-                await self._channel.call(path, given, caller, peer, stream.write)
-            return stream.response
+            # X-Accel-Buffering asks nginx not to hold lines back.
+            headers = {"Content-Type": "application/x-ndjson", "X-Accel-Buffering": "no"}
+            response = web.StreamResponse(headers=headers)
+
+            async def write(message: Message) -> None:
+                await response.prepare(request)
+                await response.write(await _encode(message) + b"\n")
+                # A write to a fast client never yields, so this lets other calls run.
+                await asyncio.sleep(0)
+
+            with _broken_off_on_error(request, response):
+                async with session.lasting():
+                    await self._channel.call(path, given, caller, peer, write)
+            return response
         async with self._in_turn() if name in _COSTLY else contextlib.nullcontext():
             answer = await self._channel.call(path, given, caller, peer)
         return web.Response(body=await _encode(answer), content_type="application/json")
+
+    async def _offer_download(self, request: web.Request) -> web.Response:
+        session, caller = await self._signed_in(request)
+        wanted = await _body(request, Wanted, "download")
+        secret = await self._downloads.offer(wanted, session, caller, _peer(request))
+        return web.json_response({"url": f"/downloads/{secret}"})
+
+    async def _download(self, request: web.Request) -> web.StreamResponse:
+        """The browser makes this request itself, so it has the cookie but cannot have the key."""
+        if (session := self._sessions.of_cookie(request.cookies.get(self._cookie, ""))) is None:
+            raise signed_out()
+        caller = await self._channel.authenticator.again(session.caller)
+        download = self._downloads.take(request.match_info["secret"], session)
+        response = web.StreamResponse()
+        with _broken_off_on_error(request, response):
+            await download.send(request, response, caller, _peer(request))
+        return response
+
+    async def _download_state(self, request: web.Request) -> web.Response:
+        _, caller = await self._signed_in(request)
+        download = self._downloads.find(request.match_info["secret"], caller)
+        return web.json_response({"state": download.state, "message": download.problem})
 
     @contextlib.asynccontextmanager
     async def _in_turn(self) -> AsyncIterator[None]:
@@ -146,58 +182,30 @@ class Gateway:
             asyncio.get_running_loop().call_later(rest_s, self._turn.release)
 
 
-class _Stream:
-    """Sends a streamed answer as one line of JSON per response, or if `raw`, as their `data`."""
+@contextlib.contextmanager
+def _broken_off_on_error(request: web.Request, response: web.StreamResponse) -> Iterator[None]:
+    """Break the connection if the call fails after the HTTP status was sent.
 
-    def __init__(self, request: web.Request, *, raw: bool) -> None:
-        kind = "application/octet-stream" if raw else "application/x-ndjson"
-        # X-Accel-Buffering asks nginx not to hold lines back.
-        self.response = web.StreamResponse(
-            headers={"Content-Type": kind, "X-Accel-Buffering": "no"}
-        )
-        self._request, self._raw = request, raw
-
-    async def write(self, message: Any) -> None:
-        await self.response.prepare(self._request)
-        await self.response.write(message.data if self._raw else await _encode(message) + b"\n")
-        # A write to a fast client never yields, so this lets other calls run.
-        await asyncio.sleep(0)
-
-    @contextlib.asynccontextmanager
-    async def closing(self) -> AsyncIterator[None]:
-        """Break the connection if the call fails after the HTTP status was sent.
-
-        Nothing else can tell the page that the rest is missing. Its next call learns why.
-        """
-        try:
-            yield
-        except (RefusedError, YarnGpuError):
-            if not self.response.prepared:
-                raise
-            if transport := self._request.transport:
-                transport.abort()
-
-
-@contextlib.asynccontextmanager
-async def _while_signed_in(session: Session) -> AsyncIterator[None]:
-    limit = asyncio.timeout(session.end_s - time.time())
-
-    def ended() -> None:
-        if not limit.expired():
-            limit.reschedule(0)
-
+    Nothing else can tell the browser that the rest is missing. The page's next call learns why.
+    """
     try:
-        async with limit:
-            session.watchers.add(ended)
-            yield
-    except TimeoutError:
-        raise _signed_out() from None
-    finally:
-        session.watchers.discard(ended)
+        yield
+    except (RefusedError, YarnGpuError):
+        if not response.prepared:
+            raise
+        if transport := request.transport:
+            transport.abort()
 
 
-def _signed_out() -> YarnGpuError:
-    return YarnGpuError("You are not signed in.", reason="UNAUTHENTICATED")
+def _peer(request: web.Request) -> str:
+    return f"dashboard:{request.remote}"
+
+
+async def _body(request: web.Request, kind: type[_Body], called: str) -> _Body:
+    try:
+        return msgspec.json.decode(await request.read(), type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadInputError(f"That is no {called}: {error}"[:500]) from None
 
 
 def _parse(body: bytes, method: MethodDescriptor, fields: set[str] | None) -> Message:

@@ -4,11 +4,13 @@ A session has two secrets. Scripts cannot read the cookie, but browsers send it 
 the host. The key stays with the page's own origin, and so also stops forged requests.
 """
 
+import asyncio
+import contextlib
 import hashlib
 import hmac
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -37,6 +39,28 @@ class Session(Login):
 
     def has_key(self, key: str) -> bool:
         return hmac.compare_digest(_hash(key), _hash(self.key))
+
+    @contextlib.asynccontextmanager
+    async def lasting(self) -> AsyncIterator[None]:
+        """Interrupt the block when the session ends."""
+        limit, watchers = asyncio.timeout(self.end_s - time.time()), self.watchers
+
+        def ended() -> None:
+            if not limit.expired():
+                limit.reschedule(0)
+
+        try:
+            async with limit:
+                watchers.add(ended)
+                yield
+        except TimeoutError:
+            raise signed_out() from None
+        finally:
+            watchers.discard(ended)
+
+
+def signed_out() -> YarnGpuError:
+    return YarnGpuError("You are not signed in.", reason="UNAUTHENTICATED")
 
 
 _Login = TypeVar("_Login", bound=Login)
@@ -98,6 +122,16 @@ class Sessions:
     def find(self, cookie: str, key: str) -> Session | None:
         session = self._sessions.get(cookie)
         return session if session and session.has_key(key) else None
+
+    def of_cookie(self, cookie: str) -> Session | None:
+        """For a download, whose link has a secret of its own in place of the key."""
+        return self._sessions.get(cookie)
+
+    def replace(self, cookie: str, new: Session) -> None:
+        """End a browser's earlier session. If the user is the same, its downloads go on."""
+        if (old := self._sessions.get(cookie)) and old.caller.name == new.caller.name:
+            new.watchers, old.watchers = old.watchers, set()
+        self.sign_out(cookie)
 
     def sign_out(self, cookie: str) -> None:
         self._sessions.remove(cookie)

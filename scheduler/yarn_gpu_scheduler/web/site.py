@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import importlib.metadata
 import logging
 import socket
 import ssl
@@ -35,7 +36,9 @@ _TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-_PAGES = ("/", "/queue", "/jobs/{job}", "/sweeps/{sweep}")
+# The files of the chart library, in the distribution that carries them.
+_CHART_FILES = ("youplot/vendor/uplot.iife.min.js", "youplot/vendor/uplot.min.css")
+_PAGES = ("/", "/queue", "/usage", "/compare", "/jobs/{job}", "/sweeps/{sweep}")
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -148,7 +151,10 @@ def _tls(keys: KeyPair, state_dir: str) -> ssl.SSLContext:
 def _read_files() -> dict[str, Handler]:
     """Read the pages once, so that browsers get no newer scripts after an upgrade on disk."""
     folder = Path(__file__).with_name("static")
-    return {path.name: _file(path) for path in folder.iterdir() if path.suffix in _TYPES}
+    paths = {str(path.relative_to(folder)): path for path in folder.rglob("*")}
+    carrier = importlib.metadata.distribution("youplot")
+    paths |= {f"uplot/{Path(n).name}": Path(str(carrier.locate_file(n))) for n in _CHART_FILES}
+    return {name: _file(path) for name, path in paths.items() if path.suffix in _TYPES}
 
 
 def _file(path: Path) -> Handler:

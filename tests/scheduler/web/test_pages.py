@@ -4,8 +4,8 @@ import json
 import re
 
 import pytest
-from browsing import login, visit, window
-from harness import GATED, LocalCluster
+from browsing import login, region, visit, window
+from harness import GATED, LocalCluster, until
 from nvml_stub import Driver
 from people import audited, with_token
 from playwright.sync_api import expect
@@ -37,10 +37,6 @@ TRAIN = """
                 pathlib.Path(folder, "weights").write_text("w")
         time.sleep(0.3)
 """
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
 
 
 def press(page, name):
@@ -202,10 +198,10 @@ def test_a_job_is_watched_suspended_resumed_and_cancelled_by_keyboard(served, pa
     press(page, "Resume")
     expect(page.locator(".track .span")).to_have_count(2)
     expect(lines.last).to_contain_text("Resuming from checkpoint")
-    expect(chart.locator("line.resume")).to_have_count(1)
-    chart.locator("svg").press("Home")
+    chart.locator(".plot").press("Home")
     page.keyboard.press("ArrowRight")
     expect(chart.locator(".reading")).to_have_text(re.compile(r"step 2 · #1 · .* 0\.5"))
+    until(lambda: page.keyboard.press("End") or "#2" in chart.locator(".reading").inner_text())
     page.keyboard.press("+")
     expect(page.get_by_role("button", name="Show all steps")).to_be_visible()
     page.get_by_label("Attempt", exact=True).select_option("2")
@@ -244,8 +240,6 @@ def test_one_machine_shows_how_busy_its_gpus_are_and_keeps_its_port(page, tmp_pa
         expect(page.locator(".stats")).to_contain_text("59%")
         region(page, "Jobs on the cluster").get_by_role("link", name=job).click()
         expect(region(page, "GPU use").locator("li").last).to_contain_text("81%222 MiB of 80 GiB")
-        press(page, "Suspend")
-        expect(page.get_by_role("alert")).to_contain_text("would lose its work")
 
         alone.scheduler.terminate()
         assert alone.scheduler.wait() == 0

@@ -21,7 +21,8 @@ from yarn_gpu_scheduler.web import sessions
 from yarn_gpu_scheduler.web.gateway import CALLS
 from yarn_gpu_scheduler.web.site import open_site
 
-WITHOUT_A_JOB = {"ListNodes", "ListJobs", "ListHolders", "ListQueue", "GetSweep"}
+WITHOUT_A_JOB = {"ListNodes", "ListJobs", "ListQueues", "ListUsage", "GetSweep"}
+WITHOUT_A_JOB |= {"ListHolders", "ListQueue", "FindJobs"}
 
 
 @pytest.mark.slow
@@ -91,6 +92,18 @@ def test_links_and_sessions_expire_and_each_user_has_only_so_many():
     assert kept.find(their_cookie, theirs.key)
     now_s = sessions.SESSION_S
     assert not kept.find(their_cookie, theirs.key)
+
+
+@pytest.mark.parametrize(("user", "ended"), [("user1", []), ("user2", ["download"])])
+def test_a_new_link_ends_the_browsers_downloads_only_if_it_is_another_users(user, ended):
+    kept, heard = sessions.Sessions(), []
+    old, old_cookie = kept.sign_in(kept.new_link(Caller("user1", False)))
+    old.watchers.add(lambda: heard.append("download"))
+    new, new_cookie = kept.sign_in(kept.new_link(Caller(user, False)))
+    kept.replace(old_cookie, new)
+    assert (heard, kept.of_cookie(old_cookie)) == (ended, None)
+    kept.sign_out(new_cookie)
+    assert heard == ["download"]
 
 
 def opened(tmp_path, then=lambda site: None, **keys):

@@ -1,16 +1,19 @@
-// Signs in, and shows the page that the address names.
+// The frame around every page: it signs in, shows the page, and says when the page is out of date.
 
-import * as api from "./api.js";
-import { h } from "./dom.js";
-import { jobUrl, problem } from "./parts.js";
+import { connection, events, poll, stop } from "./common/api.js";
+import { h } from "./common/dom.js";
+import { duration, moment } from "./common/format.js";
+import { jobUrl, problem } from "./common/parts.js";
+import { onOtherTab, signIn, signOut, whoAmI } from "./common/session.js";
 
-const main = document.getElementById("main");
+const PAGES = { "": "cluster", jobs: "job", sweeps: "sweep" };
+const ID = /^(sweep-)?\d+-[a-z]{5}$/;
+
 const byId = (id) => document.getElementById(id);
 const [, section, named = ""] = location.pathname.split("/");
 const jobId = unescaped(named);
-const page = import(
-  { "": "./cluster.js", queue: "./queue.js", jobs: "./job.js", sweeps: "./sweep.js" }[section]
-);
+const page = import(`./${PAGES[section] ?? section}/page.js`);
+let signedOut = false;
 
 function unescaped(text) {
   try {
@@ -21,23 +24,37 @@ function unescaped(text) {
 }
 
 function showSignedOut(why) {
-  api.stop();
-  for (const part of document.querySelectorAll(".signed-in, #offline, dialog")) part.hidden = true;
+  stop();
+  signedOut = true;
+  showConnection();
+  for (const part of document.querySelectorAll(".signed-in")) part.hidden = true;
+  document.querySelector("dialog")?.close();
   document.title = "Sign in · yarn-gpu";
   // It is shown to be pasted into a shell, and anyone can write a link.
   const job = /^(sweep-)?\d+(-[a-z]+)?$/.test(jobId) ? ` ${jobId}` : "";
-  main.replaceChildren(
-    h(
-      "section.card.lone",
-      h("img", { src: "/static/icon.svg", alt: "", width: 40, height: 40 }),
-      h("h1", "Sign in from your terminal"),
-      why && h("p.notice", { role: "alert" }, why),
-      h("p", "Run this where you submit jobs, and open the link that it prints."),
-      h("pre.command", `yarn-gpu dashboard${job}`),
-      h("p.muted", "Each link works once. A restart of the scheduler signs everyone out."),
-    ),
+  const card = h(
+    "section.card.lone",
+    h("img", { src: "/static/icon.svg", alt: "", width: 40, height: 40 }),
+    h("h1", "Sign in from your terminal"),
+    why && h("p.notice", { role: "alert" }, why),
+    h("p", "Run this where you submit jobs, and open the link that it prints."),
+    h("pre.command", `yarn-gpu dashboard${job}`),
+    h("p.muted", "Each link works once. A restart of the scheduler signs everyone out."),
   );
-  main.dataset.ready = "signed-out";
+  // The page still holds the old element, and must not draw into the new one.
+  byId("main").replaceWith(
+    h("main", { id: "main", tabindex: -1, "data-ready": "signed-out" }, card),
+  );
+}
+
+function showConnection() {
+  const stale = !connection.reachable && !signedOut;
+  const answeredS = connection.answeredMs / 1000;
+  const age = `This page is from ${moment(answeredS)}, ${duration(Date.now() / 1000 - answeredS)} ago. `;
+  byId("offline").hidden = !stale;
+  byId("offline").textContent =
+    `The scheduler does not answer. ${answeredS ? age : ""}Trying again.`;
+  document.body.classList.toggle("stale", stale);
 }
 
 function wireHeader() {
@@ -47,13 +64,19 @@ function wireHeader() {
     const wanted = (root.theme || system) === "dark" ? "light" : "dark";
     root.theme = localStorage.theme = wanted === system ? "" : wanted;
   };
-  byId("sign-out").onclick = () =>
-    api.signOut().then(
-      () => showSignedOut("You have signed out."),
-      (error) => error.reason === "UNAUTHENTICATED" && showSignedOut("You have signed out."),
-    );
+  byId("sign-out").onclick = async () => {
+    const telling = signOut();
+    showSignedOut("You have signed out.");
+    if (!(await telling))
+      showSignedOut(
+        "You have signed out. The scheduler did not answer, but this browser no longer has its key.",
+      );
+  };
   byId("find").onkeydown = ({ key, target }) => {
-    if (key === "Enter" && target.value.trim()) location.assign(jobUrl(target.value.trim()));
+    const text = target.value.trim();
+    if (key !== "Enter" || !text) return;
+    const isOne = ID.test(text) || text === "last";
+    location.assign(isOne ? jobUrl(text) : `/queue?${new URLSearchParams({ text })}`);
   };
   addEventListener("keydown", (event) => {
     if (event.key === "/" && !event.target.matches("input, select")) {
@@ -63,28 +86,43 @@ function wireHeader() {
   });
   // Pasting a link to the page that is open does not load it again.
   addEventListener("hashchange", () => location.hash.startsWith("#login=") && location.reload());
-  api.events.addEventListener("reachable", ({ detail }) => (byId("offline").hidden = detail));
-  api.events.addEventListener("signed-out", ({ detail }) => showSignedOut(detail));
+  events.addEventListener("connection", showConnection);
+  events.addEventListener("signed-out", ({ detail }) => signedOut || showSignedOut(detail));
+  onOtherTab((signedIn) => {
+    showSignedOut(!signedIn && "You have signed out in another tab.");
+    if (signedIn) location.reload();
+  });
 }
 
-async function start() {
-  let why = "";
+/** Notices a scheduler that has stopped answering, or a session that has ended, on any page. */
+async function checkSession() {
+  await whoAmI().catch((error) => {
+    if (error.reason === "UNAUTHENTICATED" && !signedOut) showSignedOut(error.message);
+  });
+}
+
+async function start(why = "") {
+  const main = byId("main");
   if (location.hash.startsWith("#login=")) {
     const code = location.hash.slice("#login=".length);
     history.replaceState(null, "", location.pathname + location.search);
-    await api.signIn(code).catch((error) => (why = error.message));
+    await signIn(code).catch((error) => (why = error.message));
   }
   let me;
   try {
-    me = await api.whoAmI();
+    me = await whoAmI();
   } catch (error) {
     if (error.reason === "UNAUTHENTICATED") return showSignedOut(why);
-    if (error.reason === "UNREACHABLE") return setTimeout(start, 2000);
+    if (error.reason === "UNREACHABLE") return setTimeout(start, 2000, why);
     return main.replaceChildren(problem(error.message));
   }
+  if (signedOut) return;
+  if (why)
+    main.before(h("p.banner.signed-in", { role: "alert" }, `${why} You are still ${me.user}.`));
   byId("user").textContent = me.is_operator ? `${me.user} · operator` : me.user;
   for (const part of document.querySelectorAll(".signed-in")) part.hidden = false;
   document.querySelector(`nav a[href="/${section}"]`)?.setAttribute("aria-current", "page");
+  setTimeout(poll, 2000, 2000, checkSession);
   await (await page).show(main, me, jobId);
   main.dataset.ready ??= "page";
 }

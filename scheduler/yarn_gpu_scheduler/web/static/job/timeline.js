@@ -1,8 +1,9 @@
 // A job's attempts on one axis of time, with the waits between them.
 
-import { h, patch } from "./dom.js";
-import { counted, duration, moment, seconds, words } from "./format.js";
-import { button, empty, heading } from "./parts.js";
+import { errorLine } from "../common/causes.js";
+import { h, patch } from "../common/dom.js";
+import { counted, duration, moment, plain, seconds, sum, words } from "../common/format.js";
+import { button, empty, heading } from "../common/parts.js";
 
 const ROWS = 5;
 const PLANNED = ["TIME_SLICE", "SUSPENDED", "PREEMPTED", "DRAINED", "TOKENS_EXPIRING"];
@@ -57,18 +58,34 @@ export function timeline() {
         h("span", `Submitted ${moment(from)}`),
         h("span.push", job.end_time ? `Ended ${moment(to)}` : "Now"),
       ),
-      shown.length ? h("ol.attempts", shown.map(row)) : empty("It has not started."),
+      shown.length
+        ? h(
+            "ol.attempts",
+            shown.map((attempt) => row(attempt, job.changes)),
+          )
+        : empty("It has not started."),
     );
   }
   return { card, update };
 }
 
-function row(attempt) {
+/** The attempt's value of each setting that a resume or an update has changed. */
+function settingsOf({ number }, changes) {
+  return [...Map.groupBy(changes, ({ key }) => key)].map(([key, own]) => {
+    const next = own.find(({ after_attempt }) => after_attempt >= number);
+    const value = next ? next.before : own.at(-1).after;
+    return h("code.setting", value ? `${key}=${value}` : `no ${key}`);
+  });
+}
+
+function row(attempt, changes) {
+  const gpus = sum(attempt.workers.map((worker) => worker.gpus.length));
+  const error = errorLine(attempt);
   const nodes = [...new Set(attempt.workers.map((worker) => worker.node))];
   const more = nodes.length > NODES_NAMED ? ` and ${nodes.length - NODES_NAMED} more` : "";
   const start = seconds(attempt.start_time);
   const story = [
-    `On ${nodes.slice(0, NODES_NAMED).join(", ")}${more}`,
+    `${counted(attempt.workers.length * attempt.ranks_per_worker, "rank")}${gpus ? ` and ${counted(gpus, "GPU")}` : ""} on ${nodes.slice(0, NODES_NAMED).join(", ")}${more}`,
     attempt.resumed_from && `from ${attempt.resumed_from}`,
     attempt.saved && `saved ${attempt.saved}`,
   ];
@@ -80,8 +97,10 @@ function row(attempt) {
     h(
       "span",
       story.filter(Boolean).join(" · "),
+      changes.length > 0 && h("span.block", settingsOf(attempt, changes)),
+      error && h("span.mono.error.clamp", error),
       [attempt.message, ...attempt.warnings].map(
-        (text) => text && h("span.muted.small.block", text),
+        (text) => text && h("span.muted.small.block", plain(text)),
       ),
     ),
     h("span.muted.nowrap", `${moment(start)} · ${duration(attempt.run_time)}`),

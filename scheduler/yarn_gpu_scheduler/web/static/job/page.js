@@ -1,48 +1,44 @@
-// One job: what it is doing, and the controls.
+// One job: what it is doing, and its panels.
 
-import { call, poll } from "./api.js";
-import { curves } from "./curves.js";
-import { h, patch } from "./dom.js";
-import { ago, count, counted, duration, startEstimate } from "./format.js";
-import { logs } from "./logs.js";
-import { checkpoints, details, gpuUse, outputs, sweep } from "./panels.js";
+import { curves } from "../charts/curves.js";
+import { call, events, poll } from "../common/api.js";
+import { h, patch } from "../common/dom.js";
+import { ago, count, counted, duration, plain, startEstimate } from "../common/format.js";
 import {
-  button,
+  compareUrl,
   gpusOf,
   hasEnded,
   meter,
+  note,
   pill,
-  problem,
+  reportIn,
   runTime,
   stat,
   sweepUrl,
-} from "./parts.js";
+} from "../common/parts.js";
+import { checkpoints } from "./checkpoints.js";
+import { controls } from "./controls.js";
+import { details } from "./details.js";
+import { failure } from "./failure.js";
+import { gpuUse } from "./gpu_use.js";
+import { logs } from "./logs.js";
+import { outputs } from "./outputs.js";
+import { sweep } from "./sweep.js";
 import { timeline } from "./timeline.js";
 
 export async function show(main, _me, named) {
-  let job, panels, why, refusal, acting;
-  const head = h("div");
+  let job, panels, why, loaded, explaining;
+  const [head, problems] = [h("div"), h("div")];
   const stats = h("section.stats", { "aria-label": "Summary" });
-
-  async function act(name) {
-    if (acting || (name === "CancelJob" && !(await confirmCancel(job)))) return;
-    const rerun = name === "ResumeJob" && job.state === "SUCCEEDED" && !job.checkpoint;
-    if (rerun && !(await confirmRerun(job))) return;
-    acting = true;
-    try {
-      ({ job } = await call(name, { job_id: job.id, ...(rerun && { from_start: true }) }));
-      refusal = null;
-    } catch (error) {
-      refusal = error.message;
-    }
-    acting = false;
+  const actions = controls((changed) => {
+    job = changed ?? job;
     draw();
     polling.now();
-  }
+  });
 
   function draw() {
     document.title = `${job.spec.name} ${job.id} · yarn-gpu`;
-    patch(head, headline(job, act), refusal && problem(refusal), notices(job));
+    patch(head, headline(job, actions.buttons(job)), actions.notice(job), notices(job));
     patch(stats, summary(job, why));
     return Promise.all(panels.map((panel) => panel.update(job)));
   }
@@ -50,32 +46,35 @@ export async function show(main, _me, named) {
   function layOut() {
     // A name or "last" may come to mean another job.
     history.replaceState(null, "", `/jobs/${job.id}`);
-    const wide = [timeline(), curves(job.id), logs(job.id)];
+    const wide = [timeline(), metrics(), logs(job.id)];
     const side = [gpuUse(), checkpoints(job.id), outputs(job.id), sweep(job), details()];
     const cards = (some) => some.map((panel) => panel.card);
     main.replaceChildren(
       head,
+      problems,
       stats,
       h(".columns", h(".stack", cards(wide)), h("aside.stack", cards(side))),
     );
     panels = [...wide, ...side];
-    poll(10000, async () => {
+    explaining = poll(10000, async () => {
       why = job.state === "PENDING" ? await call("ExplainJob", { job_id: job.id }) : null;
       patch(stats, summary(job, why));
     });
+    events.addEventListener("connection", draw);
   }
 
   async function refresh() {
-    const first = !panels;
+    const before = job;
     ({ job } = await call("GetJob", { job_id: job?.id ?? named }));
     if (!panels) layOut();
+    else if (job.state !== before.state) explaining.now();
     const drawn = draw();
-    if (first) loaded = drawn;
+    loaded ??= drawn;
   }
 
   function failed(error) {
     document.title = "Job · yarn-gpu";
-    panels = null;
+    polling.end();
     const title = error.reason === "NOT_OWNER" ? "This job is not yours" : "No such job";
     const queue = h("a", { href: "/queue" }, "See your jobs");
     main.replaceChildren(
@@ -83,45 +82,47 @@ export async function show(main, _me, named) {
     );
   }
 
-  let loaded;
+  main.append(problems);
   const polling = poll(1000, refresh, (error) => {
-    if (error.reason === "NOT_A_JOB") location.replace(sweepUrl(named));
-    else if (["NOT_OWNER", "JOB_NOT_FOUND"].includes(error.reason)) failed(error);
-    else patch(job ? head : main, problem(error.message));
+    if (error?.reason === "NOT_A_JOB") location.replace(sweepUrl(named));
+    else if (["NOT_OWNER", "JOB_NOT_FOUND"].includes(error?.reason)) failed(error);
+    else reportIn(problems)(error);
   });
   await polling.first;
   await loaded;
 }
 
-function headline(job, act) {
-  const paused = hasEnded(job) || job.state === "SUSPENDED";
+function metrics() {
+  const { card, update } = curves();
+  return {
+    card,
+    update: (job) =>
+      update([{ id: job.id, finished: hasEnded(job) && job.end_time }], {
+        first: job.spec.checkpoint?.best?.metric,
+        attempts: job.attempts.length,
+      }),
+  };
+}
+
+function headline(job, buttons) {
   return h(
     "header.title",
     { key: "title" },
-    h("h1.clip", { title: job.spec.name }, job.spec.name),
+    h("h1", job.spec.name),
     h("span.mono.muted.nowrap", job.id),
     h("span", { role: "status", "aria-label": "State" }, pill(job.state)),
-    h(
-      "span.line.push",
-      paused
-        ? button("Resume", () => act("ResumeJob"), { class: "primary" })
-        : button("Suspend", () => act("SuspendJob")),
-      !hasEnded(job) && button("Cancel job", () => act("CancelJob"), { class: "danger" }),
-    ),
+    h("span.line.push", h("a.button", { href: compareUrl([job.id]) }, "Compare"), buttons),
   );
 }
 
 function notices(job) {
-  const failure = job.state === "FAILED" && job.attempts.at(-1)?.failure;
   return [
-    job.message && h("p", { class: job.state === "FAILED" ? "notice bad" : "lead" }, job.message),
-    failure?.last_lines?.length > 0 && h("pre.command", failure.last_lines.join("\n")),
+    job.state === "FAILED" ? failure(job) : job.message && h("p.lead", plain(job.message)),
     job.warnings.map((warning) => h("p.notice", warning)),
   ];
 }
 
 function summary(job, why) {
-  const note = (text) => h("span.muted.small", text);
   const { progress, checkpoint } = job;
   const simulated = job.attempts
     .at(-1)
@@ -167,47 +168,4 @@ function summary(job, why) {
       ),
     ),
   ];
-}
-
-function confirmCancel(job) {
-  return ask({
-    label: "Cancel the job",
-    question: `Cancel job ${job.id}?`,
-    text: job.checkpoint
-      ? "It can be resumed from its last checkpoint."
-      : "It has no checkpoint, so a resume starts it over.",
-    no: "Keep it",
-    yes: "Yes, cancel it",
-  });
-}
-
-function confirmRerun(job) {
-  return ask({
-    label: "Run the job again",
-    question: `Run job ${job.id} again from the start?`,
-    text: "It succeeded and has no checkpoint to go on from. Its earlier results are kept.",
-    no: "Leave it",
-    yes: "Yes, run it again",
-  });
-}
-
-function ask({ label, question, text, no, yes }) {
-  const dialog = h(
-    "dialog.card",
-    { "aria-label": label },
-    h("h2", question),
-    h("p", text),
-    h(
-      ".line",
-      button(no, () => dialog.close(), { class: "push", autofocus: true }),
-      button(yes, () => dialog.close("yes"), { class: "danger" }),
-    ),
-  );
-  document.body.appendChild(dialog).showModal();
-  return new Promise((resolve) => {
-    dialog.onclose = () => {
-      dialog.remove();
-      resolve(dialog.returnValue === "yes");
-    };
-  });
 }

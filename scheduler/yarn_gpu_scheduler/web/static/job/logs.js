@@ -1,9 +1,9 @@
 // A job's log: its last lines, new ones as they are printed, and earlier ones on request.
 
-import { Refusal, stream } from "./api.js";
-import { h, patch } from "./dom.js";
-import { clock, seconds } from "./format.js";
-import { button, hasEnded, heading } from "./parts.js";
+import { Refusal, connection, stream } from "../common/api.js";
+import { h, patch } from "../common/dom.js";
+import { dated, plain, seconds } from "../common/format.js";
+import { button, hasEnded, heading } from "../common/parts.js";
 
 const TAIL = 200;
 const EARLIER = 500;
@@ -12,14 +12,12 @@ const MOST_CHARACTERS = 10000;
 // More lines than this within FLOOD_MS cannot be read, so it skips to the end.
 const FLOOD_LINES = 3000;
 const FLOOD_MS = 3000;
-const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?)|[\x00-\x08\x0b-\x1f\x7f]/g;
 
 function row(line) {
-  // A progress bar redraws itself after a carriage return.
-  let text = line.text.replace(/\r+$/, "").split("\r").at(-1).replace(ESCAPES, "");
+  let text = plain(line.text);
   if (text.length > MOST_CHARACTERS)
     text = `${text.slice(0, MOST_CHARACTERS)}… (\`yarn-gpu logs\` has the rest)`;
-  const tag = `${clock(seconds(line.time))} #${line.attempt} ${line.rank == null ? "--" : `r${line.rank}`}`;
+  const tag = `${dated(seconds(line.time))} #${line.attempt} ${line.rank == null ? "--" : `r${line.rank}`}`;
   return h(
     ".row",
     { class: line.stream === "STDERR" && "stderr", "data-tag": tag },
@@ -44,7 +42,7 @@ export function logs(job_id) {
   const card = h("section.card", { "aria-label": "Log" }, heading("Log", status, controls), pane);
   const shown = Promise.withResolvers();
   // `cursor` is where the lines shown end, and `before` where they begin.
-  let job, reading, cursor, before, paused, loading, readThrough;
+  let job, reading, answered, cursor, before, paused, loading, readThrough;
   let generation = 0;
 
   const filters = () => ({
@@ -95,11 +93,14 @@ export function logs(job_id) {
       return;
     const mine = (reading = new AbortController());
     let replace = !cursor;
+    // A stream that goes on from a cursor is silent until the next line.
+    answered = !replace;
     let [since, recent] = [Date.now(), 0];
     try {
       const request = { ...filters(), follow: true, tail: TAIL, cursor: cursor ?? "" };
       for await (const response of stream("StreamLogs", request, mine.signal)) {
         if (mine.signal.aborted) break;
+        answered = true;
         if (!cursor) beginAt(response.earlier);
         cursor = response.cursor;
         if (response.lines.length || !before) {
@@ -124,6 +125,7 @@ export function logs(job_id) {
       }
     }
     mine.abort();
+    showStatus();
     shown.resolve();
   }
 
@@ -150,28 +152,40 @@ export function logs(job_id) {
   }
 
   function options(select, noun, first, length) {
-    select.hidden = length < 2;
+    select.hidden = length < 2 && !select.value;
     if (select.length === length + 1) return;
     const each = Array.from({ length }, (_, index) =>
       h("option", { value: `${first + index}` }, `${noun} ${first + index}`),
     );
+    const chosen = select.value;
     patch(select, h("option", { value: "" }, `All ${noun.toLowerCase()}s`), each);
+    select.value = chosen;
   }
 
   pane.onscroll = () => (latest.hidden = atEnd() && !paused);
   // A browser has only six connections to a host, for all its tabs.
   document.addEventListener("visibilitychange", () => document.hidden && reading?.abort());
 
+  function showStatus() {
+    const open = connection.reachable && answered && !reading.signal.aborted;
+    const live = job.state === "RUNNING" && open && !paused;
+    status.textContent = paused ? "Paused while you read" : live ? "Live" : "";
+    if (!connection.reachable && !readThrough) status.textContent = "Not connected";
+    status.classList.toggle("live", live);
+  }
+
   function update(now) {
     job = now;
-    options(rank, "Rank", 0, job.workers * job.ranks_per_worker);
+    // An earlier attempt may have had more ranks.
+    const ranks = job.attempts.map((each) => each.workers.length * each.ranks_per_worker);
+    options(rank, "Rank", 0, Math.max(job.workers * job.ranks_per_worker, ...ranks));
     options(attempt, "Attempt", 1, job.attempts.length);
-    const live = job.state === "RUNNING" && !readThrough;
-    status.textContent = paused ? "Paused while you read" : live ? "Live" : "";
-    status.classList.toggle("live", live && !paused);
     batches.dataset.none = hasEnded(job) ? "It printed nothing." : "Nothing has been printed yet.";
     if (!hasEnded(job) && !attempt.value) readThrough = null;
-    follow();
+    // A stream may hang for ever on a connection that has died, so a new one takes its place.
+    if (connection.reachable) follow();
+    else reading?.abort();
+    showStatus();
     return shown.promise;
   }
   return { card, update };

@@ -1,7 +1,9 @@
 // Builds and updates elements. Text only ever becomes a text node, so nobody's text is markup.
 
-const SVG_TAGS = new Set(["svg", "g", "path", "line", "rect", "circle", "text"]);
+const SVG_TAGS = new Set(["svg", "path"]);
 const HANDLERS = ["onclick", "onchange"];
+// Once the reader has changed one of these, its attribute no longer sets it.
+const STATES = ["checked", "selected"];
 
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
@@ -58,7 +60,7 @@ export function patch(parent, ...children) {
 }
 
 function morph(old, fresh) {
-  if (old?.nodeName !== fresh.nodeName) return fresh;
+  if (old === fresh || old?.nodeName !== fresh.nodeName) return fresh;
   if (fresh instanceof Text) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return old;
@@ -70,7 +72,8 @@ function morph(old, fresh) {
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) !== value) set(old, name, value);
   }
-  for (const name of HANDLERS) if (old[name] !== fresh[name]) old[name] = fresh[name];
+  for (const name of [...HANDLERS, ...STATES])
+    if (old[name] !== fresh[name]) old[name] = fresh[name];
   patch(old, ...fresh.childNodes);
   return old;
 }

@@ -1,30 +1,36 @@
 // The cluster: a map of nodes and GPUs, with who holds each and how busy it is.
 
-import { call, poll } from "./api.js";
-import { h, memo, patch } from "./dom.js";
-import { count, counted, mib, sum, words } from "./format.js";
-import { colourOf, empty, facts, heading, jobLink, meter, pill, problem, stat } from "./parts.js";
+import { call, pages, poll } from "../common/api.js";
+import { h, memo, patch } from "../common/dom.js";
+import { count, counted, mib, sum, words } from "../common/format.js";
+import {
+  button,
+  empty,
+  facts,
+  heading,
+  jobLink,
+  meter,
+  note,
+  pill,
+  reportIn,
+  stat,
+  swatch,
+} from "../common/parts.js";
+import { CLOSED, UNHELD, assignColours, stripes, tile, withTiles } from "./tiles.js";
 
 // With more nodes than this, each is drawn small.
 const MOST_CARDS = 48;
 const MOST_TILES = 64;
 const JOBS_LISTED = 12;
-const CLOSED = ["DOWN", "DRAINED", "DRAINING", "AVOIDED"];
-const UNHELD = {
-  hidden: "Other users' jobs",
-  outside: "Other YARN applications",
-  closed: "Out of service",
-  free: "Free",
-};
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 export function show(main, me) {
   document.title = "Cluster · yarn-gpu";
   const stats = h("section.stats", { "aria-label": "Totals" });
   const map = h(".map", { role: "group", "aria-label": "Nodes. The arrow keys move among them." });
-  const detail = h("section.card", { "aria-label": "Selected node" });
+  const detail = h("section.card.detail", { "aria-label": "Selected node" });
   const jobs = h("section.card", { "aria-label": "Jobs on the cluster" });
-  const [badge, legend] = [h("span"), h("ul.legend")];
+  const [badge, notices, legend] = [h("span"), h("div"), h("ul.legend")];
   const filter = h("input", {
     type: "search",
     placeholder: "Node, job or owner",
@@ -33,6 +39,7 @@ export function show(main, me) {
   });
   main.append(
     h("header.title", h("h1", "Cluster"), badge),
+    notices,
     stats,
     h(
       ".columns",
@@ -58,11 +65,15 @@ export function show(main, me) {
     patch(map, drawn.length ? drawn : empty(none));
     patch(legend, legendOf(nodes, me, dense));
     detail.hidden = !current;
-    patch(detail, current && nodeDetail(current));
+    patch(detail, current && nodeDetail(current, () => detail.classList.remove("raised")));
   }
 
-  // Safari does not focus a button that is clicked.
-  map.onclick = ({ target }) => target.closest(".node")?.focus();
+  map.onclick = ({ target }) => {
+    // Safari does not focus a button that is clicked.
+    target.closest(".node")?.focus();
+    // On a narrow screen the details lie below the whole map, so they are raised over it.
+    detail.classList.toggle("raised", Boolean(target.closest(".node")));
+  };
   map.addEventListener("focusin", ({ target }) => {
     selected = target.key;
     draw();
@@ -70,58 +81,23 @@ export function show(main, me) {
   map.onkeydown = moveFocus;
 
   async function refresh() {
-    const [listed, held] = await Promise.all([allNodes(), call("ListHolders")]);
+    const [listed, held] = await Promise.all([
+      pages("ListNodes", { page_size: 250 }),
+      call("ListHolders"),
+    ]);
+    assignColours(held.holders, holders);
     holders = held.holders;
-    nodes = withTiles(listed, holders).sort((a, b) => byName(a.name, b.name));
+    nodes = withTiles(
+      listed.flatMap((page) => page.nodes),
+      holders,
+    ).sort((a, b) => byName(a.name, b.name));
     const simulated = nodes.some((node) => node.simulated && node.total?.gpus);
     patch(badge, simulated && h("span.tag", "Simulated GPUs"));
     patch(stats, totals(nodes, me));
     patch(jobs, jobList(holders, me));
     draw();
   }
-  return poll(2000, refresh, (error) => patch(map, problem(error.message))).first;
-}
-
-async function allNodes() {
-  const nodes = [];
-  // In pages, so that the scheduler does its own work between them.
-  for (let page_token = "", more = true; more; more = page_token) {
-    const page = await call("ListNodes", { page_size: 250, page_token });
-    nodes.push(...page.nodes);
-    page_token = page.next_page_token;
-  }
-  return nodes;
-}
-
-/** Gives each node a tile for each GPU. Their order says nothing of the devices' own. */
-function withTiles(nodes, holders) {
-  const named = new Map(
-    nodes.map((node) => [node.name, { ...node, tiles: [], holders: new Set() }]),
-  );
-  for (const holder of holders) {
-    holder.nodes.forEach((name, worker) => {
-      const node = named.get(name);
-      node?.holders.add(holder);
-      for (let gpu = 0; node && gpu < holder.gpus_per_worker; gpu++) {
-        const index = worker * holder.gpus_per_worker + gpu;
-        const [busy, used] = [
-          holder.busy_percent[index] ?? -1,
-          holder.used_memory_mib[index] ?? -1,
-        ];
-        node.tiles.push({ kind: "held", id: holder.id, name: holder.name, busy, used });
-      }
-    });
-  }
-  for (const node of named.values()) {
-    const total = node.total?.gpus ?? 0;
-    const upTo = (length, kind) => {
-      while (node.tiles.length < Math.min(length, total)) node.tiles.push({ kind });
-    };
-    upTo(node.reserved?.gpus ?? 0, "hidden");
-    upTo(node.tiles.length + (node.other_use?.gpus ?? 0), "outside");
-    upTo(total, CLOSED.includes(node.state) ? "closed" : "free");
-  }
-  return [...named.values()];
+  return poll(2000, refresh, reportIn(notices)).first;
 }
 
 function searchable(node) {
@@ -130,30 +106,11 @@ function searchable(node) {
   return [...own, ...node.job_ids, ...held].join("\n").toLowerCase();
 }
 
-function tile({ kind, id, busy }, labelled) {
-  if (kind !== "held") return h("i.gpu", { class: kind });
-  const style = busy >= 0 && `--busy: ${busy}%`;
-  return h("i.gpu.held", { class: colourOf(id), style }, labelled && busy >= 0 && `${busy}`);
-}
-
 const modelOf = (node) =>
   (node.simulated ? `Simulated ${node.gpu_model || "GPU"}` : node.gpu_model).replace(
     "Simulated Simulated",
     "Simulated",
   );
-
-/** One background for all of a node's GPUs: thousands of tiles would be slow to draw. */
-function stripes(tiles) {
-  const colours = tiles.map(({ kind, id, busy }) => {
-    if (kind !== "held") return `var(--${kind})`;
-    const strength = busy < 0 ? 72 : 22 + busy / 2;
-    return `color-mix(in srgb, var(--${colourOf(id)}) ${strength}%, var(--card))`;
-  });
-  const stops = colours.flatMap((colour, index) =>
-    colour === colours[index + 1] ? [] : `${colour} 0 ${(100 * (index + 1)) / tiles.length}%`,
-  );
-  return stops.length ? `linear-gradient(to right, ${stops})` : "none";
-}
 
 function nodeButton(node, dense, current) {
   const free = node.tiles.filter(({ kind }) => kind === "free").length;
@@ -171,7 +128,7 @@ function nodeButton(node, dense, current) {
     "span.gpus",
     node.tiles.slice(0, MOST_TILES).map((each) => tile(each, true)),
   );
-  const held = new Map(node.tiles.filter(({ id }) => id).map(({ id, name }) => [id, name]));
+  const held = new Map(node.tiles.filter(({ id }) => id).map((each) => [each.id, each]));
   return h(
     "button.node",
     attributes,
@@ -183,7 +140,9 @@ function nodeButton(node, dense, current) {
     tiles,
     h(
       "span.chips",
-      [...held].map(([id, name]) => h("span.chip.clip", { class: colourOf(id) }, name || id)),
+      [...held.values()].map(({ id, name, colour }) =>
+        h("span.chip.clip", swatch(colour), name || id),
+      ),
     ),
   );
 }
@@ -204,7 +163,7 @@ function moveFocus(event) {
   all[to]?.focus();
 }
 
-function nodeDetail(node) {
+function nodeDetail(node, close) {
   const ofTotal = (key, show) =>
     node.total && `${show(node.free[key])} of ${show(node.total[key])} free`;
   const others = node.job_ids.filter((id) => ![...node.holders].some((holder) => holder.id === id));
@@ -216,13 +175,14 @@ function nodeDetail(node) {
       each.id && h("span.muted.push.nowrap", reading(each, node)),
     );
   return [
-    heading(node.name, pill(node.state)),
+    heading(node.name, pill(node.state), button("Close", close, { class: "close" })),
     node.message && h("p.notice", node.message),
     facts(
       [
         "GPUs",
         node.tiles.length > 0 && `${node.tiles.length} × ${modelOf(node) || "unknown model"}`,
       ],
+      ["Free GPUs", node.tiles.length > 0 && !CLOSED.includes(node.state) && count(node.free.gpus)],
       ["GPU memory", node.gpu_memory_mib > 0 && `${mib(node.gpu_memory_mib)} each`],
       ["CPUs", ofTotal("cpus", count)],
       ["Memory", ofTotal("memory_mib", mib)],
@@ -249,7 +209,7 @@ function holderRow(holder) {
   return h(
     "li",
     { key: holder.id },
-    tile({ kind: "held", id: holder.id, busy: -1 }),
+    tile({ kind: "held", colour: holder.colour, busy: -1 }),
     jobLink(holder.id),
     h("span.clip", holder.name),
     h("span.muted.push.nowrap", `${holder.owner} · ${counted(gpusHeld(holder), "GPU")}`),
@@ -260,7 +220,7 @@ function jobList(holders, me) {
   const largest = holders.toSorted((a, b) => gpusHeld(b) - gpusHeld(a) || byName(a.id, b.id));
   const more = holders.length - JOBS_LISTED;
   return [
-    heading(me.is_operator ? "Jobs" : "Your jobs", h("a", { href: "/queue" }, "Queue")),
+    heading(me.is_operator ? "Jobs" : "Your jobs", h("a", { href: "/queue" }, "All jobs")),
     h("ul.rows", largest.slice(0, JOBS_LISTED).map(holderRow)),
     more > 0 && h("p.muted.small", `And ${count(more)} more.`),
     !holders.length && empty("None is running."),
@@ -273,7 +233,6 @@ function totals(nodes, me) {
   const read = tiles.filter(({ busy }) => busy >= 0).map(({ busy }) => busy);
   const ready = nodes.filter((node) => !CLOSED.includes(node.state)).length;
   const held = of("held", "hidden", "outside");
-  const note = (text) => h("span.muted.small", text);
   const unread = nodes.some((node) => node.simulated)
     ? "Simulated GPUs give no reading"
     : "No reading";
@@ -287,7 +246,14 @@ function totals(nodes, me) {
       [count(held), h("small", ` of ${count(tiles.length)}`)],
       meter(held / (tiles.length || 1), "GPUs held"),
     ),
-    stat("GPUs free", count(of("free")), note(`${counted(wholly.length, "whole node")}`)),
+    stat(
+      "GPUs free",
+      count(of("free")),
+      note(
+        counted(wholly.length, "whole node"),
+        of("kept") > 0 && ` · ${count(of("kept"))} more reserved`,
+      ),
+    ),
     stat(
       me.is_operator ? "Use of held GPUs" : "Use of your GPUs",
       read.length ? `${Math.round(sum(read) / read.length)}%` : "–",
@@ -305,7 +271,7 @@ function legendOf(nodes, me, dense) {
   const kinds = new Set(nodes.flatMap((node) => node.tiles.map(({ kind }) => kind)));
   const held = `${me.is_operator ? "Held" : "Yours"}: a colour for each job, ${dense ? "paler where it is idle" : "filled as far as it is busy"}`;
   return [
-    h("li", tile({ kind: "held", id: "0", busy: dense ? -1 : 60 }), held),
+    h("li", tile({ kind: "held", colour: 0, busy: dense ? -1 : 60 }), held),
     Object.entries(UNHELD).map(([kind, text]) => kinds.has(kind) && h("li", tile({ kind }), text)),
   ];
 }
