@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+from yarn_gpu.base.certificates import system_bundle
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import HadoopConf
 
@@ -62,6 +63,8 @@ class Trust:
         context.check_hostname = verifier.upper() != "ALLOW_ALL"
         if _SYSTEM in trusted:
             context.load_default_certs()
+            if bundle := system_bundle():
+                context.load_verify_locations(bundle)
         if _CERTIFICATE.search(trusted):
             context.load_verify_locations(cadata=trusted)
         return context
@@ -70,7 +73,7 @@ class Trust:
 def certificates(conf: HadoopConf) -> str:
     """The certificates of ssl-client.xml's trust store as PEM, or the system's and Java's."""
     if not (location := conf.get(f"{_PREFIX}.location")):
-        return f"{_SYSTEM}{_keytool(['-cacerts'], '')[0]}\n"
+        return f"{_SYSTEM}{_java_certificates()}\n"
     options = ["-keystore", location, "-storetype", conf.get(f"{_PREFIX}.type", "jks")]
     found, said = _keytool(options, conf.get(f"{_PREFIX}.password"))
     if not found:
@@ -82,11 +85,22 @@ def certificates(conf: HadoopConf) -> str:
     return f"{found}\n"
 
 
+def _java_certificates() -> str:
+    """Return the certificates of Java's own store. Java 8's keytool has no option for that."""
+    home = Path(_find_keytool() or "/").resolve().parent.parent
+    stores = (home / folder / "security/cacerts" for folder in ("lib", "jre/lib"))
+    store = next(filter(Path.exists, stores), None)
+    return _keytool(["-keystore", str(store)], "")[0] if store else ""
+
+
+def _find_keytool() -> str | None:
+    folders = [str(Path(os.environ.get("JAVA_HOME", "/usr"), "bin")), *os.get_exec_path()]
+    return shutil.which("keytool", path=os.pathsep.join(folders))
+
+
 def _keytool(options: list[str], password: str) -> tuple[str, str]:
     """A store's certificates as PEM, and what to say if there are none."""
-    folders = [str(Path(os.environ.get("JAVA_HOME", "/usr"), "bin")), *os.get_exec_path()]
-    program = shutil.which("keytool", path=os.pathsep.join(folders))
-    if program is None:
+    if (program := _find_keytool()) is None:
         return "", "Java's keytool is neither in JAVA_HOME nor on PATH"
     # A JKS store gives up its certificates without a password.
     unlock = ["-storepass:env", "STORE_PASSWORD"] if password else []

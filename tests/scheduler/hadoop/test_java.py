@@ -1,4 +1,4 @@
-"""The options of the JVM in which skein's master runs."""
+"""What differs between versions of Java: the options of skein's master, and the trust store."""
 
 import re
 import shutil
@@ -8,6 +8,8 @@ import conda_forge
 import pytest
 from harness import need
 
+from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.trust import certificates
 from yarn_gpu_scheduler.hadoop.java import MASTER_VARIABLES
 
 SHOW_FLAGS = ("-XX:+UnlockDiagnosticVMOptions", "-XX:+PrintFlagsFinal", "-version")
@@ -19,3 +21,12 @@ def test_skeins_master_starts_and_verifies_bytecode(version):
     need(java, "Java")
     flags = subprocess.check_output([java, *SHOW_FLAGS], env=MASTER_VARIABLES, text=True)
     assert re.findall(r"BytecodeVerificationRemote +:?= (\w+)", flags) == ["true"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [None, 8])
+def test_javas_own_certificates_are_trusted(version, tmp_path, monkeypatch):
+    need(shutil.which("keytool"), "Java's keytool")
+    if version:
+        monkeypatch.setenv("JAVA_HOME", str(conda_forge.java(version)))
+    assert certificates(HadoopConf(tmp_path, {})).count("BEGIN CERTIFICATE") > 20
