@@ -64,11 +64,22 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def cluster(
-    folder, settings, *, queues=None, on=None, nodes=None, files=None, answers=True, webhdfs=True
+    folder,
+    settings,
+    *,
+    queues=None,
+    on=None,
+    nodes=None,
+    files=None,
+    answers=True,
+    webhdfs=True,
+    version="3.4.1",
+    java=None,
 ):
     """Two GPU nodes, a ResourceManager and a NameNode, all with `settings`; and a client's files.
 
     `on` changes them for "rm", "nn", "gpu-1", "gpu-2" or "client". None there hides the page.
+    `java` changes the system properties of the nodes' JVMs.
     """
     on = on or {}
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -93,8 +104,11 @@ def cluster(
         }
         for number in (1, 2)
     ]
+    usual = {"java.specification.version": "17", "os.arch": "amd64", "user.name": "root"}
+    properties = [{"key": key, "value": value} for key, value in (usual | (java or {})).items()]
     server.pages = {
-        "/ws/v1/cluster/info": {"clusterInfo": {"hadoopVersion": "3.4.1"}},
+        **{f"/gpu-{number}/jmx": {"beans": [{"SystemProperties": properties}]} for number in "12"},
+        "/ws/v1/cluster/info": {"clusterInfo": {"hadoopVersion": version}},
         "/ws/v1/cluster/scheduler": {"scheduler": {"schedulerInfo": queues or capacity()}},
         "/ws/v1/cluster/nodes": {"nodes": {"node": listed}},
         "/conf": conf("rm"),

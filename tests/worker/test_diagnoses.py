@@ -74,6 +74,17 @@ def test_a_real_failure(tmp_path, command, advice):
             ["RuntimeError: unable to write to file </torch_1_2>: No space left on device"],
             "/dev/shm",
         ),
+        (
+            [
+                "torch.distributed.DistBackendError: NCCL error, unhandled system error",
+                "Last error:",
+                "Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory",
+            ],
+            "locked memory",
+        ),
+        (["ibvwrap.c:115 NCCL WARN Call to ibv_reg_mr failed"], "locked memory"),
+        (["UCX ERROR ibv_create_cq(cqe=4096) failed: Cannot allocate memory"], "locked memory"),
+        (["Call to ibv_reg_mr_iova2 failed with error Invalid argument"], None),
         (["OSError: [Errno 122] Disk quota exceeded"], "quota"),
         (["RuntimeError: CUDA error: invalid device ordinal"], "LOCAL_RANK"),
         (["Last error:", "Cuda failure 101 'invalid device ordinal'"], "one worker for each node"),

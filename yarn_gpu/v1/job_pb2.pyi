@@ -74,7 +74,7 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """A worker died or fell silent while ranks ran, or its node's GPUs or driver failed."""
     END_REASON_MASTER_LOST: _EndReason.ValueType  # 9
     END_REASON_OUT_OF_MEMORY: _EndReason.ValueType  # 10
-    """YARN ended a container that used more than its memory."""
+    """A worker used more than its memory."""
     END_REASON_TIME_SLICE: _EndReason.ValueType  # 11
     END_REASON_SUSPENDED: _EndReason.ValueType  # 12
     END_REASON_CHECKPOINT_FAILED: _EndReason.ValueType  # 13
@@ -116,7 +116,7 @@ END_REASON_NODE_LOST: EndReason.ValueType  # 8
 """A worker died or fell silent while ranks ran, or its node's GPUs or driver failed."""
 END_REASON_MASTER_LOST: EndReason.ValueType  # 9
 END_REASON_OUT_OF_MEMORY: EndReason.ValueType  # 10
-"""YARN ended a container that used more than its memory."""
+"""A worker used more than its memory."""
 END_REASON_TIME_SLICE: EndReason.ValueType  # 11
 END_REASON_SUSPENDED: EndReason.ValueType  # 12
 END_REASON_CHECKPOINT_FAILED: EndReason.ValueType  # 13

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import signal
 import tempfile
 from pathlib import Path
@@ -17,6 +18,9 @@ from yarn_gpu.worker.worker import Worker
 async def _main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s worker: %(message)s")
     adopt_orphans()
+    # NCCL and MPI lock the memory that InfiniBand and RoCE use. Ranks inherit this limit.
+    most = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
     if credentials.WORKER_VARIABLE not in os.environ:
         from yarn_gpu.containers.late_env import late_env
 

@@ -67,6 +67,7 @@ class Attempt:
             self._files.keep_storing(),
             self._files.clock.keep_ticking(),
             self._serve_stops(),
+            self._ranks.hold_to_memory(),
         ]
 
     async def run(self) -> None:

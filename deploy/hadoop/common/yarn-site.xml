@@ -20,15 +20,13 @@
     <value>false</value>
   </property>
 
-  <!-- With the default, true, a NodeManager leaves memory limits to cgroups even if it has
-       none. Leave this out if you have turned on yarn.nodemanager.resource.memory.enabled. -->
-  <property>
-    <name>yarn.nodemanager.resource.memory.enforced</name>
-    <value>false</value>
-  </property>
+  <!-- Leave yarn.nodemanager.resource.memory.enforced at its default, true. Otherwise YARN kills
+       jobs that fit, because it counts a page again for each forked data loader. Hadoop 3.1
+       always does that, so there set yarn.nodemanager.pmem-check-enabled to false. -->
 
   <!-- A job's PATH. Containers do not inherit the NodeManager's, whatever
-       yarn.nodemanager.env-whitelist says. Add the folders of the nodes' Python and MPI. -->
+       yarn.nodemanager.env-whitelist says. Add the folders of the nodes' Python and MPI.
+       Hadoop 3.1 reads only PATH=FOLDERS as an entry of yarn.nodemanager.admin-env. -->
   <property>
     <name>yarn.nodemanager.admin-env.PATH</name>
     <value>/usr/local/bin:/usr/bin:/bin</value>

@@ -30,4 +30,17 @@
     <name>yarn.nodemanager.linux-container-executor.cgroups.hierarchy</name>
     <value>/hadoop-yarn</value>
   </property>
+
+  <!-- Optional. The kernel then holds every application on these nodes to its memory, and counts
+       shared pages once. Without it, only yarn-gpu's own jobs are held to theirs. -->
+  <property>
+    <name>yarn.nodemanager.resource.memory.enabled</name>
+    <value>true</value>
+  </property>
+
+  <!-- For jobs in Docker images. The default needs a service that NVIDIA has retired. -->
+  <property>
+    <name>yarn.nodemanager.resource-plugins.gpu.docker-plugin</name>
+    <value>nvidia-docker-v2</value>
+  </property>
 </configuration>

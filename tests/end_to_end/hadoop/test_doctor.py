@@ -1,3 +1,4 @@
+import getpass
 import json
 import subprocess
 
@@ -20,6 +21,10 @@ def test_doctor_finds_the_one_trap_in_the_sandbox_and_runs_its_gang(yarn, tmp_pa
     first, second = report["nodes"]
     assert (first["reached"], second["reached"]) == ([second["name"]], [first["name"]])
     assert len({gpu["uuid"] for node in report["nodes"] for gpu in node["gpus"]}) == 8
+    said = {finding["check"]: finding["message"] for finding in report["findings"]}
+    assert "got the right sum, 3, using " in said["all-reduce"]
+    assert said["node-java"].startswith("Masters get Java ")
+    assert said["container-user"] == f"Containers on every node run as {getpass.getuser()}."
 
 
 def test_hadoops_own_validator_accepts_the_settings_in_deploy(yarn, tmp_path):

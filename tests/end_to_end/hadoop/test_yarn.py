@@ -132,9 +132,28 @@ def test_a_failing_rank_has_its_real_exit_code(yarn):
     assert yarn.ranks(job) == []
 
 
-def test_a_container_over_its_memory_is_explained(yarn):
-    hog = "import time; held = b'x' * 900_000_000; time.sleep(600)"
+LOADERS = """
+    import os, time
+    held = b"x" * (200 << 20)
+    for _ in range(7):
+        if not os.fork():
+            break
+    os.write(1, b"holding\\n")
+    while not os.path.exists(os.environ["GATE"]):
+        time.sleep(0.1)
+"""
+
+
+def test_forked_loaders_count_once_and_a_job_over_its_memory_is_explained(yarn, gate):
+    """The loaders' resident sets add up to 1.6 GiB, and stay so for all of the other job's life."""
+    keys = {"resources": {"memory": "1GiB"}, "env": {"GATE": str(gate)}}
+    fitting = yarn.submit("python train.py", {"train.py": LOADERS}, **keys)
+    yarn.until_printed(fitting, "holding", 8)
+    hog = "import time; held = b'x' * 400_000_000; time.sleep(600)"
     job = yarn.submit(["python", "-c", hog], resources={"memory": "256MiB"})
     status = yarn.until_state(job, "FAILED")
-    assert (status["reason"], "resources.memory" in status["message"]) == ("OUT_OF_MEMORY", True)
+    assert status["reason"] == "OUT_OF_MEMORY"
+    assert "more than its 256MiB, so its ranks were killed" in status["message"]
+    gate.touch()
+    yarn.succeeds(fitting)
     until(lambda: not yarn.ranks(job), 10)

@@ -26,6 +26,8 @@ def test_an_image_asks_for_the_docker_runtime_on_the_hosts_network(extras):
         "YARN_CONTAINER_RUNTIME_DOCKER_IMAGE": "registry.example.com:5000/team/train:1.4",
         "YARN_CONTAINER_RUNTIME_DOCKER_CONTAINER_NETWORK": "host",
         "YARN_CONTAINER_RUNTIME_DOCKER_RUN_OVERRIDE_DISABLE": "false",
+        "YARN_CONTAINER_RUNTIME_DOCKER_TMPFS_MOUNTS": "/dev/shm",
+        "PATH": "$PATH",
     }
     assert extras(installed="/opt/env") == ({}, {})
 

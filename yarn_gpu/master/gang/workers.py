@@ -64,7 +64,11 @@ class WorkerState:
 def explain_exit(worker: WorkerState, event: ContainerExited, runtime: Runtime) -> Outcome | None:
     """The cause of a container's exit, or None if all that is known is that it was lost."""
     if event.reason == job.END_REASON_OUT_OF_MEMORY:
-        advice = "used more than its memory, and YARN ended it. Raise resources.memory."
+        advice = (
+            "was ended by YARN's own check of memory, which counts shared pages again for each "
+            "forked data loader. Raise resources.memory, use fewer loaders, or ask the operator "
+            "to turn that check off as `yarn-gpu doctor` explains."
+        )
         return Outcome(reason=event.reason, message=f"{worker.name} {advice}")
     if event.reason == job.END_REASON_YARN_PREEMPTED:
         message = f"{worker.name} was preempted by YARN, for another queue."

@@ -183,6 +183,16 @@ class Shims:
         self._held.update(shells)
         return bool(shells)
 
+    def crash_ranks(self) -> None:
+        """Kill every rank's processes now, as the kernel would. `on_crashed` is told of each."""
+        with self._pausing:
+            # No shell may see its program die, and go on with the rest of its line.
+            self.pause()
+            tree = procfs.ProcessTree()
+            for pid in self.rank_pids.values():
+                procfs.send(tree.below(pid), signal.SIGKILL)
+            self._paused.clear()
+
     def kill(self) -> None:
         self._killing.set()
 

@@ -29,6 +29,13 @@ _SYMPTOMS = [
         "a larger /dev/shm.",
     ),
     (
+        r"ibv_(?:reg_mr|create_[cq][qp]).{0,80}Cannot allocate memory|to ibv_reg_mr\w* failed$"
+        r"|set max locked memory",
+        "It could not lock memory for InfiniBand or RoCE. Ask the operator to lift the nodes' "
+        "limit on locked memory, as `yarn-gpu doctor --test-gang` explains. Until then, "
+        "NCCL_IB_DISABLE=1 in env makes NCCL use TCP, which is slower.",
+    ),
+    (
         r"Disk quota exceeded|(?:DS|NS)QuotaExceededException",
         "A disk quota is used up. Delete files, or ask for a larger quota.",
     ),

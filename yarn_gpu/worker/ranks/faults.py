@@ -88,6 +88,15 @@ def timeout_fault(rank: int, node: str, code: int | None, lines: list[str]) -> F
     return Fault(reason=job.END_REASON_STALLED, message=message, failure=failure)
 
 
+def limit_fault(worker: int, node: str, used_mib: int, limit_mib: int) -> Fault:
+    message = (
+        f"Worker {worker} on {node} used {format_size(used_mib)} of main memory, more than its "
+        f"{format_size(limit_mib)}, so its ranks were killed. Raise resources.memory, or load less "
+        "at once."
+    )
+    return Fault(reason=job.END_REASON_OUT_OF_MEMORY, message=message)
+
+
 def launcher_fault(name: str, node: str, code: int | None, lines: list[str]) -> Fault:
     """A launcher's fault is always secondary, since it also fails when a rank does."""
     said = " ".join(line.strip() for line in lines[-_LAST_LINES:] if line.strip(" -="))[-1000:]

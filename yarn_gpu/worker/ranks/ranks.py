@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import math
+import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,13 +13,14 @@ from yarn_gpu.worker.launchers.mpi import Mpi
 from yarn_gpu.worker.launchers.own_ranks import variables_to_leave_out
 from yarn_gpu.worker.launchers.variables import launcher_env
 from yarn_gpu.worker.logs.output import ProcessOutput
-from yarn_gpu.worker.processes import shim
+from yarn_gpu.worker.processes import memory, shim
 from yarn_gpu.worker.processes.procfs import oom_kills
 from yarn_gpu.worker.processes.shims import Program, Shims
 from yarn_gpu.worker.ranks.diagnoses import left_out_advice
 from yarn_gpu.worker.ranks.faults import (
     abort_fault,
     launcher_fault,
+    limit_fault,
     memory_fault,
     node_fault,
     rank_fault,
@@ -77,6 +80,14 @@ class Ranks:
             shares_host = self._addresses.count(self._report.address) > 1
             argv = mpi.daemon_command(request, self._report.worker, shares_host=shares_host)
             self._run_launcher(mpi, "MPI's daemon", argv)
+
+    async def hold_to_memory(self) -> None:
+        """Kill the ranks if they use more memory than their container was granted."""
+        if limit_mib := int(os.environ.get(memory.LIMIT_VARIABLE, 0)):
+            used_mib = math.ceil(await memory.until_over(limit_mib << 20) / 2**20)
+            if not self._shims.stopping:
+                self._add_fault(limit_fault(self._report.worker, self._node, used_mib, limit_mib))
+                self._shims.crash_ranks()
 
     def end_well(self) -> None:
         self._report.phase = max(self._report.phase, wire.WORKER_PHASE_SUCCEEDED)

@@ -66,4 +66,9 @@ def _docker(image: str) -> dict[str, str]:
         "YARN_CONTAINER_RUNTIME_DOCKER_CONTAINER_NETWORK": "host",
         # The container has to start our worker, and not the image's entry point.
         "YARN_CONTAINER_RUNTIME_DOCKER_RUN_OVERRIDE_DISABLE": "false",
+        # Docker's own has 64 MB, which data loaders and NCCL soon fill.
+        "YARN_CONTAINER_RUNTIME_DOCKER_TMPFS_MOUNTS": "/dev/shm",
+        # This is expanded inside the image. yarn.nodemanager.admin-env.PATH is appended to it,
+        # where it would otherwise replace the image's.
+        "PATH": "$PATH",
     }

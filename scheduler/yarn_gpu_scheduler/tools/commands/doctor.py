@@ -18,19 +18,34 @@ from yarn_gpu.protocol.rpc.endpoint import read_endpoint
     metavar="FILE",
     help="The scheduler's configuration, to check it too. Run this as the scheduler's account.",
 )
-@click.option("--test-gang", is_flag=True, help="Also run a job of a few seconds on the idle GPUs.")
+@click.option("--test-gang", is_flag=True, help="Also run short jobs on the idle GPUs.")
 @click.option(
     "--queue", metavar="NAME", callback=options.text, help="The test gang's queue, if not default."
 )
+@click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="The test gang's runtime or env, such as runtime.venv=FOLDER. Repeatable.",
+)
 @options.as_json
-def command(config_path: Path | None, test_gang: bool, queue: str | None, as_json: bool) -> None:
+def command(
+    config_path: Path | None,
+    test_gang: bool,
+    queue: str | None,
+    overrides: tuple[str, ...],
+    as_json: bool,
+) -> None:
     """Check a cluster for what would keep jobs from running, and say how to fix it."""
-    if queue and not test_gang:
-        raise click.UsageError("--queue is the test gang's, so add --test-gang.")
+    if (queue or overrides) and not test_gang:
+        flag = "--queue" if queue else "--set"
+        raise click.UsageError(f"{flag} is the test gang's, so add --test-gang.")
     from yarn_gpu_scheduler.config.file import load_config
     from yarn_gpu_scheduler.tools import sandbox
-    from yarn_gpu_scheduler.tools.doctor import examination, render
+    from yarn_gpu_scheduler.tools.doctor import examination, gang, render
 
+    gang_spec = gang.base_spec(queue or "default", overrides) if test_gang else None
     before_it_runs = config_path is not None and not test_gang
     variables = {}
     if config_path is None and (own := _location()) and own.kind is discovery.Kind.SANDBOX:
@@ -48,7 +63,7 @@ def command(config_path: Path | None, test_gang: bool, queue: str | None, as_jso
     report = examination.examine_scheduler(
         connect,
         must_run=not before_it_runs,
-        gang_queue=(queue or "default") if test_gang else None,
+        gang_spec=gang_spec,
         progress=output.note,
     )
     report = examination.combined(findings, report)

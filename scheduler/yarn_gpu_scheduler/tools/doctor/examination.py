@@ -10,12 +10,13 @@ from yarn_gpu.base.units import counted, some
 from yarn_gpu.client import Client, discovery
 from yarn_gpu.errors import BadInputError, UnreachableError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1 import api_pb2
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.hadoop import login
 from yarn_gpu_scheduler.hadoop.replies import SHAPE_ERRORS
 from yarn_gpu_scheduler.tools.doctor import (
-    gang,
+    gang_checks,
     host_checks,
     identity_checks,
     node_checks,
@@ -28,12 +29,14 @@ from yarn_gpu_scheduler.tools.doctor.findings import (
     Fix,
     Result,
     failed,
+    grouped,
     ok,
     unknown,
     warning,
 )
-from yarn_gpu_scheduler.tools.doctor.gang import NodeReport, TestGang, Trial
+from yarn_gpu_scheduler.tools.doctor.gang import TestGang
 from yarn_gpu_scheduler.tools.doctor.site import THIS_HOST, CannotCheckError, Site
+from yarn_gpu_scheduler.tools.doctor.trial import NodeReport, Trial
 
 Subject = TypeVar("Subject")
 
@@ -53,15 +56,28 @@ SITE_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
     "virtual-memory": node_checks.virtual_memory,
     "physical-memory": node_checks.physical_memory,
     "gpu-isolation": node_checks.gpu_isolation,
+    "docker": node_checks.docker,
+    "container-user": node_checks.container_user,
+    "node-java": node_checks.node_java,
     "racks": node_checks.racks,
     "proxy-rights": identity_checks.proxy_rights,
     "webhdfs": storage_checks.webhdfs,
+    "stale-datanodes": storage_checks.stale_datanodes,
     "job-root": storage_checks.job_root,
     "hdfs-home": storage_checks.hdfs_home,
     "java": host_checks.java,
+    "glibc": host_checks.glibc,
     "state-dir": storage_checks.state_dir,
     "state-privacy": identity_checks.state_privacy,
     "address": host_checks.address,
+}
+GANG_CHECKS: dict[str, Callable[[Trial | None], Iterable[Finding]]] = {
+    "node-python": gang_checks.node_python,
+    "reachability": gang_checks.reachability,
+    "cuda": gang_checks.cuda,
+    "locked-memory": gang_checks.locked_memory,
+    "shared-memory": gang_checks.shared_memory,
+    "all-reduce": gang_checks.all_reduce,
 }
 
 
@@ -127,17 +143,17 @@ def examine_scheduler(
     connect: Callable[[], Client],
     *,
     must_run: bool,
-    gang_queue: str | None,
+    gang_spec: JobSpec | None,
     progress: Callable[[str], None],
 ) -> Report:
-    """Check the running scheduler. With `gang_queue`, also run the test gang in that queue."""
+    """Check the running scheduler. With `gang_spec`, also run the test gang."""
     report, trial = Report(), None
     try:
         with connect() as client:
             report.findings += run_check("scheduler", _scheduler, list(client.list_nodes()))
-            if gang_queue is not None:
-                trial = _try_gang(client, gang_queue, progress)
-                report.findings += run_check("test-gang", gang.connectivity, trial)
+            if gang_spec is not None:
+                trial = _try_gang(client, gang_spec, progress)
+                report.findings += run_check("test-gang", gang_checks.connectivity, trial)
                 report.nodes = trial.nodes
     except YarnGpuError as error:
         if must_run or not isinstance(error, UnreachableError):
@@ -145,16 +161,16 @@ def examine_scheduler(
         else:
             finding = unknown(f"It may not have been started. {error}")
         report.findings.append(replace(finding, check="scheduler"))
-    report.findings += run_check("node-python", gang.node_python, trial)
-    report.findings += run_check("reachability", gang.reachability, trial)
+    for name, check in GANG_CHECKS.items():
+        report.findings += run_check(name, check, trial)
     return report
 
 
-def _try_gang(client: Client, queue: str, progress: Callable[[str], None]) -> Trial:
+def _try_gang(client: Client, spec: JobSpec, progress: Callable[[str], None]) -> Trial:
     try:
-        return TestGang(client, queue, progress).run()
+        return TestGang(client, spec, progress).run()
     except YarnGpuError as error:
-        return Trial([], [str(error)], {})
+        return Trial(failures=[str(error)])
 
 
 def _scheduler(nodes: list[api_pb2.Node]) -> Iterator[Finding]:
@@ -162,6 +178,9 @@ def _scheduler(nodes: list[api_pb2.Node]) -> Iterator[Finding]:
     kind = "simulated GPU" if any(node.simulated for node in nodes) else "GPU"
     report = ok if gpus else warning
     yield report(f"It answers, and has {counted(gpus, kind)} on {counted(len(nodes), 'node')}.")
-    if unhealthy := [node for node in nodes if node.state != api_pb2.NODE_STATE_READY]:
-        names = some(node.name for node in unhealthy)
-        yield warning(f"Not ready: {names}. `yarn-gpu nodes` says why.")
+    unready = {
+        node.name: warning(f"Not ready: {{nodes}}. {node.message}".strip())
+        for node in nodes
+        if node.state != api_pb2.NODE_STATE_READY
+    }
+    yield from grouped(unready, some)

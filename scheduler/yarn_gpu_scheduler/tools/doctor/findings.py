@@ -1,7 +1,8 @@
 """What a check finds."""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 
 class Result(enum.StrEnum):
@@ -48,3 +49,10 @@ def failed(message: str, *fixes: Fix) -> Finding:
 
 def unknown(message: str) -> Finding:
     return Finding(Result.UNKNOWN, message)
+
+
+def grouped(by_node: Mapping[str, Finding], named: Callable[[list[str]], str]) -> Iterator[Finding]:
+    """Report equal findings once, with their nodes in place of `{nodes}`."""
+    for finding in dict.fromkeys(by_node.values()):
+        nodes = named([name for name, own in by_node.items() if own == finding])
+        yield replace(finding, message=finding.message.replace("{nodes}", nodes))

@@ -11,8 +11,12 @@ from yarn_gpu.base.units import some
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import is_loopback, split_address, stays_on_this_machine
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
+from yarn_gpu_scheduler.backends.yarn.python_archive import own_python
+from yarn_gpu_scheduler.backends.yarn.start_script import needed_glibc
 from yarn_gpu_scheduler.tools.doctor.findings import Finding, failed, ok, warning
 from yarn_gpu_scheduler.tools.doctor.site import Site
+
+_PORTABLE_GLIBC = (2, 17)
 
 
 def java(site: Site) -> Iterator[Finding]:
@@ -37,6 +41,23 @@ def java(site: Site) -> Iterator[Finding]:
             yield failed(str(error).partition(" Its log is ")[0])
         else:
             yield ok(f"skein's driver starts on {program}.")
+
+
+def glibc(site: Site) -> Iterator[Finding]:
+    """Check how old a system may be to run the Python that the scheduler ships from this host."""
+    _ = site.config  # Only the scheduler's own installation tells.
+    needed = needed_glibc(own_python())
+    lead = f"Masters and workers need glibc {needed} or later"
+    if tuple(map(int, needed.split(".")[:2])) <= _PORTABLE_GLIBC:
+        yield ok(f"{lead}, as in CentOS 7.")
+    elif remote := _remote_hosts(site):
+        yield warning(
+            f"{lead}, because of the way that the scheduler's Python was built. If `ldd --version` "
+            f"shows an older one on {some(remote)} or in an image, install the scheduler on "
+            "conda-forge's Python, as the install guide does."
+        )
+    else:
+        yield ok(f"{lead}, and every node is this host.")
 
 
 def address(site: Site) -> Iterator[Finding]:

@@ -1,12 +1,12 @@
-"""A rank of the test gang. It calls every other, and prints one line of JSON.
+"""A rank of the test gang. It calls every other, and prints that and `node_facts` as JSON.
 
 It runs in whichever Python 3 the node has, so it needs nothing of ours.
 """
 
 import contextlib
+import importlib
 import json
 import os
-import platform
 import socket
 import threading
 import time
@@ -64,7 +64,8 @@ class Rank:
             return f"{address[0]} port {address[1]}: {error}"
         return ""
 
-    def run(self) -> None:
+    def run(self) -> "dict[int, str]":
+        """Return why each rank that was not reached was not."""
         threading.Thread(target=self.serve, daemon=True).start()
         # The first rank collects everyone's port and passes the list on.
         deadline = time.monotonic() + _TIMEOUT_S
@@ -76,15 +77,13 @@ class Rank:
         others = [rank for rank in range(len(self.hosts)) if rank != self.number]
         with ThreadPoolExecutor(16) as pool:
             problems = list(pool.map(lambda rank: self.call(rank, True), others))
-        report = {
-            "python": platform.python_version(),
-            "unreached": {rank: problems[at] for at, rank in enumerate(others) if problems[at]},
-        }
-        print(MARK + json.dumps(report), flush=True)
         deadline = time.monotonic() + _TIMEOUT_S
         while len(self.served) < len(self.hosts) and time.monotonic() < deadline:
             time.sleep(0.05)
+        return {rank: problems[at] for at, rank in enumerate(others) if problems[at]}
 
 
 if __name__ == "__main__":
-    Rank().run()
+    # The calls come first, since the others would not wait while CUDA starts.
+    report = {"unreached": Rank().run(), **importlib.import_module("node_facts").facts()}
+    print(MARK + json.dumps(report), flush=True)

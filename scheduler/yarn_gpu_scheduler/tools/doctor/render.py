@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
+
 from yarn_gpu.base.output import table
 from yarn_gpu.base.units import counted, format_size
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu_scheduler.tools.doctor.examination import Report
 from yarn_gpu_scheduler.tools.doctor.findings import Finding, Result
-from yarn_gpu_scheduler.tools.doctor.gang import NodeReport
+from yarn_gpu_scheduler.tools.doctor.trial import NodeReport
 
 _WIDTH = 100
 _INDENT = 30
@@ -25,8 +27,13 @@ def plain(report: Report) -> dict[str, Any]:
     return {
         "ok": passed(report),
         "findings": [{"check": finding.check, **asdict(finding)} for finding in report.findings],
-        "nodes": [vars(node) | {"gpus": list(map(to_plain, node.gpus))} for node in report.nodes],
+        "nodes": list(map(_plain_node, report.nodes)),
     }
+
+
+def _plain_node(node: NodeReport) -> dict[str, Any]:
+    gpus = list(map(to_plain, node.gpus))
+    return vars(node) | {"gpus": gpus, "workers": msgspec.to_builtins(node.workers)}
 
 
 def text(report: Report) -> Iterator[str]:
@@ -38,7 +45,8 @@ def text(report: Report) -> Iterator[str]:
             yield from _finding(finding)
     if report.nodes:
         yield ""
-        yield from table([("NODE", "GPUS TESTED", "PYTHON3", "REACHED"), *map(_row, report.nodes)])
+        heading = ("NODE", "GPUS TESTED", "PYTHON3", "GLIBC", "REACHED")
+        yield from table([heading, *map(_row, report.nodes)])
     for cause, checks in unseen.items():
         yield ""
         yield from _wrapped(
@@ -81,4 +89,5 @@ def _row(node: NodeReport) -> tuple[str, ...]:
     )
     gpus = "; ".join(f"{count} x {kind}" for kind, count in kinds.items())
     others = len(node.reached) + len([name for name in node.unreached if name != node.name])
-    return node.name, gpus, node.python or "none", f"{len(node.reached)} of {others}"
+    glibc = (node.workers[0].glibc or "none").removeprefix("glibc ")
+    return node.name, gpus, node.python or "none", glibc, f"{len(node.reached)} of {others}"

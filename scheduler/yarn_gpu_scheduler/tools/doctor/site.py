@@ -25,6 +25,7 @@ RESOURCE_MANAGERS = "the ResourceManagers"
 GPU_NODES = "the GPU nodes"
 THIS_HOST = "the scheduler's host"
 _PARALLEL_CALLS = 32
+_RUNTIME_QUERY = "qry=java.lang:type=Runtime"
 
 
 class CannotCheckError(Exception):
@@ -149,19 +150,18 @@ class Site:
 
     @_seen_once
     def node_confs(self) -> dict[str, HadoopConf | CannotCheckError]:
-        scheme = self.resource_manager.web.scheme
-
-        def read(node: YarnNode) -> HadoopConf | CannotCheckError:
-            try:
-                return self._conf_at(f"{scheme}://{node.web_address}", "The NodeManager")
-            except CannotCheckError as error:
-                return error
-
         nodes = [node for node in self.nodes if node.total.gpus] or self.nodes
-        if not nodes:
-            raise CannotCheckError("No node is running.")
-        with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
-            return dict(zip((node.id for node in nodes), pool.map(read, nodes), strict=True))
+        return self._from_each(nodes, lambda url: self._conf_at(url, "The NodeManager"))
+
+    @_seen_once
+    def node_jvms(self) -> dict[str, dict[str, str] | CannotCheckError]:
+        """The system properties of every NodeManager's JVM, since a master may run on any node."""
+        return self._from_each(self.nodes, self._jvm_at)
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """Hadoop's major and minor version."""
+        return tuple(map(int, self.info["hadoopVersion"].split(".")[:2]))
 
     @property
     def limits(self) -> Limits:
@@ -213,6 +213,27 @@ class Site:
         except (OSError, YarnGpuError, *SHAPE_ERRORS) as error:
             raise CannotCheckError(f"{who} at {url} did not show its settings: {error}.") from None
         return HadoopConf(self.files.folder, values)
+
+    def _jvm_at(self, url: str) -> dict[str, str]:
+        try:
+            [runtime] = self.resource_manager.web.get(f"{url}/jmx?{_RUNTIME_QUERY}")["beans"]
+            return {entry["key"]: entry["value"] for entry in runtime["SystemProperties"]}
+        except (OSError, YarnGpuError, *SHAPE_ERRORS) as error:
+            raise CannotCheckError(f"{url} did not show its Java: {error}.") from None
+
+    def _from_each(
+        self, nodes: list[YarnNode], read_at: Callable[[str], T]
+    ) -> dict[str, T | CannotCheckError]:
+        def read(node: YarnNode) -> T | CannotCheckError:
+            try:
+                return read_at(f"{self.resource_manager.web.scheme}://{node.web_address}")
+            except CannotCheckError as error:
+                return error
+
+        if not nodes:
+            raise CannotCheckError("No node is running.")
+        with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
+            return dict(zip((node.id for node in nodes), pool.map(read, nodes), strict=True))
 
     def _with_gpus(self, node: YarnNode) -> YarnNode:
         if self.yarn_counts_gpus or not self.known_config:

@@ -66,6 +66,19 @@ def _answers(conf: HadoopConf, file_system: str) -> Finding:
     return ok(f"{file_system} answers through WebHDFS at {', '.join(urls)}.")
 
 
+def stale_datanodes(site: Site) -> Iterator[Finding]:
+    conf, key = site.name_node_conf, "dfs.namenode.avoid.write.stale.datanode"
+    if conf.get("dfs.replication") == "1":
+        yield ok("HDFS keeps one replica, so saves depend on every DataNode anyway.")
+    elif conf.get_bool(key, False):
+        yield ok("The NameNode soon stops offering a silent DataNode for writes.")
+    else:
+        yield warning(
+            "The NameNode offers a dead DataNode for ten minutes, which slows saves meanwhile.",
+            Fix("hdfs-site.xml", "the NameNodes", key, "true"),
+        )
+
+
 def job_root(site: Site) -> Iterator[Finding]:
     root = site.config.job_root or ""
     shared = login.impersonates(site.config.yarn, site.files)

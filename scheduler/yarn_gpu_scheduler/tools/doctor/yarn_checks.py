@@ -46,7 +46,9 @@ def resource_manager(site: Site) -> Iterator[Finding]:
     where = f"Hadoop {version} answers at {site.resource_manager.active_url}"
     if not site.nodes:
         yield failed(f"{where}, but no node is running. Start the NodeManagers.")
-    elif version.split(".")[:2] not in (["3", "3"], ["3", "4"], ["3", "5"]):
+    elif site.release < (3, 1):
+        yield failed(f"{where}. yarn-gpu needs 3.1 or later.")
+    elif not (3, 3) <= site.release <= (3, 5):
         yield warning(f"{where}. Only 3.3, 3.4 and 3.5 have been tested.")
     else:
         yield ok(f"{where}, with {counted(len(site.nodes), 'running node')}.")

@@ -90,8 +90,6 @@ def _yarn(layout: Layout, gpus: int, ports: Iterator[int]) -> Settings:
         "yarn.nodemanager.resource.cpu-vcores": NODE_CPUS,
         "yarn.nodemanager.resource-type.yarn.io/gpu": gpus,
         "yarn.nodemanager.env-whitelist": ",".join(_INHERITED),
-        # Otherwise it leaves the memory limit to cgroups, which the sandbox does not have.
-        "yarn.nodemanager.resource.memory.enforced": "false",
         # CUDA and MPI map far more address space than they use.
         "yarn.nodemanager.vmem-check-enabled": "false",
         # A laptop's disk is often over the 90% at which a node turns unhealthy.

@@ -22,7 +22,11 @@ SCHEDULER = "yarn.resourcemanager.scheduler.class"
 SCHEDULERS = "org.apache.hadoop.yarn.server.resourcemanager.scheduler"
 FAIR = {SCHEDULER: f"{SCHEDULERS}.fair.FairScheduler"}
 PROXY = "hadoop.proxyuser.yarn-gpu"
-NEED_HADOOP = {"java", "hdfs-home"}
+NEED_HADOOP = {"java", "glibc", "hdfs-home"}
+NONSECURE = f"{NM}.linux-container-executor.nonsecure-mode"
+POLLING = {f"{NM}.resource.memory.enforced": "false"}
+ELASTIC = {f"{NM}.elastic-memory-control.enabled": "true"}
+ON_HDFS = {"job_root": "hdfs:///jobs"}
 IMPERSONATING = {"yarn": {"impersonate": True}}
 
 
@@ -56,7 +60,10 @@ def examine(tmp_path, monkeypatch, plain_hadoop_files):
 @pytest.mark.parametrize("gpus", ["gpu-plugin", "gpu-counted", "gpu-unknown"])
 @pytest.mark.parametrize("scheduler", [{}, {"settings": FAIR, "queues": fair()}])
 def test_the_settings_in_deploy_pass_every_check(examine, tmp_path, gpus, scheduler):
-    findings = examine(gpus=gpus, **scheduler)
+    # Under the Linux executor, job_root may be a path only if containers run as the scheduler.
+    settings = {f"{NONSECURE}.limit-users": "false", **scheduler.get("settings", {})}
+    settings |= deployed("docker") if gpus == "gpu-plugin" else {}
+    findings = examine(gpus=gpus, **scheduler | {"settings": settings})
     assert [finding for finding in findings if finding.result != "OK"] == []
     assert {finding.check for finding in findings} == set(SITE_CHECKS) - NEED_HADOOP
     assert sorted(path.name for path in tmp_path.iterdir()) == ["conf", "scheduler.yaml"]
@@ -65,6 +72,11 @@ def test_the_settings_in_deploy_pass_every_check(examine, tmp_path, gpus, schedu
 def allocations(text):
     files = {"fair-scheduler.xml": f"<allocations>{text}</allocations>"}
     return {"settings": FAIR, "queues": fair(), "files": files}
+
+
+def docker(key, value):
+    settings = {f"{NM}.runtime.linux.allowed-runtimes": "default,docker", f"{NM}.{key}": value}
+    return {"gpus": "gpu-plugin", "settings": settings}
 
 
 STOCK_CAPACITY = {"capacity-scheduler.xml": site_xml({"a": "b"})}
@@ -148,12 +160,49 @@ TRAPS = [
     ("user-limit", {"settings": FAIR, "queues": fair(maxApps=2)}, "WARNING", "maxRunningApps"),
     (
         "virtual-memory",
-        {"on": {"gpu-2": {f"{NM}.vmem-check-enabled": ""}}},
+        {"on": {"gpu-2": {f"{NM}.vmem-check-enabled": "", **POLLING}}},
         "FAILED",
         "on for 127.0.0.2:45454.",
     ),
     ("virtual-memory", {"on": {"gpu-1": None}}, "UNKNOWN", "Nothing is known of 127.0.0.1:45454"),
-    ("physical-memory", {"settings": {f"{NM}.resource.memory.enforced": ""}}, "WARNING", "d=false"),
+    ("physical-memory", {"settings": POLLING}, "WARNING", "memory.enforced=true"),
+    ("physical-memory", {"settings": ELASTIC}, "WARNING", "control.enabled=false"),
+    ("physical-memory", {"version": "3.1.1.7.1.9.0-387"}, "WARNING", "pmem-check-enabled=false"),
+    ("physical-memory", {"gpus": "gpu-plugin", "settings": POLLING}, "WARNING", "enforced=true"),
+    ("resource-manager", {"version": "2.10.2"}, "FAILED", "or later"),
+    ("resource-manager", {"version": "3.10.0"}, "WARNING", "have been tested"),
+    ("node-java", {"java": {"java.specification.version": "21"}}, "WARNING", "Java 21"),
+    ("node-java", {"java": {"os.arch": "aarch64"}}, "FAILED", "only on x86-64"),
+    ("docker", docker("resource-plugins.gpu.docker-plugin", "nvidia-docker-v1"), "WARNING", "-v2"),
+    ("docker", docker("container-executor.class", ""), "WARNING", "LinuxContainerExecutor"),
+    ("docker", docker("runtime.linux.allowed-runtimes", "docker"), "WARNING", "=default,docker"),
+    ("docker", docker("force.path", "/usr/bin"), "WARNING", "hides the image's own"),
+    (
+        "docker",
+        docker("runtime.linux.docker.allowed-container-networks", "bridge"),
+        "WARNING",
+        "networks=bridge,host",
+    ),
+    (
+        "docker",
+        docker("runtime.linux.docker.default-rw-mounts", "/dev/shm:/dev/shm,/a:/a"),
+        "WARNING",
+        "rw-mounts=/a:/a",
+    ),
+    ("container-user", {"gpus": "gpu-plugin"}, "FAILED", "run as nobody, who cannot open"),
+    ("container-user", {"java": {"user.name": "yarn"}}, "FAILED", "job_root=hdfs://"),
+    (
+        "container-user",
+        {"gpus": "gpu-plugin", "config": ON_HDFS | {"checkpoint_roots": ["/shared"]}},
+        "WARNING",
+        "under /shared works only where nobody may write",
+    ),
+    (
+        "stale-datanodes",
+        {"on": {"nn": {"dfs.namenode.avoid.write.stale.datanode": "false"}}},
+        "WARNING",
+        "stale.datanode=true",
+    ),
     ("gpu-isolation", {"settings": {f"{NM}.resource-plugins": GPU}}, "WARNING", "LinuxContainer"),
     ("racks", {"on": {"rm": {"net.topology.script.file.name": "/r"}}}, "WARNING", "name=/r"),
     (
@@ -219,6 +268,23 @@ def test_a_trap_is_found_with_its_fix(examine, check, trap, result, words):
     assert words in " ".join([finding.message, *fixes])
 
 
+@pytest.mark.parametrize(
+    ("check", "cluster", "words"),
+    [
+        ("virtual-memory", {"settings": {f"{NM}.vmem-check-enabled": "true"}}, "is off"),
+        ("physical-memory", {}, "Each worker holds"),
+        ("physical-memory", {"gpus": "gpu-plugin"}, "cgroups hold"),
+        ("physical-memory", {"version": "3.2.4", "settings": ELASTIC}, "Each worker holds"),
+        ("node-java", {"java": {"java.specification.version": "1.8"}}, "Java 8 on every node"),
+        ("container-user", {"gpus": "gpu-plugin", "config": ON_HDFS}, "run as nobody"),
+    ],
+)
+def test_what_does_no_harm_passes(examine, check, cluster, words):
+    [finding] = examine(check, **cluster)
+    assert (finding.result, finding.fixes) == ("OK", ())
+    assert words in finding.message
+
+
 def test_a_daemons_word_outranks_a_stale_file(examine):
     stale = {"client": {f"{NM}.vmem-check-enabled": "true", SCHEDULER: "a.FifoScheduler"}}
     assert {finding.result for finding in examine(on=stale, files=STOCK_CAPACITY)} == {"OK"}
@@ -228,6 +294,18 @@ def test_nothing_that_a_silent_resource_manager_knows_is_called_fine(examine):
     passed = {finding.check for finding in examine(answers=False) if finding.result == "OK"}
     local = {"kerberos", "job-root", "state-dir", "state-privacy"}
     assert passed == {"resource-calculator", "proxy-rights", *local}
+
+
+@pytest.mark.parametrize(
+    ("needed", "node", "result"),
+    [("2.17", "192.0.2.0", "OK"), ("2.34", "192.0.2.0", "WARNING"), ("2.34", "127.0.0.1", "OK")],
+)
+def test_a_python_that_older_nodes_cannot_run_is_found(examine, monkeypatch, needed, node, result):
+    monkeypatch.setattr(host_checks, "own_python", lambda: needed)
+    monkeypatch.setattr(host_checks, "needed_glibc", str)
+    [finding] = examine("glibc", nodes={"id": f"{node}:1"})
+    assert finding.result == result
+    assert f"glibc {needed} or later" in finding.message
 
 
 def test_a_missing_java_is_named(examine, monkeypatch, tmp_path):

@@ -4,6 +4,9 @@ import socket
 import subprocess
 import sys
 
+import cuda_stub
+import environments
+import nvml_stub
 import pytest
 from harness import Cluster, LocalCluster
 
@@ -21,15 +24,19 @@ def found(report, check):
     return [(f["result"], f["message"]) for f in report["findings"] if f["check"] == check]
 
 
-def test_a_user_with_only_a_client_file_tests_every_idle_gpu(cluster, gate):
+def test_a_user_with_only_a_client_file_tests_every_idle_gpu(cluster, gate, tmp_path):
     cluster.until_printed(cluster.gated(gate, resources={"gpus": 2}), "up")
-    report = doctor(cluster, "--test-gang")
+    bare = f"env.PATH={environments.venv(tmp_path / 'bare')}/bin:/usr/bin:/bin"
+    report = doctor(cluster, "--test-gang", "--set", bare)
     first, second = report["nodes"]
     assert sorted(len(node["gpus"]) for node in report["nodes"]) == [2, 4]
     assert (first["reached"], second["reached"]) == ([second["name"]], [first["name"]])
     assert first["python"].startswith("3.")
-    for check in ("scheduler", "test-gang", "node-python", "reachability"):
+    for check in ("scheduler", "test-gang", "node-python", "reachability", "cuda"):
         assert [result for result, _ in found(report, check)] == ["OK"]
+    [(result, why)] = found(report, "all-reduce")
+    assert result == "UNKNOWN"
+    assert "neither torch nor mpi4py" in why
     [(result, why)] = found(report, "virtual-memory")
     assert result == "UNKNOWN"
     assert "HADOOP_CONF_DIR" in why
@@ -54,6 +61,27 @@ def test_the_gang_keeps_within_a_quota_and_off_full_nodes(tmp_path, gate):
     assert "Cannot reach the scheduler" in found(away, "scheduler")[0][1]
 
 
+@pytest.mark.slow
+def test_mig_instances_are_tested_and_an_unfit_gpu_is_named(tmp_path):
+    driver = nvml_stub.Driver(tmp_path / "nvml")
+    cuda_stub.build(tmp_path / "nvml")
+    driver.plug_in(["3g.20gb", "1g.5gb"])
+    bare = ("--set", f"env.PATH={environments.venv(tmp_path / 'bare')}/bin:/usr/bin:/bin")
+    with LocalCluster(tmp_path / "a", env=driver.env, local=None, simulated_gpus=False) as machine:
+        report = doctor(machine, "--test-gang", *bare)
+    assert [gpu["uuid"][:4] for gpu in report["nodes"][0]["gpus"]] == ["MIG-"]
+    assert found(report, "cuda")[0][1].startswith("CUDA starts on every GPU")
+
+    driver.plug_in("H100", "H100")
+    with LocalCluster(tmp_path / "b", env=driver.env, local=None, simulated_gpus=False) as machine:
+        driver.set(2, ecc="3 3 3 3")
+        [(result, why)] = found(doctor(machine, "--test-gang", *bare, code=1), "test-gang")
+        later = found(doctor(machine), "scheduler")
+    assert result == "FAILED"
+    for message in (why, later[-1][1]):
+        assert "GPU-2 has 3 uncorrectable memory errors" in message
+
+
 def test_a_missing_token_is_a_finding(tmp_path):
     (tmp_path / "client.yaml").write_text("address: unix:scheduler.sock\n")
     [(result, why)] = found(doctor(Cluster(tmp_path), code=1), "scheduler")
@@ -75,10 +103,21 @@ def test_a_rank_names_the_address_that_it_cannot_reach():
         closed.bind(("127.0.0.1", 0))
         port = closed.getsockname()[1]
         env = {"RANK": "1", "YARN_GPU_HOSTS": "127.0.0.1,127.0.0.1", "YARN_GPU_JOB_ID": "1-a"}
-        script = f"from {probe.__name__} import *; import {probe.__name__} as p; "
-        script += "p._TIMEOUT_S = 0.3; Rank().run()"
+        script = f"import json, {probe.__name__} as p; "
+        script += "p._TIMEOUT_S = 0.3; print(json.dumps(p.Rank().run()))"
         said = subprocess.check_output(
             [sys.executable, "-c", script], env=os.environ | env | {"MASTER_PORT": str(port)}
         )
-    report = json.loads(said.decode().removeprefix(probe.MARK))
-    assert f"127.0.0.1 port {port}" in report["unreached"]["0"]
+    assert f"127.0.0.1 port {port}" in json.loads(said)["0"]
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["--set", "env.A=1"], "add --test-gang"),
+        (["--test-gang", "--set", "command=true"], "only keys under runtime"),
+        (["--test-gang", "--set", "runtime.imag=a"], "runtime.image"),
+    ],
+)
+def test_a_wrong_setting_is_refused_before_any_check(tmp_path, args, words):
+    assert words in Cluster(tmp_path).run("doctor", *args, code=2).stderr
