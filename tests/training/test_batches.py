@@ -91,6 +91,14 @@ def test_batches_that_would_train_nothing_by_mistake_are_refused(monkeypatch):
         run.step_done(step)
     with pytest.raises(ValueError, match="once for all epochs"):
         run.batches(10, global_batch=4, epochs=1, seed=1)
+    # The retry resumes after the first epoch, and must not succeed with the others undone.
+    run = attach(step=3)
+    assert list(run.batches(10, global_batch=4, epochs=1)) == []
+    with pytest.raises(ValueError, match="once for all epochs"):
+        run.batches(10, global_batch=4, epochs=1, seed=1)
+    run = attach(step=7, total_steps=9)
+    stages = [list(run.batches(10, global_batch=4, epochs=end)) for end in (1, 2, 3)]
+    assert list(map(len, stages)) == [0, 0, 2]
     monkeypatch.setenv("YARN_GPU_RESUME_ORIGIN", "another job")
     with pytest.raises(RuntimeError, match="is at step 9, and this job ends at step 3"):
         attach(step=9).batches(10, global_batch=4, epochs=1)

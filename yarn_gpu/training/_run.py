@@ -77,6 +77,7 @@ class Run:
         self._keeps_best: bool = facts["keeps_best"]
         self._stepped = self._stopping = self._saving = self._all_read = False
         self._last_save = (-1, 0)
+        self._batches_end: int | None = None
         self._names: set[str] = set()
         self._dropped_a_name = False
         # The metrics that wait for their step, and the rows that wait for the next report.
@@ -136,13 +137,15 @@ class Run:
             end = whole_number("epochs", epochs, least=0) * order.steps_per_epoch
             last = end if last is None else min(last, end)
         if last is not None and self.step >= last:
-            if self._stepped:
+            # A resumed run has taken no step yet, but it repeats the call that had nothing left.
+            if self._stepped or last == self._batches_end:
                 raise ValueError(
                     f"These batches end at step {last}, and the run has done step {self.step}. "
                     "Call run.batches once for all epochs, not once for each."
                 )
             if is_from_another_job():
                 raise RuntimeError(nothing_to_train(self.step, last))
+        self._batches_end = last
         if self.total_steps is None:
             self.total_steps = last
             self._report()
