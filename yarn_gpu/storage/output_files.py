@@ -66,11 +66,11 @@ class Output(NamedTuple):
 class OutputFiles:
     """Lists a job's outputs, by merging the listings of all its attempts and workers."""
 
-    def __init__(self, store: Store, last_attempt: int = 0) -> None:
-        """With `last_attempt`, the outputs are listed as they stood at that attempt's end."""
+    def __init__(self, store: Store, first_attempt: int = 0, last_attempt: int = 0) -> None:
+        """The attempts before `first_attempt` are left out, as are those after `last_attempt`."""
         # Whether the last listing has all the files that were stored.
         self.is_whole = True
-        self._last_attempt = last_attempt or math.inf
+        self._first_attempt, self._last_attempt = first_attempt, last_attempt or math.inf
         self._store = store
         self._listings = Listings(store)
         self._budget = _MAX_LISTED
@@ -92,7 +92,8 @@ class OutputFiles:
         manifests = sorted(tuple(map(int, match.groups())) for match in matches)
         attempts = {each[0] for each in (*names, *manifests) if only in (None, each[0])}
         tree, removed = _Tree(), set[str]()
-        for attempt in sorted((a for a in attempts if a <= self._last_attempt), reverse=True):
+        wanted = (each for each in attempts if self._first_attempt <= each <= self._last_attempt)
+        for attempt in sorted(wanted, reverse=True):
             if self._budget <= 0:
                 break
             own, own_removed = self._attempt_tree(attempt, names, manifests)

@@ -178,7 +178,7 @@ class Task(_message.Message):
 
     @_builtins.property
     def bound_sources(self) -> _containers.MessageMap[_builtins.str, Global___BoundSource]:
-        """The `job://` sources of `runtime.files`, by name, as they stand when the allocation starts."""
+        """The `job://` sources of `runtime.files`, by name. The journal keeps them for a job that saves."""
 
     def __init__(
         self,
@@ -230,6 +230,7 @@ class BoundSource(_message.Message):
     FOLDER_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     LAST_ATTEMPT_FIELD_NUMBER: _builtins.int
+    FIRST_ATTEMPT_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
     """The URL of its job folder."""
@@ -237,6 +238,8 @@ class BoundSource(_message.Message):
     """The checkpoint's own name, never `last` or `best`. Empty for the outputs."""
     last_attempt: _builtins.int
     """The outputs of later attempts are left out. 0 leaves out none."""
+    first_attempt: _builtins.int
+    """The outputs of earlier attempts are left out."""
     def __init__(
         self,
         *,
@@ -244,10 +247,11 @@ class BoundSource(_message.Message):
         folder: _builtins.str = ...,
         checkpoint: _builtins.str = ...,
         last_attempt: _builtins.int = ...,
+        first_attempt: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "folder", b"folder", "job_id", b"job_id", "last_attempt", b"last_attempt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "first_attempt", b"first_attempt", "folder", b"folder", "job_id", b"job_id", "last_attempt", b"last_attempt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

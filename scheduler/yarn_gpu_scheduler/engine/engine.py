@@ -136,6 +136,14 @@ class Engine:
         if not self._in_batch:
             self._commit()
 
+    def save_task(self, task: Task) -> None:
+        """Commit a change to a task that the core need not know of. Do not call it in a batch."""
+        try:
+            with self._journal.transaction():
+                self._journal.replace_task(task)
+        except sqlite3.Error as error:
+            self._stop(error)
+
     def _halts(self, unsaved: Sequence[Job]) -> list[Halt]:
         halted = {job.id: job for job in unsaved if job.state.halted}
         changes = ((job, self._journal.last_state(job) or State.PENDING) for job in halted.values())

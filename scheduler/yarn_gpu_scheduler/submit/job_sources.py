@@ -1,4 +1,4 @@
-"""Binds the `job://` sources of `runtime.files`: the job at submit, and its files at each start."""
+"""Binds the `job://` sources of `runtime.files`: the job at submit, and its files at the start."""
 
 import contextlib
 from collections.abc import Iterator
@@ -63,16 +63,37 @@ class JobSources:
         if not any(url.startswith(job_sources.SCHEME) for url in task.spec.runtime.files.values()):
             return ""
         spec = JobSpec.from_proto(task.spec)
+        # A job must not go on from its checkpoint with other weights or data than it began with.
+        keeps_files = spec.checkpoint is not None
         try:
             for name, source in _sources(spec).items():
                 with _explained(name):
-                    any_ending = _target(source) in _named_in_after(spec)
+                    if name in task.bound_sources:
+                        await self._check_still_there(task.bound_sources[name], task.job_id)
+                        continue
+                    any_ending = _takes_any_ending(spec, _target(source))
                     job = self._job(_target(source), any_ending=any_ending)
                     bound = await self._bound(source, job, any_ending=any_ending)
                 task.bound_sources[name].CopyFrom(bound)
         except YarnGpuError as error:
             return str(error)
+        stored = self._engine.task(task.job_id)
+        is_current = stored.revision == task.revision
+        if keeps_files and is_current and stored.bound_sources != task.bound_sources:
+            stored.bound_sources.MergeFrom(task.bound_sources)
+            self._engine.save_task(stored)
         return ""
+
+    async def _check_still_there(self, bound: BoundSource, user_id: str) -> None:
+        if bound.checkpoint:
+            kept = await in_thread(self._checkpoints.kept, self._engine.task(bound.job_id))
+            if all(each.name != bound.checkpoint for each in kept.values()):
+                raise YarnGpuError(
+                    f"it began with checkpoint {bound.checkpoint} of job {bound.job_id}, which has "
+                    "run again and dropped that. To go on with what that job has now, run "
+                    f"`yarn-gpu resume {user_id}`.",
+                    reason="CHECKPOINT_NOT_FOUND",
+                )
 
     async def _bound(self, source: JobSource, job: Job, *, any_ending: bool) -> BoundSource:
         task = self._engine.task(job.id)
@@ -80,9 +101,15 @@ class JobSources:
         if source.checkpoint:
             found = await in_thread(self._checkpoints.find, task, source.checkpoint)
             bound.checkpoint = found.name
-        elif not (any_ending or job.state == State.SUCCEEDED):
-            # The job has been resumed since it succeeded, and its newer outputs may be half done.
+            return bound
+        # The job may have been resumed since it ended, and its newer outputs may be half done.
+        if any_ending or job.state == State.SUCCEEDED:
+            bound.last_attempt = len(job.attempts) - bool(job.attempt)
+        else:
             bound.last_attempt = _last_success(job)
+        # What was written before the job last started from nothing is no part of its result.
+        starts = (a.number for a in job.attempts[: bound.last_attempt] if not a.resumed_from)
+        bound.first_attempt = max(starts, default=0)
         return bound
 
     def _job(self, target: str, *, any_ending: bool) -> Job:
@@ -112,6 +139,13 @@ class JobSources:
                 "Name one of its jobs.",
                 reason="NO_BEST_JOB",
             )
+        sweep = job.sweep if is_sweep_id(target) else None
+        if sweep and sweep.size > len(self._engine.sweep_jobs(target)):
+            raise YarnGpuError(
+                f"some jobs of {target} have been deleted or pruned, and the best may be among "
+                f"them. Name one of those that `yarn-gpu status {target}` shows.",
+                reason="NO_BEST_JOB",
+            )
         has_best = self._engine.task(job.id).spec.checkpoint.HasField("best")
         if source.checkpoint == "best" and not has_best:
             raise YarnGpuError(
@@ -131,6 +165,14 @@ def conditions_of(spec: JobSpec) -> tuple[Condition, ...]:
     )
 
 
+def release(task: Task, before: JobSpec, spec: JobSpec, *, is_new_run: bool) -> None:
+    """Let a resumed job choose its files anew: all for a new run, and else the changed ones."""
+    old, new = _sources(before), _sources(spec)
+    for name in list(task.bound_sources):
+        if is_new_run or old.get(name) != new.get(name):
+            del task.bound_sources[name]
+
+
 def _sources(spec: JobSpec) -> dict[str, JobSource]:
     files = spec.runtime.files if spec.runtime else {}
     return {name: source for name, url in files.items() if (source := job_sources.parse(url))}
@@ -142,6 +184,11 @@ def _target(pinned: JobSource) -> str:
 
 def _named_in_after(spec: JobSpec) -> set[str]:
     return {target for _, target in spec.after.conditions()} if spec.after else set()
+
+
+def _takes_any_ending(spec: JobSpec, target: str) -> bool:
+    endings = {e for e, each in spec.after.conditions() if each == target} if spec.after else set()
+    return bool(endings) and "succeeded" not in endings
 
 
 def _last_success(job: Job) -> int:

@@ -31,10 +31,9 @@ from yarn_gpu_scheduler.files.runtimes import check_runtime
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.notify.receivers import admit_receivers
 from yarn_gpu_scheduler.state.spool import KEEP_SNAPSHOTS_S, Spool
-from yarn_gpu_scheduler.submit import repeats, resuming, sizes
+from yarn_gpu_scheduler.submit import job_sources, repeats, resuming, sizes
 from yarn_gpu_scheduler.submit.checkpoint_copy import CheckpointCopier, copied
 from yarn_gpu_scheduler.submit.eligibility import Eligibility
-from yarn_gpu_scheduler.submit.job_sources import JobSources
 from yarn_gpu_scheduler.submit.pipelines import Pipelines
 from yarn_gpu_scheduler.submit.queue_times import impose_times
 from yarn_gpu_scheduler.submit.setting_changes import record_changes
@@ -75,7 +74,7 @@ class Submissions:
         self._stores, self._environments, self._rng = stores, environments, rng
         self._checkpoints = Checkpoints(config, stores)
         self._eligibility = Eligibility(config, engine)
-        self.sources = JobSources(engine, self._checkpoints)
+        self.sources = job_sources.JobSources(engine, self._checkpoints)
         self._pipelines = Pipelines(engine, self.sources)
         self.copier = CheckpointCopier(engine, self._checkpoints)
         self.updates = Updates(engine, self._eligibility)
@@ -246,6 +245,7 @@ class Submissions:
         if (before, snapshot_id) != (spec, task.snapshot_id):
             task.revision += 1
             record_changes(task, before, snapshot_id, len(job.attempts))
+        job_sources.release(task, before, spec, is_new_run=old.state.ended or request.from_start)
         if job.time_left_s == 0:
             raise YarnGpuError(
                 f"Job {job.id} has used all of its time limit, which counts every attempt. "

@@ -8,7 +8,7 @@ import pytest
 from harness import LocalCluster
 from people import refused
 from scheduler.submit.test_from_after import TRAIN
-from scheduler.submit.test_sweeps import ADMIN, OTHER, Site, grid
+from scheduler.submit.test_sweeps import ADMIN, OTHER, OWNER, Site, grid
 
 from yarn_gpu import JobSpec, Runtime
 from yarn_gpu.errors import BadInputError
@@ -92,17 +92,67 @@ def test_a_pipeline_is_repaired_by_resuming_in_order_and_never_waits_for_itself(
         site.resume(again, **taking("job://last/outputs"))
 
 
-def test_a_source_that_runs_again_gives_the_outputs_with_which_it_succeeded(site):
+def add_attempt(site, job, reason=None, resumed_from=""):
+    attempts = site.engine.job(job.id).attempts
+    ending = {"end_s": 1, "outcome": Outcome(reason, "")} if reason else {}
+    attempts.append(Attempt(len(attempts) + 1, 0, (), (), 0, resumed_from=resumed_from, **ending))
+
+
+@pytest.mark.parametrize(("ending", "last"), [(None, 1), ("succeeded", 1), ("ended", 2)])
+def test_a_source_that_runs_again_gives_no_half_done_outputs(site, ending, last):
     source = site.submit()
     site.end(source)
-    job = site.submit(**taking(f"job://{source.id}/outputs"))
+    after = ending and After(**{ending: (source.id,)})
+    job = site.submit(**taking(f"job://{source.id}/outputs"), after=after)
     site.resume(source)
-    done = Outcome(EndReason.COMPLETED, "")
-    site.engine.job(source.id).attempts += [
-        Attempt(1, 1, (), (), 0, end_s=1, outcome=done),
-        Attempt(2, 2, (), (), 0),
-    ]
+    for reason in (EndReason.COMPLETED, EndReason.RANK_FAILED, None):
+        add_attempt(site, source, reason)
+    assert bound(site, job).last_attempt == last
+
+
+def test_outputs_go_back_to_the_last_attempt_that_started_from_nothing(site):
+    source = site.submit()
+    add_attempt(site, source, EndReason.RANK_FAILED)
+    add_attempt(site, source, EndReason.PREEMPTED)
+    add_attempt(site, source, EndReason.COMPLETED, resumed_from="step-5")
+    site.end(source)
+    found = bound(site, site.submit(**taking(f"job://{source.id}/outputs")))
+    assert (found.first_attempt, found.last_attempt) == (2, 3)
+
+
+def test_a_job_that_goes_on_from_its_checkpoint_keeps_the_files_that_it_began_with(site):
+    def run_source():
+        add_attempt(site, source, EndReason.COMPLETED)
+        site.end(source)
+
+    def resume():
+        asyncio.run(site.submissions.resume(ResumeJobRequest(job_id=job.id), OWNER))
+
+    source = site.submit()
+    run_source()
+    job = site.submit(**taking(f"job://{source.id}/outputs"), checkpoint={})
     assert bound(site, job).last_attempt == 1
+    add_attempt(site, job, EndReason.PREEMPTED)
+    site.resume(source)
+    run_source()
+    assert bound(site, job).last_attempt == 1
+    site.engine.handle(ev.SuspendRequested(job.id))
+    site.end(job, EndReason.SUSPENDED)
+    site.restart()
+    resume()
+    assert bound(site, job).last_attempt == 1
+    site.end(job, EndReason.RANK_FAILED)
+    resume()
+    assert bound(site, job).last_attempt == 2
+
+
+def test_a_sweep_that_has_lost_a_job_has_no_sure_best(site):
+    jobs = site.jobs(site.submit(name="tuning", sweep=grid(2, max_running=1, best=LOWEST_LOSS)))
+    for loss, job in enumerate(jobs):
+        site.end(job, loss=loss)
+    site.journal.forget(jobs[:1])
+    with refused("NO_BEST_JOB", "runtime.files.in: .*deleted or pruned.* Name one of"):
+        site.submit(**taking("job://tuning/best/outputs"))
 
 
 def test_the_best_of_a_sweep_needs_only_one_job_to_succeed(site):
@@ -197,6 +247,12 @@ def test_a_pipeline_passes_outputs_and_weights_on(tmp_path, gate):
             "it has no typo. At the top it has out"
             in cluster.until_state(wrong, "FAILED")["message"]
         )
+
+        # A job with no checkpoint starts afresh, so what its first attempt wrote is no result.
+        parts = 'touch "part-$YARN_GPU_ATTEMPT"; test "$YARN_GPU_ATTEMPT" = 2'
+        retried = {"t": f"job://{cluster.submit(parts, retries=1)}/outputs"}
+        cluster.succeeds(job := cluster.submit("ls t/", runtime={"files": retried}))
+        assert cluster.lines(job) == ["part-2"]
 
         # The folder that `--from` brings has a `d` of its own.
         cluster.succeeds(saver := cluster.submit("mkdir d; echo old > d/r", checkpoint={}))

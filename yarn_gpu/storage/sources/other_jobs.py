@@ -37,7 +37,7 @@ def _checkpoint(folder: JobFolder, source: BoundSource) -> list[Entry]:
 
 
 def _outputs(folder: JobFolder, source: BoundSource) -> list[Entry]:
-    files = OutputFiles(folder.store, last_attempt=source.last_attempt)
+    files = OutputFiles(folder.store, source.first_attempt, source.last_attempt)
     outputs, warnings = files.listing()
     if not files.is_whole:
         raise BadInputError(f"not all of its files can be listed. {warnings[0].rstrip('.')}")
