@@ -94,6 +94,7 @@ def node(tmp_path, monkeypatch):
         ("{a,a/deep}", ["a/1.txt", "a/deep/2.txt"]),
         ("b/[4].csv", ["[4].csv"]),
         (r"?/\[4].*", ["b/[4].csv"]),
+        (r"\a/*.txt", ["1.txt"]),
     ],
 )
 def test_a_glob_keeps_the_paths_below_its_last_plain_folder(source, pattern, paths):

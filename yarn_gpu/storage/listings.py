@@ -57,6 +57,8 @@ class Header(msgspec.Struct):
     finished: bool = False
     # The job had `output_dir`, so only that folder's files are outputs.
     has_output_dir: bool = False
+    # The working folder was over the operator's limit, so only its newest files are here.
+    is_over_limit: bool = False
     warnings: list[str] = []
 
 

@@ -70,6 +70,8 @@ class OutputFiles:
         """The attempts before `first_attempt` are left out, as are those after `last_attempt`."""
         # Whether the last listing has all the files that were stored.
         self.is_whole = True
+        # The attempts that lack outputs, because a working folder was over the limit.
+        self.over_limit: set[int] = set()
         self._first_attempt, self._last_attempt = first_attempt, last_attempt or math.inf
         self._store = store
         self._listings = Listings(store)
@@ -149,6 +151,8 @@ class OutputFiles:
             header, entries = Header(), []
         self._budget -= 10
         self._warn(who, header.warnings, header.files_left)
+        if header.is_over_limit and not header.has_output_dir:
+            self.over_limit.add(name.attempt)
         return self._within_budget(_shown(entries, has_output_dir=header.has_output_dir))
 
     def _within_budget(self, files: Iterator[tuple[str, Entry]]) -> list[tuple[str, Entry]]:

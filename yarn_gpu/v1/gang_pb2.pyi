@@ -231,6 +231,7 @@ class BoundSource(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     LAST_ATTEMPT_FIELD_NUMBER: _builtins.int
     FIRST_ATTEMPT_FIELD_NUMBER: _builtins.int
+    MAY_BE_PARTIAL_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
     """The URL of its job folder."""
@@ -240,6 +241,8 @@ class BoundSource(_message.Message):
     """The outputs of later attempts are left out. 0 leaves out none."""
     first_attempt: _builtins.int
     """The outputs of earlier attempts are left out."""
+    may_be_partial: _builtins.bool
+    """The job takes whatever was stored, even if some outputs were not."""
     def __init__(
         self,
         *,
@@ -248,10 +251,11 @@ class BoundSource(_message.Message):
         checkpoint: _builtins.str = ...,
         last_attempt: _builtins.int = ...,
         first_attempt: _builtins.int = ...,
+        may_be_partial: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "first_attempt", b"first_attempt", "folder", b"folder", "job_id", b"job_id", "last_attempt", b"last_attempt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "first_attempt", b"first_attempt", "folder", b"folder", "job_id", b"job_id", "last_attempt", b"last_attempt", "may_be_partial", b"may_be_partial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

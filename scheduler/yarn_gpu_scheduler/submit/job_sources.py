@@ -71,9 +71,11 @@ class JobSources:
                     if name in task.bound_sources:
                         await self._check_still_there(task.bound_sources[name], task.job_id)
                         continue
-                    any_ending = _takes_any_ending(spec, _target(source))
+                    endings = _endings(spec, _target(source))
+                    any_ending = bool(endings) and "succeeded" not in endings
                     job = self._job(_target(source), any_ending=any_ending)
                     bound = await self._bound(source, job, any_ending=any_ending)
+                bound.may_be_partial = any_ending or "ended" in _endings(spec, job.id)
                 task.bound_sources[name].CopyFrom(bound)
         except YarnGpuError as error:
             return str(error)
@@ -161,7 +163,7 @@ def conditions_of(spec: JobSpec) -> tuple[Condition, ...]:
     return tuple(
         Condition(target, ANY_SUCCEEDED if is_sweep_id(target) else "succeeded")
         for target in targets
-        if target not in _named_in_after(spec)
+        if not _endings(spec, target)
     )
 
 
@@ -182,13 +184,9 @@ def _target(pinned: JobSource) -> str:
     return pinned.job.removesuffix(BEST)
 
 
-def _named_in_after(spec: JobSpec) -> set[str]:
-    return {target for _, target in spec.after.conditions()} if spec.after else set()
-
-
-def _takes_any_ending(spec: JobSpec, target: str) -> bool:
-    endings = {e for e, each in spec.after.conditions() if each == target} if spec.after else set()
-    return bool(endings) and "succeeded" not in endings
+def _endings(spec: JobSpec, target: str) -> set[str]:
+    """The keys of `after` that name the target."""
+    return {e for e, each in spec.after.conditions() if each == target} if spec.after else set()
 
 
 def _last_success(job: Job) -> int:

@@ -264,3 +264,27 @@ def test_a_pipeline_passes_outputs_and_weights_on(tmp_path, gate):
         meddler = cluster.submit(forced, runtime={"files": {"d": f"{folder}/"}})
         message = cluster.until_state(meddler, "FAILED")["message"]
         assert "large of runtime.files.d was overwritten while it ran" in message
+
+
+@pytest.mark.slow
+def test_outputs_that_were_stored_in_part_are_taken_only_on_request(tmp_path):
+    def submit(command, paths, **keys):
+        files = {name: f"job://{source}/outputs/{path}" for name, path in paths.items()}
+        return cluster.submit(command, runtime={"files": files}, **keys)
+
+    with LocalCluster(tmp_path / "home", max_kept_files=2) as cluster:
+        source = cluster.submit(
+            'mkdir d; touch d/1 d/2 d/3; cd "$YARN_GPU_OUTPUT_DIR"; mkdir -p m/x; '
+            "echo a > m/a.pt; echo b > m/b.txt; echo c > m/x/c.pt"
+        )
+        refused_jobs = [submit("true", {"t": path}) for path in ("", "d", "d/*")]
+        whole = submit("ls m/; grep -r . g/ | sort", {"m": "m", "g": "m/**/*.pt"})
+        both = {"succeeded": source, "ended": source}
+        tolerant = submit("ls d/ | wc -l", {"d": "d"}, after=both)
+        for job in refused_jobs:
+            message = cluster.until_state(job, "FAILED")["message"]
+            assert f"job {source} stored only a part of its working folder" in message
+        for job in (whole, tolerant):
+            cluster.succeeds(job)
+        assert cluster.lines(whole) == ["a.pt", "b.txt", "x", "g/a.pt:a", "g/x/c.pt:c"]
+        assert cluster.lines(tolerant) == ["2"]

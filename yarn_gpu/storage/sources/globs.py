@@ -18,9 +18,9 @@ def is_glob(text: str) -> bool:
 
 def split(url: str) -> tuple[str, str]:
     """Return the folder before the first wildcard, with its slash, and the rest."""
-    match = _SPECIAL.search(url)
+    match = _SPECIAL.search(_ESCAPED.sub("__", url))
     end = url.rfind("/", 0, match.start() if match else None) + 1
-    return url[:end], url[end:]
+    return _ESCAPED.sub(r"\1", url[:end]), url[end:]
 
 
 def alternatives(pattern: str) -> list[str]:

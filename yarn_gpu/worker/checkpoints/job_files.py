@@ -155,8 +155,12 @@ class JobFiles:
         return {path: found for path, found in state.items() if top_of(path) != CHECKPOINT}
 
     def header(self, *, finished: bool = False, warnings: list[str] | None = None) -> Header:
-        has_output_dir = self._context.spec.output_dir is not None
-        return Header(finished=finished, has_output_dir=has_output_dir, warnings=warnings or [])
+        return Header(
+            finished=finished,
+            has_output_dir=self._context.spec.output_dir is not None,
+            is_over_limit=bool(self.over_limit),
+            warnings=warnings or [],
+        )
 
     async def keep_storing(self) -> None:
         """Upload now and then, so that a stop has little to send and `outputs` works meanwhile."""
