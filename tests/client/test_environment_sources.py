@@ -200,6 +200,17 @@ def test_a_virtualenv_brings_its_python_for_nodes_that_lack_it(workdir, monkeypa
             assert (BROUGHT_ARCHIVE in archive.getnames()) == brings
     monkeypatch.setattr(base_python, "_candidates", lambda *_: iter([sys.executable]))
     ask = "python -c 'import sqlite3, ssl, sys; print(sys.version[:4], ssl.__file__)'"
-    version, module = run(workdir, ask, sent, venv=str(prefix)).split()
+    ask += " && printenv PYTHONTZPATH"
+    version, module, zones = run(workdir, ask, sent, venv=str(prefix)).split()
     assert version == "3.10"
     assert module.startswith(f"{workdir.with_name('container')}/")
+    assert zones == "/usr/share/zoneinfo"
+
+
+def test_any_python_finds_the_packages_that_red_hats_keeps_in_lib64(workdir):
+    prefix = environments.venv(workdir / "venv")
+    (prefix / "lib64").unlink(missing_ok=True)
+    (compiled := prefix / "lib64" / site(prefix).relative_to(prefix / "lib")).mkdir(parents=True)
+    (compiled / "fast.py").write_text("print('found')")
+    _, sent = ship(workdir, venv=prefix)
+    assert run(workdir, "python -c 'import fast'", sent, venv=str(prefix)) == "found"

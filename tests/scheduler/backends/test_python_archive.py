@@ -1,13 +1,14 @@
 """The copy of the scheduler's Python, on which masters and workers run."""
 
 import json
+import shutil
 import subprocess
 import tarfile
 from pathlib import Path
 
 import conda_forge
 import pytest
-from harness import BIN
+from harness import BIN, need
 
 from yarn_gpu.bundles.environment.interpreter import Interpreter, oldest_glibc
 from yarn_gpu.bundles.environment.layout import this_python_version
@@ -34,7 +35,9 @@ def unpacked(folder, python):
 
 def test_the_copy_uses_nothing_of_this_machine_but_glibc(tmp_path):
     copy = unpacked(tmp_path, python_archive.own_python())
-    output = subprocess.check_output([copy / PROGRAM, "-I", "-S", "-c", LOOK_AROUND], env={})
+    # GPU nodes and images often name the system's own folder there.
+    env = {"LD_LIBRARY_PATH": "/usr/lib/x86_64-linux-gnu:/usr/lib64"}
+    output = subprocess.check_output([copy / PROGRAM, "-I", "-S", "-c", LOOK_AROUND], env=env)
     paths, mapped = json.loads(output)
     assert all(path.startswith(f"{copy}/") for path in paths), paths
     outside = [Path(path).name for path in mapped if not path.startswith(f"{copy}/")]
@@ -44,6 +47,22 @@ def test_the_copy_uses_nothing_of_this_machine_but_glibc(tmp_path):
     stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.tar")}
     python_archive.publish(open_store(str(tmp_path)), python_archive.own_python())
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.tar")} == stored
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_the_headers_of_the_systems_python_are_complete(tmp_path):
+    """Debian keeps one of them in a folder for the architecture."""
+    need(any(Path("/usr/include").glob("python3*/Python.h")), "python3-dev")
+    for entry in Interpreter.of(Path("/usr/bin/python3").resolve()).library:
+        if entry.name.startswith("include/"):
+            (tmp_path / entry.name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(entry.path, tmp_path / entry.name)
+    [folder] = tmp_path.glob("include/*")
+    used = subprocess.check_output(["gcc", "-M", "-I", folder, folder / "Python.h"], text=True)
+    own = [path for path in used.split() if "/python3" in path]
+    assert own
+    assert all(path.startswith(f"{folder}/") for path in own), own
 
 
 def test_our_libraries_need_no_more_than_the_oldest_glibc_that_the_manual_names():

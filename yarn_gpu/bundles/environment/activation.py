@@ -39,8 +39,11 @@ def activate(prefix: Path, env: dict[str, str], own: Collection[str]) -> None:
             }
     elif (prefix / "pyvenv.cfg").is_file():
         env["VIRTUAL_ENV"] = str(prefix)
-        if layout.brought_python(prefix).is_dir() and (bundle := system_bundle()):
-            env.setdefault("SSL_CERT_FILE", bundle)
+        if layout.brought_python(prefix).is_dir():
+            # A copied Python would look for these where its own machine keeps them.
+            env.setdefault("PYTHONTZPATH", "/usr/share/zoneinfo")
+            if bundle := system_bundle():
+                env.setdefault("SSL_CERT_FILE", bundle)
     env |= kept
     _check_python(prefix, env)
 

@@ -29,7 +29,8 @@ version = "%d.%d%s" % (sys.version_info[:2] + ("t" if "t" in sys.abiflags else "
 include = sysconfig.get_config_var("INCLUDEPY")
 if not os.path.isdir(include):
     include = os.path.join(sys.prefix, "include", os.path.basename(include))
-print(json.dumps([version, sys.executable, os.path.dirname(os.__file__), modules[0], include]))
+paths = [sys.executable, os.path.dirname(os.__file__), modules[0], include]
+print(json.dumps([version, sysconfig.get_config_var("MULTIARCH") or "", *paths]))
 """
 _UNNEEDED = re.compile(
     r"(site|dist)-packages|sitecustomize\..*|test|idlelib|tkinter|turtledemo|config-3.*"
@@ -56,14 +57,19 @@ class Interpreter(NamedTuple):
     @classmethod
     def of(cls, program: Path) -> "Interpreter":
         """`program` is the Python itself, and not a virtualenv's."""
-        version, executable, stdlib, modules, include = json.loads(
+        version, multiarch, executable, stdlib, modules, include = json.loads(
             _output([program, "-I", "-S", "-c", _DESCRIBE])
         )
         name = Path(*Path(stdlib).parts[-2:]).as_posix()
         binaries = [_entry(f"bin/python{version}", executable)]
         binaries += _walk(modules, f"{name}/lib-dynload")
         library = [each for each in _walk(stdlib, name) if "/lib-dynload/" not in each.name]
-        library += _walk(include, f"include/{os.path.basename(include)}")
+        parent, headers = os.path.split(include)
+        library += _walk(include, f"include/{headers}")
+        if multiarch:
+            # Debian's pyconfig.h only includes <x86_64-linux-gnu/python3.11/pyconfig.h>.
+            apart = f"{multiarch}/{headers}"
+            library += _walk(f"{parent}/{apart}", f"include/{headers}/{apart}")
         needs = {binary.name: _shared_libraries(binary.path) for binary in binaries}
         shared = {f"lib/{key}": path for found in needs.values() for key, path in found.items()}
         needs |= {key: _shared_libraries(path) for key, path in shared.items()}
@@ -81,7 +87,9 @@ class Interpreter(NamedTuple):
             copy = shutil.copyfile(binary.path, scratch / f"binary-{number}")
             copy.chmod(0o755)
             folder = os.path.relpath("lib", os.path.dirname(binary.name))
-            _output([patchelf, "--set-rpath", f"$ORIGIN/{folder}", copy])
+            # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH, in which a node or an image
+            # may name a folder with older libraries.
+            _output([patchelf, "--force-rpath", "--set-rpath", f"$ORIGIN/{folder}", copy])
             yield _entry(binary.name, str(copy))
 
 

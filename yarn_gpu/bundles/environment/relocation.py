@@ -73,6 +73,12 @@ def _adopt_python(source: Path, prefix: Path, python: Path) -> None:
     system = layout.settings(source).get("include-system-site-packages", "false")
     settings = f"home = {python.parent}\ninclude-system-site-packages = {system}\n"
     _replace(prefix, "pyvenv.cfg", os.fsencode(f"{settings}version = {version}\n"))
+    # On Red Hat's systems, virtualenv and Poetry keep compiled packages where only Red Hat's Python
+    # looks.
+    packages = f"python{version}/site-packages"
+    if (prefix / "lib64" / packages).is_dir() and not (prefix / "lib64").is_symlink():
+        line = f"import site, sys; site.addsitedir(sys.prefix + {f'/lib64/{packages}'!r})\n"
+        _replace(prefix, f"lib/{packages}/yarn-gpu-lib64.pth", line.encode())
     activate = f'export VIRTUAL_ENV={shlex.quote(str(prefix))}\nPATH="$VIRTUAL_ENV/bin:$PATH"\n'
     _replace(prefix, "bin/activate", os.fsencode(activate))
 

@@ -20,7 +20,7 @@ from yarn_gpu.storage.store import Store
 # The archive's name in a container.
 FOLDER = "interpreter"
 # This is part of the archive's name, so another layout gets another name.
-_LAYOUT = 1
+_LAYOUT = 2
 
 
 def own_python() -> Interpreter:
