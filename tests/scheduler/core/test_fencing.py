@@ -8,8 +8,8 @@ from core_harness import Rig
 from yarn_gpu.protocol import leases
 from yarn_gpu.v1.master_pb2 import AllocationReport
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, State
-from yarn_gpu_scheduler.core.policies.retry_policy import MAX_INFRA_FAILURES
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Outcome, RankFailure, State
+from yarn_gpu_scheduler.core.policies.retry_policy import MAX_INFRA_FAILURES, may_restart
 from yarn_gpu_scheduler.reconcile import reports
 
 
@@ -52,6 +52,26 @@ def test_the_clusters_faults_spend_no_retry_but_have_a_cap(reason):
         MAX_INFRA_FAILURES + 1,
         0,
     )
+
+
+@pytest.mark.parametrize(
+    ("reason", "by_a_rank", "fails"),
+    [("STALLED", True, True), ("NODE_LOST", True, True), ("NODE_LOST", False, False)],
+)
+def test_a_fault_that_a_script_may_cause_has_a_cap_however_late_it_comes(reason, by_a_rank, fails):
+    """As when a collective times out during the evaluation that follows hours of training."""
+    rig = Rig()
+    job = rig.submit(4)
+    failure = RankFailure(rank=0, host="n1") if by_a_rank else None
+    for count in range(MAX_INFRA_FAILURES + 1):
+        rig.wait(60)
+        rig.start(job)
+        rig.wait(7200)
+        if reason == "STALLED":
+            assert may_restart(job, EndReason.STALLED, rig.now_s) == (count < MAX_INFRA_FAILURES)
+        outcome = Outcome(EndReason(reason), "It ended.", failure, exits_confirmed=True)
+        rig.handle(ev.AllocationEnded(rig.name(job), outcome))
+    assert (job.state == State.FAILED) == fails
 
 
 def held_for_s(rig, job):

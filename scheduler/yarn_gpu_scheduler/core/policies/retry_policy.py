@@ -41,7 +41,7 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
     slice_stop_s = job.status.slice_stop_s if timing.slice_has_room(job, now_s) else now_s
     job.status.slice_stop_s = None
     older = _fallback_target(job, attempt, outcome.reason, now_s) if attempt else None
-    advanced = _record_progress(job, attempt, outcome.reason, now_s)
+    advanced = _record_progress(job, attempt, outcome, now_s)
     stopped_early = bool(attempt and _missed_new_limit(attempt, outcome))
     if outcome.reason == EndReason.COMPLETED:
         finish(job, State.SUCCEEDED, outcome.reason, outcome.message, now_s)
@@ -170,17 +170,16 @@ def may_restart(job: Job, reason: EndReason, now_s: float) -> bool:
         return False
     if attempt.stop_at_s is not None and now_s >= attempt.stop_at_s:
         return False
-    well = went_well(job, attempt, now_s)
     # A job in a crash loop backs off, and holds no GPUs meanwhile.
-    if allocation.ended_attempt and not well:
+    if allocation.ended_attempt and not went_well(job, attempt, now_s):
         return False
     if reason == EndReason.STALLED:
-        return well or job.retry.infra_failures < MAX_INFRA_FAILURES
+        return saved_anew(job, attempt) or job.retry.infra_failures < MAX_INFRA_FAILURES
     return reason == EndReason.RANK_FAILED and job.retry.retries_spent < job.request.retries
 
 
 def restart(job: Job, outcome: Outcome, attempt: Attempt, now_s: float) -> None:
-    _record_progress(job, attempt, outcome.reason, now_s)
+    _record_progress(job, attempt, outcome, now_s)
     message = f"{outcome.message} {_charge(job, outcome)} and starts again in the same containers."
     transition(job, State.STARTING, outcome.reason, message)
 
@@ -200,16 +199,20 @@ def saved_anew(job: Job, attempt: Attempt) -> bool:
     return bool(attempt.saved) and step > job.retry.highest_step
 
 
-def _record_progress(job: Job, attempt: Attempt | None, reason: EndReason, now_s: float) -> bool:
+def _record_progress(job: Job, attempt: Attempt | None, outcome: Outcome, now_s: float) -> bool:
     """Resets the counters that the attempt's progress clears. Returns True if it saved anew."""
     if attempt is None:
         return False
     attempt.fallback = None
     if attempt.saved:
         job.status.choice = None
-    if _passed_trial(attempt, reason, now_s):
+    if _passed_trial(attempt, outcome.reason, now_s):
         fallback.conclude(job)
-    if went_well(job, attempt, now_s):
+    # A script can cause these at the same point of every attempt, however late that is.
+    may_recur = outcome.reason == EndReason.STALLED or (
+        outcome.reason == EndReason.NODE_LOST and outcome.failure is not None
+    )
+    if saved_anew(job, attempt) if may_recur else went_well(job, attempt, now_s):
         job.retry.infra_failures = 0
     if not saved_anew(job, attempt):
         return False
