@@ -109,7 +109,6 @@ ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
         ([NOT_READY, "ValueError: ProcessGroupNCCL is only supported with GPUs"], "Fabric Manager"),
         (["RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"], "exclu"),
         (["cudaError: all CUDA-capable devices are busy or unavailable"], "exclusive"),
-        (["Error 803: system has unsupported display driver / cuda driver combination"], "libcuda"),
         ([ECC, *TORCHRUN_REPORT], "hardware fault"),
         ([ECC, "ValueError: bad shape"], None),
         (["RuntimeError: CUDA error: an illegal memory access was encountered"], None),
@@ -119,6 +118,12 @@ ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 def test_a_fault_of_the_node_is_told_from_the_jobs_own(lines, cause):
     said = node_fault_in(lines)
     assert cause in said if cause else not said
+
+
+def test_a_libcuda_that_the_job_brought_is_not_blamed_on_the_node():
+    lines = ["Error 803: system has unsupported display driver / cuda driver combination"]
+    assert not node_fault_in(lines)
+    assert "compat folder" in diagnose(1, lines)
 
 
 def test_a_rank_is_a_victim_for_a_while_after_its_collective_has_timed_out():

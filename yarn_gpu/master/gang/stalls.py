@@ -111,7 +111,7 @@ class StallDetector:
         )
         all_wait = stack.in_collective and len(self._stalled) > 1
         if all_wait:
-            message += " Every stalled rank seems to wait for another: suspect the network."
+            message += " Every stalled rank seems to be waiting: suspect the network or a GPU."
         message += (
             " The log has each rank's stack. If it was only slow, raise stall_timeout or use "
             "run.long_phase()."

@@ -80,6 +80,13 @@ _SYMPTOMS = [
         r"driver version is insufficient|NVIDIA driver on your system is too old",
         "The node's NVIDIA driver is too old for the job's CUDA. Use a build for an older CUDA.",
     ),
+    # A node whose own libraries do not match its driver fails NVML's check before any rank starts.
+    (
+        r"unsupported display driver / cuda driver combination|CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"
+        r"|forward compatibility was attempted",
+        "It loaded a libcuda that does not match the node's driver. Take that library, or CUDA's "
+        "compat folder, out of the job's image, environment or LD_LIBRARY_PATH.",
+    ),
     (
         r"no kernel image is available",
         "The job's code was not built for this model of GPU. Use a build that is, or choose "

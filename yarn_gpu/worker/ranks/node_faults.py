@@ -16,10 +16,6 @@ _AT_THE_START = [
         "CUDA is not ready there, as happens when NVIDIA's Fabric Manager does not run",
     ),
     (
-        r"unsupported display driver / cuda driver combination|CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
-        "its kernel module does not match the libcuda that was loaded, as after a driver's update",
-    ),
-    (
         r"CUDA unknown error - this may be due to an incorrectly set up environment",
         "CUDA could not start there, as happens when the nvidia_uvm module is missing or broken",
     ),

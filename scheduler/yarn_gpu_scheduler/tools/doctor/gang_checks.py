@@ -36,7 +36,8 @@ _CUDA_ADVICE = {
     100: "CUDA finds no device. A GPU in MIG mode may have no instances.",
     802: "The system is not ready. On a machine with NVSwitch, start nvidia-fabricmanager, whose "
     "version must be the driver's.",
-    803: "The driver's libraries do not match its kernel module. Reboot after an upgrade.",
+    803: "The libcuda that a job loads does not match the driver. Take CUDA's compat folder out of "
+    "the image or LD_LIBRARY_PATH, or reboot after the driver's upgrade.",
 }
 
 
