@@ -12,6 +12,7 @@ from yarn_gpu_scheduler.config.file import Retention
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.removal import Removal
+from yarn_gpu_scheduler.engine.sweeps import jobs_of
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.journal import Journal, PrunedFolder
@@ -84,10 +85,16 @@ class Pruning:
         return [job for job in jobs if not (users.of(job) or users.is_being_copied(job))]
 
     def _without_later_sweeps(self, jobs: list[Job], end_s: float) -> list[Job]:
-        """Keep a sweep until its last job is old enough, or its best job could change."""
+        """Keep a sweep whole until all its jobs can go, or its best job could change."""
         ids = {job.sweep.id for job in jobs if job.sweep}
         over = {each for each in ids if self._journal.sweep_ended_before(each, end_s)}
-        return [job for job in jobs if not job.sweep or job.sweep.id in over]
+        free = set(filter(self._is_sweep_unused, over))
+        return [job for job in jobs if not job.sweep or job.sweep.id in free]
+
+    def _is_sweep_unused(self, sweep_id: str) -> bool:
+        jobs, users = jobs_of(self._engine, sweep_id), self.removal.users
+        own = {job.id for job in jobs}
+        return all(own.issuperset(users.of(job)) and not users.is_being_copied(job) for job in jobs)
 
     async def _forget(self, jobs: list[Job]) -> bool:
         folders = [PrunedFolder(j.id, j.owner, self._journal.task(j.id).folder) for j in jobs]

@@ -72,6 +72,15 @@ def test_a_sweep_stays_whole_while_an_unfinished_job_names_it(journal, root, add
     assert left()[0] == [1, 2, 5]
 
 
+def test_a_sweep_stays_whole_while_one_of_its_jobs_is_used(journal, root, add, left):
+    """The job that was left would otherwise pass for the sweep's best."""
+    sweep, old = Sweep("sweep-1-bcdfg", "tuning", 2), time.time() - 40 * DAY
+    record(journal, [past_job(number, end_s=old, sweep=sweep) for number in (1, 2)], root)
+    add(3, state=State.SUSPENDED, runtime=Runtime(files={"a": "job://2-bcdfg/outputs"}))
+    assert prune(journal)
+    assert left()[0] == [1, 2, 3]
+
+
 def test_a_job_or_a_sweep_stays_while_an_unfinished_job_takes_its_files(journal, root, add, left):
     for number in (1, 2):
         sweep = Sweep("sweep-1-bcdfg", "tuning", 2)
