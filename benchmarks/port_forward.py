@@ -5,7 +5,8 @@ import statistics
 import time
 
 import common
-from forwards import Forward, free_port
+from forwards import Forward
+from harness import free_port
 
 SERVER = """
     import sys

@@ -8,11 +8,6 @@ from pathlib import Path
 from harness import until
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
-
-
 class Forward:
     def __init__(self, cluster, *args):
         self._folder = tempfile.TemporaryDirectory()

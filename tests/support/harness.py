@@ -18,6 +18,7 @@ from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.protocol.rpc.endpoint import read_endpoint
 from yarn_gpu.v1.api_pb2 import UndrainNodeRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
+from yarn_gpu_scheduler.tools.sandbox.ports import free_ports
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -41,6 +42,11 @@ def need(present, what):
     """CI installs everything, so there a missing dependency is a failure."""
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def free_port():
+    """One that the kernel gives to no other socket, so it stays free until a job has started."""
+    return next(free_ports())
 
 
 def processes_with(variable, value):
@@ -136,6 +142,15 @@ class Cluster:
 
         self.until(job, lambda _: len(printed()) >= count)
         return printed()
+
+    def until_master_has_limit(self, job, time_limit):
+        """An update waits only a few seconds for the master, and then warns."""
+
+        def is_confirmed():
+            updated = self.client.update(job, overrides={"time_limit": time_limit})
+            return not any("has not confirmed" in warning for warning in updated.warnings)
+
+        until(is_confirmed)
 
     def ranks(self, job):
         return processes_with("YARN_GPU_JOB_ID", job)

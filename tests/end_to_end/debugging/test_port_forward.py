@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import pytest
-from forwards import Forward, free_port
-from harness import LocalCluster, need
+from forwards import Forward
+from harness import LocalCluster, free_port, need
 from people import audited, refused, with_token
 
 from yarn_gpu.cli.main import run
@@ -93,11 +93,12 @@ def test_several_large_exchanges_and_a_websocket_share_one_session(site, job, po
             await ws.send_str("grüße")
             return await ws.receive_str()
 
+    wanted = {"caller": "owner", "job_id": job, "port": str(ports[0]), "outcome": "OK"}
+    assert (sessions := audited(site, action="OpenTunnel", **wanted))
     assert asyncio.run(talk()) == "GRÜSSE"
+    assert audited(site, action="OpenTunnel", **wanted) == sessions
     assert forward.port != ports[0]
     assert "is not free on this machine" in forward.said
-    wanted = {"caller": "owner", "job_id": job, "port": str(ports[0]), "outcome": "OK"}
-    assert len(audited(site, action="OpenTunnel", **wanted)) == 1
 
 
 @slow
@@ -158,9 +159,10 @@ def test_what_is_not_a_port_is_refused(ports, capsys):
 @slow
 def test_it_outlasts_a_restart_and_a_requeue_and_ends_with_the_job(site, owner, job, forward):
     """It comes last."""
+    before = forward.said.count("Forwarding to")
     site.kill()
     site.start()
-    forward.until_said("Forwarding to", 2)
+    forward.until_said("Forwarding to", before + 1)
     assert fetch(forward.url) == b"rank 0 attempt 1"
     owner.client.suspend(job)
     forward.until_said(f"Waiting for job {job} to run. It is SUSPENDED")

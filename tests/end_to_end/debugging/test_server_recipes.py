@@ -9,8 +9,8 @@ import urllib.request
 import psutil
 import pytest
 from browsing import PATIENCE_MS, chromium
-from forwards import Forward, free_port
-from harness import BIN, ROOT, until
+from forwards import Forward
+from harness import BIN, ROOT, free_port, until
 from manual.pages import blocks
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]

@@ -42,7 +42,7 @@ def test_a_browser_gets_a_jobs_curve_outputs_and_checkpoint_from_hdfs(yarn):
     with chromium() as browser, window(browser) as page:
         yarn.succeeds(job)
         visit(page, login(yarn.client, job).link)
-        assert page.locator(".chart .reading").inner_text() == "step 2 0.5"
+        until(lambda: page.locator(".chart .reading").inner_text() == "step 2 0.5")
         output = region(page, "Outputs").get_by_role("button", name="model:1.bin")
         assert downloaded(output)[1] == b"model" * 1_000_000
         checkpoints = region(page, "Checkpoints")

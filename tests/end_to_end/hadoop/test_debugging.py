@@ -1,7 +1,8 @@
 """Sessions through a real container, whose master and worker run from the shipped runtime."""
 
 import pytest
-from forwards import Forward, free_port
+from forwards import Forward
+from harness import free_port
 from terminals import Terminal
 
 pytestmark = pytest.mark.hadoop

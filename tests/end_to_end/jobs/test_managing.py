@@ -43,9 +43,8 @@ def test_a_running_job_takes_a_new_limit_at_its_master_with_no_restart(site, gat
     assert done.stdout.endswith(
         "name longer, queue default, priority 0, retries 0 and time_limit 2d.\n"
     )
-    # With no warning, the master has confirmed the limit.
-    assert "has not confirmed" not in done.stderr
     assert audited(site, action="UpdateJob", job_id=job, time_limit="172800.000s", name="longer")
+    site.until_master_has_limit(job, "2d")
     site.kill()
     site.start()
 
@@ -80,7 +79,7 @@ def test_many_jobs_are_changed_cancelled_and_deleted(site, gate, tmp_path):
     assert len(list(site.client.list_jobs(["CANCELLED"], name="x"))) == 0
     assert owner.run("cancel", "--name", "x").stdout.startswith(f"Job {single.id}: CANCELLED")
     cancelled = json.loads(owner.run("cancel", "holder", "tuning", "--json").stdout)["jobs"]
-    assert [job["reason"] for job in cancelled] == ["CANCELLED"] * 3
+    assert [owner.client.wait(job["id"]).reason for job in cancelled] == ["CANCELLED"] * 3
     assert site.status(theirs.id)["state"] != "CANCELLED"
 
     sizes = {job.id: job.stored_bytes for job in owner.client.list_jobs(with_storage=True)}

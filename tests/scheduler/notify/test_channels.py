@@ -10,7 +10,7 @@ from aiosmtpd.smtp import AuthResult
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from forwards import free_port
+from harness import free_port
 from receivers import mail_server, web_server
 
 from yarn_gpu_scheduler.config.notify import Mail

@@ -1,6 +1,8 @@
 """Real jobs' notices, through a real scheduler."""
 
 import contextlib
+import os
+from pathlib import Path
 
 import pytest
 from harness import GATED, LocalCluster, until
@@ -92,7 +94,9 @@ def test_a_failure_is_told_once_after_the_retries_and_the_url_stays_secret(site,
     site.run("resume", job, "--set", "command=true", "--set", "notify.on=SUCCEEDED")
     until(lambda: states(web.to(path)) == ["FAILED", "SUCCEEDED"])
     assert site.status(job)["spec"]["notify"]["webhook"] == f"{web.url}/***"
-    for file in (*site.home.rglob("*"), *site.jobs.rglob("*")):
+    # `rglob` would raise if it met a container's folder just as that is removed.
+    folders = (*os.walk(site.home), *os.walk(site.jobs))
+    for file in (Path(folder, name) for folder, _, names in folders for name in names):
         with contextlib.suppress(OSError):
             assert file.name.startswith("journal.db") or b"s3cret" not in file.read_bytes(), file
 

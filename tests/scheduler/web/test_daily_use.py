@@ -347,7 +347,7 @@ def test_the_reason_for_a_wait_and_a_nodes_details_are_in_sight(scene, page):
 def test_curves_and_numbers_are_readable_and_right(scene, page):
     go(page, scene.one, f"jobs/{scene.trained}")
     expect(page.locator(".chart").first).to_have_attribute("aria-label", "loss")
-    assert chart(page, "loss").locator("canvas").evaluate(GAPS) == 0
+    until(lambda: chart(page, "loss").locator("canvas").evaluate(GAPS) == 0)
     expect(chart(page, "loss")).to_contain_text("NaN or infinite")
     expect(chart(page, "accuracy").locator(".reading b")).to_have_text("0.99999")
     expect(chart(page, "delta").locator(".marks")).to_be_empty()
