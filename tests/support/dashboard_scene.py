@@ -91,6 +91,7 @@ def resume_from_start(person, job, **changes):
 @contextlib.contextmanager
 def dashboard_scene(home):
     queues = {"research": {"guaranteed_gpus": 2}, "product": {"guaranteed_gpus": 2, "max_gpus": 6}}
+    queues["short"] = {"max_time_limit": "2s"}
     with LocalCluster(home, listen="127.0.0.1:0", queues=queues, max_grace="10m") as cluster:
         one, two = with_token(cluster, "user1"), with_token(cluster, "user2")
         scene = SimpleNamespace(cluster=cluster, one=one, two=two)

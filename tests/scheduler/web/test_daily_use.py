@@ -440,6 +440,27 @@ def test_a_frozen_scheduler_does_not_look_live_and_a_notice_ends_with_its_cause(
         expect(region(page, "Log").locator("header")).to_contain_text("Live")
 
 
+def test_the_time_limit_that_a_failed_job_is_advised_is_one_that_its_queue_accepts(scene, both):
+    job = submit(scene.one, "late", "sleep 3000", queue="short").id
+    scene.one.until_state(job, "FAILED")
+    for page in both:
+        go(page, scene.one, f"jobs/{job}")
+        command = region(page, "Failure").locator("pre.command").first.inner_text()
+        assert re.fullmatch(f"yarn-gpu resume {job} --set time_limit=[34]s", command)
+    # On a busy machine the stop can take so long that the job has used that limit up too.
+    resumed = scene.one.run(*command.split()[1:], code=None)
+    assert resumed.returncode == 0 or "has used all of its time limit" in resumed.stderr
+    scene.one.client.cancel(job, wait=True)
+
+    advised = """async (cases) => {
+      const { longerLimit } = await import("/static/job/failure.js");
+      return cases.map(([checkpoint, maxS]) =>
+        longerLimit({ checkpoint, time_limit: 7200, attempts: [{ run_time: 7205 }] }, maxS));
+    }"""
+    cases = [[True, None], [False, None], [True, 3600], [False, 7200]]
+    assert page.evaluate(advised, cases) == ["240m", "360m", "180m", "240m"]
+
+
 def test_the_map_agrees_with_nodes_while_a_job_preempts_another(scene, both):
     cluster = scene.cluster
     slow = 'trap "" TERM; echo up; sleep 3000'

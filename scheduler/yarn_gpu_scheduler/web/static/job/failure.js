@@ -3,26 +3,31 @@
 import { errorLine, failedAttempt } from "../common/causes.js";
 import { h } from "../common/dom.js";
 import { plain } from "../common/format.js";
-import { cardFor } from "../common/parts.js";
+import { cardFor, runTime } from "../common/parts.js";
 
 const CODE_AT_FAULT = ["RANK_FAILED", "LAUNCH_FAILED", "STALLED", "NO_PROGRESS"];
 
+/** Returns a higher time limit that a resume accepts in a queue whose maximum is `maxS`. */
+export function longerLimit(job, maxS) {
+  // A job with no checkpoint starts over, so it needs more than its old limit once again.
+  const moreS = job.time_limit * (job.checkpoint ? 1 : 2);
+  // The maximum counts from the resume. Waits for the store are run time, but use up no limit.
+  const allowedS = Math.min(job.time_limit, runTime(job)) + (maxS ?? Infinity);
+  const limitS = Math.floor(Math.min(runTime(job) + moreS, allowedS));
+  return limitS - runTime(job) < 120 ? `${limitS}s` : `${Math.floor(limitS / 60)}m`;
+}
+
 /** Returns the advice, and the options of `yarn-gpu resume` that follow it. */
-function nextStep(job) {
+function nextStep(job, queue) {
   if (job.reason === "TIME_LIMIT" && job.time_limit)
     return [
       "Give it more time. The limit counts all attempts.",
-      ` --set time_limit=${Math.ceil(job.time_limit / 30)}m`,
+      ` --set time_limit=${longerLimit(job, queue?.max_time_limit)}`,
     ];
   if (job.reason === "OUT_OF_MEMORY")
     return [
       "Give each worker more memory.",
       ` --set resources.memory=${2 * job.worker_resources.memory_mib}MiB`,
-    ];
-  if (job.reason === "AFTER_UNMET")
-    return [
-      "To run it without the jobs that it waited for, drop that condition.",
-      " --set after=null",
     ];
   if (CODE_AT_FAULT.includes(job.reason))
     return [
@@ -32,10 +37,11 @@ function nextStep(job) {
   return ["Resume the job once that cause is gone.", ""];
 }
 
-export function failure(job) {
+export function failure(job, queues) {
   const attempt = failedAttempt(job);
   const [error, lines] = [errorLine(attempt), attempt?.failure?.last_lines.map(plain) ?? []];
-  const [advice, options] = nextStep(job);
+  const queue = queues?.find(({ name }) => name === job.spec.queue);
+  const [advice, options] = nextStep(job, queue);
   const card = cardFor("Failure", { key: "failure", class: "failure" });
   card.append(
     ...[

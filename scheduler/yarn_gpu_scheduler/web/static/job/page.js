@@ -27,7 +27,7 @@ import { sweep } from "./sweep.js";
 import { timeline } from "./timeline.js";
 
 export async function show(main, _me, named) {
-  let job, panels, why, loaded, explaining;
+  let job, panels, why, queues, loaded, explaining;
   const [head, problems] = [h("div"), h("div")];
   const stats = h("section.stats", { "aria-label": "Summary" });
   const actions = controls((changed) => {
@@ -38,7 +38,7 @@ export async function show(main, _me, named) {
 
   function draw() {
     document.title = `${job.spec.name} ${job.id} · yarn-gpu`;
-    patch(head, headline(job, actions.buttons(job)), actions.notice(job), notices(job));
+    patch(head, headline(job, actions.buttons(job)), actions.notice(job), notices(job, queues));
     patch(stats, summary(job, why));
     return Promise.all(panels.map((panel) => panel.update(job)));
   }
@@ -66,6 +66,7 @@ export async function show(main, _me, named) {
   async function refresh() {
     const before = job;
     ({ job } = await call("GetJob", { job_id: job?.id ?? named }));
+    if (job.reason === "TIME_LIMIT") queues ??= (await call("ListQueues", { page_size: 1 })).queues;
     if (!panels) layOut();
     else if (job.state !== before.state) explaining.now();
     const drawn = draw();
@@ -115,9 +116,9 @@ function headline(job, buttons) {
   );
 }
 
-function notices(job) {
+function notices(job, queues) {
   return [
-    job.state === "FAILED" ? failure(job) : job.message && h("p.lead", plain(job.message)),
+    job.state === "FAILED" ? failure(job, queues) : job.message && h("p.lead", plain(job.message)),
     job.warnings.map((warning) => h("p.notice", warning)),
   ];
 }
