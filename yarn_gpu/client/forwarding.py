@@ -21,11 +21,11 @@ from yarn_gpu.v1 import debug_pb2 as api
 from yarn_gpu.v1.debug_pb2_grpc import DebugServiceStub
 from yarn_gpu.v1.job_pb2 import JOB_STATE_RUNNING, Job
 
-_AGAIN_S = 1.0
+_RETRY_DELAY_S = 1.0
 # A connection that comes while there is no tunnel waits this long for one.
 _HOLD_S = 5.0
 # After these errors, a later try can succeed.
-_PASSING = ("WRONG_STATE", "MASTER_AWAY", "SESSION_LOST", "SESSION_NOT_FOUND")
+_RETRIED_REASONS = ("WRONG_STATE", "MASTER_AWAY", "SESSION_LOST", "SESSION_NOT_FOUND")
 _PORT_STATES = {
     api.PORT_STATE_OPEN: "Forwarding to {port}.",
     api.PORT_STATE_CLOSED: "Waiting for the job to listen on {port}.",
@@ -112,9 +112,9 @@ class PortForward:
         except YarnGpuError as error:
             if error.reason == "MASTER_AWAY":
                 self._say(f"Waiting for the master of job {self._request.job_id} to answer.")
-            elif error.reason not in _PASSING:
+            elif error.reason not in _RETRIED_REASONS:
                 raise
-        time.sleep(_AGAIN_S)
+        time.sleep(_RETRY_DELAY_S)
         return ""
 
     def _wait_until_running(self) -> Job:
@@ -139,7 +139,7 @@ class PortForward:
             self._tunnel = None
             frames.put(None)
         self._say("The connection to the worker has ended.")
-        await asyncio.gather(tunnel.close(), asyncio.sleep(_AGAIN_S))
+        await asyncio.gather(tunnel.close(), asyncio.sleep(_RETRY_DELAY_S))
 
     def _attach(
         self, session_id: str, frames: queue.SimpleQueue[api.TunnelFrame | None], tunnel: Tunnel
@@ -157,7 +157,7 @@ class PortForward:
                         )
                     self._loop.call_soon_threadsafe(self._receive, tunnel, frame)
         except YarnGpuError as error:
-            if error.reason not in _PASSING:
+            if error.reason not in _RETRIED_REASONS:
                 raise
 
     def _receive(self, tunnel: Tunnel, frame: api.TunnelFrame) -> None:

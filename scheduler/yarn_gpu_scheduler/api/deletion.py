@@ -39,7 +39,7 @@ class DeletionApi:
         self._stores, self._applications = stores, applications
 
     async def DeleteJob(self, request: DeleteJobRequest, context: Any) -> DeleteJobResponse:
-        await self._removal.users.load()
+        await self._removal.dependents.load()
         job = self._engine.job(request.job_id)
         task, refusal = self._engine.task(job.id), self._refusal(job)
         response = DeleteJobResponse(folder=task.folder)
@@ -47,9 +47,9 @@ class DeletionApi:
             response.kept_folder = task.spec.checkpoint.dir
         if request.dry_run:
             response.refusal = str(refusal or "")
-            users = self._removal.users.of(job)
-            if job.state.ended and self._engine.jobs.keys().isdisjoint(users):
-                response.delete_first.extend(users)
+            dependents = self._removal.dependents.of(job)
+            if job.state.ended and self._engine.jobs.keys().isdisjoint(dependents):
+                response.delete_first.extend(dependents)
         elif refusal:
             raise refusal
         [size] = await stored_sizes(self._engine, self._stores, [job], with_shared=request.dry_run)
@@ -62,7 +62,7 @@ class DeletionApi:
     async def _delete(self, job_id: str) -> list[str]:
         await self._until_master_is_gone(job_id)
         await self._folders.until_idle(job_id)
-        # The job may have been resumed, or been given a user, during those waits.
+        # The job may have been resumed, or been named by a new job, during those waits.
         job = self._engine.job(job_id)
         if refusal := self._refusal(job):
             raise refusal
@@ -91,12 +91,12 @@ class DeletionApi:
                 f"run `yarn-gpu cancel {job.id}`.",
                 reason="WRONG_STATE",
             )
-        users = self._removal.users.of(job)
-        if unfinished := [user for user in users if user in self._engine.jobs]:
+        dependents = self._removal.dependents.of(job)
+        if unfinished := [each for each in dependents if each in self._engine.jobs]:
             cause = f"is still needed by {some(unfinished, 5)}. Wait for that to end"
-        elif users:
-            cause = f"has the checkpoints of {some(users, 5)} in its folder. Delete that first"
-        elif self._removal.users.is_being_copied(job):
+        elif dependents:
+            cause = f"has the checkpoints of {some(dependents, 5)} in its folder. Delete that first"
+        elif self._removal.dependents.is_being_copied(job):
             cause = "has a checkpoint that is being copied for --from. Wait for that to end"
         else:
             return None

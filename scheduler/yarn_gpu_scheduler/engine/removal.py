@@ -9,8 +9,8 @@ import logging
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.engine.dependents import Dependents
 from yarn_gpu_scheduler.engine.engine import Engine
-from yarn_gpu_scheduler.engine.file_users import FileUsers
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.journal import Journal, PrunedFolder
 
@@ -19,11 +19,11 @@ _LEFTOVERS_AT_A_TIME = 100
 
 
 class Removal:
-    """Removes jobs for pruning and for `delete`, which first ask `users` whether they may."""
+    """Removes jobs for pruning and for `delete`, which first ask `dependents` whether they may."""
 
     def __init__(self, engine: Engine, journal: Journal, stores: Stores) -> None:
         self._journal, self._stores = journal, stores
-        self.users = FileUsers(engine, journal.path)
+        self.dependents = Dependents(engine, journal.path)
         # By job id. Two removals of one folder could trip over each other, and both stop early.
         self._under_way: dict[str, asyncio.Future[str]] = {}
 
@@ -34,7 +34,7 @@ class Removal:
         """
         folders = self._journal.forget(jobs)
         for job in jobs:
-            self.users.forget(job.id)
+            self.dependents.forget(job.id)
         return folders
 
     async def remove(self, folders: list[PrunedFolder]) -> list[str]:

@@ -113,4 +113,4 @@ class Notifier:
             notice.receiver = parse_url("", notice.receiver).hidden
         self._engine.notices.save(notice)
         if is_first or notice.is_given_up:
-            _log.warning("%s: %s", notice.about, wording.trouble(notice))
+            _log.warning("%s: %s", notice.about, wording.failure_warning(notice))

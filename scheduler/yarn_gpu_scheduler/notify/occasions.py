@@ -1,6 +1,7 @@
 """Decides which notices a change of jobs' states calls for.
 
-A sweep speaks as one: at its first failure, and when none of its jobs is left to run.
+A sweep's jobs send none of their own. The sweep sends one at its first failure, and one when none
+of its jobs is left to run.
 """
 
 import secrets

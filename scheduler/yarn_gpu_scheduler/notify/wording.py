@@ -35,13 +35,13 @@ def body(content: Content, page: str) -> str:
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def trouble(notice: Notice) -> str:
+def failure_warning(notice: Notice) -> str:
     shown = parse_url("", notice.receiver).hidden if notice.is_webhook else notice.receiver
-    fate = f"was given up at try {notice.tries}" if notice.is_given_up else "has not arrived yet"
+    result = f"was given up at try {notice.tries}" if notice.is_given_up else "has not arrived yet"
     again = "" if notice.is_given_up else " It will be sent again."
-    return f"The {notice.content.state} notice to {shown} {fate}: {notice.error}.{again}"
+    return f"The {notice.content.state} notice to {shown} {result}: {notice.error}.{again}"
 
 
 def warnings_about(engine: Engine, job_or_sweep_id: str) -> list[str]:
     failed = [notice for notice in engine.notices.about(job_or_sweep_id) if notice.error]
-    return [trouble(notice) for notice in failed[-_MAX_WARNINGS:]]
+    return [failure_warning(notice) for notice in failed[-_MAX_WARNINGS:]]

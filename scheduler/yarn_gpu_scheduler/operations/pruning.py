@@ -59,7 +59,7 @@ class Pruning:
             complete = await self.removal.remove_leftovers()
             if (kept_s := self._retention.jobs_s) is None:
                 return complete
-            await self.removal.users.load()
+            await self.removal.dependents.load()
             labels = (await in_thread(self._applications)).values()
             running = set(map(job_id_in, labels))
             count, after, before_s = 0, (0.0, 0), self._engine.clock.surely_ago_s(kept_s)
@@ -81,8 +81,8 @@ class Pruning:
         return complete
 
     def _unused(self, jobs: list[Job]) -> list[Job]:
-        users = self.removal.users
-        return [job for job in jobs if not (users.of(job) or users.is_being_copied(job))]
+        dependents = self.removal.dependents
+        return [job for job in jobs if not (dependents.of(job) or dependents.is_being_copied(job))]
 
     def _without_later_sweeps(self, jobs: list[Job], end_s: float) -> list[Job]:
         """Keep a sweep whole until all its jobs can go, or its best job could change."""
@@ -92,9 +92,12 @@ class Pruning:
         return [job for job in jobs if not job.sweep or job.sweep.id in free]
 
     def _is_sweep_unused(self, sweep_id: str) -> bool:
-        jobs, users = jobs_of(self._engine, sweep_id), self.removal.users
+        jobs, dependents = jobs_of(self._engine, sweep_id), self.removal.dependents
         own = {job.id for job in jobs}
-        return all(own.issuperset(users.of(job)) and not users.is_being_copied(job) for job in jobs)
+        return all(
+            own.issuperset(dependents.of(job)) and not dependents.is_being_copied(job)
+            for job in jobs
+        )
 
     async def _forget(self, jobs: list[Job]) -> bool:
         folders = [PrunedFolder(j.id, j.owner, self._journal.task(j.id).folder) for j in jobs]

@@ -1,4 +1,4 @@
-"""Notices a request id that is used again for another job."""
+"""Warns of a request id that is used again for another spec or other files."""
 
 import hashlib
 

@@ -7,8 +7,7 @@ from typing import Any
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.gang_pb2 import Task
 
-# The changes go into every message about the job, so they are bounded. The job folder has each
-# spec in full.
+# The changes go into every message about the job, so they are bounded.
 _MAX_CHANGES = 200
 _MAX_CHARACTERS = 300
 _SNAPSHOT_CHARACTERS = 12

@@ -186,7 +186,7 @@ def test_a_sweep_tells_of_its_first_failure_and_of_its_end(site, web):
     assert last["message"] == "3 jobs: 1 succeeded, 2 failed."
 
 
-def test_a_sweep_that_is_stopped_job_by_job_still_speaks_as_one(site, web, queued):
+def test_a_sweep_that_is_stopped_job_by_job_still_sends_one_notice(site, web, queued):
     seeds = Sweep(grid={"seed": tuple(map(str, range(20)))})
     sweep = site.client.get_sweep(queued(seeds, webhook=f"{web.url}/ok/many"))
     for act in (site.client.suspend, site.client.cancel):

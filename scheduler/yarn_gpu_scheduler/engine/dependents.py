@@ -15,7 +15,7 @@ from yarn_gpu_scheduler.state.journal import checkpoints_elsewhere
 _JOB_OR_SWEEP_ID = re.compile(r"(?:sweep-)?(?<![0-9])[0-9]+-[a-z]{5}")
 
 
-class FileUsers:
+class Dependents:
     """Finds the jobs that would miss a job's folder.
 
     An unfinished job uses every job and sweep whose id it mentions: it may read that folder, wait
@@ -27,7 +27,7 @@ class FileUsers:
         self._engine, self._journal_path = engine, journal_path
         # The ids that each job uses, and the jobs that use each id.
         self._used_by: dict[str, set[str]] = {}
-        self._users_of: dict[str, set[str]] = defaultdict(set)
+        self._dependents_of: dict[str, set[str]] = defaultdict(set)
         # Reading a spec is slow, so these unfinished jobs are read only when somebody asks.
         self._unread = set(engine.jobs)
         self._has_loaded = False
@@ -44,11 +44,11 @@ class FileUsers:
     def of(self, job: Job) -> list[str]:
         """Return the ids of the other jobs that use this job's files, in order."""
         while self._unread:
-            user = self._engine.job(self._unread.pop())
-            spec = self._engine.task(user.id).spec
-            self._index(user.id, f"{spec} {_place_of(user)} {awaited_copy(user)}")
-        users = (user for name in _names_of(job) for user in self._users_of.get(name, ()))
-        return sorted(set(users) - {job.id})
+            dependent = self._engine.job(self._unread.pop())
+            spec = self._engine.task(dependent.id).spec
+            self._index(dependent.id, f"{spec} {_place_of(dependent)} {awaited_copy(dependent)}")
+        found = {each for name in _names_of(job) for each in self._dependents_of.get(name, ())}
+        return sorted(found - {job.id})
 
     def is_being_copied(self, job: Job) -> bool:
         """Whether a checkpoint is on its way from this job or to it."""
@@ -69,14 +69,14 @@ class FileUsers:
         else:
             self._unread.add(job.id)
 
-    def _index(self, user: str, text: str) -> None:
-        for name in self._used_by.pop(user, ()):
-            self._users_of[name].remove(user)
-            if not self._users_of[name]:
-                del self._users_of[name]
-        for name in set(_JOB_OR_SWEEP_ID.findall(text)) - {user}:
-            self._used_by.setdefault(user, set()).add(name)
-            self._users_of[name].add(user)
+    def _index(self, dependent: str, text: str) -> None:
+        for name in self._used_by.pop(dependent, ()):
+            self._dependents_of[name].remove(dependent)
+            if not self._dependents_of[name]:
+                del self._dependents_of[name]
+        for name in set(_JOB_OR_SWEEP_ID.findall(text)) - {dependent}:
+            self._used_by.setdefault(dependent, set()).add(name)
+            self._dependents_of[name].add(dependent)
 
 
 def _names_of(job: Job) -> set[str]:
