@@ -11,7 +11,7 @@ class Reporter:
     """Sends a client's notices to the logger `yarn_gpu`, and shows no progress of its transfers."""
 
     def say(self, text: str) -> None:
-        # Notices are rare and explain a wait or a surprise. As warnings they show by default.
+        # These messages are rare, and explain a wait or a surprise. Warnings show by default.
         logging.getLogger("yarn_gpu").warning("%s", text)
 
     @contextlib.contextmanager
