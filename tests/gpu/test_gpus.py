@@ -159,11 +159,6 @@ def test_each_mig_instance_is_a_device_with_its_own_memory_and_its_cards_faults(
         ["MIG-400", 3, "NVIDIA A100-SXM4-40GB MIG 1g.5gb", 4864, "needs a reset"],
         ["MIG-102", 0, "NVIDIA A100-SXM4-40GB MIG 1g.5gb", 4864, ""],
     ]
-    survey = "import json, yarn_gpu.gpu.discovery as d; print(json.dumps(d.survey_gpus()))"
-    assert json.loads(run(driver, survey)) == {
-        "mig": ["MIG-100", "MIG-400", "MIG-102"],
-        "unfit": [f"GPU-3 {no_instance}", "MIG-400 needs a reset"],
-    }
 
 
 def test_a_list_of_devices_can_name_an_instance():

@@ -16,7 +16,7 @@ import pynvml
 from yarn_gpu.base.threads import start_thread
 from yarn_gpu.base.units import counted, format_duration, format_size
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE, is_mig_instance
+from yarn_gpu.gpu.device_lists import DEVICES_VARIABLE
 from yarn_gpu.v1.gang_pb2 import VisibleGpu
 from yarn_gpu.v1.job_pb2 import Gpu
 
@@ -50,15 +50,6 @@ def visible_gpus(node: str, *, may_simulate: bool) -> list[VisibleGpu]:
         return [VisibleGpu(gpu=simulated_gpu(node, n), index=n) for n in range(int(count))]
     only = os.environ.get(DEVICES_VARIABLE)
     return list(indexed_gpus(None if only is None else only.split(",")).values())
-
-
-def survey_gpus() -> dict[str, list[str]]:
-    """Return the UUIDs of the MIG instances here, and a sentence for each device that is unfit."""
-    gpus = indexed_gpus().values()
-    return {
-        "mig": [each.gpu.uuid for each in gpus if is_mig_instance(each.gpu.uuid)],
-        "unfit": [f"{each.gpu.uuid} {each.defect}" for each in gpus if each.defect],
-    }
 
 
 def simulated_gpu(node: str, index: int) -> Gpu:
