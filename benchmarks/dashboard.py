@@ -94,7 +94,7 @@ def serve(config):
         return f"idle-{order.allocation}"
 
     LocalBackend.launch = launch_few
-    LocalBackend.applications = lambda backend: applications(backend) | idle
+    LocalBackend.applications = lambda backend, *_: applications(backend) | idle
     serve(Path(config))
 
 

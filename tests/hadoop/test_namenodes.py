@@ -27,6 +27,13 @@ MOUNTS = PAIR | {
     "fs.viewfs.mounttable.site.link./data/": "hdfs://prod/warehouse",
     "fs.viewfs.mounttable.site.link./data/old": "hdfs://cold",
     "fs.viewfs.mounttable.site.link./bucket": "s3a://bucket",
+    "fs.viewfs.mounttable.site.linkNfly../twice": "hdfs://prod/a,hdfs://cold/a",
+    r"fs.viewfs.mounttable.site.linkRegex.^/data/u-(?<name>\w+)": "hdfs://cold/$name",
+}
+OVERLOADED = PAIR | {
+    "fs.hdfs.impl": "org.apache.hadoop.hdfs.ViewDistributedFileSystem",
+    "fs.viewfs.mounttable.prod.link./old": "hdfs://cold/kept",
+    "fs.viewfs.mounttable.prod.link./new": "hdfs://prod/old",
 }
 
 
@@ -46,6 +53,10 @@ def resolved(conf, url):
         (PAIR, "hdfs://prod:8020/a", BOTH, "/a"),
         (PAIR, "hdfs://127.0.0.2/a", BOTH, "/a"),
         (PAIR, "hdfs://cold/a", ("http://127.0.0.3:7003",), "/a"),
+        (PAIR, "hdfs://cold:8020/a", ("http://127.0.0.3:7003",), "/a"),
+        (OVERLOADED, "hdfs:///old/a", ("http://127.0.0.3:7003",), "/kept/a"),
+        (OVERLOADED, "hdfs://prod:8020/new/a", BOTH, "/old/a"),
+        (OVERLOADED, "hdfs:///other", BOTH, "/other"),
         (MOUNTS, "viewfs:///data/older", BOTH, "/warehouse/older"),
         (MOUNTS, "viewfs://site/data/old/a", ("http://127.0.0.3:7003",), "/a"),
         (
@@ -71,6 +82,9 @@ def test_a_url_leads_to_its_namenodes(settings, url, servers, path):
         (SINGLE | {"dfs.data.transfer.protection": "privacy"}, "hdfs:///a", "dfs.http.policy"),
         (MOUNTS, "viewfs:///other", "under no mount point"),
         (MOUNTS, "viewfs:///bucket/a", "is not HDFS"),
+        (MOUNTS, "viewfs:///twice/a", "through linkNfly"),
+        # Hadoop tries patterns before the link /data.
+        (MOUNTS, "viewfs:///data/u-ann/a", "through linkRegex"),
     ],
 )
 def test_what_cannot_be_found_is_named(settings, url, advice):

@@ -62,7 +62,7 @@ class Backend:
             raise YarnGpuError("skein's driver died before it answered.")
         return application_id
 
-    def applications(self):
+    def applications(self, expected=()):
         self._reach()
         listed = {
             key: application.launch.label

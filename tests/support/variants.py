@@ -2,6 +2,7 @@
 
 import datetime
 import ipaddress
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import pkcs12
+from hadoop_files import entry, include, write
 from harness import until
 
 from yarn_gpu_scheduler.tools.sandbox import DEFAULT_HADOOP
@@ -134,7 +136,7 @@ def viewfs(plan):
 
 
 def kms(plan):
-    """A key server for encryption zones, on a cluster with Kerberos."""
+    """A key server for encryption zones, on a cluster with Kerberos. Nobody can use `locked`."""
     copy = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy"
     into = f"-DoutputDirectory={plan.layout.hadoop / 'lib'}"
     for jar in (f"org.apache.hadoop:hadoop-kms:{DEFAULT_HADOOP}", "org.slf4j:jul-to-slf4j:1.7.36"):
@@ -157,11 +159,65 @@ def kms(plan):
         },
     }
     rights = ("MANAGEMENT", "GENERATE_EEK", "DECRYPT_EEK", "READ")
-    plan.files["kms-acls.xml"] = {f"default.key.acl.{right}": "*" for right in rights}
+    plan.files["kms-acls.xml"] = {
+        **{f"default.key.acl.{right}": "*" for right in rights},
+        **{f"key.acl.locked.{right}": "*" for right in rights if right != "DECRYPT_EEK"},
+        # As is usual, HDFS itself may not read what it stores. Nor need the scheduler.
+        "hadoop.kms.blacklist.DECRYPT_EEK": "hdfs,yarn-gpu",
+    }
     folders = [f"-Dkms.config.dir={plan.layout.conf}", f"-Dkms.log.dir={plan.layout.logs}"]
     logging = f"-Dlog4j.configuration={(plan.layout.conf / 'log4j.properties').as_uri()}"
     main = [*folders, logging, "org.apache.hadoop.crypto.key.kms.server.KMSWebServer"]
     plan.daemons = {"kms": Daemon(main)} | plan.daemons
+
+
+def filtered(plan):
+    """The ResourceManager lists only what a caller may view. It must come after `fair`."""
+    site = plan.files["yarn-site.xml"]
+    site |= {"yarn.acl.enable": "true", "yarn.webapp.filter-entity-list-by-user": "true"}
+    site.setdefault("yarn.admin.acl", "yarn")
+    if capacity := plan.files.get("capacity-scheduler.xml"):
+        capacity[f"{CAPACITY}.root.acl_administer_queue"] = "yarn"
+    else:
+        path, root = plan.layout.conf / "fair-scheduler.xml", '<queue name="root">'
+        head, _, queues = path.read_text().partition("<queue ")
+        queues = queues.replace("</allocations>", "</queue></allocations>")
+        path.write_text(f"{head}{root}<aclAdministerApps>yarn</aclAdministerApps><queue {queues}")
+
+
+def anonymous(plan):
+    """The web servers take every caller for a guest. With any other filter YARN adds no login."""
+    filters = ("http.lib.StaticUserWebFilter", "security.HttpCrossOriginFilterInitializer")
+    names = ",".join(f"org.apache.hadoop.{name}" for name in filters)
+    plan.files["core-site.xml"]["hadoop.http.filter.initializers"] = names
+
+
+def includes(plan):
+    """What names HDFS is in included files, behind variables and keys that are deprecated."""
+    older = {"fs.defaultFS": "fs.default.name", "dfs.nameservices": "dfs.federation.nameservices"}
+    moved = re.compile(
+        r"fs\.(defaultFS|viewfs\..*)|dfs\.(nameservices|ha\..*|namenode.*-address.*)"
+    )
+
+    def rewrite():
+        folder = plan.layout.conf
+        write(folder / "parts/hosts.xml", entry("site.h\xf4te", LOOPBACK), encoding="ISO-8859-1")
+        for name in ("core-site.xml", "hdfs-site.xml"):
+            kept, apart = [], []
+            for key, value in plan.files[name].items():
+                if moved.fullmatch(key):
+                    # ViewFS reads its links without filling in variables.
+                    if "viewfs" not in key:
+                        value = value.replace(LOOPBACK, "${site.h\xf4te}")
+                        value = value.replace("sandbox", "${env.SITE_SERVICE:-sandbox}")
+                    apart.append(entry(older.get(key, key), value, "<final>true</final>"))
+                else:
+                    kept.append(entry(key, value))
+            write(part := folder / "parts" / name, *apart, encoding="UTF-16")
+            hosts = include("parts/hosts.xml") + include("absent.xml", fallback="")
+            write(folder / name, hosts, include(part.as_uri()), *kept)
+
+    plan.after_write.append(rewrite)
 
 
 def small_blocks(plan):

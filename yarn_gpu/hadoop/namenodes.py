@@ -1,7 +1,6 @@
 """Which NameNodes serve an hdfs:// or viewfs:// URL, and where their web servers listen."""
 
 import contextlib
-import re
 import socket
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.mounts import mounted
 
 SCHEMES = ("hdfs", "viewfs")
 _DEFAULT_RPC_PORT = 8020
@@ -59,6 +59,16 @@ def split_url(url: str) -> tuple[str, PurePosixPath]:
 
 def locate(conf: HadoopConf, file_system: str, path: PurePosixPath) -> tuple[str, PurePosixPath]:
     """The HDFS that holds `path`, and the path there, after defaults and ViewFS's mount table."""
+    file_system = _or_default(conf, file_system, path)
+    if found := mounted(conf, file_system, path):
+        target, root = split_url(found[0])
+        return _or_default(conf, target, root), root / found[1]
+    if file_system.startswith("viewfs://"):
+        raise FileNotFoundError(f"{file_system}{path} is under no mount point in {conf.folder}")
+    return file_system, path
+
+
+def _or_default(conf: HadoopConf, file_system: str, path: PurePosixPath) -> str:
     default = "/".join(conf.get("fs.defaultFS").split("/")[:3])
     if file_system.endswith("//") and default.startswith(file_system):
         file_system = default
@@ -67,34 +77,22 @@ def locate(conf: HadoopConf, file_system: str, path: PurePosixPath) -> tuple[str
             f"hdfs://{path} names no NameNode, and fs.defaultFS in {conf.folder} is not an hdfs:// "
             "URL. Name one, as in hdfs://HOST:8020/, or set HADOOP_CONF_DIR"
         )
-    if not file_system.startswith("viewfs://"):
-        return file_system, path
-    mounts = mount_table(conf, file_system)
-    for mount in (path, *path.parents):
-        if target := mounts.get(mount):
-            if not target.startswith("hdfs://"):
-                raise OSError(f"{file_system}{mount} is mounted from {target}, which is not HDFS")
-            mounted, root = split_url(target)
-            return locate(conf, mounted, root / path.relative_to(mount))
-    raise FileNotFoundError(f"{file_system}{path} is under no mount point in {conf.folder}")
+    return file_system
 
 
-def mount_table(conf: HadoopConf, file_system: str) -> dict[PurePosixPath, str]:
-    """The URL behind each of a ViewFS's mount points."""
-    name = urlsplit(file_system).netloc.partition(":")[0]
-    name = name or conf.get("fs.viewfs.mounttable.default.name.key", "default")
-    prefix, mounts = f"fs.viewfs.mounttable.{name}.link", {}
-    for key in conf.names():
-        if key.startswith(f"{prefix}./"):
-            mounts[PurePosixPath(key.removeprefix(f"{prefix}."))] = without_login(conf.get(key))
-        elif key in (f"{prefix}Fallback", f"{prefix}MergeSlash"):
-            mounts[PurePosixPath("/")] = without_login(conf.get(key))
-    return mounts
+def canonical(conf: HadoopConf, url: str) -> str:
+    """Spell a name service's URL in the one way that Hadoop's Java client is sure to take.
 
-
-def without_login(urls: str) -> str:
-    """Leave out the secret that a mount point's URL may hold, as in s3a://KEY:SECRET@BUCKET."""
-    return re.sub(r"(?<=://)(?<!hdfs://)[^,]*@", "", urls)
+    That client knows a name service without HA only by its NameNode's address.
+    """
+    scheme, _, rest = url.partition("://")
+    authority, slash, path = rest.partition("/")
+    name = authority.removesuffix(f":{_DEFAULT_RPC_PORT}")
+    if scheme != "hdfs" or name not in conf.get_list("dfs.nameservices"):
+        return url
+    if conf.default_file_system in (f"hdfs://{name}", f"hdfs://{name}:{_DEFAULT_RPC_PORT}"):
+        return f"{conf.default_file_system}{slash}{path}"
+    return f"hdfs://{conf.get(f'dfs.namenode.rpc-address.{name}', name)}{slash}{path}"
 
 
 def name_service(conf: HadoopConf, file_system: str) -> NameService:

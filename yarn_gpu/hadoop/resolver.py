@@ -5,22 +5,18 @@ Java compiler. But every Hadoop ships Jetty, whose XML files can call any Java m
 """
 
 import json
-import os
 import re
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-from yarn_gpu.errors import BadInputError
+from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.hadoop.commands import TIMEOUT_S, cause_of_failure, run_class
 
-TIMEOUT_S = 90
 _RUNNER = "org.eclipse.jetty.xml.XmlConfiguration"
 _PRINTED = re.compile(r'^\{"properties":.*\]\}$', re.MULTILINE)
-# An exception's text, with the lines that follow it up to its stack frames.
-_CAUSE = re.compile(r"^(?:Caused by:|Exception in thread \S+) \S+: (.+(?:\n[^\t\n].*)*)", re.M)
 _SSL_PREFIX = "ssl.client.truststore."
 # Each of the two classes adds its files and its deprecated keys to every `Configuration`.
 _SCRIPT = """\
@@ -55,7 +51,8 @@ _PRINT = """\
 def settings(folder: Path, also: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
     """What a client of HDFS and YARN would run with, including defaults and passwords.
 
-    `also` names further files in `folder`. It starts a JVM, and raises BadInputError.
+    `also` names further files in `folder`. It starts a JVM, and raises YarnGpuError. That is a
+    BadInputError unless the fault may pass, since systemd does not restart the scheduler then.
     """
     done = _run(folder, also, env)
     printed = [values_in(json.loads(line)) for line in _PRINTED.findall(done.stdout)]
@@ -63,10 +60,10 @@ def settings(folder: Path, also: Sequence[str], env: Mapping[str, str]) -> dict[
     # Sites often close ssl-client.xml to other accounts. Only HTTPS needs it.
     policies = (values.get(f"{service}.http.policy", "") for service in ("dfs", "yarn"))
     if not values or (not ssl and any("HTTPS" in policy.upper() for policy in policies)):
-        raise BadInputError(
-            f"Hadoop cannot read its configuration in {folder}: {_cause(done)}. Fix that, and "
-            "check with `hdfs getconf -confKey fs.defaultFS` and `yarn node -list`."
-        )
+        is_endless = "StackOverflowError" in done.stderr
+        cause = "a file includes itself" if is_endless else cause_of_failure(done)
+        error = YarnGpuError if "Fetch fail on include for 'http" in cause else BadInputError
+        raise error(f"Hadoop cannot read its configuration in {folder}: {cause}.")
     trust = {key: each[key] for each in ssl for key in each if key.startswith(_SSL_PREFIX)}
     return values | trust
 
@@ -80,46 +77,16 @@ def values_in(dump: Mapping[str, Sequence[Mapping[str, str]]]) -> dict[str, str]
 def _run(
     folder: Path, also: Sequence[str], env: Mapping[str, str]
 ) -> subprocess.CompletedProcess[str]:
-    """Run the script through `yarn`, which applies the site's Java, jars and system properties."""
-    home = [os.path.join(env["HADOOP_HOME"], "bin")] if env.get("HADOOP_HOME") else []
-    yarn = shutil.which("yarn", path=os.pathsep.join([*os.get_exec_path(env), *home]))
-    if yarn is None:
-        raise BadInputError(
-            f"Hadoop's `yarn` command is needed to read the configuration in {folder}, but it is "
-            "neither on PATH nor in HADOOP_HOME. Put Hadoop's bin folder on PATH."
-        )
     added = (f'<Call name="addResource"><Arg>{escape(name)}</Arg></Call>' for name in also)
     text = _SCRIPT.format(
         added_files="".join(added), print_conf=_PRINT.format("conf"), print_ssl=_PRINT.format("ssl")
     )
-    # `yarn` would prefer this older variable.
-    env = {name: value for name, value in env.items() if name != "YARN_CONF_DIR"}
     try:
         with tempfile.NamedTemporaryFile("w", suffix=".xml") as script:
             print(text, file=script, flush=True)
-            return subprocess.run(
-                [yarn, _RUNNER, script.name],
-                env={**env, "HADOOP_CONF_DIR": str(folder)},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=TIMEOUT_S,
-            )
+            return run_class(folder, env, _RUNNER, script.name)
     except subprocess.TimeoutExpired:
-        raise BadInputError(
+        raise YarnGpuError(
             f"Hadoop did not read its configuration in {folder} within {TIMEOUT_S} s. Check that "
             "the server of each file that is included by URL answers."
         ) from None
-    except OSError as error:
-        raise BadInputError(f"{yarn} could not be run to read {folder}: {error}.") from None
-
-
-def _cause(done: subprocess.CompletedProcess[str]) -> str:
-    """What went wrong. It never quotes the standard output, which may hold passwords."""
-    if "StackOverflowError" in done.stderr:
-        return "a file includes itself"
-    if causes := _CAUSE.findall(done.stderr):
-        return " ".join(causes[-1].split())[:500].rstrip(".")
-    last = " ".join(done.stderr.strip().splitlines()[-3:])[-400:]
-    return f"{done.args[0]} exited with {done.returncode}, saying {last!r}"

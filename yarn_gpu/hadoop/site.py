@@ -10,16 +10,18 @@ import pkgutil
 import re
 from pathlib import Path
 
-from yarn_gpu.errors import BadInputError
+from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import SYSTEM_FOLDER, HadoopConf, default_folder
-from yarn_gpu.hadoop.namenodes import web_scheme, without_login
+from yarn_gpu.hadoop.mounts import without_login
+from yarn_gpu.hadoop.namenodes import web_scheme
 from yarn_gpu.hadoop.trust import Trust, certificates
 
 # The name of the settings' file in the archive.
 SHIPPED_FILE = "yarn_gpu/hadoop/site.json"
 # Every user can read the archive, so it gets only these, of which none is a secret.
 _SHIPPED_KEYS = re.compile(
-    r"fs\.defaultFS|fs\.viewfs\.mounttable\..*|dfs\.nameservices|dfs\.ha\.namenodes\..*"
+    r"fs\.defaultFS|fs\.hdfs\.impl|fs\.viewfs\.mounttable\..*"
+    r"|dfs\.nameservices|dfs\.ha\.namenodes\..*"
     r"|dfs\.namenode\.(rpc|https?)-address.*|dfs\.http\.policy|hadoop\.security\.authentication"
     r"|hadoop\.ssl\.(hostname\.verifier|client\.conf)|ssl\.client\.truststore\.(location|type)"
 )
@@ -48,7 +50,7 @@ def current() -> Site:
         return shipped
     try:
         return _read(default_folder())
-    except BadInputError as error:
+    except YarnGpuError as error:
         raise OSError(str(error)) from None
 
 

@@ -1,5 +1,6 @@
 """What the scheduler needs from a cluster."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -70,8 +71,11 @@ class Backend(Protocol):
     def launch(self, launch: Launch) -> str:
         """Start a master, and return its application's id."""
 
-    def applications(self) -> dict[str, str]:
-        """This scheduler's unfinished applications: the label of each, by id."""
+    def applications(self, expected: Collection[str] = ()) -> dict[str, str]:
+        """This scheduler's unfinished applications: the label of each, by id.
+
+        An `expected` id is left out only if the cluster says that it has ended, or is unknown.
+        """
 
     def worker_nodes(self, application_id: str) -> frozenset[str]:
         """The nodes on which a listed application's workers may be using GPUs."""

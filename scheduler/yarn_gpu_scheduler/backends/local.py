@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
@@ -84,7 +85,7 @@ class LocalBackend:
             write_private(folder / "master.pid", f"{child.pid} {master.create_time()}".encode())
         return application_id
 
-    def applications(self) -> dict[str, str]:
+    def applications(self, expected: Collection[str] = ()) -> dict[str, str]:
         with self._lock:
             ended = [name for name, master in self._masters.items() if not is_alive(master)]
             for application_id in ended:

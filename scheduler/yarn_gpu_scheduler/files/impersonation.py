@@ -5,11 +5,13 @@ from collections.abc import Iterable
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.namenodes import canonical
 from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.storage.store import Store
 from yarn_gpu_scheduler.config.accounts import is_name, is_system_account
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.hadoop import login
+from yarn_gpu_scheduler.hadoop.delegation_tokens import hdfs_clusters
 
 _DAEMONS_PRINCIPALS = (
     "dfs.namenode.kerberos.principal",
@@ -24,6 +26,7 @@ class Impersonation:
     """Opens HDFS as a job's owner, and refuses accounts and servers for which that is unsafe."""
 
     def __init__(self, config: Config, conf: HadoopConf) -> None:
+        self._conf = conf
         self._secure = conf.is_secure
         self._system_users = (
             *config.yarn.system_users,
@@ -31,11 +34,9 @@ class Impersonation:
             *(login.short_name(conf.get(key, "")) for key in _DAEMONS_PRINCIPALS),
         )
         self._default = _file_system(conf.get("fs.defaultFS", ""))
-        self._file_systems = {
-            self._default,
-            *(f"hdfs://{service}" for service in conf.get_list("dfs.nameservices")),
-            *map(self._named_by, (config.job_root or "", *config.yarn.file_systems)),
-        }
+        services = (f"hdfs://{service}" for service in conf.get_list("dfs.nameservices"))
+        named = (config.job_root or "", *config.yarn.file_systems, *hdfs_clusters(conf, config))
+        self._file_systems = {self._default, *map(self._named_by, (*services, *named))}
 
     def check_owner(self, owner: str) -> None:
         if not is_name(owner) or is_system_account(owner, self._system_users):
@@ -76,7 +77,7 @@ class Impersonation:
         return HdfsStore(url, owner, as_owner=True)
 
     def _named_by(self, url: str) -> str:
-        named = _file_system(url)
+        named = canonical(self._conf, _file_system(url))
         return self._default if self._default.startswith(named) and named.endswith("//") else named
 
 

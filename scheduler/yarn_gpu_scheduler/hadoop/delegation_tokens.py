@@ -1,24 +1,19 @@
 """Users' delegation tokens: which HDFS clusters get them, how safely, and how long they last."""
 
 import logging
-import os
-import subprocess
-import tempfile
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from yarn_gpu.base.units import format_duration
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu.hadoop.namenodes import mount_table, name_service, split_url, web_scheme
+from yarn_gpu.hadoop.mounts import homes, mount_table
+from yarn_gpu.hadoop.namenodes import locate, name_service, split_url, web_scheme
 from yarn_gpu.protocol.rpc.endpoint import is_loopback
-from yarn_gpu.storage.hdfs import tokens
+from yarn_gpu.storage.hdfs import token_fetcher, tokens
 from yarn_gpu_scheduler.config.file import Config, Yarn
-from yarn_gpu_scheduler.hadoop import java
 
 _log = logging.getLogger(__name__)
 _LIFETIME_KEY = "dfs.namenode.delegation.token.max-lifetime"
-_FETCHER = "org.apache.hadoop.hdfs.tools.DelegationTokenFetcher"
 
 
 def hdfs_clusters(conf: HadoopConf, config: Config | None) -> list[str]:
@@ -28,11 +23,10 @@ def hdfs_clusters(conf: HadoopConf, config: Config | None) -> list[str]:
         urls += [config.job_root or "", *config.yarn.file_systems]
     found = set()
     for url in urls:
-        if url.startswith("viewfs://"):
-            mounts = mount_table(conf, split_url(url)[0]).values()
-            found |= {split_url(at)[0] for at in mounts if at.startswith("hdfs://")}
-        elif url.startswith("hdfs://") and not url.startswith("hdfs:///"):
-            found.add(split_url(url)[0])
+        if url.startswith(("viewfs://", "hdfs://")) and not url.startswith("hdfs:///"):
+            file_system = split_url(url)[0]
+            each = (file_system, *mount_table(conf, file_system).values())
+            found |= {split_url(at)[0] for at in each if at.startswith("hdfs://")}
     return sorted(found)
 
 
@@ -60,28 +54,18 @@ def usable_lifetime_s(yarn: Yarn, conf: HadoopConf) -> float | None:
         return yarn.token_lifetime_s
     lifetime_s, source = yarn.token_lifetime_s, "yarn.token_lifetime"
     if lifetime_s is None:
-        lifetime_s, source = _of_a_real_token(), "the NameNode"
+        lifetime_s, source = _of_a_real_token(conf), "the NameNode"
     if lifetime_s is None:
         lifetime_s, source = conf.get_int(_LIFETIME_KEY, 7 * 86400 * 1000) / 1000, _LIFETIME_KEY
     _log.info("Delegation tokens last %s, says %s", format_duration(lifetime_s), source)
     return max(1, lifetime_s - tokens.UNUSABLE_S)
 
 
-def _of_a_real_token() -> float | None:
+def _of_a_real_token(conf: HadoopConf) -> float | None:
     """Fetch a token to see its lifetime, which a client's configuration often does not give."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "tokens")
-        try:
-            subprocess.run(
-                [*java.java_command(), _FETCHER, str(path)],
-                env={**os.environ, "CLASSPATH": java.hadoop_classpath()},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=java.TIMEOUT_S,
-                check=True,
-            )
-            found = tokens.hdfs_tokens(path.read_bytes())
-        except (OSError, subprocess.SubprocessError) as error:
-            _log.warning("Could not fetch a delegation token to see its lifetime: %s", error)
-            return None
-    return min((round(token.ends_s - token.issued_s) for token in found), default=None)
+    try:
+        token = token_fetcher.fetch(conf, locate(conf, *split_url(homes(conf)))[0])
+    except OSError as error:
+        _log.warning("Could not fetch a delegation token to see its lifetime: %s", error)
+        return None
+    return round(token.ends_s - token.issued_s)

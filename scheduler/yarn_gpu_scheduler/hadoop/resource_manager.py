@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TypeVar
 from urllib.parse import quote, urlencode
@@ -84,9 +84,9 @@ class Limits:
 class ResourceManager:
     """Reads nodes, applications and queues from whichever ResourceManager is active."""
 
-    def __init__(self, conf: HadoopConf, *, timeout_s: float = 5) -> None:
+    def __init__(self, conf: HadoopConf, *, timeout_s: float = 5, user: str = "") -> None:
         self._conf = conf
-        self.web = Web(conf, timeout_s=timeout_s)
+        self.web = Web(conf, timeout_s=timeout_s, user=user)
         self.urls = _web_urls(conf, self.web.scheme)
         self.active_url = self.urls[0]
 
@@ -132,8 +132,12 @@ class ResourceManager:
 
         return self._get(f"nodes?states={','.join(states)}", read)
 
-    def applications(self, tag: str) -> list[YarnApplication]:
-        """The unfinished applications with this tag. YARN keeps tags in lower case."""
+    def applications(self, tag: str, expected: Collection[str] = ()) -> list[YarnApplication]:
+        """The unfinished applications with this tag. YARN keeps tags in lower case.
+
+        YARN's list may be filtered by user, or cached. So each `expected` id that it lacks is
+        looked up by itself, which YARN allows anyone.
+        """
         tag = tag.lower()
         query = {
             "states": ",".join(_UNFINISHED),
@@ -144,6 +148,8 @@ class ResourceManager:
             f"apps?{urlencode(query)}",
             lambda body: [_application(app) for app in entries(body, "apps", "app")],
         )
+        missing = sorted(set(expected) - {app.id for app in found})
+        found += filter(None, map(self.application, missing))
         return [app for app in found if app.state in _UNFINISHED and tag in app.tags]
 
     def application(self, application_id: str) -> YarnApplication | None:

@@ -6,7 +6,7 @@ import json
 import os
 import ssl
 from typing import NamedTuple
-from urllib.parse import urlencode, urljoin, urlsplit
+from urllib.parse import parse_qs, urlencode, urljoin, urlsplit
 
 from yarn_gpu.hadoop import spnego
 from yarn_gpu.hadoop.conf import HadoopConf
@@ -38,7 +38,9 @@ class Web:
     configuration often omits how the servers authenticate, so their challenge decides.
     """
 
-    def __init__(self, conf: HadoopConf, *, timeout_s: float = 5) -> None:
+    def __init__(self, conf: HadoopConf, *, timeout_s: float = 5, user: str = "") -> None:
+        """`user` is our name for servers without Kerberos, by default this process's."""
+        self._user = user or os.environ.get("HADOOP_USER_NAME") or getpass.getuser()
         self._timeout_s = timeout_s
         self.scheme = (
             "https" if conf.get("yarn.http.policy", "").upper() == "HTTPS_ONLY" else "http"
@@ -64,8 +66,16 @@ class Web:
                 raise WebError(f"it redirects to {url}, which is less secure")
         raise WebError("it redirects in a circle, as two standbys do")
 
+    def is_logged_in(self, url: str) -> bool:
+        """Whether this server has said, in an earlier reply, that it knows who we are."""
+        return urlsplit(url)[:2] in self._cookies
+
     def _authenticated(self, url: str) -> _Reply:
         parts = urlsplit(url)
+        if "user.name" not in parse_qs(parts.query):
+            # By default a server takes a nameless caller for a guest, and may hide things from it.
+            query = "&".join(filter(None, (parts.query, urlencode({"user.name": self._user}))))
+            url = parts._replace(query=query).geturl()
         server = (parts.scheme, parts.netloc)
         cookie = self._cookies.get(server)
         reply = self._request(url, {"Cookie": cookie} if cookie else {})
@@ -73,18 +83,13 @@ class Web:
             # Hadoop's answer to a cookie that it can no longer verify.
             self._cookies.pop(server, None)
             reply = self._request(url, {})
-        if reply.status == 401:
-            challenges = " ".join(reply.headers.get_all("WWW-Authenticate", [])).lower()
-            if "negotiate" in challenges:
-                try:
-                    ticket = spnego.authorization(parts.hostname or "")
-                except spnego.NoTicketError as error:
-                    raise WebError(str(error)) from error
-                reply = self._request(url, {"Authorization": ticket})
-            else:
-                user = os.environ.get("HADOOP_USER_NAME") or getpass.getuser()
-                query = "&".join(filter(None, (parts.query, urlencode({"user.name": user}))))
-                reply = self._request(parts._replace(query=query).geturl(), {})
+        challenges = " ".join(reply.headers.get_all("WWW-Authenticate", [])).lower()
+        if reply.status == 401 and "negotiate" in challenges:
+            try:
+                ticket = spnego.authorization(parts.hostname or "")
+            except spnego.NoTicketError as error:
+                raise WebError(str(error)) from error
+            reply = self._request(url, {"Authorization": ticket})
         if cookie := spnego.cookie_in(reply.headers):
             self._cookies[server] = cookie
         return reply

@@ -121,7 +121,8 @@ class Reconciler:
             if ("start", name := ev.AllocationId(job.id, allocation.number)) not in self._busy
         ]
         early = self.early.application_ids()
-        running = await in_thread(self._backend.applications)
+        ours = {allocation.application_id for _, allocation in self._engine.placed()}
+        running = await in_thread(self._backend.applications, (ours | early) - {""})
         self.early.forget(early - running.keys())
         slow: list[ev.AllocationId] = []
         for name in launched:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import uuid
 from pathlib import Path
 from unittest import mock
 
@@ -30,11 +31,12 @@ CELLS = [
     "3.1-capacity-java8",
     "3.2-capacity-java8",
     "3.3-capacity-labels-plugin",
-    "3.4-capacity-https-kerberos-two_namenodes-kms",
-    "3.4-fair-viewfs",
-    "3.5-capacity-uncounted-failover",
+    "3.4-capacity-https-kerberos-two_namenodes-includes-kms-filtered",
+    "3.4-fair-viewfs-includes-erasure-filtered-anonymous",
+    "3.5-capacity-uncounted-failover-filtered",
     "3.5-fair-https-plugin",
 ]
+NO_VARIANT = ("capacity", "kerberos", "erasure")
 
 
 @pytest.mark.timeout(900)
@@ -47,7 +49,8 @@ def test_the_main_path(cell):
         os.environ["JAVA_HOME"] = str(conda_forge.java(traits.pop().removeprefix("java")))
     options = {"kerberos": True} if "kerberos" in traits else {}
     need(not options or has_kerberos(), "MIT Kerberos")
-    changes = [getattr(variants, name) for name in traits if name not in ("capacity", "kerberos")]
+    options |= {"datanodes": 3} if "erasure" in traits else {}
+    changes = [getattr(variants, name) for name in traits if name not in NO_VARIANT]
     with Sandbox.started(hadoop=VERSIONS[version], variants=changes, **options) as yarn:
         for check in checks(traits):
             print(f"{cell}: {check.__name__}", flush=True)
@@ -107,12 +110,16 @@ def checks(traits):
     yield from [log_in] * ("kerberos" in traits)
     yield from [a_label_is_read] * ("labels" in traits)
     yield from [models_are_known_before_any_job] * ("plugin" in traits)
+    yield from [job_root_moves_into_an_encryption_zone] * ("kms" in traits)
+    yield from [job_root_gets_erasure_coding] * ("erasure" in traits)
     yield a_gang_trains_saves_and_resumes
     yield from [workers_on_one_node_are_separate_hosts_for_nccl] * ("plugin" in traits)
     yield from [an_unfit_gpu_draws_no_jobs] * ("plugin" in traits)
+    yield from [a_job_uses_mounted_folders] * ("viewfs" in traits)
     yield from [a_shipped_runtime_runs] * ("kerberos" in traits)
     yield from [checkpoints_lie_in_an_encryption_zone] * ("kms" in traits)
     yield from [doctor_finds_no_fault] * ("plugin" not in traits)
+    yield from [a_zone_without_the_key_is_named] * ("kms" in traits)
     yield from [a_queues_limit_is_known] * ("labels" not in traits and "uncounted" not in traits)
 
 
@@ -151,7 +158,7 @@ def a_gang_trains_saves_and_resumes(yarn, traits):
     )
     yarn.until_state(job, "RUNNING", 360)
     lines = yarn.until_printed(job, "gpus", 3)
-    assert len({uuid for line in lines for uuid in line.split()[1].split(",")}) == 6
+    assert len({gpu for line in lines for gpu in line.split()[1].split(",")}) == 6
     assert sorted(yarn.gpus_in_use()) == ([0, 0] if "uncounted" in traits else [2, 4])
     assert sorted(node.free.gpus for node in yarn.client.list_nodes()) == [0, 2]
     behind = yarn.submit("true", resources={"gpus": 4})
@@ -159,6 +166,11 @@ def a_gang_trains_saves_and_resumes(yarn, traits):
     yarn.run("cancel", behind)
     if "failover" in traits:
         fail_over(yarn, job)
+    if "filtered" in traits:
+        listed = (yarn.resource_manager.get("apps")["apps"] or {}).get("app", [])
+        assert bool(listed) == ("anonymous" not in traits)
+        # Only the journal tells the new scheduler what to look for.
+        yarn.restart("scheduler")
     if "two_namenodes" in traits:
         yarn.fail_over()
 
@@ -222,28 +234,90 @@ def a_shipped_runtime_runs(yarn, _):
         assert str(venv) not in line
 
 
-def checkpoints_lie_in_an_encryption_zone(yarn, _):
+def run_as_admin(yarn, main, *args):
     java = java_command(yarn.layout, Path(yarn.hadoop_env["JAVA_HOME"]))
-    yarn.as_admin("org.apache.hadoop.crypto.key.KeyShell", "create", "weights", program=java)
-    yarn.hdfs("-mkdir", "/user/user1/zone")
-    yarn.as_admin("crypto", "-createZone", "-keyName", "weights", "-path", "/user/user1/zone")
-    params = {"steps": 2, "in_save": "(folder / 'text').write_text('in the clear')"}
-    job = counter(yarn, params, {"every": "2 steps", "dir": "hdfs:///user/user1/zone/run"})
+    return yarn.as_admin(f"org.apache.hadoop.{main}", *args, program=java)
+
+
+def make_zone(yarn, path, key):
+    run_as_admin(yarn, "crypto.key.KeyShell", "create", key)
+    yarn.as_admin("dfs", "-mkdir", path)
+    yarn.as_admin("dfs", "-chmod", "1733", path)
+    yarn.as_admin("crypto", "-createZone", "-keyName", key, "-path", path)
+
+
+def job_root_moves_into_an_encryption_zone(yarn, _):
+    """It is named with a port, which Hadoop allows after a name service."""
+    make_zone(yarn, "/zone", "weights")
+    yarn.as_admin("dfs", "-chmod", "o+x", "/user/yarn-gpu")
+    yarn.reconfigure(job_root="hdfs://sandbox:8020/zone/jobs")
+
+
+def job_root_gets_erasure_coding(yarn, _):
+    hdfs = ("-fs", f"hdfs://{yarn.conf.get('dfs.namenode.rpc-address')}")
+    for command in (["-enablePolicy"], ["-setPolicy", "-path", "/yarn-gpu"]):
+        run_as_admin(yarn, "hdfs.tools.ECAdmin", *hdfs, *command, "-policy", "XOR-2-1-1024k")
+
+
+def a_job_uses_mounted_folders(yarn, traits):
+    """job_root is in the fallback. /models is a link."""
+    if "erasure" in traits:
+        # The blocks of a striped file have negative ids.
+        assert any(yarn.layout.data.rglob("blk_-*"))
+    behind = yarn.store("/mounted/models")
+    behind.create("vocab.txt", b"mounted words")
+    params = {"steps": 2, "in_step": "print(open('a').read(), '|', open('b').read())"}
+    files = {"a": "viewfs:///models/vocab.txt", "b": "viewfs://site/models/vocab.txt"}
+    checkpoint = {"every": "2 steps", "dir": "viewfs:///models/run"}
+    job = counter(yarn, params, checkpoint, runtime={"files": files})
+    yarn.succeeds(job)
+    yarn.run("resume", job, "--set", "params.steps=3")
+    yarn.succeeds(job)
+    assert steps(yarn, job) == [1, 2, 3]
+    assert "mounted words | mounted words" in yarn.lines(job)
+    assert behind.names("run")
+
+
+def checkpoints_lie_in_an_encryption_zone(yarn, _):
+    (source := yarn.home / "text").write_text(secret := uuid.uuid4().hex)
+    yarn.hdfs("-put", source, "/zone/text")
+    params = {"steps": 2, "in_save": "(folder / 'text').write_text(open('text').read())"}
+    checkpoint = {"every": "2 steps", "dir": "hdfs:///zone/run"}
+    job = counter(yarn, params, checkpoint, runtime={"files": {"text": "hdfs:///zone/text"}})
     yarn.succeeds(job)
     yarn.run("resume", job, "--set", "params.steps=3")
     yarn.succeeds(job)
     assert steps(yarn, job) == [1, 2, 3]
     saved = yarn.run("checkpoints", job, "--download", yarn.home / "saved").stdout.strip()
-    assert Path(saved, "text").read_text() == "in the clear"
+    assert Path(saved, "text").read_text() == secret
     blocks = (path.read_bytes() for path in yarn.layout.data.rglob("blk_*"))
-    assert b"in the clear" not in blocks
+    assert not any(secret.encode() in block for block in blocks)
+
+
+def a_zone_without_the_key_is_named(yarn, _):
+    make_zone(yarn, "/locked", "locked")
+    job = counter(yarn, {"steps": 2}, {"every": "2 steps", "dir": "hdfs:///locked/run"})
+    config = json.loads((yarn.layout.root / "scheduler.yaml").read_text())
+    (path := yarn.home / "locked.yaml").write_text(
+        json.dumps(config | {"job_root": "hdfs:///locked"})
+    )
+    [finding] = (one for one in doctor(yarn, path) if one["check"] == "encryption-zone")
+    assert (finding["result"], "[locked]" in finding["message"]) == ("FAILED", True)
+    assert "DECRYPT_EEK" in json.dumps(yarn.until_state(job, "FAILED"))
+
+
+def doctor(yarn, config):
+    done = yarn.run("doctor", "--config", config, "--json", env=yarn.hadoop_env, code=None)
+    findings = json.loads(done.stdout)["findings"]
+    print(*(finding for finding in findings if finding["result"] != "OK"), sep="\n")
+    return findings
 
 
 def doctor_finds_no_fault(yarn, traits):
-    config = ("--config", yarn.layout.root / "scheduler.yaml")
-    done = yarn.run("doctor", *config, "--json", env=yarn.hadoop_env, code=None)
-    findings = json.loads(done.stdout)["findings"]
-    print(*(finding for finding in findings if finding["result"] != "OK"), sep="\n")
+    findings = doctor(yarn, yarn.layout.root / "scheduler.yaml")
+    results = {(finding["check"], finding["result"]) for finding in findings}
+    assert ("application-list", "WARNING" if "anonymous" in traits else "OK") in results
+    assert ("encryption-zone", "OK") in results
     assert "FAILED" not in {finding["result"] for finding in findings}
     advised = {fix["setting"] for finding in findings for fix in finding["fixes"]}
     assert ("yarn.scheduler.fair.assignmultiple" in advised) == ("fair" in traits)

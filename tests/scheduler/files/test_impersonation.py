@@ -53,6 +53,20 @@ def test_the_scheduler_logs_in_to_no_other_file_system(owners, url):
             use()
 
 
+def test_a_name_service_gets_one_token_under_a_name_that_java_knows():
+    settings = {key: SITE.get(key) for key in SITE.names()} | {
+        "fs.defaultFS": "viewfs://site",
+        "fs.viewfs.mounttable.site.link./data": "hdfs://mounted:9000/data",
+        "dfs.namenode.rpc-address.cold": "nn3:9000",
+    }
+    config = Config(state_dir="state", listen="127.0.0.1:0", job_root="viewfs:///data/jobs")
+    owners = Impersonation(config, HadoopConf("/conf", settings))
+    names = ("prod", "prod:8020", "cold", "cold:8020", "nn3:9000", "mounted:9000")
+    assert owners.tokens_for(f"hdfs://{name}/a" for name in names) == [
+        *("viewfs://site", "hdfs://prod", "hdfs://nn3:9000", "hdfs://mounted:9000")
+    ]
+
+
 def test_it_opens_no_path_for_an_owner(owners, tmp_path):
     with pytest.raises(YarnGpuError, match="only on HDFS"):
         owners.store_for(str(tmp_path), "user1")

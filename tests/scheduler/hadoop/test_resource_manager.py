@@ -86,6 +86,23 @@ def test_applications_are_the_unfinished_ones_with_the_tag(serve):
     assert server.queries[0]["applicationTags"] == ["ours"]
 
 
+def test_an_application_that_the_list_hides_is_looked_up(serve):
+    def app(name, state):
+        return {"id": name, "state": state, "applicationTags": "ours"}
+
+    pages = {
+        "apps": {"apps": {"app": [app("listed", "RUNNING")]}},
+        "apps/hidden": {"app": app("hidden", "ACCEPTED")},
+        "apps/ended": {"app": app("ended", "KILLED")},
+        "apps/unknown": (404, "app with id: unknown not found"),
+    }
+    server = serve(pages)
+    manager = configured({f"{RM}.webapp.address": server.address}, user="gpus")
+    found = manager.applications("ours", {"listed", "hidden", "ended", "unknown"})
+    assert [each.id for each in found] == ["listed", "hidden"]
+    assert [query["user.name"] for query in server.queries] == [["gpus"]] * 4
+
+
 def test_an_application_is_gone_only_if_yarn_says_so(serve):
     manager = client(
         serve(

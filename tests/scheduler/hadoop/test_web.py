@@ -85,9 +85,7 @@ def test_https_is_never_given_up(site, serve, tmp_path):
 
 def test_simple_authentication_names_the_user(serve, tmp_path, monkeypatch):
     monkeypatch.setenv("HADOOP_USER_NAME", "a&b")
-    server = serve(
-        {"/page": lambda asked: asked.query if "user.name" in asked.query else (401, "")}
-    )
+    server = serve({"/page": lambda asked: asked.query})
     reply = web(tmp_path).get(f"http://{server.address}/page?x=1")
     assert reply == {"x": ["1"], "user.name": ["a&b"]}
 

@@ -30,6 +30,8 @@ class Status(NamedTuple):
     size_bytes: int
     file_id: int
     is_folder: bool
+    # Whether it is in an encryption zone.
+    is_encrypted: bool
 
 
 class HdfsStore(Store):
@@ -174,7 +176,8 @@ class HdfsStore(Store):
         except FileNotFoundError:
             return None
         mode, is_folder = int(found["permission"], 8), found["type"] == "DIRECTORY"
-        return Status(found["owner"], mode, found["length"], found["fileId"], is_folder)
+        in_zone = bool(found.get("encBit"))
+        return Status(found["owner"], mode, found["length"], found["fileId"], is_folder, in_zone)
 
     def _remove(self, path: PurePosixPath) -> None:
         self._call("DELETE", "DELETE", path, recursive="true")

@@ -8,6 +8,7 @@ import http.client
 import json
 import os
 import ssl
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
@@ -18,7 +19,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.hadoop import spnego
 from yarn_gpu.hadoop.namenodes import name_service
 from yarn_gpu.hadoop.site import Site
-from yarn_gpu.storage.hdfs import errors, tokens
+from yarn_gpu.storage.hdfs import errors, token_fetcher, tokens
 from yarn_gpu.storage.hdfs.errors import NoAnswerError, NoLoginError, NoNameNodeError, outage
 from yarn_gpu.storage.store import OutageError
 
@@ -53,8 +54,10 @@ class WebHdfs:
         self._service = name_service(site.conf, file_system)
         self._servers = list(self._service.web_urls)
         self._cookies: dict[str, str] = {}
-        # The token that we fetched, and the time at which to fetch another.
-        self._fetched_token: tuple[str, float] | None = None
+        # Each token that we fetched, and the time at which to fetch another. The key says whether
+        # it is the one for encryption zones.
+        self._fetched: dict[bool, tuple[str, float]] = {}
+        self._fetching_for_zones = threading.Lock()
 
     def call(self, method: str, operation: str, path: PurePosixPath, **options: str) -> Any:
         """The JSON document with which the NameNode answers, or None if it sends none."""
@@ -108,7 +111,7 @@ class WebHdfs:
         if advice := tokens.advice():
             return PermissionError(f"{self.url} took no login: {advice}")
         # The scheduler's own login has failed, for which no job is to blame.
-        self._fetched_token = None
+        self._fetched = {}
         return outage(self.url, f"it took no login: {error}", NoLoginError)
 
     def _unexpected(self, server: str, reply: _Reply) -> OSError:
@@ -161,26 +164,56 @@ class WebHdfs:
         self, method: str, path: PurePosixPath, query: Mapping[str, str]
     ) -> tuple[str, _Reply]:
         """DataNodes take only tokens. Without ours, the NameNode would issue one for each file."""
+        in_zone = bool(self._user) and self._is_in_zone(path)
         try:
-            return self._ask(method, path, {**query, "delegation": self._token()})
+            return self._ask(method, path, {**query, "delegation": self._token(in_zone)})
         except NoLoginError:
             # A site may let tokens lapse sooner than we replace them.
-            return self._ask(method, path, {**query, "delegation": self._token()})
+            return self._ask(method, path, {**query, "delegation": self._token(in_zone)})
 
-    def _token(self) -> str:
-        kept = self._fetched_token
-        if kept and time.monotonic() < kept[1]:
-            return kept[0]
+    @functools.cached_property
+    def _may_have_zones(self) -> bool:
         try:
-            token = str(self.call("GET", "GETDELEGATIONTOKEN", _ROOT)["Token"]["urlString"])
+            defaults = self.call("GET", "GETSERVERDEFAULTS", _ROOT)["FsServerDefaults"]
         except OutageError:
-            if kept:
-                return kept[0]
             raise
-        parsed = tokens.Token.from_url(token)
-        keep_s = min(_KEEP_TOKEN_S, (parsed.ends_s - parsed.issued_s) / 2)
-        self._fetched_token = token, time.monotonic() + keep_s
-        return token
+        except OSError:
+            # An older router does not know this call.
+            return True
+        return bool(defaults.get("keyProviderUri"))
+
+    def _is_in_zone(self, file: PurePosixPath) -> bool:
+        if not self._may_have_zones:
+            return False
+        return bool(self.call("GET", "GETFILESTATUS", file.parent)["FileStatus"].get("encBit"))
+
+    def _token(self, in_zone: bool) -> str:
+        with self._fetching_for_zones if in_zone else contextlib.nullcontext():
+            kept = self._fetched.get(in_zone)
+            if kept and time.monotonic() < kept[1]:
+                return kept[0]
+            try:
+                token = self._new_token(in_zone)
+            except OutageError:
+                if kept:
+                    return kept[0]
+                raise
+            keep_s = min(_KEEP_TOKEN_S, (token.ends_s - token.issued_s) / 2)
+            self._fetched[in_zone] = token.for_url(), time.monotonic() + keep_s
+            return token.for_url()
+
+    def _new_token(self, in_zone: bool) -> tokens.Token:
+        """A DataNode asks the KMS in the user's name only if the token says who acts for them.
+
+        From Hadoop 3.3 on, a token from WebHDFS does not say that. One from Hadoop's RPC does.
+        """
+        if not in_zone:
+            reply = self.call("GET", "GETDELEGATIONTOKEN", _ROOT)
+            return tokens.Token.from_url(reply["Token"]["urlString"])
+        # This renews our ticket if it is old, which Java would not do.
+        with self.talking_to(server := self._servers[0]):
+            spnego.authorization(urlsplit(server).hostname or "")
+        return token_fetcher.fetch(self._site.conf, self.url, self._user)
 
     def _logged_in(self, server: str, method: str, target: str, *, with_ticket: bool) -> _Reply:
         if not with_ticket:

@@ -5,6 +5,7 @@ import getpass
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.mounts import homes
 from yarn_gpu.protocol import data_cache
 from yarn_gpu.protocol.credentials import MASTER_FILE, WORKER_FILE, write_credentials
 from yarn_gpu.protocol.node_names import WEB_SCHEME_VARIABLE
@@ -40,7 +42,6 @@ from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
 from yarn_gpu_scheduler.state.dashboard_address import job_page
 
 _ALLOCATION_TAG = "yarn-gpu-allocation-"
-_HOMES_KEY = "dfs.user.home.dir.prefix"
 _MAX_DISK_KEY = "yarn.nodemanager.disk-health-checker.max-disk-utilization-per-disk-percentage"
 _GIVEN_UP = re.compile(r"exitCode: +-10[0-2]\b|timed out")
 # YARN's default. The node fills in the variables.
@@ -71,7 +72,7 @@ class YarnBackend:
         # These users may see skein's read-only page, besides the owner. Without Kerberos a browser
         # has no name, so everyone may.
         self._ui_users = [] if conf.is_secure else ["*"]
-        self._resource_manager = ResourceManager(conf)
+        self._resource_manager = ResourceManager(conf, user=login.hadoop_user(config.yarn))
         self._cluster = YarnCluster(config, self._resource_manager)
         # This fails at once if there is no cluster. The slow steps below would retry for minutes.
         self.nodes()
@@ -95,7 +96,7 @@ class YarnBackend:
         self._owners = Impersonation(config, conf) if impersonates else None
         self.stores = Stores(self._owners)
         self._max_disk_percent = conf.get(_MAX_DISK_KEY, "90").strip().rstrip("fF")
-        self._homes = conf.default_file_system + conf.get(_HOMES_KEY, "/user")
+        self._homes = homes(conf)
         self._staging = StagingCleaner(self._resource_manager, self._tag, self._staging_of)
         if not impersonates:
             self._staging.visit(self._published.account)
@@ -188,8 +189,12 @@ class YarnBackend:
             ),
         )
 
-    def applications(self) -> dict[str, str]:
-        running = self._resource_manager.applications(self._tag)
+    def applications(self, expected: Collection[str] = ()) -> dict[str, str]:
+        # One that has outlived its allocation must stay in sight until it ends or is killed.
+        expected = {*expected, *self._staging.running}
+        # YARN would refuse to look up an id that the local backend has left in the journal.
+        expected = {name for name in expected if name.startswith("application_")}
+        running = self._resource_manager.applications(self._tag, expected)
         self._staging.note_running(running)
         return {
             application.id: tag.removeprefix(_ALLOCATION_TAG)
@@ -240,7 +245,10 @@ def _as_tag(url: str) -> list[str]:
 
 def _advice(refusal: str, owner: str) -> str:
     if re.search("not allowed to impersonate|Unauthorized connection for super-user", refusal):
-        return f". Ask the operator to let the scheduler act for {owner}, in hadoop.proxyuser.*."
+        return (
+            f". Ask the operator to let the scheduler act for {owner}, in hadoop.proxyuser.*. A "
+            "KMS needs that too, in hadoop.kms.proxyuser.*."
+        )
     if re.search(r'Permission denied: .*access=WRITE, inode="/user"', refusal):
         return f". Ask the operator for a home folder on HDFS, /user/{owner}."
     return ""

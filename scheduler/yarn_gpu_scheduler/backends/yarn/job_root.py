@@ -11,7 +11,10 @@ from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop import site
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu.hadoop.mounts import homes
+from yarn_gpu.hadoop.namenodes import canonical
 from yarn_gpu.storage.hdfs.store import HdfsStore
+from yarn_gpu.storage.modes import PRIVATE_FOLDER
 from yarn_gpu.storage.store import Store
 from yarn_gpu_scheduler.backends.yarn import agent_archive, python_archive
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
@@ -36,13 +39,17 @@ def publish(config: Config, conf: HadoopConf) -> Published:
     """Store the containers' files on the default file system, where skein need not copy them."""
     default = conf.default_file_system
     if not default.startswith(("hdfs://", "viewfs://")):
-        raise YarnGpuError(f"skein needs HDFS as fs.defaultFS, but it is {default!r}.")
+        raise YarnGpuError(
+            "skein needs hdfs://NAME or viewfs://NAME as fs.defaultFS, but it is "
+            f"{conf.get('fs.defaultFS')!r}."
+        )
     account, shared = login.hadoop_user(config.yarn), login.impersonates(config.yarn, conf)
     url = config.job_root or ""
     try:
+        in_zone = False
         if shared:
-            account = _share(url)
-        url = _agent_folder(url, default, account)
+            account, in_zone = _share(url)
+        url = agent_folder(conf, url, account, in_zone=in_zone)
         # Whoever owned this folder could put their code into every user's containers.
         store = HdfsStore(url, account if shared else None, file_mode=0o644)
         store.make_folder(0o755)
@@ -67,8 +74,11 @@ def is_shared(mode: int) -> bool:
     return mode & (stat.S_ISVTX | 0o030) == stat.S_ISVTX | 0o030
 
 
-def _share(job_root: str) -> str:
-    """Make sure that owners can create their folders. Returns the scheduler's name on HDFS."""
+def _share(job_root: str) -> tuple[str, bool]:
+    """Make sure that owners can create their folders.
+
+    Returns the scheduler's name on HDFS, and whether job_root is in an encryption zone.
+    """
     if "://" not in job_root:
         raise BadInputError(
             "job_root must be an hdfs:// URL when jobs run as their owners: on a path, the "
@@ -83,18 +93,24 @@ def _share(job_root: str) -> str:
             f"Run `hdfs dfs -chmod {SHARED_MODE:o} {job_root}`."
         )
     # The site's auth_to_local rules may give a principal any name.
-    store.create(probe := f".probe-{uuid.uuid4().hex}", b"")
-    ours = store.status(probe)
-    store.remove(probe)
-    return (ours or found).owner
+    probe = HdfsStore(f"{job_root.rstrip('/')}/.probe-{uuid.uuid4().hex}")
+    probe.make_folder(PRIVATE_FOLDER)
+    ours = probe.status("")
+    probe.remove("")
+    return (ours or found).owner, found.is_encrypted
 
 
-def _agent_folder(job_root: str, default_file_system: str, account: str) -> str:
-    scheme = default_file_system.partition("://")[0]
+def agent_folder(conf: HadoopConf, job_root: str, account: str, *, in_zone: bool) -> str:
+    """Where the containers' files go: into job_root if they can, or else the scheduler's home.
+
+    A DataNode encrypts the scheduler's own files in its own name, which most sites' KMS refuses.
+    """
+    default, job_root = conf.default_file_system, canonical(conf, job_root)
+    scheme = default.partition("://")[0]
     if job_root.startswith(f"{scheme}:///"):
-        job_root = default_file_system + job_root.removeprefix(f"{scheme}://")
-    if not job_root.startswith(f"{default_file_system}/"):
-        job_root = f"{default_file_system}/user/{account}/.yarn-gpu"
+        job_root = default + job_root.removeprefix(f"{scheme}://")
+    if in_zone or not job_root.startswith(f"{default}/"):
+        job_root = f"{homes(conf)}/{account}/.yarn-gpu"
     return f"{job_root.rstrip('/')}/runtimes"
 
 

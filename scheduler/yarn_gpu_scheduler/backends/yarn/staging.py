@@ -44,6 +44,11 @@ class StagingCleaner:
         self._unknown_since_s: dict[str, float] = {}
         self._closed = threading.Event()
 
+    @property
+    def running(self) -> list[str]:
+        """The ids that were last noted as running."""
+        return list(self._running)
+
     def start(self) -> None:
         threading.Thread(target=self._keep_cleaning, daemon=True).start()
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from yarn_gpu.base.units import counted, some
 from yarn_gpu.client import Client, discovery
-from yarn_gpu.errors import BadInputError, UnreachableError, YarnGpuError
+from yarn_gpu.errors import UnreachableError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1 import api_pb2
@@ -50,6 +50,7 @@ SITE_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
     "allocation-maxima": yarn_checks.allocation_maxima,
     "node-names": yarn_checks.node_names,
     "recovery": yarn_checks.recovery,
+    "application-list": yarn_checks.application_list,
     "queues": queue_checks.queues,
     "am-share": queue_checks.am_share,
     "user-limit": queue_checks.user_limit,
@@ -64,6 +65,7 @@ SITE_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
     "webhdfs": storage_checks.webhdfs,
     "stale-datanodes": storage_checks.stale_datanodes,
     "job-root": storage_checks.job_root,
+    "encryption-zone": storage_checks.encryption_zone,
     "hdfs-home": storage_checks.hdfs_home,
     "java": host_checks.java,
     "glibc": host_checks.glibc,
@@ -115,7 +117,7 @@ def examine_hadoop(
     with login.temporary_environment(variables), tempfile.TemporaryDirectory() as scratch:
         try:
             site = Site(HadoopConf.load(), config, config_path, Path(scratch))
-        except BadInputError as error:
+        except YarnGpuError as error:
             unseen = unknown("No Hadoop configuration can be read here. HADOOP_CONF_DIR names it.")
             found = dict.fromkeys(SITE_CHECKS, unseen)
             # A user needs no Hadoop configuration, but the scheduler does. A broken one is reported

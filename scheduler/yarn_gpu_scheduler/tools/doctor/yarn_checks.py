@@ -206,9 +206,9 @@ def client_files(site: Site) -> Iterator[Finding]:
         )
     else:
         yield ok(f"The files in {site.files.folder} agree with the ResourceManager.")
-    if not site.files.get("fs.defaultFS", "").startswith(("hdfs://", "viewfs://")):
+    if not site.files.default_file_system.startswith(("hdfs://", "viewfs://")):
         yield failed(
-            "skein needs HDFS as the default file system.",
+            "skein needs HDFS, or a ViewFS with a name, as the default file system.",
             Fix("core-site.xml", THIS_HOST, "fs.defaultFS", "hdfs://NAMENODE:PORT"),
         )
 
@@ -236,4 +236,20 @@ def recovery(site: Site) -> Iterator[Finding]:
             "A restart of the ResourceManager sends every job back to its last checkpoint. "
             "Recovery also needs a state store; see Hadoop's page on ResourceManager restart.",
             Fix("yarn-site.xml", RESOURCE_MANAGERS, key, "true"),
+        )
+
+
+def application_list(site: Site) -> Iterator[Finding]:
+    key = "yarn.webapp.filter-entity-list-by-user"
+    if not (site.conf.get_bool(key, False) and site.conf.get_bool("yarn.acl.enable", False)):
+        yield ok("The ResourceManager lists every application.")
+    elif site.resource_manager.web.is_logged_in(site.resource_manager.active_url):
+        yield ok("The ResourceManager lists each caller's applications, and knows who calls.")
+    else:
+        yield warning(
+            "The ResourceManager lists only a caller's own applications, but its web server takes "
+            "every caller for a guest. Jobs run, but the scheduler must look up each of them in "
+            "every poll, and after a restore it cannot see those that its backup lacks. Let the "
+            "web server authenticate callers, or turn the filter off.",
+            Fix("yarn-site.xml", RESOURCE_MANAGERS, key, "false"),
         )

@@ -27,6 +27,7 @@ NONSECURE = f"{NM}.linux-container-executor.nonsecure-mode"
 POLLING = {f"{NM}.resource.memory.enforced": "false"}
 ELASTIC = {f"{NM}.elastic-memory-control.enabled": "true"}
 ON_HDFS = {"job_root": "hdfs:///jobs"}
+FILTER = "yarn.webapp.filter-entity-list-by-user"
 IMPERSONATING = {"yarn": {"impersonate": True}}
 
 
@@ -241,6 +242,12 @@ TRAPS = [
     ("webhdfs", {"webhdfs": False}, "FAILED", "does not serve WebHDFS"),
     ("webhdfs", {"on": {"client": {"dfs.namenode.http-address": ""}}}, "FAILED", "is not known"),
     ("webhdfs", {"settings": {"dfs.encrypt.data.transfer": "true"}}, "FAILED", "plain HTTP"),
+    (
+        "application-list",
+        {"settings": {"yarn.acl.enable": "true", FILTER: "true"}},
+        "WARNING",
+        f"{FILTER}=false",
+    ),
     ("job-root", {"config": IMPERSONATING}, "FAILED", "job_root=hdfs://"),
     ("job-root", {"config": {"job_root": "scheduler.yaml/jobs"}}, "FAILED", "cannot be written"),
     ("state-dir", {"config": {"state_dir": "scheduler.yaml/state"}}, "FAILED", "cannot write"),
@@ -293,7 +300,7 @@ def test_a_daemons_word_outranks_a_stale_file(examine):
 def test_nothing_that_a_silent_resource_manager_knows_is_called_fine(examine):
     passed = {finding.check for finding in examine(answers=False) if finding.result == "OK"}
     local = {"kerberos", "job-root", "state-dir", "state-privacy"}
-    assert passed == {"resource-calculator", "proxy-rights", *local}
+    assert passed == {"resource-calculator", "proxy-rights", "encryption-zone", *local}
 
 
 @pytest.mark.parametrize(
