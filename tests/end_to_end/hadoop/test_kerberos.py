@@ -13,6 +13,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import parquet_jobs
 import psutil
 import pytest
 from harness import Cluster, need, until
@@ -216,6 +217,31 @@ def test_a_job_that_cannot_save_is_warned_and_java_reads_hdfs_in_it(cluster, use
     user.store(f"store.create('yarn-gpu/{job}/records/00000009.json', {record})")
     done = user.run("checkpoints", job, "--download", cluster.home / "forged", code=None)
     assert (done.returncode != 0, "Permission denied: user=user1" in done.stderr) == (True, True)
+
+
+@pytest.mark.extended
+def test_a_job_reads_its_owners_parquet_with_tokens_and_nobody_elses(cluster, users):
+    owner, other = users
+    files = {
+        f"user/{owner.name}/clicks/{p}": data for p, data in parquet_jobs.spark_files().items()
+    }
+    owner.store(f"[store.create(path, data) for path, data in {files}.items()]")
+    url = f"{cluster.by_name}/user/{owner.name}/clicks"
+    job = owner.submit(
+        f"python read.py {url} && echo got copy $(ls copy)",
+        {"read.py": parquet_jobs.READ},
+        runtime={"files": {"copy": f"hdfs:///user/{owner.name}/clicks/"}},
+        file_systems=[cluster.by_name],
+        env={"LC_ALL": "C"},
+    )
+    cluster.succeeds(job)
+    assert parquet_jobs.got(cluster, job) == [
+        *parquet_jobs.GOT,
+        "got copy _SUCCESS day=a day=b%3A2",
+    ]
+    for source, cause in ((url, "Permission denied"), (f"job://{job}/outputs", "is not user2's")):
+        file = other.job_file("true", runtime={"files": {"copy": source}})
+        assert cause in other.run("submit", file, code=None).stderr
 
 
 def test_a_job_may_name_only_the_operators_file_systems(cluster, users):
