@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from typing import Any
 
 from fsspec import AbstractFileSystem
-from hdfs_native import Client
+from hdfs_native import Client, FileReader
 from hdfs_native.fsspec import BaseFileSystem
 
 _FILE_SYSTEM = re.compile(r"^(?:hdfs|viewfs)://[^/]*")
@@ -16,6 +17,26 @@ _DEFAULT = "default"
 # A client's threads do not survive a fork. So a data loader's worker makes a client of its own, and
 # keeps its parent's, whose clean-up would wait for those threads for ever.
 _clients: dict[tuple[int, str, str], Client] = {}
+# hdfs-native offers a DataNode's connection to any read of its process for 3 s after the last.
+_REUSE_S = 3.1
+
+
+class _Reader(FileReader):  # type: ignore[misc]
+    reused_until_s = 0.0
+
+    def read(self, size: int = -1) -> Any:
+        try:
+            return super().read(size)
+        finally:
+            _Reader.reused_until_s = time.monotonic() + _REUSE_S
+
+
+def _outwait_connections() -> None:
+    """A child would take over such a connection, and hang on it or mix up its parent's replies."""
+    time.sleep(max(0, _Reader.reused_until_s - time.monotonic()))
+
+
+os.register_at_fork(before=_outwait_connections)
 
 
 class _FileSystem(BaseFileSystem):  # type: ignore[misc]
@@ -38,6 +59,11 @@ class _FileSystem(BaseFileSystem):  # type: ignore[misc]
         if isinstance(path, list):
             return [cls._strip_protocol(each) for each in path]
         return _FILE_SYSTEM.sub("", os.fspath(path)).rstrip("/") or "/"
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> Any:
+        if mode != "rb":
+            return super()._open(path, mode, **options)
+        return _Reader(self.client.read(self._strip_protocol(path)).inner)
 
     def _convert_file_status(self, status: Any) -> dict[str, Any]:
         """Without `mtime`, `datasets` would go on using its cache of a file that has changed."""
