@@ -5,7 +5,9 @@ import importlib.util
 from harness import need
 
 READ = """
-    import multiprocessing, sys
+    import multiprocessing, os, sys
+    # Otherwise `datasets` reports each load to its makers.
+    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     import datasets, pandas, pyarrow.dataset, pyarrow.fs, pyarrow.parquet as pq
 
     def streamed(pattern):
@@ -23,9 +25,10 @@ READ = """
     print("got streamed", streamed(f"{url}/day=*/part-?.snappy.parquet"))
     whole = datasets.load_dataset("parquet", data_files=f"{url}/**/*.parquet", cache_dir="../cache")
     print("got loaded", sum(whole["train"]["n"]))
-    # As the workers of a data loader do, after their parent has used HDFS.
+    # As the workers of a data loader do, just after their parent has read from HDFS. A child that
+    # took over its parent's connection would hang for the 60 s of Hadoop's socket timeout.
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        print("got forked", pool.apply_async(streamed, [f"{url}/*/*.parquet"]).get(120))
+        print("got forked", pool.apply_async(streamed, [f"{url}/*/*.parquet"]).get(55))
 """
 GOT = [
     "got table 21 ['a', 'b:2']",
