@@ -28,8 +28,8 @@ VERSIONS = {"3.1": "3.1.4", "3.2": "3.2.4", "3.3": "3.3.6", "3.4": "3.4.1", "3.5
 ALWAYS = ["3.3-uncounted-fair-https-failover-java11"]
 CELLS = [
     *ALWAYS,
-    "3.1-capacity-java8",
-    "3.2-capacity-java8",
+    "3.1-capacity-kerberos-java8",
+    "3.2-fair-java8",
     "3.3-capacity-labels-plugin",
     "3.4-capacity-https-kerberos-two_namenodes-includes-kms-filtered",
     "3.4-fair-viewfs-includes-erasure-filtered-anonymous",

@@ -48,8 +48,8 @@ def resource_manager(site: Site) -> Iterator[Finding]:
         yield failed(f"{where}, but no node is running. Start the NodeManagers.")
     elif site.release < (3, 1):
         yield failed(f"{where}. yarn-gpu needs 3.1 or later.")
-    elif not (3, 3) <= site.release <= (3, 5):
-        yield warning(f"{where}. Only 3.3, 3.4 and 3.5 have been tested.")
+    elif site.release > (3, 5):
+        yield warning(f"{where}. Only 3.1 to 3.5 have been tested.")
     else:
         yield ok(f"{where}, with {counted(len(site.nodes), 'running node')}.")
     if unhealthy := [node for node in site.listed_nodes if node.problem]:
