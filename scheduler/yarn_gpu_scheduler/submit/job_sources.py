@@ -86,14 +86,14 @@ class JobSources:
             self._engine.save_task(stored)
         return ""
 
-    async def _check_still_there(self, bound: BoundSource, user_id: str) -> None:
+    async def _check_still_there(self, bound: BoundSource, job_id: str) -> None:
         if bound.checkpoint:
             kept = await in_thread(self._checkpoints.kept, self._engine.task(bound.job_id))
             if all(each.name != bound.checkpoint for each in kept.values()):
                 raise YarnGpuError(
                     f"it began with checkpoint {bound.checkpoint} of job {bound.job_id}, which has "
                     "run again and dropped that. To go on with what that job has now, run "
-                    f"`yarn-gpu resume {user_id}`.",
+                    f"`yarn-gpu resume {job_id}`.",
                     reason="CHECKPOINT_NOT_FOUND",
                 )
 
