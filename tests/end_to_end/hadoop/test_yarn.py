@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from harness import BIN, ROOT, until
+from sandbox_harness import Sandbox
 
 pytestmark = pytest.mark.hadoop
 
@@ -157,3 +158,20 @@ def test_forked_loaders_count_once_and_a_job_over_its_memory_is_explained(yarn, 
     gate.touch()
     yarn.succeeds(fitting)
     until(lambda: not yarn.ranks(job), 10)
+
+
+@pytest.mark.extended
+def test_yarns_own_check_kills_forked_loaders_and_both_status_and_doctor_say_so(gate):
+    key = "yarn.nodemanager.resource.memory.enforced"
+
+    def polling(plan):
+        plan.files["yarn-site.xml"][key] = "false"
+
+    with Sandbox.started(nodes=1, variants=[polling]) as yarn:
+        keys = {"resources": {"memory": "1GiB"}, "env": {"GATE": str(gate)}}
+        job = yarn.submit("python train.py", {"train.py": LOADERS}, **keys)
+        status = yarn.until_state(job, "FAILED")
+        report = yarn.run("doctor", env=yarn.hadoop_env).stdout
+    assert status["reason"] == "OUT_OF_MEMORY"
+    assert "YARN's own check" in status["message"]
+    assert f"{key} = true" in report
