@@ -1,9 +1,8 @@
 """Parquet as Spark writes it, and a script that reads it in place in all the usual ways."""
 
-import importlib.util
+from harness import ROOT, need
 
-from harness import need
-
+PYTHON = ROOT / ".venv/datasets/bin/python"
 READ = """
     import multiprocessing, os, sys
     # Otherwise `datasets` reports each load to its makers.
@@ -43,7 +42,7 @@ GOT = [
 
 def spark_files():
     """By path: two partitions, with the marker and the checksum files that Spark leaves."""
-    need(importlib.util.find_spec("datasets"), "datasets")
+    need(PYTHON.exists(), "`scripts/setup all`")
     import pyarrow as pa
     import pyarrow.parquet as pq
 

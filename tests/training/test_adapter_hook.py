@@ -87,7 +87,8 @@ def test_a_python_that_imports_no_framework_imports_only_the_hook():
         command = [sys.executable, "-c", "import sys; print(*sys.modules)"]
         return set(subprocess.check_output(command, env=env, text=True).split())
 
-    assert modules("auto") - modules("") == {"_yarn_gpu_adapter_hook", "_yarn_gpu_import_hook"}
+    assert modules("auto") - modules("") == {"_yarn_gpu_adapter_hook"}
+    assert "_yarn_gpu_import_hook" in modules("")
 
 
 @pytest.mark.parametrize("folders", [["rank_path"], ["launch_path", "rank_path"]])

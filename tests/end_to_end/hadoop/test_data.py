@@ -51,7 +51,9 @@ def test_an_unchanged_script_reads_sparks_parquet_in_place(yarn):
     store = yarn.store("/clicks")
     for path, content in parquet_jobs.spark_files().items():
         store.create(path, content)
-    job = yarn.submit(["python", "read.py", "hdfs:///clicks"], {"read.py": parquet_jobs.READ})
+    job = yarn.submit(
+        f"{parquet_jobs.PYTHON} read.py hdfs:///clicks", {"read.py": parquet_jobs.READ}
+    )
     yarn.succeeds(job)
     assert parquet_jobs.got(yarn, job) == parquet_jobs.GOT
 

@@ -228,7 +228,7 @@ def test_a_job_reads_its_owners_parquet_with_tokens_and_nobody_elses(cluster, us
     owner.store(f"[store.create(path, data) for path, data in {files}.items()]")
     url = f"{cluster.by_name}/user/{owner.name}/clicks"
     job = owner.submit(
-        f"python read.py {url} && echo got copy $(ls copy)",
+        f"{parquet_jobs.PYTHON} read.py {url} && echo got copy $(ls copy)",
         {"read.py": parquet_jobs.READ},
         runtime={"files": {"copy": f"hdfs:///user/{owner.name}/clicks/"}},
         file_systems=[cluster.by_name],
