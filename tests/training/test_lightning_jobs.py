@@ -38,7 +38,7 @@ def uninterrupted(tmp_path_factory):
     [
         pytest.param("", {"workers": 2, "launcher": "torch"}, id="two workers"),
         pytest.param("2 ddp", {}, id="ddp", marks=pytest.mark.extended),
-        pytest.param("2 ddp_spawn", {}, id="ddp_spawn"),
+        pytest.param("2 ddp_spawn", {}, id="ddp_spawn", marks=pytest.mark.extended),
     ],
 )
 def test_a_script_that_is_suspended_in_mid_epoch_ends_as_if_never_stopped(

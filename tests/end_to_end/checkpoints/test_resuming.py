@@ -8,12 +8,17 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, LocalCluster, need
+from harness import ROOT, LocalCluster, need, until
 from trainers import COUNTER, counter, names, steps, suspend, until_stepping
 
 pytestmark = pytest.mark.slow
 
 FIRST = "os.environ['YARN_GPU_ATTEMPT'] == '1'"
+
+
+def until_holding(folder, *wanted):
+    """A master removes its temporary files after it has reported the job's end."""
+    until(lambda: set(os.listdir(folder)) == set(wanted), 60, lambda: os.listdir(folder))
 
 
 def test_a_rank_killed_halfway_through_its_shard_resumes_from_the_last_complete_checkpoint(cluster):
@@ -101,12 +106,7 @@ def test_ten_requeues_leave_the_two_newest_and_unrelated_files(cluster, tmp_path
         if attempt < 10:
             cluster.client.resume(job)
     assert names(cluster, job) == saved[:-3:-1]
-    assert set(os.listdir(tmp_path)) == {
-        *saved[-2:],
-        "step-0",
-        "notes.txt",
-        ".partial-9-other-1-step-5-0",
-    }
+    until_holding(tmp_path, *saved[-2:], "step-0", "notes.txt", ".partial-9-other-1-step-5-0")
 
 
 def test_the_best_outlives_retention(cluster, tmp_path):
@@ -131,7 +131,7 @@ def test_two_jobs_in_one_folder_neither_harm_nor_resume_each_other(cluster, tmp_
     for job in (second, third):
         cluster.succeeds(job)
         assert steps(cluster, job)[0] == 1
-    assert sorted(os.listdir(tmp_path)) == ["step-10", "step-20", "step-20-v1"]
+    until_holding(tmp_path, "step-10", "step-20", "step-20-v1")
     assert names(cluster, first) == ["step-10"]
 
 

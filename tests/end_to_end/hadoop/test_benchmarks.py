@@ -16,6 +16,7 @@ def test_only_yarns_fifo_scheduler_double_books(yarn, tmp_path):
     assert yarn.rest("scheduler")["scheduler"]["schedulerInfo"]["type"] == "capacityScheduler"
 
 
+@pytest.mark.extended
 def test_chaos(yarn, tmp_path):
     found = tiny("chaos", tmp_path, "--sandbox", yarn.home, plot=False)
     assert (found["faults"], found["problems"]) == ({"rank": 1}, [])

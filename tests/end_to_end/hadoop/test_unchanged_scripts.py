@@ -22,14 +22,22 @@ assert one and one.keys() == other.keys() and all(one[key].equal(other[key]) for
 @pytest.mark.parametrize(
     ("script", "launcher", "command", "pause_s", "weights"),
     [
-        ("ddp_plain.py", "none", "torchrun --nproc-per-node 1 train.py 16 {}", 0.6, "weights.pt"),
+        pytest.param(
+            "ddp_plain.py",
+            "none",
+            "torchrun --nproc-per-node 1 train.py 16 {}",
+            0.6,
+            "weights.pt",
+            marks=pytest.mark.extended,
+        ),
         ("lightning_plain.py", "torch", "python train.py 3 {}", 0.5, "weights.pt"),
-        (
+        pytest.param(
             "trainer_pretrained.py",
             "torch",
             "python train.py --pause {}",
             0.7,
             "model/model.safetensors",
+            marks=pytest.mark.extended,
         ),
     ],
     ids=["ddp", "lightning", "trainer"],
