@@ -70,7 +70,7 @@ def secured(files: Mapping[str, Settings], layout: Layout, wanted: Kerberos) -> 
     kdc = Kdc(layout.kerberos)
     lifetime_ms = 1000 * wanted.token_lifetime_s
     renewal_ms = min(lifetime_ms, 86400 * 1000)
-    web_principal, web_keytab = f"{_WEB[0]}@{REALM}", str(kdc.keytab(_WEB[0]))
+    web_keytab = str(kdc.keytab(_WEB[0]))
     groups = {
         **dict.fromkeys(USERS, "users"),
         OPERATOR: "users,operators",
@@ -96,7 +96,7 @@ def secured(files: Mapping[str, Settings], layout: Layout, wanted: Kerberos) -> 
         "dfs.data.transfer.protection": "authentication",
         # Otherwise a DataNode needs root's ports, or HTTPS.
         "ignore.secure.ports.for.testing": "true",
-        "dfs.web.authentication.kerberos.principal": web_principal,
+        "dfs.web.authentication.kerberos.principal": "*",
         "dfs.web.authentication.kerberos.keytab": web_keytab,
         "dfs.namenode.delegation.token.max-lifetime": lifetime_ms,
         "dfs.namenode.delegation.token.renew-interval": renewal_ms,
