@@ -294,6 +294,10 @@ class Promises:
         if job.reason == "NO_PROGRESS" and gangs[0].ranks[0].script.style:
             busy = [g for g in gangs if any(r.saved_step > r.first_step for r in g.ranks)]
             return len(gangs) - sum(not self.world.harmed(g.application) for g in busy) >= 3
+        # A script that lingers before its first step is asked for no save, so it never takes one.
+        stuck = [g for g in gangs if all(r.lingering and not r.step for r in g.ranks)]
+        if job.reason == "NO_PROGRESS" and len(stuck) >= 3:
+            return True
         if job.reason in _OWN_FAULTS:
             return job.retry.retries_spent == wish.spec.retries
         # The cap on the cluster's faults.
