@@ -74,6 +74,11 @@ class _Environ(os._Environ):  # type: ignore[type-arg]
         if name == _CUDA:
             os.putenv(name, ",".join(_UUIDS))
 
+    def clear(self) -> None:
+        # From Python 3.15 on, this does not delete the variables one by one.
+        super().clear()
+        os.putenv(_CUDA, ",".join(_UUIDS))
+
 
 def _show_nvml_numbers(_module: "Any") -> None:
     """vLLM takes each entry for a number, and asks NVML about the GPU that has it."""
