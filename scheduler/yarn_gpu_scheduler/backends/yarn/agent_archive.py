@@ -1,6 +1,5 @@
 """Our own code and its libraries as one archive, which masters and workers run from."""
 
-import contextlib
 import hashlib
 import importlib.util
 import io
@@ -15,6 +14,7 @@ from typing import IO
 
 from yarn_gpu.hadoop.site import SHIPPED_FILE
 from yarn_gpu.storage.store import Store
+from yarn_gpu_scheduler.backends.yarn.publishing import store_once
 
 # The archive's name in a container.
 FOLDER = "runtime"
@@ -58,11 +58,7 @@ def publish(store: Store, site: bytes) -> str:
     for name, path in files:
         digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
     archive_name = f"runtime-{digest.hexdigest()[:32]}.tar"
-    if archive_name not in store.names(""):
-        with tempfile.TemporaryFile() as archive, contextlib.suppress(FileExistsError):
-            _pack(files, site, archive)
-            archive.seek(0)
-            store.create_from(archive_name, archive)
+    store_once(store, archive_name, lambda out: _pack(files, site, out))
     return archive_name
 
 

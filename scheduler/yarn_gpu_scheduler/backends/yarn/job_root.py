@@ -1,11 +1,9 @@
 """The scheduler's own folders on HDFS: job_root, and the files that every container gets."""
 
-import contextlib
-import io
 import stat
 import uuid
 import zipfile
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import BadInputError, YarnGpuError
@@ -18,6 +16,7 @@ from yarn_gpu.storage.modes import PRIVATE_FOLDER
 from yarn_gpu.storage.store import Store
 from yarn_gpu_scheduler.backends.yarn import agent_archive, python_archive
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
+from yarn_gpu_scheduler.backends.yarn.publishing import store_once
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.hadoop import login
 
@@ -122,11 +121,11 @@ def publish_master_jar(store: Store, heartbeat_s: float) -> str:
     """
     expiry_ms = max(2, round(2000 * heartbeat_s))
     name = f"heartbeat-{expiry_ms}.jar"
-    if name not in store.names(""):
-        content = io.BytesIO()
-        with zipfile.ZipFile(content, "w") as jar:
+
+    def write(out: BinaryIO) -> None:
+        with zipfile.ZipFile(out, "w") as jar:
             settings = {"yarn.am.liveness-monitor.expiry-interval-ms": str(expiry_ms)}
             jar.writestr("hadoop-site.xml", site_xml(settings))
-        with contextlib.suppress(FileExistsError):
-            store.create(name, content.getvalue())
+
+    store_once(store, name, write)
     return name

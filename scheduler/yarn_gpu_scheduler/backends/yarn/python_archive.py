@@ -1,6 +1,5 @@
 """A copy of the scheduler's own Python as one archive, so that nodes and images need none."""
 
-import contextlib
 import hashlib
 import importlib.util
 import io
@@ -16,6 +15,7 @@ from yarn_gpu.bundles.environment import layout, packing
 from yarn_gpu.bundles.environment.interpreter import LIBRARY_ARCHIVE, Interpreter
 from yarn_gpu.bundles.environment.listing import Entry
 from yarn_gpu.storage.store import Store
+from yarn_gpu_scheduler.backends.yarn.publishing import store_once
 
 # The archive's name in a container.
 FOLDER = "interpreter"
@@ -36,11 +36,7 @@ def publish(store: Store, python: Interpreter) -> str:
         if not entry.name.endswith(".pyc")
     ]
     name = f"python-{hashlib.sha256(ascii((_LAYOUT, facts)).encode()).hexdigest()[:32]}.tar"
-    if name not in store.names(""):
-        with tempfile.TemporaryFile() as archive, contextlib.suppress(FileExistsError):
-            _pack(python, archive)
-            archive.seek(0)
-            store.create_from(name, archive)
+    store_once(store, name, lambda out: _pack(python, out))
     return name
 
 
