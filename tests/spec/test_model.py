@@ -6,7 +6,7 @@ import pytest
 
 from yarn_gpu import BestCheckpoint, CheckpointPolicy, JobSpec, ResourceRequest, Runtime
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.spec import After, Notify, Ranking, Sweep
+from yarn_gpu.spec import After, Elastic, Notify, Ranking, Sweep
 from yarn_gpu.v1 import spec_pb2
 
 FULL = JobSpec(
@@ -18,6 +18,7 @@ FULL = JobSpec(
         gpus=4, min_gpus=0, cpus=8, memory_mib=1537, gpu_model="A100 PCIe", min_gpu_memory_mib=40960
     ),
     min_workers=1,
+    elastic=Elastic(grow_after_s=90),
     node_label="fast",
     avoid_nodes=("n1.lan:8041",),
     ranks_per_worker=3,
@@ -112,6 +113,8 @@ def test_a_message_is_validated(fields, message):
         ({"params": {"lr": [0.1]}}, "params: Expected `str`, got `array`"),
         ({"params": {"a b": ""}}, "params.a b: not a param's name"),
         ({"workers": 4096, "ranks_per_worker": 17}, "workers: the job has 69632 ranks"),
+        ({"elastic": {}, "checkpoint": {}}, "elastic: add min_workers"),
+        ({"elastic": {}, "min_workers": 1}, "elastic: each change of size would start from"),
         ({"min_workers": 2}, "min_workers: 2 is more than workers, 1"),
         ({"node_label": "a||b"}, "node_label: 'a||b' is not a YARN node label"),
         ({"avoid_nodes": ["n1,n2"]}, "avoid_nodes[0]: 'n1,n2' is not one node's name"),

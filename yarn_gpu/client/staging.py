@@ -93,7 +93,7 @@ def restage(
     """Apply the overrides to a job, upload what has changed, and return the request to send."""
     old, flags = JobSpec.from_proto(job.spec), _as_flags(overrides)
     keys = {each.partition("=")[0].strip() for each in flags}
-    if job.attempts and "workers" in keys:
+    if job.attempts and "workers" in keys and not old.elastic:
         # This lets a job that started with fewer workers get the number that it first asked for.
         flags = ["min_workers=null", *flags]
     spec, snapshot_id = override_spec(old, flags), ""

@@ -3,7 +3,14 @@
 import os
 from collections.abc import Sequence
 
-from yarn_gpu.spec.model import BestCheckpoint, CheckpointPolicy, JobSpec, ResourceRequest, Runtime
+from yarn_gpu.spec.model import (
+    BestCheckpoint,
+    CheckpointPolicy,
+    Elastic,
+    JobSpec,
+    ResourceRequest,
+    Runtime,
+)
 from yarn_gpu.spec.notify import Notify
 from yarn_gpu.spec.sweeps import After, Ranking, Sweep
 
@@ -11,6 +18,7 @@ __all__ = [
     "After",
     "BestCheckpoint",
     "CheckpointPolicy",
+    "Elastic",
     "JobSpec",
     "Notify",
     "Ranking",

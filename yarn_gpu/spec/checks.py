@@ -159,6 +159,11 @@ def check_text(key: str, text: str) -> None:
 def _check_numbers(spec: "JobSpec") -> None:
     if (spec.min_workers or 0) > spec.workers:
         raise BadKeyError("min_workers", f"{spec.min_workers} is more than workers, {spec.workers}")
+    if spec.elastic and spec.min_workers is None:
+        raise BadKeyError("elastic", "add min_workers, the fewest workers that the job can run on")
+    if spec.elastic and spec.checkpoint is None:
+        problem = "each change of size would start from nothing; add `checkpoint: {}`"
+        raise BadKeyError("elastic", problem)
     ranks = spec.workers * spec.ranks_for(spec.resources.gpus)
     if ranks > MAX_RANKS:
         raise BadKeyError("workers", f"the job has {ranks} ranks, and the limit is {MAX_RANKS}")

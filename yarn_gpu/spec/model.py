@@ -110,6 +110,18 @@ class CheckpointPolicy(msgspec.Struct, frozen=True, kw_only=True):
         return None if self.every_steps else parse_duration_s(self.every)
 
 
+class Elastic(msgspec.Struct, frozen=True, kw_only=True):
+    """Lets a job change its number of workers while it runs, as docs/elastic.md describes."""
+
+    grow_after_s: Annotated[
+        Seconds,
+        Key("How long GPUs must be idle before the job grows into them. Default: 5m.", _TIME_S),
+    ] = 300.0
+
+    def __post_init__(self) -> None:
+        checks.check_fields(self)
+
+
 class Runtime(msgspec.Struct, frozen=True, kw_only=True):
     """The software and the extra files that a job's ranks find, as docs/runtime.md describes."""
 
@@ -175,6 +187,10 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     ] = 1
     min_workers: Annotated[
         int | None, Key("Rather than wait, start with as few workers as this.", _WORKERS)
+    ] = None
+    elastic: Annotated[
+        Elastic | None,
+        Key("Present, even as {}: the job shrinks and grows between min_workers and workers."),
     ] = None
     resources: Annotated[ResourceRequest, Key("What each worker needs.")] = msgspec.field(
         default_factory=ResourceRequest

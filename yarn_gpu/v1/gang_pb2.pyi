@@ -425,6 +425,7 @@ class Training(_message.Message):
     FIRST_STEP_FIELD_NUMBER: _builtins.int
     REPEATS_STEPS_FIELD_NUMBER: _builtins.int
     KEPT_FILES_FIELD_NUMBER: _builtins.int
+    USABLE_WORKERS_FIELD_NUMBER: _builtins.int
     resumed_from: _builtins.str
     save_answered: _builtins.int
     """The last AllocationOrder.save_request that has been served, and why it failed if it did."""
@@ -455,6 +456,10 @@ class Training(_message.Message):
 
     @_builtins.property
     def kept_files(self) -> _checkpoint_pb2.KeptFiles: ...
+    @_builtins.property
+    def usable_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The numbers of workers at which an elastic job's script can keep its global batch. Empty: any."""
+
     def __init__(
         self,
         *,
@@ -470,10 +475,11 @@ class Training(_message.Message):
         first_step: _builtins.int = ...,
         repeats_steps: _builtins.bool = ...,
         kept_files: _checkpoint_pb2.KeptFiles | None = ...,
+        usable_workers: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fallback", b"fallback", "kept_files", b"kept_files", "progress", b"progress", "save_time", b"save_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fallback", b"fallback", "first_step", b"first_step", "kept_files", b"kept_files", "progress", b"progress", "repeats_steps", b"repeats_steps", "resumed_from", b"resumed_from", "save_answered", b"save_answered", "save_error", b"save_error", "save_time", b"save_time", "warnings", b"warnings", "wrote_state", b"wrote_state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fallback", b"fallback", "first_step", b"first_step", "kept_files", b"kept_files", "progress", b"progress", "repeats_steps", b"repeats_steps", "resumed_from", b"resumed_from", "save_answered", b"save_answered", "save_error", b"save_error", "save_time", b"save_time", "usable_workers", b"usable_workers", "warnings", b"warnings", "wrote_state", b"wrote_state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

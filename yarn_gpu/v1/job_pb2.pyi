@@ -97,6 +97,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """What its `after` waits for can no longer happen."""
     END_REASON_FILES_NOT_STORED: _EndReason.ValueType  # 50
     """The ranks finished, but the files that they wrote could not all be stored."""
+    END_REASON_RESIZED: _EndReason.ValueType  # 200
+    """An elastic job was stopped to go on with another number of workers."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper): ...
 
@@ -139,6 +141,8 @@ END_REASON_AFTER_UNMET: EndReason.ValueType  # 40
 """What its `after` waits for can no longer happen."""
 END_REASON_FILES_NOT_STORED: EndReason.ValueType  # 50
 """The ranks finished, but the files that they wrote could not all be stored."""
+END_REASON_RESIZED: EndReason.ValueType  # 200
+"""An elastic job was stopped to go on with another number of workers."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 @_typing.final
@@ -184,7 +188,7 @@ class Job(_message.Message):
     folder: _builtins.str
     """The URL of the job folder."""
     workers: _builtins.int
-    """Fewer than the spec's if `min_workers` let it start smaller."""
+    """Fewer than the spec's if `min_workers` let it start smaller, or if it is elastic and has shrunk."""
     sweep_id: _builtins.str
     """Empty unless it is one of a sweep's jobs."""
     stored_bytes: _builtins.int

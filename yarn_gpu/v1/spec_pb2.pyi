@@ -157,6 +157,7 @@ class JobSpec(_message.Message):
     SCRATCH_FIELD_NUMBER: _builtins.int
     INCLUDE_FIELD_NUMBER: _builtins.int
     NOTIFY_FIELD_NUMBER: _builtins.int
+    ELASTIC_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     shell: _builtins.str
     """A line for the shell."""
@@ -251,6 +252,10 @@ class JobSpec(_message.Message):
 
     @_builtins.property
     def notify(self) -> Global___Notify: ...
+    @_builtins.property
+    def elastic(self) -> Global___Elastic:
+        """Present: the job runs on `min_workers` to `workers`, and changes its size. Needs `checkpoint`."""
+
     def __init__(
         self,
         *,
@@ -285,10 +290,11 @@ class JobSpec(_message.Message):
         scratch: _abc.Iterable[_builtins.str] | None = ...,
         include: _abc.Iterable[_builtins.str] | None = ...,
         notify: Global___Notify | None = ...,
+        elastic: Global___Elastic | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "checkpoint", b"checkpoint", "command", b"command", "min_workers", b"min_workers", "notify", b"notify", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "runtime", b"runtime", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "time_limit", b"time_limit", "time_slice", b"time_slice", "workers", b"workers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "checkpoint", b"checkpoint", "command", b"command", "elastic", b"elastic", "min_workers", b"min_workers", "notify", b"notify", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "runtime", b"runtime", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "time_limit", b"time_limit", "time_slice", b"time_slice", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "env", b"env", "file_systems", b"file_systems", "include", b"include", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "notify", b"notify", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "scratch", b"scratch", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "elastic", b"elastic", "env", b"env", "file_systems", b"file_systems", "include", b"include", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "notify", b"notify", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "scratch", b"scratch", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_workers: _TypeAlias = _typing.Literal["min_workers"]  # noqa: Y015
     _WhichOneofArgType__min_workers: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers"]  # noqa: Y015
@@ -308,6 +314,28 @@ class JobSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
 Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
+
+@_typing.final
+class Elastic(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROW_AFTER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def grow_after(self) -> _duration_pb2.Duration:
+        """How long GPUs must have been idle before the job grows into them. Default: 5 minutes."""
+
+    def __init__(
+        self,
+        *,
+        grow_after: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grow_after", b"grow_after"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grow_after", b"grow_after"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Elastic: _TypeAlias = Elastic  # noqa: Y015
 
 @_typing.final
 class Runtime(_message.Message):

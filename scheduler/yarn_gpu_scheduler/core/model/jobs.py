@@ -63,6 +63,7 @@ class EndReason(StrEnum):
     TOKENS_EXPIRING = "TOKENS_EXPIRING"
     AFTER_UNMET = "AFTER_UNMET"
     FILES_NOT_STORED = "FILES_NOT_STORED"
+    RESIZED = "RESIZED"
 
 
 @dataclass(frozen=True, slots=True)
