@@ -5,6 +5,7 @@ import pytest
 from hadoop_files import read_plain
 from harness import LocalCluster
 from hypothesis import settings
+from postgres_harness import PostgresServer
 from web_servers import servers
 
 from yarn_gpu.hadoop import resolver
@@ -42,6 +43,19 @@ def cluster(_shared_cluster):
     yield _shared_cluster
     _shared_cluster.cancel_all()
     _shared_cluster.forget_failures()
+
+
+@pytest.fixture(scope="session")
+def _shared_postgres(tmp_path_factory):
+    with PostgresServer.started(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(_shared_postgres):
+    """A running PostgreSQL, which the test may stop. Mark the test `slow`."""
+    _shared_postgres.start()
+    return _shared_postgres
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ class Layout:
         self.data = self.hadoop / "data"
         self.classpath = [str(self.conf), str(self.hadoop / "share"), f"{self.hadoop}/lib/*"]
         self.kerberos = root / "kerberos"
+        self.postgres = root / "postgres"
         # The jobs and files of sandboxes that are down.
         self.kept = root / "kept"
         self.logs = root / "logs"
