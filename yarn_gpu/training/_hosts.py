@@ -16,7 +16,7 @@ from array import array
 from pathlib import Path
 from typing import Any, Dict, Tuple
 
-from yarn_gpu.training._slot import Slot
+from yarn_gpu.training._step_memory import StepMemory
 
 SOCKET_VARIABLE = "YARN_GPU_WORKER_SOCKET"
 # No program uses this signal, and it does nothing to a process that has dropped our handler.
@@ -28,7 +28,7 @@ Row = Tuple[int, float, Dict[str, Any]]
 
 
 class WorkerLink:
-    """A run's link to its worker: JSON lines over a socket, and a slot for each step's number."""
+    """A run's link to its worker: JSON lines over a socket, and shared memory for its steps."""
 
     def __init__(self, path: str, rank: int, world_size: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
@@ -42,7 +42,7 @@ class WorkerLink:
         self.facts = self._call(
             "attach", rank=rank, world_size=world_size, pid=os.getpid(), stack_file=stack_file
         )
-        self.pass_boundary = Slot(self.facts["slot"]).pass_boundary
+        self.pass_boundary = StepMemory(self.facts["step_memory"]).pass_boundary
 
     def move(self, rank: int, world_size: int) -> None:
         """This process has turned out to be another rank, or in a larger group."""

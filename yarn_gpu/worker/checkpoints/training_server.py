@@ -18,7 +18,7 @@ from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.protocol.save_ids import SaveKey
 from yarn_gpu.storage.metrics.limits import MAX_METRICS
 from yarn_gpu.storage.metrics.points import Points
-from yarn_gpu.training._slot import Slot
+from yarn_gpu.training._step_memory import StepMemory
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.checkpoints.save_parts import SaveParts
 from yarn_gpu.worker.metrics.recorder import plain_name
@@ -37,7 +37,7 @@ class _Rank:
     world_size: int
     pid: int
     stack_file: Path
-    slot: Slot
+    memory: StepMemory
     # The rank ignores a save barrier from before it attached.
     first_barrier: int
     has_saved: bool = False
@@ -48,9 +48,13 @@ class _Rank:
     # The rank has said that no step follows this one.
     rests_at: int | None = None
 
+    @property
+    def step(self) -> int:
+        return self.memory.read()[0]
+
 
 class TrainingServer:
-    """Answers the ranks' calls of the training library, and reads their steps from their slots."""
+    """Answers the ranks' calls of the training library, and reads their steps."""
 
     def __init__(
         self, context: WorkerContext, start: wire.Start, saves: SaveParts, monitor: Monitor
@@ -87,7 +91,7 @@ class TrainingServer:
         if self._server:
             self._server.close()
         for rank in self._ranks:
-            rank.slot.close()
+            rank.memory.close()
 
     async def drain(self) -> None:
         """Once the ranks are gone: returns when all that they sent has been read."""
@@ -100,12 +104,12 @@ class TrainingServer:
             self._wake.set()
 
     def refresh(self) -> None:
-        """Read the slots. The saves are checked too, since a rank may pass one without a call."""
+        """Read the steps. The saves are checked too, since a rank may pass one without a call."""
         ranks = self._training_ranks()
-        steps = {index: rank.slot.read()[0] for index, rank in ranks.items()}
+        steps = {index: rank.step for index, rank in ranks.items()}
         if ranks:
             self._report.progress.step = min(steps.values())
-            served = min(max(rank.slot.read()[1], rank.first_barrier) for rank in ranks.values())
+            served = min(max(rank.memory.read()[1], rank.first_barrier) for rank in ranks.values())
             has_stepped = any(steps.values()) or any(rank.has_saved for rank in ranks.values())
             news = (len(ranks), served, self._report.steps or has_stepped)
             if (self._report.attached, self._report.served, self._report.steps) != news:
@@ -141,12 +145,12 @@ class TrainingServer:
         largest = max((rank.world_size for rank in self._ranks), default=0)
         for index, rank in enumerate(self._ranks):
             # A parent that has spawned the ranks may have a number that none of them has.
-            if rank.world_size >= largest or rank.has_saved or rank.slot.read()[0]:
+            if rank.world_size >= largest or rank.has_saved or rank.step:
                 by_number[rank.number][index] = rank
         chosen: dict[int, _Rank] = {}
         for same_number in by_number.values():
             alive = {i: rank for i, rank in same_number.items() if not rank.closed} or same_number
-            active = {i: rank for i, rank in alive.items() if rank.has_saved or rank.slot.read()[0]}
+            active = {i: rank for i, rank in alive.items() if rank.has_saved or rank.step}
             if not active:
                 active = {min(alive): alive[min(alive)]}
             elif all(rank.closed for rank in same_number.values()):
@@ -155,7 +159,7 @@ class TrainingServer:
         return chosen
 
     async def keep_watching(self) -> None:
-        """Poll the slots while a save barrier or a save is open, and otherwise sleep."""
+        """Poll the steps while a save barrier or a save is open, and otherwise sleep."""
         written = wire.Fence()
         while True:
             self._wake.clear()
@@ -170,12 +174,12 @@ class TrainingServer:
     def _write(self, barrier: wire.Fence) -> bool:
         announced = barrier.number if barrier.HasField("after_step") else barrier.number - 1
         written = [
-            r.slot.write(barrier.number, announced, barrier.after_step, barrier.stops)
+            r.memory.write(barrier.number, announced, barrier.after_step, barrier.stops)
             for r in self._ranks
         ]
         if all(written) and self._report.fence != barrier.number:
             # A rank at the barrier publishes no step, so these hold until one is agreed.
-            steps = (rank.slot.read()[0] for rank in self._training_ranks().values())
+            steps = (rank.step for rank in self._training_ranks().values())
             self._report.highest_step = max(steps, default=0)
             self._report.fence = barrier.number
             self._changed()
@@ -192,20 +196,20 @@ class TrainingServer:
         ):
             hello = json.loads(await reader.readuntil())
             index = len(self._ranks)
-            path = self.socket.with_name(f"slot-{index}")
+            path = self.socket.with_name(f"steps-{index}")
             rank = _Rank(
                 hello["rank"],
                 hello["world_size"],
                 hello["pid"],
                 Path(hello.get("stack_file", "")),
-                Slot(str(path)),
+                StepMemory(str(path)),
                 self._report.fence,
             )
             self._ranks.append(rank)
             at_end.callback(self._closed, rank)
             self._report.world_size = max(self._report.world_size, hello["world_size"])
             self._changed()
-            reply(slot=str(path), **self._facts)
+            reply(step_memory=str(path), **self._facts)
             key = SaveKey(False, 0, 0)
             while True:
                 match json.loads(await reader.readuntil()):
@@ -229,7 +233,7 @@ class TrainingServer:
                         pause_s = math.inf if seconds is None else seconds
                         rank.paused_until_s = time.monotonic() + pause_s
                     case {"verb": "rest"}:
-                        rank.rests_at = rank.slot.read()[0]
+                        rank.rests_at = rank.step
                     case {"verb": "begin", "step": step, "repeat": repeat}:
                         key, rank.has_saved = SaveKey(False, step, repeat), True
                         reply(folder=str(await self._saves.begin(key, index, rank.number)))

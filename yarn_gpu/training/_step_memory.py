@@ -19,7 +19,7 @@ _WORKER = struct.Struct("=qqqq")
 _POLL_S = 0.0005
 
 
-class Slot:
+class StepMemory:
     """The shared memory through which a rank publishes its step, and learns when to save."""
 
     def __init__(self, path: str) -> None:
