@@ -100,7 +100,7 @@ def test_set_takes_either_form_of_command(load, text, command):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "1: command: this key is required"),
+        ("", "1: command: is empty or missing"),
         ("- command: a", "1: expected a mapping"),
         (JOB + "gpus: 1", "11: gpus: unknown key; did you mean 'resources.gpus'?"),
         (JOB + "gpu: 1", "11: gpu: unknown key; did you mean 'resources.gpus'?"),

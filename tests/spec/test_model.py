@@ -73,10 +73,13 @@ def test_a_spec_survives_the_wire(spec):
 
 
 def test_the_full_spec_sets_every_field_of_both_forms():
+    """`roles` does not go with `min_workers`, so test_roles.py has a spec of its own for it."""
     plain = JobSpec(command="true")
-    assert [key for key, value in FULL.to_dict().items() if value == plain.to_dict()[key]] == []
+    assert [key for key, value in FULL.to_dict().items() if value == plain.to_dict()[key]] == [
+        "roles"
+    ]
     sent = {field.name for field, _ in FULL.to_proto().ListFields()}
-    assert set(spec_pb2.JobSpec.DESCRIPTOR.fields_by_name) - sent == {"shell"}
+    assert set(spec_pb2.JobSpec.DESCRIPTOR.fields_by_name) - sent == {"shell", "roles"}
 
 
 def test_unset_fields_of_a_message_take_the_defaults():

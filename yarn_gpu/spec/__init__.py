@@ -9,6 +9,7 @@ from yarn_gpu.spec.model import (
     Elastic,
     JobSpec,
     ResourceRequest,
+    Role,
     Runtime,
 )
 from yarn_gpu.spec.notify import Notify
@@ -23,6 +24,7 @@ __all__ = [
     "Notify",
     "Ranking",
     "ResourceRequest",
+    "Role",
     "Runtime",
     "Sweep",
     "load_spec",

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from yarn_gpu.spec.model import JobSpec, ResourceRequest
     from yarn_gpu.spec.sweeps import Sweep
 
+MAX_WORKERS = 4096
 MAX_RANKS = 65_536
 _MAX_INCLUDES = 200
 _MAX_INCLUDE_CHARS = 1024
@@ -89,7 +90,8 @@ def check_job(spec: "JobSpec") -> None:
     _check_variables(spec)
     _check_templates(spec)
     _check_include(spec)
-    _check_command(spec)
+    if not spec.roles:  # Each role's command is checked as the role's own spec is made.
+        _check_command(spec)
 
 
 def _check_swept_names(spec: "JobSpec", sweep: "Sweep") -> None:
@@ -165,7 +167,7 @@ def _check_numbers(spec: "JobSpec") -> None:
         problem = "each change of size would start from nothing; add `checkpoint: {}`"
         raise BadKeyError("elastic", problem)
     ranks = spec.workers * spec.ranks_for(spec.resources.gpus)
-    if ranks > MAX_RANKS:
+    if ranks > MAX_RANKS and not spec.roles:
         raise BadKeyError("workers", f"the job has {ranks} ranks, and the limit is {MAX_RANKS}")
     if spec.time_slice_s is not None and spec.checkpoint is None:
         problem = "each slice would start from nothing; add `checkpoint: {}`, or use time_limit"
@@ -174,7 +176,7 @@ def _check_numbers(spec: "JobSpec") -> None:
 
 def _texts(spec: "JobSpec") -> Iterator[tuple[str, str]]:
     for key, field in fields_by_key(type(spec)).items():
-        if (value := getattr(spec, field.name)) is field.default:
+        if (value := getattr(spec, field.name)) is field.default or key == "roles":
             continue
         if isinstance(value, str):
             yield key, value
@@ -203,11 +205,11 @@ def _check_texts(spec: "JobSpec") -> None:
             sizes = {name: len(spec.params[name].encode(errors="replace")) for name in set(names)}
             size += sum(sizes[name] for name in names)
         total += size
-        _check_size(key, "it", size, MAX_TEXT_BYTES)
-        _check_size(key, "the spec", total, MAX_SPEC_BYTES)
+        check_size(key, "it", size, MAX_TEXT_BYTES)
+        check_size(key, "the spec", total, MAX_SPEC_BYTES)
 
 
-def _check_size(key: str, subject: str, size: int, limit: int) -> None:
+def check_size(key: str, subject: str, size: int, limit: int) -> None:
     if size > limit:
         problem = f"{subject} is over the limit of {limit >> 10} KiB; move long text to a file"
         raise BadKeyError(key, problem)
@@ -305,14 +307,14 @@ def _check_command(spec: "JobSpec") -> None:
     )
     if not program.strip():
         raise BadKeyError(
-            "command", "is empty; write a shell line, or a list such as [python, a.py]"
+            "command", "is empty or missing; write a shell line, or a list such as [python, a.py]"
         )
     if isinstance(spec.command, str):
         try:
             line = shell.bind(spec.command, spec.params)
         except params.ParamError as error:
             raise BadKeyError("command", str(error)) from None
-        _check_size("command", "it", len(line.text.encode()), MAX_TEXT_BYTES)
+        check_size("command", "it", len(line.text.encode()), MAX_TEXT_BYTES)
 
 
 def _entry_key(parent: str, name: str) -> str:

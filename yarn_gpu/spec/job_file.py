@@ -25,7 +25,7 @@ from yarn_gpu.spec.snapshot_limits import MAX_TEMPLATE_BYTES
 RUNTIME_PATHS = ("runtime.venv", "runtime.conda", "runtime.requirements", "runtime.python")
 _SECTION_PATHS = ("checkpoint.dir", *RUNTIME_PATHS)
 _SBATCH_LINE = re.compile(r"(?:^|[\r\n])[ \t]*#SBATCH\b")
-_COMMAND_KEY = re.compile(r"(?:^|[\r\n])command *:")
+_COMMAND_KEY = re.compile(r"(?:^|[\r\n])(command|roles) *:")
 
 
 def read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> JobSpec:
@@ -71,6 +71,7 @@ def _read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> Jo
     root = apply_overrides(written, JobSpec, overrides)
     root = _resolve_paths(root, written, file.parent)
 
+    _check_new_roles(written, root)
     spec = convert(root, JobSpec)
     used = _params_in_keys(spec) | _params_in_templates(next(spec.jobs()), root)
     _check_new_params(spec, used, written, root)
@@ -91,6 +92,7 @@ def override_spec(spec: JobSpec, overrides: Sequence[str]) -> JobSpec:
         root = _resolve_workdir(root, Path())
     for key in _SECTION_PATHS:
         root = _resolve_path(root, key, Path())
+    _check_new_roles(written, root)
     changed = convert(root, JobSpec)
     _check_new_params(changed, _params_in_keys(changed), written, root)
     # A submitted job's templates may be on another machine, so they count as using every param.
@@ -149,8 +151,10 @@ def _resolve_workdir(root: Node, base: Path) -> Node:
 
 
 def _params_in_keys(spec: JobSpec) -> set[str]:
-    words = [spec.command] if isinstance(spec.command, str) else spec.command
-    texts = [*words, *spec.env.values()]
+    texts: list[str] = []
+    for role in map(spec.for_role, spec.role_names()):
+        words = [role.command] if isinstance(role.command, str) else role.command
+        texts += [*words, *role.env.values()]
     return {reference[1] for text in texts for reference in params.REFERENCE.finditer(text)}
 
 
@@ -205,6 +209,23 @@ def _check_new_params(spec: JobSpec, used: set[str], written: Node, root: Node) 
             key = f"params.{name}"
             problem = f"the job does not use this param; did you mean 'params.{meant}'?"
             raise located(find(root, key).where, key, problem)
+
+
+def _check_new_roles(written: Node, root: Node) -> None:
+    """Refuse a misspelt `--set roles.X.workers`, which would add a role to the job."""
+    before, after = find(written, "roles"), find(root, "roles")
+    if before is written or not (isinstance(before, Entries) and isinstance(after, Entries)):
+        return
+    # A role that is given as a whole is meant to be new.
+    for name, role in after.entries.items():
+        if name not in before.entries and f"--set roles.{name}." in role.where:
+            meant = closest(name, before.entries)
+            fix = (
+                f"did you mean 'roles.{meant}'?"
+                if meant
+                else f"to add it, set roles.{name}={{...}}"
+            )
+            raise located(role.where, f"roles.{name}", f"the job has no such role; {fix}")
 
 
 def _check_swept_params(spec: JobSpec, used: set[str], written: Node, root: Node) -> None:

@@ -12,7 +12,7 @@ import msgspec
 from yarn_gpu.base.units import parse_duration_s
 from yarn_gpu.base.yamlfile import Key, Seconds, SizeMib, to_dict
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.spec import checks, section_checks
+from yarn_gpu.spec import checks, role_checks, section_checks
 from yarn_gpu.spec.command.shell import bind
 from yarn_gpu.spec.notify import Notify
 from yarn_gpu.spec.params import ParamError, fill
@@ -21,7 +21,8 @@ from yarn_gpu.spec.sweeps import After, Direction, Sweep
 if TYPE_CHECKING:
     from yarn_gpu.v1 import spec_pb2
 
-_WORKERS = (1, 4096)
+_WORKERS = (1, checks.MAX_WORKERS)
+_RANKS_PER_WORKER = (1, 1024)
 _GPUS = (0, 1024)
 _MEMORY_MIB = (1, 2**30)
 MAX_TIME_S = 3650 * 86400
@@ -50,6 +51,33 @@ class ResourceRequest(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         checks.check_resources(self)
+
+
+class Role(msgspec.Struct, frozen=True, kw_only=True):
+    """One kind of worker in a job. A key that it leaves out has the job's own value."""
+
+    command: Annotated[
+        str | tuple[str, ...] | None, Key("The command of the role's ranks. Default: the job's.")
+    ] = None
+    workers: Annotated[int | None, Key("The role's containers. Default: the job's.", _WORKERS)] = (
+        None
+    )
+    resources: Annotated[
+        ResourceRequest | None, Key("What each of its workers needs, in place of all of the job's.")
+    ] = None
+    ranks_per_worker: Annotated[int | None, Key("Default: the job's.", _RANKS_PER_WORKER)] = None
+    env: Annotated[dict[str, str], Key("Variables for its ranks, on top of the job's.")] = {}
+    node_label: Annotated[
+        str | None, Key("Only nodes with this YARN label. Default: the job's.")
+    ] = None
+    helper: Annotated[
+        bool | None,
+        Key("Stop it when the others have finished. Default: only for TensorFlow's ps."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        checks.numbers_to_text(self, "env")
+        checks.check_fields(self)
 
 
 class BestCheckpoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -177,7 +205,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     command: Annotated[
         str | tuple[str, ...],
         Key("One rank's command: a shell line, or a list that runs with no shell."),
-    ]
+    ] = ""
     launcher: Annotated[
         Literal["none", "mpi", "torch", "tensorflow"],
         Key("How the ranks are started and find each other. Default: none."),
@@ -196,8 +224,12 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
         default_factory=ResourceRequest
     )
     ranks_per_worker: Annotated[
-        int | None, Key("Default: one for each GPU under mpi and torch, otherwise 1.", (1, 1024))
+        int | None,
+        Key("Default: one for each GPU under mpi and torch, otherwise 1.", _RANKS_PER_WORKER),
     ] = None
+    roles: Annotated[
+        dict[str, Role], Key("Kinds of workers in one gang, each with its own command and size.")
+    ] = {}
     params: Annotated[dict[str, str], Key("Values for ${params.NAME}.")] = {}
     templates: Annotated[
         tuple[str, ...], Key("Files whose ${params.NAME} are filled in for each attempt.")
@@ -265,6 +297,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         checks.check_job(self)
         checks.check_results(self)
+        role_checks.check_roles(self)
 
     def with_params(self, point: dict[str, str]) -> "JobSpec":
         """Return the spec of one job of this sweep: the job whose params are `point`."""
@@ -275,6 +308,35 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     def jobs(self) -> Iterator["JobSpec"]:
         """Return the specs that a submit queues: each job of the sweep, or else this spec."""
         return map(self.with_params, self.sweep.points()) if self.sweep else iter((self,))
+
+    def role_names(self) -> list[str]:
+        """Return the roles in the order of their workers. A job without roles has the role ""."""
+
+        def order(name: str) -> tuple[bool, int]:
+            # Worker 0's files win over the others', and TensorFlow's chief writes the model.
+            tasks = {"chief": -1, "ps": 1, "evaluator": 1} if self.launcher == "tensorflow" else {}
+            return self.is_helper(name), tasks.get(name, 0)
+
+        return sorted(self.roles, key=order) or [""]
+
+    def is_helper(self, role: str) -> bool:
+        if role and (helper := self.roles[role].helper) is not None:
+            return helper
+        # A parameter server never ends by itself.
+        return self.launcher == "tensorflow" and role == "ps"
+
+    def for_role(self, name: str) -> "JobSpec":
+        """Return the spec, without roles, that one role's workers run. The role "" is the job."""
+        if not name:
+            return self
+        role, values = self.roles[name], msgspec.structs.asdict(self)
+        for key in ("command", "workers", "resources", "ranks_per_worker", "node_label"):
+            if (value := getattr(role, key)) is not None:
+                values[key] = value
+        values.update(env=self.env | role.env, roles={})
+        if self.is_helper(name) and self.launcher in ("mpi", "torch"):
+            values["launcher"] = "none"  # A helper is outside the launcher's world.
+        return JobSpec(**values)
 
     def ranks_for(self, gpus: int) -> int:
         """Return the number of ranks on a worker that was granted `gpus` GPUs."""

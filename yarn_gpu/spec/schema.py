@@ -34,6 +34,7 @@ def job_schema() -> Schema:
         "title": "yarn-gpu job file",
         "type": "object",
         **_keys_of(JobSpec),
+        "anyOf": [{"required": ["command"]}, {"required": ["roles"]}],
     }
 
 

@@ -1,7 +1,8 @@
 """Converts a spec, or one of its sections, to a protobuf message and back.
 
 A struct's field matches the message's field that has the same name or the same job-file key, as
-`time_limit_s` matches `time_limit`. Only `command`, which is a oneof, is matched by hand.
+`time_limit_s` matches `time_limit`. Only `command`, which is a oneof, is matched by hand. A dict
+whose order matters is a repeated message, whose `name` has the key.
 """
 
 import functools
@@ -38,6 +39,8 @@ def from_proto(message: Message, struct: type[AnyStruct], key: str = "") -> AnyS
     values: dict[str, Any] = {each.name: "" for each, _ in fields.values() if each.required}
     try:
         for descriptor, value in message.ListFields():
+            if descriptor.name == "name" and "name" not in fields:
+                continue  # It is this section's key in a dict.
             field, shape = fields[descriptor.name]
             values[field.name] = _decode_field(value, descriptor, shape)
         return struct(**values)
@@ -59,6 +62,11 @@ def _fields_by_proto_name(
 def _encode_field(value: Any, descriptor: Any) -> Any:
     if entry := _map_value(descriptor):
         return {name: _encode_value(each, entry) for name, each in value.items()}
+    if descriptor.is_repeated and isinstance(value, dict):
+        messages = [_encode_value(each, descriptor) for each in value.values()]
+        for name, message in zip(value, messages, strict=True):
+            message.name = name
+        return messages
     if descriptor.is_repeated:
         return [_encode_value(each, descriptor) for each in value]
     return _encode_value(value, descriptor)
@@ -85,6 +93,14 @@ def _decode_field(value: Any, descriptor: Any, shape: Shape) -> Any:
         # A map has no order on the wire, so sorting makes the result repeatable.
         inner = shape_of(shape.entry)
         return {name: _decode_value(value[name], entry, inner) for name in sorted(value)}
+    if descriptor.is_repeated and shape.entry:
+        sections: dict[str, Any] = {}
+        for each in value:
+            key = join_key(descriptor.name, each.name[:200])
+            if each.name in sections:
+                raise BadKeyError(key, "is listed twice")
+            sections[each.name] = from_proto(each, shape.entry, key)
+        return sections
     if descriptor.is_repeated:
         inner = shape_of(shape.item)
         return tuple(_decode_value(each, descriptor, inner) for each in value)

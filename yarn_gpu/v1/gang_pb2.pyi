@@ -121,6 +121,7 @@ class Task(_message.Message):
     WEBHOOK_URL_FIELD_NUMBER: _builtins.int
     BOUND_SOURCES_FIELD_NUMBER: _builtins.int
     DATA_CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     folder: _builtins.str
     """The URL of the job folder."""
@@ -180,6 +181,10 @@ class Task(_message.Message):
     def bound_sources(self) -> _containers.MessageMap[_builtins.str, Global___BoundSource]:
         """The `job://` sources of `runtime.files`, by name. The journal keeps them for a job that saves."""
 
+    @_builtins.property
+    def slots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slot]:
+        """One for each worker, in the order of their numbers. Helpers come last."""
+
     def __init__(
         self,
         *,
@@ -211,14 +216,58 @@ class Task(_message.Message):
         webhook_url: _builtins.str = ...,
         bound_sources: _abc.Mapping[_builtins.str, Global___BoundSource] | None = ...,
         data_cache_bytes: _builtins.int = ...,
+        slots: _abc.Iterable[Global___Slot] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "spec", b"spec", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "bound_sources", b"bound_sources", "changes", b"changes", "choice", b"choice", "data_cache_bytes", b"data_cache_bytes", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "submitted_digest", b"submitted_digest", "submitted_snapshot_id", b"submitted_snapshot_id", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "webhook_url", b"webhook_url", "worker_resources", b"worker_resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "bound_sources", b"bound_sources", "changes", b"changes", "choice", b"choice", "data_cache_bytes", b"data_cache_bytes", "environment_url", b"environment_url", "folder", b"folder", "from_checkpoint", b"from_checkpoint", "job_id", b"job_id", "max_kept_bytes", b"max_kept_bytes", "max_kept_files", b"max_kept_files", "node_env", b"node_env", "nodes", b"nodes", "owner", b"owner", "ranks_per_worker", b"ranks_per_worker", "revision", b"revision", "secrets", b"secrets", "silence_s", b"silence_s", "simulated_gpus", b"simulated_gpus", "slots", b"slots", "snapshot_id", b"snapshot_id", "spec", b"spec", "storage_timeout_s", b"storage_timeout_s", "submitted_digest", b"submitted_digest", "submitted_snapshot_id", b"submitted_snapshot_id", "sweep_folder", b"sweep_folder", "sweep_snapshot_id", b"sweep_snapshot_id", "webhook_url", b"webhook_url", "worker_resources", b"worker_resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+@_typing.final
+class Slot(_message.Message):
+    """One worker's place in an allocation."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    FIRST_RANK_FIELD_NUMBER: _builtins.int
+    HELPER_FIELD_NUMBER: _builtins.int
+    FIRST_ROLE_RANK_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    """Empty in a job without roles."""
+    node: _builtins.str
+    ranks: _builtins.int
+    """Its ranks have `ranks` numbers from `first_rank` on. A helper's do not count in WORLD_SIZE."""
+    first_rank: _builtins.int
+    helper: _builtins.bool
+    first_role_rank: _builtins.int
+    """The number of its first rank among the ranks of its role."""
+    @_builtins.property
+    def resources(self) -> _job_pb2.Resources: ...
+    def __init__(
+        self,
+        *,
+        role: _builtins.str = ...,
+        node: _builtins.str = ...,
+        resources: _job_pb2.Resources | None = ...,
+        ranks: _builtins.int = ...,
+        first_rank: _builtins.int = ...,
+        helper: _builtins.bool = ...,
+        first_role_rank: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_rank", b"first_rank", "first_role_rank", b"first_role_rank", "helper", b"helper", "node", b"node", "ranks", b"ranks", "resources", b"resources", "role", b"role"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Slot: _TypeAlias = Slot  # noqa: Y015
 
 @_typing.final
 class BoundSource(_message.Message):

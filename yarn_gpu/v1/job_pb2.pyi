@@ -177,6 +177,7 @@ class Job(_message.Message):
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
     STORED_BYTES_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     owner: _builtins.str
     state: Global___JobState.ValueType
@@ -203,7 +204,9 @@ class Job(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def worker_resources(self) -> Global___Resources:
-        """What each worker gets, after defaults, `min_gpus` and YARN's rounding."""
+        """What each worker gets, after defaults, `min_gpus` and YARN's rounding. With roles, these two
+        describe the first of `groups`.
+        """
 
     @_builtins.property
     def submit_time(self) -> _timestamp_pb2.Timestamp: ...
@@ -251,6 +254,10 @@ class Job(_message.Message):
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SettingChange]:
         """What its resumes and updates have changed, oldest first."""
 
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerGroup]:
+        """One for each role, in the order of their workers. A job without roles has one."""
+
     def __init__(
         self,
         *,
@@ -280,16 +287,54 @@ class Job(_message.Message):
         time_limit: _duration_pb2.Duration | None = ...,
         stored_bytes: _builtins.int | None = ...,
         changes: _abc.Iterable[Global___SettingChange] | None = ...,
+        groups: _abc.Iterable[Global___WorkerGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes", "checkpoint", b"checkpoint", "end_time", b"end_time", "grace", b"grace", "kept_files", b"kept_files", "progress", b"progress", "save_time", b"save_time", "spec", b"spec", "stored_bytes", b"stored_bytes", "submit_time", b"submit_time", "time_limit", b"time_limit", "unsaved", b"unsaved", "worker_resources", b"worker_resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes", "allocations", b"allocations", "attempts", b"attempts", "changes", b"changes", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "id", b"id", "kept_files", b"kept_files", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "time_limit", b"time_limit", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes", "allocations", b"allocations", "attempts", b"attempts", "changes", b"changes", "checkpoint", b"checkpoint", "end_time", b"end_time", "folder", b"folder", "gpu_use", b"gpu_use", "grace", b"grace", "groups", b"groups", "id", b"id", "kept_files", b"kept_files", "message", b"message", "owner", b"owner", "progress", b"progress", "ranks_per_worker", b"ranks_per_worker", "reason", b"reason", "save_time", b"save_time", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "time_limit", b"time_limit", "unsaved", b"unsaved", "warnings", b"warnings", "worker_resources", b"worker_resources", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stored_bytes: _TypeAlias = _typing.Literal["stored_bytes"]  # noqa: Y015
     _WhichOneofArgType__stored_bytes: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stored_bytes) -> _WhichOneofReturnType__stored_bytes | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class WorkerGroup(_message.Message):
+    """Workers of a job that are all alike."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    RANKS_PER_WORKER_FIELD_NUMBER: _builtins.int
+    HELPER_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    """Empty in a job without roles."""
+    workers: _builtins.int
+    ranks_per_worker: _builtins.int
+    helper: _builtins.bool
+    @_builtins.property
+    def resources(self) -> Global___Resources:
+        """What each worker gets, after defaults, `min_gpus` and YARN's rounding."""
+
+    def __init__(
+        self,
+        *,
+        role: _builtins.str = ...,
+        workers: _builtins.int = ...,
+        resources: Global___Resources | None = ...,
+        ranks_per_worker: _builtins.int = ...,
+        helper: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["helper", b"helper", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "role", b"role", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerGroup: _TypeAlias = WorkerGroup  # noqa: Y015
 
 @_typing.final
 class SettingChange(_message.Message):
@@ -397,6 +442,7 @@ class Attempt(_message.Message):
     """The name of the checkpoint that it started from, and of the last one that it saved."""
     saved: _builtins.str
     ranks_per_worker: _builtins.int
+    """Of worker 0. With roles, the other workers may have another number."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     @_builtins.property
@@ -447,8 +493,23 @@ class Worker(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    ROLE_INDEX_FIELD_NUMBER: _builtins.int
+    HELPER_FIELD_NUMBER: _builtins.int
+    FIRST_RANK_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     node: _builtins.str
+    role: _builtins.str
+    """Empty in a job without roles."""
+    role_index: _builtins.int
+    """The worker's number among those of its role, from 0."""
+    helper: _builtins.bool
+    first_rank: _builtins.int
+    """Its ranks have `ranks` numbers from `first_rank` on. A helper's come after all others. They
+    name the lines of the log, and do not count in RANK and WORLD_SIZE.
+    """
+    ranks: _builtins.int
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]: ...
     def __init__(
@@ -457,10 +518,15 @@ class Worker(_message.Message):
         index: _builtins.int = ...,
         node: _builtins.str = ...,
         gpus: _abc.Iterable[Global___Gpu] | None = ...,
+        role: _builtins.str = ...,
+        role_index: _builtins.int = ...,
+        helper: _builtins.bool = ...,
+        first_rank: _builtins.int = ...,
+        ranks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "index", b"index", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_rank", b"first_rank", "gpus", b"gpus", "helper", b"helper", "index", b"index", "node", b"node", "ranks", b"ranks", "role", b"role", "role_index", b"role_index"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -157,6 +157,7 @@ class JobSpec(_message.Message):
     SCRATCH_FIELD_NUMBER: _builtins.int
     INCLUDE_FIELD_NUMBER: _builtins.int
     NOTIFY_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
     ELASTIC_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     shell: _builtins.str
@@ -253,6 +254,10 @@ class JobSpec(_message.Message):
     @_builtins.property
     def notify(self) -> Global___Notify: ...
     @_builtins.property
+    def roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Role]:
+        """In the job file's order, which gives the order of their workers."""
+
+    @_builtins.property
     def elastic(self) -> Global___Elastic:
         """Present: the job runs on `min_workers` to `workers`, and changes its size. Needs `checkpoint`."""
 
@@ -290,11 +295,12 @@ class JobSpec(_message.Message):
         scratch: _abc.Iterable[_builtins.str] | None = ...,
         include: _abc.Iterable[_builtins.str] | None = ...,
         notify: Global___Notify | None = ...,
+        roles: _abc.Iterable[Global___Role] | None = ...,
         elastic: Global___Elastic | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "checkpoint", b"checkpoint", "command", b"command", "elastic", b"elastic", "min_workers", b"min_workers", "notify", b"notify", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "runtime", b"runtime", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "time_limit", b"time_limit", "time_slice", b"time_slice", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "elastic", b"elastic", "env", b"env", "file_systems", b"file_systems", "include", b"include", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "notify", b"notify", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "runtime", b"runtime", "scratch", b"scratch", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "after", b"after", "argv", b"argv", "avoid_nodes", b"avoid_nodes", "checkpoint", b"checkpoint", "command", b"command", "elastic", b"elastic", "env", b"env", "file_systems", b"file_systems", "include", b"include", "launcher", b"launcher", "metrics", b"metrics", "min_workers", b"min_workers", "name", b"name", "node_label", b"node_label", "notify", b"notify", "output_dir", b"output_dir", "params", b"params", "priority", b"priority", "queue", b"queue", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "retries", b"retries", "roles", b"roles", "runtime", b"runtime", "scratch", b"scratch", "secrets", b"secrets", "shell", b"shell", "stall_timeout", b"stall_timeout", "sweep", b"sweep", "templates", b"templates", "time_limit", b"time_limit", "time_slice", b"time_slice", "workdir", b"workdir", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_workers: _TypeAlias = _typing.Literal["min_workers"]  # noqa: Y015
     _WhichOneofArgType__min_workers: _TypeAlias = _typing.Literal["_min_workers", b"_min_workers"]  # noqa: Y015
@@ -336,6 +342,98 @@ class Elastic(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Elastic: _TypeAlias = Elastic  # noqa: Y015
+
+@_typing.final
+class Role(_message.Message):
+    """One kind of worker in a job. A field that is not set has the job's own value."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SHELL_FIELD_NUMBER: _builtins.int
+    ARGV_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    RANKS_PER_WORKER_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    NODE_LABEL_FIELD_NUMBER: _builtins.int
+    HELPER_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    shell: _builtins.str
+    workers: _builtins.int
+    ranks_per_worker: _builtins.int
+    node_label: _builtins.str
+    helper: _builtins.bool
+    """A helper is stopped when the other roles have finished. Default: only TensorFlow's "ps" is one."""
+    @_builtins.property
+    def argv(self) -> Global___Argv: ...
+    @_builtins.property
+    def resources(self) -> Global___ResourceRequest:
+        """It replaces all of the job's resources."""
+
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """These are added to the job's."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        shell: _builtins.str = ...,
+        argv: Global___Argv | None = ...,
+        workers: _builtins.int | None = ...,
+        resources: Global___ResourceRequest | None = ...,
+        ranks_per_worker: _builtins.int | None = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        node_label: _builtins.str | None = ...,
+        helper: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_helper", b"_helper", "_node_label", b"_node_label", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "argv", b"argv", "command", b"command", "helper", b"helper", "node_label", b"node_label", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "shell", b"shell", "workers", b"workers"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_helper", b"_helper", "_node_label", b"_node_label", "_ranks_per_worker", b"_ranks_per_worker", "_workers", b"_workers", "argv", b"argv", "command", b"command", "env", b"env", "helper", b"helper", "name", b"name", "node_label", b"node_label", "ranks_per_worker", b"ranks_per_worker", "resources", b"resources", "shell", b"shell", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__helper: _TypeAlias = _typing.Literal["helper"]  # noqa: Y015
+    _WhichOneofArgType__helper: _TypeAlias = _typing.Literal["_helper", b"_helper"]  # noqa: Y015
+    _WhichOneofReturnType__node_label: _TypeAlias = _typing.Literal["node_label"]  # noqa: Y015
+    _WhichOneofArgType__node_label: _TypeAlias = _typing.Literal["_node_label", b"_node_label"]  # noqa: Y015
+    _WhichOneofReturnType__ranks_per_worker: _TypeAlias = _typing.Literal["ranks_per_worker"]  # noqa: Y015
+    _WhichOneofArgType__ranks_per_worker: _TypeAlias = _typing.Literal["_ranks_per_worker", b"_ranks_per_worker"]  # noqa: Y015
+    _WhichOneofReturnType__workers: _TypeAlias = _typing.Literal["workers"]  # noqa: Y015
+    _WhichOneofArgType__workers: _TypeAlias = _typing.Literal["_workers", b"_workers"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["shell", "argv"]  # noqa: Y015
+    _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__helper) -> _WhichOneofReturnType__helper | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__node_label) -> _WhichOneofReturnType__node_label | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ranks_per_worker) -> _WhichOneofReturnType__ranks_per_worker | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__workers) -> _WhichOneofReturnType__workers | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
+
+Global___Role: _TypeAlias = Role  # noqa: Y015
 
 @_typing.final
 class Runtime(_message.Message):

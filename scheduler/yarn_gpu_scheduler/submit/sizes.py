@@ -20,6 +20,8 @@ from yarn_gpu_scheduler.core.model.queries import SizeRequest
 
 
 def request_for(spec: JobSpec, fixed_workers: int | None) -> SizeRequest:
+    if spec.roles:
+        raise BadInputError("roles: this scheduler cannot run a job with roles yet.")
     asked = spec.resources
     return SizeRequest(
         workers=fixed_workers or spec.workers,

@@ -10,10 +10,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from yarn_gpu.base.yamlfile.fields import BadKeyError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.spec.command.programs import programs_of
 from yarn_gpu.spec.command.shell_commands import UNKNOWN, Command
+from yarn_gpu.spec.role_checks import keys_of_role
 
 _FAMILIES = {
     "torchrun": "torchrun",
@@ -59,8 +62,27 @@ class _Launch(NamedTuple):
         return next((self.flags[name] for name in names if name in self.flags), None)
 
 
+class _World(NamedTuple):
+    """The workers and ranks that a launcher in the command would have to join."""
+
+    workers: int
+    ranks: int
+
+
 def check_command(spec: JobSpec, workdir: Path | None = None) -> None:
     """Raise `BadKeyError` for a wrong launcher. With `workdir`, also read the command's scripts."""
+    roles = {name: spec.for_role(name) for name in spec.role_names()}
+    members = [role for name, role in roles.items() if not spec.is_helper(name)]
+    for name, role in roles.items():
+        # Each of a helper's workers runs by itself.
+        world = [replace(role, workers=1, launcher="none")] if spec.is_helper(name) else members
+        workers = sum(each.workers for each in world)
+        ranks = sum(each.workers * each.ranks_for(each.resources.gpus) for each in world)
+        with keys_of_role(spec, name):
+            _check_role(world[0] if spec.is_helper(name) else role, _World(workers, ranks), workdir)
+
+
+def _check_role(spec: JobSpec, world: _World, workdir: Path | None) -> None:
     problems = []
     has_gang = depends_on_rank = False
     variables: dict[str, str] = {}
@@ -74,7 +96,7 @@ def check_command(spec: JobSpec, workdir: Path | None = None) -> None:
             continue
         if launch.family == "srun" and not command.conditional:
             raise BadKeyError("command", _SRUN)
-        problem = _problem(launch, spec)
+        problem = _problem(launch, spec, world)
         has_gang |= not problem
         if problem and not (command.conditional or depends_on_rank):
             problems.append(problem)
@@ -116,10 +138,10 @@ def _mentions_rank(command: Command, launch: _Launch | None) -> bool:
     return any(_RANK.search(word) for word in (*values, *words))
 
 
-def _problem(launch: _Launch, spec: JobSpec) -> str:
+def _problem(launch: _Launch, spec: JobSpec, world: _World) -> str:
     """Return what would go wrong and how to fix it, or "" if the launcher suits the job."""
     per_worker = spec.ranks_for(spec.resources.gpus)
-    ranks = spec.workers * per_worker
+    workers, ranks = world
     if ranks == 1:
         return ""
     own_launcher = "mpi" if launch.family == "mpi" else "torch"
@@ -142,7 +164,7 @@ def _problem(launch: _Launch, spec: JobSpec) -> str:
             f"{cause} already starts {ranks} ranks, and each would run `{launch.name}` and start "
             f"ranks of its own. {fix}."
         )
-    copies = f"would run a separate copy on each of the {spec.workers} workers, not one gang"
+    copies = f"would run a separate copy on each of the {workers} workers, not one gang"
     if launch.family == "mpi" or (
         launch.family == "deepspeed" and "no-ssh" not in launch.flags and not has_hidden_flags
     ):
@@ -152,15 +174,15 @@ def _problem(launch: _Launch, spec: JobSpec) -> str:
         )
     if "standalone" in launch.flags:
         return (
-            f"`{launch.name} --standalone` is for one machine, so the {spec.workers} workers "
+            f"`{launch.name} --standalone` is for one machine, so the {workers} workers "
             "would hang or run separate copies. Remove `--standalone`, since yarn-gpu tells it of "
             "the other workers, or set `workers: 1`."
         )
     if has_hidden_flags or launch.family not in ("torchrun", "accelerate"):
         return ""
-    if flag := _wrong_flag(launch, spec):
+    if flag := _wrong_flag(launch, workers):
         return (
-            f"`{launch.name} {flag}` does not describe the job's {spec.workers} workers, so they "
+            f"`{launch.name} {flag}` does not describe the job's {workers} workers, so they "
             "would hang or run separate copies. Remove the flags that describe the cluster, "
             "since yarn-gpu supplies them."
         )
@@ -173,15 +195,13 @@ def _problem(launch: _Launch, spec: JobSpec) -> str:
     return ""
 
 
-def _wrong_flag(launch: _Launch, spec: JobSpec) -> str:
+def _wrong_flag(launch: _Launch, workers: int) -> str:
     """Return a flag whose fixed value cannot be right on all of several workers, or ""."""
     is_static = launch.flag("rdzv-backend") in (None, "static")
     for name, value in launch.flags.items():
         if name in ("nnodes", "nnode", "num-machines"):
             counts = re.fullmatch(r"(?:(\d{1,9}):)?(\d{1,9})", value)
-            wrong = bool(
-                counts and not int(counts[1] or counts[2]) <= spec.workers <= int(counts[2])
-            )
+            wrong = bool(counts and not int(counts[1] or counts[2]) <= workers <= int(counts[2]))
         elif name in ("node-rank", "machine-rank"):
             wrong = value.isdecimal() and is_static
         else:

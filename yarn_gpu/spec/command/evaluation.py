@@ -16,6 +16,7 @@ from yarn_gpu.spec.command import shell
 from yarn_gpu.spec.command.shell import Quoting, SimpleCommand
 from yarn_gpu.spec.model import JobSpec
 from yarn_gpu.spec.params import PREFIX, REFERENCE, ParamError
+from yarn_gpu.spec.role_checks import keys_of_role
 
 # Each pattern finds a character that is special in that quoting context.
 _ANYWHERE = re.compile(r"[^\w@%+=:,./-]")
@@ -60,11 +61,13 @@ def check_params(spec: JobSpec, templates: Mapping[str, str] | None = None) -> N
     risky = {name: sorted(filter(_ANYWHERE.search, found)) for name, found in values.items()}
     if not any(risky.values()):
         return
-    finder = _Finder(spec, values)
-    _refuse("command", finder.in_command(), risky)
-    for name, text in (templates or {}).items():
-        key = f"templates[{spec.templates.index(name)}]"
-        _refuse(key, finder.in_template(name, text), risky)
+    for role in spec.role_names():
+        with keys_of_role(spec, role):
+            finder = _Finder(spec.for_role(role), values)
+            _refuse("command", finder.in_command(), risky)
+            for name, text in (templates or {}).items():
+                key = f"templates[{spec.templates.index(name)}]"
+                _refuse(key, finder.in_template(name, text), risky)
 
 
 def _refuse(key: str, uses: Iterable[_Use], values: Mapping[str, list[str]]) -> None:
