@@ -19,6 +19,7 @@ from yarn_gpu.errors import (
     BadInputError,
     DeadlineError,
     JobFailedError,
+    NotFoundError,
     UnreachableError,
     WaitTimeoutError,
     YarnGpuError,
@@ -347,8 +348,14 @@ class Client:
 
     def delete(self, job_id: str | Job, *, dry_run: bool = False) -> api_pb2.DeleteJobResponse:
         """Remove an ended job and its files for good. A `dry_run` only says what would go."""
-        request = api_pb2.DeleteJobRequest(job_id=self._stable_id(job_id), dry_run=dry_run)
-        return self.unary(self._scheduler.DeleteJob, request, timeout_s=_SUBMIT_TIMEOUT_S)
+        request = api_pb2.DeleteJobRequest(job_id=self.get_job(job_id).id, dry_run=dry_run)
+        try:
+            return self.unary(self._scheduler.DeleteJob, request, timeout_s=_SUBMIT_TIMEOUT_S)
+        except NotFoundError as error:
+            if dry_run or error.reason != "JOB_NOT_FOUND":
+                raise
+            # An earlier try deleted it, and its answer was lost.
+            return api_pb2.DeleteJobResponse()
 
     # Checkpoints, outputs and metrics
 
@@ -367,8 +374,11 @@ class Client:
         """Return a checkpoint's manifest, and the content of its files in the manifest's order."""
         request = api_pb2.DownloadCheckpointRequest(job_id=job_id, name=name)
         method = self._scheduler.DownloadCheckpoint
-        responses = self.stream(method, request, timeout_s=_TRANSFER_TIMEOUT_S)
-        return next(responses).checkpoint, (response.data for response in responses)
+        responses = self._download(method, request)
+        checkpoint = next(responses).checkpoint
+        # By the time of a retry, `last` or `best` could mean another checkpoint.
+        request.name = checkpoint.name
+        return checkpoint, (response.data for response in responses)
 
     def fetch_checkpoint(
         self, job_id: str | Job, folder: str | os.PathLike[str], name: str = "last"
@@ -397,7 +407,7 @@ class Client:
         """Yield each file's description, followed by its content in pieces."""
         request = output_pb2.DownloadOutputsRequest(job_id=job_id, attempt=attempt, paths=paths)
         method = self.stub(OutputServiceStub).DownloadOutputs
-        return self.stream(method, request, timeout_s=_TRANSFER_TIMEOUT_S)
+        return self._download(method, request)
 
     def fetch_outputs(
         self,
@@ -448,7 +458,7 @@ class Client:
         """Yield every point, by name and then by step. A long series comes in several pieces."""
         request = metric_pb2.ExportMetricsRequest(job_id=job_id, names=names)
         method = self.stub(MetricServiceStub).ExportMetrics
-        for response in self.stream(method, request, timeout_s=_TRANSFER_TIMEOUT_S):
+        for response in self._download(method, request):
             yield response.series
 
     # Sweeps
@@ -508,6 +518,11 @@ class Client:
     @property
     def _scheduler(self) -> SchedulerServiceStub:
         return self.stub(SchedulerServiceStub)
+
+    def _download(self, method: Callable[..., Iterator[Page]], request: object) -> Iterator[Page]:
+        return self.stream(
+            method, request, timeout_s=_TRANSFER_TIMEOUT_S, retry=Retry.AFTER_RESTART
+        )
 
     def _stable_id(self, job_id: str | Job) -> str:
         """Resolve a name or `last`, which by the time of a retry could mean another job."""

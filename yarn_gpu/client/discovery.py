@@ -10,7 +10,9 @@ from yarn_gpu.base.files import home, private_folder
 from yarn_gpu.errors import BadInputError, UnreachableError
 from yarn_gpu.protocol.rpc.endpoint import (
     Endpoint,
+    addresses_in,
     certificates_in,
+    join_endpoints,
     read_endpoint,
     read_pem,
     stays_on_this_machine,
@@ -171,8 +173,9 @@ def _known_at(address: str, *, strict: bool) -> Iterator[tuple[Kind, Endpoint, P
                 if strict:
                     raise
                 continue
-            if endpoint.address == address:
-                yield kind, endpoint, path
+            known = {one.address: one for one in endpoint.each()}
+            if known.keys() >= set(named := addresses_in(address)):
+                yield kind, join_endpoints(known[one] for one in named), path
 
 
 def _token() -> str:

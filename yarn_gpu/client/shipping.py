@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from yarn_gpu.client import RECONNECT_S, Client, scopes
 from yarn_gpu.client.environment_source import Source
 from yarn_gpu.client.reporting import Reporter
+from yarn_gpu.client.transport import Retry
 from yarn_gpu.errors import UnreachableError, YarnGpuError
 from yarn_gpu.spec import JobSpec, Runtime
 from yarn_gpu.spec.wire import to_proto
@@ -113,7 +114,8 @@ def _upload(client: Client, environment_id: str, archive: Path, reporter: Report
                 if state.received_bytes > received:
                     give_up_s, lost = time.monotonic() + RECONNECT_S, False
                 received = state.received_bytes
-                client.unary(send, file, timeout_s=_UPLOAD_TIMEOUT_S)
+                # A scheduler that has taken over may lack what the last one received.
+                client.unary(send, file, timeout_s=_UPLOAD_TIMEOUT_S, retry=Retry.NEVER)
                 return
             except UnreachableError as error:
                 if time.monotonic() >= give_up_s:

@@ -6,14 +6,24 @@ import itertools
 import math
 import threading
 import time
+import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar, cast
 
 import grpc
 
 from yarn_gpu.client import scopes
+from yarn_gpu.client.router import (
+    LOST,
+    SILENT,
+    Method,
+    NoneActiveError,
+    Router,
+    cause_of,
+    is_standby,
+)
 from yarn_gpu.errors import UnreachableError, YarnGpuError
-from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_channel
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.protocol.rpc.status import error_from
 
 Response = TypeVar("Response")
@@ -24,32 +34,34 @@ _RETRY_S = 1.0
 # A call is repeated through only this many restarts, in case it is what crashes the scheduler.
 _MAX_RESTARTS = 3
 _PAUSE_S = 0.1
-_CLOSE_S = 0.5
 _HEALTH_CHECK_TIMEOUT_S = 5.0
 _CALL_TIMEOUT_S = 30.0
 # A stream is reopened this often. Otherwise a host that has vanished would look like a quiet job.
 _REOPEN_STREAM_S = 300.0
 # Someone who is restarting the scheduler by hand has this long before the client does it.
 _RESTART_AFTER_S = 5.0
-_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-_SILENT = grpc.StatusCode.DEADLINE_EXCEEDED
-_ONE_RESPONSE = (grpc.UnaryUnaryMultiCallable, grpc.StreamUnaryMultiCallable)
+# Every call waits this long for a standby to take over.
+_TAKEOVER_S = 30.0
+# All clients ask the standby during a takeover, and must not slow that down.
+_STANDBY_PAUSE_S = 0.25
 
 
 class Retry(enum.Enum):
     """What a call does when it loses the scheduler. All but NEVER need a call that may repeat."""
 
     NEVER = enum.auto()
-    # Try again for a second. A stream is not tried again once its first response has come.
+    # Try again for a second, or for longer while a standby takes over. A stream is not tried again
+    # once its first response has come.
     BRIEFLY = enum.auto()
-    # Wait for the scheduler to come back, and then give the unary call its whole timeout again.
+    # Wait for the scheduler to come back, and then give the call its whole timeout again. A stream
+    # must then begin with the same responses, which are skipped.
     AFTER_RESTART = enum.auto()
     # Reconnect as often as needed until the timeout, which is that of the user's whole wait.
     UNTIL_TIMEOUT = enum.auto()
 
 
 class Transport:
-    """Holds the channel to one scheduler, and adds timeouts, retries and errors to its calls.
+    """Adds timeouts, retries and errors to the calls to a scheduler and its standbys.
 
     Threads may share it. It calls `find_endpoint` when the first stub is needed, `restart` to start
     a scheduler that has gone, and `on_lost` when it begins to reconnect, which it does for at most
@@ -71,7 +83,7 @@ class Transport:
         self._on_lost = on_lost
         self._reconnect_s = reconnect_s
         self._endpoint = Endpoint("")
-        self._channel: grpc.Channel | None = None
+        self._router: Router | None = None
         self._stubs: dict[object, Any] = {}
         self._has_answered = False
         self._closed = threading.Event()
@@ -85,16 +97,13 @@ class Transport:
     def close(self) -> None:
         with self._opening:
             self._closed.set()
-        if self._channel:
-            # gRPC waits for every call to finish, and a call that Ctrl-C cut short never does.
-            closer = threading.Thread(target=self._channel.close, daemon=True)
-            closer.start()
-            closer.join(_CLOSE_S)
+        if self._router:
+            self._router.close()
 
     def stub(self, stub_type: Callable[[grpc.Channel], Stub]) -> Stub:
         """Return a service's stub, whose methods are to be given to `unary` or `stream`."""
         if stub_type not in self._stubs:
-            self._stubs[stub_type] = self._while_open(lambda: stub_type(self._open_channel()))
+            self._stubs[stub_type] = stub_type(cast(grpc.Channel, self._open_router()))
         return cast(Stub, self._stubs[stub_type])
 
     def unary(
@@ -111,6 +120,8 @@ class Transport:
         """
         try:
             if retry is Retry.NEVER:
+                if self._open_router().has_choice and not self._has_answered:
+                    self._find_active(min(timeout_s, _HEALTH_CHECK_TIMEOUT_S))
                 return self._send(method, request, timeout_s)
             if retry is Retry.AFTER_RESTART:
                 # A scheduler that has never answered is not waited for.
@@ -119,7 +130,7 @@ class Transport:
                     try:
                         return self._send(method, request, timeout_s)
                     except grpc.RpcError as error:
-                        if error.code() == _SILENT:
+                        if error.code() == SILENT:
                             raise
                         self._reconnect(error, math.inf)
             if retry is Retry.UNTIL_TIMEOUT:
@@ -166,6 +177,8 @@ class Transport:
                     self.pause()
             elif retry is Retry.NEVER:
                 yield from self._responses(method, request, timeout_s)
+            elif retry is Retry.AFTER_RESTART:
+                yield from self._resuming(lambda: self._retry_briefly(start))
             else:
                 yield from self._retry_briefly(start)
         except grpc.RpcError as error:
@@ -174,9 +187,31 @@ class Transport:
     def pause(self) -> None:
         self._closed.wait(_PAUSE_S)
 
-    def _open_channel(self) -> grpc.Channel:
-        if self._channel:
-            return self._channel
+    def _resuming(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """Reopen a broken stream, and skip what was yielded if it is the same as before."""
+        count = checksum = 0
+        for restarts_left in range(_MAX_RESTARTS, -1, -1):
+            responses, again = start(), 0
+            try:
+                for response in itertools.islice(responses, count):
+                    again = _checksum(response, again)
+                if again != checksum:
+                    raise UnreachableError(
+                        "The connection to the scheduler broke, and what it was sending has "
+                        "changed since. Try again."
+                    )
+                for response in responses:
+                    count, checksum = count + 1, _checksum(response, checksum)
+                    yield response
+                return
+            except grpc.RpcError as error:
+                if error.code() == SILENT or not restarts_left:
+                    raise
+                self._reconnect(error, math.inf)
+
+    def _open_router(self) -> Router:
+        if self._router:
+            return self._router
         if self.is_closed:
             raise _closed_error()
         # This is outside the lock, because it may wait for a scheduler to start.
@@ -184,18 +219,19 @@ class Transport:
         with self._opening:
             if self.is_closed:
                 raise _closed_error()
-            if self._channel is None:
-                self._endpoint, self._channel = endpoint, open_channel(endpoint)
-            return self._channel
+            if self._router is None:
+                self._endpoint, self._router = endpoint, Router(endpoint)
+            return self._router
 
     def _send(self, method: Callable[..., Response], request: object, timeout_s: float) -> Response:
         """Make a call that has one response, and cancel it if one of the caller's scopes ends."""
-        # Only a future can be cancelled, but it costs gRPC a thread.
-        if not (scopes.any_open() and isinstance(method, _ONE_RESPONSE)):
-            return self._start(method, request, timeout_s)
-        call = self._start(method.future, request, timeout_s)
-        with scopes.cancelling(call.cancel):
-            return cast(Response, call.result())
+        with self._open_router().watching():
+            # Only a future can be cancelled, but it costs gRPC a thread.
+            if not (scopes.any_open() and isinstance(method, Method)):
+                return self._start(method, request, timeout_s)
+            call = self._start(method.future, request, timeout_s)
+            with scopes.cancelling(call.cancel):
+                return cast(Response, call.result())
 
     def _start(
         self, method: Callable[..., Response], request: object, timeout_s: float
@@ -212,52 +248,63 @@ class Transport:
     ) -> Iterator[Any]:
         call = self._start(method, request, timeout_s)
         try:
-            while True:
-                # Each wait looks up the scopes again, because a stream may outlive one.
-                with scopes.cancelling(call.cancel):
-                    response = next(call, None)
-                if response is None:
-                    return
-                yield response
+            with self._open_router().watching():
+                while True:
+                    # Each wait looks up the scopes again, because a stream may outlive one.
+                    with scopes.cancelling(call.cancel):
+                        response = next(call, None)
+                    if response is None:
+                        return
+                    yield response
         finally:
             call.cancel()
 
     def _retry_briefly(self, call: Callable[[], Response]) -> Response:
-        give_up, restart = math.inf, self._restart
+        lost_at, give_up, restart = math.inf, math.inf, self._restart
         while True:
             try:
-                if not self._has_answered:
-                    self._check_health(_HEALTH_CHECK_TIMEOUT_S)
+                if not self._has_answered or lost_at < math.inf:
+                    self._find_active(_HEALTH_CHECK_TIMEOUT_S)
                 return call()
             except grpc.RpcError as error:
-                if error.code() not in _LOST:
+                if error.code() not in LOST:
                     raise
-                give_up = min(give_up, time.monotonic() + _RETRY_S)
+                lost_at = min(lost_at, now := time.monotonic())
+                give_up = min(give_up, now + _RETRY_S)
+                if self._expects_takeover(error):
+                    give_up = lost_at + min(_TAKEOVER_S, self._reconnect_s)
                 if time.monotonic() >= give_up:
                     if restart is None or self.is_closed:
                         raise
                     restart()
                     # gRPC may wait a second before it connects again.
                     give_up, restart = time.monotonic() + 3 * _RETRY_S, None
-                self.pause()
+                self._closed.wait(self._pause_s(error))
+
+    def _expects_takeover(self, error: grpc.RpcError) -> bool:
+        """Return False also for a client that was only ever given a standby's address."""
+        return is_standby(error) and (self._has_answered or self._open_router().has_choice)
+
+    def _pause_s(self, error: grpc.RpcError) -> float:
+        return _STANDBY_PAUSE_S if self._expects_takeover(error) else _PAUSE_S
 
     def _reconnect(self, error: grpc.RpcError, deadline: float) -> None:
         """Wait until the scheduler answers again after `error`, or until the caller's deadline."""
-        if error.code() not in (*_LOST, _SILENT):
+        if error.code() not in (*LOST, SILENT):
             raise error_from(error) from None
         lost_at = time.monotonic()
         with self._reconnecting_alone(deadline):
             on_lost, restart = self._on_lost, self._restart
             while (left_s := deadline - time.monotonic()) > _PAUSE_S:
                 try:
-                    self._check_health(min(_HEALTH_CHECK_TIMEOUT_S, left_s))
+                    self._find_active(min(_HEALTH_CHECK_TIMEOUT_S, left_s))
                 except grpc.RpcError as again:
-                    cause = _cause(again)
+                    error = again
                 else:
                     return
                 away_s = time.monotonic() - lost_at
-                if self._closed.wait(_PAUSE_S) or away_s >= self._reconnect_s:
-                    raise self._unreachable(f"{cause}, for {away_s:.0f} s") from None
+                if self._closed.wait(self._pause_s(error)) or away_s >= self._reconnect_s:
+                    raise self._unreachable(error, f", for {away_s:.0f} s") from None
                 if on_lost:
                     on_lost()
                     on_lost = None
@@ -266,9 +313,7 @@ class Transport:
                     restart = None
 
     def _explain(self, error: grpc.RpcError) -> YarnGpuError:
-        if error.code() == _SILENT:
-            return self._unreachable("it did not answer in time")
-        return self._unreachable(_cause(error)) if error.code() in _LOST else error_from(error)
+        return self._unreachable(error) if error.code() in (*LOST, SILENT) else error_from(error)
 
     @contextlib.contextmanager
     def _reconnecting_alone(self, deadline: float) -> Iterator[None]:
@@ -295,32 +340,25 @@ class Transport:
                 raise _closed_error() from None
             raise
 
-    def _check_health(self, timeout_s: float) -> None:
-        """Detect a frozen scheduler sooner than a real call's timeout would. Any reply will do."""
-        try:
-            self._send(self.stub(_health_check), b"", timeout_s)
-        except grpc.RpcError as error:
-            if error.code() in (*_LOST, _SILENT):
-                raise
+    def _find_active(self, timeout_s: float) -> None:
+        """This also detects a frozen scheduler sooner than a real call's timeout would."""
+        scopes.check()
+        self._while_open(lambda: self._open_router().find_active(timeout_s))
         self._has_answered = True
 
-    def _unreachable(self, cause: str) -> UnreachableError:
-        text = f"Cannot reach the scheduler at {self._endpoint.address}: {cause}. {self._advice}"
-        return UnreachableError(text.rstrip())
+    def _unreachable(self, error: grpc.RpcError, away: str = "") -> UnreachableError:
+        if isinstance(error, NoneActiveError) and len(error.causes) > 1:
+            causes = "".join(f"  {address}: {cause}\n" for address, cause in error.causes.items())
+            text = f"Cannot reach an active scheduler{away}:\n{causes}"
+        else:
+            address = self._router.active if self._router else ""
+            text = f"Cannot reach the scheduler at {address}: {cause_of(error)}{away}. "
+        return UnreachableError(f"{text}{self._advice}".rstrip())
 
 
-def _health_check(channel: grpc.Channel) -> Callable[..., bytes]:
-    # The method takes and returns raw bytes, which avoids importing the health service's messages.
-    return channel.unary_unary("/grpc.health.v1.Health/Check")
+def _checksum(response: Any, before: int) -> int:
+    return zlib.crc32(response.SerializeToString(deterministic=True), before)
 
 
 def _closed_error() -> UnreachableError:
     return UnreachableError("The connection has been closed.")
-
-
-def _cause(error: grpc.RpcError) -> str:
-    """Return the part of gRPC's long message that says what is wrong."""
-    details = error.details() or "the connection was lost"
-    if "Connection refused" in details or "No such file" in details:
-        return "nothing is listening there"
-    return details.rpartition("last error: ")[2].removeprefix("UNKNOWN: ").rstrip(".")

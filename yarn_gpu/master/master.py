@@ -6,7 +6,6 @@ import hmac
 import logging
 from collections.abc import Coroutine
 from dataclasses import replace
-from typing import Any
 
 import grpc
 
@@ -19,6 +18,7 @@ from yarn_gpu.master.gang import events as ev
 from yarn_gpu.master.gang.generations import Generations
 from yarn_gpu.master.gang_service import GangService
 from yarn_gpu.master.pacer import Pacer
+from yarn_gpu.master.scheduler_link import SchedulerLink
 from yarn_gpu.protocol import leases
 from yarn_gpu.protocol.credentials import (
     MASTER_ADDRESS_VARIABLE,
@@ -26,7 +26,7 @@ from yarn_gpu.protocol.credentials import (
     WORKER_VARIABLE,
     MasterCredentials,
 )
-from yarn_gpu.protocol.rpc.calls import Outbox, call_with_retry, run_stream_with_retry
+from yarn_gpu.protocol.rpc.calls import Outbox
 from yarn_gpu.protocol.rpc.endpoint import join_address, split_address, stays_on_this_machine
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
 from yarn_gpu.storage.job_folder import JobFolder
@@ -36,9 +36,7 @@ from yarn_gpu.storage.store import OutageError, cause_of, is_unreachable
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import master_pb2 as wire
 from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest
-from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceStub
 from yarn_gpu.v1.gang_pb2 import Outcome
-from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
 from yarn_gpu.v1.worker_pb2 import GetTaskResponse, SyncWorkerRequest, SyncWorkerResponse
 from yarn_gpu.v1.worker_pb2_grpc import add_GangServiceServicer_to_server
 
@@ -61,31 +59,26 @@ async def await_allocation(
     """
     if not credentials.early:
         return credentials
-    scheduler: Any = EarlyMasterServiceStub(host.open_channel(credentials.scheduler))
+    scheduler = SchedulerLink(credentials.scheduler, host)
     request = AwaitAllocationRequest(application_id=containers.application_id, node=containers.node)
     _log.info("Started early. It asks for no container until the job is admitted.")
     while True:
         try:
-            answer = await call_with_retry(
-                scheduler.AwaitAllocation, request, credentials.scheduler, _EARLY_TIMEOUT_S
-            )
+            answer = await scheduler.await_allocation(request, _EARLY_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.UNAUTHENTICATED:
                 raise
             _log.info("No longer wanted. If the job still waits, it gets another master.")
             return None
         if answer.token:
-            endpoint = replace(credentials.scheduler, token=answer.token)
+            endpoint = replace(scheduler.endpoint, token=answer.token)
             return replace(credentials, scheduler=endpoint, early=False)
 
 
 async def run_master(credentials: MasterCredentials, containers: Containers, host: Host) -> Outcome:
-    scheduler: Any = AllocationServiceStub(host.open_channel(credentials.scheduler))
-    claim = await call_with_retry(
-        scheduler.ClaimAllocation,
-        wire.ClaimAllocationRequest(application_id=containers.application_id, node=containers.node),
-        credentials.scheduler,
-        leases.CLAIM_S,
+    scheduler = SchedulerLink(credentials.scheduler, host)
+    claim = await scheduler.claim_allocation(
+        wire.ClaimAllocationRequest(application_id=containers.application_id, node=containers.node)
     )
     return await _Master(credentials, containers, host, scheduler, claim).run()
 
@@ -98,7 +91,7 @@ class _Master:
         credentials: MasterCredentials,
         containers: Containers,
         host: Host,
-        scheduler: Any,
+        scheduler: SchedulerLink,
         claim: wire.ClaimAllocationResponse,
     ) -> None:
         self._credentials = credentials
@@ -119,17 +112,20 @@ class _Master:
         self._service = GangService(
             GetTaskResponse(
                 task=claim.task,
-                scheduler_address=credentials.scheduler.address,
+                scheduler_address=scheduler.endpoint.address,
                 scheduler_token=claim.worker_token,
-                scheduler_certificate=credentials.scheduler.certificate,
+                scheduler_certificate=scheduler.endpoint.certificate,
             ),
             self._to_worker,
             self._from_worker,
-            lambda: scheduler.RelaySession(metadata=credentials.scheduler.metadata),
+            scheduler.relay_session,
         )
         self._outbox = Outbox(
             lambda: wire.SyncAllocationRequest(
-                report=self._generations.gang.report, sent_s=self._now_s(), takes_errands=True
+                report=self._generations.gang.report,
+                sent_s=self._now_s(),
+                takes_errands=True,
+                epoch=scheduler.epoch,
             )
         )
         self._pacer = Pacer(self._outbox)
@@ -219,7 +215,9 @@ class _Master:
     def _to_worker(self, worker: int) -> SyncWorkerResponse:
         gang = self._generations.gang
         from_s = gang.lease_from_s(worker)
-        return SyncWorkerResponse(order=gang.order_for(worker), lease_from_s=from_s)
+        return SyncWorkerResponse(
+            order=gang.order_for(worker), lease_from_s=from_s, schedulers=self._scheduler.news
+        )
 
     def _from_worker(self, message: SyncWorkerRequest) -> None:
         if message.HasField("output"):
@@ -241,12 +239,7 @@ class _Master:
             self._handle(ev.SchedulerOrdered(message.order))
 
     async def _talk_to_scheduler(self) -> None:
-        metadata = self._credentials.scheduler.metadata
-        await run_stream_with_retry(
-            lambda: self._scheduler.SyncAllocation(metadata=metadata, wait_for_ready=True),
-            self._outbox,
-            self._from_scheduler,
-        )
+        await self._scheduler.sync_allocation(self._outbox, self._from_scheduler)
         self._handle(ev.MasterFailed(job.END_REASON_MASTER_LOST, "The scheduler disowned it."))
 
     async def _watch_containers(self, address: str) -> None:

@@ -22,19 +22,20 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from yarn_gpu.v1 import gang_pb2 as yarn__gpu_dot_v1_dot_gang__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eyarn_gpu/v1/early_master.proto\x12\x0byarn_gpu.v1\">\n\x16\x41waitAllocationRequest\x12\x16\n\x0e\x61pplication_id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\"(\n\x17\x41waitAllocationResponse\x12\r\n\x05token\x18\x01 \x01(\t2r\n\x12\x45\x61rlyMasterService\x12\\\n\x0f\x41waitAllocation\x12#.yarn_gpu.v1.AwaitAllocationRequest\x1a$.yarn_gpu.v1.AwaitAllocationResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eyarn_gpu/v1/early_master.proto\x12\x0byarn_gpu.v1\x1a\x16yarn_gpu/v1/gang.proto\">\n\x16\x41waitAllocationRequest\x12\x16\n\x0e\x61pplication_id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\"V\n\x17\x41waitAllocationResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12,\n\nschedulers\x18\x84\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.Schedulers2r\n\x12\x45\x61rlyMasterService\x12\\\n\x0f\x41waitAllocation\x12#.yarn_gpu.v1.AwaitAllocationRequest\x1a$.yarn_gpu.v1.AwaitAllocationResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'yarn_gpu.v1.early_master_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_AWAITALLOCATIONREQUEST']._serialized_start=47
-  _globals['_AWAITALLOCATIONREQUEST']._serialized_end=109
-  _globals['_AWAITALLOCATIONRESPONSE']._serialized_start=111
-  _globals['_AWAITALLOCATIONRESPONSE']._serialized_end=151
-  _globals['_EARLYMASTERSERVICE']._serialized_start=153
-  _globals['_EARLYMASTERSERVICE']._serialized_end=267
+  _globals['_AWAITALLOCATIONREQUEST']._serialized_start=71
+  _globals['_AWAITALLOCATIONREQUEST']._serialized_end=133
+  _globals['_AWAITALLOCATIONRESPONSE']._serialized_start=135
+  _globals['_AWAITALLOCATIONRESPONSE']._serialized_end=221
+  _globals['_EARLYMASTERSERVICE']._serialized_start=223
+  _globals['_EARLYMASTERSERVICE']._serialized_end=337
 # @@protoc_insertion_point(module_scope)

@@ -5,6 +5,7 @@ isort:skip_file
 
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from yarn_gpu.v1 import gang_pb2 as _gang_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -44,16 +45,20 @@ class AwaitAllocationResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_FIELD_NUMBER: _builtins.int
+    SCHEDULERS_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """The allocation's own token, once the journal has it down for this application."""
+    @_builtins.property
+    def schedulers(self) -> _gang_pb2.Schedulers: ...
     def __init__(
         self,
         *,
         token: _builtins.str = ...,
+        schedulers: _gang_pb2.Schedulers | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["schedulers", b"schedulers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["schedulers", b"schedulers", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -688,3 +688,29 @@ class WorkerStacks(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStacks: _TypeAlias = WorkerStacks  # noqa: Y015
+
+@_typing.final
+class Schedulers(_message.Message):
+    """Where the active scheduler and its standbys are."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """HOST:PORT of each, divided by commas."""
+    certificate: _builtins.str
+    """PEM text that is good for all of them."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        certificate: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "certificate", b"certificate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Schedulers: _TypeAlias = Schedulers  # noqa: Y015

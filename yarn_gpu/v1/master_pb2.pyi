@@ -51,6 +51,7 @@ class ClaimAllocationResponse(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     START_TIMEOUT_FIELD_NUMBER: _builtins.int
     WORKER_TOKEN_FIELD_NUMBER: _builtins.int
+    SCHEDULERS_FIELD_NUMBER: _builtins.int
     worker_token: _builtins.str
     """For the workers. It is good only for ReturnLease."""
     @_builtins.property
@@ -59,16 +60,19 @@ class ClaimAllocationResponse(_message.Message):
     def start_timeout(self) -> _duration_pb2.Duration:
         """What is left of the time for the whole gang to become ready."""
 
+    @_builtins.property
+    def schedulers(self) -> _gang_pb2.Schedulers: ...
     def __init__(
         self,
         *,
         task: _gang_pb2.Task | None = ...,
         start_timeout: _duration_pb2.Duration | None = ...,
         worker_token: _builtins.str = ...,
+        schedulers: _gang_pb2.Schedulers | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["start_timeout", b"start_timeout", "task", b"task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["schedulers", b"schedulers", "start_timeout", b"start_timeout", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["start_timeout", b"start_timeout", "task", b"task", "worker_token", b"worker_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["schedulers", b"schedulers", "start_timeout", b"start_timeout", "task", b"task", "worker_token", b"worker_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -117,10 +121,13 @@ class SyncAllocationRequest(_message.Message):
     STACKS_FIELD_NUMBER: _builtins.int
     SENT_S_FIELD_NUMBER: _builtins.int
     TAKES_ERRANDS_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
     sent_s: _builtins.float
     """By the master's monotonic clock."""
     takes_errands: _builtins.bool
     """Always true. Only the first release's scheduler reads it."""
+    epoch: _builtins.int
+    """The highest epoch that the master has seen. It ignores a message with a lower one."""
     @_builtins.property
     def report(self) -> Global___AllocationReport: ...
     @_builtins.property
@@ -135,10 +142,11 @@ class SyncAllocationRequest(_message.Message):
         stacks: _gang_pb2.WorkerStacks | None = ...,
         sent_s: _builtins.float = ...,
         takes_errands: _builtins.bool = ...,
+        epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "output", b"output", "report", b"report", "stacks", b"stacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "output", b"output", "report", b"report", "sent_s", b"sent_s", "stacks", b"stacks", "takes_errands", b"takes_errands"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "message", b"message", "output", b"output", "report", b"report", "sent_s", b"sent_s", "stacks", b"stacks", "takes_errands", b"takes_errands"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["report", "output", "stacks"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
@@ -155,16 +163,24 @@ class SyncAllocationResponse(_message.Message):
     ERRAND_FIELD_NUMBER: _builtins.int
     LEASE_FROM_S_FIELD_NUMBER: _builtins.int
     HEARTBEAT_S_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    SCHEDULERS_FIELD_NUMBER: _builtins.int
     lease_from_s: _builtins.float
     """The `sent_s` that the master's lease runs from, so that a late message cannot lengthen it."""
     heartbeat_s: _builtins.float
     """How often to report while there is only progress to tell. 0 means each second."""
+    epoch: _builtins.int
+    """It is higher after each takeover by another scheduler."""
     @_builtins.property
     def order(self) -> Global___AllocationOrder: ...
     @_builtins.property
     def output_request(self) -> _gang_pb2.OutputRequest: ...
     @_builtins.property
     def errand(self) -> _gang_pb2.Errand: ...
+    @_builtins.property
+    def schedulers(self) -> _gang_pb2.Schedulers:
+        """Set in a stream's first order, and whenever it has changed."""
+
     def __init__(
         self,
         *,
@@ -173,10 +189,12 @@ class SyncAllocationResponse(_message.Message):
         errand: _gang_pb2.Errand | None = ...,
         lease_from_s: _builtins.float = ...,
         heartbeat_s: _builtins.float = ...,
+        epoch: _builtins.int = ...,
+        schedulers: _gang_pb2.Schedulers | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "message", b"message", "order", b"order", "output_request", b"output_request", "schedulers", b"schedulers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "heartbeat_s", b"heartbeat_s", "lease_from_s", b"lease_from_s", "message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "errand", b"errand", "heartbeat_s", b"heartbeat_s", "lease_from_s", b"lease_from_s", "message", b"message", "order", b"order", "output_request", b"output_request", "schedulers", b"schedulers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["order", "output_request", "errand"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015

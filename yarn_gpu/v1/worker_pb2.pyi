@@ -182,6 +182,7 @@ class SyncWorkerResponse(_message.Message):
     OUTPUT_REQUEST_FIELD_NUMBER: _builtins.int
     ERRAND_FIELD_NUMBER: _builtins.int
     LEASE_FROM_S_FIELD_NUMBER: _builtins.int
+    SCHEDULERS_FIELD_NUMBER: _builtins.int
     lease_from_s: _builtins.float
     """The `sent_s` that the worker's lease runs from, so that a late message cannot lengthen it."""
     @_builtins.property
@@ -190,6 +191,10 @@ class SyncWorkerResponse(_message.Message):
     def output_request(self) -> _gang_pb2.OutputRequest: ...
     @_builtins.property
     def errand(self) -> _gang_pb2.Errand: ...
+    @_builtins.property
+    def schedulers(self) -> _gang_pb2.Schedulers:
+        """Set once the schedulers are no longer those with which the master began."""
+
     def __init__(
         self,
         *,
@@ -197,10 +202,11 @@ class SyncWorkerResponse(_message.Message):
         output_request: _gang_pb2.OutputRequest | None = ...,
         errand: _gang_pb2.Errand | None = ...,
         lease_from_s: _builtins.float = ...,
+        schedulers: _gang_pb2.Schedulers | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "message", b"message", "order", b"order", "output_request", b"output_request", "schedulers", b"schedulers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "lease_from_s", b"lease_from_s", "message", b"message", "order", b"order", "output_request", b"output_request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errand", b"errand", "lease_from_s", b"lease_from_s", "message", b"message", "order", b"order", "output_request", b"output_request", "schedulers", b"schedulers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["order", "output_request", "errand"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015

@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from yarn_gpu.protocol import leases
-from yarn_gpu.protocol.rpc.calls import Outbox, call_with_retry, run_stream_with_retry
+from yarn_gpu.protocol.rpc.calls import Outbox, call_with_retry, first_of, run_stream_with_retry
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, stays_on_this_machine
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.gang_pb2 import Errand, Output, Task
@@ -106,11 +106,16 @@ class Worker:
 
     async def _return_lease(self, scheduler: Endpoint) -> None:
         """Tell the scheduler that the ranks are gone, so that it need not wait out the lease."""
-        stub: Any = AllocationServiceStub(self._host.open_channel(scheduler))
+        stubs: dict[Endpoint, Any] = {
+            one: AllocationServiceStub(self._host.open_channel(one)) for one in scheduler.each()
+        }
         await self._generation.until_killed()
         with contextlib.suppress(grpc.aio.AioRpcError):
             request = ReturnLeaseRequest(worker=self._index)
-            await call_with_retry(stub.ReturnLease, request, scheduler, _RETURN_S)
+            await first_of(
+                call_with_retry(stub.ReturnLease, request, one, _RETURN_S)
+                for one, stub in stubs.items()
+            )
 
     def _current_report(self) -> wire.SyncWorkerRequest:
         current = self._generation
@@ -156,6 +161,9 @@ class Worker:
             # The shims are killing the ranks, and the GPUs may be another job's by now.
             return
         self._lease_end_s = max(self._lease_end_s, message.lease_from_s + self._lease_s)
+        if self._scheduler and message.HasField("schedulers"):
+            told = message.schedulers
+            self._scheduler = Endpoint(told.address, self._scheduler.token, told.certificate)
         current = self._generation
         current.shims.renew_leases(self._lease_end_s)
         if message.HasField("output_request"):

@@ -1,7 +1,7 @@
 """The calls that masters make. Each runs as a user, and may affect only its own allocation."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
@@ -9,12 +9,13 @@ import grpc
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.node_names import is_node
 from yarn_gpu.protocol.rpc.calls import Outbox, run_stream
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.protocol.rpc.server import token_of
 from yarn_gpu.protocol.rpc.status import abort
 from yarn_gpu.v1 import master_pb2 as pb
 from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest, AwaitAllocationResponse
 from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceServicer
-from yarn_gpu.v1.gang_pb2 import SessionOutput
+from yarn_gpu.v1.gang_pb2 import Schedulers, SessionOutput
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceServicer
 from yarn_gpu_scheduler.api.master_connections import MasterConnections
 from yarn_gpu_scheduler.core.model import events as ev
@@ -45,7 +46,9 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         reconciler: Reconciler,
         connections: MasterConnections,
         stores: Stores,
+        endpoint: Callable[[], Endpoint],
     ) -> None:
+        self._endpoint = endpoint
         self._engine = engine
         self._identity = identity
         self._submissions = submissions
@@ -75,6 +78,10 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
             )
         return name, *live
 
+    def _schedulers(self) -> Schedulers:
+        endpoint = self._endpoint()
+        return Schedulers(address=endpoint.address, certificate=endpoint.certificate)
+
     def _node_of(self, reported: str) -> str:
         """Return the cluster's name for the node that a master reports, or "" if it has none."""
         return next((node for node in self._engine.nodes if is_node(reported, node)), "")
@@ -89,10 +96,11 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         # The answer rests on the journal alone, so it survives a restart of the scheduler.
         live = self._engine.live(name) if name else None
         if name and live and application_id and live[1].application_id == application_id:
-            return AwaitAllocationResponse(token=self._identity.master_token(name))
+            token = self._identity.master_token(name)
+            return AwaitAllocationResponse(token=token, schedulers=self._schedulers())
         if not held:
             await abort(context, YarnGpuError("It is no longer wanted.", reason="UNAUTHENTICATED"))
-        return AwaitAllocationResponse()
+        return AwaitAllocationResponse(schedulers=self._schedulers())
 
     async def ClaimAllocation(
         self, request: pb.ClaimAllocationRequest, context: Any
@@ -124,6 +132,7 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
             task=task,
             start_timeout=wire.duration(allocation.deadline_s - self._engine.clock.now_s()),
             worker_token=self._identity.worker_token(name),
+            schedulers=self._schedulers(),
         )
 
     async def ReturnLease(
@@ -145,16 +154,21 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         name, job, allocation = await self._caller(context)
         last, ordered = pb.AllocationReport(), pb.AllocationOrder()
         from_s = 0.0
+        told: Endpoint | None = None
 
         def order(now_s: float) -> pb.AllocationOrder:
             return reports.order_for(self._engine, job, allocation, now_s)
 
         def state() -> pb.SyncAllocationResponse:
-            nonlocal ordered
+            nonlocal ordered, told
             now_s = self._engine.clock.now_s()
             ordered, beat_s = order(now_s), heartbeat.heartbeat_s(len(self._connections))
             outbox.heartbeat_s = heartbeat.until_heartbeat_s(beat_s, job.number, now_s)
-            return pb.SyncAllocationResponse(order=ordered, lease_from_s=from_s, heartbeat_s=beat_s)
+            news = None if told == self._endpoint() else self._schedulers()
+            told = self._endpoint()
+            return pb.SyncAllocationResponse(
+                order=ordered, lease_from_s=from_s, heartbeat_s=beat_s, schedulers=news
+            )
 
         outbox = Outbox(state)
 

@@ -35,7 +35,8 @@ class Parts:
     Everything outside the process is reached through the `host`, the `journal` and the `backend`.
     """
 
-    # Where masters reach the scheduler. Whoever binds the server sets this, before the first poll.
+    # Where masters reach the schedulers. Whoever binds the server sets this before the first poll,
+    # and again when a standby comes or goes. Running masters are then told.
     endpoint: Endpoint
 
     def __init__(
@@ -67,7 +68,14 @@ class Parts:
         )
         self.connections = MasterConnections(engine)
         self.masters = MastersApi(
-            engine, identity, self.submissions, folders, self.reconciler, self.connections, stores
+            engine,
+            identity,
+            self.submissions,
+            folders,
+            self.reconciler,
+            self.connections,
+            stores,
+            lambda: self.endpoint,
         )
 
     def loops(self) -> list[Coroutine[None, None, None]]:

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import logging
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, Generic, TypeVar
 
 import grpc
@@ -21,7 +21,7 @@ Received = TypeVar("Received")
 # What reading or writing raises once the other side has gone.
 BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 _log = logging.getLogger(__name__)
-_AGAIN_S = 0.2
+AGAIN_S = 0.2
 # Side messages are requests that time out, so the oldest are dropped if the peer stops reading.
 _MAX_SIDE_MESSAGES = 4096
 
@@ -45,7 +45,22 @@ async def call_with_retry(
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.UNAVAILABLE:
                 raise
-        await asyncio.sleep(_AGAIN_S)
+        await asyncio.sleep(AGAIN_S)
+
+
+async def first_of(calls: Iterable[Coroutine[None, None, Received]]) -> Received:
+    """Make a call to every scheduler at once, and return or raise what the first to answer says.
+
+    A standby gives no answer, and so a scheduler that is frozen or gone delays nothing.
+    """
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
 
 
 class Outbox(Generic[Sent]):
@@ -106,7 +121,10 @@ async def run_stream(
 
 
 async def run_stream_with_retry(
-    dial: Callable[[], Any], outbox: Outbox[Sent], receive: Callable[[Received], None]
+    dial: Callable[[], Any],
+    outbox: Outbox[Sent],
+    receive: Callable[[Received], None],
+    again_s: float = AGAIN_S,
 ) -> None:
     """Reopen the stream whenever it breaks, and return once the server refuses the caller's token.
 
@@ -122,7 +140,7 @@ async def run_stream_with_retry(
                 return
         finally:
             call.cancel()
-        await asyncio.sleep(_AGAIN_S)
+        await asyncio.sleep(again_s)
 
 
 async def relay(context: Any, requests: AsyncIterator[Any], call: Any) -> None:

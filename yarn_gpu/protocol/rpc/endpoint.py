@@ -4,7 +4,8 @@ import binascii
 import ipaddress
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import grpc
@@ -41,23 +42,63 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A server's address, with the credentials for calling it."""
+    """A server's address, with the credentials for calling it.
+
+    The `address` may list a scheduler and its standbys, divided by commas.
+    """
 
     address: str
     token: str = field(default="", repr=False)
     # This is PEM text. Without it, a remote server needs a certificate that the system trusts.
     certificate: str = field(default="", repr=False)
-    # This is the server's Kerberos principal, which a caller with no token authenticates to.
+    # This is the server's Kerberos principal, which a caller with no token authenticates to. For
+    # several addresses it is one for all, or a list in the same order.
     principal: str = ""
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        return addresses_in(self.address)
+
+    def each(self) -> tuple["Endpoint", ...]:
+        """Return an endpoint for each address. Only such a one can be given a channel."""
+        addresses, principals = self.addresses, self.principal.split(",")
+        if len(principals) == 1:
+            principals *= len(addresses)
+        if len(principals) != len(addresses):
+            raise BadInputError(
+                f"There are {len(principals)} Kerberos principals for the {len(addresses)} "
+                f"addresses {self.address}. Give one principal for each address, in their order."
+            )
+        pairs = dict(zip(addresses, map(str.strip, principals), strict=True))
+        return tuple(replace(self, address=at, principal=name) for at, name in pairs.items())
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
 
+def addresses_in(text: str) -> tuple[str, ...]:
+    # A socket's path may contain a comma.
+    parts = re.split(r",(?=\s*unix:)" if text.startswith("unix:") else ",", text)
+    return tuple(filter(None, map(str.strip, parts))) or (text,)
+
+
+def join_endpoints(endpoints: Iterable[Endpoint]) -> Endpoint:
+    """Return one endpoint for several schedulers, with the token of the first."""
+    singles = list({one.address: one for joined in endpoints for one in joined.each()}.values())
+    principals = [one.principal for one in singles]
+    certificates = _CERTIFICATE.findall("".join(one.certificate for one in singles))
+    return Endpoint(
+        ",".join(one.address for one in singles),
+        singles[0].token,
+        "".join(f"{certificate}\n" for certificate in dict.fromkeys(certificates)),
+        ",".join(principals) if len(set(principals)) > 1 else principals[0],
+    )
+
+
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    is_host = host and host.isprintable() and not {"/", " "} & set(host)
+    is_host = host and host.isprintable() and not {"/", " ", ",", ";"} & set(host)
     if not is_host or not port.isdecimal() or int(port) > 65535:
         raise BadInputError(f"{address!r} is not an address. Write HOST:PORT or unix:PATH.")
     return host.strip("[]"), int(port)
@@ -75,7 +116,9 @@ def is_loopback(host: str) -> bool:
 
 
 def stays_on_this_machine(address: str) -> bool:
-    return address.startswith("unix:") or is_loopback(split_address(address)[0])
+    """Return whether every address of a list does. Raises if any is not an address."""
+    hosts = [split_address(one)[0] for one in addresses_in(address) if not one.startswith("unix:")]
+    return all(map(is_loopback, hosts))
 
 
 def open_channel(endpoint: Endpoint) -> grpc.Channel:
@@ -139,12 +182,17 @@ def read_endpoint(path: Path) -> Endpoint:
     from yarn_gpu.base import yamlfile
 
     class EndpointFile(msgspec.Struct, frozen=True, kw_only=True):
-        address: str
+        address: str | tuple[str, ...]
         token: str = ""
         certificate: str = ""
-        principal: str = ""
+        principal: str | tuple[str, ...] = ""
 
-    return Endpoint(**msgspec.structs.asdict(yamlfile.load(path, EndpointFile)))
+    fields = msgspec.structs.asdict(yamlfile.load(path, EndpointFile))
+    return Endpoint(**{name: _with_commas(value) for name, value in fields.items()})
+
+
+def _with_commas(value: str | Sequence[str]) -> str:
+    return value if isinstance(value, str) else ",".join(value)
 
 
 def read_pem(path: Path) -> str:

@@ -19,7 +19,10 @@ from yarn_gpu.protocol.rpc.endpoint import MAX_MESSAGE_BYTES
 _DETAILS_KEY = "grpc-status-details-bin"
 # gRPC drops a reply whose trailers pass 8 KiB, and the message stands there twice, once escaped.
 _MAX_MESSAGE_BYTES = 1500
+# The reasons with which a scheduler says that the call should go to another one, or wait for it.
+NOT_ACTIVE = ("STANDBY", "NOT_ACTIVE", "DATABASE_AWAY")
 _CODES = {
+    **dict.fromkeys(NOT_ACTIVE, grpc.StatusCode.UNAVAILABLE),
     "UNAUTHENTICATED": grpc.StatusCode.UNAUTHENTICATED,
     "JOB_NOT_FOUND": grpc.StatusCode.NOT_FOUND,
     "QUEUE_NOT_FOUND": grpc.StatusCode.NOT_FOUND,
