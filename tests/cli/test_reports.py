@@ -41,7 +41,8 @@ def test_status_json_has_plain_values_and_every_key(cli, scheduler):
     (attempt,) = job["attempts"]
     assert attempt["end_reason"] == "RANK_FAILED"
     assert attempt["start_time"] == "2023-11-14T22:13:20Z"
-    assert attempt["workers"] == [{"index": 0, **WORKER}]
+    unset = {"role": "", "role_index": 0, "helper": False, "first_rank": 0, "ranks": 0}
+    assert attempt["workers"] == [{"index": 0, **WORKER, **unset}]
     assert (attempt["failure"]["exit_code"], attempt["failure"]["signal"]) == (7, None)
 
 
