@@ -89,6 +89,7 @@ access:
   #max_jobs_per_user: 10000
   #max_uploads_per_user: 20GiB
   #max_streams_per_user: 256
+  #max_calls_per_user: 500
 
 dashboard:
   # Where browsers reach the dashboard, with the same certificate as the API. Without this line

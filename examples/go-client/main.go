@@ -1,7 +1,7 @@
 // Runs one shell line as a job, prints its output, and exits with 0 only if it succeeded.
 //
 // It reads YARN_GPU_ADDRESS, YARN_GPU_TOKEN and, unless the system trusts the scheduler's
-// certificate, YARN_GPU_CERTIFICATE.
+// certificate, YARN_GPU_CERTIFICATE. The address may list several schedulers, divided by commas.
 package main
 
 //go:generate buf generate
@@ -17,11 +17,15 @@ import (
 	"io"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
@@ -47,14 +51,15 @@ func run(line string) error {
 	if err != nil {
 		return fmt.Errorf("YARN_GPU_CERTIFICATE: %w", err)
 	}
-	connection, err := grpc.NewClient(os.Getenv("YARN_GPU_ADDRESS"),
-		grpc.WithTransportCredentials(credentials.NewTLS(trust)),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(16<<20)))
-	if err != nil {
-		return fmt.Errorf("YARN_GPU_ADDRESS: %w", err)
+	var all schedulers
+	for address := range strings.SplitSeq(os.Getenv("YARN_GPU_ADDRESS"), ",") {
+		connection, err := connect(strings.TrimSpace(address), trust)
+		if err != nil {
+			return fmt.Errorf("YARN_GPU_ADDRESS: %w", err)
+		}
+		defer connection.Close()
+		all.clients = append(all.clients, api.NewSchedulerServiceClient(connection))
 	}
-	defer connection.Close()
-	scheduler := api.NewSchedulerServiceClient(connection)
 	ctx := metadata.AppendToOutgoingContext(context.Background(),
 		"authorization", "Bearer "+os.Getenv("YARN_GPU_TOKEN"))
 
@@ -64,7 +69,7 @@ func run(line string) error {
 		RequestId: rand.Text(),
 	}
 	var job *api.Job
-	if err := retrying(func() error {
+	if err := all.retrying(func(scheduler api.SchedulerServiceClient) error {
 		ctx, cancel := context.WithTimeout(ctx, time.Minute)
 		defer cancel()
 		reply, err := scheduler.SubmitJob(ctx, submission)
@@ -77,10 +82,12 @@ func run(line string) error {
 	fmt.Println(id)
 
 	logs := &api.StreamLogsRequest{JobId: id, Follow: true}
-	if err := retrying(func() error { return printLogs(ctx, scheduler, logs) }); err != nil {
+	if err := all.retrying(func(scheduler api.SchedulerServiceClient) error {
+		return printLogs(ctx, scheduler, logs)
+	}); err != nil {
 		return err
 	}
-	if err := retrying(func() error {
+	if err := all.retrying(func(scheduler api.SchedulerServiceClient) error {
 		ctx, cancel := context.WithTimeout(ctx, time.Minute)
 		defer cancel()
 		reply, err := scheduler.GetJob(ctx, &api.GetJobRequest{JobId: id})
@@ -117,14 +124,45 @@ func printLogs(ctx context.Context, scheduler api.SchedulerServiceClient, reques
 	}
 }
 
-// retrying waits out a restart of the scheduler.
-func retrying(call func() error) error {
-	err := call()
-	for tries := 0; tries < 30 && status.Code(err) == codes.Unavailable; tries++ {
-		time.Sleep(time.Second)
-		err = call()
+// connect sets short timeouts, which turn the silence of a frozen scheduler into UNAVAILABLE.
+func connect(address string, trust *tls.Config) (*grpc.ClientConn, error) {
+	soon := backoff.DefaultConfig
+	soon.MaxDelay = time.Second
+	return grpc.NewClient(address,
+		grpc.WithTransportCredentials(credentials.NewTLS(trust)),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: soon, MinConnectTimeout: 3 * time.Second}),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 5 * time.Second}),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(16<<20)))
+}
+
+// schedulers has a client for each address, and remembers which one answered last.
+type schedulers struct {
+	clients []api.SchedulerServiceClient
+	active  int
+}
+
+// retrying waits out a restart, a takeover by a standby, and the limit on a user's calls.
+func (all *schedulers) retrying(call func(api.SchedulerServiceClient) error) error {
+	for tries := 0; ; tries++ {
+		err := call(all.clients[all.active])
+		delay := retryDelay(err)
+		if status.Code(err) == codes.Unavailable {
+			all.active, delay = (all.active+1)%len(all.clients), 500*time.Millisecond
+		}
+		if delay == 0 || tries == 120 {
+			return err
+		}
+		time.Sleep(delay)
 	}
-	return err
+}
+
+func retryDelay(err error) time.Duration {
+	for _, detail := range status.Convert(err).Details() {
+		if info, ok := detail.(*errdetails.RetryInfo); ok {
+			return info.RetryDelay.AsDuration()
+		}
+	}
+	return 0
 }
 
 func tlsConfig(path string) (*tls.Config, error) {

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -135,8 +136,9 @@ def test_the_go_client_with_tls_and_a_token(scheduler, tmp_path):
     assert printed.endswith("\nhello from rank 0\n")
 
     def run(line, token):
+        addresses = f"127.0.0.1:{frozen.getsockname()[1]}, {scheduler.endpoint.address}"
         env = {
-            "YARN_GPU_ADDRESS": scheduler.endpoint.address,
+            "YARN_GPU_ADDRESS": addresses,
             "YARN_GPU_TOKEN": token,
             "YARN_GPU_CERTIFICATE": str(tmp_path / "scheduler.pem"),
         }
@@ -145,5 +147,6 @@ def test_the_go_client_with_tls_and_a_token(scheduler, tmp_path):
         assert done.returncode == 1
         return done.stderr
 
-    assert "RANK_FAILED" in run("exit 3", scheduler.endpoint.token)
-    assert "Unauthenticated" in run("true", "wrong")
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        assert "RANK_FAILED" in run("exit 3", scheduler.endpoint.token)
+        assert "Unauthenticated" in run("true", "wrong")

@@ -24,7 +24,7 @@ from yarn_gpu.client.router import (
 )
 from yarn_gpu.errors import UnreachableError, YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
-from yarn_gpu.protocol.rpc.status import error_from
+from yarn_gpu.protocol.rpc.status import error_from, retry_s_of
 
 Response = TypeVar("Response")
 Stub = TypeVar("Stub")
@@ -224,6 +224,34 @@ class Transport:
             return self._router
 
     def _send(self, method: Callable[..., Response], request: object, timeout_s: float) -> Response:
+        began = time.monotonic()
+        while True:
+            try:
+                return self._send_once(method, request, timeout_s)
+            except grpc.RpcError as error:
+                self._wait_for_turn(error, began, timeout_s)
+
+    def _responses(
+        self, method: Callable[..., Any], request: object, timeout_s: float
+    ) -> Iterator[Any]:
+        began = time.monotonic()
+        while True:
+            try:
+                yield from self._responses_once(method, request, timeout_s)
+                return
+            except grpc.RpcError as error:
+                self._wait_for_turn(error, began, timeout_s)
+
+    def _wait_for_turn(self, error: grpc.RpcError, began: float, timeout_s: float) -> None:
+        """Wait if the call was over its user's limit, and so had no effect. Otherwise raise."""
+        retry_s = retry_s_of(error)
+        if not retry_s or time.monotonic() - began > max(timeout_s, _CALL_TIMEOUT_S):
+            raise error
+        self._closed.wait(min(retry_s, _RETRY_S))
+
+    def _send_once(
+        self, method: Callable[..., Response], request: object, timeout_s: float
+    ) -> Response:
         """Make a call that has one response, and cancel it if one of the caller's scopes ends."""
         with self._open_router().watching():
             # Only a future can be cancelled, but it costs gRPC a thread.
@@ -243,7 +271,7 @@ class Transport:
         metadata = self._endpoint.metadata
         return self._while_open(lambda: method(sent, timeout=timeout, metadata=metadata))
 
-    def _responses(
+    def _responses_once(
         self, method: Callable[..., Any], request: object, timeout_s: float
     ) -> Iterator[Any]:
         call = self._start(method, request, timeout_s)

@@ -12,9 +12,10 @@ import grpc
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.server import authorization_of
-from yarn_gpu.protocol.rpc.status import abort, reason_in
+from yarn_gpu.protocol.rpc.status import TOO_MANY_CALLS, abort, reason_in
 from yarn_gpu_scheduler.access.audit import Audit, subject_of_request, subject_of_response
 from yarn_gpu_scheduler.access.authentication import Authenticator, Caller
+from yarn_gpu_scheduler.access.call_rates import CallRates
 from yarn_gpu_scheduler.access.references import References
 from yarn_gpu_scheduler.access.rules import JOB_FIELDS, RULES, Rule, Who
 from yarn_gpu_scheduler.state.tokens import ended
@@ -25,6 +26,8 @@ _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
     (True, False): ("stream_unary", grpc.stream_unary_rpc_method_handler),
     (True, True): ("stream_stream", grpc.stream_stream_rpc_method_handler),
 }
+# A call over the limit is held this long, which slows a script that ignores the retry delay.
+_HOLD_S = 0.1
 
 
 class _Call:
@@ -56,7 +59,7 @@ class Guard(grpc.aio.ServerInterceptor):
     """The interceptor in front of every handler.
 
     It applies the call's row of `RULES`, replaces the names of jobs by their ids, limits each
-    user's streams, and turns a handler's YarnGpuError or OSError into a gRPC status.
+    user's calls and streams, and turns a handler's YarnGpuError or OSError into a gRPC status.
     """
 
     def __init__(
@@ -67,6 +70,7 @@ class Guard(grpc.aio.ServerInterceptor):
         references: References,
         is_master: Callable[[str], bool],
         max_streams: int,
+        rates: CallRates,
     ) -> None:
         self.used_s = time.monotonic()
         self._authenticator = authenticator
@@ -74,6 +78,7 @@ class Guard(grpc.aio.ServerInterceptor):
         self._references = references
         self._is_master = is_master
         self._max_streams = max_streams
+        self._rates = rates
         self._streams: Counter[str] = Counter()
 
     async def intercept_service(
@@ -105,6 +110,10 @@ class Guard(grpc.aio.ServerInterceptor):
 
         async def serve(request: Any, context: Any) -> Any:
             call = _Call(context, method, caller, self._audit)
+            if rule.limited and (wait_s := self._rates.admit(caller.name)):
+                if self._rates.is_worth_a_note(caller.name):
+                    call.record(TOO_MANY_CALLS, always=True)
+                await self._slow_down(context, caller, wait_s)
             try:
                 if not handler.request_streaming:
                     call.subject = subject_of_request(request)
@@ -112,6 +121,8 @@ class Guard(grpc.aio.ServerInterceptor):
                 is_stream = handler.request_streaming or handler.response_streaming
                 async with self._stream(caller) if is_stream else contextlib.nullcontext():
                     response = await _run(getattr(handler, name), request, call)
+                if response is not None:
+                    self._rates.count_answer(caller.name, response.ByteSize())
                 call.subject |= subject_of_response(response)
                 call.record("OK")
                 return response
@@ -129,6 +140,14 @@ class Guard(grpc.aio.ServerInterceptor):
             await abort(_Call(context, method, caller, self._audit), error)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
+
+    async def _slow_down(self, context: Any, caller: Caller, wait_s: float) -> NoReturn:
+        await asyncio.sleep(_HOLD_S)
+        message = (
+            f"{caller.name} makes more than {self._rates.a_second} calls a second, which is the "
+            "limit (access.max_calls_per_user). Look for a script that calls in a loop."
+        )
+        await abort(context, YarnGpuError(message, reason=TOO_MANY_CALLS), max(wait_s, _HOLD_S))
 
     def _authorize(self, rule: Rule, caller: Caller, request: Any, call: _Call) -> None:
         # A request can arrive long after the header that the token came in.

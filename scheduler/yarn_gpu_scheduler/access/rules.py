@@ -20,6 +20,8 @@ class Rule(NamedTuple):
     who: Who
     # The call changes something, so every use of it goes to the audit log.
     audited: bool = False
+    # The call counts towards its user's rate of calls. Masters' calls never do.
+    limited: bool = True
 
 
 JOB_FIELDS = ("job_id", "from_job_id")
@@ -61,7 +63,8 @@ _OURS = {
     # The handlers admit only the job's owner, and no operator.
     "DebugService/OpenSession": Rule(Who.USER, audited=True),
     "DebugService/OpenTunnel": Rule(Who.USER, audited=True),
-    "DebugService/AttachSession": Rule(Who.USER, audited=True),
+    # It cannot be repeated, and the call that opened its session has been counted.
+    "DebugService/AttachSession": Rule(Who.USER, audited=True, limited=False),
     "DebugService/GetStacks": Rule(Who.USER),
     "TokenService/CreateToken": Rule(Who.OPERATOR, audited=True),
     "TokenService/ListTokens": Rule(Who.USER),
@@ -76,7 +79,7 @@ _OURS = {
 
 RULES = {
     **{f"/yarn_gpu.v1.{method}": rule for method, rule in _OURS.items()},
-    "/grpc.health.v1.Health/Check": Rule(Who.USER),
+    "/grpc.health.v1.Health/Check": Rule(Who.USER, limited=False),
     "/grpc.health.v1.Health/Watch": Rule(Who.USER),
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": Rule(Who.USER),
 }

@@ -45,6 +45,8 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
     max_jobs_per_user: int = 10_000
     max_uploads_per_user_mib: SizeMib = 20 * 1024
     max_streams_per_user: int = 256
+    # In a second, on average.
+    max_calls_per_user: int = 500
 
     def __post_init__(self) -> None:
         if self.principal and not self.keytab_file:
@@ -59,7 +61,7 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
             for name in names:
                 if not is_name(name):
                     raise BadKeyError(key, f"{name!r} is not a user's name. {NAME_RULE}")
-        for key in ("max_jobs_per_user", "max_streams_per_user"):
+        for key in ("max_jobs_per_user", "max_streams_per_user", "max_calls_per_user"):
             if getattr(self, key) < 1:
                 raise BadKeyError(key, "must be at least 1.")
 

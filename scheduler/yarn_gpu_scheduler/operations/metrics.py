@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from yarn_gpu_scheduler.core.model import events as ev
@@ -27,9 +27,11 @@ class Metrics(Collector):
         unknown_applications: Callable[[], int],
         reload_failed: Callable[[], bool],
         pruning_failed: Callable[[], bool],
+        limited_calls: Callable[[], int],
     ) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._engine = engine
+        self._limited_calls = limited_calls
         self._alarms: dict[str, tuple[str, Callable[[], int]]] = {
             "blocked": ("1 while nothing can start.", lambda: engine.is_paused),
             "unknown_applications": ("Ours, but not in the journal.", unknown_applications),
@@ -47,7 +49,7 @@ class Metrics(Collector):
             self._counters.expect(queue)
         return prometheus_client.generate_latest(self._registry)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         queues: dict[str, list[Job]] = collections.defaultdict(list)
         queues.update((name, []) for name in self._engine.settings.queues)
         for job in self._engine.jobs.values():
@@ -57,6 +59,8 @@ class Metrics(Collector):
         yield from self._nodes()
         for name, (meaning, read) in self._alarms.items():
             yield _gauge(name, meaning, [], {(): read()})
+        meaning = "Calls that were over their user's limit."
+        yield CounterMetricFamily("yarn_gpu_limited_calls", meaning, self._limited_calls())
 
     def _waiting(self, queues: Mapping[str, Sequence[Job]]) -> Iterator[GaugeMetricFamily]:
         now_s = self._engine.clock.now_s()

@@ -27,6 +27,7 @@ from yarn_gpu.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
 from yarn_gpu.v1.usage_pb2_grpc import add_UsageServiceServicer_to_server
 from yarn_gpu_scheduler.access.audit import Audit
 from yarn_gpu_scheduler.access.authentication import Authenticator
+from yarn_gpu_scheduler.access.call_rates import CallRates
 from yarn_gpu_scheduler.access.guard import Guard
 from yarn_gpu_scheduler.access.isolation import Isolation
 from yarn_gpu_scheduler.access.references import References
@@ -142,12 +143,14 @@ class _Process:
         self._parts = parts = Parts(config, identity, journal, backend, Host())
         engine, stores = parts.engine, backend.stores
         authenticator = Authenticator(config.access, Path(config.state_dir), identity)
+        self._rates = CallRates(config.access.max_calls_per_user)
         self._guard = Guard(
             authenticator,
             Audit(config.audit_file),
             references=References(engine),
             is_master=parts.masters.admits,
             max_streams=config.access.max_streams_per_user,
+            rates=self._rates,
         )
         self._channel = InProcessChannel(self._guard, authenticator)
         self._notifier = Notifier(config, engine, Receipts(engine, stores, journal.lost_period()))
@@ -236,6 +239,7 @@ class _Process:
             unknown_applications=lambda: len(self._parts.reconciler.unknown),
             reload_failed=lambda: bool(self._reloader and self._reloader.failed),
             pruning_failed=lambda: self._pruning.failed,
+            limited_calls=lambda: self._rates.refused,
         )
         return await serve_metrics(address, metrics.render)
 

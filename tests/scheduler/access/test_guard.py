@@ -12,6 +12,7 @@ from yarn_gpu.protocol.rpc.server import guarded_server, listen
 from yarn_gpu_scheduler.access import audit as audit_module
 from yarn_gpu_scheduler.access.audit import Audit
 from yarn_gpu_scheduler.access.authentication import Authenticator, Caller
+from yarn_gpu_scheduler.access.call_rates import CallRates
 from yarn_gpu_scheduler.access.guard import Guard
 from yarn_gpu_scheduler.access.rules import RULES
 from yarn_gpu_scheduler.config.file import Access
@@ -26,7 +27,14 @@ def test_a_call_that_is_served_but_has_no_rule_is_refused_even_to_the_operator(
 
     async def check():
         server = guarded_server(
-            Guard(authenticator, audit, references=None, is_master=None, max_streams=1)
+            Guard(
+                authenticator,
+                audit,
+                references=None,
+                is_master=None,
+                max_streams=1,
+                rates=CallRates(1),
+            )
         )
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
         address = listen(server, "127.0.0.1:0", None)

@@ -39,7 +39,11 @@ class Rig:
         self.engine = engine_on(journal)
         self.engine.change_queues({"default": QueueLimits(guaranteed_gpus=2)})
         self.metrics = Metrics(
-            self.engine, unknown_applications=int, reload_failed=bool, pruning_failed=bool
+            self.engine,
+            unknown_applications=int,
+            reload_failed=bool,
+            limited_calls=lambda: 0,
+            pruning_failed=bool,
         )
 
     def scrape(self):

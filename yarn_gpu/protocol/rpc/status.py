@@ -21,6 +21,7 @@ _DETAILS_KEY = "grpc-status-details-bin"
 _MAX_MESSAGE_BYTES = 1500
 # The reasons with which a scheduler says that the call should go to another one, or wait for it.
 NOT_ACTIVE = ("STANDBY", "NOT_ACTIVE", "DATABASE_AWAY")
+TOO_MANY_CALLS = "TOO_MANY_CALLS"
 _CODES = {
     **dict.fromkeys(NOT_ACTIVE, grpc.StatusCode.UNAVAILABLE),
     "UNAUTHENTICATED": grpc.StatusCode.UNAUTHENTICATED,
@@ -47,6 +48,7 @@ _CODES = {
     "RECEIVER_NOT_ALLOWED": grpc.StatusCode.PERMISSION_DENIED,
     "SYSTEM_ACCOUNT": grpc.StatusCode.PERMISSION_DENIED,
     "USERS_NOT_TRUSTED": grpc.StatusCode.PERMISSION_DENIED,
+    TOO_MANY_CALLS: grpc.StatusCode.RESOURCE_EXHAUSTED,
     "TOO_MANY_JOBS": grpc.StatusCode.RESOURCE_EXHAUSTED,
     "TOO_MANY_STREAMS": grpc.StatusCode.RESOURCE_EXHAUSTED,
     "TOO_MANY_TOKENS": grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -61,7 +63,8 @@ _KINDS: dict[grpc.StatusCode, type[YarnGpuError]] = {
 }
 
 
-async def abort(context: Any, error: YarnGpuError) -> NoReturn:
+async def abort(context: Any, error: YarnGpuError, retry_s: float = 0) -> NoReturn:
+    """End a call. With `retry_s`, say that it had no effect and may be repeated after that time."""
     from google.rpc import error_details_pb2, status_pb2
 
     if isinstance(error, BadInputError):
@@ -71,6 +74,10 @@ async def abort(context: Any, error: YarnGpuError) -> NoReturn:
     message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
     status = status_pb2.Status(code=code.value[0], message=message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="yarn-gpu"))
+    if retry_s:
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromNanoseconds(round(retry_s * 1e9))
+        status.details.add().Pack(retry)
     await context.abort(code, message, ((_DETAILS_KEY, status.SerializeToString()),))
     raise AssertionError("gRPC's abort always raises")
 
@@ -90,11 +97,27 @@ def error_from(error: grpc.RpcError) -> YarnGpuError:
 
 
 def reason_in(trailers: Any) -> str:
-    from google.rpc import error_details_pb2, status_pb2
+    from google.rpc import error_details_pb2
 
-    info = error_details_pb2.ErrorInfo()
+    return str(_detail_in(trailers, error_details_pb2.ErrorInfo()).reason)
+
+
+def retry_s_of(error: grpc.RpcError) -> float:
+    """Return how long to wait before repeating a call that was over a limit, or else 0."""
+    if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return 0
+    from google.rpc import error_details_pb2
+
+    retry = _detail_in(error.trailing_metadata(), error_details_pb2.RetryInfo())
+    return float(retry.retry_delay.ToNanoseconds() / 1e9)
+
+
+def _detail_in(trailers: Any, info: Any) -> Any:
+    """Fill `info` from the status's detail of its type, if there is one."""
+    from google.rpc import status_pb2
+
     for key, value in trailers or ():
         if key == _DETAILS_KEY:
             for detail in status_pb2.Status.FromString(value).details:
                 detail.Unpack(info)
-    return str(info.reason)
+    return info
