@@ -48,8 +48,8 @@ class Master:
             await channel.close()
 
     def _get_ready(self, task):
-        size = task.worker_resources
-        for worker, node in enumerate(task.nodes):
+        for worker, slot in enumerate(task.slots):
+            node, size = slot.node, slot.resources
             self._cluster.grant(self._id, node, Resources(size.gpus, size.cpus, size.memory_mib))
             gpus = [
                 gang_pb2.VisibleGpu(gpu=job_pb2.Gpu(uuid=uuid, model="Simulated", simulated=True))

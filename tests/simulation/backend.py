@@ -96,10 +96,10 @@ class Containers:
         self.application_id = container.application.id
         self.node = self.host = container.node.name
 
-    def request(self, worker, node, env):
-        self._world.promises.requested(self._application, node)
+    def request(self, worker, slot, env):
+        self._world.promises.requested(self._application, slot)
         self._world.clock.block(0.01)
-        self._world.yarn.request(self._application, worker, node, env)
+        self._world.yarn.request(self._application, worker, slot, env)
 
     def poll(self):
         return list(self._application.news)

@@ -70,14 +70,16 @@ class Promises:
         self.require(name not in self._launched, "6", f"{name} was launched twice")
         self._launched.add(name)
 
-    def requested(self, application, node):
+    def requested(self, application, slot):
         """Only the application that the journal has for an allocation may ask for containers."""
         launch = application.launch
         job = self._durable(launch.allocation.job_id)
         recorded = {(each.number, each.application_id) for each in job.allocations}
         own = (launch.allocation.number, application.id) in recorded
         self.require(own, "6", f"{application.id} asks for a container of {launch.label}")
-        self.require(node in launch.nodes, "1", f"{launch.label} has no service on {node}")
+        services = [(each.role, each.node, each.resources) for each in launch.slots]
+        has_service = (slot.role, slot.node, slot.resources) in services
+        self.require(has_service, "1", f"{launch.label} has no service for {slot}")
         if launch.credentials.early and not application.workers:
             self.world.count("early master used", launch.label)
 
@@ -92,11 +94,13 @@ class Promises:
         task, container = rank.context.task, rank.container
         application, who = container.application, container.process.name
         key, now_s = (task.job_id, rank.number), self.world.clock.now_s
-        gang = self.gangs.setdefault(key, Gang(*key, application, len(task.nodes), now_s))
+        gang = self.gangs.setdefault(key, Gang(*key, application, len(task.slots), now_s))
         self.world.note(f"{who} starts attempt {rank.number} at {rank.first_step} on {rank.gpus}")
         ready = sum(bool(self._ready[worker]) for worker in application.workers)
         self.require(ready == gang.size, "1", f"{who} started with {ready} of {gang.size} ready")
-        whole = len(rank.gpus) == task.worker_resources.gpus and {*rank.gpus} <= {*container.gpus}
+        whole = len(rank.gpus) == rank.context.slot.resources.gpus and {*rank.gpus} <= {
+            *container.gpus
+        }
         self.require(whole, "2", f"{who} got {rank.gpus} of {container.gpus}")
         for other in self.running:
             them = other.container.process.name

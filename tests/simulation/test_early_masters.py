@@ -93,7 +93,7 @@ def test_one_made_for_an_older_spec_does_not_serve(scene):
     scene.at(10, change)
     scene.play()
     served = [each for each in scene.yarn.applications.values() if each.workers]
-    assert served[-1].launch.size.cpus == 2
+    assert served[-1].launch.slots[0].resources.cpus == 2
     assert scene.applications(wish)[0] == UNUSED
     paid_nothing(scene, wish)
 

@@ -92,8 +92,9 @@ class Yarn:
         self.stir()
         return application.id
 
-    def request(self, application, worker, node, env):
-        container = Container(application, worker, application.launch.size, self.nodes[node], env)
+    def request(self, application, worker, slot, env):
+        size = Resources(slot.resources.gpus, slot.resources.cpus, slot.resources.memory_mib)
+        container = Container(application, worker, size, self.nodes[slot.node], env)
         container.finished = application.ending is not None
         application.workers.append(container)
         self.containers.append(container)

@@ -77,6 +77,14 @@ def test_set_changes_a_role_or_adds_one(load):
     assert override_spec(spec, ["roles.store.env.C=1"]).roles["store"].env == {"B": "2", "C": "1"}
 
 
+def test_setting_one_resource_of_a_role_keeps_those_that_it_had_from_the_job(load):
+    overrides = [f"roles.{name}.resources.cpus=3" for name in ("learner", "actor", "store")]
+    for spec in (load(JOB, *overrides), override_spec(load(JOB), overrides)):
+        sizes = [spec.for_role(name).resources for name in spec.role_names()]
+        kept = ResourceRequest(gpus=4, cpus=3, memory_mib=8192)
+        assert sizes == [kept, kept, ResourceRequest(cpus=3)]
+
+
 def test_a_sweep_may_vary_a_param_that_only_a_role_uses(load):
     spec = load("sweep: {grid: {n: [1, 2]}}\nroles: {a: {command: [x, '${params.n}']}}")
     assert [job.for_role("a").argv() for job in spec.jobs()] == [["x", "1"], ["x", "2"]]

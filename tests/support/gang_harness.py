@@ -10,9 +10,14 @@ from yarn_gpu.v1.master_pb2 import AllocationOrder, ClaimAllocationResponse
 
 
 class GangRig:
-    def __init__(self, workers=4, save_every_s=None, **task):
+    def __init__(self, workers=4, save_every_s=None, helpers=0, **task):
+        """The last `helpers` workers have the role "ps", and then the others have "worker"."""
+        slots = [{"node": f"n{index}", "ranks": 1, "first_rank": index} for index in range(workers)]
+        for index, slot in enumerate(slots if helpers else ()):
+            is_helper = index >= workers - helpers
+            slot.update(role="ps" if is_helper else "worker", helper=is_helper)
         claim = ClaimAllocationResponse(
-            task=Task(nodes=[f"n{index}" for index in range(workers)], **task),
+            task=Task(slots=slots, **task),
             start_timeout=timedelta(seconds=60),
         )
         self.workers = range(workers)

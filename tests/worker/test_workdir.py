@@ -37,8 +37,8 @@ def test_a_job_gets_no_search_path_from_the_shell_that_started_its_scheduler(mon
     monkeypatch.setenv("PYTHONPATH", "/another/project")
 
     def python_path(**sent):
-        task = Task(node_env=sent, ranks_per_worker=1)
-        return job_env(task, JobSpec(command="true"), "127.0.0.1").get("PYTHONPATH")
+        task = Task(node_env=sent, slots=[{"ranks": 1}])
+        return job_env(task, task.slots[0], JobSpec(command="true"), "127.0.0.1").get("PYTHONPATH")
 
     assert python_path(PATH="/bin") is None
     assert python_path(PATH="/bin", PYTHONPATH="/mine") == "/mine"

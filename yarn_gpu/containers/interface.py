@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from yarn_gpu.v1.gang_pb2 import Slot
 from yarn_gpu.v1.job_pb2 import END_REASON_UNSPECIFIED, EndReason
+
+# Marks each of skein's services with the role whose workers it runs.
+SERVICE_ROLE_VARIABLE = "YARN_GPU_SERVICE_ROLE"
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Containers(Protocol):
     node: str
     host: str
 
-    def request(self, worker: int, node: str, env: Mapping[str, str]) -> None: ...
+    def request(self, worker: int, slot: Slot, env: Mapping[str, str]) -> None: ...
 
     def poll(self) -> list[ContainerGranted | ContainerExited]:
         """The present state of each container, whether or not an earlier call has reported it."""

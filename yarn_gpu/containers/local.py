@@ -10,6 +10,7 @@ from pathlib import Path
 from yarn_gpu.base.files import last_line, private_folder
 from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu.protocol.credentials import WORKER_FILE
+from yarn_gpu.v1.gang_pb2 import Slot
 
 _EXIT_WAIT_S = 1.0
 
@@ -24,7 +25,7 @@ class LocalContainers:
         self.application_id = Path.cwd().name
         self._workers: dict[int, subprocess.Popen[bytes]] = {}
 
-    def request(self, worker: int, node: str, env: Mapping[str, str]) -> None:
+    def request(self, worker: int, slot: Slot, env: Mapping[str, str]) -> None:
         folder = private_folder(_folder(worker))
         os.link(WORKER_FILE, folder / WORKER_FILE)
         with (folder / "worker.log").open("ab") as log:

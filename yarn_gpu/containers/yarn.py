@@ -6,11 +6,12 @@ import re
 import sys
 from collections.abc import Mapping
 
-from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
+from yarn_gpu.containers.interface import SERVICE_ROLE_VARIABLE, ContainerExited, ContainerGranted
 from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE, offer_link
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.protocol.node_names import container_log_url, this_node
 from yarn_gpu.v1 import job_pb2 as job
+from yarn_gpu.v1.gang_pb2 import Slot
 
 # skein replaces the cause of every exit with a code above 0 by a fixed text that starts so.
 _NO_CAUSE = "Container failed during execution"
@@ -29,21 +30,25 @@ class YarnContainers:
         self.node = this_node()
         self.host = os.environ["NM_HOST"]
         services = self._application.get_specification().services
-        self._services = {service.nodes[0]: name for name, service in services.items()}
-        # By node, the containers that skein has asked for by itself.
+        self._services = {
+            (service.nodes[0], service.env.get(SERVICE_ROLE_VARIABLE, "")): name
+            for name, service in services.items()
+        }
+        # By service, the containers that skein has asked for by itself.
         self._unassigned = {
-            service.nodes[0]: iter([f"{name}_{number}" for number in range(service.instances)])
+            name: iter([f"{name}_{number}" for number in range(service.instances)])
             for name, service in services.items()
         }
         self._workers: dict[str, int] = {}
         offer_link(os.environ.get(JOB_PAGE_VARIABLE, ""), self._application.ui.add_page)
 
-    def request(self, worker: int, node: str, env: Mapping[str, str]) -> None:
-        if container := next(self._unassigned[node], None):
+    def request(self, worker: int, slot: Slot, env: Mapping[str, str]) -> None:
+        service = self._services[slot.node, slot.role]
+        if container := next(self._unassigned[service], None):
             # See `late_env`.
             self._application.kv[container] = json.dumps(dict(env)).encode()
         else:
-            container = self._application.add_container(self._services[node], dict(env)).id
+            container = self._application.add_container(service, dict(env)).id
         self._workers[container] = worker
 
     def poll(self) -> list[ContainerGranted | ContainerExited]:

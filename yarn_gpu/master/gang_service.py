@@ -57,12 +57,12 @@ class GangService(GangServiceServicer):
         self, request_iterator: AsyncIterator[wire.SyncWorkerRequest], context: _Context
     ) -> None:
         first = await anext(aiter(request_iterator), None)
-        if first is None or first.report.worker >= len(self._task.nodes):
+        if first is None or first.report.worker >= len(self._task.slots):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "No such worker.")
         worker = first.report.worker
         outbox = Outbox(lambda: self._response_for(worker))
         self._outboxes[worker] = outbox
-        if len(self._outboxes) == len(self._task.nodes):
+        if len(self._outboxes) == len(self._task.slots):
             self.has_disconnected_worker.clear()
         try:
             self._receive(first)

@@ -243,10 +243,10 @@ class _Master:
         self._handle(ev.MasterFailed(job.END_REASON_MASTER_LOST, "The scheduler disowned it."))
 
     async def _watch_containers(self, address: str) -> None:
-        for worker, node in enumerate(self._claim.task.nodes):
+        for worker, slot in enumerate(self._claim.task.slots):
             env = {MASTER_ADDRESS_VARIABLE: address, WORKER_VARIABLE: str(worker)}
             env[SILENCE_VARIABLE] = str(self._claim.task.silence_s or leases.MIN_SILENCE_S)
-            await in_thread(self._containers.request, worker, node, env)
+            await in_thread(self._containers.request, worker, slot, env)
         known: set[ev.Event] = set()
         while True:
             for event in await in_thread(self._containers.poll):

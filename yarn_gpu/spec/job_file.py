@@ -24,6 +24,7 @@ from yarn_gpu.spec.snapshot_limits import MAX_TEMPLATE_BYTES
 
 RUNTIME_PATHS = ("runtime.venv", "runtime.conda", "runtime.requirements", "runtime.python")
 _SECTION_PATHS = ("checkpoint.dir", *RUNTIME_PATHS)
+_ROLE_RESOURCE = re.compile(r"\s*roles\.([^.=]+)\.resources\.")
 _SBATCH_LINE = re.compile(r"(?:^|[\r\n])[ \t]*#SBATCH\b")
 _COMMAND_KEY = re.compile(r"(?:^|[\r\n])(command|roles) *:")
 
@@ -68,7 +69,7 @@ def _read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> Jo
         if isinstance(report := entries.get("snapshot"), Entries) and "shipped" in report.entries:
             del entries["snapshot"]
         written = Entries(written.where, entries)
-    root = apply_overrides(written, JobSpec, overrides)
+    root = _apply(written, overrides)
     root = _resolve_paths(root, written, file.parent)
 
     _check_new_roles(written, root)
@@ -87,7 +88,7 @@ def _read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> Jo
 def override_spec(spec: JobSpec, overrides: Sequence[str]) -> JobSpec:
     """Apply each `KEY=VALUE` to a spec that was submitted before, whose files may be elsewhere."""
     written = parse_text(json.dumps(spec.to_dict()), lambda _: "the job's spec")
-    root = apply_overrides(written, JobSpec, overrides)
+    root = _apply(written, overrides)
     if find(root, "workdir") is not find(written, "workdir"):
         root = _resolve_workdir(root, Path())
     for key in _SECTION_PATHS:
@@ -99,6 +100,29 @@ def override_spec(spec: JobSpec, overrides: Sequence[str]) -> JobSpec:
     unseen = set(changed.sweep.names if changed.sweep and changed.templates else ())
     _check_swept_params(changed, _params_in_keys(changed) | unseen, written, root)
     return changed
+
+
+def _apply(root: Node, overrides: Sequence[str]) -> Node:
+    for override in overrides:
+        if match := _ROLE_RESOURCE.match(override):
+            root = _with_own_resources(root, match[1])
+        root = apply_overrides(root, JobSpec, [override])
+    return root
+
+
+def _with_own_resources(root: Node, name: str) -> Node:
+    """Copy the job's resources to a role that uses them, so that setting one keeps the others."""
+    role, roles = _entry(root, "roles", name), find(root, "roles")
+    if not (role and isinstance(root, Entries) and isinstance(roles, Entries)):
+        return root
+    if isinstance(role, Scalar) and role.is_null:
+        role = Entries(role.where, {})
+    if not isinstance(role, Entries) or "resources" not in root.entries:
+        return root
+    own = role.entries.get("resources")
+    if own is None or (isinstance(own, Scalar) and own.is_null and own.text):
+        role = role.with_entry("resources", root.entries["resources"])
+    return root.with_entry("roles", roles.with_entry(name, role))
 
 
 def _resolve_paths(root: Node, written: Node, folder: Path) -> Node:

@@ -15,6 +15,7 @@ from types import FunctionType, ModuleType
 from yarn_gpu.training import _run
 from yarn_gpu.training._calls import FOLDER_VARIABLE, resume_folder
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
+from yarn_gpu.training._placement import started_ranks
 
 WARNING_FILE = "warning"
 _LIBRARY = "yarn_gpu.training"
@@ -74,9 +75,10 @@ def check_world_size(world_size: int, remedy: str) -> None:
         return
     # Not WORLD_SIZE, which `torchrun --standalone` would set to one worker's share.
     workers, per_worker = (int(os.environ.get(name, 1)) for name in ("NNODES", "LOCAL_WORLD_SIZE"))
-    ranks = workers * per_worker
+    # With roles, workers may differ in their numbers of ranks.
+    ranks = started_ranks() if started_ranks() > workers else workers * per_worker
     # A worker's only process may start as many ranks as it likes.
-    starts_its_own = per_worker == 1 and world_size % workers == 0
+    starts_its_own = ranks == workers and world_size % workers == 0
     if world_size != ranks and not starts_its_own:
         raise RuntimeError(
             f"The trainer's world size is {world_size}, but the job has {ranks} ranks, "

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NamedTuple
 
-# What the worker started, as "RANK,WORKERS,RANKS_PER_WORKER". Launchers replace RANK and the like.
+# What the worker started, as "RANK,WORKERS,RANKS". Launchers replace RANK and the like.
 GANG_VARIABLE = "YARN_GPU_GANG"
 
 
@@ -21,7 +21,8 @@ class _Gang(NamedTuple):
     # The rank of the command that this process descends from.
     rank: int
     workers: int
-    ranks_per_worker: int
+    # Those of all workers together.
+    ranks: int
 
 
 def find_placement() -> Placement:
@@ -39,7 +40,7 @@ def find_placement() -> Placement:
         local_size = _number(1, "YARN_GPU_SPAWN_COUNT")
         rank, size = gang.rank * local_size + local_rank, gang.workers * local_size
     rank, size = torch_group() or (rank, size)
-    if gang and local_size == 1 and size >= 2 * gang.workers:
+    if gang and local_size == 1 and size >= 2 * gang.workers and size > gang.ranks:
         # Whatever started these ranks did not say how many are on this worker.
         local_size = size // gang.workers
         local_rank = rank % local_size
@@ -60,7 +61,7 @@ def check_one_gang(placement: Placement) -> None:
     # Rank 0 alone may run a launcher, as for an evaluation. If all do, the others fail the job.
     if gang is None or gang.rank == 0:
         return
-    ranks = gang.workers * gang.ranks_per_worker
+    ranks = gang.ranks
     if "TORCHELASTIC_ERROR_FILE" in os.environ:
         # Only torchrun sets that variable, and it may number its nodes in any order.
         is_copy = _number(1, "GROUP_WORLD_SIZE") < ranks
@@ -68,7 +69,7 @@ def check_one_gang(placement: Placement) -> None:
         is_copy = placement.rank == 0 or placement.world_size < ranks
     if not is_copy:
         return
-    if gang.ranks_per_worker > 1 or os.environ.get("PET_NNODES") is None:
+    if ranks > gang.workers or os.environ.get("PET_NNODES") is None:
         fix = "The job's `launcher` starts the ranks, so run the script without torchrun or mpirun."
     else:
         fix = (
@@ -79,6 +80,11 @@ def check_one_gang(placement: Placement) -> None:
         f"The job's {ranks} ranks would train separate copies, not one gang: its rank {gang.rank} "
         f"has started a group of its own, of size {placement.world_size}. {fix}"
     )
+
+
+def started_ranks() -> int:
+    """How many ranks the job's workers started, without any that the command starts itself."""
+    return gang.ranks if (gang := _gang()) else 1
 
 
 def _gang() -> _Gang | None:

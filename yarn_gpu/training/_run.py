@@ -74,6 +74,7 @@ class Run:
         #: The job's params, as the text that was written.
         self.params: dict[str, str] = facts["params"]
         self._every_steps: int | None = facts["every_steps"]
+        self._is_helper: bool = facts.get("helper", False)
         self._keeps_best: bool = facts["keeps_best"]
         self._stepped = self._stopping = self._saving = self._all_read = False
         self._last_save = (-1, 0)
@@ -261,6 +262,8 @@ class Run:
             if self._all_read:
                 self._report()
         self._report_if_due()
+        if self._is_helper:
+            return False
         stops = self._host.pass_boundary(step)
         if self.total_steps is not None and previous < self.total_steps <= step:
             # A run that finishes first has simply completed.
@@ -276,6 +279,11 @@ class Run:
     def checkpoint(self) -> Iterator[Path]:
         """An empty folder to save into; the ranks' files are merged. If a stop is due, leaving the
         block waits for the other ranks and raises `Stopped`."""
+        if self._is_helper:
+            raise RuntimeError(
+                "A helper takes no part in checkpoint(). Write its files into the working folder, "
+                "which is stored with each checkpoint, or set `helper: false` for its role."
+            )
         if self._saving:
             raise RuntimeError("One checkpoint() block cannot be inside another.")
         placement = self._current_placement()

@@ -166,11 +166,11 @@ class Task(_message.Message):
         """What the backend adds to the node's environment, below the spec's own `env`."""
 
     @_builtins.property
-    def worker_resources(self) -> _job_pb2.Resources: ...
-    @_builtins.property
-    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The node of each worker."""
+    def worker_resources(self) -> _job_pb2.Resources:
+        """Only the first release's masters read these three. `slots` has taken their place."""
 
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.SettingChange]: ...
     @_builtins.property

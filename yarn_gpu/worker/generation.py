@@ -162,11 +162,12 @@ class Generation:
     async def _prepare(self) -> WorkerContext:
         task, checkpoint_dir = await asyncio.shield(self._config)
         host, report = self._host, self.report
-        node = task.nodes[report.worker]
+        slot = task.slots[report.worker]
+        node = slot.node
         # skein checks a grant's memory, but not its node.
         if host.node() and not is_node(host.node(), node):
             raise YarnGpuError(f"it was meant for {node}. Does YARN's scheduler honour locality?")
-        if task.worker_resources.gpus:
+        if slot.resources.gpus:
             gpus = await in_thread(host.visible_gpus, node, may_simulate=task.simulated_gpus)
             report.gpus.extend(gpus)
         shared = (task, report, self._changed, self._count_bytes, self._scratch, checkpoint_dir)
@@ -174,7 +175,7 @@ class Generation:
         report.files_version = self._data.version
         report.keeps_checkpoint_dir = checkpoint_dir.is_owner
         report.host_addresses.extend(interfaces())
-        count = 1 + task.ranks_per_worker if context.spec.launcher == "tensorflow" else 1
+        count = 1 + slot.ranks if slot.role or context.spec.launcher == "tensorflow" else 1
         ports, self._port_holders = zip(*(host.reserve_port() for _ in range(count)), strict=True)
         report.ports.extend(ports)
         return context

@@ -1,11 +1,11 @@
 """What the scheduler needs from a cluster."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from yarn_gpu.protocol.credentials import MasterCredentials
-from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.v1.gang_pb2 import Slot, Task
 from yarn_gpu_scheduler.core.model.events import AllocationId, NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
@@ -22,11 +22,13 @@ class Launch:
     allocation: AllocationId
     # The task has no secrets here. The master gets those when it claims its allocation.
     task: Task
-    # This is the size of one worker.
-    size: Resources
-    # The node of each worker. For an early master, every node that its workers may get.
-    nodes: tuple[str, ...]
+    # One for each worker. An early master has one for each role on each node that it may get.
+    slots: Sequence[Slot]
     credentials: MasterCredentials
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(slot.node for slot in self.slots)
 
     @property
     def label(self) -> str:

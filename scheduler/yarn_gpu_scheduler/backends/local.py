@@ -70,7 +70,8 @@ class LocalBackend:
         application_id = f"local-{launch.allocation}"
         folder = private_folder(self._folder / application_id)
         write_credentials(folder, launch.credentials)
-        (folder / "gpu-nodes").write_text("\n".join(launch.nodes if launch.size.gpus else ()))
+        gpu_nodes = (slot.node for slot in launch.slots if slot.resources.gpus)
+        (folder / "gpu-nodes").write_text("\n".join(gpu_nodes))
         with self._lock, (folder / "master.log").open("ab") as log:
             child = self._children[application_id] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "yarn_gpu.master", "local"],

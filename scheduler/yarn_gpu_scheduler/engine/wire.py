@@ -110,6 +110,20 @@ def workers_to_proto(attempt: Attempt) -> list[pb.Worker]:
     ]
 
 
+def slots_to_proto(job: Job, nodes: Iterable[str]) -> list[gang_pb2.Slot]:
+    size, ranks = resources_to_proto(job.request.size), job.request.ranks_per_worker
+    return [
+        gang_pb2.Slot(
+            node=node,
+            resources=size,
+            ranks=ranks,
+            first_rank=worker * ranks,
+            first_role_rank=worker * ranks,
+        )
+        for worker, node in enumerate(nodes)
+    ]
+
+
 def checkpoint_to_proto(checkpoint: Checkpoint) -> checkpoint_pb2.Checkpoint:
     return checkpoint_pb2.Checkpoint(
         name=checkpoint.name,

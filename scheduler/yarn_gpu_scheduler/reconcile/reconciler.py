@@ -16,6 +16,7 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.engine.wire import slots_to_proto
 from yarn_gpu_scheduler.files.storage_watch import StorageWatch, launch_failure
 from yarn_gpu_scheduler.reconcile import heartbeat, reports
 from yarn_gpu_scheduler.reconcile.early_masters import EarlyMasters
@@ -219,7 +220,7 @@ class Reconciler:
         self, name: ev.AllocationId, job: Job, nodes: tuple[str, ...], early: bool
     ) -> Launch:
         credentials = self._new_credentials(name, early)
-        return Launch(name, self._engine.task(job.id), job.request.size, nodes, credentials)
+        return Launch(name, self._engine.task(job.id), slots_to_proto(job, nodes), credentials)
 
     async def _start(self, name: ev.AllocationId) -> None:
         application_id = await self.early.take(name)

@@ -63,7 +63,7 @@ def test_lightning_starts_its_own_ranks_where_the_command_replaces_the_path(clus
 def test_local_rank_goes_only_where_it_cannot_be_hidden(tmp_path, command, keys, left_out):
     (tmp_path / "run.sh").write_text("export PYTHONPATH=$PWD\npython a.py\n")
     spec = JobSpec(command=command, resources=ResourceRequest(gpus=2), **keys)
-    assert variables_to_leave_out(spec, tmp_path) == ("LOCAL_RANK",) * left_out
+    assert variables_to_leave_out(spec, spec.workers, tmp_path) == ("LOCAL_RANK",) * left_out
 
 
 def stops_with_a_shard_of_each(cluster, job, ranks, tmp_path):

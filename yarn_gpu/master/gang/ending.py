@@ -9,6 +9,7 @@ from yarn_gpu.master.gang.workers import WorkerState
 from yarn_gpu.protocol import leases
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1.gang_pb2 import Outcome
+from yarn_gpu.v1.worker_pb2 import WORKER_PHASE_CLEAN
 
 COMPLETED_MESSAGE = "Every rank exited with code 0."
 # How long a secondary failure, such as a broken connection, waits for the fault that caused it.
@@ -42,7 +43,8 @@ class Ending:
     def complete_if_finished(self) -> None:
         """A stop is not the cause if every rank had finished before it reached them."""
         was_stopped = self.cause and self.cause.reason == self._stop.reason
-        if was_stopped and all(worker.report.finished for worker in self._workers):
+        members = (worker for worker in self._workers if not worker.slot.helper)
+        if was_stopped and all(worker.report.finished for worker in members):
             self.cause = Outcome(reason=job.END_REASON_COMPLETED, message=COMPLETED_MESSAGE)
 
     def note_progress(self, now_s: float) -> None:
@@ -118,10 +120,14 @@ class Ending:
         has_results = has_save or any(worker.report.has_results for worker in self._workers)
         for worker in self._workers:
             report, reason = worker.report, job.END_REASON_FILES_NOT_STORED
-            if report.storing_files and worker.lost:
+            # A helper begins its last upload only once it has been stopped.
+            is_storing = report.storing_files or (
+                worker.slot.helper and report.phase < WORKER_PHASE_CLEAN
+            )
+            if is_storing and worker.lost:
                 reason = job.END_REASON_NODE_LOST
                 problem = "was lost before it had stored its files."
-            elif report.storing_files:
+            elif is_storing:
                 reason, problem = job.END_REASON_STORAGE_LOST, "stalled while it stored its files."
             elif report.files_error:
                 # A master that fails ends the wait for a full store before its timeout.

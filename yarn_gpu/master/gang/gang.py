@@ -9,6 +9,7 @@ from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.master.gang.clock import GangClock
 from yarn_gpu.master.gang.ending import COMPLETED_MESSAGE, Ending
+from yarn_gpu.master.gang.helper_failure import HelperFailure
 from yarn_gpu.master.gang.resumption import Resumption
 from yarn_gpu.master.gang.save_coordinator import SaveCoordinator
 from yarn_gpu.master.gang.stalls import StallDetector
@@ -70,19 +71,21 @@ class Gang:
         self.damaged: list[str] = before.damaged if before else []
         self._generation: int = before._generation + 1 if before else 0
         self._earlier: Outcome | None = None
-        self._workers = [WorkerState(index, node) for index, node in enumerate(task.nodes)]
+        self._workers = [WorkerState(index, slot) for index, slot in enumerate(task.slots)]
         if before:
             timeout_s = max(timeout_s, _MIN_RESTART_S)
             self._earlier = deepcopy(before.report.outcome)
             self._earlier.ClearField("earlier")
             self._workers = [worker.for_next_generation(now_s) for worker in before._workers]
+        self._members = [worker for worker in self._workers if not worker.slot.helper]
+        self._helper_failure = HelperFailure()
         self.resumption = Resumption(task)
         self._address = address
         self._runtime = task.spec.runtime
         self._silence_s = task.silence_s or leases.MIN_SILENCE_S
         self._clock = GangClock(now_s)
         self._barrier = StartBarrier(self._workers, self._runtime, timeout_s, now_s)
-        self._saves = SaveCoordinator(task.spec, save_every_s)
+        self._saves = SaveCoordinator(task.spec, save_every_s, len(self._members))
         self._stalls = StallDetector(task.spec.stall_timeout.ToNanoseconds() / 1e9 or None)
         self._storage = StorageWait(task.storage_timeout_s, now_s)
         self._stop = Stop()
@@ -210,25 +213,37 @@ class Gang:
             self._end(job.END_REASON_START_FAILED, message)
         for fault in report.faults:
             self._take_fault(worker, fault)
-        if all(each.report.phase == wire.WORKER_PHASE_SUCCEEDED for each in self._workers):
-            if any(each.report.stopped for each in self._workers):
-                self._end(self._stop.reason)
-            else:
-                self._end(job.END_REASON_COMPLETED, COMPLETED_MESSAGE)
-        elif self._ending.cause:
+        if self._ending.cause:
             self._ending.complete_if_finished()
+        elif all(each.report.phase == wire.WORKER_PHASE_SUCCEEDED for each in self._members):
+            self._members_exited()
         elif report.phase == wire.WORKER_PHASE_CLEAN:
             message = f"{worker.name} ended its ranks when it lost contact with the master."
             self._lose(worker, message)
         return without_progress(before) != without_progress(report)
 
+    def _members_exited(self) -> None:
+        if any(worker.report.stopped for worker in self._members):
+            self._end(self._stop.reason)
+            return
+        self._end(job.END_REASON_COMPLETED, COMPLETED_MESSAGE)
+        if failure := self._helper_failure.outcome:
+            self._saves.warn(f"A helper failed just before the others finished. {failure.message}")
+
     def _take_fault(self, worker: WorkerState, fault: wire.Fault) -> None:
-        outcome = Outcome(reason=fault.reason, message=fault.message, worker=worker.index)
+        message = worker.with_role(fault.message)
+        outcome = Outcome(reason=fault.reason, message=message, worker=worker.index)
         if fault.HasField("failure"):
             outcome.failure.CopyFrom(fault.failure)
-        if fault.reason == job.END_REASON_STALLED:
+        is_crash = fault.reason == job.END_REASON_RANK_FAILED
+        if worker.slot.helper and (is_crash or fault.reason == job.END_REASON_STALLED):
+            run_s = self._clock.real_s - self._start_s
+            self._helper_failure.note(outcome, self._now_s, run_s, is_secondary=fault.echo)
+        elif is_crash and (cause := self._helper_failure.as_cause_of(outcome)) is not outcome:
+            self._end_with(cause)
+        elif fault.reason == job.END_REASON_STALLED:
             self._stalls.note_timeout(outcome, self._now_s)
-        elif self._stalls.timeout and (fault.echo or fault.reason == job.END_REASON_RANK_FAILED):
+        elif self._stalls.timeout and (fault.echo or is_crash):
             # Once one rank has given up, the others fall in many ways.
             return
         elif fault.echo:
@@ -306,6 +321,11 @@ class Gang:
             return
         if failure := self._ending.unexplained_failure():
             self._end_with(failure)
+        # Once the others have been told to exit, their helpers may lose them at any moment.
+        are_leaving = self._saves.order.signal or self._saves.order.release
+        helper = self._helper_failure
+        if helper.outcome and helper.is_due(self._now_s) and not are_leaving:
+            self._end_with(helper.outcome)
         if self.phase is Phase.RUNNING and not self._ending.secondary_failure:
             publishing = self._saves.publishing is not None
             if stall := self._stalls.check(self._workers, self._now_s, publishing=publishing):
@@ -375,7 +395,7 @@ class Gang:
         saves, now_s = self._saves, self._now_s
         reports = [worker.report for worker in self._workers]
         saves.follow_progress(reports, now_s)
-        self.resumption.follow(reports, saves.training, now_s)
+        self.resumption.follow(reports[: len(self._members)], saves.training, now_s)
         if self.phase is Phase.ENDING:
             self._ending.capture_files(now_s)
         else:
@@ -401,12 +421,23 @@ class Gang:
     def _own_order(self, worker: WorkerState, shared: wire.WorkerOrder) -> wire.WorkerOrder:
         order = wire.WorkerOrder()
         order.CopyFrom(shared)
+        if worker.slot.helper:
+            self._adapt_to_helper(order)
         order.daemon_command = self._workers[0].report.daemon_commands.get(worker.index, "")
         if self._barrier.is_open and worker.report.phase == wire.WORKER_PHASE_READY:
             self._barrier.add_start(order, worker.index)
             if worker.index == 0:
                 order.start.notes.extend(self._saves.opening_notes())
         return order
+
+    def _adapt_to_helper(self, order: wire.WorkerOrder) -> None:
+        """A helper serves until the others have exited, and is then ended without a save."""
+        cause = self._ending.cause
+        order.others_finished = bool(cause and cause.reason == job.END_REASON_COMPLETED)
+        order.signal = order.release = False
+        order.ClearField("fence")
+        if order.pause.stops:
+            order.ClearField("pause")
 
     def _current_report(self) -> AllocationReport:
         workers, barrier, now_s = self._workers, self._barrier, self._now_s

@@ -49,8 +49,10 @@ class _OpenSave:
 class SaveCoordinator:
     """Starts saves when they are due or a stop needs one, and publishes them in order."""
 
-    def __init__(self, spec: JobSpec, every_s: float | None) -> None:
+    def __init__(self, spec: JobSpec, every_s: float | None, members: int) -> None:
+        """The first `members` workers train. The others are helpers, which only add their files."""
         policy = spec.checkpoint
+        self._members = members
         self.training = Training()
         # The part of each worker's order that is about saving.
         self.order = wire.WorkerOrder()
@@ -164,7 +166,8 @@ class SaveCoordinator:
 
     def ask(self, reports: Reports, now_s: float) -> None:
         """Begin a save if one is due. This is called only while the ranks run."""
-        barrier, libraries = self.order.fence, [report.library for report in reports]
+        barrier = self.order.fence
+        libraries = [report.library for report in reports[: self._members]]
         stops = self._stop_s is not None
         wanted = stops or now_s >= self._due_s or self._requested > self._latest.request
         # A script may ignore the signal that came before its first step, and then save as usual.
@@ -205,7 +208,8 @@ class SaveCoordinator:
             self._pauses.begin(stops=False)
             self._begin_save(now_s)
             self._blocked_at_s = now_s + _BLOCKED_S
-        pauses = [report.pause for report in reports]
+        # Helpers run on through a stop, since the others may need them in order to save.
+        pauses = [report.pause for report in (reports[: self._members] if stops else reports)]
         if self._pauses.are_all_paused(pauses, hurry=now_s >= self._hurry_at_s):
             self.order.signal = stops
             self._paused_for = None if stops else self._capture(now_s)
@@ -359,17 +363,21 @@ class SaveCoordinator:
 
     def follow_progress(self, reports: Reports, now_s: float) -> None:
         self._add_up_files(reports)
-        libraries = [report.library for report in reports]
+        for report in reversed(reports[self._members :]):
+            # A helper's metrics are shown, but its steps are not those of the training.
+            if metrics := report.library.progress.metrics:
+                self.training.progress.metrics.update(metrics)
+        libraries = [report.library for report in reports[: self._members]]
         attached = [library.progress for library in libraries if library.attached]
         # A worker's patterns give it progress without the library.
         known = [each.progress for each in libraries if each.attached or each.HasField("progress")]
-        if not known:
-            return
         progress = self.training.progress
         for own in reversed(known):
             progress.MergeFrom(own)
         for name in sorted(progress.metrics)[MAX_METRICS:]:
             del progress.metrics[name]
+        if not known:
+            return
         step = min(own.step for own in attached) if attached else max(own.step for own in known)
         progress.step = step or self.training.checkpoint.step
         self._eta.follow(step, now_s)

@@ -46,13 +46,15 @@ class StallDetector:
             (stack, worker)
             for worker in workers
             for stack in worker.report.library.stacks
-            if not stack.in_collective and not _has_died(stack, worker)
+            if not (stack.in_collective or worker.slot.helper or _has_died(stack, worker))
         ]
         outcome = Outcome(reason=job.END_REASON_STALLED, failure=self.timeout.failure)
         cause = "No one rank stands out as the cause."
         if len({worker.index for _, worker in suspects}) == 1:
             stack, worker = suspects[0]
-            cause = f"Rank {stack.rank} on {worker.node} seems to be the one that it waited for."
+            cause = worker.with_role(
+                f"Rank {stack.rank} on {worker.node} seems to be the one that it waited for."
+            )
             outcome.failure.CopyFrom(
                 job.RankFailure(rank=stack.rank, host=worker.node, last_lines=stack.frames)
             )
@@ -105,7 +107,7 @@ class StallDetector:
         pulse, worker = min(self._stalled, key=culprit_first)
         stack = stacks.get(pulse.rank, wire.RankStack())
         since = f"after step {pulse.step}" if pulse.step else "since it attached"
-        message = (
+        message = worker.with_role(
             f"Rank {pulse.rank} on {worker.node} made no step for "
             f"{format_duration(self._timeout_s)} {since}."
         )

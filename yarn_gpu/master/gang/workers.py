@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 
 from yarn_gpu.containers.interface import ContainerExited
+from yarn_gpu.protocol.slots import worker_name
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import worker_pb2 as wire
-from yarn_gpu.v1.gang_pb2 import Outcome
+from yarn_gpu.v1.gang_pb2 import Outcome, Slot
 from yarn_gpu.v1.spec_pb2 import Runtime
 
 
@@ -14,7 +15,7 @@ class WorkerState:
     """The master's view of one worker: its container, its lease, its last report and order."""
 
     index: int
-    node: str
+    slot: Slot
     granted: bool = False
     # YARN has ended the container.
     ended: bool = False
@@ -32,8 +33,18 @@ class WorkerState:
     order: wire.WorkerOrder = field(default_factory=wire.WorkerOrder)
 
     @property
+    def node(self) -> str:
+        return self.slot.node
+
+    @property
     def name(self) -> str:
-        return f"Worker {self.index} on {self.node}"
+        return worker_name(self.index, self.slot)
+
+    def with_role(self, message: str) -> str:
+        """Adds the worker's role, if it has one, to a message about a failure of its ranks."""
+        if not self.slot.role:
+            return message
+        return f"In the {'helper' if self.slot.helper else 'role'} {self.slot.role}: {message}"
 
     @property
     def gone(self) -> bool:
@@ -52,7 +63,7 @@ class WorkerState:
         """The worker keeps its container and its lease, and reports afresh."""
         return WorkerState(
             self.index,
-            self.node,
+            self.slot,
             granted=True,
             heard_s=now_s,
             lease_end_s=self.lease_end_s,

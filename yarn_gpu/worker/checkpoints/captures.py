@@ -53,7 +53,8 @@ class Captures:
         self._worker = context.report.worker
         self._owns_checkpoint_dir = context.checkpoint_dir.is_owner
         self._ended = asyncio.Event()
-        self._finished = False
+        # The job has finished, so no file is left out of its last capture.
+        self.finished = False
         # The program changes large files faster than they upload, so they are copied first.
         self._copies_all = False
         kept = context.restored_files.kept
@@ -64,9 +65,9 @@ class Captures:
 
     async def ranks_ended(self, *, finished: bool, ends_with_save: bool) -> None:
         """Scan the folders for the last time, and begin to store what they hold."""
-        self._finished = finished
+        self.finished |= finished
         await self._pauser.ranks_ended()
-        await self._files.finish(finished=finished, ends_with_save=ends_with_save)
+        await self._files.finish(finished=self.finished, ends_with_save=ends_with_save)
         self._ended.set()
 
     async def capture(self, part: wire.SavePart, on_noted: Callable[[], None]) -> None:
@@ -139,7 +140,7 @@ class Captures:
 
     def _left_out(self) -> set[str]:
         with self._files.lock:
-            return set() if self._finished else self._detector.left_out()
+            return set() if self.finished else self._detector.left_out()
 
     def _unstored_checkpoint(self, state: State) -> list[str]:
         return [

@@ -82,7 +82,7 @@ class JobFiles:
             self.clock.steady_state(resumed),
             policy.pattern or "",
             self.folders.file,
-            alone=len(task.nodes) == 1,
+            alone=len(task.slots) == 1,
             steady_ns=self.clock.steady_ns,
         )
         # Hold this lock to look at the folders, and to ask the detector.

@@ -61,7 +61,9 @@ class SaveParts:
         self._non_savers: set[int] = set()
         self._savers: set[int] = set()
         self._lone_saver = self._stopping = False
-        self._everyone_attached = False
+        # A helper's ranks never save, so its part has only its kept folders and waits for nobody.
+        self._everyone_attached = context.slot.helper
+        self._is_helper = context.slot.helper
         self._ranks_ended: bool | None = None
         self._settled = asyncio.Event()
         self._steps: Mapping[int, int] = {}
@@ -88,7 +90,7 @@ class SaveParts:
                 self._settled.set()
                 self._update_report()
         self._lone_saver, self._stopping = order.lone_saver, order.fence.stops
-        self._everyone_attached = order.all_attached
+        self._everyone_attached = order.all_attached or self._is_helper
         if order.release:
             self.released.set()
 

@@ -69,7 +69,8 @@ class TrainingServer:
             "every_steps": context.policy.every_steps,
             "keeps_best": context.policy.best is not None,
             "gpus": sum(not gpu.simulated for gpu in start.gpus),
-            "cpus": min(context.task.worker_resources.cpus, os.cpu_count() or 1),
+            "cpus": min(context.slot.resources.cpus, os.cpu_count() or 1),
+            "helper": context.slot.helper,
         }
         self._saves = saves
         self._recorder = monitor.recorder
@@ -125,7 +126,9 @@ class TrainingServer:
             # A run that resumes from its last step takes none.
             done = rank.closed or step == rank.rests_at or (step or self._facts["step"]) >= total
             report.pulses.add(rank=rank.number, step=step, events=rank.events, done=done)
-        report.in_long_phase = any(r.paused_until_s > now_s and not r.closed for r in self._ranks)
+        report.in_long_phase = not self._facts["helper"] and any(
+            r.paused_until_s > now_s and not r.closed for r in self._ranks
+        )
 
     async def take_stacks(self) -> list[wire.RankStack]:
         alive = [rank for rank in self._training_ranks().values() if not rank.closed]
@@ -141,6 +144,8 @@ class TrainingServer:
         Others may attach under a rank's number too: a spawned data loader, a launching parent, or
         an earlier script of the command.
         """
+        if self._facts["helper"]:
+            return {}
         by_number: dict[int, dict[int, _Rank]] = defaultdict(dict)
         largest = max((rank.world_size for rank in self._ranks), default=0)
         for index, rank in enumerate(self._ranks):

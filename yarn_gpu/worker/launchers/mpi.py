@@ -82,17 +82,17 @@ class Mpi:
         script.chmod(0o700)
         (self._scratch / "agent").symlink_to(script)
 
-    def command(self, address: str, workers: int, ranks_per_worker: int) -> list[str]:
+    def command(self, address: str, ranks: Sequence[int]) -> list[str]:
+        """`ranks` has the number of ranks on each worker."""
         agent = self._scratch / "agent"
-        hosts = ",".join(f"{_FIRST_HOST + index}:{ranks_per_worker}" for index in range(workers))
+        hosts = ",".join(f"{_FIRST_HOST + index}:{count}" for index, count in enumerate(ranks))
         if self._open_mpi_version:
             flags = [*self._open_mpi_flags(agent), "--host", hosts]
         else:
             flags = ["-launcher", "rsh", "-launcher-exec", str(agent), "-rmk", "user"]
             # Without -genvnone it copies worker 0's environment, GPUs included, over every other's.
             flags += ["-localhost", address, "-genvnone", "-bind-to", "none", "-hosts", hosts]
-        count = str(workers * ranks_per_worker)
-        return [self._mpiexec, *flags, "-n", count, "-wdir", "/", *_RANK_COMMAND]
+        return [self._mpiexec, *flags, "-n", str(sum(ranks)), "-wdir", "/", *_RANK_COMMAND]
 
     def _open_mpi_flags(self, agent: Path) -> list[str]:
         flag, shell, runtime = "--prtemca", "ssh", "prte"

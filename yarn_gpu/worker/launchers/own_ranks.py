@@ -25,7 +25,7 @@ exec {program} "$@"
 """
 
 
-def variables_to_leave_out(spec: JobSpec, workdir: Path) -> tuple[str, ...]:
+def variables_to_leave_out(spec: JobSpec, world_size: int, workdir: Path) -> tuple[str, ...]:
     """The variables to unset for a command that replaces or ignores PYTHONPATH.
 
     Such a command loses the hooks of worker/setup/launch_path, which hide LOCAL_RANK. Lightning
@@ -33,7 +33,7 @@ def variables_to_leave_out(spec: JobSpec, workdir: Path) -> tuple[str, ...]:
     """
     if spec.launcher != "none" or spec.ranks_per_worker is not None:
         return ()
-    if spec.workers > 1 or spec.resources.gpus < 2:
+    if world_size > 1 or spec.resources.gpus < 2:
         return ()
     commands = programs_of(spec, workdir)
     texts = [text for command in commands for text in (*command.words, *command.assigned.values())]

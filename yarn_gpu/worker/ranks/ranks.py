@@ -7,6 +7,8 @@ import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 
+from yarn_gpu.protocol.slots import members_of, world_size_of
+from yarn_gpu.spec.checks import RANK_VARIABLES
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.job_pb2 import END_REASON_NODE_LOST, END_REASON_STALLED
 from yarn_gpu.worker.launchers.mpi import Mpi
@@ -30,7 +32,7 @@ from yarn_gpu.worker.ranks.monitor import Monitor
 from yarn_gpu.worker.ranks.node_faults import broken_gpu_among, died_of_cuda, node_fault_in
 from yarn_gpu.worker.ranks.timeouts import CollectiveTimeouts
 from yarn_gpu.worker.setup.preparation import WorkerContext
-from yarn_gpu.worker.setup.variables import own_devices_env, rank_env
+from yarn_gpu.worker.setup.variables import own_devices_env, rank_envs
 
 # One fault can cause a secondary failure in each of many ranks.
 _MAX_FAULTS = 16
@@ -48,8 +50,8 @@ class Ranks:
         self._new_output = monitor.new_output
         self._report = context.report
         self._changed = changed
-        self._node = context.task.nodes[context.report.worker]
-        self._unfinished = context.task.ranks_per_worker
+        self._node = context.slot.node
+        self._unfinished = context.slot.ranks
         self._outputs: dict[int, ProcessOutput] = {}
         self._addresses: list[str] = []
         self._daemon_started = False
@@ -58,11 +60,10 @@ class Ranks:
 
     def start(self, start: wire.Start, shared_env: Mapping[str, str]) -> None:
         task, mpi = self._context.task, self._context.mpi
-        self._addresses = list(start.addresses)
-        for local_rank in range(task.ranks_per_worker):
-            rank = self._report.worker * task.ranks_per_worker + local_rank
-            own_env = rank_env(task, start, self._report.worker, local_rank) | dict(shared_env)
-            program = self._rank(rank, start, own_env)
+        members = members_of(task)
+        self._addresses = start.addresses[: len(members)]
+        for rank, own_env in rank_envs(task, start, self._report.worker).items():
+            program = self._rank(rank, start, own_env | dict(shared_env))
             if mpi:
                 self._shims.expect_mpi_rank(rank, program)
             else:
@@ -71,7 +72,7 @@ class Ranks:
             mpi.install_agent(self._shims.command(shim.AGENT))
         if mpi and self._report.worker == 0:
             self._shims.on_agent = functools.partial(self._request_daemon, mpi)
-            argv = mpi.command(start.addresses[0], len(task.nodes), task.ranks_per_worker)
+            argv = mpi.command(start.addresses[0], [slot.ranks for slot in members])
             self._run_launcher(mpi, "mpiexec", argv)
 
     def start_daemon(self, request: str) -> None:
@@ -95,12 +96,15 @@ class Ranks:
 
     def _rank(self, rank: int, start: wire.Start, own_env: dict[str, str]) -> Program:
         context = self._context
+        task, spec = context.task, context.spec
         env: dict[str, str | None] = {
-            **launcher_env(context.spec.launcher, own_env, start),
+            **launcher_env(spec.launcher, own_env, task, context.slot, start),
             **context.env,
+            # A helper lacks some of these, and must not inherit them from the node.
+            **dict.fromkeys(RANK_VARIABLES),
             **own_env,
             **own_devices_env(start, self._report.gpus),
-            **dict.fromkeys(variables_to_leave_out(context.spec, context.workdir)),
+            **dict.fromkeys(variables_to_leave_out(spec, world_size_of(task), context.workdir)),
             "PWD": str(context.workdir),
         }
         if context.mpi:
@@ -118,7 +122,7 @@ class Ranks:
             if self._unfinished == 0:
                 self.end_well()
 
-        argv = context.spec.argv(shutil.which("bash") or "/bin/sh")
+        argv = spec.argv(shutil.which("bash") or "/bin/sh")
         return Program(argv, env, context.workdir, output, ended)
 
     def _rank_failed(
@@ -141,7 +145,7 @@ class Ranks:
     def _rank_fault(self, rank: int, code: int | None, lines: list[str]) -> wire.Fault:
         fault = None
         if oom_kills() > self._oom_kills:
-            memory_mib = self._context.task.worker_resources.memory_mib
+            memory_mib = self._context.slot.resources.memory_mib
             fault = memory_fault(rank, self._node, code, lines, memory_mib)
         if not fault and rank in self.timeouts.victims:
             fault = timeout_fault(rank, self._node, code, lines)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from yarn_gpu.base.threads import in_thread
+from yarn_gpu.protocol.slots import world_size_of
 from yarn_gpu.v1.worker_pb2 import RankStack
 from yarn_gpu.worker.logs.log import Log
 from yarn_gpu.worker.processes import procfs
@@ -45,7 +46,7 @@ class StalledStacks:
         stacks, victims = await self._take(), self._timeouts.victims
         task, report = self._context.task, self._context.report
         # The output of a command that starts its own ranks does not say which of them timed out.
-        has_own_ranks = report.library.world_size > len(task.nodes) * task.ranks_per_worker
+        has_own_ranks = report.library.world_size > world_size_of(task)
         for stack in stacks:
             is_victim = victims and not stack.frames if has_own_ranks else stack.rank in victims
             stack.in_collective |= bool(is_victim)

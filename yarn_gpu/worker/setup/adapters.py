@@ -57,10 +57,10 @@ class Adapters:
         if restored and restored.HasField("step"):
             env[STEP_VARIABLE] = str(restored.step)
             env[ORIGIN_VARIABLE] = "this job" if restored.attempt else "another job"
-        if policy and policy.attaches_adapter:
+        if policy and policy.attaches_adapter and not self._context.slot.helper:
             env["YARN_GPU_ADAPTER"] = "auto"
             env |= self._wrap_programs({*_PROGRAMS, *_GPU_LAUNCHERS})
-        elif self._context.task.worker_resources.gpus:
+        elif self._context.slot.resources.gpus:
             env |= self._wrap_programs(_GPU_LAUNCHERS)
         return env
 

@@ -78,7 +78,9 @@ class WorkerContext:
         system: System,
     ) -> None:
         self.task = task
-        self.spec = spec = JobSpec.from_proto(task.spec)
+        self.slot = slot = task.slots[report.worker]
+        # It has the command and the variables of this worker's role.
+        self.spec = spec = JobSpec.from_proto(task.spec).for_role(slot.role)
         self.policy = spec.checkpoint or CheckpointPolicy()
         self.report = report
         self.changed = changed
@@ -99,14 +101,14 @@ class WorkerContext:
         # These go before the job's own PYTHONPATH.
         self.python_path = [container / "python", _RANK_PATH]
         _install_library(self.python_path[0])
-        if spec.launcher == "none" and task.ranks_per_worker == 1:
+        if spec.launcher == "none" and slot.ranks == 1 and not slot.helper:
             self.python_path.insert(-1, _RANK_PATH.with_name("launch_path"))
-        self.env = job_env(task, spec, report.address)
+        self.env = job_env(task, slot, spec, report.address)
         self._lay_out(self.env)
         self.mpi = Mpi(self.env, self.workdir, scratch) if spec.launcher == "mpi" else None
         if self.mpi and report.worker == 0:
             self.mpi.identify(self.env)
-        if spec.launcher == "none":
+        if spec.launcher == "none" and not slot.helper:
             wrap_accelerate(self.env, self.workdir, container / "wrappers")
         self._make_kept_folders()
 

@@ -59,14 +59,14 @@ def restore(context: WorkerContext, record: int) -> None:
             f"got checkpoint {checkpoint.name} without the last changes to {files_left:,} files "
             "of its working and output folders, whose upload was cut short."
         )
-    is_same_size = checkpoint.workers in (0, len(task.nodes))
+    is_same_size = checkpoint.workers in (0, len(task.slots))
     if not is_same_size:
         differing = next((entry for entry in (*own, *kept) if entry.worker is not None), None)
         if differing and worker == 0:
             restored.warnings.append(
                 f"and the others got worker 0's version of {printable(differing.path)[:300]}, "
                 f"since the {checkpoint.workers} workers that saved {checkpoint.name} each had "
-                f"their own, and now there are {len(task.nodes)}."
+                f"their own, and now there are {len(task.slots)}."
             )
         worker = 0
     if not save_folder:

@@ -10,11 +10,14 @@ from pathlib import Path
 from yarn_gpu.base.files import write_private
 from yarn_gpu.protocol.passed_variables import without_scheduler_paths
 from yarn_gpu.protocol.rpc.endpoint import is_loopback
+from yarn_gpu.protocol.slots import members_of, world_size_of
 from yarn_gpu.spec import JobSpec
+from yarn_gpu.spec.role_checks import hosts_variable
 from yarn_gpu.storage.hdfs import tokens
 from yarn_gpu.training._placement import GANG_VARIABLE
-from yarn_gpu.v1.gang_pb2 import Task, VisibleGpu
+from yarn_gpu.v1.gang_pb2 import Slot, Task, VisibleGpu
 from yarn_gpu.v1.worker_pb2 import Start
+from yarn_gpu.worker.launchers.variables import addresses_by_role
 
 # What YARN sets HOME to unless told otherwise. No job can write there.
 _YARN_HOME = "/home/"
@@ -30,10 +33,10 @@ def container_env() -> dict[str, str]:
     return env
 
 
-def job_env(task: Task, spec: JobSpec, address: str) -> dict[str, str]:
+def job_env(task: Task, slot: Slot, spec: JobSpec, address: str) -> dict[str, str]:
     """The variables that all of the job's processes on this worker share."""
-    cpus = min(task.worker_resources.cpus, os.cpu_count() or 1)
-    threads = str(max(1, cpus // task.ranks_per_worker))
+    cpus = min(slot.resources.cpus, os.cpu_count() or 1)
+    threads = str(max(1, cpus // slot.ranks))
     defaults = {
         # Otherwise Python holds back its output, and each rank starts a thread for every core.
         "PYTHONUNBUFFERED": "1",
@@ -70,25 +73,40 @@ def _loopback_only() -> dict[str, str]:
     return dict.fromkeys(names, interface)
 
 
-def rank_env(task: Task, start: Start, worker: int, local_rank: int) -> dict[str, str]:
-    workers, per_worker = len(task.nodes), task.ranks_per_worker
-    rank = worker * per_worker + local_rank
-    variables = {
-        "RANK": rank,
-        "WORLD_SIZE": workers * per_worker,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": per_worker,
-        "NODE_RANK": worker,
-        "NNODES": workers,
-        "MASTER_ADDR": start.addresses[0],
-        "MASTER_PORT": start.port,
+def rank_envs(task: Task, start: Start, worker: int) -> dict[int, dict[str, str]]:
+    """The variables of each of the worker's ranks, by the rank's number."""
+    slot, workers, world_size = task.slots[worker], len(members_of(task)), world_size_of(task)
+    shared = {
         "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in start.gpus),
-        "YARN_GPU_HOSTS": ",".join(start.addresses),
+        "YARN_GPU_HOSTS": ",".join(start.addresses[:workers]),
         "YARN_GPU_JOB_ID": task.job_id,
         "YARN_GPU_ATTEMPT": start.attempt,
-        GANG_VARIABLE: f"{rank},{workers},{per_worker}",
     }
-    return {name: str(value) for name, value in variables.items()}
+    if slot.role:
+        shared["YARN_GPU_ROLE"] = slot.role
+        for role, addresses in addresses_by_role(task, start).items():
+            shared[hosts_variable(role)] = ",".join(addresses)
+    envs = {}
+    for local_rank in range(slot.ranks):
+        rank, env = slot.first_rank + local_rank, dict(shared)
+        if slot.role:
+            env["YARN_GPU_ROLE_INDEX"] = slot.first_role_rank + local_rank
+        # A framework that finds any of these tries to join the world, which a helper is not in.
+        # Several ranks on one worker still need a way to divide its GPUs.
+        if not slot.helper or slot.ranks > 1:
+            env |= {"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": slot.ranks}
+        if not slot.helper:
+            env |= {
+                "RANK": rank,
+                "WORLD_SIZE": world_size,
+                "NODE_RANK": worker,
+                "NNODES": workers,
+                "MASTER_ADDR": start.addresses[0],
+                "MASTER_PORT": start.port,
+                GANG_VARIABLE: f"{rank},{workers},{world_size}",
+            }
+        envs[rank] = {name: str(value) for name, value in env.items()}
+    return envs
 
 
 def own_devices_env(start: Start, visible: Sequence[VisibleGpu]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from yarn_gpu.containers.interface import SERVICE_ROLE_VARIABLE
 from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import YarnGpuError
@@ -143,17 +144,30 @@ class YarnBackend:
         env[PATH_USERS_VARIABLE] = ",".join(filter(is_name, path_users))
         env[data_cache.MAX_PERCENT_VARIABLE] = self._max_disk_percent
         env[WEB_SCHEME_VARIABLE] = self._resource_manager.web.scheme
-        # skein fixes a service's nodes at submission, so each node is a service of its own.
+        sizes = {
+            slot.role: Resources(
+                slot.resources.gpus, slot.resources.cpus, slot.resources.memory_mib
+            )
+            for slot in launch.slots
+        }
+        counts = Counter((slot.node, slot.role) for slot in launch.slots)
+        # skein fixes a service's nodes and size at submission, so each role on each node is a
+        # service of its own.
         services = {
             f"node{number}": skein.Service(
-                resources=_resources(self._cluster.request_for(launch.size)),
+                resources=_resources(self._cluster.request_for(sizes[role])),
                 script=start_script(python, "yarn_gpu.worker"),
                 files={
                     **extras.files,
                     **self._published.archives,
                     WORKER_FILE: str(credentials_dir / WORKER_FILE),
                 },
-                env={**env, "CLASSPATH": self._classpath, **extras.env},
+                env={
+                    **env,
+                    "CLASSPATH": self._classpath,
+                    **extras.env,
+                    SERVICE_ROLE_VARIABLE: role,
+                },
                 nodes=[node],
                 # YARN grants a labelled node only to a request that names its label.
                 node_label=self._cluster.label_of(node),
@@ -161,7 +175,7 @@ class YarnBackend:
                 instances=0 if launch.credentials.early else count,
                 allow_failures=True,
             )
-            for number, (node, count) in enumerate(Counter(launch.nodes).items())
+            for number, ((node, role), count) in enumerate(counts.items())
         }
         page = job_page(self._config, launch.allocation.job_id)
         master = skein.Master(
