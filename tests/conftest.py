@@ -6,6 +6,7 @@ from hadoop_files import read_plain
 from harness import LocalCluster
 from hypothesis import settings
 from postgres_harness import PostgresServer
+from state_stores import active_store, config_for, empty_state
 from web_servers import servers
 
 from yarn_gpu.hadoop import resolver
@@ -56,6 +57,31 @@ def postgres(_shared_postgres):
     """A running PostgreSQL, which the test may stop. Mark the test `slow`."""
     _shared_postgres.start()
     return _shared_postgres
+
+
+@pytest.fixture(scope="session")
+def _state_url(_shared_postgres):
+    _shared_postgres.start()
+    return _shared_postgres.new_database()
+
+
+@pytest.fixture
+def in_postgres(postgres, _state_url, tmp_path):
+    """The configuration's keys for state in an empty database. Mark the test `slow`."""
+    return empty_state(_state_url, tmp_path)
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def state_keys(request):
+    """The configuration's keys for each of the two databases."""
+    return request.getfixturevalue("in_postgres") if request.param == "postgres" else {}
+
+
+@pytest.fixture
+def store(state_keys, tmp_path):
+    """The state store of an active scheduler, in each of the two databases."""
+    with active_store(config_for(tmp_path / "state", state_keys)) as store:
+        yield store
 
 
 @pytest.fixture

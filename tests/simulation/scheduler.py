@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+from pathlib import Path
 
 from simulation.backend import Backend
 from simulation.clock import Killed, Process
@@ -14,9 +15,13 @@ from yarn_gpu.v1.early_master_pb2_grpc import add_EarlyMasterServiceServicer_to_
 from yarn_gpu.v1.master_pb2_grpc import add_AllocationServiceServicer_to_server
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.server.parts import Parts
+from yarn_gpu_scheduler.state.database.sqlite import SqliteDatabase
+from yarn_gpu_scheduler.state.files import FolderFiles
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.state.lease import Member
+from yarn_gpu_scheduler.state.store import StateStore
 
 HOST = "scheduler"
 ADDRESS = f"{HOST}:7390"
@@ -26,10 +31,10 @@ CRASH_POINTS = ("before commit", "torn commit", "after commit")
 
 class _Journal(Journal):
     def __init__(self, path, scheduler):
-        super().__init__(path)
+        super().__init__(SqliteDatabase(path, lambda: scheduler.world.clock.wall_s(HOST)))
         # Only a process dies here, never the machine, so waiting for the disk would show nothing.
-        self._db.execute("PRAGMA synchronous = OFF")
-        self._db.execute("PRAGMA wal_autocheckpoint = 0")
+        self.database.connection.execute("PRAGMA synchronous = OFF")
+        self.database.connection.execute("PRAGMA wal_autocheckpoint = 0")
         self._scheduler, self._log = scheduler, f"{path}-wal"
 
     @contextlib.contextmanager
@@ -113,7 +118,10 @@ class Scheduler:
 
     async def _run(self):
         backend = Backend(self.world, self._settings)
-        parts = Parts(self._config, self._identity, self.journal, backend, _Host(self.world))
+        host = _Host(self.world)
+        store = StateStore(self.journal, FolderFiles(Path(self._config.state_dir)), host)
+        store.acquire(Member(HOST, ADDRESS))
+        parts = Parts(self._config, self._identity, store, backend, host)
         self.engine, self.submissions = parts.engine, parts.submissions
         handle = self.engine.handle
 

@@ -8,8 +8,8 @@ import pytest
 from harness import Cluster
 from upgrade.every_field import JOB
 
+from yarn_gpu_scheduler.state.database.schema import FORMAT
 from yarn_gpu_scheduler.state.journal import Journal
-from yarn_gpu_scheduler.state.journal_file import FORMAT
 from yarn_gpu_scheduler.state.journal_records import decode_job, encode_job
 
 RECORD = Path(__file__).with_name("format_3_job.json")

@@ -8,6 +8,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.access.kerberos import Acceptor
 from yarn_gpu_scheduler.config.accounts import Groups
 from yarn_gpu_scheduler.config.file import Access
+from yarn_gpu_scheduler.state.files import Files
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.restore_note import COMMAND, read_unconfirmed
 from yarn_gpu_scheduler.state.tokens import Token, Tokens, ended
@@ -33,10 +34,10 @@ def caller_of(context: Any) -> Caller:
 class Authenticator:
     """Accepts a Kerberos ticket, a user's token, or the operator's token from the state folder."""
 
-    def __init__(self, access: Access, state_dir: Path, identity: Identity) -> None:
-        self.tokens = Tokens(state_dir / "tokens.json")
-        self._state_dir = state_dir
-        self._unconfirmed = read_unconfirmed(state_dir)
+    def __init__(self, access: Access, state_dir: Path, identity: Identity, files: Files) -> None:
+        self.tokens = Tokens(files)
+        self._files = files
+        self._unconfirmed = read_unconfirmed(files)
         self._access = access
         self._identity = identity
         self._kerberos = Acceptor(access, state_dir) if access.principal else None
@@ -79,7 +80,7 @@ class Authenticator:
 
     def _check_not_in_doubt(self, token: Token) -> None:
         if self._unconfirmed:
-            self._unconfirmed = read_unconfirmed(self._state_dir)
+            self._unconfirmed = read_unconfirmed(self._files)
         if self._unconfirmed and token.create_s <= self._unconfirmed.old_tokens_until_s:
             raise YarnGpuError(
                 f"{self._unconfirmed.cause}, and token {token.id} may have been revoked since. "

@@ -1,7 +1,6 @@
 """Each queue's limits and use, and each user's share."""
 
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from yarn_gpu.base.threads import in_thread
@@ -13,14 +12,15 @@ from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.shares import Shares
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.wire import duration
+from yarn_gpu_scheduler.state.database.base import Database
 from yarn_gpu_scheduler.state.journal import recent_uses
 
 
 class QueuesApi:
     """Reports the queues and the shares. It reads the journal's usage in a thread."""
 
-    def __init__(self, config: Config, engine: Engine, journal_path: Path) -> None:
-        self._config, self._engine, self._journal_path = config, engine, journal_path
+    def __init__(self, config: Config, engine: Engine, database: Database) -> None:
+        self._config, self._engine, self._database = config, engine, database
 
     async def ListQueues(
         self, request: api.ListQueuesRequest, context: Any
@@ -28,7 +28,7 @@ class QueuesApi:
         caller, size = caller_of(context), page_size(request.page_size)
         after = decode_token(request.page_token, str) if request.page_token else ""
         now_s, settings = self._engine.clock.now_s(), self._config.fair_share
-        recent = recent_uses(self._journal_path, settings.half_life_s, now_s)
+        recent = recent_uses(self._database, settings.half_life_s, now_s)
         shares = await in_thread(Shares, settings.half_life_s, settings.weights, recent)
         by_queue, by_user = self._count_jobs()
         gpu_s = {user: shares.gpu_s(user, now_s) for user in sorted({*shares.users, *by_user})}

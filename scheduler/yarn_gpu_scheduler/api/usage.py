@@ -1,7 +1,6 @@
 """GPU-hours by user and queue."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 from yarn_gpu.base.threads import in_thread
@@ -12,7 +11,7 @@ from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
 from yarn_gpu_scheduler.engine.wire import timestamp
 from yarn_gpu_scheduler.state.clock import Clock
-from yarn_gpu_scheduler.state.journal_file import reading
+from yarn_gpu_scheduler.state.database.base import MAX_INTEGER, Database
 
 _DEFAULT_PERIOD_S = 30 * 24 * 3600
 # A protobuf Timestamp cannot go past the end of the year 9999.
@@ -20,39 +19,39 @@ _LATEST_S = 253_402_300_799
 # The query has two parts, so that each reads one range of the index.
 _QUERY = """
 SELECT owner, queue,
-    total(gpus * max(0, min(coalesce(end_s, :now), :end) - max(start_s, :start))) / 3600,
+    sum(gpus * greatest(0, least(coalesce(end_s, :now), :end) - greatest(start_s, :start))) / 3600,
     count(DISTINCT job)
 FROM (
     SELECT * FROM usage WHERE end_s > :start
     UNION ALL SELECT * FROM usage WHERE end_s IS NULL AND :now > :start
-)
+) AS attempts
 WHERE start_s < :end AND owner = coalesce(:owner, owner) AND (owner, queue) > (:user, :queue)
 GROUP BY owner, queue ORDER BY owner, queue LIMIT :limit
 """
 
 
 def usage_between(
-    journal_path: Path,
+    database: Database,
     start_s: float,
     end_s: float,
     now_s: float,
     *,
     owner: str | None = None,
     after: tuple[str, str] = ("", ""),
-    limit: int = -1,
+    limit: int = MAX_INTEGER,
 ) -> list[pb.Usage]:
     """Sum the usage in a period, given by the scheduler's clock. This blocks."""
     values = {"now": now_s, "start": start_s, "end": end_s, "owner": owner, "limit": limit}
-    with reading(journal_path) as db:
-        rows = db.execute(_QUERY, values | {"user": after[0], "queue": after[1]}).fetchall()
+    with database.reading() as reader:
+        rows = list(reader.stream(_QUERY, **values, user=after[0], queue=after[1]))
     return [pb.Usage(user=u, queue=q, gpu_hours=hours, jobs=jobs) for u, q, hours, jobs in rows]
 
 
 class UsageApi(UsageServiceServicer):
     """Reports usage. It reads the journal in a thread, through a connection of its own."""
 
-    def __init__(self, journal_path: Path, clock: Clock) -> None:
-        self._journal_path, self._clock = journal_path, clock
+    def __init__(self, database: Database, clock: Clock) -> None:
+        self._database, self._clock = database, clock
 
     async def ListUsage(self, request: pb.ListUsageRequest, context: Any) -> pb.ListUsageResponse:
         start_s, end_s = _period(request)
@@ -60,7 +59,7 @@ class UsageApi(UsageServiceServicer):
         token = request.page_token
         rows = await in_thread(
             usage_between,
-            self._journal_path,
+            self._database,
             self._clock.from_wall_s(start_s),
             self._clock.from_wall_s(end_s),
             self._clock.now_s(),

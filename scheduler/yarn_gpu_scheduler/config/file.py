@@ -27,6 +27,9 @@ _Section = TypeVar("_Section", bound=msgspec.Struct)
 # This is long enough for a job's last processes to be gone. It also catches `90m` meant as months.
 _MIN_KEPT_S = 24 * 3600
 _ORIGIN = re.compile(r"https?://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1,5}))?/?", re.I)
+# Any other @ or / would make a part of the password the host's name, which messages show.
+_HOST = r"([^@/?:,\[\]\s]*|\[[^@/\]\s]*\])(:[0-9]+)?"
+_STATE_URL = re.compile(rf"postgres(ql)?://([^@/\s]*@)?{_HOST}(,{_HOST})*([/?][^@\s]*)?")
 
 
 class Access(msgspec.Struct, frozen=True, kw_only=True):
@@ -256,6 +259,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     """The whole configuration file. Only `queues` changes while the scheduler runs."""
 
     state_dir: str
+    # Without it, the state is in SQLite and in files, in `state_dir`. It may hold a password.
+    state_url: str | None = None
+    state_key_file: str | None = None
+    # How long a standby waits for an active scheduler that has fallen silent.
+    state_lease_s: Seconds = 6
     backend: Literal["yarn", "local"] = "yarn"
     listen: str | None = None
     advertise: str | None = None
@@ -313,6 +321,30 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
             stays_on_this_machine(self.listen or "unix:")
         except BadInputError as error:
             raise BadKeyError("listen", str(error)) from None
+        self._check_state()
+
+    def _check_state(self) -> None:
+        if not 1 <= self.state_lease_s <= 300:
+            raise BadKeyError("state_lease", "must be between 1s and 5m.")
+        if self.state_url is None:
+            if self.state_key_file:
+                raise BadKeyError("state_key_file", "needs state_url beside it.")
+            return
+        if not _STATE_URL.fullmatch(self.state_url):
+            raise BadKeyError(
+                "state_url",
+                "must be postgresql://USER@HOST:PORT/DATABASE. In a user or password, write @ as "
+                "%40, / as %2F and a space as %20.",
+            )
+        if not self.state_key_file:
+            raise BadKeyError(
+                "state_url",
+                "needs state_key_file beside it: a key that all its schedulers share. Create one "
+                "with `(umask 077; openssl rand -hex 32 > state.key)`.",
+            )
+        is_socket = not self.listen or self.listen.startswith("unix:")
+        if not is_socket and not split_address(self.listen or "")[1]:
+            raise BadKeyError("listen", "needs a fixed port with state_url. Try 0.0.0.0:7390.")
 
     @property
     def job_folders(self) -> str:

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from pathlib import Path
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.protocol.references import sweep_id_from
@@ -10,6 +9,7 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.holds import awaited_copy
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.state.database.base import Database
 from yarn_gpu_scheduler.state.journal import checkpoints_elsewhere
 
 _JOB_OR_SWEEP_ID = re.compile(r"(?:sweep-)?(?<![0-9])[0-9]+-[a-z]{5}")
@@ -23,8 +23,8 @@ class Dependents:
     own checkpoint lies.
     """
 
-    def __init__(self, engine: Engine, journal_path: Path) -> None:
-        self._engine, self._journal_path = engine, journal_path
+    def __init__(self, engine: Engine, database: Database) -> None:
+        self._engine, self._database = engine, database
         # The ids that each job uses, and the jobs that use each id.
         self._used_by: dict[str, set[str]] = {}
         self._dependents_of: dict[str, set[str]] = defaultdict(set)
@@ -36,7 +36,7 @@ class Dependents:
     async def load(self) -> None:
         """Read the jobs that ended before the scheduler started. Call it before `of`."""
         if not self._has_loaded:
-            for job_id in await in_thread(checkpoints_elsewhere, self._journal_path):
+            for job_id in await in_thread(checkpoints_elsewhere, self._database):
                 if job := self._engine.find(job_id):
                     self._note(job)
             self._has_loaded = True

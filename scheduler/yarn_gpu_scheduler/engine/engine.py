@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn
@@ -18,6 +17,7 @@ from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
 from yarn_gpu_scheduler.core.scheduler import Node, Scheduler
 from yarn_gpu_scheduler.state.clock import Clock
+from yarn_gpu_scheduler.state.database.errors import StoreLostError
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.journal import Journal
 
@@ -69,6 +69,7 @@ class Engine:
         self.delayed_job = core.delayed_job
         # These go to the journal, which has the finished jobs too.
         self.task = journal.task
+        self.unfinished_tasks = journal.unfinished_tasks
         self.newest = journal.newest
         self.named = journal.named
         self.requested = journal.requested
@@ -100,7 +101,7 @@ class Engine:
     def follow_wall_clock(self) -> None:
         try:
             self.clock.follow_wall_clock()
-        except sqlite3.Error as error:
+        except YarnGpuError as error:
             self._stop(error)
 
     def handle(self, event: ev.Event, *tasks: Task, request_id: str = "") -> None:
@@ -141,7 +142,7 @@ class Engine:
         try:
             with self._journal.transaction():
                 self._journal.replace_task(task)
-        except sqlite3.Error as error:
+        except YarnGpuError as error:
             self._stop(error)
 
     def _halts(self, unsaved: Sequence[Job]) -> list[Halt]:
@@ -301,6 +302,6 @@ class Engine:
 
     def _stop(self, error: Exception) -> NoReturn:
         """Exit at once. Memory is now ahead of the journal, so only a restart is safe."""
-        expected = isinstance(error, sqlite3.OperationalError)
+        expected = isinstance(error, StoreLostError) or getattr(error, "reason", "") == "STORAGE"
         _log.critical("Stopping: cannot record an event: %s", error, exc_info=not expected)
         self._host.exit_at_once()

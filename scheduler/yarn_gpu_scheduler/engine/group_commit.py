@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.state.database.errors import StoreLostError
 
 Result = TypeVar("Result")
 
@@ -41,19 +43,23 @@ class GroupCommit:
 
     def _commit(self) -> None:
         group, self._waiting = self._waiting[:_MAX_GROUP], self._waiting[_MAX_GROUP:]
-        # Callers resume in a later turn of the loop, and so after the commit.
+        answers: list[Callable[[], None]] = []
         try:
             with self._engine.batch():
-                for work, done in group:
-                    if not done.cancelled():
-                        _run_into(done, work)
+                answers += (_run(work, done) for work, done in group if not done.cancelled())
+        except StoreLostError as error:
+            # Nobody knows whether the group was committed. A repeated call will find out.
+            answers = [partial(done.set_exception, error) for _, done in group if not done.done()]
         except Exception:
             # The group has been committed, and the calls that still wait must be served.
             _log.exception("A listener failed")
+        for answer in answers:
+            answer()
 
 
-def _run_into(done: asyncio.Future[Result], work: Callable[[], Result]) -> None:
+def _run(work: Callable[[], Result], done: asyncio.Future[Result]) -> Callable[[], None]:
+    """Do the work, and return what tells its caller."""
     try:
-        done.set_result(work())
+        return partial(done.set_result, work())
     except Exception as error:
-        done.set_exception(error)
+        return partial(done.set_exception, error)

@@ -23,7 +23,7 @@ class Removal:
 
     def __init__(self, engine: Engine, journal: Journal, stores: Stores) -> None:
         self._journal, self._stores = journal, stores
-        self.dependents = Dependents(engine, journal.path)
+        self.dependents = Dependents(engine, journal.database)
         # By job id. Two removals of one folder could trip over each other, and both stop early.
         self._under_way: dict[str, asyncio.Future[str]] = {}
 

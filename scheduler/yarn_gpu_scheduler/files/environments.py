@@ -1,9 +1,9 @@
 """Users' uploaded environments, each named by its content and kept for its owner alone.
 
-A user's folder in the state folder has `ID.part` while an upload is under way, and then `ID.used`,
-whose time is that of the last use. On YARN the archive goes to the owner's folder on HDFS. The
-local backend has no cache of its own, so there it is unpacked as `ID`, beside the mark. The archive
-stays as `ID.tar`, for workers that find the unpacked files changed.
+A user's folder in the state folder has `ID.part` while an upload is under way. The state store then
+has the mark `ID.used`, whose time is that of the last use. On YARN the archive goes to the owner's
+folder on HDFS. The local backend has no cache of its own, so there it is unpacked as `ID`. The
+archive stays as `ID.tar`, for workers that find the unpacked files changed.
 """
 
 import contextlib
@@ -31,9 +31,13 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop import login
+from yarn_gpu_scheduler.state.files import Files, FolderFiles
 
 _log = logging.getLogger(__name__)
-_FOLDER = "environments"
+ENVIRONMENTS = "environments"
+MARK_SUFFIX = ".used"
+# Each touch of a mark is a commit, and environments are kept for days.
+_TOUCH_AFTER_S = 60
 _MAX_UNFINISHED = 4
 _KEEP_UNFINISHED_S = 86400
 # The journal shares the disk.
@@ -43,17 +47,19 @@ _SPARE_BYTES = 1 << 30
 class Environment:
     """One user's upload of one environment. Every method but `use` blocks."""
 
-    def __init__(self, config: Config, stores: Stores, owner: str, environment_id: str) -> None:
+    def __init__(
+        self, config: Config, stores: Stores, files: Files, owner: str, environment_id: str
+    ) -> None:
         if not ENVIRONMENT_ID.fullmatch(environment_id):
             raise BadInputError("An environment's id is the SHA-256 of its archive, in hex.")
         self._id = environment_id
         self._owner = owner
-        self._stores = stores
+        self._stores, self._files = stores, files
         self._lock = threading.Lock()
         name = f"environments-{quote(owner, safe='')}"
-        self._unpacked = Path(config.state_dir, _FOLDER, name, environment_id)
+        self._unpacked = Path(config.state_dir, ENVIRONMENTS, name, environment_id)
         self._part = self._unpacked.with_suffix(".part")
-        self._mark = self._unpacked.with_suffix(".used")
+        self._mark = f"{ENVIRONMENTS}/{name}/{environment_id}{MARK_SUFFIX}"
         self._archive = self._unpacked.with_suffix(".tar")
         self._folder_url = f"{_archives_root(config)}/{name}" if config.backend == "yarn" else ""
 
@@ -63,9 +69,9 @@ class Environment:
 
     def use(self) -> bool:
         """Record a use, and return False if the environment is not known to be stored."""
-        if known := self._mark.exists():
-            self._mark.touch()
-        return known
+        if (mark := self._files.entry(self._mark)) and mark.age_s > _TOUCH_AFTER_S:
+            self._files.touch(self._mark)
+        return mark is not None
 
     def find(self) -> bool:
         """Look in the store itself, which outlives a restore, and record a use."""
@@ -89,7 +95,7 @@ class Environment:
                 "its stated size."
             )
         with self._locked():
-            if self._mark.exists():
+            if self._files.entry(self._mark):
                 return True
             received = self.received_bytes()
             if offset > received:
@@ -110,7 +116,7 @@ class Environment:
         with self._locked():
             if _age_s(self._part) > _KEEP_UNFINISHED_S:
                 self._part.unlink()
-            if _age_s(self._mark) <= unused_s:
+            if not (mark := self._files.entry(self._mark)) or mark.age_s <= unused_s:
                 return False
             if self._folder_url:
                 self._store().remove(f"{self._id}.tar")
@@ -118,7 +124,7 @@ class Environment:
                 # The folder is renamed first, so that half of it is never taken for the whole.
                 shutil.rmtree(self._unpacked.rename(self._scratch()))
             self._archive.unlink(missing_ok=True)
-            self._mark.unlink()
+            self._files.remove(self._mark)
             return True
 
     def _find(self) -> bool:
@@ -127,9 +133,9 @@ class Environment:
         else:
             found = self._unpacked.is_dir()
         if found:
-            self._mark.touch()
+            self._files.touch(self._mark)
         else:
-            self._mark.unlink(missing_ok=True)
+            self._files.remove(self._mark)
         return found
 
     def _make_room(self, wanted_bytes: int) -> None:
@@ -154,7 +160,7 @@ class Environment:
         except BadInputError as error:
             self._part.unlink()
             raise BadInputError(f"The environment was refused, since {error}.") from None
-        self._mark.touch()
+        self._files.touch(self._mark)
         self._part.unlink()
 
     def _keep(self) -> None:
@@ -192,21 +198,23 @@ class Environment:
 class Environments:
     """All users' environments. Callers that use one at the same time share its object and lock."""
 
-    def __init__(self, config: Config, stores: Stores) -> None:
+    def __init__(self, config: Config, stores: Stores, files: Files | None = None) -> None:
         self._config, self._stores = config, stores
+        self._files = files or FolderFiles(Path(config.state_dir))
         self._in_use = weakref.WeakValueDictionary[tuple[str, str], Environment]()
         self._lock = threading.Lock()
 
     def get(self, owner: str, environment_id: str) -> Environment:
-        new = Environment(self._config, self._stores, owner, environment_id)
+        new = Environment(self._config, self._stores, self._files, owner, environment_id)
         with self._lock:
             return self._in_use.setdefault((owner, environment_id), new)
 
     def prune(self, tasks: Iterable[Task], unused_s: float) -> int:
         """Remove those that none of `tasks` needs and that were last used `unused_s` ago."""
         needed, removed = {(task.owner, task.spec.runtime.environment_id) for task in tasks}, 0
-        files = Path(self._config.state_dir, _FOLDER).glob("*/*.*")
-        for path in sorted({path.with_suffix("") for path in files}):
+        folder = Path(self._config.state_dir, ENVIRONMENTS)
+        marks = (folder / name for name in self._files.entries(ENVIRONMENTS, depth=2))
+        for path in sorted({path.with_suffix("") for path in (*folder.glob("*/*.*"), *marks)}):
             owner, name = unquote(path.parent.name.removeprefix("environments-")), path.name
             try:
                 if (owner, name) in needed:

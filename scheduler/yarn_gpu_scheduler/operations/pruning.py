@@ -46,7 +46,7 @@ class Pruning:
         while True:
             self.failed = not await self.prune()
             if retention.environments_s and not retention.dry_run:
-                tasks = [engine.task(job_id) for job_id in engine.jobs]
+                tasks = engine.unfinished_tasks()
                 unused_s = engine.clock.wall_age_s(retention.environments_s)
                 if count := await in_thread(environments.prune, tasks, unused_s):
                     _log.info("Pruned %s", counted(count, "unused environment"))

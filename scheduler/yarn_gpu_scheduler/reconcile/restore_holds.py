@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
@@ -16,8 +15,8 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.events import AllocationId
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.reconcile.audit_replay import AuditReplay
-from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.restore_note import COMMAND, read_unconfirmed
+from yarn_gpu_scheduler.state.store import StateStore
 from yarn_gpu_scheduler.state.tokens import Tokens
 
 _log = logging.getLogger(__name__)
@@ -112,14 +111,14 @@ class RestoreHolds:
     """Pauses starts after a restore, and withholds the nodes whose GPUs may be in use."""
 
     def __init__(
-        self, config: Config, engine: Engine, journal: Journal, backend: Backend, tokens: Tokens
+        self, config: Config, engine: Engine, store: StateStore, backend: Backend, tokens: Tokens
     ) -> None:
-        self._state_dir, self._engine = Path(config.state_dir), engine
+        self._files, self._engine = store.files, engine
         self._audit_file = config.audit_file
         self._replay = AuditReplay(engine, tokens, config)
         self._lost = LostApplications(engine, backend, config.job_folders)
-        self._journal = journal
-        self._backup_s = journal.restored_backup_s()
+        self._journal = store.journal
+        self._backup_s = store.journal.restored_backup_s()
         # These allocations' masters have not yet reported. Their ranks may have been given other
         # devices since the backup.
         self._unheard: set[ev.AllocationId] = set()
@@ -159,7 +158,7 @@ class RestoreHolds:
             self._backup_s = None
 
     def _hold(self, cause: str) -> None:
-        if unconfirmed := read_unconfirmed(self._state_dir):
+        if unconfirmed := read_unconfirmed(self._files):
             cause = (
                 f"{unconfirmed.cause}, and starts nothing until an operator has run {COMMAND}. "
                 "If this job was cancelled or suspended after that time, do so again."

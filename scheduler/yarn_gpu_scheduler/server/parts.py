@@ -26,13 +26,14 @@ from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import RECENT_JOBS, Journal
 from yarn_gpu_scheduler.state.spool import Spool
+from yarn_gpu_scheduler.state.store import StateStore
 from yarn_gpu_scheduler.submit.submissions import Submissions
 
 
 class Parts:
     """Connects the engine to submitting, reconciling and the masters.
 
-    Everything outside the process is reached through the `host`, the `journal` and the `backend`.
+    Everything outside the process is reached through the `host`, the `store` and the `backend`.
     """
 
     # Where masters reach the schedulers. Whoever binds the server sets this before the first poll,
@@ -40,9 +41,10 @@ class Parts:
     endpoint: Endpoint
 
     def __init__(
-        self, config: Config, identity: Identity, journal: Journal, backend: Backend, host: Host
+        self, config: Config, identity: Identity, store: StateStore, backend: Backend, host: Host
     ) -> None:
         self._identity, self._host, stores = identity, host, backend.stores
+        journal = store.journal
         unfinished, finished = journal.unfinished(), journal.finished(RECENT_JOBS)
         policy = _policy(config, journal)
         if config.reserve_after_s is not None:
@@ -56,9 +58,9 @@ class Parts:
             journal.health(),
         )
         self.engine = engine = Engine(core, journal, host)
-        spool = Spool(Path(config.state_dir))
+        spool = Spool(Path(config.state_dir), store.files)
         self.folders = folders = JobFolders(engine, spool, stores)
-        self.environments = Environments(config, stores)
+        self.environments = Environments(config, stores, store.files)
         self.submissions = Submissions(
             config, engine, spool, folders, stores, self.environments, host.rng
         )

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from yarn_gpu.base.clocks import run_awake
+from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import write_endpoint
 from yarn_gpu.storage.store import close_to_stores
 from yarn_gpu.v1.api_pb2_grpc import add_SchedulerServiceServicer_to_server
@@ -54,7 +55,6 @@ from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
 from yarn_gpu_scheduler.notify.notifier import Notifier
 from yarn_gpu_scheduler.notify.receipts import Receipts
-from yarn_gpu_scheduler.operations.backup import check_state
 from yarn_gpu_scheduler.operations.logs import start_logging
 from yarn_gpu_scheduler.operations.pruning import Pruning
 from yarn_gpu_scheduler.operations.queues import Reloader
@@ -63,8 +63,8 @@ from yarn_gpu_scheduler.reconcile.restore_recovery import RestoreRecovery, skip_
 from yarn_gpu_scheduler.server.parts import Parts
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import Identity
-from yarn_gpu_scheduler.state.journal import Journal
-from yarn_gpu_scheduler.state.lock import only_scheduler
+from yarn_gpu_scheduler.state.lease import Member
+from yarn_gpu_scheduler.state.store import StateStore, open_store
 from yarn_gpu_scheduler.web.dashboard import Dashboard
 from yarn_gpu_scheduler.web.folder_lists import FolderLists
 from yarn_gpu_scheduler.web.job_lists import JobLists
@@ -87,17 +87,17 @@ def serve_personal(state_dir: Path, *, exit_when_idle: bool) -> None:
 
 def run(config: Config, config_path: Path | None, idle_s: float | None = None) -> None:
     start_logging(config.monitoring.log_format)
-    state_dir = Path(config.state_dir)
     # The variable is removed, so that no child process can notify systemd in our name.
     systemd_socket = os.environ.pop("NOTIFY_SOCKET", "")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(only_scheduler(state_dir))
-        check_state(state_dir)
-        journal = stack.enter_context(contextlib.closing(Journal(state_dir / "journal.db")))
-        identity = Identity.load(state_dir / "identity.json")
+        store = stack.enter_context(open_store(config, Host()))
+        if not store.acquire(Member(socket.gethostname(), "")):
+            raise YarnGpuError(f"Another scheduler is active on {store.database.name}.")
+        stack.callback(store.lease.release)
+        identity = store.identity()
         backend = stack.enter_context(contextlib.closing(_backend(config, identity)))
-        skip_lost_numbers(journal, backend.stores, config.job_folders)
-        process = _Process(config, config_path, identity, journal, backend)
+        skip_lost_numbers(store.journal, backend.stores, config.job_folders)
+        process = _Process(config, config_path, identity, store, backend)
         # Most of the scheduler's objects live long, so a full collection finds little, and stops
         # all calls while it visits every job. Small collections are short if they are frequent.
         gc.freeze()
@@ -136,13 +136,13 @@ class _Process:
         config: Config,
         config_path: Path | None,
         identity: Identity,
-        journal: Journal,
+        store: StateStore,
         backend: Backend,
     ) -> None:
         self._config, self._identity = config, identity
-        self._parts = parts = Parts(config, identity, journal, backend, Host())
-        engine, stores = parts.engine, backend.stores
-        authenticator = Authenticator(config.access, Path(config.state_dir), identity)
+        self._parts = parts = Parts(config, identity, store, backend, Host())
+        engine, stores, journal = parts.engine, backend.stores, store.journal
+        authenticator = Authenticator(config.access, Path(config.state_dir), identity, store.files)
         self._rates = CallRates(config.access.max_calls_per_user)
         self._guard = Guard(
             authenticator,
@@ -154,18 +154,18 @@ class _Process:
         )
         self._channel = InProcessChannel(self._guard, authenticator)
         self._notifier = Notifier(config, engine, Receipts(engine, stores, journal.lost_period()))
-        lists = JobLists(engine, self._channel, journal.path), FolderLists(config, engine, stores)
+        lists = JobLists(engine, self._channel, store.database), FolderLists(config, engine, stores)
         self._dashboard = Dashboard(config, identity, engine, self._channel, *lists)
         self._reloader = config_path and Reloader(config, config_path, engine)
         self._recovery = RestoreRecovery(engine, stores, backend.applications)
-        self._holds = RestoreHolds(config, engine, journal, backend, authenticator.tokens)
+        self._holds = RestoreHolds(config, engine, store, backend, authenticator.tokens)
         parts.reconciler.on_heard.append(self._holds.heard_from)
         self._pruning = Pruning(config.retention, engine, journal, stores, backend.applications)
 
         jobs, removal = JobsApi(engine, parts.submissions, stores), self._pruning.removal
         runtimes = RuntimesApi(config, stores, parts.environments)
         tokens = TokensApi(authenticator.tokens, Isolation(config))
-        usage = UsageApi(journal.path, engine.clock)
+        usage = UsageApi(store.database, engine.clock)
         self._servicers = [
             Servicer(
                 add_SchedulerServiceServicer_to_server,
@@ -175,7 +175,7 @@ class _Process:
                 CheckpointsApi(engine, Checkpoints(config, stores)),
                 LogsApi(engine, stores, parts.connections.ask_worker),
                 NodesApi(engine, config.simulated_gpus),
-                QueuesApi(config, engine, journal.path),
+                QueuesApi(config, engine, store.database),
             ),
             Servicer(add_SweepServiceServicer_to_server, SweepsApi(engine)),
             Servicer(add_MetricServiceServicer_to_server, MetricsApi(engine, stores)),

@@ -3,6 +3,9 @@
 The core and the journal count in it. It starts out equal to the wall clock and then follows the
 monotonic clock, also from one run of the scheduler to the next. Each step of the wall clock is
 recorded, so that users are shown the time that the wall clock had at each event.
+
+On another host, or after a reboot, the time goes on by a shared database's clock if there is one,
+so the hosts' own clocks need not agree.
 """
 
 import bisect
@@ -14,6 +17,8 @@ from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.journal import ClockSpan, Journal
 
 _log = logging.getLogger(__name__)
+# The database's clock may be off by this much from what the journal says of it.
+_UNRECORDED_S = 2 * MIN_STEP_S
 
 
 class Clock:
@@ -26,20 +31,26 @@ class Clock:
         last = self._spans[-1] if self._spans else None
         # The time since the last event, if only the wall clock says how long that was.
         self.unproven_s = 0.0
+        self._database_skew_s = journal.database_skew_s()
+        database_lead_s, max_unproven_s = journal.database.clock_lead_s, math.inf
         if last and last.boot == self._boot:
             self._offset_s = last.offset_s
+        elif database_lead_s is not None and self._database_skew_s is not None:
+            self._offset_s = database_lead_s - self._database_skew_s
+            max_unproven_s = journal.database.vacant_s + _UNRECORDED_S
         else:
             self._offset_s = self._host.wall_clock_lead_s() - (last.skew_s if last else 0)
         known_s = max(journal.last_event_s(), last.since_s if last else 0)
         self._offset_s += max(0, known_s - self.now_s())
         if last and last.boot != self._boot:
-            self.unproven_s = max(0, self.now_s() - known_s)
+            self.unproven_s = min(max(0, self.now_s() - known_s), max_unproven_s)
 
     def now_s(self) -> float:
         return self._host.monotonic_s() + self._offset_s
 
     def follow_wall_clock(self) -> None:
         """Records a step of the wall clock, or a new boot, in the journal."""
+        self._follow_database_clock()
         skew_s = self._host.wall_clock_lead_s() - self._offset_s
         if self._spans:
             last = self._spans[-1]
@@ -54,6 +65,14 @@ class Clock:
         self._journal.add_clock_span(span)
         self._spans.append(span)
         self.unproven_s = 0
+
+    def _follow_database_clock(self) -> None:
+        if (lead_s := self._journal.database.clock_lead_s) is None:
+            return
+        skew_s, last_s = lead_s - self._offset_s, self._database_skew_s
+        if last_s is None or abs(skew_s - last_s) >= MIN_STEP_S:
+            self._journal.set_database_skew(skew_s)
+            self._database_skew_s = skew_s
 
     def to_wall_s(self, at_s: float) -> float:
         """Return what the wall clock showed, or will show, at a moment of the scheduler's time."""

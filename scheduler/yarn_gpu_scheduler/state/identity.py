@@ -12,6 +12,8 @@ from yarn_gpu.protocol.rpc.server import KeyPair
 from yarn_gpu_scheduler.core.model.events import AllocationId
 from yarn_gpu_scheduler.state.certificates import new_key_pair
 
+IDENTITY = "identity.json"
+
 
 class Identity(msgspec.Struct, kw_only=True):
     """The scheduler's id, secret and TLS keys. It signs and checks the tokens derived from them."""
@@ -28,17 +30,27 @@ class Identity(msgspec.Struct, kw_only=True):
     operator_token_number: int = 1
 
     @classmethod
+    def new(cls) -> "Identity":
+        return cls(id=secrets.token_hex(6), secret=secrets.token_hex(32), keys=new_key_pair())
+
+    @classmethod
+    def decode(cls, stored: bytes, called: str) -> "Identity":
+        try:
+            return msgspec.json.decode(stored, type=cls)
+        except msgspec.DecodeError as error:
+            raise YarnGpuError(f"{called} is damaged: {error}. Restore it from a copy.") from None
+
+    @classmethod
     def load(cls, path: Path) -> "Identity":
         if not path.exists():
-            new = cls(id=secrets.token_hex(6), secret=secrets.token_hex(32), keys=new_key_pair())
-            new.save(path)
-        try:
-            return msgspec.json.decode(path.read_bytes(), type=cls)
-        except msgspec.DecodeError as error:
-            raise YarnGpuError(f"{path} is damaged: {error}. Restore it from a copy.") from None
+            cls.new().save(path)
+        return cls.decode(path.read_bytes(), str(path))
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self)
 
     def save(self, path: Path) -> None:
-        write_private(path, msgspec.json.encode(self))
+        write_private(path, self.encode())
 
     @property
     def client_token(self) -> str:

@@ -1,8 +1,9 @@
-"""The scheduler's durable state, in SQLite."""
+"""The scheduler's durable record of its jobs and nodes, in either database."""
 
-import contextlib
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,10 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.model.node_health import NodeHealth
 from yarn_gpu_scheduler.core.model.shares import Use
-from yarn_gpu_scheduler.state.journal_file import failures_of, open_journal, reading, upgrade
+from yarn_gpu_scheduler.state.database import schema
+from yarn_gpu_scheduler.state.database.base import MAX_INTEGER, Database
+from yarn_gpu_scheduler.state.database.errors import decoding
+from yarn_gpu_scheduler.state.database.sqlite import SqliteDatabase
 from yarn_gpu_scheduler.state.journal_records import decode_job, encode_job
 from yarn_gpu_scheduler.state.notices import Notices
 
@@ -24,6 +28,7 @@ RECENT_JOBS = 1000
 # Use that is older than this many half-lives counts for less than a thousandth.
 _HALF_LIVES_READ = 10
 _ENDED_USES = "SELECT owner, gpus, start_s, end_s FROM usage WHERE end_s > ?"
+_JOB_ID = re.compile(r"[0-9]-[a-z]")
 
 
 class PrunedFolder(NamedTuple):
@@ -53,70 +58,73 @@ class Journal:
     Its queries use indexes, so a long history of finished jobs does not slow them.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with failures_of(path):
-            self._db = open_journal(path)
-            try:
-                upgrade(self._db, self._check_records)
-            except BaseException:
-                self._db.close()
-                raise
-        self.notices = Notices(self._db, path)
+    def __init__(self, source: Database | Path) -> None:
+        """A path is that of a SQLite file."""
+        self.database = self._db = SqliteDatabase(source) if isinstance(source, Path) else source
+        self.notices = Notices(self._db)
+        try:
+            # An older scheduler may be active on a shared database, so an upgrade needs the lease.
+            if not (self._db.is_shared and self._db.format()):
+                self.upgrade()
+        except BaseException:
+            self._db.close()
+            raise
+
+    def upgrade(self) -> None:
+        schema.upgrade(self._db, self._check_records)
 
     def close(self) -> None:
         self._db.close()
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self) -> AbstractContextManager[None]:
         """Commits everything that the block writes, or nothing, when the block ends."""
-        self._db.execute("BEGIN IMMEDIATE")
-        with self._db:
-            yield
+        return self._db.transaction()
 
     def add(self, job: Job, task: Task, request_id: str) -> None:
         labels = (*_labels(task), job.sweep.id if job.sweep else None)
-        self._db.execute(
-            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, x'', NULL, ?, ?, ?)",
-            (job.number, job.id, job.owner, request_id or None, job.state.value, *labels),
+        self._db.write(
+            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, '', NULL, ?, ?, ?)",
+            *(job.number, job.id, job.owner, request_id or None, job.state.value, *labels),
         )
-        self._db.execute("INSERT INTO tasks VALUES (?, ?)", (job.id, task.SerializeToString()))
+        stored = self._db.seal(task.SerializeToString())
+        self._db.write("INSERT INTO tasks VALUES (?, ?)", job.id, stored)
 
     def replace_task(self, task: Task) -> None:
-        update = "UPDATE tasks SET task = ? WHERE job_id = ?"
-        self._db.execute(update, (task.SerializeToString(), task.job_id))
+        stored = self._db.seal(task.SerializeToString())
+        self._db.write("UPDATE tasks SET task = ? WHERE job_id = ?", stored, task.job_id)
         update = "UPDATE jobs SET name = ?, queue = ? WHERE id = ?"
-        self._db.execute(update, (*_labels(task), task.job_id))
+        self._db.write(update, *_labels(task), task.job_id)
 
     def save(self, job: Job, event: str, now_s: float) -> None:
         self._write(job)
-        self._db.execute(
+        self._db.write(
             "INSERT INTO history VALUES (?, ?, ?, ?, ?)",
-            (job.number, now_s, event, job.state.value, job.reason),
+            *(job.number, now_s, event, job.state.value, job.reason),
         )
 
     def _write(self, job: Job) -> None:
-        record = encode_job(job)
-        self._db.execute("UPDATE jobs SET record = ? WHERE number = ?", (record, job.number))
+        self._db.write("UPDATE jobs SET record = ? WHERE number = ?", encode_job(job), job.number)
         # SQLite rewrites the indexes of a column that is set, even to the value that it has.
-        self._db.execute(
-            "UPDATE jobs SET state = :state, end_s = :end_s "
-            "WHERE number = :number AND (state != :state OR end_s IS NOT :end_s)",
-            {"state": job.state.value, "end_s": job.status.end_s, "number": job.number},
+        self._db.write(
+            "UPDATE jobs SET state = :state, end_s = :end_s WHERE number = :number "
+            "AND (state != :state OR coalesce(end_s, -1) != coalesce(CAST(:end_s AS FLOAT), -1))",
+            state=job.state.value,
+            end_s=job.status.end_s,
+            number=job.number,
         )
         if not job.attempts:
             return
-        (settled,) = self._db.execute(
+        ((settled,),) = self._rows(
             "SELECT coalesce(max(attempt), 0) FROM usage WHERE job = ? AND +end_s IS NOT NULL",
-            (job.number,),
-        ).fetchone()
+            job.number,
+        )
         for attempt in job.attempts[settled:]:
             gpus = sum(map(len, attempt.gpus)) or job.total().gpus
             span = (attempt.start_s, attempt.end_s)
-            self._db.execute(
+            self._db.write(
                 "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, attempt) "
                 "DO UPDATE SET end_s = excluded.end_s WHERE excluded.end_s IS NOT NULL",
-                (job.number, attempt.number, job.owner, job.request.queue, gpus, *span),
+                *(job.number, attempt.number, job.owner, job.request.queue, gpus, *span),
             )
 
     def _check_records(self) -> None:
@@ -126,35 +134,47 @@ class Journal:
 
     def save_drain(self, node: str, reason: str) -> None:
         """Records that the node is drained. An empty reason undrains it."""
-        self._db.execute("DELETE FROM drains WHERE node = ?", (node,))
+        self._db.write("DELETE FROM drains WHERE node = ?", node)
         if reason:
-            self._db.execute("INSERT INTO drains VALUES (?, ?)", (node, reason))
+            self._db.write("INSERT INTO drains VALUES (?, ?)", node, reason)
 
     def drains(self) -> dict[str, str]:
         return dict(self._rows("SELECT node, reason FROM drains"))
 
     def save_health(self, node: str, health: NodeHealth | None) -> None:
-        self._db.execute("DELETE FROM health WHERE node = ?", (node,))
+        self._db.write("DELETE FROM health WHERE node = ?", node)
         if health:
             record = msgspec.json.encode(health)
-            self._db.execute("INSERT INTO health VALUES (?, ?)", (node, record))
+            self._db.write("INSERT INTO health VALUES (?, ?)", node, record)
 
     def health(self) -> dict[str, NodeHealth]:
         rows = self._rows("SELECT node, record FROM health")
-        with failures_of(self.path):
+        with decoding(self._db.name):
             return {node: msgspec.json.decode(record, type=NodeHealth) for node, record in rows}
 
     def ended_uses(self, half_life_s: float) -> Iterator[Use]:
         """Yields the ended attempts that still count for a share."""
         since_s = self.last_event_s() - _HALF_LIVES_READ * half_life_s
-        with failures_of(self.path):
-            yield from map(Use._make, self._db.execute(_ENDED_USES, (since_s,)))
+        with self._db.reading() as reader:
+            yield from map(Use._make, reader.stream(_ENDED_USES, since_s))
 
     def clock_spans(self) -> list[ClockSpan]:
-        return [ClockSpan(*row) for row in self._rows("SELECT * FROM clock ORDER BY rowid")]
+        query = f"SELECT {', '.join(ClockSpan._fields)} FROM clock ORDER BY rowid"
+        return [ClockSpan(*row) for row in self._rows(query)]
 
     def add_clock_span(self, span: ClockSpan) -> None:
-        self._db.execute("INSERT INTO clock VALUES (?, ?, ?, ?, ?)", span)
+        self._db.write("INSERT INTO clock VALUES (?, ?, ?, ?, ?)", *span)
+
+    def database_skew_s(self) -> float | None:
+        """Returns a shared database's clock minus the scheduler's time, as last recorded."""
+        rows = self._rows("SELECT value FROM marks WHERE name = 'database_skew_ms'")
+        return rows[0][0] / 1000 if rows else None
+
+    def set_database_skew(self, skew_s: float | None) -> None:
+        if skew_s is None:
+            self._db.write("DELETE FROM marks WHERE name = 'database_skew_ms'")
+        else:
+            self._set_mark("database_skew_ms", round(1000 * skew_s))
 
     def last_event_s(self) -> float:
         rows = self._rows("SELECT time FROM history ORDER BY rowid DESC LIMIT 1")
@@ -171,8 +191,9 @@ class Journal:
         return max(int(highest), self._mark("last_number"))
 
     def job(self, id_or_number: str) -> Job | None:
-        found = self._jobs(f"{'number' if is_number(id_or_number) else 'id'} = ?", id_or_number)
-        return next(iter(found), None)
+        if (number := job_number(id_or_number)) is not None:
+            return next(iter(self._jobs("number = ?", number)), None)
+        return next(iter(self._jobs("id = ?", id_or_number)), None)
 
     def named(self, owner: str, name: str) -> Job | None:
         """Returns the owner's newest job of this name."""
@@ -210,7 +231,7 @@ class Journal:
         states: Collection[str],
         *,
         limit: int,
-        before: int = 2**63 - 1,
+        before: int = MAX_INTEGER,
         owner: str | None = None,
         name: str = "",
         queue: str = "",
@@ -229,14 +250,22 @@ class Journal:
             for state in set(states or State)
             for (number,) in self._rows(query, *given.values(), str(state), before, limit)
         ]
-        numbers.sort(reverse=True)
-        return [job for number in numbers[:limit] for job in self._jobs("number = ?", number)]
+        chosen = ", ".join(map(str, sorted(numbers, reverse=True)[:limit]))
+        return self._jobs(f"number IN ({chosen}) ORDER BY number DESC") if chosen else []
 
     def task(self, job_id: str) -> Task:
         for (task,) in self._rows("SELECT task FROM tasks WHERE job_id = ?", job_id):
-            with failures_of(self.path):
-                return Task.FromString(task)
+            return self._task(task)
         raise YarnGpuError(f"Job {job_id} has been deleted or pruned.", reason="JOB_NOT_FOUND")
+
+    def unfinished_tasks(self) -> list[Task]:
+        query = "SELECT task FROM jobs JOIN tasks ON job_id = id WHERE state = ?"
+        states = (state.value for state in State if not state.ended)
+        return [self._task(task) for state in states for (task,) in self._rows(query, state)]
+
+    def _task(self, stored: bytes) -> Task:
+        with decoding(self._db.name):
+            return Task.FromString(self._db.unseal(stored))
 
     def ended_before(
         self, end_s: float, *, after: tuple[float, int], limit: int
@@ -258,17 +287,18 @@ class Journal:
         job.
         """
         folders = []
-        with failures_of(self.path), self.transaction():
+        with self.transaction():
             self._set_mark("last_number", self.last_number())
             for job in jobs:
                 task = self.task(job.id)
                 folders.append(PrunedFolder(job.id, job.owner, task.folder))
-                self._db.execute("DELETE FROM tasks WHERE job_id = ?", (job.id,))
-                self._db.execute("DELETE FROM history WHERE job = ?", (job.number,))
-                self._db.execute("DELETE FROM jobs WHERE number = ?", (job.number,))
+                self._db.write("DELETE FROM tasks WHERE job_id = ?", job.id)
+                self._db.write("DELETE FROM history WHERE job = ?", job.number)
+                self._db.write("DELETE FROM jobs WHERE number = ?", job.number)
                 if job.sweep and task.sweep_folder and not self.sweep_jobs(job.sweep.id):
                     folders.append(PrunedFolder(job.sweep.id, job.owner, task.sweep_folder))
-            self._db.executemany("INSERT INTO pruned_folders VALUES (?, ?, ?)", folders)
+            for folder in folders:
+                self._db.write("INSERT INTO pruned_folders VALUES (?, ?, ?)", *folder)
         return folders
 
     def pruned_folders(self, *, after: str, limit: int) -> list[PrunedFolder]:
@@ -276,16 +306,20 @@ class Journal:
         return [PrunedFolder(*row) for row in self._rows(query, after, limit)]
 
     def folders_removed(self, job_ids: Collection[str]) -> None:
-        with failures_of(self.path), self.transaction():
-            self._db.executemany("DELETE FROM pruned_folders WHERE job_id = ?", zip(job_ids))
+        with self.transaction():
+            for job_id in job_ids:
+                self._db.write("DELETE FROM pruned_folders WHERE job_id = ?", job_id)
 
     def mark_restored(self, now_s: float, backup_s: float = 0) -> None:
-        """Marks every job as restored, since even an ended job may have run after the backup."""
-        with failures_of(self.path), self.transaction():
-            self._db.execute(
+        """Marks every job as restored, since even an ended job may have run after the backup.
+
+        This is done to the backup's own journal, and so only in SQLite.
+        """
+        with self.transaction():
+            self._db.write(
                 "UPDATE jobs SET end_s = CASE WHEN end_s IS NOT NULL THEN ? END, record = "
                 "CAST(json_set(CAST(record AS TEXT), '$.restored', json('true')) AS BLOB)",
-                (now_s,),
+                now_s,
             )
             self._set_mark("numbers_in_doubt", 1)
             self._set_mark("restored_backup_s", max(1, int(backup_s)))
@@ -302,7 +336,7 @@ class Journal:
         return self._mark("restored_backup_s") or None
 
     def finish_restore(self) -> None:
-        with failures_of(self.path), self.transaction():
+        with self.transaction():
             self._set_mark("restored_backup_s", 0)
 
     def numbers_in_doubt(self) -> bool:
@@ -310,7 +344,7 @@ class Journal:
         return bool(self._mark("numbers_in_doubt"))
 
     def skip_numbers(self, up_to: int) -> None:
-        with failures_of(self.path), self.transaction():
+        with self.transaction():
             self._set_mark("last_number", max(up_to, self.last_number()))
             self._set_mark("numbers_in_doubt", 0)
 
@@ -318,34 +352,42 @@ class Journal:
         return sum(value for (value,) in self._rows("SELECT value FROM marks WHERE name = ?", name))
 
     def _set_mark(self, name: str, value: int) -> None:
-        self._db.execute("INSERT OR REPLACE INTO marks VALUES (?, ?)", (name, value))
+        self._db.write(
+            "INSERT INTO marks VALUES (?, ?) "
+            "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+            *(name, value),
+        )
 
     def _jobs(self, where: str, *values: object) -> list[Job]:
         rows = self._rows(f"SELECT record FROM jobs WHERE {where}", *values)
-        with failures_of(self.path):
-            return [decode_job(record, self.path) for (record,) in rows]
+        with decoding(self._db.name):
+            return [decode_job(record, self._db.name) for (record,) in rows]
 
     def _rows(self, query: str, *values: object) -> list[Any]:
-        with failures_of(self.path):
-            return self._db.execute(query, values).fetchall()
+        return self._db.rows(query, *values)
 
 
-def recent_uses(path: Path, half_life_s: float, now_s: float) -> Iterator[Use]:
+def job_number(text: str) -> int | None:
+    """Returns the number that a text is, if a job could have it."""
+    digits = text.lstrip("0")
+    return int(digits) if is_number(digits) and len(digits) < len(str(MAX_INTEGER)) else None
+
+
+def recent_uses(database: Database, half_life_s: float, now_s: float) -> Iterator[Use]:
     """Yields the attempts that count for a share, running ones too. Any thread may call it."""
     running = "SELECT owner, gpus, start_s, ? FROM usage WHERE end_s IS NULL"
     since_s = now_s - _HALF_LIVES_READ * half_life_s
-    with reading(path) as db:
-        yield from map(
-            Use._make, db.execute(f"{_ENDED_USES} UNION ALL {running}", (since_s, now_s))
-        )
+    with database.reading() as reader:
+        rows = reader.stream(f"{_ENDED_USES} UNION ALL {running}", since_s, now_s)
+        yield from map(Use._make, rows)
 
 
-def checkpoints_elsewhere(path: Path) -> list[str]:
+def checkpoints_elsewhere(database: Database) -> list[str]:
     """Returns the jobs whose checkpoint may lie in another's folder. Any thread may call it."""
     place = "json_extract(CAST(record AS TEXT), '$.checkpoint.place')"
-    query = f"SELECT id FROM jobs WHERE {place} GLOB '*[0-9]-[a-z]*' AND NOT instr({place}, id)"
-    with reading(path) as db:
-        return [job_id for (job_id,) in db.execute(query)]
+    query = f"SELECT id, {place} FROM jobs WHERE instr({place}, id) = 0"
+    with database.reading() as reader:
+        return [job_id for job_id, place in reader.stream(query) if _JOB_ID.search(place)]
 
 
 def _labels(task: Task) -> tuple[str, str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -101,7 +100,7 @@ def encode_job(job: Job) -> bytes:
     return msgspec.json.encode(record)
 
 
-def decode_job(stored: bytes, journal: Path) -> Job:
+def decode_job(stored: bytes, journal: str) -> Job:
     """Reads a record of format 3 or later, and refuses one that has a field that it would lose."""
     record = _DECODER.decode(stored)
     _refuse_unknown_fields(stored, record, journal)
@@ -121,7 +120,7 @@ def _values(source: object, names: list[str]) -> dict[str, Any]:
     return {name: getattr(source, name) for name in names}
 
 
-def _refuse_unknown_fields(stored: bytes, record: JobRecord, journal: Path) -> None:
+def _refuse_unknown_fields(stored: bytes, record: JobRecord, journal: str) -> None:
     """Raises if decoding skipped a field, at any depth.
 
     msgspec's `forbid_unknown_fields` does not reach the dataclasses inside a record.

@@ -1,12 +1,11 @@
 """The journal's table of notices that have not been delivered."""
 
-import sqlite3
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from yarn_gpu_scheduler.state.journal_file import failures_of
+from yarn_gpu_scheduler.state.database.base import Database
+from yarn_gpu_scheduler.state.database.errors import decoding
 
 
 class Content(msgspec.Struct, kw_only=True):
@@ -51,18 +50,19 @@ class Notice(msgspec.Struct, kw_only=True):
 class Notices:
     """Keeps a notice until it is delivered. One that was given up stays, so that it is shown."""
 
-    def __init__(self, db: sqlite3.Connection, path: Path) -> None:
-        self._db, self._path = db, path
+    def __init__(self, database: Database) -> None:
+        self._db = database
 
     def save(self, notice: Notice) -> None:
         """Inside a transaction of the journal's, this becomes a part of it."""
-        row = (notice.id, notice.about, msgspec.json.encode(notice))
-        with failures_of(self._path):
-            self._db.execute("INSERT OR REPLACE INTO notices VALUES (?, ?, ?)", row)
+        self._db.write(
+            "INSERT INTO notices VALUES (?, ?, ?) "
+            "ON CONFLICT (id) DO UPDATE SET about = excluded.about, record = excluded.record",
+            *(notice.id, notice.about, self._db.seal(msgspec.json.encode(notice))),
+        )
 
     def remove(self, notice: Notice) -> None:
-        with failures_of(self._path):
-            self._db.execute("DELETE FROM notices WHERE id = ?", (notice.id,))
+        self._db.write("DELETE FROM notices WHERE id = ?", notice.id)
 
     def all(self) -> list[Notice]:
         return self._read("TRUE")
@@ -71,7 +71,7 @@ class Notices:
         return self._read("about = ?", job_or_sweep_id)
 
     def _read(self, where: str, *values: str) -> list[Notice]:
-        with failures_of(self._path):
-            rows = self._db.execute(f"SELECT record FROM notices WHERE {where}", values)
-            found = [msgspec.json.decode(record, type=Notice) for (record,) in rows]
-        return sorted(found, key=lambda notice: notice.made_s)
+        rows = self._db.rows(f"SELECT record FROM notices WHERE {where}", *values)
+        with decoding(self._db.name):
+            found = [msgspec.json.decode(self._db.unseal(row[0]), type=Notice) for row in rows]
+        return sorted(found, key=lambda notice: (notice.made_s, notice.id))

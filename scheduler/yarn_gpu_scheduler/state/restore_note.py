@@ -1,14 +1,12 @@
-"""The note in the state folder that a restore still waits for the operator to confirm it."""
+"""The note that a restore still waits for the operator to confirm it."""
 
 import time
-from pathlib import Path
 
 import msgspec
 
-from yarn_gpu.base.files import sync_folder, write_private
-from yarn_gpu.errors import YarnGpuError
+from yarn_gpu_scheduler.state.files import Files
 
-_FILE = "restore-unconfirmed"
+UNCONFIRMED = "restore-unconfirmed"
 COMMAND = "`yarn-gpu restore --confirm --config FILE`"
 
 
@@ -24,26 +22,14 @@ class Unconfirmed(msgspec.Struct, frozen=True):
         return f"The scheduler was restored from a backup of {when}"
 
 
-def read_unconfirmed(state_dir: Path) -> Unconfirmed | None:
-    try:
-        return msgspec.json.decode((state_dir / _FILE).read_bytes(), type=Unconfirmed)
-    except FileNotFoundError:
+def read_unconfirmed(files: Files) -> Unconfirmed | None:
+    if (stored := files.read(UNCONFIRMED)) is None:
         return None
+    try:
+        return msgspec.json.decode(stored, type=Unconfirmed)
     except msgspec.DecodeError:
         return Unconfirmed(backup_s=0, old_tokens_until_s=time.time())
 
 
-def ask_for_confirmation(state_dir: Path, note: Unconfirmed) -> None:
-    write_private(state_dir / _FILE, msgspec.json.encode(note))
-
-
-def confirm(state_dir: Path) -> bool:
-    """Returns whether a restore was waiting. A running scheduler notices within a second."""
-    if not state_dir.is_dir():
-        raise YarnGpuError(f"{state_dir} holds no scheduler's state. Check state_dir.")
-    try:
-        (state_dir / _FILE).unlink()
-    except FileNotFoundError:
-        return False
-    sync_folder(state_dir)
-    return True
+def ask_for_confirmation(files: Files, note: Unconfirmed) -> None:
+    files.write(UNCONFIRMED, msgspec.json.encode(note))

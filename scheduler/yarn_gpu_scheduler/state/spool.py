@@ -5,17 +5,19 @@ import json
 import os
 import re
 import tempfile
-import time
 from collections import Counter
 from collections.abc import AsyncIterable, Callable, Collection, Mapping
 from pathlib import Path
 
-from yarn_gpu.base.files import private_folder, sync_folder, write_private
+from yarn_gpu.base.files import private_folder
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.base.units import format_size
 from yarn_gpu.bundles import snapshot
 from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu_scheduler.state.files import Files, FolderFiles
 
+# The last has an empty file USER/SNAPSHOT for each upload. Equal content is stored once.
+SECRETS, SNAPSHOTS, UPLOADS = "secrets", "snapshots", "uploads"
 _SNAPSHOT_ID = re.compile(r"[0-9a-f]{64}")
 KEEP_SNAPSHOTS_S = 24 * 3600
 # At a user's quota, unused uploads are kept only for this long. That is enough for the submit that
@@ -28,14 +30,12 @@ _MAX_ARCHIVE_BYTES = snapshot.MAX_BYTES * 5 // 4
 
 
 class Spool:
-    """Keeps uploaded snapshots and jobs' secrets as private files in the state folder."""
+    """Keeps uploaded snapshots and jobs' secrets among the store's files."""
 
-    def __init__(self, state_dir: Path) -> None:
-        self._snapshots = private_folder(state_dir / "snapshots")
-        # An empty file USER/SNAPSHOT for each upload. Equal content is stored once.
-        self._uploads = private_folder(state_dir / "uploads")
-        # Secrets are kept in files, because SQLite's log would keep a deleted row.
-        self._secrets = private_folder(state_dir / "secrets")
+    def __init__(self, state_dir: Path, files: Files | None = None) -> None:
+        self._local = FolderFiles(state_dir)
+        self._files = files or self._local
+        self._snapshots = private_folder(state_dir / SNAPSHOTS)
         # Bytes by user, of uploads that are kept and of those under way.
         self._kept: dict[str, int] = {}
         self._arriving: Counter[str] = Counter()
@@ -64,36 +64,38 @@ class Spool:
                 await in_thread(os.fsync, file.fileno())
             finally:
                 self._arriving[user] -= size
-            if known := self.snapshot(snapshot_id := digest.hexdigest()):
-                known.touch()
-            else:
-                os.link(file.name, self._snapshots / snapshot_id)
-        mark = private_folder(self._uploads / user) / snapshot_id
-        if user in self._kept and not mark.exists():
+            snapshot_id = digest.hexdigest()
+            await in_thread(self._files.add_large, f"{SNAPSHOTS}/{snapshot_id}", Path(file.name))
+        mark = f"{UPLOADS}/{user}/{snapshot_id}"
+        if user in self._kept and not self._files.entry(mark):
             self._kept[user] += max(size, _MIN_BYTES)
-        mark.touch()
-        for folder in (self._snapshots, mark.parent):
-            sync_folder(folder)
+        self._files.touch(mark)
         return snapshot_id
 
     def has_uploaded(self, user: str, snapshot_id: str) -> bool:
-        return bool(self.snapshot(snapshot_id)) and (self._uploads / user / snapshot_id).exists()
+        names = (f"{folder}/{snapshot_id}" for folder in (SNAPSHOTS, f"{UPLOADS}/{user}"))
+        return bool(_SNAPSHOT_ID.fullmatch(snapshot_id)) and all(map(self._files.entry, names))
 
     def _make_room(self, user: str, quota_mib: int, needed: Callable[[], Collection[str]]) -> None:
+        files, own = self._files, f"{UPLOADS}/{user}"
+
         def fits() -> bool:
             if user not in self._kept:
-                stored = filter(None, (self.snapshot(mark.name) for mark in self._marks(user)))
-                self._kept[user] = sum(max(path.stat().st_size, _MIN_BYTES) for path in stored)
+                stored = files.entries(SNAPSHOTS)
+                sizes = (stored[name].size for name in files.entries(own).keys() & stored)
+                self._kept[user] = sum(max(size, _MIN_BYTES) for size in sizes)
             return self._kept[user] + self._arriving[user] <= quota_mib << 20
 
         if fits():
             return
         keep = needed()
-        for mark in self._marks(user):
-            if mark.name not in keep and _age_s(mark) > _KEEP_AT_QUOTA_S:
-                mark.unlink()
-                if not any(self._uploads.glob(f"*/{mark.name}")):
-                    (self._snapshots / mark.name).unlink(missing_ok=True)
+        marks = Counter(name.rpartition("/")[2] for name in files.entries(UPLOADS, depth=2))
+        for name, mark in files.entries(own).items():
+            if name not in keep and mark.age_s > _KEEP_AT_QUOTA_S:
+                files.remove(f"{own}/{name}")
+                if marks[name] == 1:
+                    files.remove(f"{SNAPSHOTS}/{name}")
+                    self._local.remove(f"{SNAPSHOTS}/{name}")
         del self._kept[user]
         if not fits():
             raise YarnGpuError(
@@ -103,37 +105,38 @@ class Spool:
                 reason="TOO_MANY_UPLOADS",
             )
 
-    def _marks(self, user: str) -> list[Path]:
-        return list((self._uploads / user).glob("*"))
-
     def snapshot(self, snapshot_id: str) -> Path | None:
-        path = self._snapshots / snapshot_id
-        return path if _SNAPSHOT_ID.fullmatch(snapshot_id) and path.exists() else None
+        """This blocks, because a snapshot that another scheduler took in has to be fetched."""
+        if not _SNAPSHOT_ID.fullmatch(snapshot_id):
+            return None
+        return self._files.path_of_large(f"{SNAPSHOTS}/{snapshot_id}")
 
     def add_secrets(
         self, job_id: str, secrets: Mapping[str, str], also: Collection[str] = ()
     ) -> None:
-        write_private(self._secrets / job_id, json.dumps(dict(secrets)).encode())
-        # The other jobs get links, because a sweep's thousand files would each wait for the disk.
-        for other in also:
-            os.link(self._secrets / job_id, self._secrets / other)
-        if also:
-            sync_folder(self._secrets)
+        others = [f"{SECRETS}/{other}" for other in also]
+        self._files.write(f"{SECRETS}/{job_id}", json.dumps(dict(secrets)).encode(), others)
 
     def secrets(self, job_id: str) -> dict[str, str]:
-        return dict(json.loads((self._secrets / job_id).read_bytes()))
+        name = f"{SECRETS}/{job_id}"
+        if (stored := self._files.read(name)) is None:
+            raise FileNotFoundError(f"{self._files.describe(name)} is missing")
+        return dict(json.loads(stored))
 
     def forget_secrets(self, job_id: str) -> None:
-        (self._secrets / job_id).unlink(missing_ok=True)
+        self._files.remove(f"{SECRETS}/{job_id}")
 
     def prune(self, job_ids: Collection[str], snapshot_ids: Collection[str], keep_s: float) -> None:
         """Keep what these unfinished jobs need, and recent uploads."""
-        for path in self._secrets.iterdir():
-            if path.name not in job_ids:
-                path.unlink()
-        for path in (*self._snapshots.iterdir(), *self._uploads.glob("*/*")):
-            if path.name not in snapshot_ids and _age_s(path) > keep_s:
-                path.unlink()
+        for job_id in self._files.entries(SECRETS):
+            if job_id not in job_ids:
+                self.forget_secrets(job_id)
+        # This host may have copies of snapshots that another scheduler has pruned.
+        places = (self._files, SNAPSHOTS, 1), (self._files, UPLOADS, 2), (self._local, SNAPSHOTS, 1)
+        for files, folder, depth in places:
+            for name, entry in files.entries(folder, depth).items():
+                if name.rpartition("/")[2] not in snapshot_ids and entry.age_s > keep_s:
+                    files.remove(f"{folder}/{name}")
         self._kept.clear()
 
 
@@ -144,7 +147,3 @@ def _check_size(size: int) -> None:
             "List data and outputs in .gitignore.",
             reason="SNAPSHOT_TOO_LARGE",
         )
-
-
-def _age_s(path: Path) -> float:
-    return time.time() - path.stat().st_mtime

@@ -6,14 +6,14 @@ import hmac
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import msgspec
 
-from yarn_gpu.base.files import write_private
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu_scheduler.state.files import Files
 
 FORMAT = 1
+TOKENS = "tokens.json"
 MAX_TOKENS = 10_000
 # The prefix lets a scanner for leaked secrets recognize a token.
 _PREFIX = "ygt"
@@ -50,9 +50,9 @@ class _File(_Format):
 class Tokens:
     """Creates, checks and revokes users' tokens, and keeps them in one file."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._tokens = {token.id: token for token in _read(path)}
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._tokens = {token.id: token for token in _read(files)}
         self._watchers: dict[Callable[[], None], str] = {}
 
     def __iter__(self) -> Iterator[Token]:
@@ -111,7 +111,7 @@ class Tokens:
             del self._watchers[revoked]
 
     def _write(self, tokens: dict[str, Token]) -> None:
-        write_private(self._path, msgspec.json.encode(_File(FORMAT, list(tokens.values()))))
+        self._files.write(TOKENS, msgspec.json.encode(_File(FORMAT, list(tokens.values()))))
         self._tokens = tokens
 
 
@@ -128,17 +128,17 @@ def _hash(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-def _read(path: Path) -> list[Token]:
+def _read(files: Files) -> list[Token]:
+    if (data := files.read(TOKENS)) is None:
+        return []
+    path = files.describe(TOKENS)
     try:
-        data = path.read_bytes()
         if (found := msgspec.json.decode(data, type=_Format).format) > FORMAT:
             raise YarnGpuError(
                 f"{path} has format {found}, from a newer yarn-gpu; this one reads {FORMAT}. "
                 "Upgrade yarn-gpu."
             )
         return msgspec.json.decode(data, type=_File).tokens
-    except FileNotFoundError:
-        return []
     except msgspec.DecodeError as error:
         raise YarnGpuError(
             f"{path} is damaged: {error}. Restore it from a copy, or remove it to end all tokens."

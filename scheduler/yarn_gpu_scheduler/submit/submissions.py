@@ -219,7 +219,7 @@ class Submissions:
                 code = request.snapshot_id or task.snapshot_id
                 # Only an older checkpoint or new code can differ from what the job last ran with.
                 if chosen or code != task.snapshot_id:
-                    uploaded = self._spool.snapshot(code)
+                    uploaded = await in_thread(self._spool.snapshot, code)
                     await in_thread(
                         resuming.check_new_code, self._stores, task, start.name, code, uploaded
                     )
@@ -364,9 +364,9 @@ class Submissions:
 
     async def keep_pruning(self) -> None:
         while True:
-            jobs, task_of = self._engine.jobs, self._engine.task
+            needed = {task.snapshot_id for task in self._engine.unfinished_tasks()}
             keep_s = self._engine.clock.wall_age_s(KEEP_SNAPSHOTS_S)
-            self._spool.prune(jobs, {task_of(job_id).snapshot_id for job_id in jobs}, keep_s)
+            self._spool.prune(self._engine.jobs, needed, keep_s)
             await asyncio.sleep(_PRUNE_EVERY_S)
 
     def _forget_ended(self, instruction: ev.Instruction) -> None:

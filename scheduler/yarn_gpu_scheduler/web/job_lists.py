@@ -4,7 +4,6 @@ import asyncio
 import functools
 from collections.abc import Callable, Collection
 from operator import attrgetter
-from pathlib import Path
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
@@ -18,6 +17,7 @@ from yarn_gpu_scheduler.api.per_user_limiter import PerUserLimiter
 from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.scheduler import QueueEntry
 from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.state.database.base import Database
 from yarn_gpu_scheduler.state.job_search import search_jobs
 
 _ROWS = 50
@@ -26,8 +26,8 @@ _ROWS = 50
 class JobLists:
     """Picks the jobs of one page in a thread, and gets each of them from the API as the caller."""
 
-    def __init__(self, engine: Engine, channel: InProcessChannel, journal_path: Path) -> None:
-        self._engine, self._channel, self._journal_path = engine, channel, journal_path
+    def __init__(self, engine: Engine, channel: InProcessChannel, database: Database) -> None:
+        self._engine, self._channel, self._database = engine, channel, database
         self._limiter = PerUserLimiter()
 
     async def waiting(
@@ -65,14 +65,14 @@ class JobLists:
         caller: Caller,
         states: Collection[State],
         offset: int = 0,
-        limit: int = -1,
+        limit: int | None = None,
     ) -> list[str]:
         if wanted.owner and not caller.acts_for(wanted.owner):
             problem = f"Only operators may list others' jobs, and {caller.name} is not one."
             raise YarnGpuError(problem, reason="NOT_OPERATOR")
         search = functools.partial(
             search_jobs,
-            self._journal_path,
+            self._database,
             states,
             text=wanted.text.strip(),
             owner=wanted.owner if caller.is_operator else caller.name,

@@ -16,6 +16,7 @@ from yarn_gpu_scheduler.access.call_rates import CallRates
 from yarn_gpu_scheduler.access.guard import Guard
 from yarn_gpu_scheduler.access.rules import RULES
 from yarn_gpu_scheduler.config.file import Access
+from yarn_gpu_scheduler.state.files import FolderFiles
 from yarn_gpu_scheduler.state.identity import Identity
 
 
@@ -23,7 +24,8 @@ def test_a_call_that_is_served_but_has_no_rule_is_refused_even_to_the_operator(
     tmp_path, monkeypatch
 ):
     identity = Identity.load(tmp_path / "identity.json")
-    authenticator, audit = Authenticator(Access(), tmp_path, identity), Audit(tmp_path / "audit")
+    authenticator = Authenticator(Access(), tmp_path, identity, FolderFiles(tmp_path))
+    audit = Audit(tmp_path / "audit")
 
     async def check():
         server = guarded_server(

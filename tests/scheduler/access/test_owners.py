@@ -20,6 +20,7 @@ from yarn_gpu.v1.api_pb2 import ResumeJobRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 from yarn_gpu_scheduler.access.authentication import Authenticator, Caller
 from yarn_gpu_scheduler.config.file import Access, Config, Queue, Yarn, load_config
+from yarn_gpu_scheduler.state.files import FolderFiles
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.submit.eligibility import Eligibility
 
@@ -124,7 +125,9 @@ def test_groups_come_from_the_hosts_accounts(tmp_path):
     with refused("QUEUE_NOT_ALLOWED", "Ask an operator"):
         admit(config, Caller("user1", False, "token"), "lab")
     identity = Identity.load(tmp_path / "identity.json")
-    authenticator = Authenticator(Access(operator_groups=(OWN_GROUP,)), tmp_path, identity)
+    authenticator = Authenticator(
+        Access(operator_groups=(OWN_GROUP,)), tmp_path, identity, FolderFiles(tmp_path)
+    )
     for user, is_operator in ((getpass.getuser(), True), ("user1", False)):
         _, secret = authenticator.tokens.create(user, 60, "", "admin")
         assert asyncio.run(authenticator.caller("bearer", secret)).is_operator == is_operator

@@ -13,6 +13,7 @@ from yarn_gpu.protocol.rpc.endpoint import open_channel
 from yarn_gpu.v1 import token_pb2 as pb
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
 from yarn_gpu_scheduler.core.model.events import AllocationId
+from yarn_gpu_scheduler.state.files import FolderFiles
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.tokens import Tokens
 
@@ -147,15 +148,18 @@ def test_secrets_and_tokens_show_nowhere(shared, gate):
 
 
 def test_tokens_and_their_revocation_are_on_disk_at_once(tmp_path):
-    path = tmp_path / "tokens.json"
-    tokens = Tokens(path)
+    path, files = tmp_path / "tokens.json", FolderFiles(tmp_path)
+    tokens = Tokens(files)
     (_, kept), (token, revoked) = (tokens.create("user1", 60, "", "admin") for _ in range(2))
     tokens.revoke(token)
-    assert [Tokens(path).check(secret).state for secret in (kept, revoked)] == ["ACTIVE", "REVOKED"]
+    assert [Tokens(files).check(secret).state for secret in (kept, revoked)] == [
+        "ACTIVE",
+        "REVOKED",
+    ]
     for text, said in (('{"format": 2}', "Upgrade"), ("{", "damaged")):
         path.write_text(text)
         with pytest.raises(YarnGpuError, match=said):
-            Tokens(path)
+            Tokens(files)
 
 
 def test_the_operators_token_can_be_replaced_without_disowning_masters(tmp_path):

@@ -37,8 +37,8 @@ class Rig:
         spool = Spool(folder)
         self.folders = folders = JobFolders(engine, spool, Stores())
         self._submissions = submissions_on(config, engine, spool, folders)
-        self.statements, self._journal_path = [], journal.path
-        journal._db.set_trace_callback(self.statements.append)
+        self.statements, self._journal_path = [], journal.database.path
+        journal.database.connection.set_trace_callback(self.statements.append)
 
     def durable(self):
         """By another connection, which sees only what has been committed."""

@@ -25,7 +25,7 @@ def given_up(journal, url, allowed, tries, now_s):
     clock = SimpleNamespace(now_s=now_s)
     engine = SimpleNamespace(notices=journal.notices, recorders=[], clock=clock)
     notify = Notify(webhooks=allowed)
-    config = Config(state_dir=str(journal.path.parent), backend="local", notify=notify)
+    config = Config(state_dir=str(journal.database.path.parent), backend="local", notify=notify)
 
     async def run():
         receipts = Receipts(engine, None, None)

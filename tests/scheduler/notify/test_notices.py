@@ -10,9 +10,10 @@ from people import with_token
 from receivers import mail_server, web_server
 
 from yarn_gpu import JobSpec, Notify, Sweep
-from yarn_gpu_scheduler.operations.backup import back_up, restore
-from yarn_gpu_scheduler.state.journal_file import reading
-from yarn_gpu_scheduler.state.restore_note import confirm
+from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.operations.backup import back_up
+from yarn_gpu_scheduler.operations.restore import confirm, restore
+from yarn_gpu_scheduler.state.database.sqlite import read_only
 
 pytestmark = pytest.mark.slow
 COMMAND = "echo ${params.seed}"
@@ -66,7 +67,7 @@ def settled(site, about):
     """Wait until the scheduler has dealt with every notice that it has made about a job."""
 
     def waiting():
-        with reading(site.state_dir / "journal.db") as db:
+        with read_only(site.state_dir / "journal.db") as db:
             return db.execute("SELECT 1 FROM notices WHERE about = ?", (about,)).fetchall()
 
     until(lambda: not waiting())
@@ -210,7 +211,8 @@ def test_a_restore_sends_what_was_missed_and_nothing_again(site, web, queued, tm
     web.statuses["/ok/stuck"] = 503
     stuck = site.client.cancel(queued(webhook=f"{web.url}/ok/stuck")).id
     told, missed = running("told"), running("missed")
-    back_up(site.state_dir, tmp_path / "backup")
+    config = load_config(site.home / "scheduler.yaml")
+    back_up(config, tmp_path / "backup")
     del web.statuses["/ok/stuck"]
     (tmp_path / "told").touch()
     until(lambda: all(list(site.jobs.glob(f"{job}/notices/job-*[0-9]")) for job in (stuck, told)))
@@ -219,9 +221,9 @@ def test_a_restore_sends_what_was_missed_and_nothing_again(site, web, queued, tm
     (tmp_path / "missed").touch()
     for name in ("journal.db", "journal.db-wal", "journal.db-shm", "audit.log"):
         (site.state_dir / name).unlink(missing_ok=True)
-    restore(site.state_dir, tmp_path / "backup")
+    restore(config, tmp_path / "backup")
     site.start()
-    confirm(site.state_dir)
+    confirm(config)
     for job in (stuck, told, missed):
         site.client.wait(job)
         settled(site, job)

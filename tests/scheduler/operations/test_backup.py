@@ -10,10 +10,17 @@ import pytest
 from past import long_past, past_job, record
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.jobs import State
-from yarn_gpu_scheduler.operations.backup import back_up, check_state, restore
+from yarn_gpu_scheduler.operations.backup import back_up
+from yarn_gpu_scheduler.operations.restore import restore
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.state.store import check_state
+
+
+def at(state_dir):
+    return Config(state_dir=str(state_dir), backend="local")
 
 
 @pytest.fixture
@@ -30,7 +37,7 @@ def state(tmp_path):
 
 @pytest.fixture
 def backup(state, tmp_path):
-    back_up(state, tmp_path / "backup")
+    back_up(at(state), tmp_path / "backup")
     return tmp_path / "backup"
 
 
@@ -40,7 +47,7 @@ def files_in(folder):
 
 
 def test_a_new_host_gets_all_that_it_needs_closed_to_others(backup, tmp_path):
-    assert restore(tmp_path / "new", backup)[1:] == (1, None)
+    assert restore(at(tmp_path / "new"), backup)[1:] == (1, None, True)
     assert set(files_in(tmp_path / "new")) == {
         "journal.db", "identity.json", "tokens.json", "secrets/51-bcdfg", "restore-unconfirmed"
     }  # fmt: skip
@@ -59,11 +66,11 @@ def test_a_backup_is_whole_while_the_journal_is_being_written(state, tmp_path):
     (writer := threading.Thread(target=write)).start()
     try:
         assert writing.wait(60)
-        back_up(state, tmp_path / "backup")
+        back_up(at(state), tmp_path / "backup")
     finally:
         done.set()
         writer.join()
-    restore(tmp_path / "new", tmp_path / "backup")
+    restore(at(tmp_path / "new"), tmp_path / "backup")
     with contextlib.closing(Journal(tmp_path / "new/journal.db")) as journal:
         last = journal.last_number()
         assert (last > 51, last % 2, len(journal.finished(10**6))) == (True, 1, last - 1)
@@ -75,21 +82,21 @@ def test_a_restore_keeps_what_it_replaces_and_revives_no_revoked_token(state, ba
     identity = Identity.load(state / "identity.json")
     identity.operator_token_number += 1
     identity.save(state / "identity.json")
-    assert (restore(state, backup).replaced / "journal.db").read_bytes() == b"damaged"
+    assert (restore(at(state), backup).replaced / "journal.db").read_bytes() == b"damaged"
     assert (state / "tokens.json").read_text() == "revoked since"
     assert Identity.load(state / "identity.json") == identity
 
 
 def test_a_backup_replaces_no_file_and_copies_no_damage(state, backup, tmp_path):
     with pytest.raises(YarnGpuError, match="replaces nothing"):
-        back_up(state, backup)
+        back_up(at(state), backup)
     with contextlib.closing(sqlite3.connect(state / "journal.db")) as db:
         (page,) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'history'").fetchone()
     with (state / "journal.db").open("r+b") as file:
         file.seek((page - 1) * 4096)
         file.write(bytes(4096))
     with pytest.raises(YarnGpuError, match="is damaged"):
-        back_up(state, tmp_path / "second")
+        back_up(at(state), tmp_path / "second")
     assert set(tmp_path.iterdir()) == {state, backup}
 
 
@@ -109,7 +116,7 @@ def archive(members):
         (lambda data: b"some text", "is damaged"),
         (lambda data: data[: len(data) // 2], "is damaged"),
         (lambda data: data[:-8] + bytes(4) + data[-4:], "CRC"),
-        (lambda _: archive({"backup.json": {"format": 2}}), "newer yarn-gpu"),
+        (lambda _: archive({"backup.json": {"format": 3}}), "newer yarn-gpu"),
         (lambda _: archive({"backup.json": {"format": 1}}), "lacks the journal"),
         (lambda _: archive({"backup.json": {"format": 1}, "../tokens.json": 1}), "it holds"),
     ],
@@ -118,7 +125,7 @@ def test_a_bad_backup_changes_nothing(state, backup, spoil, said):
     backup.write_bytes(spoil(backup.read_bytes()))
     before = files_in(state)
     with pytest.raises(YarnGpuError, match=said):
-        restore(state, backup)
+        restore(at(state), backup)
     assert files_in(state) == before
 
 
@@ -132,10 +139,10 @@ def test_no_scheduler_starts_on_half_a_restore(state, backup, monkeypatch, renam
     with monkeypatch.context() as patch:
         patch.setattr(Path, "rename", rename)
         with pytest.raises(KeyboardInterrupt):
-            restore(state, backup)
+            restore(at(state), backup)
     with pytest.raises(YarnGpuError, match="cut short"):
         check_state(state)
-    assert restore(state, backup).unfinished_jobs == 1
+    assert restore(at(state), backup).unfinished_jobs == 1
     check_state(state)
     assert (state / "secrets/51-bcdfg").exists()
 

@@ -56,10 +56,10 @@ def test_only_old_jobs_that_nothing_needs_are_pruned(journal, root, add, left):
     add(3, 4)
     add(5, state=State.PENDING)
     add(*range(6, 240), state=State.FAILED)
-    usage = usage_between(journal.path, 0, time.time(), time.time())
+    usage = usage_between(journal.database, 0, time.time(), time.time())
     assert prune(journal, running={"application_1": "4-bcdfg-2"})
     assert left() == ([1, 2, 3, 4, 5], [1, 2, 3, 4, 5])
-    assert usage_between(journal.path, 0, time.time(), time.time()) == usage
+    assert usage_between(journal.database, 0, time.time(), time.time()) == usage
     assert (usage[0].jobs, journal.last_number()) == (239, 239)
 
 

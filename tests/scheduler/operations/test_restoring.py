@@ -10,7 +10,9 @@ from people import refused, with_token
 from trainers import counter, steps, suspend, until_stepping
 
 from yarn_gpu.client import Client
-from yarn_gpu_scheduler.operations.backup import back_up, restore
+from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.operations.backup import back_up
+from yarn_gpu_scheduler.operations.restore import restore
 
 pytestmark = pytest.mark.slow
 SMALL = {"cpus": 1, "memory": "1GiB"}
@@ -95,12 +97,13 @@ def test_an_attempt_that_began_after_the_backup_is_adopted_and_can_still_save(tm
     with LocalCluster(tmp_path / "home") as cluster:
         job = counter(cluster, {"in_step": crash}, retries=1, resources={"gpus": 2})
         until_stepping(cluster, job)
-        back_up(cluster.state_dir, tmp_path / "backup")
+        config = load_config(cluster.home / "scheduler.yaml")
+        back_up(config, tmp_path / "backup")
         gate.touch()
         until_stepping(cluster, job, attempt=2)
         gpus = cluster.status(job)["attempts"][1]["workers"][0]["gpus"]
         cluster.kill()
-        restore(cluster.state_dir, tmp_path / "backup")
+        restore(config, tmp_path / "backup")
         cluster.start()
         until_stepping(cluster, job, attempt=2)
         first, second = suspend(cluster, job)["attempts"]

@@ -20,6 +20,11 @@ ENDED = [state for state in State if state.ended]
         (State, {"text": "resNET"}, [3, 1]),
         (State, {"text": "resnet", "owner": "user2"}, [3]),
         (State, {"text": "grÖSSE"}, [2]),
+        (State, {"text": "ß"}, [2]),
+        (State, {"text": "é"}, []),
+        (State, {"text": "res\0net"}, []),
+        (State, {"text": "\ud800", "owner": "\udfff\0"}, []),
+        (State, {"text": "%"}, []),
         (State, {"text": "_"}, [4]),
         (State, {"text": "' OR 1 --"}, []),
         (State, {"text": "2"}, [2, 1]),
@@ -29,7 +34,7 @@ ENDED = [state for state in State if state.ended]
         (ENDED, {"text": "sweep-2-bcdfg"}, [2]),
     ],
 )
-def test_jobs_are_found_and_ended_ones_come_by_their_end(journal, states, filters, numbers):
+def test_jobs_are_found_and_ended_ones_come_by_their_end(store, states, filters, numbers):
     sweep = Sweep("sweep-2-bcdfg", "Größe", 1)
     for job, name, queue in (
         (past_job(1, end_s=30_000), "ResNet-2", "default"),
@@ -37,5 +42,7 @@ def test_jobs_are_found_and_ended_ones_come_by_their_end(journal, states, filter
         (past_job(3, end_s=20_000, owner="user2"), "my-resnet", "night"),
         (past_job(4, state=State.PENDING), "a_b", "default"),
     ):
-        record(journal, [job], spec=JobSpec(name=name, queue=queue, command="true").to_proto())
-    assert search_jobs(journal.path, states, **filters) == [f"{each}-bcdfg" for each in numbers]
+        record(
+            store.journal, [job], spec=JobSpec(name=name, queue=queue, command="true").to_proto()
+        )
+    assert search_jobs(store.database, states, **filters) == [f"{each}-bcdfg" for each in numbers]

@@ -8,11 +8,12 @@ from harness import Cluster
 from past import long_past, past_job, record
 
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.operations.backup import back_up
+from yarn_gpu_scheduler.state.database.schema import FORMAT
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import Journal
-from yarn_gpu_scheduler.state.journal_file import FORMAT
 
 
 @pytest.fixture
@@ -25,6 +26,13 @@ def path(tmp_path):
 def alter(path, script):
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript(script)
+
+
+def contents(path):
+    """All but the epoch, which each start raises."""
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        lines = [line for line in db.iterdump() if not line.startswith('INSERT INTO "lease"')]
+        return lines, db.execute("PRAGMA user_version").fetchone()
 
 
 def test_lists_are_newest_first_across_states_and_by_owner(path):
@@ -84,7 +92,7 @@ def test_no_scheduler_starts_on_a_renamed_field_or_changes_its_journal(
 ):
     change_record(path, number, """replace(text, '"retries_spent"', '"retries_used"')""")
     alter(path, f"PRAGMA user_version = {journal_format}")
-    before = path.read_bytes()
+    before = contents(path)
     config = path.with_name("scheduler.yaml")
     config.write_text("{state_dir: ., backend: local}")
     refused = Cluster(path.parent).run("serve", "--config", config, code=1)
@@ -92,7 +100,7 @@ def test_no_scheduler_starts_on_a_renamed_field_or_changes_its_journal(
         refused.stderr
     )
     assert "Traceback" not in refused.stderr
-    assert path.read_bytes() == before
+    assert contents(path) == before
 
 
 def test_a_record_from_before_a_field_was_added_takes_its_default(path):
@@ -106,7 +114,7 @@ def test_a_record_from_before_a_field_was_added_takes_its_default(path):
 def test_a_backup_keeps_the_format_that_it_found(path, tmp_path):
     alter(path, "PRAGMA user_version = 3")
     Identity.load(tmp_path / "identity.json")
-    back_up(tmp_path, tmp_path / "backup")
+    back_up(Config(state_dir=str(tmp_path), backend="local"), tmp_path / "backup")
     with tarfile.open(tmp_path / "backup") as tar:
         (tmp_path / "copy").write_bytes(tar.extractfile("journal.db").read())
     with contextlib.closing(sqlite3.connect(tmp_path / "copy")) as db:

@@ -16,44 +16,43 @@ from yarn_gpu.cli import options
 @options.scheduler_config
 @options.as_json
 def command(file: Path | None, confirm: bool, config: Path, as_json: bool) -> None:
-    """Put a backup into the state folder of a scheduler that is stopped.
+    """Put a backup into the state folder or the database of a scheduler that is stopped.
 
-    What it replaces is kept there, in a folder of its own. The scheduler then starts no job until
-    you have looked at its jobs, tokens and nodes, and run this command with --confirm.
+    What it replaces is kept in the state folder. Except after `backup --move`, the scheduler then
+    starts no job until you have looked at its jobs, tokens and nodes, and run this command with
+    --confirm.
     """
     if confirm == (file is not None):
         raise click.UsageError("Give FILE to restore it, or afterwards --confirm.")
     from yarn_gpu_scheduler.config.file import load_config
-    from yarn_gpu_scheduler.operations.backup import restore
+    from yarn_gpu_scheduler.operations import restore
 
-    state_dir = Path(load_config(config).state_dir)
     if file is None:
-        _confirm(state_dir, as_json)
+        _show_confirmed(restore.confirm(load_config(config)), as_json)
         return
-    backup_s, jobs, replaced = restore(state_dir, file)
+    backup_s, jobs, replaced, needs_confirming = restore.restore(load_config(config), file)
     when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(backup_s))
     if as_json:
         kept = replaced and str(replaced)
-        output.json_document({"backup_time": when, "unfinished_jobs": jobs, "replaced": kept})
+        facts = {"backup_time": when, "unfinished_jobs": jobs, "replaced": kept}
+        output.json_document({**facts, "needs_confirming": needs_confirming})
         return
+    steps = [
+        "Start the scheduler. Running jobs go on, and no other job starts until you confirm.",
+        "It repeats the cancels, suspends, updates, revocations and drains in its audit log.",
+        "Look for others with `yarn-gpu list`, `token list` and `nodes`, repeat them, and run:",
+        f"  yarn-gpu restore --confirm --config {shlex.quote(str(config))}",
+    ]
     output.show(
         [
             f"Restored the backup of {when}. Unfinished jobs in it: {jobs}.",
             *([f"The files that it replaced are in {replaced}."] if replaced else []),
-            "Start the scheduler. Running jobs go on, and no other job starts until you confirm.",
-            "It repeats the cancels, suspends, updates, revocations and drains in its audit log.",
-            "Look for others with `yarn-gpu list`, `token list` and `nodes`, repeat them, and run:",
-            f"  yarn-gpu restore --confirm --config {shlex.quote(str(config))}",
+            *(steps if needs_confirming else ["The move has lost nothing. Start the scheduler."]),
         ]
     )
 
 
-def _confirm(state_dir: Path, as_json: bool) -> None:
-    from yarn_gpu_scheduler.operations.backup import check_account
-    from yarn_gpu_scheduler.state.restore_note import confirm
-
-    check_account(state_dir)
-    confirmed = confirm(state_dir)
+def _show_confirmed(confirmed: bool, as_json: bool) -> None:
     if as_json:
         output.json_document({"confirmed": confirmed})
     elif confirmed:

@@ -1,0 +1,1 @@
+"""The databases that can hold the state: SQLite and PostgreSQL, with one schema."""
