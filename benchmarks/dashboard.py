@@ -39,6 +39,7 @@ from yarn_gpu.storage.metrics import files
 from yarn_gpu.storage.metrics.points import Points
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import Resources as WorkerResources
+from yarn_gpu_scheduler.core.model.gangs import Group
 from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest, State, Sweep
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.training import Progress
@@ -119,7 +120,7 @@ class Prepared(LocalCluster):
 
     def _add(self, journal, job, spec):
         folder = f"{self.state_dir}/jobs/{job.id}"
-        size = WorkerResources(**job.request.size._asdict())
+        size = WorkerResources(**job.request.groups[0].size._asdict())
         task = Task(job_id=job.id, owner=job.owner, spec=spec.to_proto(), folder=folder)
         task.worker_resources.CopyFrom(size)
         task.ranks_per_worker = 1
@@ -131,7 +132,11 @@ class Prepared(LocalCluster):
         owner, size = f"user{number % 50}", Resources(gpus, gpus, 1024 * gpus)
         submit_s = time.time() - 3600 + number / 100
         job = Job(
-            f"{number}-bcdfg", number, owner, submit_s, JobRequest(workers, size, time_limit_s=DAY)
+            f"{number}-bcdfg",
+            number,
+            owner,
+            submit_s,
+            JobRequest((Group(workers, size),), time_limit_s=DAY),
         )
         asked = ResourceRequest(gpus=gpus)
         spec = JobSpec(name=f"filler-{number}", command="true", workers=workers, resources=asked)

@@ -16,6 +16,7 @@ import common
 
 from yarn_gpu.base.units import parse_duration_s
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.gangs import Group
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, JobRequest, Outcome, State
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
@@ -30,13 +31,15 @@ QUEUES = ("a", "b", "c")
 
 
 class Load:
-    def __init__(self, policy: str, nodes: int, checkpoint_share: float) -> None:
-        self.checkpoint_share = checkpoint_share
+    def __init__(
+        self, policy: str, nodes: int, checkpoint_share: float, elastic_share: float
+    ) -> None:
+        self.checkpoint_share, self.elastic_share = checkpoint_share, elastic_share
         queues = {name: QueueLimits(guaranteed_gpus=nodes) for name in QUEUES}
         self.core = Scheduler(Settings(master=MASTER, queues=queues), POLICIES[policy]())
         self.names = [f"n{number}" for number in range(nodes)]
         self.gpus = {n: tuple(Gpu(f"{n}/{i}") for i in range(NODE.gpus)) for n in self.names}
-        self.chance = random.Random(0)
+        self.chance, self.elastic_chance = random.Random(0), random.Random(1)
         self.now_s = 0.0
         self.submitted = 0
         self.replies: deque[ev.Event] = deque()
@@ -68,13 +71,15 @@ class Load:
         self.submitted += 1
         ((workers, gpus),) = chance.choices(list(GANGS), list(GANGS.values()))
         owner = f"user-{chance.randrange(100)}"
+        size = Resources(gpus, 8 * gpus, 65536 * gpus)
+        is_elastic = workers > 1 and self.elastic_chance.random() < self.elastic_share
         request = JobRequest(
-            workers,
-            Resources(gpus, 8 * gpus, 65536 * gpus),
+            (Group(workers, size, min_workers=workers // 2 if is_elastic else None),),
             queue=chance.choice(QUEUES),
             priority=int(chance.random() < 0.05),
             time_limit_s=chance.choice([None, chance.uniform(3600, 86400)]),
-            can_save=chance.random() < self.checkpoint_share,
+            can_save=chance.random() < self.checkpoint_share or is_elastic,
+            grow_after_s=300 if is_elastic else None,
         )
         job = Job(str(self.submitted), self.submitted, owner, self.now_s, request)
         self.settle(ev.JobSubmitted(job))
@@ -122,12 +127,13 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=1000, help="simulated; one job ends in each")
     parser.add_argument("--waited", type=parse_duration_s, default=0, metavar="DURATION")
     parser.add_argument("--checkpoint-share", type=float, default=0.7)
+    parser.add_argument("--elastic-share", type=float, default=0, help="of the gangs")
     parser.add_argument("--by-event", action="store_true", help="a row for each kind of event too")
     args = common.parse(parser, nodes=20, waiting=[30], seconds=10)
     report = common.Report("event_cost", args)
     for policy in args.policy or POLICIES:
         for waiting in args.waiting:
-            load = Load(policy, args.nodes, args.checkpoint_share)
+            load = Load(policy, args.nodes, args.checkpoint_share, args.elastic_share)
             by_event = measure(load, waiting, args.seconds, args.waited)
             rows = {policy: [cost for costs in by_event.values() for cost in costs]}
             for name, costs in (rows | by_event if args.by_event else rows).items():

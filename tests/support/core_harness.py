@@ -6,6 +6,8 @@ from collections import Counter
 import msgspec
 
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model import messages
+from yarn_gpu_scheduler.core.model.gangs import Group
 from yarn_gpu_scheduler.core.model.jobs import (
     EndReason,
     Gpu,
@@ -26,7 +28,10 @@ NODE = Resources(4, 16, 32768)
 
 
 def new_job(id, number, owner, submit_s, **fields):
-    """Each of `fields` goes to the job's request, to its status, or to the job itself."""
+    """Each of `fields` goes to the job's one group, its request, its status, or the job itself."""
+    if "groups" not in fields:
+        names = [f.name for f in dataclasses.fields(Group) if f.name in fields]
+        fields["groups"] = (Group(**{name: fields.pop(name) for name in names}),)
     request, status = (
         part(**{f.name: fields.pop(f.name) for f in dataclasses.fields(part) if f.name in fields})
         for part in (JobRequest, JobStatus)
@@ -75,7 +80,8 @@ class Rig:
         for job in self.jobs:
             # As the service does when a job is read.
             job.status.reason, job.status.message = self.core.waiting_reason(job)
-            assert not job.allocation or len(job.allocation.nodes) == job.workers
+            if job.allocation and not job.request.is_elastic:
+                assert job.workers in job.worker_counts
             assert job.state != State.PENDING or job.reason, f"{job.id} waits with no reason"
         return instructions
 
@@ -102,10 +108,9 @@ class Rig:
 
     def job(self, gpus, workers=1, cpus=1, memory_mib=1024, owner="user", **fields):
         number = len(self.jobs) + 1
-        size = Resources(gpus, cpus, memory_mib)
-        return new_job(
-            f"{number}-job", number, owner, self.now_s, workers=workers, size=size, **fields
-        )
+        if "groups" not in fields:
+            fields.update(workers=workers, size=Resources(gpus, cpus, memory_mib))
+        return new_job(f"{number}-job", number, owner, self.now_s, **fields)
 
     def submit(self, gpus, **fields):
         job = self.job(gpus, **fields)
@@ -147,6 +152,9 @@ class Rig:
         """Every job that was asked to stop saves and exits."""
         for job in self.stopping():
             self.end(job, job.status.stop)
+
+    def warnings(self, job):
+        return messages.warnings(job, job.workers, self.core.settings)
 
     def why(self, job):
         return self.core.explain(job, self.now_s)

@@ -7,6 +7,7 @@ from core_harness import new_job
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.events import NodeReport, NodesSeen
+from yarn_gpu_scheduler.core.model.gangs import Group, slots_on
 from yarn_gpu_scheduler.core.model.jobs import (
     Allocation,
     Attempt,
@@ -34,18 +35,19 @@ _DONE = Outcome(EndReason.COMPLETED, "Every rank exited with code 0.", exits_con
 def past_job(number, *, state=State.SUCCEEDED, end_s=None, run_s=HOUR, gpus=2, **fields):
     """With one attempt, which is over."""
     end_s = time.time() - DAY if end_s is None else end_s
-    start_s, nodes = end_s - run_s, ("simulated-1",)
+    start_s, size = end_s - run_s, Resources(gpus, 1, 1024)
+    slots = slots_on([Group(1, size)], ["simulated-1"])
     devices = tuple(Gpu(f"GPU-{index:036}", "NVIDIA A100", True, 40960) for index in range(gpus))
     return new_job(
         **{"id": f"{number}-bcdfg", "owner": "user1", **fields},
         number=number,
         workers=1,
-        size=Resources(gpus, 1, 1024),
+        size=size,
         submit_s=start_s,
         state=state,
         end_s=end_s if state.ended else None,
-        allocations=[Allocation(1, nodes, start_s, start_s, outcome=_DONE, end_s=end_s)],
-        attempts=[Attempt(1, 1, nodes, (devices,), start_s, end_s=end_s, outcome=_DONE)],
+        allocations=[Allocation(1, slots, start_s, start_s, outcome=_DONE, end_s=end_s)],
+        attempts=[Attempt(1, 1, slots, (devices,), start_s, end_s=end_s, outcome=_DONE)],
     )
 
 

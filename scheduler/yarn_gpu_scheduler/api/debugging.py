@@ -212,7 +212,7 @@ class Grouping:
 async def collect_stacks(
     masters: MasterConnections, job_id: str, attempt: Attempt
 ) -> GetStacksResponse:
-    grouping = Grouping(len(attempt.nodes), attempt.ranks_per_worker)
+    grouping = Grouping(len(attempt.nodes), attempt.slots[0].ranks)
     request = Errand(id=secrets.token_hex(16), attempt=attempt.number)
     with masters.debug_request(job_id, request, Answers(grouping.add)):
         await wait_for_event(grouping.complete, _STACKS_TIMEOUT_S)

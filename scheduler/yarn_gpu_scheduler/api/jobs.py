@@ -14,9 +14,9 @@ from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.api.paging import MAX_PAGE_BYTES, decode_token, encode_token, page_size
+from yarn_gpu_scheduler.core.model import messages
 from yarn_gpu_scheduler.core.model.events import CancelRequested, SuspendRequested
 from yarn_gpu_scheduler.core.model.jobs import Job, State
-from yarn_gpu_scheduler.core.model.messages import smaller_gang
 from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.stored_sizes import stored_sizes
@@ -39,7 +39,8 @@ class JobsApi:
         self._stores = stores
 
     def describe(self, job: Job) -> job_pb2.Job:
-        message = wire.job_to_proto(job, self._engine.task(job.id), self._engine.clock)
+        engine = self._engine
+        message = wire.job_to_proto(job, engine.task(job.id), engine.clock, engine.settings)
         message.reason, message.message = self._engine.waiting_reason(job)
         if message.spec.HasField("notify"):
             message.warnings.extend(warnings_about(self._engine, message.sweep_id or job.id))
@@ -76,8 +77,8 @@ class JobsApi:
         response.ClearField("job_id")
         if not response.reason:
             response.ClearField("position")
-            if len(response.nodes) < job.workers:
-                response.warnings.append(smaller_gang(len(response.nodes), job.workers))
+            workers = len(response.nodes) or job.workers
+            response.warnings[:] = messages.warnings(job, workers, self._engine.settings)
         return response
 
     async def CancelJob(self, request: api.CancelJobRequest, context: Any) -> api.CancelJobResponse:
@@ -173,7 +174,7 @@ def _explain_job(engine: Engine, job: Job) -> api.ExplainJobResponse:
         reason=why.reason,
         message=why.message,
         nodes=why.nodes,
-        warnings=job.status.warnings,
+        warnings=messages.warnings(job, job.workers, engine.settings),
     )
     if why.position:
         response.position, response.no_estimate = why.position, why.no_estimate

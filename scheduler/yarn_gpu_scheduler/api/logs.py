@@ -105,10 +105,8 @@ class LogsApi:
         task = engine.task(job.id)
         rank = request.rank if request.HasField("rank") else None
         only = request.attempt if request.HasField("attempt") else None
-        shapes = [(len(attempt.nodes), attempt.ranks_per_worker) for attempt in job.attempts]
-        ranks = max(
-            count * each for count, each in [(job.workers, job.request.ranks_per_worker), *shapes]
-        )
+        asked = sum(group.workers * group.ranks_per_worker for group in job.request.groups)
+        ranks = max([asked, *(sum(slot.ranks for slot in each.slots) for each in job.attempts)])
         if rank is not None and rank >= ranks:
             message = f"Job {job.id} has no rank {rank}: it has {counted(ranks, 'rank')}, from 0."
             raise YarnGpuError(message, reason="RANK_NOT_FOUND")
@@ -160,8 +158,11 @@ class LogsApi:
 
 
 def _workers(attempt: Attempt, rank: int | None) -> list[int]:
-    everyone = range(len(attempt.nodes))
-    return [w for w in everyone if rank is None or w == rank // attempt.ranks_per_worker]
+    return [
+        worker
+        for worker, slot in enumerate(attempt.slots)
+        if rank is None or 0 <= rank - slot.first_rank < slot.ranks
+    ]
 
 
 async def _tail(

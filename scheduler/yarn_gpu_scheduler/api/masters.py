@@ -113,7 +113,7 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
             await abort(context, YarnGpuError("The allocation is taken.", reason="ALREADY_CLAIMED"))
         task = self._submissions.task(job.id)
         task.nodes.extend(allocation.nodes)
-        task.slots.extend(wire.slots_to_proto(job, allocation.nodes))
+        task.slots.extend(wire.slots_to_proto(allocation.slots))
         task.allocation, task.silence_s = allocation.number, allocation.silence_s
         if job.status.choice:
             task.choice.CopyFrom(wire.choice_to_proto(job.status.choice))

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.health import Health
 from yarn_gpu_scheduler.core.cluster.nodes import Node
-from yarn_gpu_scheduler.core.cluster.sizing import size_worker
+from yarn_gpu_scheduler.core.cluster.sizing import size_gang
 from yarn_gpu_scheduler.core.explain.estimates import estimate
 from yarn_gpu_scheduler.core.explain.reasons import Reasons
 from yarn_gpu_scheduler.core.lifecycle.lifecycle import Lifecycle
@@ -182,7 +182,9 @@ class Scheduler:
     def wake_s(self) -> float:
         """The earliest time at which `TimePassed` would change anything."""
         timers, health = (self._planner.timers, self._deadlines, self._moves), self.cluster.health
-        return min(*(each.next_s() for each in timers), health.next_s, health.maintenance.next_s)
+        wake_s = min(*(each.next_s() for each in timers), health.next_s, health.maintenance.next_s)
+        is_held = self.paused_reason or self.restore_hold
+        return wake_s if is_held else min(wake_s, self._planner.growth.next_s)
 
     def live(self, allocation_id: ev.AllocationId) -> tuple[Job, Allocation] | None:
         job = self.jobs.get(allocation_id.job_id)
@@ -230,19 +232,20 @@ class Scheduler:
     def likely_nodes(self, job: Job, limit: int) -> tuple[str, ...]:
         return upcoming.nodes(self._planner, job, limit, self._lifecycle.now_s)
 
-    def size(self, request: SizeRequest) -> tuple[Resources, tuple[str, ...]]:
-        """Returns one worker's resources, and warnings. Raises if the job could never run."""
-        return self._size(request, self.cluster.nodes.version)
+    def size(self, *requests: SizeRequest) -> tuple[tuple[Resources, ...], tuple[str, ...]]:
+        """Returns the resources of one worker of each group, and warnings.
+
+        It raises if the job could never run.
+        """
+        return self._size(requests, self.cluster.nodes.version)
 
     def _work_out_size(
-        self, request: SizeRequest, _version: int
-    ) -> tuple[Resources, tuple[str, ...]]:
-        request = replace(request, constraints=self.cluster.nodes.worth_naming(request.constraints))
-        totals = self.cluster.nodes.totals_when_healthy(request.constraints, request.queue)
-        keepable_gpus = UNLIMITED
-        if not request.can_save and not self.settings.limits(request.queue).stop_any:
-            keepable_gpus = self.cluster.quotas.keepable_gpus(request.queue, idle=True)
-        return size_worker(request, totals, self.settings, keepable_gpus)
+        self, requests: tuple[SizeRequest, ...], _version: int
+    ) -> tuple[tuple[Resources, ...], tuple[str, ...]]:
+        queue, keepable_gpus = requests[0].queue, UNLIMITED
+        if not requests[0].can_save and not self.settings.limits(queue).stop_any:
+            keepable_gpus = self.cluster.quotas.keepable_gpus(queue, idle=True)
+        return size_gang(requests, self.cluster.nodes, self.settings, keepable_gpus)
 
     def waiting_reason(self, job: Job) -> Wait:
         """Returns why the job waits now. The job's own `reason` only says why it last queued."""

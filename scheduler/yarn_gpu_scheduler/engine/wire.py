@@ -12,8 +12,10 @@ from yarn_gpu.v1 import checkpoint_pb2, gang_pb2
 from yarn_gpu.v1 import job_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model import messages, timing
+from yarn_gpu_scheduler.core.model.gangs import Slot
 from yarn_gpu_scheduler.core.model.jobs import Attempt, EndReason, Gpu, Job, Outcome, RankFailure
 from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.core.model.training import Checkpoint, Choice, KeptFiles, Progress, Training
 from yarn_gpu_scheduler.state.clock import Clock
 
@@ -26,7 +28,7 @@ _MAX_WARNINGS = 5
 _LATEST_S = 10**10
 
 
-def job_to_proto(job: Job, task: Task, clock: Clock) -> pb.Job:
+def job_to_proto(job: Job, task: Task, clock: Clock, settings: Settings) -> pb.Job:
     now_s = clock.now_s()
     reason, said = messages.current_cause(job)
     message = pb.Job(
@@ -36,7 +38,7 @@ def job_to_proto(job: Job, task: Task, clock: Clock) -> pb.Job:
         state=pb.JobState.Value(f"JOB_STATE_{job.state}"),
         reason=reason,
         message=said,
-        warnings=job.status.warnings,
+        warnings=messages.warnings(job, job.workers, settings),
         workers=job.workers,
         worker_resources=task.worker_resources,
         ranks_per_worker=task.ranks_per_worker,
@@ -89,7 +91,7 @@ def _attempt_to_proto(attempt: Attempt, clock: Clock) -> pb.Attempt:
         resumed_from=attempt.resumed_from,
         saved=attempt.saved,
         warnings=attempt.warnings,
-        ranks_per_worker=attempt.ranks_per_worker,
+        ranks_per_worker=attempt.slots[0].ranks,
     )
     if outcome and (failure := outcome.failure):
         message.failure.CopyFrom(pb.RankFailure(**asdict(failure)))
@@ -110,17 +112,19 @@ def workers_to_proto(attempt: Attempt) -> list[pb.Worker]:
     ]
 
 
-def slots_to_proto(job: Job, nodes: Iterable[str]) -> list[gang_pb2.Slot]:
-    size, ranks = resources_to_proto(job.request.size), job.request.ranks_per_worker
+def slots_to_proto(slots: Iterable[Slot]) -> list[gang_pb2.Slot]:
+    role_starts: dict[str, int] = {}
     return [
         gang_pb2.Slot(
-            node=node,
-            resources=size,
-            ranks=ranks,
-            first_rank=worker * ranks,
-            first_role_rank=worker * ranks,
+            role=slot.role,
+            node=slot.node,
+            resources=resources_to_proto(slot.size),
+            ranks=slot.ranks,
+            first_rank=slot.first_rank,
+            helper=slot.helper,
+            first_role_rank=slot.first_rank - role_starts.setdefault(slot.role, slot.first_rank),
         )
-        for worker, node in enumerate(nodes)
+        for slot in slots
     ]
 
 
@@ -217,6 +221,7 @@ def training_from_proto(message: gang_pb2.Training) -> Training:
         message.first_step,
         message.repeats_steps,
         KeptFiles(kept.count, kept.size_bytes, kept.unstored_bytes) if kept.count else None,
+        tuple(message.usable_workers),
     )
 
 

@@ -47,11 +47,11 @@ def _fair(application: Json, queues: Lineage, wanted: Resources) -> str:
             if application["state"] == "RUNNING"
             else held.plus(Resources(0, 1, 1))
         )
-        for position, limit in enumerate(most):
-            if wanted[position] and limit < needed[position]:
+        for resource in wanted.names():
+            if (limit := most.of(resource)) < needed.of(resource):
                 return (
-                    f"YARN queue {path} may hold at most {amount(position, limit)}, and holds "
-                    f"{amount(position, held[position])} while this job's workers need "
+                    f"YARN queue {path} may hold at most {amount(resource, limit)}, and holds "
+                    f"{held.describe_one(resource)} while this job's workers need "
                     f"{wanted.describe()}; raise its maxResources {fix}"
                 )
     return ""
@@ -71,13 +71,13 @@ def _master_share(application: Json, path: str) -> str:
         _printed(diagnostics, name)
         for name in (label, "AM Resource Request", "Queue AM Resource Usage")
     )
-    position = _first_over(held.plus(asked), limit)
-    if position is None:
+    resource = _first_over(held.plus(asked), limit)
+    if resource is None:
         return ""
     return (
-        f"YARN queue {path} lets the masters of {whose} hold {amount(position, limit[position])}, "
-        f"its masters hold {amount(position, held[position])} and this one needs "
-        f"{amount(position, asked[position])}; wait, or raise {CAPACITY_PREFIX}.{path}.{settings}."
+        f"YARN queue {path} lets the masters of {whose} hold {limit.describe_one(resource)}, "
+        f"its masters hold {held.describe_one(resource)} and this one needs "
+        f"{asked.describe_one(resource)}; wait, or raise {CAPACITY_PREFIX}.{path}.{settings}."
     )
 
 
@@ -92,10 +92,10 @@ def _user_limit(name: str, path: str, queue: Json, missing: Resources) -> str:
     for user in listed(queue, "users", "user"):
         held, limit = resources(user.get("resourcesUsed")), resources(user.get("userResourceLimit"))
         # YARN lets one container cross the limit, and refuses only a user who is already over it.
-        if user["username"] == name and (position := _first_over(held, limit)) is not None:
+        if user["username"] == name and (resource := _first_over(held, limit)) is not None:
             return (
-                f"YARN queue {path} limits user {name} to {amount(position, limit[position])}, "
-                f"and {name} holds {amount(position, held[position])} while this job still needs "
+                f"YARN queue {path} limits user {name} to {limit.describe_one(resource)}, "
+                f"and {name} holds {held.describe_one(resource)} while this job still needs "
                 f"{missing.describe()}; raise {CAPACITY_PREFIX}.{path}.{setting}."
             )
     return ""
@@ -108,10 +108,10 @@ def _maximum(queues: Lineage, missing: Resources) -> str:
             continue
         held = resources(queue.get("resourcesUsed"))
         limit = resources(queue.get("maxEffectiveCapacity"))
-        if (position := _first_over(held.plus(missing), limit)) is not None:
+        if (resource := _first_over(held.plus(missing), limit)) is not None:
             return (
-                f"YARN queue {path} may hold at most {amount(position, limit[position])}, "
-                f"and holds {amount(position, held[position])} while this job still needs "
+                f"YARN queue {path} may hold at most {limit.describe_one(resource)}, "
+                f"and holds {held.describe_one(resource)} while this job still needs "
                 f"{missing.describe()}; raise {CAPACITY_PREFIX}.{path}.maximum-capacity "
                 f"(now {float(queue['maxCapacity']):g}%)."
             )
@@ -131,6 +131,6 @@ def _printed(diagnostics: str, label: str) -> Resources:
     return Resources(cpus=int(match[2]), memory_mib=int(match[1])) if match else NOTHING
 
 
-def _first_over(held: Resources, limit: Resources) -> int | None:
-    """The position of a resource that is over its limit. YARN shows 0 where it has set none."""
-    return next((at for at in range(len(limit)) if 0 < limit[at] < held[at]), None)
+def _first_over(held: Resources, limit: Resources) -> str | None:
+    """A resource that is over its limit. YARN shows 0 where it has set none."""
+    return next(iter(held.minus(limit).only_in(limit).names()), None)

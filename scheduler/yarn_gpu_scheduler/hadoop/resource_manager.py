@@ -10,7 +10,6 @@ from urllib.parse import quote, urlencode
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.core.model.resources import Resources
-from yarn_gpu_scheduler.core.model.settings import round_up
 from yarn_gpu_scheduler.hadoop import pending
 from yarn_gpu_scheduler.hadoop.queues import is_fair
 from yarn_gpu_scheduler.hadoop.replies import (
@@ -109,7 +108,7 @@ class ResourceManager:
         if self._conf.get("yarn.resourcemanager.scheduler.class", "").endswith(".FairScheduler"):
             # It rounds to a step of its own, and leaves multiples of this alone.
             step = limit("increment", 1, 1024, 0)
-            minimum = round_up(Resources(*map(max, minimum, step)), step)
+            minimum = Resources(*map(max, minimum, step)).rounded_up(step)
         return Limits(minimum, limit("maximum", 4, 8192, UNLIMITED))
 
     def nodes(self, *, unhealthy: bool = False) -> list[YarnNode]:

@@ -194,7 +194,7 @@ class Counters:
             if attempt.outcome:
                 reason = attempt.outcome.reason.value
                 self._stops.labels(queue, reason).inc()
-                self._lost.labels(queue, reason).inc(job.total().gpus * _lost_s(job, attempt))
+                self._lost.labels(queue, reason).inc(attempt.gpu_count * _lost_s(job, attempt))
         for allocation in job.allocations:
             if (
                 before.released < allocation.number <= now.released

@@ -241,7 +241,7 @@ class EarlyMasters:
         facts = self._engine.nodes
         labels = [facts[node].label if node in facts else "" for node in nodes]
         revision = self._engine.task(job.id).revision
-        return revision, job.request.queue, job.request.size, labels, self._engine.queue_changes
+        return revision, job.request.queue, job.request.groups, labels, self._engine.queue_changes
 
     def _awaiting_containers(self) -> list[tuple[Job, Allocation]]:
         return [

@@ -13,6 +13,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.credentials import MasterCredentials
 from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending, Launch
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.gangs import slots_on
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.engine.engine import Engine
@@ -220,7 +221,13 @@ class Reconciler:
         self, name: ev.AllocationId, job: Job, nodes: tuple[str, ...], early: bool
     ) -> Launch:
         credentials = self._new_credentials(name, early)
-        return Launch(name, self._engine.task(job.id), slots_to_proto(job, nodes), credentials)
+        groups = job.request.groups
+        if early:
+            # It is not yet known which of the nodes each group will get.
+            slots = [slots_on([group], [node])[0] for group in groups for node in nodes]
+        else:
+            slots = list(slots_on(groups, nodes))
+        return Launch(name, self._engine.task(job.id), slots_to_proto(slots), credentials)
 
     async def _start(self, name: ev.AllocationId) -> None:
         application_id = await self.early.take(name)
@@ -280,7 +287,7 @@ class Reconciler:
     async def _explain(self, name: ev.AllocationId) -> None:
         if live := self._engine.live(name):
             job, allocation = live
-            wanted = job.request.size.times(job.workers)
+            wanted = job.total()
             cause = await in_thread(self._backend.explain_delay, allocation.application_id, wanted)
             self._engine.handle(ev.DelayExplained(name, cause))
 

@@ -20,6 +20,7 @@ from yarn_gpu.v1 import gang_pb2
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.backends.backend import job_id_in
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.gangs import slots_on
 from yarn_gpu_scheduler.core.model.holds import RESTORED
 from yarn_gpu_scheduler.core.model.jobs import (
     UNKNOWN_OUTCOME,
@@ -138,7 +139,8 @@ def _add_attempts(
         last = min(given.attempt, last)
     attempt = None
     for number in range(len(job.attempts) + 1, last + 1):
-        attempt = job.unrecorded_attempt(allocation, ("",) * job.workers, now_s)
+        slots = slots_on(job.request.groups, ("",) * job.workers)
+        attempt = job.unrecorded_attempt(allocation, slots, now_s)
         if outcome := told.get(number):
             attempt.outcome = wire.outcome_from_proto(outcome)
             run_s = outcome.run_time.seconds + outcome.run_time.nanos / 1e9

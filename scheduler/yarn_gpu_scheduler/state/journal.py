@@ -119,7 +119,7 @@ class Journal:
             job.number,
         )
         for attempt in job.attempts[settled:]:
-            gpus = sum(map(len, attempt.gpus)) or job.total().gpus
+            gpus = attempt.gpu_count
             span = (attempt.start_s, attempt.end_s)
             self._db.write(
                 "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, attempt) "

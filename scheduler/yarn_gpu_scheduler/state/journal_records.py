@@ -1,32 +1,30 @@
 """A job's record in the journal, and how it is written and read."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 import msgspec
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.core.model import jobs, training
+from yarn_gpu_scheduler.core.model.gangs import Group
 from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest, JobStatus, RetryState
-from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.state import format_3
 
 
 class JobRecord(msgspec.Struct):
     """The stored form of a job, which lets the model change without changing the journal's format.
 
-    It keeps the keys of format 3. A key that was added later has a default, which migrates an older
-    record as it is read. A new field of the model needs a field of the same name here.
+    A key that is added needs a default, which an older record then gets. A new field of the model
+    needs a field of the same name here.
     """
 
     id: str
     number: int
     owner: str
-    # The size of the gang. If that is smaller than was requested, `asked_workers` has the request.
-    workers: int
-    size: Resources
     submit_s: float
-    ranks_per_worker: int = 1
+    groups: tuple[Group, ...]
     queue: str = "default"
     priority: int = 0
     time_limit_s: float | None = None
@@ -34,10 +32,8 @@ class JobRecord(msgspec.Struct):
     can_save: bool = False
     grace_s: float | None = None
     retries: int = 0
-    constraints: jobs.Constraints = jobs.ANYWHERE
     devices: tuple[str, ...] | None = None
-    min_workers: int | None = None
-    last_gpus: int | None = None
+    grow_after_s: float | None = None
     warnings: tuple[str, ...] = ()
     state: jobs.State = jobs.State.PENDING
     reason: str = ""
@@ -51,13 +47,12 @@ class JobRecord(msgspec.Struct):
     displaced_s: float | None = None
     not_before_s: float = 0
     failed_on: tuple[str, ...] = ()
-    avoid_nodes_until_s: float = msgspec.field(default=0, name="shuns_until_s")
+    avoid_nodes_until_s: float = 0
     slice_stop_s: float | None = None
-    no_preemption_until_s: float = msgspec.field(default=0, name="stops_nobody_until_s")
-    asked_workers: int | None = None
+    no_preemption_until_s: float = 0
     retries_spent: int = 0
-    infra_failures: int = msgspec.field(default=0, name="setbacks")
-    ungranted_placements: int = msgspec.field(default=0, name="refusals")
+    infra_failures: int = 0
+    ungranted_placements: int = 0
     idle_slices: int = 0
     highest_step: int = -1
     progress: training.Progress | None = None
@@ -70,8 +65,7 @@ class JobRecord(msgspec.Struct):
     gated: bool = False
     allocations: list[jobs.Allocation] = []
     attempts: list[jobs.Attempt] = []
-    # Format 4 added the rest. Format 3 fixed a gang's size by clearing `min_workers`.
-    workers_fixed: bool = False
+    usable_workers: tuple[int, ...] = ()
     slice_first_step: int = 0
     choice: training.Choice | None = None
     fallback: training.Fallback | None = None
@@ -79,12 +73,20 @@ class JobRecord(msgspec.Struct):
     last_turn_s: float | None = None
     used_at_resume_s: float = 0
     narrowed_from: tuple[str, ...] | None = None
+    format: int = 4
+
+
+class _Version(msgspec.Struct):
+    """The format of a record. An upgrade of the journal leaves each as it is until it changes."""
+
+    format: int = 3
 
 
 _DECODER = msgspec.json.Decoder(JobRecord)
+_VERSION = msgspec.json.Decoder(_Version)
 _JOB = [each.name for each in fields(Job) if each.name not in ("request", "status", "retry")]
 _REQUEST = [each.name for each in fields(JobRequest)]
-_STATUS = [each.name for each in fields(JobStatus) if each.name != "granted_workers"]
+_STATUS = [each.name for each in fields(JobStatus)]
 _RETRY = [each.name for each in fields(RetryState)]
 
 
@@ -95,25 +97,21 @@ def encode_job(job: Job) -> bytes:
         **_values(job.status, _STATUS),
         **_values(job.retry, _RETRY),
     )
-    if job.status.granted_workers:
-        record.workers, record.asked_workers = job.workers, job.request.workers
     return msgspec.json.encode(record)
 
 
 def decode_job(stored: bytes, journal: str) -> Job:
     """Reads a record of format 3 or later, and refuses one that has a field that it would lose."""
+    if _VERSION.decode(stored).format == 3:
+        stored = msgspec.json.encode(format_3.migrate(msgspec.json.decode(stored)))
     record = _DECODER.decode(stored)
     _refuse_unknown_fields(stored, record, journal)
-    job = Job(
+    return Job(
         **_values(record, _JOB),
         request=JobRequest(**_values(record, _REQUEST)),
         status=JobStatus(**_values(record, _STATUS)),
         retry=RetryState(**_values(record, _RETRY)),
     )
-    if record.asked_workers:
-        job.request = replace(job.request, workers=record.asked_workers)
-        job.status.granted_workers = record.workers
-    return job
 
 
 def _values(source: object, names: list[str]) -> dict[str, Any]:

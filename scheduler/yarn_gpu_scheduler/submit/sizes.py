@@ -15,8 +15,10 @@ from yarn_gpu.gpu.device_lists import (
 )
 from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.core.model.events import NodeReport
-from yarn_gpu_scheduler.core.model.jobs import Constraints, Gpu, Job
+from yarn_gpu_scheduler.core.model.gangs import Constraints, Group
+from yarn_gpu_scheduler.core.model.jobs import Gpu, Job
 from yarn_gpu_scheduler.core.model.queries import SizeRequest
+from yarn_gpu_scheduler.core.model.resources import Resources
 
 
 def request_for(spec: JobSpec, fixed_workers: int | None) -> SizeRequest:
@@ -42,10 +44,16 @@ def request_for(spec: JobSpec, fixed_workers: int | None) -> SizeRequest:
     )
 
 
+def group_of(asked: SizeRequest, size: Resources, spec: JobSpec) -> Group:
+    ranks = spec.ranks_for(size.gpus)
+    return Group(asked.workers, size, ranks, asked.constraints, asked.min_workers)
+
+
 def kept_workers(job: Job, before: JobSpec, after: JobSpec) -> int | None:
     """Return the worker count that a resumed job must keep, as its checkpoint may suit no other."""
     unchanged = (before.workers, before.min_workers) == (after.workers, after.min_workers)
-    return job.workers if unchanged and job.min_workers is None else None
+    is_fixed = job.status.usable_workers or not job.request.groups[0].min_workers
+    return job.workers if unchanged and is_fixed and not (before.elastic or after.elastic) else None
 
 
 def allowed_devices(

@@ -19,7 +19,6 @@ from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest
 from yarn_gpu_scheduler.core.model.messages import smaller_gang, token_warnings
-from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.engine import sweeps
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.group_commit import GroupCommit
@@ -157,7 +156,7 @@ class Submissions:
         )
         repeats.note_request(task, request)
         devices = sizes.allowed_devices(request.local_env, self._engine.node_reports.values())
-        unsized = JobRequest(0, NOTHING, devices=devices)
+        unsized = JobRequest((), devices=devices)
         blank = Job(ids[0], number, owner, self._engine.clock.now_s(), unsized)
         job = self._apply(blank, task, spec, request, request.secrets)
         made = sweeps.expand(whole, job, task, ids)
@@ -188,9 +187,7 @@ class Submissions:
         owner = caller.name
         whole, spec = await self._checked_specs(SubmitJobRequest(spec=message), caller)
         spec = self._pipelines.pinned(spec, caller)
-        blank = Job(
-            "new", self._last_number + 1, owner, self._engine.clock.now_s(), JobRequest(0, NOTHING)
-        )
+        blank = Job("new", self._last_number + 1, owner, self._engine.clock.now_s(), JobRequest(()))
         self._eligibility.check_room(owner, blank.id, whole.sweep.size if whole.sweep else 1)
         task = Task(job_id=blank.id, owner=owner, folder=f"{self._job_root}/{blank.id}")
         job = self._apply(blank, task, spec, SubmitJobRequest(), dict.fromkeys(spec.secrets, ""))
@@ -290,7 +287,7 @@ class Submissions:
             job.request.narrowed_from or job.request.devices,
             self._engine.node_reports.values(),
         )
-        size, warnings = self._engine.size(asked)
+        (size,), warnings = self._engine.size(asked)
         warnings += fewer
         if asked.workers < spec.workers:
             warnings += (smaller_gang(asked.workers, spec.workers),)
@@ -299,13 +296,10 @@ class Submissions:
         task.ranks_per_worker = spec.ranks_for(size.gpus)
         job.request = replace(
             job.request,
-            workers=asked.workers,
-            min_workers=asked.min_workers,
-            constraints=asked.constraints,
+            groups=(sizes.group_of(asked, size, spec),),
+            grow_after_s=spec.elastic.grow_after_s if spec.elastic else None,
             devices=devices,
             narrowed_from=narrowed_from,
-            size=size,
-            ranks_per_worker=task.ranks_per_worker,
             queue=spec.queue,
             priority=spec.priority,
             time_limit_s=spec.time_limit_s,
@@ -314,8 +308,7 @@ class Submissions:
             grace_s=spec.checkpoint.grace_s if spec.checkpoint else None,
             retries=spec.retries,
         )
-        job.status.warnings = warnings
-        job.status.granted_workers, job.status.workers_fixed = None, False
+        job.status.warnings, job.status.usable_workers = warnings, ()
         impose_times(job, queue, job.time_used_s)
         job.status.warnings += token_warnings(job, self._engine.settings)
         check_runtime(self._config, self._stores, self._environments, task)

@@ -100,16 +100,18 @@ def _move(engine: Engine, job: Job, spec: JobSpec, task: Task) -> None:
             f"it, {messages.stop_and_resume(job, f'queue={spec.queue}')}.",
             reason="WRONG_STATE",
         )
-    wanted = sizes.request_for(spec, None if job.min_workers else job.workers)
+    wanted = sizes.request_for(spec, sizes.kept_workers(job, spec, spec))
     fitted = sizes.within_devices(wanted, job.request.devices, engine.node_reports.values())
-    size, warnings = engine.size(fitted.asked)
-    if size != job.request.size:
+    (size,), warnings = engine.size(fitted.asked)
+    (group,) = job.request.groups
+    if size != group.size:
         job.status.warnings = warnings + fitted.warnings
-        if job.workers < spec.workers:
-            job.status.warnings += (messages.smaller_gang(job.workers, spec.workers),)
+        if group.workers < spec.workers:
+            job.status.warnings += (messages.smaller_gang(group.workers, spec.workers),)
     task.worker_resources.CopyFrom(resources_to_proto(size))
     task.ranks_per_worker = ranks = spec.ranks_for(size.gpus)
-    job.request = replace(job.request, queue=spec.queue, size=size, ranks_per_worker=ranks)
+    group = replace(group, size=size, ranks_per_worker=ranks)
+    job.request = replace(job.request, queue=spec.queue, groups=(group,))
 
 
 def _set_times(engine: Engine, job: Job, spec: JobSpec, queue: Queue) -> None:

@@ -125,7 +125,7 @@ class Dashboard(DashboardServiceServicer):
             self._names[job.id] = self._engine.task(job.id).spec.name
         holder.name = self._names[job.id]
         holder.state = JobState.Value(f"JOB_STATE_{job.state}")
-        holder.gpus_per_worker = job.request.size.gpus
+        holder.gpus_per_worker = allocation.slots[0].size.gpus
         holder.nodes.extend(allocation.nodes)
         readings = {use.uuid: use for use in self._engine.gpu_use.get(job.id, ())}
         for gpus in job.attempt.gpus if job.attempt and readings else ():

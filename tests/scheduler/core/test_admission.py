@@ -47,7 +47,7 @@ def test_a_waiting_job_names_the_resource_that_it_lacks(held, asked, reason):
 def test_other_applications_use_counts_and_ours_does_not_count_twice():
     rig = Rig(nodes=1)
     ours = rig.run(1)
-    rig.see(n1=ours.request.size.plus(Resources(2, 2, 2048)))
+    rig.see(n1=ours.total().plus(Resources(2, 2, 2048)))
     assert rig.core.cluster.free("n1") == Resources(1, 13, 29696)
     assert "Other YARN applications use 2 GPUs." in rig.submit(2).message
 

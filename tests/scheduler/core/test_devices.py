@@ -8,7 +8,8 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec, ResourceRequest
 from yarn_gpu_scheduler.core.cluster.health import UNFIT_GPUS_S
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import Constraints, Gpu, State
+from yarn_gpu_scheduler.core.model.gangs import Constraints
+from yarn_gpu_scheduler.core.model.jobs import Gpu, State
 from yarn_gpu_scheduler.core.model.queries import SizeRequest
 from yarn_gpu_scheduler.submit.sizes import request_for, within_devices
 

@@ -2,7 +2,8 @@ import pytest
 from core_harness import Rig
 
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import Constraints, EndReason, State
+from yarn_gpu_scheduler.core.model.gangs import Constraints
+from yarn_gpu_scheduler.core.model.jobs import EndReason, State
 
 
 def blocked_rig(**settings):
@@ -131,11 +132,11 @@ def test_min_workers_starts_smaller_and_keeps_that_size():
     rig = Rig(nodes=3)
     other = rig.run(4)
     job = rig.run(4, workers=3, min_workers=1, retries=1)
-    assert "2 workers, not the 3 asked for" in job.status.warnings[0]
+    assert "2 workers, not the 3 asked for" in rig.warnings(job)[0]
     rig.end(other)
     rig.end(job, EndReason.RANK_FAILED)
     rig.wait(1)
-    assert (job.workers, len(job.allocation.nodes), len(job.status.warnings)) == (2, 2, 1)
+    assert (job.workers, len(job.allocation.nodes), len(rig.warnings(job))) == (2, 2, 1)
 
 
 def test_a_smaller_gang_that_never_ran_fixes_nothing():
@@ -145,4 +146,4 @@ def test_a_smaller_gang_that_never_ran_fixes_nothing():
     rig.end(job, EndReason.NOT_GRANTED)
     rig.end(other)
     rig.wait(5)
-    assert (job.allocation.nodes, job.status.warnings) == (("n1", "n2"), ())
+    assert (job.allocation.nodes, rig.warnings(job)) == (("n1", "n2"), ())

@@ -1,7 +1,8 @@
 from core_harness import NODE, Rig
 
 from yarn_gpu_scheduler.core.lifecycle.device_ledger import choose_gpus
-from yarn_gpu_scheduler.core.model.jobs import Constraints, Gpu, State
+from yarn_gpu_scheduler.core.model.gangs import Constraints
+from yarn_gpu_scheduler.core.model.jobs import Gpu, State
 
 A100 = Constraints(gpu_model="a100")
 

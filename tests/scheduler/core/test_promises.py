@@ -7,7 +7,8 @@ import pytest
 from core_harness import Rig
 
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import Constraints, EndReason, State
+from yarn_gpu_scheduler.core.model.gangs import Constraints
+from yarn_gpu_scheduler.core.model.jobs import EndReason, State
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 from yarn_gpu_scheduler.tools.simulator.engine import TraceJob, simulate
@@ -118,12 +119,15 @@ def test_room_is_on_its_way_to_every_job_that_later_ones_keep_it_from(seed, rese
         for job in kept + [job for job in rig.jobs if job not in kept]:
             if job.allocation:
                 for node in job.allocation.nodes:
-                    free[node] = free[node].minus(job.request.size)
+                    free[node] = free[node].minus(job.request.groups[0].size)
             elif job.reason == "PREEMPTING":
                 for node in rig.why(job).nodes:
-                    free[node] = free[node].minus(job.request.size)
+                    free[node] = free[node].minus(job.request.groups[0].size)
             elif job.state == State.PENDING and (job.request.can_save or not earlier_waits):
-                assert sum(node.count_of(job.request.size) for node in free.values()) < job.workers
+                assert (
+                    sum(node.count_of(job.request.groups[0].size) for node in free.values())
+                    < job.workers
+                )
             if reserve_after == "strict":
                 earlier_waits |= job.state in (State.PENDING, State.STOPPING)
 
@@ -175,7 +179,7 @@ def test_limits_hold_through_faults_and_restarts_and_then_it_drains(seed, policy
         for job, allocation in rig.core.placed():
             held[job.request.queue] += job.total().gpus
             held[job.request.queue, job.owner] += job.total().gpus
-            assert not set(allocation.nodes) & set(job.request.constraints.avoid)
+            assert not set(allocation.nodes) & set(job.request.groups[0].constraints.avoid)
             assert (
                 job.status.stop != EndReason.PREEMPTED
                 or job.request.can_save

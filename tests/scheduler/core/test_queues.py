@@ -3,7 +3,8 @@ from core_harness import Rig
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import Constraints, State
+from yarn_gpu_scheduler.core.model.gangs import Constraints
+from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.queries import SizeRequest
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
@@ -109,5 +110,5 @@ def test_a_job_that_could_never_start_is_refused(request_, said):
 
 def test_min_workers_lets_a_gang_larger_than_the_cap_in():
     rig = Rig(queues={"default": QueueLimits(max_gpus=5)})
-    assert rig.core.size(SizeRequest(9, 2, min_workers=2))[0].gpus == 2
+    assert rig.core.size(SizeRequest(9, 2, min_workers=2))[0][0].gpus == 2
     assert rig.submit(2, workers=9, min_workers=2).workers == 2

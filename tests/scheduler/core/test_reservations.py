@@ -7,7 +7,8 @@ import pytest
 from core_harness import Rig
 
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import Constraints, State
+from yarn_gpu_scheduler.core.model.gangs import Constraints
+from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 from yarn_gpu_scheduler.tools.simulator.engine import TraceJob, simulate

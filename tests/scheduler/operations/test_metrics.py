@@ -14,6 +14,7 @@ from yarn_gpu.v1.api_pb2 import NodeState
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.job_pb2 import GpuUse
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.gangs import Group
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, JobRequest, Outcome, State
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
@@ -53,7 +54,11 @@ class Rig:
         number = self.engine.last_number() + 1
         size = Resources(gpus, 1, 1024)
         job = Job(
-            f"{number}-bcdfg", number, "user1", self.now_s, JobRequest(1, size, can_save=True)
+            f"{number}-bcdfg",
+            number,
+            "user1",
+            self.now_s,
+            JobRequest((Group(1, size),), can_save=True),
         )
         self.engine.handle(ev.JobSubmitted(job), Task(job_id=job.id))
         return job
@@ -93,7 +98,7 @@ def test_a_gpu_with_no_reading_is_not_called_idle(rig):
 
 
 def test_a_job_that_ends_as_it_is_submitted_is_counted(rig):
-    job = Job("1-bcdfg", 1, "user1", rig.now_s, JobRequest(1, Resources(1, 1, 1024)))
+    job = Job("1-bcdfg", 1, "user1", rig.now_s, JobRequest((Group(1, Resources(1, 1, 1024)),)))
     finish(job, State.CANCELLED, EndReason.AFTER_UNMET, "", job.submit_s)
     rig.engine.handle(ev.JobSubmitted(job), Task())
     assert rig.scrape()("jobs_ended_total", queue="default", state="CANCELLED") == 1

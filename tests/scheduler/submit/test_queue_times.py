@@ -15,7 +15,7 @@ LIMITS = {"default_time_limit_s": 60, "max_time_limit_s": 600}
 
 def imposed(queue, ran_s=0, **request):
     job = new_job("1-job", 1, "ann", 0, workers=1, size=Resources(1, 1, 1), **request)
-    job.attempts += [Attempt(1, 1, ("n1",), ((),), 0, end_s=ran_s)] * bool(ran_s)
+    job.attempts += [Attempt(1, 1, (), (), 0, end_s=ran_s)] * bool(ran_s)
     impose_times(job, Queue(**queue), job.time_used_s)
     return job.request.time_limit_s, job.request.time_slice_s, len(job.status.warnings)
 

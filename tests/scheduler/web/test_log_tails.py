@@ -14,6 +14,8 @@ from yarn_gpu.storage.log_files import Line, LogFiles, encode_line
 from yarn_gpu.v1.api_pb2 import StreamLogsRequest
 from yarn_gpu.v1.gang_pb2 import Output
 from yarn_gpu_scheduler.api.logs import LogsApi
+from yarn_gpu_scheduler.core.model.gangs import Group, slots_on
+from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.journal import Journal
 
@@ -22,7 +24,8 @@ from yarn_gpu_scheduler.state.journal import Journal
 def read(tmp_path):
     """Of a job with 3 attempts of 2 workers. The second printed nothing, and the third runs."""
     job, live, chance = past_job(1), {}, random.Random(1)
-    one = replace(job.attempts[0], nodes=("a", "b"), gpus=((), ()), ranks_per_worker=2)
+    slots = slots_on([Group(2, Resources(), ranks_per_worker=2)], ("a", "b"))
+    one = replace(job.attempts[0], slots=slots, gpus=((), ()))
     job.attempts = [one, replace(one, number=2), replace(one, number=3, end_s=None)]
     for attempt in (1, 3):
         for worker in (0, 1):

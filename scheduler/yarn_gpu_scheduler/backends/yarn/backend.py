@@ -33,7 +33,7 @@ from yarn_gpu_scheduler.config.accounts import is_name
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
-from yarn_gpu_scheduler.core.model.settings import Settings, round_up
+from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.impersonation import Impersonation
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop import login
@@ -78,7 +78,7 @@ class YarnBackend:
         # This fails at once if there is no cluster. The slow steps below would retry for minutes.
         self.nodes()
         limits = self._resource_manager.limits()
-        master = round_up(Resources(0, 1, config.yarn.master_memory_mib), limits.minimum)
+        master = Resources(0, 1, config.yarn.master_memory_mib).rounded_up(limits.minimum)
         self._classpath = ":".join(conf.get_list("yarn.application.classpath") or _CLASSPATH)
         with contextlib.ExitStack() as started:
             self._driver = Driver(Path(config.state_dir) / "driver", config.yarn)

@@ -10,6 +10,7 @@ from yarn_gpu_scheduler.core.cluster.nodes import Nodes
 from yarn_gpu_scheduler.core.cluster.pinned_devices import PinnedDevices
 from yarn_gpu_scheduler.core.cluster.placement import Offers
 from yarn_gpu_scheduler.core.cluster.quotas import Quotas
+from yarn_gpu_scheduler.core.cluster.surplus import Surplus
 from yarn_gpu_scheduler.core.model.policy import SortKey
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
@@ -37,10 +38,14 @@ class Cluster:
         self.holdings: dict[str, Holding] = {}
         self.on_node: dict[str, list[Holding]] = defaultdict(list)
         self.terminating: dict[str, Holding] = {}
+        # The holdings of elastic jobs that have workers to give up, or are giving some up.
+        self.shrinkable: dict[str, Holding] = {}
+        self.shrinkable_nodes = 0
         self.preemptible = PreemptibleIndex()
         # How many holdings have each priority.
         self.priorities: Counter[int] = Counter()
         self._held: dict[str, Resources] = defaultdict(Resources)
+        self._balances: dict[str, Resources] = {}
         # The nodes that changed, oldest first. A cached search repeats its work only for those.
         self._changes: list[str] = []
         self.change_count = 0
@@ -56,14 +61,9 @@ class Cluster:
     def free(self, node: str) -> Resources:
         return self.offers.free(node)
 
-    def balance(self, node: str) -> list[int]:
+    def balance(self, node: str) -> Resources:
         """Returns what is free on the node. It is negative where the node is overbooked."""
-        total, others, ours = self.total[node], self.other_use[node], self._held[node]
-        return [
-            total[0] - others[0] - ours[0],
-            total[1] - others[1] - ours[1],
-            total[2] - others[2] - ours[2],
-        ]
+        return self._balances[node]
 
     def hold(self, holding: Holding) -> None:
         self.holdings[holding.job.id] = holding
@@ -83,6 +83,7 @@ class Cluster:
         self.priorities -= Counter([holding.job.request.priority])
         self.preemptible.remove(holding)
         self.terminating.pop(holding.job.id, None)
+        self._set_shrinkable(holding, False)
         for node, held in holding.held.items():
             self._held[node] = self._held[node].minus(held)
             self.on_node[node].remove(holding)
@@ -106,6 +107,19 @@ class Cluster:
         else:
             self.terminating.pop(holding.job.id, None)
         self._note(holding.held)
+
+    def set_surplus(self, holding: Holding, surplus: Surplus) -> None:
+        if surplus != holding.surplus:
+            holding.surplus = surplus
+            self._set_shrinkable(holding, bool(surplus.workers or surplus.given))
+            self._note(holding.held)
+
+    def _set_shrinkable(self, holding: Holding, shrinkable: bool) -> None:
+        if self.shrinkable.pop(holding.job.id, None):
+            self.shrinkable_nodes -= len(holding.held)
+        if shrinkable:
+            self.shrinkable[holding.job.id] = holding
+            self.shrinkable_nodes += len(holding.held)
 
     def change_priority(self, holding: Holding, priority: int) -> None:
         """Call it just before the holding's job gets this priority."""
@@ -132,7 +146,7 @@ class Cluster:
         )
         if reshaped := doubtful and self.nodes.see(self.health):
             self.total = {name: node.total for name, node in self.nodes.facts.items()}
-            self.other_use, self.offers = {}, Offers()
+            self.other_use, self._balances, self.offers = {}, {}, Offers()
         changed = []
         for node in self.health.reports.values():
             ours_there = ours.get(node.name, NOTHING)
@@ -146,9 +160,10 @@ class Cluster:
 
     def _offer(self, name: str) -> None:
         if node := self.nodes.facts.get(name):
-            gpus, cpus, memory_mib = self.balance(name)
-            free = Resources(max(0, gpus), max(0, cpus), max(0, memory_mib))
-            self.offers.set(name, NOTHING if node.closed else free, node.total, node.rack)
+            balance = node.total.less(self.other_use[name]).less(self._held[name])
+            self._balances[name] = balance
+            free = NOTHING if node.closed else balance.minus(NOTHING)
+            self.offers.set(name, free, node.total, node.rack)
 
     def _note(self, nodes: Iterable[str]) -> None:
         before = len(self._changes)

@@ -31,9 +31,9 @@ class ConfirmedUsage:
         self._lingering: deque[tuple[float, str, list[_Grant]]] = deque()
 
     def track(self, job: Job, allocation: Allocation, master: Resources) -> None:
-        sizes = job.worker_sizes
+        slots = allocation.slots
         grants = [
-            _Grant(granted_s, allocation.nodes[worker], sizes[worker])
+            _Grant(granted_s, slots[worker].node, slots[worker].size)
             for worker, granted_s in allocation.granted_s.items()
         ]
         if allocation.claim_s is not None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 
+from yarn_gpu_scheduler.core.cluster.surplus import Surplus
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.policy import SortKey
 from yarn_gpu_scheduler.core.model.resources import Resources
@@ -41,6 +42,12 @@ class Holding:
     terminating: bool = False
     # The job is within its queue's guarantee, so no job of another queue can stop it.
     guaranteed: bool = False
+    # The workers of an elastic job that any other job may take.
+    surplus: Surplus | None = None
+
+    def lasting(self, node: str) -> Resources:
+        """Returns what the job holds on the node, without the surplus that it surely gives up."""
+        return self.held[node].less(self.surplus.surely(node)) if self.surplus else self.held[node]
 
 
 class PreemptibleIndex:

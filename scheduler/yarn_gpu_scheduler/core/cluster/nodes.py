@@ -8,9 +8,10 @@ from typing import NamedTuple
 from yarn_gpu.gpu.device_lists import is_mig_instance
 from yarn_gpu.gpu.memory_sizes import nominal_mib
 from yarn_gpu_scheduler.core.cluster.health import Health
-from yarn_gpu_scheduler.core.cluster.placement import capacity
-from yarn_gpu_scheduler.core.model.jobs import Constraints, Gpu
-from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.cluster.placement import Hosts, Offers, place_gang
+from yarn_gpu_scheduler.core.model.gangs import Constraints, Group
+from yarn_gpu_scheduler.core.model.jobs import Gpu
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources, capacity
 from yarn_gpu_scheduler.core.model.settings import Settings
 
 _ANSWERS_KEPT = 20_000
@@ -31,15 +32,22 @@ class Node(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Hosts:
-    """The nodes that could take one worker of a job if they were idle."""
+class GangHosts:
+    """The nodes that could take a worker of a gang if they were idle."""
 
     names: frozenset[str]
-    # The nodes among `names` whose GPUs are known to suit the job.
-    known: frozenset[str]
-    # How many workers fit on all of these nodes, and how many fit on the known ones.
-    room: int
-    known_room: int
+    by_group: tuple[Hosts, ...]
+    # The gang would fit if all of these nodes were idle.
+    fits: bool
+    # Where each worker would then be, if the gang has several groups.
+    idle_nodes: tuple[str, ...] = ()
+
+    def accept(self, groups: Sequence[Group], nodes: Sequence[str]) -> bool:
+        """Whether each worker's node suits its group."""
+        hosts = (
+            its for its, g in zip(self.by_group, groups, strict=True) for _ in range(g.workers)
+        )
+        return all(node in its.names for node, its in zip(nodes, hosts, strict=False))
 
 
 class Nodes:
@@ -57,6 +65,7 @@ class Nodes:
         self._with_mig: set[str] = set()
         self._accepted: dict[tuple[Constraints, str | None], dict[Resources, frozenset[str]]] = {}
         self._hosts: dict[tuple[Resources, Constraints, str | None], Hosts] = {}
+        self._gang_hosts: dict[tuple[tuple[Group, ...], int, str | None], GangHosts] = {}
         # Equal sets are one object, so that comparing them is cheap.
         self._sets: dict[frozenset[str], frozenset[str]] = {}
 
@@ -96,6 +105,11 @@ class Nodes:
         self.version += 1
         self._accepted = {k: v for k, v in self._accepted.items() if not k[0].names_gpus}
         self._hosts = {k: v for k, v in self._hosts.items() if not k[1].names_gpus}
+        self._gang_hosts = {
+            key: hosts
+            for key, hosts in self._gang_hosts.items()
+            if not any(group.constraints.names_gpus for group in key[0])
+        }
         return True
 
     def gpus_suit(self, name: str, constraints: Constraints) -> bool | None:
@@ -165,10 +179,39 @@ class Nodes:
     def hosts(self, size: Resources, constraints: Constraints, queue: str) -> Hosts:
         key = (size, constraints, self._settings.limits(queue).partition)
         if key not in self._hosts:
-            if len(self._hosts) + len(self._sets) > _ANSWERS_KEPT:
+            if len(self._hosts) + len(self._gang_hosts) + len(self._sets) > _ANSWERS_KEPT:
                 self._forget()
             self._hosts[key] = self._find_hosts(size, constraints, queue)
         return self._hosts[key]
+
+    def gang_hosts(self, groups: tuple[Group, ...], workers: int, queue: str) -> GangHosts:
+        """Returns the hosts of a gang of `workers`."""
+        key = (groups, workers, self._settings.limits(queue).partition)
+        if key not in self._gang_hosts:
+            by_group = tuple(self.hosts(group.size, group.constraints, queue) for group in groups)
+            names, fits = by_group[0].names, by_group[0].room >= workers
+            nodes: tuple[str, ...] = ()
+            if len(groups) > 1:
+                names = names.union(*(hosts.names for hosts in by_group))
+                names = self._sets.setdefault(names, names)
+                idle = Offers()
+                for name in sorted(names):
+                    node = self.facts[name]
+                    idle.set(name, node.total, node.total, node.rack)
+                offers, master = idle.fitting(NOTHING, names), self._settings.master
+                nodes = place_gang(groups, by_group, workers, offers, master) or ()
+                fits = bool(nodes)
+            self._gang_hosts[key] = GangHosts(names, by_group, fits, nodes)
+        return self._gang_hosts[key]
+
+    def when_healthy(self) -> "Nodes":
+        """Returns the nodes as they would be with none closed, and with all of their GPUs."""
+        healthy = Nodes(self._settings)
+        healthy.found, healthy._with_mig = self.found, self._with_mig
+        for name, node in self.facts.items():
+            total = node.total.plus(Resources(node.lost_gpus))
+            healthy.facts[name] = node._replace(total=total, lost_gpus=0, closed=False)
+        return healthy
 
     def _find_hosts(self, size: Resources, constraints: Constraints, queue: str) -> Hosts:
         names: set[str] = set()
@@ -189,4 +232,4 @@ class Nodes:
 
     def _forget(self) -> None:
         self.version += 1
-        self._accepted, self._hosts, self._sets = {}, {}, {}
+        self._accepted, self._hosts, self._gang_hosts, self._sets = {}, {}, {}, {}

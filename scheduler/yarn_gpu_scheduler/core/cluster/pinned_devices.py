@@ -44,7 +44,7 @@ class PinnedDevices:
         if job.allocation:
             given = (gpu.uuid for gpus in job.attempt.gpus for gpu in gpus) if job.attempt else ()
             self._firm[job.id] = frozenset(given) or pinned
-        elif sort_key is not None and job.request.size.gpus:
+        elif sort_key is not None and job.request.gpus:
             self._waiting[job.id] = (sort_key, job)
             if pinned:
                 self._tentative[job.id] = pinned
@@ -52,22 +52,31 @@ class PinnedDevices:
         return True
 
     def settle(self) -> list[Job]:
-        """Pins GPUs in the queue's order. Returns the jobs that gained or lost their pins."""
+        """Pins GPUs in the queue's order. Returns the jobs that gained or lost pins."""
         needs_replan, self._needs_replan = self._needs_replan, False
         if not (needs_replan and self._waiting):
             return []
         before, self._tentative = self._tentative, {}
         taken = self.owned.union(*self._firm.values())
         for _, job in sorted(self._waiting.values(), key=lambda entry: entry[0]):
-            needed = job.total().gpus
-            free = [uuid for uuid in job.request.devices or () if uuid not in taken][:needed]
+            most, least = job.total().gpus, job.total(job.worker_counts[0]).gpus
+            free = [uuid for uuid in job.request.devices or () if uuid not in taken][:most]
             # The GPUs are kept even if they are too few, or smaller jobs could starve this one.
             taken.update(free)
-            if len(free) == needed:
+            if len(free) >= least:
                 self._tentative[job.id] = frozenset(free)
         return [
-            self._waiting[job_id][1] for job_id in sorted(before.keys() ^ self._tentative.keys())
+            job
+            for job_id, (_, job) in sorted(self._waiting.items())
+            if len(before.get(job_id, ())) != len(self._tentative.get(job_id, ()))
         ]
+
+    def usable_gpus(self, job: Job) -> int:
+        """Returns how many GPUs a job that is limited to some could have now."""
+        if pinned := self._tentative.get(job.id):
+            return len(pinned)
+        taken = self.owned.union(*self._firm.values()).difference(self._firm.get(job.id, ()))
+        return sum(uuid not in taken for uuid in job.request.devices or ())
 
     def closed_to(self, job: Job, uuids: Iterable[str]) -> set[str]:
         closed = set[str]().union(
@@ -87,6 +96,6 @@ class PinnedDevices:
         cause = "MIG mode" if job.request.narrowed_from else "--device or CUDA_VISIBLE_DEVICES"
         return Wait(
             DEVICES,
-            f"It needs {job.total().gpus} of the {allowed} that "
+            f"It needs {job.total(job.worker_counts[0]).gpus} of the {allowed} that "
             f"{cause} left it, and other jobs have those or come first.",
         )

@@ -2,13 +2,24 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.core.model.gangs import Group, group_of_each_worker
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources, capacity, stranded_gpus
 
-# A free GPU is stranded when less than this much of its share of CPUs or memory is left for it.
-_USABLE_SHARE = 0.25
+
+@dataclass(frozen=True, eq=False)
+class Hosts:
+    """The nodes that could take one worker of a group if they were idle."""
+
+    names: frozenset[str]
+    # The nodes among `names` whose GPUs are known to suit the group.
+    known: frozenset[str]
+    # How many workers fit on all of these nodes, and how many fit on the known ones.
+    room: int
+    known_room: int
 
 
 class Offer(NamedTuple):
@@ -42,13 +53,12 @@ class Offers:
         return self._of_node[name].free
 
     def fitting(self, size: Resources, among: Set[str]) -> list[Offer]:
-        gpus, cpus, memory_mib = size
         offers = [
             offer
             for free_gpus, alike in self._by_gpus.items()
-            if free_gpus >= gpus
+            if free_gpus >= size.gpus
             for offer in alike.values()
-            if offer[0][1] >= cpus and offer[0][2] >= memory_mib
+            if offer.free.holds(size)
         ]
         return offers if len(among) == len(self._of_node) else only(offers, among)
 
@@ -61,30 +71,87 @@ def only(offers: Sequence[Offer], among: Set[str]) -> list[Offer]:
     ]
 
 
-def capacity(free: Sequence[int], size: Resources, master: Resources) -> int:
-    """Returns how many workers fit on a node.
-
-    Room is left for a master, which may land anywhere.
-    """
-    gpus, cpus, memory_mib = free[0] - master[0], free[1] - master[1], free[2] - master[2]
-    if gpus < size[0] or cpus < size[1] or memory_mib < size[2]:
-        return 0
-    plenty = gpus + cpus + memory_mib
-    return min(
-        gpus // size[0] if size[0] else plenty,
-        cpus // size[1] if size[1] else plenty,
-        memory_mib // size[2] if size[2] else plenty,
-    )
+def without(offers: Sequence[Offer], used: Mapping[str, Resources], size: Resources) -> list[Offer]:
+    """Returns the offers less what is `used` on each node, if they still hold `size`."""
+    left = []
+    for free, total, rack, names in offers:
+        if others := [name for name in names if name not in used]:
+            left.append(Offer(free, total, rack, others))
+        for name in names if len(others) < len(names) else ():
+            if name in used and (rest := free.minus(used[name])).holds(size):
+                left.append(Offer(rest, total, rack, [name]))
+    return left
 
 
 def room(offers: Sequence[Offer], size: Resources, master: Resources) -> int:
     return sum([capacity(offer.free, size, master) * len(offer.names) for offer in offers])
 
 
+def place_groups(
+    groups: Sequence[Group],
+    hosts: Sequence[Hosts],
+    place: Callable[[int, Mapping[str, Resources]], Sequence[str] | None],
+) -> tuple[str, ...] | None:
+    """Places one group after the other, and returns the node of each worker if all fit.
+
+    `place` gets a group's position and what the groups before it use, which is empty whenever a new
+    try begins. Groups with the fewest choices go first. One group can take the only place of
+    another, so each then gets a try at the front.
+    """
+    usual = sorted(range(len(groups)), key=lambda at: hosts[at].room / groups[at].workers)
+    for front in usual:
+        placed: dict[int, Sequence[str]] = {}
+        used: dict[str, Resources] = {}
+        for at in (front, *(other for other in usual if other != front)):
+            if not (nodes := place(at, used)):
+                break
+            placed[at] = nodes
+            for node in nodes:
+                used[node] = used.get(node, NOTHING).plus(groups[at].size)
+        else:
+            return tuple(node for at in sorted(placed) for node in placed[at])
+    return None
+
+
 def place_gang(
-    size: Resources, workers: int, offers: Sequence[Offer], master: Resources
+    groups: Sequence[Group],
+    hosts: Sequence[Hosts],
+    workers: int,
+    offers: Sequence[Offer],
+    master: Resources,
 ) -> tuple[str, ...] | None:
     """Returns the node of each worker, or None if the whole gang does not fit.
+
+    The `offers` are on nodes that suit at least one of the groups.
+    """
+    if len(groups) == 1:
+        return _place_on_hosts(groups[0].size, workers, hosts[0], offers, master)
+    suiting = [only(offers, its.names) for its in hosts]
+    if any(room(its, g.size, master) < g.workers for g, its in zip(groups, suiting, strict=True)):
+        return None
+
+    def place(at: int, used: Mapping[str, Resources]) -> Sequence[str] | None:
+        size, left = groups[at].size, without(suiting[at], used, groups[at].size)
+        return _place_on_hosts(size, groups[at].workers, hosts[at], left, master)
+
+    return place_groups(groups, hosts, place)
+
+
+def _place_on_hosts(
+    size: Resources, workers: int, hosts: Hosts, offers: Sequence[Offer], master: Resources
+) -> tuple[str, ...] | None:
+    """Prefers the nodes whose GPUs are known to suit."""
+    if hosts.known is not hosts.names and (
+        nodes := place_workers(size, workers, only(offers, hosts.known), master)
+    ):
+        return nodes
+    return place_workers(size, workers, offers, master)
+
+
+def place_workers(
+    size: Resources, workers: int, offers: Sequence[Offer], master: Resources
+) -> tuple[str, ...] | None:
+    """Returns a node for each of these equal workers, or None if not all of them fit.
 
     The preferences, strongest first, are: no GPU node for a job that needs no GPU, one rack, no
     stranded GPU, few nodes, and the fullest nodes, which keeps other nodes wholly free.
@@ -129,9 +196,8 @@ def _fill(size: Resources, workers: int, offers: Sequence[Offer], master: Resour
             free, total, _, names = offers[index]
             if holds and used[index] < len(names):
                 count = min(holds, missing)
-                newly_stranded = _stranded(free, total, size, count) - _stranded(
-                    free, total, size, 0
-                )
+                left = free.less(size.times(count))
+                newly_stranded = stranded_gpus(left, total) - stranded_gpus(free, total)
                 wastes = not size.gpus and total.gpus > 0
                 choices.append(
                     (wastes, max(0, newly_stranded), -count, free, names[used[index]], index)
@@ -147,23 +213,14 @@ def _fill(size: Resources, workers: int, offers: Sequence[Offer], master: Resour
     return _Filling(stranded, sum(used), free_gpus, tuple(nodes))
 
 
-def _stranded(free: Resources, total: Resources, size: Resources, count: int) -> int:
-    gpus = usable = free[0] - count * size[0]
-    for position in (1, 2):
-        if gpus and total[position]:
-            shares = (free[position] - count * size[position]) * total[0] / total[position]
-            usable = min(usable, int(shares / _USABLE_SHARE))
-    return gpus - usable
-
-
 def demand(
-    sizes: Sequence[Resources], nodes: Sequence[str], master: Resources, master_node: str = ""
+    groups: Sequence[Group], nodes: Sequence[str], master: Resources, master_node: str = ""
 ) -> dict[str, Resources]:
     """Returns what a placed gang holds on each node.
 
     Until the master has landed, it is counted on the gang's first node.
     """
     held = {master_node or nodes[0]: master}
-    for name, size in zip(nodes, sizes, strict=True):
-        held[name] = held[name].plus(size) if name in held else size
+    for name, group in zip(nodes, group_of_each_worker(groups, len(nodes)), strict=True):
+        held[name] = held[name].plus(group.size) if name in held else group.size
     return held

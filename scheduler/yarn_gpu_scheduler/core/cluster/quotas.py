@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from yarn_gpu_scheduler.core.cluster.holdings import Holding, Scope
 from yarn_gpu_scheduler.core.cluster.nodes import Nodes
-from yarn_gpu_scheduler.core.model.jobs import ANYWHERE, Job
+from yarn_gpu_scheduler.core.model.gangs import ANYWHERE
+from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.core.model.settings import UNLIMITED, Settings
 
@@ -20,14 +21,18 @@ class Cap(NamedTuple):
     limit: Resources
     used: Resources
 
+    @property
+    def counts_reclaimable(self) -> bool:
+        """Whether stopping jobs that can give their GPUs back makes room under the cap."""
+        return self.reason != "QUEUE_SHARE"
+
     def excess(self, wanted: Resources) -> Resources:
         """Returns how far `wanted` would go over the cap.
 
         Only resources that are wanted count, so a queue that has too many GPUs may still start a
         job that needs none.
         """
-        over = self.used.plus(wanted).minus(self.limit)
-        return Resources(*(o if w else 0 for o, w in zip(over, wanted, strict=True)))
+        return self.used.plus(wanted).minus(self.limit).only_in(wanted)
 
 
 class Quotas:

@@ -47,7 +47,8 @@ def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
     if not start and job.id not in planner.waiting.entries and job.retry.not_before_s <= now_s:
         start = _start_at_once(planner, own, now_s)
         if start and start.victims:
-            message = f"It would stop {counted(len(start.victims), 'job')} and then start."
+            verb = "shrink" if all(start.victims.values()) else "stop"
+            message = f"It would {verb} {counted(len(start.victims), 'job')} and then start."
             why = why._replace(reason="PREEMPTING", message=message)
         elif start:
             why = why._replace(reason="", message="It would start at once.")
@@ -113,7 +114,9 @@ class _Forecast:
         self._grace_s = 0.0
         for name in cluster.total:
             self._offer(name)
-        guaranteed = cluster.quotas.within_guarantee(own.job.request.queue, own.job.total().gpus)
+        guaranteed = cluster.quotas.within_guarantee(
+            own.job.request.queue, own.request_class.claimed_gpus
+        )
         candidates = PreemptionCandidates(
             cluster, own.request_class, self._hosts, own.sort_key, guaranteed
         )
@@ -125,6 +128,10 @@ class _Forecast:
                 if kept_gpus and not holding.terminating:
                     # No job is stopped to make room in a queue's share.
                     self._hold(job, {}, NOTHING, end_s, kept_gpus)
+            elif surplus := holding.surplus:
+                held = {node: holding.lasting(node) for node in holding.held}
+                total = job.total(surplus.min_workers).plus(cluster.settings.master)
+                self._hold(job, held, total, end_s, kept_gpus)
             else:
                 self._hold(job, holding.held, holding.total, end_s, kept_gpus)
 
@@ -133,7 +140,7 @@ class _Forecast:
         rivals = [
             entry
             for entry in ahead
-            if (hosts := entry.class_queue.hosts(nodes)).room >= entry.request_class.min_workers
+            if (hosts := entry.class_queue.hosts(nodes)).fits
             and (hosts is self._hosts or not hosts.names.isdisjoint(self._hosts.names))
             and (entry.job.request.queue == own.job.request.queue or not self._over_cap(entry))
         ]
@@ -176,7 +183,8 @@ class _Forecast:
             return None
         request_class, master = first.request_class, self._cluster.settings.master
         offers = self._offers.fitting(request_class.size, self._open_to(first))
-        return place_gang(request_class.size, request_class.min_workers, offers, master)
+        hosts = first.class_queue.hosts(self._cluster.nodes).by_group
+        return place_gang(request_class.groups, hosts, request_class.min_workers, offers, master)
 
     def _end_next_job(self) -> bool:
         """Advances the time to the next end of a job. Returns False if no job has an end."""
@@ -194,8 +202,8 @@ class _Forecast:
 
     def _start(self, first: QueueEntry, nodes: tuple[str, ...]) -> None:
         request_class, master = first.request_class, self._cluster.settings.master
-        held = demand([request_class.size] * request_class.min_workers, nodes, master)
-        total = request_class.size.times(request_class.min_workers).plus(master)
+        held = demand(request_class.groups, nodes, master)
+        total = request_class.least.plus(master)
         end_s = self._now_s + self._grace_s + min(first.max_run_s, self._likely_s(first.job))
         self._hold(first.job, held, total, end_s, 0 if request_class.reclaimable else total.gpus)
 
@@ -208,7 +216,7 @@ class _Forecast:
     def _over_cap(self, first: QueueEntry) -> Cap | None:
         request_class, quotas = first.request_class, self._cluster.quotas
         master = self._cluster.settings.master
-        wanted = request_class.size.times(request_class.min_workers).plus(master)
+        wanted = request_class.least.plus(master)
         for cap in quotas.caps(first.job, request_class.reclaimable):
             limit, used = cap.limit, self._used[cap.scope]
             if cap.reason == "QUEUE_SHARE":
@@ -263,22 +271,22 @@ class _Forecast:
 
     def _in_the_way(self, first: QueueEntry) -> list[_Ending]:
         """Returns the jobs that hold some of what a job lacks, on the nodes that it accepts."""
-        size, master = first.request_class.size, self._cluster.settings.master
+        request_class, master = first.request_class, self._cluster.settings.master
         hosts = self._open_to(first)
         free = [self._offers.free(name).minus(master) for name in hosts]
-        wanted = [position for position, amount in enumerate(size) if amount]
         lacking = [
-            position
-            for position in wanted
-            if sum(each[position] // size[position] for each in free)
-            < first.request_class.min_workers
+            resource
+            for resource in request_class.least.names()
+            for group, workers in request_class.smallest
+            if (need := group.size.of(resource))
+            and sum(each.of(resource) // need for each in free) < workers
         ]
         # If GPUs are lacking, a job that holds none of them is not the cause.
-        positions = lacking[:1] or wanted
+        resources = lacking[:1] or request_class.least.names()
         return [
             each
             for each in self._endings
-            if any(each.held[name][at] for name in each.held.keys() & hosts for at in positions)
+            if any(each.held[name].of(r) for name in each.held.keys() & hosts for r in resources)
         ]
 
 

@@ -5,20 +5,21 @@ from collections.abc import Iterable, Sequence
 
 from yarn_gpu.base.units import counted, format_duration
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
-from yarn_gpu_scheduler.core.cluster.placement import room
+from yarn_gpu_scheduler.core.cluster.placement import place_gang, room
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
 from yarn_gpu_scheduler.core.cluster.sizing import accepted_nodes, never_fits
+from yarn_gpu_scheduler.core.model.gangs import Group
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Job
 from yarn_gpu_scheduler.core.model.messages import other_users
 from yarn_gpu_scheduler.core.model.queries import Wait
-from yarn_gpu_scheduler.core.model.resources import KEYS, NOTHING, Resources, amount
+from yarn_gpu_scheduler.core.model.resources import NAMES, NOTHING, Resources, amount
 from yarn_gpu_scheduler.core.planning.planner import Planner
 from yarn_gpu_scheduler.core.planning.reserved_room import ReservedRoom
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry, RequestClass
 
 _MOST_NAMED = 5
 # A job that waits for one of these reasons starts when it is first and enough is free.
-_WAITS_IN_ORDER = (*map(str.upper, KEYS), "FRAGMENTED", "QUEUE_ORDER")
+_WAITS_IN_ORDER = (*map(str.upper, NAMES), "FRAGMENTED", "QUEUE_ORDER")
 
 
 class Reasons:
@@ -53,7 +54,7 @@ class Reasons:
         maintenance, request = self._cluster.health.maintenance, job.request
         if not (closed := maintenance.closed_to(job, now_s)):
             return ""
-        hosts = self._cluster.nodes.hosts(request.size, request.constraints, request.queue)
+        hosts = self._cluster.nodes.gang_hosts(request.groups, job.worker_counts[0], request.queue)
         if not (names := [name for name in closed if name in hosts.names]):
             return ""
         window = maintenance.windows[names[0]]
@@ -100,9 +101,8 @@ class Reasons:
         )
         request_class, nodes, request = entry.request_class, self._cluster.nodes, job.request
         if (
-            entry.class_queue.hosts(nodes).room
-            < request_class.min_workers
-            <= nodes.hosts(request.size, request.constraints, request.queue).room
+            not entry.class_queue.hosts(nodes).fits
+            and nodes.gang_hosts(request.groups, request_class.min_workers, request.queue).fits
         ) and (drains := self._drains_ahead(job, now_s)):
             return Wait("MAINTENANCE", f"{drains} Too few other nodes suit it.")
         if request_class not in self._lacks:
@@ -124,11 +124,25 @@ class Reasons:
         return Wait("QUEUE_ORDER", message)
 
     def _missing(self, entry: QueueEntry) -> Wait | None:
-        request_class, nodes = entry.request_class, self._cluster.nodes
-        if entry.class_queue.hosts(nodes).room >= request_class.min_workers:
+        request_class, hosts = entry.request_class, entry.class_queue.hosts(self._cluster.nodes)
+        if hosts.fits:
             return None
-        size, workers, queue = request_class.size, request_class.min_workers, request_class.queue
-        constraints, own = request_class.constraints, entry.job.request.constraints
+        for (group, workers), its, asked in zip(
+            request_class.smallest, hosts.by_group, entry.job.request.groups, strict=True
+        ):
+            if its.room < workers:
+                reason, message = self._missing_for(group, workers, asked, request_class.queue)
+                return Wait(reason, _of_role(group, message))
+        message = (
+            f"Its roles need {request_class.least.describe()} together, and the nodes that are in "
+            "service have no room for them all. `yarn-gpu nodes` shows what there is."
+        )
+        return Wait("NODES_MISSING", message)
+
+    def _missing_for(self, group: Group, workers: int, asked: Group, queue: str) -> Wait:
+        """`asked` is the group as the job asked for it, before it came to avoid any nodes."""
+        nodes, size = self._cluster.nodes, group.size
+        constraints, own = group.constraints, asked.constraints
         if nodes.hosts(size, own, queue).room < workers:
             # It would not fit even with the nodes that it avoids, so those are not the cause.
             constraints = own
@@ -150,42 +164,54 @@ class Reasons:
 
     def _capped(self, entry: QueueEntry) -> Wait | None:
         job, request_class = entry.job, entry.request_class
-        wanted = job.total(request_class.min_workers).plus(self._settings.master)
+        wanted = request_class.least.plus(self._settings.master)
         for cap in self._cluster.quotas.caps(job, request_class.reclaimable):
             if (excess := cap.excess(wanted)) != NOTHING:
-                position = next(index for index, over in enumerate(excess) if over)
-                return Wait(cap.reason, _over(job, cap, wanted, position))
+                return Wait(cap.reason, _over(job, cap, wanted, excess.names()[0]))
         return None
 
     def _short(self, entry: QueueEntry) -> Wait | None:
         cluster, request_class, master = self._cluster, entry.request_class, self._settings.master
-        hosts = entry.class_queue.hosts(cluster.nodes).names
-        count = room(cluster.offers.fitting(request_class.size, hosts), request_class.size, master)
-        if count >= request_class.min_workers:
+        hosts, groups = entry.class_queue.hosts(cluster.nodes), request_class.groups
+        offers = cluster.offers.fitting(request_class.size, hosts.names)
+        if place_gang(groups, hosts.by_group, request_class.min_workers, offers, master):
             return None
-        constraints = cluster.nodes.worth_naming(request_class.constraints)
-        terms = accepted_nodes(constraints, request_class.queue, self._settings)
-        accepted = cluster.nodes.accepted(request_class.constraints, request_class.queue)
-        names = frozenset[str]().union(*accepted.values())
+        queue, nobody_stops = request_class.queue, self._why_nobody_stops(entry)
+        if len(groups) > 1 and (lack := self._too_little(request_class.least, groups, queue)):
+            return Wait(lack.reason, lack.message + nobody_stops)
+        for (group, workers), its in zip(request_class.smallest, hosts.by_group, strict=True):
+            count = room(cluster.offers.fitting(group.size, its.names), group.size, master)
+            if count < workers:
+                reason, message = self._too_little(group.size.times(workers), [group], queue) or (
+                    "FRAGMENTED",
+                    f"It needs {counted(workers, 'worker')} of {group.size.describe()}. "
+                    f"Enough is free in total, but the nodes have room for only {count}.",
+                )
+                return Wait(reason, _of_role(group, message) + nobody_stops)
+        message = "The nodes have room for each of its roles, but not for all of them together."
+        return Wait("FRAGMENTED", message + nobody_stops)
+
+    def _too_little(self, needed: Resources, groups: Sequence[Group], queue: str) -> Wait | None:
+        """Names a resource of which all the nodes that these groups accept have too little."""
+        cluster, master = self._cluster, self._settings.master
+        wishes = [cluster.nodes.worth_naming(group.constraints) for group in groups]
+        terms = accepted_nodes(wishes[0], queue, self._settings)
+        accepted = (cluster.nodes.accepted(group.constraints, queue) for group in groups)
+        names = frozenset[str]().union(*(alike for each in accepted for alike in each.values()))
         offers = cluster.offers.fitting(NOTHING, names)
-        for position, key in enumerate(KEYS):
-            needed = request_class.size[position] * request_class.min_workers
-            spare = sum(max(0, o.free[position] - master[position]) * len(o.names) for o in offers)
-            if spare < needed:
-                others = sum(cluster.other_use[name][position] for name in names)
-                who = other_users(position, self._settings)
+        for resource in needed.names():
+            spare = sum(o.free.minus(master).of(resource) * len(o.names) for o in offers)
+            if spare < needed.of(resource):
                 where = f"the nodes with {terms} have" if terms else "the cluster has"
-                message = f"It needs {amount(position, needed)}, and {where} "
-                message += f"{amount(position, spare)} free."
-                if others:
-                    message += f" Other {who} use {amount(position, others)}."
-                return Wait(key.upper(), message + self._why_nobody_stops(entry))
-        workers = counted(request_class.min_workers, "worker")
-        message = (
-            f"It needs {workers} of {request_class.size.describe()}. "
-            f"Enough is free in total, but the nodes have room for only {count}."
-        )
-        return Wait("FRAGMENTED", message + self._why_nobody_stops(entry))
+                if len({*wishes}) > 1:
+                    where = "the nodes that it accepts have"
+                message = f"It needs {needed.describe_one(resource)}, and {where} "
+                message += f"{amount(resource, spare)} free."
+                if others := sum(cluster.other_use[name].of(resource) for name in names):
+                    who = other_users(resource, self._settings)
+                    message += f" Other {who} use {amount(resource, others)}."
+                return Wait(resource.upper(), message)
+        return None
 
     def _why_nobody_stops(self, entry: QueueEntry) -> str:
         request_class = entry.request_class
@@ -201,26 +227,27 @@ class Reasons:
         return f" Nothing is preempted, since {nodes} can be freed by the jobs that it may stop."
 
 
-def crowded_node(job: Job, allocation: Allocation, cluster: Cluster) -> str:
+def crowded_node(allocation: Allocation, cluster: Cluster) -> str:
     """Says why a node has lost the room that it had for the gang, or returns ""."""
-    missing = {
-        node for worker, node in enumerate(allocation.nodes) if worker not in allocation.granted_s
-    }
-    for node in sorted(missing):
+    missing = [s for worker, s in enumerate(allocation.slots) if worker not in allocation.granted_s]
+    for node, size in sorted({(slot.node, slot.size) for slot in missing}):
         if node not in cluster.total:
             return f"Node {node} has left the cluster."
-        total, others = cluster.total[node], cluster.other_use[node]
-        for position in range(len(KEYS)):
-            short = cluster.allocated(node)[position] + others[position] - total[position]
-            if short > 0 and job.request.size[position]:
-                who = other_users(position, cluster.settings)
-                taker = (
-                    f"other {who} use {amount(position, others[position])} there"
-                    if others[position]
-                    else "masters landed there"
-                )
-                return f"Node {node} is now {amount(position, short)} short: {taker}."
+        others = cluster.other_use[node]
+        short = cluster.allocated(node).plus(others).minus(cluster.total[node]).only_in(size)
+        for resource in short.names():
+            who = other_users(resource, cluster.settings)
+            taker = (
+                f"other {who} use {others.describe_one(resource)} there"
+                if others.of(resource)
+                else "masters landed there"
+            )
+            return f"Node {node} is now {short.describe_one(resource)} short: {taker}."
     return ""
+
+
+def _of_role(group: Group, message: str) -> str:
+    return f"Its role {group.role} has no room. {message}" if group.role else message
 
 
 def _named(names: Sequence[str]) -> str:
@@ -260,8 +287,8 @@ def _storage_delay(victims: Iterable[Job]) -> str:
     return ""
 
 
-def _over(job: Job, cap: Cap, wanted: Resources, position: int) -> str:
-    limit, used = amount(position, cap.limit[position]), amount(position, cap.used[position])
+def _over(job: Job, cap: Cap, wanted: Resources, resource: str) -> str:
+    limit, used = cap.limit.describe_one(resource), cap.used.describe_one(resource)
     queue = job.request.queue
     rule = {
         "USER_CAP": f"Queue {queue} allows each user {limit}, and {job.owner} holds {used}.",
@@ -272,4 +299,4 @@ def _over(job: Job, cap: Cap, wanted: Resources, position: int) -> str:
         ),
         "YARN_LIMIT": f"Its YARN queue leaves {limit} for queue {queue}, which holds {used}.",
     }[cap.reason]
-    return f"It needs {amount(position, wanted[position])}. {rule}"
+    return f"It needs {wanted.describe_one(resource)}. {rule}"

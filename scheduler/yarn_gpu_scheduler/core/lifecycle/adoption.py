@@ -26,16 +26,17 @@ def adopt(
 ) -> Attempt:
     """Adds the attempt to a job that has no running one. `lifetime_s` is that of its tokens."""
     while len(job.attempts) < found.attempt - 1:
-        job.attempts.append(job.unrecorded_attempt(allocation.number, allocation.nodes, now_s))
+        job.attempts.append(job.unrecorded_attempt(allocation.number, allocation.slots, now_s))
     if found.earlier and job.attempts and found.earlier.attempt == job.attempts[-1].number:
         job.attempts[-1].outcome = found.earlier
     uuids = iter(found.gpus)
-    gpus = tuple(tuple(Gpu(next(uuids)) for _ in range(size.gpus)) for size in job.worker_sizes)
-    blank = job.unrecorded_attempt(allocation.number, allocation.nodes, now_s)
+    gpus = tuple(
+        tuple(Gpu(next(uuids)) for _ in range(slot.size.gpus)) for slot in allocation.slots
+    )
+    blank = job.unrecorded_attempt(allocation.number, allocation.slots, now_s)
     attempt = replace(blank, gpus=gpus, end_s=None, outcome=None)
     timing.plan_stop(job, attempt, lifetime_s)
-    job.attempts.append(attempt)
-    job.status.workers_fixed = True
+    job.begin(attempt)
     if not job.status.stop:
         transition(job, State.RUNNING)
     return attempt

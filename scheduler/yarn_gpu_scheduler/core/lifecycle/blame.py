@@ -2,7 +2,7 @@
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, Outcome
-from yarn_gpu_scheduler.core.planning.waiting import avoiding_failed_nodes
+from yarn_gpu_scheduler.core.planning.waiting import avoiding
 from yarn_gpu_scheduler.core.policies import retry_policy
 
 # The longest that a job waits for other nodes while a node that it failed on is idle.
@@ -15,7 +15,7 @@ _NODES_KEPT = 8
 def blamed_node(allocation: Allocation, outcome: Outcome) -> str:
     if outcome.worker is None or outcome.reason not in (*_NODE_FAULTS, *_NODE_OR_JOB_FAULTS):
         return ""
-    return allocation.nodes[outcome.worker] if outcome.worker < len(allocation.nodes) else ""
+    return allocation.slots[outcome.worker].node if outcome.worker < len(allocation.slots) else ""
 
 
 def record_node_outcome(
@@ -36,6 +36,6 @@ def record_node_outcome(
     cluster.health.failed(job, node, own_fault=outcome.reason in _NODE_OR_JOB_FAULTS, now_s=now_s)
     others = [other for other in job.retry.failed_on if other != node]
     job.retry.failed_on = (*others, node)[-_NODES_KEPT:]
-    elsewhere = cluster.nodes.hosts(job.request.size, avoiding_failed_nodes(job), job.request.queue)
-    if elsewhere.room >= job.workers:
+    elsewhere = avoiding(job.request.groups, job.retry.failed_on)
+    if cluster.nodes.gang_hosts(elsewhere, job.worker_counts[0], job.request.queue).fits:
         job.retry.avoid_nodes_until_s = now_s + AVOID_NODES_S

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from yarn_gpu.gpu.device_lists import is_mig_instance
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.model import messages
+from yarn_gpu_scheduler.core.model.gangs import group_of_each_worker
 from yarn_gpu_scheduler.core.model.jobs import Allocation, Attempt, Gpu, Job
 
 
@@ -57,26 +58,32 @@ class DeviceLedger:
     def assign(
         self, job: Job, allocation: Allocation, visible: Sequence[Sequence[Gpu]], now_s: float
     ) -> list[tuple[Gpu, ...]] | StartProblem:
-        if not job.request.size.gpus:
-            return [()] * job.workers
-        nodes, counts = self._cluster.nodes, [size.gpus for size in job.worker_sizes]
-        views = [
-            self._view(allocation, *worker)
-            for worker in zip(allocation.nodes, visible, counts, strict=True)
-        ]
-        for view in views:
+        counts = [slot.size.gpus for slot in allocation.slots]
+        if not any(counts):
+            return [()] * len(counts)
+        nodes = self._cluster.nodes
+        # What a worker with no GPU sees says nothing about its node.
+        views = {
+            worker: self._view(allocation, slot.node, visible[worker], counts[worker])
+            for worker, slot in enumerate(allocation.slots)
+            if counts[worker]
+        }
+        for view in views.values():
             nodes.learn(view.node, view.offered)
-        for worker, view in enumerate(views):
-            if nodes.gpus_suit(view.node, job.request.constraints) is False:
+        groups = group_of_each_worker(job.request.groups, len(counts))
+        for worker, view in views.items():
+            if nodes.gpus_suit(view.node, groups[worker].constraints) is False:
                 message = messages.wrong_gpus(view.node, view.offered)
                 return StartProblem(worker, message, faulty=False)
-        chosen = self._choose(job, counts, visible, views)
+        chosen = self._choose(job, counts, visible, list(views.values()))
         if job.request.devices and list(map(len, chosen)) != counts:
-            fit = {gpu.uuid for view in views for gpu in view.offered if gpu.uuid not in view.unfit}
+            fit = {
+                g.uuid for view in views.values() for g in view.offered if g.uuid not in view.unfit
+            }
             if fit.issuperset(job.request.devices):
                 return StartProblem(0, "Another job took the GPUs that it may use.", faulty=False)
         start_problem = None
-        for worker, view in enumerate(views):
+        for worker, view in views.items():
             short = view.needed - len(chosen[worker])
             if view.unfit or short:
                 is_closed = self._mark(view, now_s)

@@ -12,6 +12,7 @@ from yarn_gpu_scheduler.core.lifecycle import adoption, blame
 from yarn_gpu_scheduler.core.lifecycle.device_ledger import DeviceLedger, StartProblem
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model import messages, timing
+from yarn_gpu_scheduler.core.model.gangs import slots_on
 from yarn_gpu_scheduler.core.model.holds import hold_on
 from yarn_gpu_scheduler.core.model.jobs import (
     UNKNOWN_OUTCOME,
@@ -22,7 +23,7 @@ from yarn_gpu_scheduler.core.model.jobs import (
     Outcome,
     State,
 )
-from yarn_gpu_scheduler.core.model.plans import Admit, Plan, Preempt
+from yarn_gpu_scheduler.core.model.plans import Admit, Plan, Stop
 from yarn_gpu_scheduler.core.model.stops import DEADLINE_MARGIN_S, give_up_s, outweighs
 from yarn_gpu_scheduler.core.model.training import Training
 from yarn_gpu_scheduler.core.model.transitions import transition
@@ -64,7 +65,7 @@ class Lifecycle:
             self._admit(plan)
         else:
             for order in plan:
-                self._preempt(order)
+                self._stop_as_planned(order)
 
     def save(self, job: Job) -> None:
         self._records[job.id] = ev.SaveJob(job)
@@ -113,7 +114,7 @@ class Lifecycle:
                     allocation.granted_s.update(dict.fromkeys(sorted(new), self.now_s))
                     self._save_progress(job, allocation)
             case ev.DelayExplained() if job.state == State.STARTING:
-                cause = event.cause or crowded_node(job, allocation, self.cluster)
+                cause = event.cause or crowded_node(allocation, self.cluster)
                 if cause not in ("", allocation.delay):
                     allocation.delay = cause
                     self._save_progress(job, allocation)
@@ -130,11 +131,11 @@ class Lifecycle:
                 silence = format_duration(leases.master_silence_s(allocation.silence_s))
                 message = f"Its master on {allocation.master_node} was silent for {silence}."
                 self._abandon(job, allocation, EndReason.MASTER_LOST, message)
-        if allocation.outcome and len(allocation.gone_workers) == len(allocation.nodes):
+        if allocation.outcome and len(allocation.gone_workers) == len(allocation.slots):
             self._expire(job, allocation, leases.KILL_MARGIN_S)
 
     def _workers_gone(self, job: Job, allocation: Allocation, workers: tuple[int, ...]) -> None:
-        gone = {*allocation.gone_workers, *workers}.intersection(range(len(allocation.nodes)))
+        gone = {*allocation.gone_workers, *workers}.intersection(range(len(allocation.slots)))
         if len(gone) > len(allocation.gone_workers):
             allocation.gone_workers = tuple(sorted(gone))
             self.save(job)
@@ -159,20 +160,24 @@ class Lifecycle:
             self._records.setdefault(job.id, ev.ShowJob(job))
 
     def _training_reported(self, job: Job, attempt: Attempt, training: Training) -> None:
-        before = replace(attempt)
+        before, usable_before = replace(attempt), job.status.usable_workers
         attempt.resumed_from, attempt.warnings = training.resumed_from, training.warnings
         attempt.save_answered, attempt.save_error = training.save_answered, training.save_error
         attempt.fallback, attempt.wrote_state = training.fallback, training.wrote_state
         attempt.first_step, attempt.repeats_steps = training.first_step, training.repeats_steps
         if training.progress:
             job.status.progress = training.progress.after(job.status.progress)
+        if training.usable_workers and job.request.is_elastic:
+            least, most = job.request.groups[0].min_workers or 1, job.request.workers
+            usable = sorted(count for count in {*training.usable_workers} if least <= count <= most)
+            job.status.usable_workers = tuple(usable)
         job.status.kept_files = training.kept_files or job.status.kept_files
         job.status.save_s = training.save_s or job.status.save_s
         job.status.checkpoint = checkpoint = training.checkpoint or job.status.checkpoint
         if checkpoint and checkpoint.attempt == attempt.number and checkpoint.name != attempt.saved:
             attempt.saved, attempt.saved_s = checkpoint.name, self.now_s
         # Progress alone is not worth a write, because the master reports it every second.
-        if attempt == before:
+        if attempt == before and job.status.usable_workers == usable_before:
             self._records.setdefault(job.id, ev.ShowJob(job))
         else:
             self.save(job)
@@ -184,12 +189,11 @@ class Lifecycle:
             self._last_turn_s = max(self.now_s, math.nextafter(self._last_turn_s, math.inf))
             each.status.last_turn_s = self._last_turn_s
             self.save(each)
-        if len(nodes) < job.workers:
-            job.status.warnings += (messages.smaller_gang(len(nodes), job.workers),)
-            job.status.granted_workers = len(nodes)
+        if not timing.slice_has_room(job, self.now_s):
+            job.status.slice_stop_s = None
         allocation = Allocation(
             number=job.last_allocation_number + 1,
-            nodes=nodes,
+            slots=slots_on(job.request.groups, nodes),
             start_s=self.now_s,
             deadline_s=self.now_s + self.settings.start_timeout_s,
             yields_to_earlier=order.yields_to_earlier,
@@ -216,19 +220,12 @@ class Lifecycle:
             self._end(job, allocation, Outcome(EndReason.START_FAILED, gpus.message, worker=blamed))
             return
         number = len(job.attempts) + 1
-        attempt = Attempt(
-            number,
-            allocation.number,
-            allocation.nodes,
-            tuple(gpus),
-            self.now_s,
-            job.request.ranks_per_worker,
-        )
+        attempt = Attempt(number, allocation.number, allocation.slots, tuple(gpus), self.now_s)
         timing.plan_stop(job, attempt, self.settings.token_lifetime_s)
-        job.attempts.append(attempt)
+        job.begin(attempt)
         self.device_ledger.own(attempt)
         transition(job, State.RUNNING)
-        job.status.workers_fixed, job.status.displaced_s, job.status.stop_message = True, None, ""
+        job.status.displaced_s, job.status.stop_message = None, ""
         job.retry.ungranted_placements, job.retry.no_preemption_until_s = 0, 0
         self.save(job)
 
@@ -240,21 +237,23 @@ class Lifecycle:
         self.device_ledger.own(adoption.adopt(job, allocation, found, lifetime_s, self.now_s))
         self.save(job)
 
-    def _preempt(self, order: Preempt) -> None:
+    def _stop_as_planned(self, order: Stop) -> None:
         job = order.job
         start = ev.StartApplication(ev.AllocationId(job.id, job.allocations[-1].number))
         if job.attempt is None and start in self._orders:
             # The allocation was made for this same event, so it can be taken back without a trace.
             self._orders.remove(start)
             job.allocations.pop()
-            job.status.slice_stop_s = None
-            transition(job, State.PENDING)
-            _restore_workers(job)
+            if order.reason == EndReason.RESIZED:
+                transition(job, State.PENDING, order.reason, order.message)
+            else:
+                job.status.slice_stop_s = None
+                transition(job, State.PENDING)
             self.save(job)
-        elif outweighs(EndReason.PREEMPTED, job.status.stop) and not job.allocations[-1].outcome:
+        elif outweighs(order.reason, job.status.stop) and not job.allocations[-1].outcome:
             job.status.stop_message = order.message
             job.status.displaced_s = self.now_s if order.displaced else job.status.displaced_s
-            self.stop(job, EndReason.PREEMPTED, order.max_grace_s)
+            self.stop(job, order.reason, order.max_grace_s)
         elif job.status.stop_grace_s and job.status.stop_grace_s > order.max_grace_s:
             job.status.stop_grace_s = order.max_grace_s
             deadline_s = self.now_s + order.max_grace_s + DEADLINE_MARGIN_S
@@ -412,7 +411,7 @@ class Lifecycle:
         """
         if allocation.outcome is None:
             if outcome.reason == EndReason.NOT_GRANTED:
-                cause = allocation.delay or crowded_node(job, allocation, self.cluster)
+                cause = allocation.delay or crowded_node(allocation, self.cluster)
                 outcome = replace(outcome, message=f"{outcome.message} {cause}".strip())
             allocation.outcome = outcome
             if not outcome.exits_confirmed:
@@ -437,7 +436,6 @@ class Lifecycle:
         attempt = job.attempt
         self._close_attempt(job, allocation, outcome)
         allocation.end_s, allocation.unfenced = self.now_s, False
-        _restore_workers(job)
         self._on_attempt_end(job, outcome, attempt)
         if (job.state, job.reason) == (State.PENDING, EndReason.TOKENS_EXPIRING):
             closed = any(self.cluster.health.condition(node).closed for node in allocation.nodes)
@@ -455,11 +453,3 @@ class Lifecycle:
         if job.state == State.STARTING and not allocation.ended_attempt:
             job.status.reason, job.status.message = messages.start_progress(job, allocation)
         self.save(job)
-
-
-def _restore_workers(job: Job) -> None:
-    """Returns the job to its requested size if its smaller gang never ran."""
-    if job.status.granted_workers and not job.status.workers_fixed:
-        warning = messages.smaller_gang(job.workers, job.request.workers)
-        job.status.warnings = tuple(other for other in job.status.warnings if other != warning)
-        job.status.granted_workers = None

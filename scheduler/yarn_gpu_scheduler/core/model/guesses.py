@@ -15,7 +15,7 @@ Kinds = tuple[Hashable, ...]
 
 def kinds_of(job: Job) -> Kinds:
     """Returns the groups of similar jobs that a job belongs to, from the narrowest to all jobs."""
-    return (job.owner, job.total().gpus, job.request.time_limit_s), (job.owner,), ()
+    return (job.owner, job.request.gpus, job.request.time_limit_s), (job.owner,), ()
 
 
 class Guesses:

@@ -5,13 +5,14 @@ as they are, so their field names are part of its format.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import msgspec
 
-from yarn_gpu.gpu.memory_sizes import nominal_mib
 from yarn_gpu.protocol import leases
+from yarn_gpu_scheduler.core.model.gangs import Group, Slot, gang_total
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.training import Checkpoint, Choice, Fallback, KeptFiles, Progress
 
@@ -82,30 +83,6 @@ class Gpu:
 
 
 @dataclass(frozen=True, slots=True)
-class Constraints:
-    """Which nodes a job accepts."""
-
-    # A part of the model's name, in upper or lower case.
-    gpu_model: str = ""
-    min_gpu_memory_mib: int = 0
-    label: str = ""
-    avoid: tuple[str, ...] = ()
-    # The job has several GPUs, so a node that gives out MIG instances does not suit it.
-    whole_gpus: bool = False
-
-    @property
-    def names_gpus(self) -> bool:
-        return bool(self.gpu_model or self.min_gpu_memory_mib)
-
-    def accepts(self, model: str, memory_mib: int) -> bool:
-        is_large_enough = nominal_mib(memory_mib) >= self.min_gpu_memory_mib
-        return is_large_enough and self.gpu_model.casefold() in model.casefold()
-
-
-ANYWHERE = Constraints()
-
-
-@dataclass(frozen=True, slots=True)
 class RankFailure:
     rank: int
     host: str
@@ -162,8 +139,7 @@ class Allocation(msgspec.Struct):
     """One YARN application of a job, on fixed nodes. It holds resources until `end_s` is set."""
 
     number: int
-    # The node of each worker.
-    nodes: tuple[str, ...]
+    slots: tuple[Slot, ...]
     start_s: float
     # The time by which the whole gang must be ready.
     deadline_s: float
@@ -171,7 +147,7 @@ class Allocation(msgspec.Struct):
     ended_attempt: int = 0
     # The job stops for any earlier job that needs its resources. This is fixed at admission, so
     # that a later report of a slow save cannot undo it.
-    yields_to_earlier: bool = msgspec.field(default=False, name="gives_way")
+    yields_to_earlier: bool = False
     # One of the nodes turned out not to suit the job, so the job is placed again at no cost.
     misplaced: bool = False
     application_id: str = ""
@@ -198,6 +174,11 @@ class Allocation(msgspec.Struct):
     # The workers that have left for good, and have killed their ranks.
     gone_workers: tuple[int, ...] = ()
 
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        """The node of each worker."""
+        return tuple([slot.node for slot in self.slots])
+
 
 @dataclass(slots=True)
 class Attempt:
@@ -205,11 +186,10 @@ class Attempt:
 
     number: int
     allocation: int
-    nodes: tuple[str, ...]
+    slots: tuple[Slot, ...]
     # The GPUs of each worker.
     gpus: tuple[tuple[Gpu, ...], ...]
     start_s: float
-    ranks_per_worker: int = 1
     # When the master is to stop the attempt by its own clock, and why.
     stop_at_s: float | None = None
     stop_reason: EndReason | None = None
@@ -234,15 +214,22 @@ class Attempt:
     # An update has moved `stop_at_s` later, which the master may not have heard.
     stop_postponed: bool = False
 
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        """The node of each worker."""
+        return tuple([slot.node for slot in self.slots])
+
+    @property
+    def gpu_count(self) -> int:
+        return sum(slot.size.gpus for slot in self.slots)
+
 
 @dataclass(frozen=True, slots=True)
 class JobRequest:
     """What a job asks for. A resume, an update or a queue's new time slice replaces it whole."""
 
-    workers: int
-    # The resources of one worker.
-    size: Resources
-    ranks_per_worker: int = 1
+    # Workers and ranks are numbered in this order, in which helpers come last.
+    groups: tuple[Group, ...]
     queue: str = "default"
     priority: int = 0
     time_limit_s: float | None = None
@@ -251,15 +238,25 @@ class JobRequest:
     # The grace period that the owner set. `timing.grace_s` gives the one that applies.
     grace_s: float | None = None
     retries: int = 0
-    constraints: Constraints = ANYWHERE
     # On the local backend, the UUIDs of the only GPUs that the job may use. None allows any.
     devices: tuple[str, ...] | None = None
     # If MIG narrowed `devices`, the ones that the submitter allows. A resume starts from these.
     narrowed_from: tuple[str, ...] | None = None
-    # The job may start with as few workers as this.
-    min_workers: int | None = None
-    # The GPUs of the last worker, if it has fewer than the others. Only traces have such gangs.
-    last_gpus: int | None = None
+    # An elastic job grows into GPUs that have been idle for this long. Other jobs have None.
+    grow_after_s: float | None = None
+
+    @property
+    def workers(self) -> int:
+        groups = self.groups
+        return groups[0].workers if len(groups) == 1 else sum(group.workers for group in groups)
+
+    @property
+    def gpus(self) -> int:
+        return gang_total(self.groups, self.workers).gpus
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.grow_after_s is not None
 
 
 @dataclass(slots=True)
@@ -276,10 +273,9 @@ class JobStatus:
     requeue_s: float | None = None
     # Under `fair-share`, when the job last got its turn.
     last_turn_s: float | None = None
-    # The size of the gang, if `min_workers` let it start smaller than was requested.
-    granted_workers: int | None = None
-    # An attempt has started, so the gang keeps its size until the job is resumed.
-    workers_fixed: bool = False
+    # The only numbers of workers at which the training can go on, ascending, if it has limits. An
+    # elastic job's script reports them. Another job keeps the size of its first attempt.
+    usable_workers: tuple[int, ...] = ()
 
     # Why the live allocation was asked to stop, how long it has to save, and when it must be gone.
     stop: EndReason | None = None
@@ -378,14 +374,21 @@ class Job:
         return self.status.message
 
     @property
-    def workers(self) -> int:
-        """The size of the gang, which can be smaller than was requested."""
-        return self.status.granted_workers or self.request.workers
+    def worker_counts(self) -> Sequence[int]:
+        """The sizes that the job's next gang may have, ascending."""
+        if self.status.usable_workers:
+            return self.status.usable_workers
+        workers = self.request.workers
+        return range(min(workers, self.request.groups[0].min_workers or workers), workers + 1)
 
     @property
-    def min_workers(self) -> int | None:
-        """The smallest gang that the job would start with, or None if its size cannot change."""
-        return None if self.status.workers_fixed else self.request.min_workers
+    def workers(self) -> int:
+        """The size of the job's gang, or without one the most that the job would start with."""
+        if allocation := self.allocation:
+            return len(allocation.slots)
+        return (
+            self.status.usable_workers[-1] if self.status.usable_workers else self.request.workers
+        )
 
     @property
     def arrival(self) -> tuple[float, int]:
@@ -419,25 +422,20 @@ class Job:
             return self.attempts[-1]
         return None
 
-    @property
-    def worker_sizes(self) -> list[Resources]:
-        sizes = [self.request.size] * self.workers
-        if self.request.last_gpus is not None:
-            sizes[-1] = self.request.size._replace(gpus=self.request.last_gpus)
-        return sizes
-
     def total(self, workers: int | None = None) -> Resources:
         """Returns the resources of the whole gang, or of a gang of only `workers`."""
-        total = self.request.size.times(workers or self.workers)
-        if self.request.last_gpus is None:
-            return total
-        return total._replace(gpus=total.gpus - self.request.size.gpus + self.request.last_gpus)
+        return gang_total(self.request.groups, workers or self.workers)
 
-    def unrecorded_attempt(self, allocation: int, nodes: tuple[str, ...], now_s: float) -> Attempt:
+    def unrecorded_attempt(self, allocation: int, slots: tuple[Slot, ...], now_s: float) -> Attempt:
         """Returns a stand-in for the next attempt, which a restored backup lacks."""
-        number, gpus = len(self.attempts) + 1, ((),) * len(nodes)
-        attempt = Attempt(number, allocation, nodes, gpus, now_s, self.request.ranks_per_worker)
-        return replace(attempt, end_s=now_s, outcome=UNKNOWN_OUTCOME)
+        number, gpus = len(self.attempts) + 1, ((),) * len(slots)
+        return Attempt(number, allocation, slots, gpus, now_s, end_s=now_s, outcome=UNKNOWN_OUTCOME)
+
+    def begin(self, attempt: Attempt) -> None:
+        """Adds a running attempt. Its checkpoints may suit no other size, so that is kept."""
+        self.attempts.append(attempt)
+        if self.request.groups[0].min_workers and not self.request.is_elastic:
+            self.status.usable_workers = (len(attempt.slots),)
 
     def ran_s(self, now_s: float, since_s: float = -math.inf) -> float:
         ran_s = 0.0

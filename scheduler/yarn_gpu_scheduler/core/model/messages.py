@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from yarn_gpu.base.units import counted, format_duration, format_size
+from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Gpu, Job, Outcome, State
 from yarn_gpu_scheduler.core.model.queries import Wait
 from yarn_gpu_scheduler.core.model.settings import Settings
@@ -40,6 +41,7 @@ def stopping(job: Job, reason: EndReason, grace_s: float | None) -> str:
     cause = {
         EndReason.PREEMPTED: job.status.stop_message,
         EndReason.DRAINED: job.status.stop_message,
+        EndReason.RESIZED: job.status.stop_message,
         EndReason.TOKENS_EXPIRING: "Its Hadoop tokens are near their end, so it moves to new ones.",
         EndReason.CANCELLED: "It was cancelled.",
         EndReason.SUSPENDED: "It is being suspended.",
@@ -69,9 +71,9 @@ def application_gone(allocation: Allocation, diagnostics: str) -> Outcome:
     return Outcome(reason, f"{message} {diagnostics}".strip())
 
 
-def other_users(position: int, settings: Settings) -> str:
+def other_users(resource: str, settings: Settings) -> str:
     """Names who else uses a resource. Our own masters look like others as they start or exit."""
-    if settings.master[position]:
+    if settings.master.of(resource):
         return "YARN applications, or masters that are starting or exiting,"
     return "YARN applications"
 
@@ -80,6 +82,21 @@ def smaller_gang(workers: int, asked: int) -> str:
     return (
         f"It starts with {counted(workers, 'worker')}, not the {asked} asked for: no more had "
         "room, and min_workers allows it. It keeps this size unless `resume` sets another."
+    )
+
+
+def warnings(job: Job, workers: int, settings: Settings) -> tuple[str, ...]:
+    """Returns the job's own warnings, and those about a gang of `workers`."""
+    request, own = job.request, job.status.warnings
+    if not request.is_elastic:
+        return (*own, smaller_gang(workers, request.workers)) if workers < request.workers else own
+    if len(job.worker_counts) == 1 or timing.saves_within(job, settings.max_grace_s):
+        return own
+    return (
+        *own,
+        f"It starts with only {counted(job.worker_counts[0], 'worker')}, because it could not give "
+        f"more back within the scheduler's max_grace of {format_duration(settings.max_grace_s)}. "
+        "Lower checkpoint.grace, or make its saves faster.",
     )
 
 

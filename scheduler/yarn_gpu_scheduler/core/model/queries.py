@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from yarn_gpu_scheduler.core.model.jobs import ANYWHERE, Constraints
+from yarn_gpu_scheduler.core.model.gangs import ANYWHERE, Constraints
 
 
 @dataclass(frozen=True)
 class SizeRequest:
-    """What a job file asks for. Sizing fills in what it leaves open."""
+    """What a job file asks for one group. Sizing fills in what it leaves open."""
 
     workers: int
     gpus: int
@@ -20,6 +20,7 @@ class SizeRequest:
     queue: str = "default"
     # Only a job that can save may borrow the guarantees of other queues.
     can_save: bool = True
+    role: str = ""
 
 
 class Wait(NamedTuple):

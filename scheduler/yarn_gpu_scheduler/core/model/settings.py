@@ -52,13 +52,3 @@ class Settings:
 
     def limits(self, queue: str) -> QueueLimits:
         return self.queues.get(queue, _NO_LIMITS)
-
-
-def round_up(size: Resources, minimum: Resources) -> Resources:
-    """Rounds a size up to multiples of `minimum`, as YARN rounds a request."""
-    return Resources(
-        *(
-            max(step, -(-value // step) * step) if step else value
-            for value, step in zip(size, minimum, strict=True)
-        )
-    )

@@ -8,6 +8,7 @@ from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job
 # The reasons to stop a job are listed from the weakest to the strongest.
 _STOPS = (
     EndReason.TOKENS_EXPIRING,
+    EndReason.RESIZED,
     EndReason.PREEMPTED,
     EndReason.DRAINED,
     EndReason.TIME_SLICE,
@@ -39,7 +40,7 @@ def deadline_s(job: Job) -> float:
         return math.inf if allocation.release_s is None else allocation.release_s
     if attempt is None:
         start_by_s = allocation.deadline_s + allocation.storage_allowance_s
-        if len(allocation.granted_s) == job.workers:
+        if len(allocation.granted_s) == len(allocation.slots):
             return start_by_s + _DOWNLOAD_MARGIN_S
         return start_by_s + (0 if allocation.claim_s is None else DEADLINE_MARGIN_S)
     at_s = give_up_s(job, allocation)

@@ -85,3 +85,4 @@ class Training:
     first_step: int = 0
     repeats_steps: bool = False
     kept_files: KeptFiles | None = None
+    usable_workers: tuple[int, ...] = ()

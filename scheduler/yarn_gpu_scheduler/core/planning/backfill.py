@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
-from yarn_gpu_scheduler.core.cluster.placement import Offer, capacity
-from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
+from yarn_gpu_scheduler.core.cluster.placement import Offer
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources, capacity
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 
 
@@ -39,7 +39,7 @@ class BlockedJobs:
         self.first = self.first or entry
         self._untimed.append((entry, ready))
         self._unchecked.append(entry)
-        if entry.request_class.size.gpus:
+        if entry.request_class.needs_gpus:
             self._gpu_hosts[entry.class_queue.hosts(self._cluster.nodes).names] = None
 
     def window_s(self, wanted_s: float) -> float:
@@ -82,12 +82,13 @@ class BlockedJobs:
     def _add_up_needs(self) -> None:
         nodes, master = self._cluster.nodes, self._cluster.settings.master
         for entry in self._unchecked:
-            request_class = entry.request_class
-            needs = self._needs[entry.class_queue.hosts(nodes).names]
-            for total in nodes.accepted(request_class.constraints, request_class.queue):
-                if count := min(request_class.workers, capacity(total, request_class.size, master)):
-                    needed = request_class.size.times(count).plus(master)
-                    # Any GPU of this node could be the one that the blocked job waits for.
-                    needed = needed._replace(gpus=total.gpus if needed.gpus else 0)
-                    needs[total] = needs.get(total, NOTHING).plus(needed)
+            groups, queue = entry.request_class.groups, entry.request_class.queue
+            for group, hosts in zip(groups, entry.class_queue.hosts(nodes).by_group, strict=True):
+                needs, workers = self._needs[hosts.names], entry.request_class.workers
+                for total in nodes.accepted(group.constraints, queue):
+                    if count := min(group.workers, workers, capacity(total, group.size, master)):
+                        needed = group.size.times(count).plus(master)
+                        # Any GPU of this node could be the one that the blocked job waits for.
+                        needed = needed._replace(gpus=total.gpus if needed.gpus else 0)
+                        needs[total] = needs.get(total, NOTHING).plus(needed)
         self._unchecked.clear()

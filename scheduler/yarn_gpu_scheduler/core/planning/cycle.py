@@ -2,19 +2,21 @@
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.holdings import Holding, Scope
-from yarn_gpu_scheduler.core.cluster.nodes import Hosts
-from yarn_gpu_scheduler.core.cluster.placement import Offer, only, place_gang, room
+from yarn_gpu_scheduler.core.cluster.placement import Offer, place_gang, room, without
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
+from yarn_gpu_scheduler.core.cluster.surplus import Surplus
+from yarn_gpu_scheduler.core.model.gangs import largest_within
 from yarn_gpu_scheduler.core.model.jobs import Job
-from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
+from yarn_gpu_scheduler.core.model.resources import NOTHING
+from yarn_gpu_scheduler.core.planning import caps as under_caps
 from yarn_gpu_scheduler.core.planning.backfill import BlockedJobs
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
-from yarn_gpu_scheduler.core.planning.preemption import PreemptionPlan, room_if_cleared
+from yarn_gpu_scheduler.core.planning.preemption import Victims, clear_nodes, make_room
 from yarn_gpu_scheduler.core.planning.reservations import Reservations, ReservationsInForce
 from yarn_gpu_scheduler.core.planning.waiting import ClassQueue, QueueEntry, ends_within
 
@@ -28,8 +30,8 @@ class Start(NamedTuple):
 
     entry: QueueEntry
     nodes: tuple[str, ...]
-    # These jobs must be gone before the job starts.
-    victims: Sequence[Holding] = ()
+    # These jobs must have stopped before the job starts. `Victims` explains the values.
+    victims: Mapping[Holding, Surplus | None] = {}
     # The job is taking back its queue's guarantee.
     guaranteed: bool = False
 
@@ -111,10 +113,10 @@ class SchedulingCycle:
         cluster, job, request_class = self._cluster, first.job, first.request_class
         hosts = first.class_queue.hosts(cluster.nodes)
         # 1. A job that no longer fits the cluster blocks nobody.
-        if hosts.room < request_class.min_workers:
+        if not hosts.fits:
             return None
         # 2. A job that waits for a cap blocks only the jobs under the same cap.
-        workers, forced = request_class.workers, list[Holding]()
+        workers, forced = request_class.workers, Victims()
         if caps := cluster.quotas.caps(job, request_class.reclaimable):
             workers, forced = self._under_caps(first, caps)
             if not workers:
@@ -130,6 +132,8 @@ class SchedulingCycle:
             return self._backfill(first, workers, forced, offers, blocked)
         # 4. Any job that fits may start, but it has to respect reservations or give way.
         start = self._find_start(first, workers, forced, offers, None)
+        if not start and self.reserved and len(request_class.groups) > 1:
+            start = self._start_on(first, self.reserved.nodes_of(job), forced)
         if start and self.reserved and not request_class.yields_to_earlier:
             start = self._respect(self.reserved, start, workers, forced, offers)
         # 5. A blocked job that has waited long enough gets a reservation.
@@ -143,12 +147,15 @@ class SchedulingCycle:
         self,
         first: QueueEntry,
         workers: int,
-        forced: list[Holding],
+        forced: Victims,
         offers: Sequence[Offer],
         among: frozenset[str] | None,
     ) -> Start | None:
         """Puts the whole gang on free resources, or else as much of it as preemption allows."""
         nodes = None if forced else self.place_in(first, workers, offers)
+        if first.request_class.is_elastic:
+            # An elastic job stops others only for the workers that it cannot do without.
+            workers = first.request_class.min_workers
         if not nodes or len(nodes) < workers:
             start = self._plan_preemption(first, workers, forced, among)
             if start and len(start.nodes) > len(nodes or ()):
@@ -160,7 +167,7 @@ class SchedulingCycle:
         reserved: ReservationsInForce,
         start: Start,
         workers: int,
-        forced: list[Holding],
+        forced: Victims,
         offers: Sequence[Offer],
     ) -> Start | None:
         """Lets a job borrow what is reserved if it is likely to end in time, or else moves it."""
@@ -175,7 +182,7 @@ class SchedulingCycle:
         if not on_caps:
             others = first.class_queue.hosts(self._cluster.nodes).names
             for each in on_nodes:
-                offers = each.spare(offers, first.request_class.size)
+                offers = without(offers, each.needs(), first.request_class.size)
                 others = others.difference(each.needs())
             if elsewhere := self._find_start(first, workers, forced, offers, others):
                 return elsewhere
@@ -190,39 +197,23 @@ class SchedulingCycle:
     def place_in(
         self, first: QueueEntry, workers: int, offers: Sequence[Offer] | None = None
     ) -> tuple[str, ...] | None:
-        """Places as many of `workers` as fit, preferring nodes whose GPUs are known to suit."""
+        """Places as many of `workers` as fit."""
         request_class, master = first.request_class, self._master
         hosts = first.class_queue.hosts(self._cluster.nodes)
         if offers is None:
             offers = self._cluster.offers.fitting(request_class.size, hosts.names)
-        if request_class.last_gpus is not None:
-            return self._place_uneven(first, offers, hosts)
         if not offers:
             return None
         if request_class.min_workers < workers:
             fitting = room(offers, request_class.size, master)
-            workers = max(request_class.min_workers, min(workers, fitting))
-        if hosts.known is not hosts.names and (
-            nodes := place_gang(request_class.size, workers, only(offers, hosts.known), master)
-        ):
-            return nodes
-        return place_gang(request_class.size, workers, offers, master)
-
-    def _place_uneven(
-        self, first: QueueEntry, offers: Sequence[Offer], hosts: Hosts
-    ) -> tuple[str, ...] | None:
-        *sizes, last = first.job.worker_sizes
-        if not (nodes := place_gang(sizes[0], len(sizes), offers, self._master)):
-            return None
-        rest = self._cluster.offers.fitting(last, hosts.names.difference(nodes))
-        node = place_gang(last, 1, rest, self._master)
-        return nodes + node if node else None
+            workers = largest_within(request_class.counts, min(workers, fitting))
+        return place_gang(request_class.groups, hosts.by_group, workers, offers, master)
 
     def _backfill(
         self,
         first: QueueEntry,
         workers: int,
-        forced: list[Holding],
+        forced: Victims,
         offers: Sequence[Offer],
         blocked: BlockedJobs,
     ) -> Start | None:
@@ -230,17 +221,25 @@ class SchedulingCycle:
         class_queue, size = first.class_queue, first.request_class.size
         unwanted = blocked.unwanted(class_queue.hosts(self._cluster.nodes).names)
         fits = not forced and room(offers, size, self._master) >= first.request_class.min_workers
+        # What elastic jobs would give up counts as idle.
+        may_fit = fits or bool(self._cluster.shrinkable)
+        in_time = may_fit and first.max_run_s < math.inf
+        in_time = in_time and first.max_run_s <= blocked.window_s(first.max_run_s)
         if fits:
-            in_time = first.max_run_s < math.inf and first.max_run_s <= blocked.window_s(
-                first.max_run_s
-            )
             if not in_time:
-                offers = blocked.spare(offers, size) if unwanted or not size.gpus else ()
+                has_spare = unwanted or not first.request_class.needs_gpus
+                offers = blocked.spare(offers, size) if has_spare else ()
             if nodes := self.place_in(first, workers, offers):
                 return Start(first, nodes)
+        if first.request_class.is_elastic:
+            workers = first.request_class.min_workers
+        if in_time and self._cluster.shrinkable:
+            start = self._plan_preemption(first, workers, forced, None)
+            if start and all(start.victims.values()):
+                return start
         if unwanted and (start := self._plan_preemption(first, workers, forced, unwanted)):
             return start
-        if fits and class_queue.entries and class_queue.max_runs_s[0] < math.inf:
+        if may_fit and class_queue.entries and class_queue.max_runs_s[0] < math.inf:
             self._try_shorter(first, blocked.window_s(class_queue.max_runs_s[0]))
         self._block(first, ready=bool(unwanted))
         return None
@@ -249,7 +248,7 @@ class SchedulingCycle:
         if shorter := first.class_queue.next_after(first.sort_key, window_s):
             heapq.heappush(self._heap, shorter)
 
-    def _under_caps(self, first: QueueEntry, caps: list[Cap]) -> tuple[int, list[Holding]]:
+    def _under_caps(self, first: QueueEntry, caps: list[Cap]) -> tuple[int, Victims]:
         """Returns how many workers the job's caps allow, and which later jobs must stop for that.
 
         The count is 0 if the job has to wait.
@@ -258,87 +257,81 @@ class SchedulingCycle:
         if self._capped and (self._strict or not request_class.yields_to_earlier):
             for cap in caps:
                 earlier = self._capped.get(cap.scope)
-                if earlier and (request_class.size.gpus or not earlier.job.request.size.gpus):
-                    return 0, []
+                if earlier and (request_class.needs_gpus or not earlier.request_class.needs_gpus):
+                    return 0, {}
         workers = request_class.workers
-        for cap in caps:
-            left = cap.limit.minus(cap.used)
-            if request_class.min_workers < workers:
-                allowed = left.minus(self._master).count_of(job.request.size)
-                workers = max(request_class.min_workers, min(workers, allowed))
-        wanted = job.total(workers).plus(self._master)
-        forced: dict[Holding, None] = {}
+        for cap in caps if request_class.min_workers < workers else ():
+            allowed = cap.limit.minus(cap.used).minus(self._master).count_of(request_class.size)
+            workers = largest_within(request_class.counts, min(workers, allowed))
+        cluster, wanted, forced = self._cluster, job.total(workers).plus(self._master), Victims()
         for cap in caps:
             if cap.limit.minus(cap.used).holds(wanted):
                 continue
-            excess = cap.excess(wanted)
-            # Preempting does not help here, since reclaimable jobs do not count in a queue's share.
-            if not self._strict and cap.reason != "QUEUE_SHARE":
-                later = self._cluster.preemptible.after(first.sort_key, cap.scope)
-                candidates = self._candidates(first) if later else None
-                for holding in later:
-                    if excess == NOTHING:
-                        break
-                    if (
-                        candidates
-                        and candidates.may_stop(holding)
-                        and excess.minus(holding.total) != excess
-                    ):
-                        forced[holding], excess = None, excess.minus(holding.total)
-            if excess != NOTHING:
-                if self.reserved and self._cluster.quotas.could_hold(cap, wanted):
+            if cap.counts_reclaimable:
+                under_caps.shrink_under(cluster, cap, wanted, forced)
+            if cap.counts_reclaimable and not self._strict:
+                under_caps.stop_under(
+                    cluster, cap, wanted, forced, first.sort_key, lambda: self._candidates(first)
+                )
+            if under_caps.excess_after(forced, cap, wanted) != NOTHING:
+                if self.reserved and cluster.quotas.could_hold(cap, wanted):
                     self.reserved.wait_for_cap(first, cap)
                 elif cap.limit.holds(wanted):
                     self._capped.setdefault(cap.scope, first)
-                return 0, []
-        for spared in reversed(list(forced)):
-            rest = [holding for holding in forced if holding is not spared]
-            if all(_freed(rest, cap).holds(cap.excess(wanted)) for cap in caps):
-                del forced[spared]
-        return workers, list(forced)
+                return 0, {}
+        under_caps.spare_unneeded(caps, wanted, forced)
+        return workers, forced
 
     def _plan_preemption(
-        self,
-        first: QueueEntry,
-        workers: int,
-        forced: list[Holding],
-        among: frozenset[str] | None,
+        self, first: QueueEntry, workers: int, forced: Victims, among: frozenset[str] | None
     ) -> Start | None:
         cluster, request_class = self._cluster, first.request_class
-        if self._strict or not self._may_stop_others(first.job.id):
+        has_victims = cluster.shrinkable or (
+            not self._strict
+            and (
+                cluster.terminating
+                or cluster.preemptible.any_after(first.sort_key)
+                or self._guaranteed(first)
+            )
+        )
+        if not (has_victims and self._may_stop_others(first.job.id)):
             return None
-        if not (
-            cluster.terminating
-            or cluster.preemptible.any_after(first.sort_key)
-            or self._guaranteed(first)
-        ):
-            return None
-        candidates = self._candidates(first)
-        count, rooms = candidates.rooms(every=among is not None)
-        if among is not None:
-            rooms = {node: held for node, held in rooms.items() if node in among}
-            count = sum(rooms.values())
-        # A last worker with fewer GPUs is placed separately.
-        uneven = 0 if request_class.last_gpus is None else 1
-        if count < request_class.min_workers - uneven:
-            return None
-        dry_run = PreemptionPlan(candidates, self._now_s, forced)
-        if not dry_run.add(request_class.size, min(count, workers - uneven), rooms):
-            return None
-        if uneven:
-            last = first.job.worker_sizes[-1]
-            rest = (among or candidates.nodes).difference(dry_run.nodes)
-            if not dry_run.add(last, 1, room_if_cleared(candidates, last, rest)):
+        candidates, rooms_by_group = self._candidates(first), []
+        for group in candidates.groups:
+            count, rooms = candidates.rooms(group, every=among is not None)
+            if among is not None:
+                rooms = {node: held for node, held in rooms.items() if node in among}
+                count = sum(rooms.values())
+            if count < group.min_workers:
                 return None
-        if among is not None and not dry_run.victims:
+            rooms_by_group.append(rooms)
+        most = largest_within(request_class.counts, min(count, workers))
+        # The count is too high if it has an elastic job shrink on more nodes than it can.
+        for size in dict.fromkeys((most, request_class.min_workers)):
+            if found := make_room(candidates, size, rooms_by_group, forced, self._now_s):
+                nodes, victims = found
+                if among is not None and not victims:
+                    return None
+                return Start(first, nodes, victims, candidates.guaranteed)
+        return None
+
+    def _start_on(self, first: QueueEntry, nodes: tuple[str, ...], forced: Victims) -> Start | None:
+        """Tries the very nodes that are reserved for a gang, which a search by groups can miss."""
+        groups, candidates = first.request_class.groups, self._candidates(first)
+        if not (nodes and candidates.hosts.accept(groups, nodes)):
             return None
-        return Start(first, tuple(dry_run.nodes), list(dry_run.victims), candidates.guaranteed)
+        victims = clear_nodes(candidates, nodes, forced, self._now_s)
+        if victims is None or (victims and not self._may_stop_others(first.job.id)):
+            return None
+        return Start(first, nodes, victims, candidates.guaranteed)
 
     def _guaranteed(self, first: QueueEntry) -> bool:
         if not self._cluster.settings.queues:
             return False
-        job = first.job
-        return self._cluster.quotas.within_guarantee(job.request.queue, job.total().gpus)
+        request_class = first.request_class
+        return self._cluster.quotas.within_guarantee(
+            request_class.queue, request_class.claimed_gpus
+        )
 
     def _candidates(self, first: QueueEntry) -> PreemptionCandidates:
         class_queue, guaranteed = first.class_queue, self._guaranteed(first)
@@ -364,11 +357,3 @@ class SchedulingCycle:
 
     def _due_s(self, first: QueueEntry) -> float:
         return self._candidates(first).due_s() if first.class_queue.entries else math.inf
-
-
-def _freed(holdings: list[Holding], cap: Cap) -> Resources:
-    freed = NOTHING
-    for holding in holdings:
-        if (holding.job.request.queue, holding.job.owner)[: len(cap.scope)] == cap.scope:
-            freed = freed.plus(holding.total)
-    return freed

@@ -6,25 +6,24 @@ from dataclasses import dataclass, field
 
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.holdings import Holding
-from yarn_gpu_scheduler.core.cluster.placement import capacity, demand
+from yarn_gpu_scheduler.core.cluster.placement import demand
+from yarn_gpu_scheduler.core.cluster.surplus import Surplus
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.guesses import Guesses
 from yarn_gpu_scheduler.core.model.holds import hold_on
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, JobRequest, State
-from yarn_gpu_scheduler.core.model.plans import Admit, Plan, Preempt
+from yarn_gpu_scheduler.core.model.plans import Admit, Plan, Stop
 from yarn_gpu_scheduler.core.model.policy import Policy, SortKey
-from yarn_gpu_scheduler.core.model.resources import NOTHING
+from yarn_gpu_scheduler.core.model.resources import NOTHING, capacity
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
 from yarn_gpu_scheduler.core.planning.cycle import SchedulingCycle, Start
+from yarn_gpu_scheduler.core.planning.growth import Growth
+from yarn_gpu_scheduler.core.planning.preemption import Victims
 from yarn_gpu_scheduler.core.planning.reservations import Reservations
 from yarn_gpu_scheduler.core.planning.timers import Timers
 from yarn_gpu_scheduler.core.planning.user_turns import UserTurns
-from yarn_gpu_scheduler.core.planning.waiting import (
-    ClassQueue,
-    QueueEntry,
-    WaitingJobs,
-    request_class_of,
-)
+from yarn_gpu_scheduler.core.planning.waiting import ClassQueue, QueueEntry, WaitingJobs
+from yarn_gpu_scheduler.core.policies import resize_policy
 
 # Order, priority and guarantees can make three jobs preempt each other in a ring before any has
 # started. A job that was a victim this often for one event preempts nobody.
@@ -65,9 +64,8 @@ class Planner:
         if not policy.strict and policy.reserve_after != "strict":
             self.reservations = Reservations(policy.reserve_after, guesses)
         self._settings = cluster.settings
-        self.waiting = WaitingJobs(
-            cluster.settings, cluster.health.maintenance, bool(policy.shares)
-        )
+        self.waiting = WaitingJobs(cluster, policy)
+        self.growth = Growth(cluster, self.waiting)
         self.turns = policy.shares and UserTurns(cluster, self.waiting, policy.shares)
         # By job id, the starts that wait for their victims to go.
         self.nominations: dict[str, Start] = {}
@@ -80,6 +78,8 @@ class Planner:
         self._progress: _PlanningState | None = None
         # The jobs that are being preempted, and will return to the queue.
         self._returning: dict[str, QueueEntry] = {}
+        # By id, the elastic jobs that are stopping to go on at another size.
+        self.resizing: dict[str, Job] = {}
 
     @property
     def anyone_waits(self) -> bool:
@@ -98,7 +98,10 @@ class Planner:
         Call it after every change to a job, and when the job's timer is due.
         """
         holding, allocation = self.cluster.holdings.get(job.id), job.allocation
+        kept: tuple[str, ...] = ()
         if holding and not (allocation and holding.allocation_number == allocation.number):
+            if holding.surplus and job.reason == EndReason.RESIZED and job.request.devices is None:
+                kept = tuple(holding.surplus.kept.elements())
             self._release(holding, now_s)
             holding, self._needs_replan = None, True
         self._dequeue(job)
@@ -125,6 +128,11 @@ class Planner:
             self.reservations.by_job.pop(job.id, None)
         self._needs_replan |= not allocation
         self.timers.set(job.id, until_s)
+        if job.request.is_elastic:
+            self.growth.track(job)
+        if queued_as is not None and len(kept) >= job.worker_counts[0]:
+            # A job that changes its size does not queue for the nodes that it keeps.
+            self._nominate(Start(self.waiting.entry_for(job, queued_as, now_s), kept), now_s)
 
     def before_update(self, job: Job, request: JobRequest, now_s: float) -> None:
         """Drops what rests on the job's present request. `track` must follow the change."""
@@ -160,6 +168,12 @@ class Planner:
 
         The caller applies the plan, and tracks the jobs that it changed, before calling again.
         """
+        if plan := self._plan_for_waiting_jobs(now_s):
+            return plan
+        stop = self.growth.plan(now_s)
+        return [stop] if stop else None
+
+    def _plan_for_waiting_jobs(self, now_s: float) -> Plan | None:
         if self._progress is None:
             for job in self.cluster.pinned_devices.settle():
                 self.track(job, now_s)
@@ -242,12 +256,12 @@ class Planner:
         progress.nominee = start
         progress.nominations[start.job.id] += 1
         progress.stops.update(victim.job.id for victim in start.victims)
-        for victim in start.victims:
+        for victim, shrunk in start.victims.items():
             if victim.nominated:
                 self.track(victim.job, now_s)
-        return [
-            self._preempt(v, start) for v in start.victims if not (v.nominated or v.terminating)
-        ]
+            elif shrunk:
+                self.cluster.set_surplus(victim, shrunk)
+        return [self._stop(v, start) for v in start.victims if not (v.nominated or v.terminating)]
 
     def may_stay(self, job: Job, now_s: float) -> bool:
         """Whether the job is ending its time slice, and would get the same nodes again."""
@@ -265,11 +279,11 @@ class Planner:
             return False
         # The queues may have been reloaded since the job was admitted.
         caps = cluster.quotas.caps(job, cluster.holdings[job.id].reclaimable)
-        hosts = cluster.nodes.hosts(job.request.size, job.request.constraints, job.request.queue)
+        hosts = cluster.nodes.gang_hosts(job.request.groups, job.workers, job.request.queue)
         return (
             not hold_on(job, cluster.settings)
             and all(cap.limit.holds(cap.used) for cap in caps)
-            and hosts.names >= {*allocation.nodes}
+            and hosts.accept(job.request.groups, allocation.nodes)
             and {*allocation.nodes}.isdisjoint(cluster.health.maintenance.closed_to(job, now_s))
         )
 
@@ -279,8 +293,8 @@ class Planner:
             self.policy.sort_key(victim.job, now_s).sort_key
             < start.entry.sort_key
             < victim.sort_key
-            for victim in start.victims
-            if not (victim.nominated or victim.terminating)
+            for victim, shrunk in start.victims.items()
+            if not (shrunk or victim.nominated or victim.terminating)
         )
 
     def stop_s(self, victim: Holding, job: Job) -> float:
@@ -301,9 +315,8 @@ class Planner:
         self._dequeue(job)
         self.timers.set(job.id, math.inf)
         self.nominations[job.id] = start
-        sizes = job.worker_sizes[: len(start.nodes)]
-        held = demand(sizes, start.nodes, self._settings.master)
-        total = job.total(len(sizes)).plus(self._settings.master)
+        held = demand(job.request.groups, start.nodes, self._settings.master)
+        total = job.total(len(start.nodes)).plus(self._settings.master)
         request_class, ends_by_s = entry.request_class, now_s + entry.max_run_s
         self.cluster.hold(
             Holding(
@@ -320,17 +333,20 @@ class Planner:
             )
         )
 
-    def _preempt(self, victim: Holding, start: Start) -> Preempt:
+    def _stop(self, victim: Holding, start: Start) -> Stop:
         job, grace_s = start.job, self._settings.max_grace_s
+        if start.victims[victim]:
+            message = f"It gives up some of its workers for job {job.id}."
+            return Stop(victim.job, message, grace_s, reason=EndReason.RESIZED)
         other_queue = victim.job.request.queue != job.request.queue
         if start.guaranteed and other_queue and victim.reclaimable:
             message = f"It gives GPUs back to queue {job.request.queue}, for job {job.id}."
-            return Preempt(victim.job, message, grace_s, displaced=True)
+            return Stop(victim.job, message, grace_s, displaced=True)
         if victim.job.request.priority < job.request.priority:
             message = f"It is preempted for job {job.id}, which has a higher priority."
-            return Preempt(victim.job, message, math.inf, displaced=True)
+            return Stop(victim.job, message, math.inf, displaced=True)
         message = f"It gives way to job {job.id}, which is before it in the queue."
-        return Preempt(victim.job, message, grace_s, displaced=False)
+        return Stop(victim.job, message, grace_s)
 
     def _check_nomination(
         self, start: Start, progress: _PlanningState, now_s: float
@@ -349,7 +365,11 @@ class Planner:
             old.remove(job.id)
             self.track(job, now_s)
         elif self._still_fits(start):
-            return Admit(job, start.nodes, yields)
+            nodes = start.nodes
+            if job.request.is_elastic:
+                most = resize_policy.most_after_shrinking(job, len(nodes), now_s)
+                nodes = self.growth.extended(entry, nodes, most)
+            return Admit(job, nodes, yields)
         elif again := self._terminating_on(start):
             # Jobs that are stopping for others will free the room that it needs.
             self._nominate(start._replace(victims=again), now_s)
@@ -368,21 +388,21 @@ class Planner:
             and len(self.last_cycle.place_in(entry, len(start.nodes)) or ()) == len(start.nodes)
         )
 
-    def _terminating_on(self, start: Start) -> list[Holding]:
+    def _terminating_on(self, start: Start) -> Victims:
         on_node = self.cluster.on_node
-        return list(
-            {each: None for node in start.nodes for each in on_node[node] if each.terminating}
-        )
+        return {each: None for node in start.nodes for each in on_node[node] if each.terminating}
 
     def _still_fits(self, start: Start) -> bool:
         cluster, job, master = self.cluster, start.job, self._settings.master
-        hosts = start.entry.class_queue.hosts(cluster.nodes).names
-        sizes = job.worker_sizes[: len(start.nodes)]
-        wanted = job.total(len(sizes)).plus(master)
+        wanted, groups = job.total(len(start.nodes)).plus(master), job.request.groups
         caps = cluster.quotas.caps(job, start.entry.request_class.reclaimable)
-        return all(cap.excess(wanted) == NOTHING for cap in caps) and all(
-            node in hosts and capacity(cluster.free(node), held, master)
-            for node, held in demand(sizes, start.nodes, NOTHING).items()
+        return (
+            all(cap.excess(wanted) == NOTHING for cap in caps)
+            and start.entry.class_queue.hosts(cluster.nodes).accept(groups, start.nodes)
+            and all(
+                capacity(cluster.free(node), held, master)
+                for node, held in demand(groups, start.nodes, NOTHING).items()
+            )
         )
 
     def _hold(
@@ -398,17 +418,17 @@ class Planner:
         # An allocation whose exits are unconfirmed is not terminating, since it stays until its
         # leases run out.
         terminating = (
-            job.status.stop not in (None, EndReason.TOKENS_EXPIRING)
+            job.status.stop not in (None, EndReason.TOKENS_EXPIRING, EndReason.RESIZED)
             and not allocation.outcome
             and ((job.status.stop_grace_s or 0) <= settings.max_grace_s)
         )
         if job.status.stop == EndReason.PREEMPTED and job.id not in self._returning:
-            class_queue = ClassQueue(request_class_of(job, settings, now_s))
+            class_queue = ClassQueue(self.waiting.class_of(job, now_s))
             self._returning[job.id] = QueueEntry(sort_key, math.inf, job, class_queue)
         held = None
         if not holding or allocation.claim_s is not None:
             held = demand(
-                job.worker_sizes, allocation.nodes, settings.master, allocation.master_node
+                job.request.groups, allocation.nodes, settings.master, allocation.master_node
             )
             if allocation.claim_s is not None or allocation.granted_s:
                 cluster.confirmed_usage.track(job, allocation, settings.master)
@@ -436,6 +456,20 @@ class Planner:
                     terminating=terminating,
                 )
             )
+        if job.request.is_elastic:
+            self._track_surplus(cluster.holdings[job.id], allocation)
+
+    def _track_surplus(self, holding: Holding, allocation: Allocation) -> None:
+        job, before = holding.job, holding.surplus
+        kept, given = (
+            (before.kept, before.given) if before else (Counter(allocation.nodes), Counter())
+        )
+        surplus = Surplus(allocation.slots[0].size, job.worker_counts[0], kept, given)
+        self._needs_replan |= surplus.workers > (before.workers if before else 0)
+        self.cluster.set_surplus(holding, surplus)
+        self.resizing.pop(job.id, None)
+        if job.status.stop == EndReason.RESIZED:
+            self.resizing[job.id] = job
 
     def _dequeue(self, job: Job) -> None:
         entry = self.waiting.remove(job)
@@ -449,3 +483,4 @@ class Planner:
         self.cluster.confirmed_usage.forget(holding.job, now_s)
         self.nominations.pop(holding.job.id, None)
         self._returning.pop(holding.job.id, None)
+        self.resizing.pop(holding.job.id, None)

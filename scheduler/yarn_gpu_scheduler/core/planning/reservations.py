@@ -11,6 +11,7 @@ from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.holdings import Scope
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
 from yarn_gpu_scheduler.core.model.guesses import Guesses
+from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
 from yarn_gpu_scheduler.core.planning.reserved_room import LikelyEnds, Reservation, ReservedRoom
@@ -29,7 +30,7 @@ class Reservations:
         """Returns reservations that a dry run may change."""
         copy = Reservations(self.after_s, self.guesses)
         for job_id, each in self.by_job.items():
-            copy.by_job[job_id] = Reservation(each.since_s, each.workers, each.taken_s)
+            copy.by_job[job_id] = Reservation(each.since_s, each.nodes, each.needs, each.taken_s)
         return copy
 
     def due_s(self, entry: QueueEntry, now_s: float) -> float:
@@ -87,6 +88,11 @@ class ReservationsInForce:
         )
         return room
 
+    def nodes_of(self, job: Job) -> tuple[str, ...]:
+        """Returns the node that is reserved for each of a job's workers, if any are."""
+        kept = self._reservations.by_job.get(job.id)
+        return kept.nodes if kept else ()
+
     def before(self, entry: QueueEntry) -> list[ReservedRoom]:
         """Returns the reservations of earlier jobs that could keep this job waiting."""
         rooms = [*self.on_nodes_of(entry), *self.on_caps_of(entry)]
@@ -100,7 +106,7 @@ class ReservationsInForce:
         if not self._on_nodes:
             return []
         hosts, queue = self._hosts(entry), entry.job.request.queue
-        guaranteed = self._cluster.quotas.within_guarantee(queue, entry.job.total().gpus)
+        guaranteed = self._cluster.quotas.within_guarantee(queue, entry.request_class.claimed_gpus)
         return [
             room
             for room in self._on_nodes

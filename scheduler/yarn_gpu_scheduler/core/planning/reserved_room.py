@@ -13,17 +13,16 @@ for ever. Two rules bound that, if no job runs for longer than a time T:
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
 from yarn_gpu_scheduler.core.cluster.holdings import Holding
-from yarn_gpu_scheduler.core.cluster.placement import Offer, capacity
+from yarn_gpu_scheduler.core.cluster.placement import demand, place_groups
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
 from yarn_gpu_scheduler.core.model.guesses import Guesses
-from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
-from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources, capacity
+from yarn_gpu_scheduler.core.planning.candidates import GroupSearch, PreemptionCandidates
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 
 # These are the shares of the two rules. Larger ones tighten the bound, but leave more GPUs idle
@@ -67,12 +66,13 @@ class Reservation:
     """What is remembered of one job's reservation from one scheduling cycle to the next."""
 
     since_s: float
-    # How many workers each reserved node is to take. It is empty until somebody needs to know.
-    workers: Counter[str] = field(default_factory=Counter)
+    # The node of each worker, and what they need on each. Both are empty until somebody asks.
+    nodes: tuple[str, ...] = ()
+    needs: dict[str, Resources] = field(default_factory=dict)
     # When each of those nodes was reserved.
     taken_s: dict[str, float] = field(default_factory=dict)
-    # For each node that the job accepts, when it is likely to have room for one more worker.
-    openings_s: dict[str, list[float]] = field(default_factory=dict)
+    # For each group and each node that it accepts, when that is likely to have room for one more.
+    openings_s: dict[int, dict[str, list[float]]] = field(default_factory=dict)
     # When the nodes were last chosen.
     chosen_s: float = -math.inf
     # If the job waits for a cap, the jobs that are likely to make room under it.
@@ -121,17 +121,6 @@ class ReservedRoom:
         self.needs()
         return self._lent_until_s
 
-    def spare(self, offers: Sequence[Offer], size: Resources) -> list[Offer]:
-        """Returns the offers without what is reserved."""
-        needs, spare = self.needs(), []
-        for free, total, rack, names in offers:
-            if others := [name for name in names if name not in needs]:
-                spare.append(Offer(free, total, rack, others))
-            for name in names if len(others) < len(names) else ():
-                if name in needs and (left := free.minus(needs[name])).holds(size):
-                    spare.append(Offer(left, total, rack, [name]))
-        return spare
-
     def _work_out(self) -> dict[str, Resources]:
         candidates, kept, now_s = self._candidates(self.entry), self._kept, self._now_s
         self._ends.expire(now_s, len(candidates.cluster.total))
@@ -140,20 +129,31 @@ class ReservedRoom:
         if self.waits_for:
             self._lend_behind(self._under_cap(candidates, self.waits_for), kept.since_s)
             return {}
-        nodes = candidates.nodes.difference(*(rival.needs() for rival in self._rivals))
+        rivals = [rival.needs() for rival in self._rivals]
+        choices = [group.nodes.difference(*rivals) for group in candidates.groups]
         # One event can take many cycles. In a large cluster, only the first looks for better nodes.
         is_fresh = kept.openings_s and kept.chosen_s == now_s
-        is_valid = kept.workers and nodes >= kept.workers.keys()
-        if not is_valid or (not is_fresh and self._may_move(candidates)):
-            kept.workers, kept.chosen_s = self._choose(candidates, nodes), now_s
-            kept.taken_s = {node: kept.taken_s.get(node, now_s) for node in kept.workers}
+        if not self._is_among(candidates, choices) or (not is_fresh and self._may_move(candidates)):
+            kept.nodes, kept.chosen_s = self._choose(candidates, choices), now_s
+            groups = self.entry.request_class.groups
+            kept.needs = demand(groups, kept.nodes, NOTHING) if kept.nodes else {}
+            kept.taken_s = {node: kept.taken_s.get(node, now_s) for node in kept.needs}
         for node, taken_s in kept.taken_s.items():
             ends = list(self._in_the_way(candidates, node))
             self._lend_behind(ends, taken_s)
             if ends and not ends[-1][1]:
                 self._lend_behind_others(candidates.cluster.on_node[node])
-        size, master = self.entry.request_class.size, candidates.cluster.settings.master
-        return {node: size.times(count).plus(master) for node, count in kept.workers.items()}
+        master = candidates.cluster.settings.master
+        return {node: needed.plus(master) for node, needed in kept.needs.items()}
+
+    def _is_among(self, candidates: PreemptionCandidates, choices: list[frozenset[str]]) -> bool:
+        """Whether every worker has a reserved node, which its group may still choose."""
+        nodes, first = self._kept.nodes, 0
+        for group, its in zip(candidates.groups, choices, strict=True):
+            if not its.issuperset(nodes[first : first + group.min_workers]):
+                return False
+            first += group.min_workers
+        return first == len(nodes)
 
     def _has_run_for(self, holding: Holding, share: float) -> bool:
         return self._now_s - holding.start_s >= share * (self._now_s - self._kept.since_s)
@@ -161,7 +161,7 @@ class ReservedRoom:
     def _may_move(self, candidates: PreemptionCandidates) -> bool:
         return any(
             not holding or self._has_run_for(holding, _AGE_TO_MOVE)
-            for node in self._kept.workers
+            for node in self._kept.needs
             for _, holding in self._in_the_way(candidates, node)
         )
 
@@ -185,56 +185,82 @@ class ReservedRoom:
         waited_s = now_s - self.entry.job.waiting_since_s(now_s)
         self._lent_until_s = max(self._lent_until_s, now_s + waited_s)
 
-    def _choose(self, candidates: PreemptionCandidates, nodes: frozenset[str]) -> Counter[str]:
+    def _choose(
+        self, candidates: PreemptionCandidates, choices: list[frozenset[str]]
+    ) -> tuple[str, ...]:
         """Returns the nodes that are likely to clear first, or none if there are too few."""
         kept, cluster = self._kept, candidates.cluster
-        wanted = self.entry.request_class.min_workers
-        for node in cluster.changed_since(kept.change_count) if kept.openings_s else ():
-            kept.openings_s.pop(node, None)
+        for openings_s in kept.openings_s.values():
+            for node in cluster.changed_since(kept.change_count):
+                openings_s.pop(node, None)
         kept.change_count = cluster.change_count
+        if nodes := place_groups(
+            self.entry.request_class.groups,
+            candidates.hosts.by_group,
+            lambda at, used: self._choose_for(candidates, at, choices[at], used),
+        ):
+            return nodes
+        # Taking the earliest nodes can leave a later group none, although the gang fits.
+        idle = candidates.hosts.idle_nodes
+        return idle if frozenset[str]().union(*choices).issuperset(idle) else ()
+
+    def _choose_for(
+        self,
+        candidates: PreemptionCandidates,
+        at: int,
+        nodes: frozenset[str],
+        used: Mapping[str, Resources],
+    ) -> list[str]:
+        """Chooses the nodes of one group, beside what the groups before it have `used`."""
+        kept, cluster, group = self._kept, candidates.cluster, candidates.groups[at]
+        known, wanted = kept.openings_s.setdefault(at, {}), group.min_workers
         unknown = sorted(
-            nodes.difference(kept.openings_s),
-            key=lambda node: (node not in kept.workers, -cluster.free(node).gpus, node),
+            nodes.difference(known),
+            key=lambda node: (node not in kept.needs, -cluster.free(node).gpus, node),
         )
         for node in unknown[: wanted + _NODES_PER_EVENT]:
-            kept.openings_s[node] = self._openings_on(candidates, node)
-        openings = [(at_s, node) for node in nodes for at_s in kept.openings_s.get(node, ())]
+            known[node] = self._openings_on(candidates, group, node, NOTHING)
+        if used:
+            shared = nodes.intersection(used)
+            known = known | {n: self._openings_on(candidates, group, n, used[n]) for n in shared}
+        openings = [(at_s, node) for node in nodes for at_s in known.get(node, ())]
         first = heapq.nsmallest(wanted, openings) if len(openings) >= wanted else []
-        return Counter(node for _, node in first)
+        return [node for _, node in first]
 
-    def _openings_on(self, candidates: PreemptionCandidates, node: str) -> list[float]:
-        request_class, cluster = self.entry.request_class, candidates.cluster
-        size, master = request_class.size, cluster.settings.master
-        most = min(request_class.min_workers, capacity(cluster.total[node], size, master))
+    def _openings_on(
+        self, candidates: PreemptionCandidates, group: GroupSearch, node: str, used: Resources
+    ) -> list[float]:
+        cluster = candidates.cluster
+        beside = used.plus(cluster.settings.master)
+        most = min(group.min_workers, capacity(cluster.total[node], group.size, beside))
         openings_s: list[float] = []
-        for at_s, _, count in self._clearing(candidates, node):
-            openings_s += [at_s] * (min(most, count) - len(openings_s))
+        for at_s, _, free in self._clearing(candidates, node):
+            openings_s += [at_s] * (min(most, capacity(free, group.size, beside)) - len(openings_s))
         # Nothing says when other YARN applications will leave.
         return openings_s + [math.inf] * (most - len(openings_s))
 
     def _clearing(
         self, candidates: PreemptionCandidates, node: str
-    ) -> Iterator[tuple[float, Holding | None, int]]:
-        """Yields when each job is likely to leave a node, and how many workers fit after that.
+    ) -> Iterator[tuple[float, Holding | None, Resources]]:
+        """Yields when each job is likely to leave a node, and what is free after that.
 
-        The first item says how many fit now, without the jobs that would give way.
+        The first item says what is free now, without the jobs that would give way.
         """
-        size, master = self.entry.request_class.size, candidates.cluster.settings.master
-        gpus, cpus, memory_mib = candidates.cleared(node)
-        yield -math.inf, None, capacity((gpus, cpus, memory_mib), size, master)
+        free = candidates.cleared(node, surely=True)
+        yield -math.inf, None, free
         for end_s, holding in self._by_end(candidates, candidates.cluster.on_node[node]):
-            held = holding.held[node]
-            gpus, cpus, memory_mib = gpus + held[0], cpus + held[1], memory_mib + held[2]
-            yield end_s, holding, capacity((gpus, cpus, memory_mib), size, master)
+            free = free.plus(holding.lasting(node))
+            yield end_s, holding, free
 
     def _in_the_way(
         self, candidates: PreemptionCandidates, node: str
     ) -> Iterator[tuple[float, Holding | None]]:
         """Yields the jobs that have to leave a reserved node. None is another YARN application."""
-        for end_s, holding, count in self._clearing(candidates, node):
+        needed = self._kept.needs[node].plus(candidates.cluster.settings.master)
+        for end_s, holding, free in self._clearing(candidates, node):
             if holding:
                 yield end_s, holding
-            if count >= self._kept.workers[node]:
+            if free.holds(needed):
                 return
         yield math.inf, None
 
@@ -257,7 +283,7 @@ class ReservedRoom:
 
     def wanted(self, master: Resources) -> Resources:
         """Returns what the job needs under each of its caps."""
-        return self.entry.job.total(self.entry.request_class.min_workers).plus(master)
+        return self.entry.request_class.least.plus(master)
 
     def _by_end(
         self, candidates: PreemptionCandidates, holdings: Iterable[Holding]

@@ -18,11 +18,12 @@ def jobs(planner: Planner, now_s: float) -> Iterator[Job]:
 
     Taking a few costs one step for each class queue, however long those are.
     """
+    yield from planner.resizing.values()
     nominated = sorted(planner.nominations.values(), key=lambda start: start.entry.sort_key)
     class_queues = [
         class_queue.entries
         for class_queue in planner.waiting.class_queues.values()
-        if class_queue.hosts(planner.cluster.nodes).room >= class_queue.request_class.min_workers
+        if class_queue.hosts(planner.cluster.nodes).fits
     ]
     waiting = heapq.merge(*class_queues, key=lambda entry: entry.sort_key)
     for entry in itertools.chain((start.entry for start in nominated), waiting):
@@ -58,4 +59,4 @@ def _odds(cluster: Cluster, job: Job, node: str) -> tuple[bool, float, int, str]
     """Returns a key by which the nodes that the job is likeliest to get sort first."""
     free = cluster.free(node)
     ends_s = min((each.ends_by_s for each in cluster.on_node.get(node, ())), default=math.inf)
-    return not free.holds(job.request.size), ends_s, -free.gpus, node
+    return not free.holds(job.request.groups[0].size), ends_s, -free.gpus, node

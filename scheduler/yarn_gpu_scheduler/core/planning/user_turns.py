@@ -119,12 +119,12 @@ class UserTurns:
     def _competes(self, head: QueueEntry, entry: QueueEntry, nodes: tuple[str, ...]) -> bool:
         cluster, wanted, job = self._cluster, head.request_class, entry.job
         hosts = head.class_queue.hosts(cluster.nodes)
-        if hosts.room < wanted.min_workers or hosts.names.isdisjoint(nodes):
+        if not hosts.fits or hosts.names.isdisjoint(nodes):
             return False
-        if wanted.size.gpus and not job.request.size.gpus:
+        if wanted.needs_gpus and not job.request.gpus:
             return False
         # A job that waits for a cap loses nothing to a job that is not under that cap.
-        total = head.job.total(wanted.min_workers).plus(cluster.settings.master)
+        total = wanted.least.plus(cluster.settings.master)
         return all(
             cap.excess(total) == NOTHING
             or cap.scope in ((job.request.queue,), (job.request.queue, job.owner))

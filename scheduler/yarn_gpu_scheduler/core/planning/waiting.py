@@ -6,18 +6,19 @@ grows with the number of classes, and not with the number of jobs.
 
 import math
 from bisect import bisect_left, bisect_right, insort
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from yarn_gpu_scheduler.core.cluster.maintenance import Maintenance
-from yarn_gpu_scheduler.core.cluster.nodes import Hosts, Nodes
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.cluster.nodes import GangHosts, Nodes
 from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.gangs import Group, gang_total
 from yarn_gpu_scheduler.core.model.guesses import Guesses, Kinds, kinds_of
-from yarn_gpu_scheduler.core.model.jobs import Constraints, Job
-from yarn_gpu_scheduler.core.model.policy import SortKey
-from yarn_gpu_scheduler.core.model.resources import Resources
-from yarn_gpu_scheduler.core.model.settings import Settings
+from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.policy import Policy, SortKey
+from yarn_gpu_scheduler.core.model.resources import Resources, least_of
 
 _SORT_KEY = attrgetter("sort_key")
 # A guess is a mean, which a few long jobs raise, so most jobs end a little before it.
@@ -27,11 +28,10 @@ _TYPICAL_SHARE = 0.9
 class RequestClass(NamedTuple):
     """Everything that decides whether a job can start, except its sort key and its time limit."""
 
-    size: Resources
-    workers: int
-    min_workers: int
-    last_gpus: int | None
-    constraints: Constraints
+    groups: tuple[Group, ...]
+    # The sizes that the gang may have, ascending.
+    counts: Sequence[int]
+    is_elastic: bool
     queue: str
     # The owner is set only in a queue that caps each user.
     owner: str
@@ -42,30 +42,49 @@ class RequestClass(NamedTuple):
     # The job does not preempt jobs of its own priority that had started by this time.
     spares_until_s: float
 
+    @property
+    def workers(self) -> int:
+        return self.counts[-1]
 
-def avoiding_failed_nodes(job: Job) -> Constraints:
-    constraints = job.request.constraints
-    return replace(constraints, avoid=constraints.avoid + job.retry.failed_on)
+    @property
+    def min_workers(self) -> int:
+        return self.counts[0]
+
+    @property
+    def size(self) -> Resources:
+        """What each worker needs at least, whichever group it is in."""
+        groups = self.groups
+        return groups[0].size if len(groups) == 1 else least_of(group.size for group in groups)
+
+    @property
+    def needs_gpus(self) -> bool:
+        return any(group.size.gpus for group in self.groups)
+
+    @property
+    def smallest(self) -> list[tuple[Group, int]]:
+        """Each group, with the workers that it has in the smallest gang."""
+        return [(group, min(group.workers, self.counts[0])) for group in self.groups]
+
+    @property
+    def least(self) -> Resources:
+        """The resources of the smallest gang."""
+        return gang_total(self.groups, self.counts[0])
+
+    @property
+    def claimed_gpus(self) -> int:
+        """The GPUs that count against a guarantee. An elastic job claims only what it must have."""
+        return gang_total(self.groups, self.counts[0 if self.is_elastic else -1]).gpus
 
 
-def request_class_of(job: Job, settings: Settings, now_s: float) -> RequestClass:
-    limits = settings.limits(job.request.queue)
-    yields_to_earlier = timing.saves_within(job, settings.max_grace_s)
-    return RequestClass(
-        job.request.size,
-        job.workers,
-        min(job.workers, job.min_workers or job.workers),
-        job.request.last_gpus,
-        avoiding_failed_nodes(job)
-        if now_s < job.retry.avoid_nodes_until_s
-        else job.request.constraints,
-        job.request.queue,
-        "" if limits.max_gpus_per_user is None else job.owner,
-        job.request.priority,
-        yields_to_earlier,
-        yields_to_earlier or limits.stop_any,
-        now_s >= job.retry.no_preemption_until_s,
-        -math.inf if job.status.displaced_s is None else job.status.displaced_s,
+def avoiding(groups: tuple[Group, ...], nodes: tuple[str, ...]) -> tuple[Group, ...]:
+    """Returns groups that also stay off these nodes."""
+    if not nodes:
+        return groups
+    return tuple(
+        replace(
+            group, constraints=replace(group.constraints, avoid=group.constraints.avoid + nodes)
+        )
+        for group in groups
     )
 
 
@@ -77,12 +96,12 @@ class ClassQueue:
     entries: list["QueueEntry"] = field(default_factory=list)
     # The `max_run_s` of every entry, shortest first.
     max_runs_s: list[float] = field(default_factory=list)
-    _hosts: tuple[int, Hosts] | None = None
+    _hosts: tuple[int, GangHosts] | None = None
 
-    def hosts(self, nodes: Nodes) -> Hosts:
+    def hosts(self, nodes: Nodes) -> GangHosts:
         if not self._hosts or self._hosts[0] != nodes.version:
             wanted = self.request_class
-            hosts = nodes.hosts(wanted.size, wanted.constraints, wanted.queue)
+            hosts = nodes.gang_hosts(wanted.groups, wanted.min_workers, wanted.queue)
             self._hosts = (nodes.version, hosts)
         return self._hosts[1]
 
@@ -133,22 +152,42 @@ def ends_within(entry: QueueEntry, guess_s: float, window_s: float) -> bool:
 class WaitingJobs:
     """All the jobs that are in the queue, indexed by request class and by id."""
 
-    def __init__(self, settings: Settings, maintenance: Maintenance, by_shares: bool) -> None:
-        self._settings, self._maintenance, self._by_shares = settings, maintenance, by_shares
+    def __init__(self, cluster: Cluster, policy: Policy) -> None:
+        self._cluster, self._strict, self._by_shares = cluster, policy.strict, bool(policy.shares)
         self.class_queues: dict[RequestClass, ClassQueue] = {}
         # Each entry is kept under its job's id.
         self.entries: dict[str, QueueEntry] = {}
 
+    def class_of(self, job: Job, now_s: float) -> RequestClass:
+        cluster, request, counts = self._cluster, job.request, job.worker_counts
+        limits = cluster.settings.limits(request.queue)
+        yields_to_earlier = timing.saves_within(job, cluster.settings.max_grace_s)
+        if request.is_elastic and not yields_to_earlier:
+            # It could not give more workers back in time.
+            counts = counts[:1]
+        elif len(counts) > 1 and request.devices and request.gpus:
+            most = cluster.pinned_devices.usable_gpus(job) // request.groups[0].size.gpus
+            counts = counts[: max(1, bisect_right(counts, most))]
+        failed_on = job.retry.failed_on if now_s < job.retry.avoid_nodes_until_s else ()
+        return RequestClass(
+            avoiding(request.groups, failed_on + cluster.health.maintenance.closed_to(job, now_s)),
+            counts,
+            request.is_elastic,
+            request.queue,
+            "" if limits.max_gpus_per_user is None else job.owner,
+            request.priority,
+            yields_to_earlier,
+            yields_to_earlier or limits.stop_any,
+            not self._strict and now_s >= job.retry.no_preemption_until_s,
+            -math.inf if job.status.displaced_s is None else job.status.displaced_s,
+        )
+
     def entry_for(self, job: Job, sort_key: SortKey, now_s: float) -> QueueEntry:
         """Returns the entry that the job would get, without adding it."""
-        request_class = request_class_of(job, self._settings, now_s)
+        request_class = self.class_of(job, now_s)
         if self._by_shares and sort_key.level:
             # Before its turn a job stops nobody of its priority, so it needs no class of its own.
             request_class = request_class._replace(spares_until_s=-math.inf)
-        if closed := self._maintenance.closed_to(job, now_s):
-            constraints = request_class.constraints
-            constraints = replace(constraints, avoid=constraints.avoid + closed)
-            request_class = request_class._replace(constraints=constraints)
         class_queue = self.class_queues.get(request_class) or ClassQueue(request_class)
         return QueueEntry(sort_key, timing.ends_by_s(job, 0), job, class_queue, kinds_of(job))
 

@@ -49,7 +49,7 @@ class Fair:
             return SortKeyResult(SortKey(priority, 0, *job.arrival), until_s)
         waited_s = max(0.0, now_s - job.waiting_since_s(now_s))
         cost_s, valid_s = self._cost_s(job, now_s)
-        level = max(1, job.total().gpus) * cost_s / (1 + waited_s / _AGEING_S)
+        level = max(1, job.request.gpus) * cost_s / (1 + waited_s / _AGEING_S)
         overdue_s = _DAY_S if self.reserve_after == "strict" else min(_DAY_S, self.reserve_after)
         # The extra second allows for rounding in the timer that was set for this moment.
         if waited_s >= overdue_s - 1:

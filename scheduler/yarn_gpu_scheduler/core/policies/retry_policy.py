@@ -36,7 +36,7 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
     """
     stop = job.status.stop
     job.status.stop = job.status.stop_grace_s = job.status.stop_deadline_s = None
-    if stop not in (EndReason.PREEMPTED, EndReason.DRAINED):
+    if stop not in (EndReason.PREEMPTED, EndReason.DRAINED, EndReason.RESIZED):
         job.status.stop_message, job.status.displaced_s = "", None
     slice_stop_s = job.status.slice_stop_s if timing.slice_has_room(job, now_s) else now_s
     job.status.slice_stop_s = None
@@ -60,6 +60,14 @@ def on_attempt_end(job: Job, outcome: Outcome, attempt: Attempt | None, now_s: f
         _end_slice(job, attempt, advanced, now_s)
     elif stop in (EndReason.PREEMPTED, EndReason.DRAINED):
         transition(job, State.PENDING, stop, job.status.stop_message)
+    elif stop == EndReason.RESIZED and slice_stop_s == now_s:
+        _end_slice(job, attempt, advanced, now_s)
+    elif stop == EndReason.RESIZED or _met_unusable_size(job, attempt, outcome):
+        transition(
+            job, State.PENDING, EndReason.RESIZED, job.status.stop_message or outcome.message
+        )
+        # The time slice goes on, or a job that changes its size often would never end one.
+        job.status.slice_stop_s = slice_stop_s
     elif outcome.reason == EndReason.TOKENS_EXPIRING:
         requeue_s = job.status.requeue_s
         _end_slice(job, attempt, advanced, now_s)
@@ -98,6 +106,13 @@ def _missed_new_limit(attempt: Attempt, outcome: Outcome) -> bool:
     """Whether the master stopped the attempt at a time limit that had been raised."""
     is_early = (attempt.end_s or 0) < (attempt.stop_at_s or math.inf) - _CLOCK_SLACK_S
     return outcome.reason == EndReason.TIME_LIMIT and attempt.stop_postponed and is_early
+
+
+def _met_unusable_size(job: Job, attempt: Attempt | None, outcome: Outcome) -> bool:
+    """Whether the script ended because it cannot keep its global batch at this size."""
+    if outcome.reason != EndReason.RESIZED or not attempt:
+        return False
+    return len(attempt.slots) not in job.worker_counts
 
 
 def _met_outage(job: Job, outcome: Outcome, now_s: float) -> bool:

@@ -132,6 +132,21 @@ def _not_nan(_context: click.Context, _parameter: click.Parameter, value: float 
     help="The share of jobs that can checkpoint. Default: 1.",
 )
 @click.option(
+    "--elastic-share",
+    type=click.FloatRange(0, 1),
+    default=0.0,
+    callback=_not_nan,
+    metavar="SHARE",
+    help="The share of jobs on several nodes that can run on half of them. Default: 0.",
+)
+@click.option(
+    "--scaling",
+    type=click.FloatRange(0, 1),
+    callback=_not_nan,
+    metavar="POWER",
+    help="An elastic job's speed is its share of its nodes to this power. Default: 0.9.",
+)
+@click.option(
     "--seed", default=0, metavar="N", help="Picks those jobs, and made-up ones. Default: 0."
 )
 @click.option("--schedule", type=_FILE, metavar="OUT.csv", help="Write who held what, and when.")
@@ -152,6 +167,8 @@ def command(
     launch_delay_s: float,
     stop_cost_s: float | None,
     checkpoint_share: float,
+    elastic_share: float,
+    scaling: float | None,
     seed: int,
     schedule: Path | None,
     plot: Path | None,
@@ -172,6 +189,11 @@ def command(
     _require(load is None or synthetic is not None, "--load goes with --synthetic.")
     _require(not local or history, "--local goes with --history.")
     _require(not lend or partitions is not None, "--lend goes with --partitions.")
+    _require(scaling is None or elastic_share > 0, "--scaling goes with --elastic-share.")
+    _require(
+        checkpoint_share > 0 or not elastic_share,
+        "Only a job that can checkpoint can be elastic. Raise --checkpoint-share.",
+    )
     _check_policy(policy)
     _check_outputs(trace, schedule, plot)
     from yarn_gpu_scheduler.tools.simulator import engine, report
@@ -191,6 +213,8 @@ def command(
             checkpoint_share=checkpoint_share,
             seed=seed,
             stop_cost_s=stop_cost_s,
+            elastic_share=elastic_share,
+            scaling=engine.DEFAULT_SCALING if scaling is None else scaling,
         )
     except BadInputError as error:
         flag = "--nodes" if nodes else "--partitions, or use --nodes"
@@ -257,6 +281,7 @@ def _describe(policy: str, summary: "Summary") -> list[str]:
             ("Policy", policy),
             ("Jobs", f"{summary.jobs:,}"),
             ("Mean completion", _time(summary.mean_completion_s)),
+            ("Mean wait", _time(summary.mean_wait_s)),
             ("Mean delay", _time(summary.mean_delay_s)),
             *by_kind,
             ("95% delayed at most", _time(summary.p95_delay_s)),

@@ -15,7 +15,6 @@ from yarn_gpu.hadoop.resolver import values_in
 from yarn_gpu_scheduler.backends.described import described_gpus
 from yarn_gpu_scheduler.config.file import Config, Yarn
 from yarn_gpu_scheduler.core.model.resources import Resources
-from yarn_gpu_scheduler.core.model.settings import round_up
 from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, Json, listed, resources
 from yarn_gpu_scheduler.hadoop.resource_manager import Limits, ResourceManager, YarnNode
 from yarn_gpu_scheduler.tools.doctor.findings import Fix
@@ -170,7 +169,7 @@ class Site:
     @property
     def master(self) -> Resources:
         yarn = self.known_config.yarn if self.known_config else Yarn()
-        return round_up(Resources(0, 1, yarn.master_memory_mib), self.limits.minimum)
+        return Resources(0, 1, yarn.master_memory_mib).rounded_up(self.limits.minimum)
 
     def side_file(self, name: str) -> HadoopConf | None:
         """Load a file that only the ResourceManager reads, or return None if it is missing here."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from yarn_gpu.base.units import counted, some
 from yarn_gpu.hadoop.conf import HadoopConf
-from yarn_gpu_scheduler.core.model.resources import amount
+from yarn_gpu_scheduler.core.model.resources import NAMES
 from yarn_gpu_scheduler.hadoop.replies import GPU
 from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
 from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, unknown, warning
@@ -21,17 +21,16 @@ _CALCULATOR = "yarn.scheduler.capacity.resource-calculator"
 _DOMINANT = "org.apache.hadoop.yarn.util.resource.DominantResourceCalculator"
 _CAPACITY = "org.apache.hadoop.yarn.server.resourcemanager.scheduler.capacity.CapacityScheduler"
 _WITH_PORT = "yarn.scheduler.include-port-in-node-name"
-# By position in a vector of resources.
-_LIMIT_KEYS = (
-    f"yarn.resource-types.{GPU}.{{}}-allocation",
-    "yarn.scheduler.{}-allocation-vcores",
-    "yarn.scheduler.{}-allocation-mb",
-)
-_OVERRIDING_KEYS = (
-    _LIMIT_KEYS[0],
-    "yarn.resource-types.vcores.{}-allocation",
-    "yarn.resource-types.memory-mb.{}-allocation",
-)
+_LIMIT_KEYS = {
+    "gpus": f"yarn.resource-types.{GPU}.{{}}-allocation",
+    "cpus": "yarn.scheduler.{}-allocation-vcores",
+    "memory": "yarn.scheduler.{}-allocation-mb",
+}
+_OVERRIDING_KEYS = {
+    "gpus": _LIMIT_KEYS["gpus"],
+    "cpus": "yarn.resource-types.vcores.{}-allocation",
+    "memory": "yarn.resource-types.memory-mb.{}-allocation",
+}
 
 
 def resource_manager(site: Site) -> Iterator[Finding]:
@@ -123,7 +122,9 @@ def gpu_resource(site: Site) -> Iterator[Finding]:
     if site.limits.minimum.gpus:
         yield failed(
             f"Every container takes a GPU, each job's master included.{source}",
-            Fix("resource-types.xml", RESOURCE_MANAGERS, _LIMIT_KEYS[0].format("minimum"), "0"),
+            Fix(
+                "resource-types.xml", RESOURCE_MANAGERS, _LIMIT_KEYS["gpus"].format("minimum"), "0"
+            ),
         )
     patterns = site.known_config.nodes if site.known_config and site.yarn_counts_gpus else {}
     for pattern in (pattern for pattern, node in patterns.items() if node.gpus is not None):
@@ -156,23 +157,23 @@ def allocation_maxima(site: Site) -> Iterator[Finding]:
     conf, source = site.conf_or_files()
     nodes, maximum = site.gpu_nodes, site.limits.maximum
     short = False
-    for position in range(0 if site.yarn_counts_gpus else 1, len(maximum)):
-        node = max(nodes, key=lambda node: node.total[position])
-        usable = node.total.minus(site.master)[position]
-        if maximum[position] < usable:
+    for resource in NAMES if site.yarn_counts_gpus else ("cpus", "memory"):
+        node = max(nodes, key=lambda node: node.total.of(resource))
+        usable = node.total.minus(site.master).of(resource)
+        if maximum.of(resource) < usable:
             short = True
-            report = failed if maximum[position] < usable // node.total.gpus else warning
+            report = failed if maximum.of(resource) < usable // node.total.gpus else warning
             yield report(
-                f"A container gets at most {amount(position, maximum[position])}, but {node.id} "
+                f"A container gets at most {maximum.describe_one(resource)}, but {node.id} "
                 f"has {node.total.describe()}.{source}",
-                _limit_fix(conf, RESOURCE_MANAGERS, "maximum", position, node.total[position]),
+                _limit_fix(conf, RESOURCE_MANAGERS, "maximum", resource, node.total.of(resource)),
             )
         for queue in filter(None, site.queues().values()):
-            if 0 < queue.largest[position] < min(usable, maximum[position]):
+            if 0 < queue.largest.of(resource) < min(usable, maximum.of(resource)):
                 short = True
                 yield warning(
                     f"In {queue.path} a container gets at most "
-                    f"{amount(position, queue.largest[position])}, but {node.id} has "
+                    f"{queue.largest.describe_one(resource)}, but {node.id} has "
                     f"{node.total.describe()}.",
                     queue.fix_largest(node.total),
                 )
@@ -180,20 +181,20 @@ def allocation_maxima(site: Site) -> Iterator[Finding]:
         yield ok(f"A container may be as large as a GPU node.{source}")
 
 
-def _limit_fix(conf: HadoopConf, where: str, end: str, position: int, value: int) -> Fix:
-    if position == 0 or conf.get(_OVERRIDING_KEYS[position].format(end)):
-        return Fix("resource-types.xml", where, _OVERRIDING_KEYS[position].format(end), str(value))
-    return Fix("yarn-site.xml", where, _LIMIT_KEYS[position].format(end), str(value))
+def _limit_fix(conf: HadoopConf, where: str, end: str, resource: str, value: int) -> Fix:
+    if resource == "gpus" or conf.get(_OVERRIDING_KEYS[resource].format(end)):
+        return Fix("resource-types.xml", where, _OVERRIDING_KEYS[resource].format(end), str(value))
+    return Fix("yarn-site.xml", where, _LIMIT_KEYS[resource].format(end), str(value))
 
 
 def client_files(site: Site) -> Iterator[Finding]:
     """Check that this host's files agree with the cluster, since the scheduler goes by them."""
     ours, theirs = ResourceManager(site.files).limits(), ResourceManager(site.conf).limits()
     fixes = [
-        _limit_fix(site.files, THIS_HOST, end, position, value)
+        _limit_fix(site.files, THIS_HOST, end, resource, value)
         for end in ("minimum", "maximum")
-        for position, value in enumerate(getattr(theirs, end))
-        if value != getattr(ours, end)[position]
+        for resource in NAMES
+        if (value := getattr(theirs, end).of(resource)) != getattr(ours, end).of(resource)
     ]
     with_port = site.conf.get_bool(_WITH_PORT, False)
     if with_port != site.files.get_bool(_WITH_PORT, False):

@@ -18,6 +18,8 @@ __all__ = ["JobResult", "Result", "ScheduleRow", "TraceJob", "simulate"]
 _SMALL_JOB_GPUS = 8
 _SMALL_STOP_COST_S = 40.0
 _LARGE_STOP_COST_S = 60.0
+# With this, twice as many workers are 1.87 times as fast.
+DEFAULT_SCALING = 0.9
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,8 @@ class JobResult(NamedTuple):
     end_s: float
     stops: int
     can_save: bool
+    # How long the job held GPUs, at any size.
+    placed_s: float
 
 
 @dataclass(frozen=True)
@@ -68,24 +72,34 @@ def simulate(
     checkpoint_share: float = 1.0,
     seed: int = 0,
     stop_cost_s: float | None = None,
+    elastic_share: float = 0,
+    scaling: float = DEFAULT_SCALING,
 ) -> Result:
     """Replays the jobs under a policy.
 
     `partitions` gives each queue's number of nodes, and {"": N} is one shared pool. With `lend`,
     all queues share the nodes, and each partition becomes its queue's guarantee. Without
-    `reserve_after`, the policy's default applies.
+    `reserve_after`, the policy's default applies. `elastic_share` is a share of the jobs that can
+    save and take several whole nodes. `Run` explains `scaling`.
     """
     if policy not in POLICIES:
         raise BadInputError(f"There is no policy {policy!r}. Use one of: {', '.join(POLICIES)}.")
     pooled = set(partitions) == {""}
     lend = lend and not pooled
-    chance = random.Random(seed)
+    # With a generator for each choice, the same jobs can save whatever share is elastic.
+    chance, elastic_chance = random.Random(seed), random.Random(f"elastic {seed}")
     runs, by_pool = [], defaultdict(list)
     for number, job in enumerate(jobs):
         queue = "" if pooled else job.queue
         can_save = chance.random() < checkpoint_share
         _check(job, queue, partitions, gpus_per_node, borrows=lend and can_save)
         cost_s = _SMALL_STOP_COST_S if job.gpus <= _SMALL_JOB_GPUS else _LARGE_STOP_COST_S
+        has_whole_nodes = job.gpus > gpus_per_node and not job.gpus % gpus_per_node
+        is_elastic = elastic_chance.random() < elastic_share and can_save and has_whole_nodes
+        limit_s = job.time_limit_s or None
+        if limit_s and is_elastic:
+            # Its owner would allow for the time that it takes at its smallest size.
+            limit_s *= 2**scaling
         run = Run(
             job.name,
             min(job.duration_s, job.time_limit_s or job.duration_s),
@@ -97,9 +111,11 @@ def simulate(
                 gpus_per_node,
                 owner=job.user,
                 queue=queue,
-                time_limit_s=job.time_limit_s or None,
+                time_limit_s=limit_s,
                 can_save=can_save,
+                is_elastic=is_elastic,
             ),
+            scaling,
         )
         runs.append(run)
         by_pool["" if lend else queue].append(run)
@@ -131,6 +147,7 @@ def simulate(
                 run.end_s,
                 run.stops,
                 run.job.request.can_save,
+                run.placed_s,
             )
             for job, run in zip(jobs, runs, strict=True)
         ],

@@ -4,14 +4,17 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from yarn_gpu.spec import Elastic
 from yarn_gpu_scheduler.core.model import events as ev
+from yarn_gpu_scheduler.core.model.gangs import Group, Slot
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, Job, JobRequest, Outcome
 from yarn_gpu_scheduler.core.model.policy import Policy
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
+from yarn_gpu_scheduler.core.model.training import Training
 from yarn_gpu_scheduler.core.scheduler import Scheduler
 
 # Traces record only GPUs, so a node has so many CPUs that they never run short.
@@ -39,14 +42,24 @@ class Run:
     duration_s: float
     stop_cost_s: float
     job: Job
+    # A gang with a share of the job's workers runs at that share of its speed, to this power.
+    scaling: float = 1
+    # How long the job would still run at its full size, and what its next start costs before that.
     left_s: float = 0
+    restart_s: float = 0
+    # How long it has held GPUs.
+    placed_s: float = 0
     end_s: float = math.nan
     stops: int = 0
     # These four describe the job's live allocation.
     allocation: ev.AllocationId | None = None
-    nodes: tuple[str, ...] = field(default=())
+    slots: tuple[Slot, ...] = ()
     held_s: float = 0
     running_s: float | None = None
+
+    @property
+    def speed(self) -> float:
+        return math.pow(len(self.slots) / self.job.request.workers, self.scaling)
 
 
 class Pool:
@@ -79,16 +92,28 @@ class Pool:
 
     @staticmethod
     def job(
-        number: int, submit_s: float, gpus: int, gpus_per_node: int, owner: str, **fields: Any
+        number: int,
+        submit_s: float,
+        gpus: int,
+        gpus_per_node: int,
+        owner: str,
+        *,
+        is_elastic: bool = False,
+        **fields: Any,
     ) -> Job:
         """Makes the core's job. A large one takes whole nodes, and part of one for the rest."""
-        workers = max(1, -(-gpus // gpus_per_node))
+        nodes, rest = divmod(gpus, gpus_per_node)
+        groups = []
+        if nodes:
+            min_workers = -(-nodes // 2) if is_elastic else None
+            groups.append(Group(nodes, Resources(gpus_per_node), min_workers=min_workers))
+        if rest or not nodes:
+            groups.append(Group(1, Resources(rest, cpus=0 if rest else 1)))
         request = JobRequest(
-            workers=workers,
-            size=Resources(min(gpus, gpus_per_node), cpus=0 if gpus else 1),
-            last_gpus=gpus % gpus_per_node or None if workers > 1 else None,
+            tuple(groups),
             # A simulated job stops at once. Its cost is added to the job's remaining time.
             grace_s=0,
+            grow_after_s=Elastic().grow_after_s if is_elastic else None,
             **fields,
         )
         return Job(str(number), number, owner, submit_s, request)
@@ -134,8 +159,16 @@ class Pool:
             _, allocation = self._launches.popleft()
             if run := self._live(allocation):
                 run.running_s = self._now_s
-                heapq.heappush(self._ends, (self._now_s + run.left_s, allocation))
-                events.append(ev.GangReady(allocation, tuple(self._gpus[n] for n in run.nodes)))
+                end_s = self._now_s + (run.restart_s + run.left_s / run.speed)
+                heapq.heappush(self._ends, (end_s, allocation))
+                visible = tuple(self._gpus[slot.node] for slot in run.slots)
+                events.append(ev.GangReady(allocation, visible))
+                if run.job.request.is_elastic:
+                    # The core counts a restart as twice the save.
+                    training = Training(save_s=run.stop_cost_s / 2)
+                    events.append(
+                        ev.TrainingReported(allocation, training, len(run.job.attempts) + 1)
+                    )
         return events
 
     def _handle(self, events: list[ev.Event]) -> None:
@@ -153,7 +186,7 @@ class Pool:
                         self._stop(run)
                 elif isinstance(order, ev.StartApplication):
                     run = self._runs[order.allocation.job_id]
-                    run.allocation, run.nodes = order.allocation, run.job.allocations[-1].nodes
+                    run.allocation, run.slots = order.allocation, run.job.allocations[-1].slots
                     run.held_s, run.running_s = self._now_s, None
                     self._launches.append((self._now_s + self._launch_delay_s, order.allocation))
 
@@ -163,8 +196,10 @@ class Pool:
             return
         self._record(run)
         if run.running_s is not None:
-            run.left_s -= self._now_s - run.running_s
-        run.left_s += run.stop_cost_s
+            ran_s = self._now_s - run.running_s
+            run.left_s -= max(0, ran_s - run.restart_s) * run.speed
+            run.restart_s = max(0, run.restart_s - ran_s)
+        run.restart_s += run.stop_cost_s
         run.stops += 1
         if (limit_s := run.job.request.time_limit_s) is not None:
             # The job finished in the trace, so the cost of a stop must not make it time out.
@@ -172,9 +207,10 @@ class Pool:
 
     def _record(self, run: Run) -> None:
         run.allocation = None
+        run.placed_s += self._now_s - run.held_s
         self._schedule += [
-            ScheduleRow(run.name, run.stops + 1, node, size.gpus, run.held_s, self._now_s)
-            for node, size in zip(run.nodes, run.job.worker_sizes, strict=True)
+            ScheduleRow(run.name, run.stops + 1, slot.node, slot.size.gpus, run.held_s, self._now_s)
+            for slot in run.slots
         ]
 
     def _live(self, allocation: ev.AllocationId) -> Run | None:

@@ -16,6 +16,8 @@ class Summary:
 
     jobs: int
     mean_completion_s: float
+    # The time for which a job held no GPUs.
+    mean_wait_s: float
     mean_delay_s: float
     # The same for the jobs that can checkpoint, and for the others. Each is None with no such job.
     mean_delay_saving_s: float | None
@@ -28,7 +30,7 @@ class Summary:
 
 
 def delay_s(job: JobResult) -> float:
-    """Returns the completion time minus the run time, which includes the cost of every stop."""
+    """Returns the completion time minus the run time. Stops and a smaller size add to it."""
     return max(0.0, round(job.end_s - job.submit_s - job.duration_s, 6))
 
 
@@ -44,6 +46,9 @@ def summarise(result: Result, gpus: int) -> Summary:
     return Summary(
         jobs=len(jobs),
         mean_completion_s=round(statistics.fmean(job.end_s - job.submit_s for job in jobs), 3),
+        mean_wait_s=round(
+            statistics.fmean(max(0, j.end_s - j.submit_s - j.placed_s) for j in jobs), 3
+        ),
         mean_delay_s=round(statistics.fmean(delays), 3),
         mean_delay_saving_s=_mean_delay_s([job for job in jobs if job.can_save]),
         mean_delay_not_saving_s=_mean_delay_s([job for job in jobs if not job.can_save]),

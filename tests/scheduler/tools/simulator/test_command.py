@@ -41,6 +41,7 @@ def test_fifo_gives_the_figures_and_the_schedule_worked_out_on_paper(figures):
         "policy": "fifo",
         "jobs": 3,
         "mean_completion_s": round((1000 + 1090 + 1130) / 3, 3),
+        "mean_wait_s": (990 + 1080) / 3,
         "mean_delay_s": (990 + 1080) / 3,
         "mean_delay_saving_s": (990 + 1080) / 3,
         "mean_delay_not_saving_s": None,

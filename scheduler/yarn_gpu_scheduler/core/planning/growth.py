@@ -1,0 +1,152 @@
+"""Gives idle GPUs to the elastic jobs that run with fewer workers than they could use."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+from yarn_gpu.base.units import counted
+from yarn_gpu_scheduler.core.cluster.cluster import Cluster
+from yarn_gpu_scheduler.core.cluster.placement import demand, place_gang, room, without
+from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.gangs import Constraints, largest_within
+from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
+from yarn_gpu_scheduler.core.model.plans import Stop
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
+from yarn_gpu_scheduler.core.planning.waiting import QueueEntry, WaitingJobs
+from yarn_gpu_scheduler.core.policies import resize_policy
+
+# The size of a worker, the nodes that it accepts, and its queue.
+_Kind = tuple[Resources, Constraints, str]
+
+
+@dataclass(slots=True)
+class _SmallJobs:
+    """The jobs that could use more workers of one kind, and the room that there is for those."""
+
+    jobs: dict[str, Job] = field(default_factory=dict)
+    # Since when there has been room for one more worker, for two more, and so on.
+    idle_since_s: list[float] = field(default_factory=list)
+    # When one of the jobs may be able to grow, if nothing changes before.
+    next_s: float = -math.inf
+
+
+class Growth:
+    """Decides when an elastic job stops in order to go on with more workers.
+
+    Nothing is held for the job while it saves, so a job that comes meanwhile is not delayed.
+    """
+
+    def __init__(self, cluster: Cluster, waiting: WaitingJobs) -> None:
+        self._cluster, self._waiting = cluster, waiting
+        self._small: dict[_Kind, _SmallJobs] = {}
+        # By job id, what the jobs that are stopping in order to grow count on getting.
+        self._expected: dict[str, dict[str, Resources]] = {}
+        self._change_count = 0
+        self.next_s = math.inf
+
+    def track(self, job: Job) -> None:
+        """Call it after every change to a job that is elastic."""
+        group = job.request.groups[0]
+        kind = (group.size, group.constraints, job.request.queue)
+        if job.status.stop != EndReason.RESIZED and job.id in self._expected:
+            del self._expected[job.id]
+            self.next_s = -math.inf
+        if (
+            job.state == State.RUNNING
+            and job.workers < job.worker_counts[-1]
+            and timing.saves_within(job, self._cluster.settings.max_grace_s)
+        ):
+            small = self._small.setdefault(kind, _SmallJobs())
+            small.jobs[job.id], small.next_s, self.next_s = job, -math.inf, -math.inf
+        elif kind in self._small:
+            self._small[kind].jobs.pop(job.id, None)
+            if not self._small[kind].jobs:
+                del self._small[kind]
+
+    def plan(self, now_s: float) -> Stop | None:
+        """Returns the next job to stop. Call it once no more waiting jobs can start."""
+        cluster = self._cluster
+        if not self._small:
+            self.next_s = math.inf
+        elif now_s >= self.next_s or cluster.change_count != self._change_count:
+            for kind, small in self._small.items():
+                self._note_room(kind, small, now_s)
+                if now_s >= small.next_s and (stop := self._first_to_grow(small, now_s)):
+                    return stop
+            self.next_s = min(small.next_s for small in self._small.values())
+            self._change_count = cluster.change_count
+        return None
+
+    def extended(self, entry: QueueEntry, nodes: tuple[str, ...], most: int) -> tuple[str, ...]:
+        """Returns the nodes of a job that is about to start, with more that are idle now."""
+        nodes += self._more(entry, nodes, most - len(nodes), holds_them=False)
+        return nodes[: largest_within(entry.request_class.counts, min(most, len(nodes)))]
+
+    def _note_room(self, kind: _Kind, small: _SmallJobs, now_s: float) -> None:
+        cluster, size, since_s = self._cluster, kind[0], small.idle_since_s
+        offers = cluster.offers.fitting(size, cluster.nodes.hosts(*kind).names)
+        count = room(without(offers, self._all_expected(), size), size, cluster.settings.master)
+        if count:
+            count = min(count, max(job.request.workers for job in small.jobs.values()))
+        if count != len(since_s):
+            small.idle_since_s = since_s[:count] + [now_s] * (count - len(since_s))
+            small.next_s = now_s
+
+    def _first_to_grow(self, small: _SmallJobs, now_s: float) -> Stop | None:
+        holdings, next_s = self._cluster.holdings, math.inf
+        jobs = small.jobs.values() if small.idle_since_s else ()
+        for job in sorted(jobs, key=lambda job: holdings[job.id].sort_key):
+            assert job.attempt
+            wait_s = resize_policy.growth_wait_s(job)
+            due_s = [
+                max(since_s, job.attempt.start_s) + wait_s
+                for since_s in small.idle_since_s[: job.request.workers - job.workers]
+            ]
+            if count := bisect_right(due_s, now_s):
+                if stop := self._grow(job, count, now_s):
+                    return stop
+                # A cap or a planned drain may be in the way, or the gain may be too small.
+                next_s = min(next_s, now_s + wait_s)
+            next_s = min([next_s, *due_s[count : count + 1]])
+        small.next_s = next_s
+        return None
+
+    def _grow(self, job: Job, count: int, now_s: float) -> Stop | None:
+        cluster, attempt = self._cluster, job.attempts[-1]
+        entry = self._waiting.entry_for(job, cluster.holdings[job.id].sort_key, now_s)
+        if not entry.class_queue.hosts(cluster.nodes).names.issuperset(attempt.nodes):
+            return None
+        more = self._more(entry, attempt.nodes, count, holds_them=True)
+        workers = job.workers + len(more)
+        if not (more and resize_policy.is_worth_growing(job, attempt, workers, now_s)):
+            return None
+        self._expected[job.id] = demand(job.request.groups, more, NOTHING)
+        message = f"It grows from {counted(job.workers, 'worker')}, since there is room for more."
+        return Stop(job, message, cluster.settings.max_grace_s, reason=EndReason.RESIZED)
+
+    def _more(
+        self, entry: QueueEntry, nodes: tuple[str, ...], count: int, *, holds_them: bool
+    ) -> tuple[str, ...]:
+        """Places up to `count` workers beside those on `nodes`, to a size that the job can use."""
+        cluster, request_class = self._cluster, entry.request_class
+        size, master, used = request_class.size, cluster.settings.master, self._all_expected()
+        own = {} if holds_them else demand(request_class.groups, nodes, master)
+        for node, held in own.items():
+            used[node] = used.get(node, NOTHING).plus(held)
+        hosts = entry.class_queue.hosts(cluster.nodes)
+        offers = without(cluster.offers.fitting(size, hosts.names), used, size)
+        count = min(count, room(offers, size, master))
+        for cap in cluster.quotas.caps(entry.job, request_class.reclaimable):
+            uncounted = NOTHING if holds_them else entry.job.total(len(nodes)).plus(master)
+            count = min(count, cap.limit.minus(cap.used).minus(uncounted).count_of(size))
+        count = largest_within(request_class.counts, len(nodes) + count) - len(nodes)
+        if count <= 0:
+            return ()
+        return place_gang(request_class.groups, hosts.by_group, count, offers, master) or ()
+
+    def _all_expected(self) -> dict[str, Resources]:
+        used: dict[str, Resources] = {}
+        for expected in self._expected.values():
+            for node, held in expected.items():
+                used[node] = used.get(node, NOTHING).plus(held)
+        return used
