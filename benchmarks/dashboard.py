@@ -38,7 +38,6 @@ from yarn_gpu.storage.log_files import Line, encode_line
 from yarn_gpu.storage.metrics import files
 from yarn_gpu.storage.metrics.points import Points
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu.v1.job_pb2 import Resources as WorkerResources
 from yarn_gpu_scheduler.core.model.gangs import Group
 from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest, State, Sweep
 from yarn_gpu_scheduler.core.model.resources import Resources
@@ -120,10 +119,7 @@ class Prepared(LocalCluster):
 
     def _add(self, journal, job, spec):
         folder = f"{self.state_dir}/jobs/{job.id}"
-        size = WorkerResources(**job.request.groups[0].size._asdict())
         task = Task(job_id=job.id, owner=job.owner, spec=spec.to_proto(), folder=folder)
-        task.worker_resources.CopyFrom(size)
-        task.ranks_per_worker = 1
         journal.add(job, task, f"request-{job.id}")
         journal.save(job, "JobSubmitted", job.submit_s)
         return JobFolder(folder)

@@ -65,6 +65,15 @@ def test_a_helper_is_blamed_for_a_later_crash_unless_it_only_lost_a_peer(rig, sa
     assert "In the role worker: Rank 1 on n1" in rig.outcome.message
 
 
+def test_a_helper_that_dies_with_another_workers_node_costs_no_retry():
+    rig = GangRig(3, helpers=1, silence_s=45).start()
+    rig.wait(60)
+    rig.report([2], "RUNNING", faults=[CRASH])
+    rig.wait(50, silent=[0])
+    rig.clean([1, 2])
+    assert rig.reason == "NODE_LOST"
+
+
 def test_a_helper_serves_until_the_others_have_saved_for_a_stop(rig):
     rig.command(**SUSPEND)
     rig.report([0, 1], "RUNNING", pause={"number": 1, "phase": "PAUSE_PHASE_PAUSED"})

@@ -40,7 +40,9 @@ class KeptFiles:
         for owner in sorted({*map(owner_of, found), *range(restored.workers)}):
             state = state_of(found, owner)
             steps = self._existed[rank.gang.job_id, owner].get(state, ())
-            if restored.HasField("step"):
+            # A helper takes no steps.
+            is_helper = rank.script.helper and owner >= rank.gang.size
+            if restored.HasField("step") and not is_helper:
                 # A rank that the job has lost since has left its files behind.
                 existed = restored.step in steps or (owner >= restored.workers and steps)
             else:
@@ -55,7 +57,7 @@ class KeptFiles:
         except DamagedError as error:
             self._world.fail("8", f"{job.id} succeeded, but {error}")
             return
-        for rank in gang.ranks:
+        for rank in (*gang.ranks, *gang.helpers):
             for path, (mode, data) in rank.files.tree.items():
                 top, _, name = path.partition("/")
                 name = path if top == "checkpoint" else name

@@ -10,6 +10,7 @@ from collections import defaultdict
 from simulation.kept_files import KeptFiles
 from simulation.ranks import Gang
 from simulation.scripts import advance
+from yarn_gpu.protocol.slots import members_of
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.policies import fallback
@@ -21,7 +22,15 @@ _OWN_FAULTS = (
     "CHECKPOINT_FAILED",
     "FILES_NOT_STORED",
 )
-_SAVING_STOPS = ("PREEMPTED", "DRAINED", "SUSPENDED", "TIME_SLICE", "TIME_LIMIT", "TOKENS_EXPIRING")
+_SAVING_STOPS = (
+    "PREEMPTED",
+    "DRAINED",
+    "SUSPENDED",
+    "TIME_SLICE",
+    "TIME_LIMIT",
+    "TOKENS_EXPIRING",
+    "RESIZED",
+)
 
 
 class Promises:
@@ -94,10 +103,13 @@ class Promises:
         task, container = rank.context.task, rank.container
         application, who = container.application, container.process.name
         key, now_s = (task.job_id, rank.number), self.world.clock.now_s
-        gang = self.gangs.setdefault(key, Gang(*key, application, len(task.slots), now_s))
+        gang = self.gangs.setdefault(key, Gang(*key, application, len(members_of(task)), now_s))
         self.world.note(f"{who} starts attempt {rank.number} at {rank.first_step} on {rank.gpus}")
         ready = sum(bool(self._ready[worker]) for worker in application.workers)
-        self.require(ready == gang.size, "1", f"{who} started with {ready} of {gang.size} ready")
+        size = len(task.slots)
+        self.require(ready == size, "1", f"{who} started with {ready} of {size} ready")
+        self._check_shape(rank)
+        peers = (*gang.ranks, *gang.helpers)
         whole = len(rank.gpus) == rank.context.slot.resources.gpus and {*rank.gpus} <= {
             *container.gpus
         }
@@ -108,34 +120,46 @@ class Promises:
             beside = other.gang.job_id == task.job_id and other.gang is not gang
             self.require(not beside, "6", f"{who} runs beside attempt {other.number} in {them}")
         fresh = gang.application is application and all(
-            peer.container is not container for peer in gang.ranks
+            peer.container is not container for peer in peers
         )
         self.require(fresh, "5", f"{who} writes the log of attempt {rank.number} a second time")
-        places = {_place_of(peer) for peer in (*gang.ranks, rank)}
+        places = {_place_of(peer) for peer in (*peers, rank)}
         self.require(len(places) == 1, "1", f"the gang of {who} resumes from {sorted(places)}")
         unfit = self.damaged | self._suspects(task.job_id)
         for _, newer in sorted(self._kept[task.job_id].items(), reverse=True):
-            if gang.ranks or newer["place"] == _place_of(rank):
+            if peers or newer["place"] == _place_of(rank):
                 break
             self.require(newer["place"] in unfit, "4", f"{who} passes over {newer['name']}")
         saved = self._own_saves.get((*key, rank.index), 0)
         self.require(rank.first_step >= saved, "4", f"{who} has lost its save of step {saved}")
-        if not gang.ranks and fallback.is_trying(self._durable(task.job_id)):
+        if not peers and fallback.is_trying(self._durable(task.job_id)):
             self.world.count("job falls back", who)
-        if not gang.ranks and self._stayed(task, rank.number):
+        if not peers and self._stayed(task, rank.number):
             self.world.count("containers kept for another slice", who)
-        gang.ranks.append(rank)
+        (gang.helpers if rank.context.slot.helper else gang.ranks).append(rank)
         rank.gang = gang
         self.running.append(rank)
         self.files.check_restored(rank)
         self.world.moment("start", container.process)
 
+    def _check_shape(self, rank):
+        """The gang has as many workers of the role as the job asks for, each of the role's size."""
+        spec, slot, who = rank.context.spec, rank.context.slot, rank.container.process.name
+        count = sum(each.role == slot.role for each in rank.context.task.slots)
+        fits = (spec.min_workers or spec.workers) <= count <= spec.workers
+        self.require(fits, "1", f"{who} is one of {count} workers, not {spec.workers}")
+        asked = (spec.resources.gpus, spec.resources.cpus, spec.resources.memory_mib)
+        self.require(rank.container.size == asked, "2", f"{who} has {rank.container.size}")
+        before = self.gangs.get((rank.context.task.job_id, rank.number - 1))
+        if spec.elastic and before and before.size != count and rank.index == 0:
+            self.world.count("job grows" if count > before.size else "job shrinks", who)
+
     def _suspects(self, job_id):
         """The places of checkpoints from which a gang resumed, and then failed by its own fault."""
         return {
-            gang.ranks[0].context.restored.place
+            gang.first.context.restored.place
             for gang in self.gangs.values()
-            if gang.job_id == job_id and gang.guilty and gang.ranks[0].context.restored
+            if gang.job_id == job_id and gang.guilty and gang.first.context.restored
         }
 
     def _stayed(self, task, number):
@@ -248,24 +272,29 @@ class Promises:
         self.require(outcome.message, "7", f"{what} and no message")
         if outcome.reason == "COMPLETED":
             self.require(gang and gang.completed, "result", f"{what} though it had not finished")
-            script = gang and gang.ranks[0].script
+            script = gang and gang.first.script
             stored = not (gang and script.uses_library) or self._saved_step(job.id) == script.steps
             self.require(stored, "8", f"{what} though its last save was not stored")
         if not gang or gang.guilty or gang.hung or self.world.harmed(gang.application):
             return
         if "CANCELLED" in (outcome.reason, job.status.stop) or job.state == State.CANCELLED:
             return
+        is_elastic = gang.first.context.spec.elastic
+        self.require(is_elastic or outcome.reason != "RESIZED", "outage", f"{what}, but is rigid")
         planned = outcome.reason in (*_SAVING_STOPS, "COMPLETED")
         self.require(planned, "outage", f"{what}, though nothing harmed it: {outcome.message}")
         if gang.completed and not any(rank.signalled for rank in gang.ranks):
             finished = outcome.reason == "COMPLETED"
             self.require(finished, "outage", f"{what}, though it had finished: {outcome.message}")
-        script = gang.ranks[0].script
+        script = gang.first.script
         if script.ignores_sigterm and not script.handles and any(r.signalled for r in gang.ranks):
             # It went on until its grace ran out.
             return
         if script.uses_library:
-            done, saved = max(rank.step for rank in gang.ranks), self._saved_step(job.id)
+            done, saved = (
+                max((rank.step for rank in gang.ranks), default=0),
+                self._saved_step(job.id),
+            )
             self.require(saved >= done, "4", f"{what} at step {done}, saved {saved}")
         elif script.style:
             for rank in gang.ranks:
@@ -295,7 +324,7 @@ class Promises:
         if job.reason == "TIME_LIMIT":
             is_up = min(job.time_used_s, self.world.clock.now_s) >= wish.spec.time_limit_s - 1
             return is_up or self.world.scheduler.may_mistake_time
-        if job.reason == "NO_PROGRESS" and gangs[0].ranks[0].script.style:
+        if job.reason == "NO_PROGRESS" and gangs[0].first.script.style:
             busy = [g for g in gangs if any(r.saved_step > r.first_step for r in g.ranks)]
             return len(gangs) - sum(not self.world.harmed(g.application) for g in busy) >= 3
         # A script that lingers before its first step is asked for no save, so it never takes one.

@@ -17,12 +17,18 @@ class Gang:
     job_id: str
     number: int
     application: object
+    # `size` and `ranks` leave out the helpers.
     size: int
     start_s: float
     ranks: list = field(default_factory=list)
+    helpers: list = field(default_factory=list)
     # It really failed by its own fault.
     guilty: bool = False
     hung: bool = False
+
+    @property
+    def first(self):
+        return (self.ranks or self.helpers)[0]
 
     @property
     def completed(self):
@@ -34,7 +40,7 @@ class Rank:
         """`on_exit` is called in the worker, with the exit code, the last lines and the time."""
         self.world, self.container, self._on_exit = world, container, on_exit
         self.context, self._library = container.context, container.library
-        self.number, self.index = int(env["YARN_GPU_ATTEMPT"]), int(env["RANK"])
+        self.number, self.index = int(env["YARN_GPU_ATTEMPT"]), self._number_in(env)
         self.gpus = [gpu for gpu in env["CUDA_VISIBLE_DEVICES"].split(",") if gpu]
         self.host, self.script = container.node.name, world.users.scripts[self.context.spec.name]
         self.process = Process(world.clock, f"rank in {container.process.name}", self.host)
@@ -54,11 +60,15 @@ class Rank:
         world.promises.rank_started(self)
         self._task = world.spawn(self.process, self._train())
 
+    def _number_in(self, env):
+        return int(env["RANK"])
+
     def _load(self, folder):
         script = self.script
         try:
             if script.uses_library and folder:
-                with open(f"{folder}/rank-{self.index}", "rb") as file:
+                is_new = self.index >= self.context.restored.workers
+                with open(f"{folder}/rank-{0 if is_new else self.index}", "rb") as file:
                     return tuple(map(int, file.read().split()))
             return self.files.load(script, 0 if script.lockstep else self.index)
         except ValueError:
@@ -92,7 +102,7 @@ class Rank:
             self.alive = False
             self.process.kill()
             self.world.promises.rank_ended(self)
-            for peer in self.gang.ranks:
+            for peer in (*self.gang.ranks, *self.gang.helpers):
                 peer.stir()
 
     async def _until(self, condition, *, even_hung=False):
@@ -211,3 +221,29 @@ class Rank:
             await asyncio.sleep(self.world.rng.uniform(0.01, 0.2))
         self.saving, self.saved_step = False, self.step
         self.world.promises.files.note_state(self)
+
+
+class Helper(Rank):
+    """A helper's rank. It takes no step, and writes one file."""
+
+    def _number_in(self, _env):
+        return self.context.slot.first_rank
+
+    def _load(self, _folder):
+        return 0, 0
+
+    def handles(self, _number):
+        return False
+
+    async def _train(self):
+        await asyncio.sleep(self.world.rng.uniform(0.1, 1.5))
+        self.world.count(f"helper {self.script.helper}", self.process.name)
+        self.files.write(f"work/notes-{self.index}.txt", b"up")
+        self.world.promises.files.note_state(self)
+        if self.script.helper == "serves":
+            await self._until(lambda: False)
+        if self.script.helper == "follows":
+            others = self.gang.ranks
+            await self._until(lambda: sum(not rank.alive for rank in others) == self.gang.size)
+            self.die(1, "RuntimeError: the server has gone")
+        self.die(0)

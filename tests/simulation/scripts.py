@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 # How a script that does not use the library replaces its last save.
 STYLES = ("in place", "renamed", "numbered")
+# What a helper does: it runs until it is stopped, exits early, or dies once the others are gone.
+HELPERS = ("serves", "leaves", "follows")
 SCRATCH = "data-*/"
 FILE, PROGRAM = stat.S_IFREG | 0o640, stat.S_IFREG | 0o750
 FOLDER, LINK = stat.S_IFDIR | 0o750, stat.S_IFLNK | 0o777
@@ -36,6 +38,8 @@ class Script:
     # The folders of its saves and of its result: "work", "output" or "checkpoint"; "" for none.
     saves_in: str = "work"
     result_in: str = ""
+    # One of HELPERS, if the job has a helper.
+    helper: str = ""
 
 
 def advance(state, step):

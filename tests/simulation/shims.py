@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 
-from simulation.ranks import Rank
+from simulation.ranks import Helper, Rank
 from yarn_gpu.protocol import leases
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.processes.procfs import OpenFile
@@ -33,7 +33,9 @@ class Shims:
     def run(self, _key, program):
         if not self.stopping:
             self._program, self.has_ranks = program, True
-            self._rank = Rank(self._world, self._process.container, program.env, self._exited)
+            container = self._process.container
+            kind = Helper if container.context.slot.helper else Rank
+            self._rank = kind(self._world, container, program.env, self._exited)
             self._process.on_exit.append(self._rank.kill)
             self._check_lease()
 
@@ -74,6 +76,8 @@ class Shims:
         return not self._rank or self._rank.handles(number)
 
     def ask_to_stop(self, number):
+        is_helper = self._process.container.context.slot.helper
+        self._world.promises.require(not is_helper, "4", "a helper is stopped before the save")
         self._world.moment("signal", self._process)
         self._signal(number)
         return []

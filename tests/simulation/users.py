@@ -1,13 +1,14 @@
 """The jobs of a seed, and what their owners and the operator do."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from simulation.scripts import SCRATCH, STYLES, Script
+from simulation.scripts import HELPERS, SCRATCH, STYLES, Script
 from yarn_gpu.client.staging import update_request
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
+from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest, Role
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.job_pb2 import Job
 from yarn_gpu_scheduler.access.authentication import Caller
@@ -36,7 +37,8 @@ class Users:
         # Calls that have not been answered yet, or not been made.
         self.pending = 0
         for number in range(rng.choice((3, 4) if crowded else (1, 2, 2, 3))):
-            wish = Wish(self._draw(f"job{number}", queues), f"user{rng.randint(1, 2)}")
+            spec = self._reshaped(self._draw(f"job{number}", queues))
+            wish = Wish(spec, f"user{rng.randint(1, 2)}")
             self.wishes.append(wish)
             self._later(rng.uniform(0, 8) * bool(number), self._submit, wish)
         for _ in range(rng.choice((0, 0, 1, 1, 2))):
@@ -93,6 +95,28 @@ class Users:
             checkpoint=policy if saves else None,
             scratch=(SCRATCH,),
         )
+
+    def _reshaped(self, spec):
+        """In some seeds, jobs have roles or are elastic. Other seeds draw nothing for that."""
+        if self.world.seed % 5 == 1 and self.world.rng.random() < 0.8:
+            return self._with_roles(spec)
+        return spec
+
+    def _with_roles(self, spec):
+        rng, size = self.world.rng, spec.resources
+        roles = {"chief": Role(workers=1)}
+        if spec.workers > 1:
+            gpus = rng.randint(0, size.gpus)
+            other = ResourceRequest(gpus=gpus, cpus=1, memory_mib=1024)
+            roles["worker"] = Role(workers=spec.workers - 1, resources=other)
+        # The smallest cluster has room for four workers.
+        if rng.random() < 0.8:
+            gpus = int(spec.workers == 1 and rng.random() < 0.5)
+            own = ResourceRequest(gpus=gpus, cpus=1, memory_mib=256)
+            roles = {"server": Role(workers=1, resources=own, helper=True), **roles}
+            script = self.scripts[spec.name]
+            self.scripts[spec.name] = dataclasses.replace(script, helper=rng.choice(HELPERS))
+        return replace(spec, min_workers=None, roles=roles)
 
     def _later(self, delay_s, action, subject):
         self.pending += 1

@@ -86,6 +86,7 @@ class Checkpoint(_message.Message):
     SET_ASIDE_FIELD_NUMBER: _builtins.int
     LINKS_AND_FOLDERS_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    WORKER_ROLES_FIELD_NUMBER: _builtins.int
     LISTINGS_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
@@ -135,6 +136,10 @@ class Checkpoint(_message.Message):
         """These have no content, and are left out wherever `files` are."""
 
     @_builtins.property
+    def worker_roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The role of each of them, if the job had roles. Left out wherever `files` are."""
+
+    @_builtins.property
     def listings(self) -> _containers.RepeatedCompositeFieldContainer[Global___ListingId]:
         """Each worker's kept folders, as they were at this checkpoint. Left out wherever `files` are."""
 
@@ -161,13 +166,14 @@ class Checkpoint(_message.Message):
         set_aside: _abc.Iterable[_builtins.str] | None = ...,
         links_and_folders: _abc.Iterable[Global___CheckpointFile] | None = ...,
         workers: _builtins.int = ...,
+        worker_roles: _abc.Iterable[_builtins.str] | None = ...,
         listings: _abc.Iterable[Global___ListingId] | None = ...,
         left_out: _abc.Iterable[_builtins.bytes] | None = ...,
         snapshot_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "create_time", b"create_time", "logged_step", b"logged_step", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "attempt", b"attempt", "create_time", b"create_time", "files", b"files", "left_out", b"left_out", "links_and_folders", b"links_and_folders", "listings", b"listings", "logged_step", b"logged_step", "logged_total_steps", b"logged_total_steps", "metrics", b"metrics", "name", b"name", "only_logs_changed", b"only_logs_changed", "place", b"place", "revision", b"revision", "set_aside", b"set_aside", "sha256", b"sha256", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "step", b"step", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "attempt", b"attempt", "create_time", b"create_time", "files", b"files", "left_out", b"left_out", "links_and_folders", b"links_and_folders", "listings", b"listings", "logged_step", b"logged_step", "logged_total_steps", b"logged_total_steps", "metrics", b"metrics", "name", b"name", "only_logs_changed", b"only_logs_changed", "place", b"place", "revision", b"revision", "set_aside", b"set_aside", "sha256", b"sha256", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "step", b"step", "worker_roles", b"worker_roles", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logged_step: _TypeAlias = _typing.Literal["logged_step"]  # noqa: Y015
     _WhichOneofArgType__logged_step: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step"]  # noqa: Y015

@@ -112,8 +112,11 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         if allocation.application_id != application_id or allocation.outcome:
             await abort(context, YarnGpuError("The allocation is taken.", reason="ALREADY_CLAIMED"))
         task = self._submissions.task(job.id)
-        task.nodes.extend(allocation.nodes)
         task.slots.extend(wire.slots_to_proto(allocation.slots))
+        # A master of the first release that was starting during the upgrade reads these instead.
+        task.nodes.extend(allocation.nodes)
+        task.worker_resources.CopyFrom(task.slots[0].resources)
+        task.ranks_per_worker = task.slots[0].ranks
         task.allocation, task.silence_s = allocation.number, allocation.silence_s
         if job.status.choice:
             task.choice.CopyFrom(wire.choice_to_proto(job.status.choice))

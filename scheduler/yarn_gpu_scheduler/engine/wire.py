@@ -31,6 +31,7 @@ _LATEST_S = 10**10
 def job_to_proto(job: Job, task: Task, clock: Clock, settings: Settings) -> pb.Job:
     now_s = clock.now_s()
     reason, said = messages.current_cause(job)
+    groups = _groups_to_proto(job)
     message = pb.Job(
         id=job.id,
         owner=job.owner,
@@ -40,8 +41,9 @@ def job_to_proto(job: Job, task: Task, clock: Clock, settings: Settings) -> pb.J
         message=said,
         warnings=messages.warnings(job, job.workers, settings),
         workers=job.workers,
-        worker_resources=task.worker_resources,
-        ranks_per_worker=task.ranks_per_worker,
+        worker_resources=groups[0].resources,
+        ranks_per_worker=groups[0].ranks_per_worker,
+        groups=groups,
         folder=task.folder,
         submit_time=_wall_time(clock, job.submit_s),
         end_time=_wall_time(clock, job.status.end_s),
@@ -76,6 +78,20 @@ def job_to_proto(job: Job, task: Task, clock: Clock, settings: Settings) -> pb.J
     return message
 
 
+def _groups_to_proto(job: Job) -> list[pb.WorkerGroup]:
+    return [
+        pb.WorkerGroup(
+            role=group.role,
+            # A job's sole group may run with fewer workers than it asks for.
+            workers=min(group.workers, job.workers),
+            resources=resources_to_proto(group.size),
+            ranks_per_worker=group.ranks_per_worker,
+            helper=group.helper,
+        )
+        for group in job.request.groups
+    ]
+
+
 def _attempt_to_proto(attempt: Attempt, clock: Clock) -> pb.Attempt:
     until_s = clock.now_s() if attempt.end_s is None else attempt.end_s
     outcome = attempt.outcome
@@ -99,16 +115,22 @@ def _attempt_to_proto(attempt: Attempt, clock: Clock) -> pb.Attempt:
 
 
 def workers_to_proto(attempt: Attempt) -> list[pb.Worker]:
+    role_starts: dict[str, int] = {}
     return [
         pb.Worker(
             index=index,
-            node=node,
+            node=slot.node,
+            role=slot.role,
+            role_index=index - role_starts.setdefault(slot.role, index),
+            helper=slot.helper,
+            first_rank=slot.first_rank,
+            ranks=slot.ranks,
             gpus=[
                 pb.Gpu(uuid=g.uuid, model=g.model, simulated=g.simulated, memory_mib=g.memory_mib)
                 for g in gpus
             ],
         )
-        for index, (node, gpus) in enumerate(zip(attempt.nodes, attempt.gpus, strict=True))
+        for index, (slot, gpus) in enumerate(zip(attempt.slots, attempt.gpus, strict=True))
     ]
 
 

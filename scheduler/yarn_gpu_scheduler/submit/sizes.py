@@ -1,6 +1,6 @@
-"""Turns a spec into a request for the core, within the GPUs that its submitter allows."""
+"""Turns a spec into groups for the core, within the GPUs that its submitter allows."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,40 +17,76 @@ from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.gangs import Constraints, Group
 from yarn_gpu_scheduler.core.model.jobs import Gpu, Job
+from yarn_gpu_scheduler.core.model.messages import smaller_gang
 from yarn_gpu_scheduler.core.model.queries import SizeRequest
-from yarn_gpu_scheduler.core.model.resources import Resources
+from yarn_gpu_scheduler.engine.engine import Engine
 
 
-def request_for(spec: JobSpec, fixed_workers: int | None) -> SizeRequest:
-    if spec.roles:
-        raise BadInputError("roles: this scheduler cannot run a job with roles yet.")
-    asked = spec.resources
-    return SizeRequest(
-        workers=fixed_workers or spec.workers,
-        min_workers=None if fixed_workers else spec.min_workers,
-        gpus=asked.gpus,
-        min_gpus=asked.min_gpus,
-        cpus=asked.cpus,
-        memory_mib=asked.memory_mib,
-        constraints=Constraints(
-            gpu_model=(asked.gpu_model or "").strip(),
-            min_gpu_memory_mib=asked.min_gpu_memory_mib or 0,
-            label=spec.node_label or "",
-            avoid=spec.avoid_nodes,
-            whole_gpus=asked.gpus * (fixed_workers or spec.workers) > 1,
-        ),
-        queue=spec.queue,
-        can_save=spec.checkpoint is not None,
+class Sized(NamedTuple):
+    """A job's groups as the cluster can give them. `JobRequest` explains the two lists."""
+
+    groups: tuple[Group, ...]
+    warnings: tuple[str, ...]
+    devices: tuple[str, ...] | None
+    narrowed_from: tuple[str, ...] | None
+
+
+def size_job(
+    engine: Engine, spec: JobSpec, fixed_workers: int | None, devices: tuple[str, ...] | None
+) -> Sized:
+    """Make a group for each role, or raise if the job could never run."""
+    roles = {name: spec.for_role(name) for name in spec.role_names()}
+    wanted = requests_for(roles, fixed_workers)
+    fitted = within_devices(wanted, devices, engine.node_reports.values())
+    sizes, warnings = engine.size(*fitted.asked)
+    groups = tuple(
+        Group(
+            asked.workers,
+            size,
+            roles[asked.role].ranks_for(size.gpus),
+            asked.constraints,
+            asked.min_workers,
+            asked.role,
+            spec.is_helper(asked.role),
+        )
+        for asked, size in zip(fitted.asked, sizes, strict=True)
     )
+    warnings += fitted.warnings
+    if not spec.roles and groups[0].workers < spec.workers:
+        warnings += (smaller_gang(groups[0].workers, spec.workers),)
+    return Sized(groups, warnings, fitted.devices, fitted.narrowed_from)
 
 
-def group_of(asked: SizeRequest, size: Resources, spec: JobSpec) -> Group:
-    ranks = spec.ranks_for(size.gpus)
-    return Group(asked.workers, size, ranks, asked.constraints, asked.min_workers)
+def requests_for(roles: Mapping[str, JobSpec], fixed_workers: int | None) -> list[SizeRequest]:
+    """Return what each role asks for, given its own spec."""
+    all_gpus = sum(spec.resources.gpus * (fixed_workers or spec.workers) for spec in roles.values())
+    return [
+        SizeRequest(
+            workers=fixed_workers or spec.workers,
+            min_workers=None if fixed_workers else spec.min_workers,
+            gpus=spec.resources.gpus,
+            min_gpus=spec.resources.min_gpus,
+            cpus=spec.resources.cpus,
+            memory_mib=spec.resources.memory_mib,
+            constraints=Constraints(
+                gpu_model=(spec.resources.gpu_model or "").strip(),
+                min_gpu_memory_mib=spec.resources.min_gpu_memory_mib or 0,
+                label=spec.node_label or "",
+                avoid=spec.avoid_nodes,
+                whole_gpus=spec.resources.gpus > 0 and all_gpus > 1,
+            ),
+            queue=spec.queue,
+            can_save=spec.checkpoint is not None,
+            role=name,
+        )
+        for name, spec in roles.items()
+    ]
 
 
 def kept_workers(job: Job, before: JobSpec, after: JobSpec) -> int | None:
     """Return the worker count that a resumed job must keep, as its checkpoint may suit no other."""
+    if before.roles or after.roles:
+        return None
     unchanged = (before.workers, before.min_workers) == (after.workers, after.min_workers)
     is_fixed = job.status.usable_workers or not job.request.groups[0].min_workers
     return job.workers if unchanged and is_fixed and not (before.elastic or after.elastic) else None
@@ -81,23 +117,24 @@ def without_devices(local_env: Mapping[str, str]) -> dict[str, str]:
 
 
 class Fitted(NamedTuple):
-    """A request that fits the devices which it may use. `JobRequest` explains the two lists."""
+    """Requests that fit the devices which the job may use. `JobRequest` explains the two lists."""
 
-    asked: SizeRequest
+    asked: Sequence[SizeRequest]
     warnings: tuple[str, ...] = ()
     devices: tuple[str, ...] | None = None
     narrowed_from: tuple[str, ...] | None = None
 
 
 def within_devices(
-    asked: SizeRequest, devices: tuple[str, ...] | None, nodes: Collection[NodeReport]
+    asked: Sequence[SizeRequest], devices: tuple[str, ...] | None, nodes: Collection[NodeReport]
 ) -> Fitted:
-    """Fit the request to the devices that its submitter allows. None allows any."""
+    """Fit the requests to the devices that their submitter allows. None allows any."""
     gpus = [gpu for node in nodes for gpu in node.gpus]
-    if asked.gpus and any(is_mig_instance(gpu.uuid) for gpu in gpus):
+    wanted = [each.constraints for each in asked if each.gpus]
+    if wanted and any(is_mig_instance(gpu.uuid) for gpu in gpus):
         allowed = [gpu for gpu in gpus if devices is None or gpu.uuid in devices]
-        if allowed and (asked.constraints.whole_gpus or asked.constraints.names_gpus):
-            return _among_instances(asked, allowed)
+        if allowed and any(each.whole_gpus or each.names_gpus for each in wanted):
+            return _among_instances(asked, wanted, allowed)
     if devices is None:
         return Fitted(asked)
     limit = f"--device or {CUDA_VARIABLE} left it {counted(len(devices), 'GPU')} at submit"
@@ -105,10 +142,15 @@ def within_devices(
     return Fitted(*_shrunk(asked, len(devices), limit, advice), devices)
 
 
-def _among_instances(asked: SizeRequest, allowed: list[Gpu]) -> Fitted:
+def _among_instances(
+    asked: Sequence[SizeRequest], wanted: Sequence[Constraints], allowed: list[Gpu]
+) -> Fitted:
     """On a machine with MIG, keep the job to the devices that suit it, since not all will."""
-    wanted = asked.constraints
-    suiting = tuple(gpu.uuid for gpu in allowed if wanted.accepts(gpu.model, gpu.memory_mib))
+    suiting = tuple(
+        gpu.uuid
+        for gpu in allowed
+        if all(each.accepts(gpu.model, gpu.memory_mib) for each in wanted)
+    )
     if not suiting:
         kinds = sorted({f"{gpu.model} with {format_size(gpu.memory_mib)}" for gpu in allowed})
         raise YarnGpuError(
@@ -122,28 +164,45 @@ def _among_instances(asked: SizeRequest, allowed: list[Gpu]) -> Fitted:
         "and NCCL cannot join instances"
     )
     asked, warnings = _shrunk(asked, max(1, len(whole)), limit, "Ask for fewer.")
-    devices = whole if asked.gpus * asked.workers > 1 else suiting
-    any_gpus = replace(wanted, gpu_model="", min_gpu_memory_mib=0, whole_gpus=False)
-    uuids = tuple(gpu.uuid for gpu in allowed)
-    return Fitted(replace(asked, constraints=any_gpus), warnings, devices, uuids)
+    devices = whole if _gpus_of(asked) > 1 else suiting
+    on_any_gpus = [
+        replace(
+            each,
+            constraints=replace(
+                each.constraints, gpu_model="", min_gpu_memory_mib=0, whole_gpus=False
+            ),
+        )
+        for each in asked
+    ]
+    return Fitted(on_any_gpus, warnings, devices, tuple(gpu.uuid for gpu in allowed))
 
 
 def _shrunk(
-    asked: SizeRequest, count: int, limit: str, advice: str
-) -> tuple[SizeRequest, tuple[str, ...]]:
-    """Shrink the request, as far as it allows, to `count` GPUs. Return it with warnings."""
-    if asked.gpus * asked.workers <= count:
-        return asked, ()
-    workers = min(asked.workers, max(asked.min_workers or asked.workers, count // asked.gpus))
-    gpus = min(asked.gpus, count // workers)
-    if gpus < (asked.gpus if asked.min_gpus is None else asked.min_gpus):
-        raise YarnGpuError(
-            f"This job can never run: it needs {counted(asked.gpus * workers, 'GPU')}, but "
-            f"{limit}. {advice}",
-            reason="NEVER_FITS",
-        )
-    smaller = replace(asked, workers=workers, gpus=gpus)
-    if gpus == asked.gpus:
-        return smaller, ()
-    warning = f"Each worker gets {counted(gpus, 'GPU')}, not the {asked.gpus} asked for: {limit}."
-    return smaller, (warning,)
+    asked: Sequence[SizeRequest], count: int, limit: str, advice: str
+) -> tuple[Sequence[SizeRequest], tuple[str, ...]]:
+    """Shrink the requests, as far as they allow, to `count` GPUs. Return them with warnings."""
+    smaller = list(asked)
+    # Only a job's sole request can have `min_workers`.
+    if (first := asked[0]).min_workers and _gpus_of(asked) > count:
+        smaller[0] = replace(first, workers=max(first.min_workers, count // first.gpus))
+    needed = _gpus_of(smaller)
+    while _gpus_of(smaller) > count:
+        can_shrink = [r for r in smaller if r.min_gpus is not None and r.gpus > r.min_gpus]
+        if not can_shrink:
+            raise YarnGpuError(
+                f"This job can never run: it needs {counted(needed, 'GPU')}, but {limit}. {advice}",
+                reason="NEVER_FITS",
+            )
+        largest = max(can_shrink, key=lambda request: request.gpus)
+        smaller[smaller.index(largest)] = replace(largest, gpus=largest.gpus - 1)
+    warnings = tuple(
+        f"Each worker{f' of role {got.role}' if got.role else ''} gets "
+        f"{counted(got.gpus, 'GPU')}, not the {wanted.gpus} asked for: {limit}."
+        for wanted, got in zip(asked, smaller, strict=True)
+        if got.gpus < wanted.gpus
+    )
+    return smaller, warnings
+
+
+def _gpus_of(requests: Sequence[SizeRequest]) -> int:
+    return sum(each.gpus * each.workers for each in requests)

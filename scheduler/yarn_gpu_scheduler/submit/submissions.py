@@ -18,12 +18,11 @@ from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Job, JobRequest
-from yarn_gpu_scheduler.core.model.messages import smaller_gang, token_warnings
+from yarn_gpu_scheduler.core.model.messages import token_warnings
 from yarn_gpu_scheduler.engine import sweeps
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.group_commit import GroupCommit
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
-from yarn_gpu_scheduler.engine.wire import resources_to_proto
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.runtimes import check_runtime
@@ -282,21 +281,14 @@ class Submissions:
         queue = self._eligibility.queue(spec.queue)
         self._eligibility.check_room(job.owner, job.id)
         self._check(request, spec, task, given)
-        asked, fewer, devices, narrowed_from = sizes.within_devices(
-            sizes.request_for(spec, fixed_workers),
-            job.request.narrowed_from or job.request.devices,
-            self._engine.node_reports.values(),
+        allowed = job.request.narrowed_from or job.request.devices
+        groups, warnings, devices, narrowed_from = sizes.size_job(
+            self._engine, spec, fixed_workers, allowed
         )
-        (size,), warnings = self._engine.size(asked)
-        warnings += fewer
-        if asked.workers < spec.workers:
-            warnings += (smaller_gang(asked.workers, spec.workers),)
         task.snapshot_id = request.snapshot_id or task.snapshot_id
-        task.worker_resources.CopyFrom(resources_to_proto(size))
-        task.ranks_per_worker = spec.ranks_for(size.gpus)
         job.request = replace(
             job.request,
-            groups=(sizes.group_of(asked, size, spec),),
+            groups=groups,
             grow_after_s=spec.elastic.grow_after_s if spec.elastic else None,
             devices=devices,
             narrowed_from=narrowed_from,

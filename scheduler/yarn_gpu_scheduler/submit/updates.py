@@ -9,14 +9,12 @@ from yarn_gpu.base.units import format_duration, some
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.v1.api_pb2 import UpdateJobRequest
-from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.config.file import Queue
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model import messages, timing
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.engine.engine import Engine
-from yarn_gpu_scheduler.engine.wire import resources_to_proto
 from yarn_gpu_scheduler.submit import sizes
 from yarn_gpu_scheduler.submit.eligibility import Eligibility, find_queue
 from yarn_gpu_scheduler.submit.queue_times import impose_times, is_about_time
@@ -66,7 +64,7 @@ def apply_update(
     changed.request = replace(job.request, priority=spec.priority, retries=spec.retries)
     is_moved = spec.queue != job.request.queue
     if is_moved:
-        _move(engine, changed, spec, task)
+        _move(engine, changed, spec)
     if is_moved or "time_limit" in keys:
         _set_times(engine, changed, spec, find_queue(queues, spec.queue))
     if changed.request.time_limit_s != job.request.time_limit_s:
@@ -92,7 +90,7 @@ def _check_keys(job: Job, keys: Collection[str]) -> None:
         )
 
 
-def _move(engine: Engine, job: Job, spec: JobSpec, task: Task) -> None:
+def _move(engine: Engine, job: Job, spec: JobSpec) -> None:
     """Size the job for another queue, which may have other nodes."""
     if job.state not in (State.PENDING, State.SUSPENDED):
         raise YarnGpuError(
@@ -100,18 +98,14 @@ def _move(engine: Engine, job: Job, spec: JobSpec, task: Task) -> None:
             f"it, {messages.stop_and_resume(job, f'queue={spec.queue}')}.",
             reason="WRONG_STATE",
         )
-    wanted = sizes.request_for(spec, sizes.kept_workers(job, spec, spec))
-    fitted = sizes.within_devices(wanted, job.request.devices, engine.node_reports.values())
-    (size,), warnings = engine.size(fitted.asked)
-    (group,) = job.request.groups
-    if size != group.size:
-        job.status.warnings = warnings + fitted.warnings
-        if group.workers < spec.workers:
-            job.status.warnings += (messages.smaller_gang(group.workers, spec.workers),)
-    task.worker_resources.CopyFrom(resources_to_proto(size))
-    task.ranks_per_worker = ranks = spec.ranks_for(size.gpus)
-    group = replace(group, size=size, ranks_per_worker=ranks)
-    job.request = replace(job.request, queue=spec.queue, groups=(group,))
+    sized = sizes.size_job(engine, spec, sizes.kept_workers(job, spec, spec), job.request.devices)
+    groups = tuple(
+        replace(old, size=new.size, ranks_per_worker=new.ranks_per_worker)
+        for old, new in zip(job.request.groups, sized.groups, strict=True)
+    )
+    if groups != job.request.groups:
+        job.status.warnings = sized.warnings
+    job.request = replace(job.request, queue=spec.queue, groups=groups)
 
 
 def _set_times(engine: Engine, job: Job, spec: JobSpec, queue: Queue) -> None:

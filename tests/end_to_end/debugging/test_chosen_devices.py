@@ -39,10 +39,19 @@ def test_the_flag_names_only_gpus_that_are_there(text):
 
 
 def test_a_job_shrinks_to_its_devices_only_if_it_may():
-    assert within_devices(SizeRequest(2, 4, min_gpus=0), (), ())[0].gpus == 0
-    assert within_devices(SizeRequest(4, 1, min_workers=1), ("a", "b"), ())[0].workers == 2
+    assert within_devices([SizeRequest(2, 4, min_gpus=0)], (), ()).asked[0].gpus == 0
+    assert within_devices([SizeRequest(4, 1, min_workers=1)], ("a", "b"), ()).asked[0].workers == 2
     with pytest.raises(YarnGpuError, match=r"needs 2 GPUs, but .* left it 1 GPU"):
-        within_devices(SizeRequest(2, 1), ("a",), ())
+        within_devices([SizeRequest(2, 1)], ("a",), ())
+
+
+def test_all_roles_together_keep_to_the_devices():
+    roles = [SizeRequest(1, 2, role="fixed"), SizeRequest(2, 3, min_gpus=1, role="flexible")]
+    fitted = within_devices(roles, tuple("abcde"), ())
+    assert [each.gpus for each in fitted.asked] == [2, 1]
+    assert fitted.warnings[0].startswith("Each worker of role flexible gets 1 GPU, not the 3")
+    with pytest.raises(YarnGpuError, match=r"needs 8 GPUs, but .* left it 3 GPUs"):
+        within_devices(roles, tuple("abc"), ())
 
 
 def given(job):

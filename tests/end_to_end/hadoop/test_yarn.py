@@ -60,6 +60,30 @@ def test_two_six_gpu_gangs_run_in_turn(yarn, gate):
     assert before["end_time"] < after["start_time"]
 
 
+def test_each_role_gets_containers_of_its_own_size(yarn):
+    """Of four workers on two nodes, some of different sizes share one."""
+    roles = {
+        "large": {"resources": {"gpus": 3, "memory": "1GiB"}},
+        "small": {"workers": 2, "resources": {"gpus": 1, "memory": "512MiB"}},
+        "server": {"resources": {"cpus": 2, "memory": "1536MiB"}, "helper": True},
+    }
+    job = yarn.submit("echo up; exec sleep 600", roles=roles)
+    yarn.until_printed(job, "up", 4)
+    granted = {
+        (rank.environ()["YARN_GPU_ROLE"], parent.environ()["SKEIN_RESOURCE_MEMORY"])
+        for rank in yarn.ranks(job)
+        for parent in rank.parents()
+        if "yarn_gpu.worker" in parent.cmdline()
+    }
+    assert granted == {("large", "1024"), ("small", "512"), ("server", "1536")}
+    assert sum(yarn.gpus_in_use()) == 5
+    workers = yarn.status(job)["attempts"][0]["workers"]
+    assert [len(worker["gpus"]) for worker in workers] == [3, 1, 1, 0]
+    yarn.client.cancel(job)
+    until(lambda: yarn.gpus_in_use() == [0, 0])
+    assert yarn.ranks(job) == []
+
+
 def test_a_gang_is_asked_for_before_its_master_is_up_and_only_once(yarn):
     job = yarn.submit("echo $RANK", workers=3, resources={"gpus": 2})
     application = yarn.succeeds(job)["allocations"][0]["application_id"]

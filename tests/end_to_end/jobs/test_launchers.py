@@ -78,6 +78,23 @@ def test_two_workers_of_one_node_all_reduce_each_with_its_own_gpus(mpi):
         assert json.loads(cluster.lines(job, rank=rank)[0]) == [rank, rank, 6, 2, vendor, gpus]
 
 
+def test_roles_with_other_commands_and_sizes_form_one_world_without_their_helper(mpi):
+    vendor, cluster, _ = mpi
+    folder = OPEN_MPI if vendor == "Open MPI" else BIN
+    roles = {
+        "watcher": {"command": "exec sleep 600", "helper": True},
+        "ocean": {"command": "python rank.py pass"},
+        "air": {"command": "echo air && python rank.py pass", "ranks_per_worker": 2},
+    }
+    env = {"PATH": f"{folder}:/usr/bin:/bin"}
+    job = cluster.submit("", {"rank.py": MPI_RANK}, launcher="mpi", roles=roles, env=env)
+    cluster.succeeds(job)
+    for rank, (first, neighbours) in enumerate([([], 1), (["air"], 2), (["air"], 2)]):
+        lines = cluster.lines(job, rank=rank)
+        assert lines[:-1] == first
+        assert json.loads(lines[-1]) == [rank, rank, 3, neighbours, vendor, ""]
+
+
 @pytest.mark.parametrize(
     ("action", "exit_code", "signal"),
     [

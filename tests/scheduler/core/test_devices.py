@@ -11,7 +11,7 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.gangs import Constraints
 from yarn_gpu_scheduler.core.model.jobs import Gpu, State
 from yarn_gpu_scheduler.core.model.queries import SizeRequest
-from yarn_gpu_scheduler.submit.sizes import request_for, within_devices
+from yarn_gpu_scheduler.submit.sizes import requests_for, within_devices
 
 SEVERAL = Constraints(whole_gpus=True)
 BAD = Gpu("GPU-0", defect="needs a reset")
@@ -121,9 +121,9 @@ MIXED = (SMALL, Gpu("GPU-1", memory_mib=40960), Gpu("GPU-2", memory_mib=40960), 
 def on_one_machine(devices, workers=1, **resources):
     spec = JobSpec(command="true", workers=workers, resources=ResourceRequest(**resources))
     node = ev.NodeReport("here", None, gpus=devices)
-    fitted = within_devices(request_for(spec, None), None, [node])
-    assert fitted.asked.constraints == Constraints()
-    return fitted.asked.gpus, fitted.devices
+    fitted = within_devices(requests_for({"": spec}, None), None, [node])
+    assert fitted.asked[0].constraints == Constraints()
+    return fitted.asked[0].gpus, fitted.devices
 
 
 def test_on_one_machine_a_job_is_kept_to_the_devices_that_suit_it():

@@ -130,6 +130,7 @@ class Publisher:
             attempt=attempt,
             step=None if save.capture else save.step,
             workers=len(parts),
+            worker_roles=[slot.role for slot in self._task.slots if slot.role],
             snapshot_id=self._task.snapshot_id,
             only_logs_changed=save.capture and not any(part.state_changed for part in parts),
             listings=[part.listing for part in parts if part.HasField("listing")],

@@ -238,9 +238,9 @@ class Gang:
         is_crash = fault.reason == job.END_REASON_RANK_FAILED
         if worker.slot.helper and (is_crash or fault.reason == job.END_REASON_STALLED):
             run_s = self._clock.real_s - self._start_s
-            self._helper_failure.note(outcome, self._now_s, run_s, is_secondary=fault.echo)
-        elif is_crash and (cause := self._helper_failure.as_cause_of(outcome)) is not outcome:
-            self._end_with(cause)
+            self._helper_failure.note(
+                outcome, self._clock.listening_s, run_s, is_secondary=fault.echo
+            )
         elif fault.reason == job.END_REASON_STALLED:
             self._stalls.note_timeout(outcome, self._now_s)
         elif self._stalls.timeout and (fault.echo or is_crash):
@@ -249,7 +249,7 @@ class Gang:
         elif fault.echo:
             self._ending.note_secondary_failure(outcome, self._clock.listening_s)
         else:
-            self._end_with(outcome)
+            self._end_with(self._helper_failure.as_cause_of(outcome) if is_crash else outcome)
 
     def _skip_damaged(self, damage: str) -> None:
         if checkpoints := self._barrier.checkpoints:
@@ -320,12 +320,11 @@ class Gang:
                 self._end_with(stall)
             return
         if failure := self._ending.unexplained_failure():
-            self._end_with(failure)
+            self._end_with(self._helper_failure.as_cause_of(failure))
         # Once the others have been told to exit, their helpers may lose them at any moment.
         are_leaving = self._saves.order.signal or self._saves.order.release
-        helper = self._helper_failure
-        if helper.outcome and helper.is_due(self._now_s) and not are_leaving:
-            self._end_with(helper.outcome)
+        if not are_leaving and (failure := self._helper_failure.overdue(self._workers)):
+            self._end_with(failure)
         if self.phase is Phase.RUNNING and not self._ending.secondary_failure:
             publishing = self._saves.publishing is not None
             if stall := self._stalls.check(self._workers, self._now_s, publishing=publishing):

@@ -11,7 +11,14 @@ def summary(checkpoint: Checkpoint) -> Checkpoint:
     short = Checkpoint()
     short.CopyFrom(checkpoint)
     del short.files[:], short.links_and_folders[:], short.listings[:], short.left_out[:]
+    del short.worker_roles[:]
     return short
+
+
+def savers_with_role(checkpoint: Checkpoint, role: str) -> list[int]:
+    """The workers that had this role when they saved. In a job without roles, all have ""."""
+    roles = checkpoint.worker_roles or [""] * checkpoint.workers
+    return [worker for worker, own in enumerate(roles) if own == role]
 
 
 def lineage(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:

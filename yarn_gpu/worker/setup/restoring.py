@@ -8,9 +8,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from yarn_gpu.base.units import counted
 from yarn_gpu.bundles import snapshot
 from yarn_gpu.storage.checkpoints.files import entries_of, merged_entries_of
 from yarn_gpu.storage.checkpoints.listings import read_folders
+from yarn_gpu.storage.checkpoints.manifests import savers_with_role
 from yarn_gpu.storage.downloads import Reader, TreeWriter, fetch
 from yarn_gpu.storage.entries import (
     CHECKPOINT,
@@ -27,6 +29,7 @@ from yarn_gpu.storage.entries import (
 from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
 from yarn_gpu.storage.listings import Listings
 from yarn_gpu.storage.records import Records
+from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 from yarn_gpu.worker.files import names
 from yarn_gpu.worker.files.folders import Folders
 from yarn_gpu.worker.setup.preparation import Restored, WorkerContext
@@ -59,16 +62,7 @@ def restore(context: WorkerContext, record: int) -> None:
             f"got checkpoint {checkpoint.name} without the last changes to {files_left:,} files "
             "of its working and output folders, whose upload was cut short."
         )
-    is_same_size = checkpoint.workers in (0, len(task.slots))
-    if not is_same_size:
-        differing = next((entry for entry in (*own, *kept) if entry.worker is not None), None)
-        if differing and worker == 0:
-            restored.warnings.append(
-                f"and the others got worker 0's version of {printable(differing.path)[:300]}, "
-                f"since the {checkpoint.workers} workers that saved {checkpoint.name} each had "
-                f"their own, and now there are {len(task.slots)}."
-            )
-        worker = 0
+    worker, keeps_own = _saver_for(context, checkpoint, (*own, *kept), restored.warnings)
     if not save_folder:
         kept += (replace(entry, path=f"{CHECKPOINT}/{entry.path}") for entry in own)
     tops = (WORK, OUTPUT, CHECKPOINT) if context.checkpoint_dir.is_owner else (WORK, OUTPUT)
@@ -98,12 +92,43 @@ def restore(context: WorkerContext, record: int) -> None:
     _update_pointers(tree, folders)
     folders.expect(tree)
     # Where workers have their own versions of a file, no later write of one replaces another's.
-    contested = {entry.path for entry in kept if entry.worker is not None and is_same_size}
+    contested = {entry.path for entry in kept if entry.worker is not None and keeps_own}
     for path, found in folders.scan().items():
         if path in tree:
             origin = Origin.WRITTEN if path in contested else Origin.RESTORED
             restored.kept[path] = (found, replace(tree[path], origin=origin, worker=None))
     context.restored_files = restored
+
+
+def _saver_for(
+    context: WorkerContext, checkpoint: Checkpoint, entries: Iterable[Entry], warnings: list[str]
+) -> tuple[int, bool]:
+    """The worker whose versions of files this one gets, and whether others may get other versions.
+
+    That is the worker with the same place in the same role. If the role has another number of
+    workers now, it is the role's first.
+    """
+    role, worker = context.slot.role, context.report.worker
+    peers = [index for index, slot in enumerate(context.task.slots) if slot.role == role]
+    # The first release did not note the number of workers.
+    savers = savers_with_role(checkpoint, role) if checkpoint.workers else peers
+    if len(savers) == len(peers):
+        return savers[peers.index(worker)], True
+    saver = savers[0] if savers else 0
+    differing = next((entry for entry in entries if entry.worker is not None), None)
+    if differing and worker == peers[0]:
+        path, name = printable(differing.path)[:300], checkpoint.name
+        if role:
+            warnings.append(
+                f"and the rest of its role got worker {saver}'s version of {path}, since the role "
+                f"had {counted(len(savers), 'worker')} at {name}, and now has {len(peers)}."
+            )
+        else:
+            warnings.append(
+                f"and the others got worker 0's version of {path}, since the {checkpoint.workers} "
+                f"workers that saved {name} each had their own, and now there are {len(peers)}."
+            )
+    return saver, bool(role)
 
 
 def _without_old_code(
