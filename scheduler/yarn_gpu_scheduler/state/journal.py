@@ -62,6 +62,8 @@ class Journal:
         """A path is that of a SQLite file."""
         self.database = self._db = SqliteDatabase(source) if isinstance(source, Path) else source
         self.notices = Notices(self._db)
+        # By number, the records that `add` has written and `save` need not write again.
+        self._added: dict[int, bytes] = {}
         try:
             # An older scheduler may be active on a shared database, so an upgrade needs the lease.
             if not (self._db.is_shared and self._db.format()):
@@ -82,9 +84,11 @@ class Journal:
 
     def add(self, job: Job, task: Task, request_id: str) -> None:
         labels = (*_labels(task), job.sweep.id if job.sweep else None)
+        record = self._added[job.number] = encode_job(job)
         self._db.write(
-            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, '', NULL, ?, ?, ?)",
-            *(job.number, job.id, job.owner, request_id or None, job.state.value, *labels),
+            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            *(job.number, job.id, job.owner, request_id or None, job.state.value, record),
+            *(job.status.end_s, *labels),
         )
         stored = self._db.seal(task.SerializeToString())
         self._db.write("INSERT INTO tasks VALUES (?, ?)", job.id, stored)
@@ -96,14 +100,16 @@ class Journal:
         self._db.write(update, *_labels(task), task.job_id)
 
     def save(self, job: Job, event: str, now_s: float) -> None:
-        self._write(job)
+        if (record := encode_job(job)) != self._added.pop(job.number, None):
+            self._write_record(job, record)
+        self._write_usage(job)
         self._db.write(
             "INSERT INTO history VALUES (?, ?, ?, ?, ?)",
             *(job.number, now_s, event, job.state.value, job.reason),
         )
 
-    def _write(self, job: Job) -> None:
-        self._db.write("UPDATE jobs SET record = ? WHERE number = ?", encode_job(job), job.number)
+    def _write_record(self, job: Job, record: bytes) -> None:
+        self._db.write("UPDATE jobs SET record = ? WHERE number = ?", record, job.number)
         # SQLite rewrites the indexes of a column that is set, even to the value that it has.
         self._db.write(
             "UPDATE jobs SET state = :state, end_s = :end_s WHERE number = :number "
@@ -112,6 +118,8 @@ class Journal:
             end_s=job.status.end_s,
             number=job.number,
         )
+
+    def _write_usage(self, job: Job) -> None:
         if not job.attempts:
             return
         ((settled,),) = self._rows(
@@ -214,7 +222,15 @@ class Journal:
         return not self._rows(query, sweep_id, end_s)
 
     def requested(self, owner: str, request_id: str) -> Job | None:
-        return next(iter(self._jobs("owner = ? AND request_id = ?", owner, request_id)), None)
+        # Asked for equality, PostgreSQL may pick another index of owners and read all their jobs.
+        query = (
+            "SELECT number, owner = :owner AND request_id = :request FROM jobs "
+            "WHERE (owner, request_id) >= (:owner, :request) ORDER BY owner, request_id LIMIT 1"
+        )
+        for number, is_equal in self._db.rows(query, owner=owner, request=request_id):
+            if is_equal:
+                return self._jobs("number = ?", number)[0]
+        return None
 
     def unfinished(self) -> list[Job]:
         states = (state.value for state in State if not state.ended)
