@@ -23,7 +23,6 @@ from yarn_gpu_scheduler.operations.backup import (
     MANIFEST,
     Manifest,
     check_account,
-    check_has_state,
     write_backup,
 )
 from yarn_gpu_scheduler.state import restore_note
@@ -95,27 +94,6 @@ def restore(config: Config, backup: Path) -> Restored:
             return Restored(manifest.time, unfinished, *put(config, unpacked))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def confirm(config: Config) -> bool:
-    """Returns whether a restore was waiting. A running scheduler notices within a second."""
-    state_dir = Path(config.state_dir)
-    check_account(state_dir)
-    if config.state_url:
-        with contextlib.closing(connect_postgres(config)) as database:
-            check_has_state(database, files := DatabaseFiles(database, state_dir))
-            return _remove_note(files)
-    if not state_dir.is_dir():
-        raise YarnGpuError(f"{state_dir} holds no scheduler's state. Check state_dir.")
-    was_waiting = _remove_note(FolderFiles(state_dir))
-    sync_folder(state_dir)
-    return was_waiting
-
-
-def _remove_note(files: Files) -> bool:
-    was_waiting = bool(files.entry(UNCONFIRMED))
-    files.remove(UNCONFIRMED)
-    return was_waiting
 
 
 def _unpack(backup: Path, folder: Path) -> Manifest:
@@ -226,7 +204,10 @@ def _prepare(unpacked: _Unpacked, present: Files, state_dir: Path, *, is_later: 
     names = [] if is_later and present.entry(TOKENS) else [TOKENS]
     if not is_later:
         names.append(IDENTITY)
-        _replace_operator_token(source.folder / IDENTITY)
+        # The backup's token may have leaked, and been replaced any number of times since.
+        identity = Identity.load(source.folder / IDENTITY)
+        identity.replace_operator_token()
+        identity.save(source.folder / IDENTITY)
     # A restore that is repeated finds the backup's tokens in place, and they are still in doubt.
     earlier = restore_note.read_unconfirmed(present) or Unconfirmed(manifest.time, 0)
     old_tokens_until_s = time.time() if TOKENS in names else earlier.old_tokens_until_s
@@ -261,13 +242,6 @@ def _finish(state_dir: Path) -> None:
         sync_folder(state_dir)
         (state_dir / name).unlink(missing_ok=True)
     sync_folder(state_dir)
-
-
-def _replace_operator_token(path: Path) -> None:
-    """The backup's token may have leaked, and been replaced any number of times since."""
-    identity = Identity.load(path)
-    identity.operator_token_number = max(identity.operator_token_number + 1, int(time.time()))
-    identity.save(path)
 
 
 def _is_later(present: Files, epoch: int | None, unpacked: _Unpacked) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 from yarn_gpu.base.files import private_folder, sync_folder, write_private
 from yarn_gpu_scheduler.state.database.base import Database, Reader
-from yarn_gpu_scheduler.state.database.errors import damaged
+from yarn_gpu_scheduler.state.database.errors import DatabaseAwayError, damaged
 
 # A large file is stored in parts, each in a short transaction of its own.
 _PART_BYTES = 4 << 20
@@ -183,8 +183,14 @@ class DatabaseFiles(Files):
         if not self.entry(name):
             return None
         if not self._copies.entry(name):
-            with self.database.reading() as reader:
-                self.fetch(reader, name, self._copies.prepared(name))
+            try:
+                with self.database.reading() as reader:
+                    self.fetch(reader, name, self._copies.prepared(name))
+            except DatabaseAwayError as error:
+                # A launch would take this for a failure of its job, and must not record that.
+                if self.database.guard:
+                    self.database.guard.end(error)
+                raise
         return self._copies.path_of_large(name)
 
     def fetch(self, reader: Reader, name: str, target: Path) -> None:

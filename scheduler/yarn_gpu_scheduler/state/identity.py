@@ -2,6 +2,7 @@
 
 import hmac
 import secrets
+import time
 from pathlib import Path
 
 import msgspec
@@ -26,7 +27,7 @@ class Identity(msgspec.Struct, kw_only=True):
     keys: KeyPair
     # If the configuration leaves the port open, this is the port that was taken at the first start.
     port: int = 0
-    # An operator adds 1 to replace the token in client.yaml. Masters' tokens stay as they are.
+    # Raising it replaces the token in client.yaml. Masters' tokens stay as they are.
     operator_token_number: int = 1
 
     @classmethod
@@ -51,6 +52,10 @@ class Identity(msgspec.Struct, kw_only=True):
 
     def save(self, path: Path) -> None:
         write_private(path, self.encode())
+
+    def replace_operator_token(self) -> None:
+        """The time keeps a restored identity from coming back to a number that was in use."""
+        self.operator_token_number = max(self.operator_token_number + 1, int(time.time()))
 
     @property
     def client_token(self) -> str:

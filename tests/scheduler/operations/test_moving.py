@@ -16,7 +16,8 @@ from state_stores import active_store, config_for
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.operations.backup import back_up
-from yarn_gpu_scheduler.operations.restore import confirm, restore
+from yarn_gpu_scheduler.operations.restore import restore
+from yarn_gpu_scheduler.operations.stored_state import confirm, replace_operator_token
 from yarn_gpu_scheduler.state.database.schema import TABLES
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.lease import Member
@@ -109,6 +110,17 @@ def test_a_restore_keeps_what_it_replaces_and_revives_no_revoked_token(in_postgr
     restore(other := config_for(tmp_path / "other", {}), replaced / "database.tar.gz")
     with active_store(other) as store:
         assert store.journal.last_number() == 22
+
+
+def test_the_operators_token_is_replaced_in_either_database(state_keys, tmp_path):
+    config = config_for(tmp_path / "state", state_keys)
+    with pytest.raises(YarnGpuError, match="holds no scheduler's state"):
+        replace_operator_token(config)
+    with active_store(config) as store:
+        before = store.identity()
+        replace_operator_token(config)
+        assert not store.identity().is_client(before.client_token)
+        assert store.identity().secret == before.secret
 
 
 def test_a_folder_that_was_left_behind_revives_no_revoked_token(in_postgres, tmp_path):

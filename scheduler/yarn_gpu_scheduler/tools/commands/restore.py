@@ -25,12 +25,13 @@ def command(file: Path | None, confirm: bool, config: Path, as_json: bool) -> No
     if confirm == (file is not None):
         raise click.UsageError("Give FILE to restore it, or afterwards --confirm.")
     from yarn_gpu_scheduler.config.file import load_config
-    from yarn_gpu_scheduler.operations import restore
+    from yarn_gpu_scheduler.operations import stored_state
+    from yarn_gpu_scheduler.operations.restore import restore
 
     if file is None:
-        _show_confirmed(restore.confirm(load_config(config)), as_json)
+        _show_confirmed(stored_state.confirm(load_config(config)), as_json)
         return
-    backup_s, jobs, replaced, needs_confirming = restore.restore(load_config(config), file)
+    backup_s, jobs, replaced, needs_confirming = restore(load_config(config), file)
     when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(backup_s))
     if as_json:
         kept = replaced and str(replaced)
