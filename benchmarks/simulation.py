@@ -10,7 +10,7 @@ import common
 # This file would hide the package of the same name.
 sys.path.remove(str(common.HERE))
 
-from simulation.faults import HARMFUL, HARMLESS, RIDDEN_OUT
+from simulation.faults import FAILOVER, HARMFUL, HARMLESS, RIDDEN_OUT
 from simulation.world import BrokenPromiseError, simulate
 
 
@@ -18,7 +18,7 @@ def main():
     parser = common.options(__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=10_000, help="with 1, print its story")
-    kinds = sorted({*HARMLESS, *RIDDEN_OUT, *HARMFUL})
+    kinds = sorted({*HARMLESS, *FAILOVER, *RIDDEN_OUT, *HARMFUL})
     parser.add_argument("--fault", action="append", default=[], choices=kinds, help="only these")
     args = common.parse(parser, count=2)
     report = common.Report("simulation", args)

@@ -75,6 +75,7 @@ class Backend:
 
     def kill(self, application_id):
         self._reach(driver=True)
+        self._world.promises.killed(self._yarn.applications[application_id])
         self._yarn.end(self._yarn.applications[application_id], "KILLED", exited=False)
 
     def ending(self, application_id):

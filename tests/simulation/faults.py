@@ -1,6 +1,6 @@
 """Everything that goes wrong. Each fault heals by itself, and says whom it may fairly harm."""
 
-from simulation import scheduler, storage, yarn
+from simulation import scheduler, standby, storage, yarn
 from yarn_gpu.v1.job_pb2 import END_REASON_OUT_OF_MEMORY, END_REASON_YARN_PREEMPTED
 from yarn_gpu_scheduler.core.model.resources import NOTHING
 
@@ -36,6 +36,14 @@ HARMLESS = (
     "stream_reset",
     "messages_repeated",
     "clock_steps",
+)
+# Nor from these, which need a standby.
+FAILOVER = (
+    "scheduler_frozen",
+    "scheduler_cut_from_database",
+    "database_away",
+    "scheduler_hands_over",
+    "standby_killed",
 )
 # Nor from these, within the default timeouts.
 RIDDEN_OUT = (
@@ -81,6 +89,8 @@ class Faults:
         kinds = rng.choice((HARMLESS + RIDDEN_OUT, 2 * RIDDEN_OUT, HARMFUL, *[_MIXED] * 3))
         # A few kinds at a time meet each other more often than all of them would.
         self._kinds = list(only) or rng.sample(kinds, rng.randint(2, 8))
+        if world.has_standby and not only:
+            self._kinds += rng.sample((*FAILOVER, "scheduler_killed", "scheduler_paused"), 3)
         for _ in range(rng.randint(1, 5)):
             if rng.random() < 0.7:
                 self._armed.append([rng.choice(MOMENTS), rng.randrange(3)])
@@ -92,9 +102,14 @@ class Faults:
             world.clock.after(2 * _LAST_FAULT_S, setattr, self.yarn, "sluggish", False)
         world.clock.after(_LAST_FAULT_S, self.stop)
 
+    @property
+    def _scheduler_host(self):
+        return self.world.scheduler.host
+
     def stop(self):
         self._kinds = []
-        self.world.scheduler.spare()
+        for each in self.world.schedulers:
+            each.spare()
         self.outcomes_to_tear = self.yarn.launches_to_lose = self.world.storage.answers_to_lose = 0
 
     def moment(self, name, application):
@@ -185,7 +200,7 @@ class Faults:
         if not self.world.scheduler.process.dead:
             self.world.scheduler.kill(self.seconds)
             self._for_a_while()
-            return scheduler.HOST
+            return self._scheduler_host
         return None
 
     def scheduler_doomed(self):
@@ -195,11 +210,42 @@ class Faults:
 
     def scheduler_paused(self):
         self.world.scheduler.process.pause(self.seconds)
+        if self.world.has_standby and self.world.scheduler.epoch:
+            self.world.users.call_when_it_wakes(self.world.scheduler)
         self._for_a_while()
-        return scheduler.HOST
+        return self._scheduler_host
+
+    def scheduler_frozen(self):
+        """With its clock, as in a paused virtual machine. So it wakes up trusting its lease."""
+        if not self.world.scheduler.serving:
+            return None
+        self.world.scheduler.process.offset_s -= self.seconds
+        for each in self.world.schedulers:
+            each.may_mistake_time = True
+        return self.scheduler_paused()
+
+    def scheduler_cut_from_database(self):
+        return self._cut(self._scheduler_host, standby.DATABASE)
+
+    def database_away(self):
+        return self._cut(standby.DATABASE)
+
+    def scheduler_hands_over(self):
+        if self.world.scheduler.serving:
+            self.world.scheduler.hand_over(self.seconds)
+            self._for_a_while()
+            return self._scheduler_host
+        return None
+
+    def standby_killed(self):
+        for each in self.world.schedulers:
+            if each is not self.world.scheduler and not each.process.dead:
+                each.kill(self.seconds)
+                return each.host
+        return None
 
     def scheduler_cut_off(self):
-        return self._cut(scheduler.HOST)
+        return self._cut(self._scheduler_host)
 
     def resource_manager_restarts(self):
         self._cut(yarn.HOST)
@@ -224,7 +270,7 @@ class Faults:
     def messages_repeated(self):
         stutters, host = (
             self.world.network.stutters,
-            self.rng.choice((self.node.name, scheduler.HOST)),
+            self.rng.choice((self.node.name, self._scheduler_host)),
         )
         stutters.append(host)
         self._for_a_while(lambda: stutters.remove(host))
@@ -316,15 +362,15 @@ class Faults:
             name = self.master.node.name
             self.world.harm(self.seconds, name)
             self._cut(name, yarn.HOST)
-            return self._cut(name, scheduler.HOST)
+            return self._cut(name, self._scheduler_host)
         return None
 
     def link_cut(self):
         others = [name for name in self.yarn.nodes if name != self.node.name]
-        other = self.rng.choice((*others, *others, scheduler.HOST, yarn.HOST, storage.HOST))
+        other = self.rng.choice((*others, *others, self._scheduler_host, yarn.HOST, storage.HOST))
         if self.rng.random() < 0.1:
             self.world.harm(self.seconds, storage.HOST)
-            return self._cut(scheduler.HOST, storage.HOST)
+            return self._cut(self._scheduler_host, storage.HOST)
         self.world.harm(self.seconds, self.node.name)
         return self._cut(self.node.name, other)
 
@@ -362,7 +408,10 @@ class Faults:
         return self._break_storage(lambda: refusals.remove(cause))
 
     def clock_steps(self):
-        host, steps_s = self.rng.choice((self.node.name, scheduler.HOST)), self.world.clock.steps_s
+        host, steps_s = (
+            self.rng.choice((self.node.name, self._scheduler_host)),
+            self.world.clock.steps_s,
+        )
         step_s = self.rng.choice((-1, 1)) * self.rng.choice((self.seconds, 7200))
         steps_s[host] = steps_s.get(host, 0) + step_s
         return f"{host} by {step_s:.0f} s"

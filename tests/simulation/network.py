@@ -92,14 +92,14 @@ class Channel:
                     await call.write(request)
                     return await anext(call)
             except TimeoutError:
-                raise _error(grpc.StatusCode.DEADLINE_EXCEEDED) from None
+                raise rpc_error(grpc.StatusCode.DEADLINE_EXCEEDED) from None
             finally:
                 call.cancel()
 
         return ask
 
 
-def _error(code, details=""):
+def rpc_error(code, details=""):
     return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
 
 
@@ -190,7 +190,7 @@ class Call(_Inbox):
         self.down = _Pipe(self, self.server.host, client.host, self._at_client)
         network.calls[self] = None
         client.on_exit.append(self.cancel)
-        self.server.on_exit.append(lambda: self.down.send(_error(grpc.StatusCode.UNAVAILABLE)))
+        self.server.on_exit.append(lambda: self.down.send(rpc_error(grpc.StatusCode.UNAVAILABLE)))
         self.task = self.server.create_task(self._context.serve(server.gate, self._method))
         self._connected.set()
 
@@ -207,7 +207,7 @@ class Call(_Inbox):
 
     def reset(self, *, lingers=False):
         """If it `lingers`, the server has yet to notice, and still gets what was on its way."""
-        self._at_client(_error(grpc.StatusCode.UNAVAILABLE))
+        self._at_client(rpc_error(grpc.StatusCode.UNAVAILABLE))
         if not lingers:
             self.up.queue.clear()
             self._at_server(_END)
@@ -248,13 +248,13 @@ class _Context(_Inbox):
             self._call.down.send(self._handler.response_serializer(message))
 
     async def abort(self, code, details, trailers=()):
-        raise _error(code, details)
+        raise rpc_error(code, details)
 
     async def serve(self, gate, method):
         status, world = _END, self._call.network.world
         try:
             if not gate(method, dict(self._call.metadata)["authorization"].partition(" ")[2]):
-                raise _error(grpc.StatusCode.UNAUTHENTICATED)
+                raise rpc_error(grpc.StatusCode.UNAUTHENTICATED)
             if self._handler.stream_stream:
                 await self._handler.stream_stream(self, self)
             else:

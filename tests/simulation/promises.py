@@ -71,6 +71,16 @@ class Promises:
         for wish in self.world.users.wishes:
             self.require(not wish.id or journal.job(wish.id), "6", f"{wish.id} was lost")
 
+    def committed(self, scheduler):
+        self.require(not scheduler.is_superseded, "stale", f"{scheduler.host} has committed")
+
+    def killed(self, application):
+        allocation = self._durable(application.launch.allocation.job_id).allocation
+        wanted = allocation and allocation.application_id == application.id
+        self.require(
+            not wanted or allocation.outcome, "6", f"{application.id} is killed, but wanted"
+        )
+
     def launched(self, launch):
         name = launch.allocation
         if launch.credentials.early:

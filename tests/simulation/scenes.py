@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import msgspec
 
 from simulation.host import NOTHING, logging_into
-from simulation.scheduler import Scheduler
 from simulation.scripts import Script
 from simulation.users import Users, Wish
 from simulation.world import World, scratch_folder
@@ -24,7 +23,7 @@ class _Cast(Users):
 
 
 class Scene(World):
-    def __init__(self, folder, early_masters=4, token_lifetime_s=None):
+    def __init__(self, folder, early_masters=4, token_lifetime_s=None, standby_after_s=None):
         super().__init__(0, folder)
         nodes = [Node(name, Resources(1, 16, 16384), [f"{name}/0"]) for name in ("n1", "n2")]
         self.yarn = Yarn(self, nodes, "counts", expiry_s=600)
@@ -40,7 +39,8 @@ class Scene(World):
         )
         self.users = _Cast(self)
         self.faults = SimpleNamespace(moment=NOTHING, active=0, outcomes_to_tear=0)
-        self._token_lifetime_s = token_lifetime_s
+        self._token_lifetime_s, self._standby_after_s = token_lifetime_s, standby_after_s
+        self.has_standby = standby_after_s is not None
 
     def submit(self, at_s, name, steps, *, step_s=1, gpus=1, cpus=1, saves=False, **keys):
         self.users.scripts[name] = Script(steps, step_s, saves, None, True, False, False)
@@ -75,7 +75,7 @@ class Scene(World):
 
     def play(self):
         """Until every job has ended and YARN is empty. The promises are checked throughout."""
-        self.scheduler = Scheduler(self, self._config, self._token_lifetime_s)
+        self.start_schedulers(self._token_lifetime_s, self._standby_after_s)
         self._look()
         self.clock.run()
         assert not self.failure, "\n".join([*self.story, str(self.failure)])

@@ -53,7 +53,7 @@ class _Journal(Journal):
             raise Killed
 
 
-class _Host(Host):
+class SchedulerHost(Host):
     def __init__(self, world):
         self._clock, self._process, self.rng = world.clock, world.clock.process, world.rng
 
@@ -61,7 +61,7 @@ class _Host(Host):
         return self._process.time()
 
     def wall_clock_lead_s(self):
-        return self._clock.wall_s(HOST) - self._process.time()
+        return self._clock.wall_s(self._process.host) - self._process.time()
 
     def boot_id(self):
         return str(self._process.offset_s)
@@ -74,8 +74,11 @@ class _Host(Host):
 
 
 class Scheduler:
-    def __init__(self, world, config, token_lifetime_s):
+    journal = None
+
+    def __init__(self, world, config, token_lifetime_s, host=HOST):
         self.world, self._config = world, config
+        self.host, self.address = host, f"{host}:7390"
         self._settings = Settings(
             start_timeout_s=config.start_timeout_s,
             max_grace_s=config.max_grace_s,
@@ -86,8 +89,8 @@ class Scheduler:
             queues={name: queue.limits for name, queue in config.queues.items()},
         )
         self._identity = Identity(id="simulated", secret="simulated", keys=KEYS)
-        self._lives = 0
-        self.journal = self.process = None
+        self._lives, self._server = 0, None
+        self.process = None
         self.may_mistake_time = False
         # How many more transactions it survives, where in the next it dies, and for how long.
         self._doom = None
@@ -95,8 +98,8 @@ class Scheduler:
 
     @property
     def serving(self):
-        server = self.world.network.servers.get(ADDRESS)
-        return server is not None and not server.process.halted
+        server = self.world.network.servers.get(self.address)
+        return server is not None and server is self._server and not server.process.halted
 
     def _path(self, life):
         return self.world.folder / f"journal-{life}.db"
@@ -117,27 +120,36 @@ class Scheduler:
         world.spawn(self.process, self._run())
 
     async def _run(self):
-        backend = Backend(self.world, self._settings)
-        host = _Host(self.world)
+        host = SchedulerHost(self.world)
         store = StateStore(self.journal, FolderFiles(Path(self._config.state_dir)), host)
         store.acquire(Member(HOST, ADDRESS))
+        parts = self.build(store, host)
+        parts.endpoint = Endpoint(ADDRESS)
+        await self.serve(parts)
+
+    def build(self, store, host):
+        backend = Backend(self.world, self._settings)
         parts = Parts(self._config, self._identity, store, backend, host)
         self.engine, self.submissions = parts.engine, parts.submissions
-        handle = self.engine.handle
+        self.reconciler, handle = parts.reconciler, self.engine.handle
 
         def checked(event, *more, **options):
             if self.world.clock.process.dead:
                 raise Killed
             handle(event, *more, **options)
-            self.world.promises.event_handled(self.engine._core, event)
+            if self.world.scheduler is self:
+                self.world.promises.event_handled(self.engine._core, event)
 
         self.engine.handle = checked
         self.engine.listeners.insert(0, self.world.promises.instructed)
+        return parts
+
+    async def serve(self, parts):
         # Only masters call over the network. Users call the scheduler's parts directly.
         server = Server(self.world.network, lambda _method, token: parts.masters.admits(token))
         add_AllocationServiceServicer_to_server(parts.masters, server)
         add_EarlyMasterServiceServicer_to_server(parts.masters, server)
-        server.address, parts.endpoint = ADDRESS, Endpoint(ADDRESS, "")
+        server.address, self._server = self.address, server
         await parts.reconciler.poll()
         await server.start()
         await asyncio.gather(*parts.loops())

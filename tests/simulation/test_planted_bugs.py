@@ -27,6 +27,7 @@ from yarn_gpu_scheduler.reconcile import reports
 from yarn_gpu_scheduler.reconcile.failure_detector import FailureDetector
 from yarn_gpu_scheduler.state import clock
 from yarn_gpu_scheduler.state.journal import Journal
+from yarn_gpu_scheduler.state.lease import Lease
 
 pytestmark = pytest.mark.slow
 
@@ -136,6 +137,11 @@ def the_scheduler_keeps_time_by_the_wall_clock(patch):
     return ["clock_steps"]
 
 
+def a_commit_trusts_the_lease_and_checks_no_epoch(patch):
+    patch(Lease, "check_epoch", Lease.check)
+    return ["scheduler_frozen"]
+
+
 @pytest.mark.parametrize(
     ("plant", "promise"),
     [
@@ -155,6 +161,7 @@ def the_scheduler_keeps_time_by_the_wall_clock(patch):
         (no_upload_is_retried, "outage"),
         (a_lease_does_not_outlast_a_pause, "outage"),
         (the_scheduler_keeps_time_by_the_wall_clock, "result"),
+        (a_commit_trusts_the_lease_and_checks_no_epoch, "stale"),
         (leases_are_waited_for_without_end, "progress"),
     ],
 )

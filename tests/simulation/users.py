@@ -1,5 +1,6 @@
 """The jobs of a seed, and what their owners and the operator do."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 
@@ -146,6 +147,19 @@ class Users:
                 self._call(action, subject)
 
         self.world.clock.after(2, look)
+
+    def call_when_it_wakes(self, scheduler):
+        """A submit lies in a frozen scheduler's socket, and its user has long since given up."""
+
+        async def ask():
+            if scheduler.is_superseded:
+                request = SubmitJobRequest(spec=self.wishes[0].spec.to_proto())
+                self.world.count("stale scheduler is called", scheduler.host)
+                with contextlib.suppress(YarnGpuError):
+                    job = await scheduler.submissions.submit(request, Caller("user1", False), None)
+                    self.world.fail("stale", f"{scheduler.host} has acknowledged {job.id}")
+
+        self.world.spawn(scheduler.process, ask())
 
     async def _submit(self, wish, scheduler):
         request = SubmitJobRequest(spec=wish.spec.to_proto(), request_id=wish.spec.name)

@@ -14,12 +14,12 @@ import grpc
 from simulation import storage
 from simulation.backend import Containers
 from simulation.clock import Clock, Killed
-from simulation.faults import Faults
+from simulation.faults import FAILOVER, Faults
 from simulation.host import ContainerHost, logging_into
 from simulation.network import Network
 from simulation.promises import Promises
 from simulation.scheduler import ADDRESS, Scheduler
-from simulation.scheduler import HOST as SCHEDULER
+from simulation.standby import SECOND_HOST, Peer
 from simulation.users import Users
 from simulation.yarn import Node, Yarn
 from yarn_gpu.master.master import await_allocation, run_master
@@ -64,6 +64,7 @@ def simulate(seed, faults=()):
     """Raises BrokenPromiseError, or returns the world as it ended. `faults` limits their kinds."""
     with scratch_folder() as folder:
         world = World(seed, Path(folder).resolve())
+        world.has_standby = seed % 3 == 1 or any(kind in FAILOVER for kind in faults)
         # What a seed leaves is collected after it, which is quicker.
         gc.disable()
         try:
@@ -82,7 +83,7 @@ class World:
         self.rng = rng = random.Random(seed)
         self.folder = folder
         self.story, self.counts, self.harms, self.failure = [], Counter(), [], None
-        self._over = False
+        self._over = self.has_standby = False
         # By application, when its latest pauses began and end.
         self._pauses = {}
         self.clock = Clock(rng, tick_s=0 if rng.random() < 0.03 else 1.9)
@@ -127,7 +128,9 @@ class World:
         for wish in self.users.wishes:
             script = self.users.scripts[wish.spec.name]
             self.note(f"{wish.spec.name}: {wish.spec.workers} workers, {script}")
-        self.scheduler = Scheduler(self, self._config, 40 if self.rng.random() < 0.1 else None)
+        lifetime_s = 40 if self.rng.random() < 0.1 else None
+        # A standby that comes later is not among the addresses that the first masters were given.
+        self.start_schedulers(lifetime_s, self.rng.choice((0, 0, 0, 8)) if self.has_standby else 0)
         self.faults = Faults(self, faults)
         self._look()
         try:
@@ -135,6 +138,16 @@ class World:
             self._find_unheard_errors()
         finally:
             self.close()
+
+    def start_schedulers(self, token_lifetime_s, standby_after_s):
+        """`scheduler` is always the one that has last become active."""
+        arguments = (self, self._config, token_lifetime_s)
+        self.scheduler = (Peer if self.has_standby else Scheduler)(*arguments)
+        self.schedulers = [self.scheduler]
+        if self.has_standby:
+            self.clock.after(
+                standby_after_s, lambda: self.schedulers.append(Peer(*arguments, SECOND_HOST))
+            )
 
     def _find_unheard_errors(self):
         """Those of tasks that nobody awaited."""
@@ -148,11 +161,14 @@ class World:
     def close(self):
         self._over = True
         self.clock.close()
-        self.scheduler.close()
+        for scheduler in self.schedulers:
+            scheduler.close()
 
     def _look(self):
         self.yarn.heartbeat()
-        is_scheduler_away = not self.scheduler.serving or (SCHEDULER,) in self.network.cuts
+        is_scheduler_away = (
+            not self.scheduler.serving or (self.scheduler.host,) in self.network.cuts
+        )
         if is_scheduler_away and (storage.HOST,) in self.network.cuts:
             # Nobody is left to vouch for the masters.
             self.harm(2, storage.HOST)

@@ -1,8 +1,9 @@
 """The calls that masters make. Each runs as a user, and may affect only its own allocation."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+import functools
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, NoReturn, TypeVar, cast
 
 import grpc
 
@@ -28,10 +29,31 @@ from yarn_gpu_scheduler.files.storage_watch import launch_failure
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.reconcile import heartbeat, reports
 from yarn_gpu_scheduler.reconcile.reconciler import Reconciler
+from yarn_gpu_scheduler.state.database.errors import StoreLostError
 from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.state.lease import Lease
 from yarn_gpu_scheduler.submit.submissions import Submissions
 
+_Handler = TypeVar("_Handler", bound=Callable[..., Coroutine[Any, Any, Any]])
+
 _MAX_ID_CHARACTERS = 200
+_MAX_EPOCH = 2**64 - 1
+
+
+def _while_active(handler: _Handler) -> _Handler:
+    """Send the caller on to the next scheduler, unless this one is active throughout the call."""
+
+    @functools.wraps(handler)
+    async def call(self: "MastersApi", request: object, context: Any) -> Any:
+        try:
+            self._lease.check()
+            response = await handler(self, request, context)
+            self._lease.check()
+        except StoreLostError as error:
+            await abort(context, error)
+        return response
+
+    return cast(_Handler, call)
 
 
 class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
@@ -47,7 +69,9 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         connections: MasterConnections,
         stores: Stores,
         endpoint: Callable[[], Endpoint],
+        lease: Lease,
     ) -> None:
+        self._lease = lease
         self._endpoint = endpoint
         self._engine = engine
         self._identity = identity
@@ -59,12 +83,27 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
 
     def admits(self, token: str) -> bool:
         """Whether a token belongs to an allocation that has not ended, or to an early master."""
-        if name := self._identity.allocation_of_worker(token):
-            return bool(self._engine.live(name))
-        if name := self._identity.allocation_of(token):
-            return bool(self._engine.live(name) or not self._engine.knows(name))
-        name = self._identity.allocation_of(token, early=True)
-        return bool(name and (self._reconciler.early.expects(name) or self._engine.live(name)))
+        try:
+            if name := self._identity.allocation_of_worker(token):
+                is_wanted = False
+            elif name := self._identity.allocation_of(token):
+                is_wanted = not (self._engine.live(name) or self._engine.knows(name))
+            elif name := self._identity.allocation_of(token, early=True):
+                is_wanted = self._reconciler.early.expects(name)
+            else:
+                return False
+            if is_wanted or self._engine.live(name):
+                return True
+            self._engine.confirm_active()
+        except StoreLostError:
+            # The handler sends the caller on to the active scheduler, which may well want it.
+            return True
+        return False
+
+    async def _disown(self, context: Any, message: str) -> NoReturn:
+        """Make a master end its gang and exit. A scheduler with an old view must never do that."""
+        self._engine.confirm_active()
+        await abort(context, YarnGpuError(message, reason="UNAUTHENTICATED"))
 
     async def _caller(self, context: Any) -> tuple[ev.AllocationId, Job, Allocation]:
         name = self._identity.allocation_of(token_of(context.invocation_metadata()))
@@ -73,9 +112,7 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
             # and renew its lease from its job folder.
             await context.abort(grpc.StatusCode.UNAVAILABLE, "The journal lacks its allocation.")
         if not name or not (live := self._engine.live(name)):
-            await abort(
-                context, YarnGpuError("Its allocation has ended.", reason="UNAUTHENTICATED")
-            )
+            await self._disown(context, "Its allocation has ended.")
         return name, *live
 
     def _schedulers(self) -> Schedulers:
@@ -86,6 +123,7 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         """Return the cluster's name for the node that a master reports, or "" if it has none."""
         return next((node for node in self._engine.nodes if is_node(reported, node)), "")
 
+    @_while_active
     async def AwaitAllocation(
         self, request: AwaitAllocationRequest, context: Any
     ) -> AwaitAllocationResponse:
@@ -99,16 +137,18 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
             token = self._identity.master_token(name)
             return AwaitAllocationResponse(token=token, schedulers=self._schedulers())
         if not held:
-            await abort(context, YarnGpuError("It is no longer wanted.", reason="UNAUTHENTICATED"))
+            await self._disown(context, "It is no longer wanted.")
         return AwaitAllocationResponse(schedulers=self._schedulers())
 
+    @_while_active
     async def ClaimAllocation(
         self, request: pb.ClaimAllocationRequest, context: Any
     ) -> pb.ClaimAllocationResponse:
         name, job, allocation = await self._caller(context)
         node = self._node_of(request.node) or allocation.nodes[0]
         application_id = request.application_id[:_MAX_ID_CHARACTERS]
-        self._engine.handle(ev.MasterClaimed(name, application_id, node))
+        schedulers = self._endpoint().addresses if self._lease.length_s else ()
+        self._engine.handle(ev.MasterClaimed(name, application_id, node, schedulers))
         if allocation.application_id != application_id or allocation.outcome:
             await abort(context, YarnGpuError("The allocation is taken.", reason="ALREADY_CLAIMED"))
         task = self._submissions.task(job.id)
@@ -139,6 +179,7 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
             schedulers=self._schedulers(),
         )
 
+    @_while_active
     async def ReturnLease(
         self, request: pb.ReturnLeaseRequest, context: Any
     ) -> pb.ReturnLeaseResponse:
@@ -148,6 +189,7 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         self._engine.handle(ev.WorkersGone(name, (request.worker,)))
         return pb.ReturnLeaseResponse()
 
+    @_while_active
     async def SyncAllocation(  # type: ignore[override]
         self, request_iterator: AsyncIterator[pb.SyncAllocationRequest], context: Any
     ) -> None:
@@ -157,7 +199,7 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         """
         name, job, allocation = await self._caller(context)
         last, ordered = pb.AllocationReport(), pb.AllocationOrder()
-        from_s = 0.0
+        from_s, epoch = 0.0, self._lease.epoch
         told: Endpoint | None = None
 
         def order(now_s: float) -> pb.AllocationOrder:
@@ -165,19 +207,26 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
 
         def state() -> pb.SyncAllocationResponse:
             nonlocal ordered, told
+            self._lease.check()
             now_s = self._engine.clock.now_s()
             ordered, beat_s = order(now_s), heartbeat.heartbeat_s(len(self._connections))
             outbox.heartbeat_s = heartbeat.until_heartbeat_s(beat_s, job.number, now_s)
             news = None if told == self._endpoint() else self._schedulers()
             told = self._endpoint()
             return pb.SyncAllocationResponse(
-                order=ordered, lease_from_s=from_s, heartbeat_s=beat_s, schedulers=news
+                order=ordered, lease_from_s=from_s, heartbeat_s=beat_s, schedulers=news, epoch=epoch
             )
 
         outbox = Outbox(state)
 
         def receive(message: pb.SyncAllocationRequest) -> None:
-            nonlocal last, from_s
+            nonlocal last, from_s, epoch
+            self._lease.check()
+            if message.epoch > epoch:
+                # Either we are stale, or the state has moved to a database with lower epochs.
+                self._engine.confirm_active()
+                epoch = min(message.epoch + 1, _MAX_EPOCH)
+                outbox.changed()
             self._reconciler.heard_from(name)
             if allocation.outcome is None:
                 from_s = max(from_s, message.sent_s)
@@ -206,9 +255,12 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
                 await asyncio.wait([stream])
         finally:
             stream.cancel()
+        if stream.done() and not stream.cancelled():
+            stream.result()
         if allocation.end_s is not None:
             await self._caller(context)
 
+    @_while_active
     async def RelaySession(  # type: ignore[override]
         self, request_iterator: AsyncIterator[SessionOutput], context: Any
     ) -> None:

@@ -145,6 +145,15 @@ class Engine:
         except YarnGpuError as error:
             self._stop(error)
 
+    def confirm_active(self) -> None:
+        """Raise a StoreLostError unless the database still has our epoch.
+
+        This goes before any harm that no commit precedes. The lease alone would not do, because a
+        clock can stand still while its machine is frozen.
+        """
+        with self._journal.transaction():
+            pass
+
     def _halts(self, unsaved: Sequence[Job]) -> list[Halt]:
         halted = {job.id: job for job in unsaved if job.state.halted}
         changes = ((job, self._journal.last_state(job) or State.PENDING) for job in halted.values())

@@ -28,6 +28,7 @@ class FailureDetector:
 
     def __init__(self) -> None:
         self._heard_s: dict[ev.AllocationId, float] = {}
+        self._has_spoken: set[ev.AllocationId] = set()
         self._checked_s = -math.inf
         # When the scheduler was last paused or cut off.
         self._outage_s = -math.inf
@@ -35,6 +36,11 @@ class FailureDetector:
 
     def heard_from(self, name: ev.AllocationId, now_s: float) -> None:
         self._heard_s[name] = now_s
+        self._has_spoken.add(name)
+
+    def has_spoken(self, name: ev.AllocationId) -> bool:
+        """Whether the master has ever reached this scheduler."""
+        return name in self._has_spoken
 
     def is_quiet(self, name: ev.AllocationId, now_s: float) -> bool:
         """Whether the master has missed a few heartbeats. If not, it lives, whatever YARN says."""
@@ -61,6 +67,7 @@ class FailureDetector:
         if was_away or cut_off:
             self._outage_s = now_s
         self._heard_s = {name: self._heard_s.get(name, now_s) for name, _ in masters}
+        self._has_spoken.intersection_update(self._heard_s)
         events: list[ev.Event] = []
         oldest_s = min(self._heard_s.values(), default=now_s)
         if not (was_away or cut_off) and now_s < oldest_s + _MIN_SILENCE_S:

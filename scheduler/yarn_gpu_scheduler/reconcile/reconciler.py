@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from yarn_gpu.protocol.credentials import MasterCredentials
 from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending, Launch
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.gangs import slots_on
-from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
+from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.wire import slots_to_proto
@@ -48,7 +49,10 @@ class Reconciler:
         new_credentials: Callable[[ev.AllocationId, bool], MasterCredentials],
         write_folder: Callable[[str], Coroutine[None, None, None]],
         storage: StorageWatch,
+        address: str,
     ) -> None:
+        """`address` is this scheduler's, if others share its database, and otherwise empty."""
+        self._address = address
         self._engine = engine
         self._backend = backend
         self._stores = backend.stores
@@ -76,11 +80,11 @@ class Reconciler:
     async def keep_ticking(self) -> None:
         """Report silent masters and the passing of time to the core."""
         while True:
-            masters = [
-                (ev.AllocationId(job.id, allocation.number), allowed_silence_s(allocation))
-                for job, allocation in self._engine.placed()
-                if allocation.outcome is None
-            ]
+            masters = []
+            for job, allocation in list(self._engine.placed()):
+                if allocation.outcome is None:
+                    name = ev.AllocationId(job.id, allocation.number)
+                    masters.append((name, self._allowed_silence_s(name, job, allocation)))
             for event in self._detector.check(
                 masters, self._engine.clock.now_s(), cut_off=self._cut_off
             ):
@@ -88,6 +92,19 @@ class Reconciler:
             self._engine.follow_wall_clock()
             self._engine.handle(ev.TimePassed())
             await asyncio.sleep(_POLL_S / 4 * heartbeat.heartbeat_s(len(masters)))
+
+    def _allowed_silence_s(self, name: ev.AllocationId, job: Job, allocation: Allocation) -> float:
+        """Excuse a master that may know only another scheduler's address.
+
+        For that master this is an outage: it runs on, and leaves its outcome in the job folder. A
+        stop that should save first waits for that, and any other kills its application.
+        """
+        knows_us = not self._address or self._address in allocation.schedulers
+        if knows_us or self._detector.has_spoken(name):
+            return allowed_silence_s(allocation)
+        if job.attempt and job.status.stop_grace_s and job.status.stop != job.attempt.stop_reason:
+            self._engine.handle(ev.MasterOutOfReach(name))
+        return math.inf
 
     async def keep_polling(self) -> None:
         while True:
@@ -292,7 +309,15 @@ class Reconciler:
             self._engine.handle(ev.DelayExplained(name, cause))
 
     def _kill(self, application_id: str) -> None:
-        self._spawn("kill", application_id, in_thread(self._backend.kill, application_id))
+        self._spawn("kill", application_id, self._kill_if_active(application_id))
+
+    async def _kill_if_active(self, application_id: str) -> None:
+        """Kill an application that the journal shows to be unwanted, which it then stays for good.
+
+        YARN checks no epoch, so we first make sure that no other scheduler has changed the journal.
+        """
+        self._engine.confirm_active()
+        await in_thread(self._backend.kill, application_id)
 
     def _spawn(self, verb: str, subject: object, work: Coroutine[None, None, None]) -> None:
         """Start `work` unless it is already running. A later poll repeats work that failed."""

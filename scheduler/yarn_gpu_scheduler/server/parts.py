@@ -65,8 +65,9 @@ class Parts:
             config, engine, spool, folders, stores, self.environments, host.rng
         )
         self._storage = StorageWatch(config.job_root, stores.as_scheduler)
+        address = holder.member.address if (holder := store.lease.holder()) else ""
         self.reconciler = Reconciler(
-            engine, backend, self._new_credentials, folders.write, self._storage
+            engine, backend, self._new_credentials, folders.write, self._storage, address
         )
         self.connections = MasterConnections(engine)
         self.masters = MastersApi(
@@ -78,6 +79,7 @@ class Parts:
             self.connections,
             stores,
             lambda: self.endpoint,
+            store.lease,
         )
 
     def loops(self) -> list[Coroutine[None, None, None]]:

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
+from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.leases import HEARTBEAT_S
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
 
@@ -88,6 +89,9 @@ class Outbox(Generic[Sent]):
             self._wake.clear()
             try:
                 state = self._state()
+            except YarnGpuError:
+                # A scheduler that is no longer active has nothing more to say.
+                raise
             except Exception:
                 # `run_stream` drops a writer's error, and the other side would see only silence.
                 _log.exception("Cannot build the next message, so this stream falls silent")

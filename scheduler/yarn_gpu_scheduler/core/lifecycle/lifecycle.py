@@ -106,7 +106,7 @@ class Lifecycle:
                 if allocation.application_id in ("", event.application_id):
                     allocation.application_id = event.application_id
                     allocation.master_node, allocation.claim_s = event.node, self.now_s
-                    allocation.delay = ""
+                    allocation.delay, allocation.schedulers = "", event.schedulers
                     self._save_progress(job, allocation)
             case ev.WorkersGranted():
                 new = set(event.workers) & set(range(job.workers)) - allocation.granted_s.keys()

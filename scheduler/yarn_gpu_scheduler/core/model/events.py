@@ -175,6 +175,7 @@ class MasterClaimed(AllocationEvent, frozen=True):
 
     application_id: str
     node: str
+    schedulers: tuple[str, ...] = ()
 
 
 class WorkersGranted(AllocationEvent, frozen=True):

@@ -173,6 +173,8 @@ class Allocation(msgspec.Struct):
     silence_s: float = leases.MIN_SILENCE_S
     # The workers that have left for good, and have killed their ranks.
     gone_workers: tuple[int, ...] = ()
+    # Where schedulers share a database, the addresses that the master was given at its claim.
+    schedulers: tuple[str, ...] = ()
 
     @property
     def nodes(self) -> tuple[str, ...]:
