@@ -103,14 +103,15 @@ class Guard(grpc.aio.ServerInterceptor):
             return self._refusal(method, caller, YarnGpuError(message, reason="UNKNOWN_CALL"))
         return self.guarded(method, caller, handler)
 
-    def guarded(self, method: str, caller: Caller, handler: Any) -> Any:
+    def guarded(self, method: str, caller: Caller, handler: Any, *, limited: bool = True) -> Any:
         """Wrap `handler` in the method's rule, for a caller who is already authenticated."""
         self.used_s, rule = time.monotonic(), RULES[method]
+        limited &= rule.limited
         name, make = _KINDS[handler.request_streaming, handler.response_streaming]
 
         async def serve(request: Any, context: Any) -> Any:
             call = _Call(context, method, caller, self._audit)
-            if rule.limited and (wait_s := self._rates.admit(caller.name)):
+            if limited and (wait_s := self._rates.admit(caller.name)):
                 if self._rates.is_worth_a_note(caller.name):
                     call.record(TOO_MANY_CALLS, always=True)
                 await self._slow_down(context, caller, wait_s)
@@ -121,7 +122,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 is_stream = handler.request_streaming or handler.response_streaming
                 async with self._stream(caller) if is_stream else contextlib.nullcontext():
                     response = await _run(getattr(handler, name), request, call)
-                if response is not None:
+                if limited and response is not None:
                     self._rates.count_answer(caller.name, response.ByteSize())
                 call.subject |= subject_of_response(response)
                 call.record("OK")

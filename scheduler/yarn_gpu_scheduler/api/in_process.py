@@ -58,13 +58,23 @@ class InProcessChannel:
         """gRPC's generated code registers each handler twice, and we need only the first."""
 
     async def call(
-        self, method: str, request: Message, caller: Caller, peer: str, write: Write | None = None
+        self,
+        method: str,
+        request: Message,
+        caller: Caller,
+        peer: str,
+        write: Write | None = None,
+        *,
+        limited: bool = True,
     ) -> Any:
-        """Make a call, and pass a stream's responses to `write`. A refusal raises RefusedError."""
+        """Make a call, and pass a stream's responses to `write`. A refusal raises RefusedError.
+
+        A call that is part of another is not `limited`, since that one has been counted.
+        """
         handlers = (service.service(_Details(method)) for service in self.services)
         if (handler := next(filter(None, handlers), None)) is None:
             raise RefusedError(grpc.StatusCode.UNIMPLEMENTED, "UNKNOWN_CALL", f"No call {method}.")
-        guarded = self._guard.guarded(method, caller, handler)
+        guarded = self._guard.guarded(method, caller, handler, limited=limited)
         return await (guarded.unary_unary or guarded.unary_stream)(request, _Context(peer, write))
 
     async def audit_refusal(self, method: str, peer: str) -> None:

@@ -87,7 +87,9 @@ class JobLists:
         await asyncio.sleep(0)
         method, request = "/yarn_gpu.v1.SchedulerService/GetJob", GetJobRequest(job_id=job_id)
         try:
-            job: job_pb2.Job = (await self._channel.call(method, request, caller, peer)).job
+            job: job_pb2.Job = (
+                await self._channel.call(method, request, caller, peer, limited=False)
+            ).job
         except RefusedError as error:
             if error.reason == "JOB_NOT_FOUND":
                 return None
