@@ -20,6 +20,7 @@ BENCHMARKS = {
     "start_latency": (True, []),
     "mpi_cost": (True, []),
     "traces": (False, []),
+    "elastic": (False, []),
     "service_load": (True, []),
     "dashboard": (True, []),
     "checkpoints": (True, []),
@@ -29,11 +30,13 @@ BENCHMARKS = {
     "metrics": (True, []),
     "port_forward": (True, []),
     "recovery": (True, []),
+    "resize": (True, []),
     "history": (True, []),
     "event_cost": (False, ["--seconds", "400"]),
     "simulation": (False, ["--count", "200"]),
     "chaos": (False, []),
 }
+WITH_TRACES = {"traces", "elastic"}
 
 
 def main():
@@ -47,12 +50,12 @@ def main():
         parser.error(f"there is no benchmark {unknown[0]!r}. Use one of: {', '.join(BENCHMARKS)}")
     if args.traces and not args.traces.is_dir():
         parser.error(f"{args.traces} is not a folder")
-    if "traces" in args.names and not args.traces:
-        parser.error("traces needs --traces FOLDER")
+    if not args.traces and (needy := WITH_TRACES.intersection(args.names)):
+        parser.error(f"{min(needy)} needs --traces FOLDER")
     lines, failed = [], False
     for name in (name for name in BENCHMARKS if name in args.names or not args.names):
-        if name == "traces" and not args.traces:
-            lines.append("traces: left out, since no --traces FOLDER was given")
+        if name in WITH_TRACES and not args.traces:
+            lines.append(f"{name}: left out, since no --traces FOLDER was given")
             continue
         print(f"\n== {name}", flush=True)
         if code := subprocess.call(command(name, args)):
@@ -68,7 +71,10 @@ def main():
 def command(name, args):
     has_rounds, full = BENCHMARKS[name]
     words = [sys.executable, common.HERE / f"{name}.py", "--out", args.out.absolute()]
-    words += {"traces": [args.traces], "prediction": [args.out / "versus_fifo.json"]}.get(name, [])
+    if name in WITH_TRACES:
+        words.append(args.traces)
+    elif name == "prediction":
+        words.append(args.out / "versus_fifo.json")
     if has_rounds and args.rounds is not None:
         words += ["--rounds", str(args.rounds)]
     return [*words, *(["--tiny"] if args.tiny else full)]

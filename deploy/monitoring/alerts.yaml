@@ -46,7 +46,7 @@ groups:
       - alert: YarnGpuStartsFailing
         expr: >-
           sum by (instance, queue)
-          (increase(yarn_gpu_failed_starts_total{reason!~"CANCELLED|SUSPENDED|PREEMPTED|DRAINED|LAUNCH_FAILED"}[30m])) > 5
+          (increase(yarn_gpu_failed_starts_total{reason!~"CANCELLED|SUSPENDED|PREEMPTED|DRAINED|RESIZED|LAUNCH_FAILED"}[30m])) > 5
         labels: {severity: warning}
         annotations:
           summary: Gangs in {{ $labels.queue }} keep failing to start. Run `yarn-gpu doctor`.
@@ -54,7 +54,7 @@ groups:
       - alert: YarnGpuWorkLost
         expr: >-
           sum by (instance)
-          (increase(yarn_gpu_lost_gpu_seconds_total{reason=~"NODE_LOST|MASTER_LOST|STORAGE_LOST|YARN_PREEMPTED|PREEMPTED|DRAINED"}[6h]))
+          (increase(yarn_gpu_lost_gpu_seconds_total{reason=~"NODE_LOST|MASTER_LOST|STORAGE_LOST|YARN_PREEMPTED|PREEMPTED|DRAINED|RESIZED"}[6h]))
           > 24 * 3600
         labels: {severity: warning}
         annotations:

@@ -64,6 +64,19 @@ def test_traces(tmp_path):
     assert "venus.csv" in run("traces", tmp_path, code=2).stderr
 
 
+def test_elastic(tmp_path):
+    # The first job leaves a quarter of the cluster, where the others can start only if they shrink.
+    rows = ["job,submit_s,duration_s,gpus", "a,0,900,456", *(f"{n},1,10,304" for n in range(8))]
+    (tmp_path / "itp-04.csv").write_text("\n".join(rows))
+    waits_s = medians(tiny("elastic", tmp_path, tmp_path, "--case=itp-04"), "Mean wait")
+    assert waits_s["itp-04, gpu-fifo, elastic"] < waits_s["itp-04, gpu-fifo, rigid"]
+
+
+def test_resize(tmp_path):
+    found = tiny("resize", tmp_path, "--no-hadoop")
+    assert medians(found, "Ranks idle").keys() == {"suspend and resume", "shrink", "grow"}
+
+
 def test_checkpoints(tmp_path):
     found = tiny("checkpoints", tmp_path, "--no-hadoop")
     assert medians(found, "Steps lost")["to a stop"] == 0

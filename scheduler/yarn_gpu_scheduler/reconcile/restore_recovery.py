@@ -45,7 +45,13 @@ _JOB_ID = re.compile(r"([0-9]{1,12})-[a-z]{5}")
 _MAX_LOST = 1_000_000
 # The job's user can write any number into its folder.
 _MAX_MISSED = 3000
-_STOPS = (EndReason.CANCELLED, EndReason.SUSPENDED, EndReason.PREEMPTED, EndReason.DRAINED)
+_STOPS = (
+    EndReason.CANCELLED,
+    EndReason.SUSPENDED,
+    EndReason.PREEMPTED,
+    EndReason.DRAINED,
+    EndReason.RESIZED,
+)
 
 
 @dataclass(frozen=True)

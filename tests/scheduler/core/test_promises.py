@@ -7,7 +7,7 @@ import pytest
 from core_harness import Rig
 
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.gangs import Constraints
+from yarn_gpu_scheduler.core.model.gangs import Constraints, Group
 from yarn_gpu_scheduler.core.model.jobs import EndReason, State
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
@@ -147,18 +147,29 @@ def test_limits_hold_through_faults_and_restarts_and_then_it_drains(seed, policy
     )
 
     def submit():
+        groups = tuple(
+            Group(
+                chance.randint(1, 2),
+                Resources(chance.randint(0, 2 if role else 3), chance.randint(1, 7), 1024),
+                constraints=Constraints(avoid=chance.choice([(), (), ("n1", "n2")])),
+                min_workers=None if role else chance.choice([None, 1]),
+                role=role,
+            )
+            for role in chance.choice([[""], [""], [""], ["a", "b"]])
+        )
+        if sum(group.workers * group.size.gpus for group in groups) > 4:
+            groups = groups[:1]
+        can_save = chance.random() < 0.7
         rig.submit(
-            chance.randint(0, 3),
-            workers=chance.randint(1, 2),
-            min_workers=chance.choice([None, 1]),
-            cpus=chance.randint(1, 7),
+            0,
+            groups=groups,
+            grow_after_s=chance.choice([None, 1]) if can_save and groups[0].min_workers else None,
             owner=chance.choice("uv"),
             queue=chance.choice("abc"),
             priority=chance.choice([0, 0, 1, 2]),
-            can_save=chance.random() < 0.7,
+            can_save=can_save,
             grace_s=chance.choice([None, None, 900]),
             time_limit_s=chance.choice([None, 60, 6000]),
-            constraints=Constraints(avoid=chance.choice([(), (), ("n1", "n2")])),
             retries=1,
         )
 
@@ -179,7 +190,8 @@ def test_limits_hold_through_faults_and_restarts_and_then_it_drains(seed, policy
         for job, allocation in rig.core.placed():
             held[job.request.queue] += job.total().gpus
             held[job.request.queue, job.owner] += job.total().gpus
-            assert not set(allocation.nodes) & set(job.request.groups[0].constraints.avoid)
+            avoided = {group.role: group.constraints.avoid for group in job.request.groups}
+            assert not any(slot.node in avoided[slot.role] for slot in allocation.slots)
             assert (
                 job.status.stop != EndReason.PREEMPTED
                 or job.request.can_save

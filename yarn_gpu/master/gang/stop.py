@@ -36,6 +36,8 @@ class Stop:
     @property
     def gives_way(self) -> bool:
         """Another job waits for the GPUs. Preemption late in a slice counts as the slice's end."""
+        if self.reason == job.END_REASON_RESIZED:
+            return self.order.is_awaited
         return self.reason in (job.END_REASON_PREEMPTED, job.END_REASON_TIME_SLICE)
 
     @property

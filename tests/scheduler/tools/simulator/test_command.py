@@ -36,6 +36,15 @@ def figures(simulate):
     return lambda line: json.loads(simulate(f"{line} --json").stdout)
 
 
+@pytest.mark.parametrize(("scaling", "end_s"), [("1", 1550), ("0.5", 1458.9), ("0", 1330)])
+def test_an_elastic_job_shrinks_and_grows_as_worked_out_on_paper(figures, scaling, end_s):
+    """`big` runs on one node from 100 to 600, and pays 60 s after each of its two stops."""
+    Path("t.csv").write_text("job,submit_s,duration_s,gpus\nbig,0,1210,16\nsmall,100,200,8\n")
+    found = figures(f"t.csv --nodes 2 --elastic-share 1 --scaling {scaling}")
+    assert (found["stops"], found["mean_wait_s"]) == (2, 0)
+    assert found["mean_completion_s"] == pytest.approx((end_s + 200) / 2, abs=0.1)
+
+
 def test_fifo_gives_the_figures_and_the_schedule_worked_out_on_paper(figures):
     assert figures("t.csv --nodes 1 --policy fifo --schedule out.csv") == {
         "policy": "fifo",

@@ -1,0 +1,93 @@
+"""How long a job's ranks are idle in a resize, and in a suspend with a resume right after it.
+
+    .venv/bin/python benchmarks/resize.py [--rounds N] [--no-hadoop]
+
+An elastic job has both nodes. Each round suspends and resumes it, takes one node for another job,
+and cancels that job. The time runs from rank 0's last step until its first in the next attempt.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from common import Report, either_cluster, options, parse, scratch_home
+
+from yarn_gpu import CheckpointPolicy, Elastic, JobSpec, ResourceRequest
+from yarn_gpu.client import Client, discovery
+from yarn_gpu.protocol.plain import to_plain
+
+IDLE = "Ranks idle"
+
+
+def main():
+    parser = options(__doc__, rounds=5, sandbox=True)
+    parser.add_argument("--no-hadoop", action="store_true")
+    args = parse(parser)
+    report = Report("resize", args)
+    with (
+        scratch_home() as folder,
+        either_cluster(args),
+        Client(discovery.locate().endpoint) as client,
+    ):
+        shutil.copy(Path(__file__).with_name("checkpoint_ranks.py"), folder)
+        node = ResourceRequest(gpus=next(client.list_nodes()).total.gpus)
+        spec = JobSpec(
+            command=f"exec {sys.executable} checkpoint_ranks.py steps 0.05",
+            workdir=str(folder),
+            workers=2,
+            min_workers=1,
+            resources=node,
+            elastic=Elastic(grow_after_s=1),
+            checkpoint=CheckpointPolicy(every="20 steps"),
+        )
+        job = Watched(client, client.submit(spec).id)
+        for _ in range(args.rounds):
+            client.suspend(job.id)
+            job.until(lambda status: status["state"] == "SUSPENDED")
+            client.resume(job.id)
+            report.add(IDLE, "suspend and resume", job.idle_s(workers=2))
+            other = client.submit(JobSpec(command="sleep 600", workdir=str(folder), resources=node))
+            report.add(IDLE, "shrink", job.idle_s(workers=1))
+            client.cancel(other.id)
+            report.add(IDLE, "grow", job.idle_s(workers=2))
+        client.cancel(job.id)
+        client.wait(job.id)
+    for change in ("shrink", "grow"):
+        ratio = report.median(IDLE, change) / report.median(IDLE, "suspend and resume")
+        report.target(f"To {change}, relative to a suspend and resume", ratio, at_most=1)
+    report.finish(IDLE)
+
+
+class Watched:
+    def __init__(self, client, job_id):
+        self.client, self.id, self.attempt = client, job_id, 0
+        self.until_saved()
+
+    def until(self, condition):
+        for status in map(to_plain, self.client.watch(self.id)):
+            if condition(status):
+                return status
+        raise SystemExit(status["message"])
+
+    def until_saved(self):
+        self.attempt += 1
+        return self.until(lambda job: (job["checkpoint"] or {}).get("attempt") == self.attempt)
+
+    def idle_s(self, workers):
+        """Waits for the next attempt, which must have `workers` and go on at the next step."""
+        status = self.until_saved()
+        last, first = self.steps(self.attempt - 1)[-1], self.steps(self.attempt)[0]
+        if (status["workers"], first["step"]) != (workers, last["step"] + 1):
+            raise SystemExit(f"{status['workers']} workers went on at {first}, after {last}.")
+        return first["time"] - last["time"]
+
+    def steps(self, attempt):
+        batches = self.client.logs(self.id, attempt=attempt, rank=0)
+        return [
+            json.loads(line.text) for batch in batches for line in batch if line.text[:1] == "{"
+        ]
+
+
+if __name__ == "__main__":
+    main()
