@@ -34,6 +34,7 @@ BENCHMARKS = {
     "history": (True, []),
     "event_cost": (False, ["--seconds", "400"]),
     "simulation": (False, ["--count", "200"]),
+    "failover": (False, []),
     "chaos": (False, []),
 }
 WITH_TRACES = {"traces", "elastic"}

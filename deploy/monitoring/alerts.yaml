@@ -1,14 +1,51 @@
-# Name this file under `rule_files`, and scrape the scheduler with `job_name: yarn-gpu`.
+# Name this file under `rule_files`, and scrape every scheduler with `job_name: yarn-gpu`.
 # docs/operating.md lists the metrics. The thresholds are starting points.
 groups:
   - name: yarn-gpu
     rules:
       - alert: YarnGpuSchedulerDown
-        expr: up{job="yarn-gpu"} == 0 or absent(up{job="yarn-gpu"})
+        # While another scheduler of the same database answers, the next two alerts apply instead.
+        expr: >-
+          (up{job="yarn-gpu"} == 0 unless ignoring (instance) yarn_gpu_database_up)
+          or absent(up{job="yarn-gpu"})
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: The scheduler does not answer. Jobs run on, but none starts. See its log.
+
+      - alert: YarnGpuNoActiveScheduler
+        expr: max without (instance) (yarn_gpu_active) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Only standbys answer. Jobs run on, but none starts. See their logs and PostgreSQL.
+
+      - alert: YarnGpuNoStandby
+        expr: yarn_gpu_standbys == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: No standby is ready to take over. `yarn-gpu doctor --config FILE` lists them.
+
+      - alert: YarnGpuDatabaseAway
+        expr: yarn_gpu_database_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Scheduler {{ $labels.instance }} cannot reach PostgreSQL. Its log says why.
+
+      - alert: YarnGpuFailingOver
+        expr: sum without (instance) (resets(yarn_gpu_active[30m])) >= 4
+        labels: {severity: warning}
+        annotations:
+          summary: The active scheduler keeps losing its lease. See the logs, and PostgreSQL's.
+
+      - alert: YarnGpuSettingsDiffer
+        expr: yarn_gpu_differing_settings > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: A failover would change some settings. `yarn-gpu doctor --config FILE` names them.
 
       - alert: YarnGpuSchedulerRestarting
         expr: changes(process_start_time_seconds{job="yarn-gpu"}[30m]) >= 3

@@ -62,6 +62,7 @@ if __name__ == "__main__":
         "daemon-reload": [],
         "enable": [start],
         "restart": [stop, start],
+        "start": [start],
         "stop": [stop],
     }[sys.argv[1]]:
         action()

@@ -5,9 +5,11 @@ import math
 import threading
 import time
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from yarn_gpu.base.system import REAL_SYSTEM, System
+
+Result = TypeVar("Result")
 
 # An AwakeClock must be read this often, because it takes a longer gap for a pause.
 TICK_S = 0.6
@@ -46,13 +48,13 @@ class _AwakeLoop(asyncio.SelectorEventLoop):
         self.call_later(TICK_S, self._tick)
 
 
-def run_awake(main: Coroutine[Any, Any, None]) -> None:
+def run_awake(main: Coroutine[Any, Any, Result]) -> Result:
     """Work like `asyncio.run`, except that a pause of the process uses up no timeout or sleep.
 
     A lease also expires during a pause, so it must be timed with the monotonic clock.
     """
     with asyncio.Runner(loop_factory=_AwakeLoop) as runner:
-        runner.run(main)
+        return runner.run(main)
 
 
 def wall_clock_lead_s() -> float:

@@ -67,6 +67,7 @@ class Guard(grpc.aio.ServerInterceptor):
         authenticator: Authenticator,
         audit: Audit,
         *,
+        check_active: Callable[[], None],
         references: References,
         is_master: Callable[[str], bool],
         max_streams: int,
@@ -75,6 +76,7 @@ class Guard(grpc.aio.ServerInterceptor):
         self.used_s = time.monotonic()
         self._authenticator = authenticator
         self._audit = audit
+        self._check_active = check_active
         self._references = references
         self._is_master = is_master
         self._max_streams = max_streams
@@ -89,6 +91,11 @@ class Guard(grpc.aio.ServerInterceptor):
         self.used_s = time.monotonic()
         method, rule = handler_call_details.method, RULES.get(handler_call_details.method)
         scheme, value = authorization_of(handler_call_details.invocation_metadata)
+        try:
+            # This comes first, because a scheduler that has lost its lease may not know the token.
+            self._check_active()
+        except YarnGpuError as error:
+            return self._refusal(method, None, error)
         if rule and rule.who is Who.MASTER:
             if scheme == "bearer" and self._is_master(value):
                 return await continuation(handler_call_details)
@@ -152,6 +159,7 @@ class Guard(grpc.aio.ServerInterceptor):
 
     def _authorize(self, rule: Rule, caller: Caller, request: Any, call: _Call) -> None:
         # A request can arrive long after the header that the token came in.
+        self._check_active()
         self._authenticator.active_token_of(caller)
         if rule.who is Who.OPERATOR and not caller.is_operator:
             raise YarnGpuError(

@@ -69,12 +69,19 @@ async def build_server(
     return server
 
 
-def bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoint:
-    """Bind the server, write the users' client file, and return the operator's endpoint."""
-    endpoint = _bind(server, config, identity)
-    public = replace(endpoint, token="", principal=own_principal(config.access))
-    write_endpoint(Path(config.state_dir) / PUBLIC_CLIENT_FILE, public)
-    return endpoint
+class ClientFiles:
+    """The users' client file and the operator's, in the state folder."""
+
+    def __init__(self, config: Config, identity: Identity) -> None:
+        self._folder, self._token = Path(config.state_dir), identity.client_token
+        self._written: Endpoint | None = None
+
+    def write(self, public: Endpoint) -> None:
+        if public != self._written:
+            write_endpoint(self._folder / PUBLIC_CLIENT_FILE, public)
+            operators = replace(public, token=self._token, principal="")
+            write_endpoint(self._folder / "client.yaml", operators)
+            self._written = public
 
 
 def keys_for(address: str, config: Config, identity: Identity) -> KeyPair | None:
@@ -84,7 +91,8 @@ def keys_for(address: str, config: Config, identity: Identity) -> KeyPair | None
     return None if stays_on_this_machine(address) and not config.access.principal else identity.keys
 
 
-def _bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoint:
+def bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoint:
+    """Bind the server, and return the endpoint at which users reach it."""
     state_dir = Path(config.state_dir)
     address = config.listen or f"unix:{_socket_path(state_dir)}"
     if address.startswith("unix:"):
@@ -95,7 +103,7 @@ def _bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoi
             )
         listen(server, address, None)
         Path(address.removeprefix("unix:")).chmod(0o600)
-        return Endpoint(address, identity.client_token)
+        return Endpoint(address)
     keys = keys_for(address, config, identity)
     host, port = split_address(address)
     _, bound = split_address(listen(server, join_address(host, port or identity.port), keys))
@@ -104,7 +112,7 @@ def _bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoi
         identity.save(state_dir / "identity.json")
     public = config.advertised_host(host)
     certificate = keys.certificate if keys else ""
-    return Endpoint(join_address(public, bound), identity.client_token, certificate)
+    return Endpoint(join_address(public, bound), "", certificate, own_principal(config.access))
 
 
 def _socket_path(state_dir: Path) -> Path:

@@ -41,7 +41,7 @@ class LocalBackend:
     def __init__(self, config: Config, settings: Settings) -> None:
         self.settings = settings
         self.stores = Stores()
-        self._folder = private_folder(Path(config.state_dir) / "containers")
+        self._folder = private_folder(config.local_folder / "containers")
         nodes = _simulated_nodes(config.local) if config.local else [_this_machine()]
         self._nodes = [described(node, config.nodes) for node in nodes]
         self._env = {

@@ -352,6 +352,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         return (self.job_root or f"{self.state_dir}/jobs").rstrip("/")
 
     @property
+    def local_folder(self) -> Path:
+        """Where the local backend's containers and environments are. A standby needs them too."""
+        is_path = self.job_root and "://" not in self.job_root
+        if self.state_url and self.backend == "local" and is_path:
+            return Path(self.job_folders, ".local")
+        return Path(self.state_dir)
+
+    @property
     def audit_file(self) -> Path:
         return Path(self.access.audit_file or Path(self.state_dir, "audit.log"))
 

@@ -41,8 +41,10 @@ def apply_queues(
 class Reloader:
     """Reads the configuration file again on SIGHUP, and applies its queues."""
 
-    def __init__(self, config: Config, path: Path, engine: Engine) -> None:
-        self._config, self._path, self._engine = config, path, engine
+    def __init__(self, config: Config, path: Path) -> None:
+        self._config, self._path = config, path
+        # A standby has no engine yet, and only keeps the queues for its takeover.
+        self.engine: Engine | None = None
         self.failed = False
 
     def reload(self) -> None:
@@ -52,11 +54,12 @@ class Reloader:
             self.failed = True
             _log.error("Keeping the old queues: %s", error)
             return
-        config, engine = self._config, self._engine
+        config, engine = self._config, self.engine
         # Every part shares this Config. The dict is replaced whole, because threads may be reading
         # the old one.
         msgspec.structs.force_setattr(config, "queues", new.queues)
-        engine.change_queues(apply_queues(config, engine.jobs.values(), engine.task))
+        if engine:
+            engine.change_queues(apply_queues(config, engine.jobs.values(), engine.task))
         self.failed = False
         ours, theirs = yamlfile.to_dict(config), yamlfile.to_dict(new)
         if others := sorted(key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key)):

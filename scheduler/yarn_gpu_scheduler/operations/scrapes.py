@@ -1,4 +1,4 @@
-"""Serves /metrics. prometheus-client's own server lets any caller keep a thread for ever."""
+"""Serves /metrics and /health. prometheus-client's own server lets a caller keep a thread."""
 
 import asyncio
 import logging
@@ -8,6 +8,7 @@ from aiohttp import web
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import join_address, split_address
+from yarn_gpu_scheduler.operations.health import Health
 
 _log = logging.getLogger(__name__)
 # aiohttp would log a traceback for each malformed request, and anyone can send those.
@@ -27,12 +28,20 @@ class _LimitedServer(web.Server):
         asyncio.get_running_loop().call_later(timeout_s, transport.abort)
 
 
-async def serve_metrics(address: str, render: Callable[[], bytes]) -> asyncio.Server:
+async def serve_metrics(
+    address: str, health: Health, render: Callable[[], bytes] = bytes
+) -> asyncio.Server:
+    """Serve `health`, and the metrics from `render`, which only an active scheduler has."""
+
     async def answer(request: web.BaseRequest) -> web.Response:
-        response = web.Response(status=404, text="There is only GET /metrics.\n")
+        response = web.Response(status=404, text="There are only GET /metrics and /health.\n")
+        if request.method in ("GET", "HEAD") and request.path == "/health":
+            report = health.report()
+            response = web.json_response(report, status=200 if report["role"] == "active" else 503)
         if (request.method, request.path) == ("GET", "/metrics"):
             try:
-                response = web.Response(body=render(), headers={"Content-Type": _CONTENT_TYPE})
+                body = health.render() + render()
+                response = web.Response(body=body, headers={"Content-Type": _CONTENT_TYPE})
             except Exception:
                 _log.exception("Cannot compute the metrics")
                 raise

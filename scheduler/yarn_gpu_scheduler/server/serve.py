@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -9,11 +10,12 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from yarn_gpu.base.clocks import run_awake
-from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.protocol.rpc.endpoint import write_endpoint
+from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.storage.store import close_to_stores
 from yarn_gpu.v1.api_pb2_grpc import add_SchedulerServiceServicer_to_server
 from yarn_gpu.v1.dashboard_pb2_grpc import add_DashboardServiceServicer_to_server
@@ -43,7 +45,13 @@ from yarn_gpu_scheduler.api.nodes import NodesApi
 from yarn_gpu_scheduler.api.outputs import OutputsApi
 from yarn_gpu_scheduler.api.queues import QueuesApi
 from yarn_gpu_scheduler.api.runtimes import RuntimesApi
-from yarn_gpu_scheduler.api.server import PUBLIC_CLIENT_FILE, Servicer, bind, build_server
+from yarn_gpu_scheduler.api.server import (
+    PUBLIC_CLIENT_FILE,
+    ClientFiles,
+    Servicer,
+    bind,
+    build_server,
+)
 from yarn_gpu_scheduler.api.sweeps import SweepsApi
 from yarn_gpu_scheduler.api.tokens import TokensApi
 from yarn_gpu_scheduler.api.updates import UpdatesApi
@@ -60,10 +68,14 @@ from yarn_gpu_scheduler.operations.pruning import Pruning
 from yarn_gpu_scheduler.operations.queues import Reloader
 from yarn_gpu_scheduler.reconcile.restore_holds import RestoreHolds
 from yarn_gpu_scheduler.reconcile.restore_recovery import RestoreRecovery, skip_lost_numbers
+from yarn_gpu_scheduler.server.membership import Membership
 from yarn_gpu_scheduler.server.parts import Parts
+from yarn_gpu_scheduler.server.stepping_down import SteppingDownHost, finish_stepping_down
+from yarn_gpu_scheduler.state.database.errors import StoreLostError
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.lease import Member
+from yarn_gpu_scheduler.state.standing import ANNOUNCE_EVERY_S
 from yarn_gpu_scheduler.state.store import StateStore, open_store
 from yarn_gpu_scheduler.web.dashboard import Dashboard
 from yarn_gpu_scheduler.web.folder_lists import FolderLists
@@ -73,39 +85,72 @@ _log = logging.getLogger(__name__)
 PERSONAL_IDLE_S = 30 * 60
 
 
-def serve(config_path: Path) -> None:
+def serve(config_path: Path, *, has_served: bool = False) -> None:
     """Serve until SIGTERM or SIGINT. Jobs then run on, and a later scheduler adopts them."""
-    # Until there are queues to reload, SIGHUP must at least not end the process.
-    signal.signal(signal.SIGHUP, lambda *_: None)
-    run(load_config(config_path), config_path)
+    _ignore_reloads()
+    if has_served:
+        finish_stepping_down()
+    config = load_config(config_path)
+    reloader = Reloader(config, config_path)
+    if config.state_url:
+        _serve_in_turns(config, config_path, reloader, has_served)
+    else:
+        _serve_alone(config, reloader)
 
 
 def serve_personal(state_dir: Path, *, exit_when_idle: bool) -> None:
     config = Config(state_dir=str(state_dir.absolute()), backend="local")
-    run(config, None, PERSONAL_IDLE_S if exit_when_idle else None)
+    _serve_alone(config, None, PERSONAL_IDLE_S if exit_when_idle else None)
 
 
-def run(config: Config, config_path: Path | None, idle_s: float | None = None) -> None:
+def _serve_alone(config: Config, reloader: Reloader | None, idle_s: float | None = None) -> None:
     start_logging(config.monitoring.log_format)
-    # The variable is removed, so that no child process can notify systemd in our name.
-    systemd_socket = os.environ.pop("NOTIFY_SOCKET", "")
-    with contextlib.ExitStack() as stack:
-        store = stack.enter_context(open_store(config, Host()))
-        if not store.acquire(Member(socket.gethostname(), "")):
-            raise YarnGpuError(f"Another scheduler is active on {store.database.name}.")
-        stack.callback(store.lease.release)
-        identity = store.identity()
-        backend = stack.enter_context(contextlib.closing(_backend(config, identity)))
-        skip_lost_numbers(store.journal, backend.stores, config.job_folders)
-        process = _Process(config, config_path, identity, store, backend)
-        # Most of the scheduler's objects live long, so a full collection finds little, and stops
-        # all calls while it visits every job. Small collections are short if they are frequent.
-        gc.freeze()
-        gc.set_threshold(700, 10, 1000)
-        # The event loop gives up the interpreter at each system call, many times in one RPC. By
-        # default, a thread that reads YARN's replies would then keep it for 5 ms each time.
-        sys.setswitchinterval(0.0002)
-        run_awake(process.run(idle_s, systemd_socket))
+    on_ready, host = _systemd_notifier(), Host()
+    with open_store(config, host) as store:
+        store.acquire(Member(socket.gethostname(), ""))
+        with contextlib.closing(_backend(config, store.identity())) as backend:
+            _run(_Process(config, reloader, store, backend, host), on_ready, idle_s)
+
+
+def _serve_in_turns(
+    config: Config, config_path: Path, reloader: Reloader, has_served: bool
+) -> None:
+    """Stand by until the lease is free, and then serve for as long as it can be kept."""
+    # A personal scheduler starts faster without this import.
+    from yarn_gpu_scheduler.server.standby import Standby
+
+    start_logging(config.monitoring.log_format)
+    on_ready, host = _systemd_notifier(), SteppingDownHost(config_path)
+    new_backend = functools.partial(_backend, config)
+    standby = Standby(config, host, reloader, new_backend, has_served=has_served)
+    with contextlib.ExitStack() as kept:
+        if (term := run_awake(standby.wait(kept, on_ready))) is None:
+            return
+        _ignore_reloads()
+        store, membership, backend, identity = term
+        try:
+            if store.identity().id != identity.id:
+                membership.close()
+                host.step_down("A restore has given the schedulers another identity.")
+            _run(_Process(config, reloader, store, backend, host, membership), on_ready)
+        except StoreLostError as error:
+            host.step_down(str(error))
+
+
+def _run(process: "_Process", on_ready: Callable[[], None], idle_s: float | None = None) -> None:
+    # Most of the scheduler's objects live long, so a full collection finds little, and stops all
+    # calls while it visits every job. Small collections are short if they are frequent.
+    gc.freeze()
+    gc.set_threshold(700, 10, 1000)
+    # The event loop gives up the interpreter at each system call, many times in one RPC. By
+    # default, a thread that reads YARN's replies would then keep it for 5 ms each time.
+    sys.setswitchinterval(0.0002)
+    run_awake(process.run(on_ready, idle_s))
+
+
+def _ignore_reloads() -> None:
+    """While no event loop handles SIGHUP, it must at least not end the process."""
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def _backend(config: Config, identity: Identity) -> Backend:
@@ -134,19 +179,24 @@ class _Process:
     def __init__(
         self,
         config: Config,
-        config_path: Path | None,
-        identity: Identity,
+        reloader: Reloader | None,
         store: StateStore,
         backend: Backend,
+        host: Host,
+        membership: Membership | None = None,
     ) -> None:
-        self._config, self._identity = config, identity
-        self._parts = parts = Parts(config, identity, store, backend, Host())
+        skip_lost_numbers(store.journal, backend.stores, config.job_folders)
+        identity = store.identity()
+        self._config, self._identity, self._membership = config, identity, membership
+        self._client_files = ClientFiles(config, identity)
+        self._parts = parts = Parts(config, identity, store, backend, host)
         engine, stores, journal = parts.engine, backend.stores, store.journal
         authenticator = Authenticator(config.access, Path(config.state_dir), identity, store.files)
         self._rates = CallRates(config.access.max_calls_per_user)
         self._guard = Guard(
             authenticator,
             Audit(config.audit_file),
+            check_active=store.lease.check,
             references=References(engine),
             is_master=parts.masters.admits,
             max_streams=config.access.max_streams_per_user,
@@ -156,7 +206,9 @@ class _Process:
         self._notifier = Notifier(config, engine, Receipts(engine, stores, journal.lost_period()))
         lists = JobLists(engine, self._channel, store.database), FolderLists(config, engine, stores)
         self._dashboard = Dashboard(config, identity, engine, self._channel, *lists)
-        self._reloader = config_path and Reloader(config, config_path, engine)
+        self._reloader = reloader
+        if reloader:
+            reloader.engine = engine
         self._recovery = RestoreRecovery(engine, stores, backend.applications)
         self._holds = RestoreHolds(config, engine, store, backend, authenticator.tokens)
         parts.reconciler.on_heard.append(self._holds.heard_from)
@@ -189,12 +241,13 @@ class _Process:
             Servicer(add_EarlyMasterServiceServicer_to_server, parts.masters, is_public=False),
         ]
 
-    async def run(self, idle_s: float | None, systemd_socket: str) -> None:
-        stop = asyncio.Event()
+    async def run(self, on_ready: Callable[[], None], idle_s: float | None) -> None:
+        stop, membership = asyncio.Event(), self._membership
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         server = await build_server(self._guard, self._channel, self._servicers)
-        self._parts.endpoint = endpoint = bind(server, self._config, self._identity)
+        own = bind(server, self._config, self._identity)
+        self._parts.endpoint = _for_masters(public := membership.endpoint() if membership else own)
         self._holds.start()
         if self._reloader:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.reload)
@@ -203,11 +256,10 @@ class _Process:
         await self._dashboard.start()
         await self._parts.reconciler.poll()
         await server.start()
-        client_file = Path(self._config.state_dir) / "client.yaml"
-        write_endpoint(client_file, endpoint)
-        public_file = client_file.with_name(PUBLIC_CLIENT_FILE)
-        _log.info("Serving at %s. Users need %s", endpoint.address, public_file)
-        _notify_systemd(systemd_socket)
+        self._client_files.write(public)
+        public_file = Path(self._config.state_dir, PUBLIC_CLIENT_FILE)
+        _log.info("Serving at %s. Users need %s", own.address, public_file)
+        on_ready()
 
         loops = [
             stop.wait(),
@@ -219,8 +271,12 @@ class _Process:
         ]
         if idle_s:
             loops.append(self._wait_until_idle(idle_s))
+        if membership:
+            loops.append(self._keep_following(membership))
         tasks = [asyncio.ensure_future(loop) for loop in loops]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if membership and stop.is_set():
+            membership.prepare_to_stop()
         await self._dashboard.stop()
         await server.stop(0.2)
         # gRPC is still ending its open streams, and logs an error for any that we end first.
@@ -229,8 +285,17 @@ class _Process:
         for task in ended:
             task.result()
 
+    async def _keep_following(self, membership: Membership) -> None:
+        """Give masters and clients the address of each scheduler that joins."""
+        while True:
+            membership.note_loop_runs()
+            self._parts.endpoint = _for_masters(public := membership.endpoint())
+            self._client_files.write(public)
+            await asyncio.sleep(ANNOUNCE_EVERY_S / 2)
+
     async def _serve_metrics(self, address: str) -> asyncio.Server:
         # A personal scheduler serves no metrics, and starts faster without these imports.
+        from yarn_gpu_scheduler.operations.health import Health
         from yarn_gpu_scheduler.operations.metrics import Metrics
         from yarn_gpu_scheduler.operations.scrapes import serve_metrics
 
@@ -241,7 +306,8 @@ class _Process:
             pruning_failed=lambda: self._pruning.failed,
             limited_calls=lambda: self._rates.refused,
         )
-        return await serve_metrics(address, metrics.render)
+        health = Health(self._membership.standing if self._membership else None)
+        return await serve_metrics(address, health, metrics.render)
 
     async def _wait_until_idle(self, idle_s: float) -> None:
         while time.monotonic() - self._guard.used_s < idle_s:
@@ -252,11 +318,23 @@ class _Process:
         _log.info("Exiting after a long idle spell")
 
 
-def _notify_systemd(address: str) -> None:
-    """Tell systemd that the scheduler serves, so that `systemctl start` fails if it never does."""
-    if address:
-        with (
-            contextlib.suppress(OSError),
-            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel,
-        ):
-            channel.sendto(b"READY=1", f"\0{address[1:]}" if address.startswith("@") else address)
+def _for_masters(public: Endpoint) -> Endpoint:
+    """A master has a token, and so needs no Kerberos principal."""
+    return replace(public, principal="")
+
+
+def _systemd_notifier() -> Callable[[], None]:
+    """Return what tells systemd that we are ready, so that `systemctl start` fails without that."""
+    # The variable is removed, so that no child process can notify systemd in our name.
+    address = os.environ.pop("NOTIFY_SOCKET", "")
+    target = f"\0{address[1:]}" if address.startswith("@") else address
+
+    def notify() -> None:
+        if address:
+            with (
+                contextlib.suppress(OSError),
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel,
+            ):
+                channel.sendto(b"READY=1", target)
+
+    return notify

@@ -28,6 +28,13 @@ class Member(msgspec.Struct, frozen=True):
     address: str
     dashboard_url: str = ""
     version: str = ""
+    # Callers need these two to reach it.
+    certificate: str = ""
+    principal: str = ""
+    # A digest of each key of its configuration that the schedulers should share.
+    settings: dict[str, str] = msgspec.field(default_factory=dict)
+    # It stays listed after a clean stop, since it may come back at the same address.
+    has_stopped: bool = False
 
 
 class Holder(NamedTuple):
@@ -172,7 +179,8 @@ def check_unused(database: Database, lease_s: float, epoch: int) -> None:
     """Refuse a database on which a scheduler runs, or has become active since `epoch`."""
     held = database.rows(f"SELECT holder FROM lease WHERE epoch != ? OR NOT {_IS_OVER}", epoch)
     alive = database.rows("SELECT record FROM schedulers WHERE abs(now_s() - seen_s) < ?", lease_s)
-    if names := sorted({_member(record).name for (record,) in (*held, *alive) if record}):
+    members = (_member(record) for (record,) in (*held, *alive) if record)
+    if names := sorted({member.name for member in members if not member.has_stopped}):
         raise YarnGpuError(
             f"{database.name} is in use by {', '.join(names)}. Stop all its schedulers, the "
             f"standbys too, and try again after {lease_s:g} s. Nothing was changed.",

@@ -64,6 +64,20 @@ class Site:
 async def open_site(
     config: Config, identity: Identity, sessions: Sessions, channel: InProcessChannel
 ) -> Site:
+    def routes(url: str, index: Handler) -> list[web.RouteDef]:
+        # Cookies know no ports, and one host may have several schedulers.
+        gateway = Gateway(sessions, channel, f"yarn-gpu-{identity.id}", url.startswith("https:"))
+        return [*gateway.routes, *(web.get(path, index) for path in _PAGES)]
+
+    site = await open_routes(config, identity, routes)
+    _log.info("The dashboard is at %s. `yarn-gpu dashboard` signs a browser in", site.url)
+    return site
+
+
+async def open_routes(
+    config: Config, identity: Identity, routes: Callable[[str, Handler], list[web.RouteDef]]
+) -> Site:
+    """Serve the static files, and the `routes` that are made from the URL and the main page."""
     if (listen := dashboard_address.listen_address(config)) is None:
         raise YarnGpuError(
             "This scheduler's dashboard is off. Its operator can turn it on with "
@@ -74,13 +88,10 @@ async def open_site(
     tls = await in_thread(_tls, keys, config.state_dir) if keys else None
     files = await in_thread(_read_files)
     listener, url, warnings = await in_thread(_bind, config, *listen, tls=bool(tls))
-    # Cookies know no ports, and one host may have several schedulers.
-    gateway = Gateway(sessions, channel, f"yarn-gpu-{identity.id}", url.startswith("https:"))
     app = web.Application(middlewares=[_checks(url)], client_max_size=_MAX_REQUEST_BYTES)
     app.on_response_prepare.append(_add_headers)
-    app.add_routes(gateway.routes)
     app.add_routes(web.get(f"/static/{name}", serve) for name, serve in files.items())
-    app.add_routes(web.get(path, files["index.html"]) for path in _PAGES)
+    app.add_routes(routes(url, files["index.html"]))
     logger = logging.getLogger(f"{__name__}.http")
     logger.addFilter(_is_our_fault)
     runner = web.AppRunner(
@@ -95,7 +106,6 @@ async def open_site(
     await web.SockSite(runner, listener, ssl_context=tls).start()
     for warning in warnings:
         _log.warning("%s", warning)
-    _log.info("The dashboard is at %s. `yarn-gpu dashboard` signs a browser in", url)
     fingerprint = ""
     if keys and not config.tls:
         fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(keys.certificate)).hexdigest()

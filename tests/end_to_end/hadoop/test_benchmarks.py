@@ -48,3 +48,10 @@ def test_cached_data(yarn, tmp_path):
     found = tiny("cached_data", tmp_path, "--sandbox", yarn.home)
     assert medians(found, "Submit to running").keys() >= {"no data", "cached data"}
     assert len(found["targets"]) == 1
+
+
+@pytest.mark.extended
+def test_failover(yarn, tmp_path):
+    found = tiny("failover", tmp_path, "--sandbox", yarn.home, "--others=0")
+    assert len(medians(found, "Until it serves")) == 1
+    assert found["problems"] == []

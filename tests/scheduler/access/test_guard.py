@@ -32,6 +32,7 @@ def test_a_call_that_is_served_but_has_no_rule_is_refused_even_to_the_operator(
             Guard(
                 authenticator,
                 audit,
+                check_active=bool,
                 references=None,
                 is_master=None,
                 max_streams=1,

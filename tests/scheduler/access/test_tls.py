@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from yarn_gpu.protocol.rpc.endpoint import open_async_channel, read_endpoint
 from yarn_gpu.protocol.rpc.server import TokenGuard, guarded_server
-from yarn_gpu_scheduler.api.server import PUBLIC_CLIENT_FILE, bind
+from yarn_gpu_scheduler.api.server import PUBLIC_CLIENT_FILE, ClientFiles, bind
 from yarn_gpu_scheduler.config.file import Config, Tls
 from yarn_gpu_scheduler.state.identity import Identity
 
@@ -45,7 +45,8 @@ def serve_and_call(folder, pair, chain, trusted=None):
 
     async def call():
         server = guarded_server(TokenGuard(lambda *_: False))
-        bind(server, config, Identity.load(folder / "identity.json"))
+        identity = Identity.load(folder / "identity.json")
+        ClientFiles(config, identity).write(bind(server, config, identity))
         await server.start()
         public = read_endpoint(folder / PUBLIC_CLIENT_FILE)
         try:

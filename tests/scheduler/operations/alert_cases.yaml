@@ -10,6 +10,63 @@ tests:
       - expr: &SchedulerDown count(ALERTS{alertname="YarnGpuSchedulerDown", alertstate="firing"})
         eval_time: 4m
       - {expr: *SchedulerDown, eval_time: 5m, exp_samples: [{labels: '{}', value: 1}]}
+  - name: NoActiveScheduler
+    interval: 1m
+    input_series:
+      - {series: 'yarn_gpu_active{job="yarn-gpu", instance="a"}', values: 1x3 0x9}
+      - {series: 'yarn_gpu_active{job="yarn-gpu", instance="b"}', values: 0x12}
+    promql_expr_test:
+      - expr: &NoActiveScheduler count(ALERTS{alertname="YarnGpuNoActiveScheduler", alertstate="firing"})
+        eval_time: 4m
+      - {expr: *NoActiveScheduler, eval_time: 5m, exp_samples: [{labels: '{}', value: 1}]}
+  - name: NoStandby
+    interval: 1m
+    input_series:
+      - {series: 'yarn_gpu_standbys', values: 1 0x20}
+    promql_expr_test:
+      - expr: &NoStandby count(ALERTS{alertname="YarnGpuNoStandby", alertstate="firing"})
+        eval_time: 10m
+      - {expr: *NoStandby, eval_time: 11m, exp_samples: [{labels: '{}', value: 1}]}
+  - name: DatabaseAway
+    interval: 1m
+    input_series:
+      - {series: 'yarn_gpu_database_up{job="yarn-gpu", instance="a"}', values: 1 0 1 0x9}
+      - {series: 'yarn_gpu_database_up{job="yarn-gpu", instance="b"}', values: 1x12}
+    promql_expr_test:
+      - expr: &DatabaseAway count(ALERTS{alertname="YarnGpuDatabaseAway", alertstate="firing"})
+        eval_time: 3m
+      - {expr: *DatabaseAway, eval_time: 4m, exp_samples: [{labels: '{}', value: 1}]}
+  - name: FailingOver
+    interval: 1m
+    input_series:
+      - {series: 'yarn_gpu_active{job="yarn-gpu", instance="a"}', values: 1 0 1 0 1}
+      - {series: 'yarn_gpu_active{job="yarn-gpu", instance="b"}', values: 0 1 0 1 0}
+    promql_expr_test:
+      - expr: &FailingOver count(ALERTS{alertname="YarnGpuFailingOver", alertstate="firing"})
+        eval_time: 3m
+      - {expr: *FailingOver, eval_time: 4m, exp_samples: [{labels: '{}', value: 1}]}
+  - name: SettingsDiffer
+    interval: 1m
+    input_series:
+      - {series: 'yarn_gpu_differing_settings', values: 2x70}
+    promql_expr_test:
+      - expr: &SettingsDiffer count(ALERTS{alertname="YarnGpuSettingsDiffer", alertstate="firing"})
+        eval_time: 59m
+      - {expr: *SettingsDiffer, eval_time: 60m, exp_samples: [{labels: '{}', value: 1}]}
+  - name: A standby sets off no alert, and one that is down sets off only its own
+    interval: 1m
+    input_series:
+      - {series: 'up{job="yarn-gpu", instance="a"}', values: 1x60}
+      - {series: 'yarn_gpu_active{job="yarn-gpu", instance="a"}', values: 1x60}
+      - {series: 'yarn_gpu_database_up{job="yarn-gpu", instance="a"}', values: 1x60}
+      - {series: 'yarn_gpu_standbys{job="yarn-gpu", instance="a"}', values: 1x29 0x30}
+      - {series: 'up{job="yarn-gpu", instance="b"}', values: 1x29 0x30}
+      - {series: 'yarn_gpu_active{job="yarn-gpu", instance="b"}', values: 0x29 stale}
+      - {series: 'yarn_gpu_database_up{job="yarn-gpu", instance="b"}', values: 1x29 stale}
+    promql_expr_test:
+      - expr: &Any count by (alertname) (ALERTS)
+        eval_time: 29m
+      - {expr: *Any, eval_time: 60m, exp_samples: [{labels: '{alertname="YarnGpuNoStandby"}', value: 1}]}
   - name: SchedulerRestarting
     interval: 1m
     input_series:

@@ -20,7 +20,9 @@ from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 from yarn_gpu_scheduler.core.model.training import Checkpoint, Progress, Training
 from yarn_gpu_scheduler.core.model.transitions import finish
+from yarn_gpu_scheduler.operations.health import Health
 from yarn_gpu_scheduler.operations.metrics import Metrics
+from yarn_gpu_scheduler.state.standing import Standing
 
 MONITORING = ROOT / "deploy" / "monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"][0]["rules"]
@@ -48,7 +50,9 @@ class Rig:
         )
 
     def scrape(self):
-        return Scrape(self.metrics.render().decode())
+        return Scrape(
+            (Health(lambda: Standing(is_active=True)).render() + self.metrics.render()).decode()
+        )
 
     def submit(self, gpus):
         number = self.engine.last_number() + 1

@@ -25,7 +25,8 @@ def reloading(journal, tmp_path):
     job = past_job(1, state=State.PENDING, queue="a", gpus=8, can_save=True, time_slice_s=7200)
     record(journal, [job], spec=spec)
     reload.config, reload.engine = config, engine = load_config(path), engine_on(journal)
-    reloader = Reloader(config, path, engine)
+    reloader = Reloader(config, path)
+    reloader.engine = engine
     return reload
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from yarn_gpu_scheduler.operations import scrapes
+from yarn_gpu_scheduler.operations.health import Health
 
 
 async def scrape(address):
@@ -19,7 +20,8 @@ def test_callers_over_the_limit_are_refused_until_the_silent_ones_are_dropped(mo
     monkeypatch.setattr(scrapes, "_TIMEOUT_S", 2)
 
     async def scene():
-        async with await scrapes.serve_metrics("127.0.0.1:0", lambda: b"up 1\n") as server:
+        serving = scrapes.serve_metrics("127.0.0.1:0", Health(None), lambda: b"up 1\n")
+        async with await serving as server:
             address = server.sockets[0].getsockname()
             for _ in range(5):
                 assert (await scrape(address)).endswith(b"up 1\n")

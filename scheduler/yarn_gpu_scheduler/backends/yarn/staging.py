@@ -43,6 +43,8 @@ class StagingCleaner:
         # By application, when YARN first said that it does not know it.
         self._unknown_since_s: dict[str, float] = {}
         self._closed = threading.Event()
+        # A standby lists no applications, and so it removes nothing.
+        self._has_listed = False
 
     @property
     def running(self) -> list[str]:
@@ -63,7 +65,7 @@ class StagingCleaner:
         running = {application.id: application.user for application in applications}
         with self._lock:
             self._users_to_visit |= {user for _, user in running.items() ^ self._running.items()}
-            self._running = running
+            self._running, self._has_listed = running, True
             for name in running:
                 self._unknown_since_s.pop(name, None)
 
@@ -80,7 +82,8 @@ class StagingCleaner:
 
     def _keep_cleaning(self) -> None:
         while not self._closed.wait(_EVERY_S):
-            self.clean()
+            if self._has_listed:
+                self.clean()
 
     def _clean(self, user: str) -> None:
         store = self._staging_of(user)

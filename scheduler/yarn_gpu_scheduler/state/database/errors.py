@@ -29,6 +29,8 @@ class DatabaseAwayError(StoreLostError):
     """The database cannot be reached, or does not answer."""
 
     reason = "DATABASE_AWAY"
+    # The server is there, but has turned the login down.
+    is_refusal = False
 
 
 def damaged(journal: Path | str, cause: str) -> YarnGpuError:

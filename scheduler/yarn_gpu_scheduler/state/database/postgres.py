@@ -261,6 +261,8 @@ class PostgresDatabase(Database):
                 f"The database {self.name} is not available: {cause.rstrip('.')}. Check that it "
                 "runs, and check state_url."
             )
+            if login := error.pgconn:
+                away.is_refusal = login.used_password or login.needs_password
             # A caller could take this failure for one of a job's, and must not record that.
             if ends_term and self.guard:
                 self.guard.end(away)

@@ -60,6 +60,7 @@ def command(
         return _client_of(Path(config.state_dir), submits=test_gang)
 
     findings = examination.examine_hadoop(config, config_path, variables)
+    findings += examination.examine_database(config)
     report = examination.examine_scheduler(
         connect,
         must_run=not before_it_runs,

@@ -21,6 +21,7 @@ from yarn_gpu_scheduler.tools.doctor import (
     identity_checks,
     node_checks,
     queue_checks,
+    standby_checks,
     storage_checks,
     yarn_checks,
 )
@@ -72,6 +73,10 @@ SITE_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
     "state-dir": storage_checks.state_dir,
     "state-privacy": identity_checks.state_privacy,
     "address": host_checks.address,
+}
+DATABASE_CHECKS: dict[str, Callable[[Config], Iterable[Finding]]] = {
+    "database": standby_checks.database,
+    "standby": standby_checks.standby,
 }
 GANG_CHECKS: dict[str, Callable[[Trial | None], Iterable[Finding]]] = {
     "node-python": gang_checks.node_python,
@@ -126,6 +131,13 @@ def examine_hadoop(
                 found["client-files"] = (failed if config else warning)(str(error))
             return [replace(finding, check=name) for name, finding in found.items()]
         return [one for name, check in SITE_CHECKS.items() for one in run_check(name, check, site)]
+
+
+def examine_database(config: Config | None) -> list[Finding]:
+    if not (config and config.state_url):
+        return []
+    checks = DATABASE_CHECKS.items()
+    return [one for name, check in checks for one in run_check(name, check, config)]
 
 
 def combined(of_hadoop: list[Finding], of_scheduler: Report) -> Report:

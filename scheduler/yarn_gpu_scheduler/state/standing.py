@@ -1,0 +1,65 @@
+"""Where one scheduler stands among those that share a database."""
+
+from dataclasses import dataclass
+
+from yarn_gpu.protocol.rpc.endpoint import Endpoint, join_endpoints
+from yarn_gpu_scheduler.config import agreement
+from yarn_gpu_scheduler.state.lease import Lease, Member, Seen
+
+# Each scheduler announces itself this often, and reads what the others have announced.
+ANNOUNCE_EVERY_S = 1.0
+_RUNNING_WITHIN_S = 10.0
+# A scheduler that is down may come back, so masters and clients keep its address for this long.
+_FORGET_AFTER_S = 7 * 86400
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What the database last said of the schedulers, as one of them sees it."""
+
+    is_active: bool = False
+    # The holder of the lease.
+    active: Member | None = None
+    seen: tuple[Seen, ...] = ()
+    # Why the database does not answer, or "".
+    database_problem: str = ""
+
+    @classmethod
+    def read(cls, lease: Lease) -> "Standing":
+        """Ask the database. This blocks."""
+        holder = lease.holder()
+        seen = (each for each in lease.members() if each.silent_s < _FORGET_AFTER_S)
+        by_name = sorted(seen, key=lambda each: each.member.name)
+        return cls(active=holder.member if holder else None, seen=tuple(by_name))
+
+    @property
+    def running(self) -> list[Member]:
+        recent = (each.member for each in self.seen if each.silent_s < _RUNNING_WITHIN_S)
+        return [member for member in recent if not member.has_stopped]
+
+    @property
+    def standbys(self) -> list[Member]:
+        """The schedulers that are ready to take over."""
+        return [one for one in self.running if not self.active or one.name != self.active.name]
+
+    @property
+    def differing_keys(self) -> list[str]:
+        """The keys of the configuration on which the running schedulers disagree."""
+        settings = [member.settings for member in self.running]
+        return sorted({key for one in settings for key in agreement.differing(settings[0], one)})
+
+    def endpoint(self, me: Member) -> Endpoint:
+        """Return the users' endpoint, which has every scheduler's address."""
+        members = {one.address: one for one in (*(each.member for each in self.seen), me)}
+        return join_endpoints(
+            [Endpoint(one.address, "", one.certificate, one.principal) for one in members.values()]
+        )
+
+    def describe(self) -> str:
+        if self.is_active:
+            return "This scheduler is the active one."
+        if self.database_problem:
+            return "This scheduler is a standby, and cannot reach its database."
+        if self.active:
+            return f"This scheduler is a standby. The active one is at {self.active.address}."
+        return "This scheduler is a standby, and none is active yet."
