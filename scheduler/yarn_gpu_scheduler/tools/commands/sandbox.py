@@ -36,6 +36,7 @@ def command() -> None:
     "--hadoop", metavar="VERSION", callback=options.text, help="The Hadoop release to run."
 )
 @click.option("--no-hadoop", is_flag=True, help="Use local processes, which need no Java.")
+@click.option("--standby", is_flag=True, help="Start PostgreSQL too, and a standby scheduler.")
 @click.option("--kerberos", is_flag=True, help="Start a KDC too, and a secure Hadoop.")
 @click.option(
     "--token-lifetime",
@@ -55,6 +56,7 @@ def up(
     datanodes: int | None,
     hadoop: str | None,
     no_hadoop: bool,
+    standby: bool,
     kerberos: bool,
     token_lifetime: str | None,
     trust_all_users: bool,
@@ -75,6 +77,7 @@ def up(
         nodes=nodes,
         gpus=gpus,
         datanodes=datanodes or 1,
+        standby=standby,
         hadoop=version,
         kerberos=sandbox.Kerberos.with_tokens_of(token_lifetime) if kerberos else None,
         trust_all_users=trust_all_users,

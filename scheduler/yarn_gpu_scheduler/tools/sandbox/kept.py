@@ -37,7 +37,8 @@ def put_away(layout: Layout, unlabelled: Label | None) -> None:
         return
     label_in_use(layout, label)
     folder = private_folder(private_folder(layout.kept) / label.kind)
-    for path in (layout.scheduler_state, layout.data / "dfs", *layout.data.glob("datanode*")):
+    hdfs = (layout.data / "dfs", *layout.data.glob("datanode*"))
+    for path in (layout.scheduler_state, layout.postgres, *hdfs):
         if path.exists():
             if (target := folder / path.name).exists():
                 target.rename(folder / f"replaced-{time.time_ns()}-{path.name}")
@@ -54,6 +55,8 @@ def bring_back(layout: Layout, kind: str) -> Label | None:
     for path in (*folder.glob("dfs"), *folder.glob("datanode*")):
         layout.data.mkdir(parents=True, exist_ok=True)
         path.rename(layout.data / path.name)
+    if (database := folder / layout.postgres.name).exists():
+        database.rename(layout.postgres)
     if (state := folder / layout.scheduler_state.name).exists():
         _forget_addresses(state.rename(layout.scheduler_state))
     return label

@@ -18,7 +18,8 @@ from yarn_gpu.client import Client
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import read_endpoint
 from yarn_gpu.v1 import job_pb2
-from yarn_gpu_scheduler.tools.sandbox import accounts, kept, secure
+from yarn_gpu_scheduler.tools.sandbox import accounts, kept, postgres, secure
+from yarn_gpu_scheduler.tools.sandbox import standby as pair
 from yarn_gpu_scheduler.tools.sandbox.daemons import Daemons
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout, remove_folder
 from yarn_gpu_scheduler.tools.sandbox.hadoop import Hadoop, start_hadoop
@@ -55,6 +56,7 @@ def up(
     nodes: int = 2,
     gpus: int = 4,
     datanodes: int = 1,
+    standby: bool = False,
     hadoop: str | None = DEFAULT_HADOOP,
     kerberos: Kerberos | None = None,
     variants: Sequence[Variant] = (),
@@ -68,8 +70,10 @@ def up(
     `env` is every daemon's environment, and containers inherit its PATH. With `hadoop=None`
     there is only the scheduler, on simulated nodes.
     """
-    shape = Shape(nodes, gpus, hadoop, kerberos, datanodes)
+    shape = Shape(nodes, gpus, hadoop, kerberos, datanodes, standby)
     shape.check()
+    if standby:
+        postgres.check_installed()
     try:
         layout = Layout(private_folder(folder).resolve())
         with locked(layout.root / "lock", lambda: progress(_WAITING)):
@@ -81,6 +85,8 @@ def up(
                     accounts.check_alone()
                 _start(layout, shape, variants, trust_all_users, env, progress)
                 progress(f"The sandbox is up: {shape.describe()}")
+            for line in pair.describe(layout) if standby else ():
+                progress(line)
     except OSError as error:
         raise YarnGpuError(
             f"The sandbox could not be set up in {folder}: {error}. Check that this folder and "
@@ -101,7 +107,9 @@ def down(folder: Path, *, delete: bool = False, progress: Callable[[str], None])
         if _running(layout):
             progress("Stopping the sandbox and its jobs")
             daemons = Daemons(layout)
-            if not delete and all(map(daemons.process, daemons.names())):
+            dead = {name for name in daemons.names() if not daemons.process(name)}
+            # One of two schedulers is enough.
+            if not delete and dead < set(pair.SCHEDULERS):
                 _stop_jobs(layout, progress)
         stopped = _stop(layout)
         if delete:
@@ -154,7 +162,7 @@ def _start(
         if shape.version:
             hdfs_url = earlier.hdfs_url if earlier else ""
             hadoop, plan = start_hadoop(layout, shape, variants, hdfs_url, env, progress)
-        progress("Starting the scheduler")
+        progress("Starting two schedulers" if shape.standby else "Starting the scheduler")
         _start_scheduler(layout, shape, hadoop, plan, trust_all_users, env)
         summary = _Summary(shape, hadoop)
         kept.label_in_use(layout, summary.label)
@@ -187,16 +195,20 @@ def _start_scheduler(
     else:
         node = {"gpus": shape.gpus, "cpus": NODE_CPUS, "memory": f"{NODE_MEMORY_MIB // 1024}GiB"}
         config |= {"backend": "local", "local": {"nodes": shape.nodes, **node}}
-    path = layout.root / "scheduler.yaml"
-    command = [sys.executable, "-m", "yarn_gpu_scheduler", str(path)]
-    if plan:
-        config |= plan.scheduler_config
-        command = [*plan.scheduler_wrapper, *command]
-    # YAML does not join the surrogate pairs into which JSON would escape some characters.
-    write_private(path, json.dumps(config, indent=2, ensure_ascii=False).encode() + b"\n")
-    daemons = Daemons(layout)
-    daemons.start("scheduler", command, env)
-    daemons.wait_until(layout.client_config.exists, "its scheduler", "scheduler")
+    config |= plan.scheduler_config if plan else {}
+    daemons, wrapper = Daemons(layout), plan.scheduler_wrapper if plan else []
+
+    def start(name: str, keys: Mapping[str, object]) -> None:
+        path = layout.root / f"{name}.yaml"
+        # YAML does not join the surrogate pairs into which JSON would escape some characters.
+        write_private(path, json.dumps(keys, indent=2, ensure_ascii=False).encode() + b"\n")
+        daemons.start(name, [*wrapper, sys.executable, "-m", "yarn_gpu_scheduler", str(path)], env)
+
+    if shape.standby:
+        pair.start_pair(layout, config, start)
+    else:
+        start("scheduler", config)
+        daemons.wait_until(layout.client_config.exists, "its scheduler", "scheduler")
 
 
 def _stop(layout: Layout) -> bool:
@@ -210,6 +222,9 @@ def _stop(layout: Layout) -> bool:
     has_local_jobs = (layout.scheduler_state / "jobs").exists()
     kept.put_away(layout, kept.Label(kept.NO_HADOOP) if has_local_jobs else None)
     remove_folder(layout.scheduler_state)
+    for name in pair.SCHEDULERS:
+        remove_folder(layout.root / name)
+    remove_folder(layout.postgres)
     remove_folder(layout.hadoop)
     remove_folder(layout.kerberos)
     return stopped

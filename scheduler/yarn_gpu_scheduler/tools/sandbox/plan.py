@@ -29,6 +29,7 @@ class Shape:
     version: str | None
     kerberos: Kerberos | None = None
     datanodes: int = 1
+    standby: bool = False
 
     def check(self) -> None:
         if self.nodes < 1:
@@ -46,19 +47,20 @@ class Shape:
     @property
     def kind(self) -> str:
         """What must be the same for a sandbox to read the data of an earlier one."""
-        if self.version is None:
-            return kept.NO_HADOOP
-        parts = [f"hadoop-{self.version}"]
+        parts = [f"hadoop-{self.version}" if self.version else kept.NO_HADOOP]
         if self.kerberos:
             parts.append("kerberos")
         if self.datanodes > 1:
             parts.append(f"datanodes-{self.datanodes}")
+        if self.standby:
+            parts.append("standby")
         return "-".join(parts)
 
     def describe(self) -> str:
         hadoop = f"on Hadoop {self.version}" if self.version else "without Hadoop"
         hadoop += f" with {self.kerberos.describe()}" if self.kerberos else ""
         hadoop += f" ({self.datanodes} DataNodes)" if self.datanodes > 1 else ""
+        hadoop += ", with a standby scheduler" if self.standby else ""
         return f"{counted(self.nodes, 'node')} of {counted(self.gpus, 'simulated GPU')}, {hadoop}"
 
 
