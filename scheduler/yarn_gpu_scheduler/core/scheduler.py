@@ -23,7 +23,7 @@ from yarn_gpu_scheduler.core.model.queries import SizeRequest, Wait, Why
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import UNLIMITED, Settings
 from yarn_gpu_scheduler.core.model.stops import deadline_s
-from yarn_gpu_scheduler.core.planning import extensions, upcoming
+from yarn_gpu_scheduler.core.planning import extensions, slices, upcoming
 from yarn_gpu_scheduler.core.planning.gates import Gates
 from yarn_gpu_scheduler.core.planning.planner import Planner
 from yarn_gpu_scheduler.core.planning.timers import Timers
@@ -209,7 +209,7 @@ class Scheduler:
 
     def may_stay(self, job: Job) -> bool:
         """Whether the job would keep its containers for another time slice."""
-        return self._planner.may_stay(job, self._lifecycle.now_s)
+        return slices.may_stay(self._planner, job, self._lifecycle.now_s)
 
     def is_awaited(self, job: Job) -> bool:
         """Whether the job is stopping, and another job counts on getting its GPUs in time."""

@@ -202,8 +202,9 @@ def test_a_job_that_is_nearly_done_does_not_grow():
     assert sizes(job) == [1, 2]
 
 
-def test_two_jobs_do_not_stop_for_the_same_idle_gpus():
-    rig = Rig(nodes=3)
+@pytest.mark.parametrize(("nodes", "max_gpus"), [(3, None), (4, 12)])
+def test_two_jobs_do_not_stop_for_the_same_idle_gpus(nodes, max_gpus):
+    rig = Rig(nodes=nodes, queues={"default": QueueLimits(max_gpus=max_gpus)})
     other = rig.run(4)
     first, second = elastic(rig, 2), elastic(rig, 2)
     settle(rig)

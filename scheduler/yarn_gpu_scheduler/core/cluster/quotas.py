@@ -26,6 +26,9 @@ class Cap(NamedTuple):
         """Whether stopping jobs that can give their GPUs back makes room under the cap."""
         return self.reason != "QUEUE_SHARE"
 
+    def covers(self, job: Job) -> bool:
+        return (job.request.queue, job.owner)[: len(self.scope)] == self.scope
+
     def excess(self, wanted: Resources) -> Resources:
         """Returns how far `wanted` would go over the cap.
 

@@ -14,7 +14,7 @@ from yarn_gpu_scheduler.core.planning.preemption import Victims
 def shrink_under(cluster: Cluster, cap: Cap, wanted: Resources, victims: Victims) -> None:
     """Adds to `victims` the elastic jobs whose surplus makes room under the cap, smallest first."""
     excess = excess_after(victims, cap, wanted)
-    elastic = [each for each in cluster.shrinkable.values() if _is_under(each, cap)]
+    elastic = [each for each in cluster.shrinkable.values() if cap.covers(each.job)]
     for holding in sorted(elastic, key=lambda each: (not each.job.status.stop, each.total.gpus)):
         if not (surplus := victims.get(holding, holding.surplus)):
             continue
@@ -61,7 +61,7 @@ def excess_after(victims: Victims, cap: Cap, wanted: Resources) -> Resources:
     """Returns how far `wanted` would go over the cap once the victims have stopped."""
     excess = cap.excess(wanted)
     for holding in victims if cap.counts_reclaimable else ():
-        if _is_under(holding, cap):
+        if cap.covers(holding.job):
             excess = excess.minus(_freed(holding, victims))
     return excess
 
@@ -71,7 +71,3 @@ def _freed(holding: Holding, victims: Victims) -> Resources:
         return NOTHING
     shrunk = victims[holding]
     return shrunk.freed_in_all if shrunk else holding.total
-
-
-def _is_under(holding: Holding, cap: Cap) -> bool:
-    return (holding.job.request.queue, holding.job.owner)[: len(cap.scope)] == cap.scope

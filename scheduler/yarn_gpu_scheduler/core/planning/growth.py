@@ -11,7 +11,7 @@ from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.gangs import Constraints, largest_within
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.core.model.plans import Stop
-from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources, total_of
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry, WaitingJobs
 from yarn_gpu_scheduler.core.policies import resize_policy
 
@@ -137,7 +137,12 @@ class Growth:
         offers = without(cluster.offers.fitting(size, hosts.names), used, size)
         count = min(count, room(offers, size, master))
         for cap in cluster.quotas.caps(entry.job, request_class.reclaimable):
-            uncounted = NOTHING if holds_them else entry.job.total(len(nodes)).plus(master)
+            uncounted = total_of(
+                held
+                for job_id, expected in self._expected.items()
+                if cap.covers(cluster.holdings[job_id].job)
+                for held in expected.values()
+            ).plus(total_of(own.values()))
             count = min(count, cap.limit.minus(cap.used).minus(uncounted).count_of(size))
         count = largest_within(request_class.counts, len(nodes) + count) - len(nodes)
         if count <= 0:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.holdings import Holding
 from yarn_gpu_scheduler.core.cluster.placement import demand
-from yarn_gpu_scheduler.core.cluster.surplus import Surplus
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.guesses import Guesses
 from yarn_gpu_scheduler.core.model.holds import hold_on
@@ -18,6 +17,7 @@ from yarn_gpu_scheduler.core.model.resources import NOTHING, capacity
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
 from yarn_gpu_scheduler.core.planning.cycle import SchedulingCycle, Start
 from yarn_gpu_scheduler.core.planning.growth import Growth
+from yarn_gpu_scheduler.core.planning.held_resources import hold_allocation, hold_nomination
 from yarn_gpu_scheduler.core.planning.preemption import Victims
 from yarn_gpu_scheduler.core.planning.reservations import Reservations
 from yarn_gpu_scheduler.core.planning.timers import Timers
@@ -103,14 +103,14 @@ class Planner:
             if holding.surplus and job.reason == EndReason.RESIZED and job.request.devices is None:
                 kept = tuple(holding.surplus.kept.elements())
             self._release(holding, now_s)
-            holding, self._needs_replan = None, True
+            self._needs_replan = True
         self._dequeue(job)
         if self.turns:
             self.turns.track(job)
         until_s, queued_as = math.inf, None
         if allocation:
             sort_key, until_s = self.policy.sort_key(job, now_s)
-            self._hold(job, allocation, holding, sort_key, now_s)
+            self._hold(job, allocation, sort_key, now_s)
         elif job.state == State.PENDING and job.retry.not_before_s > now_s:
             until_s = job.retry.not_before_s
         elif job.state == State.PENDING and not hold_on(job, self._settings):
@@ -263,30 +263,6 @@ class Planner:
                 self.cluster.set_surplus(victim, shrunk)
         return [self._stop(v, start) for v in start.victims if not (v.nominated or v.terminating)]
 
-    def may_stay(self, job: Job, now_s: float) -> bool:
-        """Whether the job is ending its time slice, and would get the same nodes again."""
-        attempt, allocation, cluster = job.attempt, job.allocation, self.cluster
-        if not (attempt and allocation and job.status.stop == EndReason.TIME_SLICE):
-            return False
-        if self.anyone_waits or allocation.outcome:
-            return False
-        if job.time_left_s is not None and job.time_left_s <= now_s - attempt.start_s:
-            return False
-        # A new allocation brings new tokens, and costs least between two slices.
-        lifetime_s = cluster.settings.token_lifetime_s
-        next_end_s = now_s + (job.request.time_slice_s or 0)
-        if lifetime_s and next_end_s > allocation.start_s + lifetime_s / 2:
-            return False
-        # The queues may have been reloaded since the job was admitted.
-        caps = cluster.quotas.caps(job, cluster.holdings[job.id].reclaimable)
-        hosts = cluster.nodes.gang_hosts(job.request.groups, job.workers, job.request.queue)
-        return (
-            not hold_on(job, cluster.settings)
-            and all(cap.limit.holds(cap.used) for cap in caps)
-            and hosts.accept(job.request.groups, allocation.nodes)
-            and {*allocation.nodes}.isdisjoint(cluster.health.maintenance.closed_to(job, now_s))
-        )
-
     def _rests_on_old_keys(self, start: Start, now_s: float) -> bool:
         """Whether a victim would sort before the starting job if its key were computed again."""
         return any(
@@ -311,27 +287,10 @@ class Planner:
 
     def _nominate(self, start: Start, now_s: float) -> None:
         """Holds the job's nodes, so that no other job takes what its victims free."""
-        entry, job = start.entry, start.job
-        self._dequeue(job)
-        self.timers.set(job.id, math.inf)
-        self.nominations[job.id] = start
-        held = demand(job.request.groups, start.nodes, self._settings.master)
-        total = job.total(len(start.nodes)).plus(self._settings.master)
-        request_class, ends_by_s = entry.request_class, now_s + entry.max_run_s
-        self.cluster.hold(
-            Holding(
-                job,
-                held,
-                total,
-                entry.sort_key,
-                now_s,
-                ends_by_s,
-                request_class.yields_to_earlier,
-                request_class.reclaimable,
-                preemptible=True,
-                nominated=True,
-            )
-        )
+        self._dequeue(start.job)
+        self.timers.set(start.job.id, math.inf)
+        self.nominations[start.job.id] = start
+        hold_nomination(self.cluster, start, now_s)
 
     def _stop(self, victim: Holding, start: Start) -> Stop:
         job, grace_s = start.job, self._settings.max_grace_s
@@ -405,71 +364,15 @@ class Planner:
             )
         )
 
-    def _hold(
-        self,
-        job: Job,
-        allocation: Allocation,
-        holding: Holding | None,
-        sort_key: SortKey,
-        now_s: float,
-    ) -> None:
-        cluster, settings = self.cluster, self._settings
-        ends_by_s = timing.ends_by_s(job, now_s)
-        # An allocation whose exits are unconfirmed is not terminating, since it stays until its
-        # leases run out.
-        terminating = (
-            job.status.stop not in (None, EndReason.TOKENS_EXPIRING, EndReason.RESIZED)
-            and not allocation.outcome
-            and ((job.status.stop_grace_s or 0) <= settings.max_grace_s)
-        )
+    def _hold(self, job: Job, allocation: Allocation, sort_key: SortKey, now_s: float) -> None:
+        self._needs_replan |= hold_allocation(self.cluster, job, allocation, sort_key, now_s)
         if job.status.stop == EndReason.PREEMPTED and job.id not in self._returning:
             class_queue = ClassQueue(self.waiting.class_of(job, now_s))
             self._returning[job.id] = QueueEntry(sort_key, math.inf, job, class_queue)
-        held = None
-        if not holding or allocation.claim_s is not None:
-            held = demand(
-                job.request.groups, allocation.nodes, settings.master, allocation.master_node
-            )
-            if allocation.claim_s is not None or allocation.granted_s:
-                cluster.confirmed_usage.track(job, allocation, settings.master)
-        if holding and held in (None, holding.held):
-            began_to_stop = terminating and not holding.terminating
-            self._needs_replan |= began_to_stop or sort_key > holding.sort_key
-            cluster.update(holding, sort_key, ends_by_s, terminating)
-        elif held:
-            if holding:
-                cluster.release(holding)
-                self._needs_replan = True
-            stop_any = settings.limits(job.request.queue).stop_any
-            cluster.hold(
-                Holding(
-                    job,
-                    held,
-                    job.total().plus(settings.master),
-                    sort_key,
-                    allocation.start_s,
-                    ends_by_s,
-                    allocation.yields_to_earlier,
-                    reclaimable=allocation.yields_to_earlier or stop_any,
-                    preemptible=job.request.can_save or stop_any,
-                    allocation_number=allocation.number,
-                    terminating=terminating,
-                )
-            )
-        if job.request.is_elastic:
-            self._track_surplus(cluster.holdings[job.id], allocation)
-
-    def _track_surplus(self, holding: Holding, allocation: Allocation) -> None:
-        job, before = holding.job, holding.surplus
-        kept, given = (
-            (before.kept, before.given) if before else (Counter(allocation.nodes), Counter())
-        )
-        surplus = Surplus(allocation.slots[0].size, job.worker_counts[0], kept, given)
-        self._needs_replan |= surplus.workers > (before.workers if before else 0)
-        self.cluster.set_surplus(holding, surplus)
-        self.resizing.pop(job.id, None)
         if job.status.stop == EndReason.RESIZED:
             self.resizing[job.id] = job
+        else:
+            self.resizing.pop(job.id, None)
 
     def _dequeue(self, job: Job) -> None:
         entry = self.waiting.remove(job)
