@@ -1,5 +1,7 @@
 """DistributedDataParallel training that ends with the same weights however often it is stopped.
 
+As an elastic job, it takes the same steps on any number of workers.
+
 Outside yarn-gpu: torchrun --nproc-per-node 2 train.py
 """
 

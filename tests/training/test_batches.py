@@ -1,13 +1,18 @@
 import collections
 import itertools
+import json
+import operator
 import tracemalloc
+from fractions import Fraction
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from yarn_gpu.training import Run
+from yarn_gpu.training import Run, _batches
+from yarn_gpu.training._elastic import ELASTIC_VARIABLE, ElasticJob
 from yarn_gpu.training._placement import Placement
+from yarn_gpu.training._world_size_uses import Uses
 
 
 def attach(rank=0, world_size=1, step=0, total_steps=None):
@@ -118,3 +123,65 @@ def test_batches_that_would_train_nothing_by_mistake_are_refused(monkeypatch):
 def test_bad_arguments_are_named_at_the_call(keys, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attach().batches(**{"size": 10, "global_batch": 2, **keys})
+
+
+@given(st.lists(st.integers(-99, 99), min_size=1, max_size=30), st.integers(1, 12), st.data())
+def test_weighted_mean_losses_give_the_same_gradient_at_any_world_size(gradients, batch, data):
+    """DDP averages over the ranks. `gradients` has that of each item."""
+
+    def averaged(world_size):
+        ranks = (attach(rank, world_size) for rank in range(world_size))
+        shares = [next(run.batches(len(gradients), global_batch=batch))[1] for run in ranks]
+        means = [Fraction(sum(gradients[i] for i in share), len(share)) for share in shares]
+        weights = [Fraction(len(share) * world_size, batch) for share in shares]
+        return sum(map(operator.mul, means, weights)) / world_size
+
+    assert averaged(data.draw(st.integers(1, batch))) == averaged(1)
+
+
+@pytest.mark.parametrize(
+    ("batch", "weights_loss", "usable", "why"),
+    [
+        (24, False, [1, 2, 3, 4], ""),
+        (16, True, [1, 2, 3, 4], ""),
+        (16, False, [1, 2, 4], "only on 1, 2 or 4 workers, because other numbers of ranks would"),
+        (18, False, [4], "len(indices) * run.world_size / 18"),
+        (5, True, [1, 2], "each rank needs at least one of the 5 items"),
+    ],
+)
+def test_an_elastic_job_uses_only_the_sizes_with_the_same_gradient(
+    monkeypatch, tmp_path, batch, weights_loss, usable, why
+):
+    """It has two ranks on each of up to four workers."""
+    workers, reports = usable[0], tmp_path / "reports"
+    job = ElasticJob(workers, 1, 4, "", False, str(reports))
+    monkeypatch.setenv(ELASTIC_VARIABLE, json.dumps(job))
+    monkeypatch.setattr(_batches, "world_size_uses", lambda: Uses("here" if weights_loss else ""))
+    next(attach(0, 2 * workers).batches(99, global_batch=batch))
+    reported, warning = json.loads(reports.read_text())
+    assert (reported, why in warning, bool(warning)) == (usable, True, bool(why))
+
+
+def test_a_resume_notices_other_arguments(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("YARN_GPU_CHECKPOINT_DIR", str(tmp_path))
+    run = Run()
+    run.batches(10, global_batch=4, epochs=1)
+    run.batches(20, global_batch=4)
+    run.step_done(5)
+    with run.checkpoint() as folder:
+        monkeypatch.setenv("YARN_GPU_RESUME_FROM", str(folder))
+
+    def resume(size=20, **keys):
+        run = Run()
+        # This call has no steps left, so it may change.
+        run.batches(11, global_batch=4, epochs=1)
+        run.total_steps = None
+        return next(run.batches(size, **{"global_batch": 4, **keys}))[0]
+
+    assert (resume(), capsys.readouterr().err) == (6, "")
+    with pytest.raises(ValueError, match="size was 20 and is now 21, so step 5 means another"):
+        resume(21)
+    with pytest.raises(ValueError, match="global_batch was 4 and is now 2"):
+        resume(global_batch=2)
+    assert resume(seed=1) == 6
+    assert "seed was 0 and is now 1" in capsys.readouterr().err

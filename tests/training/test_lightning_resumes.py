@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import pytest
+from elastic_runs import Resizing
 from harness import ROOT, need
 from lightning_attempts import FAILED, Forks, Job
 from upgrade.release import install_release
@@ -361,3 +362,80 @@ def test_a_version_that_it_cannot_drive_is_left_alone(job):
     untouched = job().run("fit_as_version", version="3.0.0")
     assert "cannot drive Lightning 3.0.0" in untouched.log()
     assert (untouched.checkpoint, untouched.said()) == (None, job(adapter=False).run().said())
+
+
+@pytest.fixture
+def resizing(job, tmp_path):
+    def make(script="lightning_train.py", full=2, /, **options):
+        own = job()
+
+        def attempt(workers, stop, adapter, env):
+            own.workers, own.adapter, own.env = workers, adapter, env
+            for log in own.home.glob("*.log"):
+                log.unlink()
+            own.attempt("script_file", stop=stop)
+            return [own.log(rank).splitlines() for rank in range(workers)]
+
+        return Resizing(attempt, tmp_path, script, full, **options)
+
+    return make
+
+
+ELASTIC_CASES = {
+    "accumulating": {"accumulate_grad_batches": 2, "val_check_interval": 2, "max_epochs": 4},
+    "limited": {"limit_train_batches": 0.8, "val_check_interval": 0.5, "gradient_clip_val": 0.3},
+    "drops last": {"batch_size": 4, "max_epochs": 4, "loading": {"drop_last": True}},
+    "weighted": {"data": "weighted"},
+    "two loaders": {"data": "two"},
+    "workers": {"loading": LASTING},
+    "reloading": {"reload_dataloaders_every_n_epochs": 1, "strategy": "ddp"},
+}
+
+
+@oldest_in_ci
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(name, marks=[] if name == "accumulating" else pytest.mark.extended)
+        for name in ELASTIC_CASES
+    ],
+)
+def test_an_elastic_job_that_shrinks_and_grows_trains_as_at_its_full_size(resizing, case):
+    options = ELASTIC_CASES[case]
+    job = resizing(**options).run(2, stop=2).run(1, stop=7).run(2)
+    job.assert_same_as(resizing(**options).run_fixed())
+
+
+@pytest.mark.extended
+def test_an_elastic_job_starts_small_and_uses_the_sizes_that_divide_its_own(resizing):
+    job = resizing("lightning_train.py", 4).run(1, stop=2).run(2, stop=3).run(4, stop=7).run(2)
+    job.assert_same_as(resizing("lightning_train.py", 4).run_fixed())
+    assert job.reports[-1].workers == [1, 2, 4]
+
+
+@pytest.mark.extended
+def test_an_elastic_job_keeps_the_settings_that_its_script_derives_from_the_full_size(resizing):
+    options = {
+        "script": "lightning_train",
+        "times_ranks": {"rate": 0.02},
+        "over_ranks": {"accumulate_grad_batches": 4, "batch_size": 4},
+    }
+    job = resizing("scaling_train.py", **options)
+    assert "computes with the world size (scaling_train.py, line" in job.refuses(1)
+    job.run(2, stop=2).run(1, stop=5).run(1, stop=7).run(2)
+    job.assert_same_as(resizing("scaling_train.py", **options).run_fixed())
+    job = resizing("scaling_train.py", script="lightning_train", over_ranks={"warmup": 8})
+    assert "schedule depends on the world size" in job.run(2, stop=2).refuses(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"model": "Manual"}, "manual optimization"),
+        ({"model": "Mixing"}, "Mixing.on_train_batch_start may change the batch"),
+        ({"data": "batch sampler"}, "forms its batches by itself"),
+        ({"use_distributed_sampler": False}, "use_distributed_sampler=False"),
+    ],
+)
+def test_an_elastic_job_takes_no_step_at_a_size_that_would_change_it(resizing, options, why):
+    assert why in resizing(**options).refuses(1)

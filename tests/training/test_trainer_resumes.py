@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from elastic_runs import Resizing
 from harness import ROOT, need
 
 from yarn_gpu.worker.setup.network import reserve_port
@@ -46,7 +47,7 @@ class Job:
     _numbers = itertools.count()
 
     def __init__(self, runner, tmp_path, script, ranks=1, keeps_folders=True):
-        self._runner, self._script, self._ranks = runner, script, ranks
+        self._runner, self._script, self.ranks = runner, script, ranks
         self._root = tmp_path / f"job-{next(self._numbers)}"
         self._keeps_folders = keeps_folders
         self._folders = []
@@ -55,7 +56,7 @@ class Job:
     def attempt(self, stop=None, adapter=True, **env):
         """Returns each rank's lines."""
         number, kept = next(self._numbers), self._folders
-        self._folders = [self._root / f"work-{number}-{rank}" for rank in range(self._ranks)]
+        self._folders = [self._root / f"work-{number}-{rank}" for rank in range(self.ranks)]
         for folder in self._folders:
             folder.mkdir(parents=True)
             for earlier in kept if self._keeps_folders else ():
@@ -63,8 +64,8 @@ class Job:
         saves = self._root / f"saves-{number}"
         env |= {"YARN_GPU_CHECKPOINT_DIR": saves, "YARN_GPU_RESUME_FROM": self.checkpoint}
         port, holder = reserve_port()
-        if self._ranks > 1:
-            env |= {"WORLD_SIZE": self._ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+        if self.ranks > 1:
+            env |= {"WORLD_SIZE": self.ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
         request = {
             "script": self._script,
@@ -239,3 +240,70 @@ def test_a_checkpoint_with_only_the_trainers_own_folder_resumes(runner, tmp_path
     after = job.attempt()[0]
     assert before + said(after, "batch") == whole[0]
     assert results(after)[0] == whole[1][0]
+
+
+@pytest.fixture
+def resizing(runner, tmp_path):
+    def make(script="trainer_train.py", full=2, /, **options):
+        job = Job(runner, tmp_path, "script_file", keeps_folders=False)
+
+        def attempt(workers, stop, adapter, env):
+            job.ranks = workers
+            return job.attempt(stop, adapter, **env)
+
+        return Resizing(attempt, tmp_path, script, full, **options)
+
+    return make
+
+
+ACCUMULATING = {"gradient_accumulation_steps": 3, "num_train_epochs": 4}
+OFTEN = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 4}
+ELASTIC_CASES = {
+    "mean": {**ACCUMULATING, **OFTEN},
+    "own tokens": {**ACCUMULATING, "model": "PerToken", "average_tokens_across_devices": False},
+    "all tokens": {**ACCUMULATING, "model": "PerToken", "average_tokens_across_devices": True},
+    "ignores tokens": {**ACCUMULATING, "model": "IgnoresTokens"},
+    "drops last": {"dataloader_drop_last": True, "max_grad_norm": 0.5, "optim": "adamw_torch"},
+    "by length": {"group_by_length": True, "eval_strategy": "epoch"},
+    "workers": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(n, marks=[] if n == "mean" else pytest.mark.extended) for n in ELASTIC_CASES],
+)
+def test_an_elastic_job_that_shrinks_and_grows_trains_as_at_its_full_size(resizing, case):
+    options = ELASTIC_CASES[case]
+    job = resizing(**options).run(2, stop=2).run(1, stop=10).run(2)
+    job.assert_same_as(resizing(**options).run_fixed())
+
+
+@pytest.mark.extended
+def test_an_elastic_job_starts_small_and_uses_the_sizes_that_divide_its_own(resizing):
+    job = resizing("trainer_train.py", 4).run(1, stop=3).run(2, stop=4).run(4, stop=7).run(2)
+    job.assert_same_as(resizing("trainer_train.py", 4).run_fixed())
+    assert job.reports[-1].workers == [1, 2, 4]
+    assert resizing("trainer_train.py", 4).run(3, stop=1).reports[-1].workers == [1, 2, 4]
+
+
+@pytest.mark.extended
+def test_an_elastic_job_keeps_the_settings_that_its_script_derives_from_the_full_size(resizing):
+    options = {
+        "script": "trainer_train",
+        "times_ranks": {"learning_rate": 0.02},
+        "over_ranks": {
+            "gradient_accumulation_steps": 4,
+            "per_device_train_batch_size": 4,
+            "warmup_steps": 6,
+        },
+    }
+    job = resizing("scaling_train.py", **options)
+    assert "computes with the world size (scaling_train.py, line" in job.refuses(1)
+    job.run(2, stop=2).run(1, stop=5)
+    assert "once it has saved at that size" in job.refuses(1, version="changed")
+    job.run(1, stop=7).run(2).assert_same_as(resizing("scaling_train.py", **options).run_fixed())
+
+
+def test_an_elastic_job_takes_no_step_on_a_stream_below_its_full_size(resizing):
+    assert "is a stream" in resizing(stream=True, max_steps=4).refuses(1)

@@ -14,6 +14,7 @@ from types import FunctionType, ModuleType
 
 from yarn_gpu.training import _run
 from yarn_gpu.training._calls import FOLDER_VARIABLE, resume_folder
+from yarn_gpu.training._elastic import elastic_job
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.training._placement import started_ranks
 
@@ -62,6 +63,8 @@ def cannot_drive(framework: str, reason: str) -> None:
             "over. Change that, or set `checkpoint.adapter: none` and load the files in "
             "$YARN_GPU_RESUME_FROM in the script."
         )
+    if job := elastic_job():
+        job.use_only_full_size(f"yarn-gpu cannot drive {framework}")
     warning = f"{problem} The job will resume only from what the script itself saves and loads."
     print(f"yarn-gpu {warning}", file=sys.stderr)
     if folder := os.environ.get(FOLDER_VARIABLE):

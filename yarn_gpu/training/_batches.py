@@ -13,6 +13,10 @@ import struct
 import sys
 from typing import Any
 
+from yarn_gpu.training._elastic import ElasticJob
+from yarn_gpu.training._origin import is_from_another_job
+from yarn_gpu.training._world_size_uses import world_size_uses
+
 _ROUNDS = 8
 _64_BITS = 2**64 - 1
 # Below this, the rounds mix too few bits to make all orders about equally likely.
@@ -32,6 +36,51 @@ class BatchOrder:
         self._seed = whole_number("seed", seed)
         self._side = max(_MIN_SIDE, math.isqrt(self._size - 1) + 1)
         self.steps_per_epoch = -(-self._size // self._batch)
+
+    @property
+    def settings(self) -> dict[str, int]:
+        """What decides the order, by the names of the arguments of `run.batches`."""
+        return {"size": self._size, "global_batch": self._batch, "seed": self._seed}
+
+    def check_same(self, saved: dict[str, int], step: int) -> None:
+        """`saved` are the `settings` in the checkpoint that the run resumes from, at `step`."""
+        now = self.settings
+        changed = [name for name in now if saved[name] != now[name]]
+        if not changed:
+            return
+        changes = " and ".join(
+            f"{name} was {saved[name]} and is now {now[name]}" for name in changed
+        )
+        problem = f"In run.batches, {changes}, so step {step} means another place in the data."
+        if changed != ["seed"] and not is_from_another_job():
+            raise ValueError(
+                f"{problem} Give it the values that the checkpoint had. To go on with the new "
+                "ones, submit a new job with --from this one."
+            )
+        print(
+            f"yarn-gpu: {problem} In this epoch, items may be repeated or missed.", file=sys.stderr
+        )
+
+    def report_sizes(self, job: ElasticJob, world_size: int) -> None:
+        """Tell an elastic job on which numbers of workers each step has the same gradient."""
+        batch, per_worker, uses = self._batch, max(1, world_size // job.workers), world_size_uses()
+        if uses.in_global_batch:
+            place = uses.in_global_batch
+            job.use_only_full_size(f"its global_batch depends on the world size ({place})")
+            return
+        sizes = [size for size in job.sizes if size * per_worker <= batch]
+        why = f"each rank needs at least one of the {batch} items of a batch"
+        even = [size for size in sizes if batch % (size * per_worker) == 0]
+        # A script that weights its loss has to multiply it by the world size.
+        if even != sizes and not uses.anywhere:
+            sizes = even if sizes[-1] in even else sizes[-1:]
+            why = (
+                f"other numbers of ranks would weight the {batch} items of a batch differently. "
+                f"Multiply each rank's mean loss by len(indices) * run.world_size / {batch}"
+            )
+        # With no size left, `share_of` raises the error.
+        if sizes:
+            job.use_only(sizes, why)
 
     def share_of(self, rank: int, world_size: int) -> range:
         """The places in each batch that belong to this rank."""

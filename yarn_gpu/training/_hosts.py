@@ -79,8 +79,8 @@ class WorkerLink:
     def begin(self, step: int, repeat: int) -> Path:
         return Path(self._call("begin", step=step, repeat=repeat)["folder"])
 
-    def end(self, metrics: dict[str, float], stops: bool) -> None:
-        self._call("end", metrics=metrics, stops=stops)
+    def end(self, metrics: dict[str, float], stops: bool, batch_orders: str) -> None:
+        self._call("end", metrics=metrics, stops=stops, batch_orders=batch_orders)
 
     def abort(self, cause: str) -> None:
         self._call("abort", cause=cause)
@@ -109,11 +109,13 @@ class FolderHost:
         self._world_size = world_size
         self._folder = self._root
         resume_from = os.environ.get("YARN_GPU_RESUME_FROM") or None
+        orders = _orders_file(Path(resume_from)) if resume_from else None
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         devices = [str(path) for path in Path("/dev").glob("nvidia[0-9]*")]
         self.facts: dict[str, Any] = {
             "resume_from": resume_from,
             "step": _step_of(resume_from) if resume_from else 0,
+            "batch_orders": orders.read_text() if orders and orders.exists() else "",
             "params": {},
             "every_steps": None,
             "keeps_best": False,
@@ -132,7 +134,11 @@ class FolderHost:
     def _ignore(self, *_: object) -> None:
         """Outside a job, there is no worker to tell."""
 
-    report = record = expect_pause = expect_no_steps = end = _ignore
+    report = record = expect_pause = expect_no_steps = _ignore
+
+    def end(self, metrics: dict[str, float], stops: bool, batch_orders: str) -> None:
+        if batch_orders and self._rank == 0:
+            _orders_file(self._folder).write_text(batch_orders)
 
     def begin(self, step: int, repeat: int) -> Path:
         for version in itertools.count():
@@ -157,6 +163,11 @@ class FolderHost:
 
     def abort(self, cause: str) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _orders_file(checkpoint: Path) -> Path:
+    """It lies outside the checkpoint, which holds only the script's files."""
+    return checkpoint.parent / ".claims" / f"{checkpoint.name}.batches"
 
 
 def _step_of(folder: str) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import itertools
+import json
 import math
 import operator
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from yarn_gpu.training._batches import BatchOrder, whole_number
+from yarn_gpu.training._elastic import elastic_job
 from yarn_gpu.training._hosts import SOCKET_VARIABLE, FolderHost, Row, WorkerLink
 from yarn_gpu.training._origin import is_from_another_job, nothing_to_train
 from yarn_gpu.training._overwrites import refusing_overwrites
@@ -29,6 +31,8 @@ _MAX_STEP = 2**53
 # As in yarn_gpu.storage.metrics.limits.
 MAX_METRICS = 100
 MAX_NAME_CHARACTERS = 128
+# A checkpoint notes the settings of this many calls of `batches`.
+_MAX_ORDERS = 100
 _attached: Run | None = None
 
 
@@ -79,6 +83,9 @@ class Run:
         self._stepped = self._stopping = self._saving = self._all_read = False
         self._last_save = (-1, 0)
         self._batches_end: int | None = None
+        # The settings of each call of `batches`: in the checkpoint, and in this run.
+        self._saved_orders: list[dict[str, int]] = json.loads(facts["batch_orders"] or "[]")
+        self._orders: list[dict[str, int]] = []
         self._names: set[str] = set()
         self._dropped_a_name = False
         # The metrics that wait for their step, and the rows that wait for the next report.
@@ -146,6 +153,10 @@ class Run:
                 )
             if is_from_another_job():
                 raise RuntimeError(nothing_to_train(self.step, last))
+        elif len(self._orders) < len(self._saved_orders) and not self._stepped:
+            order.check_same(self._saved_orders[len(self._orders)], self.step)
+        if len(self._orders) < _MAX_ORDERS:
+            self._orders.append(order.settings)
         self._batches_end = last
         if self.total_steps is None:
             self.total_steps = last
@@ -154,6 +165,8 @@ class Run:
 
         def shares() -> Iterator[tuple[int, list[int]]]:
             # The script may start its ranks between this call and its loop.
+            if job := elastic_job():
+                order.report_sizes(job, self.world_size)
             share = order.share_of(self.rank, self.world_size)
             for step in steps:
                 yield step, order.items(step, share)
@@ -305,7 +318,8 @@ class Run:
         finally:
             self._saving = False
         metrics, self._since_save = self._since_save, {}
-        self._host.end(metrics, self._stopping)
+        orders = self._orders or self._saved_orders
+        self._host.end(metrics, self._stopping, json.dumps(orders) if orders else "")
         if self._stopping:
             raise Stopped
 

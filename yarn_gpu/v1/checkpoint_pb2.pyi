@@ -90,6 +90,7 @@ class Checkpoint(_message.Message):
     LISTINGS_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    BATCH_ORDERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Such as "step-500", or "step-500-v1" if that was taken."""
     step: _builtins.int
@@ -115,6 +116,8 @@ class Checkpoint(_message.Message):
     """How many workers saved it."""
     snapshot_id: _builtins.str
     """The code that the job ran."""
+    batch_orders: _builtins.str
+    """The arguments of each call of `run.batches`, as JSON that only the training library reads."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -170,10 +173,11 @@ class Checkpoint(_message.Message):
         listings: _abc.Iterable[Global___ListingId] | None = ...,
         left_out: _abc.Iterable[_builtins.bytes] | None = ...,
         snapshot_id: _builtins.str = ...,
+        batch_orders: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "create_time", b"create_time", "logged_step", b"logged_step", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "attempt", b"attempt", "create_time", b"create_time", "files", b"files", "left_out", b"left_out", "links_and_folders", b"links_and_folders", "listings", b"listings", "logged_step", b"logged_step", "logged_total_steps", b"logged_total_steps", "metrics", b"metrics", "name", b"name", "only_logs_changed", b"only_logs_changed", "place", b"place", "revision", b"revision", "set_aside", b"set_aside", "sha256", b"sha256", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "step", b"step", "worker_roles", b"worker_roles", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "attempt", b"attempt", "batch_orders", b"batch_orders", "create_time", b"create_time", "files", b"files", "left_out", b"left_out", "links_and_folders", b"links_and_folders", "listings", b"listings", "logged_step", b"logged_step", "logged_total_steps", b"logged_total_steps", "metrics", b"metrics", "name", b"name", "only_logs_changed", b"only_logs_changed", "place", b"place", "revision", b"revision", "set_aside", b"set_aside", "sha256", b"sha256", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "step", b"step", "worker_roles", b"worker_roles", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logged_step: _TypeAlias = _typing.Literal["logged_step"]  # noqa: Y015
     _WhichOneofArgType__logged_step: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step"]  # noqa: Y015

@@ -471,6 +471,8 @@ class LibraryReport(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     STACKS_FIELD_NUMBER: _builtins.int
     LOGGED_FIELD_NUMBER: _builtins.int
+    USABLE_WORKERS_FIELD_NUMBER: _builtins.int
+    SIZE_WARNINGS_FIELD_NUMBER: _builtins.int
     attached: _builtins.int
     world_size: _builtins.int
     """How many ranks they say that the whole job has."""
@@ -495,6 +497,14 @@ class LibraryReport(_message.Message):
 
     @_builtins.property
     def logged(self) -> Global___LoggedSteps: ...
+    @_builtins.property
+    def usable_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in Training. At any other size its ranks take no step, and wait to be ended."""
+
+    @_builtins.property
+    def size_warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Whole sentences that say why sizes are left out, or what changes with the size."""
+
     def __init__(
         self,
         *,
@@ -509,10 +519,12 @@ class LibraryReport(_message.Message):
         steps: _builtins.bool = ...,
         stacks: _abc.Iterable[Global___RankStack] | None = ...,
         logged: Global___LoggedSteps | None = ...,
+        usable_workers: _abc.Iterable[_builtins.int] | None = ...,
+        size_warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["logged", b"logged", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "fence", b"fence", "highest_step", b"highest_step", "in_long_phase", b"in_long_phase", "logged", b"logged", "progress", b"progress", "pulses", b"pulses", "served", b"served", "stacks", b"stacks", "steps", b"steps", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "fence", b"fence", "highest_step", b"highest_step", "in_long_phase", b"in_long_phase", "logged", b"logged", "progress", b"progress", "pulses", b"pulses", "served", b"served", "size_warnings", b"size_warnings", "stacks", b"stacks", "steps", b"steps", "usable_workers", b"usable_workers", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -676,6 +688,7 @@ class SavePart(_message.Message):
     CHANGED_FIELD_NUMBER: _builtins.int
     STATE_CHANGED_FIELD_NUMBER: _builtins.int
     UNFINISHED_FIELD_NUMBER: _builtins.int
+    BATCH_ORDERS_FIELD_NUMBER: _builtins.int
     phase: Global___SavePhase.ValueType
     stops: _builtins.bool
     """The ranks will exit after it."""
@@ -691,6 +704,8 @@ class SavePart(_message.Message):
     state_changed: _builtins.bool
     unfinished: _builtins.str
     """The files are in the middle of a save, so there is no checkpoint. The text says why."""
+    batch_orders: _builtins.str
+    """As in Checkpoint."""
     @_builtins.property
     def id(self) -> Global___SaveId: ...
     @_builtins.property
@@ -725,10 +740,11 @@ class SavePart(_message.Message):
         changed: _builtins.bool = ...,
         state_changed: _builtins.bool = ...,
         unfinished: _builtins.str = ...,
+        batch_orders: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "listing", b"listing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "entered", b"entered", "error", b"error", "files", b"files", "id", b"id", "left_out", b"left_out", "listing", b"listing", "listing_bytes", b"listing_bytes", "listing_sha256", b"listing_sha256", "metrics", b"metrics", "outage", b"outage", "phase", b"phase", "state_changed", b"state_changed", "stops", b"stops", "unfinished", b"unfinished"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_orders", b"batch_orders", "changed", b"changed", "entered", b"entered", "error", b"error", "files", b"files", "id", b"id", "left_out", b"left_out", "listing", b"listing", "listing_bytes", b"listing_bytes", "listing_sha256", b"listing_sha256", "metrics", b"metrics", "outage", b"outage", "phase", b"phase", "state_changed", b"state_changed", "stops", b"stops", "unfinished", b"unfinished"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

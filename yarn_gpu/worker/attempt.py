@@ -17,6 +17,7 @@ from yarn_gpu.worker.processes.procfs import is_alive
 from yarn_gpu.worker.processes.shims import Shims
 from yarn_gpu.worker.ranks.ranks import Ranks
 from yarn_gpu.worker.ranks.stalled_stacks import StalledStacks
+from yarn_gpu.worker.ranks.usable_sizes import UsableSizes
 from yarn_gpu.worker.setup.adapters import Adapters
 from yarn_gpu.worker.setup.network import with_defaults
 from yarn_gpu.worker.setup.preparation import WorkerContext
@@ -59,6 +60,7 @@ class Attempt:
         )
         self._stack_report: asyncio.Task[None] | None = None
         self._adapters = Adapters(context)
+        self._sizes = UsableSizes(context, self.log.mask)
 
     def background_work(self) -> list[Coroutine[None, None, None]]:
         """The coroutines that run beside the ranks until the attempt is closed."""
@@ -82,6 +84,7 @@ class Attempt:
                 self.log.note(note)
             env = {**context.folder_env(), SOCKET_VARIABLE: str(self._server.socket)}
             env |= await in_thread(self._adapters.prepare)
+            env |= self._sizes.variables()
             self._ranks.start(start, env)
         finally:
             # Even after a failed start, the master's saves need an answer.
@@ -110,6 +113,7 @@ class Attempt:
     def refresh(self) -> None:
         self._server.refresh()
         self._report.warnings.extend(map(self.log.mask, self._adapters.new_warnings()))
+        self._sizes.refresh()
         self._monitor.refresh()
 
     def close(self) -> None:

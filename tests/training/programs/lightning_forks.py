@@ -43,8 +43,12 @@ def run_rank(*, folder, env, hidden, stop, adapter, script, options):
     if isinstance(adapter, str):
         sys.path.insert(0, adapter)
     if adapter:
-        from yarn_gpu.training import _hosts, lightning
+        from yarn_gpu.training import Stopped, _elastic, _hosts, lightning
 
+        def be_ended():
+            raise Stopped
+
+        _elastic._wait_to_be_ended = be_ended
         _hosts.FolderHost.pass_boundary = lambda _, step: (step >= stop or None) if stop else None
         _hosts.FolderHost.expect_pause = lambda *_: print("\nsign of life", flush=True)
         if adapter is True:

@@ -4,6 +4,8 @@ import hashlib
 import importlib
 import os
 import random
+import runpy
+import sys
 import time
 from pathlib import Path
 
@@ -372,3 +374,8 @@ def load_file(path):
 def fit_as_version(version):
     pl.__version__ = version
     fit()
+
+
+def script_file():
+    sys.path.insert(0, os.path.dirname(os.environ["SCRIPT"]))
+    runpy.run_path(os.environ["SCRIPT"], run_name="__main__")

@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import os
 import random
+import runpy
+import sys
 
 import numpy
 import torch
@@ -254,3 +256,8 @@ def sharded():
     state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
     trainer.train()
     say("result", [each.full_tensor().tolist() for each in trainer.model.parameters()])
+
+
+def script_file():
+    sys.path.insert(0, os.path.dirname(os.environ["SCRIPT"]))
+    runpy.run_path(os.environ["SCRIPT"], run_name="__main__")

@@ -140,6 +140,7 @@ class Publisher:
         checkpoint.create_time.GetCurrentTime()
         for part in reversed(parts):
             checkpoint.metrics.update(part.metrics)
+            checkpoint.batch_orders = part.batch_orders or checkpoint.batch_orders
         return checkpoint
 
     def _gather(self, staging: str, parts: Sequence[SavePart], checkpoint: Checkpoint) -> None:

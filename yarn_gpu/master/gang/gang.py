@@ -88,6 +88,7 @@ class Gang:
         self._saves = SaveCoordinator(task.spec, save_every_s, len(self._members))
         self._stalls = StallDetector(task.spec.stall_timeout.ToNanoseconds() / 1e9 or None)
         self._storage = StorageWait(task.storage_timeout_s, now_s)
+        self._size_warnings: set[str] = set()
         self._stop = Stop()
         self._ending = Ending(self._workers, self._saves, self._stop)
         # These two are by `GangClock.real_s`. All other times are by its `working_s`.
@@ -211,6 +212,7 @@ class Gang:
         if report.files_version != before.files_version and self._barrier.has_differing_files:
             message = "Its workers got different versions of runtime.files, which were changing."
             self._end(job.END_REASON_START_FAILED, message)
+        self._take_sizes(report.library)
         for fault in report.faults:
             self._take_fault(worker, fault)
         if self._ending.cause:
@@ -229,6 +231,22 @@ class Gang:
         self._end(job.END_REASON_COMPLETED, COMPLETED_MESSAGE)
         if failure := self._helper_failure.outcome:
             self._saves.warn(f"A helper failed just before the others finished. {failure.message}")
+
+    def _take_sizes(self, library: wire.LibraryReport) -> None:
+        """An elastic job's script says on which numbers of workers it can keep its global batch."""
+        for warning in library.size_warnings:
+            if warning not in self._size_warnings:
+                self._size_warnings.add(warning)
+                self._saves.warn(warning)
+        usable, training = library.usable_workers, self._saves.training
+        if not usable or self._ending.cause:
+            return
+        common = [size for size in usable if size in training.usable_workers]
+        training.usable_workers[:] = common or usable
+        if len(self._workers) not in usable:
+            # The ranks have not trained, so their files would be no checkpoint.
+            self._ending.has_captured = True
+            self._end(job.END_REASON_RESIZED, "".join(library.size_warnings[-1:]))
 
     def _take_fault(self, worker: WorkerState, fault: wire.Fault) -> None:
         message = worker.with_role(fault.message)

@@ -9,17 +9,19 @@ from typing import Any, Callable
 from yarn_gpu.training._lightning import generators
 from yarn_gpu.training._lightning.internals import lightning_class
 from yarn_gpu.training._lightning.loaders import Follower, StatefulFollower, follow, length_of
+from yarn_gpu.training._lightning.stand_in import StandIn
 from yarn_gpu.training._patches import replaced, wrapped
 
 
 class TrainingData:
     """Saves and restores the position of all training loaders, through one Follower for each."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, stand_in: StandIn | None) -> None:
         #: While this is set, the loaders seem empty. Lightning starts them before a resume has
         #: put them in their place, which would start workers and use up batches.
         self.on_hold = False
         self._trainer = trainer
+        self._stand_in = stand_in
         self._loop = trainer.fit_loop
         self._followed: Any = None
         self._followers: list[Follower] = []
@@ -37,8 +39,12 @@ class TrainingData:
             followers = self._current_followers()
             for follower in followers:
                 follower.begin_epoch()
-            stand_ins = [_Held(f.loader) for f in followers] if self.on_hold else followers
-            with replaced(combined, _flattened=stand_ins):
+            sources: list[Any] = followers
+            if self.on_hold:
+                sources = [_Held(follower.loader) for follower in followers]
+            elif self._stand_in:
+                sources = self._stand_in.own_batches(followers)
+            with replaced(combined, _flattened=sources):
                 return original(combined)
 
         building = wrapped(self._loop, setup_data=self._build_loaders)
@@ -69,7 +75,7 @@ class TrainingData:
         """What must be unchanged for a saved position to mean the same."""
         loaders = self._loop._combined_loader.flattened
         return {
-            "ranks": self._trainer.world_size,
+            "ranks": (self._stand_in or self._trainer).world_size,
             "lengths": [length_of(loader) for loader in loaders],
             "batch_size": getattr(loaders[0], "batch_size", None),
         }

@@ -11,12 +11,19 @@ from typing import Any, Callable
 
 from yarn_gpu.training._adapter import check_world_size
 from yarn_gpu.training._calls import Call, training_call
+from yarn_gpu.training._elastic import elastic_job
+from yarn_gpu.training._full_size import FullSize
 from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.training._lightning.folders import localize_paths
-from yarn_gpu.training._lightning.internals import callbacks_of, lightning_class, package_of
+from yarn_gpu.training._lightning.internals import (
+    FINDERS,
+    callbacks_of,
+    lightning_class,
+    package_of,
+)
 from yarn_gpu.training._lightning.rates import suggested_rates
 from yarn_gpu.training._lightning.resume import Resume
-from yarn_gpu.training._lightning.state import FitState
+from yarn_gpu.training._lightning.state import FitState, read_rank
 from yarn_gpu.training._lightning.steps import Steps
 from yarn_gpu.training._patches import replaced, wrapped
 from yarn_gpu.training._run import Stopped
@@ -25,7 +32,6 @@ WORLD_SIZE_REMEDY = (
     "Use `launcher: torch`, and leave `num_nodes` and `devices` out of the Trainer. If the ranks "
     "are meant to train separate models, set `checkpoint.adapter: none`."
 )
-_FINDERS = ("callbacks.LearningRateFinder", "callbacks.BatchSizeFinder")
 # A spawned rank sets this on the trainer's state, which Lightning hands back to the parent.
 _STOPPED = "yarn_gpu_stopped"
 _fitting = False
@@ -35,7 +41,7 @@ def drive(trainer: Any, fit: Callable[[], Any]) -> Any:
     # A fit inside another, such as a callback's probe, is part of the outer one's step.
     if _fitting or trainer.fast_dev_run:
         return fit()
-    finders = callbacks_of(trainer, *_FINDERS)
+    finders = callbacks_of(trainer, *FINDERS)
     if any(finder._early_exit for finder in finders):
         return _tune(finders, fit)
     _check_ranks(trainer)
@@ -107,12 +113,20 @@ def _run_rank(trainer: Any, call: Call, script_pid: int, model: Any, **options: 
         return None
 
 
+def _full_size(trainer: Any, call: Call) -> FullSize | None:
+    job = elastic_job()
+    if job is None:
+        return None
+    saved = read_rank(call.resume_from, 0).get("full_size") if call.resume_from else None
+    return FullSize(job, trainer.global_rank, trainer.world_size, saved)
+
+
 def _run(trainer: Any, call: Call, model: Any, options: dict[str, Any]) -> Any:
     localize_paths(trainer.strategy)
-    state = FitState(trainer, call.still_working)
+    state = FitState(trainer, call.still_working, _full_size(trainer, call))
     resume = Resume(trainer, state, call.resume_from) if call.resume_from else None
     # A finder among the callbacks would discard the loaded checkpoint, so it has its turn first.
-    loads_late = bool(callbacks_of(trainer, *_FINDERS))
+    loads_late = bool(callbacks_of(trainer, *FINDERS))
 
     def run_stage(run: Callable[[], Any]) -> Any:
         if resume and loads_late:

@@ -7,6 +7,7 @@ import operator
 import sys
 from typing import Any
 
+FINDERS = ("callbacks.LearningRateFinder", "callbacks.BatchSizeFinder")
 _NEEDED = (
     "_run",
     "_run_stage",

@@ -89,7 +89,10 @@ class Resume:
         else:
             loop.setup_data()
         loop.epoch_progress.load_state_dict(self._epoch_counter)
-        if self._own and common["data"]["layout"] == data.layout():
+        has_same_layout = bool(common) and common["data"]["layout"] == data.layout()
+        if has_same_layout and self._is_new_rank():
+            self._data = _for_another_rank(common["data"])
+        elif has_same_layout and self._own:
             self._data = self._own["data"]
         else:
             self._estimate_position()
@@ -148,6 +151,9 @@ class Resume:
         # A new rank with rank 0's seed may rely on shuffling as rank 0 does.
         nearest = own or self._common
         return nearest if nearest.get("seed") == torch.initial_seed() else {}
+
+    def _is_new_rank(self) -> bool:
+        return bool(self._trainer.global_rank >= self._common["ranks"])
 
     def _restore_rank(self) -> None:
         rank = self._state.rank
@@ -250,6 +256,13 @@ class Resume:
         loop = self._loop.epoch_loop
         optimizer = loop.automatic_optimization.optim_progress
         return [loop.batch_progress, loop.scheduler_progress, optimizer]
+
+
+def _for_another_rank(data: dict[str, Any]) -> dict[str, Any]:
+    """An elastic job has grown. A new rank is at rank 0's place, but has samples of its own."""
+    own = ("checksum", "workers", "workers_now")
+    loaders = [{k: v for k, v in each.items() if k not in own} for each in data["loaders"]]
+    return {**data, "loaders": loaders}
 
 
 def _set_counts(tracker: Any, count: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 import torch
 
+from yarn_gpu.training._full_size import FullSize
 from yarn_gpu.training._lightning import generators
 from yarn_gpu.training._lightning.best_models import BestModels
 from yarn_gpu.training._lightning.buckets import Buckets
@@ -16,6 +17,7 @@ from yarn_gpu.training._lightning.data import TrainingData
 from yarn_gpu.training._lightning.folders import saving_into
 from yarn_gpu.training._lightning.rank_state import RankState
 from yarn_gpu.training._lightning.rates import Rates
+from yarn_gpu.training._lightning.stand_in import StandIn
 from yarn_gpu.training._patches import wrapped
 
 #: Lightning's own checkpoint, with nothing of ours in it.
@@ -31,16 +33,23 @@ class FitState:
     rank: RankState
     buckets: Buckets
 
-    def __init__(self, trainer: Any, still_working: Callable[[], None]) -> None:
-        self._trainer = trainer
-        self.data = TrainingData(trainer)
+    def __init__(
+        self, trainer: Any, still_working: Callable[[], None], size: FullSize | None
+    ) -> None:
+        """`size` is given for an elastic job."""
+        self._trainer, self._size = trainer, size
+        self._stand_in = StandIn(trainer, size) if size else None
+        self.data = TrainingData(trainer, self._stand_in)
         self.best_models = BestModels(trainer, still_working)
         #: The random states with which the epoch's first hooks were called.
         self.at_epoch_start: generators.States = {}
 
     @contextlib.contextmanager
     def following_setup(self) -> Iterator[None]:
-        with self.data.following(), wrapped(self._trainer.strategy, setup=self._set_up):
+        standing_in = self._stand_in.installed() if self._stand_in else contextlib.nullcontext()
+        with standing_in, self.data.following(), wrapped(
+            self._trainer.strategy, setup=self._set_up
+        ):
             yield
 
     @contextlib.contextmanager
@@ -54,6 +63,7 @@ class FitState:
         trainer = self._trainer
         state = {
             "ranks": trainer.world_size,
+            "full_size": self._size.record() if self._size else None,
             "seed": torch.initial_seed(),
             "limits": limits_of(trainer),
             "should_stop": trainer.should_stop,
@@ -81,6 +91,9 @@ class FitState:
     def _set_up(self, setup: Callable[[Any], None], trainer: Any) -> None:
         setup(trainer)
         self.rates = Rates(trainer)
+        if self._size and self._stand_in:
+            self._stand_in.check_model()
+            self.rates.configured = self._size.setting("optimizer", self.rates.configured)
 
 
 def _wait_for_writes(plugin: Any) -> None:

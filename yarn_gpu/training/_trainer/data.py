@@ -210,6 +210,17 @@ def _random_state() -> list[Any]:
     ]
 
 
+def rank_random_state() -> list[Any]:
+    """The Trainer saves this too, but its copy fits only the same number of ranks."""
+    if not torch.cuda.is_initialized():
+        return _random_state()
+    return [*_random_state(), ("cuda", torch.cuda.get_rng_state().numpy().tobytes())]
+
+
+def restore_rank_random_state(states: list[Any]) -> None:
+    _restore(None, states)
+
+
 def _generators(loader: Any) -> list[Any]:
     """The generators that the loader and its nested samplers have of their own."""
     found, holders = [], [loader]
@@ -236,6 +247,8 @@ def _restore(loader: Any, states: list[Any] | None) -> None:
             numpy.random.set_state(legacy)
         elif kind == "torch":
             torch.set_rng_state(_as_tensor(state))
+        elif kind == "cuda":
+            torch.cuda.set_rng_state(_as_tensor(state))
         elif len(state) == len(generators := _generators(loader)):
             for index, generator in enumerate(generators):
                 generator.set_state(_as_tensor(state[index]))

@@ -15,16 +15,23 @@ import transformers.trainer
 from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerState
 
 from yarn_gpu.training._calls import Call
+from yarn_gpu.training._elastic import elastic_job
+from yarn_gpu.training._full_size import FullSize
 from yarn_gpu.training._patches import replaced, wrapped
 from yarn_gpu.training._trainer import rates
 from yarn_gpu.training._trainer.best import BestModel
-from yarn_gpu.training._trainer.data import TrackedLoader
+from yarn_gpu.training._trainer.data import (
+    TrackedLoader,
+    rank_random_state,
+    restore_rank_random_state,
+)
 from yarn_gpu.training._trainer.output_dir import (
     record_output_dir,
     remove_link,
     trainers_checkpoint,
 )
 from yarn_gpu.training._trainer.reporter import reporter_of
+from yarn_gpu.training._trainer.stand_in import StandIn
 
 # On several CPU ranks, transformers 4 loads its optimizer onto "cpu:0", which PyTorch refuses.
 torch.serialization.register_package(
@@ -45,6 +52,13 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         self._best = BestModel(trainer, call)
         self._checkpoint = _find_checkpoint(call.resume_from) if call.resume_from else None
         self._saved = self._read_saved()
+        # Only an elastic job has these two.
+        self._size: FullSize | None = None
+        self._stand_in: StandIn | None = None
+        if job := elastic_job():
+            rank, world_size = trainer.args.process_index, trainer.args.world_size
+            self._size = FullSize(job, rank, world_size, self._saved.get("full_size"))
+        self._passes = self._size.passes if self._size else 1
         self._load_rng_state = trainer._load_rng_state
         self._settings: list[dict[str, Any]] | None = None
         self._validated = self._epoch_ended = self._accumulating = False
@@ -61,6 +75,8 @@ class Driver(TrainerCallback):  # type: ignore[misc]
             undo.callback(trainer.remove_callback, self)
             for patch in self._patches():
                 undo.enter_context(patch)
+            if self._size:
+                self._stand_in = StandIn(trainer, self._size, undo)
             start = str(self._checkpoint) if self._checkpoint else scripts_checkpoint
             output = train(start, *args, **kwargs)
         self._call.end()
@@ -112,6 +128,8 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         if self._checkpoint and not args.auto_find_batch_size:
             # transformers 4 would go on with the checkpoint's batch size, whatever is configured.
             self._trainer._train_batch_size = args.train_batch_size
+        if self._stand_in:
+            return TrackedLoader(self._stand_in.build_loader(get_train_dataloader))
         return TrackedLoader(get_train_dataloader())
 
     def _plan(self, plan: Any, args: Any, loader: TrackedLoader, *rest: Any) -> tuple[Any, ...]:
@@ -132,6 +150,9 @@ class Driver(TrainerCallback):  # type: ignore[misc]
     def _note_settings(self) -> list[dict[str, Any]]:
         if self._settings is None:
             self._settings = rates.configured_settings(self._optimizer)
+            if self._size:
+                self._size.require_same_schedule([self._trainer.lr_scheduler])
+                self._settings = self._size.setting("optimizer", self._settings)
         return self._settings
 
     @property
@@ -165,6 +186,8 @@ class Driver(TrainerCallback):  # type: ignore[misc]
             self._first_step, logged_step, total, self._unlogged_loss = saved["loss"]
             trainer._globalstep_last_logged, trainer._total_loss_scalar = logged_step, total
         restore_random_state = functools.partial(self._load_rng_state, str(checkpoint))
+        if saved.get("random") and saved["passes"] != self._passes:
+            restore_random_state = functools.partial(restore_rank_random_state, saved["random"])
         self._loader.resume(self._place(), self._call.still_working, restore_random_state)
         restore_random_state()
 
@@ -203,15 +226,18 @@ class Driver(TrainerCallback):  # type: ignore[misc]
 
     def _place(self) -> dict[str, Any]:
         if self._skips_data and self._saved.get("batching") == self._batching():
-            return dict(self._saved["place"])
+            place = self._saved["place"]
+            return {**place, "taken": place["taken"] * self._passes // self._saved.get("passes", 1)}
         epoch, steps = divmod(self._trainer.state.global_step, self._steps_per_epoch)
         batches = steps * self._trainer.args.gradient_accumulation_steps
         return {"epoch": epoch, "taken": batches if self._skips_data else 0}
 
     def _batching(self) -> tuple[Any, ...]:
-        """A saved place in the data holds only while these stay the same."""
+        """A saved place in the data holds only while these, at the full size, stay the same."""
         args, batch_size = self._trainer.args, self._trainer._train_batch_size
-        return args.world_size, batch_size, args.gradient_accumulation_steps, self._loader.length
+        passes, length = self._passes, self._loader.length
+        accumulated = args.gradient_accumulation_steps // passes
+        return args.world_size * passes, batch_size, accumulated, length and length // passes
 
     # After a resume, the Trainer counts only what this attempt has done
 
@@ -265,12 +291,15 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         trainer = self._trainer
         rank, self._saved_step = trainer.args.process_index, trainer.state.global_step
         logged = (trainer._globalstep_last_logged, trainer._total_loss_scalar)
-        own = {
+        own: dict[str, Any] = {
             "batching": self._batching(),
             "place": self._loader.place(),
             "settings": self._settings,
             "loss": (self._first_step, *logged, unlogged_loss),
         }
+        if self._size:
+            own.update(full_size=self._size.record(), passes=self._passes)
+            own["random"] = rank_random_state()
         with self._call.checkpoint(finished=finished) as folder:
             self._save_trainers_checkpoint(folder)
             self._best.save(folder)

@@ -114,11 +114,21 @@ class SaveParts:
         self._update_report()
         return save.folder
 
-    async def end(self, key: SaveKey, rank: int, metrics: dict[str, float], *, stops: bool) -> None:
+    async def end(
+        self,
+        key: SaveKey,
+        rank: int,
+        metrics: dict[str, float],
+        *,
+        stops: bool,
+        batch_orders: str = "",
+    ) -> None:
         if (save := self._saves.get(key)) and rank in save.entered:
             save.left.add(rank)
             save.metrics[save.entered[rank]] = metrics
             save.part.stops |= stops
+            if save.entered[rank] == min(save.entered.values()):
+                save.part.batch_orders = batch_orders
             self._last_saved_step = key.step
             self._update_report()
             self.on_open()

@@ -65,6 +65,7 @@ class TrainingServer:
         self._facts: dict[str, Any] = {
             "step": context.restored.step if context.restored else 0,
             "resume_from": str(context.save_folder) if context.save_folder else None,
+            "batch_orders": context.restored.batch_orders if context.restored else "",
             "params": context.spec.params,
             "every_steps": context.policy.every_steps,
             "keeps_best": context.policy.best is not None,
@@ -243,12 +244,17 @@ class TrainingServer:
                         key, rank.has_saved = SaveKey(False, step, repeat), True
                         reply(folder=str(await self._saves.begin(key, index, rank.number)))
                         rank.events += 1
-                    case {"verb": "end", "metrics": metrics, "stops": stops}:
+                    case {
+                        "verb": "end",
+                        "metrics": metrics,
+                        "stops": stops,
+                        "batch_orders": orders,
+                    }:
                         # Otherwise a crash would leave a gap before the step that is resumed from.
                         self._recorder.store_soon()
                         first = list(metrics)[:MAX_METRICS]
                         kept = {plain_name(name): metrics[name] for name in first}
-                        await self._saves.end(key, index, kept, stops=stops)
+                        await self._saves.end(key, index, kept, stops=stops, batch_orders=orders)
                         rank.events += 1
                         reply()
                     case {"verb": "abort", "cause": cause}:
