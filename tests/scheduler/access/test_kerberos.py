@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from harness import Cluster, until
 from people import SERVICE, Person, audited, refused
 
 from yarn_gpu import deadline
-from yarn_gpu.protocol.rpc.endpoint import open_channel, write_endpoint
+from yarn_gpu.protocol.rpc.endpoint import join_endpoints, open_channel, write_endpoint
 from yarn_gpu.protocol.rpc.kerberos import negotiate
 from yarn_gpu.v1 import api_pb2, api_pb2_grpc
 from yarn_gpu_scheduler.access.kerberos import user_of
@@ -105,6 +106,20 @@ def test_a_ticket_never_travels_in_the_clear(shared, realm):
     person = Person(shared, realm.kinit("owner"))
     write_endpoint(person.home / "client.yaml", replace(person.endpoint, principal=SERVICE))
     assert "Cannot reach" in person.run("list", code=3).stderr
+
+
+@pytest.mark.slow
+def test_each_of_several_schedulers_has_its_own_principal(kerberized, realm):
+    person = Person(kerberized, realm.kinit("owner"))
+    own = person.endpoint
+    with socket.create_server(("127.0.0.1", 0)) as frozen, socket.socket() as gone:
+        gone.bind(("127.0.0.1", 0))
+        others = [
+            replace(own, address=f"127.0.0.1:{each.getsockname()[1]}", principal=f"{name}@{REALM}")
+            for each, name in ((frozen, "other/localhost"), (gone, "unknown/to-the-kdc"))
+        ]
+        write_endpoint(person.home / "client.yaml", join_endpoints([*others, own]))
+        assert error_of(person, "status", "no-such-job")["reason"] == "JOB_NOT_FOUND"
 
 
 def test_without_a_ticket_the_error_says_how_to_log_in(kerberized, realm, tmp_path):
