@@ -164,6 +164,24 @@ def test_a_call_waits_for_the_standby_to_take_over(pair, how, monkeypatch):
         assert asked.result(30) == make_job()
 
 
+def test_a_call_waits_for_a_standby_that_answers_nothing_while_it_takes_over(pair, monkeypatch):
+    monkeypatch.setattr(transport, "_LOADING_S", 3600)
+    monkeypatch.setattr(transport, "_RETRY_S", 0)
+    pair.first.freeze()
+    rounds, find_active = [], router.Router.find_active
+
+    def counted(self, _timeout_s):
+        rounds.append(None)
+        if len(rounds) == 3:
+            pair.shared.start()
+        find_active(self, 0.05 if len(rounds) < 3 else 30)
+
+    monkeypatch.setattr(router.Router, "find_active", counted)
+    pair.shared.stop()
+    with Client(Endpoint(f"{pair.first.address},{pair.shared.address}", TOKEN)) as client:
+        assert client.get_job("1") == make_job()
+
+
 @each_fault
 def test_following_and_waiting_lose_and_repeat_nothing(pair, how):
     pair.shared.say("before")

@@ -42,6 +42,8 @@ _REOPEN_STREAM_S = 300.0
 _RESTART_AFTER_S = 5.0
 # Every call waits this long for a standby to take over.
 _TAKEOVER_S = 30.0
+# A standby that is taking over answers nothing while it reads the journal.
+_LOADING_S = 10.0
 # All clients ask the standby during a takeover, and must not slow that down.
 _STANDBY_PAUSE_S = 0.25
 
@@ -288,33 +290,33 @@ class Transport:
             call.cancel()
 
     def _retry_briefly(self, call: Callable[[], Response]) -> Response:
-        lost_at, give_up, restart = math.inf, math.inf, self._restart
+        lost_at, patience_s, restart = math.inf, 0.0, self._restart
         while True:
             try:
                 if not self._has_answered or lost_at < math.inf:
                     self._find_active(_HEALTH_CHECK_TIMEOUT_S)
                 return call()
             except grpc.RpcError as error:
-                if error.code() not in LOST:
+                if error.code() not in LOST and not isinstance(error, NoneActiveError):
                     raise
-                lost_at = min(lost_at, now := time.monotonic())
-                give_up = min(give_up, now + _RETRY_S)
-                if self._expects_takeover(error):
-                    give_up = lost_at + min(_TAKEOVER_S, self._reconnect_s)
-                if time.monotonic() >= give_up:
-                    if restart is None or self.is_closed:
+                lost_at = min(lost_at, time.monotonic())
+                patience_s = max(patience_s, self._patience_s(error))
+                if time.monotonic() >= lost_at + patience_s:
+                    if restart is None or self.is_closed or error.code() == SILENT:
                         raise
                     restart()
                     # gRPC may wait a second before it connects again.
-                    give_up, restart = time.monotonic() + 3 * _RETRY_S, None
-                self._closed.wait(self._pause_s(error))
+                    lost_at, patience_s, restart = time.monotonic(), 3 * _RETRY_S, None
+                self._closed.wait(_pause_s(error))
 
-    def _expects_takeover(self, error: grpc.RpcError) -> bool:
-        """Return False also for a client that was only ever given a standby's address."""
-        return is_standby(error) and (self._has_answered or self._open_router().has_choice)
-
-    def _pause_s(self, error: grpc.RpcError) -> float:
-        return _STANDBY_PAUSE_S if self._expects_takeover(error) else _PAUSE_S
+    def _patience_s(self, error: grpc.RpcError) -> float:
+        """Return how long to go on trying. A client that knows only a standby does not wait."""
+        has_choice = self._open_router().has_choice
+        if is_standby(error) and (has_choice or self._has_answered):
+            return min(_TAKEOVER_S, self._reconnect_s)
+        if has_choice:
+            return min(_LOADING_S, self._reconnect_s)
+        return 0 if error.code() == SILENT else _RETRY_S
 
     def _reconnect(self, error: grpc.RpcError, deadline: float) -> None:
         """Wait until the scheduler answers again after `error`, or until the caller's deadline."""
@@ -331,7 +333,7 @@ class Transport:
                 else:
                     return
                 away_s = time.monotonic() - lost_at
-                if self._closed.wait(self._pause_s(error)) or away_s >= self._reconnect_s:
+                if self._closed.wait(_pause_s(error)) or away_s >= self._reconnect_s:
                     raise self._unreachable(error, f", for {away_s:.0f} s") from None
                 if on_lost:
                     on_lost()
@@ -382,6 +384,10 @@ class Transport:
             address = self._router.active if self._router else ""
             text = f"Cannot reach the scheduler at {address}: {cause_of(error)}{away}. "
         return UnreachableError(f"{text}{self._advice}".rstrip())
+
+
+def _pause_s(error: grpc.RpcError) -> float:
+    return _STANDBY_PAUSE_S if is_standby(error) else _PAUSE_S
 
 
 def _checksum(response: Any, before: int) -> int:
