@@ -32,6 +32,7 @@ BENCHMARKS = {
     "recovery": (True, []),
     "resize": (True, []),
     "history": (True, []),
+    "state_store": (True, []),
     "event_cost": (False, ["--seconds", "400"]),
     "simulation": (False, ["--count", "200"]),
     "failover": (False, []),

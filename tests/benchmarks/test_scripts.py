@@ -98,6 +98,12 @@ def test_history(tmp_path):
     assert medians(tiny("history", tmp_path), "List by state").keys() == {"new", "200 jobs"}
 
 
+def test_state_store(tmp_path):
+    found = tiny("state_store", tmp_path)
+    assert medians(found, "32 callers").keys() == {"SQLite", "PostgreSQL"}
+    assert {"Takeover after a kill", "Planned handover"} <= found["measures"].keys()
+
+
 def test_simulation(tmp_path):
     found = tiny("simulation", tmp_path, plot=False)
     assert (found["seeds"], found["failed"]) == (2, 0)

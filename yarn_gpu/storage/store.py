@@ -182,13 +182,12 @@ class _Pieces(io.RawIOBase):
 
 Opener = Callable[[str], Store]
 
-_closed: Path | None = None
+_closed: list[Path] = []
 
 
-def close_to_stores(folder: Path | None) -> None:
-    """No store of this process reads from `folder`, whatever links a job makes. Linux only."""
-    global _closed
-    _closed = folder and folder.resolve()
+def close_to_stores(*paths: Path) -> None:
+    """No store of this process reads in or at `paths`, whatever links a job makes. Linux only."""
+    _closed[:] = [path.resolve() for path in paths]
 
 
 def open_store(url: str) -> Store:
@@ -244,7 +243,8 @@ class _PathStore(Store):
     def open(self, path: str) -> IO[bytes]:
         file = (self._root / path).open("rb")
         # The open file is checked, since a link could change between a check and its use.
-        if _closed and Path(os.readlink(f"/proc/self/fd/{file.fileno()}")).is_relative_to(_closed):
+        opened = _closed and Path(os.readlink(f"/proc/self/fd/{file.fileno()}"))
+        if opened and any(map(opened.is_relative_to, _closed)):
             file.close()
             raise PermissionError(errno.EACCES, "A link leads out of the store", file.name)
         return file

@@ -41,7 +41,7 @@ class LocalBackend:
     def __init__(self, config: Config, settings: Settings) -> None:
         self.settings = settings
         self.stores = Stores()
-        self._folder = private_folder(config.local_folder / "containers")
+        self._folder = private_folder(config.local_folders[0] / "containers")
         nodes = _simulated_nodes(config.local) if config.local else [_this_machine()]
         self._nodes = [described(node, config.nodes) for node in nodes]
         self._env = {
@@ -55,7 +55,12 @@ class LocalBackend:
         self._lock = threading.Lock()
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._endings: dict[str, Ending] = {}
-        self._masters = {folder.name: _adopt(folder) for folder in self._folder.iterdir()}
+        earlier = (path for top in config.local_folders for path in top.glob("containers/*"))
+        self._adopted = {folder.name: folder for folder in earlier}
+        self._masters = {name: _adopt(folder) for name, folder in self._adopted.items()}
+
+    def _folder_of(self, application_id: str) -> Path:
+        return self._adopted.get(application_id, self._folder / application_id)
 
     def nodes(self) -> list[NodeReport]:
         return self._nodes
@@ -68,7 +73,7 @@ class LocalBackend:
 
     def launch(self, launch: Launch) -> str:
         application_id = f"local-{launch.allocation}"
-        folder = private_folder(self._folder / application_id)
+        folder = private_folder(self._folder_of(application_id))
         write_credentials(folder, launch.credentials)
         gpu_nodes = (slot.node for slot in launch.slots if slot.resources.gpus)
         (folder / "gpu-nodes").write_text("\n".join(gpu_nodes))
@@ -93,11 +98,11 @@ class LocalBackend:
                 self._record_ending(application_id)
             running = {name: name.removeprefix("local-") for name in self._masters}
         for application_id in ended:
-            shutil.rmtree(self._folder / application_id, ignore_errors=True)
+            shutil.rmtree(self._folder_of(application_id), ignore_errors=True)
         return running
 
     def worker_nodes(self, application_id: str) -> frozenset[str]:
-        return frozenset((self._folder / application_id / "gpu-nodes").read_text().splitlines())
+        return frozenset((self._folder_of(application_id) / "gpu-nodes").read_text().splitlines())
 
     def _record_ending(self, application_id: str) -> None:
         # The master is None if it ended while no scheduler ran. Its pid may then belong to another
@@ -106,8 +111,8 @@ class LocalBackend:
         _kill_group(master)
         if child := self._children.pop(application_id, None):
             child.wait()
-        killed = bool(master) or _is_group_gone(self._folder / application_id)
-        said = last_line(self._folder / application_id / "master.log")
+        killed = bool(master) or _is_group_gone(self._folder_of(application_id))
+        said = last_line(self._folder_of(application_id) / "master.log")
         self._endings[application_id] = Ending(said, master_exited=True, workers_killed=killed)
         if len(self._endings) > _ENDINGS_KEPT:
             del self._endings[next(iter(self._endings))]

@@ -352,12 +352,15 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         return (self.job_root or f"{self.state_dir}/jobs").rstrip("/")
 
     @property
-    def local_folder(self) -> Path:
-        """Where the local backend's containers and environments are. A standby needs them too."""
-        is_path = self.job_root and "://" not in self.job_root
-        if self.state_url and self.backend == "local" and is_path:
-            return Path(self.job_folders, ".local")
-        return Path(self.state_dir)
+    def local_folders(self) -> tuple[Path, ...]:
+        """Where the local backend's containers and environments are. A standby needs them too.
+
+        New ones go into the first. The second has those from before the state was moved.
+        """
+        if not (self.backend == "local" and self.job_root and "://" not in self.job_root):
+            return (Path(self.state_dir),)
+        own, shared = Path(self.state_dir), Path(self.job_folders, ".local")
+        return (shared, own) if self.state_url else (own, shared)
 
     @property
     def audit_file(self) -> Path:

@@ -57,7 +57,8 @@ class Environment:
         self._stores, self._files = stores, files
         self._lock = threading.Lock()
         name = f"environments-{quote(owner, safe='')}"
-        self._unpacked = config.local_folder / ENVIRONMENTS / name / environment_id
+        places = [folder / ENVIRONMENTS / name / environment_id for folder in config.local_folders]
+        self._unpacked = next(filter(Path.is_dir, places), places[0])
         self._part = self._unpacked.with_suffix(".part")
         self._mark = f"{ENVIRONMENTS}/{name}/{environment_id}{MARK_SUFFIX}"
         self._archive = self._unpacked.with_suffix(".tar")
@@ -212,7 +213,7 @@ class Environments:
     def prune(self, tasks: Iterable[Task], unused_s: float) -> int:
         """Remove those that none of `tasks` needs and that were last used `unused_s` ago."""
         needed, removed = {(task.owner, task.spec.runtime.environment_id) for task in tasks}, 0
-        folder = self._config.local_folder / ENVIRONMENTS
+        folder = self._config.local_folders[0] / ENVIRONMENTS
         marks = (folder / name for name in self._files.entries(ENVIRONMENTS, depth=2))
         for path in sorted({path.with_suffix("") for path in (*folder.glob("*/*.*"), *marks)}):
             owner, name = unquote(path.parent.name.removeprefix("environments-")), path.name

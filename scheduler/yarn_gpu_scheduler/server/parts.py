@@ -1,5 +1,6 @@
 """The parts of the scheduler that run jobs. The real process and the simulation share them."""
 
+import functools
 from collections.abc import Coroutine
 from dataclasses import replace
 from pathlib import Path
@@ -49,8 +50,11 @@ class Parts:
         policy = _policy(config, journal)
         if config.reserve_after_s is not None:
             policy.reserve_after = config.reserve_after_s
+        # Few sites need the tasks here, and one query is much faster than one for each job.
+        tasks = functools.cache(lambda: {task.job_id: task for task in journal.unfinished_tasks()})
+        queues = apply_queues(config, unfinished, lambda job_id: tasks()[job_id])
         core = Scheduler(
-            replace(backend.settings, queues=apply_queues(config, unfinished, journal.task)),
+            replace(backend.settings, queues=queues),
             policy,
             unfinished,
             finished,

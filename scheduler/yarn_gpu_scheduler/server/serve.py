@@ -91,6 +91,8 @@ def serve(config_path: Path, *, has_served: bool = False) -> None:
     if has_served:
         finish_stepping_down()
     config = load_config(config_path)
+    if config.backend == "yarn":
+        _close_own_files(config, config_path)
     reloader = Reloader(config, config_path)
     if config.state_url:
         _serve_in_turns(config, config_path, reloader, has_served)
@@ -148,6 +150,15 @@ def _run(process: "_Process", on_ready: Callable[[], None], idle_s: float | None
     run_awake(process.run(on_ready, idle_s))
 
 
+def _close_own_files(config: Config, config_path: Path) -> None:
+    """Jobs write their folders, and could link from there to the files that only we can read."""
+    # The configuration may have the database's password.
+    own = [config_path, *map(Path, filter(None, [config.state_key_file]))]
+    if not Path(config.job_root or "").is_relative_to(config.state_dir):
+        own.append(Path(config.state_dir))
+    close_to_stores(*own)
+
+
 def _ignore_reloads() -> None:
     """While no event loop handles SIGHUP, it must at least not end the process."""
     signal.signal(signal.SIGHUP, lambda *_: None)
@@ -167,9 +178,6 @@ def _backend(config: Config, identity: Identity) -> Backend:
         return LocalBackend(config, settings)
     from yarn_gpu_scheduler.backends.yarn.backend import YarnBackend
 
-    # Jobs write their folders, and could link from there to the files that only we can read.
-    if not Path(config.job_root or "").is_relative_to(config.state_dir):
-        close_to_stores(Path(config.state_dir))
     return YarnBackend(config, settings, identity.id)
 
 

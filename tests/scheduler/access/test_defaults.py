@@ -114,10 +114,12 @@ def test_no_link_in_a_job_folder_leads_the_scheduler_to_its_own_state(tmp_path, 
         (tmp_path / name / "own").write_text(name)
     (tmp_path / "job" / "file").symlink_to(tmp_path / "state" / "own")
     (tmp_path / "job" / "logs").symlink_to(tmp_path / "state")
-    request.addfinalizer(lambda: store.close_to_stores(None))
-    store.close_to_stores(tmp_path / "state")
+    (tmp_path / "key").touch()
+    (tmp_path / "job" / "key").symlink_to(tmp_path / "key")
+    request.addfinalizer(store.close_to_stores)
+    store.close_to_stores(tmp_path / "state", tmp_path / "key")
     folder = store.open_store(str(tmp_path / "job"))
     assert folder.read("own") == b"job"
-    for path in ("file", "logs/own"):
+    for path in ("file", "logs/own", "key"):
         with pytest.raises(PermissionError):
             folder.read(path)

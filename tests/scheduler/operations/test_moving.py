@@ -166,12 +166,13 @@ def test_jobs_run_on_through_a_move_to_postgres_and_back(in_postgres, tmp_path, 
         assert "lost nothing" in cluster.run("restore", "--config", path, tmp_path / name).stdout
         cluster.start()
 
-    with LocalCluster(tmp_path / "home", local={"nodes": 1, "gpus": 1}) as cluster:
+    local, job_root = {"nodes": 1, "gpus": 1}, str(tmp_path / "jobs")
+    with LocalCluster(tmp_path / "home", local=local, job_root=job_root) as cluster:
         path, needs = cluster.home / "scheduler.yaml", {"resources": {"gpus": 1}}
         settings, cluster.env["KEY"] = json.loads(path.read_text()), "the-secret"
         running = cluster.submit(GATED, env={"GATE": str(gate)}, **needs)
         cluster.until(running, lambda job: job["state"] == "RUNNING")
-        move("there", {**in_postgres, "state_lease": "5m"})
+        move("there", {**in_postgres, "state_lease": "1m"})
         command, files = 'test "$KEY" = the-secret && cat data', {"data": "its snapshot"}
         waiting = cluster.submit(command, files, secrets=["KEY"], **needs)
         with contextlib.closing(with_token(cluster, "user1")) as user:
