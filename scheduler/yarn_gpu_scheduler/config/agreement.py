@@ -9,7 +9,7 @@ from yarn_gpu.base import yamlfile
 from yarn_gpu_scheduler.config.file import Config
 
 # If schedulers differed in one of these, a failover would leave running jobs or clients behind.
-ESSENTIAL = ("backend", "job_root", "tls")
+_ESSENTIAL = ("backend", "job_root", "tls")
 # These describe one host, and so do a principal and any key that names a file.
 _OWN = ("state_dir", "state_url", "listen", "advertise", "dashboard", "monitoring")
 
@@ -27,6 +27,11 @@ def digests(config: Config) -> dict[str, str]:
 def differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
     """A key that only a newer release knows is no difference."""
     return sorted(key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key])
+
+
+def conflicting(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    """Return the differences that keep one scheduler from taking over from the other."""
+    return [key for key in differing(ours, theirs) if key in _ESSENTIAL]
 
 
 def _shared(section: Mapping[str, Any]) -> dict[str, Any]:

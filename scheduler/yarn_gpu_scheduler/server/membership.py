@@ -15,7 +15,11 @@ from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu_scheduler.config import agreement
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.server.stepping_down import SteppingDownHost
-from yarn_gpu_scheduler.state.database.errors import DatabaseAwayError, StoreLostError
+from yarn_gpu_scheduler.state.database.errors import (
+    DatabaseAwayError,
+    NotActiveError,
+    StoreLostError,
+)
 from yarn_gpu_scheduler.state.lease import Member
 from yarn_gpu_scheduler.state.standing import ANNOUNCE_EVERY_S, Standing
 from yarn_gpu_scheduler.state.store import StateStore
@@ -88,14 +92,12 @@ class Membership:
         self._loop_ran_s = time.monotonic()
 
     def _check(self) -> None:
-        """Step down unless this scheduler surely still has the lease, and can use it."""
+        """Step down unless this scheduler surely still has the lease."""
         try:
             self._store.lease.check()
         except StoreLostError as error:
             if not self._closed.is_set():
                 self._host.step_down(str(error))
-        if time.monotonic() - self._loop_ran_s > _STUCK_S and not self._closed.is_set():
-            self._host.step_down(f"It has answered no call for {_STUCK_S:g} s.")
 
     def prepare_to_stop(self) -> None:
         self._host.is_stopping = True
@@ -112,6 +114,9 @@ class Membership:
                 self._store.lease.announce(msgspec.structs.replace(self.me, has_stopped=True))
 
     def _renew(self) -> None:
+        if time.monotonic() - self._loop_ran_s > _STUCK_S:
+            stuck = f"It has answered no call for {_STUCK_S:g} s, so it gives up the lease."
+            self._store.lease.end(NotActiveError(stuck))
         # A standby has nothing to renew. One failure is harmless, and `_check` sees the end.
         with contextlib.suppress(StoreLostError):
             self._store.lease.renew()

@@ -253,6 +253,9 @@ class _Process:
         stop, membership = asyncio.Event(), self._membership
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            if membership:
+                # The loop still hears of it. This also runs while the loop waits for the database.
+                signal.signal(number, lambda *_: membership.prepare_to_stop())
         server = await build_server(self._guard, self._channel, self._servicers)
         own = bind(server, self._config, self._identity)
         self._parts.endpoint = _for_masters(public := membership.endpoint() if membership else own)
@@ -283,8 +286,6 @@ class _Process:
             loops.append(self._keep_following(membership))
         tasks = [asyncio.ensure_future(loop) for loop in loops]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if membership and stop.is_set():
-            membership.prepare_to_stop()
         await self._dashboard.stop()
         await server.stop(0.2)
         # gRPC is still ending its open streams, and logs an error for any that we end first.

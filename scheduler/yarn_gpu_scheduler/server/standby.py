@@ -133,7 +133,7 @@ class Standby:
             ports.push_async_callback(page.close)
             dashboard_url = page.url
         return Member(
-            name=f"{socket.gethostname()}:{config.state_dir}",
+            name=f"{own.address} ({socket.gethostname()}:{config.state_dir})",
             address=own.address,
             dashboard_url=dashboard_url,
             version=importlib.metadata.version("yarn-gpu"),
@@ -169,13 +169,12 @@ def _check_agreement(membership: Membership) -> None:
     active, me = membership.standing().active, membership.me
     if active is None or active.name == me.name:
         return
-    for key in agreement.differing(me.settings, active.settings):
-        if key in agreement.ESSENTIAL:
-            raise BadInputError(
-                f"`{key}` is not that of the active scheduler at {active.address}, so this one "
-                "could not take over its jobs. Give both the same value. To change it, stop "
-                "every scheduler first."
-            )
+    if keys := agreement.conflicting(me.settings, active.settings):
+        raise BadInputError(
+            f"`{keys[0]}` is not that of the active scheduler at {active.address}, so this one "
+            "could not take over its jobs. Give both the same value. To change it, stop every "
+            "scheduler first."
+        )
 
 
 class _Refusals(grpc.aio.ServerInterceptor):

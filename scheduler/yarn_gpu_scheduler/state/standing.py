@@ -29,8 +29,7 @@ class Standing:
         """Ask the database. This blocks."""
         holder = lease.holder()
         seen = (each for each in lease.members() if each.silent_s < _FORGET_AFTER_S)
-        by_name = sorted(seen, key=lambda each: each.member.name)
-        return cls(active=holder.member if holder else None, seen=tuple(by_name))
+        return cls(active=holder.member if holder else None, seen=tuple(seen))
 
     @property
     def running(self) -> list[Member]:
@@ -49,10 +48,14 @@ class Standing:
         return sorted({key for one in settings for key in agreement.differing(settings[0], one)})
 
     def endpoint(self, me: Member) -> Endpoint:
-        """Return the users' endpoint, which has every scheduler's address."""
-        members = {one.address: one for one in (*(each.member for each in self.seen), me)}
+        """Return the users' endpoint, with the address of every scheduler that could take over."""
+        # Where a new host has taken an old one's address, the later announcement counts.
+        oldest_first = sorted(self.seen, key=lambda each: -each.silent_s)
+        members = {one.address: one for one in (*(each.member for each in oldest_first), me)}
         return join_endpoints(
-            [Endpoint(one.address, "", one.certificate, one.principal) for one in members.values()]
+            Endpoint(address, "", one.certificate, one.principal)
+            for address, one in sorted(members.items())
+            if not agreement.conflicting(me.settings, one.settings)
         )
 
     def describe(self) -> str:

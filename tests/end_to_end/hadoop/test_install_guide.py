@@ -129,7 +129,7 @@ def test_the_guide_leads_to_a_first_job_through_an_upgrade_and_to_a_standby(tmp_
     assert done.returncode == 0
     assert len(re.findall(r"rank [01] of 2 has GPU-", done.stdout)) == 2
     assert done.stdout.count("] upgraded\n") == 2
-    assert re.findall(r"(\d+) \S+ version \S+ is active", " ".join(done.stdout.split())) == [
+    assert re.findall(r"(\d+) \S+ of version \S+ is active", " ".join(done.stdout.split())) == [
         "7390",
         "7490",
     ]

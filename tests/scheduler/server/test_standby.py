@@ -13,7 +13,7 @@ from standby_harness import SchedulerPair
 
 from yarn_gpu.protocol.rpc.endpoint import open_channel, read_endpoint
 from yarn_gpu.protocol.rpc.status import reason_in
-from yarn_gpu.v1.api_pb2 import ListNodesRequest
+from yarn_gpu.v1.api_pb2 import GetJobRequest, ListNodesRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 
 pytestmark = pytest.mark.slow
@@ -120,3 +120,17 @@ def test_a_standby_that_could_not_take_over_exits_and_says_why(pair, postgres):
     postgres.sql("UPDATE yarn_gpu.store SET format = format + 1", pair.url)
     assert second.process.wait(120) == 1
     assert "from a newer yarn-gpu" in second.log.read_text()
+
+
+def test_a_scheduler_that_is_told_to_stop_while_cut_off_does_not_come_back(pair):
+    only = pair.schedulers[0]
+    only.start()
+    until((only.state_dir / "client.yaml").exists)
+    only.relay.stall()
+    with open_channel(endpoint := read_endpoint(only.state_dir / "client.yaml")) as channel:
+        # This call makes its event loop wait for the database.
+        with pytest.raises(grpc.RpcError):
+            SchedulerServiceStub(channel).GetJob(
+                GetJobRequest(job_id="1"), metadata=endpoint.metadata, timeout=0.3
+            )
+        assert only.stop() == 0

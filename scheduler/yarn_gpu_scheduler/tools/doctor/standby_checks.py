@@ -67,7 +67,7 @@ def standby(config: Config) -> Iterator[Finding]:
     ours = agreement.digests(config)
     for member in standing.running:
         if keys := agreement.differing(ours, member.settings):
-            report = failed if {*keys} & {*agreement.ESSENTIAL} else warning
+            report = failed if agreement.conflicting(ours, member.settings) else warning
             yield report(
                 f"{member.address} runs with other settings than this file has: {', '.join(keys)}. "
                 "Make the files agree, and then reload or restart each scheduler."
@@ -75,4 +75,4 @@ def standby(config: Config) -> Iterator[Finding]:
 
 
 def _named(member: Member) -> str:
-    return f"{member.address} ({member.name}, version {member.version})"
+    return f"{member.name} of version {member.version}"
