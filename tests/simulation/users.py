@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from simulation.scripts import HELPERS, SCRATCH, STYLES, Script
 from yarn_gpu.client.staging import update_request
 from yarn_gpu.errors import YarnGpuError
-from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest, Role
+from yarn_gpu.spec import CheckpointPolicy, Elastic, JobSpec, ResourceRequest, Role
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest, SubmitJobRequest
 from yarn_gpu.v1.job_pb2 import Job
 from yarn_gpu_scheduler.access.authentication import Caller
@@ -101,7 +101,30 @@ class Users:
         """In some seeds, jobs have roles or are elastic. Other seeds draw nothing for that."""
         if self.world.seed % 5 == 1 and self.world.rng.random() < 0.8:
             return self._with_roles(spec)
+        if self.world.seed % 5 == 2 and spec.name == "job0":
+            return self._made_elastic(spec)
         return spec
+
+    def _made_elastic(self, spec):
+        """It wants every GPU, and runs for long enough that growing again is worth a restart."""
+        rng, nodes = self.world.rng, list(self.world.yarn.nodes.values())
+        script = dataclasses.replace(self.scripts[spec.name], steps=rng.randint(15, 25), step_s=2)
+        if script.style:
+            # Rank 0 saves for all, so any number of ranks can resume.
+            script = dataclasses.replace(script, lockstep=True)
+        else:
+            script = dataclasses.replace(script, uses_library=True)
+        self.scripts[spec.name] = script
+        return replace(
+            spec,
+            workers=len(nodes),
+            min_workers=rng.choice((1, len(nodes) - 1)),
+            elastic=Elastic(grow_after_s=rng.choice((1, 5))),
+            resources=ResourceRequest(gpus=len(nodes[0].gpus), cpus=1, memory_mib=512),
+            checkpoint=spec.checkpoint or CheckpointPolicy(),
+            stall_timeout_s=20 if script.uses_library else None,
+            time_slice_s=spec.time_slice_s and 30,
+        )
 
     def _with_roles(self, spec):
         rng, size = self.world.rng, spec.resources
