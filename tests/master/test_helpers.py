@@ -7,16 +7,18 @@ from support.gang_harness import GangRig
 
 from yarn_gpu.containers.interface import ContainerExited
 from yarn_gpu.master.gang.helper_failure import FINISH_WAIT_S
+from yarn_gpu.master.gang.serving_workers import SERVING_WAIT_S, SERVING_WARNING
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu.worker.ranks.faults import rank_fault
 
+ROLES = ("worker", "worker", "ps")
 CRASH = rank_fault(2, "n2", 3, ["boom"])
 SUSPEND = {"stop": job_pb2.END_REASON_SUSPENDED, "grace": timedelta(seconds=100)}
 
 
 @pytest.fixture
 def rig():
-    return GangRig(3, helpers=1).start()
+    return GangRig(3, roles=ROLES).start()
 
 
 def test_a_helper_is_stopped_once_the_others_have_finished(rig):
@@ -24,7 +26,7 @@ def test_a_helper_is_stopped_once_the_others_have_finished(rig):
     assert not rig.orders[2].stop
     rig.report([1], "SUCCEEDED")
     assert rig.orders[2].stop
-    assert rig.orders[2].others_finished
+    assert rig.orders[2].completed
     rig.clean()
     assert rig.reason == "COMPLETED"
 
@@ -66,7 +68,7 @@ def test_a_helper_is_blamed_for_a_later_crash_unless_it_only_lost_a_peer(rig, sa
 
 
 def test_a_helper_that_dies_with_another_workers_node_costs_no_retry():
-    rig = GangRig(3, helpers=1, silence_s=45).start()
+    rig = GangRig(3, roles=ROLES, silence_s=45).start()
     rig.wait(60)
     rig.report([2], "RUNNING", faults=[CRASH])
     rig.wait(50, silent=[0])
@@ -87,7 +89,7 @@ def test_a_helper_serves_until_the_others_have_saved_for_a_stop(rig):
     assert not rig.orders[0].stop
     rig.report([0, 1], "SUCCEEDED", stopped=True)
     assert rig.orders[2].stop
-    assert not rig.orders[2].others_finished
+    assert not rig.orders[2].completed
     rig.clean()
     assert rig.reason == "SUSPENDED"
 
@@ -109,3 +111,19 @@ def test_a_job_does_not_succeed_without_its_helpers_files(rig):
     rig.clean([0, 1])
     assert rig.reason == "NODE_LOST"
     assert "Worker 2 (ps) on n2 was lost before it had stored its files." in rig.outcome.message
+
+
+@pytest.mark.parametrize(("worker", "is_stopped"), [({}, True), ({"helper": False}, False)])
+def test_tensorflow_workers_that_outlast_their_chief_are_stopped_by_default(worker, is_stopped):
+    roles = [{"name": "chief"}, {"name": "worker", **worker}, {"name": "ps"}]
+    spec = {"launcher": "LAUNCHER_TENSORFLOW", "roles": roles}
+    rig = GangRig(3, roles=("chief", "worker", "ps"), spec=spec).start()
+    rig.wait(60)
+    rig.report([0], "SUCCEEDED")
+    rig.wait(int(SERVING_WAIT_S))
+    assert not rig.orders[1].stop
+    rig.wait(1)
+    assert rig.orders[1].stop == is_stopped
+    if is_stopped:
+        rig.clean()
+        assert (rig.reason, rig.outcome.training.warnings) == ("COMPLETED", [SERVING_WARNING])

@@ -10,12 +10,11 @@ from yarn_gpu.v1.master_pb2 import AllocationOrder, ClaimAllocationResponse
 
 
 class GangRig:
-    def __init__(self, workers=4, save_every_s=None, helpers=0, **task):
-        """The last `helpers` workers have the role "ps", and then the others have "worker"."""
+    def __init__(self, workers=4, save_every_s=None, roles=(), **task):
+        """`roles` has the role of each worker, if the job has any. "ps" is a helper."""
         slots = [{"node": f"n{index}", "ranks": 1, "first_rank": index} for index in range(workers)]
-        for index, slot in enumerate(slots if helpers else ()):
-            is_helper = index >= workers - helpers
-            slot.update(role="ps" if is_helper else "worker", helper=is_helper)
+        for slot, role in zip(slots, roles, strict=False):
+            slot.update(role=role, helper=role == "ps")
         claim = ClaimAllocationResponse(
             task=Task(slots=slots, **task),
             start_timeout=timedelta(seconds=60),

@@ -94,7 +94,7 @@ class Attempt:
     def apply_order(self, order: wire.WorkerOrder) -> None:
         self._order = order
         # What a helper leaves half written must not cost the job its last checkpoint.
-        self._captures.finished |= order.others_finished
+        self._captures.finished |= order.completed
         if not self._started.is_set():
             return
         if order.daemon_command and not order.stop:

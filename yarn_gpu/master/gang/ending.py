@@ -9,9 +9,8 @@ from yarn_gpu.master.gang.workers import WorkerState
 from yarn_gpu.protocol import leases
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1.gang_pb2 import Outcome
-from yarn_gpu.v1.worker_pb2 import WORKER_PHASE_CLEAN
+from yarn_gpu.v1.worker_pb2 import WORKER_PHASE_SUCCEEDED
 
-COMPLETED_MESSAGE = "Every rank exited with code 0."
 # How long a secondary failure, such as a broken connection, waits for the fault that caused it.
 ROOT_CAUSE_WAIT_S = 3.0
 # Merging thousands of files on HDFS moves no bytes, but is no stall.
@@ -31,6 +30,9 @@ class Ending:
         self.deadline_s = math.inf
         # By the listening clock.
         self._secondary_since_s = 0.0
+        has_helpers = any(worker.slot.helper for worker in workers)
+        ranks = "Apart from its helpers, every rank" if has_helpers else "Every rank"
+        self.completed_message = f"{ranks} exited with code 0."
         self._workers = workers
         self._saves = saves
         self._stop = stop
@@ -45,7 +47,7 @@ class Ending:
         was_stopped = self.cause and self.cause.reason == self._stop.reason
         members = (worker for worker in self._workers if not worker.slot.helper)
         if was_stopped and all(worker.report.finished for worker in members):
-            self.cause = Outcome(reason=job.END_REASON_COMPLETED, message=COMPLETED_MESSAGE)
+            self.cause = Outcome(reason=job.END_REASON_COMPLETED, message=self.completed_message)
 
     def note_progress(self, now_s: float) -> None:
         """An upload that is moving may outlast the time for the clean-up."""
@@ -102,7 +104,7 @@ class Ending:
             self._add_leases(outcome, real_s)
         if cause.reason == job.END_REASON_COMPLETED and (error := saves.final_error()):
             outcome.reason = self._why_unsaved()
-            outcome.message = f"{COMPLETED_MESSAGE} {error}"
+            outcome.message = f"{self.completed_message} {error}"
         elif not cause.message:
             outcome.message = saves.stop_message()
         return outcome
@@ -111,7 +113,7 @@ class Ending:
         """Results that may come from another job's changes to the data are no success."""
         for worker in self._workers:
             if problem := worker.report.changed_data:
-                message = f"{COMPLETED_MESSAGE} {worker.name} {problem}"
+                message = f"{self.completed_message} {worker.name} {problem}"
                 return Outcome(reason=job.END_REASON_LAUNCH_FAILED, message=message)
         return None
 
@@ -121,9 +123,7 @@ class Ending:
         for worker in self._workers:
             report, reason = worker.report, job.END_REASON_FILES_NOT_STORED
             # A helper begins its last upload only once it has been stopped.
-            is_storing = report.storing_files or (
-                worker.slot.helper and report.phase < WORKER_PHASE_CLEAN
-            )
+            is_storing = report.storing_files or report.phase < WORKER_PHASE_SUCCEEDED
             if is_storing and worker.lost:
                 reason = job.END_REASON_NODE_LOST
                 problem = "was lost before it had stored its files."
@@ -138,7 +138,7 @@ class Ending:
                 problem = report.over_limit
             else:
                 continue
-            message = f"{COMPLETED_MESSAGE} {worker.name} {problem}"
+            message = f"{self.completed_message} {worker.name} {problem}"
             culprit = worker.index if worker.lost else None
             return Outcome(reason=reason, message=message, worker=culprit)
         return None

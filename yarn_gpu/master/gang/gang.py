@@ -8,10 +8,11 @@ from yarn_gpu.base.units import format_duration
 from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.master.gang.clock import GangClock
-from yarn_gpu.master.gang.ending import COMPLETED_MESSAGE, Ending
+from yarn_gpu.master.gang.ending import Ending
 from yarn_gpu.master.gang.helper_failure import HelperFailure
 from yarn_gpu.master.gang.resumption import Resumption
 from yarn_gpu.master.gang.save_coordinator import SaveCoordinator
+from yarn_gpu.master.gang.serving_workers import SERVING_WARNING, ServingWorkers
 from yarn_gpu.master.gang.stalls import StallDetector
 from yarn_gpu.master.gang.start_barrier import StartBarrier
 from yarn_gpu.master.gang.stop import Stop
@@ -79,6 +80,7 @@ class Gang:
             self._workers = [worker.for_next_generation(now_s) for worker in before._workers]
         self._members = [worker for worker in self._workers if not worker.slot.helper]
         self._helper_failure = HelperFailure()
+        self._serving = ServingWorkers(task.spec, self._members)
         self.resumption = Resumption(task)
         self._address = address
         self._runtime = task.spec.runtime
@@ -228,7 +230,7 @@ class Gang:
         if any(worker.report.stopped for worker in self._members):
             self._end(self._stop.reason)
             return
-        self._end(job.END_REASON_COMPLETED, COMPLETED_MESSAGE)
+        self._end(job.END_REASON_COMPLETED, self._ending.completed_message)
         if failure := self._helper_failure.outcome:
             self._saves.warn(f"A helper failed just before the others finished. {failure.message}")
 
@@ -359,6 +361,9 @@ class Gang:
         if real_s >= self._lease_end_s + leases.lapsed_lease_timeout_s(self._silence_s):
             message = "Its master could reach neither the scheduler nor the job folder."
             self._master_failed(job.END_REASON_MASTER_LOST, message)
+        if self.phase is Phase.RUNNING and self._serving.are_overdue(self._now_s):
+            self._saves.warn(SERVING_WARNING)
+            self._end(job.END_REASON_COMPLETED, "The chief exited with code 0.")
         if failure := self._barrier.check(self._now_s, self._address):
             self._end_with(failure)
 
@@ -423,9 +428,11 @@ class Gang:
         return publish
 
     def _shared_order(self, *, finished: bool) -> wire.WorkerOrder:
+        cause = self._ending.cause
         order = wire.WorkerOrder(
             round=self._generation,
             stop=self.phase is Phase.ENDING,
+            completed=bool(cause and cause.reason == job.END_REASON_COMPLETED),
             kill=self._stop.kills_ranks,
             dismissed=finished,
             want_stacks=self._stalls.want_stacks,
@@ -439,22 +446,13 @@ class Gang:
         order = wire.WorkerOrder()
         order.CopyFrom(shared)
         if worker.slot.helper:
-            self._adapt_to_helper(order)
+            _adapt_to_helper(order)
         order.daemon_command = self._workers[0].report.daemon_commands.get(worker.index, "")
         if self._barrier.is_open and worker.report.phase == wire.WORKER_PHASE_READY:
             self._barrier.add_start(order, worker.index)
             if worker.index == 0:
                 order.start.notes.extend(self._saves.opening_notes())
         return order
-
-    def _adapt_to_helper(self, order: wire.WorkerOrder) -> None:
-        """A helper serves until the others have exited, and is then ended without a save."""
-        cause = self._ending.cause
-        order.others_finished = bool(cause and cause.reason == job.END_REASON_COMPLETED)
-        order.signal = order.release = False
-        order.ClearField("fence")
-        if order.pause.stops:
-            order.ClearField("pause")
 
     def _current_report(self) -> AllocationReport:
         workers, barrier, now_s = self._workers, self._barrier, self._now_s
@@ -483,3 +481,11 @@ class Gang:
             outcome.storage_wait_s = self._storage.waited_at_end_s
             report.outcome.CopyFrom(outcome)
         return report
+
+
+def _adapt_to_helper(order: wire.WorkerOrder) -> None:
+    """A helper serves until the others have exited, and is then ended without a save."""
+    order.signal = order.release = False
+    order.ClearField("fence")
+    if order.pause.stops:
+        order.ClearField("pause")
