@@ -9,7 +9,7 @@ from yarn_gpu.containers.interface import ContainerExited
 from yarn_gpu.master.gang.helper_failure import FINISH_WAIT_S
 from yarn_gpu.master.gang.serving_workers import SERVING_WAIT_S, SERVING_WARNING
 from yarn_gpu.v1 import job_pb2
-from yarn_gpu.worker.ranks.faults import rank_fault
+from yarn_gpu.worker.ranks.faults import limit_fault, rank_fault
 
 ROLES = ("worker", "worker", "ps")
 CRASH = rank_fault(2, "n2", 3, ["boom"])
@@ -65,6 +65,13 @@ def test_a_helper_is_blamed_for_a_later_crash_unless_it_only_lost_a_peer(rig, sa
     rig.clean()
     assert rig.outcome.failure.rank == blamed
     assert "In the role worker: Rank 1 on n1" in rig.outcome.message
+
+
+def test_a_role_that_runs_out_of_memory_is_told_its_own_key(rig):
+    rig.report([2], "RUNNING", faults=[limit_fault(2, "n2", 600, 512)])
+    rig.clean()
+    assert rig.reason == "OUT_OF_MEMORY"
+    assert "Raise roles.ps.resources.memory," in rig.outcome.message
 
 
 def test_a_helper_that_dies_with_another_workers_node_costs_no_retry():

@@ -105,6 +105,11 @@ def test_tensorflows_tasks_find_each_other_and_its_ps_ends_with_the_job(cluster,
     assert (status["workers"], status["warnings"], cluster.ranks(job)) == (4, [], [])
 
 
+def test_a_role_that_can_never_run_is_refused_with_the_key_to_change(cluster):
+    job = cluster.job_file("true", roles={"small": {}, "large": {"resources": {"gpus": 5}}})
+    assert "`--set roles.large.resources.gpus=4`" in cluster.run("submit", job, code=1).stderr
+
+
 def test_a_helper_that_fails_restarts_the_whole_gang_and_is_named(cluster):
     roles = {"train": {}, "store": {"command": "echo no disk; exit 3", "helper": True}}
     job = cluster.submit("exec sleep 600", roles=roles, retries=1)

@@ -44,7 +44,10 @@ class WorkerState:
         """Adds the worker's role, if it has one, to a message about a failure of its ranks."""
         if not self.slot.role:
             return message
-        return f"In the {'helper' if self.slot.helper else 'role'} {self.slot.role}: {message}"
+        kind, role = "helper" if self.slot.helper else "role", self.slot.role
+        # The job's own key would have no effect on a role that has its own resources.
+        message = message.replace(" resources.memory", f" roles.{role}.resources.memory")
+        return f"In the {kind} {role}: {message}"
 
     @property
     def gone(self) -> bool:
@@ -80,7 +83,7 @@ def explain_exit(worker: WorkerState, event: ContainerExited, runtime: Runtime) 
             "forked data loader. Raise resources.memory, use fewer loaders, or ask the operator "
             "to turn that check off as `yarn-gpu doctor` explains."
         )
-        return Outcome(reason=event.reason, message=f"{worker.name} {advice}")
+        return Outcome(reason=event.reason, message=worker.with_role(f"{worker.name} {advice}"))
     if event.reason == job.END_REASON_YARN_PREEMPTED:
         message = f"{worker.name} was preempted by YARN, for another queue."
         return Outcome(reason=event.reason, message=message)

@@ -97,7 +97,7 @@ def size_worker(
     problem = ""
     for gpus in range(max_gpus, min_gpus - 1, -1):
         size = _fill_defaults(request, gpus, totals, settings)
-        problem = never_fits(size, workers, totals, settings) or _over_cap(
+        problem = never_fits(size, workers, totals, settings, request.role) or _over_cap(
             gpus * workers, request.queue, settings, keepable_gpus
         )
         if problem:
@@ -146,7 +146,7 @@ def _round_down(value: int, step: int) -> int:
 
 
 def never_fits(
-    size: Resources, workers: int, totals: Collection[Resources], settings: Settings
+    size: Resources, workers: int, totals: Collection[Resources], settings: Settings, role: str = ""
 ) -> str:
     """Says why an idle cluster has no room for the gang, or returns "" if it has room."""
     if not totals:
@@ -156,7 +156,7 @@ def never_fits(
         largest = max(total.of(name) for total in totals)
         usable = max(0, largest - settings.master.of(name))
         if size.of(name) > usable:
-            return f"{asked}, but {_node_limit(name, largest, usable)}"
+            return f"{asked}, but {_node_limit(name, largest, usable, role)}"
         if size.of(name) > settings.maximum.of(name):
             limit = settings.maximum.describe_one(name)
             return (
@@ -204,17 +204,18 @@ def accepted_nodes(constraints: Constraints, queue: str, settings: Settings) -> 
     return " and ".join(text for applies, text in terms if applies)
 
 
-def _node_limit(name: str, largest: int, usable: int) -> str:
+def _node_limit(name: str, largest: int, usable: int, role: str) -> str:
     if name != "gpus":
         beside = f", of which {amount(name, usable)} beside a master" if usable < largest else ""
         return f"the largest node has {amount(name, largest)}{beside}. Ask for less."
+    key = f"roles.{role}.resources.gpus" if role else "resources.gpus"
     if largest == 0:
         return (
-            "no node has a GPU. To run without, add `--set resources.gpus=0`, or put "
+            f"no node has a GPU. To run without, add `--set {key}=0`, or put "
             "`min_gpus: 0` under resources. To try simulated GPUs, run "
             "`yarn-gpu sandbox up --no-hadoop`."
         )
     return (
-        f"the largest node has {amount(name, largest)}. Add `--set resources.gpus={largest}` "
+        f"the largest node has {amount(name, largest)}. Add `--set {key}={largest}` "
         "and use more workers, or set resources.min_gpus to accept fewer."
     )

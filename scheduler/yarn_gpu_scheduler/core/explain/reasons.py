@@ -158,7 +158,7 @@ class Reasons:
                 return Wait("NODES_MISSING", f"{lead}: {message}")
         if terms and not totals:
             return Wait("NODES_MISSING", f"No node has {terms}.")
-        problem = never_fits(size, workers, totals, self._settings)
+        problem = never_fits(size, workers, totals, self._settings, group.role)
         lead = f"Too few nodes have {terms}" if terms else "The cluster has shrunk"
         return Wait("NODES_MISSING", f"{lead}: {problem}")
 
