@@ -1,6 +1,7 @@
 """Merging, manifests and fencing, on a real folder and with no processes."""
 
 import hashlib
+import json
 
 import pytest
 
@@ -12,7 +13,7 @@ from yarn_gpu.storage import downloads
 from yarn_gpu.storage.checkpoints.files import entries_of
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.entries import DamagedError, Entry, Kind, Origin, merge, tree_for
-from yarn_gpu.storage.records import SupersededError
+from yarn_gpu.storage.records import Records, SupersededError
 from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, CheckpointFile
 from yarn_gpu.v1.gang_pb2 import Task
@@ -94,6 +95,60 @@ def test_a_superseded_master_can_neither_publish_nor_prune(tmp_path):
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-1"]
     assert [checkpoint.name for checkpoint in successor.found] == ["step-1"]
     assert successor.save(2, {"a": "2"}).name == "step-2"
+
+
+def records_in(folder):
+    return sorted(int(path.stem) for path in (folder / "records").iterdir())
+
+
+def test_manifests_go_with_their_checkpoints_and_the_claims_still_fence(tmp_path):
+    stale = Master(tmp_path, 1, keep=2)
+    stale.save(1, {"a": "1"})
+    master = Master(tmp_path, 2, keep=2)
+    for step in range(2, 9):
+        master.save(step, {"a": str(step)})
+    assert records_in(tmp_path) == [1, 3, 9, 10]
+    # It was paused between its last look at the records and its write.
+    stale.publisher._records.check_claim = lambda _: None
+    with pytest.raises(SupersededError):
+        stale.save(2, {"a": "stale"})
+    assert [each.name for each in Master(tmp_path, 3).found] == ["step-8", "step-7"]
+
+
+def before_first_call(store, method, happen):
+    def delayed(*arguments):
+        delattr(store, method)
+        happen()
+        return getattr(store, method)(*arguments)
+
+    setattr(store, method, delayed)
+
+
+@pytest.mark.parametrize("act", [lambda it: it.claim(2), lambda it: it.fence(1)])
+def test_a_claim_that_lands_on_a_pruned_number_is_made_again(tmp_path, act):
+    master, store = Master(tmp_path, 1, keep=1), open_store(str(tmp_path))
+    before_first_call(store, "create", lambda: [master.save(n, {"a": "x"}) for n in (1, 2, 3)])
+    act(Records(store))
+    with pytest.raises(SupersededError):
+        master.save(4, {"a": "stale"})
+    assert [each.name for each in Records(store).kept().values()] == ["step-3"]
+
+
+def test_a_reader_gets_no_manifest_that_is_pruned_under_it(tmp_path):
+    master, store = Master(tmp_path, 1, keep=1), open_store(str(tmp_path))
+    master.save(1, {"a": "x"})
+    before_first_call(store, "read", lambda: master.save(2, {"a": "x"}))
+    assert [each.name for each in Records(store).kept().values()] == ["step-2"]
+
+
+def test_the_numbers_of_the_first_format_are_never_freed(tmp_path):
+    """A paused master of that release could claim one, and would not notice."""
+    Master(tmp_path, 1).save(1, {"a": "1"})
+    manifest = tmp_path / "records/00000002.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 1}))
+    Master(tmp_path, 2, keep=1).save(2, {"a": "2"})
+    assert records_in(tmp_path) == [1, 2, 3, 4]
+    assert not (tmp_path / "checkpoints/step-1").exists()
 
 
 def save_into_an_outage(master, step, *, moves):

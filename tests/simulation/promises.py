@@ -50,9 +50,12 @@ class Promises:
         self._told = {}
         # By job, attempt and rank: the step that a script saved by itself before a planned stop.
         self._own_saves = {}
-        # By job: its last record, and the checkpoints that this keeps by their records' numbers.
-        self._records = {}
+        # By job: the number and the allocation of its last record, and the checkpoints that this
+        # keeps by their records' numbers.
+        self._records = defaultdict(lambda: (0, 0))
         self._kept = defaultdict(dict)
+        # By path, what each pruned record had.
+        self._pruned = {}
 
     def require(self, holds, promise, story):
         if not holds:
@@ -201,11 +204,18 @@ class Promises:
             return
         job_id, record = folder.rpartition("/")[2], json.loads(files[path])
         self.world.note(f"Record {name} of {job_id}: {record['kind']} by {record['allocation']}")
-        before, self._records[job_id] = self._records.get(job_id, 0), record["allocation"]
+        number, (last, before) = int(name.removesuffix(".json")), self._records[job_id]
+        if number <= last:
+            # It does not count. If its writer thinks otherwise, that one's next record shows it.
+            is_repeat = files[path] == self._pruned.get(path)
+            self.require(is_repeat or record["kind"] == "claim", "5", f"{path} is used again")
+            return
+        self.require(number == last + 1, "5", f"{path} does not follow record {last}")
+        self._records[job_id] = number, record["allocation"]
         self.require(record["allocation"] >= before, "5", f"{path} is from a superseded master")
         kept = self._kept[job_id]
         if checkpoint := record.get("checkpoint"):
-            kept[int(name.removesuffix(".json"))] = checkpoint
+            kept[number] = checkpoint
             gang = self.gangs[job_id, checkpoint["attempt"]]
             saved = [files.get(f"{checkpoint['place']}/rank-{n}", b"") for n in range(gang.size)]
             step = checkpoint.get("step")
@@ -219,6 +229,13 @@ class Promises:
     def file_removed(self, path):
         # A restore or a download shows whether one of the kept files was still needed.
         if "/.p" in path or "/files/" in path:
+            return
+        folder, _, name = path.partition("/records/")
+        if name:
+            self._pruned[path] = data = self.world.storage.files[path]
+            is_kept = int(name.removesuffix(".json")) in self._kept[folder.rpartition("/")[2]]
+            is_spare = json.loads(data)["kind"] == "checkpoint" and not is_kept
+            self.require(is_spare, "5", f"{path} was removed")
             return
         places = (c["place"] for kept in self._kept.values() for c in kept.values())
         spare = "/checkpoints/" in path and not any(path.startswith(f"{p}/") for p in places)

@@ -13,6 +13,7 @@ from yarn_gpu.master.gang.start_barrier import StartBarrier
 from yarn_gpu.protocol import leases
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.downloads import TreeWriter
+from yarn_gpu.storage.records import Records
 from yarn_gpu.storage.retries import Retries
 from yarn_gpu.worker.checkpoints.job_files import JobFiles
 from yarn_gpu.worker.checkpoints.pauser import Pauser
@@ -61,6 +62,11 @@ def a_stop_gives_no_time_to_save(patch):
 def pruning_takes_the_kept_checkpoints(patch):
     real = CheckpointLayout.prune
     patch(CheckpointLayout, "prune", lambda layout, dropped, kept: real(layout, kept, dropped))
+
+
+def pruning_takes_the_claims_too(patch):
+    real = Records.prune
+    patch(Records, "prune", lambda it, old: real(it, {n - 1: each for n, each in old.items()}))
 
 
 def an_allocation_is_launched_before_it_is_journaled(patch):
@@ -150,6 +156,7 @@ def a_commit_trusts_the_lease_and_checks_no_epoch(patch):
         (gpus_come_free_before_the_leases_end, "2"),
         (a_stop_gives_no_time_to_save, "4"),
         (pruning_takes_the_kept_checkpoints, "5"),
+        (pruning_takes_the_claims_too, "5"),
         (an_allocation_is_launched_before_it_is_journaled, "6"),
         (nothing_is_said_while_the_cluster_is_out_of_reach, "7"),
         (a_job_succeeds_before_its_files_are_stored, "8"),

@@ -12,8 +12,9 @@ FORMAT: Final = 2
 M = TypeVar("M", bound=Message)
 
 
-def encode(fields: Mapping[str, Any]) -> bytes:
-    return json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n"
+def encode(fields: Mapping[str, Any], indent: int | None = 2) -> bytes:
+    """Python writes a large document several times as fast with no indent."""
+    return json.dumps(fields, indent=indent, ensure_ascii=False).encode() + b"\n"
 
 
 def to_fields(message: Message) -> dict[str, Any]:

@@ -189,6 +189,7 @@ class Listings:
             garbage.update(f"{folder}/{name}" for name in self.store.names(folder))
         garbage -= self._content(name for name in needed | last if name and name not in expired)
         garbage -= self._content(name._replace(expired=True) for name in expired)
+        self._headers = {name: self._headers[name] for name in self._headers.keys() - removed}
         # This order ensures that no listing ever refers to content that is gone.
         for name in removed:
             self.store.remove(name.path)

@@ -1,18 +1,25 @@
 """A job's one numbered sequence of claims and checkpoint manifests.
 
 Each record is created only if its number is free, so of two masters just one can go on. Each also
-lists the checkpoints that are kept, so the last one tells the whole state. None is ever removed.
+lists the checkpoints that are kept, so the last one tells the whole state.
+
+A manifest is removed with its checkpoint. A claim is never removed, so the number after a replaced
+master's last record stays taken. Only a claim can land on a number that was freed, and it counts
+only if it is then the last record.
 """
 
 import contextlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from yarn_gpu.protocol import leases
 from yarn_gpu.storage.documents import FORMAT, encode, from_fields, to_fields
 from yarn_gpu.storage.store import CorruptFileError, Store, TooLargeError
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
+
+_UNREADABLE = (ValueError, KeyError, TypeError, FileNotFoundError, TooLargeError, CorruptFileError)
+_READ_TRIES = 3
 
 
 class SupersededError(Exception):
@@ -24,10 +31,20 @@ class Records:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        # The number and the allocation of the last record that this object has created.
+        self._created = (0, 0)
+        # The manifests of format 1 that have been read. Its masters do not check where their claim
+        # has landed, so these numbers are never freed.
+        self._permanent: set[int] = set()
 
     def kept(self) -> dict[int, Checkpoint]:
         """The checkpoints that are kept, by record number, newest first."""
-        return self._manifests(self._last()[1]["kept"])
+        for _ in range(_READ_TRIES):
+            kept = self._manifests(self._read(self._last_number())["kept"])
+            # A running master may have pruned one since it was listed.
+            if all(checkpoint.place for checkpoint in kept.values()):
+                break
+        return kept
 
     def claim(self, allocation: int, silence_s: float = 0) -> tuple[int, dict[int, Checkpoint]]:
         """Take the next number. Returns it, and what is kept, which nobody else can now change."""
@@ -43,18 +60,27 @@ class Records:
             self._claim(allocation, allocation + 1, silence_s=0)
 
     def _claim(self, allocation: int, owner: int, silence_s: float) -> tuple[int, list[int]]:
+        number = self._last_number()
         while True:
-            number, last = self._last(allocation)
-            with contextlib.suppress(FileExistsError):
-                self._create(number + 1, "claim", owner, last["kept"], silence_s=silence_s)
-                return number + 1, last["kept"]
+            kept = self._unless_later(number, allocation)["kept"]
+            try:
+                self._create(number + 1, "claim", owner, kept, silence_s=silence_s)
+            except FileExistsError:
+                number = self._last_number()
+                continue
+            # The master may have published and pruned this very number meanwhile.
+            claimed, number = number + 1, self._last_number()
+            if number == claimed:
+                return claimed, kept
 
     def check_claim(self, allocation: int) -> None:
-        self._last(allocation)
+        # A manifest may be large, and our own holds no news.
+        if ((number := self._last_number()), allocation) != self._created:
+            self._unless_later(number, allocation)
 
     def last_silence_s(self) -> float:
         """The `silence_timeout` of the last master that recorded one in its claim."""
-        for number in range(self._last()[0], 0, -1):
+        for number in self._numbers():
             silence_s = self._read(number).get("silence_s")
             if silence_s and isinstance(silence_s, int | float):
                 return min(max(silence_s, leases.MIN_SILENCE_S), leases.MAX_SILENCE_S)
@@ -72,26 +98,38 @@ class Records:
             if found["allocation"] != allocation or found.get("checkpoint") != fields:
                 raise SupersededError from None
 
+    def prune(self, dropped: dict[int, Checkpoint]) -> None:
+        """Remove the manifests that a published record no longer keeps."""
+        for number, checkpoint in dropped.items():
+            # A record that could not be read may be a claim.
+            if checkpoint.place and number not in self._permanent:
+                self._store.remove(_path(number))
+
     def _create(
         self, number: int, kind: str, allocation: int, kept: Collection[int], **more: Any
     ) -> None:
         record = {"format": FORMAT, "kind": kind, "allocation": allocation, "kept": sorted(kept)}
-        self._store.create(_path(number), encode(record | more))
+        self._store.create(_path(number), encode(record | more, indent=None))
+        self._created = (number, allocation)
 
-    def _last(self, allocation: int | None = None) -> tuple[int, dict[str, Any]]:
-        names = [name.removesuffix(".json") for name in self._store.names("records")]
-        number = max((int(name) for name in names if name.isdecimal()), default=0)
-        last = self._read(number)
-        if allocation is not None and last["allocation"] > allocation:
+    def _numbers(self) -> list[int]:
+        """The newest comes first."""
+        names = (name.removesuffix(".json") for name in self._store.names("records"))
+        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+    def _last_number(self) -> int:
+        return next(iter(self._numbers()), 0)
+
+    def _unless_later(self, number: int, allocation: int) -> dict[str, Any]:
+        record = self._read(number)
+        if record["allocation"] > allocation:
             raise SupersededError
-        return number, last
+        return record
 
     def _read(self, number: int) -> dict[str, Any]:
         """Read a record. If it cannot be read, take its state from the record before it."""
-        for earlier in range(number, 0, -1):
-            with contextlib.suppress(
-                ValueError, KeyError, TypeError, FileNotFoundError, TooLargeError, CorruptFileError
-            ):
+        for earlier in self._down_from(number):
+            with contextlib.suppress(*_UNREADABLE):
                 record = dict(json.loads(self._store.read(_path(earlier))))
                 kept = [int(entry) for entry in record["kept"]]
                 whole = {"allocation": int(record["allocation"]), "kept": kept}
@@ -100,9 +138,17 @@ class Records:
                 return whole | {"kept": [*kept, number]}
         return {"allocation": 0, "kept": [number] if number else []}
 
+    def _down_from(self, number: int) -> Iterator[int]:
+        if number:
+            yield number
+            yield from (earlier for earlier in self._numbers() if earlier < number)
+
     def manifest(self, number: int) -> Checkpoint:
         """Read a manifest. An unreadable one has no place, and is later found to be damaged."""
-        found = from_fields(self._read(number).get("checkpoint"), Checkpoint())
+        record = self._read(number)
+        if record.get("format") == 1:
+            self._permanent.add(number)
+        found = from_fields(record.get("checkpoint"), Checkpoint())
         return found or Checkpoint(name=f"record-{number}")
 
     def _manifests(self, numbers: Collection[int]) -> dict[int, Checkpoint]:

@@ -158,7 +158,8 @@ class Publisher:
         merged = [entry for entry in merge(by_worker) if entry.kind != Kind.REMOVED]
         if len(merged) > files.MAX_FILES:
             raise OSError(f"a checkpoint may have {files.MAX_FILES:,} files and folders")
-        shown, earlier = files.side_by_side(merged), self._earlier_content()
+        shown = files.side_by_side(merged)
+        earlier = self._earlier_content({entry.sha256 for entry in merged if entry.place})
         paths, moves, digest = {entry.path for entry in shown}, {}, hashlib.sha256()
         for saved, entry in zip(merged, shown, strict=True):
             if entry.kind != Kind.FILE:
@@ -193,12 +194,14 @@ class Publisher:
             if source != target:
                 self._layout.store.move(f"{staging}/{source}", f"{staging}/{target}")
 
-    def _earlier_content(self) -> dict[str, Entry]:
-        """The files of the kept checkpoints, by checksum. Workers do not upload those again."""
-        content = {}
-        for checkpoint in reversed(self._kept.values()):
+    def _earlier_content(self, checksums: set[str]) -> dict[str, Entry]:
+        """Where the kept checkpoints have this content, which workers did not upload again."""
+        content: dict[str, Entry] = {}
+        for checkpoint in self._kept.values():
+            if checksums <= content.keys():
+                break
             with contextlib.suppress(DamagedError):
-                content.update({entry.sha256: entry for entry in files.entries_of(checkpoint)})
+                content = {entry.sha256: entry for entry in files.entries_of(checkpoint)} | content
         return content
 
     def _check_present(self, staged: str, checkpoint: Checkpoint) -> None:
@@ -224,9 +227,10 @@ class Publisher:
         except OSError as error:
             raise UncertainError(f"a manifest could not be written: {error}") from error
         self._number, self._kept = number, kept
-        dropped = [candidate for key, candidate in candidates.items() if key not in kept]
+        dropped = {key: candidate for key, candidate in candidates.items() if key not in kept}
         try:
-            self._layout.prune(dropped, list(kept.values()))
-            self._listings.prune(dropped, list(kept.values()))
+            self._layout.prune(dropped.values(), kept.values())
+            self._listings.prune(dropped.values(), kept.values())
+            self._records.prune(dropped)
         except OSError as error:
             _log.warning("Old checkpoints could not be removed: %s", error)

@@ -139,8 +139,7 @@ def locations(checkpoints: Iterable[Checkpoint]) -> set[tuple[str, str]]:
     """The place and the path of each stored file or pack that their manifests name."""
     found = set()
     for checkpoint in checkpoints:
-        for file in checkpoint.files:
+        for place, path in {(f.stored_place, f.stored_path or f.path) for f in checkpoint.files}:
             with contextlib.suppress(DamagedError):
-                path = checked_path(file.stored_path or file.path)
-                found.add((file.stored_place or checkpoint.place, path))
+                found.add((place or checkpoint.place, checked_path(path)))
     return found

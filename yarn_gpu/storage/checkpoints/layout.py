@@ -128,6 +128,8 @@ class CheckpointLayout:
 
     def prune(self, dropped: Collection[Checkpoint], kept: Collection[Checkpoint]) -> None:
         """Remove the data of `dropped`, except content that a kept checkpoint refers to."""
+        if not dropped:
+            return
         needed = locations(kept)
         unneeded = locations(dropped) - needed
         for place in sorted({c.place for c in dropped} | {place for place, _ in unneeded}):

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 
+_LONG_LISTS = ("files", "links_and_folders", "listings", "left_out", "worker_roles")
+
 
 def summary(checkpoint: Checkpoint) -> Checkpoint:
     """A copy of the checkpoint without its files, as jobs and lists show it."""
-    short = Checkpoint()
-    short.CopyFrom(checkpoint)
-    del short.files[:], short.links_and_folders[:], short.listings[:], short.left_out[:]
-    del short.worker_roles[:]
-    return short
+    fields = {field.name: value for field, value in checkpoint.ListFields()}
+    return Checkpoint(**{name: value for name, value in fields.items() if name not in _LONG_LISTS})
 
 
 def savers_with_role(checkpoint: Checkpoint, role: str) -> list[int]:

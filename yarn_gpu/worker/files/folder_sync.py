@@ -290,12 +290,24 @@ class FolderSync:
         if self._newest and self._newest[0].number > listing.number:
             self._write_as(listing.number, *self._newest[1:])
 
+    def _leave_to_master(self) -> None:
+        """Forget the listings of earlier checkpoints and their content, which the master prunes."""
+        ids = sorted(self._in_checkpoints, key=lambda each: each.number)
+        stored = [resolve(each, self._written) for each in ids]
+        # The last one may get another edition, and a later checkpoint may still take the newest.
+        ours = {*stored[-1:], *latest(self._written)}
+        for name in set(stored) - ours:
+            for path in self._written.pop(name) if name else ():
+                self._content.pop(path, None)
+        self._in_checkpoints = [id_ for id_, name in zip(ids, stored, strict=True) if name in ours]
+
     def collect_garbage(self, *, at_end: bool = False) -> None:
         """Remove our listings that were replaced, and then the content that only they needed."""
         now_s = self._system.monotonic_s()
         with self._lock:
             if not self._lock.wait_for(lambda: not self._pending_count, None if at_end else 0):
                 return
+            self._leave_to_master()
             needed = {resolve(each, self._written) for each in self._in_checkpoints}
             needed.update(latest(self._written))
             replaced = [name for name in self._written if name not in needed]
