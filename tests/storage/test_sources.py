@@ -47,7 +47,7 @@ class Node:
     def __init__(self, folder, monkeypatch):
         self.folder, self.cache, self._monkeypatch = folder, folder / "cache", monkeypatch
         self.opened, self.on_open = Counter(), lambda _path: None
-        self._count = 0
+        self._count, self.on_bytes = 0, lambda _count: None
         monkeypatch.setenv(data_cache.FOLDER_VARIABLE, str(self.cache))
         # Of FILES, only the two smallest are then each container's own.
         monkeypatch.setattr(copying, "LARGE_TOTAL_BYTES", 2)
@@ -71,7 +71,7 @@ class Node:
         self.opened.clear()
         runtime = Runtime(files={"data": url})
         spec = JobSpec(command="true", runtime=runtime).to_proto()
-        self.data = JobData(Retries(self.open_store), lambda _: None)
+        self.data = JobData(Retries(self.open_store), self.on_bytes)
         task = Task(spec=spec, owner=owner, data_cache_bytes=cache_bytes)
         return self.data.fetch(task, runtime)["data"]
 
@@ -152,14 +152,34 @@ def test_what_a_job_does_to_its_copy_reaches_no_other_job_or_attempt(node, sourc
     assert (read(node.start(f"{source}/")), node.opened) == (FILES, {})
 
 
-def test_a_forced_write_to_a_shared_file_is_found_and_reaches_no_later_job(node, source):
+def force_write(file, text):
+    file.chmod(0o644)
+    file.write_text(text)
+    file.chmod(0o444)
+    os.utime(file, (1, 1))
+
+
+@pytest.mark.parametrize("writer", [0, 1])
+def test_a_forced_write_to_a_large_file_reaches_no_other_container(node, source, writer):
+    copies = [node.start(f"{source}/") for _ in range(3)]
+    assert node.opened == {}
+    force_write(copies.pop(writer) / "b/3.txt", "xxx")
+    assert node.data.find_change() == ""
+    assert [read(copy) for copy in (*copies, node.start(f"{source}/"))] == [FILES] * 3
+
+
+def test_a_file_that_is_written_while_another_container_copies_it_is_fetched(node, source):
+    large = node.start(f"{source}/b/*.txt") / "3.txt"
+    node.on_bytes = lambda _: large.stat().st_mtime == 1 or force_write(large, "xxx")
+    assert (read(node.start(f"{source}/b/*.txt")), len(node.opened)) == ({"3.txt": "333"}, 1)
+
+
+def test_on_a_small_disk_a_forced_write_fails_all_but_later_jobs(node, source, monkeypatch):
     node.start(f"{source}/")
+    monkeypatch.setattr(Cache, "room_bytes", lambda _: 10)
     watcher, large = node.data, node.start(f"{source}/") / "b/3.txt"
     os.utime(source / "top")
-    large.chmod(0o644)
-    large.write_text("xxx")
-    large.chmod(0o444)
-    os.utime(large, (1, 1))
+    force_write(large, "xxx")
     assert "b/3.txt of runtime.files.data was overwritten" in watcher.find_change()
     assert (read(node.start(f"{source}/")), "b/3.txt" in node.opened) == (FILES, True)
 

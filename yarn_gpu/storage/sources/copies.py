@@ -1,8 +1,9 @@
 """Makes a container's copy of a source, from the node's cache and from the store. Calls block.
 
 The copy's folders are the container's own, and so are its smallest files. A job can therefore add,
-remove and rename files without effect on another. The large files are read-only hard links into the
-cache. A job owns those too, so it could force a write: `Copy.changed_file` finds that out.
+remove and rename files without effect on another. A large file is a read-only hard link into the
+cache. A job owns that too, so it could force a write. So only one container at a time gets the
+link, and others copy the file, unless the disk is too small. `Copy.changed_file` finds the write.
 """
 
 import contextlib
@@ -25,6 +26,8 @@ from yarn_gpu.storage.sources.listing import Listing
 from yarn_gpu.storage.store import PIECE_BYTES, Opener
 
 _THREADS = 8
+# Files that another container uses are copied if the disk has room for so many copies.
+_ROOM_FOR = 2
 # File systems cannot keep every time that a listing may have.
 _MAX_TIME_NS = (2**31 - 1) * 10**9
 
@@ -69,7 +72,12 @@ class Copy:
         elif own_bytes > self._cache.room_bytes():
             self._cache.make_room(own_bytes)
         for entry in own:
-            self._unshare(entry)
+            self._unshare(entry, on_bytes)
+        # One link is the cache's and one is ours, so a third is another container's.
+        in_use = [e for e in files if os.lstat(f"{self.folder}/{e.path}").st_nlink > 2]
+        if _ROOM_FOR * sum(entry.size_bytes for entry in in_use) <= self._cache.room_bytes():
+            for entry in in_use:
+                self._unshare(entry, on_bytes)
         statuses = ((entry, os.lstat(f"{self.folder}/{entry.path}")) for entry in files)
         self._shared = [(e, status.st_ino) for e, status in statuses if status.st_nlink > 1]
         self._writer.finish()
@@ -148,14 +156,15 @@ class Copy:
         # Jobs that fetched at the same time have each counted on the same room.
         cache.make_room()
 
-    def _unshare(self, entry: Entry) -> None:
+    def _unshare(self, entry: Entry, on_bytes: Callable[[int], None]) -> None:
         file = self.folder / entry.path
         if file.lstat().st_nlink > 1:
             with file.open("rb", buffering=0) as shared:
                 file.unlink()
-                self._writer.write(
-                    entry, iter(lambda: shared.read(PIECE_BYTES), b""), lambda _: None
-                )
+                self._writer.write(entry, iter(lambda: shared.read(PIECE_BYTES), b""), on_bytes)
+                # The job that has the link may have written to it meanwhile.
+                if not is_intact(os.fstat(shared.fileno()), entry):
+                    raise SourceChangedError(printable(entry.path))
 
 
 def _read_only(entry: Entry) -> Entry:
