@@ -10,8 +10,10 @@ from yarn_gpu.base.system import REAL_SYSTEM
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.master.checkpoints.publisher import Publisher
 from yarn_gpu.storage import downloads
+from yarn_gpu.storage.checkpoints.fetching import Fetcher
 from yarn_gpu.storage.checkpoints.files import entries_of
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
+from yarn_gpu.storage.checkpoints.local_copies import LocalCopies
 from yarn_gpu.storage.entries import DamagedError, Entry, Kind, Origin, merge, tree_for
 from yarn_gpu.storage.records import Records, SupersededError
 from yarn_gpu.storage.store import OutageError, open_store
@@ -30,7 +32,8 @@ def entry(path, text):
 
 def fetch(checkpoint, folder):
     writer = downloads.TreeWriter(entries_of(checkpoint), folder.joinpath)
-    downloads.fetch(writer, lambda: downloads.Reader(open_store, ""), lambda _: None, REAL_SYSTEM)
+    no_copies = LocalCopies([], "1-job", 1, 0, REAL_SYSTEM)
+    Fetcher(open_store, "", no_copies, lambda _: None, REAL_SYSTEM).lay_out(writer, share=True)
 
 
 class Master:

@@ -8,6 +8,7 @@ from simulation import shims, threads
 from simulation.network import Channel, Server
 from simulation.storage import MemoryStore
 from yarn_gpu.storage.entries import DamagedError
+from yarn_gpu.storage.sources.cache import Cache
 from yarn_gpu.v1.gang_pb2 import VisibleGpu
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.host import WorkerHost
@@ -110,6 +111,10 @@ class ContainerHost(WorkerHost):
             raise
         container.context = context
         promises.worker_ready(container)
+
+    def checkpoint_caches(self, task):
+        folder = self._world.folder / f"{self._process.container.node.name}-cache"
+        return [Cache(folder, task.data_cache_bytes, 100)]
 
     def new_checkpoint_dir(self, job_id, allocation):
         return _CheckpointDir(self._world, job_id, allocation)

@@ -50,6 +50,7 @@ FULL = JobSpec(
         dir="hdfs:///a b",
         signal="SIGUSR1",
         pattern="*.pt",
+        restore="own",
     ),
     sweep=Sweep(
         grid={"seed": ("1", "2"), "lr": ("0.10", "")},

@@ -33,7 +33,8 @@ class Worker:
         self.folders = Folders(*tops, Scratch(()), REAL_SYSTEM)
         self.job = open_store(str(tmp_path / "job"))
         self.owner = ListingId(attempt=attempt, worker=worker)
-        uploader = Uploader(lambda _: None, REAL_SYSTEM)
+        self.bytes_read = []
+        uploader = Uploader(self.bytes_read.append, REAL_SYSTEM)
         self.sync = FolderSync(Listings(self.job), uploader, self.folders, self.owner, {})
 
     def write(self, files):
@@ -109,6 +110,28 @@ def test_small_files_are_packed_and_nothing_is_uploaded_twice(tmp_path):
     assert (len(found), found["299"], found["b.pt"], found["copy.pt"]) == (303, "299", LARGE, LARGE)
 
 
+def test_a_file_that_is_saved_again_at_the_same_size_is_read_once(tmp_path):
+    worker = Worker(tmp_path)
+    for letter in "abc":
+        worker.write({"work/model": letter * SMALL_BYTES}).store()
+    assert sum(worker.bytes_read) // SMALL_BYTES == 3
+    # This change lies between the blocks of the sample.
+    text = "c" * 5000 + "d" + "c" * (SMALL_BYTES - 5001)
+    worker.write({"work/model": text}).store()
+    assert content(tmp_path) == {"model": text}
+
+
+def test_a_worker_forgets_the_listings_of_earlier_checkpoints_and_removes_none(tmp_path):
+    worker = Worker(tmp_path)
+    # Every second checkpoint finds nothing changed, and so takes the listing of the one before.
+    changes = [files for text in "0123" for files in ({"work/model": text}, {})]
+    saved = [worker.write(files).store(True) for files in changes]
+    assert (len(worker.sync._written), len(worker.sync._content)) == (1, 1)
+    assert sorted(file.read_text() for file in stored(tmp_path)) == list("0123")
+    Listings(worker.job).prune(saved[:5], saved[5:])
+    assert sorted(file.read_text() for file in stored(tmp_path)) == list("23")
+
+
 def test_a_change_that_keeps_the_size_and_the_time_is_stored(tmp_path):
     worker = Worker(tmp_path).write({"work/a": "1"})
     status = (worker.root / "work/a").stat()
@@ -157,13 +180,13 @@ def test_a_renamed_file_outlives_a_checkpoint_that_is_pruned_while_it_is_compare
     old, listings = worker.store(True), Listings(worker.job)
     (worker.root / "work/last").rename(worker.root / "work/best")
 
-    def slow_checksum(uploader, source, real=Uploader.checksum):
+    def slow_comparison(uploader, source, stored, real=Uploader.find_same):
         newest = until(lambda: [name for name in listings.names() if name.number == 2])[0]
         new = Checkpoint(attempt=1, listings=[{"attempt": 1, "number": newest.number}])
         listings.prune([old], [new])
-        return real(uploader, source)
+        return real(uploader, source, stored)
 
-    monkeypatch.setattr(Uploader, "checksum", slow_checksum)
+    monkeypatch.setattr(Uploader, "find_same", slow_comparison)
     worker.store(True)
     assert content(tmp_path) == {"best": LARGE}
 

@@ -48,10 +48,10 @@ class Flaky(Store):
         fault = self._fault
 
         class File(io.BytesIO):
-            def read(self, count):
-                piece = super().read(min(count, 1000))
+            def readinto(self, buffer):
+                count = super().readinto(memoryview(buffer)[:1000])
                 fault()
-                return piece
+                return count
 
         return File(self._real.read(path))
 
@@ -87,6 +87,8 @@ def test_every_call_has_its_one_effect_whichever_requests_and_replies_are_lost(t
         store.move("c", "b")
     store.remove("c")
     assert (store.read("b/record"), store.read("b/large")) == (b"first", data)
+    with store.open_part("b/large", 1200, 4000) as part:
+        assert part.read(2800) == data[1200:4000]
     assert (store.names(""), store.names("b")) == (["b"], ["large", "record"])
 
 

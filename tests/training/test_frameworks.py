@@ -75,6 +75,20 @@ def test_shards_saved_in_two_private_folders_resume_on_three_workers(cluster):
         assert said(cluster, job, "holds", attempt=2, rank=rank) == [f"3 {shard}"]
 
 
+@pytest.mark.extended
+def test_fsdp_resumes_from_its_own_shards_and_the_one_with_the_replicated_values(cluster):
+    need_module("torch")
+    keys = {"launcher": "torch", "workers": 3, "checkpoint": {"restore": "own"}}
+    job = submit(cluster, "python train.py", "own_shards", **keys)
+    cluster.until(job, lambda status: status["progress"] and status["progress"]["step"])
+    step = suspend(cluster, job)["checkpoint"]["step"]
+    cluster.client.resume(job)
+    cluster.until_printed(job, "resumed", 3)
+    for rank in range(3):
+        files = sorted({".metadata", "__0_0.distcp", f"__{rank}_0.distcp"})
+        assert said(cluster, job, "resumed", rank=rank) == [f"{step} {files}"]
+
+
 def test_a_trainer_attached_by_hand_takes_each_step_once_and_keeps_the_best(cluster):
     need_module("transformers")
     metric = "eval_score"

@@ -116,6 +116,10 @@ class CheckpointPolicy(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "none"],
         Key("auto, the default, saves and resumes Lightning and the Trainer unaided."),
     ] = "auto"
+    restore: Annotated[
+        Literal["all", "own"],
+        Key("With own, a worker fetches no other's shards at an unchanged size. Default: all."),
+    ] = "all"
 
     def __post_init__(self) -> None:
         section_checks.check_policy(self)

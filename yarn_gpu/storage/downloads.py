@@ -2,25 +2,25 @@
 
 import contextlib
 import hashlib
-import itertools
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from yarn_gpu.base.system import System
 from yarn_gpu.storage.entries import DamagedError, Entry, Kind, checked_path, printable
-from yarn_gpu.storage.store import PIECE_BYTES, CorruptFileError, Opener, check_space, remove_path
+from yarn_gpu.storage.store import PIECE_BYTES, CorruptFileError, Opener, remove_path
 from yarn_gpu.storage.uploads import OnBytes
 
-_THREADS = 4
+# A job's owner can write any number into a manifest, and a file system refuses to seek to some.
+_MAX_OFFSET = 1 << 40
 
 
 class Reader:
     """Reads entries' content. Files of one pack cost one open if they are read in its order."""
 
-    def __init__(self, opener: Opener, job_folder: str) -> None:
+    def __init__(self, opener: Opener, job_folder: str, end: int | None = None) -> None:
+        """With `end`, all entries are in one pack, and none reaches beyond that offset."""
+        self._end = end
         self._opener = opener
         self._job_folder = job_folder
         self._closing = contextlib.ExitStack()
@@ -50,10 +50,12 @@ class Reader:
     def _seek(self, entry: Entry) -> IO[bytes]:
         place, path = location = entry.place or self._job_folder, checked_path(entry.stored_path)
         offset = entry.offset or 0
+        if not 0 <= offset <= _MAX_OFFSET:
+            raise DamagedError(f"{printable(entry.path)} lies outside its pack")
         if self._open is None or self._open[0] != location or self._position > offset:
             self.close()
-            self._open = location, self._closing.enter_context(self._opener(place).open(path))
-            self._position = 0
+            part = self._opener(place).open_part(path, offset, self._end)
+            self._open, self._position = (location, self._closing.enter_context(part)), offset
         for _ in self._take(self._open[1], offset - self._position):
             pass
         return self._open[1]
@@ -112,19 +114,26 @@ class TreeWriter:
                 folder.mkdir()
             made.add(each)
 
-    def write(self, entry: Entry, pieces: Iterable[bytes], on_bytes: OnBytes) -> None:
+    def write(self, entry: Entry, pieces: Iterable[bytes], on_bytes: OnBytes) -> Path:
+        """Returns the new file. After an error there is none, so another source can be tried."""
         file = self._local(entry.path)
         try:
-            with file.open("xb") as out:
-                for piece in pieces:
-                    on_bytes(out.write(piece))
+            out = file.open("xb")
         except FileExistsError:
             raise DamagedError(f"its manifest has {printable(entry.path)} twice") from None
+        try:
+            with out:
+                for piece in pieces:
+                    on_bytes(out.write(piece))
+        except Exception:
+            file.unlink(missing_ok=True)
+            raise
         if entry.mode is not None:
             file.chmod(entry.mode & 0o777)
         # Programs find their newest save by its time.
         with contextlib.suppress(OverflowError):
             os.utime(file, ns=(entry.modified_ns, entry.modified_ns))
+        return file
 
     def finish(self, *, relink: bool = False) -> None:
         """With `relink`, a copy of a link's target becomes the link again if the target is here."""
@@ -149,23 +158,3 @@ class TreeWriter:
         except OSError:
             return False
         return (found.st_size, found.st_mtime_ns) == (entry.size_bytes, entry.modified_ns)
-
-
-def fetch(
-    writer: TreeWriter, new_reader: Callable[[], Reader], on_bytes: OnBytes, system: System
-) -> None:
-    """Lay out stored entries in this container, reading several files or packs at once."""
-    needed_bytes = sum(entry.size_bytes for entry in writer.files)
-    check_space(Path.cwd(), shutil.disk_usage(Path.cwd()).free, needed_bytes, "the checkpoint")
-
-    def fetch_group(entries: list[Entry]) -> None:
-        with contextlib.closing(new_reader()) as reader:
-            for entry in entries:
-                writer.write(entry, reader.read(entry), on_bytes)
-
-    ordered = sorted(writer.files, key=reading_order)
-    groups = itertools.groupby(ordered, lambda entry: reading_order(entry)[:2])
-    writer.prepare()
-    with system.thread_pool(_THREADS) as pool:
-        list(pool.map(fetch_group, (list(group) for _, group in groups)))
-    writer.finish(relink=True)

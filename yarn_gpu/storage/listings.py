@@ -168,7 +168,9 @@ class Listings:
         names = self.names()
         needed = {resolve(each, names) for checkpoint in kept for each in checkpoint.listings}
         newest = max(kept, key=lambda checkpoint: checkpoint.attempt)
-        if newest.listings and not any(resolve(each, names) for each in newest.listings):
+        late = {each.worker for each in newest.listings if not resolve(each, names)}
+        had_files = {e.worker for old in dropped for e in old.listings if resolve(e, names)}
+        if late and (len(late) == len(newest.listings) or late & had_files):
             # Its listings are still on their way, and may need all that it was restored from.
             return
         last = set(latest(names))

@@ -21,7 +21,6 @@ from yarn_gpu.storage.store import (
     StoreFullError,
     as_outage,
     cause_of,
-    file_of,
     open_store,
 )
 
@@ -140,35 +139,16 @@ class _RetryingStore(Store):
 
         self._run(lambda: self._store.upload(path, counted), again)
 
+    def open(self, path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        return self.open_part(path, 0, None)
+
     @contextlib.contextmanager
-    def open(self, path: str) -> Iterator[IO[bytes]]:
-        with contextlib.ExitStack() as opened:
-            source: IO[bytes] = io.BytesIO()
-            position = 0
-
-            def reopen() -> None:
-                nonlocal source
-                opened.close()
-                source = opened.enter_context(self._store.open(path))
-                left = position
-                while left and (skipped := source.read(min(left, PIECE_BYTES))):
-                    left -= len(skipped)
-
-            def read() -> bytes:
-                return source.read(PIECE_BYTES)
-
-            def read_again() -> bytes:
-                reopen()
-                return read()
-
-            def pieces() -> Iterator[bytes]:
-                nonlocal position
-                while piece := self._run(read, read_again):
-                    position += len(piece)
-                    yield piece
-
-            self._run(reopen)
-            yield file_of(pieces())
+    def open_part(self, path: str, start: int, end: int | None) -> Iterator[IO[bytes]]:
+        with _RetryingFile(
+            lambda at: self._store.open_part(path, at, end), start, self._run
+        ) as raw:
+            self._run(raw.reopen)
+            yield io.BufferedReader(raw, PIECE_BYTES)
 
     def _names(self, path: str) -> list[str]:
         return self._run(lambda: self._store.names(path))
@@ -189,6 +169,44 @@ class _RetryingStore(Store):
 
     def check_room(self, size_bytes: int, what: str) -> None:
         self._run(lambda: self._store.check_room(size_bytes, what))
+
+
+class _RetryingFile(io.RawIOBase):
+    """Reads straight into its caller's buffer, and after an error goes on from the same byte."""
+
+    def __init__(
+        self,
+        open_at: Callable[[int], contextlib.AbstractContextManager[IO[bytes]]],
+        position: int,
+        run: Callable[[Callable[[], int], Callable[[], int]], int],
+    ) -> None:
+        self._open_at = open_at
+        self._position = position
+        self._run = run
+        self._opened = contextlib.ExitStack()
+
+    def reopen(self) -> None:
+        self._opened.close()
+        self._source: Any = self._opened.enter_context(self._open_at(self._position))
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        def read() -> int:
+            return int(self._source.readinto(buffer))
+
+        def read_again() -> int:
+            self.reopen()
+            return read()
+
+        count = self._run(read, read_again)
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._opened.close()
+        super().close()
 
 
 def _checksum(file: Any) -> bytes:

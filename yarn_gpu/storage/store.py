@@ -94,6 +94,13 @@ class Store(ABC):
     def check_room(self, size_bytes: int, what: str) -> None:  # noqa: B027
         """Raises StoreFullError if the store knows that so many more bytes will not fit."""
 
+    @contextlib.contextmanager
+    def open_part(self, path: str, start: int, end: int | None) -> Iterator[IO[bytes]]:
+        """Open the file at `start`. The caller reads no further than `end`, if that is given."""
+        with self.open(path) as file:
+            file.seek(start)
+            yield file
+
     def upload(self, path: str, pieces: Callable[[], Iterator[bytes]]) -> None:
         """Like `create_from`, for a path that only the caller uses. It may read the pieces anew."""
         self.create_from(path, file_of(pieces()))

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -26,6 +27,9 @@ _PACK_FILES = 4000
 # Each open file on HDFS buffers several megabytes, so few large ones are sent at once.
 _LARGE_THREADS = 4
 _SMALL_THREADS = 16
+# A large file's sample is this many blocks, spread evenly over it.
+_SAMPLE_BLOCKS, _SAMPLE_BLOCK_BYTES = 32, 4096
+_MAX_SAMPLES = 20_000
 
 
 class ChangedError(OSError):
@@ -47,12 +51,17 @@ class Source(NamedTuple):
 class Uploader:
     """Runs uploads in parallel. Small ones never wait behind large ones."""
 
-    def __init__(self, on_bytes: OnBytes, system: System) -> None:
+    def __init__(
+        self, on_bytes: OnBytes, system: System, samples: Iterable[tuple[str, bytes]] = ()
+    ) -> None:
+        """`samples` are those of files that are stored already, each after its checksum."""
         self.system = system
         self._on_bytes = on_bytes
         self._large = system.thread_pool(_LARGE_THREADS)
         self._packs = system.thread_pool(_LARGE_THREADS)
         self._small = system.thread_pool(_SMALL_THREADS)
+        # By checksum, the samples of the large files that were read last.
+        self._samples = OrderedDict(samples)
 
     def submit(self, work: Callable[[], Uploaded], sources: Sequence[Source]) -> Future[Uploaded]:
         """Run `work`, which uploads `sources`, in the threads that suit their size."""
@@ -74,6 +83,7 @@ class Uploader:
             offset = 0
             for source in sources:
                 start, digest, path = offset, hashlib.sha256(), source.entry.path
+                sample = sample_of(source)
                 try:
                     for piece in read_source(source):
                         digest.update(piece)
@@ -85,6 +95,7 @@ class Uploader:
                     if len(sources) == 1:
                         raise _AbandonedError from None
                 else:
+                    self._note_sample(digest.hexdigest(), sample)
                     results[path] = replace(
                         source.entry,
                         sha256=digest.hexdigest(),
@@ -100,12 +111,29 @@ class Uploader:
         self._on_bytes(1)
         return results
 
-    def checksum(self, source: Source) -> str:
+    def find_same(self, source: Source, stored: Iterable[Entry]) -> Entry | None:
+        """The one of `stored` that has the file's content. Raises an error of the local file.
+
+        Most saves rewrite a file at the same size. A sample shows that it differs, so that it is
+        read only once, by its upload. Only a checksum shows that it is the same.
+        """
+        same_size = [entry for entry in stored if entry.size_bytes == source.entry.size_bytes]
+        sample = sample_of(source) if same_size else None
+        alike = [entry for entry in same_size if self._samples.get(entry.sha256, sample) == sample]
+        if not alike:
+            return None
         digest = hashlib.sha256()
         for piece in read_source(source):
             digest.update(piece)
             self._on_bytes(len(piece))
-        return digest.hexdigest()
+        self._note_sample(checksum := digest.hexdigest(), sample)
+        return next((entry for entry in alike if entry.sha256 == checksum), None)
+
+    def _note_sample(self, checksum: str, sample: bytes | None) -> None:
+        if sample:
+            self._samples[checksum] = sample
+            if len(self._samples) > _MAX_SAMPLES:
+                self._samples.popitem(last=False)
 
     def close(self) -> None:
         for pool in (self._large, self._packs, self._small):
@@ -114,6 +142,21 @@ class Uploader:
 
 class _AbandonedError(Exception):
     """Ends the upload of a file that could not be read, so that the store keeps nothing of it."""
+
+
+def sample_of(source: Source) -> bytes | None:
+    """A digest of a few blocks. None for a small file, and for one that cannot be read."""
+    if (size_bytes := source.entry.size_bytes) < SMALL_BYTES:
+        return None
+    digest, last = hashlib.sha256(), size_bytes - _SAMPLE_BLOCK_BYTES
+    try:
+        with open(os.open(source.file, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            for number in range(_SAMPLE_BLOCKS):
+                offset = last * number // (_SAMPLE_BLOCKS - 1)
+                digest.update(os.pread(file.fileno(), _SAMPLE_BLOCK_BYTES, offset))
+    except OSError:
+        return None
+    return digest.digest()
 
 
 def batches(sources: Iterable[Source], *, pack: bool = True) -> Iterator[list[Source]]:

@@ -37,7 +37,7 @@ from yarn_gpu.training._placement import find_placement
 # restored, its step.
 FOLDER_VARIABLE = "YARN_GPU_ADAPTER_DIR"
 STEP_VARIABLE = "YARN_GPU_RESUME_STEP"
-_RECORD = "call.json"
+RECORD_FILE = "call.json"
 _FINISHED = "finished-calls"
 # This file exists once a stop has fallen on a call's last step, so that the next call must stop.
 _STOP_OWED = "stop-owed"
@@ -188,7 +188,7 @@ class Call:
         with self.run.checkpoint() as folder:
             yield folder
             record = self._record._replace(step=self.run.step, finished=finished)
-            _write(folder / _RECORD, json.dumps(record._asdict()), drafts=self._work_dir)
+            _write(folder / RECORD_FILE, json.dumps(record._asdict()), drafts=self._work_dir)
             if finished:
                 link_tree(folder, self._work_dir / _FINISHED / str(self.index), skip=[_FINISHED])
             for index, files in self._finished_calls():
@@ -237,7 +237,7 @@ def link_tree(source: Path, target: Path, skip: Iterable[str] = ()) -> None:
 
 
 def _read(folder: Path) -> _Record:
-    file = folder / _RECORD
+    file = folder / RECORD_FILE
     return _Record(**json.loads(file.read_text())) if file.exists() else _Record()
 
 

@@ -87,6 +87,7 @@ class Checkpoint(_message.Message):
     LINKS_AND_FOLDERS_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     WORKER_ROLES_FIELD_NUMBER: _builtins.int
+    GANG_SHAPE_FIELD_NUMBER: _builtins.int
     LISTINGS_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
@@ -114,6 +115,8 @@ class Checkpoint(_message.Message):
     """How many resumes had changed the job's code or settings when it was saved."""
     workers: _builtins.int
     """How many workers saved it."""
+    gang_shape: _builtins.str
+    """The ranks and GPUs of each, as text that is only compared with that of another gang."""
     snapshot_id: _builtins.str
     """The code that the job ran."""
     batch_orders: _builtins.str
@@ -170,6 +173,7 @@ class Checkpoint(_message.Message):
         links_and_folders: _abc.Iterable[Global___CheckpointFile] | None = ...,
         workers: _builtins.int = ...,
         worker_roles: _abc.Iterable[_builtins.str] | None = ...,
+        gang_shape: _builtins.str = ...,
         listings: _abc.Iterable[Global___ListingId] | None = ...,
         left_out: _abc.Iterable[_builtins.bytes] | None = ...,
         snapshot_id: _builtins.str = ...,
@@ -177,7 +181,7 @@ class Checkpoint(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "create_time", b"create_time", "logged_step", b"logged_step", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "attempt", b"attempt", "batch_orders", b"batch_orders", "create_time", b"create_time", "files", b"files", "left_out", b"left_out", "links_and_folders", b"links_and_folders", "listings", b"listings", "logged_step", b"logged_step", "logged_total_steps", b"logged_total_steps", "metrics", b"metrics", "name", b"name", "only_logs_changed", b"only_logs_changed", "place", b"place", "revision", b"revision", "set_aside", b"set_aside", "sha256", b"sha256", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "step", b"step", "worker_roles", b"worker_roles", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step", "_step", b"_step", "attempt", b"attempt", "batch_orders", b"batch_orders", "create_time", b"create_time", "files", b"files", "gang_shape", b"gang_shape", "left_out", b"left_out", "links_and_folders", b"links_and_folders", "listings", b"listings", "logged_step", b"logged_step", "logged_total_steps", b"logged_total_steps", "metrics", b"metrics", "name", b"name", "only_logs_changed", b"only_logs_changed", "place", b"place", "revision", b"revision", "set_aside", b"set_aside", "sha256", b"sha256", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "step", b"step", "worker_roles", b"worker_roles", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logged_step: _TypeAlias = _typing.Literal["logged_step"]  # noqa: Y015
     _WhichOneofArgType__logged_step: _TypeAlias = _typing.Literal["_logged_step", b"_logged_step"]  # noqa: Y015
@@ -264,6 +268,7 @@ class CheckpointFile(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     WORKER_PATH_FIELD_NUMBER: _builtins.int
     RESTORED_FIELD_NUMBER: _builtins.int
+    SHARD_OF_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     size_bytes: _builtins.int
     sha256: _builtins.str
@@ -289,6 +294,10 @@ class CheckpointFile(_message.Message):
     worker_path: _builtins.bytes
     restored: _builtins.bool
     """From worker to master: the file is still as it was restored."""
+    @_builtins.property
+    def shard_of(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If the file is a shard, the workers that need it under `restore: own`."""
+
     def __init__(
         self,
         *,
@@ -307,10 +316,11 @@ class CheckpointFile(_message.Message):
         worker: _builtins.int | None = ...,
         worker_path: _builtins.bytes = ...,
         restored: _builtins.bool = ...,
+        shard_of: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "_offset", b"_offset", "_worker", b"_worker", "mode", b"mode", "offset", b"offset", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "_offset", b"_offset", "_worker", b"_worker", "kept_target", b"kept_target", "kind", b"kind", "mode", b"mode", "modified_ns", b"modified_ns", "offset", b"offset", "path", b"path", "raw_path", b"raw_path", "restored", b"restored", "sha256", b"sha256", "size_bytes", b"size_bytes", "stored_path", b"stored_path", "stored_place", b"stored_place", "target", b"target", "worker", b"worker", "worker_path", b"worker_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "_offset", b"_offset", "_worker", b"_worker", "kept_target", b"kept_target", "kind", b"kind", "mode", b"mode", "modified_ns", b"modified_ns", "offset", b"offset", "path", b"path", "raw_path", b"raw_path", "restored", b"restored", "sha256", b"sha256", "shard_of", b"shard_of", "size_bytes", b"size_bytes", "stored_path", b"stored_path", "stored_place", b"stored_place", "target", b"target", "worker", b"worker", "worker_path", b"worker_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015

@@ -20,6 +20,28 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Restore:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RestoreEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Restore.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    RESTORE_UNSPECIFIED: _Restore.ValueType  # 0
+    """The same as RESTORE_ALL."""
+    RESTORE_ALL: _Restore.ValueType  # 1
+    RESTORE_OWN: _Restore.ValueType  # 2
+    """At an unchanged size, all but the other workers' shards."""
+
+class Restore(_Restore, metaclass=_RestoreEnumTypeWrapper):
+    """Which files of a checkpoint a worker fetches."""
+
+RESTORE_UNSPECIFIED: Restore.ValueType  # 0
+"""The same as RESTORE_ALL."""
+RESTORE_ALL: Restore.ValueType  # 1
+RESTORE_OWN: Restore.ValueType  # 2
+"""At an unchanged size, all but the other workers' shards."""
+Global___Restore: _TypeAlias = Restore  # noqa: Y015
+
 class _Adapter:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -747,6 +769,7 @@ class CheckpointPolicy(_message.Message):
     DIR_FIELD_NUMBER: _builtins.int
     BEST_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    RESTORE_FIELD_NUMBER: _builtins.int
     every: _builtins.str
     """As in the job file: a duration such as "10m", the default, or "500 steps"."""
     keep: _builtins.int
@@ -759,6 +782,7 @@ class CheckpointPolicy(_message.Message):
     """An absolute path or a URL. Default: in the job folder."""
     adapter: Global___Adapter.ValueType
     """It has no effect on a job that sets `signal` or `pattern`."""
+    restore: Global___Restore.ValueType
     @_builtins.property
     def grace(self) -> _duration_pb2.Duration:
         """From the request to stop until the ranks are killed. Default: follows the measured save time."""
@@ -776,10 +800,11 @@ class CheckpointPolicy(_message.Message):
         dir: _builtins.str = ...,
         best: Global___BestCheckpoint | None = ...,
         adapter: Global___Adapter.ValueType = ...,
+        restore: Global___Restore.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_keep", b"_keep", "best", b"best", "grace", b"grace", "keep", b"keep"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep", b"_keep", "adapter", b"adapter", "best", b"best", "dir", b"dir", "every", b"every", "grace", b"grace", "keep", b"keep", "pattern", b"pattern", "signal", b"signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep", b"_keep", "adapter", b"adapter", "best", b"best", "dir", b"dir", "every", b"every", "grace", b"grace", "keep", b"keep", "pattern", b"pattern", "restore", b"restore", "signal", b"signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__keep: _TypeAlias = _typing.Literal["keep"]  # noqa: Y015
     _WhichOneofArgType__keep: _TypeAlias = _typing.Literal["_keep", b"_keep"]  # noqa: Y015

@@ -9,6 +9,7 @@ from pathlib import Path
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.node_names import is_node
+from yarn_gpu.storage.checkpoints.local_copies import LocalCopies
 from yarn_gpu.storage.entries import DamagedError, printable
 from yarn_gpu.storage.retries import Retries
 from yarn_gpu.storage.store import OutageError, cause_of
@@ -21,6 +22,7 @@ from yarn_gpu.worker.host import WorkerHost
 from yarn_gpu.worker.setup.job_data import JobData
 from yarn_gpu.worker.setup.network import interfaces
 from yarn_gpu.worker.setup.preparation import WorkerContext
+from yarn_gpu.worker.setup.restoring import stop_sharing
 from yarn_gpu.worker.setup.variables import container_env
 
 _log = logging.getLogger(__name__)
@@ -150,6 +152,8 @@ class Generation:
             else:
                 self._ordered.clear()
                 await self._ordered.wait()
+        if context.restored_files.is_shared:
+            await in_thread(stop_sharing, context)
         if not self._stop.is_set():
             self._retries.waits_for_room = True
             self.attempt = Attempt(self._host, context, self._order.start, self.shims)
@@ -171,7 +175,11 @@ class Generation:
             gpus = await in_thread(host.visible_gpus, node, may_simulate=task.simulated_gpus)
             report.gpus.extend(gpus)
         shared = (task, report, self._changed, self._count_bytes, self._scratch, checkpoint_dir)
-        context = await in_thread(WorkerContext, *shared, self._data, self._retries, host)
+        context = await in_thread(
+            lambda: WorkerContext(
+                *shared, self._data, self._local_copies(task), self._retries, host
+            )
+        )
         report.files_version = self._data.version
         report.keeps_checkpoint_dir = checkpoint_dir.is_owner
         report.host_addresses.extend(interfaces())
@@ -179,3 +187,7 @@ class Generation:
         ports, self._port_holders = zip(*(host.reserve_port() for _ in range(count)), strict=True)
         report.ports.extend(ports)
         return context
+
+    def _local_copies(self, task: Task) -> LocalCopies:
+        caches = self._host.checkpoint_caches(task)
+        return LocalCopies(caches, task.job_id, task.allocation, self.report.round, self._host)

@@ -6,7 +6,7 @@ from yarn_gpu.worker.checkpoints.training_server import TrainingServer
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.processes.shims import Shims
 from yarn_gpu.worker.ranks.monitor import Monitor
-from yarn_gpu.worker.setup import network, restoring
+from yarn_gpu.worker.setup import network, node_caches, restoring
 
 
 class WorkerHost(Host):
@@ -16,6 +16,7 @@ class WorkerHost(Host):
     reserve_port = staticmethod(network.reserve_port)
     network_env = staticmethod(network.network_env)
     restore = staticmethod(restoring.restore)
+    checkpoint_caches = staticmethod(node_caches.checkpoint_caches)
     new_checkpoint_dir = CheckpointDir
     new_shims = Shims
     new_training_server = TrainingServer

@@ -50,6 +50,14 @@ def with_settings(yarn, url, **changes):
     return HdfsStore(url, settings=Site(HadoopConf(yarn.conf.folder, values | changes)))
 
 
+def test_a_part_of_a_file_is_read_and_none_beyond_its_end(store):
+    for start, end, part in ((1, 3, b"ep"), (2, None, b"pt"), (3, 9, b"t"), (7, 9, b"")):
+        with store.open_part("old", start, end) as file:
+            assert file.read() == part
+    with pytest.raises(FileNotFoundError), store.open_part("none", 1, 2):
+        pass
+
+
 def test_nothing_is_replaced_or_moved_into_a_folder(store):
     store.create("full/file", b"a")
     store.create("empty/file", b"")

@@ -13,6 +13,7 @@ from yarn_gpu.master.checkpoints.retention import Retention
 from yarn_gpu.spec import CheckpointPolicy
 from yarn_gpu.storage.checkpoints import files
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
+from yarn_gpu.storage.checkpoints.shards import find_shards, shape_of
 from yarn_gpu.storage.entries import (
     CHECKPOINT,
     DamagedError,
@@ -131,6 +132,7 @@ class Publisher:
             step=None if save.capture else save.step,
             workers=len(parts),
             worker_roles=[slot.role for slot in self._task.slots if slot.role],
+            gang_shape=shape_of(self._task),
             snapshot_id=self._task.snapshot_id,
             only_logs_changed=save.capture and not any(part.state_changed for part in parts),
             listings=[part.listing for part in parts if part.HasField("listing")],
@@ -158,7 +160,7 @@ class Publisher:
         merged = [entry for entry in merge(by_worker) if entry.kind != Kind.REMOVED]
         if len(merged) > files.MAX_FILES:
             raise OSError(f"a checkpoint may have {files.MAX_FILES:,} files and folders")
-        shown = files.side_by_side(merged)
+        shown, shards = files.side_by_side(merged), find_shards(by_worker, merged)
         earlier = self._earlier_content({entry.sha256 for entry in merged if entry.place})
         paths, moves, digest = {entry.path for entry in shown}, {}, hashlib.sha256()
         for saved, entry in zip(merged, shown, strict=True):
@@ -176,7 +178,7 @@ class Publisher:
                 )
             else:
                 raise OSError(f"{printable(entry.path)} was not uploaded")
-            files.add_entry(checkpoint, entry, saved.path)
+            files.add_entry(checkpoint, entry, saved.path, shards.get(saved.path, ()))
             checkpoint.size_bytes += entry.size_bytes
             if entry.kind == Kind.FILE:
                 digest.update(os.fsencode(f"{entry.sha256}  {entry.path}\n"))

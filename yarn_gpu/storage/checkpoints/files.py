@@ -82,6 +82,15 @@ def merged_entries_of(checkpoint: Checkpoint) -> list[Entry]:
     return sorted(merged, key=lambda entry: entry.worker is not None)
 
 
+def paths_of_others(checkpoint: Checkpoint, worker: int) -> set[str]:
+    """The shards that `worker` does not need, and the names that workers' versions were given."""
+    return {
+        os.fsdecode(file.raw_path) or file.path
+        for file in checkpoint.files
+        if file.HasField("worker") or (file.shard_of and worker not in file.shard_of)
+    }
+
+
 def _messages(checkpoint: Checkpoint) -> list[CheckpointFile]:
     return [*checkpoint.files, *checkpoint.links_and_folders]
 
@@ -99,8 +108,11 @@ def side_by_side(merged: Sequence[Entry]) -> list[Entry]:
     return named
 
 
-def add_entry(checkpoint: Checkpoint, entry: Entry, worker_path: str = "") -> None:
+def add_entry(
+    checkpoint: Checkpoint, entry: Entry, worker_path: str = "", shard_of: Iterable[int] = ()
+) -> None:
     file = to_message(replace(entry, origin=Origin.WRITTEN))
+    file.shard_of.extend(sorted(shard_of))
     if entry.worker is not None and worker_path:
         file.worker, file.worker_path = entry.worker, os.fsencode(worker_path)
     (checkpoint.files if entry.kind == Kind.FILE else checkpoint.links_and_folders).append(file)

@@ -16,6 +16,8 @@ class CheckpointFolders(NamedTuple):
     entries: list[Entry]
     # After a save through the training library, the upload of large files may have been cut short.
     files_left: int
+    # The entries before they were merged.
+    by_worker: dict[int, list[Entry]]
 
 
 def read_folders(
@@ -23,7 +25,7 @@ def read_folders(
 ) -> CheckpointFolders:
     """Merge the workers' listings that belong to the checkpoint. Raises DamagedError."""
     if not checkpoint.listings:
-        return CheckpointFolders([], 0)
+        return CheckpointFolders([], 0, {})
     stored = listings.names()
     names = [resolve(each, stored) for each in checkpoint.listings]
     if not checkpoint.HasField("step") and not all(name and not name.expired for name in names):
@@ -36,11 +38,12 @@ def read_folders(
             raise DamagedError("the list of its files is missing") from None
 
     with system.thread_pool(_THREADS) as pool:
-        by_worker = dict(pool.map(read, filter(None, names)))
+        found = dict(pool.map(read, filter(None, names)))
     left_out = set(map(os.fsdecode, checkpoint.left_out))
 
     def belongs(entry: Entry) -> bool:
         return entry.origin != Origin.SNAPSHOT and not is_within(entry.path, left_out)
 
-    kept = merge({worker: filter(belongs, entries) for worker, (_, entries) in by_worker.items()})
-    return CheckpointFolders(kept, sum(header.files_left for header, _ in by_worker.values()))
+    by_worker = {worker: list(filter(belongs, entries)) for worker, (_, entries) in found.items()}
+    files_left = sum(header.files_left for header, _ in found.values())
+    return CheckpointFolders(merge(by_worker), files_left, by_worker)

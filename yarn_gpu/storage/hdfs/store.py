@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -83,10 +83,13 @@ class HdfsStore(Store):
             raise PermissionError(f"{self.url} belongs to {found.owner}, not to {self._owner}")
 
     def create_from(self, path: str, source: IO[bytes]) -> None:
+        self.upload(path, lambda: iter(lambda: source.read(UPLOAD_PIECE_BYTES), b""))
+
+    def upload(self, path: str, pieces: Callable[[], Iterator[bytes]]) -> None:
         target = self._root / path
         self._make(target.parent)
         self._remove_leftovers()
-        content = _Content(source)
+        content = _Content(pieces())
         for tries, timeout_s in enumerate(transfers.TIMEOUTS_S, 1):
             try:
                 self._create(
@@ -103,12 +106,19 @@ class HdfsStore(Store):
         self._make((self._root / target).parent)
         self._rename(self._root / source, self._root / target, moving)
 
+    def open(self, path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        return self.open_part(path, 0, None)
+
     @contextlib.contextmanager
-    def open(self, path: str) -> Iterator[IO[bytes]]:
-        with transfers.Download(*self._locate(self._root / path)) as download:
+    def open_part(self, path: str, start: int, end: int | None) -> Iterator[IO[bytes]]:
+        # WebHDFS answers a read beyond the end with an error that looks like an outage.
+        if (start or end is not None) and (found := self.status(path)) and not found.is_folder:
+            end = found.size_bytes if end is None else min(end, found.size_bytes)
+            start = min(start, end)
+        with transfers.Download(*self._locate(self._root / path), start, end) as download:
             # A missing file is reported here, and not by the first read.
             download.read(0)
-            yield io.BufferedReader(download, PIECE_BYTES)
+            yield io.BufferedReader(download)
 
     def _names(self, path: str) -> list[str]:
         listing = self._call("GET", "LISTSTATUS", self._root / path)["FileStatuses"]["FileStatus"]
@@ -202,8 +212,8 @@ class HdfsStore(Store):
 class _Content:
     """A source whose beginning is kept, so that an upload that fails early can be tried again."""
 
-    def __init__(self, source: IO[bytes]) -> None:
-        self._rest = iter(lambda: source.read(UPLOAD_PIECE_BYTES), b"")
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._rest = _joined(pieces)
         self._beginning = bytearray()
         while len(self._beginning) < PIECE_BYTES and (piece := next(self._rest, b"")):
             self._beginning += piece
@@ -219,3 +229,15 @@ class _Content:
             self.is_spent = True
             self.size_bytes += len(piece)
             yield piece
+
+
+def _joined(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Join the pieces of small files, since each costs a request's chunk. Large ones pass as is."""
+    waiting, size_bytes = [], 0
+    for piece in pieces:
+        waiting.append(piece)
+        if (size_bytes := size_bytes + len(piece)) >= UPLOAD_PIECE_BYTES:
+            yield b"".join(waiting)
+            waiting, size_bytes = [], 0
+    if size_bytes:
+        yield b"".join(waiting)

@@ -94,13 +94,15 @@ def _send(connection: http.client.HTTPConnection, piece: bytes) -> bool:
 class Download(io.RawIOBase):
     """A file's content. If a DataNode fails, another one goes on from the same byte."""
 
-    def __init__(self, hdfs: WebHdfs, path: PurePosixPath) -> None:
+    def __init__(self, hdfs: WebHdfs, path: PurePosixPath, start: int, end: int | None) -> None:
+        """An `end` of None is the end of the file."""
         self._hdfs = hdfs
         self._path = path
         self._reply: http.client.HTTPResponse | None = None
         self._server = ""
-        self._offset = 0
-        self._size: int | None = None
+        self._offset = start
+        self._asked_end = end
+        self._end = end
         self._failures = 0
 
     def readable(self) -> bool:
@@ -109,7 +111,7 @@ class Download(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         """With an empty buffer it only opens the file."""
         tries_left = len(TIMEOUTS_S)
-        while self._offset != self._size:
+        while self._offset != self._end:
             try:
                 return self._receive(buffer)
             except NoNameNodeError:
@@ -131,7 +133,7 @@ class Download(io.RawIOBase):
 
     def _receive(self, buffer: Any) -> int:
         reply = self._reply or self._open()
-        if not len(buffer) or self._offset == self._size:
+        if not len(buffer) or self._offset == self._end:
             return 0
         with self._hdfs.talking_to(self._server):
             # Unlike readinto, this loses nothing that arrived before a timeout.
@@ -142,8 +144,10 @@ class Download(io.RawIOBase):
         return len(piece)
 
     def _open(self) -> http.client.HTTPResponse:
-        hdfs, offset = self._hdfs, str(self._offset)
-        self._server, target = _choose_datanode(hdfs, "GET", "OPEN", self._path, offset=offset)
+        hdfs, span = self._hdfs, {"offset": str(self._offset)}
+        if self._asked_end is not None:
+            span["length"] = str(self._asked_end - self._offset)
+        self._server, target = _choose_datanode(hdfs, "GET", "OPEN", self._path, **span)
         timeout_s = TIMEOUTS_S[min(self._failures, len(TIMEOUTS_S) - 1)]
         connection = hdfs.connection(self._server, timeout_s)
         with contextlib.ExitStack() as on_failure:
@@ -155,10 +159,10 @@ class Download(io.RawIOBase):
                 body = b"" if reply.status == 200 else reply.read()
             if reply.status != 200 or reply.length is None:
                 raise hdfs.error_in(self._server, reply.status, body)
-            if self._size not in (None, self._offset + reply.length):
+            if self._end not in (None, self._offset + reply.length):
                 raise outage(hdfs.url, f"{self._path} was replaced while it was read")
             on_failure.pop_all()
-        self._reply, self._size = reply, self._offset + reply.length
+        self._reply, self._end = reply, self._offset + reply.length
         return reply
 
     def _check_not_corrupt(self) -> None:

@@ -34,7 +34,8 @@ class Cache:
 
     def __init__(self, folder: Path, max_bytes: int, max_percent: float) -> None:
         self.max_bytes = max_bytes
-        self._folder = private_folder(folder)
+        self.folder = private_folder(folder)
+        self.device = folder.stat().st_dev
         self._max_percent = max_percent
 
     def has(self, version: str) -> bool:
@@ -73,7 +74,7 @@ class Cache:
             os.close(descriptor)
 
     def room_bytes(self) -> int:
-        disk = shutil.disk_usage(self._folder)
+        disk = shutil.disk_usage(self.folder)
         return max(0, disk.free - int(disk.total * (100 - self._max_percent) / 100))
 
     def check_room(self, needed_bytes: int, unused_bytes: int = 0) -> None:
@@ -107,11 +108,11 @@ class Cache:
             short_bytes, over_bytes = short_bytes - status.st_size, over_bytes - status.st_size
 
     def _scan(self) -> Iterator[tuple[str, os.stat_result]]:
-        for shard, _, names in os.walk(self._folder):
+        for shard, _, names in os.walk(self.folder):
             for name in names:
                 with contextlib.suppress(FileNotFoundError):
                     yield f"{shard}/{name}", os.lstat(f"{shard}/{name}")
 
     def _file(self, version: str) -> str:
         key = hashlib.sha256(os.fsencode(version)).hexdigest()
-        return f"{self._folder}/{key[:2]}/{key}"
+        return f"{self.folder}/{key[:2]}/{key}"

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.storage.checkpoints.files import to_message
+from yarn_gpu.storage.checkpoints.local_copies import SAVED
 from yarn_gpu.storage.entries import CHECKPOINT, Entry, Kind, Origin, is_within, top_of
 from yarn_gpu.storage.uploads import ChangedError
 from yarn_gpu.v1 import worker_pb2 as wire
@@ -133,6 +134,9 @@ class Captures:
         left_out = await in_thread(self._left_out)
         copies = Copies(files.state, files.folders.file)
         share = await in_thread(self._upload_checkpoint_dir, part, copies, left_out)
+        if share:
+            saved = ((e, files.folders.file(_PREFIX + path)) for path, (_, e) in share.items())
+            await in_thread(files.local_copies.keep, SAVED, part.id, saved)
         stored = Stored(ListingId(), [], {})
         if len(files.resumed_folders) > 1:
             stored = await asyncio.shield(files.final)

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.storage.checkpoints.files import to_message
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
+from yarn_gpu.storage.checkpoints.local_copies import FOLDERS, SAVED
 from yarn_gpu.storage.entries import CHECKPOINT, OUTPUT, WORK, Origin, printable, top_of
 from yarn_gpu.storage.listings import Header, Listings
 from yarn_gpu.storage.store import is_unreachable
@@ -58,12 +59,13 @@ class JobFiles:
         task, restored, policy = context.task, context.restored_files, context.policy
         opener, report, system = context.retries.open_store, context.report, context.system
         self.folders = context.folders
+        self.local_copies = context.local_copies
         self._context = context
         self._shims = shims
         self._report = report
         self._mask = mask
         # Each uploader has its own threads, so that a save never queues behind a large folder.
-        self._uploaders = [Uploader(context.on_bytes, system) for _ in range(2)]
+        self._uploaders = [Uploader(context.on_bytes, system, restored.samples) for _ in range(2)]
         for_folders, for_saves = self._uploaders
         listed = {path: each for path, each in restored.kept.items() if not each[1].place}
         owner = ListingId(attempt=attempt, worker=report.worker)
@@ -167,6 +169,7 @@ class JobFiles:
         monotonic_s = self._context.system.monotonic_s
         start_s = store_at_s = monotonic_s()
         look_s = 0.0
+        self._context.system.start_thread(self.local_copies.tidy)
 
         async def store() -> None:
             nonlocal store_at_s
@@ -272,6 +275,8 @@ class JobFiles:
             path: Source(f"{folder}/{path}", found.entry(path)) for path, found in state.items()
         }
         share = self.checkpoint_upload.upload(part.id, state, sources, self._last_save)
+        saved = ((entry, sources[path].file) for path, (_, entry) in share.items())
+        self.local_copies.keep(SAVED, part.id, saved)
         self._unpublished[part.id.step, part.id.repeat] = share
         part.files.extend(to_message(entry) for _, entry in share.values())
         if pending := beside.result():
@@ -328,8 +333,22 @@ class JobFiles:
         if with_save:
             self.sync.repeat_as(with_save)
         self.sync.collect_garbage(at_end=True)
+        self._leave_local_copies(stored, finished=finished)
         errors = {path: OSError(why) for path, why in self.folders.errors.items()} | stored.errors
         return stored._replace(errors=errors)
+
+    def _leave_local_copies(self, stored: Stored, *, finished: bool) -> None:
+        if finished:
+            self.local_copies.job_finished()
+            return
+        resumed = (
+            (entry, self.folders.file(entry.path))
+            for entry in stored.entries
+            if top_of(entry.path) in self.resumed_folders and entry.origin != Origin.SNAPSHOT
+        )
+        self.local_copies.keep(FOLDERS, wire.SaveId(), resumed)
+        # It looks at the whole cache, for which no stop should wait.
+        self._context.system.start_thread(self.local_copies.tidy)
 
     def _report_end(self, final: asyncio.Future[Stored]) -> None:
         if final.cancelled():

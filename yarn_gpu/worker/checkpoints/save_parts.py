@@ -224,6 +224,7 @@ class SaveParts:
         self._update_report()
         await in_thread(shutil.rmtree, save.folder, ignore_errors=True)
         await in_thread(shutil.rmtree, f"{save.folder}{VERSIONS_SUFFIX}", ignore_errors=True)
+        await in_thread(self._files.local_copies.tidy)
 
     def _update_report(self) -> None:
         del self._report.saves[:]

@@ -69,13 +69,11 @@ class CheckpointUpload:
 
     def _is_same(self, save: SaveId, source: Source, last: Entry) -> bool:
         entry = source.entry
-        if entry.size_bytes != last.size_bytes:
-            return False
         # The library's files are new in each save, unless the script has linked or copied one.
         is_carried = entry.modified_ns == last.modified_ns and entry.size_bytes >= SMALL_BYTES
         if not (save.capture or (is_carried and not self._own_dir)):
             return False
-        return self._uploader.checksum(source) == last.sha256
+        return self._uploader.find_same(source, [last]) is not None
 
     def _upload_new(self, save: SaveId, sources: list[Source], state: State) -> Uploaded:
         if not sources:

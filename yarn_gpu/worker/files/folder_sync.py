@@ -221,13 +221,11 @@ class FolderSync:
         if newest_s > self._system.wall_s() - _CLOCK_TICK_S:
             self._system.sleep(_CLOCK_TICK_S)
         # The file may only have been renamed, touched or saved again unchanged.
-        if same_size := [entry for entry in large if entry.size_bytes == first.size_bytes]:
-            try:
-                checksum = self._uploader.checksum(batch[0])
-            except OSError as error:
-                return {first.path: error}
-            if same := next((entry for entry in same_size if entry.sha256 == checksum), None):
+        try:
+            if same := self._uploader.find_same(batch[0], large):
                 return {first.path: same}
+        except OSError as error:
+            return {first.path: error}
         label = "pack" if len(batch) > 1 else quote(os.fsencode(names.name_of(first.path)))[:80]
         name = f"{content_folder(self._attempt, self._worker)}/{next(self._names)}-{label}"
         with self._lock:

@@ -10,36 +10,27 @@ import os
 import shutil
 import threading
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import quote
 
 from yarn_gpu.base.units import format_bytes
 from yarn_gpu.bundles.environment.localized import Resource, extras_of
 from yarn_gpu.errors import BadInputError
-from yarn_gpu.protocol import data_cache
 from yarn_gpu.spec import Runtime, job_sources
 from yarn_gpu.storage.entries import DamagedError, printable
 from yarn_gpu.storage.retries import Retries
 from yarn_gpu.storage.sources import globs
-from yarn_gpu.storage.sources.cache import Cache
 from yarn_gpu.storage.sources.copies import Copy, SourceChangedError
 from yarn_gpu.storage.sources.listing import Listing, children_on_disk, list_url
 from yarn_gpu.storage.sources.other_jobs import list_job_files
 from yarn_gpu.storage.store import Child, CorruptFileError, cause_of
 from yarn_gpu.storage.uploads import OnBytes
 from yarn_gpu.v1.gang_pb2 import Task
+from yarn_gpu.worker.setup.node_caches import Disk, data_disks
 
 _TRIES = 3
 # So many of a source's files are looked up to find the disk that has it.
 _SAMPLE = 100
 # An attempt that was given up may still be copying when the next begins.
 _copying = threading.Lock()
-
-
-class _Disk(NamedTuple):
-    # A folder on this disk that is removed with the container.
-    container: Path
-    cache: Cache
 
 
 class JobData:
@@ -107,7 +98,7 @@ class JobData:
         listing, changed = self._list(task, extra), ""
         for _ in range(_TRIES):
             name = f"{extra.link}.{listing.digest()[:32]}"
-            disk = _choose(_disks(task), listing, name, extra)
+            disk = _choose(data_disks(task), listing, name, extra)
             copy = Copy(listing, disk.container / name, disk.cache)
             self._current = extra.key, copy
             try:
@@ -149,30 +140,13 @@ def _is_ours(extra: Resource) -> bool:
     return globs.is_glob(extra.url) and not os.path.exists(extra.url)
 
 
-def _disks(task: Task) -> list[_Disk]:
-    """Each owner has caches of their own, since several owners' jobs may run as one account."""
-    owner = f"user-{quote(task.owner, safe='')}"
-    percent = float(os.environ.get(data_cache.MAX_PERCENT_VARIABLE, 100))
-    here = Path.cwd()
-    if folder := os.environ.get(data_cache.FOLDER_VARIABLE):
-        places = [(here, Path(folder, owner))]
-    elif task.spec.runtime.image or not task.data_cache_bytes:
-        # A Docker container can write only to its application's folders.
-        return [_Disk(here, Cache(here / "no-cache", 0, percent))]
-    else:
-        # Each is DISK/usercache/USER/appcache/APPLICATION, and only that user can write in USER.
-        applications = map(Path, os.environ["LOCAL_DIRS"].split(","))
-        places = [(a / here.name, a.parents[1] / "yarn-gpu-data" / owner) for a in applications]
-    return [_Disk(at, Cache(cache, task.data_cache_bytes, percent)) for at, cache in places]
-
-
-def _choose(disks: list[_Disk], listing: Listing, name: str, extra: Resource) -> _Disk:
+def _choose(disks: list[Disk], listing: Listing, name: str, extra: Resource) -> Disk:
     """The disk that has the most of the source already, or else the one with the most room."""
     versions = list(listing.versions.values())
     sample = versions[:: 1 + len(versions) // _SAMPLE]
     total_bytes = sum(entry.size_bytes for entry in listing.entries)
 
-    def merit(disk: _Disk) -> tuple[bool, bool, int, int]:
+    def merit(disk: Disk) -> tuple[bool, bool, int, int]:
         hits, room_bytes = sum(map(disk.cache.has, sample)), disk.cache.room_bytes()
         fits = total_bytes * (1 - hits / max(1, len(sample))) <= room_bytes
         return (disk.container / name).exists(), fits, hits, room_bytes

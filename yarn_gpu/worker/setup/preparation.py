@@ -17,6 +17,7 @@ from yarn_gpu.spec import CheckpointPolicy, JobSpec, params
 from yarn_gpu.spec.command.evaluation import check_params
 from yarn_gpu.spec.snapshot_limits import MAX_TEMPLATE_BYTES
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
+from yarn_gpu.storage.checkpoints.local_copies import LocalCopies
 from yarn_gpu.storage.entries import Entry
 from yarn_gpu.storage.job_folder import JobFolder, snapshot_folder
 from yarn_gpu.storage.retries import Retries
@@ -52,6 +53,10 @@ class Restored:
     # The files of a save of the library's, which lie in a folder of their own.
     saved: dict[str, Entry] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    # The checksum and the sample of each large file in `kept`.
+    samples: list[tuple[str, bytes]] = field(default_factory=list)
+    # Whether the node's other workers may be copying the files in `kept`.
+    is_shared: bool = False
 
     @property
     def state(self) -> State:
@@ -74,6 +79,7 @@ class WorkerContext:
         scratch: Path,
         checkpoint_dir: CheckpointDir,
         data: JobData,
+        local_copies: LocalCopies,
         retries: Retries,
         system: System,
     ) -> None:
@@ -88,6 +94,7 @@ class WorkerContext:
         self.scratch = scratch
         self.checkpoint_dir = checkpoint_dir
         self.data = data
+        self.local_copies = local_copies
         self.retries = retries
         self.system = system
         self.restored: Checkpoint | None = None

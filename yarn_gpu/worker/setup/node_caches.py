@@ -1,0 +1,65 @@
+"""Where a node caches files for a job's owner. Calls block."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from yarn_gpu.protocol import data_cache
+from yarn_gpu.storage.sources.cache import Cache
+from yarn_gpu.v1.gang_pb2 import Task
+
+_NAME = "yarn-gpu-data"
+
+
+class Disk(NamedTuple):
+    # A folder on this disk that is removed with the container.
+    container: Path
+    cache: Cache
+
+
+def data_disks(task: Task) -> list[Disk]:
+    """The disks that can take the sources of `runtime.files`."""
+    here = Path.cwd()
+    if folder := os.environ.get(data_cache.FOLDER_VARIABLE):
+        return [Disk(here, _cache(Path(folder), task))]
+    if not _has_lasting_cache(task):
+        return [Disk(here, Cache(here / "no-cache", 0, _max_percent()))]
+    return [Disk(app / here.name, _cache(app.parents[1] / _NAME, task)) for app in _applications()]
+
+
+def checkpoint_caches(task: Task) -> list[Cache]:
+    """The caches that take local copies of checkpoints. A disk that fails is left out."""
+    if folder := os.environ.get(data_cache.FOLDER_VARIABLE):
+        folders = [Path(folder)]
+    elif _has_lasting_cache(task):
+        folders = [application.parents[1] / _NAME for application in _applications()]
+    else:
+        # These still serve the node's other workers, and a restart in the same containers.
+        folders = [application / _NAME for application in _applications()]
+    caches = []
+    for each in sorted(folders):
+        with contextlib.suppress(OSError):
+            caches.append(_cache(each, task))
+    return caches
+
+
+def _has_lasting_cache(task: Task) -> bool:
+    """A Docker container can write only to its application's folders."""
+    return bool(task.data_cache_bytes) and not task.spec.runtime.image
+
+
+def _applications() -> list[Path]:
+    """Each is DISK/usercache/USER/appcache/APPLICATION, and only that user can write in USER."""
+    return [Path(folder) for folder in os.environ.get("LOCAL_DIRS", "").split(",") if folder]
+
+
+def _cache(parent: Path, task: Task) -> Cache:
+    """Each owner has caches of their own, since several owners' jobs may run as one account."""
+    folder = parent / f"user-{quote(task.owner, safe='')}"
+    return Cache(folder, task.data_cache_bytes, _max_percent())
+
+
+def _max_percent() -> float:
+    return float(os.environ.get(data_cache.MAX_PERCENT_VARIABLE, 100))
