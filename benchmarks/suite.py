@@ -24,6 +24,7 @@ BENCHMARKS = {
     "service_load": (True, []),
     "dashboard": (True, []),
     "checkpoints": (True, []),
+    "saves": (True, []),
     "kept_files": (True, []),
     "cached_data": (True, []),
     "hdfs_clients": (True, []),

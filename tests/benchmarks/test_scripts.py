@@ -83,6 +83,12 @@ def test_checkpoints(tmp_path):
     assert len(medians(found, "Worker's peak memory")) == 2
 
 
+def test_saves(tmp_path):
+    found = tiny("saves", tmp_path, "--no-hadoop")
+    for measure in ("Saving", "Restoring", "Restoring on the same node"):
+        assert medians(found, measure).keys() == {"one file", "40 files"}
+
+
 def test_kept_files(tmp_path):
     found = tiny("kept_files", tmp_path, "--no-hadoop")
     assert medians(found, "Storing").keys() == {"100 files of 2 kB", "0.02 GB in 8 files"}

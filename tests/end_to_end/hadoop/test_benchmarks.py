@@ -44,6 +44,14 @@ def test_start_latency(yarn, tmp_path):
 
 
 @pytest.mark.extended
+def test_saves(yarn, tmp_path):
+    found = tiny("saves", tmp_path, "--sandbox", yarn.home)
+    assert medians(found, "Saving").keys() == {"hdfs dfs -put", "one file", "40 files"}
+    fetched = medians(found, "Fetched by 8 workers, over the checkpoint's size")
+    assert 1 <= fetched["restore: own"] < 1.2
+
+
+@pytest.mark.extended
 def test_cached_data(yarn, tmp_path):
     found = tiny("cached_data", tmp_path, "--sandbox", yarn.home)
     assert medians(found, "Submit to running").keys() >= {"no data", "cached data"}
