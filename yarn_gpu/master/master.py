@@ -105,7 +105,11 @@ class _Master:
         policy = JobSpec.from_proto(claim.task.spec).checkpoint
         self._retries = Retries(host.open_store, host)
         self._publisher = Publisher(
-            claim.task, policy or CheckpointPolicy(), self._retries.open_store, host.open_store
+            claim.task,
+            policy or CheckpointPolicy(),
+            self._retries.open_store,
+            host.open_store,
+            host,
         )
         self._save_every_s = policy.every_s if policy else None
         self._folder_work: asyncio.Queue[ev.Publish | ev.ReopenFolder] = asyncio.Queue()

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
+from yarn_gpu.base.system import REAL_SYSTEM, System
 from yarn_gpu.master.checkpoints.retention import Retention
 from yarn_gpu.spec import CheckpointPolicy
 from yarn_gpu.storage.checkpoints import files
@@ -31,6 +32,8 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId, SavePart
 
 _log = logging.getLogger(__name__)
+# Each move costs several round trips, and a large gang uploads thousands of files.
+_MOVE_THREADS = 8
 
 
 class UncertainError(Exception):
@@ -41,10 +44,16 @@ class Publisher:
     """Merges the workers' uploads into a checkpoint, records its manifest, and prunes old ones."""
 
     def __init__(
-        self, task: Task, policy: CheckpointPolicy, opener: Opener, open_once: Opener = open_store
+        self,
+        task: Task,
+        policy: CheckpointPolicy,
+        opener: Opener,
+        open_once: Opener = open_store,
+        system: System = REAL_SYSTEM,
     ) -> None:
         """The stores of `opener` retry during an outage. Those of `open_once` do not."""
         self._open_once = open_once
+        self._system = system
         self._task = task
         self._policy = policy
         self._records = Records(opener(task.folder))
@@ -192,9 +201,11 @@ class Publisher:
             was_uploaded = entry.kind == Kind.FILE and not entry.place
             if was_uploaded and f"0/{entry.stored_path}" not in moves:
                 self._layout.store.remove(f"{staging}/0/{entry.stored_path}")
-        for source, target in moves.items():
-            if source != target:
-                self._layout.store.move(f"{staging}/{source}", f"{staging}/{target}")
+        paths = [
+            (f"{staging}/{old}", f"{staging}/{new}") for old, new in moves.items() if old != new
+        ]
+        with self._system.thread_pool(_MOVE_THREADS) as pool:
+            list(pool.map(lambda each: self._layout.store.move(*each), paths))
 
     def _earlier_content(self, checksums: set[str]) -> dict[str, Entry]:
         """Where the kept checkpoints have this content, which workers did not upload again."""
