@@ -73,7 +73,16 @@ class Executor(concurrent.futures.Executor):
     """It has a thread for every call."""
 
     def __init__(self, clock):
-        self.submit = functools.partial(start_thread, clock)
+        self._clock, self._futures = clock, []
+
+    def submit(self, function, /, *args):
+        self._futures.append(start_thread(self._clock, function, *args))
+        return self._futures[-1]
+
+    def __exit__(self, _kind, error, _traceback):
+        """As with real threads, an error of one call leaves none of the others running."""
+        if isinstance(error, Exception):
+            wait(self._clock, self._futures, "ALL_COMPLETED", None)
 
 
 def wait(clock, futures, return_when, timeout):

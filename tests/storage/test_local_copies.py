@@ -141,6 +141,14 @@ def test_a_copy_does_not_hide_that_the_store_has_lost_the_file(node):
             node.restore(entries)
 
 
+def test_an_intact_file_does_not_hide_a_damaged_one_with_the_same_content(node):
+    entries, _ = node.save({"a": "same", "b": "same"})
+    (node.folder / "job" / entries[1].stored_path).write_text("torn")
+    node.restore(entries[:1])
+    with pytest.raises(DamagedError, match="b does not match"):
+        node.restore(entries)
+
+
 def test_only_the_needed_stretches_of_a_pack_are_read(node):
     entries, _ = node.save({"a": "1", "b": "22", "c": "x" * (2 << 20), "d": "4444"}, pack=True)
     del entries[2]

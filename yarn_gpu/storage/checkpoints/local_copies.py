@@ -1,8 +1,8 @@
 """What a node keeps of a job's checkpoint, so that a restart there need not fetch it. Calls block.
 
-A local copy is a hard link in the owner's cache, named by the file's checksum, so keeping one
-writes nothing. A rank may still change that file. So no container ever gets the link: a restore
-copies the content, and checks it as it checks the store's. No error here fails a job.
+A local copy is a hard link in the owner's cache, so keeping one writes nothing. A rank may still
+change that file. So no container ever gets the link: a restore copies the content, and checks it as
+it checks the store's. No error here fails a job.
 
 A job's copies lie in one folder for each save, which the node's workers fill together. Its name is
 PART-ALLOCATION-GENERATION-STEP-REPEAT, and it replaces those of its part with lower numbers. What a
@@ -16,7 +16,7 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from yarn_gpu.base.system import System
@@ -56,7 +56,8 @@ class LocalCopies:
         device = os.stat(".").st_dev
         self._cache = next((cache for cache in caches if cache.device == device), None)
         self._fetched = f"{SAVED}-{self._gang}"
-        self._sources: list[str] = []
+        # The folders to look in, each with the function that names a copy there.
+        self._sources: list[tuple[str, Callable[[Entry], str]]] = []
         self._is_finished = False
 
     def _folder(self, cache: Cache) -> str:
@@ -70,17 +71,16 @@ class LocalCopies:
         except OSError:
             self._remove_all()
         self._sources = [
-            f"{folder}/{name}"
+            (f"{folder}/{name}", _saved_name if _is_save(numbers) else _fetched_name)
             for folder in map(self._folder, self._caches)
-            for name in sorted({*_saves_in(folder), self._fetched})
+            for name, numbers in sorted((_saves_in(folder) | {self._fetched: ()}).items())
         ]
 
     def read(self, entry: Entry) -> Iterator[bytes]:
         """The entry's content in pieces. Raises NoCopyError, at the latest after the last piece."""
-        # A manifest is the owner's to write, and this name becomes part of a path.
-        for folder in self._sources if entry.sha256.isalnum() else ():
+        for folder, name_of in self._sources:
             with contextlib.suppress(OSError):
-                if stat.S_ISREG(os.lstat(file := f"{folder}/{entry.sha256}").st_mode):
+                if stat.S_ISREG(os.lstat(file := f"{folder}/{name_of(entry)}").st_mode):
                     return _checked(file, entry)
         raise NoCopyError
 
@@ -90,7 +90,7 @@ class LocalCopies:
 
         Only a worker of this gang is waited for, and the gang cannot start without that one.
         """
-        name = f"fetching-{hashlib.sha256(entry.sha256.encode()).hexdigest()}"
+        name = f"fetching-{_fetched_name(entry)}"
         mark = Path(self._folder(self._caches[0]), self._fetched, name) if self._caches else None
         if mark and _is_taken(mark):
             pause_s = _FIRST_PAUSE_S
@@ -108,12 +108,12 @@ class LocalCopies:
 
     def share(self, entry: Entry, file: str | Path) -> None:
         """Let the node's other workers copy a file that was just fetched."""
-        self._link(entry, file, self._fetched)
+        self._link(file, self._fetched, _fetched_name(entry))
 
     def unshare(self, entry: Entry, file: str) -> None:
         """Undo `share`, if the copy is a link to this very file."""
         if self._cache:
-            copy = f"{self._folder(self._cache)}/{self._fetched}/{entry.sha256}"
+            copy = f"{self._folder(self._cache)}/{self._fetched}/{_fetched_name(entry)}"
             with contextlib.suppress(OSError):
                 if os.path.samefile(file, copy):
                     os.unlink(copy)
@@ -132,19 +132,19 @@ class LocalCopies:
             os.makedirs(f"{self._folder(self._cache)}/{name}", exist_ok=True)
             if size_bytes <= min(self._cache.max_bytes, self._cache.room_bytes() / _ROOM_FOR):
                 for entry, file in largest:
-                    self._link(entry, file, name)
+                    self._link(file, name, _saved_name(entry))
         if self._is_finished:
             self._remove_all()
 
-    def _link(self, entry: Entry, file: str | Path, name: str) -> None:
-        if self._cache and entry.sha256.isalnum():
-            folder = f"{self._folder(self._cache)}/{name}"
+    def _link(self, file: str | Path, save: str, name: str) -> None:
+        if self._cache:
+            folder = f"{self._folder(self._cache)}/{save}"
             with contextlib.suppress(OSError):
                 try:
-                    os.link(file, f"{folder}/{entry.sha256}")
+                    os.link(file, f"{folder}/{name}")
                 except FileNotFoundError:
                     os.makedirs(folder, exist_ok=True)
-                    os.link(file, f"{folder}/{entry.sha256}")
+                    os.link(file, f"{folder}/{name}")
 
     def tidy(self) -> None:
         """Drop the copies that were replaced, and those of any job that are too old or too many."""
@@ -153,7 +153,7 @@ class LocalCopies:
             for folder in map(self._folder, self._caches)
             for name, numbers in _saves_in(folder).items()
         }
-        saves = [(part, numbers) for part, numbers in found.values() if len(numbers) > 2]
+        saves = [(part, numbers) for part, numbers in found.values() if _is_save(numbers)]
         for folder, (part, numbers) in found.items():
             if any(part == its_part and numbers < later for its_part, later in saves):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -174,6 +174,21 @@ class LocalCopies:
     def _remove_all(self) -> None:
         for cache in self._caches:
             shutil.rmtree(self._folder(cache), ignore_errors=True)
+
+
+def _saved_name(entry: Entry) -> str:
+    """A manifest is the owner's to write, so its checksum may be any text."""
+    return entry.sha256 if entry.sha256.isalnum() else "none"
+
+
+def _fetched_name(entry: Entry) -> str:
+    """Equal files have different names, or chance would decide whether a damaged one is read."""
+    key = (entry.sha256, entry.place, entry.stored_path, entry.offset)
+    return hashlib.sha256(ascii(key).encode()).hexdigest()
+
+
+def _is_save(numbers: tuple[int, ...]) -> bool:
+    return len(numbers) > 2
 
 
 def _saves_in(folder: str) -> dict[str, tuple[int, ...]]:
