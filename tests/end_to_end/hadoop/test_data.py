@@ -13,8 +13,8 @@ pytestmark = pytest.mark.hadoop
 
 
 def cached(yarn):
-    """By path, the inode and the time of each file in the nodes' caches."""
-    files = yarn.layout.data.glob("nodemanager-*/usercache/*/yarn-gpu-data/*/*/*")
+    """By path, the inode and the time of each file of data in the nodes' caches."""
+    files = yarn.layout.data.glob("nodemanager-*/usercache/*/yarn-gpu-data/*/??/*")
     return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
 
 
