@@ -24,6 +24,7 @@ from yarn_gpu.worker.debug.stack_dump import dump_stacks
 from yarn_gpu.worker.files.checkpoint_dir import CheckpointDir
 from yarn_gpu.worker.generation import Generation
 from yarn_gpu.worker.host import WorkerHost
+from yarn_gpu.worker.setup.variables import shared_secret
 
 _log = logging.getLogger(__name__)
 _RETURN_S = 1.0
@@ -139,6 +140,9 @@ class Worker:
     async def _get_config(self) -> tuple[Task, CheckpointDir]:
         answer = await call_with_retry(self._stub.GetTask, wire.GetTaskRequest(), self._master)
         task: Task = answer.task
+        if task.spec.roles:
+            # Ranks get it like any other secret, and so it is also masked in the log.
+            task.secrets["YARN_GPU_SECRET"] = shared_secret(self._master.token, task)
         if answer.scheduler_token:
             self._scheduler = Endpoint(
                 answer.scheduler_address, answer.scheduler_token, answer.scheduler_certificate

@@ -100,7 +100,7 @@ class WorkerContext:
         self.restored: Checkpoint | None = None
         self.restored_files = Restored()
         # Each attempt starts as it would in a new container.
-        for name in ("python", "wrappers", "saves"):
+        for name in ("python", "wrappers", "saves", "temporary"):
             _remove(Path(name))
         container = _container(scratch)
         self.workdir = container / "work"
@@ -111,6 +111,8 @@ class WorkerContext:
         if spec.launcher == "none" and slot.ranks == 1 and not slot.helper:
             self.python_path.insert(-1, _RANK_PATH.with_name("launch_path"))
         self.env = job_env(task, slot, spec, report.address)
+        if slot.role and "TMPDIR" not in spec.env:
+            self.env["TMPDIR"] = str(_make_temporary_folder(scratch))
         self._lay_out(self.env)
         self.mpi = Mpi(self.env, self.workdir, scratch) if spec.launcher == "mpi" else None
         if self.mpi and report.worker == 0:
@@ -195,6 +197,16 @@ def _make_output_dir(workdir: Path, name: str | None) -> Path:
     except (FileExistsError, NotADirectoryError):
         raise BadInputError(f"output_dir: {name} is a file. Name a folder.") from None
     return folder
+
+
+def _make_temporary_folder(scratch: Path) -> Path:
+    """Servers such as Ray's are killed before they tidy up, so their files go with the container.
+
+    They put sockets there too, whose paths must be short. So they get a link in `scratch`.
+    """
+    (folder := Path("temporary").absolute()).mkdir(0o700)
+    (link := scratch / "tmp").symlink_to(folder)
+    return link
 
 
 def _remove(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """The variables that a job's processes get."""
 
 import functools
+import hmac
 import os
 import socket
 import sys
@@ -57,6 +58,12 @@ def job_env(task: Task, slot: Slot, spec: JobSpec, address: str) -> dict[str, st
         # A launcher in the command divides the default among its processes, but no other value.
         defaults["YARN_GPU_DEFAULT_THREADS"] = threads
     return defaults | given
+
+
+def shared_secret(worker_token: str, task: Task) -> str:
+    """A secret that all workers of the allocation derive alike, and that gives no token away."""
+    subject = f"ranks of {task.job_id} in allocation {task.allocation}"
+    return hmac.new(worker_token.encode(), subject.encode(), "sha256").hexdigest()
 
 
 def _loopback_only() -> dict[str, str]:
