@@ -65,6 +65,14 @@ def test_names_that_a_shell_would_act_on_are_not_offered(jobs):
     assert offered("cancel", "") == [*(f"{n}-abcd" for n in range(6, 0, -1)), "resnet", "last"]
 
 
+@pytest.mark.parametrize("command", ["logs", "exec", "stacks", "port-forward", "outputs"])
+def test_the_named_jobs_roles_are_offered(jobs, scheduler, command):
+    scheduler.put(make_job("7-abcd", groups=[{"role": "chief"}, {"role": "ps"}]))
+    assert offered(command, "7", "--role", "") == ["chief", "ps"]
+    assert offered(command, "7", "--worker", "1", "--role", "p") == ["ps"]
+    assert offered(command, "6", "--role", "") == offered(command, "99", "--role", "") == []
+
+
 def test_every_place_for_a_job_offers_jobs(jobs):
     context, places = click.Context(root), []
     for name in root.list_commands(context):

@@ -27,6 +27,31 @@ def complete_job(
     return completion.jobs(start, local=bool(context.params.get("local")))
 
 
+def _complete_role(
+    context: click.Context, _parameter: click.Parameter, start: str
+) -> "list[CompletionItem]":
+    from yarn_gpu.cli import completion  # only the Tab key needs it
+
+    # While an option lacks its value, click leaves the arguments before it unparsed.
+    job_id = context.params.get("job_id") or next(iter(context.args), "last")
+    return completion.roles(start, job_id, local=bool(context.params.get("local")))
+
+
+def _worker_options(
+    role_help: str, worker_help: str, default: int | None
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    role = click.option(
+        "--role",
+        metavar="ROLE",
+        callback=lambda *given: text(*given) or "",
+        shell_complete=_complete_role,
+        help=role_help,
+    )
+    numbers = click.IntRange(0, 1 << 20)
+    worker = click.option("--worker", type=numbers, default=default, metavar="N", help=worker_help)
+    return lambda command: role(worker(command))
+
+
 def job_filters(command: Callable[..., None]) -> Callable[..., None]:
     """Add the options with which `list` and `cancel` choose jobs."""
     # Imported here because protobuf is slow to import, and some commands do not need it.
@@ -51,6 +76,12 @@ def job_filters(command: Callable[..., None]) -> Callable[..., None]:
 job_argument = functools.partial(click.argument, callback=text, shell_complete=complete_job)
 job = job_argument("job_id", metavar="JOB")
 job_and_checkpoint = job_argument("reference", metavar="JOB[:CHECKPOINT]")
+one_worker = _worker_options(
+    "Use a worker of this role.", "Default: 0. With --role, it counts within that role.", 0
+)
+some_workers = _worker_options(
+    "Only this role.", "Only this worker. With --role, it counts within that role.", None
+)
 download = click.option(
     "--download",
     "folder",

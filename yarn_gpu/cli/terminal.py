@@ -32,11 +32,13 @@ def check_words(argv: Sequence[str]) -> None:
         raise BadInputError("The command is not UTF-8, so it cannot be sent.") from None
 
 
-def run_session(client: Client, job_id: str, worker: int, argv: Sequence[str], *, pty: bool) -> int:
+def run_session(
+    client: Client, job_id: str, worker: int, argv: Sequence[str], *, pty: bool, role: str = ""
+) -> int:
     """Run `argv`, or attach to rank 0's terminal if it is empty. Return the exit code."""
     kind = os.environ.get("TERM", "").encode("ascii", "ignore").decode()
     terminal = Terminal(kind=kind, size=_size()) if pty else None
-    session_id = debugging.open_session(client, job_id, worker, argv, terminal)
+    session_id = debugging.open_session(client, job_id, worker, argv, terminal, role)
     over = threading.Event()
     with _raw() if pty and os.isatty(0) else contextlib.nullcontext():
         try:

@@ -113,10 +113,14 @@ class AsyncClient:
         rank: int | None = None,
         attempt: int | None = None,
         tail: int | None = None,
+        role: str = "",
+        worker: int | None = None,
     ) -> AsyncGenerator[LogLine, None]:
         """Yield the job's output, or its last `tail` lines; with `follow`, until it has ended."""
         # This reads batches, because starting a thread for each line would be slow.
-        batches = self.logs(job_id, follow=follow, rank=rank, attempt=attempt, tail=tail)
+        batches = self.logs(
+            job_id, follow=follow, rank=rank, attempt=attempt, tail=tail, role=role, worker=worker
+        )
         async with contextlib.aclosing(batches):
             async for batch in batches:
                 for line in batch:

@@ -300,9 +300,13 @@ class Client:
         rank: int | None = None,
         attempt: int | None = None,
         tail: int | None = None,
+        role: str = "",
+        worker: int | None = None,
     ) -> Iterator[api_pb2.LogLine]:
         """Yield the job's output, or its last `tail` lines; with `follow`, until it has ended."""
-        for batch in self.logs(job_id, follow=follow, rank=rank, attempt=attempt, tail=tail):
+        for batch in self.logs(
+            job_id, follow=follow, rank=rank, attempt=attempt, tail=tail, role=role, worker=worker
+        ):
             yield from batch
 
     def logs(
@@ -313,14 +317,15 @@ class Client:
         rank: int | None = None,
         attempt: int | None = None,
         tail: int | None = None,
+        role: str = "",
+        worker: int | None = None,
     ) -> Iterator[Sequence[api_pb2.LogLine]]:
         """Yield the same as `lines`, in batches as they arrive. No line is lost or repeated."""
-        for name, number in {"rank": rank, "attempt": attempt, "tail": tail}.items():
+        numbers: dict[str, Any] = {"rank": rank, "attempt": attempt, "tail": tail, "worker": worker}
+        for name, number in numbers.items():
             _check_count(name, number)
         job = self._get_job_reconnecting(job_id, math.inf)
-        request = api_pb2.StreamLogsRequest(
-            job_id=job.id, follow=follow, rank=rank, attempt=attempt, tail=tail
-        )
+        request = api_pb2.StreamLogsRequest(job_id=job.id, follow=follow, role=role, **numbers)
         for response in self.stream(self._scheduler.StreamLogs, request, retry=Retry.UNTIL_TIMEOUT):
             request.cursor = response.cursor or request.cursor
             yield response.lines
@@ -391,21 +396,38 @@ class Client:
             return downloads.write_checkpoint(checkpoint, pieces, Path(folder))
 
     def list_outputs(
-        self, job_id: str | Job, *, attempt: int | None = None
+        self,
+        job_id: str | Job,
+        *,
+        attempt: int | None = None,
+        role: str = "",
+        worker: int | None = None,
     ) -> output_pb2.ListOutputsResponse:
         """Return the `files` that the job wrote, and `warnings` about any that were not kept."""
         _check_count("attempt", attempt)
+        _check_count("worker", worker)
         request = output_pb2.ListOutputsRequest(
-            job_id=self._stable_id(job_id), attempt=attempt, page_size=PAGE_SIZE
+            job_id=self._stable_id(job_id),
+            attempt=attempt,
+            role=role,
+            worker=worker,
+            page_size=PAGE_SIZE,
         )
         method = self.stub(OutputServiceStub).ListOutputs
         return _merged(self.pages(method, request, _READ_TIMEOUT_S))
 
     def download_outputs(
-        self, job_id: str, paths: Sequence[str], attempt: int | None
+        self,
+        job_id: str,
+        paths: Sequence[str],
+        attempt: int | None,
+        role: str = "",
+        worker: int | None = None,
     ) -> Iterator[output_pb2.DownloadOutputsResponse]:
         """Yield each file's description, followed by its content in pieces."""
-        request = output_pb2.DownloadOutputsRequest(job_id=job_id, attempt=attempt, paths=paths)
+        request = output_pb2.DownloadOutputsRequest(
+            job_id=job_id, attempt=attempt, paths=paths, role=role, worker=worker
+        )
         method = self.stub(OutputServiceStub).DownloadOutputs
         return self._download(method, request)
 
@@ -416,14 +438,18 @@ class Client:
         paths: Sequence[str] = (),
         *,
         attempt: int | None = None,
+        role: str = "",
+        worker: int | None = None,
     ) -> Path:
         """Download the job's outputs, or those at `paths`, as a new folder in `folder`."""
         from yarn_gpu.client import downloads
 
         job_id = self.get_job(job_id).id
-        for warning in self.list_outputs(job_id, attempt=attempt).warnings:
+        for warning in self.list_outputs(
+            job_id, attempt=attempt, role=role, worker=worker
+        ).warnings:
             self.reporter.say(warning)
-        parts = self.download_outputs(job_id, _as_list(paths), attempt)
+        parts = self.download_outputs(job_id, _as_list(paths), attempt, role, worker)
         with own_errors():
             return downloads.write_outputs(job_id, parts, Path(folder))
 

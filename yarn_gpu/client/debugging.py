@@ -11,17 +11,25 @@ from yarn_gpu.v1 import debug_pb2 as api
 from yarn_gpu.v1.debug_pb2_grpc import DebugServiceStub
 
 
-def stacks(client: Client, job_id: str) -> api.GetStacksResponse:
+def stacks(
+    client: Client, job_id: str, role: str = "", worker: int | None = None
+) -> api.GetStacksResponse:
     """Return the stack of each rank of a running job."""
-    return client.unary(
-        client.stub(DebugServiceStub).GetStacks, api.GetStacksRequest(job_id=job_id)
-    )
+    request = api.GetStacksRequest(job_id=job_id, role=role, worker=worker)
+    return client.unary(client.stub(DebugServiceStub).GetStacks, request)
 
 
 def open_session(
-    client: Client, job_id: str, worker: int, argv: Sequence[str], terminal: api.Terminal | None
+    client: Client,
+    job_id: str,
+    worker: int,
+    argv: Sequence[str],
+    terminal: api.Terminal | None,
+    role: str = "",
 ) -> str:
-    request = api.OpenSessionRequest(job_id=job_id, worker=worker, argv=argv, terminal=terminal)
+    request = api.OpenSessionRequest(
+        job_id=job_id, role=role, worker=worker, argv=argv, terminal=terminal
+    )
     return client.unary(client.stub(DebugServiceStub).OpenSession, request).session_id
 
 

@@ -167,7 +167,10 @@ class PortForward:
             self._tasks.create_task(self._port_changed(frame.port_state))
 
     async def _port_changed(self, state: api.PortState.ValueType) -> None:
-        port, worker = self._request.port, self._request.worker
+        port, worker = (
+            self._request.port,
+            f"{self._request.role or 'worker'} {self._request.worker}",
+        )
         if state == api.PORT_STATE_OPEN and not self._local:
             try:
                 self._listen(LocalPort(port, self._note))
@@ -175,7 +178,7 @@ class PortForward:
                 self._note(f"Port {port} is not free on this machine, so another is used.")
                 self._listen(LocalPort(0, self._note))
         if text := _PORT_STATES.get(state):
-            self._say(text.format(port=f"port {port} of worker {worker}"))
+            self._say(text.format(port=f"port {port} of {worker}"))
 
     def _listen(self, local: LocalPort) -> None:
         self._local = local

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -78,20 +78,30 @@ class OutputFiles:
         self._budget = _MAX_LISTED
         self._warnings: list[str] = []
 
-    def listing(self, only: int | None = None) -> tuple[list[Output], list[str]]:
-        """The outputs by path, each from the last attempt that had it, and any warnings."""
+    def listing(
+        self, only: int | None = None, workers: Collection[tuple[int, int]] | None = None
+    ) -> tuple[list[Output], list[str]]:
+        """The outputs by path, each from the last attempt that had it, and any warnings.
+
+        If `workers` is given, it has pairs of an attempt and a worker, and only those are read.
+        """
         for _ in range(_TRIES - 1):
             # A running job replaces its listing now and then.
             with contextlib.suppress(FileNotFoundError):
-                return self._listing(only)
-        return self._listing(only)
+                return self._listing(only, workers)
+        return self._listing(only, workers)
 
-    def _listing(self, only: int | None) -> tuple[list[Output], list[str]]:
+    def _listing(
+        self, only: int | None, workers: Collection[tuple[int, int]] | None
+    ) -> tuple[list[Output], list[str]]:
         self._budget, self._warnings, self.is_whole = _MAX_LISTED, [], True
         # Attempt 0 has only what `submit --from` copied, which is no output of this job.
         names = [name for name in latest(self._listings.names()) if name.attempt]
         matches = filter(None, map(_MANIFEST_NAME.fullmatch, self._store.names(_MANIFESTS)))
         manifests = sorted(tuple(map(int, match.groups())) for match in matches)
+        if workers is not None:
+            names = [name for name in names if (name.attempt, name.worker) in workers]
+            manifests = [each for each in manifests if each[:2] in workers]
         attempts = {each[0] for each in (*names, *manifests) if only in (None, each[0])}
         tree, removed = _Tree(), set[str]()
         wanted = (each for each in attempts if self._first_attempt <= each <= self._last_attempt)

@@ -314,6 +314,7 @@ class ExplainJobResponse(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     START_IS_GUESS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     """Empty for a spec."""
     state: _job_pb2.JobState.ValueType
@@ -339,6 +340,10 @@ class ExplainJobResponse(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.WorkerGroup]:
+        """As in Job. `nodes` has their workers in this order."""
+
     def __init__(
         self,
         *,
@@ -353,10 +358,11 @@ class ExplainJobResponse(_message.Message):
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         start_is_guess: _builtins.bool = ...,
+        groups: _abc.Iterable[_job_pb2.WorkerGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_position", b"_position", "position", b"position", "start_in", b"start_in", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_position", b"_position", "job_id", b"job_id", "message", b"message", "no_estimate", b"no_estimate", "nodes", b"nodes", "position", b"position", "reason", b"reason", "start_in", b"start_in", "start_is_guess", b"start_is_guess", "start_time", b"start_time", "state", b"state", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_position", b"_position", "groups", b"groups", "job_id", b"job_id", "message", b"message", "no_estimate", b"no_estimate", "nodes", b"nodes", "position", b"position", "reason", b"reason", "start_in", b"start_in", "start_is_guess", b"start_is_guess", "start_time", b"start_time", "state", b"state", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__position: _TypeAlias = _typing.Literal["position"]  # noqa: Y015
     _WhichOneofArgType__position: _TypeAlias = _typing.Literal["_position", b"_position"]  # noqa: Y015
@@ -939,6 +945,8 @@ class StreamLogsRequest(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     TAIL_FIELD_NUMBER: _builtins.int
     BEFORE_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     follow: _builtins.bool
     """Keep sending until the job has ended."""
@@ -952,6 +960,10 @@ class StreamLogsRequest(_message.Message):
     """
     before: _builtins.str
     """The `earlier` of a response: take the log to end there. Not with `follow`."""
+    role: _builtins.str
+    """Only the workers of this role."""
+    worker: _builtins.int
+    """Only this worker: by its number within `role`, or without a role by its number in the job."""
     def __init__(
         self,
         *,
@@ -962,10 +974,12 @@ class StreamLogsRequest(_message.Message):
         cursor: _builtins.str = ...,
         tail: _builtins.int | None = ...,
         before: _builtins.str = ...,
+        role: _builtins.str = ...,
+        worker: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_rank", b"_rank", "_tail", b"_tail", "attempt", b"attempt", "rank", b"rank", "tail", b"tail"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_rank", b"_rank", "_tail", b"_tail", "_worker", b"_worker", "attempt", b"attempt", "rank", b"rank", "tail", b"tail", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_rank", b"_rank", "_tail", b"_tail", "attempt", b"attempt", "before", b"before", "cursor", b"cursor", "follow", b"follow", "job_id", b"job_id", "rank", b"rank", "tail", b"tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_rank", b"_rank", "_tail", b"_tail", "_worker", b"_worker", "attempt", b"attempt", "before", b"before", "cursor", b"cursor", "follow", b"follow", "job_id", b"job_id", "rank", b"rank", "role", b"role", "tail", b"tail", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
     _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
@@ -973,12 +987,16 @@ class StreamLogsRequest(_message.Message):
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
     _WhichOneofReturnType__tail: _TypeAlias = _typing.Literal["tail"]  # noqa: Y015
     _WhichOneofArgType__tail: _TypeAlias = _typing.Literal["_tail", b"_tail"]  # noqa: Y015
+    _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
+    _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt) -> _WhichOneofReturnType__attempt | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tail) -> _WhichOneofReturnType__tail | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__worker) -> _WhichOneofReturnType__worker | None: ...
 
 Global___StreamLogsRequest: _TypeAlias = StreamLogsRequest  # noqa: Y015
 
@@ -1019,6 +1037,8 @@ class LogLine(_message.Message):
     STREAM_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    ROLE_INDEX_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     worker: _builtins.int
     rank: _builtins.int
@@ -1026,6 +1046,9 @@ class LogLine(_message.Message):
     stream: Global___LogStream.ValueType
     text: _builtins.str
     """Without its line end."""
+    role: _builtins.str
+    """As in Worker."""
+    role_index: _builtins.int
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -1037,10 +1060,12 @@ class LogLine(_message.Message):
         stream: Global___LogStream.ValueType = ...,
         time: _timestamp_pb2.Timestamp | None = ...,
         text: _builtins.str = ...,
+        role: _builtins.str = ...,
+        role_index: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "attempt", b"attempt", "rank", b"rank", "stream", b"stream", "text", b"text", "time", b"time", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "attempt", b"attempt", "rank", b"rank", "role", b"role", "role_index", b"role_index", "stream", b"stream", "text", b"text", "time", b"time", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from yarn_gpu.v1 import job_pb2 as yarn__gpu_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1byarn_gpu/v1/dashboard.proto\x12\x0byarn_gpu.v1\x1a\x15yarn_gpu/v1/job.proto\"6\n\x12\x43reateLoginRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x10\n\x08sweep_id\x18\x02 \x01(\t\"o\n\x13\x43reateLoginResponse\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x0f\n\x07valid_s\x18\x03 \x01(\r\x12\x1a\n\x12\x63\x65rtificate_sha256\x18\x04 \x01(\t\x12\x10\n\x08warnings\x18\x05 \x03(\t\"\x14\n\x12ListHoldersRequest\";\n\x13ListHoldersResponse\x12$\n\x07holders\x18\x01 \x03(\x0b\x32\x13.yarn_gpu.v1.Holder\"\xbd\x01\n\x06Holder\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12$\n\x05state\x18\x04 \x01(\x0e\x32\x15.yarn_gpu.v1.JobState\x12\x17\n\x0fgpus_per_worker\x18\x05 \x01(\r\x12\r\n\x05nodes\x18\x06 \x03(\t\x12\x14\n\x0c\x62usy_percent\x18\x07 \x03(\x11\x12\x17\n\x0fused_memory_mib\x18\x08 \x03(\x12\x12\r\n\x05queue\x18\t \x01(\t\"]\n\x10ListQueueRequest\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12&\n\x06\x66ilter\x18\x03 \x01(\x0b\x32\x16.yarn_gpu.v1.JobFilter\"G\n\x11ListQueueResponse\x12#\n\x04rows\x18\x01 \x03(\x0b\x32\x15.yarn_gpu.v1.QueueRow\x12\r\n\x05total\x18\x02 \x01(\r\"M\n\x08QueueRow\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.yarn_gpu.v1.Job\x12\x15\n\x08position\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_position\"7\n\tJobFilter\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\r\n\x05queue\x18\x03 \x01(\t\"\x83\x01\n\x0f\x46indJobsRequest\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12&\n\x06\x66ilter\x18\x03 \x01(\x0b\x32\x16.yarn_gpu.v1.JobFilter\x12%\n\x06states\x18\x04 \x03(\x0e\x32\x15.yarn_gpu.v1.JobState\"D\n\x10\x46indJobsResponse\x12\x1e\n\x04jobs\x18\x01 \x03(\x0b\x32\x10.yarn_gpu.v1.Job\x12\x10\n\x08has_more\x18\x02 \x01(\x08\"\x8c\x01\n\x11ListFolderRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x12\n\ncheckpoint\x18\x02 \x01(\t\x12\x14\n\x07\x61ttempt\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x66older\x18\x04 \x01(\t\x12\x0e\n\x06offset\x18\x05 \x01(\r\x12\x11\n\tpage_size\x18\x06 \x01(\rB\n\n\x08_attempt\"t\n\x12ListFolderResponse\x12)\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x18.yarn_gpu.v1.FolderEntry\x12\r\n\x05total\x18\x02 \x01(\r\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x10\n\x08warnings\x18\x04 \x03(\t\">\n\x0b\x46olderEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\r\n\x05\x66iles\x18\x03 \x01(\r2\x9a\x03\n\x10\x44\x61shboardService\x12P\n\x0b\x43reateLogin\x12\x1f.yarn_gpu.v1.CreateLoginRequest\x1a .yarn_gpu.v1.CreateLoginResponse\x12P\n\x0bListHolders\x12\x1f.yarn_gpu.v1.ListHoldersRequest\x1a .yarn_gpu.v1.ListHoldersResponse\x12J\n\tListQueue\x12\x1d.yarn_gpu.v1.ListQueueRequest\x1a\x1e.yarn_gpu.v1.ListQueueResponse\x12G\n\x08\x46indJobs\x12\x1c.yarn_gpu.v1.FindJobsRequest\x1a\x1d.yarn_gpu.v1.FindJobsResponse\x12M\n\nListFolder\x12\x1e.yarn_gpu.v1.ListFolderRequest\x1a\x1f.yarn_gpu.v1.ListFolderResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1byarn_gpu/v1/dashboard.proto\x12\x0byarn_gpu.v1\x1a\x15yarn_gpu/v1/job.proto\"6\n\x12\x43reateLoginRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x10\n\x08sweep_id\x18\x02 \x01(\t\"o\n\x13\x43reateLoginResponse\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x0f\n\x07valid_s\x18\x03 \x01(\r\x12\x1a\n\x12\x63\x65rtificate_sha256\x18\x04 \x01(\t\x12\x10\n\x08warnings\x18\x05 \x03(\t\"\x14\n\x12ListHoldersRequest\";\n\x13ListHoldersResponse\x12$\n\x07holders\x18\x01 \x03(\x0b\x32\x13.yarn_gpu.v1.Holder\"\xd3\x01\n\x06Holder\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12$\n\x05state\x18\x04 \x01(\x0e\x32\x15.yarn_gpu.v1.JobState\x12\x17\n\x0fgpus_per_worker\x18\x05 \x01(\r\x12\r\n\x05nodes\x18\x06 \x03(\t\x12\x14\n\x0c\x62usy_percent\x18\x07 \x03(\x11\x12\x17\n\x0fused_memory_mib\x18\x08 \x03(\x12\x12\r\n\x05queue\x18\t \x01(\t\x12\x14\n\x0bworker_gpus\x18\xdc\x01 \x03(\r\"]\n\x10ListQueueRequest\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12&\n\x06\x66ilter\x18\x03 \x01(\x0b\x32\x16.yarn_gpu.v1.JobFilter\"G\n\x11ListQueueResponse\x12#\n\x04rows\x18\x01 \x03(\x0b\x32\x15.yarn_gpu.v1.QueueRow\x12\r\n\x05total\x18\x02 \x01(\r\"M\n\x08QueueRow\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.yarn_gpu.v1.Job\x12\x15\n\x08position\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_position\"7\n\tJobFilter\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\r\n\x05queue\x18\x03 \x01(\t\"\x83\x01\n\x0f\x46indJobsRequest\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12&\n\x06\x66ilter\x18\x03 \x01(\x0b\x32\x16.yarn_gpu.v1.JobFilter\x12%\n\x06states\x18\x04 \x03(\x0e\x32\x15.yarn_gpu.v1.JobState\"D\n\x10\x46indJobsResponse\x12\x1e\n\x04jobs\x18\x01 \x03(\x0b\x32\x10.yarn_gpu.v1.Job\x12\x10\n\x08has_more\x18\x02 \x01(\x08\"\x9b\x01\n\x11ListFolderRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x12\n\ncheckpoint\x18\x02 \x01(\t\x12\x14\n\x07\x61ttempt\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x66older\x18\x04 \x01(\t\x12\x0e\n\x06offset\x18\x05 \x01(\r\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\r\n\x04role\x18\xdc\x01 \x01(\tB\n\n\x08_attempt\"t\n\x12ListFolderResponse\x12)\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x18.yarn_gpu.v1.FolderEntry\x12\r\n\x05total\x18\x02 \x01(\r\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x10\n\x08warnings\x18\x04 \x03(\t\">\n\x0b\x46olderEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\r\n\x05\x66iles\x18\x03 \x01(\r2\x9a\x03\n\x10\x44\x61shboardService\x12P\n\x0b\x43reateLogin\x12\x1f.yarn_gpu.v1.CreateLoginRequest\x1a .yarn_gpu.v1.CreateLoginResponse\x12P\n\x0bListHolders\x12\x1f.yarn_gpu.v1.ListHoldersRequest\x1a .yarn_gpu.v1.ListHoldersResponse\x12J\n\tListQueue\x12\x1d.yarn_gpu.v1.ListQueueRequest\x1a\x1e.yarn_gpu.v1.ListQueueResponse\x12G\n\x08\x46indJobs\x12\x1c.yarn_gpu.v1.FindJobsRequest\x1a\x1d.yarn_gpu.v1.FindJobsResponse\x12M\n\nListFolder\x12\x1e.yarn_gpu.v1.ListFolderRequest\x1a\x1f.yarn_gpu.v1.ListFolderResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,25 +41,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTHOLDERSRESPONSE']._serialized_start=258
   _globals['_LISTHOLDERSRESPONSE']._serialized_end=317
   _globals['_HOLDER']._serialized_start=320
-  _globals['_HOLDER']._serialized_end=509
-  _globals['_LISTQUEUEREQUEST']._serialized_start=511
-  _globals['_LISTQUEUEREQUEST']._serialized_end=604
-  _globals['_LISTQUEUERESPONSE']._serialized_start=606
-  _globals['_LISTQUEUERESPONSE']._serialized_end=677
-  _globals['_QUEUEROW']._serialized_start=679
-  _globals['_QUEUEROW']._serialized_end=756
-  _globals['_JOBFILTER']._serialized_start=758
-  _globals['_JOBFILTER']._serialized_end=813
-  _globals['_FINDJOBSREQUEST']._serialized_start=816
-  _globals['_FINDJOBSREQUEST']._serialized_end=947
-  _globals['_FINDJOBSRESPONSE']._serialized_start=949
-  _globals['_FINDJOBSRESPONSE']._serialized_end=1017
-  _globals['_LISTFOLDERREQUEST']._serialized_start=1020
-  _globals['_LISTFOLDERREQUEST']._serialized_end=1160
-  _globals['_LISTFOLDERRESPONSE']._serialized_start=1162
-  _globals['_LISTFOLDERRESPONSE']._serialized_end=1278
-  _globals['_FOLDERENTRY']._serialized_start=1280
-  _globals['_FOLDERENTRY']._serialized_end=1342
-  _globals['_DASHBOARDSERVICE']._serialized_start=1345
-  _globals['_DASHBOARDSERVICE']._serialized_end=1755
+  _globals['_HOLDER']._serialized_end=531
+  _globals['_LISTQUEUEREQUEST']._serialized_start=533
+  _globals['_LISTQUEUEREQUEST']._serialized_end=626
+  _globals['_LISTQUEUERESPONSE']._serialized_start=628
+  _globals['_LISTQUEUERESPONSE']._serialized_end=699
+  _globals['_QUEUEROW']._serialized_start=701
+  _globals['_QUEUEROW']._serialized_end=778
+  _globals['_JOBFILTER']._serialized_start=780
+  _globals['_JOBFILTER']._serialized_end=835
+  _globals['_FINDJOBSREQUEST']._serialized_start=838
+  _globals['_FINDJOBSREQUEST']._serialized_end=969
+  _globals['_FINDJOBSRESPONSE']._serialized_start=971
+  _globals['_FINDJOBSRESPONSE']._serialized_end=1039
+  _globals['_LISTFOLDERREQUEST']._serialized_start=1042
+  _globals['_LISTFOLDERREQUEST']._serialized_end=1197
+  _globals['_LISTFOLDERRESPONSE']._serialized_start=1199
+  _globals['_LISTFOLDERRESPONSE']._serialized_end=1315
+  _globals['_FOLDERENTRY']._serialized_start=1317
+  _globals['_FOLDERENTRY']._serialized_end=1379
+  _globals['_DASHBOARDSERVICE']._serialized_start=1382
+  _globals['_DASHBOARDSERVICE']._serialized_end=1792
 # @@protoc_insertion_point(module_scope)

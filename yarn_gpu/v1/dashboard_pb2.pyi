@@ -125,6 +125,7 @@ class Holder(_message.Message):
     BUSY_PERCENT_FIELD_NUMBER: _builtins.int
     USED_MEMORY_MIB_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
+    WORKER_GPUS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     owner: _builtins.str
@@ -141,6 +142,10 @@ class Holder(_message.Message):
 
     @_builtins.property
     def used_memory_mib(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def worker_gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a job with roles, the GPUs of each worker, in place of `gpus_per_worker`."""
+
     def __init__(
         self,
         *,
@@ -153,10 +158,11 @@ class Holder(_message.Message):
         busy_percent: _abc.Iterable[_builtins.int] | None = ...,
         used_memory_mib: _abc.Iterable[_builtins.int] | None = ...,
         queue: _builtins.str = ...,
+        worker_gpus: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_percent", b"busy_percent", "gpus_per_worker", b"gpus_per_worker", "id", b"id", "name", b"name", "nodes", b"nodes", "owner", b"owner", "queue", b"queue", "state", b"state", "used_memory_mib", b"used_memory_mib"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_percent", b"busy_percent", "gpus_per_worker", b"gpus_per_worker", "id", b"id", "name", b"name", "nodes", b"nodes", "owner", b"owner", "queue", b"queue", "state", b"state", "used_memory_mib", b"used_memory_mib", "worker_gpus", b"worker_gpus"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -336,6 +342,7 @@ class ListFolderRequest(_message.Message):
     FOLDER_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     checkpoint: _builtins.str
     """A checkpoint's name. Empty: the outputs."""
@@ -346,6 +353,8 @@ class ListFolderRequest(_message.Message):
     offset: _builtins.int
     page_size: _builtins.int
     """Default 100, at most 1,000."""
+    role: _builtins.str
+    """As in ListOutputsRequest."""
     def __init__(
         self,
         *,
@@ -355,10 +364,11 @@ class ListFolderRequest(_message.Message):
         folder: _builtins.str = ...,
         offset: _builtins.int = ...,
         page_size: _builtins.int = ...,
+        role: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "attempt", b"attempt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "checkpoint", b"checkpoint", "folder", b"folder", "job_id", b"job_id", "offset", b"offset", "page_size", b"page_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "checkpoint", b"checkpoint", "folder", b"folder", "job_id", b"job_id", "offset", b"offset", "page_size", b"page_size", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
     _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015

@@ -24,43 +24,43 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17yarn_gpu/v1/debug.proto\x12\x0byarn_gpu.v1\"k\n\x12OpenSessionRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\r\x12\x0c\n\x04\x61rgv\x18\x03 \x03(\t\x12\'\n\x08terminal\x18\x04 \x01(\x0b\x32\x15.yarn_gpu.v1.Terminal\"?\n\x08Terminal\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12%\n\x04size\x18\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.WindowSize\"+\n\nWindowSize\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\")\n\x13OpenSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\"A\n\x11OpenTunnelRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\r\x12\x0c\n\x04port\x18\x03 \x01(\r\"(\n\x12OpenTunnelResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\"\xb1\x01\n\x0bTunnelFrame\x12\x12\n\nconnection\x18\x01 \x01(\x04\x12\x0e\n\x04open\x18\x02 \x01(\x08H\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\x17\n\rwritten_bytes\x18\x04 \x01(\rH\x00\x12\r\n\x03\x65nd\x18\x05 \x01(\x08H\x00\x12\x0f\n\x05reset\x18\x06 \x01(\x08H\x00\x12,\n\nport_state\x18\x07 \x01(\x0e\x32\x16.yarn_gpu.v1.PortStateH\x00\x42\x07\n\x05\x65vent\"\xa1\x01\n\x14\x41ttachSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05stdin\x18\x02 \x01(\x0c\x12\x14\n\x0c\x65nd_of_input\x18\x03 \x01(\x08\x12\'\n\x06resize\x18\x04 \x01(\x0b\x32\x17.yarn_gpu.v1.WindowSize\x12\'\n\x05\x66rame\x18\x05 \x01(\x0b\x32\x18.yarn_gpu.v1.TunnelFrame\"\x84\x01\n\x15\x41ttachSessionResponse\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12\x13\n\texit_code\x18\x03 \x01(\rH\x00\x12)\n\x05\x66rame\x18\x04 \x01(\x0b\x32\x18.yarn_gpu.v1.TunnelFrameH\x00\x42\x07\n\x05\x65vent\"\"\n\x10GetStacksRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"]\n\x11GetStacksResponse\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\'\n\x06groups\x18\x03 \x03(\x0b\x32\x17.yarn_gpu.v1.StackGroup\">\n\nStackGroup\x12\r\n\x05ranks\x18\x01 \x03(\r\x12!\n\x05stack\x18\x02 \x01(\x0b\x32\x12.yarn_gpu.v1.Stack\"K\n\x05Stack\x12\"\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x12.yarn_gpu.v1.Frame\x12\x0f\n\x07missing\x18\x02 \x01(\t\x12\r\n\x05\x63hild\x18\x03 \x01(\x08\"E\n\x05\x46rame\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\x12\x0e\n\x06source\x18\x04 \x01(\t*\x86\x01\n\tPortState\x12\x1a\n\x16PORT_STATE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPORT_STATE_OPEN\x10\x01\x12\x15\n\x11PORT_STATE_CLOSED\x10\x02\x12\x16\n\x12PORT_STATE_FOREIGN\x10\x03\x12\x19\n\x15PORT_STATE_UNKNOWABLE\x10\x04\x32\xd7\x02\n\x0c\x44\x65\x62ugService\x12P\n\x0bOpenSession\x12\x1f.yarn_gpu.v1.OpenSessionRequest\x1a .yarn_gpu.v1.OpenSessionResponse\x12M\n\nOpenTunnel\x12\x1e.yarn_gpu.v1.OpenTunnelRequest\x1a\x1f.yarn_gpu.v1.OpenTunnelResponse\x12Z\n\rAttachSession\x12!.yarn_gpu.v1.AttachSessionRequest\x1a\".yarn_gpu.v1.AttachSessionResponse(\x01\x30\x01\x12J\n\tGetStacks\x12\x1d.yarn_gpu.v1.GetStacksRequest\x1a\x1e.yarn_gpu.v1.GetStacksResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17yarn_gpu/v1/debug.proto\x12\x0byarn_gpu.v1\"z\n\x12OpenSessionRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\r\x12\x0c\n\x04\x61rgv\x18\x03 \x03(\t\x12\'\n\x08terminal\x18\x04 \x01(\x0b\x32\x15.yarn_gpu.v1.Terminal\x12\r\n\x04role\x18\xdc\x01 \x01(\t\"?\n\x08Terminal\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12%\n\x04size\x18\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.WindowSize\"+\n\nWindowSize\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\")\n\x13OpenSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\"P\n\x11OpenTunnelRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\r\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\r\n\x04role\x18\xdc\x01 \x01(\t\"(\n\x12OpenTunnelResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\"\xb1\x01\n\x0bTunnelFrame\x12\x12\n\nconnection\x18\x01 \x01(\x04\x12\x0e\n\x04open\x18\x02 \x01(\x08H\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\x17\n\rwritten_bytes\x18\x04 \x01(\rH\x00\x12\r\n\x03\x65nd\x18\x05 \x01(\x08H\x00\x12\x0f\n\x05reset\x18\x06 \x01(\x08H\x00\x12,\n\nport_state\x18\x07 \x01(\x0e\x32\x16.yarn_gpu.v1.PortStateH\x00\x42\x07\n\x05\x65vent\"\xa1\x01\n\x14\x41ttachSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05stdin\x18\x02 \x01(\x0c\x12\x14\n\x0c\x65nd_of_input\x18\x03 \x01(\x08\x12\'\n\x06resize\x18\x04 \x01(\x0b\x32\x17.yarn_gpu.v1.WindowSize\x12\'\n\x05\x66rame\x18\x05 \x01(\x0b\x32\x18.yarn_gpu.v1.TunnelFrame\"\x84\x01\n\x15\x41ttachSessionResponse\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12\x13\n\texit_code\x18\x03 \x01(\rH\x00\x12)\n\x05\x66rame\x18\x04 \x01(\x0b\x32\x18.yarn_gpu.v1.TunnelFrameH\x00\x42\x07\n\x05\x65vent\"R\n\x10GetStacksRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\r\n\x04role\x18\xdc\x01 \x01(\t\x12\x14\n\x06worker\x18\xdd\x01 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_worker\"]\n\x11GetStacksResponse\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\'\n\x06groups\x18\x03 \x03(\x0b\x32\x17.yarn_gpu.v1.StackGroup\"M\n\nStackGroup\x12\r\n\x05ranks\x18\x01 \x03(\r\x12!\n\x05stack\x18\x02 \x01(\x0b\x32\x12.yarn_gpu.v1.Stack\x12\r\n\x04role\x18\xdc\x01 \x01(\t\"K\n\x05Stack\x12\"\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x12.yarn_gpu.v1.Frame\x12\x0f\n\x07missing\x18\x02 \x01(\t\x12\r\n\x05\x63hild\x18\x03 \x01(\x08\"E\n\x05\x46rame\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\x12\x0e\n\x06source\x18\x04 \x01(\t*\x86\x01\n\tPortState\x12\x1a\n\x16PORT_STATE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPORT_STATE_OPEN\x10\x01\x12\x15\n\x11PORT_STATE_CLOSED\x10\x02\x12\x16\n\x12PORT_STATE_FOREIGN\x10\x03\x12\x19\n\x15PORT_STATE_UNKNOWABLE\x10\x04\x32\xd7\x02\n\x0c\x44\x65\x62ugService\x12P\n\x0bOpenSession\x12\x1f.yarn_gpu.v1.OpenSessionRequest\x1a .yarn_gpu.v1.OpenSessionResponse\x12M\n\nOpenTunnel\x12\x1e.yarn_gpu.v1.OpenTunnelRequest\x1a\x1f.yarn_gpu.v1.OpenTunnelResponse\x12Z\n\rAttachSession\x12!.yarn_gpu.v1.AttachSessionRequest\x1a\".yarn_gpu.v1.AttachSessionResponse(\x01\x30\x01\x12J\n\tGetStacks\x12\x1d.yarn_gpu.v1.GetStacksRequest\x1a\x1e.yarn_gpu.v1.GetStacksResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'yarn_gpu.v1.debug_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PORTSTATE']._serialized_start=1234
-  _globals['_PORTSTATE']._serialized_end=1368
+  _globals['_PORTSTATE']._serialized_start=1327
+  _globals['_PORTSTATE']._serialized_end=1461
   _globals['_OPENSESSIONREQUEST']._serialized_start=40
-  _globals['_OPENSESSIONREQUEST']._serialized_end=147
-  _globals['_TERMINAL']._serialized_start=149
-  _globals['_TERMINAL']._serialized_end=212
-  _globals['_WINDOWSIZE']._serialized_start=214
-  _globals['_WINDOWSIZE']._serialized_end=257
-  _globals['_OPENSESSIONRESPONSE']._serialized_start=259
-  _globals['_OPENSESSIONRESPONSE']._serialized_end=300
-  _globals['_OPENTUNNELREQUEST']._serialized_start=302
-  _globals['_OPENTUNNELREQUEST']._serialized_end=367
-  _globals['_OPENTUNNELRESPONSE']._serialized_start=369
-  _globals['_OPENTUNNELRESPONSE']._serialized_end=409
-  _globals['_TUNNELFRAME']._serialized_start=412
-  _globals['_TUNNELFRAME']._serialized_end=589
-  _globals['_ATTACHSESSIONREQUEST']._serialized_start=592
-  _globals['_ATTACHSESSIONREQUEST']._serialized_end=753
-  _globals['_ATTACHSESSIONRESPONSE']._serialized_start=756
-  _globals['_ATTACHSESSIONRESPONSE']._serialized_end=888
-  _globals['_GETSTACKSREQUEST']._serialized_start=890
-  _globals['_GETSTACKSREQUEST']._serialized_end=924
-  _globals['_GETSTACKSRESPONSE']._serialized_start=926
-  _globals['_GETSTACKSRESPONSE']._serialized_end=1019
-  _globals['_STACKGROUP']._serialized_start=1021
-  _globals['_STACKGROUP']._serialized_end=1083
-  _globals['_STACK']._serialized_start=1085
-  _globals['_STACK']._serialized_end=1160
-  _globals['_FRAME']._serialized_start=1162
-  _globals['_FRAME']._serialized_end=1231
-  _globals['_DEBUGSERVICE']._serialized_start=1371
-  _globals['_DEBUGSERVICE']._serialized_end=1714
+  _globals['_OPENSESSIONREQUEST']._serialized_end=162
+  _globals['_TERMINAL']._serialized_start=164
+  _globals['_TERMINAL']._serialized_end=227
+  _globals['_WINDOWSIZE']._serialized_start=229
+  _globals['_WINDOWSIZE']._serialized_end=272
+  _globals['_OPENSESSIONRESPONSE']._serialized_start=274
+  _globals['_OPENSESSIONRESPONSE']._serialized_end=315
+  _globals['_OPENTUNNELREQUEST']._serialized_start=317
+  _globals['_OPENTUNNELREQUEST']._serialized_end=397
+  _globals['_OPENTUNNELRESPONSE']._serialized_start=399
+  _globals['_OPENTUNNELRESPONSE']._serialized_end=439
+  _globals['_TUNNELFRAME']._serialized_start=442
+  _globals['_TUNNELFRAME']._serialized_end=619
+  _globals['_ATTACHSESSIONREQUEST']._serialized_start=622
+  _globals['_ATTACHSESSIONREQUEST']._serialized_end=783
+  _globals['_ATTACHSESSIONRESPONSE']._serialized_start=786
+  _globals['_ATTACHSESSIONRESPONSE']._serialized_end=918
+  _globals['_GETSTACKSREQUEST']._serialized_start=920
+  _globals['_GETSTACKSREQUEST']._serialized_end=1002
+  _globals['_GETSTACKSRESPONSE']._serialized_start=1004
+  _globals['_GETSTACKSRESPONSE']._serialized_end=1097
+  _globals['_STACKGROUP']._serialized_start=1099
+  _globals['_STACKGROUP']._serialized_end=1176
+  _globals['_STACK']._serialized_start=1178
+  _globals['_STACK']._serialized_end=1253
+  _globals['_FRAME']._serialized_start=1255
+  _globals['_FRAME']._serialized_end=1324
+  _globals['_DEBUGSERVICE']._serialized_start=1464
+  _globals['_DEBUGSERVICE']._serialized_end=1807
 # @@protoc_insertion_point(module_scope)

@@ -25,25 +25,25 @@ _sym_db = _symbol_database.Default()
 from yarn_gpu.v1 import checkpoint_pb2 as yarn__gpu_dot_v1_dot_checkpoint__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18yarn_gpu/v1/output.proto\x12\x0byarn_gpu.v1\x1a\x1cyarn_gpu/v1/checkpoint.proto\"m\n\x12ListOutputsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x14\n\x07\x61ttempt\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\tB\n\n\x08_attempt\"h\n\x13ListOutputsResponse\x12&\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x17.yarn_gpu.v1.OutputFile\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t\"Y\n\x16\x44ownloadOutputsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x14\n\x07\x61ttempt\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05paths\x18\x03 \x03(\tB\n\n\x08_attempt\"Z\n\x17\x44ownloadOutputsResponse\x12\'\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x17.yarn_gpu.v1.OutputFileH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\x8d\x01\n\nOutputFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\r\x12\x0e\n\x06worker\x18\x05 \x01(\r\x12\x10\n\x08raw_path\x18\x06 \x01(\x0c\x12\x11\n\x04mode\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_mode\"r\n\x0eOutputManifest\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12*\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x1b.yarn_gpu.v1.CheckpointFile\x12\x12\n\nfiles_left\x18\x04 \x01(\r\x12\x10\n\x08warnings\x18\x03 \x03(\t2\xc1\x01\n\rOutputService\x12P\n\x0bListOutputs\x12\x1f.yarn_gpu.v1.ListOutputsRequest\x1a .yarn_gpu.v1.ListOutputsResponse\x12^\n\x0f\x44ownloadOutputs\x12#.yarn_gpu.v1.DownloadOutputsRequest\x1a$.yarn_gpu.v1.DownloadOutputsResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18yarn_gpu/v1/output.proto\x12\x0byarn_gpu.v1\x1a\x1cyarn_gpu/v1/checkpoint.proto\"\x9d\x01\n\x12ListOutputsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x14\n\x07\x61ttempt\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\r\n\x04role\x18\xdc\x01 \x01(\t\x12\x14\n\x06worker\x18\xdd\x01 \x01(\rH\x01\x88\x01\x01\x42\n\n\x08_attemptB\t\n\x07_worker\"h\n\x13ListOutputsResponse\x12&\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x17.yarn_gpu.v1.OutputFile\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t\"\x89\x01\n\x16\x44ownloadOutputsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x14\n\x07\x61ttempt\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05paths\x18\x03 \x03(\t\x12\r\n\x04role\x18\xdc\x01 \x01(\t\x12\x14\n\x06worker\x18\xdd\x01 \x01(\rH\x01\x88\x01\x01\x42\n\n\x08_attemptB\t\n\x07_worker\"Z\n\x17\x44ownloadOutputsResponse\x12\'\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x17.yarn_gpu.v1.OutputFileH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\xb1\x01\n\nOutputFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\r\x12\x0e\n\x06worker\x18\x05 \x01(\r\x12\x10\n\x08raw_path\x18\x06 \x01(\x0c\x12\x11\n\x04mode\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\r\n\x04role\x18\xdc\x01 \x01(\t\x12\x13\n\nrole_index\x18\xdd\x01 \x01(\rB\x07\n\x05_mode\"r\n\x0eOutputManifest\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12*\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x1b.yarn_gpu.v1.CheckpointFile\x12\x12\n\nfiles_left\x18\x04 \x01(\r\x12\x10\n\x08warnings\x18\x03 \x03(\t2\xc1\x01\n\rOutputService\x12P\n\x0bListOutputs\x12\x1f.yarn_gpu.v1.ListOutputsRequest\x1a .yarn_gpu.v1.ListOutputsResponse\x12^\n\x0f\x44ownloadOutputs\x12#.yarn_gpu.v1.DownloadOutputsRequest\x1a$.yarn_gpu.v1.DownloadOutputsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'yarn_gpu.v1.output_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LISTOUTPUTSREQUEST']._serialized_start=71
-  _globals['_LISTOUTPUTSREQUEST']._serialized_end=180
-  _globals['_LISTOUTPUTSRESPONSE']._serialized_start=182
-  _globals['_LISTOUTPUTSRESPONSE']._serialized_end=286
-  _globals['_DOWNLOADOUTPUTSREQUEST']._serialized_start=288
-  _globals['_DOWNLOADOUTPUTSREQUEST']._serialized_end=377
-  _globals['_DOWNLOADOUTPUTSRESPONSE']._serialized_start=379
-  _globals['_DOWNLOADOUTPUTSRESPONSE']._serialized_end=469
-  _globals['_OUTPUTFILE']._serialized_start=472
-  _globals['_OUTPUTFILE']._serialized_end=613
-  _globals['_OUTPUTMANIFEST']._serialized_start=615
-  _globals['_OUTPUTMANIFEST']._serialized_end=729
-  _globals['_OUTPUTSERVICE']._serialized_start=732
-  _globals['_OUTPUTSERVICE']._serialized_end=925
+  _globals['_LISTOUTPUTSREQUEST']._serialized_start=72
+  _globals['_LISTOUTPUTSREQUEST']._serialized_end=229
+  _globals['_LISTOUTPUTSRESPONSE']._serialized_start=231
+  _globals['_LISTOUTPUTSRESPONSE']._serialized_end=335
+  _globals['_DOWNLOADOUTPUTSREQUEST']._serialized_start=338
+  _globals['_DOWNLOADOUTPUTSREQUEST']._serialized_end=475
+  _globals['_DOWNLOADOUTPUTSRESPONSE']._serialized_start=477
+  _globals['_DOWNLOADOUTPUTSRESPONSE']._serialized_end=567
+  _globals['_OUTPUTFILE']._serialized_start=570
+  _globals['_OUTPUTFILE']._serialized_end=747
+  _globals['_OUTPUTMANIFEST']._serialized_start=749
+  _globals['_OUTPUTMANIFEST']._serialized_end=863
+  _globals['_OUTPUTSERVICE']._serialized_start=866
+  _globals['_OUTPUTSERVICE']._serialized_end=1059
 # @@protoc_insertion_point(module_scope)

@@ -27,12 +27,17 @@ class ListOutputsRequest(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     attempt: _builtins.int
     """Only what this attempt left. Default: of each path, what the last attempt that had it left."""
     page_size: _builtins.int
     """Default 100, at most 1,000."""
     page_token: _builtins.str
+    role: _builtins.str
+    """As in StreamLogsRequest. The files are listed as if the job had no other workers."""
+    worker: _builtins.int
     def __init__(
         self,
         *,
@@ -40,14 +45,21 @@ class ListOutputsRequest(_message.Message):
         attempt: _builtins.int | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        role: _builtins.str = ...,
+        worker: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "attempt", b"attempt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_worker", b"_worker", "attempt", b"attempt", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_worker", b"_worker", "attempt", b"attempt", "job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token", "role", b"role", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
     _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
+    _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
+    _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt) -> _WhichOneofReturnType__attempt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__worker) -> _WhichOneofReturnType__worker | None: ...
 
 Global___ListOutputsRequest: _TypeAlias = ListOutputsRequest  # noqa: Y015
 
@@ -87,9 +99,14 @@ class DownloadOutputsRequest(_message.Message):
     JOB_ID_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     attempt: _builtins.int
     """As in ListOutputsRequest."""
+    role: _builtins.str
+    """As in ListOutputsRequest."""
+    worker: _builtins.int
     @_builtins.property
     def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Files or folders, as listed. Empty: all."""
@@ -100,14 +117,21 @@ class DownloadOutputsRequest(_message.Message):
         job_id: _builtins.str = ...,
         attempt: _builtins.int | None = ...,
         paths: _abc.Iterable[_builtins.str] | None = ...,
+        role: _builtins.str = ...,
+        worker: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "attempt", b"attempt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_worker", b"_worker", "attempt", b"attempt", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "job_id", b"job_id", "paths", b"paths"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_worker", b"_worker", "attempt", b"attempt", "job_id", b"job_id", "paths", b"paths", "role", b"role", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
     _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
+    _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
+    _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt) -> _WhichOneofReturnType__attempt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__worker) -> _WhichOneofReturnType__worker | None: ...
 
 Global___DownloadOutputsRequest: _TypeAlias = DownloadOutputsRequest  # noqa: Y015
 
@@ -150,6 +174,8 @@ class OutputFile(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     RAW_PATH_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    ROLE_INDEX_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Where workers left different content at one path, all but the first's are under "worker-N/"."""
     size_bytes: _builtins.int
@@ -160,6 +186,9 @@ class OutputFile(_message.Message):
     """The exact name, if that is not UTF-8. `path` then has escapes such as \\xff."""
     mode: _builtins.int
     """Its permission bits."""
+    role: _builtins.str
+    """Of its worker, as in Worker."""
+    role_index: _builtins.int
     def __init__(
         self,
         *,
@@ -170,10 +199,12 @@ class OutputFile(_message.Message):
         worker: _builtins.int = ...,
         raw_path: _builtins.bytes = ...,
         mode: _builtins.int | None = ...,
+        role: _builtins.str = ...,
+        role_index: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "attempt", b"attempt", "mode", b"mode", "path", b"path", "raw_path", b"raw_path", "sha256", b"sha256", "size_bytes", b"size_bytes", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "attempt", b"attempt", "mode", b"mode", "path", b"path", "raw_path", b"raw_path", "role", b"role", "role_index", b"role_index", "sha256", b"sha256", "size_bytes", b"size_bytes", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015

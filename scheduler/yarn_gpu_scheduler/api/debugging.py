@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from yarn_gpu.base.waiting import wait_for_event
@@ -17,6 +17,8 @@ from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.api.master_connections import Answers, MasterConnections
 from yarn_gpu_scheduler.api.paging import MAX_PAGE_BYTES
 from yarn_gpu_scheduler.api.sessions import Session
+from yarn_gpu_scheduler.api.worker_choice import WorkerChoice
+from yarn_gpu_scheduler.core.model.gangs import Slot
 from yarn_gpu_scheduler.core.model.jobs import Attempt, Job
 from yarn_gpu_scheduler.engine.engine import Engine
 
@@ -56,7 +58,8 @@ class DebugApi(DebugServiceServicer):
                 reason="NOT_OWNER",
             )
         attempt = self._running(job)
-        self._check(request, job, attempt)
+        request.worker = self._worker(job, request, context)
+        self._check(request, job)
         debug_request = Errand(attempt=attempt.number, session=request)
         return api.OpenSessionResponse(session_id=self._open(job, debug_request, context))
 
@@ -73,11 +76,19 @@ class DebugApi(DebugServiceServicer):
             )
         if not 0 < request.port <= 65535:
             raise BadInputError("A port is a number from 1 to 65535.")
-        workers = len(job.attempt.nodes) if job.attempt else job.request.workers
-        _check_worker(job, request.worker, workers)
-        session = api.OpenSessionRequest(job_id=job.id, worker=request.worker)
+        session = api.OpenSessionRequest(job_id=job.id, worker=self._worker(job, request, context))
         errand = Errand(attempt=self._running(job).number, session=session, port=request.port)
         return api.OpenTunnelResponse(session_id=self._open(job, errand, context))
+
+    def _worker(
+        self, job: Job, request: api.OpenSessionRequest | api.OpenTunnelRequest, context: Any
+    ) -> int:
+        """Return the chosen worker's number in the running attempt, which is also audited."""
+        choice = WorkerChoice(request.role, request.worker)
+        choice.check_now(job)
+        (worker,) = choice.among(self._running(job).slots)
+        context.subject["worker"] = str(worker)
+        return worker
 
     def _open(self, job: Job, debug_request: Errand, context: Any) -> str:
         self._check_room(job)
@@ -114,12 +125,19 @@ class DebugApi(DebugServiceServicer):
 
     async def GetStacks(self, request: api.GetStacksRequest, context: Any) -> api.GetStacksResponse:
         job = self._engine.job(request.job_id)
-        attempt = self._running(job)
+        attempt, choice = self._running(job), WorkerChoice.of(request)
+        choice.check_now(job)
         if job.id not in self._collecting:
             task = asyncio.ensure_future(collect_stacks(self._masters, job.id, attempt))
             self._collecting[job.id] = task
             task.add_done_callback(lambda _: self._collecting.pop(job.id))
-        return await asyncio.shield(self._collecting[job.id])
+        found = await asyncio.shield(self._collecting[job.id])
+        ranks = {rank for w in choice.among(attempt.slots) for rank in _ranks(attempt.slots[w])}
+        response = api.GetStacksResponse(job_id=found.job_id, attempt=found.attempt)
+        for group in found.groups:
+            if chosen := [rank for rank in group.ranks if rank in ranks]:
+                response.groups.add(role=group.role, ranks=chosen, stack=group.stack)
+        return response
 
     def _running(self, job: Job) -> Attempt:
         if job.attempt is None:
@@ -130,8 +148,7 @@ class DebugApi(DebugServiceServicer):
         self._masters.check_connected(job.id)
         return job.attempt
 
-    def _check(self, request: api.OpenSessionRequest, job: Job, attempt: Attempt) -> None:
-        _check_worker(job, request.worker, len(attempt.nodes))
+    def _check(self, request: api.OpenSessionRequest, job: Job) -> None:
         if request.ByteSize() > _MAX_REQUEST_BYTES:
             raise BadInputError("The command is over the limit of 128KiB. Send it as input.")
         if any("\0" in word for word in (*request.argv, request.terminal.kind)):
@@ -159,60 +176,55 @@ class DebugApi(DebugServiceServicer):
                 )
 
 
-def _check_worker(job: Job, worker: int, workers: int) -> None:
-    if worker >= workers:
-        raise BadInputError(
-            f"Job {job.id} has no worker {worker}. Its last is {workers - 1}.",
-            reason="WORKER_NOT_FOUND",
-        )
-
-
 class Grouping:
-    """Groups the ranks that have equal stacks, within a size limit. Workers are untrusted."""
+    """Groups a role's ranks that have equal stacks, within a size limit. Workers are untrusted."""
 
-    def __init__(self, workers: int, ranks_per_worker: int) -> None:
+    def __init__(self, slots: Sequence[Slot]) -> None:
         self.complete = asyncio.Event()
-        self._unheard = set(range(workers))
-        self._each = ranks_per_worker
-        self._ranks: dict[bytes, set[int]] = defaultdict(set)
+        self._unheard = set(range(len(slots)))
+        self._slots = slots
+        # The key is a role and a serialized stack.
+        self._ranks: dict[tuple[str, bytes], set[int]] = defaultdict(set)
         self._bytes = 0
 
     def add(self, answer: WorkerStacks) -> None:
         if answer.worker not in self._unheard:
             return
         self._unheard.remove(answer.worker)
-        own = self._ranks_of(answer.worker)
+        slot = self._slots[answer.worker]
+        own = _ranks(slot)
         unplaced = set(own)
         for group in answer.groups[: min(_MAX_GROUPS_PER_WORKER, _MAX_STACKS_PER_RANK * len(own))]:
             ranks = {rank for rank in group.ranks[: len(own)] if rank in own}
-            key = group.stack.SerializeToString(deterministic=True)
-            cost = 4 * len(ranks) + (0 if key in self._ranks else len(key) + 16)
+            key = (slot.role, group.stack.SerializeToString(deterministic=True))
+            cost = 4 * len(ranks) + (0 if key in self._ranks else sum(map(len, key)) + 16)
             if ranks and self._bytes + cost <= MAX_PAGE_BYTES:
                 self._bytes += cost
                 self._ranks[key] |= ranks
                 unplaced -= ranks
-        self._ranks[_LEFT_OUT] |= unplaced
+        self._ranks[slot.role, _LEFT_OUT] |= unplaced
         if not self._unheard:
             self.complete.set()
 
     def groups(self) -> list[StackGroup]:
-        for worker in self._unheard:
-            self._ranks[_SILENT].update(self._ranks_of(worker))
+        for slot in (self._slots[worker] for worker in self._unheard):
+            self._ranks[slot.role, _SILENT].update(_ranks(slot))
         groups = [
-            StackGroup(ranks=sorted(ranks), stack=Stack.FromString(key))
-            for key, ranks in self._ranks.items()
+            StackGroup(role=role, ranks=sorted(ranks), stack=Stack.FromString(stack))
+            for (role, stack), ranks in self._ranks.items()
             if ranks
         ]
         return sorted(groups, key=lambda group: (group.stack.child, group.ranks[0]))
 
-    def _ranks_of(self, worker: int) -> range:
-        return range(worker * self._each, (worker + 1) * self._each)
+
+def _ranks(slot: Slot) -> range:
+    return range(slot.first_rank, slot.first_rank + slot.ranks)
 
 
 async def collect_stacks(
     masters: MasterConnections, job_id: str, attempt: Attempt
 ) -> GetStacksResponse:
-    grouping = Grouping(len(attempt.nodes), attempt.slots[0].ranks)
+    grouping = Grouping(attempt.slots)
     request = Errand(id=secrets.token_hex(16), attempt=attempt.number)
     with masters.debug_request(job_id, request, Answers(grouping.add)):
         await wait_for_event(grouping.complete, _STACKS_TIMEOUT_S)

@@ -174,6 +174,7 @@ def _explain_job(engine: Engine, job: Job) -> api.ExplainJobResponse:
         reason=why.reason,
         message=why.message,
         nodes=why.nodes,
+        groups=wire.groups_to_proto(job),
         warnings=messages.warnings(job, job.workers, engine.settings),
     )
     if why.position:

@@ -5,7 +5,7 @@ import functools
 import heapq
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -21,9 +21,11 @@ from yarn_gpu.v1.gang_pb2 import Output
 from yarn_gpu_scheduler.api import log_tails
 from yarn_gpu_scheduler.api.log_tails import PIECE_BYTES, Ask, Backwards, StoredLine, decode_line
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token
+from yarn_gpu_scheduler.api.worker_choice import WorkerChoice
+from yarn_gpu_scheduler.core.model.gangs import Slot
 from yarn_gpu_scheduler.core.model.jobs import Attempt, Job
 from yarn_gpu_scheduler.engine.engine import Engine
-from yarn_gpu_scheduler.engine.wire import timestamp
+from yarn_gpu_scheduler.engine.wire import role_index, timestamp
 from yarn_gpu_scheduler.files.stores import Stores
 
 # Asks for a running worker's log, given a job, an attempt, a worker and an offset.
@@ -105,6 +107,7 @@ class LogsApi:
         task = engine.task(job.id)
         rank = request.rank if request.HasField("rank") else None
         only = request.attempt if request.HasField("attempt") else None
+        WorkerChoice.of(request).check_ever(job)
         asked = sum(group.workers * group.ranks_per_worker for group in job.request.groups)
         ranks = max([asked, *(sum(slot.ranks for slot in each.slots) for each in job.attempts)])
         if rank is not None and rank >= ranks:
@@ -143,9 +146,10 @@ class LogsApi:
                     ends = end.offsets if end and end.attempt == cursor.attempt else None
                     logs = [
                         _WorkerLog(w, folder.logs(cursor.attempt, w), cursor.offsets, ends)
-                        for w in _workers(attempt, rank)
+                        for w in _workers(attempt, request)
                     ]
-                    async for response in _merge(logs, ask if running else None, cursor, rank):
+                    merged = _merge(logs, ask if running else None, cursor, rank, attempt.slots)
+                    async for response in merged:
                         yield response
                     if not running:
                         cursor.attempt, cursor.offsets = cursor.attempt + 1, {}
@@ -157,12 +161,12 @@ class LogsApi:
                 await wait_for_event(changed, _FOLLOW_EVERY_S if job.attempt else None)
 
 
-def _workers(attempt: Attempt, rank: int | None) -> list[int]:
-    return [
-        worker
-        for worker, slot in enumerate(attempt.slots)
-        if rank is None or 0 <= rank - slot.first_rank < slot.ranks
-    ]
+def _workers(attempt: Attempt, request: api.StreamLogsRequest) -> list[int]:
+    slots = attempt.slots
+    chosen = WorkerChoice.of(request).among(slots)
+    if not request.HasField("rank"):
+        return chosen
+    return [w for w in chosen if 0 <= request.rank - slots[w].first_rank < slots[w].ranks]
 
 
 async def _tail(
@@ -182,7 +186,7 @@ async def _tail(
         limits = before.offsets if before and before.attempt == number else None
         logs = [
             Backwards(w, folder.logs(number, w), None if limits is None else limits.get(w, 0))
-            for w in _workers(attempt, rank)
+            for w in _workers(attempt, request)
         ]
         ask = functools.partial(ask_worker, job.id, number) if attempt.end_s is None else None
         await asyncio.gather(*(log.open(ask) for log in logs))
@@ -195,10 +199,15 @@ async def _tail(
 
 
 async def _merge(
-    logs: list[_WorkerLog], ask: Ask | None, cursor: _Cursor, rank: int | None
+    logs: list[_WorkerLog],
+    ask: Ask | None,
+    cursor: _Cursor,
+    rank: int | None,
+    slots: Sequence[Slot],
 ) -> AsyncIterator[api.StreamLogsResponse]:
     """Yield all the lines that the workers have so far, in order of time."""
     forgotten = False
+    role_indexes = [role_index(slots, log.worker) for log in logs]
 
     async def read_ahead() -> list[tuple[float, int]]:
         await asyncio.gather(*(log.fill(ask) for log in logs))
@@ -220,6 +229,8 @@ async def _merge(
             response.lines.add(
                 attempt=cursor.attempt,
                 worker=log.worker,
+                role=slots[log.worker].role,
+                role_index=role_indexes[index],
                 rank=line.rank,
                 stream=api.LOG_STREAM_STDOUT if line.stream == "stdout" else api.LOG_STREAM_STDERR,
                 time=timestamp(line.time),

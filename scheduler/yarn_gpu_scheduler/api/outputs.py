@@ -19,19 +19,33 @@ from yarn_gpu.v1 import output_pb2 as api
 from yarn_gpu.v1.output_pb2_grpc import OutputServiceServicer
 from yarn_gpu_scheduler.api.paging import MAX_PAGE_BYTES, decode_token, encode_token, page_size
 from yarn_gpu_scheduler.api.per_user_limiter import PerUserLimiter
+from yarn_gpu_scheduler.api.worker_choice import WorkerChoice
+from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.engine.wire import role_index
 from yarn_gpu_scheduler.files.stores import Stores
 
 _Request = api.ListOutputsRequest | api.DownloadOutputsRequest
 # A client that asks for one page after another gets them all from one reading, within this time.
 _REUSE_S = 30.0
 _REUSED_LISTINGS = 4
+# A job's id, an attempt and the chosen workers.
+_ListingKey = tuple[str, int | None, WorkerChoice]
 
 
 class _Listing(NamedTuple):
     store: Store
     outputs: list[Output]
     warnings: list[str]
+    job: Job
+
+    def describe(self, output: Output) -> api.OutputFile:
+        file, attempts = output.to_message(), self.job.attempts
+        # The job's owner can write a listing under any numbers.
+        slots = attempts[file.attempt - 1].slots if 0 < file.attempt <= len(attempts) else ()
+        if file.worker < len(slots):
+            file.role, file.role_index = slots[file.worker].role, role_index(slots, file.worker)
+        return file
 
 
 class OutputsApi(OutputServiceServicer):
@@ -40,19 +54,20 @@ class OutputsApi(OutputServiceServicer):
     def __init__(self, engine: Engine, stores: Stores) -> None:
         self._engine, self._stores = engine, stores
         self._limiter = PerUserLimiter()
-        self._paging: dict[tuple[str, int | None], _Listing] = {}
+        self._paging: dict[_ListingKey, _Listing] = {}
 
     async def ListOutputs(
         self, request: api.ListOutputsRequest, context: Any
     ) -> api.ListOutputsResponse:
         after = decode_token(request.page_token, str) if request.page_token else ""
-        key = (self._engine.job(request.job_id).id, request.attempt or None)
+        job_id = self._engine.job(request.job_id).id
+        key = (job_id, request.attempt or None, WorkerChoice.of(request))
         listing = (self._paging.get(key) if after else None) or await self._listing(request)
         outputs, response = listing.outputs, api.ListOutputsResponse()
         end = start = bisect.bisect_right(outputs, after, key=lambda each: printable(each.path))
         size_bytes = 0
         while end < min(len(outputs), start + page_size(request.page_size)):
-            response.files.append(file := outputs[end].to_message())
+            response.files.append(file := listing.describe(outputs[end]))
             end += 1
             if (size_bytes := size_bytes + file.ByteSize()) > MAX_PAGE_BYTES:
                 break
@@ -71,7 +86,7 @@ class OutputsApi(OutputServiceServicer):
         while (part := await in_thread(lambda: next(parts, None))) is not None:
             yield part
 
-    def _keep_for_paging(self, key: tuple[str, int | None], listing: _Listing) -> None:
+    def _keep_for_paging(self, key: _ListingKey, listing: _Listing) -> None:
         if key not in self._paging:
             asyncio.get_running_loop().call_later(_REUSE_S, self._paging.pop, key, None)
         self._paging[key] = listing
@@ -85,12 +100,14 @@ class OutputsApi(OutputServiceServicer):
             made = counted(len(job.attempts), "attempt")
             message = f"Job {job.id} has no attempt {only}: it has made {made}, from 1."
             raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
-        task = self._engine.task(job.id)
+        choice = WorkerChoice.of(request)
+        choice.check_ever(job)
+        task, workers = self._engine.task(job.id), choice.in_attempts(job)
         store = await in_thread(self._stores.store_for, task.folder, task.owner)
         outputs, warnings = await self._limiter.read(
-            task.owner, lambda: OutputFiles(store).listing(only)
+            task.owner, lambda: OutputFiles(store).listing(only, workers)
         )
-        return _Listing(store, outputs, warnings)
+        return _Listing(store, outputs, warnings, job)
 
 
 def _parts(listing: _Listing, paths: Sequence[str]) -> Iterator[api.DownloadOutputsResponse]:
@@ -107,7 +124,7 @@ def _parts(listing: _Listing, paths: Sequence[str]) -> Iterator[api.DownloadOutp
     try:
         with contextlib.closing(Reader(lambda _place: listing.store, "")) as reader:
             for each in sorted(chosen, key=lambda output: reading_order(output.entry)):
-                yield api.DownloadOutputsResponse(file=each.to_message())
+                yield api.DownloadOutputsResponse(file=listing.describe(each))
                 for piece in reader.read(replace(each.entry, path=each.path)):
                     yield api.DownloadOutputsResponse(data=piece)
     except DamagedError as error:

@@ -1,7 +1,8 @@
 """Converts between the core's classes and the protocol's messages."""
 
 import math
-from collections.abc import Iterable, Mapping
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 
 from google.protobuf.duration_pb2 import Duration
@@ -31,7 +32,7 @@ _LATEST_S = 10**10
 def job_to_proto(job: Job, task: Task, clock: Clock, settings: Settings) -> pb.Job:
     now_s = clock.now_s()
     reason, said = messages.current_cause(job)
-    groups = _groups_to_proto(job)
+    groups = groups_to_proto(job)
     message = pb.Job(
         id=job.id,
         owner=job.owner,
@@ -40,7 +41,7 @@ def job_to_proto(job: Job, task: Task, clock: Clock, settings: Settings) -> pb.J
         reason=reason,
         message=said,
         warnings=messages.warnings(job, job.workers, settings),
-        workers=job.workers,
+        workers=sum(group.workers for group in groups),
         worker_resources=groups[0].resources,
         ranks_per_worker=groups[0].ranks_per_worker,
         groups=groups,
@@ -78,12 +79,15 @@ def job_to_proto(job: Job, task: Task, clock: Clock, settings: Settings) -> pb.J
     return message
 
 
-def _groups_to_proto(job: Job) -> list[pb.WorkerGroup]:
+def groups_to_proto(job: Job) -> list[pb.WorkerGroup]:
+    workers = job.workers
+    if job.state.ended and job.attempts and job.request.is_elastic:
+        workers = len(job.attempts[-1].slots)
     return [
         pb.WorkerGroup(
             role=group.role,
             # A job's sole group may run with fewer workers than it asks for.
-            workers=min(group.workers, job.workers),
+            workers=min(group.workers, workers),
             resources=resources_to_proto(group.size),
             ranks_per_worker=group.ranks_per_worker,
             helper=group.helper,
@@ -114,14 +118,19 @@ def _attempt_to_proto(attempt: Attempt, clock: Clock) -> pb.Attempt:
     return message
 
 
+def role_index(slots: Sequence[Slot], worker: int) -> int:
+    """Return the worker's number among those of its role, whose slots are adjacent."""
+    role = slots[worker].role
+    return worker - bisect_left(slots, True, hi=worker, key=lambda slot: slot.role == role)
+
+
 def workers_to_proto(attempt: Attempt) -> list[pb.Worker]:
-    role_starts: dict[str, int] = {}
     return [
         pb.Worker(
             index=index,
             node=slot.node,
             role=slot.role,
-            role_index=index - role_starts.setdefault(slot.role, index),
+            role_index=role_index(attempt.slots, index),
             helper=slot.helper,
             first_rank=slot.first_rank,
             ranks=slot.ranks,

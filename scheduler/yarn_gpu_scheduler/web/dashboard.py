@@ -126,6 +126,8 @@ class Dashboard(DashboardServiceServicer):
         holder.name = self._names[job.id]
         holder.state = JobState.Value(f"JOB_STATE_{job.state}")
         holder.gpus_per_worker = allocation.slots[0].size.gpus
+        if allocation.slots[0].role:
+            holder.worker_gpus.extend(slot.size.gpus for slot in allocation.slots)
         holder.nodes.extend(allocation.nodes)
         readings = {use.uuid: use for use in self._engine.gpu_use.get(job.id, ())}
         for gpus in job.attempt.gpus if job.attempt and readings else ():

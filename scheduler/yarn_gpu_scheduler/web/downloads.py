@@ -36,6 +36,7 @@ class Wanted(msgspec.Struct, forbid_unknown_fields=True):
     job_id: str
     checkpoint: str = ""
     attempt: Annotated[int, msgspec.Meta(ge=1, lt=2**32)] | None = None
+    role: str = ""
     # A file or a folder. Empty: all.
     path: str = ""
 
@@ -109,7 +110,7 @@ class Download:
             request = DownloadCheckpointRequest(name=wanted.checkpoint, paths=paths)
         else:
             method = "OutputService/DownloadOutputs"
-            request = DownloadOutputsRequest(attempt=wanted.attempt, paths=paths)
+            request = DownloadOutputsRequest(attempt=wanted.attempt, role=wanted.role, paths=paths)
         request.job_id = wanted.job_id
         await self._channel.call(f"/yarn_gpu.v1.{method}", request, caller, peer, write)
 

@@ -1,6 +1,7 @@
 """Lists a job's outputs and checkpoints one folder at a time."""
 
 from collections import Counter
+from collections.abc import Collection
 
 from yarn_gpu.storage.entries import Kind, printable
 from yarn_gpu.storage.output_files import OutputFiles
@@ -8,6 +9,7 @@ from yarn_gpu.v1 import dashboard_pb2 as pb
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.api.paging import page_size
 from yarn_gpu_scheduler.api.per_user_limiter import PerUserLimiter
+from yarn_gpu_scheduler.api.worker_choice import WorkerChoice
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
@@ -26,17 +28,21 @@ class FolderLists:
         self._limiter = PerUserLimiter()
 
     async def list(self, request: pb.ListFolderRequest) -> pb.ListFolderResponse:
-        task = self._engine.task(self._engine.job(request.job_id).id)
-        return await self._limiter.read(task.owner, lambda: self._read(task, request))
+        job, choice = self._engine.job(request.job_id), WorkerChoice(request.role)
+        choice.check_ever(job)
+        task, workers = self._engine.task(job.id), choice.in_attempts(job)
+        return await self._limiter.read(task.owner, lambda: self._read(task, request, workers))
 
-    def _read(self, task: Task, request: pb.ListFolderRequest) -> pb.ListFolderResponse:
+    def _read(
+        self, task: Task, request: pb.ListFolderRequest, workers: Collection[tuple[int, int]] | None
+    ) -> pb.ListFolderResponse:
         response = pb.ListFolderResponse()
         if request.checkpoint:
             entries = self._checkpoints.as_folder(task, request.checkpoint)
             sizes = {entry.path: entry.size_bytes for entry in entries if entry.kind == Kind.FILE}
         else:
             store = self._stores.store_for(task.folder, task.owner)
-            outputs, warnings = OutputFiles(store).listing(request.attempt or None)
+            outputs, warnings = OutputFiles(store).listing(request.attempt or None, workers)
             sizes = {output.path: output.entry.size_bytes for output in outputs}
             response.warnings.extend(warnings)
         prefix = f"{request.folder}/" if request.folder else ""

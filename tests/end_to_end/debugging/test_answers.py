@@ -6,6 +6,8 @@ from harness import LocalCluster
 from yarn_gpu.v1.debug_pb2 import Frame, Stack, StackGroup
 from yarn_gpu.v1.gang_pb2 import WorkerStacks
 from yarn_gpu_scheduler.api.debugging import Grouping
+from yarn_gpu_scheduler.core.model.gangs import Group, slots_on
+from yarn_gpu_scheduler.core.model.resources import Resources
 
 # Python runs this as a worker starts.
 IMPATIENT = """
@@ -21,7 +23,7 @@ def at(function, *ranks):
 
 
 def test_a_worker_speaks_once_for_its_own_ranks_and_within_bounds():
-    grouping = Grouping(workers=4, ranks_per_worker=2)
+    grouping = Grouping(slots_on([Group(4, Resources(0, 1, 1), ranks_per_worker=2)], ["node"] * 4))
     grouping.add(WorkerStacks(worker=0, groups=[at("a", 0, 1), at("not its own", 2)]))
     grouping.add(WorkerStacks(worker=0, groups=[at("again", 0)]))
     grouping.add(WorkerStacks(worker=9, groups=[at("no such worker", 18)]))

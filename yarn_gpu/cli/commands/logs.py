@@ -11,6 +11,7 @@ _MAX_NUMBER = 2**31 - 1
 @click.command("logs")
 @options.job
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the job has ended.")
+@options.some_workers
 @click.option("--rank", type=click.IntRange(0, _MAX_NUMBER), metavar="N", help="Only this rank.")
 @click.option(
     "--attempt", type=click.IntRange(1, _MAX_NUMBER), metavar="N", help="Only this attempt."
@@ -23,13 +24,17 @@ def command(
     cli: Invocation,
     job_id: str,
     follow: bool,
+    role: str,
+    worker: int | None,
     rank: int | None,
     attempt: int | None,
     tail: int | None,
 ) -> None:
     """Print a job's output, tagged by attempt and rank."""
     job = cli.client.get_job(job_id)
-    batches = cli.client.logs(job.id, follow=follow, rank=rank, attempt=attempt, tail=tail)
+    batches = cli.client.logs(
+        job.id, follow=follow, rank=rank, attempt=attempt, tail=tail, role=role, worker=worker
+    )
     if follow:
         with following.detachable(cli, job.id), following.narrated(cli.client, job.id):
             following.print_logs(batches, as_json=cli.as_json)

@@ -23,11 +23,11 @@ def _ports(_context: click.Context, _parameter: object, text: str) -> tuple[int 
 @click.command("port-forward")
 @options.job
 @click.argument("ports", metavar="[LOCAL:]PORT", callback=_ports)
-@click.option(
-    "--worker", type=click.IntRange(0, 1 << 20), default=0, metavar="N", help="Default: 0."
-)
+@options.one_worker
 @with_invocation
-def command(cli: Invocation, job_id: str, ports: tuple[int | None, int], worker: int) -> None:
+def command(
+    cli: Invocation, job_id: str, ports: tuple[int | None, int], role: str, worker: int
+) -> None:
     """Reach a server in your job, such as TensorBoard, at a port of this machine.
 
     It prints the address, and runs until Ctrl-C or the job's end. Only your own account can
@@ -42,7 +42,7 @@ def command(cli: Invocation, job_id: str, ports: tuple[int | None, int], worker:
         else:
             output.show([url])
 
-    request = OpenTunnelRequest(job_id=job_id, worker=worker, port=port)
+    request = OpenTunnelRequest(job_id=job_id, role=role, worker=worker, port=port)
     forward = PortForward(cli.client, request, listening=listening, note=output.note)
     job = asyncio.run(forward.run(local_port))
     output.note("\n".join(render_jobs.headline(job)))

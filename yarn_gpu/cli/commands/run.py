@@ -127,7 +127,7 @@ def _cancel(client: Client, job_id: str) -> None:
 
 
 def _follow(client: Client, job: Job) -> Job:
-    labelled = job.spec.workers * job.ranks_per_worker > 1
+    labelled = len(job.groups) > 1 or job.spec.workers * job.ranks_per_worker > 1
     threading.Thread(target=following.narrate, args=(client, job.id), daemon=True).start()
     for lines in client.logs(job.id, follow=True):
         _print(lines, labelled=labelled)

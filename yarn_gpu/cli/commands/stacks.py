@@ -11,16 +11,18 @@ from yarn_gpu.v1.debug_pb2 import StackGroup
 
 @click.command("stacks")
 @options.job
+@options.some_workers
 @with_invocation
-def command(cli: Invocation, job_id: str) -> None:
+def command(cli: Invocation, job_id: str, role: str, worker: int | None) -> None:
     """Show where each rank of a running job is. Ranks at the same place are shown once."""
-    found = debugging.stacks(cli.client, job_id)
+    found = debugging.stacks(cli.client, job_id, role, worker)
     cli.show(found, lambda _: [line for group in found.groups for line in ("", *_lines(group))][1:])
 
 
 def _lines(group: StackGroup) -> Iterator[str]:
     who = f"{'ranks' if len(group.ranks) > 1 else 'rank'} {_ranges(group.ranks)}"
-    yield f"Child processes of {who}:" if group.stack.child else f"{who.capitalize()}:"
+    title = f"Child processes of {who}" if group.stack.child else who.capitalize()
+    yield f"{title} ({group.role}):" if group.role else f"{title}:"
     if group.stack.missing:
         yield f"  {group.stack.missing}"
     for frame in group.stack.frames:

@@ -2,6 +2,7 @@
 
 from yarn_gpu.base.output import table
 from yarn_gpu.base.units import counted, format_duration, format_size
+from yarn_gpu.cli.render.workers import label
 from yarn_gpu.v1.job_pb2 import GpuUse, Job
 
 _ROWS = 16
@@ -48,7 +49,7 @@ def each_gpu(job: Job) -> list[str]:
         more = [f"These are the least busy of {len(found)}. --json has all."]
         found.sort(key=lambda row: row[3].busy_percent if row[3].HasField("busy_percent") else 101)
     rows = [
-        (str(worker.index), worker.node, str(index), *_cells(use, gpu.memory_mib))
+        (label(worker.index, worker), worker.node, str(index), *_cells(use, gpu.memory_mib))
         for worker, index, gpu, use in found[:_ROWS]
     ]
     return ["", *table([("WORKER", "NODE", "GPU", "BUSY", "MEMORY", ""), *rows]), *more]

@@ -1,19 +1,19 @@
 """Jobs and log lines as text for people."""
 
-import shlex
 import time
 from collections.abc import Iterable, Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from yarn_gpu.base.output import local_time, table
-from yarn_gpu.base.units import counted, format_bytes, format_duration, format_size
+from yarn_gpu.base.units import counted, format_bytes, format_duration
 from yarn_gpu.cli.render import checkpoints as render_checkpoints
 from yarn_gpu.cli.render import gpus as render_gpus
+from yarn_gpu.cli.render import workers as render_workers
 from yarn_gpu.protocol.plain import end_reason_name, state_name
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu.v1.api_pb2 import DeleteJobResponse, LogLine
-from yarn_gpu.v1.job_pb2 import JOB_STATE_FAILED, Attempt, Gpu, Job, RankFailure, Resources
+from yarn_gpu.v1.job_pb2 import JOB_STATE_FAILED, Attempt, Gpu, Job
 
 _NAME_WIDTH = 40
 # An attempt that ends like this has no chance to store its latest files.
@@ -27,8 +27,6 @@ _LOSES_WORK = (
 
 def status(job: Job) -> list[str]:
     spec = job.spec
-    fewer = f" of the {spec.workers} asked for" if _workers(job) < spec.workers else ""
-    gang = f"{_workers(job)}{fewer}, each with {counted(job.ranks_per_worker, 'rank')}"
     rows = [
         ("Job", job.id),
         ("Name", spec.name),
@@ -42,16 +40,17 @@ def status(job: Job) -> list[str]:
         ("Files", render_checkpoints.kept_files(job)),
         ("Owner", job.owner),
         ("Queue", spec.queue + (f", priority {spec.priority}" if spec.priority else "")),
-        *_paragraph("Command", spec.shell or shlex.join(spec.argv.words)),
+        *_paragraph("Command", "" if spec.roles else render_workers.command(spec)),
         ("Params", " ".join(f"{name}={value}" for name, value in sorted(spec.params.items()))),
-        ("Workers", f"{gang}, {resources(job.worker_resources)}"),
+        ("Workers", render_workers.summary(job)),
         ("GPU use", render_gpus.summary(job)),
         ("Submitted", _moment(job.submit_time)),
         ("Ended", _moment(job.end_time)),
         ("Application", job.allocations[-1].application_id if job.allocations else ""),
         ("Folder", job.folder),
     ]
-    lines = table(row for row in rows if row[1]) + render_gpus.each_gpu(job)
+    lines = table(row for row in rows if row[1])
+    lines += render_workers.role_table(job) + render_gpus.each_gpu(job)
     for attempt in job.attempts:
         lines += ["", *_attempt(attempt, job)]
     served = {attempt.allocation for attempt in job.attempts}
@@ -72,7 +71,7 @@ def headline(job: Job) -> list[str]:
 def outcome(job: Job) -> list[str]:
     """Return the headline, and the last lines of a rank that failed."""
     if job.state == JOB_STATE_FAILED and job.attempts and job.attempts[-1].HasField("failure"):
-        return [*headline(job), *_failure(job.attempts[-1].failure)]
+        return [*headline(job), *_failure(job.attempts[-1])]
     return headline(job)
 
 
@@ -94,6 +93,9 @@ def job_table(jobs: Sequence[Job], *, with_storage: bool = False) -> list[str]:
     if with_storage:
         sizes = ["STORAGE", *map(stored, jobs)]
         rows = [(*row[:6], size, *row[6:]) for row, size in zip(rows, sizes, strict=True)]
+    if any(roles := [render_workers.role_counts(job) for job in jobs]):
+        cells = ["ROLES", *(each or "-" for each in roles)]
+        rows = [(*row[:5], cell, *row[5:]) for row, cell in zip(rows, cells, strict=True)]
     return table(rows)
 
 
@@ -102,8 +104,10 @@ def stored(measured: Job | DeleteJobResponse) -> str:
 
 
 def log_line(line: LogLine) -> str:
-    source = f"rank {line.rank}" if line.HasField("rank") else f"worker {line.worker}"
-    return f"[attempt {line.attempt} {source}] {line.text}"
+    role = f" {line.role} {line.role_index}" if line.role else ""
+    rank = f" rank {line.rank}" if line.HasField("rank") else ""
+    source = role + rank or f" worker {line.worker}"
+    return f"[attempt {line.attempt}{source}] {line.text}"
 
 
 def _job_row(job: Job) -> Sequence[str]:
@@ -113,7 +117,7 @@ def _job_row(job: Job) -> Sequence[str]:
         name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 3] + "...",
         job.owner,
         state_name(job.state),
-        str(job.worker_resources.gpus * _workers(job)),
+        str(render_workers.total_gpus(job)),
         format_duration(sum(map(_run_time_s, job.attempts))) if job.attempts else "-",
         _moment(job.submit_time),
         job.reason,
@@ -126,29 +130,32 @@ def _attempt(attempt: Attempt, job: Job) -> list[str]:
     details = attempt.message.splitlines() if attempt.message != job.message else []
     details += [f"Warning: {warning}" for warning in attempt.warnings]
     details += [f"Resumed from {attempt.resumed_from}"] if attempt.resumed_from else []
-    details += [
-        f"Worker {worker.index} on {worker.node}: {_gpus(worker.gpus)}"
-        for worker in attempt.workers
-    ]
+    for worker in attempt.workers:
+        label = render_workers.label(worker.index, worker)
+        details.append(f"Worker {label} on {worker.node}: {_gpus(worker.gpus)}")
     if attempt.HasField("failure"):
-        details += _failure(attempt.failure)
+        details += _failure(attempt)
     title = f"{reason} after {took}" if reason else f"running for {took}"
+    if job.spec.HasField("elastic"):
+        title += f", with {counted(len(attempt.workers), 'worker')}"
     return [f"Attempt {attempt.number}: {title}", *_indented(details)]
 
 
-def _failure(failure: RankFailure) -> list[str]:
+def _failure(attempt: Attempt) -> list[str]:
+    failure = attempt.failure
+    who = f"Rank {failure.rank} on {failure.host}"
+    for worker in attempt.workers:
+        if worker.role and 0 <= failure.rank - worker.first_rank < worker.ranks:
+            who = f"Rank {render_workers.label(failure.rank, worker)} on {failure.host}"
     match failure.WhichOneof("status"):
         case "signal":
             how = f"was killed by {failure.signal}"
         case "exit_code":
             how = f"exited with code {failure.exit_code}"
         case _:
-            return [
-                f"Rank {failure.rank} on {failure.host} was at:",
-                *_indented(failure.last_lines or ["(it gave no stack)"]),
-            ]
+            return [f"{who} was at:", *_indented(failure.last_lines or ["(it gave no stack)"])]
     said = "Its last lines:" if failure.last_lines else "It printed nothing."
-    return [f"Rank {failure.rank} on {failure.host} {how}. {said}", *_indented(failure.last_lines)]
+    return [f"{who} {how}. {said}", *_indented(failure.last_lines)]
 
 
 def _gpus(gpus: Sequence[Gpu]) -> str:
@@ -170,18 +177,9 @@ def _time_left(job: Job) -> str:
     return text
 
 
-def _workers(job: Job) -> int:
-    return job.workers or job.spec.workers or 1
-
-
 def _state(job: Job) -> str:
     state = state_name(job.state)
     return state if job.reason in ("", state) else f"{state} ({job.reason})"
-
-
-def resources(resources: Resources) -> str:
-    gpus, cpus = counted(resources.gpus, "GPU"), counted(resources.cpus, "CPU")
-    return f"{gpus}, {cpus}, {format_size(resources.memory_mib)}"
 
 
 def _run_time_s(attempt: Attempt) -> int:

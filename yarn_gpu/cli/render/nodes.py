@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from yarn_gpu.base.output import table
-from yarn_gpu.cli.render.jobs import resources
+from yarn_gpu.cli.render.workers import resources
 from yarn_gpu.v1.api_pb2 import Node, NodeState
 
 _JOBS_PER_NODE = 4

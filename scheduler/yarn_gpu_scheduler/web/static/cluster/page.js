@@ -7,6 +7,7 @@ import {
   button,
   empty,
   facts,
+  gpusHeld,
   heading,
   jobLink,
   meter,
@@ -193,7 +194,9 @@ function nodeDetail(node, close) {
     h(
       "ul.rows",
       node.tiles.slice(0, MOST_TILES).map(gpuRow),
-      [...node.holders].filter((holder) => !holder.gpus_per_worker).map(holderRow),
+      [...node.holders]
+        .filter((holder) => !node.tiles.some(({ id }) => id === holder.id))
+        .map(holderRow),
     ),
   ];
 }
@@ -202,8 +205,6 @@ function reading({ busy, used }, node) {
   const parts = [busy >= 0 && `${busy}%`, used >= 0 && mib(used)].filter(Boolean);
   return parts.join(" · ") || (node.simulated ? "simulated" : "no reading");
 }
-
-const gpusHeld = (holder) => holder.nodes.length * holder.gpus_per_worker;
 
 function holderRow(holder) {
   return h(

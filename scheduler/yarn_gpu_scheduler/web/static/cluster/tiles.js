@@ -1,7 +1,7 @@
 // A tile for each GPU: who holds it, and in which colour.
 
 import { h } from "../common/dom.js";
-import { COLOURS, colour } from "../common/parts.js";
+import { COLOURS, colour, workerGpus } from "../common/parts.js";
 
 export const CLOSED = ["DOWN", "DRAINED", "DRAINING", "AVOIDED"];
 export const UNHELD = {
@@ -18,11 +18,11 @@ export function withTiles(nodes, holders) {
     nodes.map((node) => [node.name, { ...node, tiles: [], holders: new Set() }]),
   );
   for (const holder of holders) {
-    holder.nodes.forEach((name, worker) => {
-      const node = named.get(name);
+    let first = 0;
+    workerGpus(holder).forEach((gpus, worker) => {
+      const node = named.get(holder.nodes[worker]);
       node?.holders.add(holder);
-      for (let gpu = 0; node && gpu < holder.gpus_per_worker; gpu++) {
-        const index = worker * holder.gpus_per_worker + gpu;
+      for (let index = first; node && index < first + gpus; index++) {
         const [busy, used] = [
           holder.busy_percent[index] ?? -1,
           holder.used_memory_mib[index] ?? -1,
@@ -36,6 +36,7 @@ export function withTiles(nodes, holders) {
           used,
         });
       }
+      first += gpus;
     });
   }
   for (const node of named.values()) {

@@ -7,7 +7,18 @@ export const COLOURS = 8;
 
 export const ENDS = ["SUCCEEDED", "FAILED", "CANCELLED"];
 export const hasEnded = (job) => ENDS.includes(job.state);
-export const gpusOf = (job) => job.workers * (job.worker_resources?.gpus ?? 0);
+export const gpusOf = (job) => sum(job.groups.map((each) => each.workers * each.resources.gpus));
+/** The GPUs of each of a holder's workers. */
+export const workerGpus = (holder) =>
+  holder.nodes.map((_, worker) => holder.worker_gpus[worker] ?? holder.gpus_per_worker);
+export const gpusHeld = (holder) => sum(workerGpus(holder));
+/** Such as "ps 0" for a worker or a line of its log, or "" in a job without roles. */
+export const roleLabel = ({ role, role_index: index }) => (role ? `${role} ${index}` : "");
+/** Every role that the job has now, or had in an earlier attempt. */
+export function rolesOf(job) {
+  const all = [...job.groups, ...job.attempts.flatMap((attempt) => attempt.workers)];
+  return [...new Set(all.map(({ role }) => role))].filter(Boolean);
+}
 export const runTime = (job) => sum(job.attempts.map((each) => each.run_time));
 /** Any number of colours, no two the same. The first are the theme's. */
 export const colour = (index) =>

@@ -24,6 +24,8 @@ function nextStep(job, queue) {
       "Give it more time. The limit counts all attempts.",
       ` --set time_limit=${longerLimit(job, queue?.max_time_limit)}`,
     ];
+  if (job.reason === "OUT_OF_MEMORY" && job.groups[0].role)
+    return ["Give that worker's role more memory.", " --set roles.ROLE.resources.memory=SIZE"];
   if (job.reason === "OUT_OF_MEMORY")
     return [
       "Give each worker more memory.",

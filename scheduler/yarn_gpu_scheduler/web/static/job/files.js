@@ -25,7 +25,7 @@ async function download(wanted, report) {
   );
 }
 
-/** `show` takes the `job_id` with a `checkpoint` or an `attempt`, and a version of their files. */
+/** `show` takes the fields of ListFolderRequest that choose the files, and a version of those. */
 export function files(onListed = () => {}) {
   const element = h(".files");
   // What is being downloaded or has failed, by its name.

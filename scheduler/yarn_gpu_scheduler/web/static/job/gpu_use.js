@@ -2,7 +2,7 @@
 
 import { h, patch } from "../common/dom.js";
 import { counted, duration, mib } from "../common/format.js";
-import { button, cardFor, heading, meter } from "../common/parts.js";
+import { button, cardFor, heading, meter, roleLabel } from "../common/parts.js";
 
 const MOST_GPUS = 16;
 const READINGS_KEPT = 120;
@@ -52,11 +52,13 @@ export function gpuUse() {
   function update(job) {
     const attempt = job.attempts.at(-1);
     const workers = attempt && !attempt.end_time ? attempt.workers : [];
-    const gpus = workers.flatMap(({ node, gpus: own }, worker) => {
+    const gpus = workers.flatMap((worker) => {
+      const [own, role] = [worker.gpus, roleLabel(worker)];
+      const node = role ? `${worker.node} · ${role}` : worker.node;
       // Simulated ones have nothing to tell them apart.
       if (own[0]?.simulated)
         return { gpu: own[0], label: `${node} · ${counted(own.length, "GPU")}` };
-      const place = workers.length > 1 ? `${node} · worker ${worker},` : `${node} ·`;
+      const place = workers.length > 1 && !role ? `${node} · worker ${worker.index},` : `${node} ·`;
       return own.map((gpu, index) => ({ gpu, label: `${place} GPU ${index}` }));
     });
     const uses = new Map(job.gpu_use.map((use) => [use.uuid, use]));

@@ -2,8 +2,8 @@
 
 import { Refusal, connection, stream } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
-import { dated, plain, seconds } from "../common/format.js";
-import { button, hasEnded, heading } from "../common/parts.js";
+import { dated, plain, seconds, sum } from "../common/format.js";
+import { button, hasEnded, heading, roleLabel, rolesOf } from "../common/parts.js";
 
 const TAIL = 200;
 const EARLIER = 500;
@@ -17,7 +17,8 @@ function row(line) {
   let text = plain(line.text);
   if (text.length > MOST_CHARACTERS)
     text = `${text.slice(0, MOST_CHARACTERS)}… (\`yarn-gpu logs\` has the rest)`;
-  const tag = `${dated(seconds(line.time))} #${line.attempt} ${line.rank == null ? "--" : `r${line.rank}`}`;
+  const source = `${roleLabel(line)} ${line.rank == null ? "--" : `r${line.rank}`}`.trim();
+  const tag = `${dated(seconds(line.time))} #${line.attempt} ${source}`;
   return h(
     ".row",
     { class: line.stream === "STDERR" && "stderr", "data-tag": tag },
@@ -26,8 +27,12 @@ function row(line) {
 }
 
 export function logs(job_id) {
-  const choice = (label) => h("select", { "aria-label": label, onchange: () => restart() });
-  const [rank, attempt] = [choice("Rank"), choice("Attempt")];
+  const choice = (label, before) =>
+    h("select", { "aria-label": label, onchange: () => (before?.(), restart()) });
+  // A rank has one role, so choosing one of these clears the other.
+  const role = choice("Role", () => (rank.value = ""));
+  const rank = choice("Rank", () => (role.value = ""));
+  const attempt = choice("Attempt");
   const status = h("span.muted.small");
   const earlier = button("Load earlier lines", loadEarlier, { hidden: true, class: "earlier" });
   const latest = button("Jump to the end", () => restart(), { hidden: true });
@@ -38,7 +43,7 @@ export function logs(job_id) {
     earlier,
     batches,
   );
-  const controls = h("span.line.push", latest, rank, attempt);
+  const controls = h("span.line.push", latest, role, rank, attempt);
   const card = h("section.card", { "aria-label": "Log" }, heading("Log", status, controls), pane);
   const shown = Promise.withResolvers();
   // `cursor` is where the lines shown end, and `before` where they begin.
@@ -47,6 +52,7 @@ export function logs(job_id) {
 
   const filters = () => ({
     job_id,
+    role: role.value,
     rank: rank.value || undefined,
     attempt: attempt.value || undefined,
   });
@@ -151,12 +157,10 @@ export function logs(job_id) {
     }
   }
 
-  function options(select, noun, first, length) {
-    select.hidden = length < 2 && !select.value;
-    if (select.length === length + 1) return;
-    const each = Array.from({ length }, (_, index) =>
-      h("option", { value: `${first + index}` }, `${noun} ${first + index}`),
-    );
+  function options(select, noun, values) {
+    select.hidden = values.length < 2 && !select.value;
+    if (select.length === values.length + 1) return;
+    const each = values.map((value) => h("option", { value: `${value}` }, `${noun} ${value}`));
     const chosen = select.value;
     patch(select, h("option", { value: "" }, `All ${noun.toLowerCase()}s`), each);
     select.value = chosen;
@@ -177,9 +181,15 @@ export function logs(job_id) {
   function update(now) {
     job = now;
     // An earlier attempt may have had more ranks.
-    const ranks = job.attempts.map((each) => each.workers.length * each.ranks_per_worker);
-    options(rank, "Rank", 0, Math.max(job.workers * job.ranks_per_worker, ...ranks));
-    options(attempt, "Attempt", 1, job.attempts.length);
+    const earlierRanks = job.attempts.map(({ workers }) => sum(workers.map((each) => each.ranks)));
+    const ranks = sum(job.groups.map((each) => each.workers * each.ranks_per_worker));
+    options(role, "Role", rolesOf(job));
+    options(rank, "Rank", [...Array(Math.max(ranks, ...earlierRanks)).keys()]);
+    options(
+      attempt,
+      "Attempt",
+      job.attempts.map(({ number }) => number),
+    );
     batches.dataset.none = hasEnded(job) ? "It printed nothing." : "Nothing has been printed yet.";
     if (!hasEnded(job) && !attempt.value) readThrough = null;
     // A stream may hang for ever on a connection that has died, so a new one takes its place.

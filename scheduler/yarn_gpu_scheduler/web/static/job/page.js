@@ -123,6 +123,12 @@ function notices(job, queues) {
   ];
 }
 
+function workersOf({ spec, workers, groups }) {
+  const all = counted(workers, "worker");
+  if (groups[0].role) return `${all} in ${counted(groups.length, "role")}`;
+  return `On ${all}${spec.elastic ? ` · elastic, ${spec.min_workers} to ${spec.workers}` : ""}`;
+}
+
 function summary(job, why) {
   const { progress, checkpoint } = job;
   const simulated = job.attempts
@@ -155,7 +161,7 @@ function summary(job, why) {
     stat(
       simulated ? "Simulated GPUs" : "GPUs",
       count(gpusOf(job)),
-      note(`On ${counted(job.workers, "worker")}`),
+      note(workersOf(job)),
     ),
     stat(
       "Last checkpoint",

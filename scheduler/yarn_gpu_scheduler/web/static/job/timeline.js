@@ -6,7 +6,7 @@ import { counted, duration, moment, plain, seconds, sum, words } from "../common
 import { button, empty, heading } from "../common/parts.js";
 
 const ROWS = 5;
-const PLANNED = ["TIME_SLICE", "SUSPENDED", "PREEMPTED", "DRAINED", "TOKENS_EXPIRING"];
+const PLANNED = ["TIME_SLICE", "SUSPENDED", "PREEMPTED", "DRAINED", "TOKENS_EXPIRING", "RESIZED"];
 const NODES_NAMED = 3;
 
 function kindOf({ end_reason: reason }) {
@@ -26,11 +26,17 @@ export function timeline() {
       from + 1,
       ...job.attempts.map((a) => seconds(a.start_time)),
     );
+    const sizes = job.attempts.map((attempt) => attempt.workers.length);
+    const most = Math.max(...sizes);
+    const sizeVaries = job.spec.elastic || sizes.some((size) => size < most);
     const bar = (attempt) => {
       const [start, end] = [seconds(attempt.start_time), seconds(attempt.end_time)];
       const share = (s) => `${((100 * s) / (to - from)).toFixed(2)}%`;
-      const style = `left: ${share(start - from)}; width: ${share(Math.max(0, end - start))}`;
-      const title = `Attempt ${attempt.number}: ${moment(start)} to ${moment(end)}`;
+      // A bar's height shows its number of workers.
+      const top = (100 * (1 - attempt.workers.length / most)).toFixed(2);
+      const style = `left: ${share(start - from)}; width: ${share(Math.max(0, end - start))}; top: ${top}%`;
+      const size = sizeVaries ? `, with ${counted(attempt.workers.length, "worker")}` : "";
+      const title = `Attempt ${attempt.number}: ${moment(start)} to ${moment(end)}${size}`;
       return h("span.span", { class: kindOf(attempt), style, title }, attempt.number);
     };
     const shown = job.attempts.slice(all ? 0 : -ROWS).reverse();
@@ -48,6 +54,7 @@ export function timeline() {
       h(
         ".track",
         {
+          class: sizeVaries && "sized",
           role: "img",
           "aria-label": `${counted(job.attempts.length, "attempt")} in ${duration(to - from)}`,
         },
@@ -61,7 +68,7 @@ export function timeline() {
       shown.length
         ? h(
             "ol.attempts",
-            shown.map((attempt) => row(attempt, job.changes)),
+            shown.map((attempt) => row(attempt, job.changes, sizeVaries && sizeOf(attempt, sizes))),
           )
         : empty("It has not started."),
     );
@@ -78,14 +85,23 @@ function settingsOf({ number }, changes) {
   });
 }
 
-function row(attempt, changes) {
+/** Such as "Shrank from 4 to 2 workers". `sizes` has the workers of every attempt. */
+function sizeOf({ number }, sizes) {
+  const [before, now] = [sizes[number - 2], sizes[number - 1]];
+  if (!before || before === now) return counted(now, "worker");
+  return `${now > before ? "Grew" : "Shrank"} from ${before} to ${counted(now, "worker")}`;
+}
+
+function row(attempt, changes, size) {
+  const ranks = sum(attempt.workers.map((worker) => worker.ranks));
   const gpus = sum(attempt.workers.map((worker) => worker.gpus.length));
   const error = errorLine(attempt);
   const nodes = [...new Set(attempt.workers.map((worker) => worker.node))];
   const more = nodes.length > NODES_NAMED ? ` and ${nodes.length - NODES_NAMED} more` : "";
   const start = seconds(attempt.start_time);
   const story = [
-    `${counted(attempt.workers.length * attempt.ranks_per_worker, "rank")}${gpus ? ` and ${counted(gpus, "GPU")}` : ""} on ${nodes.slice(0, NODES_NAMED).join(", ")}${more}`,
+    size,
+    `${counted(ranks, "rank")}${gpus ? ` and ${counted(gpus, "GPU")}` : ""} on ${nodes.slice(0, NODES_NAMED).join(", ")}${more}`,
     attempt.resumed_from && `from ${attempt.resumed_from}`,
     attempt.saved && `saved ${attempt.saved}`,
   ];

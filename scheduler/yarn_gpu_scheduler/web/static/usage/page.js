@@ -3,14 +3,22 @@
 import { call, pages, poll } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
 import { count, counted, duration, percent, sum } from "../common/format.js";
-import { cardFor, empty, heading, meter, note, reportIn, table } from "../common/parts.js";
+import {
+  cardFor,
+  empty,
+  gpusHeld,
+  heading,
+  meter,
+  note,
+  reportIn,
+  table,
+} from "../common/parts.js";
 
 const DAYS = 30;
 const USERS_NAMED = 6;
 const HOURS = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
 
 const jobsLink = (filter, text) => h("a", { href: `/queue?${new URLSearchParams(filter)}` }, text);
-const gpusHeld = (holders) => sum(holders.map((each) => each.nodes.length * each.gpus_per_worker));
 const hours = (rows = []) => HOURS.format(sum(rows.map((row) => row.gpu_hours)));
 const waits = ({ use }) =>
   use.waiting_jobs
@@ -58,7 +66,7 @@ export function show(main, me) {
 /** Says how many GPUs the holders have under each value of `key`, most first. */
 function split(holders = [], key, filter) {
   const parts = [...Map.groupBy(holders, (holder) => holder[key])]
-    .map(([name, own]) => [name, gpusHeld(own)])
+    .map(([name, own]) => [name, sum(own.map(gpusHeld))])
     .sort((a, b) => b[1] - a[1]);
   const named = parts
     .slice(0, USERS_NAMED)
