@@ -26,6 +26,7 @@ PAGES = {
     "job-file.md": ["-"],
     "managing.md": ["time_limit 2h.", "Deleted 1 job"],
     "metrics.md": [" at step 200, min ", "https://127.0.0.1:"],
+    "roles.md": ["[attempt 1 client 0 rank 0] the servers are at 127.0.0.1:"],
     "sweeps.md": ["SUCCEEDED"],
     "troubleshooting.md": ['Rank 0:\n  File "train.py"'],
 }

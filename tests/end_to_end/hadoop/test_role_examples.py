@@ -1,0 +1,41 @@
+"""The examples of parameter servers, Ray and Dask, on a Hadoop that reaches no other host."""
+
+import contextlib
+import shlex
+
+import pytest
+import role_examples
+from sandbox_harness import Sandbox
+from sealed import sealed
+
+pytestmark = [pytest.mark.hadoop, pytest.mark.extended]
+
+
+class SealedSandbox(Sandbox):
+    """Only the command line can reach it."""
+
+    def __init__(self, home):
+        super().__init__(home)
+        self._cleanup = contextlib.ExitStack()
+        self.seal = self._cleanup.enter_context(sealed(self.home.parent))
+        line = shlex.join([*self.seal.enter, str(self.program)])
+        self.program = self.home.with_name("yarn-gpu")
+        self.program.write_text(f'#!/bin/sh\nexec {line} "$@"\n')
+        self.program.chmod(0o700)
+
+    def down(self):
+        with self._cleanup:
+            super().down()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with SealedSandbox.started() as started:
+        # The first job starts what stays, such as skein's driver.
+        started.run("wait", started.submit("true"))
+        yield started
+
+
+@pytest.mark.parametrize("name", role_examples.ENVIRONMENTS)
+def test_an_example_gets_its_result_sends_nothing_out_and_leaves_nothing(cluster, name):
+    role_examples.run_together(cluster, cluster.seal, [name], cluster.home.parent)
