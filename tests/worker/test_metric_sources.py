@@ -136,7 +136,7 @@ def test_a_value_belongs_to_the_next_step_or_at_a_save_or_the_end_to_the_last(ru
 
 def saved_metrics(run):
     saved = {}
-    run._host.end = lambda metrics, stops: saved.update(metrics)
+    run._host.end = lambda metrics, *_: saved.update(metrics)
     with run.checkpoint():
         pass
     return saved
