@@ -3,9 +3,9 @@
     .venv/bin/python benchmarks/saves.py [--rounds N] [--mebibytes N] [--files N]... [--no-hadoop]
 
 Runs on a sandbox of its own, with checkpoints on HDFS. With --no-hadoop they are on a local path,
-and there is nothing to compare with. A save lasts from the rank's last write until the scheduler
-shows the checkpoint. A restore lasts from the moment when the container is prepared until the
-script's first line. Hadoop's commands are timed whole, with the start of Java.
+and there is nothing to compare with. A job is suspended, and its save lasts from the rank's last
+write until the scheduler shows the checkpoint. A restore lasts from the moment when the container
+is prepared until the script's first line. Hadoop's commands are timed whole, with Java's start.
 """
 
 import json
@@ -41,7 +41,10 @@ RANK = """
         # Making the output folder is the last step of the container's preparation.
         prepared_s = os.stat(os.environ["YARN_GPU_OUTPUT_DIR"]).st_ctime
         print(json.dumps({"restore_s": began_s - prepared_s}))
-    else:
+    for step in range(run.step + 1, 10**9):
+        time.sleep(0.05)
+        if not run.step_done(step):
+            continue
         piece = os.urandom(min(size, 1 << 20))
         with run.checkpoint() as folder:
             for name in names:
@@ -51,8 +54,6 @@ RANK = """
             if run.rank == 0:
                 (folder / "metadata").write_text("shared")
             print(json.dumps({"written_at_s": time.time()}))
-    # The node keeps no copy for a job that has finished.
-    time.sleep(3600)
 """
 
 
@@ -128,24 +129,27 @@ class Bench:
         command, keys = f"python3 rank.py {count} {size_bytes}", {"checkpoint": {}, **keys}
         client = self.cluster.client
         job = client.submit(self.cluster.job_file(command, {"rank.py": RANK}, **keys)).id
+        self.cluster.until(job, lambda status: status["progress"] and status["progress"]["step"])
+        client.suspend(job)
         saved_at_s = next((time.time() for seen in client.watch(job) if seen.checkpoint.name), 0)
-        return job, saved_at_s - self.printed_and_cancel(job, "written_at_s")
+        self.cluster.until_state(job, "SUSPENDED")
+        return job, saved_at_s - self.printed(job, "written_at_s", attempt=1)
 
     def restore(self, job):
-        self.cluster.client.resume(job)
-        return self.printed_and_cancel(job, "restore_s")
+        client = self.cluster.client
+        attempt = len(client.resume(job).attempts) + 1
+        self.cluster.until(job, lambda status: len(status["attempts"]) == attempt)
+        restore_s = self.printed(job, "restore_s", attempt)
+        client.cancel(job)
+        client.wait(job, timeout_s=120)
+        return restore_s
 
-    def printed_and_cancel(self, job, key):
-        """The figure that the running attempt prints."""
-        attempt = len(self.cluster.until_state(job, "RUNNING")["attempts"])
+    def printed(self, job, key, attempt):
         lines = until(lambda: [x for x in self.cluster.lines(job, attempt=attempt) if key in x])
-        self.cluster.client.cancel(job)
-        self.cluster.client.wait(job, timeout_s=120)
         return json.loads(lines[-1])[key]
 
     def delete(self, job):
         self.cluster.run("delete", job, "--yes")
-        self.empty_caches()
 
     def empty_caches(self):
         """The next restore then finds nothing on its node, as on a node that is new to the job."""

@@ -166,7 +166,7 @@ def test_copies_go_when_they_are_replaced_or_old_or_the_job_has_finished(node):
     node.save({"a": "of a worker that was replaced"}, node.copies(allocation=0), step=11)
     assert node.cached() == ["kept", "new", "same"]
     node.save({"a": "other job"}, node.copies("2-job"))
-    copies.job_finished()
+    copies.job_ended()
     node.save({"a": "late"}, copies)
     assert node.cached() == ["other job"]
     os.utime(node.cache.folder / "checkpoints/2-job", (0, 0))

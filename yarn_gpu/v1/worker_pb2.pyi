@@ -804,6 +804,7 @@ class WorkerOrder(_message.Message):
     PAUSE_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
     GIVE_UP_STORAGE_FIELD_NUMBER: _builtins.int
+    CANCELLED_FIELD_NUMBER: _builtins.int
     COMPLETED_FIELD_NUMBER: _builtins.int
     daemon_command: _builtins.str
     """The MPI daemon to run, as a shell line."""
@@ -828,6 +829,8 @@ class WorkerOrder(_message.Message):
     """Write each rank's stack to the log, and report it."""
     give_up_storage: _builtins.bool
     """The gang has waited for its store for as long as it may, so no call is retried."""
+    cancelled: _builtins.bool
+    """The job was cancelled, so the node need not keep copies of its checkpoint."""
     completed: _builtins.bool
     """The job's work is done, so any rank that `stop` ends was only serving the others."""
     @_builtins.property
@@ -877,11 +880,12 @@ class WorkerOrder(_message.Message):
         pause: Global___Pause | None = ...,
         left_out: _abc.Iterable[_builtins.bytes] | None = ...,
         give_up_storage: _builtins.bool = ...,
+        cancelled: _builtins.bool = ...,
         completed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "pause", b"pause", "restore", b"restore", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_attached", b"all_attached", "completed", b"completed", "daemon_command", b"daemon_command", "dismissed", b"dismissed", "failed_saves", b"failed_saves", "fence", b"fence", "give_up_storage", b"give_up_storage", "kill", b"kill", "left_out", b"left_out", "lone_saver", b"lone_saver", "open_saves", b"open_saves", "pause", b"pause", "published_saves", b"published_saves", "release", b"release", "restore", b"restore", "restore_record", b"restore_record", "round", b"round", "signal", b"signal", "start", b"start", "stop", b"stop", "want_stacks", b"want_stacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_attached", b"all_attached", "cancelled", b"cancelled", "completed", b"completed", "daemon_command", b"daemon_command", "dismissed", b"dismissed", "failed_saves", b"failed_saves", "fence", b"fence", "give_up_storage", b"give_up_storage", "kill", b"kill", "left_out", b"left_out", "lone_saver", b"lone_saver", "open_saves", b"open_saves", "pause", b"pause", "published_saves", b"published_saves", "release", b"release", "restore", b"restore", "restore_record", b"restore_record", "round", b"round", "signal", b"signal", "start", b"start", "stop", b"stop", "want_stacks", b"want_stacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -155,6 +155,8 @@ class Attempt:
         """Returns once no process is left and the log is stored. Uploads go on."""
         await self._shims.stop()
         self._saves.ranks_ended(well=False)
+        if self._order.cancelled:
+            await in_thread(self._context.local_copies.job_ended)
         self._server.refresh()
         self._report.storing_files = True
         ended_well = self._report.phase == wire.WORKER_PHASE_SUCCEEDED

@@ -80,7 +80,7 @@ def test_a_worker_gets_its_own_shards_until_the_size_changes(cluster, tmp_path):
     assert copies(cluster, job) == []
 
 
-def test_a_checkpoint_of_an_adapter_comes_back_whole(cluster, tmp_path):
+def test_an_adapters_checkpoint_comes_back_whole_and_a_cancel_drops_the_copies(cluster, tmp_path):
     script = SHARDED.replace('"index.pt"', '"call.json"')
     keys = {"workers": 2, "checkpoint": {"restore": "own"}, "env": {"GATE": str(tmp_path / "no")}}
     job = cluster.submit("python train.py", {"train.py": script}, **keys)
@@ -90,6 +90,10 @@ def test_a_checkpoint_of_an_adapter_comes_back_whole(cluster, tmp_path):
     for line in cluster.until_printed(job, "found [", 2):
         assert "shard-0.pt" in line
         assert "shard-1.pt" in line
+    assert copies(cluster, job)
+    cluster.client.cancel(job)
+    cluster.until_state(job, "CANCELLED")
+    assert copies(cluster, job) == []
 
 
 def test_a_script_that_saves_by_itself_restarts_from_its_nodes_copies(cluster):

@@ -437,6 +437,7 @@ class Gang:
             dismissed=finished,
             want_stacks=self._stalls.want_stacks,
             give_up_storage=self.gives_up_storage,
+            cancelled=self._stop.reason == job.END_REASON_CANCELLED,
         )
         order.MergeFrom(self._saves.order)
         self._barrier.add_restore(order)

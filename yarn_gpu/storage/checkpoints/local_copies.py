@@ -58,7 +58,7 @@ class LocalCopies:
         self._fetched = f"{SAVED}-{self._gang}"
         # The folders to look in, each with the function that names a copy there.
         self._sources: list[tuple[str, Callable[[Entry], str]]] = []
-        self._is_finished = False
+        self._has_ended = False
 
     def _folder(self, cache: Cache) -> str:
         return f"{cache.folder}/{_FOLDER}/{self._job_id}"
@@ -123,7 +123,7 @@ class LocalCopies:
         # A file with a target is a link, whose content lies outside the job's folders.
         plain = (each for each in files if each[0].kind == Kind.FILE and not each[0].target)
         largest = sorted(plain, key=lambda each: -each[0].size_bytes)[:MAX_FILES]
-        if not (self._cache and largest) or self._is_finished:
+        if not (self._cache and largest) or self._has_ended:
             return
         name = f"{part}-{self._gang}-{save.step}-{save.repeat}"
         size_bytes = sum(entry.size_bytes for entry, _ in largest)
@@ -133,7 +133,7 @@ class LocalCopies:
             if size_bytes <= min(self._cache.max_bytes, self._cache.room_bytes() / _ROOM_FOR):
                 for entry, file in largest:
                     self._link(file, name, _saved_name(entry))
-        if self._is_finished:
+        if self._has_ended:
             self._remove_all()
 
     def _link(self, file: str | Path, save: str, name: str) -> None:
@@ -166,9 +166,9 @@ class LocalCopies:
                 if jobs:
                     cache.make_room()
 
-    def job_finished(self) -> None:
+    def job_ended(self) -> None:
         """No restart will follow, so all copies go, and no more are kept."""
-        self._is_finished = True
+        self._has_ended = True
         self._remove_all()
 
     def _remove_all(self) -> None:

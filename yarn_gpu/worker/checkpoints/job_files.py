@@ -339,7 +339,7 @@ class JobFiles:
 
     def _leave_local_copies(self, stored: Stored, *, finished: bool) -> None:
         if finished:
-            self.local_copies.job_finished()
+            self.local_copies.job_ended()
             return
         resumed = (
             (entry, self.folders.file(entry.path))
