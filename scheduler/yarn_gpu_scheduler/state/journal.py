@@ -1,9 +1,9 @@
 """The scheduler's durable record of its jobs and nodes, in either database."""
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ RECENT_JOBS = 1000
 # Use that is older than this many half-lives counts for less than a thousandth.
 _HALF_LIVES_READ = 10
 _ENDED_USES = "SELECT owner, gpus, start_s, end_s FROM usage WHERE end_s > ?"
+_CACHED_TASKS = 2000
+_MAX_CACHED_TASK_BYTES = 16 << 10
 _JOB_ID = re.compile(r"[0-9]-[a-z]")
 
 
@@ -64,6 +66,7 @@ class Journal:
         self.notices = Notices(self._db)
         # By number, the records that `add` has written and `save` need not write again.
         self._added: dict[int, bytes] = {}
+        self._cached_tasks: dict[str, bytes] | None = None
         try:
             # An older scheduler may be active on a shared database, so an upgrade needs the lease.
             if not (self._db.is_shared and self._db.format()):
@@ -78,9 +81,22 @@ class Journal:
     def close(self) -> None:
         self._db.close()
 
-    def transaction(self) -> AbstractContextManager[None]:
+    def begin_term(self) -> None:
+        """Call it on getting the lease, from when nobody else writes."""
+        # Each description of a job needs its task, which would be a round trip to the database.
+        self._cached_tasks = {} if self._db.is_shared else None
+        self.upgrade()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
         """Commits everything that the block writes, or nothing, when the block ends."""
-        return self._db.transaction()
+        try:
+            with self._db.transaction():
+                yield
+        except BaseException:
+            if self._cached_tasks:
+                self._cached_tasks.clear()
+            raise
 
     def add(self, job: Job, task: Task, request_id: str) -> None:
         labels = (*_labels(task), job.sweep.id if job.sweep else None)
@@ -90,12 +106,14 @@ class Journal:
             *(job.number, job.id, job.owner, request_id or None, job.state.value, record),
             *(job.status.end_s, *labels),
         )
-        stored = self._db.seal(task.SerializeToString())
-        self._db.write("INSERT INTO tasks VALUES (?, ?)", job.id, stored)
+        serialized = task.SerializeToString()
+        self._db.write("INSERT INTO tasks VALUES (?, ?)", job.id, self._db.seal(serialized))
+        self._cache_task(job.id, serialized)
 
     def replace_task(self, task: Task) -> None:
         stored = self._db.seal(task.SerializeToString())
         self._db.write("UPDATE tasks SET task = ? WHERE job_id = ?", stored, task.job_id)
+        self._cache_task(task.job_id, None)
         update = "UPDATE jobs SET name = ?, queue = ? WHERE id = ?"
         self._db.write(update, *_labels(task), task.job_id)
 
@@ -270,18 +288,31 @@ class Journal:
         return self._jobs(f"number IN ({chosen}) ORDER BY number DESC") if chosen else []
 
     def task(self, job_id: str) -> Task:
-        for (task,) in self._rows("SELECT task FROM tasks WHERE job_id = ?", job_id):
-            return self._task(task)
+        if self._cached_tasks and (serialized := self._cached_tasks.get(job_id)):
+            return self._task(serialized)
+        for (stored,) in self._rows("SELECT task FROM tasks WHERE job_id = ?", job_id):
+            self._cache_task(job_id, serialized := self._db.unseal(stored))
+            return self._task(serialized)
         raise YarnGpuError(f"Job {job_id} has been deleted or pruned.", reason="JOB_NOT_FOUND")
 
     def unfinished_tasks(self) -> list[Task]:
         query = "SELECT task FROM jobs JOIN tasks ON job_id = id WHERE state = ?"
         states = (state.value for state in State if not state.ended)
-        return [self._task(task) for state in states for (task,) in self._rows(query, state)]
+        rows = (row for state in states for row in self._rows(query, state))
+        return [self._task(self._db.unseal(stored)) for (stored,) in rows]
 
-    def _task(self, stored: bytes) -> Task:
+    def _task(self, serialized: bytes) -> Task:
         with decoding(self._db.name):
-            return Task.FromString(self._db.unseal(stored))
+            return Task.FromString(serialized)
+
+    def _cache_task(self, job_id: str, serialized: bytes | None) -> None:
+        if (cache := self._cached_tasks) is None:
+            return
+        cache.pop(job_id, None)
+        if serialized and len(serialized) <= _MAX_CACHED_TASK_BYTES:
+            cache[job_id] = serialized
+        if len(cache) > _CACHED_TASKS:
+            del cache[next(iter(cache))]
 
     def ended_before(
         self, end_s: float, *, after: tuple[float, int], limit: int
@@ -309,6 +340,7 @@ class Journal:
                 task = self.task(job.id)
                 folders.append(PrunedFolder(job.id, job.owner, task.folder))
                 self._db.write("DELETE FROM tasks WHERE job_id = ?", job.id)
+                self._cache_task(job.id, None)
                 self._db.write("DELETE FROM history WHERE job = ?", job.number)
                 self._db.write("DELETE FROM jobs WHERE number = ?", job.number)
                 if job.sweep and task.sweep_folder and not self.sweep_jobs(job.sweep.id):

@@ -53,7 +53,7 @@ class StateStore:
         check_format(self.database.format(), self.database.name)
         check_not_moved(self.files)
         if epoch := self.lease.acquire(me):
-            self.journal.upgrade()
+            self.journal.begin_term()
         return epoch
 
     def identity(self) -> Identity:

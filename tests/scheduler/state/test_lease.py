@@ -97,6 +97,18 @@ def test_a_scheduler_that_was_frozen_in_a_commit_does_not_acknowledge_it(pair):
     first.lease.check()
 
 
+def test_a_later_term_sees_what_another_scheduler_has_changed(pair):
+    first, second = pair
+    record(first.journal, [past_job(1)])
+    (task := first.journal.task("1-bcdfg")).revision = 2
+    first.lease.release()
+    assert second.acquire(SECOND)
+    second.journal.replace_task(task)
+    second.lease.release()
+    assert first.acquire(FIRST)
+    assert first.journal.task("1-bcdfg") == task
+
+
 def test_a_database_clock_that_is_set_back_delays_no_takeover(pair):
     first, second = pair
     first.database.unguarded("UPDATE lease SET renewed_s = renewed_s + ?", 24 * HOUR_S)

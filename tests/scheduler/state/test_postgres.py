@@ -19,6 +19,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import load_config
 from yarn_gpu_scheduler.core.model.events import DrainChanged
+from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.engine.group_commit import GroupCommit
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.stores import Stores
@@ -81,7 +82,9 @@ def test_no_secret_can_be_read_in_the_database(first):
         spool = Spool(Path(first.state_dir), store.files)
         upload(spool, b"hidden")
         spool.add_secrets("1-bcdfg", {"KEY": "hidden"})
-        store.journal.add(past_job(1), Task(job_id="1-bcdfg", webhook_url=hook), "")
+        store.journal.add(
+            past_job(1, state=State.PENDING), Task(job_id="1-bcdfg", webhook_url=hook), ""
+        )
         store.journal.notices.save(
             Notice(id="a", content=content, receiver=hook, made_s=1, allocations=1)
         )
@@ -90,7 +93,7 @@ def test_no_secret_can_be_read_in_the_database(first):
             assert secret not in stored
         store.database.write("UPDATE tasks SET task = set_bit(task, 150, 1 - get_bit(task, 150))")
         with pytest.raises(YarnGpuError, match="damaged: an encrypted value has been changed"):
-            store.journal.task("1-bcdfg")
+            store.journal.unfinished_tasks()
 
 
 def test_only_the_right_key_in_a_private_file_opens_the_database(first):

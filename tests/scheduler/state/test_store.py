@@ -54,7 +54,12 @@ def test_jobs_are_stored_listed_and_forgotten(store):
     first, second = journal.ended_before(time.time(), after=(0.0, 0), limit=2)
     assert journal.ended_before(time.time(), after=first[:2], limit=1) == [second]
 
+    (task := journal.task(swept.id)).revision = 2
+    journal.replace_task(task)
+    assert journal.task(swept.id) == task
     (folder,) = journal.forget([swept])
+    with pytest.raises(YarnGpuError, match="deleted or pruned"):
+        journal.task(swept.id)
     assert (journal.job("32"), journal.last_number()) == (None, 32)
     assert journal.pruned_folders(after="", limit=9) == [folder]
     journal.folders_removed([folder.job_id])
@@ -71,6 +76,8 @@ def test_a_failed_transaction_leaves_nothing(store):
     with pytest.raises(KeyError):
         fail()
     assert store.journal.last_number() == 0
+    with pytest.raises(YarnGpuError, match="deleted or pruned"):
+        store.journal.task("1-bcdfg")
     record(store.journal, [past_job(1)])
     with pytest.raises(YarnGpuError):
         record(store.journal, [past_job(2), past_job(1)])
