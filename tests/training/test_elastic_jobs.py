@@ -1,6 +1,10 @@
 """What a script says about its sizes and its batches reaches the scheduler and the next attempt."""
 
+import importlib.util
+
 import pytest
+from elastic_runs import ElasticRun
+from harness import need
 from trainers import suspend
 
 pytestmark = pytest.mark.slow
@@ -53,3 +57,13 @@ def test_a_resume_with_other_data_fails_and_a_new_job_may_go_on_with_it(cluster)
     new = cluster.run("submit", job_file, "--from", job).stdout.strip()
     assert cluster.until_printed(new, "step")[0] == f"step {step + 1} of 1"
     assert change in cluster.until_printed(new, "yarn-gpu: In run.batches")[0]
+
+
+@pytest.mark.extended
+def test_a_lightning_job_shrinks_and_grows_back_with_no_step_lost(cluster, gate):
+    need(importlib.util.find_spec("lightning"), "lightning")
+    run = ElasticRun(cluster, gate, "lightning_train.py", max_steps=1000, max_epochs=-1)
+    run.shrink_and_grow()
+    assert run.finish() == ["RESIZED", "RESIZED", "COMPLETED"]
+    assert run.steps() == list(range(1, 1001))
+    run.assert_weights_of_a_fixed_run()

@@ -20,6 +20,8 @@ def kinds(source):
         "args.n = max(1, int(os.getenv('NNODES', 1))); m = args.n; batch = 64 / m",
         "n = accelerator.num_processes if many else 1; rate = n ** 0.5",
         "rate = self.trainer.num_nodes * 0.1",
+        "steps = len(trainer.get_train_dataloader())",
+        "own = DataLoader(data, sampler=DistributedSampler(data)); OneCycleLR(steps=len(own))",
     ],
 )
 def test_a_setting_that_is_scaled_by_the_world_size_is_found(source):
@@ -31,7 +33,7 @@ def test_a_setting_that_is_scaled_by_the_world_size_is_found(source):
     [
         "print(f'{args.world_size} ranks', 'x' * 3); path = root / f'{world_size}'",
         "if int(os.environ.get('WORLD_SIZE', 1)) > 1: rate = 2 * 3",
-        "sampler = DistributedSampler(data, num_replicas=world_size); n = len(sampler) * 2",
+        "sampler = DistributedSampler(data, num_replicas=world_size); n = len(data) * 2",
         "edges = graph.num_nodes * 2  # world_size * 2",
         "def validation_step(self, batch): return self.all_gather(batch)",
     ],

@@ -18,8 +18,10 @@ from types import ModuleType
 from typing import NamedTuple
 
 _NAMES = ("world_size", "WORLD_SIZE", "NNODES", "get_world_size", "Get_size", "num_processes")
+# The length of what these return depends on the world size.
+_SHARDING = ("DistributedSampler", "get_train_dataloader")
 # What these return depends on the world size if one of their arguments does.
-_PASSING_ON = ("int", "float", "max", "min", "round", "ceil", "sqrt", "get", "getenv")
+_PASSING_ON = ("int", "float", "max", "min", "round", "ceil", "sqrt", "get", "getenv", "DataLoader")
 _SCALING = (ast.Mult, ast.Div, ast.FloorDiv, ast.Pow)
 _COMPUTES_LOSS = re.compile("training_step|forward|loss")
 _ONLY_MEASURES = re.compile("val|test|predict|metric|epoch|log(?!it)")
@@ -123,8 +125,9 @@ def _depends(node: ast.AST | None, names: set[str]) -> bool:
     if isinstance(node, ast.Constant):
         return node.value in ("WORLD_SIZE", "NNODES")
     if isinstance(node, ast.Call):
-        arguments = node.args if _name(node.func) in _PASSING_ON else []
-        return _name(node.func) in _NAMES or any(_depends(each, names) for each in arguments)
+        function, arguments = _name(node.func), [*node.args, *(k.value for k in node.keywords)]
+        passes_on = function in _PASSING_ON and any(_depends(each, names) for each in arguments)
+        return passes_on or function in (*_NAMES, *_SHARDING)
     if isinstance(node, ast.Attribute) and node.attr == "num_nodes":
         # Graphs have an attribute of that name too.
         return _name(node.value) == "trainer"
@@ -139,6 +142,8 @@ def _depends(node: ast.AST | None, names: set[str]) -> bool:
 
 
 def _scales(node: ast.AST, names: set[str]) -> bool:
+    if isinstance(node, ast.Call):
+        return _name(node.func) == "len" and any(_depends(each, names) for each in node.args)
     if isinstance(node, ast.AugAssign):
         return isinstance(node.op, _SCALING) and _depends(node.value, names)
     return isinstance(node, ast.BinOp) and isinstance(node.op, _SCALING) and _depends(node, names)

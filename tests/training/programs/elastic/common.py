@@ -30,4 +30,4 @@ def say_weights(model):
 def dawdle():
     """Steps are slow until the test creates the file $GATE."""
     if not os.path.exists(os.environ.get("GATE", ".")):
-        time.sleep(0.25)
+        time.sleep(0.5)
