@@ -8,6 +8,7 @@ import pytest
 from harness import Cluster
 from upgrade.every_field import JOB
 
+from yarn_gpu_scheduler.core.model.messages import smaller_gang
 from yarn_gpu_scheduler.state.database.schema import FORMAT
 from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.journal_records import decode_job, encode_job
@@ -114,3 +115,37 @@ def test_the_release_refuses_an_upgraded_journal_and_restores_an_earlier_backup(
     assert f"has format {FORMAT}, from a newer yarn-gpu" in refused.stderr
     old.run("restore", "--config", config, path.with_name("backup"))
     assert rows(path, "SELECT id, user_version FROM jobs, pragma_user_version") == [(JOB.id, 3)]
+
+
+def migrated(**changes):
+    return decode_job(json.dumps(json.loads(RECORD.read_bytes()) | changes).encode(), RECORD)
+
+
+def test_a_smaller_gang_that_has_run_keeps_its_size_and_its_warning():
+    warning = smaller_gang(2, 4)
+    job = migrated(workers=2, asked_workers=None, min_workers=None, warnings=[warning])
+    assert (list(job.worker_counts), job.status.warnings) == ([2], (warning,))
+
+
+def test_a_smaller_gang_that_is_starting_may_still_get_its_full_size():
+    narrowed = smaller_gang(4, 8)
+    warnings = [narrowed, smaller_gang(2, 4)]
+    job = migrated(workers=2, asked_workers=4, min_workers=1, warnings=warnings)
+    assert (list(job.worker_counts), job.status.warnings) == ([1, 2, 3, 4], (narrowed,))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "end_s", "gpus"),
+    [(["", ""], 9.0, 6), (["n1", "n2"], 1.0, 6), (["n1", "n2"], 9.0, 0)],
+    ids=["stand-in from the job folder", "stand-in from a master", "ran without GPUs"],
+)
+def test_only_a_stand_in_attempt_is_taken_to_have_had_the_jobs_gpus(nodes, end_s, gpus):
+    attempt = json.loads(RECORD.read_bytes())["attempts"][0]
+    attempt |= {"nodes": nodes, "gpus": [[], []], "start_s": 1.0, "end_s": end_s}
+    assert migrated(size=[3, 1, 1024], attempts=[attempt]).attempts[0].gpu_count == gpus
+
+
+def test_a_record_that_the_release_took_over_from_an_earlier_format_opens():
+    record = {"id": "1-a", "number": 1, "owner": "u", "workers": 2, "size": [1, 1, 1024]}
+    record |= {"submit_s": 0, "allocations": [], "attempts": []}
+    assert decode_job(json.dumps(record).encode(), RECORD).request.gpus == 2
