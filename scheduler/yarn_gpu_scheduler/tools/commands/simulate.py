@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from yarn_gpu.base import output
-from yarn_gpu.base.units import format_duration, parse_duration_s
+from yarn_gpu.base.units import counted, format_duration, parse_duration_s
 from yarn_gpu.cli import destination, options
 from yarn_gpu.errors import BadInputError
 
@@ -219,6 +219,11 @@ def command(
     except BadInputError as error:
         flag = "--nodes" if nodes else "--partitions, or use --nodes"
         raise BadInputError(f"{error} Change the job or {flag}.", reason=error.reason) from None
+    if elastic_share and not any(job.is_elastic for job in result.jobs):
+        output.note(
+            "--elastic-share made no job elastic. It picks among the jobs that can checkpoint and "
+            f"take several whole nodes of {counted(gpus_per_node, 'GPU')}."
+        )
     files = {schedule: report.schedule_csv(result)} if schedule else {}
     if plot:
         from yarn_gpu_scheduler.tools.simulator.plot import draw

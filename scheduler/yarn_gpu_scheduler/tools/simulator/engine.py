@@ -47,6 +47,7 @@ class JobResult(NamedTuple):
     end_s: float
     stops: int
     can_save: bool
+    is_elastic: bool
     # How long the job held GPUs, at any size.
     placed_s: float
 
@@ -147,6 +148,7 @@ def simulate(
                 run.end_s,
                 run.stops,
                 run.job.request.can_save,
+                run.job.request.is_elastic,
                 run.placed_s,
             )
             for job, run in zip(jobs, runs, strict=True)

@@ -45,6 +45,11 @@ def test_an_elastic_job_shrinks_and_grows_as_worked_out_on_paper(figures, scalin
     assert found["mean_completion_s"] == pytest.approx((end_s + 200) / 2, abs=0.1)
 
 
+def test_a_note_says_that_no_job_could_be_made_elastic(simulate):
+    assert "made no job elastic" in simulate("t.csv --nodes 2 --elastic-share 1").stderr
+    assert not simulate("t.csv --nodes 2 --gpus-per-node 4 --elastic-share 1").stderr
+
+
 def test_fifo_gives_the_figures_and_the_schedule_worked_out_on_paper(figures):
     assert figures("t.csv --nodes 1 --policy fifo --schedule out.csv") == {
         "policy": "fifo",
