@@ -11,6 +11,7 @@ from yarn_gpu_scheduler.core.model.settings import QueueLimits
 from yarn_gpu_scheduler.core.model.training import Progress, Training
 
 POLICIES = ["fifo", "gpu-fifo", "fair", "fair-share"]
+MASTER = Resources(0, 1, 512)
 
 
 def elastic(rig, workers, min_workers=1, gpus=4, **fields):
@@ -39,6 +40,10 @@ def wait(rig, seconds):
 
 def report(rig, job, **training):
     rig.handle(ev.TrainingReported(rig.name(job), Training(**training), job.attempt.number))
+
+
+def only(rig, node):
+    return Constraints(avoid=tuple(name for name in rig.totals if name != node))
 
 
 def sizes(job):
@@ -274,7 +279,7 @@ def test_a_job_that_is_limited_to_some_devices_resizes_within_them():
 @pytest.mark.parametrize("seed", range(6))
 def test_no_job_waits_for_what_elastic_jobs_hold_above_their_smallest_size(seed, policy):
     chance = random.Random(seed)
-    rig = Rig(4, policy=policy, reserve_after=float("inf"), master=Resources(0, 1, 512))
+    rig = Rig(4, policy=policy, reserve_after=float("inf"), master=MASTER)
     for _ in range(60):
         action, live = chance.random(), [job for job in rig.jobs if job.allocation]
         fields = {"priority": chance.choice([0, 0, 1]), "owner": chance.choice("uv")}
@@ -306,3 +311,167 @@ def test_no_job_waits_for_what_elastic_jobs_hold_above_their_smallest_size(seed,
             if job.state == State.PENDING and job.worker_counts[0] == 1:
                 assert job.request.groups[0].size.gpus > max(room.values()), job.id
             assert (job.retry.retries_spent, job.retry.infra_failures) == (0, 0)
+
+
+@pytest.mark.parametrize(("nodes", "max_gpus"), [(1, None), (3, 4)])
+def test_jobs_that_shrink_together_each_go_on_as_soon_as_they_have_stopped(nodes, max_gpus):
+    rig = Rig(nodes=nodes, queues={"default": QueueLimits(max_gpus=max_gpus)})
+    first, second = elastic(rig, 2, gpus=1), elastic(rig, 2, gpus=1)
+    other = rig.submit(2)
+    rig.end(first, EndReason.RESIZED)
+    assert (first.state, second.status.stop) == (State.STARTING, EndReason.RESIZED)
+    settle(rig)
+    assert (sizes(first), sizes(second), other.state) == ([2, 1], [2, 1], State.RUNNING)
+
+
+def test_it_keeps_its_last_worker_on_a_node_that_has_no_room_for_a_master():
+    rig = Rig(master=MASTER)
+    job = elastic(rig, 2, cpus=12)
+    rig.run(0, cpus=3, constraints=Constraints(avoid=("n1",)))
+    other = rig.submit(4, constraints=Constraints(avoid=("n2",)))
+    settle(rig)
+    assert (job.attempt.nodes, other.state) == (("n2",), State.RUNNING)
+
+
+def test_it_keeps_the_other_nodes_if_one_goes_during_a_resize():
+    rig = Rig(nodes=4)
+    job = elastic(rig, 4)
+    rig.submit(4, constraints=Constraints(avoid=("n1", "n2", "n3")))
+    del rig.totals["n1"]
+    rig.see()
+    settle(rig)
+    assert job.attempt.nodes == ("n2", "n3")
+
+
+def test_it_does_not_restart_for_a_worker_that_its_own_master_would_crowd_out():
+    rig = Rig(master=MASTER)
+    rig.run(4, cpus=8, constraints=Constraints(avoid=("n1",)))
+    other = rig.run(2)
+    job = rig.submit(2, workers=2, cpus=7, min_workers=1, can_save=True, grow_after_s=300)
+    rig.totals["n1"] = rig.totals["n1"]._replace(cpus=15)
+    rig.claim(job, "n2")
+    rig.start(job)
+    rig.see()
+    rig.end(other)
+    wait(rig, 300)
+    assert sizes(job) == [1, 2]
+
+
+def test_it_does_not_grow_by_one_worker_only_to_lose_another():
+    rig = Rig(nodes=3, master=MASTER)
+    other = rig.run(4, cpus=12)
+    job = elastic(rig, 3, cpus=12)
+    rig.run(0, cpus=3, constraints=only(rig, job.attempt.nodes[1]))
+    rig.end(other)
+    wait(rig, 3000)
+    assert sizes(job) == [2]
+
+
+def test_its_surplus_is_spent_where_it_makes_most_room():
+    rig = Rig(nodes=3)
+    others = [rig.run(gpus, constraints=only(rig, f"n{n}")) for n, gpus in enumerate((1, 3, 3), 1)]
+    job = elastic(rig, 5, min_workers=2, gpus=1)
+    for other in others:
+        rig.end(other)
+    assert sorted(job.attempt.nodes) == ["n1", "n1", "n1", "n2", "n3"]
+    wide = rig.submit(4, workers=2)
+    settle(rig)
+    assert (wide.attempt.nodes, sizes(job)) == (("n2", "n3"), [5, 4])
+
+
+def test_its_surplus_does_not_use_up_its_queues_guarantee():
+    rig = Rig(nodes=3, queues={"default": QueueLimits(guaranteed_gpus=12), "b": QueueLimits()})
+    borrower = rig.run(4, queue="b", can_save=True)
+    job = elastic(rig, 2)
+    other = rig.submit(4, workers=2, can_save=True)
+    settle(rig)
+    assert (sizes(job), other.state, borrower.state) == ([2, 1], State.RUNNING, State.PENDING)
+
+
+def test_its_surplus_does_not_cost_it_the_protection_of_its_guarantee():
+    rig = Rig(queues={"default": QueueLimits(guaranteed_gpus=4), "b": QueueLimits()})
+    job = elastic(rig, 2)
+    rig.submit(4, workers=2, queue="b", priority=1, can_save=True)
+    assert job.state == State.RUNNING
+    report(rig, job, usable_workers=(2,))
+    rig.submit(4, queue="b", priority=1, can_save=True)
+    assert job.status.stop == EndReason.PREEMPTED
+
+
+def test_its_surplus_under_a_cap_does_not_make_another_gang_smaller_for_good():
+    rig = Rig(nodes=8, queues={"default": QueueLimits(max_gpus=16)})
+    job = elastic(rig, 3)
+    other = rig.submit(4, workers=3, min_workers=1)
+    settle(rig)
+    assert (sizes(job), sizes(other)) == ([3, 1], [3])
+
+
+def test_a_job_that_has_no_time_left_to_run_does_not_grow():
+    rig = Rig()
+    other = rig.run(4)
+    job = elastic(rig, 2)
+    rig.end(other)
+    report(rig, job, save_s=5, progress=Progress(100, 100, time_left_s=0))
+    wait(rig, 3000)
+    assert sizes(job) == [1]
+
+
+def test_it_does_not_give_up_the_end_of_its_time_slice_in_order_to_grow():
+    rig = Rig()
+    other = rig.run(4)
+    job = elastic(rig, 2, time_slice_s=2000)
+    wait(rig, 1400)
+    rig.end(other)
+    wait(rig, 400)
+    assert (sizes(job), job.status.requeue_s) == ([1], None)
+
+
+def test_the_first_job_in_the_queues_order_grows_first_whatever_its_workers_size():
+    rig = Rig(nodes=3)
+    other = rig.run(4)
+    first, urgent = elastic(rig, 2, cpus=2), elastic(rig, 2, cpus=3, priority=1)
+    settle(rig)
+    rig.end(other)
+    wait(rig, 300)
+    assert (first.workers, urgent.workers) == (1, 2)
+
+
+def test_a_script_that_refuses_every_size_in_turn_fails():
+    rig = Rig()
+    job = elastic(rig, 2)
+    while not job.state.ended:
+        assert len(job.attempts) < 10
+        report(rig, job, usable_workers=(3 - job.workers, 0, 2**31))
+        rig.end(job, EndReason.RESIZED)
+        settle(rig)
+        wait(rig, 100)
+    assert job.state == State.FAILED
+
+
+def test_why_says_that_the_script_needs_more_than_min_workers():
+    rig = Rig(nodes=3)
+    job = elastic(rig, 8, min_workers=3)
+    report(rig, job, usable_workers=(1, 2, 4, 8))
+    rig.end(job, EndReason.RESIZED)
+    assert job.reason == "NODES_MISSING"
+    assert job.message.endswith("can keep its global batch with no fewer than 4 workers.")
+
+
+def test_estimates_allow_max_grace_for_a_shrink():
+    rig = Rig(nodes=3, max_grace_s=60)
+    rig.run(4, time_limit_s=1000)
+    elastic(rig, 2)
+    assert rig.why(rig.job(4, priority=1)).start_s == 60
+    assert rig.why(rig.job(4, workers=2)).start_s == 1060
+
+
+def test_its_new_master_does_not_crowd_out_the_job_that_it_shrank_for():
+    rig = Rig(nodes=1, master=MASTER)
+    rig.totals["n2"] = Resources(0, 4, 1024)
+    rig.see()
+    job = rig.submit(2, workers=2, cpus=3, min_workers=1, can_save=True, grow_after_s=300)
+    rig.claim(job, "n2")
+    rig.start(job)
+    other = rig.submit(2, cpus=12)
+    rig.let_stop()
+    assert (job.workers, job.state, other.state) == (1, State.STARTING, State.STARTING)

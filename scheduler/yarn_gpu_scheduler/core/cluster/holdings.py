@@ -44,6 +44,13 @@ class Holding:
     guaranteed: bool = False
     # The workers of an elastic job that any other job may take.
     surplus: Surplus | None = None
+    # The GPUs that count against the queue's guarantee, which leave out an elastic job's surplus.
+    claimed_gpus: int = 0
+
+    @property
+    def lasting_total(self) -> Resources:
+        """What the job holds in all, without its surplus."""
+        return self.total.less(self.surplus.total) if self.surplus else self.total
 
     def lasting(self, node: str) -> Resources:
         """Returns what the job holds on the node, without the surplus that it surely gives up."""

@@ -132,6 +132,10 @@ class Quotas:
             self._holdings[scope][holding] = None
         if not self._has_guarantees or not gpus:
             return
+        job = holding.job
+        if job.request.is_elastic and holding.reclaimable:
+            gpus = min(gpus, job.total(job.worker_counts[0]).gpus)
+        holding.claimed_gpus = gpus
         holding.guaranteed = self.within_guarantee(queue, gpus)
         if holding.guaranteed or not holding.reclaimable:
             self._charged_gpus[queue] += gpus
@@ -142,7 +146,7 @@ class Quotas:
             self._rebalance(queue)
 
     def remove(self, holding: Holding) -> None:
-        queue, gpus = holding.job.request.queue, holding.total.gpus
+        queue, gpus = holding.job.request.queue, holding.claimed_gpus
         for scope in ((queue,), (queue, holding.job.owner)):
             self._used[scope] = self._used[scope].minus(holding.total)
             del self._holdings[scope][holding]
@@ -166,13 +170,13 @@ class Quotas:
         for holding in list(beyond):
             if left <= 0:
                 break
-            if holding.total.gpus <= left:
+            if holding.claimed_gpus <= left:
                 beyond.remove(holding)
                 within.append(holding)
                 left -= self._move(holding, guaranteed=True)
 
     def _move(self, holding: Holding, *, guaranteed: bool) -> int:
-        gpus = holding.total.gpus if guaranteed else -holding.total.gpus
+        gpus = holding.claimed_gpus if guaranteed else -holding.claimed_gpus
         holding.guaranteed = guaranteed
         self._charged_gpus[holding.job.request.queue] += gpus
         self._changed(holding)

@@ -27,7 +27,13 @@ class Surplus:
         return max(0, self.kept.total() - self.min_workers)
 
     @property
+    def total(self) -> Resources:
+        """All that the job is giving up, and can still give up."""
+        return self.size.times(self.given.total() + self.workers)
+
+    @property
     def freed_in_all(self) -> Resources:
+        """What the stop that is under way frees on all nodes."""
         return self.size.times(self.given.total())
 
     def freed(self, node: str) -> Resources:

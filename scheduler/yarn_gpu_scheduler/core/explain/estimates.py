@@ -128,10 +128,10 @@ class _Forecast:
                 if kept_gpus and not holding.terminating:
                     # No job is stopped to make room in a queue's share.
                     self._hold(job, {}, NOTHING, end_s, kept_gpus)
-            elif surplus := holding.surplus:
+            elif holding.lasting_total != holding.total:
+                self._grace_s = max(self._grace_s, planner.stop_s(holding, own.job, shrinks=True))
                 held = {node: holding.lasting(node) for node in holding.held}
-                total = job.total(surplus.min_workers).plus(cluster.settings.master)
-                self._hold(job, held, total, end_s, kept_gpus)
+                self._hold(job, held, holding.lasting_total, end_s, kept_gpus)
             else:
                 self._hold(job, holding.held, holding.total, end_s, kept_gpus)
 

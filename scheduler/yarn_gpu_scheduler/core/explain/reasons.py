@@ -41,7 +41,7 @@ class Reasons:
 
     def of(self, job: Job, now_s: float) -> Wait:
         reason, message = self._cause(job, now_s)
-        sentences = [job.status.stop_message, message]
+        sentences = [job.status.stop_message, message, _raised_minimum(job)]
         reserved = self._planner.last_cycle.reserved
         if reserved and (own := reserved.by_job.get(job.id)) and own.keeps_anything():
             sentences.append(_reserved_for(own))
@@ -244,6 +244,13 @@ def crowded_node(allocation: Allocation, cluster: Cluster) -> str:
             )
             return f"Node {node} is now {short.describe_one(resource)} short: {taker}."
     return ""
+
+
+def _raised_minimum(job: Job) -> str:
+    least = job.worker_counts[0]
+    if not job.request.is_elastic or least <= (job.request.groups[0].min_workers or least):
+        return ""
+    return f"Its script can keep its global batch with no fewer than {least} workers."
 
 
 def _of_role(group: Group, message: str) -> str:

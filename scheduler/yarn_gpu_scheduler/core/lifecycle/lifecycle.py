@@ -168,9 +168,9 @@ class Lifecycle:
         if training.progress:
             job.status.progress = training.progress.after(job.status.progress)
         if training.usable_workers and job.request.is_elastic:
-            least, most = job.request.groups[0].min_workers or 1, job.request.workers
-            usable = sorted(count for count in {*training.usable_workers} if least <= count <= most)
-            job.status.usable_workers = tuple(usable)
+            # Reports only narrow the sizes, or a script could restart for ever at no cost.
+            usable = tuple(sorted(n for n in {*training.usable_workers} if n in job.worker_counts))
+            job.status.usable_workers = usable or usable_before
         job.status.kept_files = training.kept_files or job.status.kept_files
         job.status.save_s = training.save_s or job.status.save_s
         job.status.checkpoint = checkpoint = training.checkpoint or job.status.checkpoint

@@ -6,9 +6,15 @@ from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.cluster.holdings import Holding
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
 from yarn_gpu_scheduler.core.model.policy import SortKey
-from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources, total_of
 from yarn_gpu_scheduler.core.planning.candidates import PreemptionCandidates
 from yarn_gpu_scheduler.core.planning.preemption import Victims
+
+
+def surplus_under(cluster: Cluster, cap: Cap) -> Resources:
+    """Returns how much room elastic jobs could make under the cap."""
+    elastic = cluster.shrinkable.values() if cap.counts_reclaimable else ()
+    return total_of(each.surplus.total for each in elastic if each.surplus and cap.covers(each.job))
 
 
 def shrink_under(cluster: Cluster, cap: Cap, wanted: Resources, victims: Victims) -> None:

@@ -261,7 +261,11 @@ class SchedulingCycle:
                     return 0, {}
         workers = request_class.workers
         for cap in caps if request_class.min_workers < workers else ():
-            allowed = cap.limit.minus(cap.used).minus(self._master).count_of(request_class.size)
+            used = cap.used
+            if not request_class.is_elastic:
+                # The job keeps the size that it starts with, so no surplus may make that smaller.
+                used = used.minus(under_caps.surplus_under(self._cluster, cap))
+            allowed = cap.limit.minus(used).minus(self._master).count_of(request_class.size)
             workers = largest_within(request_class.counts, min(workers, allowed))
         cluster, wanted, forced = self._cluster, job.total(workers).plus(self._master), Victims()
         for cap in caps:

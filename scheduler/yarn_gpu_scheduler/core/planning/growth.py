@@ -1,7 +1,9 @@
-"""Gives idle GPUs to the elastic jobs that run with fewer workers than they could use."""
+"""Decides when an elastic job grows, and on which nodes it goes on after a resize."""
 
 import math
 from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from yarn_gpu.base.units import counted
@@ -11,7 +13,7 @@ from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.gangs import Constraints, largest_within
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.core.model.plans import Stop
-from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources, total_of
+from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources, capacity, total_of
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry, WaitingJobs
 from yarn_gpu_scheduler.core.policies import resize_policy
 
@@ -71,11 +73,42 @@ class Growth:
         elif now_s >= self.next_s or cluster.change_count != self._change_count:
             for kind, small in self._small.items():
                 self._note_room(kind, small, now_s)
-                if now_s >= small.next_s and (stop := self._first_to_grow(small, now_s)):
-                    return stop
+            due = [small for small in self._small.values() if now_s >= small.next_s]
+            if due and (stop := self._first_to_grow(due, now_s)):
+                return stop
             self.next_s = min(small.next_s for small in self._small.values())
             self._change_count = cluster.change_count
         return None
+
+    def nodes_after_resize(
+        self, entry: QueueEntry, held: tuple[str, ...], now_s: float
+    ) -> tuple[str, ...]:
+        """Returns the nodes of a job that has stopped for a resize, and has kept `held`.
+
+        Other nominations are left out of the count. They were planned around what the job keeps,
+        and overbook nodes and caps only until their other victims have gone.
+        """
+        cluster, wanted, master = self._cluster, entry.request_class, self._cluster.settings.master
+        free = {
+            node: cluster.total[node].less(cluster.other_use[node]).less(cluster.allocated(node))
+            for node in entry.class_queue.hosts(cluster.nodes).names.intersection(held)
+        }
+        nodes = _fitting(held, free, wanted.size, master)
+        if len(nodes) < wanted.min_workers:
+            # Other jobs have used up the room for a master. That must not cost the job its place.
+            nodes = _fitting(held, free, wanted.size, NOTHING)[: wanted.min_workers]
+        for cap in cluster.quotas.caps(entry.job, wanted.reclaimable):
+            nominated = [each.total for each in cluster.quotas.counted_by(cap) if each.nominated]
+            left = cap.limit.minus(cap.used.minus(total_of(nominated))).minus(master)
+            nodes = nodes[: left.count_of(wanted.size)]
+        if len(nodes) < wanted.min_workers:
+            return ()
+        most = resize_policy.most_after_shrinking(entry.job, len(nodes), now_s)
+        nodes = self.extended(entry, nodes, most)
+        # The master is counted on the first node, where a nominated job needs room for one too.
+        own = demand(wanted.groups, nodes, NOTHING)
+        tight = {n for n in own if not cluster.balance(n).less(own[n]).holds(master.times(2))}
+        return tuple(sorted(nodes, key=tight.__contains__))
 
     def extended(self, entry: QueueEntry, nodes: tuple[str, ...], most: int) -> tuple[str, ...]:
         """Returns the nodes of a job that is about to start, with more that are idle now."""
@@ -92,37 +125,50 @@ class Growth:
             small.idle_since_s = since_s[:count] + [now_s] * (count - len(since_s))
             small.next_s = now_s
 
-    def _first_to_grow(self, small: _SmallJobs, now_s: float) -> Stop | None:
-        holdings, next_s = self._cluster.holdings, math.inf
-        jobs = small.jobs.values() if small.idle_since_s else ()
-        for job in sorted(jobs, key=lambda job: holdings[job.id].sort_key):
-            assert job.attempt
+    def _first_to_grow(self, due: list[_SmallJobs], now_s: float) -> Stop | None:
+        """Tries the jobs in the queue's order. If none grows, it notes when to look again."""
+        holdings, next_s = self._cluster.holdings, [math.inf] * len(due)
+        jobs = [
+            (holdings[job.id].sort_key, index, job)
+            for index, small in enumerate(due)
+            if small.idle_since_s
+            for job in small.jobs.values()
+        ]
+        for _, index, job in sorted(jobs, key=lambda each: each[0]):
             wait_s = resize_policy.growth_wait_s(job)
-            due_s = [
-                max(since_s, job.attempt.start_s) + wait_s
-                for since_s in small.idle_since_s[: job.request.workers - job.workers]
+            # When the job may take one more worker, two more, and so on.
+            ready_s = [
+                max(since_s, job.attempts[-1].start_s) + wait_s
+                for since_s in due[index].idle_since_s[: job.request.workers - job.workers]
             ]
-            if count := bisect_right(due_s, now_s):
+            if count := bisect_right(ready_s, now_s):
                 if stop := self._grow(job, count, now_s):
                     return stop
                 # A cap or a planned drain may be in the way, or the gain may be too small.
-                next_s = min(next_s, now_s + wait_s)
-            next_s = min([next_s, *due_s[count : count + 1]])
-        small.next_s = next_s
+                next_s[index] = min(next_s[index], now_s + wait_s)
+            if count < len(ready_s):
+                next_s[index] = min(next_s[index], ready_s[count])
+        for small, at_s in zip(due, next_s, strict=True):
+            small.next_s = at_s
         return None
 
     def _grow(self, job: Job, count: int, now_s: float) -> Stop | None:
         cluster, attempt = self._cluster, job.attempts[-1]
-        entry = self._waiting.entry_for(job, cluster.holdings[job.id].sort_key, now_s)
+        holding = cluster.holdings[job.id]
+        entry = self._waiting.entry_for(job, holding.sort_key, now_s)
         if not entry.class_queue.hosts(cluster.nodes).names.issuperset(attempt.nodes):
             return None
-        more = self._more(entry, attempt.nodes, count, holds_them=True)
-        workers = job.workers + len(more)
-        if not (more and resize_policy.is_worth_growing(job, attempt, workers, now_s)):
+        # The job would lose the workers that leave a node no room for a master.
+        free = {node: cluster.balance(node).plus(holding.held[node]) for node in attempt.nodes}
+        kept = _fitting(attempt.nodes, free, entry.request_class.size, cluster.settings.master)
+        more = self._more(entry, kept, count + job.workers - len(kept), holds_them=True)
+        workers = len(kept) + len(more)
+        grace_s = cluster.settings.max_grace_s
+        if not resize_policy.is_worth_growing(job, workers, now_s, grace_s):
             return None
         self._expected[job.id] = demand(job.request.groups, more, NOTHING)
         message = f"It grows from {counted(job.workers, 'worker')}, since there is room for more."
-        return Stop(job, message, cluster.settings.max_grace_s, reason=EndReason.RESIZED)
+        return Stop(job, message, grace_s, reason=EndReason.RESIZED)
 
     def _more(
         self, entry: QueueEntry, nodes: tuple[str, ...], count: int, *, holds_them: bool
@@ -130,7 +176,8 @@ class Growth:
         """Places up to `count` workers beside those on `nodes`, to a size that the job can use."""
         cluster, request_class = self._cluster, entry.request_class
         size, master, used = request_class.size, cluster.settings.master, self._all_expected()
-        own = {} if holds_them else demand(request_class.groups, nodes, master)
+        own = {} if holds_them else demand(request_class.groups, nodes, NOTHING)
+        own_total = NOTHING if holds_them else size.times(len(nodes)).plus(master)
         for node, held in own.items():
             used[node] = used.get(node, NOTHING).plus(held)
         hosts = entry.class_queue.hosts(cluster.nodes)
@@ -142,7 +189,7 @@ class Growth:
                 for job_id, expected in self._expected.items()
                 if cap.covers(cluster.holdings[job_id].job)
                 for held in expected.values()
-            ).plus(total_of(own.values()))
+            ).plus(own_total)
             count = min(count, cap.limit.minus(cap.used).minus(uncounted).count_of(size))
         count = largest_within(request_class.counts, len(nodes) + count) - len(nodes)
         if count <= 0:
@@ -155,3 +202,11 @@ class Growth:
             for node, held in expected.items():
                 used[node] = used.get(node, NOTHING).plus(held)
         return used
+
+
+def _fitting(
+    nodes: tuple[str, ...], free: Mapping[str, Resources], size: Resources, master: Resources
+) -> tuple[str, ...]:
+    """Returns the node of each of these workers that has room in what is `free` there."""
+    rooms = Counter({node: capacity(there, size, master) for node, there in free.items()})
+    return tuple((Counter(nodes) & rooms).elements())

@@ -9,15 +9,18 @@ from yarn_gpu_scheduler.core.cluster.surplus import Surplus
 from yarn_gpu_scheduler.core.model import timing
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job
 from yarn_gpu_scheduler.core.model.policy import SortKey
+from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.core.planning.cycle import Start
 
 
 def hold_nomination(cluster: Cluster, start: Start, now_s: float) -> None:
     entry, job, master = start.entry, start.job, cluster.settings.master
+    # The jobs that a resized job made room for could not know where its new master is counted.
+    on_nodes = master if start.victims else NOTHING
     cluster.hold(
         Holding(
             job,
-            demand(job.request.groups, start.nodes, master),
+            demand(job.request.groups, start.nodes, on_nodes),
             job.total(len(start.nodes)).plus(master),
             entry.sort_key,
             now_s,
@@ -81,5 +84,9 @@ def _update_surplus(cluster: Cluster, holding: Holding, allocation: Allocation) 
     size, workers = allocation.slots[0].size, Counter(allocation.nodes)
     before = holding.surplus or Surplus(size, len(allocation.slots), workers, Counter())
     surplus = Surplus(size, holding.job.worker_counts[0], before.kept, before.given)
+    if holding.surplus and surplus.min_workers != before.min_workers:
+        # The script has reported its sizes, which changes its claim on the queue's guarantee.
+        cluster.quotas.remove(holding)
+        cluster.quotas.add(holding)
     cluster.set_surplus(holding, surplus)
     return surplus.workers > before.workers

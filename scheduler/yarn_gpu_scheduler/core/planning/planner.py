@@ -23,7 +23,6 @@ from yarn_gpu_scheduler.core.planning.reservations import Reservations
 from yarn_gpu_scheduler.core.planning.timers import Timers
 from yarn_gpu_scheduler.core.planning.user_turns import UserTurns
 from yarn_gpu_scheduler.core.planning.waiting import ClassQueue, QueueEntry, WaitingJobs
-from yarn_gpu_scheduler.core.policies import resize_policy
 
 # Order, priority and guarantees can make three jobs preempt each other in a ring before any has
 # started. A job that was a victim this often for one event preempts nobody.
@@ -66,7 +65,7 @@ class Planner:
         self._settings = cluster.settings
         self.waiting = WaitingJobs(cluster, policy)
         self.growth = Growth(cluster, self.waiting)
-        self.turns = policy.shares and UserTurns(cluster, self.waiting, policy.shares)
+        self.turns = UserTurns(cluster, self.waiting, policy.shares) if policy.shares else None
         # By job id, the starts that wait for their victims to go.
         self.nominations: dict[str, Start] = {}
         # The timers say when each job's sort key changes, its backoff ends or it may reserve.
@@ -235,7 +234,10 @@ class Planner:
     def _end_cycle(self, progress: _PlanningState) -> None:
         """Makes planning start over: first the nominations, then the queue from its head."""
         progress.cycle = None
-        progress.unchecked.extend(sorted(self.nominations.values(), key=lambda s: s.entry.sort_key))
+        # A resized job comes last, so that its new master cannot crowd out the job it shrank for.
+        progress.unchecked.extend(
+            sorted(self.nominations.values(), key=lambda s: (not s.victims, s.entry.sort_key))
+        )
 
     def _plan_for(self, start: Start, progress: _PlanningState, now_s: float) -> Plan | None:
         if self.turns or (start.job.sweep and not self.policy.strict):
@@ -273,17 +275,21 @@ class Planner:
             if not (shrunk or victim.nominated or victim.terminating)
         )
 
-    def stop_s(self, victim: Holding, job: Job) -> float:
-        """Returns how long `victim` may take to stop for `job`."""
+    def stop_s(self, victim: Holding, job: Job, *, shrinks: bool = False) -> float:
+        """Returns how long `victim` may take to stop for `job`, or only to shrink."""
         if victim.nominated or not victim.job.attempt:
             return 0
         grace_s = victim.job.status.stop_grace_s or timing.grace_s(victim.job)
-        if victim.job.request.priority < job.request.priority:
+        if victim.job.request.priority < job.request.priority and not shrinks:
             return grace_s
         return min(grace_s, self._settings.max_grace_s)
 
     def longest_stop_s(self, start: Start) -> float:
-        return max((self.stop_s(victim, start.job) for victim in start.victims), default=0)
+        stops_s = (
+            self.stop_s(victim, start.job, shrinks=bool(shrunk))
+            for victim, shrunk in start.victims.items()
+        )
+        return max(stops_s, default=0)
 
     def _nominate(self, start: Start, now_s: float) -> None:
         """Holds the job's nodes, so that no other job takes what its victims free."""
@@ -323,11 +329,15 @@ class Planner:
             # An earlier job has come meanwhile, and this job could not give way to it.
             old.remove(job.id)
             self.track(job, now_s)
+        elif not start.victims:
+            # Only a job that changes its size is nominated without victims.
+            if nodes := self.growth.nodes_after_resize(entry, start.nodes, now_s):
+                return Admit(job, nodes, yields)
+            self.track(job, now_s)
         elif self._still_fits(start):
             nodes = start.nodes
             if job.request.is_elastic:
-                most = resize_policy.most_after_shrinking(job, len(nodes), now_s)
-                nodes = self.growth.extended(entry, nodes, most)
+                nodes = self.growth.extended(entry, nodes, job.request.workers)
             return Admit(job, nodes, yields)
         elif again := self._terminating_on(start):
             # Jobs that are stopping for others will free the room that it needs.

@@ -124,7 +124,7 @@ class _PreemptionPlan:
             return _Option((), -count, spare.gpus, node, {})
         best = self._stopping(spare, gains, missing)
         if elastic and not (best and best[0][0] == _ONLY_A_WAIT):
-            shrinking = self._shrinking(node, spare, gains, elastic, missing)
+            shrinking = self._shrinking(node, size, spare, gains, elastic, missing)
             if shrinking and not (best and best[0] <= shrinking[0]):
                 best = shrinking
         if not best:
@@ -155,6 +155,7 @@ class _PreemptionPlan:
     def _shrinking(
         self,
         node: str,
+        size: Resources,
         spare: Resources,
         gains: Mapping[Holding, Resources],
         elastic: list[Holding],
@@ -177,7 +178,7 @@ class _PreemptionPlan:
         for victim in victims:
             spare = spare.plus(gains[victim])
             taken.pop(victim, None)
-        shrunk_now = []
+        shrunk_now, given = [], 0
         for holding, (surplus, gain) in taken.items():
             if spare.holds(gain):
                 spare = spare.less(gain)
@@ -187,8 +188,11 @@ class _PreemptionPlan:
             spare = spare.less(surplus.size.times(unneeded))
             victims[holding] = surplus.after_giving({node: most - unneeded})
             shrunk_now.append(holding)
+            given += most - unneeded
         if not cost or cost[0] == _ONLY_A_WAIT:
-            cost = (_ONLY_A_RESIZE, sum(map(self._resize_cost, shrunk_now)))
+            # A job's surplus is limited, so it is spent where it makes room for the most workers.
+            gained = min(missing, 1 + spare.count_of(size))
+            cost = (_ONLY_A_RESIZE, sum(map(self._resize_cost, shrunk_now)), given / gained)
         return cost, victims
 
     def _resize_cost(self, holding: Holding) -> int:

@@ -119,7 +119,7 @@ class ReservationsInForce:
         if not self._on_caps:
             return []
         job, settings, rooms = entry.job, self._cluster.settings, []
-        wanted = job.total().plus(settings.master)
+        wanted = job.total(entry.request_class.workers).plus(settings.master)
         for cap in self._cluster.quotas.caps(job, entry.request_class.reclaimable):
             if room := self._on_caps.get((cap.reason, cap.scope)):
                 with_earlier = cap._replace(used=cap.used.plus(room.wanted(settings.master)))

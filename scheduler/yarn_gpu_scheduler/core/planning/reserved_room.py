@@ -270,13 +270,14 @@ class ReservedRoom:
         if kept.under_cap is None:
             excess = cap.excess(self.wanted(cluster.settings.master))
             holdings, kept.under_cap = cluster.quotas.counted_by(cap), []
-            for holding in filter(candidates.may_stop, holdings):
-                excess = excess.minus(holding.total)
+            for holding in holdings:
+                staying = NOTHING if candidates.may_stop(holding) else holding.lasting_total
+                excess = excess.minus(holding.total.less(staying))
             for _, holding in self._by_end(candidates, holdings):
                 if excess == NOTHING:
                     break
-                if excess.minus(holding.total) != excess:
-                    excess = excess.minus(holding.total)
+                if excess.minus(holding.lasting_total) != excess:
+                    excess = excess.minus(holding.lasting_total)
                     kept.under_cap.append(holding)
         left = [each for each in kept.under_cap if cluster.holdings.get(each.job.id) is each]
         return self._by_end(candidates, left)

@@ -2,7 +2,8 @@
 
 import math
 
-from yarn_gpu_scheduler.core.model.jobs import Attempt, Job
+from yarn_gpu_scheduler.core.model import timing
+from yarn_gpu_scheduler.core.model.jobs import Job
 
 # A script's own start is not measured. It is taken to last as long as the save and our start.
 _RESTART_FACTOR = 2
@@ -26,11 +27,18 @@ def growth_wait_s(job: Job) -> float:
     return wait_s * 2.0 ** min(undone, _MAX_DOUBLINGS)
 
 
-def is_worth_growing(job: Job, attempt: Attempt, workers: int, now_s: float) -> bool:
-    """Whether the job would save more time with `workers` than the restart takes."""
-    progress, allocation = job.status.progress, job.allocations[-1]
+def is_worth_growing(job: Job, workers: int, now_s: float, max_grace_s: float) -> bool:
+    """Whether the running job would save more time with `workers` than the restart takes."""
+    if workers <= job.workers:
+        return False
+    if not timing.slice_has_room(job, now_s + min(timing.grace_s(job), max_grace_s)):
+        # The stop could end the time slice, and send the job to the back of the queue.
+        return False
+    progress, allocation, attempt = job.status.progress, job.allocations[-1], job.attempts[-1]
     # A job that does not say how much is left is taken to be halfway through.
-    left_s = (progress and progress.time_left_s) or job.ran_s(now_s)
+    left_s = job.ran_s(now_s)
+    if progress and progress.time_left_s is not None:
+        left_s = progress.time_left_s
     left_s = min(left_s, (attempt.stop_at_s or math.inf) - now_s)
     first = next(each for each in job.attempts if each.allocation == allocation.number)
     restart_s = (job.status.save_s or 0) + first.start_s - allocation.start_s
