@@ -475,3 +475,12 @@ def test_its_new_master_does_not_crowd_out_the_job_that_it_shrank_for():
     other = rig.submit(2, cpus=12)
     rig.let_stop()
     assert (job.workers, job.state, other.state) == (1, State.STARTING, State.STARTING)
+
+
+@pytest.mark.parametrize("node", ["n1", "n2"])
+def test_one_worker_makes_room_both_on_a_node_and_under_a_cap(node):
+    rig = Rig(queues={"default": QueueLimits(max_gpus=8)})
+    job = elastic(rig, 2)
+    other = rig.submit(4, constraints=only(rig, node))
+    settle(rig)
+    assert (sizes(job), other.attempt.nodes) == ([2, 1], (node,))

@@ -312,12 +312,28 @@ class SchedulingCycle:
         most = largest_within(request_class.counts, min(count, workers))
         # The count is too high if it has an elastic job shrink on more nodes than it can.
         for size in dict.fromkeys((most, request_class.min_workers)):
-            if found := make_room(candidates, size, rooms_by_group, forced, self._now_s):
+            found = make_room(candidates, size, rooms_by_group, forced, self._now_s)
+            if not found and any(forced.values()):
+                # Any workers make room under a cap, so those on the needed nodes may be enough.
+                stopped: Victims = {each: None for each, shrunk in forced.items() if not shrunk}
+                found = make_room(candidates, size, rooms_by_group, stopped, self._now_s)
+                if found and not self._shrink_under_caps(first, size, found[1]):
+                    found = None
+            if found:
                 nodes, victims = found
                 if among is not None and not victims:
                     return None
                 return Start(first, nodes, victims, candidates.guaranteed)
         return None
+
+    def _shrink_under_caps(self, first: QueueEntry, workers: int, victims: Victims) -> bool:
+        """Adds to `victims` the surplus that the caps still lack. Returns True if it is enough."""
+        wanted = first.job.total(workers).plus(self._master)
+        caps = self._cluster.quotas.caps(first.job, first.request_class.reclaimable)
+        for cap in caps:
+            if cap.counts_reclaimable:
+                under_caps.shrink_under(self._cluster, cap, wanted, victims)
+        return all(under_caps.excess_after(victims, cap, wanted) == NOTHING for cap in caps)
 
     def _start_on(self, first: QueueEntry, nodes: tuple[str, ...], forced: Victims) -> Start | None:
         """Tries the very nodes that are reserved for a gang, which a search by groups can miss."""
