@@ -220,7 +220,7 @@ class World:
         else:
             master = Endpoint(container.env[MASTER_ADDRESS_VARIABLE], credentials.worker_token)
             silence_s = float(container.env[SILENCE_VARIABLE])
-            scratch = Path(process.folder, "scratch")
+            (scratch := Path(process.folder, "scratch")).mkdir()
             await Worker(container.worker, master, scratch, silence_s, host).run()
         self.note(f"{process.name} exits")
         process.kill()
