@@ -80,16 +80,8 @@ def test_the_guide_leads_to_a_first_job_through_an_upgrade_and_to_a_standby(tmp_
     stop_second = on_second_host(_STOP)
     long_job = f"--set 'command=until [ -e {tmp_path}/gate ]; do sleep 0.2; done; echo upgraded'"
     script = [
-        *(
-            _HOST,
-            f"trap '{_STOP}' EXIT",
-            folders,
-            install,
-            _CONFIGURE,
-            check,
-            start,
-            f"token=$({token})",
-        ),
+        *(_HOST, f"trap '{_STOP}' EXIT"),
+        *(folders, install, _CONFIGURE, check, start, f"token=$({token})"),
         as_user(first_job),
         as_user(f"yarn-gpu submit hello/job.yaml {long_job} > job"),
         as_user("until yarn-gpu status $(cat job) | grep -q RUNNING; do sleep 1; done"),

@@ -3,7 +3,7 @@
 import pytest
 from standby_harness import SchedulerPair
 
-pytestmark = [pytest.mark.hadoop, pytest.mark.extended]
+pytestmark = pytest.mark.hadoop
 
 
 def test_a_standby_adopts_the_jobs_of_a_scheduler_whose_host_is_lost(
