@@ -2,11 +2,16 @@
 
 import collections
 import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import ROOT
+from lightning_attempts import ENV
 
 from yarn_gpu.training._elastic import ELASTIC_VARIABLE, ElasticJob, SizeReport
+from yarn_gpu.worker.setup.network import reserve_port
 
 PROGRAMS = ROOT / "tests/training/programs/elastic"
 
@@ -83,20 +88,20 @@ class ElasticRun:
     """A real job of two workers, each of which needs a whole node of the cluster's two."""
 
     def __init__(self, cluster, gate, script, **options):
-        self._cluster, self._gate = cluster, gate
-        self._command, self._files = f"python {script}", files_of(script)
-        self._keys = {
-            "launcher": "torch",
-            "workers": 2,
-            "ranks_per_worker": 1,
-            "resources": {"gpus": 4},
-            "env": {"OPTIONS": json.dumps(options), "GATE": str(gate)},
-            "checkpoint": {},
-        }
-        self.job = self._submit(min_workers=1, elastic={"grow_after": "1s"})
-
-    def _submit(self, **keys):
-        return self._cluster.submit(self._command, self._files, **self._keys, **keys)
+        self._cluster, self._gate, self._script = cluster, gate, script
+        self._env = {"OPTIONS": json.dumps(options), "GATE": str(gate)}
+        self.job = cluster.submit(
+            f"python {script}",
+            files_of(script),
+            launcher="torch",
+            workers=2,
+            min_workers=1,
+            elastic={"grow_after": "1s"},
+            ranks_per_worker=1,
+            resources={"gpus": 4},
+            env=self._env,
+            checkpoint={},
+        )
 
     def steps(self, **filters):
         return said(self._cluster.lines(self.job, rank=0, **filters), "step")
@@ -118,11 +123,29 @@ class ElasticRun:
         self.until_steps_on(2, attempt=3)
 
     def finish(self):
-        """Returns the reason for which each attempt ended."""
+        """Checks the final weights, and returns the reason for which each attempt ended."""
         self._gate.touch()
-        return [each["end_reason"] for each in self._cluster.succeeds(self.job)["attempts"]]
+        fixed = self._run_fixed()
+        attempts = self._cluster.succeeds(self.job)["attempts"]
+        assert_same_weights(self._cluster.lines(self.job, rank=0), fixed)
+        return [each["end_reason"] for each in attempts]
 
-    def assert_weights_of_a_fixed_run(self):
-        fixed = self._submit()
-        self._cluster.succeeds(fixed)
-        assert_same_weights(*(self._cluster.lines(job, rank=0) for job in (self.job, fixed)))
+    def _run_fixed(self):
+        """Rank 0's lines from two ranks outside yarn-gpu."""
+        port, holder = reserve_port()
+        env = {**ENV, **self._env, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+        env |= {
+            "TORCHELASTIC_RUN_ID": "job",
+            "PL_TRAINER_NUM_NODES": "2",
+            "PL_TRAINER_DEVICES": "1",
+        }
+
+        def run(rank):
+            own = {**env, "RANK": str(rank), "GROUP_RANK": str(rank)}
+            command, folder = [sys.executable, PROGRAMS / self._script], self._gate.parent
+            return subprocess.check_output(command, cwd=folder, env=own, text=True, timeout=400)
+
+        with holder, ThreadPoolExecutor(2) as threads:
+            first, _ = threads.map(run, range(2))
+        return first.splitlines()

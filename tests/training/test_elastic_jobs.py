@@ -66,4 +66,3 @@ def test_a_lightning_job_shrinks_and_grows_back_with_no_step_lost(cluster, gate)
     run.shrink_and_grow()
     assert run.finish() == ["RESIZED", "RESIZED", "COMPLETED"]
     assert run.steps() == list(range(1, 1001))
-    run.assert_weights_of_a_fixed_run()
