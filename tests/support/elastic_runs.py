@@ -1,19 +1,28 @@
 """Runs the scripts in programs/elastic at changing sizes, and compares them with a fixed run."""
 
 import collections
+import importlib.util
 import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import ROOT
+from harness import ROOT, need
 from lightning_attempts import ENV
 
 from yarn_gpu.training._elastic import ELASTIC_VARIABLE, ElasticJob, SizeReport
 from yarn_gpu.worker.setup.network import reserve_port
 
 PROGRAMS = ROOT / "tests/training/programs/elastic"
+# A job grows only if it has so much left to do that the restart is worth it.
+STEPS = 1000
+# For real jobs: each script, with the module that it needs and its options.
+SCRIPTS = {
+    "ddp": ("torch", {"steps": STEPS}),
+    "trainer": ("transformers", {"max_steps": STEPS, "gradient_accumulation_steps": 3}),
+    "lightning": ("lightning", {"max_steps": STEPS, "max_epochs": -1}),
+}
 
 
 def files_of(script):
@@ -87,7 +96,10 @@ class Resizing:
 class ElasticRun:
     """A real job of two workers, each of which needs a whole node of the cluster's two."""
 
-    def __init__(self, cluster, gate, script, **options):
+    def __init__(self, cluster, gate, name):
+        module, options = SCRIPTS[name]
+        need(importlib.util.find_spec(module), module)
+        script = f"{name}_train.py"
         self._cluster, self._gate, self._script = cluster, gate, script
         self._env = {"OPTIONS": json.dumps(options), "GATE": str(gate)}
         self.job = cluster.submit(
@@ -112,7 +124,7 @@ class ElasticRun:
 
         assert self._cluster.until(self.job, has_stepped, 300)["workers"] == workers
 
-    def shrink_and_grow(self):
+    def assert_shrinks_and_grows(self):
         """A more urgent job takes one of its nodes for a while."""
         self.until_steps_on(2, attempt=1)
         urgent_gate = self._gate.with_name("urgent")
@@ -121,6 +133,8 @@ class ElasticRun:
         self._cluster.until_printed(urgent, "up")
         urgent_gate.touch()
         self.until_steps_on(2, attempt=3)
+        assert self.finish() == ["RESIZED", "RESIZED", "COMPLETED"]
+        assert self.steps() == list(range(1, STEPS + 1))
 
     def finish(self):
         """Checks the final weights, and returns the reason for which each attempt ended."""

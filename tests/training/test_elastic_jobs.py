@@ -1,14 +1,11 @@
 """What a script says about its sizes and its batches reaches the scheduler and the next attempt."""
 
-import importlib.util
-
 import pytest
-from elastic_runs import ElasticRun
-from harness import need
+from elastic_runs import SCRIPTS, ElasticRun
 from trainers import suspend
 
 pytestmark = pytest.mark.slow
-SCRIPT = """
+BATCHES = """
     import os, sys, time
     from yarn_gpu import training
 
@@ -23,7 +20,7 @@ SCRIPT = """
 
 
 def submit(cluster, batch, **keys):
-    files = {"train.py": SCRIPT.format(batch=batch)}
+    files = {"train.py": BATCHES.format(batch=batch)}
     keys = {"launcher": "torch", "params": {"size": "100"}, "checkpoint": {}, **keys}
     return cluster.submit("python train.py ${params.size}", files, **keys)
 
@@ -52,7 +49,7 @@ def test_a_resume_with_other_data_fails_and_a_new_job_may_go_on_with_it(cluster)
     cluster.until_state(job, "FAILED")
     change = f"size was 100 and is now 120, so step {step} means another place in the data"
     assert change in cluster.lines(job, rank=0)[-1]
-    files = {"train.py": SCRIPT.format(batch=8)}
+    files = {"train.py": BATCHES.format(batch=8)}
     job_file = cluster.job_file("python train.py 120", files, checkpoint={})
     new = cluster.run("submit", job_file, "--from", job).stdout.strip()
     assert cluster.until_printed(new, "step")[0] == f"step {step + 1} of 1"
@@ -60,9 +57,6 @@ def test_a_resume_with_other_data_fails_and_a_new_job_may_go_on_with_it(cluster)
 
 
 @pytest.mark.extended
-def test_a_lightning_job_shrinks_and_grows_back_with_no_step_lost(cluster, gate):
-    need(importlib.util.find_spec("lightning"), "lightning")
-    run = ElasticRun(cluster, gate, "lightning_train.py", max_steps=1000, max_epochs=-1)
-    run.shrink_and_grow()
-    assert run.finish() == ["RESIZED", "RESIZED", "COMPLETED"]
-    assert run.steps() == list(range(1, 1001))
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_job_shrinks_for_an_urgent_one_and_grows_back_with_no_step_lost(cluster, gate, name):
+    ElasticRun(cluster, gate, name).assert_shrinks_and_grows()
