@@ -1,4 +1,4 @@
-# A Ray cluster that lasts as long as one script. Needs ray 2.52 or later, which has tokens.
+# A Ray cluster that lasts as long as one script. Needs ray 2.55 or later.
 name: ray
 roles:
   head:

@@ -11,6 +11,7 @@ cpus=$OMP_NUM_THREADS
 unset OMP_NUM_THREADS
 
 # Port 0 is any free port. Ray's fixed defaults would clash with other jobs on the node.
+export AUTOSCALER_METRIC_PORT=0
 flags=(--temp-dir "$TMPDIR" --object-store-memory "$OBJECT_STORE_BYTES"
   --min-worker-port 0 --max-worker-port 0 --dashboard-agent-listen-port 0)
 
@@ -20,13 +21,19 @@ if [ "$YARN_GPU_ROLE" != head ]; then
   exec ray start --address "$RAY_ADDRESS" --num-cpus "$cpus" --block "${flags[@]}" > /dev/null
 fi
 
-# Where grpcio is installed, the head would also serve Ray Client on a fixed port.
-python -c 'import grpc' 2> /dev/null && flags+=(--ray-client-server-port 0)
 # Even with usage statistics off, the head asks the metadata servers of three clouds where it runs,
 # unless it finds this file in its home.
 echo '{}' > "$TMPDIR/ray_bootstrap_config.yaml"
-HOME=$TMPDIR ray start --head --node-ip-address "${RAY_ADDRESS%:*}" --port "${RAY_ADDRESS##*:}" \
-  --num-cpus 0 --include-dashboard false "${flags[@]}" > /dev/null
+HOME=$TMPDIR python - start --head --node-ip-address "${RAY_ADDRESS%:*}" \
+  --port "${RAY_ADDRESS##*:}" --num-cpus 0 --include-dashboard false "${flags[@]}" > /dev/null << 'END'
+import sys
+# If `ray start` finds grpcio, it serves Ray Client on a fixed port. No flag turns that off.
+sys.modules["grpc"] = None
+import ray.scripts.scripts
+if [int(part) for part in ray.__version__.split(".")[:2]] < [2, 55]:
+    sys.exit("Install ray 2.55 or later. Older ones ignore the token or a worker's TMPDIR.")
+ray.scripts.scripts.main()
+END
 
 python - << 'END'
 import os, time, ray

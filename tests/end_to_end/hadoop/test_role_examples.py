@@ -28,14 +28,9 @@ class SealedSandbox(Sandbox):
             super().down()
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with SealedSandbox.started() as started:
+def test_parameter_servers_ray_and_dask_run_together_send_nothing_out_and_leave_nothing():
+    with SealedSandbox.started() as cluster:
         # The first job starts what stays, such as skein's driver.
-        started.run("wait", started.submit("true"))
-        yield started
-
-
-@pytest.mark.parametrize("name", role_examples.ENVIRONMENTS)
-def test_an_example_gets_its_result_sends_nothing_out_and_leaves_nothing(cluster, name):
-    role_examples.run_together(cluster, cluster.seal, [name], cluster.home.parent)
+        cluster.run("wait", cluster.submit("true"))
+        names = list(role_examples.ENVIRONMENTS)
+        role_examples.run_together(cluster, cluster.seal, names, cluster.home.parent)
