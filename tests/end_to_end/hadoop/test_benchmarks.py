@@ -45,7 +45,8 @@ def test_start_latency(yarn, tmp_path):
 
 @pytest.mark.extended
 def test_saves(yarn, tmp_path):
-    found = tiny("saves", tmp_path, "--sandbox", yarn.home)
+    # The DataNodes also count what YARN fetches for the containers, which must not outweigh it.
+    found = tiny("saves", tmp_path, "--sandbox", yarn.home, "--mebibytes", "256")
     assert medians(found, "Saving").keys() == {"hdfs dfs -put", "one file", "40 files"}
     fetched = medians(found, "Fetched by 8 workers, over the checkpoint's size")
     assert 1 <= fetched["restore: own"] < 1.2
