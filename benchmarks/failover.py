@@ -33,6 +33,7 @@ from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 
 MEASURE = "Until it serves"
 SUBMIT_EVERY_S = 0.3
+SUBMITS_BETWEEN_FAULTS = 8
 SIZE = {"gpus": 1, "cpus": 1, "memory": "1GiB"}
 
 
@@ -52,6 +53,7 @@ def main():
         others = [faults.freeze, faults.cut_off, faults.restart_database, faults.hand_over]
         plan = itertools.zip_longest([faults.kill] * args.kills, others * args.others)
         for fault in filter(None, itertools.chain(*plan)):
+            workload.let_work(submits=1 if args.tiny else SUBMITS_BETWEEN_FAULTS)
             waited_s = faults.cause(fault)
             report.add(MEASURE, fault.__doc__, waited_s)
             print(f"{waited_s:5.1f} s  {fault.__doc__}", file=sys.stderr)
@@ -108,6 +110,11 @@ class Workload:
     def __exit__(self, *_):
         self._stopped.set()
         self._gate.touch()
+
+    def let_work(self, submits):
+        """Without this, one takeover could follow another before anything had happened."""
+        wanted = len(self.waiting) + submits
+        until(lambda: len(self.waiting) >= wanted or self._streams[0].done())
 
     def queue_one(self):
         """Submit a job that waits for the long ones, and return once that is acknowledged."""
