@@ -120,7 +120,9 @@ class ElasticRun:
 
     def until_steps_on(self, workers, attempt):
         def has_stepped(status):
-            return len(status["attempts"]) >= attempt and self.steps(attempt=attempt)
+            """The master must know of the step too, or it takes the script for a plain command."""
+            steps = len(status["attempts"]) >= attempt and self.steps(attempt=attempt)
+            return steps and status["progress"] and status["progress"]["step"] >= steps[0]
 
         assert self._cluster.until(self.job, has_stepped, 300)["workers"] == workers
 

@@ -3,14 +3,15 @@
 import pytest
 from elastic_runs import STEPS, ElasticRun
 
-pytestmark = [pytest.mark.slow, pytest.mark.hadoop, pytest.mark.extended]
+pytestmark = [pytest.mark.slow, pytest.mark.hadoop]
 
 
-@pytest.mark.parametrize("name", ["ddp", "trainer"])
+@pytest.mark.parametrize("name", ["ddp", pytest.param("trainer", marks=pytest.mark.extended)])
 def test_a_job_shrinks_for_an_urgent_one_and_grows_back_with_no_step_lost(yarn, gate, name):
     ElasticRun(yarn, gate, name).assert_shrinks_and_grows()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["ddp", "trainer"])
 def test_a_job_goes_on_from_its_checkpoint_with_the_node_that_is_left(yarn, gate, name):
     run = ElasticRun(yarn, gate, name)
