@@ -24,7 +24,8 @@ def shards(*workers):
         ]
         for worker, paths in enumerate(workers)
     }
-    return {path: sorted(its) for path, its in find_shards(by_worker, merge(by_worker)).items()}
+    found = find_shards(by_worker, merge(by_worker), len(workers))
+    return {path: sorted(its) for path, its in found.items()}
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,18 @@ def shards(*workers):
 )
 def test_a_shard_has_a_namesake_that_other_workers_saved(workers, expected):
     assert shards(*workers) == expected
+
+
+def test_a_worker_that_saved_none_of_some_shards_needs_them_all():
+    """With tensor parallelism only the first replica saves the weights, and every replica reads."""
+    found = shards("mp_00.pt zero_0.pt", "mp_01.pt zero_1.pt", "zero_2.pt", "zero_3.pt", "")
+    assert found == {
+        "mp_00.pt": [0, 2, 3, 4],
+        "mp_01.pt": [1, 2, 3, 4],
+        **{f"zero_{worker}.pt": [worker, 4] for worker in range(4)},
+    }
+    found = shards("pp0/tp0", "pp0/tp1", "pp1/tp0", "pp1/tp1", "")
+    assert found == {"pp0/tp0": [0, 4], "pp0/tp1": [1, 4], "pp1/tp0": [2, 4], "pp1/tp1": [3, 4]}
 
 
 def torch_metadata(**ranks_by_value):

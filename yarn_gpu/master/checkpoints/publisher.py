@@ -169,7 +169,8 @@ class Publisher:
         merged = [entry for entry in merge(by_worker) if entry.kind != Kind.REMOVED]
         if len(merged) > files.MAX_FILES:
             raise OSError(f"a checkpoint may have {files.MAX_FILES:,} files and folders")
-        shown, shards = files.side_by_side(merged), find_shards(by_worker, merged)
+        shown = files.side_by_side(merged)
+        shards = find_shards(by_worker, merged, len(self._task.slots))
         earlier = self._earlier_content({entry.sha256 for entry in merged if entry.place})
         paths, moves, digest = {entry.path for entry in shown}, {}, hashlib.sha256()
         for saved, entry in zip(merged, shown, strict=True):

@@ -2,7 +2,8 @@
 
 A file or folder is a shard if other workers saved one beside it whose name differs only in its
 numbers, as with `rank-0.pt` and `rank-1.pt`. Every worker needs the rest, such as an index or the
-replicated weights that rank 0 saved alone, whatever their size.
+replicated weights that rank 0 saved alone, whatever their size. A worker that saved none of a set
+of shards needs them all, since nothing says which it reads: it may be a replica, or an evaluator.
 """
 
 import itertools
@@ -27,7 +28,7 @@ def shape_of(task: Task) -> str:
 
 
 def find_shards(
-    by_worker: Mapping[int, Iterable[Entry]], merged: Iterable[Entry]
+    by_worker: Mapping[int, Iterable[Entry]], merged: Iterable[Entry], worker_count: int
 ) -> dict[str, frozenset[int]]:
     """By the path of each file that is a shard or lies in one, the workers that need it."""
     if len(by_worker) < 2:
@@ -43,18 +44,19 @@ def find_shards(
     families: dict[tuple[str, str], set[frozenset[int]]] = defaultdict(set)
     for path, workers in savers.items():
         families[_family(path)].add(frozenset(workers))
+    everyone = frozenset(range(worker_count))
+    outsiders = {family: everyone.difference(*sets) for family, sets in families.items()}
     shards = {
-        path: frozenset(workers)
+        path: outsiders[_family(path)] | workers
         for path, workers in savers.items()
         if any(map(workers.isdisjoint, families[_family(path)]))
     }
-    # The innermost shard decides.
-    return {
-        path: shards[each]
-        for path in origins
-        for each in (*folders_of(path), path)
-        if each in shards
-    }
+    # A shard that lies in another is only for workers that need both.
+    found: dict[str, frozenset[int]] = {}
+    for path in origins:
+        for each in shards.keys() & (*folders_of(path), path):
+            found[path] = found.get(path, shards[each]) & shards[each]
+    return found
 
 
 def _family(path: str) -> tuple[str, str]:

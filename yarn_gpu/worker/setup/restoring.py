@@ -134,7 +134,7 @@ def _restores_only_own(checkpoint: Checkpoint, context: WorkerContext) -> bool:
 
 def _own_kept(kept: CheckpointFolders, worker: int, context: WorkerContext) -> list[Entry]:
     """The checkpoint folder stays whole, since one worker restores it for all those on its node."""
-    shards = find_shards(kept.by_worker, kept.entries)
+    shards = find_shards(kept.by_worker, kept.entries, len(context.task.slots))
     others = {path for path in shards if worker not in shards[path] and top_of(path) != CHECKPOINT}
     return _without(others, kept.entries, context)
 
