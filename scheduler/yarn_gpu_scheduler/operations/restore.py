@@ -43,6 +43,7 @@ from yarn_gpu_scheduler.state.store import (
     MOVED,
     RESTORE_UNDER_WAY,
     connect_postgres,
+    note_database,
 )
 from yarn_gpu_scheduler.state.tokens import TOKENS
 
@@ -184,7 +185,7 @@ def _put_in_database(config: Config, unpacked: _Unpacked) -> tuple[Path | None, 
                     present.write(name, data)
             _add_uploads(source, present)
         # The folder's own state must not be started on again, beside the database's.
-        FolderFiles(state_dir).write(IN_DATABASE, database.name.encode())
+        note_database(state_dir, database, present)
     own = [IDENTITY, TOKENS, SECRETS, UNCONFIRMED, *_JOURNAL_FILES]
     replaced = _set_aside(state_dir, own, replaced)
     _finish(state_dir)

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 JOURNAL = "journal.db"
 # While this is in the state folder, that may hold a mix of old and new.
 RESTORE_UNDER_WAY = "restore-under-way"
-# In the state folder of a scheduler whose state is in a shared database. It has that one's name.
+# In the state folder of a scheduler whose state is in a shared database. It has the database's
+# name, and on a second line the id of the scheduler's identity.
 IN_DATABASE = "state-in-database"
 # Among the files of a store from which the state has been moved. No scheduler may use that again.
 MOVED = "moved"
@@ -57,9 +58,9 @@ class StateStore:
         return epoch
 
     def identity(self) -> Identity:
-        if (stored := self.files.read(IDENTITY)) is None:
+        if (identity := _identity_in(self.files)) is None:
             raise damaged(self.database.name, f"{self.files.describe(IDENTITY)} is missing")
-        return Identity.decode(stored, self.files.describe(IDENTITY))
+        return identity
 
 
 @contextlib.contextmanager
@@ -68,10 +69,9 @@ def open_store(config: Config, system: System) -> Iterator[StateStore]:
     state_dir = Path(config.state_dir)
     with only_scheduler(state_dir):
         check_state(state_dir)
-        if not config.state_url and (note := FolderFiles(state_dir).read(IN_DATABASE)):
+        if not config.state_url and (name := _noted_database(state_dir)[0]):
             raise YarnGpuError(
-                f"The state of {state_dir} is in {note.decode(errors='replace')}, but state_url is "
-                f"not set. {_HOW_TO_MOVE}",
+                f"The state of {state_dir} is in {name}, but state_url is not set. {_HOW_TO_MOVE}",
                 reason="STATE_ELSEWHERE",
             )
         with contextlib.closing(connect_database(config)) as database:
@@ -82,7 +82,7 @@ def open_store(config: Config, system: System) -> Iterator[StateStore]:
             check_not_moved(files)
             _create_identity(database, files)
             if database.is_shared:
-                FolderFiles(state_dir).write(IN_DATABASE, database.name.encode())
+                note_database(state_dir, database, files)
             lease_s = config.state_lease_s if database.is_shared else None
             yield StateStore(journal, files, system, lease_s)
 
@@ -131,16 +131,38 @@ def check_state(state_dir: Path) -> None:
 def _check_belongs(state_dir: Path, database: Database, files: Files) -> None:
     """Refuse a database that would silently take the place of the state that the folder had."""
     folder = FolderFiles(state_dir)
-    has_state = database.format() and files.entry(IDENTITY)
-    if has_state and (not folder.entry(IDENTITY) or folder.entry(MOVED)):
-        return
-    if folder.entry(IDENTITY):
+    found = _identity_in(files) if database.format() else None
+    noted_name, noted_id = _noted_database(state_dir)
+    if own := _identity_in(folder):
+        if found and found.id == own.id and folder.entry(MOVED):
+            return
         problem = f"{state_dir} holds a scheduler's state, which has not been moved to"
-    elif note := folder.read(IN_DATABASE):
-        problem = f"The state of {state_dir} was in {note.decode(errors='replace')}. None is in"
+    elif noted_name and not found:
+        problem = f"The state of {state_dir} was in {noted_name}. None is in"
+    # A database may get another address, and a restore may give an empty one another identity.
+    elif noted_name and found and noted_name != database.name and noted_id != found.id:
+        problem = f"The state of {state_dir} is in {noted_name}. Another scheduler's is in"
     else:
         return
     raise YarnGpuError(f"{problem} {database.name}. {_HOW_TO_MOVE}", reason="STATE_ELSEWHERE")
+
+
+def note_database(state_dir: Path, database: Database, files: Files) -> None:
+    """Note in the folder which state it goes with, so that no scheduler starts on another."""
+    identity = _identity_in(files)
+    assert identity
+    FolderFiles(state_dir).write(IN_DATABASE, f"{database.name}\n{identity.id}".encode())
+
+
+def _noted_database(state_dir: Path) -> tuple[str, str]:
+    note = FolderFiles(state_dir).read(IN_DATABASE) or b""
+    name, _, identity_id = note.decode(errors="replace").partition("\n")
+    return name, identity_id
+
+
+def _identity_in(files: Files) -> Identity | None:
+    stored = files.read(IDENTITY)
+    return None if stored is None else Identity.decode(stored, files.describe(IDENTITY))
 
 
 def check_not_moved(files: Files) -> None:

@@ -11,6 +11,7 @@ import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import msgspec
 import pytest
 from past import engine_on, past_job, record
 from state_stores import active_store, config_for, let_lease_run_out
@@ -23,6 +24,8 @@ from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.engine.group_commit import GroupCommit
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.stores import Stores
+from yarn_gpu_scheduler.operations.backup import back_up
+from yarn_gpu_scheduler.operations.restore import restore
 from yarn_gpu_scheduler.state.database.errors import DatabaseAwayError
 from yarn_gpu_scheduler.state.database.schema import TABLES
 from yarn_gpu_scheduler.state.host import Host
@@ -153,6 +156,35 @@ def test_no_scheduler_silently_starts_without_the_jobs_that_its_folder_had(first
     store.database.unguarded("DROP SCHEMA yarn_gpu CASCADE")
     store.database.close()
     assert "None is in postgresql://" in refusal(second)
+
+
+def test_a_move_whose_restore_was_forgotten_does_not_start_on_a_standbys_empty_state(
+    first, second, tmp_path
+):
+    with active_store(embedded := config_for(first.state_dir, {})):
+        pass
+    back_up(embedded, tmp_path / "move", move=True)
+    with active_store(second):
+        pass
+    assert "has not been moved to postgresql://" in refusal(first)
+    restore(first, tmp_path / "move")
+    with open_store(first, Host()) as moved, open_store(second, Host()) as standby:
+        assert standby.identity() == moved.identity()
+
+
+def test_a_folder_follows_its_database_to_another_address_but_joins_no_other(
+    first, second, postgres
+):
+    def at(config, url):
+        return msgspec.structs.replace(config, state_url=url)
+
+    with active_store(first) as store:
+        identity = store.identity()
+    with active_store(at(second, other_url := postgres.new_database())):
+        pass
+    assert "Another scheduler's is in postgresql://" in refusal(at(first, other_url))
+    with active_store(at(first, first.state_url.replace("127.0.0.1", "localhost"))) as store:
+        assert store.identity() == identity
 
 
 def test_schedulers_that_start_together_agree_on_one_identity(in_postgres, tmp_path):
