@@ -1,11 +1,13 @@
 """The scheduler's configuration file. docs/operating.md explains each key."""
 
 import math
+import os
 import re
 import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
+from urllib.parse import unquote
 
 import msgspec
 
@@ -394,6 +396,22 @@ def load_config(path: Path) -> Config:
         job_root=job_root,
         checkpoint_roots=tuple(map(absolute, config.checkpoint_roots)),
     )
+
+
+def private_files(config: Config) -> list[Path]:
+    """Return the files that the configuration names, and those that libpq reads for a login."""
+    names: list[str] = []
+
+    def note(name: str) -> str:
+        names.append(name)
+        return name
+
+    _with_files(config, note)
+    if config.state_url:
+        names += map(unquote, re.findall(r"[?&](?:passfile|sslkey)=([^&]+)", config.state_url))
+        names += filter(None, map(os.environ.get, ("PGPASSFILE", "PGSSLKEY", "PGSERVICEFILE")))
+        names += map(os.path.expanduser, ("~/.pgpass", "~/.postgresql", "~/.pg_service.conf"))
+    return list(map(Path, names))
 
 
 def _with_files(section: _Section, absolute: Callable[[str], str]) -> _Section:

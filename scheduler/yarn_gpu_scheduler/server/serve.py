@@ -57,7 +57,7 @@ from yarn_gpu_scheduler.api.tokens import TokensApi
 from yarn_gpu_scheduler.api.updates import UpdatesApi
 from yarn_gpu_scheduler.api.usage import UsageApi
 from yarn_gpu_scheduler.backends.backend import Backend
-from yarn_gpu_scheduler.config.file import Config, load_config
+from yarn_gpu_scheduler.config.file import Config, load_config, private_files
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
@@ -153,7 +153,7 @@ def _run(process: "_Process", on_ready: Callable[[], None], idle_s: float | None
 def _close_own_files(config: Config, config_path: Path) -> None:
     """Jobs write their folders, and could link from there to the files that only we can read."""
     # The configuration may have the database's password.
-    own = [config_path, *map(Path, filter(None, [config.state_key_file]))]
+    own = [config_path, *private_files(config)]
     if not Path(config.job_root or "").is_relative_to(config.state_dir):
         own.append(Path(config.state_dir))
     close_to_stores(*own)

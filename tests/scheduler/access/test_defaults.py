@@ -14,7 +14,7 @@ from yarn_gpu import JobSpec
 from yarn_gpu.storage import store
 from yarn_gpu_scheduler.access import isolation
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
-from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.config.file import Config, Tls, private_files
 
 LINUX = {"yarn.nodemanager.container-executor.class": "org.apache.LinuxContainerExecutor"}
 NONSECURE = "yarn.nodemanager.linux-container-executor.nonsecure-mode"
@@ -123,3 +123,15 @@ def test_no_link_in_a_job_folder_leads_the_scheduler_to_its_own_state(tmp_path, 
     for path in ("file", "logs/own", "key"):
         with pytest.raises(PermissionError):
             folder.read(path)
+
+
+def test_the_schedulers_own_files_include_its_keys_and_the_databases_password():
+    config = Config(
+        state_dir="/state",
+        backend="local",
+        state_url="postgresql://me@db/jobs?sslkey=/etc/a%20b.key&passfile=/etc/pgpass",
+        state_key_file="/etc/state.key",
+        tls=Tls(certificate_file="/etc/tls.pem", key_file="/etc/tls.key"),
+    )
+    secret = {"/etc/a b.key", "/etc/pgpass", "/etc/state.key", "/etc/tls.key", "~/.pgpass"}
+    assert set(map(os.path.expanduser, secret)) <= set(map(str, private_files(config)))
