@@ -26,6 +26,7 @@ from yarn_gpu_scheduler.operations.backup import (
     write_backup,
 )
 from yarn_gpu_scheduler.state import restore_note
+from yarn_gpu_scheduler.state.audit_excerpts import AuditExcerpts
 from yarn_gpu_scheduler.state.clock import Clock
 from yarn_gpu_scheduler.state.database.copying import copy_from_file
 from yarn_gpu_scheduler.state.database.sqlite import SqliteDatabase, check_whole, read_only
@@ -184,6 +185,7 @@ def _put_in_database(config: Config, unpacked: _Unpacked) -> tuple[Path | None, 
                 else:
                     present.write(name, data)
             _add_uploads(source, present)
+            AuditExcerpts(present).clear()
         # The folder's own state must not be started on again, beside the database's.
         note_database(state_dir, database, present)
     own = [IDENTITY, TOKENS, SECRETS, UNCONFIRMED, *_JOURNAL_FILES]

@@ -8,6 +8,7 @@ from yarn_gpu.base.files import sync_folder
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.operations.backup import check_account, check_has_state
+from yarn_gpu_scheduler.state.audit_excerpts import AuditExcerpts
 from yarn_gpu_scheduler.state.files import DatabaseFiles, Files, FolderFiles
 from yarn_gpu_scheduler.state.identity import IDENTITY, Identity
 from yarn_gpu_scheduler.state.restore_note import UNCONFIRMED
@@ -20,6 +21,12 @@ def confirm(config: Config) -> bool:
         was_waiting = bool(files.entry(UNCONFIRMED))
         files.remove(UNCONFIRMED)
     return was_waiting
+
+
+def hand_in_audit_log(config: Config, backup_s: float) -> None:
+    """A standby calls this, because its own store lets it write nothing."""
+    with _files(config) as files:
+        AuditExcerpts(files).hand_in(config, backup_s)
 
 
 def replace_operator_token(config: Config) -> None:

@@ -1,12 +1,7 @@
 """After a restore, repeats the stops and changes that the audit log has from after the backup."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
-from datetime import datetime
-from pathlib import Path
-
-import msgspec
+from collections.abc import Iterable
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.spec import JobSpec
@@ -15,31 +10,11 @@ from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.engine.drains import drain, undrain
 from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.state.audit_excerpts import AuditEntry
 from yarn_gpu_scheduler.state.tokens import Tokens
 from yarn_gpu_scheduler.submit.updates import KEYS, apply_update
 
 _log = logging.getLogger(__name__)
-
-
-class _Entry(msgspec.Struct):
-    time: datetime
-    action: str
-    outcome: str
-    caller: str | None = None
-    job_id: str = ""
-    sweep_id: str = ""
-    token_id: str = ""
-    node: str = ""
-    reason: str = ""
-    # The time of a planned drain, in seconds since 1970.
-    drain_time: str = "0"
-    dry_run: str = ""
-    # What an update set.
-    time_limit: str = ""
-    priority: str = ""
-    retries: str = ""
-    name: str = ""
-    queue: str = ""
 
 
 class AuditReplay:
@@ -52,33 +27,44 @@ class AuditReplay:
         self._engine, self._tokens, self._config = engine, tokens, config
         # By job, the last value of each key.
         self._updates: dict[str, dict[str, str]] = {}
-        self._drains: dict[str, _Entry] = {}
+        self._drains: dict[str, AuditEntry] = {}
 
-    def repeat_stops(self, audit_file: Path, since_s: float) -> None:
-        """Cancels, suspends, updates and revokes. Call it before the scheduler takes any call."""
+    def repeat_stops(self, lost: Iterable[AuditEntry], known: Iterable[AuditEntry] = ()) -> None:
+        """Cancels, suspends, updates and revokes. Call it before the scheduler takes any call.
+
+        The `known` entries have taken effect already, and an earlier lost one must not undo them.
+        """
         jobs: dict[str, str] = {}
-        for entry in _entries(audit_file, since_s):
+        entries = [(entry, True) for entry in lost]
+        if others := [(entry, False) for entry in known]:
+            # Only times can order two logs. A lost entry wins over its own copy.
+            entries = sorted(others + entries, key=lambda each: each[0].time)
+        for entry, is_lost in entries:
+            action = entry.action if is_lost else ""
             match entry.action:
                 case "CancelJob" | "SuspendJob" | "ResumeJob":
-                    jobs[entry.job_id] = entry.action
+                    jobs[entry.job_id] = action
                 case "UpdateJob":
-                    values = {key: getattr(entry, key) for key in KEYS if getattr(entry, key)}
-                    self._updates.setdefault(entry.job_id, {}).update(values)
+                    values = self._updates.pop(entry.job_id, {})
+                    values |= {k: v if is_lost else "" for k in KEYS if (v := getattr(entry, k))}
+                    if values := {key: value for key, value in values.items() if value}:
+                        self._updates[entry.job_id] = values
                 case "DeleteJob" if not entry.dry_run:
                     # Its folder is gone, so nothing else shows that the job has ended.
-                    jobs[entry.job_id] = "CancelJob"
+                    jobs[entry.job_id] = action and "CancelJob"
                 case "CancelSweep":
                     members = self._engine.sweep_jobs(entry.sweep_id)
-                    jobs |= dict.fromkeys(members, "CancelJob")
+                    jobs |= dict.fromkeys(members, action and "CancelJob")
                 case "DrainNode" | "UndrainNode":
                     # A node has two names, so the order of the actions must be kept too.
                     self._drains.pop(entry.node, None)
-                    self._drains[entry.node] = entry
-                case "RevokeToken" if token := self._tokens.get(entry.token_id):
+                    if is_lost:
+                        self._drains[entry.node] = entry
+                case "RevokeToken" if is_lost and (token := self._tokens.get(entry.token_id)):
                     self._tokens.revoke(token)
         with self._engine.batch():
             for job_id, action in jobs.items():
-                if action != "ResumeJob" and job_id in self._engine.jobs:
+                if action in ("CancelJob", "SuspendJob") and job_id in self._engine.jobs:
                     _log.info("Repeating %s on job %s, from the audit log", action, job_id)
                     stop = ev.CancelRequested if action == "CancelJob" else ev.SuspendRequested
                     self._engine.handle(stop(job_id))
@@ -116,16 +102,3 @@ class AuditReplay:
                     undrain(self._engine, name)
             except YarnGpuError as error:
                 _log.warning("Cannot repeat %s from the audit log: %s", entry.action, error)
-
-
-def _entries(path: Path, since_s: float) -> Iterator[_Entry]:
-    decoder = msgspec.json.Decoder(_Entry)
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as lines:
-        for line in lines:
-            try:
-                entry = decoder.decode(line)
-            except (msgspec.DecodeError, UnicodeError):
-                # The crash may have cut a line short.
-                continue
-            if entry.outcome == "OK" and entry.time.timestamp() >= since_s:
-                yield entry

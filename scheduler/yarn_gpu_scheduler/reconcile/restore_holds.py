@@ -15,6 +15,7 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.events import AllocationId
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.reconcile.audit_replay import AuditReplay
+from yarn_gpu_scheduler.state.audit_excerpts import AuditExcerpts, read_log
 from yarn_gpu_scheduler.state.restore_note import COMMAND, read_unconfirmed
 from yarn_gpu_scheduler.state.store import StateStore
 from yarn_gpu_scheduler.state.tokens import Tokens
@@ -114,7 +115,10 @@ class RestoreHolds:
         self, config: Config, engine: Engine, store: StateStore, backend: Backend, tokens: Tokens
     ) -> None:
         self._files, self._engine = store.files, engine
-        self._audit_file = config.audit_file
+        self._config = config
+        self._excerpts = AuditExcerpts(store.files) if store.database.is_shared else None
+        # The excerpts whose stops have been repeated, but whose drains have not.
+        self._begun: set[str] = set()
         self._replay = AuditReplay(engine, tokens, config)
         self._lost = LostApplications(engine, backend, config.job_folders)
         self._journal = store.journal
@@ -131,7 +135,19 @@ class RestoreHolds:
         placed = self._engine.placed()
         self._unheard = {ev.AllocationId(job.id, allocation.number) for job, allocation in placed}
         self._hold("The scheduler was restored, and has not yet seen what runs on the cluster.")
-        self._replay.repeat_stops(self._audit_file, self._backup_s)
+        if self._excerpts:
+            self._excerpts.hand_in(self._config, self._backup_s)
+            self._repeat_excerpts(self._excerpts)
+        else:
+            self._replay.repeat_stops(read_log(self._config.audit_file, self._backup_s))
+
+    def _repeat_excerpts(self, excerpts: AuditExcerpts) -> None:
+        """A standby may hand its excerpt in at any time until the restore is over."""
+        due, repeated = excerpts.names()
+        if due != self._begun:
+            own = read_log(self._config.audit_file, self._backup_s or 0)
+            self._replay.repeat_stops(excerpts.read(due), [*excerpts.read(repeated), *own])
+            self._begun = due
 
     def heard_from(self, allocation: ev.AllocationId) -> None:
         self._unheard.discard(allocation)
@@ -149,9 +165,14 @@ class RestoreHolds:
             if not self._lost.has_looked:
                 self._hold(f"The scheduler was restored, and cannot see what runs: {error}")
                 return
+        if self._excerpts:
+            self._repeat_excerpts(self._excerpts)
         if not self._engine.node_reports:
             return
         self._replay.repeat_drains()
+        if self._excerpts:
+            self._excerpts.mark_repeated(self._begun)
+            self._begun = set()
         self._hold("")
         if self._lost.are_over and not (self._holds.cause or self._holds.nodes):
             self._journal.finish_restore()

@@ -25,6 +25,7 @@ from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.operations.health import Health
 from yarn_gpu_scheduler.operations.queues import Reloader
 from yarn_gpu_scheduler.operations.scrapes import serve_metrics
+from yarn_gpu_scheduler.operations.stored_state import hand_in_audit_log
 from yarn_gpu_scheduler.server.membership import Membership
 from yarn_gpu_scheduler.server.stepping_down import SteppingDownHost
 from yarn_gpu_scheduler.state.dashboard_address import listen_address
@@ -99,6 +100,8 @@ class Standby:
             ports.callback(scrapes.close)
         store = await self._patiently(lambda: kept.enter_context(open_store(config, self._host)))
         identity = await self._patiently(store.identity)
+        if backup_s := await self._patiently(store.journal.restored_backup_s):
+            await self._patiently(lambda: hand_in_audit_log(config, backup_s))
         me = await self._open_ports(ports, identity)
         self._membership = membership = Membership(config, store, self._host, me)
         await in_thread(membership.start)

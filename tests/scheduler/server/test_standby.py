@@ -134,3 +134,26 @@ def test_a_scheduler_that_is_told_to_stop_while_cut_off_does_not_come_back(pair)
                 GetJobRequest(job_id="1"), metadata=endpoint.metadata, timeout=0.3
             )
         assert only.stop() == 0
+
+
+def test_a_restore_repeats_what_each_scheduler_acknowledged_and_only_once(pair, tmp_path):
+    first, second = pair.start().settled()
+    for node in ("simulated-1", "simulated-2"):
+        pair.run("drain", node, "--reason", "so that the jobs wait")
+    cancelled, resumed = (pair.submit("true") for _ in range(2))
+    pair.run("backup", "--config", first.config_file, backup := tmp_path / "backup")
+    pair.client.cancel(cancelled)
+    pair.client.suspend(resumed)
+    assert (second.stop(), first.stop()) == (0, 0)
+    pair.run("restore", "--config", second.config_file, backup)
+
+    second.start()
+    until(lambda: second.health().get("role") == "active")
+    assert pair.status(cancelled)["state"] == "PENDING"
+    first.start()
+    pair.until_state(cancelled, "CANCELLED")
+    pair.until_state(resumed, "SUSPENDED")
+    pair.client.resume(resumed)
+    pair.settled()
+    assert second.stop() == 0
+    assert pair.status(resumed)["state"] == "PENDING"

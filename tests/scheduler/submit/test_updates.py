@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from datetime import UTC, datetime
 
 import pytest
 from msgspec.structs import force_setattr
@@ -16,6 +17,7 @@ from yarn_gpu_scheduler.config.file import Queue
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import EndReason, Gpu, State
 from yarn_gpu_scheduler.reconcile.audit_replay import AuditReplay
+from yarn_gpu_scheduler.state.audit_excerpts import AuditEntry, read_log
 
 HOUR_S = 3600
 WHOLE_NODE = ResourceRequest(gpus=4)
@@ -136,6 +138,27 @@ def test_only_an_operator_extends_a_job_into_a_drain_or_another_jobs_reservation
         assert update(site, job, ADMIN, time_limit="5h").request.time_limit_s == 5 * HOUR_S
 
 
+def test_a_late_audit_log_undoes_nothing_that_was_done_since(site):
+    def entry(second, action, job, **values):
+        return AuditEntry(datetime.fromtimestamp(second, UTC), action, "OK", "", job.id, **values)
+
+    resumed, cancelled = site.submit(), site.submit()
+    lost = [
+        entry(1, "SuspendJob", resumed),
+        entry(2, "UpdateJob", resumed, time_limit="1m", name="lost"),
+        entry(5, "CancelJob", cancelled),
+    ]
+    known = [
+        entry(3, "ResumeJob", resumed),
+        entry(3, "UpdateJob", resumed, time_limit="1d"),
+        entry(4, "ResumeJob", cancelled),
+    ]
+    update(site, resumed, ADMIN, time_limit="1d")
+    AuditReplay(site.engine, None, site.config).repeat_stops(lost, known)
+    assert (resumed.state, resumed.request.time_limit_s) == (State.STARTING, 86400)
+    assert (site.engine.task(resumed.id).spec.name, cancelled.state) == ("lost", State.CANCELLED)
+
+
 def test_a_restore_repeats_updates_and_does_not_rerun_a_deleted_job(site, tmp_path):
     running = run(site, site.submit(resources=WHOLE_NODE, time_limit_s=60))
     waiting, deleted, previewed = (site.submit(resources=WHOLE_NODE) for _ in range(3))
@@ -149,7 +172,7 @@ def test_a_restore_repeats_updates_and_does_not_rerun_a_deleted_job(site, tmp_pa
     audit.record("DeleteJob", OWNER, "", "OK", {"job_id": deleted.id})
     audit.record("DeleteJob", OWNER, "", "OK", {"job_id": previewed.id, "dry_run": "true"})
     replay = AuditReplay(site.engine, None, site.config)
-    replay.repeat_stops(tmp_path / "audit.log", 0)
+    replay.repeat_stops(read_log(tmp_path / "audit.log", 0))
     assert (running.request.time_limit_s, site.engine.task(running.id).spec.name) == (86400, "a: b")
     replay.repeat_drains()
     assert (waiting.request.queue, waiting.request.time_limit_s) == ("short", HOUR_S)

@@ -28,10 +28,11 @@ def command(file: Path | None, confirm: bool, config: Path, as_json: bool) -> No
     from yarn_gpu_scheduler.operations import stored_state
     from yarn_gpu_scheduler.operations.restore import restore
 
+    settings = load_config(config)
     if file is None:
-        _show_confirmed(stored_state.confirm(load_config(config)), as_json)
+        _show_confirmed(stored_state.confirm(settings), as_json)
         return
-    backup_s, jobs, replaced, needs_confirming = restore(load_config(config), file)
+    backup_s, jobs, replaced, needs_confirming = restore(settings, file)
     when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(backup_s))
     if as_json:
         kept = replaced and str(replaced)
@@ -41,6 +42,7 @@ def command(file: Path | None, confirm: bool, config: Path, as_json: bool) -> No
     steps = [
         "Start the scheduler. Running jobs go on, and no other job starts until you confirm.",
         "It repeats the cancels, suspends, updates, revocations and drains in its audit log.",
+        *(["Start the standbys too, which add their own logs."] if settings.state_url else []),
         "Look for others with `yarn-gpu list`, `token list` and `nodes`, repeat them, and run:",
         f"  yarn-gpu restore --confirm --config {shlex.quote(str(config))}",
     ]
