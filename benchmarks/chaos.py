@@ -46,7 +46,7 @@ MARKS = {
     "rank": lambda words: words[1:2] == ["chaos_witness.py"],
     "shim": lambda words: any(word.endswith("shim.py") for word in words[:4]),
     "mpiexec": lambda words: Path(words[0]).name.startswith(("mpiexec", "hydra")),
-    "worker": lambda words: words[-1] == "yarn_gpu.worker",
+    "worker": lambda words: words[-2:] == ["yarn_gpu.worker", "yarn"],
     "master": lambda words: words[-2:] == ["yarn_gpu.master", "yarn"],
     "skein's master": lambda words: "com.anaconda.skein.ApplicationMaster" in words,
     "skein's driver": lambda words: "com.anaconda.skein.Driver" in words,

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
-from common import Report, is_ours, options, parse, sandbox, scratch_home, yarn_gpu
+from common import Report, is_worker, options, parse, sandbox, scratch_home, yarn_gpu
 
 from yarn_gpu.client import Client, discovery
 from yarn_gpu.protocol.plain import to_plain
@@ -118,7 +118,7 @@ class Bench:
         peak_kib, worker = 0, None
         while worker is None:
             time.sleep(0.02)
-            worker = next((p for p in psutil.process_iter() if is_ours(p, "yarn_gpu.worker")), None)
+            worker = next((p for p in psutil.process_iter() if is_worker(p)), None)
         with contextlib.suppress(OSError, IndexError):
             while True:
                 status = Path(f"/proc/{worker.pid}/status").read_text()

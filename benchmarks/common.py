@@ -248,3 +248,10 @@ def is_ours(process, word):
     with contextlib.suppress(psutil.Error):
         return word in process.cmdline() and Path(process.cwd()).is_relative_to(home())
     return False
+
+
+def is_worker(process):
+    """Its supervisor has the same command line, but only one thread."""
+    with contextlib.suppress(psutil.Error):
+        return is_ours(process, "yarn_gpu.worker") and process.num_threads() > 1
+    return False

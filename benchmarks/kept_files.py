@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import psutil
-from common import Report, either_cluster, is_ours, options, parse
+from common import Report, either_cluster, is_worker, options, parse
 
 from yarn_gpu.base.system import REAL_SYSTEM
 from yarn_gpu.worker.files.folders import Folders, Scratch
@@ -90,8 +90,7 @@ def store(cluster, count, size_bytes):
     peak_kib, worker = 0, None
     while worker is None:
         time.sleep(0.02)
-        workers = (p for p in psutil.process_iter() if is_ours(p, "yarn_gpu.worker"))
-        worker = next((p for p in workers if p.name().startswith("python")), None)
+        worker = next(filter(is_worker, psutil.process_iter()), None)
     with contextlib.suppress(OSError, IndexError):
         while True:
             status = Path(f"/proc/{worker.pid}/status").read_text()

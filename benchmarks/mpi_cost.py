@@ -136,7 +136,9 @@ def platform():
         return sorted(found, key=psutil.Process.create_time)
 
     parts = {}
-    for number, worker in enumerate(named("yarn_gpu.worker")[-RANKS:]):
+    both = named("yarn_gpu.worker")
+    for number, worker in enumerate(list(filter(common.is_worker, both))[-RANKS:]):
+        parts["yarn-gpu's supervisor", number] = [each for each in both if each == worker.parent()]
         below = worker.children(recursive=True)
         parts["yarn-gpu's worker", number] = [worker]
         parts["yarn-gpu's shims on a worker", number] = [p for p in below if is_shim(p)]

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
-from common import Report, is_ours, options, parse, sandbox, scratch_home, yarn_gpu
+from common import Report, is_ours, is_worker, options, parse, sandbox, scratch_home, yarn_gpu
 
 from yarn_gpu.client import Client, discovery
 from yarn_gpu.protocol.plain import to_plain
@@ -86,7 +86,7 @@ class Gang:
         return json.loads(next(text for text in texts if text.startswith("{")))["time"]
 
     def lose(self, number):
-        worker = next(p for p in psutil.process_iter() if is_ours(p, "yarn_gpu.worker"))
+        worker = next(p for p in psutil.process_iter() if is_worker(p))
         sent_s = time.time()
         os.kill(worker.pid, number)
         self.until(lambda status: status["state"] != "RUNNING")

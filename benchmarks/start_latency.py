@@ -1,11 +1,13 @@
 """How long a gang takes to start, and how long GPUs stand idle between gangs, beside plain skein.
 
-    .venv/bin/python benchmarks/start_latency.py [--rounds N] [--out DIR]
+    .venv/bin/python benchmarks/start_latency.py [--short] [--rounds N] [--out DIR]
 
 A gang is two containers of 4 GPUs, which fill the cluster and note the time as they start and end.
-The contenders take turns on one Hadoop. A turn starts a gang on the idle cluster, queues a second
-behind it, and lets the first end once the second's master is up. In yarn-gpu's turn an urgent gang
-then preempts the second. A first round of starts warms the caches, and is discarded.
+The contenders take turns on one Hadoop. A turn begins with a cold start, on a cluster with no
+application. In yarn-gpu's turn a matching gang is then queued behind the first, as in a sweep, and
+a third is submitted once the cluster is idle again. Without --short, a gang of another size is
+queued next, and an urgent one preempts that. A running gang ends only once the master of the one
+behind it is up. A first round of starts warms the caches, and is discarded.
 """
 
 import contextlib
@@ -28,7 +30,8 @@ from yarn_gpu_scheduler.backends.yarn.job_root import publish_master_jar
 from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_VARIABLES
 
 OURS, PLAIN, TUNED = "yarn-gpu", "plain skein", "skein with our tuning"
-START, GAP = "Submit to running", "GPUs idle between queued gangs"
+START, NEXT = "A cold start", "A user's next job"
+SWEEP, GAP = "GPUs idle between a sweep's jobs", "GPUs idle between other queued gangs"
 PREEMPTION = "GPUs idle in a preemption"
 PHASES = (
     "1. Submitting the application",
@@ -36,6 +39,7 @@ PHASES = (
     "3. Until its containers are launched",
     "4. Until their code runs",
 )
+_CPUS = 12
 # It takes `save_s` to save, and notes when it has.
 SAVER = """
 import os, pathlib, sys, time
@@ -54,6 +58,7 @@ for step in range(run.step + 1, 10**9):
 def main():
     parser = common.options(__doc__, rounds=5, sandbox=True)
     parser.add_argument("--save-s", type=float, default=5, help="how long a preempted gang saves")
+    parser.add_argument("--short", action="store_true", help="only what the targets need")
     args = common.parse(parser)
     report = common.Report("start_latency", args)
     with common.hadoop_sandbox(args) as yarn, contextlib.ExitStack() as stack:
@@ -61,24 +66,22 @@ def main():
         # Both baselines get a warm driver with our HDFS settings, and start no command.
         driver = stack.enter_context(contextlib.closing(Driver(scratch / "driver")))
         bench = Bench(yarn, scratch, stack.enter_context(driver.client()), args.save_s)
-        contenders = [OURS, PLAIN] if args.tiny else [OURS, PLAIN, TUNED]
-        for name in contenders * (not args.tiny):
-            bench.turn(name, lambda *_: None, queues=False)
+        contenders = [OURS, PLAIN, TUNED]
+        for name in () if args.tiny else (OURS, TUNED):
+            bench.start_cold(name, lambda *_: None)
+            bench.clear()
         for number in range(args.rounds):
             # Each round has another order, so that none always follows the same.
             shift = number % len(contenders)
             for name in contenders[shift:] + contenders[:shift]:
-                queues = name == OURS or (name == PLAIN and not args.tiny)
-                bench.turn(name, report.add, queues=queues, preempts=not args.tiny)
+                bench.turn(name, report.add, is_short=args.short or args.tiny)
             report.save()
-    ours, plain = report.median(START, OURS), report.median(START, PLAIN)
-    report.target(f"{START}, over plain skein", ours / plain, at_most=1.0)
-    ratio = report.median(GAP, OURS) / plain
-    report.target(f"{GAP}, over plain skein's start", ratio, at_most=0.35)
-    if TUNED in contenders:
-        report.details["over_tuned_skein"] = ours / report.median(START, TUNED)
-        print(f"{START}, over {TUNED}: {report.details['over_tuned_skein']:.2f}")
-    report.finish(START, GAP, *PHASES)
+    plain, tuned = report.median(START, PLAIN), report.median(START, TUNED)
+    report.target(f"{START}, over {TUNED}", report.median(START, OURS) / tuned, at_most=1.1)
+    for measure, at_most in ((NEXT, 0.3), (SWEEP, 0.1)):
+        ratio = report.median(measure, OURS) / plain
+        report.target(f"{measure}, over plain skein's start", ratio, at_most=at_most)
+    report.finish(START, NEXT, SWEEP, *PHASES)
 
 
 class Gang:
@@ -105,46 +108,59 @@ class Gang:
 class Bench:
     def __init__(self, yarn, scratch, client, save_s):
         self._yarn, self._scratch, self._client, self._save_s = yarn, scratch, client, save_s
-        self._numbers = itertools.count()
+        self._gangs = []
         self._nodes = [node.name for node in yarn.resource_manager.nodes()]
         folder = f"{yarn.conf.get('fs.defaultFS')}/benchmark"
         self._jar = f"{folder}/{publish_master_jar(open_store(folder), 0.2)}"
 
-    def turn(self, name, add, *, queues, preempts=False):
-        preempts &= name == OURS
-        first, second, urgent = (Gang(self._scratch / f"gang{n}") for n in self._take(3))
-        submit_s = self._submit(name, first)
-        running_s = first.when_both("start")
+    def turn(self, name, add, *, is_short):
+        running = self.start_cold(name, add)
+        if name == OURS:
+            running, idle_s = self._hand_over(name, running)
+            add(SWEEP, name, idle_s)
+            running.end()
+            until(lambda: not any(self._yarn.gpus_in_use()), "idle GPUs")
+            _between_heartbeats()
+            submit_s = self._submit(name, running := self._new_gang())
+            add(NEXT, name, running.when_both("start") - submit_s)
+        if name != TUNED and not is_short:
+            running, idle_s = self._hand_over(name, running, cpus=_CPUS - 1, saves=name == OURS)
+            add(GAP, name, idle_s)
+        if name == OURS and not is_short:
+            time.sleep(1)
+            self._submit(name, urgent := self._new_gang(), cpus=_CPUS - 2, priority=1)
+            add(PREEMPTION, name, urgent.when_both("start") - running.when_both("end"))
+        self.clear()
+
+    def start_cold(self, name, add):
+        submit_s = self._submit(name, gang := self._new_gang())
+        running_s = gang.when_both("start")
         add(START, name, running_s - submit_s)
-        moments = [submit_s, *self._moments(first), running_s]
+        moments = [submit_s, *self._moments(gang), running_s]
         for phase, (from_s, to_s) in zip(PHASES, itertools.pairwise(moments), strict=True):
             add(phase, name, to_s - from_s)
-        if queues:
-            self._submit(name, second, saves=preempts)
-            until(lambda: self._master_waits(second), "a queued gang's master", 0.5)
-            # At no particular point between two of YARN's heartbeats.
-            time.sleep(random.uniform(0.5, 1.5))
-            first.end()
-            running_s, ended_s = second.when_both("start"), first.when_both("end")
-            add(GAP, name, running_s - ended_s)
-            add("Of that, until containers are launched", name, self._moments(second)[2] - ended_s)
-        if preempts:
-            time.sleep(1)
-            self._submit(name, urgent, priority=1)
-            add(PREEMPTION, name, urgent.when_both("start") - second.when_both("end"))
-        self._clear(first, second, urgent)
+        return gang
 
-    def _take(self, count):
-        return itertools.islice(self._numbers, count)
+    def _hand_over(self, name, running, **keys):
+        """Queues a gang and ends the running one. Returns the new one, and how long GPUs idled."""
+        self._submit(name, queued := self._new_gang(), **keys)
+        until(lambda: self._master_waits(queued), "a queued gang's master", 0.5)
+        _between_heartbeats()
+        running.end()
+        return queued, queued.when_both("start") - running.when_both("end")
 
-    def _submit(self, name, gang, *, saves=False, priority=0):
+    def _new_gang(self):
+        self._gangs.append(Gang(self._scratch / f"gang{len(self._gangs):03}"))
+        return self._gangs[-1]
+
+    def _submit(self, name, gang, *, cpus=_CPUS, saves=False, priority=0):
         """Returns when it began."""
         if name != OURS:
             spec = self._skein_spec(gang, tuned=name == TUNED)
             began_s = time.time()
             self._client.submit(spec)
             return began_s
-        job = {"command": gang.command, "workers": 2, "resources": {"gpus": 4}}
+        job = {"command": gang.command, "workers": 2, "resources": {"gpus": 4, "cpus": cpus}}
         path = gang.folder / "job" / "job.yaml"
         path.parent.mkdir()
         if saves:
@@ -157,7 +173,7 @@ class Bench:
         return began_s
 
     def _skein_spec(self, gang, *, tuned):
-        resources = skein.Resources(30720, 12, gpus=4)
+        resources = skein.Resources(30720, _CPUS, gpus=4)
         services = {
             f"node{number}": skein.Service(resources, gang.command, nodes=[node])
             for number, node in enumerate(self._nodes)
@@ -192,21 +208,26 @@ class Bench:
         launches_s = sorted(path.stat().st_mtime for path in files)
         return application["startedTime"] / 1000, launches_s[0], launches_s[-1]
 
-    def _clear(self, *gangs):
-        """Until the cluster is idle again."""
+    def clear(self):
+        """Until the cluster has no application, not even a lingering master."""
         for job in self._yarn.client.list_jobs():
             if not job.HasField("end_time"):
                 self._yarn.client.cancel(job.id)
+                self._yarn.client.wait(job.id)
         for application in self._unfinished():
-            if application["name"].startswith("skein "):
-                self._client.kill_application(application["id"])
-        for gang in gangs:
+            self._client.kill_application(application["id"])
+        for gang in self._gangs:
             gang.end()
         nodes = self._yarn.resource_manager.nodes
         until(lambda: not any(node.used.memory_mib for node in nodes()), "an idle cluster", 0.2)
         # YARN shows a container as gone a little before its process is. Nor may every submit come
         # at the same point between two heartbeats.
         time.sleep(random.uniform(1, 2))
+
+
+def _between_heartbeats():
+    """Wait until no particular point between two of YARN's heartbeats."""
+    time.sleep(random.uniform(0.5, 1.5))
 
 
 def until(condition, what, every_s=0.1):

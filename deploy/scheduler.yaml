@@ -71,7 +71,7 @@ yarn:
   #master_memory: 512MiB
   # Slower eases the ResourceManager's load, and delays each start by as much.
   #master_heartbeat: 200ms
-  # How many waiting jobs may have their masters started already. 0 turns that off.
+  # How many masters may wait for a job. With 0, every job starts a new application.
   #early_masters: 4
 
 access:

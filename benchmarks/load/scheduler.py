@@ -28,13 +28,14 @@ class WithoutSkein(backend.YarnBackend):
         self.stores = Stores()
         # It is never started, since no application has a folder on HDFS.
         self._staging = backend.StagingCleaner(self._resource_manager, self._tag, self._staging_of)
+        self._labels = backend.Labels(self._staging_of)
         # With no early masters, which are skein's to start.
         self.settings = dataclasses.replace(settings, master=Resources(0, 1, 1024))
 
     def launch(self, launch):
         tags = f"{self._tag},{backend._ALLOCATION_TAG}{launch.label}"
         endpoint = dataclasses.asdict(launch.credentials.scheduler)
-        return self._post("launch", tags=tags, node=launch.nodes[0], scheduler=endpoint)
+        return self._post("launch", tags=tags, node=launch.gang[0].node, scheduler=endpoint)
 
     def kill(self, application_id):
         self._post("kill", application_id=application_id)

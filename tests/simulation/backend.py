@@ -1,10 +1,13 @@
 """The modelled YARN, as the scheduler and a master call it."""
 
+import math
 from dataclasses import replace
 
-from simulation import yarn
+from simulation import storage, yarn
 from simulation.storage import MemoryStore
+from yarn_gpu.containers import assignments
 from yarn_gpu.errors import YarnGpuError
+from yarn_gpu.storage.store import OutageError
 from yarn_gpu_scheduler.backends.backend import Ending
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.files.stores import Stores
@@ -17,6 +20,8 @@ class Backend:
     def __init__(self, world, settings):
         self._world, self._yarn = world, world.yarn
         self.settings = replace(settings, master=yarn.MASTER)
+        # The labels that this scheduler has written or read.
+        self._labels = {}
         self.stores = Stores(opener=lambda url: MemoryStore(world.storage, url))
 
     def _reach(self, *, driver=False):
@@ -45,8 +50,27 @@ class Backend:
         return {}
 
     def has_spare_master(self, queue):
-        """Always, as where the limit is one that the real backend cannot see."""
-        return True
+        """Unless the limit is one that the real backend cannot see."""
+        return not (self._yarn.shows_master_limit and self._yarn.masters_are_at_limit(spare=1))
+
+    def application_lifetime_s(self, queue):
+        return math.inf
+
+    def file_versions(self, task):
+        self._world.clock.block(0.01)
+        return self._world.runtime_version
+
+    def relabel(self, application_id, label):
+        self._world.clock.block(0.05)
+        if not self._world.network.reaches(self._world.clock.process.host, storage.HOST):
+            raise OutageError("The NameNode does not answer.")
+        self._labels[application_id] = self._yarn.applications[application_id].label = label
+
+    def read_label(self, application_id):
+        self._world.clock.block(0.05)
+        return self._labels.setdefault(
+            application_id, self._yarn.applications[application_id].label
+        )
 
     def launch(self, launch):
         world = self._world
@@ -58,14 +82,14 @@ class Backend:
         if self._yarn.launches_to_lose:
             self._yarn.launches_to_lose -= 1
             world.count("launch answer lost", application_id)
-            world.harm(0, *launch.nodes)
+            world.harm(0, *(place.node for place in launch.declared))
             raise YarnGpuError("skein's driver died before it answered.")
         return application_id
 
     def applications(self, expected=()):
         self._reach()
         listed = {
-            key: application.launch.label
+            key: self._labels.get(key, application.launch.label)
             for key, application in self._yarn.applications.items()
             if not (application.ending or self._yarn.recovering)
         }
@@ -74,6 +98,7 @@ class Backend:
         return listed
 
     def kill(self, application_id):
+        self._world.promises.kill_sent(self._yarn.applications[application_id])
         self._reach(driver=True)
         self._world.promises.killed(self._yarn.applications[application_id])
         self._yarn.end(self._yarn.applications[application_id], "KILLED", exited=False)
@@ -97,10 +122,26 @@ class Containers:
         self.application_id = container.application.id
         self.node = self.host = container.node.name
 
-    def request(self, worker, slot, env):
+    def request(self, slot):
         self._world.promises.requested(self._application, slot)
         self._world.clock.block(0.01)
-        self._world.yarn.request(self._application, worker, slot, env)
+        return self._world.yarn.request(self._application, slot)
 
-    def poll(self):
-        return list(self._application.news)
+    def assign(self, name, assignment):
+        self._world.clock.block(0.005)
+        container = self._application.workers[name]
+        if assignment:
+            self._world.promises.assigned(container, assignment)
+            container.worker = assignment.worker
+        container.message = assignments.encode(assignment)
+
+    def poll(self, workers):
+        """The model's news names each container where the real ones name a worker."""
+        news = (event for event in self._application.news if event.worker in workers)
+        return [replace(event, worker=workers[event.worker]) for event in news]
+
+    def kill(self, name):
+        self._world.yarn.finish(self._application.workers[name], "Killed.", exited=False)
+
+    def show_job(self, job_id):
+        pass

@@ -11,6 +11,7 @@ from simulation.kept_files import KeptFiles
 from simulation.ranks import Gang
 from simulation.scripts import advance
 from yarn_gpu.protocol.slots import members_of
+from yarn_gpu_scheduler.backends.backend import EARLY
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.policies import fallback
@@ -46,6 +47,8 @@ class Promises:
         self.quota_may_fail_jobs = False
         self._ready = defaultdict(int)
         self._launched = set()
+        # By application, the allocations that it had been given when its first kill was sent.
+        self._before_kill = {}
         self._judged = set()
         self._told = {}
         # By job, attempt and rank: the step that a script saved by itself before a planned stop.
@@ -78,35 +81,72 @@ class Promises:
         self.require(not scheduler.is_superseded, "stale", f"{scheduler.host} has committed")
 
     def killed(self, application):
-        allocation = self._durable(application.launch.allocation.job_id).allocation
-        wanted = allocation and allocation.application_id == application.id
-        self.require(
-            not wanted or allocation.outcome, "6", f"{application.id} is killed, but wanted"
-        )
+        for name in self._given_to(application):
+            live = self._durable(name.job_id).allocation
+            wanted = live and live.number == name.number and not live.outcome
+            self.require(not wanted, "6", f"{application.id} is killed, but {name} wants it")
 
     def launched(self, launch):
         name = launch.allocation
-        if launch.credentials.early:
+        if not launch.gang:
             self.world.count("early master launched", launch.label)
             return
         self.require(name not in self._launched, "6", f"{name} was launched twice")
         self._launched.add(name)
 
+    def _given_to(self, application):
+        """The allocations that the journal has down for it."""
+        return {
+            ev.AllocationId(wish.id, each.number)
+            for wish in self.world.users.wishes
+            for each in (self._durable(wish.id).allocations if wish.id else ())
+            if each.application_id == application.id
+        }
+
+    def kill_sent(self, application):
+        if application not in self._before_kill:
+            self._before_kill[application] = self._given_to(application)
+
     def requested(self, application, slot):
-        """Only the application that the journal has for an allocation may ask for containers."""
-        launch = application.launch
-        job = self._durable(launch.allocation.job_id)
+        size = slot.resources
+        place = (slot.node, (size.gpus, size.cpus, size.memory_mib))
+        self.require(place in application.launch.declared, "1", f"{application.id} lacks {place}")
+        self._serves(application)
+
+    def _serves(self, application):
+        """Only the application that the journal has for an allocation may use containers for it."""
+        name = ev.AllocationId.parse(application.label.removesuffix(EARLY))
+        job, first = self._durable(name.job_id), application.launch.task
+        what = f"{application.id} serves {name}"
         recorded = {(each.number, each.application_id) for each in job.allocations}
-        own = (launch.allocation.number, application.id) in recorded
-        self.require(own, "6", f"{application.id} asks for a container of {launch.label}")
-        services = [(each.role, each.node, each.resources) for each in launch.slots]
-        has_service = (slot.role, slot.node, slot.resources) in services
-        self.require(has_service, "1", f"{launch.label} has no service for {slot}")
-        if launch.credentials.early and not application.workers:
-            self.world.count("early master used", launch.label)
+        self.require((name.number, application.id) in recorded, "6", f"{what} unrecorded")
+        is_alike = (job.owner, job.request.queue) == (first.owner, first.spec.queue)
+        self.require(is_alike, "6", f"{what}, which does not match")
+        is_doomed = name != application.launch.allocation and name not in self._before_kill.get(
+            application, {name}
+        )
+        self.require(not is_doomed, "6", f"{what}, with a kill for an earlier job on its way")
+        return name
+
+    def assigned(self, container, assignment):
+        application = container.application
+        name = self._serves(application)
+        self.require(name.job_id == assignment.job_id, "6", f"{application.id} is mislabelled")
+        if assignment.earlier:
+            is_free = all(rank.container is not container for rank in self.running)
+            self.require(is_free, "2", f"{name} takes over a container in which a rank runs")
+            self.world.count("container taken over", name)
+        if assignment.worker == 0 and name not in application.served:
+            application.served.append(name)
+            if len(application.served) > 1 or not application.launch.gang:
+                kind = "master used again" if len(application.served) > 1 else "early master used"
+                self.world.count(kind, name)
+            self.world.moment("admit", application.master.process)
 
     def worker_ready(self, container):
-        self._ready[container] += 1
+        self._ready[
+            container, container.context.task.job_id, container.context.task.allocation
+        ] += 1
 
     def found_damaged(self, checkpoint, error):
         torn = checkpoint.place in self.damaged
@@ -118,7 +158,9 @@ class Promises:
         key, now_s = (task.job_id, rank.number), self.world.clock.now_s
         gang = self.gangs.setdefault(key, Gang(*key, application, len(members_of(task)), now_s))
         self.world.note(f"{who} starts attempt {rank.number} at {rank.first_step} on {rank.gpus}")
-        ready = sum(bool(self._ready[worker]) for worker in application.workers)
+        ready = sum(
+            bool(self._ready[each, task.job_id, task.allocation]) for each in application.workers
+        )
         size = len(task.slots)
         self.require(ready == size, "1", f"{who} started with {ready} of {size} ready")
         self._check_shape(rank)

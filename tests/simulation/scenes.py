@@ -37,12 +37,13 @@ class Scene(World):
             queues={"default": Queue(max_priority=2)},
             yarn=YarnConfig(early_masters=early_masters),
         )
-        self.users = _Cast(self)
+        self.users, self.share_cleared = _Cast(self), 1
         self.faults = SimpleNamespace(moment=NOTHING, active=0, outcomes_to_tear=0)
         self._token_lifetime_s, self._standby_after_s = token_lifetime_s, standby_after_s
         self.has_standby = standby_after_s is not None
 
-    def submit(self, at_s, name, steps, *, step_s=1, gpus=1, cpus=1, saves=False, **keys):
+    def submit(self, at_s, name, steps, *, step_s=1, gpus=1, cpus=1, saves=False, owner="", **keys):
+        """By default each job has an owner of its own, so that it shares no master."""
         self.users.scripts[name] = Script(steps, step_s, saves, None, True, False, False)
         spec = JobSpec(
             name=name,
@@ -51,7 +52,7 @@ class Scene(World):
             checkpoint=CheckpointPolicy() if saves else None,
             **{"workers": 2, **keys},
         )
-        self.users.wishes.append(wish := Wish(spec, "user1"))
+        self.users.wishes.append(wish := Wish(spec, owner or f"user{len(self.users.wishes) + 1}"))
         self.users._later(at_s, self.users._submit, wish)
         return wish
 
@@ -86,10 +87,25 @@ class Scene(World):
     def applications(self, wish):
         """Each that was launched for the job, as "early" or "usual" and whether it served."""
         return [
-            ("early" if each.launch.credentials.early else "usual", bool(each.workers))
+            ("usual" if each.launch.gang else "early", bool(each.workers))
             for each in self.yarn.applications.values()
             if each.launch.allocation.job_id == wish.id
         ]
+
+    def application_ids(self, wish):
+        return [allocation.application_id for allocation in self.job(wish).allocations]
+
+    def paid_nothing(self, *wishes):
+        """Asserts that they succeeded, and that no start of theirs failed."""
+        for wish in wishes:
+            job = self.job(wish)
+            costs = (
+                job.retry.infra_failures,
+                job.retry.ungranted_placements,
+                job.retry.retries_spent,
+            )
+            assert (job.state, *costs) == ("SUCCEEDED", 0, 0, 0)
+            assert len(job.allocations) == len(job.attempts)
 
     def waiting_masters(self):
         masters = (each.master for each in self.yarn.applications.values() if not each.workers)

@@ -11,7 +11,6 @@ from simulation.clock import Killed, Process
 from simulation.network import Server
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.protocol.rpc.server import KeyPair
-from yarn_gpu.v1.early_master_pb2_grpc import add_EarlyMasterServiceServicer_to_server
 from yarn_gpu.v1.master_pb2_grpc import add_AllocationServiceServicer_to_server
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.server.parts import Parts
@@ -86,6 +85,7 @@ class Scheduler:
             storage_timeout_s=config.storage_timeout_s,
             token_lifetime_s=token_lifetime_s,
             early_masters=config.yarn.early_masters,
+            linger_s=world.linger_s,
             queues={name: queue.limits for name, queue in config.queues.items()},
         )
         self._identity = Identity(id="simulated", secret="simulated", keys=KEYS)
@@ -148,7 +148,6 @@ class Scheduler:
         # Only masters call over the network. Users call the scheduler's parts directly.
         server = Server(self.world.network, lambda _method, token: parts.masters.admits(token))
         add_AllocationServiceServicer_to_server(parts.masters, server)
-        add_EarlyMasterServiceServicer_to_server(parts.masters, server)
         server.address, self._server = self.address, server
         await parts.reconciler.poll()
         await server.start()

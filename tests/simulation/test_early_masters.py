@@ -18,18 +18,6 @@ def scene():
         yield scene
 
 
-def paid_nothing(scene, *wishes):
-    for wish in wishes:
-        job = scene.job(wish)
-        assert (
-            job.state,
-            job.retry.infra_failures,
-            job.retry.ungranted_placements,
-            job.retry.retries_spent,
-        ) == ("SUCCEEDED", 0, 0, 0)
-        assert len(job.allocations) == len(job.attempts)
-
-
 def test_the_next_jobs_wait_with_their_masters_and_no_more_than_the_setting():
     with staged(early_masters=2) as scene:
         scene.submit(0, "first", 90)
@@ -47,24 +35,25 @@ def test_the_next_jobs_wait_with_their_masters_and_no_more_than_the_setting():
 
         assert seen == [[f"{wish.id}-1.early" for wish in waiting[:2]], {("PENDING", 0)}]
         assert [scene.applications(wish) for wish in waiting] == [[USED]] * 4
-        paid_nothing(scene, *waiting)
+        scene.paid_nothing(*waiting)
 
 
 def test_jobs_that_take_turns_have_their_masters_ready(scene):
     first = scene.submit(0, "first", 40, saves=True, time_slice_s=20)
     second = scene.submit(3, "second", 40, saves=True, time_slice_s=20)
     scene.play()
-    assert scene.applications(first)[:3] == [USUAL, USED, USED]
-    assert scene.applications(second)[:3] == [USED, USED, USED]
-    paid_nothing(scene, first, second)
+    for wish in (first, second):
+        assert len(scene.job(wish).allocations) >= 3
+        assert USUAL not in scene.applications(wish)[wish is first :]
+    scene.paid_nothing(first, second)
 
 
 def test_a_job_that_preempts_has_its_master_started_during_the_save(scene):
     low = scene.submit(0, "low", 4, step_s=10, saves=True)
     urgent = scene.submit(14, "urgent", 8, priority=1)
     scene.play()
-    assert (scene.applications(low), scene.applications(urgent)) == ([USUAL, USED], [USED])
-    paid_nothing(scene, low, urgent)
+    assert (scene.applications(low), scene.applications(urgent)) == ([USUAL], [USED])
+    scene.paid_nothing(low, urgent)
 
 
 def test_one_is_given_up_with_its_job_or_for_a_more_urgent_one():
@@ -77,7 +66,7 @@ def test_one_is_given_up_with_its_job_or_for_a_more_urgent_one():
         assert scene.applications(cancelled) == [UNUSED]
         assert scene.applications(urgent) == [USED]
         assert scene.applications(later) == [UNUSED, USED]
-        paid_nothing(scene, later, urgent)
+        scene.paid_nothing(later, urgent)
 
 
 def test_one_made_for_an_older_spec_does_not_serve(scene):
@@ -93,9 +82,9 @@ def test_one_made_for_an_older_spec_does_not_serve(scene):
     scene.at(10, change)
     scene.play()
     served = [each for each in scene.yarn.applications.values() if each.workers]
-    assert served[-1].launch.slots[0].resources.cpus == 2
+    assert served[-1].launch.declared[0].size.cpus == 2
     assert scene.applications(wish)[0] == UNUSED
-    paid_nothing(scene, wish)
+    scene.paid_nothing(wish)
 
 
 def test_one_is_replaced_after_a_reload(scene):
@@ -104,7 +93,7 @@ def test_one_is_replaced_after_a_reload(scene):
     scene.at(12, lambda: scene.scheduler.engine.change_queues(queues))
     scene.play()
     assert scene.applications(wish) == [UNUSED, USED]
-    paid_nothing(scene, wish)
+    scene.paid_nothing(wish)
 
 
 def test_one_that_lacks_the_jobs_nodes_does_not_serve(scene, monkeypatch):
@@ -113,7 +102,7 @@ def test_one_that_lacks_the_jobs_nodes_does_not_serve(scene, monkeypatch):
     wish = scene.submit(3, "wide", 2)
     scene.play()
     assert scene.applications(wish) == [UNUSED, USUAL]
-    paid_nothing(scene, wish)
+    scene.paid_nothing(wish)
 
 
 @pytest.mark.parametrize("harm", ["kill", "freeze"])
@@ -128,7 +117,7 @@ def test_one_that_is_lost_costs_its_job_nothing(scene, harm):
     scene.at(12, strike)
     scene.play()
     assert scene.applications(wish) == [UNUSED, USUAL]
-    paid_nothing(scene, wish)
+    scene.paid_nothing(wish)
 
 
 def test_one_leaves_a_node_that_is_drained(scene):
@@ -143,7 +132,7 @@ def test_one_leaves_a_node_that_is_drained(scene):
     scene.at(20, lambda: left.extend(scene.waiting_masters()))
     scene.play()
     assert (left, scene.applications(wish)) == ([], [UNUSED, USUAL])
-    paid_nothing(scene, wish)
+    scene.paid_nothing(wish)
 
 
 def test_after_a_restart_the_old_ones_exit_and_new_ones_serve(scene):
@@ -153,7 +142,7 @@ def test_after_a_restart_the_old_ones_exit_and_new_ones_serve(scene):
     scene.play()
     assert scene.applications(wish) == [UNUSED, USED]
     assert not [line for line in scene.story if "not in the journal" in line]
-    paid_nothing(scene, wish)
+    scene.paid_nothing(wish)
 
 
 def test_they_give_way_on_nodes_that_a_gang_fills(scene):
@@ -161,7 +150,7 @@ def test_they_give_way_on_nodes_that_a_gang_fills(scene):
     scene.submit(0, "first", 20)
     waiting = [scene.submit(3 + number, f"job{number}", 2, cpus=15) for number in range(4)]
     scene.play()
-    paid_nothing(scene, *waiting)
+    scene.paid_nothing(*waiting)
     assert any(UNUSED in scene.applications(wish) for wish in waiting)
     for wish in waiting:
         job = scene.job(wish)
@@ -174,7 +163,7 @@ def test_they_give_way_where_yarn_allows_few_masters(scene):
     waiting = scene.submit(3, "waiting", 2)
     passing = scene.submit(10, "passing", 2, gpus=0)
     scene.play()
-    paid_nothing(scene, waiting, passing)
+    scene.paid_nothing(waiting, passing)
     job = scene.job(passing)
     assert job.attempts[0].start_s - job.submit_s < 10
 

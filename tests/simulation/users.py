@@ -40,6 +40,15 @@ class Users:
         for number in range(rng.choice((3, 4) if crowded else (1, 2, 2, 3))):
             spec = self._reshaped(self._draw(f"job{number}", queues))
             wish = Wish(spec, f"user{rng.randint(1, 2)}")
+            if (
+                self.wishes
+                and world.seed % 3 == 0
+                and not (spec.roles or self.wishes[0].spec.roles)
+            ):
+                # As in a sweep, so that it can take over another job's master and containers.
+                first = self.wishes[0]
+                alike = {"resources": first.spec.resources, "queue": first.spec.queue}
+                wish = Wish(replace(wish.spec, **alike), first.owner)
             self.wishes.append(wish)
             self._later(rng.uniform(0, 8) * bool(number), self._submit, wish)
         for _ in range(rng.choice((0, 0, 1, 1, 2))):

@@ -1,5 +1,6 @@
 """One seed: a cluster, its users and its faults, from the first submit until all is quiet."""
 
+import asyncio
 import gc
 import math
 import os
@@ -8,8 +9,6 @@ import tempfile
 import traceback
 from collections import Counter
 from pathlib import Path
-
-import grpc
 
 from simulation import storage
 from simulation.backend import Containers
@@ -22,9 +21,9 @@ from simulation.scheduler import ADDRESS, Scheduler
 from simulation.standby import SECOND_HOST, Peer
 from simulation.users import Users
 from simulation.yarn import Node, Yarn
-from yarn_gpu.master.master import await_allocation, run_master
+from yarn_gpu.containers.assignments import wait_for_assignment
+from yarn_gpu.master.serving import serve
 from yarn_gpu.protocol import leases
-from yarn_gpu.protocol.credentials import MASTER_ADDRESS_VARIABLE, SILENCE_VARIABLE
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.worker.worker import Worker
 from yarn_gpu_scheduler.config.file import Access, Config, Queue
@@ -84,6 +83,10 @@ class World:
         self.folder = folder
         self.story, self.counts, self.harms, self.failure = [], Counter(), [], None
         self._over = self.has_standby = False
+        # A short wait keeps most seeds quick.
+        self.linger_s = 30 if seed % 10 == 1 else 5
+        self.runtime_version = 0
+        self.share_cleared = 0.9
         # By application, when its latest pauses began and end.
         self._pauses = {}
         self.clock = Clock(rng, tick_s=0 if rng.random() < 0.03 else 1.9)
@@ -210,20 +213,36 @@ class World:
         host = ContainerHost(self)
         if container.worker is None:
             self.moment("claim", process)
-            try:
-                containers = Containers(self, container)
-                if credentials := await await_allocation(credentials, containers, host):
-                    self.moment("admit", process)
-                    await run_master(credentials, containers, host)
-            except grpc.aio.AioRpcError as error:
-                self.note(f"{process.name} got no gang: {error.code()} {error.details()}")
-        else:
-            master = Endpoint(container.env[MASTER_ADDRESS_VARIABLE], credentials.worker_token)
-            silence_s = float(container.env[SILENCE_VARIABLE])
-            (scratch := Path(process.folder, "scratch")).mkdir()
-            await Worker(container.worker, master, scratch, silence_s, host).run()
+            await serve(credentials, Containers(self, container), host)
+        elif await self._work(container, host) and credentials.keeps_containers:
+            # As the supervisor does. Now and then it cannot clear the container.
+            container.earlier += 1
+            if not container.signalled and self.rng.random() < self.share_cleared:
+                process.kill()
+                self.yarn.start_process(container)
+                return
         self.note(f"{process.name} exits")
         process.kill()
+
+    async def _work(self, container, host):
+        """Returns whether the worker was dismissed."""
+        application, process = container.application, container.process
+
+        async def read():
+            await asyncio.sleep(0.1)
+            is_in_reach = self.network.reaches(process.host, application.master.node.name)
+            return container.message if is_in_reach and application.master.running else b""
+
+        try:
+            assignment = await wait_for_assignment(read, container.earlier)
+        except TimeoutError:
+            return False
+        if assignment is None:
+            return False
+        process.name = f"worker {assignment.worker} of {application.label}"
+        master = Endpoint(assignment.master_address, application.launch.credentials.worker_token)
+        (scratch := Path(process.folder, "scratch")).mkdir()
+        return await Worker(assignment.worker, master, scratch, assignment.silence_s, host).run()
 
     def moment(self, name, process):
         container = getattr(process, "container", None)

@@ -32,10 +32,13 @@ class Application:
     id: str
     launch: object
     submit_s: float
+    label: str
     # None until it has ended: YARN's words, and whether the master was seen to exit.
     ending: tuple[str, bool] | None = None
     master: "Container | None" = None
+    # Every worker's container that it has asked for, and the allocations that it has served.
     workers: list = field(default_factory=list)
+    served: list = field(default_factory=list)
     # What its master has learnt, and has yet to.
     news: list = field(default_factory=list)
     unsent: list = field(default_factory=list)
@@ -48,7 +51,12 @@ class Container:
     worker: int | None
     size: Resources
     node: Node | None = None
-    env: dict | None = None
+    # A worker's position among all the containers that its application has asked for.
+    name: int = 0
+    # What its master has left for it.
+    message: bytes = b""
+    # How many workers it has had before its current process.
+    earlier: int = 0
     gpus: list[str] = field(default_factory=list)
     process: Process | None = None
     # A worker's, for its current round.
@@ -80,11 +88,15 @@ class Yarn:
         # Its nodes report exits, but are slow to obey a kill.
         self.sluggish = False
         self.most_masters = math.inf
+        self.shows_master_limit = False
         self._due = False
 
     def submit(self, launch):
         application = Application(
-            f"application_{len(self.applications) + 1}", launch, self.world.clock.now_s
+            f"application_{len(self.applications) + 1}",
+            launch,
+            self.world.clock.now_s,
+            launch.label,
         )
         self.applications[application.id] = application
         application.master = Container(application, None, MASTER)
@@ -92,13 +104,16 @@ class Yarn:
         self.stir()
         return application.id
 
-    def request(self, application, worker, slot, env):
+    def request(self, application, slot):
         size = Resources(slot.resources.gpus, slot.resources.cpus, slot.resources.memory_mib)
-        container = Container(application, worker, size, self.nodes[slot.node], env)
+        container = Container(
+            application, -1, size, self.nodes[slot.node], len(application.workers)
+        )
         container.finished = application.ending is not None
         application.workers.append(container)
         self.containers.append(container)
         self.stir()
+        return container.name
 
     def used(self, node):
         used = node.crowd
@@ -107,9 +122,9 @@ class Yarn:
                 used = used.plus(container.size)
         return used._replace(gpus=0) if self.gpu_mode == "ignores" else used
 
-    def masters_are_at_limit(self):
+    def masters_are_at_limit(self, spare=0):
         masters = (c for c in self.containers if c.worker is None and c.granted and not c.finished)
-        return sum(1 for _ in masters) >= self.most_masters
+        return sum(1 for _ in masters) + spare >= self.most_masters
 
     def end(self, application, words, *, exited):
         if application.ending is None:
@@ -123,7 +138,7 @@ class Yarn:
             self.end(container.application, words, exited=exited)
         elif not container.finished:
             container.finished = True
-            event = ContainerExited(container.worker, words, reason, confirmed=exited)
+            event = ContainerExited(container.name, words, reason, confirmed=exited)
             container.application.unsent.append(event)
             self.stir()
 
@@ -186,19 +201,23 @@ class Yarn:
         if fits:
             container.node, container.granted = self.world.rng.choice(fits), True
             if container.worker is not None:
-                container.application.unsent.append(ContainerGranted(container.worker))
+                container.application.unsent.append(ContainerGranted(container.name))
             self.stir()
 
     def _launch(self, container):
-        node, world = container.node, self.world
+        node = container.node
         container.gpus = node.gpus
         if self.gpu_mode == "isolates":
             taken = {g for c in self.containers if c.running for g in c.gpus}
             container.gpus = [gpu for gpu in node.gpus if gpu not in taken][: container.size.gpus]
             if len(container.gpus) < container.size.gpus:
                 return
+        self.start_process(container)
+
+    def start_process(self, container):
+        node, world = container.node, self.world
         role = "master" if container.worker is None else f"worker {container.worker}"
-        name = f"{role} of {container.application.launch.label}"
+        name = f"{role} of {container.application.label}"
         container.process = Process(world.clock, name, node.name)
         container.process.container = container
         container.process.on_exit.append(self.stir)

@@ -223,9 +223,14 @@ class LocalCluster(Cluster):
                 found += [process] * (module in process.cmdline())
         return found
 
+    def master_address(self, job):
+        """Where the worker of the job's first allocation was told to find its master."""
+        told = self.state_dir / f"containers/local-{job}-1/worker-0.json"
+        return json.loads(told.read_text())["master_address"]
+
     def worker(self, index):
         workers = self.containers("yarn_gpu.worker")
-        return next(w for w in workers if w.environ()["YARN_GPU_WORKER"] == str(index))
+        return next(w for w in workers if w.cwd().endswith(f"/worker-{index}"))
 
     def __enter__(self):
         return self

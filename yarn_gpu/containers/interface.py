@@ -7,8 +7,17 @@ from typing import Protocol
 from yarn_gpu.v1.gang_pb2 import Slot
 from yarn_gpu.v1.job_pb2 import END_REASON_UNSPECIFIED, EndReason
 
-# Marks each of skein's services with the role whose workers it runs.
-SERVICE_ROLE_VARIABLE = "YARN_GPU_SERVICE_ROLE"
+
+@dataclass(frozen=True)
+class Assignment:
+    """One use of a container. It holds no secret, because skein's web page shows it."""
+
+    # How many assignments the container has had before this one.
+    earlier: int
+    job_id: str
+    worker: int
+    master_address: str
+    silence_s: float
 
 
 @dataclass(frozen=True)
@@ -38,10 +47,20 @@ class Containers(Protocol):
     node: str
     host: str
 
-    def request(self, worker: int, slot: Slot, env: Mapping[str, str]) -> None: ...
+    def request(self, slot: Slot) -> str:
+        """Ask for a container of the slot's size on its node, and return its id."""
 
-    def poll(self) -> list[ContainerGranted | ContainerExited]:
-        """The present state of each container, whether or not an earlier call has reported it."""
+    def assign(self, container: str, assignment: Assignment | None) -> None:
+        """Leave the container its next assignment. None tells it to exit."""
+
+    def poll(self, workers: Mapping[str, int]) -> list[ContainerGranted | ContainerExited]:
+        """The present state of these containers, given with the worker that each is for."""
+
+    def kill(self, container: str) -> None:
+        """End a container, unless it has ended."""
+
+    def show_job(self, job_id: str) -> None:
+        """Make the application's page lead to this job. It does not block."""
 
     def close(self) -> None:
         """The master is about to exit, and no container may outlive it."""

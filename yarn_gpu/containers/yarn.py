@@ -1,18 +1,20 @@
 """Containers of the YARN backend, through the skein ApplicationMaster beside this process."""
 
-import json
 import os
 import re
 import sys
 from collections.abc import Mapping
 
-from yarn_gpu.containers.interface import SERVICE_ROLE_VARIABLE, ContainerExited, ContainerGranted
-from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE, offer_link
+from yarn_gpu.containers import assignments
+from yarn_gpu.containers.interface import Assignment, ContainerExited, ContainerGranted
+from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE, JobLink
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.protocol.node_names import container_log_url, this_node
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1.gang_pb2 import Slot
 
+# A service has this variable, because skein's own description may lack its GPUs.
+PLACE_VARIABLE = "YARN_GPU_PLACE"
 # skein replaces the cause of every exit with a code above 0 by a fixed text that starts so.
 _NO_CAUSE = "Container failed during execution"
 _OVER_MEMORY = re.compile(r"exceeding memory limits|(physical|virtual) memory used")
@@ -30,32 +32,35 @@ class YarnContainers:
         self.node = this_node()
         self.host = os.environ["NM_HOST"]
         services = self._application.get_specification().services
-        self._services = {
-            (service.nodes[0], service.env.get(SERVICE_ROLE_VARIABLE, "")): name
-            for name, service in services.items()
-        }
+        self._services = {service.env[PLACE_VARIABLE]: name for name, service in services.items()}
         # By service, the containers that skein has asked for by itself.
         self._unassigned = {
             name: iter([f"{name}_{number}" for number in range(service.instances)])
             for name, service in services.items()
         }
-        self._workers: dict[str, int] = {}
-        offer_link(os.environ.get(JOB_PAGE_VARIABLE, ""), self._application.ui.add_page)
+        self._link = JobLink(os.environ.get(JOB_PAGE_VARIABLE, ""), self._application.ui.add_page)
 
-    def request(self, worker: int, slot: Slot, env: Mapping[str, str]) -> None:
-        service = self._services[slot.node, slot.role]
-        if container := next(self._unassigned[service], None):
-            # See `late_env`.
-            self._application.kv[container] = json.dumps(dict(env)).encode()
-        else:
-            container = self._application.add_container(service, dict(env)).id
-        self._workers[container] = worker
+    def request(self, slot: Slot) -> str:
+        size = slot.resources
+        service = self._services[place_name(slot.node, size.gpus, size.cpus, size.memory_mib)]
+        return next(self._unassigned[service], "") or self._application.add_container(service).id
 
-    def poll(self) -> list[ContainerGranted | ContainerExited]:
+    def assign(self, container: str, assignment: Assignment | None) -> None:
+        self._application.kv[container] = assignments.encode(assignment)
+
+    def kill(self, container: str) -> None:
+        self._application.kill_container(container)
+
+    def show_job(self, job_id: str) -> None:
+        self._link.lead_to(job_id)
+
+    def poll(self, workers: Mapping[str, int]) -> list[ContainerGranted | ContainerExited]:
         events: list[ContainerGranted | ContainerExited] = []
         states = ("RUNNING", "SUCCEEDED", "FAILED", "KILLED")
         for container in self._application.get_containers(states=states):
-            worker, message = self._workers[container.id], container.exit_message
+            if (worker := workers.get(container.id)) is None:
+                continue
+            message = container.exit_message
             if container.state == "RUNNING":
                 events.append(ContainerGranted(worker))
                 continue
@@ -81,6 +86,10 @@ class YarnContainers:
 
     def close(self) -> None:
         """YARN ends every container when the master's script exits."""
+
+
+def place_name(node: str, gpus: int, cpus: int, memory_mib: int) -> str:
+    return f"{node},{gpus},{cpus},{memory_mib}"
 
 
 def _root_cause(message: str) -> str:

@@ -5,27 +5,19 @@ import contextlib
 import hmac
 import logging
 from collections.abc import Coroutine
-from dataclasses import replace
-
-import grpc
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.containers.host import Host
-from yarn_gpu.containers.interface import Containers
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.master.checkpoints.publisher import Publisher, UncertainError
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.master.gang.generations import Generations
 from yarn_gpu.master.gang_service import GangService
+from yarn_gpu.master.held_containers import HeldContainers
 from yarn_gpu.master.pacer import Pacer
 from yarn_gpu.master.scheduler_link import SchedulerLink
 from yarn_gpu.protocol import leases
-from yarn_gpu.protocol.credentials import (
-    MASTER_ADDRESS_VARIABLE,
-    SILENCE_VARIABLE,
-    WORKER_VARIABLE,
-    MasterCredentials,
-)
+from yarn_gpu.protocol.credentials import MasterCredentials
 from yarn_gpu.protocol.rpc.calls import Outbox
 from yarn_gpu.protocol.rpc.endpoint import join_address, split_address, stays_on_this_machine
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
@@ -35,7 +27,6 @@ from yarn_gpu.storage.retries import Retries
 from yarn_gpu.storage.store import OutageError, cause_of, is_unreachable
 from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1 import master_pb2 as wire
-from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest
 from yarn_gpu.v1.gang_pb2 import Outcome
 from yarn_gpu.v1.worker_pb2 import GetTaskResponse, SyncWorkerRequest, SyncWorkerResponse
 from yarn_gpu.v1.worker_pb2_grpc import add_GangServiceServicer_to_server
@@ -46,55 +37,25 @@ _TICK_S = 0.25
 _QUIET_POLL_S = 2.5
 # With both the scheduler and the job folder away, a master waits this long to tell either.
 _OUTCOME_TIMEOUT_S = 3600
-# An early master exits if the scheduler is away for longer than this.
-_EARLY_TIMEOUT_S = 120
+# A master that could serve another job waits this long for the scheduler to take its outcome.
+_ACKNOWLEDGEMENT_S = 5.0
 
 
-async def await_allocation(
-    credentials: MasterCredentials, containers: Containers, host: Host
-) -> MasterCredentials | None:
-    """Wait for the job's admission, if this master was started while the job was still queued.
-
-    Returns the credentials to claim the allocation with, or None if the master is no longer wanted.
-    """
-    if not credentials.early:
-        return credentials
-    scheduler = SchedulerLink(credentials.scheduler, host)
-    request = AwaitAllocationRequest(application_id=containers.application_id, node=containers.node)
-    _log.info("Started early. It asks for no container until the job is admitted.")
-    while True:
-        try:
-            answer = await scheduler.await_allocation(request, _EARLY_TIMEOUT_S)
-        except grpc.aio.AioRpcError as error:
-            if error.code() != grpc.StatusCode.UNAUTHENTICATED:
-                raise
-            _log.info("No longer wanted. If the job still waits, it gets another master.")
-            return None
-        if answer.token:
-            endpoint = replace(scheduler.endpoint, token=answer.token)
-            return replace(credentials, scheduler=endpoint, early=False)
-
-
-async def run_master(credentials: MasterCredentials, containers: Containers, host: Host) -> Outcome:
-    scheduler = SchedulerLink(credentials.scheduler, host)
-    claim = await scheduler.claim_allocation(
-        wire.ClaimAllocationRequest(application_id=containers.application_id, node=containers.node)
-    )
-    return await _Master(credentials, containers, host, scheduler, claim).run()
-
-
-class _Master:
+class Master:
     """Does an allocation's I/O: it turns what happens into events, and executes instructions."""
 
     def __init__(
         self,
         credentials: MasterCredentials,
-        containers: Containers,
+        containers: HeldContainers,
+        host_name: str,
         host: Host,
         scheduler: SchedulerLink,
         claim: wire.ClaimAllocationResponse,
     ) -> None:
-        self._credentials = credentials
+        """`host_name` is the name by which workers reach this master."""
+        self.may_serve_another = False
+        self._credentials, self._host_name = credentials, host_name
         self._containers = containers
         self._now_s = host.monotonic_s
         self._bind = host.bind
@@ -130,6 +91,7 @@ class _Master:
                 sent_s=self._now_s(),
                 takes_errands=True,
                 epoch=scheduler.epoch,
+                will_return=self._ended_cleanly(),
             )
         )
         self._pacer = Pacer(self._outbox)
@@ -139,7 +101,7 @@ class _Master:
         token = self._credentials.worker_token.encode()
         # Where the scheduler is on loopback, the whole cluster is.
         alone = stays_on_this_machine(self._credentials.scheduler.address)
-        name, bound = ("127.0.0.1", "127.0.0.1:0") if alone else (self._containers.host, "[::]:0")
+        name, bound = ("127.0.0.1", "127.0.0.1:0") if alone else (self._host_name, "[::]:0")
         server, bound = self._bind(
             lambda _method, given: hmac.compare_digest(given.encode(), token),
             bound,
@@ -163,16 +125,27 @@ class _Master:
         ]
         outcome = await self._outcome
         _log.info("%s: %s", job.EndReason.Name(outcome.reason), outcome.message)
-        await self._store(outcome, scheduler_stream=tasks[1])
+        is_stored = await self._store(outcome, scheduler_stream=tasks[1])
+        is_clean = is_stored and self._ended_cleanly()
         # The scheduler hangs up once it has the outcome, and each worker once it is dismissed.
-        await asyncio.wait([tasks[1]], timeout=leases.HEARTBEAT_S)
+        await asyncio.wait(
+            [tasks[1]], timeout=_ACKNOWLEDGEMENT_S if is_clean else leases.HEARTBEAT_S
+        )
+        # A scheduler that was away looks for the outcome only once the application has ended.
+        self.may_serve_another = is_clean and tasks[1].done()
         await server.stop(leases.HEARTBEAT_S)
         for task in tasks:
             task.cancel()
         return outcome
 
-    async def _store(self, outcome: Outcome, scheduler_stream: asyncio.Task[None]) -> None:
-        """Write the outcome to the job folder. Retry until that works or the scheduler has it."""
+    def _ended_cleanly(self) -> bool:
+        return self._credentials.lingers and self._generations.gang.has_ended_cleanly
+
+    async def _store(self, outcome: Outcome, scheduler_stream: asyncio.Task[None]) -> bool:
+        """Write the outcome to the job folder, and return whether that worked.
+
+        It tries until it does or the scheduler has the outcome.
+        """
         give_up_s = self._now_s() + _OUTCOME_TIMEOUT_S
         while True:
             try:
@@ -180,12 +153,12 @@ class _Master:
                     allocation = self._claim.task.allocation
                     await in_thread(self._folder.write_outcome, allocation, outcome)
                     await in_thread(self._publisher.tidy)
-                return
+                return True
             except OSError as error:
                 _log.error("The outcome could not be stored: %r", error)
             await asyncio.wait([scheduler_stream], timeout=2 * leases.HEARTBEAT_S)
             if scheduler_stream.done() or self._now_s() >= give_up_s:
-                return
+                return False
 
     def _handle(self, event: ev.Event) -> None:
         for instruction in self._generations.handle(event, self._now_s()):
@@ -247,13 +220,10 @@ class _Master:
         self._handle(ev.MasterFailed(job.END_REASON_MASTER_LOST, "The scheduler disowned it."))
 
     async def _watch_containers(self, address: str) -> None:
-        for worker, slot in enumerate(self._claim.task.slots):
-            env = {MASTER_ADDRESS_VARIABLE: address, WORKER_VARIABLE: str(worker)}
-            env[SILENCE_VARIABLE] = str(self._claim.task.silence_s or leases.MIN_SILENCE_S)
-            await in_thread(self._containers.request, worker, slot, env)
+        await self._containers.assign(self._claim.task, address)
         known: set[ev.Event] = set()
         while True:
-            for event in await in_thread(self._containers.poll):
+            for event in await self._containers.poll(self._generations.has_called):
                 if event not in known:
                     known.add(event)
                     self._handle(event)

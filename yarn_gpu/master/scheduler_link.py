@@ -21,8 +21,6 @@ from yarn_gpu.protocol.rpc.calls import (
 )
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.v1 import master_pb2 as wire
-from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest, AwaitAllocationResponse
-from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceStub
 from yarn_gpu.v1.gang_pb2 import Schedulers
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
 
@@ -36,7 +34,9 @@ class SchedulerLink:
     """Finds the active scheduler, learns of new standbys, and ignores a scheduler that is stale."""
 
     def __init__(self, endpoint: Endpoint, host: Host) -> None:
+        # Its token is that of the current allocation.
         self.endpoint = endpoint
+        self._own_token = endpoint.token
         # The highest epoch that any scheduler has sent.
         self.epoch = 0
         # The schedulers, if they have changed since the claim. Workers are told of them.
@@ -48,12 +48,16 @@ class SchedulerLink:
         self._changed = asyncio.Event()
 
     async def await_allocation(
-        self, request: AwaitAllocationRequest, timeout_s: float
-    ) -> AwaitAllocationResponse:
-        answer: AwaitAllocationResponse = await self._call(
-            lambda channel: EarlyMasterServiceStub(channel).AwaitAllocation, request, timeout_s
+        self, request: wire.AwaitAllocationRequest, timeout_s: float
+    ) -> bool:
+        """Return whether the master was given an allocation. Later calls are about that one."""
+        self.endpoint, self.news = replace(self.endpoint, token=self._own_token), None
+        answer = await self._call(
+            lambda channel: AllocationServiceStub(channel).AwaitAllocation, request, timeout_s
         )
-        return answer
+        if answer.token:
+            self.endpoint, self._heard_s = replace(self.endpoint, token=answer.token), -math.inf
+        return bool(answer.token)
 
     async def claim_allocation(
         self, request: wire.ClaimAllocationRequest
@@ -152,7 +156,7 @@ class SchedulerLink:
         return self.endpoint != before
 
     def _channel(self, address: str) -> grpc.aio.Channel:
-        return self._open_channel(replace(self.endpoint, address=address))
+        return self._open_channel(replace(self.endpoint, address=address, token=self._own_token))
 
     def _stub(self, address: str) -> Any:
         return AllocationServiceStub(self._channel(address))

@@ -22,6 +22,55 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class AwaitAllocationRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APPLICATION_ID_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    application_id: _builtins.str
+    node: _builtins.str
+    """Where the master landed."""
+    def __init__(
+        self,
+        *,
+        application_id: _builtins.str = ...,
+        node: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["application_id", b"application_id", "node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AwaitAllocationRequest: _TypeAlias = AwaitAllocationRequest  # noqa: Y015
+
+@_typing.final
+class AwaitAllocationResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    SCHEDULERS_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    """The token of the allocation to claim, once the journal has it down for this application.
+    Without one, the master lets go of any containers that it still has.
+    """
+    @_builtins.property
+    def schedulers(self) -> _gang_pb2.Schedulers: ...
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+        schedulers: _gang_pb2.Schedulers | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["schedulers", b"schedulers"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["schedulers", b"schedulers", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AwaitAllocationResponse: _TypeAlias = AwaitAllocationResponse  # noqa: Y015
+
+@_typing.final
 class ClaimAllocationRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -122,12 +171,15 @@ class SyncAllocationRequest(_message.Message):
     SENT_S_FIELD_NUMBER: _builtins.int
     TAKES_ERRANDS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    WILL_RETURN_FIELD_NUMBER: _builtins.int
     sent_s: _builtins.float
     """By the master's monotonic clock."""
     takes_errands: _builtins.bool
     """Always true. Only the first release's scheduler reads it."""
     epoch: _builtins.int
     """The highest epoch that the master has seen. It ignores a message with a lower one."""
+    will_return: _builtins.bool
+    """With the outcome: the gang has ended cleanly, and the master will ask for another allocation."""
     @_builtins.property
     def report(self) -> Global___AllocationReport: ...
     @_builtins.property
@@ -143,10 +195,11 @@ class SyncAllocationRequest(_message.Message):
         sent_s: _builtins.float = ...,
         takes_errands: _builtins.bool = ...,
         epoch: _builtins.int = ...,
+        will_return: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "output", b"output", "report", b"report", "stacks", b"stacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "message", b"message", "output", b"output", "report", b"report", "sent_s", b"sent_s", "stacks", b"stacks", "takes_errands", b"takes_errands"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "message", b"message", "output", b"output", "report", b"report", "sent_s", b"sent_s", "stacks", b"stacks", "takes_errands", b"takes_errands", "will_return", b"will_return"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["report", "output", "stacks"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015

@@ -57,6 +57,11 @@ class AllocationServiceStub:
                 request_serializer=yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseRequest.SerializeToString,
                 response_deserializer=yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseResponse.FromString,
                 _registered_method=True)
+        self.AwaitAllocation = channel.unary_unary(
+                '/yarn_gpu.v1.AllocationService/AwaitAllocation',
+                request_serializer=yarn__gpu_dot_v1_dot_master__pb2.AwaitAllocationRequest.SerializeToString,
+                response_deserializer=yarn__gpu_dot_v1_dot_master__pb2.AwaitAllocationResponse.FromString,
+                _registered_method=True)
 
 
 class AllocationServiceServicer:
@@ -97,6 +102,15 @@ class AllocationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AwaitAllocation(self, request, context):
+        """A master's first call, and its next after each allocation, always with the token that it was
+        launched with. It answers within seconds, and is called again until it gives a token.
+        UNAUTHENTICATED means that the master is no longer wanted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AllocationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -119,6 +133,11 @@ def add_AllocationServiceServicer_to_server(servicer, server):
                     servicer.ReturnLease,
                     request_deserializer=yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseRequest.FromString,
                     response_serializer=yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseResponse.SerializeToString,
+            ),
+            'AwaitAllocation': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitAllocation,
+                    request_deserializer=yarn__gpu_dot_v1_dot_master__pb2.AwaitAllocationRequest.FromString,
+                    response_serializer=yarn__gpu_dot_v1_dot_master__pb2.AwaitAllocationResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -230,6 +249,33 @@ class AllocationService:
             '/yarn_gpu.v1.AllocationService/ReturnLease',
             yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseRequest.SerializeToString,
             yarn__gpu_dot_v1_dot_master__pb2.ReturnLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AwaitAllocation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/yarn_gpu.v1.AllocationService/AwaitAllocation',
+            yarn__gpu_dot_v1_dot_master__pb2.AwaitAllocationRequest.SerializeToString,
+            yarn__gpu_dot_v1_dot_master__pb2.AwaitAllocationResponse.FromString,
             options,
             channel_credentials,
             insecure,

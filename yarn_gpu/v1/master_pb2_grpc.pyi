@@ -52,6 +52,11 @@ class AllocationServiceStub:
     """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
     then come free before its lease has run out.
     """
+    AwaitAllocation: _grpc.UnaryUnaryMultiCallable[_master_pb2.AwaitAllocationRequest, _master_pb2.AwaitAllocationResponse]
+    """A master's first call, and its next after each allocation, always with the token that it was
+    launched with. It answers within seconds, and is called again until it gives a token.
+    UNAUTHENTICATED means that the master is no longer wanted.
+    """
 
 @_typing.type_check_only
 class AllocationServiceAsyncStub(AllocationServiceStub):
@@ -74,6 +79,11 @@ class AllocationServiceAsyncStub(AllocationServiceStub):
     ReturnLease: _aio.UnaryUnaryMultiCallable[_master_pb2.ReturnLeaseRequest, _master_pb2.ReturnLeaseResponse]  # type: ignore[assignment]
     """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
     then come free before its lease has run out.
+    """
+    AwaitAllocation: _aio.UnaryUnaryMultiCallable[_master_pb2.AwaitAllocationRequest, _master_pb2.AwaitAllocationResponse]  # type: ignore[assignment]
+    """A master's first call, and its next after each allocation, always with the token that it was
+    launched with. It answers within seconds, and is called again until it gives a token.
+    UNAUTHENTICATED means that the master is no longer wanted.
     """
 
 class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -118,6 +128,17 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_master_pb2.ReturnLeaseResponse, _abc.Awaitable[_master_pb2.ReturnLeaseResponse]]:
         """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
         then come free before its lease has run out.
+        """
+
+    @_abc_1.abstractmethod
+    def AwaitAllocation(
+        self,
+        request: _master_pb2.AwaitAllocationRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_master_pb2.AwaitAllocationResponse, _abc.Awaitable[_master_pb2.AwaitAllocationResponse]]:
+        """A master's first call, and its next after each allocation, always with the token that it was
+        launched with. It answers within seconds, and is called again until it gives a token.
+        UNAUTHENTICATED means that the master is no longer wanted.
         """
 
 def add_AllocationServiceServicer_to_server(servicer: AllocationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -12,7 +12,7 @@ class Who(enum.Enum):
     # Anyone who has proved who they are.
     USER = enum.auto()
     OPERATOR = enum.auto()
-    # Only a holder of the token of a live allocation, of its workers or of an early master.
+    # Only a holder of the token of a live allocation, of its workers or of a waiting master.
     MASTER = enum.auto()
 
 
@@ -74,7 +74,7 @@ _OURS = {
     "AllocationService/SyncAllocation": Rule(Who.MASTER),
     "AllocationService/RelaySession": Rule(Who.MASTER),
     "AllocationService/ReturnLease": Rule(Who.MASTER),
-    "EarlyMasterService/AwaitAllocation": Rule(Who.MASTER),
+    "AllocationService/AwaitAllocation": Rule(Who.MASTER),
 }
 
 RULES = {

@@ -14,8 +14,6 @@ from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.protocol.rpc.server import token_of
 from yarn_gpu.protocol.rpc.status import abort
 from yarn_gpu.v1 import master_pb2 as pb
-from yarn_gpu.v1.early_master_pb2 import AwaitAllocationRequest, AwaitAllocationResponse
-from yarn_gpu.v1.early_master_pb2_grpc import EarlyMasterServiceServicer
 from yarn_gpu.v1.gang_pb2 import Schedulers, SessionOutput
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceServicer
 from yarn_gpu_scheduler.api.master_connections import MasterConnections
@@ -28,6 +26,7 @@ from yarn_gpu_scheduler.files.runtimes import replaced_environment
 from yarn_gpu_scheduler.files.storage_watch import launch_failure
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.reconcile import heartbeat, reports
+from yarn_gpu_scheduler.reconcile.master_pool import UnwantedMasterError
 from yarn_gpu_scheduler.reconcile.reconciler import Reconciler
 from yarn_gpu_scheduler.state.database.errors import StoreLostError
 from yarn_gpu_scheduler.state.identity import Identity
@@ -56,7 +55,7 @@ def _while_active(handler: _Handler) -> _Handler:
     return cast(_Handler, call)
 
 
-class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
+class MastersApi(AllocationServiceServicer):
     """Hands a master its job, and then exchanges reports and orders with it."""
 
     def __init__(
@@ -82,14 +81,13 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
         self._connections = connections
 
     def admits(self, token: str) -> bool:
-        """Whether a token belongs to an allocation that has not ended, or to an early master."""
+        """Whether a token belongs to an allocation that has not ended, or to a waiting master."""
         try:
             if name := self._identity.allocation_of_worker(token):
                 is_wanted = False
             elif name := self._identity.allocation_of(token):
-                is_wanted = not (self._engine.live(name) or self._engine.knows(name))
-            elif name := self._identity.allocation_of(token, early=True):
-                is_wanted = self._reconciler.early.expects(name)
+                is_over = not self._engine.live(name) and self._engine.knows(name)
+                is_wanted = not is_over or self._reconciler.pool.has_master_named(name)
             else:
                 return False
             if is_wanted or self._engine.live(name):
@@ -125,20 +123,18 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
 
     @_while_active
     async def AwaitAllocation(
-        self, request: AwaitAllocationRequest, context: Any
-    ) -> AwaitAllocationResponse:
-        """Hold an early master's call, and give it a master's token once its job is admitted."""
-        name = self._identity.allocation_of(token_of(context.invocation_metadata()), early=True)
-        application_id, node = request.application_id, self._node_of(request.node)
-        held = name and await self._reconciler.early.hold(name, application_id, node)
-        # The answer rests on the journal alone, so it survives a restart of the scheduler.
-        live = self._engine.live(name) if name else None
-        if name and live and application_id and live[1].application_id == application_id:
-            token = self._identity.master_token(name)
-            return AwaitAllocationResponse(token=token, schedulers=self._schedulers())
-        if not held:
+        self, request: pb.AwaitAllocationRequest, context: Any
+    ) -> pb.AwaitAllocationResponse:
+        """Hold a master's call, and answer with the token of the allocation that it is given."""
+        if not (name := self._identity.allocation_of(token_of(context.invocation_metadata()))):
+            await self._disown(context, "Only a master may call.")
+        node = self._node_of(request.node)
+        try:
+            given = await self._reconciler.pool.hold(name, request.application_id, node)
+        except UnwantedMasterError:
             await self._disown(context, "It is no longer wanted.")
-        return AwaitAllocationResponse(schedulers=self._schedulers())
+        token = self._identity.master_token(given) if given else ""
+        return pb.AwaitAllocationResponse(token=token, schedulers=self._schedulers())
 
     @_while_active
     async def ClaimAllocation(
@@ -238,6 +234,8 @@ class MastersApi(AllocationServiceServicer, EarlyMasterServiceServicer):
             elif message.report != last:
                 last = message.report
                 self._reported(name, job, last)
+                if message.will_return:
+                    self._reconciler.pool.expect_back(name, allocation)
 
         def changed() -> None:
             # Most changes come from the master's own report, and leave its order as it is.

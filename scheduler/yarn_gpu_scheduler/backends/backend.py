@@ -1,11 +1,11 @@
 """What the scheduler needs from a cluster."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from yarn_gpu.protocol.credentials import MasterCredentials
-from yarn_gpu.v1.gang_pb2 import Slot, Task
+from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.events import AllocationId, NodeReport
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
@@ -15,24 +15,30 @@ from yarn_gpu_scheduler.files.stores import Stores
 EARLY = ".early"
 
 
+class Place(NamedTuple):
+    """Where a container is, and how large."""
+
+    node: str
+    size: Resources
+
+
 @dataclass(frozen=True)
 class Launch:
-    """What a backend needs in order to start one allocation's master."""
+    """What a backend needs in order to start a master."""
 
+    # The allocation that the master is meant for. It may be given others too, or instead.
     allocation: AllocationId
     # The task has no secrets here. The master gets those when it claims its allocation.
     task: Task
-    # One for each worker. An early master has one for each role on each node that it may get.
-    slots: Sequence[Slot]
+    # The place of each worker. An early master has none yet.
+    gang: tuple[Place, ...]
+    # Every place in which the master may ever ask for containers.
+    declared: tuple[Place, ...]
     credentials: MasterCredentials
 
     @property
-    def nodes(self) -> tuple[str, ...]:
-        return tuple(slot.node for slot in self.slots)
-
-    @property
     def label(self) -> str:
-        return f"{self.allocation}{EARLY}" if self.credentials.early else str(self.allocation)
+        return str(self.allocation) if self.gang else f"{self.allocation}{EARLY}"
 
 
 def job_id_in(label: str) -> str:
@@ -68,7 +74,13 @@ class Backend(Protocol):
         """What the cluster would still grant to each of our queues that has a ceiling there."""
 
     def has_spare_master(self, queue: str) -> bool:
-        """Whether an early master would leave room for another. It does not block."""
+        """Whether one more master would leave room for another. It does not block."""
+
+    def application_lifetime_s(self, queue: str) -> float:
+        """The age at which the cluster kills an application, or infinity. It does not block."""
+
+    def file_versions(self, task: Task) -> object:
+        """A value that changes with any file that the cluster fetches for the task's workers."""
 
     def launch(self, launch: Launch) -> str:
         """Start a master, and return its application's id."""
@@ -77,7 +89,14 @@ class Backend(Protocol):
         """This scheduler's unfinished applications: the label of each, by id.
 
         An `expected` id is left out only if the cluster says that it has ended, or is unknown.
+        A label that an earlier scheduler changed shows only once `read_label` has found it.
         """
+
+    def relabel(self, application_id: str, label: str) -> None:
+        """Note that an application serves another allocation now, where no restore can undo it."""
+
+    def read_label(self, application_id: str) -> str:
+        """Return the last label that `relabel` gave a listed application, or ""."""
 
     def worker_nodes(self, application_id: str) -> frozenset[str]:
         """The nodes on which a listed application's workers may be using GPUs."""
@@ -92,3 +111,8 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Release the backend's resources, and leave the applications running."""
+
+
+def current_labels(backend: Backend) -> dict[str, str]:
+    """Like `applications`, for a caller whose journal may not show what each one serves."""
+    return {name: backend.read_label(name) or tag for name, tag in backend.applications().items()}

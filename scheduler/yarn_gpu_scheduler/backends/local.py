@@ -1,6 +1,7 @@
 """Masters and workers as processes of this machine."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -18,6 +20,7 @@ from yarn_gpu.gpu.device_lists import CUDA_VARIABLE, DEVICES_VARIABLE, visible_d
 from yarn_gpu.gpu.discovery import SIMULATED_VARIABLE, indexed_gpus, simulated_gpu, uuids_by_index
 from yarn_gpu.protocol import data_cache
 from yarn_gpu.protocol.credentials import write_credentials
+from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.backends.backend import Ending, Launch
 from yarn_gpu_scheduler.backends.described import described
 from yarn_gpu_scheduler.config.file import Config, Local
@@ -39,7 +42,9 @@ class LocalBackend:
     """
 
     def __init__(self, config: Config, settings: Settings) -> None:
-        self.settings = settings
+        # Only on Linux can a container be cleared of one job's processes for the next.
+        simulated = config.local if sys.platform == "linux" else None
+        self.settings = replace(settings, early_masters=simulated.early_masters if simulated else 0)
         self.stores = Stores()
         self._folder = private_folder(config.local_folders[0] / "containers")
         nodes = _simulated_nodes(config.local) if config.local else [_this_machine()]
@@ -58,6 +63,7 @@ class LocalBackend:
         earlier = (path for top in config.local_folders for path in top.glob("containers/*"))
         self._adopted = {folder.name: folder for folder in earlier}
         self._masters = {name: _adopt(folder) for name, folder in self._adopted.items()}
+        self._labels = {name: _last_label(folder) for name, folder in self._adopted.items()}
 
     def _folder_of(self, application_id: str) -> Path:
         return self._adopted.get(application_id, self._folder / application_id)
@@ -69,14 +75,25 @@ class LocalBackend:
         return {}
 
     def has_spare_master(self, queue: str) -> bool:
-        return False
+        return True
+
+    def application_lifetime_s(self, queue: str) -> float:
+        return math.inf
+
+    def file_versions(self, task: Task) -> object:
+        """Each worker fetches its own files."""
+        return None
 
     def launch(self, launch: Launch) -> str:
-        application_id = f"local-{launch.allocation}"
+        # A job may get several early masters in turn.
+        suffix = "" if launch.gang else f"-{os.urandom(4).hex()}"
+        application_id = f"local-{launch.allocation}{suffix}"
         folder = private_folder(self._folder_of(application_id))
         write_credentials(folder, launch.credentials)
-        gpu_nodes = (slot.node for slot in launch.slots if slot.resources.gpus)
+        gpu_nodes = (place.node for place in launch.declared if place.size.gpus)
         (folder / "gpu-nodes").write_text("\n".join(gpu_nodes))
+        if not launch.gang:
+            self.relabel(application_id, launch.label)
         with self._lock, (folder / "master.log").open("ab") as log:
             child = self._children[application_id] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "yarn_gpu.master", "local"],
@@ -96,10 +113,19 @@ class LocalBackend:
             ended = [name for name, master in self._masters.items() if not is_alive(master)]
             for application_id in ended:
                 self._record_ending(application_id)
-            running = {name: name.removeprefix("local-") for name in self._masters}
+            running = {
+                name: self.read_label(name) or name.removeprefix("local-") for name in self._masters
+            }
         for application_id in ended:
             shutil.rmtree(self._folder_of(application_id), ignore_errors=True)
         return running
+
+    def relabel(self, application_id: str, label: str) -> None:
+        write_private(self._folder_of(application_id) / "label", label.encode())
+        self._labels[application_id] = label
+
+    def read_label(self, application_id: str) -> str:
+        return self._labels.get(application_id, "")
 
     def worker_nodes(self, application_id: str) -> frozenset[str]:
         return frozenset((self._folder_of(application_id) / "gpu-nodes").read_text().splitlines())
@@ -108,6 +134,7 @@ class LocalBackend:
         # The master is None if it ended while no scheduler ran. Its pid may then belong to another
         # process.
         master = self._masters.pop(application_id)
+        self._labels.pop(application_id, None)
         _kill_group(master)
         if child := self._children.pop(application_id, None):
             child.wait()
@@ -169,6 +196,11 @@ def _adopt(folder: Path) -> psutil.Process | None:
         if master.create_time() == float(created) or folder.samefile(master.cwd()):
             return master
     return None
+
+
+def _last_label(folder: Path) -> str:
+    path = folder / "label"
+    return path.read_text() if path.exists() else ""
 
 
 def _is_group_gone(folder: Path) -> bool:

@@ -107,11 +107,16 @@ class Retention(msgspec.Struct, frozen=True, kw_only=True):
                 raise BadKeyError(key, "must be at least 1d. Leave it out to keep them for ever.")
 
 
+def _check_early_masters(count: int) -> None:
+    if not 0 <= count <= 100:
+        raise BadKeyError("early_masters", "must be from 0 to 100.")
+
+
 class Yarn(msgspec.Struct, frozen=True, kw_only=True):
     python: str | None = None
     master_memory_mib: SizeMib = 512
     master_heartbeat_s: Seconds = 0.2
-    # How many waiting jobs may have their masters started already.
+    # How many masters may wait for an allocation. With 0, each application serves only one.
     early_masters: int = 4
     principal: str | None = None
     keytab_file: str | None = None
@@ -128,8 +133,7 @@ class Yarn(msgspec.Struct, frozen=True, kw_only=True):
     token_lifetime_s: Seconds | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.early_masters <= 100:
-            raise BadKeyError("early_masters", "must be from 0 to 100.")
+        _check_early_masters(self.early_masters)
         if self.principal and not self.keytab_file:
             raise BadKeyError("principal", "needs keytab_file beside it.")
         if self.keytab_file and not self.principal:
@@ -233,8 +237,11 @@ class Local(msgspec.Struct, frozen=True, kw_only=True):
     gpus: int = 0
     cpus: int = 16
     memory_mib: SizeMib = 32768
+    # As `yarn.early_masters`. A local master starts so quickly that this is only for trying it out.
+    early_masters: int = 0
 
     def __post_init__(self) -> None:
+        _check_early_masters(self.early_masters)
         for key, least in (("nodes", 1), ("gpus", 0), ("cpus", 1)):
             if getattr(self, key) < least:
                 raise BadKeyError(key, f"must be at least {least}.")

@@ -1,5 +1,7 @@
 """YARN's queues, as `/scheduler` shows them: how much more each would grant, and on which nodes."""
 
+import math
+
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.hadoop.replies import UNLIMITED, Json, listed, resources
 
@@ -98,13 +100,35 @@ def headroom(
     return Resources(*map(min, zip(*rooms, strict=True))) if rooms else None
 
 
-def master_room(scheduler: Json, name: str) -> Resources:
-    """What is left of a queue's share for masters."""
+def holds_masters(scheduler: Json, name: str, count: int, size: Resources) -> bool:
+    """Whether so many more masters fit the limits that YARN shows for a queue and its users."""
     if not (queues := lineage(scheduler, name)):
-        return NOTHING
-    fair, queue = is_fair(scheduler), queues[0][1]
-    keys = ("amMaxResources", "amUsedResources") if fair else ("AMResourceLimit", "usedAMResource")
-    return _room(*(resources(queue.get(key)) for key in keys))
+        return False
+    queue = queues[0][1]
+    if is_fair(scheduler):
+        shares = [(queue.get("amMaxResources"), queue.get("amUsedResources"))]
+        counts = [(each.get("maxApps"), _fair_applications(each)) for _, each in queues]
+    else:
+        users = listed(queue, "users", "user")
+        shares = [(queue.get("AMResourceLimit"), queue.get("usedAMResource"))]
+        shares += ((queue.get("userAMResourceLimit"), each.get("AMResourceUsed")) for each in users)
+        limits = ("maxApplications", "maxApplicationsPerUser", "maxParallelApps")
+        counts = [(queue.get(limit), queue.get("numApplications", 0)) for limit in limits]
+    rooms = (_room(resources(limit), resources(used)) for limit, used in shares)
+    has_places = all(int(used) + count <= int(limit or UNLIMITED) for limit, used in counts)
+    return has_places and all(room.holds(size.times(count)) for room in rooms)
+
+
+def _fair_applications(queue: Json) -> int:
+    own = int(queue.get("numActiveApps", 0)) + int(queue.get("numPendingApps", 0))
+    return own + sum(map(_fair_applications, listed(queue, "childQueues", "queue")))
+
+
+def application_lifetime_s(scheduler: Json, name: str) -> float:
+    """Return the age at which the queue kills an application, or infinity."""
+    keys = ("defaultApplicationLifetime", "maxApplicationLifetime")
+    found = (int(queue.get(key, -1)) for _, queue in lineage(scheduler, name)[:1] for key in keys)
+    return min((seconds for seconds in found if seconds > 0), default=math.inf)
 
 
 def _capacity_rooms(queues: list[Json], user: str, container: Resources) -> list[Resources]:

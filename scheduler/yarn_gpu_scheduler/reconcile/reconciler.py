@@ -12,17 +12,16 @@ from yarn_gpu.base.threads import in_thread
 from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.credentials import MasterCredentials
-from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending, Launch
+from yarn_gpu_scheduler.backends.backend import EARLY, Backend, Ending
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.gangs import slots_on
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job, State
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.engine.engine import Engine
-from yarn_gpu_scheduler.engine.wire import slots_to_proto
 from yarn_gpu_scheduler.files.storage_watch import StorageWatch, launch_failure
 from yarn_gpu_scheduler.reconcile import heartbeat, reports
 from yarn_gpu_scheduler.reconcile.early_masters import EarlyMasters
 from yarn_gpu_scheduler.reconcile.failure_detector import FailureDetector, allowed_silence_s
+from yarn_gpu_scheduler.reconcile.master_pool import MasterPool
 
 _log = logging.getLogger(__name__)
 _POLL_S = 1.0
@@ -46,7 +45,7 @@ class Reconciler:
         self,
         engine: Engine,
         backend: Backend,
-        new_credentials: Callable[[ev.AllocationId, bool], MasterCredentials],
+        new_credentials: Callable[[ev.AllocationId], MasterCredentials],
         write_folder: Callable[[str], Coroutine[None, None, None]],
         storage: StorageWatch,
         address: str,
@@ -56,10 +55,10 @@ class Reconciler:
         self._engine = engine
         self._backend = backend
         self._stores = backend.stores
-        self._new_credentials = new_credentials
         self._write_folder = write_folder
         self._storage = storage
-        self.early = EarlyMasters(engine, backend, self._describe, self._kill)
+        self.pool = MasterPool(engine, backend, new_credentials, self._kill)
+        self._early = EarlyMasters(engine, backend, self.pool)
         self._detector = FailureDetector()
         self._cut_off = False
         self._explained = 0
@@ -76,6 +75,11 @@ class Reconciler:
         for listener in self.on_heard:
             listener(allocation)
         self._detector.heard_from(allocation, self._engine.clock.now_s())
+
+    def busy_applications(self) -> dict[str, str]:
+        """Return the label of each application that may be using a job's folder. This blocks."""
+        labels, idle = self._backend.applications(), self.pool.idle_application_ids()
+        return {name: label for name, label in labels.items() if name not in idle}
 
     async def keep_ticking(self) -> None:
         """Report silent masters and the passing of time to the core."""
@@ -127,7 +131,7 @@ class Reconciler:
             if allocation.unfenced:
                 name = ev.AllocationId(job.id, allocation.number)
                 self._spawn("fence", name, self._fence(name))
-        self.early.reconcile()
+        self._early.reconcile()
 
     async def _compare(self) -> None:
         """Compare the backend's applications with the allocations, and then read the nodes.
@@ -139,10 +143,9 @@ class Reconciler:
             for job, allocation in self._engine.placed()
             if ("start", name := ev.AllocationId(job.id, allocation.number)) not in self._busy
         ]
-        early = self.early.application_ids()
-        ours = {allocation.application_id for _, allocation in self._engine.placed()}
-        running = await in_thread(self._backend.applications, (ours | early) - {""})
-        self.early.forget(early - running.keys())
+        pooled = self.pool.application_ids()
+        running = await in_thread(self._backend.applications, pooled | self._recorded_ids())
+        self.pool.forget(pooled - running.keys())
         slow: list[ev.AllocationId] = []
         for name in launched:
             self._check(name, running, slow)
@@ -153,15 +156,18 @@ class Reconciler:
         self._end_stale(running)
         await self._read_nodes()
 
+    def _recorded_ids(self) -> set[str]:
+        return {allocation.application_id for _, allocation in self._engine.placed()} - {""}
+
     async def _read_nodes(self) -> None:
-        """Report the nodes. What early masters use is shown as free, as they yield to jobs."""
-        asked_s, use = self._engine.clock.now_s(), self.early.use()
+        """Report the nodes. What waiting masters use is shown as free, as they yield to jobs."""
+        asked_s, use = self._engine.clock.now_s(), self.pool.use()
         nodes = [
             replace(node, used=node.used.minus(use[node.name])) if node.name in use else node
             for node in await in_thread(self._backend.nodes)
         ]
         total = functools.reduce(Resources.plus, use.values(), NOTHING)
-        rooms = await in_thread(self._backend.headroom)
+        rooms = self.pool.rooms = await in_thread(self._backend.headroom)
         rooms = {queue: room.plus(total) for queue, room in rooms.items()}
         self._engine.handle(ev.YarnLimitsSeen(rooms, asked_s))
         self._engine.handle(ev.NodesSeen(tuple(nodes), asked_s, self._storage.problem))
@@ -181,6 +187,8 @@ class Reconciler:
                 self._engine.handle(ev.ApplicationSubmitted(name, application_id))
         if allocation.application_id not in running:
             self._spawn("end", name, self._on_application_gone(name, allocation.application_id))
+        elif running[allocation.application_id].removesuffix(EARLY) != str(name):
+            self._spawn("check the label of", name, self._check_label(name))
         elif allocation.outcome:
             self._kill(allocation.application_id)
         elif (
@@ -194,13 +202,13 @@ class Reconciler:
         """Kill the applications that have outlived their allocations, and note the unknown ones."""
         now_s = self._engine.clock.now_s()
         stale, unknown = {}, set()
-        early = self.early.application_ids()
+        in_use = self.pool.application_ids() | self._recorded_ids()
         for application_id, label in running.items():
             name = None
             with contextlib.suppress(ValueError):
                 name = ev.AllocationId.parse(label.removesuffix(EARLY))
             live = self._engine.live(name) if name else None
-            if application_id in early or (live and live[1].application_id in ("", application_id)):
+            if application_id in in_use or (live and not live[1].application_id):
                 continue
             stale[application_id] = self._stale_since_s.get(application_id, now_s)
             overdue = now_s - stale[application_id] > _STALE_S
@@ -234,30 +242,13 @@ class Reconciler:
                 if job.reason in (EndReason.START_FAILED, EndReason.STORAGE_LOST):
                     self._storage.doubt()
 
-    def _describe(
-        self, name: ev.AllocationId, job: Job, nodes: tuple[str, ...], early: bool
-    ) -> Launch:
-        credentials = self._new_credentials(name, early)
-        groups = job.request.groups
-        if early:
-            # It is not yet known which of the nodes each group will get.
-            slots = [slots_on([group], [node])[0] for group in groups for node in nodes]
-        else:
-            slots = list(slots_on(groups, nodes))
-        return Launch(name, self._engine.task(job.id), slots_to_proto(slots), credentials)
-
     async def _start(self, name: ev.AllocationId) -> None:
-        application_id = await self.early.take(name)
-        if not (live := self._engine.live(name)):
+        if not self._engine.live(name):
             return
-        job, allocation = live
-        folder = asyncio.ensure_future(self._write_folder(job.id))
+        folder = asyncio.ensure_future(self._write_folder(name.job_id))
         try:
-            if not application_id:
-                launch = self._describe(name, job, allocation.nodes, early=False)
-                application_id = await in_thread(self._backend.launch, launch)
-            self._engine.handle(ev.ApplicationSubmitted(name, application_id))
-            if not self._engine.live(name):
+            application_id = await self.pool.start(name)
+            if application_id and not self._engine.live(name):
                 self._kill(application_id)
             await folder
         except (YarnGpuError, OSError) as error:
@@ -281,6 +272,17 @@ class Reconciler:
                 self._engine.handle(gone)
                 if ending.workers_killed:
                     self._engine.handle(ev.WorkersGone(name, tuple(range(len(live[1].nodes)))))
+
+    async def _check_label(self, name: ev.AllocationId) -> None:
+        """Look into an allocation whose application is listed under another's label.
+
+        Usually an earlier scheduler has changed the label. After a restore, the application may
+        instead have gone on to a later job, which it does only once the outcome is stored.
+        """
+        if live := self._engine.live(name):
+            application_id = live[1].application_id
+            if await in_thread(self._backend.read_label, application_id) != str(name):
+                await self._read_outcome(name)
 
     async def _read_outcome(self, name: ev.AllocationId) -> None:
         """Read the outcome that a master left in the job folder while we were not listening."""
@@ -309,6 +311,7 @@ class Reconciler:
             self._engine.handle(ev.DelayExplained(name, cause))
 
     def _kill(self, application_id: str) -> None:
+        self.pool.discard(application_id)
         self._spawn("kill", application_id, self._kill_if_active(application_id))
 
     async def _kill_if_active(self, application_id: str) -> None:

@@ -9,7 +9,7 @@ from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol import leases
 from yarn_gpu.storage.job_folder import JobFolder
-from yarn_gpu_scheduler.backends.backend import EARLY, Backend
+from yarn_gpu_scheduler.backends.backend import EARLY, Backend, current_labels
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.events import AllocationId
@@ -63,7 +63,7 @@ class LostApplications:
 
     async def look(self) -> None:
         """Ask the cluster, which may raise. No job may start before the first success."""
-        labels = await in_thread(self._backend.applications)
+        labels = await in_thread(current_labels, self._backend)
         if not self.has_looked:
             for application_id, label in labels.items():
                 with contextlib.suppress(ValueError):

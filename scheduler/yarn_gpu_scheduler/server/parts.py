@@ -97,11 +97,11 @@ class Parts:
             self.submissions.copier.keep_copying(),
         ]
 
-    def _new_credentials(self, allocation: AllocationId, early: bool) -> MasterCredentials:
-        token = self._identity.master_token(allocation, early=early)
+    def _new_credentials(self, allocation: AllocationId) -> MasterCredentials:
+        token = self._identity.master_token(allocation)
         scheduler = replace(self.endpoint, token=token)
         worker_token = self._host.rng.randbytes(32).hex()
-        return MasterCredentials(scheduler, self._host.new_key_pair(), worker_token, early)
+        return MasterCredentials(scheduler, self._host.new_key_pair(), worker_token)
 
 
 def _policy(config: Config, journal: Journal) -> Policy:

@@ -20,7 +20,6 @@ from yarn_gpu.storage.store import close_to_stores
 from yarn_gpu.v1.api_pb2_grpc import add_SchedulerServiceServicer_to_server
 from yarn_gpu.v1.dashboard_pb2_grpc import add_DashboardServiceServicer_to_server
 from yarn_gpu.v1.debug_pb2_grpc import add_DebugServiceServicer_to_server
-from yarn_gpu.v1.early_master_pb2_grpc import add_EarlyMasterServiceServicer_to_server
 from yarn_gpu.v1.master_pb2_grpc import add_AllocationServiceServicer_to_server
 from yarn_gpu.v1.metric_pb2_grpc import add_MetricServiceServicer_to_server
 from yarn_gpu.v1.output_pb2_grpc import add_OutputServiceServicer_to_server
@@ -56,7 +55,7 @@ from yarn_gpu_scheduler.api.sweeps import SweepsApi
 from yarn_gpu_scheduler.api.tokens import TokensApi
 from yarn_gpu_scheduler.api.updates import UpdatesApi
 from yarn_gpu_scheduler.api.usage import UsageApi
-from yarn_gpu_scheduler.backends.backend import Backend
+from yarn_gpu_scheduler.backends.backend import Backend, current_labels
 from yarn_gpu_scheduler.config.file import Config, load_config, private_files
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.settings import Settings
@@ -217,10 +216,12 @@ class _Process:
         self._reloader = reloader
         if reloader:
             reloader.engine = engine
-        self._recovery = RestoreRecovery(engine, stores, backend.applications)
+        self._recovery = RestoreRecovery(engine, stores, lambda: current_labels(backend))
         self._holds = RestoreHolds(config, engine, store, backend, authenticator.tokens)
         parts.reconciler.on_heard.append(self._holds.heard_from)
-        self._pruning = Pruning(config.retention, engine, journal, stores, backend.applications)
+        self._pruning = Pruning(
+            config.retention, engine, journal, stores, parts.reconciler.busy_applications
+        )
 
         jobs, removal = JobsApi(engine, parts.submissions, stores), self._pruning.removal
         runtimes = RuntimesApi(config, stores, parts.environments)
@@ -231,7 +232,9 @@ class _Process:
                 add_SchedulerServiceServicer_to_server,
                 jobs,
                 UpdatesApi(parts.submissions.updates, parts.connections, jobs.describe),
-                DeletionApi(engine, removal, parts.folders, stores, backend.applications),
+                DeletionApi(
+                    engine, removal, parts.folders, stores, parts.reconciler.busy_applications
+                ),
                 CheckpointsApi(engine, Checkpoints(config, stores)),
                 LogsApi(engine, stores, parts.connections.ask_worker),
                 NodesApi(engine, config.simulated_gpus),
@@ -246,7 +249,6 @@ class _Process:
             Servicer(add_UsageServiceServicer_to_server, usage),
             Servicer(add_DashboardServiceServicer_to_server, self._dashboard, is_public=False),
             Servicer(add_AllocationServiceServicer_to_server, parts.masters, is_public=False),
-            Servicer(add_EarlyMasterServiceServicer_to_server, parts.masters, is_public=False),
         ]
 
     async def run(self, on_ready: Callable[[], None], idle_s: float | None) -> None:

@@ -64,13 +64,12 @@ class Identity(msgspec.Struct, kw_only=True):
     def is_client(self, token: str) -> bool:
         return hmac.compare_digest(token.encode(), self.client_token.encode())
 
-    def master_token(self, allocation: AllocationId, *, early: bool = False) -> str:
-        """Return a master's token. An early master's only lets it wait for the ordinary one."""
-        return self._token("early master" if early else "master", str(allocation))
+    def master_token(self, allocation: AllocationId) -> str:
+        return self._token("master", str(allocation))
 
-    def allocation_of(self, token: str, *, early: bool = False) -> AllocationId | None:
+    def allocation_of(self, token: str) -> AllocationId | None:
         """The one allocation that a master's token speaks for."""
-        return self._verify("early master" if early else "master", token)
+        return self._verify("master", token)
 
     def worker_token(self, allocation: AllocationId) -> str:
         """Return the token of an allocation's workers, which only lets them return a lease."""

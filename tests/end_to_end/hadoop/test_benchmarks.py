@@ -38,9 +38,9 @@ def test_hdfs_clients(tmp_path):
 @pytest.mark.extended
 def test_start_latency(yarn, tmp_path):
     found = tiny("start_latency", tmp_path, "--sandbox", yarn.home)
-    assert medians(found, "Submit to running").keys() == {"yarn-gpu", "plain skein"}
-    assert medians(found, "GPUs idle between queued gangs").keys() == {"yarn-gpu"}
-    assert len(found["targets"]) == 2
+    assert len(medians(found, "A cold start")) == 3
+    assert medians(found, "GPUs idle between a sweep's jobs").keys() == {"yarn-gpu"}
+    assert len(found["targets"]) == 3
 
 
 @pytest.mark.extended

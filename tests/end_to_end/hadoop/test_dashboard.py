@@ -23,7 +23,8 @@ TRAIN = """
 
 
 def test_yarns_pages_for_the_application_lead_to_the_jobs_page(yarn, gate):
-    job = yarn.gated(gate)
+    # No other job has this size, so the application is started for it.
+    job = yarn.gated(gate, resources={"memory": "1408MiB"})
     application = yarn.until_state(job, "RUNNING")["allocations"][-1]["application_id"]
     url, listed = login(yarn.client, job).url, yarn.rest(f"apps/{application}")["app"]
     assert url in listed["applicationTags"].split(",")

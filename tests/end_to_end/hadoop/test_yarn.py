@@ -85,7 +85,8 @@ def test_each_role_gets_containers_of_its_own_size(yarn):
 
 
 def test_a_gang_is_asked_for_before_its_master_is_up_and_only_once(yarn):
-    job = yarn.submit("echo $RANK", workers=3, resources={"gpus": 2})
+    # No other job has this size, so the start is cold.
+    job = yarn.submit("echo $RANK", workers=3, resources={"gpus": 2, "memory": "1664MiB"})
     application = yarn.succeeds(job)["allocations"][0]["application_id"]
     assert sorted(yarn.lines(job)) == ["0", "1", "2"]
     (log,) = yarn.layout.logs.glob(f"*/{application}/*/application.master.log")

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 # Python runs this as worker 3 starts, before any of our code.
 TRAP = """
 import os, signal, time
-if os.environ.get("YARN_GPU_WORKER") == "3":
+if os.getcwd().endswith("/worker-3"):
     {action}
 """
 ALL_REDUCE = (

@@ -12,8 +12,9 @@ pytestmark = pytest.mark.slow
 
 # Python runs this as a worker starts. Blocked calls are given up sooner, to keep the tests short.
 IMPATIENT = """
-import os
-if "YARN_GPU_WORKER" in os.environ and os.path.exists(os.environ["NVML_STUB"] + "/all.impatient"):
+import os, sys
+is_worker = "yarn_gpu.worker" in sys.orig_argv
+if is_worker and os.path.exists(os.environ["NVML_STUB"] + "/all.impatient"):
     import yarn_gpu.gpu.discovery
     yarn_gpu.gpu.discovery.LIST_TIMEOUT_S = yarn_gpu.gpu.discovery.DETAILS_TIMEOUT_S = 1
 """

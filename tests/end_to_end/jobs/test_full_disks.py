@@ -24,9 +24,9 @@ def cluster_with_small_disks(home, **config):
     works = shutil.which("unshare") and subprocess.run(trial).returncode == 0
     need(works, "unshare and the right to make a mount namespace")
     # Python runs this as a worker starts, which then gives up on its log sooner.
-    impatient = "if 'YARN_GPU_WORKER' in os.environ: leases.CLEANUP_S = 4"
+    impatient = "if 'yarn_gpu.worker' in sys.orig_argv: leases.CLEANUP_S = 4"
     (home.parent / "sitecustomize.py").write_text(
-        f"import os\nfrom yarn_gpu.protocol import leases\n{impatient}"
+        f"import sys\nfrom yarn_gpu.protocol import leases\n{impatient}"
     )
     wrapper += (home / "state/containers", home / "jobs")
     env = {"PYTHONPATH": str(home.parent)}

@@ -13,8 +13,8 @@ BURST_BYTES = 1 << 20
 # Python runs this as a worker starts. A flood meets the limit sooner, and the kernel's count of
 # kills is read from a folder that a job can write.
 RIGGING = f"""
-import os, pathlib
-if "YARN_GPU_WORKER" in os.environ:
+import pathlib, sys
+if "yarn_gpu.worker" in sys.orig_argv:
     import yarn_gpu.worker.processes.procfs, yarn_gpu.worker.logs.rate_limit
     yarn_gpu.worker.processes.procfs.oom_kills.__defaults__ = (pathlib.Path("work"),)
     yarn_gpu.worker.logs.rate_limit.BURST_BYTES = {BURST_BYTES}

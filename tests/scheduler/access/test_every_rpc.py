@@ -29,7 +29,7 @@ METHODS = {
     for method in service.methods
 }
 WORKERS = [path for path in METHODS if ".GangService/" in path]
-MASTERS = [path for path in METHODS if ".AllocationService/" in path or ".EarlyMaster" in path]
+MASTERS = [path for path in METHODS if ".AllocationService/" in path]
 # gRPC declares this one, but its Python package does not serve it.
 UNSERVED = ["/grpc.health.v1.Health/List"]
 PUBLIC = [path for path in METHODS if path not in WORKERS + MASTERS + UNSERVED]
@@ -60,9 +60,8 @@ def containers_of(cluster, job):
     """The endpoints that the job's master and its worker call."""
     cluster.until_printed(job, "up")
     folder = cluster.state_dir / f"containers/local-{job}-1"
-    worker = next(p for p in cluster.containers("yarn_gpu.worker") if job in p.cwd())
-    address = worker.environ()["YARN_GPU_MASTER_ADDRESS"]
-    return read_master_credentials(folder).scheduler, read_worker_credentials(folder, address)
+    worker = read_worker_credentials(folder).master_at(cluster.master_address(job))
+    return read_master_credentials(folder).scheduler, worker
 
 
 def test_the_table_has_every_call_and_no_other():

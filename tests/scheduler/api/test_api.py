@@ -43,11 +43,8 @@ def test_each_token_opens_only_its_own_door(cluster, gate):
         cluster.until_printed(job, "up")
         folder = cluster.state_dir / f"containers/local-{job}-1"
         assert stat.S_IMODE((folder / "master.json").stat().st_mode) == 0o600
-        worker = next(p for p in cluster.containers("yarn_gpu.worker") if job in p.cwd())
-        address = worker.environ()["YARN_GPU_MASTER_ADDRESS"]
-        doors.append(
-            (read_master_credentials(folder).scheduler, read_worker_credentials(folder, address))
-        )
+        worker = read_worker_credentials(folder).master_at(cluster.master_address(job))
+        doors.append((read_master_credentials(folder).scheduler, worker))
     (as_master, as_worker), (other_master, other_worker) = doors
     forged = f"{other_master.token.partition('.')[0]}.{as_master.token.partition('.')[2]}"
     tokens = {"", "wrong", forged, cluster.endpoint.token, as_master.token, as_worker.token}

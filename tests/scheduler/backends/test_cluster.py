@@ -1,6 +1,7 @@
 """What the scheduler makes of a ResourceManager's nodes and queues."""
 
 import contextlib
+import math
 import socket
 import time
 from pathlib import Path
@@ -163,6 +164,9 @@ def test_a_queue_tied_to_a_label_has_that_labels_ceiling(yarn):
     assert cluster.headroom("user1") == {"tied": Resources(4, UNLIMITED, UNLIMITED)}
 
 
+MASTER = Resources(0, 1, 512)
+
+
 @pytest.mark.parametrize(("used_mib", "holds"), [(1024, True), (1536, False)])
 def test_the_share_for_masters_is_read_from_either_scheduler(yarn, used_mib, holds):
     limit, used = vector(0, 4, 2048), vector(0, 2, used_mib)
@@ -172,8 +176,43 @@ def test_the_share_for_masters_is_read_from_either_scheduler(yarn, used_mib, hol
         yarn.show(yarn.node("a"), scheduler=scheduler)
         cluster = yarn.cluster()
         cluster.nodes()
-        assert cluster.holds_masters("default", Resources(0, 2, 1024)) == holds
-        assert not cluster.holds_masters("removed", Resources(0, 2, 1024))
+        assert cluster.holds_masters("default", 2, MASTER) == holds
+        assert not cluster.holds_masters("removed", 2, MASTER)
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"maxParallelApps": 4, "numApplications": 3},
+        {"maxApplicationsPerUser": 4, "numApplications": 3},
+        {
+            "userAMResourceLimit": vector(0, 4, 2048),
+            "users": {"user": [{"username": "user1", "AMResourceUsed": vector(0, 3, 1536)}]},
+        },
+    ],
+)
+def test_the_other_limits_on_masters_count_too(yarn, limit):
+    yarn.show(yarn.node("a"), scheduler=capacity(**limit))
+    cluster = yarn.cluster()
+    cluster.nodes()
+    assert [cluster.holds_masters("default", count, MASTER) for count in (1, 2)] == [True, False]
+
+
+def test_a_fair_parents_limit_on_applications_counts_all_its_children(yarn):
+    children = [{"queueName": f"root.{name}", "numActiveApps": 1} for name in ("default", "other")]
+    root = {"queueName": "root", "maxApps": 3, "childQueues": {"queue": children}}
+    yarn.show(yarn.node("a"), scheduler={"rootQueue": root})
+    cluster = yarn.cluster()
+    cluster.nodes()
+    assert [cluster.holds_masters("default", count, MASTER) for count in (1, 2)] == [True, False]
+
+
+@pytest.mark.parametrize(("limit_s", "lifetime_s"), [(-1, math.inf), (600, 600)])
+def test_a_queues_limit_on_an_applications_age_is_read(yarn, limit_s, lifetime_s):
+    yarn.show(yarn.node("a"), scheduler=capacity(maxApplicationLifetime=limit_s))
+    cluster = yarn.cluster()
+    cluster.nodes()
+    assert cluster.application_lifetime_s("default") == lifetime_s
 
 
 def fair():

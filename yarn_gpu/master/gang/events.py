@@ -85,6 +85,6 @@ class ReopenFolder(Instruction, frozen=True):
 
 
 class Finish(Instruction, frozen=True):
-    """Record the outcome and end the application, and with it every container that is left."""
+    """Record the outcome. Unless the gang has ended cleanly, its application then ends too."""
 
     outcome: Outcome

@@ -35,6 +35,17 @@ from yarn_gpu.v1.master_pb2 import (
 )
 
 _MIN_RESTART_S = 60.0
+# These ends cast no doubt on a gang's containers, its nodes or its master.
+_CLEAN_ENDS = (
+    job.END_REASON_COMPLETED,
+    job.END_REASON_RANK_FAILED,
+    job.END_REASON_CANCELLED,
+    job.END_REASON_SUSPENDED,
+    job.END_REASON_PREEMPTED,
+    job.END_REASON_RESIZED,
+    job.END_REASON_TIME_SLICE,
+    job.END_REASON_TIME_LIMIT,
+)
 
 
 class Phase(enum.Enum):
@@ -124,6 +135,22 @@ class Gang:
     def lease_from_s(self, worker: int) -> float:
         return self._workers[worker].lease_from_s
 
+    def has_called(self, worker: int) -> bool:
+        return self._workers[worker].heard_s is not None
+
+    @property
+    def has_ended_cleanly(self) -> bool:
+        """Whether this gang has finished, and another job may follow it in its containers."""
+        is_storing = any(worker.report.storing_files for worker in self._workers)
+        return self.report.outcome.reason in _CLEAN_ENDS and self._is_intact and not is_storing
+
+    @property
+    def _is_intact(self) -> bool:
+        """The ranks have run and are gone, no save is under way, and nothing has been lost."""
+        is_whole = all(worker.gone and not worker.lost for worker in self._workers)
+        is_idle = self._barrier.is_open and self._saves.idle
+        return is_whole and is_idle and not self._ending.master_failed
+
     @property
     def restarts_in_place(self) -> bool:
         """Whether this gang has finished, and another is to follow it in its containers."""
@@ -133,11 +160,8 @@ class Gang:
             job.END_REASON_STALLED: order.restart_stalled,
             job.END_REASON_TIME_SLICE: order.restart_sliced,
         }.get(reason, False)
-        if not (is_wanted and self._barrier.is_open and self._saves.idle):
-            return False
-        is_whole = all(worker.gone and not worker.lost for worker in self._workers)
         was_stopped = self._stop.reason not in (job.END_REASON_UNSPECIFIED, reason)
-        return is_whole and not (was_stopped or self._ending.master_failed)
+        return is_wanted and self._is_intact and not was_stopped
 
     def handle(self, event: ev.Event, now_s: float) -> list[ev.Instruction]:
         if self.phase is Phase.FINISHED:

@@ -23,6 +23,9 @@ class Generations:
         self._new_gang = functools.partial(Gang, claim, save_every_s, address)
         self.gang = self._new_gang(now_s)
 
+    def has_called(self, worker: int) -> bool:
+        return self.gang.has_called(worker)
+
     def handle(self, event: ev.Event, now_s: float) -> list[ev.Instruction]:
         instructions = self.gang.handle(event, now_s)
         if not (instructions and self.gang.restarts_in_place):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from yarn_gpu.base.files import write_private
+from yarn_gpu.containers.folders import folders_on_all_disks
 from yarn_gpu.protocol.passed_variables import without_scheduler_paths
 from yarn_gpu.protocol.rpc.endpoint import is_loopback
 from yarn_gpu.protocol.slots import members_of, world_size_of
@@ -31,6 +32,9 @@ def container_env() -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     if env.get("HOME", _YARN_HOME) == _YARN_HOME:
         env["HOME"] = str(Path.cwd())
+    if "CONTAINER_ID" in env and "LOCAL_DIRS" in env:
+        # YARN names the application's folders here, which would keep files for its later jobs.
+        env["LOCAL_DIRS"] = ",".join(map(str, folders_on_all_disks(Path.cwd())))
     return env
 
 

@@ -9,9 +9,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from yarn_gpu.containers.interface import SERVICE_ROLE_VARIABLE
 from yarn_gpu.containers.job_link import JOB_PAGE_VARIABLE
 from yarn_gpu.containers.skein_library import skein
+from yarn_gpu.containers.yarn import PLACE_VARIABLE, place_name
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.mounts import homes
@@ -22,11 +22,13 @@ from yarn_gpu.spec import job_sources
 from yarn_gpu.storage.hdfs.tokens import FILE_SYSTEMS_VARIABLE
 from yarn_gpu.storage.modes import PATH_USERS_VARIABLE
 from yarn_gpu.storage.store import Store
+from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.backends.backend import Ending, Launch
 from yarn_gpu_scheduler.backends.yarn import job_root, localized
 from yarn_gpu_scheduler.backends.yarn.cluster import YarnCluster
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
 from yarn_gpu_scheduler.backends.yarn.driver_process import new_security
+from yarn_gpu_scheduler.backends.yarn.labels import Labels
 from yarn_gpu_scheduler.backends.yarn.staging import StagingCleaner
 from yarn_gpu_scheduler.backends.yarn.start_script import explain_exit, start_script
 from yarn_gpu_scheduler.config.accounts import is_name
@@ -57,7 +59,7 @@ _CLASSPATH = (
 
 
 class YarnBackend:
-    """Runs each allocation as a YARN application.
+    """Runs masters and their workers as YARN applications.
 
     It submits and kills through skein's driver, and reads the cluster's state from the
     ResourceManager's REST API.
@@ -99,6 +101,7 @@ class YarnBackend:
         self._max_disk_percent = conf.get(_MAX_DISK_KEY, "90").strip().rstrip("fF")
         self._homes = homes(conf)
         self._staging = StagingCleaner(self._resource_manager, self._tag, self._staging_of)
+        self._labels = Labels(self._staging_of)
         if not impersonates:
             self._staging.visit(self._published.account)
         self._staging.start()
@@ -110,18 +113,27 @@ class YarnBackend:
         return self._cluster.headroom(login.hadoop_user(self._config.yarn))
 
     def has_spare_master(self, queue: str) -> bool:
-        return self._cluster.holds_masters(queue, self.settings.master.times(2))
+        return self._cluster.holds_masters(queue, 2, self.settings.master)
+
+    def application_lifetime_s(self, queue: str) -> float:
+        return self._cluster.application_lifetime_s(queue)
+
+    def file_versions(self, task: Task) -> object:
+        return localized.file_versions(self.stores, task)
 
     def launch(self, launch: Launch) -> str:
+        user = launch.task.owner if self._owners else self._published.account
         with tempfile.TemporaryDirectory() as folder:
             write_credentials(Path(folder), launch.credentials)
             try:
                 with self._driver.client() as client:
-                    return str(client.submit(self._application(launch, Path(folder))))
+                    application_id = str(client.submit(self._application(launch, Path(folder))))
             except YarnGpuError as error:
-                self._staging.visit(launch.task.owner if self._owners else self._published.account)
+                self._staging.visit(user)
                 advice = _advice(str(error), launch.task.owner) if self._owners else ""
                 raise YarnGpuError(f"{error}{advice}", reason=error.reason) from error
+        self._labels.launched(application_id, user)
+        return application_id
 
     def _application(self, launch: Launch, credentials_dir: Path) -> skein.ApplicationSpec:
         spec = launch.task.spec
@@ -144,19 +156,12 @@ class YarnBackend:
         env[PATH_USERS_VARIABLE] = ",".join(filter(is_name, path_users))
         env[data_cache.MAX_PERCENT_VARIABLE] = self._max_disk_percent
         env[WEB_SCHEME_VARIABLE] = self._resource_manager.web.scheme
-        sizes = {
-            slot.role: Resources(
-                slot.resources.gpus, slot.resources.cpus, slot.resources.memory_mib
-            )
-            for slot in launch.slots
-        }
-        counts = Counter((slot.node, slot.role) for slot in launch.slots)
-        # skein fixes a service's nodes and size at submission, so each role on each node is a
-        # service of its own.
+        counts = Counter(launch.gang)
+        # skein fixes a service's nodes and size at submission, so each place is a service.
         services = {
             f"node{number}": skein.Service(
-                resources=_resources(self._cluster.request_for(sizes[role])),
-                script=start_script(python, "yarn_gpu.worker"),
+                resources=_resources(self._cluster.request_for(place.size)),
+                script=start_script(python, "yarn_gpu.worker", "yarn"),
                 files={
                     **extras.files,
                     **self._published.archives,
@@ -166,16 +171,16 @@ class YarnBackend:
                     **env,
                     "CLASSPATH": self._classpath,
                     **extras.env,
-                    SERVICE_ROLE_VARIABLE: role,
+                    PLACE_VARIABLE: place_name(place.node, *place.size),
                 },
-                nodes=[node],
+                nodes=[place.node],
                 # YARN grants a labelled node only to a request that names its label.
-                node_label=self._cluster.label_of(node),
+                node_label=self._cluster.label_of(place.node),
                 # skein asks for these with its first heartbeat, while our master is still starting.
-                instances=0 if launch.credentials.early else count,
+                instances=counts[place],
                 allow_failures=True,
             )
-            for number, ((node, role), count) in enumerate(counts.items())
+            for number, place in enumerate(launch.declared)
         }
         page = job_page(self._config, launch.allocation.job_id)
         master = skein.Master(
@@ -190,8 +195,10 @@ class YarnBackend:
             # By default every container would get the driver's own key.
             security=new_security(),
         )
+        # The name cannot change, so it must stay true when the application serves other jobs.
+        lead = "yarn-gpu started for" if launch.credentials.lingers else "yarn-gpu"
         return skein.ApplicationSpec(
-            name=f"yarn-gpu {launch.allocation.job_id} {spec.name}",
+            name=f"{lead} {launch.allocation.job_id} {spec.name}",
             queue=queue.yarn_queue,
             tags={self._tag, f"{_ALLOCATION_TAG}{launch.label}", *_as_tag(page)},
             services=services,
@@ -210,12 +217,19 @@ class YarnBackend:
         expected = {name for name in expected if name.startswith("application_")}
         running = self._resource_manager.applications(self._tag, expected)
         self._staging.note_running(running)
+        self._labels.note_running(running)
         return {
-            application.id: tag.removeprefix(_ALLOCATION_TAG)
+            application.id: self._labels.known(application.id) or tag.removeprefix(_ALLOCATION_TAG)
             for application in running
             for tag in application.tags
             if tag.startswith(_ALLOCATION_TAG)
         }
+
+    def relabel(self, application_id: str, label: str) -> None:
+        self._labels.write(application_id, label)
+
+    def read_label(self, application_id: str) -> str:
+        return self._labels.read(application_id)
 
     def worker_nodes(self, application_id: str) -> frozenset[str]:
         return self._resource_manager.worker_nodes(application_id)
@@ -243,8 +257,8 @@ class YarnBackend:
     def explain_delay(self, application_id: str, wanted: Resources) -> str:
         return self._resource_manager.explain_pending(application_id, wanted)
 
-    def _staging_of(self, user: str) -> Store:
-        return self.stores.store_for(f"{self._homes}/{user}/.skein", user)
+    def _staging_of(self, user: str, path: str = "") -> Store:
+        return self.stores.store_for(f"{self._homes}/{user}/.skein/{path}".rstrip("/"), user)
 
     def close(self) -> None:
         self._staging.close()

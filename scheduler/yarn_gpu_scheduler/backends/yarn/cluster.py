@@ -1,6 +1,7 @@
 """What the cluster has: its nodes, their health and GPUs, and the room in its queues."""
 
 import logging
+import math
 import threading
 import time
 from dataclasses import replace
@@ -82,17 +83,23 @@ class YarnCluster:
             rooms[name] = room if exact else room._replace(cpus=UNLIMITED)
         return rooms
 
-    def holds_masters(self, name: str, wanted: Resources) -> bool:
-        """Whether the queue's share for masters had room for `wanted` when it was last read."""
+    def holds_masters(self, name: str, count: int, size: Resources) -> bool:
+        """Whether the queue had room for so many more masters when it was last read."""
         if not (queue := self._config.queues.get(name)):
             return False
         try:
-            room = queues.master_room(self._queues, queue.yarn_queue)
             # CPUs count only if YARN's calculator counts them, as in `headroom`.
             exact = self._counted or queues.is_fair(self._queues)
+            size = size if exact else size._replace(cpus=0)
+            return queues.holds_masters(self._queues, queue.yarn_queue, count, size)
         except SHAPE_ERRORS:
             return False
-        return room.holds(wanted if exact else wanted._replace(cpus=0))
+
+    def application_lifetime_s(self, name: str) -> float:
+        try:
+            return queues.application_lifetime_s(self._queues, self._config.queues[name].yarn_queue)
+        except SHAPE_ERRORS:
+            return math.inf
 
     def label_of(self, node: str) -> str:
         return self._nodes[node].label if node in self._nodes else ""

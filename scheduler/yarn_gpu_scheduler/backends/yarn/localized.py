@@ -8,6 +8,8 @@ from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import Runtime
 from yarn_gpu.spec.wire import from_proto
+from yarn_gpu.storage.hdfs.store import HdfsStore
+from yarn_gpu.storage.store import Child, Store
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.files.environments import default_file_system
 from yarn_gpu_scheduler.files.runtimes import check_readable
@@ -44,6 +46,25 @@ def extras_for(stores: Stores, task: Task) -> Extras:
         if resource.zip_link:
             files[resource.zip_link] = skein.File(url, type="file", visibility="private")
     return Extras(files, _docker(runtime.image) if runtime.image else {})
+
+
+def file_versions(stores: Stores, task: Task) -> list[list[Child]]:
+    """Describe the files that YARN may localize, so that any change to one of them shows."""
+    if not task.spec.HasField("runtime"):
+        return []
+    resources = resources_of(from_proto(task.spec.runtime, Runtime, "runtime"), task)
+    default = default_file_system()
+    urls = (_on_default_file_system(resource.url, default) for resource in resources)
+    return [_version(stores.store_for(url, task.owner)) for url in urls if url]
+
+
+def _version(store: Store) -> list[Child]:
+    try:
+        children = store.children() if isinstance(store, HdfsStore) else []
+    except (FileNotFoundError, PermissionError, NotADirectoryError):
+        return []
+    # A file is listed with no name. A folder's content is fetched by each job's own workers.
+    return [child for child in children if not child.name]
 
 
 def _on_default_file_system(url: str, default: str) -> str | None:

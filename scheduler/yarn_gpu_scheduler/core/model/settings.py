@@ -46,8 +46,10 @@ class Settings:
     maximum: Resources = Resources(UNLIMITED, UNLIMITED, UNLIMITED)  # noqa: RUF009
     # How long an application's delegation tokens last, if it has any.
     token_lifetime_s: float | None = None
-    # How many waiting jobs may have their masters started already. Planning ignores them.
+    # How many masters may wait for an allocation. Planning ignores them.
     early_masters: int = 0
+    # How long a master waits for its owner's next job.
+    linger_s: float = 30
     queues: Mapping[str, QueueLimits] = field(default_factory=dict)
 
     def limits(self, queue: str) -> QueueLimits:
