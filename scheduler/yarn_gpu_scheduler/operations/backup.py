@@ -29,7 +29,7 @@ from yarn_gpu_scheduler.state.database.sqlite import (
 from yarn_gpu_scheduler.state.files import DatabaseFiles, Files, FolderFiles
 from yarn_gpu_scheduler.state.identity import IDENTITY
 from yarn_gpu_scheduler.state.journal import Journal
-from yarn_gpu_scheduler.state.lease import check_unused, last_epoch
+from yarn_gpu_scheduler.state.lease import check_unused, last_epoch, shut_out_last_holder
 from yarn_gpu_scheduler.state.lock import only_scheduler
 from yarn_gpu_scheduler.state.restore_note import UNCONFIRMED
 from yarn_gpu_scheduler.state.spool import SECRETS, SNAPSHOTS, UPLOADS
@@ -95,6 +95,7 @@ def _back_up_database(config: Config, target: Path, move_id: str) -> None:
         try:
             with database.exclusively():
                 check_unused(database, config.state_lease_s, epoch)
+                shut_out_last_holder(database)
                 files.write(MOVED, b"")
         except YarnGpuError as error:
             if error.reason == "ALREADY_RUNNING":

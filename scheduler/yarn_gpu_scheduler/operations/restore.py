@@ -34,7 +34,7 @@ from yarn_gpu_scheduler.state.files import DatabaseFiles, Files, FolderFiles
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import IDENTITY, Identity
 from yarn_gpu_scheduler.state.journal import Journal
-from yarn_gpu_scheduler.state.lease import check_unused, last_epoch
+from yarn_gpu_scheduler.state.lease import check_unused, last_epoch, shut_out_last_holder
 from yarn_gpu_scheduler.state.lock import only_scheduler
 from yarn_gpu_scheduler.state.restore_note import UNCONFIRMED, Unconfirmed
 from yarn_gpu_scheduler.state.spool import SECRETS, SNAPSHOTS, UPLOADS
@@ -175,6 +175,7 @@ def _put_in_database(config: Config, unpacked: _Unpacked) -> tuple[Path | None, 
         is_later = _is_later(present, epoch, unpacked)
         with database.exclusively():
             check_unused(database, config.state_lease_s, epoch)
+            shut_out_last_holder(database)
             names = _prepare(unpacked, present, state_dir, is_later=is_later)
             with contextlib.closing(SqliteDatabase(source.folder / JOURNAL)) as file:
                 copy_from_file(file, database)

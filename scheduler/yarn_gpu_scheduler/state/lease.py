@@ -188,5 +188,10 @@ def check_unused(database: Database, lease_s: float, epoch: int) -> None:
         )
 
 
+def shut_out_last_holder(database: Database) -> None:
+    """End the last term for good. A host that was paused may not know that its lease is over."""
+    database.write("UPDATE lease SET epoch = epoch + 1, length_s = 0")
+
+
 def _member(record: bytes) -> Member:
     return msgspec.json.decode(record, type=Member)

@@ -151,7 +151,11 @@ def note_database(state_dir: Path, database: Database, files: Files) -> None:
     """Note in the folder which state it goes with, so that no scheduler starts on another."""
     identity = _identity_in(files)
     assert identity
-    FolderFiles(state_dir).write(IN_DATABASE, f"{database.name}\n{identity.id}".encode())
+    folder = FolderFiles(state_dir)
+    folder.write(IN_DATABASE, f"{database.name}\n{identity.id}".encode())
+    # The state goes on there, so a move's backup can no longer be proved to be the latest.
+    if folder.read(MOVED):
+        folder.write(MOVED, b"")
 
 
 def _noted_database(state_dir: Path) -> tuple[str, str]:

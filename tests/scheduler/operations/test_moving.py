@@ -11,13 +11,14 @@ import pytest
 from harness import GATED, LocalCluster
 from past import long_past, past_job, record
 from people import with_token
-from state_stores import active_store, config_for
+from state_stores import active_store, config_for, let_lease_run_out
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.operations.backup import back_up
 from yarn_gpu_scheduler.operations.restore import restore
 from yarn_gpu_scheduler.operations.stored_state import confirm, replace_operator_token
+from yarn_gpu_scheduler.state.database.errors import NotActiveError
 from yarn_gpu_scheduler.state.database.schema import TABLES
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.lease import Member
@@ -155,6 +156,32 @@ def test_a_database_that_is_in_use_or_has_other_state_is_left_alone(in_postgres,
     refuses("state of another scheduler")
     assert contents(config) == before
     assert not (tmp_path / "move").exists()
+
+
+def test_a_move_proves_nothing_once_its_folder_has_served_the_new_database(in_postgres, tmp_path):
+    fill(old := config_for(tmp_path / "old", {}))
+    back_up(old, tmp_path / "move", move=True)
+    restore(config_for(tmp_path / "new", in_postgres), tmp_path / "move")
+    with active_store(joined := config_for(old.state_dir, in_postgres)) as store:
+        record(store.journal, [past_job(22)])
+        store.database.unguarded("DROP SCHEMA yarn_gpu CASCADE")
+        store.lease.epoch = 0
+    assert restore(joined, tmp_path / "move").needs_confirming
+
+
+@pytest.mark.parametrize("move", [False, True])
+def test_a_scheduler_whose_clock_stood_still_commits_nothing_after_a_restore_or_a_move(
+    in_postgres, tmp_path, move
+):
+    """A virtual machine that was paused wakes with no sign that its lease has run out."""
+    other = config_for(tmp_path / "other", in_postgres)
+    with active_store(config_for(tmp_path / "paused", in_postgres)) as store:
+        let_lease_run_out(store.database)
+        back_up(other, tmp_path / "backup", move=move)
+        if not move:
+            restore(other, tmp_path / "backup")
+        with pytest.raises(NotActiveError):
+            store.journal.save_drain("node", "This would be acknowledged, and lost.")
 
 
 def test_jobs_run_on_through_a_move_to_postgres_and_back(in_postgres, tmp_path, gate):
