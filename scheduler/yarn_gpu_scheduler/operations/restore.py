@@ -46,7 +46,7 @@ from yarn_gpu_scheduler.state.store import (
     connect_postgres,
     note_database,
 )
-from yarn_gpu_scheduler.state.tokens import TOKENS
+from yarn_gpu_scheduler.state.tokens import TOKENS, Tokens
 
 _UNPACKED = "restore-unpacked"
 _JOURNAL_FILES = (f"{JOURNAL}-wal", f"{JOURNAL}-shm", JOURNAL)
@@ -204,8 +204,7 @@ def _prepare(unpacked: _Unpacked, present: Files, state_dir: Path, *, is_later: 
         return [IDENTITY, TOKENS]
     with contextlib.closing(Journal(source.folder / JOURNAL)) as journal:
         journal.mark_restored(Clock(journal, Host()).now_s(), manifest.time)
-    # Files that are later than the backup's know what was revoked since.
-    names = [] if is_later and present.entry(TOKENS) else [TOKENS]
+    names = [] if is_later and _keeps_own_tokens(present, source) else [TOKENS]
     if not is_later:
         names.append(IDENTITY)
         # The backup's token may have leaked, and been replaced any number of times since.
@@ -217,6 +216,27 @@ def _prepare(unpacked: _Unpacked, present: Files, state_dir: Path, *, is_later: 
     old_tokens_until_s = time.time() if TOKENS in names else earlier.old_tokens_until_s
     restore_note.ask_for_confirmation(source, Unconfirmed(manifest.time, old_tokens_until_s))
     return names
+
+
+def _keeps_own_tokens(present: Files, source: Files) -> bool:
+    """Whether the present tokens stay. Those that are chosen get the others' revocations.
+
+    The present ones know what was revoked since, but may come from an earlier backup themselves.
+    """
+    if not present.entry(TOKENS):
+        return False
+    try:
+        own, restored = Tokens(present), Tokens(source)
+    except YarnGpuError:
+        # A file that cannot be read may still hold revocations, so the operator must decide.
+        return True
+    newest_s = max((token.create_s for token in own), default=0)
+    stays = all(own.get(token.id) or token.create_s <= newest_s for token in restored)
+    chosen, others = (own, restored) if stays else (restored, own)
+    for other in others:
+        if other.revoked and (token := chosen.get(other.id)) and not token.revoked:
+            chosen.revoke(token)
+    return stays
 
 
 def _add_uploads(source: FolderFiles, target: Files) -> None:

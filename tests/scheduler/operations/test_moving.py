@@ -113,6 +113,29 @@ def test_a_restore_keeps_what_it_replaces_and_revives_no_revoked_token(in_postgr
         assert store.journal.last_number() == 22
 
 
+def test_the_right_backup_after_a_wrong_one_brings_its_tokens_and_revocations(state_keys, tmp_path):
+    def states(backup):
+        restore(new, tmp_path / backup)
+        with active_store(new) as store:
+            return {token.user: token.state for token in Tokens(store.files)}
+
+    old, new = config_for(tmp_path / "old", {}), config_for(tmp_path / "new", state_keys)
+    with active_store(old) as store:
+        tokens = Tokens(store.files)
+        leaked, _ = tokens.create("user1", 600, "", "admin")
+        tokens.create("user2", 600, "", "admin")
+        back_up(old, tmp_path / "first")
+        tokens.revoke(leaked)
+        back_up(old, tmp_path / "second")
+        tokens.create("user3", 600, "", "admin")
+        back_up(old, tmp_path / "third")
+    assert states("first") == {"user1": "ACTIVE", "user2": "ACTIVE"}
+    assert states("second") == {"user1": "REVOKED", "user2": "ACTIVE"}
+    with active_store(new) as store:
+        (tokens := Tokens(store.files)).revoke(list(tokens)[1])
+    assert states("third") == {"user1": "REVOKED", "user2": "REVOKED", "user3": "ACTIVE"}
+
+
 def test_the_operators_token_is_replaced_in_either_database(state_keys, tmp_path):
     config = config_for(tmp_path / "state", state_keys)
     with pytest.raises(YarnGpuError, match="holds no scheduler's state"):
