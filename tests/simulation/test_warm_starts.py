@@ -184,3 +184,17 @@ def test_it_leaves_a_node_that_is_drained(scene):
     scene.at(22, lambda: left.extend(scene.yarn.containers))
     scene.play()
     assert left == []
+
+
+def test_a_kill_for_a_restored_job_does_not_meet_the_next_in_its_application(scene):
+    """A backup has the first job as starting, and the restored scheduler repeats its cancel."""
+    first, second = own(scene, 0, "first", 5), own(scene, 3, "second", 30)
+
+    def kill_first():
+        scene.scheduler.journal.mark_restored(scene.scheduler.engine.clock.now_s())
+        scene.scheduler.reconciler._execute(ev.KillApplication(ev.AllocationId(first.id, 1)))
+
+    scene.at(25, kill_first)
+    scene.play()
+    assert shared(scene, first, second)
+    scene.paid_nothing(second)

@@ -233,7 +233,9 @@ class Reconciler:
         match instruction:
             case ev.StartApplication(name):
                 self._spawn("start", name, self._start(name))
-            case ev.KillApplication(name):
+            # A restored job's application may have gone on to a later job since the backup. So it
+            # is left to the polls, which go by the application's label.
+            case ev.KillApplication(name) if not self._engine.job(name.job_id).status.restored:
                 for allocation in self._engine.job(name.job_id).allocations:
                     if allocation.number == name.number and allocation.application_id:
                         self._kill(allocation.application_id)
