@@ -142,7 +142,7 @@ class Worker:
         task: Task = answer.task
         if task.spec.roles:
             # Ranks get it like any other secret, and so it is also masked in the log.
-            task.secrets["YARN_GPU_SECRET"] = shared_secret(self._master.token, task)
+            task.secrets["YARN_GPU_SECRET"] = shared_secret(answer.scheduler_token)
         if answer.scheduler_token:
             self._scheduler = Endpoint(
                 answer.scheduler_address, answer.scheduler_token, answer.scheduler_certificate

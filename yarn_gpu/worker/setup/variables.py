@@ -64,10 +64,12 @@ def job_env(task: Task, slot: Slot, spec: JobSpec, address: str) -> dict[str, st
     return defaults | given
 
 
-def shared_secret(worker_token: str, task: Task) -> str:
-    """A secret that all workers of the allocation derive alike, and that gives no token away."""
-    subject = f"ranks of {task.job_id} in allocation {task.allocation}"
-    return hmac.new(worker_token.encode(), subject.encode(), "sha256").hexdigest()
+def shared_secret(scheduler_token: str) -> str:
+    """A secret that all workers of the allocation derive alike, and that gives no token away.
+
+    The token for the master would not do, since every job of the application can read that.
+    """
+    return hmac.new(scheduler_token.encode(), b"the ranks' secret", "sha256").hexdigest()
 
 
 def _loopback_only() -> dict[str, str]:
