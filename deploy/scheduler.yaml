@@ -8,7 +8,7 @@
 # The journal, keys and secrets. Keep it on a local disk.
 state_dir: /var/lib/yarn-gpu
 # For a standby, the state is in PostgreSQL. All its schedulers need the same key.
-#state_url: postgresql://yarn_gpu@db.example.com/yarn_gpu?sslmode=verify-full
+#state_url: postgresql://yarn_gpu_scheduler@db.example.com/yarn_gpu?sslmode=verify-full
 #state_key_file: /etc/yarn-gpu/state.key
 #state_lease: 6s
 #backend: yarn
