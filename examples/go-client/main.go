@@ -1,7 +1,7 @@
 // Runs one shell line as a job, prints its output, and exits with 0 only if it succeeded.
 //
 // It reads YARN_GPU_ADDRESS, YARN_GPU_TOKEN and, unless the system trusts the scheduler's
-// certificate, YARN_GPU_CERTIFICATE. The address may list several schedulers, divided by commas.
+// certificate, YARN_GPU_CERTIFICATE. The address may list several schedulers, separated by commas.
 package main
 
 //go:generate buf generate

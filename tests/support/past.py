@@ -1,6 +1,7 @@
 """Journals with a past, written as the scheduler writes them but without running anything."""
 
 import time
+from pathlib import Path
 
 from core_harness import new_job
 
@@ -23,6 +24,7 @@ from yarn_gpu_scheduler.core.scheduler import Scheduler
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.stores import Stores
+from yarn_gpu_scheduler.state.files import FolderFiles
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.submit.submissions import Submissions
 
@@ -81,5 +83,5 @@ def engine_on(journal):
 
 
 def submissions_on(config, engine, spool, folders):
-    environments = Environments(config, stores := Stores())
+    environments = Environments(config, stores := Stores(), FolderFiles(Path(config.state_dir)))
     return Submissions(config, engine, spool, folders, stores, environments, Host.rng)

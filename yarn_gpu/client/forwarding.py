@@ -167,10 +167,8 @@ class PortForward:
             self._tasks.create_task(self._port_changed(frame.port_state))
 
     async def _port_changed(self, state: api.PortState.ValueType) -> None:
-        port, worker = (
-            self._request.port,
-            f"{self._request.role or 'worker'} {self._request.worker}",
-        )
+        port = self._request.port
+        worker = f"{self._request.role or 'worker'} {self._request.worker}"
         if state == api.PORT_STATE_OPEN and not self._local:
             try:
                 self._listen(LocalPort(port, self._note))

@@ -1,4 +1,4 @@
-"""Puts a container's folders back as they were before its first job. Calls block."""
+"""A container's folders, and putting them back as they were before its first job. Calls block."""
 
 import os
 import stat
@@ -6,10 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
+def application_folders() -> list[Path]:
+    """Each is DISK/usercache/USER/appcache/APPLICATION, and only that user can write in USER."""
+    return [Path(folder) for folder in os.environ.get("LOCAL_DIRS", "").split(",") if folder]
+
+
 def folders_on_all_disks(container: Path) -> list[Path]:
     """YARN gives a container a folder of the same name on each of the node's disks."""
-    applications = filter(None, os.environ.get("LOCAL_DIRS", "").split(","))
-    return [Path(application, container.name) for application in applications]
+    return [application / container.name for application in application_folders()]
 
 
 class ContainerFolders:
@@ -41,6 +45,7 @@ class ContainerFolders:
 
     def _list(self) -> dict[Path, tuple[int, ...]]:
         found: dict[Path, tuple[int, ...]] = {}
+        # The container's own log may be among its files, and that grows with every job.
         log, folders = os.fstat(2), list(self._roots)
         while folders:
             for path, status in _entries(folders.pop()):

@@ -27,14 +27,15 @@ async def serve(credentials: MasterCredentials, containers: Containers, host: Ho
     scheduler = SchedulerLink(credentials.scheduler, host)
     held = HeldContainers(containers, are_kept=credentials.keeps_containers)
     where = {"application_id": containers.application_id, "node": containers.node}
-    has_succeeded, timeout_s = True, leases.CLAIM_S
+    has_succeeded, has_served = True, False
     _log.info("Asking the scheduler for an allocation.")
     try:
         while True:
+            timeout_s = _SCHEDULER_AWAY_S if has_served else leases.CLAIM_S
             if not await scheduler.await_allocation(AwaitAllocationRequest(**where), timeout_s):
                 await held.release()
                 continue
-            has_succeeded, timeout_s = False, _SCHEDULER_AWAY_S
+            has_succeeded, has_served = False, True
             claim = await scheduler.claim_allocation(ClaimAllocationRequest(**where))
             _log.info("Serving job %s, allocation %s.", claim.task.job_id, claim.task.allocation)
             containers.show_job(claim.task.job_id)
@@ -46,8 +47,8 @@ async def serve(credentials: MasterCredentials, containers: Containers, host: Ho
         address = credentials.scheduler.address
         _log.info("No gang from the scheduler at %s: %s", address, error.details())
         # A master that never got an allocation has failed, unless it was merely not needed.
-        is_new = timeout_s == leases.CLAIM_S
-        has_succeeded &= not is_new or error.code() == grpc.StatusCode.UNAUTHENTICATED
+        if not has_served:
+            has_succeeded = error.code() == grpc.StatusCode.UNAUTHENTICATED
     # YARN would end the containers too, but only some seconds after the master.
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(held.release(), leases.HEARTBEAT_S)

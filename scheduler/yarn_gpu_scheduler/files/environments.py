@@ -31,7 +31,7 @@ from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.hadoop import login
-from yarn_gpu_scheduler.state.files import Files, FolderFiles
+from yarn_gpu_scheduler.state.files import Files
 
 _log = logging.getLogger(__name__)
 ENVIRONMENTS = "environments"
@@ -199,9 +199,8 @@ class Environment:
 class Environments:
     """All users' environments. Callers that use one at the same time share its object and lock."""
 
-    def __init__(self, config: Config, stores: Stores, files: Files | None = None) -> None:
-        self._config, self._stores = config, stores
-        self._files = files or FolderFiles(Path(config.state_dir))
+    def __init__(self, config: Config, stores: Stores, files: Files) -> None:
+        self._config, self._stores, self._files = config, stores, files
         self._in_use = weakref.WeakValueDictionary[tuple[str, str], Environment]()
         self._lock = threading.Lock()
 

@@ -49,7 +49,7 @@ class EarlyMasters:
         for job in lacking:
             if self._backend.has_spare_master(job.request.queue):
                 name = AllocationId(job.id, job.last_allocation_number + 1)
-                master = pool.describe(name, job, self._engine.likely_nodes(job, MAX_NODES))
+                master = pool.new_master(name, job, self._engine.likely_nodes(job, MAX_NODES))
                 master.wanted_by = job.id
                 pool.waiting.append(master)
                 self._launching = asyncio.create_task(self._launch(master))

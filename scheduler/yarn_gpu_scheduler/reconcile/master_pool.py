@@ -28,6 +28,7 @@ _MAX_AGE_S = 3600.0
 # The core counts the tokens' lifetime from the admission, and stops a job for new ones with a tenth
 # of it left. A master may use up this share of its application's lifetime beforehand.
 _SHARE_OF_LIFETIME = 0.02
+# If a master could be used only below this age, every job gets a new one.
 _WORTHWHILE_S = 60.0
 # skein fixes an application's nodes at submission, and each costs its driver about 10 ms. So only
 # an early master, or that of a job which may grow, declares many.
@@ -35,6 +36,7 @@ MAX_NODES = 64
 _USUAL_NODES = 8
 # A master's call is held open for this long. Each new call shows that the master is alive.
 _HOLD_S = 5.0
+# A waiting master that has been answered has this long to call again.
 _ANSWER_S = 2.0
 # A master that has reported its outcome has this long to store it and call.
 _FINISH_S = 5.0
@@ -134,6 +136,7 @@ class MasterPool:
         if self._recorded(given, application_id):
             return given
         if (live := self._engine.live(name)) and not live[1].application_id:
+            # The next poll may find this application by its tag, and record it.
             await asyncio.sleep(_ANSWER_S)
             return None
         raise UnwantedMasterError
@@ -169,7 +172,7 @@ class MasterPool:
         else:
             job, allocation = live
             self._make_room_for_a_master(job)
-            master = self.describe(name, job, self._spare_nodes(job), _places_of(allocation))
+            master = self.new_master(name, job, self._spare_nodes(job), _places_of(allocation))
             self._serving[name] = master
             master.allocation = name
             await self.launch(master)
@@ -184,10 +187,10 @@ class MasterPool:
         grown = min(MAX_NODES, job.request.workers) if job.request.is_elastic else 0
         return self._engine.likely_nodes(job, max(_USUAL_NODES, grown))
 
-    def describe(
+    def new_master(
         self, name: ev.AllocationId, job: Job, nodes: Collection[str], gang: tuple[Place, ...] = ()
     ) -> PooledMaster:
-        """Describe a master that asks for `gang` at once, and can later use `nodes` too."""
+        """Return a master to launch, which asks for `gang` at once and may later use `nodes`."""
         task, match = self._engine.task(job.id), match_of(self._engine, job)
         places = (Place(node, size) for node in nodes for size in sorted(match.sizes))
         labels = labels_of(self._engine, (*gang, *places))

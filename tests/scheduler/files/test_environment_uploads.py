@@ -20,6 +20,7 @@ from yarn_gpu.v1.runtime_pb2_grpc import RuntimeServiceStub
 from yarn_gpu_scheduler.config.file import load_config
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.stores import Stores
+from yarn_gpu_scheduler.state.files import FolderFiles
 
 pytestmark = pytest.mark.slow
 
@@ -120,9 +121,8 @@ def test_only_what_is_long_unused_and_needed_by_no_job_is_pruned(shared):
         os.utime(folder / f"{name}.used", (0, 0))
     assert state(client, recent) == (True, 0)
     task = Task(owner="user1", spec=spec(venv="/venv", environment_id=needed))
-    assert (
-        Environments(load_config(shared.home / "scheduler.yaml"), Stores()).prune([task], 3600) == 1
-    )
+    config, files = load_config(shared.home / "scheduler.yaml"), FolderFiles(shared.state_dir)
+    assert Environments(config, Stores(), files).prune([task], 3600) == 1
     assert {path.stem for path in folder.iterdir()} == {needed, recent}
     with pytest.raises(YarnGpuError, match=r"Send it again with `--set runtime\.venv=PATH`"):
         client.submit_message(spec(venv="/venv", environment_id=old))

@@ -44,7 +44,7 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE
 class Endpoint:
     """A server's address, with the credentials for calling it.
 
-    The `address` may list a scheduler and its standbys, divided by commas.
+    The `address` may list a scheduler and its standbys, separated by commas.
     """
 
     address: str

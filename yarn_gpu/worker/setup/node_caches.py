@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+from yarn_gpu.containers.folders import application_folders
 from yarn_gpu.protocol import data_cache
 from yarn_gpu.storage.sources.cache import Cache
 from yarn_gpu.v1.gang_pb2 import Task
@@ -26,7 +27,9 @@ def data_disks(task: Task) -> list[Disk]:
         return [Disk(here, _cache(Path(folder), task))]
     if not _has_lasting_cache(task):
         return [Disk(here, Cache(here / "no-cache", 0, _max_percent()))]
-    return [Disk(app / here.name, _cache(app.parents[1] / _NAME, task)) for app in _applications()]
+    return [
+        Disk(app / here.name, _cache(app.parents[1] / _NAME, task)) for app in application_folders()
+    ]
 
 
 def checkpoint_caches(task: Task) -> list[Cache]:
@@ -34,10 +37,10 @@ def checkpoint_caches(task: Task) -> list[Cache]:
     if folder := os.environ.get(data_cache.FOLDER_VARIABLE):
         folders = [Path(folder)]
     elif _has_lasting_cache(task):
-        folders = [application.parents[1] / _NAME for application in _applications()]
+        folders = [application.parents[1] / _NAME for application in application_folders()]
     else:
         # These still serve the node's other workers, and a restart in the same containers.
-        folders = [application / _NAME for application in _applications()]
+        folders = [application / _NAME for application in application_folders()]
     caches = []
     for each in sorted(folders):
         with contextlib.suppress(OSError):
@@ -48,11 +51,6 @@ def checkpoint_caches(task: Task) -> list[Cache]:
 def _has_lasting_cache(task: Task) -> bool:
     """A Docker container can write only to its application's folders."""
     return bool(task.data_cache_bytes) and not task.spec.runtime.image
-
-
-def _applications() -> list[Path]:
-    """Each is DISK/usercache/USER/appcache/APPLICATION, and only that user can write in USER."""
-    return [Path(folder) for folder in os.environ.get("LOCAL_DIRS", "").split(",") if folder]
 
 
 def _cache(parent: Path, task: Task) -> Cache:

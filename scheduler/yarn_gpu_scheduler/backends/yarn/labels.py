@@ -1,7 +1,8 @@
 """Which allocation an application serves, once that is no longer the one in its tag.
 
 YARN lets no tag change. The journal knows the answer, but a restore can take that back. So each new
-label is also noted as an empty folder in skein's own for the application, which goes with it.
+label is also noted as an empty subfolder of the application's folder under ~/.skein, which is
+removed when the application ends.
 """
 
 import threading
@@ -25,7 +26,7 @@ class _Application:
 
 
 class Labels:
-    """Writes and reads those notes, and remembers them. Any thread may call it."""
+    """Writes, reads and remembers the applications' labels. Any thread may call it."""
 
     def __init__(self, staging_of: Callable[[str, str], Store]) -> None:
         """`staging_of` gives a path under a user's ~/.skein."""
@@ -54,7 +55,7 @@ class Labels:
     def write(self, application_id: str, label: str) -> None:
         application = self._applications.get(application_id)
         if application is None or application.label is None:
-            raise YarnGpuError(f"YARN has not always listed {application_id}.")
+            raise YarnGpuError(f"{application_id} has been missing from YARN's list.")
         application.notes += 1
         path = f"{application_id}/{_FOLDER}/{application.notes:06}.{label}"
         self._staging_of(application.user, path).make_folder(0o700)
