@@ -46,6 +46,11 @@ class Ours:
             raise RuntimeError(f"{job.name} did not succeed: {status.message}")
         return has_ended(status)
 
+    def application_id(self, job):
+        allocations = self._client.get_job(self._ids[job]).allocations
+        is_placed = allocations and not allocations[-1].HasField("end_time")
+        return allocations[-1].application_id if is_placed else ""
+
     def break_deadlock(self, job, folder):
         """Left to the scheduler's own start_timeout."""
 
@@ -83,6 +88,9 @@ class Plain:
             raise RuntimeError(f"{job.name} did not succeed: {application['diagnostics']}")
         return application["finalStatus"] == "SUCCEEDED"
 
+    def application_id(self, job):
+        return self._ids[job]
+
     def break_deadlock(self, job, folder):
         """As its owner would: kill it, and submit it again."""
         with self._client() as client:
@@ -96,12 +104,12 @@ class Plain:
                     client.kill_application(application)
 
 
-def partial_gangs(yarn, jobs):
+def partial_gangs(yarn, arm, jobs):
     """Those that hold some of their containers and not all, as the ResourceManager shows it."""
     applications = (yarn.rest("apps?states=RUNNING")["apps"] or {}).get("app", [])
     # One container is the master's.
-    held = {app["name"].split()[-1]: app["runningContainers"] - 1 for app in applications}
-    return [job for job in jobs if 0 < held.get(job.name, 0) < job.workers]
+    held = {app["id"]: app["runningContainers"] - 1 for app in applications}
+    return [job for job in jobs if 0 < held.get(arm.application_id(job), 0) < job.workers]
 
 
 def use_fifo_scheduler(yarn, wanted):

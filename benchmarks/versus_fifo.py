@@ -103,7 +103,9 @@ def play(arm, jobs, yarn):
                 stuck.clear()
                 continue
             unfinished = [job for job in unfinished if not arm.has_ended(job)]
-            if yarn and (victim := stuck.victim(arms.partial_gangs(yarn, unfinished), time.time())):
+            if yarn and (
+                victim := stuck.victim(arms.partial_gangs(yarn, arm, unfinished), time.time())
+            ):
                 deadlocks += 1
                 arm.break_deadlock(victim, folder)
             if time.time() - max(stepped_s, stirred_s) > GIVE_UP_S:
