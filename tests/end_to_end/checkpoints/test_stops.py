@@ -157,11 +157,13 @@ def test_the_rest_of_a_shell_line_runs_only_when_training_has_ended(cluster):
     assert cluster.lines(job)[-2:] == ["finished", "released"]
 
 
-def test_another_process_that_attaches_under_a_ranks_number_blocks_no_save(cluster):
-    loader = "import time, yarn_gpu.training as t; t.attach(); print('up'); time.sleep(600)"
+def test_another_process_that_attaches_under_a_ranks_number_blocks_no_save(cluster, gate):
+    # A printed line could land in the middle of one of the rank's.
+    attached = f"open({str(gate)!r}, 'w')"
+    loader = f"import time, yarn_gpu.training as t; t.attach(); {attached}; time.sleep(600)"
     in_step = f"step == 1 and __import__('subprocess').Popen(['python', '-c', {loader!r}])"
     job = counter(cluster, {"in_step": in_step})
-    cluster.until_printed(job, "up")
+    until(gate.exists)
     assert suspend(cluster, job)["checkpoint"]["step"] == steps(cluster, job)[-1]
 
 
