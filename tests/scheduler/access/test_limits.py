@@ -18,6 +18,8 @@ from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 from yarn_gpu.v1.token_pb2 import RevokeTokenRequest
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
 from yarn_gpu_scheduler.api import logs as logs_module
+from yarn_gpu_scheduler.core.model.gangs import Group, slots_on
+from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.state import spool as spool_module
 from yarn_gpu_scheduler.state.spool import Spool
 
@@ -113,8 +115,8 @@ def test_a_stalled_log_stream_drops_what_it_read_ahead_and_loses_nothing(tmp_pat
         logs.append(logs_module._WorkerLog(worker, files, {}, None))
 
     async def read_slowly():
-        texts = []
-        async for response in logs_module._merge(logs, None, logs_module._Cursor(), None):
+        texts, slots = [], slots_on([Group(3, Resources())], ["n1"] * 3)
+        async for response in logs_module._merge(logs, None, logs_module._Cursor(), None, slots):
             texts += [line.text for line in response.lines]
             await asyncio.sleep(0.001)
             assert not any(log.lines for log in logs)
