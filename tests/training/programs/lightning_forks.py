@@ -7,6 +7,7 @@ input is a list of ranks to start, and it answers with their exit codes.
 import ctypes
 import gc
 import importlib
+import importlib.util
 import json
 import os
 import random
@@ -43,12 +44,14 @@ def run_rank(*, folder, env, hidden, stop, adapter, script, options):
     if isinstance(adapter, str):
         sys.path.insert(0, adapter)
     if adapter:
-        from yarn_gpu.training import Stopped, _elastic, _hosts, lightning
+        from yarn_gpu.training import Stopped, _hosts, lightning
 
         def be_ended():
             raise Stopped
 
-        _elastic._wait_to_be_ended = be_ended
+        # Some tests load the release's adapter, which knows no elastic jobs.
+        if importlib.util.find_spec("yarn_gpu.training._elastic"):
+            importlib.import_module("yarn_gpu.training._elastic")._wait_to_be_ended = be_ended
         _hosts.FolderHost.pass_boundary = lambda _, step: (step >= stop or None) if stop else None
         _hosts.FolderHost.expect_pause = lambda *_: print("\nsign of life", flush=True)
         if adapter is True:
