@@ -3,6 +3,7 @@
 import pytest
 
 from simulation.scenes import staged
+from yarn_gpu.spec import Elastic
 from yarn_gpu_scheduler.core.model import events as ev
 
 
@@ -49,6 +50,15 @@ def test_a_smaller_job_keeps_only_the_containers_that_it_needs(scene):
         [1],
     )
     scene.paid_nothing(first, second)
+
+
+def test_a_resized_job_keeps_its_master_and_gets_no_other(scene):
+    keys = {"saves": True, "min_workers": 1, "elastic": Elastic(grow_after_s=5)}
+    elastic, later = own(scene, 0, "elastic", 120, **keys), own(scene, 20, "later", 10, workers=1)
+    scene.play()
+    assert [len(each.slots) for each in scene.job(elastic).attempts] == [2, 1, 2]
+    assert (shared(scene, elastic), len(scene.yarn.applications)) == (True, 2)
+    scene.paid_nothing(later)
 
 
 def test_a_master_lingers_with_no_gpu_and_only_for_a_while(scene):

@@ -79,6 +79,8 @@ class EarlyMasters:
             master.wanted_by = ""
         lacking, admitted_ids = [], {job.id for job in admitted}
         for job in (*admitted, *upcoming):
+            if any(self._covers(master, job) for master in self._pool.returning(job)):
+                continue
             free = [master for master in self._pool.matching(job) if not master.wanted_by]
             own = [master for master in free if before[master] == job.id]
             if able := own or [master for master in free if self._covers(master, job)]:

@@ -17,7 +17,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.credentials import MasterCredentials
 from yarn_gpu_scheduler.backends.backend import Backend, Launch, Place
 from yarn_gpu_scheduler.core.model import events as ev
-from yarn_gpu_scheduler.core.model.jobs import Allocation, Job
+from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.reconcile.pooled_master import PooledMaster, labels_of, match_of
@@ -105,8 +105,24 @@ class MasterPool:
         """Return the waiting masters that suit the job, if it is placed where they can follow."""
         if not self.waiting:
             return []
+        return [each for each in self._suiting(job, self.waiting) if not self._is_taken(each, job)]
+
+    def returning(self, job: Job) -> list[PooledMaster]:
+        """Return the job's own master, if the job is being resized and may go on under it."""
+        if job.status.stop != EndReason.RESIZED:
+            return []
+        own = self._serving.get(ev.AllocationId(job.id, job.last_allocation_number))
+        return self._suiting(job, [own]) if own else []
+
+    def _suiting(self, job: Job, masters: list[PooledMaster]) -> list[PooledMaster]:
         match, oldest_s = match_of(self._engine, job), self._now_s() - self.max_age_s(job)
-        return [each for each in self.waiting if each.match == match and each.launch_s > oldest_s]
+        return [each for each in masters if each.match == match and each.launch_s > oldest_s]
+
+    def _is_taken(self, master: PooledMaster, job: Job) -> bool:
+        """Whether another job, which the master served last, goes on at once and so comes first."""
+        last = self._engine.jobs.get(master.last_job_id)
+        allocation = last.allocation if last and last.id != job.id else None
+        return bool(allocation and not allocation.application_id)
 
     async def hold(
         self, name: ev.AllocationId, application_id: str, node: str
@@ -154,7 +170,7 @@ class MasterPool:
     def expect_back(self, name: ev.AllocationId, allocation: Allocation) -> None:
         """Note that an allocation has ended cleanly, and that its master will ask for another."""
         if allocation.end_s is not None and (master := self._serving.pop(name, None)):
-            master.allocation, master.wanted_by = None, ""
+            master.allocation, master.wanted_by, master.last_job_id = None, "", name.job_id
             master.finished_s = master.heard_s = self._now_s()
             master.is_finishing = True
             master.called.clear()

@@ -74,7 +74,8 @@ class PooledMaster:
     allocation: AllocationId | None = None
     # The waiting job for which it was launched or is kept.
     wanted_by: str = ""
-    # When its last allocation ended, if it has had one.
+    # The job of its last allocation, and when that ended, if it has had one.
+    last_job_id: str = ""
     finished_s: float | None = None
     # It is still storing the outcome of that allocation, and has not asked for another yet.
     is_finishing: bool = False
