@@ -1,14 +1,19 @@
-"""How long a job's ranks are idle in a resize, and in a suspend with a resume right after it.
+"""How long a job's ranks are idle in a resize, and in a suspend and a resume.
 
     .venv/bin/python benchmarks/resize.py [--rounds N] [--no-hadoop]
 
 An elastic job has both nodes. Each round suspends and resumes it, takes one node for another job,
-and cancels that job. The time runs from rank 0's last step until its first in the next attempt.
+and cancels that job. The time runs from rank 0's last step until its first in the next attempt,
+less the time for which the job was left suspended. A resume that comes at once can still take over
+the job's containers, so a later one is timed too.
 """
 
+import itertools
 import json
+import random
 import shutil
 import sys
+import time
 from pathlib import Path
 
 from common import Report, either_cluster, options, parse, scratch_home
@@ -18,6 +23,7 @@ from yarn_gpu.client import Client, discovery
 from yarn_gpu.protocol.plain import to_plain
 
 IDLE = "Ranks idle"
+PAUSES_S = {"suspend, and resume at once": 0, "suspend, and resume later": 3}
 
 
 def main():
@@ -38,24 +44,27 @@ def main():
             workers=2,
             min_workers=1,
             resources=node,
-            elastic=Elastic(grow_after_s=1),
+            # By then YARN has taken the other job's container back, as it has after the default.
+            elastic=Elastic(grow_after_s=3),
             checkpoint=CheckpointPolicy(every="20 steps"),
         )
         job = Watched(client, client.submit(spec).id)
         for _ in range(args.rounds):
-            client.suspend(job.id)
-            job.until(lambda status: status["state"] == "SUSPENDED")
-            client.resume(job.id)
-            report.add(IDLE, "suspend and resume", job.idle_s(workers=2))
+            for name, pause_s in PAUSES_S.items():
+                client.suspend(job.id)
+                job.until(lambda status: status["state"] == "SUSPENDED")
+                time.sleep(paused_s := pause_s and pause_s + random.random())
+                client.resume(job.id)
+                report.add(IDLE, name, job.idle_s(workers=2) - paused_s)
             other = client.submit(JobSpec(command="sleep 600", workdir=str(folder), resources=node))
             report.add(IDLE, "shrink", job.idle_s(workers=1))
             client.cancel(other.id)
             report.add(IDLE, "grow", job.idle_s(workers=2))
         client.cancel(job.id)
         client.wait(job.id)
-    for change in ("shrink", "grow"):
-        ratio = report.median(IDLE, change) / report.median(IDLE, "suspend and resume")
-        report.target(f"To {change}, relative to a suspend and resume", ratio, at_most=1)
+    for change, name in itertools.product(("shrink", "grow"), PAUSES_S):
+        ratio = report.median(IDLE, change) / report.median(IDLE, name)
+        report.target(f"To {change}, over: {name}", ratio, at_most=1)
     report.finish(IDLE)
 
 
@@ -80,6 +89,8 @@ class Watched:
         last, first = self.steps(self.attempt - 1)[-1], self.steps(self.attempt)[0]
         if (status["workers"], first["step"]) != (workers, last["step"] + 1):
             raise SystemExit(f"{status['workers']} workers went on at {first}, after {last}.")
+        # Otherwise each kind of change would always meet YARN's heartbeats at the same moment.
+        time.sleep(random.random())
         return first["time"] - last["time"]
 
     def steps(self, attempt):

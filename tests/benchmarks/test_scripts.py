@@ -74,7 +74,8 @@ def test_elastic(tmp_path):
 
 def test_resize(tmp_path):
     found = tiny("resize", tmp_path, "--no-hadoop")
-    assert medians(found, "Ranks idle").keys() == {"suspend and resume", "shrink", "grow"}
+    assert medians(found, "Ranks idle").keys() > {"shrink", "grow"}
+    assert len(found["targets"]) == 4
 
 
 def test_checkpoints(tmp_path):
