@@ -142,13 +142,13 @@ def _place_on_hosts(
 ) -> tuple[str, ...] | None:
     """Prefers the nodes whose GPUs are known to suit."""
     if hosts.known is not hosts.names and (
-        nodes := place_workers(size, workers, only(offers, hosts.known), master)
+        nodes := _place_workers(size, workers, only(offers, hosts.known), master)
     ):
         return nodes
-    return place_workers(size, workers, offers, master)
+    return _place_workers(size, workers, offers, master)
 
 
-def place_workers(
+def _place_workers(
     size: Resources, workers: int, offers: Sequence[Offer], master: Resources
 ) -> tuple[str, ...] | None:
     """Returns a node for each of these equal workers, or None if not all of them fit.

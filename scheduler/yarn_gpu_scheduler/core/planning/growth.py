@@ -118,7 +118,8 @@ class Growth:
     def _note_room(self, kind: _Kind, small: _SmallJobs, now_s: float) -> None:
         cluster, size, since_s = self._cluster, kind[0], small.idle_since_s
         offers = cluster.offers.fitting(size, cluster.nodes.hosts(*kind).names)
-        count = room(without(offers, self._all_expected(), size), size, cluster.settings.master)
+        offers = without(offers, _by_node(*self._expected.values()), size)
+        count = room(offers, size, cluster.settings.master)
         if count:
             count = min(count, max(job.request.workers for job in small.jobs.values()))
         if count != len(since_s):
@@ -175,11 +176,10 @@ class Growth:
     ) -> tuple[str, ...]:
         """Places up to `count` workers beside those on `nodes`, to a size that the job can use."""
         cluster, request_class = self._cluster, entry.request_class
-        size, master, used = request_class.size, cluster.settings.master, self._all_expected()
+        size, master = request_class.size, cluster.settings.master
         own = {} if holds_them else demand(request_class.groups, nodes, NOTHING)
         own_total = NOTHING if holds_them else size.times(len(nodes)).plus(master)
-        for node, held in own.items():
-            used[node] = used.get(node, NOTHING).plus(held)
+        used = _by_node(own, *self._expected.values())
         hosts = entry.class_queue.hosts(cluster.nodes)
         offers = without(cluster.offers.fitting(size, hosts.names), used, size)
         count = min(count, room(offers, size, master))
@@ -196,12 +196,14 @@ class Growth:
             return ()
         return place_gang(request_class.groups, hosts.by_group, count, offers, master) or ()
 
-    def _all_expected(self) -> dict[str, Resources]:
-        used: dict[str, Resources] = {}
-        for expected in self._expected.values():
-            for node, held in expected.items():
-                used[node] = used.get(node, NOTHING).plus(held)
-        return used
+
+def _by_node(*demands: Mapping[str, Resources]) -> dict[str, Resources]:
+    """Adds up what several gangs need on each node."""
+    used: dict[str, Resources] = {}
+    for each in demands:
+        for node, held in each.items():
+            used[node] = used.get(node, NOTHING).plus(held)
+    return used
 
 
 def _fitting(
