@@ -19,7 +19,7 @@ from yarn_gpu_scheduler.state.files import FolderFiles
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import Journal
-from yarn_gpu_scheduler.state.lease import Member
+from yarn_gpu_scheduler.state.lease import SchedulerInfo
 from yarn_gpu_scheduler.state.store import StateStore
 
 HOST = "scheduler"
@@ -122,7 +122,7 @@ class Scheduler:
     async def _run(self):
         host = SchedulerHost(self.world)
         store = StateStore(self.journal, FolderFiles(Path(self._config.state_dir)), host)
-        store.acquire(Member(HOST, ADDRESS))
+        store.acquire(SchedulerInfo(HOST, ADDRESS))
         parts = self.build(store, host)
         parts.endpoint = Endpoint(ADDRESS)
         await self.serve(parts)

@@ -15,7 +15,7 @@ from yarn_gpu_scheduler.state.database.errors import DatabaseAwayError, StoreLos
 from yarn_gpu_scheduler.state.database.sqlite import SqliteDatabase
 from yarn_gpu_scheduler.state.files import FolderFiles
 from yarn_gpu_scheduler.state.journal import Journal
-from yarn_gpu_scheduler.state.lease import Member
+from yarn_gpu_scheduler.state.lease import SchedulerInfo
 from yarn_gpu_scheduler.state.store import StateStore
 
 DATABASE = "database"
@@ -102,7 +102,7 @@ class Peer(Scheduler):
         self.world.spawn(self.process, self._take_turn())
 
     async def _take_turn(self):
-        world, host, me = self.world, _Host(self), Member(self.host, self.address)
+        world, host, me = self.world, _Host(self), SchedulerInfo(self.host, self.address)
         refuser = Server(world.network, _refuse)
         refuser.address, refuser.handlers = self.address, defaultdict(lambda: NOTHING)
         await refuser.start()
@@ -135,7 +135,7 @@ class Peer(Scheduler):
             self._store.lease.check()
 
     def _endpoint(self):
-        return Endpoint(",".join(seen.member.address for seen in self._store.lease.members()))
+        return Endpoint(",".join(seen.scheduler.address for seen in self._store.lease.schedulers()))
 
     def step_down(self):
         if self.process.dead:

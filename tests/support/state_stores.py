@@ -6,7 +6,7 @@ import secrets
 from yarn_gpu.base.files import write_private
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.state.host import Host
-from yarn_gpu_scheduler.state.lease import Member
+from yarn_gpu_scheduler.state.lease import SchedulerInfo
 from yarn_gpu_scheduler.state.store import open_store
 
 
@@ -28,7 +28,7 @@ def config_for(state_dir, keys, lease_s=300):
 @contextlib.contextmanager
 def active_store(config):
     with open_store(config, Host()) as store:
-        assert store.acquire(Member("first", "first:7390"))
+        assert store.acquire(SchedulerInfo("first", "first:7390"))
         yield store
         store.lease.release()
 

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 _log = logging.getLogger(__name__)
 # How long the first call of a group waits for others to join it.
 _WINDOW_S = 0.001
-# A group blocks the event loop until all its members are done, so its size is limited.
+# A group blocks the event loop until all its calls are done, so its size is limited.
 _MAX_GROUP = 32
 
 

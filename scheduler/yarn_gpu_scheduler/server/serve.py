@@ -67,14 +67,14 @@ from yarn_gpu_scheduler.operations.pruning import Pruning
 from yarn_gpu_scheduler.operations.queues import Reloader
 from yarn_gpu_scheduler.reconcile.restore_holds import RestoreHolds
 from yarn_gpu_scheduler.reconcile.restore_recovery import RestoreRecovery, skip_lost_numbers
-from yarn_gpu_scheduler.server.membership import Membership
+from yarn_gpu_scheduler.server.lease_keeper import LeaseKeeper
 from yarn_gpu_scheduler.server.parts import Parts
 from yarn_gpu_scheduler.server.stepping_down import SteppingDownHost, finish_stepping_down
 from yarn_gpu_scheduler.state.database.errors import StoreLostError
+from yarn_gpu_scheduler.state.failover_status import ANNOUNCE_EVERY_S
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.identity import Identity
-from yarn_gpu_scheduler.state.lease import Member
-from yarn_gpu_scheduler.state.standing import ANNOUNCE_EVERY_S
+from yarn_gpu_scheduler.state.lease import SchedulerInfo
 from yarn_gpu_scheduler.state.store import StateStore, open_store
 from yarn_gpu_scheduler.web.dashboard import Dashboard
 from yarn_gpu_scheduler.web.folder_lists import FolderLists
@@ -108,7 +108,7 @@ def _serve_alone(config: Config, reloader: Reloader | None, idle_s: float | None
     start_logging(config.monitoring.log_format)
     on_ready, host = _systemd_notifier(), Host()
     with open_store(config, host) as store:
-        store.acquire(Member(socket.gethostname(), ""))
+        store.acquire(SchedulerInfo(socket.gethostname(), ""))
         with contextlib.closing(_backend(config, store.identity())) as backend:
             _run(_Process(config, reloader, store, backend, host), on_ready, idle_s)
 
@@ -128,12 +128,12 @@ def _serve_in_turns(
         if (term := run_awake(standby.wait(kept, on_ready))) is None:
             return
         _ignore_reloads()
-        store, membership, backend, identity = term
+        store, lease_keeper, backend, identity = term
         try:
             if store.identity().id != identity.id:
-                membership.close()
+                lease_keeper.close()
                 host.step_down("A restore has given the schedulers another identity.")
-            _run(_Process(config, reloader, store, backend, host, membership), on_ready)
+            _run(_Process(config, reloader, store, backend, host, lease_keeper), on_ready)
         except StoreLostError as error:
             host.step_down(str(error))
 
@@ -190,11 +190,11 @@ class _Process:
         store: StateStore,
         backend: Backend,
         host: Host,
-        membership: Membership | None = None,
+        lease_keeper: LeaseKeeper | None = None,
     ) -> None:
         skip_lost_numbers(store.journal, backend.stores, config.job_folders)
         identity = store.identity()
-        self._config, self._identity, self._membership = config, identity, membership
+        self._config, self._identity, self._lease_keeper = config, identity, lease_keeper
         self._client_files = ClientFiles(config, identity)
         self._parts = parts = Parts(config, identity, store, backend, host)
         engine, stores, journal = parts.engine, backend.stores, store.journal
@@ -252,15 +252,17 @@ class _Process:
         ]
 
     async def run(self, on_ready: Callable[[], None], idle_s: float | None) -> None:
-        stop, membership = asyncio.Event(), self._membership
+        stop, lease_keeper = asyncio.Event(), self._lease_keeper
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-            if membership:
+            if lease_keeper:
                 # The loop still hears of it. This also runs while the loop waits for the database.
-                signal.signal(number, lambda *_: membership.prepare_to_stop())
+                signal.signal(number, lambda *_: lease_keeper.prepare_to_stop())
         server = await build_server(self._guard, self._channel, self._servicers)
         own = bind(server, self._config, self._identity)
-        self._parts.endpoint = _for_masters(public := membership.endpoint() if membership else own)
+        self._parts.endpoint = _for_masters(
+            public := lease_keeper.endpoint() if lease_keeper else own
+        )
         self._holds.start()
         if self._reloader:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.reload)
@@ -284,8 +286,8 @@ class _Process:
         ]
         if idle_s:
             loops.append(self._wait_until_idle(idle_s))
-        if membership:
-            loops.append(self._keep_following(membership))
+        if lease_keeper:
+            loops.append(self._keep_following(lease_keeper))
         tasks = [asyncio.ensure_future(loop) for loop in loops]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         await self._dashboard.stop()
@@ -296,11 +298,11 @@ class _Process:
         for task in ended:
             task.result()
 
-    async def _keep_following(self, membership: Membership) -> None:
+    async def _keep_following(self, lease_keeper: LeaseKeeper) -> None:
         """Give masters and clients the address of each scheduler that joins."""
         while True:
-            membership.note_loop_runs()
-            self._parts.endpoint = _for_masters(public := membership.endpoint())
+            lease_keeper.note_loop_runs()
+            self._parts.endpoint = _for_masters(public := lease_keeper.endpoint())
             self._client_files.write(public)
             await asyncio.sleep(ANNOUNCE_EVERY_S / 2)
 
@@ -317,7 +319,7 @@ class _Process:
             pruning_failed=lambda: self._pruning.failed,
             limited_calls=lambda: self._rates.refused,
         )
-        health = Health(self._membership.standing if self._membership else None)
+        health = Health(self._lease_keeper.status if self._lease_keeper else None)
         return await serve_metrics(address, health, metrics.render)
 
     async def _wait_until_idle(self, idle_s: float) -> None:

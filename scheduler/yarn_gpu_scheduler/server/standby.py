@@ -26,13 +26,13 @@ from yarn_gpu_scheduler.operations.health import Health
 from yarn_gpu_scheduler.operations.queues import Reloader
 from yarn_gpu_scheduler.operations.scrapes import serve_metrics
 from yarn_gpu_scheduler.operations.stored_state import hand_in_audit_log
-from yarn_gpu_scheduler.server.membership import Membership
+from yarn_gpu_scheduler.server.lease_keeper import LeaseKeeper
 from yarn_gpu_scheduler.server.stepping_down import SteppingDownHost
 from yarn_gpu_scheduler.state.dashboard_address import listen_address
 from yarn_gpu_scheduler.state.database.errors import DatabaseAwayError
+from yarn_gpu_scheduler.state.failover_status import FailoverStatus
 from yarn_gpu_scheduler.state.identity import Identity
-from yarn_gpu_scheduler.state.lease import Member
-from yarn_gpu_scheduler.state.standing import Standing
+from yarn_gpu_scheduler.state.lease import SchedulerInfo
 from yarn_gpu_scheduler.state.store import StateStore, open_store
 from yarn_gpu_scheduler.web.standby_page import open_standby_page
 
@@ -50,7 +50,7 @@ class Term(NamedTuple):
     """What a standby has in hand when it gets the lease."""
 
     store: StateStore
-    membership: Membership
+    lease_keeper: LeaseKeeper
     backend: Backend
     # The one for which the backend was made.
     identity: Identity
@@ -70,7 +70,7 @@ class Standby:
     ) -> None:
         self._config, self._host, self._reloader = config, host, reloader
         self._new_backend, self._has_served = new_backend, has_served
-        self._membership: Membership | None = None
+        self._lease_keeper: LeaseKeeper | None = None
 
     async def wait(self, kept: contextlib.ExitStack, on_ready: Callable[[], None]) -> Term | None:
         """Return with the lease, or with None when told to stop. `kept` closes what it has."""
@@ -83,10 +83,10 @@ class Standby:
             await asyncio.wait([waiting])
             return None if waiting.cancelled() else waiting.result()
 
-    def _standing(self) -> Standing:
-        if self._membership is None:
-            return Standing(database_problem="It has not answered yet.")
-        return self._membership.standing()
+    def _status(self) -> FailoverStatus:
+        if self._lease_keeper is None:
+            return FailoverStatus(database_problem="It has not answered yet.")
+        return self._lease_keeper.status()
 
     async def _wait(
         self,
@@ -96,46 +96,48 @@ class Standby:
     ) -> Term:
         config = self._config
         if config.monitoring.listen:
-            scrapes = await serve_metrics(config.monitoring.listen, Health(self._standing))
+            scrapes = await serve_metrics(config.monitoring.listen, Health(self._status))
             ports.callback(scrapes.close)
         store = await self._patiently(lambda: kept.enter_context(open_store(config, self._host)))
         identity = await self._patiently(store.identity)
         if backup_s := await self._patiently(store.journal.restored_backup_s):
             await self._patiently(lambda: hand_in_audit_log(config, backup_s))
         me = await self._open_ports(ports, identity)
-        self._membership = membership = Membership(config, store, self._host, me)
-        await in_thread(membership.start)
-        _check_agreement(membership)
+        self._lease_keeper = lease_keeper = LeaseKeeper(config, store, self._host, me)
+        await in_thread(lease_keeper.start)
+        _check_agreement(lease_keeper)
         # A local backend finds the running masters when it is made, so it is made at the takeover.
         backend = await self._prepare_backend(kept, identity) if config.backend == "yarn" else None
-        kept.callback(membership.close)
-        await in_thread(membership.join)
-        if not await in_thread(membership.try_to_lead):
+        kept.callback(lease_keeper.close)
+        await in_thread(lease_keeper.join)
+        if not await in_thread(lease_keeper.try_to_lead):
             files = ClientFiles(config, identity)
-            files.write(membership.endpoint())
-            _log.info("Standing by at %s. %s", me.address, membership.standing().describe())
+            files.write(lease_keeper.endpoint())
+            _log.info("Standing by at %s. %s", me.address, lease_keeper.status().describe())
             on_ready()
-            while not await in_thread(membership.try_to_lead):
-                _check_agreement(membership)
-                files.write(membership.endpoint())
+            while not await in_thread(lease_keeper.try_to_lead):
+                _check_agreement(lease_keeper)
+                files.write(lease_keeper.endpoint())
                 await asyncio.sleep(_POLL_S)
         backend = backend or await self._prepare_backend(kept, identity)
-        return Term(store, membership, backend, identity)
+        return Term(store, lease_keeper, backend, identity)
 
-    async def _open_ports(self, ports: contextlib.AsyncExitStack, identity: Identity) -> Member:
+    async def _open_ports(
+        self, ports: contextlib.AsyncExitStack, identity: Identity
+    ) -> SchedulerInfo:
         config, dashboard_url = self._config, ""
         if config.access.principal:
             # A keytab that does not work must show now, and not at the takeover.
             Acceptor(config.access, Path(config.state_dir))
-        server = guarded_server(_Refusals(self._standing))
+        server = guarded_server(_Refusals(self._status))
         own = bind(server, config, identity)
         await server.start()
         ports.push_async_callback(server.stop, None)
         if listen_address(config):
-            page = await open_standby_page(config, identity, self._standing)
+            page = await open_standby_page(config, identity, self._status)
             ports.push_async_callback(page.close)
             dashboard_url = page.url
-        return Member(
+        return SchedulerInfo(
             name=f"{own.address} ({socket.gethostname()}:{config.state_dir})",
             address=own.address,
             dashboard_url=dashboard_url,
@@ -168,8 +170,8 @@ class Standby:
             await asyncio.sleep(pause_s)
 
 
-def _check_agreement(membership: Membership) -> None:
-    active, me = membership.standing().active, membership.me
+def _check_agreement(lease_keeper: LeaseKeeper) -> None:
+    active, me = lease_keeper.status().active, lease_keeper.me
     if active is None or active.name == me.name:
         return
     if keys := agreement.conflicting(me.settings, active.settings):
@@ -183,8 +185,8 @@ def _check_agreement(membership: Membership) -> None:
 class _Refusals(grpc.aio.ServerInterceptor):
     """Answers every call whatever its credentials, since only the active scheduler checks them."""
 
-    def __init__(self, standing: Callable[[], Standing]) -> None:
-        self._standing = standing
+    def __init__(self, status: Callable[[], FailoverStatus]) -> None:
+        self._status = status
 
     async def intercept_service(
         self,
@@ -200,4 +202,4 @@ class _Refusals(grpc.aio.ServerInterceptor):
         return response(status=response.NOT_SERVING).SerializeToString()
 
     async def _refuse(self, _requests: object, context: Any) -> NoReturn:
-        await abort(context, YarnGpuError(self._standing().describe(), reason="STANDBY"))
+        await abort(context, YarnGpuError(self._status().describe(), reason="STANDBY"))

@@ -21,7 +21,7 @@ _USED_PART = 0.98
 _MAX_READING_S = 0.1
 
 
-class Member(msgspec.Struct, frozen=True):
+class SchedulerInfo(msgspec.Struct, frozen=True):
     """A scheduler that uses the store. Other releases read this, so a new field needs a default."""
 
     name: str
@@ -38,13 +38,17 @@ class Member(msgspec.Struct, frozen=True):
 
 
 class Holder(NamedTuple):
-    member: Member
+    """The scheduler that has the lease."""
+
+    scheduler: SchedulerInfo
     epoch: int
     left_s: float
 
 
 class Seen(NamedTuple):
-    member: Member
+    """A scheduler, and how long ago it last announced itself."""
+
+    scheduler: SchedulerInfo
     silent_s: float
 
 
@@ -68,7 +72,7 @@ class Lease:
     def is_free(self) -> bool:
         return bool(self._database.unguarded(f"SELECT 1 FROM lease WHERE {_IS_OVER}")[0])
 
-    def acquire(self, me: Member) -> int | None:
+    def acquire(self, me: SchedulerInfo) -> int | None:
         """Begin a term and return its epoch, or return None if the lease is held."""
         database = self._database
         last, renewed_s, now_s = self._read()
@@ -136,9 +140,9 @@ class Lease:
         rows, _ = self._database.unguarded(
             f"SELECT holder, epoch, renewed_s + length_s - now_s() FROM lease WHERE NOT {_IS_OVER}"
         )
-        return next((Holder(_member(record), *rest) for record, *rest in rows), None)
+        return next((Holder(_decode(record), *rest) for record, *rest in rows), None)
 
-    def announce(self, me: Member) -> None:
+    def announce(self, me: SchedulerInfo) -> None:
         """Record that this scheduler is alive, whether it is active or not."""
         self._database.unguarded(
             "INSERT INTO schedulers VALUES (?, ?, now_s()) ON CONFLICT (name) "
@@ -146,12 +150,12 @@ class Lease:
             *(me.name, msgspec.json.encode(me)),
         )
 
-    def withdraw(self, member: Member) -> None:
-        self._database.unguarded("DELETE FROM schedulers WHERE name = ?", member.name)
+    def withdraw(self, scheduler: SchedulerInfo) -> None:
+        self._database.unguarded("DELETE FROM schedulers WHERE name = ?", scheduler.name)
 
-    def members(self) -> list[Seen]:
+    def schedulers(self) -> list[Seen]:
         query = "SELECT record, abs(now_s() - seen_s) FROM schedulers ORDER BY name"
-        return [Seen(_member(row[0]), row[1]) for row in self._database.unguarded(query)[0]]
+        return [Seen(_decode(row[0]), row[1]) for row in self._database.unguarded(query)[0]]
 
     def _extend(self, asked_s: float) -> None:
         # The time runs from the request, so that a late answer cannot lengthen it.
@@ -179,8 +183,8 @@ def check_unused(database: Database, lease_s: float, epoch: int) -> None:
     """Refuse a database on which a scheduler runs, or has become active since `epoch`."""
     held = database.rows(f"SELECT holder FROM lease WHERE epoch != ? OR NOT {_IS_OVER}", epoch)
     alive = database.rows("SELECT record FROM schedulers WHERE abs(now_s() - seen_s) < ?", lease_s)
-    members = (_member(record) for (record,) in (*held, *alive) if record)
-    if names := sorted({member.name for member in members if not member.has_stopped}):
+    schedulers = (_decode(record) for (record,) in (*held, *alive) if record)
+    if names := sorted({scheduler.name for scheduler in schedulers if not scheduler.has_stopped}):
         raise YarnGpuError(
             f"{database.name} is in use by {', '.join(names)}. Stop all its schedulers, the "
             f"standbys too, and try again after {lease_s:g} s. Nothing was changed.",
@@ -193,5 +197,5 @@ def shut_out_last_holder(database: Database) -> None:
     database.write("UPDATE lease SET epoch = epoch + 1, length_s = 0")
 
 
-def _member(record: bytes) -> Member:
-    return msgspec.json.decode(record, type=Member)
+def _decode(record: bytes) -> SchedulerInfo:
+    return msgspec.json.decode(record, type=SchedulerInfo)

@@ -15,7 +15,7 @@ from yarn_gpu_scheduler.state.database.sqlite import SqliteDatabase
 from yarn_gpu_scheduler.state.files import DatabaseFiles, Files, FolderFiles
 from yarn_gpu_scheduler.state.identity import IDENTITY, Identity
 from yarn_gpu_scheduler.state.journal import Journal
-from yarn_gpu_scheduler.state.lease import Lease, Member
+from yarn_gpu_scheduler.state.lease import Lease, SchedulerInfo
 from yarn_gpu_scheduler.state.lock import only_scheduler
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class StateStore:
         self.journal, self.files, self.database = journal, files, journal.database
         self.lease = self.database.guard = Lease(self.database, system, lease_s)
 
-    def acquire(self, me: Member) -> int | None:
+    def acquire(self, me: SchedulerInfo) -> int | None:
         """Become the active scheduler and return the epoch, or return None while another one is."""
         if not self.lease.is_free():
             return None

@@ -6,8 +6,8 @@ from html import escape
 from aiohttp import web
 
 from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.state.failover_status import FailoverStatus
 from yarn_gpu_scheduler.state.identity import Identity
-from yarn_gpu_scheduler.state.standing import Standing
 from yarn_gpu_scheduler.web.site import Site, open_routes
 
 _PAGE = """\
@@ -37,11 +37,11 @@ _PAGE = """\
 
 
 async def open_standby_page(
-    config: Config, identity: Identity, standing: Callable[[], Standing]
+    config: Config, identity: Identity, status: Callable[[], FailoverStatus]
 ) -> Site:
     def routes(own_url: str, _index: object) -> list[web.RouteDef]:
         async def show(request: web.Request) -> web.Response:
-            now, link = standing(), ""
+            now, link = status(), ""
             if now.active and now.active.dashboard_url not in ("", own_url):
                 url = escape(now.active.dashboard_url + request.rel_url.raw_path_qs)
                 link = f'<p><a href="{url}">Open this page on the active scheduler</a></p>'

@@ -22,7 +22,7 @@ from yarn_gpu_scheduler.core.model.training import Checkpoint, Progress, Trainin
 from yarn_gpu_scheduler.core.model.transitions import finish
 from yarn_gpu_scheduler.operations.health import Health
 from yarn_gpu_scheduler.operations.metrics import Metrics
-from yarn_gpu_scheduler.state.standing import Standing
+from yarn_gpu_scheduler.state.failover_status import FailoverStatus
 
 MONITORING = ROOT / "deploy" / "monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"][0]["rules"]
@@ -51,7 +51,9 @@ class Rig:
 
     def scrape(self):
         return Scrape(
-            (Health(lambda: Standing(is_active=True)).render() + self.metrics.render()).decode()
+            (
+                Health(lambda: FailoverStatus(is_active=True)).render() + self.metrics.render()
+            ).decode()
         )
 
     def submit(self, gpus):

@@ -21,7 +21,7 @@ from yarn_gpu_scheduler.operations.stored_state import confirm, replace_operator
 from yarn_gpu_scheduler.state.database.errors import NotActiveError
 from yarn_gpu_scheduler.state.database.schema import TABLES
 from yarn_gpu_scheduler.state.host import Host
-from yarn_gpu_scheduler.state.lease import Member
+from yarn_gpu_scheduler.state.lease import SchedulerInfo
 from yarn_gpu_scheduler.state.restore_note import read_unconfirmed
 from yarn_gpu_scheduler.state.store import open_store
 from yarn_gpu_scheduler.state.tokens import Tokens
@@ -173,7 +173,7 @@ def test_a_database_that_is_in_use_or_has_other_state_is_left_alone(in_postgres,
         with pytest.raises(YarnGpuError, match="in use by first"):
             back_up(config_for(tmp_path / "third", in_postgres), tmp_path / "move", move=True)
     with open_store(config, Host()) as standby:
-        standby.lease.announce(member := Member("standby", "standby:7390"))
+        standby.lease.announce(member := SchedulerInfo("standby", "standby:7390"))
         refuses("in use by standby")
         standby.lease.withdraw(member)
     refuses("state of another scheduler")

@@ -10,10 +10,10 @@ from yarn_gpu_scheduler.state.clock import Clock
 from yarn_gpu_scheduler.state.database.errors import NotActiveError
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.journal import Journal
-from yarn_gpu_scheduler.state.lease import Member
+from yarn_gpu_scheduler.state.lease import SchedulerInfo
 from yarn_gpu_scheduler.state.store import StateStore, connect_database, files_of
 
-FIRST, SECOND = Member("first", "first:7390"), Member("second", "second:7390")
+FIRST, SECOND = SchedulerInfo("first", "first:7390"), SchedulerInfo("second", "second:7390")
 LEASE_S, HOUR_S = 300, 3600
 
 
@@ -55,15 +55,15 @@ def test_one_is_active_until_it_hands_over(pair):
     with pytest.raises(NotActiveError):
         record(second.journal, [past_job(1)])
     first.lease.renew()
-    member, epoch, left_s = second.lease.holder()
-    assert (member, epoch, 0 < left_s <= LEASE_S + 1) == (FIRST, first.lease.epoch, True)
+    scheduler, epoch, left_s = second.lease.holder()
+    assert (scheduler, epoch, 0 < left_s <= LEASE_S + 1) == (FIRST, first.lease.epoch, True)
     record(first.journal, [past_job(1)])
     first.lease.release()
     assert second.lease.holder() is None
     assert second.acquire(SECOND) > epoch
     assert second.journal.job("1")
     first.lease.release()
-    assert first.lease.holder().member == SECOND
+    assert first.lease.holder().scheduler == SECOND
 
 
 @pytest.mark.parametrize(
@@ -117,11 +117,15 @@ def test_a_database_clock_that_is_set_back_delays_no_takeover(pair):
 
 def test_schedulers_are_known_until_they_withdraw(pair):
     first, second = pair
-    for store, member in ((second, SECOND), (first, Member("first", "old:1")), (first, FIRST)):
-        store.lease.announce(member)
-    assert [seen.member for seen in second.lease.members()] == [FIRST, SECOND]
+    for store, scheduler in (
+        (second, SECOND),
+        (first, SchedulerInfo("first", "old:1")),
+        (first, FIRST),
+    ):
+        store.lease.announce(scheduler)
+    assert [seen.scheduler for seen in second.lease.schedulers()] == [FIRST, SECOND]
     second.lease.withdraw(SECOND)
-    assert [seen.member for seen in first.lease.members()] == [FIRST]
+    assert [seen.scheduler for seen in first.lease.schedulers()] == [FIRST]
 
 
 @pytest.mark.parametrize("wrong_s", [1000 * HOUR_S, -1000 * HOUR_S])

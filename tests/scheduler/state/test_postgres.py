@@ -29,13 +29,13 @@ from yarn_gpu_scheduler.operations.restore import restore
 from yarn_gpu_scheduler.state.database.errors import DatabaseAwayError
 from yarn_gpu_scheduler.state.database.schema import TABLES
 from yarn_gpu_scheduler.state.host import Host
-from yarn_gpu_scheduler.state.lease import Member
+from yarn_gpu_scheduler.state.lease import SchedulerInfo
 from yarn_gpu_scheduler.state.notices import Content, Notice
 from yarn_gpu_scheduler.state.spool import Spool
 from yarn_gpu_scheduler.state.store import open_store
 
 pytestmark = pytest.mark.slow
-SECOND = Member("second", "second:7390")
+SECOND = SchedulerInfo("second", "second:7390")
 
 
 @pytest.fixture
@@ -190,7 +190,7 @@ def test_a_folder_follows_its_database_to_another_address_but_joins_no_other(
 def test_schedulers_that_start_together_agree_on_one_identity(in_postgres, tmp_path):
     def start(name):
         with open_store(config_for(tmp_path / name, in_postgres), Host()) as store:
-            return store.identity().id, store.acquire(Member(name, name))
+            return store.identity().id, store.acquire(SchedulerInfo(name, name))
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         ids, epochs = zip(*pool.map(start, "abcd"), strict=True)

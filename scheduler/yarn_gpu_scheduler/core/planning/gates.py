@@ -16,7 +16,7 @@ from yarn_gpu_scheduler.core.model.transitions import finish
 
 
 @dataclass(slots=True)
-class _Members:
+class _SweepJobs:
     """The ids of a sweep's unfinished jobs."""
 
     max_running: int | None
@@ -43,7 +43,7 @@ class Gates:
         With `take_turns`, a sweep's next job is released when the one before it gets nodes.
         """
         self._jobs, self._save, self.take_turns = jobs, save, take_turns
-        self._sweeps: dict[str, _Members] = {}
+        self._sweeps: dict[str, _SweepJobs] = {}
         # The ids of the jobs that wait for each condition, and the conditions of each job.
         self._waiters: dict[Condition, dict[str, None]] = {}
         self._awaited: dict[str, tuple[Condition, ...]] = {}
@@ -61,30 +61,30 @@ class Gates:
         return target in self._sweeps or target in self._jobs
 
     def unfinished(self, sweep_id: str) -> list[Job]:
-        members = self._sweeps.get(sweep_id)
-        return [self._jobs[job_id] for job_id in members.unfinished] if members else []
+        sweep = self._sweeps.get(sweep_id)
+        return [self._jobs[job_id] for job_id in sweep.unfinished] if sweep else []
 
     def turn_of(self, job: Job) -> Wait | None:
         """Says which job of its sweep the job waits for, if nothing else keeps it gated."""
-        members = self._sweeps.get(job.sweep.id) if job.sweep else None
-        if not (members and job.id in members.awaiting_room and _is_under_cap(members)):
+        sweep = self._sweeps.get(job.sweep.id) if job.sweep else None
+        if not (sweep and job.id in sweep.awaiting_room and _is_under_cap(sweep)):
             return None
         return Wait(
             "SWEEP_TURN",
             "Its sweep takes turns with other jobs, so it joins the queue when the one before it "
-            f"starts. Job {min(members.unplaced, default=job.id)} is the next to start.",
+            f"starts. Job {min(sweep.unplaced, default=job.id)} is the next to start.",
         )
 
     def next_in_turn(self) -> Iterator[Job]:
         """Yields the jobs that will join the queue as the earlier jobs of their sweeps start."""
-        for members in self._sweeps.values():
-            room = members.max_running and max(0, members.max_running - len(members.released))
-            yield from (self._jobs[job_id] for job_id in islice(members.awaiting_room, room))
+        for sweep in self._sweeps.values():
+            room = sweep.max_running and max(0, sweep.max_running - len(sweep.released))
+            yield from (self._jobs[job_id] for job_id in islice(sweep.awaiting_room, room))
 
     def nominated(self, job: Job) -> None:
         """Passes the turn on, so that a sweep's jobs need not preempt one after another."""
-        if job.sweep and job.id in (members := self._sweeps[job.sweep.id]).unplaced:
-            members.unplaced.remove(job.id)
+        if job.sweep and job.id in (sweep := self._sweeps[job.sweep.id]).unplaced:
+            sweep.unplaced.remove(job.id)
             self._moved[job.sweep.id] = None
 
     def leads_to(self, targets: Iterable[str], job: Job) -> str | None:
@@ -127,31 +127,31 @@ class Gates:
             self._waiters.setdefault(condition, {})[job_id] = None
 
     def _count(self, job: Job, sweep_id: str, max_running: int | None, *, ready: bool) -> None:
-        members = self._sweeps.get(sweep_id) or self._sweeps.setdefault(
-            sweep_id, _Members(max_running)
+        sweep = self._sweeps.get(sweep_id) or self._sweeps.setdefault(
+            sweep_id, _SweepJobs(max_running)
         )
         if job.status.gated or job.state.ended or job.state == State.SUSPENDED:
-            members.released.discard(job.id)
+            sweep.released.discard(job.id)
         else:
-            members.released.add(job.id)
+            sweep.released.add(job.id)
         # A resumed job may ask for more than the rest of its sweep, and a restored one may be found
         # to have started. Neither holds up the rest.
         is_new = not (job.allocations or job.status.resume_request_id or job.reason == RESTORED)
-        if self.take_turns and is_new and job.id in members.released:
-            members.unplaced.add(job.id)
+        if self.take_turns and is_new and job.id in sweep.released:
+            sweep.unplaced.add(job.id)
         else:
-            members.unplaced.discard(job.id)
+            sweep.unplaced.discard(job.id)
         if ready:
-            members.awaiting_room[job.id] = None
+            sweep.awaiting_room[job.id] = None
         else:
-            members.awaiting_room.pop(job.id, None)
+            sweep.awaiting_room.pop(job.id, None)
         if job.state.ended:
-            members.unfinished.pop(job.id, None)
+            sweep.unfinished.pop(job.id, None)
         else:
-            members.unfinished[job.id] = None
-        if not members.unfinished:
+            sweep.unfinished[job.id] = None
+        if not sweep.unfinished:
             del self._sweeps[sweep_id]
-        elif _has_room(members):
+        elif _has_room(sweep):
             self._moved[sweep_id] = None
 
     def settle(self, now_s: float) -> None:
@@ -167,8 +167,8 @@ class Gates:
             if (free := self._jobs.get(job_id)) and free.state == State.PENDING:
                 self._release(free, now_s)
         for sweep_id in list(self._moved):
-            while (members := self._sweeps.get(sweep_id)) and _has_room(members):
-                self._release(self._jobs[next(iter(members.awaiting_room))], now_s)
+            while (sweep := self._sweeps.get(sweep_id)) and _has_room(sweep):
+                self._release(self._jobs[next(iter(sweep.awaiting_room))], now_s)
         self._free, self._moved = {}, {}
 
     def _decide(self, target: str, ended: list[Job], now_s: float) -> None:
@@ -191,9 +191,9 @@ class Gates:
         self._save(job)
 
 
-def _has_room(members: _Members) -> bool:
-    return bool(members.awaiting_room) and not members.unplaced and _is_under_cap(members)
+def _has_room(sweep: _SweepJobs) -> bool:
+    return bool(sweep.awaiting_room) and not sweep.unplaced and _is_under_cap(sweep)
 
 
-def _is_under_cap(members: _Members) -> bool:
-    return members.max_running is None or len(members.released) < members.max_running
+def _is_under_cap(sweep: _SweepJobs) -> bool:
+    return sweep.max_running is None or len(sweep.released) < sweep.max_running

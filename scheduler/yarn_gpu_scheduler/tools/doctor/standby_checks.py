@@ -9,9 +9,9 @@ from yarn_gpu.base.units import format_duration
 from yarn_gpu_scheduler.config import agreement
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.state.database.errors import DatabaseAwayError
+from yarn_gpu_scheduler.state.failover_status import FailoverStatus
 from yarn_gpu_scheduler.state.host import Host
-from yarn_gpu_scheduler.state.lease import Lease, Member
-from yarn_gpu_scheduler.state.standing import Standing
+from yarn_gpu_scheduler.state.lease import Lease, SchedulerInfo
 from yarn_gpu_scheduler.state.store import connect_database
 from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, unknown, warning
 
@@ -45,34 +45,34 @@ def database(config: Config) -> Iterator[Finding]:
 def standby(config: Config) -> Iterator[Finding]:
     try:
         with contextlib.closing(connect_database(config)) as db:
-            standing = Standing.read(Lease(db, Host(), None))
+            status = FailoverStatus.read(Lease(db, Host(), None))
     except DatabaseAwayError:
         yield unknown("The schedulers are listed in the database, which does not answer.")
         return
-    if standing.active is None:
-        yield (warning if standing.seen else unknown)("No scheduler is active.")
+    if status.active is None:
+        yield (warning if status.seen else unknown)("No scheduler is active.")
         return
     absent = "".join(
-        f" {_named(each.member)} was last seen {format_duration(round(each.silent_s))} ago."
-        for each in standing.seen
-        if each.member not in standing.running
+        f" {_named(each.scheduler)} was last seen {format_duration(round(each.silent_s))} ago."
+        for each in status.seen
+        if each.scheduler not in status.running
     )
-    lead = f"{_named(standing.active)} is active"
-    if standbys := ", ".join(map(_named, standing.standbys)):
+    lead = f"{_named(status.active)} is active"
+    if standbys := ", ".join(map(_named, status.standbys)):
         yield ok(f"{lead}. Standing by: {standbys}.{absent}")
     else:
         yield warning(f"{lead}, and no standby is ready. Start one on another host.{absent}")
-    if len({member.address for member in standing.running}) < len(standing.running):
+    if len({scheduler.address for scheduler in status.running}) < len(status.running):
         yield warning("Two schedulers advertise the same address. Give each its own `advertise`.")
     ours = agreement.digests(config)
-    for member in standing.running:
-        if keys := agreement.differing(ours, member.settings):
-            report = failed if agreement.conflicting(ours, member.settings) else warning
+    for other in status.running:
+        if keys := agreement.differing(ours, other.settings):
+            report = failed if agreement.conflicting(ours, other.settings) else warning
             yield report(
-                f"{member.address} runs with other settings than this file has: {', '.join(keys)}. "
+                f"{other.address} runs with other settings than this file has: {', '.join(keys)}. "
                 "Make the files agree, and then reload or restart each scheduler."
             )
 
 
-def _named(member: Member) -> str:
-    return f"{member.name} of version {member.version}"
+def _named(scheduler: SchedulerInfo) -> str:
+    return f"{scheduler.name} of version {scheduler.version}"

@@ -76,8 +76,8 @@ def _forget_addresses(config: Config) -> None:
         if database.format():
             replace_operator_token(config)
             lease = Lease(database, Host(), None)
-            for seen in lease.members():
-                lease.withdraw(seen.member)
+            for seen in lease.schedulers():
+                lease.withdraw(seen.scheduler)
 
 
 def _names_both(client_file: Path) -> bool:

@@ -20,8 +20,8 @@ from yarn_gpu_scheduler.state.database.errors import (
     NotActiveError,
     StoreLostError,
 )
-from yarn_gpu_scheduler.state.lease import Member
-from yarn_gpu_scheduler.state.standing import ANNOUNCE_EVERY_S, Standing
+from yarn_gpu_scheduler.state.failover_status import ANNOUNCE_EVERY_S, FailoverStatus
+from yarn_gpu_scheduler.state.lease import SchedulerInfo
 from yarn_gpu_scheduler.state.store import StateStore
 
 _log = logging.getLogger(__name__)
@@ -30,33 +30,33 @@ _WATCH_EVERY_S = 0.1
 _STUCK_S = 30.0
 
 
-class Membership:
+class LeaseKeeper:
     """Runs the threads that announce this scheduler, renew its lease and notice the lease's end.
 
     They are threads so that a long load or a busy event loop does not cost the lease.
     """
 
     def __init__(
-        self, config: Config, store: StateStore, host: SteppingDownHost, me: Member
+        self, config: Config, store: StateStore, host: SteppingDownHost, me: SchedulerInfo
     ) -> None:
         self.me = me
         self._config, self._store, self._host = config, store, host
-        self._standing = Standing()
+        self._status = FailoverStatus()
         self._is_ready = self._is_active = False
         self._loop_ran_s = math.inf
         self._closed, self._refreshing = threading.Event(), threading.Lock()
 
-    def standing(self) -> Standing:
+    def status(self) -> FailoverStatus:
         if self._is_active:
-            return replace(self._standing, is_active=True, active=self.me)
+            return replace(self._status, is_active=True, active=self.me)
         if self._is_ready:
-            return self._standing
+            return self._status
         # The database may still have what an earlier run of this scheduler announced.
-        others = (each for each in self._standing.seen if each.member.name != self.me.name)
-        return replace(self._standing, seen=tuple(others))
+        others = (each for each in self._status.seen if each.scheduler.name != self.me.name)
+        return replace(self._status, seen=tuple(others))
 
     def endpoint(self) -> Endpoint:
-        return self._standing.endpoint(self.me)
+        return self._status.endpoint(self.me)
 
     def start(self) -> None:
         """Look for the other schedulers, now and from now on. This blocks."""
@@ -83,7 +83,7 @@ class Membership:
             # A renewal can hang for as long as the lease lasts, so another thread watches the time.
             self._repeat(self._check, _WATCH_EVERY_S)
             _log.info("Taking over as the active scheduler, in epoch %d", epoch)
-        elif self._standing.active is None:
+        elif self._status.active is None:
             # Another has only just taken over, and callers should hear of that.
             self._refresh()
         return self._is_active
@@ -123,15 +123,15 @@ class Membership:
 
     def _refresh(self) -> None:
         with self._refreshing:
-            before = self._standing
+            before = self._status
             self.me = msgspec.structs.replace(self.me, settings=agreement.digests(self._config))
             try:
                 if self._is_ready:
                     self._store.lease.announce(self.me)
-                self._standing = Standing.read(self._store.lease)
+                self._status = FailoverStatus.read(self._store.lease)
             except DatabaseAwayError as error:
-                self._standing = replace(before, active=None, database_problem=str(error))
-            _log_changes(before, self._standing)
+                self._status = replace(before, active=None, database_problem=str(error))
+            _log_changes(before, self._status)
 
     def _repeat(self, step: Callable[[], None], every_s: float) -> None:
         def keep_going() -> None:
@@ -145,7 +145,7 @@ class Membership:
         start_thread(keep_going)
 
 
-def _log_changes(before: Standing, now: Standing) -> None:
+def _log_changes(before: FailoverStatus, now: FailoverStatus) -> None:
     if now.database_problem and not before.database_problem:
         _log.warning("%s", now.database_problem)
     elif before.database_problem and not now.database_problem:

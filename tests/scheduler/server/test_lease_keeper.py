@@ -6,10 +6,10 @@ from state_stores import config_for
 
 from yarn_gpu_scheduler.config import agreement
 from yarn_gpu_scheduler.config.file import Config, Queue, Tls, Yarn
-from yarn_gpu_scheduler.server import membership
+from yarn_gpu_scheduler.server import lease_keeper
+from yarn_gpu_scheduler.state.failover_status import FailoverStatus
 from yarn_gpu_scheduler.state.host import Host
-from yarn_gpu_scheduler.state.lease import Member, Seen
-from yarn_gpu_scheduler.state.standing import Standing
+from yarn_gpu_scheduler.state.lease import SchedulerInfo, Seen
 from yarn_gpu_scheduler.state.store import open_store
 
 
@@ -28,26 +28,28 @@ def test_what_describes_one_host_is_no_difference():
 
 
 def test_clients_are_given_every_scheduler_that_could_come_back():
-    me = Member("me", "b:1", principal="b", settings=settings())
+    me = SchedulerInfo("me", "b:1", principal="b", settings=settings())
     seen = (
-        Seen(Member("its new host", "a:1", principal="new", has_stopped=True), 1),
-        Seen(Member("its old host", "a:1", principal="old"), 9000),
-        Seen(Member("left behind", "c:1", settings=settings(job_root="/old")), 9000),
+        Seen(SchedulerInfo("its new host", "a:1", principal="new", has_stopped=True), 1),
+        Seen(SchedulerInfo("its old host", "a:1", principal="old"), 9000),
+        Seen(SchedulerInfo("left behind", "c:1", settings=settings(job_root="/old")), 9000),
     )
-    endpoint = Standing(seen=seen).endpoint(me)
+    endpoint = FailoverStatus(seen=seen).endpoint(me)
     assert (endpoint.address, endpoint.principal) == ("a:1,b:1", "new,b")
-    assert Standing(seen=seen).standbys == []
+    assert FailoverStatus(seen=seen).standbys == []
 
 
 @pytest.mark.slow
 def test_a_scheduler_whose_event_loop_is_stuck_steps_down(in_postgres, tmp_path, monkeypatch):
-    monkeypatch.setattr(membership, "_STUCK_S", 0.1)
+    monkeypatch.setattr(lease_keeper, "_STUCK_S", 0.1)
     config = config_for(tmp_path / "state", in_postgres, lease_s=12)
     host, causes = Host(), queue.Queue()
     host.step_down = causes.put
     with (
         open_store(config, host) as store,
-        contextlib.closing(membership.Membership(config, store, host, Member("a", "a:1"))) as own,
+        contextlib.closing(
+            lease_keeper.LeaseKeeper(config, store, host, SchedulerInfo("a", "a:1"))
+        ) as own,
     ):
         own.join()
         assert own.try_to_lead()
