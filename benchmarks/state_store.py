@@ -30,7 +30,7 @@ from yarn_gpu.protocol.rpc.endpoint import join_endpoints, read_endpoint
 from yarn_gpu.spec import JobSpec, ResourceRequest
 from yarn_gpu.v1.api_pb2 import GetJobRequest, SubmitJobRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
-from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.core.model.jobs import State
 
 SPEC = JobSpec(command="true", resources=ResourceRequest(gpus=1)).to_proto()

@@ -1,17 +1,13 @@
-"""The scheduler's configuration file. docs/operating.md explains each key."""
+"""The keys of the configuration file, and their checks. docs/operating.md explains each key."""
 
 import math
-import os
 import re
 import socket
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
-from urllib.parse import unquote
+from typing import Annotated, Literal
 
 import msgspec
 
-from yarn_gpu.base import yamlfile
 from yarn_gpu.base.units import format_duration, parse_duration_s
 from yarn_gpu.base.yamlfile import BadKeyError, Seconds, SizeMib, Unit
 from yarn_gpu.errors import BadInputError
@@ -25,7 +21,6 @@ from yarn_gpu_scheduler.core.model.policy import ReserveAfter
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 from yarn_gpu_scheduler.core.model.shares import DEFAULT_HALF_LIFE_S
 
-_Section = TypeVar("_Section", bound=msgspec.Struct)
 # This is long enough for a job's last processes to be gone. It also catches `90m` meant as months.
 _MIN_KEPT_S = 24 * 3600
 _ORIGIN = re.compile(r"https?://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1,5}))?/?", re.I)
@@ -387,46 +382,3 @@ def _check_listen(address: str | None, example: str) -> None:
             split_address(address)
     except BadInputError:
         raise BadKeyError("listen", f"must be HOST:PORT. Try {example}.") from None
-
-
-def load_config(path: Path) -> Config:
-    """Read the file, and make its paths absolute. A relative path starts at the file's folder."""
-    config = yamlfile.load(path, Config)
-
-    def absolute(name: str) -> str:
-        return name if "://" in name else str((path.parent / Path(name).expanduser()).absolute())
-
-    job_root = config.job_root and absolute(config.job_root)
-    return msgspec.structs.replace(
-        _with_files(config, absolute),
-        state_dir=absolute(config.state_dir),
-        job_root=job_root,
-        checkpoint_roots=tuple(map(absolute, config.checkpoint_roots)),
-    )
-
-
-def private_files(config: Config) -> list[Path]:
-    """Return the files that the configuration names, and those that libpq reads for a login."""
-    names: list[str] = []
-
-    def note(name: str) -> str:
-        names.append(name)
-        return name
-
-    _with_files(config, note)
-    if config.state_url:
-        names += map(unquote, re.findall(r"[?&](?:passfile|sslkey)=([^&]+)", config.state_url))
-        names += filter(None, map(os.environ.get, ("PGPASSFILE", "PGSSLKEY", "PGSERVICEFILE")))
-        names += map(os.path.expanduser, ("~/.pgpass", "~/.postgresql", "~/.pg_service.conf"))
-    return list(map(Path, names))
-
-
-def _with_files(section: _Section, absolute: Callable[[str], str]) -> _Section:
-    """Make the value of each key that ends in `_file` absolute, in any section."""
-    changes: dict[str, object] = {}
-    for key, value in msgspec.structs.asdict(section).items():
-        if isinstance(value, msgspec.Struct):
-            changes[key] = _with_files(value, absolute)
-        elif value and key.endswith("_file"):
-            changes[key] = absolute(value)
-    return msgspec.structs.replace(section, **changes)

@@ -11,7 +11,8 @@ from yarn_gpu.base import yamlfile
 from yarn_gpu.base.units import counted
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.config.file import Config, load_config
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 from yarn_gpu_scheduler.engine.engine import Engine

@@ -56,7 +56,8 @@ from yarn_gpu_scheduler.api.tokens import TokensApi
 from yarn_gpu_scheduler.api.updates import UpdatesApi
 from yarn_gpu_scheduler.api.usage import UsageApi
 from yarn_gpu_scheduler.backends.backend import Backend, current_labels
-from yarn_gpu_scheduler.config.file import Config, load_config, private_files
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.config.loading import load_config, private_files
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints

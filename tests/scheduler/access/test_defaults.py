@@ -14,7 +14,8 @@ from yarn_gpu import JobSpec
 from yarn_gpu.storage import store
 from yarn_gpu_scheduler.access import isolation
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
-from yarn_gpu_scheduler.config.file import Config, Tls, private_files
+from yarn_gpu_scheduler.config.file import Config, Tls
+from yarn_gpu_scheduler.config.loading import private_files
 
 LINUX = {"yarn.nodemanager.container-executor.class": "org.apache.LinuxContainerExecutor"}
 NONSECURE = "yarn.nodemanager.linux-container-executor.nonsecure-mode"

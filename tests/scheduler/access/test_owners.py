@@ -19,7 +19,8 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.api_pb2 import ResumeJobRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 from yarn_gpu_scheduler.access.authentication import Authenticator, Caller
-from yarn_gpu_scheduler.config.file import Access, Config, Queue, Yarn, load_config
+from yarn_gpu_scheduler.config.file import Access, Config, Queue, Yarn
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.state.files import FolderFiles
 from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.submit.eligibility import Eligibility

@@ -19,7 +19,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.credentials import read_master_credentials, read_worker_credentials
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_channel
 from yarn_gpu.v1 import api_pb2, api_pb2_grpc, job_pb2, master_pb2, spec_pb2, worker_pb2
-from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.state.journal import Journal
 
 

@@ -2,9 +2,11 @@ import math
 
 import pytest
 
+from yarn_gpu.base.yamlfile.fields import fields_by_key, shape_of
 from yarn_gpu.errors import BadInputError
 from yarn_gpu_scheduler.backends.described import described
-from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.core.model.events import NodeReport
 from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
@@ -64,3 +66,47 @@ def test_a_later_pattern_overrides_an_earlier(load):
 def test_a_wrong_setting_is_named(load, text, message):
     with pytest.raises(BadInputError, match=message):
         load(text)
+
+
+def with_each_key(struct):
+    """Yield a line of YAML for each key of a struct, at any depth, with VALUE as its value."""
+    for key, field in fields_by_key(struct).items():
+        shape = shape_of(field.type)
+        yield f"{key}: VALUE"
+        if shape.struct:
+            yield from (f"{key}: {{{inner}}}" for inner in with_each_key(shape.struct))
+        elif shape.entry:
+            yield from (f"{key}: {{VALUE: 1}}", f"{key}: {{a: VALUE}}")
+        elif shape.sequence:
+            yield f"{key}: [VALUE]"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "postgresql://me:hunter2@db/jobs",
+        "postgresql://me:hunter2,and #more@db/jobs",
+        "host=db password=hunter2",
+        "smtps://me:hunter2@mail:465",
+        "me:hunter2@mail:587",
+    ],
+)
+def test_a_password_in_the_wrong_place_is_refused_and_not_shown(tmp_path, value):
+    path = tmp_path / "scheduler.yaml"
+    for line in ("VALUE", "VALUE: 1", "VALUE: 1\nVALUE: 2", *with_each_key(Config)):
+        path.write_text(line.replace("VALUE", value))
+        with pytest.raises(BadInputError) as refusal:
+            load_config(path)
+        assert "hunter2" not in str(refusal.value), line
+
+
+def test_the_refusal_of_a_password_names_its_key(load):
+    with pytest.raises(BadInputError, match=r":4: advertise: looks like a password"):
+        load("advertise: postgresql://me:hunter2@db/jobs")
+
+
+@pytest.mark.parametrize(
+    "root", ["hdfs://nn:8020/user/a@B", "hdfs://[::1]:8020/a@B", "abfs://box@account/a", "/a:b@c"]
+)
+def test_an_at_sign_alone_is_no_password(load, root):
+    assert load(f"checkpoint_roots: ['{root}']").checkpoint_roots == (root,)

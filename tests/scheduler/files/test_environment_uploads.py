@@ -17,7 +17,7 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.runtime_pb2 import UploadEnvironmentRequest
 from yarn_gpu.v1.runtime_pb2_grpc import RuntimeServiceStub
-from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.files import FolderFiles

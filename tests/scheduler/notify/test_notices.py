@@ -10,7 +10,7 @@ from people import with_token
 from receivers import mail_server, web_server
 
 from yarn_gpu import JobSpec, Notify, Sweep
-from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.operations.backup import back_up
 from yarn_gpu_scheduler.operations.restore import restore
 from yarn_gpu_scheduler.operations.stored_state import confirm

@@ -2,7 +2,7 @@ import pytest
 from past import engine_on, past_job, record
 
 from yarn_gpu.spec import CheckpointPolicy, JobSpec
-from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.operations.queues import Reloader
 

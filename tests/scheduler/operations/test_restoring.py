@@ -10,7 +10,7 @@ from people import refused, with_token
 from trainers import counter, steps, suspend, until_stepping
 
 from yarn_gpu.client import Client
-from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.operations.backup import back_up
 from yarn_gpu_scheduler.operations.restore import restore
 

@@ -18,7 +18,7 @@ from state_stores import active_store, config_for, let_lease_run_out
 
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1.gang_pb2 import Task
-from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.core.model.events import DrainChanged
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.engine.group_commit import GroupCommit

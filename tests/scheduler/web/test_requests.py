@@ -13,7 +13,8 @@ from people import audited, with_token
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu_scheduler.access.authentication import Caller
-from yarn_gpu_scheduler.config.file import Config, Dashboard, Tls, load_config
+from yarn_gpu_scheduler.config.file import Config, Dashboard, Tls
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.state import dashboard_address
 from yarn_gpu_scheduler.state.certificates import new_key_pair
 from yarn_gpu_scheduler.state.identity import Identity

@@ -20,7 +20,7 @@ def command(file: Path, move: bool, config: Path, as_json: bool) -> None:
 
     Run it on the scheduler's host, as its account. FILE holds keys and jobs' secrets.
     """
-    from yarn_gpu_scheduler.config.file import load_config
+    from yarn_gpu_scheduler.config.loading import load_config
     from yarn_gpu_scheduler.operations.backup import back_up
 
     back_up(load_config(config), file, move=move)

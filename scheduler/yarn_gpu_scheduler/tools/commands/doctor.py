@@ -41,7 +41,7 @@ def command(
     if (queue or overrides) and not test_gang:
         flag = "--queue" if queue else "--set"
         raise click.UsageError(f"{flag} is the test gang's, so add --test-gang.")
-    from yarn_gpu_scheduler.config.file import load_config
+    from yarn_gpu_scheduler.config.loading import load_config
     from yarn_gpu_scheduler.tools import sandbox
     from yarn_gpu_scheduler.tools.doctor import examination, gang, render
 

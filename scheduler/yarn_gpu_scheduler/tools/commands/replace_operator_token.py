@@ -14,7 +14,7 @@ def command(config: Path, as_json: bool) -> None:
 
     Run it on a scheduler's host, as its account. Running jobs and users' tokens are not affected.
     """
-    from yarn_gpu_scheduler.config.file import load_config
+    from yarn_gpu_scheduler.config.loading import load_config
     from yarn_gpu_scheduler.operations.stored_state import replace_operator_token
 
     replace_operator_token(load_config(config))

@@ -24,7 +24,7 @@ def command(file: Path | None, confirm: bool, config: Path, as_json: bool) -> No
     """
     if confirm == (file is not None):
         raise click.UsageError("Give FILE to restore it, or afterwards --confirm.")
-    from yarn_gpu_scheduler.config.file import load_config
+    from yarn_gpu_scheduler.config.loading import load_config
     from yarn_gpu_scheduler.operations import stored_state
     from yarn_gpu_scheduler.operations.restore import restore
 

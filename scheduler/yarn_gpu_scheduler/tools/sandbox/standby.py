@@ -11,7 +11,8 @@ import msgspec
 from yarn_gpu.base.files import private_folder, write_private
 from yarn_gpu.protocol.rpc.endpoint import read_endpoint
 from yarn_gpu_scheduler.api.server import PUBLIC_CLIENT_FILE
-from yarn_gpu_scheduler.config.file import Config, load_config
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.operations.stored_state import replace_operator_token
 from yarn_gpu_scheduler.state.host import Host
 from yarn_gpu_scheduler.state.lease import Lease

@@ -11,7 +11,7 @@ from harness import ROOT
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.access import isolation
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
-from yarn_gpu_scheduler.config.file import load_config
+from yarn_gpu_scheduler.config.loading import load_config
 from yarn_gpu_scheduler.tools.doctor import host_checks
 from yarn_gpu_scheduler.tools.doctor.examination import SITE_CHECKS, run_check
 from yarn_gpu_scheduler.tools.doctor.site import Site

@@ -8,7 +8,8 @@ import pytest
 import yaml
 from harness import BIN, ROOT, need
 
-from yarn_gpu_scheduler.config.file import Config, load_config
+from yarn_gpu_scheduler.config.file import Config
+from yarn_gpu_scheduler.config.loading import load_config
 
 CONFIG = (ROOT / "deploy/scheduler.yaml").read_text()
 ALL_ON = re.sub(r"(?m)^( *)#(?=\S)", r"\1", CONFIG)
