@@ -201,7 +201,7 @@ def test_a_kill_for_a_restored_job_does_not_meet_the_next_in_its_application(sce
     first, second = own(scene, 0, "first", 5), own(scene, 3, "second", 30)
 
     def kill_first():
-        scene.scheduler.journal.mark_restored(scene.scheduler.engine.clock.now_s())
+        scene.scheduler.journal.last_restore.begin(scene.scheduler.engine.clock.now_s())
         scene.scheduler.reconciler._execute(ev.KillApplication(ev.AllocationId(first.id, 1)))
 
     scene.at(25, kill_first)

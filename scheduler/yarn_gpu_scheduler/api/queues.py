@@ -13,7 +13,7 @@ from yarn_gpu_scheduler.core.model.shares import Shares
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.wire import duration
 from yarn_gpu_scheduler.state.database.base import Database
-from yarn_gpu_scheduler.state.journal import recent_uses
+from yarn_gpu_scheduler.state.usage import recent_uses
 
 
 class QueuesApi:

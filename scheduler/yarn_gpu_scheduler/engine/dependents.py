@@ -10,7 +10,7 @@ from yarn_gpu_scheduler.core.model.holds import awaited_copy
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.state.database.base import Database
-from yarn_gpu_scheduler.state.journal import checkpoints_elsewhere
+from yarn_gpu_scheduler.state.job_search import checkpoints_elsewhere
 
 _JOB_OR_SWEEP_ID = re.compile(r"(?:sweep-)?(?<![0-9])[0-9]+-[a-z]{5}")
 

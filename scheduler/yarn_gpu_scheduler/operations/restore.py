@@ -89,7 +89,7 @@ def restore(config: Config, backup: Path) -> Restored:
             check_whole(folder / JOURNAL, f"in {backup}")
             with contextlib.closing(Journal(folder / JOURNAL)) as journal:
                 # It was measured against the clock of another database, or of this one long ago.
-                journal.set_database_skew(None)
+                journal.clock.forget_database_skew()
                 unfinished = len(journal.unfinished())
                 unpacked = _Unpacked(FolderFiles(folder), manifest, last_epoch(journal.database))
             put = _put_in_database if config.state_url else _put_in_folder
@@ -203,7 +203,7 @@ def _prepare(unpacked: _Unpacked, present: Files, state_dir: Path, *, is_later: 
         folder.write(MOVED, b"")
         return [IDENTITY, TOKENS]
     with contextlib.closing(Journal(source.folder / JOURNAL)) as journal:
-        journal.mark_restored(Clock(journal, Host()).now_s(), manifest.time)
+        journal.last_restore.begin(Clock(journal, Host()).now_s(), manifest.time)
     names = [] if is_later and _keeps_own_tokens(present, source) else [TOKENS]
     if not is_later:
         names.append(IDENTITY)

@@ -122,7 +122,7 @@ class RestoreHolds:
         self._replay = AuditReplay(engine, tokens, config)
         self._lost = LostApplications(engine, backend, config.job_folders)
         self._journal = store.journal
-        self._backup_s = store.journal.restored_backup_s()
+        self._backup_s = store.journal.last_restore.backup_s()
         # These allocations' masters have not yet reported. Their ranks may have been given other
         # devices since the backup.
         self._unheard: set[ev.AllocationId] = set()
@@ -175,7 +175,7 @@ class RestoreHolds:
             self._begun = set()
         self._hold("")
         if self._lost.are_over and not (self._holds.cause or self._holds.nodes):
-            self._journal.finish_restore()
+            self._journal.last_restore.finish()
             self._backup_s = None
 
     def _hold(self, cause: str) -> None:

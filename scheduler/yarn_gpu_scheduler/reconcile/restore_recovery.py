@@ -165,7 +165,7 @@ def _add_attempts(
 
 def skip_lost_numbers(journal: Journal, stores: Stores, job_root: str) -> None:
     """Skip the numbers of the jobs that a restore lost, since a number alone names a job."""
-    if not journal.numbers_in_doubt():
+    if not journal.last_restore.numbers_in_doubt():
         return
     try:
         names = stores.as_scheduler(job_root).names("")

@@ -28,6 +28,7 @@ from yarn_gpu_scheduler.state.identity import Identity
 from yarn_gpu_scheduler.state.journal import RECENT_JOBS, Journal
 from yarn_gpu_scheduler.state.spool import Spool
 from yarn_gpu_scheduler.state.store import StateStore
+from yarn_gpu_scheduler.state.usage import ended_uses
 from yarn_gpu_scheduler.submit.submissions import Submissions
 
 
@@ -108,5 +109,5 @@ def _policy(config: Config, journal: Journal) -> Policy:
     if config.policy != "fair-share":
         return POLICIES[config.policy]()
     half_life_s = config.fair_share.half_life_s
-    earlier = journal.ended_uses(half_life_s)
+    earlier = ended_uses(journal.database, half_life_s, journal.last_event_s())
     return FairShare(Shares(half_life_s, config.fair_share.weights, earlier))

@@ -211,7 +211,8 @@ class _Process:
             rates=self._rates,
         )
         self._channel = InProcessChannel(self._guard, authenticator)
-        self._notifier = Notifier(config, engine, Receipts(engine, stores, journal.lost_period()))
+        receipts = Receipts(engine, stores, journal.last_restore.lost_period())
+        self._notifier = Notifier(config, engine, receipts)
         lists = JobLists(engine, self._channel, store.database), FolderLists(config, engine, stores)
         self._dashboard = Dashboard(config, identity, engine, self._channel, *lists)
         self._reloader = reloader

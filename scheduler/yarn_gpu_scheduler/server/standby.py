@@ -100,7 +100,7 @@ class Standby:
             ports.callback(scrapes.close)
         store = await self._patiently(lambda: kept.enter_context(open_store(config, self._host)))
         identity = await self._patiently(store.identity)
-        if backup_s := await self._patiently(store.journal.restored_backup_s):
+        if backup_s := await self._patiently(store.journal.last_restore.backup_s):
             await self._patiently(lambda: hand_in_audit_log(config, backup_s))
         me = await self._open_ports(ports, identity)
         self._lease_keeper = lease_keeper = LeaseKeeper(config, store, self._host, me)

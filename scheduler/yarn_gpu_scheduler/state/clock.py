@@ -13,8 +13,9 @@ import logging
 import math
 
 from yarn_gpu.base.clocks import MIN_STEP_S
+from yarn_gpu_scheduler.state.clock_records import ClockSpan
 from yarn_gpu_scheduler.state.host import Host
-from yarn_gpu_scheduler.state.journal import ClockSpan, Journal
+from yarn_gpu_scheduler.state.journal import Journal
 
 _log = logging.getLogger(__name__)
 # The database's clock may be off by this much from what the journal says of it.
@@ -26,12 +27,12 @@ class Clock:
 
     def __init__(self, journal: Journal, host: Host) -> None:
         self._journal, self._host = journal, host
-        self._spans = journal.clock_spans()
+        self._spans = journal.clock.spans()
         self._boot = host.boot_id()
         last = self._spans[-1] if self._spans else None
         # The time since the last event, if only the wall clock says how long that was.
         self.unproven_s = 0.0
-        self._database_skew_s = journal.database_skew_s()
+        self._database_skew_s = journal.clock.database_skew_s()
         database_lead_s, max_unproven_s = journal.database.clock_lead_s, math.inf
         if last and last.boot == self._boot:
             self._offset_s = last.offset_s
@@ -62,7 +63,7 @@ class Clock:
             elif (last.boot, last.offset_s) == (self._boot, self._offset_s):
                 return
         span = ClockSpan(self.now_s(), skew_s, self._boot, self._offset_s, self.unproven_s)
-        self._journal.add_clock_span(span)
+        self._journal.clock.add_span(span)
         self._spans.append(span)
         self.unproven_s = 0
 
@@ -71,7 +72,7 @@ class Clock:
             return
         skew_s, last_s = lead_s - self._offset_s, self._database_skew_s
         if last_s is None or abs(skew_s - last_s) >= MIN_STEP_S:
-            self._journal.set_database_skew(skew_s)
+            self._journal.clock.set_database_skew(skew_s)
             self._database_skew_s = skew_s
 
     def to_wall_s(self, at_s: float) -> float:

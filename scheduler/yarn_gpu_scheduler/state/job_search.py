@@ -1,11 +1,13 @@
 """Searches the journal's jobs. It uses a connection of its own, so any thread may call it."""
 
+import re
 from collections.abc import Collection
 
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.state.database.base import MAX_INTEGER, Database
 from yarn_gpu_scheduler.state.journal import job_number
 
+_JOB_ID = re.compile(r"[0-9]-[a-z]")
 _ENDED = {state for state in State if state.ended}
 
 
@@ -55,3 +57,11 @@ def search_jobs(
             )
         query += f" LIMIT {MAX_INTEGER if limit is None else limit:d} OFFSET {offset:d}"
         return [id for (id,) in reader.stream(query, **values)]
+
+
+def checkpoints_elsewhere(database: Database) -> list[str]:
+    """Return the ids of the jobs whose checkpoint may lie in another job's folder."""
+    place = "json_extract(CAST(record AS TEXT), '$.checkpoint.place')"
+    query = f"SELECT id, {place} FROM jobs WHERE instr({place}, id) = 0"
+    with database.reading() as reader:
+        return [job_id for job_id, place in reader.stream(query) if _JOB_ID.search(place)]

@@ -1,7 +1,6 @@
 """The scheduler's durable record of its jobs and nodes, in either database."""
 
 import contextlib
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -14,23 +13,22 @@ from yarn_gpu.protocol.references import is_number
 from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu_scheduler.core.model.jobs import Job, State
 from yarn_gpu_scheduler.core.model.node_health import NodeHealth
-from yarn_gpu_scheduler.core.model.shares import Use
+from yarn_gpu_scheduler.state.clock_records import ClockRecords
 from yarn_gpu_scheduler.state.database import schema
 from yarn_gpu_scheduler.state.database.base import MAX_INTEGER, Database
 from yarn_gpu_scheduler.state.database.errors import decoding
 from yarn_gpu_scheduler.state.database.sqlite import SqliteDatabase
 from yarn_gpu_scheduler.state.journal_records import decode_job, encode_job
+from yarn_gpu_scheduler.state.last_restore import LastRestore
+from yarn_gpu_scheduler.state.marks import Marks
 from yarn_gpu_scheduler.state.notices import Notices
+from yarn_gpu_scheduler.state.usage import write_usage
 
 # How many of the newest jobs a scheduler reads when it starts, besides the unfinished ones.
 # It is bounded so that a long history does not slow the start.
 RECENT_JOBS = 1000
-# Use that is older than this many half-lives counts for less than a thousandth.
-_HALF_LIVES_READ = 10
-_ENDED_USES = "SELECT owner, gpus, start_s, end_s FROM usage WHERE end_s > ?"
 _CACHED_TASKS = 2000
 _MAX_CACHED_TASK_BYTES = 16 << 10
-_JOB_ID = re.compile(r"[0-9]-[a-z]")
 
 
 class PrunedFolder(NamedTuple):
@@ -41,19 +39,6 @@ class PrunedFolder(NamedTuple):
     url: str
 
 
-class ClockSpan(NamedTuple):
-    """How the scheduler's time relates to the host's clocks, from `since_s` to the next span."""
-
-    since_s: float
-    # The wall clock minus the scheduler's time.
-    skew_s: float
-    boot: str
-    # The scheduler's time minus the monotonic clock of that boot.
-    offset_s: float
-    # How much of the time just before the span only the wall clock vouches for.
-    unproven_s: float
-
-
 class Journal:
     """Stores the jobs, their history and usage, and the nodes' drains and health.
 
@@ -61,9 +46,10 @@ class Journal:
     """
 
     def __init__(self, source: Database | Path) -> None:
-        """A path is that of a SQLite file."""
+        """`source` is an open database, or the path of a SQLite file."""
         self.database = self._db = SqliteDatabase(source) if isinstance(source, Path) else source
-        self.notices = Notices(self._db)
+        self.notices, self.clock = Notices(self._db), ClockRecords(self._db)
+        self.last_restore, self._marks = LastRestore(self._db), Marks(self._db)
         # By number, the records that `add` has written and `save` need not write again.
         self._added: dict[int, bytes] = {}
         self._cached_tasks: dict[str, bytes] | None = None
@@ -82,7 +68,7 @@ class Journal:
         self._db.close()
 
     def begin_term(self) -> None:
-        """Call it on getting the lease, from when nobody else writes."""
+        """Call it on getting the lease. From then on, no other scheduler writes."""
         # Each description of a job needs its task, which would be a round trip to the database.
         self._cached_tasks = {} if self._db.is_shared else None
         self.upgrade()
@@ -99,12 +85,11 @@ class Journal:
             raise
 
     def add(self, job: Job, task: Task, request_id: str) -> None:
-        labels = (*_labels(task), job.sweep.id if job.sweep else None)
         record = self._added[job.number] = encode_job(job)
         self._db.write(
             "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             *(job.number, job.id, job.owner, request_id or None, job.state.value, record),
-            *(job.status.end_s, *labels),
+            *(job.status.end_s, *_name_and_queue(task), job.sweep.id if job.sweep else None),
         )
         serialized = task.SerializeToString()
         self._db.write("INSERT INTO tasks VALUES (?, ?)", job.id, self._db.seal(serialized))
@@ -115,12 +100,12 @@ class Journal:
         self._db.write("UPDATE tasks SET task = ? WHERE job_id = ?", stored, task.job_id)
         self._cache_task(task.job_id, None)
         update = "UPDATE jobs SET name = ?, queue = ? WHERE id = ?"
-        self._db.write(update, *_labels(task), task.job_id)
+        self._db.write(update, *_name_and_queue(task), task.job_id)
 
     def save(self, job: Job, event: str, now_s: float) -> None:
         if (record := encode_job(job)) != self._added.pop(job.number, None):
             self._write_record(job, record)
-        self._write_usage(job)
+        write_usage(self._db, job)
         self._db.write(
             "INSERT INTO history VALUES (?, ?, ?, ?, ?)",
             *(job.number, now_s, event, job.state.value, job.reason),
@@ -136,22 +121,6 @@ class Journal:
             end_s=job.status.end_s,
             number=job.number,
         )
-
-    def _write_usage(self, job: Job) -> None:
-        if not job.attempts:
-            return
-        ((settled,),) = self._rows(
-            "SELECT coalesce(max(attempt), 0) FROM usage WHERE job = ? AND +end_s IS NOT NULL",
-            job.number,
-        )
-        for attempt in job.attempts[settled:]:
-            gpus = attempt.gpu_count
-            span = (attempt.start_s, attempt.end_s)
-            self._db.write(
-                "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, attempt) "
-                "DO UPDATE SET end_s = excluded.end_s WHERE excluded.end_s IS NOT NULL",
-                *(job.number, attempt.number, job.owner, job.request.queue, gpus, *span),
-            )
 
     def _check_records(self) -> None:
         """Reads the records that a scheduler needs in order to start."""
@@ -178,30 +147,6 @@ class Journal:
         with decoding(self._db.name):
             return {node: msgspec.json.decode(record, type=NodeHealth) for node, record in rows}
 
-    def ended_uses(self, half_life_s: float) -> Iterator[Use]:
-        """Yields the ended attempts that still count for a share."""
-        since_s = self.last_event_s() - _HALF_LIVES_READ * half_life_s
-        with self._db.reading() as reader:
-            yield from map(Use._make, reader.stream(_ENDED_USES, since_s))
-
-    def clock_spans(self) -> list[ClockSpan]:
-        query = f"SELECT {', '.join(ClockSpan._fields)} FROM clock ORDER BY rowid"
-        return [ClockSpan(*row) for row in self._rows(query)]
-
-    def add_clock_span(self, span: ClockSpan) -> None:
-        self._db.write("INSERT INTO clock VALUES (?, ?, ?, ?, ?)", *span)
-
-    def database_skew_s(self) -> float | None:
-        """Returns a shared database's clock minus the scheduler's time, as last recorded."""
-        rows = self._rows("SELECT value FROM marks WHERE name = 'database_skew_ms'")
-        return rows[0][0] / 1000 if rows else None
-
-    def set_database_skew(self, skew_s: float | None) -> None:
-        if skew_s is None:
-            self._db.write("DELETE FROM marks WHERE name = 'database_skew_ms'")
-        else:
-            self._set_mark("database_skew_ms", round(1000 * skew_s))
-
     def last_event_s(self) -> float:
         rows = self._rows("SELECT time FROM history ORDER BY rowid DESC LIMIT 1")
         return float(rows[0][0]) if rows else 0
@@ -214,7 +159,13 @@ class Journal:
     def last_number(self) -> int:
         """Returns the highest job number that is known to have been given out."""
         ((highest,),) = self._rows("SELECT coalesce(max(number), 0) FROM jobs")
-        return max(int(highest), self._mark("last_number"))
+        return max(int(highest), self._marks.get("last_number") or 0)
+
+    def skip_numbers(self, up_to: int) -> None:
+        """Keeps new jobs off the numbers of the jobs that a restore has lost."""
+        with self.transaction():
+            self._marks.set("last_number", max(up_to, self.last_number()))
+            self.last_restore.end_doubt_about_numbers()
 
     def job(self, id_or_number: str) -> Job | None:
         if (number := job_number(id_or_number)) is not None:
@@ -335,7 +286,7 @@ class Journal:
         """
         folders = []
         with self.transaction():
-            self._set_mark("last_number", self.last_number())
+            self._marks.set("last_number", self.last_number())
             for job in jobs:
                 task = self.task(job.id)
                 folders.append(PrunedFolder(job.id, job.owner, task.folder))
@@ -358,54 +309,6 @@ class Journal:
             for job_id in job_ids:
                 self._db.write("DELETE FROM pruned_folders WHERE job_id = ?", job_id)
 
-    def mark_restored(self, now_s: float, backup_s: float = 0) -> None:
-        """Marks every job as restored, since even an ended job may have run after the backup.
-
-        This is done to the backup's own journal, and so only in SQLite.
-        """
-        with self.transaction():
-            self._db.write(
-                "UPDATE jobs SET end_s = CASE WHEN end_s IS NOT NULL THEN ? END, record = "
-                "CAST(json_set(CAST(record AS TEXT), '$.restored', json('true')) AS BLOB)",
-                now_s,
-            )
-            self._set_mark("numbers_in_doubt", 1)
-            self._set_mark("restored_backup_s", max(1, int(backup_s)))
-            self._set_mark("lost_from_ms", int(1000 * backup_s))
-            self._set_mark("lost_until_ms", int(1000 * now_s))
-
-    def lost_period(self) -> tuple[float, float] | None:
-        """Of the last restore: the wall clock's time of its backup, and our time of the restore."""
-        until_ms = self._mark("lost_until_ms")
-        return (self._mark("lost_from_ms") / 1000, until_ms / 1000) if until_ms else None
-
-    def restored_backup_s(self) -> float | None:
-        """Returns the time of the restored backup, or None after `finish_restore`."""
-        return self._mark("restored_backup_s") or None
-
-    def finish_restore(self) -> None:
-        with self.transaction():
-            self._set_mark("restored_backup_s", 0)
-
-    def numbers_in_doubt(self) -> bool:
-        """Whether lost jobs may have used higher numbers: from a restore until `skip_numbers`."""
-        return bool(self._mark("numbers_in_doubt"))
-
-    def skip_numbers(self, up_to: int) -> None:
-        with self.transaction():
-            self._set_mark("last_number", max(up_to, self.last_number()))
-            self._set_mark("numbers_in_doubt", 0)
-
-    def _mark(self, name: str) -> int:
-        return sum(value for (value,) in self._rows("SELECT value FROM marks WHERE name = ?", name))
-
-    def _set_mark(self, name: str, value: int) -> None:
-        self._db.write(
-            "INSERT INTO marks VALUES (?, ?) "
-            "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
-            *(name, value),
-        )
-
     def _jobs(self, where: str, *values: object) -> list[Job]:
         rows = self._rows(f"SELECT record FROM jobs WHERE {where}", *values)
         with decoding(self._db.name):
@@ -421,22 +324,5 @@ def job_number(text: str) -> int | None:
     return int(digits) if is_number(digits) and len(digits) < len(str(MAX_INTEGER)) else None
 
 
-def recent_uses(database: Database, half_life_s: float, now_s: float) -> Iterator[Use]:
-    """Yields the attempts that count for a share, running ones too. Any thread may call it."""
-    running = "SELECT owner, gpus, start_s, ? FROM usage WHERE end_s IS NULL"
-    since_s = now_s - _HALF_LIVES_READ * half_life_s
-    with database.reading() as reader:
-        rows = reader.stream(f"{_ENDED_USES} UNION ALL {running}", since_s, now_s)
-        yield from map(Use._make, rows)
-
-
-def checkpoints_elsewhere(database: Database) -> list[str]:
-    """Returns the jobs whose checkpoint may lie in another's folder. Any thread may call it."""
-    place = "json_extract(CAST(record AS TEXT), '$.checkpoint.place')"
-    query = f"SELECT id, {place} FROM jobs WHERE instr({place}, id) = 0"
-    with database.reading() as reader:
-        return [job_id for job_id, place in reader.stream(query) if _JOB_ID.search(place)]
-
-
-def _labels(task: Task) -> tuple[str, str]:
+def _name_and_queue(task: Task) -> tuple[str, str]:
     return task.spec.name, task.spec.queue

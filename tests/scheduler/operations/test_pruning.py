@@ -173,6 +173,6 @@ def test_a_job_that_is_resumed_during_a_pass_stays(journal, add, left):
 def test_after_a_restore_every_job_gets_the_whole_period_again(journal, add, left):
     """It may have been resumed since the backup."""
     add(1)
-    journal.mark_restored(time.time())
+    journal.last_restore.begin(time.time())
     prune(journal)
     assert left() == ([1], [1])

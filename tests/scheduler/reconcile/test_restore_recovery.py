@@ -24,7 +24,7 @@ class Restored:
 
     def __init__(self, journal, root, state):
         record(journal, [past_job(1, state=state, can_save=True)], root)
-        journal.mark_restored(time.time())
+        journal.last_restore.begin(time.time())
         self.engine, self.running = engine_on(journal), {}
         self.catch_up = restore_recovery.RestoreRecovery(
             self.engine, Stores(), lambda: self.applications()

@@ -32,7 +32,7 @@ def restore(tmp_path):
 
     def call(jobs, ended, running=()):
         record(journal, jobs, tmp_path)
-        journal.mark_restored(time.time())
+        journal.last_restore.begin(time.time())
         for number, reason in ended.items():
             folder = JobFolder(f"{tmp_path}/{number}-bcdfg")
             folder.records.claim(1)

@@ -12,10 +12,12 @@ from yarn_gpu_scheduler.api.usage import usage_between
 from yarn_gpu_scheduler.core.model.jobs import State, Sweep
 from yarn_gpu_scheduler.core.model.training import Checkpoint
 from yarn_gpu_scheduler.state import files as files_module
-from yarn_gpu_scheduler.state.journal import ClockSpan, checkpoints_elsewhere, recent_uses
+from yarn_gpu_scheduler.state.clock_records import ClockSpan
+from yarn_gpu_scheduler.state.job_search import checkpoints_elsewhere
 from yarn_gpu_scheduler.state.notices import Content, Notice
 from yarn_gpu_scheduler.state.spool import Spool
 from yarn_gpu_scheduler.state.tokens import Tokens
+from yarn_gpu_scheduler.state.usage import ended_uses, recent_uses
 
 # In the order of their bytes, which no language's is.
 TEXTS = [
@@ -110,7 +112,7 @@ def test_usage_is_cut_at_the_period_and_counts_what_runs(store):
     assert [(u.user, u.gpu_hours, u.jobs) for u in usage] == [("user1", 1, 1), ("user2", 3, 1)]
     assert usage_between(store.database, start_s, 11 * DAY, now_s, owner="user2") == usage[1:]
     ended = ("user1", 2, 10 * DAY - HOUR, 10 * DAY)
-    assert list(store.journal.ended_uses(DAY)) == [ended]
+    assert list(ended_uses(store.database, DAY, store.journal.last_event_s())) == [ended]
     assert list(recent_uses(store.database, DAY, now_s)) == [ended, ("user2", *ended[1:3], now_s)]
 
 
@@ -137,8 +139,8 @@ def test_notices_tokens_and_the_clock_are_kept(store):
     assert Tokens(store.files).check(secret) == token
     spans = [ClockSpan(since_s, 0.1, "boot", 1e9 + 1e-6, 0) for since_s in (3, 1, 2)]
     for span in spans:
-        store.journal.add_clock_span(span)
-    assert store.journal.clock_spans() == spans
+        store.journal.clock.add_span(span)
+    assert store.journal.clock.spans() == spans
 
 
 def test_secrets_and_snapshots_stay_for_as_long_as_they_are_needed(store, tmp_path, monkeypatch):
