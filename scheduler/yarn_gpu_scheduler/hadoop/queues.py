@@ -1,12 +1,13 @@
 """YARN's queues, as `/scheduler` shows them: how much more each would grant, and on which nodes."""
 
 import math
+from collections.abc import Iterator
 
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
 from yarn_gpu_scheduler.hadoop.replies import UNLIMITED, Json, listed, resources
 
 CAPACITY_PREFIX = "yarn.scheduler.capacity"
-# A leaf queue and then its ancestors, each with its full path.
+# A queue and then its ancestors, each with its full path.
 Lineage = list[tuple[str, Json]]
 _NO_LABEL = ("", "<DEFAULT_PARTITION>")
 
@@ -16,41 +17,53 @@ def is_fair(scheduler: Json) -> bool:
     return "rootQueue" in scheduler["scheduler"]["schedulerInfo"]
 
 
+def is_fifo(scheduler: Json) -> bool:
+    return bool(scheduler["scheduler"]["schedulerInfo"].get("type") == "fifoScheduler")
+
+
 def lineage(scheduler: Json, name: str) -> Lineage:
     """Find a queue and its ancestors in the reply of `/scheduler`, or return an empty list."""
-    info = scheduler["scheduler"]["schedulerInfo"]
-    if is_fair(scheduler):
-        path = name if name.startswith("root.") else f"root.{name}"
-        return _fair_lineage(info["rootQueue"], path)
-    return _lineage(info, "root", name)
-
-
-def _lineage(queue: Json, path: str, wanted: str) -> Lineage:
-    children = listed(queue, "queues", "queue")
-    if not children:
-        # Hadoop 3.3 gives an application's queue by its short name.
-        return [(path, queue)] if wanted in (path, queue.get("queueName")) else []
-    for child in children:
-        if found := _lineage(child, f"{path}.{child['queueName']}", wanted):
-            return [*found, (path, queue)]
+    fair = is_fair(scheduler)
+    for found in _walk(scheduler):
+        path, queue = found[0]
+        if fair and path == f"root.{name.removeprefix('root.')}":
+            return found
+        # Hadoop 3.3 gives an application's Capacity queue by its short name.
+        if not fair and not _children(queue) and name in (path, queue.get("queueName")):
+            return found
     return []
 
 
-def _fair_lineage(queue: Json, wanted: str) -> Lineage:
-    """The Fair Scheduler names each queue by its full path."""
-    path = queue["queueName"]
-    if path == wanted:
-        return [(path, queue)]
-    for child in listed(queue, "childQueues", "queue"):
-        if found := _fair_lineage(child, wanted):
-            return [*found, (path, queue)]
-    return []
+def leaves(scheduler: Json) -> list[tuple[str, Json]]:
+    """Return the queues that can take applications, each with its full path."""
+    queues = (found[0] for found in _walk(scheduler))
+    return [(path, queue) for path, queue in queues if path != "root" and not _children(queue)]
+
+
+def _walk(scheduler: Json) -> Iterator[Lineage]:
+    """Yield the lineage of every queue, parents first."""
+    info, fair = scheduler["scheduler"]["schedulerInfo"], is_fair(scheduler)
+
+    def below(found: Lineage) -> Iterator[Lineage]:
+        yield found
+        path, queue = found[0]
+        for child in _children(queue):
+            # The Fair Scheduler names each queue by its full path.
+            name = child["queueName"]
+            yield from below([(name if fair else f"{path}.{name}", child), *found])
+
+    return below([("root", info.get("rootQueue", info))])
+
+
+def _children(queue: Json) -> list[Json]:
+    """The Capacity Scheduler calls them `queues`, and the Fair Scheduler `childQueues`."""
+    return listed(queue, "queues", "queue") or listed(queue, "childQueues", "queue")
 
 
 def fair_maximum(queue: Json) -> Resources:
     """Return a Fair queue's limits. Where it has none, YARN shows the whole cluster's amount."""
     pairs = zip(resources(queue["maxResources"]), resources(queue["clusterResources"]), strict=True)
-    return Resources(*(most if most < whole else UNLIMITED for most, whole in pairs))
+    return Resources(*(maximum if maximum < whole else UNLIMITED for maximum, whole in pairs))
 
 
 def in_partition(queue: Json, label: str) -> Json:
@@ -87,21 +100,14 @@ def headroom(
     """
     queues = [queue for _, queue in lineage(scheduler, name)]
     if is_fair(scheduler):
-        rooms = [
-            Resources(
-                *(a if a == UNLIMITED else max(0, a - b) for a, b in zip(most, held, strict=True))
-            )
-            for queue in queues
-            for most, held in [(fair_maximum(queue), resources(queue.get("usedResources")))]
-            if min(most) < UNLIMITED
-        ]
+        rooms = [_fair_room(queue) for queue in queues if min(fair_maximum(queue)) < UNLIMITED]
     else:
         rooms = _capacity_rooms([in_partition(queue, label) for queue in queues], user, container)
     return Resources(*map(min, zip(*rooms, strict=True))) if rooms else None
 
 
 def holds_masters(scheduler: Json, name: str, count: int, size: Resources) -> bool:
-    """Whether so many more masters fit the limits that YARN shows for a queue and its users."""
+    """Whether `count` more masters fit the limits that YARN shows for a queue and its users."""
     if not (queues := lineage(scheduler, name)):
         return False
     queue = queues[0][1]
@@ -115,13 +121,18 @@ def holds_masters(scheduler: Json, name: str, count: int, size: Resources) -> bo
         limits = ("maxApplications", "maxApplicationsPerUser", "maxParallelApps")
         counts = [(queue.get(limit), queue.get("numApplications", 0)) for limit in limits]
     rooms = (_room(resources(limit), resources(used)) for limit, used in shares)
-    has_places = all(int(used) + count <= int(limit or UNLIMITED) for limit, used in counts)
-    return has_places and all(room.holds(size.times(count)) for room in rooms)
+    fits_counts = all(int(used) + count <= int(limit or UNLIMITED) for limit, used in counts)
+    return fits_counts and all(room.holds(size.times(count)) for room in rooms)
+
+
+def _fair_room(queue: Json) -> Resources:
+    pairs = zip(fair_maximum(queue), resources(queue.get("usedResources")), strict=True)
+    return Resources(*(a if a == UNLIMITED else max(0, a - b) for a, b in pairs))
 
 
 def _fair_applications(queue: Json) -> int:
     own = int(queue.get("numActiveApps", 0)) + int(queue.get("numPendingApps", 0))
-    return own + sum(map(_fair_applications, listed(queue, "childQueues", "queue")))
+    return own + sum(map(_fair_applications, _children(queue)))
 
 
 def application_lifetime_s(scheduler: Json, name: str) -> float:
@@ -159,7 +170,7 @@ def _room(limit: Resources, held: Resources) -> Resources:
 
 def why_barred(scheduler: Json, name: str, label: str) -> str:
     """Why YARN would not grant this queue a node with this label, or with none; or ""."""
-    if scheduler["scheduler"]["schedulerInfo"].get("type") == "fifoScheduler":
+    if is_fifo(scheduler):
         return (
             "YARN runs the FifoScheduler, which ignores GPUs and the nodes that are asked for. "
             "Set yarn.resourcemanager.scheduler.class to the Capacity or the Fair Scheduler."

@@ -7,7 +7,12 @@ from xml.etree import ElementTree
 from yarn_gpu.base.units import counted, format_duration, some
 from yarn_gpu_scheduler.config.file import Queue
 from yarn_gpu_scheduler.core.model.resources import NOTHING, Resources
-from yarn_gpu_scheduler.hadoop.queues import fair_maximum, why_barred
+from yarn_gpu_scheduler.hadoop.queues import (
+    application_lifetime_s,
+    fair_maximum,
+    is_fair,
+    why_barred,
+)
 from yarn_gpu_scheduler.hadoop.replies import resources
 from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, warning
 from yarn_gpu_scheduler.tools.doctor.site import (
@@ -25,7 +30,7 @@ def queues(site: Site) -> Iterator[Finding]:
         if queue is None:
             yield _missing(site, name)
         else:
-            yield from list(_alarms(site, queue)) or [ok(f"{queue.path} takes jobs.")]
+            yield from list(_problems(site, queue)) or [ok(f"{queue.path} takes jobs.")]
 
 
 def _missing(site: Site, name: str) -> Finding:
@@ -33,17 +38,16 @@ def _missing(site: Site, name: str) -> Finding:
     fix = site.own_fix(f"queues.{ours}.yarn_queue", "QUEUE")
     # The Fair Scheduler makes queues on demand, unless its placement rules say otherwise.
     key = "yarn.scheduler.fair.allow-undeclared-pools"
-    if "rootQueue" in site.scheduler and site.conf_or_files()[0].get_bool(key, True):
+    if is_fair(site.scheduler) and site.conf_or_files()[0].get_bool(key, True):
         return warning(f"YARN has no queue {name}, and may make one with no limits set.", fix)
     return failed(f"YARN has no leaf queue {name}.", fix)
 
 
-def _alarms(site: Site, queue: YarnQueue) -> Iterator[Finding]:
+def _problems(site: Site, queue: YarnQueue) -> Iterator[Finding]:
     reply = queue.reply
     if reply.get("state", "RUNNING") != "RUNNING":
         yield failed(f"{queue.path} is stopped.", queue.fix("state", "", "RUNNING"))
-    lifetimes = [int(reply.get(f"{kind}ApplicationLifetime", -1)) for kind in ("default", "max")]
-    if (lifetime_s := next((s for s in lifetimes if s > 0), None)) is not None:
+    if (lifetime_s := application_lifetime_s(site.scheduler, queue.path)) < math.inf:
         yield warning(
             f"{queue.path} kills an application after {format_duration(lifetime_s)}, with no time "
             "to save. Lift that, or give the scheduler's queue a shorter time_slice.",
@@ -57,8 +61,8 @@ def _alarms(site: Site, queue: YarnQueue) -> Iterator[Finding]:
             queue.fix("disable_preemption", "allowPreemptionFrom", str(not queue.is_fair).lower()),
         )
     labels = sorted(_labels(site, queue))
-    scheduler = {"scheduler": {"schedulerInfo": site.scheduler}}
-    barred = {label: why for label in labels if (why := why_barred(scheduler, queue.path, label))}
+    causes = {label: why_barred(site.scheduler, queue.path, label) for label in labels}
+    barred = {label: why for label, why in causes.items() if why}
     for label, why in barred.items():
         nodes = some(node.id for node in site.nodes if node.total.gpus and node.label == label)
         report = failed if site.known_config and len(barred) == len(labels) else warning
@@ -68,11 +72,11 @@ def _alarms(site: Site, queue: YarnQueue) -> Iterator[Finding]:
 def _labels(site: Site, queue: YarnQueue) -> set[str]:
     """Return the labels of the GPU nodes that the queue's jobs may use. "" means no label."""
     labels = {node.label for node in site.nodes if node.total.gpus}
-    partitions = {ours.node_label for ours in _ours(site, queue)}
+    partitions = {ours.node_label for ours in _our_queues(site, queue)}
     return labels if not partitions or None in partitions else labels & partitions
 
 
-def _ours(site: Site, queue: YarnQueue) -> list[Queue]:
+def _our_queues(site: Site, queue: YarnQueue) -> list[Queue]:
     names = [name for name, one in site.queues().items() if one == queue]
     configured = site.known_config.queues.values() if site.known_config else ()
     return [ours for ours in configured if ours.yarn_queue in names]
@@ -84,7 +88,7 @@ def _gpus_within_reach(site: Site, queue: YarnQueue) -> int:
         gpus = min(gpus, fair_maximum(queue.reply).gpus)
     elif not any(_labels(site, queue)):
         gpus = math.ceil(gpus * float(queue.reply.get("absoluteMaxCapacity", 100)) / 100)
-    caps = [gpus if ours.max_gpus is None else ours.max_gpus for ours in _ours(site, queue)]
+    caps = [gpus if ours.max_gpus is None else ours.max_gpus for ours in _our_queues(site, queue)]
     return min(gpus, sum(caps)) if caps else gpus
 
 
@@ -146,32 +150,32 @@ def _fair_setting(allocations: ElementTree.Element, path: str, key: str) -> str 
 
 def user_limit(site: Site) -> Iterator[Finding]:
     for queue in filter(None, site.queues().values()):
-        troubles = list((_fair_caps if queue.is_fair else _capacity_caps)(site, queue))
-        yield from troubles or [ok(f"One user may fill {queue.path}.")]
+        problems = list((_fair_caps if queue.is_fair else _capacity_caps)(site, queue))
+        yield from problems or [ok(f"One user may fill {queue.path}.")]
 
 
 def _capacity_caps(site: Site, queue: YarnQueue) -> Iterator[Finding]:
     factor = float(queue.reply.get("userLimitFactor", -1))
-    share, most = (float(queue.reply[f"absolute{key}Capacity"]) for key in ("", "Max"))
-    if factor > 0 and share > 0 and factor * share < most - 0.01:
+    share, maximum = (float(queue.reply[f"absolute{key}Capacity"]) for key in ("", "Max"))
+    if factor > 0 and share > 0 and factor * share < maximum - 0.01:
         yield warning(
             f"{queue.path} holds each user to {factor * share:.3g}% of the cluster, even when that "
-            f"is idle, though the queue may use {most:.3g}%. A larger gang may never start.",
-            queue.fix("user-limit-factor", "", str(math.ceil(most / share - 0.001))),
+            f"is idle, though the queue may use {maximum:.3g}%. A larger gang may never start.",
+            queue.fix("user-limit-factor", "", str(math.ceil(maximum / share - 0.001))),
         )
 
 
 def _fair_caps(site: Site, queue: YarnQueue) -> Iterator[Finding]:
     jobs = _gpus_within_reach(site, queue)
     lead = f"though {queue.path} reaches {counted(jobs, 'GPU')}"
-    if (most := int(queue.reply.get("maxApps", jobs))) < jobs:
+    if (maximum := int(queue.reply.get("maxApps", jobs))) < jobs:
         yield warning(
-            f"The queue runs {counted(most, 'application')} at once, {lead}.",
+            f"The queue runs {counted(maximum, 'application')} at once, {lead}.",
             queue.fix("", "maxRunningApps", str(jobs)),
         )
     key = "userMaxAppsDefault"
-    if (most := int(site.fair_allocations().findtext(key) or jobs)) < jobs:
+    if (maximum := int(site.fair_allocations().findtext(key) or jobs)) < jobs:
         yield warning(
-            f"Each user runs {counted(most, 'application')} at once, {lead}.",
+            f"Each user runs {counted(maximum, 'application')} at once, {lead}.",
             Fix("fair-scheduler.xml", RESOURCE_MANAGERS, key, str(jobs)),
         )

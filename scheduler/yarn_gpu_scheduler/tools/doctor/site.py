@@ -1,7 +1,7 @@
 """What can be seen of a Hadoop cluster. What a daemon reports overrides this host's files."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,8 @@ from yarn_gpu.hadoop.resolver import values_in
 from yarn_gpu_scheduler.backends.described import described_gpus
 from yarn_gpu_scheduler.config.file import Config, Yarn
 from yarn_gpu_scheduler.core.model.resources import Resources
-from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, Json, listed, resources
+from yarn_gpu_scheduler.hadoop.queues import is_fair, is_fifo, leaves, lineage
+from yarn_gpu_scheduler.hadoop.replies import GPU, SHAPE_ERRORS, Json, resources
 from yarn_gpu_scheduler.hadoop.resource_manager import Limits, ResourceManager, YarnNode
 from yarn_gpu_scheduler.tools.doctor.findings import Fix
 
@@ -33,6 +34,8 @@ class CannotCheckError(Exception):
 
 @dataclass(frozen=True)
 class YarnQueue:
+    """A leaf queue, with what the ResourceManager says of it."""
+
     path: str
     is_fair: bool
     reply: Json
@@ -55,18 +58,18 @@ class YarnQueue:
         return self.fix("maximum-allocation", "maxContainerAllocation", value)
 
 
-def _seen_once(look: Callable[["Site"], T]) -> "functools.cached_property[T]":
+def _cached_with_failure(read: Callable[["Site"], T]) -> "functools.cached_property[T]":
     """Cache a property, and its failure too, so that a silent daemon costs only one timeout."""
 
-    def remembering(site: "Site") -> T:
-        if look.__name__ not in site.unseen:
+    def cached(site: "Site") -> T:
+        if read.__name__ not in site.failures:
             try:
-                return look(site)
+                return read(site)
             except (CannotCheckError, YarnGpuError) as error:
-                site.unseen[look.__name__] = str(error)
-        raise CannotCheckError(site.unseen[look.__name__])
+                site.failures[read.__name__] = str(error)
+        raise CannotCheckError(site.failures[read.__name__])
 
-    return functools.cached_property(functools.wraps(look)(remembering))
+    return functools.cached_property(functools.wraps(read)(cached))
 
 
 class Site:
@@ -77,7 +80,7 @@ class Site:
     ) -> None:
         self.scratch = scratch
         self.files = files
-        self.unseen: dict[str, str] = {}
+        self.failures: dict[str, str] = {}
         self.known_config = config
         self._config_path = config_path
         self.resource_manager = ResourceManager(files)
@@ -96,21 +99,21 @@ class Site:
     def variable_fix(self, name: str, value: str) -> Fix:
         return Fix("/etc/yarn-gpu/environment", THIS_HOST, name, value)
 
-    @_seen_once
+    @_cached_with_failure
     def info(self) -> Json:
         return dict(self.resource_manager.get("info")["clusterInfo"])
 
-    @_seen_once
+    @_cached_with_failure
     def scheduler(self) -> Json:
         self._need_resource_manager()
-        return dict(self.resource_manager.get("scheduler")["scheduler"]["schedulerInfo"])
+        return self.resource_manager.get("scheduler")
 
-    @_seen_once
+    @_cached_with_failure
     def listed_nodes(self) -> list[YarnNode]:
         self._need_resource_manager()
         return list(map(self._with_gpus, self.resource_manager.nodes(unhealthy=True)))
 
-    @_seen_once
+    @_cached_with_failure
     def conf(self) -> HadoopConf:
         """The settings that the ResourceManager runs with."""
         self._need_resource_manager()
@@ -123,7 +126,7 @@ class Site:
         except CannotCheckError:
             return self.files, f" That is by the files in {self.files.folder}, not by a daemon."
 
-    @_seen_once
+    @_cached_with_failure
     def name_node_conf(self) -> HadoopConf:
         causes = []
         for url in _name_node_urls(self.files):
@@ -147,12 +150,12 @@ class Site:
     def yarn_counts_gpus(self) -> bool:
         return GPU in self.conf_or_files()[0].get_list("yarn.resource-types")
 
-    @_seen_once
+    @_cached_with_failure
     def node_confs(self) -> dict[str, HadoopConf | CannotCheckError]:
         nodes = [node for node in self.nodes if node.total.gpus] or self.nodes
         return self._from_each(nodes, lambda url: self._conf_at(url, "The NodeManager"))
 
-    @_seen_once
+    @_cached_with_failure
     def node_jvms(self) -> dict[str, dict[str, str] | CannotCheckError]:
         """The system properties of every NodeManager's JVM, since a master may run on any node."""
         return self._from_each(self.nodes, self._jvm_at)
@@ -178,15 +181,18 @@ class Site:
 
     def queues(self) -> dict[str, YarnQueue | None]:
         """Return the YARN queues that the scheduler uses, or all if it is not known which."""
-        info = self.scheduler
-        if info.get("type") == "fifoScheduler":
+        scheduler = self.scheduler
+        if is_fifo(scheduler):
             raise CannotCheckError("The FifoScheduler has no queues.")
-        leaves = list(_leaves(info.get("rootQueue", info), "root", "rootQueue" in info))
+        by_path: dict[str, YarnQueue | None] = {
+            path: YarnQueue(path, is_fair(scheduler), reply) for path, reply in leaves(scheduler)
+        }
         if self.known_config is None:
-            return {leaf.path: leaf for leaf in leaves}
-        names = dict.fromkeys(queue.yarn_queue for queue in self.known_config.queues.values())
+            return by_path
+        names = (queue.yarn_queue for queue in self.known_config.queues.values())
         return {
-            name: next((leaf for leaf in leaves if _is_named(leaf, name)), None) for name in names
+            name: by_path.get(found[0][0]) if (found := lineage(scheduler, name)) else None
+            for name in names
         }
 
     def fair_allocations(self) -> ElementTree.Element:
@@ -248,17 +254,3 @@ def _name_node_urls(conf: HadoopConf) -> tuple[str, ...]:
         return name_service(conf, file_system).web_urls
     except OSError as error:
         raise CannotCheckError(f"{error}.") from None
-
-
-def _is_named(queue: YarnQueue, name: str) -> bool:
-    short = queue.path.removeprefix("root.") if queue.is_fair else queue.path.rpartition(".")[2]
-    return name in (queue.path, short)
-
-
-def _leaves(reply: Json, path: str, is_fair: bool) -> Iterator[YarnQueue]:
-    children = listed(reply, "childQueues" if is_fair else "queues", "queue")
-    if not children and path != "root":
-        yield YarnQueue(path, is_fair, reply)
-    for child in children:
-        name = child["queueName"]
-        yield from _leaves(child, name if is_fair else f"{path}.{name}", is_fair)
