@@ -7,7 +7,7 @@ import msgspec
 
 from yarn_gpu.base.files import private_folder, write_private
 from yarn_gpu_scheduler.state import dashboard_address
-from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.state.identity import IDENTITY, Identity
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
 
 NO_HADOOP = "no-hadoop"
@@ -76,8 +76,8 @@ def _read_label(folder: Path) -> Label | None:
 def _forget_addresses(state: Path) -> None:
     """Drop the old ports and token. Another program may have the ports, and have seen the token."""
     (state / dashboard_address.FILE).unlink(missing_ok=True)
-    if (path := state / "identity.json").exists():
+    if (path := state / IDENTITY).exists():
         identity = Identity.load(path)
         identity.port = 0
-        identity.operator_token_number += 1
+        identity.replace_operator_token()
         identity.save(path)

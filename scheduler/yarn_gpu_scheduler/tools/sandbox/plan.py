@@ -32,12 +32,7 @@ class Shape:
     standby: bool = False
 
     def check(self) -> None:
-        if self.nodes < 1:
-            raise BadInputError(f"A sandbox needs at least 1 node, not {self.nodes}.")
-        if self.gpus < 0:
-            raise BadInputError(f"A node has 0 GPUs or more, not {self.gpus}.")
-        if self.datanodes < 1:
-            raise BadInputError(f"A sandbox needs at least 1 DataNode, not {self.datanodes}.")
+        """Refuse a malformed version. The command line has already checked the numbers."""
         if self.version is not None and not re.fullmatch(r"3\.[0-9]+\.[0-9]+", self.version):
             raise BadInputError(
                 f"{self.version!r} is not a Hadoop 3 release. Give all three numbers, as in "

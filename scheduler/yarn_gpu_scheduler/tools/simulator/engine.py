@@ -13,8 +13,6 @@ from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
 from yarn_gpu_scheduler.core.policies import POLICIES
 from yarn_gpu_scheduler.tools.simulator.pool import Pool, Run, ScheduleRow
 
-__all__ = ["JobResult", "Result", "ScheduleRow", "TraceJob", "simulate"]
-
 _SMALL_JOB_GPUS = 8
 _SMALL_STOP_COST_S = 40.0
 _LARGE_STOP_COST_S = 60.0
@@ -83,11 +81,9 @@ def simulate(
     `reserve_after`, the policy's default applies. `elastic_share` is a share of the jobs that can
     save and take several whole nodes. `Run` explains `scaling`.
     """
-    if policy not in POLICIES:
-        raise BadInputError(f"There is no policy {policy!r}. Use one of: {', '.join(POLICIES)}.")
     pooled = set(partitions) == {""}
     lend = lend and not pooled
-    # With a generator for each choice, the same jobs can save whatever share is elastic.
+    # Each choice has its own generator, so `elastic_share` does not change which jobs can save.
     chance, elastic_chance = random.Random(seed), random.Random(f"elastic {seed}")
     runs, by_pool = [], defaultdict(list)
     for number, job in enumerate(jobs):

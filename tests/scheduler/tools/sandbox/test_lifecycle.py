@@ -164,8 +164,6 @@ def test_the_cause_in_a_java_log_is_the_innermost():
 @pytest.mark.parametrize(
     ("shape", "message"),
     [
-        ({"nodes": 0}, "at least 1 node"),
-        ({"gpus": -1}, "0 GPUs or more"),
         ({"hadoop": "3.4"}, "all three numbers"),
         ({"hadoop": "../3.4.1"}, "not a Hadoop 3 release"),
         ({"hadoop": "3.4.1"}, "the path contains ' '.*Set YARN_GPU_HOME"),
