@@ -15,6 +15,8 @@ from yarn_gpu_scheduler.state.tokens import Token, Tokens, ended
 
 
 class Caller(NamedTuple):
+    """An authenticated user, and how they proved who they are."""
+
     name: str
     is_operator: bool
     proof: Literal["operator-token", "token", "kerberos"] = "operator-token"
@@ -23,6 +25,17 @@ class Caller(NamedTuple):
 
     def acts_for(self, user: str) -> bool:
         return self.is_operator or self.name == user
+
+    def owner_filter(self, asked: str) -> str:
+        """Return the owner whose jobs a list may show, or "" for everyone's."""
+        if asked and not self.acts_for(asked):
+            problem = f"Only operators may list others' jobs, and {self.name} is not one."
+            raise YarnGpuError(problem, reason="NOT_OPERATOR")
+        return asked if self.is_operator else self.name
+
+
+async def is_operator(user: str, access: Access, groups: Groups) -> bool:
+    return user in access.operators or await groups.includes(access.operator_groups, user)
 
 
 def caller_of(context: Any) -> Caller:
@@ -51,7 +64,7 @@ class Authenticator:
         if scheme == "bearer" and (token := self.tokens.check(value)):
             if token.state != "ACTIVE":
                 raise ended(token)
-            self._check_not_in_doubt(token)
+            self._check_restore_confirmed(token)
             return Caller(token.user, await self._is_operator(token.user), "token", token.id)
         if scheme == "bearer" and self._identity.is_client(value):
             return Caller(self._own_account, True, "operator-token")
@@ -64,7 +77,7 @@ class Authenticator:
             advice = "Use Kerberos, with no token set, or ask an operator for a token."
         raise YarnGpuError(f"{problem} {advice}", reason="UNAUTHENTICATED")
 
-    async def again(self, caller: Caller) -> Caller:
+    async def refreshed(self, caller: Caller) -> Caller:
         """Check a caller who signed in earlier, and return them with their present rights."""
         if caller.proof == "operator-token":
             return caller
@@ -78,7 +91,8 @@ class Authenticator:
             raise ended(token)
         return token
 
-    def _check_not_in_doubt(self, token: Token) -> None:
+    def _check_restore_confirmed(self, token: Token) -> None:
+        """Refuse a token from a backup until an operator has confirmed the restore."""
         if self._unconfirmed:
             self._unconfirmed = read_unconfirmed(self._files)
         if self._unconfirmed and token.create_s <= self._unconfirmed.old_tokens_until_s:
@@ -89,5 +103,4 @@ class Authenticator:
             )
 
     async def _is_operator(self, user: str) -> bool:
-        access = self._access
-        return user in access.operators or await self._groups.includes(access.operator_groups, user)
+        return await is_operator(user, self._access, self._groups)

@@ -9,12 +9,13 @@ import psutil
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.hadoop.conf import HadoopConf
+from yarn_gpu_scheduler.access.authentication import is_operator
 from yarn_gpu_scheduler.config.accounts import Groups
 from yarn_gpu_scheduler.config.file import Config
 
 _NODE_MANAGER = "org.apache.hadoop.yarn.server.nodemanager.NodeManager"
 _NONSECURE = "yarn.nodemanager.linux-container-executor.nonsecure-mode"
-_LOOK_EVERY_S = 10.0
+_CHECK_EVERY_S = 10.0
 
 
 class Isolation:
@@ -27,14 +28,14 @@ class Isolation:
         self._config = config
         self._groups = Groups()
         self._exposure = ""
-        self._next_look_s = 0.0
+        self._next_check_s = 0.0
 
     async def check(self, user: str) -> None:
         """Raises unless `user` may run code through this scheduler."""
         access = self._config.access
         if access.trust_all_users or not (exposure := await self._find_exposure()):
             return
-        if user in access.operators or await self._groups.includes(access.operator_groups, user):
+        if await is_operator(user, access, self._groups):
             return
         raise YarnGpuError(
             f"This scheduler runs only its operators' jobs, and {user} is not one. {exposure} An "
@@ -45,9 +46,9 @@ class Isolation:
 
     async def _find_exposure(self) -> str:
         # An exposure is remembered for good, because a NodeManager that has stopped may come back.
-        if not self._exposure and time.monotonic() >= self._next_look_s:
+        if not self._exposure and time.monotonic() >= self._next_check_s:
             found = await in_thread(find_exposure, self._config)
-            self._exposure, self._next_look_s = found, time.monotonic() + _LOOK_EVERY_S
+            self._exposure, self._next_check_s = found, time.monotonic() + _CHECK_EVERY_S
         return self._exposure
 
 

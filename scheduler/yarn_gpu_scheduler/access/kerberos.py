@@ -2,7 +2,6 @@
 
 import base64
 import os
-import socket
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -10,15 +9,14 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.rpc.kerberos import cause_of, load_gssapi
 from yarn_gpu_scheduler.config.accounts import is_name
 from yarn_gpu_scheduler.config.file import Access
+from yarn_gpu_scheduler.hadoop.login import with_own_host
 
 
 def own_principal(access: Access) -> str:
     """Return the scheduler's full principal, as callers must name it, or "" without Kerberos."""
     if not access.principal:
         return ""
-    gssapi, given = load_gssapi("access.principal"), access.principal
-    if "/_HOST" in given:
-        given = given.replace("/_HOST", f"/{socket.getfqdn().lower()}", 1)
+    gssapi, given = load_gssapi("access.principal"), with_own_host(access.principal)
     try:
         name = gssapi.Name(given, gssapi.NameType.kerberos_principal)
         return str(name.canonicalize(gssapi.MechType.kerberos))

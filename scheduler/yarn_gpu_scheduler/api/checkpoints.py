@@ -9,7 +9,7 @@ from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.checkpoints.manifests import summary
 from yarn_gpu.storage.entries import DamagedError
 from yarn_gpu.v1 import api_pb2 as api
-from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
+from yarn_gpu_scheduler.api.paging import decode_token, next_page_token, page_size
 from yarn_gpu_scheduler.core.model.events import SaveRequested
 from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.engine.engine import Engine
@@ -33,7 +33,7 @@ class CheckpointsApi:
         best = self._checkpoints.best(task, list(kept.values()))
         return api.ListCheckpointsResponse(
             checkpoints=[summary(kept[number]) for number in numbers[:size]],
-            next_page_token=encode_token(numbers[size - 1]) if len(numbers) > size else "",
+            next_page_token=next_page_token(numbers, size),
             last=next((checkpoint.name for checkpoint in kept.values()), ""),
             best=best.name if best else "",
         )

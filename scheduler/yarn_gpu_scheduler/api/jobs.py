@@ -10,6 +10,7 @@ from typing import Any
 
 from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.errors import BadInputError, YarnGpuError
+from yarn_gpu.protocol.plain import state_name
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu_scheduler.access.authentication import caller_of
@@ -118,18 +119,13 @@ class JobsApi:
         before = self._engine.last_number() + 1
         if request.page_token:
             before = max(0, min(before, decode_token(request.page_token, int)))
-        names = {number: name for name, number in job_pb2.JobState.items()}
-        states = {names.get(state, "").removeprefix("JOB_STATE_") for state in request.states}
         caller = caller_of(context)
         response, page_bytes = api.ListJobsResponse(caller=caller.name), 0
-        if request.owner and not caller.acts_for(request.owner):
-            problem = f"Only operators may list others' jobs, and {caller.name} is not one."
-            raise YarnGpuError(problem, reason="NOT_OPERATOR")
         for job in self._engine.newest(
-            states,
+            set(map(state_name, request.states)),
             before=before,
             limit=size + 1,
-            owner=request.owner if caller.is_operator else caller.name,
+            owner=caller.owner_filter(request.owner),
             name=request.name,
             queue=request.queue,
             sweep=request.sweep_id,

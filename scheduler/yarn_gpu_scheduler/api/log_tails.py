@@ -40,7 +40,7 @@ def decode_line(text: bytes) -> StoredLine | None:
     return None
 
 
-class Backwards:
+class BackwardReader:
     """Reads one worker's log line by line towards its start, from an offset or from its end."""
 
     def __init__(self, worker: int, files: LogFiles, before: int | None) -> None:
@@ -96,7 +96,7 @@ class Backwards:
             self._left = min(self._left, before - self._start)
 
 
-async def take_last(logs: list[Backwards], count: int, rank: int | None) -> int:
+async def take_last(logs: list[BackwardReader], count: int, rank: int | None) -> int:
     """Take the latest lines until `count` were of `rank`, and return how many are still missing."""
     heads = [(-log.line.time, -index) for index, log in enumerate(logs) if log.line]
     heapq.heapify(heads)

@@ -19,9 +19,15 @@ from yarn_gpu.storage.log_files import LogFiles
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu.v1.gang_pb2 import Output
 from yarn_gpu_scheduler.api import log_tails
-from yarn_gpu_scheduler.api.log_tails import PIECE_BYTES, Ask, Backwards, StoredLine, decode_line
+from yarn_gpu_scheduler.api.log_tails import (
+    PIECE_BYTES,
+    Ask,
+    BackwardReader,
+    StoredLine,
+    decode_line,
+)
 from yarn_gpu_scheduler.api.paging import decode_token, encode_token
-from yarn_gpu_scheduler.api.worker_choice import WorkerChoice
+from yarn_gpu_scheduler.api.worker_choice import WorkerChoice, chosen_attempt
 from yarn_gpu_scheduler.core.model.gangs import Slot
 from yarn_gpu_scheduler.core.model.jobs import Attempt, Job
 from yarn_gpu_scheduler.engine.engine import Engine
@@ -40,12 +46,14 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
 class _Cursor(msgspec.Struct, array_like=True):
+    """A position in a job's log. Clients get it as an opaque token."""
+
     attempt: Annotated[int, msgspec.Meta(ge=1)] = 1
     # How much of each worker's log has been sent.
     offsets: dict[int, _Count] = {}
 
 
-class _WorkerLog:
+class _ForwardReader:
     """Reads one worker's log forwards, from the job folder and then from the worker's memory."""
 
     def __init__(
@@ -73,8 +81,8 @@ class _WorkerLog:
                 self._offset = await in_thread(self._parse, offset, data)
                 self.caught_up |= self._offset >= self._end
 
-    def forget(self) -> None:
-        """Drop what was read ahead, to read it again later."""
+    def drop_read_ahead(self) -> None:
+        """Free the lines that have not been taken. The next `fill` reads them again."""
         if self.lines:
             self.lines.clear()
             self._offset, self.caught_up = self._taken, False
@@ -105,19 +113,9 @@ class LogsApi:
         engine, ask_worker = self._engine, self._ask_worker
         job = engine.job(request.job_id)
         task = engine.task(job.id)
-        rank = request.rank if request.HasField("rank") else None
-        only = request.attempt if request.HasField("attempt") else None
         WorkerChoice.of(request).check_ever(job)
-        asked = sum(group.workers * group.ranks_per_worker for group in job.request.groups)
-        ranks = max([asked, *(sum(slot.ranks for slot in each.slots) for each in job.attempts)])
-        if rank is not None and rank >= ranks:
-            message = f"Job {job.id} has no rank {rank}: it has {counted(ranks, 'rank')}, from 0."
-            raise YarnGpuError(message, reason="RANK_NOT_FOUND")
-        may_come = request.follow and not job.state.ended
-        if only is not None and (only < 1 or (only > len(job.attempts) and not may_come)):
-            made = counted(len(job.attempts), "attempt")
-            message = f"Job {job.id} has no attempt {only}: it has made {made}, from 1."
-            raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
+        rank = _chosen_rank(request, job)
+        only = chosen_attempt(request, job, may_start_later=request.follow and not job.state.ended)
         if request.before and request.follow:
             raise BadInputError("A log that ends at `before` cannot be followed. Leave one out.")
         cursor = decode_token(request.cursor, _Cursor) if request.cursor else _Cursor(only or 1)
@@ -145,7 +143,7 @@ class LogsApi:
                     running = attempt.end_s is None
                     ends = end.offsets if end and end.attempt == cursor.attempt else None
                     logs = [
-                        _WorkerLog(w, folder.logs(cursor.attempt, w), cursor.offsets, ends)
+                        _ForwardReader(w, folder.logs(cursor.attempt, w), cursor.offsets, ends)
                         for w in _workers(attempt, request)
                     ]
                     merged = _merge(logs, ask if running else None, cursor, rank, attempt.slots)
@@ -159,6 +157,19 @@ class LogsApi:
                 if not request.follow:
                     return
                 await wait_for_event(changed, _FOLLOW_EVERY_S if job.attempt else None)
+
+
+def _chosen_rank(request: api.StreamLogsRequest, job: Job) -> int | None:
+    """Return the request's `rank`, or None for all. Refuse one that the job has at no size."""
+    if not request.HasField("rank"):
+        return None
+    asked = sum(group.workers * group.ranks_per_worker for group in job.request.groups)
+    ranks = max([asked, *(sum(slot.ranks for slot in each.slots) for each in job.attempts)])
+    if request.rank >= ranks:
+        has = counted(ranks, "rank")
+        message = f"Job {job.id} has no rank {request.rank}: it has {has}, from 0."
+        raise YarnGpuError(message, reason="RANK_NOT_FOUND")
+    return request.rank
 
 
 def _workers(attempt: Attempt, request: api.StreamLogsRequest) -> list[int]:
@@ -180,44 +191,44 @@ async def _tail(
     rank = request.rank if request.HasField("rank") else None
     first = request.attempt or 1
     last = min(request.attempt or len(job.attempts), len(job.attempts))
-    start, end, lacking = _Cursor(first), None, request.tail
+    start, end, missing = _Cursor(first), None, request.tail
     for number in range(min(last, before.attempt) if before else last, first - 1, -1):
         attempt = job.attempts[number - 1]
         limits = before.offsets if before and before.attempt == number else None
         logs = [
-            Backwards(w, folder.logs(number, w), None if limits is None else limits.get(w, 0))
+            BackwardReader(w, folder.logs(number, w), None if limits is None else limits.get(w, 0))
             for w in _workers(attempt, request)
         ]
         ask = functools.partial(ask_worker, job.id, number) if attempt.end_s is None else None
         await asyncio.gather(*(log.open(ask) for log in logs))
         end = end or _Cursor(number, {log.worker: log.end for log in logs})
-        lacking = await log_tails.take_last(logs, lacking, rank)
+        missing = await log_tails.take_last(logs, missing, rank)
         start = _Cursor(number, {log.worker: log.taken for log in logs})
-        if not lacking:
+        if not missing:
             return start, end, number > first or any(log.line for log in logs)
     return start, end or _Cursor(first), False
 
 
 async def _merge(
-    logs: list[_WorkerLog],
+    logs: list[_ForwardReader],
     ask: Ask | None,
     cursor: _Cursor,
     rank: int | None,
     slots: Sequence[Slot],
 ) -> AsyncIterator[api.StreamLogsResponse]:
     """Yield all the lines that the workers have so far, in order of time."""
-    forgotten = False
+    was_dropped = False
     role_indexes = [role_index(slots, log.worker) for log in logs]
 
     async def read_ahead() -> list[tuple[float, int]]:
         await asyncio.gather(*(log.fill(ask) for log in logs))
         return sorted((log.lines[0][0].time, index) for index, log in enumerate(logs) if log.lines)
 
-    def forget() -> None:
-        nonlocal forgotten
-        forgotten = True
+    def drop_read_ahead() -> None:
+        nonlocal was_dropped
+        was_dropped = True
         for log in logs:
-            log.forget()
+            log.drop_read_ahead()
 
     heads = await read_ahead()
     response, lines, size = api.StreamLogsResponse(), 0, 0
@@ -242,11 +253,11 @@ async def _merge(
             heapq.heappush(heads, (log.lines[0][0].time, index))
         if not heads or lines >= _BATCH_LINES or size >= _BATCH_BYTES:
             response.cursor = encode_token(cursor)
-            stalled = asyncio.get_running_loop().call_later(_STALLED_S, forget)
+            stalled = asyncio.get_running_loop().call_later(_STALLED_S, drop_read_ahead)
             try:
                 yield response
             finally:
                 stalled.cancel()
-            if forgotten:
-                forgotten, heads = False, await read_ahead()
+            if was_dropped:
+                was_dropped, heads = False, await read_ahead()
             response, lines, size = api.StreamLogsResponse(), 0, 0

@@ -5,7 +5,7 @@ from typing import Any
 from yarn_gpu.base.units import format_duration
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu_scheduler.access.authentication import caller_of
-from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
+from yarn_gpu_scheduler.api.paging import decode_token, next_page_token, page_size
 from yarn_gpu_scheduler.engine import drains, wire
 from yarn_gpu_scheduler.engine.engine import Engine
 
@@ -33,7 +33,7 @@ class NodesApi:
         size = page_size(request.page_size)
         after = decode_token(request.page_token, str) if request.page_token else ""
         names = sorted(name for name in self._engine.node_names() if name > after)
-        token = encode_token(names[size - 1]) if len(names) > size else ""
+        token = next_page_token(names, size)
         return api.ListNodesResponse(nodes=map(self._message, names[:size]), next_page_token=token)
 
     def _message(self, name: str) -> api.Node:

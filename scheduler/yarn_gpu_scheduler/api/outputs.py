@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.base.units import counted
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.storage.downloads import Reader, reading_order
 from yarn_gpu.storage.entries import DamagedError, folders_of, printable
@@ -19,16 +18,16 @@ from yarn_gpu.v1 import output_pb2 as api
 from yarn_gpu.v1.output_pb2_grpc import OutputServiceServicer
 from yarn_gpu_scheduler.api.paging import MAX_PAGE_BYTES, decode_token, encode_token, page_size
 from yarn_gpu_scheduler.api.per_user_limiter import PerUserLimiter
-from yarn_gpu_scheduler.api.worker_choice import WorkerChoice
+from yarn_gpu_scheduler.api.worker_choice import WorkerChoice, chosen_attempt
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.wire import role_index
 from yarn_gpu_scheduler.files.stores import Stores
 
 _Request = api.ListOutputsRequest | api.DownloadOutputsRequest
-# A client that asks for one page after another gets them all from one reading, within this time.
-_REUSE_S = 30.0
-_REUSED_LISTINGS = 4
+# A listing is cached this long for a client that pages through it.
+_CACHE_S = 30.0
+_MAX_CACHED_LISTINGS = 4
 # A job's id, an attempt and the chosen workers.
 _ListingKey = tuple[str, int | None, WorkerChoice]
 
@@ -88,24 +87,19 @@ class OutputsApi(OutputServiceServicer):
 
     def _keep_for_paging(self, key: _ListingKey, listing: _Listing) -> None:
         if key not in self._paging:
-            asyncio.get_running_loop().call_later(_REUSE_S, self._paging.pop, key, None)
+            asyncio.get_running_loop().call_later(_CACHE_S, self._paging.pop, key, None)
         self._paging[key] = listing
-        if len(self._paging) > _REUSED_LISTINGS:
+        if len(self._paging) > _MAX_CACHED_LISTINGS:
             del self._paging[next(iter(self._paging))]
 
     async def _listing(self, request: _Request) -> _Listing:
         job = self._engine.job(request.job_id)
-        only = request.attempt if request.HasField("attempt") else None
-        if only is not None and not 1 <= only <= len(job.attempts):
-            made = counted(len(job.attempts), "attempt")
-            message = f"Job {job.id} has no attempt {only}: it has made {made}, from 1."
-            raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
-        choice = WorkerChoice.of(request)
+        attempt, choice = chosen_attempt(request, job), WorkerChoice.of(request)
         choice.check_ever(job)
         task, workers = self._engine.task(job.id), choice.in_attempts(job)
         store = await in_thread(self._stores.store_for, task.folder, task.owner)
         outputs, warnings = await self._limiter.read(
-            task.owner, lambda: OutputFiles(store).listing(only, workers)
+            task.owner, lambda: OutputFiles(store).listing(attempt, workers)
         )
         return _Listing(store, outputs, warnings, job)
 

@@ -1,6 +1,7 @@
 """Opaque tokens that say where the next page of a list, or the rest of a stream, begins."""
 
 import base64
+from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
@@ -20,6 +21,11 @@ def page_size(asked: int) -> int:
 
 def encode_token(position: object) -> str:
     return base64.urlsafe_b64encode(msgspec.json.encode(position)).decode()
+
+
+def next_page_token(positions: Sequence[object], size: int) -> str:
+    """Return the token for what follows the first `size` of `positions`, or "" if nothing does."""
+    return encode_token(positions[size - 1]) if len(positions) > size else ""
 
 
 def decode_token(token: str, kind: type[Position]) -> Position:

@@ -6,7 +6,7 @@ from typing import Any
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.v1 import api_pb2 as api
 from yarn_gpu_scheduler.access.authentication import caller_of
-from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
+from yarn_gpu_scheduler.api.paging import decode_token, next_page_token, page_size
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.core.model.jobs import State
 from yarn_gpu_scheduler.core.model.shares import Shares
@@ -49,7 +49,7 @@ class QueuesApi:
             ],
             policy=self._config.policy,
             half_life=duration(settings.half_life_s),
-            next_page_token=encode_token(users[size - 1]) if len(users) > size else "",
+            next_page_token=next_page_token(users, size),
         )
 
     def _count_jobs(self) -> tuple[dict[str, api.JobCounts], dict[str, api.JobCounts]]:

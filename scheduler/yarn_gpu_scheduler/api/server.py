@@ -27,7 +27,7 @@ from yarn_gpu_scheduler.access.guard import Guard
 from yarn_gpu_scheduler.access.kerberos import own_principal
 from yarn_gpu_scheduler.api.in_process import InProcessChannel
 from yarn_gpu_scheduler.config.file import Config, Tls
-from yarn_gpu_scheduler.state.identity import Identity
+from yarn_gpu_scheduler.state.identity import IDENTITY, Identity
 
 PUBLIC_CLIENT_FILE = "public-client.yaml"
 # A socket's path may have 104 bytes on macOS.
@@ -109,7 +109,7 @@ def bind(server: grpc.aio.Server, config: Config, identity: Identity) -> Endpoin
     _, bound = split_address(listen(server, join_address(host, port or identity.port), keys))
     if not port and not identity.port:
         identity.port = bound
-        identity.save(state_dir / "identity.json")
+        identity.save(state_dir / IDENTITY)
     public = config.advertised_host(host)
     certificate = keys.certificate if keys else ""
     return Endpoint(join_address(public, bound), "", certificate, own_principal(config.access))

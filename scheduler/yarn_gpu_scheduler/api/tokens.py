@@ -7,7 +7,7 @@ from yarn_gpu.v1 import token_pb2 as pb
 from yarn_gpu.v1.token_pb2_grpc import TokenServiceServicer
 from yarn_gpu_scheduler.access.authentication import caller_of
 from yarn_gpu_scheduler.access.isolation import Isolation
-from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
+from yarn_gpu_scheduler.api.paging import decode_token, next_page_token, page_size
 from yarn_gpu_scheduler.config.accounts import NAME_RULE, is_name
 from yarn_gpu_scheduler.engine import wire
 from yarn_gpu_scheduler.state.tokens import Token, Tokens
@@ -56,9 +56,9 @@ class TokensApi(TokenServiceServicer):
         after = (0.0, "")
         if request.page_token:
             after = decode_token(request.page_token, tuple[float, str])
-        seen = (t for t in self._tokens if caller.acts_for(t.user) and _position(t) > after)
-        tokens = sorted(seen, key=_position)
-        following = encode_token(_position(tokens[size - 1])) if len(tokens) > size else ""
+        visible = (t for t in self._tokens if caller.acts_for(t.user) and _position(t) > after)
+        tokens = sorted(visible, key=_position)
+        following = next_page_token([_position(token) for token in tokens], size)
         return pb.ListTokensResponse(tokens=map(_message, tokens[:size]), next_page_token=following)
 
     async def RevokeToken(

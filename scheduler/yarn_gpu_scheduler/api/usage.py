@@ -8,7 +8,7 @@ from yarn_gpu.errors import BadInputError
 from yarn_gpu.v1 import usage_pb2 as pb
 from yarn_gpu.v1.usage_pb2_grpc import UsageServiceServicer
 from yarn_gpu_scheduler.access.authentication import caller_of
-from yarn_gpu_scheduler.api.paging import decode_token, encode_token, page_size
+from yarn_gpu_scheduler.api.paging import decode_token, next_page_token, page_size
 from yarn_gpu_scheduler.engine.wire import timestamp
 from yarn_gpu_scheduler.state.clock import Clock
 from yarn_gpu_scheduler.state.database.base import MAX_INTEGER, Database
@@ -67,12 +67,12 @@ class UsageApi(UsageServiceServicer):
             after=decode_token(token, tuple[str, str]) if token else ("", ""),
             limit=size + 1,
         )
-        response = pb.ListUsageResponse(
-            start_time=timestamp(start_s), end_time=timestamp(end_s), usage=rows[:size]
+        return pb.ListUsageResponse(
+            start_time=timestamp(start_s),
+            end_time=timestamp(end_s),
+            usage=rows[:size],
+            next_page_token=next_page_token([(row.user, row.queue) for row in rows], size),
         )
-        if len(rows) > size:
-            response.next_page_token = encode_token((rows[size - 1].user, rows[size - 1].queue))
-        return response
 
 
 def _period(request: pb.ListUsageRequest) -> tuple[float, float]:

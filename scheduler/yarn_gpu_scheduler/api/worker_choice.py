@@ -1,10 +1,11 @@
-"""The workers that a request chooses with its `role` and `worker`."""
+"""The workers that a request chooses with its `role`, `worker` and `attempt`."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from yarn_gpu.errors import BadInputError
+from yarn_gpu.base.units import counted
+from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu_scheduler.core.model.gangs import Slot
 from yarn_gpu_scheduler.core.model.jobs import Job
 
@@ -32,11 +33,11 @@ class WorkerChoice:
         return {(each.number, worker) for each in job.attempts for worker in self.among(each.slots)}
 
     def check_now(self, job: Job) -> None:
-        """Refuse a choice that the running attempt lacks, or else that the next one will lack."""
+        """Refuse a role or worker that the running attempt lacks, or the next if none runs."""
         self._check(job, [_roles(job.attempt.slots) if job.attempt else _requested_roles(job)])
 
     def check_ever(self, job: Job) -> None:
-        """Refuse a choice that no attempt has had, and that the next one will lack too."""
+        """Refuse a role or worker that no attempt has had, and that the next will not have."""
         if self != ALL_WORKERS:
             gangs = [_requested_roles(job), *(_roles(attempt.slots) for attempt in job.attempts)]
             self._check(job, gangs)
@@ -56,6 +57,18 @@ class WorkerChoice:
 
 
 ALL_WORKERS = WorkerChoice()
+
+
+def chosen_attempt(request: Any, job: Job, *, may_start_later: bool = False) -> int | None:
+    """Return the request's `attempt`, or None for all. Refuse one that the job has not made."""
+    if not request.HasField("attempt"):
+        return None
+    number: int = request.attempt
+    if number < 1 or (number > len(job.attempts) and not may_start_later):
+        made = counted(len(job.attempts), "attempt")
+        message = f"Job {job.id} has no attempt {number}: it has made {made}, from 1."
+        raise YarnGpuError(message, reason="ATTEMPT_NOT_FOUND")
+    return number
 
 
 def _roles(slots: Sequence[Slot]) -> list[str]:

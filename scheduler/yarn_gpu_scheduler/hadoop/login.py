@@ -25,7 +25,12 @@ def impersonates(yarn: Yarn, conf: HadoopConf) -> bool:
 
 
 def principal(yarn: Yarn) -> str | None:
-    return yarn.principal and yarn.principal.replace("/_HOST", f"/{socket.getfqdn().lower()}")
+    return yarn.principal and with_own_host(yarn.principal)
+
+
+def with_own_host(name: str) -> str:
+    """Put this host's name in place of a principal's `_HOST`. Only that needs a DNS lookup."""
+    return name.replace("/_HOST", f"/{socket.getfqdn().lower()}") if "/_HOST" in name else name
 
 
 def hadoop_user(yarn: Yarn) -> str:

@@ -15,7 +15,7 @@ from yarn_gpu_scheduler.engine.removal import Removal
 from yarn_gpu_scheduler.engine.sweeps import jobs_of
 from yarn_gpu_scheduler.files.environments import Environments
 from yarn_gpu_scheduler.files.stores import Stores
-from yarn_gpu_scheduler.state.journal import Journal, PrunedFolder
+from yarn_gpu_scheduler.state.journal import Journal
 
 _log = logging.getLogger(__name__)
 _EVERY_S = 3600
@@ -65,10 +65,10 @@ class Pruning:
             count, after, before_s = 0, (0.0, 0), self._engine.clock.surely_ago_s(kept_s)
             while page := self._journal.ended_before(before_s, after=after, limit=_BATCH):
                 after = page[-1][:2]
-                # Nothing awaits between this choice and the commit.
+                # Do not await between this choice and the commit, or a job could come into use.
                 jobs = [self._engine.job(job_id) for *_, job_id in page if job_id not in running]
-                jobs = self._without_later_sweeps(self._unused(jobs), before_s)
-                complete &= await self._forget(jobs)
+                jobs = self._without_partial_sweeps(self._unused(jobs), before_s)
+                complete &= await self._remove(jobs)
                 count += len(jobs)
                 await asyncio.sleep(0.001)
         except (YarnGpuError, OSError) as error:
@@ -84,7 +84,7 @@ class Pruning:
         dependents = self.removal.dependents
         return [job for job in jobs if not (dependents.of(job) or dependents.is_being_copied(job))]
 
-    def _without_later_sweeps(self, jobs: list[Job], end_s: float) -> list[Job]:
+    def _without_partial_sweeps(self, jobs: list[Job], end_s: float) -> list[Job]:
         """Keep a sweep whole until all its jobs can go, or its best job could change."""
         ids = {job.sweep.id for job in jobs if job.sweep}
         over = {each for each in ids if self._journal.sweep_ended_before(each, end_s)}
@@ -99,14 +99,14 @@ class Pruning:
             for job in jobs
         )
 
-    async def _forget(self, jobs: list[Job]) -> bool:
-        folders = [PrunedFolder(j.id, j.owner, self._journal.task(j.id).folder) for j in jobs]
-        dry = self._retention.dry_run
-        if jobs and not dry:
-            folders = self.removal.forget(jobs)
+    async def _remove(self, jobs: list[Job]) -> bool:
+        """Remove the jobs and their folders. Return False if a folder could not be removed."""
+        if self._retention.dry_run:
+            for job in jobs:
+                url = self._journal.task(job.id).folder
+                _log.info("Would prune job %s: %s", job.id, url, extra={"job": job.id})
+            return True
+        folders = self.removal.forget(jobs) if jobs else []
         for folder in folders:
-            done = "Would prune" if dry else "Pruning"
-            _log.info(
-                "%s job %s: %s", done, folder.job_id, folder.url, extra={"job": folder.job_id}
-            )
-        return dry or not await self.removal.remove(folders)
+            _log.info("Pruning job %s: %s", folder.job_id, folder.url, extra={"job": folder.job_id})
+        return not await self.removal.remove(folders)

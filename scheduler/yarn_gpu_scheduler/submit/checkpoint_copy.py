@@ -22,6 +22,7 @@ from yarn_gpu_scheduler.core.model.jobs import EndReason, Job, State
 from yarn_gpu_scheduler.core.model.transitions import finish, transition
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
+from yarn_gpu_scheduler.submit.job_sources import check_has_best_checkpoint, check_has_best_job
 
 _log = logging.getLogger(__name__)
 _Copies = list[tuple[Task, concurrent.futures.Future[None]]]
@@ -53,21 +54,13 @@ class CheckpointCopier:
         return await in_thread(self._checkpoints.open, task, name)
 
     def check_can_exist(self, source: str, name: str) -> None:
-        """Refuses at submit what is sure to be missing after the wait."""
+        """Refuse at submit a checkpoint that is sure to be missing after the wait."""
         job_id = self._engine.sweep_jobs(source)[0] if is_sweep_id(source) else source
-        sweep = self._engine.job(job_id).sweep
-        if is_sweep_id(source) and not (sweep and sweep.metric):
-            raise YarnGpuError(
-                f"{source} will have no best job, because its job file had no `sweep.best`. "
-                "Name one of its jobs.",
-                reason="NO_BEST_JOB",
-            )
-        if name == "best" and not self._engine.task(job_id).spec.checkpoint.HasField("best"):
-            raise YarnGpuError(
-                f"Job {job_id} will have no checkpoint 'best', because its job file had no "
-                "`checkpoint.best`. Leave out `:best` to take its last one.",
-                reason="CHECKPOINT_NOT_FOUND",
-            )
+        if is_sweep_id(source):
+            check_has_best_job(source, self._engine.job(job_id))
+        if name == "best":
+            advice = "Leave out `:best` to take its last one."
+            check_has_best_checkpoint(f"Job {job_id}", self._engine.task(job_id), advice)
 
     async def keep_copying(self) -> None:
         """Make the copies. Each submit gets its own task, so a large copy delays no other."""

@@ -14,6 +14,7 @@ from yarn_gpu_scheduler.config.accounts import Groups, SystemAccounts
 from yarn_gpu_scheduler.config.file import Config, Queue
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine.engine import Engine
+from yarn_gpu_scheduler.hadoop.login import short_name
 
 
 class Eligibility:
@@ -26,7 +27,7 @@ class Eligibility:
         self._own_account = getpass.getuser()
         own = (config.yarn.principal, config.access.principal)
         self._system_accounts = SystemAccounts(
-            [*config.yarn.system_users, *(p.partition("@")[0].partition("/")[0] for p in own if p)]
+            [*config.yarn.system_users, *(short_name(name) for name in own if name)]
         )
         self._unfinished: dict[str, set[str]] = defaultdict(set)
         for job in engine.jobs.values():
@@ -66,11 +67,11 @@ class Eligibility:
 
     def check_room(self, owner: str, job_id: str, count: int = 1) -> None:
         """Refuse a user who has too many jobs. Do not await between this and queueing the job."""
-        jobs, most = self.unfinished(owner), self._config.access.max_jobs_per_user
-        if len(jobs) + count > most and job_id not in jobs:
+        jobs, limit = self.unfinished(owner), self._config.access.max_jobs_per_user
+        if len(jobs) + count > limit and job_id not in jobs:
             sweep = f", the sweep has {count}" if count > 1 else ""
             raise YarnGpuError(
-                f"{owner} has {len(jobs)} unfinished jobs{sweep}, and the limit is {most} "
+                f"{owner} has {len(jobs)} unfinished jobs{sweep}, and the limit is {limit} "
                 "(access.max_jobs_per_user). Wait for some to end, or cancel some.",
                 reason="TOO_MANY_JOBS",
             )

@@ -135,26 +135,35 @@ class JobSources:
         return job
 
     def _check_can_exist(self, source: JobSource, target: str, job: Job) -> None:
-        if is_sweep_id(target) and not (job.sweep and job.sweep.metric):
-            raise YarnGpuError(
-                f"{target} will have no best job, because its job file had no `sweep.best`. "
-                "Name one of its jobs.",
-                reason="NO_BEST_JOB",
-            )
-        sweep = job.sweep if is_sweep_id(target) else None
-        if sweep and sweep.size > len(self._engine.sweep_jobs(target)):
-            raise YarnGpuError(
-                f"some jobs of {target} have been deleted or pruned, and the best may be among "
-                f"them. Name one of those that `yarn-gpu status {target}` shows.",
-                reason="NO_BEST_JOB",
-            )
-        has_best = self._engine.task(job.id).spec.checkpoint.HasField("best")
-        if source.checkpoint == "best" and not has_best:
-            raise YarnGpuError(
-                f"{target} will have no checkpoint 'best', because its job file had no "
-                "`checkpoint.best`. Take checkpoints/last instead.",
-                reason="CHECKPOINT_NOT_FOUND",
-            )
+        if is_sweep_id(target):
+            check_has_best_job(target, job)
+            if job.sweep and job.sweep.size > len(self._engine.sweep_jobs(target)):
+                raise YarnGpuError(
+                    f"some jobs of {target} have been deleted or pruned, and the best may be "
+                    f"among them. Name one of those that `yarn-gpu status {target}` shows.",
+                    reason="NO_BEST_JOB",
+                )
+        if source.checkpoint == "best":
+            advice = "Take checkpoints/last instead."
+            check_has_best_checkpoint(target, self._engine.task(job.id), advice)
+
+
+def check_has_best_job(sweep_id: str, any_job: Job) -> None:
+    if not (any_job.sweep and any_job.sweep.metric):
+        raise YarnGpuError(
+            f"{sweep_id} will have no best job, because its job file had no `sweep.best`. "
+            "Name one of its jobs.",
+            reason="NO_BEST_JOB",
+        )
+
+
+def check_has_best_checkpoint(subject: str, task: Task, advice: str) -> None:
+    if not task.spec.checkpoint.HasField("best"):
+        raise YarnGpuError(
+            f"{subject} will have no checkpoint 'best', because its job file had no "
+            f"`checkpoint.best`. {advice}",
+            reason="CHECKPOINT_NOT_FOUND",
+        )
 
 
 def conditions_of(spec: JobSpec) -> tuple[Condition, ...]:

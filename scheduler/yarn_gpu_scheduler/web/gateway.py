@@ -87,7 +87,7 @@ class Gateway:
 
     async def _sign_in(self, request: web.Request) -> web.Response:
         session, cookie = self._sessions.sign_in((await _body(request, _SignIn, "login")).code)
-        await self._channel.authenticator.again(session.caller)
+        await self._channel.authenticator.refreshed(session.caller)
         self._sessions.replace(request.cookies.get(self._cookie, ""), session)
         response = web.json_response({"key": session.key})
         response.set_cookie(
@@ -115,7 +115,7 @@ class Gateway:
         cookie, key = request.cookies.get(self._cookie, ""), request.headers.get(KEY_HEADER, "")
         if (session := self._sessions.find(cookie, key)) is None:
             raise signed_out()
-        return session, await self._channel.authenticator.again(session.caller)
+        return session, await self._channel.authenticator.refreshed(session.caller)
 
     async def _call(self, request: web.Request) -> web.StreamResponse:
         if (name := request.match_info["call"]) not in CALLS:
@@ -159,7 +159,7 @@ class Gateway:
         """The browser makes this request itself, so it has the cookie but cannot have the key."""
         if (session := self._sessions.of_cookie(request.cookies.get(self._cookie, ""))) is None:
             raise signed_out()
-        caller = await self._channel.authenticator.again(session.caller)
+        caller = await self._channel.authenticator.refreshed(session.caller)
         download = self._downloads.take(request.match_info["secret"], session)
         response = web.StreamResponse()
         with _broken_off_on_error(request, response):

@@ -67,15 +67,12 @@ class JobLists:
         offset: int = 0,
         limit: int | None = None,
     ) -> list[str]:
-        if wanted.owner and not caller.acts_for(wanted.owner):
-            problem = f"Only operators may list others' jobs, and {caller.name} is not one."
-            raise YarnGpuError(problem, reason="NOT_OPERATOR")
         search = functools.partial(
             search_jobs,
             self._database,
             states,
             text=wanted.text.strip(),
-            owner=wanted.owner if caller.is_operator else caller.name,
+            owner=caller.owner_filter(wanted.owner),
             queue=wanted.queue,
             offset=offset,
             limit=limit,

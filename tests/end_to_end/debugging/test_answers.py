@@ -5,7 +5,7 @@ from harness import LocalCluster
 
 from yarn_gpu.v1.debug_pb2 import Frame, Stack, StackGroup
 from yarn_gpu.v1.gang_pb2 import WorkerStacks
-from yarn_gpu_scheduler.api.debugging import Grouping
+from yarn_gpu_scheduler.api.stacks import Grouping
 from yarn_gpu_scheduler.core.model.gangs import Group, slots_on
 from yarn_gpu_scheduler.core.model.resources import Resources
 

@@ -112,7 +112,7 @@ def test_a_stalled_log_stream_drops_what_it_read_ahead_and_loses_nothing(tmp_pat
         files = JobFolder(str(tmp_path)).logs(1, worker)
         lines = (Line(number, worker, "stdout", str(number)) for number in range(worker, 60, 3))
         files.write(0, b"".join(map(encode_line, lines)))
-        logs.append(logs_module._WorkerLog(worker, files, {}, None))
+        logs.append(logs_module._ForwardReader(worker, files, {}, None))
 
     async def read_slowly():
         texts, slots = [], slots_on([Group(3, Resources())], ["n1"] * 3)
