@@ -169,14 +169,15 @@ class SubmitJobRequest(_message.Message):
     snapshot_id: _builtins.str
     """Empty: the ranks start in an empty folder."""
     request_id: _builtins.str
-    """A repeat of the caller's key returns the first job and makes no second. If the rest of the
-    request differs, that job comes with a warning.
+    """If the caller has used this id before, the call returns that job and makes no new one. If the
+    rest of the request differs, the job comes with a warning.
     """
     from_job_id: _builtins.str
-    """Start from a copy of this job's checkpoint: a name, "best", or by default "last".
-    The call returns once the copy is made. With an unmet `after`, it is made once that is met.
+    """The new job starts from a copy of this job's checkpoint. The call returns once the copy is
+    made. If the spec's `after` is not met yet, it returns at once and the copy is made later.
     """
     from_checkpoint: _builtins.str
+    """The checkpoint's name, "best", or by default "last"."""
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec: ...
     @_builtins.property
@@ -185,7 +186,7 @@ class SubmitJobRequest(_message.Message):
 
     @_builtins.property
     def local_env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """PATH and the like, so that jobs find the submitter's programs. Only the local backend uses it."""
+        """Variables such as PATH, with which jobs on the local backend find the submitter's programs."""
 
     def __init__(
         self,
@@ -213,7 +214,7 @@ class SubmitJobResponse(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def job(self) -> _job_pb2.Job:
-        """Of a sweep, the first. Its `sweep_id` names them all."""
+        """For a sweep, this is the first job. Its `sweep_id` names the whole sweep."""
 
     def __init__(
         self,
@@ -234,10 +235,13 @@ class GetJobRequest(_message.Message):
 
     JOB_ID_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
-    """Here and wherever a request names a job: its id; the number before the dash; a name, for the
-    caller's newest job of that name; "last", for the caller's newest; or "SWEEP/best". The last
-    three can come to mean another job, so repeat a call with the id that it returned. A name or
-    "last" that finds a sweep is refused with the reason NOT_A_JOB.
+    """Every request that names a job accepts any of these:
+      - the job's id, or the number before its dash;
+      - a name, which means the caller's newest job of that name;
+      - "last", which means the caller's newest job;
+      - "SWEEP/best".
+    The last three can come to mean another job, so repeat a call with the id that it returned. A
+    name or "last" that finds a sweep is refused with the reason NOT_A_JOB.
     """
     def __init__(
         self,
@@ -319,16 +323,16 @@ class ExplainJobResponse(_message.Message):
     """Empty for a spec."""
     state: _job_pb2.JobState.ValueType
     position: _builtins.int
-    """Among the waiting jobs, from 1. Absent if it does not wait."""
+    """The job's position among the waiting jobs, from 1. Absent if it is not waiting."""
     reason: _builtins.str
     """As in Job."""
     message: _builtins.str
     no_estimate: _builtins.str
     start_is_guess: _builtins.bool
-    """`start_time` rests on the run times of finished jobs, because time limits give no answer."""
+    """`start_time` is based on the run times of finished jobs, because time limits give no answer."""
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
-        """For a job that waits, either an estimate or why there is none."""
+        """A waiting job has either an estimated start, or in `no_estimate` the reason why it has none."""
 
     @_builtins.property
     def start_in(self) -> _duration_pb2.Duration:
@@ -386,13 +390,13 @@ class ListJobsRequest(_message.Message):
     """Default 100, at most 1,000. A page may be shorter than asked and still not be the last."""
     page_token: _builtins.str
     name: _builtins.str
-    """Each must match exactly, unless it is empty. Only an operator may name another owner."""
+    """Each filter must match exactly, unless it is empty. Only an operator may name another owner."""
     owner: _builtins.str
     queue: _builtins.str
     sweep_id: _builtins.str
     """As in GetSweepRequest."""
     with_storage: _builtins.bool
-    """Fill in each job's `stored_bytes`. That asks the store, so a page then has at most 100 jobs."""
+    """Fill in each job's `stored_bytes`. That reads the store, so a page then has at most 100 jobs."""
     @_builtins.property
     def states(self) -> _containers.RepeatedScalarFieldContainer[_job_pb2.JobState.ValueType]:
         """Empty: all."""
@@ -427,7 +431,7 @@ class ListJobsResponse(_message.Message):
     next_page_token: _builtins.str
     """Empty on the last page."""
     caller: _builtins.str
-    """The caller's name, as it would stand in a job's `owner`."""
+    """The caller's name, as it appears in a job's `owner`."""
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Job]: ...
     def __init__(
@@ -492,7 +496,7 @@ class CancelJobRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     request_id: _builtins.str
-    """Accepted for uniformity: cancelling twice is the same as once."""
+    """Ignored, because the call is safe to repeat."""
     def __init__(
         self,
         *,
@@ -535,7 +539,7 @@ class SuspendJobRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     request_id: _builtins.str
-    """Accepted for uniformity: suspending twice is the same as once."""
+    """Ignored, because the call is safe to repeat."""
     def __init__(
         self,
         *,
@@ -605,7 +609,7 @@ class ResumeJobRequest(_message.Message):
     snapshot_id: _builtins.str
     """Empty: unchanged. The earlier snapshot is kept."""
     request_id: _builtins.str
-    """A repeat of the key of the job's last resume does nothing."""
+    """If the job's last resume had this id, the call does nothing."""
     checkpoint: _builtins.str
     """Go on from this checkpoint: a name, "best" or "last". The newer ones are kept."""
     from_start: _builtins.bool
@@ -718,7 +722,7 @@ class DeleteJobRequest(_message.Message):
     DRY_RUN_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     dry_run: _builtins.bool
-    """Remove nothing, and say what would go."""
+    """Remove nothing, and say what would be removed."""
     def __init__(
         self,
         *,
@@ -744,7 +748,7 @@ class DeleteJobResponse(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     DELETE_FIRST_FIELD_NUMBER: _builtins.int
     folder: _builtins.str
-    """As in Job. Outside a dry run, a sweep's snapshot counts only for the job that it goes with."""
+    """As in Job. Except in a dry run, a sweep's snapshot counts only for its last remaining job."""
     stored_bytes: _builtins.int
     kept_folder: _builtins.str
     """The job's `checkpoint.dir`, if that is elsewhere. It is left as it is."""
@@ -756,7 +760,9 @@ class DeleteJobResponse(_message.Message):
 
     @_builtins.property
     def delete_first(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """If the cause is that ended jobs have their checkpoints in its folder, their ids."""
+        """After a dry run: the ended jobs that have their checkpoints in its folder, and so must go
+        first.
+        """
 
     def __init__(
         self,
@@ -814,7 +820,7 @@ class ListCheckpointsResponse(_message.Message):
     BEST_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     last: _builtins.str
-    """Names. Empty if there is none."""
+    """The names of the last and the best checkpoint. Each is empty if there is none."""
     best: _builtins.str
     @_builtins.property
     def checkpoints(self) -> _containers.RepeatedCompositeFieldContainer[_checkpoint_pb2.Checkpoint]: ...
@@ -842,7 +848,7 @@ class SaveCheckpointRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     request_id: _builtins.str
-    """Accepted for uniformity: a repeat only saves once more."""
+    """Ignored. A repeated call only makes the job save once more."""
     def __init__(
         self,
         *,
@@ -913,10 +919,10 @@ class DownloadCheckpointResponse(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """Then the content of those files, one after another."""
+    """The others have the content of those files, one file after another."""
     @_builtins.property
     def checkpoint(self) -> _checkpoint_pb2.Checkpoint:
-        """First, with its files."""
+        """The first response has the checkpoint, with the list of its files."""
 
     def __init__(
         self,
@@ -953,13 +959,13 @@ class StreamLogsRequest(_message.Message):
     rank: _builtins.int
     attempt: _builtins.int
     cursor: _builtins.str
-    """From an earlier response: go on after it, with no line lost or repeated."""
+    """The `cursor` of an earlier response. The log goes on from there, with no line lost or repeated."""
     tail: _builtins.int
     """Begin this many lines before the end, at a cost that does not grow with the log.
-    With a `cursor`, that says where to begin.
+    It is ignored if there is a `cursor`.
     """
     before: _builtins.str
-    """The `earlier` of a response: take the log to end there. Not with `follow`."""
+    """The `earlier` of a response. The log is read as if it ended there. It cannot go with `follow`."""
     role: _builtins.str
     """Only the workers of this role."""
     worker: _builtins.int
@@ -1009,7 +1015,9 @@ class StreamLogsResponse(_message.Message):
     EARLIER_FIELD_NUMBER: _builtins.int
     cursor: _builtins.str
     earlier: _builtins.str
-    """In the first response to a `tail`, which has no lines. Empty if nothing comes before the tail."""
+    """Pass this as `before` to get the lines before a `tail`. It is empty if there are none. It is
+    set only in the first response, which has no lines.
+    """
     @_builtins.property
     def lines(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogLine]: ...
     def __init__(
@@ -1105,7 +1113,7 @@ class ListNodesResponse(_message.Message):
     next_page_token: _builtins.str
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Node]:
-        """By name."""
+        """Sorted by name."""
 
     def __init__(
         self,
@@ -1134,7 +1142,7 @@ class DrainNodeRequest(_message.Message):
     reason: _builtins.str
     """Required. Everyone sees it."""
     request_id: _builtins.str
-    """Accepted for uniformity: draining twice is the same as once."""
+    """Ignored, because the call is safe to repeat."""
     @_builtins.property
     def drain_time(self) -> _timestamp_pb2.Timestamp:
         """Plans the drain for this future time, in place of any that was planned. Absent: drain now."""
@@ -1183,7 +1191,7 @@ class UndrainNodeRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     request_id: _builtins.str
-    """Accepted for uniformity: undraining twice is the same as once."""
+    """Ignored, because the call is safe to repeat."""
     def __init__(
         self,
         *,
@@ -1300,7 +1308,7 @@ class ListQueuesRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """Of users. Default 100, at most 1,000."""
+    """The number of users on a page. Default 100, at most 1,000."""
     page_token: _builtins.str
     def __init__(
         self,
@@ -1330,11 +1338,11 @@ class ListQueuesResponse(_message.Message):
     """Shares decide the order of jobs only if this is "fair-share"."""
     @_builtins.property
     def queues(self) -> _containers.RepeatedCompositeFieldContainer[Global___Queue]:
-        """All of them, on every page."""
+        """Every page has all queues."""
 
     @_builtins.property
     def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___UserShare]:
-        """By name: those who have unfinished jobs or recent use."""
+        """The users who have unfinished jobs or recent use, sorted by name."""
 
     @_builtins.property
     def half_life(self) -> _duration_pb2.Duration:

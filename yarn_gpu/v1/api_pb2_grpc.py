@@ -28,9 +28,9 @@ if _version_not_supported:
 class SchedulerServiceStub:
     """The public API.
 
-    Every call needs a token or a Kerberos ticket, and one that names a job is for that job's owner
-    and for operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call is
-    safe to repeat, SubmitJob and ResumeJob if they have a `request_id`.
+    Every call needs a token or a Kerberos ticket. A call that names a job is open only to that job's
+    owner and to operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call
+    is safe to repeat, but SubmitJob and ResumeJob need a `request_id` for that.
     """
 
     def __init__(self, channel):
@@ -139,13 +139,13 @@ class SchedulerServiceStub:
 class SchedulerServiceServicer:
     """The public API.
 
-    Every call needs a token or a Kerberos ticket, and one that names a job is for that job's owner
-    and for operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call is
-    safe to repeat, SubmitJob and ResumeJob if they have a `request_id`.
+    Every call needs a token or a Kerberos ticket. A call that names a job is open only to that job's
+    owner and to operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call
+    is safe to repeat, but SubmitJob and ResumeJob need a `request_id` for that.
     """
 
     def UploadSnapshot(self, request_iterator, context):
-        """Stores a gzipped tar of a working folder, for the caller's SubmitJob to name within a day,
+        """Stores a gzipped tar of a working folder. The caller must name it in SubmitJob within a day,
         or within 10 minutes if the caller is at the limit on uploads.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -166,14 +166,14 @@ class SchedulerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ExplainJob(self, request, context):
-        """Why a job waits and when it may start. Given a spec, the same for a job submitted now.
+        """Says why a job waits and when it may start. Given a spec, it answers for a job submitted now.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListJobs(self, request, context):
-        """The caller's own, or for an operator everyone's. Newest first.
+        """Lists the caller's own jobs, newest first. An operator gets everyone's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -187,7 +187,7 @@ class SchedulerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CancelJob(self, request, context):
-        """A job that has already ended is left as it is.
+        """Ends a job. A job that has already ended is left as it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -223,14 +223,14 @@ class SchedulerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListCheckpoints(self, request, context):
-        """Newest first.
+        """Lists a job's checkpoints, newest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SaveCheckpoint(self, request, context):
-        """Has a running job save, and returns once the checkpoint is complete.
+        """Asks a running job to save, and returns once the checkpoint is complete.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -384,9 +384,9 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
 class SchedulerService:
     """The public API.
 
-    Every call needs a token or a Kerberos ticket, and one that names a job is for that job's owner
-    and for operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call is
-    safe to repeat, SubmitJob and ResumeJob if they have a `request_id`.
+    Every call needs a token or a Kerberos ticket. A call that names a job is open only to that job's
+    owner and to operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call
+    is safe to repeat, but SubmitJob and ResumeJob need a `request_id` for that.
     """
 
     @staticmethod

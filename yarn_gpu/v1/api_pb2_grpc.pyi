@@ -29,9 +29,9 @@ GRPC_VERSION: str
 class SchedulerServiceStub:
     """The public API.
 
-    Every call needs a token or a Kerberos ticket, and one that names a job is for that job's owner
-    and for operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call is
-    safe to repeat, SubmitJob and ResumeJob if they have a `request_id`.
+    Every call needs a token or a Kerberos ticket. A call that names a job is open only to that job's
+    owner and to operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call
+    is safe to repeat, but SubmitJob and ResumeJob need a `request_id` for that.
     """
 
     @_typing.overload
@@ -39,20 +39,20 @@ class SchedulerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> SchedulerServiceAsyncStub: ...
     UploadSnapshot: _grpc.StreamUnaryMultiCallable[_api_pb2.UploadSnapshotRequest, _api_pb2.UploadSnapshotResponse]
-    """Stores a gzipped tar of a working folder, for the caller's SubmitJob to name within a day,
+    """Stores a gzipped tar of a working folder. The caller must name it in SubmitJob within a day,
     or within 10 minutes if the caller is at the limit on uploads.
     """
     SubmitJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.SubmitJobRequest, _api_pb2.SubmitJobResponse]
     """Queues a job, or all the jobs of a sweep. They are on disk before this returns."""
     GetJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.GetJobRequest, _api_pb2.GetJobResponse]
     ExplainJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.ExplainJobRequest, _api_pb2.ExplainJobResponse]
-    """Why a job waits and when it may start. Given a spec, the same for a job submitted now."""
+    """Says why a job waits and when it may start. Given a spec, it answers for a job submitted now."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListJobsRequest, _api_pb2.ListJobsResponse]
-    """The caller's own, or for an operator everyone's. Newest first."""
+    """Lists the caller's own jobs, newest first. An operator gets everyone's."""
     WatchJob: _grpc.UnaryStreamMultiCallable[_api_pb2.WatchJobRequest, _api_pb2.WatchJobResponse]
     """Sends the job now and after each change, and closes once it has ended."""
     CancelJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.CancelJobRequest, _api_pb2.CancelJobResponse]
-    """A job that has already ended is left as it is."""
+    """Ends a job. A job that has already ended is left as it is."""
     SuspendJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.SuspendJobRequest, _api_pb2.SuspendJobResponse]
     """The job saves, gives up its GPUs and waits for ResumeJob."""
     ResumeJob: _grpc.UnaryUnaryMultiCallable[_api_pb2.ResumeJobRequest, _api_pb2.ResumeJobResponse]
@@ -64,9 +64,9 @@ class SchedulerServiceStub:
     finds no such job.
     """
     ListCheckpoints: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListCheckpointsRequest, _api_pb2.ListCheckpointsResponse]
-    """Newest first."""
+    """Lists a job's checkpoints, newest first."""
     SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_api_pb2.SaveCheckpointRequest, _api_pb2.SaveCheckpointResponse]
-    """Has a running job save, and returns once the checkpoint is complete."""
+    """Asks a running job to save, and returns once the checkpoint is complete."""
     DownloadCheckpoint: _grpc.UnaryStreamMultiCallable[_api_pb2.DownloadCheckpointRequest, _api_pb2.DownloadCheckpointResponse]
     StreamLogs: _grpc.UnaryStreamMultiCallable[_api_pb2.StreamLogsRequest, _api_pb2.StreamLogsResponse]
     ListNodes: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListNodesRequest, _api_pb2.ListNodesResponse]
@@ -81,27 +81,27 @@ class SchedulerServiceStub:
 class SchedulerServiceAsyncStub(SchedulerServiceStub):
     """The public API.
 
-    Every call needs a token or a Kerberos ticket, and one that names a job is for that job's owner
-    and for operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call is
-    safe to repeat, SubmitJob and ResumeJob if they have a `request_id`.
+    Every call needs a token or a Kerberos ticket. A call that names a job is open only to that job's
+    owner and to operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call
+    is safe to repeat, but SubmitJob and ResumeJob need a `request_id` for that.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     UploadSnapshot: _aio.StreamUnaryMultiCallable[_api_pb2.UploadSnapshotRequest, _api_pb2.UploadSnapshotResponse]  # type: ignore[assignment]
-    """Stores a gzipped tar of a working folder, for the caller's SubmitJob to name within a day,
+    """Stores a gzipped tar of a working folder. The caller must name it in SubmitJob within a day,
     or within 10 minutes if the caller is at the limit on uploads.
     """
     SubmitJob: _aio.UnaryUnaryMultiCallable[_api_pb2.SubmitJobRequest, _api_pb2.SubmitJobResponse]  # type: ignore[assignment]
     """Queues a job, or all the jobs of a sweep. They are on disk before this returns."""
     GetJob: _aio.UnaryUnaryMultiCallable[_api_pb2.GetJobRequest, _api_pb2.GetJobResponse]  # type: ignore[assignment]
     ExplainJob: _aio.UnaryUnaryMultiCallable[_api_pb2.ExplainJobRequest, _api_pb2.ExplainJobResponse]  # type: ignore[assignment]
-    """Why a job waits and when it may start. Given a spec, the same for a job submitted now."""
+    """Says why a job waits and when it may start. Given a spec, it answers for a job submitted now."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_api_pb2.ListJobsRequest, _api_pb2.ListJobsResponse]  # type: ignore[assignment]
-    """The caller's own, or for an operator everyone's. Newest first."""
+    """Lists the caller's own jobs, newest first. An operator gets everyone's."""
     WatchJob: _aio.UnaryStreamMultiCallable[_api_pb2.WatchJobRequest, _api_pb2.WatchJobResponse]  # type: ignore[assignment]
     """Sends the job now and after each change, and closes once it has ended."""
     CancelJob: _aio.UnaryUnaryMultiCallable[_api_pb2.CancelJobRequest, _api_pb2.CancelJobResponse]  # type: ignore[assignment]
-    """A job that has already ended is left as it is."""
+    """Ends a job. A job that has already ended is left as it is."""
     SuspendJob: _aio.UnaryUnaryMultiCallable[_api_pb2.SuspendJobRequest, _api_pb2.SuspendJobResponse]  # type: ignore[assignment]
     """The job saves, gives up its GPUs and waits for ResumeJob."""
     ResumeJob: _aio.UnaryUnaryMultiCallable[_api_pb2.ResumeJobRequest, _api_pb2.ResumeJobResponse]  # type: ignore[assignment]
@@ -113,9 +113,9 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     finds no such job.
     """
     ListCheckpoints: _aio.UnaryUnaryMultiCallable[_api_pb2.ListCheckpointsRequest, _api_pb2.ListCheckpointsResponse]  # type: ignore[assignment]
-    """Newest first."""
+    """Lists a job's checkpoints, newest first."""
     SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_api_pb2.SaveCheckpointRequest, _api_pb2.SaveCheckpointResponse]  # type: ignore[assignment]
-    """Has a running job save, and returns once the checkpoint is complete."""
+    """Asks a running job to save, and returns once the checkpoint is complete."""
     DownloadCheckpoint: _aio.UnaryStreamMultiCallable[_api_pb2.DownloadCheckpointRequest, _api_pb2.DownloadCheckpointResponse]  # type: ignore[assignment]
     StreamLogs: _aio.UnaryStreamMultiCallable[_api_pb2.StreamLogsRequest, _api_pb2.StreamLogsResponse]  # type: ignore[assignment]
     ListNodes: _aio.UnaryUnaryMultiCallable[_api_pb2.ListNodesRequest, _api_pb2.ListNodesResponse]  # type: ignore[assignment]
@@ -129,9 +129,9 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
 class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
     """The public API.
 
-    Every call needs a token or a Kerberos ticket, and one that names a job is for that job's owner
-    and for operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call is
-    safe to repeat, SubmitJob and ResumeJob if they have a `request_id`.
+    Every call needs a token or a Kerberos ticket. A call that names a job is open only to that job's
+    owner and to operators. An error carries a google.rpc.ErrorInfo with a stable reason. Every call
+    is safe to repeat, but SubmitJob and ResumeJob need a `request_id` for that.
     """
 
     @_abc_1.abstractmethod
@@ -140,7 +140,7 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_api_pb2.UploadSnapshotRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.UploadSnapshotResponse, _abc.Awaitable[_api_pb2.UploadSnapshotResponse]]:
-        """Stores a gzipped tar of a working folder, for the caller's SubmitJob to name within a day,
+        """Stores a gzipped tar of a working folder. The caller must name it in SubmitJob within a day,
         or within 10 minutes if the caller is at the limit on uploads.
         """
 
@@ -165,7 +165,7 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _api_pb2.ExplainJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.ExplainJobResponse, _abc.Awaitable[_api_pb2.ExplainJobResponse]]:
-        """Why a job waits and when it may start. Given a spec, the same for a job submitted now."""
+        """Says why a job waits and when it may start. Given a spec, it answers for a job submitted now."""
 
     @_abc_1.abstractmethod
     def ListJobs(
@@ -173,7 +173,7 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _api_pb2.ListJobsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.ListJobsResponse, _abc.Awaitable[_api_pb2.ListJobsResponse]]:
-        """The caller's own, or for an operator everyone's. Newest first."""
+        """Lists the caller's own jobs, newest first. An operator gets everyone's."""
 
     @_abc_1.abstractmethod
     def WatchJob(
@@ -189,7 +189,7 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _api_pb2.CancelJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.CancelJobResponse, _abc.Awaitable[_api_pb2.CancelJobResponse]]:
-        """A job that has already ended is left as it is."""
+        """Ends a job. A job that has already ended is left as it is."""
 
     @_abc_1.abstractmethod
     def SuspendJob(
@@ -231,7 +231,7 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _api_pb2.ListCheckpointsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.ListCheckpointsResponse, _abc.Awaitable[_api_pb2.ListCheckpointsResponse]]:
-        """Newest first."""
+        """Lists a job's checkpoints, newest first."""
 
     @_abc_1.abstractmethod
     def SaveCheckpoint(
@@ -239,7 +239,7 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _api_pb2.SaveCheckpointRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.SaveCheckpointResponse, _abc.Awaitable[_api_pb2.SaveCheckpointResponse]]:
-        """Has a running job save, and returns once the checkpoint is complete."""
+        """Asks a running job to save, and returns once the checkpoint is complete."""
 
     @_abc_1.abstractmethod
     def DownloadCheckpoint(

@@ -102,7 +102,7 @@ class Checkpoint(_message.Message):
     """The URL or path of its folder."""
     size_bytes: _builtins.int
     sha256: _builtins.str
-    """Over the paths and checksums of all its files."""
+    """A checksum of the paths and checksums of all its files."""
     only_logs_changed: _builtins.bool
     """For a plain command: nothing but log files differs from the checkpoint before."""
     logged_step: _builtins.int
@@ -274,7 +274,7 @@ class CheckpointFile(_message.Message):
     sha256: _builtins.str
     modified_ns: _builtins.int
     stored_place: _builtins.str
-    """Where its content lies, if that is not the checkpoint's place or its own path."""
+    """Where its content is stored, if that is not the checkpoint's place or its own path."""
     stored_path: _builtins.str
     offset: _builtins.int
     """Present if it is packed with other files: where in the pack it begins."""
@@ -284,9 +284,9 @@ class CheckpointFile(_message.Message):
     mode: _builtins.int
     """Its permission bits."""
     target: _builtins.bytes
-    """What a link points to. A file has this if it was a link out of its folder."""
+    """What a link points to. A regular file has this too if it was a link that led out of its folder."""
     kept_target: _builtins.bytes
-    """The same, if it is in one of the job's kept folders, such as "work/model.pt"."""
+    """The target's path in the job's kept folders, such as "work/model.pt", if it is in one of them."""
     worker: _builtins.int
     """Present if this worker saved other content than a lower worker did. It gets the file back at
     `worker_path`, and `path` is a version of that name.
@@ -370,11 +370,11 @@ class Progress(_message.Message):
     total_steps: _builtins.int
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """The latest value of each."""
+        """The latest value of each metric."""
 
     @_builtins.property
     def time_left(self) -> _duration_pb2.Duration:
-        """While it runs: until `total_steps`, at the pace of this attempt."""
+        """While the job runs: the time until `total_steps`, at the pace of this attempt."""
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ class CreateLoginRequest(_message.Message):
     job_id: _builtins.str
     """The link opens this job's page. Empty: the cluster's."""
     sweep_id: _builtins.str
-    """Or this sweep's."""
+    """If this is set, the link opens this sweep's page."""
     def __init__(
         self,
         *,
@@ -57,7 +57,7 @@ class CreateLoginResponse(_message.Message):
     """The same page, without the secret."""
     valid_s: _builtins.int
     certificate_sha256: _builtins.str
-    """In hex, if the certificate is self-signed, so that browsers warn of it."""
+    """The fingerprint in hex. It is set only for a self-signed certificate, of which browsers warn."""
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -114,6 +114,8 @@ Global___ListHoldersResponse: _TypeAlias = ListHoldersResponse  # noqa: Y015
 
 @_typing.final
 class Holder(_message.Message):
+    """A job that holds nodes."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
@@ -138,7 +140,7 @@ class Holder(_message.Message):
 
     @_builtins.property
     def busy_percent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Of each worker's GPUs in turn; -1 where there is no reading."""
+        """One entry for each GPU, in the order of the workers. It is -1 where there is no reading."""
 
     @_builtins.property
     def used_memory_mib(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -202,7 +204,7 @@ class ListQueueResponse(_message.Message):
     ROWS_FIELD_NUMBER: _builtins.int
     TOTAL_FIELD_NUMBER: _builtins.int
     total: _builtins.int
-    """Of all pages."""
+    """The number of rows on all pages."""
     @_builtins.property
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___QueueRow]: ...
     def __init__(
@@ -226,7 +228,9 @@ class QueueRow(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
     position: _builtins.int
-    """Among everyone's, from 1. Absent for a job that is held out of the queue; those come last."""
+    """The position among everyone's jobs, from 1. A job that is held out of the queue has none, and
+    comes last.
+    """
     @_builtins.property
     def job(self) -> _job_pb2.Job: ...
     def __init__(
@@ -385,7 +389,7 @@ class ListFolderResponse(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     total: _builtins.int
-    """These two are of all pages."""
+    """The number of entries on all pages, and their total size."""
     size_bytes: _builtins.int
     @_builtins.property
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___FolderEntry]:

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class DashboardServiceStub:
-    """What the web dashboard needs beside the public API. Not part of the public API.
+    """The calls that only the web dashboard needs. Not part of the public API.
     """
 
     def __init__(self, channel):
@@ -63,25 +63,25 @@ class DashboardServiceStub:
 
 
 class DashboardServiceServicer:
-    """What the web dashboard needs beside the public API. Not part of the public API.
+    """The calls that only the web dashboard needs. Not part of the public API.
     """
 
     def CreateLogin(self, request, context):
-        """A link that signs one browser in as the caller. A repeat makes a second link.
+        """Makes a link that signs one browser in as the caller. A repeat makes a second link.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListHolders(self, request, context):
-        """The jobs that hold nodes: the caller's own, or for an operator everyone's.
+        """Lists the caller's jobs that hold nodes. An operator gets everyone's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListQueue(self, request, context):
-        """The jobs that wait, in the queue's order: the caller's own, or for an operator everyone's.
+        """Lists the caller's waiting jobs in the queue's order. An operator gets everyone's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,7 +95,7 @@ class DashboardServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListFolder(self, request, context):
-        """One folder of a job's outputs or of one of its checkpoints, as a download lays it out.
+        """Lists one folder of a job's outputs or of one of its checkpoints, as a download lays it out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -138,7 +138,7 @@ def add_DashboardServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class DashboardService:
-    """What the web dashboard needs beside the public API. Not part of the public API.
+    """The calls that only the web dashboard needs. Not part of the public API.
     """
 
     @staticmethod

@@ -27,41 +27,41 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class DashboardServiceStub:
-    """What the web dashboard needs beside the public API. Not part of the public API."""
+    """The calls that only the web dashboard needs. Not part of the public API."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DashboardServiceAsyncStub: ...
     CreateLogin: _grpc.UnaryUnaryMultiCallable[_dashboard_pb2.CreateLoginRequest, _dashboard_pb2.CreateLoginResponse]
-    """A link that signs one browser in as the caller. A repeat makes a second link."""
+    """Makes a link that signs one browser in as the caller. A repeat makes a second link."""
     ListHolders: _grpc.UnaryUnaryMultiCallable[_dashboard_pb2.ListHoldersRequest, _dashboard_pb2.ListHoldersResponse]
-    """The jobs that hold nodes: the caller's own, or for an operator everyone's."""
+    """Lists the caller's jobs that hold nodes. An operator gets everyone's."""
     ListQueue: _grpc.UnaryUnaryMultiCallable[_dashboard_pb2.ListQueueRequest, _dashboard_pb2.ListQueueResponse]
-    """The jobs that wait, in the queue's order: the caller's own, or for an operator everyone's."""
+    """Lists the caller's waiting jobs in the queue's order. An operator gets everyone's."""
     FindJobs: _grpc.UnaryUnaryMultiCallable[_dashboard_pb2.FindJobsRequest, _dashboard_pb2.FindJobsResponse]
     """Searches the caller's own jobs, or for an operator everyone's."""
     ListFolder: _grpc.UnaryUnaryMultiCallable[_dashboard_pb2.ListFolderRequest, _dashboard_pb2.ListFolderResponse]
-    """One folder of a job's outputs or of one of its checkpoints, as a download lays it out."""
+    """Lists one folder of a job's outputs or of one of its checkpoints, as a download lays it out."""
 
 @_typing.type_check_only
 class DashboardServiceAsyncStub(DashboardServiceStub):
-    """What the web dashboard needs beside the public API. Not part of the public API."""
+    """The calls that only the web dashboard needs. Not part of the public API."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateLogin: _aio.UnaryUnaryMultiCallable[_dashboard_pb2.CreateLoginRequest, _dashboard_pb2.CreateLoginResponse]  # type: ignore[assignment]
-    """A link that signs one browser in as the caller. A repeat makes a second link."""
+    """Makes a link that signs one browser in as the caller. A repeat makes a second link."""
     ListHolders: _aio.UnaryUnaryMultiCallable[_dashboard_pb2.ListHoldersRequest, _dashboard_pb2.ListHoldersResponse]  # type: ignore[assignment]
-    """The jobs that hold nodes: the caller's own, or for an operator everyone's."""
+    """Lists the caller's jobs that hold nodes. An operator gets everyone's."""
     ListQueue: _aio.UnaryUnaryMultiCallable[_dashboard_pb2.ListQueueRequest, _dashboard_pb2.ListQueueResponse]  # type: ignore[assignment]
-    """The jobs that wait, in the queue's order: the caller's own, or for an operator everyone's."""
+    """Lists the caller's waiting jobs in the queue's order. An operator gets everyone's."""
     FindJobs: _aio.UnaryUnaryMultiCallable[_dashboard_pb2.FindJobsRequest, _dashboard_pb2.FindJobsResponse]  # type: ignore[assignment]
     """Searches the caller's own jobs, or for an operator everyone's."""
     ListFolder: _aio.UnaryUnaryMultiCallable[_dashboard_pb2.ListFolderRequest, _dashboard_pb2.ListFolderResponse]  # type: ignore[assignment]
-    """One folder of a job's outputs or of one of its checkpoints, as a download lays it out."""
+    """Lists one folder of a job's outputs or of one of its checkpoints, as a download lays it out."""
 
 class DashboardServiceServicer(metaclass=_abc_1.ABCMeta):
-    """What the web dashboard needs beside the public API. Not part of the public API."""
+    """The calls that only the web dashboard needs. Not part of the public API."""
 
     @_abc_1.abstractmethod
     def CreateLogin(
@@ -69,7 +69,7 @@ class DashboardServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dashboard_pb2.CreateLoginRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_dashboard_pb2.CreateLoginResponse, _abc.Awaitable[_dashboard_pb2.CreateLoginResponse]]:
-        """A link that signs one browser in as the caller. A repeat makes a second link."""
+        """Makes a link that signs one browser in as the caller. A repeat makes a second link."""
 
     @_abc_1.abstractmethod
     def ListHolders(
@@ -77,7 +77,7 @@ class DashboardServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dashboard_pb2.ListHoldersRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_dashboard_pb2.ListHoldersResponse, _abc.Awaitable[_dashboard_pb2.ListHoldersResponse]]:
-        """The jobs that hold nodes: the caller's own, or for an operator everyone's."""
+        """Lists the caller's jobs that hold nodes. An operator gets everyone's."""
 
     @_abc_1.abstractmethod
     def ListQueue(
@@ -85,7 +85,7 @@ class DashboardServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dashboard_pb2.ListQueueRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_dashboard_pb2.ListQueueResponse, _abc.Awaitable[_dashboard_pb2.ListQueueResponse]]:
-        """The jobs that wait, in the queue's order: the caller's own, or for an operator everyone's."""
+        """Lists the caller's waiting jobs in the queue's order. An operator gets everyone's."""
 
     @_abc_1.abstractmethod
     def FindJobs(
@@ -101,6 +101,6 @@ class DashboardServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dashboard_pb2.ListFolderRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_dashboard_pb2.ListFolderResponse, _abc.Awaitable[_dashboard_pb2.ListFolderResponse]]:
-        """One folder of a job's outputs or of one of its checkpoints, as a download lays it out."""
+        """Lists one folder of a job's outputs or of one of its checkpoints, as a download lays it out."""
 
 def add_DashboardServiceServicer_to_server(servicer: DashboardServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

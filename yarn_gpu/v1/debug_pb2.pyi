@@ -61,8 +61,9 @@ class OpenSessionRequest(_message.Message):
     """If it is given, `worker` counts within this role."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """A program and its arguments, run with no shell. Empty: be the terminal of rank 0, which waits
-        for one if the job's `env` has YARN_GPU_PTY. The job is cancelled if that session breaks.
+        """A program and its arguments, run with no shell. If it is empty, the session becomes the
+        terminal of rank 0, which waits for one if the job's `env` has YARN_GPU_PTY. The job is then
+        cancelled if the session breaks.
         """
 
     @_builtins.property
@@ -216,17 +217,17 @@ class TunnelFrame(_message.Message):
     connection: _builtins.int
     """The client numbers its connections from 1, and has at most 256 open."""
     open: _builtins.bool
-    """From the client, first."""
+    """The client sends this first."""
     data: _builtins.bytes
     """At most 64 KiB, and at most 1 MiB ahead of what `written_bytes` has confirmed."""
     written_bytes: _builtins.int
-    """So many more bytes of the other side's `data` have been written to the socket."""
+    """This many more bytes of the other side's `data` have been written to the socket."""
     end: _builtins.bool
     """No more `data` follows. The other direction stays open."""
     reset: _builtins.bool
     """The connection has broken, or could not be made."""
     port_state: Global___PortState.ValueType
-    """From the worker, with no `connection`: first, and then at each change."""
+    """The worker sends this first and at each change, with no `connection`."""
     def __init__(
         self,
         *,
@@ -250,7 +251,7 @@ Global___TunnelFrame: _TypeAlias = TunnelFrame  # noqa: Y015
 
 @_typing.final
 class AttachSessionRequest(_message.Message):
-    """One with no field set is a sign of life."""
+    """A request with no field set is a keepalive."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -264,7 +265,9 @@ class AttachSessionRequest(_message.Message):
     stdin: _builtins.bytes
     """At most 64 KiB."""
     end_of_input: _builtins.bool
-    """After `stdin`. Without a terminal, closing the stream of requests means the same."""
+    """It takes effect after `stdin`. Without a terminal, closing the stream of requests means the
+    same.
+    """
     @_builtins.property
     def resize(self) -> Global___WindowSize: ...
     @_builtins.property
@@ -299,7 +302,7 @@ class AttachSessionResponse(_message.Message):
     stdout: _builtins.bytes
     stderr: _builtins.bytes
     exit_code: _builtins.int
-    """The last message. As a shell reports it: 128 more than the number of a fatal signal."""
+    """The last message. As in a shell, a fatal signal gives 128 plus its number."""
     @_builtins.property
     def frame(self) -> Global___TunnelFrame:
         """A tunnel sends only these."""
@@ -361,7 +364,7 @@ class GetStacksResponse(_message.Message):
     attempt: _builtins.int
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___StackGroup]:
-        """By their first rank, and those of child processes last."""
+        """Sorted by their first rank. The groups of child processes come last."""
 
     def __init__(
         self,
@@ -380,7 +383,7 @@ Global___GetStacksResponse: _TypeAlias = GetStacksResponse  # noqa: Y015
 
 @_typing.final
 class StackGroup(_message.Message):
-    """Ranks of one role that are at the same place."""
+    """Ranks of one role that have the same stack."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -410,7 +413,7 @@ Global___StackGroup: _TypeAlias = StackGroup  # noqa: Y015
 
 @_typing.final
 class Stack(_message.Message):
-    """Of the main thread of a Python process."""
+    """The stack of a Python process's main thread."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -420,7 +423,7 @@ class Stack(_message.Message):
     missing: _builtins.str
     """Why there are no frames."""
     child: _builtins.bool
-    """Of a process that another Python process of the rank has started, such as a data loader."""
+    """Another Python process of the rank has started this one, which may be a data loader."""
     @_builtins.property
     def frames(self) -> _containers.RepeatedCompositeFieldContainer[Global___Frame]:
         """Innermost last."""

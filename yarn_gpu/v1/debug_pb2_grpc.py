@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class DebugServiceStub:
-    """Looking into a running job. Part of the public API.
+    """The calls that look into a running job. Part of the public API.
     """
 
     def __init__(self, channel):
@@ -58,12 +58,12 @@ class DebugServiceStub:
 
 
 class DebugServiceServicer:
-    """Looking into a running job. Part of the public API.
+    """The calls that look into a running job. Part of the public API.
     """
 
     def OpenSession(self, request, context):
-        """For the job's owner alone, and not for operators. Nothing runs until AttachSession, and a
-        session that is not attached within 30 seconds lapses.
+        """Only the job's owner may open a session, and not even operators. Nothing runs until
+        AttachSession, and a session that is not attached within 30 seconds expires.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -87,7 +87,7 @@ class DebugServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetStacks(self, request, context):
-        """Where each rank is. The ranks go on running.
+        """Returns each rank's Python stack. The ranks keep running.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,7 +125,7 @@ def add_DebugServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class DebugService:
-    """Looking into a running job. Part of the public API.
+    """The calls that look into a running job. Part of the public API.
     """
 
     @staticmethod

@@ -27,15 +27,15 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class DebugServiceStub:
-    """Looking into a running job. Part of the public API."""
+    """The calls that look into a running job. Part of the public API."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DebugServiceAsyncStub: ...
     OpenSession: _grpc.UnaryUnaryMultiCallable[_debug_pb2.OpenSessionRequest, _debug_pb2.OpenSessionResponse]
-    """For the job's owner alone, and not for operators. Nothing runs until AttachSession, and a
-    session that is not attached within 30 seconds lapses.
+    """Only the job's owner may open a session, and not even operators. Nothing runs until
+    AttachSession, and a session that is not attached within 30 seconds expires.
     """
     OpenTunnel: _grpc.UnaryUnaryMultiCallable[_debug_pb2.OpenTunnelRequest, _debug_pb2.OpenTunnelResponse]
     """Opens a session that carries TCP connections to a port of the job's, under the same rules."""
@@ -46,16 +46,16 @@ class DebugServiceStub:
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     GetStacks: _grpc.UnaryUnaryMultiCallable[_debug_pb2.GetStacksRequest, _debug_pb2.GetStacksResponse]
-    """Where each rank is. The ranks go on running."""
+    """Returns each rank's Python stack. The ranks keep running."""
 
 @_typing.type_check_only
 class DebugServiceAsyncStub(DebugServiceStub):
-    """Looking into a running job. Part of the public API."""
+    """The calls that look into a running job. Part of the public API."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     OpenSession: _aio.UnaryUnaryMultiCallable[_debug_pb2.OpenSessionRequest, _debug_pb2.OpenSessionResponse]  # type: ignore[assignment]
-    """For the job's owner alone, and not for operators. Nothing runs until AttachSession, and a
-    session that is not attached within 30 seconds lapses.
+    """Only the job's owner may open a session, and not even operators. Nothing runs until
+    AttachSession, and a session that is not attached within 30 seconds expires.
     """
     OpenTunnel: _aio.UnaryUnaryMultiCallable[_debug_pb2.OpenTunnelRequest, _debug_pb2.OpenTunnelResponse]  # type: ignore[assignment]
     """Opens a session that carries TCP connections to a port of the job's, under the same rules."""
@@ -66,10 +66,10 @@ class DebugServiceAsyncStub(DebugServiceStub):
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     GetStacks: _aio.UnaryUnaryMultiCallable[_debug_pb2.GetStacksRequest, _debug_pb2.GetStacksResponse]  # type: ignore[assignment]
-    """Where each rank is. The ranks go on running."""
+    """Returns each rank's Python stack. The ranks keep running."""
 
 class DebugServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Looking into a running job. Part of the public API."""
+    """The calls that look into a running job. Part of the public API."""
 
     @_abc_1.abstractmethod
     def OpenSession(
@@ -77,8 +77,8 @@ class DebugServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _debug_pb2.OpenSessionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_debug_pb2.OpenSessionResponse, _abc.Awaitable[_debug_pb2.OpenSessionResponse]]:
-        """For the job's owner alone, and not for operators. Nothing runs until AttachSession, and a
-        session that is not attached within 30 seconds lapses.
+        """Only the job's owner may open a session, and not even operators. Nothing runs until
+        AttachSession, and a session that is not attached within 30 seconds expires.
         """
 
     @_abc_1.abstractmethod
@@ -107,6 +107,6 @@ class DebugServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _debug_pb2.GetStacksRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_debug_pb2.GetStacksResponse, _abc.Awaitable[_debug_pb2.GetStacksResponse]]:
-        """Where each rank is. The ranks go on running."""
+        """Returns each rank's Python stack. The ranks keep running."""
 
 def add_DebugServiceServicer_to_server(servicer: DebugServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -147,11 +147,11 @@ class Task(_message.Message):
     """The most that a worker stores of its working folder."""
     max_kept_files: _builtins.int
     silence_s: _builtins.float
-    """The allocation's `silence_timeout`, which its leases follow from. 0 means the minimum."""
+    """The allocation's `silence_timeout`, from which its leases are computed. 0 means the minimum."""
     storage_timeout_s: _builtins.float
     """How long the gang may wait for a store that is out of service or full."""
     submitted_digest: _builtins.bytes
-    """What was submitted, to compare with a repeat of the request id. Empty for an older job."""
+    """A hash of the submitted request, to compare with a repeat of its id. A job of 0.1.0 has none."""
     submitted_snapshot_id: _builtins.str
     webhook_url: _builtins.str
     """The URL that the spec's `notify.webhook` stands for. It never leaves the journal."""
@@ -163,7 +163,7 @@ class Task(_message.Message):
     def secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def node_env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """What the backend adds to the node's environment, below the spec's own `env`."""
+        """What the backend adds to the node's environment. The spec's own `env` overrides it."""
 
     @_builtins.property
     def worker_resources(self) -> _job_pb2.Resources:
@@ -420,7 +420,7 @@ class Outcome(_message.Message):
 
     @_builtins.property
     def earlier(self) -> Global___Outcome:
-        """The attempt before in the same containers, which such a scheduler may have missed too."""
+        """The previous attempt in the same containers, which such a scheduler may have missed too."""
 
     @_builtins.property
     def unconfirmed_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -493,7 +493,7 @@ class Training(_message.Message):
 
     @_builtins.property
     def save_time(self) -> _duration_pb2.Duration:
-        """For the last save: one step, and then until it was complete."""
+        """How long the last save took: one step, plus the time until the checkpoint was complete."""
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -592,7 +592,9 @@ Global___Output: _TypeAlias = Output  # noqa: Y015
 
 @_typing.final
 class Errand(_message.Message):
-    """What the scheduler wants of workers on a user's behalf. It is sent once, and may be lost."""
+    """A debug request: a user's `exec`, `port-forward` or `stacks` on its way to the workers. It is
+    sent once, and may be lost.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -627,7 +629,7 @@ Global___Errand: _TypeAlias = Errand  # noqa: Y015
 
 @_typing.final
 class SessionOutput(_message.Message):
-    """Towards the client, on a stream that one session has to itself."""
+    """A message from a worker towards the client. Each session has a stream of its own."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -636,12 +638,13 @@ class SessionOutput(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     TAKEN_FIELD_NUMBER: _builtins.int
     errand_id: _builtins.str
-    """First."""
+    """The first message."""
     refusal: _builtins.str
-    """Last, in place of an exit code."""
+    """The last message, in place of an exit code."""
     taken: _builtins.bool
-    """One more request has been dealt with. The scheduler sends only a few ahead, so that a worker
-    can always read on: a call's end would wait behind any input that is unread.
+    """The worker has handled one more request. The scheduler sends only a few requests ahead, so
+    that the worker can always keep reading. Otherwise the call's end would wait behind the
+    input.
     """
     @_builtins.property
     def response(self) -> _debug_pb2.AttachSessionResponse: ...
@@ -698,9 +701,9 @@ class Schedulers(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
-    """HOST:PORT of each, divided by commas."""
+    """The HOST:PORT of each, separated by commas."""
     certificate: _builtins.str
-    """PEM text that is good for all of them."""
+    """PEM text that verifies all of them."""
     def __init__(
         self,
         *,

@@ -189,7 +189,9 @@ class Job(_message.Message):
     folder: _builtins.str
     """The URL of the job folder."""
     workers: _builtins.int
-    """Fewer than the spec's if `min_workers` let it start smaller, or if it is elastic and has shrunk."""
+    """Fewer than the spec's if `min_workers` let it start smaller, or if it is elastic and has
+    shrunk.
+    """
     sweep_id: _builtins.str
     """Empty unless it is one of a sweep's jobs."""
     stored_bytes: _builtins.int
@@ -198,7 +200,7 @@ class Job(_message.Message):
     """
     @_builtins.property
     def spec(self) -> _spec_pb2.JobSpec:
-        """As frozen at submit, or at the last resume that changed it."""
+        """The spec as it was submitted, with the changes of later resumes and updates."""
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -224,7 +226,9 @@ class Job(_message.Message):
 
     @_builtins.property
     def checkpoint(self) -> _checkpoint_pb2.Checkpoint:
-        """The one from which the next attempt resumes: the newest, unless an older one was chosen."""
+        """The next attempt resumes from this checkpoint. It is the newest, unless an older one was
+        chosen.
+        """
 
     @_builtins.property
     def unsaved(self) -> _duration_pb2.Duration:
@@ -232,11 +236,11 @@ class Job(_message.Message):
 
     @_builtins.property
     def save_time(self) -> _duration_pb2.Duration:
-        """As last measured: from the request to save until the checkpoint was complete."""
+        """How long the last save took, from its request until the checkpoint was complete."""
 
     @_builtins.property
     def grace(self) -> _duration_pb2.Duration:
-        """What a stop would allow it now. Absent if it cannot save."""
+        """How long it would have to save if it were stopped now. Absent if it cannot save."""
 
     @_builtins.property
     def gpu_use(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuUse]:
@@ -244,7 +248,7 @@ class Job(_message.Message):
 
     @_builtins.property
     def kept_files(self) -> _checkpoint_pb2.KeptFiles:
-        """Of the last attempt."""
+        """The kept files of the last attempt."""
 
     @_builtins.property
     def time_limit(self) -> _duration_pb2.Duration:
@@ -338,7 +342,7 @@ Global___WorkerGroup: _TypeAlias = WorkerGroup  # noqa: Y015
 
 @_typing.final
 class SettingChange(_message.Message):
-    """One setting that a job had another value for in its earlier attempts."""
+    """A setting that a resume or an update has changed since an earlier attempt."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -371,7 +375,9 @@ Global___SettingChange: _TypeAlias = SettingChange  # noqa: Y015
 
 @_typing.final
 class Allocation(_message.Message):
-    """One YARN application on fixed nodes. One that never gets its whole gang serves no attempt."""
+    """One stay of a job on fixed nodes, in one YARN application. An allocation that never gets its
+    whole gang serves no attempt.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -442,7 +448,7 @@ class Attempt(_message.Message):
     """The name of the checkpoint that it started from, and of the last one that it saved."""
     saved: _builtins.str
     ranks_per_worker: _builtins.int
-    """Of worker 0. With roles, the other workers may have another number."""
+    """The ranks of worker 0. With roles, the other workers may have another number."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     @_builtins.property
@@ -459,7 +465,7 @@ class Attempt(_message.Message):
 
     @_builtins.property
     def run_time(self) -> _duration_pb2.Duration:
-        """How long it has run. The two times above are the wall clock's, which may have been set since."""
+        """How long it has run. Prefer this to the two times above, since the wall clock can be adjusted."""
 
     def __init__(
         self,
@@ -617,7 +623,7 @@ class RankFailure(_message.Message):
     """Such as "SIGSEGV"."""
     @_builtins.property
     def last_lines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of its output; for a stalled rank, of its stack."""
+        """The last lines of its output, or for a stalled rank those of its stack."""
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ class AwaitAllocationRequest(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     application_id: _builtins.str
     node: _builtins.str
-    """Where the master landed."""
+    """The node that the master runs on."""
     def __init__(
         self,
         *,
@@ -51,8 +51,8 @@ class AwaitAllocationResponse(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     SCHEDULERS_FIELD_NUMBER: _builtins.int
     token: _builtins.str
-    """The token of the allocation to claim, once the journal has it down for this application.
-    Without one, the master lets go of any containers that it still has.
+    """The token of the allocation to claim, once the journal records this application for it.
+    Without one, the master releases any containers that it still has.
     """
     @_builtins.property
     def schedulers(self) -> _gang_pb2.Schedulers: ...
@@ -78,7 +78,7 @@ class ClaimAllocationRequest(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     application_id: _builtins.str
     node: _builtins.str
-    """Where the master landed."""
+    """The node that the master runs on."""
     def __init__(
         self,
         *,
@@ -102,7 +102,7 @@ class ClaimAllocationResponse(_message.Message):
     WORKER_TOKEN_FIELD_NUMBER: _builtins.int
     SCHEDULERS_FIELD_NUMBER: _builtins.int
     worker_token: _builtins.str
-    """For the workers. It is good only for ReturnLease."""
+    """For the workers. It is valid only for ReturnLease."""
     @_builtins.property
     def task(self) -> _gang_pb2.Task: ...
     @_builtins.property
@@ -173,7 +173,7 @@ class SyncAllocationRequest(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     WILL_RETURN_FIELD_NUMBER: _builtins.int
     sent_s: _builtins.float
-    """By the master's monotonic clock."""
+    """When this was sent, by the master's monotonic clock."""
     takes_errands: _builtins.bool
     """Always true. Only the first release's scheduler reads it."""
     epoch: _builtins.int
@@ -221,7 +221,7 @@ class SyncAllocationResponse(_message.Message):
     lease_from_s: _builtins.float
     """The `sent_s` that the master's lease runs from, so that a late message cannot lengthen it."""
     heartbeat_s: _builtins.float
-    """How often to report while there is only progress to tell. 0 means each second."""
+    """How often to report while only the progress changes. 0 means each second."""
     epoch: _builtins.int
     """It is higher after each takeover by another scheduler."""
     @_builtins.property
@@ -277,8 +277,8 @@ class AllocationReport(_message.Message):
     storage_wait: _builtins.str
     """Why the gang is waiting for its store. Its deadlines are postponed meanwhile."""
     run_for_s: _builtins.float
-    """The order's `run_for` that the master keeps to, or infinity. An older master sends none, and
-    keeps to the first.
+    """The order's `run_for` that the master enforces, or infinity. A master of 0.1.0 sends none, and
+    enforces the first that it got.
     """
     fetching: _builtins.str
     """A sentence on how far a worker has come with `runtime.files`."""
@@ -371,7 +371,7 @@ class AllocationOrder(_message.Message):
     """If this attempt crashes or stalls, keep the containers and get ready for another."""
     restart_stalled: _builtins.bool
     restart_sliced: _builtins.bool
-    """The same once it has stopped at the end of its time slice, since no job waits."""
+    """Do the same if it stops at the end of its time slice. This is set while no job waits."""
     is_awaited: _builtins.bool
     """Another job is waiting for this stop. Otherwise an upload may outlast the grace."""
     @_builtins.property

@@ -28,7 +28,8 @@ if _version_not_supported:
 
 
 class AllocationServiceStub:
-    """Master to scheduler. Not part of the public API. The caller's token names its allocation.
+    """The calls from a master to the scheduler. Not part of the public API. The caller's token names
+    its allocation.
     """
 
     def __init__(self, channel):
@@ -65,11 +66,12 @@ class AllocationServiceStub:
 
 
 class AllocationServiceServicer:
-    """Master to scheduler. Not part of the public API. The caller's token names its allocation.
+    """The calls from a master to the scheduler. Not part of the public API. The caller's token names
+    its allocation.
     """
 
     def ClaimAllocation(self, request, context):
-        """Only one application can claim an allocation; that one may repeat the call.
+        """Only one application can claim an allocation. That application may repeat the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,7 +86,7 @@ class AllocationServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RelaySession(self, request_iterator, context):
-        """Answers an Errand. Having a stream of its own, a session holds up no heartbeat.
+        """Carries the session that an Errand asks for. It has its own stream, so it delays no heartbeat.
         Each hop passes the same messages on, so they have no names of their own here.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
@@ -95,16 +97,17 @@ class AllocationServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReturnLease(self, request, context):
-        """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
-        then come free before its lease has run out.
+        """A worker calls this when it has killed its ranks and exits with no order from its master. Its
+        GPUs then come free before its lease has run out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AwaitAllocation(self, request, context):
-        """A master's first call, and its next after each allocation, always with the token that it was
-        launched with. It answers within seconds, and is called again until it gives a token.
+        """A master calls this first, and again after each allocation, always with the token that it was
+        launched with. The call returns within seconds, and the master repeats it until it gets a
+        token.
         UNAUTHENTICATED means that the master is no longer wanted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -148,7 +151,8 @@ def add_AllocationServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AllocationService:
-    """Master to scheduler. Not part of the public API. The caller's token names its allocation.
+    """The calls from a master to the scheduler. Not part of the public API. The caller's token names
+    its allocation.
     """
 
     @staticmethod

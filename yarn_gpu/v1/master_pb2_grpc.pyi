@@ -29,65 +29,73 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AllocationServiceStub:
-    """Master to scheduler. Not part of the public API. The caller's token names its allocation."""
+    """The calls from a master to the scheduler. Not part of the public API. The caller's token names
+    its allocation.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AllocationServiceAsyncStub: ...
     ClaimAllocation: _grpc.UnaryUnaryMultiCallable[_master_pb2.ClaimAllocationRequest, _master_pb2.ClaimAllocationResponse]
-    """Only one application can claim an allocation; that one may repeat the call."""
+    """Only one application can claim an allocation. That application may repeat the call."""
     SyncAllocation: _grpc.StreamStreamMultiCallable[_master_pb2.SyncAllocationRequest, _master_pb2.SyncAllocationResponse]
     """Each side sends its whole state, on a change and as a heartbeat, so that a lost or repeated
     message does no harm and either side can start again.
     """
     RelaySession: _grpc.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]
-    """Answers an Errand. Having a stream of its own, a session holds up no heartbeat.
+    """Carries the session that an Errand asks for. It has its own stream, so it delays no heartbeat.
     Each hop passes the same messages on, so they have no names of their own here.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
     """
     ReturnLease: _grpc.UnaryUnaryMultiCallable[_master_pb2.ReturnLeaseRequest, _master_pb2.ReturnLeaseResponse]
-    """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
-    then come free before its lease has run out.
+    """A worker calls this when it has killed its ranks and exits with no order from its master. Its
+    GPUs then come free before its lease has run out.
     """
     AwaitAllocation: _grpc.UnaryUnaryMultiCallable[_master_pb2.AwaitAllocationRequest, _master_pb2.AwaitAllocationResponse]
-    """A master's first call, and its next after each allocation, always with the token that it was
-    launched with. It answers within seconds, and is called again until it gives a token.
+    """A master calls this first, and again after each allocation, always with the token that it was
+    launched with. The call returns within seconds, and the master repeats it until it gets a
+    token.
     UNAUTHENTICATED means that the master is no longer wanted.
     """
 
 @_typing.type_check_only
 class AllocationServiceAsyncStub(AllocationServiceStub):
-    """Master to scheduler. Not part of the public API. The caller's token names its allocation."""
+    """The calls from a master to the scheduler. Not part of the public API. The caller's token names
+    its allocation.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ClaimAllocation: _aio.UnaryUnaryMultiCallable[_master_pb2.ClaimAllocationRequest, _master_pb2.ClaimAllocationResponse]  # type: ignore[assignment]
-    """Only one application can claim an allocation; that one may repeat the call."""
+    """Only one application can claim an allocation. That application may repeat the call."""
     SyncAllocation: _aio.StreamStreamMultiCallable[_master_pb2.SyncAllocationRequest, _master_pb2.SyncAllocationResponse]  # type: ignore[assignment]
     """Each side sends its whole state, on a change and as a heartbeat, so that a lost or repeated
     message does no harm and either side can start again.
     """
     RelaySession: _aio.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]  # type: ignore[assignment]
-    """Answers an Errand. Having a stream of its own, a session holds up no heartbeat.
+    """Carries the session that an Errand asks for. It has its own stream, so it delays no heartbeat.
     Each hop passes the same messages on, so they have no names of their own here.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
     """
     ReturnLease: _aio.UnaryUnaryMultiCallable[_master_pb2.ReturnLeaseRequest, _master_pb2.ReturnLeaseResponse]  # type: ignore[assignment]
-    """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
-    then come free before its lease has run out.
+    """A worker calls this when it has killed its ranks and exits with no order from its master. Its
+    GPUs then come free before its lease has run out.
     """
     AwaitAllocation: _aio.UnaryUnaryMultiCallable[_master_pb2.AwaitAllocationRequest, _master_pb2.AwaitAllocationResponse]  # type: ignore[assignment]
-    """A master's first call, and its next after each allocation, always with the token that it was
-    launched with. It answers within seconds, and is called again until it gives a token.
+    """A master calls this first, and again after each allocation, always with the token that it was
+    launched with. The call returns within seconds, and the master repeats it until it gets a
+    token.
     UNAUTHENTICATED means that the master is no longer wanted.
     """
 
 class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Master to scheduler. Not part of the public API. The caller's token names its allocation."""
+    """The calls from a master to the scheduler. Not part of the public API. The caller's token names
+    its allocation.
+    """
 
     @_abc_1.abstractmethod
     def ClaimAllocation(
@@ -95,7 +103,7 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _master_pb2.ClaimAllocationRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_master_pb2.ClaimAllocationResponse, _abc.Awaitable[_master_pb2.ClaimAllocationResponse]]:
-        """Only one application can claim an allocation; that one may repeat the call."""
+        """Only one application can claim an allocation. That application may repeat the call."""
 
     @_abc_1.abstractmethod
     def SyncAllocation(
@@ -113,7 +121,7 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_gang_pb2.SessionOutput],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_debug_pb2.AttachSessionRequest], _abc.AsyncIterator[_debug_pb2.AttachSessionRequest]]:
-        """Answers an Errand. Having a stream of its own, a session holds up no heartbeat.
+        """Carries the session that an Errand asks for. It has its own stream, so it delays no heartbeat.
         Each hop passes the same messages on, so they have no names of their own here.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
@@ -126,8 +134,8 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _master_pb2.ReturnLeaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_master_pb2.ReturnLeaseResponse, _abc.Awaitable[_master_pb2.ReturnLeaseResponse]]:
-        """From a worker that leaves without its master's word, once it has killed its ranks. Its GPUs
-        then come free before its lease has run out.
+        """A worker calls this when it has killed its ranks and exits with no order from its master. Its
+        GPUs then come free before its lease has run out.
         """
 
     @_abc_1.abstractmethod
@@ -136,8 +144,9 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _master_pb2.AwaitAllocationRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_master_pb2.AwaitAllocationResponse, _abc.Awaitable[_master_pb2.AwaitAllocationResponse]]:
-        """A master's first call, and its next after each allocation, always with the token that it was
-        launched with. It answers within seconds, and is called again until it gives a token.
+        """A master calls this first, and again after each allocation, always with the token that it was
+        launched with. The call returns within seconds, and the master repeats it until it gets a
+        token.
         UNAUTHENTICATED means that the master is no longer wanted.
         """
 

@@ -31,16 +31,20 @@ class GetMetricsRequest(_message.Message):
     LAST_ATTEMPT_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     max_points: _builtins.int
-    """For each series. Default 1,000, at least 5 and at most 10,000; fewer if that would make over
-    100,000 in all. A longer series is cut into stretches of steps, of which the lowest and the
-    highest point are sent, so spikes stay. So do the first and the last point, and in each stretch
-    one value that is not finite.
+    """The limit for each series. Default 1,000, at least 5 and at most 10,000. It is lowered if the
+    series would have over 100,000 points in all.
+
+    A longer series is cut into ranges of steps. The lowest and the highest point of each range are
+    sent, so spikes stay visible. The series' first and last point are sent too, and so is one
+    value of each range that is not finite, if there is one.
     """
     min_step: _builtins.int
-    """Inclusive."""
+    """Both ends are included."""
     max_step: _builtins.int
     known_version: _builtins.str
-    """From the response to the same request. If nothing has been stored since, the answer is cheap."""
+    """The `version` of an earlier response to the same request. If nothing has been stored since, the
+    response has only `version` and `unchanged`.
+    """
     last_attempt: _builtins.int
     """The curves as they were when this attempt ended, before later ones replaced any points."""
     @_builtins.property
@@ -90,11 +94,11 @@ class GetMetricsResponse(_message.Message):
     unchanged: _builtins.bool
     @_builtins.property
     def series(self) -> _containers.RepeatedCompositeFieldContainer[Global___Series]:
-        """By name. Empty if `unchanged`."""
+        """Sorted by name. Empty if `unchanged`."""
 
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of all the job's metrics, whichever were asked for."""
+        """The names of all the job's metrics, including those that were not asked for."""
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -178,7 +182,7 @@ class Series(_message.Message):
     TOTAL_POINTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     total_points: _builtins.int
-    """Between min_step and max_step, before any were left out."""
+    """The number of points between min_step and max_step, before any were left out."""
     @_builtins.property
     def steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property

@@ -52,15 +52,15 @@ class MetricServiceServicer:
     """
 
     def GetMetrics(self, request, context):
-        """Over all attempts. A step appears once in a series: an attempt replaces what earlier ones
-        logged from its own first step on.
+        """Returns the curves of all attempts together. A step appears once in a series: an attempt
+        replaces what earlier ones logged from its own first step on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ExportMetrics(self, request, context):
-        """Every point, one series after another, in order of name and then of step.
+        """Streams every point, one series after another, in order of name and then of step.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

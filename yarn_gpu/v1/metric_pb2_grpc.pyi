@@ -34,11 +34,11 @@ class MetricServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> MetricServiceAsyncStub: ...
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_metric_pb2.GetMetricsRequest, _metric_pb2.GetMetricsResponse]
-    """Over all attempts. A step appears once in a series: an attempt replaces what earlier ones
-    logged from its own first step on.
+    """Returns the curves of all attempts together. A step appears once in a series: an attempt
+    replaces what earlier ones logged from its own first step on.
     """
     ExportMetrics: _grpc.UnaryStreamMultiCallable[_metric_pb2.ExportMetricsRequest, _metric_pb2.ExportMetricsResponse]
-    """Every point, one series after another, in order of name and then of step."""
+    """Streams every point, one series after another, in order of name and then of step."""
 
 @_typing.type_check_only
 class MetricServiceAsyncStub(MetricServiceStub):
@@ -46,11 +46,11 @@ class MetricServiceAsyncStub(MetricServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetMetrics: _aio.UnaryUnaryMultiCallable[_metric_pb2.GetMetricsRequest, _metric_pb2.GetMetricsResponse]  # type: ignore[assignment]
-    """Over all attempts. A step appears once in a series: an attempt replaces what earlier ones
-    logged from its own first step on.
+    """Returns the curves of all attempts together. A step appears once in a series: an attempt
+    replaces what earlier ones logged from its own first step on.
     """
     ExportMetrics: _aio.UnaryStreamMultiCallable[_metric_pb2.ExportMetricsRequest, _metric_pb2.ExportMetricsResponse]  # type: ignore[assignment]
-    """Every point, one series after another, in order of name and then of step."""
+    """Streams every point, one series after another, in order of name and then of step."""
 
 class MetricServiceServicer(metaclass=_abc_1.ABCMeta):
     """The curves of a job's metrics. Part of the public API."""
@@ -61,8 +61,8 @@ class MetricServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _metric_pb2.GetMetricsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_metric_pb2.GetMetricsResponse, _abc.Awaitable[_metric_pb2.GetMetricsResponse]]:
-        """Over all attempts. A step appears once in a series: an attempt replaces what earlier ones
-        logged from its own first step on.
+        """Returns the curves of all attempts together. A step appears once in a series: an attempt
+        replaces what earlier ones logged from its own first step on.
         """
 
     @_abc_1.abstractmethod
@@ -71,6 +71,6 @@ class MetricServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _metric_pb2.ExportMetricsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_metric_pb2.ExportMetricsResponse], _abc.AsyncIterator[_metric_pb2.ExportMetricsResponse]]:
-        """Every point, one series after another, in order of name and then of step."""
+        """Streams every point, one series after another, in order of name and then of step."""
 
 def add_MetricServiceServicer_to_server(servicer: MetricServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -31,7 +31,9 @@ class ListOutputsRequest(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     attempt: _builtins.int
-    """Only what this attempt left. Default: of each path, what the last attempt that had it left."""
+    """Only the files that this attempt left. Default: each path's version from the last attempt that
+    had it.
+    """
     page_size: _builtins.int
     """Default 100, at most 1,000."""
     page_token: _builtins.str
@@ -177,7 +179,9 @@ class OutputFile(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     ROLE_INDEX_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """Where workers left different content at one path, all but the first's are under "worker-N/"."""
+    """If workers left different content at one path, the first worker's file has that path and the
+    others are under "worker-N/".
+    """
     size_bytes: _builtins.int
     sha256: _builtins.str
     attempt: _builtins.int
@@ -187,7 +191,7 @@ class OutputFile(_message.Message):
     mode: _builtins.int
     """Its permission bits."""
     role: _builtins.str
-    """Of its worker, as in Worker."""
+    """The role of its worker, as in Worker."""
     role_index: _builtins.int
     def __init__(
         self,
@@ -214,7 +218,7 @@ Global___OutputFile: _TypeAlias = OutputFile  # noqa: Y015
 
 @_typing.final
 class OutputManifest(_message.Message):
-    """Part of what one worker kept of one attempt, in a job folder of format 1. It is in no call."""
+    """Part of what one worker kept of one attempt, in a job folder of format 1. No call uses it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -224,7 +228,7 @@ class OutputManifest(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     files_left: _builtins.int
-    """How many later manifests have to account for."""
+    """How many more files the later manifests must list."""
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[_checkpoint_pb2.CheckpointFile]: ...
     @_builtins.property

@@ -52,7 +52,7 @@ class OutputServiceServicer:
     """
 
     def ListOutputs(self, request, context):
-        """By path.
+        """Lists the files, sorted by path.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,7 +34,7 @@ class OutputServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> OutputServiceAsyncStub: ...
     ListOutputs: _grpc.UnaryUnaryMultiCallable[_output_pb2.ListOutputsRequest, _output_pb2.ListOutputsResponse]
-    """By path."""
+    """Lists the files, sorted by path."""
     DownloadOutputs: _grpc.UnaryStreamMultiCallable[_output_pb2.DownloadOutputsRequest, _output_pb2.DownloadOutputsResponse]
 
 @_typing.type_check_only
@@ -43,7 +43,7 @@ class OutputServiceAsyncStub(OutputServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListOutputs: _aio.UnaryUnaryMultiCallable[_output_pb2.ListOutputsRequest, _output_pb2.ListOutputsResponse]  # type: ignore[assignment]
-    """By path."""
+    """Lists the files, sorted by path."""
     DownloadOutputs: _aio.UnaryStreamMultiCallable[_output_pb2.DownloadOutputsRequest, _output_pb2.DownloadOutputsResponse]  # type: ignore[assignment]
 
 class OutputServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -55,7 +55,7 @@ class OutputServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _output_pb2.ListOutputsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_output_pb2.ListOutputsResponse, _abc.Awaitable[_output_pb2.ListOutputsResponse]]:
-        """By path."""
+        """Lists the files, sorted by path."""
 
     @_abc_1.abstractmethod
     def DownloadOutputs(

@@ -43,9 +43,9 @@ class GetEnvironmentResponse(_message.Message):
     COMPLETE_FIELD_NUMBER: _builtins.int
     RECEIVED_BYTES_FIELD_NUMBER: _builtins.int
     complete: _builtins.bool
-    """Jobs may name it."""
+    """The scheduler has all of it, so jobs may name it."""
     received_bytes: _builtins.int
-    """Otherwise, where an upload should go on."""
+    """If it is not complete, the offset from which an upload should continue."""
     def __init__(
         self,
         *,
@@ -70,7 +70,7 @@ class UploadEnvironmentRequest(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     environment_id: _builtins.str
     size_bytes: _builtins.int
-    """Of the whole archive."""
+    """The size of the whole archive."""
     offset: _builtins.int
     """Where `data` starts. It may repeat what the scheduler has, but may not leave a gap."""
     data: _builtins.bytes
@@ -144,8 +144,8 @@ class CheckRuntimeResponse(_message.Message):
     NODE_PLATFORM_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_ID_FIELD_NUMBER: _builtins.int
     node_python: _builtins.str
-    """The version that every container gets, such as "3.11". A virtualenv of another version has to
-    bring its own. Empty if jobs run on the scheduler's machine.
+    """The version of Python that every container gets, such as "3.11". A virtualenv of another
+    version has to bring its own. Empty if jobs run on the scheduler's machine.
     """
     node_platform: _builtins.str
     """Such as "linux x86_64"."""

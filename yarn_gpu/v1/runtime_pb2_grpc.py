@@ -29,7 +29,7 @@ class RuntimeServiceStub:
     """Jobs' environments. Part of the public API; every call is safe to repeat.
 
     An environment is an uncompressed tar of a virtualenv, or of what conda-pack makes, and its id is
-    that file's SHA-256 in hex. Each user has uploads of their own, and learns nothing of others'.
+    that file's SHA-256 in hex. Each user's uploads are private to that user.
     """
 
     def __init__(self, channel):
@@ -59,11 +59,12 @@ class RuntimeServiceServicer:
     """Jobs' environments. Part of the public API; every call is safe to repeat.
 
     An environment is an uncompressed tar of a virtualenv, or of what conda-pack makes, and its id is
-    that file's SHA-256 in hex. Each user has uploads of their own, and learns nothing of others'.
+    that file's SHA-256 in hex. Each user's uploads are private to that user.
     """
 
     def GetEnvironment(self, request, context):
-        """How much of an environment the scheduler has. Counts as a use, which puts off its pruning.
+        """Says how much of an environment the scheduler has. This counts as a use, and delays its
+        pruning.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -113,7 +114,7 @@ class RuntimeService:
     """Jobs' environments. Part of the public API; every call is safe to repeat.
 
     An environment is an uncompressed tar of a virtualenv, or of what conda-pack makes, and its id is
-    that file's SHA-256 in hex. Each user has uploads of their own, and learns nothing of others'.
+    that file's SHA-256 in hex. Each user's uploads are private to that user.
     """
 
     @staticmethod

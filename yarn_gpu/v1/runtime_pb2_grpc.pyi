@@ -30,7 +30,7 @@ class RuntimeServiceStub:
     """Jobs' environments. Part of the public API; every call is safe to repeat.
 
     An environment is an uncompressed tar of a virtualenv, or of what conda-pack makes, and its id is
-    that file's SHA-256 in hex. Each user has uploads of their own, and learns nothing of others'.
+    that file's SHA-256 in hex. Each user's uploads are private to that user.
     """
 
     @_typing.overload
@@ -38,7 +38,9 @@ class RuntimeServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RuntimeServiceAsyncStub: ...
     GetEnvironment: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.GetEnvironmentRequest, _runtime_pb2.GetEnvironmentResponse]
-    """How much of an environment the scheduler has. Counts as a use, which puts off its pruning."""
+    """Says how much of an environment the scheduler has. This counts as a use, and delays its
+    pruning.
+    """
     UploadEnvironment: _grpc.StreamUnaryMultiCallable[_runtime_pb2.UploadEnvironmentRequest, _runtime_pb2.UploadEnvironmentResponse]
     """Keeps whatever arrives, even if the call breaks. With the last byte, checks and stores it."""
     CheckRuntime: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.CheckRuntimeRequest, _runtime_pb2.CheckRuntimeResponse]
@@ -49,12 +51,14 @@ class RuntimeServiceAsyncStub(RuntimeServiceStub):
     """Jobs' environments. Part of the public API; every call is safe to repeat.
 
     An environment is an uncompressed tar of a virtualenv, or of what conda-pack makes, and its id is
-    that file's SHA-256 in hex. Each user has uploads of their own, and learns nothing of others'.
+    that file's SHA-256 in hex. Each user's uploads are private to that user.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetEnvironment: _aio.UnaryUnaryMultiCallable[_runtime_pb2.GetEnvironmentRequest, _runtime_pb2.GetEnvironmentResponse]  # type: ignore[assignment]
-    """How much of an environment the scheduler has. Counts as a use, which puts off its pruning."""
+    """Says how much of an environment the scheduler has. This counts as a use, and delays its
+    pruning.
+    """
     UploadEnvironment: _aio.StreamUnaryMultiCallable[_runtime_pb2.UploadEnvironmentRequest, _runtime_pb2.UploadEnvironmentResponse]  # type: ignore[assignment]
     """Keeps whatever arrives, even if the call breaks. With the last byte, checks and stores it."""
     CheckRuntime: _aio.UnaryUnaryMultiCallable[_runtime_pb2.CheckRuntimeRequest, _runtime_pb2.CheckRuntimeResponse]  # type: ignore[assignment]
@@ -64,7 +68,7 @@ class RuntimeServiceServicer(metaclass=_abc_1.ABCMeta):
     """Jobs' environments. Part of the public API; every call is safe to repeat.
 
     An environment is an uncompressed tar of a virtualenv, or of what conda-pack makes, and its id is
-    that file's SHA-256 in hex. Each user has uploads of their own, and learns nothing of others'.
+    that file's SHA-256 in hex. Each user's uploads are private to that user.
     """
 
     @_abc_1.abstractmethod
@@ -73,7 +77,9 @@ class RuntimeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _runtime_pb2.GetEnvironmentRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_runtime_pb2.GetEnvironmentResponse, _abc.Awaitable[_runtime_pb2.GetEnvironmentResponse]]:
-        """How much of an environment the scheduler has. Counts as a use, which puts off its pruning."""
+        """Says how much of an environment the scheduler has. This counts as a use, and delays its
+        pruning.
+        """
 
     @_abc_1.abstractmethod
     def UploadEnvironment(

@@ -186,11 +186,11 @@ class JobSpec(_message.Message):
     """A line for the shell."""
     launcher: Global___Launcher.ValueType
     workers: _builtins.int
-    """Containers. Default: 1."""
+    """The number of containers. Default: 1."""
     ranks_per_worker: _builtins.int
     """Default: one for each GPU under MPI and torch, otherwise 1."""
     workdir: _builtins.str
-    """Where the snapshot was taken. For the record: the scheduler never opens it."""
+    """Where the snapshot was taken. It is only recorded, and the scheduler never opens it."""
     retries: _builtins.int
     """How many failed attempts are tried again."""
     priority: _builtins.int
@@ -202,7 +202,7 @@ class JobSpec(_message.Message):
     node_label: _builtins.str
     """Only nodes with this YARN label."""
     output_dir: _builtins.str
-    """A folder of the working folder that becomes YARN_GPU_OUTPUT_DIR."""
+    """A folder in the working folder that becomes YARN_GPU_OUTPUT_DIR."""
     @_builtins.property
     def argv(self) -> Global___Argv:
         """A program and its arguments, run with no shell."""
@@ -227,11 +227,11 @@ class JobSpec(_message.Message):
 
     @_builtins.property
     def time_limit(self) -> _duration_pb2.Duration:
-        """All attempts together. Default: no limit."""
+        """The limit for all attempts together. Default: the queue's, or no limit."""
 
     @_builtins.property
     def time_slice(self) -> _duration_pb2.Duration:
-        """One attempt, its save included. Then the job queues again."""
+        """The limit for one attempt, including its save. The job then queues again."""
 
     @_builtins.property
     def checkpoint(self) -> Global___CheckpointPolicy:
@@ -257,7 +257,7 @@ class JobSpec(_message.Message):
 
     @_builtins.property
     def after(self) -> Global___After:
-        """In a job's own spec, these are ids."""
+        """In the spec of a submitted job, the names here have been replaced by ids."""
 
     @_builtins.property
     def metrics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -271,7 +271,7 @@ class JobSpec(_message.Message):
 
     @_builtins.property
     def include(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Paths that the snapshot has although git ignores them. For the record: the client packs it."""
+        """Paths that the snapshot has although git ignores them. Only the client acts on them."""
 
     @_builtins.property
     def notify(self) -> Global___Notify: ...
@@ -459,8 +459,8 @@ Global___Role: _TypeAlias = Role  # noqa: Y015
 
 @_typing.final
 class Runtime(_message.Message):
-    """At most one of venv, conda, requirements and installed. The first three are URLs on HDFS, or else
-    are only for the record: the scheduler never opens them, and `environment_id` is required.
+    """Set at most one of venv, conda, requirements and installed. If one of the first three is a local
+    path and not a URL on HDFS, the scheduler never opens it, and `environment_id` is required.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -527,11 +527,13 @@ class Runtime(_message.Message):
     """See RuntimeService."""
     @_builtins.property
     def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """By their names in the working folder: URLs on HDFS, or paths that the nodes have."""
+        """From a name in the working folder to its source: a URL on HDFS, a path on the nodes or
+        `job://`.
+        """
 
     @_builtins.property
     def archives(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The same, unpacked."""
+        """Archives on HDFS or on the nodes, which are unpacked under these names."""
 
     def __init__(
         self,
@@ -697,7 +699,7 @@ Global___Ranking: _TypeAlias = Ranking  # noqa: Y015
 
 @_typing.final
 class After(_message.Message):
-    """The jobs and sweeps that must all have ended so, before this job joins the queue."""
+    """The jobs and sweeps that must all have ended in the given way before this job joins the queue."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -735,7 +737,9 @@ class Notify(_message.Message):
     EMAIL_FIELD_NUMBER: _builtins.int
     WEBHOOK_FIELD_NUMBER: _builtins.int
     webhook: _builtins.str
-    """In a job's own spec, its path and query read "/***". A resume that sends that keeps the URL."""
+    """In the spec of a submitted job, the path and query read "/***". A resume that sends that form
+    keeps the URL.
+    """
     @_builtins.property
     def on(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Any of "SUCCEEDED", "FAILED", "CANCELLED" and "SUSPENDED". Default: all."""
@@ -874,7 +878,7 @@ class ResourceRequest(_message.Message):
     gpu_model: _builtins.str
     """Part of the model's name, in any case."""
     min_gpu_memory_mib: _builtins.int
-    """Of each GPU."""
+    """The least memory that each GPU must have."""
     def __init__(
         self,
         *,

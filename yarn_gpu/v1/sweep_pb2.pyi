@@ -29,10 +29,10 @@ class GetSweepRequest(_message.Message):
     SWEEP_ID_FIELD_NUMBER: _builtins.int
     BEST_FIELD_NUMBER: _builtins.int
     sweep_id: _builtins.str
-    """Here and below: the sweep's id, or whatever names one of its jobs."""
+    """In every request, this is the sweep's id or anything that names one of its jobs."""
     @_builtins.property
     def best(self) -> _spec_pb2.Ranking:
-        """Default: the sweep's own."""
+        """How to rank the jobs. Default: the sweep's own ranking."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class CancelSweepRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     sweep_id: _builtins.str
     request_id: _builtins.str
-    """Accepted for uniformity: cancelling twice is the same as once."""
+    """Ignored, because the call is safe to repeat."""
     def __init__(
         self,
         *,
@@ -214,7 +214,7 @@ class SweepJob(_message.Message):
     """As in Job."""
     @_builtins.property
     def params(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Only those that differ among the sweep's jobs. Long values are cut short."""
+        """Only the params that differ among the sweep's jobs. Long values are cut short."""
 
     @_builtins.property
     def progress(self) -> _checkpoint_pb2.Progress:
@@ -222,7 +222,7 @@ class SweepJob(_message.Message):
 
     @_builtins.property
     def run_time(self) -> _duration_pb2.Duration:
-        """All attempts together."""
+        """The run time of all attempts together."""
 
     def __init__(
         self,

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class SweepServiceStub:
-    """The jobs of a sweep, as one. SubmitJob makes a sweep, and ListJobs gives its jobs in full.
+    """The calls on all jobs of a sweep together. Part of the public API. SubmitJob makes a sweep, and
+    ListJobs gives its jobs in full.
     """
 
     def __init__(self, channel):
@@ -48,7 +49,8 @@ class SweepServiceStub:
 
 
 class SweepServiceServicer:
-    """The jobs of a sweep, as one. SubmitJob makes a sweep, and ListJobs gives its jobs in full.
+    """The calls on all jobs of a sweep together. Part of the public API. SubmitJob makes a sweep, and
+    ListJobs gives its jobs in full.
     """
 
     def GetSweep(self, request, context):
@@ -86,7 +88,8 @@ def add_SweepServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class SweepService:
-    """The jobs of a sweep, as one. SubmitJob makes a sweep, and ListJobs gives its jobs in full.
+    """The calls on all jobs of a sweep together. Part of the public API. SubmitJob makes a sweep, and
+    ListJobs gives its jobs in full.
     """
 
     @staticmethod

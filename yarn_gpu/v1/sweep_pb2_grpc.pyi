@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class SweepServiceStub:
-    """The jobs of a sweep, as one. SubmitJob makes a sweep, and ListJobs gives its jobs in full."""
+    """The calls on all jobs of a sweep together. Part of the public API. SubmitJob makes a sweep, and
+    ListJobs gives its jobs in full.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -39,7 +41,9 @@ class SweepServiceStub:
 
 @_typing.type_check_only
 class SweepServiceAsyncStub(SweepServiceStub):
-    """The jobs of a sweep, as one. SubmitJob makes a sweep, and ListJobs gives its jobs in full."""
+    """The calls on all jobs of a sweep together. Part of the public API. SubmitJob makes a sweep, and
+    ListJobs gives its jobs in full.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetSweep: _aio.UnaryUnaryMultiCallable[_sweep_pb2.GetSweepRequest, _sweep_pb2.GetSweepResponse]  # type: ignore[assignment]
@@ -47,7 +51,9 @@ class SweepServiceAsyncStub(SweepServiceStub):
     """Cancels each of its jobs that has not ended."""
 
 class SweepServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The jobs of a sweep, as one. SubmitJob makes a sweep, and ListJobs gives its jobs in full."""
+    """The calls on all jobs of a sweep together. Part of the public API. SubmitJob makes a sweep, and
+    ListJobs gives its jobs in full.
+    """
 
     @_abc_1.abstractmethod
     def GetSweep(

@@ -54,7 +54,7 @@ class Token(_message.Message):
     id: _builtins.str
     """Names the token, and is no secret."""
     user: _builtins.str
-    """Whom its holder acts as."""
+    """The user as whom its holder acts."""
     note: _builtins.str
     creator: _builtins.str
     state: Global___TokenState.ValueType

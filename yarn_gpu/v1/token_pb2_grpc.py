@@ -57,21 +57,21 @@ class TokenServiceServicer:
     """
 
     def CreateToken(self, request, context):
-        """For operators, and not with a token that this call made. A repeat makes a second token.
+        """Only operators may call this, and not with a token that it made. A repeat makes a second token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListTokens(self, request, context):
-        """The caller's own, or for an operator everyone's. Oldest first.
+        """Lists the caller's own tokens, oldest first. An operator gets everyone's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RevokeToken(self, request, context):
-        """For its user and for operators. Also ends the streams that are open with it.
+        """The token's user and operators may call this. It also ends the streams that use the token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,11 +34,11 @@ class TokenServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TokenServiceAsyncStub: ...
     CreateToken: _grpc.UnaryUnaryMultiCallable[_token_pb2.CreateTokenRequest, _token_pb2.CreateTokenResponse]
-    """For operators, and not with a token that this call made. A repeat makes a second token."""
+    """Only operators may call this, and not with a token that it made. A repeat makes a second token."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_token_pb2.ListTokensRequest, _token_pb2.ListTokensResponse]
-    """The caller's own, or for an operator everyone's. Oldest first."""
+    """Lists the caller's own tokens, oldest first. An operator gets everyone's."""
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_token_pb2.RevokeTokenRequest, _token_pb2.RevokeTokenResponse]
-    """For its user and for operators. Also ends the streams that are open with it."""
+    """The token's user and operators may call this. It also ends the streams that use the token."""
 
 @_typing.type_check_only
 class TokenServiceAsyncStub(TokenServiceStub):
@@ -46,11 +46,11 @@ class TokenServiceAsyncStub(TokenServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateToken: _aio.UnaryUnaryMultiCallable[_token_pb2.CreateTokenRequest, _token_pb2.CreateTokenResponse]  # type: ignore[assignment]
-    """For operators, and not with a token that this call made. A repeat makes a second token."""
+    """Only operators may call this, and not with a token that it made. A repeat makes a second token."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_token_pb2.ListTokensRequest, _token_pb2.ListTokensResponse]  # type: ignore[assignment]
-    """The caller's own, or for an operator everyone's. Oldest first."""
+    """Lists the caller's own tokens, oldest first. An operator gets everyone's."""
     RevokeToken: _aio.UnaryUnaryMultiCallable[_token_pb2.RevokeTokenRequest, _token_pb2.RevokeTokenResponse]  # type: ignore[assignment]
-    """For its user and for operators. Also ends the streams that are open with it."""
+    """The token's user and operators may call this. It also ends the streams that use the token."""
 
 class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
     """Tokens, for services and for clusters without Kerberos. Part of the public API."""
@@ -61,7 +61,7 @@ class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _token_pb2.CreateTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_token_pb2.CreateTokenResponse, _abc.Awaitable[_token_pb2.CreateTokenResponse]]:
-        """For operators, and not with a token that this call made. A repeat makes a second token."""
+        """Only operators may call this, and not with a token that it made. A repeat makes a second token."""
 
     @_abc_1.abstractmethod
     def ListTokens(
@@ -69,7 +69,7 @@ class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _token_pb2.ListTokensRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_token_pb2.ListTokensResponse, _abc.Awaitable[_token_pb2.ListTokensResponse]]:
-        """The caller's own, or for an operator everyone's. Oldest first."""
+        """Lists the caller's own tokens, oldest first. An operator gets everyone's."""
 
     @_abc_1.abstractmethod
     def RevokeToken(
@@ -77,6 +77,6 @@ class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _token_pb2.RevokeTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_token_pb2.RevokeTokenResponse, _abc.Awaitable[_token_pb2.RevokeTokenResponse]]:
-        """For its user and for operators. Also ends the streams that are open with it."""
+        """The token's user and operators may call this. It also ends the streams that use the token."""
 
 def add_TokenServiceServicer_to_server(servicer: TokenServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -88,7 +88,9 @@ Global___ListUsageResponse: _TypeAlias = ListUsageResponse  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):
-    """Of the attempts that ran in the period, each for its part inside it. Pruned jobs count too."""
+    """One user's use of one queue. Each attempt counts for the part that lies inside the period. Pruned
+    jobs count too.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class UsageServiceStub:
-    """Part of the public API.
+    """Reports how much GPU time was used. Part of the public API.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class UsageServiceStub:
 
 
 class UsageServiceServicer:
-    """Part of the public API.
+    """Reports how much GPU time was used. Part of the public API.
     """
 
     def ListUsage(self, request, context):
@@ -70,7 +70,7 @@ def add_UsageServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class UsageService:
-    """Part of the public API.
+    """Reports how much GPU time was used. Part of the public API.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class UsageServiceStub:
-    """Part of the public API."""
+    """Reports how much GPU time was used. Part of the public API."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -38,14 +38,14 @@ class UsageServiceStub:
 
 @_typing.type_check_only
 class UsageServiceAsyncStub(UsageServiceStub):
-    """Part of the public API."""
+    """Reports how much GPU time was used. Part of the public API."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListUsage: _aio.UnaryUnaryMultiCallable[_usage_pb2.ListUsageRequest, _usage_pb2.ListUsageResponse]  # type: ignore[assignment]
     """GPU-hours by user and queue. Operators get everyone's, and other callers their own."""
 
 class UsageServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Part of the public API."""
+    """Reports how much GPU time was used. Part of the public API."""
 
     @_abc_1.abstractmethod
     def ListUsage(

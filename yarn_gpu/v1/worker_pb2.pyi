@@ -149,7 +149,7 @@ class SyncWorkerRequest(_message.Message):
     STACKS_FIELD_NUMBER: _builtins.int
     SENT_S_FIELD_NUMBER: _builtins.int
     sent_s: _builtins.float
-    """By the worker's monotonic clock."""
+    """When this was sent, by the worker's monotonic clock."""
     @_builtins.property
     def report(self) -> Global___WorkerReport: ...
     @_builtins.property
@@ -278,10 +278,10 @@ class WorkerReport(_message.Message):
     transferred_bytes: _builtins.int
     """It grows while a download or an upload makes progress."""
     restored: _builtins.str
-    """Of the checkpoint last ordered: its name, and what is wrong with it if it is damaged."""
+    """The name of the checkpoint that it was last told to restore, and any damage that it found."""
     damage: _builtins.str
     stopped: _builtins.bool
-    """Its ranks were told to stop while some still ran, so their exits are no completion."""
+    """Its ranks were told to stop while some still ran, so their exits do not count as success."""
     round: _builtins.int
     """The generation, as last ordered. The rest of the report is about that generation."""
     log_error: _builtins.str
@@ -291,7 +291,7 @@ class WorkerReport(_message.Message):
     files_error: _builtins.str
     """Why some of its kept files were not stored in the end."""
     files_outage: _builtins.bool
-    """That error is that the store did not answer."""
+    """The cause of `files_error` is that the store did not answer."""
     over_limit: _builtins.str
     """Its working folder was over the operator's limit in the end. The text says by what."""
     has_results: _builtins.bool
@@ -300,7 +300,7 @@ class WorkerReport(_message.Message):
     storage_wait: _builtins.str
     """Why one of its uploads or downloads is waiting for the store."""
     keeps_checkpoint_dir: _builtins.bool
-    """Of the workers that share a checkpoint folder, this is the one that stores it."""
+    """Among the workers that share a checkpoint folder, this is the one that stores it."""
     finished: _builtins.bool
     """Every rank had exited with code 0 before any process was signalled, and all that they wrote
     will be stored.
@@ -477,10 +477,10 @@ class LibraryReport(_message.Message):
     world_size: _builtins.int
     """How many ranks they say that the whole job has."""
     fence: _builtins.int
-    """The last fence that was set, and the highest step that any rank had passed by then."""
+    """The last save barrier that was set, and the highest step that any rank had passed by then."""
     highest_step: _builtins.int
     served: _builtins.int
-    """The last fence whose save every rank has reached."""
+    """The last save barrier whose save every rank has reached."""
     in_long_phase: _builtins.bool
     """A rank is inside a long phase that it declared, and its peers may be waiting for it."""
     steps: _builtins.bool
@@ -601,7 +601,7 @@ class RankStack(_message.Message):
     """It looks as if it waits for other ranks."""
     @_builtins.property
     def frames(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of its main thread, innermost last. Empty if it did not answer."""
+        """The frames of its main thread, innermost last. Empty if it did not answer."""
 
     def __init__(
         self,
@@ -620,7 +620,7 @@ Global___RankStack: _TypeAlias = RankStack  # noqa: Y015
 
 @_typing.final
 class SaveId(_message.Message):
-    """Orders saves within an attempt."""
+    """Identifies a save, and gives the order of the saves within an attempt."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -824,7 +824,7 @@ class WorkerOrder(_message.Message):
     all_attached: _builtins.bool
     """Every rank of the job has attached to the library."""
     round: _builtins.int
-    """Each increase has a clean worker get ready again, for another attempt."""
+    """The generation. Each increase tells a clean worker to get ready for another attempt."""
     want_stacks: _builtins.bool
     """Write each rank's stack to the log, and report it."""
     give_up_storage: _builtins.bool
@@ -902,7 +902,7 @@ class Fence(_message.Message):
     STOPS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     after_step: _builtins.int
-    """Once every worker has answered: each rank saves at its first boundary above this."""
+    """Set once every worker has answered. Each rank saves at its first step boundary above it."""
     stops: _builtins.bool
     def __init__(
         self,
@@ -958,7 +958,7 @@ class Start(_message.Message):
 
     @_builtins.property
     def ambiguous_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Addresses that several of the gang's hosts have, and which so lead to none of them."""
+        """Addresses that several of the gang's hosts have, and that therefore identify none of them."""
 
     def __init__(
         self,

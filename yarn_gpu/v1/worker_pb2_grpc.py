@@ -28,7 +28,7 @@ if _version_not_supported:
 
 
 class GangServiceStub:
-    """Worker to master. Not part of the public API.
+    """The calls from a worker to its master. Not part of the public API.
     """
 
     def __init__(self, channel):
@@ -55,7 +55,7 @@ class GangServiceStub:
 
 
 class GangServiceServicer:
-    """Worker to master. Not part of the public API.
+    """The calls from a worker to its master. Not part of the public API.
     """
 
     def GetTask(self, request, context):
@@ -72,7 +72,7 @@ class GangServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def JoinSession(self, request_iterator, context):
-        """Answers an Errand. The master relays it to the scheduler.
+        """Carries the session that an Errand asks for. The master relays it to the scheduler.
         Each hop passes the same messages on, so they have no names of their own here.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
@@ -109,7 +109,7 @@ def add_GangServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class GangService:
-    """Worker to master. Not part of the public API.
+    """The calls from a worker to its master. Not part of the public API.
     """
 
     @staticmethod

@@ -29,7 +29,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class GangServiceStub:
-    """Worker to master. Not part of the public API."""
+    """The calls from a worker to its master. Not part of the public API."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -39,7 +39,7 @@ class GangServiceStub:
     SyncWorker: _grpc.StreamStreamMultiCallable[_worker_pb2.SyncWorkerRequest, _worker_pb2.SyncWorkerResponse]
     """Each side sends its whole state, on a change and as a heartbeat. A report comes first."""
     JoinSession: _grpc.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]
-    """Answers an Errand. The master relays it to the scheduler.
+    """Carries the session that an Errand asks for. The master relays it to the scheduler.
     Each hop passes the same messages on, so they have no names of their own here.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
@@ -48,14 +48,14 @@ class GangServiceStub:
 
 @_typing.type_check_only
 class GangServiceAsyncStub(GangServiceStub):
-    """Worker to master. Not part of the public API."""
+    """The calls from a worker to its master. Not part of the public API."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetTask: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetTaskRequest, _worker_pb2.GetTaskResponse]  # type: ignore[assignment]
     SyncWorker: _aio.StreamStreamMultiCallable[_worker_pb2.SyncWorkerRequest, _worker_pb2.SyncWorkerResponse]  # type: ignore[assignment]
     """Each side sends its whole state, on a change and as a heartbeat. A report comes first."""
     JoinSession: _aio.StreamStreamMultiCallable[_gang_pb2.SessionOutput, _debug_pb2.AttachSessionRequest]  # type: ignore[assignment]
-    """Answers an Errand. The master relays it to the scheduler.
+    """Carries the session that an Errand asks for. The master relays it to the scheduler.
     Each hop passes the same messages on, so they have no names of their own here.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
@@ -63,7 +63,7 @@ class GangServiceAsyncStub(GangServiceStub):
     """
 
 class GangServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Worker to master. Not part of the public API."""
+    """The calls from a worker to its master. Not part of the public API."""
 
     @_abc_1.abstractmethod
     def GetTask(
@@ -86,7 +86,7 @@ class GangServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_gang_pb2.SessionOutput],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_debug_pb2.AttachSessionRequest], _abc.AsyncIterator[_debug_pb2.AttachSessionRequest]]:
-        """Answers an Errand. The master relays it to the scheduler.
+        """Carries the session that an Errand asks for. The master relays it to the scheduler.
         Each hop passes the same messages on, so they have no names of their own here.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
