@@ -1,7 +1,7 @@
 # Install as /etc/yarn-gpu/scheduler.yaml, and check it with `yarn-gpu doctor --config FILE`.
 # docs/operating.md is the reference, and also has the keys of the local backend.
 #
-# A key that follows its `#` with no space is switched off. It shows its default, if it has one.
+# A key with no space after its `#` is commented out. It shows its default, if it has one.
 # `systemctl reload yarn-gpu` applies changes to `queues`. The rest need a restart, which leaves
 # jobs running.
 
@@ -15,7 +15,7 @@ state_dir: /var/lib/yarn-gpu
 
 # Users call this port, and so does each job's master from its node.
 listen: 0.0.0.0:7390
-# The name that they dial, if not this host's own.
+# The name that they connect to, if it is not this host's own.
 #advertise: scheduler.example.com
 # Without these the scheduler makes a certificate, and the client file pins it.
 #tls:
@@ -27,16 +27,17 @@ job_root: hdfs:///yarn-gpu
 # Shared paths under which a job may put its checkpoint.dir.
 #checkpoint_roots: [/shared/checkpoints]
 
-# Or fifo, fair or fair-share.
+# The other policies are fifo, fair and fair-share.
 #policy: gpu-fifo
-# Later jobs may pass the first in the queue until it has waited this long. Or strict, or never.
+# Later jobs may pass the first in the queue until it has waited this long. It may also be strict
+# or never.
 #reserve_after: 1h
 #fair_share:
   # After this long, a user's GPU time counts half.
   #half_life: 7d
   # Users who are not named have a weight of 1.
   #weights: {user1: 2}
-# From admission until the whole gang must be ready.
+# How long a gang may take to get ready, from its admission.
 #start_timeout: 2m
 # The longest that a later job may keep GPUs from an earlier one.
 #max_grace: 2m
@@ -47,9 +48,9 @@ job_root: hdfs:///yarn-gpu
 # The most that one worker stores of its job's working folder.
 #max_kept_size: 100GiB
 #max_kept_files: 1000000
-# The most of `runtime.files` that a node keeps for one user on each of its disks.
+# The most of `runtime.files` and of checkpoints that a node caches for one user on each disk.
 #data_cache_size: 100GiB
-# Only for trying things on a sandbox's Hadoop.
+# Lets nodes present simulated GPUs. It is only for trying things on a sandbox's Hadoop.
 #simulated_gpus: false
 
 yarn:
@@ -58,9 +59,9 @@ yarn:
   #keytab_file: /etc/yarn-gpu/yarn-gpu.keytab
   # Run each job as its owner. Always on under Kerberos, and otherwise off unless set.
   #impersonate: true
-  # Never impersonated, beside root, Hadoop's own accounts and the scheduler's.
+  # Accounts that cannot submit, in addition to root, Hadoop's own accounts and the scheduler's.
   #system_users: [hive, spark]
-  # Under Kerberos, others that jobs may name beside the default and the site's name services.
+  # Under Kerberos, the file systems that jobs may name besides the default and the name services.
   #file_systems: [hdfs://archive.example.com:8020]
   # Under Kerberos, start even if WebHDFS would carry delegation tokens over plain HTTP.
   #allow_plain_http: false
@@ -69,7 +70,7 @@ yarn:
   # A Python on the nodes, of the scheduler's minor version, to use in place of the shipped one.
   #python: /usr/bin/python3.11
   #master_memory: 512MiB
-  # Slower eases the ResourceManager's load, and delays each start by as much.
+  # A longer time eases the ResourceManager's load, and delays each start by as much.
   #master_heartbeat: 200ms
   # How many masters may wait for a job. With 0, every job starts a new application.
   #early_masters: 4
@@ -99,14 +100,14 @@ dashboard:
   # Where browsers reach the dashboard, with the same certificate as the API. Without this line
   # it is off, unless `listen` above stays on this machine.
   listen: 0.0.0.0:7392
-  # What browsers open, if a proxy stands between.
+  # The address that browsers open, if the dashboard is behind a proxy.
   #url: https://gpus.example.com
   #enabled: true
 
 monitoring:
   # Where Prometheus reads /metrics. By default no port is open.
   #listen: 127.0.0.1:7391
-  # Or json.
+  # The other format is json.
   #log_format: text
 
 # Where jobs' notices may go. By default nowhere, and a job that asks for one is refused.
@@ -114,7 +115,7 @@ notify:
   #mail:
     #server: smtp.example.com:587
     #sender: yarn-gpu@example.com
-    # Or implicit, the default on port 465. Or none, the default on loopback.
+    # The default is implicit on port 465, none on loopback, and otherwise starttls.
     #tls: starttls
     #user: yarn-gpu
     #password_file: /etc/yarn-gpu/mail-password
@@ -127,7 +128,7 @@ notify:
 retention:
   #jobs: 90d
   #environments: 30d
-  # Only log what would go.
+  # Only logs what would be removed.
   #dry_run: false
 
 queues:
@@ -138,25 +139,25 @@ queues:
     #groups: [gpu-users]
     # The highest priority of its jobs. Without it, only operators may go above 0.
     #max_priority: 10
-    # Its share. While that is idle, it is lent to jobs that can give it back.
+    # Its guarantee. While these GPUs are idle, they are lent to jobs that can give them back.
     #guaranteed_gpus: 0
     #max_gpus: 64
     #max_gpus_per_user: 16
     # Its jobs run only on nodes with this YARN label.
     #node_label: gpu
-    # For jobs that set no time_limit, and the most that a job may set.
+    # The limit of a job that sets no time_limit, and the most that a job may set.
     #default_time_limit: 8h
     #max_time_limit: 2d
-    # Imposed on its jobs. For one that cannot save it is a time limit.
+    # A time slice for all its jobs. For a job that cannot save, it is a time limit.
     #time_slice: 12h
     # Its jobs may be stopped for others even if they cannot save.
     #stop_any: false
 
-# What YARN does not tell of the nodes, by a pattern of their names.
+# What YARN does not know about the nodes. Each key is a pattern of node names.
 nodes:
   #"gpu-*":
     # Only where YARN knows nothing of GPUs.
     #gpus: 8
-    # Otherwise learnt from the first job there.
+    # Without these two, the scheduler learns them from the first job on the node.
     #gpu_model: NVIDIA A100
     #gpu_memory: 80GiB

@@ -24,7 +24,7 @@
     <value>100</value>
   </property>
 
-  <!-- YARN's preemption leaves a job no time to save. The scheduler's own does. -->
+  <!-- YARN's preemption leaves a job no time to save, unlike the scheduler's own. -->
   <property>
     <name>yarn.scheduler.capacity.root.default.disable_preemption</name>
     <value>true</value>

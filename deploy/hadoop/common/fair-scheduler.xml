@@ -10,7 +10,7 @@
   <queue name="default">
     <!-- Each job has a master. -->
     <maxAMShare>0.5</maxAMShare>
-    <!-- YARN's preemption leaves a job no time to save. The scheduler's own does. -->
+    <!-- YARN's preemption leaves a job no time to save, unlike the scheduler's own. -->
     <allowPreemptionFrom>false</allowPreemptionFrom>
   </queue>
 </allocations>
