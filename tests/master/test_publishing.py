@@ -6,7 +6,7 @@ import json
 import pytest
 
 from yarn_gpu import BestCheckpoint, CheckpointPolicy
-from yarn_gpu.base.system import REAL_SYSTEM
+from yarn_gpu.base.system import REAL_SYSTEM, System
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.master.checkpoints.publisher import Publisher
 from yarn_gpu.storage import downloads
@@ -36,10 +36,17 @@ def fetch(checkpoint, folder):
     Fetcher(open_store, "", no_copies, lambda _: None, REAL_SYSTEM).lay_out(writer, share=True)
 
 
+class WithoutBackground(System):
+    def start_thread(self, function):
+        function()
+
+
 class Master:
     def __init__(self, folder, allocation, **policy):
         self.task = Task(job_id="1-job", folder=str(folder), allocation=allocation)
-        self.publisher = Publisher(self.task, CheckpointPolicy(**policy), open_store)
+        self.publisher = Publisher(
+            self.task, CheckpointPolicy(**policy), open_store, system=WithoutBackground()
+        )
         self.found = self.publisher.claim()
 
     def save(self, step, *workers, **metrics):
@@ -116,6 +123,43 @@ def test_manifests_go_with_their_checkpoints_and_the_claims_still_fence(tmp_path
     with pytest.raises(SupersededError):
         stale.save(2, {"a": "stale"})
     assert [each.name for each in Master(tmp_path, 3).found] == ["step-8", "step-7"]
+
+
+def start_many_masters(folder, folder_format):
+    """Each saves once. Returns a master from before them all, which was paused during a save."""
+    (folder / "job.json").write_text(json.dumps({"format": folder_format}))
+    stale = Master(folder, 1, keep=2, best=BestCheckpoint(metric="loss", direction="min"))
+    stale.save(1, {"a": "best"}, loss=1)
+    stale.publisher._records.check_claim = lambda _: None
+    for allocation in range(2, 20):
+        master = Master(folder, allocation, keep=1, best=stale.publisher._policy.best)
+        master.save(allocation, {"a": "later"}, loss=2)
+    return stale
+
+
+def test_old_claims_go_and_a_master_that_lands_on_one_neither_publishes_nor_prunes(tmp_path):
+    stale = start_many_masters(tmp_path, 2)
+    assert records_in(tmp_path) == [2, *range(17, 38, 2), 38]
+    stale.publisher._retention.to_keep = lambda candidates: {3: candidates[3]}
+    with pytest.raises(SupersededError):
+        stale.save(2, {"a": "stale"}, loss=0)
+    assert [each.name for each in Master(tmp_path, 20).found] == ["step-19", "step-1"]
+    assert (tmp_path / "checkpoints/step-1/a").read_text() == "best"
+
+
+def test_a_job_of_the_first_format_keeps_every_claim(tmp_path):
+    start_many_masters(tmp_path, 1)
+    assert records_in(tmp_path) == [1, 2, *range(3, 38, 2), 38]
+
+
+def test_a_manifest_counts_if_the_next_claim_follows_at_once(tmp_path):
+    master = Master(tmp_path, 1)
+    records = master.publisher._records
+    records.check_published = lambda number, real=records.check_published: (
+        Master(tmp_path, 2),
+        real(number),
+    )
+    assert master.save(1, {"a": "1"}).name == "step-1"
 
 
 def before_first_call(store, method, happen):

@@ -11,6 +11,7 @@ from simulation.kept_files import KeptFiles
 from simulation.ranks import Gang
 from simulation.scripts import advance
 from yarn_gpu.protocol.slots import members_of
+from yarn_gpu.storage import records
 from yarn_gpu_scheduler.backends.backend import EARLY
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import State
@@ -58,7 +59,7 @@ class Promises:
         self._records = defaultdict(lambda: (0, 0))
         self._kept = defaultdict(dict)
         # By path, what each pruned record had.
-        self._pruned = {}
+        self._pruned = set()
 
     def require(self, holds, promise, story):
         if not holds:
@@ -249,8 +250,7 @@ class Promises:
         number, (last, before) = int(name.removesuffix(".json")), self._records[job_id]
         if number <= last:
             # It does not count. If its writer thinks otherwise, that one's next record shows it.
-            is_repeat = files[path] == self._pruned.get(path)
-            self.require(is_repeat or record["kind"] == "claim", "5", f"{path} is used again")
+            self.require(path in self._pruned, "5", f"{path} is used again")
             return
         self.require(number == last + 1, "5", f"{path} does not follow record {last}")
         self._records[job_id] = number, record["allocation"]
@@ -274,9 +274,12 @@ class Promises:
             return
         folder, _, name = path.partition("/records/")
         if name:
-            self._pruned[path] = data = self.world.storage.files[path]
-            is_kept = int(name.removesuffix(".json")) in self._kept[folder.rpartition("/")[2]]
-            is_spare = json.loads(data)["kind"] == "checkpoint" and not is_kept
+            self._pruned.add(path)
+            job_id, number = folder.rpartition("/")[2], int(name.removesuffix(".json"))
+            if json.loads(self.world.storage.files[path])["kind"] == "claim":
+                is_spare = number < self._records[job_id][0] - records.SPARE_CLAIMS
+            else:
+                is_spare = number not in self._kept[job_id]
             self.require(is_spare, "5", f"{path} was removed")
             return
         places = (c["place"] for kept in self._kept.values() for c in kept.values())

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -42,6 +42,15 @@ class JobFolder:
 
     def open_snapshot(self, snapshot_id: str) -> contextlib.AbstractContextManager[IO[bytes]]:
         return self.store.open(f"snapshots/{snapshot_id}.tar.gz")
+
+    def prune_claims(self, claimed: int, kept: Collection[int]) -> None:
+        """Remove old claims if that is safe. What an error leaves is the next master's to remove.
+
+        A folder of format 1 may have a paused master that would not notice a freed number.
+        """
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if json.loads(self.store.read("job.json"))["format"] != 1:
+                self.records.prune_claims(claimed, kept)
 
     def logs(self, attempt: int, worker: int) -> LogFiles:
         return LogFiles(self.store, f"logs/attempt-{attempt}/worker-{worker}")

@@ -3,9 +3,9 @@
 Each record is created only if its number is free, so of two masters just one can go on. Each also
 lists the checkpoints that are kept, so the last one tells the whole state.
 
-A manifest is removed with its checkpoint. A claim is never removed, so the number after a replaced
-master's last record stays taken. Only a claim can land on a number that was freed, and it counts
-only if it is then the last record.
+A manifest is removed with its checkpoint, and a claim once it is old. So a master that was paused
+can create a record under a number that was freed. The last record is never removed, so such a
+record is not the last, and no reader uses it. Each writer checks this before it goes on.
 """
 
 import contextlib
@@ -20,6 +20,8 @@ from yarn_gpu.v1.checkpoint_pb2 import Checkpoint
 
 _UNREADABLE = (ValueError, KeyError, TypeError, FileNotFoundError, TooLargeError, CorruptFileError)
 _READ_TRIES = 3
+# So many earlier claims stay, so that a replaced master nearly always finds its next number taken.
+SPARE_CLAIMS = 10
 
 
 class SupersededError(Exception):
@@ -97,6 +99,18 @@ class Records:
             found = self._read(number)
             if found["allocation"] != allocation or found.get("checkpoint") != fields:
                 raise SupersededError from None
+
+    def check_published(self, number: int) -> None:
+        """Raises SupersededError unless the manifest is the last record, or that one keeps it."""
+        if (last := self._last_number()) != number and number not in self._read(last)["kept"]:
+            raise SupersededError
+
+    def prune_claims(self, claimed: int, kept: Collection[int]) -> None:
+        """Remove the old claims before record `claimed`, which lists `kept`."""
+        earlier = [number for number in self._numbers() if number < claimed and number not in kept]
+        for number in earlier[SPARE_CLAIMS:]:
+            if self._read(number).get("kind") == "claim":
+                self._store.remove(_path(number))
 
     def prune(self, dropped: dict[int, Checkpoint]) -> None:
         """Remove the manifests that a published record no longer keeps."""

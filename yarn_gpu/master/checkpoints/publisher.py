@@ -24,8 +24,9 @@ from yarn_gpu.storage.entries import (
     merge,
     printable,
 )
+from yarn_gpu.storage.job_folder import JobFolder
 from yarn_gpu.storage.listings import Listings
-from yarn_gpu.storage.records import Records, SupersededError
+from yarn_gpu.storage.records import SPARE_CLAIMS, Records, SupersededError
 from yarn_gpu.storage.store import Opener, open_store
 from yarn_gpu.v1.checkpoint_pb2 import Checkpoint, Progress
 from yarn_gpu.v1.gang_pb2 import Task
@@ -65,6 +66,11 @@ class Publisher:
     def claim(self) -> list[Checkpoint]:
         """Shut out earlier masters. Returns the checkpoints to resume from, newest first."""
         self._number, self._kept = self._records.claim(self._task.allocation, self._task.silence_s)
+        if self._number > SPARE_CLAIMS:
+            # Neither the start nor a store's outage should make the gang wait for this.
+            folder = JobFolder(self._task.folder, self._open_once(self._task.folder))
+            prune = functools.partial(folder.prune_claims, self._number, set(self._kept))
+            self._system.start_thread(prune)
         self._retention = Retention(self._task, self._policy, self._kept.values())
         history = self.reopen()
         self._layout.check_writable()
@@ -232,12 +238,9 @@ class Publisher:
         candidates = {number: checkpoint, **self._kept}
         kept = self._retention.to_keep(candidates)
         try:
-            self._records.publish(number, self._task.allocation, checkpoint, kept)
-        except SupersededError:
-            # This is not retried, since by then the later master could have taken the name.
-            with contextlib.suppress(OSError):
-                self._open_once(checkpoint.place).remove("")
-            raise
+            self._write_manifest(number, checkpoint, kept)
+            # If this fails the files stay, since a later checkpoint may refer to them by now.
+            self._records.check_published(number)
         except OSError as error:
             raise UncertainError(f"a manifest could not be written: {error}") from error
         self._number, self._kept = number, kept
@@ -248,3 +251,12 @@ class Publisher:
             self._records.prune(dropped)
         except OSError as error:
             _log.warning("Old checkpoints could not be removed: %s", error)
+
+    def _write_manifest(self, number: int, checkpoint: Checkpoint, kept: Collection[int]) -> None:
+        try:
+            self._records.publish(number, self._task.allocation, checkpoint, kept)
+        except SupersededError:
+            # This is not retried, since by then the later master could have taken the name.
+            with contextlib.suppress(OSError):
+                self._open_once(checkpoint.place).remove("")
+            raise
