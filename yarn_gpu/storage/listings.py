@@ -52,8 +52,7 @@ class Header(msgspec.Struct):
     stored: dict[str, list[str]] = {}
     # How many files were not stored, or are here as they were at an earlier moment.
     files_left: int = 0
-    # Both are set only in an attempt's last listing, and `finished` only if its ranks finished.
-    is_last: bool = False
+    # Set only in the last listing of an attempt whose ranks finished.
     finished: bool = False
     # The job had `output_dir`, so only that folder's files are outputs.
     has_output_dir: bool = False
