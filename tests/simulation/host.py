@@ -116,6 +116,9 @@ class ContainerHost(WorkerHost):
         folder = self._world.folder / f"{self._process.container.node.name}-cache"
         return [Cache(folder, task.data_cache_bytes, 100)]
 
+    def remove_other_owners_copies(self, task):
+        pass
+
     def new_checkpoint_dir(self, job_id, allocation):
         return _CheckpointDir(self._world, job_id, allocation)
 

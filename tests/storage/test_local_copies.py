@@ -9,14 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from yarn_gpu.base.system import REAL_SYSTEM
+from yarn_gpu.protocol import data_cache
 from yarn_gpu.storage.checkpoints.fetching import Fetcher
 from yarn_gpu.storage.checkpoints.local_copies import FOLDERS, SAVED, LocalCopies
 from yarn_gpu.storage.downloads import TreeWriter
 from yarn_gpu.storage.entries import DamagedError, Entry
 from yarn_gpu.storage.sources.cache import Cache
-from yarn_gpu.storage.store import open_store
+from yarn_gpu.storage.store import OutageError, open_store
 from yarn_gpu.storage.uploads import Source, Uploader
+from yarn_gpu.v1.gang_pb2 import Task
 from yarn_gpu.v1.worker_pb2 import SaveId
+from yarn_gpu.worker.setup import node_caches
 
 FILES = {"a": "first", "deep/b": "second", "empty": ""}
 
@@ -172,6 +175,36 @@ def test_copies_go_when_they_are_replaced_or_old_or_the_job_has_finished(node):
     os.utime(node.cache.folder / "checkpoints/2-job", (0, 0))
     node.copies("3-job").tidy()
     assert node.cached() == []
+
+
+def test_a_deleted_jobs_copies_go_but_not_during_an_outage(node):
+    def out_of_service(_):
+        raise OutageError("no answer")
+
+    for job in ("deleted", "suspended"):
+        node.save({"a": job}, node.copies(job))
+    open_store(str(node.folder)).create("jobs/suspended/job.json", b"{}")
+    node.copies().drop_deleted_jobs(f"{node.folder}/jobs/1-job", out_of_service)
+    assert node.cached() == ["deleted", "suspended"]
+    node.copies().drop_deleted_jobs(f"{node.folder}/jobs/1-job", open_store)
+    assert node.cached() == ["suspended"]
+
+
+@pytest.mark.parametrize("is_one_account", [True, False])
+def test_other_owners_copies_go_where_they_have_the_same_account(node, monkeypatch, is_one_account):
+    monkeypatch.delenv(data_cache.FOLDER_VARIABLE, raising=False)
+    # Without impersonation, YARN runs every owner's jobs as the scheduler's user.
+    for yarn_user, owner in (("scheduler", "first"), ("second", "second"), ("scheduler", "next")):
+        monkeypatch.setenv("LOCAL_DIRS", f"{node.folder}/usercache/{yarn_user}/appcache/app_1")
+        task = Task(owner=owner, data_cache_bytes=1000)
+        [node.cache] = node_caches.checkpoint_caches(task)
+        node.save({"a": owner}, node.copies())
+        (node.cache.folder / "input").write_text("data")
+    if not is_one_account:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    node_caches.remove_other_owners_copies(task)
+    left = ["next"] if is_one_account else ["first", "next", "second"]
+    assert sorted(read(node.folder / "usercache").values()) == ["data"] * 3 + left
 
 
 def test_copies_stay_within_the_caches_size_and_the_disks_room(node):

@@ -135,7 +135,9 @@ class Generation:
         self._transferred_bytes += count
 
     async def _work(self) -> None:
-        context = await self._prepare()
+        task, checkpoint_dir = await asyncio.shield(self._config)
+        removal = self._host.start_thread(lambda: self._host.remove_other_owners_copies(task))
+        context = await self._prepare(task, checkpoint_dir)
         restored = None
         while not self._order.HasField("start"):
             wanted, record = self._order.restore, self._order.restore_record
@@ -147,6 +149,7 @@ class Generation:
                     await in_thread(self._host.restore, context, record)
                 except DamagedError as error:
                     damage = str(error)
+                await asyncio.wrap_future(removal)
                 self.report.restored, self.report.damage = restored, damage
                 self.enter(wire.WORKER_PHASE_READY)
             else:
@@ -163,8 +166,7 @@ class Generation:
                 self._start_task(work)
             await self.attempt.run()
 
-    async def _prepare(self) -> WorkerContext:
-        task, checkpoint_dir = await asyncio.shield(self._config)
+    async def _prepare(self, task: Task, checkpoint_dir: CheckpointDir) -> WorkerContext:
         host, report = self._host, self.report
         slot = task.slots[report.worker]
         node = slot.node
@@ -189,5 +191,8 @@ class Generation:
         return context
 
     def _local_copies(self, task: Task) -> LocalCopies:
-        caches = self._host.checkpoint_caches(task)
-        return LocalCopies(caches, task.job_id, task.allocation, self.report.round, self._host)
+        host = self._host
+        caches = host.checkpoint_caches(task)
+        copies = LocalCopies(caches, task.job_id, task.allocation, self.report.round, host)
+        host.start_thread(lambda: copies.drop_deleted_jobs(task.folder, host.open_store))
+        return copies

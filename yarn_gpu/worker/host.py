@@ -17,6 +17,7 @@ class WorkerHost(Host):
     network_env = staticmethod(network.network_env)
     restore = staticmethod(restoring.restore)
     checkpoint_caches = staticmethod(node_caches.checkpoint_caches)
+    remove_other_owners_copies = staticmethod(node_caches.remove_other_owners_copies)
     new_checkpoint_dir = CheckpointDir
     new_shims = Shims
     new_training_server = TrainingServer

@@ -1,5 +1,6 @@
 """What a restart fetches from the store, and what it takes from its node."""
 
+import getpass
 import json
 import shutil
 from pathlib import Path
@@ -94,6 +95,19 @@ def test_an_adapters_checkpoint_comes_back_whole_and_a_cancel_drops_the_copies(c
     cluster.client.cancel(job)
     cluster.until_state(job, "CANCELLED")
     assert copies(cluster, job) == []
+
+
+def test_the_next_job_finds_no_copies_of_another_owner_or_of_a_deleted_job(cluster):
+    caches = cluster.state_dir / "data-cache"
+    own = caches / f"user-{getpass.getuser()}"
+    for cache in (own, caches / "user-another"):
+        (saved := cache / "checkpoints/9-gone/saved-1-0-1-0").mkdir(parents=True)
+        (saved / "weights").touch()
+    command = (
+        f"test ! -e {caches}/user-another/checkpoints && "
+        f"while test -e {own}/checkpoints/9-gone; do sleep 0.05; done"
+    )
+    cluster.succeeds(cluster.submit(command))
 
 
 def test_a_script_that_saves_by_itself_restarts_from_its_nodes_copies(cluster):

@@ -23,7 +23,7 @@ from yarn_gpu.base.system import System
 from yarn_gpu.storage.checkpoints.files import MAX_FILES
 from yarn_gpu.storage.entries import Entry, Kind
 from yarn_gpu.storage.sources.cache import Cache
-from yarn_gpu.storage.store import PIECE_BYTES
+from yarn_gpu.storage.store import PIECE_BYTES, Opener
 from yarn_gpu.v1.worker_pb2 import SaveId
 
 # The parts of a checkpoint: the files in its own place, and those of the kept folders.
@@ -166,6 +166,15 @@ class LocalCopies:
                 if jobs:
                     cache.make_room()
 
+    def drop_deleted_jobs(self, job_folder: str, opener: Opener) -> None:
+        """Drop the copies of each job that no longer has a folder beside this job's own."""
+        job_root = job_folder.rpartition("/")[0]
+        for cache in self._caches:
+            for job in cache.folder.glob(f"{_FOLDER}/*"):
+                with contextlib.suppress(OSError):
+                    if job.name != self._job_id and not opener(f"{job_root}/{job.name}").names(""):
+                        shutil.rmtree(job, ignore_errors=True)
+
     def job_ended(self) -> None:
         """No restart will follow, so all copies go, and no more are kept."""
         self._has_ended = True
@@ -174,6 +183,11 @@ class LocalCopies:
     def _remove_all(self) -> None:
         for cache in self._caches:
             shutil.rmtree(self._folder(cache), ignore_errors=True)
+
+
+def remove_all_copies(cache_folder: Path) -> None:
+    """Remove the copies of every job from a cache, and leave its other files."""
+    shutil.rmtree(cache_folder / _FOLDER, ignore_errors=True)
 
 
 def _saved_name(entry: Entry) -> str:
