@@ -94,7 +94,7 @@ class Scheduler:
         """Rebuilds all indexes for the new queues, and keeps what is known of the cluster."""
         old, settings = self.cluster, replace(self.settings, queues=dict(event.queues))
         self._assemble(settings, self._planner.policy, old.health)
-        self.cluster.nodes.found = old.nodes.found
+        self.cluster.nodes.share_findings_of(old.nodes)
         self.cluster.quotas.yarn_ceilings = old.quotas.yarn_ceilings
         self.cluster.confirmed_usage.confirm(now_s)
         old.health.changed = True

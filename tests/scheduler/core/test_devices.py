@@ -106,6 +106,13 @@ def test_mig_is_mentioned_only_once_a_node_has_it():
         rig.core.size(request)
 
 
+def test_a_reload_of_the_queues_keeps_what_is_known_of_mig():
+    rig = Rig()
+    assert ready(rig, rig.submit(1), "MIG-0", "MIG-1", "MIG-2", "MIG-3")
+    rig.handle(ev.QueuesChanged({}))
+    assert rig.submit(2, constraints=SEVERAL).allocation.nodes == ("n2",)
+
+
 def test_a_node_whose_count_leaves_out_its_mig_cards_takes_gangs():
     rig = Rig(nodes=1)
     whole = [f"GPU-{number}" for number in range(1, 5)]

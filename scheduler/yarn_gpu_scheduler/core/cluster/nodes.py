@@ -60,7 +60,7 @@ class Nodes:
         # The version grows whenever an answer of `hosts` may have changed.
         self.version = 0
         # The models and memory sizes that workers have found on each node.
-        self.found: dict[str, set[tuple[str, int]]] = defaultdict(set)
+        self._found: dict[str, set[tuple[str, int]]] = defaultdict(set)
         # The nodes whose last worker found MIG instances among the GPUs that jobs may be given.
         self._with_mig: set[str] = set()
         self._accepted: dict[tuple[Constraints, str | None], dict[Resources, frozenset[str]]] = {}
@@ -68,6 +68,11 @@ class Nodes:
         self._gang_hosts: dict[tuple[tuple[Group, ...], int, str | None], GangHosts] = {}
         # Equal sets are one object, so that comparing them is cheap.
         self._sets: dict[frozenset[str], frozenset[str]] = {}
+        self._when_healthy: tuple[int, Nodes] | None = None
+
+    def share_findings_of(self, other: "Nodes") -> None:
+        """Makes a new instance know the GPUs that workers have found on the nodes."""
+        self._found, self._with_mig = other._found, other._with_mig
 
     def see(self, health: Health) -> bool:
         """Takes in the nodes' reports and health. Returns True if anything changed."""
@@ -93,15 +98,15 @@ class Nodes:
         self._forget()
         return True
 
-    def learn(self, name: str, gpus: Sequence[Gpu]) -> bool:
-        """Records the GPUs that a worker found on the node. Returns True if they are news."""
+    def learn(self, name: str, gpus: Sequence[Gpu]) -> None:
+        """Records the GPUs that a worker found on the node."""
         found = {(gpu.model, gpu.memory_mib) for gpu in gpus}
         if any(is_mig_instance(gpu.uuid) for gpu in gpus) != (name in self._with_mig):
             self._with_mig ^= {name}
             self._forget()
-        elif found <= self.found[name]:
-            return False
-        self.found[name] |= found
+        elif found <= self._found[name]:
+            return
+        self._found[name] |= found
         self.version += 1
         self._accepted = {k: v for k, v in self._accepted.items() if not k[0].names_gpus}
         self._hosts = {k: v for k, v in self._hosts.items() if not k[1].names_gpus}
@@ -110,7 +115,6 @@ class Nodes:
             for key, hosts in self._gang_hosts.items()
             if not any(group.constraints.names_gpus for group in key[0])
         }
-        return True
 
     def gpus_suit(self, name: str, constraints: Constraints) -> bool | None:
         """Whether every GPU of the node meets the constraints, or None if that is unknown.
@@ -124,7 +128,7 @@ class Nodes:
         node = self.facts.get(name)
         model, memory_mib = (node.gpu_model, node.gpu_memory_mib) if node else ("", 0)
         wanted, least_mib = constraints.gpu_model.casefold(), constraints.min_gpu_memory_mib
-        if found := self.found.get(name):
+        if found := self._found.get(name):
             return all(
                 constraints.accepts(its_model or model, its_mib or memory_mib)
                 for its_model, its_mib in found
@@ -157,14 +161,6 @@ class Nodes:
         """Returns the nodes that would suit a job, but are closed or short of GPUs for now."""
         partition = self._settings.limits(queue).partition
         return [name for name in self._unhealthy if self._suits(name, constraints, partition)]
-
-    def totals_when_healthy(self, constraints: Constraints, queue: str) -> list[Resources]:
-        totals = self.totals(constraints, queue)
-        for node in map(self.facts.__getitem__, self.unhealthy(constraints, queue)):
-            if not node.closed:
-                totals.remove(node.total)
-            totals.append(node.total.plus(Resources(node.lost_gpus)))
-        return totals
 
     def _suits(self, name: str, constraints: Constraints, partition: str | None) -> bool:
         label = self.facts[name].label
@@ -206,12 +202,16 @@ class Nodes:
 
     def when_healthy(self) -> "Nodes":
         """Returns the nodes as they would be with none closed, and with all of their GPUs."""
-        healthy = Nodes(self._settings)
-        healthy.found, healthy._with_mig = self.found, self._with_mig
-        for name, node in self.facts.items():
-            total = node.total.plus(Resources(node.lost_gpus))
-            healthy.facts[name] = node._replace(total=total, lost_gpus=0, closed=False)
-        return healthy
+        if not self._when_healthy or self._when_healthy[0] != self.version:
+            healthy = Nodes(self._settings)
+            healthy.share_findings_of(self)
+            healthy.facts = dict(self.facts)
+            for name in self._unhealthy:
+                node = self.facts[name]
+                total = node.total.plus(Resources(node.lost_gpus))
+                healthy.facts[name] = node._replace(total=total, lost_gpus=0, closed=False)
+            self._when_healthy = (self.version, healthy)
+        return self._when_healthy[1]
 
     def _find_hosts(self, size: Resources, constraints: Constraints, queue: str) -> Hosts:
         names: set[str] = set()

@@ -114,11 +114,8 @@ class Quotas:
             return UNLIMITED
         settings, kept_gpus = self._settings, self._kept_gpus if kept_gpus is None else kept_gpus
         own = settings.limits(queue)
-        if idle:
-            gpus = sum(total.gpus for total in self._nodes.totals_when_healthy(ANYWHERE, queue))
-        else:
-            accepted = self._nodes.accepted(ANYWHERE, queue)
-            gpus = sum(total.gpus * len(names) for total, names in accepted.items())
+        accepted = (self._nodes.when_healthy() if idle else self._nodes).accepted(ANYWHERE, queue)
+        gpus = sum(total.gpus * len(names) for total, names in accepted.items())
         for other in {*settings.queues, *kept_gpus} - {queue}:
             limits = settings.limits(other)
             if own.partition in (None, limits.partition):

@@ -29,7 +29,7 @@ def size_gang(
     ]
     sizes, warnings = [], list[str]()
     for request in requests:
-        totals = nodes.totals_when_healthy(request.constraints, request.queue)
+        totals = nodes.when_healthy().totals(request.constraints, request.queue)
         size, fewer = size_worker(request, totals, settings, keepable_gpus)
         sizes.append(size)
         warnings += fewer

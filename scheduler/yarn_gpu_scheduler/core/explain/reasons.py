@@ -149,7 +149,7 @@ class Reasons:
         totals = nodes.totals(constraints, queue)
         terms = accepted_nodes(nodes.worth_naming(constraints), queue, self._settings)
         if unhealthy := nodes.unhealthy(constraints, queue):
-            healthy = nodes.totals_when_healthy(constraints, queue)
+            healthy = nodes.when_healthy().totals(constraints, queue)
             if not never_fits(size, workers, healthy, self._settings):
                 state, message = self._cluster.health.condition(unhealthy[0])
                 if len(unhealthy) > 1:
