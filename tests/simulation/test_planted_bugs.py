@@ -99,7 +99,7 @@ def a_recovering_resource_manager_is_believed(patch):
 
 
 def leases_are_waited_for_without_end(patch):
-    patch(lifecycle.Lifecycle, "_expire", lambda *_: None)
+    patch(lifecycle.Lifecycle, "_release_within", lambda *_: None)
     return ["master_killed"]
 
 

@@ -11,6 +11,7 @@ from yarn_gpu_scheduler.core.cluster.nodes import Node
 from yarn_gpu_scheduler.core.cluster.sizing import size_gang
 from yarn_gpu_scheduler.core.explain.estimates import estimate
 from yarn_gpu_scheduler.core.explain.reasons import Reasons
+from yarn_gpu_scheduler.core.lifecycle.changes import Changes
 from yarn_gpu_scheduler.core.lifecycle.lifecycle import Lifecycle
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.guesses import Guesses
@@ -68,7 +69,8 @@ class Scheduler:
         self.settings = settings
         self.cluster = Cluster(settings, health)
         self._planner = Planner(self.cluster, policy, self._guesses)
-        self._lifecycle = Lifecycle(self.cluster)
+        self._changes = Changes()
+        self._lifecycle = Lifecycle(self.cluster, self._changes)
         self._reasons = Reasons(self._planner)
         self._deadlines = Timers()
         # When each running job has to save, to be off a node before that is drained.
@@ -119,10 +121,10 @@ class Scheduler:
             # A job that has started or ended may release jobs that waited for it.
             if not self.gates.has_work:
                 break
-        for order in health.take_unsaved():
-            lifecycle.order(order)
+        for instruction in health.take_unsaved():
+            self._changes.add(instruction)
         self._reasons.forget()
-        return lifecycle.take_instructions()
+        return self._changes.take_instructions()
 
     def _plan(self, now_s: float) -> None:
         lifecycle, planner, health = self._lifecycle, self._planner, self.cluster.health
@@ -156,7 +158,7 @@ class Scheduler:
         health = self.cluster.health
         was_planned = name in health.maintenance.windows
         health.drain(name, reason)
-        self._lifecycle.order(ev.SaveDrain(name, reason))
+        self._changes.add(ev.SaveDrain(name, reason))
         if reason:
             self._clear_node(name)
         if was_planned:
@@ -287,7 +289,7 @@ class Scheduler:
                     self._planner.cluster_changed()
             case ev.JobSubmitted() | ev.JobCaughtUp():
                 self.jobs[event.job.id] = event.job
-                lifecycle.save(event.job)
+                self._changes.save(event.job)
             case ev.SweepSubmitted():
                 for job in event.jobs:
                     job.status.gated |= self.gates.take_turns
@@ -324,7 +326,7 @@ class Scheduler:
             case ev.JobResumed():
                 retry_policy.requeue(event.job, now_s)
                 self.jobs[event.job.id] = event.job
-                lifecycle.save(event.job)
+                self._changes.save(event.job)
             case ev.JobUpdated() if event.job_id in self.jobs:
                 self._planner.before_update(self.jobs[event.job_id], event.request, now_s)
                 lifecycle.update(self.jobs[event.job_id], event)
@@ -335,14 +337,14 @@ class Scheduler:
             case ev.SaveRequested() if event.job_id in self.jobs:
                 if attempt := self.jobs[event.job_id].attempt:
                     attempt.save_requests += 1
-                    lifecycle.save(self.jobs[event.job_id])
+                    self._changes.save(self.jobs[event.job_id])
 
     def _save(self, job: Job) -> None:
-        self._lifecycle.save(job)
+        self._changes.save(job)
         self._track_changes()
 
     def _track_changes(self) -> None:
-        for job in self._lifecycle.take_changed():
+        for job in self._changes.take_changed():
             self._track(job)
 
     def _track(self, job: Job) -> None:

@@ -86,7 +86,7 @@ class Health:
 
     def take_unsaved(self) -> list[SaveHealth]:
         """Returns the records that have changed since the last call."""
-        orders = []
+        instructions = []
         for name in sorted(self._touched):
             report = self.reports.get(name) or self._last_seen.get(name) or NodeReport("", NOTHING)
             healthy = NodeHealth(report.total, report.label)
@@ -104,9 +104,9 @@ class Health:
             if record != healthy:
                 self._saved[name] = record
             if record != before:
-                orders.append(SaveHealth(name, self._saved.get(name)))
+                instructions.append(SaveHealth(name, self._saved.get(name)))
         self._touched.clear()
-        return orders
+        return instructions
 
     @property
     def _timed(self) -> tuple[dict[str, TimedCondition], ...]:

@@ -1,7 +1,6 @@
 """Takes an allocation from its admission to its release."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 from yarn_gpu.base.units import format_duration
@@ -9,7 +8,9 @@ from yarn_gpu.protocol import leases
 from yarn_gpu_scheduler.core.cluster.cluster import Cluster
 from yarn_gpu_scheduler.core.explain.reasons import crowded_node
 from yarn_gpu_scheduler.core.lifecycle import adoption, blame
+from yarn_gpu_scheduler.core.lifecycle.changes import Changes
 from yarn_gpu_scheduler.core.lifecycle.device_ledger import DeviceLedger, StartProblem
+from yarn_gpu_scheduler.core.lifecycle.training_reports import record_training
 from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model import messages, timing
 from yarn_gpu_scheduler.core.model.gangs import slots_on
@@ -25,7 +26,6 @@ from yarn_gpu_scheduler.core.model.jobs import (
 )
 from yarn_gpu_scheduler.core.model.plans import Admit, Plan, Stop
 from yarn_gpu_scheduler.core.model.stops import DEADLINE_MARGIN_S, give_up_s, outweighs
-from yarn_gpu_scheduler.core.model.training import Training
 from yarn_gpu_scheduler.core.model.transitions import transition
 from yarn_gpu_scheduler.core.policies import retry_policy
 
@@ -35,44 +35,25 @@ _UNFENCED_S = 20 * 60
 
 
 class Lifecycle:
-    """Applies plans and allocation events to jobs, and collects the instructions that follow.
+    """Applies plans and allocation events to jobs, and notes in `Changes` what follows.
 
-    It knows nothing of the planner. The scheduler passes the jobs from `take_changed` on to that.
+    It knows nothing of the planner. The scheduler passes the changed jobs on to that.
     """
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster, self.settings = cluster, cluster.settings
-        self._changed: dict[str, Job] = {}
+    def __init__(self, cluster: Cluster, changes: Changes) -> None:
+        self._cluster, self._settings = cluster, cluster.settings
+        self._changes = changes
         # The time of the event that is being handled.
         self.now_s = -math.inf
         self._last_turn_s = -math.inf
-        self._records: dict[str, ev.SaveJob | ev.ShowJob] = {}
-        self._orders: list[ev.Instruction] = []
         self.device_ledger = DeviceLedger(cluster)
-
-    def take_instructions(self) -> list[ev.Instruction]:
-        instructions = [*self._records.values(), *self._orders]
-        self._records, self._orders = {}, []
-        return instructions
-
-    def take_changed(self) -> Iterable[Job]:
-        """Returns the jobs that have changed since the last call."""
-        changed, self._changed = self._changed, {}
-        return changed.values()
 
     def apply(self, plan: Plan) -> None:
         if isinstance(plan, Admit):
             self._admit(plan)
         else:
-            for order in plan:
-                self._stop_as_planned(order)
-
-    def save(self, job: Job) -> None:
-        self._records[job.id] = ev.SaveJob(job)
-        self._changed[job.id] = job
-
-    def order(self, instruction: ev.Instruction) -> None:
-        self._orders.append(instruction)
+            for stop in plan:
+                self._stop_as_planned(stop)
 
     def handle(self, event: ev.Event, job: Job, allocation: Allocation, *, may_stay: bool) -> None:
         """Applies an event to the job's live allocation.
@@ -85,23 +66,28 @@ class Lifecycle:
             case ev.AttemptEnded():
                 self._attempt_ended(job, allocation, event.outcome, may_stay)
             case ev.AllocationFenced() if allocation.unfenced:
-                self._expire(job, allocation, leases.fenced_ranks_gone_s(allocation.silence_s))
+                self._release_within(
+                    job, allocation, leases.fenced_ranks_gone_s(allocation.silence_s)
+                )
             case ev.WorkersGone():
                 self._workers_gone(job, allocation, event.workers)
             case ev.ApplicationGone():
                 self._application_gone(job, allocation, event)
             case ev.TrainingReported() if job.attempt and job.attempt.number == event.attempt:
-                self._training_reported(job, job.attempt, event.training)
+                if record_training(job, job.attempt, event.training, self.now_s):
+                    self._changes.save(job)
+                else:
+                    self._changes.show(job)
             case _ if allocation.outcome:
                 pass
             case ev.StopBegun() if job.attempt and job.attempt.number == event.attempt:
                 if event.reason == job.attempt.stop_reason:
                     self.stop(job, event.reason)
             case ev.MasterOutOfReach():
-                self._out_of_reach(job, allocation)
+                self._extend_deadlines(job, allocation)
             case ev.ApplicationSubmitted() if not allocation.application_id:
                 allocation.application_id = event.application_id
-                self.save(job)
+                self._changes.save(job)
             case ev.MasterClaimed() if allocation.claim_s is None:
                 if allocation.application_id in ("", event.application_id):
                     allocation.application_id = event.application_id
@@ -114,7 +100,7 @@ class Lifecycle:
                     allocation.granted_s.update(dict.fromkeys(sorted(new), self.now_s))
                     self._save_progress(job, allocation)
             case ev.DelayExplained() if job.state == State.STARTING:
-                cause = event.cause or crowded_node(allocation, self.cluster)
+                cause = event.cause or crowded_node(allocation, self._cluster)
                 if cause not in ("", allocation.delay):
                     allocation.delay = cause
                     self._save_progress(job, allocation)
@@ -122,7 +108,7 @@ class Lifecycle:
                 self._storage_wait_changed(job, allocation, event.cause)
             case ev.FetchProgressed():
                 allocation.fetching = event.progress
-                self._records.setdefault(job.id, ev.ShowJob(job))
+                self._changes.show(job)
             case ev.GangReady() if job.state == State.STARTING:
                 self._start_attempt(job, allocation, event)
             case ev.AttemptFound() if adoption.may_adopt(job, allocation, event):
@@ -132,13 +118,13 @@ class Lifecycle:
                 message = f"Its master on {allocation.master_node} was silent for {silence}."
                 self._abandon(job, allocation, EndReason.MASTER_LOST, message)
         if allocation.outcome and len(allocation.gone_workers) == len(allocation.slots):
-            self._expire(job, allocation, leases.KILL_MARGIN_S)
+            self._release_within(job, allocation, leases.KILL_MARGIN_S)
 
     def _workers_gone(self, job: Job, allocation: Allocation, workers: tuple[int, ...]) -> None:
         gone = {*allocation.gone_workers, *workers}.intersection(range(len(allocation.slots)))
         if len(gone) > len(allocation.gone_workers):
             allocation.gone_workers = tuple(sorted(gone))
-            self.save(job)
+            self._changes.save(job)
 
     def downtime_estimated(self, job: Job, allocation: Allocation, seconds: float) -> None:
         """Keeps an uncertain downtime from ending a lease or an attempt.
@@ -149,65 +135,42 @@ class Lifecycle:
             allocation.release_s += seconds
         if job.attempt:
             job.attempt.unproven_s += seconds
-        self.save(job)
+        self._changes.save(job)
 
     def _storage_wait_changed(self, job: Job, allocation: Allocation, cause: str) -> None:
         allocation.storage_wait = cause
         if cause and not allocation.storage_allowance_s:
-            allocation.storage_allowance_s = self.settings.storage_timeout_s
-            self.save(job)
+            allocation.storage_allowance_s = self._settings.storage_timeout_s
+            self._changes.save(job)
         else:
-            self._records.setdefault(job.id, ev.ShowJob(job))
+            self._changes.show(job)
 
-    def _training_reported(self, job: Job, attempt: Attempt, training: Training) -> None:
-        before, usable_before = replace(attempt), job.status.usable_workers
-        attempt.resumed_from, attempt.warnings = training.resumed_from, training.warnings
-        attempt.save_answered, attempt.save_error = training.save_answered, training.save_error
-        attempt.fallback, attempt.wrote_state = training.fallback, training.wrote_state
-        attempt.first_step, attempt.repeats_steps = training.first_step, training.repeats_steps
-        if training.progress:
-            job.status.progress = training.progress.after(job.status.progress)
-        if training.usable_workers and job.request.is_elastic:
-            # Reports only narrow the sizes, or a script could restart for ever at no cost.
-            usable = tuple(sorted(n for n in {*training.usable_workers} if n in job.worker_counts))
-            job.status.usable_workers = usable or usable_before
-        job.status.kept_files = training.kept_files or job.status.kept_files
-        job.status.save_s = training.save_s or job.status.save_s
-        job.status.checkpoint = checkpoint = training.checkpoint or job.status.checkpoint
-        if checkpoint and checkpoint.attempt == attempt.number and checkpoint.name != attempt.saved:
-            attempt.saved, attempt.saved_s = checkpoint.name, self.now_s
-        # Progress alone is not worth a write, because the master reports it every second.
-        if attempt == before and job.status.usable_workers == usable_before:
-            self._records.setdefault(job.id, ev.ShowJob(job))
-        else:
-            self.save(job)
-
-    def _admit(self, order: Admit) -> None:
-        job, nodes = order.job, order.nodes
-        for each in order.turns:
+    def _admit(self, plan: Admit) -> None:
+        job, nodes = plan.job, plan.nodes
+        for each in plan.turns:
             # Turns of the same instant keep their order.
             self._last_turn_s = max(self.now_s, math.nextafter(self._last_turn_s, math.inf))
             each.status.last_turn_s = self._last_turn_s
-            self.save(each)
+            self._changes.save(each)
         if not timing.slice_has_room(job, self.now_s):
             job.status.slice_stop_s = None
         allocation = Allocation(
             number=job.last_allocation_number + 1,
             slots=slots_on(job.request.groups, nodes),
             start_s=self.now_s,
-            deadline_s=self.now_s + self.settings.start_timeout_s,
-            yields_to_earlier=order.yields_to_earlier,
-            silence_s=self.settings.silence_s,
+            deadline_s=self.now_s + self._settings.start_timeout_s,
+            yields_to_earlier=plan.yields_to_earlier,
+            silence_s=self._settings.silence_s,
         )
         job.allocations = [*job.allocations[1 - _ALLOCATIONS_KEPT :], allocation]
         transition(job, State.STARTING)
         self._save_progress(job, allocation)
-        self._orders.append(ev.StartApplication(ev.AllocationId(job.id, allocation.number)))
+        self._changes.add(ev.StartApplication(ev.AllocationId(job.id, allocation.number)))
 
     def _start_attempt(self, job: Job, allocation: Allocation, event: ev.GangReady) -> None:
         if (len(event.visible), event.after_attempt) != (job.workers, allocation.ended_attempt):
             return
-        closed = self.cluster.health.maintenance.closed_to(job, self.now_s)
+        closed = self._cluster.health.maintenance.closed_to(job, self.now_s)
         if node := min({*closed}.intersection(allocation.nodes), default=""):
             # The job would have been in time when it was placed, but its start took too long.
             allocation.misplaced = True
@@ -221,44 +184,43 @@ class Lifecycle:
             return
         number = len(job.attempts) + 1
         attempt = Attempt(number, allocation.number, allocation.slots, tuple(gpus), self.now_s)
-        timing.plan_stop(job, attempt, self.settings.token_lifetime_s)
+        timing.plan_stop(job, attempt, self._settings.token_lifetime_s)
         job.begin(attempt)
         self.device_ledger.own(attempt)
         transition(job, State.RUNNING)
         job.status.displaced_s, job.status.stop_message = None, ""
         job.retry.ungranted_placements, job.retry.no_preemption_until_s = 0, 0
-        self.save(job)
+        self._changes.save(job)
 
     def _adopt(self, job: Job, allocation: Allocation, found: ev.AttemptFound) -> None:
         if ended := job.attempt:
             ended.end_s, ended.outcome = self.now_s, UNKNOWN_OUTCOME
             self.device_ledger.free(ended, self.now_s)
-        lifetime_s = self.settings.token_lifetime_s
+        lifetime_s = self._settings.token_lifetime_s
         self.device_ledger.own(adoption.adopt(job, allocation, found, lifetime_s, self.now_s))
-        self.save(job)
+        self._changes.save(job)
 
-    def _stop_as_planned(self, order: Stop) -> None:
-        job = order.job
+    def _stop_as_planned(self, plan: Stop) -> None:
+        job = plan.job
         start = ev.StartApplication(ev.AllocationId(job.id, job.allocations[-1].number))
-        if job.attempt is None and start in self._orders:
+        if job.attempt is None and self._changes.withdraw(start):
             # The allocation was made for this same event, so it can be taken back without a trace.
-            self._orders.remove(start)
             job.allocations.pop()
-            if order.reason == EndReason.RESIZED:
-                transition(job, State.PENDING, order.reason, order.message)
+            if plan.reason == EndReason.RESIZED:
+                transition(job, State.PENDING, plan.reason, plan.message)
             else:
                 job.status.slice_stop_s = None
                 transition(job, State.PENDING)
-            self.save(job)
-        elif outweighs(order.reason, job.status.stop) and not job.allocations[-1].outcome:
-            job.status.stop_message = order.message
-            job.status.displaced_s = self.now_s if order.displaced else job.status.displaced_s
-            self.stop(job, order.reason, order.max_grace_s)
-        elif job.status.stop_grace_s and job.status.stop_grace_s > order.max_grace_s:
-            job.status.stop_grace_s = order.max_grace_s
-            deadline_s = self.now_s + order.max_grace_s + DEADLINE_MARGIN_S
+            self._changes.save(job)
+        elif outweighs(plan.reason, job.status.stop) and not job.allocations[-1].outcome:
+            job.status.stop_message = plan.message
+            job.status.displaced_s = self.now_s if plan.displaced else job.status.displaced_s
+            self.stop(job, plan.reason, plan.max_grace_s)
+        elif job.status.stop_grace_s and job.status.stop_grace_s > plan.max_grace_s:
+            job.status.stop_grace_s = plan.max_grace_s
+            deadline_s = self.now_s + plan.max_grace_s + DEADLINE_MARGIN_S
             job.status.stop_deadline_s = min(deadline_s, job.status.stop_deadline_s or math.inf)
-            self.save(job)
+            self._changes.save(job)
 
     def stop(self, job: Job, reason: EndReason, max_grace_s: float = math.inf) -> None:
         """Asks the job to stop. A later request can strengthen the reason, but never adds time."""
@@ -277,14 +239,14 @@ class Lifecycle:
             self._end(job, job.allocation, outcome)
         else:
             transition(job, State.STOPPING, reason, outcome.message)
-            self.save(job)
+            self._changes.save(job)
 
     def update(self, job: Job, event: ev.JobUpdated) -> None:
         has_new_limit = event.request.time_limit_s != job.request.time_limit_s
         job.request, job.status.warnings = event.request, event.warnings
         if has_new_limit and job.attempt:
-            timing.move_stop(job, job.attempt, self.settings.token_lifetime_s)
-        self.save(job)
+            timing.move_stop(job, job.attempt, self._settings.token_lifetime_s)
+        self._changes.save(job)
 
     def deadline_passed(self, job: Job, allocation: Allocation) -> None:
         """Acts on the deadline that `stops.deadline_s` gave for the job."""
@@ -302,7 +264,7 @@ class Lifecycle:
 
         Running ranks are stopped only for a drain, since they show that the node still works.
         """
-        state, cause = self.cluster.health.condition(node)
+        state, cause = self._cluster.health.condition(node)
         message = f"Node {node} is {state.lower()}: {cause}"
         if allocation.outcome:
             return
@@ -321,15 +283,15 @@ class Lifecycle:
 
     def move_before_drain(self, job: Job, allocation: Allocation) -> None:
         """Has a running job save now, so that it has left by the time of a planned drain."""
-        node = self.cluster.health.maintenance.first_among(allocation.nodes)
+        node = self._cluster.health.maintenance.first_among(allocation.nodes)
         job.status.stop_message = self._drain_is_near(node)
         self.stop(job, EndReason.DRAINED)
 
     def _drain_is_near(self, node: str) -> str:
-        window = self.cluster.health.maintenance.windows[node]
+        window = self._cluster.health.maintenance.windows[node]
         return f"Node {node} is about to be drained: {window.reason}"
 
-    def _out_of_reach(self, job: Job, allocation: Allocation) -> None:
+    def _extend_deadlines(self, job: Job, allocation: Allocation) -> None:
         """Extends the deadlines of a master that the scheduler could not reach.
 
         The change is not saved, because a restart of the scheduler extends them too.
@@ -338,14 +300,14 @@ class Lifecycle:
         if job.status.stop:
             grace_s = job.status.stop_grace_s or 0
             job.status.stop_deadline_s = self.now_s + grace_s + DEADLINE_MARGIN_S
-        self._changed[job.id] = job
+        self._changes.mark_changed(job)
 
     def _attempt_ended(
         self, job: Job, allocation: Allocation, outcome: Outcome, may_stay: bool
     ) -> None:
         if not (attempt := job.attempt) or attempt.number != outcome.attempt:
             return
-        outcome, health = replace(outcome, exits_confirmed=True), self.cluster.health
+        outcome, health = replace(outcome, exits_confirmed=True), self._cluster.health
         stays = may_stay and retry_policy.slice_ended_well(job, attempt, outcome, self.now_s)
         if (
             allocation.outcome
@@ -358,10 +320,10 @@ class Lifecycle:
             return
         self._close_attempt(job, allocation, outcome)
         allocation.ended_attempt = attempt.number
-        allocation.deadline_s = self.now_s + self.settings.start_timeout_s
+        allocation.deadline_s = self.now_s + self._settings.start_timeout_s
         go_on = retry_policy.begin_next_slice if stays else retry_policy.restart
         go_on(job, outcome, attempt, self.now_s)
-        self.save(job)
+        self._changes.save(job)
 
     def _allocation_ended(
         self, job: Job, allocation: Allocation, event: ev.AllocationEnded
@@ -379,7 +341,9 @@ class Lifecycle:
             self._workers_gone(job, allocation, tuple(confirmed))
         # The master has told its workers to stop. A worker that cannot hear it loses its lease.
         after_s = leases.ranks_gone_s(allocation.silence_s)
-        self._expire(job, allocation, min(after_s, event.lease_left_s + leases.KILL_MARGIN_S))
+        self._release_within(
+            job, allocation, min(after_s, event.lease_left_s + leases.KILL_MARGIN_S)
+        )
 
     def _abandon(self, job: Job, allocation: Allocation, reason: EndReason, message: str) -> None:
         allocation.unfenced = job.attempt is not None
@@ -392,17 +356,17 @@ class Lifecycle:
             gone = messages.application_gone(allocation, event.diagnostics)
             self._abandon(job, allocation, gone.reason, gone.message)
         if event.master_exited:
-            self._expire(job, allocation, leases.ranks_gone_s(allocation.silence_s))
+            self._release_within(job, allocation, leases.ranks_gone_s(allocation.silence_s))
         elif allocation.end_s is None and allocation.release_s is None:
             allocation.release_s = self.now_s + _UNFENCED_S
-            self.save(job)
+            self._changes.save(job)
 
-    def _expire(self, job: Job, allocation: Allocation, after_s: float) -> None:
+    def _release_within(self, job: Job, allocation: Allocation, after_s: float) -> None:
         """Schedules the allocation's release, given that no lease outlasts `after_s`."""
         release_s = min(self.now_s + after_s, allocation.release_s or math.inf)
         if allocation.end_s is None and (allocation.unfenced or release_s != allocation.release_s):
             allocation.unfenced, allocation.release_s = False, release_s
-            self.save(job)
+            self._changes.save(job)
 
     def _end(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
         """Ends the allocation, and releases its resources once no rank can be running.
@@ -411,19 +375,19 @@ class Lifecycle:
         """
         if allocation.outcome is None:
             if outcome.reason == EndReason.NOT_GRANTED:
-                cause = allocation.delay or crowded_node(allocation, self.cluster)
+                cause = allocation.delay or crowded_node(allocation, self._cluster)
                 outcome = replace(outcome, message=f"{outcome.message} {cause}".strip())
             allocation.outcome = outcome
             if not outcome.exits_confirmed:
-                self._orders.append(ev.KillApplication(ev.AllocationId(job.id, allocation.number)))
+                self._changes.add(ev.KillApplication(ev.AllocationId(job.id, allocation.number)))
                 message = f"{outcome.message} Waiting until its ranks are surely gone."
                 transition(job, State.STOPPING, outcome.reason, message)
-                self.save(job)
+                self._changes.save(job)
         if outcome.exits_confirmed or job.attempt is None:
             self._release(job, allocation, allocation.outcome)
 
     def _close_attempt(self, job: Job, allocation: Allocation, outcome: Outcome) -> None:
-        blame.record_node_outcome(self.cluster, job, allocation, outcome, self.now_s)
+        blame.record_node_outcome(self._cluster, job, allocation, outcome, self.now_s)
         if attempt := job.attempt:
             ended_s = math.inf if outcome.run_s is None else attempt.start_s + outcome.run_s
             # A master is not trusted, so it can excuse no more time than it was allowed to wait.
@@ -438,18 +402,18 @@ class Lifecycle:
         allocation.end_s, allocation.unfenced = self.now_s, False
         self._on_attempt_end(job, outcome, attempt)
         if (job.state, job.reason) == (State.PENDING, EndReason.TOKENS_EXPIRING):
-            closed = any(self.cluster.health.condition(node).closed for node in allocation.nodes)
-            if closed or hold_on(job, self.settings):
+            closed = any(self._cluster.health.condition(node).closed for node in allocation.nodes)
+            if closed or hold_on(job, self._settings):
                 job.status.slice_stop_s = None
-                self.save(job)
+                self._changes.save(job)
             else:
                 self._admit(Admit(job, allocation.nodes, allocation.yields_to_earlier))
 
     def _on_attempt_end(self, job: Job, outcome: Outcome, attempt: Attempt | None) -> None:
         retry_policy.on_attempt_end(job, outcome, attempt, self.now_s)
-        self.save(job)
+        self._changes.save(job)
 
     def _save_progress(self, job: Job, allocation: Allocation) -> None:
         if job.state == State.STARTING and not allocation.ended_attempt:
             job.status.reason, job.status.message = messages.start_progress(job, allocation)
-        self.save(job)
+        self._changes.save(job)

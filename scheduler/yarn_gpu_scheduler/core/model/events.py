@@ -1,4 +1,4 @@
-"""The core's input and output. Events state facts, and instructions give orders."""
+"""The core's input and output. Events state facts, and instructions say what to do."""
 
 import math
 from collections.abc import Mapping
@@ -279,7 +279,7 @@ class DowntimeEstimated(Event, frozen=True):
 
 
 class Instruction(Struct, frozen=True):
-    """An order that the core gives."""
+    """What the core asks the code around it to do."""
 
 
 class SaveJob(Instruction, frozen=True):
