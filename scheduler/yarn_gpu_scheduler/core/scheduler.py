@@ -52,7 +52,7 @@ class Scheduler:
         drains: Mapping[str, str] | None = None,
         health: Mapping[str, NodeHealth] | None = None,
     ) -> None:
-        """After a restart, `jobs` are the unfinished jobs. `finished` teach run times."""
+        """After a restart, `jobs` are the unfinished jobs. Run times are learnt from `finished`."""
         # A job is removed from here when it ends.
         self.jobs = {job.id: job for job in sorted(jobs, key=lambda job: job.arrival)}
         # Why the state of the cluster lets no job start, or "" if jobs can start.
@@ -135,7 +135,7 @@ class Scheduler:
         for job_id in planner.timers.due(now_s):
             planner.track(self.jobs[job_id], now_s)
         self.gates.settle(now_s)
-        if not (self.paused_reason or self.restore_hold):
+        if not self.is_paused:
             while plan := planner.plan(now_s):
                 lifecycle.apply(plan)
                 self._track_changes()
@@ -181,12 +181,16 @@ class Scheduler:
                 self._track_changes()
 
     @property
+    def is_paused(self) -> bool:
+        """Whether no job can start, because the cluster is out of reach or after a restore."""
+        return bool(self.paused_reason or self.restore_hold)
+
+    @property
     def wake_s(self) -> float:
         """The earliest time at which `TimePassed` would change anything."""
         timers, health = (self._planner.timers, self._deadlines, self._moves), self.cluster.health
         wake_s = min(*(each.next_s() for each in timers), health.next_s, health.maintenance.next_s)
-        is_held = self.paused_reason or self.restore_hold
-        return wake_s if is_held else min(wake_s, self._planner.growth.next_s)
+        return wake_s if self.is_paused else min(wake_s, self._planner.growth.next_s)
 
     def live(self, allocation_id: ev.AllocationId) -> tuple[Job, Allocation] | None:
         job = self.jobs.get(allocation_id.job_id)

@@ -39,6 +39,7 @@ class Halt(NamedTuple):
     """A job has just ended or been suspended."""
 
     job: Job
+    # It was already ended or suspended, in another of those states.
     was_halted: bool
 
 
@@ -113,7 +114,7 @@ class Engine:
         try:
             instructions = self._core.handle(event, now_s)
             saved = [each.job for each in instructions if isinstance(each, ev.SaveJob)]
-            nodes = [o for o in instructions if isinstance(o, ev.SaveDrain | ev.SaveHealth)]
+            nodes = [i for i in instructions if isinstance(i, ev.SaveDrain | ev.SaveHealth)]
             if saved or nodes:
                 if not self._transaction:
                     self._transaction = contextlib.ExitStack()
@@ -148,8 +149,8 @@ class Engine:
     def confirm_active(self) -> None:
         """Raise a StoreLostError unless the database still has our epoch.
 
-        This goes before any harm that no commit precedes. The lease alone would not do, because a
-        clock can stand still while its machine is frozen.
+        Call it before a harmful act, such as a kill, that follows no commit. The lease alone would
+        not do, because a clock can stand still while its machine is frozen.
         """
         with self._journal.transaction():
             pass
@@ -260,8 +261,7 @@ class Engine:
 
     @property
     def is_paused(self) -> bool:
-        """Whether no job can start, because the cluster is out of reach or after a restore."""
-        return bool(self._core.paused_reason or self._core.restore_hold)
+        return self._core.is_paused
 
     def find(self, id_or_number: str) -> Job | None:
         job = self.jobs.get(id_or_number) or self._journal.job(id_or_number)

@@ -33,7 +33,7 @@ class Cluster:
         self.confirmed_usage = ConfirmedUsage()
         self.pinned_devices = PinnedDevices()
         self.offers = Offers()
-        self.quotas = Quotas(settings, self.nodes, lambda holding: self._note(holding.held))
+        self.quotas = Quotas(settings, self.nodes, lambda holding: self._mark_changed(holding.held))
         # Each holding is kept under its job's id.
         self.holdings: dict[str, Holding] = {}
         self.on_node: dict[str, list[Holding]] = defaultdict(list)
@@ -74,8 +74,8 @@ class Cluster:
         for node, held in holding.held.items():
             self._held[node] = self._held[node].plus(held)
             self.on_node[node].append(holding)
-            self._offer(node)
-        self._note(holding.held)
+            self._update_offer(node)
+        self._mark_changed(holding.held)
         self.quotas.add(holding)
 
     def release(self, holding: Holding) -> None:
@@ -87,8 +87,8 @@ class Cluster:
         for node, held in holding.held.items():
             self._held[node] = self._held[node].minus(held)
             self.on_node[node].remove(holding)
-            self._offer(node)
-        self._note(holding.held)
+            self._update_offer(node)
+        self._mark_changed(holding.held)
         self.quotas.remove(holding)
 
     def update(
@@ -106,13 +106,13 @@ class Cluster:
             self.terminating[holding.job.id] = holding
         else:
             self.terminating.pop(holding.job.id, None)
-        self._note(holding.held)
+        self._mark_changed(holding.held)
 
     def set_surplus(self, holding: Holding, surplus: Surplus) -> None:
         if surplus != holding.surplus:
             holding.surplus = surplus
             self._set_shrinkable(holding, bool(surplus.workers or surplus.given))
-            self._note(holding.held)
+            self._mark_changed(holding.held)
 
     def _set_shrinkable(self, holding: Holding, shrinkable: bool) -> None:
         if self.shrinkable.pop(holding.job.id, None):
@@ -133,39 +133,35 @@ class Cluster:
         return self._changes[len(self._changes) - missed :]
 
     def see(self) -> bool:
-        """Takes in the backend's latest report and the nodes' health. Returns True if anything
-        changed.
+        """Takes in the latest report and the nodes' health. Returns True if anything changed.
 
         Use that is not surely ours counts as other applications' use. So a container of ours that
         has not been reported yet counts twice for a moment, which is the safe error.
         """
-        ours, doubtful, self.health.changed = (
-            self.confirmed_usage.by_node,
-            self.health.changed,
-            False,
-        )
-        if reshaped := doubtful and self.nodes.see(self.health):
+        nodes_changed = self.health.changed and self.nodes.see(self.health)
+        self.health.changed = False
+        if nodes_changed:
             self.total = {name: node.total for name, node in self.nodes.facts.items()}
             self.other_use, self._balances, self.offers = {}, {}, Offers()
         changed = []
         for node in self.health.reports.values():
-            ours_there = ours.get(node.name, NOTHING)
-            others = NOTHING if node.used == ours_there else node.used.minus(ours_there)
+            ours = self.confirmed_usage.by_node.get(node.name, NOTHING)
+            others = NOTHING if node.used == ours else node.used.minus(ours)
             if self.other_use.get(node.name) != others:
                 self.other_use[node.name] = others
-                self._offer(node.name)
+                self._update_offer(node.name)
                 changed.append(node.name)
-        self._note(changed)
-        return reshaped or bool(changed)
+        self._mark_changed(changed)
+        return nodes_changed or bool(changed)
 
-    def _offer(self, name: str) -> None:
+    def _update_offer(self, name: str) -> None:
         if node := self.nodes.facts.get(name):
             balance = node.total.less(self.other_use[name]).less(self._held[name])
             self._balances[name] = balance
             free = NOTHING if node.closed else balance.minus(NOTHING)
             self.offers.set(name, free, node.total, node.rack)
 
-    def _note(self, nodes: Iterable[str]) -> None:
+    def _mark_changed(self, nodes: Iterable[str]) -> None:
         before = len(self._changes)
         self._changes += nodes
         self.change_count += len(self._changes) - before

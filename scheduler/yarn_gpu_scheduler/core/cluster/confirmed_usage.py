@@ -27,7 +27,7 @@ class ConfirmedUsage:
         self.by_node: dict[str, Resources] = defaultdict(Resources)
         self.by_queue: dict[str, Resources] = defaultdict(Resources)
         self._counted: dict[str, list[_Grant]] = {}
-        self._unsure: dict[str, tuple[Job, list[_Grant]]] = {}
+        self._unconfirmed: dict[str, tuple[Job, list[_Grant]]] = {}
         self._lingering: deque[tuple[float, str, list[_Grant]]] = deque()
 
     def track(self, job: Job, allocation: Allocation, master: Resources) -> None:
@@ -40,10 +40,10 @@ class ConfirmedUsage:
             grants.append(_Grant(allocation.claim_s, allocation.master_node, master))
         if len(grants) != len(self._counted.get(job.id, ())):
             self._uncount(job.request.queue, self._counted.pop(job.id, []))
-            self._unsure[job.id] = (job, grants)
+            self._unconfirmed[job.id] = (job, grants)
 
     def forget(self, job: Job, now_s: float) -> None:
-        self._unsure.pop(job.id, None)
+        self._unconfirmed.pop(job.id, None)
         if grants := self._counted.pop(job.id, None):
             self._lingering.append((now_s + _LINGER_S, job.request.queue, grants))
 
@@ -56,11 +56,11 @@ class ConfirmedUsage:
         """Counts the containers that were known at `asked_s`, when a report was requested."""
         while self._lingering and self._lingering[0][0] <= asked_s:
             self._uncount(*self._lingering.popleft()[1:])
-        unsure, self._unsure = self._unsure, {}
-        for job, grants in unsure.values():
+        unconfirmed, self._unconfirmed = self._unconfirmed, {}
+        for job, grants in unconfirmed.values():
             for grant in grants:
                 if grant.learnt_s > asked_s:
-                    self._unsure.setdefault(job.id, (job, []))[1].append(grant)
+                    self._unconfirmed.setdefault(job.id, (job, []))[1].append(grant)
                     continue
                 self._counted.setdefault(job.id, []).append(grant)
                 self.by_node[grant.node] = self.by_node[grant.node].plus(grant.size)

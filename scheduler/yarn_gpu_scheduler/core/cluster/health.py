@@ -49,15 +49,19 @@ class Health:
         # The health of some node has changed since `Cluster.see` last ran.
         self.changed = False
         self.reports: dict[str, NodeReport] = {}
+        # By node: YARN no longer lists it, reports fewer GPUs than before, or a worker has found
+        # some of its GPUs unfit.
         self._gone: dict[str, TimedCondition] = {}
         self._shrunk: dict[str, TimedCondition] = {}
         self._unfit: dict[str, TimedCondition] = {}
         # For each node, why its GPUs may be in use by a job that the scheduler does not know.
         self._withheld: Mapping[str, str] = {}
+        # The nodes that take no workers for a while, because jobs keep failing there.
         self._avoided: dict[str, TimedCondition] = {}
         # For each node, the jobs that have failed there since its last healthy run. The inner key
         # says who is blamed, so that one cause counts once.
         self._strikes: dict[str, dict[str, str]] = defaultdict(dict)
+        # How often each node has been avoided since its last healthy run.
         self._avoidances: dict[str, int] = defaultdict(int)
         # When the next timed condition expires.
         self.next_s = math.inf
@@ -200,7 +204,7 @@ class Health:
             self._begin(self._unfit, name, now_s + UNFIT_GPUS_S, message, count)
 
     def lose_all_gpus(self, name: str, problems: str, now_s: float) -> None:
-        """YARN's plugin knows nothing of health, and would grant the same unfit GPU again."""
+        """Keeps jobs off all of the GPUs, since YARN's plugin would grant the unfit one again."""
         count = self.reports[name].total.gpus
         if count > self.lost_gpus(name):
             message = (
@@ -211,6 +215,7 @@ class Health:
             self._begin(self._unfit, name, now_s + UNFIT_GPUS_S, message, count)
 
     def is_suspect(self, name: str, job: Job) -> bool:
+        """Whether another job has failed on the node since its last healthy run."""
         return any(other != job.id for other in self._strikes.get(name, {}).values())
 
     def failed(self, job: Job, name: str, *, own_fault: bool, now_s: float) -> None:

@@ -65,12 +65,12 @@ class PreemptibleIndex:
 
     def add(self, holding: Holding) -> None:
         if holding.preemptible:
-            for scope in _scopes(holding.job):
+            for scope in ((), *scopes_of(holding.job)):
                 insort(self._scopes.setdefault(scope, []), holding, key=_SORT_KEY)
 
     def remove(self, holding: Holding) -> None:
         if holding.preemptible:
-            for scope in _scopes(holding.job):
+            for scope in ((), *scopes_of(holding.job)):
                 holdings = self._scopes[scope]
                 del holdings[
                     holdings.index(holding, bisect_left(holdings, holding.sort_key, key=_SORT_KEY))
@@ -92,5 +92,6 @@ class PreemptibleIndex:
         return holdings[first : bisect_right(holdings, max(one, other), key=_SORT_KEY)]
 
 
-def _scopes(job: Job) -> tuple[Scope, ...]:
-    return (), (job.request.queue,), (job.request.queue, job.owner)
+def scopes_of(job: Job) -> tuple[Scope, Scope]:
+    """Returns the scopes in which a cap can count the job: its queue, and its owner there."""
+    return (job.request.queue,), (job.request.queue, job.owner)

@@ -76,8 +76,10 @@ class Nodes:
 
     def see(self, health: Health) -> bool:
         """Takes in the nodes' reports and health. Returns True if anything changed."""
-        facts = {
-            name: Node(
+        facts = {}
+        for name, node in health.reports.items():
+            lost = min(node.total.gpus, health.lost_gpus(name))
+            facts[name] = Node(
                 node.total.minus(Resources(lost)) if lost else node.total,
                 node.rack,
                 node.label,
@@ -86,16 +88,13 @@ class Nodes:
                 lost,
                 health.condition(name).closed,
             )
-            for name, node in health.reports.items()
-            for lost in [min(node.total.gpus, health.lost_gpus(name))]
-        }
         if facts == self.facts:
             return False
         self.facts = facts
         self._unhealthy = sorted(
             name for name, node in facts.items() if node.closed or node.lost_gpus
         )
-        self._forget()
+        self._drop_answers()
         return True
 
     def learn(self, name: str, gpus: Sequence[Gpu]) -> None:
@@ -103,7 +102,7 @@ class Nodes:
         found = {(gpu.model, gpu.memory_mib) for gpu in gpus}
         if any(is_mig_instance(gpu.uuid) for gpu in gpus) != (name in self._with_mig):
             self._with_mig ^= {name}
-            self._forget()
+            self._drop_answers()
         elif found <= self._found[name]:
             return
         self._found[name] |= found
@@ -176,7 +175,7 @@ class Nodes:
         key = (size, constraints, self._settings.limits(queue).partition)
         if key not in self._hosts:
             if len(self._hosts) + len(self._gang_hosts) + len(self._sets) > _ANSWERS_KEPT:
-                self._forget()
+                self._drop_answers()
             self._hosts[key] = self._find_hosts(size, constraints, queue)
         return self._hosts[key]
 
@@ -220,16 +219,16 @@ class Nodes:
         for total, alike in self.accepted(constraints, queue).items():
             count = capacity(total, size, self._settings.master)
             if count and self._settings.maximum.holds(size):
-                doubts = alike if constraints.names_gpus else frozenset()
-                doubts = frozenset(n for n in doubts if not self.gpus_suit(n, constraints))
+                to_check = alike if constraints.names_gpus else ()
+                unverified = {n for n in to_check if not self.gpus_suit(n, constraints)}
                 names |= alike
-                unknown |= doubts
+                unknown |= unverified
                 room += count * len(alike)
-                known_room += count * (len(alike) - len(doubts))
+                known_room += count * (len(alike) - len(unverified))
         every, known = frozenset(names), frozenset(names - unknown)
         shared = self._sets.setdefault
         return Hosts(shared(every, every), shared(known, known), room, known_room)
 
-    def _forget(self) -> None:
+    def _drop_answers(self) -> None:
         self.version += 1
         self._accepted, self._hosts, self._gang_hosts, self._sets = {}, {}, {}, {}

@@ -98,18 +98,18 @@ def place_groups(
     try begins. Groups with the fewest choices go first. One group can take the only place of
     another, so each then gets a try at the front.
     """
-    usual = sorted(range(len(groups)), key=lambda at: hosts[at].room / groups[at].workers)
+    usual = sorted(range(len(groups)), key=lambda index: hosts[index].room / groups[index].workers)
     for front in usual:
         placed: dict[int, Sequence[str]] = {}
         used: dict[str, Resources] = {}
-        for at in (front, *(other for other in usual if other != front)):
-            if not (nodes := place(at, used)):
+        for index in (front, *(other for other in usual if other != front)):
+            if not (nodes := place(index, used)):
                 break
-            placed[at] = nodes
+            placed[index] = nodes
             for node in nodes:
-                used[node] = used.get(node, NOTHING).plus(groups[at].size)
+                used[node] = used.get(node, NOTHING).plus(groups[index].size)
         else:
-            return tuple(node for at in sorted(placed) for node in placed[at])
+            return tuple(node for index in sorted(placed) for node in placed[index])
     return None
 
 
@@ -130,9 +130,9 @@ def place_gang(
     if any(room(its, g.size, master) < g.workers for g, its in zip(groups, suiting, strict=True)):
         return None
 
-    def place(at: int, used: Mapping[str, Resources]) -> Sequence[str] | None:
-        size, left = groups[at].size, without(suiting[at], used, groups[at].size)
-        return _place_on_hosts(size, groups[at].workers, hosts[at], left, master)
+    def place(index: int, used: Mapping[str, Resources]) -> Sequence[str] | None:
+        size, left = groups[index].size, without(suiting[index], used, groups[index].size)
+        return _place_on_hosts(size, groups[index].workers, hosts[index], left, master)
 
     return place_groups(groups, hosts, place)
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from yarn_gpu_scheduler.core.cluster.holdings import Holding, Scope
+from yarn_gpu_scheduler.core.cluster.holdings import Holding, Scope, scopes_of
 from yarn_gpu_scheduler.core.cluster.nodes import Nodes
 from yarn_gpu_scheduler.core.model.gangs import ANYWHERE
 from yarn_gpu_scheduler.core.model.jobs import Job
@@ -27,7 +27,7 @@ class Cap(NamedTuple):
         return self.reason != "QUEUE_SHARE"
 
     def covers(self, job: Job) -> bool:
-        return (job.request.queue, job.owner)[: len(self.scope)] == self.scope
+        return self.scope in scopes_of(job)
 
     def excess(self, wanted: Resources) -> Resources:
         """Returns how far `wanted` would go over the cap.
@@ -124,7 +124,7 @@ class Quotas:
 
     def add(self, holding: Holding) -> None:
         queue, gpus = holding.job.request.queue, holding.total.gpus
-        for scope in ((queue,), (queue, holding.job.owner)):
+        for scope in scopes_of(holding.job):
             self._used[scope] = self._used[scope].plus(holding.total)
             self._holdings[scope][holding] = None
         if not self._has_guarantees or not gpus:
@@ -144,7 +144,7 @@ class Quotas:
 
     def remove(self, holding: Holding) -> None:
         queue, gpus = holding.job.request.queue, holding.claimed_gpus
-        for scope in ((queue,), (queue, holding.job.owner)):
+        for scope in scopes_of(holding.job):
             self._used[scope] = self._used[scope].minus(holding.total)
             del self._holdings[scope][holding]
         if not self._has_guarantees or not gpus:

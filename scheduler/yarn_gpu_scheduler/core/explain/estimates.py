@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from yarn_gpu.base.units import counted
-from yarn_gpu_scheduler.core.cluster.holdings import Scope
+from yarn_gpu_scheduler.core.cluster.holdings import Scope, scopes_of
 from yarn_gpu_scheduler.core.cluster.pinned_devices import DEVICES
 from yarn_gpu_scheduler.core.cluster.placement import Offers, demand, place_gang
 from yarn_gpu_scheduler.core.cluster.quotas import Cap
@@ -32,9 +32,7 @@ _BEYOND = {
 
 
 def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
-    own = planner.waiting.entries.get(job.id) or planner.waiting.entry_for(
-        job, planner.policy.sort_key(job, now_s).sort_key, now_s
-    )
+    own = planner.entry_of(job, now_s)
     own = own._replace(sort_key=planner.true_key(own, now_s))
     ahead = sorted(planner.ahead_of(own.sort_key, now_s), key=lambda entry: entry.sort_key)
     nominated = sum(start.entry.sort_key < own.sort_key for start in planner.nominations.values())
@@ -54,15 +52,17 @@ def estimate(planner: Planner, job: Job, wait: Wait, now_s: float) -> Why:
             why = why._replace(reason="", message="It would start at once.")
     if start:
         return why._replace(start_s=now_s + planner.longest_stop_s(start), nodes=start.nodes)
-    by_limits = _in_sight(_Forecast(planner, own, now_s, guess=False).play(ahead, why), now_s)
+    by_limits = _unless_too_far(_Forecast(planner, own, now_s, guess=False).play(ahead, why), now_s)
     if by_limits.start_s is None:
-        guessed = _in_sight(_Forecast(planner, own, now_s, guess=True).play(ahead, why), now_s)
+        guessed = _unless_too_far(
+            _Forecast(planner, own, now_s, guess=True).play(ahead, why), now_s
+        )
         if guessed.start_s is not None:
             return guessed._replace(start_is_guess=True)
     return by_limits
 
 
-def _in_sight(why: Why, now_s: float) -> Why:
+def _unless_too_far(why: Why, now_s: float) -> Why:
     """Drops an estimate that is too far off to mean anything, or to be written as a date."""
     if why.start_s is None or why.start_s - now_s <= _MAX_YEARS * 365 * 86400:
         return why
@@ -74,9 +74,8 @@ def _start_at_once(planner: Planner, own: QueueEntry, now_s: float) -> Start | N
     """Returns what the next scheduling cycle would decide if the job were submitted now."""
     reservations = planner.reservations and planner.reservations.copy()
     dry_run = SchedulingCycle(planner.cluster, {}, planner.policy.strict, reservations, now_s)
-    firsts = [class_queue.entries[0] for class_queue in planner.waiting.class_queues.values()]
-    for first in sorted(first for first in firsts if first.sort_key < own.sort_key):
-        dry_run.decide(first)
+    for head in sorted(head for head in planner.waiting.heads() if head.sort_key < own.sort_key):
+        dry_run.decide(head)
     return dry_run.decide(own)
 
 
@@ -156,12 +155,12 @@ class _Forecast:
                 if index > last_small and self._may_pass(rival) and (placed := self._place(own)):
                     return why._replace(start_s=self._now_s + self._grace_s, nodes=placed)
                 if not self._end_next_job():
-                    return why._replace(no_estimate=self._unknown(rival))
+                    return why._replace(no_estimate=self._why_no_estimate(rival))
             self._start(rival, placed)
         self._now_s = max(self._now_s, own.job.retry.not_before_s)
         while not (placed := self._place(own)):
             if not self._end_next_job():
-                return why._replace(no_estimate=self._unknown(own))
+                return why._replace(no_estimate=self._why_no_estimate(own))
         return why._replace(start_s=self._now_s + self._grace_s, nodes=placed)
 
     def _likely_s(self, job: Job) -> float:
@@ -177,13 +176,13 @@ class _Forecast:
         reservations = planner.reservations
         return bool(reservations and self._now_s < reservations.due_s(rival, self._asked_s))
 
-    def _place(self, first: QueueEntry) -> tuple[str, ...] | None:
+    def _place(self, entry: QueueEntry) -> tuple[str, ...] | None:
         """Returns the nodes on which the job could start at the forecast's time, if any."""
-        if self._over_cap(first):
+        if self._over_cap(entry):
             return None
-        request_class, master = first.request_class, self._cluster.settings.master
-        offers = self._offers.fitting(request_class.size, self._open_to(first))
-        hosts = first.class_queue.hosts(self._cluster.nodes).by_group
+        request_class, master = entry.request_class, self._cluster.settings.master
+        offers = self._offers.fitting(request_class.size, self._open_to(entry))
+        hosts = entry.class_queue.hosts(self._cluster.nodes).by_group
         return place_gang(request_class.groups, hosts, request_class.min_workers, offers, master)
 
     def _end_next_job(self) -> bool:
@@ -193,31 +192,31 @@ class _Forecast:
         ending = heapq.heappop(self._endings)
         self._now_s = max(self._now_s, ending.at_s)
         self._kept_gpus[ending.job.request.queue] -= ending.kept_gpus
-        for scope in _scopes(ending.job):
+        for scope in scopes_of(ending.job):
             self._used[scope] = self._used[scope].minus(ending.total)
         for name in ending.held.keys() & self._held.keys():
             self._held[name] = self._held[name].minus(ending.held[name])
             self._offer(name)
         return True
 
-    def _start(self, first: QueueEntry, nodes: tuple[str, ...]) -> None:
-        request_class, master = first.request_class, self._cluster.settings.master
+    def _start(self, entry: QueueEntry, nodes: tuple[str, ...]) -> None:
+        request_class, master = entry.request_class, self._cluster.settings.master
         held = demand(request_class.groups, nodes, master)
         total = request_class.least.plus(master)
-        end_s = self._now_s + self._grace_s + min(first.max_run_s, self._likely_s(first.job))
-        self._hold(first.job, held, total, end_s, 0 if request_class.reclaimable else total.gpus)
+        end_s = self._now_s + self._grace_s + min(entry.max_run_s, self._likely_s(entry.job))
+        self._hold(entry.job, held, total, end_s, 0 if request_class.reclaimable else total.gpus)
 
-    def _open_to(self, first: QueueEntry) -> frozenset[str]:
+    def _open_to(self, entry: QueueEntry) -> frozenset[str]:
         """Returns the nodes that the job could use at the forecast's time."""
-        hosts = first.class_queue.hosts(self._cluster.nodes).names
-        closed = self._cluster.health.maintenance.closed_to(first.job, self._now_s)
+        hosts = entry.class_queue.hosts(self._cluster.nodes).names
+        closed = self._cluster.health.maintenance.closed_to(entry.job, self._now_s)
         return hosts.difference(closed) if closed else hosts
 
-    def _over_cap(self, first: QueueEntry) -> Cap | None:
-        request_class, quotas = first.request_class, self._cluster.quotas
+    def _over_cap(self, entry: QueueEntry) -> Cap | None:
+        request_class, quotas = entry.request_class, self._cluster.quotas
         master = self._cluster.settings.master
         wanted = request_class.least.plus(master)
-        for cap in quotas.caps(first.job, request_class.reclaimable):
+        for cap in quotas.caps(entry.job, request_class.reclaimable):
             limit, used = cap.limit, self._used[cap.scope]
             if cap.reason == "QUEUE_SHARE":
                 keepable_gpus = quotas.keepable_gpus(request_class.queue, kept_gpus=self._kept_gpus)
@@ -232,7 +231,7 @@ class _Forecast:
     ) -> None:
         heapq.heappush(self._endings, _Ending(end_s, next(self._order), job, held, total, kept))
         self._kept_gpus[job.request.queue] += kept
-        for scope in _scopes(job):
+        for scope in scopes_of(job):
             self._used[scope] = self._used[scope].plus(total)
         for name in held.keys() & self._held.keys():
             self._held[name] = self._held[name].plus(held[name])
@@ -242,23 +241,23 @@ class _Forecast:
         node = self._cluster.nodes.facts[name]
         self._offers.set(name, node.total.minus(self._held[name]), node.total, node.rack)
 
-    def _unknown(self, first: QueueEntry) -> str:
+    def _why_no_estimate(self, entry: QueueEntry) -> str:
         """Says what still keeps a job from starting when every time limit has passed."""
         what = (
-            "What it needs" if first is self._own else f"What job {first.job.id}, before it, needs"
+            "What it needs" if entry is self._own else f"What job {entry.job.id}, before it, needs"
         )
-        cap = self._over_cap(first)
-        if holders := self._under(cap) if cap else self._in_the_way(first):
+        cap = self._over_cap(entry)
+        if holders := self._counted_by(cap) if cap else self._in_the_way(entry):
             endless, example = counted(len(holders), "job"), min(holders).job.id
             return f"{what} may be held by {endless} with no time limit, such as {example}."
-        if not cap and self._open_to(first) != first.class_queue.hosts(self._cluster.nodes).names:
+        if not cap and self._open_to(entry) != entry.class_queue.hosts(self._cluster.nodes).names:
             return f"{what} may not be free in time before a planned drain."
         return f"{what} is {_BEYOND[cap.reason] if cap else 'used by other YARN applications'}."
 
-    def _under(self, cap: Cap) -> list[_Ending]:
+    def _counted_by(self, cap: Cap) -> list[_Ending]:
         """Returns the jobs whose end would make room under a cap."""
         if cap.reason != "QUEUE_SHARE":
-            within = [each for each in self._endings if cap.scope in _scopes(each.job)]
+            within = [each for each in self._endings if cap.scope in scopes_of(each.job)]
             return [each for each in within if each.total.gpus or cap.reason == "YARN_LIMIT"]
         limits = self._cluster.settings.limits
         return [
@@ -269,10 +268,10 @@ class _Forecast:
             and ((queue,) == cap.scope or self._kept_gpus[queue] > limits(queue).guaranteed_gpus)
         ]
 
-    def _in_the_way(self, first: QueueEntry) -> list[_Ending]:
+    def _in_the_way(self, entry: QueueEntry) -> list[_Ending]:
         """Returns the jobs that hold some of what a job lacks, on the nodes that it accepts."""
-        request_class, master = first.request_class, self._cluster.settings.master
-        hosts = self._open_to(first)
+        request_class, master = entry.request_class, self._cluster.settings.master
+        hosts = self._open_to(entry)
         free = [self._offers.free(name).minus(master) for name in hosts]
         lacking = [
             resource
@@ -288,7 +287,3 @@ class _Forecast:
             for each in self._endings
             if any(each.held[name].of(r) for name in each.held.keys() & hosts for r in resources)
         ]
-
-
-def _scopes(job: Job) -> tuple[Scope, Scope]:
-    return (job.request.queue,), (job.request.queue, job.owner)

@@ -17,7 +17,7 @@ from yarn_gpu_scheduler.core.planning.planner import Planner
 from yarn_gpu_scheduler.core.planning.reserved_room import ReservedRoom
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry, RequestClass
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 # A job that waits for one of these reasons starts when it is first and enough is free.
 _WAITS_IN_ORDER = (*map(str.upper, NAMES), "FRAGMENTED", "QUEUE_ORDER")
 
@@ -96,9 +96,7 @@ class Reasons:
             message = f"Its nodes are held for it, and it waits for {counted(len(ids), 'job')}"
             victims = (holdings[victim_id].job for victim_id in ids)
             return Wait("PREEMPTING", f"{message} to stop: {_named(ids)}.{_storage_delay(victims)}")
-        entry = planner.waiting.entries.get(job.id) or planner.waiting.entry_for(
-            job, planner.policy.sort_key(job, now_s).sort_key, now_s
-        )
+        entry = planner.entry_of(job, now_s)
         request_class, nodes, request = entry.request_class, self._cluster.nodes, job.request
         if (
             not entry.class_queue.hosts(nodes).fits
@@ -194,8 +192,8 @@ class Reasons:
     def _too_little(self, needed: Resources, groups: Sequence[Group], queue: str) -> Wait | None:
         """Names a resource of which all the nodes that these groups accept have too little."""
         cluster, master = self._cluster, self._settings.master
-        wishes = [cluster.nodes.worth_naming(group.constraints) for group in groups]
-        terms = accepted_nodes(wishes[0], queue, self._settings)
+        constraints = [cluster.nodes.worth_naming(group.constraints) for group in groups]
+        terms = accepted_nodes(constraints[0], queue, self._settings)
         accepted = (cluster.nodes.accepted(group.constraints, queue) for group in groups)
         names = frozenset[str]().union(*(alike for each in accepted for alike in each.values()))
         offers = cluster.offers.fitting(NOTHING, names)
@@ -203,7 +201,7 @@ class Reasons:
             spare = sum(o.free.minus(master).of(resource) * len(o.names) for o in offers)
             if spare < needed.of(resource):
                 where = f"the nodes with {terms} have" if terms else "the cluster has"
-                if len({*wishes}) > 1:
+                if len({*constraints}) > 1:
                     where = "the nodes that it accepts have"
                 message = f"It needs {needed.describe_one(resource)}, and {where} "
                 message += f"{amount(resource, spare)} free."
@@ -258,7 +256,7 @@ def _of_role(group: Group, message: str) -> str:
 
 
 def _named(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + (" and others" if len(names) > _MOST_NAMED else "")
+    return ", ".join(names[:_MAX_NAMED]) + (" and others" if len(names) > _MAX_NAMED else "")
 
 
 def _what_is_reserved(reserved: ReservedRoom) -> str:

@@ -7,7 +7,7 @@ from yarn_gpu_scheduler.core.model.jobs import Job
 
 
 class Changes:
-    """Collects the instructions for the engine, and the jobs that the planner must look at again."""
+    """Collects the instructions for the engine, and the jobs that the planner has to track."""
 
     def __init__(self) -> None:
         # A job is saved or shown once for each event, however often it changes.

@@ -86,7 +86,7 @@ class DeviceLedger:
         for worker, view in views.items():
             short = view.needed - len(chosen[worker])
             if view.unfit or short:
-                is_closed = self._mark(view, now_s)
+                is_closed = self._report_lost_gpus(view, now_s)
                 if short and not start_problem:
                     message = messages.missing_gpus(
                         view.node, view.needed, short, len(view.offered), view.problems
@@ -137,7 +137,7 @@ class DeviceLedger:
         ours = gpu.uuid in self._owned or self._freed_s.get(gpu.uuid, -1) >= allocation.start_s - 10
         return gpu.defect or ("" if ours else gpu.occupied)
 
-    def _mark(self, view: _View, now_s: float) -> bool:
+    def _report_lost_gpus(self, view: _View, now_s: float) -> bool:
         """Counts the node as having fewer GPUs, so that later gangs are not sent there in vain.
 
         Returns True if the node now takes no job that needs a GPU.

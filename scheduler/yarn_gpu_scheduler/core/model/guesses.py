@@ -44,11 +44,11 @@ class Guesses:
                 return mean_s
         return math.inf
 
-    def left_s(self, job: Job, now_s: float, doubt: int = 0) -> float:
+    def left_s(self, job: Job, now_s: float, age_weight: int = 0) -> float:
         """Returns how much longer the job is likely to run, whatever its limit is.
 
         Only jobs that ran longer than this one say anything about it. With none of those, it is
-        taken to be halfway through. `doubt` gives that assumption the weight of so many jobs.
+        taken to be halfway through. That assumption also counts as `age_weight` such jobs.
         """
         ran_s = _progress_s(job, now_s)
         for kind in kinds_of(job):
@@ -56,7 +56,9 @@ class Guesses:
                 if not ran_s:
                     return self._means_s[kind]
                 lefts_s = [run_s - ran_s for run_s in runs_s if run_s > ran_s]
-                return (sum(lefts_s) + doubt * ran_s) / (len(lefts_s) + doubt) if lefts_s else ran_s
+                if not lefts_s:
+                    return ran_s
+                return (sum(lefts_s) + age_weight * ran_s) / (len(lefts_s) + age_weight)
         return math.inf
 
 

@@ -29,6 +29,7 @@ RESTORED = "RESTORED"
 
 
 def hold_on(job: Job, settings: Settings) -> Wait | None:
+    """Returns what keeps the job out of the queue, if anything does."""
     if job.status.restored:
         message = "The scheduler was restored, and is checking what the job did since the backup."
         return Wait(RESTORED, job.message if job.reason == RESTORED else message)

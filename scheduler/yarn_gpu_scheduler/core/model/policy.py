@@ -17,6 +17,7 @@ class SortKey(NamedTuple):
     """A job's position among all jobs, running or waiting. The smallest key goes first."""
 
     negated_priority: int
+    # The policy's own measure within a priority, such as a cost or a user's recent GPU time.
     level: float
     arrival_s: float
     number: int

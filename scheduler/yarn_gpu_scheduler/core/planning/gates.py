@@ -50,12 +50,12 @@ class Gates:
         # The work that is left for `settle`: each target's ended jobs, the jobs to release, and the
         # sweeps that have room.
         self._ended: OrderedDict[str, list[Job]] = OrderedDict()
-        self._free: dict[str, None] = {}
-        self._moved: dict[str, None] = {}
+        self._to_release: dict[str, None] = {}
+        self._with_room: dict[str, None] = {}
 
     @property
     def has_work(self) -> bool:
-        return bool(self._ended or self._free or self._moved)
+        return bool(self._ended or self._to_release or self._with_room)
 
     def is_unfinished(self, target: str) -> bool:
         return target in self._sweeps or target in self._jobs
@@ -85,7 +85,7 @@ class Gates:
         """Passes the turn on, so that a sweep's jobs need not preempt one after another."""
         if job.sweep and job.id in (sweep := self._sweeps[job.sweep.id]).unplaced:
             sweep.unplaced.remove(job.id)
-            self._moved[job.sweep.id] = None
+            self._with_room[job.sweep.id] = None
 
     def leads_to(self, targets: Iterable[str], job: Job) -> str | None:
         """Returns the first target that would make the job wait for itself, however indirectly."""
@@ -113,7 +113,7 @@ class Gates:
         if job.sweep:
             self._count(job, job.sweep.id, job.sweep.max_running, ready=ready)
         elif ready:
-            self._free[job.id] = None
+            self._to_release[job.id] = None
 
     def _index(self, job_id: str, conditions: tuple[Condition, ...]) -> None:
         before = self._awaited.pop(job_id, ())
@@ -127,10 +127,9 @@ class Gates:
             self._waiters.setdefault(condition, {})[job_id] = None
 
     def _count(self, job: Job, sweep_id: str, max_running: int | None, *, ready: bool) -> None:
-        sweep = self._sweeps.get(sweep_id) or self._sweeps.setdefault(
-            sweep_id, _SweepJobs(max_running)
-        )
-        if job.status.gated or job.state.ended or job.state == State.SUSPENDED:
+        if not (sweep := self._sweeps.get(sweep_id)):
+            sweep = self._sweeps[sweep_id] = _SweepJobs(max_running)
+        if job.status.gated or job.state.halted:
             sweep.released.discard(job.id)
         else:
             sweep.released.add(job.id)
@@ -152,7 +151,7 @@ class Gates:
         if not sweep.unfinished:
             del self._sweeps[sweep_id]
         elif _has_room(sweep):
-            self._moved[sweep_id] = None
+            self._with_room[sweep_id] = None
 
     def settle(self, now_s: float) -> None:
         """Releases and cancels the jobs that the tracked changes have decided.
@@ -161,15 +160,15 @@ class Gates:
         """
         while self._ended:
             self._decide(*self._ended.popitem(last=False), now_s)
-        if not (self._free or self._moved):
+        if not (self._to_release or self._with_room):
             return
-        for job_id in self._free:
+        for job_id in self._to_release:
             if (free := self._jobs.get(job_id)) and free.state == State.PENDING:
                 self._release(free, now_s)
-        for sweep_id in list(self._moved):
+        for sweep_id in list(self._with_room):
             while (sweep := self._sweeps.get(sweep_id)) and _has_room(sweep):
                 self._release(self._jobs[next(iter(sweep.awaiting_room))], now_s)
-        self._free, self._moved = {}, {}
+        self._to_release, self._with_room = {}, {}
 
     def _decide(self, target: str, ended: list[Job], now_s: float) -> None:
         all_ended = target not in self._sweeps

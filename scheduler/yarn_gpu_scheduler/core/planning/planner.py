@@ -150,7 +150,14 @@ class Planner:
         entries = self.waiting.entries.values()
         return self.turns.with_true_keys(entries, now_s) if self.turns else list(entries)
 
+    def entry_of(self, job: Job, now_s: float) -> QueueEntry:
+        """Returns the job's entry in the queue, or the one that it would get there."""
+        if entry := self.waiting.entries.get(job.id):
+            return entry
+        return self.waiting.entry_for(job, self.policy.sort_key(job, now_s).sort_key, now_s)
+
     def true_key(self, entry: QueueEntry, now_s: float) -> SortKey:
+        """Returns the entry's key, which under `fair-share` may be parked. See `UserTurns`."""
         return self.policy.sort_key(entry.job, now_s).sort_key if self.turns else entry.sort_key
 
     def ahead_of(self, sort_key: SortKey, now_s: float) -> list[QueueEntry]:
@@ -226,8 +233,7 @@ class Planner:
             now_s,
             may_stop_others,
         )
-        firsts = [class_queue.entries[0] for class_queue in self.waiting.class_queues.values()]
-        cycle.begin(firsts, list(self._returning.values()))
+        cycle.begin(self.waiting.heads(), list(self._returning.values()))
         self.last_cycle = cycle
         return cycle
 

@@ -32,10 +32,12 @@ def make_room(
     """Returns the nodes and the cheapest victims for a gang, given each group's choice of nodes."""
     groups, plans = candidates.request_class.groups, list[_PreemptionPlan]()
 
-    def place(at: int, used: Mapping[str, Resources]) -> list[str] | None:
+    def place(index: int, used: Mapping[str, Resources]) -> list[str] | None:
         if not used:
             plans.append(_PreemptionPlan(candidates, now_s, forced))
-        return plans[-1].add(groups[at].size, min(groups[at].workers, workers), choices[at])
+        return plans[-1].add(
+            groups[index].size, min(groups[index].workers, workers), choices[index]
+        )
 
     nodes = place_groups(groups, candidates.hosts.by_group, place)
     return (nodes, plans[-1].victims) if nodes else None

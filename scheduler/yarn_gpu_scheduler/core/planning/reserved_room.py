@@ -30,7 +30,7 @@ from yarn_gpu_scheduler.core.planning.waiting import QueueEntry
 _AGE_TO_MOVE = 1 / 3
 _AGE_TO_LEND = 1 / 2
 # Ten run times say little about the rare long job, so a running job's own age counts as two more.
-_DOUBT = 2
+_AGE_WEIGHT = 2
 # Guessing is too slow to repeat for a large cluster at every event. So one event looks at only this
 # many nodes more than the job needs, and a guess is kept a little longer for each further node.
 _NODES_PER_EVENT = 150
@@ -55,7 +55,9 @@ class LikelyEnds:
 
     def of(self, holding: Holding, now_s: float) -> float:
         if (end_s := self._ends_s.get(holding)) is None:
-            end_s = self._ends_s[holding] = now_s + self._guesses.left_s(holding.job, now_s, _DOUBT)
+            end_s = self._ends_s[holding] = now_s + self._guesses.left_s(
+                holding.job, now_s, _AGE_WEIGHT
+            )
         end_s = min(end_s, holding.ends_by_s)
         # With no limit and nothing learnt, a job is taken to be halfway through.
         return end_s if end_s < math.inf else 2 * now_s - holding.start_s
@@ -113,7 +115,7 @@ class ReservedRoom:
         return self._needs
 
     def keeps_anything(self) -> bool:
-        """It is False if earlier reservations leave the job too few nodes."""
+        """Whether anything is reserved. Earlier reservations may leave the job too few nodes."""
         return bool(self.waits_for or self.needs())
 
     def lent_until_s(self) -> float:
@@ -172,10 +174,10 @@ class ReservedRoom:
                 self._lent_until_s = max(self._lent_until_s, end_s)
 
     def _lend_behind_others(self, on_node: Iterable[Holding]) -> None:
-        """Another YARN application is in the way. It is taken to stay as long as the job waited.
+        """Lends a node that another YARN application is on, for as long as the job has waited.
 
-        A job of ours that has just started looks like one until YARN's next report, and lending
-        behind that could go on for ever.
+        A job of ours that has just started looks like such an application until YARN's next report,
+        and lending behind that could go on for ever.
         """
         now_s = self._now_s
         for holding in (each for each in on_node if each.start_s < now_s):
@@ -197,7 +199,7 @@ class ReservedRoom:
         if nodes := place_groups(
             self.entry.request_class.groups,
             candidates.hosts.by_group,
-            lambda at, used: self._choose_for(candidates, at, choices[at], used),
+            lambda index, used: self._choose_for(candidates, index, choices[index], used),
         ):
             return nodes
         # Taking the earliest nodes can leave a later group none, although the gang fits.
@@ -207,13 +209,13 @@ class ReservedRoom:
     def _choose_for(
         self,
         candidates: PreemptionCandidates,
-        at: int,
+        index: int,
         nodes: frozenset[str],
         used: Mapping[str, Resources],
     ) -> list[str]:
         """Chooses the nodes of one group, beside what the groups before it have `used`."""
-        kept, cluster, group = self._kept, candidates.cluster, candidates.groups[at]
-        known, wanted = kept.openings_s.setdefault(at, {}), group.min_workers
+        kept, cluster, group = self._kept, candidates.cluster, candidates.groups[index]
+        known, wanted = kept.openings_s.setdefault(index, {}), group.min_workers
         unknown = sorted(
             nodes.difference(known),
             key=lambda node: (node not in kept.needs, -cluster.free(node).gpus, node),

@@ -49,13 +49,13 @@ def nodes(planner: Planner, job: Job, limit: int, now_s: float) -> tuple[str, ..
     elif job.allocation:
         own = job.allocation.nodes
     own = tuple(dict.fromkeys(own))
-    entry = planner.waiting.entry_for(job, planner.policy.sort_key(job, now_s).sort_key, now_s)
+    entry = planner.entry_of(job, now_s)
     others = entry.class_queue.hosts(cluster.nodes).names.difference(own)
-    best = heapq.nsmallest(limit - len(own), others, key=lambda node: _odds(cluster, job, node))
+    best = heapq.nsmallest(limit - len(own), others, key=lambda node: _node_key(cluster, job, node))
     return (*own, *best)
 
 
-def _odds(cluster: Cluster, job: Job, node: str) -> tuple[bool, float, int, str]:
+def _node_key(cluster: Cluster, job: Job, node: str) -> tuple[bool, float, int, str]:
     """Returns a key by which the nodes that the job is likeliest to get sort first."""
     free = cluster.free(node)
     ends_s = min((each.ends_by_s for each in cluster.on_node.get(node, ())), default=math.inf)

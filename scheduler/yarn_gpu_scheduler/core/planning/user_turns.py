@@ -17,7 +17,7 @@ from yarn_gpu_scheduler.core.model.resources import NOTHING
 from yarn_gpu_scheduler.core.model.shares import Shares
 from yarn_gpu_scheduler.core.planning.waiting import ClassQueue, QueueEntry, WaitingJobs
 
-_Line = list[tuple[tuple[float, int], str]]
+_Arrivals = list[tuple[tuple[float, int], str]]
 
 
 class UserTurns:
@@ -26,7 +26,7 @@ class UserTurns:
     def __init__(self, cluster: Cluster, waiting: WaitingJobs, shares: Shares) -> None:
         self._cluster, self._waiting, self.shares = cluster, waiting, shares
         # For each class and each user, the arrival and the id of the jobs, earliest first.
-        self._lines: dict[ClassQueue, dict[str, _Line]] = {}
+        self._by_user: dict[ClassQueue, dict[str, _Arrivals]] = {}
         self._jobs_of: Counter[str] = Counter()
         # For each class, the id of the job that has its true key.
         self._heads: dict[ClassQueue, str] = {}
@@ -43,8 +43,8 @@ class UserTurns:
     def add(self, entry: QueueEntry) -> None:
         """Parks a job that has just joined the queue, unless it has had its turn."""
         if entry.sort_key.level:
-            line = self._lines.setdefault(entry.class_queue, {}).setdefault(entry.job.owner, [])
-            insort(line, (entry.sort_key[2:], entry.job.id))
+            by_user = self._by_user.setdefault(entry.class_queue, {})
+            insort(by_user.setdefault(entry.job.owner, []), (entry.sort_key[2:], entry.job.id))
             self._jobs_of[entry.job.owner] += 1
             self._unsettled.add(entry.class_queue)
             self._set_level(entry.job.id, math.inf)
@@ -53,16 +53,16 @@ class UserTurns:
         if not entry.sort_key.level:
             return
         class_queue, owner = entry.class_queue, entry.job.owner
-        lines = self._lines[class_queue]
-        del lines[owner][bisect_left(lines[owner], (entry.sort_key[2:], entry.job.id))]
+        by_user = self._by_user[class_queue]
+        del by_user[owner][bisect_left(by_user[owner], (entry.sort_key[2:], entry.job.id))]
         self._jobs_of[owner] -= 1
         if not self._jobs_of[owner]:
             del self._jobs_of[owner]
-        if not lines[owner]:
-            del lines[owner]
+        if not by_user[owner]:
+            del by_user[owner]
         self._unsettled.add(class_queue)
-        if not lines:
-            del self._lines[class_queue]
+        if not by_user:
+            del self._by_user[class_queue]
             self._unsettled.remove(class_queue)
         if self._heads.get(class_queue) == entry.job.id:
             del self._heads[class_queue]
@@ -74,18 +74,20 @@ class UserTurns:
         """
         if now_s != self._refreshed_s:
             self._refreshed_s, self._levels = now_s, self.levels(now_s)
-            self._unsettled.update(self._lines)
+            self._unsettled.update(self._by_user)
         for user in self._changed_users & self._jobs_of.keys():
             if (level := self.shares.level(user, now_s)) != self._levels.get(user):
                 self._levels[user] = level
-                self._unsettled.update(each for each, lines in self._lines.items() if user in lines)
+                self._unsettled.update(
+                    each for each, by_user in self._by_user.items() if user in by_user
+                )
         levels, users_at = self._levels, defaultdict(list)
         for user, level in levels.items():
             users_at[level].append(user)
-        for class_queue in self._unsettled & self._lines.keys():
-            lines = self._lines[class_queue]
-            level = min(map(levels.__getitem__, lines))
-            _, job_id = min([lines[user][0] for user in users_at[level] if user in lines])
+        for class_queue in self._unsettled & self._by_user.keys():
+            by_user = self._by_user[class_queue]
+            level = min(map(levels.__getitem__, by_user))
+            _, job_id = min([by_user[user][0] for user in users_at[level] if user in by_user])
             if (before := self._heads.get(class_queue, job_id)) != job_id:
                 self._set_level(before, math.inf)
             self._heads[class_queue] = job_id
@@ -111,8 +113,7 @@ class UserTurns:
         Before the job itself comes the first job that it passes. Otherwise the share of that job's
         user could keep moving it back, and a large gang might never start.
         """
-        heads = (class_queue.entries[0] for class_queue in self._waiting.class_queues.values())
-        earlier = sorted(head for head in heads if head.sort_key < entry.sort_key)
+        earlier = sorted(head for head in self._waiting.heads() if head.sort_key < entry.sort_key)
         passed = next((head for head in earlier if self._competes(head, entry, nodes)), None)
         return tuple(each.job for each in (passed, entry) if each and each.sort_key.level)
 
@@ -126,8 +127,7 @@ class UserTurns:
         # A job that waits for a cap loses nothing to a job that is not under that cap.
         total = wanted.least.plus(cluster.settings.master)
         return all(
-            cap.excess(total) == NOTHING
-            or cap.scope in ((job.request.queue,), (job.request.queue, job.owner))
+            cap.excess(total) == NOTHING or cap.covers(job)
             for cap in cluster.quotas.caps(head.job, wanted.reclaimable)
         )
 

@@ -106,6 +106,7 @@ class ClassQueue:
         return self._hosts[1]
 
     def next_after(self, sort_key: SortKey, longest_s: float = math.inf) -> "QueueEntry | None":
+        """Returns the next entry whose limit lets it run for at most that long."""
         if self.entries and self.max_runs_s[0] <= longest_s:
             for index in range(
                 bisect_right(self.entries, sort_key, key=_SORT_KEY), len(self.entries)
@@ -213,6 +214,10 @@ class WaitingJobs:
         del entries[bisect_left(entries, entry.sort_key, key=_SORT_KEY)]
         self.entries[entry.job.id] = entry = entry._replace(sort_key=sort_key)
         insort(entries, entry, key=_SORT_KEY)
+
+    def heads(self) -> list[QueueEntry]:
+        """Returns the first entry of each class queue, in no particular order."""
+        return [class_queue.entries[0] for class_queue in self.class_queues.values()]
 
     def ahead_of(self, sort_key: SortKey) -> list[QueueEntry]:
         """Returns the entries that sort before the key, in no particular order."""

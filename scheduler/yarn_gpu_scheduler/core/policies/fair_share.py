@@ -13,7 +13,7 @@ from yarn_gpu_scheduler.core.model.shares import Shares
 
 
 class FairShare:
-    """Shares decide whose turn is next, and never stop a job.
+    """Orders waiting jobs by their owners' shares, which never stop a running job.
 
     A job has had its turn once it starts, or once another job passes it. Such jobs go before all
     the rest, in the order of their turns. So only a job that passed another has to give way, and

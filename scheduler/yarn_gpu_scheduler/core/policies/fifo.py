@@ -7,7 +7,7 @@ from yarn_gpu_scheduler.core.model.policy import ReserveAfter, SortKey, SortKeyR
 
 
 class Fifo:
-    """The first job that does not fit blocks the rest. Priorities are ignored."""
+    """Orders jobs by arrival alone. The first job that does not fit blocks the rest."""
 
     strict = True
     reserve_after: ReserveAfter = "strict"

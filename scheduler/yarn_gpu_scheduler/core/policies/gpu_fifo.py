@@ -12,7 +12,10 @@ from yarn_gpu_scheduler.core.model.policy import (
 
 
 class GpuFifo:
-    """A job's key never changes, so only a higher priority or a guarantee can push the job back."""
+    """Orders jobs by priority, and then by arrival.
+
+    A job's key never changes, so only a higher priority or a guarantee can push the job back.
+    """
 
     strict = False
     reserve_after: ReserveAfter = DEFAULT_RESERVE_AFTER_S

@@ -200,6 +200,7 @@ def restart(job: Job, outcome: Outcome, attempt: Attempt, now_s: float) -> None:
 
 
 def _charge(job: Job, outcome: Outcome) -> str:
+    """Counts the failure against the job or the cluster, and returns a clause that says so."""
     if outcome.reason in OWN_FAULTS:
         job.retry.retries_spent += 1
         return f"It spends retry {job.retry.retries_spent} of {job.request.retries}"
@@ -208,6 +209,7 @@ def _charge(job: Job, outcome: Outcome) -> str:
 
 
 def saved_anew(job: Job, attempt: Attempt) -> bool:
+    """Whether the attempt saved progress that no earlier attempt had saved."""
     step = job.status.checkpoint.step if job.status.checkpoint else None
     if step is None:
         return bool(attempt.saved) and not attempt.repeats_steps
