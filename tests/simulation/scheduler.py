@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from simulation.backend import Backend
@@ -12,7 +13,6 @@ from simulation.network import Server
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.protocol.rpc.server import KeyPair
 from yarn_gpu.v1.master_pb2_grpc import add_AllocationServiceServicer_to_server
-from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.server.parts import Parts
 from yarn_gpu_scheduler.state.database.sqlite import SqliteDatabase
 from yarn_gpu_scheduler.state.files import FolderFiles
@@ -78,15 +78,11 @@ class Scheduler:
     def __init__(self, world, config, token_lifetime_s, host=HOST):
         self.world, self._config = world, config
         self.host, self.address = host, f"{host}:7390"
-        self._settings = Settings(
-            start_timeout_s=config.start_timeout_s,
-            max_grace_s=config.max_grace_s,
-            silence_s=config.silence_timeout_s,
-            storage_timeout_s=config.storage_timeout_s,
+        self._settings = replace(
+            config.core_settings,
             token_lifetime_s=token_lifetime_s,
             early_masters=config.yarn.early_masters,
             linger_s=world.linger_s,
-            queues={name: queue.limits for name, queue in config.queues.items()},
         )
         self._identity = Identity(id="simulated", secret="simulated", keys=KEYS)
         self._lives, self._server = 0, None

@@ -7,9 +7,12 @@ import os
 import pwd
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import Generic, TypeVar
 
 from yarn_gpu.base.threads import in_thread
+
+_Answer = TypeVar("_Answer")
 
 NAME_RULE = "A name has up to 64 ASCII letters, digits, '_', '.' and '-', and no realm."
 
@@ -41,34 +44,39 @@ def is_system_account(name: str, others: Iterable[str] = ()) -> bool:
         return False
 
 
+class _CachedLookup(Generic[_Answer]):
+    """Makes a lookup in a thread, since a directory server can be slow, and caches it briefly."""
+
+    def __init__(self, look_up: Callable[[str], _Answer]) -> None:
+        self._look_up = look_up
+        self._known: dict[str, tuple[float, _Answer]] = {}
+
+    async def of(self, user: str) -> _Answer:
+        if user not in self._known or time.monotonic() > self._known[user][0]:
+            found = await in_thread(self._look_up, user)
+            self._known[user] = (time.monotonic() + _REMEMBER_S, found)
+        return self._known[user][1]
+
+
 class Groups:
-    """Looks up users' groups on this host, as Hadoop does by default, and caches them briefly."""
+    """Looks up users' groups on this host, as Hadoop does by default."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[float, frozenset[str]]] = {}
+        self._groups = _CachedLookup(_groups_of)
 
     async def includes(self, groups: Iterable[str], user: str) -> bool:
-        if not (wanted := set(groups)):
-            return False
-        if user not in self._known or time.monotonic() > self._known[user][0]:
-            # A directory server can be slow.
-            found = await in_thread(_groups_of, user)
-            self._known[user] = (time.monotonic() + _REMEMBER_S, found)
-        return not wanted.isdisjoint(self._known[user][1])
+        wanted = set(groups)
+        return bool(wanted) and not wanted.isdisjoint(await self._groups.of(user))
 
 
 class SystemAccounts:
-    """Calls `is_system_account` in a thread, and caches the answers briefly."""
+    """Answers `is_system_account` without blocking the event loop."""
 
-    def __init__(self, others: Iterable[str]) -> None:
-        self._others = list(others)
-        self._known: dict[str, tuple[float, bool]] = {}
+    def __init__(self, others: Collection[str]) -> None:
+        self._answers = _CachedLookup(lambda user: is_system_account(user, others))
 
     async def includes(self, user: str) -> bool:
-        if user not in self._known or time.monotonic() > self._known[user][0]:
-            found = await in_thread(is_system_account, user, self._others)
-            self._known[user] = (time.monotonic() + _REMEMBER_S, found)
-        return self._known[user][1]
+        return await self._answers.of(user)
 
 
 def _groups_of(user: str) -> frozenset[str]:

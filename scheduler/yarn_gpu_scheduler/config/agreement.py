@@ -25,7 +25,7 @@ def digests(config: Config) -> dict[str, str]:
 
 
 def differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
-    """A key that only a newer release knows is no difference."""
+    """Return the keys whose values differ. A key that only a newer release has is ignored."""
     return sorted(key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key])
 
 

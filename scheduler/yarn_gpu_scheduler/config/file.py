@@ -18,7 +18,7 @@ from yarn_gpu.spec.model import MAX_TIME_S
 from yarn_gpu_scheduler.config.accounts import NAME_RULE, is_name
 from yarn_gpu_scheduler.config.notify import Notify
 from yarn_gpu_scheduler.core.model.policy import ReserveAfter
-from yarn_gpu_scheduler.core.model.settings import QueueLimits
+from yarn_gpu_scheduler.core.model.settings import QueueLimits, Settings
 from yarn_gpu_scheduler.core.model.shares import DEFAULT_HALF_LIFE_S
 
 # This is long enough for a job's last processes to be gone. It also catches `90m` meant as months.
@@ -30,6 +30,8 @@ _STATE_URL = re.compile(rf"postgres(ql)?://([^@/\s]*@)?{_HOST}(,{_HOST})*([/?][^
 
 
 class Access(msgspec.Struct, frozen=True, kw_only=True):
+    """Who may call the scheduler, how callers prove who they are, and the limits on each."""
+
     # The principal for which Kerberos callers get a ticket. Without it, only tokens are accepted.
     principal: str | None = None
     keytab_file: str | None = None
@@ -67,6 +69,8 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Dashboard(msgspec.Struct, frozen=True, kw_only=True):
+    """Whether and where the dashboard is served."""
+
     enabled: bool = True
     # If the API stays on this machine, the default is a free port on loopback. Otherwise no port
     # opens by default.
@@ -84,6 +88,8 @@ class Dashboard(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Monitoring(msgspec.Struct, frozen=True, kw_only=True):
+    """Where metrics and the health check are served, and the format of the log."""
+
     listen: str | None = None
     log_format: Literal["text", "json"] = "text"
 
@@ -92,6 +98,8 @@ class Monitoring(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Retention(msgspec.Struct, frozen=True, kw_only=True):
+    """How long ended jobs and unused environments are kept."""
+
     jobs_s: Seconds | None = None
     environments_s: Seconds | None = None
     dry_run: bool = False
@@ -108,6 +116,8 @@ def _check_early_masters(count: int) -> None:
 
 
 class Yarn(msgspec.Struct, frozen=True, kw_only=True):
+    """How the scheduler logs in to Hadoop, and how it launches masters."""
+
     python: str | None = None
     master_memory_mib: SizeMib = 512
     master_heartbeat_s: Seconds = 0.2
@@ -210,7 +220,7 @@ class FairShare(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Node(msgspec.Struct, frozen=True, kw_only=True):
-    """What a backend cannot tell of the nodes whose names match a pattern."""
+    """Facts that the backend cannot find out, for the nodes whose names match a pattern."""
 
     # Only where YARN does not count GPUs.
     gpus: int | None = None
@@ -221,6 +231,8 @@ class Node(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Tls(msgspec.Struct, frozen=True, kw_only=True):
+    """The site's own certificate, in place of the scheduler's self-signed one."""
+
     certificate_file: str
     key_file: str
 
@@ -351,13 +363,24 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
             raise BadKeyError("listen", "needs a fixed port with state_url. Try 0.0.0.0:7390.")
 
     @property
+    def core_settings(self) -> Settings:
+        """The core's settings, to which a backend adds what it knows of the cluster."""
+        return Settings(
+            start_timeout_s=self.start_timeout_s,
+            max_grace_s=self.max_grace_s,
+            silence_s=self.silence_timeout_s,
+            storage_timeout_s=self.storage_timeout_s,
+            queues={name: queue.limits for name, queue in self.queues.items()},
+        )
+
+    @property
     def job_folders(self) -> str:
         """The folder that holds every job's folder: `job_root`, or its default."""
         return (self.job_root or f"{self.state_dir}/jobs").rstrip("/")
 
     @property
     def local_folders(self) -> tuple[Path, ...]:
-        """Where the local backend's containers and environments are. A standby needs them too.
+        """The folders of the local backend's containers and environments, which a standby shares.
 
         New ones go into the first. The second has those from before the state was moved.
         """

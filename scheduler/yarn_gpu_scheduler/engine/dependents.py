@@ -80,7 +80,7 @@ class Dependents:
 
 
 def _names_of(job: Job) -> set[str]:
-    """A sweep's id stands for all its jobs."""
+    """Return the ids by which others can name the job: its own, and that of its sweep."""
     return {job.id, job.sweep.id if job.sweep else sweep_id_from(job.id)}
 
 

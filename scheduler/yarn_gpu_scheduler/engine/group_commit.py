@@ -32,6 +32,7 @@ class GroupCommit:
         """Run `work` in the next group, and return its result once its events are durable."""
         done: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         if not self._waiting:
+            # The event loop keeps only a weak reference to a task.
             self._committing = asyncio.create_task(self._keep_committing())
         self._waiting.append((work, done))
         return await done

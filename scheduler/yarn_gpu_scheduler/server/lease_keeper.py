@@ -59,12 +59,12 @@ class LeaseKeeper:
         return self._status.endpoint(self.me)
 
     def start(self) -> None:
-        """Look for the other schedulers, now and from now on. This blocks."""
+        """Read the other schedulers' announcements, and keep doing so. This blocks."""
         self._refresh()
         self._repeat(self._refresh, ANNOUNCE_EVERY_S)
 
     def join(self) -> None:
-        """Also announce this one as ready to take over. This blocks."""
+        """Begin to announce this scheduler as ready to take over. This blocks."""
         self._is_ready = True
         # Renewals begin now, because `acquire` may go on to upgrade the tables, which takes time.
         self._repeat(self._renew, self._config.state_lease_s / 6)

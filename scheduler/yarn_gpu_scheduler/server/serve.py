@@ -1,4 +1,4 @@
-"""Puts the scheduler's parts together and runs them."""
+"""Runs the scheduler's process, alone or in turns with standbys, and serves its API."""
 
 import asyncio
 import contextlib
@@ -59,7 +59,6 @@ from yarn_gpu_scheduler.backends.backend import Backend, current_labels
 from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.config.loading import load_config, private_files
 from yarn_gpu_scheduler.core.model.jobs import State
-from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.checkpoints import Checkpoints
 from yarn_gpu_scheduler.notify.notifier import Notifier
 from yarn_gpu_scheduler.notify.receipts import Receipts
@@ -92,7 +91,7 @@ def serve(config_path: Path, *, has_served: bool = False) -> None:
         finish_stepping_down()
     config = load_config(config_path)
     if config.backend == "yarn":
-        _close_own_files(config, config_path)
+        _hide_own_files(config, config_path)
     reloader = Reloader(config, config_path)
     if config.state_url:
         _serve_in_turns(config, config_path, reloader, has_served)
@@ -150,8 +149,8 @@ def _run(process: "_Process", on_ready: Callable[[], None], idle_s: float | None
     run_awake(process.run(on_ready, idle_s))
 
 
-def _close_own_files(config: Config, config_path: Path) -> None:
-    """Jobs write their folders, and could link from there to the files that only we can read."""
+def _hide_own_files(config: Config, config_path: Path) -> None:
+    """Keep the stores from opening our own files, to which a job could link from its folder."""
     # The configuration may have the database's password.
     own = [config_path, *private_files(config)]
     if not Path(config.job_root or "").is_relative_to(config.state_dir):
@@ -160,25 +159,18 @@ def _close_own_files(config: Config, config_path: Path) -> None:
 
 
 def _ignore_reloads() -> None:
-    """While no event loop handles SIGHUP, it must at least not end the process."""
+    """Keep SIGHUP from ending the process while no event loop handles it."""
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def _backend(config: Config, identity: Identity) -> Backend:
-    settings = Settings(
-        start_timeout_s=config.start_timeout_s,
-        max_grace_s=config.max_grace_s,
-        silence_s=config.silence_timeout_s,
-        storage_timeout_s=config.storage_timeout_s,
-        queues={name: queue.limits for name, queue in config.queues.items()},
-    )
     if config.backend == "local":
         from yarn_gpu_scheduler.backends.local import LocalBackend
 
-        return LocalBackend(config, settings)
+        return LocalBackend(config, config.core_settings)
     from yarn_gpu_scheduler.backends.yarn.backend import YarnBackend
 
-    return YarnBackend(config, settings, identity.id)
+    return YarnBackend(config, config.core_settings, identity.id)
 
 
 class _Process:
@@ -258,7 +250,8 @@ class _Process:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
             if lease_keeper:
-                # The loop still hears of it. This also runs while the loop waits for the database.
+                # This handler runs even while the event loop waits for the database. The loop still
+                # hears of the signal.
                 signal.signal(number, lambda *_: lease_keeper.prepare_to_stop())
         server = await build_server(self._guard, self._channel, self._servicers)
         own = bind(server, self._config, self._identity)
@@ -269,7 +262,7 @@ class _Process:
         if self._reloader:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.reload)
         if self._config.monitoring.listen:
-            self._scrapes = await self._serve_metrics(self._config.monitoring.listen)
+            self._metrics_server = await self._serve_metrics(self._config.monitoring.listen)
         await self._dashboard.start()
         await self._parts.reconciler.poll()
         await server.start()
@@ -289,7 +282,7 @@ class _Process:
         if idle_s:
             loops.append(self._wait_until_idle(idle_s))
         if lease_keeper:
-            loops.append(self._keep_following(lease_keeper))
+            loops.append(self._keep_publishing_addresses(lease_keeper))
         tasks = [asyncio.ensure_future(loop) for loop in loops]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         await self._dashboard.stop()
@@ -300,7 +293,7 @@ class _Process:
         for task in ended:
             task.result()
 
-    async def _keep_following(self, lease_keeper: LeaseKeeper) -> None:
+    async def _keep_publishing_addresses(self, lease_keeper: LeaseKeeper) -> None:
         """Give masters and clients the address of each scheduler that joins."""
         while True:
             lease_keeper.note_loop_runs()
@@ -334,12 +327,12 @@ class _Process:
 
 
 def _for_masters(public: Endpoint) -> Endpoint:
-    """A master has a token, and so needs no Kerberos principal."""
+    """Leave out the Kerberos principal, since a master has a token."""
     return replace(public, principal="")
 
 
 def _systemd_notifier() -> Callable[[], None]:
-    """Return what tells systemd that we are ready, so that `systemctl start` fails without that."""
+    """Return a function that tells systemd that we are ready. `systemctl start` waits for it."""
     # The variable is removed, so that no child process can notify systemd in our name.
     address = os.environ.pop("NOTIFY_SOCKET", "")
     target = f"\0{address[1:]}" if address.startswith("@") else address

@@ -1,4 +1,4 @@
-"""A scheduler that waits for the lease, with its slow start-up already behind it."""
+"""A scheduler that has done the slow part of its start-up, and waits for the lease."""
 
 import asyncio
 import contextlib
@@ -47,12 +47,12 @@ _HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 
 
 class Term(NamedTuple):
-    """What a standby has in hand when it gets the lease."""
+    """The parts that a standby has prepared, which it serves with once it has the lease."""
 
     store: StateStore
     lease_keeper: LeaseKeeper
     backend: Backend
-    # The one for which the backend was made.
+    # The identity for which the backend was made. A restore may have replaced it since.
     identity: Identity
 
 
@@ -73,7 +73,7 @@ class Standby:
         self._lease_keeper: LeaseKeeper | None = None
 
     async def wait(self, kept: contextlib.ExitStack, on_ready: Callable[[], None]) -> Term | None:
-        """Return with the lease, or with None when told to stop. `kept` closes what it has."""
+        """Wait for the lease, or return None when told to stop. `kept` closes the term's parts."""
         loop = asyncio.get_running_loop()
         async with contextlib.AsyncExitStack() as ports:
             waiting = asyncio.create_task(self._wait(kept, ports, on_ready))
@@ -98,10 +98,10 @@ class Standby:
         if config.monitoring.listen:
             scrapes = await serve_metrics(config.monitoring.listen, Health(self._status))
             ports.callback(scrapes.close)
-        store = await self._patiently(lambda: kept.enter_context(open_store(config, self._host)))
-        identity = await self._patiently(store.identity)
-        if backup_s := await self._patiently(store.journal.last_restore.backup_s):
-            await self._patiently(lambda: hand_in_audit_log(config, backup_s))
+        store = await self._retry(lambda: kept.enter_context(open_store(config, self._host)))
+        identity = await self._retry(store.identity)
+        if backup_s := await self._retry(store.journal.last_restore.backup_s):
+            await self._retry(lambda: hand_in_audit_log(config, backup_s))
         me = await self._open_ports(ports, identity)
         self._lease_keeper = lease_keeper = LeaseKeeper(config, store, self._host, me)
         await in_thread(lease_keeper.start)
@@ -147,10 +147,10 @@ class Standby:
         )
 
     async def _prepare_backend(self, kept: contextlib.ExitStack, identity: Identity) -> Backend:
-        backend = await self._patiently(lambda: self._new_backend(identity))
+        backend = await self._retry(lambda: self._new_backend(identity))
         return kept.enter_context(contextlib.closing(backend))
 
-    async def _patiently(self, step: Callable[[], Result]) -> Result:
+    async def _retry(self, step: Callable[[], Result]) -> Result:
         """Repeat a blocking step while the database is away.
 
         At the first start any other failure is raised, since an operator is waiting to hear of it.
@@ -183,7 +183,7 @@ def _check_agreement(lease_keeper: LeaseKeeper) -> None:
 
 
 class _Refusals(grpc.aio.ServerInterceptor):
-    """Answers every call whatever its credentials, since only the active scheduler checks them."""
+    """Refuses every call, and names the active scheduler. It checks no credentials."""
 
     def __init__(self, status: Callable[[], FailoverStatus]) -> None:
         self._status = status

@@ -20,6 +20,8 @@ _EXCERPTS, _REPEATED = "audit-excerpts", "audit-repeated"
 
 
 class AuditEntry(msgspec.Struct, omit_defaults=True):
+    """The fields of an audit log's line that are needed to repeat its call."""
+
     time: datetime
     action: str
     outcome: str
@@ -69,7 +71,7 @@ class AuditExcerpts:
             self._files.write(name, msgspec.json.encode(entries))
 
     def names(self) -> tuple[set[str], set[str]]:
-        """Return those that have yet to be repeated, and the others."""
+        """Return the names of the excerpts that have yet to be repeated, and of the others."""
         repeated = set(self._files.entries(_REPEATED))
         return self._files.entries(_EXCERPTS).keys() - repeated, repeated
 

@@ -90,7 +90,7 @@ class Clock:
         return min(wall_s, until_s)
 
     def surely_ago_s(self, age_s: float) -> float:
-        """A moment at least that long ago, even if the host once started with a wrong date."""
+        """Return a moment at least that long ago, even if the host booted with a wrong date."""
         at_s = self.now_s() - age_s
         for span in reversed(self._spans):
             if span.since_s > at_s:
@@ -98,6 +98,6 @@ class Clock:
         return at_s
 
     def wall_age_s(self, age_s: float) -> float:
-        """How old a file must look by the wall clock to be surely that old."""
+        """Return how old a file must look by the wall clock to be surely that old."""
         wall_s = self._host.monotonic_s() + self._host.wall_clock_lead_s()
         return max(age_s, wall_s - self.to_wall_s(self.surely_ago_s(age_s)))

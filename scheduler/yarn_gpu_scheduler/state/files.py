@@ -22,12 +22,12 @@ _PART_BYTES = 4 << 20
 
 class Entry(NamedTuple):
     size: int
-    # Since it was last written or touched.
+    # The time since it was last written or touched.
     age_s: float
 
 
 class Files(Protocol):
-    """Any thread may use it. Calls block, and a write is durable when it returns."""
+    """Stores files by name. Any thread may use it. Calls block, and a write is then durable."""
 
     def describe(self, name: str) -> str:
         """Say where a file is, for a message."""

@@ -13,13 +13,13 @@ from yarn_gpu_scheduler.state.certificates import new_key_pair
 
 
 class Host(System):
-    """Adds the boot, new keys and the way to exit. A simulation passes its own."""
+    """Gives the scheduler its clocks, new keys and a way to exit. A simulation has its own."""
 
     def wall_clock_lead_s(self) -> float:
         return wall_clock_lead_s()
 
     def boot_id(self) -> str:
-        """The monotonic clock runs on for as long as this stays the same. Only Linux has one."""
+        """Return an id that changes when the monotonic clock restarts. Only Linux keeps one."""
         with contextlib.suppress(OSError):
             return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return uuid.uuid4().hex

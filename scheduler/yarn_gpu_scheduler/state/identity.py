@@ -54,7 +54,7 @@ class Identity(msgspec.Struct, kw_only=True):
         write_private(path, self.encode())
 
     def replace_operator_token(self) -> None:
-        """The time keeps a restored identity from coming back to a number that was in use."""
+        """Raise the number at least to the time, so that a restored identity repeats none."""
         self.operator_token_number = max(self.operator_token_number + 1, int(time.time()))
 
     @property
@@ -68,7 +68,7 @@ class Identity(msgspec.Struct, kw_only=True):
         return self._token("master", str(allocation))
 
     def allocation_of(self, token: str) -> AllocationId | None:
-        """The one allocation that a master's token speaks for."""
+        """Return the allocation that a master's token is for, or None if it is not genuine."""
         return self._verify("master", token)
 
     def worker_token(self, allocation: AllocationId) -> str:

@@ -63,7 +63,7 @@ class Lease:
         """Without `length_s` the lease never ends, so something else must keep others away."""
         self._database, self._monotonic_s = database, system.monotonic_s
         self.length_s = length_s
-        # Of the last term, or 0 before the first.
+        # The epoch of this scheduler's last term, or 0 before its first.
         self.epoch = 0
         self._ended: StoreLostError | None = NotActiveError("This scheduler is not the active one.")
         self._until_s = 0.0

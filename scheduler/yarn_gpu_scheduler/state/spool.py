@@ -16,7 +16,8 @@ from yarn_gpu.bundles import snapshot
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu_scheduler.state.files import Files, FolderFiles
 
-# The last has an empty file USER/SNAPSHOT for each upload. Equal content is stored once.
+# These are folders. UPLOADS has an empty file USER/SNAPSHOT for each upload, so that equal
+# content is stored once.
 SECRETS, SNAPSHOTS, UPLOADS = "secrets", "snapshots", "uploads"
 _SNAPSHOT_ID = re.compile(r"[0-9a-f]{64}")
 KEEP_SNAPSHOTS_S = 24 * 3600
@@ -106,7 +107,7 @@ class Spool:
             )
 
     def snapshot(self, snapshot_id: str) -> Path | None:
-        """This blocks, because a snapshot that another scheduler took in has to be fetched."""
+        """Return a snapshot's path. It blocks while it fetches one from a shared database."""
         if not _SNAPSHOT_ID.fullmatch(snapshot_id):
             return None
         return self._files.path_of_large(f"{SNAPSHOTS}/{snapshot_id}")

@@ -22,12 +22,12 @@ if TYPE_CHECKING:
     from yarn_gpu_scheduler.state.database.postgres import PostgresDatabase
 
 JOURNAL = "journal.db"
-# While this is in the state folder, that may hold a mix of old and new.
+# While this file exists, the state folder may hold a mix of old and restored state.
 RESTORE_UNDER_WAY = "restore-under-way"
-# In the state folder of a scheduler whose state is in a shared database. It has the database's
-# name, and on a second line the id of the scheduler's identity.
+# This file says that the folder's state is in a shared database. It has the database's name, and on
+# a second line the id of the scheduler's identity.
 IN_DATABASE = "state-in-database"
-# Among the files of a store from which the state has been moved. No scheduler may use that again.
+# This file marks a store from which the state has been moved. No scheduler may use it again.
 MOVED = "moved"
 # A call to the database may take this long even under a shorter lease.
 _MIN_TIMEOUT_S = 5.0

@@ -55,7 +55,7 @@ _Bound = tuple[str, list[object]]
 
 
 class PostgresDatabase(Database):
-    """Any thread may use it, and each has its own transaction. No call waits for ever."""
+    """The state in PostgreSQL. Each thread has its own transaction, and every call times out."""
 
     is_shared = True
 
@@ -73,7 +73,7 @@ class PostgresDatabase(Database):
         self.name = f"postgresql://{address}/{given.get('dbname', '')}"
         self._key, self._timeout_s = key, timeout_s
         self._idle: list[_Connection] = []
-        self._room = threading.BoundedSemaphore(_MAX_THREADS)
+        self._permits = threading.BoundedSemaphore(_MAX_THREADS)
         self._thread = _OfThread()
         try:
             self._check()
@@ -85,12 +85,16 @@ class PostgresDatabase(Database):
         with self._failures(ends_term=True):
             if connection := self._thread.transaction:
                 return connection.run(_bind(query, values, named)).fetchall()
-            with self._turn(), self._connection() as connection:
+            with self._connection_permit(), self._connection() as connection:
                 return connection.run(_bind(query, values, named)).fetchall()
 
     @contextlib.contextmanager
     def reading(self) -> Iterator["_Connection"]:
-        with self._failures(ends_term=False), self._turn(), self._connection() as connection:
+        with (
+            self._failures(ends_term=False),
+            self._connection_permit(),
+            self._connection() as connection,
+        ):
             connection.timeout_s = _LONG_TIMEOUT_S
             connection.execute(
                 "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL enable_seqscan = on; "
@@ -182,7 +186,11 @@ class PostgresDatabase(Database):
     def _transaction(self) -> Iterator[None]:
         # A failed commit is never repeated, since it may have happened. It ends the term instead,
         # and the next active scheduler reads what is there.
-        with self._failures(ends_term=True), self._turn(), self._connection() as connection:
+        with (
+            self._failures(ends_term=True),
+            self._connection_permit(),
+            self._connection() as connection,
+        ):
             self._thread.transaction = connection
             try:
                 connection.unsent.append(("BEGIN", []))
@@ -201,9 +209,9 @@ class PostgresDatabase(Database):
         else:
             connection.unsent.append(bound)
 
-    def _turn(self) -> contextlib.AbstractContextManager[object]:
+    def _connection_permit(self) -> contextlib.AbstractContextManager[object]:
         is_event_loop = threading.current_thread() is threading.main_thread()
-        return contextlib.nullcontext() if is_event_loop else self._room
+        return contextlib.nullcontext() if is_event_loop else self._permits
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator["_Connection"]:

@@ -14,7 +14,7 @@ from yarn_gpu_scheduler.state.database.schema import check_format
 
 
 class SqliteDatabase(Database):
-    """Only the thread that opened it may use it, except through `reading`."""
+    """The state in a SQLite file. Other threads than its opener may use only `reading`."""
 
     is_shared = False
 
