@@ -6,7 +6,7 @@ import pytest
 from support.gang_harness import GangRig
 
 from yarn_gpu.containers.interface import ContainerExited
-from yarn_gpu.master.gang.helper_failure import FINISH_WAIT_S
+from yarn_gpu.master.gang.root_cause import FINISH_WAIT_S
 from yarn_gpu.master.gang.serving_workers import SERVING_WAIT_S, SERVING_WARNING
 from yarn_gpu.v1 import job_pb2
 from yarn_gpu.worker.ranks.faults import limit_fault, rank_fault

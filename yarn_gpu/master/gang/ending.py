@@ -11,8 +11,6 @@ from yarn_gpu.v1 import job_pb2 as job
 from yarn_gpu.v1.gang_pb2 import Outcome
 from yarn_gpu.v1.worker_pb2 import WORKER_PHASE_SUCCEEDED
 
-# How long a secondary failure, such as a broken connection, waits for the fault that caused it.
-ROOT_CAUSE_WAIT_S = 3.0
 # Merging thousands of files on HDFS moves no bytes, but is no stall.
 _PUBLISH_S = 600.0
 
@@ -22,14 +20,10 @@ class Ending:
 
     def __init__(self, workers: Sequence[WorkerState], saves: SaveCoordinator, stop: Stop) -> None:
         self.cause: Outcome | None = None
-        # It becomes the cause only if no other fault is reported soon.
-        self.secondary_failure: Outcome | None = None
         self.master_failed = False
         self.has_captured = False
         # By the working clock.
         self.deadline_s = math.inf
-        # By the listening clock.
-        self._secondary_since_s = 0.0
         has_helpers = any(worker.slot.helper for worker in workers)
         ranks = "Apart from its helpers, every rank" if has_helpers else "Every rank"
         self.completed_message = f"{ranks} exited with code 0."
@@ -52,18 +46,6 @@ class Ending:
     def note_progress(self, now_s: float) -> None:
         """An upload that is moving may outlast the time for the clean-up."""
         self.deadline_s = max(self.deadline_s, now_s + leases.STALL_S)
-
-    def note_secondary_failure(self, failure: Outcome, listening_s: float) -> None:
-        known = self.secondary_failure
-        # A rank's own failure says more than its launcher's.
-        if known is None or (failure.HasField("failure") and not known.HasField("failure")):
-            self.secondary_failure, self._secondary_since_s = failure, listening_s
-
-    def unexplained_failure(self) -> Outcome | None:
-        """The secondary failure, once every worker has had time to report what caused it."""
-        until_s = self._secondary_since_s + ROOT_CAUSE_WAIT_S
-        all_reported = all((worker.heard_s or 0) >= until_s for worker in self._workers)
-        return self.secondary_failure if all_reported else None
 
     def capture_files(self, now_s: float) -> None:
         """Once the last rank is gone, ask for a checkpoint of the files that the ranks left."""

@@ -9,17 +9,17 @@ from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu.master.gang import events as ev
 from yarn_gpu.master.gang.clock import GangClock
 from yarn_gpu.master.gang.ending import Ending
-from yarn_gpu.master.gang.helper_failure import HelperFailure
 from yarn_gpu.master.gang.resumption import Resumption
+from yarn_gpu.master.gang.root_cause import RootCause
 from yarn_gpu.master.gang.save_coordinator import SaveCoordinator
 from yarn_gpu.master.gang.serving_workers import SERVING_WARNING, ServingWorkers
-from yarn_gpu.master.gang.stalls import StallDetector
 from yarn_gpu.master.gang.start_barrier import StartBarrier
 from yarn_gpu.master.gang.stop import Stop
 from yarn_gpu.master.gang.storage_wait import StorageWait
 from yarn_gpu.master.gang.workers import (
     WorkerState,
     explain_exit,
+    new_warnings,
     unreachable_advice,
     without_progress,
 )
@@ -90,7 +90,6 @@ class Gang:
             self._earlier.ClearField("earlier")
             self._workers = [worker.for_next_generation(now_s) for worker in before._workers]
         self._members = [worker for worker in self._workers if not worker.slot.helper]
-        self._helper_failure = HelperFailure()
         self._serving = ServingWorkers(task.spec, self._members)
         self.resumption = Resumption(task)
         self._address = address
@@ -99,7 +98,8 @@ class Gang:
         self._clock = GangClock(now_s)
         self._barrier = StartBarrier(self._workers, self._runtime, timeout_s, now_s)
         self._saves = SaveCoordinator(task.spec, save_every_s, len(self._members))
-        self._stalls = StallDetector(task.spec.stall_timeout.ToNanoseconds() / 1e9 or None)
+        stall_timeout_s = task.spec.stall_timeout.ToNanoseconds() / 1e9 or None
+        self._root_cause = RootCause(self._workers, self._clock, stall_timeout_s)
         self._storage = StorageWait(task.storage_timeout_s, now_s)
         self._size_warnings: set[str] = set()
         self._stop = Stop()
@@ -192,6 +192,7 @@ class Gang:
             case ev.TimePassed():
                 self._follow_storage(event.storage_wait)
                 self._check_workers()
+                self._check_ranks()
                 self._check_deadlines()
         return self._instructions()
 
@@ -229,18 +230,15 @@ class Gang:
             self._ending.note_progress(self._now_s)
         if report.damage and report.restored == self._barrier.checkpoint.name:
             self._skip_damaged(report.damage)
-        if report.log_error and not before.log_error:
-            self._saves.warn(f"{worker.name} lost the end of its log: {report.log_error}.")
-        for warning in report.warnings[len(before.warnings) :]:
+        for warning in new_warnings(before, report):
             self._saves.warn(f"{worker.name} {warning}")
-        if report.changed_data and not before.changed_data:
-            self._saves.warn(f"{worker.name} {report.changed_data}")
         if report.files_version != before.files_version and self._barrier.has_differing_files:
             message = "Its workers got different versions of runtime.files, which were changing."
             self._end(job.END_REASON_START_FAILED, message)
         self._take_sizes(report.library)
         for fault in report.faults:
-            self._take_fault(worker, fault)
+            if cause := self._root_cause.take(worker, fault, self._clock.real_s - self._start_s):
+                self._end_with(cause)
         if self._ending.cause:
             self._ending.complete_if_finished()
         elif all(each.report.phase == wire.WORKER_PHASE_SUCCEEDED for each in self._members):
@@ -255,7 +253,7 @@ class Gang:
             self._end(self._stop.reason)
             return
         self._end(job.END_REASON_COMPLETED, self._ending.completed_message)
-        if failure := self._helper_failure.outcome:
+        if failure := self._root_cause.helper_failure:
             self._saves.warn(f"A helper failed just before the others finished. {failure.message}")
 
     def _take_sizes(self, library: wire.LibraryReport) -> None:
@@ -273,27 +271,6 @@ class Gang:
             # The ranks have not trained, so their files would be no checkpoint.
             self._ending.has_captured = True
             self._end(job.END_REASON_RESIZED, "".join(library.size_warnings[-1:]))
-
-    def _take_fault(self, worker: WorkerState, fault: wire.Fault) -> None:
-        message = worker.with_role(fault.message)
-        outcome = Outcome(reason=fault.reason, message=message, worker=worker.index)
-        if fault.HasField("failure"):
-            outcome.failure.CopyFrom(fault.failure)
-        is_crash = fault.reason == job.END_REASON_RANK_FAILED
-        if worker.slot.helper and (is_crash or fault.reason == job.END_REASON_STALLED):
-            run_s = self._clock.real_s - self._start_s
-            self._helper_failure.note(
-                outcome, self._clock.listening_s, run_s, is_secondary=fault.echo
-            )
-        elif fault.reason == job.END_REASON_STALLED:
-            self._stalls.note_timeout(outcome, self._now_s)
-        elif self._stalls.timeout and (fault.echo or is_crash):
-            # Once one rank has given up, the others fall in many ways.
-            return
-        elif fault.echo:
-            self._ending.note_secondary_failure(outcome, self._clock.listening_s)
-        else:
-            self._end_with(self._helper_failure.as_cause_of(outcome) if is_crash else outcome)
 
     def _skip_damaged(self, damage: str) -> None:
         if checkpoints := self._barrier.checkpoints:
@@ -359,19 +336,14 @@ class Gang:
                 silence = format_duration(self._silence_s)
                 self._lose(worker, f"{worker.name} was silent for {silence}.")
         self._clock.look_at(self._workers)
-        if self._stalls.timeout:
-            if stall := self._stalls.explain_timeout(self._workers, self._now_s):
-                self._end_with(stall)
-            return
-        if failure := self._ending.unexplained_failure():
-            self._end_with(self._helper_failure.as_cause_of(failure))
-        # Once the others have been told to exit, their helpers may lose them at any moment.
+
+    def _check_ranks(self) -> None:
         are_leaving = self._saves.order.signal or self._saves.order.release
-        if not are_leaving and (failure := self._helper_failure.overdue(self._workers)):
+        if failure := self._root_cause.overdue_failure(ranks_are_leaving=are_leaving):
             self._end_with(failure)
-        if self.phase is Phase.RUNNING and not self._ending.secondary_failure:
+        elif self.phase is Phase.RUNNING:
             publishing = self._saves.publishing is not None
-            if stall := self._stalls.check(self._workers, self._now_s, publishing=publishing):
+            if stall := self._root_cause.find_stall(publishing=publishing):
                 self._end_with(stall)
 
     def _check_deadlines(self) -> None:
@@ -459,7 +431,7 @@ class Gang:
             completed=bool(cause and cause.reason == job.END_REASON_COMPLETED),
             kill=self._stop.kills_ranks,
             dismissed=finished,
-            want_stacks=self._stalls.want_stacks,
+            want_stacks=self._root_cause.want_stacks,
             give_up_storage=self.gives_up_storage,
             cancelled=self._stop.reason == job.END_REASON_CANCELLED,
         )

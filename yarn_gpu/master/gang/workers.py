@@ -1,5 +1,6 @@
 """What the master knows of each worker, and how it explains the exit of one. Pure."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from yarn_gpu.containers.interface import ContainerExited
@@ -121,6 +122,15 @@ def unreachable_advice(master_address: str) -> str:
         f" It has to reach its master at {master_address}. If it cannot, set "
         "yarn.nodemanager.hostname on the master's node to a name that every node can reach."
     )
+
+
+def new_warnings(before: wire.WorkerReport, report: wire.WorkerReport) -> Iterator[str]:
+    """What the owner should hear of a worker's new report. Each text follows the worker's name."""
+    if report.log_error and not before.log_error:
+        yield f"lost the end of its log: {report.log_error}."
+    yield from report.warnings[len(before.warnings) :]
+    if report.changed_data and not before.changed_data:
+        yield report.changed_data
 
 
 def without_progress(report: wire.WorkerReport) -> wire.WorkerReport:
