@@ -7,12 +7,12 @@ master to the worker that it is meant for. Each daemon then starts shims, and th
 import ipaddress
 import re
 import shlex
-import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from yarn_gpu.errors import BadInputError
+from yarn_gpu.worker.launchers.programs import find_program, write_script
 
 # mpiexec knows workers by made-up names, as two may share a node. Nothing connects to them, and
 # because they are numbers nobody asks DNS about them either.
@@ -27,8 +27,7 @@ class Mpi:
 
     def __init__(self, env: Mapping[str, str], workdir: Path, scratch: Path) -> None:
         """Raises unless the job's PATH has an mpiexec that we can drive."""
-        search = ":".join(str(workdir / entry) for entry in env.get("PATH", "").split(":"))
-        found = shutil.which("mpiexec", path=search)
+        found = find_program("mpiexec", env, workdir)
         if found is None:
             raise BadInputError(
                 "`launcher: mpi` needs mpiexec, and there is none on the job's PATH. Install MPICH "
@@ -78,8 +77,7 @@ class Mpi:
         """Install the agent on this worker. Open MPI's daemons look for it, but never call it."""
         # The scratch folder has a plain name, but is often mounted `noexec`.
         script = Path("mpi-agent").absolute()
-        script.write_text(f'#!/bin/sh\nexec {shlex.join(agent_command)} "$@"\n')
-        script.chmod(0o700)
+        write_script(script, f'#!/bin/sh\nexec {shlex.join(agent_command)} "$@"\n')
         (self._scratch / "agent").symlink_to(script)
 
     def command(self, address: str, ranks: Sequence[int]) -> list[str]:

@@ -3,11 +3,11 @@
 import os
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.spec.command.programs import programs_of
+from yarn_gpu.worker.launchers.programs import find_program, write_script
 
 # The command's own flags come later, and so win. DeepSpeed's default launcher would need ssh,
 # and the `gpu_ids` of a config file are those of another machine.
@@ -53,11 +53,7 @@ def wrap_accelerate(env: dict[str, str], workdir: Path, folder: Path) -> None:
     It reads no variables for that. Its default config file can be moved only together with the
     whole Hugging Face cache, and would hide the user's own. So a wrapper on PATH adds flags.
     """
-    path = env.get("PATH", os.defpath)
-    entries = (str(workdir / entry) for entry in path.split(":"))
-    if program := shutil.which("accelerate", path=":".join(entries)):
+    if program := find_program("accelerate", env, workdir):
         folder.mkdir()
-        wrapper = folder / "accelerate"
-        wrapper.write_text(_WRAPPER.format(program=shlex.quote(program)))
-        wrapper.chmod(0o700)
-        env["PATH"] = f"{folder}:{path}"
+        write_script(folder / "accelerate", _WRAPPER.format(program=shlex.quote(program)))
+        env["PATH"] = f"{folder}:{env.get('PATH', os.defpath)}"

@@ -2,12 +2,12 @@
 
 import os
 import shlex
-import shutil
 from collections.abc import Iterable
 
 from yarn_gpu.training._adapter import WARNING_FILE
 from yarn_gpu.training._calls import FOLDER_VARIABLE, STEP_VARIABLE
 from yarn_gpu.training._origin import ORIGIN_VARIABLE
+from yarn_gpu.worker.launchers.programs import find_program, write_script
 from yarn_gpu.worker.setup.preparation import WorkerContext
 
 _MAX_WARNING_CHARS = 500
@@ -76,13 +76,10 @@ class Adapters:
         """Returns the new PATH, if there is one. Only programs that the job has get a wrapper."""
         context, folder = self._context, self._folder / "bin"
         path = context.env.get("PATH", os.defpath)
-        searched = ":".join(str(context.workdir / entry) for entry in path.split(":"))
         folder.mkdir()
         python_path = shlex.quote(":".join(map(str, context.python_path)))
         quoted = {"python_path": python_path, "folder": shlex.quote(str(folder))}
         for program in programs:
-            if shutil.which(program, path=searched):
-                wrapper = folder / program
-                wrapper.write_bytes(os.fsencode(_WRAPPER.format(program=program, **quoted)))
-                wrapper.chmod(0o700)
+            if find_program(program, context.env, context.workdir):
+                write_script(folder / program, _WRAPPER.format(program=program, **quoted))
         return {"PATH": f"{folder}:{path}"} if any(folder.iterdir()) else {}
