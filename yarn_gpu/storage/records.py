@@ -76,7 +76,8 @@ class Records:
                 return claimed, kept
 
     def check_claim(self, allocation: int) -> None:
-        # A manifest may be large, and our own holds no news.
+        """Raises SupersededError if a later allocation has claimed the job."""
+        # A manifest may be large, so our own is not read back.
         if ((number := self._last_number()), allocation) != self._created:
             self._unless_later(number, allocation)
 

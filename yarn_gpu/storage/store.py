@@ -130,7 +130,7 @@ def temporary_name() -> str:
 
 
 def as_outage(error: BaseException, url: str) -> OutageError | None:
-    """For an error of the store at `url`: the outage that it shows, or None if it will not pass."""
+    """The outage that an error of the store at `url` shows, or None if no wait would help."""
     if isinstance(error, OutageError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

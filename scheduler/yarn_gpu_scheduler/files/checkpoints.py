@@ -146,7 +146,7 @@ class Checkpoints:
                 _copy_folders(reader, origin.entries, folder.store, copy)
             else:
                 _copy_files(task, reader, origin.entries, places.store, copy, staged)
-            copy.name, copy.place = places.settle(staged, copy.name)
+            copy.name, copy.place = places.move_into_place(staged, copy.name)
         except DamagedError as error:
             raise damaged(copy, error) from None
         finally:

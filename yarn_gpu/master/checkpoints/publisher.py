@@ -87,7 +87,7 @@ class Publisher:
 
     def tidy(self) -> None:
         try:
-            self._layout.remove_unsettled(self._is_superseded)
+            self._layout.remove_failed_moves(self._is_superseded)
             self._layout.remove_partial()
         except OSError as error:
             _log.warning("Partial checkpoints could not be removed: %s", error)
@@ -107,7 +107,7 @@ class Publisher:
         try:
             if not parts:
                 return None
-            self._layout.remove_unsettled(self._is_superseded)
+            self._layout.remove_failed_moves(self._is_superseded)
             checkpoint = self._describe(save, parts, attempt)
             self._retention.label(checkpoint, logged)
             self._gather(staging, parts, checkpoint)
@@ -118,7 +118,9 @@ class Publisher:
             name = f"save-{self._number + 1}" if save.capture else f"step-{save.step}"
             taken = {*damaged, *(kept.name for kept in self._kept.values())}
             self._records.check_claim(self._task.allocation)
-            checkpoint.name, checkpoint.place = self._layout.settle(f"{staging}/0", name, taken)
+            checkpoint.name, checkpoint.place = self._layout.move_into_place(
+                f"{staging}/0", name, taken
+            )
             # A retried move assumes that a folder of that name is its own. That is certain only if
             # no later master has run, and only then may `_commit` remove the folder.
             self._records.check_claim(self._task.allocation)
@@ -126,7 +128,7 @@ class Publisher:
             return checkpoint
         finally:
             try:
-                self._layout.remove_unsettled(self._is_superseded)
+                self._layout.remove_failed_moves(self._is_superseded)
                 # A job with nothing to store must not wait for a store that takes no writes.
                 if parts or self._layout.store.names(staging):
                     self._layout.store.remove(staging)

@@ -26,7 +26,10 @@ def move_to_free_name(
     taken: Collection[str] = (),
     on_doubt: Callable[[str], None] = lambda _version: None,
 ) -> str:
-    """`on_doubt` is given the name of a move that failed, but may have been made all the same."""
+    """Move `staged` to the first free version of `name`, and return that.
+
+    If the move fails it may have been made all the same, so `on_doubt` is given its target.
+    """
     for version in versions(name):
         if version not in taken:
             try:
@@ -72,7 +75,7 @@ class CheckpointLayout:
                 self.store.create(f"{self._probes}/master", b"\n")
 
     def check_shared(self, worker: int) -> None:
-        """Each worker then tries it too, if it is a path: that may differ from node to node."""
+        """Each worker tries a `checkpoint.dir` that is a path, since nodes may not share it."""
         if not self._is_chosen or "://" in self._root:
             return
         with self._explained():
@@ -102,15 +105,17 @@ class CheckpointLayout:
     def new_staging(self) -> str:
         return f"{self._partial}{self._allocation}-{uuid.uuid4().hex}"
 
-    def settle(self, staged: str, name: str, taken: Collection[str] = ()) -> tuple[str, str]:
+    def move_into_place(
+        self, staged: str, name: str, taken: Collection[str] = ()
+    ) -> tuple[str, str]:
         """Give a staged folder the first free version of `name`. Returns that and its place."""
         self.store.create(f"{staged}/{self._mark}", b"")
         on_doubt = functools.partial(self._in_doubt.__setitem__, staged)
         version = move_to_free_name(self.store, staged, checked_path(name), taken, on_doubt)
         return version, f"{self._root}/{version}"
 
-    def remove_unsettled(self, is_superseded: Callable[[], bool]) -> None:
-        """Remove what a failed `settle` moved after all. Call it before removing its source."""
+    def remove_failed_moves(self, is_superseded: Callable[[], bool]) -> None:
+        """Remove what a failed move has moved after all. Call it before removing its source."""
         for staged, version in list(self._in_doubt.items()):
             # The order matters: a later master may have removed one, and saved as the other.
             moved = not self.store.names(staged) and self._mark in self.store.names(version)

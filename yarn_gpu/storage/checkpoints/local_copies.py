@@ -86,7 +86,7 @@ class LocalCopies:
 
     @contextlib.contextmanager
     def turn(self, entry: Entry) -> Iterator[bool]:
-        """True if this worker is to fetch the entry. False once another has tried, after a wait.
+        """Yield True if this worker is to fetch the entry, or wait for another and yield False.
 
         Only a worker of this gang is waited for, and the gang cannot start without that one.
         """
@@ -147,7 +147,7 @@ class LocalCopies:
                     os.link(file, f"{folder}/{name}")
 
     def tidy(self) -> None:
-        """Drop the copies that were replaced, and those of any job that are too old or too many."""
+        """Drop this job's replaced copies, and any job's that are too old or exceed the cache."""
         found = {
             f"{folder}/{name}": (name.partition("-")[0], numbers)
             for folder in map(self._folder, self._caches)
@@ -196,7 +196,7 @@ def _saved_name(entry: Entry) -> str:
 
 
 def _fetched_name(entry: Entry) -> str:
-    """Equal files have different names, or chance would decide whether a damaged one is read."""
+    """Equal files get different names, so that an intact one cannot hide a damaged one."""
     key = (entry.sha256, entry.place, entry.stored_path, entry.offset)
     return hashlib.sha256(ascii(key).encode()).hexdigest()
 

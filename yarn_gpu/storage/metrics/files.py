@@ -64,7 +64,7 @@ def digest_of(names: Iterable[str]) -> str:
 
 
 def current_files(names: Iterable[str]) -> list[File]:
-    """The files that no longer one has replaced, sorted by attempt, worker and start."""
+    """The files that a longer one has not replaced, sorted by attempt, worker and start."""
     matches = filter(None, map(_NAME.fullmatch, names))
     files = [File(int(m[1]), int(m[2]), int(m[3]), int(m[4]), m[5]) for m in matches]
     current: list[File] = []

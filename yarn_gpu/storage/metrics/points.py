@@ -60,7 +60,7 @@ class Points:
         self.times[start:] = later.times
 
 
-def settled(logged: Points) -> Points:
+def without_replaced(logged: Points) -> Points:
     """Of points in the order that they were logged, those that no later one replaces."""
     steps = logged.steps
     if all(map(operator.lt, steps, steps[1:])):

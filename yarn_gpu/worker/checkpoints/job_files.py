@@ -114,9 +114,9 @@ class JobFiles:
             uploader.close()
 
     def look(self, open_files: Mapping[str, OpenFile] | None = None, at_s: float = 0) -> State:
-        """Scan the folders.
+        """Scan the folders. It blocks.
 
-        It blocks. Arguments describe the earlier time when the ranks were killed.
+        After the ranks were killed, the arguments say what they had open then, and when that was.
         """
         with self.lock:
             while self.before_next_look:
@@ -233,12 +233,12 @@ class JobFiles:
             self._report.warnings.append(self._mask(warning))
             self._context.changed()
 
-    def _has_files(self, state: State, folder: str, but: State) -> bool:
-        """Whether the job has written a file in `folder`, other than those that match `but`."""
+    def _has_files(self, state: State, folder: str, ignored: State) -> bool:
+        """Whether the job has written a file in `folder`, other than those in `ignored`."""
         return any(
             top_of(path) == folder
             and found.is_file
-            and found != but.get(path)
+            and found != ignored.get(path)
             and self.folders.origin(path, found) == Origin.WRITTEN
             for path, found in state.items()
         )

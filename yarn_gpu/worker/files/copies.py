@@ -1,4 +1,4 @@
-"""Local copies that hold files as they were at a checkpoint, while the job goes on. Calls block."""
+"""Temporary copies of files as they were at a checkpoint, while the job goes on. Calls block."""
 
 import os
 import shutil

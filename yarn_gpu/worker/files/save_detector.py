@@ -70,7 +70,7 @@ class SaveDetector:
         self._signalled_s: float | None = None
         self._checkpointed: Collection[str] = restored
         # The saved files when no save was last in progress, and when fewer were first seen.
-        self._settled = self._saved_files(restored)
+        self._last_complete = self._saved_files(restored)
         self._fewer_s: float | None = None
 
     def look(self, state: State, open_files: Mapping[str, OpenFile], now_s: float) -> None:
@@ -94,11 +94,11 @@ class SaveDetector:
                 del self._cut[path]
         if changed or were_open != self.open_files.being_saved:
             self._numbered.follow(state)
-            has_fewer = len(self._saved_files(state)) < len(self._settled)
+            has_fewer = len(self._saved_files(state)) < len(self._last_complete)
             self._fewer_s = (self._fewer_s or now_s) if has_fewer else None
         self.cadence.note_look(now_s, None if self._in_the_way() else self._quiet_s)
         if self._quiet_s >= _LONG_QUIET_S and not (self._unfinished() or self._lost_save()):
-            self._settle(state)
+            self._note_complete(state)
 
     def _has_handled_signal(self) -> bool:
         since_s = self._signalled_s or float("inf")
@@ -186,10 +186,10 @@ class SaveDetector:
 
     def checkpointed(self, state: State) -> None:
         self._checkpointed = state
-        self._settle(state)
+        self._note_complete(state)
 
-    def _settle(self, state: State) -> None:
-        self._settled, self._fewer_s = self._saved_files(state), None
+    def _note_complete(self, state: State) -> None:
+        self._last_complete, self._fewer_s = self._saved_files(state), None
         self._numbered.note_whole(state)
 
     def _note_change(self, path: str, before: Found | None, *, was_open: bool) -> None:
@@ -310,15 +310,15 @@ class SaveDetector:
         if not (self._fewer_s or left_out):
             return ""
         saved = {path for path in self._saved_files(self._state) if not is_within(path, left_out)}
-        if len(saved) >= len(self._settled):
+        if len(saved) >= len(self._last_complete):
             return ""
-        lost = max(self._settled - saved)
+        lost = max(self._last_complete - saved)
         deleted_ns = min((self._fewer_s or self._now_s) * _NS, self._folder_changed_ns(lost))
         went_on = any(self._state[path].changed_ns >= deleted_ns for path in saved)
         saves = [path for path in saved if self._has_name_of_save(path)]
         # It may have written its new save first, or have deleted only data that it is done with.
-        has_new = any(path not in self._settled for path in saves)
-        was_data = saves and not any(map(self._has_name_of_save, self._settled - saved))
+        has_new = any(path not in self._last_complete for path in saves)
+        was_data = saves and not any(map(self._has_name_of_save, self._last_complete - saved))
         return "" if went_on or has_new or was_data else lost
 
     def _saved_files(self, state: State) -> set[str]:

@@ -17,8 +17,8 @@ _CHUNK_BYTES = 1 << 20
 # Past this, lines wait on the container's disk. A rank that prints much also waits for a store that
 # works, as it would for a slow disk.
 _MEMORY_BYTES = 8 << 20
-_SETTLED_EVERY_S = 5.0
-_SETTLED_AFTER_S = 20.0
+_STEADY_EVERY_S = 5.0
+_STEADY_AFTER_S = 20.0
 
 
 class Log:
@@ -122,4 +122,4 @@ def store_every_s(min_s: float, age_s: float) -> float:
 
     Later it is longer, since on HDFS each store costs the worker and the NameNode six calls.
     """
-    return max(min_s, _SETTLED_EVERY_S * min(1, age_s / _SETTLED_AFTER_S))
+    return max(min_s, _STEADY_EVERY_S * min(1, age_s / _STEADY_AFTER_S))

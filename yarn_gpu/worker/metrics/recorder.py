@@ -12,7 +12,7 @@ from yarn_gpu.base.threads import in_thread
 from yarn_gpu.base.waiting import wait_for_event
 from yarn_gpu.storage.metrics import files
 from yarn_gpu.storage.metrics.limits import MAX_METRICS, MAX_NAME_CHARACTERS
-from yarn_gpu.storage.metrics.points import MAX_STEP, Points, settled
+from yarn_gpu.storage.metrics.points import MAX_STEP, Points, without_replaced
 from yarn_gpu.storage.store import Store
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.v1.checkpoint_pb2 import Progress
@@ -107,7 +107,7 @@ class Recorder:
             self._queue(name, logged)
 
     def _queue(self, name: str, logged: Points) -> None:
-        self._fresh[name].extend(settled(logged))
+        self._fresh[name].extend(without_replaced(logged))
         self._count += len(logged)
         self._any.set()
         if self._count - self._stored >= _BACKLOG_POINTS // 2:

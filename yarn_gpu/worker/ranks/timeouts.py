@@ -9,7 +9,7 @@ _TIMEOUT = re.compile(
     r"Watchdog caught collective operation timeout|watchdog got stuck for"
     r"|Timed out waiting \d+ms for (?:send|recv) operation"
 )
-# PyTorch can take minutes to end a rank after its message. One that lives longer has got over it.
+# PyTorch can take minutes to end a rank after its message. One that lives longer has recovered.
 DYING_S = 300.0
 
 
