@@ -60,6 +60,10 @@ class _LazyGroup(click.Group):
         try:
             module = importlib.import_module(module_name)
         finally:
+            # This moves them to the oldest generation. Otherwise the next collection would go
+            # through them all.
+            gc.freeze()
+            gc.unfreeze()
             gc.enable()
         command: click.Command = module.command
         return command

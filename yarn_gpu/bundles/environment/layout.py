@@ -21,7 +21,7 @@ INTERPRETER = re.compile(r"python([0-9](\.[0-9]+t?)?)?|\U0001d70bthon")
 
 _MARKS = {"venv": "pyvenv.cfg", "conda": "conda-meta"}
 _NOUNS = {"venv": "a virtualenv", "conda": "a conda environment"}
-_PATH_FILES = ("*.pth", "*.egg-link", "__editable__*.py", "_editable_impl_*.py", "_*_editable.py")
+_PATH_FILE = re.compile(r".*\.(pth|egg-link)|(__editable__.*|_editable_impl_.*|_.*_editable)\.py")
 _WHEEL_PLATFORM = re.compile(
     r"^Tag: \S+-(?:many|musl)?(linux|macosx|win)(?:[0-9]+)?(?:_[0-9]+_[0-9]+)?_(\w+)", re.MULTILINE
 )
@@ -89,9 +89,12 @@ def brought_python(prefix: Path) -> Path:
 def path_files(root: Path) -> list[Path]:
     """Return the files that tell Python of packages outside site-packages."""
     site = site_packages(root)
-    patterns = (*_PATH_FILES, "*.dist-info/direct_url.json")
-    found = {path for pattern in patterns for path in site.glob(pattern)} if site else set()
-    return sorted(filter(Path.is_file, found))
+    if site is None:
+        return []
+    names = os.listdir(site)
+    found = [name for name in names if _PATH_FILE.fullmatch(name)]
+    found += [f"{name}/direct_url.json" for name in names if name.endswith(".dist-info")]
+    return sorted(site / name for name in found if os.path.isfile(f"{site}/{name}"))
 
 
 def editables(root: Path) -> Iterator[Editable]:
