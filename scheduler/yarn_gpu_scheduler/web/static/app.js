@@ -65,9 +65,9 @@ function wireHeader() {
     root.theme = localStorage.theme = wanted === system ? "" : wanted;
   };
   byId("sign-out").onclick = async () => {
-    const telling = signOut();
+    const signingOut = signOut();
     showSignedOut("You have signed out.");
-    if (!(await telling))
+    if (!(await signingOut))
       showSignedOut(
         "You have signed out. The scheduler did not answer, but this browser no longer has its key.",
       );

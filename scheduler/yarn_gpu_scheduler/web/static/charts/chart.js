@@ -8,8 +8,8 @@ import { WHOLE_STEPS, linearRange, logRange, logTicks, tickLabels } from "./axes
 
 const HEIGHT = 200;
 // With no more points than this, each gets a dot.
-const MOST_DOTS = 30;
-const MOST_ATTEMPT_LABELS = 6;
+const MAX_DOTS = 30;
+const MAX_ATTEMPT_LABELS = 6;
 const FONT = "11px system-ui, sans-serif";
 // The ticks that stand for the points that cannot be drawn.
 const MARKS = [
@@ -21,7 +21,7 @@ const MARKS = [
   },
 ];
 
-/** A canvas knows no CSS variables, so this resolves a colour for the present theme. */
+/** A canvas cannot use CSS variables, so this resolves a colour for the present theme. */
 function resolved(css) {
   const probe = document.head.appendChild(h("meta", { style: `color: ${css}` }));
   const { color } = getComputedStyle(probe);
@@ -119,7 +119,7 @@ export function chart(name, zoom) {
           // The line goes on over other jobs' steps, and over the points that are marked instead.
           spanGaps: true,
           points: {
-            show: () => lines[index].steps.length <= MOST_DOTS,
+            show: () => lines[index].steps.length <= MAX_DOTS,
             size: 5,
             fill: () => resolved(colour(line.colour)),
           },
@@ -167,7 +167,7 @@ export function chart(name, zoom) {
     for (const index of starts) {
       const x = valToPos(steps[index], "x", true);
       ctx.stroke(new Path2D(`M${x} ${bbox.top}v${bbox.height}`));
-      if (starts.length <= MOST_ATTEMPT_LABELS)
+      if (starts.length <= MAX_ATTEMPT_LABELS)
         ctx.fillText(`#${attempts[index]}`, x, bbox.top - 2);
     }
     ctx.restore();
@@ -227,7 +227,7 @@ export function chart(name, zoom) {
       zoom([Math.max(0, steps[now] - reach), steps[now] + reach]);
     else if (["-", "Escape"].includes(event.key)) zoom(null);
     else return;
-    // Only now, since it would also speak each new value of a running job.
+    // This is set only now, or a screen reader would speak each new value of a running job.
     for (const part of [reading, readings]) part.setAttribute("aria-live", "polite");
     event.preventDefault();
   };

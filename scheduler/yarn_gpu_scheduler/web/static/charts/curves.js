@@ -1,12 +1,12 @@
 // The metrics of one job or of several, with a chart for each name.
 
-import { Refusal, call, poll } from "../common/api.js";
+import { call, poll, wasRefused } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
 import { count } from "../common/format.js";
 import { COLOURS, button, cardFor, choice, empty, heading, problem } from "../common/parts.js";
 import { chart } from "./chart.js";
 
-export const MOST_JOBS = 20;
+export const MAX_JOBS = 20;
 const POINTS = 500;
 const CHARTS = 8;
 // A browser has only six connections to a host.
@@ -21,8 +21,9 @@ function inOrder(names, first) {
 }
 
 /**
- * `update` takes jobs with an `id`. To be told apart, each has a `label` and a `colour`. A job that
- * logs no more has `finished`, which differs for each of its ends. `onNames` hears of new metrics.
+ * Returns a card and its `update`, which takes a list of jobs. Each job has an `id`, and among
+ * several also a `label` and a `colour`. A job that has ended has `finished`, a value that changes
+ * if it runs and ends again. `onNames` is called with the metrics' names after each change.
  */
 export function curves(onNames = () => {}) {
   const [controls, notes, grid] = [h("span.line"), h("div"), h(".charts")];
@@ -36,7 +37,7 @@ export function curves(onNames = () => {}) {
   const card = cardFor("Metrics");
   card.append(heading("Metrics", h("span.line.push", filter, controls)), notes, grid);
   const charts = new Map();
-  // For each job, its last answer or refusal, and what it answered.
+  // For each job: its last answer or refusal, and the request that got it.
   const known = new Map();
   let polling, drawn;
   let [jobs, hints] = [[], {}];
@@ -157,7 +158,7 @@ export function curves(onNames = () => {}) {
       if (!answer.unchanged) known.set(id, { asked, answer });
       return !answer.unchanged;
     } catch (error) {
-      if (!(error instanceof Refusal) || error.reason === "UNREACHABLE") throw error;
+      if (!wasRefused(error)) throw error;
       known.set(id, { answer: before?.answer, refusal: error.message });
       return true;
     }

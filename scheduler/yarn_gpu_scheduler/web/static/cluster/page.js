@@ -20,8 +20,8 @@ import {
 import { CLOSED, UNHELD, assignColours, stripes, tile, withTiles } from "./tiles.js";
 
 // With more nodes than this, each is drawn small.
-const MOST_CARDS = 48;
-const MOST_TILES = 64;
+const MAX_CARDS = 48;
+const MAX_TILES = 64;
 const JOBS_LISTED = 12;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
@@ -56,7 +56,7 @@ export function show(main, me) {
     const wanted = filter.value.trim().toLowerCase();
     const shown = nodes.filter((node) => !wanted || searchable(node).includes(wanted));
     const current = shown.find((node) => node.name === selected) ?? shown[0];
-    const dense = shown.length > MOST_CARDS;
+    const dense = shown.length > MAX_CARDS;
     map.classList.toggle("dense", dense);
     const drawn = shown.map((node) => {
       const data = [node.state, node.gpu_model, node.tiles, dense, node === current];
@@ -127,7 +127,7 @@ function nodeButton(node, dense, current) {
   if (dense) return h("button.node", { ...attributes, style: `--gpus: ${stripes(node.tiles)}` });
   const tiles = h(
     "span.gpus",
-    node.tiles.slice(0, MOST_TILES).map((each) => tile(each, true)),
+    node.tiles.slice(0, MAX_TILES).map((each) => tile(each, true)),
   );
   const held = new Map(node.tiles.filter(({ id }) => id).map((each) => [each.id, each]));
   return h(
@@ -193,7 +193,7 @@ function nodeDetail(node, close) {
     ),
     h(
       "ul.rows",
-      node.tiles.slice(0, MOST_TILES).map(gpuRow),
+      node.tiles.slice(0, MAX_TILES).map(gpuRow),
       [...node.holders]
         .filter((holder) => !node.tiles.some(({ id }) => id === holder.id))
         .map(holderRow),

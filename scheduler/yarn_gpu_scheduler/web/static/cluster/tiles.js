@@ -12,7 +12,7 @@ export const UNHELD = {
   free: "Free",
 };
 
-/** Gives each node a tile for each GPU. Their order says nothing of the devices' own. */
+/** Gives each node a tile for each GPU. The tiles are not in the order of the devices. */
 export function withTiles(nodes, holders) {
   const named = new Map(
     nodes.map((node) => [node.name, { ...node, tiles: [], holders: new Set() }]),

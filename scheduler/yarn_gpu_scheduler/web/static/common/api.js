@@ -3,28 +3,32 @@
 const CALL_TIMEOUT_MS = 120000;
 const stopped = new AbortController();
 
-/** Hears "signed-out" and "connection". */
+/** Emits the events "signed-out" and "connection". */
 export const events = new EventTarget();
 /** `key` proves the session. `answeredMs` is when the scheduler last answered. */
 export const connection = { key: "", reachable: true, answeredMs: null };
 
-export class Refusal extends Error {
+/** A call that has failed. Its `reason` is the API's, or UNREACHABLE. */
+class Refusal extends Error {
   constructor({ reason, message }) {
     super(message);
     this.reason = reason;
   }
 }
 
-const tell = (name, detail) => events.dispatchEvent(new CustomEvent(name, { detail }));
+/** Whether the scheduler has answered with an error, as opposed to not answering at all. */
+export const wasRefused = (error) => error instanceof Refusal && error.reason !== "UNREACHABLE";
+
+const emit = (name, detail) => events.dispatchEvent(new CustomEvent(name, { detail }));
 
 function unreachable() {
   connection.reachable = false;
-  tell("connection");
+  emit("connection");
   return new Refusal({ reason: "UNREACHABLE", message: "The scheduler does not answer." });
 }
 
 /** Turns a broken connection or a timeout into a Refusal. */
-function refuseBroken(error) {
+function rethrowAsUnreachable(error) {
   throw error.name === "AbortError" ? error : unreachable();
 }
 
@@ -34,25 +38,25 @@ async function send(method, path, body, signal) {
     body: body && JSON.stringify(body),
     headers: { "Content-Type": "application/json", "X-Session-Key": connection.key },
     signal,
-  }).catch(refuseBroken);
-  // A proxy answers so for a scheduler that is down.
+  }).catch(rethrowAsUnreachable);
+  // A proxy gives such a status for a scheduler that is down.
   if (response.status >= 502) throw unreachable();
   const wasReachable = connection.reachable;
   Object.assign(connection, { reachable: true, answeredMs: Date.now() });
-  if (!wasReachable) tell("connection");
+  if (!wasReachable) emit("connection");
   if (response.ok) return response;
   const isJson = response.headers.get("Content-Type")?.includes("json");
   const refusal = new Refusal(
     isJson ? (await response.json()).error : { reason: "FAILED", message: await response.text() },
   );
-  if (response.status === 401 && path !== "/session") tell("signed-out", refusal.message);
+  if (response.status === 401 && path !== "/session") emit("signed-out", refusal.message);
   throw refusal;
 }
 
 /** Makes one request, and returns its JSON. Unlike `call`, it works after `stop`. */
-export async function ask(method, path, body, timeoutMs = CALL_TIMEOUT_MS) {
+export async function fetchJson(method, path, body, timeoutMs = CALL_TIMEOUT_MS) {
   const response = await send(method, path, body, AbortSignal.timeout(timeoutMs));
-  return response.json().catch(refuseBroken);
+  return response.json().catch(rethrowAsUnreachable);
 }
 
 /** Ends every call and every `poll`. */
@@ -62,7 +66,7 @@ export function stop() {
 
 export async function call(name, request = {}) {
   stopped.signal.throwIfAborted();
-  const answer = await ask("POST", `/api/${name}`, request);
+  const answer = await fetchJson("POST", `/api/${name}`, request);
   // An answer that arrives after a sign-out must not be drawn.
   stopped.signal.throwIfAborted();
   return answer;
@@ -89,7 +93,7 @@ export async function* stream(name, request, signal = stopped.signal) {
 }
 
 /**
- * Runs `step` now, and then `everyMs` after each run while the tab is in sight. A slow scheduler
+ * Runs `step` now, and then `everyMs` after each run while the tab is visible. A slow scheduler
  * is asked less often. `report` gets each refusal, and null after each success. Returns `now`,
  * which runs it early, `first`, the first run, and `end`.
  */

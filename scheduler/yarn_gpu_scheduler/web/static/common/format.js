@@ -4,7 +4,7 @@ const WHOLE = new Intl.NumberFormat("en");
 const EXACT = new Intl.NumberFormat("en", { maximumFractionDigits: 12 });
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
-const [FEWEST_DIGITS, MOST_DIGITS] = [4, 14];
+const [MIN_DIGITS, MAX_DIGITS] = [4, 14];
 const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?)|[\x00-\x08\x0b-\x1f\x7f]/g;
 
 export const count = (value) => WHOLE.format(value);
@@ -31,7 +31,7 @@ function withDigits(value, digits) {
 /** Writes numbers briefly, but so that no two read the same and no small fraction reads as whole. */
 export function numbers(values) {
   const finite = [...new Set(values.filter((value) => value != null))];
-  const isTrue = (digits) =>
+  const isEnough = (digits) =>
     new Set(finite.map((value) => Number(withDigits(value, digits).replaceAll(",", "")))).size ===
       finite.length &&
     finite.every(
@@ -40,8 +40,8 @@ export function numbers(values) {
         Math.abs(value) >= 100 ||
         !Number.isInteger(Number(value.toPrecision(digits))),
     );
-  let digits = FEWEST_DIGITS;
-  while (digits < MOST_DIGITS && !isTrue(digits)) digits++;
+  let digits = MIN_DIGITS;
+  while (digits < MAX_DIGITS && !isEnough(digits)) digits++;
   return values.map((value) => (value == null ? "not finite" : withDigits(value, digits)));
 }
 

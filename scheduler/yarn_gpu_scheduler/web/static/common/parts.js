@@ -19,6 +19,11 @@ export function rolesOf(job) {
   const all = [...job.groups, ...job.attempts.flatMap((attempt) => attempt.workers)];
   return [...new Set(all.map(({ role }) => role))].filter(Boolean);
 }
+/** A sweep's job's params, such as "lr=0.1 layers=4". */
+export const paramsOf = (job) =>
+  Object.entries(job.params)
+    .map((pair) => pair.join("="))
+    .join(" ");
 export const runTime = (job) => sum(job.attempts.map((each) => each.run_time));
 /** Any number of colours, no two the same. The first are the theme's. */
 export const colour = (index) =>

@@ -1,20 +1,20 @@
 // Signs this browser in and out, and keeps all its tabs on one session.
 
-import { ask, connection } from "./api.js";
+import { fetchJson, connection } from "./api.js";
 
 const KEY = "session-key";
 // A scheduler that is frozen accepts connections, and only a timeout shows that.
-const ANSWER_MS = 5000;
+const TIMEOUT_MS = 5000;
 
 // A tab keeps the key that it was loaded with, so it never gets another user's answers.
 connection.key = localStorage.getItem(KEY) ?? "";
 
 export async function signIn(code) {
-  ({ key: connection.key } = await ask("POST", "/session", { code }));
+  ({ key: connection.key } = await fetchJson("POST", "/session", { code }));
   localStorage.setItem(KEY, connection.key);
 }
 
-export const whoAmI = () => ask("GET", "/session", null, ANSWER_MS);
+export const whoAmI = () => fetchJson("GET", "/session", null, TIMEOUT_MS);
 
 /**
  * Forgets the key at once. No call works without it, so this browser's access ends even if the
@@ -22,9 +22,9 @@ export const whoAmI = () => ask("GET", "/session", null, ANSWER_MS);
  */
 export function signOut() {
   localStorage.removeItem(KEY);
-  const telling = ask("DELETE", "/session", null, ANSWER_MS);
+  const request = fetchJson("DELETE", "/session", null, TIMEOUT_MS);
   connection.key = "";
-  return telling.then(
+  return request.then(
     () => true,
     (error) => error.reason === "UNAUTHENTICATED",
   );

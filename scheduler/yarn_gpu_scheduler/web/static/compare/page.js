@@ -1,8 +1,8 @@
 // Any jobs side by side: the settings in which they differ, and their curves on shared axes.
 
-import { MOST_JOBS, coloursFor, curves } from "../charts/curves.js";
-import { recalledList, remember } from "../common/address.js";
-import { Refusal, call, poll } from "../common/api.js";
+import { MAX_JOBS, coloursFor, curves } from "../charts/curves.js";
+import { listFromUrl, saveInUrl } from "../common/address.js";
+import { call, poll, wasRefused } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
 import { count, duration } from "../common/format.js";
 import {
@@ -21,19 +21,19 @@ import {
   table,
 } from "../common/parts.js";
 
-const MOST_SETTINGS = 12;
-const MOST_CHARACTERS = 60;
+const MAX_SETTINGS = 12;
+const MAX_CHARACTERS = 60;
 const SUGGESTIONS = 6;
 // These have a column of their own, or tell nothing about how a job trains.
 const IGNORED = /^(name|sweep|after|workdir|notify)(\.|$)/;
 
-const chosen = () => recalledList("jobs").slice(0, MOST_JOBS);
+const chosen = () => listFromUrl("jobs").slice(0, MAX_JOBS);
 
 export async function show(main) {
   document.title = "Compare · yarn-gpu";
   const [list, notices, card, charts] = [h("div"), h("div"), cardFor("Jobs"), curves()];
   const change = (ids) => {
-    remember({ jobs: ids.join() });
+    saveInUrl({ jobs: ids.join() });
     polling.now();
   };
   const { field, suggestions } = search((id) => change([...chosen(), id]));
@@ -53,7 +53,7 @@ export async function show(main) {
         const { job } = await call("GetJob", { job_id: given });
         jobs.set(job.id, { ...job, given });
       } catch (error) {
-        if (!(error instanceof Refusal) || error.reason === "UNREACHABLE") throw error;
+        if (!wasRefused(error)) throw error;
         refusals.push(problem([error.message, " ", remove(given)]));
       }
     }
@@ -68,12 +68,12 @@ export async function show(main) {
       ["Ran for", (job) => duration(runTime(job)), "number"],
       ["", (job) => remove(job.given), "number bare"],
     ];
-    field.disabled = chosen().length >= MOST_JOBS;
+    field.disabled = chosen().length >= MAX_JOBS;
     patch(
       list,
       refusals,
-      recalledList("jobs").length > MOST_JOBS &&
-        h("p.notice", `Only the first ${MOST_JOBS} jobs are shown.`),
+      listFromUrl("jobs").length > MAX_JOBS &&
+        h("p.notice", `Only the first ${MAX_JOBS} jobs are shown.`),
       all.length
         ? table(columns, all, (job) => job.id)
         : empty("Add jobs by a part of their name."),
@@ -101,7 +101,7 @@ function flattened(value, key = "") {
   );
 }
 
-/** Returns what shows a job's values of the settings in which the jobs differ, params first. */
+/** Returns a function that shows a job's values of the settings that differ, params first. */
 function differences(jobs) {
   const settings = new Map(jobs.map((job) => [job.id, new Map(flattened(job.spec))]));
   const all = [...settings.values()];
@@ -113,10 +113,10 @@ function differences(jobs) {
       .filter((key) => settings.get(id).has(key))
       .map((key) => `${key}=${settings.get(id).get(key)}`);
     const cut = (text) =>
-      text.length > MOST_CHARACTERS ? `${text.slice(0, MOST_CHARACTERS)}…` : text;
+      text.length > MAX_CHARACTERS ? `${text.slice(0, MAX_CHARACTERS)}…` : text;
     return [
-      texts.slice(0, MOST_SETTINGS).map((text) => h("code.setting", { title: text }, cut(text))),
-      texts.length > MOST_SETTINGS && note(`and ${texts.length - MOST_SETTINGS} more`),
+      texts.slice(0, MAX_SETTINGS).map((text) => h("code.setting", { title: text }, cut(text))),
+      texts.length > MAX_SETTINGS && note(`and ${texts.length - MAX_SETTINGS} more`),
     ];
   };
 }

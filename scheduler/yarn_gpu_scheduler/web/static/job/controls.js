@@ -17,7 +17,7 @@ export function controls(acted) {
   let acting, refusal;
 
   async function act(job, name, question, more) {
-    if (acting || (question && !(await ask(question)))) return;
+    if (acting || (question && !(await askUser(question)))) return;
     acting = true;
     let changed;
     try {
@@ -96,7 +96,7 @@ function resumeQuestion(job) {
   );
 }
 
-function ask({ question, text, no, yes }) {
+function askUser({ question, text, no, yes }) {
   const dialog = h(
     "dialog.card",
     { "aria-label": question },

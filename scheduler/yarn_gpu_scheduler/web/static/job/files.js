@@ -1,6 +1,6 @@
 // Browses the files of a job's outputs or of one checkpoint, and downloads them.
 
-import { Refusal, ask, call, poll } from "../common/api.js";
+import { call, fetchJson, poll, wasRefused } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
 import { bytes, counted } from "../common/format.js";
 import { button, pager, problem } from "../common/parts.js";
@@ -12,12 +12,12 @@ const ROWS = 15;
  * streams it to disk, so its size does not matter.
  */
 async function download(wanted, report) {
-  const { url } = await ask("POST", "/downloads", wanted);
+  const { url } = await fetchJson("POST", "/downloads", wanted);
   h("a", { href: url, download: "" }).click();
   const following = poll(
     500,
     async () => {
-      const { state, message } = await ask("GET", `${url}/state`);
+      const { state, message } = await fetchJson("GET", `${url}/state`);
       report(state, message);
       if (["done", "failed"].includes(state)) following.end();
     },
@@ -119,7 +119,7 @@ export function files(onListed = () => {}) {
       };
       [listed, refusal] = [asked, null];
     } catch (error) {
-      if (!(error instanceof Refusal) || error.reason === "UNREACHABLE") throw error;
+      if (!wasRefused(error)) throw error;
       [listed, listing, refusal] = [null, null, error.message];
     }
     draw();

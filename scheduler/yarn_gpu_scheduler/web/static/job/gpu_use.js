@@ -4,7 +4,7 @@ import { h, patch } from "../common/dom.js";
 import { counted, duration, mib } from "../common/format.js";
 import { button, cardFor, heading, meter, roleLabel } from "../common/parts.js";
 
-const MOST_GPUS = 16;
+const MAX_GPUS = 16;
 const READINGS_KEPT = 120;
 
 export function gpuUse() {
@@ -78,12 +78,12 @@ export function gpuUse() {
       card,
       heading(
         "GPU use",
-        gpus.length > MOST_GPUS && button(all ? "Show fewer" : `Show all ${gpus.length}`, toggle),
+        gpus.length > MAX_GPUS && button(all ? "Show fewer" : `Show all ${gpus.length}`, toggle),
       ),
       h(
         "ul.use",
         gpus
-          .slice(0, all ? undefined : MOST_GPUS)
+          .slice(0, all ? undefined : MAX_GPUS)
           .map((each) => row(each, uses.get(each.gpu.uuid))),
       ),
     );

@@ -1,22 +1,22 @@
 // A job's log: its last lines, new ones as they are printed, and earlier ones on request.
 
-import { Refusal, connection, stream } from "../common/api.js";
+import { connection, stream, wasRefused } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
 import { dated, plain, seconds, sum } from "../common/format.js";
 import { button, hasEnded, heading, roleLabel, rolesOf } from "../common/parts.js";
 
 const TAIL = 200;
 const EARLIER = 500;
-const MOST_LINES = 3000;
-const MOST_CHARACTERS = 10000;
+const MAX_LINES = 3000;
+const MAX_CHARACTERS = 10000;
 // More lines than this within FLOOD_MS cannot be read, so it skips to the end.
 const FLOOD_LINES = 3000;
 const FLOOD_MS = 3000;
 
 function row(line) {
   let text = plain(line.text);
-  if (text.length > MOST_CHARACTERS)
-    text = `${text.slice(0, MOST_CHARACTERS)}… (\`yarn-gpu logs\` has the rest)`;
+  if (text.length > MAX_CHARACTERS)
+    text = `${text.slice(0, MAX_CHARACTERS)}… (\`yarn-gpu logs\` has the rest)`;
   const source = `${roleLabel(line)} ${line.rank == null ? "--" : `r${line.rank}`}`.trim();
   const tag = `${dated(seconds(line.time))} #${line.attempt} ${source}`;
   return h(
@@ -27,12 +27,12 @@ function row(line) {
 }
 
 export function logs(job_id) {
-  const choice = (label, before) =>
+  const selector = (label, before) =>
     h("select", { "aria-label": label, onchange: () => (before?.(), restart()) });
   // A rank has one role, so choosing one of these clears the other.
-  const role = choice("Role", () => (rank.value = ""));
-  const rank = choice("Rank", () => (role.value = ""));
-  const attempt = choice("Attempt");
+  const role = selector("Role", () => (rank.value = ""));
+  const rank = selector("Rank", () => (role.value = ""));
+  const attempt = selector("Attempt");
   const status = h("span.muted.small");
   const earlier = button("Load earlier lines", loadEarlier, { hidden: true, class: "earlier" });
   const latest = button("Jump to the end", () => restart(), { hidden: true });
@@ -78,14 +78,14 @@ export function logs(job_id) {
     if (replace) batches.replaceChildren();
     if (lines.length) batches.append(Object.assign(h("div", lines.map(row)), { end }));
     if (stick) {
-      for (let over = lineCount() - MOST_LINES; over > 0 && batches.children.length > 1;) {
+      for (let over = lineCount() - MAX_LINES; over > 0 && batches.children.length > 1;) {
         const oldest = batches.firstChild;
         over -= oldest.childElementCount;
         if (oldest.end) beginAt(oldest.end);
         oldest.remove();
       }
       pane.scrollTop = pane.scrollHeight;
-    } else if (lineCount() > 2 * MOST_LINES) paused = true;
+    } else if (lineCount() > 2 * MAX_LINES) paused = true;
   }
 
   async function follow() {
@@ -124,8 +124,8 @@ export function logs(job_id) {
       if (!mine.signal.aborted) readThrough = version;
       if (replace && !mine.signal.aborted) batches.replaceChildren();
     } catch (error) {
-      // Any other break is mended by the next update, from the cursor.
-      if (error instanceof Refusal && error.reason !== "UNREACHABLE") {
+      // After any other error, the next update continues from the cursor.
+      if (wasRefused(error)) {
         batches.replaceChildren(h(".row.stderr", error.message));
         cursor = null;
       }

@@ -3,7 +3,7 @@
 import { call, poll } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
 import { numbers } from "../common/format.js";
-import { cardFor, heading, jobLink, pill, reportIn, sweepUrl } from "../common/parts.js";
+import { cardFor, heading, jobLink, paramsOf, pill, reportIn, sweepUrl } from "../common/parts.js";
 
 const ROWS = 8;
 
@@ -32,12 +32,7 @@ export function sweep({ id, sweep_id }) {
           job.id === best_job_id && h("span.tag.good", "best"),
           metrics[index].has(best?.metric) && h("b.push", values[index]),
         ),
-        h(
-          "span.muted.small.clip",
-          Object.entries(job.params)
-            .map((pair) => pair.join("="))
-            .join(" "),
-        ),
+        h("span.muted.small.clip", paramsOf(job)),
       );
     const order =
       best && ` Ranked by ${best.direction === "MAX" ? "highest" : "lowest"} ${best.metric}.`;

@@ -27,13 +27,13 @@ export function timeline() {
       ...job.attempts.map((a) => seconds(a.start_time)),
     );
     const sizes = job.attempts.map((attempt) => attempt.workers.length);
-    const most = Math.max(...sizes);
-    const sizeVaries = job.spec.elastic || sizes.some((size) => size < most);
+    const maxSize = Math.max(...sizes);
+    const sizeVaries = job.spec.elastic || sizes.some((size) => size < maxSize);
     const bar = (attempt) => {
       const [start, end] = [seconds(attempt.start_time), seconds(attempt.end_time)];
       const share = (s) => `${((100 * s) / (to - from)).toFixed(2)}%`;
       // A bar's height shows its number of workers.
-      const top = (100 * (1 - attempt.workers.length / most)).toFixed(2);
+      const top = (100 * (1 - attempt.workers.length / maxSize)).toFixed(2);
       const style = `left: ${share(start - from)}; width: ${share(Math.max(0, end - start))}; top: ${top}%`;
       const size = sizeVaries ? `, with ${counted(attempt.workers.length, "worker")}` : "";
       const title = `Attempt ${attempt.number}: ${moment(start)} to ${moment(end)}${size}`;
@@ -99,7 +99,7 @@ function row(attempt, changes, size) {
   const nodes = [...new Set(attempt.workers.map((worker) => worker.node))];
   const more = nodes.length > NODES_NAMED ? ` and ${nodes.length - NODES_NAMED} more` : "";
   const start = seconds(attempt.start_time);
-  const story = [
+  const facts = [
     size,
     `${counted(ranks, "rank")}${gpus ? ` and ${counted(gpus, "GPU")}` : ""} on ${nodes.slice(0, NODES_NAMED).join(", ")}${more}`,
     attempt.resumed_from && `from ${attempt.resumed_from}`,
@@ -112,7 +112,7 @@ function row(attempt, changes, size) {
     h("span", h("span.pill", { class: kindOf(attempt) }, words(attempt.end_reason ?? "RUNNING"))),
     h(
       "span",
-      story.filter(Boolean).join(" · "),
+      facts.filter(Boolean).join(" · "),
       changes.length > 0 && h("span.block", settingsOf(attempt, changes)),
       error && h("span.mono.error.clamp", error),
       [attempt.message, ...attempt.warnings].map(

@@ -1,6 +1,6 @@
 // The fields that narrow the lists of jobs.
 
-import { recalled } from "../common/address.js";
+import { fromUrl } from "../common/address.js";
 import { call, poll } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
 import { words } from "../common/format.js";
@@ -15,7 +15,7 @@ export function filters(me, filter) {
     h("input", {
       type: "search",
       name: key,
-      value: recalled(key),
+      value: fromUrl(key),
       placeholder,
       "aria-label": placeholder,
       autocomplete: "off",
@@ -32,12 +32,12 @@ export function filters(me, filter) {
   ];
   const queues = h("span");
   function drawQueues(names) {
-    const options = [...new Set([...names, recalled("queue")])]
+    const options = [...new Set([...names, fromUrl("queue")])]
       .filter(Boolean)
       .map((name) => [name, name]);
     patch(
       queues,
-      choice("Queue", [["", "All queues"], ...options], recalled("queue"), (queue) =>
+      choice("Queue", [["", "All queues"], ...options], fromUrl("queue"), (queue) =>
         filter({ queue }),
       ),
     );
@@ -56,6 +56,6 @@ export function filters(me, filter) {
     { role: "search" },
     fields,
     queues,
-    choice("State", states, recalled("state"), (state) => filter({ state })),
+    choice("State", states, fromUrl("state"), (state) => filter({ state })),
   );
 }

@@ -1,6 +1,6 @@
 // A list of jobs that follows the page's filters.
 
-import { recalled, recalledOffset, remember } from "../common/address.js";
+import { fromUrl, offsetFromUrl, saveInUrl } from "../common/address.js";
 import { poll } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
 import { count } from "../common/format.js";
@@ -18,18 +18,18 @@ export function list({ title, choices, none, columns, size, load, drawn }, chang
   card.append(notices, content);
 
   async function refresh() {
-    const [state, offset] = [recalled("state"), recalledOffset(key)];
-    const filter = Object.fromEntries(FILTERS.map((name) => [name, recalled(name)]));
+    const [state, offset] = [fromUrl("state"), offsetFromUrl(key)];
+    const filter = Object.fromEntries(FILTERS.map((name) => [name, fromUrl(name)]));
     const isChosen = !state || choices.includes(state);
     const { jobs, total, more } = isChosen
       ? await load({ filter, offset, page_size: size }, state)
       : { jobs: [] };
     if (offset && !jobs.length) {
-      remember({ [key]: total ? Math.floor((total - 1) / size) * size : 0 });
+      saveInUrl({ [key]: total ? Math.floor((total - 1) / size) * size : 0 });
       return refresh();
     }
     const turn = (to) => {
-      remember({ [key]: to });
+      saveInUrl({ [key]: to });
       polling.now();
     };
     card.hidden = !jobs.length && Boolean(!none || state || Object.values(filter).some(Boolean));

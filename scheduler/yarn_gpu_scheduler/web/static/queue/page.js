@@ -1,6 +1,6 @@
 // All jobs, with filters: those that wait, run, are suspended and have ended.
 
-import { recalledList, remember } from "../common/address.js";
+import { listFromUrl, saveInUrl } from "../common/address.js";
 import { call } from "../common/api.js";
 import { cause } from "../common/causes.js";
 import { h, patch } from "../common/dom.js";
@@ -63,7 +63,7 @@ export function show(main, me) {
   const lists = sources.map((source) => list(source, drawNothing));
 
   function drawCompare() {
-    const ids = recalledList("compare");
+    const ids = listFromUrl("compare");
     patch(
       compare,
       ids.length > 0 && h("a.button", { href: compareUrl(ids) }, `Compare ${ids.length}`),
@@ -75,7 +75,7 @@ export function show(main, me) {
   }
 
   function filter(values) {
-    remember({
+    saveInUrl({
       ...values,
       ...Object.fromEntries(sources.map(({ title }) => [title.toLowerCase(), 0])),
     });
@@ -97,11 +97,11 @@ export function show(main, me) {
 
 function checkbox({ id }, changed) {
   function onchange({ target }) {
-    const others = recalledList("compare").filter((each) => each !== id);
-    remember({ compare: (target.checked ? [...others, id] : others).join() });
+    const others = listFromUrl("compare").filter((each) => each !== id);
+    saveInUrl({ compare: (target.checked ? [...others, id] : others).join() });
     changed();
   }
-  const checked = recalledList("compare").includes(id);
+  const checked = listFromUrl("compare").includes(id);
   return h("input", { type: "checkbox", "aria-label": `Compare ${id}`, checked, onchange });
 }
 

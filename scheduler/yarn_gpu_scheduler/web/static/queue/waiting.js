@@ -1,6 +1,6 @@
 // The waiting jobs in the queue's order, with their reasons and start estimates.
 
-import { Refusal, call, poll } from "../common/api.js";
+import { call, poll, wasRefused } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
 import { ago, count, startEstimate, words } from "../common/format.js";
 
@@ -27,7 +27,7 @@ export function waiting(common) {
     return { jobs, total };
   }
 
-  /** An estimate plays the queue forward, so only the rows in sight get one. */
+  /** An estimate simulates the queue, which is costly, so only the visible rows get one. */
   async function estimate(card) {
     for (const row of card.querySelectorAll("tbody tr")) {
       const { top, bottom } = row.getBoundingClientRect();
@@ -37,7 +37,7 @@ export function waiting(common) {
       const fresh = known?.basis === basis && Date.now() - known.at < ESTIMATE_KEPT_MS;
       if (!job || fresh || bottom < 0 || top > innerHeight) continue;
       const why = await call("ExplainJob", { job_id: job.id }).catch((error) => {
-        if (!(error instanceof Refusal) || error.reason === "UNREACHABLE") throw error;
+        if (!wasRefused(error)) throw error;
         return { no_estimate: error.message };
       });
       estimates.set(job.id, { why, basis, at: Date.now() });

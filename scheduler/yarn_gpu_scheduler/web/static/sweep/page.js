@@ -1,7 +1,7 @@
 // A sweep's jobs, best first, with the curves of those that are ticked.
 
-import { MOST_JOBS, coloursFor, curves } from "../charts/curves.js";
-import { recalled, recalledList, recalledOffset, remember } from "../common/address.js";
+import { MAX_JOBS, coloursFor, curves } from "../charts/curves.js";
+import { fromUrl, listFromUrl, offsetFromUrl, saveInUrl } from "../common/address.js";
 import { call, poll } from "../common/api.js";
 import { cause } from "../common/causes.js";
 import { h, memo, patch } from "../common/dom.js";
@@ -15,6 +15,7 @@ import {
   jobLink,
   note,
   pager,
+  paramsOf,
   pill,
   reportIn,
   stat,
@@ -25,13 +26,9 @@ import {
 const ROWS = 50;
 const DRAWN_AT_FIRST = 8;
 // Of more failed jobs than this, the older ones show only the kind of their failure.
-const MOST_FAILURES = 200;
+const MAX_FAILURES = 200;
 const HIGHER_IS_BETTER = /acc|score|reward|f1|auc|bleu|precision|recall/i;
 
-const paramsOf = (job) =>
-  Object.entries(job.params)
-    .map((pair) => pair.join("="))
-    .join(" ");
 const orderOf = ({ metric, direction }) =>
   `${direction === "MAX" ? "Highest" : "Lowest"} ${metric}`;
 
@@ -47,19 +44,19 @@ export async function show(main, _me, sweep_id) {
 
   /** The reader's choice, or the sweep's own, or a guess from its first metric. */
   function ranking() {
-    const metric = recalled("metric") || own?.metric || names[0];
+    const metric = fromUrl("metric") || own?.metric || names[0];
     const usual =
       metric === own?.metric ? own?.direction : HIGHER_IS_BETTER.test(metric) ? "MAX" : "MIN";
-    const chosen = ["MIN", "MAX"].find((each) => each === recalled("direction"));
+    const chosen = ["MIN", "MAX"].find((each) => each === fromUrl("direction"));
     return metric && { metric, direction: chosen ?? usual };
   }
 
   function drawnIds() {
     const ids = sweep.jobs.map(({ id }) => id);
-    if (recalled("jobs"))
-      return recalledList("jobs")
+    if (fromUrl("jobs"))
+      return listFromUrl("jobs")
         .filter((id) => ids.includes(id))
-        .slice(0, MOST_JOBS);
+        .slice(0, MAX_JOBS);
     return sweep.jobs
       .filter((job) => job.run_time != null)
       .slice(0, DRAWN_AT_FIRST)
@@ -67,7 +64,7 @@ export async function show(main, _me, sweep_id) {
   }
 
   function change(values) {
-    remember(values);
+    saveInUrl(values);
     draw();
     polling.now();
   }
@@ -104,7 +101,7 @@ export async function show(main, _me, sweep_id) {
     const { jobs } = await call("ListJobs", {
       sweep_id: sweep.id,
       states: ["JOB_STATE_FAILED"],
-      page_size: MOST_FAILURES,
+      page_size: MAX_FAILURES,
     });
     [failed, failures] = [new Map(jobs.map((job) => [job.id, job])), now];
   }
@@ -114,7 +111,7 @@ export async function show(main, _me, sweep_id) {
       ({ sweep } = await call("GetSweep", { sweep_id }));
       own = sweep.best;
       main.replaceChildren(head, notices, h(".stack", charts.card, card));
-      if (recalled("metric") || recalled("direction")) return refresh();
+      if (fromUrl("metric") || fromUrl("direction")) return refresh();
     } else {
       const best = ranking();
       ({ sweep } = await call("GetSweep", {
@@ -169,7 +166,7 @@ function jobTable(sweep, { names, colours, failed, change }) {
   const { jobs, best, best_job_id } = sweep;
   const params = [...new Set(jobs.flatMap((job) => Object.keys(job.params)))];
   const values = valuesOf(sweep);
-  const offset = recalledOffset("offset") < jobs.length ? recalledOffset("offset") : 0;
+  const offset = offsetFromUrl("offset") < jobs.length ? offsetFromUrl("offset") : 0;
   const page = jobs.slice(offset, offset + ROWS);
 
   function tick({ id }) {
@@ -177,7 +174,7 @@ function jobTable(sweep, { names, colours, failed, change }) {
     const others = [...colours.keys()].filter((each) => each !== id);
     // An empty list would mean the usual jobs.
     const onchange = () => change({ jobs: (checked ? others : [...others, id]).join() || "none" });
-    const disabled = !checked && colours.size >= MOST_JOBS;
+    const disabled = !checked && colours.size >= MAX_JOBS;
     return [
       h("input", { type: "checkbox", "aria-label": `Draw ${id}`, checked, disabled, onchange }),
       jobLink(id),
