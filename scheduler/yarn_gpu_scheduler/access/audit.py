@@ -1,4 +1,4 @@
-"""The audit log: who changed what, and who was refused. One JSON object a line."""
+"""The audit log of who changed what and who was refused. Each line is one JSON object."""
 
 import functools
 import json
@@ -19,7 +19,7 @@ from yarn_gpu_scheduler.access.authentication import Caller
 FORMAT = 1
 # The limit holds for each user, and for all unknown callers together. It keeps anyone from filling
 # the disk with refusals.
-MAX_REFUSALS_A_MINUTE = 120
+MAX_REFUSALS_PER_MINUTE = 120
 _MAX_VALUE_CHARACTERS = 300
 # Only these fields of a call are logged, so a secret cannot reach the log.
 _REQUEST_FIELDS = ("job_id", "from_job_id", "sweep_id", "node", "reason", "user")
@@ -80,7 +80,7 @@ class Audit:
             self._minute = minute
             self._refusals.clear()
         self._refusals[user] += 1
-        if self._refusals[user] <= MAX_REFUSALS_A_MINUTE:
+        if self._refusals[user] <= MAX_REFUSALS_PER_MINUTE:
             return True
         self._left_out[user] += 1
         return False

@@ -119,7 +119,7 @@ class Guard(grpc.aio.ServerInterceptor):
         async def serve(request: Any, context: Any) -> Any:
             call = _Call(context, method, caller, self._audit)
             if limited and (wait_s := self._rates.admit(caller.name)):
-                if self._rates.is_worth_a_note(caller.name):
+                if self._rates.should_audit(caller.name):
                     call.record(TOO_MANY_CALLS, always=True)
                 await self._slow_down(context, caller, wait_s)
             try:
@@ -130,7 +130,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 async with self._stream(caller) if is_stream else contextlib.nullcontext():
                     response = await _run(getattr(handler, name), request, call)
                 if limited and response is not None:
-                    self._rates.count_answer(caller.name, response.ByteSize())
+                    self._rates.count_response(caller.name, response.ByteSize())
                 call.subject |= subject_of_response(response)
                 call.record("OK")
                 return response
@@ -152,7 +152,7 @@ class Guard(grpc.aio.ServerInterceptor):
     async def _slow_down(self, context: Any, caller: Caller, wait_s: float) -> NoReturn:
         await asyncio.sleep(_HOLD_S)
         message = (
-            f"{caller.name} makes more than {self._rates.a_second} calls a second, which is the "
+            f"{caller.name} makes more than {self._rates.per_second} calls a second, which is the "
             "limit (access.max_calls_per_user). Look for a script that calls in a loop."
         )
         await abort(context, YarnGpuError(message, reason=TOO_MANY_CALLS), max(wait_s, _HOLD_S))
@@ -166,8 +166,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 f"Only operators may do this, and {caller.name} is not one. Ask an operator.",
                 reason="NOT_OPERATOR",
             )
-        # Handlers get only ids, because a name may mean another job by the time that they look it
-        # up.
+        # Handlers get only ids, because a name may mean another job by the time that they use it.
         for field in JOB_FIELDS:
             if given := getattr(request, field, ""):
                 if field == "from_job_id":
@@ -183,7 +182,7 @@ class Guard(grpc.aio.ServerInterceptor):
 
     @contextlib.asynccontextmanager
     async def _stream(self, caller: Caller) -> AsyncIterator[None]:
-        """Counts an open stream, and ends it when its token ends."""
+        """Count an open stream, and end it when its token expires or is revoked."""
         tokens, token = self._authenticator.tokens, self._authenticator.active_token_of(caller)
         with self._counted(caller.name):
             if token is None:
@@ -224,7 +223,8 @@ async def _run(handler: Callable[[Any, Any], Any], request: Any, call: _Call) ->
     if not inspect.isasyncgen(result := handler(request, call)):
         return await _with_storage_errors(result)
     async with contextlib.aclosing(result):
-        # gRPC would send these twice if the first write were interrupted.
+        # The headers are sent first, or gRPC would send them twice if the first write is
+        # interrupted.
         await call.send_initial_metadata(())
         while (response := await _with_storage_errors(anext(result, None))) is not None:
             await call.write(response)

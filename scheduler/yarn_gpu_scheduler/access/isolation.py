@@ -31,7 +31,7 @@ class Isolation:
         self._next_check_s = 0.0
 
     async def check(self, user: str) -> None:
-        """Raises unless `user` may run code through this scheduler."""
+        """Refuse `user` unless they may run code through this scheduler."""
         access = self._config.access
         if access.trust_all_users or not (exposure := await self._find_exposure()):
             return
@@ -45,7 +45,7 @@ class Isolation:
         )
 
     async def _find_exposure(self) -> str:
-        # An exposure is remembered for good, because a NodeManager that has stopped may come back.
+        # An exposure is never forgotten, because a NodeManager that has stopped may come back.
         if not self._exposure and time.monotonic() >= self._next_check_s:
             found = await in_thread(find_exposure, self._config)
             self._exposure, self._next_check_s = found, time.monotonic() + _CHECK_EVERY_S

@@ -1,4 +1,4 @@
-"""Checking callers' Kerberos tickets, and naming the users that they are."""
+"""Checks callers' Kerberos tickets, and maps their principals to users."""
 
 import base64
 import os
@@ -36,7 +36,8 @@ class Acceptor:
         self._realms = access.realms or (principal.rpartition("@")[2],)
         self._named = access.principals
         # The replay cache refuses a header that was seen before. By default it is in /var/tmp,
-        # where another user can take its name first. Every version of MIT's library reads this.
+        # where another user could create its file first. Every version of MIT's library reads this
+        # variable.
         os.environ.setdefault("KRB5RCACHEDIR", str(state_dir))
         try:
             self._credentials = gssapi.Credentials(
@@ -54,7 +55,7 @@ class Acceptor:
             ) from None
 
     def accept(self, header: str) -> tuple[str, str]:
-        """The user and the principal that a `Negotiate` header proves."""
+        """Check a `Negotiate` header, and return its user and principal."""
         try:
             ticket = base64.b64decode(header, validate=True)
             result = self._gssapi.raw.accept_sec_context(ticket, self._credentials)

@@ -49,16 +49,16 @@ class References:
         return _sweep_meant(text, job) or job.id
 
     def origin(self, text: str, caller: Caller) -> str:
-        """For `submit --from`: a job's id, or for SWEEP/best the sweep's id.
+        """Resolve a source of `--from` or `job://` to an id. SWEEP/best gives the sweep's id.
 
-        The best job is left open, since it may be known only once the new job's `after` is met.
+        The best job is not chosen yet, since it may not be known until the job's `after` is met.
         """
         if text.endswith(BEST) and not self._find(text, caller):
             return self.sweep(text.removesuffix(BEST), caller)[0].id
         return self.job(text, caller).id
 
     def origin_job(self, origin: str) -> Job:
-        """The job that a result of `origin` stands for now."""
+        """Return the job that an id from `origin` means now. A sweep's id means its best job."""
         if not is_sweep_id(origin):
             return self._engine.job(origin)
         newest = self._engine.newest((), limit=1, sweep=origin)

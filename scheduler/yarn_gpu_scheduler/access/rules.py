@@ -1,7 +1,7 @@
 """Who may make each call. A call that is not here is refused to everyone.
 
-Besides, a request that names a job in one of JOB_FIELDS, or a sweep in `sweep_id`, passes only for
-its owner and for operators. docs/security.md says the same by command.
+In addition, a request that names a job in one of JOB_FIELDS, or a sweep in `sweep_id`, is allowed
+only for its owner and for operators. docs/security.md gives the same rules for each command.
 """
 
 import enum
@@ -17,6 +17,8 @@ class Who(enum.Enum):
 
 
 class Rule(NamedTuple):
+    """How the guard treats one call."""
+
     who: Who
     # The call changes something, so every use of it goes to the audit log.
     audited: bool = False

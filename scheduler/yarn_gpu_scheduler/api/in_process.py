@@ -15,7 +15,7 @@ Write = Callable[[Message], Awaitable[None]]
 
 
 class RefusedError(Exception):
-    """A refused call. It is not a YarnGpuError, which the guard would refuse a second time."""
+    """A refused call. It is not a YarnGpuError, or the guard would catch and convert it again."""
 
     def __init__(self, code: grpc.StatusCode, reason: str, message: str) -> None:
         super().__init__(message)
@@ -69,7 +69,7 @@ class InProcessChannel:
     ) -> Any:
         """Make a call, and pass a stream's responses to `write`. A refusal raises RefusedError.
 
-        A call that is part of another is not `limited`, since that one has been counted.
+        Pass `limited=False` for a call that is made on behalf of one that has already been counted.
         """
         handlers = (service.service(_Details(method)) for service in self.services)
         if (handler := next(filter(None, handlers), None)) is None:

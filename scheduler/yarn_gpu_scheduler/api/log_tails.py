@@ -17,7 +17,7 @@ Ask = Callable[[int, int], Awaitable[Output | None]]
 
 # A worker that answers with this much may have more.
 PIECE_BYTES = 1 << 20
-# A genuine worker never holds more pieces than this.
+# A worker never holds more pieces than this, but its answers are not trusted.
 _MAX_LIVE_PIECES = 33
 _LINES_AT_A_TIME = 1000
 

@@ -16,7 +16,7 @@ from yarn_gpu_scheduler.files.stores import Stores
 
 _DEFAULT_POINTS = 1000
 _MAX_POINTS = 10_000
-# Below gRPC's default limit on a message.
+# This many points fit in gRPC's default limit on a message.
 _MAX_POINTS_IN_ALL = 100_000
 _TRIES = 5
 
@@ -61,9 +61,9 @@ class MetricsApi(MetricServiceServicer):
             try:
                 curves.load()
                 names = _chosen(curves, request.names)
-                most = min(request.max_points or _DEFAULT_POINTS, _MAX_POINTS)
-                most = max(MIN_POINTS, min(most, _MAX_POINTS_IN_ALL // max(1, len(names))))
-                series = [curves.series(name, most, request.min_step, high) for name in names]
+                limit = min(request.max_points or _DEFAULT_POINTS, _MAX_POINTS)
+                limit = max(MIN_POINTS, min(limit, _MAX_POINTS_IN_ALL // max(1, len(names))))
+                series = [curves.series(name, limit, request.min_step, high) for name in names]
             except ReplacedError:
                 continue
             return api.GetMetricsResponse(

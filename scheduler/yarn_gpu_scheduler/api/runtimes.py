@@ -56,14 +56,14 @@ class RuntimesApi(RuntimeServiceServicer):
         )
 
     def _check(self, runtime: Runtime, owner: str, waits: bool) -> str:
-        """Refuse a runtime that cannot be had. Return its id if the environment is on HDFS."""
+        """Refuse a runtime that a job could not get. Return the id of an environment on HDFS."""
         check_backend(self._config, runtime)
         environment_id = ""
         for resource in resources_of(runtime):
             try:
                 if "://" in resource.url:
-                    # An earlier job of a pipeline may write it. The environment's version is
-                    # fixed now, so that has to be there.
+                    # An earlier job of a pipeline may still write a named file. The environment
+                    # has no name, and must exist now because its version is fixed at submit.
                     may_come_later = waits and resource.name is not None
                     check_source(self._stores, resource, owner, may_come_later=may_come_later)
                 if resource.url == runtime.remote_source:

@@ -19,10 +19,11 @@ from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine.engine import Engine
 
 _JOIN_S = 20.0
+# This many requests may be on their way before the worker confirms one.
 _REQUESTS_AHEAD = 16
 # After the attempt ends, output that is still on its way gets this long to arrive.
 _LINGER_S = 2.0
-# A worker that knows tunnels never refuses one.
+# Only a worker of 0.1.0, which has no tunnels, ever refuses one.
 _NO_TUNNELS = "This attempt began under an older yarn-gpu. Try again from the job's next start."
 
 
@@ -39,9 +40,9 @@ class Session:
         self._request = request
         self._joined: asyncio.Future[tuple[Any, AsyncIterator[SessionOutput]]] = asyncio.Future()
         self._over = asyncio.Event()
-        self._room = asyncio.Semaphore(_REQUESTS_AHEAD)
+        self._window = asyncio.Semaphore(_REQUESTS_AHEAD)
         # This is set once the worker has sent an exit code or a refusal.
-        self._settled = False
+        self._has_result = False
 
     async def run(
         self, first: AttachSessionRequest, requests: AsyncIterator[Any], client: Any
@@ -66,7 +67,7 @@ class Session:
                 task.cancel()
                 task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
             self._over.set()
-            if not (self._request.session.argv or self._request.port or self._settled) and tasks:
+            if not (self._request.session.argv or self._request.port or self._has_result) and tasks:
                 # Rank 0 has lost its terminal, and no other can take its place.
                 self._engine.handle(CancelRequested(self.job.id))
 
@@ -79,17 +80,17 @@ class Session:
             await client.send_initial_metadata(())
             async for output in outputs:
                 if output.HasField("refusal"):
-                    self._settled = True
+                    self._has_result = True
                     refusal = _NO_TUNNELS if self._request.port else output.refusal
                     raise YarnGpuError(refusal, reason="SESSION_REFUSED")
                 if output.taken:
-                    self._room.release()
+                    self._window.release()
                     continue
                 if output.ByteSize() > 2 * PIECE_BYTES:
                     break
                 await client.write(output.response)
                 if output.response.HasField("exit_code"):
-                    self._settled = True
+                    self._has_result = True
                     return
         raise self._lost("has gone")
 
@@ -106,9 +107,9 @@ class Session:
             while request is not None:
                 if request.ByteSize() > PIECE_BYTES + 1024:
                     raise BadInputError("Send at most 64KiB of input in one message.")
-                # A tunnel has windows of its own, so its worker can always read on.
+                # A tunnel has flow control of its own, so its worker can always keep reading.
                 if not is_tunnel:
-                    await self._room.acquire()
+                    await self._window.acquire()
                 await master.write(request)
                 try:
                     async with asyncio.timeout(SILENCE_S if keeps_alive else None):

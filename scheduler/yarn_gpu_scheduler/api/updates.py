@@ -22,7 +22,7 @@ _UNCONFIRMED = (
 
 
 class UpdatesApi:
-    """Changes a job, and says so if a longer time limit has not reached the job's master."""
+    """Changes a job, and warns if a longer time limit has not reached the job's master."""
 
     def __init__(
         self,

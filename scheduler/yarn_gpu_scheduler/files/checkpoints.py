@@ -1,4 +1,4 @@
-"""Reading a job's checkpoints, for its owner or for a job that starts from one."""
+"""Reads a job's checkpoints, for its owner or for a job that starts from one."""
 
 import contextlib
 import functools
@@ -43,7 +43,7 @@ class Checkpoints:
 
     def __init__(self, config: Config, stores: Stores) -> None:
         self._stores = stores
-        # A local job has the scheduler's own rights, so no path is closed to it anyway.
+        # A local job has the scheduler's own rights, so it could open any path anyway.
         self._any_path = config.backend == "local"
         self._roots = config.checkpoint_roots
 
@@ -182,7 +182,10 @@ def _copy_files(
 
 
 def _copy_folders(reader: _NewReader, merged: list[Entry], store: Store, copy: Checkpoint) -> None:
-    """Copy kept folders as listings of attempt 0: one for all workers, and one per exception."""
+    """Copy kept folders as listings of attempt 0.
+
+    Worker 0's listing has what all workers share. Another gets one only for files that differ.
+    """
     # An earlier copy may have been cut short.
     store.remove("files")
     top = content_folder(0, 0)

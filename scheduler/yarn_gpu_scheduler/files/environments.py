@@ -40,7 +40,7 @@ MARK_SUFFIX = ".used"
 _TOUCH_AFTER_S = 60
 _MAX_UNFINISHED = 4
 _KEEP_UNFINISHED_S = 86400
-# The journal shares the disk.
+# Uploads must leave this much free, because the journal is on the same disk.
 _SPARE_BYTES = 1 << 30
 
 
@@ -75,7 +75,7 @@ class Environment:
         return mark is not None
 
     def find(self) -> bool:
-        """Look in the store itself, which outlives a restore, and record a use."""
+        """Like `use`, but look for the files themselves, since a restore may have lost the mark."""
         with self._locked():
             return self._find()
 
@@ -210,7 +210,7 @@ class Environments:
             return self._in_use.setdefault((owner, environment_id), new)
 
     def prune(self, tasks: Iterable[Task], unused_s: float) -> int:
-        """Remove those that none of `tasks` needs and that were last used `unused_s` ago."""
+        """Remove the environments that no task needs and that are unused for `unused_s`."""
         needed, removed = {(task.owner, task.spec.runtime.environment_id) for task in tasks}, 0
         folder = self._config.local_folders[0] / ENVIRONMENTS
         marks = (folder / name for name in self._files.entries(ENVIRONMENTS, depth=2))
@@ -229,7 +229,7 @@ class Environments:
 def _archives_root(config: Config) -> str:
     """Return the HDFS folder for archives. YARN cannot cache a file from a local path.
 
-    If job_root is such a path, no job runs as its owner, so the scheduler's home will do.
+    If job_root is a local path, all jobs run as the scheduler, so they can read its home instead.
     """
     if "://" in (job_root := config.job_root or ""):
         return job_root.rstrip("/")

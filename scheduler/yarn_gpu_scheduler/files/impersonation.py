@@ -57,7 +57,7 @@ class Impersonation:
             )
 
     def tokens_for(self, urls: Iterable[str]) -> list[str]:
-        """The file systems whose delegation tokens a job with these URLs needs, default first."""
+        """Return the file systems whose tokens a job with these URLs needs, the default first."""
         if not self._secure:
             return []
         remote = [url for url in urls if "://" in url]

@@ -26,7 +26,7 @@ class _LongSearchError(Exception):
 
 
 def check_runtime(config: Config, stores: Stores, environments: Environments, task: Task) -> None:
-    """Refuse a job whose runtime cannot be had, or fill in where it is. It does not block."""
+    """Refuse a runtime that the job could not get, or set `environment_url`. It does not block."""
     task.environment_url = ""
     if not task.spec.HasField("runtime"):
         return
@@ -103,7 +103,7 @@ def check_readable(stores: Stores, resource: Resource, owner: str) -> None:
 
 
 async def replaced_environment(stores: Stores, task: Task) -> str:
-    """What to tell the owner if the environment on HDFS is not the one submitted."""
+    """Return a message if the environment on HDFS was replaced after the submit, or else ""."""
     if not task.spec.runtime.environment_id:
         return ""
     runtime = from_proto(task.spec.runtime, Runtime, "runtime")

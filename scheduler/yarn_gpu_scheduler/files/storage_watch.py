@@ -25,21 +25,21 @@ class StorageWatch:
     """Probes job_root every few seconds, and keeps the result in `problem`."""
 
     def __init__(self, job_root: str | None, opener: Opener) -> None:
-        # Why nothing can start; or "".
+        # Why no job can start, or "".
         self.problem = ""
         self._root, self._opener = job_root, opener
-        self._doubted = asyncio.Event()
+        self._probe_wanted = asyncio.Event()
 
-    def doubt(self) -> None:
+    def probe_now(self) -> None:
         """Probe now, and with a write, because a store that answers may still refuse writes."""
-        self._doubted.set()
+        self._probe_wanted.set()
 
     async def keep_watching(self) -> None:
         hung: set[asyncio.Future[str]] = set()
         while True:
-            await wait_for_event(self._doubted, _EVERY_S / 3 if self.problem else _EVERY_S)
-            writes = self._doubted.is_set() or bool(self.problem)
-            self._doubted.clear()
+            await wait_for_event(self._probe_wanted, _EVERY_S / 3 if self.problem else _EVERY_S)
+            writes = self._probe_wanted.is_set() or bool(self.problem)
+            self._probe_wanted.clear()
             hung = {probe for probe in hung if not probe.done()}
             if not self._root or len(hung) >= _MAX_HUNG:
                 continue
@@ -67,8 +67,7 @@ def _probe(opener: Opener, root: str, writes: bool) -> str:
             store.create(name := f".probe-{uuid.uuid4().hex}", b"\n")
             store.remove(name)
         else:
-            # This lists a missing folder, because listing the root would take longer with every
-            # job.
+            # This lists a missing folder, because the root takes longer to list with every job.
             store.names(".probe")
     except OSError as error:
         if outage := as_outage(error, root):

@@ -50,18 +50,19 @@ def check_token_privacy(conf: HadoopConf, config: Config) -> None:
 
 
 def usable_lifetime_s(yarn: Yarn, conf: HadoopConf) -> float | None:
+    """Return how long a job can use its delegation tokens, or None if there is no limit."""
     if not conf.is_secure:
         return yarn.token_lifetime_s
     lifetime_s, source = yarn.token_lifetime_s, "yarn.token_lifetime"
     if lifetime_s is None:
-        lifetime_s, source = _of_a_real_token(conf), "the NameNode"
+        lifetime_s, source = _measured_lifetime_s(conf), "the NameNode"
     if lifetime_s is None:
         lifetime_s, source = conf.get_int(_LIFETIME_KEY, 7 * 86400 * 1000) / 1000, _LIFETIME_KEY
     _log.info("Delegation tokens last %s, says %s", format_duration(lifetime_s), source)
     return max(1, lifetime_s - tokens.UNUSABLE_S)
 
 
-def _of_a_real_token(conf: HadoopConf) -> float | None:
+def _measured_lifetime_s(conf: HadoopConf) -> float | None:
     """Fetch a token to see its lifetime, which a client's configuration often does not give."""
     try:
         token = token_fetcher.fetch(conf, locate(conf, *split_url(homes(conf)))[0])

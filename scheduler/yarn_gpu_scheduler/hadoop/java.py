@@ -29,7 +29,7 @@ def java_command() -> list[str]:
 
 
 def hadoop_classpath() -> str:
-    """Raises OSError or SubprocessError."""
+    """Ask the `yarn` command for the classpath. This can raise OSError or SubprocessError."""
     command = ["yarn", "classpath", "--glob"]
     found = subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True, timeout=TIMEOUT_S)
     return found.strip()

@@ -41,14 +41,14 @@ def _fair(application: Json, queues: Lineage, wanted: Resources) -> str:
             whose = "this user" if "user" in diagnostics.lower() else f"YARN queue {path}"
             return f"No more applications of {whose} may run; raise maxRunningApps {fix}"
     for path, queue in queues:
-        most, held = fair_maximum(queue), resources(queue.get("usedResources"))
+        maximum, held = fair_maximum(queue), resources(queue.get("usedResources"))
         needed = (
             resources(queue.get("demandResources"))
             if application["state"] == "RUNNING"
             else held.plus(Resources(0, 1, 1))
         )
         for resource in wanted.names():
-            if (limit := most.of(resource)) < needed.of(resource):
+            if (limit := maximum.of(resource)) < needed.of(resource):
                 return (
                     f"YARN queue {path} may hold at most {amount(resource, limit)}, and holds "
                     f"{held.describe_one(resource)} while this job's workers need "
@@ -132,5 +132,5 @@ def _printed(diagnostics: str, label: str) -> Resources:
 
 
 def _first_over(held: Resources, limit: Resources) -> str | None:
-    """A resource that is over its limit. YARN shows 0 where it has set none."""
+    """Return a resource that is over its limit, if any. YARN shows 0 where it has set no limit."""
     return next(iter(held.minus(limit).only_in(limit).names()), None)

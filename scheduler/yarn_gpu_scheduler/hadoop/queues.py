@@ -169,7 +169,7 @@ def _room(limit: Resources, held: Resources) -> Resources:
 
 
 def why_barred(scheduler: Json, name: str, label: str) -> str:
-    """Why YARN would not grant this queue a node with this label, or with none; or ""."""
+    """Say why this queue cannot use nodes with `label`, or return "". No label is `label=""`."""
     if is_fifo(scheduler):
         return (
             "YARN runs the FifoScheduler, which ignores GPUs and the nodes that are asked for. "

@@ -1,4 +1,4 @@
-"""The ResourceManager's JSON, whose shapes differ between Hadoop's releases."""
+"""Reads the ResourceManager's JSON, whose shapes differ between Hadoop's releases."""
 
 import functools
 import re

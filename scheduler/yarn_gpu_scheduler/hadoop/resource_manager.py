@@ -32,30 +32,32 @@ _UNHEALTHY = {
     "LOST": "YARN has lost touch with its NodeManager",
 }
 # YARN lists a node for ever, even one that was scrapped.
-_GONE_FOR_GOOD_S = 24 * 3600
+_FORGET_NODE_AFTER_S = 24 * 3600
 _NOT_ACTIVE = "the reply is not an active ResourceManager's"
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class YarnNode:
+    """A node as the ResourceManager reports it."""
+
+    # The name by which a container request asks for this node.
     name: str
-    """What a request for exactly this node must say."""
     total: Resources
     used: Resources
     rack: str = ""
     label: str = ""
+    # Why YARN gives it no containers.
     problem: str = ""
-    """Why YARN gives it no containers."""
+    # Its NodeManager's HOST:PORT.
     id: str = field(default="", compare=False)
-    """Its NodeManager's HOST:PORT."""
     web_address: str = field(default="", compare=False)
+    # When it last checked its own health.
     checked_s: float = field(default=0, compare=False)
-    """When it last checked its own health."""
+    # Figures that only the node's own heartbeats can change.
     readings: str = field(default="", compare=False)
-    """Figures that only the node's own heartbeats can change."""
 
 
 @dataclass(frozen=True)
@@ -106,13 +108,14 @@ class ResourceManager:
 
         minimum = limit("minimum", 1, 1024, 0)
         if self._conf.get("yarn.resourcemanager.scheduler.class", "").endswith(".FairScheduler"):
-            # It rounds to a step of its own, and leaves multiples of this alone.
+            # The Fair Scheduler rounds to its own increment, so the minimum must be a multiple of
+            # that.
             step = limit("increment", 1, 1024, 0)
             minimum = Resources(*map(max, minimum, step)).rounded_up(step)
         return Limits(minimum, limit("maximum", 4, 8192, UNLIMITED))
 
     def nodes(self, *, unhealthy: bool = False) -> list[YarnNode]:
-        """The nodes that can take containers, by name; and those that for now cannot, if asked.
+        """Return the nodes that can take containers, sorted by name. `unhealthy` adds the others.
 
         A name comes twice if its NodeManager restarted on another port.
         """
@@ -123,7 +126,7 @@ class ResourceManager:
             if node["state"] == "RUNNING":
                 # For a moment after it registers, YARN's scheduler does not know it.
                 return bool(node.get("availableResource"))
-            return node["state"] in states and time.time() - _checked_s(node) < _GONE_FOR_GOOD_S
+            return node["state"] in states and time.time() - _checked_s(node) < _FORGET_NODE_AFTER_S
 
         def read(body: bytes) -> list[YarnNode]:
             found = filter(wanted, entries(body, "nodes", "node"))
@@ -159,7 +162,7 @@ class ResourceManager:
         )
 
     def worker_nodes(self, application_id: str) -> frozenset[str]:
-        """Where its containers are, apart from its master's: each as HOST and as HOST:PORT."""
+        """Return the nodes of the application's workers, each both as HOST and as HOST:PORT."""
         path = f"apps/{quote(application_id, safe='')}/appattempts"
         nodes = set()
         attempts = self._get(path, lambda body: [*entries(body, "appAttempts", "appAttempt")])
@@ -172,7 +175,7 @@ class ResourceManager:
         return frozenset(nodes)
 
     def explain_pending(self, application_id: str, wanted: Resources) -> str:
-        """Which of YARN's limits holds back the master or the workers, or "" if none is seen.
+        """Say which of YARN's limits holds back the master or the workers, or return "".
 
         `wanted` is all the workers together. Ask while the application still waits for them.
         """
@@ -185,7 +188,7 @@ class ResourceManager:
                 wanted = Resources(0, wanted.cpus if is_fair(scheduler) else 0, wanted.memory_mib)
             return pending.explain(application, scheduler, wanted)
         except (YarnGpuError, *SHAPE_ERRORS) as error:
-            log.debug("cannot tell why %s is pending: %r", application_id, error)
+            _log.debug("cannot tell why %s is pending: %r", application_id, error)
             return ""
 
     def get(self, path: str) -> Json:
@@ -217,7 +220,7 @@ class ResourceManager:
         try:
             return self.web.get_from(base + path)
         except WebError as error:
-            # Another server's 404 must not pass for news that an application is gone.
+            # Only YARN's own 404 means that the application is gone, and not another server's.
             if error.status == 404 and path.startswith("apps/") and b"app with id" in error.body:
                 return b"{}", base
             raise
@@ -251,7 +254,7 @@ def _node(reply: Json, with_port: bool) -> YarnNode:
     if what := _UNHEALTHY.get(reply["state"]):
         report = " ".join((reply.get("healthReport") or "").split())[:500].rstrip(".")
         problem = f"{what}: {report}." if report else f"{what}."
-    # The scheduler of YARN forgets a node that is not running, and so shows no use on it.
+    # YARN's scheduler forgets a node that is not running, and so shows no use on it.
     available = resources(reply.get("availableResource"))
     if reply.get("totalResource"):
         total = resources(reply["totalResource"])

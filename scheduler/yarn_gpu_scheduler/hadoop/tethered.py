@@ -1,6 +1,6 @@
 """Run as a script, `tethered.py PARENT COMMAND...`: the command dies with the thread that ran it.
 
-skein's driver leaves when its input closes, but not while it is frozen or waits for HDFS.
+skein's driver exits when its input closes, but not while it is frozen or waits for HDFS.
 """
 
 import ctypes

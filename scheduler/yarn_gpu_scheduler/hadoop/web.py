@@ -46,14 +46,14 @@ class Web:
             "https" if conf.get("yarn.http.policy", "").upper() == "HTTPS_ONLY" else "http"
         )
         self._trust = Trust(conf)
-        # By server.
+        # The key is a server's scheme and address.
         self._cookies: dict[tuple[str, str], str] = {}
 
     def get(self, url: str) -> Json:
         return document(self.get_from(url)[0])
 
     def get_from(self, url: str) -> tuple[bytes, str]:
-        """The page at `url`, and the URL that gave it after redirects.
+        """Return the page at `url`, and the URL that served it after any redirects.
 
         Raises WebError, or BadInputError if the site's trust store cannot be read.
         """

@@ -1,15 +1,15 @@
-"""How a try to deliver a notice fails."""
+"""The errors of delivering a notice."""
 
 import os
 import socket
 import ssl
 
-# One try may take this long, and a mail server this long for each reply.
+# A webhook's call may take this long, and so may each reply of a mail server.
 TIMEOUT_S = 20.0
 
 
 class DeliveryError(Exception):
-    """The message is shown to users and logged, so it never has a URL's path or a password."""
+    """A notice was not delivered. Users see the message, so it has no URL's path or password."""
 
     def __init__(self, message: str, *, is_final: bool = False) -> None:
         super().__init__(message)

@@ -18,7 +18,7 @@ from yarn_gpu_scheduler.state.notices import Notice
 
 
 def send_mail(config: Mail, notice: Notice, page: str) -> None:
-    """This blocks."""
+    """Send the notice, with a link to the dashboard's `page`. This blocks."""
     password = _password(Path(config.password_file)) if config.password_file else ""
     try:
         with contextlib.closing(_connect(config)) as server:
@@ -62,7 +62,7 @@ def _connect(config: Mail) -> smtplib.SMTP:
 
 
 def _message(config: Mail, notice: Notice, page: str) -> MIMEText:
-    """`EmailMessage` would decode a name such as `=?utf-8?q?=0A?=`, so it is not used."""
+    """Build the mail. `EmailMessage` would decode a job's name such as `=?utf-8?q?=0A?=`."""
     content = notice.content
     lines = map(printable, wording.body(content, page).split("\n"))
     message = MIMEText("\n".join(lines), "plain", "utf-8")

@@ -13,20 +13,21 @@ from yarn_gpu_scheduler.config.file import Config
 from yarn_gpu_scheduler.engine.engine import Engine, Halt
 from yarn_gpu_scheduler.notify import receivers, wording
 from yarn_gpu_scheduler.notify.failures import DeliveryError
-from yarn_gpu_scheduler.notify.occasions import notices_for
 from yarn_gpu_scheduler.notify.receipts import Receipts
+from yarn_gpu_scheduler.notify.triggers import notices_for
 from yarn_gpu_scheduler.state import dashboard_address
 from yarn_gpu_scheduler.state.notices import Notice
 
 _log = logging.getLogger(__name__)
 _FIRST_DELAY_S = 1.0
 _MAX_DELAY_S = 3600.0
-# A notice is given up once it has reached both, so that neither an outage of the scheduler nor its
-# restarts use up its chances.
+# A notice is given up only once it has reached both limits. So the scheduler's outages cannot use
+# up its time, and the scheduler's restarts cannot use up its tries.
 _MIN_TRIES = 10
 _MIN_AGE_S = 24 * 3600
+# `status` shows a notice that was given up for at least this long.
 _SHOWN_FOR_S = 30 * 24 * 3600
-# A user's receivers that hang can hold no more of the scheduler's sockets than this.
+# This limits how many of the scheduler's sockets one user's hanging receivers can hold.
 _MAX_AT_ONCE_PER_USER = 32
 
 
@@ -36,8 +37,8 @@ class Notifier:
     def __init__(self, config: Config, engine: Engine, receipts: Receipts) -> None:
         self._config, self._engine, self._receipts = config, engine, receipts
         self._due: asyncio.Queue[Notice] = asyncio.Queue()
-        self._turns = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
-        self._room = defaultdict[str, asyncio.Semaphore](
+        self._receiver_locks = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
+        self._user_slots = defaultdict[str, asyncio.Semaphore](
             lambda: asyncio.Semaphore(_MAX_AT_ONCE_PER_USER)
         )
         for notice in engine.notices.all():
@@ -60,22 +61,24 @@ class Notifier:
 
     async def _deliver(self, notice: Notice) -> None:
         try:
-            await self._try_until_settled(notice)
+            await self._send_with_retries(notice)
         except Exception as error:
             # One notice must not stop the scheduler. A library's error could quote the URL.
             cause = error if isinstance(error, YarnGpuError) else type(error).__name__
             _log.error("%s: a notice is left for the next start: %s", notice.about, cause)
 
-    async def _try_until_settled(self, notice: Notice) -> None:
-        notices, room = self._engine.notices, self._room[notice.content.owner]
-        turn = self._turns.setdefault((notice.content.owner, notice.receiver), asyncio.Lock())
-        async with turn:
+    async def _send_with_retries(self, notice: Notice) -> None:
+        notices, slots = self._engine.notices, self._user_slots[notice.content.owner]
+        lock = self._receiver_locks.setdefault(
+            (notice.content.owner, notice.receiver), asyncio.Lock()
+        )
+        async with lock:
             if await self._receipts.was_sent_before_restore(notice):
                 notices.remove(notice)
                 return
         while True:
             try:
-                async with turn, room:
+                async with lock, slots:
                     await self._send(notice)
                 break
             except DeliveryError as error:
@@ -87,7 +90,7 @@ class Notifier:
         await self._receipts.write(notice)
 
     async def _send(self, notice: Notice) -> None:
-        # These are imported here, because a scheduler that sends nothing starts faster without.
+        # These are slow to import, and many schedulers never send a notice.
         from yarn_gpu_scheduler.notify import mail, webhook
 
         config, content = self._config, notice.content

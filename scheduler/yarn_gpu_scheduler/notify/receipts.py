@@ -1,6 +1,7 @@
-"""Notes each delivery in a job folder, where a scheduler that was restored can find it.
+"""Records each delivered notice as an empty file, a receipt, in its job's folder.
 
-A restored journal goes through its jobs' ends again, and would tell of each a second time.
+A scheduler that was restored from a backup sees jobs end a second time. The receipts keep it from
+sending their notices again.
 """
 
 import asyncio
@@ -24,12 +25,12 @@ _MAX_WRITES_AT_ONCE = 4
 
 
 class Receipts:
-    """A store that is out of service costs at most a repeated notice, and never a missing one."""
+    """Writes and looks up receipts. If the store is down, a notice may repeat but is not lost."""
 
     def __init__(self, engine: Engine, stores: Stores, lost: tuple[float, float] | None) -> None:
-        """`lost` has the wall clock's time of the restored backup, and ours of the restore."""
+        """After a restore, `lost` has the backup's wall time and the restore's scheduler time."""
         self._engine, self._stores, self._lost = engine, stores, lost
-        self._room = asyncio.Semaphore(_MAX_WRITES_AT_ONCE)
+        self._slots = asyncio.Semaphore(_MAX_WRITES_AT_ONCE)
 
     async def write(self, notice: Notice) -> None:
         name = f"{_kind(notice)}-{notice.allocations}-{int(1000 * self._engine.clock.now_s())}"
@@ -40,14 +41,14 @@ class Receipts:
             store.create(f"{_FOLDER}/{name}", b"")
 
         try:
-            async with self._room, asyncio.timeout(_TIMEOUT_S):
-                if job_id := self._holder(notice):
+            async with self._slots, asyncio.timeout(_TIMEOUT_S):
+                if job_id := self._job_with_receipt(notice):
                     await in_thread(create, self._engine.task(job_id))
         except (YarnGpuError, OSError) as error:
             _log.warning("%s: cannot note that a notice was sent: %r", notice.about, error)
 
     async def was_sent_before_restore(self, notice: Notice) -> bool:
-        if not self._lost or not (job_id := self._holder(notice)):
+        if not self._lost or not (job_id := self._job_with_receipt(notice)):
             return False
         backup_wall_s, restore_s = self._lost
         if self._engine.job(job_id).submit_s > restore_s:
@@ -64,7 +65,7 @@ class Receipts:
             for match in filter(None, map(_NAME.fullmatch, names))
         )
 
-    def _holder(self, notice: Notice) -> str:
+    def _job_with_receipt(self, notice: Notice) -> str:
         """Return the job whose folder has the receipt, or "" if it has been deleted."""
         content = notice.content
         ids = self._engine.sweep_jobs(content.sweep_id) if content.sweep_id else [content.job_id]

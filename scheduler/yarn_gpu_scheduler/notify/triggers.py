@@ -36,11 +36,11 @@ def _of_sweep(engine: Engine, sweep: Sweep, halts: Sequence[Halt]) -> Iterator[N
     counts = engine.sweep_states(sweep.id)
     is_over = all(state.halted for state in counts)
     # Cancelling a suspended sweep job by job must not send a notice for each.
-    is_news = State.SUSPENDED not in counts or any(not halt.was_halted for halt in halts)
+    is_change = State.SUSPENDED not in counts or any(not halt.was_halted for halt in halts)
     # A sweep that is only paused has not failed or succeeded yet.
     reached = {State.SUSPENDED} if State.SUSPENDED in counts else set(counts)
     failed = [halt.job for halt in halts if halt.job.state == State.FAILED]
-    if is_over and is_news and reached & set(wanted):
+    if is_over and is_change and reached & set(wanted):
         jobs = sweeps.jobs_of(engine, sweep.id)
         yield from _addressed(engine, task, _summary(engine, sweep, jobs, counts), jobs)
     elif State.FAILED in wanted and failed and len(failed) == counts[State.FAILED]:

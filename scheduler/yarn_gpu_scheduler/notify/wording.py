@@ -8,7 +8,7 @@ _MAX_WARNINGS = 12
 
 
 def headline(content: Content, name: str) -> str:
-    """`name` is the job's name in the form that is safe for the medium, or "" to leave it out."""
+    """Return the notice's first line. `name` is the job's name, already escaped, or "" for none."""
     name = f" ({name})" if name else ""
     if content.event == "sweep":
         return f"Sweep {content.sweep_id}{name}: {content.state}"

@@ -1,1 +1,1 @@
-"""What an operator needs of a running scheduler."""
+"""Monitoring, logging, reloading queues, pruning, backups and restores."""

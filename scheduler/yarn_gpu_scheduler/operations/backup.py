@@ -49,9 +49,11 @@ MANIFEST = "backup.json"
 
 
 class Manifest(msgspec.Struct, omit_defaults=True):
+    """The first member of a backup."""
+
     format: int
     time: Annotated[float, msgspec.Meta(ge=0, lt=1e11)] = 0
-    # Of a move. The state folder keeps it as the proof that no scheduler has run since.
+    # Set only for a move. The state folder keeps it as proof that no scheduler has run since.
     move_id: str = ""
 
 
@@ -127,7 +129,7 @@ def check_has_state(database: Database, files: Files) -> None:
 
 
 def check_account(state_dir: Path) -> None:
-    """Refuse any account but the folder's owner. Root would leave files that it cannot open."""
+    """Refuse any account but the folder's owner, who could not open files that root left there."""
     if state_dir.exists() and (uid := state_dir.stat().st_uid) != os.geteuid():
         raise YarnGpuError(
             f"{state_dir} belongs to another account (uid {uid}). Run this as that account, "

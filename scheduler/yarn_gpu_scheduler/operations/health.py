@@ -11,7 +11,7 @@ from yarn_gpu_scheduler.state.failover_status import FailoverStatus
 
 
 class Health(Collector):
-    """Has the metrics that every scheduler serves, whether it is active or a standby."""
+    """Collects the metrics that every scheduler serves, whether it is active or a standby."""
 
     def __init__(self, status: Callable[[], FailoverStatus] | None) -> None:
         """A scheduler without `state_url` has no `status`, and is always active."""
@@ -44,5 +44,7 @@ class Health(Collector):
         # Only the active one reports these, so that an alert fires once.
         if status.is_active:
             standbys, keys = len(status.standbys), len(status.differing_keys)
-            yield GaugeMetricFamily("yarn_gpu_standbys", "Ready to take over.", standbys)
-            yield GaugeMetricFamily("yarn_gpu_differing_settings", "Among the schedulers.", keys)
+            yield GaugeMetricFamily("yarn_gpu_standbys", "Standbys that are ready.", standbys)
+            yield GaugeMetricFamily(
+                "yarn_gpu_differing_settings", "Keys on which the schedulers disagree.", keys
+            )

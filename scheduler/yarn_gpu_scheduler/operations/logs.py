@@ -16,17 +16,17 @@ def start_logging(log_format: str) -> None:
     handler.setFormatter(_Json() if log_format == "json" else text)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.captureWarnings(True)
-    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_hang_up)
 
 
-def _is_no_hang_up(record: logging.LogRecord) -> bool:
+def _is_not_a_hang_up(record: logging.LogRecord) -> bool:
     """gRPC logs an error whenever a client hangs up just as its stream ends."""
     return not record.getMessage().startswith("ExecuteBatchError raised in core")
 
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """Escape line breaks, so that a user's text cannot pass for an entry of its own."""
+        """Escape line breaks, so that a user's text cannot look like a separate entry."""
         return printable(super().formatMessage(record))
 
 

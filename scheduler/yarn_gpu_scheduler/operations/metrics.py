@@ -18,7 +18,7 @@ _WAITS_S = (5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 72 * 3600
 
 
 class Metrics(Collector):
-    """Computes the gauges on the event loop, so that each scrape sees one instant."""
+    """Collects the active scheduler's metrics. It runs on the event loop, for consistency."""
 
     def __init__(
         self,
@@ -32,9 +32,12 @@ class Metrics(Collector):
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._engine = engine
         self._limited_calls = limited_calls
-        self._alarms: dict[str, tuple[str, Callable[[], int]]] = {
+        self._gauges: dict[str, tuple[str, Callable[[], int]]] = {
             "blocked": ("1 while nothing can start.", lambda: engine.is_paused),
-            "unknown_applications": ("Ours, but not in the journal.", unknown_applications),
+            "unknown_applications": (
+                "Our applications that the journal lacks.",
+                unknown_applications,
+            ),
             "reload_failed": ("1 if the last reload was refused.", reload_failed),
             "pruning_failed": ("1 if the last pruning left something undone.", pruning_failed),
         }
@@ -56,7 +59,7 @@ class Metrics(Collector):
         yield from self._waiting(queues)
         yield from self._gpus(queues)
         yield from self._nodes()
-        for name, (meaning, read) in self._alarms.items():
+        for name, (meaning, read) in self._gauges.items():
             yield _gauge(name, meaning, [], {(): read()})
         meaning = "Calls that were over their user's limit."
         yield CounterMetricFamily("yarn_gpu_limited_calls", meaning, self._limited_calls())
@@ -77,14 +80,16 @@ class Metrics(Collector):
         longest = {
             q: now_s - min(map(waiting_since_s, jobs), default=now_s) for q, jobs in waiting.items()
         }
-        yield _by_queue("longest_wait_seconds", "Of the jobs that are waiting now.", longest)
+        yield _by_queue(
+            "longest_wait_seconds", "The longest wait among the jobs that are waiting now.", longest
+        )
 
     def _gpus(self, queues: Mapping[str, Sequence[Job]]) -> Iterator[GaugeMetricFamily]:
         engine = self._engine
         held = {q: sum(j.total().gpus for j in jobs if j.allocation) for q, jobs in queues.items()}
         yield _by_queue("allocated_gpus", "GPUs that jobs hold.", held)
-        shares = {q: engine.settings.limits(q).guaranteed_gpus for q in queues}
-        yield _by_queue("guaranteed_gpus", "The queue's share.", shares)
+        guarantees = {q: engine.settings.limits(q).guaranteed_gpus for q in queues}
+        yield _by_queue("guaranteed_gpus", "The queue's guarantee.", guarantees)
         readings = {
             queue: [
                 min(use.busy_percent, 100) / 100
@@ -108,7 +113,7 @@ class Metrics(Collector):
         up = [name for name, node in engine.nodes.items() if not node.closed]
         total = sum(engine.nodes[name].total.gpus for name in up)
         free = sum(statuses[name].free.gpus for name in up)
-        yield _gauge("usable_gpus", "On nodes that take workers.", [], {(): total})
+        yield _gauge("usable_gpus", "GPUs on nodes that take workers.", [], {(): total})
         yield _gauge("free_gpus", "Usable GPUs that no application holds.", [], {(): free})
 
 
@@ -125,7 +130,7 @@ def _gauge(
     return family
 
 
-class _Seen(NamedTuple):
+class _Counted(NamedTuple):
     """How many of a job's attempts and allocations have been counted."""
 
     started: int
@@ -133,7 +138,7 @@ class _Seen(NamedTuple):
     released: int
 
     @classmethod
-    def of(cls, job: Job) -> "_Seen":
+    def of(cls, job: Job) -> "_Counted":
         attempts, allocations = len(job.attempts), job.last_allocation_number
         return cls(attempts, attempts - bool(job.attempt), allocations - bool(job.allocation))
 
@@ -158,7 +163,7 @@ class Counters:
             buckets=_WAITS_S,
             registry=registry,
         )
-        self._seen = {job.id: _Seen.of(job) for job in jobs}
+        self._counted = {job.id: _Counted.of(job) for job in jobs}
 
     def expect(self, queue: str) -> None:
         """Create a queue's series at zero, or Prometheus would miss their first increase."""
@@ -174,11 +179,11 @@ class Counters:
         if not isinstance(instruction, ev.SaveJob):
             return
         job, queue = instruction.job, instruction.job.request.queue
-        now = _Seen.of(job)
+        now = _Counted.of(job)
         # A resumed job has no entry here, and its earlier attempts have already been counted.
-        before = self._seen.pop(job.id, None)
+        before = self._counted.pop(job.id, None)
         if not job.state.ended:
-            self._seen[job.id] = now
+            self._counted[job.id] = now
         # A job whose `after` can never be met ends as it is submitted.
         if job.state.ended and (before or job.status.end_s == job.submit_s):
             self._ended.labels(queue, job.state.value).inc()

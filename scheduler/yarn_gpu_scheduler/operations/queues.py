@@ -1,4 +1,4 @@
-"""Bringing unfinished jobs under the configured queues, at a start and on a reload."""
+"""Applies the configured queues to the unfinished jobs, at a start and on a reload."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 def apply_queues(
     config: Config, jobs: Collection[Job], task_of: Callable[[str], Task]
 ) -> dict[str, QueueLimits]:
-    """Sets each job's time slice, from its next attempt on, and returns the core's limits."""
+    """Set each job's time slice, from its next attempt on, and return the core's limits."""
     limits = {name: queue.limits for name, queue in config.queues.items()}
     for name in sorted({job.request.queue for job in jobs} - limits.keys()):
         limits[name] = QueueLimits(removed=True)

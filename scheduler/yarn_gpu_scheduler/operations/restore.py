@@ -88,7 +88,7 @@ def restore(config: Config, backup: Path) -> Restored:
             manifest = _unpack(backup, private_folder(folder))
             check_whole(folder / JOURNAL, f"in {backup}")
             with contextlib.closing(Journal(folder / JOURNAL)) as journal:
-                # It was measured against the clock of another database, or of this one long ago.
+                # The skew was measured against another database's clock, or this one's long ago.
                 journal.clock.forget_database_skew()
                 unfinished = len(journal.unfinished())
                 unpacked = _Unpacked(FolderFiles(folder), manifest, last_epoch(journal.database))
@@ -187,7 +187,7 @@ def _put_in_database(config: Config, unpacked: _Unpacked) -> tuple[Path | None, 
                     present.write(name, data)
             _add_uploads(source, present)
             AuditExcerpts(present).clear()
-        # The folder's own state must not be started on again, beside the database's.
+        # From now on, no scheduler may start on the state in the folder.
         note_database(state_dir, database, present)
     own = [IDENTITY, TOKENS, SECRETS, UNCONFIRMED, *_JOURNAL_FILES]
     replaced = _set_aside(state_dir, own, replaced)
@@ -196,10 +196,13 @@ def _put_in_database(config: Config, unpacked: _Unpacked) -> tuple[Path | None, 
 
 
 def _prepare(unpacked: _Unpacked, present: Files, state_dir: Path, *, is_later: bool) -> list[str]:
-    """Note in the unpacked state what is in doubt. Return which of its two files to take over."""
+    """Mark the unpacked state as restored and unconfirmed, unless this completes a move.
+
+    Return which of the backup's identity and tokens should replace the present ones.
+    """
     source, manifest, folder = unpacked.files, unpacked.manifest, FolderFiles(state_dir)
     if manifest.move_id and folder.read(MOVED) == manifest.move_id.encode() and not is_later:
-        # The proof serves once, because a scheduler may run from now on.
+        # The move's id is accepted only once, because a scheduler may run from now on.
         folder.write(MOVED, b"")
         return [IDENTITY, TOKENS]
     with contextlib.closing(Journal(source.folder / JOURNAL)) as journal:
@@ -219,9 +222,10 @@ def _prepare(unpacked: _Unpacked, present: Files, state_dir: Path, *, is_later: 
 
 
 def _keeps_own_tokens(present: Files, source: Files) -> bool:
-    """Whether the present tokens stay. Those that are chosen get the others' revocations.
+    """Choose between the present tokens and the backup's, and return True for the present ones.
 
-    The present ones know what was revoked since, but may come from an earlier backup themselves.
+    The present ones have the later revocations, unless they come from an earlier backup themselves.
+    The chosen set also gets the other set's revocations.
     """
     if not present.entry(TOKENS):
         return False
@@ -269,7 +273,7 @@ def _finish(state_dir: Path) -> None:
 
 
 def _is_later(present: Files, epoch: int | None, unpacked: _Unpacked) -> bool:
-    """Whether the backup's scheduler has gone on here, and not somewhere else."""
+    """Whether the present state is a later state of the scheduler that made the backup."""
     is_behind = present.entry(MOVED) or (epoch is not None and epoch < unpacked.epoch)
     return _is_same_scheduler(present, unpacked.files) and not is_behind
 

@@ -16,7 +16,7 @@ from yarn_gpu_scheduler.state.store import connect_postgres
 
 
 def confirm(config: Config) -> bool:
-    """Returns whether a restore was waiting. A running scheduler notices within a second."""
+    """Confirm a restore, and return whether one was waiting. A scheduler notices within 1 s."""
     with _files(config) as files:
         was_waiting = bool(files.entry(UNCONFIRMED))
         files.remove(UNCONFIRMED)
@@ -24,7 +24,7 @@ def confirm(config: Config) -> bool:
 
 
 def hand_in_audit_log(config: Config, backup_s: float) -> None:
-    """A standby calls this, because its own store lets it write nothing."""
+    """Store this host's audit log since the backup. A standby's own store is read-only."""
     with _files(config) as files:
         AuditExcerpts(files).hand_in(config, backup_s)
 

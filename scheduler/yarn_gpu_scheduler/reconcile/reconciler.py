@@ -242,7 +242,7 @@ class Reconciler:
             case ev.SaveJob(job) if job.allocations and job.allocation is None:
                 self._poll_now.set()
                 if job.reason in (EndReason.START_FAILED, EndReason.STORAGE_LOST):
-                    self._storage.doubt()
+                    self._storage.probe_now()
 
     async def _start(self, name: ev.AllocationId) -> None:
         if not self._engine.live(name):

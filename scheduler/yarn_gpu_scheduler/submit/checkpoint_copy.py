@@ -40,8 +40,8 @@ class CheckpointCopier:
     def __init__(self, engine: Engine, checkpoints: Checkpoints) -> None:
         self._engine, self._checkpoints = engine, checkpoints
         self._references = References(engine)
-        # The ids of the jobs that wait for a copy, by submit. A sweep's jobs are copied one after
-        # another.
+        # The ids of the jobs that wait for a copy, by the id of their sweep or their own. A sweep's
+        # jobs get their copies one after another.
         self._due: dict[str, dict[str, None]] = {}
         self._new_submits: asyncio.Queue[str] = asyncio.Queue()
         self._slots = asyncio.Semaphore(_MAX_COPIES_AT_ONCE)

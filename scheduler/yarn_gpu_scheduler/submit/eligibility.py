@@ -48,7 +48,7 @@ class Eligibility:
         await self._check_queue(caller, owner, spec)
 
     async def check_change(self, caller: Caller, owner: str, old: JobSpec, new: JobSpec) -> None:
-        """Check only what an update gains, so a job keeps what an operator has given it."""
+        """Check only a new queue or a higher priority, so a job keeps what an operator gave it."""
         if new.queue != old.queue:
             await self._check_queue(caller, owner, new)
         elif new.priority > old.priority:

@@ -23,7 +23,8 @@ from yarn_gpu_scheduler.files.checkpoints import Checkpoints
 class JobSources:
     """Finds the jobs whose files a spec names.
 
-    A pinned spec has their ids, which is what keeps them from being pruned or deleted.
+    A spec is pinned once it has their ids in place of their names. Those ids keep the jobs from
+    being pruned or deleted.
     """
 
     def __init__(self, engine: Engine, checkpoints: Checkpoints) -> None:
@@ -40,7 +41,7 @@ class JobSources:
                 is_new = source not in known
                 target = self._references.origin(source.job, caller) if is_new else _target(source)
                 job = self._any_job(target)
-                # An operator who resumes a job must not hand its owner a third person's files.
+                # An operator who resumes a job must not give its owner another user's files.
                 if is_new and owner not in (caller.name, job.owner):
                     raise YarnGpuError(f"{target} is not {owner}'s.", reason="NOT_OWNER")
                 self._check_can_exist(source, target, job)
@@ -54,12 +55,12 @@ class JobSources:
         for name, source in _sources(self.pinned(spec, caller, caller.name)).items():
             job = self._engine.find(source.job)
             if job and job.state == State.SUCCEEDED and source.checkpoint:
-                # While the store is away, the job's start makes this check.
+                # If the store is down, this check is left to the job's start.
                 with _explained(name), contextlib.suppress(OSError):
                     await self._bound(source, job, any_ending=False)
 
     async def bind(self, task: Task) -> str:
-        """Say in the task which files all its workers get. Returns why they cannot, or ""."""
+        """Record in the task which files its workers get. Return why that failed, or ""."""
         if not any(url.startswith(job_sources.SCHEME) for url in task.spec.runtime.files.values()):
             return ""
         spec = JobSpec.from_proto(task.spec)
@@ -167,7 +168,7 @@ def check_has_best_checkpoint(subject: str, task: Task, advice: str) -> None:
 
 
 def conditions_of(spec: JobSpec) -> tuple[Condition, ...]:
-    """What a pinned spec waits for because of its sources, unless its `after` says otherwise."""
+    """Return the conditions that a pinned spec's sources add. A job in `after` adds none."""
     targets = dict.fromkeys(map(_target, _sources(spec).values()))
     return tuple(
         Condition(target, ANY_SUCCEEDED if is_sweep_id(target) else "succeeded")
@@ -177,7 +178,7 @@ def conditions_of(spec: JobSpec) -> tuple[Condition, ...]:
 
 
 def release(task: Task, before: JobSpec, spec: JobSpec, *, is_new_run: bool) -> None:
-    """Let a resumed job choose its files anew: all for a new run, and else the changed ones."""
+    """Unbind a resumed job's sources: all of them for a new run, and otherwise the changed ones."""
     old, new = _sources(before), _sources(spec)
     for name in list(task.bound_sources):
         if is_new_run or old.get(name) != new.get(name):

@@ -55,7 +55,7 @@ class Pipelines:
 
     def is_unmet(self, spec: JobSpec, caller: Caller) -> bool:
         """Whether `after` would keep a job with this spec out of the queue now, or cancel it."""
-        return bool(self._left(_conditions(self.pinned(spec, caller))))
+        return bool(self._remaining(_conditions(self.pinned(spec, caller))))
 
     def gate_new(self, jobs: Sequence[Job], spec: JobSpec, copy_from: str = "") -> None:
         """Set new jobs' conditions, and cancel the jobs if one can no longer be met.
@@ -65,7 +65,7 @@ class Pipelines:
         left: dict[Condition, None] = {}
         unmet = ""
         for condition in _conditions(spec):
-            verdict = self._left([condition])
+            verdict = self._remaining([condition])
             if isinstance(verdict, str):
                 if condition in job_sources.conditions_of(spec):
                     verdict += f" {_take_anyway(condition)}"
@@ -77,15 +77,15 @@ class Pipelines:
                 finish(job, State.CANCELLED, EndReason.AFTER_UNMET, unmet, job.submit_s)
 
     def gate_resumed(self, job: Job, before: JobSpec, spec: JobSpec, *, from_start: bool) -> None:
-        """Set a resumed job's conditions. What was met stays met, unless `after` is changed.
+        """Set a resumed job's conditions. One that was met stays met, unless `after` is changed.
 
-        A job whose files it takes is waited for again if that is unfinished now.
+        If a job whose files it takes is unfinished now, it waits for that job again.
         """
         old, own = job_sources.conditions_of(before), job_sources.conditions_of(spec)
         awaited = awaited_ends(job)
         for condition in own:
             is_open = condition in awaited or condition not in old
-            if is_open and isinstance(unmet := self._left([condition]), str):
+            if is_open and isinstance(unmet := self._remaining([condition]), str):
                 advice = f"Resume that first. {_take_anyway(condition)}"
                 raise YarnGpuError(
                     f"Job {job.id} cannot run. {unmet} {advice}", reason="AFTER_UNMET"
@@ -95,10 +95,10 @@ class Pipelines:
         if spec.after != before.after:
             conditions = list(_after(spec))
         conditions += (c for c in own if self._engine.is_unfinished(c.target))
-        left = self._left(conditions)
+        left = self._remaining(conditions)
         if isinstance(left, str):
             # Resuming helps only a job that should have succeeded.
-            failed = self._left(each for each in conditions if each.ending == "succeeded")
+            failed = self._remaining(each for each in conditions if each.ending == "succeeded")
             cause = f"{failed} Resume that first." if isinstance(failed, str) else left
             message = f"Job {job.id} cannot run. {cause} {_RUN_ANYWAY}"
             raise YarnGpuError(message, reason="AFTER_UNMET")
@@ -107,7 +107,7 @@ class Pipelines:
             raise BadInputError(f"after: {problem}", reason="AFTER_CYCLE")
         _gate(job, left, "" if from_start else awaited_copy(job))
 
-    def _left(self, conditions: Iterable[Condition]) -> tuple[Condition, ...] | str:
+    def _remaining(self, conditions: Iterable[Condition]) -> tuple[Condition, ...] | str:
         """Return the conditions that have yet to be met, or a message if one cannot be."""
         left: dict[Condition, None] = {}
         for condition in conditions:

@@ -41,7 +41,7 @@ def check_request(job: Job, request: ResumeJobRequest) -> None:
 def check_new_code(
     stores: Stores, task: Task, name: str, snapshot_id: str, uploaded: Path | None
 ) -> None:
-    """Refuse new code that differs in a file which the job has changed too. It blocks.
+    """Refuse new code that changes a file which the job has changed too. This blocks.
 
     The files of the checkpoint `name` are laid over the snapshot, so the new version would be lost.
     `uploaded` is the new snapshot, unless that is in the job folder already.

@@ -23,7 +23,7 @@ from yarn_gpu_scheduler.engine.engine import Engine
 
 
 class Sized(NamedTuple):
-    """A job's groups as the cluster can give them. `JobRequest` explains the two lists."""
+    """A job's groups as the cluster can give them. `JobRequest` explains the last two fields."""
 
     groups: tuple[Group, ...]
     warnings: tuple[str, ...]
@@ -117,7 +117,7 @@ def without_devices(local_env: Mapping[str, str]) -> dict[str, str]:
 
 
 class Fitted(NamedTuple):
-    """Requests that fit the devices which the job may use. `JobRequest` explains the two lists."""
+    """Requests that fit the devices that the job may use. The last two fields are as in `Sized`."""
 
     asked: Sequence[SizeRequest]
     warnings: tuple[str, ...] = ()
@@ -145,26 +145,26 @@ def within_devices(
 def _among_instances(
     asked: Sequence[SizeRequest], wanted: Sequence[Constraints], allowed: list[Gpu]
 ) -> Fitted:
-    """On a machine with MIG, keep the job to the devices that suit it, since not all will."""
-    suiting = tuple(
+    """On a machine with MIG, whose devices differ, limit the job to those that it can use."""
+    suitable = tuple(
         gpu.uuid
         for gpu in allowed
         if all(each.accepts(gpu.model, gpu.memory_mib) for each in wanted)
     )
-    if not suiting:
+    if not suitable:
         kinds = sorted({f"{gpu.model} with {format_size(gpu.memory_mib)}" for gpu in allowed})
         raise YarnGpuError(
             f"This job can never run: it accepts none of the GPUs here: {', '.join(kinds)}. "
             "Change resources.gpu_model or resources.min_gpu_memory.",
             reason="NEVER_FITS",
         )
-    whole = tuple(uuid for uuid in suiting if not is_mig_instance(uuid))
+    whole = tuple(uuid for uuid in suitable if not is_mig_instance(uuid))
     limit = (
         f"it can use either {counted(len(whole), 'whole GPU')} or one MIG instance, since CUDA "
         "and NCCL cannot join instances"
     )
     asked, warnings = _shrunk(asked, max(1, len(whole)), limit, "Ask for fewer.")
-    devices = whole if _gpus_of(asked) > 1 else suiting
+    devices = whole if _gpus_of(asked) > 1 else suitable
     on_any_gpus = [
         replace(
             each,
@@ -182,7 +182,7 @@ def _shrunk(
 ) -> tuple[Sequence[SizeRequest], tuple[str, ...]]:
     """Shrink the requests, as far as they allow, to `count` GPUs. Return them with warnings."""
     smaller = list(asked)
-    # Only a job's sole request can have `min_workers`.
+    # Only a job without roles has `min_workers`, and it has just one request.
     if (first := asked[0]).min_workers and _gpus_of(asked) > count:
         smaller[0] = replace(first, workers=max(first.min_workers, count // first.gpus))
     needed = _gpus_of(smaller)

@@ -97,7 +97,7 @@ class Submissions:
     async def find_origin(
         self, request: SubmitJobRequest, caller: Caller
     ) -> CheckpointContent | None:
-        """The checkpoint to copy now. A job whose `after` is unmet gets its copy later."""
+        """Return the checkpoint to copy now. A job whose `after` is unmet gets its copy later."""
         if not request.from_job_id or self.repeated(request, caller.name):
             return None
         if self._pipelines.is_unmet(JobSpec.from_proto(request.spec), caller):
@@ -219,25 +219,15 @@ class Submissions:
                     await in_thread(
                         resuming.check_new_code, self._stores, task, start.name, code, uploaded
                     )
-        given = self._spool.secrets(old.id) if task.spec.secrets and not old.state.ended else {}
         before, snapshot_id = JobSpec.from_proto(task.spec), task.snapshot_id
         if spec.sweep:
             raise BadInputError("sweep: a resume goes on with one job. To start a sweep, submit.")
         spec = self._pipelines.pinned_again(spec, before, caller, old.owner)
-        given = {name: given[name] for name in spec.secrets if name in given}
-        # An operator's client sends whatever their own shell has under these names.
-        if caller.name == old.owner:
-            given.update(request.secrets)
-        elif missing := sorted(set(spec.secrets) - set(given)):
-            raise YarnGpuError(
-                f"secrets: job {old.id} needs {', '.join(missing)} again, which only its owner "
-                f"can give. Ask {old.owner} to resume it.",
-                reason="NOT_OWNER",
-            )
+        secrets = self._secrets_for_resume(old, before, spec, request, caller)
         job = old.copy()
         job.status.resume_request_id = request.request_id
         resuming.set_choice(job, chosen, from_start=request.from_start)
-        job = self._apply(job, task, spec, request, given, sizes.kept_workers(old, before, spec))
+        job = self._apply(job, task, spec, request, secrets, sizes.kept_workers(old, before, spec))
         if (before, snapshot_id) != (spec, task.snapshot_id):
             task.revision += 1
             record_changes(task, before, snapshot_id, len(job.attempts))
@@ -249,19 +239,36 @@ class Submissions:
                 reason="TIME_LIMIT",
             )
         self._pipelines.gate_resumed(job, before, spec, from_start=request.from_start)
-        self._enqueue(ev.JobResumed(job), [task], given)
+        self._enqueue(ev.JobResumed(job), [task], secrets)
         return job
+
+    def _secrets_for_resume(
+        self, job: Job, before: JobSpec, spec: JobSpec, request: ResumeJobRequest, caller: Caller
+    ) -> dict[str, str]:
+        """Return a suspended job's stored secrets, with any new values that its owner gives."""
+        stored = self._spool.secrets(job.id) if before.secrets and not job.state.ended else {}
+        secrets = {name: stored[name] for name in spec.secrets if name in stored}
+        # An operator's values are ignored, since they come from the operator's own shell.
+        if caller.name == job.owner:
+            secrets.update(request.secrets)
+        elif missing := sorted(set(spec.secrets) - set(secrets)):
+            raise YarnGpuError(
+                f"secrets: job {job.id} needs {', '.join(missing)} again, which only its owner "
+                f"can give. Ask {job.owner} to resume it.",
+                reason="NOT_OWNER",
+            )
+        return secrets
 
     def _enqueue(
         self,
         event: ev.JobSubmitted | ev.SweepSubmitted | ev.JobResumed,
         tasks: Sequence[Task],
-        given: Mapping[str, str],
+        secrets: Mapping[str, str],
         request_id: str = "",
     ) -> None:
         ids = [task.job_id for task in tasks]
-        if given:
-            self._spool.add_secrets(ids[0], given, also=ids[1:])
+        if secrets:
+            self._spool.add_secrets(ids[0], secrets, also=ids[1:])
         self._engine.handle(event, *tasks, request_id=request_id)
         for job_id in ids:
             self._folders.write_soon(job_id)
@@ -272,7 +279,7 @@ class Submissions:
         task: Task,
         spec: JobSpec,
         request: SubmitJobRequest | ResumeJobRequest,
-        given: Mapping[str, str],
+        secrets: Mapping[str, str],
         fixed_workers: int | None = None,
     ) -> Job:
         """Return the job as `spec` describes it, or refuse it. Also fill in the task."""
@@ -280,7 +287,7 @@ class Submissions:
         admit_receivers(self._config.notify, task)
         queue = self._eligibility.queue(spec.queue)
         self._eligibility.check_room(job.owner, job.id)
-        self._check(request, spec, task, given)
+        self._check(request, spec, task, secrets)
         allowed = job.request.narrowed_from or job.request.devices
         groups, warnings, devices, narrowed_from = sizes.size_job(
             self._engine, spec, fixed_workers, allowed
@@ -311,18 +318,18 @@ class Submissions:
         request: SubmitJobRequest | ResumeJobRequest,
         spec: JobSpec,
         task: Task,
-        given: Mapping[str, str],
+        secrets: Mapping[str, str],
     ) -> None:
         if len(request.request_id) > _MAX_REQUEST_ID_CHARACTERS:
             raise BadInputError(f"Keep the request id to {_MAX_REQUEST_ID_CHARACTERS} characters.")
-        if missing := sorted(set(spec.secrets) - set(given)):
+        if missing := sorted(set(spec.secrets) - set(secrets)):
             message = (
                 f"secrets: there is no value for {', '.join(missing)}. Export it, and try again."
             )
             raise BadInputError(message, reason="SECRET_MISSING")
-        if unnamed := set(given) - set(spec.secrets):
+        if unnamed := set(secrets) - set(spec.secrets):
             raise BadInputError(f"The secret {min(unnamed)[:128]} is not named in the spec.")
-        _check_variables(given)
+        _check_variables(secrets)
         self._stores.check_task(task)
         if spec.checkpoint and spec.checkpoint.dir:
             self._checkpoints.check_place(spec.checkpoint.dir, task)
@@ -367,6 +374,8 @@ def _new_id(number: int, rng: random.Random) -> str:
 def _check_variables(variables: Mapping[str, str]) -> None:
     text = "".join(name + value for name, value in variables.items())
     if "\0" in text or any(not name or "=" in name for name in variables):
-        raise BadInputError("A secret or local variable has a NUL, or a name that is no name.")
+        raise BadInputError(
+            "A secret or local variable has a NUL, or a name that is empty or has `=`."
+        )
     if len(text.encode()) > _MAX_VARIABLES_BYTES:
         raise BadInputError("The secrets or local variables are over the limit of 1MiB.")

@@ -55,7 +55,7 @@ def apply_update(
     *,
     by_operator: bool,
 ) -> None:
-    """Give an unfinished job `spec`, whose `keys` were set, or refuse it and change nothing."""
+    """Give an unfinished job its new `spec`, or refuse and change nothing. `keys` are those set."""
     task, changed = engine.task(job.id), job.copy()
     before = JobSpec.from_proto(task.spec)
     task.spec.CopyFrom(spec.to_proto())

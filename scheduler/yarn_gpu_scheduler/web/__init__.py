@@ -1,1 +1,1 @@
-"""The web dashboard. Only `site`, `gateway` and `downloads` import aiohttp."""
+"""The web dashboard. aiohttp is slow to import, so `dashboard` loads `site` only when needed."""

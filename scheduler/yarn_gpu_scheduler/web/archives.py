@@ -16,7 +16,7 @@ _TYPES = {Kind.FILE: tarfile.REGTYPE, Kind.FOLDER: tarfile.DIRTYPE, Kind.LINK: t
 
 
 class Archive:
-    """Lays out a download as its parts arrive. `tarfile` could only pull them, and would block.
+    """Builds a tar archive as a download's parts arrive. `tarfile` would block to read them.
 
     If the download has just the file at `path`, the result is that file and no archive.
     """
@@ -78,7 +78,7 @@ class Archive:
 
 
 def _wrong_size() -> DamagedError:
-    """A job's owner can list any size, and content must never be taken for a header."""
+    """A job's owner can list a false size, which would make tar read content as a header."""
     return DamagedError("a file does not have the size that is listed")
 
 

@@ -1,6 +1,6 @@
-"""The dashboard's gRPC service, and the decision of when its port opens.
+"""The dashboard's gRPC service, which also decides when the dashboard's port opens.
 
-Its lists hold nothing that the API would refuse the caller job by job.
+Its lists show only jobs that the caller could also get from the public API.
 """
 
 import asyncio

@@ -30,7 +30,7 @@ LINK_S = 60
 _MAX_PER_USER = 50
 
 
-class Wanted(msgspec.Struct, forbid_unknown_fields=True):
+class DownloadRequest(msgspec.Struct, forbid_unknown_fields=True):
     """What a page asks to download. The fields are as in ListFolderRequest."""
 
     job_id: str
@@ -51,7 +51,9 @@ class State(enum.StrEnum):
 class Download:
     """One download, from the offer of its link until it has been sent or has failed."""
 
-    def __init__(self, wanted: Wanted, session: Session, channel: InProcessChannel) -> None:
+    def __init__(
+        self, wanted: DownloadRequest, session: Session, channel: InProcessChannel
+    ) -> None:
         self.session = session
         self.state, self.problem = State.WAITING, ""
         self._wanted, self._channel = wanted, channel
@@ -82,7 +84,7 @@ class Download:
                 held = piece
 
         try:
-            async with self.session.lasting():
+            async with self.session.until_ended():
                 await self._call(
                     caller, peer, lambda part: write(self._archive.add(cast(Part, part)))
                 )
@@ -138,7 +140,9 @@ class Downloads:
         self._channel = channel
         self._by_user: dict[str, dict[str, Download]] = {}
 
-    async def offer(self, wanted: Wanted, session: Session, caller: Caller, peer: str) -> str:
+    async def offer(
+        self, wanted: DownloadRequest, session: Session, caller: Caller, peer: str
+    ) -> str:
         """Return the secret of a new link, if the caller may see the job."""
         method, request = (
             "/yarn_gpu.v1.SchedulerService/GetJob",

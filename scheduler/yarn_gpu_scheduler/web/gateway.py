@@ -1,4 +1,4 @@
-"""Browsers' calls as JSON, passed to the API's own handlers and its guard."""
+"""Passes browsers' JSON calls to the API's own handlers, through its guard."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu_scheduler.access.authentication import Caller
 from yarn_gpu_scheduler.api.in_process import InProcessChannel, RefusedError
-from yarn_gpu_scheduler.web.downloads import Downloads, Wanted
+from yarn_gpu_scheduler.web.downloads import DownloadRequest, Downloads
 from yarn_gpu_scheduler.web.sessions import SESSION_S, Session, Sessions, signed_out
 
 KEY_HEADER = "X-Session-Key"
@@ -47,9 +47,10 @@ CALLS: dict[str, tuple[str, set[str] | None]] = {
     "ListFolder": ("DashboardService", _ANY),
 }
 # These calls can block the event loop for long, so they run one at a time. After each, the next
-# waits `_REST_FACTOR` times as long as that one took.
+# waits `_PAUSE_FACTOR` times as long as that one took.
 _COSTLY = {"ExplainJob"}
-_REST_FACTOR = 4
+_PAUSE_FACTOR = 4
+# A larger response is encoded in a thread.
 _INLINE_BYTES = 4096
 _STATUS = {
     grpc.StatusCode.UNAUTHENTICATED: 401,
@@ -73,7 +74,7 @@ class Gateway:
     ) -> None:
         self._sessions, self._channel = sessions, channel
         self._cookie, self._secure = cookie, secure
-        self._turn = asyncio.Lock()
+        self._costly_lock = asyncio.Lock()
         self._downloads = Downloads(channel)
         self.routes = [
             web.post("/session", _with_json_errors(self._sign_in)),
@@ -141,28 +142,28 @@ class Gateway:
                 # A write to a fast client never yields, so this lets other calls run.
                 await asyncio.sleep(0)
 
-            with _broken_off_on_error(request, response):
-                async with session.lasting():
+            with _abort_on_error(request, response):
+                async with session.until_ended():
                     await self._channel.call(path, given, caller, peer, write)
             return response
-        async with self._in_turn() if name in _COSTLY else contextlib.nullcontext():
+        async with self._throttled() if name in _COSTLY else contextlib.nullcontext():
             answer = await self._channel.call(path, given, caller, peer)
         return web.Response(body=await _encode(answer), content_type="application/json")
 
     async def _offer_download(self, request: web.Request) -> web.Response:
         session, caller = await self._signed_in(request)
-        wanted = await _body(request, Wanted, "download")
+        wanted = await _body(request, DownloadRequest, "download")
         secret = await self._downloads.offer(wanted, session, caller, _peer(request))
         return web.json_response({"url": f"/downloads/{secret}"})
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
-        """The browser makes this request itself, so it has the cookie but cannot have the key."""
+        """Send a download. The browser makes this request itself, with the cookie but no key."""
         if (session := self._sessions.of_cookie(request.cookies.get(self._cookie, ""))) is None:
             raise signed_out()
         caller = await self._channel.authenticator.refreshed(session.caller)
         download = self._downloads.take(request.match_info["secret"], session)
         response = web.StreamResponse()
-        with _broken_off_on_error(request, response):
+        with _abort_on_error(request, response):
             await download.send(request, response, caller, _peer(request))
         return response
 
@@ -172,18 +173,18 @@ class Gateway:
         return web.json_response({"state": download.state, "message": download.problem})
 
     @contextlib.asynccontextmanager
-    async def _in_turn(self) -> AsyncIterator[None]:
-        await self._turn.acquire()
+    async def _throttled(self) -> AsyncIterator[None]:
+        await self._costly_lock.acquire()
         began_s = time.monotonic()
         try:
             yield
         finally:
-            rest_s = _REST_FACTOR * (time.monotonic() - began_s)
-            asyncio.get_running_loop().call_later(rest_s, self._turn.release)
+            pause_s = _PAUSE_FACTOR * (time.monotonic() - began_s)
+            asyncio.get_running_loop().call_later(pause_s, self._costly_lock.release)
 
 
 @contextlib.contextmanager
-def _broken_off_on_error(request: web.Request, response: web.StreamResponse) -> Iterator[None]:
+def _abort_on_error(request: web.Request, response: web.StreamResponse) -> Iterator[None]:
     """Break the connection if the call fails after the HTTP status was sent.
 
     Nothing else can tell the browser that the rest is missing. The page's next call learns why.
@@ -205,7 +206,7 @@ async def _body(request: web.Request, kind: type[_Body], called: str) -> _Body:
     try:
         return msgspec.json.decode(await request.read(), type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise BadInputError(f"That is no {called}: {error}"[:500]) from None
+        raise BadInputError(f"That is not a valid {called}: {error}"[:500]) from None
 
 
 def _parse(body: bytes, method: MethodDescriptor, fields: set[str] | None) -> Message:
@@ -213,7 +214,9 @@ def _parse(body: bytes, method: MethodDescriptor, fields: set[str] | None) -> Me
     try:
         json_format.ParseDict(msgspec.json.decode(body, type=dict[str, Any]), message)
     except (json_format.ParseError, ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise BadInputError(f"That is no {method.input_type.name}: {error}"[:500]) from None
+        raise BadInputError(
+            f"That is not a valid {method.input_type.name}: {error}"[:500]
+        ) from None
     if fields and (others := {field.name for field, _ in message.ListFields()} - fields):
         raise BadInputError(f"The dashboard cannot set {min(others)}. Use the command line.")
     return message

@@ -1,4 +1,4 @@
-"""Login links and the browsers that they signed in. Only in memory, so a restart ends them all.
+"""Login links and browsers' sessions. They are kept only in memory, so a restart ends them all.
 
 A session has two secrets. Scripts cannot read the cookie, but browsers send it to every port of
 the host. The key stays with the page's own origin, and so also stops forged requests.
@@ -33,6 +33,8 @@ class Login:
 
 @dataclass(eq=False)
 class Session(Login):
+    """A browser that is signed in."""
+
     key: str = field(default_factory=lambda: secrets.token_urlsafe(32), repr=False)
     # Each watcher is called if the session is ended early.
     watchers: set[Callable[[], None]] = field(default_factory=set)
@@ -41,7 +43,7 @@ class Session(Login):
         return hmac.compare_digest(_hash(key), _hash(self.key))
 
     @contextlib.asynccontextmanager
-    async def lasting(self) -> AsyncIterator[None]:
+    async def until_ended(self) -> AsyncIterator[None]:
         """Interrupt the block when the session ends."""
         limit, watchers = asyncio.timeout(self.end_s - time.time()), self.watchers
 
@@ -74,7 +76,7 @@ class _Logins(Generic[_Login]):
         self._by_hash: dict[bytes, _Login] = {}
 
     def add(self, new: _Login) -> str:
-        """Returns its secret."""
+        """Store a login, and return its secret."""
         own = [key for key, each in self._by_hash.items() if each.caller.name == new.caller.name]
         over = [key for key, each in self._by_hash.items() if each.end_s <= self._clock()]
         for key in (*over, *own[: 1 - MAX_PER_USER]):
@@ -105,11 +107,11 @@ class Sessions:
         self._sessions = _Logins[Session](clock)
 
     def new_link(self, caller: Caller) -> str:
-        """The secret of a login link."""
+        """Make a login link, and return its secret."""
         return self._links.add(Login(caller, self._clock() + LINK_S))
 
     def sign_in(self, code: str) -> tuple[Session, str]:
-        """The session and its cookie."""
+        """Use up a link, and return the new session and its cookie."""
         if (link := self._links.get(code)) is None:
             raise YarnGpuError(
                 f"This link has been used, or is over {LINK_S // 60} minutes old.",
@@ -124,7 +126,7 @@ class Sessions:
         return session if session and session.has_key(key) else None
 
     def of_cookie(self, cookie: str) -> Session | None:
-        """For a download, whose link has a secret of its own in place of the key."""
+        """Find a session without its key. This is for downloads, whose links have a secret."""
         return self._sessions.get(cookie)
 
     def replace(self, cookie: str, new: Session) -> None:

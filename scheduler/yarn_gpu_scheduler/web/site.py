@@ -54,6 +54,8 @@ _HEADERS = {
 
 @dataclass(frozen=True)
 class Site:
+    """A running HTTP server."""
+
     url: str
     # The SHA-256 of the self-signed certificate that browsers will see, or "".
     fingerprint: str
@@ -65,7 +67,7 @@ async def open_site(
     config: Config, identity: Identity, sessions: Sessions, channel: InProcessChannel
 ) -> Site:
     def routes(url: str, index: Handler) -> list[web.RouteDef]:
-        # Cookies know no ports, and one host may have several schedulers.
+        # Browsers share cookies among a host's ports, so each scheduler needs its own name.
         gateway = Gateway(sessions, channel, f"yarn-gpu-{identity.id}", url.startswith("https:"))
         return [*gateway.routes, *(web.get(path, index) for path in _PAGES)]
 
@@ -118,10 +120,10 @@ def _bind(
     """Return the socket, the URL and warnings. With no port configured, try the last one first."""
     last, warnings = dashboard_address.remembered(config), []
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    both = host == "::" and socket.has_dualstack_ipv6()
     try:
         try:
             first = port or (last.port if last else 0)
-            both = host == "::" and socket.has_dualstack_ipv6()
             listener = socket.create_server((host, first), family=family, dualstack_ipv6=both)
         except OSError as error:
             if port or not last or error.errno != errno.EADDRINUSE:
@@ -162,8 +164,8 @@ def _read_files() -> dict[str, Handler]:
     """Read the pages once, so that browsers get no newer scripts after an upgrade on disk."""
     folder = Path(__file__).with_name("static")
     paths = {str(path.relative_to(folder)): path for path in folder.rglob("*")}
-    carrier = importlib.metadata.distribution("youplot")
-    paths |= {f"uplot/{Path(n).name}": Path(str(carrier.locate_file(n))) for n in _CHART_FILES}
+    package = importlib.metadata.distribution("youplot")
+    paths |= {f"uplot/{Path(n).name}": Path(str(package.locate_file(n))) for n in _CHART_FILES}
     return {name: _file(path) for name, path in paths.items() if path.suffix in _TYPES}
 
 

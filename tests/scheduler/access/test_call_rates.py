@@ -35,8 +35,8 @@ def test_a_user_gets_a_burst_and_then_the_rate_however_much_they_ask():
 
 def test_a_large_answer_counts_as_several_calls():
     rates = CallRates(4, lambda: 0)
-    rates.count_answer("ada", 1000)
-    rates.count_answer("ada", 30 * 16384)
+    rates.count_response("ada", 1000)
+    rates.count_response("ada", 30 * 16384)
     assert admitted(rates, "ada", 1000) == 10
 
 

@@ -66,7 +66,7 @@ def entries(tmp_path):
 
 def test_a_flood_of_refusals_is_counted_and_hides_nobody_else(audit, tmp_path, monkeypatch):
     monkeypatch.setattr(audit_module.time, "monotonic", lambda: now_s)
-    now_s, most = 0, audit_module.MAX_REFUSALS_A_MINUTE
+    now_s, most = 0, audit_module.MAX_REFUSALS_PER_MINUTE
     for _ in range(most + 50):
         audit.record("/s/CancelJob", None, "peer", "UNAUTHENTICATED", {})
     audit.record("/s/CancelJob", Caller("other", False), "peer", "NOT_OWNER", {})

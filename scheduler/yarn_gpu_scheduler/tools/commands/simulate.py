@@ -72,17 +72,21 @@ def _not_nan(_context: click.Context, _parameter: click.Parameter, value: float 
     "--synthetic",
     type=click.IntRange(1, 1_000_000),
     metavar="JOBS",
-    help="In place of TRACE, make up this many jobs.",
+    help="In place of TRACE, generate this many jobs.",
 )
 @click.option(
     "--load",
     type=click.FloatRange(0.01, 100),
     callback=_not_nan,
     metavar="SHARE",
-    help=f"How much of the cluster the made-up jobs ask for. Default: {_LOAD}.",
+    help=f"How much of the cluster the generated jobs ask for. Default: {_LOAD}.",
 )
-@click.option("--history", is_flag=True, help="In place of TRACE, the scheduler's finished jobs.")
-@click.option("--nodes", type=click.IntRange(1, _MAX_NODES), metavar="N", help="One pool.")
+@click.option(
+    "--history", is_flag=True, help="In place of TRACE, replay the scheduler's finished jobs."
+)
+@click.option(
+    "--nodes", type=click.IntRange(1, _MAX_NODES), metavar="N", help="One pool of N nodes."
+)
 @click.option(
     "--partitions",
     callback=_partitions,
@@ -146,9 +150,7 @@ def _not_nan(_context: click.Context, _parameter: click.Parameter, value: float 
     metavar="POWER",
     help="An elastic job's speed is its share of its nodes to this power. Default: 0.9.",
 )
-@click.option(
-    "--seed", default=0, metavar="N", help="Picks those jobs, and made-up ones. Default: 0."
-)
+@click.option("--seed", default=0, metavar="N", help="The seed for all random choices. Default: 0.")
 @click.option("--schedule", type=_FILE, metavar="OUT.csv", help="Write who held what, and when.")
 @click.option("--plot", type=_FILE, metavar="OUT.png", help="Draw waiting times and utilisation.")
 @options.local

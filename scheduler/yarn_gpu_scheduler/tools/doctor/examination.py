@@ -41,7 +41,7 @@ from yarn_gpu_scheduler.tools.doctor.trial import NodeReport, Trial
 
 Subject = TypeVar("Subject")
 
-# The names are public.
+# The checks' names are public: they are in the JSON report and in docs/install.md.
 SITE_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
     "kerberos": identity_checks.kerberos,
     "resource-manager": yarn_checks.resource_manager,
@@ -143,13 +143,13 @@ def examine_database(config: Config | None) -> list[Finding]:
 def combined(of_hadoop: list[Finding], of_scheduler: Report) -> Report:
     """Join both reports. A test gang that ran proves the rights that the daemons did not show."""
 
-    def proved(finding: Finding) -> Finding:
-        doubted = finding.result in (Result.FAILED, Result.UNKNOWN)
-        if finding.check in ("proxy-rights", "hdfs-home") and doubted and of_scheduler.nodes:
+    def updated(finding: Finding) -> Finding:
+        in_doubt = finding.result in (Result.FAILED, Result.UNKNOWN)
+        if finding.check in ("proxy-rights", "hdfs-home") and in_doubt and of_scheduler.nodes:
             return replace(ok("The test gang had what it needs."), check=finding.check)
         return finding
 
-    findings = dict.fromkeys(map(proved, of_hadoop))
+    findings = dict.fromkeys(map(updated, of_hadoop))
     return Report([*findings, *of_scheduler.findings], of_scheduler.nodes)
 
 

@@ -38,7 +38,7 @@ _RELEASE_S = 20
 _IN_SERVICE = (api_pb2.NODE_STATE_READY, api_pb2.NODE_STATE_DEGRADED)
 _REFUSED = "has GPUs that it does not accept"
 _NO_PYTHON = "no python3 on PATH"
-# A rank's parent runs in the worker's Python, which serves if jobs have none.
+# If jobs have no python3, the probe uses the worker's, which is the program of its parent.
 _COMMAND = (
     f"command -v python3 > /dev/null && exec python3 probe.py; echo '{_NO_PYTHON}'; "
     'exec "$(readlink /proc/$PPID/exe)" probe.py'
@@ -65,7 +65,8 @@ def base_spec(queue: str, overrides: Sequence[str]) -> JobSpec:
 class TestGang:
     """Runs small jobs across the idle nodes, and collects what their ranks report.
 
-    The first job on some nodes looks around. The second runs an all-reduce with what that found.
+    On each batch of nodes, a first job tests the network and reports the libraries. A second then
+    runs an all-reduce with the best of those.
     """
 
     def __init__(self, client: Client, base: JobSpec, progress: Callable[[str], None]) -> None:
@@ -91,7 +92,7 @@ class TestGang:
 
     def _try(self, nodes: Sequence[api_pb2.Node]) -> None:
         """Run a gang on these nodes, halving it until it can start at once and stop nobody."""
-        sizes = [_whole(nodes)]
+        sizes = [_full_size(nodes)]
         if len(nodes) == 1:
             sizes.append((1, 1))
         for size in sizes:
@@ -115,6 +116,7 @@ class TestGang:
         )
 
     def _obstacle(self, spec: JobSpec) -> str:
+        """Say why the job would not start at once, or return ""."""
         try:
             preview = self._client.dry_run(spec.to_proto(), timeout_s=30)
         except YarnGpuError as error:
@@ -139,8 +141,8 @@ class TestGang:
         """Note why a gang failed. If some of its nodes were the cause, try the others again."""
         now = {node.name: node.state for node in self._client.list_nodes()}
         # Our jobs name no model, so they refuse only MIG instances, which cannot work together.
-        said = job.allocations[0].message
-        with_mig = [node for node in nodes if f"Node {node.name} {_REFUSED}" in said]
+        message = job.allocations[0].message
+        with_mig = [node for node in nodes if f"Node {node.name} {_REFUSED}" in message]
         if not with_mig:
             self._trial.failures.append(_cause(job))
         others = [n for n in nodes if n not in with_mig and now.get(n.name) == n.state]
@@ -149,11 +151,11 @@ class TestGang:
         # The scheduler now knows of the MIG instances, so `_try` settles for one GPU there.
         for group, size in ((with_mig, (1, 1)), (others, None)):
             if group:
-                self._lasting_obstacle(self._spec(group, *(size or _whole(group))))
+                self._obstacle_after_release(self._spec(group, *(size or _full_size(group))))
                 self._try(group)
 
-    def _lasting_obstacle(self, spec: JobSpec) -> str:
-        """As `_obstacle`, but first give our last job time to free what it held."""
+    def _obstacle_after_release(self, spec: JobSpec) -> str:
+        """Like `_obstacle`, but first give our last job time to free what it held."""
         give_up_s = time.monotonic() + _RELEASE_S
         while (obstacle := self._obstacle(spec)) and time.monotonic() < give_up_s:
             time.sleep(0.2)
@@ -179,19 +181,19 @@ class TestGang:
             ranks_per_worker=per_worker,
             resources=ResourceRequest(gpus=gpus, cpus=1, memory_mib=per_worker * memory_mib),
         )
-        if obstacle := self._lasting_obstacle(spec):
+        if obstacle := self._obstacle_after_release(spec):
             return Reduction(names, untried=obstacle)
         job = self._run(spec, "runs an all-reduce there")
         if not job.allocations:
             return Reduction(names, untried=job.message)
         if job.state != job_pb2.JOB_STATE_SUCCEEDED:
             return Reduction(names, failure=_cause(job))
-        said = _printed(self._lines(job))
-        library = said[0]["library"] if said else ""
+        printed = _printed(self._lines(job))
+        library = printed[0]["library"] if printed else ""
         if kind == "nccl" and "NCCL" not in library:
             without_nccl = "that torch was built without it"
         used = sorted({worker.node for worker in job.attempts[-1].workers})
-        sums = [one["sums"] for one in said]
+        sums = [one["sums"] for one in printed]
         return Reduction(used, workers, workers * per_worker, library, sums, without_nccl)
 
     def _run(self, spec: JobSpec, purpose: str) -> job_pb2.Job:
@@ -233,7 +235,7 @@ def batches(nodes: Sequence[api_pb2.Node]) -> Iterator[Sequence[api_pb2.Node]]:
             yield alike[number * len(alike) // count : (number + 1) * len(alike) // count]
 
 
-def _whole(nodes: Sequence[api_pb2.Node]) -> tuple[int, int]:
+def _full_size(nodes: Sequence[api_pb2.Node]) -> tuple[int, int]:
     """Return the workers, and the GPUs of each, of a gang that takes every free GPU.
 
     No job-file key spreads a gang, but such a gang has a worker on every node.
@@ -253,19 +255,21 @@ def _reports(
     names = sorted({worker.node for worker in workers})
     for name in names:
         own = [line for line in lines if workers[line.worker].node == name]
-        if not (said := _printed(own)):
+        if not (printed := _printed(own)):
             raise YarnGpuError(f"The test gang's log has nothing from {name}.")
         unreached = {
-            workers[int(rank)].node: why for one in said for rank, why in one["unreached"].items()
+            workers[int(rank)].node: why
+            for one in printed
+            for rank, why in one["unreached"].items()
         }
         has_python = all(line.text != _NO_PYTHON for line in own)
         yield NodeReport(
             name=name,
             gpus=[gpu for worker in workers if worker.node == name for gpu in worker.gpus],
-            python=said[0]["python"] if has_python else None,
+            python=printed[0]["python"] if has_python else None,
             reached=[other for other in names if other not in (name, *unreached)],
             unreached=unreached,
-            workers=[msgspec.convert(one, Facts) for one in said],
+            workers=[msgspec.convert(one, Facts) for one in printed],
         )
 
 

@@ -63,7 +63,7 @@ def connectivity(trial: Trial) -> Iterator[Finding]:
         yield ok(f"Workers on {counted(len(linked), 'node')} reached all others of their gang.")
     alone = [node.name for node in trial.nodes if not node.reached and not node.unreached]
     if alone and len(trial.nodes) + len(trial.untried) > 1:
-        yield unknown(f"No other node could join the gang on {some(alone)}, to be called.")
+        yield unknown(f"No other node could join the gang on {some(alone)} to test its network.")
     elif alone:
         yield ok(f"It ran on {alone[0]}, the only GPU node.")
     for why in dict.fromkeys(trial.untried.values()):
@@ -142,10 +142,10 @@ def shared_memory(_trial: Trial, node: NodeReport) -> Finding:
 
 
 def all_reduce(trial: Trial | None) -> Iterator[Finding]:
-    return map(_judged, _ran(trial).reductions)
+    return map(_judge_reduction, _ran(trial).reductions)
 
 
-def _judged(one: Reduction) -> Finding:
+def _judge_reduction(one: Reduction) -> Finding:
     names = some(one.nodes)
     if one.untried:
         return unknown(f"No all-reduce ran on {names}. {one.untried}")

@@ -64,9 +64,12 @@ def proxy_rights(site: Site) -> Iterator[Finding]:
 
 def _granted_by(site: Site, daemon: str, conf: HadoopConf) -> Finding:
     account = login.hadoop_user(site.config.yarn)
-    finding = _judged(daemon, conf, account)
+    finding = _judge_proxy_rights(daemon, conf, account)
     # A daemon shows the settings that it started with, and these can be refreshed while it runs.
-    if finding.result == "FAILED" and _judged(daemon, site.files, account).result != "FAILED":
+    if (
+        finding.result == "FAILED"
+        and _judge_proxy_rights(daemon, site.files, account).result != "FAILED"
+    ):
         return unknown(
             "This host's files grant them, but a daemon started without them and does not show "
             "what has been refreshed since. --test-gang tries them."
@@ -74,7 +77,7 @@ def _granted_by(site: Site, daemon: str, conf: HadoopConf) -> Finding:
     return finding
 
 
-def _judged(daemon: str, conf: HadoopConf, account: str) -> Finding:
+def _judge_proxy_rights(daemon: str, conf: HadoopConf, account: str) -> Finding:
     def allowed(kind: str) -> list[str]:
         own = conf.get_list(f"yarn.resourcemanager.proxyuser.{account}.{kind}")
         shared = conf.get_list(f"hadoop.proxyuser.{account}.{kind}")

@@ -31,7 +31,7 @@ _TOPOLOGY_KEYS = (
 )
 
 
-def _judged(
+def _judge_each(
     by_node: Mapping[str, T | CannotCheckError], judge: Callable[[T], Finding]
 ) -> Iterator[Finding]:
     unseen = {name: one for name, one in by_node.items() if isinstance(one, CannotCheckError)}
@@ -48,7 +48,7 @@ def _on_each_node(
     judge: Callable[[Site, HadoopConf], Finding],
 ) -> Callable[[Site], Iterator[Finding]]:
     """Make a check that judges every node. It reports equal findings once, filling in `{nodes}`."""
-    return lambda site: _judged(site.node_confs, lambda conf: judge(site, conf))
+    return lambda site: _judge_each(site.node_confs, lambda conf: judge(site, conf))
 
 
 def _fix(key: str, value: str) -> Fix:
@@ -184,7 +184,7 @@ def container_user(site: Site) -> Iterator[Finding]:
             )
         return ok(f"{lead}. Files that jobs use outside HDFS must be open to that account.")
 
-    return _judged(accounts, judge)
+    return _judge_each(accounts, judge)
 
 
 def _account(
@@ -216,7 +216,7 @@ def node_java(site: Site) -> Iterator[Finding]:
             return warning(f"Masters get Java {version} on {{nodes}}. Only {tested} were tested.")
         return ok(f"Masters get Java {version} on {{nodes}}.")
 
-    return _judged(site.node_jvms, judge)
+    return _judge_each(site.node_jvms, judge)
 
 
 @_on_each_node
@@ -229,7 +229,7 @@ def racks(site: Site, conf: HadoopConf) -> Finding:
     ]
     if fixes:
         return warning(
-            "Racks are mapped otherwise on {nodes} than on the ResourceManager. If the two "
+            "Racks are mapped differently on {nodes} than on the ResourceManager. If the two "
             "differ on a node's rack, YARN never grants a worker there.",
             *fixes,
         )

@@ -38,7 +38,7 @@ def _glibc() -> "str | None":
 
 
 def cuda() -> "dict[str, int]":
-    """Start CUDA on each GPU. NVML can call a GPU fit on which that fails."""
+    """Start CUDA on each GPU. That can fail even where NVML reports no fault."""
     found = {"error": 0, "opened": 0, "exclusive": 0}
     try:
         driver = ctypes.CDLL("libcuda.so.1")

@@ -65,7 +65,7 @@ class Rank:
         return ""
 
     def run(self) -> "dict[int, str]":
-        """Return why each rank that was not reached was not."""
+        """Call all other ranks, and return the cause for each that could not be reached."""
         threading.Thread(target=self.serve, daemon=True).start()
         # The first rank collects everyone's port and passes the list on.
         deadline = time.monotonic() + _TIMEOUT_S

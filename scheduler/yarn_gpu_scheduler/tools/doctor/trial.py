@@ -73,7 +73,7 @@ class Reduction:
 
 @dataclass
 class Trial:
-    """What came of all the gangs."""
+    """The results of all the test gang's jobs."""
 
     nodes: list[NodeReport] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)

@@ -104,7 +104,7 @@ class Daemons:
         )
 
     def stop_all(self) -> bool:
-        """End every recorded process and its descendants. False if none was running."""
+        """End every recorded process and its descendants. Return whether any was running."""
         keepers = self._running("*.keeper")
         others = _with_descendants(keepers | self._running("*.daemon")) - keepers
         found = bool(others)
@@ -112,7 +112,7 @@ class Daemons:
             with contextlib.suppress(psutil.Error):
                 process.terminate()
         kill_at = time.monotonic() + GRACE_S
-        # Keepers leave by themselves after their last child; until then they catch new orphans.
+        # Keepers exit by themselves after their last child; until then they catch new orphans.
         while left := _with_descendants(keepers | others):
             others = left - keepers
             late_s = time.monotonic() - kill_at
@@ -145,7 +145,7 @@ class Daemons:
 
 
 def cause_in(log: str) -> str:
-    """The line that best says why a daemon ended: its last exception, or else its last words."""
+    """Return what best says why a daemon ended: its last exception, or else its last lines."""
     lines = [line.rstrip() for line in log.splitlines() if line.strip()]
     exceptions = [match[1] for line in lines if (match := _EXCEPTION.match(line))]
     if not exceptions:
@@ -154,7 +154,7 @@ def cause_in(log: str) -> str:
 
 
 def _created(pid: int) -> str:
-    """What tells a process from a later one with the same id."""
+    """Return a start time that distinguishes a process from a later one with the same id."""
     if not _BOOT_ID.exists():
         return repr(psutil.Process(pid).create_time())
     # Linux counts from boot, so the date of a process's start moves whenever the clock is set.

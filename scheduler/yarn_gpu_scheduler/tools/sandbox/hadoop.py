@@ -32,7 +32,7 @@ class Hadoop:
     hdfs_url: str
 
     def variables(self, layout: Layout, path: str) -> dict[str, str]:
-        """What a client needs, with `path` as its present PATH."""
+        """Return the variables that a client needs. `path` is its present PATH."""
         commands = str(layout.hadoop / "bin")
         rest = [entry for entry in path.split(os.pathsep) if entry != commands]
         return {
@@ -67,7 +67,7 @@ def start_hadoop(
 
     progress(f"Starting Hadoop {version}: HDFS, a ResourceManager and {counted(nodes, 'node')}")
     ports = (port for port in free_ports() if not kept_hdfs_url.endswith(f":{port}"))
-    plan = Plan.usual(layout, ports, shape, env.get("PATH", os.defpath))
+    plan = Plan.default(layout, ports, shape, env.get("PATH", os.defpath))
     if kept_hdfs_url:
         plan.files["core-site.xml"]["fs.defaultFS"] = kept_hdfs_url
     if kerberos:

@@ -11,7 +11,8 @@ from yarn_gpu.base.files import locked
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.tools.sandbox.folders import remove_folder
 
-# Not the shaded client or minicluster jars: skein's master needs the unshaded AmIpFilter.
+# The shaded client and minicluster jars will not do, because skein's master needs AmIpFilter
+# unshaded.
 _MODULES = (
     "common",
     "hdfs",

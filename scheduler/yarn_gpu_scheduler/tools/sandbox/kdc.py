@@ -58,7 +58,7 @@ class Kdc:
 
     @property
     def config(self) -> Path:
-        """For KRB5_CONFIG."""
+        """The clients' configuration file, which KRB5_CONFIG should name."""
         return self.folder / "krb5.conf"
 
     def keytab(self, name: str) -> Path:
@@ -77,7 +77,7 @@ class Kdc:
 
     def add(self, *names: str, ticket_lifetime_s: int = 86400) -> None:
         """Add principals such as `user1` or `HTTP/localhost`, each with a keytab."""
-        said = self._run(
+        stderr = self._run(
             "kadmin.local",
             text="".join(
                 f"add_principal -randkey -maxlife {ticket_lifetime_s}s {name}\n"
@@ -87,7 +87,7 @@ class Kdc:
         )
         # When kadmin reads commands from its input, it exits with 0 even if they fail.
         if not all(self.keytab(name).exists() for name in names):
-            raise _failure("kadmin.local", said)
+            raise _failure("kadmin.local", stderr)
 
     def share_keytab(self, name: str, *others: str) -> None:
         """Put the others' keys into the keytab of `name` too, for a server with several names."""
@@ -137,8 +137,8 @@ def _program(name: str) -> str:
     )
 
 
-def _failure(name: str, said: str) -> YarnGpuError:
-    cause = said.strip().rpartition("\n")[2] or "it said nothing"
+def _failure(name: str, stderr: str) -> YarnGpuError:
+    cause = stderr.strip().rpartition("\n")[2] or "it printed nothing"
     return YarnGpuError(f"The sandbox's {name} failed: {cause}", reason="SANDBOX_START_FAILED")
 
 

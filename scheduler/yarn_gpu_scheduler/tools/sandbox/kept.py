@@ -1,4 +1,4 @@
-"""A sandbox's jobs and their files, which are put away at `down` and brought back at `up`."""
+"""A sandbox's jobs and their files, which are set aside at `down` and moved back at `up`."""
 
 import time
 from pathlib import Path
@@ -11,10 +11,10 @@ from yarn_gpu_scheduler.state.identity import IDENTITY, Identity
 from yarn_gpu_scheduler.tools.sandbox.folders import Layout
 
 NO_HADOOP = "no-hadoop"
-_LABEL = "data.json"
+_MARKER = "data.json"
 
 
-class Label(msgspec.Struct, frozen=True):
+class Marker(msgspec.Struct, frozen=True):
     """Says which sandboxes can use the data beside it."""
 
     # Sandboxes of one kind can read each other's data. Each kind has a folder under `kept`.
@@ -23,35 +23,35 @@ class Label(msgspec.Struct, frozen=True):
     hdfs_url: str = ""
 
 
-def label_in_use(layout: Layout, label: Label) -> None:
+def mark_in_use(layout: Layout, marker: Marker) -> None:
     """Mark the sandbox's data as worth keeping at the next `down`."""
-    write_private(layout.root / _LABEL, msgspec.json.encode(label))
+    write_private(layout.root / _MARKER, msgspec.json.encode(marker))
 
 
-def put_away(layout: Layout, unlabelled: Label | None) -> None:
-    """Moves the data of a stopped sandbox to `kept`. It can be repeated after a crash.
+def stash(layout: Layout, unmarked: Marker | None) -> None:
+    """Move the data of a stopped sandbox to `kept`. It can be repeated after a crash.
 
-    `unlabelled` describes the data of release 0.1.0, which wrote no label.
+    `unmarked` describes the data of release 0.1.0, which wrote no marker.
     """
-    if (label := _read_label(layout.root) or unlabelled) is None:
+    if (marker := _read_marker(layout.root) or unmarked) is None:
         return
-    label_in_use(layout, label)
-    folder = private_folder(private_folder(layout.kept) / label.kind)
+    mark_in_use(layout, marker)
+    folder = private_folder(private_folder(layout.kept) / marker.kind)
     hdfs = (layout.data / "dfs", *layout.data.glob("datanode*"))
     for path in (layout.scheduler_state, layout.postgres, *hdfs):
         if path.exists():
             if (target := folder / path.name).exists():
                 target.rename(folder / f"replaced-{time.time_ns()}-{path.name}")
             path.rename(target)
-    (layout.root / _LABEL).replace(folder / _LABEL)
+    (layout.root / _MARKER).replace(folder / _MARKER)
 
 
-def bring_back(layout: Layout, kind: str) -> Label | None:
-    """Move kept data of this kind back into the sandbox, and return its label if there was any."""
+def unstash(layout: Layout, kind: str) -> Marker | None:
+    """Move kept data of this kind back into the sandbox, and return its marker if there was any."""
     folder = layout.kept / kind
-    if (label := _read_label(folder)) is None:
+    if (marker := _read_marker(folder)) is None:
         return None
-    (folder / _LABEL).replace(layout.root / _LABEL)
+    (folder / _MARKER).replace(layout.root / _MARKER)
     for path in (*folder.glob("dfs"), *folder.glob("datanode*")):
         layout.data.mkdir(parents=True, exist_ok=True)
         path.rename(layout.data / path.name)
@@ -59,16 +59,16 @@ def bring_back(layout: Layout, kind: str) -> Label | None:
         database.rename(layout.postgres)
     if (state := folder / layout.scheduler_state.name).exists():
         _forget_addresses(state.rename(layout.scheduler_state))
-    return label
+    return marker
 
 
 def kinds(layout: Layout) -> list[str]:
-    return sorted(path.parent.name for path in layout.kept.glob(f"*/{_LABEL}"))
+    return sorted(path.parent.name for path in layout.kept.glob(f"*/{_MARKER}"))
 
 
-def _read_label(folder: Path) -> Label | None:
+def _read_marker(folder: Path) -> Marker | None:
     try:
-        return msgspec.json.decode((folder / _LABEL).read_bytes(), type=Label)
+        return msgspec.json.decode((folder / _MARKER).read_bytes(), type=Marker)
     except FileNotFoundError:
         return None
 

@@ -46,8 +46,8 @@ class _Summary:
     hadoop: Hadoop | None
 
     @property
-    def label(self) -> kept.Label:
-        return kept.Label(self.shape.kind, self.hadoop.hdfs_url if self.hadoop else "")
+    def marker(self) -> kept.Marker:
+        return kept.Marker(self.shape.kind, self.hadoop.hdfs_url if self.hadoop else "")
 
 
 def up(
@@ -96,7 +96,7 @@ def up(
 
 
 def down(folder: Path, *, delete: bool = False, progress: Callable[[str], None]) -> bool:
-    """End the sandbox and its jobs, and keep them for the next `up`. False if nothing was up.
+    """Stop the sandbox and its jobs, and keep them for the next `up`. Return whether it was up.
 
     `delete` removes all jobs and their files, those of earlier sandboxes too.
     """
@@ -108,7 +108,7 @@ def down(folder: Path, *, delete: bool = False, progress: Callable[[str], None])
             progress("Stopping the sandbox and its jobs")
             daemons = Daemons(layout)
             dead = {name for name in daemons.names() if not daemons.process(name)}
-            # One of two schedulers is enough.
+            # Jobs can be stopped if every daemon runs, except perhaps one of two schedulers.
             if not delete and dead < set(pair.SCHEDULERS):
                 _stop_jobs(layout, progress)
         stopped = _stop(layout)
@@ -152,7 +152,7 @@ def _start(
     _stop(layout)
     remove_folder(layout.logs)
     try:
-        earlier = kept.bring_back(layout, shape.kind)
+        earlier = kept.unstash(layout, shape.kind)
         if others := kept.kinds(layout):
             progress(
                 f"The jobs of other kinds of sandbox ({', '.join(others)}) stay in {layout.kept}. "
@@ -165,7 +165,7 @@ def _start(
         progress("Starting two schedulers" if shape.standby else "Starting the scheduler")
         _start_scheduler(layout, shape, hadoop, plan, trust_all_users, env)
         summary = _Summary(shape, hadoop)
-        kept.label_in_use(layout, summary.label)
+        kept.mark_in_use(layout, summary.marker)
         write_private(layout.summary, msgspec.json.encode(summary))
     except BaseException:
         _stop(layout)
@@ -213,14 +213,14 @@ def _start_scheduler(
 
 def _stop(layout: Layout) -> bool:
     if summary := _read_summary(layout):
-        kept.label_in_use(layout, summary.label)
+        kept.mark_in_use(layout, summary.marker)
     layout.summary.unlink(missing_ok=True)
     stopped = Daemons(layout).stop_all()
     # The file is removed only now, when no scheduler is left to write it again.
     layout.client_config.unlink(missing_ok=True)
     # Release 0.1.0 left the jobs of a sandbox without Hadoop here, with nothing to say so.
     has_local_jobs = (layout.scheduler_state / "jobs").exists()
-    kept.put_away(layout, kept.Label(kept.NO_HADOOP) if has_local_jobs else None)
+    kept.stash(layout, kept.Marker(kept.NO_HADOOP) if has_local_jobs else None)
     remove_folder(layout.scheduler_state)
     for name in pair.SCHEDULERS:
         remove_folder(layout.root / name)

@@ -41,7 +41,7 @@ class Shape:
 
     @property
     def kind(self) -> str:
-        """What must be the same for a sandbox to read the data of an earlier one."""
+        """A name for the settings that must match for a sandbox to read an earlier one's data."""
         parts = [f"hadoop-{self.version}" if self.version else kept.NO_HADOOP]
         if self.kerberos:
             parts.append("kerberos")
@@ -96,8 +96,8 @@ class Plan:
     after_start: list[Callable[[], object]] = field(default_factory=list)
 
     @classmethod
-    def usual(cls, layout: Layout, ports: Iterator[int], shape: Shape, path: str) -> "Plan":
-        """`path` is the PATH of containers."""
+    def default(cls, layout: Layout, ports: Iterator[int], shape: Shape, path: str) -> "Plan":
+        """Return the plan before any variant has changed it. `path` is the containers' PATH."""
         gpus, datanodes = shape.gpus, shape.datanodes
         daemons = {"resourcemanager": Daemon([_RESOURCE_MANAGER])}
         for number in range(1, shape.nodes + 1):

@@ -22,7 +22,7 @@ from yarn_gpu_scheduler.tools.sandbox.settings import Settings
 
 USERS = ("user1", "user2")
 OPERATOR = "operator1"
-# HDFS's superuser. Both administer YARN.
+# The first is HDFS's superuser. Both administer YARN.
 HDFS = "hdfs/localhost"
 YARN = "yarn/localhost"
 SCHEDULER = "yarn-gpu/localhost"

@@ -42,7 +42,7 @@ class Run:
     duration_s: float
     stop_cost_s: float
     job: Job
-    # A gang with a share of the job's workers runs at that share of its speed, to this power.
+    # A smaller gang's relative speed is its share of the job's workers, to this power.
     scaling: float = 1
     # How long the job would still run at its full size, and what its next start costs before that.
     left_s: float = 0

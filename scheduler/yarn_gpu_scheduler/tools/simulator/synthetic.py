@@ -1,4 +1,4 @@
-"""Makes up workloads that resemble real ones, in which most jobs are small and short."""
+"""Generates workloads that resemble real ones, in which most jobs are small and short."""
 
 import math
 import random
