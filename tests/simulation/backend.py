@@ -50,7 +50,7 @@ class Backend:
         return {}
 
     def has_spare_master(self, queue):
-        """Unless the limit is one that the real backend cannot see."""
+        """A limit that the real backend could not see is ignored."""
         return not (self._yarn.shows_master_limit and self._yarn.masters_are_at_limit(spare=1))
 
     def application_lifetime_s(self, queue):

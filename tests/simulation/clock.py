@@ -58,7 +58,7 @@ class Clock:
         return call
 
     def run(self):
-        """Until `stopped` is set, or nothing is left to do."""
+        """Run until `stopped` is set, or nothing is left to do."""
         ready, timers = self.ready, self._timers
         try:
             while not self.stopped and (ready or timers):
@@ -90,7 +90,7 @@ class Clock:
         return EPOCH_S + self.now_s + self.steps_s.get(host, 0)
 
     def wall_ns(self, host):
-        """For a file's time. No two are equal."""
+        """Return a time for a file. No two are equal."""
         return int(self.wall_s(host) * 1e6) * 1000 - 1000 + next(self._stamps) % 1000
 
     def block(self, seconds):
@@ -102,7 +102,7 @@ class Clock:
             self._root.switch()
 
     def wait_among(self, waiting, timeout_s=None):
-        """In a thread, until `wake` is called with that list."""
+        """Block a thread until `wake` is called with that list."""
         if self.process.dead:
             raise Killed
         assert getcurrent() is not self._root, "An event loop must not wait for a thread."
@@ -244,4 +244,4 @@ class Process(asyncio.AbstractEventLoop):
         return False
 
     def call_exception_handler(self, context):
-        """The garbage collector's complaints, which come at no fixed time."""
+        """Ignore the garbage collector's complaints, which come at no fixed time."""

@@ -23,7 +23,7 @@ MOMENTS = (
 # Around each lease and timeout.
 _LENGTHS_S = ((0.5, 6), (0.5, 6), (6, 17), (6, 17), (17, 35), (6, 35), (35, 70))
 _LAST_FAULT_S = 50
-# The fault lies in wait, and is counted when it happens.
+# A fault returns this if it happens only later, and is counted then.
 _LATER = "later"
 # No running job may suffer from these.
 HARMLESS = (
@@ -37,7 +37,7 @@ HARMLESS = (
     "messages_repeated",
     "clock_steps",
 )
-# Nor from these, which need a standby.
+# These are harmless too, but need a standby.
 FAILOVER = (
     "scheduler_frozen",
     "scheduler_cut_from_database",
@@ -45,7 +45,7 @@ FAILOVER = (
     "scheduler_hands_over",
     "standby_killed",
 )
-# Nor from these, within the default timeouts.
+# These are harmless within the default timeouts.
 RIDDEN_OUT = (
     "storage_outage",
     "safe_mode",
@@ -95,7 +95,7 @@ class Faults:
             if rng.random() < 0.7:
                 self._armed.append([rng.choice(MOMENTS), rng.randrange(3)])
             else:
-                world.clock.after(rng.uniform(2, 20), self._strike, None)
+                world.clock.after(rng.uniform(2, 20), self._inject, None)
         if rng.random() < 0.5:
             # Then only leases end what is left behind.
             self.yarn.sluggish = True
@@ -109,7 +109,7 @@ class Faults:
     def stop(self):
         self._kinds = []
         for each in self.world.schedulers:
-            each.spare()
+            each.cancel_crash()
         self.outcomes_to_tear = self.yarn.launches_to_lose = self.world.storage.answers_to_lose = 0
 
     def moment(self, name, application):
@@ -118,9 +118,9 @@ class Faults:
                 armed[1] -= 1
                 if armed[1] == -1:
                     delay_s = self.rng.choice((0, 0, 0.03, 0.3))
-                    self.world.clock.after(delay_s, self._strike, application)
+                    self.world.clock.after(delay_s, self._inject, application)
 
-    def _strike(self, application):
+    def _inject(self, application):
         if not self._kinds:
             return
         rng, live = self.rng, [c for c in self.yarn.containers if c.running]
@@ -133,14 +133,14 @@ class Faults:
         self.seconds = rng.uniform(*rng.choice(_LENGTHS_S))
         kind = rng.choice(self._kinds)
         if not (subject := getattr(self, kind)()):
-            self.world.clock.after(rng.uniform(0, 2), self._strike, None)
+            self.world.clock.after(rng.uniform(0, 2), self._inject, None)
             return
         if subject != _LATER:
             self.world.count(kind.replace("_", " "), f"{subject}, {self.seconds:.1f} s")
         if rng.random() < 0.7:
             # Recovery is where most bugs live.
             delay_s = rng.choice((0, rng.uniform(0, 3), rng.uniform(0, 3), self.seconds))
-            self.world.clock.after(delay_s, self._strike, application)
+            self.world.clock.after(delay_s, self._inject, application)
 
     def _for_a_while(self, undo=lambda: None):
         def heal():
@@ -153,7 +153,7 @@ class Faults:
         self.active += 1
         self.world.clock.after(self.seconds, heal)
 
-    def _raise(self, owner, counter):
+    def _increment_for_a_while(self, owner, counter):
         setattr(owner, counter, getattr(owner, counter) + 1)
         self._for_a_while(lambda: setattr(owner, counter, getattr(owner, counter) - 1))
 
@@ -205,7 +205,7 @@ class Faults:
 
     def scheduler_doomed(self):
         point = self.rng.choice(scheduler.CRASH_POINTS)
-        self.world.scheduler.doom(self.rng.randrange(3), point, self.seconds)
+        self.world.scheduler.plan_crash(self.rng.randrange(3), point, self.seconds)
         return _LATER
 
     def scheduler_paused(self):
@@ -216,7 +216,7 @@ class Faults:
         return self._scheduler_host
 
     def scheduler_frozen(self):
-        """With its clock, as in a paused virtual machine. So it wakes up trusting its lease."""
+        """Its clock stops too, as in a paused virtual machine, so it still trusts its lease."""
         if not self.world.scheduler.serving:
             return None
         self.world.scheduler.process.offset_s -= self.seconds
@@ -250,7 +250,7 @@ class Faults:
     def resource_manager_restarts(self):
         self._cut(yarn.HOST)
         self.seconds += self.rng.uniform(0, 10)
-        self._raise(self.yarn, "recovering")
+        self._increment_for_a_while(self.yarn, "recovering")
         return yarn.HOST
 
     def resource_manager_forgets(self):
@@ -268,12 +268,12 @@ class Faults:
         return None
 
     def messages_repeated(self):
-        stutters, host = (
-            self.world.network.stutters,
+        repeating, host = (
+            self.world.network.repeating,
             self.rng.choice((self.node.name, self._scheduler_host)),
         )
-        stutters.append(host)
-        self._for_a_while(lambda: stutters.remove(host))
+        repeating.append(host)
+        self._for_a_while(lambda: repeating.remove(host))
         return host
 
     def messages_late(self):
@@ -298,7 +298,7 @@ class Faults:
         return self._pause(self.worker)
 
     def node_freezes(self):
-        """With its ranks, as by swapping. No lease could end those, so it never lasts that long."""
+        """Its ranks freeze too. No lease could end them, so the freeze is shorter than a lease."""
         if not self.world.outlasts_pauses or self.node in self._frozen:
             return None
         self.seconds = min(self.seconds, 30)
@@ -314,7 +314,7 @@ class Faults:
     def rank_crashes(self):
         # Nothing shows that a file is torn if a freeze came between its last write and the crash.
         if (rank := self._rank()) and not (rank.saving and self.worker.node in self._frozen):
-            rank.gang.guilty = True
+            rank.gang.at_fault = True
             # No one can tell that a file which a failing program has closed is torn.
             rank.die(-9 if rank.saving else 1, "ZeroDivisionError")
             return self.worker.process.name
@@ -329,7 +329,7 @@ class Faults:
 
     def worker_out_of_memory(self):
         if rank := self._rank():
-            rank.gang.guilty, self.worker.exit_reason = True, END_REASON_OUT_OF_MEMORY
+            rank.gang.at_fault, self.worker.exit_reason = True, END_REASON_OUT_OF_MEMORY
             return self._kill(self.worker)
         return None
 
@@ -349,7 +349,7 @@ class Faults:
 
     def node_manager_dies(self):
         self.world.harm(self.seconds, self.node.name)
-        self._raise(self.node, "unmanaged")
+        self._increment_for_a_while(self.node, "unmanaged")
         return self.node.name
 
     def node_cut_off(self):
@@ -357,7 +357,7 @@ class Faults:
         return self._cut(self.node.name)
 
     def master_cut_from_scheduler(self):
-        """With YARN unable to end it, and the job folder still in its reach."""
+        """YARN cannot end the master either, and the master still reaches the job folder."""
         if self.master and self.worker:
             name = self.master.node.name
             self.world.harm(self.seconds, name)
@@ -383,7 +383,7 @@ class Faults:
 
     def driver_dies(self):
         self.world.harm(self.seconds, "driver")
-        self._raise(self.yarn, "driver_down")
+        self._increment_for_a_while(self.yarn, "driver_down")
         return "driver"
 
     def launch_answer_lost(self):

@@ -15,7 +15,7 @@ from yarn_gpu.worker.host import WorkerHost
 
 
 class Nothing:
-    """For parts that hold no promise, such as metrics and logs."""
+    """Stands in for parts that no promise depends on, such as metrics and logs."""
 
     def __call__(self, *args, **kwargs):
         return self

@@ -51,7 +51,7 @@ class KeptFiles:
             self._world.promises.require(existed, "9", f"{what}, which never existed")
 
     def check_stored(self, job, gang, checkpoint):
-        """For a job that has succeeded with `gang`. `checkpoint` is its newest, or None."""
+        """Check a job that has succeeded with `gang`. `checkpoint` is its newest, or None."""
         try:
             stored = self._stored(gang.ranks[0].context.task.folder, checkpoint)
         except DamagedError as error:
@@ -67,7 +67,7 @@ class KeptFiles:
                     self._world.fail("8", what)
 
     def _stored(self, folder, checkpoint):
-        """As `outputs --download` and `checkpoints --download` read them."""
+        """Read the stored files as `outputs --download` and `checkpoints --download` do."""
 
         def opener(url):
             return MemoryStore(self._world.storage, url, is_direct=True)

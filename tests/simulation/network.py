@@ -25,7 +25,7 @@ class Network:
         # Each is a pair of hosts, or one host that is cut from all.
         self.cuts = []
         # Hosts whose messages come twice.
-        self.stutters = []
+        self.repeating = []
         self._ports = itertools.count(10_000)
 
     def reaches(self, one, other):
@@ -141,7 +141,7 @@ class _Pipe:
         self.queue.append(item)
         if type(item) is bytes:
             self.last = (item,)
-            if network.stutters and self._source in network.stutters:
+            if network.repeating and self._source in network.repeating:
                 self.queue.append(item)
         network.clock.after(0.001 + 0.02 * network.world.rng.random(), self.flush)
 

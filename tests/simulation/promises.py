@@ -66,17 +66,21 @@ class Promises:
             self.world.fail(promise, story)
 
     def _durable(self, job_id):
-        """As a scheduler that started now would find it."""
+        """Return the job as a scheduler that started now would find it."""
         return self.world.scheduler.journal.job(job_id)
 
-    def acknowledged(self, wish, job):
-        self.require(wish.id in ("", job.id), "6", f"a repeated submit made {job.id} of {wish.id}")
+    def acknowledged(self, user_job, job):
+        self.require(
+            user_job.id in ("", job.id), "6", f"a repeated submit made {job.id} of {user_job.id}"
+        )
         self.require(self._durable(job.id), "6", f"{job.id} was acknowledged but not journaled")
-        wish.id = job.id
+        user_job.id = job.id
 
     def scheduler_starts(self, journal):
-        for wish in self.world.users.wishes:
-            self.require(not wish.id or journal.job(wish.id), "6", f"{wish.id} was lost")
+        for user_job in self.world.users.user_jobs:
+            self.require(
+                not user_job.id or journal.job(user_job.id), "6", f"{user_job.id} was lost"
+            )
 
     def committed(self, scheduler):
         self.require(not scheduler.is_superseded, "stale", f"{scheduler.host} has committed")
@@ -96,11 +100,11 @@ class Promises:
         self._launched.add(name)
 
     def _given_to(self, application):
-        """The allocations that the journal has down for it."""
+        """Return the allocations that the journal records for the application."""
         return {
-            ev.AllocationId(wish.id, each.number)
-            for wish in self.world.users.wishes
-            for each in (self._durable(wish.id).allocations if wish.id else ())
+            ev.AllocationId(user_job.id, each.number)
+            for user_job in self.world.users.user_jobs
+            for each in (self._durable(user_job.id).allocations if user_job.id else ())
             if each.application_id == application.id
         }
 
@@ -215,7 +219,7 @@ class Promises:
         return {
             gang.first.context.restored.place
             for gang in self.gangs.values()
-            if gang.job_id == job_id and gang.guilty and gang.first.context.restored
+            if gang.job_id == job_id and gang.at_fault and gang.first.context.restored
         }
 
     def _stayed(self, task, number):
@@ -320,11 +324,11 @@ class Promises:
                 self._attempt_ended(job, attempt)
         if job.state == State.SUCCEEDED:
             self._check_results(job)
-        guilty = sum(gang.guilty for gang in self._gangs_of(job))
+        at_fault = sum(gang.at_fault for gang in self._gangs_of(job))
         spent = job.retry.retries_spent + (job.state == State.FAILED and job.reason in _OWN_FAULTS)
         # With no checkpoint left to go on from, its owner has to decide.
         torn = any(f"/{job.id}/" in place for place in self.damaged)
-        fair = spent <= guilty or torn or self.quota_may_fail_jobs
+        fair = spent <= at_fault or torn or self.quota_may_fail_jobs
         self.require(fair, "retries", f"{job.id} paid for the cluster: {told}")
 
     def _check_results(self, job):
@@ -347,7 +351,7 @@ class Promises:
             script = gang and gang.first.script
             stored = not (gang and script.uses_library) or self._saved_step(job.id) == script.steps
             self.require(stored, "8", f"{what} though its last save was not stored")
-        if not gang or gang.guilty or gang.hung or self.world.harmed(gang.application):
+        if not gang or gang.at_fault or gang.hung or self.world.harmed(gang.application):
             return
         if "CANCELLED" in (outcome.reason, job.status.stop) or job.state == State.CANCELLED:
             return
@@ -373,28 +377,28 @@ class Promises:
                 self._own_saves[job.id, attempt.number + 1, rank.index] = rank.saved_step
 
     def at_end(self, core):
-        for wish in self.world.users.wishes:
-            job = self._durable(wish.id)
+        for user_job in self.world.users.user_jobs:
+            job = self._durable(user_job.id)
             self.require(
-                self._ended_right(wish, job), "result", f"{job.id}: {self._told.get(job.id)}"
+                self._ended_right(user_job, job), "result", f"{job.id}: {self._told.get(job.id)}"
             )
             if job.state == State.SUCCEEDED:
                 self._check_results(job)
         jobs = self.world.scheduler.journal.newest((), before=1000, limit=1000)
-        self.require(len(jobs) == len(self.world.users.wishes), "6", "a submit made two jobs")
+        self.require(len(jobs) == len(self.world.users.user_jobs), "6", "a submit made two jobs")
         held = [name for name in core.cluster.total if any(core.cluster.allocated(name))]
         self.require(not held and not core.cluster.holdings, "held", f"{held} are still held")
 
-    def _ended_right(self, wish, job):
+    def _ended_right(self, user_job, job):
         gangs = self._gangs_of(job)
         if job.state == State.SUCCEEDED:
             return any(gang.completed for gang in gangs)
         if job.state == State.CANCELLED:
-            return wish.cancelled
-        if wish.must_end_cancelled:
+            return user_job.cancelled
+        if user_job.must_end_cancelled:
             return False
         if job.reason == "TIME_LIMIT":
-            is_up = min(job.time_used_s, self.world.clock.now_s) >= wish.spec.time_limit_s - 1
+            is_up = min(job.time_used_s, self.world.clock.now_s) >= user_job.spec.time_limit_s - 1
             return is_up or self.world.scheduler.may_mistake_time
         if job.reason == "NO_PROGRESS" and gangs[0].first.script.style:
             busy = [g for g in gangs if any(r.saved_step > r.first_step for r in g.ranks)]
@@ -404,7 +408,7 @@ class Promises:
         if job.reason == "NO_PROGRESS" and len(stuck) >= 3:
             return True
         if job.reason in _OWN_FAULTS:
-            return job.retry.retries_spent == wish.spec.retries
+            return job.retry.retries_spent == user_job.spec.retries
         # The cap on the cluster's faults.
         return bool(self.world.harms) and len(job.allocations) + len(gangs) > 3
 

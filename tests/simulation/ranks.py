@@ -23,7 +23,7 @@ class Gang:
     ranks: list = field(default_factory=list)
     helpers: list = field(default_factory=list)
     # It really failed by its own fault.
-    guilty: bool = False
+    at_fault: bool = False
     hung: bool = False
 
     @property
@@ -179,7 +179,7 @@ class Rank:
         return not fence.number or fence.HasField("after_step")
 
     async def _pass_boundary(self):
-        """As `Run.step_done` and `Run.checkpoint`. True if it is to stop."""
+        """Do what `Run.step_done` and `Run.checkpoint` do. Return whether the rank is to stop."""
         script, library, step = self.script, self._library, self.step
         fence = library.fence
         library.stepped()
@@ -198,7 +198,7 @@ class Rank:
         return stops
 
     async def _save_if_due(self):
-        """True if it is to stop."""
+        """Return whether the rank is to stop."""
         script = self.script
         if script.style and (self.step == script.steps or self.step % script.every_steps == 0):
             await self._save()

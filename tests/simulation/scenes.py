@@ -1,4 +1,4 @@
-"""The simulated world with a script in place of the dice: two nodes of one GPU, and no faults."""
+"""A simulated world in which a test sets the events: two nodes of one GPU, and no faults."""
 
 import contextlib
 from pathlib import Path
@@ -8,7 +8,7 @@ import msgspec
 
 from simulation.host import NOTHING, logging_into
 from simulation.scripts import Script
-from simulation.users import Users, Wish
+from simulation.users import UserJob, Users
 from simulation.world import World, scratch_folder
 from simulation.yarn import Node, Yarn
 from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
@@ -17,9 +17,9 @@ from yarn_gpu_scheduler.config.file import Yarn as YarnConfig
 from yarn_gpu_scheduler.core.model.resources import Resources
 
 
-class _Cast(Users):
+class _ScriptedUsers(Users):
     def __init__(self, world):
-        self.world, self.wishes, self.scripts, self.pending = world, [], {}, 0
+        self.world, self.user_jobs, self.scripts, self.pending = world, [], {}, 0
 
 
 class Scene(World):
@@ -37,7 +37,7 @@ class Scene(World):
             queues={"default": Queue(max_priority=2)},
             yarn=YarnConfig(early_masters=early_masters),
         )
-        self.users, self.share_cleared = _Cast(self), 1
+        self.users, self.share_cleared = _ScriptedUsers(self), 1
         self.faults = SimpleNamespace(moment=NOTHING, active=0, outcomes_to_tear=0)
         self._token_lifetime_s, self._standby_after_s = token_lifetime_s, standby_after_s
         self.has_standby = standby_after_s is not None
@@ -52,17 +52,19 @@ class Scene(World):
             checkpoint=CheckpointPolicy() if saves else None,
             **{"workers": 2, **keys},
         )
-        self.users.wishes.append(wish := Wish(spec, owner or f"user{len(self.users.wishes) + 1}"))
-        self.users._later(at_s, self.users._submit, wish)
-        return wish
+        self.users.user_jobs.append(
+            user_job := UserJob(spec, owner or f"user{len(self.users.user_jobs) + 1}")
+        )
+        self.users._later(at_s, self.users._submit, user_job)
+        return user_job
 
     def submit_unchanged(self, script, **keys):
-        """A script that saves by itself."""
-        wish = self.submit(0, "unchanged", script.steps, saves=True, **{"workers": 1, **keys})
+        """Submit a script that saves by itself."""
+        user_job = self.submit(0, "unchanged", script.steps, saves=True, **{"workers": 1, **keys})
         self.users.scripts["unchanged"] = script
         policy = CheckpointPolicy(every="4s", signal=script.handles or None)
-        wish.spec = msgspec.structs.replace(wish.spec, checkpoint=policy)
-        return wish
+        user_job.spec = msgspec.structs.replace(user_job.spec, checkpoint=policy)
+        return user_job
 
     def at(self, at_s, action):
         """`action` runs in the scheduler's process, and may be a coroutine function."""
@@ -75,30 +77,30 @@ class Scene(World):
         self.users._later(at_s, act, None)
 
     def play(self):
-        """Until every job has ended and YARN is empty. The promises are checked throughout."""
+        """Run until every job has ended and YARN is empty, and check the promises throughout."""
         self.start_schedulers(self._token_lifetime_s, self._standby_after_s)
-        self._look()
+        self._check_for_end()
         self.clock.run()
         assert not self.failure, "\n".join([*self.story, str(self.failure)])
 
-    def job(self, wish):
-        return self.scheduler.journal.job(wish.id)
+    def job(self, user_job):
+        return self.scheduler.journal.job(user_job.id)
 
-    def applications(self, wish):
-        """Each that was launched for the job, as "early" or "usual" and whether it served."""
+    def applications(self, user_job):
+        """List the job's applications, each as "early" or "usual" and whether it served."""
         return [
             ("usual" if each.launch.gang else "early", bool(each.workers))
             for each in self.yarn.applications.values()
-            if each.launch.allocation.job_id == wish.id
+            if each.launch.allocation.job_id == user_job.id
         ]
 
-    def application_ids(self, wish):
-        return [allocation.application_id for allocation in self.job(wish).allocations]
+    def application_ids(self, user_job):
+        return [allocation.application_id for allocation in self.job(user_job).allocations]
 
-    def paid_nothing(self, *wishes):
+    def paid_nothing(self, *user_jobs):
         """Asserts that they succeeded, and that no start of theirs failed."""
-        for wish in wishes:
-            job = self.job(wish)
+        for user_job in user_jobs:
+            job = self.job(user_job)
             costs = (
                 job.retry.infra_failures,
                 job.retry.ungranted_placements,

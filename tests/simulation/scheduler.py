@@ -89,7 +89,7 @@ class Scheduler:
         self.process = None
         self.may_mistake_time = False
         # How many more transactions it survives, where in the next it dies, and for how long.
-        self._doom = None
+        self._planned_crash = None
         self.start()
 
     @property
@@ -149,21 +149,21 @@ class Scheduler:
         await server.start()
         await asyncio.gather(*parts.loops())
 
-    def doom(self, transactions, point, down_s):
-        self._doom = [transactions, point, down_s]
+    def plan_crash(self, transactions, point, down_s):
+        self._planned_crash = [transactions, point, down_s]
 
-    def spare(self):
-        self._doom = None
+    def cancel_crash(self):
+        self._planned_crash = None
 
     def due_crash(self):
-        if self._doom:
-            self._doom[0] -= 1
-            if self._doom[0] < 0:
-                return self._doom[1]
+        if self._planned_crash:
+            self._planned_crash[0] -= 1
+            if self._planned_crash[0] < 0:
+                return self._planned_crash[1]
         return None
 
     def crash(self, point, log_bytes=None):
-        down_s, self._doom = self._doom[2], None
+        down_s, self._planned_crash = self._planned_crash[2], None
         self.world.count(f"scheduler killed, {point}")
         self.kill(down_s, log_bytes)
 

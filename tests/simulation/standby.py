@@ -155,7 +155,7 @@ class Peer(Scheduler):
     def kill(self, down_s, log_bytes=None):
         if not self.process.dead:
             self.process.kill()
-            self._doom = None
+            self._planned_crash = None
             if self._store:
                 self._store.database.connection.rollback()
                 self.world.clock.after(0, self._store.database.close)

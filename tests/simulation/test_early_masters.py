@@ -25,7 +25,7 @@ def test_the_next_jobs_wait_with_their_masters_and_no_more_than_the_setting():
         seen = []
 
         def look():
-            jobs = [scene.scheduler.engine.job(wish.id) for wish in waiting]
+            jobs = [scene.scheduler.engine.job(user_job.id) for user_job in waiting]
             seen.append([master.application.launch.label for master in scene.waiting_masters()])
             seen.append({(job.state, len(job.allocations)) for job in jobs})
 
@@ -33,8 +33,8 @@ def test_the_next_jobs_wait_with_their_masters_and_no_more_than_the_setting():
         scene.at(85, look)
         scene.play()
 
-        assert seen == [[f"{wish.id}-1.early" for wish in waiting[:2]], {("PENDING", 0)}]
-        assert [scene.applications(wish) for wish in waiting] == [[USED]] * 4
+        assert seen == [[f"{user_job.id}-1.early" for user_job in waiting[:2]], {("PENDING", 0)}]
+        assert [scene.applications(user_job) for user_job in waiting] == [[USED]] * 4
         scene.paid_nothing(*waiting)
 
 
@@ -42,9 +42,9 @@ def test_jobs_that_take_turns_have_their_masters_ready(scene):
     first = scene.submit(0, "first", 40, saves=True, time_slice_s=20)
     second = scene.submit(3, "second", 40, saves=True, time_slice_s=20)
     scene.play()
-    for wish in (first, second):
-        assert len(scene.job(wish).allocations) >= 3
-        assert USUAL not in scene.applications(wish)[wish is first :]
+    for user_job in (first, second):
+        assert len(scene.job(user_job).allocations) >= 3
+        assert USUAL not in scene.applications(user_job)[user_job is first :]
     scene.paid_nothing(first, second)
 
 
@@ -71,44 +71,44 @@ def test_one_is_given_up_with_its_job_or_for_a_more_urgent_one():
 
 def test_one_made_for_an_older_spec_does_not_serve(scene):
     scene.submit(0, "first", 20)
-    wish = scene.submit(3, "changed", 2, saves=True)
+    user_job = scene.submit(3, "changed", 2, saves=True)
 
     async def change():
-        scene.scheduler.engine.handle(ev.SuspendRequested(wish.id))
-        request = ResumeJobRequest(job_id=wish.id, spec=wish.spec.to_proto())
+        scene.scheduler.engine.handle(ev.SuspendRequested(user_job.id))
+        request = ResumeJobRequest(job_id=user_job.id, spec=user_job.spec.to_proto())
         request.spec.resources.cpus = 2
-        await scene.scheduler.submissions.resume(request, Caller(wish.owner, False))
+        await scene.scheduler.submissions.resume(request, Caller(user_job.owner, False))
 
     scene.at(10, change)
     scene.play()
     served = [each for each in scene.yarn.applications.values() if each.workers]
     assert served[-1].launch.declared[0].size.cpus == 2
-    assert scene.applications(wish)[0] == UNUSED
-    scene.paid_nothing(wish)
+    assert scene.applications(user_job)[0] == UNUSED
+    scene.paid_nothing(user_job)
 
 
 def test_one_is_replaced_after_a_reload(scene):
     scene.submit(0, "first", 30)
-    wish, queues = scene.submit(3, "next", 2), {"default": QueueLimits()}
+    user_job, queues = scene.submit(3, "next", 2), {"default": QueueLimits()}
     scene.at(12, lambda: scene.scheduler.engine.change_queues(queues))
     scene.play()
-    assert scene.applications(wish) == [UNUSED, USED]
-    scene.paid_nothing(wish)
+    assert scene.applications(user_job) == [UNUSED, USED]
+    scene.paid_nothing(user_job)
 
 
 def test_one_that_lacks_the_jobs_nodes_does_not_serve(scene, monkeypatch):
     monkeypatch.setattr(early_masters, "MAX_NODES", 1)
     scene.submit(0, "first", 10)
-    wish = scene.submit(3, "wide", 2)
+    user_job = scene.submit(3, "wide", 2)
     scene.play()
-    assert scene.applications(wish) == [UNUSED, USUAL]
-    scene.paid_nothing(wish)
+    assert scene.applications(user_job) == [UNUSED, USUAL]
+    scene.paid_nothing(user_job)
 
 
 @pytest.mark.parametrize("harm", ["kill", "freeze"])
 def test_one_that_is_lost_costs_its_job_nothing(scene, harm):
     scene.submit(0, "first", 15)
-    wish = scene.submit(3, "next", 2)
+    user_job = scene.submit(3, "next", 2)
 
     def strike():
         [master] = scene.waiting_masters()
@@ -116,13 +116,13 @@ def test_one_that_is_lost_costs_its_job_nothing(scene, harm):
 
     scene.at(12, strike)
     scene.play()
-    assert scene.applications(wish) == [UNUSED, USUAL]
-    scene.paid_nothing(wish)
+    assert scene.applications(user_job) == [UNUSED, USUAL]
+    scene.paid_nothing(user_job)
 
 
 def test_one_leaves_a_node_that_is_drained(scene):
     scene.submit(0, "first", 30)
-    wish, left = scene.submit(3, "next", 2, workers=1), []
+    user_job, left = scene.submit(3, "next", 2, workers=1), []
 
     def drain():
         [master] = scene.waiting_masters()
@@ -131,18 +131,18 @@ def test_one_leaves_a_node_that_is_drained(scene):
     scene.at(10, drain)
     scene.at(20, lambda: left.extend(scene.waiting_masters()))
     scene.play()
-    assert (left, scene.applications(wish)) == ([], [UNUSED, USUAL])
-    scene.paid_nothing(wish)
+    assert (left, scene.applications(user_job)) == ([], [UNUSED, USUAL])
+    scene.paid_nothing(user_job)
 
 
 def test_after_a_restart_the_old_ones_exit_and_new_ones_serve(scene):
     scene.submit(0, "first", 40)
-    wish = scene.submit(3, "next", 2)
+    user_job = scene.submit(3, "next", 2)
     scene.clock.after(12, lambda: scene.scheduler.kill(3))
     scene.play()
-    assert scene.applications(wish) == [UNUSED, USED]
+    assert scene.applications(user_job) == [UNUSED, USED]
     assert not [line for line in scene.story if "not in the journal" in line]
-    scene.paid_nothing(wish)
+    scene.paid_nothing(user_job)
 
 
 def test_they_give_way_on_nodes_that_a_gang_fills(scene):
@@ -151,14 +151,14 @@ def test_they_give_way_on_nodes_that_a_gang_fills(scene):
     waiting = [scene.submit(3 + number, f"job{number}", 2, cpus=15) for number in range(4)]
     scene.play()
     scene.paid_nothing(*waiting)
-    assert any(UNUSED in scene.applications(wish) for wish in waiting)
-    for wish in waiting:
-        job = scene.job(wish)
+    assert any(UNUSED in scene.applications(user_job) for user_job in waiting)
+    for user_job in waiting:
+        job = scene.job(user_job)
         assert job.attempts[0].start_s - job.allocations[0].start_s < 10
 
 
 def test_they_give_way_where_yarn_allows_few_masters(scene):
-    scene.yarn.most_masters = 2
+    scene.yarn.max_masters = 2
     scene.submit(0, "first", 60)
     waiting = scene.submit(3, "waiting", 2)
     passing = scene.submit(10, "passing", 2, gpus=0)
@@ -171,9 +171,9 @@ def test_they_give_way_where_yarn_allows_few_masters(scene):
 def test_one_is_replaced_before_it_has_used_much_of_its_tokens():
     with staged(token_lifetime_s=3000) as scene:
         scene.submit(0, "first", 80)
-        wish = scene.submit(3, "next", 2)
+        user_job = scene.submit(3, "next", 2)
         # It would end just before its tokens, if they were new.
         tight = scene.submit(4, "tight", 2, time_limit_s=2990)
         scene.play()
-        assert scene.applications(wish) == [UNUSED, USED]
+        assert scene.applications(user_job) == [UNUSED, USED]
         assert scene.applications(tight) == [USUAL]

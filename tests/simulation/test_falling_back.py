@@ -31,7 +31,7 @@ def test_the_promises_hold_while_jobs_fall_back(monkeypatch):
         # About half of the checkpoints are unusable, and always the same ones.
         if restored and zlib.crc32(restored.name.encode()) % 2:
             await asyncio.sleep(0.5)
-            rank.gang.guilty = True
+            rank.gang.at_fault = True
             rank.die(1, "UnpicklingError")
         else:
             await train(rank)

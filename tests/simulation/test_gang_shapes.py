@@ -32,12 +32,12 @@ def test_all_roles_give_way_together_and_go_on_at_no_cost(helper):
     with staged() as scene:
         small = ResourceRequest(gpus=0, cpus=2, memory_mib=256)
         roles = {"server": Role(workers=1, resources=small, helper=True), "trainer": Role()}
-        wish = scene.submit(0, "roles", 40, saves=True, roles=roles)
+        user_job = scene.submit(0, "roles", 40, saves=True, roles=roles)
         scripts = scene.users.scripts
         scripts["roles"] = dataclasses.replace(scripts["roles"], helper=helper)
         scene.submit(20, "urgent", 5, workers=1, priority=1)
         scene.play()
-        job = scene.job(wish)
+        job = scene.job(user_job)
         assert [each.outcome.reason for each in job.attempts] == ["PREEMPTED", "COMPLETED"]
         assert [slot.role for slot in job.attempts[1].slots] == ["trainer", "trainer", "server"]
         assert job.retry.retries_spent == 0

@@ -17,8 +17,8 @@ def freeze(scheduler, seconds):
     scheduler.process.pause(seconds)
 
 
-def ask(scene, at_s, event, wish):
-    scene.at(at_s, lambda: scene.scheduler.engine.handle(event(wish.id)))
+def ask(scene, at_s, event, user_job):
+    scene.at(at_s, lambda: scene.scheduler.engine.handle(event(user_job.id)))
 
 
 def reasons(job):
@@ -28,14 +28,14 @@ def reasons(job):
 @pytest.mark.parametrize("fault", ["killed", "frozen"])
 def test_a_master_finds_a_standby_that_was_added_after_it_started(fault):
     with staged(standby_after_s=15) as scene:
-        wish = scene.submit(0, "job", 300, saves=True)
+        user_job = scene.submit(0, "job", 300, saves=True)
         fail = (lambda it, seconds: it.kill(seconds)) if fault == "killed" else freeze
         scene.clock.after(25, lambda: fail(scene.scheduler, FOR_GOOD_S))
-        ask(scene, 40, ev.SuspendRequested, wish)
-        ask(scene, 60, ev.CancelRequested, wish)
-        wish.cancelled = True
+        ask(scene, 40, ev.SuspendRequested, user_job)
+        ask(scene, 60, ev.CancelRequested, user_job)
+        user_job.cancelled = True
         scene.play()
-        job = scene.job(wish)
+        job = scene.job(user_job)
         assert job.allocations[0].schedulers == ("scheduler:7390",)
         assert (reasons(job), bool(job.status.checkpoint)) == (["SUSPENDED"], True)
 
@@ -43,27 +43,27 @@ def test_a_master_finds_a_standby_that_was_added_after_it_started(fault):
 def test_a_master_that_knows_only_the_old_address_runs_on_and_loses_nothing_to_a_preemption():
     """So it is for a master of the first release, too."""
     with staged(standby_after_s=20) as scene:
-        wish = scene.submit(0, "job", 300, saves=True)
+        user_job = scene.submit(0, "job", 300, saves=True)
         urgent = scene.submit(30, "urgent", 2, priority=2)
         scene.clock.after(15, lambda: scene.scheduler.kill(FOR_GOOD_S))
         scene.play()
-        assert reasons(scene.job(wish)) == reasons(scene.job(urgent)) == ["COMPLETED"]
+        assert reasons(scene.job(user_job)) == reasons(scene.job(urgent)) == ["COMPLETED"]
 
 
 def test_a_master_that_knows_only_the_old_address_can_be_cancelled():
     with staged(standby_after_s=20) as scene:
-        wish = scene.submit(0, "job", 1000, saves=True)
+        user_job = scene.submit(0, "job", 1000, saves=True)
         scene.clock.after(15, lambda: scene.scheduler.kill(FOR_GOOD_S))
-        ask(scene, 30, ev.CancelRequested, wish)
-        wish.cancelled = True
+        ask(scene, 30, ev.CancelRequested, user_job)
+        user_job.cancelled = True
         scene.play()
-        assert reasons(scene.job(wish)) == ["CANCELLED"]
+        assert reasons(scene.job(user_job)) == ["CANCELLED"]
         assert scene.clock.now_s < 300
 
 
 def test_a_master_obeys_a_scheduler_whose_database_has_lower_epochs():
     with staged(standby_after_s=FOR_GOOD_S) as scene:
-        wish = scene.submit(0, "job", 300, saves=True)
+        user_job = scene.submit(0, "job", 300, saves=True)
 
         def move():
             scene.scheduler.kill(1)
@@ -71,17 +71,17 @@ def test_a_master_obeys_a_scheduler_whose_database_has_lower_epochs():
             scene.scheduler.journal.database.unguarded("UPDATE lease SET epoch = 1")
 
         scene.clock.after(15, move)
-        ask(scene, 30, ev.SuspendRequested, wish)
-        ask(scene, 50, ev.CancelRequested, wish)
-        wish.cancelled = True
+        ask(scene, 30, ev.SuspendRequested, user_job)
+        ask(scene, 50, ev.CancelRequested, user_job)
+        user_job.cancelled = True
         scene.play()
-        job = scene.job(wish)
+        job = scene.job(user_job)
         assert (reasons(job), bool(job.status.checkpoint)) == (["SUSPENDED"], True)
 
 
 def test_a_stale_launch_gets_no_container_and_ends():
     with staged(standby_after_s=1, early_masters=0) as scene:
-        wish = scene.submit(0, "job", 60)
+        user_job = scene.submit(0, "job", 60)
         launched = scene.promises.launched
 
         def freeze_before_the_first_launch(launch):
@@ -90,14 +90,14 @@ def test_a_stale_launch_gets_no_container_and_ends():
 
         scene.promises.launched = freeze_before_the_first_launch
         scene.play()
-        assert scene.applications(wish) == [("usual", True), ("usual", False)]
-        job = scene.job(wish)
+        assert scene.applications(user_job) == [("usual", True), ("usual", False)]
+        job = scene.job(user_job)
         assert (reasons(job), job.retry.retries_spent) == (["COMPLETED"], 0)
 
 
 def test_a_woken_scheduler_neither_kills_nor_disowns_what_the_new_one_started():
     with staged(standby_after_s=1) as scene:
-        wish = scene.submit(15, "job", 60)
+        user_job = scene.submit(15, "job", 60)
         admitted = []
 
         def act_on_its_old_view(old):
@@ -112,4 +112,4 @@ def test_a_woken_scheduler_neither_kills_nor_disowns_what_the_new_one_started():
 
         scene.clock.after(5, strike)
         scene.play()
-        assert (admitted, reasons(scene.job(wish))) == ([True], ["COMPLETED"])
+        assert (admitted, reasons(scene.job(user_job))) == ([True], ["COMPLETED"])

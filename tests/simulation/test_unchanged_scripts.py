@@ -75,7 +75,7 @@ def test_a_crash_in_a_save_leaves_no_torn_checkpoint_if_the_worker_hears_of_it_l
 
         def crash(rank):
             scene.count("rank crashes while saving" if rank.files.open else "too late")
-            rank.gang.guilty = True
+            rank.gang.at_fault = True
             rank.container.process.pause(5)
             rank.die(-9)
 
@@ -95,13 +95,13 @@ def test_a_job_that_is_cancelled_in_its_last_save_does_not_succeed_without_that_
     """Its other worker may own the shared checkpoint folder, and have scanned it too early."""
     with staged() as scene:
         script = Script(2, 0.1, False, 99, False, False, False, style, "", "checkpoint")
-        wish = scene.submit_unchanged(script, workers=2, gpus=0)
+        user_job = scene.submit_unchanged(script, workers=2, gpus=0)
 
         def cancel_while_saving(moment, _application):
             if moment == "save" and all(rank.step == 2 for rank in scene.promises.running):
-                wish.cancelled = True
-                scene.at(0, lambda: scene.scheduler.engine.handle(CancelRequested(wish.id)))
+                user_job.cancelled = True
+                scene.at(0, lambda: scene.scheduler.engine.handle(CancelRequested(user_job.id)))
 
         scene.faults.moment = cancel_while_saving
         scene.play()
-        assert scene.job(wish).state == "CANCELLED"
+        assert scene.job(user_job).state == "CANCELLED"

@@ -18,26 +18,26 @@ def own(scene, at_s, name, steps=2, **keys):
     return scene.submit(at_s, name, steps, **{"owner": "user1", **keys})
 
 
-def shared(scene, *wishes):
-    return len({name for wish in wishes for name in scene.application_ids(wish)}) == 1
+def shared(scene, *user_jobs):
+    return len({name for user_job in user_jobs for name in scene.application_ids(user_job)}) == 1
 
 
 def gpus_held(scene):
     return sum(scene.yarn.used(node).gpus for node in scene.yarn.nodes.values())
 
 
-def start_s(scene, wish):
-    job = scene.job(wish)
+def start_s(scene, user_job):
+    job = scene.job(user_job)
     return job.attempts[0].start_s - job.allocations[0].start_s
 
 
 def test_queued_jobs_take_over_the_containers_one_after_another(scene):
-    wishes = [own(scene, 2 + number, f"job{number}", 5) for number in range(4)]
+    user_jobs = [own(scene, 2 + number, f"job{number}", 5) for number in range(4)]
     scene.play()
-    assert shared(scene, *wishes)
+    assert shared(scene, *user_jobs)
     assert sum(len(each.workers) for each in scene.yarn.applications.values()) == 2
     assert scene.counts["container taken over"] == 6
-    scene.paid_nothing(*wishes)
+    scene.paid_nothing(*user_jobs)
 
 
 def test_a_smaller_job_keeps_only_the_containers_that_it_needs(scene):
@@ -100,10 +100,14 @@ def test_with_no_early_masters_every_start_is_cold():
 
 def test_a_master_that_has_used_much_of_its_tokens_serves_no_other():
     with staged(token_lifetime_s=3000) as scene:
-        wishes = [own(scene, 0, "first", 30), own(scene, 3, "second", 40), own(scene, 4, "third")]
+        user_jobs = [
+            own(scene, 0, "first", 30),
+            own(scene, 3, "second", 40),
+            own(scene, 4, "third"),
+        ]
         scene.play()
-        assert (shared(scene, *wishes[:2]), shared(scene, *wishes[1:])) == (True, False)
-        scene.paid_nothing(*wishes)
+        assert (shared(scene, *user_jobs[:2]), shared(scene, *user_jobs[1:])) == (True, False)
+        scene.paid_nothing(*user_jobs)
 
 
 def test_a_container_that_cannot_be_cleared_is_replaced_at_no_cost(scene):
@@ -156,12 +160,12 @@ def test_a_lingering_master_that_is_lost_costs_the_next_job_nothing(scene, harm)
 
 
 def test_a_job_in_anothers_application_outlives_a_restart_of_the_scheduler(scene):
-    wishes = [own(scene, 0, "first"), own(scene, 3, "second", 60), own(scene, 4, "third")]
+    user_jobs = [own(scene, 0, "first"), own(scene, 3, "second", 60), own(scene, 4, "third")]
     scene.clock.after(20, lambda: scene.scheduler.kill(3))
     scene.play()
-    assert (shared(scene, *wishes[:2]), shared(scene, *wishes[1:])) == (True, False)
+    assert (shared(scene, *user_jobs[:2]), shared(scene, *user_jobs[1:])) == (True, False)
     assert not [line for line in scene.story if "not in the journal" in line]
-    scene.paid_nothing(*wishes)
+    scene.paid_nothing(*user_jobs)
 
 
 def test_a_lingering_master_exits_if_the_scheduler_is_away(scene):
@@ -175,7 +179,7 @@ def test_a_lingering_master_exits_if_the_scheduler_is_away(scene):
 
 @pytest.mark.parametrize(("is_shown", "within_s"), [(True, 5), (False, 12)])
 def test_it_gives_way_where_yarn_allows_few_masters(scene, is_shown, within_s):
-    scene.yarn.most_masters, scene.yarn.shows_master_limit = 1, is_shown
+    scene.yarn.max_masters, scene.yarn.shows_master_limit = 1, is_shown
     first, other = own(scene, 0, "first"), own(scene, 15, "other", owner="user2")
     scene.play()
     assert start_s(scene, other) < within_s

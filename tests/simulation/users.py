@@ -18,12 +18,12 @@ from yarn_gpu_scheduler.core.model.jobs import State
 
 
 @dataclass
-class Wish:
+class UserJob:
     """One job, as its owner knows it."""
 
     spec: JobSpec
     owner: str
-    # Once a submit has been acknowledged.
+    # It is set once a submit has been acknowledged.
     id: str = ""
     # Its owner has asked, and may not have heard the answer.
     cancelled: bool = False
@@ -34,30 +34,30 @@ class Wish:
 class Users:
     def __init__(self, world, queues, crowded):
         self.world, rng = world, world.rng
-        self.wishes, self.scripts = [], {}
+        self.user_jobs, self.scripts = [], {}
         # Calls that have not been answered yet, or not been made.
         self.pending = 0
         for number in range(rng.choice((3, 4) if crowded else (1, 2, 2, 3))):
             spec = self._reshaped(self._draw(f"job{number}", queues))
-            wish = Wish(spec, f"user{rng.randint(1, 2)}")
+            user_job = UserJob(spec, f"user{rng.randint(1, 2)}")
             if (
-                self.wishes
+                self.user_jobs
                 and world.seed % 3 == 0
-                and not (spec.roles or self.wishes[0].spec.roles)
+                and not (spec.roles or self.user_jobs[0].spec.roles)
             ):
                 # As in a sweep, so that it can take over another job's master and containers.
-                first = self.wishes[0]
+                first = self.user_jobs[0]
                 alike = {"resources": first.spec.resources, "queue": first.spec.queue}
-                wish = Wish(replace(wish.spec, **alike), first.owner)
-            self.wishes.append(wish)
-            self._later(rng.uniform(0, 8) * bool(number), self._submit, wish)
+                user_job = UserJob(replace(user_job.spec, **alike), first.owner)
+            self.user_jobs.append(user_job)
+            self._later(rng.uniform(0, 8) * bool(number), self._submit, user_job)
         for _ in range(rng.choice((0, 0, 1, 1, 2))):
             action = rng.choice(
                 (self._submit, self._cancel, self._suspend, self._drain, self._save)
             )
-            self._later(rng.uniform(2, 18), action, rng.choice(self.wishes))
-        for wish in self.wishes if world.seed % 10 == 7 else ():
-            self._later(rng.uniform(2, 25), self._update, wish)
+            self._later(rng.uniform(2, 18), action, rng.choice(self.user_jobs))
+        for user_job in self.user_jobs if world.seed % 10 == 7 else ():
+            self._later(rng.uniform(2, 25), self._update, user_job)
 
     def _draw(self, name, queues):
         rng, nodes = self.world.rng, list(self.world.yarn.nodes.values())
@@ -185,7 +185,7 @@ class Users:
 
         async def ask():
             if scheduler.is_superseded:
-                request = SubmitJobRequest(spec=self.wishes[0].spec.to_proto())
+                request = SubmitJobRequest(spec=self.user_jobs[0].spec.to_proto())
                 self.world.count("stale scheduler is called", scheduler.host)
                 with contextlib.suppress(YarnGpuError):
                     job = await scheduler.submissions.submit(request, Caller("user1", False), None)
@@ -193,51 +193,51 @@ class Users:
 
         self.world.spawn(scheduler.process, ask())
 
-    async def _submit(self, wish, scheduler):
-        request = SubmitJobRequest(spec=wish.spec.to_proto(), request_id=wish.spec.name)
-        job = await scheduler.submissions.submit(request, Caller(wish.owner, False), None)
-        self.world.promises.acknowledged(wish, job)
+    async def _submit(self, user_job, scheduler):
+        request = SubmitJobRequest(spec=user_job.spec.to_proto(), request_id=user_job.spec.name)
+        job = await scheduler.submissions.submit(request, Caller(user_job.owner, False), None)
+        self.world.promises.acknowledged(user_job, job)
         return True
 
-    async def _cancel(self, wish, scheduler):
-        if wish.id:
-            self.world.count("user cancels", wish.id)
-            wish.cancelled, late = True, scheduler.engine.job(wish.id).state.ended
-            scheduler.engine.handle(ev.CancelRequested(wish.id))
-            wish.must_end_cancelled |= not late
-        return bool(wish.id)
+    async def _cancel(self, user_job, scheduler):
+        if user_job.id:
+            self.world.count("user cancels", user_job.id)
+            user_job.cancelled, late = True, scheduler.engine.job(user_job.id).state.ended
+            scheduler.engine.handle(ev.CancelRequested(user_job.id))
+            user_job.must_end_cancelled |= not late
+        return bool(user_job.id)
 
-    async def _suspend(self, wish, scheduler):
-        if wish.id and wish.spec.checkpoint:
-            self.world.count("user suspends", wish.id)
-            scheduler.engine.handle(ev.SuspendRequested(wish.id))
-            self._later(self.world.rng.uniform(0, 8), self._resume, wish)
-        return bool(wish.id)
+    async def _suspend(self, user_job, scheduler):
+        if user_job.id and user_job.spec.checkpoint:
+            self.world.count("user suspends", user_job.id)
+            scheduler.engine.handle(ev.SuspendRequested(user_job.id))
+            self._later(self.world.rng.uniform(0, 8), self._resume, user_job)
+        return bool(user_job.id)
 
-    async def _resume(self, wish, scheduler):
-        state = scheduler.engine.job(wish.id).state
+    async def _resume(self, user_job, scheduler):
+        state = scheduler.engine.job(user_job.id).state
         if state == State.SUSPENDED:
-            self.world.count("user resumes", wish.id)
+            self.world.count("user resumes", user_job.id)
             await scheduler.submissions.resume(
-                ResumeJobRequest(job_id=wish.id), Caller(wish.owner, False)
+                ResumeJobRequest(job_id=user_job.id), Caller(user_job.owner, False)
             )
         return state != State.STOPPING
 
-    async def _save(self, wish, scheduler):
-        if wish.id and wish.spec.checkpoint:
-            self.world.count("user asks for a save", wish.id)
-            scheduler.engine.handle(ev.SaveRequested(wish.id))
+    async def _save(self, user_job, scheduler):
+        if user_job.id and user_job.spec.checkpoint:
+            self.world.count("user asks for a save", user_job.id)
+            scheduler.engine.handle(ev.SaveRequested(user_job.id))
         return True
 
-    async def _update(self, wish, scheduler):
+    async def _update(self, user_job, scheduler):
         """It only ever gives more time, since a repeated call must not end the job sooner."""
-        if not wish.id or scheduler.engine.job(wish.id).state.ended:
-            return bool(wish.id)
-        self.world.count("user updates", wish.id)
+        if not user_job.id or scheduler.engine.job(user_job.id).state.ended:
+            return bool(user_job.id)
+        self.world.count("user updates", user_job.id)
         keys = {"priority": self.world.rng.randint(0, 2), "time_limit": "1h"}
-        request = update_request(Job(id=wish.id, spec=wish.spec.to_proto()), keys)
-        await scheduler.submissions.updates.update(request, Caller(wish.owner, True))
-        wish.spec = replace(wish.spec, time_limit_s=3600)
+        request = update_request(Job(id=user_job.id, spec=user_job.spec.to_proto()), keys)
+        await scheduler.submissions.updates.update(request, Caller(user_job.owner, True))
+        user_job.spec = replace(user_job.spec, time_limit_s=3600)
         return True
 
     async def _drain(self, _wish, scheduler):

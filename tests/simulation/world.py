@@ -54,7 +54,7 @@ class BrokenPromiseError(AssertionError):
 
 
 def scratch_folder():
-    """In memory if possible, since a disk would take a quarter of a seed's time."""
+    """Make a folder, in memory if possible, since a disk would take a quarter of a seed's time."""
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     return tempfile.TemporaryDirectory(prefix="yarn-gpu-simulation-", dir=parent)
 
@@ -104,7 +104,7 @@ class World:
         gpu_mode = rng.choice(("isolates", "counts", "ignores"))
         self.yarn = Yarn(self, nodes, gpu_mode, expiry_s=rng.choice((12, 600)))
         if self._crowded and rng.random() < 0.3:
-            self.yarn.most_masters = rng.choice((2, 3))
+            self.yarn.max_masters = rng.choice((2, 3))
         self._config = Config(
             state_dir=str(folder),
             listen=ADDRESS,
@@ -128,14 +128,14 @@ class World:
 
     def run(self, faults):
         self.users = Users(self, list(self._config.queues), self._crowded)
-        for wish in self.users.wishes:
-            script = self.users.scripts[wish.spec.name]
-            self.note(f"{wish.spec.name}: {wish.spec.workers} workers, {script}")
+        for user_job in self.users.user_jobs:
+            script = self.users.scripts[user_job.spec.name]
+            self.note(f"{user_job.spec.name}: {user_job.spec.workers} workers, {script}")
         lifetime_s = 40 if self.rng.random() < 0.1 else None
         # A standby that comes later is not among the addresses that the first masters were given.
         self.start_schedulers(lifetime_s, self.rng.choice((0, 0, 0, 8)) if self.has_standby else 0)
         self.faults = Faults(self, faults)
-        self._look()
+        self._check_for_end()
         try:
             self.clock.run()
             self._find_unheard_errors()
@@ -153,7 +153,7 @@ class World:
             )
 
     def _find_unheard_errors(self):
-        """Those of tasks that nobody awaited."""
+        """Fail if a task that nobody awaited has met a bug."""
         for process in self.clock.processes:
             for task in process.tasks:
                 error = task.done() and not task.cancelled() and task.exception()
@@ -167,7 +167,7 @@ class World:
         for scheduler in self.schedulers:
             scheduler.close()
 
-    def _look(self):
+    def _check_for_end(self):
         self.yarn.heartbeat()
         is_scheduler_away = (
             not self.scheduler.serving or (self.scheduler.host,) in self.network.cuts
@@ -185,7 +185,7 @@ class World:
             self.fail(
                 "progress", f"it never ends: {[(j.id, j.state, j.reason) for j in jobs]} {left}"
             )
-        self.clock.after(2, self._look)
+        self.clock.after(2, self._check_for_end)
 
     def spawn(self, process, work):
         async def guarded():
@@ -207,7 +207,7 @@ class World:
         self.spawn(container.process, self._contain(container))
 
     async def _contain(self, container):
-        """As the two `__main__` modules."""
+        """Run a master or a worker, as its `__main__` module does."""
         credentials, process = container.application.launch.credentials, container.process
         self.note(f"{process.name} starts on {process.host}")
         host = ContainerHost(self)
@@ -249,7 +249,7 @@ class World:
         self.faults.moment(name, container and container.application)
 
     def harm(self, seconds, *victims):
-        """From now on for so long, these hosts or applications have an excuse."""
+        """For so long from now, attempts on these hosts or in these applications may fail."""
         self.harms.append((self.clock.now_s + seconds, victims))
 
     @property

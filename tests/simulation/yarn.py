@@ -87,7 +87,7 @@ class Yarn:
         self.launches_to_lose = 0
         # Its nodes report exits, but are slow to obey a kill.
         self.sluggish = False
-        self.most_masters = math.inf
+        self.max_masters = math.inf
         self.shows_master_limit = False
         self._due = False
 
@@ -124,7 +124,7 @@ class Yarn:
 
     def masters_are_at_limit(self, spare=0):
         masters = (c for c in self.containers if c.worker is None and c.granted and not c.finished)
-        return sum(1 for _ in masters) + spare >= self.most_masters
+        return sum(1 for _ in masters) + spare >= self.max_masters
 
     def end(self, application, words, *, exited):
         if application.ending is None:
@@ -165,14 +165,14 @@ class Yarn:
                 node.heard_s, node.lost = now_s, False
             node.lost |= now_s - node.heard_s > self._expiry_s
         for container in list(self.containers):
-            self._tend(container, now_s)
+            self._advance(container, now_s)
         for application in self.applications.values():
             master = application.master
             if application.unsent and not master.finished and reaches(master.node.name, HOST):
                 application.news += application.unsent
                 application.unsent.clear()
 
-    def _tend(self, container, now_s):
+    def _advance(self, container, now_s):
         node = container.node
         if container.finished and not container.running:
             self.containers.remove(container)
