@@ -8,6 +8,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
+from simulation.faults import Faults
 from simulation.world import BrokenPromiseError, simulate
 from yarn_gpu.master.gang.start_barrier import StartBarrier
 from yarn_gpu.protocol import leases
@@ -139,6 +140,13 @@ def a_lease_does_not_outlast_a_pause(patch):
 
 
 def the_scheduler_keeps_time_by_the_wall_clock(patch):
+    def step_far_ahead(faults):
+        """Other steps seldom show the bug, and would cost CI hundreds of seeds."""
+        host, steps_s = faults._scheduler_host, faults.world.clock.steps_s
+        steps_s[host] = steps_s.get(host, 0) + 7200
+        return host
+
+    patch(Faults, "clock_steps", step_far_ahead)
     patch(clock.Clock, "now_s", lambda c: c._host.monotonic_s() + c._host.wall_clock_lead_s())
     return ["clock_steps"]
 
