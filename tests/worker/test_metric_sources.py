@@ -110,7 +110,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setenv("YARN_GPU_CHECKPOINT_DIR", str(tmp_path))
     run = Run()
     run.rows = []
-    run._host.record = lambda rows: run.rows.extend((step, dict(row)) for step, _, row in rows)
+    run._worker.record = lambda rows: run.rows.extend((step, dict(row)) for step, _, row in rows)
     return run
 
 
@@ -136,7 +136,7 @@ def test_a_value_belongs_to_the_next_step_or_at_a_save_or_the_end_to_the_last(ru
 
 def saved_metrics(run):
     saved = {}
-    run._host.end = lambda metrics, *_: saved.update(metrics)
+    run._worker.end = lambda metrics, *_: saved.update(metrics)
     with run.checkpoint():
         pass
     return saved
@@ -171,7 +171,7 @@ def test_a_count_within_an_epoch_replaces_no_point(run, monkeypatch, tmp_path):
     assert [step for step, _ in run.rows] == list(range(9))
     monkeypatch.setenv("YARN_GPU_RESUME_FROM", str(tmp_path / "step-500"))
     resumed = Run()
-    resumed._host.record = lambda rows: run.rows.extend(rows)
+    resumed._worker.record = lambda rows: run.rows.extend(rows)
     resumed.log(step=0, loss=1)
     resumed.step_done(501)
     assert run.rows[-1][0] == 501

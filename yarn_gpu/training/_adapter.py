@@ -15,8 +15,8 @@ from types import FunctionType, ModuleType
 from yarn_gpu.training import _run
 from yarn_gpu.training._calls import FOLDER_VARIABLE, resume_folder
 from yarn_gpu.training._elastic import elastic_job
-from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.training._placement import started_ranks
+from yarn_gpu.training._worker_link import SOCKET_VARIABLE
 
 WARNING_FILE = "warning"
 _LIBRARY = "yarn_gpu.training"

@@ -29,9 +29,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from yarn_gpu.training import _run
-from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.training._origin import is_from_another_job, nothing_to_train
 from yarn_gpu.training._placement import find_placement
+from yarn_gpu.training._worker_link import SOCKET_VARIABLE
 
 # The worker sets these: a folder that lasts for the attempt; and, if a library checkpoint was
 # restored, its step.
@@ -202,7 +202,7 @@ class Call:
     def end(self) -> None:
         """Tells the worker to expect no more steps, so that the time that follows is no stall."""
         self.run._report()
-        self.run._host.expect_no_steps()
+        self.run._worker.expect_no_steps()
 
     def _jobs_step(self, step: int) -> int:
         """The job's step never falls, even if a framework starts over with a smaller batch."""

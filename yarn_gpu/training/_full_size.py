@@ -1,6 +1,6 @@
 """What the adapters share to train an elastic job as if it had all its workers.
 
-On fewer workers, each rank stands in for several ranks of the full size. It makes one forward and
+On fewer workers, each rank emulates several ranks of the full size. It makes one forward and
 backward pass for each of them, with exactly the batch that that rank would have had. So the number
 of workers must divide the full number, and no batch is larger than the script asked for.
 """
@@ -32,7 +32,7 @@ class FullSize:
     ) -> None:
         """`saved` is the `record()` in the checkpoint that the call resumes from."""
         self._job = job
-        #: How many ranks of the full size each rank stands in for.
+        #: How many ranks of the full size each rank emulates.
         self.passes = job.full_workers // job.workers
         self.world_size = world_size * self.passes
         #: Which those are. The rank's own number comes first.

@@ -17,10 +17,10 @@ from typing import Any
 
 from yarn_gpu.training._batches import BatchOrder, whole_number
 from yarn_gpu.training._elastic import elastic_job
-from yarn_gpu.training._hosts import SOCKET_VARIABLE, FolderHost, Row, WorkerLink
 from yarn_gpu.training._origin import is_from_another_job, nothing_to_train
 from yarn_gpu.training._overwrites import refusing_overwrites
 from yarn_gpu.training._placement import Placement, check_one_gang, find_placement, torch_group
+from yarn_gpu.training._worker_link import SOCKET_VARIABLE, NoWorker, Row, WorkerLink
 
 # Reading a value on a GPU waits for the GPU, so logged values are read no more often than this.
 _REPORT_EVERY_S = 1.0
@@ -63,13 +63,13 @@ class Run:
         self._pid = os.getpid()
         self._placement = find_placement()
         rank, world_size = self._placement.rank, self._placement.world_size
-        self._host: WorkerLink | FolderHost
+        self._worker: WorkerLink | NoWorker
         if path := os.environ.get(SOCKET_VARIABLE):
             check_one_gang(self._placement)
-            self._host = WorkerLink(path, rank, world_size)
+            self._worker = WorkerLink(path, rank, world_size)
         else:
-            self._host = FolderHost(rank, world_size)
-        facts = self._host.facts
+            self._worker = NoWorker(rank, world_size)
+        facts = self._worker.facts
         #: The last step that is done: at first the checkpoint's, or 0.
         self.step: int = facts["step"]
         self.total_steps: int | None = None
@@ -89,7 +89,7 @@ class Run:
         self._names: set[str] = set()
         self._dropped_a_name = False
         # The metrics that wait for their step, and the rows that wait for the next report.
-        self._unplaced: dict[str, Any] = {}
+        self._pending: dict[str, Any] = {}
         self._rows: list[Row] = []
         self._points = self._counted = 0
         self._first_step = self.step
@@ -111,13 +111,13 @@ class Run:
     @property
     def device(self) -> str:
         """This rank's device in torch's words: "cuda:1", or "cpu"."""
-        gpus = self._host.facts["gpus"]
+        gpus = self._worker.facts["gpus"]
         return f"cuda:{self._current_placement().local_rank % gpus}" if gpus else "cpu"
 
     @property
     def data_workers(self) -> int:
         """How many data-loader processes fit beside this rank in its share of the CPUs."""
-        return max(0, int(self._host.facts["cpus"]) // self._current_placement().local_size - 1)
+        return max(0, int(self._worker.facts["cpus"]) // self._current_placement().local_size - 1)
 
     def _current_placement(self) -> Placement:
         """A script may attach before it starts its ranks, so this can change until it trains."""
@@ -126,10 +126,10 @@ class Run:
         found, known = find_placement(), self._placement
         # Once a group has ended, the variables describe the process that started it again.
         if found != known and (found.world_size > known.world_size or torch_group()):
-            if isinstance(self._host, WorkerLink):
+            if isinstance(self._worker, WorkerLink):
                 check_one_gang(found)
             self._placement = found
-            self._host.move(found.rank, found.world_size)
+            self._worker.move(found.rank, found.world_size)
         return self._placement
 
     def batches(
@@ -181,16 +181,16 @@ class Run:
         if step is None:
             self._log(metrics)
             return
-        place = self._as_place(step, metrics)
-        if place is None:
+        own_step = self._as_step(step, metrics)
+        if own_step is None:
             self._log({**metrics, "step": step})
         else:
             # The step gets no curve, but `status` and `checkpoint.best` know it as a metric.
             if "step" in self._names or self._admit("step"):
-                self._latest["step"] = float(place)
-            self._log(metrics, place)
+                self._latest["step"] = float(own_step)
+            self._log(metrics, own_step)
 
-    def _as_place(self, step: Any, names: Iterable[str]) -> int | None:
+    def _as_step(self, step: Any, names: Iterable[str]) -> int | None:
         """The value as a step, or None if it is an ordinary metric, such as a count in an epoch.
 
         As a step, such a count would replace the points after it.
@@ -218,11 +218,11 @@ class Run:
         if step is not None:
             self._add_row(step, logged)
         else:
-            if not self._stepped and not self._unplaced.keys().isdisjoint(logged):
+            if not self._stepped and not self._pending.keys().isdisjoint(logged):
                 # The script may never say its steps. If it does, its first replaces these.
                 self._counted += 1
-                self._place(self.step + self._counted)
-            self._unplaced.update(logged)
+                self._assign_step(self.step + self._counted)
+            self._pending.update(logged)
             self._all_read = False
         if time.monotonic() >= self._report_at_s or self._points >= _REPORT_POINTS:
             self._report()
@@ -233,14 +233,14 @@ class Run:
             self._points += len(metrics)
             self._last_steps.update(dict.fromkeys(metrics, step))
 
-    def _place(self, step: int) -> None:
-        metrics, self._unplaced = self._unplaced, {}
+    def _assign_step(self, step: int) -> None:
+        metrics, self._pending = self._pending, {}
         self._add_row(step, metrics)
 
-    def _place_last(self) -> None:
+    def _assign_last_step(self) -> None:
         """Give the last step to what was logged after it, as by a validation."""
         counting = self._counted and not self._stepped
-        self._place(self.step + self._counted + 1 if counting else self.step)
+        self._assign_step(self.step + self._counted + 1 if counting else self.step)
 
     def _admit(self, name: str) -> bool:
         if len(self._names) < MAX_METRICS:
@@ -269,15 +269,15 @@ class Run:
         if not self._stepped:
             self._current_placement()
         self.step, self._stepped = step, True
-        if self._unplaced:
-            self._place(step)
+        if self._pending:
+            self._assign_step(step)
             # With slow steps, the next report would be a whole step late.
             if self._all_read:
                 self._report()
         self._report_if_due()
         if self._is_helper:
             return False
-        stops = self._host.pass_boundary(step)
+        stops = self._worker.pass_boundary(step)
         if self.total_steps is not None and previous < self.total_steps <= step:
             # A run that finishes first has simply completed.
             return True
@@ -300,26 +300,26 @@ class Run:
         if self._saving:
             raise RuntimeError("One checkpoint() block cannot be inside another.")
         placement = self._current_placement()
-        shares_folder = placement.local_size > 1 and isinstance(self._host, WorkerLink)
+        shares_folder = placement.local_size > 1 and isinstance(self._worker, WorkerLink)
         last_step, repeat = self._last_save
         self._last_save = (self.step, repeat + 1 if self.step == last_step else 0)
-        folder = self._host.begin(*self._last_save)
+        folder = self._worker.begin(*self._last_save)
         self._saving = True
         try:
             with contextlib.ExitStack() as watching:
                 if shares_folder:
                     watching.enter_context(refusing_overwrites(folder, placement.rank))
                 yield folder
-            self._place_last()
+            self._assign_last_step()
             self._report()
         except BaseException as error:
-            self._host.abort(f"{type(error).__name__}: {error}")
+            self._worker.abort(f"{type(error).__name__}: {error}")
             raise
         finally:
             self._saving = False
         metrics, self._since_save = self._since_save, {}
         orders = self._orders or self._saved_orders
-        self._host.end(metrics, self._stopping, json.dumps(orders) if orders else "")
+        self._worker.end(metrics, self._stopping, json.dumps(orders) if orders else "")
         if self._stopping:
             raise Stopped
 
@@ -341,7 +341,9 @@ class Run:
 
     def _pause_until(self, until_s: float) -> None:
         self._pause_until_s = until_s
-        self._host.expect_pause(None if until_s == math.inf else max(0, until_s - time.monotonic()))
+        self._worker.expect_pause(
+            None if until_s == math.inf else max(0, until_s - time.monotonic())
+        )
 
     def _report_if_due(self) -> None:
         if self._rows and time.monotonic() >= self._report_at_s:
@@ -351,17 +353,17 @@ class Run:
         self._report_at_s = time.monotonic() + _REPORT_EVERY_S
         rows, self._rows, self._points, self._all_read = self._rows, [], 0, True
         metrics, self._latest = self._latest, {}
-        for logged in (*(row[2] for row in rows), self._unplaced, metrics):
+        for logged in (*(row[2] for row in rows), self._pending, metrics):
             # Another thread may be logging.
             for name, value in list(logged.items()):
                 logged[name] = float(value)
         self._since_save.update(metrics)
         if rows:
-            self._host.record(rows)
-        self._host.report(self.total_steps, metrics)
+            self._worker.record(rows)
+        self._worker.report(self.total_steps, metrics)
 
     def _report_at_exit(self) -> None:
-        if (self._unplaced or self._rows or self._latest) and self._pid == os.getpid():
+        if (self._pending or self._rows or self._latest) and self._pid == os.getpid():
             with contextlib.suppress(Exception):
-                self._place_last()
+                self._assign_last_step()
                 self._report()

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Coroutine
 
 from yarn_gpu.base.threads import in_thread
-from yarn_gpu.training._hosts import SOCKET_VARIABLE
+from yarn_gpu.training._worker_link import SOCKET_VARIABLE
 from yarn_gpu.v1 import worker_pb2 as wire
 from yarn_gpu.worker.checkpoints.captures import Captures
 from yarn_gpu.worker.checkpoints.job_files import JobFiles

@@ -44,7 +44,7 @@ def run_rank(*, folder, env, hidden, stop, adapter, script, options):
     if isinstance(adapter, str):
         sys.path.insert(0, adapter)
     if adapter:
-        from yarn_gpu.training import Stopped, _hosts, lightning
+        from yarn_gpu.training import Stopped, _run, lightning
 
         def be_ended():
             raise Stopped
@@ -52,8 +52,10 @@ def run_rank(*, folder, env, hidden, stop, adapter, script, options):
         # Some tests load the release's adapter, which knows no elastic jobs.
         if importlib.util.find_spec("yarn_gpu.training._elastic"):
             importlib.import_module("yarn_gpu.training._elastic")._wait_to_be_ended = be_ended
-        _hosts.FolderHost.pass_boundary = lambda _, step: (step >= stop or None) if stop else None
-        _hosts.FolderHost.expect_pause = lambda *_: print("\nsign of life", flush=True)
+        # The release has the second name.
+        no_worker = getattr(_run, "NoWorker", None) or _run.FolderHost
+        no_worker.pass_boundary = lambda _, step: (step >= stop or None) if stop else None
+        no_worker.expect_pause = lambda *_: print("\nsign of life", flush=True)
         if adapter is True:
             lightning.install(importlib.import_module(lightning_scripts.pl.Trainer.__module__))
         else:

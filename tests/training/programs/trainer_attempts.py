@@ -16,14 +16,14 @@ import transformers.trainer
 
 def run_rank(request, rank):
     os.environ.update(request["env"], RANK=str(rank))
-    from yarn_gpu.training import Stopped, _elastic, _hosts
+    from yarn_gpu.training import Stopped, _elastic, _worker_link
     from yarn_gpu.training.transformers import install
 
     def be_ended():
         raise Stopped
 
     if request["adapter"]:
-        _hosts.FolderHost.pass_boundary = lambda _, step: step == request["stop"] or None
+        _worker_link.NoWorker.pass_boundary = lambda _, step: step == request["stop"] or None
         _elastic._wait_to_be_ended = be_ended
         install(transformers.trainer)
     try:

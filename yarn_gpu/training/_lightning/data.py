@@ -7,21 +7,21 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from yarn_gpu.training._lightning import generators
+from yarn_gpu.training._lightning.emulation import RankEmulator
 from yarn_gpu.training._lightning.internals import lightning_class
 from yarn_gpu.training._lightning.loaders import Follower, StatefulFollower, follow, length_of
-from yarn_gpu.training._lightning.stand_in import StandIn
 from yarn_gpu.training._patches import replaced, wrapped
 
 
 class TrainingData:
     """Saves and restores the position of all training loaders, through one Follower for each."""
 
-    def __init__(self, trainer: Any, stand_in: StandIn | None) -> None:
+    def __init__(self, trainer: Any, emulator: RankEmulator | None) -> None:
         #: While this is set, the loaders seem empty. Lightning starts them before a resume has
         #: put them in their place, which would start workers and use up batches.
         self.on_hold = False
         self._trainer = trainer
-        self._stand_in = stand_in
+        self._emulator = emulator
         self._loop = trainer.fit_loop
         self._followed: Any = None
         self._followers: list[Follower] = []
@@ -42,8 +42,8 @@ class TrainingData:
             sources: list[Any] = followers
             if self.on_hold:
                 sources = [_Held(follower.loader) for follower in followers]
-            elif self._stand_in:
-                sources = self._stand_in.own_batches(followers)
+            elif self._emulator:
+                sources = self._emulator.own_batches(followers)
             with replaced(combined, _flattened=sources):
                 return original(combined)
 
@@ -75,7 +75,7 @@ class TrainingData:
         """What must be unchanged for a saved position to mean the same."""
         loaders = self._loop._combined_loader.flattened
         return {
-            "ranks": (self._stand_in or self._trainer).world_size,
+            "ranks": (self._emulator or self._trainer).world_size,
             "lengths": [length_of(loader) for loader in loaders],
             "batch_size": getattr(loaders[0], "batch_size", None),
         }

@@ -13,7 +13,6 @@ from yarn_gpu.training._adapter import check_world_size
 from yarn_gpu.training._calls import Call, training_call
 from yarn_gpu.training._elastic import elastic_job
 from yarn_gpu.training._full_size import FullSize
-from yarn_gpu.training._hosts import SOCKET_VARIABLE
 from yarn_gpu.training._lightning.folders import localize_paths
 from yarn_gpu.training._lightning.internals import (
     FINDERS,
@@ -27,6 +26,7 @@ from yarn_gpu.training._lightning.state import FitState, read_rank
 from yarn_gpu.training._lightning.steps import Steps
 from yarn_gpu.training._patches import replaced, wrapped
 from yarn_gpu.training._run import Stopped
+from yarn_gpu.training._worker_link import SOCKET_VARIABLE
 
 WORLD_SIZE_REMEDY = (
     "Use `launcher: torch`, and leave `num_nodes` and `devices` out of the Trainer. If the ranks "
@@ -99,7 +99,7 @@ def _one_fit() -> Iterator[None]:
 
 
 def _run_rank(trainer: Any, call: Call, script_pid: int, model: Any, **options: Any) -> Any:
-    """Stands in for `Trainer._run`."""
+    """Replaces `Trainer._run`."""
     if os.getpid() == script_pid:
         return _run(trainer, call, model, options)
     try:

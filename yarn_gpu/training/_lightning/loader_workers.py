@@ -30,7 +30,9 @@ class WorkerStates:
         self.begin_pass(0)
         token = uuid.uuid4().hex
         _listening[token] = self
-        self.agent = _Agent(token, loader.worker_init_fn, loader.collate_fn, list(self.latest))
+        self.hooks = _WorkerHooks(
+            token, loader.worker_init_fn, loader.collate_fn, list(self.latest)
+        )
 
     def begin_pass(self, batches: int) -> None:
         """`batches` is how many of each worker's are left out, because they were seen before."""
@@ -49,7 +51,7 @@ class WorkerStates:
         return self._at_start if None in states else (batches, states)
 
 
-class _Agent:
+class _WorkerHooks:
     """Runs in each worker, around the script's `worker_init_fn` and `collate_fn`."""
 
     def __init__(
@@ -75,7 +77,7 @@ class _Agent:
             generators.restore(self._generators, state[0])
             self._attributes.write(state[1])
 
-    def collate(self, samples: Any) -> _Parcel:
+    def collate(self, samples: Any) -> _BatchWithState:
         batch = self._collate(samples)
         if self._restorable is None:
             # A generator that the first sample creates would not be there to be restored.
@@ -84,14 +86,14 @@ class _Agent:
         if self._restorable:
             (attributes,) = self._attributes.changed(self._attributes.read())
             state = (generators.states_of(self._generators), attributes)
-        return _Parcel(self._token, self._worker, state, batch)
+        return _BatchWithState(self._token, self._worker, state, batch)
 
     def _find_generators(self) -> generators.Generators:
         return generators.find(dataset=get_worker_info().dataset, collate=self._collate)
 
 
-class _Parcel:
-    """It is unpickled as the bare batch, so nothing in the rank ever sees it."""
+class _BatchWithState:
+    """Carries a worker's state with a batch, and is unpickled as the bare batch."""
 
     def __init__(self, *contents: Any) -> None:
         self._contents = contents

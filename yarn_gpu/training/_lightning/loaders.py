@@ -40,7 +40,7 @@ def _is_stateful(source: Any) -> bool:
 
 
 class Follower:
-    """Stands in for any iterable, and resumes it by reading its pass again from the start.
+    """Wraps any iterable, and resumes it by reading its pass again from the start.
 
     A saved state may lack any key but `fetched`, as when another number of ranks saved it.
     """
@@ -90,7 +90,7 @@ class Follower:
         }
 
     def resume_pass(self, saved: dict[str, Any], still_working: Callable[[], None]) -> None:
-        """The next iterations give a stand-in for each batch that was seen, and then the rest."""
+        """The next iterations give a placeholder for each batch that was seen, then the rest."""
         self._attributes.write(saved.get("attributes_at_start", {}))
         self._begin_pass(saved.get("draws"))
         self._draws.repeating = True
@@ -148,7 +148,7 @@ class Follower:
 
 
 class StatefulFollower(Follower):
-    """Stands in for a loader that saves its own position. Each rank keeps its own."""
+    """Wraps a loader that saves its own position. Each rank keeps its own."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
@@ -203,7 +203,7 @@ class StatefulFollower(Follower):
 
 
 class DataLoaderFollower(Follower):
-    """Stands in for torch's DataLoader. Where that has a sampler, seen batches are not loaded."""
+    """Wraps torch's DataLoader. Where that has a sampler, seen batches are not loaded."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
@@ -300,8 +300,8 @@ class DataLoaderFollower(Follower):
         if loader.num_workers:
             self._workers = WorkerStates(loader, self._worker_states)
             self._worker_states = []
-            settings["worker_init_fn"] = self._workers.agent.initialize
-            settings["collate_fn"] = self._workers.agent.collate
+            settings["worker_init_fn"] = self._workers.hooks.initialize
+            settings["collate_fn"] = self._workers.hooks.collate
         return loader._get_iterator()
 
     def _indices(self, sampler: Any) -> Iterator[Any]:

@@ -43,7 +43,7 @@ class Resume:
         self._trainer, self._state, self._folder = trainer, state, folder
         self._loop = trainer.fit_loop
         self._same_job = not is_from_another_job()
-        # Rank 0's state has what all ranks must agree on. Older checkpoints have none.
+        # Rank 0's state has what all ranks must agree on. A checkpoint of 0.1.0 has none.
         self._common = read_rank(folder, 0)
         self._own: dict[str, Any] = {}
         self._data: dict[str, Any] = {}
@@ -102,7 +102,7 @@ class Resume:
         self._trains_on = True
         self._set_epoch(self.epochs)
         if self.batches and not self._common:
-            # Older checkpoints were saved before this count had included their step.
+            # 0.1.0 saved a checkpoint before this count had included its step.
             self._loop.epoch_loop._batches_that_stepped += 1
         self._state.rates.apply_changes(self._common.get("configured"))
         self._state.buckets.regroup(self._common.get("buckets", []))

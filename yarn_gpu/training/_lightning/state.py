@@ -14,10 +14,10 @@ from yarn_gpu.training._lightning import generators
 from yarn_gpu.training._lightning.best_models import BestModels
 from yarn_gpu.training._lightning.buckets import Buckets
 from yarn_gpu.training._lightning.data import TrainingData
+from yarn_gpu.training._lightning.emulation import RankEmulator
 from yarn_gpu.training._lightning.folders import saving_into
 from yarn_gpu.training._lightning.rank_state import RankState
 from yarn_gpu.training._lightning.rates import Rates
-from yarn_gpu.training._lightning.stand_in import StandIn
 from yarn_gpu.training._patches import wrapped
 
 #: Lightning's own checkpoint, with nothing of ours in it.
@@ -38,18 +38,16 @@ class FitState:
     ) -> None:
         """`size` is given for an elastic job."""
         self._trainer, self._size = trainer, size
-        self._stand_in = StandIn(trainer, size) if size else None
-        self.data = TrainingData(trainer, self._stand_in)
+        self._emulator = RankEmulator(trainer, size) if size else None
+        self.data = TrainingData(trainer, self._emulator)
         self.best_models = BestModels(trainer, still_working)
         #: The random states with which the epoch's first hooks were called.
         self.at_epoch_start: generators.States = {}
 
     @contextlib.contextmanager
     def following_setup(self) -> Iterator[None]:
-        standing_in = self._stand_in.installed() if self._stand_in else contextlib.nullcontext()
-        with standing_in, self.data.following(), wrapped(
-            self._trainer.strategy, setup=self._set_up
-        ):
+        emulating = self._emulator.installed() if self._emulator else contextlib.nullcontext()
+        with emulating, self.data.following(), wrapped(self._trainer.strategy, setup=self._set_up):
             yield
 
     @contextlib.contextmanager
@@ -91,8 +89,8 @@ class FitState:
     def _set_up(self, setup: Callable[[Any], None], trainer: Any) -> None:
         setup(trainer)
         self.rates = Rates(trainer)
-        if self._size and self._stand_in:
-            self._stand_in.check_model()
+        if self._size and self._emulator:
+            self._emulator.check_model()
             self.rates.configured = self._size.setting("optimizer", self.rates.configured)
 
 

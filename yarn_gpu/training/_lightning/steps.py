@@ -33,7 +33,7 @@ class Steps:
         self._logged: dict[str, Any] = {}
 
     def run(self, run_loop: Callable[[], None]) -> None:
-        """Stands in for `run` of the fit loop."""
+        """Replaces `run` of the fit loop."""
         if self._running:
             # A callback of the Tuner's is trying something out.
             run_loop()

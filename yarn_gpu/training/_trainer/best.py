@@ -22,11 +22,11 @@ _UNNEEDED = ("optimizer", "rng_state")
 _CHUNK_BYTES = 64 << 20
 
 
-class _Holding(NamedTuple):
+class _FolderView(NamedTuple):
     """What one rank finds in its copy of a folder."""
 
     # The same for ranks that share the adapter's folder.
-    place: tuple[str, str]
+    location: tuple[str, str]
     # From a relative path to its time and size.
     files: dict[str, tuple[int, int]]
 
@@ -67,7 +67,7 @@ class BestModel:
             copy = self._root / f"best-{self._rank}"
             shutil.rmtree(copy, ignore_errors=True)
             copy.mkdir(parents=True)
-            for name, owner in _owners(self._holdings(best)).items():
+            for name, owner in _owners(self._views(best)).items():
                 if owner == self._rank:
                     _copy(best / name, copy / name)
             self._kept = (best.name, copy)
@@ -86,14 +86,14 @@ class BestModel:
     def load(self, load_best_model: Callable[[], None]) -> None:
         """Alone, the Trainer leaves the last weights in each rank that cannot see the files."""
         best = Path(self._trainer.state.best_model_checkpoint)
-        holdings = self._holdings(best)
-        if all(each.files == holdings[0].files for each in holdings):
+        views = self._views(best)
+        if all(each.files == views[0].files for each in views):
             load_best_model()
             return
-        places = [each.place for each in holdings]
-        writes = places.index(places[self._rank]) == self._rank
+        locations = [each.location for each in views]
+        writes = locations.index(locations[self._rank]) == self._rank
         whole = self._root / "whole" / best.name
-        for name, owner in _owners(holdings).items():
+        for name, owner in _owners(views).items():
             if writes:
                 (whole / name).parent.mkdir(parents=True, exist_ok=True)
             self._send(best / name, owner, whole / name if writes else None)
@@ -116,12 +116,12 @@ class BestModel:
                 if writing:
                     writing.write(chunk[0])
 
-    def _holdings(self, folder: Path) -> list[_Holding]:
+    def _views(self, folder: Path) -> list[_FolderView]:
         # Rank 0 may still be writing.
         self._trainer.accelerator.wait_for_everyone()
         stats = {name: (folder / name).stat() for name in _files(folder)}
         files = {name: (stat.st_mtime_ns, stat.st_size) for name, stat in stats.items()}
-        return self._gather(_Holding((socket.gethostname(), str(self._root)), files))
+        return self._gather(_FolderView((socket.gethostname(), str(self._root)), files))
 
     def _gather(self, own: Any) -> list[Any]:
         if not (distributed.is_available() and distributed.is_initialized()):
@@ -131,12 +131,12 @@ class BestModel:
         return everyone
 
 
-def _owners(holdings: list[_Holding]) -> dict[str, int]:
+def _owners(views: list[_FolderView]) -> dict[str, int]:
     """Which rank has the newest copy of each file. An older one is from an earlier attempt."""
     owners: dict[str, int] = {}
-    for rank, holding in enumerate(holdings):
-        for name, facts in holding.files.items():
-            if name not in owners or facts > holdings[owners[name]].files[name]:
+    for rank, view in enumerate(views):
+        for name, facts in view.files.items():
+            if name not in owners or facts > views[owners[name]].files[name]:
                 owners[name] = rank
     return dict(sorted(owners.items()))
 

@@ -1,4 +1,4 @@
-"""The place in the training data, kept so that a resumed epoch gives the very same batches.
+"""The position in the training data, kept so that a resumed epoch gives the very same batches.
 
 The Trainer itself only skips batches. That goes wrong when a sampler, a dataset or a collator draws
 random numbers, and when a stream without a length has started over.
@@ -21,7 +21,7 @@ from yarn_gpu.training._patches import replaced
 
 
 class TrackedLoader:
-    """Stands in for the Trainer's data loader, counts its batches, and can go back to a place."""
+    """Wraps the Trainer's data loader, counts its batches, and can go back to a position."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -57,7 +57,7 @@ class TrackedLoader:
         except TypeError:
             return None
 
-    def place(self) -> dict[str, Any]:
+    def position(self) -> dict[str, Any]:
         if self.at_end:
             return {"epoch": self.epoch + 1, "taken": 0, "first": _own_generators(self.loader)}
         return {
@@ -68,12 +68,12 @@ class TrackedLoader:
         }
 
     def resume(
-        self, place: dict[str, Any], on_batch: Callable[[], None], on_arrival: Callable[[], None]
+        self, position: dict[str, Any], on_batch: Callable[[], None], on_arrival: Callable[[], None]
     ) -> None:
-        """The next epoch goes on from `place`. It calls `on_batch` for each batch that it has to
+        """The next epoch goes on from `position`. It calls `on_batch` for each batch that it has to
         read again, and `on_arrival` before the first new one."""
-        self.epoch, self.taken = place["epoch"], place["taken"]
-        self._first, self._latest = place.get("first"), place.get("latest")
+        self.epoch, self.taken = position["epoch"], position["taken"]
+        self._first, self._latest = position.get("first"), position.get("latest")
         self._on_batch, self._on_arrival = on_batch, on_arrival
         self._epoch_shift, self._resuming = None, True
 
@@ -124,7 +124,7 @@ class TrackedLoader:
         if skipped:
             source = skip_first_batches(loader, skipped)
             _set_epoch(source, self.epoch)
-        with _seeds_aside(source) if started and skipped else contextlib.nullcontext():
+        with _separate_generator(source) if started and skipped else contextlib.nullcontext():
             batches = iter(source)
             for number in range(skipped + 1, self.taken + 1):
                 if number == self.taken > 1:
@@ -150,7 +150,7 @@ class TrackedLoader:
 
 
 class _Probe:
-    """In a loader's worker, stands in for the collator and says whether the random state moved."""
+    """In a loader's worker, wraps the collator and says whether the random state moved."""
 
     def __init__(self, loader: Any) -> None:
         self._collate, self._init = loader.collate_fn, loader.worker_init_fn
@@ -180,16 +180,16 @@ def _workers_draw_random_numbers(loader: Any) -> bool:
 
 def _start_workers(loader: Any) -> None:
     before = _random_state() + _own_generators(loader)
-    iter(_within(loader))
+    iter(_base_loader(loader))
     _restore(loader, before)
 
 
-def _seeds_aside(loader: Any) -> ContextManager[None]:
+def _separate_generator(loader: Any) -> ContextManager[None]:
     """The loader's workers start without drawing from the script's random numbers."""
-    return replaced(_within(loader), generator=torch.Generator())
+    return replaced(_base_loader(loader), generator=torch.Generator())
 
 
-def _within(loader: Any) -> Any:
+def _base_loader(loader: Any) -> Any:
     """The PyTorch loader that accelerate has wrapped."""
     return getattr(loader, "base_dataloader", loader)
 

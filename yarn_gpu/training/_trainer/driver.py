@@ -25,13 +25,13 @@ from yarn_gpu.training._trainer.data import (
     rank_random_state,
     restore_rank_random_state,
 )
+from yarn_gpu.training._trainer.emulation import RankEmulator
 from yarn_gpu.training._trainer.output_dir import (
     record_output_dir,
     remove_link,
     trainers_checkpoint,
 )
 from yarn_gpu.training._trainer.reporter import reporter_of
-from yarn_gpu.training._trainer.stand_in import StandIn
 
 # On several CPU ranks, transformers 4 loads its optimizer onto "cpu:0", which PyTorch refuses.
 torch.serialization.register_package(
@@ -54,7 +54,7 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         self._saved = self._read_saved()
         # Only an elastic job has these two.
         self._size: FullSize | None = None
-        self._stand_in: StandIn | None = None
+        self._emulator: RankEmulator | None = None
         if job := elastic_job():
             rank, world_size = trainer.args.process_index, trainer.args.world_size
             self._size = FullSize(job, rank, world_size, self._saved.get("full_size"))
@@ -76,7 +76,7 @@ class Driver(TrainerCallback):  # type: ignore[misc]
             for patch in self._patches():
                 undo.enter_context(patch)
             if self._size:
-                self._stand_in = StandIn(trainer, self._size, undo)
+                self._emulator = RankEmulator(trainer, self._size, undo)
             start = str(self._checkpoint) if self._checkpoint else scripts_checkpoint
             output = train(start, *args, **kwargs)
         self._call.end()
@@ -128,8 +128,8 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         if self._checkpoint and not args.auto_find_batch_size:
             # transformers 4 would go on with the checkpoint's batch size, whatever is configured.
             self._trainer._train_batch_size = args.train_batch_size
-        if self._stand_in:
-            return TrackedLoader(self._stand_in.build_loader(get_train_dataloader))
+        if self._emulator:
+            return TrackedLoader(self._emulator.build_loader(get_train_dataloader))
         return TrackedLoader(get_train_dataloader())
 
     def _plan(self, plan: Any, args: Any, loader: TrackedLoader, *rest: Any) -> tuple[Any, ...]:
@@ -188,7 +188,7 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         restore_random_state = functools.partial(self._load_rng_state, str(checkpoint))
         if saved.get("random") and saved["passes"] != self._passes:
             restore_random_state = functools.partial(restore_rank_random_state, saved["random"])
-        self._loader.resume(self._place(), self._call.still_working, restore_random_state)
+        self._loader.resume(self._position(), self._call.still_working, restore_random_state)
         restore_random_state()
 
     def _resume_best(self, folder: Path) -> None:
@@ -224,16 +224,17 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         callbacks = [*self._stateful_callbacks(), self._trainer.control]
         return TrainerState(stateful_callbacks=callbacks).stateful_callbacks
 
-    def _place(self) -> dict[str, Any]:
+    def _position(self) -> dict[str, Any]:
         if self._skips_data and self._saved.get("batching") == self._batching():
-            place = self._saved["place"]
-            return {**place, "taken": place["taken"] * self._passes // self._saved.get("passes", 1)}
+            position = self._saved["place"]
+            taken = position["taken"] * self._passes // self._saved.get("passes", 1)
+            return {**position, "taken": taken}
         epoch, steps = divmod(self._trainer.state.global_step, self._steps_per_epoch)
         batches = steps * self._trainer.args.gradient_accumulation_steps
         return {"epoch": epoch, "taken": batches if self._skips_data else 0}
 
     def _batching(self) -> tuple[Any, ...]:
-        """A saved place in the data holds only while these, at the full size, stay the same."""
+        """A saved position in the data holds only while these, at the full size, stay the same."""
         args, batch_size = self._trainer.args, self._trainer._train_batch_size
         passes, length = self._passes, self._loader.length
         accumulated = args.gradient_accumulation_steps // passes
@@ -293,7 +294,7 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         logged = (trainer._globalstep_last_logged, trainer._total_loss_scalar)
         own: dict[str, Any] = {
             "batching": self._batching(),
-            "place": self._loader.place(),
+            "place": self._loader.position(),
             "settings": self._settings,
             "loss": (self._first_step, *logged, unlogged_loss),
         }

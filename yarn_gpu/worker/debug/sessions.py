@@ -7,7 +7,7 @@ from typing import Any
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.calls import BROKEN
 from yarn_gpu.spec.session_terms import PTY_VARIABLE
-from yarn_gpu.training._hosts import SOCKET_VARIABLE
+from yarn_gpu.training._worker_link import SOCKET_VARIABLE
 from yarn_gpu.v1.debug_pb2 import AttachSessionRequest, AttachSessionResponse
 from yarn_gpu.v1.gang_pb2 import Errand, SessionOutput
 from yarn_gpu.worker.debug.ports import serve_tunnel

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from yarn_gpu.protocol.leases import KILL_AFTER_S
 from yarn_gpu.spec.session_terms import PTY_VARIABLE
-from yarn_gpu.training._hosts import STACK_VARIABLE
+from yarn_gpu.training._worker_link import STACK_VARIABLE
 from yarn_gpu.worker.logs.output import ProcessOutput
 from yarn_gpu.worker.processes import procfs, shim
 from yarn_gpu.worker.processes.console import Console

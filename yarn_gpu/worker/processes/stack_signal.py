@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from yarn_gpu.training._hosts import STACK_SIGNAL
+from yarn_gpu.training._worker_link import STACK_SIGNAL
 from yarn_gpu.v1.debug_pb2 import Frame
 from yarn_gpu.v1.worker_pb2 import RankStack
 from yarn_gpu.worker.processes.procfs import ProcessTree, send

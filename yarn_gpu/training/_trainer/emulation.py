@@ -1,4 +1,4 @@
-"""Lets each rank of an elastic Trainer stand in for several ranks of the job's full size.
+"""Lets each rank of an elastic Trainer emulate several ranks of the job's full size.
 
 The loader gives their batches one after another, and gradient accumulation is multiplied to match.
 """
@@ -34,7 +34,7 @@ _ARGUMENTS = (
 )
 
 
-class StandIn:
+class RankEmulator:
     """Changes a Trainer so that each step has the gradient that it would have at the full size."""
 
     def __init__(self, trainer: Any, size: FullSize, undo: contextlib.ExitStack) -> None:

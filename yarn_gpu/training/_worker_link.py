@@ -1,4 +1,4 @@
-"""Who keeps a run's checkpoints: its worker, or outside yarn-gpu a local folder."""
+"""A run's link to its worker, and what replaces it in a script that runs outside yarn-gpu."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class WorkerLink:
         return dict(json.loads(line))
 
 
-class FolderHost:
+class NoWorker:
     """Keeps checkpoints in a local folder, for a script that runs outside yarn-gpu.
 
     It resumes only when told to, so running a script twice trains twice and replaces nothing.
@@ -110,8 +110,6 @@ class FolderHost:
         self._folder = self._root
         resume_from = os.environ.get("YARN_GPU_RESUME_FROM") or None
         orders = _orders_file(Path(resume_from)) if resume_from else None
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        devices = [str(path) for path in Path("/dev").glob("nvidia[0-9]*")]
         self.facts: dict[str, Any] = {
             "resume_from": resume_from,
             "step": _step_of(resume_from) if resume_from else 0,
@@ -119,9 +117,7 @@ class FolderHost:
             "params": {},
             "every_steps": None,
             "keeps_best": False,
-            "gpus": len(devices if visible is None else visible.split(",") if visible else ())
-            if devices
-            else 0,
+            "gpus": _visible_gpu_count(),
             "cpus": os.cpu_count() or 1,
         }
 
@@ -149,7 +145,7 @@ class FolderHost:
         return self._folder
 
     def _claim(self, folder: Path) -> bool:
-        """Ranks cannot confer here, so each takes the first name that it has not used before."""
+        """Ranks cannot agree on a name here, so each takes the first that it has not used."""
         claims = self._root / ".claims" / folder.name
         if folder.exists() and not claims.exists():
             return False
@@ -163,6 +159,14 @@ class FolderHost:
 
     def abort(self, cause: str) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _visible_gpu_count() -> int:
+    installed = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None or not installed:
+        return installed
+    return len(visible.split(",")) if visible else 0
 
 
 def _orders_file(checkpoint: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Lets each rank of an elastic Lightning job stand in for several ranks of the job's full size.
+"""Lets each rank of an elastic Lightning job emulate several ranks of the job's full size.
 
 A loader gives the batches of all those ranks at once, and Lightning's loop sees only the rank's
 own. The others go through `training_step` just before it. So `batch_idx`, the length of an epoch
@@ -27,7 +27,7 @@ from yarn_gpu.training._lightning.rates import suggested_rates
 from yarn_gpu.training._patches import replaced, wrapped
 
 
-class StandIn:
+class RankEmulator:
     """Changes a trainer so that each step has the gradient that it would have at the full size."""
 
     def __init__(self, trainer: Any, size: FullSize) -> None:
@@ -104,7 +104,7 @@ class StandIn:
             self._size.check("some of its data loaders end before the others")
 
     def _prepare(self, prepare: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
-        """Stands in for the method that gives a loader its distributed sampler."""
+        """Replaces the method that gives a loader its distributed sampler."""
         trainer, size = self._trainer, self._size
         if mode != "train":
             return prepare(loader, shuffle=shuffle, mode=mode)
