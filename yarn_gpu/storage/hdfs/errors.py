@@ -11,6 +11,10 @@ class NoAnswerError(OutageError):
     """This server is down, hangs or is a standby. Another one may do."""
 
 
+class SlowCloseError(NoAnswerError):
+    """A DataNode has a whole file, but will take longer to close it than to write it again."""
+
+
 class NoNameNodeError(OutageError):
     """None of the NameNodes answers as the active one."""
 

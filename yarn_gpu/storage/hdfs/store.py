@@ -21,6 +21,9 @@ from yarn_gpu.storage.store import (
     temporary_name,
 )
 
+# This many tries to write a small file are given up if the DataNode is slow to close it.
+_HURRIED_TRIES = 2
+
 
 class Status(NamedTuple):
     """What HDFS says of a file. A rename changes none of these fields."""
@@ -92,9 +95,10 @@ class HdfsStore(Store):
         content = _Content(pieces())
         for tries, timeout_s in enumerate(transfers.TIMEOUTS_S, 1):
             try:
-                self._create(
-                    target, content, timeout_s if content.is_small else transfers.LONG_TIMEOUT_S
-                )
+                if content.is_small:
+                    self._create(target, content, timeout_s, is_hurried=tries <= _HURRIED_TRIES)
+                else:
+                    self._create(target, content, transfers.LONG_TIMEOUT_S, is_hurried=False)
                 break
             except NoAnswerError:
                 if content.is_spent or tries == len(transfers.TIMEOUTS_S):
@@ -135,12 +139,20 @@ class HdfsStore(Store):
             return 0
         return int(summary["length"])
 
-    def _create(self, target: PurePosixPath, content: "_Content", timeout_s: float) -> None:
+    def _create(
+        self, target: PurePosixPath, content: "_Content", timeout_s: float, *, is_hurried: bool
+    ) -> None:
         # Each try has its own name, since a DataNode that hung may still carry out an earlier one.
         temporary = target.with_name(temporary_name())
+
+        def has_full_size() -> bool:
+            found = self._status(temporary)
+            return bool(found and 0 < found.size_bytes == content.size_bytes)
+
         try:
             hdfs, at = self._locate(temporary)
-            transfers.upload(hdfs, at, self._file_mode, content.pieces(), timeout_s)
+            check = has_full_size if is_hurried else None
+            transfers.upload(hdfs, at, self._file_mode, content.pieces(), timeout_s, check)
             written = self._status(temporary)
             if not written or written.size_bytes != content.size_bytes:
                 raise outage(hdfs.url, f"it did not store all of {target}")

@@ -9,14 +9,21 @@ import contextlib
 import http.client
 import io
 import itertools
+import selectors
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
-from yarn_gpu.storage.hdfs.errors import NoAnswerError, NoDataNodeError, NoNameNodeError, outage
+from yarn_gpu.storage.hdfs.errors import (
+    NoAnswerError,
+    NoDataNodeError,
+    NoNameNodeError,
+    SlowCloseError,
+    outage,
+)
 from yarn_gpu.storage.hdfs.webhdfs import WebHdfs
 from yarn_gpu.storage.store import CorruptFileError, OutageError
 
@@ -27,6 +34,8 @@ LONG_TIMEOUT_S = 150.0
 TIMEOUTS_S = (5.0, 5.0, 5.0, 10.0, 20.0, LONG_TIMEOUT_S)
 # A healthy DataNode accepts a request at once.
 _MAX_GREETING_S = 20.0
+# How long to wait for a DataNode's reply before each look at the file that it is closing.
+_CLOSE_WAITS_S = (0.02, 0.04, 0.08)
 _AVOID_S = 300.0
 _MAX_OFFERS = 8
 _MAX_EXCLUDED = 50
@@ -38,9 +47,18 @@ _failed_at_s: dict[str, float] = {}
 
 
 def upload(
-    hdfs: WebHdfs, path: PurePosixPath, mode: int, pieces: Iterable[bytes], timeout_s: float
+    hdfs: WebHdfs,
+    path: PurePosixPath,
+    mode: int,
+    pieces: Iterable[bytes],
+    timeout_s: float,
+    has_full_size: Callable[[], bool] | None = None,
 ) -> None:
-    """Create a file of a new name in a folder that exists. An error may leave a part of it."""
+    """Create a file of a new name in a folder that exists. An error may leave a part of it.
+
+    A caller that can cheaply try again passes `has_full_size`, which asks the NameNode about the
+    file. It may then get SlowCloseError.
+    """
     options = {"permission": f"{mode:o}", "createparent": "false", "overwrite": "false"}
     server, target = _choose_datanode(hdfs, "PUT", "CREATE", path, **options)
     connection = hdfs.connection(server, min(timeout_s, _MAX_GREETING_S))
@@ -56,6 +74,8 @@ def upload(
             with hdfs.talking_to(server):
                 if not _send(connection, piece):
                     break
+        if has_full_size and _closes_slowly(connection, has_full_size):
+            raise SlowCloseError(f"{server} is slow to close {path}")
         with hdfs.talking_to(server), connection.getresponse() as reply:
             body = reply.read()
     if reply.status != 201:
@@ -89,6 +109,23 @@ def _send(connection: http.client.HTTPConnection, piece: bytes) -> bool:
     except OSError:
         return False
     return True
+
+
+def _closes_slowly(connection: http.client.HTTPConnection, has_full_size: Callable[[], bool]) -> bool:
+    """Whether the DataNode has asked the NameNode to close the file, and been told to ask again.
+
+    That happens whenever the request overtakes the report of the file's last block. The DataNode
+    then sleeps for 0.4 s, which WebHDFS has no option to shorten. The NameNode shows the file's
+    size from the first request on, but may lose it until the file is closed.
+    """
+    with selectors.DefaultSelector() as reply:
+        reply.register(connection.sock, selectors.EVENT_READ)
+        for wait_s in _CLOSE_WAITS_S:
+            if reply.select(wait_s):
+                break
+            if has_full_size():
+                return not reply.select(_CLOSE_WAITS_S[0])
+    return False
 
 
 class Download(io.RawIOBase):
