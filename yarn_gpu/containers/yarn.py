@@ -15,6 +15,8 @@ from yarn_gpu.v1.gang_pb2 import Slot
 
 # A service has this variable, because skein's own description may lack its GPUs.
 PLACE_VARIABLE = "YARN_GPU_PLACE"
+# Masters and workers need a Python like the scheduler's, since the agent archive has compiled code.
+WANTED_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor} on {os.uname().machine}"
 # skein replaces the cause of every exit with a code above 0 by a fixed text that starts so.
 _NO_CAUSE = "Container failed during execution"
 _OVER_MEMORY = re.compile(r"exceeding memory limits|(physical|virtual) memory used")
@@ -74,9 +76,8 @@ class YarnContainers:
                 events.append(ContainerExited(worker, diagnostics, reason, confirmed=False))
             elif container.state == "SUCCEEDED":
                 # The start script exits with 0 if Python is missing, as skein hides other codes.
-                python = f"{sys.version_info[0]}.{sys.version_info[1]} on {os.uname().machine}"
                 said = diagnostics.removeprefix(cause).strip()
-                events.append(ContainerExited(worker, said, missing_python=python))
+                events.append(ContainerExited(worker, said, missing_python=WANTED_PYTHON))
             else:
                 bad = bool(_BAD_ARCHIVE.search(message))
                 events.append(

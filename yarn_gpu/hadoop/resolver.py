@@ -9,8 +9,8 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from html import escape
 from pathlib import Path
-from xml.sax.saxutils import escape
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.hadoop.commands import TIMEOUT_S, cause_of_failure, run_class

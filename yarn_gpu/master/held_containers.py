@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from yarn_gpu.base.threads import in_thread
@@ -18,7 +18,8 @@ _log = logging.getLogger(__name__)
 class _Held:
     id: str
     slot: Slot
-    assignment: Assignment
+    # How many allocations it has served before this one.
+    earlier: int = 0
 
     def fits(self, slot: Slot) -> bool:
         return (self.slot.node, self.slot.resources) == (slot.node, slot.resources)
@@ -31,20 +32,33 @@ class HeldContainers:
         """With `are_kept`, a container whose worker is dismissed waits for another assignment."""
         self._containers, self._are_kept = containers, are_kept
         self._by_worker: dict[int, _Held] = {}
+        self._requests: asyncio.Task[None] | None = None
         self._kills: set[asyncio.Task[None]] = set()
 
-    async def assign(self, task: Task, master_address: str) -> None:
-        """Give out the last gang's containers where they fit, and let the others go."""
+    def request(self, slots: Sequence[Slot]) -> None:
+        """Start to get a container for each slot. `assign` raises any error that this meets."""
+        self._requests = asyncio.create_task(self._request(slots))
+
+    async def _request(self, slots: Sequence[Slot]) -> None:
+        """Keep the last gang's containers where they fit, and let the others go."""
         left, self._by_worker = list(self._by_worker.values()), {}
-        kept: dict[int, _Held] = {}
-        for worker, slot in enumerate(task.slots):
+        for worker, slot in enumerate(slots):
             if self._are_kept and (held := next((each for each in left if each.fits(slot)), None)):
-                left.remove(kept.setdefault(worker, held))
+                left.remove(held)
+                self._by_worker[worker] = _Held(held.id, slot, held.earlier + 1)
         await self._let_go(left)
+        for worker, slot in enumerate(slots):
+            if worker not in self._by_worker:
+                await self._add(worker, slot)
+
+    async def assign(self, task: Task, master_address: str) -> None:
+        """Tell each of the requested containers whose worker it is."""
+        assert self._requests
+        await self._requests
         silence_s = task.silence_s or leases.MIN_SILENCE_S
-        for worker, slot in enumerate(task.slots):
-            assignment = Assignment(0, task.job_id, worker, master_address, silence_s)
-            await self._start(slot, assignment, kept.get(worker))
+        self._assignment = Assignment(0, task.job_id, 0, master_address, silence_s)
+        for worker in sorted(self._by_worker):
+            await self._assign(worker)
 
     async def poll(
         self, has_called: Callable[[int], bool]
@@ -55,26 +69,29 @@ class HeldContainers:
         for event in await in_thread(self._containers.poll, workers):
             held = self._by_worker[event.worker]
             has_exited = isinstance(event, ContainerExited) and event.confirmed
-            if has_exited and held.assignment.earlier and not has_called(event.worker):
+            if has_exited and held.earlier and not has_called(event.worker):
                 # It could not be cleared, or had waited too long. Neither is this job's fault.
                 _log.info("%s has left, so worker %s gets a new container.", held.id, event.worker)
-                await self._start(held.slot, replace(held.assignment, earlier=0), None)
+                await self._add(event.worker, held.slot)
+                await self._assign(event.worker)
             else:
                 events.append(event)
         return events
 
     async def release(self) -> None:
         """Let the last gang's containers go."""
+        if self._requests:
+            await asyncio.gather(self._requests, return_exceptions=True)
         left, self._by_worker = list(self._by_worker.values()), {}
         await self._let_go(left)
 
-    async def _start(self, slot: Slot, assignment: Assignment, kept: _Held | None) -> None:
-        if kept:
-            held = _Held(kept.id, slot, replace(assignment, earlier=kept.assignment.earlier + 1))
-        else:
-            held = _Held(await in_thread(self._containers.request, slot), slot, assignment)
-        self._by_worker[assignment.worker] = held
-        await in_thread(self._containers.assign, held.id, held.assignment)
+    async def _add(self, worker: int, slot: Slot) -> None:
+        self._by_worker[worker] = _Held(await in_thread(self._containers.request, slot), slot)
+
+    async def _assign(self, worker: int) -> None:
+        held = self._by_worker[worker]
+        assignment = replace(self._assignment, earlier=held.earlier, worker=worker)
+        await in_thread(self._containers.assign, held.id, assignment)
 
     async def _let_go(self, left: list[_Held]) -> None:
         """Each exits by itself, which frees its GPUs sooner than a kill. The kill makes sure."""

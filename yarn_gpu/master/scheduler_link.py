@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from yarn_gpu.protocol.rpc.calls import (
 )
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.v1 import master_pb2 as wire
-from yarn_gpu.v1.gang_pb2 import Schedulers
+from yarn_gpu.v1.gang_pb2 import Schedulers, Slot
 from yarn_gpu.v1.master_pb2_grpc import AllocationServiceStub
 
 # After this many missed heartbeats, the other schedulers are called too.
@@ -49,15 +49,15 @@ class SchedulerLink:
 
     async def await_allocation(
         self, request: wire.AwaitAllocationRequest, timeout_s: float
-    ) -> bool:
-        """Return whether the master was given an allocation. Later calls are about that one."""
+    ) -> Sequence[Slot]:
+        """Return the slots of the master's next allocation, if any. Later calls are about that."""
         self.endpoint, self.news = replace(self.endpoint, token=self._own_token), None
         answer = await self._call(
             lambda channel: AllocationServiceStub(channel).AwaitAllocation, request, timeout_s
         )
         if answer.token:
             self.endpoint, self._heard_s = replace(self.endpoint, token=answer.token), -math.inf
-        return bool(answer.token)
+        return list(answer.slots)
 
     async def claim_allocation(
         self, request: wire.ClaimAllocationRequest

@@ -32,9 +32,11 @@ async def serve(credentials: MasterCredentials, containers: Containers, host: Ho
     try:
         while True:
             timeout_s = _SCHEDULER_AWAY_S if has_served else leases.CLAIM_S
-            if not await scheduler.await_allocation(AwaitAllocationRequest(**where), timeout_s):
+            slots = await scheduler.await_allocation(AwaitAllocationRequest(**where), timeout_s)
+            if not slots:
                 await held.release()
                 continue
+            held.request(slots)
             has_succeeded, has_served = False, True
             claim = await scheduler.claim_allocation(ClaimAllocationRequest(**where))
             _log.info("Serving job %s, allocation %s.", claim.task.job_id, claim.task.allocation)

@@ -28,7 +28,7 @@ from yarn_gpu.v1 import gang_pb2 as yarn__gpu_dot_v1_dot_gang__pb2
 from yarn_gpu.v1 import job_pb2 as yarn__gpu_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18yarn_gpu/v1/master.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17yarn_gpu/v1/debug.proto\x1a\x16yarn_gpu/v1/gang.proto\x1a\x15yarn_gpu/v1/job.proto\">\n\x16\x41waitAllocationRequest\x12\x16\n\x0e\x61pplication_id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\"U\n\x17\x41waitAllocationResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12+\n\nschedulers\x18\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.Schedulers\">\n\x16\x43laimAllocationRequest\x12\x16\n\x0e\x61pplication_id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\"\xb0\x01\n\x17\x43laimAllocationResponse\x12\x1f\n\x04task\x18\x01 \x01(\x0b\x32\x11.yarn_gpu.v1.Task\x12\x30\n\rstart_timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0cworker_token\x18n \x01(\t\x12,\n\nschedulers\x18\x84\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.Schedulers\"$\n\x12ReturnLeaseRequest\x12\x0e\n\x06worker\x18\x01 \x01(\r\"\x15\n\x13ReturnLeaseResponse\"\xf4\x01\n\x15SyncAllocationRequest\x12/\n\x06report\x18\x01 \x01(\x0b\x32\x1d.yarn_gpu.v1.AllocationReportH\x00\x12%\n\x06output\x18\x02 \x01(\x0b\x32\x13.yarn_gpu.v1.OutputH\x00\x12+\n\x06stacks\x18\n \x01(\x0b\x32\x19.yarn_gpu.v1.WorkerStacksH\x00\x12\x0e\n\x06sent_s\x18\x03 \x01(\x01\x12\x15\n\rtakes_errands\x18\x0b \x01(\x08\x12\x0e\n\x05\x65poch\x18\x84\x02 \x01(\x04\x12\x14\n\x0bwill_return\x18\x98\x02 \x01(\x08\x42\t\n\x07message\"\x98\x02\n\x16SyncAllocationResponse\x12-\n\x05order\x18\x01 \x01(\x0b\x32\x1c.yarn_gpu.v1.AllocationOrderH\x00\x12\x34\n\x0eoutput_request\x18\x02 \x01(\x0b\x32\x1a.yarn_gpu.v1.OutputRequestH\x00\x12%\n\x06\x65rrand\x18\n \x01(\x0b\x32\x13.yarn_gpu.v1.ErrandH\x00\x12\x14\n\x0clease_from_s\x18\x03 \x01(\x01\x12\x13\n\x0bheartbeat_s\x18\x0f \x01(\x01\x12\x0e\n\x05\x65poch\x18\x84\x02 \x01(\x04\x12,\n\nschedulers\x18\x85\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.SchedulersB\t\n\x07message\"\xe1\x02\n\x10\x41llocationReport\x12\x0f\n\x07granted\x18\x01 \x03(\r\x12\'\n\x05ready\x18\x02 \x03(\x0b\x32\x18.yarn_gpu.v1.ReadyWorker\x12%\n\x07outcome\x18\x03 \x01(\x0b\x32\x14.yarn_gpu.v1.Outcome\x12\'\n\x08training\x18\x04 \x01(\x0b\x32\x15.yarn_gpu.v1.Training\x12(\n\x08stopping\x18\x05 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12\x0f\n\x07\x61ttempt\x18\x06 \x01(\r\x12%\n\x07\x65\x61rlier\x18\x07 \x01(\x0b\x32\x14.yarn_gpu.v1.Outcome\x12$\n\x07gpu_use\x18\x08 \x03(\x0b\x32\x13.yarn_gpu.v1.GpuUse\x12\x14\n\x0cstorage_wait\x18\x46 \x01(\t\x12\x12\n\trun_for_s\x18\x8c\x01 \x01(\x01\x12\x11\n\x08\x66\x65tching\x18\xb4\x01 \x01(\t\"4\n\x0bReadyWorker\x12%\n\x04gpus\x18\x01 \x03(\x0b\x32\x17.yarn_gpu.v1.VisibleGpu\"\xe8\x02\n\x0f\x41llocationOrder\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12$\n\x07workers\x18\x02 \x03(\x0b\x32\x13.yarn_gpu.v1.Worker\x12*\n\x07run_for\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0erun_for_reason\x18\x05 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12$\n\x04stop\x18\x04 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12(\n\x05grace\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0csave_request\x18\x07 \x01(\r\x12\x17\n\x0frestart_crashed\x18\x08 \x01(\x08\x12\x17\n\x0frestart_stalled\x18\t \x01(\x08\x12\x16\n\x0erestart_sliced\x18\x14 \x01(\x08\x12\x12\n\nis_awaited\x18\x46 \x01(\x08\x32\xd3\x03\n\x11\x41llocationService\x12\\\n\x0f\x43laimAllocation\x12#.yarn_gpu.v1.ClaimAllocationRequest\x1a$.yarn_gpu.v1.ClaimAllocationResponse\x12]\n\x0eSyncAllocation\x12\".yarn_gpu.v1.SyncAllocationRequest\x1a#.yarn_gpu.v1.SyncAllocationResponse(\x01\x30\x01\x12Q\n\x0cRelaySession\x12\x1a.yarn_gpu.v1.SessionOutput\x1a!.yarn_gpu.v1.AttachSessionRequest(\x01\x30\x01\x12P\n\x0bReturnLease\x12\x1f.yarn_gpu.v1.ReturnLeaseRequest\x1a .yarn_gpu.v1.ReturnLeaseResponse\x12\\\n\x0f\x41waitAllocation\x12#.yarn_gpu.v1.AwaitAllocationRequest\x1a$.yarn_gpu.v1.AwaitAllocationResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18yarn_gpu/v1/master.proto\x12\x0byarn_gpu.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17yarn_gpu/v1/debug.proto\x1a\x16yarn_gpu/v1/gang.proto\x1a\x15yarn_gpu/v1/job.proto\">\n\x16\x41waitAllocationRequest\x12\x16\n\x0e\x61pplication_id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\"w\n\x17\x41waitAllocationResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12+\n\nschedulers\x18\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.Schedulers\x12 \n\x05slots\x18\x03 \x03(\x0b\x32\x11.yarn_gpu.v1.Slot\">\n\x16\x43laimAllocationRequest\x12\x16\n\x0e\x61pplication_id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\"\xb0\x01\n\x17\x43laimAllocationResponse\x12\x1f\n\x04task\x18\x01 \x01(\x0b\x32\x11.yarn_gpu.v1.Task\x12\x30\n\rstart_timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0cworker_token\x18n \x01(\t\x12,\n\nschedulers\x18\x84\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.Schedulers\"$\n\x12ReturnLeaseRequest\x12\x0e\n\x06worker\x18\x01 \x01(\r\"\x15\n\x13ReturnLeaseResponse\"\xf4\x01\n\x15SyncAllocationRequest\x12/\n\x06report\x18\x01 \x01(\x0b\x32\x1d.yarn_gpu.v1.AllocationReportH\x00\x12%\n\x06output\x18\x02 \x01(\x0b\x32\x13.yarn_gpu.v1.OutputH\x00\x12+\n\x06stacks\x18\n \x01(\x0b\x32\x19.yarn_gpu.v1.WorkerStacksH\x00\x12\x0e\n\x06sent_s\x18\x03 \x01(\x01\x12\x15\n\rtakes_errands\x18\x0b \x01(\x08\x12\x0e\n\x05\x65poch\x18\x84\x02 \x01(\x04\x12\x14\n\x0bwill_return\x18\x98\x02 \x01(\x08\x42\t\n\x07message\"\x98\x02\n\x16SyncAllocationResponse\x12-\n\x05order\x18\x01 \x01(\x0b\x32\x1c.yarn_gpu.v1.AllocationOrderH\x00\x12\x34\n\x0eoutput_request\x18\x02 \x01(\x0b\x32\x1a.yarn_gpu.v1.OutputRequestH\x00\x12%\n\x06\x65rrand\x18\n \x01(\x0b\x32\x13.yarn_gpu.v1.ErrandH\x00\x12\x14\n\x0clease_from_s\x18\x03 \x01(\x01\x12\x13\n\x0bheartbeat_s\x18\x0f \x01(\x01\x12\x0e\n\x05\x65poch\x18\x84\x02 \x01(\x04\x12,\n\nschedulers\x18\x85\x02 \x01(\x0b\x32\x17.yarn_gpu.v1.SchedulersB\t\n\x07message\"\xe1\x02\n\x10\x41llocationReport\x12\x0f\n\x07granted\x18\x01 \x03(\r\x12\'\n\x05ready\x18\x02 \x03(\x0b\x32\x18.yarn_gpu.v1.ReadyWorker\x12%\n\x07outcome\x18\x03 \x01(\x0b\x32\x14.yarn_gpu.v1.Outcome\x12\'\n\x08training\x18\x04 \x01(\x0b\x32\x15.yarn_gpu.v1.Training\x12(\n\x08stopping\x18\x05 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12\x0f\n\x07\x61ttempt\x18\x06 \x01(\r\x12%\n\x07\x65\x61rlier\x18\x07 \x01(\x0b\x32\x14.yarn_gpu.v1.Outcome\x12$\n\x07gpu_use\x18\x08 \x03(\x0b\x32\x13.yarn_gpu.v1.GpuUse\x12\x14\n\x0cstorage_wait\x18\x46 \x01(\t\x12\x12\n\trun_for_s\x18\x8c\x01 \x01(\x01\x12\x11\n\x08\x66\x65tching\x18\xb4\x01 \x01(\t\"4\n\x0bReadyWorker\x12%\n\x04gpus\x18\x01 \x03(\x0b\x32\x17.yarn_gpu.v1.VisibleGpu\"\xe8\x02\n\x0f\x41llocationOrder\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12$\n\x07workers\x18\x02 \x03(\x0b\x32\x13.yarn_gpu.v1.Worker\x12*\n\x07run_for\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0erun_for_reason\x18\x05 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12$\n\x04stop\x18\x04 \x01(\x0e\x32\x16.yarn_gpu.v1.EndReason\x12(\n\x05grace\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0csave_request\x18\x07 \x01(\r\x12\x17\n\x0frestart_crashed\x18\x08 \x01(\x08\x12\x17\n\x0frestart_stalled\x18\t \x01(\x08\x12\x16\n\x0erestart_sliced\x18\x14 \x01(\x08\x12\x12\n\nis_awaited\x18\x46 \x01(\x08\x32\xd3\x03\n\x11\x41llocationService\x12\\\n\x0f\x43laimAllocation\x12#.yarn_gpu.v1.ClaimAllocationRequest\x1a$.yarn_gpu.v1.ClaimAllocationResponse\x12]\n\x0eSyncAllocation\x12\".yarn_gpu.v1.SyncAllocationRequest\x1a#.yarn_gpu.v1.SyncAllocationResponse(\x01\x30\x01\x12Q\n\x0cRelaySession\x12\x1a.yarn_gpu.v1.SessionOutput\x1a!.yarn_gpu.v1.AttachSessionRequest(\x01\x30\x01\x12P\n\x0bReturnLease\x12\x1f.yarn_gpu.v1.ReturnLeaseRequest\x1a .yarn_gpu.v1.ReturnLeaseResponse\x12\\\n\x0f\x41waitAllocation\x12#.yarn_gpu.v1.AwaitAllocationRequest\x1a$.yarn_gpu.v1.AwaitAllocationResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,25 +38,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AWAITALLOCATIONREQUEST']._serialized_start=145
   _globals['_AWAITALLOCATIONREQUEST']._serialized_end=207
   _globals['_AWAITALLOCATIONRESPONSE']._serialized_start=209
-  _globals['_AWAITALLOCATIONRESPONSE']._serialized_end=294
-  _globals['_CLAIMALLOCATIONREQUEST']._serialized_start=296
-  _globals['_CLAIMALLOCATIONREQUEST']._serialized_end=358
-  _globals['_CLAIMALLOCATIONRESPONSE']._serialized_start=361
-  _globals['_CLAIMALLOCATIONRESPONSE']._serialized_end=537
-  _globals['_RETURNLEASEREQUEST']._serialized_start=539
-  _globals['_RETURNLEASEREQUEST']._serialized_end=575
-  _globals['_RETURNLEASERESPONSE']._serialized_start=577
-  _globals['_RETURNLEASERESPONSE']._serialized_end=598
-  _globals['_SYNCALLOCATIONREQUEST']._serialized_start=601
-  _globals['_SYNCALLOCATIONREQUEST']._serialized_end=845
-  _globals['_SYNCALLOCATIONRESPONSE']._serialized_start=848
-  _globals['_SYNCALLOCATIONRESPONSE']._serialized_end=1128
-  _globals['_ALLOCATIONREPORT']._serialized_start=1131
-  _globals['_ALLOCATIONREPORT']._serialized_end=1484
-  _globals['_READYWORKER']._serialized_start=1486
-  _globals['_READYWORKER']._serialized_end=1538
-  _globals['_ALLOCATIONORDER']._serialized_start=1541
-  _globals['_ALLOCATIONORDER']._serialized_end=1901
-  _globals['_ALLOCATIONSERVICE']._serialized_start=1904
-  _globals['_ALLOCATIONSERVICE']._serialized_end=2371
+  _globals['_AWAITALLOCATIONRESPONSE']._serialized_end=328
+  _globals['_CLAIMALLOCATIONREQUEST']._serialized_start=330
+  _globals['_CLAIMALLOCATIONREQUEST']._serialized_end=392
+  _globals['_CLAIMALLOCATIONRESPONSE']._serialized_start=395
+  _globals['_CLAIMALLOCATIONRESPONSE']._serialized_end=571
+  _globals['_RETURNLEASEREQUEST']._serialized_start=573
+  _globals['_RETURNLEASEREQUEST']._serialized_end=609
+  _globals['_RETURNLEASERESPONSE']._serialized_start=611
+  _globals['_RETURNLEASERESPONSE']._serialized_end=632
+  _globals['_SYNCALLOCATIONREQUEST']._serialized_start=635
+  _globals['_SYNCALLOCATIONREQUEST']._serialized_end=879
+  _globals['_SYNCALLOCATIONRESPONSE']._serialized_start=882
+  _globals['_SYNCALLOCATIONRESPONSE']._serialized_end=1162
+  _globals['_ALLOCATIONREPORT']._serialized_start=1165
+  _globals['_ALLOCATIONREPORT']._serialized_end=1518
+  _globals['_READYWORKER']._serialized_start=1520
+  _globals['_READYWORKER']._serialized_end=1572
+  _globals['_ALLOCATIONORDER']._serialized_start=1575
+  _globals['_ALLOCATIONORDER']._serialized_end=1935
+  _globals['_ALLOCATIONSERVICE']._serialized_start=1938
+  _globals['_ALLOCATIONSERVICE']._serialized_end=2405
 # @@protoc_insertion_point(module_scope)

@@ -50,21 +50,29 @@ class AwaitAllocationResponse(_message.Message):
 
     TOKEN_FIELD_NUMBER: _builtins.int
     SCHEDULERS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """The token of the allocation to claim, once the journal records this application for it.
     Without one, the master releases any containers that it still has.
     """
     @_builtins.property
     def schedulers(self) -> _gang_pb2.Schedulers: ...
+    @_builtins.property
+    def slots(self) -> _containers.RepeatedCompositeFieldContainer[_gang_pb2.Slot]:
+        """That allocation's workers. The master asks for their containers at once, since the answer to
+        its claim waits until the job folder is written.
+        """
+
     def __init__(
         self,
         *,
         token: _builtins.str = ...,
         schedulers: _gang_pb2.Schedulers | None = ...,
+        slots: _abc.Iterable[_gang_pb2.Slot] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["schedulers", b"schedulers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["schedulers", b"schedulers", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["schedulers", b"schedulers", "slots", b"slots", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

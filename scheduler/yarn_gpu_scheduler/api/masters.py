@@ -133,8 +133,11 @@ class MastersApi(AllocationServiceServicer):
             given = await self._reconciler.pool.hold(name, request.application_id, node)
         except UnwantedMasterError:
             await self._disown(context, "It is no longer wanted.")
-        token = self._identity.master_token(given) if given else ""
-        return pb.AwaitAllocationResponse(token=token, schedulers=self._schedulers())
+        answer = pb.AwaitAllocationResponse(schedulers=self._schedulers())
+        if given and (live := self._engine.live(given)):
+            answer.token = self._identity.master_token(given)
+            answer.slots.extend(wire.slots_to_proto(live[1].slots))
+        return answer
 
     @_while_active
     async def ClaimAllocation(

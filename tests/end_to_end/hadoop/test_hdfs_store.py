@@ -15,7 +15,7 @@ from harness import until
 
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu.hadoop.site import Site
-from yarn_gpu.storage.hdfs import webhdfs
+from yarn_gpu.storage.hdfs import transfers, webhdfs
 from yarn_gpu.storage.hdfs.store import HdfsStore
 from yarn_gpu.storage.store import CorruptFileError, OutageError, StoreFullError, open_store
 
@@ -143,6 +143,31 @@ def test_viewfs_follows_its_mount_table(yarn, store, folder):
     assert (view.read("ml/old"), store.read("c/b")) == (b"kept", b"x")
     with pytest.raises(FileNotFoundError, match="no mount point"):
         view.create("other/a", b"")
+
+
+def test_a_small_file_that_is_slow_to_close_is_written_again_and_leaves_nothing(
+    yarn, store, monkeypatch
+):
+    command, env = yarn.daemons.launch("datanode")
+    uploads, upload = [], transfers.upload
+    monkeypatch.setattr(transfers, "upload", lambda *args: uploads.append(1) or upload(*args))
+    yarn.kill("datanode")
+    # It now reports new blocks only with its heartbeats, so nearly every close has to wait.
+    slow = "-Ddfs.blockreport.incremental.intervalMsec=60000"
+    yarn.daemons.start("datanode", [*command, slow], env)
+    try:
+        until(lambda: works(store))
+        uploads.clear()
+        for name in "abc":
+            store.create(f"slow/{name}", name.encode())
+    finally:
+        yarn.kill("datanode")
+        yarn.daemons.start("datanode", command, env)
+    assert 3 < len(uploads) <= 9
+    until(lambda: works(store))
+    assert {name: store.read(f"slow/{name}") for name in store._names("slow")} == {
+        name: name.encode() for name in "abc"
+    }
 
 
 def test_a_read_goes_on_from_the_same_byte_after_its_datanode_restarts(yarn, store):

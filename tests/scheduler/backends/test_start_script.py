@@ -1,6 +1,6 @@
 """Before a worker's first contact: its node's Python, and the download of its runtime."""
 
-import os
+import platform
 import subprocess
 import sys
 
@@ -11,7 +11,7 @@ from yarn_gpu.containers.interface import ContainerExited, ContainerGranted
 from yarn_gpu_scheduler.backends.yarn import agent_archive, python_archive, start_script
 
 NAME = f"python{sys.version_info.major}.{sys.version_info.minor}"
-RIGHT = f"{NAME.removeprefix('python')} on {os.uname().machine}"
+RIGHT = platform.python_version()
 
 
 def start(tmp_path, python, module):
@@ -25,7 +25,8 @@ def start(tmp_path, python, module):
 def program(path, version):
     """It answers the probe with `version`, and otherwise prints its own folder's name."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f'#!/bin/sh\n[ "$1" = -E ] && echo {version} || echo {path.parent.name}\n')
+    script = f'[ "$1" = -V ] && echo Python {version} || echo {path.parent.name}'
+    path.write_text(f"#!/bin/sh\n{script}\n")
     path.chmod(0o755)
     return path
 
@@ -43,9 +44,9 @@ def test_the_operators_python_comes_first_then_the_shipped_one_and_then_the_node
 
 def test_the_start_script_runs_only_a_python_like_the_schedulers(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
-    program(tmp_path / "python3", "3.6 on x86_64")
+    program(tmp_path / "python3", "3.6.8")
     master, worker = (start(tmp_path, None, f"yarn_gpu.{m}") for m in ("master", "worker"))
-    assert "python3 is 3.6 on x86_64." in master.stderr
+    assert f"python3 is 3.6 on {platform.machine()}." in master.stderr
     assert (worker.returncode, worker.stdout, worker.stderr) == (0, "", master.stderr)
     said = f"Application driver failed with exit code {master.returncode}, see logs"
     assert "cannot run the scheduler's Python 3." in start_script.explain_exit(said)

@@ -3,7 +3,6 @@
 That machine needs only a glibc as new as the one that the Python was built for.
 """
 
-import importlib.metadata
 import json
 import os
 import re
@@ -78,6 +77,9 @@ class Interpreter(NamedTuple):
 
     def relinked(self, scratch: Path) -> Iterator[Entry]:
         """Yield the binaries, changed to look for their shared libraries in the copy."""
+        # Every worker imports this module, and none needs this slow import.
+        import importlib.metadata
+
         files = importlib.metadata.files("patchelf") or ()
         [patchelf] = (str(file.locate()) for file in files if file.name == "patchelf")
         for number, binary in enumerate(self.binaries):

@@ -74,7 +74,7 @@ def upload(
             with hdfs.talking_to(server):
                 if not _send(connection, piece):
                     break
-        if has_full_size and _closes_slowly(connection, has_full_size):
+        if has_full_size and _closes_slowly(connection.sock, has_full_size):
             raise SlowCloseError(f"{server} is slow to close {path}")
         with hdfs.talking_to(server), connection.getresponse() as reply:
             body = reply.read()
@@ -111,7 +111,7 @@ def _send(connection: http.client.HTTPConnection, piece: bytes) -> bool:
     return True
 
 
-def _closes_slowly(connection: http.client.HTTPConnection, has_full_size: Callable[[], bool]) -> bool:
+def _closes_slowly(connection: socket.socket, has_full_size: Callable[[], bool]) -> bool:
     """Whether the DataNode has asked the NameNode to close the file, and been told to ask again.
 
     That happens whenever the request overtakes the report of the file's last block. The DataNode
@@ -119,7 +119,7 @@ def _closes_slowly(connection: http.client.HTTPConnection, has_full_size: Callab
     size from the first request on, but may lose it until the file is closed.
     """
     with selectors.DefaultSelector() as reply:
-        reply.register(connection.sock, selectors.EVENT_READ)
+        reply.register(connection, selectors.EVENT_READ)
         for wait_s in _CLOSE_WAITS_S:
             if reply.select(wait_s):
                 break

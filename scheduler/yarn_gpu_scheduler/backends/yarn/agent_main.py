@@ -1,5 +1,6 @@
 """The `__main__.py` of the agent archive: `python runtime MODULE [ARGUMENT...]`."""
 
+import gc
 import os
 import runpy
 import sys
@@ -19,6 +20,8 @@ class _SplitPackages:
 
 
 if __name__ == "__main__":
+    # With the default of 700, a tenth of the time of the imports goes to useless collections.
+    gc.set_threshold(10_000)
     sys.path[:1] = _ROOTS
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _SplitPackages)
     runpy.run_module(sys.argv.pop(1), run_name="__main__")

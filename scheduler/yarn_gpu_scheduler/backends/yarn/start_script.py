@@ -1,18 +1,14 @@
 """The shell script that starts a master or a worker in its container."""
 
-import platform
 import shlex
 import sys
 from pathlib import Path
 
 from yarn_gpu.bundles.environment.interpreter import Interpreter, oldest_glibc
 from yarn_gpu.bundles.environment.layout import this_python_version
+from yarn_gpu.containers.yarn import WANTED_PYTHON
 from yarn_gpu_scheduler.backends.yarn import agent_archive, python_archive
 
-_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
-_WANTED = f"{_VERSION} on {platform.machine()}"
-# The probe may meet any version of Python, so it uses syntax that all of them know.
-_PROBE = 'import os, sys; print("%d.%d on %s" % (sys.version_info[:2] + (os.uname()[4],)))'
 _NO_PYTHON_CODE = 78
 
 
@@ -26,15 +22,16 @@ def start_script(python: str | None, *arguments: str) -> str:
     # exits with 0 only once it is dismissed. So a 0 before its first contact can mean "no Python".
     code = 0 if "yarn_gpu.worker" in arguments else _NO_PYTHON_CODE
     # Python runs isolated, so that nothing on the node or in the job's variables can clash with our
-    # code.
+    # code. `-V` answers before Python has loaded anything.
     return f"""\
 for python in {shlex.join([*filter(None, [python]), shipped, *installed])}; do
-  found=$("$python" -E -S -c {shlex.quote(_PROBE)} 2> /dev/null)
-  [ "$found" = {shlex.quote(_WANTED)} ] &&
+  found=$("$python" -V 2> /dev/null) && found=${{found#Python }} &&
+    found="${{found%.*}} on $(command -p uname -m)" || found=unusable
+  [ "$found" = {shlex.quote(WANTED_PYTHON)} ] &&
     exec "$python" -I -S {agent_archive.FOLDER} {shlex.join(arguments)}
-  tried="$tried $python is ${{found:-unusable}}."
+  tried="$tried $python is $found."
 done
-echo "yarn-gpu needs Python {_WANTED}, like its scheduler.$tried" >&2
+echo "yarn-gpu needs Python {WANTED_PYTHON}, like its scheduler.$tried" >&2
 {shipped} --version >&2
 exit {code}
 """
@@ -50,7 +47,7 @@ def explain_exit(diagnostics: str) -> str:
     if f"driver failed with exit code {_NO_PYTHON_CODE}," not in diagnostics:
         return ""
     return (
-        f"The master's node cannot run the scheduler's Python {_WANTED}. The usual cause is an "
-        "older glibc. The operator must install the scheduler on conda-forge's Python, as the "
+        f"The master's node cannot run the scheduler's Python {WANTED_PYTHON}. The usual cause is "
+        "an older glibc. The operator must install the scheduler on conda-forge's Python, as the "
         "install guide does. "
     )
