@@ -30,7 +30,8 @@ def test_saves_are_still_captured_after_a_clock_step(style, step_s):
         scene.clock.after(60, kill_worker)
         scene.play()
         first, second = (gang.ranks[0] for gang in scene.promises.gangs.values())
-        assert second.first_step >= first.saved_step - 3 > 15
+        # A capture takes up to 10 s to follow the last, and the script saves every 6 s.
+        assert second.first_step >= first.saved_step - 6 >= 15
 
 
 @pytest.mark.parametrize("style", STYLES)
