@@ -15,17 +15,17 @@ import statistics
 from pathlib import Path
 
 import common
-from versus_fifo import NAMES
+from versus_fifo import TITLES
 from versus_workload import NODE_GPUS, NODES, STEP_S, Job, workload
 
 from yarn_gpu_scheduler.tools.simulator.engine import TraceJob, simulate
 from yarn_gpu_scheduler.tools.simulator.report import delay_s
 
 # Each arm's policy, and the share of jobs that can save.
-ARMS = {"c": ("fifo", 1), "d": ("gpu-fifo", 1), "e": ("gpu-fifo", 0)}
+ARMS = {"fifo": ("fifo", 1), "gpu-fifo": ("gpu-fifo", 1), "gpu-fifo-no-saves": ("gpu-fifo", 0)}
 # About what checkpoints.py measures.
 STOP_COST_S = 1.0
-RATIO = "Simulated mean wait, (d) over (c)"
+RATIO = "Simulated mean wait, gpu-fifo over fifo"
 
 
 def main():
@@ -42,13 +42,13 @@ def main():
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{args.run} is not a result of versus_fifo.py --out: {error}")
     if not runs:
-        parser.error(f"{args.run} has no run of arm c, d or e, which are those that are simulated")
+        parser.error(f"{args.run} has no run of the arms that are simulated: {', '.join(ARMS)}")
     report = common.Report("prediction", args)
     launch_s = statistics.median(run["jobs"][0]["wait_s"] for run in runs)
     report.details |= {"launch_delay_s": launch_s, "measured_commit": measured["commit"]}
     points = {}
     for run in runs:
-        name, rows = NAMES[run["arm"]], run["jobs"]
+        name, rows = TITLES[run["arm"]], run["jobs"]
         results = replay(jobs, run["arm"], launch_s)
         waits = [(row["wait_s"], delay_s(job)) for row, job in zip(rows, results, strict=True)]
         points.setdefault(name, []).extend(waits)
@@ -82,7 +82,9 @@ def replay(jobs, arm, launch_s, stretch=1):
 
 
 def ratio(jobs, launch_s, stretch):
-    fifo_s, ours_s = (sum(map(delay_s, replay(jobs, arm, launch_s, stretch))) for arm in "cd")
+    fifo_s, ours_s = (
+        sum(map(delay_s, replay(jobs, arm, launch_s, stretch))) for arm in ("fifo", "gpu-fifo")
+    )
     return ours_s / fifo_s
 
 

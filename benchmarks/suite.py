@@ -16,6 +16,7 @@ import common
 # In order, with whether each takes --rounds, and its other arguments for a full run.
 BENCHMARKS = {
     "versus_fifo": (True, []),
+    "versus_trace": (True, []),
     "prediction": (False, []),
     "start_latency": (True, []),
     "mpi_cost": (True, []),
@@ -39,7 +40,7 @@ BENCHMARKS = {
     "failover": (False, []),
     "chaos": (False, []),
 }
-WITH_TRACES = {"traces", "elastic"}
+WITH_TRACES = {"versus_trace", "traces", "elastic"}
 
 
 def main():

@@ -1,22 +1,36 @@
-"""How versus_fifo.py runs a job: as a plain skein application, or through yarn-gpu."""
+"""How a comparison runs a job: as a plain skein application, or through yarn-gpu."""
 
 import contextlib
 import shlex
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from common import HERE, local_cluster, plain_mpi
+from harness import until
 
-from yarn_gpu.client import has_ended
+from yarn_gpu.client import Client, has_ended
 from yarn_gpu.containers.skein_library import skein
 from yarn_gpu.spec import CheckpointPolicy, JobSpec, ResourceRequest
 from yarn_gpu.v1.job_pb2 import JOB_STATE_SUCCEEDED
+from yarn_gpu.v1.token_pb2 import CreateTokenRequest
+from yarn_gpu.v1.token_pb2_grpc import TokenServiceStub
 
 # For each GPU, in every arm. Only GPUs ever run short.
-CPUS, MEMORY_MIB = 2, 2048
-_SCHEDULER_OPTION = "-Dyarn.resourcemanager.scheduler.class="
-_FIFO_SCHEDULER = "org.apache.hadoop.yarn.server.resourcemanager.scheduler.fifo.FifoScheduler"
+CPUS, MEMORY_MIB = 1, 2048
+_CLASS = "-Dyarn.resourcemanager.scheduler.class=org.apache.hadoop.yarn.server.resourcemanager"
+# The ResourceManager's options for each of its schedulers, by the name that its REST API gives.
+_SCHEDULERS = {
+    "capacityScheduler": [],
+    "fifoScheduler": [f"{_CLASS}.scheduler.fifo.FifoScheduler"],
+    "fairScheduler": [
+        f"{_CLASS}.scheduler.fair.FairScheduler",
+        f"-Dyarn.scheduler.fair.allocation.file={HERE / 'versus_fair.xml'}",
+        # Otherwise it would grant a node only one container each second.
+        "-Dyarn.scheduler.fair.assignmultiple=true",
+    ],
+}
 
 
 def rank_command(job, folder):
@@ -27,6 +41,7 @@ def rank_command(job, folder):
 class Ours:
     def __init__(self, client, *, saves):
         self._client, self._saves, self._ids = client, saves, {}
+        self._clients = {}
 
     def submit(self, job, folder):
         gpus = job.worker_gpus
@@ -38,7 +53,21 @@ class Ours:
             resources=ResourceRequest(gpus=gpus, cpus=CPUS * gpus, memory_mib=MEMORY_MIB * gpus),
             checkpoint=CheckpointPolicy() if self._saves else None,
         )
-        self._ids[job] = self._client.submit_message(spec.to_proto()).id
+        self._ids[job] = self._client_of(job.user).submit_message(spec.to_proto()).id
+
+    def _client_of(self, user):
+        """Owners matter, since only one user's jobs can share a master."""
+        if user not in self._clients:
+            request = CreateTokenRequest(user=user, lifetime={"seconds": 86400})
+            token = self._client.unary(self._client.stub(TokenServiceStub).CreateToken, request)
+            self._clients[user] = Client(
+                replace(self._client.location.endpoint, token=token.secret)
+            )
+        return self._clients[user]
+
+    def close(self):
+        for client in self._clients.values():
+            client.close()
 
     def has_ended(self, job):
         status = self._client.get_job(self._ids[job])
@@ -58,7 +87,7 @@ class Ours:
 class Plain:
     """It gets the warm driver, quick JVM and fast heartbeat that ours has, and may use any node."""
 
-    def __init__(self, yarn, client):
+    def __init__(self, yarn, client, *, has_user_queues):
         from yarn_gpu.storage.store import open_store
         from yarn_gpu_scheduler.backends.yarn.job_root import publish_master_jar
         from yarn_gpu_scheduler.hadoop.java import MASTER_JAR, MASTER_VARIABLES
@@ -70,6 +99,7 @@ class Plain:
             env=dict(MASTER_VARIABLES),
         )
         self._yarn, self._client, self._ids = yarn, client, {}
+        self._has_user_queues = has_user_queues
 
     def submit(self, job, folder):
         script, gpus = shlex.join(rank_command(job, folder)), job.worker_gpus
@@ -78,7 +108,8 @@ class Plain:
             script = f'{launch} "${{SKEIN_CONTAINER_ID##*_}}" {job.workers} {gpus} {script}'
         resources = skein.Resources(MEMORY_MIB * gpus, CPUS * gpus, gpus=gpus)
         services = {"worker": skein.Service(resources, script, instances=job.workers)}
-        spec = skein.ApplicationSpec(services, master=self._master, name=job.name)
+        queue = job.user if self._has_user_queues else "default"
+        spec = skein.ApplicationSpec(services, master=self._master, name=job.name, queue=queue)
         with self._client() as client:
             self._ids[job] = client.submit(spec)
 
@@ -112,21 +143,22 @@ def partial_gangs(yarn, arm, jobs):
     return [job for job in jobs if 0 < held.get(arm.application_id(job), 0) < job.workers]
 
 
-def use_fifo_scheduler(yarn, wanted):
-    """Restart the ResourceManager, if it has the other scheduler. Nothing else in YARN changes."""
+def use_scheduler(yarn, name):
+    """Restart the ResourceManager, if it has another scheduler. Nothing else in YARN changes."""
     command, env = yarn.daemons.launch("resourcemanager")
-    changed = [word for word in command if not word.startswith(_SCHEDULER_OPTION)]
-    changed += [_SCHEDULER_OPTION + _FIFO_SCHEDULER] * wanted
+    changed = [word for word in command if not any(word in each for each in _SCHEDULERS.values())]
+    changed += _SCHEDULERS[name]
+    # The last arm's masters may still be leaving.
+    until(lambda: not any(node.used.memory_mib for node in yarn.resource_manager.nodes()))
     if changed != command:
         yarn.kill("resourcemanager")
         yarn.daemons.start("resourcemanager", changed, env)
         yarn.until_serving("resourcemanager")
-    kind = yarn.rest("scheduler")["scheduler"]["schedulerInfo"]["type"]
-    assert kind == ("fifoScheduler" if wanted else "capacityScheduler"), kind
+    assert yarn.rest("scheduler")["scheduler"]["schedulerInfo"]["type"] == name
 
 
 @contextlib.contextmanager
-def plain(yarn, *, fifo_scheduler):
+def plain(yarn, *, scheduler):
     from yarn_gpu_scheduler.backends.yarn.driver import Driver
 
     # So that it takes none of the baseline's CPU.
@@ -135,8 +167,8 @@ def plain(yarn, *, fifo_scheduler):
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(Driver(Path(folder))) as driver,
     ):
-        use_fifo_scheduler(yarn, fifo_scheduler)
-        arm = Plain(yarn, driver.client)
+        use_scheduler(yarn, scheduler)
+        arm = Plain(yarn, driver.client, has_user_queues=scheduler == "fairScheduler")
         with driver.client():
             pass
         try:
@@ -148,13 +180,12 @@ def plain(yarn, *, fifo_scheduler):
 @contextlib.contextmanager
 def ours(yarn, *, policy, saves):
     """With no `yarn`, on the local backend."""
-    if yarn:
-        use_fifo_scheduler(yarn, False)
-        yarn.reconfigure(policy=policy)
-        try:
-            yield Ours(yarn.client, saves=saves)
-        finally:
-            yarn.cancel_all()
-    else:
-        with local_cluster(policy=policy) as cluster:
-            yield Ours(cluster.client, saves=saves)
+    with contextlib.ExitStack() as stack:
+        if yarn:
+            yarn.kill("scheduler", containers=True)
+            use_scheduler(yarn, "capacityScheduler")
+            # With its old state, the scheduler would know these very jobs' run times.
+            yarn.reconfigure(policy=policy, new_state=True)
+            stack.callback(yarn.cancel_all)
+        cluster = yarn or stack.enter_context(local_cluster(policy=policy))
+        yield stack.enter_context(contextlib.closing(Ours(cluster.client, saves=saves)))

@@ -1,9 +1,9 @@
-"""One mixed workload on real YARN, through plain FIFO and through yarn-gpu.
+"""A small mixed workload on real YARN, through its stock schedulers and through yarn-gpu.
 
-    .venv/bin/python benchmarks/versus_fifo.py [--out DIR] [--rounds N] [--arm a]... [--no-hadoop]
+    .venv/bin/python benchmarks/versus_fifo.py [--out DIR] [--rounds N] [--arm NAME]...
 
 The arms take turns in one sandbox, in the opposite order each round, and each is warmed up with a
-job that is not counted. A round takes about 12 minutes. Every arm runs versus_rank.py, and is
+job that is not counted. A round takes about 17 minutes. Every arm runs versus_rank.py, and is
 measured from what the ranks note, as versus_tally.py defines it.
 
 A deadlock is two or more gangs that each hold some of their containers, with no step anywhere for
@@ -21,18 +21,29 @@ from pathlib import Path
 import common
 import versus_arms as arms
 from versus_tally import read_notes, tally
-from versus_workload import Job, workload
+from versus_workload import NODE_GPUS, NODES, Job, workload
 
 from yarn_gpu.errors import YarnGpuError
 
-ARMS = {
-    "a": ("(a) FifoScheduler", functools.partial(arms.plain, fifo_scheduler=True)),
-    "b": ("(b) Capacity, FIFO", functools.partial(arms.plain, fifo_scheduler=False)),
-    "c": ("(c) fifo", functools.partial(arms.ours, policy="fifo", saves=True)),
-    "d": ("(d) gpu-fifo", functools.partial(arms.ours, policy="gpu-fifo", saves=True)),
-    "e": ("(e) gpu-fifo, no saves", functools.partial(arms.ours, policy="gpu-fifo", saves=False)),
+# Each has its title, and a context manager that sets it up on a sandbox.
+STOCK = {
+    "yarn-fifo": ("FifoScheduler", functools.partial(arms.plain, scheduler="fifoScheduler")),
+    "capacity": ("Capacity, FIFO", functools.partial(arms.plain, scheduler="capacityScheduler")),
+    "yarn-fair": ("Fair Scheduler", functools.partial(arms.plain, scheduler="fairScheduler")),
 }
-NAMES = {letter: name for letter, (name, _) in ARMS.items()}
+OURS = {
+    "fifo": ("fifo", functools.partial(arms.ours, policy="fifo", saves=True)),
+    "gpu-fifo": ("gpu-fifo", functools.partial(arms.ours, policy="gpu-fifo", saves=True)),
+    "gpu-fifo-no-saves": (
+        "gpu-fifo, no saves",
+        functools.partial(arms.ours, policy="gpu-fifo", saves=False),
+    ),
+    "fair": ("fair", functools.partial(arms.ours, policy="fair", saves=True)),
+}
+ARMS = STOCK | OURS
+TITLES = {name: title for name, (title, _) in ARMS.items()}
+COUNTING_GPUS = ("capacity", "yarn-fair")
+RATIO = "Mean wait, over the best stock scheduler that counts GPUs"
 WARM_UP = [Job("warm-up", 0, 2, 3, 1)]
 TINY = [Job("job-1", 0, 2, 3, 2), Job("job-2", 0.1, 1, 1, 2)]
 DEADLOCK_S = 10
@@ -42,44 +53,50 @@ POLL_S = 0.5
 
 
 def main():
-    parser = common.options(__doc__, rounds=2, sandbox=True)
-    parser.add_argument("--arm", choices=ARMS, action="append")
+    parser = options(__doc__, rounds=2)
     parser.add_argument("--seed", type=int, default=0, help="of the workload")
-    parser.add_argument("--stretch", type=int, default=1, help="multiplies every gap and run time")
-    parser.add_argument("--no-hadoop", action="store_true", help="our arms, on the local backend")
     args = common.parse(parser)
-    letters = sorted(set(args.arm or ("cde" if args.no_hadoop else ARMS)))
-    if args.no_hadoop and letters[0] < "c":
-        parser.error("arms a and b are plain YARN, so leave out --no-hadoop")
-    if args.stretch < 1:
-        parser.error("--stretch must be at least 1")
-    jobs = [
-        job._replace(submit_s=job.submit_s * args.stretch, steps=job.steps * args.stretch)
-        for job in (TINY if args.tiny else workload(args.seed))
-    ]
-    report = common.Report("versus_fifo", args)
+    jobs = TINY if args.tiny else workload(args.seed)
+    names = args.arm or list(OURS if args.no_hadoop else ARMS)
+    compare(common.Report("versus_fifo", args), args, names, jobs, NODES, targets={})
+
+
+def options(doc, *, rounds):
+    parser = common.options(doc, rounds=rounds, sandbox=True)
+    parser.add_argument("--arm", choices=ARMS, action="append")
+    parser.add_argument("--no-hadoop", action="store_true", help="our arms, on the local backend")
+    return parser
+
+
+def compare(report, args, names, jobs, nodes, targets):
+    """Run the jobs through each arm that is named, report, and exit. `targets` are for RATIO."""
+    if args.no_hadoop and STOCK.keys() & names:
+        sys.exit("YARN's own schedulers need Hadoop, so leave out --no-hadoop.")
     report.details |= {"workload": [job._asdict() for job in jobs], "runs": [], "failures": []}
     with contextlib.ExitStack() as stack:
-        yarn = None if args.no_hadoop else stack.enter_context(common.hadoop_sandbox(args))
-        if yarn:
-            stack.callback(arms.use_fifo_scheduler, yarn, False)
+        yarn = None
+        if not args.no_hadoop:
+            yarn = stack.enter_context(common.hadoop_sandbox(args, nodes=nodes))
+            stack.callback(arms.use_scheduler, yarn, "capacityScheduler")
+            stack.callback(yarn.kill, "scheduler", containers=True)
         for number in range(args.rounds):
-            for letter in letters[:: -1 if number % 2 else 1]:
+            for name in names[:: -1 if number % 2 else 1]:
                 try:
-                    with ARMS[letter][1](yarn) as arm:
+                    with ARMS[name][1](yarn) as arm:
                         if not args.tiny:
-                            play(arm, WARM_UP, yarn)
-                        record(report, letter, *play(arm, jobs, yarn))
+                            play(arm, WARM_UP, yarn, nodes)
+                        record(report, name, *play(arm, jobs, yarn, nodes))
                 except (RuntimeError, YarnGpuError) as error:
                     # The other arms still count.
-                    print(failure := f"{NAMES[letter]} failed: {error}", flush=True)
+                    print(failure := f"{TITLES[name]} failed: {error}", flush=True)
                     report.details["failures"].append(failure)
-                    report.save()
+                report.save()
+    judge(report, targets)
     report.finish(draw=(lambda: draw(report)) if report.samples else None)
     sys.exit("\n".join(report.details["failures"]) or 0)
 
 
-def play(arm, jobs, yarn):
+def play(arm, jobs, yarn, nodes):
     """Submit each job at its time, and return the tally once all have ended."""
     with tempfile.TemporaryDirectory(prefix="yarn-gpu-") as scratch:
         folder = Path(scratch)
@@ -110,7 +127,7 @@ def play(arm, jobs, yarn):
                 arm.break_deadlock(victim, folder)
             if time.time() - max(stepped_s, stirred_s) > GIVE_UP_S:
                 raise RuntimeError(f"No progress in {[job.name for job in unfinished]}")
-        measures, rows = tally(jobs, due_s, read_notes(folder))
+        measures, rows = tally(jobs, due_s, read_notes(folder), nodes * NODE_GPUS)
     return measures | {"Deadlocks": (deadlocks, "deadlocks")}, rows
 
 
@@ -132,19 +149,25 @@ class Stuck:
         return gangs[-1]
 
 
-def record(report, letter, measures, rows):
+def record(report, name, measures, rows):
     for measure, (value, unit) in measures.items():
-        report.add(measure, NAMES[letter], value, unit=unit)
-    report.details["runs"].append({"arm": letter, "jobs": rows})
-    print(f"{NAMES[letter]}: mean wait {measures['Mean wait'][0]:.1f} s", flush=True)
-    ran = report.samples["Mean wait"]
-    if all(NAMES[each] in ran for each in "bcd"):
-        b, c, d = (report.median("Mean wait", NAMES[each]) for each in "bcd")
-        report.target("Mean wait, (d) over the better of (b) and (c)", d / min(b, c), at_most=0.5)
-    if NAMES["d"] in ran:
-        for measure in ("Deadlocks", "Double-booked GPUs"):
-            report.target(f"{measure} in (d)", sum(report.samples[measure][NAMES["d"]]), at_most=0)
-    report.save()
+        report.add(measure, TITLES[name], value, unit=unit)
+    report.details["runs"].append({"arm": name, "jobs": rows})
+    print(f"{TITLES[name]}: mean wait {measures['Mean wait'][0]:.1f} s", flush=True)
+
+
+def judge(report, targets):
+    ran = {run["arm"] for run in report.details["runs"]}
+    waits_s = {name: report.median("Mean wait", TITLES[name]) for name in ran}
+    best_s = min((waits_s[name] for name in COUNTING_GPUS if name in ran), default=None)
+    ours = [name for name in OURS if name in ran]
+    for name in ours if best_s else ():
+        report.add(RATIO, TITLES[name], waits_s[name] / best_s, unit="times")
+        if name in targets:
+            report.target(f"{RATIO}: {TITLES[name]}", waits_s[name] / best_s, at_most=targets[name])
+    for measure in ("Deadlocks", "Double-booked GPUs") if ours else ():
+        count = sum(sum(report.samples[measure][TITLES[name]]) for name in ours)
+        report.target(f"{measure} under yarn-gpu", count, at_most=0)
 
 
 def draw(report):
@@ -152,22 +175,24 @@ def draw(report):
     import plots
 
     runs = {run["arm"]: run["jobs"] for run in reversed(report.details["runs"])}
-    whole = plots.Figure(figsize=(9, 7.4), layout="constrained")
-    above, below = whole.subfigures(2, 1, height_ratios=(4.2, 3.2))
+    ours = {TITLES[name] for name in OURS}
+    whole = plots.Figure(figsize=(9, 9), layout="constrained")
+    above, below = whole.subfigures(2, 1)
     shown = ("Mean wait", "Mean running time", "Makespan")
     shown += ("GPU use", "Double-booked time", "Deadlocks")
     for axes, measure in zip(above.subplots(2, 3, sharey=True).flat, shown, strict=True):
         samples, unit = report.samples[measure], report.units[measure]
-        plots.bars(axes, measure, samples, unit, ours=lambda name: name >= "(c)")
+        plots.bars(axes, measure, samples, unit, ours=ours.__contains__)
     panels = below.subplots(1, len(runs), sharex=True, sharey=True, squeeze=False).flat
-    for axes, (letter, rows) in zip(panels, sorted(runs.items()), strict=True):
+    for axes, name in zip(panels, (name for name in ARMS if name in runs), strict=True):
+        rows = runs[name]
         for line, row in enumerate(rows):
             axes.hlines(line, row["submit_s"], row["end_s"], color=plots.PALETTE[1], linewidth=1)
             pieces = [(start, end - start) for start, end in row["spans"]]
-            color = plots.OURS if letter >= "c" else plots.OTHERS
+            color = plots.OURS if name in OURS else plots.OTHERS
             axes.broken_barh(pieces, (line - 0.35, 0.7), color=color, zorder=3, linewidth=0)
-        axes.set_title(NAMES[letter], fontsize=8)
-        axes.set_yticks(range(len(rows)), [row["gpus"] for row in rows])
+        axes.set_title(TITLES[name], fontsize=8)
+        axes.set_yticks(range(len(rows)), [row["gpus"] for row in rows], fontsize=5)
         axes.set(xlabel="s", ylim=(len(rows) - 0.5, -0.5))
     below.supylabel("Each job's GPUs", fontsize=9)
     below.supxlabel(

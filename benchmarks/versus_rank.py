@@ -1,4 +1,4 @@
-"""A rank in every arm of versus_fifo.py: versus_rank.py FOLDER JOB GPUS STEPS [saves].
+"""A rank in every arm of a comparison: versus_rank.py FOLDER JOB GPUS STEPS [saves].
 
 It has one simulated GPU. A step sleeps, then sums over the gang. Ranks that share a GPU share its
 time equally, so with N of them a step takes N times as long. That is kind to an arm that

@@ -5,7 +5,7 @@ import json
 import statistics
 from collections import defaultdict
 
-from versus_workload import NODE_GPUS, NODES, STEP_S
+from versus_workload import STEP_S
 
 
 def read_notes(folder):
@@ -13,7 +13,7 @@ def read_notes(folder):
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
-def tally(jobs, submitted_s, notes):
+def tally(jobs, submitted_s, notes, cluster_gpus):
     """The measures, and a row for each job. Times in rows count from the first submit.
 
     A job runs from the moment when its whole gang can step until its last step. All other time
@@ -52,11 +52,12 @@ def tally(jobs, submitted_s, notes):
     shared_s = [overlap_s(its) for its in by_gpu.values()]
     measures = {
         "Mean wait": (statistics.fmean(row["wait_s"] for row in rows), "s"),
+        "Median wait": (statistics.median(row["wait_s"] for row in rows), "s"),
         "Worst wait": (max(row["wait_s"] for row in rows), "s"),
         "Mean running time": (statistics.fmean(row["running_s"] for row in rows), "s"),
         "Mean completion time": (statistics.fmean(r["end_s"] - r["submit_s"] for r in rows), "s"),
         "Makespan": (makespan_s, "s"),
-        "GPU use": (100 * work_s / (NODES * NODE_GPUS * makespan_s), "%"),
+        "GPU use": (100 * work_s / (cluster_gpus * makespan_s), "%"),
         "Double-booked GPUs": (sum(map(bool, shared_s)), "GPUs"),
         "Double-booked time": (sum(shared_s), "GPU-seconds"),
         "Stops": (sum(len(row["spans"]) - 1 for row in rows), "stops"),

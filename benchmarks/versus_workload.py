@@ -24,6 +24,7 @@ class Job(NamedTuple):
     workers: int
     worker_gpus: int
     steps: int
+    user: str = "user1"
 
     @property
     def gpus(self):

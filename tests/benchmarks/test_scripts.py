@@ -31,14 +31,22 @@ def test_the_suite_goes_on_after_a_failure_and_says_so(tmp_path):
 
 
 def test_our_arms_against_fifo_and_their_prediction(tmp_path):
-    found = tiny("versus_fifo", tmp_path, "--no-hadoop", "--arm=c", "--arm=e")
-    arms = {"(c) fifo", "(e) gpu-fifo, no saves"}
+    found = tiny("versus_fifo", tmp_path, "--no-hadoop", "--arm=fifo", "--arm=gpu-fifo-no-saves")
+    arms = {"fifo", "gpu-fifo, no saves"}
     assert medians(found, "Double-booked GPUs") == dict.fromkeys(arms, 0)
     predicted = tiny("prediction", tmp_path, tmp_path / "versus_fifo.json")
     assert medians(predicted, "Mean wait, measured") == pytest.approx(medians(found, "Mean wait"))
     # Both jobs fit at once, so each is predicted to wait only for its launch.
     launch_s = pytest.approx(predicted["launch_delay_s"])
     assert medians(predicted, "Mean wait, predicted") == dict.fromkeys(arms, launch_s)
+
+
+def test_a_stretch_of_a_trace(tmp_path):
+    rows = ["job,submit_s,duration_s,gpus,user,queue", "801977,0,9,16,a,vcEwI", "2,1,9,1,b,vcEwI"]
+    (tmp_path / "venus.csv").write_text("\n".join(rows))
+    found = tiny("versus_trace", tmp_path, tmp_path, "--no-hadoop", "--arm=fair")
+    assert [row["gpus"] for row in found["runs"][0]["jobs"]] == [4, 1]
+    assert medians(found, "Double-booked GPUs") == {"fair": 0}
 
 
 def test_mpi_cost(tmp_path):

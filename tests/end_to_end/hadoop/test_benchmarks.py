@@ -8,11 +8,12 @@ pytestmark = pytest.mark.hadoop
 
 @pytest.mark.extended
 def test_only_yarns_fifo_scheduler_double_books(yarn, tmp_path):
-    found = tiny("versus_fifo", tmp_path, "--sandbox", yarn.home, "--arm=a", "--arm=b", "--arm=d")
+    arms = (f"--arm={name}" for name in ("yarn-fifo", "yarn-fair", "capacity", "gpu-fifo"))
+    found = tiny("versus_fifo", tmp_path, "--sandbox", yarn.home, *arms)
     # It puts all six ranks of the gang on one node of four GPUs.
     shared = medians(found, "Double-booked GPUs")
-    assert shared.pop("(a) FifoScheduler") >= 2
-    assert shared == {"(b) Capacity, FIFO": 0, "(d) gpu-fifo": 0}
+    assert shared.pop("FifoScheduler") >= 2
+    assert shared == {"Fair Scheduler": 0, "Capacity, FIFO": 0, "gpu-fifo": 0}
     assert yarn.rest("scheduler")["scheduler"]["schedulerInfo"]["type"] == "capacityScheduler"
 
 
