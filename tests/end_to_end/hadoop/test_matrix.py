@@ -18,8 +18,9 @@ from sandbox_harness import Sandbox
 from trainers import counter, steps, suspend
 
 from yarn_gpu.v1.api_pb2 import NODE_STATE_READY
-from yarn_gpu_scheduler.tools.sandbox import kdc
+from yarn_gpu_scheduler.tools.sandbox import DEFAULT_HADOOP, kdc
 from yarn_gpu_scheduler.tools.sandbox.hadoop_home import java_command
+from yarn_gpu_scheduler.tools.sandbox.jars import cached_jars
 
 pytestmark = pytest.mark.hadoop
 
@@ -46,7 +47,7 @@ NO_VARIANT = ("capacity", "kerberos", "erasure")
 def test_the_main_path(cell):
     version, *traits = cell.split("-")
     if traits[-1].startswith("java"):
-        os.environ["JAVA_HOME"] = str(conda_forge.java(traits.pop().removeprefix("java")))
+        use_java(traits.pop().removeprefix("java"), VERSIONS[version])
     options = {"kerberos": True} if "kerberos" in traits else {}
     need(not options or has_kerberos(), "MIT Kerberos")
     options |= {"datanodes": 3} if "erasure" in traits else {}
@@ -56,6 +57,13 @@ def test_the_main_path(cell):
             print(f"{cell}: {check.__name__}", flush=True)
             check(yarn, traits)
         assert "Traceback" not in yarn.daemons.log("scheduler").read_text()
+
+
+def use_java(version, hadoop):
+    """Hadoop is downloaded first, since only this machine's own Java trusts a site's mirror."""
+    need(shutil.which("mvn"), "Maven")
+    cached_jars(hadoop, os.environ, print)
+    os.environ["JAVA_HOME"] = str(conda_forge.java(version))
 
 
 # It knows nothing of yarn-gpu, and saves into its own folder.
@@ -76,7 +84,7 @@ PLAIN_SCRIPT = """
 @mock.patch.dict(os.environ)
 def test_nodes_with_java_8_and_no_python(tmp_path):
     """The scheduler's host has Java 8 too. Only one virtualenv has its version of Python."""
-    os.environ["JAVA_HOME"] = str(conda_forge.java(8))
+    use_java(8, DEFAULT_HADOOP)
     with_mpi = environments.venv(tmp_path / "mpi")
     environments.install(with_mpi, "-c", ROOT / "constraints.txt", "mpich", "mpi4py")
     older = environments.venv(tmp_path / "older", conda_forge.python("3.10"))
