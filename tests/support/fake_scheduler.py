@@ -21,6 +21,7 @@ PAGE_SIZE = 7
 
 def make_job(job_id="1-abcd", state="RUNNING", **fields):
     fields.setdefault("spec", {"name": "digits", "shell": "python train.py"})
+    fields.setdefault("groups", [{"workers": 1, "ranks_per_worker": 1}])
     return job_pb2.Job(id=job_id, state=f"JOB_STATE_{state}", owner="ada", **fields)
 
 

@@ -1,6 +1,5 @@
 """Why a job waits, and where and when it may start, as text for people."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -55,10 +54,7 @@ def _roles(why: ExplainJobResponse) -> Iterator[str]:
 def _estimate(why: ExplainJobResponse) -> str:
     if not why.HasField("start_time"):
         return f"Estimated start: unknown. {why.no_estimate}".rstrip()
-    # An older scheduler sends only the time.
     left_s = why.start_in.seconds
-    if not why.HasField("start_in"):
-        left_s = round(why.start_time.seconds - time.time())
     guess = " This is a guess from the run times of finished jobs." if why.start_is_guess else ""
     if left_s <= 0:
         return f"Estimated start: now{_on(why.nodes)}.{guess}"

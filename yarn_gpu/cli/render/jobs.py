@@ -1,6 +1,5 @@
 """Jobs and log lines as text for people."""
 
-import time
 from collections.abc import Iterable, Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -183,11 +182,7 @@ def _state(job: Job) -> str:
 
 
 def _run_time_s(attempt: Attempt) -> int:
-    if attempt.HasField("run_time") or not attempt.HasField("start_time"):
-        return round(attempt.run_time.ToMilliseconds() / 1000)
-    # An older scheduler sends only the two times.
-    end_ms = attempt.end_time.ToMilliseconds() or time.time() * 1000
-    return max(0, round((end_ms - attempt.start_time.ToMilliseconds()) / 1000))
+    return round(attempt.run_time.ToMilliseconds() / 1000)
 
 
 def _moment(moment: Timestamp) -> str:

@@ -22,11 +22,11 @@ def label(number: int, of: _OfWorker) -> str:
 
 
 def total_gpus(job: Job) -> int:
-    return sum(group.workers * group.resources.gpus for group in _groups(job))
+    return sum(group.workers * group.resources.gpus for group in job.groups)
 
 
 def summary(job: Job) -> str:
-    spec, groups = job.spec, _groups(job)
+    spec, groups = job.spec, job.groups
     workers = sum(group.workers for group in groups)
     if spec.roles:
         gpus = counted(total_gpus(job), "GPU")
@@ -69,14 +69,3 @@ def resources(resources: Resources) -> str:
 
 def _size(group: WorkerGroup) -> str:
     return f"{counted(group.ranks_per_worker, 'rank')}, {resources(group.resources)}"
-
-
-def _groups(job: Job) -> list[WorkerGroup]:
-    # An older scheduler sends no groups.
-    return list(job.groups) or [
-        WorkerGroup(
-            workers=job.workers or job.spec.workers or 1,
-            resources=job.worker_resources,
-            ranks_per_worker=job.ranks_per_worker,
-        )
-    ]
