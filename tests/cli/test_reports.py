@@ -5,6 +5,7 @@ import sys
 import pytest
 from fake_scheduler import make_job
 
+from yarn_gpu.client import discovery
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.v1 import api_pb2
 
@@ -178,3 +179,12 @@ def test_with_local_the_commands_that_a_message_suggests_have_it_too(cli, monkey
     said = "Run `yarn-gpu resume 1-bcdfg --local`, `yarn-gpu list --local` or `yarn-gpu init`."
     assert said in cli("why", "1", "--local").stderr
     assert "`yarn-gpu resume 1-bcdfg`" in cli("why", "1").stderr
+
+
+@pytest.mark.parametrize("command", [("status",), ("wait",), ("logs",), ("logs", "--follow")])
+def test_with_local_so_do_the_commands_in_a_jobs_message(cli, scheduler, monkeypatch, command):
+    location = discovery.locate()
+    monkeypatch.setattr(discovery, "locate", lambda local: location)
+    scheduler.put(make_job(state="FAILED", message="Run `yarn-gpu resume 1-abcd`."))
+    result = cli(*command, "1", "--local")
+    assert "Run `yarn-gpu resume 1-abcd --local`." in result.stdout + result.stderr

@@ -1,11 +1,10 @@
 """Writing to the terminal. Results go to stdout, and everything else to stderr."""
 
-import contextlib
 import json
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 # This matches an escape sequence, a control character, or a character that reorders text.
@@ -18,24 +17,6 @@ _COLOUR = (
 )
 _COLOURS = re.compile(rf"(?>(?:{_COLOUR})(?:;|\Z))+")
 _RESET = "\x1b[0m"
-# Each changes the text of messages, though never a job's output or JSON.
-_rewrites: list[Callable[[str], str]] = []
-
-
-@contextlib.contextmanager
-def rewriting(rewrite: Callable[[str], str]) -> Iterator[None]:
-    """Pass all that `show` and `note` print in the block through `rewrite`, on any thread."""
-    _rewrites.append(rewrite)
-    try:
-        yield
-    finally:
-        _rewrites.remove(rewrite)
-
-
-def _for_people(line: str) -> str:
-    for rewrite in _rewrites:
-        line = rewrite(line)
-    return printable(line)
 
 
 def printable(text: str) -> str:
@@ -67,7 +48,7 @@ def local_time(seconds: float) -> str:
 
 
 def show(lines: Iterable[str]) -> None:
-    verbatim(map(_for_people, lines))
+    verbatim(map(printable, lines))
 
 
 def verbatim(lines: Iterable[str], stream: TextIO | None = None) -> None:
@@ -80,7 +61,7 @@ def verbatim(lines: Iterable[str], stream: TextIO | None = None) -> None:
 
 def note(text: str) -> None:
     # The note is written at once, so that notes from two threads do not mix.
-    safe = "".join(f"{_for_people(line)}\n" for line in text.split("\n"))
+    safe = "".join(f"{printable(line)}\n" for line in text.split("\n"))
     print(safe, end="", file=sys.stderr, flush=True)
 
 

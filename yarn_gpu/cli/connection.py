@@ -8,7 +8,7 @@ import click
 from google.protobuf.message import Message
 
 from yarn_gpu.base import output
-from yarn_gpu.cli import options
+from yarn_gpu.cli import options, suggestions
 from yarn_gpu.cli.progress import Progress
 from yarn_gpu.client import RECONNECT_S, Client, discovery
 from yarn_gpu.protocol.plain import to_plain
@@ -17,7 +17,10 @@ Result = TypeVar("Result", bound=Message)
 
 
 class Invocation:
-    """One run of a command, with its connection and the form in which it prints its result."""
+    """One run of a command, with its connection and the form in which it prints.
+
+    A command prints its notes through this class, which adds --local to the commands in them.
+    """
 
     def __init__(self, *, local: bool, as_json: bool) -> None:
         self.local = local
@@ -35,14 +38,20 @@ class Invocation:
             self.client.start_scheduler()
 
     def target(self, job_id: str) -> str:
-        """Return the arguments that name a job or a sweep in a command that a message suggests."""
+        """Return the arguments that name a job or a sweep, for a command outside backticks."""
         return f"{job_id} --local" if self.local else job_id
+
+    def note(self, text: str) -> None:
+        output.note(self._adapted(text))
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        output.warn(map(self._adapted, warnings))
 
     def show(self, result: Result, render: Callable[[Result], Iterable[str]]) -> None:
         if self.as_json:
             output.json_document(to_plain(result))
         else:
-            output.show(render(result))
+            output.show(map(self._adapted, render(result)))
 
     def show_list(
         self, key: str, rows: list[Result], render: Callable[[list[Result]], list[str]], empty: str
@@ -51,9 +60,12 @@ class Invocation:
         if self.as_json:
             output.json_document({key: [to_plain(row) for row in rows]})
         elif rows:
-            output.show(render(rows))
+            output.show(map(self._adapted, render(rows)))
         else:
-            output.note(empty)
+            self.note(empty)
+
+    def _adapted(self, text: str) -> str:
+        return suggestions.adapt(text, local=self.local)
 
 
 def with_invocation(function: Callable[..., None]) -> Callable[..., None]:

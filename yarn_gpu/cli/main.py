@@ -1,18 +1,17 @@
 """The entry point: picks the command, and turns each way of ending into an exit code."""
 
-import contextlib
 import functools
 import gc
 import importlib
 import io
 import os
-import re
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
 import click
 
 from yarn_gpu.base import output
+from yarn_gpu.cli import suggestions
 from yarn_gpu.errors import BadInputError, YarnGpuError, from_os
 
 if TYPE_CHECKING:
@@ -23,10 +22,6 @@ _COMMANDS = sorted(
     for name in os.listdir(os.path.join(os.path.dirname(__file__), "commands"))
     if name.endswith(".py") and not name.startswith("_")
 )
-_ASK_A_SCHEDULER = (
-    "cancel|checkpoints|delete|list|logs|nodes|outputs|resume|stacks|status|undrain|update|wait|why"
-)
-_SUGGESTED_COMMAND = re.compile(rf"`(yarn-gpu (?:{_ASK_A_SCHEDULER})\b(?![^`]* --local)[^`]*)`")
 # What a shell reports for a death by SIGINT and by SIGPIPE.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
@@ -103,16 +98,7 @@ def main() -> NoReturn:
 def run(args: list[str]) -> int:
     # These are detected before parsing, because they apply to the parser's own errors too.
     flags = args[: args.index("--")] if "--" in args else args
-    with output.rewriting(_with_local) if "--local" in flags else contextlib.nullcontext():
-        return _run(args, as_json="--json" in flags)
-
-
-def _with_local(text: str) -> str:
-    """Add --local to the commands that a message suggests, or they would ask another scheduler."""
-    return _SUGGESTED_COMMAND.sub(r"`\1 --local`", text)
-
-
-def _run(args: list[str], *, as_json: bool) -> int:
+    as_json, local = "--json" in flags, "--local" in flags
     try:
         with root.make_context("yarn-gpu", list(args)) as context:
             root.invoke(context)
@@ -120,27 +106,29 @@ def _run(args: list[str], *, as_json: bool) -> int:
         return done.exit_code
     except click.ClickException as error:
         if as_json:
-            return _fail(BadInputError(error.format_message(), reason="USAGE"), as_json)
+            return _fail(
+                BadInputError(error.format_message(), reason="USAGE"), as_json=as_json, local=local
+            )
         # It may quote the name of a file, which can hold any character.
         error.show(said := io.StringIO())
         output.note(said.getvalue().removesuffix("\n"))
         return error.exit_code
     except YarnGpuError as error:
-        return _fail(error, as_json)
+        return _fail(error, as_json=as_json, local=local)
     except BrokenPipeError:
         raise
     except OSError as error:
-        return _fail(from_os(error), as_json)
+        return _fail(from_os(error), as_json=as_json, local=local)
     except KeyboardInterrupt:
         if as_json:
-            _fail(YarnGpuError("Interrupted.", reason="INTERRUPTED"), as_json)
+            _fail(YarnGpuError("Interrupted.", reason="INTERRUPTED"), as_json=as_json, local=local)
         return INTERRUPTED
     return 0
 
 
-def _fail(error: YarnGpuError, as_json: bool) -> int:
+def _fail(error: YarnGpuError, *, as_json: bool, local: bool) -> int:
     if as_json:
         output.json_line({"error": {"reason": error.reason, "message": str(error)}})
     else:
-        output.note(f"Error: {error}")
+        output.note(suggestions.adapt(f"Error: {error}", local=local))
     return error.exit_code

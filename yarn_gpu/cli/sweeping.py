@@ -8,7 +8,7 @@ from yarn_gpu.base import output
 from yarn_gpu.cli.connection import Invocation
 from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.cli.render import sweeps as render_sweeps
-from yarn_gpu.client import Client, has_ended
+from yarn_gpu.client import has_ended
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.job_pb2 import JOB_STATE_PENDING, JOB_STATE_SUCCEEDED, Job
 from yarn_gpu.v1.sweep_pb2 import Sweep
@@ -18,7 +18,7 @@ def wait(cli: Invocation, sweep: Sweep, *, timeout_s: float) -> NoReturn:
     sweep = cli.client.wait_for_sweep(sweep.id, timeout_s=timeout_s)
     for job in cli.client.list_jobs(sweep_id=sweep.id):
         for warning in render_jobs.work_warnings(job.attempts):
-            output.note(f"Job {job.id}: Warning: {warning}")
+            cli.note(f"Job {job.id}: Warning: {warning}")
     cli.show(sweep, render_sweeps.status)
     _exit(sweep)
 
@@ -28,24 +28,26 @@ def cancel(cli: Invocation, sweep: Sweep, *, timeout_s: float) -> None:
     *_, sweep = cli.client.watch_sweep(sweep.id, timeout_s=timeout_s)
     cli.show(sweep, render_sweeps.headline)
     if not has_ended(sweep):
-        wait = f"yarn-gpu wait {cli.target(sweep.id)}"
-        output.note(f"Some jobs are still stopping. `{wait}` returns when they have ended.")
+        cli.note(
+            f"Some jobs are still stopping. `yarn-gpu wait {sweep.id}` returns when they have "
+            "ended."
+        )
 
 
 def report_queued(cli: Invocation, first: Job, *, follow: bool) -> None:
     # The id must come out even if the scheduler goes away now.
     if not cli.as_json:
         output.show([first.sweep_id])
-    output.warn(first.warnings)
+    cli.warn(first.warnings)
     if cli.as_json:
         output.json_line(to_plain(cli.client.get_sweep(first.sweep_id)))
     if not follow:
         return
     try:
-        sweep = _follow(cli.client, first.sweep_id)
+        sweep = _follow(cli, first.sweep_id)
     except KeyboardInterrupt:
         target = cli.target(first.sweep_id)
-        output.note(
+        cli.note(
             f"\nDetached. Sweep {first.sweep_id} carries on.\n"
             f"  Watch it:  yarn-gpu list --watch --sweep {target}\n"
             f"  Cancel it: yarn-gpu cancel {target}"
@@ -53,19 +55,19 @@ def report_queued(cli: Invocation, first: Job, *, follow: bool) -> None:
         raise
     if cli.as_json:
         output.json_line(to_plain(sweep))
-    output.note("\n".join(["", *render_sweeps.status(sweep)]))
+    cli.note("\n".join(["", *render_sweeps.status(sweep)]))
     _exit(sweep)
 
 
-def _follow(client: Client, sweep_id: str) -> Sweep:
+def _follow(cli: Invocation, sweep_id: str) -> Sweep:
     """Report each job's changes of state. The jobs' output together would be too much to read."""
     shown: dict[str, int] = {}
-    for sweep in client.watch_sweep(sweep_id, every_s=1):
+    for sweep in cli.client.watch_sweep(sweep_id, every_s=1):
         if not shown:
-            output.note("\n".join(render_sweeps.headline(sweep)))
+            cli.note("\n".join(render_sweeps.headline(sweep)))
         for job in sweep.jobs:
             if job.state != shown.get(job.id, JOB_STATE_PENDING):
-                output.note(render_sweeps.change(job))
+                cli.note(render_sweeps.change(job))
             shown[job.id] = job.state
     return sweep
 

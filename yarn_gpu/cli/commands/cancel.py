@@ -2,7 +2,6 @@ import time
 
 import click
 
-from yarn_gpu.base import output
 from yarn_gpu.base.units import counted
 from yarn_gpu.cli import options, selection, sweeping
 from yarn_gpu.cli.connection import Invocation, with_invocation
@@ -64,7 +63,7 @@ def _matching(cli: Invocation, request: ListJobsRequest, *, ask: bool) -> list[J
     pages = list(cli.client.pages(cli.client.stub(SchedulerServiceStub).ListJobs, request))
     jobs = [job for page in pages for job in page.jobs]
     if ask and (others := sum(job.owner != pages[0].caller for job in jobs)):
-        output.note("\n".join(render_jobs.job_table(jobs)))
+        cli.note("\n".join(render_jobs.job_table(jobs)))
         question = f"Cancel {counted(len(jobs), 'job')}, including {others} of other users?"
         selection.confirm(question, "Nothing was cancelled.")
     return jobs
@@ -80,8 +79,7 @@ def _cancel_one(cli: Invocation, reference: str) -> None:
         *_, job = cli.client.watch(job.id, timeout_s=_WAIT_S)
     cli.show(job, _lines)
     if not has_ended(job):
-        wait = f"yarn-gpu wait {cli.target(job.id)}"
-        output.note(f"It is still stopping. `{wait}` returns when it has ended.")
+        cli.note(f"It is still stopping. `yarn-gpu wait {job.id}` returns when it has ended.")
 
 
 def _cancel_many(cli: Invocation, jobs: list[Job]) -> None:
@@ -95,7 +93,7 @@ def _cancel_many(cli: Invocation, jobs: list[Job]) -> None:
     none = "No unfinished job matches."
     cli.show_list("jobs", jobs, lambda jobs: [line for job in jobs for line in _lines(job)], none)
     if stopping := sum(not has_ended(job) for job in jobs):
-        output.note(f"{counted(stopping, 'job')} of these will end once the ranks are gone.")
+        cli.note(f"{counted(stopping, 'job')} of these will end once the ranks are gone.")
 
 
 def _lines(job: Job) -> list[str]:

@@ -51,4 +51,4 @@ def _list(cli: Invocation, job_id: str) -> None:
     elif listing.checkpoints:
         output.show(render_checkpoints.checkpoint_table(listing))
     else:
-        output.note(f"Job {job_id} has no checkpoints.")
+        cli.note(f"Job {job_id} has no checkpoints.")

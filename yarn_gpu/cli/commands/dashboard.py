@@ -3,7 +3,6 @@ import webbrowser
 
 import click
 
-from yarn_gpu.base import output
 from yarn_gpu.base.files import home, private_folder, write_private
 from yarn_gpu.cli import options
 from yarn_gpu.cli.connection import Invocation, with_invocation
@@ -28,18 +27,18 @@ def command(cli: Invocation, job_id: str | None, open_it: bool) -> None:
         login = cli.client.unary(create, CreateLoginRequest(sweep_id=job_id or ""))
     cli.show(login, lambda _: [login.link])
     if not cli.as_json:
-        output.note(
+        cli.note(
             f"It signs one browser in as you, within {login.valid_s // 60} minutes. "
             "Do not pass it on."
         )
         if login.certificate_sha256:
-            output.note(
+            cli.note(
                 "The certificate is self-signed, so the browser will warn. Go on only if it shows "
                 f"this SHA-256 fingerprint: {login.certificate_sha256}"
             )
-        output.warn(login.warnings)
+        cli.warn(login.warnings)
     if open_it and not webbrowser.open(_page_leading_to(login.link)):
-        output.note("No browser was found here. Open the link yourself.")
+        cli.note("No browser was found here. Open the link yourself.")
 
 
 def _page_leading_to(link: str) -> str:

@@ -30,21 +30,21 @@ def command(cli: Invocation, references: tuple[str, ...], yes: bool) -> None:
     jobs = selection.named_jobs(cli.client, references)
     going, refusals = _plan([_Deletion(job, cli.client.delete(job, dry_run=True)) for job in jobs])
     for refusal in refusals.values():
-        output.note(f"Not deleting: {refusal}")
+        cli.note(f"Not deleting: {refusal}")
     if going:
-        output.note("\n".join(_preview(going)))
+        cli.note("\n".join(_preview(going)))
         if not yes:
             selection.confirm(f"Delete {_summary(going)} for good?", "Nothing was deleted.")
     deleted = []
     for job, _ in going:
         try:
             deleted.append(_Deletion(job, cli.client.delete(job)))
-            output.warn(deleted[-1].response.warnings)
+            cli.warn(deleted[-1].response.warnings)
         except (UnreachableError, DeadlineError):
             raise
         except YarnGpuError as error:
             refusals[job.id] = str(error)
-            output.note(f"Not deleting: {error}")
+            cli.note(f"Not deleting: {error}")
     if cli.as_json:
         gone = [{"job_id": job.id, **to_plain(response)} for job, response in deleted]
         kept = [{"job_id": job_id, "message": text} for job_id, text in refusals.items()]

@@ -82,9 +82,9 @@ def command(
     elif listing.jobs:
         output.show(listing.lines())
         if listing.more:
-            output.note(_MORE)
+            cli.note(_MORE)
     else:
-        output.note(nothing)
+        cli.note(nothing)
 
 
 def _watch(fetch: Callable[[], _Listing], nothing: str, as_json: bool) -> None:

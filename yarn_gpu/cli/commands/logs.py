@@ -1,6 +1,5 @@
 import click
 
-from yarn_gpu.base import output
 from yarn_gpu.cli import following, options
 from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.render import jobs as render_jobs
@@ -36,11 +35,11 @@ def command(
         job.id, follow=follow, rank=rank, attempt=attempt, tail=tail, role=role, worker=worker
     )
     if follow:
-        with following.detachable(cli, job.id), following.narrated(cli.client, job.id):
+        with following.detachable(cli, job.id), following.narrated(cli, job.id):
             following.print_logs(batches, as_json=cli.as_json)
             job = cli.client.get_job(job.id)
     else:
         following.print_logs(batches, as_json=cli.as_json)
     # With no attempt there is no output, and the state says why.
     if follow or not job.attempts:
-        output.note("\n".join(render_jobs.headline(job)))
+        cli.note("\n".join(render_jobs.headline(job)))

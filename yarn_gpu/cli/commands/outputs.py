@@ -42,7 +42,7 @@ def command(
     listing = cli.client.list_outputs(job_id, attempt=attempt, role=role, worker=worker)
     attempts = (a for a in job.attempts if attempt in (None, a.number))
     warnings = [*render_jobs.work_warnings(attempts), *listing.warnings]
-    output.warn(warnings)
+    cli.warn(warnings)
     path = folder and write_outputs(
         job_id, cli.client.download_outputs(job_id, paths, attempt, role, worker), folder
     )
@@ -58,6 +58,6 @@ def command(
         ]
         output.show(output.table([("PATH", "SIZE", "ATTEMPT", "WORKER"), *rows]))
     elif role or worker is not None:
-        output.note(f"No output of job {job_id} is from those workers.")
+        cli.note(f"No output of job {job_id} is from those workers.")
     else:
-        output.note(no_outputs(job_id))
+        cli.note(no_outputs(job_id))

@@ -65,7 +65,7 @@ def command(
     client = cli.client
     labels = _labels(client, references)
     if not (as_csv or cli.as_json) and len(labels) > charts.MAX_JOBS:
-        output.note(f"Drawing the first {charts.MAX_JOBS} of {len(labels)} jobs.")
+        cli.note(f"Drawing the first {charts.MAX_JOBS} of {len(labels)} jobs.")
         labels = dict(list(labels.items())[: charts.MAX_JOBS])
     if as_csv or cli.as_json:
         names = _names(client, list(labels), wanted) if wanted else []
@@ -74,7 +74,7 @@ def command(
         return
     names = _names(client, list(labels), wanted)
     if not wanted and len(names) > _CHARTS:
-        output.note(f"Not drawn: {', '.join(names[_CHARTS:])}. Choose with --metric.")
+        cli.note(f"Not drawn: {', '.join(names[_CHARTS:])}. Choose with --metric.")
         del names[_CHARTS:]
     curves: charts.Curves = {name: {} for name in names}
     for job_id, label in labels.items():
@@ -82,7 +82,7 @@ def command(
             job_id, names, max_points=_DRAWN_POINTS, min_step=min_step, max_step=max_step
         )
         for warning in found.warnings:
-            output.note(f"Warning: job {job_id}: {warning}")
+            cli.note(f"Warning: job {job_id}: {warning}")
         for series in found.series:
             curves[series.name][label] = series
     if picture:

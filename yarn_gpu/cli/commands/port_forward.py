@@ -43,7 +43,7 @@ def command(
             output.show([url])
 
     request = OpenTunnelRequest(job_id=job_id, role=role, worker=worker, port=port)
-    forward = PortForward(cli.client, request, listening=listening, note=output.note)
+    forward = PortForward(cli.client, request, listening=listening, note=cli.note)
     job = asyncio.run(forward.run(local_port))
-    output.note("\n".join(render_jobs.headline(job)))
+    cli.note("\n".join(render_jobs.headline(job)))
     raise click.exceptions.Exit(following.exit_code(job))

@@ -27,7 +27,7 @@ def command(cli: Invocation) -> None:
     if first.users:
         heading = ("USER", "WEIGHT", "SHARE", "RECENT USE", "GPU-HOURS", *_USE)
         output.show(["", *output.table([heading, *map(_user_row, first.users)])])
-        output.note(_explanation(first))
+        cli.note(_explanation(first))
 
 
 def _queue_row(queue: Queue) -> tuple[str, ...]:

@@ -11,9 +11,10 @@ import click
 from msgspec.structs import replace
 
 from yarn_gpu.base import output
-from yarn_gpu.cli import connection, following, options, terminal
+from yarn_gpu.cli import following, options, terminal
+from yarn_gpu.cli.connection import Invocation
 from yarn_gpu.cli.render import jobs as render_jobs
-from yarn_gpu.client import Client, has_ended, staging
+from yarn_gpu.client import has_ended, staging
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu.spec import JobSpec
 from yarn_gpu.spec.job_file import override_spec
@@ -23,7 +24,6 @@ from yarn_gpu.v1.job_pb2 import (
     JOB_STATE_FAILED,
     JOB_STATE_RUNNING,
     JOB_STATE_STOPPING,
-    JOB_STATE_SUCCEEDED,
     Job,
 )
 
@@ -68,21 +68,22 @@ def command(
     Ctrl-C cancels the job. For a shell on a GPU: yarn-gpu run --gpus 1 --pty -- bash
     """
     spec = _spec(argv, include, flags, overrides, pty=pty)
+    cli = Invocation(local=local, as_json=False)
     with terminal.ExitOnSignal() as signals, contextlib.ExitStack() as stack:
-        client = stack.enter_context(connection.connect(local=local))
+        client = stack.enter_context(cli.client)
         staged = staging.stage(client, spec, device=device)
         # Signals wait until the job's id is known, so that no job is left behind.
         with signals.held():
             job = client.submit_message(**staged)
             cancel = stack.enter_context(contextlib.ExitStack())
-            cancel.callback(_cancel, client, job.id)
-        output.warn(job.warnings)
-        job, code = _on_terminal(client, job) if pty else (_follow(client, job), None)
+            cancel.callback(_cancel, cli, job.id)
+        cli.warn(job.warnings)
+        job, code = _on_terminal(cli, job) if pty else (_follow(cli, job), None)
         cancel.pop_all()
-    following.warn_of_lost_work(job.attempts)
+    following.warn_of_lost_work(cli, job.attempts)
     # A failed rank's last lines have been shown already, unless only rank 0's were.
     render = render_jobs.outcome if pty and _failed_rank(job) else render_jobs.headline
-    output.note("\n".join(render(job)))
+    cli.note("\n".join(render(job)))
     raise click.exceptions.Exit(code or _exit_code(job))
 
 
@@ -115,23 +116,23 @@ def _spec(
     return replace(spec, env={**spec.env, PTY_VARIABLE: "1"})
 
 
-def _cancel(client: Client, job_id: str) -> None:
+def _cancel(cli: Invocation, job_id: str) -> None:
     try:
-        client.cancel(job_id)
+        cli.client.cancel(job_id)
         said = f"Cancelled job {job_id}."
     except YarnGpuError as error:
         said = f"Job {job_id} may still run. Cancel it with `yarn-gpu cancel {job_id}`. {error}"
     # The terminal may be what has gone.
     with contextlib.suppress(OSError):
-        output.note(said)
+        cli.note(said)
 
 
-def _follow(client: Client, job: Job) -> Job:
+def _follow(cli: Invocation, job: Job) -> Job:
     labelled = len(job.groups) > 1 or job.spec.workers * job.ranks_per_worker > 1
-    threading.Thread(target=following.narrate, args=(client, job.id), daemon=True).start()
-    for lines in client.logs(job.id, follow=True):
+    threading.Thread(target=following.narrate, args=(cli, job.id), daemon=True).start()
+    for lines in cli.client.logs(job.id, follow=True):
         _print(lines, labelled=labelled)
-    return client.wait(job.id)
+    return cli.client.wait(job.id)
 
 
 def _print(lines: Iterable[LogLine], *, labelled: bool) -> None:
@@ -143,27 +144,27 @@ def _print(lines: Iterable[LogLine], *, labelled: bool) -> None:
         output.verbatim(texts, sys.stdout if is_result else sys.stderr)
 
 
-def _on_terminal(client: Client, job: Job) -> tuple[Job, int | None]:
+def _on_terminal(cli: Invocation, job: Job) -> tuple[Job, int | None]:
     """Attach to the job, and return it once it has ended, with rank 0's exit code if known."""
     shown: list[str] = []
-    for now in client.watch(job.id):
+    for now in cli.client.watch(job.id):
         if has_ended(now):
             return now, None
         if shown != (shown := render_jobs.headline(now)):
-            output.note("\n".join(shown))
+            cli.note("\n".join(shown))
         if now.state == JOB_STATE_RUNNING:
             break
     try:
-        code = terminal.run_session(client, job.id, 0, (), pty=True)
+        code = terminal.run_session(cli.client, job.id, 0, (), pty=True)
     except YarnGpuError:
-        if has_ended(now := client.get_job(job.id)):
+        if has_ended(now := cli.client.get_job(job.id)):
             return now, None
         raise
-    for now in client.watch(job.id):
+    for now in cli.client.watch(job.id):
         # A fault may have queued the job again. It is cancelled, because no terminal would attach.
         if now.state not in (JOB_STATE_RUNNING, JOB_STATE_STOPPING):
             break
-    return now if has_ended(now) else client.cancel(job.id, wait=True), code
+    return now if has_ended(now) else cli.client.cancel(job.id, wait=True), code
 
 
 def _failed_rank(job: Job) -> int:
@@ -177,4 +178,4 @@ def _exit_code(job: Job) -> int:
             return 128 + signal.Signals[failure.signal]
         if 0 < failure.exit_code < 256:
             return failure.exit_code
-    return int(job.state != JOB_STATE_SUCCEEDED)
+    return following.exit_code(job)

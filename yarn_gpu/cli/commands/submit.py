@@ -60,39 +60,39 @@ def command(
     spec = load_spec(file, overrides)
     if dry_run:
         shipment = staging.shipment(spec, Progress())
-        _show_dry_run(spec, cli.as_json)
+        _show_dry_run(cli, spec)
         for line in _preview(spec, shipment, local=cli.local):
-            output.note(line)
+            cli.note(line)
         for flag, value in (("--from", origin), ("--device", device)):
             if value:
-                output.note(f"Warning: a dry run neither checks {flag} nor allows for it.")
+                cli.note(f"Warning: a dry run neither checks {flag} nor allows for it.")
         return
     staged = staging.stage(cli.client, spec, device=device)
     job = cli.client.submit_message(**staged, request_id=request_id, origin=origin or "")
     if job.reason == "AFTER_UNMET":
-        output.note(f"Warning: it is cancelled already. {job.message}")
+        cli.note(f"Warning: it is cancelled already. {job.message}")
     if job.sweep_id:
         sweeping.report_queued(cli, job, follow=follow)
     else:
         following.report_queued(cli, job, follow=follow)
 
 
-def _show_dry_run(spec: JobSpec, as_json: bool) -> None:
+def _show_dry_run(cli: Invocation, spec: JobSpec) -> None:
     jobs = list(spec.jobs())
     # Packing reads every file, and so finds an unreadable one.
     with open(os.devnull, "wb") as nowhere:
         listing = staging.pack(spec, nowhere, Progress())
     # A job file can be checked where its secrets are not, as in CI.
     if unset := ", ".join(name for name in spec.secrets if name not in os.environ):
-        output.note(f"Warning: a real submit needs {unset} in the environment.")
-    if as_json:
+        cli.note(f"Warning: a real submit needs {unset} in the environment.")
+    if cli.as_json:
         output.json_document({**spec.to_dict(), "snapshot": render_snapshot.document(listing)})
     else:
         text = yaml.safe_dump(spec.to_dict(), sort_keys=False, allow_unicode=True, width=math.inf)
         output.show(text.splitlines())
-        output.note("\n".join(render_snapshot.lines(listing)))
+        cli.note("\n".join(render_snapshot.lines(listing)))
     if spec.sweep:
-        output.note("\n".join(render_sweeps.expansion(spec.sweep, jobs)))
+        cli.note("\n".join(render_sweeps.expansion(spec.sweep, jobs)))
 
 
 def _preview(spec: JobSpec, shipment: "Shipment | None", *, local: bool) -> list[str]:

@@ -35,7 +35,7 @@ def create(cli: Invocation, user: str, lifetime: str | None, note: str | None) -
     made = cli.client.unary(cli.client.stub(TokenServiceStub).CreateToken, request)
     cli.show(made, lambda _: [made.secret])
     if not cli.as_json:
-        output.note(
+        cli.note(
             f"Token {made.token.id} acts as {user} until {_end(made.token)}. "
             "Put it in YARN_GPU_TOKEN; it is not shown again."
         )

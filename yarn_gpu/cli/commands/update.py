@@ -1,6 +1,5 @@
 import click
 
-from yarn_gpu.base import output
 from yarn_gpu.base.units import format_duration
 from yarn_gpu.cli import options
 from yarn_gpu.cli.connection import Invocation, with_invocation
@@ -33,7 +32,7 @@ def command(cli: Invocation, job_id: str, overrides: tuple[str, ...]) -> None:
         return
     job = cli.client.update(found, overrides=overrides)
     cli.show(job, lambda job: [_line(job)])
-    output.warn(each for each in job.warnings if each not in found.warnings)
+    cli.warn(each for each in job.warnings if each not in found.warnings)
 
 
 def _update_sweep(cli: Invocation, sweep: Sweep, overrides: tuple[str, ...]) -> None:
@@ -55,9 +54,9 @@ def _update_sweep(cli: Invocation, sweep: Sweep, overrides: tuple[str, ...]) -> 
         else:
             warnings |= {each: None for each in updated[-1].warnings if each not in job.warnings}
     cli.show_list("jobs", updated, lambda jobs: list(map(_line, jobs)), "No job was changed.")
-    output.warn(warnings)
+    cli.warn(warnings)
     for refusal in refusals:
-        output.note(f"Error: {refusal}")
+        cli.note(f"Error: {refusal}")
     if refusals:
         raise click.exceptions.Exit(1)
 

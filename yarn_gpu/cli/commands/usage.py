@@ -53,7 +53,7 @@ def _show_storage(cli: Invocation) -> None:
     for job in cli.client.list_jobs(with_storage=True):
         sizes[job.owner, job.spec.queue].append(job.stored_bytes)
         if not job.HasField("stored_bytes"):
-            output.note(f"Warning: {job.folder} cannot be read, and counts as empty.")
+            cli.note(f"Warning: {job.folder} cannot be read, and counts as empty.")
     rows = [(user, queue, len(each), sum(each)) for (user, queue), each in sorted(sizes.items())]
     total = sum(size for *_, size in rows)
     if cli.as_json:
@@ -64,7 +64,7 @@ def _show_storage(cli: Invocation) -> None:
         heading = ("USER", "QUEUE", "JOBS", "STORAGE")
         output.show(output.table([heading, *cells, ("Total", "", "", format_bytes(total))]))
     else:
-        output.note("There are no jobs yet.")
+        cli.note("There are no jobs yet.")
 
 
 def _show_gpu_hours(cli: Invocation, since: Timestamp | None, until: Timestamp | None) -> None:
@@ -84,9 +84,9 @@ def _show_gpu_hours(cli: Invocation, since: Timestamp | None, until: Timestamp |
         return
     start, end = (f"{t.ToDatetime():%Y-%m-%d %H:%M}" for t in (page.start_time, page.end_time))
     if not rows:
-        output.note(f"No job ran from {start} to {end} UTC.")
+        cli.note(f"No job ran from {start} to {end} UTC.")
         return
-    output.note(f"From {start} to {end} UTC.")
+    cli.note(f"From {start} to {end} UTC.")
     cells = [(r.user, r.queue, f"{r.jobs:4}", f"{r.gpu_hours:9.2f}") for r in rows]
     heading, footing = ("USER", "QUEUE", "JOBS", "GPU-HOURS"), ("Total", "", "", f"{total:9.2f}")
     output.show(output.table([heading, *cells, footing]))

@@ -33,6 +33,6 @@ def command(cli: Invocation, job_id: str, timeout_s: float) -> None:
     if isinstance(found, Sweep):
         sweeping.wait(cli, found, timeout_s=timeout_s)
     job = cli.client.wait(found, timeout_s=timeout_s)
-    following.warn_of_lost_work(job.attempts)
+    following.warn_of_lost_work(cli, job.attempts)
     cli.show(job, render_jobs.outcome)
     raise click.exceptions.Exit(following.exit_code(job))
