@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 # The digits are bounded so that no text overflows a float.
 _NUMBER = r"(?:[0-9]{1,18}(?:\.[0-9]{1,18})?|\.[0-9]{1,18})"
@@ -64,6 +65,12 @@ def parse_duration_s(text: str) -> float:
     if not amounts or at < len(tidy):
         raise ValueError(f"{text!r} is not a duration; write it like 90s, 1h30m, 3d or 02:00:00")
     return round(sum(unit_ms * amount for unit_ms, amount in amounts.items()) / 1000, 9)
+
+
+def parse_time_s(text: str) -> int:
+    """Read an ISO date or time as Unix time. It is in UTC unless it has an offset."""
+    given = datetime.fromisoformat(text)
+    return int(given.replace(tzinfo=given.tzinfo or UTC).timestamp())
 
 
 def format_size(mib: int) -> str:

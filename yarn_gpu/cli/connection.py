@@ -10,7 +10,8 @@ from google.protobuf.message import Message
 from yarn_gpu.base import output
 from yarn_gpu.cli import options, suggestions
 from yarn_gpu.cli.progress import Progress
-from yarn_gpu.client import RECONNECT_S, Client, discovery
+from yarn_gpu.client import Client, discovery
+from yarn_gpu.client.transport import RECONNECTING
 from yarn_gpu.protocol.plain import to_plain
 
 Result = TypeVar("Result", bound=Message)
@@ -82,5 +83,4 @@ def with_invocation(function: Callable[..., None]) -> Callable[..., None]:
 
 def connect(*, local: bool) -> Client:
     """Return a client that reports to the terminal."""
-    lost = f"Lost the scheduler. Trying again for {RECONNECT_S:g} s."
-    return Client(local=local, on_lost=lambda: output.note(lost), reporter=Progress())
+    return Client(local=local, on_lost=lambda: output.note(RECONNECTING), reporter=Progress())

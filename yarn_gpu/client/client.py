@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeVar, cast
 
 from yarn_gpu.client import discovery, scopes
 from yarn_gpu.client.reporting import Reporter
-from yarn_gpu.client.transport import RECONNECT_S, Retry, Transport
+from yarn_gpu.client.transport import CALL_TIMEOUT_S, RECONNECT_S, Retry, Transport
 from yarn_gpu.errors import (
     BadInputError,
     DeadlineError,
@@ -26,7 +26,13 @@ from yarn_gpu.errors import (
     own_errors,
 )
 from yarn_gpu.protocol.plain import state_name
-from yarn_gpu.protocol.references import is_number, is_sweep_id, split_checkpoint, sweep_id_from
+from yarn_gpu.protocol.references import (
+    is_number,
+    is_sweep_id,
+    number_of,
+    split_checkpoint,
+    sweep_id_from,
+)
 from yarn_gpu.protocol.rpc.endpoint import Endpoint
 from yarn_gpu.v1 import api_pb2, job_pb2, metric_pb2, output_pb2, spec_pb2, sweep_pb2
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
@@ -110,7 +116,7 @@ class Client:
         self._transport.close()
 
     def pages(
-        self, method: Callable[..., Page], request: Any, timeout_s: float = 30.0
+        self, method: Callable[..., Page], request: Any, timeout_s: float = CALL_TIMEOUT_S
     ) -> Iterator[Page]:
         """Yield the responses of a paged list. Each page is fetched only when it is reached."""
         while True:
@@ -252,7 +258,7 @@ class Client:
             with_storage=with_storage,
             page_size=page_size,
         )
-        timeout_s = _SUBMIT_TIMEOUT_S if with_storage else 30.0
+        timeout_s = _SUBMIT_TIMEOUT_S if with_storage else CALL_TIMEOUT_S
         for page in self.pages(self._scheduler.ListJobs, request, timeout_s):
             yield from page.jobs
 
@@ -522,7 +528,7 @@ class Client:
             request.sweep_id = sweep.id
             # The newest job is the likeliest to end last, so only that one is watched.
             running = (job.id for job in sweep.jobs if not has_ended(job))
-            newest = max(running, key=lambda job_id: int(job_id.partition("-")[0]))
+            newest = max(running, key=number_of)
             for _ in self.watch(newest, timeout_s=min(left_s, every_s)):
                 pass
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from yarn_gpu.client import RECONNECT_S, Client, scopes
 from yarn_gpu.client.environment_source import Source
 from yarn_gpu.client.reporting import Reporter
-from yarn_gpu.client.transport import Retry
+from yarn_gpu.client.transport import RECONNECTING, Retry
 from yarn_gpu.errors import UnreachableError, YarnGpuError
 from yarn_gpu.spec import JobSpec, Runtime
 from yarn_gpu.spec.wire import to_proto
@@ -123,7 +123,7 @@ def _upload(client: Client, environment_id: str, archive: Path, reporter: Report
                         f"{error}\nSubmit again, and the upload goes on from where it stopped."
                     ) from None
                 if not lost:
-                    reporter.say(f"Lost the scheduler. Trying again for {RECONNECT_S:g} s.")
+                    reporter.say(RECONNECTING)
                 lost = True
                 time.sleep(_PAUSE_S)
 

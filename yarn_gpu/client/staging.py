@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypedDict
 
+from yarn_gpu.base.units import some
 from yarn_gpu.bundles import snapshot
 from yarn_gpu.bundles.environment import layout
 from yarn_gpu.client import discovery, scopes
@@ -152,10 +153,9 @@ def pack(spec: JobSpec, out: BinaryIO, reporter: Reporter) -> snapshot.Listing:
         on_entry=scopes.check,
     )
     if links := [f"{name} -> {target}" for name, target in sorted(listing.outside_links.items())]:
-        more = f" and {len(links) - _LINKS_NAMED:,} more" if len(links) > _LINKS_NAMED else ""
         reporter.say(
             "These links are shipped without their content, so the job sees whatever its nodes "
-            f"have there: {', '.join(links[:_LINKS_NAMED])}{more}"
+            f"have there: {some(links, _LINKS_NAMED)}"
         )
     return listing
 

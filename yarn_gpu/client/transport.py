@@ -29,13 +29,14 @@ from yarn_gpu.protocol.rpc.status import error_from, retry_s_of
 Response = TypeVar("Response")
 Stub = TypeVar("Stub")
 
+CALL_TIMEOUT_S = 30.0
 RECONNECT_S = 300.0
+RECONNECTING = f"Lost the scheduler. Trying again for {RECONNECT_S:g} s."
 _RETRY_S = 1.0
 # A call is repeated through only this many restarts, in case it is what crashes the scheduler.
 _MAX_RESTARTS = 3
 _PAUSE_S = 0.1
 _HEALTH_CHECK_TIMEOUT_S = 5.0
-_CALL_TIMEOUT_S = 30.0
 # A stream is reopened this often. Otherwise a host that has vanished would look like a quiet job.
 _REOPEN_STREAM_S = 300.0
 # Someone who is restarting the scheduler by hand has this long before the client does it.
@@ -113,7 +114,7 @@ class Transport:
         method: Callable[..., Response],
         request: object,
         *,
-        timeout_s: float = _CALL_TIMEOUT_S,
+        timeout_s: float = CALL_TIMEOUT_S,
         retry: Retry = Retry.BRIEFLY,
     ) -> Response:
         """Make a call that has one response.
@@ -144,7 +145,7 @@ class Transport:
                         self._reconnect(error, deadline)
                     self.pause()
                 # Even a wait of 0 seconds gets one answer.
-                timeout_s = _CALL_TIMEOUT_S
+                timeout_s = CALL_TIMEOUT_S
             return self._retry_briefly(lambda: self._send(method, request, timeout_s))
         except grpc.RpcError as error:
             raise self._explain(error) from None
@@ -247,7 +248,7 @@ class Transport:
     def _wait_for_turn(self, error: grpc.RpcError, began: float, timeout_s: float) -> None:
         """Wait if the call was over its user's limit, and so had no effect. Otherwise raise."""
         retry_s = retry_s_of(error)
-        if not retry_s or time.monotonic() - began > max(timeout_s, _CALL_TIMEOUT_S):
+        if not retry_s or time.monotonic() - began > max(timeout_s, CALL_TIMEOUT_S):
             raise error
         self._closed.wait(min(retry_s, _RETRY_S))
 

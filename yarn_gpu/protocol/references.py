@@ -27,5 +27,10 @@ def split_checkpoint(text: str) -> tuple[str, str]:
     return job, checkpoint
 
 
+def number_of(job_id: str) -> int:
+    """Return the number with which a job's id starts. A newer job has a higher one."""
+    return int(job_id.partition("-")[0])
+
+
 def is_number(text: str) -> bool:
     return text.isascii() and text.isdecimal()

@@ -343,7 +343,7 @@ def check_results(spec: "JobSpec") -> None:
 def _check_scratch(key: str, pattern: str) -> None:
     check_text(key, pattern)
     path = pattern.removeprefix("!")
-    if "\n" in pattern.strip("\n") or pattern.startswith("#"):
+    if pattern.startswith("#"):
         raise BadKeyError(key, "must be one pattern, such as data/. Write a list for several")
     if path.startswith(("~/", "$")) or {".", ".."} & set(path.split("/")):
         problem = (

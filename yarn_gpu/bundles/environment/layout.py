@@ -156,6 +156,16 @@ def check_wheels(root: Path, platform: str) -> None:
             )
 
 
+def rewritten_path_files(root: Path, replacements: dict[str, str]) -> dict[str, bytes]:
+    """Return the new content, by name, of each of the `path_files` that the replacements change."""
+    rewritten = {}
+    for path in path_files(root):
+        before = path.read_bytes()
+        if (after := with_paths_replaced(before, replacements)) != before:
+            rewritten[path.relative_to(root).as_posix()] = after
+    return rewritten
+
+
 def with_paths_replaced(content: bytes, replacements: dict[str, str]) -> bytes:
     """Replace folders' paths in `content`. Only whole folder names match, the deepest first."""
     table = {os.fsencode(old): os.fsencode(new) for old, new in replacements.items()}

@@ -49,12 +49,7 @@ def portable_paths(root: Path, workdir: Path) -> dict[str, bytes]:
                 f"the job's workdir, {workdir}, so the nodes would not have it. Install it "
                 "without -e, or set workdir to a folder that holds it"
             )
-    changed = {}
-    for path in layout.path_files(root):
-        before = path.read_bytes()
-        if (after := layout.with_paths_replaced(before, aliases | marks)) != before:
-            changed[path.relative_to(root).as_posix()] = after
-    return changed
+    return layout.rewritten_path_files(root, aliases | marks)
 
 
 def pack(

@@ -32,11 +32,7 @@ def relocate(source: Path, prefix: Path, kind: str, workdir: Path, env: Mapping[
                 "shipped with it. Install it without -e, or submit the environment's folder"
             )
     marks_to_paths = {layout.WORKDIR_MARK: str(workdir), layout.ENVIRONMENT_MARK: str(prefix)}
-    rewritten = {}
-    for path in layout.path_files(source):
-        before = path.read_bytes()
-        if (after := layout.with_paths_replaced(before, marks_to_paths)) != before:
-            rewritten[path.relative_to(source).as_posix()] = after
+    rewritten = layout.rewritten_path_files(source, marks_to_paths)
     if kind == "venv":
         python = base_python.provide(source, layout.brought_python(prefix), env)
         copying.copy_environment(source, prefix)

@@ -7,7 +7,9 @@ from yarn_gpu.cli import options, selection, sweeping
 from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client import has_ended
+from yarn_gpu.client.client import PAGE_SIZE
 from yarn_gpu.protocol.plain import state_name
+from yarn_gpu.protocol.references import number_of
 from yarn_gpu.v1.api_pb2 import ListJobsRequest
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
 from yarn_gpu.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_PENDING, Job, JobState
@@ -53,7 +55,7 @@ def command(
             owner=user or "",
             queue=queue or "",
             sweep_id=sweep or "",
-            page_size=1000,
+            page_size=PAGE_SIZE,
         )
         # With no states, the request would match every job.
         _cancel_many(cli, _matching(cli, request, ask=not (yes or user)) if wanted else [])
@@ -84,7 +86,7 @@ def _cancel_one(cli: Invocation, reference: str) -> None:
 
 def _cancel_many(cli: Invocation, jobs: list[Job]) -> None:
     # The newest waiting job goes first, or it could start in the room that another has just left.
-    jobs.sort(key=lambda job: (job.state != JOB_STATE_PENDING, -int(job.id.partition("-")[0])))
+    jobs.sort(key=lambda job: (job.state != JOB_STATE_PENDING, -number_of(job.id)))
     jobs = [cli.client.cancel(job) for job in jobs]
     give_up_s = time.monotonic() + _WAIT_S
     for index, job in enumerate(jobs):

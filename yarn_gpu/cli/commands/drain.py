@@ -1,11 +1,10 @@
 import contextlib
 import time
-from datetime import UTC, datetime
 
 import click
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from yarn_gpu.base.units import parse_duration_s
+from yarn_gpu.base.units import parse_duration_s, parse_time_s
 from yarn_gpu.cli import options
 from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.render import nodes as render_nodes
@@ -17,8 +16,7 @@ def _time(_context: click.Context, _option: click.Parameter, text: str | None) -
     if text is None:
         return None
     with contextlib.suppress(ValueError):
-        given = datetime.fromisoformat(text)
-        return Timestamp(seconds=int(given.replace(tzinfo=given.tzinfo or UTC).timestamp()))
+        return Timestamp(seconds=parse_time_s(text))
     # 02:00:00 would be read as two hours from now, though it looks like a time of day.
     if ":" not in text:
         with contextlib.suppress(ValueError, OverflowError):

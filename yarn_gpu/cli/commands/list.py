@@ -12,6 +12,8 @@ from yarn_gpu.cli import options
 from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.render import jobs as render_jobs
 from yarn_gpu.client import RECONNECT_S
+from yarn_gpu.client.client import PAGE_SIZE
+from yarn_gpu.client.transport import RECONNECTING
 from yarn_gpu.errors import UnreachableError
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.job_pb2 import Job
@@ -65,7 +67,7 @@ def command(
             queue=queue or "",
             sweep_id=sweep or "",
             with_storage=storage,
-            page_size=1000 if everything else _RECENT + 1,
+            page_size=PAGE_SIZE if everything else _RECENT + 1,
         )
         jobs = list(itertools.islice(found, None if everything else _RECENT))
         return _Listing(jobs, next(found, None) is not None, storage)
@@ -97,7 +99,7 @@ def _watch(fetch: Callable[[], _Listing], nothing: str, as_json: bool) -> None:
         except UnreachableError:
             if heard_s is None or start_s - heard_s > RECONNECT_S:
                 raise
-            lost = f"Lost the scheduler. Trying again for {RECONNECT_S:g} s."
+            lost = RECONNECTING
         lines = listing.lines() if listing.jobs else [nothing]
         if listing.more:
             lines.append(_MORE)

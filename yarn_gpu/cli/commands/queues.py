@@ -3,6 +3,7 @@ import click
 from yarn_gpu.base import output
 from yarn_gpu.base.units import format_duration
 from yarn_gpu.cli.connection import Invocation, with_invocation
+from yarn_gpu.client.client import PAGE_SIZE
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.api_pb2 import JobCounts, ListQueuesRequest, ListQueuesResponse, Queue, UserShare
 from yarn_gpu.v1.api_pb2_grpc import SchedulerServiceStub
@@ -17,7 +18,7 @@ def command(cli: Invocation) -> None:
     """Show each queue's guarantee, cap and use, and each user's share."""
     cli.start_new_scheduler()
     call = cli.client.stub(SchedulerServiceStub).ListQueues
-    first, *rest = cli.client.pages(call, ListQueuesRequest(page_size=1000), timeout_s=60)
+    first, *rest = cli.client.pages(call, ListQueuesRequest(page_size=PAGE_SIZE), timeout_s=60)
     first.users.extend(user for page in rest for user in page.users)
     if cli.as_json:
         plain = to_plain(first)

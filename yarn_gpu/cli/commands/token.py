@@ -5,6 +5,7 @@ from yarn_gpu.base.output import local_time
 from yarn_gpu.base.units import parse_duration_s
 from yarn_gpu.cli import options
 from yarn_gpu.cli.connection import Invocation, with_invocation
+from yarn_gpu.client.client import PAGE_SIZE
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol.plain import enum_name
 from yarn_gpu.v1 import token_pb2 as pb
@@ -45,7 +46,7 @@ def create(cli: Invocation, user: str, lifetime: str | None, note: str | None) -
 @with_invocation
 def list_tokens(cli: Invocation) -> None:
     """List your tokens, or as an operator everyone's."""
-    request = pb.ListTokensRequest(page_size=1000)
+    request = pb.ListTokensRequest(page_size=PAGE_SIZE)
     pages = cli.client.pages(cli.client.stub(TokenServiceStub).ListTokens, request)
     tokens = [token for page in pages for token in page.tokens]
     cli.show_list("tokens", tokens, _table, "There are no tokens.")

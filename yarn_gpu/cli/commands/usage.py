@@ -1,14 +1,14 @@
 import contextlib
 import time
 from collections import defaultdict
-from datetime import UTC, datetime
 
 import click
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from yarn_gpu.base import output
-from yarn_gpu.base.units import format_bytes, parse_duration_s
+from yarn_gpu.base.units import format_bytes, parse_duration_s, parse_time_s
 from yarn_gpu.cli.connection import Invocation, with_invocation
+from yarn_gpu.client.client import PAGE_SIZE
 from yarn_gpu.protocol.plain import to_plain
 from yarn_gpu.v1.usage_pb2 import ListUsageRequest, Usage
 from yarn_gpu.v1.usage_pb2_grpc import UsageServiceStub
@@ -18,8 +18,7 @@ def _time(_context: click.Context, _option: click.Parameter, text: str | None) -
     if text is None:
         return None
     with contextlib.suppress(ValueError):
-        given = datetime.fromisoformat(text)
-        return Timestamp(seconds=int(given.replace(tzinfo=given.tzinfo or UTC).timestamp()))
+        return Timestamp(seconds=parse_time_s(text))
     with contextlib.suppress(ValueError):
         return Timestamp(seconds=max(0, int(time.time() - parse_duration_s(text))))
     raise click.BadParameter("write it like 2026-03-01, 2026-03-01T09:00+01:00, or 7d for ago.")
@@ -68,7 +67,7 @@ def _show_storage(cli: Invocation) -> None:
 
 
 def _show_gpu_hours(cli: Invocation, since: Timestamp | None, until: Timestamp | None) -> None:
-    request = ListUsageRequest(start_time=since, end_time=until, page_size=1000)
+    request = ListUsageRequest(start_time=since, end_time=until, page_size=PAGE_SIZE)
     rows: list[Usage] = []
     for page in cli.client.pages(
         cli.client.stub(UsageServiceStub).ListUsage, request, timeout_s=60

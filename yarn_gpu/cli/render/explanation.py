@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from yarn_gpu.base.output import local_time
-from yarn_gpu.base.units import counted, format_duration
+from yarn_gpu.base.units import counted, format_duration, some
 from yarn_gpu.cli.render.workers import resources
 from yarn_gpu.protocol.plain import state_name
 from yarn_gpu.v1.api_pb2 import ExplainJobResponse
@@ -69,5 +69,4 @@ def _on(nodes: Sequence[str]) -> str:
         node if workers == 1 else f"{node} ({workers} workers)"
         for node, workers in Counter(nodes).items()
     ]
-    more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
-    return f", on {', '.join(names[:_NODES_SHOWN])}{more}" if names else ""
+    return f", on {some(names, _NODES_SHOWN)}" if names else ""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from yarn_gpu.base.output import table
+from yarn_gpu.base.units import some
 from yarn_gpu.cli.render.workers import resources
 from yarn_gpu.v1.api_pb2 import Node, NodeState
 
@@ -35,14 +36,13 @@ def node_table(nodes: list[Node]) -> list[str]:
 
 def _node_row(node: Node) -> Sequence[str]:
     free, total, other = node.free, node.total, node.other_use
-    more = len(node.job_ids) - _JOBS_PER_NODE
     return (
         node.name,
         f"{free.gpus}/{total.gpus}" + (" (simulated)" if node.simulated else ""),
         f"{free.cpus}/{total.cpus}",
         f"{_memory(free.memory_mib)}/{_memory(total.memory_mib)}",
         resources(other) if other.ByteSize() else "-",
-        ", ".join(node.job_ids[:_JOBS_PER_NODE]) + (f" and {more} more" if more > 0 else "") or "-",
+        some(node.job_ids, _JOBS_PER_NODE) or "-",
     )
 
 
