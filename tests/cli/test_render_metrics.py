@@ -93,7 +93,7 @@ def test_status_flags_a_gpu_that_has_long_been_idle_but_not_one_that_is_unknown(
     for now_s, loads in [(1000, (0, 0)), (1060, (90, 1)), (1119, (0, 0)), (1130, (0, 2))]:
         for (busy, used), load in zip(watch._gauges.values(), loads, strict=False):
             busy._reading, used._reading = (load, now_s), (2048, now_s)
-        job = Job(id="1-a", gpu_use=watch.latest())
+        job = Job(id="1-a", groups=[{"workers": 1}], gpu_use=watch.latest())
         assert any(use.HasField("idle_for") for use in job.gpu_use) == (now_s == 1130)
     job.attempts.add().workers.add(node="gpu7", gpus=gpus)
     job.progress.time_left.seconds, job.time_limit.seconds = 7210, 3600
