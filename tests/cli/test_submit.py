@@ -4,6 +4,7 @@ import random
 import signal
 import tarfile
 
+import pytest
 from fake_scheduler import make_job
 
 from yarn_gpu.client import discovery
@@ -106,3 +107,15 @@ def test_ctrl_c_only_detaches(spawn, scheduler, job_file):
     assert "yarn-gpu cancel 1-abcd" in stderr
     assert "Traceback" not in stderr
     assert scheduler.jobs["1-abcd"].reason == "NO_ROOM"
+
+
+@pytest.mark.parametrize("reference", ["1:", ":best"])
+def test_half_of_a_checkpoints_reference_is_refused(cli, scheduler, job_file, tmp_path, reference):
+    """An unset shell variable leaves these, which must not mean the last checkpoint, or none."""
+    for result in (
+        cli("submit", job_file, "--from", reference),
+        cli("checkpoints", reference, "--download", tmp_path),
+    ):
+        assert result.returncode == 2
+        assert "Give JOB or JOB:CHECKPOINT" in result.stderr
+    assert not scheduler.submits

@@ -167,7 +167,7 @@ class Client:
         origin: str | Job = "",
     ) -> Job:
         """Send a spec as it is. This is the second half of `submit`, after the uploads."""
-        from_job_id, _, from_checkpoint = (_id_of(origin) if origin else "").partition(":")
+        from_job_id, from_checkpoint = split_checkpoint(_id_of(origin) if origin else "")
         request = api_pb2.SubmitJobRequest(
             from_job_id=from_job_id,
             from_checkpoint=from_checkpoint,

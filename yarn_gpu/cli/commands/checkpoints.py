@@ -8,6 +8,7 @@ from yarn_gpu.cli.connection import Invocation, with_invocation
 from yarn_gpu.cli.render import checkpoints as render_checkpoints
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.protocol.plain import to_plain
+from yarn_gpu.protocol.references import split_checkpoint
 
 
 @click.command("checkpoints")
@@ -20,7 +21,7 @@ def command(cli: Invocation, reference: str, save: bool, folder: Path | None) ->
 
     CHECKPOINT is a name, `best`, or by default `last`.
     """
-    job_id, _, name = reference.partition(":")
+    job_id, name = split_checkpoint(reference)
     if name and (save or not folder):
         raise BadInputError("A checkpoint's name goes with --download alone. Leave it out.")
     if save:
