@@ -55,8 +55,8 @@ class _LazyGroup(click.Group):
         try:
             module = importlib.import_module(module_name)
         finally:
-            # This moves them to the oldest generation. Otherwise the next collection would go
-            # through them all.
+            # These two calls move the new objects to the oldest generation. Otherwise the next
+            # collection would go through them all.
             gc.freeze()
             gc.unfreeze()
             gc.enable()

@@ -99,7 +99,7 @@ class Source:
                 try:
                     send(environment_id, archive)
                 except BadInputError:
-                    archive.unlink()  # The scheduler found fault with it.
+                    archive.unlink()  # The scheduler has refused it.
                     raise
             archive.unlink(missing_ok=True)
             return environment_id

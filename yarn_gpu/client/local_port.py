@@ -64,7 +64,7 @@ class LocalPort:
 
 
 async def _readable(listener: socket.socket) -> None:
-    """The loop's own `sock_accept` prints a traceback if a connection comes as it is cancelled."""
+    """Wait for a connection. `sock_accept` prints a traceback if one comes as it is cancelled."""
     loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(listener, is_readable.set)
     try:

@@ -74,6 +74,8 @@ def as_source(text: str, folder: Path) -> str:
 
 
 class _Reader:
+    """Collects the inputs of a requirements file, and of the files that it includes."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._seen: set[str] = set()

@@ -217,7 +217,7 @@ def is_standby(error: grpc.RpcError) -> bool:
 
 
 def _close(channels: Sequence[grpc.Channel]) -> threading.Thread:
-    """gRPC waits for every call to finish, and a call that Ctrl-C cut short never does."""
+    """Close the channels in a thread, since gRPC waits for ever for a call that Ctrl-C cut off."""
 
     def close() -> None:
         for channel in channels:

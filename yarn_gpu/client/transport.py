@@ -372,7 +372,7 @@ class Transport:
             raise
 
     def _find_active(self, timeout_s: float) -> None:
-        """This also detects a frozen scheduler sooner than a real call's timeout would."""
+        """Find the active scheduler. This detects a frozen one sooner than a real call would."""
         scopes.check()
         self._while_open(lambda: self._open_router().find_active(timeout_s))
         self._has_answered = True

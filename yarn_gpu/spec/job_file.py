@@ -44,7 +44,7 @@ def read_job_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> Job
 
 
 def _is_sbatch_script(path: Path) -> bool:
-    """A job file that keeps such lines as comments is not one."""
+    """Return whether the file has #SBATCH lines, and no key that marks it as a job file."""
     # A pipe cannot be read again.
     with contextlib.suppress(OSError, ValueError):
         if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:

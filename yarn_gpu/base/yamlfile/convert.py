@@ -23,6 +23,8 @@ def convert(root: Node, struct: type[S]) -> S:
 
 
 class _Converter:
+    """Converts the nodes of one file. It keeps the root, to suggest where a wrong key belongs."""
+
     def __init__(self, root: Node, root_type: type[msgspec.Struct]) -> None:
         self._root = root
         self._root_type = root_type

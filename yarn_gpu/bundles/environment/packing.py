@@ -110,6 +110,8 @@ def _redated(entry: Entry, statuses: dict[str, os.stat_result]) -> bytes | None:
 
 
 class _Hashed:
+    """A file for tarfile to write to, which hashes the bytes and reports their count."""
+
     def __init__(self, out: BinaryIO, wrote: Callable[[int], None]) -> None:
         self.digest = hashlib.sha256()
         self.tell = out.tell

@@ -75,6 +75,8 @@ def listen(server: grpc.aio.Server, address: str, keys: KeyPair | None) -> str:
 
 
 class TokenGuard(grpc.aio.ServerInterceptor):
+    """Refuses each call whose bearer token `allows` does not accept."""
+
     def __init__(self, allows: TokenCheck) -> None:
         self._allows = allows
 

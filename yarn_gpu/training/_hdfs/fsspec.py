@@ -22,6 +22,8 @@ _REUSE_S = 3.1
 
 
 class _Reader(FileReader):  # type: ignore[misc]
+    """A reader that notes until when hdfs-native may reuse a connection of this process."""
+
     reused_until_s = 0.0
 
     def read(self, size: int = -1) -> Any:
@@ -31,12 +33,12 @@ class _Reader(FileReader):  # type: ignore[misc]
             _Reader.reused_until_s = time.monotonic() + _REUSE_S
 
 
-def _outwait_connections() -> None:
-    """A child would take over such a connection, and hang on it or mix up its parent's replies."""
+def _wait_for_connections_to_expire() -> None:
+    """A forked child would reuse a connection, and hang on it or mix up its parent's replies."""
     time.sleep(max(0, _Reader.reused_until_s - time.monotonic()))
 
 
-os.register_at_fork(before=_outwait_connections)
+os.register_at_fork(before=_wait_for_connections_to_expire)
 
 
 class _FileSystem(BaseFileSystem):  # type: ignore[misc]

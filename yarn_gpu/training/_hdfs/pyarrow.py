@@ -44,7 +44,7 @@ def install(fs: Any) -> None:
 
     fs.HadoopFileSystem = HadoopFileSystem
     # pyarrow, pandas and Ray all call this method. Its class is compiled, and so takes no
-    # assignment. A Python without ctypes does without.
+    # assignment. In a Python without ctypes, the method stays as it is.
     with contextlib.suppress(ImportError):
         import ctypes
 

@@ -155,7 +155,7 @@ class RankEmulator:
         return importlib.import_module(f"{package_of(self._trainer)}.{module}")
 
     def _make_closure(self, make: Any, kwargs: Any, *args: Any) -> Any:
-        """Lightning's closure runs `training_step`, zeroes the old gradients and goes backward."""
+        """Make Lightning's closure run `training_step` and backward for each emulated rank."""
         trainer, passes = self._trainer, self._size.passes
         spec = trainer.fit_loop._combined_loader._spec
         others = zip(*(loader.others for loader in self._own_batches))

@@ -332,6 +332,8 @@ class DataLoaderFollower(Follower):
 
 
 class _Sampler:
+    """Wraps a sampler, so that its iteration goes through `iterate`."""
+
     def __init__(self, sampler: Any, iterate: Callable[[Any], Iterator[Any]]) -> None:
         self._sampler = sampler
         self._iterate = iterate

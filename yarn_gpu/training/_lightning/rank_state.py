@@ -83,7 +83,7 @@ class RankState:
         for loader, started in zip(self._validation_loaders(), saved["validation_workers"]):
             trains_too = any(loader is each for each in training)
             if started and not trains_too and getattr(loader, "_iterator", True) is None:
-                # Starting lasting workers draws a seed, which the next validation must not do.
+                # Starting persistent workers draws a seed, which the next validation must not do.
                 iter(loader)
 
     def restore_generators(self, saved: dict[str, Any]) -> None:

@@ -169,7 +169,7 @@ class Steps:
                 self._state.save(folder, cut_short=cut_short, stopping=self._call.is_stopping)
 
     def _log(self, step: int) -> None:
-        """Lightning keeps old values, but an old score must not be credited to newer weights."""
+        """Log only the new values, so that an old score is not credited to newer weights."""
         metrics = dict(self._trainer.callback_metrics)
         fresh = {
             name: value

@@ -75,7 +75,7 @@ class BestModel:
             link_tree(self._kept[1], folder / _FOLDER / best.name)
 
     def agree(self) -> Path | None:
-        """A rank knows of a best checkpoint only if it can see its folder, so rank 0 tells all."""
+        """Give every rank the best checkpoint of rank 0, since others may not see its folder."""
         state = self._trainer.state
         own = state.best_model_checkpoint
         name = self._gather(Path(own).name if own else None)[0]
@@ -84,7 +84,7 @@ class BestModel:
         return Path(state.best_model_checkpoint) if name else None
 
     def load(self, load_best_model: Callable[[], None]) -> None:
-        """Alone, the Trainer leaves the last weights in each rank that cannot see the files."""
+        """Load the best model on every rank. The Trainer skips ranks that cannot see its files."""
         best = Path(self._trainer.state.best_model_checkpoint)
         views = self._views(best)
         if all(each.files == views[0].files for each in views):

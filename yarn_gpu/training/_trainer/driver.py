@@ -114,7 +114,7 @@ class Driver(TrainerCallback):  # type: ignore[misc]
         return patches
 
     def _read_saved(self) -> dict[str, Any]:
-        """A rank that did not exist then takes rank 0's, of which it uses only the shared part."""
+        """Read this rank's saved state. A new rank reads rank 0's, and uses its shared part."""
         folder = self._call.resume_from
         for rank in (self._trainer.args.process_index, 0):
             if folder and (file := folder / f"rank-{rank}.pt").exists():

@@ -50,7 +50,7 @@ def link_restored_checkpoints() -> None:
             names = os.listdir(output_dir)
             if names and not any(path.is_dir() for path in output_dir.glob("checkpoint-*")):
                 link = output_dir / checkpoint.name
-                # One of an earlier attempt leads nowhere.
+                # A link from an earlier attempt is broken.
                 if not link.exists():
                     link.unlink(missing_ok=True)
                 link.symlink_to(checkpoint)
