@@ -21,7 +21,7 @@ from yarn_gpu_scheduler.hadoop.replies import (
     listed,
     resources,
 )
-from yarn_gpu_scheduler.hadoop.web import Web, WebError, document
+from yarn_gpu_scheduler.hadoop.web import NoTicketWebError, Web, WebError, document
 
 _UNFINISHED = ("NEW", "NEW_SAVING", "SUBMITTED", "ACCEPTED", "RUNNING")
 _UNHEALTHY = {
@@ -36,6 +36,12 @@ _FORGET_NODE_AFTER_S = 24 * 3600
 _NOT_ACTIVE = "the reply is not an active ResourceManager's"
 
 T = TypeVar("T")
+
+
+class TicketWantedError(YarnGpuError):
+    """A ResourceManager wants Kerberos, and this process has no ticket."""
+
+
 _log = logging.getLogger(__name__)
 
 
@@ -196,13 +202,15 @@ class ResourceManager:
         return self._get(path, document)
 
     def _get(self, path: str, read: Callable[[bytes], T]) -> T:
-        causes = []
+        causes, error_type = [], YarnGpuError
         for url in sorted(self.urls, key=lambda url: url != self.active_url):
             try:
                 body, source = self._fetch(f"{url}/ws/v1/cluster/", path)
                 result = read(body)
             except WebError as error:
                 causes.append(f"{url} ({_NOT_ACTIVE if error.status == 200 else error})")
+                if isinstance(error, NoTicketWebError):
+                    error_type = TicketWantedError
             except SHAPE_ERRORS:
                 causes.append(f"{url} ({_NOT_ACTIVE})")
             else:
@@ -210,7 +218,7 @@ class ResourceManager:
                 after = self.urls[(self.urls.index(url) + 1) % len(self.urls)]
                 self.active_url = next((u for u in self.urls if source.startswith(f"{u}/")), after)
                 return result
-        raise YarnGpuError(
+        raise error_type(
             f"YARN's ResourceManager did not answer at {' or '.join(causes)}. Check that it is "
             f"running, and that the yarn-site.xml in {self._conf.folder} names it.",
             reason="RESOURCE_MANAGER_UNREACHABLE",

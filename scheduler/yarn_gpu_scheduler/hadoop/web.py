@@ -25,6 +25,10 @@ class WebError(OSError):
         self.body = body
 
 
+class NoTicketWebError(WebError):
+    """The server wants Kerberos, and this process has no ticket."""
+
+
 class _Reply(NamedTuple):
     status: int
     headers: http.client.HTTPMessage
@@ -88,7 +92,7 @@ class Web:
             try:
                 ticket = spnego.authorization(parts.hostname or "")
             except spnego.NoTicketError as error:
-                raise WebError(str(error)) from error
+                raise NoTicketWebError(str(error)) from error
             reply = self._request(url, {"Authorization": ticket})
         if cookie := spnego.cookie_in(reply.headers):
             self._cookies[server] = cookie

@@ -7,6 +7,11 @@ from yarn_gpu.base.units import format_duration
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu_scheduler.config.file import Queue
 from yarn_gpu_scheduler.core.model.jobs import Job
+from yarn_gpu_scheduler.core.model.messages import TOKENS_END
+
+# The journal stores warnings as text, so an update finds this module's by these words.
+_HAS_SLICES = "has time slices"
+_NO_LIMIT = "It has no `time_limit`"
 
 
 def impose_times(job: Job, queue: Queue, used_s: float) -> None:
@@ -24,15 +29,14 @@ def impose_times(job: Job, queue: Queue, used_s: float) -> None:
     if slice_s and not job.request.can_save and (limit_s is None or limit_s > slice_s):
         _limit(job, slice_s, used_s)
         job.status.warnings += (
-            f"Queue {name} has time slices of {format_duration(slice_s)}. This job "
+            f"Queue {name} {_HAS_SLICES} of {format_duration(slice_s)}. This job "
             "has no `checkpoint`, so it fails if it runs longer than one.",
         )
     elif left_s is None and limit_s:
         _limit(job, limit_s, used_s)
         more = " more" if used_s else ""
         job.status.warnings += (
-            f"It has no `time_limit`, so queue {name} lets it run for "
-            f"{format_duration(limit_s)}{more}.",
+            f"{_NO_LIMIT}, so queue {name} lets it run for {format_duration(limit_s)}{more}.",
         )
     if slice_s and job.request.can_save:
         slice_s = min(slice_s, job.request.time_slice_s or slice_s)
@@ -41,7 +45,7 @@ def impose_times(job: Job, queue: Queue, used_s: float) -> None:
 
 def is_about_time(warning: str) -> bool:
     """Whether a job's warning may stop being true when its time limit or its queue changes."""
-    return "`time_limit`" in warning or "has time slices" in warning
+    return any(words in warning for words in (_HAS_SLICES, _NO_LIMIT, TOKENS_END))
 
 
 def _limit(job: Job, left_s: float, used_s: float) -> None:

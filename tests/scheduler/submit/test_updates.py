@@ -88,6 +88,13 @@ def test_a_refused_update_changes_nothing(site, keys, reason, said):
     assert (site.engine.job(job.id), site.engine.task(job.id)) == before
 
 
+def test_a_new_time_limit_drops_the_warnings_about_the_old_one(site):
+    object.__setattr__(site.engine.settings, "token_lifetime_s", HOUR_S / 2)
+    job = site.submit(queue="short")
+    assert len(job.status.warnings) == 2
+    assert update(site, job, time_limit="10m").status.warnings == ()
+
+
 def test_what_an_operator_gave_stays_while_the_owner_changes_the_rest(site):
     job = site.submit()
     update(site, job, ADMIN, priority=9)

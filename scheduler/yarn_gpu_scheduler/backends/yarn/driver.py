@@ -98,8 +98,9 @@ class Driver:
         with self._changed:
             if not self._changed.wait_for(ready, java.TIMEOUT_S + CALL_TIMEOUT_S):
                 raise YarnGpuError("skein's driver is too busy.", reason="NO_DRIVER")
-            if not self._process:
-                raise YarnGpuError(str(self._failure), reason="NO_DRIVER")
+            if self._failure:
+                raise self._failure
+            assert self._process
             self._calls += 1
             self._calling += 1
             return self._process
@@ -116,7 +117,7 @@ class Driver:
                 continue
             self._publish(process, None)
             self._watch(process)
-        self._publish(None, YarnGpuError("The scheduler is stopping."))
+        self._publish(None, YarnGpuError("The scheduler is stopping.", reason="NO_DRIVER"))
 
     def _publish(self, process: DriverProcess | None, failure: YarnGpuError | None) -> None:
         with self._changed:

@@ -22,6 +22,16 @@ _JAR = Path(skein.__file__).parent / "java" / "skein.jar"
 _TETHERED = Path(tethered.__file__)
 
 
+class DriverStartError(YarnGpuError):
+    """The JVM did not come up. `cause` is the message without the path of the driver's log."""
+
+    reason = "NO_DRIVER"
+
+    def __init__(self, cause: str, log: Path) -> None:
+        super().__init__(f"{cause} Its log is {log}.")
+        self.cause = cause
+
+
 def new_security() -> skein.Security:
     keys = new_key_pair(SERVER_NAME)
     return skein.Security(cert_bytes=keys.certificate.encode(), key_bytes=keys.key.encode())
@@ -50,10 +60,10 @@ class DriverProcess:
                     self.kill()
                     raise
         except (OSError, subprocess.SubprocessError, skein.SkeinError) as error:
-            raise YarnGpuError(
+            raise DriverStartError(
                 f"skein's driver did not start: {error}. {self._last_error()} "
-                f"It needs Java, and Hadoop's `yarn` command on PATH. Its log is {self._log}.",
-                reason="NO_DRIVER",
+                "It needs Java, and Hadoop's `yarn` command on PATH.",
+                self._log,
             ) from error
 
     def problem(self, timeout_s: float) -> str:

@@ -9,6 +9,9 @@ from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Gpu, Job, 
 from yarn_gpu_scheduler.core.model.queries import Wait
 from yarn_gpu_scheduler.core.model.settings import Settings
 
+# The journal stores warnings as text, so an update finds the token warning by these words.
+TOKENS_END = "Hadoop's delegation tokens end after"
+
 
 def start_progress(job: Job, allocation: Allocation) -> Wait:
     granted = len(allocation.granted_s)
@@ -106,7 +109,16 @@ def wrong_gpus(node: str, seen: Sequence[Gpu]) -> str:
         + (f" with {format_size(gpu.memory_mib)}" if gpu.memory_mib else "")
         for gpu in seen
     }
-    return f"Node {node} has GPUs that it does not accept: {', '.join(sorted(kinds))}."
+    return f"{_wrong_gpus_on(node)}: {', '.join(sorted(kinds))}."
+
+
+def names_wrong_gpus(message: str, node: str) -> bool:
+    """Whether an allocation's message is that of `wrong_gpus` for this node."""
+    return _wrong_gpus_on(node) in message
+
+
+def _wrong_gpus_on(node: str) -> str:
+    return f"Node {node} has GPUs that it does not accept"
 
 
 def missing_gpus(node: str, needed: int, short: int, seen: int, problems: Sequence[str]) -> str:
@@ -123,7 +135,7 @@ def token_warnings(job: Job, settings: Settings) -> tuple[str, ...]:
     if job.request.can_save or lifetime_s is None or (job.time_left_s or math.inf) < lifetime_s:
         return ()
     return (
-        f"Hadoop's delegation tokens end after {format_duration(lifetime_s)}, and if this job "
+        f"{TOKENS_END} {format_duration(lifetime_s)}, and if this job "
         "runs longer it loses HDFS. Give it a shorter `time_limit`, or a `checkpoint`, with which "
         "it saves and goes on with new ones.",
     )

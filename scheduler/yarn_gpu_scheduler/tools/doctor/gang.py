@@ -20,6 +20,7 @@ from yarn_gpu.errors import BadInputError, UnreachableError, YarnGpuError
 from yarn_gpu.spec import JobSpec, ResourceRequest
 from yarn_gpu.spec.job_file import override_spec
 from yarn_gpu.v1 import api_pb2, job_pb2
+from yarn_gpu_scheduler.core.model.messages import names_wrong_gpus
 from yarn_gpu_scheduler.tools.doctor import all_reduce
 from yarn_gpu_scheduler.tools.doctor.trial import Facts, NodeReport, Reduction, Trial
 
@@ -36,7 +37,6 @@ _TIMEOUT_S = 360
 # How long YARN may take to free the GPUs of a job that has ended.
 _RELEASE_S = 20
 _IN_SERVICE = (api_pb2.NODE_STATE_READY, api_pb2.NODE_STATE_DEGRADED)
-_REFUSED = "has GPUs that it does not accept"
 _NO_PYTHON = "no python3 on PATH"
 # If jobs have no python3, the probe uses the worker's, which is the program of its parent.
 _COMMAND = (
@@ -142,7 +142,7 @@ class TestGang:
         now = {node.name: node.state for node in self._client.list_nodes()}
         # Our jobs name no model, so they refuse only MIG instances, which cannot work together.
         message = job.allocations[0].message
-        with_mig = [node for node in nodes if f"Node {node.name} {_REFUSED}" in message]
+        with_mig = [node for node in nodes if names_wrong_gpus(message, node.name)]
         if not with_mig:
             self._trial.failures.append(_cause(job))
         others = [n for n in nodes if n not in with_mig and now.get(n.name) == n.state]

@@ -11,6 +11,7 @@ from yarn_gpu.base.units import some
 from yarn_gpu.errors import YarnGpuError
 from yarn_gpu.protocol.rpc.endpoint import is_loopback, split_address, stays_on_this_machine
 from yarn_gpu_scheduler.backends.yarn.driver import Driver
+from yarn_gpu_scheduler.backends.yarn.driver_process import DriverStartError
 from yarn_gpu_scheduler.backends.yarn.python_archive import own_python
 from yarn_gpu_scheduler.backends.yarn.start_script import needed_glibc
 from yarn_gpu_scheduler.tools.doctor.findings import Finding, failed, ok, warning
@@ -36,9 +37,11 @@ def java(site: Site) -> Iterator[Finding]:
         try:
             with contextlib.closing(driver), driver.client():
                 pass
+        except DriverStartError as error:
+            # The whole message names a log that is deleted with our scratch folder.
+            yield failed(error.cause)
         except YarnGpuError as error:
-            # The message names a log that is deleted with our scratch folder.
-            yield failed(str(error).partition(" Its log is ")[0])
+            yield failed(str(error))
         else:
             yield ok(f"skein's driver starts on {program}.")
 

@@ -66,8 +66,9 @@ def _cached_with_failure(read: Callable[["Site"], T]) -> "functools.cached_prope
             try:
                 return read(site)
             except (CannotCheckError, YarnGpuError) as error:
-                site.failures[read.__name__] = str(error)
-        raise CannotCheckError(site.failures[read.__name__])
+                site.failures[read.__name__] = error
+        failure = site.failures[read.__name__]
+        raise CannotCheckError(str(failure)) from failure
 
     return functools.cached_property(functools.wraps(read)(cached))
 
@@ -80,7 +81,7 @@ class Site:
     ) -> None:
         self.scratch = scratch
         self.files = files
-        self.failures: dict[str, str] = {}
+        self.failures: dict[str, Exception] = {}
         self.known_config = config
         self._config_path = config_path
         self.resource_manager = ResourceManager(files)

@@ -7,7 +7,7 @@ from yarn_gpu.base.units import counted, some
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.core.model.resources import NAMES
 from yarn_gpu_scheduler.hadoop.replies import GPU
-from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager
+from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager, TicketWantedError
 from yarn_gpu_scheduler.tools.doctor.findings import Finding, Fix, failed, ok, unknown, warning
 from yarn_gpu_scheduler.tools.doctor.site import (
     GPU_NODES,
@@ -37,7 +37,7 @@ def resource_manager(site: Site) -> Iterator[Finding]:
     try:
         version = site.info["hadoopVersion"]
     except CannotCheckError as error:
-        if site.known_config is None and "it wants Kerberos" in str(error):
+        if site.known_config is None and isinstance(error.__cause__, TicketWantedError):
             yield unknown("The ResourceManager wants a Kerberos ticket. Run kinit.")
         else:
             yield failed(str(error))

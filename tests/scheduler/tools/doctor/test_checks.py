@@ -7,12 +7,15 @@ import pytest
 from hadoop_files import read_plain
 from hadoop_pages import GPU, capacity, cluster, fair, vector
 from harness import ROOT
+from web_servers import servers
 
+from yarn_gpu.hadoop import spnego
 from yarn_gpu.hadoop.conf import HadoopConf
 from yarn_gpu_scheduler.access import isolation
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
+from yarn_gpu_scheduler.backends.yarn.driver_process import DriverProcess
 from yarn_gpu_scheduler.config.loading import load_config
-from yarn_gpu_scheduler.tools.doctor import host_checks
+from yarn_gpu_scheduler.tools.doctor import host_checks, yarn_checks
 from yarn_gpu_scheduler.tools.doctor.examination import SITE_CHECKS, run_check
 from yarn_gpu_scheduler.tools.doctor.site import Site
 
@@ -321,3 +324,32 @@ def test_a_missing_java_is_named(examine, monkeypatch, tmp_path):
     monkeypatch.setattr(host_checks.platform, "system", lambda: "Linux")
     [finding] = examine("java")
     assert (finding.result, finding.fixes[0].setting) == ("FAILED", "JAVA_HOME")
+
+
+def test_a_driver_that_fails_is_explained_without_its_deleted_log(examine, monkeypatch, tmp_path):
+    def fail(*_):
+        raise OSError("no JVM")
+
+    monkeypatch.setattr(host_checks.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(host_checks.platform, "system", lambda: "Linux")
+    monkeypatch.setattr(host_checks.shutil, "which", lambda name: name)
+    monkeypatch.setattr(DriverProcess, "_spawn", fail)
+    [finding] = examine("java")
+    assert finding.result == "FAILED"
+    assert "did not start: no JVM" in finding.message
+    assert str(tmp_path) not in finding.message
+
+
+def test_a_user_without_a_ticket_is_told_to_get_one(monkeypatch, tmp_path, plain_hadoop_files):
+    def no_ticket(host):
+        raise spnego.NoTicketError("any words")
+
+    monkeypatch.setattr(spnego, "authorization", no_ticket)
+    with servers() as start:
+        address = start({"info": (401, "", ("WWW-Authenticate", "Negotiate"))}).address
+        settings = {"yarn.resourcemanager.webapp.address": address}
+        (tmp_path / "yarn-site.xml").write_text(site_xml(settings))
+        [finding] = yarn_checks.resource_manager(
+            Site(HadoopConf.load(tmp_path), None, None, tmp_path)
+        )
+    assert finding.message.endswith("Run kinit.")
