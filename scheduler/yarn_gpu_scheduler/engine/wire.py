@@ -195,6 +195,11 @@ def duration(seconds: float) -> Duration:
     return Duration(seconds=int(seconds), nanos=int(seconds % 1 * 1e9))
 
 
+def seconds(reported: Duration) -> float:
+    """Convert a duration from a master, which may be negative or too long for a timedelta."""
+    return max(0, reported.seconds + reported.nanos / 1e9)
+
+
 def bounded_use(reported: pb.GpuUse) -> pb.GpuUse:
     """Cut a master's GPU reading to size. It appears in lists of all jobs, and must fit JSON."""
     use = pb.GpuUse()
@@ -243,7 +248,7 @@ def training_from_proto(message: gang_pb2.Training) -> Training:
         progress,
         checkpoint_from_proto(message.checkpoint),
         message.resumed_from[:_MAX_NAME_CHARACTERS],
-        min(max(0, message.save_time.seconds + message.save_time.nanos / 1e9), _LATEST_S) or None,
+        min(seconds(message.save_time), _LATEST_S) or None,
         tuple(text[:_MAX_MESSAGE_CHARACTERS] for text in message.warnings[-_MAX_WARNINGS:]),
         message.save_answered,
         message.save_error[:_MAX_MESSAGE_CHARACTERS],

@@ -48,9 +48,8 @@ class FailureDetector:
 
     def is_missing(self, name: ev.AllocationId, now_s: float) -> bool:
         """Whether the master is quiet, and no outage of the scheduler could be the cause."""
-        was_paused = now_s - self._checked_s > _PAUSED_AFTER_S
         excused = now_s < self._excused_until_s(self._heard_s.get(name, now_s))
-        return self.is_quiet(name, now_s) and not (was_paused or excused)
+        return self.is_quiet(name, now_s) and not (self._was_paused(now_s) or excused)
 
     def check(
         self, masters: Iterable[tuple[ev.AllocationId, float]], now_s: float, *, cut_off: bool
@@ -61,23 +60,26 @@ class FailureDetector:
         # our next message.
         fallen_s = self._heartbeat_s - (now_s - self._checked_s) / 10
         self._heartbeat_s = max(fallen_s, heartbeat.heartbeat_s(len(masters)))
-        was_away, self._checked_s = now_s - self._checked_s > _PAUSED_AFTER_S, now_s
-        if was_away:
+        was_paused, self._checked_s = self._was_paused(now_s), now_s
+        if was_paused:
             self._heard_s.clear()
-        if was_away or cut_off:
+        if was_paused or cut_off:
             self._outage_s = now_s
         self._heard_s = {name: self._heard_s.get(name, now_s) for name, _ in masters}
         self._has_spoken.intersection_update(self._heard_s)
         events: list[ev.Event] = []
         oldest_s = min(self._heard_s.values(), default=now_s)
-        if not (was_away or cut_off) and now_s < oldest_s + _MIN_SILENCE_S:
+        if not (was_paused or cut_off) and now_s < oldest_s + _MIN_SILENCE_S:
             return events
         for name, silence_s in masters:
-            if was_away or (cut_off and self.is_quiet(name, now_s)):
+            if was_paused or (cut_off and self.is_quiet(name, now_s)):
                 events.append(ev.MasterOutOfReach(name))
             elif now_s >= self._silent_at_s(self._heard_s[name], silence_s):
                 events.append(ev.MasterFellSilent(name))
         return events
+
+    def _was_paused(self, now_s: float) -> bool:
+        return now_s - self._checked_s > _PAUSED_AFTER_S
 
     def _silent_at_s(self, heard_s: float, silence_s: float) -> float:
         return max(max(heard_s, self._outage_s) + silence_s, self._excused_until_s(heard_s))

@@ -34,13 +34,13 @@ def events_of_report(
         and report.attempt > len(live[0].attempts)
     ):
         gpus = tuple(use.uuid[:255] for use in report.gpu_use)
-        earlier = _timed(report.earlier) if report.HasField("earlier") else None
+        earlier = _with_run_time(report.earlier) if report.HasField("earlier") else None
         yield ev.AttemptFound(name, report.attempt, gpus, earlier)
         if report.attempt > len(live[0].attempts):
             return
     if report.HasField("earlier"):
         yield from _training(name, report.earlier)
-        yield ev.AttemptEnded(name, _timed(report.earlier))
+        yield ev.AttemptEnded(name, _with_run_time(report.earlier))
     storage_wait = report.storage_wait[:_MAX_CAUSE_CHARACTERS]
     if (live := engine.live(name)) and live[1].storage_wait != storage_wait:
         yield ev.StorageWaitChanged(name, storage_wait)
@@ -65,13 +65,12 @@ def events_of_outcome(
 ) -> Iterator[ev.Event]:
     earlier = None
     if outcome.HasField("earlier"):
-        earlier = _timed(outcome.earlier)
+        earlier = _with_run_time(outcome.earlier)
         yield from _training(name, outcome.earlier)
     yield from _training(name, outcome)
-    ended = _timed(outcome) if late else wire.outcome_from_proto(outcome)
-    unconfirmed, left_s = tuple(outcome.unconfirmed_workers), math.inf
-    if unconfirmed:
-        left_s = max(0, outcome.lease_left.seconds + outcome.lease_left.nanos / 1e9)
+    ended = _with_run_time(outcome) if late else wire.outcome_from_proto(outcome)
+    unconfirmed = tuple(outcome.unconfirmed_workers)
+    left_s = wire.seconds(outcome.lease_left) if unconfirmed else math.inf
     yield ev.AllocationEnded(name, ended, earlier, unconfirmed, left_s)
 
 
@@ -80,10 +79,9 @@ def _training(name: ev.AllocationId, outcome: gang_pb2.Outcome) -> Iterator[ev.E
         yield ev.TrainingReported(name, wire.training_from_proto(outcome.training), outcome.attempt)
 
 
-def _timed(outcome: gang_pb2.Outcome) -> Outcome:
+def _with_run_time(outcome: gang_pb2.Outcome) -> Outcome:
     """Convert an outcome with its run time, so that a late report does not charge the job extra."""
-    run_s = max(0, outcome.run_time.seconds + outcome.run_time.nanos / 1e9)
-    return replace(wire.outcome_from_proto(outcome), run_s=run_s)
+    return replace(wire.outcome_from_proto(outcome), run_s=wire.seconds(outcome.run_time))
 
 
 def order_for(engine: Engine, job: Job, allocation: Allocation, now_s: float) -> AllocationOrder:

@@ -47,7 +47,7 @@ def main(socket_path: str, role: str, *arguments: str) -> int:
     if role == MPI_RANK and (child := os.fork()):
         # When one rank fails MPI kills the others' process groups. It gets this stand-in, and the
         # real shim lives to tell who failed first.
-        return _exit_code(os.waitpid(child, 0)[1])
+        return exit_code(os.waitpid(child, 0)[1])
     if role == MPI_RANK:
         os.setsid()
         names = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
@@ -117,7 +117,7 @@ def _supervise(
     # Hanging up first would reset the stream, and the worker would lose what it has yet to read.
     while worker.recv(1024):
         pass
-    return _exit_code(status)
+    return exit_code(status)
 
 
 def _exec(argv: list[str], env: dict[str, str | None], cwd: str, stdio: str | list[int]) -> None:
@@ -228,7 +228,8 @@ def _reap(child: int | None) -> int | None:
     return found
 
 
-def _exit_code(status: int) -> int:
+def exit_code(status: int) -> int:
+    """Convert a wait status to the code that a shell would give."""
     code = os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
 

@@ -12,7 +12,7 @@ import signal
 from pathlib import Path
 
 from yarn_gpu.containers.folders import ContainerFolders
-from yarn_gpu.worker.processes.shim import adopt_orphans, kill_descendants
+from yarn_gpu.worker.processes.shim import adopt_orphans, exit_code, kill_descendants
 
 # A worker exits with this if it got no assignment. With 0 it has served one, and was dismissed.
 UNASSIGNED_CODE = 3
@@ -53,10 +53,8 @@ def _wait_for(worker: int) -> int:
         if signal.sigwait((signal.SIGTERM, signal.SIGCHLD)) == signal.SIGTERM:
             is_terminated = True
             os.kill(worker, signal.SIGTERM)
-    code = os.waitstatus_to_exitcode(ended[1])
-    if code == 0 and is_terminated:
-        return UNASSIGNED_CODE
-    return code if code >= 0 else 128 - code
+    code = exit_code(ended[1])
+    return UNASSIGNED_CODE if code == 0 and is_terminated else code
 
 
 def _clear(folders: ContainerFolders) -> bool:

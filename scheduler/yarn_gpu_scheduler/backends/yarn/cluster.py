@@ -19,7 +19,7 @@ from yarn_gpu_scheduler.hadoop.resource_manager import ResourceManager, YarnNode
 
 _log = logging.getLogger(__name__)
 # By default a NodeManager tries to reach its ResourceManager every 30 s.
-_EXPECTED_S = 45
+_KEEP_MISSING_S = 45
 
 
 class YarnCluster:
@@ -28,9 +28,9 @@ class YarnCluster:
     def __init__(self, config: Config, resource_manager: ResourceManager) -> None:
         self._config = config
         self._resource_manager = resource_manager
-        self._counted = resource_manager.counts_gpus
+        self._counts_gpus = resource_manager.counts_gpus
         for pattern, node in config.nodes.items():
-            if self._counted and node.gpus is not None:
+            if self._counts_gpus and node.gpus is not None:
                 raise BadInputError(
                     f"nodes.{pattern}.gpus is for a cluster where YARN knows nothing of GPUs, but "
                     f"this one has {GPU} in yarn.resource-types. Remove the key, and give the "
@@ -56,7 +56,7 @@ class YarnCluster:
         if not self._queues:
             self._read_queues()
         with self._lock:
-            nodes = self._with_expected({node.name: node for node in listed})
+            nodes = self._with_recently_listed({node.name: node for node in listed})
             barred = {label: self._why_barred(label) for label in {node.label for node in nodes}}
             return [self._report(node, barred[node.label]) for node in nodes]
 
@@ -78,9 +78,7 @@ class YarnCluster:
                 continue
             if room is None:
                 continue
-            # Without GPUs the Capacity Scheduler may have its stock calculator, which ignores CPUs.
-            exact = self._counted or queues.is_fair(self._queues)
-            rooms[name] = room if exact else room._replace(cpus=UNLIMITED)
+            rooms[name] = room if self._counts_cpus() else room._replace(cpus=UNLIMITED)
         return rooms
 
     def holds_masters(self, name: str, count: int, size: Resources) -> bool:
@@ -88,9 +86,7 @@ class YarnCluster:
         if not (queue := self._config.queues.get(name)):
             return False
         try:
-            # CPUs count only if YARN's calculator counts them, as in `headroom`.
-            exact = self._counted or queues.is_fair(self._queues)
-            size = size if exact else size._replace(cpus=0)
+            size = size if self._counts_cpus() else size._replace(cpus=0)
             return queues.holds_masters(self._queues, queue.yarn_queue, count, size)
         except SHAPE_ERRORS:
             return False
@@ -106,13 +102,17 @@ class YarnCluster:
 
     def request_for(self, size: Resources) -> Resources:
         """What to ask of YARN for a worker."""
-        return size if self._counted else size._replace(gpus=0)
+        return size if self._counts_gpus else size._replace(gpus=0)
 
     def close(self) -> None:
         self._probes.close()
         self._models.close()
 
-    def _with_expected(self, listed: dict[str, YarnNode]) -> list[YarnNode]:
+    def _counts_cpus(self) -> bool:
+        """Without GPUs the Capacity Scheduler may have its stock calculator, which ignores CPUs."""
+        return self._counts_gpus or queues.is_fair(self._queues)
+
+    def _with_recently_listed(self, listed: dict[str, YarnNode]) -> list[YarnNode]:
         """Add the nodes that were listed a moment ago.
 
         After a failover, the new ResourceManager lists a node only once that node has called it.
@@ -120,14 +120,14 @@ class YarnCluster:
         now_s = time.monotonic()
         missing = {name: self._missing_s.get(name, now_s) for name in self._nodes.keys() - listed}
         self._missing_s = {
-            name: at_s for name, at_s in missing.items() if now_s - at_s < _EXPECTED_S
+            name: at_s for name, at_s in missing.items() if now_s - at_s < _KEEP_MISSING_S
         }
         self._nodes = {name: self._nodes[name] for name in self._missing_s} | listed
         return [self._nodes[name] for name in sorted(self._nodes)]
 
     def _report(self, node: YarnNode, barred: str) -> NodeReport:
         total, problem = node.total, node.problem or barred
-        if not self._counted:
+        if not self._counts_gpus:
             total = total._replace(gpus=total.gpus or described_gpus(node.name, self._config.nodes))
             if node.total.gpus and not problem:
                 problem = (
