@@ -54,7 +54,11 @@ def test_a_master_takes_no_order_lease_errand_or_address_from_an_older_epoch():
             old.script.put_nowait(None)
             await talking
             assert heard.empty()
-            assert (link.epoch, link.endpoint.address, link.news.address) == (6, both, both)
+            assert (link.epoch, link.endpoint.address, link.new_schedulers.address) == (
+                6,
+                both,
+                both,
+            )
         finally:
             talking.cancel()
             await asyncio.gather(old.server.stop(None), new.server.stop(None))

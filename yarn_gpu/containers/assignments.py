@@ -13,14 +13,14 @@ from pathlib import Path
 from yarn_gpu.containers.interface import Assignment
 from yarn_gpu.protocol import leases
 
-_AGAIN_S = 0.02
+_POLL_S = 0.02
 # A container that has served a job holds GPUs that the scheduler counts as free. It leaves after
 # this long, whatever has become of its master.
 NEXT_JOB_S = 5.0
 
 
 def encode(assignment: Assignment | None) -> bytes:
-    """None tells the container to exit."""
+    """Return the message for an assignment. That for None tells the container to exit."""
     return json.dumps(assignment and asdict(assignment)).encode()
 
 
@@ -38,7 +38,7 @@ async def wait_for_assignment(
                     return None
                 if fields["earlier"] == earlier:
                     return Assignment(**fields)
-            await asyncio.sleep(_AGAIN_S)
+            await asyncio.sleep(_POLL_S)
 
 
 def local_file(container: Path) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def application_folders() -> list[Path]:
-    """Each is DISK/usercache/USER/appcache/APPLICATION, and only that user can write in USER."""
+    """Return DISK/usercache/USER/appcache/APPLICATION for each disk. Only USER can write there."""
     return [Path(folder) for folder in os.environ.get("LOCAL_DIRS", "").split(",") if folder]
 
 
@@ -25,7 +25,7 @@ class ContainerFolders:
         self._original = self._list()
 
     def reset(self) -> bool:
-        """Return False if something that was there at first has been changed or removed."""
+        """Remove all additions. Return False if an original file has been changed or removed."""
         for root in self._roots:
             self._remove_additions(root)
         return self._list() == self._original

@@ -100,8 +100,8 @@ class Master:
     async def run(self) -> Outcome:
         token = self._credentials.worker_token.encode()
         # Where the scheduler is on loopback, the whole cluster is.
-        alone = stays_on_this_machine(self._credentials.scheduler.address)
-        name, bound = ("127.0.0.1", "127.0.0.1:0") if alone else (self._host_name, "[::]:0")
+        is_loopback = stays_on_this_machine(self._credentials.scheduler.address)
+        name, bound = ("127.0.0.1", "127.0.0.1:0") if is_loopback else (self._host_name, "[::]:0")
         server, bound = self._bind(
             lambda _method, given: hmac.compare_digest(given.encode(), token),
             bound,
@@ -110,29 +110,26 @@ class Master:
         add_GangServiceServicer_to_server(self._service, server)
         address = join_address(name, split_address(bound)[1])
         self._generations: Generations = Generations(
-            self._claim, self._heard_s, self._save_every_s, "" if alone else address
+            self._claim, self._heard_s, self._save_every_s, "" if is_loopback else address
         )
         await server.start()
         tasks = [
-            asyncio.create_task(self._guarded(work))
-            for work in (
-                self._watch_containers(address),
-                self._talk_to_scheduler(),
-                self._hold_lease(),
-                self._keep_time(),
-                self._keep_publishing(),
-            )
+            self._start_task(self._watch_containers(address)),
+            scheduler_stream := self._start_task(self._talk_to_scheduler()),
+            self._start_task(self._hold_lease()),
+            self._start_task(self._keep_time()),
+            self._start_task(self._keep_publishing()),
         ]
         outcome = await self._outcome
         _log.info("%s: %s", job.EndReason.Name(outcome.reason), outcome.message)
-        is_stored = await self._store(outcome, scheduler_stream=tasks[1])
+        is_stored = await self._store(outcome, scheduler_stream)
         is_clean = is_stored and self._ended_cleanly()
         # The scheduler hangs up once it has the outcome, and each worker once it is dismissed.
         await asyncio.wait(
-            [tasks[1]], timeout=_ACKNOWLEDGEMENT_S if is_clean else leases.HEARTBEAT_S
+            [scheduler_stream], timeout=_ACKNOWLEDGEMENT_S if is_clean else leases.HEARTBEAT_S
         )
         # A scheduler that was away looks for the outcome only once the application has ended.
-        self.may_serve_another = is_clean and tasks[1].done()
+        self.may_serve_another = is_clean and scheduler_stream.done()
         await server.stop(leases.HEARTBEAT_S)
         for task in tasks:
             task.cancel()
@@ -173,6 +170,9 @@ class Master:
                     self._outcome.set_result(instruction.outcome)
         self._retries.gives_up = self._generations.gang.gives_up_storage
 
+    def _start_task(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        return asyncio.create_task(self._guarded(work))
+
     async def _guarded(self, work: Coroutine[None, None, None]) -> None:
         """Turn an error of a background task into an orderly end, whose status gives the cause."""
         try:
@@ -193,7 +193,9 @@ class Master:
         gang = self._generations.gang
         from_s = gang.lease_from_s(worker)
         return SyncWorkerResponse(
-            order=gang.order_for(worker), lease_from_s=from_s, schedulers=self._scheduler.news
+            order=gang.order_for(worker),
+            lease_from_s=from_s,
+            schedulers=self._scheduler.new_schedulers,
         )
 
     def _from_worker(self, message: SyncWorkerRequest) -> None:
@@ -233,10 +235,7 @@ class Master:
                     await self._service.has_disconnected_worker.wait()
 
     async def _hold_lease(self) -> None:
-        """Claim the job folder.
-
-        While the scheduler is away, renew the lease by checking that claim.
-        """
+        """Claim the job folder, and renew the lease by that claim while the scheduler is away."""
         # No work is at stake yet, so a full store sends the job back to the queue at once.
         self._retries.waits_for_room = False
         checkpoints = await in_thread(self._publisher.claim)

@@ -34,13 +34,13 @@ class SchedulerLink:
     """Finds the active scheduler, learns of new standbys, and ignores a scheduler that is stale."""
 
     def __init__(self, endpoint: Endpoint, host: Host) -> None:
-        # Its token is that of the current allocation.
+        # The endpoint has the current allocation's token, and `_own_token` is that of the launch.
         self.endpoint = endpoint
         self._own_token = endpoint.token
         # The highest epoch that any scheduler has sent.
         self.epoch = 0
         # The schedulers, if they have changed since the claim. Workers are told of them.
-        self.news: Schedulers | None = None
+        self.new_schedulers: Schedulers | None = None
         self._now_s = host.monotonic_s
         self._open_channel = functools.cache(host.open_channel)
         self._active = endpoint.addresses[0]
@@ -50,8 +50,8 @@ class SchedulerLink:
     async def await_allocation(
         self, request: wire.AwaitAllocationRequest, timeout_s: float
     ) -> Sequence[Slot]:
-        """Return the slots of the master's next allocation, if any. Later calls are about that."""
-        self.endpoint, self.news = replace(self.endpoint, token=self._own_token), None
+        """Return the slots of the master's next allocation, if any. Later calls use its token."""
+        self.endpoint, self.new_schedulers = replace(self.endpoint, token=self._own_token), None
         answer = await self._call(
             lambda channel: AllocationServiceStub(channel).AwaitAllocation, request, timeout_s
         )
@@ -88,12 +88,13 @@ class SchedulerLink:
                 has_choice = wanted != (self._active,)
                 if left_s > 0:
                     wanted = (self._active,)
-                for one in [one for one in streams if one not in (*wanted, self._active)]:
-                    streams.pop(one).cancel()
-                for one in wanted:
-                    if one not in streams:
-                        streams[one] = asyncio.create_task(self._stream(one, outbox, receive))
-                        streams[one].add_done_callback(lambda _: self._changed.set())
+                for address in [each for each in streams if each not in (*wanted, self._active)]:
+                    streams.pop(address).cancel()
+                for address in wanted:
+                    if address not in streams:
+                        stream = asyncio.create_task(self._stream(address, outbox, receive))
+                        stream.add_done_callback(lambda _: self._changed.set())
+                        streams[address] = stream
                 self._changed.clear()
                 await wait_for_event(self._changed, left_s if has_choice and left_s > 0 else None)
             ended[0].result()
@@ -129,7 +130,7 @@ class SchedulerLink:
                 self._changed.set()
             self._active, self._heard_s, self.epoch = address, self._now_s(), epoch
             if self._learn(message.schedulers):
-                self.news = message.schedulers
+                self.new_schedulers = message.schedulers
                 self._changed.set()
             receive(message)
 
@@ -148,11 +149,13 @@ class SchedulerLink:
         self._learn(answer.schedulers)
         return answer
 
-    def _learn(self, told: Schedulers) -> bool:
+    def _learn(self, schedulers: Schedulers) -> bool:
         """Take note of where the schedulers are, and return whether that is new."""
         before = self.endpoint
-        if told.address:
-            self.endpoint = replace(before, address=told.address, certificate=told.certificate)
+        if schedulers.address:
+            self.endpoint = replace(
+                before, address=schedulers.address, certificate=schedulers.certificate
+            )
         return self.endpoint != before
 
     def _channel(self, address: str) -> grpc.aio.Channel:

@@ -59,8 +59,8 @@ async def _work(backend: str, credentials: WorkerCredentials, earlier: int) -> N
 def _main(backend: str) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s worker: %(message)s")
     # NCCL and MPI lock the memory that InfiniBand and RoCE use. Ranks inherit this limit.
-    most = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
+    hard_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard_limit, hard_limit))
     for module in _YARN_MODULES if backend == "yarn" else ():
         importlib.import_module(module)
     credentials = read_worker_credentials(Path())

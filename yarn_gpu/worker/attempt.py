@@ -69,7 +69,7 @@ class Attempt:
             self._files.keep_storing(),
             self._files.clock.keep_ticking(),
             self._serve_stops(),
-            self._ranks.hold_to_memory(),
+            self._ranks.enforce_memory_limit(),
         ]
 
     async def run(self) -> None:
@@ -103,7 +103,7 @@ class Attempt:
             self._expect_exits()
             # Otherwise `train && release` would take the exit for the end of training.
             if self._shims.hold_shells():
-                self._server.on_all_closed = self._ranks.end_well
+                self._server.on_all_closed = self._ranks.report_success
         self._pauser.apply_order(order)
         if order.want_stacks and self._stack_report is None:
             self._stack_report = asyncio.create_task(self._stacks.report())
@@ -137,7 +137,7 @@ class Attempt:
                     while not self._shims.is_only_held_left():
                         await asyncio.sleep(_POLL_S)
             if not self._shims.stopping:
-                self._ranks.end_well()
+                self._ranks.report_success()
 
     def _expect_exits(self) -> None:
         if self._report.phase == wire.WORKER_PHASE_RUNNING and not self._report.stopped:
@@ -152,7 +152,7 @@ class Attempt:
         self._context.changed()
 
     async def end(self) -> None:
-        """Returns once no process is left and the log is stored. Uploads go on."""
+        """Return once no process is left and the log is stored. Uploads go on."""
         await self._shims.stop()
         self._saves.ranks_ended(well=False)
         if self._order.cancelled:

@@ -61,7 +61,7 @@ class Generation:
         self._stop = asyncio.Event()
 
     async def run(self) -> None:
-        """Returns once no process is left. Uploads go on until `close`."""
+        """Return once no process is left. Uploads go on until `close`."""
         await self.shims.listen()
         self._start_task(self._work())
         await self._stop.wait()
@@ -94,7 +94,7 @@ class Generation:
         self._stop.set()
 
     async def until_killed(self) -> None:
-        """After `kill`, returns once every rank has been sent SIGKILL."""
+        """After `kill`, return once every rank has been sent SIGKILL."""
         if self.attempt:
             await self.shims.killed.wait()
 
@@ -109,7 +109,8 @@ class Generation:
         self.report.phase = max(self.report.phase, phase)
         self._changed()
 
-    def failed(self, task: asyncio.Task[None]) -> None:
+    def report_error(self, task: asyncio.Task[None]) -> None:
+        """If the task ended with an error, report that as a fault and stop the generation."""
         if task.cancelled() or not (error := task.exception()):
             return
         reason = job.END_REASON_NODE_LOST if self.attempt else job.END_REASON_START_FAILED
@@ -129,7 +130,7 @@ class Generation:
 
     def _start_task(self, work: Coroutine[None, None, None]) -> None:
         self._tasks.append(asyncio.create_task(work))
-        self._tasks[-1].add_done_callback(self.failed)
+        self._tasks[-1].add_done_callback(self.report_error)
 
     def _count_bytes(self, count: int) -> None:
         self._transferred_bytes += count
@@ -186,6 +187,7 @@ class Generation:
         report.keeps_checkpoint_dir = checkpoint_dir.is_owner
         report.host_addresses.extend(interfaces())
         count = 1 + slot.ranks if slot.role or context.spec.launcher == "tensorflow" else 1
+        # Each port stays reserved for as long as its holder is referenced.
         ports, self._port_holders = zip(*(host.reserve_port() for _ in range(count)), strict=True)
         report.ports.extend(ports)
         return context

@@ -58,11 +58,11 @@ class Worker:
         self._released = asyncio.Event()
 
     async def run(self) -> bool:
-        """Returns False if the worker left without being dismissed."""
+        """Return False if the worker left without being dismissed."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave, "SIGTERM came")
-        tasks = [asyncio.create_task(d) for d in (self._talk_to_master(), self._hold_lease())]
+        tasks = [asyncio.create_task(work) for work in (self._talk_to_master(), self._hold_lease())]
         for task in tasks:
-            task.add_done_callback(lambda ended: self._generation.failed(ended))
+            task.add_done_callback(lambda ended: self._generation.report_error(ended))
         while True:
             await self._generation.run()
             if not self._released.is_set():
@@ -78,12 +78,12 @@ class Worker:
         return self._order.dismissed
 
     def _new_generation(self) -> Generation:
-        alone = stays_on_this_machine(self._master.address)
+        is_loopback = stays_on_this_machine(self._master.address)
         report = wire.WorkerReport(
             worker=self._index,
             round=self._order.round,
             phase=wire.WORKER_PHASE_PREPARING,
-            address="127.0.0.1" if alone else self._host.node().rpartition(":")[0],
+            address="127.0.0.1" if is_loopback else self._host.node().rpartition(":")[0],
         )
         return Generation(self._host, report, self._scratch, self._config, self._outbox.changed)
 
@@ -121,14 +121,14 @@ class Worker:
     def _current_report(self) -> wire.SyncWorkerRequest:
         current = self._generation
         current.refresh()
-        if lost := self._loss():
+        if lost := self._what_is_lost():
             # This loss came first, and is the cause of whatever the ranks died of.
             del current.report.faults[:]
             message = f"{current.worker_name} lost {lost}."
             current.report.faults.add(reason=END_REASON_NODE_LOST, message=message)
         return wire.SyncWorkerRequest(report=current.report, sent_s=self._host.monotonic_s())
 
-    def _loss(self) -> str:
+    def _what_is_lost(self) -> str:
         if self._generation.report.phase == wire.WORKER_PHASE_SUCCEEDED:
             return ""
         if self._host.monotonic_s() >= self._lease_end_s:
@@ -166,8 +166,10 @@ class Worker:
             return
         self._lease_end_s = max(self._lease_end_s, message.lease_from_s + self._lease_s)
         if self._scheduler and message.HasField("schedulers"):
-            told = message.schedulers
-            self._scheduler = Endpoint(told.address, self._scheduler.token, told.certificate)
+            schedulers = message.schedulers
+            self._scheduler = Endpoint(
+                schedulers.address, self._scheduler.token, schedulers.certificate
+            )
         current = self._generation
         current.shims.renew_leases(self._lease_end_s)
         if message.HasField("output_request"):

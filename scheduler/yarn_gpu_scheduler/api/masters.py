@@ -130,7 +130,7 @@ class MastersApi(AllocationServiceServicer):
             await self._disown(context, "Only a master may call.")
         node = self._node_of(request.node)
         try:
-            given = await self._reconciler.pool.hold(name, request.application_id, node)
+            given = await self._reconciler.pool.await_allocation(name, request.application_id, node)
         except UnwantedMasterError:
             await self._disown(context, "It is no longer wanted.")
         answer = pb.AwaitAllocationResponse(schedulers=self._schedulers())

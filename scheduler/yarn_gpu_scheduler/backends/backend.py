@@ -11,7 +11,7 @@ from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.stores import Stores
 
-# Ends the label of an application that was launched before its allocation was made.
+# An application's label names its allocation, and has this suffix if that did not exist at launch.
 EARLY = ".early"
 
 
@@ -48,7 +48,7 @@ def job_id_in(label: str) -> str:
 class Ending(NamedTuple):
     """How an application ended."""
 
-    # What is known of why an application ended; or "".
+    # The cause, or "" if none is known.
     diagnostics: str
     # Whether its node saw the master's process end. YARN also ends applications whose master it
     # merely cannot reach.
@@ -107,7 +107,7 @@ class Backend(Protocol):
         """Say how an application that is no longer listed has ended."""
 
     def explain_delay(self, application_id: str, wanted: Resources) -> str:
-        """What holds back an application's containers; or ""."""
+        """Say what holds back an application's containers, or return ""."""
 
     def close(self) -> None:
         """Release the backend's resources, and leave the applications running."""

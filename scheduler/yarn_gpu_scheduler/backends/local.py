@@ -31,7 +31,7 @@ from yarn_gpu_scheduler.core.model.settings import Settings
 from yarn_gpu_scheduler.files.stores import Stores
 
 # CPUs are shared in time, so a gang made for a cluster can still be tried on a small laptop.
-_FEWEST_CPUS = 8
+_MIN_CPUS = 8
 _ENDINGS_KEPT = 1000
 
 
@@ -43,8 +43,8 @@ class LocalBackend:
 
     def __init__(self, config: Config, settings: Settings) -> None:
         # Only on Linux can a container be cleared of one job's processes for the next.
-        simulated = config.local if sys.platform == "linux" else None
-        self.settings = replace(settings, early_masters=simulated.early_masters if simulated else 0)
+        early = config.local.early_masters if config.local and sys.platform == "linux" else 0
+        self.settings = replace(settings, early_masters=early)
         self.stores = Stores()
         self._folder = private_folder(config.local_folders[0] / "containers")
         nodes = _simulated_nodes(config.local) if config.local else [_this_machine()]
@@ -159,7 +159,7 @@ class LocalBackend:
 
 
 def _this_machine() -> NodeReport:
-    cpus = max(_FEWEST_CPUS, os.cpu_count() or 1)
+    cpus = max(_MIN_CPUS, os.cpu_count() or 1)
     found = indexed_gpus()
     uuids = uuids_by_index(found)
     if CUDA_VARIABLE in os.environ:

@@ -106,7 +106,7 @@ def headroom(
     return Resources(*map(min, zip(*rooms, strict=True))) if rooms else None
 
 
-def holds_masters(scheduler: Json, name: str, count: int, size: Resources) -> bool:
+def has_room_for_masters(scheduler: Json, name: str, count: int, size: Resources) -> bool:
     """Whether `count` more masters fit the limits that YARN shows for a queue and its users."""
     if not (queues := lineage(scheduler, name)):
         return False

@@ -30,7 +30,7 @@ class AuditReplay:
         self._drains: dict[str, AuditEntry] = {}
 
     def repeat_stops(self, lost: Iterable[AuditEntry], known: Iterable[AuditEntry] = ()) -> None:
-        """Cancels, suspends, updates and revokes. Call it before the scheduler takes any call.
+        """Repeat cancels, suspensions, updates and revocations, before any call is taken.
 
         The `known` entries have taken effect already, and an earlier lost one must not undo them.
         """

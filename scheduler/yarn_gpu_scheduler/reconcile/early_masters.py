@@ -12,7 +12,7 @@ from yarn_gpu_scheduler.core.model.events import AllocationId
 from yarn_gpu_scheduler.core.model.jobs import Job
 from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.reconcile.master_pool import MAX_NODES, MasterPool, awaiting_containers
-from yarn_gpu_scheduler.reconcile.pooled_master import PooledMaster, labels_of
+from yarn_gpu_scheduler.reconcile.pooled_master import PooledMaster, node_labels_of
 
 # No early master is launched for this long after one was used, so that YARN serves that gang first.
 _PAUSE_AFTER_USE_S = 3.0
@@ -29,24 +29,24 @@ class EarlyMasters:
 
     def reconcile(self) -> None:
         """Give up the masters that are of no more use, and launch at most one."""
-        if not (most := self._engine.settings.early_masters):
+        if not (limit := self._engine.settings.early_masters):
             return
         pool, now_s, is_stuck = self._pool, self._engine.clock.now_s(), self._a_start_is_stuck()
-        self._give_up_unfit(is_stuck)
+        self._give_up_unusable(is_stuck)
         pool.failed_s = {
             job: at_s for job, at_s in pool.failed_s.items() if now_s - at_s < _RETRY_S
         }
-        lacking = [
+        without_master = [
             job
-            for job in self._pair(self._engine.upcoming(most))
+            for job in self._set_aside_for(self._engine.upcoming(limit))
             if job.id not in pool.failed_s and pool.max_age_s(job)
         ]
-        self._give_up_unwanted(most - len(lacking))
+        self._give_up_unwanted(limit - len(without_master))
         pool.make_room()
         is_paused = self._engine.is_paused or now_s < pool.used_s + _PAUSE_AFTER_USE_S
-        if self._launching or is_stuck or is_paused or len(pool.waiting + pool.leaving) >= most:
+        if self._launching or is_stuck or is_paused or len(pool.waiting + pool.leaving) >= limit:
             return
-        for job in lacking:
+        for job in without_master:
             if self._backend.has_spare_master(job.request.queue):
                 name = AllocationId(job.id, job.last_allocation_number + 1)
                 master = pool.new_master(name, job, self._engine.likely_nodes(job, MAX_NODES))
@@ -55,7 +55,7 @@ class EarlyMasters:
                 self._launching = asyncio.create_task(self._launch(master))
                 return
 
-    def _give_up_unfit(self, is_stuck: bool) -> None:
+    def _give_up_unusable(self, is_stuck: bool) -> None:
         pool, now_s = self._pool, self._engine.clock.now_s()
         for master in list(pool.waiting):
             if pool.is_on_closed_node(master):
@@ -68,7 +68,7 @@ class EarlyMasters:
             ):
                 pool.give_up(master, "it is silent", at_once=True, failed=True)
 
-    def _pair(self, upcoming: list[Job]) -> list[Job]:
+    def _set_aside_for(self, upcoming: list[Job]) -> list[Job]:
         """Set a waiting master aside for each job, and return the jobs for which there is none."""
         # A job that has only just been admitted is about to take its master.
         admitted = [
@@ -77,22 +77,22 @@ class EarlyMasters:
         before = {master: master.wanted_by for master in self._pool.waiting}
         for master in before:
             master.wanted_by = ""
-        lacking, admitted_ids = [], {job.id for job in admitted}
+        without_master, admitted_ids = [], {job.id for job in admitted}
         for job in (*admitted, *upcoming):
             if any(self._covers(master, job) for master in self._pool.returning(job)):
                 continue
             free = [master for master in self._pool.matching(job) if not master.wanted_by]
             own = [master for master in free if before[master] == job.id]
-            if able := own or [master for master in free if self._covers(master, job)]:
-                able[0].wanted_by = job.id
+            if suitable := own or [master for master in free if self._covers(master, job)]:
+                suitable[0].wanted_by = job.id
             elif job.id not in admitted_ids:
-                lacking.append(job)
-        return lacking
+                without_master.append(job)
+        return without_master
 
     def _covers(self, master: PooledMaster, job: Job) -> bool:
         """Whether the master can follow the job to every node that an early one would declare."""
-        declared = {place.node for place in master.labels}
-        is_current = master.labels == labels_of(self._engine, master.labels)
+        declared = {place.node for place in master.node_labels}
+        is_current = master.node_labels == node_labels_of(self._engine, master.node_labels)
         return is_current and declared.issuperset(self._engine.likely_nodes(job, MAX_NODES))
 
     def _give_up_unwanted(self, room: int) -> None:

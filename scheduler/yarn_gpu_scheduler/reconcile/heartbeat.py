@@ -3,6 +3,7 @@
 from yarn_gpu.protocol import leases
 
 _HEARTBEATS_A_SECOND = 500
+# Masters are spread over this many parts of the interval.
 _TURNS = 499
 
 
@@ -11,14 +12,14 @@ def heartbeat_s(masters: int) -> float:
     return min(leases.SLOWEST_HEARTBEAT_S, max(leases.HEARTBEAT_S, masters / _HEARTBEATS_A_SECOND))
 
 
-def until_heartbeat_s(beat_s: float, job_number: int, now_s: float) -> float:
-    """Return how long until a master's turn. On a large cluster each has its own part of the beat.
+def until_heartbeat_s(interval_s: float, job_number: int, now_s: float) -> float:
+    """Return how long until a master's turn. On a large cluster their turns are spread out.
 
     Timers that restart when they fire would bunch up at each pause, and then block other calls.
     """
-    if beat_s == leases.HEARTBEAT_S:
-        return beat_s
-    return beat_s - (now_s - beat_s * (job_number % _TURNS) / _TURNS) % beat_s
+    if interval_s == leases.HEARTBEAT_S:
+        return interval_s
+    return interval_s - (now_s - interval_s * (job_number % _TURNS) / _TURNS) % interval_s
 
 
 def extra_poll_delay_s(masters: int) -> float:

@@ -20,7 +20,7 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.core.model.jobs import Allocation, EndReason, Job
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.engine.engine import Engine
-from yarn_gpu_scheduler.reconcile.pooled_master import PooledMaster, labels_of, match_of
+from yarn_gpu_scheduler.reconcile.pooled_master import PooledMaster, match_of, node_labels_of
 
 _log = logging.getLogger(__name__)
 # No master is given an allocation when it is older than this.
@@ -28,14 +28,14 @@ _MAX_AGE_S = 3600.0
 # The core counts the tokens' lifetime from the admission, and stops a job for new ones with a tenth
 # of it left. A master may use up this share of its application's lifetime beforehand.
 _SHARE_OF_LIFETIME = 0.02
-# If a master could be used only below this age, every job gets a new one.
+# If the limit on a master's age would be below this, every job gets a new master.
 _WORTHWHILE_S = 60.0
 # skein fixes an application's nodes at submission, and each costs its driver about 10 ms. So only
 # an early master, or that of a job which may grow, declares many.
 MAX_NODES = 64
 _USUAL_NODES = 8
 # A master's call is held open for this long. Each new call shows that the master is alive.
-_HOLD_S = 5.0
+_LONG_POLL_S = 5.0
 # A waiting master that has been answered has this long to call again.
 _ANSWER_S = 2.0
 # A master that has reported its outcome has this long to store it and call.
@@ -61,16 +61,16 @@ class MasterPool:
         self._engine, self._backend = engine, backend
         self._new_credentials, self._kill = new_credentials, kill
         self._serving: dict[ev.AllocationId, PooledMaster] = {}
-        # These have no allocation. The one that has waited longest is first.
+        # The masters with no allocation. The one that has waited longest is first.
         self.waiting: list[PooledMaster] = []
-        # These have been given up, but the backend may still list them.
+        # The masters that have been given up, and that the backend may still list.
         self.leaving: list[PooledMaster] = []
         # When a waiting master was last given an allocation.
         self.used_s = -math.inf
         # By job, when a master that waited for it last failed.
         self.failed_s: dict[str, float] = {}
         # What the cluster would still grant to each queue that has a ceiling there.
-        self.rooms: Mapping[str, Resources] = {}
+        self.headroom: Mapping[str, Resources] = {}
 
     def application_ids(self) -> set[str]:
         return {master.application_id for master in self._all()} - {""}
@@ -80,7 +80,7 @@ class MasterPool:
         masters = (*self.waiting, *self.leaving)
         return {master.application_id for master in masters if not master.is_finishing}
 
-    def use(self) -> dict[str, Resources]:
+    def idle_use(self) -> dict[str, Resources]:
         """Return what masters without an allocation use on each node. The core sees it as free."""
         counts = Counter(master.node for master in (*self.waiting, *self.leaving) if master.node)
         return {node: self._engine.settings.master.times(count) for node, count in counts.items()}
@@ -102,32 +102,36 @@ class MasterPool:
         return 0 if is_tight or is_off else age_s
 
     def matching(self, job: Job) -> list[PooledMaster]:
-        """Return the waiting masters that suit the job, if it is placed where they can follow."""
+        """Return the waiting masters that suit the job, whichever nodes they have declared."""
         if not self.waiting:
             return []
-        return [each for each in self._suiting(job, self.waiting) if not self._is_taken(each, job)]
+        return [
+            each
+            for each in self._suitable_among(job, self.waiting)
+            if not self._is_taken(each, job)
+        ]
 
     def returning(self, job: Job) -> list[PooledMaster]:
         """Return the job's own master, if the job is being resized and may go on under it."""
         if job.status.stop != EndReason.RESIZED:
             return []
         own = self._serving.get(ev.AllocationId(job.id, job.last_allocation_number))
-        return self._suiting(job, [own]) if own else []
+        return self._suitable_among(job, [own]) if own else []
 
-    def _suiting(self, job: Job, masters: list[PooledMaster]) -> list[PooledMaster]:
+    def _suitable_among(self, job: Job, masters: list[PooledMaster]) -> list[PooledMaster]:
         match, oldest_s = match_of(self._engine, job), self._now_s() - self.max_age_s(job)
         return [each for each in masters if each.match == match and each.launch_s > oldest_s]
 
     def _is_taken(self, master: PooledMaster, job: Job) -> bool:
-        """Whether another job, which the master served last, goes on at once and so comes first."""
+        """Whether the master's last job is another one, which already needs a master again."""
         last = self._engine.jobs.get(master.last_job_id)
         allocation = last.allocation if last and last.id != job.id else None
         return bool(allocation and not allocation.application_id)
 
-    async def hold(
+    async def await_allocation(
         self, name: ev.AllocationId, application_id: str, node: str
     ) -> ev.AllocationId | None:
-        """Hold a master's call until there is news or a timeout, and return its allocation, if any.
+        """Return a calling master's allocation, or None if it has none within a few seconds.
 
         `name` is that of the master's own token. Raises UnwantedMasterError.
         """
@@ -140,7 +144,7 @@ class MasterPool:
             if is_first:
                 self.make_room()
             if master.allocation or not was_finishing:
-                await wait_for_event(master.answer, _HOLD_S)
+                await wait_for_event(master.answer, _LONG_POLL_S)
             if not self._recorded(master.allocation, application_id):
                 # The master lets its containers go when it gets an answer with no allocation.
                 master.containers.clear()
@@ -209,13 +213,13 @@ class MasterPool:
         """Return a master to launch, which asks for `gang` at once and may later use `nodes`."""
         task, match = self._engine.task(job.id), match_of(self._engine, job)
         places = (Place(node, size) for node in nodes for size in sorted(match.sizes))
-        labels = labels_of(self._engine, (*gang, *places))
+        node_labels = node_labels_of(self._engine, (*gang, *places))
         credentials = self._new_credentials(name)
         if self.max_age_s(job):
             # A Docker container's own files cannot be put back as they were.
             credentials = credentials.for_several_jobs(containers=not task.spec.runtime.image)
-        launch = Launch(name, task, gang, tuple(labels), credentials)
-        return PooledMaster(launch, match, labels, self._now_s())
+        launch = Launch(name, task, gang, tuple(node_labels), credentials)
+        return PooledMaster(launch, match, node_labels, self._now_s())
 
     async def launch(self, master: PooledMaster) -> None:
         try:
@@ -228,13 +232,13 @@ class MasterPool:
             master.launched.set()
 
     async def _take(self, name: ev.AllocationId) -> PooledMaster | None:
-        """Return a master that is ready for the allocation. It tries only the best."""
+        """Get the best waiting master ready for the allocation. Return None if that fails."""
         if not (live := self._engine.live(name)):
             return None
         job, gang = live[0], Counter(_places_of(live[1]))
-        labels = labels_of(self._engine, gang)
-        able = (each for each in self.matching(job) if each.has_declared(labels))
-        master = max(able, key=lambda each: _merit(each, job, gang), default=None)
+        node_labels = node_labels_of(self._engine, gang)
+        suitable = (each for each in self.matching(job) if each.has_declared(node_labels))
+        master = max(suitable, key=lambda each: _preference(each, job, gang), default=None)
         if master:
             self.waiting.remove(master)
             self._serving[name], master.allocation = master, name
@@ -278,7 +282,7 @@ class MasterPool:
 
     def make_room(self) -> None:
         """Give up the waiting masters whose room on a node is needed by a starting gang."""
-        if not (use := self.use()):
+        if not (use := self.idle_use()):
             return
         needed = {
             node
@@ -295,7 +299,7 @@ class MasterPool:
                 self.give_up(there.pop(), f"a gang needs its room on {node}", at_once=True)
 
     def _make_room_in_the_queue(self, job: Job) -> None:
-        room = self.rooms.get(job.request.queue)
+        room = self.headroom.get(job.request.queue)
         if room and not room.holds(job.total().plus(self._engine.settings.master)):
             self._give_up_lingering("a gang may need its room in YARN's queue")
 
@@ -329,7 +333,7 @@ class MasterPool:
         self._kill_overdue()
 
     def discard(self, application_id: str) -> None:
-        """Call it before a kill, which must never meet a later job in the same application."""
+        """Take an application out of the pool before it is killed, so that it gets no other job."""
         for name, master in list(self._serving.items()):
             if master.application_id == application_id:
                 del self._serving[name]
@@ -375,7 +379,7 @@ def awaiting_containers(engine: Engine) -> list[tuple[Job, Allocation]]:
     ]
 
 
-def _merit(master: PooledMaster, job: Job, gang: Counter[Place]) -> tuple[int, bool, bool]:
-    """The best master has the most of the gang's containers. The next best is ready now."""
+def _preference(master: PooledMaster, job: Job, gang: Counter[Place]) -> tuple[int, bool, bool]:
+    """Prefer the master with the most of the gang's containers, and then one that is ready now."""
     is_ready = master.heard_s is not None and not master.is_finishing
     return (master.containers & gang).total(), is_ready, master.wanted_by == job.id

@@ -43,7 +43,7 @@ def match_of(engine: Engine, job: Job) -> Match:
     )
 
 
-def labels_of(engine: Engine, places: Iterable[Place]) -> dict[Place, str]:
+def node_labels_of(engine: Engine, places: Iterable[Place]) -> dict[Place, str]:
     """Return the label that the node of each place has now. A request has to name it."""
     facts = engine.nodes
     return {place: facts[place.node].label if place.node in facts else "" for place in places}
@@ -56,7 +56,7 @@ class PooledMaster:
     launch: Launch
     match: Match
     # The places that were declared, each with its node's label at the time.
-    labels: dict[Place, str]
+    node_labels: dict[Place, str]
     launch_s: float
     # The versions that the files which YARN fetches for its workers had at the launch.
     file_versions: object = None
@@ -84,5 +84,5 @@ class PooledMaster:
     # Once it has been given up: when to kill it, unless it has exited.
     kill_s: float = math.inf
 
-    def has_declared(self, labels: dict[Place, str]) -> bool:
-        return labels.items() <= self.labels.items()
+    def has_declared(self, node_labels: dict[Place, str]) -> bool:
+        return node_labels.items() <= self.node_labels.items()

@@ -61,7 +61,8 @@ class Reconciler:
         self._early = EarlyMasters(engine, backend, self.pool)
         self._detector = FailureDetector()
         self._cut_off = False
-        self._explained = 0
+        # The position in the list of slow starts at which the next poll goes on.
+        self._next_to_explain = 0
         # The applications that have our tag but are not in the journal.
         self.unknown: set[str] = set()
         # Each of these is called for every message from a master.
@@ -149,10 +150,10 @@ class Reconciler:
         slow: list[ev.AllocationId] = []
         for name in launched:
             self._check(name, running, slow)
-        self._explained = self._explained if self._explained < len(slow) else 0
-        for name in slow[self._explained : self._explained + _MAX_EXPLAINED]:
+        self._next_to_explain = self._next_to_explain if self._next_to_explain < len(slow) else 0
+        for name in slow[self._next_to_explain : self._next_to_explain + _MAX_EXPLAINED]:
             self._spawn("explain", name, self._explain(name))
-        self._explained += _MAX_EXPLAINED
+        self._next_to_explain += _MAX_EXPLAINED
         self._end_stale(running)
         await self._read_nodes()
 
@@ -161,13 +162,13 @@ class Reconciler:
 
     async def _read_nodes(self) -> None:
         """Report the nodes. What waiting masters use is shown as free, as they yield to jobs."""
-        asked_s, use = self._engine.clock.now_s(), self.pool.use()
+        asked_s, use = self._engine.clock.now_s(), self.pool.idle_use()
         nodes = [
             replace(node, used=node.used.minus(use[node.name])) if node.name in use else node
             for node in await in_thread(self._backend.nodes)
         ]
         total = functools.reduce(Resources.plus, use.values(), NOTHING)
-        rooms = self.pool.rooms = await in_thread(self._backend.headroom)
+        rooms = self.pool.headroom = await in_thread(self._backend.headroom)
         rooms = {queue: room.plus(total) for queue, room in rooms.items()}
         self._engine.handle(ev.YarnLimitsSeen(rooms, asked_s))
         self._engine.handle(ev.NodesSeen(tuple(nodes), asked_s, self._storage.problem))
@@ -217,8 +218,7 @@ class Reconciler:
                     self._kill(application_id)
                 continue
             if label.endswith(EARLY) and not overdue:
-                # An early master that an earlier scheduler left waiting will be refused, and then
-                # exits.
+                # An early master that an earlier scheduler left waiting is refused, and exits.
                 continue
             unknown.add(application_id)
             if application_id not in self.unknown:
@@ -317,7 +317,7 @@ class Reconciler:
         self._spawn("kill", application_id, self._kill_if_active(application_id))
 
     async def _kill_if_active(self, application_id: str) -> None:
-        """Kill an application that the journal shows to be unwanted, which it then stays for good.
+        """Kill an application that the journal shows to be unwanted. No later commit undoes that.
 
         YARN checks no epoch, so we first make sure that no other scheduler has changed the journal.
         """

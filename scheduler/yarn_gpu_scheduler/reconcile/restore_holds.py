@@ -25,7 +25,7 @@ _EVERY_S = 1.0
 
 
 @dataclass
-class _Lost:
+class _LostApplication:
     allocation: AllocationId
     # This is None while the cluster cannot say, and then the application may be on any node.
     nodes: frozenset[str] | None = None
@@ -44,12 +44,12 @@ class LostApplications:
     def __init__(self, engine: Engine, backend: Backend, job_root: str) -> None:
         self._engine, self._backend = engine, backend
         self._job_root = job_root
-        self._lost: dict[str, _Lost] = {}
-        self.has_looked = False
+        self._lost: dict[str, _LostApplication] = {}
+        self.has_polled = False
 
     @property
-    def are_over(self) -> bool:
-        return self.has_looked and not self._lost
+    def are_all_gone(self) -> bool:
+        return self.has_polled and not self._lost
 
     def nodes(self) -> dict[str, str]:
         """Return the nodes whose GPUs must not be given out, each with the reason."""
@@ -61,16 +61,16 @@ class LostApplications:
             for node in (everywhere if lost.nodes is None else lost.nodes)
         }
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
         """Ask the cluster, which may raise. No job may start before the first success."""
         labels = await in_thread(current_labels, self._backend)
-        if not self.has_looked:
+        if not self.has_polled:
             for application_id, label in labels.items():
                 with contextlib.suppress(ValueError):
                     name = AllocationId.parse(label.removesuffix(EARLY))
                     if not self._engine.knows(name):
-                        self._lost[application_id] = _Lost(name)
-            self.has_looked = True
+                        self._lost[application_id] = _LostApplication(name)
+            self.has_polled = True
         for application_id, lost in list(self._lost.items()):
             if application_id in labels:
                 lost.gone_s = None
@@ -86,7 +86,7 @@ class LostApplications:
             _log.debug("Cannot tell where %s runs: %s", application_id, error)
             return None
 
-    async def _has_left(self, lost: _Lost) -> bool:
+    async def _has_left(self, lost: _LostApplication) -> bool:
         """Whether an ended application's ranks are gone. They can run on until their leases end."""
         if lost.gone_s is not None:
             return self._engine.clock.now_s() - lost.gone_s >= leases.fenced_ranks_gone_s(
@@ -118,7 +118,7 @@ class RestoreHolds:
         self._config = config
         self._excerpts = AuditExcerpts(store.files) if store.database.is_shared else None
         # The excerpts whose stops have been repeated, but whose drains have not.
-        self._begun: set[str] = set()
+        self._half_repeated: set[str] = set()
         self._replay = AuditReplay(engine, tokens, config)
         self._lost = LostApplications(engine, backend, config.job_folders)
         self._journal = store.journal
@@ -144,10 +144,10 @@ class RestoreHolds:
     def _repeat_excerpts(self, excerpts: AuditExcerpts) -> None:
         """A standby may hand its excerpt in at any time until the restore is over."""
         due, repeated = excerpts.names()
-        if due != self._begun:
+        if due != self._half_repeated:
             own = read_log(self._config.audit_file, self._backup_s or 0)
             self._replay.repeat_stops(excerpts.read(due), [*excerpts.read(repeated), *own])
-            self._begun = due
+            self._half_repeated = due
 
     def heard_from(self, allocation: ev.AllocationId) -> None:
         self._unheard.discard(allocation)
@@ -160,9 +160,9 @@ class RestoreHolds:
 
     async def check(self) -> None:
         try:
-            await self._lost.look()
+            await self._lost.poll()
         except (YarnGpuError, OSError) as error:
-            if not self._lost.has_looked:
+            if not self._lost.has_polled:
                 self._hold(f"The scheduler was restored, and cannot see what runs: {error}")
                 return
         if self._excerpts:
@@ -171,10 +171,10 @@ class RestoreHolds:
             return
         self._replay.repeat_drains()
         if self._excerpts:
-            self._excerpts.mark_repeated(self._begun)
-            self._begun = set()
+            self._excerpts.mark_repeated(self._half_repeated)
+            self._half_repeated = set()
         self._hold("")
-        if self._lost.are_over and not (self._holds.cause or self._holds.nodes):
+        if self._lost.are_all_gone and not (self._holds.cause or self._holds.nodes):
             self._journal.last_restore.finish()
             self._backup_s = None
 

@@ -88,7 +88,7 @@ def test_nodes_are_expected_back_for_a_while_after_a_failover(yarn, monkeypatch)
     before = cluster.nodes()
     yarn.show(yarn.node("a", availableResource=None))
     assert cluster.nodes() == before
-    monkeypatch.setattr(module, "_EXPECTED_S", 0)
+    monkeypatch.setattr(module, "_KEEP_MISSING_S", 0)
     assert cluster.nodes() == []
 
 
@@ -176,8 +176,8 @@ def test_the_share_for_masters_is_read_from_either_scheduler(yarn, used_mib, hol
         yarn.show(yarn.node("a"), scheduler=scheduler)
         cluster = yarn.cluster()
         cluster.nodes()
-        assert cluster.holds_masters("default", 2, MASTER) == holds
-        assert not cluster.holds_masters("removed", 2, MASTER)
+        assert cluster.has_room_for_masters("default", 2, MASTER) == holds
+        assert not cluster.has_room_for_masters("removed", 2, MASTER)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,10 @@ def test_the_other_limits_on_masters_count_too(yarn, limit):
     yarn.show(yarn.node("a"), scheduler=capacity(**limit))
     cluster = yarn.cluster()
     cluster.nodes()
-    assert [cluster.holds_masters("default", count, MASTER) for count in (1, 2)] == [True, False]
+    assert [cluster.has_room_for_masters("default", count, MASTER) for count in (1, 2)] == [
+        True,
+        False,
+    ]
 
 
 def test_a_fair_parents_limit_on_applications_counts_all_its_children(yarn):
@@ -204,7 +207,10 @@ def test_a_fair_parents_limit_on_applications_counts_all_its_children(yarn):
     yarn.show(yarn.node("a"), scheduler={"rootQueue": root})
     cluster = yarn.cluster()
     cluster.nodes()
-    assert [cluster.holds_masters("default", count, MASTER) for count in (1, 2)] == [True, False]
+    assert [cluster.has_room_for_masters("default", count, MASTER) for count in (1, 2)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(("limit_s", "lifetime_s"), [(-1, math.inf), (600, 600)])

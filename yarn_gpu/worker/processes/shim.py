@@ -23,17 +23,17 @@ HELLO, STDOUT, STDERR, EXIT = b"H", b"O", b"E", b"X"
 # Before EXIT: when the process ended, by the host's monotonic clock. A paused worker hears it late.
 ENDED_AT = b"T"
 # Worker to shim: a JSON line that says what to run, then signal numbers of one byte each.
-# This byte is no signal: it is followed by the time until which the process may live. That is by
-# the host's monotonic clock, so that a shim which reads it late does not lengthen the lease.
+# The byte 128 starts a lease renewal instead, and is followed by the lease's end. That is by the
+# host's monotonic clock, so that a shim which reads it late does not lengthen the lease.
 _LEASE = 128
 _RENEWAL = struct.Struct("!Bd")
 _HANG_UP_S = 60.0
 
-# Started by the worker, with a key that says which process this is.
+# The roles. This shim is started by the worker, with a key that says which process it is to run.
 OWN = "own"
-# Started by MPI's daemon, which has chosen the rank.
+# This one is started by MPI's daemon, which has chosen the rank.
 MPI_RANK = "mpi-rank"
-# Called by mpiexec in place of ssh. It passes its arguments on, and waits.
+# This one is called by mpiexec in place of ssh. It passes its arguments on, and waits.
 AGENT = "agent"
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -45,8 +45,8 @@ def lease(end_s: float) -> bytes:
 
 def main(socket_path: str, role: str, *arguments: str) -> int:
     if role == MPI_RANK and (child := os.fork()):
-        # When one rank fails MPI kills the others' process groups. It gets this stand-in, and the
-        # real shim lives to tell who failed first.
+        # When one rank fails MPI kills the others' process groups. It kills only this parent,
+        # and the real shim lives to tell who failed first.
         return exit_code(os.waitpid(child, 0)[1])
     if role == MPI_RANK:
         os.setsid()
@@ -91,7 +91,7 @@ def _supervise(
     pipes = {out: STDOUT, err: STDERR}
     status = None
     link = _Link(worker, lease_end_s)
-    _wake_on_news(worker)
+    _continue_on_input(worker)
     try:
         while status is None:
             readable, numbers = link.wait([wake] if link.unsent else [wake, *pipes])
@@ -153,7 +153,7 @@ def _take_terminal(path: str) -> int:
     return terminal
 
 
-def _wake_on_news(worker: socket.socket) -> None:
+def _continue_on_input(worker: socket.socket) -> None:
     """Have Linux continue a stopped shim, or its rank would outlive a worker that is killed."""
     if sys.platform == "linux":
         fcntl.fcntl(worker, fcntl.F_SETSIG, signal.SIGCONT)
@@ -175,7 +175,7 @@ class _Link:
         self._end_s = lease_end_s
 
     def wait(self, others: list[int]) -> tuple[list[int], list[int]]:
-        """Those of `others` that can be read, and the signals that the worker has ordered."""
+        """Return the readable ones of `others`, and the signals that the worker has ordered."""
         own, left_s = self._worker.fileno(), max(0, self._end_s - time.monotonic())
         sending = [own] if self.unsent else []
         readable, writable, _ = select.select([own, *others], sending, [], left_s)
@@ -219,7 +219,7 @@ def _relay(link: _Link, pipes: dict[int, bytes], pipe: int) -> None:
 
 
 def _reap(child: int | None) -> int | None:
-    """Collect every process that has ended; the status of `child` if it is among them."""
+    """Collect every process that has ended, and return the status of `child` if it is one."""
     found = None
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:

@@ -27,13 +27,13 @@ class Program:
     """What a shim runs, and where its output and its exit go."""
 
     argv: Sequence[str]
-    # Laid over what the shim inherits, which under MPI is how a rank finds its peers.
-    # None unsets a variable.
+    # These are added to the variables that the shim inherits, from which an MPI rank learns of its
+    # peers. None unsets a variable.
     env: Mapping[str, str | None]
     cwd: Path
     # The log, or a user's session.
     output: ProcessOutput | Console
-    # Called once: the exit code, minus a signal's number, or None if the shim itself was killed.
+    # It is called once, with the exit code, a negated signal, or None if the shim was killed.
     ended: Callable[[int | None], None]
 
     @property
@@ -55,15 +55,15 @@ class Shims:
 
     def __init__(self, scratch: Path, env: Mapping[str, str]) -> None:
         self.on_agent: Callable[[Sequence[str]], None] = lambda _arguments: None
-        # A rank died of a signal that was not ours, so many seconds ago.
+        # It is called when a rank dies of a signal that was not ours, with the seconds since then.
         self.on_crashed: Callable[[float], None] = lambda _ago_s: None
-        # Each is called before the ranks are ended by that signal. The second finds them paused.
+        # These are called before SIGTERM and before SIGKILL. For SIGKILL, the ranks are paused.
         self.before_terminating: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         self.before_killing: Callable[[], None] = lambda: None
-        # By rank: what it runs, and while it does the pid of its shim.
+        # By rank: its program, and its shim's pid for as long as that runs.
         self.ranks: dict[int, Program] = {}
         self.rank_pids: dict[int, int] = {}
-        # For rank 0 of a job that has PTY_VARIABLE.
+        # The user's terminal, for which rank 0 waits in a job that has PTY_VARIABLE.
         self.terminal: asyncio.Future[Console] = asyncio.get_running_loop().create_future()
         self.stopping = False
         # `stop` has found a process that was still running.
@@ -79,7 +79,7 @@ class Shims:
         self._children: list[subprocess.Popen[bytes]] = []
         self._lease_end_s = 0.0
         self._killing = asyncio.Event()
-        # The processes that we have stopped for now, and those that stay so until they are ended.
+        # Paused processes are continued by `resume`. Held ones stay stopped until they are ended.
         self._paused: list[int] = []
         self._held: set[int] = set()
         self._pausing = threading.RLock()
@@ -91,7 +91,7 @@ class Shims:
         self._server.close()
 
     def renew_leases(self, end_s: float) -> None:
-        """A shim ends its rank just after the worker would have, in case that is frozen."""
+        """Have each shim end its rank just after the worker would, in case the worker is frozen."""
         self._lease_end_s = end_s + 1
         for writer in self._running:
             if not writer.is_closing():
@@ -106,7 +106,7 @@ class Shims:
         self._expect(shim.OWN, key, program)
         self._children = [child for child in self._children if child.poll() is None]
         # In a session of its own it survives the SIGKILL that YARN sends to the worker's group,
-        # and then ends what it keeps.
+        # and can then end its program.
         self._children.append(
             subprocess.Popen(
                 [*self.command(shim.OWN), key],
@@ -140,7 +140,7 @@ class Shims:
         return procfs.files_being_written(is_wanted)
 
     def pause(self) -> None:
-        """Stop every process of every rank, until `resume`. It blocks, and suits any thread."""
+        """Stop every process of every rank, until `resume`. Any thread may call it. It blocks."""
         with self._pausing:
             self._paused += procfs.pause_below(list(self.rank_pids.values()))
 
@@ -154,10 +154,10 @@ class Shims:
         return all(tree.handlers(pid, number).signalled for pid in self.rank_pids.values())
 
     def ask_to_stop(self, number: int) -> list[int]:
-        """Signal each paused rank's program itself, since a wrapping shell would take it along.
+        """Signal each paused rank's program, and not its shell, whose exit would end the program.
 
         Whatever would run on after the program, as in `train && publish`, is held. Such a rank
-        never exits, so then this returns the processes whose end stands for that.
+        never exits, so this then returns the signalled processes, for the caller to wait for.
         """
         tree, awaited = procfs.ProcessTree(), []
         for writer, running in self._running.items():
@@ -197,7 +197,7 @@ class Shims:
         self._killing.set()
 
     async def stop(self) -> None:
-        """Returns once no process is left."""
+        """Return once no process is left."""
         self.stopping = True
         idle = asyncio.create_task(self._idle.wait())
         killing = asyncio.create_task(self._killing.wait())
@@ -233,7 +233,7 @@ class Shims:
             held = self._held.intersection(tree.outliving(running.pid, number))
             procfs.send(held, signal.SIGKILL)
             procfs.send(found, number)
-            # Also those that the job itself had stopped, or they would not see the signal.
+            # Processes that the job itself had stopped must be continued too, to see the signal.
             procfs.send(reversed(found), signal.SIGCONT)
             if not found:
                 writer.write(bytes([number]))

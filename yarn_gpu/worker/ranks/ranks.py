@@ -82,7 +82,7 @@ class Ranks:
             argv = mpi.daemon_command(request, self._report.worker, shares_host=shares_host)
             self._run_launcher(mpi, "MPI's daemon", argv)
 
-    async def hold_to_memory(self) -> None:
+    async def enforce_memory_limit(self) -> None:
         """Kill the ranks if they use more memory than their container was granted."""
         if limit_mib := int(os.environ.get(memory.LIMIT_VARIABLE, 0)):
             used_mib = math.ceil(await memory.until_over(limit_mib << 20) / 2**20)
@@ -90,7 +90,7 @@ class Ranks:
                 self._add_fault(limit_fault(self._report.worker, self._node, used_mib, limit_mib))
                 self._shims.crash_ranks()
 
-    def end_well(self) -> None:
+    def report_success(self) -> None:
         self._report.phase = max(self._report.phase, wire.WORKER_PHASE_SUCCEEDED)
         self._changed()
 
@@ -120,7 +120,7 @@ class Ranks:
                 return
             self._unfinished -= 1
             if self._unfinished == 0:
-                self.end_well()
+                self.report_success()
 
         argv = spec.argv(shutil.which("bash") or "/bin/sh")
         return Program(argv, env, context.workdir, output, ended)

@@ -27,7 +27,7 @@ _preparing = threading.Lock()
 def activate_runtime(
     task: Task, env: dict[str, str], workdir: Path, opener: Opener, copies: Mapping[str, Path] = {}
 ) -> None:
-    """Changes `env`. It blocks, and is called again with a new `workdir` for each attempt.
+    """Put the runtime into `workdir` and `env`. It blocks, and is called for each attempt.
 
     `copies` are those of `runtime.files` that are in the container already, by name.
     """
@@ -104,7 +104,7 @@ def _own_copy(resource: localized.Resource, opener: Opener) -> Path:
 
 
 def _cached(resource: localized.Resource) -> Path | None:
-    """What YARN has localized, unless it has lost its symlinks or a job has changed it."""
+    """Return what YARN has localized, unless it has lost its symlinks or a job has changed it."""
     if not os.path.exists(resource.link):
         return None
     zipped = resource.zip_link

@@ -236,7 +236,7 @@ def _install_library(folder: Path) -> None:
 def prepare_workdir(
     workdir: Path, folder: JobFolder, snapshot_id: str, spec: JobSpec
 ) -> dict[str, str]:
-    """Returns the paths that were left out of the snapshot, each with the reason."""
+    """Unpack the snapshot, and return the paths that were left out of it, each with the reason."""
     workdir.mkdir()
     left_out = {}
     if snapshot_id:
@@ -254,7 +254,7 @@ def prepare_workdir(
 
 
 def move_search_paths(env: dict[str, str], submitted: str, workdir: Path) -> None:
-    """Changes `env`, so that a job does not find code in the folder that it was submitted from."""
+    """Change `env`, so that a job does not find code in the folder that it was submitted from."""
 
     def moved(folder: str) -> str:
         real = Path(os.path.realpath(folder))

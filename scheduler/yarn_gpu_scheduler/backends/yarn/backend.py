@@ -113,7 +113,7 @@ class YarnBackend:
         return self._cluster.headroom(login.hadoop_user(self._config.yarn))
 
     def has_spare_master(self, queue: str) -> bool:
-        return self._cluster.holds_masters(queue, 2, self.settings.master)
+        return self._cluster.has_room_for_masters(queue, 2, self.settings.master)
 
     def application_lifetime_s(self, queue: str) -> float:
         return self._cluster.application_lifetime_s(queue)
@@ -211,7 +211,7 @@ class YarnBackend:
         )
 
     def applications(self, expected: Collection[str] = ()) -> dict[str, str]:
-        # One that has outlived its allocation must stay in sight until it ends or is killed.
+        # An application that has outlived its allocation stays listed until it ends or is killed.
         expected = {*expected, *self._staging.running}
         # YARN would refuse to look up an id that the local backend has left in the journal.
         expected = {name for name in expected if name.startswith("application_")}
@@ -246,7 +246,7 @@ class YarnBackend:
         if application is None:
             return Ending(f"YARN no longer knows {application_id}.", master_exited=False)
         said = " ".join(application.diagnostics.split())[:600]
-        # A kill is recorded before any node has obeyed it, and -100 is a container given up on.
+        # A kill is recorded before any node has obeyed it, and -100 to -102 mean a lost container.
         exited = application.state in ("FINISHED", "FAILED") and not _GIVEN_UP.search(
             application.diagnostics
         )

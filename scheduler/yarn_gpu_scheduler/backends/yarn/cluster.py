@@ -81,13 +81,13 @@ class YarnCluster:
             rooms[name] = room if self._counts_cpus() else room._replace(cpus=UNLIMITED)
         return rooms
 
-    def holds_masters(self, name: str, count: int, size: Resources) -> bool:
+    def has_room_for_masters(self, name: str, count: int, size: Resources) -> bool:
         """Whether the queue had room for so many more masters when it was last read."""
         if not (queue := self._config.queues.get(name)):
             return False
         try:
             size = size if self._counts_cpus() else size._replace(cpus=0)
-            return queues.holds_masters(self._queues, queue.yarn_queue, count, size)
+            return queues.has_room_for_masters(self._queues, queue.yarn_queue, count, size)
         except SHAPE_ERRORS:
             return False
 

@@ -19,7 +19,7 @@ _PING_EVERY_S = 1.0
 _PING_TIMEOUT_S = 4.0
 _RETRY_S = 1.0
 # The driver serves only this many calls at once. A call must not spend its deadline waiting there.
-_MAX_AT_ONCE = 2
+_MAX_IN_FLIGHT = 2
 # The driver is restarted after this many calls, because each call for another user opens clients
 # that skein never closes.
 _CALLS_PER_RUN = 500
@@ -55,9 +55,9 @@ class Driver:
         self._closed = threading.Event()
         self._process: DriverProcess | None = None
         self._failure: YarnGpuError | None = None
-        self._calls = self._calling = 0
-        self._keeper = threading.Thread(target=self._keep_running, daemon=True)
-        self._keeper.start()
+        self._calls = self._calls_in_flight = 0
+        self._thread = threading.Thread(target=self._keep_running, daemon=True)
+        self._thread.start()
 
     @contextlib.contextmanager
     def client(self) -> Iterator[skein.Client]:
@@ -82,18 +82,18 @@ class Driver:
             raise YarnGpuError(cause[:1000], reason="YARN_REFUSED") from error
         finally:
             with self._changed:
-                self._calling -= 1
+                self._calls_in_flight -= 1
                 self._changed.notify_all()
 
     def close(self) -> None:
         self._closed.set()
         if process := self._process:
             self._retire(process, "")
-        self._keeper.join()
+        self._thread.join()
 
     def _take(self) -> DriverProcess:
         def ready() -> bool:
-            return bool(self._failure or (self._process and self._calling < _MAX_AT_ONCE))
+            return bool(self._failure or (self._process and self._calls_in_flight < _MAX_IN_FLIGHT))
 
         with self._changed:
             if not self._changed.wait_for(ready, java.TIMEOUT_S + CALL_TIMEOUT_S):
@@ -102,7 +102,7 @@ class Driver:
                 raise self._failure
             assert self._process
             self._calls += 1
-            self._calling += 1
+            self._calls_in_flight += 1
             return self._process
 
     def _keep_running(self) -> None:
@@ -110,16 +110,16 @@ class Driver:
             try:
                 process = DriverProcess(self._folder, self._login, self._closed.is_set)
             except YarnGpuError as error:
-                self._publish(None, error)
+                self._set_state(None, error)
                 self._closed.wait(_RETRY_S)
                 # The failure is cleared, so that new calls wait for the next try.
-                self._publish(None, None)
+                self._set_state(None, None)
                 continue
-            self._publish(process, None)
+            self._set_state(process, None)
             self._watch(process)
-        self._publish(None, YarnGpuError("The scheduler is stopping.", reason="NO_DRIVER"))
+        self._set_state(None, YarnGpuError("The scheduler is stopping.", reason="NO_DRIVER"))
 
-    def _publish(self, process: DriverProcess | None, failure: YarnGpuError | None) -> None:
+    def _set_state(self, process: DriverProcess | None, failure: YarnGpuError | None) -> None:
         with self._changed:
             self._process, self._failure, self._calls = process, failure, 0
             self._changed.notify_all()
@@ -130,7 +130,7 @@ class Driver:
             if problem := process.problem(_PING_TIMEOUT_S):
                 break
             with self._changed:
-                if self._calls >= _CALLS_PER_RUN and not self._calling:
+                if self._calls >= _CALLS_PER_RUN and not self._calls_in_flight:
                     self._retire(process, "")
         self._retire(process, problem)
 

@@ -30,7 +30,7 @@ class Published(NamedTuple):
     # By their names in a container.
     archives: dict[str, skein.File]
     master_jar: skein.File
-    # What Hadoop calls the scheduler.
+    # The scheduler's user name in Hadoop.
     account: str
 
 

@@ -62,7 +62,7 @@ class Liveness:
         self._seen_s = -math.inf
 
     def see(self, readings: Mapping[str, Hashable], now_s: float) -> None:
-        """Take in the nodes that the ResourceManager holds to be running."""
+        """Record the readings of the nodes that the ResourceManager lists as running."""
         had_gap, self._seen_s = now_s - self._seen_s > _MAX_GAP_S, now_s
         self._nodes = {
             name: self._nodes.get(name) or _Node(readings, now_s)
@@ -94,8 +94,8 @@ class Liveness:
         due = [name for name in due if name not in later]
         if not due:
             return []
-        well = (name for name, node in nodes.items() if node.answered_s == node.probed_s)
-        controls = sorted(well, key=lambda name: -nodes[name].answered_s)[:_CONTROL_NODES]
+        answering = (name for name, node in nodes.items() if node.answered_s == node.probed_s)
+        controls = sorted(answering, key=lambda name: -nodes[name].answered_s)[:_CONTROL_NODES]
         return list(dict.fromkeys([*due, *controls]))
 
     def record(self, answers: Mapping[str, Answer], now_s: float) -> None:

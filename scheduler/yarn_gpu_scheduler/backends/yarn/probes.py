@@ -11,9 +11,9 @@ from yarn_gpu_scheduler.hadoop.resource_manager import YarnNode
 
 _EVERY_S = 1.0
 _TIMEOUT_S = 2.0
-# Hadoop's RPC port turns this away politely and logs nothing, and so does a web port with or
+# Hadoop's RPC port answers this with an error and logs nothing, and so does a web port with or
 # without TLS. A connection alone would not do: the kernel accepts it for a frozen process.
-_QUESTION = b"GET /ws/v1/node/info HTTP/1.0\r\n\r\n"
+_REQUEST = b"GET /ws/v1/node/info HTTP/1.0\r\n\r\n"
 
 
 class Probes:
@@ -74,7 +74,7 @@ async def _ask(address: str, timeout_s: float) -> Answer:
         async with asyncio.timeout(timeout_s):
             # Hadoop has no IPv6, and a refusal there would hide the true answer.
             reader, writer = await asyncio.open_connection(host, int(port), family=socket.AF_INET)
-            writer.write(_QUESTION)
+            writer.write(_REQUEST)
             await reader.read(4096)
     except ConnectionRefusedError:
         return Answer.REFUSED
