@@ -5,16 +5,11 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from web_servers import vector
+
 from yarn_gpu_scheduler.backends.yarn.driver import site_xml
 
 GPU = "yarn.io/gpu"
-
-
-def vector(gpus, cpus, memory_mib):
-    kinds = {"resourceInformation": [{"name": GPU, "value": gpus}]}
-    return {"memory": memory_mib, "vCores": cpus, "resourceInformations": kinds}
-
-
 ROOT_FOLDER = {"type": "DIRECTORY", "owner": "hdfs", "permission": "755", "length": 0, "fileId": 1}
 NODE = (8, 64, 512 * 1024)
 WHOLE = tuple(2 * part for part in NODE)

@@ -5,9 +5,9 @@ import socket
 
 import pytest
 from hadoop_files import read_plain
-from hadoop_pages import GPU, capacity, cluster, fair, vector
+from hadoop_pages import GPU, capacity, cluster, fair
 from harness import ROOT
-from web_servers import servers
+from web_servers import vector
 
 from yarn_gpu.hadoop import spnego
 from yarn_gpu.hadoop.conf import HadoopConf
@@ -340,16 +340,13 @@ def test_a_driver_that_fails_is_explained_without_its_deleted_log(examine, monke
     assert str(tmp_path) not in finding.message
 
 
-def test_a_user_without_a_ticket_is_told_to_get_one(monkeypatch, tmp_path, plain_hadoop_files):
+def test_a_missing_ticket_is_named(serve, monkeypatch, tmp_path, plain_hadoop_files):
     def no_ticket(host):
         raise spnego.NoTicketError("any words")
 
     monkeypatch.setattr(spnego, "authorization", no_ticket)
-    with servers() as start:
-        address = start({"info": (401, "", ("WWW-Authenticate", "Negotiate"))}).address
-        settings = {"yarn.resourcemanager.webapp.address": address}
-        (tmp_path / "yarn-site.xml").write_text(site_xml(settings))
-        [finding] = yarn_checks.resource_manager(
-            Site(HadoopConf.load(tmp_path), None, None, tmp_path)
-        )
+    address = serve({"info": (401, "", ("WWW-Authenticate", "Negotiate"))}).address
+    settings = {"yarn.resourcemanager.webapp.address": address}
+    (tmp_path / "yarn-site.xml").write_text(site_xml(settings))
+    [finding] = yarn_checks.resource_manager(Site(HadoopConf.load(tmp_path), None, None, tmp_path))
     assert finding.message.endswith("Run kinit.")
