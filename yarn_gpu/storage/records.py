@@ -42,7 +42,7 @@ class Records:
     def kept(self) -> dict[int, Checkpoint]:
         """The checkpoints that are kept, by record number, newest first."""
         for _ in range(_READ_TRIES):
-            kept = self._manifests(self._read(self._last_number())["kept"])
+            kept = self._manifests(self._read_last(self._last_number())["kept"])
             # A running master may have pruned one since it was listed.
             if all(checkpoint.place for checkpoint in kept.values()):
                 break
@@ -103,8 +103,13 @@ class Records:
 
     def check_published(self, number: int) -> None:
         """Raises SupersededError unless the manifest is the last record, or that one keeps it."""
-        if (last := self._last_number()) != number and number not in self._read(last)["kept"]:
+        last = self._last_number()
+        if last != number and number not in self._read_last(last)["kept"]:
             raise SupersededError
+
+    def is_last(self, number: int) -> bool:
+        """Whether no record follows this one. If so, its number has never been freed."""
+        return self._last_number() == number
 
     def prune_claims(self, claimed: int, kept: Collection[int]) -> None:
         """Remove the old claims before record `claimed`, which lists `kept`."""
@@ -136,13 +141,24 @@ class Records:
         return next(iter(self._numbers()), 0)
 
     def _unless_later(self, number: int, allocation: int) -> dict[str, Any]:
-        record = self._read(number)
+        record = self._read_last(number)
         if record["allocation"] > allocation:
             raise SupersededError
         return record
 
+    def _read_last(self, listed: int) -> dict[str, Any]:
+        """Read the record that was listed as the last, or the new last one if it is gone by now.
+
+        The record before a pruned one may be far older, or one that never counted.
+        """
+        while "kind" not in (record := self._read(listed)):
+            if (last := self._last_number()) == listed:
+                break
+            listed = last
+        return record
+
     def _read(self, number: int) -> dict[str, Any]:
-        """Read a record. If it cannot be read, take its state from the record before it."""
+        """Read a record. An unreadable one has no kind, and the state of the record before it."""
         for earlier in self._down_from(number):
             with contextlib.suppress(*_UNREADABLE):
                 record = dict(json.loads(self._store.read(_path(earlier))))

@@ -258,7 +258,9 @@ class Publisher:
         try:
             self._records.publish(number, self._task.allocation, checkpoint, kept)
         except SupersededError:
-            # This is not retried, since by then the later master could have taken the name.
             with contextlib.suppress(OSError):
-                self._open_once(checkpoint.place).remove("")
+                # Otherwise a first try may have counted, and later checkpoints may use its files.
+                if self._records.is_last(number):
+                    # This is not retried, since by then the later master could have taken the name.
+                    self._open_once(checkpoint.place).remove("")
             raise
