@@ -18,8 +18,14 @@ def step_clocks(scene, step_s):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("step_s", [-7200, 7200])
 def test_saves_are_still_captured_after_a_clock_step(style, step_s):
+    """A kill can cost two saves, with or without a clock step.
+
+    The script saves every 6 s, so a capture may begin 6 s after its save. The next capture is
+    published within 12 s more: two uploads of 2 s, the 4 s of `every`, 2 s until the worker looks,
+    and 2 s of quiet from that look, since a deletion has no time. That is before a third save ends.
+    """
     with staged() as scene:
-        scene.submit_unchanged(Script(40, 2, False, 3, True, False, False, style))
+        scene.submit_unchanged(script := Script(40, 2, False, 3, True, False, False, style))
 
         def kill_worker():
             [rank] = scene.promises.running
@@ -30,8 +36,7 @@ def test_saves_are_still_captured_after_a_clock_step(style, step_s):
         scene.clock.after(60, kill_worker)
         scene.play()
         first, second = (gang.ranks[0] for gang in scene.promises.gangs.values())
-        # A capture takes up to 10 s to follow the last, and the script saves every 6 s.
-        assert second.first_step >= first.saved_step - 6 >= 15
+        assert second.first_step >= first.saved_step - 2 * script.every_steps >= 15
 
 
 @pytest.mark.parametrize("style", STYLES)
