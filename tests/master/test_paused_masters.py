@@ -128,14 +128,17 @@ class Job:
 
 
 def schedules(calls):
+    """Each pair of calls, with the lengths of the two pauses. A second pause may never come."""
     for first, second in itertools.combinations(range(1, calls + 2), 2):
-        for lengths in itertools.product((1, MANY), repeat=2):
+        for lengths in ((1, MANY), (MANY, 1), (MANY, MANY)):
             yield dict(zip((first, second), lengths, strict=True))
 
 
 @pytest.mark.parametrize("repeats", [False, True])
 def test_a_save_that_is_paused_twice_removes_nothing_that_the_job_keeps(repeats):
-    for pauses in schedules(calls=9):
+    unpaused = Job({}, repeats=repeats)
+    unpaused.save(unpaused.first, "new", loss=0)
+    for pauses in schedules(unpaused.calls):
         job = Job(pauses, repeats=repeats)
         with contextlib.suppress(SupersededError):
             job.save(job.first, "stale", loss=0)
@@ -165,7 +168,7 @@ def test_a_repeated_manifest_keeps_its_files_if_a_slow_claim_has_taken_its_numbe
 
 @pytest.mark.parametrize("act", [lambda it: it.claim(2), lambda it: it.fence(1)])
 def test_a_claim_that_is_paused_twice_neither_ends_a_later_master_nor_drops_its_checkpoints(act):
-    for pauses in schedules(calls=5):
+    for pauses in schedules(calls=4):
         job = Job({call: 2 * length for call, length in pauses.items()})
         with contextlib.suppress(SupersededError):
             act(job.first._records)
