@@ -82,7 +82,7 @@ class Cluster:
         return self._client
 
     def follow_new_token(self):
-        """A restore into an empty state folder replaces the operator's token."""
+        """A scheduler that starts with an empty state folder has a new operator's token."""
         if self._client and self._client.location.endpoint.token != self.endpoint.token:
             self.close()
             self._client = None

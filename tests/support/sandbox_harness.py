@@ -239,6 +239,7 @@ class Sandbox(Cluster):
 
     def restore(self):
         self.heal()
+        self.follow_new_token()
         self.cancel_all()
         self.forget_failures()
         if self._reconfigured:
