@@ -3,7 +3,7 @@
     .venv/bin/python benchmarks/versus_trace.py FOLDER [--out DIR] [--rounds N] [--arm NAME]...
 
 FOLDER holds venus.csv, as for traces.py. The arms and the measures are those of versus_fifo.py. An
-arm takes about 11 minutes.
+arm takes 12 to 17 minutes.
 
 The stretch and its scaling were fixed before any run or tuning: leave them as they are. It was
 chosen among all stretches of 60 jobs of one partition that ask for more GPU time than the partition
@@ -25,7 +25,7 @@ from yarn_gpu_scheduler.tools.simulator.trace import read_trace
 
 PARTITION, FIRST_JOB, JOBS = "vcEwI", "801977", 60
 TRACE_NODE_GPUS = 8
-# The partition has 72 GPUs. Each of these nodes' 20 stands for 4 of them.
+# The partition has 72 GPUs. A quarter of that, in whole nodes of the sandbox, is 20.
 NODES, SHRINK = 5, 4
 # The median is ten cold starts. Without the cap, one job would run on alone for hours.
 MEDIAN_S, LONGEST_S = 50, 200
