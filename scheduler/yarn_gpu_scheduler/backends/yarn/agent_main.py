@@ -20,7 +20,7 @@ class _SplitPackages:
 
 
 if __name__ == "__main__":
-    # With the default of 700, a tenth of the time of the imports goes to useless collections.
+    # With the default of 700, useless collections take about 20 ms during the imports.
     gc.set_threshold(10_000)
     sys.path[:1] = _ROOTS
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _SplitPackages)
