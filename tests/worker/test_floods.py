@@ -103,19 +103,19 @@ def test_lines_wait_on_disk_for_a_store_that_hangs_and_a_loss_is_told(monkeypatc
     monkeypatch.setattr(log_module, "_MEMORY_BYTES", 1000)
     monkeypatch.setattr(log_module, "_CHUNK_BYTES", 200)
     monkeypatch.setattr(backlog, "MAX_BYTES", room)
+    # With the smaller room, the long line does not fit, although the next ones would.
+    texts = [str(number) * (1000 if number == 30 else 1) for number in range(100)]
 
     async def scenario(files, log, _, quiet):
         files.answering.clear()
-        for number in range(100):
-            await quiet.write("stdout", b"%d\n" % number)
+        for text in texts:
+            await quiet.write("stdout", f"{text}\n".encode())
         files.answering.set()
 
     files = run(scenario)
     kept = files.texts(1)
-    assert kept == [str(number) for number in range(len(kept))]
     if room > 3000:
-        assert (len(kept), files.texts(None)) == (100, [])
+        assert (kept, files.texts(None)) == (texts, [])
     else:
-        assert files.texts(None) == [
-            f"yarn-gpu: {100 - len(kept)} lines were dropped while the job folder took none."
-        ]
+        note = "yarn-gpu: 70 lines were dropped while the job folder took none."
+        assert (kept, files.texts(None)) == (texts[:30], [note])

@@ -52,11 +52,14 @@ class Log:
     def add(self, rank: int | None, stream: str, text: str) -> int:
         """Returns the line's size as it is stored."""
         line = encode_line(Line(round(time.time(), 6), rank, stream, text))
-        if not self._backlog and len(self._data) < _MEMORY_BYTES:
+        if self._dropped:
+            # A shorter line might still fit, but the gap has to end at the note that tells of it.
+            self._dropped += 1
+        elif self._fits_in_memory():
             self._data += line
         elif not self._backlog.put(line):
             # Training matters more than its output.
-            self._dropped += 1
+            self._dropped = 1
         if len(self._data) >= _CHUNK_BYTES:
             self._urgent.set()
         return len(line)
@@ -80,6 +83,10 @@ class Log:
         self._closing = True
         self._urgent.set()
         await self._task
+
+    def _fits_in_memory(self) -> bool:
+        """Whether the next line can stay in memory, with no earlier one waiting on the disk."""
+        return not self._backlog and len(self._data) < _MEMORY_BYTES
 
     def _line_end(self, position: int) -> int:
         return self._data.find(b"\n", position) + 1 or len(self._data)
@@ -111,7 +118,7 @@ class Log:
                 self._start, self._stored = self._start + len(chunk), 0
             while self._backlog and len(self._data) < _MEMORY_BYTES:
                 self._data += self._backlog.take()
-            if self._dropped and not self._backlog:
+            if self._dropped and self._fits_in_memory():
                 dropped, self._dropped = self._dropped, 0
                 self.note(f"{dropped:,} lines were dropped while the job folder took none.")
         self._has_room.set()
