@@ -9,7 +9,6 @@ the job's containers, so a later one is timed too.
 """
 
 import itertools
-import json
 import random
 import shutil
 import sys
@@ -17,10 +16,10 @@ import time
 from pathlib import Path
 
 from common import Report, either_cluster, options, parse, scratch_home
+from stepping_job import SteppingJob
 
 from yarn_gpu import CheckpointPolicy, Elastic, JobSpec, ResourceRequest
 from yarn_gpu.client import Client, discovery
-from yarn_gpu.protocol.plain import to_plain
 
 IDLE = "Ranks idle"
 PAUSES_S = {"suspend, and resume at once": 0, "suspend, and resume later": 3}
@@ -48,18 +47,18 @@ def main():
             elastic=Elastic(grow_after_s=3),
             checkpoint=CheckpointPolicy(every="20 steps"),
         )
-        job = Watched(client, client.submit(spec).id)
+        job = SteppingJob(client, client.submit(spec).id)
         for _ in range(args.rounds):
             for name, pause_s in PAUSES_S.items():
                 client.suspend(job.id)
                 job.until(lambda status: status["state"] == "SUSPENDED")
                 time.sleep(paused_s := pause_s and pause_s + random.random())
                 client.resume(job.id)
-                report.add(IDLE, name, job.idle_s(workers=2) - paused_s)
+                report.add(IDLE, name, idle_s(job, workers=2) - paused_s)
             other = client.submit(JobSpec(command="sleep 600", workdir=str(folder), resources=node))
-            report.add(IDLE, "shrink", job.idle_s(workers=1))
+            report.add(IDLE, "shrink", idle_s(job, workers=1))
             client.cancel(other.id)
-            report.add(IDLE, "grow", job.idle_s(workers=2))
+            report.add(IDLE, "grow", idle_s(job, workers=2))
         client.cancel(job.id)
         client.wait(job.id)
     for change, name in itertools.product(("shrink", "grow"), PAUSES_S):
@@ -68,36 +67,15 @@ def main():
     report.finish(IDLE)
 
 
-class Watched:
-    def __init__(self, client, job_id):
-        self.client, self.id, self.attempt = client, job_id, 0
-        self.until_saved()
-
-    def until(self, condition):
-        for status in map(to_plain, self.client.watch(self.id)):
-            if condition(status):
-                return status
-        raise SystemExit(status["message"])
-
-    def until_saved(self):
-        self.attempt += 1
-        return self.until(lambda job: (job["checkpoint"] or {}).get("attempt") == self.attempt)
-
-    def idle_s(self, workers):
-        """Waits for the next attempt, which must have `workers` and go on at the next step."""
-        status = self.until_saved()
-        last, first = self.steps(self.attempt - 1)[-1], self.steps(self.attempt)[0]
-        if (status["workers"], first["step"]) != (workers, last["step"] + 1):
-            raise SystemExit(f"{status['workers']} workers went on at {first}, after {last}.")
-        # Otherwise each kind of change would always meet YARN's heartbeats at the same moment.
-        time.sleep(random.random())
-        return first["time"] - last["time"]
-
-    def steps(self, attempt):
-        batches = self.client.logs(self.id, attempt=attempt, rank=0)
-        return [
-            json.loads(line.text) for batch in batches for line in batch if line.text[:1] == "{"
-        ]
+def idle_s(job, workers):
+    """Waits for the next attempt, which must have `workers` and go on at the next step."""
+    status = job.until_next_attempt_saves()
+    last, first = job.steps(job.attempt - 1)[-1], job.steps(job.attempt)[0]
+    if (status["workers"], first["step"]) != (workers, last["step"] + 1):
+        raise SystemExit(f"{status['workers']} workers went on at {first}, after {last}.")
+    # Otherwise each kind of change would always meet YARN's heartbeats at the same moment.
+    time.sleep(random.random())
+    return first["time"] - last["time"]
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ class HeldContainers:
         self._containers, self._are_kept = containers, are_kept
         self._by_worker: dict[int, _Held] = {}
         self._requests: asyncio.Task[None] | None = None
+        # The assignment of worker 0, from which those of the others are made.
+        self._assignment: Assignment | None = None
         self._kills: set[asyncio.Task[None]] = set()
 
     def request(self, slots: Sequence[Slot]) -> None:
@@ -89,6 +91,7 @@ class HeldContainers:
         self._by_worker[worker] = _Held(await in_thread(self._containers.request, slot), slot)
 
     async def _assign(self, worker: int) -> None:
+        assert self._assignment
         held = self._by_worker[worker]
         assignment = replace(self._assignment, earlier=held.earlier, worker=worker)
         await in_thread(self._containers.assign, held.id, assignment)
