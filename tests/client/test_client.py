@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fake_scheduler import make_job
+from harness import until
 
 from yarn_gpu.client import Client, discovery, transport
 from yarn_gpu.errors import UnreachableError
@@ -52,9 +53,13 @@ def test_a_scheduler_that_has_gone_is_restarted(scheduler, monkeypatch):
 def test_a_reopened_stream_repeats_nothing(scheduler, monkeypatch):
     monkeypatch.setattr(transport, "_REOPEN_STREAM_S", 0.2)
     scheduler.put(make_job())
-    with Client(scheduler.endpoint) as client:
-        assert list(client.watch("1", timeout_s=1)) == [make_job()]
-    assert scheduler.watchers > 1
+    with ThreadPoolExecutor() as pool, Client(scheduler.endpoint) as client:
+        changes = client.watch("1")
+        assert next(changes) == make_job()
+        later = pool.submit(list, changes)
+        until(lambda: scheduler.watchers > 2)
+        scheduler.put(make_job(state="SUCCEEDED"))
+        assert later.result(30) == [make_job(state="SUCCEEDED")]
 
 
 def test_a_server_that_never_answers_is_unreachable(monkeypatch):

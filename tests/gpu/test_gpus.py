@@ -135,7 +135,8 @@ def test_a_query_that_blocks_costs_only_its_own_answer(driver):
 def test_a_driver_that_lists_nothing_is_named(driver, answer, cause):
     driver.reset(1)
     driver.set("all", init=answer)
-    assert found(driver, shortened=["LIST_TIMEOUT_S"]) == (
+    shortened = ["LIST_TIMEOUT_S"] if answer == BLOCK else []
+    assert found(driver, shortened=shortened) == (
         f"NVML {cause}. Check the driver with nvidia-smi."
     )
 

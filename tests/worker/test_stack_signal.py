@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import ROOT
 
+from yarn_gpu.worker.processes import stack_signal
 from yarn_gpu.worker.processes.stack_signal import stalled_stack
 
 RANK_PATH = ROOT / "yarn_gpu/worker/setup/rank_path"
@@ -30,7 +31,10 @@ def rank_env(folder, *path):
     return {**os.environ, "PYTHONPATH": search, "YARN_GPU_STACK_FILE": str(folder / "where")}
 
 
-def test_processes_that_share_a_file_each_give_their_own_main_thread(tmp_path):
+def test_processes_that_share_a_file_each_give_their_own_main_thread(tmp_path, monkeypatch):
+    # The six requests take turns, and the processes may wait long for a core.
+    monkeypatch.setattr(stack_signal, "TIMEOUT_S", 120)
+    monkeypatch.setattr(stack_signal, "_EACH_S", 60)
     names, pipes = ("barrier", "read_batch"), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
         ranks = []
