@@ -4,17 +4,11 @@ import os
 import tarfile
 
 import pytest
+from repositories import write
 
 from yarn_gpu.bundles import snapshot
 from yarn_gpu.errors import BadInputError
 from yarn_gpu.spec import snapshot_limits
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
 
 
 def pack(folder, **options):

@@ -26,6 +26,13 @@ from yarn_gpu.v1 import api_pb2, api_pb2_grpc
 PEM = "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n"
 
 
+def abort(context, code, reason, message):
+    status = status_pb2.Status()
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=reason))
+    context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+    context.abort(code, message)
+
+
 class Member(grpc.ServerInterceptor):
     """One address of the shared scheduler. It starts as a standby."""
 
@@ -49,10 +56,7 @@ class Member(grpc.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
     def _refuse(self, _requests, context):
-        status = status_pb2.Status()
-        status.details.add().Pack(error_details_pb2.ErrorInfo(reason="STANDBY"))
-        context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
-        context.abort(grpc.StatusCode.UNAVAILABLE, "It is a standby.")
+        abort(context, grpc.StatusCode.UNAVAILABLE, "STANDBY", "It is a standby.")
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -100,10 +104,7 @@ class Shared(FakeScheduler):
         if self.jobs.pop(request.job_id, None):
             self.midway()
             return api_pb2.DeleteJobResponse()
-        status = status_pb2.Status()
-        status.details.add().Pack(error_details_pb2.ErrorInfo(reason="JOB_NOT_FOUND"))
-        context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
-        return context.abort(grpc.StatusCode.NOT_FOUND, "There is no such job.")
+        return abort(context, grpc.StatusCode.NOT_FOUND, "JOB_NOT_FOUND", "There is no such job.")
 
     def DownloadCheckpoint(self, request, context):
         yield api_pb2.DownloadCheckpointResponse(checkpoint={"name": "step-1"})

@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 import pytest
-from support.gang_harness import GangRig
+from gang_harness import GangRig
 
 from yarn_gpu.containers.interface import ContainerExited
 from yarn_gpu.master.gang.root_cause import FINISH_WAIT_S

@@ -32,7 +32,6 @@ def uninterrupted(tmp_path_factory):
     return results(output.splitlines())
 
 
-@pytest.mark.xdist_group("lightning jobs")
 @pytest.mark.parametrize(
     ("arguments", "keys"),
     [

@@ -15,7 +15,7 @@ from harness import ROOT, need
 from lightning_attempts import FAILED, Forks, Job
 from upgrade.release import install_release
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("lightning")]
+pytestmark = pytest.mark.slow
 OLDEST = ROOT / ".venv/oldest/bin/python"
 WORKERS = {"num_workers": 2}
 LASTING = {"num_workers": 2, "persistent_workers": True}
