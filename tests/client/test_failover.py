@@ -85,24 +85,24 @@ class Member(grpc.ServerInterceptor):
 
 
 class Shared(FakeScheduler):
-    """It calls `midway` once, when a call has had its effect or sent a part of its answer."""
+    """It runs one of `hooks` after a submit or a delete has had its effect, before it answers."""
 
     def __init__(self):
         super().__init__()
         self.hooks, self.pieces = [], [b"one", b"two", b"three"]
 
-    def midway(self):
+    def _run_hook(self):
         if self.hooks:
             self.hooks.pop()()
 
     def SubmitJob(self, request, context):
         response = super().SubmitJob(request, context)
-        self.midway()
+        self._run_hook()
         return response
 
     def DeleteJob(self, request, context):
         if self.jobs.pop(request.job_id, None):
-            self.midway()
+            self._run_hook()
             return api_pb2.DeleteJobResponse()
         return abort(context, grpc.StatusCode.NOT_FOUND, "JOB_NOT_FOUND", "There is no such job.")
 

@@ -27,7 +27,7 @@ def watched(timeout_s=10):
     return GangRig(workers=3, spec={"stall_timeout": timedelta(seconds=timeout_s)}).start()
 
 
-def test_a_second_round_begins_only_once_every_rank_is_gone():
+def test_a_second_generation_begins_only_once_every_rank_is_gone():
     rig = crashed(restart_crashed=True)
     rig.report([1], "CLEAN")
     assert [order.round for order in rig.orders] == [0, 0]
@@ -36,7 +36,7 @@ def test_a_second_round_begins_only_once_every_rank_is_gone():
     assert (rig.gang.report.earlier.message, rig.reason) == ("Rank 1 failed.", "UNSPECIFIED")
 
 
-def test_the_first_rounds_order_starts_nothing_in_the_second():
+def test_the_first_generations_order_starts_nothing_in_the_second():
     rig = crashed(restart_crashed=True)
     rig.clean()
     rig.round = 1
@@ -47,7 +47,7 @@ def test_the_first_rounds_order_starts_nothing_in_the_second():
     assert [start.attempt for start in rig.start().starts] == [2, 2]
 
 
-def test_without_leave_or_with_a_worker_lost_the_containers_are_given_up():
+def test_the_containers_are_given_up_if_no_restart_is_allowed_or_a_worker_is_lost():
     refused, broken = crashed(), crashed(restart_crashed=True)
     refused.clean()
     broken.handle(ContainerExited(0, ""))
@@ -116,7 +116,7 @@ def test_a_script_that_never_steps_is_not_watched_unless_its_job_asks():
     assert (unasked.orders[0].stop, asked.orders[0].stop) == (False, True)
 
 
-def test_at_the_end_of_a_slice_the_old_stop_does_not_end_the_next_round():
+def test_at_the_end_of_a_slice_the_old_stop_does_not_end_the_next_generation():
     rig = GangRig(workers=2).start()
     rig.command(stop=job_pb2.END_REASON_TIME_SLICE, restart_sliced=True)
     rig.clean()

@@ -66,13 +66,13 @@ def test_a_worker_that_wakes_up_does_not_reopen_a_save_that_failed_without_it():
     assert not rig.orders[0].open_saves
 
 
-@pytest.mark.parametrize(("finished", "reason"), [([0, 1], "COMPLETED"), ([0], "TIME_LIMIT")])
-def test_a_time_limit_does_not_fail_ranks_whose_end_is_reported_late(finished, reason):
+@pytest.mark.parametrize(("workers", "reason"), [([0, 1], "COMPLETED"), ([0], "TIME_LIMIT")])
+def test_a_time_limit_does_not_fail_ranks_whose_end_is_reported_late(workers, reason):
     rig = GangRig(workers=2).start(run_for={"seconds": 3}, run_for_reason="END_REASON_TIME_LIMIT")
     rig.wait(3)
     assert all(order.stop for order in rig.orders)
     for worker in (0, 1):
-        rig.report([worker], "CLEAN", finished=worker in finished)
+        rig.report([worker], "CLEAN", finished=worker in workers)
     rig.clean()
     assert rig.reason == reason
 

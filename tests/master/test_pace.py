@@ -51,25 +51,25 @@ def test_a_master_keeps_to_a_pace_that_its_lease_allows(asked_s, kept_s):
 
 
 def test_a_slow_heartbeat_is_not_quiet_and_silence_is_found_as_soon():
-    silences, found = FailureDetector(), {}
+    detector, found = FailureDetector(), {}
     for now_s in range(0, 100, 2):
         for name, _ in MASTERS[now_s > 60 :] if now_s % 4 == 0 else ():
-            silences.heard_from(name, now_s)
-        for event in silences.check(MASTERS, now_s, cut_off=False):
+            detector.heard_from(name, now_s)
+        for event in detector.check(MASTERS, now_s, cut_off=False):
             if isinstance(event, ev.MasterFellSilent):
                 found.setdefault(event.allocation, now_s)
-        assert not silences.is_quiet(MASTERS[1][0], now_s + 1.9)
+        assert not detector.is_quiet(MASTERS[1][0], now_s + 1.9)
     assert found == {FIRST: 60 + 20}
 
 
 def test_a_master_is_given_time_to_hear_of_a_quicker_pace():
-    silences = FailureDetector()
-    silences.check(MASTERS, 0, cut_off=False)
+    detector = FailureDetector()
+    detector.check(MASTERS, 0, cut_off=False)
     for now_s in range(1, 60):
-        silences.check(MASTERS[:1], now_s, cut_off=False)
-        assert now_s > 2 * leases.SLOWEST_HEARTBEAT_S or not silences.is_quiet(FIRST, now_s)
-    silences.heard_from(FIRST, 60)
-    assert silences.is_quiet(FIRST, 63.5)
+        detector.check(MASTERS[:1], now_s, cut_off=False)
+        assert now_s > 2 * leases.SLOWEST_HEARTBEAT_S or not detector.is_quiet(FIRST, now_s)
+    detector.heard_from(FIRST, 60)
+    assert detector.is_quiet(FIRST, 63.5)
 
 
 def test_heartbeats_that_a_pause_has_bunched_up_spread_out_again():

@@ -1,4 +1,4 @@
-"""What a master says of how its attempt gets on from its checkpoint."""
+"""What a master reports about an attempt's progress past the checkpoint that it resumed from."""
 
 import pytest
 

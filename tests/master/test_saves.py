@@ -104,7 +104,7 @@ def test_the_grace_bounds_the_upload_too_if_another_job_waits():
     )
 
 
-def test_a_download_that_gets_on_trips_no_start_timeout_and_a_stalled_one_does():
+def test_a_download_that_makes_progress_trips_no_start_timeout_and_a_stalled_one_does():
     rig = GangRig(workers=1)
     for count in range(1, 30):
         rig.report([0], "PREPARING", transferred_bytes=count)

@@ -36,7 +36,7 @@ def test_a_master_takes_no_order_lease_errand_or_address_from_an_older_epoch():
         old, new, heard = await Scripted().start(), await Scripted().start(), asyncio.Queue()
         link = SchedulerLink(Endpoint(old.address, "token"), Host())
         outbox = Outbox(wire.SyncAllocationRequest)
-        # With no time to wait for a heartbeat, both streams stay open all along.
+        # Every heartbeat is then overdue at once, so the master keeps both streams open.
         outbox.heartbeat_s = 1e-9
         outbox.write_to = lambda _stream: asyncio.Event().wait()
         talking = asyncio.create_task(link.sync_allocation(outbox, heard.put_nowait))

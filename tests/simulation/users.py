@@ -240,7 +240,7 @@ class Users:
         user_job.spec = replace(user_job.spec, time_limit_s=3600)
         return True
 
-    async def _drain(self, _wish, scheduler):
+    async def _drain(self, _user_job, scheduler):
         node = self.world.rng.choice(list(self.world.yarn.nodes))
         self.world.count("operator drains", node)
         self._later(self.world.rng.uniform(3, 20), self._undrain, node)

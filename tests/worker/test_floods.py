@@ -35,7 +35,7 @@ class Files:
 
 
 @pytest.fixture(autouse=True)
-def _small_ration(monkeypatch):
+def _low_rate_limit(monkeypatch):
     monkeypatch.setattr(rate_limit, "BURST_BYTES", 1 << 18)
     monkeypatch.setattr(output, "_REST_PER_WORK", 0)
     monkeypatch.setattr(rate_limit, "BYTES_PER_S", 1 << 10)
@@ -81,7 +81,7 @@ def test_a_flood_is_cut_and_counted_and_its_end_and_its_neighbour_are_kept(piece
     assert b"\n" not in piece or lines + len(kept) == 31 * piece.count(b"\n")
 
 
-def test_the_log_takes_up_again_by_itself_and_takes_less_after_plenty(monkeypatch):
+def test_the_log_resumes_by_itself_and_has_a_lower_rate_past_its_quota(monkeypatch):
     monkeypatch.setattr(rate_limit, "MIN_PAUSE_S", 0.01)
     monkeypatch.setattr(rate_limit, "QUOTA_BYTES", 1 << 17)
     monkeypatch.setattr(rate_limit, "BYTES_PER_S_OVER_QUOTA", 7 << 10)

@@ -40,17 +40,17 @@ class Node:
 
 
 @pytest.mark.parametrize(
-    ("upset", "seconds"), [("pause", 9), ("pause", 30), ("step", 7200), ("step", -7200)]
+    ("event", "seconds"), [("pause", 9), ("pause", 30), ("step", 7200), ("step", -7200)]
 )
 @pytest.mark.parametrize("written", ["and seen before", "before", "just after"])
-def test_a_save_ends_only_after_a_real_rest(upset, seconds, written):
+def test_a_save_ends_only_after_a_real_rest(event, seconds, written):
     node = Node()
     node.run(20)
     if written != "just after":
         node.write("model.pt")
     if written == "and seen before":
         assert not node.is_between_saves()
-    getattr(node, upset)(seconds)
+    getattr(node, event)(seconds)
     if written == "just after":
         node.write("model.pt")
     assert not node.is_between_saves()
