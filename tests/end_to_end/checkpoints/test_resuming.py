@@ -21,12 +21,17 @@ def until_holding(folder, *wanted):
     until(lambda: set(os.listdir(folder)) == set(wanted), 60, lambda: os.listdir(folder))
 
 
-def test_a_rank_killed_halfway_through_its_shard_resumes_from_the_last_complete_checkpoint(cluster):
+def test_a_rank_killed_halfway_through_its_shard_resumes_from_the_last_complete_checkpoint(
+    cluster, gate
+):
+    # The ranks are not in lockstep, so they wait until both have saved step 20.
+    wait = f"while step == 30 and not os.path.exists({str(gate)!r}): time.sleep(0.05)"
     half = "(folder / 'shard-1').write_text('3'); os.kill(os.getpid(), 9)"
     die = f"if {FIRST} and run.rank == 1 and step == 30: {half}"
-    job = counter(
-        cluster, {"steps": 40, "in_save": die}, {"every": "10 steps"}, workers=2, retries=1
-    )
+    params = {"steps": 40, "in_step": wait, "in_save": die}
+    job = counter(cluster, params, {"every": "10 steps"}, workers=2, retries=1)
+    cluster.until(job, lambda _: "step-20" in names(cluster, job))
+    gate.touch()
     status = cluster.succeeds(job)
     first, second = status["attempts"]
     assert (first["failure"]["signal"], second["resumed_from"]) == ("SIGKILL", "step-20")

@@ -63,12 +63,14 @@ def ends(status):
     return [attempt["end_reason"] for attempt in status["attempts"]]
 
 
-def test_a_crashed_gang_resumes_in_its_own_containers(cluster):
-    # The pause lets the save of step 10 be published.
-    crash = "(step, run.rank, run.resume_from) == (15, 1, None) and (time.sleep(2), os.abort())"
+def test_a_crashed_gang_resumes_in_its_own_containers(cluster, gate):
+    wait = f"while step == 15 and not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+    crash = "(step, run.rank, run.resume_from) == (15, 1, None) and os.abort()"
     hold = "step == 16 and not run.resume_from and time.sleep(600)"
-    params = {"steps": 20, "in_step": f"{crash}; {hold}"}
+    params = {"steps": 20, "in_step": f"{wait}\n{crash}\n{hold}"}
     job = counter(cluster, params, {"every": "10 steps"}, workers=2, retries=1)
+    cluster.until(job, lambda status: status["checkpoint"])
+    gate.touch()
     status = cluster.succeeds(job)
     assert (ends(status), len(status["allocations"])) == (["RANK_FAILED", "COMPLETED"], 1)
     assert status["attempts"][0]["failure"]["signal"] == "SIGABRT"
