@@ -58,6 +58,11 @@ def until_stepping(cluster, job, attempt=1):
     cluster.until(job, stepping)
 
 
+def until_step_is_reported(cluster, job):
+    """Until then, the master cannot tell a script that uses the library from a plain command."""
+    cluster.until(job, lambda status: status["progress"] and status["progress"]["step"])
+
+
 def suspend(cluster, job):
     cluster.client.suspend(job)
     return cluster.until_state(job, "SUSPENDED")

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from trainers import suspend
+from trainers import suspend, until_step_is_reported
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +58,7 @@ def test_a_worker_gets_its_own_shards_until_the_size_changes(cluster, tmp_path):
     gate = tmp_path / "gate"
     keys = {"workers": 2, "checkpoint": {"restore": "own"}, "env": {"GATE": str(gate)}}
     job = cluster.submit("python train.py", {"train.py": SHARDED}, **keys)
-    cluster.until(job, lambda status: status["progress"] and status["progress"]["step"])
+    until_step_is_reported(cluster, job)
     suspend(cluster, job)
     for folder in copies(cluster, job):
         shutil.rmtree(folder)
@@ -85,7 +85,7 @@ def test_an_adapters_checkpoint_comes_back_whole_and_a_cancel_drops_the_copies(c
     script = SHARDED.replace('"index.pt"', '"call.json"')
     keys = {"workers": 2, "checkpoint": {"restore": "own"}, "env": {"GATE": str(tmp_path / "no")}}
     job = cluster.submit("python train.py", {"train.py": script}, **keys)
-    cluster.until(job, lambda status: status["progress"] and status["progress"]["step"])
+    until_step_is_reported(cluster, job)
     suspend(cluster, job)
     cluster.client.resume(job)
     for line in cluster.until_printed(job, "found [", 2):

@@ -170,7 +170,9 @@ def test_the_files_of_several_workers_are_those_of_one_moment(cluster):
         assert content == content[: len(content) // 2] * 2 != b""
     cluster.client.resume(job)
     last = numbers(cluster, job, "saved", rank=0, attempt=1)[-1]
-    assert cluster.until_printed(job, "start ", 2) == [f"start {last} {last}"] * 2
+    # A save may be whole although its program had no time to say so.
+    whole_saves = [[f"start {step} {step}"] * 2 for step in (last, last + 1)]
+    assert cluster.until_printed(job, "start ", 2) in whole_saves
 
 
 HALF_SAVES = {

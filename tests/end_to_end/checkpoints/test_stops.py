@@ -7,7 +7,7 @@ import time
 
 import pytest
 from harness import BIN, ROOT, LocalCluster, until
-from trainers import COUNTER, counter, names, steps, suspend, until_stepping
+from trainers import COUNTER, counter, names, steps, suspend, until_step_is_reported, until_stepping
 
 pytestmark = pytest.mark.slow
 
@@ -92,15 +92,14 @@ def test_slices_take_turns_under_one_id_spend_no_retry_and_repeat_no_step(cluste
 
 
 def test_at_its_time_limit_a_job_saves_fails_and_can_be_given_more(cluster):
-    job = counter(cluster, {"steps": 150}, time_limit="2s")
+    job = counter(cluster, time_limit="5s")
     status = cluster.until_state(job, "FAILED")
-    assert (status["reason"], status["checkpoint"]["step"]) == (
-        "TIME_LIMIT",
-        steps(cluster, job)[-1],
-    )
+    last = steps(cluster, job)[-1]
+    assert (status["reason"], status["checkpoint"]["step"]) == ("TIME_LIMIT", last)
     assert "--set time_limit" in cluster.run("resume", job, code=1).stderr
-    cluster.run("resume", job, "--set", "time_limit=1h", "--follow")
-    assert steps(cluster, job) == list(range(1, 151))
+    more = ("--set", "time_limit=1h", "--set", f"params.steps={last + 5}")
+    cluster.run("resume", job, *more, "--follow")
+    assert steps(cluster, job) == list(range(1, last + 6))
 
 
 def test_a_queue_imposes_its_slice(tmp_path):
@@ -170,6 +169,7 @@ def test_another_process_that_attaches_under_a_ranks_number_blocks_no_save(clust
 def test_saves_by_time_and_on_request_while_training_goes_on(cluster):
     timed, asked = counter(cluster, checkpoint={"every": "1s"}, workers=2), counter(cluster)
     cluster.until(timed, lambda _: len(names(cluster, timed)) >= 2)
+    until_step_is_reported(cluster, asked)
     name = cluster.run("checkpoints", asked, "--save").stdout.strip()
     status = cluster.status(asked)
     assert (names(cluster, asked), status["state"]) == ([name], "RUNNING")

@@ -21,10 +21,15 @@ def until_saved_again(yarn, job):
 
 
 def test_a_job_notices_no_restart_of_the_scheduler_the_resource_manager_or_hdfs(yarn):
+    def outages_logged():
+        return yarn.daemons.log("scheduler").read_text().count("Nothing can start")
+
     job = counter(yarn, {"step_s": 0.1}, EVERY_SECOND, workers=2, resources={"gpus": 3})
     until_saved_again(yarn, job)
+    # Earlier tests have written to the same log.
+    before = outages_logged()
     yarn.kill("resourcemanager")
-    until(lambda: "Nothing can start" in yarn.daemons.log("scheduler").read_text())
+    until(lambda: outages_logged() > before)
     waits = yarn.submit("true")
     assert yarn.status(waits)["reason"] == "CLUSTER_UNREACHABLE"
     yarn.kill("scheduler")

@@ -33,7 +33,7 @@ def test_one_bad_worker_releases_all_four_and_no_user_code_runs(tmp_path, action
         job = cluster.submit(f"touch {tmp_path}/ran", workers=4, resources={"gpus": 2})
         named = f"Worker 3 on simulated-2 {cause}"
         status = cluster.until(job, lambda s: any(named in a["message"] for a in s["allocations"]))
-        cluster.client.cancel(job)
+        cluster.client.cancel(job, wait=True)
         assert status["allocations"][0]["end_reason"] == "START_FAILED"
         assert status["attempts"] == []
         assert [node.free.gpus for node in cluster.client.list_nodes()] == [4, 4]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from harness import need
-from trainers import suspend
+from trainers import suspend, until_step_is_reported
 
 from yarn_gpu import JobSpec, ResourceRequest
 from yarn_gpu.worker.launchers.own_ranks import variables_to_leave_out
@@ -67,7 +67,7 @@ def test_local_rank_goes_only_where_it_cannot_be_hidden(tmp_path, command, keys,
 
 
 def stops_with_a_shard_of_each(cluster, job, ranks, tmp_path):
-    cluster.until(job, lambda status: (status["progress"] or {}).get("step"))
+    until_step_is_reported(cluster, job)
     status = suspend(cluster, job)
     assert status["attempts"][0]["warnings"] == []
     found = cluster.run("checkpoints", job, "--download", tmp_path).stdout.strip()

@@ -1,7 +1,8 @@
 import json
 
 import pytest
-from harness import GATED, until
+from harness import GATED
+from trainers import until_step_is_reported
 
 pytestmark = pytest.mark.slow
 
@@ -138,7 +139,7 @@ def test_a_helper_that_logs_with_the_library_holds_up_no_agreed_stop(cluster):
     roles = {"train": {"workers": 2}, "judge": {"helper": True}}
     job = cluster.submit("python train.py", {"train.py": LIBRARY}, roles=roles, checkpoint={})
     cluster.until_printed(job, "up", 3)
-    until(lambda: (cluster.status(job)["progress"] or {}).get("step"))
+    until_step_is_reported(cluster, job)
     cluster.run("suspend", job)
     status = cluster.until_state(job, "SUSPENDED")
     assert status["attempts"][0]["warnings"] == []
