@@ -161,10 +161,14 @@ class Sandbox(Cluster):
         self.as_admin("dfsadmin", "-clrSpaceQuota", folder)
         self.as_admin("dfsadmin", "-clrQuota", folder)
 
+    def block_files(self):
+        """It keeps out of the NodeManagers' folders, which may be deleted during the search."""
+        return self.layout.data.glob("datanode*/**/blk_*")
+
     def corrupt(self, content):
         """Change these bytes in every replica on the DataNodes' disks."""
         replicas = 0
-        for block in self.layout.data.rglob("blk_*"):
+        for block in self.block_files():
             with contextlib.suppress(FileNotFoundError), block.open("r+b") as file:
                 if (position := file.read().find(content)) >= 0:
                     file.seek(position)

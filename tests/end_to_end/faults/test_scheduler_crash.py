@@ -1,5 +1,7 @@
 """SIGKILL for the scheduler, at a chosen instant."""
 
+from pathlib import Path
+
 import pytest
 from harness import GATED, LocalCluster, until
 
@@ -40,11 +42,12 @@ def test_a_crash_in_mid_launch_loses_no_job_place_or_result_and_doubles_none(tmp
         )
         for job in (frees, fails, runs):
             cluster.until_printed(job, "up")
+        outcomes = Path(cluster.status(fails)["folder"], "outcomes")
         trigger.touch()
         (tmp_path / "a").touch()
         assert cluster.scheduler.wait(90) == -9
         (tmp_path / "b").touch()
-        until(lambda: list(cluster.state_dir.rglob(f"{fails}/outcomes/*.json")))
+        until(lambda: any(outcomes.glob("*.json")))
         cluster.start()
         assert cluster.until_state(fails, "FAILED")["attempts"][0]["failure"]["exit_code"] == 7
         for name in "cdef":

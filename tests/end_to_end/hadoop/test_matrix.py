@@ -271,7 +271,7 @@ def a_job_uses_mounted_folders(yarn, traits):
     """job_root is in the fallback. /models is a link."""
     if "erasure" in traits:
         # The blocks of a striped file have negative ids.
-        assert any(yarn.layout.data.rglob("blk_-*"))
+        assert any(path.name.startswith("blk_-") for path in yarn.block_files())
     behind = yarn.store("/mounted/models")
     behind.create("vocab.txt", b"mounted words")
     params = {"steps": 2, "in_step": "print(open('a').read(), '|', open('b').read())"}
@@ -298,7 +298,7 @@ def checkpoints_lie_in_an_encryption_zone(yarn, _):
     assert steps(yarn, job) == [1, 2, 3]
     saved = yarn.run("checkpoints", job, "--download", yarn.home / "saved").stdout.strip()
     assert Path(saved, "text").read_text() == secret
-    blocks = (path.read_bytes() for path in yarn.layout.data.rglob("blk_*"))
+    blocks = (path.read_bytes() for path in yarn.block_files())
     assert not any(secret.encode() in block for block in blocks)
 
 

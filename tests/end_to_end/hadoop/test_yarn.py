@@ -127,10 +127,9 @@ def test_a_yarn_user_limit_is_named_and_blocks_nobody(yarn):
     assert yarn.status(refused)["attempts"] == []
 
 
-def test_containers_run_the_shipped_runtime_and_hold_only_their_own_keys(yarn, gate):
+def test_containers_run_the_shipped_runtime_and_hold_only_their_own_keys(yarn):
     script = "sha256sum < ../.skein.pem; readlink ../runtime; cat ../worker.json; echo; echo up;"
-    command = f"{script} until [ -e {gate} ]; do sleep 0.1; done"
-    file = yarn.job_file(command, secrets=["KEY"], env={"PLAIN": "env-value"})
+    file = yarn.job_file(f"{script} exec sleep 600", secrets=["KEY"], env={"PLAIN": "env-value"})
     jobs = [yarn.run("submit", file, env={"KEY": "s3cr3t"}).stdout.strip() for _ in range(2)]
     for job in jobs:
         yarn.until_printed(job, "up")
@@ -141,7 +140,9 @@ def test_containers_run_the_shipped_runtime_and_hold_only_their_own_keys(yarn, g
     assert runtime == other_runtime
     assert "/usercache/" in runtime
     assert "/appcache/" not in runtime
-    for rank in yarn.ranks(jobs[0]):
+    ranks = yarn.ranks(jobs[0])
+    assert ranks
+    for rank in ranks:
         assert not any(name.startswith("SKEIN_") for name in rank.environ())
     seen = b"".join(path.read_bytes() for path in yarn.layout.logs.rglob("*") if path.is_file())
     assert [text for text in ("s3cr3t", "env-value", token) if text.encode() in seen] == []
