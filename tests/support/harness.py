@@ -58,6 +58,16 @@ def processes_with(variable, value):
     return found
 
 
+def end_reasons(status):
+    return [attempt["end_reason"] for attempt in status["attempts"]]
+
+
+def read_tree(folder):
+    """The text of each file under the folder, by its relative path."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_text() for path in files}
+
+
 class Cluster:
     """Whichever scheduler the CLI finds through `home`."""
 

@@ -52,10 +52,9 @@ class Terminal:
         return self.unread
 
     def expect(self, text):
-        """Returns what came before it."""
+        """Wait for the text, and discard all output up to its end."""
         until(lambda: text.encode() in self._read(), 90, lambda: self.unread)
-        before, _, self.unread = self.unread.partition(text.encode())
-        return before.decode()
+        self.unread = self.unread.partition(text.encode())[2]
 
     def exit_code(self):
         until(lambda: (self._read(), self.process.poll())[1] is not None, 90, lambda: self.unread)

@@ -99,14 +99,13 @@ def numbers(cluster, job, word, **filters):
     return [int(match[1]) for line in lines if (match := re.fullmatch(rf"{word} (\d+)", line))]
 
 
-def interrupt(cluster, seed, way, pace, where, workers=1):
+def interrupt(cluster, seed, way, pace, where):
     rng = random.Random(seed)
     job = cluster.submit(
         f"exec python saver.py {way} {pace} {where}",
         {"saver.py": SAVER},
         checkpoint={"every": "1s", "keep": 1},
         retries=10,
-        workers=workers,
         resources={"cpus": 1, "memory": "256MiB"},
     )
     start = 0
@@ -122,9 +121,7 @@ def interrupt(cluster, seed, way, pace, where, workers=1):
         else:
             rank = rng.choice(processes_with("YARN_GPU_JOB_ID", job))
             (rank if how == "kill rank" else rank.parent().parent()).kill()
-        cluster.until(
-            job, lambda _, n=attempt: len(numbers(cluster, job, "start")) == (n + 1) * workers
-        )
+        cluster.until(job, lambda _, n=attempt: len(numbers(cluster, job, "start")) == n + 1)
         before, start = start, numbers(cluster, job, "start", rank=0)[-1]
         last = numbers(cluster, job, "saved", attempt=attempt, rank=0)[-1]
         assert start >= max(before, 1), (way, how)

@@ -6,14 +6,10 @@ import subprocess
 import time
 
 import pytest
-from harness import BIN, ROOT, LocalCluster, until
+from harness import BIN, ROOT, LocalCluster, end_reasons, until
 from trainers import COUNTER, counter, names, steps, suspend, until_step_is_reported, until_stepping
 
 pytestmark = pytest.mark.slow
-
-
-def reasons(status):
-    return [attempt["end_reason"] for attempt in status["attempts"]]
 
 
 def test_ranks_of_unequal_speed_stopped_at_random_moments_all_save_one_step(cluster):
@@ -56,7 +52,7 @@ def test_the_mpi_example_stopped_at_random_moments_ends_bit_for_bit_as_if_never_
         time.sleep(moments.uniform(0, 0.1))
         saved.append(suspend(cluster, job)["attempts"][-1]["saved"])
         cluster.client.resume(job)
-    assert reasons(cluster.succeeds(job)) == ["SUSPENDED"] * 6 + ["COMPLETED"]
+    assert end_reasons(cluster.succeeds(job)) == ["SUSPENDED"] * 6 + ["COMPLETED"]
     assert len(set(saved) - {""}) >= 4
     found = tmp_path / cluster.run("checkpoints", job, "--download", tmp_path).stdout.strip()
     assert found.name == expected.name
@@ -84,7 +80,7 @@ def test_slices_take_turns_under_one_id_spend_no_retry_and_repeat_no_step(cluste
     job = counter(cluster, {"steps": 200}, time_slice="2s", **whole)
     other = cluster.submit("true", **whole)
     status = cluster.succeeds(job)
-    assert reasons(status) == ["TIME_SLICE"] * (len(status["attempts"]) - 1) + ["COMPLETED"]
+    assert end_reasons(status) == ["TIME_SLICE"] * (len(status["attempts"]) - 1) + ["COMPLETED"]
     assert len(status["attempts"]) >= 3
     assert steps(cluster, job, rank=1) == list(range(1, 201))
     assert cluster.status(other)["end_time"] < status["attempts"][1]["start_time"]
@@ -105,7 +101,7 @@ def test_at_its_time_limit_a_job_saves_fails_and_can_be_given_more(cluster):
 def test_a_queue_imposes_its_slice(tmp_path):
     with LocalCluster(tmp_path / "home", queues={"default": {"time_slice": "2s"}}) as cluster:
         saves, cannot = counter(cluster, {"steps": 120}), cluster.submit("sleep 600")
-        assert reasons(cluster.succeeds(saves))[0] == "TIME_SLICE"
+        assert end_reasons(cluster.succeeds(saves))[0] == "TIME_SLICE"
         status = cluster.until_state(cannot, "FAILED")
         assert (status["reason"], "no `checkpoint`" in status["warnings"][0]) == (
             "TIME_LIMIT",

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from harness import LocalCluster
+from harness import LocalCluster, read_tree
 from trainers import names, suspend
 
 pytestmark = pytest.mark.slow
@@ -49,12 +49,8 @@ DESCRIBE = """
 """
 
 
-def tree(folder):
-    return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
-
-
-def outputs(cluster, job, tmp_path, *flags):
-    return tree(Path(cluster.run("outputs", job, "--download", tmp_path, *flags).stdout.strip()))
+def outputs(cluster, job, tmp_path):
+    return read_tree(Path(cluster.run("outputs", job, "--download", tmp_path).stdout.strip()))
 
 
 def listed(cluster, job):
@@ -119,7 +115,7 @@ def test_a_script_with_its_own_folder_goes_on_from_its_last_save(cluster, gate, 
     assert saved == list(range(1, len(saved) + 1))
     assert outputs(cluster, job, tmp_path)["out/state.json"] == str(saved[-1])
     last = Path(cluster.run("checkpoints", job, "--download", tmp_path).stdout.strip())
-    assert tree(last) == {"out/state.json": str(saved[-1]), "results.txt": ""}
+    assert read_tree(last) == {"out/state.json": str(saved[-1]), "results.txt": ""}
 
     # The folder is all that the job saved, so another job starts from that.
     file = cluster.job_file("cat out/state.json results.txt", {"results.txt": "/mine"})

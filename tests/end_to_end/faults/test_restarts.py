@@ -3,7 +3,7 @@
 import importlib.util
 
 import pytest
-from harness import need
+from harness import end_reasons, need
 from trainers import counter, steps
 
 pytestmark = pytest.mark.slow
@@ -59,10 +59,6 @@ UNDER_GLOO = """
 """
 
 
-def ends(status):
-    return [attempt["end_reason"] for attempt in status["attempts"]]
-
-
 def test_a_crashed_gang_resumes_in_its_own_containers(cluster, gate):
     wait = f"while step == 15 and not os.path.exists({str(gate)!r}): time.sleep(0.05)"
     crash = "(step, run.rank, run.resume_from) == (15, 1, None) and os.abort()"
@@ -72,7 +68,7 @@ def test_a_crashed_gang_resumes_in_its_own_containers(cluster, gate):
     cluster.until(job, lambda status: status["checkpoint"])
     gate.touch()
     status = cluster.succeeds(job)
-    assert (ends(status), len(status["allocations"])) == (["RANK_FAILED", "COMPLETED"], 1)
+    assert (end_reasons(status), len(status["allocations"])) == (["RANK_FAILED", "COMPLETED"], 1)
     assert status["attempts"][0]["failure"]["signal"] == "SIGABRT"
     assert steps(cluster, job, attempt=2, rank=1) == list(range(11, 21))
 
@@ -96,7 +92,7 @@ def test_a_rank_that_stops_stepping_is_named_and_the_gang_restarts_without_a_ret
         stall_timeout="5s",
     )
     status = cluster.succeeds(job)
-    assert (ends(status), len(status["allocations"])) == (["STALLED", "COMPLETED"], 1)
+    assert (end_reasons(status), len(status["allocations"])) == (["STALLED", "COMPLETED"], 1)
     stalled = status["attempts"][0]
     assert "Rank 2 on simulated-1 made no step for 5s after step 12." in stalled["message"]
     assert stalled["failure"]["last_lines"][-1].endswith("in read_batch: time.sleep(600)")
@@ -110,7 +106,7 @@ def test_a_watchdogs_abort_is_a_stall_of_the_rank_that_the_others_waited_for(clu
     keys = {"launcher": "torch", "workers": 2, "resources": {"gpus": 2}, "env": {"GATE": str(gate)}}
     job = cluster.submit("python train.py", {"train.py": WATCHED}, **keys)
     status = cluster.succeeds(job)
-    assert (ends(status), len(status["allocations"])) == (["STALLED", "COMPLETED"], 1)
+    assert (end_reasons(status), len(status["allocations"])) == (["STALLED", "COMPLETED"], 1)
     stalled = status["attempts"][0]
     assert "Rank 2 on simulated-1 seems to be the one that it waited for." in stalled["message"]
     assert any("in read_batch" in line for line in stalled["failure"]["last_lines"])
@@ -123,7 +119,7 @@ def test_a_real_timeout_under_torchrun_is_a_stall(cluster):
     keys = {"workers": 2, "resources": {"gpus": 1}}
     job = cluster.submit("torchrun train.py", {"train.py": UNDER_GLOO}, **keys)
     status = cluster.succeeds(job)
-    assert ends(status) == ["STALLED", "COMPLETED"]
+    assert end_reasons(status) == ["STALLED", "COMPLETED"]
     failure = status["attempts"][0]["failure"]
     assert failure["rank"] == 1
     assert failure["last_lines"][-1].endswith("time.sleep(600)")
@@ -133,7 +129,7 @@ def test_a_fault_of_the_node_spends_no_retry_and_the_job_moves(cluster):
     error = "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"
     command = f"[ $YARN_GPU_ATTEMPT = 2 ] || {{ echo '{error}'; exit 1; }}"
     status = cluster.succeeds(cluster.submit(command, resources={"gpus": 1}))
-    assert ends(status) == ["NODE_LOST", "COMPLETED"]
+    assert end_reasons(status) == ["NODE_LOST", "COMPLETED"]
     assert "because of its node: a GPU is unavailable" in status["attempts"][0]["message"]
     assert len({attempt["workers"][0]["node"] for attempt in status["attempts"]}) == 2
 
@@ -145,8 +141,8 @@ def test_a_declared_long_phase_is_left_alone_until_its_own_timeout(cluster):
         return counter(cluster, params, stall_timeout="2s")
 
     patient, overdue = evaluating(None, 6), evaluating(1, 600)
-    assert ends(cluster.succeeds(patient)) == ["COMPLETED"]
-    cluster.until(overdue, lambda status: "STALLED" in ends(status))
+    assert end_reasons(cluster.succeeds(patient)) == ["COMPLETED"]
+    cluster.until(overdue, lambda status: "STALLED" in end_reasons(status))
 
 
 def test_a_rank_that_dies_because_its_container_was_cleared_away_spends_no_retry(cluster):
@@ -154,5 +150,5 @@ def test_a_rank_that_dies_because_its_container_was_cleared_away_spends_no_retry
     clear = 'cd .. && mv "$PWD" "$PWD-deleted"; exit 1'
     job = cluster.submit(f"[ $YARN_GPU_ATTEMPT = 2 ] || {{ {clear}; }}")
     status = cluster.succeeds(job)
-    assert ends(status) == ["NODE_LOST", "COMPLETED"]
+    assert end_reasons(status) == ["NODE_LOST", "COMPLETED"]
     assert "lost its container's folder" in status["attempts"][0]["message"]

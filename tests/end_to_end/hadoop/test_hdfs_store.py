@@ -91,7 +91,7 @@ def test_what_is_missing_or_of_the_wrong_kind_is_told_apart(store):
         assert refusal.value.errno == errno.EINVAL
 
 
-def test_no_character_in_a_name_is_special(yarn, store, folder):
+def test_no_character_in_a_name_is_special(store):
     names = ["a b+c", "%2F%20%", "a;b=c&op=DELETE", "?#[]{x}", "\\\"'<>|^`", "é e\u0301 😀"]
     for name in names:
         store.create(f"{name}/{name}", name.encode())

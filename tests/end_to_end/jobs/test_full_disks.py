@@ -92,9 +92,9 @@ def test_jobs_keep_their_work_until_a_full_store_has_room_again(cramped, tmp_pat
     cramped.until(
         queued, lambda status: status["state"] == "PENDING" and "full" in status["message"]
     )
-    # Longer than the grace.
     cramped.until(saves, lambda _: not cramped.ranks(saves))
-    assert cramped.run("wait", saves, "--timeout", 5, code=4)
+    # This waits for longer than the grace.
+    cramped.run("wait", saves, "--timeout", 5, code=4)
     assert cramped.status(saves)["state"] == "STOPPING"
     filler.unlink()
 

@@ -7,7 +7,7 @@ import math
 import shutil
 
 import pytest
-from harness import ROOT
+from harness import ROOT, read_tree
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +81,7 @@ def test_curves_and_outputs_go_on_across_a_crash(cluster, gate, tmp_path):
     assert "secret was not kept: it is a link out" in status["attempts"][0]["warnings"][0]
     assert "secret was not kept" in cluster.run("outputs", job).stderr
     first = cluster.run("outputs", job, "--download", tmp_path).stdout.strip()
-    assert content(tmp_path / first) == {
+    assert read_tree(tmp_path / first) == {
         "same.txt": "attempt 2",
         "own.txt": "rank 0",
         "worker-1/own.txt": "rank 1",
@@ -89,14 +89,9 @@ def test_curves_and_outputs_go_on_across_a_crash(cluster, gate, tmp_path):
     }
     second = cluster.run("outputs", job, "same.txt", "--attempt", 1, "--download", tmp_path)
     assert second.stdout.strip() != first
-    assert content(tmp_path / second.stdout.strip()) == {"same.txt": "attempt 1"}
+    assert read_tree(tmp_path / second.stdout.strip()) == {"same.txt": "attempt 1"}
     missing = cluster.run("outputs", job, "nothing", "--download", tmp_path, code=1)
     assert "no output 'nothing'" in missing.stderr
-
-
-def content(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_text() for path in files}
 
 
 def test_the_solver_gets_its_curve_from_its_log(cluster, tmp_path):
