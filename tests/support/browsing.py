@@ -38,13 +38,13 @@ def login(client, job=""):
 
 @contextlib.contextmanager
 def window(browser, **options):
-    """With cookies of its own. A script's error or a breach of the security policy fails."""
+    """A page with its own cookies. A script error or a security policy violation fails the test."""
     context = browser.new_context(**{"viewport": SCREENS["laptop"], **options})
     context.set_default_timeout(PATIENCE_MS)
     page, faults = context.new_page(), []
 
     def heard(message):
-        # A refusal is logged so too, and tests look at those themselves.
+        # A refused request is also logged as an error, but the tests check refusals themselves.
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
             faults.append(message.text)
 

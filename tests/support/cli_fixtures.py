@@ -42,7 +42,7 @@ def job_file(tmp_path):
 def spawn(tmp_path):
     """Start the real command in the background."""
     processes = []
-    # A test run in the background would hand down a SIGINT that is ignored. `preexec_fn` would mend
+    # A test run in the background would hand down a SIGINT that is ignored. `preexec_fn` would fix
     # that too, but it forks, and gRPC's fork handlers would then run in the child.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
 

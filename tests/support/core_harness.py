@@ -97,7 +97,7 @@ class Rig:
         return self.handle(ev.TimePassed())
 
     def restart(self):
-        """From records that have been through JSON, which then replace `jobs`."""
+        """Make a new core from the jobs' stored records. The decoded copies replace `jobs`."""
         self.jobs = [decode_job(encode_job(job), "journal.db") for job in self.jobs]
         unfinished = [job for job in self.jobs if not job.state.ended]
         drains = {node: reason for node, reason in self.drains.items() if reason}

@@ -78,7 +78,7 @@ def spec_of(person, **keys):
 
 
 def submit(person, name, command, **keys):
-    """Without the command line, which would take a second for each job."""
+    """Submit through the API, since the command line would take a second for each job."""
     return person.client.submit_message(spec_of(person, name=name, command=command, **keys))
 
 

@@ -24,7 +24,7 @@ def main():
 
 
 def wheel(folder, name="greeter", tag="py3-none-any", version="1.0", value="first"):
-    """With a console script."""
+    """Write a wheel that has the console script `greet`, and return its path."""
     path, info = folder / f"{name}-{version}-{tag}.whl", f"{name}-{version}.dist-info"
     with zipfile.ZipFile(path, "w") as file:
         file.writestr(f"{name}/__init__.py", f"{_GREETER}VALUE = {value!r}\n")
@@ -114,7 +114,7 @@ READING = """
 
 
 def meddling_job(cluster, venv, files, archives):
-    """Its file. The job prints "edited", "pip" and "uv"."""
+    """Return the file of a job that runs MEDDLING, and so prints "edited", "pip" and "uv"."""
     runtime = {"venv": str(venv), "files": {"vocab": files}, "archives": {"data": archives}}
     env = {"PIP": f"{sys.executable} -m pip", "PATH": f"{BIN}:{os.defpath}"}
     file = cluster.job_file(MEDDLING, runtime=runtime, env=env | {"PIP_ROOT_USER_ACTION": "ignore"})
@@ -124,7 +124,7 @@ def meddling_job(cluster, venv, files, archives):
 
 
 def uv_job(cluster):
-    """Its file, in a project that `uv sync` has installed. The job prints "first first"."""
+    """Return a job file in a project that `uv sync` has installed. It prints "first first"."""
     command = "uv run python -c 'import greeter, mine; print(greeter.VALUE, mine.VALUE)'"
     env = {"UV_OFFLINE": "1", "UV_NO_CACHE": "1", "PATH": f"{BIN}:{os.defpath}"}
     file = cluster.job_file(command, runtime={"venv": ".venv"}, env=env)

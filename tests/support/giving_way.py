@@ -1,4 +1,4 @@
-"""The story of a job that gives way, told on any cluster of 2 nodes with 4 GPUs each."""
+"""A scenario in which a job gives way. It runs on any cluster of 2 nodes with 4 GPUs each."""
 
 from trainers import counter, steps, until_stepping
 

@@ -25,6 +25,7 @@ BIN = Path(sys.executable).parent
 ENDED = ("SUCCEEDED", "FAILED", "CANCELLED")
 # A rank that announces itself, then runs until the test creates the file $GATE.
 GATED = 'echo "up $CUDA_VISIBLE_DEVICES"; until [ -e "$GATE" ]; do sleep 0.05; done'
+_NOT_INHERITED = ("YARN_", "HADOOP_", "PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED", "VIRTUAL_ENV")
 
 
 def until(condition, timeout_s=180, what=None):
@@ -33,7 +34,7 @@ def until(condition, timeout_s=180, what=None):
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out: {what() if what else condition}"
         time.sleep(pause_s)
-        # Asking costs CPU, which what is being waited for needs.
+        # Polling takes CPU from the processes that we are waiting for.
         pause_s = min(0.2, pause_s * 1.05)
     return value
 
@@ -45,7 +46,7 @@ def need(present, what):
 
 
 def free_port():
-    """One that the kernel gives to no other socket, so it stays free until a job has started."""
+    """A port below the ephemeral range, so no outgoing connection takes it before it is used."""
     return next(free_ports())
 
 
@@ -76,7 +77,7 @@ class Cluster:
         self.program = Path(program)
         self.state_dir = self.home / "state"
         self.env = {
-            **{name: os.environ[name] for name in os.environ if not name.startswith(_NOT_OURS)},
+            **{key: os.environ[key] for key in os.environ if not key.startswith(_NOT_INHERITED)},
             "YARN_GPU_HOME": str(home),
             "PATH": f"{self.program.parent}:{os.environ['PATH']}",
         }
@@ -259,6 +260,3 @@ class LocalCluster(Cluster):
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         assert "Traceback" not in (log := (self.home / "scheduler.log").read_text()), log
-
-
-_NOT_OURS = ("YARN_", "HADOOP_", "PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED", "VIRTUAL_ENV")

@@ -36,7 +36,7 @@ class Driver:
         self.env = {"LD_LIBRARY_PATH": str(folder), "NVML_STUB": str(self._answers)}
 
     def reset(self, count):
-        """To so many idle, healthy GPUs."""
+        """Replace all answers with those of `count` idle, healthy GPUs."""
         for answer in self._answers.iterdir():
             answer.unlink()
         self.set("all", count=count)

@@ -35,7 +35,7 @@ _DONE = Outcome(EndReason.COMPLETED, "Every rank exited with code 0.", exits_con
 
 
 def past_job(number, *, state=State.SUCCEEDED, end_s=None, run_s=HOUR, gpus=2, **fields):
-    """With one attempt, which is over."""
+    """A job with one attempt, which has ended."""
     end_s = time.time() - DAY if end_s is None else end_s
     start_s, size = end_s - run_s, Resources(gpus, 1, 1024)
     slots = slots_on([Group(1, size)], ["simulated-1"])
@@ -63,7 +63,7 @@ def record(journal, jobs, job_root="/nowhere", spec=_SPEC, events=1):
 
 
 def long_past(count):
-    """Over the last year, by 50 users. One in five failed."""
+    """Yield jobs that 50 users ran over the last year. One in five failed."""
     now_s = time.time()
     for number in range(1, count + 1):
         yield past_job(
@@ -75,7 +75,7 @@ def long_past(count):
 
 
 def engine_on(journal):
-    """As after a restart, with one node of 4 GPUs."""
+    """An engine as it is after a restart, with one node of 4 GPUs."""
     core = Scheduler(Settings(), POLICIES["gpu-fifo"](), journal.unfinished())
     engine = Engine(core, journal, Host())
     engine.handle(NodesSeen((NodeReport("simulated-1", Resources(4, 16, 32768)),), time.time()))

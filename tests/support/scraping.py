@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 def log_of(cluster):
-    """Of a scheduler that logs JSON."""
+    """The log entries of a scheduler that logs JSON."""
     lines = (cluster.home / "scheduler.log").read_text().split("\n")[:-1]
     return [json.loads(line) for line in lines]
 

@@ -108,7 +108,7 @@ class Scheduler:
             return {}
 
     def stands_by_for(self, other):
-        """Its own view lacks it until this run has prepared all that a takeover needs."""
+        """A scheduler lists itself as a standby only once it is ready to take over."""
         health = self.health()
         return health.get("active") == other.address and self.address in health["standbys"]
 

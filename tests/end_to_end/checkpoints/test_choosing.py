@@ -10,14 +10,14 @@ from yarn_gpu.errors import BadInputError, YarnGpuError
 
 pytestmark = pytest.mark.slow
 
-# It cannot load the checkpoints whose steps are in the file that it is given.
+# Its argument is a file that lists the steps whose checkpoints it fails to load.
 FRAGILE = """
     import pathlib, sys
     from yarn_gpu import training
 
     run = training.attach()
-    spoilt = pathlib.Path(sys.argv[1])
-    if str(run.step) in spoilt.read_text().split():
+    bad = pathlib.Path(sys.argv[1])
+    if str(run.step) in bad.read_text().split():
         sys.exit(f"cannot load step {run.step}")
     for step in range(run.step + 1, 7):
         if run.step_done(step):
@@ -32,7 +32,7 @@ PLAIN = """
     cd "$YARN_GPU_CHECKPOINT_DIR"
     case $YARN_GPU_ATTEMPT in
       1) echo good > state; exit 1;;
-      2) echo spoilt > state; exit 1;;
+      2) echo bad > state; exit 1;;
     esac
     grep good state
 """
@@ -96,16 +96,16 @@ def test_from_the_start_a_job_loads_nothing_and_keeps_its_checkpoints(cluster):
     assert names(cluster, job) == ["step-4-v1", "step-4"]
 
 
-def fragile(cluster, spoilt, **keys):
+def fragile(cluster, bad, **keys):
     checkpoint = {"every": "2 steps", "keep": 2}
     return cluster.submit(
-        f"python train.py {spoilt}", {"train.py": FRAGILE}, checkpoint=checkpoint, **keys
+        f"python train.py {bad}", {"train.py": FRAGILE}, checkpoint=checkpoint, **keys
     )
 
 
 def test_a_resume_that_fails_at_once_falls_back_with_no_retries(cluster, tmp_path):
-    (spoilt := tmp_path / "spoilt").write_text("4")
-    job = fragile(cluster, spoilt, retries=0)
+    (bad := tmp_path / "bad").write_text("4")
+    job = fragile(cluster, bad, retries=0)
     cluster.until_state(job, "FAILED")
     cluster.client.resume(job)
     assert starts(cluster.succeeds(job)) == ["", "step-4", "step-2"]
@@ -116,8 +116,8 @@ def test_a_resume_that_fails_at_once_falls_back_with_no_retries(cluster, tmp_pat
 
 
 def test_a_job_that_fails_from_both_returns_to_the_newest_and_spends_a_retry(cluster, tmp_path):
-    (spoilt := tmp_path / "spoilt").write_text("2 4")
-    job = fragile(cluster, spoilt, retries=2)
+    (bad := tmp_path / "bad").write_text("2 4")
+    job = fragile(cluster, bad, retries=2)
     status = cluster.until_state(job, "FAILED")
     assert starts(status) == ["", "step-4", "step-2", "step-4"]
     assert status["checkpoint"]["name"] == "step-4"
@@ -131,9 +131,9 @@ def test_a_job_that_fails_from_both_returns_to_the_newest_and_spends_a_retry(clu
 def test_a_plain_command_falls_back_too(cluster):
     job = cluster.submit("bash run.sh", {"run.sh": PLAIN}, checkpoint={}, retries=2)
     status = cluster.succeeds(job)
-    good, spoilt = (attempt["saved"] for attempt in status["attempts"][:2])
-    assert starts(status) == ["", good, spoilt, good]
-    assert spoilt in names(cluster, job)
+    good, bad = (attempt["saved"] for attempt in status["attempts"][:2])
+    assert starts(status) == ["", good, bad, good]
+    assert bad in names(cluster, job)
 
 
 def test_a_loss_that_is_not_finite_is_never_the_best(cluster):

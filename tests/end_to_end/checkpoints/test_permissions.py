@@ -14,13 +14,13 @@ from yarn_gpu.storage.store import open_store
 
 NO_ID = 0xFFFFFFFF
 STRANGER = 54321
-# Of a POSIX ACL's entries.
+# The tags of a POSIX ACL's entries.
 OWNER, USER, GROUP, MASK, OTHERS = 1, 2, 4, 16, 32
 
 
 @pytest.fixture
 def open_folder(tmp_path):
-    """Of mode 1777, with a default ACL that lets everyone in, and under a umask of 0."""
+    """A folder of mode 1777 whose default ACL lets everyone in. The umask is 0 meanwhile."""
     folder = tmp_path / "open"
     folder.mkdir()
     folder.chmod(0o1777)

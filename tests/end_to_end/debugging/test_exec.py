@@ -61,7 +61,7 @@ def start(owner, job, script, **pipes):
     return subprocess.Popen(command, env=owner.env, **pipes)
 
 
-def test_a_command_has_the_ranks_setting(site, owner, job):
+def test_a_command_has_a_ranks_variables_and_folder(site, owner, job):
     script = 'echo $RANK $CUDA_VISIBLE_DEVICES $KEY "[$YARN_GPU_WORKER_SOCKET]" *; kill -9 $$'
     done = owner.run("exec", job, "--worker", 1, "--", "sh", "-c", script, code=137)
     gpus = owner.lines(job, rank=2)[0].split()[1]
@@ -112,12 +112,12 @@ def test_a_stalled_client_holds_back_a_flood_and_its_death_ends_all(site, owner,
 
     def is_held():
         counts.append(flood.io_counters().write_chars)
-        return counts[-1] > 1 << 16 and len(set(counts[-10:])) == 1 < len(counts) // 5
+        return len(counts) >= 10 and counts[-10] == counts[-1] > 1 << 16
 
     until(is_held)
     assert counts[-1] < 100 << 20
     assert scheduler.memory_info().rss - before < 100 << 20
-    # This goes by the heartbeats' streams.
+    # Stacks travel on the heartbeats' streams, which the flood must not block.
     assert debugging.stacks(owner.client, job).groups[0].stack.frames
     assert processes_with("MARK", "flood")
     with client:
@@ -177,7 +177,7 @@ def test_stacks_group_ranks_and_leave_them_running(site, owner, job):
 
 
 def test_sessions_are_bounded_and_end_with_the_attempt(owner, job):
-    """It comes last."""
+    """It comes last, because it cancels the job that the other tests share."""
     with start(owner, job, STUBBORN.format("last").replace("HUP ", "")) as client:
         assert client.stdout.readline() == b"ready\n"
         for _ in range(MAX_SESSIONS_PER_JOB - 1):

@@ -158,7 +158,7 @@ def test_what_is_not_a_port_is_refused(ports, capsys):
 
 @slow
 def test_it_outlasts_a_restart_and_a_requeue_and_ends_with_the_job(site, owner, job, forward):
-    """It comes last."""
+    """It comes last, because it cancels the job that the other tests share."""
     before = forward.said.count("Forwarding to")
     site.kill()
     site.start()

@@ -9,6 +9,8 @@ from trainers import counter, names, steps
 
 pytestmark = pytest.mark.hadoop
 
+PACE = '        say(f"step {step}"), time.sleep(0.14)\n'
+
 
 def test_a_job_of_three_slices_ends_with_the_weights_of_an_uninterrupted_run(yarn, tmp_path):
     example = ROOT / "examples/digits"
@@ -39,9 +41,6 @@ def test_a_job_of_three_slices_ends_with_the_weights_of_an_uninterrupted_run(yar
     found = Path(yarn.run("checkpoints", job, "--download", tmp_path).stdout.strip())
     expected = tmp_path / "checkpoints/step-240/state.npy"
     assert (found / "state.npy").read_bytes() == expected.read_bytes()
-
-
-PACE = '        say(f"step {step}"), time.sleep(0.14)\n'
 
 
 def test_shards_merge_on_hdfs_a_taken_name_is_kept_and_damage_is_skipped(yarn):

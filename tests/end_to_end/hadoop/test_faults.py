@@ -11,7 +11,7 @@ from yarn_gpu_scheduler.state.journal import Journal
 
 pytestmark = pytest.mark.hadoop
 
-EVERY_SECOND = {"every": "10 steps"}
+EVERY_10_STEPS = {"every": "10 steps"}
 
 
 def until_saved_again(yarn, job):
@@ -24,7 +24,7 @@ def test_a_job_notices_no_restart_of_the_scheduler_the_resource_manager_or_hdfs(
     def outages_logged():
         return yarn.daemons.log("scheduler").read_text().count("Nothing can start")
 
-    job = counter(yarn, {"step_s": 0.1}, EVERY_SECOND, workers=2, resources={"gpus": 3})
+    job = counter(yarn, {"step_s": 0.1}, EVERY_10_STEPS, workers=2, resources={"gpus": 3})
     until_saved_again(yarn, job)
     # Earlier tests have written to the same log.
     before = outages_logged()
@@ -50,7 +50,7 @@ def test_a_job_notices_no_restart_of_the_scheduler_the_resource_manager_or_hdfs(
 
 @pytest.mark.extended
 def test_a_job_whose_node_loses_power_goes_on_elsewhere_and_spends_no_retry(yarn):
-    job = counter(yarn, {"step_s": 0.1}, EVERY_SECOND, resources={"gpus": 4})
+    job = counter(yarn, {"step_s": 0.1}, EVERY_10_STEPS, resources={"gpus": 4})
     node = until_saved_again(yarn, job)["attempts"][0]["workers"][0]["node"]
     yarn.kill(node, containers=True)
     yarn.until(job, lambda status: len(status["attempts"]) == 2, 300)
@@ -64,7 +64,7 @@ def test_a_job_whose_node_loses_power_goes_on_elsewhere_and_spends_no_retry(yarn
 
 
 def test_a_job_whose_master_is_killed_does_not_wait_for_its_workers_leases(yarn):
-    job = counter(yarn, {"step_s": 0.1}, EVERY_SECOND, workers=2, resources={"gpus": 3})
+    job = counter(yarn, {"step_s": 0.1}, EVERY_10_STEPS, workers=2, resources={"gpus": 3})
     until_saved_again(yarn, job)
     application_id = yarn.status(job)["allocations"][0]["application_id"]
     for process in processes_with("SKEIN_APPLICATION_ID", application_id):

@@ -11,7 +11,7 @@ from trainers import COUNTER, steps, suspend, until_stepping
 
 pytestmark = pytest.mark.hadoop
 
-# Of six blocks, so that nearly every copy involves each DataNode.
+# The weights fill six blocks, so that nearly every copy involves each DataNode.
 WEIGHTS = "__import__('random').Random({step}).randbytes(6 << 20)"
 CHECK_WEIGHTS = f"""
     from yarn_gpu import training

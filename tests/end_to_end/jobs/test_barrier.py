@@ -1,4 +1,4 @@
-"""Workers that die, freeze or dawdle before their first contact."""
+"""Workers that die, freeze or are slow before their first contact."""
 
 import pytest
 from harness import LocalCluster, until

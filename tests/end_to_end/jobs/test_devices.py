@@ -53,7 +53,7 @@ def submit(machine, command, gpus, **keys):
     return machine.submit(command, resources={"gpus": gpus, "memory": "64MiB"}, **keys)
 
 
-def test_unfit_gpus_are_passed_over_and_used_again_once_mended(machine, driver):
+def test_unfit_gpus_are_passed_over_and_used_again_once_fixed(machine, driver):
     """It comes first: memory on a GPU that one of our jobs has just left counts as that job's."""
     driver.set(1, memory="81920 12288 500")
     driver.set(2, ecc="0 0 3 3")

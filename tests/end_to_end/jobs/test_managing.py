@@ -14,8 +14,8 @@ from yarn_gpu import AsyncClient, JobSpec, Sweep
 from yarn_gpu.errors import YarnGpuError
 
 pytestmark = pytest.mark.slow
-# It holds every job that names it in `after`, so that those start no process.
-GATE = {"succeeded": "holder"}
+# A job with this as its `after` waits for the job named "holder", and so starts no process.
+AFTER_HOLDER = {"succeeded": "holder"}
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +68,8 @@ def test_many_jobs_are_changed_cancelled_and_deleted(site, gate, tmp_path):
     (tmp_path / "data").write_text("shipped")
     gated = {"command": GATED, "env": {"GATE": str(gate)}}
     holder = submit(owner, name="holder", **gated)
-    first = submit(owner, name="tuning", after=GATE, sweep=Sweep(grid={"n": [1, 2]}))
-    single, theirs = submit(owner, name="x", after=GATE), submit(other, name="x", **gated)
+    first = submit(owner, name="tuning", after=AFTER_HOLDER, sweep=Sweep(grid={"n": [1, 2]}))
+    single, theirs = submit(owner, name="x", after=AFTER_HOLDER), submit(other, name="x", **gated)
     changed = json.loads(owner.run("update", "tuning", "--set", "retries=2", "--json").stdout)
     assert [job["spec"]["retries"] for job in changed["jobs"]] == [2, 2]
 

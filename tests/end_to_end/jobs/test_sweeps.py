@@ -38,8 +38,8 @@ def test_a_sweep_outlives_its_scheduler_and_is_its_owners_alone(tmp_path, gate):
         sweep = {"grid": {"lr": [1, 2]}, "max_running": 1, "best": best}
         keys = {"name": "net", "env": {"GATE": str(gate)}, "sweep": sweep}
         file = owner.job_file("python train.py ${params.lr}", {"train.py": TRAIN}, **keys)
-        rehearsal = owner.run("submit", file, "--dry-run").stderr
-        assert "2 jobs, at most 1 running at once:\n   lr\n1  1\n2  2\n" in rehearsal
+        dry_run = owner.run("submit", file, "--dry-run").stderr
+        assert "2 jobs, at most 1 running at once:\n   lr\n1  1\n2  2\n" in dry_run
         try:
             follower = start("submit", file, "--follow")
             sweep_id = follower.stdout.readline().strip()

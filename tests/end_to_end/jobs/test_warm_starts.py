@@ -19,13 +19,13 @@ pytestmark = pytest.mark.slow
 def cluster(tmp_path):
     with LocalCluster(tmp_path / "home", local={"nodes": 2, "gpus": 4, "early_masters": 1}) as own:
         yield own
-        # Its successor turns the lingering masters away.
+        # LocalCluster then starts a new scheduler, which dismisses the idle masters.
         own.cancel_all()
         own.kill()
 
 
 def workers(cluster):
-    """Without their supervisors."""
+    """The worker processes without their supervisors, which have the same command line."""
     both = cluster.containers("yarn_gpu.worker")
     return {process for process in both if process.parent() in both}
 

@@ -37,10 +37,10 @@ def test_a_virtualenv_is_uploaded_once_and_runs_without_its_original(cluster, ve
     origin = {"url": file.parent.as_uri(), "dir_info": {"editable": True}}
     (info / "direct_url.json").write_text(json.dumps(origin))
 
-    rehearsed = cluster.run("submit", file, "--dry-run", "--json")
-    assert json.loads(rehearsed.stdout)["runtime"]["venv"] == str(venv)
-    assert "refuse" not in rehearsed.stderr
-    assert not uploaded(rehearsed)
+    dry_run = cluster.run("submit", file, "--dry-run", "--json")
+    assert json.loads(dry_run.stdout)["runtime"]["venv"] == str(venv)
+    assert "refuse" not in dry_run.stderr
+    assert not uploaded(dry_run)
 
     first = cluster.run("submit", file, "--set", "command=true")
     assert "Uploading the environment" in first.stderr
