@@ -1,5 +1,6 @@
 """Sweeps' caps and `after`, in the core."""
 
+import gc
 import sys
 
 import pytest
@@ -209,12 +210,15 @@ def test_an_event_costs_the_same_with_ten_thousand_gated_jobs():
             lines.append(1)
             return trace
 
+        # A garbage collection would add the lines of Hypothesis's callback and of any finalizer.
+        gc.disable()
         before = sys.gettrace()
         sys.settrace(trace)
         try:
             rig.end(jobs[0])
         finally:
             sys.settrace(before)
+            gc.enable()
         assert jobs[2].allocation
         return len(lines)
 
