@@ -1,13 +1,12 @@
 """The limit on each user's rate of calls."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 from harness import LocalCluster, until
-from people import with_token
+from people import audited, with_token
 from scraping import Scrape, get, port_of
 
 from yarn_gpu.protocol.rpc.endpoint import open_channel
@@ -80,7 +79,6 @@ def test_a_runaway_script_is_slowed_and_everyone_else_is_served(tmp_path):
             assert runaway.client.get_job(job).id == job.id
         assert [line.text for line in runaway.client.lines(job, follow=True)] == ["late"]
 
-        audit = next(cluster.home.rglob("audit.log")).read_text().splitlines()
-        noted = [each for each in map(json.loads, audit) if each["outcome"] == "TOO_MANY_CALLS"]
+        noted = audited(cluster, outcome="TOO_MANY_CALLS")
         assert {each["caller"] for each in noted} == {"user1"}
         assert len(noted) <= 2 < len(refusals)

@@ -1,6 +1,8 @@
 """Real commands, while their scheduler is killed."""
 
+import itertools
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -80,11 +82,20 @@ def test_submits_in_flight_across_a_kill_make_one_job_each(realm, tmp_path, monk
         client = Person(cluster, {}).client
         # It takes every GPU, so that only the first job ever starts.
         spec = {"shell": "sleep 600", "workers": 2, "resources": {"gpus": 4}}
-        submits = [pool.submit(client.submit_message, {**spec, "name": str(n)}) for n in range(40)]
-        submits[8].result(60)
-        cluster.kill()
-        assert not submits[-1].done()
-        cluster.start()
-        answered = {submit.result(120).id: str(n) for n, submit in enumerate(submits)}
-        assert {job.id: job.spec.name for job in client.list_jobs()} == answered
-        assert len(answered) == 40
+        numbers, answered, enough = itertools.count(), [], threading.Event()
+
+        def keep_submitting():
+            while not enough.is_set():
+                name = str(next(numbers))
+                answered.append((client.submit_message({**spec, "name": name}).id, name))
+
+        submitters = [pool.submit(keep_submitting) for _ in range(4)]
+        try:
+            until(lambda: len(answered) > 8 or any(each.done() for each in submitters))
+            cluster.kill()
+            cluster.start()
+        finally:
+            enough.set()
+        for each in submitters:
+            each.result(120)
+        assert sorted((job.id, job.spec.name) for job in client.list_jobs()) == sorted(answered)

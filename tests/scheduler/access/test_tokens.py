@@ -1,6 +1,8 @@
 import contextlib
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -81,7 +83,8 @@ def test_revocation_and_expiry_end_open_streams(shared, gate):
     revoked = with_token(shared, "owner")
     job = revoked.client.submit_message({"shell": GATED, "env": {"GATE": str(gate)}}).id
     shared.until_printed(job, "up")
-    brief = with_token(shared, "owner", lifetime_s=3)
+    # The token must last until its stream of logs is open, on a busy machine too.
+    brief = with_token(shared, "owner", lifetime_s=10)
     with ThreadPoolExecutor() as pool:
         ends = {}
         for person, how in ((brief, "expired"), (revoked, "was revoked")):
@@ -139,7 +142,9 @@ def test_secrets_and_tokens_show_nowhere(shared, gate):
     shown["tokens"] = str(call(shared, "ListTokens"))
     # The operator's own file, and the owner-only files that containers start with.
     holders = {"client.yaml", "master.json", "worker.json"}
-    for path in shared.home.rglob("*"):
+    # `rglob` would raise if it met a container's folder just as that is removed.
+    paths = (Path(folder, name) for folder, _, names in os.walk(shared.home) for name in names)
+    for path in paths:
         if path.name not in holders and path.is_file():
             with contextlib.suppress(FileNotFoundError):
                 shown[path] = path.read_text(errors="replace")

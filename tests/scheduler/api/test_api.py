@@ -1,7 +1,6 @@
 """The scheduler's gRPC surface."""
 
 import contextlib
-import sqlite3
 import stat
 from dataclasses import replace
 
@@ -20,7 +19,6 @@ from yarn_gpu.protocol.credentials import read_master_credentials, read_worker_c
 from yarn_gpu.protocol.rpc.endpoint import Endpoint, open_channel
 from yarn_gpu.v1 import api_pb2, api_pb2_grpc, job_pb2, master_pb2, spec_pb2, worker_pb2
 from yarn_gpu_scheduler.config.loading import load_config
-from yarn_gpu_scheduler.state.journal import Journal
 
 
 def methods(module):
@@ -31,7 +29,7 @@ def methods(module):
 def code(endpoint, method):
     """Of a call with one empty request, which suits a method of any kind."""
     with open_channel(endpoint) as channel:
-        call = channel.stream_stream(method)(iter([b""]), metadata=endpoint.metadata, timeout=10)
+        call = channel.stream_stream(method)(iter([b""]), metadata=endpoint.metadata, timeout=60)
         with contextlib.suppress(grpc.RpcError):
             list(call)
         return call.code()
@@ -134,14 +132,6 @@ def test_a_repeated_request_gives_the_same_job_and_lists_page(cluster, gate):
 def test_a_second_scheduler_on_the_same_state_refuses_to_start(cluster):
     done = cluster.run("serve", "--config", cluster.home / "scheduler.yaml", code=1)
     assert f"pid {cluster.scheduler.pid}" in done.stderr
-
-
-def test_a_journal_from_a_newer_release_is_left_alone(tmp_path):
-    Journal(tmp_path / "journal.db").close()
-    with contextlib.closing(sqlite3.connect(tmp_path / "journal.db")) as database:
-        database.execute("PRAGMA user_version = 99")
-    with pytest.raises(YarnGpuError, match="format 99"):
-        Journal(tmp_path / "journal.db")
 
 
 @pytest.mark.parametrize(

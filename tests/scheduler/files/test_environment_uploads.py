@@ -96,7 +96,9 @@ def test_bad_uploads_are_refused_and_leave_nothing(shared):
         send(client, name, data, limits.MAX_BYTES + 1)
     with pytest.raises(BadInputError, match="SHA-256"):
         send(client, "../journal.db", data)
-    assert not [p for p in shared.state_dir.rglob("*") if p.name.startswith((name, "outside"))]
+    # `rglob` would raise if it met a container's folder just as that is removed.
+    for _, folders, files in os.walk(shared.state_dir):
+        assert not [each for each in folders + files if each.startswith((name, "outside"))]
     with pytest.raises(BadInputError, match="never opens a path of yours"):
         client.submit_message(spec(venv=str(shared.state_dir)))
     with pytest.raises(YarnGpuError, match="needs YARN's Docker runtime"):
@@ -146,7 +148,8 @@ def test_a_submit_outlives_its_own_death_and_the_schedulers(shared, venv):
             (p.stat().st_size for p in shared.state_dir.glob("environments/*/*.part")), default=0
         )
 
-    first = submit_until(1 << 20)
+    # This is over 1% of the archive, so a submit that goes on from there cannot show 0%.
+    first = submit_until(8 << 20)
     first.kill()
     first.communicate()
     second = submit_until(received() + (8 << 20))

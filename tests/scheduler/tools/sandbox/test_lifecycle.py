@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from harness import until
 
 from yarn_gpu.errors import BadInputError, YarnGpuError
 from yarn_gpu_scheduler.tools import sandbox
@@ -64,10 +64,7 @@ def box(tmp_path):
 
 def kill(process):
     process.kill()
-    deadline = time.monotonic() + 10
-    while process.is_running():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    until(lambda: not process.is_running())
 
 
 def test_down_ends_what_up_started(box):
