@@ -50,6 +50,7 @@ def test_a_restore_repeats_a_planned_drain_as_a_plan(tmp_path):
         cluster.run("backup", *config, tmp_path / "backup")
         cluster.run("drain", "simulated-1", "--at", "1h", "--reason", "new disks")
         before = next(cluster.client.list_nodes()).drain_time
+        assert before.seconds
         cluster.kill()
         cluster.run("restore", *config, tmp_path / "backup")
         cluster.start()
