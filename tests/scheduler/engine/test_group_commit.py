@@ -22,7 +22,6 @@ from yarn_gpu_scheduler.engine.engine import Engine
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.host import Host
-from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.spool import Spool
 
 
@@ -56,9 +55,8 @@ class Rig:
 
 
 @pytest.fixture
-def rig(tmp_path):
-    with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
-        yield Rig(tmp_path, journal)
+def rig(tmp_path, journal):
+    return Rig(tmp_path, journal)
 
 
 def test_submits_share_a_commit_and_each_gets_its_own_answer(rig):

@@ -1,7 +1,6 @@
 """A backup that has jobs outside the queue, beside job folders that have moved on."""
 
 import asyncio
-import contextlib
 import time
 
 import pytest
@@ -13,7 +12,6 @@ from yarn_gpu.v1.gang_pb2 import Outcome
 from yarn_gpu_scheduler.core.model.jobs import Condition, State, Sweep
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.reconcile.restore_recovery import RestoreRecovery
-from yarn_gpu_scheduler.state.journal import Journal
 
 
 def waiting(number, **fields):
@@ -27,7 +25,7 @@ def after(number, ending, target):
 
 
 @pytest.fixture
-def restore(tmp_path):
+def restore(journal, tmp_path):
     """Given how jobs ended after the backup and which still run, what became of each."""
 
     def call(jobs, ended, running=()):
@@ -47,8 +45,7 @@ def restore(tmp_path):
         found = [engine.job(job.id) for job in jobs]
         return ["placed" if j.allocation else engine.waiting_reason(j).reason for j in found]
 
-    with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
-        yield call
+    return call
 
 
 @pytest.mark.parametrize(

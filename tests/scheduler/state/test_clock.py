@@ -1,11 +1,8 @@
 """The scheduler's own time, while the wall clock is set and the scheduler or its host restarts."""
 
-import contextlib
-
 import pytest
 
 from yarn_gpu_scheduler.state import clock as clock_module
-from yarn_gpu_scheduler.state.journal import Journal
 
 START_S, HOUR_S = 1_800_000_000, 3600
 
@@ -38,9 +35,8 @@ class Host:
 
 
 @pytest.fixture
-def host(tmp_path):
-    with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
-        yield Host(journal)
+def host(journal):
+    return Host(journal)
 
 
 @pytest.mark.parametrize("step_s", [2 * HOUR_S, -2 * HOUR_S])

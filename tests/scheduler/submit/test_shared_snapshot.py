@@ -1,7 +1,6 @@
 """A sweep's jobs share one stored copy of their snapshot."""
 
 import asyncio
-import contextlib
 import shutil
 
 import pytest
@@ -15,7 +14,6 @@ from yarn_gpu_scheduler.core.model import events as ev
 from yarn_gpu_scheduler.engine.job_folders import JobFolders
 from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.operations.pruning import Pruning
-from yarn_gpu_scheduler.state.journal import Journal
 from yarn_gpu_scheduler.state.spool import Spool
 
 
@@ -58,9 +56,8 @@ class Rig:
 
 
 @pytest.fixture
-def rig(tmp_path):
-    with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
-        yield Rig(tmp_path, journal)
+def rig(tmp_path, journal):
+    return Rig(tmp_path, journal)
 
 
 def test_each_sweep_has_one_private_copy_even_if_its_jobs_start_together(rig):

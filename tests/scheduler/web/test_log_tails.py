@@ -1,7 +1,6 @@
 """A log's last lines, and the pages before them."""
 
 import asyncio
-import contextlib
 import random
 from dataclasses import replace
 
@@ -17,11 +16,10 @@ from yarn_gpu_scheduler.api.logs import LogsApi
 from yarn_gpu_scheduler.core.model.gangs import Group, slots_on
 from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.files.stores import Stores
-from yarn_gpu_scheduler.state.journal import Journal
 
 
 @pytest.fixture
-def read(tmp_path):
+def read(journal, tmp_path):
     """Of a job with 3 attempts of 2 workers. The second printed nothing, and the third runs."""
     job, live, chance = past_job(1), {}, random.Random(1)
     slots = slots_on([Group(2, Resources(), ranks_per_worker=2)], ("a", "b"))
@@ -37,7 +35,7 @@ def read(tmp_path):
                     encode_line(Line(time, rank, "stdout", f"{attempt} {time}"))
                     for time, rank in zip(times, ranks, strict=True)
                 )
-                # As a worker that died between writing a longer chunk and removing this leaves.
+                # A worker leaves this shorter chunk behind if it dies while it replaces it.
                 files.write(start, data[: data.index(b"\n") + 1])
                 if (attempt, chunk) == (3, 5):
                     live[worker] = start, data
@@ -56,10 +54,9 @@ def read(tmp_path):
         ]
         return [line.text for response in responses for line in response.lines], responses
 
-    with contextlib.closing(Journal(tmp_path / "journal.db")) as journal:
-        record(journal, [job], job_root=tmp_path)
-        engine = engine_on(journal)
-        yield lambda **fields: asyncio.run(collect(**fields))
+    record(journal, [job], job_root=tmp_path)
+    engine = engine_on(journal)
+    return lambda **fields: asyncio.run(collect(**fields))
 
 
 @pytest.mark.parametrize("filters", [{}, {"rank": 3}, {"attempt": 1}, {"attempt": 2}])
