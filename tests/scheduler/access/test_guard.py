@@ -1,4 +1,4 @@
-"""The guard before a server of the test's own."""
+"""The guard, in front of a server that the test starts, and the audit log."""
 
 import asyncio
 import json

@@ -127,7 +127,7 @@ def test_where_yarn_knows_no_gpus_the_configuration_counts_them(yarn):
     assert cluster.request_for(Resources(2, 4, 1024)) == Resources(0, 4, 1024)
 
 
-def test_two_minds_about_who_counts_gpus_are_named(yarn):
+def test_a_disagreement_about_who_counts_gpus_is_named(yarn):
     yarn.show(yarn.node("a"))
     with pytest.raises(BadInputError, match=r"nodes.a.gpus is for a cluster where YARN knows"):
         yarn.cluster(nodes={"a": Node(gpus=8)})

@@ -8,7 +8,7 @@ from yarn_gpu_scheduler.core.model.resources import Resources
 from yarn_gpu_scheduler.core.model.settings import QueueLimits
 
 
-def test_a5_each_job_has_its_position_its_cause_and_an_estimate_or_why_not():
+def test_each_job_has_its_position_its_cause_and_an_estimate_or_why_not():
     rig = Rig(reserve_after="strict", queues={"small": QueueLimits(max_gpus=1)})
     rig.run(1, queue="small", memory_mib=20000, time_limit_s=500)
     rig.run(1, memory_mib=20000, time_limit_s=1000)

@@ -20,7 +20,7 @@ def test_a_job_that_has_run_long_gives_way_to_a_new_one_if_it_can_save():
         assert old.state == state
 
 
-def test_a_like_job_is_not_worth_a_stop():
+def test_a_similar_job_is_not_worth_a_stop():
     rig = Rig(nodes=1, policy="fair")
     rig.run(4, can_save=True)
     rig.wait(10)
@@ -65,7 +65,7 @@ def test_an_overload_costs_far_less_than_under_fifo_and_nobody_waits_much_longer
     assert max(fair) < 1.5 * max(fifo)
 
 
-def test_a_job_that_can_save_goes_before_a_like_one_that_cannot():
+def test_a_job_that_can_save_goes_before_a_similar_one_that_cannot():
     rig = Rig(nodes=1, policy="fair")
     running, plain, saver = rig.run(4), rig.submit(4), rig.submit(4, can_save=True)
     rig.end(running)

@@ -161,8 +161,10 @@ def test_every_job_ends_with_few_stops_while_shares_keep_crossing(seed):
         gpus, workers = rng.choice([(1, 1), (1, 1), (2, 1), (4, 1), (4, 2)])
         rig.submit(gpus, workers=workers, owner=rng.choice("abc"), can_save=rng.random() < 0.8)
     for _ in range(30):
-        while start_all(rig) is not None and rig.stopping():
+        start_all(rig)
+        while rig.stopping():
             rig.let_stop()
+            start_all(rig)
         rig.wait(rng.uniform(1, 900))
         assert not rig.stopping()
         rig.end(rng.choice(start_all(rig)))

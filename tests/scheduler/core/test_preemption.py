@@ -11,7 +11,7 @@ def save(rig, job, save_s=1):
     rig.handle(ev.TrainingReported(rig.name(job), training, len(job.attempts)))
 
 
-def test_a3_nobody_is_stopped_unless_that_frees_a_fit():
+def test_nobody_is_stopped_unless_that_frees_a_fit():
     rig = Rig()
     rig.run(3), rig.run(3), rig.run(1, can_save=True), rig.run(1, can_save=True)
     urgent = rig.submit(4, priority=10)
@@ -19,7 +19,7 @@ def test_a3_nobody_is_stopped_unless_that_frees_a_fit():
     assert "no single node can be freed" in urgent.message
 
 
-def test_a6_exactly_one_gang_is_stopped_and_it_evicts_no_other():
+def test_exactly_one_gang_is_stopped_and_it_evicts_no_other():
     rig = Rig()
     gangs = [rig.run(1, workers=2, can_save=True) for _ in range(4)]
     rig.wait(100)

@@ -26,7 +26,7 @@ class Restored:
         record(journal, [past_job(1, state=state, can_save=True)], root)
         journal.last_restore.begin(time.time())
         self.engine, self.running = engine_on(journal), {}
-        self.catch_up = restore_recovery.RestoreRecovery(
+        self.recovery = restore_recovery.RestoreRecovery(
             self.engine, Stores(), lambda: self.applications()
         )
         self.folder = JobFolder(f"{root}/1-bcdfg")
@@ -47,7 +47,7 @@ class Restored:
             self.folder.write_outcome(number, outcome)
 
     def check(self):
-        asyncio.run(self.catch_up.check())
+        asyncio.run(self.recovery.check())
         return self.engine.job("1")
 
 
@@ -157,5 +157,5 @@ def test_a_job_that_is_pruned_before_it_could_be_checked_is_dropped(restored, jo
     rig = restored()
     rig.engine.handle(ev.CancelRequested("1-bcdfg"))
     journal.forget([rig.engine.job("1")])
-    asyncio.run(rig.catch_up.check())
+    asyncio.run(rig.recovery.check())
     assert journal.job("1") is None

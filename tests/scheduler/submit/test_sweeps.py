@@ -188,7 +188,7 @@ def test_after_is_pinned_to_ids_and_judged_at_once_for_what_has_ended(site):
         site.submit(after=After(succeeded="net"))
 
 
-def test_a_broken_pipeline_is_mended_by_resuming_in_order(site):
+def test_a_broken_pipeline_is_repaired_by_resuming_in_order(site):
     first = site.submit()
     second = site.submit(after=After(succeeded="last"))
     third = site.submit(after=After(succeeded="last"))

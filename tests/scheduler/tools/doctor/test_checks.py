@@ -295,7 +295,7 @@ def test_what_does_no_harm_passes(examine, check, cluster, words):
     assert words in finding.message
 
 
-def test_a_daemons_word_outranks_a_stale_file(examine):
+def test_what_a_daemon_reports_overrides_a_stale_file(examine):
     stale = {"client": {f"{NM}.vmem-check-enabled": "true", SCHEDULER: "a.FifoScheduler"}}
     assert {finding.result for finding in examine(on=stale, files=STOCK_CAPACITY)} == {"OK"}
 

@@ -119,7 +119,7 @@ def test_a_spreadsheet_will_not_run_a_name_in_the_schedule(simulate):
     assert Path("out.csv").read_text().splitlines()[1].startswith('"\'=SUM(1,2)",1,')
 
 
-def test_nor_where_its_list_separator_is_a_semicolon(simulate):
+def test_a_spreadsheet_that_splits_at_semicolons_will_not_run_a_name_either(simulate):
     Path("t.csv").write_text("job,submit_s,duration_s,gpus\na;=1+1,0,1.5,1\n")
     simulate("t.csv --nodes 1 --schedule out.csv")
     assert Path("out.csv").read_text().splitlines()[1].startswith("a;'=1+1,1,")
