@@ -222,6 +222,8 @@ def test_an_event_costs_the_same_with_ten_thousand_gated_jobs():
         assert jobs[2].allocation
         return len(lines)
 
+    # The first run in a process also fills caches, which takes more lines.
+    steps(10)
     assert steps(10_000) == steps(10)
 
 
