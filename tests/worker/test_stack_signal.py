@@ -53,6 +53,30 @@ def test_processes_that_share_a_file_each_give_their_own_main_thread(tmp_path, m
         assert [rank.poll() for rank in ranks] == [None, None]
 
 
+# Like a handler that loses its core after each line. The signal is blocked while a handler runs.
+SLOW_ANSWER = """
+import signal, sys, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+print(flush=True)
+signal.sigwait([signal.SIGURG])
+for line in ("Stack (most recent call first):", '  File "a.py", line 2 in step'):
+    with open(sys.argv[1], "a") as file:
+        print(line, file=file)
+    time.sleep(0.1)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])
+"""
+
+
+def test_an_answer_that_pauses_is_read_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(stack_signal, "TIMEOUT_S", 60)
+    monkeypatch.setattr(stack_signal, "_EACH_S", 60)
+    (file := tmp_path / "where").touch()
+    command = [sys.executable, "-c", SLOW_ANSWER, file]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as rank:
+        rank.stdout.readline()
+        assert stalled_stack(0, rank.pid, file, str)[0].frames == ["a.py:2 in step"]
+
+
 def test_sigwinch_is_left_to_the_program(tmp_path):
     """curses follows the window's size only if it finds no handler."""
     program = "import os, signal; os.kill(os.getpid(), signal.SIGWINCH)"

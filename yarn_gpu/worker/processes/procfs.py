@@ -22,6 +22,7 @@ _SHARED_MAP = re.compile(rb" rw-s \S+ \S+ \d+ +(/.*)")
 _SOCKET = re.compile(r"socket:\[(\d+)\]")
 _PAUSE_WAIT_S = 1.0
 _PAUSE_PASSES = 10
+_BLOCKED = re.compile(r"^SigBlk:\s+(\w+)$", re.MULTILINE)
 _OOM_KILLS = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
 
 
@@ -141,6 +142,12 @@ def _is_running(pid: int) -> bool:
 
 def is_alive(pid: int) -> bool:
     return _state(str(pid)) not in "ZX"
+
+
+def is_blocking(pid: int, number: int) -> bool:
+    """Whether the main thread blocks the signal, as it does while it runs that signal's handler."""
+    found = _BLOCKED.search(_read(f"/proc/{pid}/status"))
+    return bool(found and _has(int(found[1], 16), number))
 
 
 def name_of(pid: int) -> str:

@@ -17,7 +17,7 @@ from pathlib import Path
 from yarn_gpu.training._worker_link import STACK_SIGNAL
 from yarn_gpu.v1.debug_pb2 import Frame
 from yarn_gpu.v1.worker_pb2 import RankStack
-from yarn_gpu.worker.processes.procfs import ProcessTree, send
+from yarn_gpu.worker.processes.procfs import ProcessTree, is_blocking, send
 
 # The first timeout is for all the processes of a rank, and the second for each one.
 TIMEOUT_S = 4.5
@@ -83,6 +83,9 @@ def _ask(pid: int, file: Path, until_s: float) -> str:
         text, until_s = b"", min(until_s, time.monotonic() + _EACH_S)
         while time.monotonic() < until_s:
             time.sleep(_POLL_S)
+            # A process that has lost its core in the middle of its answer adds nothing for a while.
+            if is_blocking(pid, STACK_SIGNAL):
+                continue
             before, text = text, os.pread(answer.fileno(), _MAX_BYTES, 0)
             if text == before and text.endswith(b"\n") and b"Stack (" in text:
                 return text.decode(errors="replace").rpartition("Stack (")[2]
