@@ -203,6 +203,8 @@ def an_unfit_gpu_draws_no_jobs(yarn, _):
     bad, good = map(yarn.node_of, ("nodemanager-1", "nodemanager-2"))
     errors = yarn.layout.data / "plugin" / "answers" / "1.ecc"
     errors.write_text("0 0 3 3")
+    # Otherwise the job could take over a container that has another of the node's GPUs.
+    until(lambda: not any(yarn.gpus_in_use()))
     tied = yarn.submit("true", resources={"gpus": 1}, avoid_nodes=[good])
     status = yarn.until(tied, lambda status: "allowed-gpu-devices" in status["message"])
     assert "GPU-1 has 3 uncorrectable memory errors" in status["message"]
