@@ -74,6 +74,24 @@ def test_what_could_be_a_master_of_ours_is_not_blamed_on_other_applications_alon
     assert "other YARN applications use 4 GPUs there." in gang.message
 
 
+def test_a_gangs_own_container_is_not_taken_for_another_applications_while_its_master_starts():
+    rig = Rig(nodes=1)
+    gang = rig.submit(4)
+
+    def delay():
+        rig.see(n1=gang.allocation.slots[0].size)
+        rig.handle(ev.DelayExplained(rig.name(gang), ""))
+        return gang.allocation.delay
+
+    rig.wait(20)
+    assert delay() == ""
+    rig.claim(gang)
+    assert delay() == ""
+    # By now the master would have reported it.
+    rig.wait(6)
+    assert delay() == "Node n1 is now 4 GPUs short: other YARN applications use 4 GPUs there."
+
+
 def test_a_master_that_never_comes_is_timed_out_and_killed():
     rig = Rig(start_timeout_s=60)
     job = rig.submit(1)

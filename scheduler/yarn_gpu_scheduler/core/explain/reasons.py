@@ -18,6 +18,8 @@ from yarn_gpu_scheduler.core.planning.reserved_room import ReservedRoom
 from yarn_gpu_scheduler.core.planning.waiting import QueueEntry, RequestClass
 
 _MAX_NAMED = 5
+# A master reports the containers that it already has within this time of its claim.
+_REPORT_S = 5
 # A job that waits for one of these reasons starts when it is first and enough is free.
 _WAITS_IN_ORDER = (*map(str.upper, NAMES), "FRAGMENTED", "QUEUE_ORDER")
 
@@ -225,13 +227,13 @@ class Reasons:
         return f" Nothing is preempted, since {nodes} can be freed by the jobs that it may stop."
 
 
-def crowded_node(allocation: Allocation, cluster: Cluster) -> str:
+def crowded_node(allocation: Allocation, cluster: Cluster, now_s: float) -> str:
     """Says why a node has lost the room that it had for the gang, or returns ""."""
     missing = [s for worker, s in enumerate(allocation.slots) if worker not in allocation.granted_s]
     for node, size in sorted({(slot.node, slot.size) for slot in missing}):
         if node not in cluster.total:
             return f"Node {node} has left the cluster."
-        others = cluster.other_use[node]
+        others = _surely_other_use(node, cluster, now_s)
         short = cluster.allocated(node).plus(others).minus(cluster.total[node]).only_in(size)
         for resource in short.names():
             who = other_users(resource, cluster.settings)
@@ -242,6 +244,22 @@ def crowded_node(allocation: Allocation, cluster: Cluster) -> str:
             )
             return f"Node {node} is now {short.describe_one(resource)} short: {taker}."
     return ""
+
+
+def _surely_other_use(node: str, cluster: Cluster, now_s: float) -> Resources:
+    """Returns other applications' use, without what may be our own containers.
+
+    YARN often grants a gang's containers before its master is up to report them.
+    """
+    others = cluster.other_use[node]
+    for holding in cluster.on_node.get(node, ()):
+        if holding.nominated or not (allocation := holding.job.allocation):
+            continue
+        if allocation.claim_s is None or now_s < allocation.claim_s + _REPORT_S:
+            for slot in allocation.slots:
+                if slot.node == node and others.holds(slot.size):
+                    others = others.minus(slot.size)
+    return others
 
 
 def _raised_minimum(job: Job) -> str:

@@ -100,7 +100,7 @@ class Lifecycle:
                     allocation.granted_s.update(dict.fromkeys(sorted(new), self.now_s))
                     self._save_progress(job, allocation)
             case ev.DelayExplained() if job.state == State.STARTING:
-                cause = event.cause or crowded_node(allocation, self._cluster)
+                cause = event.cause or crowded_node(allocation, self._cluster, self.now_s)
                 if cause not in ("", allocation.delay):
                     allocation.delay = cause
                     self._save_progress(job, allocation)
@@ -375,7 +375,7 @@ class Lifecycle:
         """
         if allocation.outcome is None:
             if outcome.reason == EndReason.NOT_GRANTED:
-                cause = allocation.delay or crowded_node(allocation, self._cluster)
+                cause = allocation.delay or crowded_node(allocation, self._cluster, self.now_s)
                 outcome = replace(outcome, message=f"{outcome.message} {cause}".strip())
             allocation.outcome = outcome
             if not outcome.exits_confirmed:
