@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import ROOT, need
+from harness import ROOT, need, until
 from lightning_attempts import ENV
 
 from yarn_gpu.training._elastic import ELASTIC_VARIABLE, ElasticJob, SizeReport
@@ -102,6 +102,8 @@ class ElasticRun:
         script = f"{name}_train.py"
         self._cluster, self._gate, self._script = cluster, gate, script
         self._env = {"OPTIONS": json.dumps(options), "GATE": str(gate)}
+        # If an earlier test's node were not back yet, the job would start with one worker.
+        until(lambda: [node.free.gpus for node in cluster.client.list_nodes()] == [4, 4], 120)
         self.job = cluster.submit(
             f"python {script}",
             files_of(script),
