@@ -168,6 +168,23 @@ def test_they_give_way_where_yarn_allows_few_masters(scene):
     assert job.attempts[0].start_s - job.submit_s < 10
 
 
+@pytest.mark.parametrize(("held_s", "masters"), [(22, [USED]), (40, [UNUSED, USED])])
+def test_they_give_way_to_an_unexplained_delay_only_after_half_the_timeout(scene, held_s, masters):
+    scene.submit(0, "first", 80)
+    waiting = scene.submit(3, "waiting", 2)
+    slow = scene.submit(10, "slow", 2, gpus=0)
+    grant = scene.yarn._grant
+
+    def grant_late(container, now_s):
+        if container.application.launch.allocation.job_id != slow.id or now_s > 10 + held_s:
+            grant(container, now_s)
+
+    scene.yarn._grant = grant_late
+    scene.play()
+    assert scene.applications(waiting) == masters
+    scene.paid_nothing(waiting, slow)
+
+
 def test_one_is_replaced_before_it_has_used_much_of_its_tokens():
     with staged(token_lifetime_s=3000) as scene:
         scene.submit(0, "first", 80)

@@ -116,7 +116,11 @@ class EarlyMasters:
             self._launching = None
 
     def _a_start_is_stuck(self) -> bool:
-        """Whether a gang is slow to get containers, for which waiting masters may be to blame."""
-        since_s = self._engine.clock.now_s() - self._engine.settings.start_timeout_s / 4
+        """Whether a gang lacks containers, and waiting masters may be to blame.
+
+        YARN usually names the cause within seconds. A start with no named cause is mostly just
+        slow, and killing the masters would then make the next starts cold and slow too.
+        """
+        since_s = self._engine.clock.now_s() - self._engine.settings.start_timeout_s / 2
         starts = awaiting_containers(self._engine)
         return any(allocation.delay or allocation.start_s < since_s for _, allocation in starts)
