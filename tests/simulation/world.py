@@ -5,7 +5,6 @@ import gc
 import math
 import os
 import random
-import re
 import tempfile
 import traceback
 from collections import Counter
@@ -285,8 +284,6 @@ class World:
 
     def note(self, text):
         if not (self._over or self.failure):
-            # The name of the scheduler's probe is random, and a seed must always tell one story.
-            text = re.sub(r"\.probe-\w+", ".probe", text)
             self.story.append(f"{self.clock.now_s:8.2f}  {text}")
 
     def count(self, kind, detail=""):

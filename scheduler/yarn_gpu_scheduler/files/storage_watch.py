@@ -1,8 +1,8 @@
 """Notices that the job folders' store is down. A job that started then would only fail."""
 
 import asyncio
+import random
 import re
-import uuid
 
 from yarn_gpu.base.threads import in_thread
 from yarn_gpu.base.waiting import wait_for_event
@@ -24,10 +24,10 @@ _HDFS_REFUSAL = re.compile(
 class StorageWatch:
     """Probes job_root every few seconds, and keeps the result in `problem`."""
 
-    def __init__(self, job_root: str | None, opener: Opener) -> None:
+    def __init__(self, job_root: str | None, opener: Opener, rng: random.Random) -> None:
         # Why no job can start, or "".
         self.problem = ""
-        self._root, self._opener = job_root, opener
+        self._root, self._opener, self._rng = job_root, opener, rng
         self._probe_wanted = asyncio.Event()
 
     def probe_now(self) -> None:
@@ -43,7 +43,8 @@ class StorageWatch:
             hung = {probe for probe in hung if not probe.done()}
             if not self._root or len(hung) >= _MAX_HUNG:
                 continue
-            probe = asyncio.ensure_future(in_thread(_probe, self._opener, self._root, writes))
+            name = f".probe-{self._rng.randbytes(16).hex()}" if writes else ""
+            probe = asyncio.ensure_future(in_thread(_probe, self._opener, self._root, name))
             _, late = await asyncio.wait([probe], timeout=_TIMEOUT_S)
             hung |= late
             cause = f"no answer in {_TIMEOUT_S:g} s" if late else probe.result()
@@ -60,11 +61,12 @@ def launch_failure(error: Exception) -> Outcome:
     return Outcome(EndReason.START_FAILED, f"It could not be launched: {cause}.")
 
 
-def _probe(opener: Opener, root: str, writes: bool) -> str:
+def _probe(opener: Opener, root: str, name: str) -> str:
+    """Write a file of this name, or only read if there is no name. Return an outage's cause."""
     try:
         store = opener(root)
-        if writes:
-            store.create(name := f".probe-{uuid.uuid4().hex}", b"\n")
+        if name:
+            store.create(name, b"\n")
             store.remove(name)
         else:
             # This lists a missing folder, because the root takes longer to list with every job.

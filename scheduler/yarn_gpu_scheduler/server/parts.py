@@ -69,7 +69,7 @@ class Parts:
         self.submissions = Submissions(
             config, engine, spool, folders, stores, self.environments, host.rng
         )
-        self._storage = StorageWatch(config.job_root, stores.as_scheduler)
+        self._storage = StorageWatch(config.job_root, stores.as_scheduler, host.rng)
         address = holder.scheduler.address if (holder := store.lease.holder()) else ""
         self.reconciler = Reconciler(
             engine, backend, self._new_credentials, folders.write, self._storage, address
