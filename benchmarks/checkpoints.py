@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 from common import Report, is_worker, options, parse, sandbox, scratch_home, yarn_gpu
+from stepping_job import printed, status_when
 
 from yarn_gpu.client import Client, discovery
-from yarn_gpu.protocol.plain import to_plain
 
 STEP_S = 0.05
 EVERY_STEPS = 100
@@ -52,20 +52,13 @@ class Bench:
         (self.folder / "job.yaml").write_text(json.dumps(job))
         return yarn_gpu("submit", self.folder / "job.yaml")
 
-    def printed(self, job, **filters):
-        lines = (line for batch in self.client.logs(job, **filters) for line in batch)
-        return [json.loads(line.text) for line in lines if line.text.startswith("{")]
-
     def until(self, job, state):
-        for seen in map(to_plain, self.client.watch(job)):
-            if seen["state"] == state:
-                return seen
-        raise SystemExit(seen["message"])
+        return status_when(self.client, job, lambda status: status["state"] == state)
 
     def step_done(self, calls):
         job = self.submit("step_done", calls, checkpoint={})
         self.until(job, "SUCCEEDED")
-        calls_us = [1e6 * line["call_s"] for line in self.printed(job)]
+        calls_us = [1e6 * line["call_s"] for line in printed(self.client, job)]
         self.report.add("One call", "step_done", *calls_us, unit="us")
 
     def stops(self, rounds, every):
@@ -76,7 +69,7 @@ class Bench:
         totals, saves, overheads, lost, lost_if_cut = [], [], [], [], []
         for attempt in range(1, rounds + 1):
             self.until(job, "RUNNING")
-            while not self.printed(job, attempt=attempt):
+            while not printed(self.client, job, attempt=attempt):
                 time.sleep(0.1)
             time.sleep(moments.uniform(0, every * STEP_S))
             # Just before, so that it is what a kill at this moment would have left.
@@ -85,7 +78,7 @@ class Bench:
             self.client.suspend(job)
             status = self.until(job, "SUSPENDED")
             totals.append(time.time() - asked_s)
-            lines = self.printed(job, attempt=attempt, rank=0)
+            lines = printed(self.client, job, attempt=attempt, rank=0)
             saved = status["checkpoint"]["step"]
             at_boundary_s = next(line["time"] for line in lines if line["step"] == saved)
             in_progress_s = min(line["time"] for line in lines if line["time"] > asked_s) - asked_s
@@ -111,7 +104,7 @@ class Bench:
             self.report.add("Worker's peak memory", case, peak_bytes / 1e6, unit="MB")
             if verb == "upload":
                 self.client.resume(job)
-        assert self.printed(job) == [{"restored_bytes": int(gigabytes * 1e9)}]
+        assert printed(self.client, job) == [{"restored_bytes": int(gigabytes * 1e9)}]
 
     def peak_of_worker(self):
         """The kernel's own high-water mark, read until the worker has gone."""
