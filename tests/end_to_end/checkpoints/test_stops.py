@@ -29,6 +29,7 @@ def test_ranks_of_unequal_speed_stopped_at_random_moments_all_save_one_step(clus
     cluster.until(job, lambda _: cluster.lines(job).count(f"resumed {last} {shards}") == 4)
 
 
+@pytest.mark.extended
 def test_the_mpi_example_stopped_at_random_moments_ends_bit_for_bit_as_if_never_stopped(
     cluster, tmp_path
 ):

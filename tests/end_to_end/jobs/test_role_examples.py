@@ -22,7 +22,12 @@ def inside(_inside):
 
 
 @pytest.mark.parametrize(
-    "name", ["ray", "dask", pytest.param("parameter-server", marks=pytest.mark.extended)]
+    "name",
+    [
+        "ray",
+        pytest.param("dask", marks=pytest.mark.extended),
+        pytest.param("parameter-server", marks=pytest.mark.extended),
+    ],
 )
 def test_an_example_gets_its_result_sends_nothing_out_and_leaves_nothing(inside, name, tmp_path):
     role_examples.run_together(*inside, [name], tmp_path)

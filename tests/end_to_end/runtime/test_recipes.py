@@ -136,6 +136,7 @@ def test_a_branch_and_a_url_are_asked_for_changes(folder, builds, tmp_path, caps
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_pip_installs_the_new_code_of_every_kind_of_local_source(folder, tmp_path):
     """`deep` is known only to pip, as a dependency of `plain`."""
     names = ["greeter", "packed", "plain", "outside", "deep"]

@@ -13,12 +13,9 @@ from yarn_gpu_scheduler.tools.sandbox.kdc import Kdc
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
-    "flag",
-    [
-        "--no-hadoop",
-        pytest.param("--kerberos", marks=[pytest.mark.hadoop, pytest.mark.extended]),
-    ],
+    "flag", ["--no-hadoop", pytest.param("--kerberos", marks=pytest.mark.hadoop)]
 )
 def test_a_sandbox_with_a_standby_outlasts_a_scheduler_and_keeps_its_jobs(tmp_path, flag):
     need(has_postgres(), "PostgreSQL")
