@@ -110,10 +110,13 @@ def idle_jobs(report, cluster, rounds, count):
     measure = "A job that writes nothing"
     with tempfile.TemporaryDirectory() as scratch:
         programs = {"release": install_release(Path(scratch)) / "python", "now": sys.executable}
+        # The release refuses the sandbox's access keys. It has no warm starts either, and ours
+        # would hide the cost that is measured here.
+        settings = {"release": {"access": {}}, "now": {"yarn": {"early_masters": 0}}}
         file = cluster.job_file("true", workers=2, resources={"gpus": 4})
         for turn in range(rounds):
             for name in sorted(programs, reverse=turn % 2 == 1):
-                cluster.reconfigure(os.fspath(programs[name]), new_state=True)
+                cluster.reconfigure(os.fspath(programs[name]), new_state=True, **settings[name])
                 for number in range(count + 1):
                     job = cluster.client.wait(cluster.client.submit(file), timeout_s=120)
                     times = (job.submit_time, job.attempts[0].start_time, job.end_time)

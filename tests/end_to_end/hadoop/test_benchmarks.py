@@ -54,6 +54,12 @@ def test_saves(yarn, tmp_path):
 
 
 @pytest.mark.extended
+def test_kept_files(yarn, tmp_path):
+    found = tiny("kept_files", tmp_path, "--sandbox", yarn.home)
+    assert medians(found, "A job that writes nothing").keys() >= {"release", "now"}
+
+
+@pytest.mark.extended
 def test_cached_data(yarn, tmp_path):
     found = tiny("cached_data", tmp_path, "--sandbox", yarn.home)
     assert medians(found, "Submit to running").keys() >= {"no data", "cached data"}
