@@ -1,5 +1,6 @@
 """Ranks of one worker that save under one name."""
 
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -13,6 +14,14 @@ from yarn_gpu.training._overwrites import refusing_overwrites
 
 RANKS = 4
 FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture(autouse=True)
+def frozen_garbage():
+    """A fork must not collect earlier tests' gRPC objects, which wait for threads that it lacks."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def errors_of(folder, save, *, in_turn=False):
