@@ -193,8 +193,10 @@ class _Watch:
         if not os.path.isfile(path):
             return False
         version = Path(f"{claim}-{rank}")
-        version.unlink(missing_ok=True)
-        os.link(path, version)
+        # Ranks compare versions outside the lock, so one that is up to date must never be missing.
+        if not (version.exists() and version.samefile(path)):
+            version.unlink(missing_ok=True)
+            os.link(path, version)
         return True
 
 

@@ -5,12 +5,13 @@ import importlib.util
 import multiprocessing
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from harness import need
 from trainers import counter, names
 
-from yarn_gpu.training._overwrites import refusing_overwrites
+from yarn_gpu.training._overwrites import _Watch, refusing_overwrites
 
 RANKS = 4
 FORK = multiprocessing.get_context("fork")
@@ -98,6 +99,26 @@ def test_different_content_is_an_error_and_equal_content_is_not(
         errors = errors_of(other, lambda n, to=other: write(to / "a.pt", n // 3), in_turn=in_turn)
         assert "saved different content as a.pt" in errors[0]
         assert 'f"a-{run.rank}.pt"' in errors[0]
+
+
+def test_a_rank_may_leave_while_another_compares_versions(tmp_path, monkeypatch):
+    folder = tmp_path / "save"
+    folder.mkdir()
+    watches = [_Watch(folder, rank) for rank in range(3)]
+    for watch in watches:
+        watch.write(Path.write_text, 0, folder / "a", "equal")
+    watches[2].compare()
+    watches[0].compare()
+    compared, link, missing = list(tmp_path.glob("save.versions/*-2")), os.link, []
+
+    def look_and_link(*paths):
+        missing.extend(path for path in compared if not path.exists())
+        link(*paths)
+
+    monkeypatch.setattr(os, "link", look_and_link)
+    watches[1].compare()
+    assert compared
+    assert missing == []
 
 
 def test_deleting_another_ranks_file_first_is_an_overwrite_too(tmp_path):
