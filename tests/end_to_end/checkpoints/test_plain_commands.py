@@ -116,16 +116,25 @@ def test_state_written_before_a_failure_comes_back_for_the_retry(cluster):
     assert cluster.lines(job, attempt=2)[-1] == "kept"
 
 
-def test_the_caffe_like_example_ends_as_if_never_stopped(cluster, tmp_path):
+def test_the_caffe_like_example_trains_as_if_never_stopped(cluster, tmp_path):
     example = ROOT / "examples/solver"
-    job = cluster.run("submit", example / "job.yaml", "--set", "time_slice=2s").stdout.strip()
-    assert len(cluster.succeeds(job)["attempts"]) >= 2
-    iterations = [line.split()[1] for line in cluster.lines(job) if line.startswith("Iteration")]
-    assert len(iterations) == len(set(iterations))
+    # No machine is fast enough to end this within one slice.
+    endless = ("--set", "time_slice=2s", "--set", "params.max_iter=1000000000")
+    job = cluster.run("submit", example / "job.yaml", *endless).stdout.strip()
 
-    params = json.loads(cluster.run("submit", example / "job.yaml", "--dry-run", "--json").stdout)[
-        "params"
-    ]
+    def iterations(**filters):
+        lines = (line for line in cluster.lines(job, **filters) if line.startswith("Iteration"))
+        return [int(line.split()[1].rstrip(",")) for line in lines]
+
+    cluster.until(job, lambda status: len(status["attempts"]) >= 2 and iterations(attempt=2))
+    status = suspend(cluster, job)
+    assert status["attempts"][1]["resumed_from"]
+    stored = files(cluster, job)
+    states = (json.loads(stored[name]) for name in stored if name.endswith(".solverstate"))
+    done = max(state["iter"] for state in states)
+    assert iterations() == list(range(100, done + 1, 100))
+
+    params = {**status["spec"]["params"], "max_iter": str(done)}
     solver = (example / "solver.prototxt").read_text()
     for name, value in params.items():
         solver = solver.replace(f"${{params.{name}}}", value)
@@ -138,5 +147,5 @@ def test_the_caffe_like_example_ends_as_if_never_stopped(cluster, tmp_path):
         "--snapshot_prefix=line",
     ]
     subprocess.run(plain, cwd=tmp_path, check=True, capture_output=True)
-    model = f"line_iter_{params['max_iter']}.model"
-    assert files(cluster, job)[model] == (tmp_path / model).read_text()
+    model = f"line_iter_{done}.model"
+    assert stored[model] == (tmp_path / model).read_text()

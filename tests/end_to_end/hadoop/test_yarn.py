@@ -12,13 +12,13 @@ from sandbox_harness import Sandbox
 pytestmark = pytest.mark.hadoop
 
 DIGITS = ROOT / "examples" / "digits"
-# Another tenant. Its master is up at once, and takes a node's GPUs on each line of input.
+# Another tenant. Its master is up at once, and asks for a node's GPUs on each line of input.
 TENANT = """
 import sys, skein
 hog = skein.Service(skein.Resources(128, 1, gpus=4), "sleep 600", instances=0, nodes=[sys.argv[1]])
 with skein.Client(log=False) as client:
     application = client.submit_and_connect(skein.ApplicationSpec({"hog": hog}))
-    print("ready", flush=True)
+    print(application.id, flush=True)
     for _ in sys.stdin:
         application.add_container("hog")
     client.kill_application(application.id)
@@ -30,8 +30,23 @@ def tenant(yarn, node):
     command = [sys.executable, "-c", TENANT, node]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with subprocess.Popen(command, env=yarn.hadoop_env, **pipes) as process:
-        assert process.stdout.readline() == "ready\n"
-        yield lambda: print(file=process.stdin)
+        application = process.stdout.readline().strip()
+
+        def is_asking():
+            requests = yarn.rest(f"apps/{application}")["app"].get("resourceRequests", [])
+            return any(request["numContainers"] for request in requests)
+
+        @contextlib.contextmanager
+        def about_to_take_gpus():
+            """The GPUs look free within the block, and are the tenant's right after it."""
+            # YARN grants a node's GPUs at its next heartbeat, and to the older application first.
+            yarn.freeze(node)
+            print(file=process.stdin)
+            yield
+            until(is_asking)
+            yarn.thaw(node)
+
+        yield about_to_take_gpus
 
 
 def test_the_example_learns_on_two_nodes_as_it_does_under_plain_mpiexec(yarn, tmp_path):
@@ -96,10 +111,11 @@ def test_a_gang_is_asked_for_before_its_master_is_up_and_only_once(yarn):
 
 def test_a_gang_robbed_after_admission_runs_nothing_and_keeps_its_place(yarn, tmp_path):
     yarn.reconfigure(start_timeout="25s")
-    with tenant(yarn, max(node.name for node in yarn.client.list_nodes())) as take_gpus:
+    with tenant(yarn, max(node.name for node in yarn.client.list_nodes())) as about_to_take_gpus:
         gang = {"workers": 2, "resources": {"gpus": 2, "cpus": 9}}
-        robbed = yarn.submit(f"echo robbed >> {tmp_path}/ran", **gang)
-        take_gpus()
+        with about_to_take_gpus():
+            robbed = yarn.submit(f"echo robbed >> {tmp_path}/ran", **gang)
+            yarn.until_state(robbed, "STARTING")
         later = yarn.submit(f"echo later >> {tmp_path}/ran", **gang)
         status = yarn.until(robbed, lambda status: status["reason"] == "NOT_GRANTED")
         assert "granted 1 of 2 containers" in status["message"]
