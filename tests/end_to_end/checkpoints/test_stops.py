@@ -11,6 +11,26 @@ from trainers import COUNTER, counter, names, steps, suspend, until_step_is_repo
 
 pytestmark = pytest.mark.slow
 
+# The digits example, with slow steps until the file $GATE exists. At full speed, a fast machine
+# could finish it before the last stop.
+PACED_DIGITS = """
+import os, time, train
+
+def paced(values, sum_over_ranks=train.sum_over_ranks):
+    if not os.path.exists(os.environ["GATE"]):
+        time.sleep(0.015)
+    return sum_over_ranks(values)
+
+train.sum_over_ranks = paced
+train.main()
+"""
+
+
+def outlasting_slices(slices):
+    """Params for a counter whose steps are far too slow to finish in its first slices."""
+    in_step = f"int(os.environ['YARN_GPU_ATTEMPT']) <= {slices} and time.sleep(0.1)"
+    return {"steps": 200, "step_s": 0, "in_step": in_step}
+
 
 def test_ranks_of_unequal_speed_stopped_at_random_moments_all_save_one_step(cluster):
     in_step = "time.sleep(0.01 * run.rank)"
@@ -31,7 +51,7 @@ def test_ranks_of_unequal_speed_stopped_at_random_moments_all_save_one_step(clus
 
 @pytest.mark.extended
 def test_the_mpi_example_stopped_at_random_moments_ends_bit_for_bit_as_if_never_stopped(
-    cluster, tmp_path
+    cluster, gate, tmp_path
 ):
     example, epochs = ROOT / "examples/digits", "60"
     env = {**cluster.env, "UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
@@ -39,9 +59,9 @@ def test_the_mpi_example_stopped_at_random_moments_ends_bit_for_bit_as_if_never_
     subprocess.run(plain, env=env, cwd=tmp_path, check=True, capture_output=True)
     [expected] = (tmp_path / "checkpoints").glob("step-*")
 
-    job = cluster.run(
-        "submit", example / "job.yaml", "--set", f"params.epochs={epochs}"
-    ).stdout.strip()
+    paced = json.dumps(["python", "-c", PACED_DIGITS, "--epochs", epochs])
+    changes = ("--set", f"command={paced}", "--set", f"env.GATE={gate}")
+    job = cluster.run("submit", example / "job.yaml", *changes).stdout.strip()
     moments, saved = random.Random(0), []
     for attempt in range(1, 7):
         cluster.until(job, lambda status, n=attempt: len(status["attempts"]) == n)
@@ -53,6 +73,7 @@ def test_the_mpi_example_stopped_at_random_moments_ends_bit_for_bit_as_if_never_
         time.sleep(moments.uniform(0, 0.1))
         saved.append(suspend(cluster, job)["attempts"][-1]["saved"])
         cluster.client.resume(job)
+    gate.touch()
     assert end_reasons(cluster.succeeds(job)) == ["SUSPENDED"] * 6 + ["COMPLETED"]
     assert len(set(saved) - {""}) >= 4
     found = tmp_path / cluster.run("checkpoints", job, "--download", tmp_path).stdout.strip()
@@ -78,7 +99,7 @@ def test_a_slow_saver_frees_its_gpus_once_saved_and_one_that_ignores_the_request
 
 def test_slices_take_turns_under_one_id_spend_no_retry_and_repeat_no_step(cluster):
     whole = {"workers": 2, "resources": {"gpus": 4}}
-    job = counter(cluster, {"steps": 200}, time_slice="2s", **whole)
+    job = counter(cluster, outlasting_slices(2), time_slice="2s", **whole)
     other = cluster.submit("true", **whole)
     status = cluster.succeeds(job)
     assert end_reasons(status) == ["TIME_SLICE"] * (len(status["attempts"]) - 1) + ["COMPLETED"]
@@ -101,7 +122,7 @@ def test_at_its_time_limit_a_job_saves_fails_and_can_be_given_more(cluster):
 
 def test_a_queue_imposes_its_slice(tmp_path):
     with LocalCluster(tmp_path / "home", queues={"default": {"time_slice": "2s"}}) as cluster:
-        saves, cannot = counter(cluster, {"steps": 120}), cluster.submit("sleep 600")
+        saves, cannot = counter(cluster, outlasting_slices(1)), cluster.submit("sleep 600")
         assert end_reasons(cluster.succeeds(saves))[0] == "TIME_SLICE"
         status = cluster.until_state(cannot, "FAILED")
         assert (status["reason"], "no `checkpoint`" in status["warnings"][0]) == (
@@ -112,7 +133,7 @@ def test_a_queue_imposes_its_slice(tmp_path):
 
 def test_a_slice_ends_on_time_while_the_scheduler_is_away(tmp_path):
     with LocalCluster(tmp_path / "home") as cluster:
-        job = counter(cluster, {"steps": 200}, time_slice="3s")
+        job = counter(cluster, outlasting_slices(1), time_slice="3s")
         until_stepping(cluster, job)
         cluster.kill()
         until(lambda: not cluster.containers("yarn_gpu.master"))
