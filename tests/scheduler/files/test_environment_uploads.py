@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -23,6 +24,23 @@ from yarn_gpu_scheduler.files.stores import Stores
 from yarn_gpu_scheduler.state.files import FolderFiles
 
 pytestmark = pytest.mark.slow
+
+# Runs yarn-gpu, whose upload goes just past $HOLD_AFTER bytes and then waits for the file $GATE.
+HELD = """
+import os, sys, time
+from yarn_gpu.cli.main import main
+from yarn_gpu.client import shipping
+
+def held(*args, pieces=shipping._pieces):
+    for piece in pieces(*args):
+        if piece.offset > int(os.environ["HOLD_AFTER"]):
+            while not os.path.exists(os.environ["GATE"]):
+                time.sleep(0.05)
+        yield piece
+
+shipping._pieces = held
+sys.exit(main())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -131,15 +149,16 @@ def test_only_what_is_long_unused_and_needed_by_no_job_is_pruned(shared):
     client.close()
 
 
-def test_a_submit_outlives_its_own_death_and_the_schedulers(shared, venv):
+def test_a_submit_outlives_its_own_death_and_the_schedulers(shared, venv, gate):
     """The first submit is killed in mid-upload, and the scheduler in the middle of the second."""
     with (venv / "share/large").open("wb") as file:
         file.truncate(size := 300 << 20)
     job_file = shared.job_file("greet", runtime={"venv": str(venv)})
 
     def submit_until(least_bytes):
-        command = [shared.program, "submit", job_file]
-        process = subprocess.Popen(command, env=shared.env, text=True, stdout=-1, stderr=-1)
+        command = [sys.executable, "-c", HELD, "submit", job_file]
+        env = {**shared.env, "HOLD_AFTER": str(least_bytes), "GATE": str(gate)}
+        process = subprocess.Popen(command, env=env, text=True, stdout=-1, stderr=-1)
         until(lambda: received() > least_bytes or process.poll() is not None)
         return process
 
@@ -154,6 +173,7 @@ def test_a_submit_outlives_its_own_death_and_the_schedulers(shared, venv):
     first.communicate()
     second = submit_until(received() + (8 << 20))
     shared.kill()
+    gate.touch()
     assert received() < size
     shared.start()
     job, said = second.communicate()
