@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import BIN, ROOT, need
-from trainers import suspend
+from trainers import suspend, until_step_is_reported
 
 from yarn_gpu.worker.launchers.own_ranks import wrap_accelerate
 
@@ -120,6 +120,8 @@ def test_a_trainer_attached_by_hand_takes_each_step_once_and_keeps_the_best(clus
 
 def stop_and_resume_a_sum(cluster, job):
     cluster.until_printed(job, "world", 2)
+    # A stop waits only a few seconds for the first step, in which TensorFlow builds its graph.
+    until_step_is_reported(cluster, job)
     step = suspend(cluster, job)["checkpoint"]["step"]
     cluster.client.resume(job)
     cluster.until_printed(job, "world", 4)

@@ -5,7 +5,7 @@ import re
 import pytest
 from browsing import downloaded, login, region, visit
 from dashboard_scene import python
-from harness import GATED
+from harness import GATED, until
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.slow
@@ -58,6 +58,8 @@ def test_roles_are_shown_counted_and_chosen(served, page, gate):
 
 
 def test_the_timeline_shows_each_change_of_size(served, page, gate):
+    # If an earlier test's node were not back yet, the job would start with one worker.
+    until(lambda: [node.free.gpus for node in served.client.list_nodes()] == [4, 4])
     keys = {"min_workers": 1, "elastic": {"grow_after": "1s"}, "checkpoint": {}}
     job = served.submit(python(SAVING), workers=2, resources={"gpus": 4}, **keys)
     served.until(job, lambda status: status["progress"])
