@@ -30,6 +30,9 @@ def steps(step_s):
 
 
 def big(gigabytes):
+    # A small job could end before the benchmark has found its worker.
+    while not os.path.exists(os.environ["GATE"]):
+        time.sleep(0.02)
     if run.resume_from:
         print(json.dumps({"restored_bytes": (run.resume_from / "weights").stat().st_size}))
         return

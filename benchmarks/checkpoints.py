@@ -44,6 +44,7 @@ class Bench:
     def __init__(self, scratch, client, report):
         self.client, self.report = client, report
         self.folder = scratch / "job"
+        self.gate = scratch / "gate"
         self.folder.mkdir()
         shutil.copy(Path(__file__).with_name("checkpoint_ranks.py"), self.folder)
 
@@ -96,13 +97,14 @@ class Bench:
         add("Steps lost", f"to a kill, saving every {every}", *lost_if_cut, unit="steps")
 
     def memory(self, gigabytes):
-        job = self.submit("big", gigabytes, checkpoint={})
+        job = self.submit("big", gigabytes, checkpoint={}, env={"GATE": str(self.gate)})
         for verb in ("upload", "download"):
             peak_bytes = self.peak_of_worker()
             self.until(job, "SUCCEEDED")
             case = f"{gigabytes:g} GB {verb}"
             self.report.add("Worker's peak memory", case, peak_bytes / 1e6, unit="MB")
             if verb == "upload":
+                self.gate.unlink()
                 self.client.resume(job)
         assert printed(self.client, job) == [{"restored_bytes": int(gigabytes * 1e9)}]
 
@@ -112,6 +114,7 @@ class Bench:
         while worker is None:
             time.sleep(0.02)
             worker = next((p for p in psutil.process_iter() if is_worker(p)), None)
+        self.gate.touch()
         with contextlib.suppress(OSError, IndexError):
             while True:
                 status = Path(f"/proc/{worker.pid}/status").read_text()

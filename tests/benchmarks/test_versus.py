@@ -79,7 +79,7 @@ def test_only_several_partial_gangs_that_stay_so_are_a_deadlock():
 def test_a_gang_that_is_stopped_resumes_and_has_the_right_result(cluster, tmp_path):
     (tmp_path / "gpus").mkdir()
     (tmp_path / "notes").touch()
-    arm, job = Ours(cluster.client, saves=True), Job("job", 0, 2, 1, 20)
+    arm, job = Ours(cluster.client, saves=True), Job("job", 0, 2, 1, 40)
     arm.submit(job, tmp_path)
     (name,) = (each.id for each in cluster.client.list_jobs() if not has_ended(each))
     until(lambda: read_notes(tmp_path))

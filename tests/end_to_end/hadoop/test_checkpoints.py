@@ -9,12 +9,16 @@ from trainers import counter, names, steps
 
 pytestmark = pytest.mark.hadoop
 
-PACE = '        say(f"step {step}"), time.sleep(0.14)\n'
+PACE = """\
+        say(f"step {step}")
+        if int(os.environ["YARN_GPU_ATTEMPT"]) < 3:
+            time.sleep(0.22)
+"""
 
 
 def test_a_job_of_three_slices_ends_with_the_weights_of_an_uninterrupted_run(yarn, tmp_path):
     example = ROOT / "examples/digits"
-    # Pacing each step makes the number of slices the same on a fast machine and a slow one.
+    # The pace keeps even a fast machine from ending the job within two slices.
     paced = (
         (example / "train.py").read_text().replace("        run.log(", f"{PACE}        run.log(")
     )

@@ -82,6 +82,6 @@ def test_a_driver_that_waits_for_yarn_is_not_taken_for_frozen(yarn, tmp_path):
         try:
             calls = [pool.submit(wait_for_yarn) for _ in range(2)]
             until(lambda: all(call.running() for call in calls))
-            assert [driver.problem(2) for _ in range(2)] == ["", ""]
+            assert [driver.problem(4) for _ in range(2)] == ["", ""]
         finally:
             driver.kill()

@@ -67,13 +67,21 @@ def test_a_job_whose_master_is_killed_does_not_wait_for_its_workers_leases(yarn)
     job = counter(yarn, {"step_s": 0.1}, EVERY_10_STEPS, workers=2, resources={"gpus": 3})
     until_saved_again(yarn, job)
     application_id = yarn.status(job)["allocations"][0]["application_id"]
+
+    def first_allocation():
+        with contextlib.closing(Journal(yarn.state_dir / "journal.db")) as journal:
+            return journal.job(job).allocations[0]
+
+    # On a slow machine, YARN could kill a worker before it has returned its lease.
+    for name in yarn.named("nodemanager"):
+        yarn.freeze(name)
     for process in processes_with("SKEIN_APPLICATION_ID", application_id):
         if "yarn_gpu.master" in process.cmdline():
             process.kill()
+    until(lambda: first_allocation().gone_workers == (0, 1))
+    yarn.heal()
     yarn.until(job, lambda status: len(status["attempts"]) == 2)
-    with contextlib.closing(Journal(yarn.state_dir / "journal.db")) as journal:
-        lost = journal.job(job).allocations[0]
-    assert (lost.outcome.reason, lost.gone_workers) == ("MASTER_LOST", (0, 1))
+    assert first_allocation().outcome.reason == "MASTER_LOST"
 
 
 def test_skeins_uploads_are_removed_when_an_application_ended_in_safe_mode(yarn, gate):

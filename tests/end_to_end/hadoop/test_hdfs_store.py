@@ -151,6 +151,8 @@ def test_a_small_file_that_is_slow_to_close_is_written_again_and_leaves_nothing(
     command, env = yarn.daemons.launch("datanode")
     uploads, upload = [], transfers.upload
     monkeypatch.setattr(transfers, "upload", lambda *args: uploads.append(1) or upload(*args))
+    # A DataNode that has just started may take long to ask for the close.
+    monkeypatch.setattr(transfers, "_CLOSE_WAITS_S", (0.02,) * 250)
     yarn.kill("datanode")
     # It now reports new blocks only with its heartbeats, so nearly every close has to wait.
     slow = "-Ddfs.blockreport.incremental.intervalMsec=60000"

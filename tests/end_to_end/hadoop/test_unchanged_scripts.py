@@ -20,22 +20,20 @@ assert one and one.keys() == other.keys() and all(one[key].equal(other[key]) for
 
 
 @pytest.mark.parametrize(
-    ("script", "launcher", "command", "pause_s", "weights"),
+    ("script", "launcher", "command", "weights"),
     [
         pytest.param(
             "ddp_plain.py",
             "none",
             "torchrun --nproc-per-node 1 train.py 16 {}",
-            0.6,
             "weights.pt",
             marks=pytest.mark.extended,
         ),
-        ("lightning_plain.py", "torch", "python train.py 3 {}", 0.5, "weights.pt"),
+        ("lightning_plain.py", "torch", "python train.py 3 {}", "weights.pt"),
         pytest.param(
             "trainer_pretrained.py",
             "torch",
             "python train.py --pause {}",
-            0.7,
             "model/model.safetensors",
             marks=pytest.mark.extended,
         ),
@@ -43,7 +41,7 @@ assert one and one.keys() == other.keys() and all(one[key].equal(other[key]) for
     ids=["ddp", "lightning", "trainer"],
 )
 def test_a_script_that_is_preempted_twice_ends_with_the_weights_of_an_uninterrupted_run(
-    yarn, tmp_path, script, launcher, command, pause_s, weights
+    yarn, tmp_path, gate, script, launcher, command, weights
 ):
     text = (PROGRAMS / script).read_text()
     assert "yarn" not in text.lower()
@@ -56,7 +54,9 @@ def test_a_script_that_is_preempted_twice_ends_with_the_weights_of_an_uninterrup
         "resources": {"gpus": 4},
         "env": {**env, "HF_HOME": str(tmp_path / "hub")},
     }
-    job = yarn.submit(command.format(pause_s), {"train.py": text}, checkpoint={}, **keys)
+    # Its steps are slow until both stops are over, so that it cannot end before them.
+    paced = "import os\n" + text.replace("time.sleep(", f"os.path.exists('{gate}') or time.sleep(")
+    job = yarn.submit(command.format(1.5), {"train.py": paced}, checkpoint={}, **keys)
     for attempt in (1, 2):
 
         def has_stepped(status, attempt=attempt):
@@ -66,6 +66,7 @@ def test_a_script_that_is_preempted_twice_ends_with_the_weights_of_an_uninterrup
 
         yarn.until(job, has_stepped, 300)
         yarn.succeeds(yarn.submit("true", priority=1, workers=2, resources={"gpus": 4}))
+    gate.touch()
     attempts = yarn.succeeds(job)["attempts"]
     assert [each["end_reason"] for each in attempts] == ["PREEMPTED", "PREEMPTED", "COMPLETED"]
     assert [each["warnings"] for each in attempts] == [[]] * 3

@@ -49,9 +49,11 @@ def tenant(yarn, node):
         yield about_to_take_gpus
 
 
-def test_the_example_learns_on_two_nodes_as_it_does_under_plain_mpiexec(yarn, tmp_path):
-    job = yarn.run("submit", DIGITS / "job.yaml").stdout.strip()
+def test_the_example_learns_on_two_nodes_as_it_does_under_plain_mpiexec(yarn, gate, tmp_path):
+    held = f"command=until [ -e {gate} ]; do sleep 0.05; done; exec python train.py"
+    job = yarn.run("submit", DIGITS / "job.yaml", "--set", held).stdout.strip()
     until(lambda: yarn.gpus_in_use() == [4, 4])
+    gate.touch()
     followed = yarn.run("logs", job, "--follow").stdout
     attempt = yarn.succeeds(job)["attempts"][0]
     until(lambda: yarn.gpus_in_use() == [0, 0])
@@ -137,8 +139,10 @@ def test_a_yarn_user_limit_is_named_and_blocks_nobody(yarn):
     yarn.run("cancel", held_back)
     refused = yarn.submit("true", queue="small", workers=3, resources={"gpus": 2})
     behind = yarn.submit("true", resources={"gpus": 1})
-    status = yarn.until(refused, lambda status: status["reason"] == "NOT_GRANTED")
-    assert "user-limit-factor" in status["message"]
+    # On a slow machine, the first try may time out before YARN has granted up to the limit.
+    yarn.until(
+        refused, lambda s: s["reason"] == "NOT_GRANTED" and "user-limit-factor" in s["message"]
+    )
     yarn.succeeds(behind)
     assert yarn.status(refused)["attempts"] == []
 
