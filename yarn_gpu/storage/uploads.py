@@ -22,7 +22,10 @@ Uploaded = dict[str, Entry | OSError]
 # HDFS takes about as long to create and close a file as to write this much, so smaller ones are
 # packed.
 SMALL_BYTES = 4 << 20
+# A kept folder's pack is lost as a whole if a stop cuts it short, so it stays this small.
 _PACK_BYTES = 32 << 20
+# With the file that fills it, such a pack still fits in one HDFS block of the usual size.
+_MAX_PACK_BYTES = (128 << 20) - SMALL_BYTES
 _PACK_FILES = 4000
 # Each open file on HDFS buffers several megabytes, so few large ones are sent at once.
 _LARGE_THREADS = 4
@@ -159,17 +162,25 @@ def sample_of(source: Source) -> bytes | None:
     return digest.digest()
 
 
-def batches(sources: Iterable[Source], *, pack: bool = True) -> Iterator[list[Source]]:
-    """The sources of each upload: a pack of small files, or one file."""
+def fastest_pack_bytes(total_bytes: int) -> int:
+    """The size that gives the fewest packs while each thread still gets one.
+
+    A DataNode often sleeps for 0.4 s when it closes a file, and that holds up its other uploads.
+    """
+    return min(max(total_bytes // _LARGE_THREADS + 1, _PACK_BYTES), _MAX_PACK_BYTES)
+
+
+def batches(sources: Iterable[Source], pack_bytes: int = _PACK_BYTES) -> Iterator[list[Source]]:
+    """The sources of each upload: a pack of small files, or one file. A size of 0 packs none."""
     batch: list[Source] = []
     size_bytes = 0
     for source in sources:
-        if not pack or source.entry.size_bytes >= SMALL_BYTES:
+        if source.entry.size_bytes >= SMALL_BYTES:
             yield [source]
             continue
         batch.append(source)
         size_bytes += source.entry.size_bytes
-        if size_bytes >= _PACK_BYTES or len(batch) >= _PACK_FILES:
+        if size_bytes >= pack_bytes or len(batch) >= _PACK_FILES:
             yield batch
             batch, size_bytes = [], 0
     if batch:

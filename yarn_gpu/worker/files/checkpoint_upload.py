@@ -13,7 +13,14 @@ from msgspec.structs import replace
 from yarn_gpu.storage.checkpoints.files import MAX_WORKER_FILES, OUR_PREFIX, stored_name
 from yarn_gpu.storage.checkpoints.layout import CheckpointLayout
 from yarn_gpu.storage.entries import Entry, Origin
-from yarn_gpu.storage.uploads import SMALL_BYTES, Source, Uploaded, Uploader, batches
+from yarn_gpu.storage.uploads import (
+    SMALL_BYTES,
+    Source,
+    Uploaded,
+    Uploader,
+    batches,
+    fastest_pack_bytes,
+)
 from yarn_gpu.v1.worker_pb2 import SaveId
 from yarn_gpu.worker.files.folders import Found, State
 
@@ -75,16 +82,21 @@ class CheckpointUpload:
             return False
         return self._uploader.find_same(source, [last]) is not None
 
+    def _pack_bytes(self, sources: list[Source]) -> int:
+        small = [each.entry.size_bytes for each in sources if each.entry.size_bytes < SMALL_BYTES]
+        if self._own_dir or len(small) < _PACK_FROM_FILES:
+            return 0
+        return fastest_pack_bytes(sum(small))
+
     def _upload_new(self, save: SaveId, sources: list[Source], state: State) -> Uploaded:
         if not sources:
             return {}
         store, folder = self._layout.store, f"{self._layout.staging(save)}/{self._worker}"
         size_bytes = sum(source.entry.size_bytes for source in sources)
         store.check_room(size_bytes, "the checkpoint")
-        small = sum(source.entry.size_bytes < SMALL_BYTES for source in sources)
         pack_names = (f"{OUR_PREFIX}pack-{self._worker}-{number}" for number in itertools.count())
         uploads = []
-        for batch in batches(sources, pack=small >= _PACK_FROM_FILES and not self._own_dir):
+        for batch in batches(sources, self._pack_bytes(sources)):
             path = batch[0].entry.path
             name = next(pack_names) if len(batch) > 1 else stored_name(path, store.url, state)
             work = functools.partial(self._uploader.upload, store, folder, name, batch)
