@@ -25,6 +25,9 @@ FETCHED = "Fetched by 8 workers, over the checkpoint's size"
 PUT, GET = "hdfs dfs -put", "hdfs dfs -get"
 # A DataNode refreshes its counters this often.
 COUNTERS_S = 10
+# A virtual machine may give free memory back to its host within seconds. Until then a write is up
+# to ten times as fast, which would favour whichever case follows a deletion.
+SETTLE_S = 12
 
 RANK = """
     import time
@@ -67,7 +70,7 @@ def main():
     counts = args.files or ([1, 40] if args.tiny else [1, 512, 20_000])
     size_bytes, report = args.mebibytes << 20, Report("saves", args)
     with either_cluster(args) as cluster:
-        bench = Bench(cluster, report, size_bytes)
+        bench = Bench(cluster, report, size_bytes, settle_s=0 if args.tiny else SETTLE_S)
         for _ in range(args.rounds):
             if not args.no_hadoop:
                 bench.put_and_get()
@@ -90,15 +93,18 @@ def case(count):
 
 
 class Bench:
-    def __init__(self, cluster, report, size_bytes):
+    def __init__(self, cluster, report, size_bytes, settle_s):
         self.cluster, self.report, self.size_bytes = cluster, report, size_bytes
+        self.settle_s = settle_s
 
     def put_and_get(self):
         remote = f"/saves-{os.getpid()}"
         with tempfile.TemporaryDirectory() as scratch:
             with open(f"{scratch}/up", "wb") as file:
                 file.writelines(os.urandom(1 << 20) for _ in range(self.size_bytes >> 20))
+            time.sleep(self.settle_s)
             self.report.add(SAVING, PUT, timed("-put", f"{scratch}/up", remote))
+            time.sleep(self.settle_s)
             self.report.add(RESTORING, GET, timed("-get", remote, f"{scratch}/down"))
         self.cluster.store(remote).remove("")
 
@@ -128,6 +134,7 @@ class Bench:
     def save(self, count, size_bytes, **keys):
         command, keys = f"python3 rank.py {count} {size_bytes}", {"checkpoint": {}, **keys}
         client = self.cluster.client
+        time.sleep(self.settle_s)
         job = client.submit(self.cluster.job_file(command, {"rank.py": RANK}, **keys)).id
         self.cluster.until(job, lambda status: status["progress"] and status["progress"]["step"])
         client.suspend(job)
@@ -137,6 +144,7 @@ class Bench:
 
     def restore(self, job):
         client = self.cluster.client
+        time.sleep(self.settle_s)
         attempt = len(client.resume(job).attempts) + 1
         self.cluster.until(job, lambda status: len(status["attempts"]) == attempt)
         restore_s = self.printed(job, "restore_s", attempt)
