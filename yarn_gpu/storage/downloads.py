@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +14,8 @@ from yarn_gpu.storage.uploads import OnBytes
 
 # A job's owner can write any number into a manifest, and a file system refuses to seek to some.
 _MAX_OFFSET = 1 << 40
+# From this size on, a file is worth a thread that writes it.
+_LARGE_BYTES = 32 << 20
 
 
 class Reader:
@@ -123,8 +126,11 @@ class TreeWriter:
             raise DamagedError(f"its manifest has {printable(entry.path)} twice") from None
         try:
             with out:
-                for piece in pieces:
-                    on_bytes(out.write(piece))
+                if entry.size_bytes >= _LARGE_BYTES:
+                    _write_behind(out, pieces, on_bytes)
+                else:
+                    for piece in pieces:
+                        on_bytes(out.write(piece))
         except Exception:
             file.unlink(missing_ok=True)
             raise
@@ -158,3 +164,13 @@ class TreeWriter:
         except OSError:
             return False
         return (found.st_size, found.st_mtime_ns) == (entry.size_bytes, entry.modified_ns)
+
+
+def _write_behind(out: IO[bytes], pieces: Iterable[bytes], on_bytes: OnBytes) -> None:
+    """Write each piece while the next one is read and hashed."""
+    with ThreadPoolExecutor(1) as disk:
+        writing = disk.submit(out.write, b"")
+        for piece in pieces:
+            on_bytes(writing.result())
+            writing = disk.submit(out.write, piece)
+        on_bytes(writing.result())
