@@ -15,7 +15,7 @@ from yarn_gpu.storage.uploads import OnBytes
 # A job's owner can write any number into a manifest, and a file system refuses to seek to some.
 _MAX_OFFSET = 1 << 40
 # From this size on, a file is worth a thread that writes it.
-_LARGE_BYTES = 32 << 20
+_WRITE_BEHIND_BYTES = 32 << 20
 
 
 class Reader:
@@ -126,7 +126,7 @@ class TreeWriter:
             raise DamagedError(f"its manifest has {printable(entry.path)} twice") from None
         try:
             with out:
-                if entry.size_bytes >= _LARGE_BYTES:
+                if entry.size_bytes >= _WRITE_BEHIND_BYTES:
                     _write_behind(out, pieces, on_bytes)
                 else:
                     for piece in pieces:

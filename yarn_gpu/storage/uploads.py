@@ -24,7 +24,7 @@ Uploaded = dict[str, Entry | OSError]
 SMALL_BYTES = 4 << 20
 # A kept folder's pack is lost as a whole if a stop cuts it short, so it stays this small.
 _PACK_BYTES = 32 << 20
-# With the file that fills it, such a pack still fits in one HDFS block of the usual size.
+# A checkpoint's pack may be larger. With the file that fills it, it still fits in one HDFS block.
 _MAX_PACK_BYTES = (128 << 20) - SMALL_BYTES
 _PACK_FILES = 4000
 # Each open file on HDFS buffers several megabytes, so few large ones are sent at once.
